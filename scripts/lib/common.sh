@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# Paths and messages for every script. Source this first.
+
+ROOT=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd -P)
+DEPS=$ROOT/.deps
+# shellcheck disable=SC2034  # Read by the files that are sourced after this one.
+PREFIX=$DEPS/root VENV=$DEPS/venv
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 2
+}
+
+have() { command -v -- "$1" >/dev/null; }
+
+# Prints a command in a form that can be pasted into a shell, then runs it.
+show() {
+  local word line='$'
+  for word; do
+    [[ $word =~ ^[[:alnum:]_./:=,@+-]+$ ]] || word=${word@Q}
+    line+=" $word"
+  done
+  printf '\n%s\n' "$line"
+  "$@"
+}
+
+# help_if_asked ARG: for -h or --help, prints the comment that opens the script and exits.
+help_if_asked() {
+  [[ $1 == -h || $1 == --help ]] || return 0
+  sed -n '1d; /^#/!q; s/^# \?//p' "$0"
+  exit 0
+}

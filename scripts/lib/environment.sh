@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# The variables that make the contents of .deps/ usable.
+
+# prepend VARIABLE DIR...: puts the directories, in order, at the front of a search path.
+prepend() {
+  local variable=$1 IFS=:
+  shift
+  [[ :${!variable-}: == *":$*:"* ]] || export "$variable=$*${!variable:+:${!variable}}"
+}
+
+# Debian's name for this architecture's directories, such as x86_64-linux-gnu.
+multiarch() { echo "$(uname -m)-linux-gnu"; }
+
+use_unpacked_compiler_paths() {
+  local arch=$1 include=$PREFIX/usr/include
+  prepend C_INCLUDE_PATH "$include/$arch" "$include"
+  prepend CPLUS_INCLUDE_PATH "$include/$arch" "$include"
+  # libstdc++ reaches the C headers with #include_next, so its own must come first.
+  if [[ -d $include/c++/12 ]]; then
+    prepend CPLUS_INCLUDE_PATH "$include/c++/12" "$include/$arch/c++/12"
+  fi
+  prepend LIBRARY_PATH "$PREFIX/usr/lib/$arch"
+  prepend CMAKE_PREFIX_PATH "$PREFIX/usr"
+  prepend PKG_CONFIG_PATH "$PREFIX/usr/lib/$arch/pkgconfig" "$PREFIX/usr/share/pkgconfig"
+}
+
+# Open MPI, PMIx and hwloc look for their plug-ins at paths that were compiled in.
+use_unpacked_mpi() {
+  local lib=$PREFIX/usr/lib/$1
+  if [[ -d $lib/openmpi/lib/openmpi3 ]]; then export OPAL_DESTDIR=$PREFIX; fi
+  if [[ -d $lib/pmix2/lib/pmix ]]; then
+    export PMIX_DESTDIR=$PREFIX PMIX_MCA_mca_base_component_path=$lib/pmix2/lib/pmix
+  fi
+  if [[ -d $lib/hwloc ]]; then export HWLOC_PLUGINS_PATH=$lib/hwloc; fi
+}
+
+use_unpacked_packages() {
+  local arch certificates=$PREFIX/etc/ssl/certs/ca-certificates.crt
+  arch=$(multiarch)
+  prepend PATH "$PREFIX/usr/bin" "$PREFIX/bin"
+  prepend LD_LIBRARY_PATH "$PREFIX/usr/lib/$arch" "$PREFIX/lib/$arch" "$PREFIX/usr/lib"
+  use_unpacked_compiler_paths "$arch"
+  use_unpacked_mpi "$arch"
+  if [[ -f $certificates ]]; then export CURL_CA_BUNDLE=${CURL_CA_BUNDLE:-$certificates}; fi
+}
+
+use_ccache() {
+  have ccache || return 0
+  export CMAKE_C_COMPILER_LAUNCHER=${CMAKE_C_COMPILER_LAUNCHER-ccache}
+  export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+  # Keeping the checkout's path out of the hash lets clones share results.
+  export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1
+  [[ -w ${HOME-} ]] || export CCACHE_DIR=${CCACHE_DIR:-$DEPS/ccache}
+}
+
+# One job per core, but no more than one per 2 GiB: a compiler can need that much.
+parallel_jobs() {
+  local cores bytes limit file jobs
+  # nproc obeys OpenMP's variables, which are often 1 on a cluster.
+  cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+  bytes=$(($(awk '/^MemAvailable:/ { print $2 }' /proc/meminfo) * 1024))
+  for file in /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; do
+    [[ -r $file ]] || continue
+    limit=$(<"$file")
+    if [[ $limit != max ]] && ((limit < bytes)); then bytes=$limit; fi
+  done
+  jobs=$((bytes >> 31))
+  echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
+}
+
+# Call again after installing anything.
+use_environment() {
+  if [[ -d $PREFIX ]]; then use_unpacked_packages; fi
+  if [[ -d $VENV ]]; then prepend PATH "$VENV/bin"; fi
+  use_ccache
+  export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}
+}

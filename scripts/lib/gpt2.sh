@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# Finding or downloading the GPT-2 of the quick start.
+
+GPT2_REPOSITORY=openai-community/gpt2
+GPT2_REVISION=607a30d783dfa663caf39e06633721c8d4cfcd7e
+# The files of that revision. A copy counts as whole only if it matches these.
+GPT2_SUMS=$ROOT/scripts/lib/gpt2.sha256
+
+# has_sha256 FILE SUM
+has_sha256() { [[ -f $1 && $(sha256sum <"$1") == "$2 "* ]]; }
+
+# Prints the directory of a whole copy in the Hugging Face hub cache; fails if there is none.
+find_cached_gpt2() {
+  local home=${HF_HOME:-${XDG_CACHE_HOME:-${HOME-}/.cache}/huggingface} snapshot
+  snapshot=${HF_HUB_CACHE:-$home/hub}/models--${GPT2_REPOSITORY/\//--}/snapshots/$GPT2_REVISION
+  (cd -- "$snapshot" && sha256sum --check --status "$GPT2_SUMS" && pwd) 2>/dev/null
+}
+
+# download_gpt2 DIR: fetches the files that DIR lacks; fails at the first that cannot be had.
+download_gpt2() {
+  local endpoint=${HF_ENDPOINT:-https://huggingface.co} progress=--silent sum name file
+  [[ ! -t 2 ]] || progress=--progress-bar
+  mkdir -p "$1" || return
+  while read -r sum name; do
+    file=$1/$name
+    if has_sha256 "$file" "$sum"; then continue; fi
+    say "Downloading $GPT2_REPOSITORY/$name"
+    if ! curl --fail --location --show-error "$progress" --retry 2 --connect-timeout 10 \
+      --speed-limit 1024 --speed-time 60 --output "$file.part" \
+      "${endpoint%/}/$GPT2_REPOSITORY/resolve/$GPT2_REVISION/$name"; then
+      rm -f "$file.part"
+      return 1
+    fi
+    if ! has_sha256 "$file.part" "$sum"; then
+      say "$name arrived cut off or altered: its SHA-256 is not $sum"
+      rm -f "$file.part"
+      return 1
+    fi
+    mv "$file.part" "$file" || return
+  done <"$GPT2_SUMS"
+}

@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Which Debian packages are needed, and the choice of a way to get the missing ones.
+
+# shellcheck source=scripts/lib/unpack.sh
+source "$ROOT/scripts/lib/unpack.sh"
+
+# Prints the packages of one group: build, test or lint.
+packages_of() {
+  case $1 in
+    build)
+      echo g++ cmake ninja-build pkg-config ccache libhdf5-dev libopenmpi-dev openmpi-bin \
+        libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
+        nlohmann-json3-dev libtomlplusplus-dev libssl-dev curl ca-certificates
+      ;;
+    test) echo libgtest-dev libgmock-dev hdf5-tools strace time python3 python3-venv ;;
+    lint) echo clang-format-19 clang-tidy-19 shellcheck git python3 python3-venv ;;
+    *) die "unknown group '$1'; the groups are build, test and lint" ;;
+  esac
+}
+
+is_debian_12() {
+  grep -qsx 'ID=debian' /etc/os-release && grep -qsx 'VERSION_ID="12"' /etc/os-release
+}
+
+is_installed() {
+  [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]
+}
+
+# Asks for a password only on a terminal, and only of someone who is likely to be allowed.
+can_sudo() {
+  [[ -z ${SHARDKEEP_NO_SUDO-} ]] && have sudo || return 1
+  sudo -n true 2>/dev/null || { [[ -t 0 && " $(id -Gn) " == *" sudo "* ]] && sudo -v; }
+}
+
+# install_system_wide PACKAGE...
+install_system_wide() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  say "Installing $*"
+  # One unreachable third-party source fails the update without harming the installation.
+  "${apt[@]}" update || say "Some package lists could not be updated; going on"
+  "${apt[@]}" -o Dpkg::Use-Pty=0 install --no-install-recommends "$@" >/dev/null ||
+    die "apt-get could not install $*. Check the network and apt's sources, then run this again."
+}
+
+# ensure_packages PACKAGE...
+ensure_packages() {
+  local package missing=()
+  if ! is_debian_12; then
+    say "This is not Debian 12, so no system package is installed. You need the equivalents of: $*"
+    return
+  fi
+  for package; do
+    is_installed "$package" || is_unpacked "$package" || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  # Once there are unpacked packages they shadow the system's, so later ones must join them.
+  if [[ ! -d $PREFIX ]] && { ((EUID == 0)) || can_sudo; }; then
+    install_system_wide "${missing[@]}"
+  else
+    unpack_packages "${missing[@]}"
+  fi
+}

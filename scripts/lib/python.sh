@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# The Python environment of the tests and linters.
+
+create_venv() {
+  local python wheels=("$PREFIX"/usr/share/python-wheels/pip-*.whl)
+  # The pins are for Debian's interpreter, so it goes before any other on PATH.
+  python=${SHARDKEEP_PYTHON:-$(PATH=$PREFIX/usr/bin:/usr/bin:$PATH command -v python3)} ||
+    die "python3 is missing. Install Python 3.11 or later."
+  say "Creating $VENV"
+  if [[ -f ${wheels[0]} ]]; then
+    # ensurepip looks for its wheels under /usr only, but pip can install itself from one.
+    "$python" -m venv --clear --without-pip "$VENV"
+    "$VENV/bin/python" "${wheels[0]}/pip" install --quiet --no-index "${wheels[0]}"
+  else
+    "$python" -m venv --clear "$VENV"
+  fi
+}
+
+# ensure_requirements FILE: installs tests/FILE, unless that was done with the same pins.
+ensure_requirements() {
+  local requirements=$ROOT/tests/$1 stamp=$VENV/$1.sha256 pins
+  # pip's first line holds the path of the environment, so this also notices a moved checkout.
+  if [[ ! -x $VENV/bin/python ]] || ! grep -qsF "$VENV/bin/python" "$VENV/bin/pip"; then
+    create_venv
+  fi
+  pins=$(cat "$requirements" "$ROOT/tests/requirements-constraints.txt" | sha256sum)
+  if grep -qsxF "$pins" "$stamp"; then return; fi
+  say "Installing tests/$1 into $VENV"
+  # The tests import a small part of torch; compiling all of it would take longer.
+  "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+    --requirement "$requirements" ||
+    die "pip could not install tests/$1. Check the network and the free disk space."
+  echo "$pins" >"$stamp"
+}
