@@ -1,0 +1,20 @@
+add_executable(shardkeep
+  conversion.cc
+  convert.cc
+  diff.cc
+  inspect.cc
+  json_output.cc
+  main.cc
+  output.cc
+  progress_bar.cc
+  reshard.cc
+  run.cc
+  size.cc
+  tensor_table.cc
+  verify.cc
+  view.cc
+)
+target_link_libraries(shardkeep
+  PRIVATE shardkeep::convert CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+set_source_files_properties(main.cc
+  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")

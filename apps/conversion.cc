@@ -1,0 +1,100 @@
+#include "apps/conversion.h"
+
+#include <map>
+
+#include "apps/output.h"
+#include "apps/size.h"
+#include "apps/tensor_table.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/convert.h"
+#include "convert/open_source.h"
+
+namespace shardkeep {
+namespace {
+
+DType ParseTargetDType(const std::string& text) {
+  const std::map<std::string, DType> spellings = {
+      {"bfloat16", DType::kBF16}, {"float16", DType::kF16}, {"fp16", DType::kF16},
+      {"float32", DType::kF32},   {"fp32", DType::kF32},    {"float64", DType::kF64},
+      {"fp64", DType::kF64}};
+  if (const auto known = spellings.find(AsciiLower(text)); known != spellings.end())
+    return known->second;
+  if (const std::optional<DType> dtype = ParseDType(text)) return *dtype;
+  Fail(ErrorKind::kInvalidArgument, "--dtype {} is unknown. Choose bf16, f16, f32 or f64.",
+       Quoted(text));
+}
+
+PrefixChange ParseRename(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == std::string::npos) {
+    Fail(ErrorKind::kInvalidArgument,
+         "--rename {} has no '='. Write it like old.prefix.=new.prefix.", Quoted(text));
+  }
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+ConvertOptions Parse(const ConversionArguments& arguments) {
+  ConvertOptions options{.include = arguments.include,
+                         .exclude = arguments.exclude,
+                         .rules_path = arguments.rules.value_or(""),
+                         .config_path = arguments.config.value_or(""),
+                         .overwrite = arguments.overwrite,
+                         .dry_run = arguments.dry_run};
+  if (arguments.format) options.format = ParseFormat(*arguments.format);
+  if (arguments.layout) options.layout = ParseLayout(*arguments.layout);
+  if (arguments.dtype) options.dtype = ParseTargetDType(*arguments.dtype);
+  if (arguments.max_memory)
+    options.max_memory_bytes = ParseSize(*arguments.max_memory, "--max-memory");
+  if (arguments.max_shard_size) {
+    options.max_shard_bytes = ParseSize(*arguments.max_shard_size, "--max-shard-size");
+  }
+  for (const std::string& text : arguments.renames) options.renames.push_back(ParseRename(text));
+  return options;
+}
+
+void Print(const ConvertReport& report, const ConversionArguments& arguments) {
+  PrintLine(fmt::format(
+      "{} {} ({}): {} in {}.", arguments.dry_run ? "Would write" : "Wrote", arguments.target,
+      FormatName(report.format), Summarize(report.contents),
+      Counted(std::ssize(report.files), report.format == Format::kShardkeep ? "shard" : "file")));
+  if (!arguments.dry_run) return;
+  PrintFoldedTensors(report.contents.tensors);
+  Table files({"FILE", "SIZE"}, {1});
+  for (const StoredFile& file : report.files)
+    files.AddRow({file.path, FormatBytes(file.size_bytes)});
+  files.Print();
+}
+
+}  // namespace
+
+std::vector<Argument> ConversionOptions(ConversionArguments& into,
+                                        const std::vector<Argument>& own) {
+  std::vector<Argument> arguments = {
+      {"SRC", "", "A checkpoint in any supported format", &into.source},
+      {"DST", "", "Where to write the new one", &into.target},
+      {"--rules", "FILE", "How the architecture is cut: a rule file, or a built-in one's name",
+       &into.rules},
+      {"--config", "FILE", "The model's config.json, or a directory with its tokenizer too",
+       &into.config},
+      {"--include", "GLOB", "Keep only these names", &into.include},
+      {"--exclude", "GLOB", "Leave these names out", &into.exclude},
+      {"--rename", "OLD=NEW", "Replace a prefix of names", &into.renames},
+      {"--dtype", "T", "Round floating-point weights to bf16, f16, f32 or f64", &into.dtype},
+      {"--max-memory", "SIZE", "Bound on each process's resident memory (default: 1GiB)",
+       &into.max_memory},
+      {"--overwrite", "", "Replace a checkpoint at DST; other files there stay", &into.overwrite},
+      {"--dry-run", "", "Show what would be written", &into.dry_run}};
+  arguments.insert(arguments.begin() + 2, own.begin(), own.end());
+  return arguments;
+}
+
+int RunConversion(const ConversionArguments& arguments, const Context& context) {
+  const ConvertOptions options = Parse(arguments);
+  const ConvertReport report =
+      Convert(OpenSource(arguments.source, context), arguments.target, context, options);
+  if (context.group().rank() == 0) Print(report, arguments);
+  return kExitSuccess;
+}
+
+}  // namespace shardkeep

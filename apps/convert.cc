@@ -1,0 +1,29 @@
+#include <memory>
+
+#include "apps/command.h"
+#include "apps/conversion.h"
+
+namespace shardkeep {
+
+Command ConvertCommand() {
+  const auto arguments = std::make_shared<ConversionArguments>();
+  return {
+      .name = "convert",
+      .summary = "Write a checkpoint in another format, dtype or layout",
+      .examples =
+          "  shardkeep convert gpt2/ native/\n"
+          "  shardkeep convert run/ exported/ --to hf --dtype bf16\n"
+          "  shardkeep convert run/ weights.safetensors --include 'model.*' --rename model.=\n\n"
+          "The order is filter, rename, cast, layout. --include, --exclude and --rename repeat.",
+      .arguments = ConversionOptions(
+          *arguments,
+          {{"--to", "FORMAT", "shardkeep, safetensors or hf (default: by DST's extension)",
+            &arguments->format},
+           {"--layout", "L", "Cut a native checkpoint like tp=2,pp=2,dp=4", &arguments->layout},
+           {"--max-shard-size", "SIZE", "Largest file of weights for hf (default: 5GB)",
+            &arguments->max_shard_size}}),
+      .is_collective = true,
+      .run = [arguments](const Context& context) { return RunConversion(*arguments, context); }};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,158 @@
+#include <algorithm>
+#include <memory>
+#include <numeric>
+
+#include <fmt/core.h>
+
+#include "apps/command.h"
+#include "apps/json_output.h"
+#include "apps/output.h"
+#include "apps/tensor_table.h"
+#include "ckpt/base/text.h"
+#include "ckpt/hash.h"
+#include "ckpt/model/cut.h"
+#include "ckpt/open.h"
+#include "convert/open_source.h"
+
+namespace shardkeep {
+namespace {
+
+struct Options {
+  std::string path;
+  bool sha256 = false;
+  bool pieces = false;
+  bool json = false;
+};
+
+// Objects that are larger, or plain bytes, are shown by their size.
+std::optional<Value> ReadIfShown(const Source& source, const ObjectInfo& object) {
+  if (object.is_bytes || object.size_bytes > 16 * kMiB) return std::nullopt;
+  return source.ReadObject(object.name);
+}
+
+JsonOutput TensorToJson(const Source& source, size_t index, std::span<const TensorHashes> hashes,
+                        const Options& options) {
+  const TensorInfo& tensor = source.tensors()[index];
+  JsonOutput json = {
+      {"name", tensor.name},
+      {"dtype", DTypeName(tensor.dtype)},
+      {"shape", tensor.shape},
+      {"bytes", tensor.size_bytes()},
+      {"pieces", tensor.cut ? tensor.cut->PieceCount() : std::ssize(source.PlacesOf(index))},
+      {"cut", DescribeCut(tensor)}};
+  if (tensor.digest) json["digest"] = Hex(*tensor.digest);
+  if (options.sha256) {
+    json["digest"] = Hex(hashes[index].digest);
+    json["sha256"] = hashes[index].sha256;
+  }
+  if (tensor.alias_of) json["alias_of"] = *tensor.alias_of;
+  if (!tensor.attributes.empty()) json["attributes"] = tensor.attributes;
+  if (options.pieces) {
+    JsonOutput& stored = json["stored"] = JsonOutput::array();
+    for (const auto& [box, file] : source.PlacesOf(index)) {
+      stored.push_back({{"offset", box.offset},
+                        {"shape", box.shape},
+                        {"file", source.contents().files[file].path}});
+    }
+  }
+  return json;
+}
+
+void PrintAsJson(const Source& source, std::span<const TensorHashes> hashes,
+                 const Options& options) {
+  const Contents& contents = source.contents();
+  JsonOutput json = {{"format", contents.format},       {"path", contents.path},
+                     {"files", JsonOutput::array()},    {"tensors", JsonOutput::array()},
+                     {"objects", JsonOutput::object()}, {"metadata", contents.metadata}};
+  for (const StoredFile& file : contents.files) {
+    json["files"].push_back({{"path", file.path}, {"bytes", file.size_bytes}});
+  }
+  for (size_t i = 0; i < contents.tensors.size(); ++i) {
+    json["tensors"].push_back(TensorToJson(source, i, hashes, options));
+  }
+  for (const ObjectInfo& object : contents.objects) {
+    const std::optional<Value> value = ReadIfShown(source, object);
+    AppendMember(json["objects"], object.name,
+                 value ? ValueToJson(*value) : JsonOutput{{"bytes", object.size_bytes}});
+  }
+  PrintJson(json);
+}
+
+void PrintEachTensor(const Source& source, std::span<const TensorHashes> hashes,
+                     const Options& options) {
+  std::vector<size_t> order(source.tensors().size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, NaturalLess,
+                    [&](size_t i) { return std::string_view(source.tensors()[i].name); });
+  Table sums({"TENSOR", "DTYPE", "SHAPE", "DIGEST", "SHA-256"});
+  Table pieces({"TENSOR", "PIECE", "FILE"});
+  for (const size_t i : order) {
+    const TensorInfo& tensor = source.tensors()[i];
+    if (options.sha256) {
+      sums.AddRow({tensor.name, std::string(DTypeName(tensor.dtype)), FormatShape(tensor.shape),
+                   Hex(hashes[i].digest), hashes[i].sha256});
+    }
+    if (!options.pieces) continue;
+    for (const auto& [box, file] : source.PlacesOf(i)) {
+      pieces.AddRow({tensor.name, FormatBox(box), source.contents().files[file].path});
+    }
+  }
+  sums.Print();
+  pieces.Print();
+}
+
+void PrintAsText(const Source& source, std::span<const TensorHashes> hashes,
+                 const Options& options) {
+  const Contents& contents = source.contents();
+  int64_t elements = 0;
+  for (const TensorInfo& tensor : contents.tensors)
+    elements += tensor.alias_of ? 0 : ElementCount(tensor.shape);
+  PrintLine(fmt::format("{}: {} checkpoint in {}", contents.path, contents.format,
+                        Counted(std::ssize(contents.files), "file")));
+  PrintLine(fmt::format("{}; {}", Summarize(contents), Counted(elements, "value")));
+  if (!options.sha256) PrintFoldedTensors(contents.tensors);
+  if (options.sha256 || options.pieces) PrintEachTensor(source, hashes, options);
+
+  Table objects({"OBJECT", "VALUE"});
+  for (const ObjectInfo& object : contents.objects) {
+    const std::optional<Value> value = ReadIfShown(source, object);
+    objects.AddRow({object.name, value ? FormatValue(*value)
+                                       : fmt::format("<{}>", FormatBytes(object.size_bytes))});
+  }
+  objects.Print();
+  Table metadata({"METADATA", "VALUE"});
+  for (const auto& [key, text] : contents.metadata)
+    metadata.AddRow({key, FormatValue(Printable(text))});
+  metadata.Print();
+}
+
+int Inspect(const Options& options, const Context& context) {
+  const SourcePtr source = OpenSource(options.path, context);
+  if (const auto problem = FindMissingFile(*source)) {
+    context.Note(fmt::format("warning: this checkpoint is incomplete. {}", *problem));
+  }
+  const std::vector<TensorHashes> hashes =
+      options.sha256 ? HashTensors(*source, context) : std::vector<TensorHashes>();
+  (options.json ? PrintAsJson : PrintAsText)(*source, hashes, options);
+  return kExitSuccess;
+}
+
+}  // namespace
+
+Command InspectCommand() {
+  const auto options = std::make_shared<Options>();
+  return {.name = "inspect",
+          .summary = "List a checkpoint's tensors and objects, and how they are stored",
+          .examples =
+              "  shardkeep inspect run/step-00001000\n"
+              "  shardkeep inspect run/ --pieces\n"
+              "  shardkeep inspect model.safetensors --sha256 --json",
+          .arguments = {{"PATH", "", "A checkpoint in any supported format", &options->path},
+                        {"--sha256", "", "Read every tensor, and show its SHA-256 and digest",
+                         &options->sha256},
+                        {"--pieces", "", "List every stored piece with its file", &options->pieces},
+                        {"--json", "", "Print JSON", &options->json}},
+          .run = [options](const Context& context) { return Inspect(*options, context); }};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,97 @@
+#include <algorithm>
+#include <cstdio>
+#include <vector>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include "apps/command.h"
+#include "apps/run.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr const char* kFooter = R"(Examples:
+  shardkeep inspect gpt2/
+  shardkeep reshard gpt2/ cut/ --layout tp=2,pp=2
+  shardkeep verify cut/
+  shardkeep convert cut/ exported/ --to hf
+  shardkeep diff gpt2/ exported/
+
+A checkpoint is a Shardkeep directory, a run directory, a safetensors file or a
+Hugging Face directory. 'shardkeep COMMAND --help' says more.
+
+Exit status: 0 success; 1 damage or a difference was found; 2 any other failure.)";
+
+void AddArgument(CLI::App& app, const Argument& argument) {
+  const auto add = [&]<typename T>(T* target) {
+    if constexpr (std::is_same_v<T, bool>) {
+      app.add_flag(argument.name, *target, argument.help);
+    } else if constexpr (std::is_same_v<T, std::optional<std::string>>) {
+      // CLI11 would take an empty string for no value at all.
+      app.add_option_function<std::string>(
+             argument.name, [target](const std::string& value) { *target = value; }, argument.help)
+          ->type_name(argument.value_name);
+    } else {
+      CLI::Option* option = app.add_option(argument.name, *target, argument.help);
+      option->type_name(argument.value_name)->allow_extra_args(false);
+      option->required(std::is_same_v<T, std::string>);
+    }
+  };
+  std::visit(add, argument.target);
+}
+
+void AddCommonOptions(CLI::App& app, CommonOptions& options) {
+  app.add_option("--threads", options.threads, "Threads for reading and writing (default: 4 to 8)")
+      ->check(CLI::Range(1, 64).description(""))
+      ->type_name("N");
+  app.add_option("--timeout", options.timeout_seconds,
+                 "Longest wait for other ranks (default: no limit)")
+      ->check(CLI::Range(0.001, 1e9).description(""))
+      ->type_name("SECONDS");
+}
+
+int Main(int argc, char** argv) {
+  const std::vector<Command> commands = {InspectCommand(), VerifyCommand(),  DiffCommand(),
+                                         ConvertCommand(), ReshardCommand(), ViewCommand()};
+  CommonOptions options;
+  CLI::App app("Shardkeep saves, reshards, converts and verifies training checkpoints.\n",
+               "shardkeep");
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION, "Print the version and exit");
+  app.footer(kFooter);
+  app.require_subcommand(0, 1);
+  AddCommonOptions(app, options);
+  for (const Command& command : commands) {
+    CLI::App& sub = *app.add_subcommand(command.name, command.summary)->group("Commands");
+    sub.footer("Examples:\n" + command.examples);
+    for (const Argument& argument : command.arguments) AddArgument(sub, argument);
+    AddCommonOptions(sub, options);
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    return ReportError(std::string(error.what()) + ". Run 'shardkeep " +
+                       (chosen.empty() ? "" : chosen[0]->get_name() + " ") +
+                       "--help' for the usage.");
+  }
+  for (const Command& command : commands) {
+    if (app.got_subcommand(command.name)) return Run(command, options);
+  }
+  std::fputs(app.help().c_str(), stderr);
+  return kExitError;
+}
+
+}  // namespace
+}  // namespace shardkeep
+
+int main(int argc, char** argv) {
+  try {
+    return shardkeep::Main(argc, argv);
+  } catch (const std::exception& error) {
+    return shardkeep::ReportError(error.what());
+  }
+}

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace shardkeep {
+
+// Shows bytes, rate and time left on one line of standard error, if that is a terminal.
+class ProgressBar {
+ public:
+  ProgressBar(std::string label, bool enabled);
+
+  void Update(int64_t done_bytes, int64_t total_bytes);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string label_;
+  bool enabled_;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point next_draw_ = start_;
+};
+
+// Call before printing anything else.
+void ClearProgressBar();
+
+}  // namespace shardkeep

@@ -1,0 +1,86 @@
+#include "apps/run.h"
+
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "apps/progress_bar.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/dist/world.h"
+
+namespace shardkeep {
+namespace {
+
+std::atomic<int> stop_signal = 0;
+
+// The first signal stops the work at the next report of progress, so that what it has written is
+// removed. A second one ends the process at once, which is safe too.
+void StopGentlyOnSignals() {
+  for (const int number : {SIGINT, SIGTERM}) {
+    struct sigaction action = {};
+    sigaction(number, nullptr, &action);
+    if (action.sa_handler == SIG_IGN) continue;
+    action.sa_handler = [](int received) { stop_signal = received; };
+    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+    sigaction(number, &action, nullptr);
+  }
+}
+
+void PrintNote(std::string_view message) {
+  ClearProgressBar();
+  std::fputs(fmt::format("shardkeep: {}\n", Printable(message)).c_str(), stderr);
+}
+
+int RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
+  const bool speaks = world == nullptr || world->rank() == 0;
+  ProgressBar bar(command.name, speaks);
+  const Context context{.communicator = world,
+                        .threads = options.threads,
+                        .timeout = Timeout(static_cast<int64_t>(options.timeout_seconds * 1000)),
+                        .progress =
+                            [&](int64_t done_bytes, int64_t total_bytes) {
+                              if (stop_signal != 0)
+                                Fail(ErrorKind::kCancelled, "interrupted; nothing was changed.");
+                              bar.Update(done_bytes, total_bytes);
+                            },
+                        .on_note = PrintNote};
+  try {
+    const int status = command.run(context);
+    ClearProgressBar();
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      return ReportError("cannot write to standard output.");
+    }
+    return status;
+  } catch (const Error& error) {
+    // All ranks get the same error, except that each times out alone.
+    return speaks || error.kind() == ErrorKind::kTimeout ? ReportError(error.what()) : kExitError;
+  } catch (const std::bad_alloc&) {
+    ReportError("out of memory. For a conversion, lower --max-memory.");
+  } catch (const std::exception& error) {
+    ReportError(fmt::format("internal error: {}. Please report this.", error.what()));
+  }
+  // The other ranks know nothing of this, so an orderly end of MPI would wait for ever.
+  std::_Exit(kExitError);
+}
+
+}  // namespace
+
+int Run(const Command& command, const CommonOptions& options) {
+  std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
+  const std::unique_ptr<Communicator> world = command.is_collective ? JoinWorld() : nullptr;
+  if (!world) StopGentlyOnSignals();
+  const int status = RunInContext(command, options, world.get());
+  if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.
+  return status;
+}
+
+int ReportError(std::string_view message) {
+  PrintNote(fmt::format("error: {}", message));
+  return kExitError;
+}
+
+}  // namespace shardkeep

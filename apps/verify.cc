@@ -1,0 +1,122 @@
+#include "ckpt/verify.h"
+
+#include <memory>
+
+#include <fmt/core.h>
+
+#include "apps/command.h"
+#include "apps/json_output.h"
+#include "apps/output.h"
+#include "apps/tensor_table.h"
+#include "ckpt/base/error.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
+#include "ckpt/run_directory.h"
+#include "convert/open_source.h"
+
+namespace shardkeep {
+namespace {
+
+struct Options {
+  std::string path;
+  bool quick = false;
+  bool all = false;
+  bool json = false;
+};
+
+struct Outcome {
+  std::string path;
+  SourcePtr source;  // Null if it was too damaged to open.
+  VerifyReport report;
+};
+
+Outcome VerifyPath(const std::string& path, const Options& options, const Context& context) {
+  Outcome outcome{path};
+  try {
+    outcome.source = OpenSource(path, context);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    outcome.report.damage.push_back({path, "", error.what()});
+    return outcome;
+  }
+  outcome.path = outcome.source->path();
+  outcome.report = Verify(*outcome.source, context, {.quick = options.quick});
+  return outcome;
+}
+
+const char* DescribeDepth(VerifyDepth depth) {
+  if (depth == VerifyDepth::kChecksums) return "every byte and every digest";
+  return depth == VerifyDepth::kIndexes ? "manifest, sizes and indexes" : "structure only";
+}
+
+JsonOutput ToJson(const Outcome& outcome) {
+  JsonOutput json = {{"path", outcome.path}, {"ok", outcome.report.ok()}};
+  if (outcome.source) {
+    json["format"] = outcome.source->contents().format;
+    json["checked"] = DescribeDepth(outcome.report.depth);
+    json["tensors"] = outcome.source->tensors().size();
+  }
+  JsonOutput& list = json["damage"] = JsonOutput::array();
+  for (const Damage& damage : outcome.report.damage) {
+    list.push_back({{"file", damage.file}, {"name", damage.name}, {"message", damage.message}});
+  }
+  return json;
+}
+
+void Print(const Outcome& outcome) {
+  const VerifyReport& report = outcome.report;
+  for (const Damage& damage : report.damage) PrintLine(damage.message);
+  if (!report.ok()) {
+    PrintLine(fmt::format("{}: DAMAGED in {}.", outcome.path,
+                          Counted(std::ssize(report.damage), "place")));
+    return;
+  }
+  const Contents& contents = outcome.source->contents();
+  const std::string reason = report.depth == VerifyDepth::kStructure
+                                 ? fmt::format(": the {} format has no checksums", contents.format)
+                                 : "";
+  PrintLine(fmt::format("{}: OK. {}. Checked {}{}.", outcome.path, Summarize(contents),
+                        DescribeDepth(report.depth), reason));
+}
+
+int Run(const Options& options, const Context& context) {
+  std::vector<std::string> paths =
+      options.all ? ListStepPaths(options.path, context) : std::vector<std::string>();
+  if (paths.empty()) paths = {options.path};
+  const bool speaks = context.group().rank() == 0;
+  bool ok = true;
+  JsonOutput steps = JsonOutput::array();
+  for (const std::string& path : paths) {
+    const Outcome outcome = VerifyPath(path, options, context);
+    ok = ok && outcome.report.ok();
+    steps.push_back(ToJson(outcome));
+    if (speaks && !options.json) Print(outcome);
+  }
+  if (speaks && options.json) {
+    PrintJson(options.all ? JsonOutput{{"path", options.path}, {"ok", ok}, {"steps", steps}}
+                          : steps[0]);
+  }
+  return ok ? kExitSuccess : kExitNo;
+}
+
+}  // namespace
+
+Command VerifyCommand() {
+  const auto options = std::make_shared<Options>();
+  return {.name = "verify",
+          .summary = "Read a checkpoint from the disk and check every byte",
+          .examples =
+              "  shardkeep verify run/step-00001000\n"
+              "  shardkeep verify run/ --all --quick\n"
+              "  mpirun -n 8 shardkeep verify run/\n\n"
+              "The exit status is 1 if there is damage.",
+          .arguments = {{"PATH", "", "A checkpoint in any supported format", &options->path},
+                        {"--quick", "", "Check only the manifest, the sizes and the indexes",
+                         &options->quick},
+                        {"--all", "", "Check every step of a run directory", &options->all},
+                        {"--json", "", "Print JSON", &options->json}},
+          .is_collective = true,
+          .run = [options](const Context& context) { return Run(*options, context); }};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,45 @@
+#include "ckpt/view.h"
+
+#include <memory>
+
+#include <fmt/core.h>
+
+#include "apps/command.h"
+#include "apps/output.h"
+#include "ckpt/base/text.h"
+#include "convert/open_source.h"
+
+namespace shardkeep {
+namespace {
+
+struct Options {
+  std::string path;
+  std::string out;
+  bool overwrite = false;
+};
+
+int Run(const Options& options, const Context& context) {
+  const SourcePtr source = OpenSource(options.path, context);
+  WriteView(*source, options.out, context, options.overwrite);
+  PrintLine(fmt::format("Wrote {}: a view of {} in {}.", options.out,
+                        Counted(std::ssize(source->tensors()), "tensor"), source->path()));
+  PrintLine("It refers to the shards and is unchecked: floats read as NaN once a shard is gone.");
+  return kExitSuccess;
+}
+
+}  // namespace
+
+Command ViewCommand() {
+  const auto options = std::make_shared<Options>();
+  return {.name = "view",
+          .summary = "Write a small HDF5 file through which h5py reads whole tensors",
+          .examples =
+              "  shardkeep view cut/ cut.h5\n"
+              "  python -c \"import h5py; print(h5py.File('cut.h5')['wte.weight'][:2])\"",
+          .arguments = {{"PATH", "", "A native checkpoint or a run directory", &options->path},
+                        {"OUT", "", "The HDF5 file to write", &options->out},
+                        {"--overwrite", "", "Replace an earlier view", &options->overwrite}},
+          .run = [options](const Context& context) { return Run(*options, context); }};
+}
+
+}  // namespace shardkeep

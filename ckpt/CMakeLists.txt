@@ -1,0 +1,85 @@
+add_library(shardkeep_ckpt
+  base/parallel.cc
+  base/random_id.cc
+  base/text.cc
+  context.cc
+  diff.cc
+  digest/crc64.cc
+  digest/digest_term.cc
+  dist/group.cc
+  dist/single_process.cc
+  dist/world.cc
+  format/file_names.cc
+  format/hdf5_dataset.cc
+  format/hdf5_image.cc
+  format/manifest.cc
+  format/manifest_check.cc
+  format/shard_index.cc
+  format/skeleton.cc
+  format/sparse_image.cc
+  format/view_image.cc
+  hash.cc
+  io/file_cache.cc
+  io/file_util.cc
+  io/local_file_system.cc
+  io/path.cc
+  io/posix_file.cc
+  io/segment_writer.cc
+  io/stage.cc
+  io/transfer_reader.cc
+  load.cc
+  memory/buffer_pool.cc
+  memory/cast.cc
+  memory/compare.cc
+  memory/numeric.cc
+  memory/run_map.cc
+  model/box.cc
+  model/cut.cc
+  model/dtype.cc
+  model/runs.cc
+  model/serialization.cc
+  model/sharding.cc
+  model/source.cc
+  model/state_dict.cc
+  model/tensor.cc
+  model/tiling.cc
+  model/value.cc
+  model/value_codec.cc
+  native/checkpoint_writer.cc
+  native/commit.cc
+  native/manifest_file.cc
+  native/native_source.cc
+  native/native_verify.cc
+  native/replica_check.cc
+  native/shard_scan.cc
+  native/shard_writer.cc
+  open.cc
+  plan/coverage.cc
+  plan/cut_builder.cc
+  plan/description.cc
+  plan/holdings.cc
+  plan/object_plan.cc
+  plan/owners.cc
+  plan/read_plan.cc
+  plan/save_plan.cc
+  run_directory.cc
+  save.cc
+  save_source.cc
+  stream/budget.cc
+  stream/stream.cc
+  stream/tile_batches.cc
+  verify.cc
+  view.cc
+)
+add_library(shardkeep::ckpt ALIAS shardkeep_ckpt)
+target_include_directories(shardkeep_ckpt PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
+target_link_libraries(shardkeep_ckpt
+  PUBLIC Threads::Threads
+  PRIVATE Boost::filesystem cereal::cereal fmt::fmt HDF5::HDF5 OpenSSL::Crypto PkgConfig::ISAL)
+
+if(SHARDKEEP_HAS_MPI)
+  target_sources(shardkeep_ckpt PRIVATE dist/mpi_communicator.cc)
+  target_link_libraries(shardkeep_ckpt PUBLIC MPI::MPI_CXX)
+  target_compile_definitions(shardkeep_ckpt PUBLIC SHARDKEEP_WITH_MPI)
+endif()

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <utility>
+
+namespace shardkeep {
+
+// Told how many of this process's bytes are done. Called from worker threads, one at a time. An
+// exception thrown here stops the operation as any failure would.
+using ProgressCallback = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+
+// Sums the work of several threads for a ProgressCallback, which may be empty.
+class ProgressMeter {
+ public:
+  ProgressMeter(ProgressCallback callback, int64_t total_bytes)
+      : callback_(std::move(callback)), total_bytes_(total_bytes) {}
+
+  void Add(int64_t bytes) {
+    if (!callback_) return;
+    const std::lock_guard lock(mutex_);
+    done_bytes_ += bytes;
+    callback_(done_bytes_, total_bytes_);
+  }
+
+ private:
+  ProgressCallback callback_;
+  int64_t total_bytes_;
+  int64_t done_bytes_ = 0;
+  std::mutex mutex_;
+};
+
+}  // namespace shardkeep

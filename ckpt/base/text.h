@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace shardkeep {
+
+bool IsUtf8(std::string_view text);
+
+// Escapes control characters and broken UTF-8, so that text from a file cannot steer a terminal.
+std::string Printable(std::string_view text);
+
+// Printable, in single quotes.
+std::string Quoted(std::string_view text);
+
+// "'a', 'b', 'c' and 9 more".
+std::string QuotedList(std::span<const std::string> names);
+
+// "1 tensor", "1,024 tensors".
+std::string Counted(int64_t count, std::string_view noun);
+
+// "512 B", "1.50 GiB".
+std::string FormatBytes(int64_t bytes);
+
+// 16 lower-case hex digits.
+std::string Hex(uint64_t value);
+
+// The value of a string of decimal digits and nothing else, if it fits.
+std::optional<int64_t> ParseDecimal(std::string_view text);
+
+// A sentence without its full stop, to stand inside another.
+std::string_view AsClause(std::string_view sentence);
+
+std::string AsciiLower(std::string_view text);
+
+// Without the white space at both ends.
+std::string_view Trimmed(std::string_view text);
+
+}  // namespace shardkeep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shardkeep {
+
+using Timeout = std::chrono::milliseconds;
+
+enum class Reduction : uint8_t { kSum, kMin, kOr, kXor };  // Unsigned; sums wrap.
+
+// How the ranks of a job exchange descriptions and results. Tensors never pass through it. Every
+// rank makes the same calls in the same order, one at a time. A call throws Error (kTimeout) if the
+// others do not join it in time, and the communicator is of no use after that.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Rank 0 gets every rank's message, in order; the others get none.
+  virtual std::vector<std::string> Gather(std::string message, Timeout timeout) = 0;
+
+  // Every rank gets the message of `root`.
+  virtual std::string Broadcast(std::string message, int root, Timeout timeout) = 0;
+
+  virtual void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout timeout) = 0;
+};
+
+// A job of one rank.
+Communicator& SingleProcess();
+
+}  // namespace shardkeep

@@ -1,0 +1,57 @@
+#include "ckpt/dist/group.h"
+
+#include <array>
+#include <new>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+
+namespace shardkeep {
+
+void Group::Run(const std::function<void()>& step, bool name_rank) const {
+  if (size() == 1) {
+    step();
+    return;
+  }
+  std::string failure;  // The kind in one byte, then the message.
+  const auto record = [&](ErrorKind kind, const char* message) {
+    failure = static_cast<char>(kind);
+    failure += name_rank ? fmt::format("rank {}: {}", rank(), message) : message;
+  };
+  try {
+    step();
+  } catch (const Error& error) {
+    record(error.kind(), error.what());
+  } catch (const std::bad_alloc&) {
+    record(ErrorKind::kIo, "out of memory.");
+  } catch (const std::exception& error) {
+    record(ErrorKind::kIo, error.what());
+  }
+  uint64_t first = failure.empty() ? size() : rank();
+  AllReduce({&first, 1}, Reduction::kMin);
+  if (std::cmp_equal(first, size())) return;
+  failure = communicator_.Broadcast(std::move(failure), static_cast<int>(first), timeout_);
+  throw Error(static_cast<ErrorKind>(failure[0]), failure.substr(1));
+}
+
+void Group::OnAll(const std::function<void()>& step) const { Run(step, true); }
+
+std::string Group::OnRoot(const std::function<std::string()>& step) const {
+  std::string result;
+  Run([&] { result = rank() == 0 ? step() : ""; }, false);
+  return communicator_.Broadcast(std::move(result), 0, timeout_);
+}
+
+std::vector<std::string> Group::Collect(const std::function<std::string()>& step) const {
+  std::string result;
+  OnAll([&] { result = step(); });
+  return communicator_.Gather(std::move(result), timeout_);
+}
+
+bool Group::AllEqual(uint64_t value) const {
+  std::array<uint64_t, 2> bits = {value, ~value};
+  AllReduce(bits, Reduction::kOr);
+  return (bits[0] & bits[1]) == 0;
+}
+
+}  // namespace shardkeep

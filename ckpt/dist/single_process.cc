@@ -1,0 +1,27 @@
+#include <utility>
+
+#include "ckpt/dist/communicator.h"
+
+namespace shardkeep {
+namespace {
+
+class Alone final : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+
+  std::vector<std::string> Gather(std::string message, Timeout) override {
+    return {std::move(message)};
+  }
+  std::string Broadcast(std::string message, int, Timeout) override { return message; }
+  void AllReduce(std::span<uint64_t>, Reduction, Timeout) override {}
+};
+
+}  // namespace
+
+Communicator& SingleProcess() {
+  static Alone alone;
+  return alone;
+}
+
+}  // namespace shardkeep

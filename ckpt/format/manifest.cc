@@ -1,0 +1,95 @@
+#include "ckpt/format/manifest.h"
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/format/manifest_check.h"
+#include "ckpt/model/limits.h"
+#include "ckpt/model/serialization.h"
+
+namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, Manifest& manifest) {
+  archive(manifest.save_id, manifest.shards, manifest.catalog, manifest.objects, manifest.metadata,
+          manifest.extensions);
+}
+
+namespace {
+
+// The envelope around the body is the same in every version, so that any reader can tell a damaged
+// version number from a newer one.
+constexpr size_t kVersionAt = 8;
+constexpr size_t kFeaturesAt = 12;
+constexpr size_t kLengthAt = 16;
+constexpr size_t kBodyAt = 24;
+constexpr size_t kEnvelopeBytes = kBodyAt + sizeof(uint64_t);
+
+[[noreturn]] void FailDamaged(const std::string& path, std::string_view cause) {
+  Fail(ErrorKind::kCorrupt,
+       "{}: the manifest is damaged: {}. Copy it again, or use an earlier checkpoint.", path,
+       AsClause(cause));
+}
+
+std::string_view OpenEnvelope(std::string_view bytes, const std::string& path) {
+  if (bytes.size() < kEnvelopeBytes) {
+    FailDamaged(path, fmt::format("it is cut off after {}", Counted(std::ssize(bytes), "byte")));
+  }
+  if (!bytes.starts_with(kManifestMagic)) FailDamaged(path, "it does not start as a manifest does");
+  const auto length = LoadScalar<uint64_t>(&bytes[kLengthAt]);
+  if (length != bytes.size() - kEnvelopeBytes) {
+    FailDamaged(path, fmt::format("its header announces {} bytes of contents, but it has {}",
+                                  length, bytes.size() - kEnvelopeBytes));
+  }
+  const std::string_view checked = bytes.substr(0, kBodyAt + length);
+  if (Crc64(AsBytes(checked)) != LoadScalar<uint64_t>(&bytes[checked.size()])) {
+    FailDamaged(path, "it does not match its checksum");
+  }
+  const auto version = LoadScalar<uint32_t>(&bytes[kVersionAt]);
+  if (version == 0) FailDamaged(path, "it has the version 0");
+  if (version > kFormatVersion) {
+    Fail(
+        ErrorKind::kUnsupported,
+        "{}: the checkpoint has format version {}, and the newest that this Shardkeep reads is {}. "
+        "Upgrade Shardkeep.",
+        path, version, kFormatVersion);
+  }
+  if (const auto features = LoadScalar<uint32_t>(&bytes[kFeaturesAt]); features != 0) {
+    Fail(ErrorKind::kUnsupported,
+         "{}: the checkpoint needs features ({:#x}) that this Shardkeep lacks. Upgrade Shardkeep.",
+         path, features);
+  }
+  return checked.substr(kBodyAt);
+}
+
+}  // namespace
+
+std::string EncodeManifest(const Manifest& manifest) {
+  const std::string body = Encode(manifest);
+  std::string bytes(kManifestMagic);
+  AppendScalar(bytes, kFormatVersion);
+  AppendScalar(bytes, uint32_t{0});
+  AppendScalar(bytes, uint64_t{body.size()});
+  bytes += body;
+  AppendScalar(bytes, Crc64(AsBytes(bytes)));
+  if (std::ssize(bytes) > kMaxManifestBytes) {
+    Fail(ErrorKind::kUnsupported,
+         "the manifest would have {}; the limit is {}. Use fewer tensors or more regular cuts.",
+         FormatBytes(std::ssize(bytes)), FormatBytes(kMaxManifestBytes));
+  }
+  return bytes;
+}
+
+Manifest DecodeManifest(std::string_view bytes, const std::string& path) {
+  const std::string_view body = OpenEnvelope(bytes, path);
+  Manifest manifest{.encoded_bytes = std::ssize(bytes)};
+  try {
+    Decode(body, manifest);
+    CheckManifest(manifest);
+  } catch (const Error& error) {
+    FailDamaged(path, error.what());
+  }
+  return manifest;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,62 @@
+// The file that lists a checkpoint's contents. docs/format.md gives its bytes.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/model/catalog.h"
+#include "ckpt/plan/object_plan.h"
+
+namespace shardkeep {
+
+inline constexpr std::string_view kManifestMagic = "\x89SHKEEP\n";
+inline constexpr uint32_t kFormatVersion = 1;
+
+struct ShardRecord {
+  int64_t size_bytes = 0;
+  int64_t index_bytes = 0;
+  uint64_t index_crc = 0;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(size_bytes, index_bytes, index_crc);
+  }
+};
+
+struct ObjectRecord {
+  std::string name;
+  uint8_t is_bytes = 0;
+  int64_t size_bytes = 0;
+  uint64_t digest = 0;
+  int64_t file = kNoFile;
+  std::string stored;  // The object itself, if it is in no file.
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(name, is_bytes, size_bytes, digest, file, stored);
+  }
+};
+
+struct Manifest {
+  uint64_t save_id = 0;
+  std::vector<ShardRecord> shards;
+  Catalog catalog;
+  std::vector<ObjectRecord> objects;  // Sorted by name.
+  Attributes metadata;
+  // Room for later versions to add what older readers may safely pass over.
+  std::map<std::string, std::string> extensions;
+
+  int64_t encoded_bytes = 0;  // Set by DecodeManifest; not stored.
+};
+
+// Throws Error (kUnsupported) past kMaxManifestBytes.
+std::string EncodeManifest(const Manifest& manifest);
+
+// The result has passed CheckManifest. Throws Error, naming `path`: kCorrupt, or kUnsupported for
+// an intact manifest from a later version.
+Manifest DecodeManifest(std::string_view bytes, const std::string& path);
+
+}  // namespace shardkeep

@@ -1,0 +1,94 @@
+#include "ckpt/hash.h"
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include <openssl/evp.h>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/stream/stream.h"
+
+namespace shardkeep {
+namespace {
+
+class Sha256 {
+ public:
+  Sha256() { Check(state_ ? EVP_DigestInit_ex(state_.get(), EVP_sha256(), nullptr) : 0); }
+
+  void Add(ByteSpan data) { Check(EVP_DigestUpdate(state_.get(), data.data(), data.size())); }
+
+  std::string Finish() {
+    std::array<unsigned char, 32> bytes = {};
+    Check(EVP_DigestFinal_ex(state_.get(), bytes.data(), nullptr));
+    std::string hex;
+    for (const unsigned char byte : bytes) hex += fmt::format("{:02x}", byte);
+    return hex;
+  }
+
+ private:
+  static void Check(int result) {
+    if (result != 1) Fail(ErrorKind::kUnsupported, "OpenSSL could not compute a SHA-256.");
+  }
+
+  std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
+};
+
+TensorHashes HashTensor(const Source& source, size_t tensor, ProgressMeter& meter) {
+  TensorHashes hashes;
+  Sha256 sha256;
+  const StreamRequest request = WholeTensor(source, tensor);
+  // One thread gets the chunks in order.
+  Stream(source, {&request, 1}, {.threads = 1}, [&](const StreamChunk& chunk) {
+    hashes.digest = Crc64(chunk.data, hashes.digest);
+    sha256.Add(chunk.data);
+    meter.Add(std::ssize(chunk.data));
+  });
+  hashes.sha256 = sha256.Finish();
+  const TensorInfo& info = source.tensors()[tensor];
+  if (info.digest.value_or(hashes.digest) != hashes.digest) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: the bytes of {} do not give its recorded digest. Use an earlier checkpoint.",
+         source.path(), Quoted(info.name));
+  }
+  return hashes;
+}
+
+}  // namespace
+
+uint64_t DigestOf(const Source& source, size_t tensor, int threads) {
+  const TensorInfo& info = source.tensors()[tensor];
+  if (info.digest) return *info.digest;
+  std::atomic<uint64_t> remainder = 0;
+  const StreamRequest request = WholeTensor(source, tensor);
+  Stream(source, {&request, 1}, {.threads = info.size_bytes() > 4 * kMiB ? threads : 1},
+         [&](const StreamChunk& chunk) {
+           remainder ^= ShiftRemainder(CrcRemainder(chunk.data),
+                                       info.size_bytes() - chunk.position - std::ssize(chunk.data));
+         });
+  return CrcFromRemainder(remainder, info.size_bytes());
+}
+
+uint64_t DigestOfObject(const Source& source, size_t object) {
+  if (const std::optional<uint64_t> stored = source.objects()[object].digest) return *stored;
+  uint64_t digest = 0;
+  StreamObject(source, object, [&](int64_t, ByteSpan data) { digest = Crc64(data, digest); });
+  return digest;
+}
+
+std::vector<TensorHashes> HashTensors(const Source& source, const Context& context) {
+  const std::vector<TensorInfo>& tensors = source.tensors();
+  std::vector<TensorHashes> hashes(tensors.size());
+  ProgressMeter meter(context.progress, source.contents().TensorBytes());
+  ParallelFor(std::ssize(tensors), context.thread_count(), [&](int64_t i) {
+    if (!tensors[i].alias_of) hashes[i] = HashTensor(source, i, meter);
+  });
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (const auto& target = tensors[i].alias_of) hashes[i] = hashes[source.TensorIndex(*target)];
+  }
+  return hashes;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,97 @@
+#include "ckpt/io/file_util.h"
+
+#include <algorithm>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
+#include "ckpt/memory/buffer_pool.h"
+
+namespace shardkeep {
+namespace {
+
+[[noreturn]] void FailCutOff(const ReadableFile& file, int64_t needed) {
+  Fail(ErrorKind::kCorrupt, "{}: the file ends before byte {}, so it is cut off. Copy it again.",
+       file.path(), needed);
+}
+
+}  // namespace
+
+void ReadExactly(const ReadableFile& file, int64_t offset, MutableByteSpan out) {
+  if (file.Read(offset, out) < std::ssize(out)) FailCutOff(file, offset + std::ssize(out));
+}
+
+Range AlignedRange(Range range) {
+  return {RoundDown(range.begin, kDirectAlignment), RoundUp(range.end, kDirectAlignment)};
+}
+
+std::byte* ReadDirectRange(const ReadableFile& file, Range range, std::byte* buffer) {
+  const Range aligned = AlignedRange(range);
+  const int64_t got = file.ReadDirect(aligned.begin, MutableByteSpan(buffer, aligned.size()));
+  if (aligned.begin + got < range.end) FailCutOff(file, range.end);
+  return buffer + (range.begin - aligned.begin);
+}
+
+std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache) {
+  std::string bytes(range.size(), '\0');
+  if (!bypass_cache) {
+    ReadExactly(file, range.begin, AsMutableBytes(bytes));
+    return bytes;
+  }
+  const AlignedBuffer buffer(std::min(range.size(), kMiB) + 2 * kDirectAlignment);
+  for (int64_t at = range.begin; at < range.end; at += kMiB) {
+    const Range step{at, std::min(range.end, at + kMiB)};
+    std::memcpy(&bytes[at - range.begin], ReadDirectRange(file, step, buffer.data()), step.size());
+  }
+  return bytes;
+}
+
+std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes) {
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  const int64_t size = file->info().size_bytes;
+  if (size > max_bytes) {
+    Fail(ErrorKind::kUnsupported, "{}: the file has {}; the limit for its kind is {}.", path,
+         FormatBytes(size), FormatBytes(max_bytes));
+  }
+  return ReadRange(*file, {0, size});
+}
+
+void WriteFile(FileSystem& fs, const std::string& path, ByteSpan data) {
+  const std::unique_ptr<WritableFile> file = fs.Create(path, WriteMode::kBuffered);
+  file->Write(0, data);
+  file->Sync();
+  file->Close();
+}
+
+bool IsFile(FileSystem& fs, const std::string& path) {
+  const std::optional<FileInfo> info = fs.Stat(path);
+  return info && info->is_file();
+}
+
+bool IsDirectory(FileSystem& fs, const std::string& path) {
+  const std::optional<FileInfo> info = fs.Stat(path);
+  return info && info->is_directory();
+}
+
+void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory) {
+  fs.SyncDirectory(directory);
+  for (std::string path = fs.RealPath(directory); path != "/";) {
+    path = ParentPath(path);
+    try {
+      fs.SyncDirectory(path);
+    } catch (const Error& error) {
+      // What we may not even read, no save of ours has changed.
+      if (error.kind() != ErrorKind::kPermissionDenied) throw;
+    }
+  }
+}
+
+void RemoveTree(FileSystem& fs, const std::string& path) {
+  const std::optional<FileInfo> info = fs.StatLink(path);
+  if (info && info->is_directory()) {
+    for (const std::string& name : fs.List(path)) RemoveTree(fs, JoinPath(path, name));
+  }
+  fs.Remove(path);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,37 @@
+// Common sequences of FileSystem calls.
+#pragma once
+
+#include <string>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+// Throws Error (kCorrupt) if the file ends too soon.
+void ReadExactly(const ReadableFile& file, int64_t offset, MutableByteSpan out);
+
+// What a direct read of `range` has to ask for.
+Range AlignedRange(Range range);
+
+// Reads AlignedRange(range) past the page cache into `buffer`, which is aligned too, and returns
+// where `range` begins in it. Throws Error (kCorrupt) if the file ends before `range` does.
+std::byte* ReadDirectRange(const ReadableFile& file, Range range, std::byte* buffer);
+
+std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache = false);
+
+// Throws Error (kUnsupported) if the file has more than `max_bytes`.
+std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes);
+
+// Creates, writes and syncs a file, but not its directory.
+void WriteFile(FileSystem& fs, const std::string& path, ByteSpan data);
+
+bool IsFile(FileSystem& fs, const std::string& path);
+bool IsDirectory(FileSystem& fs, const std::string& path);
+
+// Makes the whole path to `directory` durable: a killed process may have created any part of it.
+void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory);
+
+// Does not follow symbolic links.
+void RemoveTree(FileSystem& fs, const std::string& path);
+
+}  // namespace shardkeep

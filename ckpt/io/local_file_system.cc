@@ -1,0 +1,156 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+
+#include <boost/filesystem/directory.hpp>
+#include <boost/filesystem/operations.hpp>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_system.h"
+#include "ckpt/io/posix_file.h"
+
+namespace shardkeep {
+namespace {
+
+namespace bfs = boost::filesystem;
+
+void Check(const boost::system::error_code& error, std::string_view action,
+           const std::string& path) {
+  if (error) FailWithErrno(error.value(), action, path);
+}
+
+bool IsRefusal(int error_number) {
+  return error_number == EINVAL || error_number == ENOSYS || error_number == EOPNOTSUPP;
+}
+
+std::optional<FileInfo> StatPath(const std::string& path, int flags) {
+  std::optional<FileInfo> info = StatAt(AT_FDCWD, path.c_str(), flags | AT_STATX_FORCE_SYNC);
+  if (!info && errno != ENOENT && errno != ENOTDIR) FailWithErrno(errno, "examine", path);
+  return info;
+}
+
+// For file systems, such as NFS, whose rename takes no flags.
+void RenameWithoutReplacing(const std::string& from, const std::string& to) {
+  if (link(from.c_str(), to.c_str()) == 0) {
+    unlink(from.c_str());  // If this fails, the old name is a leftover that the next save removes.
+    return;
+  }
+  if (errno != EPERM && !IsRefusal(errno)) FailWithErrno(errno, "create", to);
+  // A directory, or a file system without hard links. Looking first is the best that is left.
+  if (StatPath(to, AT_SYMLINK_NOFOLLOW)) FailWithErrno(EEXIST, "create", to);
+  if (rename(from.c_str(), to.c_str()) != 0) FailWithErrno(errno, "create", to);
+}
+
+class Local final : public FileSystem {
+ public:
+  std::unique_ptr<ReadableFile> OpenForRead(const std::string& path) override {
+    return OpenPosixFile(path);
+  }
+
+  std::unique_ptr<WritableFile> Create(const std::string& path, WriteMode mode) override {
+    return CreatePosixFile(path, mode);
+  }
+
+  std::optional<FileInfo> Stat(const std::string& path) override { return StatPath(path, 0); }
+
+  std::optional<FileInfo> StatLink(const std::string& path) override {
+    return StatPath(path, AT_SYMLINK_NOFOLLOW);
+  }
+
+  std::vector<std::string> List(const std::string& directory) override {
+    std::vector<std::string> names;
+    boost::system::error_code error;
+    for (bfs::directory_iterator entry(directory, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename().string());
+    }
+    Check(error, "list", directory);
+    std::ranges::sort(names);
+    return names;
+  }
+
+  bool CreateDirectories(const std::string& path) override {
+    bool created = false;
+    bfs::path reached;
+    for (const bfs::path& part : bfs::path(path)) {
+      reached /= part;
+      boost::system::error_code error;
+      if (bfs::is_directory(reached, error)) continue;
+      created |= bfs::create_directory(reached, error);
+      Check(error, "create the directory", reached.string());
+    }
+    return created;
+  }
+
+  void Rename(const std::string& from, const std::string& to, RenameMode mode) override {
+    if (mode == RenameMode::kReplace) {
+      boost::system::error_code error;
+      bfs::rename(from, to, error);
+      Check(error, "replace", to);
+      return;
+    }
+    const bool exchange = mode == RenameMode::kExchange;
+    if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(),
+                  exchange ? RENAME_EXCHANGE : RENAME_NOREPLACE) == 0) {
+      return;
+    }
+    if (!IsRefusal(errno)) FailWithErrno(errno, exchange ? "replace" : "create", to);
+    if (exchange) {
+      Fail(ErrorKind::kUnsupported, "{}: this file system cannot exchange two directories.", to);
+    }
+    RenameWithoutReplacing(from, to);
+  }
+
+  void Link(const std::string& existing, const std::string& path) override {
+    if (linkat(AT_FDCWD, existing.c_str(), AT_FDCWD, path.c_str(), 0) != 0) {
+      FailWithErrno(errno, "make a hard link", existing);
+    }
+  }
+
+  void CopyPermissions(const std::string& from, const std::string& to) override {
+    struct stat status = {};
+    if (stat(from.c_str(), &status) != 0) FailWithErrno(errno, "examine", from);
+    // Only root may give a file away, and others only to a group of their own.
+    if (chown(to.c_str(), status.st_uid, status.st_gid) != 0) {
+      [[maybe_unused]] const int refused = chown(to.c_str(), -1, status.st_gid);
+    }
+    // Some file systems keep no modes, and then there are none to lose.
+    if (chmod(to.c_str(), status.st_mode & ALLPERMS) != 0 && errno != EPERM && !IsRefusal(errno)) {
+      FailWithErrno(errno, "set the permissions", to);
+    }
+  }
+
+  bool Remove(const std::string& path) override {
+    boost::system::error_code error;
+    const bool removed = bfs::remove(path, error);
+    Check(error, "remove", path);
+    return removed;
+  }
+
+  void SyncDirectory(const std::string& path) override {
+    const Descriptor directory(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (directory.get() < 0) FailWithErrno(errno, "open", path);
+    // File systems that cannot sync a directory, as some network ones, make its changes at once.
+    if (fsync(directory.get()) != 0 && !IsRefusal(errno)) FailWithErrno(errno, "sync", path);
+  }
+
+  std::string RealPath(const std::string& path) override {
+    boost::system::error_code error;
+    bfs::path real = bfs::weakly_canonical(bfs::absolute(path), error);
+    Check(error, "resolve", path);
+    while (real.filename_is_dot() && real.has_parent_path()) real = real.parent_path();
+    return real.string();
+  }
+};
+
+}  // namespace
+
+FileSystem& LocalFileSystem() {
+  static Local file_system;
+  return file_system;
+}
+
+}  // namespace shardkeep

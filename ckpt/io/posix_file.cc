@@ -1,0 +1,204 @@
+#include "ckpt/io/posix_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+
+namespace shardkeep {
+namespace {
+
+// Without O_NONBLOCK, opening a FIFO by mistake would wait for ever.
+constexpr int kReadFlags = O_RDONLY | O_CLOEXEC | O_NONBLOCK;
+
+int OpenOrFail(const std::string& path, int flags, std::string_view action) {
+  const int fd = open(path.c_str(), flags, 0666);
+  if (fd < 0) FailWithErrno(errno, action, path);
+  return fd;
+}
+
+class PosixReadableFile final : public ReadableFile {
+ public:
+  explicit PosixReadableFile(const std::string& path)
+      : path_(path),
+        buffered_(OpenOrFail(path, kReadFlags, "open")),
+        direct_(open(path.c_str(), kReadFlags | O_DIRECT)) {
+    const std::optional<FileInfo> info = StatAt(buffered_.get(), "", AT_EMPTY_PATH);
+    if (!info) FailWithErrno(errno, "examine", path);
+    if (!info->is_file()) Fail(ErrorKind::kInvalidArgument, "{}: not a regular file.", path);
+    info_ = *info;
+    // The name may have passed to another file between the two opens.
+    const std::optional<FileInfo> twin =
+        direct_.get() < 0 ? std::nullopt : StatAt(direct_.get(), "", AT_EMPTY_PATH);
+    direct_works_ = twin && twin->version == info_.version;
+  }
+
+  const std::string& path() const override { return path_; }
+  const FileInfo& info() const override { return info_; }
+
+  int64_t Read(int64_t offset, MutableByteSpan out) const override {
+    int64_t done = 0;
+    while (done < std::ssize(out)) {
+      const ssize_t got =
+          pread(buffered_.get(), out.data() + done, out.size() - done, offset + done);
+      if (got == 0) break;
+      if (got < 0 && errno != EINTR) FailWithErrno(errno, "read", path_);
+      if (got > 0) done += got;
+    }
+    return done;
+  }
+
+  int64_t ReadDirect(int64_t offset, MutableByteSpan out) const override {
+    int64_t done = 0;
+    while (direct_works_ && done % kDirectAlignment == 0) {
+      const ssize_t got = pread(direct_.get(), out.data() + done, out.size() - done, offset + done);
+      if (got >= 0) {
+        done += got;
+        if (got == 0 || done == std::ssize(out) || offset + done >= info_.size_bytes) return done;
+      } else if (errno == EINVAL || errno == EOPNOTSUPP || errno == EAGAIN) {
+        direct_works_ = false;
+      } else if (errno != EINTR) {
+        FailWithErrno(errno, "read", path_);
+      }
+    }
+    // The next best thing: drop what is cached, so that the read reaches the disk.
+    posix_fadvise(buffered_.get(), offset + done, std::ssize(out) - done, POSIX_FADV_DONTNEED);
+    return done + Read(offset + done, out.subspan(done));
+  }
+
+  bool IsCached(int64_t offset) const override {
+    if (!direct_works_) return true;
+    // A mapping that is never touched costs no memory and, unlike a trial read, starts no I/O.
+    static const int64_t kPage = sysconf(_SC_PAGESIZE);
+    void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, buffered_.get(), RoundDown(offset, kPage));
+    if (page == MAP_FAILED) return true;
+    unsigned char resident = 1;
+    mincore(page, 1, &resident);
+    munmap(page, 1);
+    return (resident & 1) != 0;
+  }
+
+ private:
+  std::string path_;
+  Descriptor buffered_;
+  Descriptor direct_;
+  FileInfo info_;
+  mutable std::atomic<bool> direct_works_ = false;
+};
+
+class PosixWritableFile final : public WritableFile {
+ public:
+  PosixWritableFile(const std::string& path, WriteMode mode)
+      : path_(path),
+        fd_(OpenOrFail(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, "create")),
+        // Not given to open, which can create the file and then refuse the flag.
+        began_direct_(mode == WriteMode::kDirect && fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0) {}
+
+  // This also lets ext4 and XFS run direct writes side by side: those that extend a file take
+  // turns.
+  void Reserve(int64_t size_bytes) override {
+    if (fallocate(fd_.get(), 0, 0, size_bytes) == 0) return;
+    if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) FailWithErrno(errno, "write", path_);
+  }
+
+  void Write(int64_t offset, ByteSpan data) override {
+    bool may_fall_back = began_direct_;
+    while (!data.empty()) {
+      const ssize_t put = pwrite(fd_.get(), data.data(), data.size(), offset);
+      if (put > 0) {
+        data = data.subspan(put);
+        offset += put;
+      } else if (put == 0) {
+        FailWithErrno(ENOSPC, "write", path_);
+      } else if ((errno == EINVAL || errno == EOPNOTSUPP) && std::exchange(may_fall_back, false)) {
+        fcntl(fd_.get(), F_SETFL, 0);
+      } else if (errno != EINTR) {
+        FailWithErrno(errno, "write", path_);
+      }
+    }
+  }
+
+  void Truncate(int64_t size_bytes) override {
+    if (ftruncate(fd_.get(), size_bytes) != 0) FailWithErrno(errno, "set the size", path_);
+  }
+
+  void Sync() override {
+    if (fsync(fd_.get()) != 0) FailWithErrno(errno, "sync", path_);
+  }
+
+  void Close() override {
+    if (fd_.Close() != 0 && errno != EINTR) FailWithErrno(errno, "close", path_);
+  }
+
+ private:
+  std::string path_;
+  Descriptor fd_;
+  bool began_direct_;
+};
+
+std::pair<ErrorKind, std::string_view> Classify(int error_number) {
+  switch (error_number) {
+    case ENOENT:
+    case ENOTDIR:
+      return {ErrorKind::kNotFound, " Check the path."};
+    case EEXIST:
+    case ENOTEMPTY:
+      return {ErrorKind::kAlreadyExists, " Choose another path."};
+    case EACCES:
+    case EPERM:
+    case EROFS:
+      return {ErrorKind::kPermissionDenied, " Check the permissions, or choose another path."};
+    case ENOSPC:
+    case EDQUOT:
+      return {ErrorKind::kNoSpace, " The disk is full: free some space, or choose another."};
+    case EFBIG:
+      return {ErrorKind::kNoSpace, " Raise 'ulimit -f', or use a layout with more files."};
+    case EMFILE:
+      return {ErrorKind::kIo, " Raise 'ulimit -n' to 256 or more."};
+    default:
+      return {ErrorKind::kIo, ""};
+  }
+}
+
+}  // namespace
+
+void FailWithErrno(int error_number, std::string_view action, const std::string& path) {
+  const auto [kind, advice] = Classify(error_number);
+  Fail(kind, "{}: cannot {}: {}.{}", Printable(path), action,
+       std::generic_category().message(error_number), advice);
+}
+
+int Descriptor::Close() { return fd_ < 0 ? 0 : close(std::exchange(fd_, -1)); }
+
+std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags) {
+  struct statx status = {};
+  if (statx(directory_fd, path, flags, STATX_BASIC_STATS, &status) != 0) return std::nullopt;
+  FileInfo info;
+  if (S_ISREG(status.stx_mode)) info.type = FileInfo::Type::kFile;
+  if (S_ISDIR(status.stx_mode)) info.type = FileInfo::Type::kDirectory;
+  if (S_ISLNK(status.stx_mode)) info.type = FileInfo::Type::kSymlink;
+  info.size_bytes = static_cast<int64_t>(status.stx_size);
+  info.device = makedev(status.stx_dev_major, status.stx_dev_minor);
+  const uint64_t modified =
+      static_cast<uint64_t>(status.stx_mtime.tv_sec) * 1'000'000'000 + status.stx_mtime.tv_nsec;
+  info.version = status.stx_ino * 0x9E3779B97F4A7C15 + modified;
+  return info;
+}
+
+std::unique_ptr<ReadableFile> OpenPosixFile(const std::string& path) {
+  return std::make_unique<PosixReadableFile>(path);
+}
+
+std::unique_ptr<WritableFile> CreatePosixFile(const std::string& path, WriteMode mode) {
+  return std::make_unique<PosixWritableFile>(path, mode);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,38 @@
+// Open files of the local file system.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+// Throws the Error that fits `error_number`: "<path>: cannot <action>: <cause>. <advice>"
+[[noreturn]] void FailWithErrno(int error_number, std::string_view action, const std::string& path);
+
+// Owns a file descriptor; -1 is none.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd) : fd_(fd) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { Close(); }
+
+  int get() const { return fd_; }
+  int Close();  // Returns what close(2) did.
+
+ private:
+  int fd_;
+};
+
+// statx(2). Empty, with errno set, if that fails.
+std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags);
+
+std::unique_ptr<ReadableFile> OpenPosixFile(const std::string& path);
+std::unique_ptr<WritableFile> CreatePosixFile(const std::string& path, WriteMode mode);
+
+}  // namespace shardkeep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+// A hidden directory beside a target, in which an export is written before one rename puts it in
+// place. After a kill or a power cut the target is whole, old or new, and the next Stage for that
+// target removes what was left. That also stops an export still running there from publishing.
+//
+// Callers sync the files that they write. One of the three methods below ends the export.
+class Stage {
+ public:
+  Stage(FileSystem& fs, const std::string& target);
+  Stage(const Stage&) = delete;
+  Stage& operator=(const Stage&) = delete;
+  ~Stage();
+
+  const std::string& directory() const { return directory_; }
+
+  // Fails now if ReplaceDirectory would fail for what this file system lacks.
+  void CheckCanReplaceDirectory();
+
+  // The file `name` of the stage becomes the target.
+  void PublishFile(const std::string& name, bool replace);
+
+  // The stage becomes the target, which is absent or an empty directory.
+  void PublishDirectory();
+
+  // The stage and the target directory are exchanged. The target's entries stay, as hard links,
+  // except those for which `is_replaced` is true.
+  void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced);
+
+ private:
+  void RemoveEarlierStages();
+
+  FileSystem& fs_;
+  std::string target_;
+  std::string prefix_;  // Of the names of all stages for this target.
+  std::string directory_;
+  bool remove_at_end_ = true;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "ckpt/io/file_cache.h"
+#include "ckpt/memory/buffer_pool.h"
+#include "ckpt/model/source.h"
+#include "ckpt/plan/read_plan.h"
+
+namespace shardkeep {
+
+// Carries out transfers for any format that stores row-major pieces in files. Cached bytes come
+// from the page cache, straight into the target where they are contiguous; others by direct I/O.
+// Every block that is touched is checked, if its extent has checksums. Safe from any thread.
+class TransferReader {
+ public:
+  explicit TransferReader(FileCache::Opener open) : files_(std::move(open)) {}
+
+  // Throws Error (kCorrupt), naming the file and the tensor, if a checksum does not match.
+  void Run(std::span<const Transfer> transfers, const ReadOptions& options);
+
+  FileCache& files() { return files_; }
+
+ private:
+  FileCache files_;
+  BufferPool buffers_;
+};
+
+// The message for a block of `name` whose checksum does not match.
+std::string DescribeBadBlock(const std::string& path, std::string_view name, Range block);
+
+}  // namespace shardkeep

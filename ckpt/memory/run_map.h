@@ -1,0 +1,90 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "ckpt/base/bytes.h"
+#include "ckpt/model/box.h"
+#include "ckpt/model/dtype.h"
+#include "ckpt/model/limits.h"
+#include "ckpt/model/tensor.h"
+
+namespace shardkeep {
+
+// Pairs the bytes of a box in two strided arrays, "from" and "to", as runs that are contiguous in
+// both. A position counts the box's own bytes in row-major order, so any part of a copy can be done
+// by itself. Offsets count from the box's first element in each array.
+class RunMap {
+ public:
+  // Throws Error (kInvalidArgument) if a run of a packed dtype would split a byte.
+  RunMap(DType dtype, const Dims& shape, const Dims& from_strides, const Dims& to_strides);
+
+  int64_t size_bytes() const { return size_bytes_; }
+  int64_t run_bytes() const { return run_bytes_; }
+  bool is_contiguous() const { return loops_.empty(); }
+
+  // Calls `visit(from_offset, to_offset, size)` for the runs, or parts of them, at `positions`.
+  template <typename Visitor>
+  void ForEachRun(Range positions, Visitor visit) const {
+    if (positions.empty()) return;
+    Cursor at = Seek(positions.begin);
+    for (int64_t left = positions.size(); left > 0; Advance(at, 0, 1)) {
+      const int64_t size = std::min(left, run_bytes_ - at.skip);
+      visit(at.from + at.skip, at.to + at.skip, size);
+      left -= size;
+    }
+  }
+
+  // Copies `positions`. Each pointer addresses the byte at `positions.begin` in its array.
+  void Copy(Range positions, const std::byte* from, std::byte* to) const;
+
+  int64_t FromOffset(int64_t position) const;
+  int64_t ToOffset(int64_t position) const;
+
+  // These two need "from" to be row-major, though it may be larger than the box.
+  // The number of positions whose offset in "from" is below `from_offset`.
+  int64_t PositionAt(int64_t from_offset) const;
+  // The most bytes of "from" between one run and the next.
+  int64_t LargestGap() const;
+
+ private:
+  struct Loop {
+    int64_t count;
+    int64_t from_stride;
+    int64_t to_stride;
+  };
+
+  struct Cursor {
+    std::array<int64_t, kMaxDimensions> index;
+    int64_t from;  // Where the current run starts.
+    int64_t to;
+    int64_t skip;  // How far into it the cursor is.
+  };
+
+  Cursor Seek(int64_t position) const;
+
+  // Moves to the start of a later run by `steps` turns of a loop, at most to that loop's end.
+  void Advance(Cursor& at, size_t loop, int64_t steps) const {
+    at.skip = 0;
+    for (; loop < loops_.size(); ++loop, steps = 1) {
+      const bool wraps = at.index[loop] + steps == loops_[loop].count;
+      if (wraps) steps = -at.index[loop];
+      at.index[loop] += steps;
+      at.from += steps * loops_[loop].from_stride;
+      at.to += steps * loops_[loop].to_stride;
+      if (!wraps) break;
+    }
+  }
+
+  std::vector<Loop> loops_;  // Innermost first.
+  int64_t run_bytes_ = 0;
+  int64_t size_bytes_ = 0;
+};
+
+// Copies between two pieces of the same shape.
+void CopyPiece(DType dtype, const Piece& from, const Piece& to);
+
+}  // namespace shardkeep

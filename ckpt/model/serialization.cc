@@ -1,0 +1,125 @@
+#include "ckpt/model/serialization.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+
+namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, Runs::Run& run) {
+  archive(run.start, run.step, run.count);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, Cut::Region& region) {
+  archive(region.box, region.bounds);
+}
+
+namespace {
+
+constexpr uint8_t kGridCut = 0;
+constexpr uint8_t kRegionCut = 1;
+constexpr int64_t kNotAnAlias = -1;
+
+struct CutRecord {
+  Cut cut;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    uint8_t kind = cut.is_grid ? kGridCut : kRegionCut;
+    archive(kind);
+    if (kind > kRegionCut) Fail(ErrorKind::kCorrupt, "a cut is of the unknown kind {}", kind);
+    cut.is_grid = kind == kGridCut;
+    cut.is_grid ? archive(cut.grid) : archive(cut.regions);
+  }
+};
+
+struct TensorRecord {
+  std::string name;
+  uint8_t dtype = 0;
+  Dims shape;
+  Attributes attributes;
+  uint64_t digest = 0;
+  int64_t alias_of = kNotAnAlias;
+  uint64_t cut = 0;
+  uint64_t owners = 0;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(name, dtype, shape, attributes, digest, alias_of, cut, owners);
+  }
+};
+
+// Numbers distinct values in order of first appearance.
+template <typename T, typename Record = T>
+struct Table {
+  std::vector<Record> records;
+  std::map<std::reference_wrapper<const T>, uint64_t, std::less<T>> numbers;
+
+  uint64_t NumberOf(const T& value) {
+    const auto [entry, is_new] = numbers.try_emplace(value, records.size());
+    if (is_new) records.push_back(Record{value});
+    return entry->second;
+  }
+};
+
+}  // namespace
+
+void save(OutputArchive& archive, const Runs& runs) { archive(runs.runs()); }
+
+void load(InputArchive& archive, Runs& runs) {
+  std::vector<Runs::Run> stored;
+  archive(stored);
+  runs = Runs(std::move(stored));
+}
+
+void save(OutputArchive& archive, const Catalog& catalog) {
+  Table<Cut, CutRecord> cuts;
+  Table<Runs> owners;
+  std::vector<TensorRecord> records;
+  records.reserve(catalog.tensors.size());
+  for (size_t i = 0; i < catalog.tensors.size(); ++i) {
+    const TensorInfo& tensor = catalog.tensors[i];
+    const int64_t alias_of =
+        tensor.alias_of ? static_cast<int64_t>(catalog.IndexOf(*tensor.alias_of)) : kNotAnAlias;
+    records.push_back({tensor.name, static_cast<uint8_t>(tensor.dtype), tensor.shape,
+                       tensor.attributes, tensor.digest.value_or(0), alias_of,
+                       cuts.NumberOf(*tensor.cut), owners.NumberOf(*catalog.owners[i])});
+  }
+  archive(cuts.records, owners.records, records);
+}
+
+void load(InputArchive& archive, Catalog& catalog) {
+  std::vector<CutRecord> cut_records;
+  std::vector<Runs> owner_records;
+  std::vector<TensorRecord> records;
+  archive(cut_records, owner_records, records);
+
+  std::vector<std::shared_ptr<const Cut>> cuts;
+  cuts.reserve(cut_records.size());
+  for (CutRecord& record : cut_records)
+    cuts.push_back(std::make_shared<Cut>(std::move(record.cut)));
+  std::vector<std::shared_ptr<const Runs>> owners;
+  owners.reserve(owner_records.size());
+  for (Runs& record : owner_records) owners.push_back(std::make_shared<Runs>(std::move(record)));
+
+  catalog = {};
+  for (const TensorRecord& record : records) {
+    if (record.dtype >= kDTypeCount || record.cut >= cuts.size() ||
+        record.owners >= owners.size() || record.alias_of < kNotAnAlias ||
+        record.alias_of >= std::ssize(records)) {
+      Fail(ErrorKind::kCorrupt, "tensor {} refers to a dtype, table or tensor that does not exist",
+           Quoted(record.name));
+    }
+    TensorInfo& tensor = catalog.tensors.emplace_back(
+        TensorInfo{record.name, static_cast<DType>(record.dtype), record.shape, record.attributes,
+                   std::nullopt, record.digest, cuts[record.cut]});
+    if (record.alias_of != kNotAnAlias) tensor.alias_of = records[record.alias_of].name;
+    catalog.owners.push_back(owners[record.owners]);
+  }
+}
+
+}  // namespace shardkeep

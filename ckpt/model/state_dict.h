@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/model/sharding.h"
+#include "ckpt/model/tensor.h"
+#include "ckpt/model/value.h"
+
+namespace shardkeep {
+
+// What a save does when several ranks hold the same box of a tensor.
+enum class Replicas : uint8_t {
+  kCompare,    // They must be equal, or the save fails.
+  kTakeFirst,  // The lowest rank's is stored. For values that differ by design, as in BatchNorm.
+};
+
+struct TensorOptions {
+  Attributes attributes;
+  Replicas replicas = Replicas::kCompare;
+  // Each rank has its own tensor of this name, which loads only on the same number of ranks.
+  bool per_rank = false;
+  // Of the local array, in elements. Empty means row-major with no gaps.
+  Dims strides;
+};
+
+// One rank's view of a training state: which parts of which tensors it holds, and where. The same
+// description serves Save and Load. Tensor memory is borrowed and must outlive those calls.
+// Methods throw Error (kInvalidArgument) for a description that contradicts itself.
+class StateDict {
+ public:
+  struct Tensor {
+    TensorInfo info;
+    std::vector<Piece> pieces;  // None is empty.
+    Replicas replicas = Replicas::kCompare;
+    bool per_rank = false;
+    bool read_only = false;
+  };
+
+  struct Object {
+    Value value;
+    bool per_rank = false;
+  };
+
+  // Adds the tensors that `sharding` lists, held in the local array at `data`. A tensor may be
+  // added again with further parts, as when it spans several buckets.
+  void Add(const Sharding& sharding, DType dtype, void* data, const TensorOptions& options = {});
+
+  // The same for memory that can be saved but not loaded into.
+  void Add(const Sharding& sharding, DType dtype, const void* data,
+           const TensorOptions& options = {});
+
+  // Adds pieces given by hand.
+  void AddPieces(const std::string& name, DType dtype, const Dims& shape, std::vector<Piece> pieces,
+                 const TensorOptions& options = {});
+
+  // Makes `name` a second name for the tensor `target`, which some rank must add.
+  void AddAlias(const std::string& name, const std::string& target);
+
+  // Sets a value to save, or asks Load for the stored one. Ranks that set it must agree on it.
+  void SetObject(const std::string& name, Value value = {});
+
+  // The same for a value that differs by rank, such as a random generator's state.
+  void SetPerRankObject(const std::string& name, Value value = {});
+
+  // Throws Error (kNotFound).
+  const Value& object(const std::string& name) const;
+
+  const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+  const std::map<std::string, std::string>& aliases() const { return aliases_; }
+  const std::map<std::string, Object>& objects() const { return objects_; }
+
+ private:
+  std::map<std::string, Tensor> tensors_;
+  std::map<std::string, std::string> aliases_;
+  std::map<std::string, Object> objects_;
+};
+
+// The name under which a per-rank tensor or object is stored: "rng@rank2of8".
+std::string PerRankName(std::string_view name, int rank, int rank_count);
+
+// If `stored` is PerRankName(name, ...), the number of ranks that saved it.
+std::optional<int64_t> PerRankCount(std::string_view stored, std::string_view name);
+
+}  // namespace shardkeep

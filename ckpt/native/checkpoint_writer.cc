@@ -1,0 +1,199 @@
+#include "ckpt/native/checkpoint_writer.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/native/commit.h"
+
+namespace shardkeep {
+namespace {
+
+// What a rank tells rank 0 once its files are durable.
+struct Report {
+  std::map<int64_t, ShardRecord> shards;
+  std::map<uint64_t, std::string> small_objects;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(shards, small_objects);
+  }
+};
+
+class CheckpointWriter {
+ public:
+  CheckpointWriter(const std::string& directory, WriteJob job, const Context& context)
+      : directory_(directory), job_(std::move(job)), context_(context), group_(context.group()) {
+    manifest_.catalog = std::move(job_.catalog);
+    manifest_.metadata = std::move(job_.metadata);
+    remainders_.resize(manifest_.catalog.tensors.size());
+  }
+
+  void Run() {
+    const std::vector<std::string> offers = group_.Collect([&] { return EncodeOffers(); });
+    const std::string start = group_.OnRoot([&] { return Begin(offers); });
+    const std::vector<std::string> reports = group_.Collect([&] {
+      TakeAssignments(start);
+      WriteShards();
+      return Encode(report_);
+    });
+    if (job_.check) job_.check();
+    group_.AllReduce(remainders_, Reduction::kXor);
+    group_.OnRoot([&] {
+      CompleteManifest(reports);
+      commit_->Publish(manifest_);
+      return "";
+    });
+  }
+
+ private:
+  std::string EncodeOffers() const {
+    RankObjects mine{{}, job_.shards.empty() ? kNoFile : job_.shards.front().file};
+    for (const OutgoingObject& object : job_.objects) mine.offers.push_back(object.offer);
+    return Encode(mine);
+  }
+
+  std::string Begin(const std::vector<std::string>& offers) {
+    std::vector<RankObjects> ranks(offers.size());
+    for (size_t rank = 0; rank < ranks.size(); ++rank) Decode(offers[rank], ranks[rank]);
+    const ObjectPlan plan = PlanObjects(ranks, job_.file_count);
+    commit_ = std::make_unique<Commit>(context_, directory_, job_.overwrite);
+    return Encode(commit_->save_id(), plan);
+  }
+
+  const OutgoingObject& OwnObject(const std::string& name) const {
+    return *std::ranges::partition_point(
+        job_.objects, [&](const OutgoingObject& object) { return object.offer.name < name; });
+  }
+
+  void TakeAssignments(const std::string& start) {
+    ObjectPlan plan;
+    Decode(start, manifest_.save_id, plan);
+    manifest_.shards.resize(plan.file_count);
+    for (const auto& [object, rank, file] : plan.objects) {
+      const size_t number = manifest_.objects.size();
+      manifest_.objects.push_back(
+          {object.name, object.is_bytes, object.size_bytes, object.digest, file});
+      if (rank != group_.rank()) continue;
+      if (file == kNoFile) {
+        std::string& stored = report_.small_objects[number];
+        stored.resize(object.size_bytes);
+        if (!stored.empty()) OwnObject(object.name).read(0, AsMutableBytes(stored));
+        CheckUnchanged(manifest_.objects.back(), Crc64(AsBytes(stored)));
+      } else {
+        if (job_.shards.empty()) job_.shards.push_back({.file = file});
+        job_.shards.front().objects.push_back(number);
+      }
+    }
+  }
+
+  void CheckUnchanged(const ObjectRecord& object, uint64_t digest) const {
+    if (digest == object.digest) return;
+    Fail(ErrorKind::kReplaced, "{}: object {} changed while it was being saved. Try again.",
+         directory_, Quoted(object.name));
+  }
+
+  int64_t OwnBytes() const {
+    int64_t bytes = 0;
+    for (const ShardContents& shard : job_.shards) {
+      for (const auto& [tensor, box] : shard.pieces) {
+        bytes += ByteCount(manifest_.catalog.tensors[tensor].dtype, ElementCount(box.shape));
+      }
+      for (const size_t object : shard.objects) bytes += manifest_.objects[object].size_bytes;
+    }
+    return bytes;
+  }
+
+  void WriteShards() {
+    if (job_.shards.empty()) return;
+    FileSystem& fs = context_.fs();
+    fs.CreateDirectories(directory_);  // Rank 0 made it, but that may not show here yet.
+    ProgressMeter meter(context_.progress, OwnBytes());
+    BufferPool buffers;
+    for (std::span<const ShardContents> left = job_.shards; !left.empty();) {
+      std::vector<std::unique_ptr<ShardWriter>> writers;
+      for (; !left.empty() && std::ssize(writers) < job_.files_at_once; left = left.subspan(1)) {
+        writers.push_back(std::make_unique<ShardWriter>(fs, directory_, manifest_, left.front(),
+                                                        job_.segment_bytes, buffers));
+      }
+      job_.feed(writers, meter);
+      for (const auto& writer : writers) FeedObjects(*writer, meter);
+      FinishShards(writers);
+    }
+    fs.SyncDirectory(directory_);
+  }
+
+  void FeedObjects(ShardWriter& writer, ProgressMeter& meter) const {
+    size_t item = writer.contents().pieces.size();
+    for (const size_t number : writer.contents().objects) {
+      const ObjectRecord& object = manifest_.objects[number];
+      const OutgoingObject& source = OwnObject(object.name);
+      const int64_t step = job_.segment_bytes;
+      ParallelFor(CeilDiv(object.size_bytes, step), context_.thread_count(), [&](int64_t i) {
+        const Range positions{i * step, std::min(object.size_bytes, (i + 1) * step)};
+        writer.Put(item, positions, source.read);
+        meter.Add(positions.size());
+      });
+      CheckUnchanged(object, CrcFromRemainder(writer.TermOf(item++), object.size_bytes));
+    }
+  }
+
+  void FinishShards(std::span<const std::unique_ptr<ShardWriter>> writers) {
+    std::vector<ShardRecord> records(writers.size());
+    ParallelFor(std::ssize(writers), context_.thread_count(),
+                [&](int64_t i) { records[i] = writers[i]->Finish(); });
+    for (size_t i = 0; i < writers.size(); ++i) {
+      const ShardContents& shard = writers[i]->contents();
+      report_.shards[shard.file] = records[i];
+      for (size_t item = 0; item < shard.pieces.size(); ++item) {
+        remainders_[shard.pieces[item].tensor] ^= writers[i]->TermOf(item);
+      }
+    }
+  }
+
+  void CompleteManifest(const std::vector<std::string>& reports) {
+    for (const std::string& encoded : reports) {
+      Report report;
+      Decode(encoded, report);
+      for (const auto& [file, record] : report.shards) manifest_.shards.at(file) = record;
+      for (auto& [number, stored] : report.small_objects) {
+        manifest_.objects.at(number).stored = std::move(stored);
+      }
+    }
+    std::vector<TensorInfo>& tensors = manifest_.catalog.tensors;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      TensorInfo& tensor = tensors[i];
+      const size_t stored = manifest_.catalog.IndexOf(tensor.alias_of.value_or(tensor.name));
+      tensor.digest = CrcFromRemainder(remainders_[stored], tensor.size_bytes());
+      if (i < job_.expected_digests.size() && job_.expected_digests[i] &&
+          job_.expected_digests[i] != tensor.digest) {
+        Fail(ErrorKind::kCorrupt,
+             "{}: {} came out with another digest than its source records, so nothing was "
+             "committed. Verify the source; if it is intact, suspect this machine's memory.",
+             directory_, Quoted(tensor.name));
+      }
+    }
+  }
+
+  const std::string& directory_;
+  WriteJob job_;
+  const Context& context_;
+  Group group_;
+  Manifest manifest_;
+  std::vector<uint64_t> remainders_;  // Per tensor.
+  Report report_;
+  std::unique_ptr<Commit> commit_;  // On rank 0.
+};
+
+}  // namespace
+
+void WriteCheckpoint(const std::string& directory, WriteJob job, const Context& context) {
+  CheckpointWriter(directory, std::move(job), context).Run();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,47 @@
+// The part of writing a native checkpoint that is the same whether the bytes come from memory or
+// from a Source.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ckpt/context.h"
+#include "ckpt/native/shard_writer.h"
+#include "ckpt/plan/object_plan.h"
+
+namespace shardkeep {
+
+struct OutgoingObject {
+  ObjectOffer offer;
+  SegmentWriter::Filler read;  // Gives its stored form. Safe from any thread.
+};
+
+// One rank's share of a checkpoint.
+struct WriteJob {
+  Catalog catalog;         // The same on all ranks, as are the next two.
+  int64_t file_count = 0;  // That the catalog refers to.
+  bool overwrite = false;
+  Attributes metadata;  // Rank 0's counts.
+  // Empty, or for each tensor the digest that it must come out with, if one is known.
+  std::vector<std::optional<uint64_t>> expected_digests;
+
+  std::vector<ShardContents> shards;    // That this rank writes, without their objects.
+  std::vector<OutgoingObject> objects;  // Sorted by name.
+  int64_t files_at_once = 1;
+  int64_t segment_bytes = kDefaultSegmentBytes;
+
+  // Puts all pieces of some of `shards`, and counts their bytes.
+  std::function<void(std::span<const std::unique_ptr<ShardWriter>>, ProgressMeter&)> feed;
+
+  // If set: collective, and called once all shards are written. It throws to prevent the commit.
+  std::function<void()> check;
+};
+
+// Collective. Writes the shards and commits them, or throws the same Error on every rank.
+void WriteCheckpoint(const std::string& directory, WriteJob job, const Context& context);
+
+}  // namespace shardkeep

@@ -1,0 +1,177 @@
+#include "ckpt/native/commit.h"
+
+#include <algorithm>
+#include <map>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/random_id.h"
+#include "ckpt/format/file_names.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/manifest_file.h"
+
+namespace shardkeep {
+namespace {
+
+// Twice the longest that NFS caches a directory by default.
+constexpr Timeout kLongestVisibilityDelay = std::chrono::minutes(2);
+
+[[noreturn]] void FailExists(const std::string& directory) {
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: there is a checkpoint here already. Choose another path, or ask to overwrite it.",
+       directory);
+}
+
+}  // namespace
+
+Commit::Commit(const Context& context, std::string directory, bool overwrite)
+    : context_(context),
+      fs_(context.fs()),
+      directory_(std::move(directory)),
+      overwrite_(overwrite),
+      save_id_(RandomId()),
+      pending_path_(JoinPath(directory_, PendingName(save_id_))) {
+  if (directory_.empty()) Fail(ErrorKind::kInvalidArgument, "the path to save to is empty.");
+  if (const auto existing = fs_.Stat(directory_); existing && !existing->is_directory()) {
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: this is a file, and a checkpoint is a directory. Choose another path.", directory_);
+  }
+  if (fs_.StatLink(ManifestPath(directory_))) {
+    if (!HasNativeFiles(fs_, directory_)) {
+      Fail(ErrorKind::kAlreadyExists,
+           "{}: this is not Shardkeep's, and a save would replace it. Choose another path.",
+           ManifestPath(directory_));
+    }
+    if (!overwrite_) FailExists(directory_);
+  }
+  try {
+    Begin();
+  } catch (...) {
+    Withdraw();
+    throw;
+  }
+}
+
+Commit::~Commit() {
+  if (!published_) Withdraw();
+}
+
+void Commit::Begin() {
+  created_directory_ = fs_.CreateDirectories(directory_);
+  // Listed before ours exists, so that of two saves that start together at most one is stopped.
+  const std::vector<std::string> names = fs_.List(directory_);
+  pending_ = fs_.Create(pending_path_, WriteMode::kBuffered);
+  for (const std::string& name : names) {
+    if (ParsePendingName(name)) fs_.Remove(JoinPath(directory_, name));
+  }
+  RemoveOrphanedShards(fs_, directory_);
+}
+
+void Commit::Withdraw() noexcept {
+  try {
+    pending_.reset();
+    fs_.Remove(pending_path_);
+    RemoveOrphanedShards(fs_, directory_);
+    if (created_directory_ && fs_.List(directory_).empty()) fs_.Remove(directory_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save tries again.
+  }
+}
+
+void Commit::CheckNotFenced() const {
+  if (fs_.Stat(pending_path_)) return;
+  Fail(ErrorKind::kReplaced,
+       "{}: a later save to the same path took over, so this one was not committed. Give each job "
+       "a path of its own.",
+       directory_);
+}
+
+void Commit::AwaitShards(const Manifest& manifest) const {
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::min(context_.timeout, kLongestVisibilityDelay);
+  for (Timeout pause(1);; pause = std::min(2 * pause, Timeout(500))) {
+    CheckNotFenced();
+    const std::optional<std::string> problem = FindMissingShard(fs_, directory_, manifest);
+    if (!problem) return;
+    if (std::chrono::steady_clock::now() >= deadline) {
+      Fail(ErrorKind::kTimeout,
+           "{} Another rank wrote it, but rank 0 cannot see it. Save to storage that all ranks "
+           "share.",
+           *problem);
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+void Commit::MoveManifestIntoPlace() {
+  try {
+    fs_.Rename(pending_path_, ManifestPath(directory_),
+               overwrite_ ? RenameMode::kReplace : RenameMode::kNoReplace);
+  } catch (const Error& error) {
+    // NFS can report an error for a rename that it has carried out.
+    std::optional<Manifest> current;
+    try {
+      current = ReadManifest(fs_, directory_);
+    } catch (const Error&) {
+      Fail(error.kind(),
+           "{} It is unknown whether the save was committed; the path holds the whole old state or "
+           "the whole new one. Run 'shardkeep inspect' to see which.",
+           error.what());
+    }
+    if (current && current->save_id == save_id_) return;
+    if (error.kind() == ErrorKind::kAlreadyExists) FailExists(directory_);
+    CheckNotFenced();
+    throw;
+  }
+}
+
+void Commit::Publish(const Manifest& manifest) {
+  AwaitShards(manifest);
+  // Through the descriptor from the start: creating the file again would undo a fence.
+  pending_->Write(0, AsBytes(EncodeManifest(manifest)));
+  pending_->Sync();
+  pending_->Close();
+  MoveManifestIntoPlace();
+  published_ = true;
+  try {
+    SyncDirectoryAndAncestors(fs_, directory_);
+  } catch (const Error& error) {
+    Fail(error.kind(), "{} The new checkpoint is in place, but may not survive a power cut.",
+         error.what());
+  }
+  try {
+    RemoveOrphanedShards(fs_, directory_);
+  } catch (const Error& error) {
+    context_.Note(fmt::format("saved, but old files remain until the next save: {}", error.what()));
+  }
+}
+
+void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
+  // The order of the three looks matters. A pending file is older than its shards, and vanishes
+  // only by becoming the manifest or for good. So if it is gone after the shards were listed, the
+  // manifest read after that is the last that can name them.
+  std::map<uint64_t, std::vector<std::string>> shards;
+  for (const std::string& name : fs.List(directory)) {
+    if (const auto save_id = ParseShardName(name)) shards[*save_id].push_back(name);
+  }
+  std::erase_if(shards, [&](const auto& save) {
+    return fs.Stat(JoinPath(directory, PendingName(save.first))).has_value();
+  });
+  if (shards.empty()) return;
+  try {
+    if (const auto manifest = ReadManifest(fs, directory)) shards.erase(manifest->save_id);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kCorrupt || error.kind() == ErrorKind::kUnsupported) return;
+    throw;
+  }
+  if (shards.empty()) return;
+  // Otherwise a power cut could bring back an older manifest, without its shards.
+  fs.SyncDirectory(directory);
+  for (const auto& [save_id, names] : shards) {
+    for (const std::string& name : names) fs.Remove(JoinPath(directory, name));
+  }
+}
+
+}  // namespace shardkeep

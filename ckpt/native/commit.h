@@ -1,0 +1,54 @@
+// The protocol that makes a save atomic. It needs no locks and no clocks; docs/architecture.md says
+// why it is safe. Only rank 0 runs it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "ckpt/context.h"
+#include "ckpt/format/manifest.h"
+
+namespace shardkeep {
+
+class Commit {
+ public:
+  // Creates the directory and this save's pending file. Removes those of earlier saves, which can
+  // then never commit, and their shards. Throws Error (kAlreadyExists) if there is a checkpoint and
+  // `overwrite` is not set.
+  Commit(const Context& context, std::string directory, bool overwrite);
+  Commit(const Commit&) = delete;
+  Commit& operator=(const Commit&) = delete;
+
+  // Unless published, withdraws the save and removes its shards as far as it can.
+  ~Commit();
+
+  uint64_t save_id() const { return save_id_; }
+
+  // The writers have synced their shards and the directory. On return the checkpoint is durable,
+  // and the one that it replaced is gone.
+  void Publish(const Manifest& manifest);
+
+ private:
+  void Begin();
+  void Withdraw() noexcept;
+  void AwaitShards(const Manifest& manifest) const;
+  void MoveManifestIntoPlace();
+  void CheckNotFenced() const;
+
+  const Context& context_;
+  FileSystem& fs_;
+  std::string directory_;
+  bool overwrite_;
+  uint64_t save_id_;
+  std::string pending_path_;
+  std::unique_ptr<WritableFile> pending_;
+  bool created_directory_ = false;
+  bool published_ = false;
+};
+
+// Deletes the shards that no save can commit any more, and that the manifest does not name. Safe
+// beside any number of saves. Deletes nothing if there is a manifest that cannot be read.
+void RemoveOrphanedShards(FileSystem& fs, const std::string& directory);
+
+}  // namespace shardkeep

@@ -1,0 +1,91 @@
+#include "ckpt/native/manifest_file.h"
+
+#include <algorithm>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/format/file_names.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/model/limits.h"
+
+namespace shardkeep {
+namespace {
+
+// A checkpoint without payload has only its manifest to be known by, and should still be known
+// when that is cut off or has a damaged byte in its magic.
+bool ResemblesManifest(const ReadableFile& file) {
+  const std::string start =
+      ReadRange(file, {0, std::min(file.info().size_bytes, std::ssize(kManifestMagic))});
+  int differences = 0;
+  for (size_t i = 0; i < start.size(); ++i) differences += start[i] != kManifestMagic[i] ? 1 : 0;
+  return differences <= (start.size() == kManifestMagic.size() ? 1 : 0);
+}
+
+}  // namespace
+
+std::string ManifestPath(const std::string& directory) {
+  return JoinPath(directory, kManifestName);
+}
+
+std::string ShardPath(const std::string& directory, const Manifest& manifest, int64_t file) {
+  return JoinPath(directory, ShardName(manifest.save_id, file));
+}
+
+bool HasNativeFiles(FileSystem& fs, const std::string& directory) {
+  const std::string path = ManifestPath(directory);
+  if (IsFile(fs, path) && ResemblesManifest(*fs.OpenForRead(path))) return true;
+  return IsDirectory(fs, directory) &&
+         std::ranges::any_of(fs.List(directory), [](const std::string& name) {
+           return name != kManifestName && IsNativeFileName(name);
+         });
+}
+
+bool IsUnfinishedSave(FileSystem& fs, const std::string& directory) {
+  if (!IsDirectory(fs, directory)) return false;
+  std::vector<std::string> names = fs.List(directory);
+  if (names.empty()) return true;
+  std::erase_if(names, [](const std::string& name) { return ParseShardName(name).has_value(); });
+  return !names.empty() && std::ranges::all_of(names, [](const std::string& name) {
+    return ParsePendingName(name).has_value();
+  });
+}
+
+std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& directory,
+                                             bool bypass_cache) {
+  const std::string path = ManifestPath(directory);
+  if (!fs.Stat(path)) return std::nullopt;
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  if (file->info().size_bytes > kMaxManifestBytes) {
+    Fail(ErrorKind::kCorrupt, "{}: {} bytes are too many for a manifest. Copy it again.", path,
+         file->info().size_bytes);
+  }
+  return ReadRange(*file, {0, file->info().size_bytes}, bypass_cache);
+}
+
+std::optional<Manifest> ReadManifest(FileSystem& fs, const std::string& directory) {
+  const std::optional<std::string> bytes = ReadManifestBytes(fs, directory);
+  if (!bytes) return std::nullopt;
+  return DecodeManifest(*bytes, ManifestPath(directory));
+}
+
+std::optional<std::string> ShardSizeProblem(const std::string& directory, const Manifest& manifest,
+                                            int64_t file, const std::optional<FileInfo>& found) {
+  const int64_t expected = manifest.shards[file].size_bytes;
+  if (!found || !found->is_file()) {
+    return fmt::format("{}: the file is missing.", ShardPath(directory, manifest, file));
+  }
+  if (found->size_bytes == expected) return std::nullopt;
+  return fmt::format("{}: the file has {} bytes, but the manifest records {}.",
+                     ShardPath(directory, manifest, file), found->size_bytes, expected);
+}
+
+std::optional<std::string> FindMissingShard(FileSystem& fs, const std::string& directory,
+                                            const Manifest& manifest) {
+  for (int64_t file = 0; file < std::ssize(manifest.shards); ++file) {
+    const std::optional<FileInfo> found = fs.Stat(ShardPath(directory, manifest, file));
+    if (auto problem = ShardSizeProblem(directory, manifest, file, found)) return problem;
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

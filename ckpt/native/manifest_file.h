@@ -1,0 +1,38 @@
+// The manifest as a file in a checkpoint's directory.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ckpt/format/manifest.h"
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+// True if Shardkeep wrote here: there is a manifest, even a damaged one, a shard or a pending file.
+// Some other program's file that happens to be called "manifest" does not count.
+bool HasNativeFiles(FileSystem& fs, const std::string& directory);
+
+// True if the directory holds only what a save that is under way, or was killed, has made so far.
+// Shards without a pending file are not that: they have lost their manifest.
+bool IsUnfinishedSave(FileSystem& fs, const std::string& directory);
+
+// Empty if there is no manifest.
+std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& directory,
+                                             bool bypass_cache = false);
+
+// Empty if there is no manifest. Throws as DecodeManifest does.
+std::optional<Manifest> ReadManifest(FileSystem& fs, const std::string& directory);
+
+std::string ManifestPath(const std::string& directory);
+std::string ShardPath(const std::string& directory, const Manifest& manifest, int64_t file);
+
+// What is wrong with a shard that has this size, or none because it is missing; empty if nothing.
+std::optional<std::string> ShardSizeProblem(const std::string& directory, const Manifest& manifest,
+                                            int64_t file, const std::optional<FileInfo>& found);
+
+// The problem with the first shard that is not there at its size.
+std::optional<std::string> FindMissingShard(FileSystem& fs, const std::string& directory,
+                                            const Manifest& manifest);
+
+}  // namespace shardkeep

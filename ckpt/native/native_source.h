@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "ckpt/format/manifest.h"
+#include "ckpt/format/shard_index.h"
+#include "ckpt/io/transfer_reader.h"
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// A native checkpoint. Shards are opened when first needed, and every byte read is checked along
+// the chain from the manifest through the shard's index to the block's checksum.
+class NativeSource final : public Source {
+ public:
+  NativeSource(FileSystem& fs, const std::string& directory, Manifest manifest);
+
+  const Manifest& manifest() const { return manifest_; }
+  FileSystem& fs() const { return fs_; }
+
+  std::vector<PiecePlace> PlacesOf(size_t tensor) const override;
+
+  // These throw Error: kCorrupt, or kReplaced if the checkpoint was overwritten or removed since it
+  // was opened.
+  std::shared_ptr<const ReadableFile> Shard(size_t file) const { return reader_.files().Get(file); }
+  // Reads the index anew.
+  ShardIndex ReadIndex(size_t file, bool bypass_cache) const;
+
+ private:
+  struct CachedIndex {
+    std::mutex mutex;
+    std::unique_ptr<const ShardIndex> index;
+  };
+
+  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override;
+  void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override;
+
+  std::unique_ptr<ReadableFile> OpenShard(size_t file) const;
+  const ShardIndex& Index(size_t file) const;
+  const Extent& Locate(size_t file, const PieceKey& key, int64_t size_bytes,
+                       const std::string& name) const;
+
+  FileSystem& fs_;
+  Manifest manifest_;
+  mutable std::vector<CachedIndex> indexes_;
+  mutable TransferReader reader_;
+};
+
+}  // namespace shardkeep

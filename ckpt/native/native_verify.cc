@@ -1,0 +1,245 @@
+#include "ckpt/native/native_verify.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/model/sharding.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/native/shard_scan.h"
+
+namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, Damage& damage) {
+  archive(damage.file, damage.name, damage.message);
+}
+
+namespace {
+
+constexpr int64_t kStretchBytes = 4 * kMiB;
+
+// Damage is kept once for each file and name: the first in the file.
+using DamageLog = std::map<std::pair<std::string, std::string>, std::pair<int64_t, Damage>>;
+
+void Record(DamageLog& log, int64_t offset, const Damage& damage) {
+  const auto [entry, is_new] = log.try_emplace({damage.file, damage.name}, offset, damage);
+  if (offset < entry->second.first) entry->second = {offset, damage};
+}
+
+class Verifier {
+ public:
+  Verifier(const NativeSource& source, const Context& context, bool quick)
+      : source_(source),
+        manifest_(source.manifest()),
+        context_(context),
+        quick_(quick),
+        shards_(manifest_.shards.size()),
+        tensor_sums_(source.tensors().size()),
+        object_sums_(source.objects().size()),
+        skeleton_sums_(shards_.size()) {}
+
+  std::vector<Damage> Run() {
+    const Group group = context_.group();
+    std::vector<int64_t> sizes;
+    Decode(group.OnRoot([&] { return Encode(SizesToScan()); }), sizes);
+    const std::vector<std::string> logs = group.Collect([&] {
+      ScanShare(sizes, group.rank(), group.size());
+      std::vector<Damage> found;
+      for (const auto& [place, entry] : log_) found.push_back(entry.second);
+      return Encode(found);
+    });
+    for (auto* sums : {&tensor_sums_, &object_sums_, &skeleton_sums_}) {
+      group.AllReduce(*sums, Reduction::kXor);
+    }
+    group.AllReduce({&payload_bytes_, 1}, Reduction::kSum);
+    std::vector<Damage> damage;
+    Decode(group.OnRoot([&] { return Encode(Conclude(logs)); }), damage);
+    return damage;
+  }
+
+ private:
+  struct Stretch {
+    size_t file;
+    Range bytes;
+  };
+
+  // The index is dropped after the last stretch, so that memory does not grow with the checkpoint.
+  struct Shard {
+    std::mutex mutex;
+    std::shared_ptr<const ShardScan> scan;
+    int64_t stretches_left = 0;
+    bool broken = false;
+  };
+
+  std::string PathOf(size_t file) const {
+    return ShardPath(source_.path(), manifest_, static_cast<int64_t>(file));
+  }
+
+  // How far to scan each file. One of another size than recorded gets a single look, which reports
+  // it, so that a manifest cannot make work without end.
+  std::vector<int64_t> SizesToScan() const {
+    std::vector<int64_t> sizes(shards_.size(), 1);
+    for (size_t file = 0; file < sizes.size() && !quick_; ++file) {
+      const std::optional<FileInfo> found = source_.fs().Stat(PathOf(file));
+      if (found && found->size_bytes == manifest_.shards[file].size_bytes) {
+        sizes[file] = found->size_bytes;
+      }
+    }
+    return sizes;
+  }
+
+  void ScanShare(const std::vector<int64_t>& sizes, int rank, int rank_count) {
+    std::vector<Stretch> all;
+    for (size_t file = 0; file < shards_.size(); ++file) {
+      const int64_t size = sizes[file];
+      for (int64_t at = 0; at < size; at += kStretchBytes) {
+        all.push_back({file, {at, std::min(size, at + kStretchBytes)}});
+      }
+    }
+    const Range share = ChunkRange(std::ssize(all), rank_count, rank);
+    const std::span<const Stretch> mine = std::span(all).subspan(share.begin, share.size());
+    int64_t total_bytes = 0;
+    int64_t longest = 0;
+    for (const Stretch& stretch : mine) {
+      ++shards_[stretch.file].stretches_left;
+      total_bytes += stretch.bytes.size();
+      longest = std::max(longest, stretch.bytes.size());
+    }
+    ProgressMeter meter(quick_ ? nullptr : context_.progress, total_bytes);
+    BufferPool buffers;
+    ParallelFor(std::ssize(mine), context_.thread_count(), [&](int64_t i) {
+      ScanStretch(mine[i], buffers.Take(longest + ShardScan::kScanSlackBytes).data());
+      meter.Add(mine[i].bytes.size());
+    });
+  }
+
+  std::shared_ptr<const ShardScan> Open(size_t file) {
+    Shard& shard = shards_[file];
+    const std::lock_guard lock(shard.mutex);
+    if (!shard.scan && !shard.broken) {
+      shard.broken = true;
+      shard.scan = std::make_shared<const ShardScan>(source_, file);
+      shard.broken = false;
+    }
+    return --shard.stretches_left == 0 ? std::move(shard.scan) : shard.scan;
+  }
+
+  void ScanStretch(const Stretch& stretch, std::byte* buffer) {
+    try {
+      const std::shared_ptr<const ShardScan> scan = Open(stretch.file);
+      if (!scan) return;
+      const ShardScan::Findings findings =
+          quick_ ? ShardScan::Findings() : scan->Scan(stretch.bytes, buffer);
+      const std::lock_guard lock(mutex_);
+      if (stretch.bytes.begin == 0) {
+        payload_bytes_ += scan->payload_bytes();
+        skeleton_sums_[stretch.file] ^= scan->expected_skeleton_remainder();
+      }
+      Absorb(stretch.file, findings);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kCorrupt) throw;
+      const std::lock_guard lock(mutex_);
+      Record(log_, 0, {PathOf(stretch.file), "", error.what()});
+    }
+  }
+
+  void Absorb(size_t file, const ShardScan::Findings& findings) {
+    skeleton_sums_[file] ^= findings.skeleton_remainder;
+    for (const auto& [key, term] : findings.terms) {
+      (key.kind == PieceKey::kTensor ? tensor_sums_ : object_sums_)[key.item] ^= term;
+    }
+    for (const auto& [key, bytes] : findings.bad_blocks) {
+      const std::string& name = key.kind == PieceKey::kTensor ? source_.tensors()[key.item].name
+                                                              : source_.objects()[key.item].name;
+      Record(log_, bytes.begin, {PathOf(file), name, DescribeBadBlock(PathOf(file), name, bytes)});
+    }
+  }
+
+  std::vector<Damage> Conclude(const std::vector<std::string>& logs) const {
+    DamageLog log;
+    for (const std::string& encoded : logs) {
+      std::vector<Damage> found;
+      Decode(encoded, found);
+      for (const Damage& damage : found) Record(log, 0, damage);
+    }
+    for (size_t file = 0; file < shards_.size() && !quick_; ++file) {
+      if (skeleton_sums_[file] == 0) continue;
+      Record(
+          log, 0,
+          {PathOf(file), "",
+           PathOf(file) + ": the HDF5 structure or the padding between tensors does not match "
+                          "its checksum. Shardkeep does not need those bytes to load; h5py does."});
+    }
+    // Whatever else is damaged would show here again.
+    if (log.empty()) CompareWithManifest(log);
+    std::vector<Damage> damage;
+    for (const auto& [place, entry] : log) damage.push_back(entry.second);
+    return damage;
+  }
+
+  void CompareWithManifest(DamageLog& log) const {
+    const std::string path = ManifestPath(source_.path());
+    const auto compare = [&](const auto& entry, int64_t size, uint64_t remainder) {
+      if (quick_ || entry.digest == CrcFromRemainder(remainder, size)) return;
+      Record(log, 0,
+             {path, entry.name,
+              fmt::format("{}: the bytes of {} do not give the digest recorded here.", path,
+                          Quoted(entry.name))});
+    };
+    int64_t expected_bytes = source_.contents().TensorBytes();
+    for (size_t i = 0; i < source_.tensors().size(); ++i) {
+      const TensorInfo& tensor = source_.tensors()[i];
+      if (!tensor.alias_of) compare(tensor, tensor.size_bytes(), tensor_sums_[i]);
+    }
+    for (size_t i = 0; i < manifest_.objects.size(); ++i) {
+      const ObjectRecord& object = manifest_.objects[i];
+      if (object.file == kNoFile) continue;
+      compare(object, object.size_bytes, object_sums_[i]);
+      expected_bytes += object.size_bytes;
+    }
+    // A missing piece of zeros would leave its digest right.
+    if (std::cmp_not_equal(payload_bytes_, expected_bytes)) {
+      Record(log, 0,
+             {path, "",
+              fmt::format("{}: it lists {} bytes of payload, but the shards hold {}.", path,
+                          expected_bytes, payload_bytes_)});
+    }
+  }
+
+  const NativeSource& source_;
+  const Manifest& manifest_;
+  const Context& context_;
+  bool quick_;
+  std::vector<Shard> shards_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::vector<uint64_t> tensor_sums_;
+  std::vector<uint64_t> object_sums_;
+  std::vector<uint64_t> skeleton_sums_;  // Zero when found and expected are both in, and agree.
+  uint64_t payload_bytes_ = 0;
+  DamageLog log_;
+};
+
+}  // namespace
+
+VerifyReport VerifyNative(const NativeSource& source, const Context& context,
+                          const VerifyOptions& options) {
+  // The copy that was opened may have come from the page cache.
+  context.group().OnRoot([&] {
+    if (const auto bytes = ReadManifestBytes(source.fs(), source.path(), true)) {
+      DecodeManifest(*bytes, ManifestPath(source.path()));
+    }
+    return "";
+  });
+  VerifyReport report{.depth = options.quick ? VerifyDepth::kIndexes : VerifyDepth::kChecksums};
+  report.damage = Verifier(source, context, options.quick).Run();
+  return report;
+}
+
+}  // namespace shardkeep

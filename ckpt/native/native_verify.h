@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ckpt/native/native_source.h"
+#include "ckpt/verify.h"
+
+namespace shardkeep {
+
+// Collective. Each rank checks an equal share of the bytes, and all get the whole report.
+VerifyReport VerifyNative(const NativeSource& source, const Context& context,
+                          const VerifyOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,134 @@
+#include "ckpt/native/shard_writer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "ckpt/digest/digest_term.h"
+#include "ckpt/format/file_names.h"
+#include "ckpt/io/path.h"
+
+namespace shardkeep {
+namespace {
+
+// A shard keeps to about this many blocks where it can, since its index is held in memory.
+constexpr int64_t kBlocksPerShard = int64_t{1} << 20;
+
+// Large blocks make a small index. Small ones waste less when only a part is wanted: some rows of a
+// small piece, or some columns of long rows.
+int64_t ChooseBlockBytes(int64_t size_bytes, int64_t rows, int64_t shard_bytes) {
+  int64_t wanted = size_bytes / 64;
+  if (size_bytes / rows >= 4 * kMinBlockBytes) wanted = std::min(wanted, size_bytes / rows / 8);
+  wanted = std::max(wanted, shard_bytes / kBlocksPerShard);
+  return std::clamp(FloorPowerOfTwo(wanted), kMinBlockBytes, kMaxBlockBytes);
+}
+
+void AddRemainder(uint64_t& sum, uint64_t remainder) {
+  std::atomic_ref(sum).fetch_xor(remainder, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+int64_t IndexBytesAtMost(int64_t payload_bytes) {
+  return 8 * std::max(payload_bytes / kMaxBlockBytes,
+                      std::min(payload_bytes / kMinBlockBytes, 2 * kBlocksPerShard));
+}
+
+ShardWriter::ShardWriter(FileSystem& fs, const std::string& directory, const Manifest& manifest,
+                         const ShardContents& contents, int64_t segment_bytes, BufferPool& buffers)
+    : manifest_(manifest),
+      contents_(contents),
+      index_{manifest.save_id, contents.file},
+      terms_(contents.pieces.size() + contents.objects.size()),
+      out_(fs, JoinPath(directory, ShardName(manifest.save_id, contents.file)), LayOut(),
+           segment_bytes, buffers) {}
+
+// Returns the size of the file.
+int64_t ShardWriter::LayOut() {
+  Skeleton skeleton = BuildSkeleton(manifest_.catalog, contents_.pieces);
+  skeleton_ = std::move(skeleton.image);
+  index_offset_ = skeleton_.size();
+  const auto add = [&](PieceKey key, int64_t offset, int64_t size, int64_t rows) {
+    const int64_t block = ChooseBlockBytes(size, rows, index_offset_);
+    index_.entries.push_back(
+        {key, {offset, size, block, std::vector<uint64_t>(CeilDiv(size, block))}});
+  };
+  for (size_t i = 0; i < contents_.pieces.size(); ++i) {
+    const auto& [number, box] = contents_.pieces[i];
+    const TensorInfo& tensor = manifest_.catalog.tensors[number];
+    const int64_t elements = ElementCount(box.shape);
+    add(KeyOf(number, tensor, box), skeleton.offsets[i], ByteCount(tensor.dtype, elements),
+        box.shape.empty() ? 1 : elements / box.shape.back());
+  }
+  for (const size_t number : contents_.objects) {
+    const int64_t size = manifest_.objects[number].size_bytes;
+    index_offset_ += size;
+    add({PieceKey::kObject, number}, index_offset_ - size, size, 1);
+  }
+  gap_begins_.resize(index_.entries.size());
+  for (const size_t item : index_.FileOrder()) {
+    gap_begins_[item] = std::exchange(last_gap_begin_, RangeOf(item).end);
+  }
+  return index_offset_ + std::ssize(EncodeShardTail(index_));
+}
+
+void ShardWriter::WriteSkeleton(Range range) {
+  out_.Fill(range, [&](int64_t offset, MutableByteSpan out) {
+    skeleton_.Read(offset, out);
+    AddRemainder(index_.skeleton_crc,
+                 ShiftRemainder(CrcRemainder(out), index_offset_ - offset - std::ssize(out)));
+  });
+}
+
+void ShardWriter::Put(size_t item, Range positions, const SegmentWriter::Filler& fill) {
+  if (positions.empty()) return;
+  Extent& extent = index_.entries[item].extent;
+  // With the item, so that the file fills in the caller's order and few segments stay open.
+  if (positions.begin == 0) WriteSkeleton({gap_begins_[item], extent.offset});
+
+  const StoredPiece* piece = item < contents_.pieces.size() ? &contents_.pieces[item] : nullptr;
+  DigestTerm term = piece != nullptr
+                        ? DigestTerm(manifest_.catalog.tensors[piece->tensor], piece->box)
+                        : DigestTerm(extent.size_bytes);
+  const auto fill_blocks = [&](int64_t offset, MutableByteSpan out) {
+    for (int64_t position = offset - extent.offset; !out.empty();) {
+      const int64_t block = position / extent.block_bytes;
+      const int64_t to_block_end =
+          std::min(extent.size_bytes, (block + 1) * extent.block_bytes) - position;
+      const MutableByteSpan part = out.first(std::min(std::ssize(out), to_block_end));
+      fill(position, part);
+      const uint64_t remainder = CrcRemainder(part);
+      AddRemainder(extent.block_crcs[block],
+                   ShiftRemainder(remainder, to_block_end - std::ssize(part)));
+      term.Add(position, part, remainder);
+      position += std::ssize(part);
+      out = out.subspan(part.size());
+    }
+  };
+  out_.Fill({extent.offset + positions.begin, extent.offset + positions.end}, fill_blocks);
+  AddRemainder(terms_[item], term.value());
+}
+
+void ShardWriter::Put(size_t item, int64_t position, ByteSpan data) {
+  Put(item, {position, position + std::ssize(data)}, [&](int64_t at, MutableByteSpan out) {
+    std::memcpy(out.data(), data.data() + (at - position), out.size());
+  });
+}
+
+ShardRecord ShardWriter::Finish() {
+  WriteSkeleton({last_gap_begin_, index_offset_});
+  index_.skeleton_crc = CrcFromRemainder(index_.skeleton_crc, index_offset_);
+  for (IndexEntry& entry : index_.entries) {
+    int64_t left = entry.extent.size_bytes;
+    for (uint64_t& crc : entry.extent.block_crcs) {
+      crc = CrcFromRemainder(crc, std::min(left, entry.extent.block_bytes));
+      left -= entry.extent.block_bytes;
+    }
+  }
+  const std::string tail = EncodeShardTail(index_);
+  out_.Write(index_offset_, AsBytes(tail));
+  out_.Finish();
+  return RecordOf(tail, index_offset_);
+}
+
+}  // namespace shardkeep

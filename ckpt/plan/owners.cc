@@ -1,0 +1,85 @@
+#include "ckpt/plan/owners.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace shardkeep {
+namespace {
+
+using Cell = Holdings::Cell;
+
+int Holder(const Cell& cell, size_t choice) { return cell.ranks[choice % cell.ranks.size()]; }
+
+// The largest cell that has replicas, which stands for the tensor when balancing; null if none has.
+const Cell* LeadingReplica(const Holdings& holdings) {
+  const Cell* leading = nullptr;
+  for (const Cell& cell : holdings.cells) {
+    if (cell.ranks.size() > 1 && (leading == nullptr || cell.elements > leading->elements)) {
+      leading = &cell;
+    }
+  }
+  return leading;
+}
+
+// Which holder writes each request. Adds to each rank's `bytes`.
+std::vector<size_t> Balance(std::span<const OwnerRequest> requests, std::vector<int64_t>& bytes) {
+  const auto size_of = [&](size_t i, const Cell& cell) {
+    return cell.elements * requests[i].bits_per_element / 8;
+  };
+  std::vector<size_t> choices(requests.size(), 0);
+  const auto assign = [&](size_t i) {
+    for (const Cell& cell : requests[i].holdings->cells) {
+      bytes[Holder(cell, choices[i])] += size_of(i, cell);
+    }
+  };
+
+  // What has no choice comes first, then the rest from large to small.
+  std::vector<std::pair<size_t, const Cell*>> open;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const Cell* leading = LeadingReplica(*requests[i].holdings);
+    if (leading == nullptr || requests[i].lowest_rank_writes) {
+      assign(i);
+    } else {
+      open.emplace_back(i, leading);
+    }
+  }
+  std::ranges::stable_sort(open, std::greater(),
+                           [&](const auto& entry) { return size_of(entry.first, *entry.second); });
+  for (const auto& [i, leading] : open) {
+    choices[i] =
+        std::ranges::min_element(leading->ranks, {}, [&](int rank) { return bytes[rank]; }) -
+        leading->ranks.begin();
+    assign(i);
+  }
+  return choices;
+}
+
+}  // namespace
+
+Owners ChooseOwners(std::span<const OwnerRequest> requests, int rank_count) {
+  std::vector<int64_t> bytes(rank_count, 0);
+  const std::vector<size_t> choices = Balance(requests, bytes);
+
+  Owners owners;
+  std::vector<int64_t> file_of(rank_count);
+  for (int rank = 0; rank < rank_count; ++rank) {
+    file_of[rank] = owners.file_ranks.size();
+    if (bytes[rank] > 0) owners.file_ranks.Append(rank);
+  }
+  std::map<std::pair<const Holdings*, size_t>, std::shared_ptr<const Runs>> tables;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    std::shared_ptr<const Runs>& table = tables[{requests[i].holdings, choices[i]}];
+    if (!table) {
+      Runs files;
+      for (const Cell& cell : requests[i].holdings->cells) {
+        files.Append(file_of[Holder(cell, choices[i])]);
+      }
+      table = std::make_shared<const Runs>(std::move(files));
+    }
+    owners.files.push_back(table);
+  }
+  return owners;
+}
+
+}  // namespace shardkeep

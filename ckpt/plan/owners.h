@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ckpt/model/runs.h"
+#include "ckpt/plan/holdings.h"
+
+namespace shardkeep {
+
+struct OwnerRequest {
+  const Holdings* holdings = nullptr;
+  int bits_per_element = 0;
+  bool lowest_rank_writes = false;
+};
+
+struct Owners {
+  std::vector<std::shared_ptr<const Runs>> files;  // Per request: the file of each cell.
+  Runs file_ranks;                                 // Ranks with nothing to write get no file.
+};
+
+// Picks a writer for every cell, balancing bytes. All cells of a tensor go to their n-th holder for
+// one n, which keeps the tables regular, and lets many tensors share them.
+Owners ChooseOwners(std::span<const OwnerRequest> requests, int rank_count);
+
+}  // namespace shardkeep

@@ -1,0 +1,144 @@
+#include "ckpt/plan/save_plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/model/serialization.h"
+#include "ckpt/plan/owners.h"
+
+namespace shardkeep {
+namespace {
+
+std::string Summary(const TensorInfo& info) {
+  return info.alias_of ? "an alias of " + Quoted(*info.alias_of) : FormatType(info);
+}
+
+Runs ReplicaCounts(const Holdings& holdings, Replicas replicas) {
+  Runs counts;
+  for (const Holdings::Cell& cell : holdings.cells) {
+    counts.Append(replicas == Replicas::kCompare ? std::ssize(cell.ranks) : 1);
+  }
+  return counts;
+}
+
+}  // namespace
+
+std::string SavePlan::Serialize() const {
+  return Encode(catalog, file_ranks, replica_tables, replica_table_of);
+}
+
+SavePlan SavePlan::Parse(std::string_view bytes) {
+  SavePlan plan;
+  Decode(bytes, plan.catalog, plan.file_ranks, plan.replica_tables, plan.replica_table_of);
+  return plan;
+}
+
+SavePlanner::Tensor& SavePlanner::Declare(int rank, const RankDescription::Entry& entry) {
+  const TensorInfo& info = entry.info;
+  const auto found = tensors_.find(info.name);
+  if (found == tensors_.end()) {
+    return tensors_.emplace(info.name, Tensor{info, entry.replicas, rank}).first->second;
+  }
+  Tensor& known = found->second;
+  if (info.alias_of != known.info.alias_of || info.dtype != known.info.dtype ||
+      info.shape != known.info.shape) {
+    Fail(ErrorKind::kInvalidArgument,
+         "tensor {} is {} on rank {} but {} on rank {}. All ranks must give its dtype and its "
+         "global shape alike.",
+         Quoted(info.name), Summary(known.info), known.first_rank, Summary(info), rank);
+  }
+  if (info.attributes != known.info.attributes || entry.replicas != known.replicas) {
+    Fail(ErrorKind::kInvalidArgument,
+         "tensor {} has other attributes or another rule for replicas on rank {} than on rank {}. "
+         "All ranks must give the same options.",
+         Quoted(info.name), rank, known.first_rank);
+  }
+  return known;
+}
+
+void SavePlanner::Add(int rank, const RankDescription& description) {
+  rank_count_ = std::max(rank_count_, rank + 1);
+  std::vector<size_t> numbers;
+  for (const std::vector<Box>& boxes : description.box_lists()) {
+    const auto [known, is_new] = box_list_numbers_.try_emplace(boxes, box_lists_.size());
+    if (is_new) box_lists_.push_back(&known->first);
+    numbers.push_back(known->second);
+  }
+  std::map<std::pair<size_t, size_t>, size_t> extended;
+  for (const RankDescription::Entry& entry : description.entries()) {
+    Tensor& tensor = Declare(rank, entry);
+    const size_t list = numbers.at(entry.box_list);
+    if (box_lists_[list]->empty()) continue;
+    const auto [offer, is_new] = extended.try_emplace({tensor.last_offer, list}, offers_.size());
+    if (is_new) offers_.push_back({tensor.last_offer, rank, list});
+    tensor.last_offer = offer->second;
+  }
+}
+
+const SavePlanner::Tensor& SavePlanner::TargetOf(const Tensor& alias) const {
+  const Tensor* target = &alias;
+  for (size_t hops = 0; target->info.alias_of; ++hops) {
+    const auto found = tensors_.find(*target->info.alias_of);
+    if (found == tensors_.end() || hops == tensors_.size()) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{} is {} on rank {}, but no rank holds a tensor of that name. Add it, or drop the "
+           "alias.",
+           Quoted(alias.info.name), Summary(alias.info), alias.first_rank);
+    }
+    target = &found->second;
+  }
+  return *target;
+}
+
+Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
+  std::vector<RankBoxes> offers;
+  for (size_t at = tensor.last_offer; at != 0; at = offers_[at].previous) {
+    offers.push_back({offers_[at].rank, box_lists_[offers_[at].box_list]});
+  }
+  return ResolveHoldings(tensor.info, offers);
+}
+
+SavePlan SavePlanner::Finish() const {
+  std::vector<const Tensor*> sorted;
+  sorted.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) sorted.push_back(&tensor);
+  std::ranges::sort(sorted, [](auto* a, auto* b) { return a->info.name < b->info.name; });
+
+  SavePlan plan;
+  std::map<std::pair<size_t, Dims>, Holdings> analysed;
+  std::map<std::pair<const Holdings*, Replicas>, uint64_t> replica_tables;
+  std::vector<OwnerRequest> requests;
+  std::unordered_map<const Tensor*, size_t> request_of;
+  for (const Tensor* named : sorted) {
+    const Tensor& tensor = TargetOf(*named);
+    const auto [entry, is_new_cut] = analysed.try_emplace({tensor.last_offer, tensor.info.shape});
+    if (is_new_cut) entry->second = HoldingsOf(tensor);
+    const Holdings& holdings = entry->second;
+
+    TensorInfo& info = plan.catalog.tensors.emplace_back(tensor.info);
+    info.name = named->info.name;
+    info.digest.reset();
+    info.cut = holdings.cut;
+    if (named != &tensor) info.alias_of = tensor.info.name;
+
+    const auto [table, is_new_table] =
+        replica_tables.try_emplace({&holdings, tensor.replicas}, plan.replica_tables.size());
+    if (is_new_table) plan.replica_tables.push_back(ReplicaCounts(holdings, tensor.replicas));
+    plan.replica_table_of.push_back(table->second);
+    if (request_of.try_emplace(&tensor, requests.size()).second) {
+      requests.push_back(
+          {&holdings, BitsPerElement(info.dtype), tensor.replicas == Replicas::kTakeFirst});
+    }
+  }
+
+  Owners owners = ChooseOwners(requests, rank_count_);
+  for (const Tensor* named : sorted) {
+    plan.catalog.owners.push_back(owners.files[request_of.at(&TargetOf(*named))]);
+  }
+  plan.file_ranks = std::move(owners.file_ranks);
+  return plan;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "ckpt/context.h"
+#include "ckpt/model/state_dict.h"
+
+namespace shardkeep {
+
+struct SaveOptions {
+  // Replace a checkpoint that is at the path. Other files in its directory stay.
+  bool overwrite = false;
+};
+
+// Collective. Writes what the ranks hold between them as one checkpoint, in the directory `path` on
+// storage that all of them see. Their pieces must cover every tensor exactly once, apart from
+// replicas: equal boxes on different ranks, which are compared and stored once.
+//
+// On return the checkpoint is on disk. If a rank fails, or is killed, or the power goes, the path
+// holds the whole old checkpoint or the whole new one. A failure throws the same Error on all
+// ranks. Tensors must not change during the call. Needs 4 MiB of buffers per thread, and no copy of
+// them.
+void Save(const StateDict& state, const std::string& path, const Context& context = {},
+          const SaveOptions& options = {});
+
+}  // namespace shardkeep

@@ -1,0 +1,61 @@
+#include "ckpt/stream/budget.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/segment_writer.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kMinTileBytes = 256 * kKiB;
+constexpr int64_t kMinSegmentBytes = 64 * kKiB;
+constexpr int64_t kMinBufferBytes = 8 * kMiB;
+// Code that is not paged in yet, libhdf5's cache and the allocator's slack.
+constexpr int64_t kOverheadBytes = 16 * kMiB;
+constexpr int64_t kThreadOverheadBytes = kMiB;
+// A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.
+constexpr int64_t kTilesPerThread = 7;
+
+int64_t ResidentBytes() {
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace
+
+int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
+  // At each front, the part that a thread is working on can leave a segment open at both its ends,
+  // and so can the finished part behind them all.
+  const int64_t open_at_most = std::max<int64_t>(1, fronts) * (2 * threads + 2);
+  const int64_t size = std::min(kDefaultSegmentBytes, FloorPowerOfTwo(write_bytes / open_at_most));
+  return size < kMinSegmentBytes ? 0 : size;
+}
+
+StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threads,
+                       int64_t reserved_bytes) {
+  const int64_t fixed =
+      ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes + reserved_bytes;
+  const int64_t room = max_memory_bytes - fixed;
+  if (room < kMinBufferBytes) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: a memory limit of {} is too low for this conversion. Allow at least {}MiB.",
+         source.path(), FormatBytes(max_memory_bytes), CeilDiv(fixed + kMinBufferBytes, kMiB) + 2);
+  }
+  StreamBudget budget;
+  budget.threads = static_cast<int>(std::min<int64_t>(
+      threads, room / 2 / (kTilesPerThread * kMinTileBytes + kThreadOverheadBytes)));
+  const int64_t per_thread = room / 2 / budget.threads - kThreadOverheadBytes;
+  budget.tile_bytes = std::min(budget.tile_bytes, FloorPowerOfTwo(per_thread / kTilesPerThread));
+  budget.write_bytes =
+      room - budget.threads * (kTilesPerThread * budget.tile_bytes + kThreadOverheadBytes);
+  return budget;
+}
+
+}  // namespace shardkeep

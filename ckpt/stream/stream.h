@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "ckpt/model/source.h"
+#include "ckpt/stream/budget.h"
+
+namespace shardkeep {
+
+// Disjoint boxes of `Source::tensors()[tensor]`.
+struct StreamRequest {
+  size_t tensor = 0;
+  std::vector<Box> boxes;
+};
+
+// A part of `requests[request].boxes[box]`, at `position` among its row-major bytes.
+struct StreamChunk {
+  size_t request = 0;
+  size_t box = 0;
+  int64_t position = 0;
+  ByteSpan data;
+};
+
+// Reads the boxes in bounded memory, and gives each byte to `sink` once: on several threads, and
+// roughly in order. All boxes of a tensor advance together, so that its stored rows are read once
+// however they are being cut.
+void Stream(const Source& source, std::span<const StreamRequest> requests,
+            const StreamBudget& budget, const std::function<void(const StreamChunk&)>& sink,
+            bool bypass_cache = false);
+
+StreamRequest WholeTensor(const Source& source, size_t tensor);
+
+// Gives `sink` the stored form of an object, in order.
+void StreamObject(const Source& source, size_t object,
+                  const std::function<void(int64_t offset, ByteSpan data)>& sink);
+
+}  // namespace shardkeep

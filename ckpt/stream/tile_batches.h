@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "ckpt/model/box.h"
+#include "ckpt/model/dtype.h"
+
+namespace shardkeep {
+
+struct TileJob {
+  Box box;
+  DType dtype = DType::kU8;  // Tiles hold whole bytes of it.
+  int bits = 8;              // Of memory that each element takes.
+};
+
+struct Tile {
+  size_t job = 0;
+  Box box;
+};
+
+// Goes through the jobs in order, in batches of about `batch_bytes`: a tile of a large box, or many
+// small boxes. Calls `work` for each batch, on several threads.
+void ForEachTileBatch(std::span<const TileJob> jobs, int64_t batch_bytes, int threads,
+                      const std::function<void(std::span<const Tile>)>& work);
+
+}  // namespace shardkeep

@@ -1,0 +1,50 @@
+#include "ckpt/view.h"
+
+#include <algorithm>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/format/view_image.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/io/stage.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/native/native_source.h"
+
+namespace shardkeep {
+namespace {
+
+// The mark is an attribute of the root group, whose header is at the start of the file.
+bool IsView(FileSystem& fs, const std::string& path) {
+  if (!IsFile(fs, path)) return false;
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  const std::string start = ReadRange(*file, {0, std::min(file->info().size_bytes, 16 * kKiB)});
+  return start.starts_with("\x89HDF") && start.find(kViewAttribute) != std::string::npos;
+}
+
+}  // namespace
+
+void WriteView(const Source& checkpoint, const std::string& path, const Context& context,
+               bool overwrite) {
+  FileSystem& fs = context.fs();
+  const auto* native = dynamic_cast<const NativeSource*>(&checkpoint);
+  if (native == nullptr) {
+    Fail(ErrorKind::kUnsupported,
+         "{}: a view refers to HDF5 shards, and this {} checkpoint has none. Run 'shardkeep "
+         "convert' first.",
+         checkpoint.path(), checkpoint.contents().format);
+  }
+  if (fs.Stat(path) && !(overwrite && IsView(fs, path))) {
+    Fail(ErrorKind::kAlreadyExists, "{}: this exists already{}.", path,
+         overwrite ? ", and is no view. Choose another path"
+                   : ". Choose another path, or add --overwrite");
+  }
+  if (const auto problem = FindMissingShard(fs, checkpoint.path(), native->manifest())) {
+    Fail(ErrorKind::kCorrupt, "{} Copy it again, or use an earlier checkpoint.", *problem);
+  }
+  const std::string image = BuildViewImage(native->manifest(), fs.RealPath(checkpoint.path()));
+  Stage stage(fs, path);
+  WriteFile(fs, JoinPath(stage.directory(), "view"), AsBytes(image));
+  stage.PublishFile("view", overwrite);
+}
+
+}  // namespace shardkeep

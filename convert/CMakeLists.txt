@@ -1,0 +1,45 @@
+# Every rule file is embedded, so that a new architecture needs no C++.
+file(GLOB rule_files CONFIGURE_DEPENDS rules/*.toml)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${rule_files})
+set(BUILTIN_RULES "")
+foreach(rule_file IN LISTS rule_files)
+  file(READ ${rule_file} text)
+  cmake_path(GET rule_file FILENAME name)
+  string(APPEND BUILTIN_RULES "      ParseRules(R\"toml(${text})toml\", \"${name}\"),\n")
+endforeach()
+configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
+
+add_library(shardkeep_convert
+  compare.cc
+  convert.cc
+  export.cc
+  format.cc
+  hf/config.cc
+  hf/file_names.cc
+  hf/hf_directory.cc
+  hf/hf_export.cc
+  hf/hf_weights.cc
+  json_file.cc
+  layout/layout.cc
+  layout/layout_plan.cc
+  layout/placement.cc
+  names.cc
+  open_source.cc
+  prepare.cc
+  recognize.cc
+  rules/rule_file.cc
+  rules/rules.cc
+  safetensors/header.cc
+  safetensors/safetensors_source.cc
+  safetensors/safetensors_writer.cc
+  target.cc
+  transform/cast.cc
+  transform/derivation.cc
+  transform/geometry.cc
+  transform/select.cc
+  ${CMAKE_CURRENT_BINARY_DIR}/builtin_rules.cc
+)
+add_library(shardkeep::convert ALIAS shardkeep_convert)
+target_link_libraries(shardkeep_convert
+  PUBLIC shardkeep::ckpt
+  PRIVATE fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)

@@ -1,0 +1,36 @@
+#include "convert/compare.h"
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/hf/config.h"
+
+namespace shardkeep {
+
+DiffReport Compare(const SourcePtr& a, const SourcePtr& b, const Selection& selection,
+                   const Context& context, DiffOptions options) {
+  const SourcePtr x = Filter(a, selection);
+  const SourcePtr y = Filter(b, selection);
+  const auto is_empty = [](const Source& source) {
+    return source.tensors().empty() && source.objects().empty();
+  };
+  if (!selection.empty() && is_empty(*x) && is_empty(*y)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}, {}: nothing is left to compare by the patterns {}. 'shardkeep inspect' lists the "
+         "names.",
+         a->path(), b->path(),
+         QuotedList(selection.include.empty() ? selection.exclude : selection.include));
+  }
+  for (const std::string& pattern : selection.include) {
+    if (!HasMatch(*a, pattern) && !HasMatch(*b, pattern))
+      context.Note("no name matches " + Quoted(pattern));
+  }
+  const bool allow_cast = options.tolerance.has_value();
+  options.objects_equivalent = [allow_cast](const std::string& name, const Value& p,
+                                            const Value& q) {
+    return name == kConfigObject && p.kind() == Value::Kind::kBytes && q.kind() == p.kind() &&
+           ConfigsAreEquivalent(p.AsBytes(), q.AsBytes(), allow_cast);
+  };
+  return Diff(*x, *y, context, options);
+}
+
+}  // namespace shardkeep

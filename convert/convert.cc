@@ -1,0 +1,158 @@
+#include "convert/convert.h"
+
+#include <numeric>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
+#include "convert/export.h"
+#include "convert/hf/hf_export.h"
+#include "convert/hf/hf_weights.h"
+#include "convert/layout/layout_plan.h"
+#include "convert/prepare.h"
+#include "convert/target.h"
+
+namespace shardkeep {
+namespace {
+
+SavePlan PlanNative(const Source& source, const ConvertOptions& options, const Context& context) {
+  if (!options.layout) return PlanWholeTensors(source, context.group().size());
+  std::vector<Placement> placements(source.tensors().size());
+  if (options.layout->NeedsRules()) {
+    placements = PlaceTensors(source, *options.layout,
+                              RequireRules(source, options.rules_path, context.fs()),
+                              ReadModelConfig(source).value_or(ModelConfig()), context);
+  }
+  return PlanLayout(source, *options.layout, placements);
+}
+
+std::vector<StoredFile> PlannedShards(const SavePlan& plan) {
+  std::vector<StoredFile> files;
+  for (int64_t file = 0; file < plan.file_ranks.size(); ++file)
+    files.push_back({fmt::format("shard {}", file)});
+  for (size_t i = 0; i < plan.catalog.tensors.size(); ++i) {
+    const TensorInfo& tensor = plan.catalog.tensors[i];
+    if (tensor.alias_of) continue;
+    tensor.cut->ForEachPiece(WholeBox(tensor.shape), [&](int64_t cell, const Box& piece) {
+      files[(*plan.catalog.owners[i])[cell]].size_bytes +=
+          ByteCount(tensor.dtype, ElementCount(piece.shape));
+    });
+  }
+  return files;
+}
+
+std::vector<ExportFile> PlanExport(const Source& source, Format format,
+                                   const ConvertOptions& options) {
+  if (format == Format::kHf) return PlanHfExport(source, options.max_shard_bytes);
+  std::vector<size_t> all(source.tensors().size());
+  std::iota(all.begin(), all.end(), 0);
+  return {SafetensorsFile(kStagedFileName, source, std::move(all))};
+}
+
+// Takes out of `contents` what an export cannot hold, and says so.
+void NoteLosses(Contents& contents, Format format, const Context& context) {
+  std::vector<std::string> objects;
+  std::erase_if(contents.objects, [&](const ObjectInfo& object) {
+    if (format == Format::kHf && IsHfCompanion(object)) return false;
+    objects.push_back(object.name);
+    return true;
+  });
+  std::vector<std::string> annotated;
+  std::vector<std::string> aliases;
+  for (TensorInfo& tensor : contents.tensors) {
+    if (!std::exchange(tensor.attributes, {}).empty()) annotated.push_back(tensor.name);
+    if (std::exchange(tensor.alias_of, {})) aliases.push_back(tensor.name);
+    tensor.cut.reset();
+  }
+  const auto note = [&](std::string_view what, const std::vector<std::string>& names) {
+    if (names.empty()) return;
+    context.Note(fmt::format("the {} format cannot hold {}: {}", FormatName(format), what,
+                             QuotedList(names)));
+  };
+  note("these objects, so they are left out", objects);
+  note("attributes, so these tensors lose theirs", annotated);
+  note("aliases, so these become copies", aliases);
+}
+
+// Everything that a conversion will do, worked out before anything is written.
+class Conversion {
+ public:
+  Conversion(const SourcePtr& original, const std::string& path, const Context& context,
+             const ConvertOptions& options)
+      : path_(path), context_(context), options_(options) {
+    const Format format = report_.format = options.format ? *options.format : FormatForPath(path);
+    if (options.layout && format != Format::kShardkeep) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: the {} format holds whole tensors. Leave --layout out, or write the native format.",
+           path, FormatName(format));
+    }
+    source_ = Prepare(original, options, context);
+    if (format == Format::kHf || !options.rules_path.empty()) {
+      const std::optional<Rules> rules = FindRules(*source_, options.rules_path, context.fs());
+      if (format == Format::kHf) {
+        source_ =
+            HfWeights(source_, rules ? &*rules : nullptr, IsTrainingState(*original), context);
+      }
+    }
+    report_.contents = source_->contents();
+    if (format == Format::kShardkeep) {
+      plan_ = PlanNative(*source_, options, context);
+      report_.contents.tensors = plan_.catalog.tensors;
+      report_.files = PlannedShards(plan_);
+      return;
+    }
+    files_ = PlanExport(*source_, format, options);
+    NoteLosses(report_.contents, format, context);
+    for (const ExportFile& file : files_) {
+      report_.files.push_back(
+          {format == Format::kHf ? file.name : BaseName(path), file.size_bytes});
+    }
+  }
+
+  // Collective.
+  ConvertReport Run() {
+    Target target;
+    const std::string in_place = context_.group().OnRoot([&] {
+      target = ExamineTarget(context_.fs(), path_, report_.format, options_.overwrite);
+      return target.action == Target::Action::kSaveInPlace ? "in place" : "";
+    });
+    if (options_.dry_run) return std::move(report_);
+    if (in_place.empty()) {
+      WriteThroughStage(target, context_, [&](const std::string& stage) { WriteTo(stage); });
+    } else {
+      WriteTo(path_);
+    }
+    return std::move(report_);
+  }
+
+ private:
+  void WriteTo(const std::string& directory) const {
+    if (report_.format == Format::kShardkeep) {
+      SaveSource(*source_, plan_, directory, context_,
+                 {options_.overwrite, options_.max_memory_bytes});
+    } else {
+      WriteExportFiles(*source_, files_, directory, options_.max_memory_bytes, context_);
+    }
+  }
+
+  const std::string& path_;
+  const Context& context_;
+  const ConvertOptions& options_;
+  SourcePtr source_;
+  SavePlan plan_;
+  std::vector<ExportFile> files_;
+  ConvertReport report_;
+};
+
+}  // namespace
+
+ConvertReport Convert(const SourcePtr& source, const std::string& path, const Context& context,
+                      const ConvertOptions& options) {
+  std::unique_ptr<Conversion> conversion;
+  context.group().OnAll(
+      [&] { conversion = std::make_unique<Conversion>(source, path, context, options); });
+  return conversion->Run();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
+#include "ckpt/save_source.h"
+#include "convert/format.h"
+#include "convert/layout/layout.h"
+#include "convert/transform/select.h"
+
+namespace shardkeep {
+
+// The steps apply in this order: filter, rename, cast, layout. docs/cli.md has the details.
+struct ConvertOptions {
+  std::optional<Format> format;  // By default, FormatForPath decides.
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  std::vector<PrefixChange> renames;
+  std::optional<DType> dtype;    // Of floating-point weights; optimizer state keeps its own.
+  std::optional<Layout> layout;  // For the native format. By default tensors are whole.
+  std::string rules_path;        // A rule file, or the name of a built-in one.
+  std::string config_path;       // A config.json, or a directory with tokenizer files too.
+  int64_t max_memory_bytes = kDefaultMaxMemoryBytes;
+  int64_t max_shard_bytes = 5'000'000'000;  // For Hugging Face.
+  bool overwrite = false;
+  bool dry_run = false;  // Plan and check, but write nothing.
+};
+
+struct ConvertReport {
+  Format format = Format::kShardkeep;
+  Contents contents;  // The tensors and objects of the result, with their cuts.
+  std::vector<StoredFile>
+      files;  // As planned. Native shards are numbered, with their payload's size.
+};
+
+// Collective. Streams `source` into a new checkpoint at `path`, atomically and durably. What the
+// format cannot hold gets a note. A failure throws the same Error on all ranks.
+ConvertReport Convert(const SourcePtr& source, const std::string& path, const Context& context = {},
+                      const ConvertOptions& options = {});
+
+}  // namespace shardkeep

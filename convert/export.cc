@@ -1,0 +1,93 @@
+#include "convert/export.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/stream/stream.h"
+#include "convert/safetensors/safetensors_writer.h"
+
+namespace shardkeep {
+namespace {
+
+// Each file goes to the rank with the fewest bytes so far.
+std::vector<const ExportFile*> ShareOf(std::span<const ExportFile> files, const Group& group) {
+  std::vector<int64_t> bytes(group.size());
+  std::vector<const ExportFile*> share;
+  for (const ExportFile& file : files) {
+    const auto lightest = std::ranges::min_element(bytes);
+    *lightest += file.size_bytes;
+    if (lightest - bytes.begin() == group.rank()) share.push_back(&file);
+  }
+  return share;
+}
+
+}  // namespace
+
+ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors) {
+  SafetensorsPlan plan = PlanSafetensors(source, std::move(tensors));
+  const int64_t size = plan.size_bytes;
+  return {std::move(name), size,
+          [&source, plan = std::move(plan)](FileSystem& fs, const std::string& path,
+                                            const StreamBudget& budget, ProgressMeter& meter) {
+            WriteSafetensors(source, plan, fs, path, budget, meter);
+          }};
+}
+
+ExportFile ObjectFile(std::string name, const Source& source, size_t object) {
+  return {std::move(name), source.objects()[object].size_bytes,
+          [&source, object](FileSystem& fs, const std::string& path, const StreamBudget&,
+                            ProgressMeter& meter) {
+            const std::unique_ptr<WritableFile> file = fs.Create(path, WriteMode::kBuffered);
+            StreamObject(source, object, [&](int64_t offset, ByteSpan data) {
+              file->Write(offset, data);
+              meter.Add(std::ssize(data));
+            });
+            file->Sync();
+            file->Close();
+          }};
+}
+
+ExportFile TextFile(std::string name, std::string text) {
+  const int64_t size = std::ssize(text);
+  return {std::move(name), size,
+          [text = std::move(text)](FileSystem& fs, const std::string& path, const StreamBudget&,
+                                   ProgressMeter& meter) {
+            WriteFile(fs, path, AsBytes(text));
+            meter.Add(std::ssize(text));
+          }};
+}
+
+void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
+                      const std::string& directory, int64_t max_memory_bytes,
+                      const Context& context) {
+  const Group group = context.group();
+  group.OnAll([&] {
+    constexpr int64_t kBytesPerTensor = 256;  // For its request.
+    const StreamBudget budget = FitBudget(source, max_memory_bytes, context.thread_count(),
+                                          kBytesPerTensor * std::ssize(source.tensors()));
+    const std::vector<const ExportFile*> share = ShareOf(files, group);
+    int64_t bytes = 0;
+    for (const ExportFile* file : share) bytes += file->size_bytes;
+    ProgressMeter meter(context.progress, bytes);
+    for (const ExportFile* file : share) {
+      file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
+    }
+  });
+  group.OnRoot([&] {
+    for (const ExportFile& file : files) {
+      const std::string path = JoinPath(directory, file.name);
+      const std::optional<FileInfo> found = context.fs().Stat(path);
+      if (found && found->size_bytes == file.size_bytes) continue;
+      Fail(ErrorKind::kIo,
+           "{}: the file was written, but is not there now. Export from one job at a time, to "
+           "storage that all ranks share.",
+           path);
+    }
+    return "";
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,101 @@
+#include "convert/hf/config.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/json_file.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr std::string_view kWeightsKey = "transformers_weights";
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+// The end of the JSON string that starts at `begin`.
+size_t StringEnd(std::string_view text, size_t begin) {
+  size_t at = begin + 1;
+  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
+  return std::min(at + 1, text.size());
+}
+
+// Replaces the string values of `key`, at any depth, where `applies` accepts the old one.
+template <typename Predicate>
+std::string ReplaceValues(std::string_view text, std::string_view key, std::string_view replacement,
+                          Predicate applies) {
+  const std::string quoted_key = fmt::format("\"{}\"", key);
+  std::string out;
+  std::string_view previous;
+  for (size_t at = 0; at < text.size();) {
+    const size_t begin = std::min(text.find('"', at), text.size());
+    const std::string_view between = text.substr(at, begin - at);
+    at = StringEnd(text, begin);
+    const std::string_view token = text.substr(begin, at - begin);
+    const bool is_match = previous == quoted_key && Trimmed(between) == ":" && applies(token);
+    out += between;
+    out += is_match ? replacement : token;
+    previous = token;
+  }
+  return out;
+}
+
+std::string_view TorchName(DType dtype) {
+  if (dtype == DType::kF16) return "\"float16\"";
+  if (dtype == DType::kBF16) return "\"bfloat16\"";
+  return dtype == DType::kF32 ? "\"float32\"" : "\"float64\"";
+}
+
+std::string StringAt(const Json& json, std::string_view key) {
+  const auto found = json.find(key);
+  return found != json.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
+}  // namespace
+
+ModelConfig ParseModelConfig(std::string_view text, const std::string& origin) {
+  const Json json = ParseJsonObject(text, origin);
+  ModelConfig config{StringAt(json, "model_type"), StringAt(json, kWeightsKey), {}};
+  for (const auto& [key, value] : json.items()) {
+    if (value.is_number_integer()) config.sizes[key] = value.get<int64_t>();
+  }
+  return config;
+}
+
+std::optional<std::string> ReadConfigText(const Source& source) {
+  const std::optional<size_t> index = source.FindObject(kConfigObject);
+  if (!index || !source.objects()[*index].is_bytes) return std::nullopt;
+  if (source.objects()[*index].size_bytes > kMaxJsonBytes) {
+    Fail(ErrorKind::kUnsupported, "{}: config.json has more than {}.", source.path(),
+         FormatBytes(kMaxJsonBytes));
+  }
+  return source.ReadObject(kConfigObject).AsBytes();
+}
+
+std::optional<ModelConfig> ReadModelConfig(const Source& source) {
+  const std::optional<std::string> text = ReadConfigText(source);
+  if (!text) return std::nullopt;
+  return ParseModelConfig(*text, source.path() + ": config.json");
+}
+
+std::string WithConfigDType(std::string_view text, DType dtype) {
+  const auto is_float = [](std::string_view old) {
+    return old.find("float") != std::string_view::npos;
+  };
+  return ReplaceValues(ReplaceValues(text, "dtype", TorchName(dtype), is_float), "torch_dtype",
+                       TorchName(dtype), is_float);
+}
+
+std::string ConfigForExport(std::string_view text) {
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  return ReplaceValues(text, kWeightsKey, "null", [](std::string_view) { return true; });
+}
+
+bool ConfigsAreEquivalent(std::string_view a, std::string_view b, bool allow_cast) {
+  const auto normal = [&](std::string_view text) {
+    return ConfigForExport(allow_cast ? WithConfigDType(text, DType::kF32) : std::string(text));
+  };
+  return normal(a) == normal(b);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+inline constexpr std::string_view kConfigObject = "files/config.json";
+
+// What Shardkeep needs to know from a config.json.
+struct ModelConfig {
+  std::string model_type;
+  std::string weights_file;              // "transformers_weights", or empty.
+  std::map<std::string, int64_t> sizes;  // Every top-level integer.
+};
+
+// Throws Error (kCorrupt), naming `origin`.
+ModelConfig ParseModelConfig(std::string_view text, const std::string& origin);
+
+// Of the source's configuration file, if it has one.
+std::optional<std::string> ReadConfigText(const Source& source);
+std::optional<ModelConfig> ReadModelConfig(const Source& source);
+
+// These edit the text in place, and leave all else as it was typed.
+// transformers casts the weights that it loads to the dtype that the configuration names.
+std::string WithConfigDType(std::string_view text, DType dtype);
+// An export has the standard file names, whatever the source's were. It also has no byte-order
+// mark, which transformers would refuse.
+std::string ConfigForExport(std::string_view text);
+
+// True if the two differ by no more than an export, and if allowed a cast, would change.
+bool ConfigsAreEquivalent(std::string_view a, std::string_view b, bool allow_cast);
+
+}  // namespace shardkeep

@@ -1,0 +1,55 @@
+#include "convert/hf/file_names.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+
+#include <fmt/core.h>
+
+namespace shardkeep {
+
+std::string HfShardName(int64_t index, int64_t count) {
+  return fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, count);
+}
+
+bool IsHfWeightsName(std::string_view name) {
+  return name == kHfWeightsName || name == kHfIndexName ||
+         fnmatch("model-[0-9]*[0-9]-of-[0-9]*[0-9].safetensors", std::string(name).c_str(),
+                 FNM_PATHNAME) == 0;
+}
+
+bool IsHfCompanionName(std::string_view name) {
+  constexpr auto kNames = std::to_array<std::string_view>({
+      kHfConfigName,
+      "generation_config.json",
+      "hf_quant_config.json",
+      "quantize_config.json",
+      "preprocessor_config.json",
+      "processor_config.json",
+      "video_preprocessor_config.json",
+      "tokenizer.json",
+      "tokenizer_config.json",
+      "special_tokens_map.json",
+      "added_tokens.json",
+      "chat_template.jinja",
+      "chat_template.json",
+      "vocab.json",
+      "vocab.txt",
+      "merges.txt",
+      "normalizer.json",
+      "tekken.json",
+      "tokenizer.model",
+      "tiktoken.model",
+      "spiece.model",
+      "spm.model",
+      "sentencepiece.model",
+      "sentencepiece.bpe.model",
+      "source.spm",
+      "target.spm",
+      "bpe.codes",
+  });
+  return std::ranges::find(kNames, name) != kNames.end();
+}
+
+}  // namespace shardkeep

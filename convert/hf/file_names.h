@@ -1,0 +1,23 @@
+// Which files of a Hugging Face directory are part of the checkpoint.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace shardkeep {
+
+inline constexpr std::string_view kHfConfigName = "config.json";
+inline constexpr std::string_view kHfWeightsName = "model.safetensors";
+inline constexpr std::string_view kHfIndexName = "model.safetensors.index.json";
+
+// "model-00001-of-00003.safetensors", counting `index` from 0.
+std::string HfShardName(int64_t index, int64_t count);
+
+// The single file, the index or a numbered shard.
+bool IsHfWeightsName(std::string_view name);
+
+// Configuration and tokenizer files. A model card or code is not one.
+bool IsHfCompanionName(std::string_view name);
+
+}  // namespace shardkeep

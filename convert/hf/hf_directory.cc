@@ -1,0 +1,135 @@
+#include "convert/hf/hf_directory.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "convert/hf/config.h"
+#include "convert/hf/file_names.h"
+#include "convert/json_file.h"
+#include "convert/safetensors/safetensors_source.h"
+
+namespace shardkeep {
+namespace {
+
+using WeightMap = std::map<std::string, std::string>;
+
+void RequireInside(const std::string& name, const std::string& named_by) {
+  if (StaysInside(name) && Printable(name) == name) return;
+  Fail(ErrorKind::kCorrupt,
+       "{}: it names the file {}, which is no plain name inside the model's directory. Correct it, "
+       "or download the model again.",
+       named_by, Quoted(name));
+}
+
+void RequireFile(FileSystem& fs, const std::string& path) {
+  if (IsFile(fs, path)) return;
+  const std::optional<FileInfo> link = fs.StatLink(path);
+  Fail(ErrorKind::kCorrupt, "{}: {}. Download or copy it again.", path,
+       link && link->type == FileInfo::Type::kSymlink ? "the link's target is missing"
+                                                      : "the file is missing");
+}
+
+std::string NamedWeightsFile(FileSystem& fs, const std::string& directory) {
+  const std::string path = JoinPath(directory, kHfConfigName);
+  if (!IsFile(fs, path)) return "";
+  std::string name = ParseModelConfig(ReadFile(fs, path, kMaxJsonBytes), path).weights_file;
+  if (!name.empty()) RequireInside(name, path);
+  return name;
+}
+
+std::string ChooseWeightsFile(const std::string& directory, const Context& context) {
+  FileSystem& fs = context.fs();
+  if (std::string named = NamedWeightsFile(fs, directory); !named.empty()) return named;
+  if (!fs.StatLink(JoinPath(directory, kHfWeightsName))) return std::string(kHfIndexName);
+  if (fs.StatLink(JoinPath(directory, kHfIndexName))) {
+    context.Note(
+        fmt::format("{}: reading {}, as transformers does, although there is an index too. "
+                    "Remove whichever is stale.",
+                    directory, kHfWeightsName));
+  }
+  return std::string(kHfWeightsName);
+}
+
+WeightMap ParseIndex(std::string_view text, const std::string& path) {
+  const Json index = ParseJsonObject(text, path);
+  const auto entries = index.find("weight_map");
+  if (entries == index.end() || !entries->is_object() || entries->empty() ||
+      !std::ranges::all_of(*entries, [](const Json& file) { return file.is_string(); })) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: there is no 'weight_map' of tensors to files. Download it again.", path);
+  }
+  return entries->get<WeightMap>();
+}
+
+void CheckAgainstIndex(const Source& source, const WeightMap& weight_map) {
+  for (const auto& [name, file] : weight_map) {
+    const std::optional<size_t> tensor = source.FindTensor(name);
+    if (tensor &&
+        std::ranges::all_of(source.PlacesOf(*tensor), [&, &file = file](const auto& place) {
+          return source.contents().files[place.file].path == file;
+        })) {
+      continue;
+    }
+    Fail(ErrorKind::kCorrupt,
+         "{}: the index places tensor {} here, but the file does not hold it. The files may be "
+         "swapped, or from different versions; download them again.",
+         JoinPath(source.path(), file), Quoted(name));
+  }
+}
+
+}  // namespace
+
+bool IsHfDirectory(FileSystem& fs, const std::string& path) {
+  if (!IsDirectory(fs, path)) return false;
+  const std::vector<std::string> names = fs.List(path);
+  const auto is_safetensors = [](const std::string& name) {
+    return name.ends_with(".safetensors");
+  };
+  return std::ranges::any_of(names, IsHfWeightsName) ||
+         (std::ranges::any_of(names, is_safetensors) && !NamedWeightsFile(fs, path).empty());
+}
+
+std::string ResolveHubFolder(FileSystem& fs, const std::string& path) {
+  const std::string reference = JoinPath(path, "refs/main");
+  if (!IsFile(fs, reference) || !IsDirectory(fs, JoinPath(path, "snapshots"))) return path;
+  const std::string commit(Trimmed(ReadFile(fs, reference, kKiB)));
+  RequireInside(commit, reference);
+  return JoinPath(JoinPath(path, "snapshots"), commit);
+}
+
+SourcePtr OpenHfDirectory(const std::string& path, const Context& context) {
+  FileSystem& fs = context.fs();
+  SafetensorsSet set{
+      .format = "hf", .path = path, .directory = path, .object_support = ObjectSupport::kFiles};
+  const std::string first = ChooseWeightsFile(path, context);
+  const std::string first_path = JoinPath(path, first);
+  WeightMap weight_map;
+  if (first.ends_with(".json")) {
+    RequireFile(fs, first_path);
+    const std::string text = ReadFile(fs, first_path, kMaxJsonBytes);
+    set.others.push_back({first, std::ssize(text)});
+    weight_map = ParseIndex(text, first_path);
+    std::set<std::string> files;
+    for (const auto& [name, file] : weight_map) files.insert(file);
+    for (const std::string& file : files) RequireInside(file, first_path);
+    set.weights.assign(files.begin(), files.end());
+  } else {
+    set.weights = {first};
+  }
+  for (const std::string& name : fs.List(path)) {
+    if (IsHfCompanionName(name)) set.companions.push_back(name);
+  }
+  for (const auto* names : {&set.weights, &set.companions}) {
+    for (const std::string& name : *names) RequireFile(fs, JoinPath(path, name));
+  }
+  SourcePtr source = OpenSafetensorsSet(fs, set);
+  CheckAgainstIndex(*source, weight_map);
+  return source;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
+#include "convert/hf/config.h"
+#include "convert/layout/layout.h"
+#include "convert/rules/rules.h"
+
+namespace shardkeep {
+
+// What the rules mean for one tensor in one layout.
+struct Placement {
+  int64_t stage = 0;
+
+  int tp_dim = 0;
+  int64_t tp_parts = 1;
+  int64_t tp_chunks = 1;  // Divides tp. Each goes to the first of the ranks that share it.
+
+  int64_t expert_rank = 0;
+  std::optional<int> expert_dim;  // If set, it is cut over all expert ranks instead.
+};
+
+// One for each tensor of the source. Throws Error (kInvalidArgument) if the layout does not fit the
+// model, or no rule covers one of its weights. Other tensors stay whole on the first stage.
+std::vector<Placement> PlaceTensors(const Source& source, const Layout& layout, const Rules& rules,
+                                    const ModelConfig& config, const Context& context);
+
+}  // namespace shardkeep

@@ -1,0 +1,101 @@
+#include "convert/open_source.h"
+
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/open.h"
+#include "convert/hf/file_names.h"
+#include "convert/hf/hf_directory.h"
+#include "convert/recognize.h"
+#include "convert/safetensors/safetensors_source.h"
+
+namespace shardkeep {
+namespace {
+
+SourcePtr OpenFile(FileSystem& fs, const std::string& path) {
+  const std::string start = ReadStart(*fs.OpenForRead(path));
+  if (LooksLikeSafetensors(start)) return OpenSafetensors(fs, path);
+  if (const auto other = DescribeUnsupported(start))
+    Fail(ErrorKind::kUnsupported, "{}: {}", path, *other);
+  // By its name it should be one, so it counts as damaged, and the reader can say how.
+  if (AsciiLower(path).ends_with(".safetensors")) return OpenSafetensors(fs, path);
+  Fail(ErrorKind::kUnsupported, "{}: {}", path,
+       DescribeImpostor(start).value_or("this is not a checkpoint in any format that Shardkeep "
+                                        "reads: its own, safetensors or Hugging Face."));
+}
+
+bool SeemsCheckpoint(FileSystem& fs, const std::string& path) {
+  try {
+    return path.ends_with(".safetensors") || IsNativePath(fs, path) || IsHfDirectory(fs, path);
+  } catch (const Error&) {
+    return false;  // This only serves a hint.
+  }
+}
+
+[[noreturn]] void FailNoCheckpoint(FileSystem& fs, const std::string& directory) {
+  constexpr size_t kMostToTry = 200;
+  const std::vector<std::string> names = fs.List(directory);
+  std::vector<std::string> candidates;
+  for (size_t i = 0; i < std::min(names.size(), kMostToTry); ++i) {
+    const std::string path = JoinPath(directory, names[i]);
+    if (names[i].starts_with("pytorch_model") || names[i] == ".metadata") {
+      Fail(ErrorKind::kUnsupported,
+           "{}: the weights are in a PyTorch format, and this version reads only safetensors. Save "
+           "the model again with safetensors.",
+           directory);
+    }
+    if (!names[i].starts_with('.') && SeemsCheckpoint(fs, path)) candidates.push_back(path);
+  }
+  if (!candidates.empty()) {
+    Fail(ErrorKind::kNotFound, "{}: this directory is no checkpoint itself. Try what it holds: {}.",
+         directory, QuotedList(candidates));
+  }
+  if (IsFile(fs, JoinPath(directory, kHfConfigName))) {
+    Fail(ErrorKind::kCorrupt, "{}: the file is missing, and so is an index. Download the weights.",
+         JoinPath(directory, kHfWeightsName));
+  }
+  Fail(ErrorKind::kNotFound, "{}: {}. Check the path.", directory,
+       names.empty() ? "the directory is empty"
+                     : "this is no checkpoint: it has neither a manifest nor a model.safetensors");
+}
+
+SourcePtr OpenForeign(const std::string& path, const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::optional<FileInfo> info = fs.Stat(path);
+  if (!info) Fail(ErrorKind::kNotFound, "{}: no such file or directory. Check the path.", path);
+  if (!info->is_directory()) return OpenFile(fs, path);
+  const std::string directory = ResolveHubFolder(fs, path);
+  if (!IsHfDirectory(fs, directory)) FailNoCheckpoint(fs, directory);
+  return OpenHfDirectory(directory, context);
+}
+
+uint64_t Fingerprint(const Source& source) {
+  uint64_t crc = 0;
+  for (const TensorInfo& tensor : source.tensors())
+    crc = Crc64(AsBytes(tensor.name + FormatType(tensor)), crc);
+  for (const ObjectInfo& object : source.objects()) crc = Crc64(AsBytes(object.name), crc);
+  return crc;
+}
+
+}  // namespace
+
+SourcePtr OpenSource(const std::string& path, const Context& context) {
+  if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
+  const Group group = context.group();
+  if (!group.OnRoot([&] { return IsNativePath(context.fs(), path) ? "native" : ""; }).empty()) {
+    return OpenCheckpoint(path, context);
+  }
+  SourcePtr source;
+  group.OnAll([&] { source = OpenForeign(path, context); });
+  if (group.size() > 1 && !group.AllEqual(Fingerprint(*source))) {
+    Fail(ErrorKind::kReplaced,
+         "{}: the ranks see different files here. Use storage that they share.", path);
+  }
+  return source;
+}
+
+}  // namespace shardkeep

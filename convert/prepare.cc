@@ -1,0 +1,112 @@
+#include "convert/prepare.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "convert/hf/config.h"
+#include "convert/hf/file_names.h"
+#include "convert/names.h"
+#include "convert/transform/cast.h"
+#include "convert/transform/derivation.h"
+
+namespace shardkeep {
+namespace {
+
+SourcePtr WithConfig(SourcePtr source, const std::string& path, FileSystem& fs) {
+  constexpr int64_t kMaxCompanionBytes = 256 * kMiB;
+  Derivation derivation(std::move(source));
+  const bool is_directory = IsDirectory(fs, path);
+  for (const std::string& name : is_directory ? fs.List(path) : std::vector<std::string>()) {
+    if (!IsHfCompanionName(name)) continue;
+    derivation.SetBytes(std::string(kFilePrefix) + name,
+                        ReadFile(fs, JoinPath(path, name), kMaxCompanionBytes));
+  }
+  const std::string config_path = is_directory ? JoinPath(path, kHfConfigName) : path;
+  std::string text = ReadFile(fs, config_path, kMaxCompanionBytes);
+  ParseModelConfig(text, config_path);
+  derivation.SetBytes(std::string(kConfigObject), std::move(text));
+  return std::move(derivation).Finish();
+}
+
+SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const Context& context) {
+  const Selection selection{options.include, options.exclude, true};
+  SourcePtr filtered = Filter(source, selection);
+  if (!selection.empty() && filtered->tensors().empty() &&
+      std::ranges::all_of(filtered->objects(), IsFileObject)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: no tensor is left by the patterns {}. 'shardkeep inspect' lists the names.",
+         source->path(), QuotedList(options.include.empty() ? options.exclude : options.include));
+  }
+  for (const auto* patterns : {&options.include, &options.exclude}) {
+    for (const std::string& pattern : *patterns) {
+      if (!HasMatch(*source, pattern)) context.Note("no name matches " + Quoted(pattern));
+    }
+  }
+  return filtered;
+}
+
+SourcePtr WithWeightsCast(SourcePtr source, DType dtype) {
+  source = Cast(std::move(source), dtype,
+                [](const TensorInfo& tensor) { return !IsOptimizerState(tensor.name); });
+  const std::optional<std::string> config = ReadConfigText(*source);
+  if (!config) return source;
+  Derivation derivation(std::move(source));
+  derivation.SetBytes(std::string(kConfigObject), WithConfigDType(*config, dtype));
+  return std::move(derivation).Finish();
+}
+
+std::string BuiltinNames() {
+  std::vector<std::string> names;
+  for (const Rules& rules : BuiltinRules()) names.push_back(rules.name);
+  return QuotedList(names);
+}
+
+}  // namespace
+
+SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context) {
+  source = Filtered(source, options, context);
+  if (!options.config_path.empty())
+    source = WithConfig(std::move(source), options.config_path, context.fs());
+  for (const PrefixChange& change : options.renames) {
+    if (!HasPrefix(*source, change.from))
+      context.Note("no name starts with " + Quoted(change.from));
+  }
+  source = Rename(std::move(source), options.renames);
+  return options.dtype ? WithWeightsCast(std::move(source), *options.dtype) : source;
+}
+
+std::optional<Rules> FindRules(const Source& source, const std::string& rules_path,
+                               FileSystem& fs) {
+  if (!rules_path.empty()) {
+    if (IsFile(fs, rules_path)) return ParseRules(ReadFile(fs, rules_path, 16 * kMiB), rules_path);
+    const auto named = std::ranges::find(BuiltinRules(), AsciiLower(rules_path), &Rules::name);
+    if (named != BuiltinRules().end()) return *named;
+    Fail(ErrorKind::kNotFound, "{}: no such rule file. Give a path, or one of {}.", rules_path,
+         BuiltinNames());
+  }
+  const std::string model_type =
+      AsciiLower(ReadModelConfig(source).value_or(ModelConfig()).model_type);
+  for (const Rules& rules : BuiltinRules()) {
+    if (std::ranges::count(rules.model_types, model_type) > 0) return rules;
+  }
+  return std::nullopt;
+}
+
+Rules RequireRules(const Source& source, const std::string& rules_path, FileSystem& fs) {
+  if (std::optional<Rules> rules = FindRules(source, rules_path, fs)) return std::move(*rules);
+  const std::optional<ModelConfig> config = ReadModelConfig(source);
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: tp, pp, vpp and ep follow an architecture's rule file, and {}. Give {}a file or one of "
+       "{} "
+       "with --rules, or use dp alone.",
+       source.path(),
+       config ? "there is none for the model type " + Quoted(config->model_type)
+              : "no config.json came with this checkpoint to say which",
+       config ? "" : "one with --config, give ", BuiltinNames());
+}
+
+}  // namespace shardkeep

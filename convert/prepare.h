@@ -1,0 +1,21 @@
+// The steps of a conversion that do not depend on the target's format.
+#pragma once
+
+#include <optional>
+
+#include "convert/convert.h"
+#include "convert/rules/rules.h"
+
+namespace shardkeep {
+
+// `source` with the given configuration, filtered, renamed and cast.
+SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context);
+
+// Those at `rules_path`, or else the built-in ones for the model type in the source's
+// configuration.
+std::optional<Rules> FindRules(const Source& source, const std::string& rules_path, FileSystem& fs);
+
+// The same, but throws Error (kInvalidArgument), with advice, if there are none.
+Rules RequireRules(const Source& source, const std::string& rules_path, FileSystem& fs);
+
+}  // namespace shardkeep

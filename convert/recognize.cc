@@ -1,0 +1,51 @@
+#include "convert/recognize.h"
+
+#include <algorithm>
+
+#include "ckpt/base/text.h"
+#include "ckpt/format/manifest.h"
+#include "ckpt/io/file_util.h"
+
+namespace shardkeep {
+
+std::string ReadStart(const ReadableFile& file) {
+  return ReadRange(file, {0, std::min<int64_t>(file.info().size_bytes, 256)});
+}
+
+bool LooksLikeSafetensors(std::string_view start) {
+  return start.size() > 8 && LoadScalar<uint64_t>(start.data()) < uint64_t{1} << 32 &&
+         Trimmed(start.substr(8)).starts_with('{');
+}
+
+std::optional<std::string> DescribeImpostor(std::string_view start) {
+  if (start.empty()) return "the file is empty. Download or copy it again.";
+  const std::string text = AsciiLower(Trimmed(start.substr(0, 256)));
+  if (text.starts_with("version https://git-lfs")) {
+    return "this is a Git LFS pointer, not the file itself. Run 'git lfs pull'.";
+  }
+  if (text.starts_with("<!doctype") || text.starts_with("<html") || text.starts_with("<?xml")) {
+    return "this is an HTML or XML page, probably an error from a download. Download it again.";
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> DescribeUnsupported(std::string_view start) {
+  const std::string supported =
+      " This version reads Shardkeep, safetensors and Hugging Face checkpoints.";
+  if (start.starts_with(kManifestMagic)) {
+    return "this is one file of a Shardkeep checkpoint. Give its directory.";
+  }
+  if (start.starts_with("\x89HDF")) {
+    return "this is an HDF5 file. If it is a shard, give the checkpoint's directory." + supported;
+  }
+  if (start.starts_with("PK\3\4") || start.starts_with("\x80\x02\x8a\x0a")) {
+    return "this is a zip archive or a torch.save file." + supported;
+  }
+  if (start.starts_with("GGUF")) return "this is a GGUF file." + supported;
+  if (Trimmed(start).starts_with('{')) {
+    return "this is a JSON file. For a Hugging Face model, give its directory.";
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,25 @@
+// What a file is, by its first bytes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+// Enough of the start for the functions below.
+std::string ReadStart(const ReadableFile& file);
+
+// The format has no magic: a plausible length is followed by a JSON object.
+bool LooksLikeSafetensors(std::string_view start);
+
+// The cause and the cure, if this is what a failed download leaves in a file's place: nothing, a
+// Git LFS pointer or a web page.
+std::optional<std::string> DescribeImpostor(std::string_view start);
+
+// The same if it is a known kind of file that cannot be opened as a checkpoint.
+std::optional<std::string> DescribeUnsupported(std::string_view start);
+
+}  // namespace shardkeep

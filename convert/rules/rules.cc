@@ -1,0 +1,53 @@
+#include "convert/rules/rules.h"
+
+#include <span>
+
+#include "ckpt/base/text.h"
+#include "convert/names.h"
+
+namespace shardkeep {
+namespace {
+
+// Matches the pattern against the first of `components`, and returns how many it took; 0 if it
+// fails.
+size_t MatchStart(std::string_view pattern, std::span<const std::string_view> components,
+                  RuleMatch& match) {
+  for (size_t taken = 0; taken < components.size(); ++taken) {
+    const size_t dot = pattern.find('.');
+    const std::string_view wanted = pattern.substr(0, dot);
+    if (wanted == "{layer}" || wanted == "{expert}") {
+      std::optional<int64_t>& number = wanted == "{layer}" ? match.layer : match.expert;
+      number = components[taken].size() <= 9 ? ParseDecimal(components[taken]) : std::nullopt;
+      if (!number) return 0;
+    } else if (wanted != components[taken]) {
+      return 0;
+    }
+    if (dot == std::string_view::npos) return taken + 1;
+    pattern.remove_prefix(dot + 1);
+  }
+  return 0;
+}
+
+}  // namespace
+
+std::optional<RuleMatch> Rules::Match(std::string_view tensor_name) const {
+  const std::string plain = WithoutTorchWrappers(tensor_name);
+  const std::vector<std::string_view> components = NameComponents(plain);
+  const bool allows_suffix = IsOptimizerState(plain);
+  for (size_t start = 0; start < components.size(); ++start) {
+    for (const TensorRule& rule : tensors) {
+      for (const std::string& pattern : rule.names) {
+        RuleMatch match{&rule};
+        const size_t taken = MatchStart(pattern, std::span(components).subspan(start), match);
+        if (taken == 0 || (start + taken < components.size() && !allows_suffix)) continue;
+        const bool has_base = !rule.is_head && start > 0 && components[start - 1] == base_prefix;
+        match.wrapper =
+            plain.substr(0, components[has_base ? start - 1 : start].data() - plain.data());
+        return match;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ckpt/io/file_system.h"
+#include "ckpt/model/source.h"
+#include "ckpt/stream/budget.h"
+
+namespace shardkeep {
+
+// One safetensors file, laid out but not written.
+struct SafetensorsPlan {
+  std::vector<size_t> tensors;  // Of the source, in file order.
+  std::string header;
+  int64_t size_bytes = 0;
+};
+
+// The format has no aliases, so each name gets its own bytes.
+SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors);
+
+// Creates and syncs the file, but not its directory. Counts all its bytes on `meter`.
+void WriteSafetensors(const Source& source, const SafetensorsPlan& plan, FileSystem& fs,
+                      const std::string& path, const StreamBudget& budget, ProgressMeter& meter);
+
+}  // namespace shardkeep

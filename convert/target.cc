@@ -1,0 +1,128 @@
+#include "convert/target.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/format/file_names.h"
+#include "ckpt/io/path.h"
+#include "ckpt/io/stage.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/run_directory.h"
+#include "convert/hf/file_names.h"
+#include "convert/hf/hf_directory.h"
+#include "convert/recognize.h"
+
+namespace shardkeep {
+namespace {
+
+using Action = Target::Action;
+
+[[noreturn]] void Refuse(const std::string& path, std::string_view problem) {
+  Fail(ErrorKind::kAlreadyExists, "{}: {}", path, problem);
+}
+
+void RequireOverwrite(const Target& target) {
+  if (!target.overwrite)
+    Refuse(target.path, "this exists already. Choose another path, or add --overwrite.");
+}
+
+void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Format format) {
+  RequireOverwrite(target);
+  if (format != Format::kSafetensors) {
+    Refuse(target.path,
+           "this is a file, and the new checkpoint is a directory. Choose another path.");
+  }
+  if (!info.is_file() ||
+      (info.size_bytes > 0 && !LooksLikeSafetensors(ReadStart(*fs.OpenForRead(target.path))))) {
+    Refuse(target.path,
+           "this is no safetensors file, and --overwrite replaces only a checkpoint. "
+           "Choose another path.");
+  }
+}
+
+std::set<std::string> HfFiles(FileSystem& fs, const std::string& path,
+                              const std::vector<std::string>& names) {
+  std::set<std::string> files;
+  for (const std::string& name : names) {
+    if (IsHfWeightsName(name) || IsHfCompanionName(name)) files.insert(name);
+  }
+  try {
+    const SourcePtr old =
+        OpenHfDirectory(path, {.file_system = &fs, .on_note = [](const std::string&) {}});
+    for (const StoredFile& file : old->contents().files) files.insert(file.path);
+  } catch (const Error& error) {
+    // A damaged checkpoint can be replaced too, as far as its files have the usual names.
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+  }
+  return files;
+}
+
+void ExamineDirectory(FileSystem& fs, Target& target, Format format) {
+  if (format == Format::kSafetensors) {
+    Refuse(target.path,
+           "this is a directory, and safetensors is one file. Give a file's name, or use --to hf.");
+  }
+  const std::vector<std::string> names = fs.List(target.path);
+  if (names.empty()) return;
+  if (!IsUnfinishedSave(fs, target.path)) RequireOverwrite(target);
+  const bool is_native = HasNativeFiles(fs, target.path);
+  if (!is_native && !ListSteps(fs, target.path).empty()) {
+    Refuse(target.path,
+           "this is a run directory, and a checkpoint here would hide its steps. Give "
+           "a step's directory, or another path.");
+  }
+  const bool is_hf = IsHfDirectory(fs, target.path);
+  if (format == Format::kShardkeep && (is_native || !is_hf)) return;
+
+  target.action = Action::kReplaceDirectory;
+  if (is_hf) target.replaced = HfFiles(fs, target.path, names);
+  for (const std::string& name : names) {
+    if (is_native && IsNativeFileName(name)) target.replaced.insert(name);
+  }
+}
+
+}  // namespace
+
+Target ExamineTarget(FileSystem& fs, const std::string& path, Format format, bool overwrite) {
+  if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
+  Target target{path, overwrite};
+  if (format == Format::kSafetensors) target.action = Action::kPublishFile;
+  if (format == Format::kHf) target.action = Action::kPublishDirectory;
+
+  const std::optional<FileInfo> info = fs.Stat(path);
+  if (!info) {
+    if (fs.StatLink(path))
+      Refuse(path, "this is a link to nothing. Remove it, or choose another path.");
+  } else if (info->is_directory()) {
+    ExamineDirectory(fs, target, format);
+  } else {
+    CheckFile(fs, target, *info, format);
+  }
+  return target;
+}
+
+void WriteThroughStage(const Target& target, const Context& context,
+                       const std::function<void(const std::string&)>& write) {
+  const Group group = context.group();
+  std::unique_ptr<Stage> stage;
+  const std::string directory = group.OnRoot([&] {
+    stage = std::make_unique<Stage>(context.fs(), target.path);
+    if (target.action == Action::kReplaceDirectory) stage->CheckCanReplaceDirectory();
+    return stage->directory();
+  });
+  write(directory);
+  group.OnRoot([&] {
+    if (target.action == Action::kPublishFile) {
+      stage->PublishFile(kStagedFileName, target.overwrite);
+    } else if (target.action == Action::kPublishDirectory) {
+      stage->PublishDirectory();
+    } else {
+      stage->ReplaceDirectory(
+          [&](const std::string& name) { return target.replaced.contains(name); });
+    }
+    return "";
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,41 @@
+// What may be done to whatever is already at the destination of a conversion.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <string>
+
+#include "ckpt/context.h"
+#include "convert/format.h"
+
+namespace shardkeep {
+
+struct Target {
+  enum class Action : uint8_t {
+    kSaveInPlace,  // The native format commits by itself.
+    kPublishFile,
+    kPublishDirectory,
+    kReplaceDirectory,
+  };
+
+  std::string path;
+  bool overwrite = false;
+  Action action = Action::kSaveInPlace;
+  std::set<std::string> replaced;  // The old checkpoint's files, for kReplaceDirectory.
+};
+
+// Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,
+// or if what is there is no checkpoint that `format` can replace. An empty directory, or one with
+// only an unfinished save, is not taken.
+Target ExamineTarget(FileSystem& fs, const std::string& path, Format format, bool overwrite);
+
+// The name under which to write a single file into the stage.
+inline constexpr const char* kStagedFileName = "export";
+
+// Collective, for a target that only rank 0 needs to have examined. Has all ranks `write` into a
+// stage, and then puts that in place.
+void WriteThroughStage(const Target& target, const Context& context,
+                       const std::function<void(const std::string& directory)>& write);
+
+}  // namespace shardkeep

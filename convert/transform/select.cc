@@ -1,0 +1,71 @@
+#include "convert/transform/select.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "convert/transform/derivation.h"
+
+namespace shardkeep {
+namespace {
+
+bool Matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+bool IsSelected(const Selection& selection, const std::string& name, bool is_file) {
+  const auto matches = [&](const std::string& pattern) { return Matches(pattern, name); };
+  return (selection.include.empty() || (is_file && selection.keep_files) ||
+          std::ranges::any_of(selection.include, matches)) &&
+         std::ranges::none_of(selection.exclude, matches);
+}
+
+void ChangePrefix(std::string& name, const std::vector<PrefixChange>& changes) {
+  for (const auto& [from, to] : changes) {
+    if (!name.starts_with(from)) continue;
+    name = to + name.substr(from.size());
+    return;
+  }
+}
+
+}  // namespace
+
+SourcePtr Filter(SourcePtr source, const Selection& selection) {
+  if (selection.empty()) return source;
+  Derivation derivation(std::move(source));
+  std::erase_if(derivation.tensors, [&](const auto& tensor) {
+    return !IsSelected(selection, tensor.info.name, false);
+  });
+  std::erase_if(derivation.objects, [&](const auto& object) {
+    return !IsSelected(selection, object.info.name, IsFileObject(object.info));
+  });
+  return std::move(derivation).Finish();
+}
+
+bool HasMatch(const Source& source, const std::string& pattern) {
+  const auto matches = [&](const auto& entry) { return Matches(pattern, entry.name); };
+  return std::ranges::any_of(source.tensors(), matches) ||
+         std::ranges::any_of(source.objects(), matches);
+}
+
+SourcePtr Rename(SourcePtr source, const std::vector<PrefixChange>& changes) {
+  if (changes.empty()) return source;
+  Derivation derivation(std::move(source));
+  for (Derivation::Tensor& tensor : derivation.tensors) ChangePrefix(tensor.info.name, changes);
+  for (Derivation::Object& object : derivation.objects) {
+    if (!IsFileObject(object.info)) ChangePrefix(object.info.name, changes);
+  }
+  return std::move(derivation).Finish();
+}
+
+bool HasPrefix(const Source& source, const std::string& prefix) {
+  return std::ranges::any_of(
+             source.tensors(),
+             [&](const TensorInfo& tensor) { return tensor.name.starts_with(prefix); }) ||
+         std::ranges::any_of(source.objects(), [&](const ObjectInfo& object) {
+           return !IsFileObject(object) && object.name.starts_with(prefix);
+         });
+}
+
+}  // namespace shardkeep
