@@ -23,7 +23,9 @@ int Run(const Options& options, const Context& context) {
   WriteView(*source, options.out, context, options.overwrite);
   PrintLine(fmt::format("Wrote {}: a view of {} in {}.", options.out,
                         Counted(std::ssize(source->tensors()), "tensor"), source->path()));
-  PrintLine("It refers to the shards and is unchecked: floats read as NaN once a shard is gone.");
+  PrintLine(
+      "It refers to the shards and is unchecked: floats read as NaN once a shard is moved or "
+      "gone.");
   return kExitSuccess;
 }
 

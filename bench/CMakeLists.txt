@@ -1,0 +1,5 @@
+if(SHARDKEEP_HAS_MPI)
+  add_executable(engine_bench engine_bench.cc gpt2_state.cc limits.cc)
+  target_link_libraries(engine_bench PRIVATE shardkeep::ckpt fmt::fmt)
+  add_dependencies(engine_bench shardkeep)
+endif()

@@ -21,6 +21,14 @@ bool IsView(FileSystem& fs, const std::string& path) {
   return start.starts_with("\x89HDF") && start.find(kViewAttribute) != std::string::npos;
 }
 
+// Relative where the view lies beside or above the checkpoint, so that the two can move together.
+std::string PathFromView(FileSystem& fs, const std::string& view, const std::string& checkpoint) {
+  const std::string base = fs.RealPath(ParentPath(view));
+  const std::string directory = fs.RealPath(checkpoint);
+  if (directory == base) return ".";
+  return directory.starts_with(base + "/") ? directory.substr(base.size() + 1) : directory;
+}
+
 }  // namespace
 
 void WriteView(const Source& checkpoint, const std::string& path, const Context& context,
@@ -41,7 +49,8 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
   if (const auto problem = FindMissingShard(fs, checkpoint.path(), native->manifest())) {
     Fail(ErrorKind::kCorrupt, "{} Copy it again, or use an earlier checkpoint.", *problem);
   }
-  const std::string image = BuildViewImage(native->manifest(), fs.RealPath(checkpoint.path()));
+  const std::string image =
+      BuildViewImage(native->manifest(), PathFromView(fs, path, checkpoint.path()));
   Stage stage(fs, path);
   WriteFile(fs, JoinPath(stage.directory(), "view"), AsBytes(image));
   stage.PublishFile("view", overwrite);

@@ -6,6 +6,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/path.h"
+#include "ckpt/io/stage.h"
 #include "convert/export.h"
 #include "convert/hf/hf_export.h"
 #include "convert/hf/hf_weights.h"
@@ -115,7 +116,10 @@ class Conversion {
     Target target;
     const std::string in_place = context_.group().OnRoot([&] {
       target = ExamineTarget(context_.fs(), path_, report_.format, options_.overwrite);
-      return target.action == Target::Action::kSaveInPlace ? "in place" : "";
+      if (target.action != Target::Action::kSaveInPlace) return "";
+      // A killed change of format can leave a stage beside a native checkpoint.
+      if (!options_.dry_run) RemoveStages(context_.fs(), path_);
+      return "in place";
     });
     if (options_.dry_run) return std::move(report_);
     if (in_place.empty()) {

@@ -1,0 +1,51 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_library(shardkeep_test_support
+  support/files.cc
+  support/hooked_file_system.cc
+  support/random_tensors.cc
+  support/sample.cc
+  support/thread_ranks.cc
+)
+target_link_libraries(shardkeep_test_support PUBLIC shardkeep::convert fmt::fmt GTest::gmock)
+
+add_executable(shardkeep_tests
+  ckpt/commit_test.cc
+  ckpt/damage_test.cc
+  ckpt/format_test.cc
+  ckpt/large_test.cc
+  ckpt/load_test.cc
+  ckpt/memory_test.cc
+  ckpt/model_test.cc
+  ckpt/plan_test.cc
+  ckpt/save_test.cc
+  convert/convert_test.cc
+  convert/transform_test.cc
+)
+target_link_libraries(shardkeep_tests PRIVATE shardkeep_test_support GTest::gmock_main)
+set_source_files_properties(ckpt/format_test.cc
+  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  TEST_FILTER "-Large*")
+gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  TEST_FILTER "Large*" PROPERTIES LABELS large RESOURCE_LOCK memory)
+
+add_executable(write_sample write_sample.cc)
+target_link_libraries(write_sample PRIVATE shardkeep_test_support)
+
+if(SHARDKEEP_HAS_MPI)
+  add_executable(shardkeep_mpi_tests ckpt/mpi_test.cc)
+  target_link_libraries(shardkeep_mpi_tests PRIVATE shardkeep_test_support)
+  # On this host alone, however few its cores. Open MPI keeps memory until the process ends.
+  set(mpi_environment
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+    OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_mpi_yield_when_idle=1
+    OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+    OMPI_MCA_btl_vader_single_copy_mechanism=none OMPI_MCA_oob_tcp_if_include=lo
+    ASAN_OPTIONS=detect_leaks=0)
+  add_test(NAME MpiTest
+    COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:shardkeep_mpi_tests>)
+  set_tests_properties(MpiTest PROPERTIES ENVIRONMENT "${mpi_environment}" PROCESSORS 2)
+endif()

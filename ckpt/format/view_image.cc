@@ -60,7 +60,7 @@ std::string BuildViewImage(const Manifest& manifest, const std::string& director
     WriteAttribute(file, kViewAttribute, directory);
     WriteAttribute(file, "warning",
                    "Reads through this view are not checked. Floats read as NaN, and other types "
-                   "as 0, once a shard is gone.");
+                   "as 0, once a shard is moved or gone.");
     for (size_t i = 0; i < catalog.tensors.size(); ++i) {
       const TensorInfo& tensor = catalog.tensors[i];
       const Hdf5Id properties(H5Pcreate(H5P_DATASET_CREATE));

@@ -34,13 +34,47 @@ void LinkTree(FileSystem& fs, const std::string& from, const std::string& to) {
   fs.SyncDirectory(to);
 }
 
+// Of the names of all stages for a resolved target.
+std::string StagePrefix(const std::string& target) {
+  return fmt::format(".shardkeep-stage-{}-", Hex(Crc64(AsBytes(BaseName(target)))));
+}
+
+std::string NewStagePath(const std::string& target) {
+  return JoinPath(ParentPath(target), StagePrefix(target) + Hex(RandomId()));
+}
+
+// What is gone already, or is not ours to touch, is not in our way.
+void UnlessOutOfReach(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kPermissionDenied) throw;
+  }
+}
+
 }  // namespace
 
+void RemoveStages(FileSystem& fs, const std::string& target) {
+  const std::string resolved = Resolve(fs, target);
+  const std::string parent = ParentPath(resolved);
+  const std::string prefix = StagePrefix(resolved);
+  std::vector<std::string> names;
+  UnlessOutOfReach([&] { names = fs.List(parent); });
+  for (const std::string& name : names) {
+    if (!name.starts_with(prefix)) continue;
+    // It may be the old half of an exchange that is not durable yet.
+    fs.SyncDirectory(parent);
+    UnlessOutOfReach([&] {
+      // Renamed first, or its owner might publish it half removed.
+      const std::string doomed = NewStagePath(resolved);
+      fs.Rename(JoinPath(parent, name), doomed, RenameMode::kReplace);
+      RemoveTree(fs, doomed);
+    });
+  }
+}
+
 Stage::Stage(FileSystem& fs, const std::string& target)
-    : fs_(fs),
-      target_(Resolve(fs, target)),
-      prefix_(fmt::format(".shardkeep-stage-{}-", Hex(Crc64(AsBytes(BaseName(target_)))))),
-      directory_(JoinPath(ParentPath(target_), prefix_ + Hex(RandomId()))) {
+    : fs_(fs), target_(Resolve(fs, target)), directory_(NewStagePath(target_)) {
   const std::string parent = ParentPath(target_);
   fs_.CreateDirectories(parent);
   const std::optional<FileInfo> existing = fs_.Stat(target_);
@@ -49,7 +83,7 @@ Stage::Stage(FileSystem& fs, const std::string& target)
     Fail(ErrorKind::kUnsupported,
          "{}: a mount point cannot be replaced. Write to a path inside it.", target);
   }
-  RemoveEarlierStages();
+  RemoveStages(fs_, target_);
   fs_.CreateDirectories(directory_);
 }
 
@@ -57,25 +91,6 @@ Stage::~Stage() {
   try {
     if (remove_at_end_) RemoveTree(fs_, directory_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next export tries again.
-  }
-}
-
-void Stage::RemoveEarlierStages() {
-  const std::string parent = ParentPath(target_);
-  for (const std::string& name : fs_.List(parent)) {
-    if (!name.starts_with(prefix_)) continue;
-    // It may be the old half of an exchange that is not durable yet.
-    fs_.SyncDirectory(parent);
-    // Renamed first, or its owner might publish it half removed.
-    const std::string doomed = JoinPath(parent, prefix_ + Hex(RandomId()));
-    try {
-      fs_.Rename(JoinPath(parent, name), doomed, RenameMode::kReplace);
-      RemoveTree(fs_, doomed);
-    } catch (const Error& error) {
-      // Gone already, or another user's: neither is in our way.
-      if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kPermissionDenied)
-        throw;
-    }
   }
 }
 

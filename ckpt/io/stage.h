@@ -35,13 +35,13 @@ class Stage {
   void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced);
 
  private:
-  void RemoveEarlierStages();
-
   FileSystem& fs_;
   std::string target_;
-  std::string prefix_;  // Of the names of all stages for this target.
   std::string directory_;
   bool remove_at_end_ = true;
 };
+
+// Removes the stages of earlier exports to `target`.
+void RemoveStages(FileSystem& fs, const std::string& target);
 
 }  // namespace shardkeep

@@ -129,15 +129,18 @@ class CheckpointWriter {
   }
 
   void FeedObjects(ShardWriter& writer, ProgressMeter& meter) const {
+    const int64_t step = std::min(job_.segment_bytes, kMiB);
+    BufferPool buffers;
     size_t item = writer.contents().pieces.size();
     for (const size_t number : writer.contents().objects) {
       const ObjectRecord& object = manifest_.objects[number];
       const OutgoingObject& source = OwnObject(object.name);
-      const int64_t step = job_.segment_bytes;
       ParallelFor(CeilDiv(object.size_bytes, step), context_.thread_count(), [&](int64_t i) {
-        const Range positions{i * step, std::min(object.size_bytes, (i + 1) * step)};
-        writer.Put(item, positions, source.read);
-        meter.Add(positions.size());
+        const int64_t size = std::min(step, object.size_bytes - i * step);
+        const BufferPool::Lease buffer = buffers.Take(size);
+        source.read(i * step, MutableByteSpan(buffer.data(), size));
+        writer.Put(item, i * step, ByteSpan(buffer.data(), size));
+        meter.Add(size);
       });
       CheckUnchanged(object, CrcFromRemainder(writer.TermOf(item++), object.size_bytes));
     }

@@ -44,6 +44,15 @@ use_unpacked_packages() {
   if [[ -f $certificates ]]; then export CURL_CA_BUNDLE=${CURL_CA_BUNDLE:-$certificates}; fi
 }
 
+# Any number of ranks on this host alone, however few its cores, as root or in a container too.
+use_local_mpi() {
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  export OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_mpi_yield_when_idle=1
+  export OMPI_MCA_hwloc_base_binding_policy=none
+  export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
+  export OMPI_MCA_btl_vader_single_copy_mechanism=none
+}
+
 use_ccache() {
   have ccache || return 0
   export CMAKE_C_COMPILER_LAUNCHER=${CMAKE_C_COMPILER_LAUNCHER-ccache}

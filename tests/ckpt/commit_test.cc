@@ -1,0 +1,196 @@
+#include <algorithm>
+#include <filesystem>
+#include <mutex>
+
+#include <fmt/core.h>
+
+#include "ckpt/shardkeep.h"
+#include "tests/support/files.h"
+#include "tests/support/hooked_file_system.h"
+#include "tests/support/matchers.h"
+#include "tests/support/random_tensors.h"
+#include "tests/support/thread_ranks.h"
+
+namespace shardkeep::testing {
+namespace {
+
+class CommitTest : public ::testing::Test {
+ protected:
+  // Every byte and the object are `mark`, so that a mixture of two saves shows.
+  std::optional<Error> TrySave(char mark, int ranks, FileSystem& through, bool overwrite = true) {
+    return TryRanks(ranks,
+                    [&](const Context& context, int rank) {
+                      const std::string bytes(6, mark);
+                      StateDict state;
+                      state.Add(EvenSplit(Whole("w", {6}), 0, ranks, rank), DType::kU8,
+                                bytes.data());
+                      state.SetObject("mark", std::string(1, mark));
+                      Save(state, path, context, {.overwrite = overwrite});
+                    },
+                    {.file_system = &through,
+                     .threads = 1,
+                     .timeout = Timeout(50),
+                     .on_note = [](const std::string&) {}});
+  }
+
+  Error FailedSave(char mark, int ranks, bool overwrite = true) {
+    return TrySave(mark, ranks, faulty, overwrite)
+        .value_or(Error(ErrorKind::kCancelled, "no error"));
+  }
+
+  // The mark of the whole, intact checkpoint at the path; '-' if there is no manifest.
+  char Stored() {
+    if (!std::filesystem::exists(path + "/manifest")) return '-';
+    const SourcePtr source = OpenCheckpoint(path, {.file_system = &healthy});
+    EXPECT_TRUE(Verify(*source).ok());
+    const char mark = source->ReadObject("mark").AsString().at(0);
+    EXPECT_EQ(ReadWhole(*source, "w"), std::string(6, mark));
+    return mark;
+  }
+
+  // Fails each call of a save in turn. A kill is the same, except that no later call happens
+  // either.
+  void StopAtEveryCall(int ranks, bool has_old, bool is_kill) {
+    std::string outcomes;
+    for (int stop = 0; !HasFailure(); ++stop) {
+      SCOPED_TRACE(
+          fmt::format("{} ranks, old {}, kill {}, call {}", ranks, has_old, is_kill, stop));
+      std::filesystem::remove_all(path);
+      ASSERT_FALSE(has_old && TrySave('A', 2, healthy));
+      std::atomic<int> calls = 0;
+      faulty.hook = [&](std::string_view, const std::string& file) {
+        const int call = calls++;
+        if (call == stop || (is_kill && call > stop))
+          throw Error(ErrorKind::kIo, file + ": injected.");
+      };
+      const bool returned = !TrySave('B', ranks, faulty, has_old);
+      outcomes += Stored();
+      EXPECT_TRUE(outcomes.back() == 'B' ||
+                  (!returned && outcomes.back() == (has_old ? 'A' : '-')));
+      if (calls <= stop) break;
+
+      ASSERT_FALSE(TrySave('C', 1, healthy));
+      EXPECT_EQ(Stored(), 'C');
+      EXPECT_EQ(NamesIn(path).size(), 2);
+    }
+    EXPECT_GT(std::ranges::count(outcomes, has_old ? 'A' : '-'), 15);
+    EXPECT_GT(std::ranges::count(outcomes, 'B'), 3);
+  }
+
+  // Runs `action` once, just before the first call of that name on a path that holds `part`.
+  void Before(const std::string& call, const std::string& part,
+              const std::function<void()>& action) {
+    faulty.hook = [=, done = std::make_shared<std::atomic<bool>>()](std::string_view now,
+                                                                    const std::string& file) {
+      if (now == call && file.find(part) != std::string::npos && !done->exchange(true)) action();
+    };
+  }
+
+  TempDir dir;
+  std::string path = dir / "checkpoint";
+  HookedFileSystem healthy;
+  HookedFileSystem faulty;
+};
+
+TEST_F(CommitTest, KillAtAnyCallLeavesOldOrNewAndTheNextSaveCleansUp) {
+  for (const int ranks : {1, 3}) {
+    for (const bool has_old : {false, true}) StopAtEveryCall(ranks, has_old, true);
+  }
+}
+
+TEST_F(CommitTest, FailureOfAnyCallLeavesOldOrNew) {
+  for (const int ranks : {1, 3}) {
+    for (const bool has_old : {false, true}) StopAtEveryCall(ranks, has_old, false);
+  }
+}
+
+TEST_F(CommitTest, EverythingIsSyncedBeforeItIsReliedOn) {
+  ASSERT_FALSE(TrySave('A', 1, healthy));
+  std::vector<std::string> events;
+  faulty.hook = [&](std::string_view call, const std::string& file) {
+    if (call != "sync" && call != "sync_directory" && call != "rename" && call != "remove") return;
+    const std::string name = std::filesystem::path(file).filename();
+    if (file.starts_with(path))
+      events.push_back(fmt::format("{} {}", call, name.substr(0, name.find('-'))));
+    if (file == dir.path()) events.emplace_back("sync_directory parent");
+  };
+  ASSERT_FALSE(TrySave('B', 1, faulty));
+  EXPECT_THAT(events, ::testing::ElementsAre("sync shard", "sync_directory checkpoint",
+                                             "sync pending", "rename manifest",
+                                             "sync_directory checkpoint", "sync_directory parent",
+                                             "sync_directory checkpoint", "remove shard"));
+}
+
+TEST_F(CommitTest, FullDiskOnOneRankIsReportedOnAllAndCostsNothing) {
+  ASSERT_FALSE(TrySave('A', 2, healthy));
+  const std::vector<std::string> before = NamesIn(path);
+  for (const char* call : {"reserve", "write", "sync", "close"}) {
+    Before(call, "00002.h5", [] { throw Error(ErrorKind::kNoSpace, "The disk is full"); });
+    EXPECT_TRUE(Says(FailedSave('B', 3), ErrorKind::kNoSpace, {"rank 2", "full"})) << call;
+    EXPECT_EQ(Stored(), 'A');
+    EXPECT_EQ(NamesIn(path), before);
+  }
+}
+
+TEST_F(CommitTest, ExistingCheckpointNeedsOverwrite) {
+  ASSERT_FALSE(TrySave('A', 1, healthy));
+  EXPECT_TRUE(Says(FailedSave('B', 2, false), ErrorKind::kAlreadyExists, {path, "overwrite"}));
+  EXPECT_EQ(Stored(), 'A');
+}
+
+TEST_F(CommitTest, OtherFilesStay) {
+  std::filesystem::create_directory(path);
+  const std::vector<std::string> names = {"notes.txt", "pending-tasks",
+                                          "shard-0123456789abcdef-0.h5", "shard-mine.h5"};
+  for (const std::string& name : names) Spill(path + "/" + name, name);
+  ASSERT_FALSE(TrySave('A', 2, healthy));
+  ASSERT_FALSE(TrySave('B', 2, healthy));
+  for (const std::string& name : names) EXPECT_EQ(Slurp(path + "/" + name), name);
+}
+
+TEST_F(CommitTest, AnotherProgramsManifestIsNotReplaced) {
+  std::filesystem::create_directory(path);
+  Spill(path + "/manifest", "apples\npears\n");
+  EXPECT_TRUE(Says(FailedSave('A', 1), ErrorKind::kAlreadyExists, {"not Shardkeep's"}));
+  EXPECT_EQ(Slurp(path + "/manifest"), "apples\npears\n");
+}
+
+TEST_F(CommitTest, FailedSaveKeepsTheShardsOfADamagedManifest) {
+  ASSERT_FALSE(TrySave('A', 2, healthy));
+  FlipBit(path + "/manifest", 300);
+  Before("write", "shard-", [] { throw Error(ErrorKind::kIo, "injected"); });
+  EXPECT_EQ(FailedSave('B', 1).kind(), ErrorKind::kIo);
+  FlipBit(path + "/manifest", 300);
+  EXPECT_EQ(Stored(), 'A');
+}
+
+TEST_F(CommitTest, LaterSaveToTheSamePathStopsTheEarlierAtAnyPoint) {
+  for (const auto& [call, part] :
+       {std::pair("create", "shard-"), {"sync", "shard-"}, {"write", "pending-"}, {"rename", ""}}) {
+    Before(call, part, [&] { ASSERT_FALSE(TrySave('B', 2, healthy)); });
+    EXPECT_TRUE(Says(FailedSave('A', 1), ErrorKind::kReplaced, {"later save"})) << call;
+    EXPECT_EQ(Stored(), 'B');
+    EXPECT_EQ(NamesIn(path).size(), 3);
+  }
+}
+
+TEST_F(CommitTest, CleanUpSparesASaveThatCommitsMeanwhile) {
+  Before("renamed", "", [&] { ASSERT_FALSE(TrySave('B', 2, healthy)); });
+  ASSERT_FALSE(TrySave('A', 1, faulty));
+  EXPECT_EQ(Stored(), 'B');
+}
+
+TEST_F(CommitTest, RenameThatReportsAnErrorButHappenedIsASuccess) {
+  Before("renamed", "", [] { throw Error(ErrorKind::kAlreadyExists, "the reply was lost"); });
+  EXPECT_FALSE(TrySave('A', 2, faulty, false));
+  EXPECT_EQ(Stored(), 'A');
+}
+
+TEST_F(CommitTest, ShardThatRankZeroCannotSeeFailsTheSave) {
+  Before("close", "00001.h5", [&] { std::filesystem::remove(ShardsIn(path).back()); });
+  EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kTimeout, {"00001.h5", "all ranks share"}));
+  EXPECT_EQ(Stored(), '-');
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

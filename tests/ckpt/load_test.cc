@@ -1,0 +1,200 @@
+#include "ckpt/memory/buffer_pool.h"
+#include "ckpt/shardkeep.h"
+#include "tests/support/files.h"
+#include "tests/support/hooked_file_system.h"
+#include "tests/support/matchers.h"
+#include "tests/support/random_tensors.h"
+#include "tests/support/thread_ranks.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using ::testing::ElementsAre;
+
+class LoadTest : public ::testing::Test {
+ protected:
+  void SaveBytes(const std::map<std::string, std::string>& tensors) {
+    StateDict state;
+    for (const auto& [name, bytes] : tensors)
+      state.Add(Whole(name, {std::ssize(bytes)}), DType::kU8, bytes.data());
+    Save(state, path, base, {.overwrite = true});
+  }
+
+  // Bytes read for each byte of `box`, once the manifest and the index are known.
+  double Amplification(const TestTensor& tensor, const Box& box) {
+    StateDict state;
+    state.Add(Whole(tensor.name, tensor.shape), tensor.dtype, tensor.bytes.data());
+    Save(state, path, base, {.overwrite = true});
+    const SourcePtr source = OpenCheckpoint(path, base);
+    std::string bytes(ByteCount(tensor.dtype, ElementCount(box.shape)), '?');
+    const TensorRead read{0, DensePiece(box, bytes.data())};
+    source->Read({&read, 1});
+    fs.bytes_read = 0;
+    source->Read({&read, 1});
+    EXPECT_EQ(bytes, tensor.BytesOf(box));
+    return static_cast<double>(fs.bytes_read) / static_cast<double>(bytes.size());
+  }
+
+  TempDir dir;
+  std::string path = dir / "checkpoint";
+  HookedFileSystem fs;
+  Context base{.file_system = &fs};
+};
+
+TEST_F(LoadTest, MissingAndUnexpectedNamesComeTogetherBeforeAnyWrite) {
+  SaveBytes({{"model.a", "a"}, {"model.b", "b"}, {"model.forgotten", "f"}, {"optimizer.m", "m"}});
+  std::string memory = "???";
+  const auto load = [&](const Context& context, int rank, bool strict) {
+    StateDict state;
+    state.Add(Whole(rank == 0 ? "model.a" : "model.b", {1}), DType::kU8, &memory[rank]);
+    if (rank == 1) state.Add(Whole("model.new", {1}), DType::kU8, &memory[2]);
+    return Load(state, path, context, {.strict = strict});
+  };
+  const Error error =
+      RanksError(2, [&](const Context& context, int rank) { load(context, rank, true); });
+  EXPECT_TRUE(Says(error, ErrorKind::kNotFound,
+                   {"not stored: 'model.new'.", "not requested: 'model.forgotten'."}));
+  EXPECT_EQ(memory, "???");
+
+  RunRanks(2, [&](const Context& context, int rank) {
+    const LoadReport report = load(context, rank, false);
+    EXPECT_THAT(report.missing, ElementsAre("model.new"));
+    EXPECT_THAT(report.unexpected, ElementsAre("model.forgotten"));
+  });
+  EXPECT_EQ(memory, "ab?");
+}
+
+TEST_F(LoadTest, OneRanksWrongShapeStopsAllBeforeAnyWrite) {
+  SaveBytes({{"w", "abcd"}});
+  std::string memory(9, '?');
+  const Error error = RanksError(2, [&](const Context& context, int rank) {
+    StateDict state;
+    state.Add(Whole("w", {4 + rank}), DType::kU8, &memory[size_t{4} * rank]);
+    Load(state, path, context);
+  });
+  EXPECT_TRUE(Says(error, ErrorKind::kInvalidArgument, {"rank 1", "'w'", "U8 [4]", "U8 [5]"}));
+  EXPECT_EQ(memory, "?????????");
+}
+
+TEST_F(LoadTest, ConstMemoryIsNotLoadedInto) {
+  SaveBytes({{"w", "abcd"}});
+  StateDict state;
+  state.Add(Whole("w", {4}), DType::kU8, "????");
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path); }), ErrorKind::kInvalidArgument, {"const"}));
+}
+
+TEST_F(LoadTest, TyingTensorsThatWereStoredApartNeedsEqualValues) {
+  std::string memory = "??";
+  StateDict state;
+  state.Add(Whole("embedding", {2}), DType::kU8, memory.data());
+  state.AddAlias("head", "embedding");
+  SaveBytes({{"embedding", "ab"}, {"head", "ac"}});
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path); }), ErrorKind::kInvalidArgument,
+                   {"'head'", "different values"}));
+  SaveBytes({{"embedding", "ab"}, {"head", "ab"}});
+  Load(state, path);
+  EXPECT_EQ(memory, "ab");
+  SaveBytes({{"embedding", "cd"}});
+  Load(state, path);
+  EXPECT_EQ(memory, "cd");
+}
+
+TEST_F(LoadTest, PerRankValuesReturnOnlyToAsManyRanks) {
+  RunRanks(
+      3,
+      [&](const Context& context, int rank) {
+        const std::string noise(rank + 1, 'n');
+        StateDict state;
+        state.SetPerRankObject("rng", 10 * rank);
+        state.Add(Whole("noise", {rank + 1}), DType::kU8, noise.data(), {.per_rank = true});
+        Save(state, path, context);
+      },
+      base);
+  const auto load = [&](const Context& context, int rank) {
+    std::string noise(rank + 1, '?');
+    StateDict state;
+    state.SetPerRankObject("rng");
+    state.Add(Whole("noise", {rank + 1}), DType::kU8, noise.data(), {.per_rank = true});
+    Load(state, path, context);
+    EXPECT_EQ(state.object("rng").AsInt(), 10 * rank);
+    EXPECT_EQ(noise, std::string(rank + 1, 'n'));
+  };
+  RunRanks(3, load);
+  EXPECT_TRUE(Says(RanksError(2, load), ErrorKind::kInvalidArgument, {"by 3 ranks", "on 2"}));
+  EXPECT_THAT(ReadPerRankObject(*OpenCheckpoint(path), "rng"), ElementsAre(0, 10, 20));
+  EXPECT_EQ(FindPerRankTensor(*OpenCheckpoint(path), "noise").size(), 3);
+}
+
+TEST_F(LoadTest, RankOpensOnlyTheShardsThatItNeeds) {
+  RunRanks(
+      4,
+      [&](const Context& context, int rank) {
+        StateDict state;
+        state.Add(EvenSplit(Whole("w", {8}), 0, 4, rank), DType::kU8,
+                  &"abcdefgh"[size_t{2} * rank]);
+        Save(state, path, context);
+      },
+      base);
+  std::vector<std::string> opened;
+  fs.hook = [&](std::string_view call, const std::string& file) {
+    if (call == "open" && file.ends_with(".h5")) opened.push_back(file);
+  };
+  std::string memory = "??";
+  StateDict state;
+  state.Add(Narrow(Whole("w", {8}), 0, 3, 5), DType::kU8, memory.data());
+  Load(state, path, {.file_system = &fs, .threads = 1});
+  EXPECT_EQ(memory, "de");
+  EXPECT_THAT(opened, ElementsAre(ShardsIn(path)[1], ShardsIn(path)[2]));
+}
+
+TEST_F(LoadTest, PartialReadsTouchLittleMoreThanTheyNeed) {
+  Random random(1);
+  const TestTensor tall = MakeTensor(random, "w", DType::kF32, {4000, 768});
+  const TestTensor wide = MakeTensor(random, "w", DType::kF32, {100, 32768});
+  for (const bool cold : {false, true}) {
+    fs.looks_cold = cold;
+    EXPECT_LT(Amplification(tall, WholeBox(tall.shape)), 1.01);
+    EXPECT_LT(Amplification(tall, {{1333, 0}, {1333, 768}}), 1.05);
+    EXPECT_LT(Amplification(wide, {{0, 4096}, {100, 4096}}), 1.01);
+  }
+}
+
+TEST_F(LoadTest, SmallTensorsShareTheirReads) {
+  std::map<std::string, std::string> tensors;
+  for (int i = 0; i < 1000; ++i) tensors[std::to_string(i)] = Random(i).Bytes(100);
+  SaveBytes(tensors);
+  std::map<std::string, std::string> loaded;
+  StateDict state;
+  for (const auto& [name, bytes] : tensors) {
+    state.Add(Whole(name, {100}), DType::kU8, loaded[name].assign(100, '?').data());
+  }
+  fs.looks_cold = true;
+  fs.reads = 0;
+  Load(state, path, base);
+  EXPECT_EQ(loaded, tensors);
+  EXPECT_LT(fs.reads, 20);
+}
+
+TEST_F(LoadTest, ColdReadIntoAlignedMemoryStopsAtItsEnd) {
+  const std::string bytes = Random(1).Bytes(9 * kMiB + 5);
+  SaveBytes({{"w", bytes}});
+  const AlignedBuffer memory(10 * kMiB);
+  StateDict state;
+  state.Add(Whole("w", {std::ssize(bytes)}), DType::kU8, memory.data());
+  fs.looks_cold = true;
+  Load(state, path, base);
+  EXPECT_TRUE(std::string_view(reinterpret_cast<char*>(memory.data()), memory.size()) ==
+              bytes + std::string(memory.size() - bytes.size(), '\0'));
+}
+
+TEST_F(LoadTest, ReaderOvertakenByAnOverwriteSaysReplaced) {
+  SaveBytes({{"w", "old"}});
+  const SourcePtr source = OpenCheckpoint(path);
+  SaveBytes({{"w", "new"}});
+  EXPECT_TRUE(
+      Says(ErrorOf([&] { ReadWhole(*source, "w"); }), ErrorKind::kReplaced, {path, "replaced"}));
+  EXPECT_TRUE(Says(ErrorOf([&] { Verify(*source); }), ErrorKind::kReplaced, {path, "replaced"}));
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

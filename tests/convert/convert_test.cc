@@ -1,0 +1,147 @@
+#include "convert/convert.h"
+
+#include <filesystem>
+
+#include <fmt/core.h>
+
+#include "ckpt/shardkeep.h"
+#include "convert/open_source.h"
+#include "tests/support/files.h"
+#include "tests/support/hooked_file_system.h"
+#include "tests/support/matchers.h"
+#include "tests/support/random_tensors.h"
+#include "tests/support/thread_ranks.h"
+
+namespace shardkeep::testing {
+namespace {
+
+class ConvertTest : public ::testing::Test {
+ protected:
+  SourcePtr Stored(const std::vector<TestTensor>& tensors, const std::string& name = "source") {
+    std::vector<TestState> states = Distribute(random, tensors, 3, true);
+    states[0].dict.SetObject("files/config.json",
+                             Value::Bytes(R"({"model_type": "gpt2", "n_head": 4})"));
+    RunRanks(
+        3,
+        [&](const Context& context, int rank) {
+          Save(states[rank].dict, dir / name, context, {.overwrite = true});
+        },
+        base);
+    return OpenSource(dir / name, base);
+  }
+
+  TempDir dir;
+  std::string out = dir / "out";
+  HookedFileSystem fs;
+  // The sanitizers' own memory counts as resident.
+  int64_t ample = 16 * kGiB;
+  Context base{.file_system = &fs, .on_note = [](const std::string&) {}};
+  Random random{1};
+};
+
+TEST_F(ConvertTest, AnyTensorsSurviveAnyChainOfFormats) {
+  for (int seed = 0; seed < 60 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    random = Random(seed);
+    std::vector<TestTensor> tensors;
+    for (int64_t i = random.Between(1, 5); i > 0; --i) {
+      tensors.push_back(
+          RandomTensor(random, fmt::format("t{}", i), random.OneIn(4) ? 200'000 : 300));
+    }
+    std::string path = Stored(tensors)->path();
+    for (const Format format :
+         {Format::kHf, Format::kShardkeep, Format::kShardkeep, Format::kSafetensors}) {
+      ConvertOptions options{.format = format,
+                             .max_memory_bytes = ample,
+                             .max_shard_bytes = random.Between(1, 5000),
+                             .overwrite = true};
+      if (format == Format::kShardkeep) options.layout = Layout{.dp = random.Between(1, 7)};
+      const std::string next = format == Format::kSafetensors ? dir / "out.safetensors" : out;
+      RunRanks(
+          static_cast<int>(random.Between(1, 3)),
+          [&](const Context& context, int) {
+            Convert(OpenSource(path, context), next, context, options);
+          },
+          base);
+      path = next;
+      const SourcePtr result = OpenSource(path, base);
+      EXPECT_TRUE(Verify(*result).ok());
+      for (const TestTensor& tensor : tensors)
+        EXPECT_TRUE(ReadWhole(*result, tensor.name) == tensor.bytes);
+    }
+  }
+}
+
+TEST_F(ConvertTest, SourceIsReadOnceHoweverItIsCut) {
+  const TestTensor qkv = MakeTensor(random, "h.0.attn.c_attn.weight", DType::kF32, {2048, 3072});
+  Convert(Stored({qkv}), dir / "whole", base, {.max_memory_bytes = ample});
+  const SourcePtr source = OpenSource(dir / "whole", base);
+  for (const std::optional<DType> dtype : {std::optional<DType>(), std::optional(DType::kBF16)}) {
+    fs.looks_cold = dtype.has_value();
+    fs.bytes_read = 0;
+    Convert(source, out, base,
+            {.dtype = dtype,
+             .layout = Layout{.tp = 4, .dp = 3},
+             .max_memory_bytes = ample,
+             .overwrite = true});
+    EXPECT_LT(fs.bytes_read, 1.05 * static_cast<double>(qkv.bytes.size()));
+    EXPECT_EQ(OpenSource(out)->PlacesOf(0).size(), 36);
+  }
+}
+
+TEST_F(ConvertTest, KillAtAnyCallOfAnExportLeavesOldOrNew) {
+  const SourcePtr a = Stored({{"w", DType::kU8, {2}, "AA"}, {"x", DType::kU8, {1}, "A"}}, "a");
+  const SourcePtr b = Stored({{"w", DType::kU8, {2}, "BB"}, {"x", DType::kU8, {1}, "B"}}, "b");
+  const std::string target = out + "/model";
+  using enum Format;
+  for (const auto& [old, format] :
+       {std::pair(kHf, kHf), {kHf, kShardkeep}, {kShardkeep, kHf}, {kSafetensors, kSafetensors}}) {
+    const ConvertOptions options{
+        .format = format, .max_memory_bytes = ample, .max_shard_bytes = 1, .overwrite = true};
+    std::set<std::string> seen;
+    for (int stop = 0; !HasFailure(); ++stop) {
+      SCOPED_TRACE(fmt::format("{} to {}, call {}", FormatName(old), FormatName(format), stop));
+      std::filesystem::remove_all(out);
+      Convert(a, target, base, {.format = old, .max_memory_bytes = ample});
+      if (old != kSafetensors) Spill(target + "/notes.txt", "mine");
+      std::atomic<int> calls = 0;
+      HookedFileSystem dying;
+      dying.hook = [&](std::string_view, const std::string&) {
+        if (calls++ >= stop) throw Error(ErrorKind::kIo, "killed");
+      };
+      TryRanks(1, [&](const Context& context, int) { Convert(b, target, context, options); },
+               {.file_system = &dying, .on_note = base.on_note});
+      const SourcePtr found = OpenSource(target, base);
+      seen.insert(ReadWhole(*found, "w") + ReadWhole(*found, "x"));
+      if (calls <= stop) break;
+
+      Convert(b, target, base, options);
+      EXPECT_THAT(NamesIn(out), ::testing::ElementsAre("model"));
+      EXPECT_TRUE(old == kSafetensors || Slurp(target + "/notes.txt") == "mine");
+    }
+    EXPECT_THAT(seen, ::testing::ElementsAre("AAA", "BBB"));
+  }
+}
+
+TEST_F(ConvertTest, FileThatAppearsDuringAnOverwriteStays) {
+  const SourcePtr source = Stored({{"w", DType::kU8, {1}, "w"}});
+  const ConvertOptions options{.format = Format::kHf, .max_memory_bytes = ample, .overwrite = true};
+  Convert(source, out, base, options);
+  fs.hook = [&](std::string_view call, const std::string& path) {
+    if (call == "rename" && path.ends_with("/out")) Spill(out + "/late.txt", "mine");
+  };
+  Convert(source, out, base, options);
+  EXPECT_EQ(Slurp(out + "/late.txt"), "mine");
+}
+
+TEST_F(ConvertTest, SafetensorsFileReplacedUnderAReaderIsNoticed) {
+  const std::string path = dir / "w.safetensors";
+  const ConvertOptions options{.max_memory_bytes = ample, .overwrite = true};
+  Convert(Stored({{"w", DType::kU8, {1}, "A"}}), path, base, options);
+  const SourcePtr reader = OpenSource(path);
+  Convert(Stored({{"w", DType::kU8, {1}, "B"}}), path, base, options);
+  EXPECT_TRUE(Says(ErrorOf([&] { ReadWhole(*reader, "w"); }), ErrorKind::kReplaced, {path}));
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep::testing {
+
+// The local file system, with a hook before each call. It skips syncs, which no test here can
+// observe and which would take most of the time.
+class HookedFileSystem final : public FileSystem {
+ public:
+  // May throw, and is called from any thread. "renamed" comes after a rename that succeeded.
+  std::function<void(std::string_view call, const std::string& path)> hook;
+  bool looks_cold = false;  // IsCached is false, so reads take the direct path.
+  bool real_direct = true;  // If not, direct reads come from the page cache.
+  std::atomic<int64_t> bytes_read = 0;
+  std::atomic<int64_t> reads = 0;
+
+  void Before(std::string_view call, const std::string& path) const {
+    if (hook) hook(call, path);
+  }
+
+  std::unique_ptr<ReadableFile> OpenForRead(const std::string& path) override;
+  std::unique_ptr<WritableFile> Create(const std::string& path, WriteMode mode) override;
+  std::optional<FileInfo> Stat(const std::string& path) override;
+  std::optional<FileInfo> StatLink(const std::string& path) override;
+  std::vector<std::string> List(const std::string& directory) override;
+  bool CreateDirectories(const std::string& path) override;
+  void Rename(const std::string& from, const std::string& to, RenameMode mode) override;
+  void Link(const std::string& existing, const std::string& path) override;
+  void CopyPermissions(const std::string& from, const std::string& to) override;
+  bool Remove(const std::string& path) override;
+  void SyncDirectory(const std::string& path) override;
+  std::string RealPath(const std::string& path) override;
+
+ private:
+  FileSystem& After(std::string_view call, const std::string& path) const;
+};
+
+}  // namespace shardkeep::testing
