@@ -1,0 +1,42 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("checkpoints", "harness", "tracing")
+
+from checkpoints import small_model, write_safetensors  # noqa: E402
+from harness import BIN, shardkeep  # noqa: E402
+
+
+def pytest_sessionstart():
+    if not (BIN / "shardkeep").is_file():
+        raise pytest.UsageError(
+            f"{BIN}/shardkeep is missing. Build it, or set SHARDKEEP_BUILD_DIR."
+        )
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_directory(tmp_path, monkeypatch):
+    """With relative paths, a message cannot match by quoting the name of the test's directory."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def _remove_files_afterwards(tmp_path):
+    """Large files go even after a failure."""
+    yield
+    shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def source():
+    """A safetensors file of `small_model()`."""
+    return write_safetensors("source.safetensors", small_model())
+
+
+@pytest.fixture
+def native(source):
+    """A native checkpoint of `small_model()` in three shards."""
+    shardkeep("reshard", source, "native", "--layout", "dp=3")
+    return Path("native")

@@ -1,0 +1,127 @@
+"""Finding and running the programs under test."""
+
+import importlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("SHARDKEEP_BUILD_DIR") or ROOT / "build/release").resolve() / "bin"
+FIXTURES = ROOT.parent / "shared/fixtures"
+FORMAT_V1 = ROOT / "tests/data/format-v1"
+
+SAFETENSORS_CASES = ["safetensors_dtypes", "safetensors_rare_dtypes"]
+HF_CASES = ["hf_gpt2", "hf_llama_gqa", "hf_t5", "hf_esm_rotary"]
+CASES = SAFETENSORS_CASES + HF_CASES
+
+# Only turns a hang into a failure.
+HANG_SECONDS = 600
+# The sanitizers' own exit status is 1, which would pass for "damage found".
+SANITIZER_STATUS = 99
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "MPIEXEC_TIMEOUT": str(HANG_SECONDS // 2),
+}
+
+
+def unavailable(reason):
+    if os.environ.get("SHARDKEEP_REQUIRE_ALL") == "1":
+        pytest.fail(f"{reason}, and SHARDKEEP_REQUIRE_ALL is set", pytrace=False)
+    pytest.skip(reason)
+
+
+def need_tool(name):
+    return shutil.which(name) or unavailable(f"{name} is not installed")
+
+
+def need_module(name):
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        unavailable(f"the Python package {name} is not installed")
+
+
+def fixture_file(case, name):
+    path = FIXTURES / case / name
+    if not path.exists():
+        unavailable(f"the fixture ../shared/fixtures/{case} is missing")
+    return path
+
+
+def fixture(case):
+    return fixture_file(case, "checkpoint" if case in HF_CASES else "checkpoint.safetensors")
+
+
+def environment(under_mpi=False):
+    variables = os.environ | (MPI_ENVIRONMENT if under_mpi else {})
+    added = {
+        # Open MPI does not free everything that it allocates.
+        "ASAN_OPTIONS": f"exitcode={SANITIZER_STATUS}" + (":detect_leaks=0" if under_mpi else ""),
+        "UBSAN_OPTIONS": f"exitcode={SANITIZER_STATUS}:halt_on_error=1:print_stacktrace=1",
+    }
+    for name, options in added.items():
+        variables[name] = ":".join(filter(None, [variables.get(name), options]))
+    return variables
+
+
+def run(program, *args, status=0, ranks=None, under=(), **options):
+    """Runs one of our programs and checks its exit status, unless `status` is None."""
+    __tracebackhide__ = True
+    launcher = [need_tool("mpirun"), "-n", ranks] if ranks else []
+    command = [str(word) for word in [*launcher, *under, BIN / program, *args]]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    result = subprocess.run(
+        command,
+        env=environment(under_mpi=bool(ranks)),
+        encoding="utf-8",
+        errors="backslashreplace",
+        timeout=HANG_SECONDS,
+        **streams | options,
+    )
+    if result.returncode == SANITIZER_STATUS or status not in (None, result.returncode):
+        pytest.fail(
+            f"{shlex.join(command)}\nexited with {result.returncode}, not {status}\n"
+            f"{result.stdout}{result.stderr}"
+        )
+    return result
+
+
+def shardkeep(*args, **options):
+    __tracebackhide__ = True
+    return run("shardkeep", *args, **options)
+
+
+def report(*args, **options):
+    """The parsed output of a command with --json."""
+    __tracebackhide__ = True
+    return json.loads(shardkeep(*args, "--json", **options).stdout)
+
+
+def refused(*args, saying, **options):
+    """Expects exit status 2, no results, and one error message with each phrase of `saying`."""
+    result = shardkeep(*args, status=2, **options)
+    errors = [line for line in result.stderr.splitlines() if line.startswith("shardkeep: error: ")]
+    assert len(errors) == 1, result.stderr
+    assert "internal error" not in errors[0]
+    for phrase in saying:
+        assert str(phrase) in errors[0]
+    assert result.stdout == ""
+    return errors[0]
+
+
+def ulimit(*limit):
+    """For `under`."""
+    return ["bash", "-c", f'ulimit {shlex.join(map(str, limit))} && exec "$@"', "bash"]

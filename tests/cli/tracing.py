@@ -1,0 +1,48 @@
+"""Watching a shardkeep process with strace, and making its system calls fail."""
+
+import re
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+
+from harness import need_tool, shardkeep, unavailable
+
+
+@dataclass
+class Call:
+    name: str
+    number: int  # Among its thread's calls of that name, from 1: how strace counts for `when`.
+    text: str
+
+    def fault(self, effect):
+        return f"{self.name}:{effect}:when={self.number}"
+
+
+def traced(*args, calls, inject=(), only_path=None, status=0):
+    """Runs shardkeep, and returns the result and the named system calls that it made.
+
+    The result's `injected` counts the calls that were made to fail.
+    """
+    with tempfile.NamedTemporaryFile("r") as log:
+        # A shell ignores SIGINT in its background jobs, and shardkeep would respect that.
+        strace = ["env", "--default-signal=INT,TERM", need_tool("strace"), "-fqq", "-s0"]
+        strace += ["-o", log.name, f"--trace={','.join('?' + name for name in calls)}"]
+        strace += [f"--inject={fault}" for fault in inject]
+        strace += ["-P", only_path.resolve()] if only_path else []
+        result = shardkeep(*args, under=strace, status=None)
+        lines = log.read().splitlines()
+    if not lines and re.search("ptrace|PTRACE", result.stderr):
+        unavailable("strace may not trace processes here")
+    assert status in (None, result.returncode), result.stderr
+
+    counts, made, latest = Counter(), [], {}
+    for line in lines:
+        if match := re.match(r"(\d+) +(\w+)\((.*)", line):
+            thread, name, text = match.groups()
+            counts[thread, name] += 1
+            latest[thread] = Call(name, counts[thread, name], text)
+            made.append(latest[thread])
+        elif match := re.match(r"(\d+) +<\.\.\. \w+ resumed>(.*)", line):
+            latest[match[1]].text += match[2]  # Another thread's call came in between.
+    result.injected = sum("(INJECTED)" in line for line in lines)
+    return result, made
