@@ -139,6 +139,13 @@ def test_view_finds_its_shards_from_any_working_directory(h5py, source, monkeypa
     assert_view_shows(h5py, "view.h5", small_model())
 
 
+def test_view_moves_with_the_directory_that_holds_its_checkpoint(h5py, source):
+    shardkeep("reshard", source, "before/100%b cut", "--layout", "dp=3")
+    shardkeep("view", "before/100%b cut", "before/view.h5")
+    Path("before").rename("after")
+    assert_view_shows(h5py, "after/view.h5", small_model())
+
+
 def test_view_replaces_only_a_view_and_only_when_asked(h5py, native):
     shardkeep("view", native, "view.h5")
     refused("view", native, "view.h5", saying=["view.h5", "--overwrite"])
