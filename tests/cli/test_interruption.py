@@ -51,7 +51,9 @@ class Save:
         for version, tensors in self.versions.items():
             write_hf(version, tensors, version=version)
         self.new = new
-        self.command = ["convert", "new", TARGET, *FORMATS[new], *(["--overwrite"] if old else [])]
+        # strace numbers calls by thread, so only with one does a number always mean the same call.
+        self.command = ["convert", "new", TARGET, *FORMATS[new], "--threads", 1]
+        self.command += ["--overwrite"] if old else []
         self.unrelated = UNRELATED if old in ("native", "hf") else {}
         Path("start").mkdir()
         if old:
