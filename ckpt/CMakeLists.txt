@@ -5,6 +5,7 @@ add_library(shardkeep_ckpt
   context.cc
   diff.cc
   digest/crc64.cc
+  digest/crc_copy.cc
   digest/digest_term.cc
   dist/group.cc
   dist/single_process.cc
@@ -19,6 +20,7 @@ add_library(shardkeep_ckpt
   format/sparse_image.cc
   format/view_image.cc
   hash.cc
+  io/delivery.cc
   io/file_cache.cc
   io/file_util.cc
   io/local_file_system.cc

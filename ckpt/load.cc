@@ -34,6 +34,7 @@ std::vector<std::string> PerRankNames(const Source& source, const std::vector<En
          Quoted(name));
   }
   std::vector<std::string> names;
+  names.reserve(*count);
   for (int rank = 0; rank < *count; ++rank) {
     names.push_back(PerRankName(name, rank, static_cast<int>(*count)));
   }

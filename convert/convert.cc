@@ -29,9 +29,9 @@ SavePlan PlanNative(const Source& source, const ConvertOptions& options, const C
 }
 
 std::vector<StoredFile> PlannedShards(const SavePlan& plan) {
-  std::vector<StoredFile> files;
-  for (int64_t file = 0; file < plan.file_ranks.size(); ++file)
-    files.push_back({fmt::format("shard {}", file)});
+  std::vector<StoredFile> files(plan.file_ranks.size());
+  for (size_t file = 0; file < files.size(); ++file)
+    files[file].path = fmt::format("shard {}", file);
   for (size_t i = 0; i < plan.catalog.tensors.size(); ++i) {
     const TensorInfo& tensor = plan.catalog.tensors[i];
     if (tensor.alias_of) continue;

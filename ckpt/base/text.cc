@@ -90,9 +90,8 @@ std::string Hex(uint64_t value) { return fmt::format("{:016x}", value); }
 std::optional<int64_t> ParseDecimal(std::string_view text) {
   if (text.empty() || text[0] == '-') return std::nullopt;
   int64_t value = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  if (error != std::errc() || stop != end) return std::nullopt;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || stop != text.data() + text.size()) return std::nullopt;
   return value;
 }
 

@@ -4,6 +4,9 @@
 
 #include <isa-l/crc64.h>
 
+#include "ckpt/digest/crc_copy.h"
+#include "ckpt/digest/polynomial.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
@@ -11,11 +14,9 @@
 namespace shardkeep {
 namespace {
 
-// Polynomials are reflected: bit 63 is the constant term, and bit 0 that of x^63.
-constexpr uint64_t kPolynomial = 0xC96C5795D7870F42;
-constexpr uint64_t kOne = uint64_t{1} << 63;
-
-constexpr uint64_t TimesX(uint64_t value) { return (value >> 1) ^ ((value & 1) * kPolynomial); }
+using polynomial::kModulus;
+using polynomial::kOne;
+using polynomial::TimesX;
 
 constexpr uint64_t MultiplyByBits(uint64_t a, uint64_t b) {
   uint64_t product = 0;
@@ -36,7 +37,7 @@ constexpr auto kPowers = [] {
 // x^128 divided by the polynomial, without its leading term, for Barrett reduction.
 constexpr uint64_t kReciprocal = [] {
   uint64_t quotient = 0;
-  uint64_t rest = kPolynomial;
+  uint64_t rest = kModulus;
   for (int bit = 0; bit < 64; ++bit, rest = TimesX(rest)) quotient |= (rest & 1) << bit;
   return quotient;
 }();
@@ -53,7 +54,7 @@ constexpr uint64_t kReciprocal = [] {
 [[gnu::target("pclmul")]] uint64_t MultiplyCarryless(uint64_t a, uint64_t b) {
   const auto [upper, lower] = WideProduct(a, b);
   const uint64_t quotient = upper ^ WideProduct(upper, kReciprocal).first;
-  return lower ^ WideProduct(quotient, kPolynomial).second;
+  return lower ^ WideProduct(quotient, kModulus).second;
 }
 
 #endif
@@ -69,6 +70,7 @@ uint64_t Multiply(uint64_t a, uint64_t b) {
 
 uint64_t Crc64(ByteSpan data, uint64_t before) {
   if (data.empty()) return before;
+  if (std::ssize(data) >= kKiB && PrefersWideCrc()) return WideCrc64(data, before);
   return crc64_ecma_refl(before, reinterpret_cast<const unsigned char*>(data.data()), data.size());
 }
 

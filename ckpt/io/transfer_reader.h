@@ -1,8 +1,7 @@
 #pragma once
 
 #include <span>
-#include <string>
-#include <string_view>
+#include <utility>
 
 #include "ckpt/io/file_cache.h"
 #include "ckpt/memory/buffer_pool.h"
@@ -27,8 +26,5 @@ class TransferReader {
   FileCache files_;
   BufferPool buffers_;
 };
-
-// The message for a block of `name` whose checksum does not match.
-std::string DescribeBadBlock(const std::string& path, std::string_view name, Range block);
 
 }  // namespace shardkeep

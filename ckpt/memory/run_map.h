@@ -80,7 +80,7 @@ class RunMap {
   }
 
   std::vector<Loop> loops_;  // Innermost first.
-  int64_t run_bytes_ = 0;
+  int64_t run_bytes_ = 1;
   int64_t size_bytes_ = 0;
 };
 

@@ -9,6 +9,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
+#include "ckpt/io/delivery.h"
 #include "ckpt/model/sharding.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/shard_scan.h"

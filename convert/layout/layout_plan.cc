@@ -20,6 +20,7 @@ std::optional<Sharding> ModelShard(const TensorInfo& tensor, const Placement& pl
   if (placement.expert_dim) shard = EvenSplit(shard, *placement.expert_dim, layout.ep, ep_rank);
   if (placement.tp_chunks == 1) return shard;
   std::vector<Sharding> parts;
+  parts.reserve(placement.tp_parts);
   for (int64_t part = 0; part < placement.tp_parts; ++part) {
     parts.push_back(EvenSplit(EvenSplit(shard, placement.tp_dim, placement.tp_parts, part),
                               placement.tp_dim, placement.tp_chunks, tp_rank / sharers));

@@ -150,8 +150,8 @@ std::vector<Placement> PlaceTensors(const Source& source, const Layout& layout, 
   const Placer placer(source, layout, rules, config);
   placer.CheckCoverage(context);
   placer.CheckCounts();
-  std::vector<Placement> placements;
-  for (size_t i = 0; i < source.tensors().size(); ++i) placements.push_back(placer.Place(i));
+  std::vector<Placement> placements(source.tensors().size());
+  for (size_t i = 0; i < placements.size(); ++i) placements[i] = placer.Place(i);
   return placements;
 }
 

@@ -24,7 +24,7 @@ bool IsSelected(const Selection& selection, const std::string& name, bool is_fil
 void ChangePrefix(std::string& name, const std::vector<PrefixChange>& changes) {
   for (const auto& [from, to] : changes) {
     if (!name.starts_with(from)) continue;
-    name = to + name.substr(from.size());
+    name.replace(0, from.size(), to);
     return;
   }
 }

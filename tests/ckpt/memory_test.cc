@@ -1,6 +1,7 @@
 #include <bit>
 #include <cmath>
 
+#include "ckpt/digest/crc_copy.h"
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/memory/compare.h"
@@ -23,6 +24,31 @@ TEST(CrcTest, MatchesThePublishedCheckValue) {
   EXPECT_EQ(Crc64(AsBytes("123456789")), 0x995dc9bbdf1939fa);
   EXPECT_EQ(PlainCrc("123456789"), 0x995dc9bbdf1939fa);
   EXPECT_EQ(CrcFromRemainder(0, 0), Crc64({}));
+}
+
+TEST(CrcTest, WideKernelChecksAndCopiesAtAnyAlignment) {
+  if (!HasWideCrc()) GTEST_SKIP() << "this processor has no 256-bit carry-less multiplication";
+  for (int seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const std::string bytes = random.Bytes(random.Between(0, 3000));
+    const int64_t start = random.Between(0, std::ssize(bytes));
+    std::string target(4000, '?');
+    std::string expected = target;
+    std::vector<ByteCopy> copies;
+    for (int64_t to = random.Between(0, 99); to < 1000;
+         to += copies.back().size + random.Between(0, 20)) {
+      const int64_t from = random.Between(0, std::ssize(bytes));
+      const int64_t size = random.Between(0, std::ssize(bytes) - from);
+      copies.push_back({AsBytes(bytes).data() + from, &AsMutableBytes(target)[to], size});
+      bytes.copy(&expected[to], size, from);
+    }
+    const uint64_t crc =
+        WideCrc64(AsBytes(bytes).subspan(start), PlainCrc(bytes.substr(0, start)), copies);
+    FinishCopies();
+    ASSERT_EQ(crc, PlainCrc(bytes));
+    ASSERT_EQ(target, expected);
+  }
 }
 
 TEST(DigestTest, TermsOfAnyCutGiveThePlainCrc) {

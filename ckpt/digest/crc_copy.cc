@@ -1,0 +1,117 @@
+#include "ckpt/digest/crc_copy.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+#include <isa-l/crc64.h>
+
+#include "ckpt/digest/polynomial.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace shardkeep {
+
+#if defined(__x86_64__)
+
+namespace {
+
+constexpr int64_t kStride = 128;
+
+uint64_t IsalCrc(const std::byte* data, int64_t size, uint64_t before) {
+  return crc64_ecma_refl(before, reinterpret_cast<const unsigned char*>(data), size);
+}
+
+// 128 bytes that have the same remainder as all that was folded into them.
+struct Folded {
+  __m256i a, b, c, d;
+};
+
+[[gnu::target("avx2")]] inline __m256i Load(const std::byte* data) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data));
+}
+
+// Moves each 16 bytes on by one stride, and adds what lies there. A carry-less product of reflected
+// polynomials comes out one place too high, which the factors make up for.
+[[gnu::target("avx2,vpclmulqdq")]] inline __m256i Fold(__m256i sum, const std::byte* next) {
+  constexpr auto kForFirst = static_cast<int64_t>(polynomial::PowerOfX(8 * kStride + 63));
+  constexpr auto kForSecond = static_cast<int64_t>(polynomial::PowerOfX(8 * kStride - 1));
+  const __m256i factors = _mm256_setr_epi64x(kForFirst, kForSecond, kForFirst, kForSecond);
+  return _mm256_xor_si256(
+      _mm256_xor_si256(_mm256_clmulepi64_epi128(sum, factors, 0x00), Load(next)),
+      _mm256_clmulepi64_epi128(sum, factors, 0x11));
+}
+
+[[gnu::target("avx2,vpclmulqdq")]] inline Folded FoldStride(Folded sum, const std::byte* next) {
+  return {Fold(sum.a, next), Fold(sum.b, next + 32), Fold(sum.c, next + 64),
+          Fold(sum.d, next + 96)};
+}
+
+// 16 bytes at a time, because that is all the alignment that malloc gives.
+[[gnu::target("avx2")]] inline void StreamOut(ByteCopy& copy, int64_t size) {
+#pragma GCC unroll 8
+  for (int64_t at = 0; at < size; at += 16) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(copy.to + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(copy.from + at)));
+  }
+  copy = {copy.from + size, copy.to + size, copy.size - size};
+}
+
+void CopyPlainly(ByteCopy& copy, int64_t size) {
+  if (size > 0) std::memcpy(copy.to, copy.from, size);
+  copy = {copy.from + size, copy.to + size, copy.size - size};
+}
+
+[[gnu::target("avx2,vpclmulqdq")]] uint64_t FoldAndCopy(ByteSpan data, uint64_t before,
+                                                        std::span<const ByteCopy> copies) {
+  const std::byte* next = data.data();
+  const std::byte* const end = next + RoundDown(std::ssize(data), kStride);
+  const __m256i start = _mm256_setr_epi64x(static_cast<int64_t>(~before), 0, 0, 0);
+  Folded sum = {_mm256_xor_si256(Load(next), start), Load(next + 32), Load(next + 64),
+                Load(next + 96)};
+  next += kStride;
+
+  for (ByteCopy copy : copies) {
+    CopyPlainly(copy, std::min(copy.size, -reinterpret_cast<intptr_t>(copy.to) & 15));
+    for (; copy.size >= kStride && next != end; next += kStride) {
+      sum = FoldStride(sum, next);
+      StreamOut(copy, kStride);
+    }
+    StreamOut(copy, RoundDown(copy.size, 16));
+    CopyPlainly(copy, copy.size);
+  }
+  for (; next != end; next += kStride) sum = FoldStride(sum, next);
+
+  const auto folded = std::bit_cast<std::array<std::byte, kStride>>(sum);
+  return IsalCrc(end, std::ssize(data) % kStride, IsalCrc(folded.data(), kStride, ~uint64_t{0}));
+}
+
+}  // namespace
+
+bool HasWideCrc() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq"); }
+
+bool PrefersWideCrc() { return HasWideCrc() && !__builtin_cpu_supports("avx512f"); }
+
+uint64_t WideCrc64(ByteSpan data, uint64_t before, std::span<const ByteCopy> copies) {
+  if (std::ssize(data) >= kStride) return FoldAndCopy(data, before, copies);
+  for (ByteCopy copy : copies) CopyPlainly(copy, copy.size);
+  return IsalCrc(data.data(), std::ssize(data), before);
+}
+
+void FinishCopies() { _mm_sfence(); }
+
+#else
+
+bool HasWideCrc() { return false; }
+bool PrefersWideCrc() { return false; }
+void FinishCopies() {}
+
+uint64_t WideCrc64(ByteSpan, uint64_t, std::span<const ByteCopy>) {
+  throw std::logic_error("this processor has no wide CRC");
+}
+
+#endif
+
+}  // namespace shardkeep

@@ -1,0 +1,30 @@
+// A CRC kernel for processors that have 256-bit carry-less multiplication but no AVX-512, such as
+// AMD's Zen 3. There ISA-L uses 128 bits, and would take longer than the copy that it checks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "ckpt/base/bytes.h"
+
+namespace shardkeep {
+
+// Whether the processor can run the kernel, and whether it also should.
+bool HasWideCrc();
+bool PrefersWideCrc();
+
+struct ByteCopy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  int64_t size = 0;
+};
+
+// Returns Crc64(data, before), and makes the copies meanwhile: the checksum keeps the multiplier
+// busy while they wait for memory. They go past the cache, and other threads see them only after
+// FinishCopies. Needs HasWideCrc().
+uint64_t WideCrc64(ByteSpan data, uint64_t before, std::span<const ByteCopy> copies = {});
+
+void FinishCopies();
+
+}  // namespace shardkeep
