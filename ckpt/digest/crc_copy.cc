@@ -45,6 +45,10 @@ struct Folded {
 }
 
 [[gnu::target("avx2,vpclmulqdq")]] inline Folded FoldStride(Folded sum, const std::byte* next) {
+  // The processor's own prefetcher stops at the end of each page. A prefetch never faults.
+  constexpr int64_t kAhead = 2048;
+  __builtin_prefetch(next + kAhead);
+  __builtin_prefetch(next + kAhead + 64);
   return {Fold(sum.a, next), Fold(sum.b, next + 32), Fold(sum.c, next + 64),
           Fold(sum.d, next + 96)};
 }
@@ -75,6 +79,7 @@ void CopyPlainly(ByteCopy& copy, int64_t size) {
 
   for (ByteCopy copy : copies) {
     CopyPlainly(copy, std::min(copy.size, -reinterpret_cast<intptr_t>(copy.to) & 15));
+    for (; next != end && next < copy.from; next += kStride) sum = FoldStride(sum, next);
     for (; copy.size >= kStride && next != end; next += kStride) {
       sum = FoldStride(sum, next);
       StreamOut(copy, kStride);
@@ -84,7 +89,12 @@ void CopyPlainly(ByteCopy& copy, int64_t size) {
   }
   for (; next != end; next += kStride) sum = FoldStride(sum, next);
 
-  const auto folded = std::bit_cast<std::array<std::byte, kStride>>(sum);
+  alignas(32) std::array<std::byte, kStride> folded = {};
+  auto* lanes = reinterpret_cast<__m256i*>(folded.data());
+  lanes[0] = sum.a;
+  lanes[1] = sum.b;
+  lanes[2] = sum.c;
+  lanes[3] = sum.d;
   return IsalCrc(end, std::ssize(data) % kStride, IsalCrc(folded.data(), kStride, ~uint64_t{0}));
 }
 

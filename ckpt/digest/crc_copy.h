@@ -1,5 +1,5 @@
-// A CRC kernel for processors that have 256-bit carry-less multiplication but no AVX-512, such as
-// AMD's Zen 3. There ISA-L uses 128 bits, and would take longer than the copy that it checks.
+// A CRC kernel on 256-bit carry-less multiplication, for two things that ISA-L does not do: copying
+// in the same pass, and using that width on processors without AVX-512, such as AMD's Zen 3.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 namespace shardkeep {
 
-// Whether the processor can run the kernel, and whether it also should.
+// Whether the processor can run the kernel, and whether it beats ISA-L even with nothing to copy.
 bool HasWideCrc();
 bool PrefersWideCrc();
 
@@ -20,9 +20,9 @@ struct ByteCopy {
   int64_t size = 0;
 };
 
-// Returns Crc64(data, before), and makes the copies meanwhile: the checksum keeps the multiplier
-// busy while they wait for memory. They go past the cache, and other threads see them only after
-// FinishCopies. Needs HasWideCrc().
+// Returns Crc64(data, before), and makes the copies out of `data` meanwhile: the checksum keeps the
+// multiplier busy while they wait for memory. They go past the cache, and other threads see them
+// only after FinishCopies. Needs HasWideCrc().
 uint64_t WideCrc64(ByteSpan data, uint64_t before, std::span<const ByteCopy> copies = {});
 
 void FinishCopies();

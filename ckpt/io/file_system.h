@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,6 +41,13 @@ class ReadableFile {
 
   // A hint: whether Read would find this byte in memory.
   virtual bool IsCached(int64_t offset) const = 0;
+
+  // Shows `use` the bytes where they lie in the page cache, with no copy, for the time of the call.
+  // Returns false instead where that cannot be done safely; Read then works, or says why not.
+  virtual bool WithMapped(Range /*bytes*/,
+                          const std::function<void(const std::byte*)>& /*use*/) const {
+    return false;
+  }
 };
 
 // Write is safe from any thread. Nothing is durable before Sync returns.

@@ -1,10 +1,14 @@
 #include "ckpt/io/posix_file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/statfs.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <system_error>
@@ -25,12 +29,67 @@ int OpenOrFail(const std::string& path, int flags, std::string_view action) {
   return fd;
 }
 
+// A read-only mapping of some bytes of a file; null if the kernel refuses it.
+class Mapping {
+ public:
+  // Its ends are rounded to huge pages, each of which the kernel can then map in one step.
+  Mapping(int fd, Range bytes)
+      : bytes_(bytes),
+        mapped_{RoundDown(bytes.begin, kHugePage), RoundUp(bytes.end, kHugePage)},
+        start_(mmap(nullptr, mapped_.size(), PROT_READ, MAP_SHARED, fd, mapped_.begin)) {}
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() {
+    if (start_ != MAP_FAILED) munmap(start_, mapped_.size());
+  }
+
+  // Of the first page. Unlike a trial read, this starts no I/O. True if it cannot tell.
+  bool IsResident() const {
+    unsigned char resident = 1;
+    if (start_ != MAP_FAILED) mincore(At(FirstPage()), 1, &resident);
+    return (resident & 1) != 0;
+  }
+
+  // Brings all pages in at once, so that a failing disk or a short file is a null here, and not a
+  // SIGBUS later. Kernels before 5.14 cannot, and give null too.
+  const std::byte* Populate() const {
+    constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
+    if (start_ == MAP_FAILED ||
+        madvise(At(FirstPage()), bytes_.end - FirstPage(), kPopulateRead) != 0) {
+      return nullptr;
+    }
+    return At(bytes_.begin);
+  }
+
+ private:
+  static constexpr int64_t kHugePage = 2 * kMiB;
+
+  int64_t FirstPage() const { return RoundDown(bytes_.begin, sysconf(_SC_PAGESIZE)); }
+  std::byte* At(int64_t offset) const {
+    return static_cast<std::byte*>(start_) + (offset - mapped_.begin);
+  }
+
+  Range bytes_;
+  Range mapped_;
+  void* start_;
+};
+
+// Elsewhere, another host that removes the file can take mapped pages away.
+bool IsOnLocalDisk(int fd) {
+  constexpr std::array<uint32_t, 5> kLocal = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                              TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
+  struct statfs status = {};
+  return fstatfs(fd, &status) == 0 &&
+         std::ranges::count(kLocal, static_cast<uint32_t>(status.f_type)) > 0;
+}
+
 class PosixReadableFile final : public ReadableFile {
  public:
   explicit PosixReadableFile(const std::string& path)
       : path_(path),
         buffered_(OpenOrFail(path, kReadFlags, "open")),
-        direct_(open(path.c_str(), kReadFlags | O_DIRECT)) {
+        direct_(open(path.c_str(), kReadFlags | O_DIRECT)),
+        is_local_(IsOnLocalDisk(buffered_.get())) {
     const std::optional<FileInfo> info = StatAt(buffered_.get(), "", AT_EMPTY_PATH);
     if (!info) FailWithErrno(errno, "examine", path);
     if (!info->is_file()) Fail(ErrorKind::kInvalidArgument, "{}: not a regular file.", path);
@@ -75,21 +134,22 @@ class PosixReadableFile final : public ReadableFile {
   }
 
   bool IsCached(int64_t offset) const override {
-    if (!direct_works_) return true;
-    // A mapping that is never touched costs no memory and, unlike a trial read, starts no I/O.
-    static const int64_t kPage = sysconf(_SC_PAGESIZE);
-    void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, buffered_.get(), RoundDown(offset, kPage));
-    if (page == MAP_FAILED) return true;
-    unsigned char resident = 1;
-    mincore(page, 1, &resident);
-    munmap(page, 1);
-    return (resident & 1) != 0;
+    return !direct_works_ || Mapping(buffered_.get(), {offset, offset + 1}).IsResident();
+  }
+
+  bool WithMapped(Range bytes, const std::function<void(const std::byte*)>& use) const override {
+    if (!is_local_) return false;
+    const Mapping mapping(buffered_.get(), bytes);
+    const std::byte* data = mapping.Populate();
+    if (data != nullptr) use(data);
+    return data != nullptr;
   }
 
  private:
   std::string path_;
   Descriptor buffered_;
   Descriptor direct_;
+  bool is_local_;
   FileInfo info_;
   mutable std::atomic<bool> direct_works_ = false;
 };

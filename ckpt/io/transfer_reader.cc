@@ -13,7 +13,7 @@ namespace {
 // Bytes are checked and scattered in steps that are still in the L2 cache from being copied.
 constexpr int64_t kStepBytes = 256 * kKiB;
 
-// A load larger than this would only push everything else out of the processor's cache.
+// A load larger than this gains nothing from the processor's cache, so it is written past it.
 constexpr int64_t kLargeLoadBytes = 8 * kMiB;
 
 std::vector<ReadStep> StepsOf(const ReadTask& task) {
@@ -28,18 +28,28 @@ std::vector<ReadStep> StepsOf(const ReadTask& task) {
   return steps;
 }
 
+Range HullOf(std::span<const ReadStep> steps) {
+  return {steps.front().bytes.begin, steps.back().bytes.end};
+}
+
+bool IsMostlyNeeded(std::span<const ReadStep> steps) {
+  int64_t needed = 0;
+  for (const ReadStep& step : steps) needed += step.bytes.size();
+  return 2 * needed >= HullOf(steps).size();
+}
+
 // How many of `steps` one system call should fetch. A disk is worth asking for much at once, even
 // with unwanted bytes in between; from the page cache only small steps are worth joining.
-size_t StepsInOneRead(std::span<const ReadStep> steps, bool cached) {
+size_t StepsInOneRead(std::span<const ReadStep> steps, bool cached, int64_t buffer_bytes) {
   constexpr int64_t kSmallStep = 16 * kKiB;
   const int64_t max_gap = cached ? 4 * kKiB : 32 * kKiB;
+  const int64_t max_size = cached ? kStepBytes : buffer_bytes;
   size_t count = 1;
   for (; count < steps.size(); ++count) {
     const Range last = steps[count - 1].bytes;
     const Range next = steps[count].bytes;
-    if (next.begin - last.end > max_gap) break;
-    if (cached && (std::max(last.size(), next.size()) > kSmallStep ||
-                   next.end - steps[0].bytes.begin > kStepBytes)) {
+    if (next.begin - last.end > max_gap || next.end - steps[0].bytes.begin > max_size ||
+        (cached && std::max(last.size(), next.size()) > kSmallStep)) {
       break;
     }
   }
@@ -57,31 +67,36 @@ bool SuitsKernelCopy(const std::byte* place, int64_t offset) {
 // Reads the bytes of `steps`, and returns where they are.
 const std::byte* Fetch(const ReadableFile& file, std::span<const ReadStep> steps, bool cached,
                        bool fused, std::byte* buffer) {
-  const Range bytes{steps.front().bytes.begin, steps.back().bytes.end};
-  std::byte* place = FinalPlaceOf(*steps.front().window, bytes);
-  if (cached) {
-    if (fused || !SuitsKernelCopy(place, bytes.begin)) place = buffer;
-    ReadExactly(file, bytes.begin, MutableByteSpan(place, bytes.size()));
-    return place;
-  }
-  const bool aligned = place != nullptr && AlignedRange(bytes) == bytes &&
-                       reinterpret_cast<uintptr_t>(place) % kDirectAlignment == 0;
-  return ReadDirectRange(file, bytes, aligned ? place : buffer);
+  const Range bytes = HullOf(steps);
+  // Never to the caller's memory: on small pages, a direct read can be three times as slow.
+  if (!cached) return ReadDirectRange(file, bytes, buffer);
+  std::byte* place = fused ? nullptr : FinalPlaceOf(*steps.front().window, bytes);
+  if (!SuitsKernelCopy(place, bytes.begin)) place = buffer;
+  ReadExactly(file, bytes.begin, MutableByteSpan(place, bytes.size()));
+  return place;
 }
 
 void RunTask(const ReadableFile& file, const ReadTask& task, bool bypass_cache, bool is_large,
-             std::byte* buffer) {
+             std::byte* buffer, int64_t buffer_bytes) {
   const std::vector<ReadStep> all = StepsOf(task);
   const Range probe = all[all.size() / 2].bytes;
   const bool cached = !bypass_cache && file.IsCached(probe.begin + probe.size() / 2);
-  const bool fused = is_large && PrefersWideCrc() && !task.front().any().extent->block_crcs.empty();
+  const bool fused = is_large && HasWideCrc() && !task.front().any().extent->block_crcs.empty();
   Delivery delivery(file.path(), fused);
-  for (std::span<const ReadStep> left = all; !left.empty();) {
-    const std::span<const ReadStep> steps = left.first(StepsInOneRead(left, cached));
-    const std::byte* data = Fetch(file, steps, cached, fused, buffer);
+  const auto deliver = [&](std::span<const ReadStep> steps, const std::byte* data) {
     for (const ReadStep& step : steps) {
       delivery.Deliver(step, data + (step.bytes.begin - steps.front().bytes.begin));
     }
+  };
+  // Straight from the page cache, the fused pass is the only one. Only checked bytes are taken this
+  // way: a file that was cut short within its last page shows zeros there.
+  if (cached && fused && IsMostlyNeeded(all) &&
+      file.WithMapped(HullOf(all), [&](const std::byte* data) { deliver(all, data); })) {
+    return;
+  }
+  for (std::span<const ReadStep> left = all; !left.empty();) {
+    const std::span<const ReadStep> steps = left.first(StepsInOneRead(left, cached, buffer_bytes));
+    deliver(steps, Fetch(file, steps, cached, fused, buffer));
     left = left.subspan(steps.size());
   }
 }
@@ -97,19 +112,24 @@ int64_t WantedBytes(const ReadTask& task) {
 }  // namespace
 
 void TransferReader::Run(std::span<const Transfer> transfers, const ReadOptions& options) {
-  const int64_t buffer_bytes = std::max(kMaxBlockBytes, FloorPowerOfTwo(options.buffer_bytes));
-  const std::vector<ReadTask> tasks = PlanReads(transfers, buffer_bytes);
+  const int64_t buffer_bytes = std::max(kStepBytes, FloorPowerOfTwo(options.buffer_bytes));
   int64_t total_bytes = 0;
+  for (const Transfer& transfer : transfers) total_bytes += transfer.map.size_bytes();
+  const bool is_large = total_bytes > kLargeLoadBytes;
+  // Ending a mapping interrupts all other threads, so they take several buffers' worth at a time.
+  const int64_t task_bytes = buffer_bytes * (is_large && options.threads > 1 ? 4 : 1);
+  const std::vector<ReadTask> tasks = PlanReads(transfers, task_bytes);
   int64_t longest = 0;
   for (const ReadTask& task : tasks) {
-    total_bytes += WantedBytes(task);
     longest = std::max(longest, task.back().bytes.end - task.front().bytes.begin);
   }
+  // A whole buffer lies on huge pages.
+  if (longest > kStepBytes) longest = buffer_bytes;
   ProgressMeter meter(options.progress, total_bytes);
   ParallelFor(std::ssize(tasks), options.threads, [&](int64_t i) {
     const BufferPool::Lease buffer = buffers_.Take(longest + 2 * kDirectAlignment);
     const std::shared_ptr<const ReadableFile> file = files_.Get(tasks[i].front().any().file);
-    RunTask(*file, tasks[i], options.bypass_cache, total_bytes > kLargeLoadBytes, buffer.data());
+    RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes);
     meter.Add(WantedBytes(tasks[i]));
   });
 }

@@ -11,8 +11,8 @@
 namespace shardkeep {
 
 // Carries out transfers for any format that stores row-major pieces in files. Cached bytes come
-// from the page cache, straight into the target where they are contiguous; others by direct I/O.
-// Every block that is touched is checked, if its extent has checksums. Safe from any thread.
+// from the page cache, and others by direct I/O. Every block that is touched is checked, if its
+// extent has checksums. Safe from any thread.
 class TransferReader {
  public:
   explicit TransferReader(FileCache::Opener open) : files_(std::move(open)) {}

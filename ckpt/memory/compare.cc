@@ -1,13 +1,17 @@
 #include "ckpt/memory/compare.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
+#include "ckpt/memory/cast.h"
 #include "ckpt/memory/numeric.h"
 
 namespace shardkeep {
 namespace {
+
+constexpr int64_t kStretch = 1024;
 
 // In long double, so that 64-bit integers are exact.
 struct Gap {
@@ -29,6 +33,43 @@ Gap ComplexGap(uint64_t a_bits, uint64_t b_bits) {
   return {std::hypot(real.size, imaginary.size), std::hypot(real.reference, imaginary.reference)};
 }
 
+struct Side {
+  DType dtype;
+  const std::byte* data;
+
+  Side From(int64_t element) const { return {dtype, data + ByteCount(dtype, element)}; }
+  bool FitsFloat() const { return IsCastable(dtype) && dtype != DType::kF64; }
+};
+
+Mismatches CompareOne(Side a, Side b, int64_t i, const std::optional<Tolerance>& tolerance) {
+  const uint64_t a_bits = ElementBits(a.dtype, a.data, i);
+  const uint64_t b_bits = ElementBits(b.dtype, b.data, i);
+  if (a.dtype == b.dtype && a_bits == b_bits) return {};
+  const Gap gap = a.dtype == DType::kC64 ? ComplexGap(a_bits, b_bits)
+                                         : RealGap(a.dtype, a_bits, b.dtype, b_bits);
+  if (tolerance && gap.size <= tolerance->absolute + tolerance->relative * gap.reference) return {};
+  return {1, static_cast<double>(gap.size)};
+}
+
+// The same for the dtypes of nearly all weights, many times faster.
+Mismatches CompareFloats(Side a, Side b, int64_t count, const std::optional<Tolerance>& tolerance) {
+  std::array<float, kStretch> x;
+  std::array<float, kStretch> y;
+  CastElements(a.dtype, a.data, DType::kF32, reinterpret_cast<std::byte*>(x.data()), count);
+  CastElements(b.dtype, b.data, DType::kF32, reinterpret_cast<std::byte*>(y.data()), count);
+  const Tolerance allowed = tolerance.value_or(Tolerance());
+  Mismatches found;
+  for (int64_t i = 0; i < count; ++i) {
+    const double gap = std::abs(double{x[i]} - y[i]);
+    if (!std::isfinite(gap) || (!tolerance && gap == 0)) {
+      found += CompareOne(a, b, i, tolerance);
+    } else if (gap > allowed.absolute + allowed.relative * std::abs(y[i])) {
+      found += {1, gap};
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 Mismatches& Mismatches::operator+=(const Mismatches& other) {
@@ -39,24 +80,16 @@ Mismatches& Mismatches::operator+=(const Mismatches& other) {
 
 Mismatches CompareElements(DType a_dtype, const std::byte* a, DType b_dtype, const std::byte* b,
                            int64_t count, const std::optional<Tolerance>& tolerance) {
-  constexpr int64_t kStretch = 1024;
-  const bool same_dtype = a_dtype == b_dtype;
   Mismatches found;
   for (int64_t begin = 0; begin < count; begin += kStretch) {
-    const int64_t end = std::min(count, begin + kStretch);
-    const int64_t skipped = ByteCount(a_dtype, begin);
-    if (same_dtype && std::memcmp(a + skipped, b + skipped, ByteCount(a_dtype, end - begin)) == 0) {
-      continue;
-    }
-    for (int64_t i = begin; i < end; ++i) {
-      const uint64_t a_bits = ElementBits(a_dtype, a, i);
-      const uint64_t b_bits = ElementBits(b_dtype, b, i);
-      if (same_dtype && a_bits == b_bits) continue;
-      const Gap gap = a_dtype == DType::kC64 ? ComplexGap(a_bits, b_bits)
-                                             : RealGap(a_dtype, a_bits, b_dtype, b_bits);
-      if (tolerance && gap.size <= tolerance->absolute + tolerance->relative * gap.reference)
-        continue;
-      found += {1, static_cast<double>(gap.size)};
+    const int64_t size = std::min(count - begin, kStretch);
+    const Side x = Side{a_dtype, a}.From(begin);
+    const Side y = Side{b_dtype, b}.From(begin);
+    if (a_dtype == b_dtype && std::memcmp(x.data, y.data, ByteCount(a_dtype, size)) == 0) continue;
+    if (x.FitsFloat() && y.FitsFloat()) {
+      found += CompareFloats(x, y, size, tolerance);
+    } else {
+      for (int64_t i = 0; i < size; ++i) found += CompareOne(x, y, i, tolerance);
     }
   }
   return found;

@@ -69,7 +69,7 @@ struct TensorRead {
 
 struct ReadOptions {
   int threads = 1;
-  int64_t buffer_bytes = 4 * kMiB;  // Per thread; a power of two, at least 64 KiB.
+  int64_t buffer_bytes = 2 * kMiB;  // Per thread; a power of two, at least 256 KiB.
   bool bypass_cache = false;        // Read the disk, even where the page cache has the bytes.
   ProgressCallback progress;
 };

@@ -23,7 +23,7 @@ void serialize(Archive& archive, Damage& damage) {
 
 namespace {
 
-constexpr int64_t kStretchBytes = 4 * kMiB;
+constexpr int64_t kStretchBytes = 2 * kMiB;
 
 // Damage is kept once for each file and name: the first in the file.
 using DamageLog = std::map<std::pair<std::string, std::string>, std::pair<int64_t, Damage>>;

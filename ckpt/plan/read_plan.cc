@@ -72,12 +72,12 @@ Transfer MakeTransfer(std::string_view name, int64_t offset, MutableByteSpan wan
           wanted.data(), RunMap(DType::kU8, {std::ssize(wanted)}, {1}, {1})};
 }
 
-std::vector<ReadTask> PlanReads(std::span<const Transfer> transfers, int64_t buffer_bytes) {
+std::vector<ReadTask> PlanReads(std::span<const Transfer> transfers, int64_t task_bytes) {
   std::vector<ReadTask> tasks;
-  for (ReadWindow& window : WindowsOf(transfers, buffer_bytes)) {
+  for (ReadWindow& window : WindowsOf(transfers, task_bytes)) {
     const bool fits = !tasks.empty() && tasks.back().front().any().file == window.any().file &&
                       window.bytes.begin >= tasks.back().back().bytes.end &&
-                      window.bytes.end - tasks.back().front().bytes.begin <= buffer_bytes;
+                      window.bytes.end - tasks.back().front().bytes.begin <= task_bytes;
     if (!fits) tasks.emplace_back();
     tasks.back().push_back(std::move(window));
   }

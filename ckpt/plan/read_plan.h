@@ -45,11 +45,11 @@ struct ReadWindow {
   const Transfer& any() const { return *parts.front().transfer; }
 };
 
-// One thread's work at a time: windows of one file, ascending, within one buffer's length.
+// One thread's work at a time: windows of one file, ascending and close together.
 using ReadTask = std::vector<ReadWindow>;
 
-// Tasks in file order. `buffer_bytes` is a multiple of kMaxBlockBytes.
-std::vector<ReadTask> PlanReads(std::span<const Transfer> transfers, int64_t buffer_bytes);
+// Tasks in file order, each within `task_bytes` of a file, which is a multiple of kMaxBlockBytes.
+std::vector<ReadTask> PlanReads(std::span<const Transfer> transfers, int64_t task_bytes);
 
 // The whole blocks of `window` that hold wanted bytes: ascending, disjoint ranges of the file.
 // Computed when needed, because a narrow cut of a large tensor has millions.

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
@@ -175,7 +177,7 @@ TEST_F(LoadTest, SmallTensorsShareTheirReads) {
   EXPECT_LT(fs.reads, 20);
 }
 
-TEST_F(LoadTest, ColdReadIntoAlignedMemoryStopsAtItsEnd) {
+TEST_F(LoadTest, ColdReadStopsAtTheEndOfItsTarget) {
   const std::string bytes = Random(1).Bytes(9 * kMiB + 5);
   SaveBytes({{"w", bytes}});
   const AlignedBuffer memory(10 * kMiB);
@@ -185,6 +187,39 @@ TEST_F(LoadTest, ColdReadIntoAlignedMemoryStopsAtItsEnd) {
   Load(state, path, base);
   EXPECT_TRUE(std::string_view(reinterpret_cast<char*>(memory.data()), memory.size()) ==
               bytes + std::string(memory.size() - bytes.size(), '\0'));
+}
+
+// Large loads have paths of their own, which go past the processor's cache.
+TEST_F(LoadTest, LargeLoadsAreRightOrRefusedOnEveryPath) {
+  const std::vector<Dims> shapes = {{1'500'001}, {1201, 1303}, {37, 40'009}, {5, 301, 1001}};
+  for (int seed = 0; seed < 12 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    fs.looks_cold = seed % 3 == 0;
+    fs.can_map = seed % 3 == 1;
+    const std::vector<TestTensor> tensors = {
+        MakeTensor(random, "a", DType::kU8, {random.Between(1, 999)}),
+        MakeTensor(random, "b", DType::kF64, shapes[seed / 3])};
+    Save(Distribute(random, tensors, 1, true)[0].dict, path, base, {.overwrite = true});
+    std::vector<TestState> states = Distribute(random, tensors, 1, false);
+    Load(states[0].dict, path, base);
+    EXPECT_TRUE(states[0].IsAsExpected());
+
+    const std::string bytes = Slurp(ShardsIn(path)[0]);
+    const size_t place = bytes.find(tensors[1].bytes.substr(8 * random.Between(0, 1'400'000), 8));
+    FlipBit(ShardsIn(path)[0], 8 * static_cast<int64_t>(place));
+    EXPECT_TRUE(
+        Says(ErrorOf([&] { Load(states[0].dict, path, base); }), ErrorKind::kCorrupt, {"'b'"}));
+  }
+}
+
+TEST_F(LoadTest, ShardCutOffUnderAnOpenReaderIsAnErrorAndNoCrash) {
+  SaveBytes({{"w", Random(1).Bytes(12 * kMiB)}});
+  fs.can_map = true;
+  const SourcePtr source = OpenCheckpoint(path, base);
+  ReadWhole(*source, "w");
+  std::filesystem::resize_file(ShardsIn(path)[0], 5 * kMiB);
+  EXPECT_TRUE(Says(ErrorOf([&] { ReadWhole(*source, "w"); }), ErrorKind::kCorrupt, {"cut off"}));
 }
 
 TEST_F(LoadTest, ReaderOvertakenByAnOverwriteSaysReplaced) {

@@ -14,6 +14,11 @@ class Reader final : public ReadableFile {
   const FileInfo& info() const override { return file_->info(); }
   bool IsCached(int64_t) const override { return !fs_.looks_cold; }
 
+  bool WithMapped(Range bytes, const std::function<void(const std::byte*)>& use) const override {
+    if (fs_.can_map) fs_.Before("map", path());
+    return fs_.can_map && file_->WithMapped(bytes, use);
+  }
+
   int64_t Read(int64_t offset, MutableByteSpan out) const override {
     fs_.Before("read", path());
     return Count(file_->Read(offset, out));

@@ -17,6 +17,7 @@ class HookedFileSystem final : public FileSystem {
   std::function<void(std::string_view call, const std::string& path)> hook;
   bool looks_cold = false;  // IsCached is false, so reads take the direct path.
   bool real_direct = true;  // If not, direct reads come from the page cache.
+  bool can_map = false;     // If so, cached bytes may be mapped, and are then not counted.
   std::atomic<int64_t> bytes_read = 0;
   std::atomic<int64_t> reads = 0;
 
