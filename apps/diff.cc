@@ -45,12 +45,14 @@ void PrintAsJson(const DiffReport& report) {
 
 void PrintAsText(const DiffReport& report, const Options& options) {
   const char* measure = options.quick ? "by digest" : "bit for bit";
-  if (options.atol || options.rtol) measure = "within the tolerance";
+  if (options.atol || options.rtol) measure = "with a tolerance";
   PrintLine(
-      fmt::format("{}: compared {} ({}) and {}, {}.",
-                  report.equal() ? "Equal" : Counted(std::ssize(report.differences), "difference"),
+      fmt::format("{} {} ({}) and {}{} {}.",
+                  report.equal() ? "Equal: compared"
+                                 : Counted(std::ssize(report.differences), "difference") + " among",
                   Counted(report.tensors_compared, "tensor"), FormatBytes(report.bytes_compared),
-                  Counted(report.objects_compared, "object"), measure));
+                  Counted(report.objects_compared, "object"),
+                  report.equal() ? "," : " that were compared", measure));
   Table table({"NAME", "DIFFERENCE"});
   for (const Difference& difference : report.differences)
     table.AddRow({difference.name, difference.detail});

@@ -74,6 +74,10 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     const std::vector<CLI::App*> chosen = app.get_subcommands();
+    if (chosen.empty() && argc > 1 && argv[1][0] != '-') {
+      return ReportError("there is no command '" + std::string(argv[1]) +
+                         "'. Run 'shardkeep --help' for the list.");
+    }
     return ReportError(std::string(error.what()) + ". Run 'shardkeep " +
                        (chosen.empty() ? "" : chosen[0]->get_name() + " ") +
                        "--help' for the usage.");

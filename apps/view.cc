@@ -26,6 +26,13 @@ int Run(const Options& options, const Context& context) {
   PrintLine(
       "It refers to the shards and is unchecked: floats read as NaN once a shard is moved or "
       "gone.");
+  constexpr int64_t kManyFiles = 200;
+  if (const int64_t files = std::ssize(source->contents().files); files > kManyFiles) {
+    context.Note(
+        fmt::format("HDF5 keeps every shard open, and takes one that it cannot open for gone. "
+                    "Raise 'ulimit -n' well above {} where you read this view.",
+                    files));
+  }
   return kExitSuccess;
 }
 

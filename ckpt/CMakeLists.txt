@@ -79,6 +79,8 @@ target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
   PRIVATE Boost::filesystem cereal::cereal fmt::fmt HDF5::HDF5 OpenSSL::Crypto PkgConfig::ISAL)
+set_source_files_properties(native/checkpoint_writer.cc
+  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
 
 if(SHARDKEEP_HAS_MPI)
   target_sources(shardkeep_ckpt PRIVATE dist/mpi_communicator.cc)

@@ -143,7 +143,14 @@ class Request {
            Quoted(name));
     }
     if (info.alias_of) Raise(source_.TensorIndex(*info.alias_of));
-    for (const Piece& piece : tensor.pieces) reads_.push_back({*index, piece});
+    for (const Piece& piece : tensor.pieces) {
+      for (size_t d = 0; d < piece.strides.size(); ++d) {
+        if (piece.strides[d] != 0 || piece.box.shape[d] == 1) continue;
+        Fail(ErrorKind::kInvalidArgument,
+             "tensor {} has a stride of 0, so it cannot be loaded into.", Quoted(name));
+      }
+      reads_.push_back({*index, piece});
+    }
   }
 
   // The memory is filled under the target's name. The alias need not be stored, since Hugging Face

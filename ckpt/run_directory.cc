@@ -12,8 +12,6 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::string_view kStepPrefix = "step-";
-
 std::optional<std::string> WhyIncomplete(FileSystem& fs, const std::string& directory) {
   try {
     const std::optional<Manifest> manifest = ReadManifest(fs, directory);
@@ -28,15 +26,11 @@ std::optional<std::string> WhyIncomplete(FileSystem& fs, const std::string& dire
 
 }  // namespace
 
-std::string StepName(int64_t step) { return fmt::format("{}{:08}", kStepPrefix, step); }
-
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
   std::vector<int64_t> steps;
   if (!IsDirectory(fs, run)) return steps;
   for (const std::string& name : fs.List(run)) {
-    if (!name.starts_with(kStepPrefix)) continue;
-    const std::optional<int64_t> step = ParseDecimal(name.substr(kStepPrefix.size()));
-    if (step && StepName(*step) == name) steps.push_back(*step);
+    if (const std::optional<int64_t> step = ParseStepName(name)) steps.push_back(*step);
   }
   std::ranges::sort(steps);
   return steps;
@@ -60,13 +54,18 @@ std::vector<std::string> ListStepPaths(const std::string& run, const Context& co
 }
 
 std::string LatestCompleteStep(const std::string& run, const Context& context) {
+  bool any_finished = false;
   for (std::vector<int64_t> steps = ListSteps(context.fs(), run); !steps.empty();
        steps.pop_back()) {
     std::string directory = JoinPath(run, StepName(steps.back()));
     const std::optional<std::string> reason = WhyIncomplete(context.fs(), directory);
     if (!reason) return directory;
     context.Note(fmt::format("passed over {}: {}", directory, *reason));
+    any_finished = any_finished || !IsUnfinishedSave(context.fs(), directory);
   }
+  if (!any_finished)
+    Fail(ErrorKind::kNotFound, "{}: no step of this run is complete, as no save has finished yet.",
+         run);
   Fail(ErrorKind::kCorrupt, "{}: no step of this run is complete. Restore one from a copy.", run);
 }
 

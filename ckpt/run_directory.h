@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "ckpt/context.h"
+#include "ckpt/format/file_names.h"
 
 namespace shardkeep {
-
-std::string StepName(int64_t step);
 
 // The steps that have a directory in `run`, complete or not, in ascending order.
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run);
@@ -19,7 +18,8 @@ std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run);
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context);
 
 // The path of the newest step whose manifest is valid and whose shards are all there at their
-// sizes. Each newer one gets a note. Throws Error (kCorrupt) if no step is complete.
+// sizes. Each newer one gets a note. If no step is complete it throws Error: kNotFound if no save
+// has finished, and otherwise kCorrupt.
 std::string LatestCompleteStep(const std::string& run, const Context& context);
 
 }  // namespace shardkeep

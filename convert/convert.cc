@@ -5,9 +5,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
 #include "convert/export.h"
+#include "convert/hf/hf_directory.h"
 #include "convert/hf/hf_export.h"
 #include "convert/hf/hf_weights.h"
 #include "convert/layout/layout_plan.h"
@@ -89,6 +91,8 @@ class Conversion {
            path, FormatName(format));
     }
     source_ = Prepare(original, options, context);
+    if (original->contents().format == FormatName(Format::kHf))
+      NoteFilesLeftBehind(original->path(), context);
     if (format == Format::kHf || !options.rules_path.empty()) {
       const std::optional<Rules> rules = FindRules(*source_, options.rules_path, context.fs());
       if (format == Format::kHf) {
@@ -113,9 +117,15 @@ class Conversion {
 
   // Collective.
   ConvertReport Run() {
+    if (context_.group().size() > 1 && !context_.group().AllEqual(Fingerprint())) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: the ranks arrived at different plans. Give them all the same options, and the same "
+           "rule and configuration files.",
+           path_);
+    }
     Target target;
     const std::string in_place = context_.group().OnRoot([&] {
-      target = ExamineTarget(context_.fs(), path_, report_.format, options_.overwrite);
+      target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_);
       if (target.action != Target::Action::kSaveInPlace) return "";
       // A killed change of format can leave a stage beside a native checkpoint.
       if (!options_.dry_run) RemoveStages(context_.fs(), path_);
@@ -131,6 +141,16 @@ class Conversion {
   }
 
  private:
+  uint64_t Fingerprint() const {
+    std::string plan =
+        fmt::format("{} {} {}", FormatName(report_.format), options_.dry_run, plan_.Serialize());
+    for (const TensorInfo& tensor : report_.contents.tensors)
+      plan += tensor.name + FormatType(tensor);
+    for (const StoredFile& file : report_.files)
+      plan += file.path + std::to_string(file.size_bytes);
+    return Crc64(AsBytes(plan));
+  }
+
   void WriteTo(const std::string& directory) const {
     if (report_.format == Format::kShardkeep) {
       SaveSource(*source_, plan_, directory, context_,

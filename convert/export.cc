@@ -26,8 +26,9 @@ std::vector<const ExportFile*> ShareOf(std::span<const ExportFile> files, const 
 
 }  // namespace
 
-ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors) {
-  SafetensorsPlan plan = PlanSafetensors(source, std::move(tensors));
+ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors,
+                           Attributes metadata) {
+  SafetensorsPlan plan = PlanSafetensors(source, std::move(tensors), std::move(metadata));
   const int64_t size = plan.size_bytes;
   return {std::move(name), size,
           [&source, plan = std::move(plan)](FileSystem& fs, const std::string& path,

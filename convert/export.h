@@ -23,7 +23,8 @@ struct ExportFile {
 };
 
 // The source is borrowed.
-ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors);
+ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors,
+                           Attributes metadata = {});
 ExportFile ObjectFile(std::string name, const Source& source, size_t object);
 ExportFile TextFile(std::string name, std::string text);
 

@@ -27,7 +27,8 @@ bool IsOptimizerState(std::string_view name) {
     return IsAmong(component,
                    {"optimizer", "optimizers", "optimizer_states", "optimizer_state",
                     "optimizer_state_dict", "optim", "optim_state", "optim_state_dict", "opt_state",
-                    "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"});
+                    "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg",
+                    "exp_inf", "exp_avg_sq_row", "exp_avg_sq_col"});
   });
 }
 

@@ -7,6 +7,7 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
@@ -73,12 +74,23 @@ SourcePtr OpenForeign(const std::string& path, const Context& context) {
   return OpenHfDirectory(directory, context);
 }
 
+// Enough to tell a stale copy on one host from the others, without reading it all.
 uint64_t Fingerprint(const Source& source) {
-  uint64_t crc = 0;
-  for (const TensorInfo& tensor : source.tensors())
-    crc = Crc64(AsBytes(tensor.name + FormatType(tensor)), crc);
-  for (const ObjectInfo& object : source.objects()) crc = Crc64(AsBytes(object.name), crc);
-  return crc;
+  constexpr size_t kSamples = 16;
+  std::string summary;
+  for (const StoredFile& file : source.contents().files)
+    summary += file.path + std::to_string(file.size_bytes);
+  for (size_t i = 0; i < source.tensors().size(); ++i) {
+    const TensorInfo& tensor = source.tensors()[i];
+    summary += tensor.name + FormatType(tensor);
+    const Tiling tiles(WholeBox(tensor.shape), tensor.dtype, kKiB);
+    if (i % (source.tensors().size() / kSamples + 1) != 0 || tiles.size() == 0) continue;
+    std::string sample(ByteCount(tensor.dtype, ElementCount(tiles[0].shape)), '\0');
+    const TensorRead read{i, DensePiece(tiles[0], sample.data())};
+    source.Read({&read, 1});
+    summary += sample;
+  }
+  return Crc64(AsBytes(summary));
 }
 
 }  // namespace
@@ -90,8 +102,12 @@ SourcePtr OpenSource(const std::string& path, const Context& context) {
     return OpenCheckpoint(path, context);
   }
   SourcePtr source;
-  group.OnAll([&] { source = OpenForeign(path, context); });
-  if (group.size() > 1 && !group.AllEqual(Fingerprint(*source))) {
+  uint64_t fingerprint = 0;
+  group.OnAll([&] {
+    source = OpenForeign(path, context);
+    if (group.size() > 1) fingerprint = Fingerprint(*source);
+  });
+  if (!group.AllEqual(fingerprint)) {
     Fail(ErrorKind::kReplaced,
          "{}: the ranks see different files here. Use storage that they share.", path);
   }

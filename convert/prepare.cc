@@ -49,9 +49,14 @@ SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const
   return filtered;
 }
 
-SourcePtr WithWeightsCast(SourcePtr source, DType dtype) {
-  source = Cast(std::move(source), dtype,
-                [](const TensorInfo& tensor) { return !IsOptimizerState(tensor.name); });
+SourcePtr WithWeightsCast(SourcePtr source, DType dtype, Context context) {
+  context.communicator = nullptr;  // Only the rank that meets an overflow knows of it.
+  const auto is_weight = [](const TensorInfo& tensor) { return !IsOptimizerState(tensor.name); };
+  source = Cast(std::move(source), dtype, is_weight, [context](const TensorInfo& tensor) {
+    context.Note(
+        fmt::format("warning: tensor {} has values too large for {}, which became infinite.",
+                    Quoted(tensor.name), DTypeName(tensor.dtype)));
+  });
   const std::optional<std::string> config = ReadConfigText(*source);
   if (!config) return source;
   Derivation derivation(std::move(source));
@@ -76,7 +81,7 @@ SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context
       context.Note("no name starts with " + Quoted(change.from));
   }
   source = Rename(std::move(source), options.renames);
-  return options.dtype ? WithWeightsCast(std::move(source), *options.dtype) : source;
+  return options.dtype ? WithWeightsCast(std::move(source), *options.dtype, context) : source;
 }
 
 std::optional<Rules> FindRules(const Source& source, const std::string& rules_path,

@@ -4,11 +4,13 @@
 #include <optional>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/format/file_names.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/run_directory.h"
+#include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
 #include "convert/recognize.h"
@@ -41,24 +43,55 @@ void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Forma
   }
 }
 
-std::set<std::string> HfFiles(FileSystem& fs, const std::string& path,
-                              const std::vector<std::string>& names) {
-  std::set<std::string> files;
-  for (const std::string& name : names) {
-    if (IsHfWeightsName(name) || IsHfCompanionName(name)) files.insert(name);
+// The files of the Hugging Face checkpoint at `path` that `incoming` takes the place of.
+std::set<std::string> ReplacedHfFiles(const std::string& path,
+                                      const std::vector<std::string>& names, const Source& incoming,
+                                      const Context& context) {
+  FileSystem& fs = context.fs();
+  const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
+  if (has(kHfWeightsName) && has(kHfIndexName) &&
+      fs.RealPath(incoming.path()) == fs.RealPath(path)) {
+    Refuse(path,
+           "there are two sets of weights here, and converting one in place would delete the "
+           "other. Remove whichever is stale first.");
   }
+  std::set<std::string> files;
+  std::ranges::copy_if(names, std::inserter(files, files.end()), IsHfWeightsName);
+  std::optional<std::string> old_config;
   try {
     const SourcePtr old =
         OpenHfDirectory(path, {.file_system = &fs, .on_note = [](const std::string&) {}});
-    for (const StoredFile& file : old->contents().files) files.insert(file.path);
+    for (const StoredFile& file : old->contents().files) {
+      if (!IsHfCompanionName(file.path)) files.insert(file.path);
+    }
+    old_config = ReadConfigText(*old);
   } catch (const Error& error) {
     // A damaged checkpoint can be replaced too, as far as its files have the usual names.
     if (error.kind() != ErrorKind::kCorrupt) throw;
   }
+  // New weights for the same model keep its tokenizer; another model must not inherit it.
+  const std::optional<std::string> new_config = ReadConfigText(incoming);
+  const bool other_model =
+      old_config && new_config && !ConfigsAreEquivalent(*old_config, *new_config, true);
+  std::vector<std::string> unmatched;
+  for (const std::string& name : names) {
+    if (!IsHfCompanionName(name)) continue;
+    const bool has_successor = incoming.FindObject(std::string(kFilePrefix) + name).has_value();
+    if (has_successor || other_model) files.insert(name);
+    if (!has_successor) unmatched.push_back(name);
+  }
+  if (!unmatched.empty()) {
+    context.Note(fmt::format(
+        "{}: the new checkpoint has no such files, and {}: {}", path,
+        other_model ? "another configuration, so these go with the old one" : "these stay",
+        QuotedList(unmatched)));
+  }
   return files;
 }
 
-void ExamineDirectory(FileSystem& fs, Target& target, Format format) {
+void ExamineDirectory(Target& target, Format format, const Source& incoming,
+                      const Context& context) {
+  FileSystem& fs = context.fs();
   if (format == Format::kSafetensors) {
     Refuse(target.path,
            "this is a directory, and safetensors is one file. Give a file's name, or use --to hf.");
@@ -72,11 +105,14 @@ void ExamineDirectory(FileSystem& fs, Target& target, Format format) {
            "this is a run directory, and a checkpoint here would hide its steps. Give "
            "a step's directory, or another path.");
   }
+  if (ResolveHubFolder(fs, target.path) != target.path) {
+    Refuse(target.path, "this is a folder of the Hugging Face cache. Write somewhere else.");
+  }
   const bool is_hf = IsHfDirectory(fs, target.path);
   if (format == Format::kShardkeep && (is_native || !is_hf)) return;
 
   target.action = Action::kReplaceDirectory;
-  if (is_hf) target.replaced = HfFiles(fs, target.path, names);
+  if (is_hf) target.replaced = ReplacedHfFiles(target.path, names, incoming, context);
   for (const std::string& name : names) {
     if (is_native && IsNativeFileName(name)) target.replaced.insert(name);
   }
@@ -84,7 +120,9 @@ void ExamineDirectory(FileSystem& fs, Target& target, Format format) {
 
 }  // namespace
 
-Target ExamineTarget(FileSystem& fs, const std::string& path, Format format, bool overwrite) {
+Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
+                     const Context& context) {
+  FileSystem& fs = context.fs();
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
   Target target{path, overwrite};
   if (format == Format::kSafetensors) target.action = Action::kPublishFile;
@@ -95,7 +133,11 @@ Target ExamineTarget(FileSystem& fs, const std::string& path, Format format, boo
     if (fs.StatLink(path))
       Refuse(path, "this is a link to nothing. Remove it, or choose another path.");
   } else if (info->is_directory()) {
-    ExamineDirectory(fs, target, format);
+    ExamineDirectory(target, format, incoming, context);
+    if (target.action != Action::kSaveInPlace && fs.RealPath(path) == fs.RealPath(".")) {
+      context.Note(
+          "this replaces the current directory. Run 'cd .' afterwards to see the new one.");
+    }
   } else {
     CheckFile(fs, target, *info, format);
   }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "ckpt/context.h"
+#include "ckpt/model/source.h"
 #include "convert/format.h"
 
 namespace shardkeep {
@@ -28,7 +29,8 @@ struct Target {
 // Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,
 // or if what is there is no checkpoint that `format` can replace. An empty directory, or one with
 // only an unfinished save, is not taken.
-Target ExamineTarget(FileSystem& fs, const std::string& path, Format format, bool overwrite);
+Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
+                     const Context& context);
 
 // The name under which to write a single file into the stage.
 inline constexpr const char* kStagedFileName = "export";

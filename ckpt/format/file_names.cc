@@ -12,6 +12,7 @@ namespace {
 constexpr std::string_view kShardPrefix = "shard-";
 constexpr std::string_view kShardSuffix = ".h5";
 constexpr std::string_view kPendingPrefix = "pending-";
+constexpr std::string_view kStepPrefix = "step-";
 constexpr size_t kIdDigits = 16;
 
 // Lenient: callers make the name again from the id, and compare.
@@ -47,6 +48,14 @@ std::optional<uint64_t> ParsePendingName(std::string_view name) {
   const uint64_t id = IdAfter(kPendingPrefix, name);
   if (PendingName(id) != name) return std::nullopt;
   return id;
+}
+
+std::string StepName(int64_t step) { return fmt::format("{}{:08}", kStepPrefix, step); }
+
+std::optional<int64_t> ParseStepName(std::string_view name) {
+  if (!name.starts_with(kStepPrefix)) return std::nullopt;
+  const std::optional<int64_t> step = ParseDecimal(name.substr(kStepPrefix.size()));
+  return step && StepName(*step) == name ? step : std::nullopt;
 }
 
 bool IsNativeFileName(std::string_view name) {

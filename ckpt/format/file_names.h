@@ -17,7 +17,11 @@ std::string PendingName(uint64_t save_id);              // "pending-<save id>"
 std::optional<uint64_t> ParseShardName(std::string_view name);
 std::optional<uint64_t> ParsePendingName(std::string_view name);
 
-// True for all three kinds.
+// A checkpoint's directory within a run: "step-00001000".
+std::string StepName(int64_t step);
+std::optional<int64_t> ParseStepName(std::string_view name);
+
+// True for the manifest, a shard or a pending file.
 bool IsNativeFileName(std::string_view name);
 
 }  // namespace shardkeep

@@ -139,7 +139,16 @@ class Local final : public FileSystem {
 
   std::string RealPath(const std::string& path) override {
     boost::system::error_code error;
-    bfs::path real = bfs::weakly_canonical(bfs::absolute(path), error);
+    bfs::path rest;  // That does not exist.
+    bfs::path real = path;
+    // Only if needed: an export may have replaced the working directory.
+    if (real.is_relative()) real = bfs::current_path(error) / real;
+    Check(error, "resolve", path);
+    while (!bfs::exists(real, error) && real.has_parent_path()) {
+      rest = real.filename() / rest;
+      real = real.parent_path();
+    }
+    real = (bfs::canonical(real, "/", error) / rest).lexically_normal();
     Check(error, "resolve", path);
     while (real.filename_is_dot() && real.has_parent_path()) real = real.parent_path();
     return real.string();

@@ -14,6 +14,13 @@
 namespace shardkeep {
 namespace {
 
+// Halfway between the largest finite value and the next power of two.
+double OverflowFrom(DType dtype) {
+  if (dtype == DType::kF16) return 0x1.ffep15;
+  if (dtype == DType::kBF16) return 0x1.ffp127;
+  return dtype == DType::kF32 ? 0x1.ffffffp127 : HUGE_VAL;
+}
+
 #if defined(__x86_64__)
 
 bool HasVectorCasts() {
@@ -48,11 +55,20 @@ bool HasVectorCasts() {
 }
 
 [[gnu::target("avx2,f16c")]] int64_t CastWithAvx2(DType from_dtype, const std::byte* from,
-                                                  DType to_dtype, std::byte* to, int64_t count) {
+                                                  DType to_dtype, std::byte* to, int64_t count,
+                                                  bool& overflowed) {
+  const __m256 infinity = _mm256_set1_ps(HUGE_VALF);
+  const __m256 limit = to_dtype == DType::kF32
+                           ? infinity
+                           : _mm256_set1_ps(static_cast<float>(OverflowFrom(to_dtype)));
+  __m256 beyond = _mm256_setzero_ps();
   const int64_t from_step = ByteCount(from_dtype, 8);
   const int64_t to_step = ByteCount(to_dtype, 8);
   for (int64_t left = count / 8; left > 0; --left, from += from_step, to += to_step) {
     const __m256 values = QuietNans(Widen(from_dtype, from));
+    const __m256 size = _mm256_andnot_ps(_mm256_set1_ps(-0.0F), values);
+    beyond = _mm256_or_ps(beyond, _mm256_and_ps(_mm256_cmp_ps(size, limit, _CMP_GE_OQ),
+                                                _mm256_cmp_ps(size, infinity, _CMP_LT_OQ)));
     if (to_dtype == DType::kF32) {
       _mm256_storeu_ps(reinterpret_cast<float*>(to), values);
     } else {
@@ -62,6 +78,7 @@ bool HasVectorCasts() {
                            : _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
     }
   }
+  overflowed = _mm256_movemask_ps(beyond) != 0;
   return count / 8 * 8;
 }
 
@@ -70,11 +87,11 @@ bool HasVectorCasts() {
 // Returns how many of the first elements it converted.
 int64_t CastVectors([[maybe_unused]] DType from_dtype, [[maybe_unused]] const std::byte* from,
                     [[maybe_unused]] DType to_dtype, [[maybe_unused]] std::byte* to,
-                    [[maybe_unused]] int64_t count) {
+                    [[maybe_unused]] int64_t count, [[maybe_unused]] bool& overflowed) {
 #if defined(__x86_64__)
   static const bool kAvailable = HasVectorCasts();
   if (kAvailable && from_dtype != DType::kF64 && to_dtype != DType::kF64) {
-    return CastWithAvx2(from_dtype, from, to_dtype, to, count);
+    return CastWithAvx2(from_dtype, from, to_dtype, to, count, overflowed);
   }
 #endif
   return 0;
@@ -84,15 +101,18 @@ int64_t CastVectors([[maybe_unused]] DType from_dtype, [[maybe_unused]] const st
 
 bool IsCastable(DType dtype) { return IsFloat(dtype) && BitsPerElement(dtype) >= 16; }
 
-void CastElements(DType from_dtype, const std::byte* from, DType to_dtype, std::byte* to,
+bool CastElements(DType from_dtype, const std::byte* from, DType to_dtype, std::byte* to,
                   int64_t count) {
   const int64_t to_size = ByteCount(to_dtype, 1);
-  for (int64_t i = CastVectors(from_dtype, from, to_dtype, to, count); i < count; ++i) {
+  bool overflowed = false;
+  for (int64_t i = CastVectors(from_dtype, from, to_dtype, to, count, overflowed); i < count; ++i) {
     auto value = static_cast<double>(ValueOfBits(from_dtype, ElementBits(from_dtype, from, i)));
     if (std::isnan(value)) value = std::copysign(std::numeric_limits<double>::quiet_NaN(), value);
     const uint64_t bits = RoundToBits(to_dtype, value);
     std::memcpy(to + i * to_size, &bits, to_size);
+    overflowed |= std::isfinite(value) && std::abs(value) >= OverflowFrom(to_dtype);
   }
+  return overflowed;
 }
 
 }  // namespace shardkeep

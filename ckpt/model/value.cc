@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <charconv>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -111,11 +112,6 @@ void Value::Expect(Kind kind) const {
   }
 }
 
-void Value::FailTooLarge() {
-  Fail(ErrorKind::kInvalidArgument,
-       "an integer of 2^63 or more does not fit a Value. Store it as bytes or in a U64 tensor.");
-}
-
 bool Value::AsBool() const {
   Expect(Kind::kBool);
   return bits_ != 0;
@@ -124,6 +120,17 @@ bool Value::AsBool() const {
 int64_t Value::AsInt() const {
   Expect(Kind::kInt);
   return bits_;
+}
+
+uint64_t Value::AsUnsigned() const {
+  const bool is_long = kind_ == Kind::kTagged && tag() == "int";
+  const std::string digits = is_long ? content().AsString() : std::to_string(AsInt());
+  uint64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (std::to_string(value) != digits) {
+    Fail(ErrorKind::kInvalidArgument, "{} is no unsigned 64-bit integer.", FormatValue(*this));
+  }
+  return value;
 }
 
 double Value::AsFloat() const {

@@ -32,10 +32,10 @@ class Value {
 
   Value() = default;
   Value(bool value) : kind_(Kind::kBool), bits_(value ? 1 : 0) {}
-  // Throws Error (kInvalidArgument) for an unsigned value of 2^63 or more.
+  // An unsigned value of 2^63 or more, such as a seed, becomes Tagged("int", its decimal digits).
   template <std::integral T>
   Value(T value) : kind_(Kind::kInt), bits_(static_cast<int64_t>(value)) {
-    if (value > 0 && bits_ < 0) FailTooLarge();
+    if (value > 0 && bits_ < 0) *this = Tagged("int", std::to_string(value));
   }
   Value(double value);
   // Throws Error (kInvalidArgument) unless `text` is UTF-8.
@@ -56,6 +56,7 @@ class Value {
   // Each throws Error (kInvalidArgument) for a value of another kind.
   bool AsBool() const;
   int64_t AsInt() const;
+  uint64_t AsUnsigned() const;
   double AsFloat() const;
   const std::string& AsString() const;
   const std::string& AsBytes() const;
@@ -75,7 +76,6 @@ class Value {
 
   Value(Kind kind, Contents contents);
   void Expect(Kind kind) const;
-  [[noreturn]] static void FailTooLarge();
 
   Kind kind_ = Kind::kNull;
   int64_t bits_ = 0;

@@ -25,6 +25,39 @@ constexpr Timeout kLongestVisibilityDelay = std::chrono::minutes(2);
        directory);
 }
 
+void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrite) {
+  const auto refuse = [](const std::string& path, std::string_view problem) {
+    Fail(ErrorKind::kAlreadyExists, "{}: {}", path, problem);
+  };
+  if (directory.empty()) Fail(ErrorKind::kInvalidArgument, "the path to save to is empty.");
+  const std::optional<FileInfo> existing = fs.Stat(directory);
+  if (!existing) return;
+  if (!existing->is_directory())
+    refuse(directory, "this is a file, and a checkpoint is a directory. Choose another path.");
+  const std::vector<std::string> names = fs.List(directory);
+  const auto has = [&](auto parse) {
+    return std::ranges::any_of(names,
+                               [&](const std::string& name) { return parse(name).has_value(); });
+  };
+  if (has(ParseStepName)) {
+    refuse(directory,
+           "this is a run directory, and a checkpoint here would hide its steps. Give a step's "
+           "directory, or another path.");
+  }
+  if (std::ranges::binary_search(names, std::string(kManifestName))) {
+    if (!HasNativeFiles(fs, directory)) {
+      refuse(ManifestPath(directory),
+             "this is not Shardkeep's, and a save would replace it. Choose another path.");
+    }
+    if (!overwrite) FailExists(directory);
+  }
+  if (!overwrite && has(ParseShardName) && !has(ParsePendingName)) {
+    refuse(directory,
+           "there are shards here without their manifest, perhaps still being copied. Choose "
+           "another path, or ask to overwrite them.");
+  }
+}
+
 }  // namespace
 
 Commit::Commit(const Context& context, std::string directory, bool overwrite)
@@ -34,19 +67,7 @@ Commit::Commit(const Context& context, std::string directory, bool overwrite)
       overwrite_(overwrite),
       save_id_(RandomId()),
       pending_path_(JoinPath(directory_, PendingName(save_id_))) {
-  if (directory_.empty()) Fail(ErrorKind::kInvalidArgument, "the path to save to is empty.");
-  if (const auto existing = fs_.Stat(directory_); existing && !existing->is_directory()) {
-    Fail(ErrorKind::kAlreadyExists,
-         "{}: this is a file, and a checkpoint is a directory. Choose another path.", directory_);
-  }
-  if (fs_.StatLink(ManifestPath(directory_))) {
-    if (!HasNativeFiles(fs_, directory_)) {
-      Fail(ErrorKind::kAlreadyExists,
-           "{}: this is not Shardkeep's, and a save would replace it. Choose another path.",
-           ManifestPath(directory_));
-    }
-    if (!overwrite_) FailExists(directory_);
-  }
+  CheckPathIsFree(fs_, directory_, overwrite_);
   try {
     Begin();
   } catch (...) {
@@ -72,6 +93,12 @@ void Commit::Begin() {
 
 void Commit::Withdraw() noexcept {
   try {
+    // Before the pending file, without which they would pass for a checkpoint that lost its
+    // manifest.
+    for (const std::string& name :
+         pending_ && !tried_rename_ ? fs_.List(directory_) : std::vector<std::string>()) {
+      if (ParseShardName(name) == save_id_) fs_.Remove(JoinPath(directory_, name));
+    }
     pending_.reset();
     fs_.Remove(pending_path_);
     RemoveOrphanedShards(fs_, directory_);
@@ -106,6 +133,7 @@ void Commit::AwaitShards(const Manifest& manifest) const {
 }
 
 void Commit::MoveManifestIntoPlace() {
+  tried_rename_ = true;
   try {
     fs_.Rename(pending_path_, ManifestPath(directory_),
                overwrite_ ? RenameMode::kReplace : RenameMode::kNoReplace);

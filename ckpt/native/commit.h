@@ -44,6 +44,7 @@ class Commit {
   std::string pending_path_;
   std::unique_ptr<WritableFile> pending_;
   bool created_directory_ = false;
+  bool tried_rename_ = false;
   bool published_ = false;
 };
 

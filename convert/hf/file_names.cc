@@ -7,6 +7,8 @@
 
 #include <fmt/core.h>
 
+#include "ckpt/base/text.h"
+
 namespace shardkeep {
 
 std::string HfShardName(int64_t index, int64_t count) {
@@ -49,7 +51,9 @@ bool IsHfCompanionName(std::string_view name) {
       "target.spm",
       "bpe.codes",
   });
-  return std::ranges::find(kNames, name) != kNames.end();
+  const bool is_plain = name.find('/') == std::string_view::npos && Printable(name) == name;
+  return std::ranges::find(kNames, name) != kNames.end() ||
+         (is_plain && (name.ends_with(".tiktoken") || name.starts_with("tokenizer.model.v")));
 }
 
 }  // namespace shardkeep

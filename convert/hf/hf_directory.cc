@@ -102,6 +102,17 @@ std::string ResolveHubFolder(FileSystem& fs, const std::string& path) {
   return JoinPath(JoinPath(path, "snapshots"), commit);
 }
 
+void NoteFilesLeftBehind(const std::string& path, const Context& context) {
+  std::vector<std::string> names = context.fs().List(path);
+  std::erase_if(names, [](const std::string& name) {
+    return !name.ends_with(".py") && name != "additional_chat_templates";
+  });
+  if (names.empty()) return;
+  context.Note(
+      fmt::format("{}: these are not carried along, so copy them if the model needs them: {}", path,
+                  QuotedList(names)));
+}
+
 SourcePtr OpenHfDirectory(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   SafetensorsSet set{

@@ -14,6 +14,10 @@ bool IsHfDirectory(FileSystem& fs, const std::string& path);
 // `path`.
 std::string ResolveHubFolder(FileSystem& fs, const std::string& path);
 
+// Names the code and the further chat templates, which a model may need but Shardkeep does not
+// carry.
+void NoteFilesLeftBehind(const std::string& path, const Context& context);
+
 // Opens the weights that transformers would, with the configuration and tokenizer files as objects.
 // Follows symbolic links, but no name from the index or the configuration that leads out of the
 // directory.

@@ -46,7 +46,7 @@ std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_byt
   for (int64_t i = 0; i < std::ssize(shards); ++i) {
     const std::string name =
         shards.size() == 1 ? std::string(kHfWeightsName) : HfShardName(i, std::ssize(shards));
-    files.push_back(SafetensorsFile(name, source, shards[i]));
+    files.push_back(SafetensorsFile(name, source, shards[i], {{"format", "pt"}}));
     for (const size_t tensor : shards[i]) {
       weight_map[source.tensors()[tensor].name] = name;
       total_bytes += source.tensors()[tensor].size_bytes();

@@ -33,21 +33,56 @@ std::string WrapperByRules(const Source& source, const std::vector<std::string>&
        QuotedList(candidates));
 }
 
+int64_t CountUnder(const std::vector<std::string>& weights, const std::string& prefix) {
+  return std::ranges::count_if(weights,
+                               [&](const std::string& name) { return name.starts_with(prefix); });
+}
+
 std::string WrapperByConvention(const std::vector<std::string>& weights, bool from_training_state) {
   std::string wrapper;
-  const auto count_under = [&](const std::string& prefix) {
-    return std::ranges::count_if(weights,
-                                 [&](const std::string& name) { return name.starts_with(prefix); });
+  const auto strip_if_most = [&](const char* key) {
+    const bool most = 2 * CountUnder(weights, wrapper + key) > CountUnder(weights, wrapper);
+    if (most) wrapper += key;
+    return most;
   };
-  if (from_training_state) {
-    for (const char* key : {"model.", "state_dict.", "model_state_dict."}) {
-      if (wrapper.empty() && count_under(key) > 0) wrapper = key;
-    }
-  }
-  while (count_under(wrapper) > 0 && count_under(wrapper + "module.") == count_under(wrapper)) {
-    wrapper += "module.";
+  strip_if_most("state_dict.");
+  const bool named = strip_if_most("model_state_dict.");
+  if (!named && from_training_state && CountUnder(weights, wrapper + "model.") > 0)
+    wrapper += "model.";
+  while (strip_if_most("module.")) {
   }
   return wrapper;
+}
+
+std::string FindWrapper(const Source& source, const std::vector<std::string>& weights,
+                        const Rules* rules, bool from_training_state) {
+  std::string wrapper = rules != nullptr ? WrapperByRules(source, weights, *rules) : "";
+  // In a bare model, weights beside an unknown prefix show that it is the model's own: a backbone
+  // with a custom head.
+  if (wrapper.empty() || (!from_training_state && !wrapper.starts_with(kModelPrefix) &&
+                          CountUnder(weights, wrapper) < std::ssize(weights))) {
+    return WrapperByConvention(weights, from_training_state && rules == nullptr);
+  }
+  return wrapper;
+}
+
+// transformers starts a weight that it does not find from random values, and only warns.
+void NoteDoubtfulNames(const Source& result, const Rules* rules, const Context& context) {
+  std::vector<std::string> doubtful;
+  for (const TensorInfo& tensor : result.tensors()) {
+    const std::optional<RuleMatch> match =
+        rules != nullptr ? rules->Match(tensor.name) : std::nullopt;
+    if (rules != nullptr ? !match || !match->wrapper.empty()
+                         : tensor.name.starts_with(kModelPrefix)) {
+      doubtful.push_back(tensor.name);
+    }
+  }
+  if (doubtful.empty()) return;
+  context.Note(rules != nullptr ? fmt::format("warning: transformers' {} has no such weights, so "
+                                              "check the configuration, or use --rename: {}",
+                                              Quoted(rules->name), QuotedList(doubtful))
+                                : "names that start with 'model.' are kept. If that is a wrapper's "
+                                  "prefix and not the model's own, add --rename model.=");
 }
 
 }  // namespace
@@ -65,8 +100,7 @@ SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_train
   for (const TensorInfo& tensor : source->tensors()) {
     if (!IsOptimizerState(tensor.name)) weights.push_back(WithoutTorchWrappers(tensor.name));
   }
-  const std::string wrapper = rules != nullptr ? WrapperByRules(*source, weights, *rules)
-                                               : WrapperByConvention(weights, from_training_state);
+  const std::string wrapper = FindWrapper(*source, weights, rules, from_training_state);
   Derivation derivation(source);
   std::vector<std::string> state;
   std::vector<std::string> others;
@@ -88,7 +122,9 @@ SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_train
     context.Note(
         fmt::format("left out tensors outside {}: {}", Quoted(wrapper), QuotedList(others)));
   }
-  return std::move(derivation).Finish();
+  SourcePtr result = std::move(derivation).Finish();
+  NoteDoubtfulNames(*result, rules, context);
+  return result;
 }
 
 }  // namespace shardkeep

@@ -9,7 +9,8 @@
 
 namespace shardkeep {
 
-SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors) {
+SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors,
+                                Attributes metadata) {
   // Wide types first, which leaves each tensor aligned for readers that map the file.
   std::ranges::sort(tensors, {}, [&](size_t i) {
     return std::pair(-BitsPerElement(source.tensors()[i].dtype), i);
@@ -20,7 +21,7 @@ SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensor
     infos.push_back(&source.tensors()[i]);
     plan.size_bytes += infos.back()->size_bytes();
   }
-  Attributes metadata = source.contents().metadata;
+  metadata.insert(source.contents().metadata.begin(), source.contents().metadata.end());
   metadata.try_emplace("format", "pt");  // Some versions of transformers refuse a file without it.
   plan.header = EncodeSafetensorsHeader(infos, metadata);
   plan.size_bytes += std::ssize(plan.header);

@@ -18,8 +18,9 @@ struct SafetensorsPlan {
   int64_t size_bytes = 0;
 };
 
-// The format has no aliases, so each name gets its own bytes.
-SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors);
+// The format has no aliases, so each name gets its own bytes. `metadata` goes before the source's.
+SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors,
+                                Attributes metadata);
 
 // Creates and syncs the file, but not its directory. Counts all its bytes on `meter`.
 void WriteSafetensors(const Source& source, const SafetensorsPlan& plan, FileSystem& fs,

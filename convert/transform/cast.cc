@@ -1,6 +1,8 @@
 #include "convert/transform/cast.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -13,30 +15,29 @@
 namespace shardkeep {
 namespace {
 
-// From contiguous elements into strided memory.
-void CastInto(DType from_dtype, const std::byte* from, DType to_dtype, const Piece& to) {
+// From contiguous elements into strided memory. Returns whether a finite value became infinite.
+bool CastInto(DType from_dtype, const std::byte* from, DType to_dtype, const Piece& to) {
   const RunMap map(to_dtype, to.box.shape, RowMajorStrides(to.box.shape), to.strides);
   auto* target = static_cast<std::byte*>(to.data);
   const int64_t count = ElementCount(to.box.shape);
-  if (map.is_contiguous()) {
-    CastElements(from_dtype, from, to_dtype, target, count);
-    return;
-  }
+  if (map.is_contiguous()) return CastElements(from_dtype, from, to_dtype, target, count);
+  bool overflowed = false;
   constexpr int64_t kStep = 32 * kKiB;
   std::vector<std::byte> step(ByteCount(to_dtype, std::min(count, kStep)));
   for (int64_t begin = 0; begin < count; begin += kStep) {
     const int64_t end = std::min(count, begin + kStep);
-    CastElements(from_dtype, from + ByteCount(from_dtype, begin), to_dtype, step.data(),
-                 end - begin);
+    overflowed |= CastElements(from_dtype, from + ByteCount(from_dtype, begin), to_dtype,
+                               step.data(), end - begin);
     const Range positions{ByteCount(to_dtype, begin), ByteCount(to_dtype, end)};
     map.Copy(positions, step.data(), target + map.ToOffset(positions.begin));
   }
+  return overflowed;
 }
 
 class CastSource final : public Source {
  public:
-  CastSource(Contents contents, SourcePtr base)
-      : Source(std::move(contents)), base_(std::move(base)) {}
+  CastSource(Contents contents, SourcePtr base, TensorCallback on_overflow)
+      : Source(std::move(contents)), base_(std::move(base)), on_overflow_(std::move(on_overflow)) {}
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override { return base_->PlacesOf(tensor); }
 
@@ -82,8 +83,11 @@ class CastSource final : public Source {
     for (size_t i = 0; i < tiles.size(); ++i) {
       const auto& [tensor, staged] = base_reads[i];
       if (!IsCast(tensor)) continue;
-      CastInto(base_->tensors()[tensor].dtype, static_cast<const std::byte*>(staged.data),
-               tensors()[tensor].dtype, targets[i]);
+      if (CastInto(base_->tensors()[tensor].dtype, static_cast<const std::byte*>(staged.data),
+                   tensors()[tensor].dtype, targets[i])) {
+        const std::lock_guard lock(mutex_);
+        if (overflowed_.insert(tensor).second && on_overflow_) on_overflow_(tensors()[tensor]);
+      }
     }
     return bytes;
   }
@@ -97,13 +101,16 @@ class CastSource final : public Source {
   }
 
   SourcePtr base_;
+  TensorCallback on_overflow_;
   mutable BufferPool buffers_;
+  mutable std::mutex mutex_;
+  mutable std::set<size_t> overflowed_;
 };
 
 }  // namespace
 
-SourcePtr Cast(SourcePtr source, DType dtype,
-               const std::function<bool(const TensorInfo&)>& applies) {
+SourcePtr Cast(SourcePtr source, DType dtype, const std::function<bool(const TensorInfo&)>& applies,
+               TensorCallback on_overflow) {
   if (!IsCastable(dtype)) {
     Fail(ErrorKind::kInvalidArgument, "cannot cast to {}. Choose bf16, f16, f32 or f64.",
          DTypeName(dtype));
@@ -122,7 +129,8 @@ SourcePtr Cast(SourcePtr source, DType dtype,
     tensor.dtype = dtype;
     tensor.digest.reset();
   }
-  return std::make_shared<CastSource>(std::move(contents), std::move(source));
+  return std::make_shared<CastSource>(std::move(contents), std::move(source),
+                                      std::move(on_overflow));
 }
 
 }  // namespace shardkeep

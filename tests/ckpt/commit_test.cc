@@ -69,7 +69,7 @@ class CommitTest : public ::testing::Test {
                   (!returned && outcomes.back() == (has_old ? 'A' : '-')));
       if (calls <= stop) break;
 
-      ASSERT_FALSE(TrySave('C', 1, healthy));
+      ASSERT_FALSE(TrySave('C', 1, healthy, !is_kill || outcomes.back() != '-'));
       EXPECT_EQ(Stored(), 'C');
       EXPECT_EQ(NamesIn(path).size(), 2);
     }
@@ -135,6 +135,22 @@ TEST_F(CommitTest, FullDiskOnOneRankIsReportedOnAllAndCostsNothing) {
 TEST_F(CommitTest, ExistingCheckpointNeedsOverwrite) {
   ASSERT_FALSE(TrySave('A', 1, healthy));
   EXPECT_TRUE(Says(FailedSave('B', 2, false), ErrorKind::kAlreadyExists, {path, "overwrite"}));
+  EXPECT_EQ(Stored(), 'A');
+}
+
+TEST_F(CommitTest, SaveDoesNotHideTheStepsOfARun) {
+  std::filesystem::create_directories(path + "/step-00000010");
+  EXPECT_TRUE(
+      Says(ErrorOf([&] { OpenCheckpoint(path); }), ErrorKind::kNotFound, {"no save has finished"}));
+  EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kAlreadyExists, {"run directory"}));
+}
+
+TEST_F(CommitTest, ShardsThatLostTheirManifestNeedOverwrite) {
+  ASSERT_FALSE(TrySave('A', 2, healthy));
+  std::filesystem::rename(path + "/manifest", dir / "manifest");
+  EXPECT_TRUE(
+      Says(FailedSave('B', 1, false), ErrorKind::kAlreadyExists, {"without their manifest"}));
+  std::filesystem::rename(dir / "manifest", path + "/manifest");
   EXPECT_EQ(Stored(), 'A');
 }
 

@@ -101,6 +101,22 @@ TEST(CastTest, RoundsToNearestEven) {
               ::testing::ElementsAre(0x7BFF, 0x7C00, 0x0000, 0x0001, 0x0400));
 }
 
+TEST(CastTest, ReportsFiniteValuesThatBecomeInfinite) {
+  const auto overflows = [](float value, DType dtype, int64_t count) {
+    const std::vector<float> from(count, value);
+    std::vector<std::byte> to(2 * count);
+    return CastElements(DType::kF32, std::as_bytes(std::span(from)).data(), dtype, to.data(),
+                        count);
+  };
+  for (const int64_t count : {1, 8}) {
+    EXPECT_FALSE(overflows(65519, DType::kF16, count));
+    EXPECT_TRUE(overflows(-65520, DType::kF16, count));
+    EXPECT_FALSE(overflows(0x1.fefffep127F, DType::kBF16, count));
+    EXPECT_TRUE(overflows(0x1.ffp127F, DType::kBF16, count));
+    EXPECT_FALSE(overflows(INFINITY, DType::kF16, count) || overflows(NAN, DType::kF16, count));
+  }
+}
+
 TEST(CastTest, DoublesAreRoundedOnlyOnce) {
   // Through a float, this would become a tie and go down.
   EXPECT_EQ(Casted<uint16_t>(DType::kF64, std::vector{1 + 0x1p-8 + 0x1p-40}, DType::kBF16)[0],

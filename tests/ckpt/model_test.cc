@@ -229,7 +229,8 @@ TEST(ValueTest, EncodingKeepsKindsAndBits) {
   EXPECT_NE(Value(0.0), Value(-0.0));
   EXPECT_NE(Value::List({1}), Value::Tuple({1}));
   EXPECT_NE(Value("a"), Value::Bytes("a"));
-  EXPECT_THROW(Value(uint64_t{1} << 63), Error);
+  EXPECT_EQ(DecodeValue(EncodeValue(UINT64_MAX)).AsUnsigned(), UINT64_MAX);
+  EXPECT_THROW(Value(-1).AsUnsigned(), Error);
 }
 
 TEST(ValueTest, NestingIsBoundedBothWays) {

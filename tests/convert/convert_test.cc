@@ -134,6 +134,55 @@ TEST_F(ConvertTest, FileThatAppearsDuringAnOverwriteStays) {
   EXPECT_EQ(Slurp(out + "/late.txt"), "mine");
 }
 
+TEST_F(ConvertTest, TokenizerStaysForTheSameModelAndGoesWithAnother) {
+  const SourcePtr source = Stored({{"w", DType::kU8, {1}, "w"}});
+  ConvertOptions options{.format = Format::kHf, .max_memory_bytes = ample, .overwrite = true};
+  Convert(source, out, base, options);
+  Spill(out + "/tokenizer.json", "trained");
+  Convert(source, out, base, options);
+  EXPECT_EQ(Slurp(out + "/tokenizer.json"), "trained");
+
+  options.config_path = dir / "other.json";
+  Spill(options.config_path, R"({"model_type": "t5"})");
+  Convert(source, out, base, options);
+  EXPECT_THAT(NamesIn(out), ::testing::ElementsAre("config.json", "model.safetensors"));
+}
+
+TEST_F(ConvertTest, ExportDropsWrappersButNotAModelsOwnPrefix) {
+  using Names = std::vector<std::string>;
+  const auto exported = [&](const std::string& model_type, const Names& names) {
+    std::vector<TestTensor> tensors;
+    tensors.reserve(names.size());
+    for (const std::string& name : names) tensors.push_back({name, DType::kU8, {1}, "x"});
+    Spill(dir / "config.json", fmt::format(R"({{"model_type": "{}"}})", model_type));
+    const ConvertReport report =
+        Convert(Stored(tensors), out, base,
+                {.format = Format::kHf, .config_path = dir / "config.json", .dry_run = true});
+    Names result;
+    for (const TensorInfo& tensor : report.contents.tensors) result.push_back(tensor.name);
+    return result;
+  };
+  EXPECT_EQ(exported("t5", {"module.a", "module.b", "step"}), (Names{"a", "b"}));
+  EXPECT_EQ(exported("t5", {"state_dict.model.a", "optimizer_states.0.m"}), Names{"a"});
+  EXPECT_EQ(exported("bart", {"final_logits_bias", "model.a"}),
+            (Names{"final_logits_bias", "model.a"}));
+  EXPECT_EQ(exported("llama", {"model.norm.weight", "optimizer.m"}), Names{"model.norm.weight"});
+  EXPECT_EQ(exported("gpt2", {"backbone.wte.weight", "head.weight"}),
+            (Names{"backbone.wte.weight", "head.weight"}));
+}
+
+TEST_F(ConvertTest, RanksWithDifferentPlansWriteNothing) {
+  const SourcePtr source = Stored({MakeTensor(random, "w", DType::kF32, {8})});
+  const Error error = RanksError(
+      2,
+      [&](const Context& context, int rank) {
+        Convert(source, out, context, {.dtype = rank == 0 ? DType::kF16 : DType::kBF16});
+      },
+      base);
+  EXPECT_TRUE(Says(error, ErrorKind::kInvalidArgument, {"different plans"}));
+  EXPECT_FALSE(std::filesystem::exists(out));
+}
+
 TEST_F(ConvertTest, SafetensorsFileReplacedUnderAReaderIsNoticed) {
   const std::string path = dir / "w.safetensors";
   const ConvertOptions options{.max_memory_bytes = ample, .overwrite = true};
