@@ -93,12 +93,12 @@ class Conversion {
     source_ = Prepare(original, options, context);
     if (original->contents().format == FormatName(Format::kHf))
       NoteFilesLeftBehind(original->path(), context);
-    if (format == Format::kHf || !options.rules_path.empty()) {
+    if (format == Format::kHf) {
       const std::optional<Rules> rules = FindRules(*source_, options.rules_path, context.fs());
-      if (format == Format::kHf) {
-        source_ =
-            HfWeights(source_, rules ? &*rules : nullptr, IsTrainingState(*original), context);
-      }
+      source_ = HfWeights(source_, rules ? &*rules : nullptr, IsTrainingState(*original), context);
+    } else if (!options.rules_path.empty()) {
+      // A bad rule file is an error even where the layout does not need it.
+      FindRules(*source_, options.rules_path, context.fs());
     }
     report_.contents = source_->contents();
     if (format == Format::kShardkeep) {

@@ -8,8 +8,8 @@
 #include "ckpt/format/file_names.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
+#include "ckpt/native/commit.h"
 #include "ckpt/native/manifest_file.h"
-#include "ckpt/run_directory.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
@@ -100,11 +100,7 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   if (names.empty()) return;
   if (!IsUnfinishedSave(fs, target.path)) RequireOverwrite(target);
   const bool is_native = HasNativeFiles(fs, target.path);
-  if (!is_native && !ListSteps(fs, target.path).empty()) {
-    Refuse(target.path,
-           "this is a run directory, and a checkpoint here would hide its steps. Give "
-           "a step's directory, or another path.");
-  }
+  if (!is_native) CheckNotRunDirectory(target.path, names);
   if (ResolveHubFolder(fs, target.path) != target.path) {
     Refuse(target.path, "this is a folder of the Hugging Face cache. Write somewhere else.");
   }

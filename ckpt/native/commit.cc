@@ -39,11 +39,7 @@ void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrit
     return std::ranges::any_of(names,
                                [&](const std::string& name) { return parse(name).has_value(); });
   };
-  if (has(ParseStepName)) {
-    refuse(directory,
-           "this is a run directory, and a checkpoint here would hide its steps. Give a step's "
-           "directory, or another path.");
-  }
+  CheckNotRunDirectory(directory, names);
   if (std::ranges::binary_search(names, std::string(kManifestName))) {
     if (!HasNativeFiles(fs, directory)) {
       refuse(ManifestPath(directory),
@@ -59,6 +55,16 @@ void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrit
 }
 
 }  // namespace
+
+void CheckNotRunDirectory(const std::string& directory, std::span<const std::string> names) {
+  for (const std::string& name : names) {
+    if (!ParseStepName(name)) continue;
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: this is a run directory, and a checkpoint here would hide its steps. Give a step's "
+         "directory, or another path.",
+         directory);
+  }
+}
 
 Commit::Commit(const Context& context, std::string directory, bool overwrite)
     : context_(context),
@@ -95,9 +101,10 @@ void Commit::Withdraw() noexcept {
   try {
     // Before the pending file, without which they would pass for a checkpoint that lost its
     // manifest.
-    for (const std::string& name :
-         pending_ && !tried_rename_ ? fs_.List(directory_) : std::vector<std::string>()) {
-      if (ParseShardName(name) == save_id_) fs_.Remove(JoinPath(directory_, name));
+    if (pending_ && !tried_rename_) {
+      for (const std::string& name : fs_.List(directory_)) {
+        if (ParseShardName(name) == save_id_) fs_.Remove(JoinPath(directory_, name));
+      }
     }
     pending_.reset();
     fs_.Remove(pending_path_);

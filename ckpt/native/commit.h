@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "ckpt/context.h"
@@ -47,6 +48,9 @@ class Commit {
   bool tried_rename_ = false;
   bool published_ = false;
 };
+
+// Throws Error (kAlreadyExists) if the directory's entries `names` include the steps of a run.
+void CheckNotRunDirectory(const std::string& directory, std::span<const std::string> names);
 
 // Deletes the shards that no save can commit any more, and that the manifest does not name. Safe
 // beside any number of saves. Deletes nothing if there is a manifest that cannot be read.
