@@ -18,8 +18,8 @@ struct SaveOptions {
 //
 // On return the checkpoint is on disk. If a rank fails, or is killed, or the power goes, the path
 // holds the whole old checkpoint or the whole new one. A failure throws the same Error on all
-// ranks. Tensors must not change during the call. Needs 4 MiB of buffers per thread, and no copy of
-// them.
+// ranks. Tensors are not copied, and must not change during the call. Each thread needs a buffer of
+// 4 MiB.
 void Save(const StateDict& state, const std::string& path, const Context& context = {},
           const SaveOptions& options = {});
 

@@ -67,9 +67,9 @@ class Save:
         shutil.rmtree("work", ignore_errors=True)
         shutil.copytree("start", "work")
 
-    def rehearse(self, calls):
+    def rehearse(self, calls, **launch):
         """Returns the calls that change something, and notes what a clean save leaves."""
-        _, made = traced(*self.command, calls=calls)
+        _, made = traced(*self.command, calls=calls, **launch)
         assert self.survivor() == "new"
         self.clean_listing = self.listing()
         self.reset()
@@ -100,12 +100,11 @@ class Save:
         assert read_tensors(TARGET) == self.versions["new"]
         assert self.listing() == self.clean_listing
 
-    def run_with(self, call, effect, status=None):
+    def run_with(self, call, effect, **options):
         print(f"{effect} at {call}")  # Shown after a failure.
         self.reset()
-        return traced(*self.command, calls=[call.name], inject=[call.fault(effect)], status=status)[
-            0
-        ]
+        result, _ = traced(*self.command, calls=[call.name], inject=[call.fault(effect)], **options)
+        return result
 
 
 @pytest.mark.parametrize(("old", "new"), OVERWRITES)
@@ -117,6 +116,20 @@ def test_killed_overwrite_leaves_the_old_checkpoint_or_the_new(old, new):
         survivors.add(save.survivor())
         save.assert_next_save_clears_up()
     assert survivors == {"old", "new"}
+
+
+@pytest.mark.parametrize("new", ["native", "hf"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_killed_rank_ends_the_job_and_leaves_the_old_checkpoint_or_the_new(new, rank):
+    save = Save(new, new)
+    survivors = set()
+    # Open MPI makes none of these calls for itself.
+    for call in save.rehearse(["pwrite64", "fsync", *RENAMES], ranks=2, rank=rank):
+        save.run_with(call, "signal=KILL", status=128 + signal.SIGKILL, ranks=2, rank=rank)
+        survivors.add(save.survivor())
+        save.assert_next_save_clears_up()
+    # Rank 0 commits, and not before the other has finished.
+    assert survivors == ({"old", "new"} if rank == 0 else {"old"})
 
 
 @pytest.mark.parametrize("new", FORMATS)
@@ -154,7 +167,7 @@ def test_full_disk_is_reported_and_spares_the_old_checkpoint(old, new):
     calls = save.rehearse(ALLOCATING + RENAMES)
     commit = max(i for i, call in enumerate(calls) if call.name in RENAMES)
     for i, call in enumerate(calls):
-        result = save.run_with(call, "error=ENOSPC")
+        result = save.run_with(call, "error=ENOSPC", status=None)
         assert result.injected
         if i <= commit:
             assert result.returncode == 2

@@ -18,10 +18,17 @@ class Call:
         return f"{self.name}:{effect}:when={self.number}"
 
 
-def traced(*args, calls, inject=(), only_path=None, status=0):
+def on_rank(rank, wrapper):
+    """For `under`: the other ranks of mpirun run without the wrapper."""
+    choice = f'[[ $OMPI_COMM_WORLD_RANK == {rank} ]] || shift {len(wrapper)}; exec "$@"'
+    return ["bash", "-c", choice, "bash", *wrapper]
+
+
+def traced(*args, calls, inject=(), only_path=None, status=0, ranks=None, rank=0):
     """Runs shardkeep, and returns the result and the named system calls that it made.
 
-    The result's `injected` counts the calls that were made to fail.
+    The result's `injected` counts the calls that were made to fail. Of several `ranks`, only `rank`
+    is watched.
     """
     with tempfile.NamedTemporaryFile("r") as log:
         # A shell ignores SIGINT in its background jobs, and shardkeep would respect that.
@@ -29,7 +36,8 @@ def traced(*args, calls, inject=(), only_path=None, status=0):
         strace += ["-o", log.name, f"--trace={','.join('?' + name for name in calls)}"]
         strace += [f"--inject={fault}" for fault in inject]
         strace += ["-P", only_path.resolve()] if only_path else []
-        result = shardkeep(*args, under=strace, status=None)
+        under = on_rank(rank, strace) if ranks else strace
+        result = shardkeep(*args, under=under, status=None, ranks=ranks)
         lines = log.read().splitlines()
     if not lines and re.search("ptrace|PTRACE", result.stderr):
         unavailable("strace may not trace processes here")
