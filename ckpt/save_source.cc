@@ -23,15 +23,10 @@ std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
                   CeilDiv(count * (group.rank() + 1), group.size())};
   std::vector<ShardContents> shards;
   for (int64_t file = own.begin; file < own.end; ++file) shards.push_back({.file = file});
-  for (size_t i = 0; i < plan.catalog.tensors.size(); ++i) {
-    const TensorInfo& tensor = plan.catalog.tensors[i];
-    if (tensor.alias_of) continue;
-    tensor.cut->ForEachPiece(WholeBox(tensor.shape), [&](int64_t cell, const Box& piece) {
-      const int64_t file = (*plan.catalog.owners[i])[cell];
-      if (file >= own.begin && file < own.end)
-        shards[file - own.begin].pieces.push_back({i, piece});
-    });
-  }
+  plan.catalog.ForEachStoredPiece([&](size_t tensor, const Box& piece, int64_t file) {
+    if (file < own.begin || file >= own.end) return;
+    shards[file - own.begin].pieces.push_back({tensor, piece});
+  });
   for (ShardContents& shard : shards) std::ranges::sort(shard.pieces);
   return shards;
 }

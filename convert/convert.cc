@@ -34,14 +34,10 @@ std::vector<StoredFile> PlannedShards(const SavePlan& plan) {
   std::vector<StoredFile> files(plan.file_ranks.size());
   for (size_t file = 0; file < files.size(); ++file)
     files[file].path = fmt::format("shard {}", file);
-  for (size_t i = 0; i < plan.catalog.tensors.size(); ++i) {
-    const TensorInfo& tensor = plan.catalog.tensors[i];
-    if (tensor.alias_of) continue;
-    tensor.cut->ForEachPiece(WholeBox(tensor.shape), [&](int64_t cell, const Box& piece) {
-      files[(*plan.catalog.owners[i])[cell]].size_bytes +=
-          ByteCount(tensor.dtype, ElementCount(piece.shape));
-    });
-  }
+  plan.catalog.ForEachStoredPiece([&](size_t tensor, const Box& piece, int64_t file) {
+    const DType dtype = plan.catalog.tensors[tensor].dtype;
+    files[file].size_bytes += ByteCount(dtype, ElementCount(piece.shape));
+  });
   return files;
 }
 

@@ -21,6 +21,17 @@ struct Catalog {
   size_t IndexOf(const std::string& name) const {
     return std::ranges::lower_bound(tensors, name, {}, &TensorInfo::name) - tensors.begin();
   }
+
+  // Calls `visit(tensor, piece, file)` for each stored piece, so not for those of aliases.
+  template <typename Visitor>
+  void ForEachStoredPiece(Visitor visit) const {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i].alias_of) continue;
+      tensors[i].cut->ForEachPiece(WholeBox(tensors[i].shape), [&](int64_t cell, const Box& piece) {
+        visit(i, piece, (*owners[i])[cell]);
+      });
+    }
+  }
 };
 
 }  // namespace shardkeep
