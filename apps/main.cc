@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <vector>
 
 #include <CLI/App.hpp>
@@ -49,6 +51,10 @@ void AddCommonOptions(CLI::App& app, CommonOptions& options) {
   app.add_option("--timeout", options.timeout_seconds,
                  "Longest wait for other ranks (default: no limit)")
       ->check(CLI::Range(0.001, 1e9).description(""))
+      // NaN is neither below that range nor above it.
+      ->check([](const std::string& text) {
+        return std::isnan(std::strtod(text.c_str(), nullptr)) ? "not a number" : "";
+      })
       ->type_name("SECONDS");
 }
 

@@ -6,6 +6,7 @@
 
 #include "apps/command.h"
 #include "apps/output.h"
+#include "ckpt/agreement.h"
 #include "ckpt/base/text.h"
 #include "convert/open_source.h"
 
@@ -20,7 +21,12 @@ struct Options {
 
 int Run(const Options& options, const Context& context) {
   const SourcePtr source = OpenSource(options.path, context);
-  WriteView(*source, options.out, context, options.overwrite);
+  RequireSamePath(options.out, context.group());
+  context.group().OnRoot([&] {
+    WriteView(*source, options.out, context, options.overwrite);
+    return "";
+  });
+  if (context.group().rank() != 0) return kExitSuccess;
   PrintLine(fmt::format("Wrote {}: a view of {} in {}.", options.out,
                         Counted(std::ssize(source->tensors()), "tensor"), source->path()));
   PrintLine(
@@ -48,6 +54,7 @@ Command ViewCommand() {
           .arguments = {{"PATH", "", "A native checkpoint or a run directory", &options->path},
                         {"OUT", "", "The HDF5 file to write", &options->out},
                         {"--overwrite", "", "Replace an earlier view", &options->overwrite}},
+          .is_collective = true,
           .run = [options](const Context& context) { return Run(*options, context); }};
 }
 

@@ -1,4 +1,5 @@
 add_library(shardkeep_ckpt
+  agreement.cc
   base/parallel.cc
   base/random_id.cc
   base/text.cc
@@ -23,6 +24,7 @@ add_library(shardkeep_ckpt
   io/delivery.cc
   io/file_cache.cc
   io/file_util.cc
+  io/kept_files.cc
   io/local_file_system.cc
   io/path.cc
   io/posix_file.cc

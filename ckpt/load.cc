@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -221,6 +222,7 @@ void RequireExactMatch(const Source& source, const LoadReport& report) {
 LoadReport Load(StateDict& state, const Source& source, const Context& context,
                 const LoadOptions& options) {
   const Group group = context.group();
+  RequireSameSource(source, group);
   Request request(state, source, group, options.strict);
   LoadReport report{.missing = MatchTogether(request, group),
                     .unexpected = request.FindUnexpected()};

@@ -1,5 +1,6 @@
 #include "ckpt/open.h"
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
@@ -32,6 +33,7 @@ std::optional<std::string> FindMissingFile(const Source& source) {
 
 SourcePtr OpenCheckpoint(const std::string& path, const Context& context) {
   const Group group = context.group();
+  RequireSamePath(path, group);
   const std::string found = group.OnRoot([&] {
     const std::string directory = FindDirectory(path, context);
     const std::optional<std::string> bytes = ReadManifestBytes(context.fs(), directory);

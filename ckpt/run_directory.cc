@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -37,6 +38,7 @@ std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
 }
 
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context) {
+  RequireSamePath(run, context.group());
   std::vector<std::string> paths;
   const std::string found = context.group().OnRoot([&] {
     for (const int64_t step : ListSteps(context.fs(), run)) {

@@ -13,8 +13,8 @@ struct SaveOptions {
 };
 
 // Collective. Writes what the ranks hold between them as one checkpoint, in the directory `path` on
-// storage that all of them see. Their pieces must cover every tensor exactly once, apart from
-// replicas: equal boxes on different ranks, which are compared and stored once.
+// storage that all of them see and name alike. Their pieces must cover every tensor exactly once,
+// apart from replicas: equal boxes on different ranks, which are compared and stored once.
 //
 // On return the checkpoint is on disk. If a rank fails, or is killed, or the power goes, the path
 // holds the whole old checkpoint or the whole new one. A failure throws the same Error on all

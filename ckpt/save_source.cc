@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/hash.h"
@@ -131,6 +132,7 @@ void Feed(const Source& source, const StreamBudget& budget,
 void SaveSource(const Source& source, const SavePlan& plan, const std::string& path,
                 const Context& context, const SaveSourceOptions& options) {
   const Group group = context.group();
+  RequireSameSource(source, group);
   WriteJob job{.catalog = plan.catalog,
                .file_count = plan.file_ranks.size(),
                .overwrite = options.overwrite,

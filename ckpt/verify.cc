@@ -1,5 +1,6 @@
 #include "ckpt/verify.h"
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/error.h"
 #include "ckpt/native/native_verify.h"
 #include "ckpt/open.h"
@@ -39,6 +40,7 @@ VerifyReport ReportingDamage(const std::string& path, Check check) {
 }  // namespace
 
 VerifyReport Verify(const Source& source, const Context& context, const VerifyOptions& options) {
+  RequireSameSource(source, context.group());
   return ReportingDamage(source.path(), [&] {
     if (const auto* native = dynamic_cast<const NativeSource*>(&source)) {
       return VerifyNative(*native, context, options);

@@ -1,8 +1,10 @@
 #include "convert/convert.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
@@ -88,10 +90,12 @@ class Conversion {
     }
     source_ = Prepare(original, options, context);
     if (original->contents().format == FormatName(Format::kHf))
-      NoteFilesLeftBehind(original->path(), context);
+      NoteFilesLeftBehind(*original, context);
     if (format == Format::kHf) {
       const std::optional<Rules> rules = FindRules(*source_, options.rules_path, context.fs());
-      source_ = HfWeights(source_, rules ? &*rules : nullptr, IsTrainingState(*original), context);
+      const bool unwrapped = std::ranges::count(options.renames, "model.", &PrefixChange::from) > 0;
+      source_ = HfWeights(source_, rules ? &*rules : nullptr,
+                          IsTrainingState(*original) && !unwrapped, context);
     } else if (!options.rules_path.empty()) {
       // A bad rule file is an error even where the layout does not need it.
       FindRules(*source_, options.rules_path, context.fs());
@@ -169,6 +173,8 @@ class Conversion {
 
 ConvertReport Convert(const SourcePtr& source, const std::string& path, const Context& context,
                       const ConvertOptions& options) {
+  RequireSamePath(path, context.group());
+  RequireSameSource(*source, context.group());
   std::unique_ptr<Conversion> conversion;
   context.group().OnAll(
       [&] { conversion = std::make_unique<Conversion>(source, path, context, options); });

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
@@ -96,8 +97,9 @@ uint64_t Fingerprint(const Source& source) {
 }  // namespace
 
 SourcePtr OpenSource(const std::string& path, const Context& context) {
-  if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
   const Group group = context.group();
+  RequireSamePath(path, group);
+  if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
   if (!group.OnRoot([&] { return IsNativePath(context.fs(), path) ? "native" : ""; }).empty()) {
     return OpenCheckpoint(path, context);
   }

@@ -49,6 +49,20 @@ SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const
   return filtered;
 }
 
+// Integers stand for weights there, and the floats beside them are their scales and tables.
+void CheckNotQuantized(const Source& source) {
+  const auto packed = std::ranges::find_if(source.tensors(), [](const TensorInfo& tensor) {
+    return !IsFloat(tensor.dtype) && !IsOptimizerState(tensor.name);
+  });
+  if (packed == source.tensors().end() ||
+      !ReadModelConfig(source).value_or(ModelConfig()).is_quantized)
+    return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: config.json says that the model is quantized, and a cast would round the scales of "
+       "tensors such as {}. Convert without --dtype.",
+       source.path(), Quoted(packed->name));
+}
+
 SourcePtr WithWeightsCast(SourcePtr source, DType dtype, Context context) {
   context.communicator = nullptr;  // Only the rank that meets an overflow knows of it.
   const auto is_weight = [](const TensorInfo& tensor) { return !IsOptimizerState(tensor.name); };
@@ -59,6 +73,7 @@ SourcePtr WithWeightsCast(SourcePtr source, DType dtype, Context context) {
   });
   const std::optional<std::string> config = ReadConfigText(*source);
   if (!config) return source;
+  CheckNotQuantized(*source);
   Derivation derivation(std::move(source));
   derivation.SetBytes(std::string(kConfigObject), WithConfigDType(*config, dtype));
   return std::move(derivation).Finish();

@@ -57,22 +57,23 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
   }
   std::set<std::string> files;
   std::ranges::copy_if(names, std::inserter(files, files.end()), IsHfWeightsName);
-  std::optional<std::string> old_config;
+  std::optional<ModelConfig> old_config;
   try {
     const SourcePtr old =
         OpenHfDirectory(path, {.file_system = &fs, .on_note = [](const std::string&) {}});
     for (const StoredFile& file : old->contents().files) {
       if (!IsHfCompanionName(file.path)) files.insert(file.path);
     }
-    old_config = ReadConfigText(*old);
+    old_config = ReadModelConfig(*old);
   } catch (const Error& error) {
     // A damaged checkpoint can be replaced too, as far as its files have the usual names.
     if (error.kind() != ErrorKind::kCorrupt) throw;
   }
   // New weights for the same model keep its tokenizer; another model must not inherit it.
-  const std::optional<std::string> new_config = ReadConfigText(incoming);
+  std::optional<ModelConfig> new_config = old_config ? ReadModelConfig(incoming) : std::nullopt;
   const bool other_model =
-      old_config && new_config && !ConfigsAreEquivalent(*old_config, *new_config, true);
+      new_config && (old_config->model_type != new_config->model_type ||
+                     old_config->sizes["vocab_size"] != new_config->sizes["vocab_size"]);
   std::vector<std::string> unmatched;
   for (const std::string& name : names) {
     if (!IsHfCompanionName(name)) continue;
@@ -83,7 +84,8 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
   if (!unmatched.empty()) {
     context.Note(fmt::format(
         "{}: the new checkpoint has no such files, and {}: {}", path,
-        other_model ? "another configuration, so these go with the old one" : "these stay",
+        other_model ? "another model_type or vocab_size, so these are deleted with the old one"
+                    : "these stay",
         QuotedList(unmatched)));
   }
   return files;
@@ -103,6 +105,12 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   if (!is_native) CheckNotRunDirectory(target.path, names);
   if (ResolveHubFolder(fs, target.path) != target.path) {
     Refuse(target.path, "this is a folder of the Hugging Face cache. Write somewhere else.");
+  }
+  if (IsHubSnapshot(fs, target.path)) {
+    context.Note(
+        fmt::format("warning: {} is in the Hugging Face cache, so programs that load that "
+                    "model by name will get the new files. Delete it to undo that.",
+                    target.path));
   }
   const bool is_hf = IsHfDirectory(fs, target.path);
   if (format == Format::kShardkeep && (is_native || !is_hf)) return;
@@ -156,8 +164,10 @@ void WriteThroughStage(const Target& target, const Context& context,
     } else if (target.action == Action::kPublishDirectory) {
       stage->PublishDirectory();
     } else {
-      stage->ReplaceDirectory(
-          [&](const std::string& name) { return target.replaced.contains(name); });
+      // Another export may have put weights there since the target was examined.
+      stage->ReplaceDirectory([&](const std::string& name) {
+        return target.replaced.contains(name) || IsHfWeightsName(name);
+      });
     }
     return "";
   });

@@ -16,7 +16,7 @@ enum class ErrorKind : uint8_t {
   kReplaced,          // Another process replaced what was being read or written.
   kNoSpace,           // The disk or the quota is full.
   kIo,                // Any other failure of the operating system.
-  kTimeout,           // Another rank, or its files, did not show up in time.
+  kTimeout,           // Another rank did not show up in time.
   kCancelled,         // For a progress callback to throw.
 };
 

@@ -21,6 +21,8 @@ struct FileInfo {
   int64_t size_bytes = 0;
   uint64_t device = 0;
   uint64_t version = 0;  // Changes when the file is replaced or written.
+  uint64_t inode = 0;    // The same under all hard links to a file.
+  int64_t modified_ns = 0;
 
   bool is_file() const { return type == Type::kFile; }
   bool is_directory() const { return type == Type::kDirectory; }

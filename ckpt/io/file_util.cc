@@ -86,6 +86,14 @@ void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory) {
   }
 }
 
+void UnlessOutOfReach(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kPermissionDenied) throw;
+  }
+}
+
 void RemoveTree(FileSystem& fs, const std::string& path) {
   const std::optional<FileInfo> info = fs.StatLink(path);
   if (info && info->is_directory()) {

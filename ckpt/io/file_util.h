@@ -1,6 +1,7 @@
 // Common sequences of FileSystem calls.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "ckpt/io/file_system.h"
@@ -30,6 +31,9 @@ bool IsDirectory(FileSystem& fs, const std::string& path);
 
 // Makes the whole path to `directory` durable: a killed process may have created any part of it.
 void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory);
+
+// Runs `action`, and passes over a file that is gone already or is not ours to touch.
+void UnlessOutOfReach(const std::function<void()>& action);
 
 // Does not follow symbolic links.
 void RemoveTree(FileSystem& fs, const std::string& path);

@@ -26,6 +26,14 @@ std::string ParentPath(std::string_view path) {
 
 std::string BaseName(std::string_view path) { return ToPath(path).filename().string(); }
 
+std::string PlainPath(std::string_view path) {
+  boost::filesystem::path plain;
+  for (const boost::filesystem::path& part : ToPath(path)) {
+    if (!part.filename_is_dot()) plain /= part;
+  }
+  return plain.empty() && !path.empty() ? "." : plain.string();
+}
+
 bool StaysInside(std::string_view name) {
   const boost::filesystem::path path = ToPath(name);
   return !name.empty() && name.find('\0') == std::string_view::npos && path.is_relative() &&

@@ -12,6 +12,9 @@ std::string JoinPath(std::string_view directory, std::string_view name);
 std::string ParentPath(std::string_view path);
 std::string BaseName(std::string_view path);
 
+// Without "." and spare slashes. ".." stays, since a link may stand before it.
+std::string PlainPath(std::string_view path);
+
 // True if joining `name` to a directory cannot lead out of it: it is relative, and has no "..".
 bool StaysInside(std::string_view name);
 

@@ -250,6 +250,8 @@ std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags) {
   const uint64_t modified =
       static_cast<uint64_t>(status.stx_mtime.tv_sec) * 1'000'000'000 + status.stx_mtime.tv_nsec;
   info.version = status.stx_ino * 0x9E3779B97F4A7C15 + modified;
+  info.inode = status.stx_ino;
+  info.modified_ns = static_cast<int64_t>(modified);
   return info;
 }
 

@@ -1,12 +1,15 @@
 #include "ckpt/io/stage.h"
 
+#include <algorithm>
 #include <exception>
+#include <vector>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/random_id.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/kept_files.h"
 #include "ckpt/io/path.h"
 
 namespace shardkeep {
@@ -19,21 +22,6 @@ std::string Resolve(FileSystem& fs, const std::string& target) {
   return JoinPath(fs.RealPath(ParentPath(target)), BaseName(target));
 }
 
-void LinkTree(FileSystem& fs, const std::string& from, const std::string& to) {
-  const std::optional<FileInfo> info = fs.StatLink(from);
-  if (!info) return;
-  if (!info->is_directory()) {
-    fs.Link(from, to);
-    return;
-  }
-  fs.CreateDirectories(to);
-  for (const std::string& name : fs.List(from)) {
-    LinkTree(fs, JoinPath(from, name), JoinPath(to, name));
-  }
-  fs.CopyPermissions(from, to);
-  fs.SyncDirectory(to);
-}
-
 // Of the names of all stages for a resolved target.
 std::string StagePrefix(const std::string& target) {
   return fmt::format(".shardkeep-stage-{}-", Hex(Crc64(AsBytes(BaseName(target)))));
@@ -41,15 +29,6 @@ std::string StagePrefix(const std::string& target) {
 
 std::string NewStagePath(const std::string& target) {
   return JoinPath(ParentPath(target), StagePrefix(target) + Hex(RandomId()));
-}
-
-// What is gone already, or is not ours to touch, is not in our way.
-void UnlessOutOfReach(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kPermissionDenied) throw;
-  }
 }
 
 }  // namespace
@@ -62,8 +41,9 @@ void RemoveStages(FileSystem& fs, const std::string& target) {
   UnlessOutOfReach([&] { names = fs.List(parent); });
   for (const std::string& name : names) {
     if (!name.starts_with(prefix)) continue;
-    // It may be the old half of an exchange that is not durable yet.
+    // It may be the old half of exchanges that are not durable yet.
     fs.SyncDirectory(parent);
+    if (IsDirectory(fs, resolved)) fs.SyncDirectory(resolved);
     UnlessOutOfReach([&] {
       // Renamed first, or its owner might publish it half removed.
       const std::string doomed = NewStagePath(resolved);
@@ -128,15 +108,28 @@ void Stage::PublishDirectory() {
 }
 
 void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_replaced) {
-  for (const std::string& name : fs_.List(target_)) {
-    if (is_replaced(name)) continue;
-    if (fs_.StatLink(JoinPath(directory_, name))) {
+  const std::vector<std::string> exported = fs_.List(directory_);
+  const auto others_in = [&](const std::string& directory) {
+    std::vector<std::string> names = fs_.List(directory);
+    std::erase_if(names, is_replaced);
+    return names;
+  };
+  KeptFiles kept(fs_, target_, directory_);
+  for (const std::string& name : others_in(target_)) {
+    if (std::ranges::binary_search(exported, name)) {
       Fail(ErrorKind::kAlreadyExists,
            "{}: this is no part of a checkpoint, but the export has a file of the same name. Move "
            "it away, or write to a new path.",
            Printable(JoinPath(target_, name)));
     }
-    LinkTree(fs_, JoinPath(target_, name), JoinPath(directory_, name));
+    kept.Mirror(name);
+  }
+  // If a later export took the stage away, mirroring a subdirectory has made an empty one anew.
+  if (!std::ranges::includes(fs_.List(directory_), exported)) {
+    Fail(ErrorKind::kReplaced,
+         "{}: a later export to the same path took over, so this one was dropped. Give each job a "
+         "path of its own.",
+         target_);
   }
   fs_.CopyPermissions(target_, directory_);
   fs_.SyncDirectory(directory_);
@@ -144,12 +137,9 @@ void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_r
 
   // The stage now holds the old files, which must stay until the exchange is durable.
   remove_at_end_ = false;
-  for (const std::string& name : fs_.List(directory_)) {
-    const std::string kept = JoinPath(target_, name);
-    if (!is_replaced(name) && !fs_.StatLink(kept)) {  // It appeared while we were linking.
-      fs_.Rename(JoinPath(directory_, name), kept, RenameMode::kNoReplace);
-    }
-  }
+  const std::vector<std::string> others = others_in(directory_);
+  for (const std::string& name : others) kept.PutBack(name);
+  for (const std::string& name : others) kept.Rescue(name);
   SyncDirectoryAndAncestors(fs_, target_);
   remove_at_end_ = true;
 }

@@ -30,8 +30,8 @@ class Stage {
   // The stage becomes the target, which is absent or an empty directory.
   void PublishDirectory();
 
-  // The stage and the target directory are exchanged. The target's entries stay, as hard links,
-  // except those for which `is_replaced` is true.
+  // The stage and the target directory are exchanged. The target's entries stay, even those
+  // written meanwhile, except those for which `is_replaced` is true.
   void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced);
 
  private:

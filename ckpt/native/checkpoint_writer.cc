@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -36,6 +37,7 @@ class CheckpointWriter {
   }
 
   void Run() {
+    RequireSamePath(directory_, group_);
     const std::vector<std::string> offers = group_.Collect([&] { return EncodeOffers(); });
     const std::string start = group_.OnRoot([&] { return Begin(offers); });
     const std::vector<std::string> reports = group_.Collect([&] {

@@ -123,14 +123,15 @@ void Commit::CheckNotFenced() const {
 }
 
 void Commit::AwaitShards(const Manifest& manifest) const {
+  // Half, so that the other ranks are still waiting when the reason reaches them.
   const auto deadline =
-      std::chrono::steady_clock::now() + std::min(context_.timeout, kLongestVisibilityDelay);
+      std::chrono::steady_clock::now() + std::min(context_.timeout / 2, kLongestVisibilityDelay);
   for (Timeout pause(1);; pause = std::min(2 * pause, Timeout(500))) {
     CheckNotFenced();
     const std::optional<std::string> problem = FindMissingShard(fs_, directory_, manifest);
     if (!problem) return;
-    if (std::chrono::steady_clock::now() >= deadline) {
-      Fail(ErrorKind::kTimeout,
+    if (std::chrono::steady_clock::now() + pause >= deadline) {
+      Fail(ErrorKind::kIo,
            "{} Another rank wrote it, but rank 0 cannot see it. Save to storage that all ranks "
            "share.",
            *problem);

@@ -57,6 +57,7 @@ ModelConfig ParseModelConfig(std::string_view text, const std::string& origin) {
   const Json json = ParseJsonObject(text, origin);
   ModelConfig config{StringAt(json, "model_type"), StringAt(json, kWeightsKey), {}};
   for (const auto& [key, value] : json.items()) {
+    if (key == "quantization_config") config.is_quantized = !value.empty();
     if (value.is_number_integer()) config.sizes[key] = value.get<int64_t>();
   }
   return config;

@@ -17,6 +17,7 @@ struct ModelConfig {
   std::string model_type;
   std::string weights_file;              // "transformers_weights", or empty.
   std::map<std::string, int64_t> sizes;  // Every top-level integer.
+  bool is_quantized = false;
 };
 
 // Throws Error (kCorrupt), naming `origin`.

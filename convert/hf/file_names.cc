@@ -10,6 +10,13 @@
 #include "ckpt/base/text.h"
 
 namespace shardkeep {
+namespace {
+
+bool Matches(const char* pattern, std::string_view name) {
+  return fnmatch(pattern, std::string(name).c_str(), FNM_PATHNAME) == 0;
+}
+
+}  // namespace
 
 std::string HfShardName(int64_t index, int64_t count) {
   return fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, count);
@@ -17,8 +24,12 @@ std::string HfShardName(int64_t index, int64_t count) {
 
 bool IsHfWeightsName(std::string_view name) {
   return name == kHfWeightsName || name == kHfIndexName ||
-         fnmatch("model-[0-9]*[0-9]-of-[0-9]*[0-9].safetensors", std::string(name).c_str(),
-                 FNM_PATHNAME) == 0;
+         Matches("model-[0-9]*[0-9]-of-[0-9]*[0-9].safetensors", name);
+}
+
+bool IsHfVariantName(std::string_view name) {
+  return Matches("model.safetensors.index.?*.json", name) ||
+         (Matches("model.?*.safetensors", name) && !Matches("*[0-9]-of-[0-9]*", name));
 }
 
 bool IsHfCompanionName(std::string_view name) {

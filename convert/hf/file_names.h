@@ -17,6 +17,9 @@ std::string HfShardName(int64_t index, int64_t count);
 // The single file, the index or a numbered shard.
 bool IsHfWeightsName(std::string_view name);
 
+// The single file or the index of a variant: "model.fp16.safetensors".
+bool IsHfVariantName(std::string_view name);
+
 // Configuration and tokenizer files. A model card or code is not one.
 bool IsHfCompanionName(std::string_view name);
 

@@ -42,9 +42,24 @@ std::string NamedWeightsFile(FileSystem& fs, const std::string& directory) {
   return name;
 }
 
+// Empty if there is none, or if there are weights under the usual names too.
+std::string OnlyVariant(FileSystem& fs, const std::string& directory) {
+  std::vector<std::string> names = fs.List(directory);
+  if (std::ranges::any_of(names, IsHfWeightsName)) return "";
+  std::erase_if(names, [](const std::string& name) { return !IsHfVariantName(name); });
+  if (names.size() > 1) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: there are several variants of the weights: {}. Name one as 'transformers_weights' in "
+         "config.json.",
+         directory, QuotedList(names));
+  }
+  return names.empty() ? "" : names[0];
+}
+
 std::string ChooseWeightsFile(const std::string& directory, const Context& context) {
   FileSystem& fs = context.fs();
   if (std::string named = NamedWeightsFile(fs, directory); !named.empty()) return named;
+  if (std::string variant = OnlyVariant(fs, directory); !variant.empty()) return variant;
   if (!fs.StatLink(JoinPath(directory, kHfWeightsName))) return std::string(kHfIndexName);
   if (fs.StatLink(JoinPath(directory, kHfIndexName))) {
     context.Note(
@@ -91,6 +106,8 @@ bool IsHfDirectory(FileSystem& fs, const std::string& path) {
     return name.ends_with(".safetensors");
   };
   return std::ranges::any_of(names, IsHfWeightsName) ||
+         (std::ranges::any_of(names, IsHfVariantName) &&
+          IsFile(fs, JoinPath(path, kHfConfigName))) ||
          (std::ranges::any_of(names, is_safetensors) && !NamedWeightsFile(fs, path).empty());
 }
 
@@ -102,10 +119,18 @@ std::string ResolveHubFolder(FileSystem& fs, const std::string& path) {
   return JoinPath(JoinPath(path, "snapshots"), commit);
 }
 
-void NoteFilesLeftBehind(const std::string& path, const Context& context) {
+bool IsHubSnapshot(FileSystem& fs, const std::string& path) {
+  const std::string parent = ParentPath(fs.RealPath(path));
+  return BaseName(parent) == "snapshots" && BaseName(ParentPath(parent)).starts_with("models--");
+}
+
+void NoteFilesLeftBehind(const Source& source, const Context& context) {
+  const std::string& path = source.path();
+  std::set<std::string> carried;
+  for (const StoredFile& file : source.contents().files) carried.insert(file.path);
   std::vector<std::string> names = context.fs().List(path);
-  std::erase_if(names, [](const std::string& name) {
-    return !name.ends_with(".py") && name != "additional_chat_templates";
+  std::erase_if(names, [&](const std::string& name) {
+    return carried.contains(name) || name.starts_with('.') || name == "README.md";
   });
   if (names.empty()) return;
   context.Note(

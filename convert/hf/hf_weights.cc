@@ -38,6 +38,28 @@ int64_t CountUnder(const std::vector<std::string>& weights, const std::string& p
                                [&](const std::string& name) { return name.starts_with(prefix); });
 }
 
+bool HasWeightsName(std::string_view name) {
+  return name.ends_with("weight") || name.ends_with("bias");
+}
+
+// A weight beside `prefix`, such as "lm_head.weight" beside "model.", shows that the prefix is the
+// model's own. A second copy of a weight inside it, such as a moving average, does not.
+bool HasWeightBeside(const std::vector<std::string>& weights, const std::string& wrapper,
+                     const std::string& prefix) {
+  const std::set<std::string_view> all(weights.begin(), weights.end());
+  const auto is_copy = [&](const std::string& name) {
+    for (size_t dot = name.find('.', wrapper.size()); dot != std::string::npos;
+         dot = name.find('.', dot + 1)) {
+      if (all.contains(prefix + name.substr(dot + 1))) return true;
+    }
+    return false;
+  };
+  return std::ranges::any_of(weights, [&](const std::string& name) {
+    return name.starts_with(wrapper) && !name.starts_with(prefix) && HasWeightsName(name) &&
+           !is_copy(name);
+  });
+}
+
 std::string WrapperByConvention(const std::vector<std::string>& weights, bool from_training_state) {
   std::string wrapper;
   const auto strip_if_most = [&](const char* key) {
@@ -47,8 +69,11 @@ std::string WrapperByConvention(const std::vector<std::string>& weights, bool fr
   };
   strip_if_most("state_dict.");
   const bool named = strip_if_most("model_state_dict.");
-  if (!named && from_training_state && CountUnder(weights, wrapper + "model.") > 0)
-    wrapper += "model.";
+  const std::string model = wrapper + "model.";
+  if (!named && from_training_state && CountUnder(weights, model) > 0 &&
+      !HasWeightBeside(weights, wrapper, model)) {
+    wrapper = model;
+  }
   while (strip_if_most("module.")) {
   }
   return wrapper;
@@ -119,11 +144,15 @@ SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_train
   }
   if (!state.empty()) context.Note("left out optimizer state: " + QuotedList(state));
   if (!others.empty()) {
-    context.Note(
-        fmt::format("left out tensors outside {}: {}", Quoted(wrapper), QuotedList(others)));
+    context.Note(fmt::format("{}left out tensors outside {}: {}",
+                             std::ranges::any_of(others, HasWeightsName) ? "warning: " : "",
+                             Quoted(wrapper), QuotedList(others)));
   }
   SourcePtr result = std::move(derivation).Finish();
-  NoteDoubtfulNames(*result, rules, context);
+  // Once a wrapper's "model." has gone, another is the model's own.
+  if (rules != nullptr || wrapper.find(kModelPrefix) == std::string::npos) {
+    NoteDoubtfulNames(*result, rules, context);
+  }
   return result;
 }
 

@@ -13,7 +13,7 @@ bool IsTrainingState(const Source& source);
 // wrappers such as "module." and a training state's "model.". What is left out gets a note.
 //
 // "model." is also how many models' own names start. `rules`, if there are any, tell the two apart;
-// without them it goes only if `from_training_state` is set.
+// without them it goes only if `from_training_state` is set and no other weight stands beside it.
 SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_training_state,
                     const Context& context);
 

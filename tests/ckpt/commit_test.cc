@@ -204,7 +204,7 @@ TEST_F(CommitTest, RenameThatReportsAnErrorButHappenedIsASuccess) {
 
 TEST_F(CommitTest, ShardThatRankZeroCannotSeeFailsTheSave) {
   Before("close", "00001.h5", [&] { std::filesystem::remove(ShardsIn(path).back()); });
-  EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kTimeout, {"00001.h5", "all ranks share"}));
+  EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kIo, {"00001.h5", "all ranks share"}));
   EXPECT_EQ(Stored(), '-');
 }
 

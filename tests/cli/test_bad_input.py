@@ -169,7 +169,8 @@ def test_hub_cache_is_read_through_its_links(hub_snapshot):
 
 
 def test_overwriting_a_hub_snapshot_leaves_its_blobs_alone(hub_snapshot):
-    shardkeep("convert", write_hf("new", small_model(1)), hub_snapshot, "--to", "hf", "--overwrite")
+    new = write_hf("new", small_model(1))
+    assert "cache" in shardkeep("convert", new, hub_snapshot, "--to", "hf", "--overwrite").stderr
     assert read_tensors(hub_snapshot) == small_model(1)
     assert read_tensors("models--toy/blobs/1") == small_model()
 

@@ -93,6 +93,7 @@ def test_no_command_shows_the_help_and_fails():
         (["view", "a"], "OUT"),
         (["verify", "a", "--threads", "0"], "--threads"),
         (["verify", "a", "--timeout", "soon"], "--timeout"),
+        (["verify", "a", "--timeout", "nan"], "--timeout"),
     ],
 )
 def test_usage_error_points_to_the_help(args, saying):

@@ -169,6 +169,13 @@ def test_dtype_refuses_fp8_whose_scale_it_would_ignore():
     refused("convert", source, "out", "--dtype", "bf16", saying=["w8", "F8_E4M3", "scale"])
 
 
+def test_dtype_refuses_to_round_the_scales_of_a_quantized_model():
+    tensors = {"q.weight": random_bits("U8", 8, 1), "q.weight.absmax": normal(1)}
+    source = write_hf("in", tensors, quantization_config={"quant_method": "bitsandbytes"})
+    refused("convert", source, "out", "--dtype", "bf16", saying=["q.weight", "quantized"])
+    shardkeep("convert", source, "out")
+
+
 def test_dtype_is_recorded_in_the_configuration():
     source = write_hf("in", MODEL, dtype="float32", note="float32")
     shardkeep("convert", source, "out", "--to", "hf", "--dtype", "bf16")
@@ -187,6 +194,25 @@ def test_hf_export_drops_wrappers_and_optimizer_state(case, wrapper):
     )
     assert read_tensors("out") == weights
     assert "optimizer state" in result.stderr
+
+
+def test_prefix_that_was_renamed_away_is_not_dropped_twice():
+    weights = prefixed("model.", MODEL)
+    write_hf("in", prefixed("model.", weights) | prefixed("optimizer.exp_avg.", weights))
+    shardkeep("convert", "in", "renamed", "--to", "hf", "--rename", "model.=")
+    assert "--rename" not in shardkeep("convert", "in", "plain", "--to", "hf").stderr
+    assert read_tensors("renamed") == read_tensors("plain") == weights
+
+
+def test_files_that_are_not_carried_along_are_named():
+    source = write_hf("in", MODEL)
+    for name in ["README.md", ".gitattributes"]:
+        (source / name).touch()
+    assert shardkeep("convert", source, "quiet").stderr == ""
+    write_safetensors(source / "adapter_model.safetensors", MODEL)
+    (source / "2_Dense").mkdir()
+    notes = shardkeep("convert", source, "out").stderr
+    assert "'2_Dense', 'adapter_model.safetensors'" in notes
 
 
 def test_safetensors_export_keeps_every_name():

@@ -5,6 +5,7 @@ below, so stopping at each of them in turn leaves every state that a kill can le
 """
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -165,7 +166,11 @@ def test_interrupted_save_removes_what_it_wrote(old, new, stop):
 def test_full_disk_is_reported_and_spares_the_old_checkpoint(old, new):
     save = Save(old, new)
     calls = save.rehearse(ALLOCATING + RENAMES)
-    commit = max(i for i, call in enumerate(calls) if call.name in RENAMES)
+    (commit,) = (
+        i
+        for i, call in enumerate(calls)
+        if call.name in RENAMES and re.search('/(target|manifest)"', call.text)
+    )
     for i, call in enumerate(calls):
         result = save.run_with(call, "error=ENOSPC", status=None)
         assert result.injected

@@ -83,3 +83,19 @@ def test_ranks_overwrite_any_format_together(options):
 def test_error_is_printed_once(source, native):
     refused("convert", source, native, ranks=3, saying=[native, "--overwrite"])
     refused("verify", "absent", ranks=3, saying=["absent"])
+
+
+def test_ranks_that_name_different_paths_are_refused(source):
+    shardkeep("convert", source, "c0")
+    own = ["bash", "-c", 'exec "$@" c$OMPI_COMM_WORLD_RANK', "bash"]
+    refused("verify", ranks=2, under=own, saying=["'c0' on rank 0", "'c1' on rank 1"])
+
+
+def test_storage_that_ranks_do_not_share_is_named_as_the_cause(source):
+    own = ["bash", "-c", 'mkdir $OMPI_COMM_WORLD_RANK && cd "$_" && exec "$@"', "bash"]
+    command = ["reshard", source.resolve(), "out", "--layout", "dp=2", "--timeout", 8]
+    refused(*command, ranks=2, under=own, saying=["00001.h5", "all ranks share"])
+
+
+def test_view_is_written_once(native):
+    assert shardkeep("view", native, "view.h5", ranks=3).stdout.count("Wrote") == 1

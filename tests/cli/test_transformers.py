@@ -15,7 +15,7 @@ from checkpoints import (
     stored_pieces,
     write_safetensors,
 )
-from harness import fixture, fixture_file, need_module, shardkeep, unavailable
+from harness import fixture, fixture_file, need_module, refused, shardkeep, unavailable
 
 pytestmark = [pytest.mark.peer, pytest.mark.usefixtures("_remove_files_afterwards")]
 
@@ -140,6 +140,38 @@ def test_export_of_a_fixture_gives_its_reference_logits(
     assert torch.equal(logits, load_strictly(model_class, fixture(case))(**batch).logits)
     # The reference comes from another processor, whose sums may run in another order.
     torch.testing.assert_close(logits, reference["logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("wrapper", ["", "model."])
+def test_training_state_of_a_model_without_rules_keeps_its_head(torch, transformers, wrapper):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.GemmaConfig(**sizes, tie_word_embeddings=False)
+    model = transformers.GemmaForCausalLM(config).eval()
+    config.save_pretrained("config")
+    state = {
+        prefix + name: each.clone()
+        for name, each in model.state_dict().items()
+        for prefix in [wrapper, "optimizer.exp_avg."]
+    }
+    need_module("safetensors.torch").save_file(state, "in.safetensors")
+    shardkeep("convert", "in.safetensors", "out", "--to", "hf", "--config", "config")
+    ids = torch.arange(8)[None]
+    exported = load_strictly(transformers.AutoModelForCausalLM, "out")
+    assert torch.equal(exported(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("shard_size", ["5GB", "100KB"])
+def test_only_variant_of_the_weights_is_read(transformers, shard_size):
+    model = load_strictly(transformers.AutoModelForCausalLM, fixture("hf_llama_gqa"))
+    model.save_pretrained("plain")
+    model.save_pretrained("variant", variant="fp32", max_shard_size=shard_size)
+    shardkeep("diff", "plain", "variant")
+    shutil.copytree("variant", "both")
+    shardkeep("convert", "variant", "variant", "--to", "hf", "--overwrite")
+    assert names_in("variant") == names_in("plain")
+    shutil.copy("plain/model.safetensors", "both/model.ema.safetensors")
+    refused("verify", "both", saying=["several variants", "model.ema.safetensors"])
 
 
 def test_transformers_takes_the_dtype_of_a_cast_export(torch, transformers):

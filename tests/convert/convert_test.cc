@@ -123,15 +123,71 @@ TEST_F(ConvertTest, KillAtAnyCallOfAnExportLeavesOldOrNew) {
   }
 }
 
-TEST_F(ConvertTest, FileThatAppearsDuringAnOverwriteStays) {
+TEST_F(ConvertTest, WhatOthersWriteAtAnyCallOfAnOverwriteStays) {
   const SourcePtr source = Stored({{"w", DType::kU8, {1}, "w"}});
   const ConvertOptions options{.format = Format::kHf, .max_memory_bytes = ample, .overwrite = true};
-  Convert(source, out, base, options);
-  fs.hook = [&](std::string_view call, const std::string& path) {
-    if (call == "rename" && path.ends_with("/out")) Spill(out + "/late.txt", "mine");
+  const std::vector<std::string> replaced = {"/state.json", "/logs/state.json", "/logs/a/latest"};
+  const std::vector<std::string> added = {"/new", "/logs/new", "/logs/a/b/new", "/runs/1/new"};
+  const auto publish = [&](const std::string& name, std::string_view text) {
+    std::filesystem::create_directories(std::filesystem::path(out + name).parent_path());
+    Spill(out + name + ".tmp", text);
+    std::filesystem::rename(out + name + ".tmp", out + name);
   };
-  Convert(source, out, base, options);
-  EXPECT_EQ(Slurp(out + "/late.txt"), "mine");
+  int moment = 0;
+  for (; !HasFailure(); ++moment) {
+    SCOPED_TRACE(fmt::format("call {}", moment));
+    std::filesystem::remove_all(out);
+    Convert(source, out, base, options);
+    for (const std::string& name : replaced) publish(name, "old");
+    publish("/logs/a/stale", "old");
+    const uint64_t logs_inode = LocalFileSystem().Stat(out + "/logs")->inode;
+
+    int calls = 0;
+    HookedFileSystem busy;
+    busy.hook = [&](std::string_view, const std::string&) {
+      if (calls++ != moment) return;
+      std::filesystem::remove(out + "/logs/a/stale");
+      for (const auto* names : {&replaced, &added}) {
+        for (const std::string& name : *names) publish(name, "new");
+      }
+    };
+    Convert(source, out, {.file_system = &busy, .threads = 1, .on_note = base.on_note}, options);
+    if (calls <= moment) break;
+    for (const auto* names : {&replaced, &added}) {
+      for (const std::string& name : *names) EXPECT_EQ(Slurp(out + name), "new") << name;
+    }
+    EXPECT_EQ(LocalFileSystem().Stat(out + "/logs")->inode, logs_inode);
+  }
+  EXPECT_GT(moment, 50);
+}
+
+TEST_F(ConvertTest, LaterExportAtAnyCallOfAnOverwriteLeavesAWholeCheckpoint) {
+  const SourcePtr a = Stored({{"w", DType::kU8, {1}, "A"}, {"x", DType::kU8, {1}, "A"}}, "a");
+  const SourcePtr b = Stored({{"w", DType::kU8, {1}, "B"}, {"x", DType::kU8, {1}, "B"}}, "b");
+  const ConvertOptions options{
+      .format = Format::kHf, .max_memory_bytes = ample, .max_shard_bytes = 1, .overwrite = true};
+  std::set<std::string> seen;
+  for (int moment = 0; !HasFailure(); ++moment) {
+    SCOPED_TRACE(fmt::format("call {}", moment));
+    std::filesystem::remove_all(out);
+    Convert(a, out, base, options);
+    std::filesystem::create_directory(out + "/logs");
+    Spill(out + "/logs/train.log", "mine");
+    int calls = 0;
+    HookedFileSystem overtaken;
+    overtaken.hook = [&](std::string_view, const std::string&) {
+      if (calls++ != moment) return;
+      Convert(b, out, base, {.format = Format::kHf, .max_memory_bytes = ample, .overwrite = true});
+    };
+    TryRanks(1, [&](const Context& context, int) { Convert(a, out, context, options); },
+             {.file_system = &overtaken, .threads = 1, .on_note = base.on_note});
+    const SourcePtr found = OpenSource(out, base);
+    EXPECT_EQ(NamesIn(out).size(), found->contents().files.size() + 1);
+    seen.insert(ReadWhole(*found, "w") + ReadWhole(*found, "x"));
+    EXPECT_EQ(Slurp(out + "/logs/train.log"), "mine");
+    if (calls <= moment) break;
+  }
+  EXPECT_THAT(seen, ::testing::ElementsAre("AA", "BB"));
 }
 
 TEST_F(ConvertTest, TokenizerStaysForTheSameModelAndGoesWithAnother) {
@@ -139,10 +195,11 @@ TEST_F(ConvertTest, TokenizerStaysForTheSameModelAndGoesWithAnother) {
   ConvertOptions options{.format = Format::kHf, .max_memory_bytes = ample, .overwrite = true};
   Convert(source, out, base, options);
   Spill(out + "/tokenizer.json", "trained");
+  options.config_path = dir / "other.json";
+  Spill(options.config_path, R"({"use_cache": false, "model_type": "gpt2"})");
   Convert(source, out, base, options);
   EXPECT_EQ(Slurp(out + "/tokenizer.json"), "trained");
 
-  options.config_path = dir / "other.json";
   Spill(options.config_path, R"({"model_type": "t5"})");
   Convert(source, out, base, options);
   EXPECT_THAT(NamesIn(out), ::testing::ElementsAre("config.json", "model.safetensors"));
@@ -166,6 +223,10 @@ TEST_F(ConvertTest, ExportDropsWrappersButNotAModelsOwnPrefix) {
   EXPECT_EQ(exported("t5", {"state_dict.model.a", "optimizer_states.0.m"}), Names{"a"});
   EXPECT_EQ(exported("bart", {"final_logits_bias", "model.a"}),
             (Names{"final_logits_bias", "model.a"}));
+  EXPECT_EQ(exported("qwen2", {"lm_head.weight", "model.norm.weight", "optimizer.m"}),
+            (Names{"lm_head.weight", "model.norm.weight"}));
+  EXPECT_EQ(exported("t5", {"ema.shared.weight", "model.shared.weight", "optimizer.m", "rng"}),
+            Names{"shared.weight"});
   EXPECT_EQ(exported("llama", {"model.norm.weight", "optimizer.m"}), Names{"model.norm.weight"});
   EXPECT_EQ(exported("gpt2", {"backbone.wte.weight", "head.weight"}),
             (Names{"backbone.wte.weight", "head.weight"}));
@@ -181,6 +242,35 @@ TEST_F(ConvertTest, RanksWithDifferentPlansWriteNothing) {
       base);
   EXPECT_TRUE(Says(error, ErrorKind::kInvalidArgument, {"different plans"}));
   EXPECT_FALSE(std::filesystem::exists(out));
+}
+
+TEST_F(ConvertTest, RanksThatMeanDifferentCheckpointsAreRefused) {
+  const std::vector<SourcePtr> own = {Stored({{"w", DType::kU8, {1}, "A"}}, "0"),
+                                      Stored({{"w", DType::kU8, {1}, "B"}}, "1")};
+  std::string memory = "--";
+  const auto state = [&](int rank) {
+    StateDict dict;
+    dict.Add(Whole("w", {1}), DType::kU8, &memory[rank]);
+    return dict;
+  };
+  const std::vector<RankBody> calls = {
+      [&](const Context& c, int rank) { Save(state(rank), own[rank]->path(), c, {true}); },
+      [&](const Context& c, int rank) { OpenCheckpoint(own[rank]->path(), c); },
+      [&](const Context& c, int rank) { OpenSource(own[rank]->path(), c); },
+      [&](const Context& c, int rank) { Verify(*own[rank], c); },
+      [&](const Context& c, int rank) { Convert(own[0], own[rank]->path(), c); },
+      [&](const Context& c, int rank) { Convert(own[rank], out, c); },
+      [&](const Context& c, int rank) {
+        StateDict dict = state(rank);
+        Load(dict, *own[rank], c);
+      }};
+  for (const RankBody& call : calls) {
+    EXPECT_TRUE(Says(RanksError(2, call, base), ErrorKind::kInvalidArgument,
+                     {"/0' on rank 0", "/1' on rank 1"}));
+  }
+  EXPECT_EQ(memory, "--");
+  RunRanks(2,
+           [&](const Context& c, int rank) { OpenSource(dir / (rank == 0 ? "0" : ".//0/"), c); });
 }
 
 TEST_F(ConvertTest, SafetensorsFileReplacedUnderAReaderIsNoticed) {

@@ -1,0 +1,20 @@
+// Checks that all ranks mean the same checkpoint. Rank 0 acts for the others, who would otherwise
+// get its answer to a question that they did not ask.
+#pragma once
+
+#include <string>
+
+#include "ckpt/dist/group.h"
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// Both are collective, cost one small all-reduce, and throw Error (kInvalidArgument) on every rank.
+
+// Paths count as written, apart from "." and spare slashes.
+void RequireSamePath(const std::string& path, const Group& group);
+
+// Compares names, types and stored digests, so copies of one checkpoint pass.
+void RequireSameSource(const Source& source, const Group& group);
+
+}  // namespace shardkeep
