@@ -1,5 +1,6 @@
 #include "ckpt/agreement.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "ckpt/base/archive.h"
@@ -36,7 +37,10 @@ void RequireSamePath(const std::string& path, const Group& group) {
 
 void RequireSameSource(const Source& source, const Group& group) {
   if (group.size() == 1) return;
-  std::string summary;
+  const auto has_digest = [](const auto& entry) { return entry.digest.has_value(); };
+  const bool known_by_contents = std::ranges::all_of(source.tensors(), has_digest) &&
+                                 std::ranges::all_of(source.objects(), has_digest);
+  std::string summary = known_by_contents ? "" : PlainPath(source.path());
   for (const TensorInfo& tensor : source.tensors()) {
     summary += tensor.name;
     AppendScalar(summary, tensor.dtype);

@@ -14,7 +14,8 @@ namespace shardkeep {
 // Paths count as written, apart from "." and spare slashes.
 void RequireSamePath(const std::string& path, const Group& group);
 
-// Compares names, types and stored digests, so copies of one checkpoint pass.
+// Compares names, types and stored digests, so copies of one checkpoint pass. Without digests, the
+// paths must be the same.
 void RequireSameSource(const Source& source, const Group& group);
 
 }  // namespace shardkeep

@@ -160,6 +160,7 @@ class Request {
     const std::optional<size_t> target_index = source_.FindTensor(target);
     const std::optional<size_t> index = source_.FindTensor(name);
     if (!target_index) missing_.insert(target);
+    components_.emplace(FirstComponent(target));  // So that some rank must ask for the target.
     if (!index || !target_index) return;
     Claim(index, name);
     const TensorInfo& a = source_.tensors()[*index];

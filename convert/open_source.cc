@@ -1,5 +1,6 @@
 #include "convert/open_source.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "ckpt/agreement.h"
@@ -101,6 +102,13 @@ SourcePtr OpenSource(const std::string& path, const Context& context) {
   RequireSamePath(path, group);
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
   if (!group.OnRoot([&] { return IsNativePath(context.fs(), path) ? "native" : ""; }).empty()) {
+    group.OnRoot([&] {
+      if (std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {
+        context.Note(
+            path + ": reading the native checkpoint, and not the Hugging Face weights beside it.");
+      }
+      return "";
+    });
     return OpenCheckpoint(path, context);
   }
   SourcePtr source;

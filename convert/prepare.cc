@@ -54,11 +54,13 @@ void CheckNotQuantized(const Source& source) {
   const auto packed = std::ranges::find_if(source.tensors(), [](const TensorInfo& tensor) {
     return !IsFloat(tensor.dtype) && !IsOptimizerState(tensor.name);
   });
-  if (packed == source.tensors().end() ||
-      !ReadModelConfig(source).value_or(ModelConfig()).is_quantized)
-    return;
+  const bool is_quantized = ReadModelConfig(source).value_or(ModelConfig()).is_quantized ||
+                            source.FindObject("files/quantize_config.json") ||
+                            source.FindObject("files/hf_quant_config.json");
+  if (packed == source.tensors().end() || !is_quantized) return;
   Fail(ErrorKind::kInvalidArgument,
-       "{}: config.json says that the model is quantized, and a cast would round the scales of "
+       "{}: the configuration says that the model is quantized, and a cast would round the scales "
+       "of "
        "tensors such as {}. Convert without --dtype.",
        source.path(), Quoted(packed->name));
 }

@@ -49,8 +49,9 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
                                       const Context& context) {
   FileSystem& fs = context.fs();
   const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
-  if (has(kHfWeightsName) && has(kHfIndexName) &&
-      fs.RealPath(incoming.path()) == fs.RealPath(path)) {
+  const bool in_place = incoming.contents().format == FormatName(Format::kHf) &&
+                        fs.RealPath(incoming.path()) == fs.RealPath(path);
+  if (has(kHfWeightsName) && has(kHfIndexName) && in_place) {
     Refuse(path,
            "there are two sets of weights here, and converting one in place would delete the "
            "other. Remove whichever is stale first.");
@@ -61,13 +62,18 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
   try {
     const SourcePtr old =
         OpenHfDirectory(path, {.file_system = &fs, .on_note = [](const std::string&) {}});
-    for (const StoredFile& file : old->contents().files) {
-      if (!IsHfCompanionName(file.path)) files.insert(file.path);
+    const std::vector<StoredFile>& old_files = old->contents().files;
+    // "model.old.safetensors" may as well be a backup, and is in nobody's way.
+    const bool spared =
+        !in_place && std::ranges::any_of(old_files, IsHfVariantName, &StoredFile::path);
+    for (const StoredFile& file : old_files) {
+      if (!spared && !IsHfCompanionName(file.path)) files.insert(file.path);
     }
     old_config = ReadModelConfig(*old);
   } catch (const Error& error) {
     // A damaged checkpoint can be replaced too, as far as its files have the usual names.
-    if (error.kind() != ErrorKind::kCorrupt) throw;
+    // Of several variants, none is the checkpoint.
+    if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
   }
   // New weights for the same model keep its tokenizer; another model must not inherit it.
   std::optional<ModelConfig> new_config = old_config ? ReadModelConfig(incoming) : std::nullopt;

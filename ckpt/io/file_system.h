@@ -108,6 +108,9 @@ class FileSystem {
 
   virtual void CopyPermissions(const std::string& from, const std::string& to) = 0;
 
+  // Lets the owner of a directory list and change it.
+  virtual void Unlock(const std::string& directory) = 0;
+
   // A file or an empty directory. False if it was not there.
   virtual bool Remove(const std::string& path) = 0;
 

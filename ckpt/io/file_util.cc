@@ -97,7 +97,16 @@ void UnlessOutOfReach(const std::function<void()>& action) {
 void RemoveTree(FileSystem& fs, const std::string& path) {
   const std::optional<FileInfo> info = fs.StatLink(path);
   if (info && info->is_directory()) {
-    for (const std::string& name : fs.List(path)) RemoveTree(fs, JoinPath(path, name));
+    const auto remove_entries = [&] {
+      for (const std::string& name : fs.List(path)) {
+        UnlessOutOfReach([&] { RemoveTree(fs, JoinPath(path, name)); });
+      }
+      return fs.List(path).empty();
+    };
+    if (!remove_entries()) {
+      fs.Unlock(path);
+      if (!remove_entries()) return;
+    }
   }
   fs.Remove(path);
 }

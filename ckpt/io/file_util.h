@@ -35,7 +35,8 @@ void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory);
 // Runs `action`, and passes over a file that is gone already or is not ours to touch.
 void UnlessOutOfReach(const std::function<void()>& action);
 
-// Does not follow symbolic links.
+// Read-only directories go too, but what only another user may remove stays. Does not follow
+// symbolic links.
 void RemoveTree(FileSystem& fs, const std::string& path);
 
 }  // namespace shardkeep

@@ -123,6 +123,12 @@ class Local final : public FileSystem {
     }
   }
 
+  void Unlock(const std::string& directory) override {
+    boost::system::error_code error;
+    bfs::permissions(directory, bfs::add_perms | bfs::owner_all, error);
+    Check(error, "set the permissions", directory);
+  }
+
   bool Remove(const std::string& path) override {
     boost::system::error_code error;
     const bool removed = bfs::remove(path, error);

@@ -42,11 +42,18 @@ std::string NamedWeightsFile(FileSystem& fs, const std::string& directory) {
   return name;
 }
 
-// Empty if there is none, or if there are weights under the usual names too.
-std::string OnlyVariant(FileSystem& fs, const std::string& directory) {
-  std::vector<std::string> names = fs.List(directory);
-  if (std::ranges::any_of(names, IsHfWeightsName)) return "";
+// None if there are weights under the usual names too.
+std::vector<std::string> Variants(std::vector<std::string> names) {
+  const auto is_usual = [](const std::string& name) {
+    return IsHfWeightsName(name) || name.starts_with("pytorch_model");
+  };
+  if (std::ranges::any_of(names, is_usual)) return {};
   std::erase_if(names, [](const std::string& name) { return !IsHfVariantName(name); });
+  return names;
+}
+
+std::string OnlyVariant(FileSystem& fs, const std::string& directory) {
+  const std::vector<std::string> names = Variants(fs.List(directory));
   if (names.size() > 1) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: there are several variants of the weights: {}. Name one as 'transformers_weights' in "
@@ -106,8 +113,7 @@ bool IsHfDirectory(FileSystem& fs, const std::string& path) {
     return name.ends_with(".safetensors");
   };
   return std::ranges::any_of(names, IsHfWeightsName) ||
-         (std::ranges::any_of(names, IsHfVariantName) &&
-          IsFile(fs, JoinPath(path, kHfConfigName))) ||
+         (!Variants(names).empty() && IsFile(fs, JoinPath(path, kHfConfigName))) ||
          (std::ranges::any_of(names, is_safetensors) && !NamedWeightsFile(fs, path).empty());
 }
 

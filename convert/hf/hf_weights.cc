@@ -13,6 +13,7 @@ namespace shardkeep {
 namespace {
 
 constexpr std::string_view kModelPrefix = "model.";
+constexpr std::string_view kModulePrefix = "module.";
 
 std::string WrapperByRules(const Source& source, const std::vector<std::string>& weights,
                            const Rules& rules) {
@@ -42,39 +43,60 @@ bool HasWeightsName(std::string_view name) {
   return name.ends_with("weight") || name.ends_with("bias");
 }
 
-// A weight beside `prefix`, such as "lm_head.weight" beside "model.", shows that the prefix is the
-// model's own. A second copy of a weight inside it, such as a moving average, does not.
-bool HasWeightBeside(const std::vector<std::string>& weights, const std::string& wrapper,
-                     const std::string& prefix) {
-  const std::set<std::string_view> all(weights.begin(), weights.end());
-  const auto is_copy = [&](const std::string& name) {
-    for (size_t dot = name.find('.', wrapper.size()); dot != std::string::npos;
-         dot = name.find('.', dot + 1)) {
-      if (all.contains(prefix + name.substr(dot + 1))) return true;
+// The names under `wrapper` that stand beside `wrapper + key`, apart from second copies of those
+// inside it, such as a moving average.
+std::vector<std::string_view> NamesBeside(const std::vector<std::string>& weights,
+                                          const std::string& wrapper, std::string_view key) {
+  const std::string prefix = wrapper + std::string(key);
+  std::set<std::string_view> inside;
+  std::vector<std::string_view> beside;
+  for (std::string_view name : weights) {
+    if (name.starts_with(prefix)) {
+      name.remove_prefix(prefix.size());
+      while (name.starts_with(kModulePrefix)) name.remove_prefix(kModulePrefix.size());
+      inside.insert(name);
+    } else if (name.starts_with(wrapper)) {
+      beside.push_back(name.substr(wrapper.size()));
+    }
+  }
+  std::erase_if(beside, [&](std::string_view name) {
+    for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
+      if (inside.contains(name.substr(dot + 1))) return true;
     }
     return false;
-  };
-  return std::ranges::any_of(weights, [&](const std::string& name) {
-    return name.starts_with(wrapper) && !name.starts_with(prefix) && HasWeightsName(name) &&
-           !is_copy(name);
   });
+  return beside;
+}
+
+// "lm_head.weight" beside "model." shows that the prefix is the model's own. The class weights of a
+// loss function do not.
+bool IsHead(std::string_view name) {
+  const std::string_view first = NameComponents(name).front();
+  return HasWeightsName(name) && first != "criterion" && first.find("loss") == std::string::npos;
 }
 
 std::string WrapperByConvention(const std::vector<std::string>& weights, bool from_training_state) {
   std::string wrapper;
-  const auto strip_if_most = [&](const char* key) {
-    const bool most = 2 * CountUnder(weights, wrapper + key) > CountUnder(weights, wrapper);
+  const auto strip_if_most = [&](std::string_view key) {
+    const bool most = CountUnder(weights, wrapper + std::string(key)) >
+                      std::ssize(NamesBeside(weights, wrapper, key));
     if (most) wrapper += key;
     return most;
   };
+  const auto strip_modules = [&] {
+    while (strip_if_most(kModulePrefix)) {
+    }
+  };
   strip_if_most("state_dict.");
   const bool named = strip_if_most("model_state_dict.");
-  const std::string model = wrapper + "model.";
-  if (!named && from_training_state && CountUnder(weights, model) > 0 &&
-      !HasWeightBeside(weights, wrapper, model)) {
+  strip_modules();
+  // A bare "module." is around the model itself, whose own names may start with "model.".
+  const std::string model = wrapper + std::string(kModelPrefix);
+  if (!named && !wrapper.ends_with(kModulePrefix) && from_training_state &&
+      CountUnder(weights, model) > 0 &&
+      std::ranges::none_of(NamesBeside(weights, wrapper, kModelPrefix), IsHead)) {
     wrapper = model;
-  }
-  while (strip_if_most("module.")) {
+    strip_modules();
   }
   return wrapper;
 }
@@ -92,22 +114,38 @@ std::string FindWrapper(const Source& source, const std::vector<std::string>& we
 }
 
 // transformers starts a weight that it does not find from random values, and only warns.
-void NoteDoubtfulNames(const Source& result, const Rules* rules, const Context& context) {
-  std::vector<std::string> doubtful;
+void NoteUnknownNames(const Source& result, const Rules& rules, const Context& context) {
+  std::vector<std::string> unknown;
   for (const TensorInfo& tensor : result.tensors()) {
-    const std::optional<RuleMatch> match =
-        rules != nullptr ? rules->Match(tensor.name) : std::nullopt;
-    if (rules != nullptr ? !match || !match->wrapper.empty()
-                         : tensor.name.starts_with(kModelPrefix)) {
-      doubtful.push_back(tensor.name);
-    }
+    const std::optional<RuleMatch> match = rules.Match(tensor.name);
+    if (!match || !match->wrapper.empty()) unknown.push_back(tensor.name);
   }
-  if (doubtful.empty()) return;
-  context.Note(rules != nullptr ? fmt::format("warning: transformers' {} has no such weights, so "
-                                              "check the configuration, or use --rename: {}",
-                                              Quoted(rules->name), QuotedList(doubtful))
-                                : "names that start with 'model.' are kept. If that is a wrapper's "
-                                  "prefix and not the model's own, add --rename model.=");
+  if (unknown.empty()) return;
+  context.Note(
+      fmt::format("warning: transformers' {} has no such weights, so check the configuration, or "
+                  "use --rename: {}",
+                  Quoted(rules.name), QuotedList(unknown)));
+}
+
+// The same where no rules tell what the names should be.
+void NoteDoubtfulPrefix(const Source& result, const std::string& wrapper, bool from_training_state,
+                        const Context& context) {
+  std::set<std::string> prefixes;
+  for (const TensorInfo& tensor : result.tensors()) {
+    prefixes.insert(std::string(NameComponents(tensor.name).front()) + ".");
+  }
+  std::string doubtful(kModelPrefix);
+  // Once a wrapper's "model." has gone, what is left is the model's own.
+  if (wrapper.find(doubtful) != std::string::npos) return;
+  if (!prefixes.contains(doubtful)) {
+    if (!from_training_state || (!wrapper.empty() && prefixes.size() > 1)) return;
+    doubtful = *prefixes.rbegin();
+  }
+  context.Note(fmt::format(
+      "warning: there are no rules to check this model's names by, and they keep the prefixes {}. "
+      "If one is a wrapper's and not the model's own, add an option such as --rename {}={}",
+      QuotedList(std::vector(prefixes.begin(), prefixes.end())), Printable(wrapper + doubtful),
+      Printable(wrapper)));
 }
 
 }  // namespace
@@ -149,9 +187,10 @@ SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_train
                              Quoted(wrapper), QuotedList(others)));
   }
   SourcePtr result = std::move(derivation).Finish();
-  // Once a wrapper's "model." has gone, another is the model's own.
-  if (rules != nullptr || wrapper.find(kModelPrefix) == std::string::npos) {
-    NoteDoubtfulNames(*result, rules, context);
+  if (rules != nullptr) {
+    NoteUnknownNames(*result, *rules, context);
+  } else {
+    NoteDoubtfulPrefix(*result, wrapper, from_training_state, context);
   }
   return result;
 }

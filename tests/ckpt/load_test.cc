@@ -101,6 +101,14 @@ TEST_F(LoadTest, TyingTensorsThatWereStoredApartNeedsEqualValues) {
   EXPECT_EQ(memory, "cd");
 }
 
+TEST_F(LoadTest, AliasNeedsSomeRankToLoadItsTarget) {
+  SaveBytes({{"embedding", "ab"}});
+  StateDict state;
+  state.AddAlias("head", "embedding");
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path); }), ErrorKind::kInvalidArgument,
+                   {"not requested: 'embedding'"}));
+}
+
 TEST_F(LoadTest, PerRankValuesReturnOnlyToAsManyRanks) {
   RunRanks(
       3,

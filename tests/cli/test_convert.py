@@ -1,6 +1,7 @@
 """The options of convert and reshard, and what they may and may not replace."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -169,9 +170,10 @@ def test_dtype_refuses_fp8_whose_scale_it_would_ignore():
     refused("convert", source, "out", "--dtype", "bf16", saying=["w8", "F8_E4M3", "scale"])
 
 
-def test_dtype_refuses_to_round_the_scales_of_a_quantized_model():
-    tensors = {"q.weight": random_bits("U8", 8, 1), "q.weight.absmax": normal(1)}
-    source = write_hf("in", tensors, quantization_config={"quant_method": "bitsandbytes"})
+@pytest.mark.parametrize("said_in", ["config.json", "quantize_config.json"])
+def test_dtype_refuses_to_round_the_scales_of_a_quantized_model(said_in):
+    source = write_hf("in", {"q.weight": random_bits("U8", 8, 1), "q.weight.absmax": normal(1)})
+    (source / said_in).write_text('{"quantization_config": {"bits": 4}}')
     refused("convert", source, "out", "--dtype", "bf16", saying=["q.weight", "quantized"])
     shardkeep("convert", source, "out")
 
@@ -202,6 +204,46 @@ def test_prefix_that_was_renamed_away_is_not_dropped_twice():
     shardkeep("convert", "in", "renamed", "--to", "hf", "--rename", "model.=")
     assert "--rename" not in shardkeep("convert", "in", "plain", "--to", "hf").stderr
     assert read_tensors("renamed") == read_tensors("plain") == weights
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "advice"), [("net.", "net.="), ("module.model.", "module.model.=module.")]
+)
+def test_prefix_that_may_be_a_wrapper_gets_advice_that_works(wrapper, advice):
+    write_hf("in", prefixed(wrapper, MODEL) | prefixed("optimizer.exp_avg.", MODEL))
+    assert f"--rename {advice}\n" in shardkeep("convert", "in", "kept", "--to", "hf").stderr
+    shardkeep("convert", "in", "out", "--to", "hf", "--rename", advice)
+    assert read_tensors("out") == MODEL
+
+
+@pytest.mark.parametrize("backups", [["old"], ["old", "older"]])
+def test_overwrite_spares_weights_that_were_moved_aside(backups):
+    write_hf("out", MODEL).joinpath("model.safetensors").unlink()
+    files = [write_safetensors(f"out/model.{name}.safetensors", MODEL) for name in backups]
+    shardkeep("convert", write_hf("in", small_model(1)), "out", "--to", "hf", "--overwrite")
+    assert read_tensors("out") == small_model(1)
+    assert all(read_safetensors(file) == MODEL for file in files)
+
+
+def test_weights_that_a_native_checkpoint_hides_are_pointed_out(native):
+    write_safetensors(native / "model.safetensors", MODEL)
+    assert "Hugging Face weights beside it" in shardkeep("inspect", native).stderr
+
+
+def test_overwrite_leaves_no_stage_behind_read_only_directories():
+    write_hf("out", MODEL)
+    for name in ["a/inner", "top"]:
+        Path("out", name).mkdir(parents=True)
+        Path("out", name, "log").write_text("mine")
+        Path("out", name).chmod(0o555)
+    # Without this capability, permissions bind root too.
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    new = write_hf("in", small_model(1))
+    shardkeep("convert", new, "out", "--to", "hf", "--overwrite", under=as_a_user)
+    assert names_in(".") == ["in", "out"]
+    for name in ["a/inner", "top"]:
+        assert Path("out", name, "log").read_text() == "mine"
+        assert Path("out", name).stat().st_mode & 0o777 == 0o555
 
 
 def test_files_that_are_not_carried_along_are_named():

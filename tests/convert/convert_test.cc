@@ -227,6 +227,15 @@ TEST_F(ConvertTest, ExportDropsWrappersButNotAModelsOwnPrefix) {
             (Names{"lm_head.weight", "model.norm.weight"}));
   EXPECT_EQ(exported("t5", {"ema.shared.weight", "model.shared.weight", "optimizer.m", "rng"}),
             Names{"shared.weight"});
+  for (const auto& [model, beside] : {std::pair("model_state_dict.", "ema_state_dict.a.weight"),
+                                      {"state_dict.", "state_dict_ema.a.weight"},
+                                      {"module.", "ema.a.weight"},
+                                      {"model.module.", "ema.a.weight"},
+                                      {"state_dict.model.", "state_dict.criterion.weight"}}) {
+    EXPECT_EQ(exported("bert", {model + std::string("a.weight"), beside, "optimizer.m"}),
+              Names{"a.weight"})
+        << model;
+  }
   EXPECT_EQ(exported("llama", {"model.norm.weight", "optimizer.m"}), Names{"model.norm.weight"});
   EXPECT_EQ(exported("gpt2", {"backbone.wte.weight", "head.weight"}),
             (Names{"backbone.wte.weight", "head.weight"}));
@@ -269,6 +278,14 @@ TEST_F(ConvertTest, RanksThatMeanDifferentCheckpointsAreRefused) {
                      {"/0' on rank 0", "/1' on rank 1"}));
   }
   EXPECT_EQ(memory, "--");
+  for (const SourcePtr& source : own) {
+    Convert(source, source->path() + ".safetensors", base, {.max_memory_bytes = ample});
+  }
+  const RankBody without_digests = [&](const Context& c, int rank) {
+    Convert(OpenSource(own[rank]->path() + ".safetensors"), out, c);
+  };
+  EXPECT_TRUE(Says(RanksError(2, without_digests, base), ErrorKind::kInvalidArgument,
+                   {"different checkpoints"}));
   RunRanks(2,
            [&](const Context& c, int rank) { OpenSource(dir / (rank == 0 ? "0" : ".//0/"), c); });
 }

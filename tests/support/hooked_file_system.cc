@@ -126,6 +126,10 @@ void HookedFileSystem::CopyPermissions(const std::string& from, const std::strin
   After("chmod", to).CopyPermissions(from, to);
 }
 
+void HookedFileSystem::Unlock(const std::string& directory) {
+  After("chmod", directory).Unlock(directory);
+}
+
 bool HookedFileSystem::Remove(const std::string& path) {
   return After("remove", path).Remove(path);
 }

@@ -34,6 +34,7 @@ class HookedFileSystem final : public FileSystem {
   void Rename(const std::string& from, const std::string& to, RenameMode mode) override;
   void Link(const std::string& existing, const std::string& path) override;
   void CopyPermissions(const std::string& from, const std::string& to) override;
+  void Unlock(const std::string& directory) override;
   bool Remove(const std::string& path) override;
   void SyncDirectory(const std::string& path) override;
   std::string RealPath(const std::string& path) override;
