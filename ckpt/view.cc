@@ -16,8 +16,7 @@ namespace {
 // The mark is an attribute of the root group, whose header is at the start of the file.
 bool IsView(FileSystem& fs, const std::string& path) {
   if (!IsFile(fs, path)) return false;
-  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
-  const std::string start = ReadRange(*file, {0, std::min(file->info().size_bytes, 16 * kKiB)});
+  const std::string start = ReadStart(*fs.OpenForRead(path), 16 * kKiB);
   return start.starts_with("\x89HDF") && start.find(kViewAttribute) != std::string::npos;
 }
 

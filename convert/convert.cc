@@ -21,12 +21,13 @@
 namespace shardkeep {
 namespace {
 
-SavePlan PlanNative(const Source& source, const ConvertOptions& options, const Context& context) {
+SavePlan PlanNative(const Source& source, const std::optional<Rules>& rules,
+                    const ConvertOptions& options, const Context& context) {
   if (!options.layout) return PlanWholeTensors(source, context.group().size());
   std::vector<Placement> placements(source.tensors().size());
   if (options.layout->NeedsRules()) {
-    placements = PlaceTensors(source, *options.layout,
-                              RequireRules(source, options.rules_path, context.fs()),
+    if (!rules) FailWithoutRules(source);
+    placements = PlaceTensors(source, *options.layout, *rules,
                               ReadModelConfig(source).value_or(ModelConfig()), context);
   }
   return PlanLayout(source, *options.layout, placements);
@@ -91,18 +92,20 @@ class Conversion {
     source_ = Prepare(original, options, context);
     if (original->contents().format == FormatName(Format::kHf))
       NoteFilesLeftBehind(*original, context);
+    std::optional<Rules> rules;
+    // A bad rule file is an error even where nothing needs it.
+    if (!options.rules_path.empty() || format == Format::kHf ||
+        (options.layout && options.layout->NeedsRules())) {
+      rules = FindRules(*source_, options.rules_path, context.fs());
+    }
     if (format == Format::kHf) {
-      const std::optional<Rules> rules = FindRules(*source_, options.rules_path, context.fs());
       const bool unwrapped = std::ranges::count(options.renames, "model.", &PrefixChange::from) > 0;
       source_ = HfWeights(source_, rules ? &*rules : nullptr,
                           IsTrainingState(*original) && !unwrapped, context);
-    } else if (!options.rules_path.empty()) {
-      // A bad rule file is an error even where the layout does not need it.
-      FindRules(*source_, options.rules_path, context.fs());
     }
     report_.contents = source_->contents();
     if (format == Format::kShardkeep) {
-      plan_ = PlanNative(*source_, options, context);
+      plan_ = PlanNative(*source_, rules, options, context);
       report_.contents.tensors = plan_.catalog.tensors;
       report_.files = PlannedShards(plan_);
       return;

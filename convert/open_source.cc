@@ -101,16 +101,15 @@ SourcePtr OpenSource(const std::string& path, const Context& context) {
   const Group group = context.group();
   RequireSamePath(path, group);
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
-  if (!group.OnRoot([&] { return IsNativePath(context.fs(), path) ? "native" : ""; }).empty()) {
-    group.OnRoot([&] {
-      if (std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {
-        context.Note(
-            path + ": reading the native checkpoint, and not the Hugging Face weights beside it.");
-      }
-      return "";
-    });
-    return OpenCheckpoint(path, context);
-  }
+  const std::string native = group.OnRoot([&] {
+    if (!IsNativePath(context.fs(), path)) return "";
+    if (std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {
+      context.Note(path +
+                   ": reading the native checkpoint, and not the Hugging Face weights beside it.");
+    }
+    return "native";
+  });
+  if (!native.empty()) return OpenCheckpoint(path, context);
   SourcePtr source;
   uint64_t fingerprint = 0;
   group.OnAll([&] {

@@ -60,8 +60,7 @@ void CheckNotQuantized(const Source& source) {
   if (packed == source.tensors().end() || !is_quantized) return;
   Fail(ErrorKind::kInvalidArgument,
        "{}: the configuration says that the model is quantized, and a cast would round the scales "
-       "of "
-       "tensors such as {}. Convert without --dtype.",
+       "of tensors such as {}. Convert without --dtype.",
        source.path(), Quoted(packed->name));
 }
 
@@ -118,13 +117,11 @@ std::optional<Rules> FindRules(const Source& source, const std::string& rules_pa
   return std::nullopt;
 }
 
-Rules RequireRules(const Source& source, const std::string& rules_path, FileSystem& fs) {
-  if (std::optional<Rules> rules = FindRules(source, rules_path, fs)) return std::move(*rules);
+void FailWithoutRules(const Source& source) {
   const std::optional<ModelConfig> config = ReadModelConfig(source);
   Fail(ErrorKind::kInvalidArgument,
        "{}: tp, pp, vpp and ep follow an architecture's rule file, and {}. Give {}a file or one of "
-       "{} "
-       "with --rules, or use dp alone.",
+       "{} with --rules, or use dp alone.",
        source.path(),
        config ? "there is none for the model type " + Quoted(config->model_type)
               : "no config.json came with this checkpoint to say which",

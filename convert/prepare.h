@@ -15,7 +15,7 @@ SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context
 // configuration.
 std::optional<Rules> FindRules(const Source& source, const std::string& rules_path, FileSystem& fs);
 
-// The same, but throws Error (kInvalidArgument), with advice, if there are none.
-Rules RequireRules(const Source& source, const std::string& rules_path, FileSystem& fs);
+// Throws Error (kInvalidArgument), with advice, for a layout that needs rules where there are none.
+[[noreturn]] void FailWithoutRules(const Source& source);
 
 }  // namespace shardkeep

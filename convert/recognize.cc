@@ -2,15 +2,11 @@
 
 #include <algorithm>
 
+#include "ckpt/base/bytes.h"
 #include "ckpt/base/text.h"
 #include "ckpt/format/manifest.h"
-#include "ckpt/io/file_util.h"
 
 namespace shardkeep {
-
-std::string ReadStart(const ReadableFile& file) {
-  return ReadRange(file, {0, std::min<int64_t>(file.info().size_bytes, 256)});
-}
 
 bool LooksLikeSafetensors(std::string_view start) {
   return start.size() > 8 && LoadScalar<uint64_t>(start.data()) < uint64_t{1} << 32 &&

@@ -1,16 +1,11 @@
-// What a file is, by its first bytes.
+// What a file is, by the first bytes that ReadStart gives.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "ckpt/io/file_system.h"
-
 namespace shardkeep {
-
-// Enough of the start for the functions below.
-std::string ReadStart(const ReadableFile& file);
 
 // The format has no magic: a plausible length is followed by a JSON object.
 bool LooksLikeSafetensors(std::string_view start);

@@ -6,6 +6,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/format/file_names.h"
+#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
 #include "ckpt/native/commit.h"
@@ -43,7 +44,8 @@ void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Forma
   }
 }
 
-// The files of the Hugging Face checkpoint at `path` that `incoming` takes the place of.
+// The files of the Hugging Face checkpoint at `path` that `incoming` takes the place of. Weights
+// under the usual names go in any case.
 std::set<std::string> ReplacedHfFiles(const std::string& path,
                                       const std::vector<std::string>& names, const Source& incoming,
                                       const Context& context) {
@@ -57,7 +59,6 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
            "other. Remove whichever is stale first.");
   }
   std::set<std::string> files;
-  std::ranges::copy_if(names, std::inserter(files, files.end()), IsHfWeightsName);
   std::optional<ModelConfig> old_config;
   try {
     const SourcePtr old =
@@ -170,7 +171,8 @@ void WriteThroughStage(const Target& target, const Context& context,
     } else if (target.action == Action::kPublishDirectory) {
       stage->PublishDirectory();
     } else {
-      // Another export may have put weights there since the target was examined.
+      // Weights are judged only now: another export may have put some there since the target was
+      // examined.
       stage->ReplaceDirectory([&](const std::string& name) {
         return target.replaced.contains(name) || IsHfWeightsName(name);
       });

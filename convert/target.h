@@ -23,7 +23,7 @@ struct Target {
   std::string path;
   bool overwrite = false;
   Action action = Action::kSaveInPlace;
-  std::set<std::string> replaced;  // The old checkpoint's files, for kReplaceDirectory.
+  std::set<std::string> replaced;  // What kReplaceDirectory drops, besides the usual weights.
 };
 
 // Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,

@@ -20,12 +20,16 @@ struct FileInfo {
   Type type = Type::kOther;
   int64_t size_bytes = 0;
   uint64_t device = 0;
-  uint64_t version = 0;  // Changes when the file is replaced or written.
-  uint64_t inode = 0;    // The same under all hard links to a file.
+  uint64_t inode = 0;  // The same under all hard links to a file.
   int64_t modified_ns = 0;
 
   bool is_file() const { return type == Type::kFile; }
   bool is_directory() const { return type == Type::kDirectory; }
+
+  // False once the file has been replaced or written.
+  bool IsSameVersion(const FileInfo& other) const {
+    return inode == other.inode && modified_ns == other.modified_ns;
+  }
 };
 
 // Safe from any thread.
@@ -108,7 +112,7 @@ class FileSystem {
 
   virtual void CopyPermissions(const std::string& from, const std::string& to) = 0;
 
-  // Lets the owner of a directory list and change it.
+  // Lets the owner of a directory list and change it. Does nothing to another user's.
   virtual void Unlock(const std::string& directory) = 0;
 
   // A file or an empty directory. False if it was not there.

@@ -46,6 +46,10 @@ std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache) 
   return bytes;
 }
 
+std::string ReadStart(const ReadableFile& file, int64_t max_bytes) {
+  return ReadRange(file, {0, std::min(file.info().size_bytes, max_bytes)});
+}
+
 std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes) {
   const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
   const int64_t size = file->info().size_bytes;
@@ -97,16 +101,11 @@ void UnlessOutOfReach(const std::function<void()>& action) {
 void RemoveTree(FileSystem& fs, const std::string& path) {
   const std::optional<FileInfo> info = fs.StatLink(path);
   if (info && info->is_directory()) {
-    const auto remove_entries = [&] {
-      for (const std::string& name : fs.List(path)) {
-        UnlessOutOfReach([&] { RemoveTree(fs, JoinPath(path, name)); });
-      }
-      return fs.List(path).empty();
-    };
-    if (!remove_entries()) {
-      fs.Unlock(path);
-      if (!remove_entries()) return;
+    fs.Unlock(path);
+    for (const std::string& name : fs.List(path)) {
+      UnlessOutOfReach([&] { RemoveTree(fs, JoinPath(path, name)); });
     }
+    if (!fs.List(path).empty()) return;
   }
   fs.Remove(path);
 }

@@ -20,6 +20,9 @@ std::byte* ReadDirectRange(const ReadableFile& file, Range range, std::byte* buf
 
 std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache = false);
 
+// The first `max_bytes`, or all of a shorter file. The default is enough to tell a file's format.
+std::string ReadStart(const ReadableFile& file, int64_t max_bytes = 256);
+
 // Throws Error (kUnsupported) if the file has more than `max_bytes`.
 std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes);
 

@@ -26,6 +26,9 @@ bool IsRefusal(int error_number) {
   return error_number == EINVAL || error_number == ENOSYS || error_number == EOPNOTSUPP;
 }
 
+// The file is another user's, or its file system keeps no modes.
+bool IsModeRefusal(int error_number) { return error_number == EPERM || IsRefusal(error_number); }
+
 std::optional<FileInfo> StatPath(const std::string& path, int flags) {
   std::optional<FileInfo> info = StatAt(AT_FDCWD, path.c_str(), flags | AT_STATX_FORCE_SYNC);
   if (!info && errno != ENOENT && errno != ENOTDIR) FailWithErrno(errno, "examine", path);
@@ -118,7 +121,7 @@ class Local final : public FileSystem {
       [[maybe_unused]] const int refused = chown(to.c_str(), -1, status.st_gid);
     }
     // Some file systems keep no modes, and then there are none to lose.
-    if (chmod(to.c_str(), status.st_mode & ALLPERMS) != 0 && errno != EPERM && !IsRefusal(errno)) {
+    if (chmod(to.c_str(), status.st_mode & ALLPERMS) != 0 && !IsModeRefusal(errno)) {
       FailWithErrno(errno, "set the permissions", to);
     }
   }
@@ -126,7 +129,7 @@ class Local final : public FileSystem {
   void Unlock(const std::string& directory) override {
     boost::system::error_code error;
     bfs::permissions(directory, bfs::add_perms | bfs::owner_all, error);
-    Check(error, "set the permissions", directory);
+    if (!IsModeRefusal(error.value())) Check(error, "set the permissions", directory);
   }
 
   bool Remove(const std::string& path) override {

@@ -97,7 +97,7 @@ class PosixReadableFile final : public ReadableFile {
     // The name may have passed to another file between the two opens.
     const std::optional<FileInfo> twin =
         direct_.get() < 0 ? std::nullopt : StatAt(direct_.get(), "", AT_EMPTY_PATH);
-    direct_works_ = twin && twin->version == info_.version;
+    direct_works_ = twin && twin->IsSameVersion(info_);
   }
 
   const std::string& path() const override { return path_; }
@@ -249,7 +249,6 @@ std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags) {
   info.device = makedev(status.stx_dev_major, status.stx_dev_minor);
   const uint64_t modified =
       static_cast<uint64_t>(status.stx_mtime.tv_sec) * 1'000'000'000 + status.stx_mtime.tv_nsec;
-  info.version = status.stx_ino * 0x9E3779B97F4A7C15 + modified;
   info.inode = status.stx_ino;
   info.modified_ns = static_cast<int64_t>(modified);
   return info;

@@ -14,8 +14,7 @@ namespace {
 // A checkpoint without payload has only its manifest to be known by, and should still be known
 // when that is cut off or has a damaged byte in its magic.
 bool ResemblesManifest(const ReadableFile& file) {
-  const std::string start =
-      ReadRange(file, {0, std::min(file.info().size_bytes, std::ssize(kManifestMagic))});
+  const std::string start = ReadStart(file, std::ssize(kManifestMagic));
   int differences = 0;
   for (size_t i = 0; i < start.size(); ++i) differences += start[i] != kManifestMagic[i] ? 1 : 0;
   return differences <= (start.size() == kManifestMagic.size() ? 1 : 0);

@@ -72,7 +72,7 @@ class SafetensorsSource final : public Source {
   std::unique_ptr<ReadableFile> Reopen(size_t number) const {
     const auto& [path, info] = files_[number];
     std::unique_ptr<ReadableFile> file = fs_.OpenForRead(path);
-    if (file->info().version != info.version || file->info().size_bytes != info.size_bytes) {
+    if (!file->info().IsSameVersion(info) || file->info().size_bytes != info.size_bytes) {
       Fail(ErrorKind::kReplaced, "{}: the file was replaced while it was being read. Try again.",
            Printable(path));
     }
