@@ -54,6 +54,7 @@ add_library(shardkeep_ckpt
   native/manifest_file.cc
   native/native_source.cc
   native/native_verify.cc
+  native/removal.cc
   native/replica_check.cc
   native/shard_scan.cc
   native/shard_writer.cc
@@ -66,6 +67,7 @@ add_library(shardkeep_ckpt
   plan/owners.cc
   plan/read_plan.cc
   plan/save_plan.cc
+  prune.cc
   run_directory.cc
   save.cc
   save_source.cc

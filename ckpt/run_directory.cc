@@ -1,6 +1,8 @@
 #include "ckpt/run_directory.h"
 
 #include <algorithm>
+#include <array>
+#include <ranges>
 
 #include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
@@ -13,19 +15,102 @@
 namespace shardkeep {
 namespace {
 
-std::optional<std::string> WhyIncomplete(FileSystem& fs, const std::string& directory) {
+// Another process may change a run between two looks, so bad news counts only once it repeats.
+// Each further look needs a whole save or removal to have come in between.
+constexpr int kMostLooks = 8;
+
+void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
+  const auto conclude = [&](StepState state, std::string problem) {
+    info.state = state;
+    info.problem = std::move(problem);
+  };
+  if (IsUnfinishedSave(fs, info.path)) {
+    return conclude(StepState::kUnfinished, "it has no manifest, so its save has not finished.");
+  }
+  if (!HasNativeFiles(fs, info.path)) {
+    return conclude(StepState::kForeign, "it holds no Shardkeep checkpoint.");
+  }
   try {
-    const std::optional<Manifest> manifest = ReadManifest(fs, directory);
-    if (!manifest) return "it has no manifest, so its save has not finished.";
-    return FindMissingShard(fs, directory, *manifest);
+    const std::optional<Manifest> manifest = ReadManifest(fs, info.path);
+    if (!manifest) return conclude(StepState::kDamaged, "it has shards, but no manifest.");
+    save_id = manifest->save_id;
+    info.stored_step = StoredStep(*manifest);
+    if (auto problem = FindMissingShard(fs, info.path, *manifest)) {
+      return conclude(StepState::kDamaged, *problem);
+    }
+    info.size_bytes = manifest->encoded_bytes;
+    for (const ShardRecord& shard : manifest->shards) info.size_bytes += shard.size_bytes;
   } catch (const Error& error) {
-    // Any other failure says nothing against the step, and going back would lose work.
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    return error.what();
+    conclude(StepState::kDamaged, error.what());
   }
 }
 
+void MeasureFiles(FileSystem& fs, StepInfo& info, std::optional<uint64_t> save_id) {
+  if (info.state == StepState::kForeign) return;
+  for (const std::string& name : fs.List(info.path)) {
+    if (!IsNativeFileName(name)) continue;
+    const std::optional<uint64_t> shard_of = ParseShardName(name);
+    const bool is_leftover = info.state == StepState::kUnfinished || ParsePendingName(name) ||
+                             (shard_of && save_id && shard_of != save_id);
+    if (!is_leftover && info.state == StepState::kComplete) continue;
+    const std::optional<FileInfo> file = fs.Stat(JoinPath(info.path, name));
+    if (!file) continue;
+    if (is_leftover) {
+      info.leftovers.push_back({name, file->size_bytes});
+    } else {
+      info.size_bytes += file->size_bytes;
+    }
+  }
+}
+
+// As InspectStep, but throws where that reports kUnreadable.
+std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t step) {
+  const std::string path = JoinPath(run, StepName(step));
+  std::string earlier_problem;
+  for (int look = 1; fs.StatLink(path); ++look) {
+    StepInfo info{step, path};
+    try {
+      std::optional<uint64_t> save_id;
+      Judge(fs, info, save_id);
+      MeasureFiles(fs, info, save_id);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kNotFound || look >= kMostLooks) throw;
+      continue;
+    }
+    const bool is_bad = info.state == StepState::kDamaged || info.state == StepState::kForeign;
+    if (!is_bad || info.problem == earlier_problem) return info;
+    if (look >= kMostLooks) {
+      Fail(ErrorKind::kReplaced, "{}: another process keeps replacing it. Try again.", path);
+    }
+    earlier_problem = info.problem;
+  }
+  return std::nullopt;
+}
+
+// From the newest step below `before` down to the first that is complete.
+std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
+                               std::optional<int64_t> before) {
+  std::vector<StepInfo> seen;
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  for (const int64_t step : std::views::reverse(steps)) {
+    if (before && step >= *before) continue;
+    // One that has vanished since the listing still shows that the run is changing.
+    seen.push_back(Examine(fs, run, step)
+                       .value_or(StepInfo{step, JoinPath(run, StepName(step)),
+                                          StepState::kUnfinished, "it was removed."}));
+    if (seen.back().state == StepState::kComplete) break;
+  }
+  return seen;
+}
+
 }  // namespace
+
+std::string_view StepStateName(StepState state) {
+  constexpr std::array<std::string_view, 5> kNames = {"complete", "unfinished", "damaged",
+                                                      "unreadable", "foreign"};
+  return kNames.at(static_cast<size_t>(state));
+}
 
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
   std::vector<int64_t> steps;
@@ -37,16 +122,44 @@ std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
   return steps;
 }
 
+void CheckRunDirectory(FileSystem& fs, const std::string& run) {
+  if (run.empty()) Fail(ErrorKind::kInvalidArgument, "the path of the run is empty.");
+  const std::optional<FileInfo> found = fs.Stat(run);
+  if (!found || (found->is_directory() && !HasNativeFiles(fs, run))) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: this is {}, not a run. Give the directory that holds the steps.", run,
+       found->is_directory() ? "one checkpoint" : "a file");
+}
+
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step) {
+  try {
+    return Examine(fs, run, step);
+  } catch (const Error& error) {
+    return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable, error.what()};
+  }
+}
+
+std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run) {
+  CheckRunDirectory(fs, run);
+  if (!fs.Stat(run)) Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run);
+  std::vector<StepInfo> steps;
+  for (const int64_t step : ListSteps(fs, run)) {
+    if (auto info = InspectStep(fs, run, step)) steps.push_back(std::move(*info));
+  }
+  return steps;
+}
+
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context) {
   RequireSamePath(run, context.group());
   std::vector<std::string> paths;
   const std::string found = context.group().OnRoot([&] {
     for (const int64_t step : ListSteps(context.fs(), run)) {
-      const std::string directory = JoinPath(run, StepName(step));
-      if (!IsUnfinishedSave(context.fs(), directory)) {
-        paths.push_back(directory);
+      const std::optional<StepInfo> info = InspectStep(context.fs(), run, step);
+      if (!info) continue;
+      if (info->state == StepState::kUnfinished || info->state == StepState::kForeign) {
+        context.Note(fmt::format("passed over {}: {}", info->path, info->problem));
       } else {
-        context.Note(fmt::format("passed over {}: its save has not finished.", directory));
+        paths.push_back(info->path);
       }
     }
     return Encode(paths);
@@ -55,20 +168,39 @@ std::vector<std::string> ListStepPaths(const std::string& run, const Context& co
   return paths;
 }
 
-std::string LatestCompleteStep(const std::string& run, const Context& context) {
-  bool any_finished = false;
-  for (std::vector<int64_t> steps = ListSteps(context.fs(), run); !steps.empty();
-       steps.pop_back()) {
-    std::string directory = JoinPath(run, StepName(steps.back()));
-    const std::optional<std::string> reason = WhyIncomplete(context.fs(), directory);
-    if (!reason) return directory;
-    context.Note(fmt::format("passed over {}: {}", directory, *reason));
-    any_finished = any_finished || !IsUnfinishedSave(context.fs(), directory);
+StepSearch FindCompleteStep(const std::string& run, const Context& context,
+                            std::optional<int64_t> before) {
+  std::vector<StepInfo> seen = WalkBack(context.fs(), run, before);
+  const auto has_found = [&] { return !seen.empty() && seen.back().state == StepState::kComplete; };
+  // A job may have committed a step that was already looked at, and then pruned the rest.
+  for (int look = 1; !has_found(); ++look) {
+    const std::vector<StepInfo> earlier = std::exchange(seen, WalkBack(context.fs(), run, before));
+    const auto key = [](const StepInfo& info) { return std::pair(info.step, info.state); };
+    if (std::ranges::equal(earlier, seen, {}, key, key)) break;
+    if (look >= kMostLooks) {
+      Fail(ErrorKind::kReplaced, "{}: another process keeps changing its steps. Try again.", run);
+    }
   }
-  if (!any_finished)
-    Fail(ErrorKind::kNotFound, "{}: no step of this run is complete, as no save has finished yet.",
-         run);
+
+  StepSearch search;
+  bool any_finished = false;
+  for (const StepInfo& info : seen) {
+    if (info.state == StepState::kComplete) {
+      search.found = info;
+      return search;
+    }
+    context.Note(fmt::format("passed over {}: {}", info.path, info.problem));
+    search.passed_over.push_back(info.step);
+    any_finished = any_finished || info.state != StepState::kUnfinished;
+  }
+  if (!any_finished) return search;
   Fail(ErrorKind::kCorrupt, "{}: no step of this run is complete. Restore one from a copy.", run);
+}
+
+std::string LatestCompleteStep(const std::string& run, const Context& context) {
+  if (const auto info = FindCompleteStep(run, context).found) return info->path;
+  Fail(ErrorKind::kNotFound, "{}: no step of this run is complete, as no save has finished yet.",
+       run);
 }
 
 }  // namespace shardkeep

@@ -2,24 +2,68 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ckpt/context.h"
 #include "ckpt/format/file_names.h"
+#include "ckpt/model/source.h"
 
 namespace shardkeep {
+
+// Judged by contents alone, never by file times. Only Verify finds damage inside a shard.
+enum class StepState : uint8_t {
+  kComplete,    // Its manifest is valid, and all its shards are there at their sizes.
+  kUnfinished,  // A save or a removal is under way, or was killed.
+  kDamaged,     // A file is missing or cut off, or the manifest is not valid.
+  kUnreadable,  // It could not be judged: no permission, a failing disk or a later format.
+  kForeign,     // None of what is there is Shardkeep's.
+};
+
+std::string_view StepStateName(StepState state);  // "complete"
+
+struct StepInfo {
+  int64_t step = 0;
+  std::string path;
+  StepState state = StepState::kComplete;
+  std::string problem;     // A sentence, unless the step is complete.
+  int64_t size_bytes = 0;  // Of the checkpoint's files.
+  // Pending files, and shards that belong to no checkpoint.
+  std::vector<StoredFile> leftovers;
+  // The step that it was saved as, if a RunManager saved it.
+  std::optional<int64_t> stored_step;
+};
 
 // The steps that have a directory in `run`, complete or not, in ascending order.
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run);
 
+// Throws Error (kInvalidArgument) if `run` is a file or a single checkpoint. It need not exist.
+void CheckRunDirectory(FileSystem& fs, const std::string& run);
+
+// Empty if the step is not there. Safe beside saves and pruning: a step that they change meanwhile
+// is not taken for a damaged one.
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step);
+
+// All steps, in ascending order. Throws Error (kNotFound) if there is no such directory.
+std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
+
 // Collective. The paths of the steps, intact or not, in ascending order. Those whose saves have not
-// finished are left out, with a note.
+// finished, and those without a file of Shardkeep's, are left out with a note.
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context);
 
-// The path of the newest step whose manifest is valid and whose shards are all there at their
-// sizes. Each newer one gets a note. If no step is complete it throws Error: kNotFound if no save
-// has finished, and otherwise kCorrupt.
+// The newest complete step below `before`. Each newer one gets a note. Empty if no save there has
+// finished. Throws Error (kCorrupt) if some have, but none is complete. An unreadable step is an
+// error too: nothing speaks against it, and going back would lose work.
+struct StepSearch {
+  std::optional<StepInfo> found;
+  std::vector<int64_t> passed_over;
+};
+StepSearch FindCompleteStep(const std::string& run, const Context& context,
+                            std::optional<int64_t> before = {});
+
+// The path of what FindCompleteStep finds. Throws Error (kNotFound) if no save has finished.
 std::string LatestCompleteStep(const std::string& run, const Context& context);
 
 }  // namespace shardkeep

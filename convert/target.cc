@@ -107,7 +107,9 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   }
   const std::vector<std::string> names = fs.List(target.path);
   if (names.empty()) return;
-  if (!IsUnfinishedSave(fs, target.path)) RequireOverwrite(target);
+  if (!IsUnfinishedSave(fs, target.path) || !std::ranges::all_of(names, IsNativeFileName)) {
+    RequireOverwrite(target);
+  }
   const bool is_native = HasNativeFiles(fs, target.path);
   if (!is_native) CheckNotRunDirectory(target.path, names);
   if (ResolveHubFolder(fs, target.path) != target.path) {

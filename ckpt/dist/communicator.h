@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,17 @@ class Communicator {
   virtual std::string Broadcast(std::string message, int root, Timeout timeout) = 0;
 
   virtual void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout timeout) = 0;
+
+  // Collective. The ranks that give one `color`, which is not negative, get a communicator among
+  // themselves, in the order of `key` and then of their ranks here. Its calls never mix with this
+  // one's. The default throws Error (kUnsupported) unless there is only one rank.
+  virtual std::unique_ptr<Communicator> Split(int color, int key, Timeout timeout);
+
+  // Collective. The same ranks again, for another thread to use while this one is in use. Throws
+  // Error (kUnsupported) if that is not safe.
+  virtual std::unique_ptr<Communicator> Duplicate(Timeout timeout) {
+    return Split(0, rank(), timeout);
+  }
 };
 
 // A job of one rank.

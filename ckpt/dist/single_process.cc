@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
 
 namespace shardkeep {
@@ -18,6 +19,13 @@ class Alone final : public Communicator {
 };
 
 }  // namespace
+
+std::unique_ptr<Communicator> Communicator::Split(int, int, Timeout) {
+  if (size() == 1) return std::make_unique<Alone>();
+  throw Error(ErrorKind::kUnsupported,
+              "this Communicator cannot be split, which a device mesh and an asynchronous save "
+              "need. Implement Communicator::Split.");
+}
 
 Communicator& SingleProcess() {
   static Alone alone;

@@ -64,6 +64,11 @@ std::string_view OpenEnvelope(std::string_view bytes, const std::string& path) {
 
 }  // namespace
 
+std::optional<int64_t> StoredStep(const Manifest& manifest) {
+  const auto found = manifest.extensions.find(std::string(kStepExtension));
+  return found == manifest.extensions.end() ? std::nullopt : ParseDecimal(found->second);
+}
+
 std::string EncodeManifest(const Manifest& manifest) {
   const std::string body = Encode(manifest);
   std::string bytes(kManifestMagic);

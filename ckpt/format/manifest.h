@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,11 @@ struct Manifest {
 
   int64_t encoded_bytes = 0;  // Set by DecodeManifest; not stored.
 };
+
+// The extension that records, in decimal, which step of a run this was saved as.
+inline constexpr std::string_view kStepExtension = "step";
+
+std::optional<int64_t> StoredStep(const Manifest& manifest);
 
 // Throws Error (kUnsupported) past kMaxManifestBytes.
 std::string EncodeManifest(const Manifest& manifest);

@@ -32,7 +32,11 @@ std::string ShardPath(const std::string& directory, const Manifest& manifest, in
 
 bool HasNativeFiles(FileSystem& fs, const std::string& directory) {
   const std::string path = ManifestPath(directory);
-  if (IsFile(fs, path) && ResemblesManifest(*fs.OpenForRead(path))) return true;
+  try {
+    if (IsFile(fs, path) && ResemblesManifest(*fs.OpenForRead(path))) return true;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw;
+  }
   return IsDirectory(fs, directory) &&
          std::ranges::any_of(fs.List(directory), [](const std::string& name) {
            return name != kManifestName && IsNativeFileName(name);
@@ -41,19 +45,25 @@ bool HasNativeFiles(FileSystem& fs, const std::string& directory) {
 
 bool IsUnfinishedSave(FileSystem& fs, const std::string& directory) {
   if (!IsDirectory(fs, directory)) return false;
-  std::vector<std::string> names = fs.List(directory);
-  if (names.empty()) return true;
-  std::erase_if(names, [](const std::string& name) { return ParseShardName(name).has_value(); });
-  return !names.empty() && std::ranges::all_of(names, [](const std::string& name) {
+  const std::vector<std::string> names = fs.List(directory);
+  const auto is_pending = [](const std::string& name) {
     return ParsePendingName(name).has_value();
-  });
+  };
+  return names.empty() || (std::ranges::any_of(names, is_pending) &&
+                           !std::ranges::binary_search(names, std::string(kManifestName)));
 }
 
 std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& directory,
                                              bool bypass_cache) {
   const std::string path = ManifestPath(directory);
   if (!fs.Stat(path)) return std::nullopt;
-  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  std::unique_ptr<ReadableFile> file;
+  try {
+    file = fs.OpenForRead(path);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kNotFound) return std::nullopt;  // Pruned just now.
+    throw;
+  }
   if (file->info().size_bytes > kMaxManifestBytes) {
     Fail(ErrorKind::kCorrupt, "{}: {} bytes are too many for a manifest. Copy it again.", path,
          file->info().size_bytes);

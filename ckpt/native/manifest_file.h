@@ -13,8 +13,9 @@ namespace shardkeep {
 // Some other program's file that happens to be called "manifest" does not count.
 bool HasNativeFiles(FileSystem& fs, const std::string& directory);
 
-// True if the directory holds only what a save that is under way, or was killed, has made so far.
-// Shards without a pending file are not that: they have lost their manifest.
+// True if the directory is empty, or has a pending file and no manifest: a first save there is
+// under way, or was killed. Shards without a pending file are not that: they have lost their
+// manifest.
 bool IsUnfinishedSave(FileSystem& fs, const std::string& directory);
 
 // Empty if there is no manifest.

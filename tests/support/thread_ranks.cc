@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -16,8 +17,9 @@ class Meeting {
 
   int count() const { return static_cast<int>(arriving_.size()); }
 
-  std::vector<std::string> Exchange(int rank, std::string message) {
+  std::vector<std::string> Exchange(int rank, std::string message, Timeout timeout) {
     std::unique_lock lock(mutex_);
+    if (timed_out_) throw TimeoutError();
     arriving_[rank] = std::move(message);
     const int64_t round = round_;
     if (++arrived_ == count()) {
@@ -26,9 +28,14 @@ class Meeting {
       ++round_;
       changed_.notify_all();
     }
-    changed_.wait(lock, [&] { return round_ != round || someone_left_; });
-    if (round_ == round) throw std::logic_error("a rank left the others waiting");
-    return complete_;
+    const auto is_over = [&] { return round_ != round || someone_left_ || timed_out_; };
+    if (!changed_.wait_for(lock, timeout, is_over)) {
+      timed_out_ = true;
+      changed_.notify_all();
+    }
+    if (round_ != round) return complete_;
+    if (timed_out_) throw TimeoutError();
+    throw std::logic_error("a rank left the others waiting");
   }
 
   void Leave() {
@@ -37,7 +44,17 @@ class Meeting {
     changed_.notify_all();
   }
 
+  // The same for all ranks that give the same numbers.
+  std::shared_ptr<Meeting> Branch(int split, int color, int count) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<Meeting>& branch = branches_[{split, color}];
+    if (!branch) branch = std::make_shared<Meeting>(count);
+    return branch;
+  }
+
  private:
+  static Error TimeoutError() { return {ErrorKind::kTimeout, "a rank did not show up in time."}; }
+
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::string> arriving_;
@@ -45,29 +62,49 @@ class Meeting {
   int arrived_ = 0;
   int64_t round_ = 0;
   bool someone_left_ = false;
+  bool timed_out_ = false;
+  std::map<std::pair<int, int>, std::shared_ptr<Meeting>> branches_;
 };
 
 class ThreadCommunicator final : public Communicator {
  public:
-  ThreadCommunicator(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
+  ThreadCommunicator(std::shared_ptr<Meeting> meeting, int rank)
+      : meeting_(std::move(meeting)), rank_(rank) {}
+  ~ThreadCommunicator() override { meeting_->Leave(); }
 
   int rank() const override { return rank_; }
-  int size() const override { return meeting_.count(); }
+  int size() const override { return meeting_->count(); }
 
-  std::vector<std::string> Gather(std::string message, Timeout) override {
-    std::vector<std::string> all = meeting_.Exchange(rank_, std::move(message));
+  std::unique_ptr<Communicator> Split(int color, int key, Timeout timeout) override {
+    std::string mine;
+    AppendScalar(mine, color);
+    AppendScalar(mine, key);
+    const std::vector<std::string> all = meeting_->Exchange(rank_, mine, timeout);
+    int count = 0;
+    int place = 0;
+    for (int other = 0; other < size(); ++other) {
+      if (LoadScalar<int>(all[other].data()) != color) continue;
+      ++count;
+      const int other_key = LoadScalar<int>(&all[other][sizeof color]);
+      if (std::pair(other_key, other) < std::pair(key, rank_)) ++place;
+    }
+    return std::make_unique<ThreadCommunicator>(meeting_->Branch(splits_++, color, count), place);
+  }
+
+  std::vector<std::string> Gather(std::string message, Timeout timeout) override {
+    std::vector<std::string> all = meeting_->Exchange(rank_, std::move(message), timeout);
     if (rank_ != 0) all.clear();
     return all;
   }
 
-  std::string Broadcast(std::string message, int root, Timeout) override {
-    return meeting_.Exchange(rank_, std::move(message))[root];
+  std::string Broadcast(std::string message, int root, Timeout timeout) override {
+    return meeting_->Exchange(rank_, std::move(message), timeout)[root];
   }
 
-  void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout) override {
+  void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout timeout) override {
     std::string mine;
     for (const uint64_t value : values) AppendScalar(mine, value);
-    const std::vector<std::string> all = meeting_.Exchange(rank_, mine);
+    const std::vector<std::string> all = meeting_->Exchange(rank_, mine, timeout);
     for (int other = 0; other < size(); ++other) {
       if (all[other].size() != mine.size()) throw std::logic_error("ranks are out of step");
       for (size_t i = 0; i < values.size() && other != rank_; ++i) {
@@ -81,8 +118,9 @@ class ThreadCommunicator final : public Communicator {
   }
 
  private:
-  Meeting& meeting_;
+  std::shared_ptr<Meeting> meeting_;
   int rank_;
+  int splits_ = 0;
 };
 
 std::string Outcome(const std::optional<Error>& error) {
@@ -92,7 +130,7 @@ std::string Outcome(const std::optional<Error>& error) {
 }  // namespace
 
 std::optional<Error> TryRanks(int count, const RankBody& body, const Context& base) {
-  Meeting meeting(count);
+  const auto meeting = std::make_shared<Meeting>(count);
   std::vector<std::optional<Error>> errors(count);
   std::vector<std::exception_ptr> bugs(count);
   const auto run = [&](int rank) {
@@ -106,7 +144,6 @@ std::optional<Error> TryRanks(int count, const RankBody& body, const Context& ba
     } catch (...) {
       bugs[rank] = std::current_exception();
     }
-    meeting.Leave();
   };
   std::vector<std::jthread> threads;
   threads.reserve(count);

@@ -1,0 +1,181 @@
+#include "ckpt/prune.h"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "ckpt/agreement.h"
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/native/removal.h"
+#include "ckpt/run_directory.h"
+#include "ckpt/verify.h"
+
+namespace shardkeep {
+namespace {
+
+class Pruner {
+ public:
+  Pruner(const std::string& run, const Retention& retention, Context context,
+         const PruneOptions& options)
+      : run_(run), retention_(retention), options_(options), context_(std::move(context)) {
+    context_.communicator = nullptr;
+  }
+
+  std::vector<PrunedStep> Run() {
+    CheckRetention(retention_);
+    CheckRunDirectory(fs(), run_);
+    if (!fs().Stat(run_))
+      Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
+    FindLinks();
+    const std::vector<int64_t> steps = ListSteps(fs(), run_);
+    for (const int64_t step : std::views::reverse(steps)) Decide(step);
+    std::ranges::reverse(verdicts_);
+    if (!options_.dry_run) Act();
+    return std::move(verdicts_);
+  }
+
+ private:
+  FileSystem& fs() const { return context_.fs(); }
+
+  void FindLinks() {
+    for (const std::string& name : fs().List(run_)) {
+      const std::string path = JoinPath(run_, name);
+      const std::optional<FileInfo> entry = fs().StatLink(path);
+      if (!entry || entry->type != FileInfo::Type::kSymlink) continue;
+      links_.insert(path);
+      UnlessOutOfReach([&] {
+        if (fs().Stat(path)) link_targets_.insert(fs().RealPath(path));
+      });
+    }
+  }
+
+  bool HasEnough() const {
+    return retention_.keep_last > 0 && std::ssize(newest_) >= retention_.keep_last;
+  }
+
+  // Why an old step would stay, if it is or was a checkpoint.
+  std::optional<std::string> Exemption(int64_t step, const std::string& path) const {
+    if (retention_.keep_last == 0) return "all steps are kept";
+    if (retention_.keep_every > 0 && step % retention_.keep_every == 0) {
+      return fmt::format("a multiple of {}", retention_.keep_every);
+    }
+    if (!link_targets_.empty() && link_targets_.contains(fs().RealPath(path))) {
+      return "a symbolic link points to it";
+    }
+    return std::nullopt;
+  }
+
+  // Steps come from the newest to the oldest.
+  void Decide(int64_t step) {
+    const std::string path = JoinPath(run_, StepName(step));
+    const auto keep = [&](std::string reason) {
+      verdicts_.push_back({step, path, false, std::move(reason)});
+    };
+    if (options_.last_step && step > *options_.last_step) return keep("after the step just saved");
+    if (links_.contains(path)) return keep("a symbolic link");
+    const std::optional<std::string> exemption = Exemption(step, path);
+    // A long run has many of these, and looking at all their shards would slow every save.
+    const bool is_settled = HasEnough() || (retention_.keep_last == 0 && !newest_.empty());
+    if (exemption && is_settled && HasManifest(path)) return keep(*exemption);
+
+    std::optional<StepInfo> info = InspectStep(fs(), run_, step);
+    if (!info) return;
+    const auto remove = [&](std::string reason) {
+      int64_t bytes = info->size_bytes;
+      for (const StoredFile& file : info->leftovers) bytes += file.size_bytes;
+      verdicts_.push_back({step, path, true, std::move(reason), bytes});
+    };
+    if (info->state == StepState::kComplete && !HasEnough() && options_.verify) VerifyStep(*info);
+    switch (info->state) {
+      case StepState::kComplete:
+        if (HasEnough()) return remove(fmt::format("older than the newest {}", newest_.size()));
+        newest_.push_back(path);
+        return keep(retention_.keep_last == 0
+                        ? *exemption
+                        : fmt::format("among the newest {}", retention_.keep_last));
+      case StepState::kUnfinished:
+        return newest_.empty() ? keep("unfinished, and perhaps still being saved")
+                               : remove("unfinished, and a later step is complete");
+      case StepState::kDamaged:
+        if (HasEnough() && !exemption) {
+          return remove(fmt::format("damaged, and older than the newest {}", newest_.size()));
+        }
+        [[fallthrough]];
+      default:
+        keep(fmt::format("{}: {}", StepStateName(info->state), AsClause(info->problem)));
+    }
+  }
+
+  bool HasManifest(const std::string& path) const {
+    bool found = true;
+    UnlessOutOfReach([&] { found = IsFile(fs(), ManifestPath(path)); });
+    return found;
+  }
+
+  void VerifyStep(StepInfo& info) const {
+    const VerifyReport report = Verify(info.path, context_);
+    if (report.ok()) return;
+    info.state = StepState::kDamaged;
+    info.problem = report.damage.front().message;
+  }
+
+  void Act() const {
+    if (std::ranges::none_of(verdicts_, &PrunedStep::removed)) return;
+    // A save that was killed just after its commit has not synced it.
+    for (const std::string& path : newest_) fs().SyncDirectory(path);
+    SyncDirectoryAndAncestors(fs(), run_);
+
+    std::optional<Error> failure;
+    for (const PrunedStep& verdict : verdicts_) {
+      if (!verdict.removed) continue;
+      try {
+        RemoveCheckpoint(fs(), verdict.path);
+      } catch (const Error& error) {
+        if (!failure) failure = error;
+      }
+    }
+    if (failure) {
+      Fail(failure->kind(), "{} The steps that are to stay are unharmed.", failure->what());
+    }
+  }
+
+  const std::string& run_;
+  const Retention& retention_;
+  const PruneOptions& options_;
+  Context context_;
+  std::set<std::string> links_;
+  std::set<std::string> link_targets_;
+  std::vector<std::string> newest_;  // The complete steps that count towards `keep_last`.
+  std::vector<PrunedStep> verdicts_;
+};
+
+}  // namespace
+
+void CheckRetention(const Retention& retention) {
+  if (retention.keep_last < 0 || retention.keep_every < 0) {
+    Fail(ErrorKind::kInvalidArgument, "keep_last is {} and keep_every {}; neither may be negative.",
+         retention.keep_last, retention.keep_every);
+  }
+  if (retention.keep_last == 0 && retention.keep_every > 0) {
+    Fail(ErrorKind::kInvalidArgument,
+         "keep_every has no effect while all steps are kept. Set keep_last to 1 or more.");
+  }
+}
+
+std::vector<PrunedStep> Prune(const std::string& run, const Retention& retention,
+                              const Context& context, const PruneOptions& options) {
+  const Group group = context.group();
+  RequireSamePath(run, group);
+  std::vector<PrunedStep> steps;
+  Decode(group.OnRoot([&] { return Encode(Pruner(run, retention, context, options).Run()); }),
+         steps);
+  return steps;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/context.h"
+
+namespace shardkeep {
+
+// Which of a run's complete steps stay.
+struct Retention {
+  int64_t keep_last = 0;   // The newest so many. 0 keeps all.
+  int64_t keep_every = 0;  // If set, also each step that is a multiple of this.
+};
+
+// Throws Error (kInvalidArgument) for a negative number, or `keep_every` without `keep_last`.
+void CheckRetention(const Retention& retention);
+
+struct PruneOptions {
+  bool dry_run = false;
+  // A step counts among the newest only once all its bytes have been checked.
+  bool verify = false;
+  // Steps after this one are neither counted nor removed. A job that went back to an earlier step
+  // gives the one that it has just saved, so that what it left behind cannot push that out.
+  std::optional<int64_t> last_step;
+};
+
+struct PrunedStep {
+  int64_t step = 0;
+  std::string path;
+  bool removed = false;
+  std::string reason;       // Why it went or stayed, as a phrase.
+  int64_t freed_bytes = 0;  // If it was removed.
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(step, path, removed, reason, freed_bytes);
+  }
+};
+
+// Collective; rank 0 does the work. Removes the steps that `retention` lets go, and unfinished ones
+// older than a complete one. A damaged step stays as long as it would if it were complete, but does
+// not count. Returns what became of each step, in ascending order.
+//
+// It removes only files that Shardkeep wrote, and never the last complete step, a step that is a
+// symbolic link, or one that a link in `run` points to. The steps that it relies on are made
+// durable first. Killed at any moment, it leaves each step complete or unfinished. If a step cannot
+// be removed, the others still are, and then it throws.
+std::vector<PrunedStep> Prune(const std::string& run, const Retention& retention,
+                              const Context& context = {}, const PruneOptions& options = {});
+
+}  // namespace shardkeep
