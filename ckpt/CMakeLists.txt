@@ -3,11 +3,14 @@ add_library(shardkeep_ckpt
   base/parallel.cc
   base/random_id.cc
   base/text.cc
+  base/worker.cc
   context.cc
   diff.cc
   digest/crc64.cc
   digest/crc_copy.cc
   digest/digest_term.cc
+  digest/sha256.cc
+  dist/distinct.cc
   dist/group.cc
   dist/single_process.cc
   dist/world.cc
@@ -32,14 +35,19 @@ add_library(shardkeep_ckpt
   io/stage.cc
   io/transfer_reader.cc
   load.cc
+  load_request.cc
+  loader.cc
   memory/buffer_pool.cc
   memory/cast.cc
   memory/compare.cc
   memory/numeric.cc
   memory/run_map.cc
+  memory/snapshot.cc
+  memory/streaming_copy.cc
   model/box.cc
   model/cut.cc
   model/dtype.cc
+  model/naming.cc
   model/runs.cc
   model/serialization.cc
   model/sharding.cc
@@ -58,20 +66,28 @@ add_library(shardkeep_ckpt
   native/replica_check.cc
   native/shard_scan.cc
   native/shard_writer.cc
+  native/state_plan.cc
+  native/state_writer.cc
   open.cc
+  plan/box_lists.cc
   plan/coverage.cc
   plan/cut_builder.cc
   plan/description.cc
   plan/holdings.cc
   plan/object_plan.cc
   plan/owners.cc
+  plan/packed_description.cc
   plan/read_plan.cc
   plan/save_plan.cc
   prune.cc
   run_directory.cc
+  run_manager.cc
   save.cc
+  save_handle.cc
   save_source.cc
+  saver.cc
   stream/budget.cc
+  stream/cast_reader.cc
   stream/stream.cc
   stream/tile_batches.cc
   verify.cc

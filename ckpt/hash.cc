@@ -1,40 +1,15 @@
 #include "ckpt/hash.h"
 
-#include <array>
 #include <atomic>
-#include <memory>
-
-#include <openssl/evp.h>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
+#include "ckpt/digest/sha256.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {
 namespace {
-
-class Sha256 {
- public:
-  Sha256() { Check(state_ ? EVP_DigestInit_ex(state_.get(), EVP_sha256(), nullptr) : 0); }
-
-  void Add(ByteSpan data) { Check(EVP_DigestUpdate(state_.get(), data.data(), data.size())); }
-
-  std::string Finish() {
-    std::array<unsigned char, 32> bytes = {};
-    Check(EVP_DigestFinal_ex(state_.get(), bytes.data(), nullptr));
-    std::string hex;
-    for (const unsigned char byte : bytes) hex += fmt::format("{:02x}", byte);
-    return hex;
-  }
-
- private:
-  static void Check(int result) {
-    if (result != 1) Fail(ErrorKind::kUnsupported, "OpenSSL could not compute a SHA-256.");
-  }
-
-  std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
-};
 
 TensorHashes HashTensor(const Source& source, size_t tensor, ProgressMeter& meter) {
   TensorHashes hashes;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ckpt/context.h"
+#include "ckpt/model/naming.h"
 #include "ckpt/model/source.h"
 #include "ckpt/model/state_dict.h"
 
@@ -13,15 +14,30 @@ struct LoadOptions {
   // Whether missing and unexpected names are an error. If not, they are returned, and the memory of
   // missing tensors is left as it is.
   bool strict = true;
+
+  // Loads a subset: fnmatch patterns over the state's names. A name is selected if `include` is
+  // empty or has a match, and `exclude` has none. Any other is left as it is, and is neither
+  // missing nor unexpected. With `strict`, each pattern of `include` must load something.
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+
+  // From stored names to the state's. Each name gets the first change whose prefix it has.
+  std::vector<PrefixChange> rename;
+
+  // Lets F16, BF16, F32 and F64 load into each other, rounding to nearest even.
+  bool cast = false;
 };
 
-// The same on all ranks; both sorted.
+// The same on all ranks. The lists are sorted.
 struct LoadReport {
   // Requested by some rank, but not stored.
   std::vector<std::string> missing;
   // Stored but requested by no rank, although another name with the same first component is. So
   // asking for "model.*" alone leaves "optimizer.*" out of account, but no weight is forgotten.
+  // These and the next are named as stored.
   std::vector<std::string> unexpected;
+  // A cast made finite values of these infinite. They also get a note.
+  std::vector<std::string> overflowed;
 };
 
 // Collective. Fills the pieces and objects that `state` describes, however the checkpoint was cut
@@ -29,7 +45,8 @@ struct LoadReport {
 //
 // Names, dtypes and shapes are checked on all ranks before any memory is written. Every byte from a
 // native checkpoint is checked against its checksum. A failure throws the same Error on all ranks;
-// if it came while reading, the pieces hold unspecified bytes.
+// if it came while reading, the pieces hold unspecified bytes. The options may differ by rank; the
+// load is strict if any rank asks for that.
 LoadReport Load(StateDict& state, const Source& source, const Context& context = {},
                 const LoadOptions& options = {});
 

@@ -91,7 +91,7 @@ class Pruner {
       for (const StoredFile& file : info->leftovers) bytes += file.size_bytes;
       verdicts_.push_back({step, path, true, std::move(reason), bytes});
     };
-    if (info->state == StepState::kComplete && !HasEnough() && options_.verify) VerifyStep(*info);
+    if (info->state == StepState::kComplete && !HasEnough()) LookInside(*info);
     switch (info->state) {
       case StepState::kComplete:
         if (HasEnough()) return remove(fmt::format("older than the newest {}", newest_.size()));
@@ -118,11 +118,14 @@ class Pruner {
     return found;
   }
 
-  void VerifyStep(StepInfo& info) const {
-    const VerifyReport report = Verify(info.path, context_);
-    if (report.ok()) return;
-    info.state = StepState::kDamaged;
-    info.problem = report.damage.front().message;
+  void LookInside(StepInfo& info) const {
+    if (std::ranges::count(options_.damaged, info.step) > 0) {
+      info.problem = "it did not load.";
+    } else if (options_.verify) {
+      const VerifyReport report = Verify(info.path, context_);
+      if (!report.ok()) info.problem = report.damage.front().message;
+    }
+    if (!info.problem.empty()) info.state = StepState::kDamaged;
   }
 
   void Act() const {

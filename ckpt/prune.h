@@ -25,6 +25,8 @@ struct PruneOptions {
   // Steps after this one are neither counted nor removed. A job that went back to an earlier step
   // gives the one that it has just saved, so that what it left behind cannot push that out.
   std::optional<int64_t> last_step;
+  // Steps that are known to be damaged, although they look complete.
+  std::vector<int64_t> damaged;
 };
 
 struct PrunedStep {

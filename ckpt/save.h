@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 
 #include "ckpt/context.h"
@@ -10,6 +12,8 @@ namespace shardkeep {
 struct SaveOptions {
   // Replace a checkpoint that is at the path. Other files in its directory stay.
   bool overwrite = false;
+  // Recorded in the checkpoint, so that a resume notices a step's directory that was renamed.
+  std::optional<int64_t> step;
 };
 
 // Collective. Writes what the ranks hold between them as one checkpoint, in the directory `path` on

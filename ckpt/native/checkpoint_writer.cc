@@ -32,6 +32,7 @@ class CheckpointWriter {
       : directory_(directory), job_(std::move(job)), context_(context), group_(context.group()) {
     manifest_.catalog = std::move(job_.catalog);
     manifest_.metadata = std::move(job_.metadata);
+    manifest_.extensions = std::move(job_.extensions);
     manifest_.extensions["writer"] = "shardkeep " SHARDKEEP_VERSION;
     remainders_.resize(manifest_.catalog.tensors.size());
   }

@@ -25,7 +25,8 @@ struct WriteJob {
   Catalog catalog;         // The same on all ranks, as are the next two.
   int64_t file_count = 0;  // That the catalog refers to.
   bool overwrite = false;
-  Attributes metadata;  // Rank 0's counts.
+  Attributes metadata;  // Rank 0's counts, as do its extensions.
+  Attributes extensions;
   // Empty, or for each tensor the digest that it must come out with, if one is known.
   std::vector<std::optional<uint64_t>> expected_digests;
 

@@ -45,9 +45,11 @@ ShardWriter::ShardWriter(FileSystem& fs, const std::string& directory, const Man
 
 // Returns the size of the file.
 int64_t ShardWriter::LayOut() {
-  Skeleton skeleton = BuildSkeleton(manifest_.catalog, contents_.pieces);
-  skeleton_ = std::move(skeleton.image);
-  index_offset_ = skeleton_.size();
+  skeleton_ =
+      contents_.skeleton
+          ? contents_.skeleton
+          : std::make_shared<const Skeleton>(BuildSkeleton(manifest_.catalog, contents_.pieces));
+  index_offset_ = skeleton_->image.size();
   const auto add = [&](PieceKey key, int64_t offset, int64_t size, int64_t rows) {
     const int64_t block = ChooseBlockBytes(size, rows, index_offset_);
     index_.entries.push_back(
@@ -57,7 +59,7 @@ int64_t ShardWriter::LayOut() {
     const auto& [number, box] = contents_.pieces[i];
     const TensorInfo& tensor = manifest_.catalog.tensors[number];
     const int64_t elements = ElementCount(box.shape);
-    add(KeyOf(number, tensor, box), skeleton.offsets[i], ByteCount(tensor.dtype, elements),
+    add(KeyOf(number, tensor, box), skeleton_->offsets[i], ByteCount(tensor.dtype, elements),
         box.shape.empty() ? 1 : elements / box.shape.back());
   }
   for (const size_t number : contents_.objects) {
@@ -74,7 +76,7 @@ int64_t ShardWriter::LayOut() {
 
 void ShardWriter::WriteSkeleton(Range range) {
   out_.Fill(range, [&](int64_t offset, MutableByteSpan out) {
-    skeleton_.Read(offset, out);
+    skeleton_->image.Read(offset, out);
     AddRemainder(index_.skeleton_crc,
                  ShiftRemainder(CrcRemainder(out), index_offset_ - offset - std::ssize(out)));
   });

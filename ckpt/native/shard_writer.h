@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,9 @@ namespace shardkeep {
 // What goes into one shard file. Its "items" are the pieces, then the objects.
 struct ShardContents {
   int64_t file = 0;
-  std::vector<StoredPiece> pieces;  // Sorted.
-  std::vector<size_t> objects;      // Places in the manifest, ascending.
+  std::vector<StoredPiece> pieces;           // Sorted.
+  std::vector<size_t> objects;               // Places in the manifest, ascending.
+  std::shared_ptr<const Skeleton> skeleton;  // Of the pieces, if it is known already.
 };
 
 // About how large the index of a shard with this much payload can get.
@@ -52,7 +54,7 @@ class ShardWriter {
 
   const Manifest& manifest_;
   const ShardContents& contents_;
-  SparseImage skeleton_;
+  std::shared_ptr<const Skeleton> skeleton_;
   ShardIndex index_;  // Until Finish, its checksums are remainders that parts are added to.
   std::vector<int64_t> gap_begins_;  // Per item: where the skeleton just before it starts.
   int64_t last_gap_begin_ = 0;

@@ -3,22 +3,23 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <optional>
 #include <utility>
 
 namespace shardkeep {
 namespace {
 
 // Where some box begins along `dim`, and the extent.
-Dims AllEdges(const Dims& shape, std::span<const Box> boxes, size_t dim) {
-  Dims edges = {shape[dim]};
-  for (const Box& box : boxes) edges.push_back(box.offset[dim]);
-  std::ranges::sort(edges);
-  edges.erase(std::unique(edges.begin(), edges.end()), edges.end());
+Dims AllEdges(const Dims& shape, std::span<const FlatBox> boxes, size_t dim) {
+  // The sorted cells of a grid show each edge for the first time in ascending order.
+  Dims edges = {0};
+  for (const FlatBox box : boxes) {
+    if (box[dim] > edges.back()) edges.push_back(box[dim]);
+  }
+  edges.push_back(shape[dim]);
   return edges;
 }
 
-// Those of them that no box crosses.
+// The places along `dim` where a box begins and none crosses, and the extent.
 Dims CleanEdges(const Dims& shape, std::span<const Box> boxes, size_t dim) {
   std::vector<Range> spans;
   spans.reserve(boxes.size());
@@ -34,30 +35,31 @@ Dims CleanEdges(const Dims& shape, std::span<const Box> boxes, size_t dim) {
   return edges;
 }
 
-std::optional<BuiltCut> AsGrid(const Dims& shape, std::span<const Box> boxes) {
-  BuiltCut built;
-  built.cut.is_grid = true;
-  size_t cells = 1;
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    const Dims edges = AllEdges(shape, boxes, dim);
-    // Each box is one or more cells of this grid, so equal counts mean one each.
-    cells *= edges.size() - 1;
-    if (cells > boxes.size()) return std::nullopt;
-    built.cut.grid.push_back(Runs::Of(edges));
+std::optional<BuiltCut> BuildGrid(const Dims& shape, std::span<const Box> boxes,
+                                  const std::vector<size_t>& order) {
+  std::vector<int64_t> numbers(2 * shape.size() * boxes.size());
+  std::vector<FlatBox> flat;
+  flat.reserve(boxes.size());
+  int64_t* next = numbers.data();
+  for (const size_t i : order) {
+    flat.emplace_back(next, 2 * shape.size());
+    next = std::ranges::copy(boxes[i].shape, std::ranges::copy(boxes[i].offset, next).out).out;
   }
-  built.first_box.resize(boxes.size());
-  std::iota(built.first_box.begin(), built.first_box.end(), 0);
-  std::ranges::sort(built.first_box, [&](size_t a, size_t b) { return boxes[a] < boxes[b]; });
+  std::optional<Cut> grid = AsGrid(shape, flat);
+  if (!grid) return std::nullopt;
+  BuiltCut built{std::move(*grid), order};
+  for (const size_t i : order) built.elements.push_back(ElementCount(boxes[i].shape));
   return built;
 }
 
 // Tensor parallelism cuts columns, and flat ranges cut the strips that result.
-std::map<Box, std::vector<size_t>> SortIntoStrips(const Dims& shape, std::span<const Box> boxes) {
+std::map<Box, std::vector<size_t>> SortIntoStrips(const Dims& shape, std::span<const Box> boxes,
+                                                  std::span<const size_t> order) {
   std::vector<Dims> edges(shape.size());
   for (size_t dim = 1; dim < shape.size(); ++dim) edges[dim] = CleanEdges(shape, boxes, dim);
   std::map<Box, std::vector<size_t>> strips;
-  for (size_t i = 0; i < boxes.size(); ++i) {
-    Box strip = WholeBox(shape);
+  Box strip = WholeBox(shape);
+  for (const size_t i : order) {
     for (size_t dim = 1; dim < shape.size(); ++dim) {
       const auto after = std::ranges::upper_bound(edges[dim], boxes[i].offset[dim]);
       strip.offset[dim] = *(after - 1);
@@ -68,10 +70,9 @@ std::map<Box, std::vector<size_t>> SortIntoStrips(const Dims& shape, std::span<c
   return strips;
 }
 
-// `members` are each contiguous in `strip`.
-void AddFlatRegion(const Box& strip, std::vector<size_t> members, std::span<const Box> boxes,
+// `members` are sorted, and each contiguous in `strip`.
+void AddFlatRegion(const Box& strip, const std::vector<size_t>& members, std::span<const Box> boxes,
                    std::span<const size_t> labels, BuiltCut& built) {
-  std::ranges::sort(members, [&](size_t a, size_t b) { return boxes[a] < boxes[b]; });
   const auto start_of = [&](size_t at) {
     return at == members.size() ? ElementCount(strip.shape)
                                 : FlatIndex(strip, boxes[members[at]].offset);
@@ -85,12 +86,14 @@ void AddFlatRegion(const Box& strip, std::vector<size_t> members, std::span<cons
     }
     // A reader derives the pieces from the range, so it must arrive at these very boxes.
     const auto box_of = [&](size_t i) -> const Box& { return boxes[i]; };
-    while (!std::ranges::equal(FlatRangeBoxes(strip, {start_of(begin), start_of(end)}),
+    while (end - begin > 1 &&
+           !std::ranges::equal(FlatRangeBoxes(strip, {start_of(begin), start_of(end)}),
                                std::span(members).subspan(begin, end - begin), {}, {}, box_of)) {
       --end;
     }
     region.bounds.Append(start_of(end));
     built.first_box.push_back(members[begin]);
+    built.elements.push_back(start_of(end) - start_of(begin));
     begin = end;
   }
   built.cut.regions.push_back(std::move(region));
@@ -98,12 +101,38 @@ void AddFlatRegion(const Box& strip, std::vector<size_t> members, std::span<cons
 
 }  // namespace
 
+std::optional<Cut> AsGrid(const Dims& shape, std::span<const FlatBox> boxes) {
+  if (boxes.empty()) return std::nullopt;
+  Cut cut{.is_grid = true};
+  size_t cells_per_step = boxes.size();
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const Dims edges = AllEdges(shape, boxes, dim);
+    const size_t steps = edges.size() - 1;
+    if (cells_per_step % steps != 0) return std::nullopt;
+    cells_per_step /= steps;
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      const size_t at = i / cells_per_step % steps;
+      if (boxes[i][dim] != edges[at] || boxes[i][shape.size() + dim] != edges[at + 1] - edges[at]) {
+        return std::nullopt;
+      }
+    }
+    cut.grid.push_back(Runs::Of(edges));
+  }
+  if (cells_per_step != 1) return std::nullopt;
+  return cut;
+}
+
 BuiltCut BuildCut(const Dims& shape, std::span<const Box> boxes, std::span<const size_t> labels) {
   if (boxes.empty()) return {};
-  if (std::optional<BuiltCut> grid = AsGrid(shape, boxes)) return std::move(*grid);
+  std::vector<size_t> order(boxes.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (!std::ranges::is_sorted(boxes)) {
+    std::ranges::sort(order, [&](size_t a, size_t b) { return boxes[a] < boxes[b]; });
+  }
+  if (std::optional<BuiltCut> grid = BuildGrid(shape, boxes, order)) return std::move(*grid);
 
   BuiltCut built;
-  for (const auto& entry : SortIntoStrips(shape, boxes)) {
+  for (const auto& entry : SortIntoStrips(shape, boxes, order)) {
     const Box& strip = entry.first;
     const std::vector<size_t>& members = entry.second;
     if (std::ranges::all_of(members, [&](size_t i) { return IsContiguousIn(boxes[i], strip); })) {

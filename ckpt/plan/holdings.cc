@@ -14,31 +14,62 @@ namespace shardkeep {
 namespace {
 
 struct DistinctBoxes {
-  std::vector<Box> boxes;
-  std::vector<std::vector<int>> holders;
+  std::vector<FlatBox> flat;  // Sorted.
+  std::vector<std::span<const int>> holders;
+  std::vector<Box> boxes;  // The same as `flat`, once needed.
 
   std::string Describe(size_t i) const {
     return fmt::format("{} on {}", FormatBox(boxes[i]), FormatRanks(holders[i]));
   }
 };
 
-DistinctBoxes MergeReplicas(const TensorInfo& tensor, std::span<const RankBoxes> offers) {
-  std::map<Box, std::vector<int>> holders;
-  for (const RankBoxes& offer : offers) {
-    for (const Box& box : *offer.boxes) holders[box].push_back(offer.rank);
-  }
+bool Precedes(const OfferedBox& a, const OfferedBox& b) {
+  const auto [left, right] = std::ranges::mismatch(a.box, b.box);
+  return left == a.box.end() ? a.rank < b.rank : *left < *right;
+}
+
+// The result points into `ranks`.
+DistinctBoxes MergeReplicas(const TensorInfo& tensor, std::vector<OfferedBox>& offers,
+                            std::vector<int>& ranks) {
+  if (!std::ranges::is_sorted(offers, Precedes)) std::ranges::stable_sort(offers, Precedes);
+  ranks.resize(offers.size());
   DistinctBoxes distinct;
-  for (auto& [box, ranks] : holders) {
-    std::ranges::sort(ranks);
-    if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
+  for (size_t i = 0; i < offers.size(); ++i) {
+    ranks[i] = offers[i].rank;
+    if (i == 0 || !std::ranges::equal(offers[i].box, offers[i - 1].box)) {
+      distinct.flat.push_back(offers[i].box);
+      distinct.holders.emplace_back(&ranks[i], 1);
+      continue;
+    }
+    if (ranks[i] == ranks[i - 1]) {
       Fail(ErrorKind::kInvalidArgument,
            "tensor {} has an overlap: rank {} describes {} twice. Add each part once.",
-           Quoted(tensor.name), *twice, FormatBox(box));
+           Quoted(tensor.name), ranks[i], FormatBox(ToBox(offers[i].box)));
     }
-    distinct.boxes.push_back(box);
-    distinct.holders.push_back(std::move(ranks));
+    std::span<const int>& holders = distinct.holders.back();
+    holders = {holders.data(), holders.size() + 1};
   }
   return distinct;
+}
+
+int64_t ElementsOf(FlatBox box) {
+  int64_t count = 1;
+  for (const int64_t extent : box.subspan(box.size() / 2)) count *= extent;
+  return count;
+}
+
+// Even numbers stand for single ranks, and odd ones for sets of them.
+std::vector<size_t> LabelByHolders(const DistinctBoxes& distinct) {
+  std::map<std::vector<int>, size_t> sets;
+  std::vector<size_t> labels;
+  labels.reserve(distinct.holders.size());
+  for (const std::span<const int> ranks : distinct.holders) {
+    labels.push_back(
+        ranks.size() == 1
+            ? 2 * static_cast<size_t>(ranks[0])
+            : 2 * sets.try_emplace({ranks.begin(), ranks.end()}, sets.size()).first->second + 1);
+  }
+  return labels;
 }
 
 [[noreturn]] void FailCoverage(const TensorInfo& tensor, const DistinctBoxes& distinct,
@@ -68,29 +99,34 @@ DistinctBoxes MergeReplicas(const TensorInfo& tensor, std::span<const RankBoxes>
 
 }  // namespace
 
-Holdings ResolveHoldings(const TensorInfo& tensor, std::span<const RankBoxes> offers) {
-  const DistinctBoxes distinct = MergeReplicas(tensor, offers);
-  if (std::ssize(distinct.boxes) > kMaxCells) {
+Holdings ResolveHoldings(const TensorInfo& tensor, std::vector<OfferedBox> offers) {
+  Holdings holdings;
+  DistinctBoxes distinct = MergeReplicas(tensor, offers, holdings.ranks);
+  if (std::ssize(distinct.flat) > kMaxCells) {
     Fail(ErrorKind::kInvalidArgument, "tensor {} has {} pieces; the limit is {}.",
-         Quoted(tensor.name), distinct.boxes.size(), kMaxCells);
+         Quoted(tensor.name), distinct.flat.size(), kMaxCells);
   }
+  // Most cuts are grids, and need no Box made of any piece.
+  if (std::optional<Cut> grid = AsGrid(tensor.shape, distinct.flat)) {
+    holdings.cut = std::make_shared<const Cut>(std::move(*grid));
+    holdings.cells.reserve(distinct.flat.size());
+    for (size_t i = 0; i < distinct.flat.size(); ++i) {
+      holdings.cells.push_back({ElementsOf(distinct.flat[i]), distinct.holders[i]});
+    }
+    return holdings;
+  }
+
+  distinct.boxes.reserve(distinct.flat.size());
+  for (const FlatBox box : distinct.flat) distinct.boxes.push_back(ToBox(box));
   if (const auto flaw = FindCoverageFlaw(tensor.shape, distinct.boxes)) {
     FailCoverage(tensor, distinct, *flaw);
   }
-
-  std::map<std::vector<int>, size_t> holder_sets;
-  std::vector<size_t> labels;
-  labels.reserve(distinct.holders.size());
-  for (const std::vector<int>& ranks : distinct.holders) {
-    labels.push_back(holder_sets.try_emplace(ranks, holder_sets.size()).first->second);
+  BuiltCut built = BuildCut(tensor.shape, distinct.boxes, LabelByHolders(distinct));
+  holdings.cut = std::make_shared<const Cut>(std::move(built.cut));
+  holdings.cells.reserve(built.elements.size());
+  for (size_t cell = 0; cell < built.elements.size(); ++cell) {
+    holdings.cells.push_back({built.elements[cell], distinct.holders[built.first_box[cell]]});
   }
-  BuiltCut built = BuildCut(tensor.shape, distinct.boxes, labels);
-
-  Holdings holdings{std::make_shared<const Cut>(std::move(built.cut)), {}};
-  for (const size_t box : built.first_box) holdings.cells.push_back({0, distinct.holders[box]});
-  holdings.cut->ForEachPiece(WholeBox(tensor.shape), [&](int64_t cell, const Box& piece) {
-    holdings.cells[cell].elements += ElementCount(piece.shape);
-  });
   return holdings;
 }
 

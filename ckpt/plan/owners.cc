@@ -9,7 +9,9 @@ namespace {
 
 using Cell = Holdings::Cell;
 
-int Holder(const Cell& cell, size_t choice) { return cell.ranks[choice % cell.ranks.size()]; }
+int Holder(const Cell& cell, size_t choice) {
+  return cell.ranks[choice < cell.ranks.size() ? choice : choice % cell.ranks.size()];
+}
 
 // The largest cell that has replicas, which stands for the tensor when balancing; null if none has.
 const Cell* LeadingReplica(const Holdings& holdings) {
@@ -28,29 +30,38 @@ std::vector<size_t> Balance(std::span<const OwnerRequest> requests, std::vector<
     return cell.elements * requests[i].bits_per_element / 8;
   };
   std::vector<size_t> choices(requests.size(), 0);
-  const auto assign = [&](size_t i) {
-    for (const Cell& cell : requests[i].holdings->cells) {
-      bytes[Holder(cell, choices[i])] += size_of(i, cell);
+  const auto assign = [&](const Holdings& holdings, size_t choice, int64_t bits_per_element) {
+    for (const Cell& cell : holdings.cells) {
+      bytes[Holder(cell, choice)] += cell.elements * bits_per_element / 8;
     }
   };
 
-  // What has no choice comes first, then the rest from large to small.
+  // What has no choice comes first, and in one pass for all tensors that are cut alike.
+  struct Shared {
+    const Cell* leading = nullptr;
+    int64_t fixed_bits = 0;
+  };
+  std::map<const Holdings*, Shared> shared;
   std::vector<std::pair<size_t, const Cell*>> open;
   for (size_t i = 0; i < requests.size(); ++i) {
-    const Cell* leading = LeadingReplica(*requests[i].holdings);
-    if (leading == nullptr || requests[i].lowest_rank_writes) {
-      assign(i);
+    const auto [entry, is_new] = shared.try_emplace(requests[i].holdings);
+    if (is_new) entry->second.leading = LeadingReplica(*requests[i].holdings);
+    if (entry->second.leading == nullptr || requests[i].lowest_rank_writes) {
+      entry->second.fixed_bits += requests[i].bits_per_element;
     } else {
-      open.emplace_back(i, leading);
+      open.emplace_back(i, entry->second.leading);
     }
   }
+  for (const auto& [holdings, sums] : shared) assign(*holdings, 0, sums.fixed_bits);
+
+  // The rest follows, from large to small.
   std::ranges::stable_sort(open, std::greater(),
                            [&](const auto& entry) { return size_of(entry.first, *entry.second); });
   for (const auto& [i, leading] : open) {
     choices[i] =
         std::ranges::min_element(leading->ranks, {}, [&](int rank) { return bytes[rank]; }) -
         leading->ranks.begin();
-    assign(i);
+    assign(*requests[i].holdings, choices[i], requests[i].bits_per_element);
   }
   return choices;
 }

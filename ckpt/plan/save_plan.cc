@@ -1,6 +1,8 @@
 #include "ckpt/plan/save_plan.h"
 
 #include <algorithm>
+#include <map>
+#include <ranges>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -35,7 +37,7 @@ SavePlan SavePlan::Parse(std::string_view bytes) {
   return plan;
 }
 
-SavePlanner::Tensor& SavePlanner::Declare(int rank, const RankDescription::Entry& entry) {
+SavePlanner::Tensor& SavePlanner::DeclareOne(int rank, const RankDescription::Entry& entry) {
   const TensorInfo& info = entry.info;
   const auto found = tensors_.find(info.name);
   if (found == tensors_.end()) {
@@ -58,23 +60,41 @@ SavePlanner::Tensor& SavePlanner::Declare(int rank, const RankDescription::Entry
   return known;
 }
 
-void SavePlanner::Add(int rank, const RankDescription& description) {
+SavePlanner::Schema SavePlanner::Declare(int rank, const RankDescription& names) {
+  Schema schema;
+  schema.reserve(names.entries().size());
+  for (const RankDescription::Entry& entry : names.entries()) {
+    schema.push_back(&DeclareOne(rank, entry));
+  }
+  return schema;
+}
+
+size_t SavePlanner::AddRole(const Schema& schema, std::span<const uint32_t> lists) {
+  if (schema.size() != lists.size()) throw std::logic_error("a pattern does not fit its schema");
+  const size_t role = roles_.size();
+  roles_.emplace_back();
+  std::map<std::pair<size_t, uint32_t>, size_t> extended;
+  for (size_t i = 0; i < schema.size(); ++i) {
+    if (lists[i] == 0) continue;
+    size_t& last = schema[i]->last_offer;
+    const auto [offer, is_new] = extended.try_emplace({last, lists[i]}, offers_.size());
+    if (is_new) offers_.push_back({last, role, lists[i]});
+    last = offer->second;
+  }
+  return role;
+}
+
+void SavePlanner::AddRank(int rank, size_t role, BoxLists boxes) {
   rank_count_ = std::max(rank_count_, rank + 1);
-  std::vector<size_t> numbers;
-  for (const std::vector<Box>& boxes : description.box_lists()) {
-    const auto [known, is_new] = box_list_numbers_.try_emplace(boxes, box_lists_.size());
-    if (is_new) box_lists_.push_back(&known->first);
-    numbers.push_back(known->second);
-  }
-  std::map<std::pair<size_t, size_t>, size_t> extended;
+  roles_.at(role).push_back({rank, std::move(boxes)});
+}
+
+void SavePlanner::Add(int rank, const RankDescription& description) {
+  BoxPacker packer;
   for (const RankDescription::Entry& entry : description.entries()) {
-    Tensor& tensor = Declare(rank, entry);
-    const size_t list = numbers.at(entry.box_list);
-    if (box_lists_[list]->empty()) continue;
-    const auto [offer, is_new] = extended.try_emplace({tensor.last_offer, list}, offers_.size());
-    if (is_new) offers_.push_back({tensor.last_offer, rank, list});
-    tensor.last_offer = offer->second;
+    packer.Add(description.box_lists().at(entry.box_list));
   }
+  AddRank(rank, AddRole(Declare(rank, description), packer.pattern()), packer.lists());
 }
 
 const SavePlanner::Tensor& SavePlanner::TargetOf(const Tensor& alias) const {
@@ -93,11 +113,19 @@ const SavePlanner::Tensor& SavePlanner::TargetOf(const Tensor& alias) const {
 }
 
 Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
-  std::vector<RankBoxes> offers;
+  std::vector<const Offer*> chain;
   for (size_t at = tensor.last_offer; at != 0; at = offers_[at].previous) {
-    offers.push_back({offers_[at].rank, box_lists_[offers_[at].box_list]});
+    chain.push_back(&offers_[at]);
   }
-  return ResolveHoldings(tensor.info, offers);
+  std::vector<OfferedBox> boxes;
+  // In the order of the ranks, which is often that of the boxes too.
+  for (const Offer* offer : std::views::reverse(chain)) {
+    for (const Member& member : roles_[offer->role]) {
+      member.boxes.ForEachBox(offer->list, tensor.info.shape.size(),
+                              [&](FlatBox box) { boxes.push_back({box, member.rank}); });
+    }
+  }
+  return ResolveHoldings(tensor.info, std::move(boxes));
 }
 
 SavePlan SavePlanner::Finish() const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "ckpt/model/catalog.h"
+#include "ckpt/plan/box_lists.h"
 #include "ckpt/plan/description.h"
 #include "ckpt/plan/holdings.h"
 
@@ -31,11 +31,21 @@ struct SavePlan {
 // and deterministic. Tensors that every rank cuts alike are analysed once. Throws Error
 // (kInvalidArgument) for a gap, an overlap, or ranks that disagree about a tensor.
 class SavePlanner {
+  struct Tensor;
+
  public:
   SavePlanner() = default;
   SavePlanner(SavePlanner&&) = default;
 
+  // A rank may be added again, with other tensors.
   void Add(int rank, const RankDescription& description);
+
+  // The same in three steps, of which ranks can share the first two. A role says which of a rank's
+  // lists of boxes belongs to each tensor of a schema; the boxes themselves differ by rank.
+  using Schema = std::vector<Tensor*>;
+  Schema Declare(int rank, const RankDescription& names);
+  size_t AddRole(const Schema& schema, std::span<const uint32_t> lists);
+  void AddRank(int rank, size_t role, BoxLists boxes);
 
   // Replicas go to the ranks with the fewest bytes to write.
   SavePlan Finish() const;
@@ -44,8 +54,13 @@ class SavePlanner {
   // A link in a chain of offers. Tensors with the same chain are cut alike.
   struct Offer {
     size_t previous = 0;
+    size_t role = 0;
+    uint32_t list = 0;
+  };
+
+  struct Member {
     int rank = 0;
-    size_t box_list = 0;
+    BoxLists boxes;
   };
 
   struct Tensor {
@@ -55,14 +70,13 @@ class SavePlanner {
     size_t last_offer = 0;
   };
 
-  Tensor& Declare(int rank, const RankDescription::Entry& entry);
+  Tensor& DeclareOne(int rank, const RankDescription::Entry& entry);
   const Tensor& TargetOf(const Tensor& alias) const;
   Holdings HoldingsOf(const Tensor& tensor) const;
 
   std::unordered_map<std::string, Tensor> tensors_;
   std::vector<Offer> offers_ = {Offer{}};  // The first is the empty chain.
-  std::map<std::vector<Box>, size_t> box_list_numbers_;
-  std::vector<const std::vector<Box>*> box_lists_;
+  std::vector<std::vector<Member>> roles_;
   int rank_count_ = 0;
 };
 

@@ -1,7 +1,5 @@
 #include "convert/transform/select.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -10,23 +8,10 @@
 namespace shardkeep {
 namespace {
 
-bool Matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
-
 bool IsSelected(const Selection& selection, const std::string& name, bool is_file) {
-  const auto matches = [&](const std::string& pattern) { return Matches(pattern, name); };
   return (selection.include.empty() || (is_file && selection.keep_files) ||
-          std::ranges::any_of(selection.include, matches)) &&
-         std::ranges::none_of(selection.exclude, matches);
-}
-
-void ChangePrefix(std::string& name, const std::vector<PrefixChange>& changes) {
-  for (const auto& [from, to] : changes) {
-    if (!name.starts_with(from)) continue;
-    name.replace(0, from.size(), to);
-    return;
-  }
+          MatchesAnyGlob(selection.include, name)) &&
+         !MatchesAnyGlob(selection.exclude, name);
 }
 
 }  // namespace
@@ -44,7 +29,7 @@ SourcePtr Filter(SourcePtr source, const Selection& selection) {
 }
 
 bool HasMatch(const Source& source, const std::string& pattern) {
-  const auto matches = [&](const auto& entry) { return Matches(pattern, entry.name); };
+  const auto matches = [&](const auto& entry) { return MatchesGlob(pattern, entry.name); };
   return std::ranges::any_of(source.tensors(), matches) ||
          std::ranges::any_of(source.objects(), matches);
 }
@@ -52,9 +37,11 @@ bool HasMatch(const Source& source, const std::string& pattern) {
 SourcePtr Rename(SourcePtr source, const std::vector<PrefixChange>& changes) {
   if (changes.empty()) return source;
   Derivation derivation(std::move(source));
-  for (Derivation::Tensor& tensor : derivation.tensors) ChangePrefix(tensor.info.name, changes);
+  for (Derivation::Tensor& tensor : derivation.tensors) {
+    tensor.info.name = WithChangedPrefix(tensor.info.name, changes);
+  }
   for (Derivation::Object& object : derivation.objects) {
-    if (!IsFileObject(object.info)) ChangePrefix(object.info.name, changes);
+    if (!IsFileObject(object.info)) object.info.name = WithChangedPrefix(object.info.name, changes);
   }
   return std::move(derivation).Finish();
 }

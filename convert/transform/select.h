@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/model/naming.h"
 #include "ckpt/model/source.h"
 
 namespace shardkeep {
@@ -24,11 +25,6 @@ SourcePtr Filter(SourcePtr source, const Selection& selection);
 
 // True if a tensor or an object has a name that matches.
 bool HasMatch(const Source& source, const std::string& pattern);
-
-struct PrefixChange {
-  std::string from;
-  std::string to;
-};
 
 // Applies to each tensor and object the first change whose prefix it has. Files keep their names.
 // Throws Error (kInvalidArgument) if two names become one.

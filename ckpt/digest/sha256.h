@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "ckpt/base/bytes.h"
+
+struct evp_md_ctx_st;
+
+namespace shardkeep {
+
+// Throws Error (kUnsupported) if OpenSSL refuses.
+class Sha256 {
+ public:
+  Sha256();
+
+  void Add(ByteSpan data);
+  std::string Finish();  // In hex.
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> state_;
+};
+
+}  // namespace shardkeep

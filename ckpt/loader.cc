@@ -1,0 +1,100 @@
+#include "ckpt/loader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <set>
+#include <utility>
+
+#include "ckpt/agreement.h"
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/dist/distinct.h"
+#include "ckpt/stream/cast_reader.h"
+
+namespace shardkeep {
+namespace {
+
+// Collective. With a wrong prefix all ranks miss all their names, and mostly the same.
+std::vector<std::string> Unite(const std::set<std::string>& mine, const Group& group) {
+  std::vector<std::string> names(mine.begin(), mine.end());
+  const Distinct lists = GatherDistinct(Encode(names), group);
+  const std::string united = group.OnRoot([&] {
+    std::set<std::string> all;
+    for (const std::string& encoded : lists.messages) {
+      Decode(encoded, names);
+      all.insert(names.begin(), names.end());
+    }
+    return Encode(std::vector<std::string>(all.begin(), all.end()));
+  });
+  Decode(united, names);
+  return names;
+}
+
+void RequireExactMatch(const Source& source, const LoadReport& report) {
+  if (report.missing.empty() && report.unexpected.empty()) return;
+  std::string message = source.path() + ": the checkpoint does not match the request.";
+  if (!report.missing.empty()) {
+    message += fmt::format(" Requested but not stored: {}.", QuotedList(report.missing));
+  }
+  if (!report.unexpected.empty()) {
+    message += fmt::format(" Stored but not requested: {}.", QuotedList(report.unexpected));
+  }
+  Fail(report.missing.empty() ? ErrorKind::kInvalidArgument : ErrorKind::kNotFound,
+       "{} Correct, rename or exclude them, or turn strict loading off.", message);
+}
+
+}  // namespace
+
+Loader::Loader(StateDict& state, const Source& source, const Context& context,
+               const LoadOptions& options)
+    : state_(state), source_(source), context_(context) {
+  const Group group = context.group();
+  RequireSameSource(source, group);
+  group.OnAll([&] { request_.emplace(state, source, options, group.rank(), group.size()); });
+  const LoadRequest::Demand demand = request_->Combine(group);
+  if (demand.any_missing) report_.missing = Unite(request_->missing(), group);
+  report_.unexpected = demand.unexpected;
+  if (!demand.any_strict) return;
+  RequireExactMatch(source, report_);
+  if (demand.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
+}
+
+void Loader::Read() {
+  std::vector<Value> values;
+  std::vector<uint64_t> overflowed(CeilDiv(std::ssize(source_.tensors()), 64));
+  context_.group().OnAll([&] {
+    const std::vector<TensorRead>& reads = request_->reads();
+    const ReadOptions options{.threads = context_.thread_count(), .progress = context_.progress};
+    if (request_->casts()) {
+      BufferPool buffers;
+      ReadCasting(source_, reads, request_->dtypes(), options, buffers, [&](size_t read) {
+        const size_t tensor = reads[read].tensor;
+        std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
+      });
+    } else {
+      source_.Read(reads, options);
+    }
+    for (const LoadRequest::Object& object : request_->objects()) {
+      values.push_back(source_.ReadObject(source_.objects()[object.stored].name));
+    }
+  });
+  for (size_t i = 0; i < values.size(); ++i) {
+    const LoadRequest::Object& object = request_->objects()[i];
+    object.per_rank ? state_.SetPerRankObject(object.name, values[i])
+                    : state_.SetObject(object.name, values[i]);
+  }
+  ReportOverflows(std::move(overflowed));
+}
+
+void Loader::ReportOverflows(std::vector<uint64_t> flags) {
+  context_.group().AllReduce(flags, Reduction::kOr);
+  for (size_t i = 0; i < source_.tensors().size(); ++i) {
+    if ((flags[i / 64] >> i % 64 & 1) != 0) report_.overflowed.push_back(source_.tensors()[i].name);
+  }
+  if (report_.overflowed.empty()) return;
+  context_.Note(fmt::format("warning: {}: the cast made finite values of {} infinite.",
+                            source_.path(), QuotedList(report_.overflowed)));
+}
+
+}  // namespace shardkeep

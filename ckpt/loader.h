@@ -1,0 +1,29 @@
+#pragma once
+
+#include "ckpt/load.h"
+#include "ckpt/load_request.h"
+
+namespace shardkeep {
+
+// Load in its two collective parts. All arguments are borrowed.
+class Loader {
+ public:
+  // Checks names, dtypes and shapes, and writes no memory.
+  Loader(StateDict& state, const Source& source, const Context& context,
+         const LoadOptions& options);
+
+  void Read();
+
+  const LoadReport& report() const { return report_; }
+
+ private:
+  void ReportOverflows(std::vector<uint64_t> flags);
+
+  StateDict& state_;
+  const Source& source_;
+  const Context& context_;
+  std::optional<LoadRequest> request_;
+  LoadReport report_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,94 @@
+#include "ckpt/memory/snapshot.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/parallel.h"
+#include "ckpt/base/text.h"
+#include "ckpt/memory/run_map.h"
+#include "ckpt/memory/streaming_copy.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kTaskBytes = 4 * kMiB;
+// A smaller snapshot stays in the processor's cache until it is written.
+constexpr int64_t kStreamingFromBytes = 8 * kMiB;
+constexpr int64_t kShortestStreamedRun = kKiB;
+
+int64_t SizeOf(const TypedPiece& typed) {
+  return ByteCount(typed.dtype, ElementCount(typed.piece->box.shape));
+}
+
+// Where each piece starts, and then the end.
+std::vector<int64_t> OffsetsOf(std::span<const TypedPiece> pieces) {
+  std::vector<int64_t> offsets = {0};
+  for (const TypedPiece& typed : pieces) {
+    offsets.push_back(offsets.back() + RoundUp(SizeOf(typed), kCacheLineBytes));
+  }
+  return offsets;
+}
+
+void CopyPart(const TypedPiece& typed, const Piece& copy, Range positions, bool streaming) {
+  const RunMap map(typed.dtype, copy.box.shape, typed.piece->strides, copy.strides);
+  const auto* from = static_cast<const std::byte*>(typed.piece->data);
+  auto* to = static_cast<std::byte*>(copy.data);
+  if (streaming && map.run_bytes() >= kShortestStreamedRun) {
+    map.ForEachRun(positions, [&](int64_t from_offset, int64_t to_offset, int64_t size) {
+      StreamingCopy(from + from_offset, to + to_offset, size);
+    });
+  } else {
+    map.Copy(positions, from + map.FromOffset(positions.begin), to + positions.begin);
+  }
+}
+
+}  // namespace
+
+void Snapshot::Resize(int64_t size_bytes) {
+  if (size_bytes <= buffer_.size() && size_bytes >= buffer_.size() / 2) return;
+  buffer_ = {};
+  try {
+    buffer_ = AlignedBuffer(size_bytes);
+  } catch (const std::bad_alloc&) {
+    Fail(ErrorKind::kIo,
+         "out of memory for a snapshot of {}. A blocking save needs none, so use that.",
+         FormatBytes(size_bytes));
+  }
+  // Otherwise each fork, as of a data loader's workers, would make every page fault again.
+  if (size_bytes > 0) madvise(buffer_.data(), size_bytes, MADV_DONTFORK);
+}
+
+void Snapshot::Reserve(std::span<const TypedPiece> pieces, int threads) {
+  Resize(OffsetsOf(pieces).back());
+  ParallelFor(CeilDiv(buffer_.size(), kTaskBytes), threads, [&](int64_t task) {
+    const int64_t end = std::min(buffer_.size(), (task + 1) * kTaskBytes);
+    for (int64_t at = task * kTaskBytes; at < end; at += 4 * kKiB) buffer_.data()[at] = {};
+  });
+}
+
+std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int threads) {
+  const std::vector<int64_t> offsets = OffsetsOf(pieces);
+  const int64_t total_bytes = offsets.back();
+  Resize(total_bytes);
+  std::vector<Piece> copies;
+  copies.reserve(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    copies.push_back(DensePiece(pieces[i].piece->box, buffer_.data() + offsets[i]));
+  }
+  ParallelFor(CeilDiv(total_bytes, kTaskBytes), threads, [&](int64_t task) {
+    const Range mine{task * kTaskBytes, std::min(total_bytes, (task + 1) * kTaskBytes)};
+    for (size_t i = std::ranges::upper_bound(offsets, mine.begin) - offsets.begin() - 1;
+         offsets[i] < mine.end; ++i) {
+      const Range part =
+          Intersect({0, SizeOf(pieces[i])}, {mine.begin - offsets[i], mine.end - offsets[i]});
+      if (!part.empty()) CopyPart(pieces[i], copies[i], part, total_bytes >= kStreamingFromBytes);
+    }
+    FinishStreamingCopies();
+  });
+  return copies;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,27 @@
+#include "ckpt/model/naming.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+namespace shardkeep {
+
+bool MatchesGlob(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+bool MatchesAnyGlob(std::span<const std::string> patterns, const std::string& name) {
+  return std::ranges::any_of(
+      patterns, [&](const std::string& pattern) { return MatchesGlob(pattern, name); });
+}
+
+std::string WithChangedPrefix(std::string name, std::span<const PrefixChange> changes) {
+  for (const auto& [from, to] : changes) {
+    if (!name.starts_with(from)) continue;
+    name.replace(0, from.size(), to);
+    break;
+  }
+  return name;
+}
+
+}  // namespace shardkeep

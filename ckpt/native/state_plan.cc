@@ -1,0 +1,101 @@
+#include "ckpt/native/state_plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/dist/distinct.h"
+#include "ckpt/plan/packed_description.h"
+
+namespace shardkeep {
+namespace {
+
+std::string PlanTogether(const StateDict& state, const Group& group) {
+  PackedDescription mine;
+  PackedJob job;
+  job.boxes = group.Collect([&] {
+    mine = Pack(state, group.rank(), group.size());
+    return std::move(mine.boxes);
+  });
+  job.schemas = GatherDistinct(std::move(mine.schema), group);
+  job.patterns = GatherDistinct(std::move(mine.pattern), group);
+  return group.OnRoot([&] { return PlanJob(std::move(job)).Serialize(); });
+}
+
+bool AreDescribedAlike(const StateDict::Tensor& a, const StateDict::Tensor& b) {
+  return a.info.name == b.info.name && a.info.dtype == b.info.dtype &&
+         a.info.shape == b.info.shape && a.info.attributes == b.info.attributes &&
+         a.replicas == b.replicas && a.per_rank == b.per_rank &&
+         std::ranges::equal(a.pieces, b.pieces, {}, &Piece::box, &Piece::box);
+}
+
+}  // namespace
+
+std::vector<TypedPiece> PiecesOf(const StateDict& state) {
+  std::vector<TypedPiece> pieces;
+  for (const auto& [name, tensor] : state.tensors()) {
+    for (const Piece& piece : tensor.pieces) pieces.push_back({tensor.info.dtype, &piece});
+  }
+  return pieces;
+}
+
+void StatePlan::Update(std::unique_ptr<StatePlan>& plan, const StateDict& state, const Group& group,
+                       const std::exception_ptr& failure) {
+  uint64_t is_stale = !failure && plan && plan->Fits(state) ? 0 : 1;
+  group.AllReduce({&is_stale, 1}, Reduction::kOr);
+  if (is_stale == 0) return;
+  group.OnAll([&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+  plan.reset();
+  const std::string bytes = PlanTogether(state, group);
+  group.OnAll([&] {
+    plan = std::make_unique<StatePlan>(SavePlan::Parse(bytes), state, group.rank(), group.size());
+  });
+}
+
+StatePlan::StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count)
+    : plan_(std::move(plan)), planned_(state) {
+  // Large objects must not be kept alive.
+  for (const auto& [name, object] : state.objects()) planned_.SetObject(name);
+  shard_.file = plan_.file_ranks.Floor(rank);
+  if (shard_.file >= 0 && plan_.file_ranks[shard_.file] != rank) shard_.file = kNoFile;
+  size_t place = 0;
+  for (const auto& [name, tensor] : state.tensors()) {
+    const size_t number = catalog().IndexOf(StoredName(name, tensor.per_rank, rank, rank_count));
+    const Runs& holder_counts = plan_.replica_tables[plan_.replica_table_of[number]];
+    for (const Piece& piece : tensor.pieces) {
+      catalog().tensors[number].cut->ForEachPiece(piece.box, [&](int64_t cell, const Box&) {
+        const bool is_stored = (*catalog().owners[number])[cell] == shard_.file;
+        if (!is_stored && holder_counts[cell] == 1) return;
+        (is_stored ? stored_ : compared_)
+            .push_back({{{number, piece.box}, holder_counts[cell], is_stored}, place});
+      });
+      ++place;
+    }
+  }
+  std::ranges::sort(stored_, [](auto& a, auto& b) { return a.replica.piece < b.replica.piece; });
+  for (const Held& held : stored_) shard_.pieces.push_back(held.replica.piece);
+}
+
+bool StatePlan::Fits(const StateDict& state) const {
+  return state.aliases() == planned_.aliases() &&
+         std::ranges::equal(state.tensors(), planned_.tensors(),
+                            [](auto& a, auto& b) { return AreDescribedAlike(a.second, b.second); });
+}
+
+std::vector<TypedPiece> StatePlan::SelectStored(std::span<const TypedPiece> pieces) const {
+  std::vector<TypedPiece> selected;
+  selected.reserve(stored_.size());
+  for (const Held& held : stored_) selected.push_back(pieces[held.piece]);
+  return selected;
+}
+
+std::vector<ShardContents> StatePlan::Shards() {
+  if (stored_.empty()) return {};
+  if (!shard_.skeleton) {
+    shard_.skeleton = std::make_shared<const Skeleton>(BuildSkeleton(catalog(), shard_.pieces));
+  }
+  return {shard_};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ckpt/dist/group.h"
+#include "ckpt/memory/snapshot.h"
+#include "ckpt/model/state_dict.h"
+#include "ckpt/native/replica_check.h"
+#include "ckpt/native/shard_writer.h"
+#include "ckpt/plan/save_plan.h"
+
+namespace shardkeep {
+
+// All pieces of a state, in the order of its tensors.
+std::vector<TypedPiece> PiecesOf(const StateDict& state);
+
+// What a save asks of one rank. It depends on the ranks' descriptions of their tensors, not on
+// memory or objects, and so serves for as long as those stay the same.
+class StatePlan {
+ public:
+  struct Held {
+    Replica replica;
+    size_t piece = 0;  // Its place in PiecesOf.
+  };
+
+  // Collective. Leaves `plan` as it is if it fits the state on every rank, which costs one small
+  // all-reduce. Otherwise plans anew, and throws as SavePlanner does.
+  // If a rank gives a `failure` instead of a usable state, all throw that.
+  static void Update(std::unique_ptr<StatePlan>& plan, const StateDict& state, const Group& group,
+                     const std::exception_ptr& failure = nullptr);
+
+  // This rank's share of `plan`.
+  StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count);
+
+  const Catalog& catalog() const { return plan_.catalog; }
+  int64_t file_count() const { return plan_.file_ranks.size(); }
+
+  // The pieces that this rank writes, in the order of its shard, and those that it only compares.
+  const std::vector<Held>& stored() const { return stored_; }
+  const std::vector<Held>& compared() const { return compared_; }
+
+  // Of all `pieces`, those that are stored.
+  std::vector<TypedPiece> SelectStored(std::span<const TypedPiece> pieces) const;
+
+  // None if this rank stores nothing. The first call lays out the skeleton.
+  std::vector<ShardContents> Shards();
+
+ private:
+  bool Fits(const StateDict& state) const;
+
+  SavePlan plan_;
+  StateDict planned_;  // Only its descriptions count.
+  std::vector<Held> stored_;
+  std::vector<Held> compared_;
+  ShardContents shard_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,37 @@
+// How descriptions travel to rank 0. Names are most of a description, and ranks have them in
+// common, so they go apart from what differs. Rank 0's work then grows with the sum of ranks and
+// tensors, not with their product.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ckpt/dist/distinct.h"
+#include "ckpt/model/state_dict.h"
+#include "ckpt/plan/box_lists.h"
+#include "ckpt/plan/save_plan.h"
+
+namespace shardkeep {
+
+struct PackedDescription {
+  std::string schema;   // Names, types and options. The ranks of a pipeline stage share it.
+  std::string pattern;  // Which tensors have the same boxes on this rank. Most ranks share it.
+  std::string boxes;    // Those boxes, and the per-rank tensors.
+};
+
+PackedDescription Pack(const StateDict& state, int rank, int rank_count);
+
+// The same without the schema, from the boxes of its entries.
+PackedDescription Pack(const BoxPacker& boxes, const RankDescription& per_rank);
+
+// What rank 0 gathers.
+struct PackedJob {
+  Distinct schemas;
+  Distinct patterns;
+  std::vector<std::string> boxes;
+};
+
+// Throws as SavePlanner does.
+SavePlan PlanJob(PackedJob job);
+
+}  // namespace shardkeep

@@ -1,0 +1,23 @@
+#include "ckpt/save_handle.h"
+
+#include "ckpt/native/save_outcome.h"
+
+namespace shardkeep {
+
+void SaveHandle::WaitUntilCopied() const {
+  if (outcome_) outcome_->AwaitCopy();
+}
+
+void SaveHandle::Wait() const {
+  if (!outcome_) return;
+  if (const std::optional<Error>& error = outcome_->AwaitEnd()) {
+    outcome_->Collect();
+    throw Error(*error);
+  }
+}
+
+bool SaveHandle::IsDone(Timeout timeout) const {
+  return !outcome_ || outcome_->EndsWithin(timeout);
+}
+
+}  // namespace shardkeep

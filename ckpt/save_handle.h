@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "ckpt/dist/communicator.h"
+
+namespace shardkeep {
+
+class SaveOutcome;
+
+// An asynchronous save. Copies refer to the same save, and may outlive its Saver. No method is
+// collective, and all are safe from any thread. One made without a save counts as finished.
+class SaveHandle {
+ public:
+  SaveHandle() = default;
+
+  // Returns once the save no longer reads the tensors. It never throws, even if the save has
+  // failed: the ranks would hear of that at different points.
+  void WaitUntilCopied() const;
+
+  // Returns once the checkpoint is on disk, or throws the Error that every rank gets.
+  void Wait() const;
+
+  // Whether Wait would return or throw at once, after waiting for that up to `timeout`. Ranks may
+  // get different answers.
+  bool IsDone(Timeout timeout = {}) const;
+
+ private:
+  friend class Saver;
+  explicit SaveHandle(std::shared_ptr<SaveOutcome> outcome) : outcome_(std::move(outcome)) {}
+
+  std::shared_ptr<SaveOutcome> outcome_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,203 @@
+#include "ckpt/saver.h"
+
+#include <exception>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/worker.h"
+#include "ckpt/native/save_outcome.h"
+#include "ckpt/native/state_writer.h"
+
+namespace shardkeep {
+namespace {
+
+// An asynchronous save, as the caller hands it over.
+struct Request {
+  AsyncSaveOptions options;
+  std::shared_ptr<SaveOutcome> outcome;
+  const StateDict* state = nullptr;  // The caller's own if the caller waits for the copy.
+  StateDict own_state;
+  std::vector<TypedPiece> pieces;
+  std::vector<Piece> early_copies;
+  std::exception_ptr failure;  // Of the handover, for all ranks to hear of.
+};
+
+Error Unheard(const SaveOutcome& outcome, const Error& error) {
+  return {error.kind(),
+          fmt::format("the asynchronous save to {} failed: {}", outcome.path(), error.what())};
+}
+
+}  // namespace
+
+class Saver::Engine {
+ public:
+  explicit Engine(Context context) : context_(std::move(context)) {}
+
+  const Context& context() const { return context_; }
+
+  void Prepare(const StateDict& state) {
+    StartBackground();
+    StatePlan::Update(plan_, state, context_.group());
+    context_.group().OnAll([&] {
+      plan_->Shards();
+      snapshot_.Reserve(plan_->SelectStored(PiecesOf(state)), context_.thread_count());
+    });
+  }
+
+  void Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
+    WriteState(plan_, state, path, context_, options);
+  }
+
+  std::shared_ptr<SaveOutcome> Start(const StateDict& state, const std::string& path,
+                                     const AsyncSaveOptions& options) {
+    StartBackground();
+    auto request = std::make_shared<Request>(Request{options, std::make_shared<SaveOutcome>(path)});
+    try {
+      HandOver(state, *request);
+    } catch (...) {
+      request->failure = std::current_exception();
+    }
+    last_ = request->outcome;
+    worker_->Start([this, request] { request->outcome->End(Attempt(*request)); });
+    return last_;
+  }
+
+  // Collective if the last save failed: all ranks throw if any has not heard of it.
+  void Settle() {
+    const std::shared_ptr<SaveOutcome> last = std::exchange(last_, nullptr);
+    if (!last) return;
+    const std::optional<Error>& error = last->AwaitEnd();
+    if (!error) return;
+    uint64_t is_unheard = last->Collect() ? 1 : 0;
+    try {
+      if (error->kind() != ErrorKind::kTimeout) {
+        context_.group().AllReduce({&is_unheard, 1}, Reduction::kOr);
+      }
+    } catch (const Error&) {
+      // The likeliest reason that a rank is gone is this very error.
+      if (is_unheard == 0) throw;
+    }
+    if (is_unheard != 0) throw Unheard(*last, *error);
+  }
+
+  std::optional<Error> Finish() {
+    if (!last_) return std::nullopt;
+    const std::optional<Error>& error = last_->AwaitEnd();
+    return error && last_->Collect() ? std::optional(Unheard(*last_, *error)) : std::nullopt;
+  }
+
+ private:
+  void StartBackground() {
+    if (worker_) return;
+    if (context_.group().size() > 1) {
+      communicator_ = context_.communicator->Duplicate(context_.timeout);
+    }
+    worker_ = std::make_unique<Worker>();
+  }
+
+  void HandOver(const StateDict& state, Request& request) {
+    request.state = request.options.background_copy ? &request.own_state : &state;
+    if (request.options.background_copy) request.own_state = state;
+    request.pieces = PiecesOf(*request.state);
+    if (request.options.background_copy && request.options.copy_at_once) CopyEarly(request);
+  }
+
+  // Whole, since only the plan will say which of the pieces this rank stores.
+  void CopyEarly(Request& request) {
+    std::vector<size_t> places;
+    std::vector<TypedPiece> early;
+    size_t place = 0;
+    for (const auto& [name, tensor] : request.state->tensors()) {
+      const size_t end = place + tensor.pieces.size();
+      if (!request.options.copy_at_once(name)) place = end;
+      for (; place < end; ++place) {
+        places.push_back(place);
+        early.push_back(request.pieces[place]);
+      }
+    }
+    request.early_copies = early_snapshot_.Take(early, context_.thread_count());
+    for (size_t i = 0; i < places.size(); ++i) {
+      request.pieces[places[i]].piece = &request.early_copies[i];
+    }
+  }
+
+  std::optional<Error> Attempt(const Request& request) {
+    try {
+      Write(request);
+      return std::nullopt;
+    } catch (const Error& error) {
+      return error;
+    } catch (const std::exception& error) {
+      return Error(ErrorKind::kIo, error.what());
+    } catch (...) {
+      return Error(ErrorKind::kIo, "a callback threw something that is no exception.");
+    }
+  }
+
+  void Write(const Request& request) {
+    Context context = context_;
+    context.communicator = communicator_.get();
+    const Group group = context.group();
+    StatePlan::Update(plan_, *request.state, group, request.failure);
+    Capture capture;
+    group.OnAll([&] {
+      // The caller goes on at once, and hears of a failure here later, as the other ranks do.
+      try {
+        capture = CaptureState(*plan_, *request.state, request.pieces, &snapshot_,
+                               context.thread_count());
+      } catch (...) {
+        request.outcome->MarkCopied();
+        throw;
+      }
+      request.outcome->MarkCopied();
+    });
+    WriteCapture(*plan_, capture, request.outcome->path(), context,
+                 {.overwrite = request.options.overwrite, .step = request.options.step});
+    group.OnAll([&] {
+      if (request.options.after_commit) request.options.after_commit();
+    });
+  }
+
+  const Context context_;
+  std::unique_ptr<Communicator> communicator_;  // The worker's.
+  // The worker has these three while a save is in flight, and the caller otherwise.
+  std::unique_ptr<StatePlan> plan_;
+  Snapshot snapshot_;
+  Snapshot early_snapshot_;
+  std::shared_ptr<SaveOutcome> last_;
+  std::unique_ptr<Worker> worker_;
+};
+
+Saver::Saver(const Context& context)
+    : engine_(std::make_unique<Engine>(context)),
+      exceptions_at_start_(std::uncaught_exceptions()) {}
+
+Saver::~Saver() noexcept(false) {
+  const std::optional<Error> error = engine_->Finish();
+  if (!error) return;
+  if (std::uncaught_exceptions() <= exceptions_at_start_) throw Error(*error);
+  engine_->context().Note(error->what());
+}
+
+void Saver::Prepare(const StateDict& state) {
+  Wait();
+  engine_->Prepare(state);
+}
+
+void Saver::Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
+  Wait();
+  engine_->Save(state, path, options);
+}
+
+SaveHandle Saver::SaveAsync(const StateDict& state, const std::string& path,
+                            const AsyncSaveOptions& options) {
+  Wait();
+  const std::shared_ptr<SaveOutcome> outcome = engine_->Start(state, path, options);
+  SaveHandle handle(outcome);
+  if (!options.background_copy && !outcome->AwaitCopy()) handle.Wait();
+  return handle;
+}
+
+void Saver::Wait() { engine_->Settle(); }
+
+}  // namespace shardkeep

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "ckpt/context.h"
+#include "ckpt/model/state_dict.h"
+#include "ckpt/save.h"
+#include "ckpt/save_handle.h"
+
+namespace shardkeep {
+
+struct AsyncSaveOptions {
+  bool overwrite = false;  // As in SaveOptions.
+
+  // Return before the copy is made. The tensors must then stay as they are until
+  // SaveHandle::WaitUntilCopied returns. Weights and moments do, up to the next optimizer step.
+  bool background_copy = false;
+  // With that: picks the tensors that change sooner, such as running statistics. They are copied
+  // before the return. Objects always are.
+  std::function<bool(const std::string& name)> copy_at_once;
+
+  std::optional<int64_t> step;  // As in SaveOptions.
+  // Called on every rank, in the background, once the checkpoint is on disk and before Wait
+  // returns. It must not use the Saver. If it throws, Wait does, on all ranks.
+  std::function<void()> after_commit;
+};
+
+// Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank
+// describes the same tensors, and the snapshot's memory. One save is in flight, and the next waits
+// for it. An error that no SaveHandle::Wait has thrown is thrown by the next call, which then does
+// nothing else, or by the destructor.
+//
+// All methods are collective, and for one thread at a time. What `context` borrows must outlive
+// the Saver, and its callbacks are called from the background.
+class Saver {
+ public:
+  explicit Saver(const Context& context = {});
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
+
+  // Waits for the save in flight. While another exception unwinds the stack, an error becomes a
+  // note. Where a destructor must not throw, as in a unique_ptr, call Wait first.
+  ~Saver() noexcept(false);
+
+  // Optional. Plans, and faults the snapshot in, so that the first SaveAsync stalls no longer than
+  // later ones, and a wrong description shows at the start of a job.
+  void Prepare(const StateDict& state);
+
+  // As the function Save.
+  void Save(const StateDict& state, const std::string& path, const SaveOptions& options = {});
+
+  // Copies what this rank stores into the snapshot, and returns. A thread then writes and commits
+  // it with the guarantees of Save, over a duplicate of the communicator, and needs no further
+  // call. `state` itself may change or go at once.
+  //
+  // A wrong description throws here, except with a background copy: that waits for no other rank.
+  SaveHandle SaveAsync(const StateDict& state, const std::string& path,
+                       const AsyncSaveOptions& options = {});
+
+  // Returns once no save is in flight.
+  void Wait();
+
+ private:
+  class Engine;
+
+  std::unique_ptr<Engine> engine_;
+  int exceptions_at_start_;
+};
+
+}  // namespace shardkeep
