@@ -4,9 +4,11 @@ add_executable(shardkeep
   diff.cc
   inspect.cc
   json_output.cc
+  list.cc
   main.cc
   output.cc
   progress_bar.cc
+  prune.cc
   reshard.cc
   run.cc
   size.cc

@@ -39,6 +39,8 @@ Command VerifyCommand();
 Command DiffCommand();
 Command ConvertCommand();
 Command ReshardCommand();
+Command ListCommand();
+Command PruneCommand();
 Command ViewCommand();
 
 }  // namespace shardkeep

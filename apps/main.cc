@@ -20,6 +20,7 @@ constexpr const char* kFooter = R"(Examples:
   shardkeep verify cut/
   shardkeep convert cut/ exported/ --to hf
   shardkeep diff gpt2/ exported/
+  shardkeep prune run/ --keep 3
 
 A checkpoint is a Shardkeep directory, a run directory, a safetensors file or a
 Hugging Face directory. 'shardkeep COMMAND --help' says more.
@@ -60,7 +61,8 @@ void AddCommonOptions(CLI::App& app, CommonOptions& options) {
 
 int Main(int argc, char** argv) {
   const std::vector<Command> commands = {InspectCommand(), VerifyCommand(),  DiffCommand(),
-                                         ConvertCommand(), ReshardCommand(), ViewCommand()};
+                                         ConvertCommand(), ReshardCommand(), ListCommand(),
+                                         PruneCommand(),   ViewCommand()};
   CommonOptions options;
   CLI::App app("Shardkeep saves, reshards, converts and verifies training checkpoints.\n",
                "shardkeep");

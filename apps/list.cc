@@ -1,0 +1,110 @@
+#include <memory>
+
+#include <fmt/core.h>
+
+#include "apps/command.h"
+#include "apps/json_output.h"
+#include "apps/output.h"
+#include "ckpt/base/text.h"
+#include "ckpt/run_directory.h"
+
+namespace shardkeep {
+namespace {
+
+struct Options {
+  std::string run;
+  bool json = false;
+};
+
+int64_t LeftoverBytes(const StepInfo& step) {
+  int64_t bytes = 0;
+  for (const StoredFile& file : step.leftovers) bytes += file.size_bytes;
+  return bytes;
+}
+
+const StepInfo* LatestOf(const std::vector<StepInfo>& steps) {
+  const StepInfo* latest = nullptr;
+  for (const StepInfo& step : steps) {
+    if (step.state == StepState::kComplete) latest = &step;
+  }
+  return latest;
+}
+
+JsonOutput ToJson(const std::string& run, const std::vector<StepInfo>& steps) {
+  const StepInfo* latest = LatestOf(steps);
+  JsonOutput json = {{"path", run}, {"latest", nullptr}, {"steps", JsonOutput::array()}};
+  if (latest != nullptr) json["latest"] = latest->step;
+  for (const StepInfo& step : steps) {
+    JsonOutput entry = {{"step", step.step},
+                        {"path", step.path},
+                        {"state", StepStateName(step.state)},
+                        {"bytes", step.size_bytes},
+                        {"leftovers", JsonOutput::array()}};
+    for (const StoredFile& file : step.leftovers) {
+      entry["leftovers"].push_back({{"path", file.path}, {"bytes", file.size_bytes}});
+    }
+    if (step.stored_step) entry["stored_step"] = *step.stored_step;
+    if (!step.problem.empty()) entry["problem"] = step.problem;
+    json["steps"].push_back(std::move(entry));
+  }
+  return json;
+}
+
+void Print(const std::string& run, const std::vector<StepInfo>& steps) {
+  const StepInfo* latest = LatestOf(steps);
+  Table table({"STEP", "STATE", "SIZE", "LEFTOVERS"}, {0, 2});
+  int64_t total_bytes = 0;
+  std::vector<std::string> remarks;
+  for (const StepInfo& step : steps) {
+    total_bytes += step.size_bytes + LeftoverBytes(step);
+    const std::string leftovers = fmt::format("{}, {}", Counted(std::ssize(step.leftovers), "file"),
+                                              FormatBytes(LeftoverBytes(step)));
+    table.AddRow({std::to_string(step.step), std::string(StepStateName(step.state)),
+                  step.size_bytes > 0 ? FormatBytes(step.size_bytes) : "-",
+                  step.leftovers.empty() ? "-" : leftovers});
+    if (step.state != StepState::kComplete && step.state != StepState::kUnfinished) {
+      remarks.push_back(fmt::format("Step {}: {}", step.step, step.problem));
+    }
+    if (step.stored_step.value_or(step.step) != step.step) {
+      remarks.push_back(fmt::format("Step {}: it was saved as step {}, so a resume refuses it.",
+                                    step.step, *step.stored_step));
+    }
+  }
+  PrintLine(fmt::format(
+      "{}: {}, {}. {}", run, Counted(std::ssize(steps), "step"), FormatBytes(total_bytes),
+      latest != nullptr ? fmt::format("The latest complete one is {}.", latest->step)
+                        : "None is complete."));
+  table.Print();
+  if (!remarks.empty()) PrintLine();
+  for (const std::string& remark : remarks) PrintLine(remark);
+}
+
+int Run(const Options& options, const Context& context) {
+  const std::vector<StepInfo> steps = InspectRun(context.fs(), options.run);
+  if (options.json) {
+    PrintJson(ToJson(options.run, steps));
+  } else if (steps.empty()) {
+    PrintLine(fmt::format("{}: no steps. They would be directories like {}.", options.run,
+                          StepName(1000)));
+  } else {
+    Print(options.run, steps);
+  }
+  return kExitSuccess;
+}
+
+}  // namespace
+
+Command ListCommand() {
+  const auto options = std::make_shared<Options>();
+  return {.name = "list",
+          .summary = "List the steps of a run, with their states, sizes and leftovers",
+          .examples =
+              "  shardkeep list run/\n"
+              "  shardkeep list run/ --json | jq .latest\n\n"
+              "It looks at manifests and file sizes. 'shardkeep verify --all' checks every byte.",
+          .arguments = {{"RUN", "", "A run directory", &options->run},
+                        {"--json", "", "Print JSON", &options->json}},
+          .run = [options](const Context& context) { return Run(*options, context); }};
+}
+
+}  // namespace shardkeep
