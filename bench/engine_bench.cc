@@ -3,34 +3,19 @@
 // Machines are noisy, so every figure is a ratio of two times taken one after the other, in an
 // order that alternates, and the median of several rounds.
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
-#include <functional>
 
 #include <fmt/core.h>
 
 #include "bench/gpt2_state.h"
 #include "bench/limits.h"
+#include "bench/timing.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/mpi_communicator.h"
 #include "ckpt/shardkeep.h"
 
 namespace shardkeep::bench {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-using Action = std::function<void()>;
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
-
-double SecondsOf(const Action& action) {
-  const Clock::time_point start = Clock::now();
-  action();
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 // What is timed, and what happens untimed before and after it.
 struct Contender {
@@ -99,6 +84,43 @@ class Benchmark {
     Compare("Warm load, rows to columns", 30, Loading(columns_, warm), "memcpy", limit);
   }
 
+  void MeasureStalls() {
+    Print(fmt::format("\n{:<28}{:>10}{:>27}{:>8}{:>14}{:>8}", "Stall of an asynchronous save", "",
+                      "", "Ratio", "Range", "Target"));
+    Saver saver(context_);
+    for (const bool background_copy : {false, true}) {
+      const Action save = [&] {
+        saver.SaveAsync(rows_.dict(), path_,
+                        {.overwrite = true, .background_copy = background_copy});
+      };
+      const Action copy = [&] {
+        std::memcpy(target_.memory().data(), rows_.memory().data(), rows_.memory().size());
+      };
+      if (!background_copy) {
+        Print(fmt::format("{:<28}{:>7.2f} ms", "  the first", 1e3 * Stall(save)));
+        saver.Wait();
+      }
+      std::vector<double> stalls;
+      std::vector<double> copies;
+      std::vector<double> ratios;
+      for (int round = 0; round < rounds_; ++round) {
+        if (round % 2 == 0) copies.push_back(Stall(copy));
+        stalls.push_back(Stall(save));
+        saver.Wait();
+        if (round % 2 == 1) copies.push_back(Stall(copy));
+        ratios.push_back(stalls.back() / copies.back());
+      }
+      Seconds(Loading(target_));
+      const double target = background_copy ? 0.05 : 1.25;
+      const auto [lowest, highest] = std::ranges::minmax(ratios);
+      Print(fmt::format("{:<28}{:>7.2f} ms{:>16}{:>8.2f} ms{:>8.3f}{:>14}{:>8}{}",
+                        background_copy ? "  with the background copy" : "  each later one",
+                        1e3 * Median(stalls), "memcpy", 1e3 * Median(copies), Median(ratios),
+                        fmt::format("{:.2f} to {:.2f}", lowest, highest), target,
+                        Median(ratios) <= target ? "" : "  missed"));
+    }
+  }
+
   void MeasureTheRest(const std::string& command) {
     Print(fmt::format("\nExtra memory of a save: {} per rank (target: at most 128 MiB)",
                       FormatBytes(extra_save_bytes_)));
@@ -146,6 +168,15 @@ class Benchmark {
     });
     group.OnAll(contender.after);
     return seconds;
+  }
+
+  // The longest that any rank spends in `action`. A barrier after it would not be part of a stall,
+  // and would wait for a core that the save has taken.
+  double Stall(const Action& action) const {
+    context_.group().OnAll([] {});
+    uint64_t inverted = ~static_cast<uint64_t>(1e9 * SecondsOf(action));
+    context_.group().AllReduce({&inverted, 1}, Reduction::kMin);
+    return static_cast<double>(~inverted) / 1e9;
   }
 
   void Compare(const char* name, int target_percent, const Contender& engine,
@@ -199,6 +230,7 @@ int main(int argc, char** argv) {
     benchmark.MeasureSave();
     benchmark.MeasureColdReads();
     benchmark.MeasureWarmReads();
+    benchmark.MeasureStalls();
     benchmark.MeasureTheRest(argv[1]);
     return 0;
   } catch (const std::exception& error) {
