@@ -55,11 +55,7 @@ Cost MeasureOnce(const SimulatedJob& job, const Gathered& gathered) {
     Gathered received = gathered;
     received.schema_fingerprints[0] = FingerprintOf(own.schema);
     received.pattern_fingerprints[0] = FingerprintOf(own.pattern);
-    PackedJob packed{NumberFingerprints(received.schema_fingerprints),
-                     NumberFingerprints(received.pattern_fingerprints), std::move(received.boxes)};
-    packed.schemas.messages = std::move(received.schemas);
-    packed.patterns.messages = std::move(received.patterns);
-    const SavePlan whole = SavePlan::Parse(PlanJob(std::move(packed)).Serialize());
+    const SavePlan whole = SavePlan::Parse(PlanJob(std::move(received).Unpack()).Serialize());
     manifest = ManifestOf(StatePlan(whole, state, 0, job.ranks), whole, job.ranks);
   });
   cost.memory_bytes = PeakMemory() - resident_bytes;
@@ -137,7 +133,9 @@ void Run(int rounds) {
       Measure({{"405B, FSDP", LlamaFsdp(126, 16384, 16384)},
                {"405B, HSDP of 128 replicas", LlamaFsdp(126, 16384, 128)},
                {"405B, HSDP of 2 replicas", LlamaFsdp(126, 16384, 8192)},
-               {"405B, tp=8,pp=16,dp=128 with flat buckets", LlamaFlatBuckets(126, 8, 16, 128)}},
+               {"405B, tp=8,pp=16,dp=128 with flat buckets", LlamaFlatBuckets(126, 8, 16, 128)},
+               {"  with buckets of 100 MB that cut tensors",
+                LlamaFlatBuckets(126, 8, 16, 128, 25'000'000)}},
               rounds);
   Conclude(
       "at most 10 s, 1 GiB and a manifest of 16 MB", std::ranges::all_of(large, [](auto& cost) {

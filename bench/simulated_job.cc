@@ -99,7 +99,8 @@ Box TensorParallelBox(const Parameter& parameter, int tp, int tp_rank) {
 }
 
 // Buckets fill from the last parameter to the first, and close at 128 million elements.
-std::vector<std::vector<Box>> FlatBoxes(const std::vector<Box>& shards, int dp, int dp_rank) {
+std::vector<std::vector<Box>> InWholeTensorBuckets(const std::vector<Box>& shards, int dp,
+                                                   int dp_rank) {
   constexpr int64_t kBucketElements = 128'000'000;
   std::vector<std::vector<Box>> boxes(shards.size());
   for (size_t end = shards.size(); end > 0;) {
@@ -113,6 +114,24 @@ std::vector<std::vector<Box>> FlatBoxes(const std::vector<Box>& shards, int dp, 
                                    {0, ElementCount(shards[end].shape)});
       if (!mine.empty()) boxes[end] = FlatRangeBoxes(shards[end], mine);
     }
+  }
+  return boxes;
+}
+
+std::vector<std::vector<Box>> InFixedBuckets(const std::vector<Box>& shards,
+                                             int64_t bucket_elements, int dp, int dp_rank) {
+  const int64_t each = RoundUp(bucket_elements / dp, 32);
+  std::vector<std::vector<Box>> boxes;
+  int64_t at = 0;
+  for (const Box& shard : shards) {
+    const int64_t elements = ElementCount(shard.shape);
+    std::vector<Box>& mine = boxes.emplace_back();
+    for (int64_t begin = RoundDown(at, each * dp) + each * dp_rank - at; begin < elements;
+         begin += each * dp) {
+      const Range range = Intersect({begin, begin + each}, {0, elements});
+      if (!range.empty()) std::ranges::move(FlatRangeBoxes(shard, range), std::back_inserter(mine));
+    }
+    at += elements;
   }
   return boxes;
 }
@@ -133,7 +152,7 @@ SimulatedJob LlamaFsdp(int layers, int ranks, int shards) {
   return CutByRows(WithAdam(LlamaStage(layers, 0, 1)), ranks, shards);
 }
 
-SimulatedJob LlamaFlatBuckets(int layers, int tp, int pp, int dp) {
+SimulatedJob LlamaFlatBuckets(int layers, int tp, int pp, int dp, int64_t bucket_elements) {
   struct Stage {
     std::vector<Parameter> parameters;
     std::vector<size_t> by_name;
@@ -152,7 +171,10 @@ SimulatedJob LlamaFlatBuckets(int layers, int tp, int pp, int dp) {
     for (const Parameter& parameter : stage.parameters) {
       shards.push_back(TensorParallelBox(parameter, tp, rank % tp));
     }
-    const std::vector<std::vector<Box>> flat = FlatBoxes(shards, dp, rank / tp % dp);
+    const int dp_rank = rank / tp % dp;
+    const std::vector<std::vector<Box>> flat =
+        bucket_elements == 0 ? InWholeTensorBuckets(shards, dp, dp_rank)
+                             : InFixedBuckets(shards, bucket_elements, dp, dp_rank);
     for (const size_t k : stage.by_name) packer.Add({&shards[k], 1});
     for (size_t moment = 1; moment < kPrefixes.size(); ++moment) {
       for (const size_t k : stage.by_name) packer.Add(flat[k]);
@@ -187,6 +209,14 @@ int64_t Gathered::SizeBytes() const {
     for (const std::string& message : *list) bytes += std::ssize(message);
   }
   return bytes;
+}
+
+PackedJob Gathered::Unpack() && {
+  PackedJob job{NumberFingerprints(schema_fingerprints), NumberFingerprints(pattern_fingerprints),
+                std::move(boxes)};
+  job.schemas.messages = std::move(schemas);
+  job.patterns.messages = std::move(patterns);
+  return job;
 }
 
 Gathered Gather(const SimulatedJob& job) {

@@ -31,8 +31,9 @@ SimulatedJob RowShards(int tensors, int ranks, int shapes);
 // Cut by rows over `shards` ranks, and repeated over the rest.
 SimulatedJob LlamaFsdp(int layers, int ranks, int shards);
 // Tensor and pipeline parallel. Weights are repeated over dp, and the optimizer's state lies in
-// flat buckets that are each cut over dp, as in Megatron.
-SimulatedJob LlamaFlatBuckets(int layers, int tp, int pp, int dp);
+// flat buckets that are each cut over dp, as in Megatron. If `bucket_elements` is given, buckets
+// have that size wherever tensors end, as in apex.
+SimulatedJob LlamaFlatBuckets(int layers, int tp, int pp, int dp, int64_t bucket_elements = 0);
 
 // A state with the descriptions of a rank, over memory that must not be touched.
 StateDict StateOf(const SimulatedJob& job, int rank);
@@ -46,6 +47,7 @@ struct Gathered {
   std::vector<std::string> boxes;
 
   int64_t SizeBytes() const;
+  PackedJob Unpack() &&;
 };
 
 Gathered Gather(const SimulatedJob& job);

@@ -19,11 +19,14 @@ add_executable(shardkeep_tests
   ckpt/memory_test.cc
   ckpt/model_test.cc
   ckpt/plan_test.cc
+  ckpt/resharding_test.cc
+  ckpt/run_manager_test.cc
   ckpt/save_test.cc
+  ckpt/saver_test.cc
   convert/convert_test.cc
   convert/transform_test.cc
 )
-target_link_libraries(shardkeep_tests PRIVATE shardkeep_test_support GTest::gmock_main)
+target_link_libraries(shardkeep_tests PRIVATE shardkeep_test_support bench_support GTest::gmock_main)
 set_source_files_properties(ckpt/format_test.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 

@@ -35,6 +35,22 @@ int64_t PeakResidentBytes() {
   return usage.ru_maxrss * kKiB;
 }
 
+TEST(LargeTest, TensorOfMoreThan2To31ElementsSurvivesASnapshot) {
+  constexpr int64_t kSize = kTwo31 + 8;
+  const TempDir dir;
+  const AlignedBuffer buffer(kSize);
+  const MutableByteSpan memory(buffer.data(), kSize);
+  Number(memory);
+  StateDict state;
+  state.Add(Whole("huge", {kSize}), DType::kU8, memory.data());
+  Saver saver;
+  saver.SaveAsync(state, dir.path());
+  std::memset(memory.data(), 0xFF, memory.size());
+  saver.Wait();
+  Load(state, dir.path());
+  EXPECT_TRUE(IsNumbered(memory));
+}
+
 TEST(LargeTest, TensorOfMoreThan2To32ElementsSurvives) {
   constexpr int64_t kSize = kTwo32 + 8;
   const TempDir dir;

@@ -66,6 +66,112 @@ TEST_F(LoadTest, MissingAndUnexpectedNamesComeTogetherBeforeAnyWrite) {
   EXPECT_EQ(memory, "ab?");
 }
 
+TEST_F(LoadTest, LoadIsStrictIfAnyRankAsksForThat) {
+  SaveBytes({{"model.a", "a"}});
+  const Error error = RanksError(2, [&](const Context& context, int rank) {
+    StateDict state;
+    if (rank == 0) state.SetObject("absent");
+    Load(state, path, context, {.strict = rank == 1});
+  });
+  EXPECT_TRUE(Says(error, ErrorKind::kNotFound, {"'absent'"}));
+}
+
+TEST_F(LoadTest, SubsetLeavesTheRestAsItIs) {
+  SaveBytes({{"model.a", "a"}, {"model.b", "b"}, {"model.old_head", "h"}, {"optimizer.m", "m"}});
+  std::string memory = "????";
+  StateDict state;
+  size_t place = 0;
+  for (const char* name : {"model.a", "model.b", "model.new_head", "optimizer.m"}) {
+    state.Add(Whole(name, {1}), DType::kU8, &memory[place++]);
+  }
+  state.SetObject("step", 7);
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path, {}, {.include = {"model.a", "modle.*"}}); }),
+                   ErrorKind::kNotFound, {"'modle.*'", "selects nothing"}));
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path, {}, {.include = {"model.*"}}); }),
+                   ErrorKind::kNotFound, {"'model.new_head'", "'model.old_head'"}));
+  EXPECT_EQ(memory, "????");
+  Load(state, path, {}, {.include = {"model.*"}, .exclude = {"*_head"}});
+  EXPECT_EQ(memory, "ab??");
+  EXPECT_EQ(state.object("step"), Value(7));
+}
+
+TEST_F(LoadTest, PerRankValuesCanBeRenamedOrExcludedByTheirOwnNames) {
+  const auto describe = [](const std::string& prefix, int rank) {
+    StateDict state;
+    state.SetObject(prefix + "position", 40 + std::min(rank, 0));
+    state.SetPerRankObject(prefix + "rng", rank);
+    return state;
+  };
+  RunRanks(2, [&](const Context& context, int rank) {
+    Save(describe("loader.", rank), path, context);
+    StateDict state = describe("data.", -1);
+    Load(state, path, context, {.rename = {{"loader.", "data."}}});
+    EXPECT_EQ(state.object("data.rng"), Value(rank));
+    EXPECT_TRUE(state.objects().at("data.rng").per_rank);
+  });
+  StateDict state = describe("loader.", -1);
+  Load(state, path, {}, {.exclude = {"loader.rng"}});
+  EXPECT_EQ(state.object("loader.position"), Value(40));
+  EXPECT_EQ(state.object("loader.rng"), Value(-1));
+}
+
+TEST_F(LoadTest, EachRankMayRenameInItsOwnWay) {
+  SaveBytes({{"net.layers.0.w", "a"}, {"net.layers.1.w", "b"}});
+  std::string memory = "??";
+  const auto load = [&](const Context& context, int rank) {
+    StateDict state;
+    state.Add(Whole("stage.w", {1}), DType::kU8, &memory[rank]);
+    const std::string layer = "net.layers." + std::to_string(rank) + ".";
+    Load(state, path, context, {.rename = {{layer, "stage."}, {"net.", "stage.other."}}});
+  };
+  EXPECT_TRUE(Says(RanksError(1, load), ErrorKind::kInvalidArgument, {"'net.layers.1.w'"}));
+  RunRanks(2, load);
+  EXPECT_EQ(memory, "ab");
+
+  StateDict none;
+  const LoadOptions colliding{.rename = {{"net.layers.0", "x"}, {"net.layers.1", "x"}}};
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(none, path, {}, colliding); }), ErrorKind::kInvalidArgument,
+                   {"'net.layers.0.w' and 'net.layers.1.w' into 'x.w'"}));
+}
+
+TEST_F(LoadTest, CastIsOnlyOnRequestAndRoundsToNearestEven) {
+  const std::vector<float> stored = {1 + 0x1p-8F, 1 + 0x3p-8F, -2, 1e30F};
+  int32_t count = 5;
+  StateDict saved;
+  saved.Add(Whole("w", {2, 2}), DType::kF32, stored.data());
+  saved.Add(Whole("count", {}), DType::kI32, &count);
+  saved.AddAlias("tied", "w");
+  Save(saved, path, base);
+
+  count = 0;
+  std::vector<uint16_t> narrow(4);
+  std::vector<double> wide(4);
+  StateDict state;
+  state.Add(Transposed(Whole("w", {2, 2})), DType::kBF16, narrow.data());
+  state.Add(Whole("tied", {2, 2}), DType::kF64, wide.data());
+  state.Add(Whole("count", {}), DType::kI32, &count);
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path); }), ErrorKind::kInvalidArgument, {"cast"}));
+  EXPECT_THAT(Load(state, path, {}, {.cast = true}).overflowed, ElementsAre());
+  EXPECT_THAT(narrow, ElementsAre(0x3F80, 0xC000, 0x3F82, 0x714A));
+  EXPECT_THAT(wide, ::testing::ElementsAreArray(stored));
+  EXPECT_EQ(count, 5);
+
+  StateDict as_float;
+  as_float.Add(Whole("count", {}), DType::kF32, &count);
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(as_float, path, {}, {.cast = true}); }),
+                   ErrorKind::kInvalidArgument, {"'count'", "I32", "F32"}));
+
+  std::string note;
+  base.on_note = [&](const std::string& text) { note += text; };
+  const auto job = [&](const Context& context, int rank) {
+    StateDict half;
+    half.Add(EvenSplit(Whole("w", {2, 2}), 0, 2, rank), DType::kF16, &narrow[2 * rank]);
+    EXPECT_THAT(Load(half, path, context, {.cast = true}).overflowed, ElementsAre("w"));
+  };
+  RunRanks(2, job, base);
+  EXPECT_THAT(note, ::testing::HasSubstr("'w' infinite"));
+}
+
 TEST_F(LoadTest, OneRanksWrongShapeStopsAllBeforeAnyWrite) {
   SaveBytes({{"w", "abcd"}});
   std::string memory(9, '?');

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "bench/simulated_job.h"
 #include "ckpt/plan/coverage.h"
 #include "ckpt/plan/cut_builder.h"
 #include "ckpt/plan/save_plan.h"
@@ -126,6 +127,40 @@ TEST(PlannerTest, PlanDoesNotGrowWithTheRanks) {
   };
   EXPECT_LT(size_for(256), 2500);
   EXPECT_LE(size_for(256), size_for(16) + 256);
+}
+
+TEST(PlannerTest, FourTimesTheRanksSendFourTimesTheBytesAndAnOverlapIsStillFound) {
+  bench::SimulatedJob job = bench::RowShards(1024, 4096, 8);
+  const bench::Gathered small = bench::Gather(bench::RowShards(1024, 1024, 8));
+  const bench::Gathered large = bench::Gather(job);
+  EXPECT_LE(large.SizeBytes(), 4 * small.SizeBytes());
+  EXPECT_LT(large.SizeBytes(), 4096 * 1024);  // Less than a byte for each piece.
+  const SavePlan plan = PlanJob(bench::Gathered(large).Unpack());
+  EXPECT_EQ(plan.catalog.tensors.at(1023).cut->PieceCount(), 4096);
+  EXPECT_EQ(plan.Serialize().size(), PlanJob(bench::Gathered(small).Unpack()).Serialize().size());
+
+  // One rank holds a row too many of one tensor.
+  job.add_boxes = [right = job.add_boxes](int rank, BoxPacker& packer) {
+    if (rank != 3000) return right(rank, packer);
+    for (int64_t i = 0; i < 1024; ++i) {
+      const Box box{{12'000, 0}, {i == 777 ? 5 : 4, 1024 + i % 8}};
+      packer.Add({&box, 1});
+    }
+  };
+  EXPECT_TRUE(Says(ErrorOf([&] { PlanJob(bench::Gather(job).Unpack()); }),
+                   ErrorKind::kInvalidArgument, {"000777", "overlap", "rank 3000", "rank 3001"}));
+}
+
+TEST(PlannerTest, PackedDescriptionsGiveThePlanOfPlainOnes) {
+  for (const bench::SimulatedJob& job :
+       {bench::LlamaFsdp(2, 48, 6), bench::LlamaFlatBuckets(6, 2, 4, 3),
+        bench::LlamaFlatBuckets(2, 2, 2, 5, 100'000'000)}) {
+    SavePlanner planner;
+    for (int rank = 0; rank < job.ranks; ++rank) {
+      planner.Add(rank, Describe(bench::StateOf(job, rank), rank, job.ranks));
+    }
+    EXPECT_TRUE(PlanJob(bench::Gather(job).Unpack()).Serialize() == planner.Finish().Serialize());
+  }
 }
 
 TEST(PlannerTest, OneOverlapAmongThousandsOfRanksIsFound) {

@@ -194,50 +194,6 @@ TEST_F(SaveTest, ReplicasAndAliasesAreStoredOnce) {
   EXPECT_EQ(ReadWhole(*OpenCheckpoint(path), "head"), bytes);
 }
 
-TEST_F(SaveTest, FusedSwigluFollowsItsLogicalTensors) {
-  const auto mlp = [](int ranks, int rank) {
-    return Fused(0, {EvenSplit(Whole("gate", {4}), 0, ranks, rank),
-                     EvenSplit(Whole("up", {4}), 0, ranks, rank)});
-  };
-  RunRanks(
-      2,
-      [&](const Context& context, int rank) {
-        StateDict state;
-        state.Add(mlp(2, rank), DType::kU8, rank == 0 ? "abAB" : "cdCD");
-        Save(state, path, context);
-      },
-      base);
-  const auto load = [&](int ranks, int rank) {
-    std::string memory(8 / ranks, '?');
-    StateDict state;
-    state.Add(mlp(ranks, rank), DType::kU8, memory.data());
-    Load(state, path);
-    return memory;
-  };
-  EXPECT_EQ(load(1, 0), "abcdABCD");
-  EXPECT_EQ(load(4, 2), "cC");
-}
-
-TEST_F(SaveTest, PaddingIsNeitherStoredNorTouched) {
-  const auto vocabulary = [](int ranks, int rank) {
-    return EvenSplit(Padded(Whole("embedding", {13}), 0, RoundUp(13, ranks)), 0, ranks, rank);
-  };
-  RunRanks(
-      2,
-      [&](const Context& context, int rank) {
-        StateDict state;
-        state.Add(vocabulary(2, rank), DType::kU8, rank == 0 ? "abcdefg" : "hijklm!");
-        Save(state, path, context);
-      },
-      base);
-  EXPECT_EQ(ReadWhole(*OpenCheckpoint(path), "embedding"), "abcdefghijklm");
-  std::string last = "????";
-  StateDict state;
-  state.Add(vocabulary(4, 3), DType::kU8, last.data());
-  Load(state, path);
-  EXPECT_EQ(last, "m???");
-}
-
 TEST_F(SaveTest, CallersStridesDescribeTheLocalArray) {
   StateDict state;
   state.Add(Whole("strided", {2, 3}), DType::kU8, "ad.be.cf.", {.strides = {1, 3}});

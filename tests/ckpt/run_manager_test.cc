@@ -1,0 +1,342 @@
+#include <filesystem>
+#include <mutex>
+
+#include "ckpt/shardkeep.h"
+#include "tests/support/files.h"
+#include "tests/support/gate.h"
+#include "tests/support/hooked_file_system.h"
+#include "tests/support/matchers.h"
+#include "tests/support/thread_ranks.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+namespace stdfs = std::filesystem;
+
+// A rank's share of weights and moments whose values tell the step and the place.
+class Training {
+ public:
+  static constexpr int64_t kElements = 12;
+
+  explicit Training(const Context& context, int64_t step = -1)
+      : mine_(ChunkRange(kElements, context.group().size(), context.group().rank())),
+        memory_(2 * mine_.size()) {
+    const Sharding shard = Narrow(Whole("w", {kElements}), 0, mine_.begin, mine_.end);
+    state.Add(Fused(0, {Prefixed(shard, "model."), Prefixed(shard, "optimizer.")}), DType::kI64,
+              memory_.data());
+    GoTo(step);
+  }
+
+  void GoTo(int64_t step) {
+    std::ranges::copy(ValuesAt(step), memory_.begin());
+    state.SetObject("step", step);
+  }
+
+  bool IsAt(int64_t step) const {
+    return memory_ == ValuesAt(step) && state.object("step") == step;
+  }
+
+  StateDict state;
+
+ private:
+  std::vector<int64_t> ValuesAt(int64_t step) const {
+    std::vector<int64_t> values;
+    for (const int64_t kind : {0, 1}) {
+      for (int64_t i = mine_.begin; i < mine_.end; ++i)
+        values.push_back(1000 * step + 100 * kind + i);
+    }
+    return values;
+  }
+
+  Range mine_;
+  std::vector<int64_t> memory_;
+};
+
+class RunManagerTest : public ::testing::Test {
+ protected:
+  void Train(const std::vector<int64_t>& steps, const Retention& retention = {}) {
+    const auto job = [&](const Context& context, int) {
+      Training training(context);
+      RunManager manager(run, context, retention);
+      for (const int64_t step : steps) {
+        training.GoTo(step);
+        if (step % 20 == 0) {
+          manager.Save(step, training.state);
+        } else {
+          manager.SaveAsync(step, training.state);
+        }
+      }
+    };
+    RunRanks(2, job, base);
+  }
+
+  // On three ranks, whose state must then be that of the step.
+  std::optional<Resumed> Resume() {
+    std::optional<Resumed> result;
+    const auto job = [&](const Context& context, int rank) {
+      Training training(context);
+      const std::optional<Resumed> resumed = RunManager(run, context).Resume(training.state);
+      EXPECT_TRUE(training.IsAt(resumed ? resumed->step : -1));
+      if (rank == 0) result = resumed;
+    };
+    RunRanks(3, job, base);
+    return result;
+  }
+
+  std::string PathOf(int64_t step) const { return run + "/" + StepName(step); }
+  std::vector<int64_t> Steps() { return ListSteps(fs, run); }
+
+  // In the second rank's last weight.
+  void DamagePayload(int64_t step) {
+    const std::string shard = ShardsIn(PathOf(step)).at(1);
+    std::string wanted;
+    AppendScalar(wanted, 1000 * step + Training::kElements - 2);
+    AppendScalar(wanted, 1000 * step + Training::kElements - 1);
+    FlipBit(shard, 8 * static_cast<int64_t>(Slurp(shard).find(wanted)));
+  }
+
+  // What a job leaves that is killed when only rank 0 has written.
+  void LeaveUnfinished(int64_t step) {
+    Train({step});
+    const std::vector<std::string> shards = ShardsIn(PathOf(step));
+    const uint64_t save_id = ParseShardName(stdfs::path(shards.at(0)).filename().string()).value();
+    stdfs::remove(shards.at(1));
+    stdfs::remove(PathOf(step) + "/manifest");
+    Spill(PathOf(step) + "/" + PendingName(save_id), "");
+    notes.clear();
+  }
+
+  TempDir dir;
+  std::string run = dir / "run";
+  HookedFileSystem fs;
+  std::vector<std::string> notes;
+  Context base{.file_system = &fs,
+               .on_note = [this](const std::string& note) { notes.push_back(note); }};
+};
+
+TEST_F(RunManagerTest, KeepsTheLastAndEveryKthAndResumesOnOtherRanks) {
+  Train({0, 10, 20, 30, 40, 50, 60, 70, 80}, {.keep_last = 2, .keep_every = 30});
+  EXPECT_THAT(Steps(), ElementsAre(0, 30, 60, 70, 80));
+  EXPECT_EQ(RunManager(run, base).Latest(), 80);
+  EXPECT_EQ(Resume()->step, 80);
+  EXPECT_THAT(notes, IsEmpty());
+}
+
+TEST_F(RunManagerTest, StartingFromNothingIsSaid) {
+  EXPECT_EQ(RunManager(run, base).Latest(), std::nullopt);
+  EXPECT_FALSE(Resume());
+  EXPECT_THAT(notes, ElementsAre(AllOf(HasSubstr(run), HasSubstr("from the beginning"))));
+  LeaveUnfinished(10);
+  EXPECT_FALSE(Resume());
+  EXPECT_THAT(notes, ElementsAre(HasSubstr(PathOf(10)), HasSubstr("from the beginning")));
+  Train({10});
+  EXPECT_EQ(Resume()->step, 10);
+  EXPECT_EQ(NamesIn(PathOf(10)).size(), 3);
+}
+
+TEST_F(RunManagerTest, StepThatOnlyOneRankWroteIsNotTheLatest) {
+  Train({10});
+  LeaveUnfinished(20);
+  const std::optional<Resumed> resumed = Resume();
+  EXPECT_EQ(resumed->step, 10);
+  EXPECT_THAT(resumed->passed_over, ElementsAre(20));
+  EXPECT_THAT(notes, ElementsAre(HasSubstr("passed over " + PathOf(20)), HasSubstr(PathOf(10))));
+}
+
+TEST_F(RunManagerTest, ResumePassesLoudlyOverEveryKindOfDamage) {
+  Train({10, 20, 30, 40, 50, 60});
+  DamagePayload(60);
+  FlipBit(PathOf(50) + "/manifest", 999);
+  stdfs::resize_file(ShardsIn(PathOf(40)).at(0), 100);
+  stdfs::copy_file(ShardsIn(PathOf(10)).at(1), ShardsIn(PathOf(30)).at(1),
+                   stdfs::copy_options::overwrite_existing);
+  stdfs::remove(PathOf(20) + "/manifest");
+  const std::optional<Resumed> resumed = Resume();
+  EXPECT_EQ(resumed->step, 10);
+  EXPECT_THAT(resumed->passed_over, ElementsAre(60, 50, 40, 30, 20));
+  EXPECT_THAT(notes,
+              ElementsAre(AllOf(HasSubstr(PathOf(60)), HasSubstr("'model.w'")),
+                          HasSubstr(PathOf(50)), HasSubstr(PathOf(40)), HasSubstr(PathOf(30)),
+                          HasSubstr(PathOf(20)), HasSubstr("resumed from " + PathOf(10))));
+}
+
+TEST_F(RunManagerTest, RunWhoseStepsAreAllDamagedDoesNotStartAgain) {
+  Train({10});
+  DamagePayload(10);
+  EXPECT_TRUE(Says(ErrorOf([&] { Resume(); }), ErrorKind::kCorrupt, {run, "no step"}));
+  stdfs::remove(PathOf(10) + "/manifest");
+  EXPECT_TRUE(Says(ErrorOf([&] { Resume(); }), ErrorKind::kCorrupt, {run, "no step"}));
+}
+
+TEST_F(RunManagerTest, FailuresThatAreNoDamageDoNotSendTheRunBack) {
+  Train({10, 20});
+  for (const std::string_view failing : {"stat", "open", "read"}) {
+    fs.hook = [&](std::string_view call, const std::string& path) {
+      if (call.starts_with(failing) && path.starts_with(PathOf(20) + "/shard")) {
+        throw Error(ErrorKind::kIo, "the server is away.");
+      }
+    };
+    EXPECT_TRUE(Says(ErrorOf([&] { Resume(); }), ErrorKind::kIo, {"the server is away."}));
+  }
+  fs.hook = {};
+  Training training(base);
+  training.state.SetObject("new");
+  EXPECT_TRUE(Says(ErrorOf([&] { RunManager(run, base).Resume(training.state); }),
+                   ErrorKind::kNotFound, {PathOf(20), "'new'"}));
+  EXPECT_THAT(notes, IsEmpty());
+}
+
+TEST_F(RunManagerTest, LenientResumeLeavesNothingOfADamagedStepInMemory) {
+  Training training(base);
+  Save({}, PathOf(10), base);
+  Train({20});
+  DamagePayload(20);
+  EXPECT_TRUE(
+      Says(ErrorOf([&] { RunManager(run, base).Resume(training.state, {.strict = false}); }),
+           ErrorKind::kNotFound, {PathOf(10), "'model.w'", "written in part"}));
+}
+
+TEST_F(RunManagerTest, DamagedStepsNeitherDisplaceGoodOnesNorBlockTheirNumbers) {
+  Train({10, 20, 30});
+  DamagePayload(20);
+  DamagePayload(30);
+  Training training(base);
+  RunManager manager(run, base, {.keep_last = 2});
+  ASSERT_EQ(manager.Resume(training.state)->step, 10);
+  notes.clear();
+  const auto save = [&](int64_t step) {
+    training.GoTo(step);
+    manager.Save(step, training.state);
+    return Steps();
+  };
+  EXPECT_THAT(save(25), ElementsAre(10, 20, 25, 30));
+  EXPECT_THAT(save(30), ElementsAre(25, 30));
+  EXPECT_THAT(save(30), ElementsAre(25, 30));
+  EXPECT_EQ(Resume()->step, 30);
+  EXPECT_THAT(notes, IsEmpty());
+}
+
+TEST_F(RunManagerTest, JobThatDidNotResumeLeavesTheRunAloneAndSaysSo) {
+  Train({100, 200});
+  Train({10, 20}, {.keep_last = 1});
+  EXPECT_THAT(Steps(), ElementsAre(20, 100, 200));
+  EXPECT_THAT(notes, ElementsAre(HasSubstr("a resume would take " + PathOf(200))));
+  EXPECT_TRUE(Says(ErrorOf([&] { Train({100}); }), ErrorKind::kAlreadyExists, {PathOf(100)}));
+}
+
+TEST_F(RunManagerTest, HeldSaveKeepsItsStepWhileTrainingGoesOn) {
+  Gate gate;
+  fs.hook = [&](std::string_view call, const std::string&) {
+    if (call == "mkdir") gate.Pass();
+  };
+  Training training(base, 10);
+  RunManager manager(run, base);
+  manager.SaveAsync(10, training.state);
+  training.GoTo(13);
+  EXPECT_EQ(manager.Latest(), std::nullopt);
+  gate.Open();
+  manager.Wait();
+  const std::vector<StepInfo> listed = InspectRun(fs, run);
+  ASSERT_EQ(listed.size(), 1);
+  EXPECT_EQ(listed[0].path, run + "/step-00000010");
+  EXPECT_EQ(listed[0].stored_step, 10);
+  EXPECT_EQ(Resume()->step, 10);
+}
+
+TEST_F(RunManagerTest, RenamedStepIsRefused) {
+  Train({10, 20});
+  stdfs::rename(PathOf(10), PathOf(30));
+  EXPECT_TRUE(Says(ErrorOf([&] { Resume(); }), ErrorKind::kInvalidArgument,
+                   {PathOf(30), "saved as step 10"}));
+}
+
+TEST_F(RunManagerTest, RetentionNeverTakesTheLastGoodCheckpoint) {
+  std::mutex mutex;
+  std::string_view full_at;
+  bool has_committed = false;
+  fs.hook = [&](std::string_view call, const std::string& path) {
+    const std::lock_guard lock(mutex);
+    const std::vector<StepInfo> steps =
+        stdfs::exists(run) ? InspectRun(LocalFileSystem(), run) : std::vector<StepInfo>();
+    const bool has_one = std::ranges::count(steps, StepState::kComplete, &StepInfo::state) > 0;
+    EXPECT_TRUE(has_one || !has_committed) << call << " " << path;
+    has_committed = has_committed || has_one;
+    if (call == full_at) throw Error(ErrorKind::kNoSpace, "the disk is full.");
+  };
+  Train({10, 20}, {.keep_last = 1});
+  for (const std::string_view call : {"write", "sync", "close"}) {
+    full_at = call;
+    EXPECT_TRUE(
+        Says(ErrorOf([&] { Train({30}, {.keep_last = 1}); }), ErrorKind::kNoSpace, {"full"}));
+    Prune(run, {.keep_last = 1}, base);
+    EXPECT_THAT(Steps(), ElementsAre(20));
+    EXPECT_TRUE(Verify(run).ok());
+  }
+  EXPECT_TRUE(has_committed);
+  EXPECT_EQ(Resume()->step, 20);
+}
+
+TEST_F(RunManagerTest, CopiedRunIsJudgedByItsContents) {
+  Train({10, 20, 30, 40, 50});
+  stdfs::copy(run, dir / "copy", stdfs::copy_options::recursive);
+  run = dir / "copy";
+  // The oldest step has the newest files.
+  for (const auto& entry : stdfs::recursive_directory_iterator(run)) {
+    const std::string path = entry.path().string();
+    const int step = std::stoi(path.substr(path.find("step-") + 5));
+    stdfs::last_write_time(entry, stdfs::file_time_type::clock::now() - std::chrono::days(step));
+  }
+  Prune(run, {.keep_last = 3}, base);
+  EXPECT_THAT(Steps(), ElementsAre(30, 40, 50));
+  EXPECT_EQ(Resume()->step, 50);
+}
+
+TEST_F(RunManagerTest, FailedPruneIsANoteAndTheNextSaveTriesAgain) {
+  Train({10});
+  fs.hook = [&](std::string_view call, const std::string& path) {
+    if (call == "remove" && path.starts_with(PathOf(10))) throw Error(ErrorKind::kIo, "busy.");
+  };
+  Train({30}, {.keep_last = 1});
+  EXPECT_THAT(notes, ElementsAre(AllOf(HasSubstr("step 30 is saved"), HasSubstr("busy."))));
+  fs.hook = {};
+  Train({40}, {.keep_last = 1});
+  EXPECT_THAT(Steps(), ElementsAre(40));
+}
+
+TEST_F(RunManagerTest, ResumeThatIsOvertakenByAnotherJobTakesItsStep) {
+  Train({10});
+  bool has_overtaken = false;
+  fs.hook = [&](std::string_view call, const std::string& path) {
+    if (call != "open" || !path.ends_with(".h5") || std::exchange(has_overtaken, true)) return;
+    RunManager(run, {}, {.keep_last = 1}).Save(20, Training({}, 20).state);
+  };
+  base.threads = 1;
+  Training training(base);
+  EXPECT_EQ(RunManager(run, base).Resume(training.state)->step, 20);
+  EXPECT_TRUE(training.IsAt(20));
+  EXPECT_THAT(notes, IsEmpty());
+}
+
+TEST_F(RunManagerTest, WrongArgumentsAreRefused) {
+  Train({10});
+  const auto refuses = [](const std::function<void()>& call, std::string_view saying) {
+    return Says(ErrorOf(call), ErrorKind::kInvalidArgument, {saying});
+  };
+  EXPECT_TRUE(refuses([&] { RunManager(PathOf(10)).Wait(); }, "one checkpoint, not a run"));
+  EXPECT_TRUE(refuses([&] { RunManager(PathOf(10) + "/manifest").Wait(); }, "a file, not a run"));
+  EXPECT_TRUE(refuses([&] { RunManager("").Wait(); }, "empty"));
+  EXPECT_TRUE(refuses([&] { RunManager(run, {}, {.keep_last = -1}).Wait(); }, "negative"));
+  EXPECT_TRUE(refuses([&] { RunManager(run, {}, {.keep_every = 5}).Wait(); }, "Set keep_last"));
+  EXPECT_TRUE(refuses([&] { RunManager(run).Save(-1, {}); }, "count from 0"));
+  const auto job = [&](const Context& context, int rank) {
+    RunManager(run, context).SaveAsync(20 + rank, {}).Wait();
+  };
+  EXPECT_TRUE(Says(RanksError(2, job, base), ErrorKind::kInvalidArgument, {"different paths"}));
+}
+
+}  // namespace
+}  // namespace shardkeep::testing
