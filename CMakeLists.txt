@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(shardkeep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SHARDKEEP_MPI "Build with MPI, if it is found" ON)
+option(SHARDKEEP_GLOO "Build with Gloo, if it is found" ON)
 option(SHARDKEEP_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
 set(SHARDKEEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")

@@ -35,12 +35,31 @@ void PrintNote(std::string_view message) {
   std::fputs(fmt::format("shardkeep: {}\n", Printable(message)).c_str(), stderr);
 }
 
+Timeout TimeoutOf(const CommonOptions& options) {
+  return Timeout(static_cast<int64_t>(options.timeout_seconds * 1000));
+}
+
+// By default the work may take any time, but a rank that never starts should not be awaited as
+// long.
+Timeout JoinTimeoutOf(const CommonOptions& options) {
+  return TimeoutOf(options) == TimeoutOf({}) ? kDefaultJoinTimeout : TimeoutOf(options);
+}
+
+// torchrun kills all ranks when the first one fails, so none may leave before rank 0 has spoken.
+void LeaveTogether(Communicator& world, Timeout timeout) {
+  try {
+    world.Broadcast("", 0, timeout);
+  } catch (const Error&) {
+    return;  // The outcome is settled, and has been reported.
+  }
+}
+
 int RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
   const bool speaks = world == nullptr || world->rank() == 0;
   ProgressBar bar(command.name, speaks);
   const Context context{.communicator = world,
                         .threads = options.threads,
-                        .timeout = Timeout(static_cast<int64_t>(options.timeout_seconds * 1000)),
+                        .timeout = TimeoutOf(options),
                         .progress =
                             [&](int64_t done_bytes, int64_t total_bytes) {
                               if (stop_signal != 0)
@@ -71,9 +90,11 @@ int RunInContext(const Command& command, const CommonOptions& options, Communica
 
 int Run(const Command& command, const CommonOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
-  const std::unique_ptr<Communicator> world = command.is_collective ? JoinWorld() : nullptr;
+  const std::unique_ptr<Communicator> world =
+      command.is_collective ? JoinWorld(JoinTimeoutOf(options)) : nullptr;
   if (!world) StopGentlyOnSignals();
   const int status = RunInContext(command, options, world.get());
+  if (world) LeaveTogether(*world, TimeoutOf(options));
   if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.
   return status;
 }

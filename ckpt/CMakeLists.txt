@@ -12,6 +12,8 @@ add_library(shardkeep_ckpt
   digest/sha256.cc
   dist/distinct.cc
   dist/group.cc
+  dist/launcher.cc
+  dist/mesh.cc
   dist/single_process.cc
   dist/world.cc
   format/file_names.cc
@@ -106,4 +108,23 @@ if(SHARDKEEP_HAS_MPI)
   target_sources(shardkeep_ckpt PRIVATE dist/mpi_communicator.cc)
   target_link_libraries(shardkeep_ckpt PUBLIC MPI::MPI_CXX)
   target_compile_definitions(shardkeep_ckpt PUBLIC SHARDKEEP_WITH_MPI)
+endif()
+
+if(SHARDKEEP_HAS_GLOO)
+  target_sources(shardkeep_ckpt PRIVATE
+    dist/agent_store.cc
+    dist/gloo_communicator.cc
+    dist/gloo_link.cc
+    dist/neighbor.cc
+    dist/rank_tree.cc
+    dist/rendezvous.cc
+    dist/socket.cc
+  )
+  target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  target_link_libraries(shardkeep_ckpt PRIVATE ${CMAKE_DL_LIBS})
+  set_property(SOURCE dist/world.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_GLOO)
+  # Gloo is loaded on demand, so the type information that UBSan's vptr check needs is not linked.
+  file(REAL_PATH ${GLOO_LIBRARY} gloo_library)
+  set_source_files_properties(dist/gloo_link.cc PROPERTIES
+    COMPILE_DEFINITIONS SHARDKEEP_GLOO_LIBRARY="${gloo_library}" COMPILE_OPTIONS -fno-sanitize=vptr)
 endif()

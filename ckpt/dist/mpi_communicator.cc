@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -44,22 +46,41 @@ MPI_Op OperationFor(Reduction reduction) {
   return MPI_BXOR;
 }
 
+// Set by a time-out on any communicator. Freeing one or ending MPI could then wait for the rank
+// that is missing, whereas leaving without either ends the job.
+std::atomic<bool> lost_touch = false;
+
+bool MayCleanUp() {
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  return finalized == 0 && !lost_touch;
+}
+
+// Ends MPI when the last communicator that shares it has gone.
+struct MpiOwner {
+  ~MpiOwner() {
+    if (MayCleanUp()) MPI_Finalize();
+  }
+};
+
+MPI_Comm CopyOf(MPI_Comm ranks) {
+  MPI_Comm copy = MPI_COMM_NULL;
+  Check(MPI_Comm_dup(ranks, &copy), "duplicate the communicator");
+  return copy;
+}
+
 class MpiCommunicator final : public Communicator {
  public:
-  MpiCommunicator(MPI_Comm ranks, bool owns_mpi) : owns_mpi_(owns_mpi) {
-    Check(MPI_Comm_dup(ranks, &ranks_), "duplicate the communicator");
+  // Takes over `ranks`. `owner` is null if the program started MPI.
+  MpiCommunicator(MPI_Comm ranks, std::shared_ptr<MpiOwner> owner)
+      : ranks_(ranks), owner_(std::move(owner)) {
     MPI_Comm_set_errhandler(ranks_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(ranks_, &rank_);
     MPI_Comm_size(ranks_, &size_);
   }
 
   ~MpiCommunicator() override {
-    int finalized = 0;
-    MPI_Finalized(&finalized);
-    // Both calls would wait for the rank that is missing. Leaving without them ends the job.
-    if (finalized != 0 || timed_out_) return;
-    MPI_Comm_free(&ranks_);
-    if (owns_mpi_) MPI_Finalize();
+    if (MayCleanUp()) MPI_Comm_free(&ranks_);
   }
 
   int rank() const override { return rank_; }
@@ -105,7 +126,37 @@ class MpiCommunicator final : public Communicator {
     });
   }
 
+  std::unique_ptr<Communicator> Split(int color, int key, Timeout timeout) override {
+    if (const std::optional<int> rank = FirstRankWith(color < 0, timeout)) {
+      Fail(ErrorKind::kInvalidArgument, "rank {} gave Split a negative color.", *rank);
+    }
+    MPI_Comm part = MPI_COMM_NULL;
+    Check(MPI_Comm_split(ranks_, color, key, &part), "split the communicator");
+    return std::make_unique<MpiCommunicator>(part, owner_);
+  }
+
+  std::unique_ptr<Communicator> Duplicate(Timeout timeout) override {
+    if (size_ == 1) return SingleProcess().Duplicate(timeout);
+    int level = MPI_THREAD_SINGLE;
+    MPI_Query_thread(&level);
+    if (const std::optional<int> rank = FirstRankWith(level < MPI_THREAD_MULTIPLE, timeout)) {
+      Fail(ErrorKind::kUnsupported,
+           "MPI on rank {} may not be called from two threads, as an asynchronous save does. Start "
+           "it with MPI_Init_thread and MPI_THREAD_MULTIPLE, or use a blocking save.",
+           *rank);
+    }
+    return std::make_unique<MpiCommunicator>(CopyOf(ranks_), owner_);
+  }
+
  private:
+  // Collective, so all ranks are there for a blocking call that follows.
+  std::optional<int> FirstRankWith(bool condition, Timeout timeout) {
+    uint64_t first = condition ? rank_ : size_;
+    AllReduce({&first, 1}, Reduction::kMin, timeout);
+    if (std::cmp_equal(first, size_)) return std::nullopt;
+    return static_cast<int>(first);
+  }
+
   // A blocking MPI call cannot time out, and spins on a core that a slower rank's I/O could use. So
   // ranks first meet at a barrier that is polled, and make the blocking call once all are there.
   void AwaitAll(Timeout timeout) {
@@ -123,23 +174,24 @@ class MpiCommunicator final : public Communicator {
       }
     }
     timed_out_ = true;
+    lost_touch = true;
     Fail(ErrorKind::kTimeout,
          "rank {} waited {:g} s for the other ranks. One is stuck or slow: look at its output, or "
          "raise the time-out.",
          rank_, std::chrono::duration<double>(timeout).count());
   }
 
-  MPI_Comm ranks_ = MPI_COMM_NULL;
+  MPI_Comm ranks_;
+  std::shared_ptr<MpiOwner> owner_;
   int rank_ = 0;
   int size_ = 1;
-  bool owns_mpi_;
   bool timed_out_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<Communicator> MakeMpiCommunicator(MPI_Comm ranks) {
-  return std::make_unique<MpiCommunicator>(ranks, false);
+  return std::make_unique<MpiCommunicator>(CopyOf(ranks), nullptr);
 }
 
 std::unique_ptr<Communicator> StartMpiWorld() {
@@ -149,7 +201,8 @@ std::unique_ptr<Communicator> StartMpiWorld() {
     int granted = 0;
     Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted), "start");
   }
-  return std::make_unique<MpiCommunicator>(MPI_COMM_WORLD, started == 0);
+  return std::make_unique<MpiCommunicator>(CopyOf(MPI_COMM_WORLD),
+                                           started == 0 ? std::make_shared<MpiOwner>() : nullptr);
 }
 
 }  // namespace shardkeep

@@ -1,37 +1,61 @@
 #include "ckpt/dist/world.h"
 
-#include <algorithm>
-#include <array>
-#include <cstdlib>
-#include <string_view>
+#include "ckpt/base/fail.h"
+#include "ckpt/dist/launcher.h"
 
+#ifdef SHARDKEEP_WITH_GLOO
+#include "ckpt/dist/gloo_communicator.h"
+#endif
 #ifdef SHARDKEEP_WITH_MPI
 #include "ckpt/dist/mpi_communicator.h"
-#else
-#include "ckpt/base/fail.h"
 #endif
 
 namespace shardkeep {
+namespace {
 
-std::unique_ptr<Communicator> JoinWorld() {
-  const auto is_one = [](const char* name) {
-    const char* value = std::getenv(name);
-    return value != nullptr && std::string_view(value) == "1";
-  };
-  if (is_one("SHARDKEEP_ALONE") || is_one("OMPI_COMM_WORLD_SIZE") || is_one("PMI_SIZE"))
-    return nullptr;
-  constexpr std::array kSetByLaunchers = {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
-  if (std::ranges::none_of(kSetByLaunchers,
-                           [](const char* name) { return std::getenv(name) != nullptr; })) {
-    return nullptr;
-  }
+// These two give null if the launcher or this build does not allow it.
+
+std::unique_ptr<Communicator> TryMpi([[maybe_unused]] const Launch& launch) {
 #ifdef SHARDKEEP_WITH_MPI
-  return StartMpiWorld();
-#else
-  Fail(ErrorKind::kUnsupported,
-       "an MPI launcher started this process, but Shardkeep was built without MPI. Run it alone, "
-       "or rebuild it with MPI installed.");
+  if (launch.offers_mpi) {
+    std::unique_ptr<Communicator> world = StartMpiWorld();
+    // An MPI that does not understand the launcher starts each process as a job of its own.
+    if (world->size() == 1 && launch.world_size > 1) {
+      Fail(ErrorKind::kUnsupported,
+           "the launcher started {} ranks, but MPI sees only one. Use the launcher of the MPI that "
+           "Shardkeep was built with.",
+           launch.world_size);
+    }
+    return world;
+  }
 #endif
+  return nullptr;
 }
+
+std::unique_ptr<Communicator> TryGloo([[maybe_unused]] const Launch& launch,
+                                      [[maybe_unused]] Timeout timeout) {
+#ifdef SHARDKEEP_WITH_GLOO
+  if (!launch.address.empty()) return StartGlooWorld(launch, timeout);
+#endif
+  return nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<Communicator> JoinWorld(Timeout timeout) {
+  const Launch launch = DiscoverLaunch(ProcessEnvironment());
+  if (launch.world_size == 1) return nullptr;
+  // srun may allow both, and then either will do.
+  const bool prefers_mpi = launch.launcher == Launcher::kMpi;
+  std::unique_ptr<Communicator> world = prefers_mpi ? TryMpi(launch) : TryGloo(launch, timeout);
+  if (!world) world = prefers_mpi ? TryGloo(launch, timeout) : TryMpi(launch);
+  if (world) return world;
+  Fail(ErrorKind::kUnsupported,
+       "{0} started this process, but Shardkeep was built without {1}. Run it alone, or rebuild "
+       "it with {1} installed.",
+       prefers_mpi ? "an MPI launcher" : "torchrun or srun", prefers_mpi ? "MPI" : "Gloo");
+}
+
+std::unique_ptr<Communicator> JoinWorld() { return JoinWorld(kDefaultJoinTimeout); }
 
 }  // namespace shardkeep

@@ -1,16 +1,23 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "ckpt/dist/communicator.h"
 
 namespace shardkeep {
 
-// Collective. All ranks of the job if an MPI launcher started several; otherwise null, which a
-// Context takes as one process, and MPI is not started at all. A rank's child inherits the
-// launcher's variables, and sets SHARDKEEP_ALONE=1 to stay out of the job. Throws Error
-// (kUnsupported) under a launcher if this build has no MPI, since each copy would take itself for
-// the whole job.
-std::unique_ptr<Communicator> JoinWorld();
+inline constexpr Timeout kDefaultJoinTimeout = std::chrono::minutes(30);
+
+// Collective. All ranks of the job if a launcher started several: through MPI under mpirun and srun
+// with PMIx, and through Gloo under torchrun and any other srun. Otherwise null, which a Context
+// takes as one process, and neither is started at all. A rank's child inherits the launcher's
+// variables, and sets SHARDKEEP_ALONE=1 to stay out of the job.
+//
+// Throws Error: kInvalidArgument for half an environment, and kUnsupported if this build cannot
+// connect the ranks, since each copy would take itself for the whole job; kTimeout if a rank does
+// not come in time. MPI's own start cannot time out, and is left to its launcher to end.
+std::unique_ptr<Communicator> JoinWorld(Timeout timeout);
+std::unique_ptr<Communicator> JoinWorld();  // With kDefaultJoinTimeout.
 
 }  // namespace shardkeep

@@ -9,7 +9,7 @@ packages_of() {
   case $1 in
     build)
       echo g++ cmake ninja-build pkg-config ccache libhdf5-dev libopenmpi-dev openmpi-bin \
-        libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
+        libgloo-dev libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
         nlohmann-json3-dev libtomlplusplus-dev libssl-dev curl ca-certificates
       ;;
     test) echo libgtest-dev libgmock-dev hdf5-tools strace time python3 python3-venv ;;

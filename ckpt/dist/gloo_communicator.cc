@@ -1,0 +1,189 @@
+#include "ckpt/dist/gloo_communicator.h"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+#include <numeric>
+#include <utility>
+
+#include "ckpt/base/bytes.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/dist/rank_tree.h"
+#include "ckpt/dist/rendezvous.h"
+
+namespace shardkeep {
+namespace {
+
+using Parts = RankTree::Parts;
+using Exchange = std::function<Letters(const Letters&)>;
+
+enum class Call : uint8_t { kConnect, kGather, kBroadcast, kAllReduce, kSplit, kLetters };
+
+// All that the ranks of a call must agree on.
+uint64_t Tag(Call call, uint64_t argument = 0) {
+  return argument << 8 | static_cast<uint64_t>(call);
+}
+
+void Concatenate(Parts& into, Parts& from) { std::ranges::move(from, std::back_inserter(into)); }
+
+// Unlike a list in braces, this does not copy.
+Parts OnePart(std::string part) {
+  Parts parts;
+  parts.push_back(std::move(part));
+  return parts;
+}
+
+uint64_t Reduce(Reduction reduction, uint64_t a, uint64_t b) {
+  switch (reduction) {
+    case Reduction::kSum:
+      return a + b;
+    case Reduction::kMin:
+      return std::min(a, b);
+    case Reduction::kOr:
+      return a | b;
+    case Reduction::kXor:
+      break;
+  }
+  return a ^ b;
+}
+
+struct Choice {
+  int color = 0;
+  int key = 0;
+};
+
+struct Envelope {
+  int from = 0;  // In the new communicator.
+  int to = 0;    // In the one that is split.
+};
+
+class GlooCommunicator final : public Communicator {
+ public:
+  GlooCommunicator(GlooDevice device, int rank, std::vector<int> world_ranks,
+                   const Exchange& exchange, const Deadline& deadline)
+      : device_(std::move(device)),
+        rank_(rank),
+        world_ranks_(std::move(world_ranks)),
+        tree_(device_, rank, world_ranks_, exchange, deadline) {
+    tree_.Combine(Tag(Call::kConnect), {}, Concatenate, false, deadline);
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(world_ranks_.size()); }
+
+  std::vector<std::string> Gather(std::string message, Timeout timeout) override {
+    return tree_.Combine(Tag(Call::kGather), OnePart(std::move(message)), Concatenate, false,
+                         Deadline(timeout));
+  }
+
+  std::string Broadcast(std::string message, int root, Timeout timeout) override {
+    Parts parts = tree_.Combine(Tag(Call::kBroadcast, root),
+                                rank_ == root ? OnePart(std::move(message)) : Parts(), Concatenate,
+                                true, Deadline(timeout));
+    if (parts.empty()) {
+      Fail(ErrorKind::kInvalidArgument, "cannot broadcast from rank {} of {}.", root, size());
+    }
+    return std::move(parts[0]);
+  }
+
+  void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout timeout) override {
+    const auto merge = [&](Parts& into, Parts& from) {
+      for (size_t at = 0; at < values.size_bytes(); at += sizeof(uint64_t)) {
+        const uint64_t value = Reduce(reduction, LoadScalar<uint64_t>(&into[0][at]),
+                                      LoadScalar<uint64_t>(&from[0][at]));
+        std::memcpy(&into[0][at], &value, sizeof value);
+      }
+    };
+    char* const bytes = reinterpret_cast<char*>(values.data());
+    const Parts result = tree_.Combine(
+        Tag(Call::kAllReduce, values.size() << 8 | static_cast<uint64_t>(reduction)),
+        OnePart({bytes, bytes + values.size_bytes()}), merge, true, Deadline(timeout));
+    std::ranges::copy(result[0], bytes);
+  }
+
+  std::unique_ptr<Communicator> Split(int color, int key, Timeout timeout) override {
+    const Deadline deadline(timeout);
+    const std::vector<int> members = MembersOf({color, key}, deadline);
+    const int new_rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    std::vector<int> world_ranks;
+    world_ranks.reserve(members.size());
+    for (const int member : members) world_ranks.push_back(world_ranks_[member]);
+
+    const auto exchange = [&](const Letters& letters) {
+      Parts sent;
+      for (const auto& [to, text] : letters) {
+        AppendScalar(sent.emplace_back(), Envelope{new_rank, members[to]});
+        sent.back() += text;
+      }
+      Letters received;
+      for (const std::string& letter :
+           tree_.Combine(Tag(Call::kLetters), std::move(sent), Concatenate, true, deadline)) {
+        const auto envelope = LoadScalar<Envelope>(letter.data());
+        if (envelope.to == rank_) received[envelope.from] = letter.substr(sizeof envelope);
+      }
+      return received;
+    };
+    try {
+      return std::make_unique<GlooCommunicator>(device_, new_rank, std::move(world_ranks), exchange,
+                                                deadline);
+    } catch (const Error& error) {
+      tree_.Abort(error.what());
+    } catch (const std::exception& error) {
+      tree_.Abort(fmt::format("rank {} cannot open connections ({}). Check 'ulimit -n' and '-u'.",
+                              world_ranks_[rank_], error.what()));
+    }
+  }
+
+ private:
+  // Collective. The ranks that chose this color, in their new order.
+  std::vector<int> MembersOf(Choice mine, const Deadline& deadline) {
+    Parts parts(1);
+    AppendScalar(parts[0], mine);
+    parts = tree_.Combine(Tag(Call::kSplit), std::move(parts), Concatenate, true, deadline);
+    const auto choice_of = [&](int rank) { return LoadScalar<Choice>(parts[rank].data()); };
+    std::vector<int> members;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (choice_of(rank).color < 0) {
+        Fail(ErrorKind::kInvalidArgument, "rank {} gave Split a negative color.", rank);
+      }
+      if (choice_of(rank).color == mine.color) members.push_back(rank);
+    }
+    std::ranges::stable_sort(members, {}, [&](int rank) { return choice_of(rank).key; });
+    return members;
+  }
+
+  GlooDevice device_;
+  int rank_;
+  std::vector<int> world_ranks_;
+  RankTree tree_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeout) {
+  if (launch.rank < 0 || launch.rank >= launch.world_size) {
+    Fail(ErrorKind::kInvalidArgument, "there is no rank {} of {}.", launch.rank, launch.world_size);
+  }
+  if (launch.world_size == 1) return SingleProcess().Duplicate(timeout);
+  LoadGloo();
+  const Deadline deadline(timeout);
+  Rendezvous rendezvous(launch, deadline);
+  const bool is_loopback = Resolve(rendezvous.host(), 0).front().is_loopback();
+  std::vector<int> ranks(launch.world_size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  try {
+    return std::make_unique<GlooCommunicator>(
+        OpenGlooDevice(rendezvous.host(), is_loopback ? "" : launch.interface), launch.rank,
+        std::move(ranks), [&](const Letters& letters) { return rendezvous.Exchange(letters); },
+        deadline);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    Fail(ErrorKind::kIo,
+         "rank {} cannot start Gloo ({}). Name a network interface of its host in "
+         "GLOO_SOCKET_IFNAME.",
+         launch.rank, error.what());
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,19 @@
+// Present when Shardkeep is built with Gloo.
+#pragma once
+
+#include <memory>
+
+#include "ckpt/dist/communicator.h"
+#include "ckpt/dist/launcher.h"
+
+namespace shardkeep {
+
+// Collective. Connects the ranks of `launch`, which has an address and a port unless there is only
+// one rank. Throws Error (kTimeout) if some do not come in time.
+//
+// When a rank exits or hangs, the others' calls throw Error (kTimeout) and name it, by its rank in
+// `launch`. What Split and Duplicate return has connections of its own: it may be used by another
+// thread, outlive its parent and fail apart from it. No destructor waits for another rank.
+std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeout);
+
+}  // namespace shardkeep

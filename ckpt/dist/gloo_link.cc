@@ -1,0 +1,145 @@
+#include "ckpt/dist/gloo_link.h"
+
+#include <dlfcn.h>
+#include <gloo/transport/context.h>
+#include <gloo/transport/device.h>
+#include <gloo/transport/tcp/device.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "ckpt/base/bytes.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/dist/deadline.h"
+
+namespace shardkeep {
+namespace {
+
+namespace tcp = gloo::transport::tcp;
+
+constexpr size_t kFrameBytes = 256 * kKiB;
+constexpr size_t kHeaderBytes = sizeof(uint64_t);
+constexpr uint64_t kDataSlot = 0;
+constexpr uint64_t kSilentSlot = 1;
+
+// Linking Gloo would make every start of a program load it, with its InfiniBand and Redis
+// libraries. One function is all that is needed by name; the rest is virtual.
+auto* CreateDeviceFunction() {
+  static auto* const function = [] {
+    const std::string path = SHARDKEEP_GLOO_LIBRARY;
+    void* library = dlopen(path.substr(path.rfind('/') + 1).c_str(), RTLD_NOW);
+    if (library == nullptr) library = dlopen(path.c_str(), RTLD_NOW);
+    void* symbol = library == nullptr
+                       ? nullptr
+                       : dlsym(library, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE");
+    if (symbol == nullptr) {
+      Fail(ErrorKind::kUnsupported,
+           "cannot load Gloo, which connects the ranks under this launcher: {}. Install it "
+           "(libgloo0 on Debian), or use mpirun.",
+           dlerror());
+    }
+    return reinterpret_cast<decltype(&tcp::CreateDevice)>(symbol);
+  }();
+  return function;
+}
+
+[[noreturn]] void FailInterrupted() { Fail(ErrorKind::kCancelled, "the link was closed."); }
+
+}  // namespace
+
+void LoadGloo() { CreateDeviceFunction(); }
+
+GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface) {
+  tcp::attr attributes(host.c_str());
+  attributes.iface = interface;
+  const SignalShield shield;
+  return CreateDeviceFunction()(attributes);
+}
+
+SignalShield::SignalShield() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before_);
+}
+
+SignalShield::~SignalShield() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+// A context of two for each link, since the pairs of one context share a lock and their failures.
+GlooLink::GlooLink(const GlooDevice& device, bool is_first, Timeout connect_timeout)
+    : peer_(is_first ? 1 : 0), context_(device->createContext(1 - peer_, 2)) {
+  // Gloo waits five times this long for a connection, and takes 0 for no limit.
+  context_->setTimeout(std::max(connect_timeout / 5, Timeout(1)));
+  for (Frame* frame : {&in_, &out_}) {
+    frame->memory = std::make_unique_for_overwrite<char[]>(kFrameBytes);
+    frame->buffer = context_->createUnboundBuffer(frame->memory.get(), kFrameBytes);
+  }
+  out_.at = kHeaderBytes;
+  context_->createPair(peer_);
+}
+
+// The pair goes before the memory that it may be filling. Its close() would drop unsent bytes.
+GlooLink::~GlooLink() { context_->getPair(peer_).reset(); }
+
+std::string GlooLink::address() const {
+  const std::vector<char> bytes = context_->getPair(peer_)->address().bytes();
+  return {bytes.begin(), bytes.end()};
+}
+
+void GlooLink::Connect(std::string_view address) {
+  context_->getPair(peer_)->connect({address.begin(), address.end()});
+}
+
+void GlooLink::ReceiveFrame() {
+  if (!watches_for_close_) {
+    // Gloo tells a buffer that the connection has closed only if a transfer into it has yet to
+    // begin. This one never begins, so the news also comes in the middle of a frame.
+    in_.buffer->recv(peer_, kSilentSlot, 0, 0);
+    watches_for_close_ = true;
+  }
+  in_.buffer->recv(peer_, kDataSlot);
+  bool arrived = false;
+  try {
+    arrived = in_.buffer->waitRecv(Deadline::kLongest);
+  } catch (const std::exception&) {
+    // That news can overtake a last frame that is whole. If there is none, this throws again.
+    arrived = in_.buffer->waitRecv(Timeout(1));
+  }
+  if (!arrived) FailInterrupted();
+  in_.at = kHeaderBytes;
+  in_.end = std::clamp<uint64_t>(LoadScalar<uint64_t>(in_.memory.get()), kHeaderBytes, kFrameBytes);
+}
+
+void GlooLink::Read(std::span<char> bytes) {
+  while (!bytes.empty()) {
+    if (in_.at == in_.end) ReceiveFrame();
+    const size_t count = std::min(bytes.size(), in_.end - in_.at);
+    std::memcpy(bytes.data(), in_.memory.get() + in_.at, count);
+    in_.at += count;
+    bytes = bytes.subspan(count);
+  }
+}
+
+void GlooLink::Write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    if (out_.at == kFrameBytes) Flush();
+    const size_t count = bytes.copy(out_.memory.get() + out_.at, kFrameBytes - out_.at);
+    out_.at += count;
+    bytes.remove_prefix(count);
+  }
+}
+
+void GlooLink::Flush() {
+  const uint64_t size_bytes = out_.at;
+  std::memcpy(out_.memory.get(), &size_bytes, kHeaderBytes);
+  out_.buffer->send(peer_, kDataSlot, 0, size_bytes);
+  if (!out_.buffer->waitSend(Deadline::kLongest)) FailInterrupted();
+  out_.at = kHeaderBytes;
+}
+
+void GlooLink::Interrupt() {
+  in_.buffer->abortWaitRecv();
+  out_.buffer->abortWaitSend();
+}
+
+}  // namespace shardkeep

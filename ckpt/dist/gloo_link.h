@@ -1,0 +1,83 @@
+// Connections through Gloo's TCP transport. Present when Shardkeep is built with Gloo. Failures are
+// thrown as some std::exception.
+#pragma once
+
+#include <csignal>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "ckpt/dist/communicator.h"
+
+namespace gloo::transport {
+class Context;
+class Device;
+class UnboundBuffer;
+}  // namespace gloo::transport
+
+namespace shardkeep {
+
+// Gloo's event thread, which lives as long as any link uses it.
+using GlooDevice = std::shared_ptr<gloo::transport::Device>;
+
+// Loads Gloo, if that has not happened yet. Throws Error (kUnsupported) if it is not installed.
+void LoadGloo();
+
+// Links will listen on `interface` if that is not empty, and else on the address `host`.
+GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface);
+
+// Threads that are started while this lives take no signals. Gloo raises SIGPIPE when it writes to
+// a rank that has gone, and other signals are the program's own business.
+class SignalShield {
+ public:
+  SignalShield();
+  SignalShield(const SignalShield&) = delete;
+  SignalShield& operator=(const SignalShield&) = delete;
+  ~SignalShield();
+
+ private:
+  sigset_t before_ = {};
+};
+
+// A stream of bytes in each direction between two ranks. One thread may read while another writes;
+// both need a SignalShield.
+class GlooLink {
+ public:
+  // Starts to listen. Of the two ends, one `is_first`.
+  GlooLink(const GlooDevice& device, bool is_first, Timeout connect_timeout);
+  GlooLink(const GlooLink&) = delete;
+  GlooLink& operator=(const GlooLink&) = delete;
+  ~GlooLink();  // Does not wait for the other end. What was flushed still arrives.
+
+  // Each end connects to the address of the other.
+  std::string address() const;
+  void Connect(std::string_view address);
+
+  // These wait until they are done or interrupted. Read also throws once the other end has gone.
+  void Read(std::span<char> bytes);
+  void Write(std::string_view bytes);
+  void Flush();
+
+  // From any thread. Makes the reader and the writer throw.
+  void Interrupt();
+
+ private:
+  // Bytes travel in frames, each of which starts with its size.
+  struct Frame {
+    std::unique_ptr<char[]> memory;
+    std::unique_ptr<gloo::transport::UnboundBuffer> buffer;
+    size_t at = 0;
+    size_t end = 0;
+  };
+
+  void ReceiveFrame();
+
+  int peer_;
+  std::shared_ptr<gloo::transport::Context> context_;
+  Frame in_;
+  Frame out_;
+  bool watches_for_close_ = false;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,136 @@
+#include "ckpt/dist/neighbor.h"
+
+#include <new>
+#include <utility>
+
+namespace shardkeep {
+namespace {
+
+uint64_t ReadNumber(GlooLink& link) {
+  uint64_t number = 0;
+  link.Read({reinterpret_cast<char*>(&number), sizeof number});
+  return number;
+}
+
+void WriteNumber(GlooLink& link, uint64_t number) {
+  link.Write({reinterpret_cast<const char*>(&number), sizeof number});
+}
+
+Message ReadMessage(GlooLink& link) {
+  Message message;
+  message.kind = static_cast<Message::Kind>(ReadNumber(link));
+  message.tag = ReadNumber(link);
+  message.parts.resize(ReadNumber(link));
+  for (std::string& part : message.parts) {
+    part.resize(ReadNumber(link));
+    link.Read(part);
+  }
+  return message;
+}
+
+void WriteMessage(GlooLink& link, const Message& message) {
+  WriteNumber(link, static_cast<uint64_t>(message.kind));
+  WriteNumber(link, message.tag);
+  WriteNumber(link, message.parts.size());
+  for (const std::string& part : message.parts) {
+    WriteNumber(link, part.size());
+    link.Write(part);
+  }
+  link.Flush();
+}
+
+}  // namespace
+
+Neighbor::Neighbor(int world_rank, std::unique_ptr<GlooLink> link, Doorbell& doorbell)
+    : world_rank_(world_rank), link_(std::move(link)), doorbell_(doorbell), suspect_(world_rank) {
+  const SignalShield shield;
+  try {
+    reader_ = std::thread([this] { ReadAll(); });
+    writer_ = std::thread([this] { WriteAll(); });
+  } catch (...) {
+    Stop();
+    throw;
+  }
+}
+
+Neighbor::~Neighbor() { Stop(); }
+
+void Neighbor::Stop() {
+  {
+    const std::lock_guard lock(doorbell_.mutex);
+    stopping_ = true;
+  }
+  has_work_.notify_one();
+  link_->Interrupt();
+  if (reader_.joinable()) reader_.join();
+  if (writer_.joinable()) writer_.join();
+}
+
+Message Neighbor::TakeData() {
+  Message message = std::move(inbox_.front());
+  inbox_.pop_front();
+  return message;
+}
+
+void Neighbor::Send(std::shared_ptr<const Message> message) {
+  said_waiting_for_.reset();
+  outbox_.push_back(std::move(message));
+  has_work_.notify_one();
+}
+
+void Neighbor::SayWaitingFor(int rank) {
+  if (said_waiting_for_ == rank) return;
+  Send(std::make_shared<Message>(
+      Message{.kind = Message::Kind::kWaiting, .tag = static_cast<uint64_t>(rank)}));
+  said_waiting_for_ = rank;
+}
+
+void Neighbor::ReadAll() {
+  try {
+    for (;;) {
+      Message message = ReadMessage(*link_);
+      const std::lock_guard lock(doorbell_.mutex);
+      switch (message.kind) {
+        case Message::Kind::kData:
+          suspect_ = world_rank_;
+          inbox_.push_back(std::move(message));
+          break;
+        case Message::Kind::kWaiting:
+          suspect_ = static_cast<int>(message.tag);
+          break;
+        case Message::Kind::kAbort:
+          abort_reason_ = std::move(message.parts.at(0));
+          break;
+      }
+      doorbell_.rang.notify_one();
+    }
+  } catch (const std::exception& error) {
+    const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    const std::lock_guard lock(doorbell_.mutex);
+    if (lacks_memory) {
+      abort_reason_ = "no memory for a message from rank " + std::to_string(world_rank_) + ".";
+    }
+    is_gone_ = true;
+    doorbell_.rang.notify_one();
+  }
+}
+
+void Neighbor::WriteAll() {
+  std::unique_lock lock(doorbell_.mutex);
+  for (;;) {
+    has_work_.wait(lock, [&] { return stopping_ || !outbox_.empty(); });
+    if (stopping_) return;
+    const Message& message = *outbox_.front();
+    lock.unlock();
+    try {
+      WriteMessage(*link_, message);
+    } catch (const std::exception&) {
+      return;  // The reader reports it, after all that the other rank still said.
+    }
+    lock.lock();
+    outbox_.pop_front();
+    doorbell_.rang.notify_one();
+  }
+}
+
+}  // namespace shardkeep

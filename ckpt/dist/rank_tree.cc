@@ -1,0 +1,170 @@
+#include "ckpt/dist/rank_tree.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/bytes.h"
+#include "ckpt/base/fail.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kMostChildren = 8;
+// By then all ranks are known to be there, so only a firewall or a death takes longer.
+constexpr Timeout kLongestConnect = std::chrono::minutes(2);
+// For the reason of a failure to leave before the process may end.
+constexpr Timeout kFarewell(250);
+
+// The parent, unless `rank` is 0, and then the children. A subtree is a range of ranks that starts
+// with its root, which keeps gathered messages in order and most links within one host.
+std::vector<int> NeighborsOf(int rank, int size) {
+  std::vector<int> neighbors;
+  for (Range tree{0, size};;) {
+    const int64_t first = tree.begin + 1;
+    const int64_t width = CeilDiv(tree.end - first, kMostChildren);
+    if (tree.begin == rank) {
+      for (int64_t child = first; child < tree.end; child += width) {
+        neighbors.push_back(static_cast<int>(child));
+      }
+      return neighbors;
+    }
+    neighbors.assign(1, static_cast<int>(tree.begin));
+    const int64_t child = first + RoundDown(rank - first, width);
+    tree = {child, std::min(child + width, tree.end)};
+  }
+}
+
+}  // namespace
+
+RankTree::RankTree(const GlooDevice& device, int rank, std::span<const int> world_ranks,
+                   const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline)
+    : world_rank_(world_ranks[rank]), has_parent_(rank != 0) {
+  const std::vector<int> peers = NeighborsOf(rank, static_cast<int>(world_ranks.size()));
+  std::map<int, std::unique_ptr<GlooLink>> links;
+  Letters addresses;
+  for (const int peer : peers) {
+    links[peer] =
+        std::make_unique<GlooLink>(device, rank < peer, std::min(deadline.left(), kLongestConnect));
+    addresses[peer] = links[peer]->address();
+  }
+  addresses = exchange(addresses);
+  for (const int peer : peers) {
+    try {
+      links[peer]->Connect(addresses.at(peer));
+    } catch (const std::exception& error) {
+      Abort(fmt::format(
+          "rank {} cannot connect to rank {} ({}). Look at its output and at firewalls, or name "
+          "the network in GLOO_SOCKET_IFNAME.",
+          world_rank_, world_ranks[peer], error.what()));
+    }
+    neighbors_.push_back(
+        std::make_unique<Neighbor>(world_ranks[peer], std::move(links[peer]), doorbell_));
+  }
+}
+
+RankTree::Parts RankTree::Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
+                                  const Deadline& deadline) {
+  Lock lock(doorbell_.mutex);
+  if (failure_) Fail(ErrorKind::kTimeout, "the ranks lost touch earlier: {}", *failure_);
+  AwaitData(lock, children(), deadline);
+  for (const auto& child : children()) {
+    Parts theirs = TakeData(lock, *child, tag);
+    merge(parts, theirs);
+  }
+  if (has_parent_) {
+    parent()[0]->Send(std::make_shared<Message>(Message{.tag = tag, .parts = std::move(parts)}));
+    AwaitData(lock, parent(), deadline);
+    return SendDown(lock, tag, TakeData(lock, *parent()[0], tag), deadline);
+  }
+  if (share) return SendDown(lock, tag, std::move(parts), deadline);
+  SendDown(lock, tag, {}, deadline);
+  return parts;
+}
+
+void RankTree::AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline) {
+  // A rank that is kept waiting tells its other neighbours for whom, so that whoever runs out of
+  // time first can name the rank at fault and not merely the next in line.
+  const Timeout period = std::clamp(deadline.left() / 16, Timeout(5), Timeout(1000));
+  const bool awaits_parent = has_parent_ && senders.data() == neighbors_.data();
+  for (Deadline report(period);;) {
+    const auto late = std::ranges::find_if_not(senders, &Neighbor::has_data);
+    // The parent's answer stands, even if it has ended since. A child cannot end before the answer.
+    if (awaits_parent && late == senders.end()) return;
+    for (const auto& neighbor : neighbors_) {
+      if (neighbor->abort_reason()) GiveUp(lock, *neighbor->abort_reason(), neighbor.get());
+    }
+    for (const auto& neighbor : neighbors_) {
+      if (!neighbor->is_gone()) continue;
+      GiveUp(lock, fmt::format("rank {} has exited, or its connection broke. Look at its output, "
+                               "and restart the job.",
+                               neighbor->world_rank()));
+    }
+    if (late == senders.end()) return;
+    if (deadline.passed()) TimeOut(lock, **late, deadline);
+    if (report.passed()) {
+      for (const auto& neighbor : neighbors_) {
+        if (neighbor != *late) neighbor->SayWaitingFor((*late)->suspect());
+      }
+      report = Deadline(period);
+    }
+    doorbell_.rang.wait_until(lock, std::min(report.end(), deadline.end()));
+  }
+}
+
+RankTree::Parts RankTree::TakeData(Lock& lock, Neighbor& sender, uint64_t tag) {
+  Message message = sender.TakeData();
+  if (message.tag != tag) {
+    GiveUp(lock, fmt::format("ranks {} and {} are in different collective calls. Every rank must "
+                             "make the same calls in the same order.",
+                             world_rank_, sender.world_rank()));
+  }
+  return std::move(message.parts);
+}
+
+// Waits until the message has left, since the process may end next. A child that has gone is the
+// next call's failure: this one has already succeeded on other ranks.
+RankTree::Parts RankTree::SendDown(Lock& lock, uint64_t tag, Parts parts,
+                                   const Deadline& deadline) {
+  const auto message = std::make_shared<Message>(Message{.tag = tag, .parts = std::move(parts)});
+  for (const auto& child : children()) child->Send(message);
+  const Deadline limit = deadline.left() < kFarewell ? Deadline(kFarewell) : deadline;
+  for (const auto& child : children()) {
+    const auto is_done = [&] { return child->is_flushed() || child->is_gone(); };
+    if (!doorbell_.rang.wait_until(lock, limit.end(), is_done)) TimeOut(lock, *child, deadline);
+  }
+  if (std::ranges::all_of(children(), &Neighbor::is_flushed)) return std::move(message->parts);
+  return message->parts;  // A writer still holds it.
+}
+
+void RankTree::TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline) {
+  // What a neighbour said before this rank came may be about this rank.
+  const int suspect = awaited.suspect() == world_rank_ ? awaited.world_rank() : awaited.suspect();
+  GiveUp(lock,
+         fmt::format("rank {} is stuck or slow: rank {} waited {:g} s for it. Look at its output, "
+                     "or raise the time-out.",
+                     suspect, world_rank_, deadline.seconds()),
+         suspect == awaited.world_rank() ? &awaited : nullptr);
+}
+
+void RankTree::Abort(const std::string& reason) {
+  Lock lock(doorbell_.mutex);
+  GiveUp(lock, reason);
+}
+
+// Does not wait for the reason to reach `skip`.
+void RankTree::GiveUp(Lock& lock, const std::string& reason, const Neighbor* skip) {
+  if (!failure_) {
+    failure_ = reason;
+    const auto message =
+        std::make_shared<Message>(Message{.kind = Message::Kind::kAbort, .parts = {reason}});
+    for (const auto& neighbor : neighbors_) neighbor->Send(message);
+    doorbell_.rang.wait_for(lock, kFarewell, [&] {
+      return std::ranges::all_of(neighbors_, [&](const auto& neighbor) {
+        return neighbor.get() == skip || neighbor->is_flushed() || neighbor->is_gone();
+      });
+    });
+  }
+  throw Error(ErrorKind::kTimeout, *failure_);
+}
+
+}  // namespace shardkeep

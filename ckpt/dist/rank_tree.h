@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ckpt/dist/deadline.h"
+#include "ckpt/dist/neighbor.h"
+#include "ckpt/dist/rendezvous.h"
+
+namespace shardkeep {
+
+// A rank's links to its parent and at most eight children, in a tree whose root is rank 0. N ranks
+// need N - 1 connections, where Gloo's own collectives connect every two. Used by one thread at a
+// time.
+//
+// A failure is thrown as Error (kTimeout), is passed on to the neighbours, and is final.
+class RankTree {
+ public:
+  using Parts = std::vector<std::string>;
+  using Merge = std::function<void(Parts& into, Parts& from)>;
+
+  // Collective. Errors call the ranks by their `world_ranks`. `exchange` is called once, and
+  // delivers letters between them.
+  RankTree(const GlooDevice& device, int rank, std::span<const int> world_ranks,
+           const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline);
+
+  // Collective. Merges the `parts` of all ranks, in their order. Rank 0 gets the result, and the
+  // others get it if `share` is set, or else nothing. Nobody returns before all have come, and all
+  // must give the same `tag`.
+  Parts Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
+                const Deadline& deadline);
+
+  // Fails for a cause of this rank's own.
+  [[noreturn]] void Abort(const std::string& reason);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  using Neighbors = std::span<const std::unique_ptr<Neighbor>>;
+
+  Neighbors parent() const { return Neighbors(neighbors_).first(has_parent_ ? 1 : 0); }
+  Neighbors children() const { return Neighbors(neighbors_).subspan(has_parent_ ? 1 : 0); }
+
+  void AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline);
+  Parts TakeData(Lock& lock, Neighbor& sender, uint64_t tag);
+  Parts SendDown(Lock& lock, uint64_t tag, Parts parts, const Deadline& deadline);
+  [[noreturn]] void TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline);
+  [[noreturn]] void GiveUp(Lock& lock, const std::string& reason, const Neighbor* skip = nullptr);
+
+  int world_rank_;
+  bool has_parent_;
+  Doorbell doorbell_;
+  std::vector<std::unique_ptr<Neighbor>> neighbors_;  // The parent, then the children in order.
+  std::optional<std::string> failure_;
+};
+
+}  // namespace shardkeep

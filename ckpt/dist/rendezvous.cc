@@ -1,0 +1,413 @@
+#include "ckpt/dist/rendezvous.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <list>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/random_id.h"
+#include "ckpt/base/text.h"
+#include "ckpt/dist/agent_store.h"
+
+namespace shardkeep {
+namespace {
+
+using std::chrono::seconds;
+
+constexpr uint64_t kMagic = 0x31'5a'56'44'52'4b'48'53;  // "SHKRDVZ1"
+// For rank 0's account of a time-out to arrive.
+constexpr Timeout kGrace(500);
+// For another job to finish its own rendezvous on the port, or a new host's name to become known.
+constexpr Timeout kLongestObstacle = seconds(30);
+constexpr uint8_t kApproved = 0xff;  // In place of an ErrorKind.
+
+// Rank 0 speaks first, so that a rank sends nothing to another program that has the port.
+struct Greeting {
+  uint64_t magic = kMagic;
+  uint64_t token = 0;  // Stands for the job.
+  friend bool operator==(const Greeting&, const Greeting&) = default;
+};
+
+struct Hello {
+  Greeting greeting;
+  int32_t rank = 0;
+  int32_t world_size = 0;
+  int64_t patience_ms = 0;
+};
+
+// What rank 0 posts in the agent's store. The token is random, so that what a killed rank 0 left
+// there matches no listener.
+struct Notice {
+  uint64_t token = 0;
+  int64_t port = 0;
+};
+
+template <typename T>
+std::string BytesOf(const T& value) {
+  std::string bytes;
+  AppendScalar(bytes, value);
+  return bytes;
+}
+
+// Someone who has connected to rank 0, and has yet to say who it is.
+struct Caller {
+  Socket socket;
+  bool greeted = false;
+  std::string hello;
+
+  // Goes as far as it can without waiting. False if the caller has gone, as another job's rank
+  // does.
+  bool Converse(const Greeting& greeting, const Deadline& deadline) {
+    try {
+      if (!std::exchange(greeted, true)) socket.Write(BytesOf(greeting), deadline);
+      socket.ReadAvailable(hello, sizeof(Hello));
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+};
+
+// FNV-1a.
+uint64_t TokenOf(const Launch& launch) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : launch.job) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+std::string StoreKey(const Launch& launch) { return "/shardkeep/" + launch.job; }
+
+std::string Where(const Launch& launch) {
+  return fmt::format("{} port {}", Printable(launch.address), launch.port);
+}
+
+// Repeats `attempt` until it throws no Error. At the deadline, throws the last that tells a cause.
+template <typename Attempt>
+auto Persist(const Deadline& deadline, Attempt attempt) {
+  std::optional<Error> cause;
+  for (Timeout pause(2);; pause = std::min(2 * pause, Timeout(250))) {
+    try {
+      return attempt();
+    } catch (const Error& error) {
+      if (!cause || error.kind() != ErrorKind::kTimeout) cause = error;
+    }
+    std::this_thread::sleep_for(std::min(pause, deadline.left()));
+    if (deadline.passed()) throw Error(*cause);
+  }
+}
+
+std::vector<Endpoint> ResolveMaster(const Launch& launch, const Deadline& deadline) {
+  try {
+    return Persist(deadline.Within(kLongestObstacle),
+                   [&] { return Resolve(launch.address, launch.port); });
+  } catch (const Error& error) {
+    Fail(ErrorKind::kIo, "cannot look up {}: {}. Set MASTER_ADDR to the host of rank 0.",
+         Quoted(launch.address), error.what());
+  }
+}
+
+// Where rank 0 may listen, best first.
+std::vector<Endpoint> ListeningEndpoints(const Launch& launch, const Deadline& deadline) {
+  const int port = launch.port_is_agent_store ? 0 : launch.port;
+  const std::vector<Endpoint> master = ResolveMaster(launch, deadline);
+  // Many hosts resolve their own name to loopback, while the others resolve it properly.
+  const bool may_differ_elsewhere =
+      launch.spans_hosts && launch.address != "localhost" &&
+      launch.address.find(':') == std::string::npos &&
+      launch.address.find_first_not_of("0123456789.") != std::string::npos;
+  if (may_differ_elsewhere || !std::ranges::all_of(master, &Endpoint::is_loopback)) {
+    return {Resolve("::", port).front(), Resolve("0.0.0.0", port).front()};
+  }
+  std::vector<Endpoint> endpoints;
+  endpoints.reserve(master.size());
+  for (const Endpoint& each : master) endpoints.push_back(Resolve(each.host(), port).front());
+  return endpoints;
+}
+
+Socket Listen(const Launch& launch, const Deadline& deadline) {
+  const std::vector<Endpoint> endpoints = ListeningEndpoints(launch, deadline);
+  try {
+    return Persist(deadline.Within(kLongestObstacle), [&] {
+      for (size_t i = 0;; ++i) {
+        try {
+          return Socket::Listen(endpoints[i]);
+        } catch (const Error& error) {
+          // The next address helps where IPv6 is off, but ranks would not find it behind a rival.
+          if (error.kind() == ErrorKind::kAlreadyExists || i + 1 == endpoints.size()) throw;
+        }
+      }
+    });
+  } catch (const Error& error) {
+    Fail(ErrorKind::kIo, "rank 0 cannot listen on {}: {}. Set SHARDKEEP_PORT to a free port.",
+         Where(launch), error.what());
+  }
+}
+
+void AllowSockets(int count) {
+  constexpr rlim_t kForOtherFiles = 1024;
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  const rlim_t wanted = std::min(count + kForOtherFiles, limit.rlim_max);
+  // A small job fits into any usual limit, and need not touch it.
+  if (limit.rlim_cur >= std::min<rlim_t>(wanted, rlim_t{8} * count)) return;
+  limit.rlim_cur = wanted;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::string MissingRanks(const std::vector<Socket>& peers) {
+  constexpr int kMostNamed = 8;
+  std::string names;
+  int count = 0;
+  for (size_t rank = 1; rank < peers.size(); ++rank) {
+    if (peers[rank].is_open() || ++count > kMostNamed) continue;
+    names += fmt::format("{}{}", count == 1 ? "" : ", ", rank);
+  }
+  if (count > kMostNamed) names += fmt::format(" and {} more", count - kMostNamed);
+  return (count == 1 ? "rank " : "ranks ") + names;
+}
+
+std::string Encode(const Letters& letters) {
+  std::string bytes = BytesOf<uint32_t>(letters.size());
+  for (const auto& [rank, text] : letters) {
+    AppendScalar<int32_t>(bytes, rank);
+    AppendString(bytes, text);
+  }
+  return bytes;
+}
+
+Letters ReadLetters(const Socket& socket, int world_size, const Deadline& deadline) {
+  Letters letters;
+  for (auto count = socket.ReadScalar<uint32_t>(deadline); count > 0; --count) {
+    const auto rank = socket.ReadScalar<int32_t>(deadline);
+    if (rank < 0 || rank >= world_size) Fail(ErrorKind::kIo, "the answer makes no sense");
+    letters[rank] = socket.ReadString(deadline);
+  }
+  return letters;
+}
+
+// Runs `talk`, and blames `rank` if that fails.
+template <typename Talk>
+auto With(int rank, Talk talk) {
+  try {
+    return talk();
+  } catch (const Error& error) {
+    Fail(ErrorKind::kTimeout, "lost rank {} while the ranks were joining: {}. Look at its output.",
+         rank, error.what());
+  }
+}
+
+}  // namespace
+
+Rendezvous::Rendezvous(Launch launch, const Deadline& deadline)
+    : launch_(std::move(launch)), deadline_(deadline) {
+  if (launch_.rank != 0) {
+    Visit();
+    return;
+  }
+  try {
+    Host();
+  } catch (const Error& error) {
+    Dismiss(error);
+    throw;
+  }
+}
+
+void Rendezvous::Host() {
+  AllowSockets(launch_.world_size);
+  Socket listener = Listen(launch_, deadline_);
+  std::optional<AgentStore> store;
+  const auto with_store = [&](const auto& use) {
+    try {
+      use();
+    } catch (const Error& error) {
+      Fail(ErrorKind::kTimeout,
+           "rank 0 cannot use torchrun's store at {}: {}. Set SHARDKEEP_PORT to a free port, to "
+           "do without it.",
+           Where(launch_), error.what());
+    }
+  };
+  const uint64_t token = launch_.port_is_agent_store ? RandomId() : TokenOf(launch_);
+  if (launch_.port_is_agent_store) {
+    with_store([&] {
+      const std::vector<Endpoint> master = Resolve(launch_.address, launch_.port);
+      store.emplace(Persist(deadline_, [&] { return Socket::Connect(master, deadline_); }),
+                    deadline_);
+      store->Set(StoreKey(launch_), BytesOf(Notice{token, listener.local().port()}));
+    });
+  }
+  Admit(listener, token);
+  // Before anyone goes on, or the job's next rendezvous could find this one.
+  listener = {};
+  if (store) with_store([&] { store->Delete(StoreKey(launch_)); });
+
+  // If any rank came from outside, the address that it used serves all ranks of this host.
+  const auto outside = std::find_if(peers_.begin() + 1, peers_.end(),
+                                    [](const Socket& peer) { return !peer.local().is_loopback(); });
+  host_ = (outside == peers_.end() ? peers_[1] : *outside).local().host();
+  std::string approval = BytesOf(kApproved);
+  AppendString(approval, host_);
+  for (int rank = 1; rank < launch_.world_size; ++rank) {
+    With(rank, [&] { peers_[rank].Write(approval, deadline_); });
+  }
+}
+
+void Rendezvous::Admit(const Socket& listener, uint64_t token) {
+  const Greeting greeting{.token = token};
+  std::list<Caller> callers;
+  int missing = launch_.world_size - 1;
+  peers_.resize(launch_.world_size);
+  // That of the rank that gives up first, so that it learns who is missing.
+  Deadline deadline = deadline_;
+
+  const auto admit = [&](Socket socket, const Hello& hello) {
+    if (hello.greeting != greeting) return;
+    const bool fits =
+        hello.world_size == launch_.world_size && hello.rank > 0 && hello.rank < launch_.world_size;
+    if (fits && (!peers_[hello.rank].is_open() || peers_[hello.rank].PeerHasClosed())) {
+      missing -= peers_[hello.rank].is_open() ? 0 : 1;
+      peers_[hello.rank] = std::move(socket);
+      deadline = deadline.Within(Timeout(hello.patience_ms));
+      return;
+    }
+    peers_.push_back(std::move(socket));  // So that it hears why.
+    Fail(ErrorKind::kInvalidArgument,
+         "{} came to {}, where rank 0 of {} is waiting. Check the launcher's variables, and give "
+         "each job a port of its own.",
+         fits ? fmt::format("a second rank {}", hello.rank)
+              : fmt::format("rank {} of {}", hello.rank, hello.world_size),
+         Where(launch_), launch_.world_size);
+  };
+  const auto accept = [&] {
+    try {
+      return listener.Accept();
+    } catch (const Error& error) {
+      Fail(ErrorKind::kIo, "rank 0 cannot accept {} ranks: {}. Raise 'ulimit -n' above that.",
+           launch_.world_size, error.what());
+    }
+  };
+
+  while (missing > 0) {
+    if (deadline.passed()) {
+      Fail(ErrorKind::kTimeout,
+           "{} of {} did not join at {} within {:g} s. Start the same command on every rank, or "
+           "set SHARDKEEP_ALONE=1 to run it as one process.",
+           MissingRanks(peers_), launch_.world_size, Where(launch_), deadline_.seconds());
+    }
+    std::vector<const Socket*> sockets = {&listener};
+    for (const Caller& caller : callers) sockets.push_back(&caller.socket);
+    Socket::AwaitAny(sockets, deadline);
+
+    while (std::optional<Socket> socket = accept()) callers.push_back({std::move(*socket)});
+    for (auto caller = callers.begin(); caller != callers.end();) {
+      const bool is_there = caller->Converse(greeting, deadline);
+      const bool is_known = caller->hello.size() == sizeof(Hello);
+      if (is_known) admit(std::move(caller->socket), LoadScalar<Hello>(caller->hello.data()));
+      caller = is_there && !is_known ? std::next(caller) : callers.erase(caller);
+    }
+  }
+}
+
+Socket Rendezvous::FindHost() const {
+  const std::vector<Endpoint> master = ResolveMaster(launch_, deadline_);
+  // Another program on the port may never speak, while rank 0 may only be busy.
+  Timeout patience = seconds(1);
+  const auto attempt = [&] {
+    Greeting expected{.token = TokenOf(launch_)};
+    std::vector<Endpoint> endpoints = master;
+    if (launch_.port_is_agent_store) {
+      const std::string posted =
+          AgentStore(Socket::Connect(master, deadline_.Within(kLongestObstacle)), deadline_)
+              .Await(StoreKey(launch_));
+      if (posted.size() != sizeof(Notice)) Fail(ErrorKind::kIo, "it has posted no port");
+      const auto notice = LoadScalar<Notice>(posted.data());
+      expected.token = notice.token;
+      endpoints = Resolve(launch_.address, static_cast<int>(notice.port));
+    }
+    Socket socket = Socket::Connect(endpoints, deadline_.Within(kLongestObstacle));
+    const Deadline soon = deadline_.Within(patience);
+    patience = std::min(2 * patience, kLongestObstacle);
+    if (socket.ReadScalar<Greeting>(soon) != expected) {
+      Fail(ErrorKind::kIo, "another job has the port");
+    }
+    socket.Write(
+        BytesOf(Hello{expected, launch_.rank, launch_.world_size, deadline_.left().count()}),
+        deadline_);
+    return socket;
+  };
+  try {
+    return Persist(deadline_, attempt);
+  } catch (const Error& error) {
+    Fail(ErrorKind::kTimeout,
+         "rank {} did not reach rank 0 at {} within {:g} s: {}. Look at the output of rank 0, and "
+         "check that it runs on that host.",
+         launch_.rank, Where(launch_), deadline_.seconds(), error.what());
+  }
+}
+
+void Rendezvous::Visit() {
+  peers_.push_back(FindHost());
+  deadline_ = Deadline(deadline_.left() + kGrace);
+  AwaitApproval();
+  const std::string master = With(0, [&] { return peers_[0].ReadString(deadline_); });
+  const Endpoint local = peers_[0].local();
+  host_ = local.is_loopback() ? master : local.host();
+}
+
+Letters Rendezvous::Exchange(const Letters& letters) {
+  if (launch_.rank != 0) {
+    try {
+      peers_[0].Write(Encode(letters), deadline_);
+    } catch (const Error&) {
+      AwaitApproval();  // Rank 0 may have said why it left.
+      throw;
+    }
+    AwaitApproval();
+    return With(0, [&] { return ReadLetters(peers_[0], launch_.world_size, deadline_); });
+  }
+  try {
+    return Route(letters);
+  } catch (const Error& error) {
+    Dismiss(error);
+    throw;
+  }
+}
+
+Letters Rendezvous::Route(const Letters& letters) const {
+  const int size = launch_.world_size;
+  std::vector<Letters> inboxes(size);
+  for (int sender = 0; sender < size; ++sender) {
+    const auto read = [&] { return ReadLetters(peers_[sender], size, deadline_); };
+    for (const auto& [receiver, text] : sender == 0 ? letters : With(sender, read)) {
+      inboxes[receiver][sender] = text;
+    }
+  }
+  for (int rank = 1; rank < size; ++rank) {
+    With(rank, [&] { peers_[rank].Write(BytesOf(kApproved) + Encode(inboxes[rank]), deadline_); });
+  }
+  return inboxes[0];
+}
+
+void Rendezvous::AwaitApproval() const {
+  const auto verdict = With(0, [&] { return peers_[0].ReadScalar<uint8_t>(deadline_); });
+  if (verdict == kApproved) return;
+  throw Error(static_cast<ErrorKind>(verdict),
+              With(0, [&] { return peers_[0].ReadString(deadline_); }));
+}
+
+void Rendezvous::Dismiss(const Error& error) const {
+  std::string verdict = BytesOf(error.kind());
+  AppendString(verdict, error.what());
+  for (const Socket& peer : peers_) {
+    try {
+      if (peer.is_open()) peer.Write(verdict, Deadline(Timeout(0)));
+    } catch (const Error&) {
+      continue;  // That rank has gone.
+    }
+  }
+}
+
+}  // namespace shardkeep
