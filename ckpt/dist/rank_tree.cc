@@ -91,7 +91,7 @@ void RankTree::AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline
     // The parent's answer stands, even if it has ended since. A child cannot end before the answer.
     if (awaits_parent && late == senders.end()) return;
     for (const auto& neighbor : neighbors_) {
-      if (neighbor->abort_reason()) GiveUp(lock, *neighbor->abort_reason(), neighbor.get());
+      if (neighbor->abort_reason()) GiveUp(lock, *neighbor->abort_reason());
     }
     for (const auto& neighbor : neighbors_) {
       if (!neighbor->is_gone()) continue;
@@ -142,8 +142,7 @@ void RankTree::TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& dead
   GiveUp(lock,
          fmt::format("rank {} is stuck or slow: rank {} waited {:g} s for it. Look at its output, "
                      "or raise the time-out.",
-                     suspect, world_rank_, deadline.seconds()),
-         suspect == awaited.world_rank() ? &awaited : nullptr);
+                     suspect, world_rank_, deadline.seconds()));
 }
 
 void RankTree::Abort(const std::string& reason) {
@@ -151,16 +150,15 @@ void RankTree::Abort(const std::string& reason) {
   GiveUp(lock, reason);
 }
 
-// Does not wait for the reason to reach `skip`.
-void RankTree::GiveUp(Lock& lock, const std::string& reason, const Neighbor* skip) {
+void RankTree::GiveUp(Lock& lock, const std::string& reason) {
   if (!failure_) {
     failure_ = reason;
     const auto message =
         std::make_shared<Message>(Message{.kind = Message::Kind::kAbort, .parts = {reason}});
     for (const auto& neighbor : neighbors_) neighbor->Send(message);
     doorbell_.rang.wait_for(lock, kFarewell, [&] {
-      return std::ranges::all_of(neighbors_, [&](const auto& neighbor) {
-        return neighbor.get() == skip || neighbor->is_flushed() || neighbor->is_gone();
+      return std::ranges::all_of(neighbors_, [](const auto& neighbor) {
+        return neighbor->is_flushed() || neighbor->is_gone();
       });
     });
   }

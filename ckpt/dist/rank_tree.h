@@ -49,7 +49,7 @@ class RankTree {
   Parts TakeData(Lock& lock, Neighbor& sender, uint64_t tag);
   Parts SendDown(Lock& lock, uint64_t tag, Parts parts, const Deadline& deadline);
   [[noreturn]] void TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline);
-  [[noreturn]] void GiveUp(Lock& lock, const std::string& reason, const Neighbor* skip = nullptr);
+  [[noreturn]] void GiveUp(Lock& lock, const std::string& reason);
 
   int world_rank_;
   bool has_parent_;
