@@ -15,8 +15,10 @@ add_executable(shardkeep_tests
   ckpt/damage_test.cc
   ckpt/format_test.cc
   ckpt/large_test.cc
+  ckpt/launcher_test.cc
   ckpt/load_test.cc
   ckpt/memory_test.cc
+  ckpt/mesh_test.cc
   ckpt/model_test.cc
   ckpt/plan_test.cc
   ckpt/resharding_test.cc

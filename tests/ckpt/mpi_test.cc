@@ -88,6 +88,18 @@ TEST_F(MpiTest, OneRanksFailureIsAnErrorOnAll) {
            ErrorKind::kNoSpace, {"rank 3: full"}));
 }
 
+TEST_F(MpiTest, SplitOrdersByKeyAndOutlivesItsParent) {
+  const std::unique_ptr<Communicator> half =
+      MakeMpiCommunicator(MPI_COMM_WORLD)->Split(rank % 2, -rank, kPatience);
+  EXPECT_EQ(half->size(), 2);
+  EXPECT_EQ(half->Broadcast(std::to_string(rank), 0, kPatience), std::to_string(2 + rank % 2));
+}
+
+TEST_F(MpiTest, DuplicateNeedsThreadSupport) {
+  EXPECT_TRUE(Says(Caught([&] { world->Duplicate(kPatience); }), ErrorKind::kUnsupported,
+                   {"MPI_THREAD_MULTIPLE"}));
+}
+
 TEST_F(MpiTest, WaitForAnAbsentRankTimesOut) {
   const std::unique_ptr<Communicator> doomed = MakeMpiCommunicator(MPI_COMM_WORLD);
   if (rank != 1) {
