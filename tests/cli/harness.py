@@ -71,6 +71,7 @@ def environment(under_mpi=False):
         # Open MPI does not free everything that it allocates.
         "ASAN_OPTIONS": f"exitcode={SANITIZER_STATUS}" + (":detect_leaks=0" if under_mpi else ""),
         "UBSAN_OPTIONS": f"exitcode={SANITIZER_STATUS}:halt_on_error=1:print_stacktrace=1",
+        "TSAN_OPTIONS": f"exitcode={SANITIZER_STATUS}",
     }
     for name, options in added.items():
         variables[name] = ":".join(filter(None, [variables.get(name), options]))

@@ -1,0 +1,322 @@
+"""Real processes under torchrun, mpirun and the environment of srun, all on loopback."""
+
+import contextlib
+import functools
+import os
+import re
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from checkpoints import names_in, read_tensors, shards_of, small_model
+from harness import BIN, HANG_SECONDS, environment, need_tool, refused, run, shardkeep, unavailable
+
+WORKER = BIN / "rank_worker"
+TIMEOUT_SECONDS = 1.5
+# For a busy machine to notice a time-out and report it.
+SLACK_SECONDS = 1.5
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def by_hand(size, port=None):
+    """The variables of each rank, as a script without torchrun's agent sets them."""
+    shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port or free_port()}
+    return [shared | {"RANK": rank} for rank in range(size)]
+
+
+def by_srun(size, **more):
+    shared = {
+        "SLURM_JOB_ID": os.getpid(),
+        "SLURM_NTASKS": 64,
+        "SLURM_STEP_ID": 0,
+        "SLURM_STEP_NUM_TASKS": size,
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+        "SLURM_STEP_NUM_NODES": 2,
+    }
+    return [shared | {"SLURM_PROCID": rank} | more for rank in range(size)]
+
+
+def env_of(variables):
+    """For `under`."""
+    return ["env", *(f"{name}={value}" for name, value in variables.items())]
+
+
+@functools.cache
+def need_gloo():
+    result = run("rank_worker", "meet", "join_ms=0", under=env_of(by_hand(2)[0]), status=2)
+    if "built without Gloo" in result.stdout:
+        unavailable("this build has no Gloo")
+
+
+@pytest.fixture
+def start():
+    """Starts a process for each set of variables, and ends those that outlive the test."""
+    need_gloo()
+    started = []
+
+    def start_ranks(ranks, *args, program=WORKER):
+        for variables in ranks:
+            process = subprocess.Popen(
+                [program, *map(str, args)],
+                env=environment() | {name: str(value) for name, value in variables.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            started.append(process)
+        return started[-len(ranks) :]
+
+    yield start_ranks
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def outputs(processes, status=0):
+    texts = [process.communicate(timeout=HANG_SECONDS)[0] for process in processes]
+    assert [process.returncode for process in processes] == [status] * len(processes), texts
+    return texts
+
+
+def failures(processes, kind="timeout", within=TIMEOUT_SECONDS + SLACK_SECONDS):
+    """The messages of workers that must all have caught an Error, in time."""
+    messages = []
+    for text in outputs(processes, status=2):
+        match = re.fullmatch(rf"rank \d+: {kind} after ([\d.]+) s: (.*)\n", text)
+        assert match, text
+        assert float(match[1]) < within, text
+        messages.append(match[2])
+    return messages
+
+
+def all_ok(size):
+    return [f"rank {rank}: ok" for rank in range(size)]
+
+
+def lines(result):
+    return sorted(result.stdout.splitlines())
+
+
+def torchrun(size, *options):
+    """For `under`. The agent's own address would otherwise be whatever the host is called."""
+    need_gloo()
+    local = ["--local-addr=127.0.0.1", "--no-python"]
+    return [need_tool("torchrun"), f"--nproc-per-node={size}", *local, *options]
+
+
+def listening_addresses(process):
+    """In the kernel's hexadecimal."""
+    sockets = set()
+    for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sockets.add(str(descriptor.readlink()))
+    tables = [path for name in ["tcp", "tcp6"] if (path := Path("/proc/net", name)).exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return [r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets]
+
+
+def await_listening(process):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not (addresses := listening_addresses(process)):
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return addresses
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("options", [[], ["--standalone"]], ids=["default", "standalone"])
+def test_torchrun_saves_and_mpirun_loads_on_another_number_of_ranks(options):
+    saved = run("rank_worker", "save", "path=saved", "step=7", under=torchrun(4, *options))
+    assert lines(saved) == all_ok(4)
+    assert len(shards_of("saved")) == 4
+    assert lines(run("rank_worker", "load", "path=saved", "step=7", ranks=3)) == all_ok(3)
+
+
+@pytest.mark.peer
+def test_commands_follow_each_other_under_torchrun_and_an_error_is_printed_once(source):
+    script = f'"$0" convert {source} out --to shardkeep && "$0" verify out && "$0" verify absent'
+    result = shardkeep(under=[*torchrun(3), "bash", "-c", script], status=1)
+    assert (result.stdout.count("Wrote"), result.stdout.count("OK")) == (1, 1)
+    assert len(re.findall("shardkeep: error: .*absent", result.stderr)) == 1
+    assert read_tensors("out") == small_model()
+
+
+@pytest.mark.peer
+def test_torchrun_restarts_a_job_that_died_while_joining():
+    # Without the count, as between hosts, the second attempt finds what the first one posted.
+    script = """
+        attempt=$TORCHELASTIC_RESTART_COUNT
+        unset TORCHELASTIC_RESTART_COUNT
+        case $attempt$RANK in
+          02) sleep 1; exit 1 ;;
+          10) sleep 0.5 ;;
+        esac
+        exec "$0" meet job=$attempt"""
+    launcher = torchrun(3, "--max-restarts=1", f"--master-port={free_port()}")
+    assert lines(run("rank_worker", under=[*launcher, "bash", "-c", script])) == all_ok(3)
+
+
+def test_srun_saves_and_loads(start):
+    outputs(start(by_srun(4), "save", "path=saved", "step=3"))
+    assert len(shards_of("saved")) == 4
+    outputs(start(by_srun(3, SLURM_STEP_ID=1), "load", "path=saved", "step=3"))
+    texts = outputs(start(by_srun(2), "verify", "saved", program=BIN / "shardkeep"))
+    assert ["OK" in text for text in texts] == [True, False]
+
+
+def test_command_in_a_batch_script_is_alone(native):
+    batch = ["SLURM_JOB_ID=1", "SLURM_NTASKS=8", "SLURM_PROCID=0", "MASTER_ADDR=127.0.0.1"]
+    result = shardkeep("verify", native, under=["env", *batch, "LD_DEBUG=files"])
+    assert "OK" in result.stdout
+    assert "libc.so" in result.stderr
+    assert "libgloo" not in result.stderr
+
+
+def test_command_refuses_half_an_environment(native):
+    half = ["env", "RANK=0", "WORLD_SIZE=2"]
+    refused("verify", native, under=half, saying=["MASTER_ADDR", "SHARDKEEP_ALONE"])
+    shardkeep("verify", native, under=[*half, "SHARDKEEP_ALONE=1"])
+
+
+def test_command_passes_its_timeout_to_the_join(native):
+    need_gloo()
+    first = env_of(by_hand(2)[0])
+    refused("verify", native, "--timeout", 0.2, under=first, saying=["rank 1 of 2", "0.2 s"])
+
+
+# Twenty ranks make a tree of three levels.
+@pytest.mark.parametrize("size", [2, 20])
+def test_collectives_splits_and_duplicates_under_gloo(start, size):
+    assert [text.strip() for text in outputs(start(by_hand(size), "collectives"))] == all_ok(size)
+
+
+def test_collectives_splits_and_duplicates_under_mpi():
+    assert lines(run("rank_worker", "collectives", ranks=4)) == all_ok(4)
+
+
+@pytest.mark.large
+def test_message_over_two_gibibytes_under_gloo(start):
+    outputs(start(by_hand(2), "large"))
+
+
+def test_asynchronous_save_beside_collectives_under_gloo(start):
+    outputs(start(by_hand(4), "overlap", "path=saved", "step=5"))
+    outputs(start(by_hand(2), "load", "path=saved", "step=5"))
+
+
+def test_asynchronous_save_beside_collectives_under_mpi():
+    assert lines(run("rank_worker", "overlap", "path=saved", "step=5", ranks=4)) == all_ok(4)
+    assert lines(run("rank_worker", "load", "path=saved", "step=5", ranks=2)) == all_ok(2)
+
+
+@pytest.mark.parametrize("asynchronous", [0, 1], ids=["blocking", "async"])
+@pytest.mark.parametrize("culprit", [0, 2])
+@pytest.mark.parametrize("fault", ["throw", "exit", "stop"])
+def test_rank_that_fails_in_a_save_gives_all_others_an_error(start, fault, culprit, asynchronous):
+    outputs(start(by_hand(4), "save", "path=saved", "step=1"))
+    manifest = Path("saved/manifest").read_bytes()
+
+    options = [f"fault={fault}", f"culprit={culprit}", f"async={asynchronous}"]
+    if fault == "stop":  # The other faults must show without the help of a time-out.
+        options.append(f"timeout_ms={TIMEOUT_SECONDS * 1000:.0f}")
+    ranks = start(by_hand(4), "save", "path=saved", "step=2", *options)
+    if fault != "throw":
+        del ranks[culprit]
+    cause = {"throw": ": injected failure", "exit": " has exited", "stop": " is stuck"}[fault]
+    for message in failures(ranks, "error" if fault == "throw" else "timeout"):
+        assert f"rank {culprit}{cause}" in message
+
+    assert Path("saved/manifest").read_bytes() == manifest
+    shardkeep("verify", "saved")
+    outputs(start(by_hand(2), "load", "path=saved", "step=1"))
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_rank_that_wakes_up_too_late_commits_nothing(start, culprit):
+    late = ["fault=sleep", f"culprit={culprit}", "sleep_ms=2000", "timeout_ms=1000"]
+    for message in failures(start(by_hand(4), "save", "path=saved", *late), within=HANG_SECONDS):
+        assert f"rank {culprit} is stuck" in message
+    assert "saved" not in names_in(".") or "manifest" not in names_in("saved")
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("exit", "has exited"), ("stop", "is stuck")])
+def test_rank_in_another_branch_of_the_tree_is_named(start, fault, cause):
+    timeout = f"timeout_ms={TIMEOUT_SECONDS * 1000:.0f}"
+    ranks = start(by_hand(12), "meet", f"fault={fault}", "culprit=10", timeout)
+    del ranks[10]
+    for message in failures(ranks):
+        assert f"rank 10 {cause}" in message
+
+
+def test_waiting_for_a_slow_rank_leaves_the_cores_free(start):
+    outputs(start(by_hand(3), "meet", "fault=sleep", "culprit=2", "sleep_ms=1000"))
+
+
+def test_timeout_on_a_duplicate_does_not_block_the_end_of_mpi():
+    hang = ["fault=sleep", "culprit=0", f"sleep_ms={HANG_SECONDS * 1000}", "timeout_ms=200"]
+    result = run("rank_worker", "meet", *hang, ranks=2, status=2)
+    assert "rank 1: timeout" in result.stdout
+
+
+def test_ranks_in_different_calls_get_an_error(start):
+    for message in failures(start(by_hand(3), "mismatch"), within=HANG_SECONDS):
+        assert "ranks 0 and 2 are in different collective calls" in message
+
+
+def test_rank_that_never_starts_is_named_by_all(start):
+    ranks = by_hand(4)
+    patient = start(ranks[:2], "meet")
+    await_listening(patient[0])
+    hasty = start(ranks[3:], "meet", "join_ms=1000")
+    for message in failures(patient + hasty, within=HANG_SECONDS):
+        assert "rank 2 of 4 did not join" in message
+
+
+def test_rank_0_that_never_starts_is_named(start):
+    (message,) = failures(start(by_hand(2)[1:], "meet", "join_ms=300"))
+    assert "did not reach rank 0 at 127.0.0.1" in message
+
+
+def test_ranks_that_contradict_each_other_are_refused(start):
+    port = free_port()
+    ranks = start([by_hand(3, port)[0], by_hand(2, port)[1]], "meet")
+    for message in failures(ranks, "error", within=HANG_SECONDS):
+        assert "rank 1 of 2" in message
+    first, second, _ = by_hand(3, port)
+    for message in failures(start([first, second, second], "meet"), "error", within=HANG_SECONDS):
+        assert "a second rank 1" in message
+
+
+def test_port_that_is_taken_is_an_error(start):
+    with socket.create_server(("127.0.0.1", 0)) as rival:
+        ranks = start(by_hand(2, rival.getsockname()[1]), "meet", "join_ms=300")
+        assert "SHARDKEEP_PORT" in failures(ranks[:1], "error")[0]
+        assert "did not reach rank 0" in failures(ranks[1:])[0]
+
+
+@pytest.mark.parametrize("differing", ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"])
+def test_two_jobs_on_one_port_do_not_mix(start, differing):
+    ranks = by_hand(2)
+    one, two = ([each | {differing: job} for each in ranks] for job in [1, 2])
+    processes = start(one[:1], "meet", "job=1")
+    await_listening(processes[0])
+    processes += start(two, "meet", "job=2")
+    time.sleep(0.5)  # For the wrong rank 1 to call first.
+    outputs(processes + start(one[1:], "meet", "job=1"))
+
+
+def test_loopback_job_listens_only_there_and_ignores_a_silent_caller(start):
+    ranks = by_hand(2)
+    first = start(ranks[:1], "meet")
+    assert await_listening(first[0]) == ["0100007F"]
+    with socket.create_connection(("127.0.0.1", ranks[0]["MASTER_PORT"])):
+        outputs(first + start(ranks[1:], "meet"))
