@@ -21,6 +21,7 @@ const std::string srun = sbatch +
                          " SLURM_STEP_NODELIST=gpu[07-08] SLURM_STEP_NUM_NODES=2"
                          " SLURM_LAUNCH_NODE_IPADDR=login ";
 const std::string srun_of_one = sbatch + " SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 ";
+const std::string all = torchrun + mpirun + srun;
 
 // From words such as NAME=value, of which later ones win.
 Launch Discover(const std::string& assignments) {
@@ -53,7 +54,7 @@ TEST(LauncherTest, ProcessWithoutPeersIsAlone) {
            sbatch,
            sbatch + "MASTER_ADDR=head MASTER_PORT=29500 WORLD_SIZE=16",
            sbatch + "SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=16",
-           torchrun + mpirun + srun + "SHARDKEEP_ALONE=1",
+           all + "SHARDKEEP_ALONE=1",
            std::string("RANK=x SHARDKEEP_ALONE=1"),
        }) {
     EXPECT_EQ(PlaceIn(assignments), Place(Launcher::kNone, 0, 1, 0)) << assignments;
@@ -167,7 +168,6 @@ TEST(LauncherTest, VariablesThatAScriptExportedGiveWayToALauncher) {
 }
 
 TEST(LauncherTest, UserCanChoose) {
-  const std::string all = torchrun + mpirun + srun;
   EXPECT_EQ(PlaceIn(all + "SHARDKEEP_LAUNCHER=mpi"), PlaceIn(mpirun));
   EXPECT_EQ(PlaceIn(all + "SHARDKEEP_LAUNCHER=slurm"), PlaceIn(srun));
   EXPECT_EQ(PlaceIn(all + "SHARDKEEP_LAUNCHER=torchrun"), PlaceIn(torchrun));
