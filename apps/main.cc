@@ -50,7 +50,7 @@ void AddCommonOptions(CLI::App& app, CommonOptions& options) {
       ->check(CLI::Range(1, 64).description(""))
       ->type_name("N");
   app.add_option("--timeout", options.timeout_seconds,
-                 "Longest wait for other ranks (default: no limit)")
+                 "Longest wait for other ranks (default: 30 minutes to join, then no limit)")
       ->check(CLI::Range(0.001, 1e9).description(""))
       // NaN is neither below that range nor above it.
       ->check([](const std::string& text) {

@@ -4,6 +4,8 @@
 #include "ckpt/base/error.h"
 #include "ckpt/context.h"
 #include "ckpt/diff.h"
+#include "ckpt/dist/launcher.h"
+#include "ckpt/dist/mesh.h"
 #include "ckpt/dist/world.h"
 #include "ckpt/load.h"
 #include "ckpt/model/sharding.h"

@@ -13,7 +13,7 @@ packages_of() {
         nlohmann-json3-dev libtomlplusplus-dev libssl-dev curl ca-certificates
       ;;
     test) echo libgtest-dev libgmock-dev hdf5-tools strace time python3 python3-venv ;;
-    lint) echo clang-format-19 clang-tidy-19 shellcheck git python3 python3-venv ;;
+    lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
     *) die "unknown group '$1'; the groups are build, test and lint" ;;
   esac
 }
