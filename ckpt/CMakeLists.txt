@@ -31,6 +31,7 @@ add_library(shardkeep_ckpt
   io/file_util.cc
   io/kept_files.cc
   io/local_file_system.cc
+  io/network.cc
   io/path.cc
   io/posix_file.cc
   io/segment_writer.cc

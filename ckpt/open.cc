@@ -11,12 +11,35 @@
 namespace shardkeep {
 namespace {
 
-std::string FindDirectory(const std::string& path, const Context& context) {
+// Each further look needs a commit or a removal to have come in between.
+constexpr int kMostLooks = 8;
+
+// Returns the checkpoint's directory and the bytes of its manifest, encoded.
+std::string FindManifest(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
-  if (HasNativeFiles(fs, path)) return path;
-  if (!ListSteps(fs, path).empty()) return LatestCompleteStep(path, context);
-  Fail(ErrorKind::kNotFound, "{}: {}. Check the path.", path,
-       fs.Stat(path) ? "this is not a Shardkeep checkpoint" : "no such file or directory");
+  bool is_run = false;
+  for (int look = 0; look < kMostLooks; ++look) {
+    is_run = !HasNativeFiles(fs, path);
+    if (is_run && ListSteps(fs, path).empty()) {
+      Fail(ErrorKind::kNotFound, "{}: {}. Check the path.", path,
+           fs.Stat(path) ? "this is not a Shardkeep checkpoint" : "no such file or directory");
+    }
+    const std::string directory = is_run ? LatestCompleteStep(path, context) : path;
+    if (const auto bytes = ReadManifestBytes(fs, directory)) return Encode(directory, *bytes);
+    if (!is_run && IsUnfinishedSave(fs, path)) {
+      Fail(ErrorKind::kNotFound,
+           "{}: there is no checkpoint here, only a save or a removal that has not finished. Wait "
+           "for it, or use another checkpoint.",
+           path);
+    }
+  }
+  if (is_run) {
+    Fail(ErrorKind::kReplaced, "{}: another process keeps removing its steps. Try again.", path);
+  }
+  Fail(ErrorKind::kCorrupt,
+       "{}: the file is missing: the save never finished, or it was not copied. Copy it again, or "
+       "use an earlier checkpoint.",
+       ManifestPath(path));
 }
 
 }  // namespace
@@ -28,23 +51,15 @@ bool IsNativePath(FileSystem& fs, const std::string& path) {
 std::optional<std::string> FindMissingFile(const Source& source) {
   const auto* native = dynamic_cast<const NativeSource*>(&source);
   if (native == nullptr) return std::nullopt;
-  return FindMissingShard(native->fs(), native->path(), native->manifest());
+  auto problem = FindMissingShard(native->fs(), native->path(), native->manifest());
+  if (problem) native->CheckNotReplaced();
+  return problem;
 }
 
 SourcePtr OpenCheckpoint(const std::string& path, const Context& context) {
   const Group group = context.group();
   RequireSamePath(path, group);
-  const std::string found = group.OnRoot([&] {
-    const std::string directory = FindDirectory(path, context);
-    const std::optional<std::string> bytes = ReadManifestBytes(context.fs(), directory);
-    if (!bytes) {
-      Fail(ErrorKind::kCorrupt,
-           "{}: the file is missing: the save never finished, or it was not copied. Copy it "
-           "again, or use an earlier checkpoint.",
-           ManifestPath(directory));
-    }
-    return Encode(directory, *bytes);
-  });
+  const std::string found = group.OnRoot([&] { return FindManifest(path, context); });
   std::string directory;
   std::string bytes;
   Decode(found, directory, bytes);

@@ -13,12 +13,13 @@ bool IsNativePath(FileSystem& fs, const std::string& path);
 
 // Collective. Opens a native checkpoint, or the latest complete one of a run directory. Rank 0
 // reads the manifest for all, so that every rank sees the same save. Throws Error: kNotFound if
-// there is no checkpoint, kCorrupt if its manifest is missing or damaged, kInvalidArgument if the
-// ranks give different paths.
+// there is no checkpoint, or only an unfinished save; kCorrupt if its manifest is lost or damaged;
+// kInvalidArgument if the ranks give different paths.
 SourcePtr OpenCheckpoint(const std::string& path, const Context& context = {});
 
 // Opening looks at no shard. This says what is wrong with the first that is not there at its size,
-// if `source` is a native checkpoint.
+// if `source` is a native checkpoint. Throws Error (kReplaced) if that has been overwritten or
+// removed.
 std::optional<std::string> FindMissingFile(const Source& source);
 
 }  // namespace shardkeep

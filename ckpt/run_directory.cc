@@ -75,7 +75,9 @@ std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t 
       Judge(fs, info, save_id);
       MeasureFiles(fs, info, save_id);
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kNotFound || look >= kMostLooks) throw;
+      const bool is_gone =
+          error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
+      if (!is_gone || look >= kMostLooks) throw;
       continue;
     }
     const bool is_bad = info.state == StepState::kDamaged || info.state == StepState::kForeign;

@@ -46,6 +46,7 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
                    : ". Choose another path, or add --overwrite");
   }
   if (const auto problem = FindMissingShard(fs, checkpoint.path(), native->manifest())) {
+    native->CheckNotReplaced();
     Fail(ErrorKind::kCorrupt, "{} Copy it again, or use an earlier checkpoint.", *problem);
   }
   const std::string image =

@@ -131,6 +131,20 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   }
 }
 
+void Publish(Stage& stage, const Target& target) {
+  if (target.action == Action::kPublishFile) {
+    stage.PublishFile(kStagedFileName, target.overwrite);
+  } else if (target.action == Action::kPublishDirectory) {
+    stage.PublishDirectory();
+  } else {
+    // Weights are judged only now: another export may have put some there since the target was
+    // examined.
+    stage.ReplaceDirectory([&](const std::string& name) {
+      return target.replaced.contains(name) || IsHfWeightsName(name);
+    });
+  }
+}
+
 }  // namespace
 
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
@@ -161,26 +175,24 @@ void WriteThroughStage(const Target& target, const Context& context,
                        const std::function<void(const std::string&)>& write) {
   const Group group = context.group();
   std::unique_ptr<Stage> stage;
-  const std::string directory = group.OnRoot([&] {
-    stage = std::make_unique<Stage>(context.fs(), target.path);
-    if (target.action == Action::kReplaceDirectory) stage->CheckCanReplaceDirectory();
-    return stage->directory();
-  });
-  write(directory);
-  group.OnRoot([&] {
-    if (target.action == Action::kPublishFile) {
-      stage->PublishFile(kStagedFileName, target.overwrite);
-    } else if (target.action == Action::kPublishDirectory) {
-      stage->PublishDirectory();
-    } else {
-      // Weights are judged only now: another export may have put some there since the target was
-      // examined.
-      stage->ReplaceDirectory([&](const std::string& name) {
-        return target.replaced.contains(name) || IsHfWeightsName(name);
-      });
-    }
-    return "";
-  });
+  try {
+    write(group.OnRoot([&] {
+      stage = std::make_unique<Stage>(context.fs(), target.path);
+      if (target.action == Action::kReplaceDirectory) stage->CheckCanReplaceDirectory();
+      return stage->directory();
+    }));
+    group.OnRoot([&] {
+      Publish(*stage, target);
+      return "";
+    });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound) throw;
+    group.OnRoot([&] {
+      if (stage) stage->CheckNotTakenOver();
+      return "";
+    });
+    throw;
+  }
 }
 
 }  // namespace shardkeep

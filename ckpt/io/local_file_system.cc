@@ -140,10 +140,12 @@ class Local final : public FileSystem {
   }
 
   void SyncDirectory(const std::string& path) override {
-    const Descriptor directory(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    const Descriptor directory(
+        TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)));
     if (directory.get() < 0) FailWithErrno(errno, "open", path);
     // File systems that cannot sync a directory, as some network ones, make its changes at once.
-    if (fsync(directory.get()) != 0 && !IsRefusal(errno)) FailWithErrno(errno, "sync", path);
+    if (TEMP_FAILURE_RETRY(fsync(directory.get())) != 0 && !IsRefusal(errno))
+      FailWithErrno(errno, "sync", path);
   }
 
   std::string RealPath(const std::string& path) override {

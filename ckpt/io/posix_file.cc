@@ -24,7 +24,7 @@ namespace {
 constexpr int kReadFlags = O_RDONLY | O_CLOEXEC | O_NONBLOCK;
 
 int OpenOrFail(const std::string& path, int flags, std::string_view action) {
-  const int fd = open(path.c_str(), flags, 0666);
+  const int fd = TEMP_FAILURE_RETRY(open(path.c_str(), flags, 0666));
   if (fd < 0) FailWithErrno(errno, action, path);
   return fd;
 }
@@ -165,7 +165,7 @@ class PosixWritableFile final : public WritableFile {
   // This also lets ext4 and XFS run direct writes side by side: those that extend a file take
   // turns.
   void Reserve(int64_t size_bytes) override {
-    if (fallocate(fd_.get(), 0, 0, size_bytes) == 0) return;
+    if (TEMP_FAILURE_RETRY(fallocate(fd_.get(), 0, 0, size_bytes)) == 0) return;
     if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) FailWithErrno(errno, "write", path_);
   }
 
@@ -187,11 +187,12 @@ class PosixWritableFile final : public WritableFile {
   }
 
   void Truncate(int64_t size_bytes) override {
-    if (ftruncate(fd_.get(), size_bytes) != 0) FailWithErrno(errno, "set the size", path_);
+    if (TEMP_FAILURE_RETRY(ftruncate(fd_.get(), size_bytes)) != 0)
+      FailWithErrno(errno, "set the size", path_);
   }
 
   void Sync() override {
-    if (fsync(fd_.get()) != 0) FailWithErrno(errno, "sync", path_);
+    if (TEMP_FAILURE_RETRY(fsync(fd_.get())) != 0) FailWithErrno(errno, "sync", path_);
   }
 
   void Close() override {
@@ -221,6 +222,8 @@ std::pair<ErrorKind, std::string_view> Classify(int error_number) {
       return {ErrorKind::kNoSpace, " The disk is full: free some space, or choose another."};
     case EFBIG:
       return {ErrorKind::kNoSpace, " Raise 'ulimit -f', or use a layout with more files."};
+    case ESTALE:
+      return {ErrorKind::kReplaced, " Another host has replaced or removed it. Try again."};
     case EMFILE:
       return {ErrorKind::kIo, " Raise 'ulimit -n' to 256 or more."};
     default:

@@ -31,6 +31,13 @@ std::string NewStagePath(const std::string& target) {
   return JoinPath(ParentPath(target), StagePrefix(target) + Hex(RandomId()));
 }
 
+[[noreturn]] void FailTakenOver(const std::string& target) {
+  Fail(ErrorKind::kReplaced,
+       "{}: a later export to the same path took over, so this one was dropped. Give each job a "
+       "path of its own.",
+       target);
+}
+
 }  // namespace
 
 void RemoveStages(FileSystem& fs, const std::string& target) {
@@ -41,15 +48,13 @@ void RemoveStages(FileSystem& fs, const std::string& target) {
   UnlessOutOfReach([&] { names = fs.List(parent); });
   for (const std::string& name : names) {
     if (!name.starts_with(prefix)) continue;
+    // Renamed first, or its owner might publish it half removed.
+    const std::string doomed = NewStagePath(resolved);
+    UnlessOutOfReach([&] { fs.Rename(JoinPath(parent, name), doomed, RenameMode::kReplace); });
     // It may be the old half of exchanges that are not durable yet.
     fs.SyncDirectory(parent);
     if (IsDirectory(fs, resolved)) fs.SyncDirectory(resolved);
-    UnlessOutOfReach([&] {
-      // Renamed first, or its owner might publish it half removed.
-      const std::string doomed = NewStagePath(resolved);
-      fs.Rename(JoinPath(parent, name), doomed, RenameMode::kReplace);
-      RemoveTree(fs, doomed);
-    });
+    UnlessOutOfReach([&] { RemoveTree(fs, doomed); });
   }
 }
 
@@ -82,6 +87,7 @@ void Stage::CheckCanReplaceDirectory() {
   try {
     fs_.Rename(a, b, RenameMode::kExchange);
   } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kNotFound) FailTakenOver(target_);
     if (error.kind() != ErrorKind::kUnsupported) throw;
     Fail(ErrorKind::kUnsupported,
          "{}: this file system cannot exchange two directories, so an overwrite could be left half "
@@ -92,10 +98,43 @@ void Stage::CheckCanReplaceDirectory() {
   fs_.Remove(b);
 }
 
+void Stage::CheckNotTakenOver() const {
+  if (!fs_.StatLink(directory_)) FailTakenOver(target_);
+}
+
+void Stage::MoveIntoPlace(const std::string& staged, RenameMode mode) {
+  const std::optional<FileInfo> ours = fs_.StatLink(staged);
+  if (!ours) FailTakenOver(target_);
+  try {
+    fs_.Rename(staged, target_, mode);
+  } catch (const Error& error) {
+    // A network file system can report an error for a rename that it has carried out.
+    const auto is_ours = [&](const std::string& path) {
+      const std::optional<FileInfo> found = fs_.StatLink(path);
+      return found && found->inode == ours->inode;
+    };
+    // Unless that is ruled out, the stage may hold the only durable copy of the old files.
+    remove_at_end_ = false;
+    try {
+      remove_at_end_ = is_ours(staged);
+      if (!remove_at_end_ && is_ours(target_)) {
+        remove_at_end_ = true;
+        return;
+      }
+    } catch (const Error&) {
+      Fail(error.kind(),
+           "{} It is unknown whether the export was published; the path holds the whole old state "
+           "or the whole new one. Run 'shardkeep inspect' to see which.",
+           error.what());
+    }
+    throw;
+  }
+}
+
 void Stage::PublishFile(const std::string& name, bool replace) {
   const std::string staged = JoinPath(directory_, name);
   if (replace && IsFile(fs_, target_)) fs_.CopyPermissions(target_, staged);
-  fs_.Rename(staged, target_, replace ? RenameMode::kReplace : RenameMode::kNoReplace);
+  MoveIntoPlace(staged, replace ? RenameMode::kReplace : RenameMode::kNoReplace);
   SyncDirectoryAndAncestors(fs_, ParentPath(target_));
 }
 
@@ -103,7 +142,7 @@ void Stage::PublishDirectory() {
   if (IsDirectory(fs_, target_)) fs_.CopyPermissions(target_, directory_);
   fs_.SyncDirectory(directory_);
   // A directory can replace only an empty one, so this loses nothing that appeared meanwhile.
-  fs_.Rename(directory_, target_, RenameMode::kReplace);
+  MoveIntoPlace(directory_, RenameMode::kReplace);
   SyncDirectoryAndAncestors(fs_, ParentPath(target_));
 }
 
@@ -125,15 +164,10 @@ void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_r
     kept.Mirror(name);
   }
   // If a later export took the stage away, mirroring a subdirectory has made an empty one anew.
-  if (!std::ranges::includes(fs_.List(directory_), exported)) {
-    Fail(ErrorKind::kReplaced,
-         "{}: a later export to the same path took over, so this one was dropped. Give each job a "
-         "path of its own.",
-         target_);
-  }
+  if (!std::ranges::includes(fs_.List(directory_), exported)) FailTakenOver(target_);
   fs_.CopyPermissions(target_, directory_);
   fs_.SyncDirectory(directory_);
-  fs_.Rename(directory_, target_, RenameMode::kExchange);
+  MoveIntoPlace(directory_, RenameMode::kExchange);
 
   // The stage now holds the old files, which must stay until the exchange is durable.
   remove_at_end_ = false;

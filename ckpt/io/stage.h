@@ -24,6 +24,9 @@ class Stage {
   // Fails now if ReplaceDirectory would fail for what this file system lacks.
   void CheckCanReplaceDirectory();
 
+  // Throws Error (kReplaced) if a later export has removed this stage.
+  void CheckNotTakenOver() const;
+
   // The file `name` of the stage becomes the target.
   void PublishFile(const std::string& name, bool replace);
 
@@ -35,6 +38,8 @@ class Stage {
   void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced);
 
  private:
+  void MoveIntoPlace(const std::string& staged, RenameMode mode);
+
   FileSystem& fs_;
   std::string target_;
   std::string directory_;

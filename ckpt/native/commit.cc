@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -10,14 +9,16 @@
 #include "ckpt/base/random_id.h"
 #include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
 
 namespace shardkeep {
 namespace {
 
-// Twice the longest that NFS caches a directory by default.
-constexpr Timeout kLongestVisibilityDelay = std::chrono::minutes(2);
+void RemoveFiles(FileSystem& fs, const std::string& directory, std::span<const std::string> names) {
+  ForEachFile(std::ssize(names), [&](int64_t i) { fs.Remove(JoinPath(directory, names[i])); });
+}
 
 [[noreturn]] void FailExists(const std::string& directory) {
   Fail(ErrorKind::kAlreadyExists,
@@ -91,6 +92,9 @@ void Commit::Begin() {
   // Listed before ours exists, so that of two saves that start together at most one is stopped.
   const std::vector<std::string> names = fs_.List(directory_);
   pending_ = fs_.Create(pending_path_, WriteMode::kBuffered);
+  // Otherwise a power cut could leave shards without any pending file, and they would pass for a
+  // checkpoint that has lost its manifest.
+  fs_.SyncDirectory(directory_);
   for (const std::string& name : names) {
     if (ParsePendingName(name)) fs_.Remove(JoinPath(directory_, name));
   }
@@ -99,18 +103,34 @@ void Commit::Begin() {
 
 void Commit::Withdraw() noexcept {
   try {
-    // Before the pending file, without which they would pass for a checkpoint that lost its
-    // manifest.
-    if (pending_ && !tried_rename_) {
-      for (const std::string& name : fs_.List(directory_)) {
-        if (ParseShardName(name) == save_id_) fs_.Remove(JoinPath(directory_, name));
-      }
-    }
     pending_.reset();
-    fs_.Remove(pending_path_);
+    // Some pending file has to outlast the shards, on disk too.
+    std::string marker = pending_path_;
+    if (may_have_renamed_) {
+      // Under another name it cannot commit this save, and clean-up can tell whether it has.
+      marker = JoinPath(directory_, PendingName(RandomId()));
+      UnlessOutOfReach([&] { fs_.Rename(pending_path_, marker, RenameMode::kReplace); });
+    } else {
+      std::vector<std::string> own = fs_.List(directory_);
+      std::erase_if(own, [&](const std::string& name) { return ParseShardName(name) != save_id_; });
+      RemoveFiles(fs_, directory_, own);
+    }
     RemoveOrphanedShards(fs_, directory_);
-    if (created_directory_ && fs_.List(directory_).empty()) fs_.Remove(directory_);
+    fs_.SyncDirectory(directory_);
+    fs_.Remove(marker);
+    if (created_directory_) RemoveDirectory();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save tries again.
+  }
+}
+
+void Commit::RemoveDirectory() const {
+  if (!fs_.List(directory_).empty()) return;
+  try {
+    fs_.Remove(directory_);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kAlreadyExists) throw;
+    // It holds shards of other ranks that do not show here yet, so mark them as unfinished again.
+    fs_.Create(JoinPath(directory_, PendingName(RandomId())), WriteMode::kBuffered)->Close();
   }
 }
 
@@ -123,25 +143,20 @@ void Commit::CheckNotFenced() const {
 }
 
 void Commit::AwaitShards(const Manifest& manifest) const {
-  // Half, so that the other ranks are still waiting when the reason reaches them.
-  const auto deadline =
-      std::chrono::steady_clock::now() + std::min(context_.timeout / 2, kLongestVisibilityDelay);
-  for (Timeout pause(1);; pause = std::min(2 * pause, Timeout(500))) {
+  std::optional<MissingShard> missing;
+  const auto look = [&] {
     CheckNotFenced();
-    const std::optional<std::string> problem = FindMissingShard(fs_, directory_, manifest);
-    if (!problem) return;
-    if (std::chrono::steady_clock::now() + pause >= deadline) {
-      Fail(ErrorKind::kIo,
-           "{} Another rank wrote it, but rank 0 cannot see it. Save to storage that all ranks "
-           "share.",
-           *problem);
-    }
-    std::this_thread::sleep_for(pause);
-  }
+    missing = FirstMissingShard(fs_, directory_, manifest, missing ? missing->file : 0);
+    return !missing;
+  };
+  if (AwaitVisible(context_.timeout, look)) return;
+  Fail(ErrorKind::kIo,
+       "{} Another rank wrote it, but rank 0 cannot see it. Save to storage that all ranks share.",
+       missing->problem);
 }
 
 void Commit::MoveManifestIntoPlace() {
-  tried_rename_ = true;
+  may_have_renamed_ = true;
   try {
     fs_.Rename(pending_path_, ManifestPath(directory_),
                overwrite_ ? RenameMode::kReplace : RenameMode::kNoReplace);
@@ -157,6 +172,8 @@ void Commit::MoveManifestIntoPlace() {
            error.what());
     }
     if (current && current->save_id == save_id_) return;
+    // That is a refusal, whereas a request that timed out may still be on its way.
+    if (error.kind() == ErrorKind::kNoSpace) may_have_renamed_ = false;
     if (error.kind() == ErrorKind::kAlreadyExists) FailExists(directory_);
     CheckNotFenced();
     throw;
@@ -205,9 +222,7 @@ void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
   if (shards.empty()) return;
   // Otherwise a power cut could bring back an older manifest, without its shards.
   fs.SyncDirectory(directory);
-  for (const auto& [save_id, names] : shards) {
-    for (const std::string& name : names) fs.Remove(JoinPath(directory, name));
-  }
+  for (const auto& [save_id, names] : shards) RemoveFiles(fs, directory, names);
 }
 
 }  // namespace shardkeep

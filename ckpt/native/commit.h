@@ -33,6 +33,7 @@ class Commit {
  private:
   void Begin();
   void Withdraw() noexcept;
+  void RemoveDirectory() const;
   void AwaitShards(const Manifest& manifest) const;
   void MoveManifestIntoPlace();
   void CheckNotFenced() const;
@@ -45,7 +46,7 @@ class Commit {
   std::string pending_path_;
   std::unique_ptr<WritableFile> pending_;
   bool created_directory_ = false;
-  bool tried_rename_ = false;
+  bool may_have_renamed_ = false;
   bool published_ = false;
 };
 

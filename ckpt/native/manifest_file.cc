@@ -1,10 +1,14 @@
 #include "ckpt/native/manifest_file.h"
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/limits.h"
 
@@ -88,13 +92,28 @@ std::optional<std::string> ShardSizeProblem(const std::string& directory, const 
                      ShardPath(directory, manifest, file), found->size_bytes, expected);
 }
 
+std::optional<MissingShard> FirstMissingShard(FileSystem& fs, const std::string& directory,
+                                              const Manifest& manifest, int64_t first) {
+  std::mutex mutex;
+  std::optional<MissingShard> missing;
+  std::atomic<int64_t> end = std::ssize(manifest.shards);
+  ForEachFile(end - first, [&](int64_t i) {
+    const int64_t file = first + i;
+    if (file >= end) return;
+    const std::optional<FileInfo> found = fs.Stat(ShardPath(directory, manifest, file));
+    std::optional<std::string> problem = ShardSizeProblem(directory, manifest, file, found);
+    const std::lock_guard lock(mutex);
+    if (!problem || file >= end) return;
+    end = file;
+    missing = {file, std::move(*problem)};
+  });
+  return missing;
+}
+
 std::optional<std::string> FindMissingShard(FileSystem& fs, const std::string& directory,
                                             const Manifest& manifest) {
-  for (int64_t file = 0; file < std::ssize(manifest.shards); ++file) {
-    const std::optional<FileInfo> found = fs.Stat(ShardPath(directory, manifest, file));
-    if (auto problem = ShardSizeProblem(directory, manifest, file, found)) return problem;
-  }
-  return std::nullopt;
+  const std::optional<MissingShard> missing = FirstMissingShard(fs, directory, manifest, 0);
+  return missing ? std::optional(missing->problem) : std::nullopt;
 }
 
 }  // namespace shardkeep

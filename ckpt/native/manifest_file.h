@@ -32,7 +32,16 @@ std::string ShardPath(const std::string& directory, const Manifest& manifest, in
 std::optional<std::string> ShardSizeProblem(const std::string& directory, const Manifest& manifest,
                                             int64_t file, const std::optional<FileInfo>& found);
 
-// The problem with the first shard that is not there at its size.
+struct MissingShard {
+  int64_t file = 0;
+  std::string problem;
+};
+
+// The first shard from number `first` on that is not there at its size.
+std::optional<MissingShard> FirstMissingShard(FileSystem& fs, const std::string& directory,
+                                              const Manifest& manifest, int64_t first);
+
+// The problem with the first of all shards that is not there at its size.
 std::optional<std::string> FindMissingShard(FileSystem& fs, const std::string& directory,
                                             const Manifest& manifest);
 

@@ -48,6 +48,14 @@ std::vector<PiecePlace> NativeSource::PlacesOf(size_t tensor) const {
   return places;
 }
 
+void NativeSource::CheckNotReplaced() const {
+  const std::optional<Manifest> current = ReadManifest(fs_, path());
+  if (current && current->save_id == manifest_.save_id) return;
+  Fail(ErrorKind::kReplaced,
+       "{}: the checkpoint was replaced or removed while it was being read. Open it again.",
+       path());
+}
+
 std::unique_ptr<ReadableFile> NativeSource::OpenShard(size_t file) const {
   const auto number = static_cast<int64_t>(file);
   std::unique_ptr<ReadableFile> shard;
@@ -55,12 +63,7 @@ std::unique_ptr<ReadableFile> NativeSource::OpenShard(size_t file) const {
     shard = fs_.OpenForRead(ShardPath(path(), manifest_, number));
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kInvalidArgument) throw;
-    const std::optional<Manifest> current = ReadManifest(fs_, path());
-    if (!current || current->save_id != manifest_.save_id) {
-      Fail(ErrorKind::kReplaced,
-           "{}: the checkpoint was replaced or removed while it was being read. Open it again.",
-           path());
-    }
+    CheckNotReplaced();
   }
   const std::optional<FileInfo> found = shard ? std::optional(shard->info()) : std::nullopt;
   if (const auto problem = ShardSizeProblem(path(), manifest_, number, found)) {

@@ -29,6 +29,10 @@ class NativeSource final : public Source {
   // Reads the index anew.
   ShardIndex ReadIndex(size_t file, bool bypass_cache) const;
 
+  // Throws Error (kReplaced) if the path no longer holds this save. Whatever finds a file missing
+  // asks this before it reports damage.
+  void CheckNotReplaced() const;
+
  private:
   struct CachedIndex {
     std::mutex mutex;

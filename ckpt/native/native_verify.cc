@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
@@ -86,8 +87,11 @@ class Verifier {
   // it, so that a manifest cannot make work without end.
   std::vector<int64_t> SizesToScan() const {
     std::vector<int64_t> sizes(shards_.size(), 1);
+    bool any_missing = false;
     for (size_t file = 0; file < sizes.size() && !quick_; ++file) {
       const std::optional<FileInfo> found = source_.fs().Stat(PathOf(file));
+      // If the source still has it open, that single look would not notice that it has gone.
+      if (!found && !std::exchange(any_missing, true)) source_.CheckNotReplaced();
       if (found && found->size_bytes == manifest_.shards[file].size_bytes) {
         sizes[file] = found->size_bytes;
       }

@@ -9,13 +9,16 @@
 namespace shardkeep {
 namespace {
 
-void Retire(FileSystem& fs, const std::string& path, const std::string& tombstone) {
+// False if there is no tombstone afterwards.
+bool Retire(FileSystem& fs, const std::string& path, const std::string& tombstone) {
   try {
     fs.Rename(path, tombstone, RenameMode::kReplace);
+    return true;
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kNotFound) return;
+    if (error.kind() == ErrorKind::kNotFound) return false;
     if (error.kind() != ErrorKind::kNoSpace) throw;
     fs.Remove(path);
+    return false;
   }
 }
 
@@ -26,9 +29,14 @@ void RemoveCheckpoint(FileSystem& fs, const std::string& directory) {
   // the pending file of a save that never was, and that goes last.
   const std::string tombstone = JoinPath(directory, PendingName(RandomId()));
   try {
+    bool has_tombstone = false;
     for (const std::string& name : fs.List(directory)) {
-      if (name == kManifestName || ParsePendingName(name)) {
-        Retire(fs, JoinPath(directory, name), tombstone);
+      if (name != kManifestName && !ParsePendingName(name)) continue;
+      // A second rename would do nothing where a killed save left both names to one file.
+      if (has_tombstone) {
+        fs.Remove(JoinPath(directory, name));
+      } else {
+        has_tombstone = Retire(fs, JoinPath(directory, name), tombstone);
       }
     }
     RemoveOrphanedShards(fs, directory);
@@ -36,8 +44,8 @@ void RemoveCheckpoint(FileSystem& fs, const std::string& directory) {
     fs.Remove(tombstone);
     if (fs.List(directory).empty()) fs.Remove(directory);
   } catch (const Error& error) {
-    // Another process has removed it meanwhile.
-    if (error.kind() != ErrorKind::kNotFound) throw;
+    // Another process has removed it meanwhile, or has begun to save there.
+    if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kAlreadyExists) throw;
   }
 }
 

@@ -104,6 +104,36 @@ void CheckAgainstIndex(const Source& source, const WeightMap& weight_map) {
   }
 }
 
+SourcePtr ReadDirectory(const std::string& path, const Context& context) {
+  FileSystem& fs = context.fs();
+  SafetensorsSet set{
+      .format = "hf", .path = path, .directory = path, .object_support = ObjectSupport::kFiles};
+  const std::string first = ChooseWeightsFile(path, context);
+  const std::string first_path = JoinPath(path, first);
+  WeightMap weight_map;
+  if (first.ends_with(".json")) {
+    RequireFile(fs, first_path);
+    const std::string text = ReadFile(fs, first_path, kMaxJsonBytes);
+    set.others.push_back({first, std::ssize(text)});
+    weight_map = ParseIndex(text, first_path);
+    std::set<std::string> files;
+    for (const auto& [name, file] : weight_map) files.insert(file);
+    for (const std::string& file : files) RequireInside(file, first_path);
+    set.weights.assign(files.begin(), files.end());
+  } else {
+    set.weights = {first};
+  }
+  for (const std::string& name : fs.List(path)) {
+    if (IsHfCompanionName(name)) set.companions.push_back(name);
+  }
+  for (const auto* names : {&set.weights, &set.companions}) {
+    for (const std::string& name : *names) RequireFile(fs, JoinPath(path, name));
+  }
+  SourcePtr source = OpenSafetensorsSet(fs, set);
+  CheckAgainstIndex(*source, weight_map);
+  return source;
+}
+
 }  // namespace
 
 bool IsHfDirectory(FileSystem& fs, const std::string& path) {
@@ -145,33 +175,17 @@ void NoteFilesLeftBehind(const Source& source, const Context& context) {
 }
 
 SourcePtr OpenHfDirectory(const std::string& path, const Context& context) {
-  FileSystem& fs = context.fs();
-  SafetensorsSet set{
-      .format = "hf", .path = path, .directory = path, .object_support = ObjectSupport::kFiles};
-  const std::string first = ChooseWeightsFile(path, context);
-  const std::string first_path = JoinPath(path, first);
-  WeightMap weight_map;
-  if (first.ends_with(".json")) {
-    RequireFile(fs, first_path);
-    const std::string text = ReadFile(fs, first_path, kMaxJsonBytes);
-    set.others.push_back({first, std::ssize(text)});
-    weight_map = ParseIndex(text, first_path);
-    std::set<std::string> files;
-    for (const auto& [name, file] : weight_map) files.insert(file);
-    for (const std::string& file : files) RequireInside(file, first_path);
-    set.weights.assign(files.begin(), files.end());
-  } else {
-    set.weights = {first};
+  // An overwrite exchanges the directory, and the files seen before and after do not fit together.
+  const auto identity = [&] { return context.fs().Stat(path).value_or(FileInfo()).inode; };
+  const uint64_t before = identity();
+  try {
+    SourcePtr source = ReadDirectory(path, context);
+    if (identity() == before) return source;
+  } catch (const Error&) {
+    if (identity() == before) throw;
   }
-  for (const std::string& name : fs.List(path)) {
-    if (IsHfCompanionName(name)) set.companions.push_back(name);
-  }
-  for (const auto* names : {&set.weights, &set.companions}) {
-    for (const std::string& name : *names) RequireFile(fs, JoinPath(path, name));
-  }
-  SourcePtr source = OpenSafetensorsSet(fs, set);
-  CheckAgainstIndex(*source, weight_map);
-  return source;
+  Fail(ErrorKind::kReplaced, "{}: the directory was replaced while it was being read. Try again.",
+       path);
 }
 
 }  // namespace shardkeep

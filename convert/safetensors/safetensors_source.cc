@@ -71,8 +71,13 @@ class SafetensorsSource final : public Source {
   // With no checksums, only this tells that the header that was read is still the file's.
   std::unique_ptr<ReadableFile> Reopen(size_t number) const {
     const auto& [path, info] = files_[number];
-    std::unique_ptr<ReadableFile> file = fs_.OpenForRead(path);
-    if (!file->info().IsSameVersion(info) || file->info().size_bytes != info.size_bytes) {
+    std::unique_ptr<ReadableFile> file;
+    try {
+      file = fs_.OpenForRead(path);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kNotFound) throw;
+    }
+    if (!file || !file->info().IsSameVersion(info) || file->info().size_bytes != info.size_bytes) {
       Fail(ErrorKind::kReplaced, "{}: the file was replaced while it was being read. Try again.",
            Printable(path));
     }

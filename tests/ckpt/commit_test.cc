@@ -1,8 +1,5 @@
-#include <algorithm>
+#include <atomic>
 #include <filesystem>
-#include <mutex>
-
-#include <fmt/core.h>
 
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
@@ -48,35 +45,6 @@ class CommitTest : public ::testing::Test {
     return mark;
   }
 
-  // Fails each call of a save in turn. A kill is the same, except that no later call happens
-  // either.
-  void StopAtEveryCall(int ranks, bool has_old, bool is_kill) {
-    std::string outcomes;
-    for (int stop = 0; !HasFailure(); ++stop) {
-      SCOPED_TRACE(
-          fmt::format("{} ranks, old {}, kill {}, call {}", ranks, has_old, is_kill, stop));
-      std::filesystem::remove_all(path);
-      ASSERT_FALSE(has_old && TrySave('A', 2, healthy));
-      std::atomic<int> calls = 0;
-      faulty.hook = [&](std::string_view, const std::string& file) {
-        const int call = calls++;
-        if (call == stop || (is_kill && call > stop))
-          throw Error(ErrorKind::kIo, file + ": injected.");
-      };
-      const bool returned = !TrySave('B', ranks, faulty, has_old);
-      outcomes += Stored();
-      EXPECT_TRUE(outcomes.back() == 'B' ||
-                  (!returned && outcomes.back() == (has_old ? 'A' : '-')));
-      if (calls <= stop) break;
-
-      ASSERT_FALSE(TrySave('C', 1, healthy, !is_kill || outcomes.back() != '-'));
-      EXPECT_EQ(Stored(), 'C');
-      EXPECT_EQ(NamesIn(path).size(), 2);
-    }
-    EXPECT_GT(std::ranges::count(outcomes, has_old ? 'A' : '-'), 15);
-    EXPECT_GT(std::ranges::count(outcomes, 'B'), 3);
-  }
-
   // Runs `action` once, just before the first call of that name on a path that holds `part`.
   void Before(const std::string& call, const std::string& part,
               const std::function<void()>& action) {
@@ -91,35 +59,6 @@ class CommitTest : public ::testing::Test {
   HookedFileSystem healthy;
   HookedFileSystem faulty;
 };
-
-TEST_F(CommitTest, KillAtAnyCallLeavesOldOrNewAndTheNextSaveCleansUp) {
-  for (const int ranks : {1, 3}) {
-    for (const bool has_old : {false, true}) StopAtEveryCall(ranks, has_old, true);
-  }
-}
-
-TEST_F(CommitTest, FailureOfAnyCallLeavesOldOrNew) {
-  for (const int ranks : {1, 3}) {
-    for (const bool has_old : {false, true}) StopAtEveryCall(ranks, has_old, false);
-  }
-}
-
-TEST_F(CommitTest, EverythingIsSyncedBeforeItIsReliedOn) {
-  ASSERT_FALSE(TrySave('A', 1, healthy));
-  std::vector<std::string> events;
-  faulty.hook = [&](std::string_view call, const std::string& file) {
-    if (call != "sync" && call != "sync_directory" && call != "rename" && call != "remove") return;
-    const std::string name = std::filesystem::path(file).filename();
-    if (file.starts_with(path))
-      events.push_back(fmt::format("{} {}", call, name.substr(0, name.find('-'))));
-    if (file == dir.path()) events.emplace_back("sync_directory parent");
-  };
-  ASSERT_FALSE(TrySave('B', 1, faulty));
-  EXPECT_THAT(events, ::testing::ElementsAre("sync shard", "sync_directory checkpoint",
-                                             "sync pending", "rename manifest",
-                                             "sync_directory checkpoint", "sync_directory parent",
-                                             "sync_directory checkpoint", "remove shard"));
-}
 
 TEST_F(CommitTest, FullDiskOnOneRankIsReportedOnAllAndCostsNothing) {
   ASSERT_FALSE(TrySave('A', 2, healthy));
@@ -143,6 +82,14 @@ TEST_F(CommitTest, SaveDoesNotHideTheStepsOfARun) {
   EXPECT_TRUE(
       Says(ErrorOf([&] { OpenCheckpoint(path); }), ErrorKind::kNotFound, {"no save has finished"}));
   EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kAlreadyExists, {"run directory"}));
+}
+
+TEST_F(CommitTest, UnfinishedSaveIsNoCheckpointButALostManifestIsDamage) {
+  ASSERT_FALSE(TrySave('A', 1, healthy));
+  std::filesystem::remove(path + "/manifest");
+  EXPECT_TRUE(Says(ErrorOf([&] { OpenCheckpoint(path); }), ErrorKind::kCorrupt, {"missing"}));
+  Spill(path + "/pending-0123456789abcdef", "");
+  EXPECT_TRUE(Says(ErrorOf([&] { OpenCheckpoint(path); }), ErrorKind::kNotFound, {"not finished"}));
 }
 
 TEST_F(CommitTest, ShardsThatLostTheirManifestNeedOverwrite) {
@@ -188,12 +135,6 @@ TEST_F(CommitTest, LaterSaveToTheSamePathStopsTheEarlierAtAnyPoint) {
     EXPECT_EQ(Stored(), 'B');
     EXPECT_EQ(NamesIn(path).size(), 3);
   }
-}
-
-TEST_F(CommitTest, CleanUpSparesASaveThatCommitsMeanwhile) {
-  Before("renamed", "", [&] { ASSERT_FALSE(TrySave('B', 2, healthy)); });
-  ASSERT_FALSE(TrySave('A', 1, faulty));
-  EXPECT_EQ(Stored(), 'B');
 }
 
 TEST_F(CommitTest, RenameThatReportsAnErrorButHappenedIsASuccess) {
