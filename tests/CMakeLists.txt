@@ -2,8 +2,15 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_library(shardkeep_test_support
+  support/crash_check.cc
+  support/fault.cc
+  support/faulty_file_system.cc
   support/files.cc
   support/hooked_file_system.cc
+  support/interleave.cc
+  support/marked_checkpoints.cc
+  support/memory_disk.cc
+  support/power_cut.cc
   support/random_tensors.cc
   support/sample.cc
   support/thread_ranks.cc
@@ -12,7 +19,10 @@ target_link_libraries(shardkeep_test_support PUBLIC shardkeep::convert fmt::fmt 
 
 add_executable(shardkeep_tests
   ckpt/commit_test.cc
+  ckpt/concurrency_test.cc
+  ckpt/crash_test.cc
   ckpt/damage_test.cc
+  ckpt/faulty_file_system_test.cc
   ckpt/format_test.cc
   ckpt/large_test.cc
   ckpt/launcher_test.cc
