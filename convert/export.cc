@@ -48,8 +48,7 @@ void AwaitFiles(std::span<const ExportFile> files, std::span<const ExportFile* c
   if (AwaitVisible(context.timeout, look)) return;
   Fail(ErrorKind::kIo,
        "{}: another rank wrote the file, but rank 0 cannot see it. Export from one job at a time, "
-       "to "
-       "storage that all ranks share.",
+       "to storage that all ranks share.",
        JoinPath(directory, files[0].name));
 }
 
