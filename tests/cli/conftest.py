@@ -1,12 +1,14 @@
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("checkpoints", "harness", "tracing")
+pytest.register_assert_rewrite("checkpoints", "harness", "launching", "tracing")
 
 from checkpoints import small_model, write_safetensors  # noqa: E402
-from harness import BIN, shardkeep  # noqa: E402
+from harness import BIN, environment, shardkeep  # noqa: E402
+from launching import need_gloo  # noqa: E402
 
 
 def pytest_sessionstart():
@@ -40,3 +42,28 @@ def native(source):
     """A native checkpoint of `small_model()` in three shards."""
     shardkeep("reshard", source, "native", "--layout", "dp=3")
     return Path("native")
+
+
+@pytest.fixture
+def start():
+    """Starts a process for each set of variables, and ends those that outlive the test."""
+    need_gloo()
+    started = []
+
+    def start_ranks(ranks, *args, program=BIN / "rank_worker"):
+        for variables in ranks:
+            process = subprocess.Popen(
+                [program, *map(str, args)],
+                env=environment() | {name: str(value) for name, value in variables.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            started.append(process)
+        return started[-len(ranks) :]
+
+    yield start_ranks
+    for process in started:
+        process.kill()
+        process.communicate()

@@ -1,34 +1,21 @@
 """Real processes under torchrun, mpirun and the environment of srun, all on loopback."""
 
 import contextlib
-import functools
 import os
 import re
 import socket
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from checkpoints import names_in, read_tensors, shards_of, small_model
-from harness import BIN, HANG_SECONDS, environment, need_tool, refused, run, shardkeep, unavailable
+from harness import BIN, HANG_SECONDS, need_tool, refused, run, shardkeep
+from launching import by_hand, env_of, free_port, need_gloo, outputs
 
-WORKER = BIN / "rank_worker"
 TIMEOUT_SECONDS = 1.5
 # For a busy machine to notice a time-out and report it.
 SLACK_SECONDS = 1.5
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def by_hand(size, port=None):
-    """The variables of each rank, as a script without torchrun's agent sets them."""
-    shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port or free_port()}
-    return [shared | {"RANK": rank} for rank in range(size)]
 
 
 def by_srun(size, **more):
@@ -41,49 +28,6 @@ def by_srun(size, **more):
         "SLURM_STEP_NUM_NODES": 2,
     }
     return [shared | {"SLURM_PROCID": rank} | more for rank in range(size)]
-
-
-def env_of(variables):
-    """For `under`."""
-    return ["env", *(f"{name}={value}" for name, value in variables.items())]
-
-
-@functools.cache
-def need_gloo():
-    result = run("rank_worker", "meet", "join_ms=0", under=env_of(by_hand(2)[0]), status=2)
-    if "built without Gloo" in result.stdout:
-        unavailable("this build has no Gloo")
-
-
-@pytest.fixture
-def start():
-    """Starts a process for each set of variables, and ends those that outlive the test."""
-    need_gloo()
-    started = []
-
-    def start_ranks(ranks, *args, program=WORKER):
-        for variables in ranks:
-            process = subprocess.Popen(
-                [program, *map(str, args)],
-                env=environment() | {name: str(value) for name, value in variables.items()},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            started.append(process)
-        return started[-len(ranks) :]
-
-    yield start_ranks
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-def outputs(processes, status=0):
-    texts = [process.communicate(timeout=HANG_SECONDS)[0] for process in processes]
-    assert [process.returncode for process in processes] == [status] * len(processes), texts
-    return texts
 
 
 def failures(processes, kind="timeout", within=TIMEOUT_SECONDS + SLACK_SECONDS):
