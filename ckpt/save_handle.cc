@@ -4,6 +4,10 @@
 
 namespace shardkeep {
 
+// The handles have a count of their own, apart from the Saver's.
+SaveHandle::SaveHandle(const std::shared_ptr<SaveOutcome>& outcome)
+    : outcome_(outcome.get(), [outcome](SaveOutcome*) { outcome->AwaitCopy(); }) {}
+
 void SaveHandle::WaitUntilCopied() const {
   if (outcome_) outcome_->AwaitCopy();
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <utility>
 
 #include "ckpt/dist/communicator.h"
 
@@ -11,6 +10,9 @@ class SaveOutcome;
 
 // An asynchronous save. Copies refer to the same save, and may outlive its Saver. No method is
 // collective, and all are safe from any thread. One made without a save counts as finished.
+//
+// The last copy to go calls WaitUntilCopied. So a handle that is declared after the tensors keeps
+// an exception from freeing them under a background copy.
 class SaveHandle {
  public:
   SaveHandle() = default;
@@ -28,7 +30,7 @@ class SaveHandle {
 
  private:
   friend class Saver;
-  explicit SaveHandle(std::shared_ptr<SaveOutcome> outcome) : outcome_(std::move(outcome)) {}
+  explicit SaveHandle(const std::shared_ptr<SaveOutcome>& outcome);
 
   std::shared_ptr<SaveOutcome> outcome_;
 };

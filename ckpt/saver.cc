@@ -153,9 +153,14 @@ class Saver::Engine {
     });
     WriteCapture(*plan_, capture, request.outcome->path(), context,
                  {.overwrite = request.options.overwrite, .step = request.options.step});
-    group.OnAll([&] {
-      if (request.options.after_commit) request.options.after_commit();
-    });
+    try {
+      group.OnAll([&] {
+        if (request.options.after_commit) request.options.after_commit();
+      });
+    } catch (const Error& error) {
+      Fail(error.kind(), "{} That was after the commit, so {} is saved.", error.what(),
+           request.outcome->path());
+    }
   }
 
   const Context context_;

@@ -18,6 +18,7 @@ struct AsyncSaveOptions {
 
   // Return before the copy is made. The tensors must then stay as they are until
   // SaveHandle::WaitUntilCopied returns. Weights and moments do, up to the next optimizer step.
+  // Keep the handle: dropping it waits for the copy.
   bool background_copy = false;
   // With that: picks the tensors that change sooner, such as running statistics. They are copied
   // before the return. Objects always are.
@@ -57,7 +58,8 @@ class Saver {
   // it with the guarantees of Save, over a duplicate of the communicator, and needs no further
   // call. `state` itself may change or go at once.
   //
-  // A wrong description throws here, except with a background copy: that waits for no other rank.
+  // A wrong description throws here, except with a background copy: after Prepare or an earlier
+  // SaveAsync, that waits for no other rank.
   SaveHandle SaveAsync(const StateDict& state, const std::string& path,
                        const AsyncSaveOptions& options = {});
 

@@ -153,14 +153,32 @@ TEST_F(SaverTest, BackgroundCopyWaitsForNoRankButTakesEarlyTensorsAtOnce) {
     saver.Prepare(tiny.state);
     // No copy can start in the background before this rank has come.
     if (rank == 1) gate.Pass();
-    saver.SaveAsync(tiny.state, path,
-                    {.background_copy = true,
-                     .copy_at_once = [](const std::string& name) { return name != "w"; }});
+    const SaveHandle handle = saver.SaveAsync(
+        tiny.state, path, {.background_copy = true, .copy_at_once = [](const std::string& name) {
+                             return name != "w";
+                           }});
     statistic = 'X';
     gate.Open();
   };
   RunRanks(2, job, base);
   EXPECT_EQ(Stored("running_mean"), "s");
+}
+
+TEST_F(SaverTest, ExceptionDoesNotTakeTheTensorsFromUnderABackgroundCopy) {
+  const auto job = [&](const Context& context, int rank) {
+    Saver saver(context);
+    Tiny tiny(context, 'a');
+    saver.Prepare(tiny.state);
+    // Rank 0 cannot copy before rank 1 has come.
+    if (rank == 1) std::this_thread::sleep_for(50ms);
+    ErrorOf([&] {
+      const SaveHandle handle = saver.SaveAsync(tiny.state, path, {.background_copy = true});
+      throw Error(ErrorKind::kCancelled, "the data ran out.");
+    });
+    tiny.byte = 'X';
+  };
+  RunRanks(2, job, base);
+  EXPECT_EQ(Stored(), "aa");
 }
 
 TEST_F(SaverTest, CommitNeedsNoCallAndLeavesTheCallersCommunicatorFree) {
@@ -327,8 +345,9 @@ TEST_F(SaverTest, CallbacksThatThrowOnOneRankFailAll) {
     for (const AsyncSaveOptions& options :
          {AsyncSaveOptions{.background_copy = true, .copy_at_once = [&](auto&) { return fail(); }},
           AsyncSaveOptions{.after_commit = fail}}) {
-      EXPECT_TRUE(Says(ErrorOf([&] { saver.SaveAsync(tiny.state, path, options).Wait(); }),
-                       ErrorKind::kIo, {"rank 1: no."}));
+      const Error error = ErrorOf([&] { saver.SaveAsync(tiny.state, path, options).Wait(); });
+      EXPECT_TRUE(Says(error, ErrorKind::kIo, {"rank 1: no."}));
+      EXPECT_EQ(std::string_view(error.what()).ends_with("is saved."), !options.background_copy);
     }
   };
   RunRanks(2, job, base);
