@@ -24,7 +24,8 @@ struct LoadOptions {
   // From stored names to the state's. Each name gets the first change whose prefix it has.
   std::vector<PrefixChange> rename;
 
-  // Lets F16, BF16, F32 and F64 load into each other, rounding to nearest even.
+  // Lets F16, BF16, F32 and F64 load into each other, rounding to nearest even. Tensors in which a
+  // finite value becomes infinite get a note.
   bool cast = false;
 };
 
@@ -34,10 +35,8 @@ struct LoadReport {
   std::vector<std::string> missing;
   // Stored but requested by no rank, although another name with the same first component is. So
   // asking for "model.*" alone leaves "optimizer.*" out of account, but no weight is forgotten.
-  // These and the next are named as stored.
+  // These are named as stored.
   std::vector<std::string> unexpected;
-  // A cast made finite values of these infinite. They also get a note.
-  std::vector<std::string> overflowed;
 };
 
 // Collective. Fills the pieces and objects that `state` describes, however the checkpoint was cut

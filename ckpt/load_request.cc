@@ -139,7 +139,12 @@ void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& 
 // The memory is filled under the target's name. The alias need not be stored, since Hugging Face
 // leaves a tied head out; but if it is stored with other values, tying the two would lose those.
 void LoadRequest::MatchAlias(const std::string& name, const std::string& target) {
-  if (!IsSelected(target)) return;
+  if (!IsSelected(target)) {
+    if (!IsSelected(name)) return;
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the patterns select {} but not {}, whose memory it shares. Select both or neither.",
+         source_.path(), Quoted(name), Quoted(target));
+  }
   const std::optional<size_t> target_number = NumberOf(tensor_entries_, target);
   const std::optional<size_t> number = NumberOf(tensor_entries_, name);
   if (!target_number) missing_.insert(target);

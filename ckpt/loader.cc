@@ -89,12 +89,13 @@ void Loader::Read() {
 
 void Loader::ReportOverflows(std::vector<uint64_t> flags) {
   context_.group().AllReduce(flags, Reduction::kOr);
+  std::vector<std::string> names;
   for (size_t i = 0; i < source_.tensors().size(); ++i) {
-    if ((flags[i / 64] >> i % 64 & 1) != 0) report_.overflowed.push_back(source_.tensors()[i].name);
+    if ((flags[i / 64] >> i % 64 & 1) != 0) names.push_back(source_.tensors()[i].name);
   }
-  if (report_.overflowed.empty()) return;
+  if (names.empty()) return;
   context_.Note(fmt::format("warning: {}: the cast made finite values of {} infinite.",
-                            source_.path(), QuotedList(report_.overflowed)));
+                            source_.path(), QuotedList(names)));
 }
 
 }  // namespace shardkeep

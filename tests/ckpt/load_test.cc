@@ -151,7 +151,10 @@ TEST_F(LoadTest, CastIsOnlyOnRequestAndRoundsToNearestEven) {
   state.Add(Whole("tied", {2, 2}), DType::kF64, wide.data());
   state.Add(Whole("count", {}), DType::kI32, &count);
   EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path); }), ErrorKind::kInvalidArgument, {"cast"}));
-  EXPECT_THAT(Load(state, path, {}, {.cast = true}).overflowed, ElementsAre());
+  std::string note;
+  base.on_note = [&](const std::string& text) { note += text; };
+  Load(state, path, base, {.cast = true});
+  EXPECT_EQ(note, "");
   EXPECT_THAT(narrow, ElementsAre(0x3F80, 0xC000, 0x3F82, 0x714A));
   EXPECT_THAT(wide, ::testing::ElementsAreArray(stored));
   EXPECT_EQ(count, 5);
@@ -161,12 +164,10 @@ TEST_F(LoadTest, CastIsOnlyOnRequestAndRoundsToNearestEven) {
   EXPECT_TRUE(Says(ErrorOf([&] { Load(as_float, path, {}, {.cast = true}); }),
                    ErrorKind::kInvalidArgument, {"'count'", "I32", "F32"}));
 
-  std::string note;
-  base.on_note = [&](const std::string& text) { note += text; };
   const auto job = [&](const Context& context, int rank) {
     StateDict half;
     half.Add(EvenSplit(Whole("w", {2, 2}), 0, 2, rank), DType::kF16, &narrow[2 * rank]);
-    EXPECT_THAT(Load(half, path, context, {.cast = true}).overflowed, ElementsAre("w"));
+    Load(half, path, context, {.cast = true});
   };
   RunRanks(2, job, base);
   EXPECT_THAT(note, ::testing::HasSubstr("'w' infinite"));
@@ -213,6 +214,8 @@ TEST_F(LoadTest, AliasNeedsSomeRankToLoadItsTarget) {
   state.AddAlias("head", "embedding");
   EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path); }), ErrorKind::kInvalidArgument,
                    {"not requested: 'embedding'"}));
+  EXPECT_TRUE(Says(ErrorOf([&] { Load(state, path, {}, {.exclude = {"embedding"}}); }),
+                   ErrorKind::kInvalidArgument, {"select 'head' but not 'embedding'"}));
 }
 
 TEST_F(LoadTest, PerRankValuesReturnOnlyToAsManyRanks) {
