@@ -1,15 +1,19 @@
 #include "apps/run.h"
 
 #include <atomic>
+#include <condition_variable>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <new>
+#include <thread>
 
 #include "apps/progress_bar.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/launcher.h"
 #include "ckpt/dist/world.h"
 
 namespace shardkeep {
@@ -43,6 +47,24 @@ Timeout TimeoutOf(const CommonOptions& options) {
 // long.
 Timeout JoinTimeoutOf(const CommonOptions& options) {
   return TimeoutOf(options) == TimeoutOf({}) ? kDefaultJoinTimeout : TimeoutOf(options);
+}
+
+// A command that one rank of a training script runs would otherwise just seem to hang.
+std::unique_ptr<Communicator> JoinAudibly(Timeout timeout) {
+  const Launch launch = DiscoverLaunch(ProcessEnvironment());
+  if (launch.rank != 0 || launch.world_size <= 1) return JoinWorld(timeout);
+  const std::jthread herald([&](const std::stop_token& joined) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any().wait_for(lock, joined, std::chrono::seconds(5),
+                                           [] { return false; });
+    if (joined.stop_requested()) return;
+    PrintNote(
+        fmt::format("waiting for all {} ranks of the job to run this command. To run it in one "
+                    "process, set SHARDKEEP_ALONE=1.",
+                    launch.world_size));
+  });
+  return JoinWorld(timeout);
 }
 
 // torchrun kills all ranks when the first one fails, so none may leave before rank 0 has spoken.
@@ -91,7 +113,7 @@ int RunInContext(const Command& command, const CommonOptions& options, Communica
 int Run(const Command& command, const CommonOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
   const std::unique_ptr<Communicator> world =
-      command.is_collective ? JoinWorld(JoinTimeoutOf(options)) : nullptr;
+      command.is_collective ? JoinAudibly(JoinTimeoutOf(options)) : nullptr;
   if (!world) StopGentlyOnSignals();
   const int status = RunInContext(command, options, world.get());
   if (world) LeaveTogether(*world, TimeoutOf(options));

@@ -76,6 +76,7 @@ class Worker {
                                                              {"large", &Worker::Large},
                                                              {"meet", &Worker::Meet},
                                                              {"mismatch", &Worker::Mismatch},
+                                                             {"unwind", &Worker::Unwind},
                                                              {"save", &Worker::SaveRows},
                                                              {"overlap", &Worker::Overlap},
                                                              {"load", &Worker::LoadColumns}};
@@ -173,6 +174,13 @@ class Worker {
     const std::string job = std::to_string(Number("job", 0));
     Expect(copy->Broadcast(job, 0, timeout) == job);
     Expect(std::clock() - used < CLOCKS_PER_SEC / 4);
+  }
+
+  // The culprit's exception destroys its communicator.
+  void Unwind() {
+    const std::unique_ptr<Communicator> world = std::move(world_);
+    MisbehaveIfChosen();
+    world->Broadcast("", 0, kPatience);
   }
 
   void Mismatch() {

@@ -24,7 +24,10 @@ class Variables {
 
   std::string_view Text(std::string_view name) const {
     const auto found = environment_.find(name);
-    return found == environment_.end() ? std::string_view() : found->second;
+    if (found == environment_.end()) return {};
+    // Training scripts write this for "not distributed".
+    const bool may_be_off = name == "RANK" || name == "LOCAL_RANK" || name == "WORLD_SIZE";
+    return may_be_off && found->second == "-1" ? std::string_view() : found->second;
   }
   bool Has(std::string_view name) const { return !Text(name).empty(); }
   bool HasAny(Names names) const { return Has(FirstOf(names)); }
@@ -243,18 +246,22 @@ Launch DiscoverLaunch(const Environment& environment) {
     return FromChosenLauncher(variables, choice);
   }
   // Other launchers start torchrun, one per host, and not the other way round.
-  if (variables.Has("TORCHELASTIC_RUN_ID")) return FromTorchrun(variables);
+  const bool has_mark = variables.Has("TORCHELASTIC_RUN_ID");
+  if (has_mark && variables.Text("WORLD_SIZE") != "1") return FromTorchrun(variables);
 
   // Job scripts and container images export RANK and WORLD_SIZE too, so without torchrun's mark
   // they give way to a launcher that accounts for as many ranks.
   const std::optional<Launch> mpi = FromMpiLauncher(variables);
-  if (mpi && (mpi->world_size != 1 || !variables.Has("RANK"))) return *mpi;
-  if (!mpi && IsSrunTask(variables)) {
+  const bool is_srun = IsSrunTask(variables) && (!mpi || mpi->job.starts_with("slurm/"));
+  if (mpi && !is_srun && (mpi->world_size != 1 || !variables.Has("RANK"))) return *mpi;
+  if (has_mark) return FromTorchrun(variables);
+  if (is_srun) {
     const int tasks = variables.NumberOr(SlurmSizeName(variables), 0);
     const bool has_more_ranks =
         variables.Has("RANK") && variables.NumberOr("WORLD_SIZE", 2) > tasks;
-    return has_more_ranks && (tasks == 1 || variables.Has("WORLD_SIZE")) ? FromTorchrun(variables)
-                                                                         : FromSrun(variables);
+    if (has_more_ranks && (tasks == 1 || variables.Has("WORLD_SIZE")))
+      return FromTorchrun(variables);
+    return mpi ? *mpi : FromSrun(variables);
   }
   // A batch script exports WORLD_SIZE for the tasks that it is about to start.
   const bool in_allocation = variables.HasAny({"SLURM_JOB_ID", "SLURM_JOBID"});

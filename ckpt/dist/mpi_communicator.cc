@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
+#include <exception>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -59,8 +61,20 @@ bool MayCleanUp() {
 // Ends MPI when the last communicator that shares it has gone.
 struct MpiOwner {
   ~MpiOwner() {
-    if (MayCleanUp()) MPI_Finalize();
+    if (std::uncaught_exceptions() <= exceptions_at_start) {
+      Finalize(EXIT_SUCCESS, nullptr);
+    } else {
+      // The other ranks may know nothing of the exception. Waiting for them here would keep its
+      // message from the user.
+      on_exit(Finalize, nullptr);
+    }
   }
+
+  static void Finalize(int status, void*) {
+    if (status == EXIT_SUCCESS && MayCleanUp()) MPI_Finalize();
+  }
+
+  int exceptions_at_start = std::uncaught_exceptions();
 };
 
 MPI_Comm CopyOf(MPI_Comm ranks) {

@@ -50,6 +50,7 @@ TEST(LauncherTest, ProcessWithoutPeersIsAlone) {
            std::string(),
            std::string("MASTER_ADDR=head MASTER_PORT=29500 LOCAL_RANK=0"),
            std::string("RANK= WORLD_SIZE="),
+           std::string("RANK=-1 LOCAL_RANK=-1 WORLD_SIZE=-1"),
            std::string("SLURM_JOB_ID=77 SLURM_NTASKS=16"),
            sbatch,
            sbatch + "MASTER_ADDR=head MASTER_PORT=29500 WORLD_SIZE=16",
@@ -62,9 +63,9 @@ TEST(LauncherTest, ProcessWithoutPeersIsAlone) {
 }
 
 TEST(LauncherTest, OnlyRankNeedsNoAddress) {
-  for (const std::string& assignments :
-       std::vector<std::string>{"RANK=0 WORLD_SIZE=1", "OMPI_COMM_WORLD_SIZE=1", "PMI_SIZE=1",
-                                srun_of_one, srun_of_one + "PMIX_RANK=0"}) {
+  for (const std::string& assignments : std::vector<std::string>{
+           "RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1 LOCAL_RANK=-1", "OMPI_COMM_WORLD_SIZE=1",
+           "PMI_SIZE=1", srun_of_one, srun_of_one + "PMIX_RANK=0"}) {
     EXPECT_EQ(Discover(assignments).world_size, 1) << assignments;
   }
 }
@@ -158,6 +159,10 @@ TEST(LauncherTest, InnermostLauncherWins) {
     // A script that starts several ranks in each task.
     EXPECT_EQ(PlaceIn(outer + torchrun + "TORCHELASTIC_RUN_ID="), PlaceIn(torchrun));
   }
+  EXPECT_EQ(PlaceIn(srun + "PMIX_RANK=3" + torchrun + "TORCHELASTIC_RUN_ID="), PlaceIn(torchrun));
+  const std::string only_worker = torchrun + "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 ";
+  EXPECT_EQ(PlaceIn(only_worker + mpirun), PlaceIn(mpirun));
+  EXPECT_EQ(PlaceIn(srun + only_worker), Place(Launcher::kTorchrun, 0, 1, 0));
 }
 
 TEST(LauncherTest, VariablesThatAScriptExportedGiveWayToALauncher) {
@@ -194,7 +199,7 @@ TEST(LauncherTest, HalfAnEnvironmentIsAnError) {
 
 TEST(LauncherTest, NonsenseIsAnError) {
   EXPECT_TRUE(IsRefused(torchrun + "RANK=8", {"RANK is 8", "WORLD_SIZE, which is 8"}));
-  EXPECT_TRUE(IsRefused(torchrun + "RANK=-1", {"RANK is '-1'"}));
+  EXPECT_TRUE(IsRefused(torchrun + "RANK=-2", {"RANK is '-2'"}));
   EXPECT_TRUE(IsRefused(torchrun + "LOCAL_RANK=8", {"LOCAL_RANK is 8"}));
   EXPECT_TRUE(IsRefused(torchrun + "WORLD_SIZE=0", {"WORLD_SIZE is '0'"}));
   EXPECT_TRUE(IsRefused(torchrun + "WORLD_SIZE=99999999999", {"WORLD_SIZE is '99999999999'"}));

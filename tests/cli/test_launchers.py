@@ -137,6 +137,12 @@ def test_command_passes_its_timeout_to_the_join(native):
     refused("verify", native, "--timeout", 0.2, under=first, saying=["rank 1 of 2", "0.2 s"])
 
 
+def test_command_that_one_rank_runs_says_why_it_waits(start, native):
+    (process,) = start(by_hand(2)[:1], "verify", native, program=BIN / "shardkeep")
+    assert "SHARDKEEP_ALONE=1" in process.stdout.readline()
+    assert process.poll() is None
+
+
 # Twenty ranks make a tree of three levels.
 @pytest.mark.parametrize("size", [2, 20])
 def test_collectives_splits_and_duplicates_under_gloo(start, size):
@@ -209,6 +215,12 @@ def test_timeout_on_a_duplicate_does_not_block_the_end_of_mpi():
     hang = ["fault=sleep", "culprit=0", f"sleep_ms={HANG_SECONDS * 1000}", "timeout_ms=200"]
     result = run("rank_worker", "meet", *hang, ranks=2, status=2)
     assert "rank 1: timeout" in result.stdout
+
+
+def test_exception_outside_a_collective_call_is_printed_and_ends_an_mpi_job():
+    result = run("rank_worker", "unwind", "fault=throw", "culprit=1", ranks=3, status=2)
+    assert "injected failure" in result.stdout
+    assert "timeout" not in result.stdout
 
 
 def test_ranks_in_different_calls_get_an_error(start):
