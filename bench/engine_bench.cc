@@ -89,17 +89,21 @@ class Benchmark {
                       "", "Ratio", "Range", "Target"));
     Saver saver(context_);
     for (const bool background_copy : {false, true}) {
+      SaveHandle handle;
       const Action save = [&] {
-        saver.SaveAsync(rows_.dict(), path_,
-                        {.overwrite = true, .background_copy = background_copy});
+        handle = saver.SaveAsync(rows_.dict(), path_,
+                                 {.overwrite = true, .background_copy = background_copy});
       };
       const Action copy = [&] {
         std::memcpy(target_.memory().data(), rows_.memory().data(), rows_.memory().size());
       };
-      if (!background_copy) {
-        Print(fmt::format("{:<28}{:>7.2f} ms", "  the first", 1e3 * Stall(save)));
-        saver.Wait();
-      }
+      rows_.Clear();  // So that the check at the end would notice a stale snapshot.
+      const double first = Stall([&] {
+        save();
+        handle.WaitUntilCopied();
+      });
+      saver.Wait();
+      rows_.Fill();
       std::vector<double> stalls;
       std::vector<double> copies;
       std::vector<double> ratios;
@@ -114,10 +118,12 @@ class Benchmark {
       const double target = background_copy ? 0.05 : 1.25;
       const auto [lowest, highest] = std::ranges::minmax(ratios);
       Print(fmt::format("{:<28}{:>7.2f} ms{:>16}{:>8.2f} ms{:>8.3f}{:>14}{:>8}{}",
-                        background_copy ? "  with the background copy" : "  each later one",
+                        background_copy ? "  with the background copy" : "  after the first",
                         1e3 * Median(stalls), "memcpy", 1e3 * Median(copies), Median(ratios),
                         fmt::format("{:.2f} to {:.2f}", lowest, highest), target,
                         Median(ratios) <= target ? "" : "  missed"));
+      Print(fmt::format("{:<28}{:>7.2f} ms",
+                        background_copy ? "    until copied, once" : "    the first", 1e3 * first));
     }
   }
 

@@ -56,7 +56,9 @@ Cost MeasureOnce(const SimulatedJob& job, const Gathered& gathered) {
     received.schema_fingerprints[0] = FingerprintOf(own.schema);
     received.pattern_fingerprints[0] = FingerprintOf(own.pattern);
     const SavePlan whole = SavePlan::Parse(PlanJob(std::move(received).Unpack()).Serialize());
-    manifest = ManifestOf(StatePlan(whole, state, 0, job.ranks), whole, job.ranks);
+    StatePlan plan(whole, state, 0, job.ranks);
+    plan.Shards();  // Lays out the skeleton.
+    manifest = ManifestOf(plan, whole, job.ranks);
   });
   cost.memory_bytes = PeakMemory() - resident_bytes;
   cost.manifest_bytes = std::ssize(manifest);

@@ -50,6 +50,9 @@ gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 6
 add_executable(write_sample write_sample.cc)
 target_link_libraries(write_sample PRIVATE shardkeep_test_support)
 
+add_executable(plan_once plan_once.cc)
+target_link_libraries(plan_once PRIVATE bench_support)
+
 add_executable(rank_worker rank_worker.cc)
 target_link_libraries(rank_worker PRIVATE shardkeep_test_support)
 

@@ -41,6 +41,7 @@ use_unpacked_packages() {
   prepend LD_LIBRARY_PATH "$PREFIX/usr/lib/$arch" "$PREFIX/lib/$arch" "$PREFIX/usr/lib"
   use_unpacked_compiler_paths "$arch"
   use_unpacked_mpi "$arch"
+  if [[ -d $PREFIX/usr/libexec/valgrind ]]; then export VALGRIND_LIB=$PREFIX/usr/libexec/valgrind; fi
   if [[ -f $certificates ]]; then export CURL_CA_BUNDLE=${CURL_CA_BUNDLE:-$certificates}; fi
 }
 

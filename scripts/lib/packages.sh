@@ -12,7 +12,7 @@ packages_of() {
         libgloo-dev libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
         nlohmann-json3-dev libtomlplusplus-dev libssl-dev curl ca-certificates
       ;;
-    test) echo libgtest-dev libgmock-dev hdf5-tools strace time python3 python3-venv ;;
+    test) echo libgtest-dev libgmock-dev hdf5-tools strace time valgrind python3 python3-venv ;;
     lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
     *) die "unknown group '$1'; the groups are build, test and lint" ;;
   esac

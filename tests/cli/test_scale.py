@@ -1,7 +1,8 @@
-"""Sizes past 32 bits, bounded memory, and more shards than open files."""
+"""Sizes past 32 bits, bounded memory, more shards than open files, and thousands of ranks."""
 
 import filecmp
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from checkpoints import (
     to_bf16,
     write_safetensors,
 )
-from harness import need_module, need_tool, report, shardkeep, ulimit, unavailable
+from harness import need_module, need_tool, report, run, shardkeep, ulimit, unavailable
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_remove_files_afterwards")]
 
@@ -146,3 +147,12 @@ def test_more_than_a_thousand_shards_need_only_256_open_files():
     shardkeep("reshard", "many", "many", "--layout", "dp=2", "--overwrite", **limited)
     assert len(shards_of("many")) == 2
     assert read_tensors("many") == tensors
+
+
+def test_four_times_the_ranks_take_about_four_times_the_instructions_to_plan():
+    callgrind = [need_tool("valgrind"), "--tool=callgrind", "--toggle-collect=shardkeep::PlanJob*"]
+    few, many = (
+        int(re.search(r"Collected : (\d+)", run("plan_once", ranks, under=callgrind).stderr)[1])
+        for ranks in [1024, 4096]
+    )
+    assert few < many < 5 * few
