@@ -16,7 +16,9 @@ struct Options {
   std::string run;
   std::string keep;
   std::optional<std::string> keep_every;
-  PruneOptions prune;
+  bool verify = false;
+  bool quick = false;
+  bool dry_run = false;
 };
 
 int64_t ParsePositive(const char* flag, const std::string& text) {
@@ -26,14 +28,23 @@ int64_t ParsePositive(const char* flag, const std::string& text) {
        Quoted(text));
 }
 
+PruneCheck CheckOf(const Options& options) {
+  if (options.verify && options.quick) {
+    Fail(ErrorKind::kInvalidArgument, "--verify and --quick contradict each other. Give one.");
+  }
+  if (options.verify) return PruneCheck::kAll;
+  return options.quick ? PruneCheck::kNone : PruneCheck::kNewest;
+}
+
 int Run(const Options& options, const Context& context) {
   const Retention retention{
       .keep_last = ParsePositive("--keep", options.keep),
       .keep_every = options.keep_every ? ParsePositive("--keep-every", *options.keep_every) : 0};
-  const std::vector<PrunedStep> steps = Prune(options.run, retention, context, options.prune);
+  const bool dry_run = options.dry_run;
+  const std::vector<PrunedStep> steps =
+      Prune(options.run, retention, context, {.dry_run = dry_run, .check = CheckOf(options)});
   if (context.group().rank() != 0) return kExitSuccess;
 
-  const bool dry_run = options.prune.dry_run;
   Table table({"STEP", "ACTION", "WHY"}, {0});
   int64_t removed = 0;
   int64_t freed_bytes = 0;
@@ -54,21 +65,23 @@ int Run(const Options& options, const Context& context) {
 
 Command PruneCommand() {
   const auto options = std::make_shared<Options>();
-  return {.name = "prune",
-          .summary = "Remove the old steps of a run",
-          .examples =
-              "  shardkeep prune run/ --keep 3 --dry-run\n"
-              "  shardkeep prune run/ --keep 2 --keep-every 10000 --verify\n\n"
-              "It is safe beside a running job, and removes only files that Shardkeep wrote.",
-          .arguments = {{"RUN", "", "A run directory", &options->run},
-                        {"--keep", "N", "Keep the newest N complete steps", &options->keep},
-                        {"--keep-every", "STEPS", "Also keep each step that is a multiple of this",
-                         &options->keep_every},
-                        {"--verify", "", "Check every byte of a step before it counts towards N",
-                         &options->prune.verify},
-                        {"--dry-run", "", "Only say what would happen", &options->prune.dry_run}},
-          .is_collective = true,
-          .run = [options](const Context& context) { return Run(*options, context); }};
+  return {
+      .name = "prune",
+      .summary = "Remove the old steps of a run",
+      .examples =
+          "  shardkeep prune run/ --keep 3 --dry-run\n"
+          "  shardkeep prune run/ --keep 2 --keep-every 10000 --verify\n\n"
+          "It first checks every byte of the newest step that it keeps, and removes only files\n"
+          "that Shardkeep wrote.",
+      .arguments = {{"RUN", "", "A run directory", &options->run},
+                    {"--keep", "N", "Keep the newest N complete steps", &options->keep},
+                    {"--keep-every", "STEPS", "Also keep each step that is a multiple of this",
+                     &options->keep_every},
+                    {"--verify", "", "Check every byte of all N steps", &options->verify},
+                    {"--quick", "", "Check only manifests and file sizes", &options->quick},
+                    {"--dry-run", "", "Only say what would happen", &options->dry_run}},
+      .is_collective = true,
+      .run = [options](const Context& context) { return Run(*options, context); }};
 }
 
 }  // namespace shardkeep

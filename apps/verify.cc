@@ -1,5 +1,6 @@
 #include "ckpt/verify.h"
 
+#include <exception>
 #include <memory>
 
 #include <fmt/core.h>
@@ -79,19 +80,48 @@ void Print(const Outcome& outcome) {
                         DescribeDepth(report.depth), reason));
 }
 
+// Collective. Whether `error` means that a step has no checkpoint, as when a running job has pruned
+// it since it was listed. A link to nowhere does not count: its target may be a lost disk.
+bool IsAbsent(const Error& error, const std::string& step, const Context& context) {
+  if (error.kind() != ErrorKind::kNotFound) return error.kind() == ErrorKind::kReplaced;
+  return context.group()
+      .OnRoot(
+          [&] { return context.fs().StatLink(step) && !context.fs().Stat(step) ? "dangling" : ""; })
+      .empty();
+}
+
 int Run(const Options& options, const Context& context) {
-  std::vector<std::string> paths =
-      options.all ? ListStepPaths(options.path, context) : std::vector<std::string>();
-  if (paths.empty()) paths = {options.path};
   const bool speaks = context.group().rank() == 0;
   bool ok = true;
   JsonOutput steps = JsonOutput::array();
-  for (const std::string& path : paths) {
+  const auto check = [&](const std::string& path) {
     const Outcome outcome = VerifyPath(path, options, context);
     ok = ok && outcome.report.ok();
     steps.push_back(ToJson(outcome));
     if (speaks && !options.json) Print(outcome);
+  };
+
+  std::exception_ptr failure;
+  for (const std::string& step :
+       options.all ? ListStepPaths(options.path, context) : std::vector<std::string>()) {
+    try {
+      check(step);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kCancelled) throw;
+      if (IsAbsent(error, step, context)) {
+        context.Note(
+            fmt::format("passed over {}: it holds no checkpoint, or another process has just "
+                        "removed or replaced it.",
+                        step));
+      } else if (failure) {
+        context.Note(error.what());
+      } else {
+        failure = std::current_exception();
+      }
+    }
   }
+  if (failure) std::rethrow_exception(failure);
+  if (steps.empty()) check(options.path);
   if (speaks && options.json) {
     PrintJson(options.all ? JsonOutput{{"path", options.path}, {"ok", ok}, {"steps", steps}}
                           : steps[0]);

@@ -33,10 +33,11 @@ class Pruner {
     if (!fs().Stat(run_))
       Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
     FindLinks();
-    const std::vector<int64_t> steps = ListSteps(fs(), run_);
-    for (const int64_t step : std::views::reverse(steps)) Decide(step);
-    std::ranges::reverse(verdicts_);
-    if (!options_.dry_run) Act();
+    // Checks can only spare steps, so they are not worth their time if all stay anyway.
+    const bool is_lazy = options_.check == PruneCheck::kNewest;
+    DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
+    if (is_lazy && RemovesAny()) DecideAll(PruneCheck::kNewest);
+    if (!options_.dry_run && RemovesAny()) Act();
     return std::move(verdicts_);
   }
 
@@ -71,8 +72,19 @@ class Pruner {
     return std::nullopt;
   }
 
+  bool RemovesAny() const { return std::ranges::any_of(verdicts_, &PrunedStep::removed); }
+
+  void DecideAll(PruneCheck check) {
+    newest_.clear();
+    unfinished_.clear();
+    verdicts_.clear();
+    const std::vector<int64_t> steps = ListSteps(fs(), run_);
+    for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
+    std::ranges::reverse(verdicts_);
+  }
+
   // Steps come from the newest to the oldest.
-  void Decide(int64_t step) {
+  void Decide(int64_t step, PruneCheck check) {
     const std::string path = JoinPath(run_, StepName(step));
     const auto keep = [&](std::string reason) {
       verdicts_.push_back({step, path, false, std::move(reason)});
@@ -86,12 +98,15 @@ class Pruner {
 
     std::optional<StepInfo> info = InspectStep(fs(), run_, step);
     if (!info) return;
+    if (info->stored_step.value_or(step) != step) {
+      return keep(fmt::format("saved as step {}, so a resume refuses it", *info->stored_step));
+    }
     const auto remove = [&](std::string reason) {
       int64_t bytes = info->size_bytes;
       for (const StoredFile& file : info->leftovers) bytes += file.size_bytes;
       verdicts_.push_back({step, path, true, std::move(reason), bytes});
     };
-    if (info->state == StepState::kComplete && !HasEnough()) LookInside(*info);
+    if (info->state == StepState::kComplete && !HasEnough()) LookInside(*info, check);
     switch (info->state) {
       case StepState::kComplete:
         if (HasEnough()) return remove(fmt::format("older than the newest {}", newest_.size()));
@@ -100,6 +115,7 @@ class Pruner {
                         ? *exemption
                         : fmt::format("among the newest {}", retention_.keep_last));
       case StepState::kUnfinished:
+        unfinished_.insert(step);
         return newest_.empty() ? keep("unfinished, and perhaps still being saved")
                                : remove("unfinished, and a later step is complete");
       case StepState::kDamaged:
@@ -118,18 +134,24 @@ class Pruner {
     return found;
   }
 
-  void LookInside(StepInfo& info) const {
+  void LookInside(StepInfo& info, PruneCheck check) const {
     if (std::ranges::count(options_.damaged, info.step) > 0) {
       info.problem = "it did not load.";
-    } else if (options_.verify) {
-      const VerifyReport report = Verify(info.path, context_);
-      if (!report.ok()) info.problem = report.damage.front().message;
+    } else if (check == PruneCheck::kAll || (check == PruneCheck::kNewest && newest_.empty())) {
+      try {
+        const VerifyReport report = Verify(info.path, context_);
+        if (!report.ok()) info.problem = report.damage.front().message;
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::kReplaced && error.kind() != ErrorKind::kNotFound) throw;
+        info.state = StepState::kUnreadable;
+        info.problem = "another process changed it while it was checked.";
+        return;
+      }
     }
     if (!info.problem.empty()) info.state = StepState::kDamaged;
   }
 
   void Act() const {
-    if (std::ranges::none_of(verdicts_, &PrunedStep::removed)) return;
     // A save that was killed just after its commit has not synced it.
     for (const std::string& path : newest_) fs().SyncDirectory(path);
     SyncDirectoryAndAncestors(fs(), run_);
@@ -138,7 +160,8 @@ class Pruner {
     for (const PrunedStep& verdict : verdicts_) {
       if (!verdict.removed) continue;
       try {
-        RemoveCheckpoint(fs(), verdict.path);
+        RemoveSaves(fs(), verdict.path,
+                    unfinished_.contains(verdict.step) ? Removal::kUnfinishedStep : Removal::kStep);
       } catch (const Error& error) {
         if (!failure) failure = error;
       }
@@ -155,6 +178,7 @@ class Pruner {
   std::set<std::string> links_;
   std::set<std::string> link_targets_;
   std::vector<std::string> newest_;  // The complete steps that count towards `keep_last`.
+  std::set<int64_t> unfinished_;
   std::vector<PrunedStep> verdicts_;
 };
 

@@ -18,10 +18,16 @@ struct Retention {
 // Throws Error (kInvalidArgument) for a negative number, or `keep_every` without `keep_last`.
 void CheckRetention(const Retention& retention);
 
+// Which of the steps that count towards `keep_last` must first have all their bytes checked.
+enum class PruneCheck : uint8_t {
+  kNone,
+  kNewest,  // One, and only if something is to be removed.
+  kAll,
+};
+
 struct PruneOptions {
   bool dry_run = false;
-  // A step counts among the newest only once all its bytes have been checked.
-  bool verify = false;
+  PruneCheck check = PruneCheck::kNewest;
   // Steps after this one are neither counted nor removed. A job that went back to an earlier step
   // gives the one that it has just saved, so that what it left behind cannot push that out.
   std::optional<int64_t> last_step;
@@ -44,7 +50,8 @@ struct PrunedStep {
 
 // Collective; rank 0 does the work. Removes the steps that `retention` lets go, and unfinished ones
 // older than a complete one. A damaged step stays as long as it would if it were complete, but does
-// not count. Returns what became of each step, in ascending order.
+// not count. One that was saved under another number stays, and does not count. Returns what became
+// of each step, in ascending order.
 //
 // It removes only files that Shardkeep wrote, and never the last complete step, a step that is a
 // symbolic link, or one that a link in `run` points to. The steps that it relies on are made

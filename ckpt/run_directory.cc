@@ -158,7 +158,7 @@ std::vector<std::string> ListStepPaths(const std::string& run, const Context& co
     for (const int64_t step : ListSteps(context.fs(), run)) {
       const std::optional<StepInfo> info = InspectStep(context.fs(), run, step);
       if (!info) continue;
-      if (info->state == StepState::kUnfinished || info->state == StepState::kForeign) {
+      if (info->state == StepState::kUnfinished) {
         context.Note(fmt::format("passed over {}: {}", info->path, info->problem));
       } else {
         paths.push_back(info->path);
@@ -196,7 +196,10 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
     any_finished = any_finished || info.state != StepState::kUnfinished;
   }
   if (!any_finished) return search;
-  Fail(ErrorKind::kCorrupt, "{}: no step of this run is complete. Restore one from a copy.", run);
+  Fail(ErrorKind::kCorrupt,
+       "{}: no step of this run is complete. Restore one from a copy, or move the steps away to "
+       "start again.",
+       run);
 }
 
 std::string LatestCompleteStep(const std::string& run, const Context& context) {

@@ -50,7 +50,7 @@ std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int6
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
 
 // Collective. The paths of the steps, intact or not, in ascending order. Those whose saves have not
-// finished, and those without a file of Shardkeep's, are left out with a note.
+// finished are left out, with a note.
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context);
 
 // The newest complete step below `before`. Each newer one gets a note. Empty if no save there has

@@ -33,17 +33,30 @@ void RequireAllRewritten(const std::vector<std::string>& untouched, const LoadRe
        path, QuotedList(spoiled));
 }
 
+// Of those after `after` that are not `damaged`, or kNoStep. It gives no notes.
+int64_t NewestCompleteStep(FileSystem& fs, const std::string& run, int64_t after,
+                           const std::set<int64_t>& damaged) {
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  for (const int64_t step : std::views::reverse(steps)) {
+    if (step <= after || damaged.contains(step)) continue;
+    const std::optional<StepInfo> info = InspectStep(fs, run, step);
+    if (info && info->state == StepState::kComplete) return step;
+  }
+  return kNoStep;
+}
+
 }  // namespace
 
 RunManager::RunManager(std::string directory, const Context& context, const Retention& retention)
     : directory_(std::move(directory)), context_(context), retention_(retention), saver_(context) {
   const Group group = context_.group();
   RequireSamePath(directory_, group);
-  group.OnRoot([&] {
+  Decode(group.OnRoot([&] {
     CheckRetention(retention_);
     CheckRunDirectory(context_.fs(), directory_);
-    return "";
-  });
+    return Encode(NewestCompleteStep(context_.fs(), directory_, kNoStep, {}));
+  }),
+         step_at_start_);
 }
 
 std::string RunManager::StepPath(int64_t step) const {
@@ -90,6 +103,7 @@ std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& o
            directory_);
     }
     if (!step) {
+      step_at_start_ = kNoStep;
       context_.Note(fmt::format(
           "{}: no save has finished here, so the run starts from the beginning.", directory_));
       return std::nullopt;
@@ -124,8 +138,17 @@ std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& o
   }
 }
 
+void RunManager::RequireNotBehind(int64_t step) const {
+  if (!own_steps_.empty() || step < 0 || step >= step_at_start_) return;
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: the run has reached step {}, but this job did not resume it and saves step {}. Resume "
+       "first, choose another directory, or ask to overwrite.",
+       directory_, step_at_start_, step);
+}
+
 void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options) {
   Wait();
+  if (!options.overwrite) RequireNotBehind(step);
   options.overwrite = options.overwrite || own_steps_.contains(step);
   options.step = step;
   saver_.Save(state, StepPath(step), options);
@@ -134,6 +157,7 @@ void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options)
 
 SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options) {
   Wait();
+  if (!options.overwrite) RequireNotBehind(step);
   options.overwrite = options.overwrite || own_steps_.contains(step);
   options.step = step;
   options.after_commit = [this, step, then = std::move(options.after_commit)] {
@@ -152,7 +176,9 @@ void RunManager::AfterCommit(int64_t step) {
   try {
     WarnOfLaterStep(step, alone);
     Prune(directory_, retention_, alone,
-          {.last_step = step, .damaged = {damaged_steps_.begin(), damaged_steps_.end()}});
+          {.check = PruneCheck::kNone,
+           .last_step = step,
+           .damaged = {damaged_steps_.begin(), damaged_steps_.end()}});
   } catch (const Error& error) {
     // The job can go on, and the next save tries again.
     alone.Note(fmt::format("warning: step {} is saved, but old steps could not be removed: {}",
@@ -162,18 +188,13 @@ void RunManager::AfterCommit(int64_t step) {
 
 void RunManager::WarnOfLaterStep(int64_t step, const Context& alone) {
   if (has_warned_) return;
-  const std::vector<int64_t> steps = ListSteps(alone.fs(), directory_);
-  for (const int64_t later : std::views::reverse(steps)) {
-    if (later <= step || damaged_steps_.contains(later)) continue;
-    const std::optional<StepInfo> info = InspectStep(alone.fs(), directory_, later);
-    if (!info || info->state != StepState::kComplete) continue;
-    alone.Note(fmt::format(
-        "warning: step {} is saved, but a resume would take {}. If this job is to replace that "
-        "one, move the later steps away.",
-        step, info->path));
-    has_warned_ = true;
-    return;
-  }
+  const int64_t later = NewestCompleteStep(alone.fs(), directory_, step, damaged_steps_);
+  if (later == kNoStep) return;
+  alone.Note(fmt::format(
+      "warning: step {} is saved, but a resume would take {}. If this job is to replace that one, "
+      "move the later steps away.",
+      step, StepPath(later)));
+  has_warned_ = true;
 }
 
 }  // namespace shardkeep

@@ -44,7 +44,8 @@ class RunManager {
 
   // Both save, and then prune as Prune does with `last_step`; a failure of that is only a note.
   // They replace a step that this manager has saved, resumed or passed over. Any other checkpoint
-  // there is an error without `overwrite`, which protects a run from a job that did not resume it.
+  // there is an error without `overwrite`. So is a first save below the run's newest step, by a job
+  // that did not resume. One that saves beyond that step is taken to continue the run.
   void Save(int64_t step, const StateDict& state, SaveOptions options = {});
   SaveHandle SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options = {});
 
@@ -54,12 +55,14 @@ class RunManager {
  private:
   std::optional<int64_t> Find(std::optional<int64_t> before,
                               std::vector<int64_t>& passed_over) const;
+  void RequireNotBehind(int64_t step) const;
   void AfterCommit(int64_t step);
   void WarnOfLaterStep(int64_t step, const Context& alone);
 
   const std::string directory_;
   const Context context_;
   const Retention retention_;
+  int64_t step_at_start_ = -1;  // The newest complete one.
   // A save in flight has these three.
   std::set<int64_t> own_steps_;
   std::set<int64_t> damaged_steps_;  // They look complete, but did not load.

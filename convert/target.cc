@@ -11,6 +11,7 @@
 #include "ckpt/io/stage.h"
 #include "ckpt/native/commit.h"
 #include "ckpt/native/manifest_file.h"
+#include "ckpt/native/removal.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
@@ -124,23 +125,37 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   const bool is_hf = IsHfDirectory(fs, target.path);
   if (format == Format::kShardkeep && (is_native || !is_hf)) return;
 
+  // An unfinished save. It may still commit, and an exchange would then drop it unasked.
+  if (!target.overwrite) return;
+
   target.action = Action::kReplaceDirectory;
   if (is_hf) target.replaced = ReplacedHfFiles(target.path, names, incoming, context);
-  for (const std::string& name : names) {
-    if (is_native && IsNativeFileName(name)) target.replaced.insert(name);
+  target.has_foreign_manifest = !is_native && std::ranges::count(names, kManifestName) > 0;
+}
+
+void PublishOverDebris(Stage& stage, const std::string& path, FileSystem& fs) {
+  try {
+    if (HasNativeFiles(fs, path) && IsUnfinishedSave(fs, path))
+      RemoveSaves(fs, path, Removal::kDebris);
+    stage.PublishDirectory();
+  } catch (const Error& error) {
+    // A save that is stopped removes the directory that it made.
+    if (error.kind() != ErrorKind::kNotFound || fs.StatLink(path)) throw;
+    stage.PublishDirectory();
   }
 }
 
-void Publish(Stage& stage, const Target& target) {
+void Publish(Stage& stage, const Target& target, FileSystem& fs) {
   if (target.action == Action::kPublishFile) {
     stage.PublishFile(kStagedFileName, target.overwrite);
   } else if (target.action == Action::kPublishDirectory) {
-    stage.PublishDirectory();
+    PublishOverDebris(stage, target.path, fs);
   } else {
-    // Weights are judged only now: another export may have put some there since the target was
+    // Weights are judged only now: another job may have put some there since the target was
     // examined.
     stage.ReplaceDirectory([&](const std::string& name) {
-      return target.replaced.contains(name) || IsHfWeightsName(name);
+      if (name == kManifestName) return !target.has_foreign_manifest;
+      return target.replaced.contains(name) || IsHfWeightsName(name) || IsNativeFileName(name);
     });
   }
 }
@@ -182,7 +197,7 @@ void WriteThroughStage(const Target& target, const Context& context,
       return stage->directory();
     }));
     group.OnRoot([&] {
-      Publish(*stage, target);
+      Publish(*stage, target, context.fs());
       return "";
     });
   } catch (const Error& error) {

@@ -23,7 +23,8 @@ struct Target {
   std::string path;
   bool overwrite = false;
   Action action = Action::kSaveInPlace;
-  std::set<std::string> replaced;  // What kReplaceDirectory drops, besides the usual weights.
+  std::set<std::string> replaced;     // What kReplaceDirectory drops, besides the usual weights.
+  bool has_foreign_manifest = false;  // A file of the user's that only has that name.
 };
 
 // Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,

@@ -171,9 +171,14 @@ void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_r
 
   // The stage now holds the old files, which must stay until the exchange is durable.
   remove_at_end_ = false;
-  const std::vector<std::string> others = others_in(directory_);
-  for (const std::string& name : others) kept.PutBack(name);
-  for (const std::string& name : others) kept.Rescue(name);
+  try {
+    const std::vector<std::string> others = others_in(directory_);
+    for (const std::string& name : others) kept.PutBack(name);
+    for (const std::string& name : others) kept.Rescue(name);
+  } catch (const Error& error) {
+    // A later export may have cleared the old files away. This one is published all the same.
+    if (error.kind() != ErrorKind::kNotFound || fs_.StatLink(directory_)) throw;
+  }
   SyncDirectoryAndAncestors(fs_, target_);
   remove_at_end_ = true;
 }

@@ -40,12 +40,7 @@ class CheckpointWriter {
   void Run() {
     RequireSamePath(directory_, group_);
     const std::vector<std::string> offers = group_.Collect([&] { return EncodeOffers(); });
-    const std::string start = group_.OnRoot([&] { return Begin(offers); });
-    const std::vector<std::string> reports = group_.Collect([&] {
-      TakeAssignments(start);
-      WriteShards();
-      return Encode(report_);
-    });
+    const std::vector<std::string> reports = BeginAndWrite(offers);
     if (job_.check) job_.check();
     group_.AllReduce(remainders_, Reduction::kXor);
     group_.OnRoot([&] {
@@ -56,6 +51,20 @@ class CheckpointWriter {
   }
 
  private:
+  std::vector<std::string> BeginAndWrite(const std::vector<std::string>& offers) {
+    try {
+      const std::string start = group_.OnRoot([&] { return Begin(offers); });
+      return group_.Collect([&] {
+        TakeAssignments(start);
+        WriteShards();
+        return Encode(report_);
+      });
+    } catch (const Error& error) {
+      if (commit_ && error.kind() == ErrorKind::kTimeout) commit_->ExpectStragglers();
+      throw;
+    }
+  }
+
   std::string EncodeOffers() const {
     RankObjects mine{{}, job_.shards.empty() ? kNoFile : job_.shards.front().file};
     for (const OutgoingObject& object : job_.objects) mine.offers.push_back(object.offer);

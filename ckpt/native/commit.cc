@@ -42,7 +42,8 @@ void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrit
   };
   CheckNotRunDirectory(directory, names);
   if (std::ranges::binary_search(names, std::string(kManifestName))) {
-    if (!HasNativeFiles(fs, directory)) {
+    // An export may have taken the checkpoint's place since the listing.
+    if (!HasNativeFiles(fs, directory) && fs.StatLink(ManifestPath(directory))) {
       refuse(ManifestPath(directory),
              "this is not Shardkeep's, and a save would replace it. Choose another path.");
     }
@@ -114,6 +115,7 @@ void Commit::Withdraw() noexcept {
       std::vector<std::string> own = fs_.List(directory_);
       std::erase_if(own, [&](const std::string& name) { return ParseShardName(name) != save_id_; });
       RemoveFiles(fs_, directory_, own);
+      if (expects_stragglers_) return;
     }
     RemoveOrphanedShards(fs_, directory_);
     fs_.SyncDirectory(directory_);

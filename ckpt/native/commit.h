@@ -26,6 +26,10 @@ class Commit {
 
   uint64_t save_id() const { return save_id_; }
 
+  // Ranks that are out of touch may still write shards. Withdrawing then leaves the pending file,
+  // without which those would pass for a damaged checkpoint.
+  void ExpectStragglers() { expects_stragglers_ = true; }
+
   // The writers have synced their shards and the directory. On return the checkpoint is durable,
   // and the one that it replaced is gone.
   void Publish(const Manifest& manifest);
@@ -46,6 +50,7 @@ class Commit {
   std::string pending_path_;
   std::unique_ptr<WritableFile> pending_;
   bool created_directory_ = false;
+  bool expects_stragglers_ = false;
   bool may_have_renamed_ = false;
   bool published_ = false;
 };

@@ -24,14 +24,14 @@ bool Retire(FileSystem& fs, const std::string& path, const std::string& tombston
 
 }  // namespace
 
-void RemoveCheckpoint(FileSystem& fs, const std::string& directory) {
+void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal) {
   // Shards alone would pass for a checkpoint that has lost its manifest. So the manifest becomes
   // the pending file of a save that never was, and that goes last.
   const std::string tombstone = JoinPath(directory, PendingName(RandomId()));
   try {
     bool has_tombstone = false;
     for (const std::string& name : fs.List(directory)) {
-      if (name != kManifestName && !ParsePendingName(name)) continue;
+      if (name == kManifestName ? removal != Removal::kStep : !ParsePendingName(name)) continue;
       // A second rename would do nothing where a killed save left both names to one file.
       if (has_tombstone) {
         fs.Remove(JoinPath(directory, name));
@@ -42,7 +42,7 @@ void RemoveCheckpoint(FileSystem& fs, const std::string& directory) {
     RemoveOrphanedShards(fs, directory);
     fs.SyncDirectory(directory);
     fs.Remove(tombstone);
-    if (fs.List(directory).empty()) fs.Remove(directory);
+    if (removal != Removal::kDebris && fs.List(directory).empty()) fs.Remove(directory);
   } catch (const Error& error) {
     // Another process has removed it meanwhile, or has begun to save there.
     if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kAlreadyExists) throw;

@@ -131,15 +131,43 @@ Operation ExportHf(char mark, bool sharded = false) {
   return ExportMarked(mark, "/out/model", Format::kHf, true, sharded);
 }
 
-TEST(TwoJobsTest, ExportOfADirectoryAtAnyCallOfAnotherLeavesOneWholeDirectory) {
+Operation ExportNative(char mark, bool overwrite = true) {
+  return ExportMarked(mark, "/out/model", Format::kShardkeep, overwrite);
+}
+
+void ExpectOneWholeDirectory(const MemoryDisk& start, const Operation& x, const Operation& y) {
   const auto check = [&](const Interleaving& run) {
     ExpectOneOf(run.first_error, {ErrorKind::kReplaced});
-    ExpectOneOf(run.second_error, {});
+    ExpectOneOf(run.second_error, {ErrorKind::kReplaced});
     ExpectAWinner(run, "/out/model");
   };
-  Report(ForEachInterleaving(After({}, ExportHf('A')), ExportHf('X'), ExportHf('Y', true),
-                             Turns::kThree, check),
-         50);
+  Report(ForEachInterleaving(start, x, y, Turns::kFour, check), 1000);
+}
+
+TEST(TwoJobsTest, ExportsOfADirectoryInAnyOrderLeaveOneWholeDirectory) {
+  ExpectOneWholeDirectory(After({}, ExportHf('A')), ExportHf('X'), ExportHf('Y', true));
+}
+
+TEST(TwoJobsTest, ChangesOfFormatInAnyOrderLeaveOneWholeDirectory) {
+  ExpectOneWholeDirectory(After({}, ExportHf('A')), ExportNative('X'), ExportNative('Y'));
+}
+
+TEST(TwoJobsTest, SaveAndExportInAnyOrderLeaveOneWholeDirectory) {
+  ExpectOneWholeDirectory(After({}, ExportNative('A')), ExportNative('X'), ExportHf('Y'));
+}
+
+TEST(TwoJobsTest, ExportThatMayNotOverwriteSparesASaveThatCommitsMeanwhile) {
+  const auto check = [&](const Interleaving& run) {
+    for (const std::optional<Error>& error : {run.first_error, run.second_error}) {
+      ExpectOneOf(error, {ErrorKind::kReplaced, ErrorKind::kAlreadyExists});
+    }
+    const char* expected = !run.first_error ? "X" : !run.second_error ? "Y" : "nothing";
+    EXPECT_EQ(MarkOn(run.end, "/out/model"), expected);
+  };
+  Report(
+      ForEachInterleaving({}, ExportNative('X', false),
+                          ExportMarked('Y', "/out/model", Format::kHf, false), Turns::kFour, check),
+      500);
 }
 
 // The other export exchanges its stage with the target, and is killed before it syncs.

@@ -176,6 +176,12 @@ Scenario HfOverHf() { return Exporting(Format::kHf, Format::kHf); }
 Scenario HfOverNative() { return Exporting(Format::kShardkeep, Format::kHf); }
 Scenario NativeOverHf() { return Exporting(Format::kHf, Format::kShardkeep); }
 
+Scenario HfAfterKilledFirstSave() {
+  Scenario scenario = NewHf();
+  scenario.start = KilledAfter({}, SaveMarked('K', kModel, false), "close", ".h5", 2);
+  return scenario;
+}
+
 // The killed export's stage holds the old checkpoint, and the mirror of "logs".
 Scenario HfAfterUnsyncedExchange() {
   Scenario scenario = HfOverHf();
@@ -256,6 +262,7 @@ INSTANTIATE_TEST_SUITE_P(
                       Case{"PruneAfterHalfALink", PruneAfterHalfALink},
                       Case{"CancelledFirstSave", CancelledFirstSave},
                       Case{"HfOverNative", HfOverNative}, Case{"NativeOverHf", NativeOverHf},
+                      Case{"HfAfterKilledFirstSave", HfAfterKilledFirstSave},
                       Case{"HfAfterUnsyncedExchange", HfAfterUnsyncedExchange}),
     ::testing::PrintToStringParamName());
 
@@ -373,7 +380,7 @@ TEST(DroppedSyncTest, PruneHasToSyncWhatItReliesOnAndEachStageOfARemoval) {
   ExpectSyncs(PruneAfterUnsyncedCommit(),
               {InStep(""), "/run",       // Prune
                "/run/step-00000002",     // RemoveOrphanedShards
-               "/run/step-00000002#2"},  // RemoveCheckpoint
+               "/run/step-00000002#2"},  // RemoveSaves
               {"/", "/run/step-00000000"});
 }
 

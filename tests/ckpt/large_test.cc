@@ -7,6 +7,7 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/shardkeep.h"
+#include "convert/convert.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_tensors.h"
@@ -90,6 +91,8 @@ TEST(LargeTest, BytesObjectOfMoreThan4GiBSurvives) {
     Number(AsMutableBytes(bytes));
     state.SetObject("blob", Value::Bytes(std::move(bytes)));
   }
+  char weight = 'w';
+  state.Add(Whole("w", {1}), DType::kU8, &weight);
   const int64_t peak_before = PeakResidentBytes();
   Save(state, dir.path());
   EXPECT_LT(PeakResidentBytes() - peak_before, 128 * kMiB);
@@ -99,6 +102,15 @@ TEST(LargeTest, BytesObjectOfMoreThan4GiBSurvives) {
   ASSERT_EQ(bytes.size(), kTwo32 + 1);
   EXPECT_TRUE(IsNumbered(AsBytes(bytes)));
   EXPECT_EQ(bytes.back(), '!');
+
+  // A format without objects says that it leaves this one out, and keeps no part of it.
+  const TempDir out;
+  std::string notes;
+  const Context context{.on_note = [&](const std::string& note) { notes += note; }};
+  Convert(OpenCheckpoint(dir.path()), out / "w.safetensors", context,
+          {.format = Format::kSafetensors, .max_memory_bytes = 8 * kGiB});
+  EXPECT_THAT(notes, ::testing::HasSubstr("'blob'"));
+  EXPECT_LT(Slurp(out / "w.safetensors").size(), 1000);
 }
 
 }  // namespace

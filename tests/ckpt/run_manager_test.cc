@@ -138,6 +138,27 @@ TEST_F(RunManagerTest, StartingFromNothingIsSaid) {
   EXPECT_EQ(NamesIn(PathOf(10)).size(), 3);
 }
 
+TEST_F(RunManagerTest, RankThatWritesAfterATimeOutDoesNotBlockAFreshStart) {
+  Gate gate;
+  HookedFileSystem slow;
+  slow.hook = [&](std::string_view call, const std::string&) {
+    if (call == "mkdir") gate.Pass();
+  };
+  const auto job = [&](Context context, int rank) {
+    if (rank == 1) context.file_system = &slow;
+    const Training training(context);
+    context.timeout = std::chrono::seconds(1);
+    EXPECT_EQ(ErrorOf([&] { Save(training.state, PathOf(10), context); }).kind(),
+              ErrorKind::kTimeout);
+    gate.Open();
+  };
+  RunRanks(2, job, base);
+  EXPECT_EQ(ShardsIn(PathOf(10)).size(), 1);
+  EXPECT_FALSE(Resume());
+  Train({10});
+  EXPECT_EQ(NamesIn(PathOf(10)).size(), 3);
+}
+
 TEST_F(RunManagerTest, StepThatOnlyOneRankWroteIsNotTheLatest) {
   Train({10});
   LeaveUnfinished(20);
@@ -220,12 +241,40 @@ TEST_F(RunManagerTest, DamagedStepsNeitherDisplaceGoodOnesNorBlockTheirNumbers) 
   EXPECT_THAT(notes, IsEmpty());
 }
 
-TEST_F(RunManagerTest, JobThatDidNotResumeLeavesTheRunAloneAndSaysSo) {
+TEST_F(RunManagerTest, JobThatDidNotResumeIsRefused) {
   Train({100, 200});
-  Train({10, 20}, {.keep_last = 1});
+  for (const int64_t step : {10, 100, 140, 200}) {
+    EXPECT_TRUE(Says(ErrorOf([&] { Train({step}, {.keep_last = 1}); }), ErrorKind::kAlreadyExists,
+                     {run, "200"}));
+  }
+  EXPECT_THAT(Steps(), ElementsAre(100, 200));
+}
+
+TEST_F(RunManagerTest, JobThatIsSentBackLeavesTheLaterStepsAloneAndSaysSo) {
+  Train({100, 200});
+  const Training training(base);
+  RunManager manager(run, base, {.keep_last = 1});
+  manager.Save(10, training.state, {.overwrite = true});
+  manager.Save(20, training.state);
   EXPECT_THAT(Steps(), ElementsAre(20, 100, 200));
   EXPECT_THAT(notes, ElementsAre(HasSubstr("a resume would take " + PathOf(200))));
-  EXPECT_TRUE(Says(ErrorOf([&] { Train({100}); }), ErrorKind::kAlreadyExists, {PathOf(100)}));
+  EXPECT_TRUE(Says(ErrorOf([&] { manager.Save(100, training.state); }), ErrorKind::kAlreadyExists,
+                   {PathOf(100)}));
+}
+
+TEST_F(RunManagerTest, PruneSparesAnUnfinishedStepThatCommitsMeanwhile) {
+  Train({10, 20});
+  const std::string shard = stdfs::path(ShardsIn(PathOf(10)).at(0)).filename().string();
+  const std::string pending = PathOf(10) + "/" + PendingName(ParseShardName(shard).value());
+  stdfs::rename(PathOf(10) + "/manifest", pending);
+  // A prune syncs once it has decided, and before it removes.
+  fs.hook = [&](std::string_view call, const std::string&) {
+    if (call.starts_with("sync") && stdfs::exists(pending)) {
+      stdfs::rename(pending, PathOf(10) + "/manifest");
+    }
+  };
+  Prune(run, {.keep_last = 2}, base);
+  EXPECT_TRUE(Verify(PathOf(10)).ok());
 }
 
 TEST_F(RunManagerTest, HeldSaveKeepsItsStepWhileTrainingGoesOn) {
@@ -247,9 +296,11 @@ TEST_F(RunManagerTest, HeldSaveKeepsItsStepWhileTrainingGoesOn) {
   EXPECT_EQ(Resume()->step, 10);
 }
 
-TEST_F(RunManagerTest, RenamedStepIsRefused) {
+TEST_F(RunManagerTest, RenamedStepIsRefusedAndDisplacesNoOther) {
   Train({10, 20});
   stdfs::rename(PathOf(10), PathOf(30));
+  Prune(run, {.keep_last = 1}, base);
+  EXPECT_THAT(Steps(), ElementsAre(20, 30));
   EXPECT_TRUE(Says(ErrorOf([&] { Resume(); }), ErrorKind::kInvalidArgument,
                    {PathOf(30), "saved as step 10"}));
 }
@@ -290,6 +341,7 @@ TEST_F(RunManagerTest, CopiedRunIsJudgedByItsContents) {
     const int step = std::stoi(path.substr(path.find("step-") + 5));
     stdfs::last_write_time(entry, stdfs::file_time_type::clock::now() - std::chrono::days(step));
   }
+  EXPECT_EQ(std::ranges::count(InspectRun(fs, run), StepState::kComplete, &StepInfo::state), 5);
   Prune(run, {.keep_last = 3}, base);
   EXPECT_THAT(Steps(), ElementsAre(30, 40, 50));
   EXPECT_EQ(Resume()->step, 50);

@@ -108,6 +108,29 @@ class Save:
         return result
 
 
+@pytest.mark.parametrize(("old", "new"), [*((None, name) for name in FORMATS), *OVERWRITES])
+def test_real_syncs_surround_the_commit(old, new):
+    """The power cuts of the C++ tests are simulated, so they cannot show this."""
+    save = Save(old, new)
+    _, calls = traced(*save.command, calls=["pwrite64", "fsync", *RENAMES], fd_paths=True)
+
+    def path_of(call):
+        if call.name in RENAMES:
+            return Path(re.findall(r'"(.*?)"', call.text)[1]).resolve()
+        return Path(re.match(r"\d+<(.*?)>", call.text)[1])
+
+    events = [(call.name, path_of(call)) for call in calls]
+    places = [TARGET.resolve(), TARGET.resolve() / "manifest"]
+    commit = max(i for i, (name, path) in enumerate(events) if name in RENAMES and path in places)
+    last_writes = {path: i for i, (name, path) in enumerate(events) if name == "pwrite64"}
+    assert last_writes
+    for path, i in last_writes.items():
+        assert ("fsync", path) in events[i:commit]
+        if new != "safetensors" and not path.name.startswith("pending"):  # Those are renamed.
+            assert ("fsync", path.parent) in events[i:commit]
+    assert ("fsync", events[commit][1].parent) in events[commit:]
+
+
 @pytest.mark.parametrize(("old", "new"), OVERWRITES)
 def test_killed_overwrite_leaves_the_old_checkpoint_or_the_new(old, new):
     save = Save(old, new)

@@ -127,10 +127,23 @@ def test_run_without_a_complete_step_loses_nothing():
     assert files_under("run") == before
 
 
-def test_verify_keeps_a_flipped_bit_from_displacing_a_good_step():
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [([], [30, 40, 50]), (["--verify"], [20, 30, 40, 50]), (["--quick"], [40, 50])],
+)
+def test_checks_keep_a_flipped_bit_from_displacing_a_good_step(options, kept):
     flip_payload(50)
-    assert "damaged" in shardkeep("prune", "run", "--keep", "1", "--verify").stdout
-    assert steps() == [40, 50]
+    flip_payload(30)
+    result = shardkeep("prune", "run", "--keep", "2", *options)
+    assert ("damaged" in result.stdout) == (options != ["--quick"])
+    assert steps() == kept
+
+
+def test_save_below_a_damaged_step_is_left_to_finish():
+    flip_payload(50)
+    start_save(45)
+    shardkeep("prune", "run", "--keep", "1")
+    assert steps() == [40, 45, 50]
 
 
 def test_other_files_stay_and_do_not_trouble_later_commands():
@@ -139,7 +152,7 @@ def test_other_files_stay_and_do_not_trouble_later_commands():
     shardkeep("prune", "run", "--keep", "1")
     assert names_in(step(10)) == ["eval.json"]
     assert names_in("run") == ["metrics.jsonl", step(10).name, step(50).name]
-    assert "holds no Shardkeep checkpoint" in shardkeep("verify", "run", "--all").stderr
+    assert f"passed over {step(10)}" in shardkeep("verify", "run", "--all").stderr
     assert "removed 0 of 2" in shardkeep("prune", "run", "--keep", "1").stdout
 
 

@@ -37,7 +37,8 @@ def test_killed_loop_goes_on_from_its_latest_step_on_any_number_of_ranks(start):
         assert listing["latest"] >= latest + 30
         latest = listing["latest"]
         for entry in listing["steps"]:
-            assert entry["state"] != "complete" or entry["stored_step"] == entry["step"]
+            assert entry["state"] in ("complete", "unfinished")
+            assert entry["state"] == "unfinished" or entry["stored_step"] == entry["step"]
         shardkeep("verify", "run")
 
     last = latest + 25
@@ -56,3 +57,12 @@ def test_loop_says_that_it_passes_over_a_damaged_step_and_saves_there_again():
     assert shard.name in result.stderr
     shardkeep("verify", "--all", "run")
     assert names_in("run") == ["step-00000020", "step-00000030"]
+
+
+def test_run_is_verified_and_pruned_while_the_loop_goes_on(start):
+    run("resumable_loop", "run", 500)  # A step that stays.
+    (loop,) = start([{}], "run", 10**9, program=LOOP)
+    for _ in range(15):
+        shardkeep("verify", "--all", "run")
+        shardkeep("prune", "run", "--keep", 1, "--keep-every", 500)
+    assert loop.poll() is None

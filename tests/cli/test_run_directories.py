@@ -89,6 +89,24 @@ def test_verify_all_counts_a_missing_shard_as_damage():
     assert str(shard) in shardkeep("verify", "run", "--all", status=1).stdout
 
 
+def test_verify_all_checks_steps_in_other_formats():
+    shutil.rmtree(FIRST)
+    FIRST.mkdir()
+    weights = Path(shutil.copy("in.safetensors", FIRST / "model.safetensors"))
+    assert len(report("verify", "run", "--all")["steps"]) == 3
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert str(weights) in shardkeep("verify", "run", "--all", status=1).stdout
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_verify_all_fails_for_a_link_to_nowhere_after_checking_the_rest(ranks):
+    shutil.rmtree(FIRST)
+    FIRST.symlink_to("unmounted")
+    result = shardkeep("verify", "run", "--all", status=2, ranks=ranks)
+    assert f"{FIRST}: no such file" in result.stderr
+    assert result.stdout.count("OK") == 2
+
+
 def test_copy_with_new_file_times_has_the_same_latest_step():
     shutil.copytree("run", "copy", copy_function=shutil.copyfile)
     shutil.rmtree("run")

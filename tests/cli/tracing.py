@@ -24,7 +24,7 @@ def on_rank(rank, wrapper):
     return ["bash", "-c", choice, "bash", *wrapper]
 
 
-def traced(*args, calls, inject=(), only_path=None, status=0, ranks=None, rank=0):
+def traced(*args, calls, inject=(), only_path=None, fd_paths=False, status=0, ranks=None, rank=0):
     """Runs shardkeep, and returns the result and the named system calls that it made.
 
     The result's `injected` counts the calls that were made to fail. Of several `ranks`, only `rank`
@@ -36,6 +36,7 @@ def traced(*args, calls, inject=(), only_path=None, status=0, ranks=None, rank=0
         strace += ["-o", log.name, f"--trace={','.join('?' + name for name in calls)}"]
         strace += [f"--inject={fault}" for fault in inject]
         strace += ["-P", only_path.resolve()] if only_path else []
+        strace += ["-y"] if fd_paths else []
         under = on_rank(rank, strace) if ranks else strace
         result = shardkeep(*args, under=under, status=None, ranks=ranks)
         lines = log.read().splitlines()
