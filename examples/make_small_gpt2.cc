@@ -32,6 +32,7 @@ constexpr const char* kConfig = R"({
 )";
 
 void WriteModel(const std::string& directory) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the same model every time.
   std::mt19937 random(1);
   std::list<std::vector<float>> memory;
   sk::StateDict state;

@@ -10,13 +10,14 @@ namespace shardkeep {
 namespace {
 
 // False if there is no tombstone afterwards.
-bool Retire(FileSystem& fs, const std::string& path, const std::string& tombstone) {
+bool Retire(FileSystem& fs, const std::string& path, const std::string& tombstone,
+            bool must_free_space) {
   try {
     fs.Rename(path, tombstone, RenameMode::kReplace);
     return true;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kNotFound) return false;
-    if (error.kind() != ErrorKind::kNoSpace) throw;
+    if (error.kind() != ErrorKind::kNoSpace || !must_free_space) throw;
     fs.Remove(path);
     return false;
   }
@@ -36,7 +37,8 @@ void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal) 
       if (has_tombstone) {
         fs.Remove(JoinPath(directory, name));
       } else {
-        has_tombstone = Retire(fs, JoinPath(directory, name), tombstone);
+        has_tombstone =
+            Retire(fs, JoinPath(directory, name), tombstone, removal != Removal::kDebris);
       }
     }
     RemoveOrphanedShards(fs, directory);
