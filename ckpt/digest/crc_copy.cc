@@ -53,9 +53,22 @@ struct Folded {
           Fold(sum.d, next + 96)};
 }
 
-// 16 bytes at a time, because that is all the alignment that malloc gives.
+// To whole cache lines, and all loads first. On Intel's Ice Lake a load stalls if a line that is
+// only partly streamed has its offset within a page, and then the copy runs at a twentieth of its
+// speed. A large block from malloc, 16 bytes ahead of the file, would meet that at every load.
+[[gnu::target("avx2")]] inline void StreamStride(ByteCopy& copy) {
+  const Folded bytes = {Load(copy.from), Load(copy.from + 32), Load(copy.from + 64),
+                        Load(copy.from + 96)};
+  auto* to = reinterpret_cast<__m256i*>(copy.to);
+  _mm256_stream_si256(to, bytes.a);
+  _mm256_stream_si256(to + 1, bytes.b);
+  _mm256_stream_si256(to + 2, bytes.c);
+  _mm256_stream_si256(to + 3, bytes.d);
+  copy = {copy.from + kStride, copy.to + kStride, copy.size - kStride};
+}
+
+// For the ends of a copy. Where the next one goes on, they still fill whole lines between them.
 [[gnu::target("avx2")]] inline void StreamOut(ByteCopy& copy, int64_t size) {
-#pragma GCC unroll 8
   for (int64_t at = 0; at < size; at += 16) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(copy.to + at),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(copy.from + at)));
@@ -79,10 +92,11 @@ void CopyPlainly(ByteCopy& copy, int64_t size) {
 
   for (ByteCopy copy : copies) {
     CopyPlainly(copy, std::min(copy.size, -reinterpret_cast<intptr_t>(copy.to) & 15));
+    StreamOut(copy, std::min(RoundDown(copy.size, 16), -reinterpret_cast<intptr_t>(copy.to) & 63));
     for (; next != end && next < copy.from; next += kStride) sum = FoldStride(sum, next);
     for (; copy.size >= kStride && next != end; next += kStride) {
       sum = FoldStride(sum, next);
-      StreamOut(copy, kStride);
+      StreamStride(copy);
     }
     StreamOut(copy, RoundDown(copy.size, 16));
     CopyPlainly(copy, copy.size);
