@@ -84,10 +84,9 @@ void Print(const Outcome& outcome) {
 // it since it was listed. A link to nowhere does not count: its target may be a lost disk.
 bool IsAbsent(const Error& error, const std::string& step, const Context& context) {
   if (error.kind() != ErrorKind::kNotFound) return error.kind() == ErrorKind::kReplaced;
-  return context.group()
-      .OnRoot(
-          [&] { return context.fs().StatLink(step) && !context.fs().Stat(step) ? "dangling" : ""; })
-      .empty();
+  FileSystem& fs = context.fs();
+  const auto look = [&] { return fs.StatLink(step) && !fs.Stat(step) ? "dangling" : ""; };
+  return context.group().OnRoot(look).empty();
 }
 
 int Run(const Options& options, const Context& context) {

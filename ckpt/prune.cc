@@ -19,6 +19,9 @@
 namespace shardkeep {
 namespace {
 
+// Each further look needs a running job to have pruned the steps that were to stay.
+constexpr int kMostLooks = 8;
+
 class Pruner {
  public:
   Pruner(const std::string& run, const Retention& retention, Context context,
@@ -33,12 +36,18 @@ class Pruner {
     if (!fs().Stat(run_))
       Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
     FindLinks();
-    // Checks can only spare steps, so they are not worth their time if all stay anyway.
-    const bool is_lazy = options_.check == PruneCheck::kNewest;
-    DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
-    if (is_lazy && RemovesAny()) DecideAll(PruneCheck::kNewest);
-    if (!options_.dry_run && RemovesAny()) Act();
-    return std::move(verdicts_);
+    for (int look = 0; look < kMostLooks; ++look) {
+      // Checks can only spare steps, so they are not worth their time if all stay anyway.
+      const bool is_lazy = options_.check == PruneCheck::kNewest;
+      DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
+      if (is_lazy && RemovesAny()) DecideAll(PruneCheck::kNewest);
+      if (!options_.dry_run && RemovesAny()) {
+        if (!SyncNewest()) continue;
+        Act();
+      }
+      return std::move(verdicts_);
+    }
+    Fail(ErrorKind::kReplaced, "{}: another process keeps removing its steps. Try again.", run_);
   }
 
  private:
@@ -151,11 +160,19 @@ class Pruner {
     if (!info.problem.empty()) info.state = StepState::kDamaged;
   }
 
-  void Act() const {
-    // A save that was killed just after its commit has not synced it.
-    for (const std::string& path : newest_) fs().SyncDirectory(path);
+  // A save that was killed just after its commit has not synced it. False if a step has gone.
+  bool SyncNewest() const {
+    try {
+      for (const std::string& path : newest_) fs().SyncDirectory(path);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kNotFound) throw;
+      return false;
+    }
     SyncDirectoryAndAncestors(fs(), run_);
+    return true;
+  }
 
+  void Act() const {
     std::optional<Error> failure;
     for (const PrunedStep& verdict : verdicts_) {
       if (!verdict.removed) continue;

@@ -51,12 +51,12 @@ RunManager::RunManager(std::string directory, const Context& context, const Rete
     : directory_(std::move(directory)), context_(context), retention_(retention), saver_(context) {
   const Group group = context_.group();
   RequireSamePath(directory_, group);
-  Decode(group.OnRoot([&] {
+  const std::string newest = group.OnRoot([&] {
     CheckRetention(retention_);
     CheckRunDirectory(context_.fs(), directory_);
     return Encode(NewestCompleteStep(context_.fs(), directory_, kNoStep, {}));
-  }),
-         step_at_start_);
+  });
+  Decode(newest, step_at_start_);
 }
 
 std::string RunManager::StepPath(int64_t step) const {

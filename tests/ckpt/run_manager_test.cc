@@ -277,6 +277,19 @@ TEST_F(RunManagerTest, PruneSparesAnUnfinishedStepThatCommitsMeanwhile) {
   EXPECT_TRUE(Verify(PathOf(10)).ok());
 }
 
+TEST_F(RunManagerTest, PruneThatIsOvertakenByTheJobDecidesAgain) {
+  Train({10, 20});
+  bool has_overtaken = false;
+  // The hooked calls sync nothing, so this one fails as the real one would.
+  fs.hook = [&](std::string_view call, const std::string& path) {
+    if (!call.starts_with("sync") || std::exchange(has_overtaken, true)) return;
+    RunManager(run, {}, {.keep_last = 1}).Save(30, Training({}, 30).state);
+    LocalFileSystem().SyncDirectory(path);
+  };
+  EXPECT_EQ(Prune(run, {.keep_last = 1}, base).at(0).step, 30);
+  EXPECT_THAT(Steps(), ElementsAre(30));
+}
+
 TEST_F(RunManagerTest, HeldSaveKeepsItsStepWhileTrainingGoesOn) {
   Gate gate;
   fs.hook = [&](std::string_view call, const std::string&) {
