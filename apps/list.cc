@@ -65,7 +65,7 @@ void Print(const std::string& run, const std::vector<StepInfo>& steps) {
     if (step.state != StepState::kComplete && step.state != StepState::kUnfinished) {
       remarks.push_back(fmt::format("Step {}: {}", step.step, step.problem));
     }
-    if (step.stored_step.value_or(step.step) != step.step) {
+    if (step.is_misnumbered()) {
       remarks.push_back(fmt::format("Step {}: it was saved as step {}, so a resume refuses it.",
                                     step.step, *step.stored_step));
     }

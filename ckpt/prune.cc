@@ -107,7 +107,7 @@ class Pruner {
 
     std::optional<StepInfo> info = InspectStep(fs(), run_, step);
     if (!info) return;
-    if (info->stored_step.value_or(step) != step) {
+    if (info->is_misnumbered()) {
       return keep(fmt::format("saved as step {}, so a resume refuses it", *info->stored_step));
     }
     const auto remove = [&](std::string reason) {

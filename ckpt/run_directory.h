@@ -34,6 +34,8 @@ struct StepInfo {
   std::vector<StoredFile> leftovers;
   // The step that it was saved as, if a RunManager saved it.
   std::optional<int64_t> stored_step;
+
+  bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };
 
 // The steps that have a directory in `run`, complete or not, in ascending order.

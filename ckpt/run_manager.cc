@@ -72,7 +72,7 @@ std::optional<int64_t> RunManager::Find(std::optional<int64_t> before,
   const std::string answer = context_.group().OnRoot([&] {
     const StepSearch search = FindCompleteStep(directory_, context_, before);
     const std::optional<StepInfo>& found = search.found;
-    if (found && found->stored_step.value_or(found->step) != found->step) {
+    if (found && found->is_misnumbered()) {
       Fail(ErrorKind::kInvalidArgument,
            "{}: this was saved as step {}. Rename it to {}, or move it out of the run.",
            found->path, *found->stored_step, StepName(*found->stored_step));
@@ -138,8 +138,8 @@ std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& o
   }
 }
 
-void RunManager::RequireNotBehind(int64_t step) const {
-  if (!own_steps_.empty() || step < 0 || step >= step_at_start_) return;
+bool RunManager::MayReplace(int64_t step) const {
+  if (!own_steps_.empty() || step < 0 || step >= step_at_start_) return own_steps_.contains(step);
   Fail(ErrorKind::kAlreadyExists,
        "{}: the run has reached step {}, but this job did not resume it and saves step {}. Resume "
        "first, choose another directory, or ask to overwrite.",
@@ -148,8 +148,7 @@ void RunManager::RequireNotBehind(int64_t step) const {
 
 void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options) {
   Wait();
-  if (!options.overwrite) RequireNotBehind(step);
-  options.overwrite = options.overwrite || own_steps_.contains(step);
+  options.overwrite = options.overwrite || MayReplace(step);
   options.step = step;
   saver_.Save(state, StepPath(step), options);
   context_.group().OnAll([&] { AfterCommit(step); });
@@ -157,8 +156,7 @@ void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options)
 
 SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options) {
   Wait();
-  if (!options.overwrite) RequireNotBehind(step);
-  options.overwrite = options.overwrite || own_steps_.contains(step);
+  options.overwrite = options.overwrite || MayReplace(step);
   options.step = step;
   options.after_commit = [this, step, then = std::move(options.after_commit)] {
     AfterCommit(step);

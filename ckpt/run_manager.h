@@ -55,7 +55,8 @@ class RunManager {
  private:
   std::optional<int64_t> Find(std::optional<int64_t> before,
                               std::vector<int64_t>& passed_over) const;
-  void RequireNotBehind(int64_t step) const;
+  // For a save without `overwrite`. Throws if a job that did not resume is behind the run.
+  bool MayReplace(int64_t step) const;
   void AfterCommit(int64_t step);
   void WarnOfLaterStep(int64_t step, const Context& alone);
 
