@@ -131,6 +131,17 @@ Operation ExportHf(char mark, bool sharded = false) {
   return ExportMarked(mark, "/out/model", Format::kHf, true, sharded);
 }
 
+TEST(TwoJobsTest, ExportOfADirectoryAtAnyCallOfAnotherSucceeds) {
+  const auto check = [&](const Interleaving& run) {
+    ExpectOneOf(run.first_error, {ErrorKind::kReplaced});
+    ExpectOneOf(run.second_error, {});
+    ExpectAWinner(run, "/out/model");
+  };
+  Report(ForEachInterleaving(After({}, ExportHf('A')), ExportHf('X'), ExportHf('Y', true),
+                             Turns::kThree, check),
+         50);
+}
+
 Operation ExportNative(char mark, bool overwrite = true) {
   return ExportMarked(mark, "/out/model", Format::kShardkeep, overwrite);
 }

@@ -152,7 +152,7 @@ def test_other_files_stay_and_do_not_trouble_later_commands():
     shardkeep("prune", "run", "--keep", "1")
     assert names_in(step(10)) == ["eval.json"]
     assert names_in("run") == ["metrics.jsonl", step(10).name, step(50).name]
-    assert f"passed over {step(10)}" in shardkeep("verify", "run", "--all").stderr
+    assert f"{step(10)}: it holds no checkpoint" in shardkeep("verify", "run", "--all").stderr
     assert "removed 0 of 2" in shardkeep("prune", "run", "--keep", "1").stdout
 
 
