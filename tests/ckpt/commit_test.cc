@@ -26,7 +26,7 @@ class CommitTest : public ::testing::Test {
                     },
                     {.file_system = &through,
                      .threads = 1,
-                     .timeout = Timeout(50),
+                     .timeout = timeout,
                      .on_note = [](const std::string&) {}});
   }
 
@@ -58,6 +58,7 @@ class CommitTest : public ::testing::Test {
   std::string path = dir / "checkpoint";
   HookedFileSystem healthy;
   HookedFileSystem faulty;
+  Timeout timeout = std::chrono::minutes(1);
 };
 
 TEST_F(CommitTest, FullDiskOnOneRankIsReportedOnAllAndCostsNothing) {
@@ -144,6 +145,7 @@ TEST_F(CommitTest, RenameThatReportsAnErrorButHappenedIsASuccess) {
 }
 
 TEST_F(CommitTest, ShardThatRankZeroCannotSeeFailsTheSave) {
+  timeout = std::chrono::seconds(4);  // Rank 0 looks for half of it, while rank 1 waits.
   Before("close", "00001.h5", [&] { std::filesystem::remove(ShardsIn(path).back()); });
   EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kIo, {"00001.h5", "all ranks share"}));
   EXPECT_EQ(Stored(), '-');
