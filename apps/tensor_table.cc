@@ -98,18 +98,6 @@ std::string DescribeCut(const TensorInfo& tensor) {
   return text;
 }
 
-bool NaturalLess(std::string_view a, std::string_view b) {
-  while (!a.empty() && !b.empty()) {
-    const size_t a_digits = std::min(a.find_first_not_of(kDigits), a.size());
-    const size_t b_digits = std::min(b.find_first_not_of(kDigits), b.size());
-    if (a_digits > 0 && b_digits > 0 && a_digits != b_digits) return a_digits < b_digits;
-    if (a[0] != b[0]) break;
-    a.remove_prefix(1);
-    b.remove_prefix(1);
-  }
-  return a < b;
-}
-
 void PrintFoldedTensors(std::span<const TensorInfo> tensors) {
   std::vector<Row> rows;
   size_t longest = 0;

@@ -11,9 +11,6 @@ namespace shardkeep {
 // "whole", "dim 1: 6 x 384", "dim 0: 25129 + 25128", "7 flat ranges", "alias of 'wte.weight'".
 std::string DescribeCut(const TensorInfo& tensor);
 
-// Orders "h.2" before "h.10".
-bool NaturalLess(std::string_view a, std::string_view b);
-
 // One row for all tensors that differ only in a number of their name, as "h.{0..11}.ln_1.bias".
 void PrintFoldedTensors(std::span<const TensorInfo> tensors);
 

@@ -78,6 +78,7 @@ void Loader::Read() {
     for (const LoadRequest::Object& object : request_->objects()) {
       values.push_back(source_.ReadObject(source_.objects()[object.stored].name));
     }
+    source_.FinishReads({.threads = options.threads});
   });
   for (size_t i = 0; i < values.size(); ++i) {
     const LoadRequest::Object& object = request_->objects()[i];

@@ -15,9 +15,11 @@ struct VerifyOptions {
 
 // How much could be checked.
 enum class VerifyDepth : uint8_t {
-  kStructure,  // The format has no checksums: it is well formed, and its bytes can be read.
-  kIndexes,    // Manifest, sizes and indexes.
-  kChecksums,  // Every byte of every file, and every digest.
+  kStructure,    // The format has no checksums: it is well formed, and its bytes can be read.
+  kIndexes,      // Manifest, sizes and indexes.
+  kChecksums,    // Every byte of every file, and every digest.
+  kRecords,      // The structure, and the CRC-32 of every record of its zip archives.
+  kSomeRecords,  // Likewise, but some records have none.
 };
 
 struct Damage {

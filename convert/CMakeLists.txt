@@ -13,6 +13,7 @@ add_library(shardkeep_convert
   compare.cc
   convert.cc
   export.cc
+  export_plan.cc
   format.cc
   hf/config.cc
   hf/file_names.cc
@@ -39,6 +40,10 @@ add_library(shardkeep_convert
   transform/select.cc
   ${CMAKE_CURRENT_BINARY_DIR}/builtin_rules.cc
 )
+add_subdirectory(deepspeed)
+add_subdirectory(hdf5)
+add_subdirectory(megatron)
+add_subdirectory(translate)
 add_library(shardkeep::convert ALIAS shardkeep_convert)
 target_link_libraries(shardkeep_convert
   PUBLIC shardkeep::ckpt

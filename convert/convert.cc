@@ -1,7 +1,6 @@
 #include "convert/convert.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "ckpt/agreement.h"
@@ -10,9 +9,8 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
-#include "convert/export.h"
+#include "convert/export_plan.h"
 #include "convert/hf/hf_directory.h"
-#include "convert/hf/hf_export.h"
 #include "convert/hf/hf_weights.h"
 #include "convert/layout/layout_plan.h"
 #include "convert/prepare.h"
@@ -21,8 +19,8 @@
 namespace shardkeep {
 namespace {
 
-SavePlan PlanNative(const Source& source, const std::optional<Rules>& rules,
-                    const ConvertOptions& options, const Context& context) {
+SavePlan PlanCuts(const Source& source, const std::optional<Rules>& rules,
+                  const ConvertOptions& options, const Context& context) {
   if (!options.layout) return PlanWholeTensors(source, context.group().size());
   std::vector<Placement> placements(source.tensors().size());
   if (options.layout->NeedsRules()) {
@@ -44,39 +42,6 @@ std::vector<StoredFile> PlannedShards(const SavePlan& plan) {
   return files;
 }
 
-std::vector<ExportFile> PlanExport(const Source& source, Format format,
-                                   const ConvertOptions& options) {
-  if (format == Format::kHf) return PlanHfExport(source, options.max_shard_bytes);
-  std::vector<size_t> all(source.tensors().size());
-  std::iota(all.begin(), all.end(), 0);
-  return {SafetensorsFile(kStagedFileName, source, std::move(all))};
-}
-
-// Takes out of `contents` what an export cannot hold, and says so.
-void NoteLosses(Contents& contents, Format format, const Context& context) {
-  std::vector<std::string> objects;
-  std::erase_if(contents.objects, [&](const ObjectInfo& object) {
-    if (format == Format::kHf && IsHfCompanion(object)) return false;
-    objects.push_back(object.name);
-    return true;
-  });
-  std::vector<std::string> annotated;
-  std::vector<std::string> aliases;
-  for (TensorInfo& tensor : contents.tensors) {
-    if (!std::exchange(tensor.attributes, {}).empty()) annotated.push_back(tensor.name);
-    if (std::exchange(tensor.alias_of, {})) aliases.push_back(tensor.name);
-    tensor.cut.reset();
-  }
-  const auto note = [&](std::string_view what, const std::vector<std::string>& names) {
-    if (names.empty()) return;
-    context.Note(fmt::format("the {} format cannot hold {}: {}", FormatName(format), what,
-                             QuotedList(names)));
-  };
-  note("these objects, so they are left out", objects);
-  note("attributes, so these tensors lose theirs", annotated);
-  note("aliases, so these become copies", aliases);
-}
-
 // Everything that a conversion will do, worked out before anything is written.
 class Conversion {
  public:
@@ -84,7 +49,8 @@ class Conversion {
              const ConvertOptions& options)
       : path_(path), context_(context), options_(options) {
     const Format format = report_.format = options.format ? *options.format : FormatForPath(path);
-    if (options.layout && format != Format::kShardkeep) {
+    const bool is_cut = format == Format::kShardkeep || format == Format::kDcp;
+    if (options.layout && !is_cut && format != Format::kMegatron) {
       Fail(ErrorKind::kInvalidArgument,
            "{}: the {} format holds whole tensors. Leave --layout out, or write the native format.",
            path, FormatName(format));
@@ -104,17 +70,15 @@ class Conversion {
                           IsTrainingState(*original) && !unwrapped, context);
     }
     report_.contents = source_->contents();
+    if (is_cut) plan_ = PlanCuts(*source_, rules, options, context);
     if (format == Format::kShardkeep) {
-      plan_ = PlanNative(*source_, rules, options, context);
       report_.contents.tensors = plan_.catalog.tensors;
       report_.files = PlannedShards(plan_);
       return;
     }
-    files_ = PlanExport(*source_, format, options);
-    NoteLosses(report_.contents, format, context);
+    files_ = PlanExport(source_, format, plan_, options, report_.contents, context);
     for (const ExportFile& file : files_) {
-      report_.files.push_back(
-          {format == Format::kHf ? file.name : BaseName(path), file.size_bytes});
+      report_.files.push_back({IsSingleFile(format) ? BaseName(path) : file.name, file.size_bytes});
     }
   }
 
@@ -128,7 +92,7 @@ class Conversion {
     }
     Target target;
     const std::string in_place = context_.group().OnRoot([&] {
-      target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_);
+      target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, files_, context_);
       if (target.action != Target::Action::kSaveInPlace) return "";
       // A killed change of format can leave a stage beside a native checkpoint.
       if (!options_.dry_run) RemoveStages(context_.fs(), path_);

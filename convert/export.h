@@ -15,7 +15,7 @@
 namespace shardkeep {
 
 struct ExportFile {
-  std::string name;
+  std::string name;  // It may lie in subdirectories.
   int64_t size_bytes = 0;
   // Creates and syncs the file at `path`, and counts its bytes.
   std::function<void(FileSystem&, const std::string& path, const StreamBudget&, ProgressMeter&)>

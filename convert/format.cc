@@ -9,31 +9,32 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::array<std::string_view, 3> kNames = {"shardkeep", "safetensors", "hf"};
+constexpr auto kNames = std::to_array<std::string_view>(
+    {"shardkeep", "safetensors", "hf", "torch", "dcp", "megatron", "deepspeed-universal", "hdf5"});
 
 }  // namespace
 
 std::string_view FormatName(Format format) { return kNames.at(static_cast<size_t>(format)); }
+
+bool IsSingleFile(Format format) {
+  return format == Format::kSafetensors || format == Format::kTorch || format == Format::kHdf5;
+}
 
 Format ParseFormat(std::string_view name) {
   for (size_t i = 0; i < kNames.size(); ++i) {
     if (AsciiLower(name) == kNames[i]) return static_cast<Format>(i);
   }
   Fail(ErrorKind::kUnsupported,
-       "this version cannot write the format {}. Use --to shardkeep, safetensors or hf.",
+       "this version cannot write the format {}. Use --to shardkeep, safetensors, hf, torch, dcp, "
+       "megatron, deepspeed-universal or hdf5.",
        Quoted(name));
 }
 
 Format FormatForPath(std::string_view path) {
   const std::string name = AsciiLower(BaseName(path));
   if (name.ends_with(".safetensors")) return Format::kSafetensors;
-  if (name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".h5")) {
-    Fail(ErrorKind::kUnsupported,
-         "{}: the extension asks for the {} format, which this version cannot write. Use another "
-         "name, or --to shardkeep, safetensors or hf.",
-         path, name.ends_with(".h5") ? "hdf5" : "torch");
-  }
-  return Format::kShardkeep;
+  if (name.ends_with(".pt") || name.ends_with(".pth")) return Format::kTorch;
+  return name.ends_with(".h5") ? Format::kHdf5 : Format::kShardkeep;
 }
 
 }  // namespace shardkeep

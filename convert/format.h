@@ -6,11 +6,23 @@
 namespace shardkeep {
 
 // The formats that can be written.
-enum class Format : uint8_t { kShardkeep, kSafetensors, kHf };
+enum class Format : uint8_t {
+  kShardkeep,
+  kSafetensors,
+  kHf,
+  kTorch,
+  kDcp,
+  kMegatron,
+  kDeepSpeedUniversal,
+  kHdf5
+};
 
 std::string_view FormatName(Format format);
 
-// Both throw Error: kUnsupported for a format that this version cannot write.
+// The others are directories.
+bool IsSingleFile(Format format);
+
+// Throws Error (kUnsupported) for a format that cannot be written.
 Format ParseFormat(std::string_view name);
 // By the extension; the native format if that says nothing.
 Format FormatForPath(std::string_view path);

@@ -163,7 +163,7 @@ void Publish(Stage& stage, const Target& target, FileSystem& fs) {
 }  // namespace
 
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
-                     const Context& context) {
+                     std::span<const ExportFile>, const Context& context) {
   FileSystem& fs = context.fs();
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
   Target target{path, overwrite};

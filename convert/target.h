@@ -8,6 +8,7 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
+#include "convert/export.h"
 #include "convert/format.h"
 
 namespace shardkeep {
@@ -31,7 +32,7 @@ struct Target {
 // or if what is there is no checkpoint that `format` can replace. An empty directory, or one with
 // only an unfinished save, is not taken.
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
-                     const Context& context);
+                     std::span<const ExportFile> files, const Context& context);
 
 // The name under which to write a single file into the stage.
 inline constexpr const char* kStagedFileName = "export";

@@ -99,6 +99,19 @@ std::string_view AsClause(std::string_view sentence) {
   return sentence.substr(0, sentence.size() - (sentence.ends_with('.') ? 1 : 0));
 }
 
+bool NaturalLess(std::string_view a, std::string_view b) {
+  constexpr std::string_view kDigits = "0123456789";
+  while (!a.empty() && !b.empty()) {
+    const size_t a_digits = std::min(a.find_first_not_of(kDigits), a.size());
+    const size_t b_digits = std::min(b.find_first_not_of(kDigits), b.size());
+    if (a_digits > 0 && b_digits > 0 && a_digits != b_digits) return a_digits < b_digits;
+    if (a[0] != b[0]) break;
+    a.remove_prefix(1);
+    b.remove_prefix(1);
+  }
+  return a < b;
+}
+
 std::string AsciiLower(std::string_view text) {
   std::string out(text);
   for (char& c : out) {

@@ -34,6 +34,9 @@ std::optional<int64_t> ParseDecimal(std::string_view text);
 // A sentence without its full stop, to stand inside another.
 std::string_view AsClause(std::string_view sentence);
 
+// As people sort names: "layer.2" before "layer.10".
+bool NaturalLess(std::string_view a, std::string_view b);
+
 std::string AsciiLower(std::string_view text);
 
 // Without the white space at both ends.

@@ -77,7 +77,7 @@ const std::byte* Fetch(const ReadableFile& file, std::span<const ReadStep> steps
 }
 
 void RunTask(const ReadableFile& file, const ReadTask& task, bool bypass_cache, bool is_large,
-             std::byte* buffer, int64_t buffer_bytes) {
+             std::byte* buffer, int64_t buffer_bytes, const TransferReader::Observer& observe) {
   const std::vector<ReadStep> all = StepsOf(task);
   const Range probe = all[all.size() / 2].bytes;
   const bool cached = !bypass_cache && file.IsCached(probe.begin + probe.size() / 2);
@@ -85,7 +85,10 @@ void RunTask(const ReadableFile& file, const ReadTask& task, bool bypass_cache, 
   Delivery delivery(file.path(), fused);
   const auto deliver = [&](std::span<const ReadStep> steps, const std::byte* data) {
     for (const ReadStep& step : steps) {
-      delivery.Deliver(step, data + (step.bytes.begin - steps.front().bytes.begin));
+      const ByteSpan bytes(data + (step.bytes.begin - steps.front().bytes.begin),
+                           step.bytes.size());
+      if (observe) observe(*step.window->any().extent, step.bytes.begin, bytes);
+      delivery.Deliver(step, bytes.data());
     }
   };
   // Straight from the page cache, the fused pass is the only one. Only checked bytes are taken this
@@ -129,7 +132,7 @@ void TransferReader::Run(std::span<const Transfer> transfers, const ReadOptions&
   ParallelFor(std::ssize(tasks), options.threads, [&](int64_t i) {
     const BufferPool::Lease buffer = buffers_.Take(longest + 2 * kDirectAlignment);
     const std::shared_ptr<const ReadableFile> file = files_.Get(tasks[i].front().any().file);
-    RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes);
+    RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes, observe_);
     meter.Add(WantedBytes(tasks[i]));
   });
 }

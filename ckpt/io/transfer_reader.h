@@ -15,7 +15,11 @@ namespace shardkeep {
 // extent has checksums. Safe from any thread.
 class TransferReader {
  public:
-  explicit TransferReader(FileCache::Opener open) : files_(std::move(open)) {}
+  // Is shown, on any thread, each stretch of an extent that is read, and where in the file it is.
+  using Observer = std::function<void(const Extent&, int64_t offset, ByteSpan data)>;
+
+  explicit TransferReader(FileCache::Opener open, Observer observe = {})
+      : files_(std::move(open)), observe_(std::move(observe)) {}
 
   // Throws Error (kCorrupt), naming the file and the tensor, if a checksum does not match.
   void Run(std::span<const Transfer> transfers, const ReadOptions& options);
@@ -24,6 +28,7 @@ class TransferReader {
 
  private:
   FileCache files_;
+  Observer observe_;
   BufferPool buffers_;
 };
 

@@ -82,6 +82,10 @@ void Source::Read(std::span<const TensorRead> reads, const ReadOptions& options)
   if (!checked.empty()) DoRead(checked, options);
 }
 
+void Source::FinishReads(const ReadOptions& options) const {
+  if (contents_.integrity) contents_.integrity->FinishReads(options);
+}
+
 void Source::ReadObjectBytes(size_t object, int64_t offset, MutableByteSpan out) const {
   const ObjectInfo& info = objects().at(object);
   if (offset < 0 || std::ssize(out) > info.size_bytes - offset) {

@@ -10,6 +10,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/progress.h"
+#include "ckpt/model/integrity.h"
 #include "ckpt/model/tensor.h"
 #include "ckpt/model/value.h"
 
@@ -42,7 +43,7 @@ inline constexpr std::string_view kNativeFormat = "shardkeep";
 
 // What a checkpoint holds.
 struct Contents {
-  std::string format;  // "shardkeep", "safetensors", "hf"
+  std::string format;  // Such as "shardkeep", "safetensors" or "dcp".
   std::string path;
   std::vector<StoredFile> files;
   std::vector<TensorInfo> tensors;  // In a Source, sorted by name.
@@ -50,6 +51,8 @@ struct Contents {
   Attributes metadata;              // As in a safetensors header.
   ObjectSupport object_support = ObjectSupport::kAll;
   int64_t index_memory_bytes = 0;  // That the Source will hold once all of it has been read.
+  bool holds_attributes = true;    // Counts only with room for all objects.
+  std::shared_ptr<const Integrity> integrity;  // Null for formats that have none, and the native.
 
   // Of all tensors, counting aliases once.
   int64_t TensorBytes() const;
@@ -97,9 +100,17 @@ class Source {
   // How a tensor is stored. Empty if it has no bytes, or is derived from other tensors.
   virtual std::vector<PiecePlace> PlacesOf(size_t /*tensor*/) const { return {}; }
 
+  // Whether the elements of a row lie far apart in the files, so that a few rows at a time are
+  // costly to read.
+  virtual bool IsTransposed(size_t /*tensor*/) const { return false; }
+
   // Fills the pieces, with whatever checks the format allows. Pieces given in one call share their
   // reads. After an exception their memory holds unspecified bytes.
   void Read(std::span<const TensorRead> reads, const ReadOptions& options = {}) const;
+
+  // Call this before relying on what Read gave. Where a format's checksums cover more than was
+  // asked for, it reads and checks the rest. Throws Error (kCorrupt).
+  void FinishReads(const ReadOptions& options = {}) const;
 
   // Fills `out` with the stored form of an object, from `offset` on.
   void ReadObjectBytes(size_t object, int64_t offset, MutableByteSpan out) const;

@@ -1,0 +1,19 @@
+// DeepSpeed's checkpoints: model.<name> and optimizer.{master,exp_avg,exp_avg_sq}.<name>.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "convert/export.h"
+
+namespace shardkeep {
+
+// A run directory or one tag's, by the names in it, so a damaged one counts.
+bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path);
+
+SourcePtr OpenDeepSpeed(const std::string& path, const Context& context);
+
+// The files keep what they need of the source alive.
+std::vector<ExportFile> PlanUniversalExport(const SourcePtr& source, const Context& context);
+
+}  // namespace shardkeep

@@ -1,0 +1,80 @@
+#include "convert/export_plan.h"
+
+#include <numeric>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "ckpt/base/text.h"
+#include "convert/dcp/dcp_export.h"
+#include "convert/deepspeed/deepspeed.h"
+#include "convert/hdf5/hdf5.h"
+#include "convert/hf/hf_export.h"
+#include "convert/megatron/megatron.h"
+#include "convert/target.h"
+#include "convert/torch/torch_export.h"
+
+namespace shardkeep {
+namespace {
+
+// The formats that are not judged here note their other losses themselves.
+void NoteLosses(Contents& contents, Format format, const Context& context) {
+  const bool is_safetensors = format == Format::kSafetensors || format == Format::kHf;
+  const bool copies_aliases = is_safetensors || format == Format::kDcp;
+  std::vector<std::string> objects;
+  std::erase_if(contents.objects, [&](const ObjectInfo& object) {
+    if (!is_safetensors || (format == Format::kHf && IsHfCompanion(object))) return false;
+    objects.push_back(object.name);
+    return true;
+  });
+  std::vector<std::string> annotated;
+  std::vector<std::string> aliases;
+  for (TensorInfo& tensor : contents.tensors) {
+    if (format != Format::kHdf5 && !std::exchange(tensor.attributes, {}).empty())
+      annotated.push_back(tensor.name);
+    if (copies_aliases && std::exchange(tensor.alias_of, {})) aliases.push_back(tensor.name);
+    tensor.cut.reset();
+  }
+  const auto note = [&](std::string_view what, const std::vector<std::string>& names) {
+    if (names.empty()) return;
+    context.Note(fmt::format("the {} format cannot hold {}: {}", FormatName(format), what,
+                             QuotedList(names)));
+  };
+  note("these objects, so they are left out", objects);
+  note("attributes, so these tensors lose theirs", annotated);
+  note("aliases, so these become copies", aliases);
+}
+
+std::vector<ExportFile> FilesOf(const SourcePtr& source, Format format, const SavePlan& plan,
+                                const ConvertOptions& options, const Context& context) {
+  switch (format) {
+    case Format::kHf:
+      return PlanHfExport(*source, options.max_shard_bytes);
+    case Format::kTorch:
+      return {TorchExport(kStagedFileName, *source, context)};
+    case Format::kDcp:
+      return PlanDcpExport(*source, plan, context);
+    case Format::kMegatron:
+      return PlanMegatronExport(source, options.layout, context);
+    case Format::kDeepSpeedUniversal:
+      return PlanUniversalExport(source, context);
+    case Format::kHdf5:
+      return {Hdf5Export(kStagedFileName, *source, context)};
+    default:
+      std::vector<size_t> all(source->tensors().size());
+      std::iota(all.begin(), all.end(), 0);
+      return {SafetensorsFile(kStagedFileName, *source, std::move(all))};
+  }
+}
+
+}  // namespace
+
+std::vector<ExportFile> PlanExport(const SourcePtr& source, Format format, const SavePlan& plan,
+                                   const ConvertOptions& options, Contents& contents,
+                                   const Context& context) {
+  std::vector<ExportFile> files = FilesOf(source, format, plan, options, context);
+  NoteLosses(contents, format, context);
+  return files;
+}
+
+}  // namespace shardkeep

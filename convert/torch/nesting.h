@@ -1,0 +1,47 @@
+// How the flat names of a checkpoint were nested in Python, so that an export can nest them again.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// The entry of `Contents::metadata` that holds it, as JSON.
+inline constexpr std::string_view kNestingKey = "shardkeep.nesting";
+
+struct Nesting {
+  enum class Kind : uint8_t { kLeaf, kDict, kList, kTuple };
+
+  Kind kind = Kind::kLeaf;
+  Value key;  // In its parent: a string or an integer.
+  std::vector<Nesting> children;
+
+  bool IsFlat() const;
+};
+
+// The name of what stands under `key` in the container `parent`, which is null for the root.
+std::string ChildName(const std::string* parent, const Value& key);
+
+// The name of a root that is no container.
+inline constexpr std::string_view kRootName = "value";
+
+std::string EncodeNesting(const Nesting& nesting);
+
+// Nests `names` as the source's metadata says. Any that it does not know, as after a renaming,
+// stand at the top. A list that has lost items becomes a dict.
+Nesting NestNames(const Source& source, const std::vector<std::string>& names);
+
+// Builds the containers, and has `leaf` give the value for each name.
+Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf);
+
+// Calls `visit` with each name and the keys that lead to it.
+void ForEachLeaf(const Nesting& nesting,
+                 const std::function<void(const std::string&, const Value::Items&)>& visit);
+
+}  // namespace shardkeep
