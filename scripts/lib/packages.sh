@@ -10,7 +10,7 @@ packages_of() {
     build)
       echo g++ cmake ninja-build pkg-config ccache libhdf5-dev libopenmpi-dev openmpi-bin \
         libgloo-dev libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
-        nlohmann-json3-dev libtomlplusplus-dev libssl-dev curl ca-certificates
+        nlohmann-json3-dev libtomlplusplus-dev libssl-dev zlib1g-dev curl ca-certificates
       ;;
     test) echo libgtest-dev libgmock-dev hdf5-tools strace time valgrind python3 python3-venv ;;
     lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
