@@ -24,7 +24,6 @@ add_executable(shardkeep_tests
   ckpt/damage_test.cc
   ckpt/faulty_file_system_test.cc
   ckpt/format_test.cc
-  ckpt/large_test.cc
   ckpt/launcher_test.cc
   ckpt/load_test.cc
   ckpt/memory_test.cc
@@ -44,14 +43,19 @@ set_source_files_properties(ckpt/format_test.cc
 
 gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   TEST_FILTER "-Large*")
-gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  TEST_FILTER "Large*" PROPERTIES LABELS large RESOURCE_LOCK memory)
 
-add_executable(write_sample write_sample.cc)
-target_link_libraries(write_sample PRIVATE shardkeep_test_support)
+# Sanitizers never run these, so they do not compile them either.
+if(NOT SHARDKEEP_SANITIZE)
+  target_sources(shardkeep_tests PRIVATE ckpt/large_test.cc)
+  gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    TEST_FILTER "Large*" PROPERTIES LABELS large RESOURCE_LOCK memory)
 
-add_executable(plan_once plan_once.cc)
-target_link_libraries(plan_once PRIVATE bench_support)
+  add_executable(write_sample write_sample.cc)
+  target_link_libraries(write_sample PRIVATE shardkeep_test_support)
+
+  add_executable(plan_once plan_once.cc)
+  target_link_libraries(plan_once PRIVATE bench_support)
+endif()
 
 add_executable(rank_worker rank_worker.cc)
 target_link_libraries(rank_worker PRIVATE shardkeep_test_support)

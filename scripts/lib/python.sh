@@ -19,16 +19,20 @@ create_venv() {
 # ensure_requirements FILE: installs tests/FILE, unless that was done with the same pins.
 ensure_requirements() {
   local requirements=$ROOT/tests/$1 stamp=$VENV/$1.sha256 pins
+  local constraints=$ROOT/tests/requirements-constraints.txt
   # pip's first line holds the path of the environment, so this also notices a moved checkout.
   if [[ ! -x $VENV/bin/python ]] || ! grep -qsF "$VENV/bin/python" "$VENV/bin/pip"; then
     create_venv
   fi
-  pins=$(cat "$requirements" "$ROOT/tests/requirements-constraints.txt" | sha256sum)
+  pins=$(cat "$requirements" "$constraints" | sha256sum)
   if grep -qsxF "$pins" "$stamp"; then return; fi
   say "Installing tests/$1 into $VENV"
   # The tests import a small part of torch; compiling all of it would take longer.
-  "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-    --requirement "$requirements" ||
+  # deepspeed comes as source, and is built in isolation, where only the variable carries the pins.
+  PIP_CONSTRAINT=file://${constraints// /%20} "$VENV/bin/python" -m pip install --quiet \
+    --disable-pip-version-check --no-compile --use-pep517 --requirement "$requirements" ||
     die "pip could not install tests/$1. Check the network and the free disk space."
+  # deepspeed brings a second ninja. Each would discard the other's log, and build everything again.
+  rm -f "$VENV/bin/ninja"
   echo "$pins" >"$stamp"
 }
