@@ -40,7 +40,8 @@ ConvertOptions Parse(const ConversionArguments& arguments) {
                          .rules_path = arguments.rules.value_or(""),
                          .config_path = arguments.config.value_or(""),
                          .overwrite = arguments.overwrite,
-                         .dry_run = arguments.dry_run};
+                         .dry_run = arguments.dry_run,
+                         .master_weights = arguments.master_weights};
   if (arguments.format) options.format = ParseFormat(*arguments.format);
   if (arguments.layout) options.layout = ParseLayout(*arguments.layout);
   if (arguments.dtype) options.dtype = ParseTargetDType(*arguments.dtype);
@@ -81,6 +82,8 @@ std::vector<Argument> ConversionOptions(ConversionArguments& into,
       {"--exclude", "GLOB", "Leave these names out", &into.exclude},
       {"--rename", "OLD=NEW", "Replace a prefix of names", &into.renames},
       {"--dtype", "T", "Round floating-point weights to bf16, f16, f32 or f64", &into.dtype},
+      {"--master-weights", "", "Take the optimizer's FP32 copies in place of the rounded weights",
+       &into.master_weights},
       {"--max-memory", "SIZE", "Bound on each process's resident memory (default: 1GiB)",
        &into.max_memory},
       {"--overwrite", "", "Replace a checkpoint at DST; other files there stay", &into.overwrite},

@@ -23,6 +23,7 @@ struct ConversionArguments {
   std::optional<std::string> dtype;
   std::optional<std::string> max_memory;
   std::optional<std::string> max_shard_size;
+  bool master_weights = false;
   bool overwrite = false;
   bool dry_run = false;
 };

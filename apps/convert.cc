@@ -17,9 +17,12 @@ Command ConvertCommand() {
           "The order is filter, rename, cast, layout. --include, --exclude and --rename repeat.",
       .arguments = ConversionOptions(
           *arguments,
-          {{"--to", "FORMAT", "shardkeep, safetensors or hf (default: by DST's extension)",
+          {{"--to", "FORMAT",
+            "shardkeep, safetensors, hf, torch, dcp, megatron, deepspeed-universal or hdf5 "
+            "(default: by DST's extension)",
             &arguments->format},
-           {"--layout", "L", "Cut a native checkpoint like tp=2,pp=2,dp=4", &arguments->layout},
+           {"--layout", "L", "Cut a native, dcp or megatron checkpoint like tp=2,pp=2,dp=4",
+            &arguments->layout},
            {"--max-shard-size", "SIZE", "Largest file of weights for hf (default: 5GB)",
             &arguments->max_shard_size}}),
       .is_collective = true,

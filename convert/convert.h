@@ -28,6 +28,8 @@ struct ConvertOptions {
   int64_t max_shard_bytes = 5'000'000'000;  // For Hugging Face.
   bool overwrite = false;
   bool dry_run = false;  // Plan and check, but write nothing.
+  // Before all else, put the optimizer's FP32 master copies in the place of the rounded weights.
+  bool master_weights = false;
 };
 
 struct ConvertReport {

@@ -9,9 +9,11 @@
 #include "ckpt/io/path.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
+#include "convert/megatron/megatron.h"
 #include "convert/names.h"
 #include "convert/transform/cast.h"
 #include "convert/transform/derivation.h"
+#include "convert/translate/master_weights.h"
 
 namespace shardkeep {
 namespace {
@@ -64,6 +66,14 @@ void CheckNotQuantized(const Source& source) {
        source.path(), Quoted(packed->name));
 }
 
+SourcePtr WithConfigSaying(SourcePtr source, DType dtype) {
+  const std::optional<std::string> config = ReadConfigText(*source);
+  if (!config) return source;
+  Derivation derivation(std::move(source));
+  derivation.SetBytes(std::string(kConfigObject), WithConfigDType(*config, dtype));
+  return std::move(derivation).Finish();
+}
+
 SourcePtr WithWeightsCast(SourcePtr source, DType dtype, Context context) {
   context.communicator = nullptr;  // Only the rank that meets an overflow knows of it.
   const auto is_weight = [](const TensorInfo& tensor) { return !IsOptimizerState(tensor.name); };
@@ -72,12 +82,8 @@ SourcePtr WithWeightsCast(SourcePtr source, DType dtype, Context context) {
         fmt::format("warning: tensor {} has values too large for {}, which became infinite.",
                     Quoted(tensor.name), DTypeName(tensor.dtype)));
   });
-  const std::optional<std::string> config = ReadConfigText(*source);
-  if (!config) return source;
-  CheckNotQuantized(*source);
-  Derivation derivation(std::move(source));
-  derivation.SetBytes(std::string(kConfigObject), WithConfigDType(*config, dtype));
-  return std::move(derivation).Finish();
+  if (ReadConfigText(*source)) CheckNotQuantized(*source);
+  return WithConfigSaying(std::move(source), dtype);
 }
 
 std::string BuiltinNames() {
@@ -89,6 +95,8 @@ std::string BuiltinNames() {
 }  // namespace
 
 SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context) {
+  if (options.master_weights)
+    source = WithMasterWeights(NameOptimizerBuckets(source, context), context);
   source = Filtered(source, options, context);
   if (!options.config_path.empty())
     source = WithConfig(std::move(source), options.config_path, context.fs());
@@ -96,6 +104,7 @@ SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context
     if (!HasPrefix(*source, change.from))
       context.Note("no name starts with " + Quoted(change.from));
   }
+  if (options.master_weights) source = WithConfigSaying(std::move(source), DType::kF32);
   source = Rename(std::move(source), options.renames);
   return options.dtype ? WithWeightsCast(std::move(source), *options.dtype, context) : source;
 }

@@ -19,6 +19,7 @@ class CastSource final : public Source {
       : Source(std::move(contents)), base_(std::move(base)), on_overflow_(std::move(on_overflow)) {}
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override { return base_->PlacesOf(tensor); }
+  bool IsTransposed(size_t tensor) const override { return base_->IsTransposed(tensor); }
 
  private:
   void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {

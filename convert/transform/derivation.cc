@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "ckpt/model/value_codec.h"
+
 namespace shardkeep {
 namespace {
 
@@ -15,6 +17,11 @@ class DerivedSource final : public Source {
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override {
     const Derivation::Tensor& derived = derivation_.tensors[tensor];
     return derived.mapping ? std::vector<PiecePlace>() : derivation_.base->PlacesOf(derived.base);
+  }
+
+  bool IsTransposed(size_t tensor) const override {
+    const Derivation::Tensor& derived = derivation_.tensors[tensor];
+    return derived.mapping ? derived.is_transposed : derivation_.base->IsTransposed(derived.base);
   }
 
  private:
@@ -72,14 +79,22 @@ size_t Derivation::Take(std::string_view name) {
   return index;
 }
 
-void Derivation::Add(std::string name, DType dtype, Dims shape, Mapping mapping) {
-  tensors.push_back({{std::move(name), dtype, std::move(shape)}, 0, std::move(mapping)});
+void Derivation::Add(std::string name, DType dtype, Dims shape, Mapping mapping,
+                     bool is_transposed) {
+  tensors.push_back(
+      {{std::move(name), dtype, std::move(shape)}, 0, std::move(mapping), is_transposed});
 }
 
 void Derivation::SetBytes(const std::string& name, std::string bytes) {
   std::erase_if(objects, [&](const Object& object) { return object.info.name == name; });
   const ObjectInfo info{name, true, std::ssize(bytes)};
   objects.push_back({info, 0, std::move(bytes)});
+}
+
+void Derivation::SetValue(const std::string& name, const Value& value) {
+  const bool is_bytes = value.kind() == Value::Kind::kBytes;
+  SetBytes(name, is_bytes ? value.AsBytes() : EncodeValue(value));
+  objects.back().info.is_bytes = is_bytes;
 }
 
 SourcePtr Derivation::Finish() && {

@@ -20,6 +20,7 @@ struct Derivation {
     TensorInfo info;
     size_t base = 0;  // The tensor that this is, perhaps renamed, unless there is a mapping.
     Mapping mapping;
+    bool is_transposed = false;  // With a mapping: the answer to Source::IsTransposed.
   };
 
   struct Object {
@@ -34,10 +35,12 @@ struct Derivation {
   // Removes a tensor from the list, and returns its place in the base. Throws Error (kNotFound).
   size_t Take(std::string_view name);
 
-  void Add(std::string name, DType dtype, Dims shape, Mapping mapping);
+  void Add(std::string name, DType dtype, Dims shape, Mapping mapping, bool is_transposed = false);
 
   // Adds a bytes object, or replaces the one of that name.
   void SetBytes(const std::string& name, std::string bytes);
+  // Likewise for a value of any kind.
+  void SetValue(const std::string& name, const Value& value);
 
   // An alias whose target is gone becomes a tensor. Throws Error (kInvalidArgument) if a name
   // stands twice.

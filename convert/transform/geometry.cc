@@ -1,5 +1,6 @@
 #include "convert/transform/geometry.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -91,6 +92,10 @@ std::vector<size_t> TakeAlike(Derivation& derivation, const std::vector<std::str
   return indices;
 }
 
+bool AnyTransposed(const Source& source, const std::vector<size_t>& indices) {
+  return std::ranges::any_of(indices, [&](size_t index) { return source.IsTransposed(index); });
+}
+
 }  // namespace
 
 SourcePtr Transpose(SourcePtr source, const std::string& name, int dim_a, int dim_b) {
@@ -102,12 +107,17 @@ SourcePtr Transpose(SourcePtr source, const std::string& name, int dim_a, int di
   Require(ElementsPerPack(tensor.dtype) == 1, *derivation.base, tensor, "transposed, being packed");
   Dims shape = tensor.shape;
   std::swap(shape[dim_a], shape[dim_b]);
-  derivation.Add(name, tensor.dtype, shape, [=](Piece piece, std::vector<TensorRead>& reads) {
+  const bool moves_rows = dim_a != dim_b && std::max(dim_a, dim_b) + 1 == std::ssize(shape);
+  // Only of a matrix is it certain that a second transposition undoes the first.
+  const bool was_transposed = derivation.base->IsTransposed(index);
+  const bool is_transposed = moves_rows ? !was_transposed || shape.size() > 2 : was_transposed;
+  const auto mapping = [=](Piece piece, std::vector<TensorRead>& reads) {
     for (Dims* dims : {&piece.box.offset, &piece.box.shape, &piece.strides}) {
       std::swap((*dims)[dim_a], (*dims)[dim_b]);
     }
     reads.push_back({index, std::move(piece)});
-  });
+  };
+  derivation.Add(name, tensor.dtype, shape, mapping, is_transposed);
   return std::move(derivation).Finish();
 }
 
@@ -118,7 +128,8 @@ SourcePtr Reshape(SourcePtr source, const std::string& name, const Dims& shape) 
   CheckTensor({name, tensor.dtype, shape});
   Require(ElementCount(shape) == ElementCount(tensor.shape), *derivation.base, tensor,
           "reshaped to " + FormatShape(shape));
-  derivation.Add(name, tensor.dtype, shape, FlatMapping(tensor, index, shape));
+  derivation.Add(name, tensor.dtype, shape, FlatMapping(tensor, index, shape),
+                 derivation.base->IsTransposed(index));
   return std::move(derivation).Finish();
 }
 
@@ -143,7 +154,8 @@ SourcePtr Split(SourcePtr source, const std::string& name, int dim,
     }
     Dims shape = tensor.shape;
     shape[dim] = extent;
-    derivation.Add(part, tensor.dtype, shape, BandMapping(tensor.dtype, dim, std::move(bands)));
+    derivation.Add(part, tensor.dtype, shape, BandMapping(tensor.dtype, dim, std::move(bands)),
+                   derivation.base->IsTransposed(index));
     before += extent;
   }
   Require(before == tensor.shape[dim], *derivation.base, tensor,
@@ -176,7 +188,8 @@ SourcePtr Interleave(SourcePtr source, const std::vector<std::string>& parts, in
       shape[dim] += step;
     }
   }
-  derivation.Add(name, first.dtype, shape, BandMapping(first.dtype, dim, std::move(bands)));
+  derivation.Add(name, first.dtype, shape, BandMapping(first.dtype, dim, std::move(bands)),
+                 AnyTransposed(*derivation.base, indices));
   return std::move(derivation).Finish();
 }
 
@@ -194,7 +207,8 @@ SourcePtr Stack(SourcePtr source, const std::vector<std::string>& parts, const s
           reads.push_back(
               {indices[wanted.box.offset[0] + i], {box, data, WithoutFirst(wanted.strides)}});
         }
-      });
+      },
+      AnyTransposed(*derivation.base, indices));
   return std::move(derivation).Finish();
 }
 
@@ -206,11 +220,13 @@ SourcePtr Unstack(SourcePtr source, const std::string& name,
   Require(!tensor.shape.empty() && tensor.shape[0] == std::ssize(parts), *derivation.base, tensor,
           "unstacked into " + Counted(std::ssize(parts), "tensor"));
   for (int64_t i = 0; i < std::ssize(parts); ++i) {
-    derivation.Add(parts[i], tensor.dtype, WithoutFirst(tensor.shape),
-                   [index, i](const Piece& wanted, std::vector<TensorRead>& reads) {
-                     const Box box{WithFirst(i, wanted.box.offset), WithFirst(1, wanted.box.shape)};
-                     reads.push_back({index, {box, wanted.data, WithFirst(0, wanted.strides)}});
-                   });
+    derivation.Add(
+        parts[i], tensor.dtype, WithoutFirst(tensor.shape),
+        [index, i](const Piece& wanted, std::vector<TensorRead>& reads) {
+          const Box box{WithFirst(i, wanted.box.offset), WithFirst(1, wanted.box.shape)};
+          reads.push_back({index, {box, wanted.data, WithFirst(0, wanted.strides)}});
+        },
+        derivation.base->IsTransposed(index));
   }
   return std::move(derivation).Finish();
 }

@@ -1,2 +1,4 @@
 target_sources(shardkeep_convert PRIVATE
+  master_weights.cc
+  slots.cc
 )

@@ -1,0 +1,87 @@
+#include "convert/translate/master_weights.h"
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/transform/derivation.h"
+#include "convert/translate/slots.h"
+
+namespace shardkeep {
+namespace {
+
+size_t StoredIndex(const Source& source, size_t index) {
+  const std::optional<std::string>& target = source.tensors()[index].alias_of;
+  return target ? source.TensorIndex(*target) : index;
+}
+
+// "model." may be a training state's key, or how the model's own names start.
+SlotTable SortTensors(const Source& source) {
+  if (HasMegatronNames(source)) return SortMegatronTensors(source);
+  SlotTable wrapped = SortWrappedTensors(source, "model.");
+  SlotTable bare = SortWrappedTensors(source, "");
+  if (bare[Slot::kMaster].size() > wrapped[Slot::kMaster].size()) return bare;
+  return wrapped;
+}
+
+// From the index of a stored weight to that of its master. A tied weight has one, under any of its
+// names.
+std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& table) {
+  std::map<size_t, size_t> masters;
+  for (const auto& [name, index] : table[Slot::kMaster]) {
+    const auto found = table[Slot::kWeight].find(name);
+    if (found == table[Slot::kWeight].end()) continue;
+    const TensorInfo& master = source.tensors()[index];
+    const TensorInfo& weight = source.tensors()[found->second];
+    // Transformer Engine can keep only the 16 bits that the weight lacks, as integers.
+    if (master.shape != weight.shape || !IsFloat(master.dtype)) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: tensor {} is {}, which is no whole copy of {}, which is {}. Convert without "
+           "--master-weights.",
+           source.path(), Quoted(master.name), FormatType(master), Quoted(weight.name),
+           FormatType(weight));
+    }
+    masters.emplace(StoredIndex(source, found->second), index);
+  }
+  if (masters.empty()) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: there are no master weights, such as 'optimizer.master.<name>' for 'model.<name>'. "
+         "Convert without --master-weights.",
+         source.path());
+  }
+  return masters;
+}
+
+}  // namespace
+
+SourcePtr WithMasterWeights(const SourcePtr& source, const Context& context) {
+  const SlotTable table = SortTensors(*source);
+  const std::map<size_t, size_t> masters = PairMasters(*source, table);
+  Derivation derivation(source);
+  std::set<std::string> moved;
+  std::vector<std::string> kept;
+  for (const auto& [name, index] : table[Slot::kWeight]) {
+    Derivation::Tensor& weight = derivation.tensors[index];
+    const auto found = masters.find(StoredIndex(*source, index));
+    if (found == masters.end()) {
+      if (IsFloat(weight.info.dtype) && BitsPerElement(weight.info.dtype) < 32)
+        kept.push_back(weight.info.name);
+      continue;
+    }
+    moved.insert(source->tensors()[found->second].name);
+    weight.base = StoredIndex(*source, found->second);
+    TensorInfo master = source->tensors()[weight.base];
+    if (weight.info.alias_of) master.alias_of = master.name;
+    master.name = weight.info.name;
+    weight.info = std::move(master);
+  }
+  std::erase_if(derivation.tensors,
+                [&](const auto& tensor) { return moved.contains(tensor.info.name); });
+  if (!kept.empty())
+    context.Note("these have no master copy, and keep their dtype: " + QuotedList(kept));
+  return std::move(derivation).Finish();
+}
+
+}  // namespace shardkeep

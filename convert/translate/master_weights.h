@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// Moves the optimizer's master copies to the names of their weights, tied names included. Frozen
+// weights and buffers, which have none, stay as they are, with a note. Throws Error
+// (kInvalidArgument) if the source has no master copies.
+SourcePtr WithMasterWeights(const SourcePtr& source, const Context& context);
+
+}  // namespace shardkeep

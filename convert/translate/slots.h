@@ -1,0 +1,58 @@
+// A weight and the optimizer's tensors of its shape, under each framework's names for them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+enum class Slot : uint8_t { kWeight, kMaster, kExpAvg, kExpAvgSq };
+
+inline constexpr std::array kSlots = {Slot::kWeight, Slot::kMaster, Slot::kExpAvg, Slot::kExpAvgSq};
+
+// Before the names of tensors that travel in a Megatron checkpoint, but that Megatron has no use
+// for.
+inline constexpr std::string_view kCarriedPrefix = "hf_extra.";
+
+// "optimizer.state.param.<key>" for a master, and the key alone for a weight.
+std::string MegatronName(Slot slot, std::string_view key);
+// "optimizer.master.<name>" for a master, and "model.<name>" for a weight.
+std::string TrainingName(Slot slot, std::string_view name);
+
+struct SlotName {
+  Slot slot = Slot::kWeight;
+  std::string name;  // The weight's, perhaps behind the prefixes of wrappers.
+};
+
+// Of "optimizer.exp_avg.<name>", "optim.state.<name>.exp_avg" and Megatron's forms. Empty for a
+// weight, and for optimizer state of any other kind.
+std::optional<SlotName> ParseStateName(std::string_view name);
+
+// A source's tensors, sorted by what they are to the model.
+struct SlotTable {
+  std::array<std::map<std::string, size_t>, kSlots.size()> slots;  // By the weight's own name.
+  std::vector<size_t> others;
+
+  auto& operator[](Slot slot) { return slots.at(static_cast<size_t>(slot)); }
+  const auto& operator[](Slot slot) const { return slots.at(static_cast<size_t>(slot)); }
+
+  bool Has(const std::string& name) const;  // In any slot.
+  void Erase(const std::string& name);
+};
+
+// Whatever format it has been through since.
+bool HasMegatronNames(const Source& source);
+
+SlotTable SortMegatronTensors(const Source& source);
+
+// The weights are the tensors under `wrapper`.
+SlotTable SortWrappedTensors(const Source& source, const std::string& wrapper);
+
+}  // namespace shardkeep
