@@ -47,6 +47,9 @@ Outcome VerifyPath(const std::string& path, const Options& options, const Contex
 
 const char* DescribeDepth(VerifyDepth depth) {
   if (depth == VerifyDepth::kChecksums) return "every byte and every digest";
+  if (depth == VerifyDepth::kRecords) return "structure and the CRC-32 of every record";
+  if (depth == VerifyDepth::kSomeRecords)
+    return "structure and CRC-32s, which only some records have";
   return depth == VerifyDepth::kIndexes ? "manifest, sizes and indexes" : "structure only";
 }
 

@@ -16,6 +16,7 @@ add_library(shardkeep_ckpt
   dist/mesh.cc
   dist/single_process.cc
   dist/world.cc
+  foreign_verify.cc
   format/file_names.cc
   format/hdf5_dataset.cc
   format/hdf5_image.cc

@@ -19,6 +19,11 @@ using Kind = Difference::Kind;
 
 constexpr int64_t kSmallObjectBytes = kMiB;
 
+bool HoldsAttributes(const Source& source) {
+  return source.contents().object_support == ObjectSupport::kAll &&
+         source.contents().holds_attributes;
+}
+
 class Differ {
  public:
   Differ(const Source& a, const Source& b, const Context& context, const DiffOptions& options)
@@ -28,6 +33,8 @@ class Differ {
     MatchTensors();
     options_.quick ? CompareDigests() : CompareValues();
     MatchObjects();
+    for (const Source* source : {&a_, &b_})
+      source->FinishReads({.threads = context_.thread_count()});
     std::ranges::stable_sort(report_.differences, [](const Difference& x, const Difference& y) {
       return std::tie(x.is_object, x.name) < std::tie(y.is_object, y.name);
     });
@@ -62,9 +69,7 @@ class Differ {
             fmt::format("{} against {}", FormatType(x), FormatType(y)));
         continue;
       }
-      // Only formats with room for any object have room for attributes.
-      if (x.attributes != y.attributes && a_.contents().object_support == ObjectSupport::kAll &&
-          b_.contents().object_support == ObjectSupport::kAll) {
+      if (x.attributes != y.attributes && HoldsAttributes(a_) && HoldsAttributes(b_)) {
         Add(x.name, Kind::kAttributes, "the attributes differ");
       }
       pairs_.push_back({i, *j, {}});

@@ -60,6 +60,7 @@ std::vector<TensorHashes> HashTensors(const Source& source, const Context& conte
   ParallelFor(std::ssize(tensors), context.thread_count(), [&](int64_t i) {
     if (!tensors[i].alias_of) hashes[i] = HashTensor(source, i, meter);
   });
+  source.FinishReads({.threads = context.thread_count()});
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (const auto& target = tensors[i].alias_of) hashes[i] = hashes[source.TensorIndex(*target)];
   }

@@ -144,8 +144,11 @@ void SaveSource(const Source& source, const SavePlan& plan, const std::string& p
     if (group.rank() == 0) job.objects = OutgoingObjects(source);
     budget = FitJob(source, options.max_memory_bytes, context.thread_count(), job);
   });
+  size_t unfed = job.shards.size();
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
     Feed(source, budget, writers, meter);
+    unfed -= writers.size();
+    if (unfed == 0) source.FinishReads(budget.read_options());
   };
   // A bit that flips in memory between the check of a block and its new checksum shows here.
   job.expected_digests.reserve(source.tensors().size());

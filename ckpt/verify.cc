@@ -2,30 +2,12 @@
 
 #include "ckpt/agreement.h"
 #include "ckpt/base/error.h"
+#include "ckpt/foreign_verify.h"
 #include "ckpt/native/native_verify.h"
 #include "ckpt/open.h"
-#include "ckpt/stream/stream.h"
 
 namespace shardkeep {
 namespace {
-
-void ReadShare(const Source& source, const Context& context) {
-  const Group group = context.group();
-  std::vector<StreamRequest> requests;
-  int64_t bytes = 0;
-  for (size_t i = group.rank(); i < source.tensors().size(); i += group.size()) {
-    if (source.tensors()[i].alias_of) continue;
-    requests.push_back(WholeTensor(source, i));
-    bytes += source.tensors()[i].size_bytes();
-  }
-  ProgressMeter meter(context.progress, bytes);
-  Stream(
-      source, requests, {.threads = context.thread_count()},
-      [&](const StreamChunk& chunk) { meter.Add(std::ssize(chunk.data)); }, true);
-  for (size_t i = group.rank(); i < source.objects().size(); i += group.size()) {
-    StreamObject(source, i, [](int64_t, ByteSpan) {});
-  }
-}
 
 template <typename Check>
 VerifyReport ReportingDamage(const std::string& path, Check check) {
@@ -45,8 +27,7 @@ VerifyReport Verify(const Source& source, const Context& context, const VerifyOp
     if (const auto* native = dynamic_cast<const NativeSource*>(&source)) {
       return VerifyNative(*native, context, options);
     }
-    if (!options.quick) context.group().OnAll([&] { ReadShare(source, context); });
-    return VerifyReport();
+    return VerifyForeign(source, context, options);
   });
 }
 

@@ -12,6 +12,9 @@ configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
 add_library(shardkeep_convert
   compare.cc
   convert.cc
+  dcp/dcp_export.cc
+  dcp/dcp_metadata.cc
+  dcp/dcp_source.cc
   export.cc
   export_plan.cc
   format.cc
@@ -26,6 +29,12 @@ add_library(shardkeep_convert
   layout/placement.cc
   names.cc
   open_source.cc
+  pickle/numpy.cc
+  pickle/pickle.cc
+  pickle/pickle_writer.cc
+  pickle/py_node.cc
+  pickle/python.cc
+  pickle/unpickle.cc
   prepare.cc
   recognize.cc
   rules/rule_file.cc
@@ -33,11 +42,29 @@ add_library(shardkeep_convert
   safetensors/header.cc
   safetensors/safetensors_source.cc
   safetensors/safetensors_writer.cc
+  stored/array_reader.cc
+  stored/assembled_source.cc
+  stored/assembly.cc
+  stored/crc32.cc
+  stored/elements.cc
+  stored/file_set.cc
+  stored/inflated_file.cc
+  stored/record.cc
+  stored/stored_array.cc
   target.cc
+  torch/flatten.cc
+  torch/nesting.cc
+  torch/rebuild.cc
+  torch/torch_archive.cc
+  torch/torch_export.cc
+  torch/torch_file.cc
+  torch/torch_source.cc
   transform/cast.cc
   transform/derivation.cc
   transform/geometry.cc
   transform/select.cc
+  zip/zip_reader.cc
+  zip/zip_writer.cc
   ${CMAKE_CURRENT_BINARY_DIR}/builtin_rules.cc
 )
 add_subdirectory(deepspeed)
@@ -47,4 +74,5 @@ add_subdirectory(translate)
 add_library(shardkeep::convert ALIAS shardkeep_convert)
 target_link_libraries(shardkeep_convert
   PUBLIC shardkeep::ckpt
-  PRIVATE fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+  PRIVATE fmt::fmt nlohmann_json::nlohmann_json PkgConfig::ISAL tomlplusplus::tomlplusplus
+    ZLIB::ZLIB)

@@ -1,6 +1,7 @@
 #include "convert/export.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -23,6 +24,15 @@ std::vector<const ExportFile*> ShareOf(std::span<const ExportFile> files, const 
     if (lightest - bytes.begin() == group.rank()) share.push_back(&file);
   }
   return share;
+}
+
+std::set<std::string> SubdirectoriesOf(std::span<const ExportFile* const> files) {
+  std::set<std::string> names;
+  for (const ExportFile* file : files) {
+    for (std::string name = ParentPath(file->name); name != "."; name = ParentPath(name))
+      names.insert(name);
+  }
+  return names;
 }
 
 // On rank 0, which wrote `own` itself.
@@ -95,7 +105,7 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
   const Group group = context.group();
   const std::vector<const ExportFile*> share = ShareOf(files, group);
   group.OnAll([&] {
-    constexpr int64_t kBytesPerTensor = 256;  // For its request.
+    constexpr int64_t kBytesPerTensor = 512;  // For its request and its checksum.
     const StreamBudget budget = FitBudget(source, max_memory_bytes, context.thread_count(),
                                           kBytesPerTensor * std::ssize(source.tensors()));
     int64_t bytes = 0;
@@ -103,9 +113,15 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
     ProgressMeter meter(context.progress, bytes);
     // Rank 0 made it, but that may not show here yet.
     if (group.rank() != 0 && !share.empty()) context.fs().CreateDirectories(directory);
+    const std::set<std::string> subdirectories = SubdirectoriesOf(share);
+    for (const std::string& name : subdirectories)
+      context.fs().CreateDirectories(JoinPath(directory, name));
     for (const ExportFile* file : share) {
       file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
     }
+    source.FinishReads(budget.read_options());
+    for (const std::string& name : subdirectories)
+      context.fs().SyncDirectory(JoinPath(directory, name));
   });
   group.OnRoot([&] {
     AwaitFiles(files, share, directory, context);

@@ -1,6 +1,7 @@
 #include "convert/open_source.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "ckpt/agreement.h"
@@ -11,48 +12,144 @@
 #include "ckpt/io/path.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
+#include "convert/dcp/dcp_source.h"
+#include "convert/deepspeed/deepspeed.h"
+#include "convert/hdf5/hdf5.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
+#include "convert/megatron/megatron.h"
 #include "convert/recognize.h"
 #include "convert/safetensors/safetensors_source.h"
+#include "convert/torch/torch_file.h"
+#include "convert/torch/torch_source.h"
 
 namespace shardkeep {
 namespace {
 
-SourcePtr OpenFile(FileSystem& fs, const std::string& path) {
-  const std::string start = ReadStart(*fs.OpenForRead(path));
+struct DirectoryFormat {
+  std::string_view name;
+  bool (*matches)(FileSystem&, const std::string&);
+  SourcePtr (*open)(const std::string&, const Context&);
+};
+
+// The first that matches is read. Megatron's are distributed checkpoints with more to them.
+constexpr auto kDirectoryFormats = std::to_array<DirectoryFormat>({
+    {"Hugging Face", IsHfDirectory, OpenHfDirectory},
+    {"Megatron", IsMegatronDirectory, OpenMegatron},
+    {"DeepSpeed", IsDeepSpeedDirectory, OpenDeepSpeed},
+    {"DCP", IsDcpDirectory, OpenDcp},
+});
+
+// For a hint, so a path that cannot be read is none.
+bool SeemsCheckpointDirectory(FileSystem& fs, const std::string& path) {
+  try {
+    return IsDirectory(fs, path) &&
+           (IsNativePath(fs, path) ||
+            std::ranges::any_of(kDirectoryFormats,
+                                [&](const auto& format) { return format.matches(fs, path); }));
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool HasCheckpointExtension(const std::string& name) {
+  return std::ranges::any_of(
+      std::array{".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".h5", ".hdf5"},
+      [&](const char* extension) { return AsciiLower(name).ends_with(extension); });
+}
+
+// The directory of the checkpoint that `path` lies inside, if there is one.
+std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path) {
+  constexpr int kMostLevels = 3;  // As from a parameter's file in a universal checkpoint.
+  std::string directory = PlainPath(path);
+  for (int level = 0; level < kMostLevels; ++level) {
+    const bool is_named = directory != "." && BaseName(directory) != "..";
+    directory = is_named ? ParentPath(directory) : PlainPath(JoinPath(directory, ".."));
+    if (SeemsCheckpointDirectory(fs, directory)) return directory;
+  }
+  return std::nullopt;
+}
+
+SourcePtr OpenTorchPart(const std::string& path, const Context& context) {
+  const std::string name = BaseName(path);
+  if (name.ends_with(".distcp")) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: this is one file of a distributed checkpoint. Give its directory, {}.", path,
+         Quoted(ParentPath(path)));
+  }
+  const bool is_share = name.ends_with("_states.pt") || name == "model_optim_rng.pt" ||
+                        name == "distrib_optim.pt" || name == "common.pt" ||
+                        name.starts_with("pytorch_model-");
+  if (const auto whole = is_share ? FindEnclosing(context.fs(), path) : std::nullopt) {
+    context.Note(
+        fmt::format("warning: {} is only one file of a checkpoint, and is read as it lies. For all "
+                    "of it, give the directory {}.",
+                    path, Quoted(*whole)));
+  }
+  return OpenTorch(path, context);
+}
+
+SourcePtr OpenFile(const std::string& path, const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  const std::string start = ReadStart(*file);
   if (LooksLikeSafetensors(start)) return OpenSafetensors(fs, path);
+  if (LooksLikeTorchFile(start)) return OpenTorchPart(path, context);
+  if (IsHdf5File(*file)) return OpenHdf5(path, context);
+  const std::string name = AsciiLower(BaseName(path));
+  if (name == kDcpMetadataName || name.starts_with("latest")) {
+    if (const auto whole = FindEnclosing(fs, path)) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: this is one file of a checkpoint. Give its directory, {}.", path, Quoted(*whole));
+    }
+  }
   if (const auto other = DescribeUnsupported(start))
     Fail(ErrorKind::kUnsupported, "{}: {}", path, *other);
   // By its name it should be one, so it counts as damaged, and the reader can say how.
-  if (AsciiLower(path).ends_with(".safetensors")) return OpenSafetensors(fs, path);
+  if (name.ends_with(".safetensors")) return OpenSafetensors(fs, path);
+  if (name.ends_with(".pt") || name.ends_with(".pth")) return OpenTorch(path, context);
   Fail(ErrorKind::kUnsupported, "{}: {}", path,
        DescribeImpostor(start).value_or("this is not a checkpoint in any format that Shardkeep "
-                                        "reads: its own, safetensors or Hugging Face."));
+                                        "reads. docs/converting.md lists them."));
 }
 
-bool SeemsCheckpoint(FileSystem& fs, const std::string& path) {
-  try {
-    return path.ends_with(".safetensors") || IsNativePath(fs, path) || IsHfDirectory(fs, path);
-  } catch (const Error&) {
-    return false;  // This only serves a hint.
+void FindCandidates(FileSystem& fs, const std::string& directory, int levels,
+                    std::vector<std::string>& found) {
+  constexpr size_t kMostToTry = 200;
+  std::vector<std::string> names;
+  UnlessOutOfReach([&] { names = fs.List(directory); });
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
+  names.resize(std::min(names.size(), kMostToTry));
+  for (const std::string& name : names) {
+    const std::string path = JoinPath(directory, name);
+    if (HasCheckpointExtension(name) || SeemsCheckpointDirectory(fs, path)) found.push_back(path);
+  }
+  for (const std::string& name : names) {
+    const std::string path = JoinPath(directory, name);
+    if (levels > 1 && found.empty())
+      UnlessOutOfReach([&] {
+        if (IsDirectory(fs, path)) FindCandidates(fs, path, levels - 1, found);
+      });
   }
 }
 
 [[noreturn]] void FailNoCheckpoint(FileSystem& fs, const std::string& directory) {
-  constexpr size_t kMostToTry = 200;
   const std::vector<std::string> names = fs.List(directory);
-  std::vector<std::string> candidates;
-  for (size_t i = 0; i < std::min(names.size(), kMostToTry); ++i) {
-    const std::string path = JoinPath(directory, names[i]);
-    if (names[i].starts_with("pytorch_model") || names[i] == ".metadata") {
-      Fail(ErrorKind::kUnsupported,
-           "{}: the weights are in a PyTorch format, and this version reads only safetensors. Save "
-           "the model again with safetensors.",
-           directory);
-    }
-    if (!names[i].starts_with('.') && SeemsCheckpoint(fs, path)) candidates.push_back(path);
+  if (std::ranges::count(names, "_CHECKPOINT_METADATA") > 0) {
+    Fail(
+        ErrorKind::kUnsupported,
+        "{}: this is an Orbax checkpoint, which Shardkeep does not read. Export it as safetensors.",
+        directory);
   }
+  const std::optional<std::string> whole = FindEnclosing(fs, directory);
+  const std::string name = BaseName(fs.RealPath(directory));
+  if (whole && (name.starts_with("mp_rank_") || name == "zero" ||
+                BaseName(ParentPath(fs.RealPath(directory))) == "zero")) {
+    Fail(ErrorKind::kNotFound, "{}: this directory is only a part of a checkpoint. Give {}.",
+         directory, Quoted(*whole));
+  }
+  std::vector<std::string> candidates;
+  FindCandidates(fs, directory, 2, candidates);
   if (!candidates.empty()) {
     Fail(ErrorKind::kNotFound, "{}: this directory is no checkpoint itself. Try what it holds: {}.",
          directory, QuotedList(candidates));
@@ -61,19 +158,30 @@ bool SeemsCheckpoint(FileSystem& fs, const std::string& path) {
     Fail(ErrorKind::kCorrupt, "{}: the file is missing, and so is an index. Download the weights.",
          JoinPath(directory, kHfWeightsName));
   }
-  Fail(ErrorKind::kNotFound, "{}: {}. Check the path.", directory,
-       names.empty() ? "the directory is empty"
-                     : "this is no checkpoint: it has neither a manifest nor a model.safetensors");
+  Fail(
+      ErrorKind::kNotFound, "{}: {}. {}", directory,
+      names.empty() ? "the directory is empty"
+                    : "this is no checkpoint: it has no manifest, model.safetensors, .metadata or "
+                      "rank's files",
+      whole ? fmt::format("It lies inside the checkpoint {}.", Quoted(*whole)) : "Check the path.");
 }
 
 SourcePtr OpenForeign(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   const std::optional<FileInfo> info = fs.Stat(path);
   if (!info) Fail(ErrorKind::kNotFound, "{}: no such file or directory. Check the path.", path);
-  if (!info->is_directory()) return OpenFile(fs, path);
+  if (!info->is_directory()) return OpenFile(path, context);
   const std::string directory = ResolveHubFolder(fs, path);
-  if (!IsHfDirectory(fs, directory)) FailNoCheckpoint(fs, directory);
-  return OpenHfDirectory(directory, context);
+  const auto* format = std::ranges::find_if(
+      kDirectoryFormats, [&](const auto& each) { return each.matches(fs, directory); });
+  if (format == kDirectoryFormats.end()) FailNoCheckpoint(fs, directory);
+  // transformers' Trainer writes both.
+  if (format->open != OpenDeepSpeed && IsDeepSpeedDirectory(fs, directory)) {
+    context.Note(
+        fmt::format("{}: reading the {} checkpoint. For DeepSpeed's, give its tag's directory.",
+                    directory, format->name));
+  }
+  return format->open(directory, context);
 }
 
 // Enough to tell a stale copy on one host from the others, without reading it all.

@@ -7,8 +7,8 @@
 
 namespace shardkeep {
 
-// Collective. Opens a checkpoint of any supported format, recognised by its contents: a native
-// checkpoint or a run directory, a safetensors file, or a Hugging Face directory. Throws Error:
+// Collective. Opens a checkpoint of any supported format, recognised by its contents: a file, a
+// checkpoint's directory or a run directory. docs/converting.md lists the formats. Throws Error:
 // kCorrupt if it is one of those but damaged, and another kind, with advice, if it is not.
 SourcePtr OpenSource(const std::string& path, const Context& context = {});
 

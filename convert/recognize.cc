@@ -26,18 +26,21 @@ std::optional<std::string> DescribeImpostor(std::string_view start) {
 }
 
 std::optional<std::string> DescribeUnsupported(std::string_view start) {
-  const std::string supported =
-      " This version reads Shardkeep, safetensors and Hugging Face checkpoints.";
+  const std::string supported = " docs/converting.md lists the formats that Shardkeep reads.";
   if (start.starts_with(kManifestMagic)) {
     return "this is one file of a Shardkeep checkpoint. Give its directory.";
   }
-  if (start.starts_with("\x89HDF")) {
-    return "this is an HDF5 file. If it is a shard, give the checkpoint's directory." + supported;
-  }
-  if (start.starts_with("PK\3\4") || start.starts_with("\x80\x02\x8a\x0a")) {
-    return "this is a zip archive or a torch.save file." + supported;
-  }
   if (start.starts_with("GGUF")) return "this is a GGUF file." + supported;
+  if (start.starts_with("\x93NUMPY")) return "this is a NumPy file." + supported;
+  if (start.starts_with("\x1f\x8b\x08") || start.starts_with("\x28\xb5\x2f\xfd")) {
+    return "this file is compressed with gzip or zstd. Unpack it first.";
+  }
+  // Long enough not to be a torch.save file that is cut off in its magic.
+  if (start.size() > 24 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 &&
+      start[2] != '\x8a') {
+    return "this is a plain pickle, not a file that torch.save wrote. Save it again with "
+           "torch.save.";
+  }
   if (Trimmed(start).starts_with('{')) {
     return "this is a JSON file. For a Hugging Face model, give its directory.";
   }

@@ -12,10 +12,15 @@
 #include "ckpt/native/commit.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/removal.h"
+#include "convert/dcp/dcp_source.h"
+#include "convert/deepspeed/deepspeed.h"
+#include "convert/hdf5/hdf5.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
+#include "convert/megatron/megatron.h"
 #include "convert/recognize.h"
+#include "convert/torch/torch_file.h"
 
 namespace shardkeep {
 namespace {
@@ -31,17 +36,28 @@ void RequireOverwrite(const Target& target) {
     Refuse(target.path, "this exists already. Choose another path, or add --overwrite.");
 }
 
+bool HasFormat(const ReadableFile& file, Format format) {
+  if (format == Format::kHdf5) return IsHdf5File(file);
+  const std::string start = ReadStart(file, kKiB);
+  if (format == Format::kSafetensors) return LooksLikeSafetensors(start);
+  // Not any zip archive: torch.save puts its pickle first.
+  return LooksLikeTorchFile(start) &&
+         (!start.starts_with("PK") || start.find("/data.pkl") != start.npos);
+}
+
 void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Format format) {
   RequireOverwrite(target);
-  if (format != Format::kSafetensors) {
+  if (!IsSingleFile(format)) {
     Refuse(target.path,
            "this is a file, and the new checkpoint is a directory. Choose another path.");
   }
   if (!info.is_file() ||
-      (info.size_bytes > 0 && !LooksLikeSafetensors(ReadStart(*fs.OpenForRead(target.path))))) {
-    Refuse(target.path,
-           "this is no safetensors file, and --overwrite replaces only a checkpoint. "
-           "Choose another path.");
+      (info.size_bytes > 0 && !HasFormat(*fs.OpenForRead(target.path), format))) {
+    Refuse(
+        target.path,
+        fmt::format(
+            "this is no {} file, and --overwrite replaces only a checkpoint. Choose another path.",
+            FormatName(format)));
   }
 }
 
@@ -99,12 +115,39 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
   return files;
 }
 
-void ExamineDirectory(Target& target, Format format, const Source& incoming,
-                      const Context& context) {
-  FileSystem& fs = context.fs();
-  if (format == Format::kSafetensors) {
+// The entries of a DCP, Megatron or DeepSpeed directory that the new `files` take the place of.
+// Other steps of a run stay.
+void AddReplacedSteps(Target& target, Format format, const std::vector<std::string>& names,
+                      std::span<const ExportFile> files, FileSystem& fs) {
+  const bool is_megatron = IsMegatronDirectory(fs, target.path);
+  const bool is_deepspeed = IsDeepSpeedDirectory(fs, target.path);
+  if ((is_megatron && (format == Format::kDcp || format == Format::kDeepSpeedUniversal)) ||
+      (is_deepspeed && format == Format::kDcp)) {
     Refuse(target.path,
-           "this is a directory, and safetensors is one file. Give a file's name, or use --to hf.");
+           fmt::format("{}'s checkpoint here would hide the new one. Choose another path.",
+                       is_megatron ? "Megatron" : "DeepSpeed"));
+  }
+  const bool is_dcp = !is_megatron && IsDcpDirectory(fs, target.path);
+  for (const std::string& name : names) {
+    if (is_dcp && (IsDcpFileName(name) || name == kLightningStateName))
+      target.replaced.insert(name);
+  }
+  const bool is_same_kind = (is_megatron && format == Format::kMegatron) ||
+                            (is_deepspeed && format == Format::kDeepSpeedUniversal);
+  for (const ExportFile& file : files) {
+    if (is_same_kind || (is_dcp && IsHfCompanionName(file.name)))
+      target.replaced.insert(file.name.substr(0, file.name.find('/')));
+  }
+}
+
+void ExamineDirectory(Target& target, Format format, const Source& incoming,
+                      std::span<const ExportFile> files, const Context& context) {
+  FileSystem& fs = context.fs();
+  if (IsSingleFile(format)) {
+    Refuse(
+        target.path,
+        fmt::format("this is a directory, and {} is one file. Give a file's name{}.",
+                    FormatName(format), format == Format::kSafetensors ? ", or use --to hf" : ""));
   }
   const std::vector<std::string> names = fs.List(target.path);
   if (names.empty()) return;
@@ -123,13 +166,14 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
                     target.path));
   }
   const bool is_hf = IsHfDirectory(fs, target.path);
-  if (format == Format::kShardkeep && (is_native || !is_hf)) return;
+  if (target.overwrite) AddReplacedSteps(target, format, names, files, fs);
+  if (format == Format::kShardkeep && (is_native || (!is_hf && target.replaced.empty()))) return;
 
   // An unfinished save. It may still commit, and an exchange would then drop it unasked.
   if (!target.overwrite) return;
 
   target.action = Action::kReplaceDirectory;
-  if (is_hf) target.replaced = ReplacedHfFiles(target.path, names, incoming, context);
+  if (is_hf) target.replaced.merge(ReplacedHfFiles(target.path, names, incoming, context));
   target.has_foreign_manifest = !is_native && std::ranges::count(names, kManifestName) > 0;
 }
 
@@ -163,19 +207,20 @@ void Publish(Stage& stage, const Target& target, FileSystem& fs) {
 }  // namespace
 
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
-                     std::span<const ExportFile>, const Context& context) {
+                     std::span<const ExportFile> files, const Context& context) {
   FileSystem& fs = context.fs();
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
   Target target{path, overwrite};
-  if (format == Format::kSafetensors) target.action = Action::kPublishFile;
-  if (format == Format::kHf) target.action = Action::kPublishDirectory;
+  if (format != Format::kShardkeep) {
+    target.action = IsSingleFile(format) ? Action::kPublishFile : Action::kPublishDirectory;
+  }
 
   const std::optional<FileInfo> info = fs.Stat(path);
   if (!info) {
     if (fs.StatLink(path))
       Refuse(path, "this is a link to nothing. Remove it, or choose another path.");
   } else if (info->is_directory()) {
-    ExamineDirectory(target, format, incoming, context);
+    ExamineDirectory(target, format, incoming, files, context);
     if (target.action != Action::kSaveInPlace && fs.RealPath(path) == fs.RealPath(".")) {
       context.Note(
           "this replaces the current directory. Run 'cd .' afterwards to see the new one.");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -13,7 +14,10 @@ struct IntegrityCheck {
   std::string file;
   // Throws Error (kCorrupt) at damage. Safe beside other checks.
   std::function<void(const ReadOptions&)> run;
-  std::string name;  // Of the tensor or object that it is about, if any.
+  std::string name;        // Of the tensor or object that it is about, if any.
+  int64_t size_bytes = 0;  // That it reads, roughly.
+  // It compares tensors with each other, which means little once a checksum has failed.
+  bool is_comparison = false;
 };
 
 // What another tool's format offers to check, besides that its bytes can be read. A Source and

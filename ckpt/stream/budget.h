@@ -15,6 +15,8 @@ struct StreamBudget {
   // The largest segment size at which `write_bytes` is enough, when the output is being filled at
   // `fronts` places at once; 0 if that would be too small for a disk.
   int64_t SegmentBytes(int64_t fronts) const;
+
+  ReadOptions read_options() const { return {.threads = threads, .buffer_bytes = tile_bytes}; }
 };
 
 // Fits the buffers under a bound on this process's peak resident memory, given what it holds now,

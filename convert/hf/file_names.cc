@@ -27,6 +27,11 @@ bool IsHfWeightsName(std::string_view name) {
          Matches("model-[0-9]*[0-9]-of-[0-9]*[0-9].safetensors", name);
 }
 
+bool IsHfPickleName(std::string_view name) {
+  return name == kHfPickleName || name == kHfPickleIndexName ||
+         Matches("pytorch_model-[0-9]*[0-9]-of-[0-9]*[0-9].bin", name);
+}
+
 bool IsHfVariantName(std::string_view name) {
   return Matches("model.safetensors.index.?*.json", name) ||
          (Matches("model.?*.safetensors", name) && !Matches("*[0-9]-of-[0-9]*", name));

@@ -12,6 +12,7 @@
 #include "convert/hf/file_names.h"
 #include "convert/json_file.h"
 #include "convert/safetensors/safetensors_source.h"
+#include "convert/torch/flatten.h"
 
 namespace shardkeep {
 namespace {
@@ -67,8 +68,15 @@ std::string ChooseWeightsFile(const std::string& directory, const Context& conte
   FileSystem& fs = context.fs();
   if (std::string named = NamedWeightsFile(fs, directory); !named.empty()) return named;
   if (std::string variant = OnlyVariant(fs, directory); !variant.empty()) return variant;
-  if (!fs.StatLink(JoinPath(directory, kHfWeightsName))) return std::string(kHfIndexName);
-  if (fs.StatLink(JoinPath(directory, kHfIndexName))) {
+  const auto has = [&](std::string_view name) {
+    return fs.StatLink(JoinPath(directory, name)).has_value();
+  };
+  if (!has(kHfWeightsName)) {
+    if (has(kHfIndexName) || std::ranges::none_of(fs.List(directory), IsHfPickleName))
+      return std::string(kHfIndexName);
+    return std::string(has(kHfPickleName) ? kHfPickleName : kHfPickleIndexName);
+  }
+  if (has(kHfIndexName)) {
     context.Note(
         fmt::format("{}: reading {}, as transformers does, although there is an index too. "
                     "Remove whichever is stale.",
@@ -91,6 +99,7 @@ WeightMap ParseIndex(std::string_view text, const std::string& path) {
 void CheckAgainstIndex(const Source& source, const WeightMap& weight_map) {
   for (const auto& [name, file] : weight_map) {
     const std::optional<size_t> tensor = source.FindTensor(name);
+    if (!tensor && source.FindObject(name)) continue;
     if (tensor &&
         std::ranges::all_of(source.PlacesOf(*tensor), [&, &file = file](const auto& place) {
           return source.contents().files[place.file].path == file;
@@ -102,6 +111,18 @@ void CheckAgainstIndex(const Source& source, const WeightMap& weight_map) {
          "swapped, or from different versions; download them again.",
          JoinPath(source.path(), file), Quoted(name));
   }
+}
+
+SourcePtr OpenPickledSet(const SafetensorsSet& set, const Context& context) {
+  Assembly assembly(context, set.format, set.path, set.directory);
+  assembly.SetObjectSupport(set.object_support);
+  for (const std::string& name : set.weights) {
+    const TorchFile file = ReadTorchFile(assembly.files(), assembly.files().Add(name));
+    AddState(assembly, "", file.root, file);
+  }
+  assembly.AddCompanions();
+  for (const StoredFile& other : set.others) assembly.files().Add(other.path);
+  return std::move(assembly).Finish();
 }
 
 SourcePtr ReadDirectory(const std::string& path, const Context& context) {
@@ -129,7 +150,8 @@ SourcePtr ReadDirectory(const std::string& path, const Context& context) {
   for (const auto* names : {&set.weights, &set.companions}) {
     for (const std::string& name : *names) RequireFile(fs, JoinPath(path, name));
   }
-  SourcePtr source = OpenSafetensorsSet(fs, set);
+  const bool is_pickled = set.weights[0].ends_with(".bin");
+  SourcePtr source = is_pickled ? OpenPickledSet(set, context) : OpenSafetensorsSet(fs, set);
   CheckAgainstIndex(*source, weight_map);
   return source;
 }
@@ -143,6 +165,7 @@ bool IsHfDirectory(FileSystem& fs, const std::string& path) {
     return name.ends_with(".safetensors");
   };
   return std::ranges::any_of(names, IsHfWeightsName) ||
+         std::ranges::any_of(names, IsHfPickleName) ||
          (!Variants(names).empty() && IsFile(fs, JoinPath(path, kHfConfigName))) ||
          (std::ranges::any_of(names, is_safetensors) && !NamedWeightsFile(fs, path).empty());
 }

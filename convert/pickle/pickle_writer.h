@@ -15,15 +15,19 @@ struct PickleOptions {
   // reads as the tagged value again.
   std::set<std::string> trusted;
 
-  // Gives the call that stands for a "reference" or a "tensor". Without it, they are plain data.
+  // Gives the call that stands for a reference or a "tensor", or None to leave it plain data.
   std::function<Value(const Value&)> tensor;
 };
+
+inline constexpr std::string_view kStandInKey = "__shardkeep_type__";
+// The stand-in's tag for a dict with a key that needs one too. Its content is a list of pairs.
+inline constexpr std::string_view kPairsTag = "dict as pairs";
 
 // Tagged with this, a tuple is written as a persistent id. No file can give a value this tag.
 inline constexpr std::string_view kPersistentIdTag = "persistent id";
 
 // Protocol 2, with only the opcodes that weights_only=True accepts. Throws Error (kUnsupported)
-// for a string of 4 GiB or more.
+// for a string of 2 GiB or more.
 std::string WritePickle(const Value& value, const PickleOptions& options = {});
 
 // Whether any part of `value` would be written as plain data in place of what it was.

@@ -7,7 +7,7 @@
 //   "surrogates"           the bytes of a str that is not UTF-8
 //   "global"               the name of a class, function or constant, such as "torch.bfloat16"
 //   "ndarray", "tensor"    {"dtype": "F32", "shape": [...], "data": row-major little-endian bytes}
-//   "reference"            the number of a tensor that is kept elsewhere, such as in a TorchFile
+//   "tensor reference"     the number of a tensor that is kept elsewhere, such as in a TorchFile
 //   "cycle"                None, where a value holds itself
 //   "module.Class"         a dict with those that apply of "call" or "new" (the arguments that make
 //                          it), "keywords", "state", "items" and "entries"
@@ -15,6 +15,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,7 +29,7 @@ namespace shardkeep {
 inline constexpr std::string_view kGlobalTag = "global";
 inline constexpr std::string_view kArrayTag = "ndarray";
 inline constexpr std::string_view kTensorTag = "tensor";
-inline constexpr std::string_view kReferenceTag = "reference";
+inline constexpr std::string_view kReferenceTag = "tensor reference";
 inline constexpr std::string_view kNamespaceClass = "argparse.Namespace";
 
 bool HasTag(const Value& value, std::string_view tag);
@@ -47,6 +48,10 @@ std::optional<std::string> StringOf(const Value* value);
 std::optional<Dims> DimsOf(const Value* value);    // Of a torch.Size, or a sequence of ints.
 std::optional<DType> DTypeOf(const Value* value);  // Of a global such as torch.bfloat16.
 std::optional<size_t> ReferenceOf(const Value* value);
+
+// Whether it matches, or anything in it at any depth.
+bool AnyPart(const Value& value, const std::function<bool(const Value&)>& matches);
+Value WithReferencesReplaced(const Value& value, const std::function<Value(const Value&)>& replace);
 
 Value Global(std::string name);
 Value Call(std::string function, Value::Items arguments);

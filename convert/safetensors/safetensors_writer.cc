@@ -6,6 +6,7 @@
 #include "ckpt/io/segment_writer.h"
 #include "ckpt/stream/stream.h"
 #include "convert/safetensors/header.h"
+#include "convert/torch/nesting.h"
 
 namespace shardkeep {
 
@@ -22,6 +23,7 @@ SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensor
     plan.size_bytes += infos.back()->size_bytes();
   }
   metadata.insert(source.contents().metadata.begin(), source.contents().metadata.end());
+  metadata.erase(std::string(kNestingKey));
   metadata.try_emplace("format", "pt");  // Some versions of transformers refuse a file without it.
   plan.header = EncodeSafetensorsHeader(infos, metadata);
   plan.size_bytes += std::ssize(plan.header);

@@ -41,6 +41,7 @@ class Assembly {
   void AddCompanions(const std::string& subdirectory = "");
 
   void SetMetadata(const std::string& key, std::string text);
+  void SetObjectSupport(ObjectSupport support);
 
   // Another copy of a part of a tensor, which verify compares with it.
   void AddReplica(std::string name, Chunk copy);

@@ -60,7 +60,12 @@ class FileSet {
   std::string ReadBytes(const StoredArray& array) const;  // Row-major.
   std::string ReadBytes(const std::shared_ptr<Record>& record) const;
 
-  // Reads whatever has not been read yet of a record, and checks it.
+  // For a pickle or the like that is no record, and has been checked against a CRC-32.
+  void NoteCheckedIndex();
+  bool HasCheckedIndex() const;
+
+  // Reads whatever has not been read yet of a record, and checks it. One without a CRC is read
+  // only if the options bypass the cache, as a verification's do.
   void Finish(const std::shared_ptr<Record>& record, const ReadOptions& options) const;
 
  private:

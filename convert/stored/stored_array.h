@@ -32,6 +32,10 @@ struct StoredArray {
 // The part `box` of `array`, which it must fit.
 StoredArray Slice(const StoredArray& array, const Box& box);
 
+bool IsRowMajor(const StoredArray& array);
+// Whether its dimensions are stored in another order than they are listed in.
+bool IsTransposed(const StoredArray& array);
+
 // A box of a logical tensor, and an array of the box's shape that holds it.
 struct Chunk {
   Box box;

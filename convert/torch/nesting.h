@@ -31,6 +31,9 @@ std::string ChildName(const std::string* parent, const Value& key);
 // The name of a root that is no container.
 inline constexpr std::string_view kRootName = "value";
 
+// From the keys that lead to each leaf, of which integers are places in lists.
+Nesting NestingOfPaths(const std::vector<Value::Items>& paths);
+
 std::string EncodeNesting(const Nesting& nesting);
 
 // Nests `names` as the source's metadata says. Any that it does not know, as after a renaming,
@@ -40,7 +43,7 @@ Nesting NestNames(const Source& source, const std::vector<std::string>& names);
 // Builds the containers, and has `leaf` give the value for each name.
 Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf);
 
-// Calls `visit` with each name and the keys that lead to it.
+// Calls `visit` with each name and the keys that lead to it, of which those of dicts are strings.
 void ForEachLeaf(const Nesting& nesting,
                  const std::function<void(const std::string&, const Value::Items&)>& visit);
 

@@ -1,0 +1,39 @@
+// The pickled index of a distributed checkpoint, in any version.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/model/value.h"
+#include "convert/stored/file_set.h"
+
+namespace shardkeep {
+
+inline constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.";
+
+struct DcpMetadata {
+  // An archive as torch.save writes it, and for a tensor the box that it holds.
+  struct Item {
+    Box box;
+    size_t file = 0;
+    Range bytes;
+  };
+
+  struct Entry {
+    std::string key;
+    bool is_tensor = false;
+    std::optional<DType> dtype;  // Empty if Shardkeep has none like it.
+    Dims shape;
+    std::vector<Item> items;  // An object has one.
+  };
+
+  std::vector<Entry> entries;
+  std::vector<Value::Items> paths;  // Of the keys, before they were joined.
+  Value mcore_data;
+};
+
+// Adds the files that it names to `files`, and checks that they are long enough. Throws Error.
+DcpMetadata ReadDcpMetadata(FileSet& files, const std::string& name);
+
+}  // namespace shardkeep

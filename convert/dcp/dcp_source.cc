@@ -1,0 +1,159 @@
+#include "convert/dcp/dcp_source.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/model/naming.h"
+#include "convert/dcp/dcp_metadata.h"
+#include "convert/torch/flatten.h"
+
+namespace shardkeep {
+namespace {
+
+using Entry = DcpMetadata::Entry;
+using Item = DcpMetadata::Item;
+
+bool IsRankMetadataName(const std::string& name) { return MatchesGlob("__[0-9]*.metadata", name); }
+
+std::vector<std::string> MetadataNames(const FileSet& files) {
+  std::vector<std::string> names = files.fs().List(files.directory());
+  if (std::ranges::count(names, kDcpMetadataName) > 0) return {std::string(kDcpMetadataName)};
+  std::erase_if(names, [](const std::string& name) { return !IsRankMetadataName(name); });
+  std::ranges::sort(names, NaturalLess);
+  for (size_t rank = 0; rank < names.size(); ++rank)
+    names[rank] = fmt::format("__{}.metadata", rank);
+  if (!names.empty()) return names;
+  Fail(ErrorKind::kCorrupt,
+       "{}: the file is missing. Either the save did not finish, or a copy left it behind, as 'cp "
+       "*' "
+       "does with hidden files.",
+       JoinPath(files.directory(), kDcpMetadataName));
+}
+
+StoredArray LocateChunk(FileSet& files, size_t file, Range bytes) {
+  const TorchFile archive = ReadTorchFile(files, file, bytes);
+  if (const StoredArray* array = archive.ArrayOf(&archive.root)) return *array;
+  Fail(ErrorKind::kCorrupt,
+       "{}: there is no tensor at byte {}. The file may be from another save; copy it again.",
+       archive.path, bytes.begin);
+}
+
+// Ranks that save without talking to each other each list their own items, replicas included.
+void Merge(Assembly& assembly, Entry& entry, const Entry& other) {
+  if (entry.is_tensor != other.is_tensor || entry.dtype != other.dtype ||
+      entry.shape != other.shape) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: the ranks disagree on the type of {}. The files may be from different saves.",
+         assembly.path(), Quoted(entry.key));
+  }
+  for (const Item& item : other.items) {
+    if (std::ranges::count(entry.items, item.box, &Item::box) == 0) {
+      entry.items.push_back(item);
+    } else if (entry.is_tensor) {
+      assembly.AddReplica(entry.key,
+                          {item.box, LocateChunk(assembly.files(), item.file, item.bytes)});
+    }
+  }
+}
+
+DcpMetadata ReadAllMetadata(Assembly& assembly) {
+  const std::vector<std::string> names = MetadataNames(assembly.files());
+  DcpMetadata all = ReadDcpMetadata(assembly.files(), names[0]);
+  if (names.size() == 1) return all;
+  assembly.context().Note(assembly.path() +
+                          ": each rank saved by itself. Of what several of them saved, the lowest "
+                          "rank's copy is read.");
+  std::map<std::string, size_t> places;
+  for (size_t i = 0; i < all.entries.size(); ++i) places.emplace(all.entries[i].key, i);
+  for (const std::string& name : std::span(names).subspan(1)) {
+    for (Entry& entry : ReadDcpMetadata(assembly.files(), name).entries) {
+      const auto [place, is_new] = places.emplace(entry.key, all.entries.size());
+      is_new ? all.entries.push_back(std::move(entry))
+             : Merge(assembly, all.entries[place->second], entry);
+    }
+  }
+  return all;
+}
+
+void AddTensor(Assembly& assembly, Entry entry) {
+  if (!entry.dtype) {
+    assembly.LeaveOut(entry.key, "Shardkeep has no such dtype");
+    return;
+  }
+  std::vector<LazyChunk> chunks;
+  chunks.reserve(entry.items.size());
+  for (Item& item : entry.items) {
+    chunks.push_back({std::move(item.box), item.file,
+                      [&files = assembly.files(), file = item.file, bytes = item.bytes] {
+                        return LocateChunk(files, file, bytes);
+                      }});
+  }
+  assembly.AddTensor(std::move(entry.key), *entry.dtype, std::move(entry.shape), std::move(chunks));
+}
+
+bool FitsInline(const TorchFile& file) {
+  int64_t room = 64 * kMiB;
+  return !AnyPart(file.root, [&](const Value& part) {
+    const std::optional<size_t> number = ReferenceOf(&part);
+    if (!number) return false;
+    const auto& [array, problem] = file.tensors[*number];
+    return !problem.empty() || (room -= ByteCount(array.dtype, ElementCount(array.shape))) < 0;
+  });
+}
+
+}  // namespace
+
+bool IsDcpFileName(const std::string& name) {
+  return name == kDcpMetadataName || MatchesGlob("__[0-9]*.distcp", name) ||
+         IsRankMetadataName(name);
+}
+
+bool IsDcpDirectory(FileSystem& fs, const std::string& path) {
+  // Eclipse has a directory of the metadata's name.
+  return IsDirectory(fs, path) && !IsDirectory(fs, JoinPath(path, kDcpMetadataName)) &&
+         std::ranges::any_of(fs.List(path), IsDcpFileName);
+}
+
+DcpExtras AddDcp(Assembly& assembly, const std::function<bool(const std::string&)>& hold_back) {
+  DcpMetadata metadata = ReadAllMetadata(assembly);
+  DcpExtras extras{metadata.mcore_data};
+  for (Entry& entry : metadata.entries) {
+    if (entry.is_tensor) {
+      AddTensor(assembly, std::move(entry));
+      continue;
+    }
+    const TorchFile file =
+        ReadTorchFile(assembly.files(), entry.items[0].file, entry.items[0].bytes);
+    if (!FitsInline(file)) {
+      AddState(assembly, entry.key, file.root, file);
+      continue;
+    }
+    const Value value = WithTensorsInline(file.root, file, assembly.files());
+    if (hold_back && hold_back(entry.key)) {
+      extras.held_back[entry.key] = value;
+    } else {
+      assembly.AddObject(entry.key, value);
+    }
+  }
+  const Nesting nesting = NestingOfPaths(metadata.paths);
+  if (!nesting.IsFlat()) assembly.SetMetadata(std::string(kNestingKey), EncodeNesting(nesting));
+  return extras;
+}
+
+SourcePtr OpenDcp(const std::string& path, const Context& context) {
+  Assembly assembly(context, "dcp", path, path);
+  AddDcp(assembly);
+  if (IsFile(context.fs(), JoinPath(path, kLightningStateName))) {
+    const TorchFile file =
+        ReadTorchFile(assembly.files(), assembly.files().Add(kLightningStateName));
+    AddState(assembly, "", file.root, file);
+  }
+  assembly.AddCompanions();
+  return std::move(assembly).Finish();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shardkeep {
+
+// Those of the binary protocols, 2 to 5.
+enum class Opcode : uint8_t {
+  kMark = 0x28,
+  kEmptyTuple = 0x29,
+  kStop = 0x2e,
+  kPop = 0x30,
+  kPopMark = 0x31,
+  kDup = 0x32,
+  kBytes4 = 0x42,
+  kBytes1 = 0x43,
+  kFloat = 0x47,
+  kInt4 = 0x4a,
+  kInt1 = 0x4b,
+  kInt2 = 0x4d,
+  kNone = 0x4e,
+  kPersistentId = 0x51,
+  kReduce = 0x52,
+  kOldString4 = 0x54,
+  kOldString1 = 0x55,
+  kString4 = 0x58,
+  kEmptyList = 0x5d,
+  kAppend = 0x61,
+  kBuild = 0x62,
+  kGlobal = 0x63,
+  kAppends = 0x65,
+  kGet1 = 0x68,
+  kGet4 = 0x6a,
+  kOldInstance = 0x6f,
+  kPut1 = 0x71,
+  kPut4 = 0x72,
+  kSetItem = 0x73,
+  kTuple = 0x74,
+  kSetItems = 0x75,
+  kEmptyDict = 0x7d,
+  kProtocol = 0x80,
+  kNewObject = 0x81,
+  kTuple1 = 0x85,
+  kTuple2 = 0x86,
+  kTuple3 = 0x87,
+  kTrue = 0x88,
+  kFalse = 0x89,
+  kLong1 = 0x8a,
+  kLong4 = 0x8b,
+  kString1 = 0x8c,
+  kString8 = 0x8d,
+  kBytes8 = 0x8e,
+  kEmptySet = 0x8f,
+  kAddItems = 0x90,
+  kFrozenSet = 0x91,
+  kNewObjectEx = 0x92,
+  kStackGlobal = 0x93,
+  kMemoize = 0x94,
+  kFrame = 0x95,
+  kByteArray = 0x96,
+};
+
+}  // namespace shardkeep

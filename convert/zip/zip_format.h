@@ -1,0 +1,27 @@
+// The constants of the zip format that its reader and its writer share.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace shardkeep {
+
+inline constexpr std::string_view kZipLocalHeader = "PK\3\4";
+inline constexpr std::string_view kZipDescriptor = "PK\7\x08";
+inline constexpr std::string_view kZipCentralHeader = "PK\1\2";
+inline constexpr std::string_view kZip64End = "PK\6\6";
+inline constexpr std::string_view kZip64Locator = "PK\6\7";
+inline constexpr std::string_view kZipEnd = "PK\5\6";
+
+// Without the names and extra fields that follow the headers.
+inline constexpr int64_t kZipLocalHeaderBytes = 30;
+inline constexpr int64_t kZipCentralHeaderBytes = 46;
+inline constexpr int64_t kZip64EndBytes = 56;
+inline constexpr int64_t kZip64LocatorBytes = 20;
+inline constexpr int64_t kZipEndBytes = 22;
+
+// A 32-bit field with this value stands for one in the extra field of that id.
+inline constexpr uint32_t kZipSaturated = 0xFFFFFFFF;
+inline constexpr uint16_t kZip64ExtraId = 1;
+
+}  // namespace shardkeep
