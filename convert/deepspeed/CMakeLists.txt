@@ -1,3 +1,17 @@
 target_sources(shardkeep_convert PRIVATE
+  ../torch/apex.cc
+  agreement.cc
   deepspeed.cc
+  model_states.cc
+  optimizer_names.cc
+  parameter_order.cc
+  partitions.cc
+  small_state.cc
+  tag.cc
+  training_state.cc
+  universal_dicts.cc
+  universal_reader.cc
+  universal_writer.cc
+  unpartitioned_reader.cc
+  zero_reader.cc
 )

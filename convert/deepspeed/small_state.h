@@ -1,0 +1,83 @@
+// What a checkpoint holds besides weights and moments.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "convert/stored/assembly.h"
+#include "convert/torch/nesting.h"
+#include "convert/torch/torch_file.h"
+
+namespace shardkeep::deepspeed {
+
+// The entry of `Contents::metadata` for the version of DeepSpeed that saved a checkpoint.
+inline constexpr std::string_view kVersionKey = "deepspeed.version";
+
+// These are empty for null and for a value of another kind.
+const Value::Items& ItemsOf(const Value* value);
+const Value::Entries& EntriesOf(const Value* value);
+const Value* FieldOf(const Value* value, std::string_view name);
+
+// A string itself, and any other key as Python would print it.
+std::string KeyName(const Value& key);
+
+// The value of a tensor of one element. A whole number becomes an int.
+Value NumberOf(DType dtype, const std::string& bytes);
+
+// One entry of an optimizer's state, if it is a plain value or a tensor that stands for a number.
+std::optional<Value> ScalarOf(const std::string& key, const Value& value, const TorchFile& file,
+                              const FileSet& files);
+
+// The state dict of a torch.optim.Optimizer, whose parameters are numbered.
+struct OptimizerDict {
+  explicit OptimizerDict(const Value* dict);
+
+  const Value::Entries& StateOf(int64_t parameter) const;
+  // Some optimizers count steps by group, and not by parameter.
+  const Value* GroupStepOf(int64_t parameter) const;
+
+  Value::Items groups;
+  std::map<int64_t, Value> states;
+  std::map<int64_t, Value> group_steps;
+};
+
+// Step counts and the like. Each becomes the object optimizer.<key>: one value if all parameters
+// agree, and otherwise a dict by their names.
+class Scalars {
+ public:
+  void Set(const std::string& key, const std::string& parameter, const Value& value);
+  void AddTo(Assembly& assembly, const std::string& prefix) const;
+
+ private:
+  std::map<std::string, std::map<std::string, Value>> values_;
+};
+
+// A parameter group with other members.
+Value WithParams(const Value& group, Value::Items params);
+
+// Adds optimizer.param_groups, where each number in "params" is replaced by `names[number]`.
+void AddParamGroups(Assembly& assembly, const std::string& prefix, const Value::Items& groups,
+                    const std::vector<std::vector<std::string>>& names, const TorchFile& file);
+
+// Whether a key of DeepSpeed's wrapper around the optimizer holds or describes its buffers.
+bool IsWrapperLayoutKey(std::string_view key);
+
+// Adds as optimizer.<key> the wrapper's other entries, such as the loss scaler.
+void AddWrapperState(Assembly& assembly, const std::string& prefix, const Value& wrapper,
+                     const TorchFile& file);
+
+// Adds one object, or tensors and objects if `value` holds any tensor.
+Nesting AddEntry(Assembly& assembly, const std::string& name, const Value& value,
+                 const TorchFile& file);
+
+// Whether a key of a model file describes how the checkpoint is stored, and not the training.
+bool IsLayoutKey(std::string_view key);
+
+// Adds the other entries of a model file: counters, the scheduler, and the client's state.
+void AddEngineState(Assembly& assembly, const std::string& prefix, const TorchFile& file);
+
+}  // namespace shardkeep::deepspeed

@@ -1,0 +1,192 @@
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
+#include "ckpt/memory/cast.h"
+#include "convert/deepspeed/deepspeed.h"
+#include "convert/deepspeed/small_state.h"
+#include "convert/deepspeed/tag.h"
+#include "convert/deepspeed/universal_dicts.h"
+#include "convert/hf/hf_export.h"
+#include "convert/pickle/pickle_writer.h"
+#include "convert/torch/torch_export.h"
+#include "convert/transform/cast.h"
+#include "convert/transform/derivation.h"
+
+namespace shardkeep {
+namespace deepspeed {
+namespace {
+
+void CheckFileName(const Source& source, const std::string& name, bool is_reserved) {
+  constexpr size_t kMaxBytes = 255;
+  if (!is_reserved && !name.empty() && name != "." && name != ".." && name.size() <= kMaxBytes &&
+      name.find_first_of(std::string_view("/\0", 2)) == std::string::npos) {
+    return;
+  }
+  Fail(
+      ErrorKind::kInvalidArgument,
+      "{}: a universal checkpoint names its files and folders after tensors, and {} cannot be such "
+      "a name. Change it with --rename, or leave the tensor out with --exclude.",
+      source.path(), Quoted(name));
+}
+
+void FillWithZeros(const Piece& piece, size_t dim, float* data) {
+  if (dim == piece.box.shape.size()) {
+    std::memset(data, 0, sizeof(float));
+  } else if (dim + 1 == piece.box.shape.size() && piece.strides[dim] == 1) {
+    std::memset(data, 0, sizeof(float) * piece.box.shape[dim]);
+  } else {
+    for (int64_t i = 0; i < piece.box.shape[dim]; ++i)
+      FillWithZeros(piece, dim + 1, data + i * piece.strides[dim]);
+  }
+}
+
+// For each tensor of `source`, one of F32 zeros with its name and shape.
+SourcePtr ZerosLike(const SourcePtr& source) {
+  Derivation derivation(source);
+  derivation.tensors.clear();
+  for (const TensorInfo& tensor : source->tensors()) {
+    derivation.Add(tensor.name, DType::kF32, tensor.shape,
+                   [](const Piece& piece, std::vector<TensorRead>&) {
+                     FillWithZeros(piece, 0, static_cast<float*>(piece.data));
+                   });
+  }
+  return std::move(derivation).Finish();
+}
+
+// The loader of stages 1 and 2 fails on a tensor without dimensions.
+SourcePtr WithScalarsAsVectors(const SourcePtr& source) {
+  Derivation derivation(source);
+  for (Derivation::Tensor& tensor : derivation.tensors) {
+    if (!tensor.info.shape.empty()) continue;
+    tensor.info = {tensor.info.name, tensor.info.dtype, {1}};
+    tensor.mapping = [base = tensor.base](const Piece& piece, std::vector<TensorRead>& reads) {
+      reads.push_back({base, DensePiece({}, piece.data)});
+    };
+  }
+  return std::move(derivation).Finish();
+}
+
+class UniversalPlanner {
+ public:
+  UniversalPlanner(const SourcePtr& source, const Context& context)
+      : source_(source),
+        context_(context),
+        state_(FindTrainingState(*source, context)),
+        is_fresh_(state_.optimized.empty()),
+        vectors_(WithScalarsAsVectors(source)),
+        widened_(Cast(vectors_, DType::kF32,
+                      [](const TensorInfo& tensor) {
+                        return tensor.dtype == DType::kF16 || tensor.dtype == DType::kBF16;
+                      })),
+        zeros_(is_fresh_ ? ZerosLike(vectors_) : nullptr) {}
+
+  std::vector<ExportFile> Run() && {
+    is_fresh_ ? StartOptimizer() : NoteGaps();
+    const UniversalDicts dicts = MakeUniversalDicts(*source_, state_, is_fresh_, context_);
+    tag_ = fmt::format("global_step{}", dicts.global_steps);
+    Add(ModelFileName(0), source_, dicts.model);
+    Add(PartitionedModelFileName(0, 0), source_, dicts.stage3_model);
+    Add(kUniversalStateName, source_, dicts.optimizer);
+    for (const auto& [name, optimized] : state_.optimized) AddParameter(name, optimized);
+    AddCompanions();
+    files_.push_back(TextFile(std::string(kLatestUniversalName), tag_));
+    return std::move(files_);
+  }
+
+ private:
+  void StartOptimizer() {
+    for (const auto& [name, tensor] : state_.weights) {
+      const TensorInfo& info = source_->tensors()[tensor];
+      const bool is_second_name =
+          info.alias_of && info.alias_of->starts_with(state_.prefix) &&
+          state_.weights.contains(info.alias_of->substr(state_.prefix.size()));
+      if (IsCastable(info.dtype) && !is_second_name) state_.optimized[name].step = 0;
+    }
+    context_.Note(
+        "there is no optimizer state, so Adam starts afresh: each floating-point tensor is its own "
+        "master, with moments of zero at step 0. Hyperparameters come from the job that loads it.");
+  }
+
+  void NoteGaps() {
+    std::vector<std::string> without_master;
+    std::vector<std::string> without_step;
+    for (const auto& [name, optimized] : state_.optimized) {
+      if (!optimized.tensors.contains(std::string(kMasterKey))) without_master.push_back(name);
+      if (optimized.tensors.contains("exp_avg") && !FloatOf(&optimized.step))
+        without_step.push_back(name);
+    }
+    for (const std::string& name : without_step) state_.optimized[name].step = StoredStep(*source_);
+    if (!without_master.empty())
+      context_.Note("these weights serve as their own masters: " + QuotedList(without_master));
+    if (!without_step.empty()) {
+      context_.Note(fmt::format("warning: the optimizer has no step count, so {} is assumed for {}",
+                                StoredStep(*source_), QuotedList(without_step)));
+    }
+  }
+
+  void Add(std::string_view name, const SourcePtr& source, const Value& root) {
+    ExportFile file = TorchSaveFile(JoinPath(tag_, name), *source, root, TrustedClasses());
+    file.write = [source, write = std::move(file.write)](auto&&... arguments) {
+      write(arguments...);
+    };
+    files_.push_back(std::move(file));
+  }
+
+  void AddParameter(const std::string& name, const TrainingState::Optimized& optimized) {
+    CheckFileName(*source_, name, name == BaseName(kUniversalStateName));
+    const std::string folder = JoinPath(kUniversalFolder, name);
+    const auto add = [&](const std::string& key, const SourcePtr& source, size_t tensor) {
+      Add(JoinPath(folder, key + ".pt"), source, Value::Dict({{"param", Reference(tensor)}}));
+    };
+    if (!optimized.tensors.contains(std::string(kMasterKey)))
+      add("fp32", widened_, state_.weights.at(name));
+    for (const auto& [key, tensor] : optimized.tensors) {
+      CheckFileName(*source_, key + ".pt", key == "fp32");
+      add(key == kMasterKey ? "fp32" : key, vectors_, tensor);
+    }
+    if (is_fresh_) {
+      for (const char* key : {"exp_avg", "exp_avg_sq"}) add(key, zeros_, state_.weights.at(name));
+    }
+    if (const std::optional<double> step = FloatOf(&optimized.step))
+      Add(JoinPath(folder, "step.pt"), source_, StepTensor(*step));
+  }
+
+  void AddCompanions() {
+    std::vector<std::string> others;
+    for (size_t i = 0; i < source_->objects().size(); ++i) {
+      const ObjectInfo& object = source_->objects()[i];
+      if (IsHfCompanion(object)) {
+        files_.push_back(ObjectFile(object.name.substr(kFilePrefix.size()), *source_, i));
+      } else if (IsFileObject(object)) {
+        others.push_back(object.name);
+      }
+    }
+    if (!others.empty())
+      context_.Note("a universal checkpoint has no place for these files: " + QuotedList(others));
+  }
+
+  SourcePtr source_;
+  const Context& context_;
+  TrainingState state_;
+  bool is_fresh_;  // The source has no optimizer state.
+  // These number their tensors as the source does.
+  SourcePtr vectors_;
+  SourcePtr widened_;
+  SourcePtr zeros_;
+  std::string tag_;
+  std::vector<ExportFile> files_;
+};
+
+}  // namespace
+}  // namespace deepspeed
+
+std::vector<ExportFile> PlanUniversalExport(const SourcePtr& source, const Context& context) {
+  return deepspeed::UniversalPlanner(source, context).Run();
+}
+
+}  // namespace shardkeep
