@@ -125,10 +125,15 @@ DType ModelStates::DTypeOf(const std::string& name) const {
 }
 
 int64_t ModelStates::ModelRankCount() const {
-  // Sequence parallelism can raise mp_world_size although it does not cut the model.
-  const Value* degree =
-      FieldOf(FindField(file.root, "checkpoint_parallel_dimensions"), "tp_degree");
-  return IntOf(degree != nullptr ? degree : FindField(file.root, "mp_world_size")).value_or(1);
+  static constexpr int64_t kMaxDegree = 1 << 24;
+  const auto degree = [](const Value* value) {
+    return std::clamp<int64_t>(IntOf(value).value_or(1), 1, kMaxDegree);
+  };
+  // These are newer, and better: mp_world_size also counts sequence parallelism, which cuts
+  // nothing.
+  const Value* degrees = FindField(file.root, "checkpoint_parallel_dimensions");
+  if (degrees == nullptr) return degree(FindField(file.root, "mp_world_size"));
+  return degree(FindField(*degrees, "tp_degree")) * degree(FindField(*degrees, "pp_degree"));
 }
 
 ModelStates LoadModelStates(const Tag& tag, int64_t model_rank) {
@@ -174,7 +179,7 @@ void AddWeights(const Tag& tag, const std::string& prefix, const ModelStates& st
   const std::string model = prefix + "model.";
   const Value& root = states.file.root;
   AddRoundedMasters(assembly, model, states, masters);
-  if (states.partitioned) AddPartitionedFrozen(tag, model, states, ranks);
+  if (states.partitioned) AddPartitionedFrozen(tag, model, states, std::max<int64_t>(ranks, 1));
 
   AddTies(assembly, model, states);
 

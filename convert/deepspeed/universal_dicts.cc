@@ -131,6 +131,11 @@ class DictMaker {
       const std::optional<size_t> tensor = source_.FindTensor(name);
       return tensor ? Reference(*tensor) : source_.ReadObject(name);
     });
+    std::erase_if(names, [&](const std::string& name) { return !source_.FindTensor(name); });
+    if (!names.empty()) {
+      context_.Note(fmt::format("tensors outside {} become the client's state: {}",
+                                Quoted(state_.prefix), QuotedList(names)));
+    }
     Value::Entries entries;
     for (const auto& [key, value] : EntriesOf(&nested)) {
       if (IsLayoutKey(KeyName(key))) {

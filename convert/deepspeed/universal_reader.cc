@@ -22,7 +22,8 @@ class UniversalReader {
         assembly_(tag.assembly()),
         states_(LoadModelStates(tag, 0)),
         common_(tag.Load(kUniversalStateName, "the optimizer's hyperparameters")),
-        is_cut_(tag.listing().ModelRankCount() > 1 || states_.ModelRankCount() > 1) {}
+        model_ranks_(std::max(tag.listing().ModelRankCount(), states_.ModelRankCount())),
+        is_cut_(model_ranks_ > 1) {}
 
   void Read() {
     if (FindField(states_.file.root, "num_experts") != nullptr) {
@@ -44,8 +45,11 @@ class UniversalReader {
       }
     }
     is_cut_ ? AddJoinedWeights() : AddOwnWeights();
+    if (states_.module.empty())
+      assembly_.context().Note(
+          tag_.path() + ": it holds only the trained parameters, and no buffers or frozen ones.");
     scalars_.AddTo(assembly_, "");
-    if (!is_cut_ && !states_.groups.empty()) {
+    if (!is_cut_) {
       AddParamGroups(assembly_, "", ItemsOf(FindField(common_.root, "param_groups")),
                      NamesOf(groups), common_);
     } else {
@@ -68,14 +72,22 @@ class UniversalReader {
     return IsDirectory(fs, path) ? fs.List(path) : std::vector<std::string>();
   }
 
-  // DeepSpeed also makes folders for buffers and frozen parameters, with copies of the module's.
+  // The folders cannot tell: one may be missing, and DeepSpeed makes some for buffers too.
   std::vector<Group> ListParameters() const {
-    if (!is_cut_ && !states_.groups.empty()) return states_.groups;
-    Group trained;
-    for (const std::string& name : List(std::string(kUniversalFolder))) {
-      if (List(FolderOf(name)).size() > 1) trained.push_back({name});
+    std::vector<Group> groups;
+    std::set<std::string> seen;
+    for (int64_t rank = 0; rank < model_ranks_; ++rank) {
+      const std::vector<Group> own =
+          rank == 0 ? states_.groups : LoadModelStates(tag_, rank).groups;
+      groups.resize(std::max(groups.size(), own.size()));
+      for (size_t group = 0; group < own.size(); ++group) {
+        for (const Parameter& parameter : own[group]) {
+          if (seen.insert(parameter.name).second) groups[group].push_back(parameter);
+        }
+      }
     }
-    return {trained};
+    if (groups.empty()) FailMalformed(states_.file, "it has no entry 'param_shapes'");
+    return groups;
   }
 
   // All parameters of a group have the same files, which shows when one is missing.
@@ -107,8 +119,8 @@ class UniversalReader {
     StoredTensor tensor{array->dtype, array->shape, {WholeChunk(*array)}};
     // The shapes in a model file are those of one model-parallel rank, and a vocabulary's is
     // padded.
-    const bool has_own_shape = is_cut_ || states_.groups.empty() ||
-                               BoolOf(FindField(file.root, "vocab_tensor")).value_or(false);
+    const bool has_own_shape =
+        is_cut_ || BoolOf(FindField(file.root, "vocab_tensor")).value_or(false);
     if (!has_own_shape && array->shape != parameter.shape) {
       const int64_t count = ElementCount(parameter.shape);
       if (array->shape != Dims{count}) {
@@ -127,7 +139,10 @@ class UniversalReader {
 
   // DeepSpeed loads the masters, whatever the module's copy says. So this compares them.
   void AddOwnWeights() {
-    const int64_t ranks = IntOf(FindField(common_.root, "partition_count")).value_or(1);
+    // The other ranks' model files serve only for their pieces of frozen parameters.
+    const bool has_frozen = !EntriesOf(FindField(states_.file.root, "frozen_param_shapes")).empty();
+    const int64_t ranks =
+        has_frozen ? IntOf(FindField(common_.root, "partition_count")).value_or(1) : 1;
     AddWeights(tag_, "", states_, masters_, ranks);
     CheckAgreement(assembly_, "", states_, masters_, std::nullopt);
   }
@@ -148,6 +163,7 @@ class UniversalReader {
   Assembly& assembly_;
   ModelStates states_;
   LoadedFile common_;
+  int64_t model_ranks_;
   bool is_cut_;  // Over model-parallel ranks, before the conversion.
   StoredTensors masters_;
   Scalars scalars_;

@@ -121,6 +121,11 @@ class UniversalPlanner {
         without_step.push_back(name);
     }
     for (const std::string& name : without_step) state_.optimized[name].step = StoredStep(*source_);
+    const auto lacks_moments = [](const auto& entry) {
+      return !entry.second.tensors.contains("exp_avg_sq");
+    };
+    if (std::ranges::any_of(state_.optimized, lacks_moments))
+      context_.Note("Adam's moments are missing, so stage 3 needs load_optimizer_states=False.");
     if (!without_master.empty())
       context_.Note("these weights serve as their own masters: " + QuotedList(without_master));
     if (!without_step.empty()) {

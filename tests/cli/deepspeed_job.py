@@ -33,6 +33,8 @@ from torch import nn  # noqa: E402
 importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 # The first optimizer imports this, which takes seconds on every rank.
 importlib.import_module("torch._dynamo")
+# It asks for fast kernels, and slow ones will do.
+deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
 
 POSITIONS = 7
 MOMENTS = {"adamw": ["exp_avg", "exp_avg_sq"], "sgd": ["momentum_buffer"]}

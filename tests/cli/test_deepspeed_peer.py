@@ -103,6 +103,13 @@ def test_deepspeed_continues_on_other_ranks_and_stages(job, saved, loaded, group
     shardkeep("diff", "unbroken.safetensors", "resumed.safetensors", "--atol", "1e-5")
 
 
+def test_deepspeed_takes_back_its_loss_scaler_and_fp16_weights(job):
+    job(dtype="fp16", save="run")
+    shardkeep("convert", "run", "universal", *UNIVERSAL)
+    job(dtype="fp16", ranks=1, load="universal", steps=0, save="again")
+    shardkeep("diff", "run", "again", "--exclude", "ds_config")
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_starts_from_weights_alone_in_any_groups(job, stage):
     job(ranks=1, record="live.safetensors")
@@ -115,7 +122,7 @@ def test_deepspeed_starts_from_weights_alone_in_any_groups(job, stage):
 
 def test_verify_finds_a_rank_of_another_run_at_the_same_step(job):
     job(save="run")
-    job(save="other", optimizer="adamw", config={"gradient_clipping": 1e-9})
+    job(save="other", config={"gradient_clipping": 1e-9})
     name = "global_step2/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
     shutil.copyfile(f"other/{name}", f"run/{name}")
     assert "different saves or runs" in shardkeep("inspect", "run").stderr
@@ -225,3 +232,18 @@ def test_clients_tensors_survive_a_universal_checkpoint(torch):
     shardkeep("diff", "tag", "universal", "--exclude", "optimizer.master.*")
     written = torch.load("universal/global_step1/mp_rank_00_model_states.pt", weights_only=True)
     assert written["callbacks"] == client["callbacks"]
+
+
+def test_universal_checkpoint_of_a_model_parallel_run_gives_its_whole_parameters(torch):
+    for rank, name in enumerate("ab"):
+        module = {name: torch.ones(1).bfloat16(), "buffer": torch.ones(1)}
+        shapes = [{name: torch.Size([1])}]
+        save_model_file(torch, rank, module=module, param_shapes=shapes, mp_world_size=2)
+        Path(f"tag/zero/{name}").mkdir(parents=True)
+        torch.save({"param": torch.tensor([1.0, rank]), "cat_dim": 0}, f"tag/zero/{name}/fp32.pt")
+    torch.save({}, "tag/zero/optimizer_state.pt")
+    assert "left out 'model.buffer'" in shardkeep("inspect", "tag").stderr
+    found = {name: value.tolist() for name, value in read("tag").items()}
+    assert (found["model.a"], found["model.b"], len(found)) == ([1, 0], [1, 1], 4)
+    shutil.rmtree("tag/zero/b")
+    refused("inspect", "tag", saying=["zero/b/fp32.pt", "missing"])
