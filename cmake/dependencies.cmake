@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-find_package(HDF5 1.10.2 REQUIRED COMPONENTS C)
+find_package(HDF5 1.10.5 REQUIRED COMPONENTS C)
 find_package(Boost 1.74 REQUIRED COMPONENTS filesystem)
 find_package(cereal REQUIRED)
 find_package(fmt REQUIRED)

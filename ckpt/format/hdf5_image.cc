@@ -10,14 +10,20 @@
 #endif
 
 #include "ckpt/base/fail.h"
+#include "ckpt/format/hdf5_access.h"
 #include "ckpt/io/file_system.h"
 
 namespace shardkeep {
 namespace {
 
-// A file driver for libhdf5 over a SparseImage. Its "core" driver would allocate the payload too.
-struct ImageFile : H5FD_t {
+// What is written or what is read.
+struct Backing {
   SparseImage* image = nullptr;
+  const Hdf5Input* input = nullptr;
+};
+
+// A file driver for libhdf5 over a SparseImage. Its "core" driver would allocate the payload too.
+struct ImageFile : H5FD_t, Backing {
   haddr_t allotted = 0;
 };
 
@@ -25,9 +31,7 @@ ImageFile& FileOf(H5FD_t* file) { return *static_cast<ImageFile*>(file); }
 const ImageFile& FileOf(const H5FD_t* file) { return *static_cast<const ImageFile*>(file); }
 
 H5FD_t* Open(const char*, unsigned, hid_t access, haddr_t) {
-  auto* file = new (std::nothrow) ImageFile{};
-  if (file != nullptr) file->image = *static_cast<SparseImage* const*>(H5Pget_driver_info(access));
-  return file;
+  return new (std::nothrow) ImageFile{{}, *static_cast<const Backing*>(H5Pget_driver_info(access))};
 }
 
 // libhdf5's own alignment would hand the gaps to later datasets, out of order.
@@ -60,7 +64,7 @@ H5FD_class_t ImageDriver() {
   driver.name = "shardkeep_image";
   driver.maxaddr = std::numeric_limits<int64_t>::max();
   driver.fc_degree = H5F_CLOSE_WEAK;
-  driver.fapl_size = sizeof(SparseImage*);
+  driver.fapl_size = sizeof(Backing);
   driver.open = Open;
   driver.alloc = Allot;
   driver.write = Write;
@@ -92,6 +96,21 @@ H5FD_class_t ImageDriver() {
   return driver;
 }
 
+H5FD_class_t InputDriver() {
+  H5FD_class_t driver = ImageDriver();
+  driver.write = [](H5FD_t*, H5FD_mem_t, hid_t, haddr_t, size_t, const void*) { return -1; };
+  driver.truncate = nullptr;
+  driver.get_eof = [](const H5FD_t* file, H5FD_mem_t) -> haddr_t {
+    return FileOf(file).input->size_bytes;
+  };
+  driver.read = [](H5FD_t* file, H5FD_mem_t, hid_t, haddr_t address, size_t size,
+                   void* out) -> herr_t {
+    FileOf(file).input->read(static_cast<int64_t>(address), {static_cast<std::byte*>(out), size});
+    return 0;
+  };
+  return driver;
+}
+
 // The cache counts bytes on disk, but its entries take many times that in memory.
 void LimitMetadataCache(hid_t access) {
   H5AC_cache_config_t config = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
@@ -101,29 +120,41 @@ void LimitMetadataCache(hid_t access) {
   CheckHdf5(H5Pset_mdc_config(access, &config));
 }
 
+Hdf5Id AccessThrough(const H5FD_class_t& driver_class, Backing backing) {
+  const Hdf5Id driver(H5FDregister(&driver_class));
+  Hdf5Id access(H5Pcreate(H5P_FILE_ACCESS));
+  CheckHdf5(H5Pset_driver(access, driver, &backing));
+  LimitMetadataCache(access);
+  return access;
+}
+
 }  // namespace
+
+std::mutex& Hdf5Mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+Hdf5Id OpenHdf5Input(const Hdf5Input& input) {
+  return Hdf5Id(
+      H5Fopen("shardkeep-input", H5F_ACC_RDONLY, AccessThrough(InputDriver(), {.input = &input})));
+}
 
 void CheckHdf5(int64_t result) {
   if (result < 0) Fail(ErrorKind::kIo, "libhdf5 could not lay out a file; its report is above.");
 }
 
 SparseImage BuildHdf5Image(int64_t dataset_count, const std::function<void(hid_t)>& populate) {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(Hdf5Mutex());
 
   SparseImage image;
-  const SparseImage* const driver_info = &image;
   {
-    const H5FD_class_t driver_class = ImageDriver();
-    const Hdf5Id driver(H5FDregister(&driver_class));
-    const Hdf5Id access(H5Pcreate(H5P_FILE_ACCESS));
-    CheckHdf5(H5Pset_driver(access, driver, static_cast<const void*>(&driver_info)));
+    const Hdf5Id access = AccessThrough(ImageDriver(), {.image = &image});
     // Pinned, so that files stay readable by HDF5 1.10 whichever version wrote them.
     CheckHdf5(H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V110));
     // Keeps the headers together, and so the small tensors too.
     CheckHdf5(
         H5Pset_meta_block_size(access, std::clamp(512 * dataset_count, 2 * kKiB, 256 * kKiB)));
-    LimitMetadataCache(access);
     const Hdf5Id creation(H5Pcreate(H5P_FILE_CREATE));
     CheckHdf5(H5Pset_obj_track_times(creation, false));
 

@@ -12,7 +12,7 @@ bool IsHdf5File(const ReadableFile& file);
 
 SourcePtr OpenHdf5(const std::string& path, const Context& context);
 
-// The source is borrowed. What the file cannot hold gets a note.
+// The source is borrowed. The file holds all of it.
 ExportFile Hdf5Export(std::string name, const Source& source, const Context& context);
 
 }  // namespace shardkeep

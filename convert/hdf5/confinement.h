@@ -1,0 +1,46 @@
+// libhdf5 trusts its input: a damaged file can make it crash, loop or allocate without end. So it
+// reads other tools' files only in a child process, which has limits and can open no file.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "ckpt/format/hdf5_access.h"
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+// The file as the child has it. Its bytes come from the parent.
+class ConfinedFile {
+ public:
+  ConfinedFile(int socket, std::string path, int64_t size_bytes);
+  ConfinedFile(const ConfinedFile&) = delete;
+  ConfinedFile& operator=(const ConfinedFile&) = delete;
+
+  const std::string& path() const { return path_; }
+  const Hdf5Input& input() const { return input_; }
+
+  // The child is ended unless it calls this every few seconds of processor time.
+  void NoteProgress() const;
+
+  // Which bytes `read` has libhdf5 fetch into the buffer that it is given. Nothing is fetched.
+  std::optional<Range> Locate(const std::function<void(void* buffer)>& read);
+
+ private:
+  void Read(int64_t offset, MutableByteSpan out);
+
+  int socket_;
+  std::string path_;
+  Hdf5Input input_;
+  std::byte decoy_{};
+  std::optional<Range> located_;
+};
+
+// Runs `work` in a child process, and returns its result or throws its Error. If libhdf5 fails or
+// the child dies, throws Error (kCorrupt) with a clause that says so.
+std::string RunConfined(const ReadableFile& file,
+                        const std::function<std::string(ConfinedFile&)>& work);
+
+}  // namespace shardkeep
