@@ -33,7 +33,6 @@ from harness import (
     need_tool,
     refused,
     report,
-    run,
     shardkeep,
 )
 from tracing import traced
@@ -396,11 +395,10 @@ def test_repacked_export_keeps_its_tensors_and_names_what_it_lost():
     assert "'files/config.json'" in shardkeep("inspect", "packed.h5").stderr
 
 
-def test_ranks_share_the_work_both_ways():
-    run("save_and_load", "save", "saved")
-    shardkeep("convert", "saved", "out.h5", ranks=2)
+def test_ranks_share_the_work_both_ways(native):
+    shardkeep("convert", native, "out.h5", ranks=2)
     subprocess.run(
         [need_tool("h5repack"), "-m", "1", "-f", "GZIP=1", "out.h5", "packed.h5"], check=True
     )
     shardkeep("reshard", "packed.h5", "cut", "--layout", "dp=3", ranks=2)
-    assert read_tensors("cut") == read_tensors("saved")
+    assert read_tensors("cut") == read_tensors(native)
