@@ -47,7 +47,7 @@ std::optional<size_t> FindMisfit(const Group& group, Partitioning partitioning,
 std::vector<StoredTensor> JoinPartitions(const Group& group, Partitioning partitioning,
                                          std::span<const StoredArray> buffers) {
   const int64_t ranks = std::ssize(buffers);
-  const int64_t size = PartitionSize(group, partitioning, ranks);
+  const int64_t size = std::max<int64_t>(PartitionSize(group, partitioning, ranks), 1);
   std::vector<StoredTensor> tensors;
   int64_t start = 0;
   for (const Parameter& parameter : group) {
