@@ -2,6 +2,7 @@
 
 #include <exception>
 #include <memory>
+#include <optional>
 
 #include <fmt/core.h>
 
@@ -11,9 +12,11 @@
 #include "apps/tensor_table.h"
 #include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
+#include "ckpt/finite.h"
 #include "ckpt/io/path.h"
 #include "ckpt/run_directory.h"
 #include "convert/open_source.h"
+#include "convert/padding.h"
 
 namespace shardkeep {
 namespace {
@@ -22,6 +25,7 @@ struct Options {
   std::string path;
   bool quick = false;
   bool all = false;
+  bool finite = false;
   bool json = false;
 };
 
@@ -29,6 +33,9 @@ struct Outcome {
   std::string path;
   SourcePtr source;  // Null if it was too damaged to open.
   VerifyReport report;
+  std::optional<std::vector<NonFinite>> non_finite;  // If they were looked for.
+
+  bool ok() const { return report.ok() && (!non_finite || non_finite->empty()); }
 };
 
 Outcome VerifyPath(const std::string& path, const Options& options, const Context& context) {
@@ -42,6 +49,15 @@ Outcome VerifyPath(const std::string& path, const Options& options, const Contex
   }
   outcome.path = outcome.source->path();
   outcome.report = Verify(*outcome.source, context, {.quick = options.quick});
+  if (!options.finite || !outcome.report.ok()) return outcome;
+  try {
+    SourcePtr values;
+    context.group().OnAll([&] { values = WithoutPadding(outcome.source, context); });
+    outcome.non_finite = FindNonFinite(*values, context);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    outcome.report.damage.push_back({outcome.path, "", error.what()});
+  }
   return outcome;
 }
 
@@ -54,7 +70,7 @@ const char* DescribeDepth(VerifyDepth depth) {
 }
 
 JsonOutput ToJson(const Outcome& outcome) {
-  JsonOutput json = {{"path", outcome.path}, {"ok", outcome.report.ok()}};
+  JsonOutput json = {{"path", outcome.path}, {"ok", outcome.ok()}};
   if (outcome.source) {
     json["format"] = outcome.source->contents().format;
     json["checked"] = DescribeDepth(outcome.report.depth);
@@ -64,10 +80,23 @@ JsonOutput ToJson(const Outcome& outcome) {
   for (const Damage& damage : outcome.report.damage) {
     list.push_back({{"file", damage.file}, {"name", damage.name}, {"message", damage.message}});
   }
+  if (!outcome.non_finite) return json;
+  JsonOutput& tensors = json["non_finite"] = JsonOutput::array();
+  for (const auto& [name, nans, infinities, first] : *outcome.non_finite) {
+    tensors.push_back({{"name", name}, {"nan", nans}, {"inf", infinities}, {"first", first}});
+  }
   return json;
 }
 
-void Print(const Outcome& outcome) {
+void PrintNonFinite(const std::string& path, const std::vector<NonFinite>& found) {
+  for (const auto& [name, nans, infinities, first] : found) {
+    PrintLine(fmt::format("tensor {} holds {} NaN and {} inf, the first at {}.", Quoted(name), nans,
+                          infinities, FormatShape(first)));
+  }
+  PrintLine(fmt::format("{}: NOT FINITE in {}.", path, Counted(std::ssize(found), "tensor")));
+}
+
+void Print(const Outcome& outcome, bool quick) {
   const VerifyReport& report = outcome.report;
   for (const Damage& damage : report.damage) PrintLine(damage.message);
   if (!report.ok()) {
@@ -75,12 +104,20 @@ void Print(const Outcome& outcome) {
                           Counted(std::ssize(report.damage), "place")));
     return;
   }
+  if (!outcome.ok()) {
+    PrintNonFinite(outcome.path, *outcome.non_finite);
+    return;
+  }
   const Contents& contents = outcome.source->contents();
-  const std::string reason = report.depth == VerifyDepth::kStructure
-                                 ? fmt::format(": the {} format has no checksums", contents.format)
-                                 : "";
-  PrintLine(fmt::format("{}: OK. {}. Checked {}{}.", outcome.path, Summarize(contents),
-                        DescribeDepth(report.depth), reason));
+  std::string reason;
+  if (report.depth == VerifyDepth::kStructure && !contents.integrity) {
+    reason = fmt::format(": the {} format has no checksums", contents.format);
+  } else if (report.depth == VerifyDepth::kStructure && !quick) {
+    reason = ": it was saved with no checksums";
+  }
+  PrintLine(fmt::format("{}: OK. {}. Checked {}{}.{}", outcome.path, Summarize(contents),
+                        DescribeDepth(report.depth), reason,
+                        outcome.non_finite ? " No value is NaN or inf." : ""));
 }
 
 // Collective. Whether `error` means that a step has no checkpoint, as when a running job has pruned
@@ -98,9 +135,9 @@ int Run(const Options& options, const Context& context) {
   JsonOutput steps = JsonOutput::array();
   const auto check = [&](const std::string& path) {
     const Outcome outcome = VerifyPath(path, options, context);
-    ok = ok && outcome.report.ok();
+    ok = ok && outcome.ok();
     steps.push_back(ToJson(outcome));
-    if (speaks && !options.json) Print(outcome);
+    if (speaks && !options.json) Print(outcome, options.quick);
   };
 
   std::exception_ptr failure;
@@ -141,11 +178,13 @@ Command VerifyCommand() {
               "  shardkeep verify run/step-00001000\n"
               "  shardkeep verify run/ --all --quick\n"
               "  mpirun -n 8 shardkeep verify run/\n\n"
-              "The exit status is 1 if there is damage.",
+              "The exit status is 1 if there is damage, or if --finite finds something.",
           .arguments = {{"PATH", "", "A checkpoint in any supported format", &options->path},
                         {"--quick", "", "Check only the manifest, the sizes and the indexes",
                          &options->quick},
                         {"--all", "", "Check every step of a run directory", &options->all},
+                        {"--finite", "", "Also name the tensors that hold NaN or inf",
+                         &options->finite},
                         {"--json", "", "Print JSON", &options->json}},
           .is_collective = true,
           .run = [options](const Context& context) { return Run(*options, context); }};

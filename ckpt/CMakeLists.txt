@@ -16,6 +16,7 @@ add_library(shardkeep_ckpt
   dist/mesh.cc
   dist/single_process.cc
   dist/world.cc
+  finite.cc
   foreign_verify.cc
   format/file_names.cc
   format/hdf5_dataset.cc
@@ -94,6 +95,7 @@ add_library(shardkeep_ckpt
   stream/cast_reader.cc
   stream/stream.cc
   stream/tile_batches.cc
+  stream/twins.cc
   verify.cc
   view.cc
 )

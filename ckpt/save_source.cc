@@ -63,7 +63,11 @@ ShardNeeds NeedsOf(const Source& source, const WriteJob& job) {
 // Opens as many files at once as the memory allows.
 StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads, WriteJob& job) {
   const ShardNeeds needs = NeedsOf(source, job);
-  const StreamBudget alone = FitBudget(source, max_memory_bytes, threads, needs.memory_bytes);
+  StreamBudget alone = FitBudget(source, max_memory_bytes, threads, needs.memory_bytes);
+  // Aliases are not stored.
+  if (std::ranges::none_of(source.tensors(), &TensorInfo::twin_group) ||
+      alone.SegmentBytes(needs.fronts) == 0)
+    alone.twins = 1;
   for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, kMaxFilesAtOnce);;
        files = CeilDiv(files, 2)) {
     StreamBudget budget = alone;

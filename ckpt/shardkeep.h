@@ -7,6 +7,7 @@
 #include "ckpt/dist/launcher.h"
 #include "ckpt/dist/mesh.h"
 #include "ckpt/dist/world.h"
+#include "ckpt/finite.h"
 #include "ckpt/load.h"
 #include "ckpt/model/sharding.h"
 #include "ckpt/model/state_dict.h"

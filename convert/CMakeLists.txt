@@ -29,6 +29,7 @@ add_library(shardkeep_convert
   layout/placement.cc
   names.cc
   open_source.cc
+  padding.cc
   pickle/numpy.cc
   pickle/pickle.cc
   pickle/pickle_writer.cc
@@ -59,6 +60,7 @@ add_library(shardkeep_convert
   torch/torch_export.cc
   torch/torch_file.cc
   torch/torch_source.cc
+  transform/band_cache.cc
   transform/cast.cc
   transform/derivation.cc
   transform/geometry.cc

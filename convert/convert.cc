@@ -15,6 +15,7 @@
 #include "convert/layout/layout_plan.h"
 #include "convert/prepare.h"
 #include "convert/target.h"
+#include "convert/transform/band_cache.h"
 
 namespace shardkeep {
 namespace {
@@ -69,6 +70,7 @@ class Conversion {
       source_ = HfWeights(source_, rules ? &*rules : nullptr,
                           IsTrainingState(*original) && !unwrapped, context);
     }
+    source_ = WithBandCache(source_, options.max_memory_bytes / 4);
     report_.contents = source_->contents();
     if (is_cut) plan_ = PlanCuts(*source_, rules, options, context);
     if (format == Format::kShardkeep) {
@@ -92,7 +94,7 @@ class Conversion {
     }
     Target target;
     const std::string in_place = context_.group().OnRoot([&] {
-      target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, files_, context_);
+      target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, files_);
       if (target.action != Target::Action::kSaveInPlace) return "";
       // A killed change of format can leave a stage beside a native checkpoint.
       if (!options_.dry_run) RemoveStages(context_.fs(), path_);

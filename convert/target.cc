@@ -207,7 +207,7 @@ void Publish(Stage& stage, const Target& target, FileSystem& fs) {
 }  // namespace
 
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
-                     std::span<const ExportFile> files, const Context& context) {
+                     const Context& context, std::span<const ExportFile> files) {
   FileSystem& fs = context.fs();
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
   Target target{path, overwrite};

@@ -30,9 +30,9 @@ struct Target {
 
 // Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,
 // or if what is there is no checkpoint that `format` can replace. An empty directory, or one with
-// only an unfinished save, is not taken.
+// only an unfinished save, is not taken. `files` are those of an export.
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
-                     std::span<const ExportFile> files, const Context& context);
+                     const Context& context, std::span<const ExportFile> files = {});
 
 // The name under which to write a single file into the stage.
 inline constexpr const char* kStagedFileName = "export";

@@ -33,6 +33,10 @@ struct TensorInfo {
   // How it is stored. Null if in one piece, or if it is derived from other tensors.
   std::shared_ptr<const Cut> cut;
 
+  // A hint. Tensors of a Source that share a number other than 0 are made from the same stored
+  // elements, as a weight can be from its master copy, so that one read can serve them all.
+  int64_t twin_group = 0;
+
   int64_t size_bytes() const { return ByteCount(dtype, ElementCount(shape)); }
 };
 

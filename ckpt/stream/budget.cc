@@ -20,6 +20,7 @@ constexpr int64_t kOverheadBytes = 16 * kMiB;
 constexpr int64_t kThreadOverheadBytes = kMiB;
 // A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.
 constexpr int64_t kTilesPerThread = 7;
+constexpr int64_t kMostTwins = 3;  // A weight, its master copy, and a head that is tied to it.
 
 int64_t ResidentBytes() {
   int64_t mapped_pages = 0;
@@ -33,7 +34,8 @@ int64_t ResidentBytes() {
 int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
   // At each front, the part that a thread is working on can leave a segment open at both its ends,
   // and so can the finished part behind them all.
-  const int64_t open_at_most = std::max<int64_t>(1, fronts) * (2 * threads + 2);
+  const int64_t open_at_most =
+      std::max<int64_t>(1, fronts) * (twins > 1 ? twins + 1 : 1) * (2 * threads + 2);
   const int64_t size = std::min(kDefaultSegmentBytes, FloorPowerOfTwo(write_bytes / open_at_most));
   return size < kMinSegmentBytes ? 0 : size;
 }
@@ -55,6 +57,11 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   budget.tile_bytes = std::min(budget.tile_bytes, FloorPowerOfTwo(per_thread / kTilesPerThread));
   budget.write_bytes =
       room - budget.threads * (kTilesPerThread * budget.tile_bytes + kThreadOverheadBytes);
+  const auto has_twin = [](const TensorInfo& tensor) {
+    return tensor.alias_of || tensor.twin_group != 0;
+  };
+  if (std::ranges::any_of(source.tensors(), has_twin)) budget.twins = kMostTwins;
+  while (budget.twins > 1 && budget.SegmentBytes(1) == 0) --budget.twins;
   return budget;
 }
 

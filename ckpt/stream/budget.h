@@ -11,6 +11,9 @@ struct StreamBudget {
   int threads = 1;
   int64_t tile_bytes = 4 * kMiB;     // A power of two.
   int64_t write_bytes = 512 * kMiB;  // For all segments that are being filled or written.
+  // So many aliases or twins may be streamed side by side, each being a front of its own. The
+  // segments that they leave half filled count as one more.
+  int64_t twins = 1;
 
   // The largest segment size at which `write_bytes` is enough, when the output is being filled at
   // `fronts` places at once; 0 if that would be too small for a disk.

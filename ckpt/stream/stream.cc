@@ -4,6 +4,7 @@
 
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/stream/tile_batches.h"
+#include "ckpt/stream/twins.h"
 
 namespace shardkeep {
 namespace {
@@ -17,42 +18,54 @@ TileJob JobFor(const TensorInfo& tensor, const std::vector<Box>& boxes) {
   return job;
 }
 
+// What one read of a source fills, and where that goes.
+struct Batch {
+  void Add(const Source& source, size_t number, const StreamRequest& request, const Box& tile) {
+    const DType dtype = source.tensors()[request.tensor].dtype;
+    for (size_t i = 0; i < request.boxes.size(); ++i) {
+      // A tile is contiguous in the hull, so its share of a box is contiguous in that box.
+      const std::optional<Box> share = Intersect(tile, request.boxes[i]);
+      if (!share) continue;
+      const int64_t size = ByteCount(dtype, ElementCount(share->shape));
+      reads.push_back({request.tensor, DensePiece(*share, next)});
+      chunks.push_back({number, i, ByteCount(dtype, FlatIndex(request.boxes[i], share->offset)),
+                        ByteSpan(next, size)});
+      next += size;
+    }
+  }
+
+  std::byte* next;
+  std::vector<TensorRead> reads;
+  std::vector<StreamChunk> chunks;
+};
+
 }  // namespace
 
 void Stream(const Source& source, std::span<const StreamRequest> requests,
             const StreamBudget& budget, const std::function<void(const StreamChunk&)>& sink,
             bool bypass_cache) {
+  const std::vector<std::vector<size_t>> groups = GroupTwins(source, requests, budget);
   std::vector<TileJob> jobs;
-  jobs.reserve(requests.size());
-  for (const StreamRequest& request : requests) {
-    jobs.push_back(JobFor(source.tensors()[request.tensor], request.boxes));
+  jobs.reserve(groups.size());
+  for (const std::vector<size_t>& group : groups) {
+    TileJob& job = jobs.emplace_back(
+        JobFor(source.tensors()[requests[group[0]].tensor], requests[group[0]].boxes));
+    for (const size_t twin : std::span(group).subspan(1))
+      job.bits += BitsPerElement(source.tensors()[requests[twin].tensor].dtype);
   }
   BufferPool buffers;
   ForEachTileBatch(jobs, budget.tile_bytes, budget.threads, [&](std::span<const Tile> tiles) {
     int64_t tile_bytes = 0;
-    for (const Tile& tile : tiles) {
-      tile_bytes += ByteCount(jobs[tile.job].dtype, ElementCount(tile.box.shape));
-    }
+    for (const Tile& tile : tiles)
+      tile_bytes += ElementCount(tile.box.shape) * jobs[tile.job].bits / 8;
     const BufferPool::Lease buffer = buffers.Take(tile_bytes);
-    std::byte* next = buffer.data();
-    std::vector<TensorRead> reads;
-    std::vector<StreamChunk> chunks;
+    Batch batch{buffer.data()};
     for (const Tile& tile : tiles) {
-      const auto& [tensor, boxes] = requests[tile.job];
-      const DType dtype = jobs[tile.job].dtype;
-      for (size_t i = 0; i < boxes.size(); ++i) {
-        // A tile is contiguous in the hull, so its share of a box is contiguous in that box.
-        const std::optional<Box> share = Intersect(tile.box, boxes[i]);
-        if (!share) continue;
-        const int64_t size = ByteCount(dtype, ElementCount(share->shape));
-        reads.push_back({tensor, DensePiece(*share, next)});
-        chunks.push_back({tile.job, i, ByteCount(dtype, FlatIndex(boxes[i], share->offset)),
-                          ByteSpan(next, size)});
-        next += size;
-      }
+      for (const size_t request : groups[tile.job])
+        batch.Add(source, request, requests[request], tile.box);
     }
-    source.Read(reads, {.buffer_bytes = budget.tile_bytes, .bypass_cache = bypass_cache});
-    for (const StreamChunk& chunk : chunks) sink(chunk);
+    source.Read(batch.reads, {.buffer_bytes = budget.tile_bytes, .bypass_cache = bypass_cache});
+    for (const StreamChunk& chunk : batch.chunks) sink(chunk);
   });
 }
 

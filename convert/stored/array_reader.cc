@@ -82,8 +82,8 @@ void Settle(const ArrayRead& read) {
   map.ForEachRun({0, map.size_bytes()}, [&](int64_t at, int64_t, int64_t size) {
     const MutableByteSpan run(static_cast<std::byte*>(read.data) + at, size);
     if (array.big_endian) SwapBytes(array.dtype, run);
-    if (array.conjugate) Conjugate(array.dtype, run);
     if (array.negate) Negate(array.dtype, run);
+    if (array.conjugate) Conjugate(array.dtype, run);
   });
 }
 

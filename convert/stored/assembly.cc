@@ -76,6 +76,16 @@ void AddChunks(Parts& parts, Parts::Tensor tensor, std::vector<AnyChunk> chunks)
   parts.tensors.emplace(std::move(name), std::move(tensor));
 }
 
+// Tensors of one shape that start with the same array are taken to be the same throughout.
+int64_t TwinGroup(Parts& parts, const TensorInfo& tensor, const StoredArray& first_chunk) {
+  const auto known =
+      parts.tensors.find(parts.first_chunks.emplace(first_chunk, tensor.name).first->second);
+  if (known == parts.tensors.end() || known->second.info.shape != tensor.shape) return 0;
+  int64_t& group = known->second.info.twin_group;
+  if (group == 0) group = ++parts.twin_groups;
+  return group;
+}
+
 void CompareReplica(const Source& source, const FileSet& files, const std::string& name,
                     const Chunk& copy) {
   const size_t index = source.TensorIndex(name);
@@ -150,7 +160,9 @@ void Assembly::AddTensor(std::string name, DType dtype, Dims shape, std::vector<
     }
     array.record->NameAfter(name);
   }
-  AddChunks(*parts_, {{std::move(name), stored, std::move(shape)}, dtype}, std::move(chunks));
+  Parts::Tensor tensor{{std::move(name), stored, std::move(shape)}, dtype};
+  if (!chunks.empty()) tensor.info.twin_group = TwinGroup(*parts_, tensor.info, chunks[0].array);
+  AddChunks(*parts_, std::move(tensor), std::move(chunks));
 }
 
 void Assembly::AddTensor(std::string name, DType dtype, Dims shape, std::vector<LazyChunk> chunks) {
@@ -235,6 +247,7 @@ SourcePtr Assembly::Finish() && {
     context().Note(fmt::format("warning: {}: left out {}: {}.", path(), QuotedList(names), reason));
   }
   parts_->whole_arrays.clear();
+  parts_->first_chunks.clear();
   parts_->context = {};
   const std::shared_ptr<const Parts> parts = std::move(parts_);
   const auto shown = std::make_shared<std::weak_ptr<const Source>>();

@@ -59,6 +59,8 @@ struct Assembly::Parts {
   std::map<std::string, Tensor> tensors;
   std::map<std::string, Object> objects;
   std::map<StoredArray, std::string> whole_arrays;
+  std::map<StoredArray, std::string> first_chunks;
+  int64_t twin_groups = 0;
   std::vector<Check> checks;
   std::map<std::string, std::vector<std::string>> left_out;  // By reason.
 };

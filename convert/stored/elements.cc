@@ -39,14 +39,15 @@ void Conjugate(DType dtype, MutableByteSpan elements) {
 
 void Negate(DType dtype, MutableByteSpan elements) {
   const size_t size = NumberBytes(dtype);
-  if (IsFloat(dtype) || dtype == DType::kC64) {
+  if (IsFloat(dtype)) {
     FlipSigns(elements, size);
     return;
   }
   for (size_t at = 0; at < elements.size(); at += size) {
     uint64_t value = 0;
     std::memcpy(&value, &elements[at], size);
-    value = -value;
+    // PyTorch's vector kernels subtract a complex number from zero, which leaves +0 as it is.
+    value = dtype == DType::kC64 && value != 0 ? value ^ 0x80000000 : -value;
     std::memcpy(&elements[at], &value, size);
   }
 }

@@ -148,8 +148,8 @@ def _by_name(listing):
     return hashes
 
 
-def expected_hashes(case):
-    return _by_name(json.loads(fixture_file(case, "expected.json").read_text())["tensors"])
+def expected_hashes(case, kind="tensors"):
+    return _by_name(json.loads(fixture_file(case, "expected.json").read_text())[kind])
 
 
 def inspected_hashes(path, **options):

@@ -17,7 +17,29 @@ FORMAT_V1 = ROOT / "tests/data/format-v1"
 
 SAFETENSORS_CASES = ["safetensors_dtypes", "safetensors_rare_dtypes"]
 HF_CASES = ["hf_gpt2", "hf_llama_gqa", "hf_t5", "hf_esm_rotary"]
+TORCH_CASES = [
+    *(f"torch_{form}_{kind}" for form in ["zip", "legacy"] for kind in ["train", "views"]),
+    "torch_zip_lazy_bits",
+    "lightning",
+]
+DCP_CASES = [
+    *(f"dcp_{mesh}_torch2_{version}" for mesh in ["fsdp2", "2d"] for version in [7, 13]),
+    "dcp_hsdp_torch2_13",
+]
+DEEPSPEED_CASES = [
+    *(f"deepspeed_zero{kind}" for kind in ["1", "2", "3", "1_bf16optimizer", "2_roundrobin"]),
+    "deepspeed014_zero2",
+    "deepspeed014_zero3",
+]
+MEGATRON_CASES = [
+    "megatron_tp2_pp2",
+    "megatron_distopt_fully_reshardable",
+    "megatron_distopt_dp_reshardable",
+    "megatron013_distopt_flattened",
+]
+# Those that the tests can read without the program.
 CASES = SAFETENSORS_CASES + HF_CASES
+ALL_CASES = CASES + TORCH_CASES + DCP_CASES + DEEPSPEED_CASES + MEGATRON_CASES
 
 # Only turns a hang into a failure.
 HANG_SECONDS = 600
@@ -62,7 +84,8 @@ def fixture_file(case, name):
 
 
 def fixture(case):
-    return fixture_file(case, "checkpoint" if case in HF_CASES else "checkpoint.safetensors")
+    (path,) = fixture_file(case, "").glob("checkpoint*")
+    return path
 
 
 def environment(under_mpi=False):

@@ -1,6 +1,8 @@
 """Checkpoints that the real tools wrote keep their contents in every layout and format."""
 
+import json
 import lzma
+import re
 import struct
 from pathlib import Path
 
@@ -13,7 +15,17 @@ from checkpoints import (
     normal,
     read_tensors,
 )
-from harness import CASES, HF_CASES, fixture, need_module, report, shardkeep
+from harness import (
+    ALL_CASES,
+    CASES,
+    DCP_CASES,
+    HF_CASES,
+    fixture,
+    fixture_file,
+    need_module,
+    report,
+    shardkeep,
+)
 from reference_reader import crc64
 
 
@@ -23,13 +35,32 @@ def test_reference_crc_is_the_one_in_xz_files():
     assert struct.pack("<Q", crc64(data)) in lzma.compress(data, check=lzma.CHECK_CRC64)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ALL_CASES)
 def test_fixture_reads_as_expected(case):
     assert inspected_hashes(fixture(case)) == expected_hashes(case)
-    assert report("inspect", fixture(case))["format"] == case.partition("_")[0]
+    family = re.match("[a-z]+", case)[0].replace("lightning", "torch")
+    assert report("inspect", fixture(case))["format"] == family
+    shardkeep("verify", fixture(case))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", DCP_CASES)
+def test_other_items_of_a_distributed_checkpoint_are_objects(case):
+    items = json.loads(fixture_file(case, "expected.json").read_text())["bytes_items"]
+    assert report("inspect", fixture(case))["objects"].keys() == set(items)
+
+
+@pytest.mark.parametrize("case", ALL_CASES)
+def test_fixture_survives_every_format_that_takes_any_names(case):
+    previous = fixture(case)
+    for to in ["torch", "hdf5", "dcp"]:
+        shardkeep("convert", previous, to, "--to", to)
+        assert inspected_hashes(to) == expected_hashes(case), to
+        shardkeep("verify", to)
+        shardkeep("diff", fixture(case), to)
+        previous = to
+
+
+@pytest.mark.parametrize("case", ALL_CASES)
 def test_fixture_survives_a_chain_of_reshards_and_an_export(case):
     previous = fixture(case)
     for layout in ["dp=3", "dp=2", "dp=16", "dp=1"]:

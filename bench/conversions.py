@@ -1,0 +1,149 @@
+"""Times whole conversions beside the tools that they replace, and beside a plain durable copy.
+
+Usage: conversions.py SHARDKEEP DIRECTORY ROUNDS
+"""
+
+import mmap
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+JOBS = Path(__file__).resolve().parents[1] / "tests/cli"
+BLOCK_BYTES = 4 << 20
+COPY_THREADS = 4
+
+DCP_TO_TORCH = (
+    "from torch.distributed.checkpoint.format_utils import dcp_to_torch_save as convert;"
+    "convert('dcp', 'out')"
+)
+LIST_DCP = (
+    "from torch.distributed.checkpoint import FileSystemReader as Reader;"
+    "print(*Reader('dcp').read_metadata().state_dict_metadata, sep='\\n')"
+)
+
+
+@dataclass
+class Sample:
+    seconds: float
+    peak_mib: float = 0
+
+
+def run(*command: str | Path) -> Sample:
+    meter = ["time", "--format=%M", "--output=peak_kib"]
+    start = time.perf_counter()
+    result = subprocess.run([*meter, *command], capture_output=True, text=True, check=False)
+    seconds = time.perf_counter() - start
+    if result.returncode != 0:
+        sys.exit(f"{command} failed:\n{result.stderr}")
+    return Sample(seconds, int(Path("peak_kib").read_text()) / 1024)
+
+
+def durable_copy(source: Path) -> Sample:
+    """From the page cache to the disk, past the cache, as fast as plain system calls go."""
+    start = time.perf_counter()
+    size = source.stat().st_size
+    reader = os.open(source, os.O_RDONLY)
+    writer = os.open("out", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(writer, 0, size)
+
+    def copy_share(first: int) -> None:
+        buffer = mmap.mmap(-1, BLOCK_BYTES, mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(first * BLOCK_BYTES, size, COPY_THREADS * BLOCK_BYTES):
+            os.preadv(reader, [buffer], offset)
+            os.pwrite(writer, buffer, offset)
+
+    with ThreadPoolExecutor(COPY_THREADS) as pool:
+        list(pool.map(copy_share, range(COPY_THREADS)))
+    os.ftruncate(writer, size)
+    os.fsync(writer)
+    os.close(writer)
+    os.close(reader)
+    return Sample(time.perf_counter() - start)
+
+
+def remove_output() -> None:
+    shutil.rmtree("out", ignore_errors=True)
+    Path("out").unlink(missing_ok=True)
+    os.sync()
+
+
+def warm(path: Path) -> None:
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as stream:
+            while stream.read(BLOCK_BYTES):
+                pass
+
+
+def race(contenders: dict[str, Callable[[], Sample]], rounds: int) -> None:
+    """Prints each contender's median, and its time as a multiple of the first one's."""
+    names = list(contenders)
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    for number in range(rounds):
+        for name in names if number % 2 == 0 else reversed(names):
+            samples[name].append(contenders[name]())
+            remove_output()
+    for name in names:
+        pairs = zip(samples[name], samples[names[0]], strict=True)
+        ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
+        seconds = statistics.median(each.seconds for each in samples[name])
+        peak_mib = max(each.peak_mib for each in samples[name])
+        print(
+            f"  {name:20}{seconds:8.3f} s {f'{peak_mib:.0f} MiB' if peak_mib else '':>10}"
+            f"{statistics.median(ratios):9.2f} x our time ({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
+
+
+def race_conversion(
+    title: str, ours: Sequence[str], peer: str, theirs: Sequence[str], rounds: int
+) -> None:
+    """`ours` is a command whose third word is the source. Both write to "out"."""
+    run(*ours)
+    copied = Path("out").rename("copied")
+    warm(copied)
+    warm(Path(ours[2]))
+    print(f"{title}, {copied.stat().st_size / 1e9:.2f} GB written", flush=True)
+    contenders = {
+        "shardkeep": lambda: run(*ours),
+        peer: lambda: run(sys.executable, *theirs),
+        "durable copy": lambda: durable_copy(copied),
+    }
+    race(contenders, rounds)
+    copied.unlink()
+
+
+def main(shardkeep: str, directory: str, rounds: int) -> None:
+    os.chdir(directory)
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    run(sys.executable, JOBS / "dcp_job.py", "save", "dcp", "4", "", "1200", "100")
+    ours = [shardkeep, "convert", "dcp", "out", "--to", "torch"]
+    race_conversion("DCP to torch", ours, "dcp_to_torch_save", ["-c", DCP_TO_TORCH], rounds)
+    print("Listing that DCP checkpoint", flush=True)
+    listers = {
+        "shardkeep": lambda: run(shardkeep, "inspect", "dcp"),
+        "Python": lambda: run(sys.executable, "-c", LIST_DCP),
+    }
+    race(listers, rounds)
+    shutil.rmtree("dcp")
+
+    sizes = ["--vocab", "32000", "--hidden", "1024", "--ffn", "4096", "--layers", "24"]
+    for stage in "23":
+        job = ["--save", "zero", "--stage", stage, "--steps", "1", *sizes]
+        run(sys.executable, JOBS / "deepspeed_job.py", *job)
+        ours = [shardkeep, "convert", "zero", "out", "--to", "safetensors", "--master-weights"]
+        ours += ["--include", "model.*", "--rename", "model.="]
+        theirs = ["zero/zero_to_fp32.py", "zero", "out", "--safe_serialization"]
+        race_conversion(f"ZeRO {stage} to safetensors", ours, "zero_to_fp32", theirs, rounds)
+        shutil.rmtree("zero")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

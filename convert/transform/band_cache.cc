@@ -1,0 +1,128 @@
+#include "convert/transform/band_cache.h"
+
+#include <algorithm>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "ckpt/memory/buffer_pool.h"
+#include "ckpt/memory/run_map.h"
+#include "ckpt/model/tiling.h"
+
+namespace shardkeep {
+namespace {
+
+// No tile is smaller, so a tensor of this size is read at once in any case.
+constexpr int64_t kSmallBytes = 256 * kKiB;
+
+class BandCache final : public Source {
+ public:
+  BandCache(Contents contents, SourcePtr base, std::vector<bool> is_banded, int64_t capacity_bytes)
+      : Source(std::move(contents)),
+        base_(std::move(base)),
+        is_banded_(std::move(is_banded)),
+        capacity_bytes_(capacity_bytes) {}
+
+  std::vector<PiecePlace> PlacesOf(size_t tensor) const override { return base_->PlacesOf(tensor); }
+
+ private:
+  struct Band {
+    size_t tensor = 0;
+    Box box;
+    int64_t size_bytes = 0;
+    int64_t unread_bytes = 0;
+    std::mutex mutex;  // Held while the buffer is being filled.
+    std::unique_ptr<AlignedBuffer> buffer;
+  };
+
+  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
+    std::vector<TensorRead> direct;
+    for (const auto& [number, piece] : reads) {
+      if (!is_banded_[number]) {
+        direct.push_back({number, piece});
+        continue;
+      }
+      const TensorInfo& tensor = tensors()[number];
+      const Tiling bands(WholeBox(tensor.shape), tensor.dtype, capacity_bytes_ / 2);
+      for (int64_t i = 0; i < bands.size(); ++i) {
+        const std::optional<Box> common = Intersect(bands[i], piece.box);
+        if (!common) continue;
+        const Piece wanted = SubPiece(piece, tensor.dtype, *common);
+        const std::shared_ptr<Band> band = common == bands[i] ? nullptr : Find(number, bands[i]);
+        band ? CopyFrom(band, wanted, options) : direct.push_back({number, wanted});
+      }
+    }
+    base_->Read(direct, options);
+  }
+
+  void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override {
+    base_->ReadObjectBytes(object, offset, out);
+  }
+
+  // Null if there is no room, because other threads are using all of it.
+  std::shared_ptr<Band> Find(size_t tensor, const Box& box) const {
+    const std::lock_guard lock(mutex_);
+    for (const std::shared_ptr<Band>& band : bands_) {
+      if (band->tensor == tensor && band->box == box) return band;
+    }
+    const int64_t size = ByteCount(tensors()[tensor].dtype, ElementCount(box.shape));
+    for (auto band = bands_.begin(); band != bands_.end();) {
+      const bool goes = band->use_count() == 1 &&
+                        ((*band)->unread_bytes <= 0 || held_bytes_ + size > capacity_bytes_);
+      if (goes) held_bytes_ -= (*band)->size_bytes;
+      band = goes ? bands_.erase(band) : std::next(band);
+    }
+    if (held_bytes_ + size > capacity_bytes_) return nullptr;
+    held_bytes_ += size;
+    const std::shared_ptr<Band>& band = bands_.emplace_back(std::make_shared<Band>());
+    band->tensor = tensor;
+    band->box = box;
+    band->size_bytes = band->unread_bytes = size;
+    return band;
+  }
+
+  void CopyFrom(const std::shared_ptr<Band>& band, const Piece& wanted,
+                const ReadOptions& options) const {
+    const DType dtype = tensors()[band->tensor].dtype;
+    if (const std::lock_guard lock(band->mutex); !band->buffer) {
+      auto buffer = std::make_unique<AlignedBuffer>(band->size_bytes);
+      const TensorRead read{band->tensor, DensePiece(band->box, buffer->data())};
+      base_->Read({&read, 1},
+                  {.buffer_bytes = options.buffer_bytes, .bypass_cache = options.bypass_cache});
+      band->buffer = std::move(buffer);
+    }
+    CopyPiece(dtype, SubPiece(DensePiece(band->box, band->buffer->data()), dtype, wanted.box),
+              wanted);
+    const std::lock_guard lock(mutex_);
+    band->unread_bytes -= ByteCount(dtype, ElementCount(wanted.box.shape));
+  }
+
+  SourcePtr base_;
+  std::vector<bool> is_banded_;
+  int64_t capacity_bytes_;
+  mutable std::mutex mutex_;                        // Guards the two below, and the bands' counts.
+  mutable std::list<std::shared_ptr<Band>> bands_;  // Oldest first.
+  mutable int64_t held_bytes_ = 0;
+};
+
+}  // namespace
+
+SourcePtr WithBandCache(SourcePtr source, int64_t capacity_bytes) {
+  std::vector<bool> is_banded(source->tensors().size());
+  int64_t banded_bytes = 0;
+  for (size_t i = 0; i < is_banded.size(); ++i) {
+    const TensorInfo& tensor = source->tensors()[i];
+    is_banded[i] = tensor.size_bytes() > kSmallBytes && ElementsPerPack(tensor.dtype) == 1 &&
+                   source->IsTransposed(i);
+    if (is_banded[i]) banded_bytes = std::min(capacity_bytes, banded_bytes + tensor.size_bytes());
+  }
+  if (banded_bytes == 0 || capacity_bytes < 4 * kSmallBytes) return source;
+  Contents contents = source->contents();
+  contents.index_memory_bytes += banded_bytes;
+  return std::make_shared<BandCache>(std::move(contents), std::move(source), std::move(is_banded),
+                                     capacity_bytes);
+}
+
+}  // namespace shardkeep
