@@ -1,3 +1,23 @@
 target_sources(shardkeep_convert PRIVATE
+  arguments.cc
+  bucket_inventory.cc
+  bucket_layout.cc
+  buckets.cc
+  classes.cc
+  directory.cc
+  export.cc
+  export_optimizer.cc
+  export_state.cc
+  flat_parts.cc
+  gathered_state.cc
+  legacy.cc
+  legacy_names.cc
+  legacy_optimizer.cc
+  legacy_ranks.cc
+  legacy_tensors.cc
+  masters.cc
   megatron.cc
+  optimizer_keys.cc
+  torch_dist.cc
+  weights.cc
 )

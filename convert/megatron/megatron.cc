@@ -1,22 +1,20 @@
 #include "convert/megatron/megatron.h"
 
-#include "ckpt/base/error.h"
+#include "convert/megatron/directory.h"
+#include "convert/megatron/legacy.h"
+#include "convert/megatron/torch_dist.h"
 
 namespace shardkeep {
 
-bool IsMegatronDirectory(FileSystem&, const std::string&) { return false; }
-
-SourcePtr OpenMegatron(const std::string&, const Context&) {
-  throw Error(ErrorKind::kUnsupported, "this version cannot read Megatron's checkpoints.");
+bool IsMegatronDirectory(FileSystem& fs, const std::string& path) {
+  return megatron::IsIterationDirectory(fs, path) || megatron::IsRunDirectory(fs, path);
 }
 
-bool IsOptimizerBucket(const TensorInfo&) { return false; }
-
-SourcePtr NameOptimizerBuckets(SourcePtr source, const Context&) { return source; }
-
-std::vector<ExportFile> PlanMegatronExport(const SourcePtr&, const std::optional<Layout>&,
-                                           const Context&) {
-  throw Error(ErrorKind::kUnsupported, "this version cannot write Megatron's checkpoints.");
+SourcePtr OpenMegatron(const std::string& path, const Context& context) {
+  const std::string iteration = megatron::ResolveIteration(path, context);
+  return megatron::RankDirectories(context.fs(), iteration).empty()
+             ? megatron::OpenTorchDist(iteration, context)
+             : megatron::OpenLegacy(iteration, context);
 }
 
 }  // namespace shardkeep

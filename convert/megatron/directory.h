@@ -1,0 +1,32 @@
+// The directories of a Megatron run, and which iteration one stands for.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/context.h"
+
+namespace shardkeep::megatron {
+
+inline constexpr std::string_view kTrackerName = "latest_checkpointed_iteration.txt";
+inline constexpr std::string_view kReleaseName = "release";
+inline constexpr std::string_view kBackendFileName = "metadata.json";
+inline constexpr std::string_view kCommonFileName = "common.pt";
+
+std::string IterationName(int64_t iteration);
+
+// The mp_rank_* directories of the legacy layout, sorted.
+std::vector<std::string> RankDirectories(FileSystem& fs, const std::string& path);
+
+// The file in such a directory that has the weights, or should have.
+std::string RankFileName(FileSystem& fs, const std::string& path, const std::string& rank);
+
+bool IsIterationDirectory(FileSystem& fs, const std::string& path);
+bool IsRunDirectory(FileSystem& fs, const std::string& path);
+
+// The iteration's directory that `path` is or stands for. Notes what it passes over.
+std::string ResolveIteration(const std::string& path, const Context& context);
+
+}  // namespace shardkeep::megatron

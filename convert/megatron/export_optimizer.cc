@@ -1,0 +1,121 @@
+#include "convert/megatron/export_optimizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/text.h"
+#include "convert/megatron/buckets.h"
+#include "convert/megatron/megatron.h"
+#include "convert/megatron/optimizer_keys.h"
+#include "convert/pickle/python.h"
+
+namespace shardkeep::megatron {
+namespace {
+
+// Gathered buffers have lost the bounds of their buckets, without which Megatron cannot load them.
+bool IsGathered(const TensorInfo& tensor) {
+  const std::optional<GroupKey> group = GroupKey::Parse(tensor.name);
+  const std::optional<BucketKey> key = group ? BucketKey::Parse(group->rest) : std::nullopt;
+  return key && !key->bucket;
+}
+
+const Value* GroupsOf(const Value& fields) {
+  const Value* inner = FindField(fields, "optimizer");
+  const Value* groups = FindField(inner != nullptr ? *inner : fields, "param_groups");
+  return groups != nullptr && IsSequence(*groups) ? groups : nullptr;
+}
+
+Value WithGroups(const Value& fields, Value::Items groups) {
+  const Value* inner = FindField(fields, "optimizer");
+  const Value changed =
+      WithField(inner != nullptr ? *inner : fields, "param_groups", Value::List(std::move(groups)));
+  return inner != nullptr ? WithField(fields, "optimizer", changed) : changed;
+}
+
+// For state that comes from another framework. Megatron finds a group by its first four fields.
+Value FieldsFromArguments(const Source& source, const Context& context) {
+  const Value args = source.ReadObject("args");
+  const Value step = ObjectOrNone(source, "iteration");
+  Value group = Value::Dict({{"wd_mult", 1.0},
+                             {"lr_mult", 1.0},
+                             {"is_expert_parallel", false},
+                             {"is_decoupled_lr", false}});
+  std::vector<std::string> missing;
+  const auto set = [&](const std::string& field, bool is_known, const Value& value) {
+    if (is_known) {
+      group = WithField(group, field, value);
+    } else {
+      missing.push_back(field);
+    }
+  };
+  set("step", IntOf(&step).has_value(), step);
+  for (const auto& [field, argument] :
+       {std::pair{"lr", "lr"}, {"eps", "adam_eps"}, {"weight_decay", "weight_decay"}}) {
+    const std::optional<double> value = FloatOf(FindField(args, argument));
+    set(field, value.has_value(), value.value_or(0));
+  }
+  const std::optional<double> first = FloatOf(FindField(args, "adam_beta1"));
+  const std::optional<double> second = FloatOf(FindField(args, "adam_beta2"));
+  set("betas", first && second, Value::Tuple({first.value_or(0), second.value_or(0)}));
+  if (!missing.empty()) {
+    context.Note("the optimizer's tensors are written, but the source does not give Megatron's " +
+                 QuotedList(missing) + ". Set those in its parameter groups after loading.");
+  }
+  const Value undecayed = WithField(WithField(group, "wd_mult", 0.0), "weight_decay", 0.0);
+  return Value::Dict(
+      {{"optimizer", Value::Dict({{"param_groups", Value::List({group, undecayed})}})}});
+}
+
+// With expert parallelism the experts have an optimizer of their own, and without it they do not.
+Value::Items ChainFor(Value::Items chain, bool has_expert_optimizer) {
+  const Value* groups = GroupsOf(chain.back());
+  if (groups == nullptr) return chain;
+  Value::Items expert_groups = groups->items();
+  const bool had = std::ranges::any_of(
+      expert_groups, [](const Value& group) { return IsSet(group, "is_expert_parallel"); });
+  if (had && !has_expert_optimizer && chain.size() > 1) chain.pop_back();
+  if (!had && has_expert_optimizer) {
+    for (Value& group : expert_groups) group = WithField(group, "is_expert_parallel", true);
+    chain.push_back(WithGroups(chain.back(), std::move(expert_groups)));
+  }
+  return chain;
+}
+
+}  // namespace
+
+SourcePtr OptimizerForExport(SourcePtr source, const Parallelism& sizes, const Context& context) {
+  const Value args = source->ReadObject("args");
+  if (sizes != ParallelismOf(args, source->path()) ||
+      std::ranges::any_of(source->tensors(), IsGathered)) {
+    source = NameOptimizerBuckets(std::move(source), context);
+  }
+  if (std::ranges::none_of(source->tensors(), [](const TensorInfo& tensor) {
+        return StateKey::Parse(tensor.name).has_value();
+      })) {
+    return source;
+  }
+  Value::Items chain = SplitChain(ObjectOrNone(*source, "optimizer"));
+  const bool is_megatrons = !chain.empty() && GroupsOf(chain[0]) != nullptr;
+  const bool is_distributed = !is_megatrons || FindField(chain[0], kShardingTypeField) != nullptr;
+  if (!is_megatrons) chain = {FieldsFromArguments(*source, context)};
+  if (sizes.ep > 1 || sizes.expert_tp == sizes.tp) chain = ChainFor(std::move(chain), sizes.ep > 1);
+
+  Derivation derivation(source);
+  for (Derivation::Tensor& tensor : derivation.tensors) {
+    std::optional<StateKey> key = StateKey::Parse(tensor.info.name);
+    if (!key) continue;
+    if (is_distributed && key->state == kPlainMaster) key->state = kMaster;
+    tensor.info.name = key->Name();
+  }
+  if (is_distributed) {
+    DeclareFullyReshardable(derivation, std::move(chain));
+  } else {
+    SetObject(derivation, "optimizer", JoinChain(chain));
+    SetObject(
+        derivation, "content_metadata",
+        WithField(ObjectOrNone(*source, "content_metadata"), "chained_optim_avoid_prefix", true));
+  }
+  return std::move(derivation).Finish();
+}
+
+}  // namespace shardkeep::megatron

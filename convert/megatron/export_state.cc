@@ -1,0 +1,167 @@
+#include "convert/megatron/export_state.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/model/value_codec.h"
+#include "convert/megatron/arguments.h"
+#include "convert/megatron/export_optimizer.h"
+#include "convert/megatron/megatron.h"
+#include "convert/megatron/optimizer_keys.h"
+#include "convert/megatron/weights.h"
+#include "convert/pickle/python.h"
+
+namespace shardkeep::megatron {
+namespace {
+
+Value WithLayout(Value args, const Layout& layout, const std::string& path) {
+  const Parallelism old = ParallelismOf(args, path);
+  const auto set = [&](const std::string& name, Value value) {
+    args = WithField(args, name, std::move(value));
+  };
+  const auto update = [&](const std::string& name, Value value) {
+    if (FindField(args, name) != nullptr) set(name, std::move(value));
+  };
+  set("tensor_model_parallel_size", layout.tp);
+  set("pipeline_model_parallel_size", layout.pp);
+  set("virtual_pipeline_model_parallel_size", layout.vpp > 1 ? Value(layout.vpp) : Value());
+  set("expert_model_parallel_size", layout.ep);
+  update("transformer_pipeline_model_parallel_size", layout.pp);
+  if (layout.tp != old.tp) update("expert_tensor_parallel_size", layout.tp);
+  update("context_parallel_size", layout.cp);
+  // Megatron takes its expert-parallel ranks out of the data-parallel ones.
+  update("data_parallel_size", layout.dp * layout.ep);
+  update("world_size", layout.tp * layout.pp * layout.cp * layout.dp * layout.ep);
+  if (layout.pp == old.pp && layout.vpp == old.vpp) return args;
+  for (const char* name :
+       {"num_virtual_stages_per_pipeline_rank", "pipeline_model_parallel_layout",
+        "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"}) {
+    update(name, Value());
+  }
+  const std::optional<int64_t> layers = IntOf(FindField(args, "num_layers"));
+  update("num_layers_per_virtual_pipeline_stage",
+         layers && layout.vpp > 1 ? Value(*layers / layout.pp / layout.vpp) : Value());
+  return args;
+}
+
+void CheckLayoutFits(const Value& args, const Layout& layout, const std::string& path) {
+  const auto require = [&](std::string_view argument, int64_t fallback, std::string_view axis,
+                           int64_t size) {
+    const int64_t count = IntOf(FindField(args, argument)).value_or(fallback);
+    if (count % size == 0) return;
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: {} is {}, which {}={} does not divide. Choose another layout.", path, argument, count,
+         axis, size);
+  };
+  require("num_attention_heads", 0, "tp", layout.tp);
+  require("ffn_hidden_size", 0, "tp", layout.tp);
+  require("num_experts", 1, "ep", layout.ep);
+  // An uneven pipeline is the job's own choice, so long as each stage has a layer.
+  const int64_t layers = IntOf(FindField(args, "num_layers")).value_or(layout.pp * layout.vpp);
+  if (layers < layout.pp * layout.vpp) {
+    Fail(ErrorKind::kInvalidArgument, "{}: {} cannot fill pp={} and vpp={}. Choose another layout.",
+         path, Counted(layers, "layer"), layout.pp, layout.vpp);
+  }
+}
+
+// Megatron asks for the state of each rank whenever the arguments name its own sizes.
+void DropRankState(Derivation& derivation, const Value& old_args, const Value& args,
+                   const Context& context) {
+  const auto differs = [&](std::string_view name) {
+    return IntOf(FindField(old_args, name)) != IntOf(FindField(args, name));
+  };
+  const bool model_moved = differs("tensor_model_parallel_size") ||
+                           differs("pipeline_model_parallel_size") ||
+                           ParallelismOf(old_args, derivation.base->path()).ep !=
+                               ParallelismOf(args, derivation.base->path()).ep;
+  const bool world_moved = model_moved || differs("world_size");
+  const bool rng_moved = IsSet(args, "data_parallel_random_init") ? world_moved : model_moved;
+  std::vector<std::string> dropped;
+  std::erase_if(derivation.objects, [&](const Derivation::Object& object) {
+    const std::string& name = object.info.name;
+    const bool drop = (rng_moved && name.starts_with(kRandomStatePrefix)) ||
+                      (world_moved && name.starts_with("rerun_state_machine"));
+    if (drop) dropped.push_back(name);
+    return drop;
+  });
+  if (dropped.empty()) return;
+  context.Note("these belong to the ranks of the old layout, so they are left out: " +
+               QuotedList(dropped));
+}
+
+// Without these flags Megatron would ask for state that is not there.
+Value WithFlagsForAbsentState(Value args, const Derivation& derivation) {
+  const auto is_rng = [](const auto& object) {
+    return object.info.name.starts_with(kRandomStatePrefix);
+  };
+  const auto is_optimizer = [](const auto& tensor) {
+    return IsOptimizerBucket(tensor.info) || StateKey::Parse(tensor.info.name);
+  };
+  if (std::ranges::none_of(derivation.objects, is_rng)) args = WithField(args, "no_save_rng", true);
+  if (std::ranges::none_of(derivation.tensors, is_optimizer))
+    args = WithField(args, "no_save_optim", true);
+  return args;
+}
+
+// The modules that have extra state under every layer spec. GPT drops its output layer's.
+std::optional<std::string> ExtraStateKey(const std::string& name) {
+  constexpr std::string_view kLeaf = "weight";
+  const WeightKey key(name);
+  const bool is_linear = key.stack.empty() ? name == "lm_head.output_layer.weight"
+                                           : key.path.find(".linear_") != std::string::npos;
+  if (!is_linear || !name.ends_with(".weight")) return std::nullopt;
+  return fmt::format("{}{}", name.substr(0, name.size() - kLeaf.size()), kExtraState);
+}
+
+void AddExtraStates(Derivation& derivation) {
+  const Source& source = *derivation.base;
+  const std::string none = EncodeValue(Value::List({Value()}));
+  for (const TensorInfo& tensor : source.tensors()) {
+    const std::optional<std::string> key = ExtraStateKey(tensor.name);
+    const size_t leading = WeightKey(tensor.name).leading_dims();
+    if (!key || tensor.shape.size() <= leading || tensor.size_bytes() == 0) continue;
+    Dims grid = tensor.shape;
+    grid.resize(leading);
+    if (grid.empty()) grid = {1};
+    if (ElementCount(grid) > kMaxParameters) continue;
+    for (const Dims& position : Positions(grid)) {
+      std::string name = ShardedObjectName(*key, position, grid);
+      if (!source.FindObject(name))
+        derivation.objects.push_back({{std::move(name), false, std::ssize(none)}, 0, none});
+    }
+  }
+}
+
+}  // namespace
+
+SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
+                         const Context& context) {
+  const std::string path = source->path();
+  if (!source->FindObject("args")) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: a Megatron checkpoint needs its arguments, and the object 'args' is not there. If "
+         "--include or --exclude dropped it, let it pass.",
+         path);
+  }
+  const auto arguments_of = [&](const Source& from) {
+    const Value args = from.ReadObject("args");
+    return layout ? WithLayout(args, *layout, path) : args;
+  };
+  const Value old_args = source->ReadObject("args");
+  if (layout) CheckLayoutFits(old_args, *layout, path);
+  const Parallelism sizes = ParallelismOf(arguments_of(*source), path);
+  source = OptimizerForExport(std::move(source), sizes, context);
+
+  const Value args = arguments_of(*source);
+  Derivation derivation(source);
+  DropRankState(derivation, old_args, args, context);
+  SetObject(derivation, "args", WithFlagsForAbsentState(args, derivation));
+  // Without it Megatron takes the checkpoint for its first version, and reorders the attention.
+  if (!source->FindObject("checkpoint_version")) SetObject(derivation, "checkpoint_version", 3.0);
+  AddExtraStates(derivation);
+  return std::move(derivation).Finish();
+}
+
+}  // namespace shardkeep::megatron
