@@ -34,6 +34,12 @@ PrefixChange ParseRename(const std::string& text) {
   return {text.substr(0, equals), text.substr(equals + 1)};
 }
 
+Naming ParseNaming(const std::string& text) {
+  if (AsciiLower(text) == "hf") return Naming::kHf;
+  if (AsciiLower(text) == "megatron") return Naming::kMegatron;
+  Fail(ErrorKind::kInvalidArgument, "--names {} is unknown. Choose hf or megatron.", Quoted(text));
+}
+
 ConvertOptions Parse(const ConversionArguments& arguments) {
   ConvertOptions options{.include = arguments.include,
                          .exclude = arguments.exclude,
@@ -44,6 +50,7 @@ ConvertOptions Parse(const ConversionArguments& arguments) {
                          .master_weights = arguments.master_weights};
   if (arguments.format) options.format = ParseFormat(*arguments.format);
   if (arguments.layout) options.layout = ParseLayout(*arguments.layout);
+  if (arguments.names) options.naming = ParseNaming(*arguments.names);
   if (arguments.dtype) options.dtype = ParseTargetDType(*arguments.dtype);
   if (arguments.max_memory)
     options.max_memory_bytes = ParseSize(*arguments.max_memory, "--max-memory");
@@ -74,13 +81,14 @@ std::vector<Argument> ConversionOptions(ConversionArguments& into,
   std::vector<Argument> arguments = {
       {"SRC", "", "A checkpoint in any supported format", &into.source},
       {"DST", "", "Where to write the new one", &into.target},
-      {"--rules", "FILE", "How the architecture is cut: a rule file, or a built-in one's name",
-       &into.rules},
+      {"--rules", "FILE", "The architecture's rule file, or a built-in one's name", &into.rules},
       {"--config", "FILE", "The model's config.json, or a directory with its tokenizer too",
        &into.config},
       {"--include", "GLOB", "Keep only these names", &into.include},
       {"--exclude", "GLOB", "Leave these names out", &into.exclude},
       {"--rename", "OLD=NEW", "Replace a prefix of names", &into.renames},
+      {"--names", "WHOSE", "Translate weights and optimizer state to the names of hf or megatron",
+       &into.names},
       {"--dtype", "T", "Round floating-point weights to bf16, f16, f32 or f64", &into.dtype},
       {"--master-weights", "", "Take the optimizer's FP32 copies in place of the rounded weights",
        &into.master_weights},

@@ -20,6 +20,7 @@ struct ConversionArguments {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
   std::vector<std::string> renames;
+  std::optional<std::string> names;
   std::optional<std::string> dtype;
   std::optional<std::string> max_memory;
   std::optional<std::string> max_shard_size;

@@ -13,8 +13,10 @@ Command ConvertCommand() {
       .examples =
           "  shardkeep convert gpt2/ native/\n"
           "  shardkeep convert run/ exported/ --to hf --dtype bf16\n"
+          "  shardkeep convert llama/ megatron/ --to megatron --layout tp=2,pp=2\n"
           "  shardkeep convert run/ weights.safetensors --include 'model.*' --rename model.=\n\n"
-          "The order is filter, rename, cast, layout. --include, --exclude and --rename repeat.",
+          "The order is filter, rename, translate, cast, layout.\n"
+          "--include, --exclude and --rename repeat.",
       .arguments = ConversionOptions(
           *arguments,
           {{"--to", "FORMAT",

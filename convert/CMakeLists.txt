@@ -5,7 +5,7 @@ set(BUILTIN_RULES "")
 foreach(rule_file IN LISTS rule_files)
   file(READ ${rule_file} text)
   cmake_path(GET rule_file FILENAME name)
-  string(APPEND BUILTIN_RULES "      ParseRules(R\"toml(${text})toml\", \"${name}\"),\n")
+  string(APPEND BUILTIN_RULES "      {\"${name}\", R\"toml(${text})toml\"},\n")
 endforeach()
 configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
 
@@ -38,6 +38,7 @@ add_library(shardkeep_convert
   pickle/unpickle.cc
   prepare.cc
   recognize.cc
+  rules/expression.cc
   rules/rule_file.cc
   rules/rules.cc
   safetensors/header.cc

@@ -3,13 +3,15 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/hf/config.h"
+#include "convert/translate/steps.h"
 
 namespace shardkeep {
 
 DiffReport Compare(const SourcePtr& a, const SourcePtr& b, const Selection& selection,
                    const Context& context, DiffOptions options) {
-  const SourcePtr x = Filter(a, selection);
-  const SourcePtr y = Filter(b, selection);
+  const auto [comparable_a, comparable_b] = UnderCommonNames(a, b, context);
+  const SourcePtr x = Filter(comparable_a, selection);
+  const SourcePtr y = Filter(comparable_b, selection);
   const auto is_empty = [](const Source& source) {
     return source.tensors().empty() && source.objects().empty();
   };
@@ -21,7 +23,7 @@ DiffReport Compare(const SourcePtr& a, const SourcePtr& b, const Selection& sele
          QuotedList(selection.include.empty() ? selection.exclude : selection.include));
   }
   for (const std::string& pattern : selection.include) {
-    if (!HasMatch(*a, pattern) && !HasMatch(*b, pattern))
+    if (!HasMatch(*comparable_a, pattern) && !HasMatch(*comparable_b, pattern))
       context.Note("no name matches " + Quoted(pattern));
   }
   const bool allow_cast = options.tolerance.has_value();

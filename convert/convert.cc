@@ -1,6 +1,5 @@
 #include "convert/convert.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "ckpt/agreement.h"
@@ -16,6 +15,9 @@
 #include "convert/prepare.h"
 #include "convert/target.h"
 #include "convert/transform/band_cache.h"
+#include "convert/translate/arguments.h"
+#include "convert/translate/slots.h"
+#include "convert/translate/steps.h"
 
 namespace shardkeep {
 namespace {
@@ -24,7 +26,12 @@ SavePlan PlanCuts(const Source& source, const std::optional<Rules>& rules,
                   const ConvertOptions& options, const Context& context) {
   if (!options.layout) return PlanWholeTensors(source, context.group().size());
   std::vector<Placement> placements(source.tensors().size());
-  if (options.layout->NeedsRules()) {
+  if (options.layout->NeedsRules() && HasMegatronNames(source)) {
+    // An architecture's rules place the names of transformers, so only others can be meant here.
+    const bool are_own = !options.rules_path.empty() && rules && rules->megatron.weights.empty();
+    placements = PlaceTensors(source, *options.layout, are_own ? *rules : MegatronRules(),
+                              ArgsAsConfig(source), context);
+  } else if (options.layout->NeedsRules()) {
     if (!rules) FailWithoutRules(source);
     placements = PlaceTensors(source, *options.layout, *rules,
                               ReadModelConfig(source).value_or(ModelConfig()), context);
@@ -56,7 +63,7 @@ class Conversion {
            "{}: the {} format holds whole tensors. Leave --layout out, or write the native format.",
            path, FormatName(format));
     }
-    source_ = Prepare(original, options, context);
+    source_ = Prepare(original, format, options, context);
     if (original->contents().format == FormatName(Format::kHf))
       NoteFilesLeftBehind(*original, context);
     std::optional<Rules> rules;
@@ -66,9 +73,8 @@ class Conversion {
       rules = FindRules(*source_, options.rules_path, context.fs());
     }
     if (format == Format::kHf) {
-      const bool unwrapped = std::ranges::count(options.renames, "model.", &PrefixChange::from) > 0;
       source_ = HfWeights(source_, rules ? &*rules : nullptr,
-                          IsTrainingState(*original) && !unwrapped, context);
+                          HasTrainingWrapper(*original, options), context);
     }
     source_ = WithBandCache(source_, options.max_memory_bytes / 4);
     report_.contents = source_->contents();

@@ -9,11 +9,12 @@
 #include "ckpt/io/path.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
-#include "convert/megatron/megatron.h"
 #include "convert/names.h"
 #include "convert/transform/cast.h"
 #include "convert/transform/derivation.h"
-#include "convert/translate/master_weights.h"
+#include "convert/translate/slots.h"
+#include "convert/translate/steps.h"
+#include "convert/translate/translate.h"
 
 namespace shardkeep {
 namespace {
@@ -94,19 +95,22 @@ std::string BuiltinNames() {
 
 }  // namespace
 
-SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context) {
-  if (options.master_weights)
-    source = WithMasterWeights(NameOptimizerBuckets(source, context), context);
-  source = Filtered(source, options, context);
+SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
+                  const Context& context) {
+  SourcePtr source = Filtered(WithStateNamed(original, format, options, context), options, context);
+  source = WithArgsOf(*original, std::move(source), format, options);
   if (!options.config_path.empty())
     source = WithConfig(std::move(source), options.config_path, context.fs());
   for (const PrefixChange& change : options.renames) {
     if (!HasPrefix(*source, change.from))
       context.Note("no name starts with " + Quoted(change.from));
   }
+  source =
+      Translated(*original, Rename(std::move(source), options.renames), format, options, context);
   if (options.master_weights) source = WithConfigSaying(std::move(source), DType::kF32);
-  source = Rename(std::move(source), options.renames);
-  return options.dtype ? WithWeightsCast(std::move(source), *options.dtype, context) : source;
+  if (options.dtype) source = WithWeightsCast(std::move(source), *options.dtype, context);
+  const bool has_new_dtype = options.master_weights || options.dtype;
+  return has_new_dtype && HasMegatronNames(*source) ? WithDTypeInArgs(std::move(source)) : source;
 }
 
 std::optional<Rules> FindRules(const Source& source, const std::string& rules_path,

@@ -1,4 +1,4 @@
-// The steps of a conversion that do not depend on the target's format.
+// The steps of a conversion that come before the target's files are laid out.
 #pragma once
 
 #include <optional>
@@ -8,8 +8,9 @@
 
 namespace shardkeep {
 
-// `source` with the given configuration, filtered, renamed and cast.
-SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context);
+// `original` with the given configuration, filtered, renamed, translated and cast.
+SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
+                  const Context& context);
 
 // Those at `rules_path`, or else the built-in ones for the model type in the source's
 // configuration.

@@ -51,12 +51,46 @@ std::string StringAt(const Json& json, std::string_view key) {
   return found != json.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
+Value ValueOf(const Json& json) {
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_unsigned()) return json.get<uint64_t>();
+  if (json.is_number_integer()) return json.get<int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_null()) return {};
+  if (json.is_array()) {
+    Value::Items items;
+    for (const Json& item : json) items.push_back(ValueOf(item));
+    return Value::List(std::move(items));
+  }
+  Value::Entries entries;
+  for (const auto& [key, item] : json.items()) entries.emplace_back(key, ValueOf(item));
+  return Value::Dict(std::move(entries));
+}
+
+Json JsonOf(const Value& value) {
+  using Kind = Value::Kind;
+  if (value.kind() == Kind::kNull) return nullptr;
+  if (value.kind() == Kind::kBool) return value.AsBool();
+  if (value.kind() == Kind::kInt) return value.AsInt();
+  if (value.kind() == Kind::kFloat) return value.AsFloat();
+  if (value.kind() == Kind::kString) return value.AsString();
+  Json json = value.kind() == Kind::kDict ? Json::object() : Json::array();
+  if (json.is_object()) {
+    for (const auto& [key, item] : value.entries()) json[key.AsString()] = JsonOf(item);
+  } else {
+    for (const Value& item : value.items()) json.push_back(JsonOf(item));
+  }
+  return json;
+}
+
 }  // namespace
 
 ModelConfig ParseModelConfig(std::string_view text, const std::string& origin) {
   const Json json = ParseJsonObject(text, origin);
   ModelConfig config{StringAt(json, "model_type"), StringAt(json, kWeightsKey), {}};
   for (const auto& [key, value] : json.items()) {
+    config.values[key] = ValueOf(value);
     if (key == "quantization_config") config.is_quantized = !value.empty();
     if (value.is_number_integer()) config.sizes[key] = value.get<int64_t>();
   }
@@ -77,6 +111,12 @@ std::optional<ModelConfig> ReadModelConfig(const Source& source) {
   const std::optional<std::string> text = ReadConfigText(source);
   if (!text) return std::nullopt;
   return ParseModelConfig(*text, source.path() + ": config.json");
+}
+
+std::string FormatConfig(const Variables& values) {
+  Json json = Json::object();
+  for (const auto& [key, value] : values) json[key] = JsonOf(value);
+  return json.dump(2) + "\n";
 }
 
 std::string WithConfigDType(std::string_view text, DType dtype) {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "ckpt/model/source.h"
+#include "convert/rules/expression.h"
 
 namespace shardkeep {
 
@@ -18,6 +19,7 @@ struct ModelConfig {
   std::string weights_file;              // "transformers_weights", or empty.
   std::map<std::string, int64_t> sizes;  // Every top-level integer.
   bool is_quantized = false;
+  Variables values;  // All of it.
 };
 
 // Throws Error (kCorrupt), naming `origin`.
@@ -26,6 +28,9 @@ ModelConfig ParseModelConfig(std::string_view text, const std::string& origin);
 // Of the source's configuration file, if it has one.
 std::optional<std::string> ReadConfigText(const Source& source);
 std::optional<ModelConfig> ReadModelConfig(const Source& source);
+
+// As transformers writes it. Values are None, bools, numbers, strings, lists and dicts.
+std::string FormatConfig(const Variables& values);
 
 // These edit the text in place, and leave all else as it was typed.
 // transformers casts the weights that it loads to the dtype that the configuration names.

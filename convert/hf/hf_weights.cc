@@ -113,6 +113,14 @@ std::string FindWrapper(const Source& source, const std::vector<std::string>& we
   return wrapper;
 }
 
+std::vector<std::string> WeightNames(const Source& source) {
+  std::vector<std::string> weights;
+  for (const TensorInfo& tensor : source.tensors()) {
+    if (!IsOptimizerState(tensor.name)) weights.push_back(WithoutTorchWrappers(tensor.name));
+  }
+  return weights;
+}
+
 // transformers starts a weight that it does not find from random values, and only warns.
 void NoteUnknownNames(const Source& result, const Rules& rules, const Context& context) {
   std::vector<std::string> unknown;
@@ -157,13 +165,17 @@ bool IsTrainingState(const Source& source) {
          !std::ranges::all_of(source.objects(), IsFileObject);
 }
 
+std::string ModelWrapper(const Source& source, const Rules* rules, bool from_training_state) {
+  const std::vector<std::string> weights = WeightNames(source);
+  // Rules that know none of the names say nothing about their prefixes.
+  const auto is_known = [&](const std::string& name) { return rules->Match(name).has_value(); };
+  if (rules != nullptr && std::ranges::none_of(weights, is_known)) rules = nullptr;
+  return FindWrapper(source, weights, rules, from_training_state);
+}
+
 SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_training_state,
                     const Context& context) {
-  std::vector<std::string> weights;
-  for (const TensorInfo& tensor : source->tensors()) {
-    if (!IsOptimizerState(tensor.name)) weights.push_back(WithoutTorchWrappers(tensor.name));
-  }
-  const std::string wrapper = FindWrapper(*source, weights, rules, from_training_state);
+  const std::string wrapper = ModelWrapper(*source, rules, from_training_state);
   Derivation derivation(source);
   std::vector<std::string> state;
   std::vector<std::string> others;

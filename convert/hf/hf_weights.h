@@ -17,4 +17,7 @@ bool IsTrainingState(const Source& source);
 SourcePtr HfWeights(const SourcePtr& source, const Rules* rules, bool from_training_state,
                     const Context& context);
 
+// The prefix that HfWeights takes off, once PyTorch's own wrappers are gone.
+std::string ModelWrapper(const Source& source, const Rules* rules, bool from_training_state);
+
 }  // namespace shardkeep

@@ -9,14 +9,27 @@
 namespace shardkeep {
 namespace {
 
+Sharding StageShard(const TensorInfo& tensor, const Placement& placement, const Layout& layout,
+                    int64_t stage) {
+  Sharding whole = Whole(tensor.name, tensor.shape);
+  if (!placement.stacks_layers || layout.pp == 1) return whole;
+  std::vector<Sharding> runs;
+  for (int64_t run = stage; run < layout.pp * layout.vpp; run += layout.pp) {
+    const Range layers = LayersOfRun(tensor.shape[0], layout.pp * layout.vpp, run);
+    runs.push_back(Narrow(whole, 0, layers.begin, layers.end));
+  }
+  return Fused(0, runs);
+}
+
 // What a rank holds before dp cuts it; nothing if another rank stores that.
 std::optional<Sharding> ModelShard(const TensorInfo& tensor, const Placement& placement,
-                                   const Layout& layout, int64_t tp_rank, int64_t ep_rank) {
+                                   const Layout& layout, int64_t stage, int64_t tp_rank,
+                                   int64_t ep_rank) {
   const int64_t sharers = layout.tp / placement.tp_chunks;
   if (tp_rank % sharers != 0 || (!placement.expert_dim && ep_rank != placement.expert_rank)) {
     return std::nullopt;
   }
-  Sharding shard = Whole(tensor.name, tensor.shape);
+  Sharding shard = StageShard(tensor, placement, layout, stage);
   if (placement.expert_dim) shard = EvenSplit(shard, *placement.expert_dim, layout.ep, ep_rank);
   if (placement.tp_chunks == 1) return shard;
   std::vector<Sharding> parts;
@@ -52,9 +65,10 @@ void PlanStage(const Source& source, const Layout& layout, std::span<const Place
     std::vector<std::pair<const TensorInfo*, Sharding>> shards;
     for (size_t i = 0; i < placements.size(); ++i) {
       const TensorInfo& tensor = source.tensors()[i];
-      if (tensor.alias_of || placements[i].stage != stage) continue;
-      auto shard =
-          ModelShard(tensor, placements[i], layout, model_rank % layout.tp, model_rank / layout.tp);
+      if (tensor.alias_of || (!placements[i].stacks_layers && placements[i].stage != stage))
+        continue;
+      auto shard = ModelShard(tensor, placements[i], layout, stage, model_rank % layout.tp,
+                              model_rank / layout.tp);
       if (shard) shards.emplace_back(&tensor, std::move(*shard));
     }
     for (int64_t dp_rank = 0; dp_rank < layout.dp; ++dp_rank) {

@@ -6,22 +6,32 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/names.h"
+#include "convert/translate/slots.h"
 
 namespace shardkeep {
 namespace {
 
+Rules ThoseThatApply(Rules rules, const ModelConfig& config) {
+  std::erase_if(rules.tensors, [&](const TensorRule& rule) {
+    return !rule.when.empty() && !Holds(rule.when, config.values);
+  });
+  return rules;
+}
+
 class Placer {
  public:
   Placer(const Source& source, const Layout& layout, const Rules& rules, const ModelConfig& config)
-      : source_(source), layout_(layout), rules_(rules), config_(config) {
+      : source_(source), layout_(layout), rules_(ThoseThatApply(rules, config)), config_(config) {
     layers_ = Size("layers").value_or(0);
     experts_ = Size("experts").value_or(0);
     for (const TensorInfo& tensor : source.tensors()) {
-      const std::optional<RuleMatch>& match = matches_.emplace_back(rules.Match(tensor.name));
+      const std::optional<RuleMatch>& match = matches_.emplace_back(rules_.Match(tensor.name));
       if (!match) continue;
       layers_ = std::max(layers_, match->layer.value_or(-1) + 1);
       experts_ = std::max(experts_, match->expert.value_or(-1) + 1);
-      has_stacked_experts_ |= match->rule->expert_dim.has_value();
+      if (match->stacks_layers && !tensor.shape.empty())
+        layers_ = std::max(layers_, tensor.shape[0]);
+      has_stacked_experts_ |= match->rule->expert_dim || match->stacks_experts;
       if (!IsOptimizerState(tensor.name)) wrappers_.insert(match->wrapper);
     }
   }
@@ -34,6 +44,7 @@ class Placer {
     for (size_t i = 0; i < matches_.size(); ++i) {
       const TensorInfo& tensor = source_.tensors()[i];
       if (matches_[i] || tensor.shape.empty() || tensor.alias_of) continue;
+      if (rules_.stacks && tensor.name.find(kCarriedPrefix) != std::string::npos) continue;
       (!any_match || IsWeight(tensor) ? weights : others).push_back(tensor.name);
     }
     if (!weights.empty()) {
@@ -75,14 +86,17 @@ class Placer {
       placement.stage = layout_.pp - 1;
     }
     if (match->expert) placement.expert_rank = *match->expert * layout_.ep / experts_;
-    if (rule.expert_dim && layout_.ep > 1 && Fits(tensor, *rule.expert_dim, layout_.ep)) {
-      placement.expert_dim = rule.expert_dim;
+    placement.stacks_layers = match->stacks_layers && Fits(tensor, 0, 1);
+    const int stacked = int{match->stacks_layers} + int{match->stacks_experts};
+    if ((rule.expert_dim || match->stacks_experts) && layout_.ep > 1) {
+      const int dim = match->stacks_experts ? stacked - 1 : stacked + rule.expert_dim.value_or(0);
+      if (Fits(tensor, dim, layout_.ep)) placement.expert_dim = dim;
     }
     if (rule.tp && layout_.tp > 1) {
       const std::optional<int64_t> units = Size(rule.tp->unit);
       const int64_t chunks = ChunksFor(tensor, *rule.tp, units);
-      if (Fits(tensor, rule.tp->dim, rule.tp->parts * units.value_or(1))) {
-        placement.tp_dim = rule.tp->dim;
+      if (Fits(tensor, stacked + rule.tp->dim, rule.tp->parts * units.value_or(1))) {
+        placement.tp_dim = stacked + rule.tp->dim;
         placement.tp_parts = rule.tp->parts;
         placement.tp_chunks = chunks;
       }
@@ -134,7 +148,7 @@ class Placer {
 
   const Source& source_;
   const Layout& layout_;
-  const Rules& rules_;
+  Rules rules_;
   const ModelConfig& config_;
   std::vector<std::optional<RuleMatch>> matches_;
   std::set<std::string> wrappers_;  // Under which there are weights.
@@ -144,6 +158,13 @@ class Placer {
 };
 
 }  // namespace
+
+Range LayersOfRun(int64_t layers, int64_t runs, int64_t run) {
+  const auto start = [&](int64_t i) {
+    return i * (layers / runs) + CeilDiv(i * (layers % runs), runs);
+  };
+  return {start(run), start(run + 1)};
+}
 
 std::vector<Placement> PlaceTensors(const Source& source, const Layout& layout, const Rules& rules,
                                     const ModelConfig& config, const Context& context) {

@@ -1,6 +1,7 @@
 // Reads rule files. Unknown keys are errors, so that a slip cannot pass for a default.
 #include <algorithm>
 #include <initializer_list>
+#include <utility>
 
 #include <toml++/toml.h>
 
@@ -8,6 +9,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
 #include "convert/names.h"
+#include "convert/rules/expression.h"
 #include "convert/rules/rules.h"
 
 namespace shardkeep {
@@ -18,12 +20,33 @@ namespace {
        where.path ? *where.path : "rules", where.begin.line, Printable(problem));
 }
 
+const toml::table& TableOf(const toml::node& node) {
+  if (!node.is_table()) Refuse(node.source(), "expected a table");
+  return *node.as_table();
+}
+
+std::string CheckedExpression(std::string text, const toml::node& node) {
+  try {
+    Evaluate(text, {});
+  } catch (const Error& error) {
+    Refuse(node.source(), error.what());
+  }
+  return text;
+}
+
+std::string ExpressionOf(const toml::node& node) {
+  if (const auto flag = node.value_exact<bool>()) return *flag ? "True" : "False";
+  if (const auto number = node.value_exact<int64_t>())
+    return CheckedExpression(std::to_string(*number), node);
+  if (const auto text = node.value_exact<std::string>()) return CheckedExpression(*text, node);
+  Refuse(node.source(), "expected an expression in a string, a whole number, true or false");
+}
+
 // A table with only the given keys.
 class Section {
  public:
   Section(const toml::node& node, std::initializer_list<std::string_view> keys)
-      : table_(node.as_table()) {
-    if (table_ == nullptr) Refuse(node.source(), "expected a table");
+      : table_(&TableOf(node)) {
     for (const auto& [key, value] : *table_) {
       if (std::ranges::find(keys, key.str()) == keys.end()) {
         Refuse(value.source(), "unknown key " + Quoted(key.str()));
@@ -55,6 +78,20 @@ class Section {
       Refuse(Find(key)->source(), fmt::format("{} must be {}", Quoted(key), expected));
     }
     return value;
+  }
+
+  std::string Expression(std::string_view key, const std::string& fallback) const {
+    return Find(key) != nullptr ? ExpressionOf(*Find(key)) : fallback;
+  }
+
+  // What `parse` makes of each item of a list.
+  template <typename Parser>
+  auto Each(std::string_view key, Parser parse) const {
+    std::vector<decltype(parse(*table_))> items;
+    if (Find(key) == nullptr) return items;
+    if (!Find(key)->is_array()) Refuse(Find(key)->source(), Quoted(key) + " must be a list");
+    for (const toml::node& item : *Find(key)->as_array()) items.push_back(parse(item));
+    return items;
   }
 
   int Dimension() const {
@@ -89,8 +126,10 @@ std::vector<std::string> Patterns(const toml::node& node) {
 }
 
 TensorRule ParseTensorRule(const toml::node& node, const Rules& rules) {
-  const Section section(node, {"names", "head", "stage", "tp", "ep"});
-  TensorRule rule{.names = Patterns(section.Required("names")), .is_head = section.Flag("head")};
+  const Section section(node, {"names", "head", "stage", "tp", "ep", "when"});
+  TensorRule rule{.names = Patterns(section.Required("names")),
+                  .is_head = section.Flag("head"),
+                  .when = section.Expression("when", "")};
   if (section.Text("stage") == "last") {
     rule.stage = TensorRule::Stage::kLast;
   } else if (section.Find("stage") != nullptr && section.Text("stage") != "first") {
@@ -109,6 +148,102 @@ TensorRule ParseTensorRule(const toml::node& node, const Rules& rules) {
   return rule;
 }
 
+// A file's own entries take precedence over those of the file that it extends.
+template <typename T>
+void Prepend(std::vector<T>& inherited, const std::vector<T>& own) {
+  inherited.insert(inherited.begin(), own.begin(), own.end());
+}
+
+void Assign(Assignments& assignments, const toml::node* table) {
+  if (table == nullptr) return;
+  for (const auto& [name, value] : TableOf(*table))
+    assignments[std::string(name.str())] = ExpressionOf(value);
+}
+
+WeightRule BiasOf(WeightRule rule, const std::string& condition, const toml::node& node) {
+  constexpr std::string_view kWeight = "weight";
+  for (std::vector<std::string>* names : {&rule.names, &rule.hf}) {
+    for (std::string& name : *names) {
+      if (!name.ends_with(kWeight))
+        Refuse(node.source(), "'bias' needs names that end in 'weight'");
+      name.replace(name.size() - kWeight.size(), kWeight.size(), "bias");
+    }
+  }
+  rule.when = fmt::format("({}) and ({})", rule.when, condition);
+  rule.tied.clear();
+  rule.columns.clear();
+  rule.is_transposed = false;
+  return rule;
+}
+
+// The weight's rule, and then its bias's if it may have one.
+std::vector<WeightRule> ParseWeightRules(const toml::node& node) {
+  const Section section(node, {"names", "hf", "tied", "when", "bias", "layers", "rows", "columns",
+                               "groups", "transposed", "padded", "rotary_parts"});
+  WeightRule rule{.names = Patterns(section.Required("names")),
+                  .when = section.Expression("when", "True"),
+                  .layers = section.Expression("layers", "num_layers"),
+                  .rows = section.Each("rows", ExpressionOf),
+                  .columns = section.Expression("columns", ""),
+                  .groups = section.Expression("groups", "1"),
+                  .is_transposed = section.Flag("transposed"),
+                  .is_padded = section.Flag("padded")};
+  rule.rotary_parts = section.Number("rotary_parts", 0, std::ssize(rule.rows));
+  if (const toml::node* hf = section.Find("hf")) rule.hf = Patterns(*hf);
+  if (const toml::node* tied = section.Find("tied")) rule.tied = Strings(*tied);
+  const auto require = [&](bool holds, std::string_view problem) {
+    if (!holds) Refuse(node.source(), problem);
+  };
+  require(!rule.rows.empty(), "'rows' is missing");
+  require(rule.hf.size() <= 1 || rule.hf.size() == rule.rows.size(),
+          "'hf' needs one name, or one for each of 'rows'");
+  require(!rule.is_transposed || !rule.columns.empty(), "'transposed' needs 'columns'");
+  require(!rule.is_padded || (rule.rows.size() == 1 && rule.groups == "1"),
+          "'padded' needs one part, and no groups");
+  require(!rule.hf.empty() || rule.columns.empty(), "only a vector can do without 'hf'");
+  require(rule.tied.empty() || (rule.hf.size() == 1 && rule.hf[0].find('{') == std::string::npos),
+          "'tied' needs one name in 'hf', without numbers");
+  if (section.Find("bias") == nullptr) return {rule};
+  return {rule, BiasOf(rule, section.Expression("bias", ""), node)};
+}
+
+void ParseTranslation(const toml::node& node, Translation& into) {
+  const Section section(
+      node, {"when", "understands", "args_must", "config_must", "carried", "args", "config",
+             "hints", "warnings", "weights", "derived", "derived_from_config", "neutral"});
+  into.when = section.Expression("when", into.when);
+  if (const toml::node* names = section.Find("understands"))
+    Prepend(into.understands, Strings(*names));
+  if (const toml::node* names = section.Find("carried")) Prepend(into.carried, Patterns(*names));
+  Prepend(into.args_must, section.Each("args_must", ExpressionOf));
+  Prepend(into.config_must, section.Each("config_must", ExpressionOf));
+  Assign(into.args, section.Find("args"));
+  Assign(into.config, section.Find("config"));
+  Assign(into.hints, section.Find("hints"));
+  Assign(into.derived, section.Find("derived"));
+  Assign(into.derived_from_config, section.Find("derived_from_config"));
+  Assign(into.neutral, section.Find("neutral"));
+  const auto parse_warning = [](const toml::node& item) {
+    const Section warning(item, {"when", "text"});
+    warning.Required("text");
+    return std::pair(warning.Expression("when", "True"), warning.Text("text"));
+  };
+  for (const auto& [condition, text] : section.Each("warnings", parse_warning))
+    into.warnings[condition] = text;
+  std::vector<WeightRule> weights;
+  for (const std::vector<WeightRule>& rules : section.Each("weights", ParseWeightRules))
+    weights.insert(weights.end(), rules.begin(), rules.end());
+  Prepend(into.weights, weights);
+}
+
+Rules Inherited(const Section& section) {
+  if (section.Find("extends") == nullptr) return {};
+  const auto file = BuiltinRuleFiles().find(section.Text("extends") + ".toml");
+  if (file == BuiltinRuleFiles().end())
+    Refuse(section.Required("extends").source(), "'extends' must name built-in rules");
+  return ParseRules(file->second, file->first);
+}
+
 }  // namespace
 
 Rules ParseRules(std::string_view text, const std::string& origin) {
@@ -118,19 +253,24 @@ Rules ParseRules(std::string_view text, const std::string& origin) {
   } catch (const toml::parse_error& error) {
     Refuse(error.source(), error.description());
   }
-  const Section section(root, {"name", "model_types", "base_prefix", "sizes", "tensors"});
-  Rules rules{.name = section.Get<std::string>("name", origin, "a string"),
-              .base_prefix = section.Text("base_prefix")};
+  const Section section(root, {"name", "extends", "model_types", "base_prefix", "stacks", "sizes",
+                               "tensors", "megatron"});
+  Rules rules = Inherited(section);
+  rules.name = section.Get<std::string>("name", origin, "a string");
+  rules.base_prefix = section.Get("base_prefix", rules.base_prefix, "a string");
+  rules.stacks = section.Get("stacks", rules.stacks, "true or false");
+  rules.model_types.clear();
   if (const toml::node* types = section.Find("model_types")) rules.model_types = Strings(*types);
   if (const toml::node* sizes = section.Find("sizes")) {
-    if (!sizes->is_table()) Refuse(sizes->source(), "expected a table");
-    for (const auto& [size, keys] : *sizes->as_table())
+    for (const auto& [size, keys] : TableOf(*sizes))
       rules.sizes[std::string(size.str())] = Strings(keys);
   }
-  const toml::node& tensors = section.Required("tensors");
-  if (!tensors.is_array()) Refuse(tensors.source(), "expected [[tensors]] sections");
-  for (const toml::node& node : *tensors.as_array())
-    rules.tensors.push_back(ParseTensorRule(node, rules));
+  if (section.Find("extends") == nullptr) section.Required("tensors");
+  Prepend(rules.tensors, section.Each("tensors", [&](const toml::node& node) {
+    return ParseTensorRule(node, rules);
+  }));
+  if (const toml::node* megatron = section.Find("megatron"))
+    ParseTranslation(*megatron, rules.megatron);
   return rules;
 }
 

@@ -1,5 +1,6 @@
 #include "convert/rules/rules.h"
 
+#include <algorithm>
 #include <span>
 
 #include "ckpt/base/text.h"
@@ -11,18 +12,21 @@ namespace {
 // Matches the pattern against the first of `components`, and returns how many it took; 0 if it
 // fails.
 size_t MatchStart(std::string_view pattern, std::span<const std::string_view> components,
-                  RuleMatch& match) {
-  for (size_t taken = 0; taken < components.size(); ++taken) {
+                  bool stacks, RuleMatch& match) {
+  for (size_t taken = 0; taken < components.size();) {
     const size_t dot = pattern.find('.');
     const std::string_view wanted = pattern.substr(0, dot);
     if (wanted == "{layer}" || wanted == "{expert}") {
-      std::optional<int64_t>& number = wanted == "{layer}" ? match.layer : match.expert;
+      const bool is_layer = wanted == "{layer}";
+      std::optional<int64_t>& number = is_layer ? match.layer : match.expert;
       number = components[taken].size() <= 9 ? ParseDecimal(components[taken]) : std::nullopt;
-      if (!number) return 0;
-    } else if (wanted != components[taken]) {
+      if (!number && !stacks) return 0;
+      (is_layer ? match.stacks_layers : match.stacks_experts) = !number;
+      if (number) ++taken;
+    } else if (wanted != components[taken++]) {
       return 0;
     }
-    if (dot == std::string_view::npos) return taken + 1;
+    if (dot == std::string_view::npos) return taken;
     pattern.remove_prefix(dot + 1);
   }
   return 0;
@@ -38,7 +42,8 @@ std::optional<RuleMatch> Rules::Match(std::string_view tensor_name) const {
     for (const TensorRule& rule : tensors) {
       for (const std::string& pattern : rule.names) {
         RuleMatch match{&rule};
-        const size_t taken = MatchStart(pattern, std::span(components).subspan(start), match);
+        const size_t taken =
+            MatchStart(pattern, std::span(components).subspan(start), stacks, match);
         if (taken == 0 || (start + taken < components.size() && !allows_suffix)) continue;
         const bool has_base = !rule.is_head && start > 0 && components[start - 1] == base_prefix;
         match.wrapper =
@@ -48,6 +53,25 @@ std::optional<RuleMatch> Rules::Match(std::string_view tensor_name) const {
     }
   }
   return std::nullopt;
+}
+
+const std::vector<Rules>& BuiltinRules() {
+  static const std::vector<Rules> kRules = [] {
+    std::vector<Rules> rules;
+    for (const auto& [name, text] : BuiltinRuleFiles()) rules.push_back(ParseRules(text, name));
+    return rules;
+  }();
+  return kRules;
+}
+
+const Rules& MegatronRules() {
+  return *std::ranges::find(BuiltinRules(), "megatron", &Rules::name);
+}
+
+bool MatchesPattern(std::string_view pattern, std::string_view name) {
+  const std::vector<std::string_view> components = NameComponents(name);
+  RuleMatch match;
+  return MatchStart(pattern, components, false, match) == components.size();
 }
 
 }  // namespace shardkeep

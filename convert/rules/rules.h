@@ -1,4 +1,5 @@
-// How an architecture's tensors are divided among ranks. docs/rules.md describes the files.
+// How an architecture's tensors are divided among ranks, and what Megatron calls them.
+// docs/rules.md describes the files.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,8 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "convert/rules/translation.h"
 
 namespace shardkeep {
 
@@ -25,6 +28,7 @@ struct TensorRule {
   Stage stage = Stage::kFirst;     // Where it has no layer.
   std::optional<TensorSplit> tp;
   std::optional<int> expert_dim;  // For experts that are stacked in one tensor.
+  std::string when;               // A condition on the configuration, or empty.
 };
 
 struct RuleMatch {
@@ -32,6 +36,9 @@ struct RuleMatch {
   std::string wrapper;  // What stands before the model's own name, such as "optimizer.exp_avg.".
   std::optional<int64_t> layer;
   std::optional<int64_t> expert;
+  // Where a number is absent. Layers come first, and the rule's dimensions count from after these.
+  bool stacks_layers = false;
+  bool stacks_experts = false;
 };
 
 struct Rules {
@@ -41,6 +48,8 @@ struct Rules {
   // For each size, the keys of config.json that may hold it, in order.
   std::map<std::string, std::vector<std::string>> sizes;
   std::vector<TensorRule> tensors;
+  bool stacks = false;  // A name may lack a number, and the tensor has a leading dimension instead.
+  Translation megatron;
 
   // Finds the rule for a weight under any prefix, or for its optimizer state under any suffix too.
   std::optional<RuleMatch> Match(std::string_view tensor_name) const;
@@ -51,5 +60,12 @@ Rules ParseRules(std::string_view text, const std::string& origin);
 
 // Those that are built in.
 const std::vector<Rules>& BuiltinRules();
+const std::map<std::string, std::string_view>& BuiltinRuleFiles();
+
+// Those for Megatron's own names, which serve any architecture.
+const Rules& MegatronRules();
+
+// Whether `pattern`, which may have "{layer}" and "{expert}", matches all of `name`.
+bool MatchesPattern(std::string_view pattern, std::string_view name);
 
 }  // namespace shardkeep

@@ -93,7 +93,7 @@ SlotTable SortMegatronTensors(const Source& source) {
   for (size_t i = 0; i < source.tensors().size(); ++i) {
     const std::string& name = source.tensors()[i].name;
     std::optional<SlotName> known;
-    if (name.starts_with("optimizer.state.")) known = ParseStateName(name);
+    if (name.find("optimizer.state.") != std::string::npos) known = ParseStateName(name);
     if (!IsOptimizerState(name) && !IsMegatronBookkeeping(name)) known = {Slot::kWeight, name};
     if (!known || !table[known->slot].emplace(known->name, i).second) table.others.push_back(i);
   }

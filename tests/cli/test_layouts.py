@@ -18,7 +18,7 @@ from checkpoints import (
     write_hf,
     write_safetensors,
 )
-from harness import ROOT, fixture, refused, shardkeep
+from harness import ROOT, fixture, fixture_file, refused, shardkeep
 from reference_reader import Box
 
 MOE_RULES = """
@@ -161,7 +161,9 @@ def test_dp_cuts_what_tp_left_to_each_rank():
     )
 
 
-@pytest.mark.parametrize(("case", "tp"), [("hf_gpt2", 4), ("hf_llama_gqa", 6)])
+@pytest.mark.parametrize(
+    ("case", "tp"), [("hf_gpt2", 4), ("hf_llama_gqa", 6), ("hf_t5", 4), ("hf_esm_rotary", 4)]
+)
 def test_model_parallel_layouts_reshard_into_each_other(case, tp):
     previous = fixture(case)
     for layout in ["tp=2,pp=2", f"tp={tp},dp=3", "dp=5", "tp=2,pp=2,vpp=2,dp=2", "pp=3"]:
@@ -190,6 +192,37 @@ def test_rules_can_be_given_where_no_configuration_came_along(rules):
     refused("reshard", source, "cut", "--layout", "tp=2", saying=["--rules", "--config"])
     pieces = cut(source, "tp=2", "--rules", rules)
     assert pieces["transformer.h.0.mlp.c_fc.weight"] == slabs((48, 192), 1, [0, 96, 192], [0, 1])
+
+
+def test_model_type_without_rules_is_refused():
+    source = write_hf("in", {"a.weight": normal(4, 4)}, model_type="bert")
+    refused("reshard", source, "cut", "--layout", "tp=2", saying=["bert", "--rules"])
+
+
+def test_stacked_layers_of_megatron_are_cut_by_stage():
+    source = fixture_file("megatron_tp2_pp2", "checkpoint")
+    pieces = cut(source, "tp=2,pp=2")
+    assert inspected_hashes("cut") == expected_hashes("megatron_tp2_pp2")
+    ranks = list(itertools.product(range(2), repeat=2))
+    assert pieces["decoder.layers.mlp.linear_fc1.weight"] == {
+        Box((2 * pp, 56 * part + 28 * tp, 0), (2, 28, 32)): 2 * pp + tp
+        for pp, tp in ranks
+        for part in range(2)
+    }
+    assert pieces["decoder.layers.self_attention.linear_proj.weight"] == {
+        Box((2 * pp, 0, 16 * tp), (2, 32, 16)): 2 * pp + tp for pp, tp in ranks
+    }
+    assert pieces["output_layer.weight"] == slabs((96, 32), 0, [0, 48, 96], [2, 3])
+
+
+@pytest.mark.parametrize(
+    ("layout", "bounds", "stages"),
+    [("pp=3", [0, 2, 3, 4], [0, 1, 2]), ("pp=2,vpp=2", [0, 1, 2, 3, 4], [0, 1, 0, 1])],
+)
+def test_stacked_layers_go_to_stages_as_numbered_ones_do(layout, bounds, stages):
+    pieces = cut(fixture_file("megatron_tp2_pp2", "checkpoint"), layout)
+    name = "decoder.layers.mlp.linear_fc1.layer_norm_weight"
+    assert pieces[name] == slabs((4, 32), 0, bounds, stages)
 
 
 @pytest.fixture
@@ -251,7 +284,7 @@ def test_ep_must_divide_the_experts(moe):
         ("hf_gpt2", "pp=5", ["pp=5", "4 layers"]),
         ("hf_gpt2", "pp=2,vpp=3", ["vpp=3", "4 layers"]),
         ("hf_gpt2", "ep=2", ["no experts"]),
-        ("hf_t5", "tp=2", ["t5", "--rules"]),
+        ("hf_t5", "tp=3", ["tp=3", "4 heads"]),
     ],
 )
 def test_layout_that_does_not_fit_the_model_is_refused(case, layout, saying):

@@ -1,0 +1,53 @@
+// The part of a rule file that relates an architecture in transformers to Megatron's. Conditions,
+// sizes and values are expressions, as text.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace shardkeep {
+
+// One of Megatron's tensors, for each layer and expert, and those of transformers that make it up.
+// A name that lacks "{layer}" or "{expert}", while the rule has it, has a leading dimension
+// instead.
+struct WeightRule {
+  std::vector<std::string> names;  // Megatron's. Its layer specs differ, so there may be several.
+  std::vector<std::string> hf;  // One for each part, or one that holds all. With none, it is zero.
+  std::vector<std::string> tied;  // Second names in transformers.
+  std::string when;
+
+  std::string layers;
+  std::vector<std::string> rows;  // Of each part.
+  std::string columns;            // Empty for a vector.
+  std::string groups;             // Megatron lays the parts group by group.
+  bool is_transposed = false;     // In transformers.
+  bool is_padded = false;         // In Megatron, as the vocabulary is.
+  int64_t rotary_parts = 0;       // So many parts, from the first, are rotated by position.
+};
+
+using Assignments = std::map<std::string, std::string>;
+
+struct Translation {
+  std::string when;  // The arguments for which this is the architecture. Empty if there is none.
+  std::vector<std::string> understands;  // Arguments that need not have their neutral value.
+  std::vector<std::string> args_must;
+  std::vector<std::string> config_must;
+  Assignments args;    // From the configuration.
+  Assignments config;  // From the arguments. A configuration that is given must agree with them.
+  Assignments hints;   // Likewise, but it need not.
+  std::map<std::string, std::string> warnings;  // By their condition on the arguments.
+  std::vector<std::string> carried;  // Patterns of tensors that Megatron has no place for.
+  std::vector<WeightRule> weights;
+
+  // Further variables. Those in the rules for Megatron's own names serve all architectures, and so
+  // do the conditions there.
+  Assignments derived;
+  Assignments derived_from_config;
+
+  // Only in those rules.
+  Assignments neutral;  // For arguments that change the arithmetic, the value that does not.
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,151 @@
+#include "convert/translate/links.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+
+namespace shardkeep {
+namespace {
+
+using Links = std::shared_ptr<const std::vector<Link>>;
+
+void Transpose(Piece& piece) {
+  for (Dims* dims : {&piece.box.offset, &piece.box.shape, &piece.strides})
+    std::ranges::reverse(*dims);
+}
+
+// What `wanted` has of the matrix at `end`, with the rows first.
+std::optional<Piece> MatrixPiece(const Piece& wanted, DType dtype, const Link::End& end) {
+  const auto leading = std::ssize(end.index);
+  Box box = wanted.box;
+  for (int64_t d = 0; d < leading; ++d) {
+    if (end.index[d] < box.offset[d] || end.index[d] >= box.offset[d] + box.shape[d])
+      return std::nullopt;
+    box.offset[d] = end.index[d];
+    box.shape[d] = 1;
+  }
+  Piece piece = SubPiece(wanted, dtype, box);
+  for (Dims* dims : {&piece.box.offset, &piece.box.shape, &piece.strides})
+    dims->erase(dims->begin(), dims->begin() + leading);
+  if (end.is_transposed) Transpose(piece);
+  return piece;
+}
+
+// The reverse.
+Piece TensorPiece(Piece piece, const Link::End& end) {
+  if (end.is_transposed) Transpose(piece);
+  piece.box.offset.insert(piece.box.offset.begin(), end.index.begin(), end.index.end());
+  piece.box.shape.insert(piece.box.shape.begin(), end.index.size(), 1);
+  piece.strides.insert(piece.strides.begin(), end.index.size(), 0);
+  return piece;
+}
+
+void AskForRows(const Link& link, size_t base, DType dtype, const Piece& matrix,
+                std::vector<TensorRead>& reads) {
+  const Range span{matrix.box.offset[0], matrix.box.offset[0] + matrix.box.shape[0]};
+  for (const Link::Band& band : *link.bands) {
+    const Range common = Intersect(span, {band.to_row, band.to_row + band.rows});
+    const int64_t step = band.repeats ? 1 : common.size();
+    for (int64_t row = common.begin; row < common.end; row += step) {
+      Box box = matrix.box;
+      box.offset[0] = row;
+      box.shape[0] = step;
+      Piece piece = SubPiece(matrix, dtype, box);
+      piece.box.offset[0] = band.from_row + (band.repeats ? 0 : row - band.to_row);
+      reads.push_back({base, TensorPiece(std::move(piece), link.from)});
+    }
+  }
+}
+
+void CheckPart(const Source& source, const TensorInfo& part, const Link& link,
+               const TensorInfo& first) {
+  if (part.shape != link.from.shape) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: tensor {} is {}, but the model's sizes make it {}. Check that the configuration and "
+         "the rules belong to this model.",
+         source.path(), Quoted(part.name), FormatType(part), FormatShape(link.from.shape));
+  }
+  if (!IsFloat(part.dtype) || BitsPerElement(part.dtype) < 16) {
+    Fail(ErrorKind::kUnsupported,
+         "{}: tensor {} is {}, whose values depend on scales or other bits that would not be "
+         "rearranged with it. Translate the model from floats of 16 bits or more.",
+         source.path(), Quoted(part.name), FormatType(part));
+  }
+  if (part.dtype != first.dtype) {
+    Fail(
+        ErrorKind::kInvalidArgument,
+        "{}: tensor {} is {} and {} is {}, but they become one tensor. Convert with --dtype first.",
+        source.path(), Quoted(part.name), DTypeName(part.dtype), Quoted(first.name),
+        DTypeName(first.dtype));
+  }
+}
+
+// The links all end in one tensor.
+void AddTensor(const Links& links, const std::map<std::string, size_t>& parts, std::string name,
+               Derivation& derivation) {
+  const Source& source = *derivation.base;
+  std::vector<size_t> bases;
+  std::vector<std::string> missing;
+  bool is_transposed = false;
+  for (const Link& link : *links) {
+    const auto part = parts.find(link.from.name);
+    if (part == parts.end()) {
+      missing.push_back(link.from.name);
+      continue;
+    }
+    bases.push_back(part->second);
+    CheckPart(source, source.tensors()[bases.back()], link, source.tensors()[bases.front()]);
+    is_transposed |=
+        source.IsTransposed(part->second) != (link.from.is_transposed != link.to.is_transposed);
+  }
+  if (bases.empty()) return;
+  if (!missing.empty()) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: tensor {} cannot be made, since there is nothing for {}. Check that the "
+         "configuration belongs to this model, and leave out all of its parts or none.",
+         source.path(), Quoted(name), QuotedList(missing));
+  }
+  const DType dtype = source.tensors()[bases.front()].dtype;
+  const auto mapping = [links, bases, dtype](const Piece& wanted, std::vector<TensorRead>& reads) {
+    for (size_t i = 0; i < bases.size(); ++i) {
+      if (const std::optional<Piece> matrix = MatrixPiece(wanted, dtype, (*links)[i].to))
+        AskForRows((*links)[i], bases[i], dtype, *matrix, reads);
+    }
+  };
+  derivation.Add(std::move(name), dtype, links->front().to.shape, mapping, is_transposed);
+}
+
+}  // namespace
+
+std::vector<Link> Reversed(std::vector<Link> links) {
+  using Bands = std::shared_ptr<const std::vector<Link::Band>>;
+  std::map<Bands, Bands> reversed;
+  for (Link& link : links) {
+    std::swap(link.from, link.to);
+    Bands& known = reversed[link.bands];
+    if (!known) {
+      std::vector<Link::Band> bands;
+      for (const Link::Band& band : *link.bands) {
+        if (!band.repeats) bands.push_back({band.to_row, band.from_row, band.rows});
+      }
+      known = std::make_shared<const std::vector<Link::Band>>(std::move(bands));
+    }
+    link.bands = known;
+  }
+  return links;
+}
+
+void AddLinked(const std::vector<Link>& links, const SlotTable& table, const SlotNamer& namer,
+               Derivation& derivation) {
+  std::map<std::string, std::vector<Link>> by_target;
+  for (const Link& link : links) by_target[link.to.name].push_back(link);
+  for (auto& [name, group] : by_target) {
+    const Links shared = std::make_shared<const std::vector<Link>>(std::move(group));
+    for (const Slot slot : kSlots) AddTensor(shared, table[slot], namer(slot, name), derivation);
+  }
+}
+
+}  // namespace shardkeep

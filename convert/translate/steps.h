@@ -1,0 +1,31 @@
+// When a conversion or a comparison translates, and what it needs for that.
+#pragma once
+
+#include <utility>
+
+#include "convert/convert.h"
+
+namespace shardkeep {
+
+// Whether a "model." before the names may be a training state's key.
+bool HasTrainingWrapper(const Source& original, const ConvertOptions& options);
+
+// Before filtering: names the buckets of Megatron's optimizer if the conversion needs that, and
+// takes the master weights if it asks for them.
+SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
+                         const Context& context);
+
+// After filtering: puts back Megatron's arguments if the conversion needs them.
+SourcePtr WithArgsOf(const Source& original, SourcePtr filtered, Format format,
+                     const ConvertOptions& options);
+
+// Under the names that the format or the options ask for.
+SourcePtr Translated(const Source& original, SourcePtr source, Format format,
+                     const ConvertOptions& options, const Context& context);
+
+// If one has Megatron's names and the other a configuration and other names, their tensors under
+// the latter's, with a note. Otherwise, and if there is no translation, both as they are.
+std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const SourcePtr& b,
+                                                 const Context& context);
+
+}  // namespace shardkeep

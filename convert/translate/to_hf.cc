@@ -1,0 +1,258 @@
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/names.h"
+#include "convert/translate/hyperparameters.h"
+#include "convert/translate/small_reads.h"
+#include "convert/translate/translate.h"
+#include "convert/translate/weight_links.h"
+
+namespace shardkeep {
+namespace {
+
+// A Megatron model as its arguments and its configuration describe it.
+struct Model {
+  const Rules* rules = nullptr;
+  Spelling spelling;
+  Variables args;  // With the number of tokens as "vocab_size".
+  bool has_config = false;
+};
+
+Model ModelFromArgs(const Source& source, const Rules* rules, const Variables& args,
+                    const Context& context) {
+  Model model{rules, Spelling::In(args), WithFactsOf(source, args)};
+  if (rules == nullptr) model.rules = &ChooseRules(model.args, source.path());
+  CheckArgs(*model.rules, model.args, source.path());
+  const Value tokens = WithDerived(model.args).at("true_vocab_size");
+  model.args["vocab_size"] = IsTrue(tokens) ? tokens : model.args["padded_vocab_size"];
+  if (!IsTrue(tokens)) {
+    context.Note(
+        "the stored arguments do not tell for certain how many tokens there are, so the "
+        "vocabulary keeps its padding. To trim it, give vocab_size in a --config.");
+  }
+  return model;
+}
+
+Model ModelFromConfig(const Source& source, const Rules& rules, const ModelConfig& config,
+                      const std::optional<Variables>& stored) {
+  Model model{&rules, Spelling::In(stored.value_or(Variables())), {}, true};
+  const Variables configured = ArgsFromConfig(rules, config, model.spelling, source.path());
+  model.args = WithFactsOf(source, stored.value_or(configured));
+  CheckArgs(rules, model.args, source.path());
+  CheckSameModel(rules, model.args, configured, source.path());
+  const Value tokens = Evaluate("vocab_size", configured);
+  const Value known = WithDerived(model.args).at("true_vocab_size");
+  if (CountIn(tokens) < CountIn(known)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: vocab_size is {} by config.json, but {} by the stored arguments, so tokens would be "
+         "lost. Give this model's configuration with --config, or none, to have one built.",
+         source.path(), FormatValue(tokens), FormatValue(known));
+  }
+  model.args["vocab_size"] = tokens;
+  return model;
+}
+
+Model DescribeModel(const Source& source, const Rules* rules, const Context& context) {
+  const std::optional<Variables> args = ReadArgs(source);
+  const std::optional<ModelConfig> config = ReadModelConfig(source);
+  if (config && rules != nullptr) return ModelFromConfig(source, *rules, *config, args);
+  if (config) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the tensors have Megatron's names, and there are no rules that translate them for "
+         "the model type {}. Give a rule file with --rules.",
+         source.path(), Quoted(config->model_type));
+  }
+  if (args) return ModelFromArgs(source, rules, *args, context);
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: the tensors have Megatron's names, but its arguments were not stored with them. Give "
+       "the model's config.json with --config.",
+       source.path());
+}
+
+class Translator {
+ public:
+  Translator(const SourcePtr& source, Model model, const ToHfOptions& options,
+             const Context& context)
+      : source_(*source),
+        model_(std::move(model)),
+        options_(options),
+        context_(context),
+        variables_(WithDerived(model_.args, model_.rules->megatron)),
+        table_(SortMegatronTensors(*source)),
+        derivation_(source) {}
+
+  SourcePtr Run() && {
+    derivation_.tensors.clear();
+    KeepOthers();
+    TakeCarried();
+    std::vector<WeightRule> rules = ActiveRules(*model_.rules, model_.spelling, variables_);
+    // Of several rules for one tensor, the first applies.
+    std::ranges::stable_partition(rules, [&](const WeightRule& rule) {
+      return !rule.hf.empty() && std::ranges::count(model_.spelling.names, rule.hf.front()) > 0;
+    });
+    std::set<std::string> done;
+    std::vector<std::string> missing;
+    for (const WeightRule& rule : rules) {
+      if (!done.insert(rule.names.front()).second || Apply(rule) || rule.hf.empty()) continue;
+      missing.push_back(MegatronForms(rule.names.front()).front());
+    }
+    CheckComplete(source_, *model_.rules, table_, missing, options_.may_be_partial, context_);
+    SetObjects();
+    return WithAliases(std::move(derivation_).Finish());
+  }
+
+ private:
+  std::string Name(Slot slot, std::string_view name) const {
+    return options_.weights_only ? std::string(name) : TrainingName(slot, name);
+  }
+
+  void Keep(size_t index, std::string name) {
+    derivation_.tensors.push_back({source_.tensors()[index], index});
+    derivation_.tensors.back().info.name = std::move(name);
+  }
+
+  void KeepOthers() {
+    for (const Slot slot : kSlots) {
+      if (!options_.weights_only || slot == Slot::kWeight) continue;
+      for (const auto& [name, index] : std::exchange(table_[slot], {}))
+        table_.others.push_back(index);
+    }
+    std::vector<std::string> names;
+    for (const size_t index : table_.others) {
+      const std::string& name = source_.tensors()[index].name;
+      if (!options_.weights_only) Keep(index, name);
+      if (options_.weights_only || IsOptimizerState(name)) names.push_back(name);
+    }
+    if (names.empty()) return;
+    context_.Note((options_.weights_only
+                       ? "left out the optimizer's and the training loop's state: "
+                       : "warning: this optimizer state keeps Megatron's names and layout: ") +
+                  QuotedList(names));
+  }
+
+  void TakeCarried() {
+    for (const Slot slot : kSlots) {
+      std::erase_if(table_[slot], [&](const auto& entry) {
+        if (!entry.first.starts_with(kCarriedPrefix)) return false;
+        Keep(entry.second, Name(slot, entry.first.substr(kCarriedPrefix.size())));
+        return true;
+      });
+    }
+  }
+
+  // Returns whether the source has the weight.
+  bool Apply(const WeightRule& rule) {
+    std::vector<Link> used;
+    for (const std::string& pattern : rule.names) {
+      for (const std::string& form : MegatronForms(pattern)) {
+        std::vector<Link> links = Reversed(LinksOf(rule, form, variables_, source_.path()));
+        if (!StartsIn(links, table_)) continue;
+        if (rule.hf.empty()) CheckZero(links);
+        if (!used.empty()) CheckCopy(links, used);
+        if (!used.empty() || rule.hf.empty()) {
+          EraseStarts(links, table_);
+        } else {
+          used = std::move(links);
+        }
+      }
+    }
+    const bool found = !used.empty() && table_[Slot::kWeight].contains(used.front().from.name);
+    AddLinked(
+        used, table_, [&](Slot slot, std::string_view name) { return Name(slot, name); },
+        derivation_);
+    EraseStarts(used, table_);
+    if (found) NoteTiedNames(rule);
+    return found;
+  }
+
+  std::optional<size_t> WeightAt(const Link& link) const {
+    const auto found = table_[Slot::kWeight].find(link.from.name);
+    return found != table_[Slot::kWeight].end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  void CheckZero(const std::vector<Link>& links) const {
+    for (const Link& link : links) {
+      const std::optional<size_t> weight = WeightAt(link);
+      if (!weight || IsAllZero(source_, *weight)) continue;
+      Fail(ErrorKind::kUnsupported,
+           "{}: tensor {} is not zero, and transformers' {} has no such weight. To accept other "
+           "results, leave it out with --exclude.",
+           source_.path(), Quoted(link.from.name), Quoted(model_.rules->name));
+    }
+  }
+
+  void CheckCopy(const std::vector<Link>& links, const std::vector<Link>& originals) const {
+    for (size_t i = 0; i < links.size(); ++i) {
+      if (i > 0 && links[i].from.name == links[i - 1].from.name) continue;
+      const std::optional<size_t> copy = WeightAt(links[i]);
+      const std::optional<size_t> original = WeightAt(originals[i]);
+      if (copy && original ? AreSameTensor(source_, *copy, *original) : !copy) continue;
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: {} and {} are two names for one weight, but they differ. Leave the stale one out "
+           "with --exclude.",
+           source_.path(), Quoted(originals[i].from.name), Quoted(links[i].from.name));
+    }
+  }
+
+  void NoteTiedNames(const WeightRule& rule) {
+    for (const std::string& name : rule.tied) {
+      if (options_.with_tied_names || std::ranges::count(model_.spelling.copies, name) > 0)
+        aliases_[Name(Slot::kWeight, name)] = Name(Slot::kWeight, rule.hf.front());
+    }
+  }
+
+  SourcePtr WithAliases(const SourcePtr& translated) const {
+    Derivation derivation(translated);
+    for (const auto& [name, target] : aliases_) {
+      if (translated->FindTensor(name)) continue;  // The head is not tied.
+      Derivation::Tensor alias = derivation.tensors[translated->TensorIndex(target)];
+      alias.info.name = name;
+      alias.info.alias_of = target;
+      derivation.tensors.push_back(std::move(alias));
+    }
+    return std::move(derivation).Finish();
+  }
+
+  void SetObjects() {
+    // These belong to Megatron's modules, and hold at most the statistics of FP8 training.
+    std::erase_if(derivation_.objects, [](const Derivation::Object& object) {
+      return object.info.name.find("._extra_state") != std::string::npos;
+    });
+    const std::optional<int64_t> step =
+        options_.weights_only ? std::nullopt : StoredOptimizerStep(source_);
+    if (step) derivation_.SetValue("optimizer.step", *step);
+    if (model_.has_config) return;
+    Variables config = ConfigFromArgs(*model_.rules, model_.args);
+    config["vocab_size"] = model_.args.at("vocab_size");
+    config["dtype"] = config["torch_dtype"] = "float32";
+    const std::optional<size_t> embedding = source_.FindTensor(kWordEmbeddings);
+    const DType dtype = embedding ? source_.tensors()[*embedding].dtype : DType::kF32;
+    derivation_.SetBytes(std::string(kConfigObject), WithConfigDType(FormatConfig(config), dtype));
+    context_.Note(
+        fmt::format("built a config.json for {} from the stored arguments. They do not name the "
+                    "special tokens, so add those with the tokenizer.",
+                    FormatValue(config["model_type"])));
+  }
+
+  const Source& source_;
+  Model model_;
+  const ToHfOptions& options_;
+  const Context& context_;
+  Variables variables_;
+  SlotTable table_;  // What has not been translated yet.
+  Derivation derivation_;
+  std::map<std::string, std::string> aliases_;
+};
+
+}  // namespace
+
+SourcePtr ToHfNames(const SourcePtr& source, const Rules* rules, const ToHfOptions& options,
+                    const Context& context) {
+  return Translator(source, DescribeModel(*source, rules, context), options, context).Run();
+}
+
+}  // namespace shardkeep
