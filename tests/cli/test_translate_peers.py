@@ -34,9 +34,18 @@ T5 = {"vocab_size": 50, "d_model": 24, "d_kv": 8, "d_ff": 20, "num_layers": 2, "
 ESM = {name: LLAMA[name] for name in list(LLAMA)[:5]} | {"position_embedding_type": "rotary"}
 MODELS = {
     "gpt2": ("GPT2LMHeadModel", GPT2),
-    "gpt2-untied": ("GPT2LMHeadModel", GPT2 | {"tie_word_embeddings": False, "activation_function": "gelu"}),
-    "llama3": ("LlamaForCausalLM", LLAMA | {"rope_parameters": LLAMA3_ROPE, "max_position_embeddings": 9000}),
-    "llama-linear": ("LlamaForCausalLM", LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "gpt2-untied": (
+        "GPT2LMHeadModel",
+        GPT2 | {"tie_word_embeddings": False, "activation_function": "gelu"},
+    ),
+    "llama3": (
+        "LlamaForCausalLM",
+        LLAMA | {"rope_parameters": LLAMA3_ROPE, "max_position_embeddings": 9000},
+    ),
+    "llama-linear": (
+        "LlamaForCausalLM",
+        LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    ),
     "llama-biased": ("LlamaForCausalLM", LLAMA | {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("MistralForCausalLM", LLAMA | {"sliding_window": 4}),
     "qwen2": ("Qwen2ForCausalLM", LLAMA | {"tie_word_embeddings": True}),
@@ -46,7 +55,7 @@ MODELS = {
     "t5": ("T5ForConditionalGeneration", T5 | {"num_decoder_layers": 3}),
     "t5-gated": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu"}),
     "esm": ("EsmForMaskedLM", ESM | {"pad_token_id": 1, "layer_norm_eps": 1e-5}),
-}  # fmt: skip
+}
 INTERLEAVED = 'extends = "llama"\nmegatron.args.rotary_interleaved = true'
 
 
