@@ -57,7 +57,7 @@ def whole(shape, file):
 
 def cut(source, layout, *options):
     shardkeep("reshard", source, "cut", "--layout", layout, *options)
-    assert read_tensors("cut") == read_tensors(source)
+    assert hashes_of(read_tensors("cut")) == inspected_hashes(source)
     return stored_pieces("cut")
 
 
