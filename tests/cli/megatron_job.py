@@ -33,6 +33,7 @@ from megatron.core.distributed import (  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer  # noqa: E402
 from megatron.core.transformer import TransformerConfig  # noqa: E402
 
 RANKS = 4
@@ -78,6 +79,17 @@ def run_on_cpu():
     torch.Tensor.type = lambda tensor, *args: (
         plain_type(tensor, *args) if args else plain_type(tensor).replace("torch.", "torch.cuda.")
     )
+
+
+def load_with_torchs_adam():
+    """Unlike the GPU optimizers it has a step in its state, which Megatron's loader trips on."""
+    set_states = DistributedOptimizer._set_main_param_and_optimizer_states
+
+    def keeping_the_step(optimizer, parameter, tensors):
+        step = optimizer._get_main_param_and_optimizer_states(parameter)["step"]
+        set_states(optimizer, parameter, tensors | {"step": step})
+
+    DistributedOptimizer._set_main_param_and_optimizer_states = keeping_the_step
 
 
 def register_as_transformer_engine(layer):
@@ -336,6 +348,7 @@ def run_rank(rank, directory, tasks):
 def main(directory, tasks):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     run_on_cpu()
+    load_with_torchs_adam()
     gc.freeze()  # Megatron collects at every save.
     # Forked, so that the imports are paid for once.
     fork = multiprocessing.get_context("fork")
