@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
@@ -94,6 +95,11 @@ ChunkCache::ChunkCache(Medium medium, int64_t capacity_bytes)
 
 ChunkCache::~ChunkCache() = default;
 
+void ChunkCache::Grow(int64_t extra_bytes) {
+  const std::lock_guard lock(mutex_);
+  extra_bytes_ = std::max(extra_bytes_, extra_bytes);
+}
+
 bool ChunkCache::Serve(const Request& request, bool wait) {
   std::unique_lock lock(mutex_);
   const auto is_settled = [&] {
@@ -157,7 +163,8 @@ void ChunkCache::Admit(const Request& request, ByteSpan chunk) {
   std::shared_ptr<const ChunkView> view = Keep(chunk);
   const int64_t size = RoundUp(std::ssize(chunk), kDirectAlignment);
   const std::lock_guard lock(mutex_);
-  while (!by_age_.empty() && size_bytes_ + size > capacity_bytes_) Drop(by_age_.front());
+  while (!by_age_.empty() && size_bytes_ + size > capacity_bytes_ + extra_bytes_)
+    Drop(by_age_.front());
   entries_[request.key] = {std::move(view), request.elements - request.wanted, size,
                            by_age_.insert(by_age_.end(), request.key)};
   size_bytes_ += size;

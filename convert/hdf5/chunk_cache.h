@@ -35,6 +35,9 @@ class ChunkCache {
   ChunkCache(Medium medium, int64_t capacity_bytes);
   ~ChunkCache();
 
+  // Raises the capacity to `extra_bytes` above the first, unless it is higher already.
+  void Grow(int64_t extra_bytes);
+
   // Unless told to `wait`, returns false if another thread is decoding the chunk.
   bool Serve(const Request& request, bool wait);
 
@@ -62,6 +65,7 @@ class ChunkCache {
   std::map<int64_t, Entry> entries_;
   std::list<int64_t> by_age_;  // The keys of the decoded ones, oldest first.
   int64_t size_bytes_ = 0;
+  int64_t extra_bytes_ = 0;
 };
 
 }  // namespace shardkeep

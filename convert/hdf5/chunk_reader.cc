@@ -104,9 +104,11 @@ ChunkReader::Limits ChunkReader::LimitsFor(std::span<const Hdf5Array> arrays) {
     int64_t& cache =
         band <= limits.band_bytes ? limits.memory_cache_bytes : limits.file_cache_bytes;
     // Some threads are still in one band when others have reached the next.
-    cache = std::max(cache, 2 * band + 4 * kMiB);
+    cache = std::max(cache, 2 * band);
     entries = std::max(entries, 2 * ChunksPerBand(array));
-    limits.decoding_bytes = std::max({limits.decoding_bytes, kDecodingBytes, DecodingBytes(array)});
+    const int64_t one = DecodingBytes(array);
+    limits.decoding_bytes =
+        std::max({limits.decoding_bytes, one, std::min(16 * one, kDecodingBytes)});
   }
   limits.memory_bytes =
       limits.memory_cache_bytes + limits.decoding_bytes + entries * kCacheEntryBytes;
@@ -120,6 +122,15 @@ ChunkReader::ChunkReader(const Limits& limits)
 
 void ChunkReader::Read(const ReadableFile& file, std::span<const Wanted> reads,
                        const ReadOptions& options) {
+  // Each caller in the window keeps more chunks open. They take the place of the buffer that a
+  // caller must allow for any reader, and that this one does not need.
+  const int64_t lent = options.buffer_bytes;
+  const int64_t all_lent = lent_bytes_ += lent;
+  in_memory_.Grow(all_lent);
+  on_disk_.Grow(all_lent);
+  const auto take_back = [lent](std::atomic<int64_t>* total) { *total -= lent; };
+  const std::unique_ptr<std::atomic<int64_t>, decltype(take_back)> loan(&lent_bytes_, take_back);
+
   std::vector<Box> cells;
   std::vector<int64_t> firsts = {0};
   for (const Wanted& wanted : reads) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -49,6 +50,7 @@ class ChunkReader {
   Limits limits_;
   ChunkCache in_memory_;
   ChunkCache on_disk_;
+  std::atomic<int64_t> lent_bytes_ = 0;
 
   std::mutex mutex_;
   std::condition_variable room_;

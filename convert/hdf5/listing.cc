@@ -103,7 +103,8 @@ class Lister {
       Hdf5Array& array = survey_.arrays[number];
       TensorInfo& tensor = tensors.emplace_back(TypeOf(array));
       tensor.name = DatasetNameAt(path);
-      tensor.attributes = books_.attributes[tensor.name];
+      if (const auto own = books_.attributes.find(tensor.name); own != books_.attributes.end())
+        tensor.attributes = own->second;
       listing_.arrays[tensor.name] = number;
       const bool is_first = !named[number];
       named[number] = true;
