@@ -27,6 +27,7 @@ constexpr int64_t kStepBytes = kMiB;
 
 // From the child. The bytes of a result or an error follow, and those of a read come back.
 struct Request {
+  // NOLINTNEXTLINE(performance-enum-size): padding would be sent uninitialised.
   enum class Kind : uint64_t { kRead, kResult, kDamaged, kUnsupported };
 
   Kind kind = Kind::kRead;
@@ -78,7 +79,9 @@ void Confine() {
     Lower(RLIMIT_AS, mapped_pages * sysconf(_SC_PAGESIZE) + kMemoryBytes);
   prctl(PR_SET_DUMPABLE, 0);
   Lower(RLIMIT_CORE, 0);
+#ifndef __SANITIZE_ADDRESS__  // Beside it runs UBSan, which opens a pipe to probe memory.
   Lower(RLIMIT_NOFILE, 0);
+#endif
 }
 
 // Keeps the innermost cause of each failure, since the next call clears the library's own record.
@@ -102,18 +105,17 @@ std::string DescribeComplaint(const std::string& complaint) {
   Confine();
   ConfinedFile input(socket, file.path(), file.info().size_bytes);
   input.NoteProgress();
-  std::string complaint;
   Request::Kind kind = Request::Kind::kResult;
   std::string answer;
   try {
-    CheckHdf5(H5Eset_auto2(H5E_DEFAULT, KeepComplaint, &complaint));
+    CheckHdf5(H5Eset_auto2(H5E_DEFAULT, KeepComplaint, &input.complaint()));
     CheckHdf5(H5PLset_loading_state(0));
     CheckHdf5(H5Lunregister(H5L_TYPE_EXTERNAL));
     answer = work(input);
   } catch (const Error& error) {
     const bool valid = error.kind() == ErrorKind::kUnsupported;
     kind = valid ? Request::Kind::kUnsupported : Request::Kind::kDamaged;
-    answer = error.kind() == ErrorKind::kIo ? DescribeComplaint(complaint) : error.what();
+    answer = error.kind() == ErrorKind::kIo ? DescribeComplaint(input.complaint()) : error.what();
   }
   if (Send(socket, {kind, 0, std::ssize(answer)})) Send(socket, AsBytes(answer));
   _exit(0);

@@ -22,6 +22,9 @@ class ConfinedFile {
   const std::string& path() const { return path_; }
   const Hdf5Input& input() const { return input_; }
 
+  // What libhdf5 gave as the cause of its last failure.
+  std::string& complaint() { return complaint_; }
+
   // The child is ended unless it calls this every few seconds of processor time.
   void NoteProgress() const;
 
@@ -34,6 +37,7 @@ class ConfinedFile {
   int socket_;
   std::string path_;
   Hdf5Input input_;
+  std::string complaint_;
   std::byte decoy_{};
   std::optional<Range> located_;
 };

@@ -36,6 +36,14 @@ void SwapBytesOf(DType dtype, const Piece& piece) {
   });
 }
 
+// One flipped bit in the shape of a dataset that can grow would otherwise keep a reader busy for
+// days.
+bool IsEndlessFill(const Hdf5Array& array) {
+  if (array.layout != Layout::kChunked || ElementCount(array.shape) == 0) return false;
+  const int64_t missing = ElementCount(array.Grid()) - std::ssize(array.chunks);
+  return missing > std::min(int64_t{1} << 26, 1024 * kGiB / array.ChunkBytes());
+}
+
 // The payload of a surveyed file.
 class Payload final : public Integrity {
  public:
@@ -115,6 +123,13 @@ class Payload final : public Integrity {
 
  private:
   void RequireReadable(size_t number) const {
+    if (IsEndlessFill(arrays_[number])) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: dataset {} has the shape {}, of which a vast part was never written. The file may "
+           "be damaged. Exclude the dataset, or copy the file again.",
+           files_->PathOf(kOnlyFile), Quoted(arrays_[number].path),
+           FormatShape(arrays_[number].shape));
+    }
     if (unknown_filters_[number] == nullptr) return;
     Fail(ErrorKind::kUnsupported,
          "{}: dataset {} needs the {}, which Shardkeep does not have. Exclude it, or rewrite the "

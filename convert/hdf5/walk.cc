@@ -84,6 +84,22 @@ class Walker {
   explicit Walker(ConfinedFile& file) : file_(file), root_(OpenHdf5Input(file.input())) {}
 
   Hdf5Survey Run() && {
+    H5F_info2_t info{};
+    CheckHdf5(H5Fget_info2(root_, &info));
+    try {
+      Walk();
+    } catch (const Error&) {
+      // From version 2 on headers have checksums, so what they say is no accident.
+      if (info.super.version < 2 || !file_.complaint().starts_with("bad version number")) throw;
+      Fail(ErrorKind::kUnsupported,
+           "{}: this file needs a newer libhdf5 than {}.{}. Save it again without libver='latest'.",
+           file_.path(), H5_VERS_MAJOR, H5_VERS_MINOR);
+    }
+    return std::move(survey_);
+  }
+
+ private:
+  void Walk() {
     if (HasAttribute(root_, kViewAttribute)) {
       Fail(ErrorKind::kUnsupported,
            "{}: this is a view, which holds no values itself. Give the checkpoint that it shows, "
@@ -98,10 +114,8 @@ class Walker {
       queue.pop_front();
       Follow(std::move(link));
     }
-    return std::move(survey_);
   }
 
- private:
   bool is_ours() const { return !survey_.bookkeeping.empty(); }
 
   void Omit(const std::string& path, std::string reason) {
@@ -125,6 +139,7 @@ class Walker {
       Omit(link.path, "it is a link to another file");
       return;
     }
+    file_.complaint().clear();
     const hid_t opened = H5Oopen(root_, ("/" + link.path).c_str(), H5P_DEFAULT);
     if (opened < 0 && link.type == H5L_TYPE_SOFT) {
       Omit(link.path, "it is a link to nothing in this file");

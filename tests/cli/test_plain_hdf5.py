@@ -238,6 +238,20 @@ def test_no_other_file_is_opened_and_no_plugin_sought(h5py, monkeypatch):
     assert all(f"'{n}'" in result.stderr for n in ["link", "through", "stored", "virtual", "text"])
 
 
+def test_file_from_a_newer_library_is_not_called_damaged(h5py):
+    with h5py.File("in.h5", "w", libver="latest") as file:
+        file["mask"] = values("?", 4)
+    result = shardkeep("verify", "in.h5", status=None)
+    assert result.returncode == 0 or "needs a newer libhdf5" in result.stderr
+
+
+def test_endless_fill_is_listed_but_not_read(h5py):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("vast", (2**40, 3), "f4", chunks=(2, 2))[0] = 1
+    assert report("inspect", "in.h5")["tensors"][0]["shape"] == [2**40, 3]
+    refused("inspect", "in.h5", "--sha256", saying=["in.h5", "'vast'", "never written"])
+
+
 def test_shard_and_view_say_what_to_give_instead(native):
     refused("inspect", shards_of(native)[0], saying=["shard", "directory"])
     shardkeep("view", native, "view.h5")
@@ -291,6 +305,7 @@ def test_no_flipped_byte_crashes_or_hangs_the_process(h5py, version):
         assert result.returncode != 2 or "error: bad.h5: " in result.stderr, (at, result.stderr)
         statuses.add(result.returncode)
     assert 2 in statuses
+    assert len(statuses) > 1
 
 
 def test_file_on_which_libhdf5_loops_is_given_up(h5py):
