@@ -47,6 +47,7 @@ add_library(shardkeep_convert
   stored/array_reader.cc
   stored/assembled_source.cc
   stored/assembly.cc
+  stored/chunk_list.cc
   stored/crc32.cc
   stored/elements.cc
   stored/file_set.cc

@@ -74,7 +74,7 @@ bool MayDiffer(const Value* config) {
 struct Sample {
   const std::string* name = nullptr;
   const StoredArray* weights = nullptr;
-  const Chunk* chunk = nullptr;
+  std::optional<Chunk> chunk;
 };
 
 void CheckSample(Assembly& assembly, const ModelStates& states, const Sample& sample,
@@ -128,10 +128,10 @@ void CheckAgreement(Assembly& assembly, const std::string& prefix, const ModelSt
          master_name = fmt::format("{}optimizer.master.{}", prefix, name)](const Source& source) {
           CompareAll(source, weights_name, master_name, path);
         });
-    for (const Chunk& chunk : master.chunks) {
+    for (const Chunk& chunk : master.chunks()) {
       Sample& sample = samples[chunk.array.record->place().file];
       if (!sample.chunk || ElementCount(sample.chunk->box.shape) < ElementCount(chunk.box.shape))
-        sample = {&name, weights, &chunk};
+        sample = {&name, weights, chunk};
     }
   }
   bool warned = false;

@@ -76,8 +76,7 @@ void AddPartitionedFrozen(const Tag& tag, const std::string& model, const ModelS
       continue;
     }
     StoredTensor tensor = JoinPartitions({parameter}, Partitioning::kByParameter, pieces)[0];
-    tag.assembly().AddTensor(model + parameter.name, tensor.dtype, tensor.shape,
-                             std::move(tensor.chunks));
+    tag.assembly().AddTensor(model + parameter.name, tensor.dtype, tensor.shape, tensor.chunks());
   }
 }
 
@@ -99,7 +98,7 @@ void AddRoundedMasters(Assembly& assembly, const std::string& model, const Model
     if (states.WholeWeights(name, master.shape) != nullptr) continue;
     // The module's state dict has this parameter under another name, or has left it out by choice.
     if (!states.partitioned && !states.module.empty() && !states.module.contains(name)) continue;
-    assembly.AddTensor(model + name, states.DTypeOf(name), master.shape, master.chunks);
+    assembly.AddTensor(model + name, states.DTypeOf(name), master.shape, master.chunks());
   }
 }
 

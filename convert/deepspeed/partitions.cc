@@ -1,7 +1,8 @@
 #include "convert/deepspeed/partitions.h"
 
 #include <algorithm>
-#include <utility>
+#include <iterator>
+#include <memory>
 
 namespace shardkeep::deepspeed {
 namespace {
@@ -17,13 +18,29 @@ int64_t PartitionSize(const Group& group, Partitioning partitioning, int64_t ran
   return partitioning == Partitioning::kByGroup ? 2 * CeilDiv(size, 2 * ranks) : size;
 }
 
-void Append(StoredTensor& tensor, Range elements, const StoredArray& buffer, int64_t from) {
-  if (elements.begin >= elements.end) return;
-  for (Chunk& chunk : FlatChunks(WholeBox(tensor.shape), elements, buffer, from))
-    tensor.chunks.push_back(std::move(chunk));
+// Of a parameter that starts at `start`: in a rank's buffer of `size`, or in all of them joined.
+std::vector<Chunk> ChunksOf(const Dims& shape, Partitioning partitioning,
+                            std::span<const StoredArray> buffers, int64_t size, int64_t start) {
+  const int64_t count = ElementCount(shape);
+  const bool by_group = partitioning == Partitioning::kByGroup;
+  const int64_t piece = CeilDiv(count, std::ssize(buffers));
+  std::vector<Chunk> chunks;
+  for (int64_t done = 0; done < count;) {
+    const int64_t from = by_group ? (start + done) % size : start;
+    const int64_t end = std::min(count, done + (by_group ? size - from : piece));
+    const StoredArray& buffer = buffers[by_group ? (start + done) / size : done / piece];
+    std::ranges::move(FlatChunks(WholeBox(shape), {done, end}, buffer, from),
+                      std::back_inserter(chunks));
+    done = end;
+  }
+  return chunks;
 }
 
 }  // namespace
+
+StoredTensor WholeOf(const StoredArray& array) {
+  return {array.dtype, array.shape, [array] { return std::vector{WholeChunk(array)}; }};
+}
 
 std::optional<size_t> FindMisfit(const Group& group, Partitioning partitioning,
                                  std::span<const StoredArray> buffers) {
@@ -50,24 +67,15 @@ std::vector<StoredTensor> JoinPartitions(const Group& group, Partitioning partit
   const int64_t size = std::max<int64_t>(PartitionSize(group, partitioning, ranks), 1);
   std::vector<StoredTensor> tensors;
   int64_t start = 0;
+  const auto kept =
+      std::make_shared<const std::vector<StoredArray>>(buffers.begin(), buffers.end());
   for (const Parameter& parameter : group) {
-    StoredTensor tensor{buffers[0].dtype, parameter.shape, {}};
+    tensors.push_back({buffers[0].dtype, parameter.shape, [=, shape = parameter.shape] {
+                         return ChunksOf(shape, partitioning, *kept, size, start);
+                       }});
     const int64_t count = ElementCount(parameter.shape);
-    if (partitioning == Partitioning::kByGroup) {
-      for (int64_t done = 0; done < count;) {
-        const int64_t from = (start + done) % size;
-        const int64_t end = std::min(count, done + size - from);
-        Append(tensor, {done, end}, buffers[(start + done) / size], from);
-        done = end;
-      }
-      start += count + parameter.padding;
-    } else {
-      const int64_t piece = CeilDiv(count, ranks);
-      for (int64_t rank = 0; rank < ranks; ++rank)
-        Append(tensor, {rank * piece, std::min(count, (rank + 1) * piece)}, buffers[rank], start);
-      start += piece;
-    }
-    tensors.push_back(std::move(tensor));
+    start +=
+        partitioning == Partitioning::kByGroup ? count + parameter.padding : CeilDiv(count, ranks);
   }
   return tensors;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,8 +24,11 @@ using Group = std::vector<Parameter>;
 struct StoredTensor {
   DType dtype = DType::kF32;
   Dims shape;
-  std::vector<Chunk> chunks;
+  // Made on demand: those of all parameters on thousands of ranks would take gigabytes.
+  std::function<std::vector<Chunk>()> chunks;
 };
+
+StoredTensor WholeOf(const StoredArray& array);
 
 enum class Partitioning : uint8_t {
   kByGroup,      // Stages 1 and 2: the parameters are joined, and then cut.

@@ -116,7 +116,7 @@ class UniversalReader {
     const Value* entry = FindField(file.root, "param");
     const StoredArray* array = file.ArrayOf(entry != nullptr ? entry : &file.root);
     if (array == nullptr) FailMalformed(file, "it holds no tensor");
-    StoredTensor tensor{array->dtype, array->shape, {WholeChunk(*array)}};
+    StoredTensor tensor = WholeOf(*array);
     // The shapes in a model file are those of one model-parallel rank, and a vocabulary's is
     // padded.
     const bool has_own_shape =
@@ -129,11 +129,13 @@ class UniversalReader {
                               FormatShape(parameter.shape)));
       }
       tensor.shape = parameter.shape;
-      tensor.chunks = FlatChunks(WholeBox(tensor.shape), {0, count}, *array, 0);
+      tensor.chunks = [box = WholeBox(tensor.shape), count, flat = *array] {
+        return FlatChunks(box, {0, count}, flat, 0);
+      };
     }
     assembly_.AddTensor(
         fmt::format("optimizer.{}.{}", key == "fp32" ? "master" : key, parameter.name),
-        tensor.dtype, tensor.shape, tensor.chunks);
+        tensor.dtype, tensor.shape, tensor.chunks());
     if (key == "fp32") masters_.emplace(parameter.name, std::move(tensor));
   }
 
@@ -149,7 +151,7 @@ class UniversalReader {
 
   void AddJoinedWeights() {
     for (const auto& [name, master] : masters_)
-      assembly_.AddTensor("model." + name, states_.DTypeOf(name), master.shape, master.chunks);
+      assembly_.AddTensor("model." + name, states_.DTypeOf(name), master.shape, master.chunks());
     AddTies(assembly_, "model.", states_);
     for (const auto& [name, value] : states_.module) {
       if (assembly_.HasTensor("model." + name)) continue;

@@ -151,13 +151,13 @@ class UnpartitionedReader {
     if (array == nullptr || !IsCastable(array->dtype)) return false;
     std::vector<StoredTensor> tensors;
     if (!is_flat_ && array->shape == slot.parameters[0].shape) {
-      tensors = {{array->dtype, array->shape, {WholeChunk(*array)}}};
+      tensors = {WholeOf(*array)};
     } else if (is_flat_ && !FindMisfit(slot.parameters, Partitioning::kByGroup, {array, 1})) {
       tensors = JoinPartitions(slot.parameters, Partitioning::kByGroup, {array, 1});
     }
     for (size_t i = 0; i < tensors.size(); ++i) {
       assembly_.AddTensor(NameOf(key, slot.parameters[i]), tensors[i].dtype, tensors[i].shape,
-                          std::move(tensors[i].chunks));
+                          tensors[i].chunks());
     }
     return !tensors.empty();
   }

@@ -202,7 +202,7 @@ void AddMoments(Assembly& assembly, const std::string& prefix, const std::vector
       std::string name = fmt::format("{}optimizer.{}.{}", prefix, key, group[i].name);
       if (fits) {
         assembly.AddTensor(std::move(name), tensors[i].dtype, tensors[i].shape,
-                           std::move(tensors[i].chunks));
+                           tensors[i].chunks());
       } else {
         assembly.LeaveOut(std::move(name), "the ranks do not hold one float for each element");
       }
@@ -246,9 +246,9 @@ void ReadZero(const Tag& tag, const std::string& prefix, ModelStates& states) {
   AddWeights(tag, prefix, states, masters, std::ssize(ranks));
   const Value step = ranks[0].partitions.empty() ? Value() : StepOf(ranks[0].partitions[0]);
   CheckAgreement(assembly, prefix, states, masters, IntOf(&step));
-  for (auto& [name, master] : masters) {
+  for (const auto& [name, master] : masters) {
     assembly.AddTensor(fmt::format("{}optimizer.master.{}", prefix, name), master.dtype,
-                       master.shape, std::move(master.chunks));
+                       master.shape, master.chunks());
   }
   AddSmallState(assembly, prefix, first, ranks[0], states.groups);
   assembly.SetMetadata("deepspeed.ranks", std::to_string(ranks.size()));

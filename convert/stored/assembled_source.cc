@@ -1,9 +1,5 @@
-#include <algorithm>
-#include <array>
 #include <utility>
 
-#include "ckpt/base/fail.h"
-#include "ckpt/base/text.h"
 #include "convert/stored/assembly_parts.h"
 #include "convert/stored/record.h"
 
@@ -11,15 +7,6 @@ namespace shardkeep {
 namespace {
 
 using Parts = Assembly::Parts;
-
-// As Intersect, which allocates. A tensor can have thousands of pieces, and is read in many tiles.
-bool Overlap(const Box& a, const Box& b) {
-  for (size_t d = 0; d < a.shape.size(); ++d) {
-    if (a.offset[d] >= b.offset[d] + b.shape[d] || b.offset[d] >= a.offset[d] + a.shape[d])
-      return false;
-  }
-  return true;
-}
 
 class StoredIntegrity final : public Integrity {
  public:
@@ -39,16 +26,16 @@ class StoredIntegrity final : public Integrity {
     std::vector<IntegrityCheck> checks;
     for (const auto& entry : parts_->tensors) {
       const Parts::Tensor& tensor = entry.second;
-      for (const Parts::Piece& piece : tensor.pieces) {
-        if (!piece.is_lazy()) continue;
-        const auto run = [this, &tensor, &piece, quick](const ReadOptions& options) {
-          const StoredArray& array = piece.Locate(tensor.info);
+      if (tensor.chunks.lazy_count() == 0) continue;
+      const auto add = [&](const Box& box, size_t file, const ChunkList::Locator& locate) {
+        const auto run = [this, locate, quick](const ReadOptions& options) {
+          const StoredArray array = locate();
           if (!quick) files().Finish(array.record, options);
         };
-        const int64_t bytes =
-            ElementCount(piece.box().shape) * BitsPerElement(tensor.info.dtype) / 8;
-        checks.push_back({files().PathOf(piece.file()), run, entry.first, quick ? 0 : bytes});
-      }
+        const int64_t bytes = ByteCount(tensor.info.dtype, ElementCount(box.shape));
+        checks.push_back({files().PathOf(file), run, tensor.info.name, quick ? 0 : bytes});
+      };
+      tensor.chunks.ForEach(tensor.info, WholeBox(tensor.info.shape), add);
     }
     if (quick) return checks;
     for (const std::shared_ptr<Record>& record : first_records_) {
@@ -95,29 +82,30 @@ class AssembledSource final : public Source {
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override {
     std::vector<PiecePlace> places;
-    for (const Parts::Piece& piece : tensors_[tensor]->pieces)
-      places.push_back({piece.box(), piece.file()});
+    const Parts::Tensor& stored = *tensors_[tensor];
+    stored.chunks.ForEach(
+        stored.info, WholeBox(stored.info.shape),
+        [&](const Box& box, size_t file, const auto&) { places.push_back({box, file}); });
     return places;
   }
 
-  // A tensor's chunks were all cut from tensors that lay alike.
   bool IsTransposed(size_t tensor) const override {
-    const Parts::Tensor& stored = *tensors_[tensor];
-    return !stored.pieces.empty() && shardkeep::IsTransposed(stored.pieces[0].Locate(stored.info));
+    return tensors_[tensor]->chunks.IsTransposed(tensors_[tensor]->info);
   }
 
  private:
   void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
     std::vector<ArrayRead> array_reads;
-    for (const auto& [number, wanted] : reads) {
-      const Parts::Tensor& tensor = *tensors_[number];
-      for (const Parts::Piece& piece : tensor.pieces) {
-        if (!Overlap(piece.box(), wanted.box)) continue;
-        Box common = Intersect(piece.box(), wanted.box).value();
-        void* data = SubPiece(wanted, tensor.info.dtype, common).data;
-        for (size_t d = 0; d < common.offset.size(); ++d) common.offset[d] -= piece.box().offset[d];
-        array_reads.push_back({Slice(piece.Locate(tensor.info), common), data, wanted.strides});
-      }
+    for (const TensorRead& read : reads) {
+      const Parts::Tensor& tensor = *tensors_[read.tensor];
+      const Piece& wanted = read.piece;
+      tensor.chunks.ForEach(
+          tensor.info, wanted.box, [&](const Box& box, size_t, const auto& locate) {
+            Box common = Intersect(box, wanted.box).value();
+            void* data = SubPiece(wanted, tensor.info.dtype, common).data;
+            for (size_t d = 0; d < common.offset.size(); ++d) common.offset[d] -= box.offset[d];
+            array_reads.push_back({Slice(locate(), common), data, wanted.strides});
+          });
     }
     parts_->files->Read(array_reads, options);
   }
@@ -139,33 +127,6 @@ class AssembledSource final : public Source {
 
 }  // namespace
 
-Parts::Piece::Piece(Chunk chunk)
-    : box_(std::move(chunk.box)),
-      file_(chunk.array.record->place().file),
-      array_(std::move(chunk.array)) {}
-
-Parts::Piece::Piece(LazyChunk chunk)
-    : box_(std::move(chunk.box)), file_(chunk.file), locate_(std::move(chunk.locate)) {}
-
-const StoredArray& Parts::Piece::Locate(const TensorInfo& tensor) const {
-  if (!locate_) return array_;
-  // A lock for each piece would add a tenth to the memory of millions of them.
-  static std::array<std::mutex, 61> locks;
-  const std::lock_guard lock(locks[reinterpret_cast<uintptr_t>(this) % locks.size()]);
-  if (array_.record) return array_;
-  StoredArray array = locate_();
-  if (array.dtype != tensor.dtype || array.shape != box_.shape) {
-    Fail(ErrorKind::kCorrupt,
-         "{}: the piece {} of tensor {} should be {}, but is {}. The files may be from different "
-         "saves; copy them again.",
-         array.record->path(), FormatBox(box_), Quoted(tensor.name),
-         FormatType({"", tensor.dtype, box_.shape}), FormatType({"", array.dtype, array.shape}));
-  }
-  array.record->NameAfter(tensor.name);
-  array_ = std::move(array);
-  return array_;
-}
-
 SourcePtr MakeAssembledSource(std::shared_ptr<const Parts> parts,
                               std::shared_ptr<std::weak_ptr<const Source>> shown) {
   constexpr int64_t kBytesPerLocatedPiece = 640;
@@ -174,7 +135,7 @@ SourcePtr MakeAssembledSource(std::shared_ptr<const Parts> parts,
   for (const auto& [name, tensor] : parts->tensors) {
     contents.tensors.push_back(tensor.info);
     contents.index_memory_bytes +=
-        kBytesPerLocatedPiece * std::ranges::count_if(tensor.pieces, &Parts::Piece::is_lazy);
+        kBytesPerLocatedPiece * static_cast<int64_t>(tensor.chunks.lazy_count());
   }
   for (const auto& [name, object] : parts->objects) contents.objects.push_back(object.info);
   contents.integrity = std::make_shared<StoredIntegrity>(parts, std::move(shown));

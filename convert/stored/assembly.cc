@@ -41,17 +41,20 @@ void ClaimName(const Parts& parts, const std::string& name) {
        parts.contents.path, Quoted(name));
 }
 
-void CheckCoverage(const Parts& parts, const Parts::Tensor& tensor, std::span<const Box> boxes) {
+void CheckCoverage(const Parts& parts, const Parts::Tensor& tensor, std::span<const Box> boxes,
+                   std::span<const size_t> files) {
   const std::optional<CoverageFlaw> flaw = FindCoverageFlaw(tensor.info.shape, boxes);
   if (!flaw) return;
   Fail(ErrorKind::kCorrupt, "{}: the part {} of tensor {} is {}.", parts.contents.path,
        FormatBox(flaw->region), Quoted(tensor.info.name),
-       flaw->boxes.empty()
-           ? "stored nowhere. A rank's share is missing; use an earlier checkpoint"
-           : fmt::format("stored twice, in {} and {}. Use an earlier checkpoint",
-                         parts.files->PathOf(tensor.pieces[flaw->boxes[0]].file()),
-                         parts.files->PathOf(tensor.pieces[flaw->boxes[1]].file())));
+       flaw->boxes.empty() ? "stored nowhere. A rank's share is missing; use an earlier checkpoint"
+                           : fmt::format("stored twice, in {} and {}. Use an earlier checkpoint",
+                                         parts.files->PathOf(files[flaw->boxes[0]]),
+                                         parts.files->PathOf(files[flaw->boxes[1]])));
 }
+
+size_t FileOf(const Chunk& chunk) { return chunk.array.record->place().file; }
+size_t FileOf(const LazyChunk& chunk) { return chunk.file; }
 
 template <typename AnyChunk>
 void AddChunks(Parts& parts, Parts::Tensor tensor, std::vector<AnyChunk> chunks) {
@@ -64,12 +67,12 @@ void AddChunks(Parts& parts, Parts::Tensor tensor, std::vector<AnyChunk> chunks)
   std::ranges::sort(chunks, {}, &AnyChunk::box);
   std::vector<Box> boxes;
   std::vector<size_t> files;
-  tensor.pieces.reserve(chunks.size());
-  for (AnyChunk& chunk : chunks) {
+  for (const AnyChunk& chunk : chunks) {
     boxes.push_back(chunk.box);
-    files.push_back(tensor.pieces.emplace_back(std::move(chunk)).file());
+    files.push_back(FileOf(chunk));
   }
-  CheckCoverage(parts, tensor, boxes);
+  CheckCoverage(parts, tensor, boxes, files);
+  tensor.chunks = ChunkList(tensor.info, std::move(chunks));
   if (boxes.size() > 1)
     tensor.info.cut = std::make_shared<Cut>(BuildCut(tensor.info.shape, boxes, files).cut);
   std::string name = tensor.info.name;
@@ -227,7 +230,7 @@ void Assembly::SetObjectSupport(ObjectSupport support) {
 }
 
 void Assembly::AddReplica(std::string name, Chunk copy) {
-  const size_t file = copy.array.record->place().file;
+  const size_t file = FileOf(copy);
   copy.array.record->NameAfter(name);
   AddCheck(file, name, [&files = files(), name, copy = std::move(copy)](const Source& source) {
     CompareReplica(source, files, name, copy);

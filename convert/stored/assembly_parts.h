@@ -3,37 +3,19 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "convert/stored/assembly.h"
+#include "convert/stored/chunk_list.h"
 
 namespace shardkeep {
 
 struct Assembly::Parts {
-  // A chunk that is located on first use.
-  class Piece {
-   public:
-    explicit Piece(Chunk chunk);
-    explicit Piece(LazyChunk chunk);
-
-    const Box& box() const { return box_; }
-    size_t file() const { return file_; }
-    bool is_lazy() const { return locate_ != nullptr; }
-    const StoredArray& Locate(const TensorInfo& tensor) const;
-
-   private:
-    Box box_;
-    size_t file_;
-    std::function<StoredArray()> locate_;
-    mutable StoredArray array_;
-  };
-
   struct Tensor {
     TensorInfo info;  // With the stored dtype.
     DType shown_dtype = DType::kU8;
-    std::vector<Piece> pieces;
+    ChunkList chunks;
   };
 
   struct Object {

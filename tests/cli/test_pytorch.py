@@ -36,15 +36,15 @@ def load_file(torch):
     return need_module("safetensors.torch").load_file
 
 
-def comparable(value):
+def comparable(value, order=list):
     """Tensors become their bytes, and containers keep their types and their order."""
     if hasattr(value, "untyped_storage"):
         flat = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1).clone()
         return value.dtype, value.shape, bytes(flat.untyped_storage())
     if isinstance(value, dict):
-        return [(key, comparable(item)) for key, item in value.items()]
+        return [(key, comparable(value[key], order)) for key in order(value)]
     if isinstance(value, list | tuple):
-        return type(value), [comparable(item) for item in value]
+        return type(value), [comparable(item, order) for item in value]
     return type(value), value
 
 
@@ -251,7 +251,7 @@ def test_lightning_resumes_from_our_copy_of_its_checkpoint(torch):
             max_epochs=epochs, enable_checkpointing=False, accelerator="cpu", **quiet
         )
         task = Task()
-        trainer.fit(task, [torch.ones(2, 3)] * 2, ckpt_path=start)
+        trainer.fit(task, torch.utils.data.DataLoader(torch.ones(2, 3)), ckpt_path=start)
         trainer.save_checkpoint(f"{epochs}.ckpt")
         return comparable(task.state_dict()), trainer.global_step
 
@@ -265,7 +265,9 @@ def test_dcp_to_torch_agrees_with_pytorchs_own_converter(torch, dcp):
     source = fixture("dcp_2d_torch2_13")
     dcp.format_utils.dcp_to_torch_save(source, "theirs.pt")
     shardkeep("convert", source, "ours.pt")
-    assert comparable(torch.load("ours.pt")) == comparable(torch.load("theirs.pt"))
+    # Theirs lists the keys in the order in which it loaded them.
+    ours, theirs = (comparable(torch.load(f"{side}.pt"), sorted) for side in ["ours", "theirs"])
+    assert ours == theirs
 
 
 def test_fsdp_saves_on_three_ranks_and_loads_our_export_on_two():

@@ -93,7 +93,7 @@ def test_numpy_arrays_are_objects_with_the_expected_bytes(case):
     weights = expected_hashes(case, "arrays")["class_weights"]
     assert objects["class_weights"]["type"] == "ndarray"
     assert objects["class_weights"]["value"]["shape"] == weights[1]
-    windows = (stored[at : at + 40] for at in range(len(stored)))
+    windows = (stored[at : at + 4 * weights[1][0]] for at in range(len(stored)))
     assert weights[2] in {hashlib.sha256(window).hexdigest() for window in windows}
 
 
@@ -271,7 +271,7 @@ def test_no_flipped_bit_crashes_or_where_there_are_checksums_changes_a_tensor(ca
 def test_ranks_share_a_verification_and_all_damage_is_listed(dcp):
     for file in ["__0_0.distcp", "__2_0.distcp"]:
         data = (dcp / file).read_bytes()
-        start = data.rindex(b"archive/data/0FB")
+        start = data.index(b"archive/data/0FB")
         flip_bit(dcp / file, data.index(b"PK\7\x08", start) - 1)
     for ranks in [None, 2]:
         damage = report("verify", dcp, status=1, ranks=ranks)["damage"]
