@@ -6,7 +6,6 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/model/value_codec.h"
 #include "convert/pickle/python.h"
 
 namespace shardkeep::megatron {
@@ -59,11 +58,6 @@ bool IsSet(const Value& args, std::string_view flag) {
 
 Value ObjectOrNone(const Source& source, std::string_view name) {
   return source.FindObject(name) ? source.ReadObject(name) : Value();
-}
-
-void SetObject(Derivation& derivation, const std::string& name, const Value& value) {
-  derivation.SetBytes(name, EncodeValue(value));
-  derivation.objects.back().info.is_bytes = false;
 }
 
 Value WithField(const Value& value, const std::string& name, Value field) {

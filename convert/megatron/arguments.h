@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "ckpt/model/source.h"
-#include "convert/transform/derivation.h"
 
 namespace shardkeep::megatron {
 
@@ -32,9 +31,6 @@ bool IsSet(const Value& args, std::string_view flag);
 
 // None if there is no such object.
 Value ObjectOrNone(const Source& source, std::string_view name);
-
-// Adds an object, or replaces the one of that name.
-void SetObject(Derivation& derivation, const std::string& name, const Value& value);
 
 // These work on a dict or on the attributes of an instance. Anything else counts as an empty dict.
 Value WithField(const Value& value, const std::string& name, Value field);

@@ -111,16 +111,16 @@ void DeclareFullyReshardable(Derivation& derivation, Value::Items optimizers) {
   const std::string type(kFullyReshardable);
   for (Value& fields : optimizers)
     fields = WithField(WithoutField(fields, "param_state"), std::string(kShardingTypeField), type);
-  SetObject(derivation, "optimizer", JoinChain(optimizers));
+  derivation.SetValue("optimizer", JoinChain(optimizers));
 
   Value metadata = ObjectOrNone(*derivation.base, "content_metadata");
   metadata = WithField(metadata, "distrib_optim_sharding_type", type);
   metadata = WithField(metadata, "chained_optim_avoid_prefix", true);
-  SetObject(derivation, "content_metadata", metadata);
+  derivation.SetValue("content_metadata", metadata);
 
   const Value args =
       WithField(ObjectOrNone(*derivation.base, "args"), "use_distributed_optimizer", true);
-  SetObject(derivation, "args", WithField(args, "dist_ckpt_optim_fully_reshardable", true));
+  derivation.SetValue("args", WithField(args, "dist_ckpt_optim_fully_reshardable", true));
 }
 
 }  // namespace megatron

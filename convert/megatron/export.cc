@@ -10,6 +10,7 @@
 #include "convert/megatron/optimizer_keys.h"
 #include "convert/megatron/weights.h"
 #include "convert/torch/torch_export.h"
+#include "convert/transform/derivation.h"
 
 namespace shardkeep {
 namespace megatron {
@@ -20,9 +21,11 @@ constexpr const char* kBackendText =
     R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1, )"
     R"("common_backend": "torch", "common_backend_version": 1})";
 
-// A loader reads each chunk that it touches whole, so chunks follow what single ranks hold.
-std::vector<std::vector<Box>> ChunksByLayer(const Source& source, const TensorInfo& tensor,
+// A loader reads each chunk that it touches whole, so chunks follow what single ranks hold. The
+// source's rows are never cut, since each chunk would read them again.
+std::vector<std::vector<Box>> ChunksByLayer(const Source& source, size_t index,
                                             const Parallelism& sizes) {
+  const TensorInfo& tensor = source.tensors()[index];
   if (IsOptimizerBucket(tensor) && tensor.shape.size() == 1) {
     constexpr int64_t kChunkElements = 16 * kMiB;
     std::vector<std::vector<Box>> chunks;
@@ -40,7 +43,7 @@ std::vector<std::vector<Box>> ChunksByLayer(const Source& source, const TensorIn
   const TpCut cut = TpCutOf(key);
   const bool is_gated = IsGatedIn(source, name, tensor.shape);
   int64_t tp = key.is_expert() ? sizes.expert_tp : sizes.tp;
-  if (cut == TpCut::kNone || cut == TpCut::kUnknown ||
+  if (cut != TpCut::kRows || source.IsTransposed(index) ||
       RankBoxes(tensor.shape, Dims(grid.size()), cut, is_gated, tp, 0).empty()) {
     tp = 1;
   }
@@ -55,15 +58,16 @@ std::vector<std::vector<Box>> ChunksByLayer(const Source& source, const TensorIn
   return chunks;
 }
 
-// All parts of a layer go to one file, so that the source's rows are read once.
+// Each file gets a run of layers, as each pipeline stage would.
 SavePlan PlanChunks(const Source& source, const Parallelism& sizes, int64_t file_count) {
   std::vector<RankDescription> files(file_count);
   RankDescription names;
   int64_t next_file = 0;
-  for (const TensorInfo& tensor : source.tensors()) {
+  for (size_t index = 0; index < source.tensors().size(); ++index) {
+    const TensorInfo& tensor = source.tensors()[index];
     names.Add(tensor, {});
     if (tensor.size_bytes() == 0) continue;
-    const std::vector<std::vector<Box>> layers = ChunksByLayer(source, tensor, sizes);
+    const std::vector<std::vector<Box>> layers = ChunksByLayer(source, index, sizes);
     std::vector<std::vector<Box>> boxes(file_count);
     for (int64_t i = 0; i < std::ssize(layers); ++i) {
       const int64_t file =
@@ -94,7 +98,7 @@ SourcePtr ShardedPart(const SourcePtr& state) {
   for (Derivation::Tensor& tensor : derivation.tensors) tensor.info.alias_of.reset();
   for (const ObjectInfo& object : state->objects()) {
     if (object.name.starts_with(kRandomStatePrefix))
-      SetObject(derivation, object.name, WithNumpyKeys(state->ReadObject(object.name)));
+      derivation.SetValue(object.name, WithNumpyKeys(state->ReadObject(object.name)));
   }
   return std::move(derivation).Finish();
 }

@@ -110,10 +110,9 @@ SourcePtr OptimizerForExport(SourcePtr source, const Parallelism& sizes, const C
   if (is_distributed) {
     DeclareFullyReshardable(derivation, std::move(chain));
   } else {
-    SetObject(derivation, "optimizer", JoinChain(chain));
-    SetObject(
-        derivation, "content_metadata",
-        WithField(ObjectOrNone(*source, "content_metadata"), "chained_optim_avoid_prefix", true));
+    derivation.SetValue("optimizer", JoinChain(chain));
+    derivation.SetValue("content_metadata", WithField(ObjectOrNone(*source, "content_metadata"),
+                                                      "chained_optim_avoid_prefix", true));
   }
   return std::move(derivation).Finish();
 }

@@ -12,6 +12,7 @@
 #include "convert/megatron/optimizer_keys.h"
 #include "convert/megatron/weights.h"
 #include "convert/pickle/python.h"
+#include "convert/transform/derivation.h"
 
 namespace shardkeep::megatron {
 namespace {
@@ -77,12 +78,16 @@ void DropRankState(Derivation& derivation, const Value& old_args, const Value& a
                            ParallelismOf(old_args, derivation.base->path()).ep !=
                                ParallelismOf(args, derivation.base->path()).ep;
   const bool world_moved = model_moved || differs("world_size");
+  // The legacy layout has each rank's part of this state inline, and only the first was read.
+  const bool rerun_moved =
+      world_moved ||
+      FindField(ObjectOrNone(*derivation.base, "rerun_state_machine"), "sharded") != nullptr;
   const bool rng_moved = IsSet(args, "data_parallel_random_init") ? world_moved : model_moved;
   std::vector<std::string> dropped;
   std::erase_if(derivation.objects, [&](const Derivation::Object& object) {
     const std::string& name = object.info.name;
     const bool drop = (rng_moved && name.starts_with(kRandomStatePrefix)) ||
-                      (world_moved && name.starts_with("rerun_state_machine"));
+                      (rerun_moved && name.starts_with("rerun_state_machine"));
     if (drop) dropped.push_back(name);
     return drop;
   });
@@ -91,8 +96,11 @@ void DropRankState(Derivation& derivation, const Value& old_args, const Value& a
                QuotedList(dropped));
 }
 
-// Without these flags Megatron would ask for state that is not there.
-Value WithFlagsForAbsentState(Value args, const Derivation& derivation) {
+// Without the no_save flags Megatron would ask for state that is not there.
+Value WithTrueFlags(Value args, const Derivation& derivation) {
+  if (FindField(args, "ckpt_format") != nullptr)
+    args = WithField(args, "ckpt_format", "torch_dist");
+  if (FindField(args, "use_dist_ckpt") != nullptr) args = WithField(args, "use_dist_ckpt", true);
   const auto is_rng = [](const auto& object) {
     return object.info.name.starts_with(kRandomStatePrefix);
   };
@@ -105,14 +113,15 @@ Value WithFlagsForAbsentState(Value args, const Derivation& derivation) {
   return args;
 }
 
-// The modules that have extra state under every layer spec. GPT drops its output layer's.
+// The modules that have extra state under every layer spec. GPT drops its output layer's, and BERT,
+// which is known by its head, does not.
 std::optional<std::string> ExtraStateKey(const std::string& name) {
-  constexpr std::string_view kLeaf = "weight";
+  if (name == "lm_head.dense.weight") return fmt::format("output_layer.{}", kExtraState);
   const WeightKey key(name);
   const bool is_linear = key.stack.empty() ? name == "lm_head.output_layer.weight"
                                            : key.path.find(".linear_") != std::string::npos;
   if (!is_linear || !name.ends_with(".weight")) return std::nullopt;
-  return fmt::format("{}{}", name.substr(0, name.size() - kLeaf.size()), kExtraState);
+  return fmt::format("{}.{}", name.substr(0, name.rfind('.')), kExtraState);
 }
 
 void AddExtraStates(Derivation& derivation) {
@@ -157,9 +166,9 @@ SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
   const Value args = arguments_of(*source);
   Derivation derivation(source);
   DropRankState(derivation, old_args, args, context);
-  SetObject(derivation, "args", WithFlagsForAbsentState(args, derivation));
+  derivation.SetValue("args", WithTrueFlags(args, derivation));
   // Without it Megatron takes the checkpoint for its first version, and reorders the attention.
-  if (!source->FindObject("checkpoint_version")) SetObject(derivation, "checkpoint_version", 3.0);
+  if (!source->FindObject("checkpoint_version")) derivation.SetValue("checkpoint_version", 3.0);
   AddExtraStates(derivation);
   return std::move(derivation).Finish();
 }

@@ -59,7 +59,6 @@ class Task:
     engine_order: bool = False
     bucket_size: int | None = None
     distributed: bool = True
-    optimizer: bool = True
     random_state: bool = False
 
 
@@ -211,7 +210,7 @@ def pretend_to_train(models, optimizer):
 
 def live_state(task, models, optimizer):
     tensors = {}
-    for parameter, sharded in parameters(models) if task.optimizer else []:
+    for parameter, sharded in parameters(models):
         whole = torch.zeros(3, parameter.numel())
         if local := local_state(optimizer, parameter):
             held, master, state = local
@@ -293,11 +292,8 @@ def load(task, models, optimizer):
     tracked = (Path(task.load) / "latest_checkpointed_iteration.txt").read_text()
     path = f"{task.load}/{tracked if tracked == 'release' else f'iter_{int(tracked):07}'}"
     wanted = sharded_models(models)
-    if task.optimizer:
-        metadata = dist_checkpointing.load_content_metadata(path)
-        wanted["optimizer"] = optimizer.sharded_state_dict(
-            wanted, is_loading=True, metadata=metadata
-        )
+    metadata = dist_checkpointing.load_content_metadata(path)
+    wanted["optimizer"] = optimizer.sharded_state_dict(wanted, is_loading=True, metadata=metadata)
     if task.random_state:
         place = (0, parallel_state.get_tensor_model_parallel_rank())
         replica = parallel_state.get_data_parallel_rank()
@@ -311,8 +307,7 @@ def load(task, models, optimizer):
     assert state["args"].pipeline_model_parallel_size == task.pp
     for i, model in enumerate(models):
         model.load_state_dict(state[f"model{i}" if task.vpp else "model"])
-    if task.optimizer:
-        optimizer.load_state_dict(state["optimizer"])
+    optimizer.load_state_dict(state["optimizer"])
 
 
 def run_task(task, directory):

@@ -38,6 +38,10 @@ LOADS = {
 }
 # Written by a newer Megatron, whose own files this one cannot load.
 FIXTURE = "megatron_distopt_dp_reshardable"
+FIXTURE_LOADS = {
+    "carried": ({"tp": 2, "random_state": True}, []),
+    "without_groups": ({"pp": 2}, ["--layout=pp=2", "--exclude=*.optimizer/shard*"]),
+}
 ITERATION = "iter_0000007"
 
 
@@ -73,9 +77,11 @@ def loaded(saved, tmp_path_factory):
         target = directory / case / "export"
         shardkeep("convert", saved / case, target, "--to", "megatron", "--layout", layout_of(job))
         tasks.append({"name": case, "load": str(target)} | job)
-    target = directory / FIXTURE / "export"
-    shardkeep("convert", fixture_file(FIXTURE, "checkpoint"), target, "--to", "megatron")
-    tasks.append({"name": FIXTURE, "load": str(target), "tp": 2, "layers": 2, "random_state": True})
+    for case, (job, options) in FIXTURE_LOADS.items():
+        target = directory / case / "export"
+        source = fixture_file(FIXTURE, "checkpoint")
+        shardkeep("convert", source, target, "--to", "megatron", *options)
+        tasks.append({"name": case, "load": str(target), "layers": 2} | job)
     run_job(directory, tasks)
     return directory
 
@@ -105,9 +111,10 @@ def test_megatron_loads_an_export_with_its_optimizer(saved, loaded, case):
     assert inspected_hashes(loaded / case / "live") == live_hashes(saved, case)
 
 
-def test_megatron_resumes_from_buckets_and_random_state_that_were_carried(loaded):
+@pytest.mark.parametrize("case", FIXTURE_LOADS)
+def test_megatron_resumes_from_the_buckets_of_a_newer_version(loaded, case):
     listed = json.loads(fixture_file(FIXTURE, "expected-per-parameter.json").read_text())["tensors"]
-    live = inspected_hashes(loaded / FIXTURE / "live")
+    live = inspected_hashes(loaded / case / "live")
     assert [live[each["name"]][2] for each in listed] == [each["sha256"] for each in listed]
 
 
