@@ -81,6 +81,7 @@ void TensorJoiner::Add(const RankFile& rank, const LocalEntry& entry, const Stor
 void TensorJoiner::Finish() {
   for (auto& [name, tensor] : tensors_) {
     std::vector<Chunk> chunks;
+    chunks.reserve(tensor.chunks.size());
     for (const auto& [box, array] : tensor.chunks) chunks.push_back({box, array});
     assembly_.AddTensor(name, tensor.dtype, tensor.shape, std::move(chunks));
     for (Chunk& replica : tensor.replicas) assembly_.AddReplica(name, std::move(replica));
