@@ -83,9 +83,10 @@ void CheckPart(const Source& source, const TensorInfo& part, const Link& link,
   }
 }
 
-// The links all end in one tensor.
-void AddTensor(const Links& links, const std::map<std::string, size_t>& parts, std::string name,
-               Derivation& derivation) {
+// The links all end in one tensor. Returns the parts that it is made of; none if they are not
+// there.
+std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, size_t>& parts,
+                              std::string name, Derivation& derivation) {
   const Source& source = *derivation.base;
   std::vector<size_t> bases;
   std::vector<std::string> missing;
@@ -101,7 +102,7 @@ void AddTensor(const Links& links, const std::map<std::string, size_t>& parts, s
     is_transposed |=
         source.IsTransposed(part->second) != (link.from.is_transposed != link.to.is_transposed);
   }
-  if (bases.empty()) return;
+  if (bases.empty()) return bases;
   if (!missing.empty()) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: tensor {} cannot be made, since there is nothing for {}. Check that the "
@@ -116,6 +117,17 @@ void AddTensor(const Links& links, const std::map<std::string, size_t>& parts, s
     }
   };
   derivation.Add(std::move(name), dtype, links->front().to.shape, mapping, is_transposed);
+  return bases;
+}
+
+// Equal for parts that are made from the same stored elements.
+Dims OriginsOf(const Source& source, const std::vector<size_t>& parts) {
+  Dims origins;
+  for (const size_t part : parts) {
+    const int64_t group = source.tensors()[part].twin_group;
+    origins.push_back(group != 0 ? -group : static_cast<int64_t>(part));
+  }
+  return origins;
 }
 
 }  // namespace
@@ -142,9 +154,23 @@ void AddLinked(const std::vector<Link>& links, const SlotTable& table, const Slo
                Derivation& derivation) {
   std::map<std::string, std::vector<Link>> by_target;
   for (const Link& link : links) by_target[link.to.name].push_back(link);
+  int64_t last_twin_group = 0;
+  for (const TensorInfo& tensor : derivation.base->tensors())
+    last_twin_group = std::max(last_twin_group, tensor.twin_group);
   for (auto& [name, group] : by_target) {
     const Links shared = std::make_shared<const std::vector<Link>>(std::move(group));
-    for (const Slot slot : kSlots) AddTensor(shared, table[slot], namer(slot, name), derivation);
+    std::map<Dims, size_t> by_origin;
+    for (const Slot slot : kSlots) {
+      const std::vector<size_t> parts =
+          AddTensor(shared, table[slot], namer(slot, name), derivation);
+      if (parts.empty()) continue;
+      // A weight that serves as its own master, or is rounded from it, need be read only once.
+      const auto [twin, is_first] =
+          by_origin.emplace(OriginsOf(*derivation.base, parts), derivation.tensors.size() - 1);
+      if (is_first) continue;
+      derivation.tensors.back().info.twin_group = derivation.tensors[twin->second].info.twin_group =
+          last_twin_group + 1 + static_cast<int64_t>(twin->second);
+    }
   }
 }
 

@@ -24,6 +24,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.T5 import T5Model, t5_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from safetensors.torch import load_file, save_file
@@ -134,6 +135,7 @@ def main():
     torch.cuda.current_device = lambda: "cpu"
     torch.ones = on_cpu(torch.ones)
     tensor_parallel.get_cuda_rng_tracker = lambda: mock.Mock(fork=contextlib.nullcontext)
+    moe_utils.te_general_gemm = None  # Undefined without Transformer Engine.
     parallel_state.initialize_model_parallel()
     for case in map(Path, sys.argv[1:]):
         [common] = case.glob("megatron/*/common.pt")
