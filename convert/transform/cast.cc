@@ -1,5 +1,6 @@
 #include "convert/transform/cast.h"
 
+#include <algorithm>
 #include <mutex>
 #include <set>
 #include <utility>
@@ -22,7 +23,35 @@ class CastSource final : public Source {
   bool IsTransposed(size_t tensor) const override { return base_->IsTransposed(tensor); }
 
  private:
-  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
+  // A cast is staged a few rows at a time, and each time would touch all of a tensor that is stored
+  // transposed. So that is asked for in strips of columns, which are whole rows where it is stored.
+  std::vector<TensorRead> InStrips(std::span<const TensorRead> reads, int64_t strip_bytes) const {
+    std::vector<TensorRead> strips;
+    for (const auto& [tensor, piece] : reads) {
+      const DType stored = base_->tensors()[tensor].dtype;
+      if (piece.box.shape.empty() || !IsCastable(stored) || !base_->IsTransposed(tensor)) {
+        strips.push_back({tensor, piece});
+        continue;
+      }
+      const int64_t columns = piece.box.shape.back();
+      const int64_t column_bytes = ByteCount(stored, ElementCount(piece.box.shape) / columns);
+      const int64_t step = std::max<int64_t>(1, strip_bytes / column_bytes);
+      for (int64_t column = 0; column < columns; column += step) {
+        Box box = piece.box;
+        box.offset.back() += column;
+        box.shape.back() = std::min(step, columns - column);
+        strips.push_back({tensor, SubPiece(piece, tensors()[tensor].dtype, box)});
+      }
+    }
+    return strips;
+  }
+
+  void DoRead(std::span<const TensorRead> wanted, const ReadOptions& options) const override {
+    const auto is_cast = [&](const TensorRead& read) {
+      return tensors()[read.tensor].dtype != base_->tensors()[read.tensor].dtype;
+    };
+    if (std::ranges::none_of(wanted, is_cast)) return base_->Read(wanted, options);
+    const std::vector<TensorRead> reads = InStrips(wanted, 2 * options.buffer_bytes);
     std::vector<DType> dtypes;
     dtypes.reserve(reads.size());
     for (const TensorRead& read : reads) dtypes.push_back(tensors()[read.tensor].dtype);
