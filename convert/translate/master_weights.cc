@@ -56,7 +56,7 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
 
 }  // namespace
 
-SourcePtr WithMasterWeights(const SourcePtr& source, const Context& context) {
+SourcePtr WithMasterWeights(const SourcePtr& source, bool keep_masters, const Context& context) {
   const SlotTable table = SortTensors(*source);
   const std::map<size_t, size_t> masters = PairMasters(*source, table);
   Derivation derivation(source);
@@ -70,7 +70,7 @@ SourcePtr WithMasterWeights(const SourcePtr& source, const Context& context) {
         kept.push_back(weight.info.name);
       continue;
     }
-    moved.insert(source->tensors()[found->second].name);
+    if (!keep_masters) moved.insert(source->tensors()[found->second].name);
     weight.base = StoredIndex(*source, found->second);
     TensorInfo master = source->tensors()[weight.base];
     if (weight.info.alias_of) master.alias_of = master.name;

@@ -5,9 +5,10 @@
 
 namespace shardkeep {
 
-// Moves the optimizer's master copies to the names of their weights, tied names included. Frozen
+// Moves the optimizer's master copies to the names of their weights, tied names included, or with
+// `keep_masters` copies them there. Frozen
 // weights and buffers, which have none, stay as they are, with a note. Throws Error
 // (kInvalidArgument) if the source has no master copies.
-SourcePtr WithMasterWeights(const SourcePtr& source, const Context& context);
+SourcePtr WithMasterWeights(const SourcePtr& source, bool keep_masters, const Context& context);
 
 }  // namespace shardkeep

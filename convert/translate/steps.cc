@@ -70,8 +70,11 @@ bool HasTrainingWrapper(const Source& original, const ConvertOptions& options) {
 
 SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
                          const Context& context) {
-  if (options.master_weights)
-    return WithMasterWeights(NameOptimizerBuckets(std::move(source), context), context);
+  if (options.master_weights) {
+    // Megatron's optimizer asks for masters, whatever the weights are.
+    return WithMasterWeights(NameOptimizerBuckets(std::move(source), context),
+                             format == Format::kMegatron, context);
+  }
   const bool needs_names = format != Format::kHf &&
                            (WantedNaming(format, options) == Naming::kHf || CutsByRules(options));
   // Naming can fail, so it is not tried on buckets that are about to be left out.

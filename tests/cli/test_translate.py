@@ -15,10 +15,12 @@ from checkpoints import (
     read_tensors,
     stored_pieces,
     tensor,
+    to_bf16,
     write_hf,
     write_safetensors,
 )
 from harness import HF_CASES, fixture, fixture_file, refused, report, shardkeep
+from tracing import traced
 
 QKV = "decoder.layers.self_attention.linear_qkv.weight"
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -342,6 +344,21 @@ def test_bias_that_t5_lacks_must_be_zero():
     refused("convert", source, "out", *options, saying=["lm_head.output_layer.bias", "not zero"])
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_transposed_weight_is_read_about_once(dtype):
+    weight = normal(1024, 2048)
+    config = config_of(fixture("hf_gpt2")) | {"n_layer": 1, "n_embd": 2048, "n_inner": 1024}
+    source = write_hf("in", {"h.0.mlp.c_proj.weight": weight}, **config)
+    options = ["--names", "megatron", "--include", "*", "--dtype", dtype, "--max-memory", "256MiB"]
+    watch = {"calls": ["pread64"], "only_path": source / "model.safetensors"}
+    _, calls = traced("convert", source, "out", *options, "--threads", 16, **watch)
+    assert 1 <= sum(int(call.text.split()[-1]) for call in calls) / len(weight.data) < 1.2
+    expected = tensor(values(weight).T[None].copy())
+    assert list(read_tensors("out").values()) == [
+        to_bf16(expected) if dtype == "bf16" else expected
+    ]
+
+
 def test_layers_of_megatron_may_be_numbered():
     numbered = {}
     for name, each in converted(fixture("hf_gpt2"), "--names", "megatron").items():
@@ -376,6 +393,13 @@ def test_master_weights_replace_the_rounded_ones(case):
     ours = converted(checkpoint(case), "--master-weights", "--include", "model.*")
     assert hashes_of(ours) == expected
     assert ours["model.embed.weight"].dtype == "F32"
+
+
+def test_megatron_keeps_its_masters_when_they_become_the_weights():
+    source = checkpoint("megatron_distopt_dp_reshardable")
+    shardkeep("convert", source, "out", "--to", "megatron", "--master-weights")
+    ours = inspected_hashes("out")
+    assert ours[QKV] == ours[f"optimizer.state.param.{QKV}"]
 
 
 def test_master_weights_must_exist():
