@@ -50,6 +50,13 @@ std::vector<StoredFile> PlannedShards(const SavePlan& plan) {
   return files;
 }
 
+// The cache only saves reads, so it must never be what makes a limit too low.
+int64_t BandBytes(const Source& source, int64_t max_memory_bytes) {
+  const int64_t plan_bytes = 4 * kMiB + 4 * kKiB * std::ssize(source.tensors());
+  return std::min(max_memory_bytes / 2,
+                  (SpareBytes(source, max_memory_bytes) - plan_bytes) / 4 * 3);
+}
+
 // Everything that a conversion will do, worked out before anything is written.
 class Conversion {
  public:
@@ -76,7 +83,7 @@ class Conversion {
       source_ = HfWeights(source_, rules ? &*rules : nullptr,
                           HasTrainingWrapper(*original, options), context);
     }
-    source_ = WithBandCache(source_, options.max_memory_bytes / 4);
+    source_ = WithBandCache(source_, BandBytes(*source_, options.max_memory_bytes));
     report_.contents = source_->contents();
     if (is_cut) plan_ = PlanCuts(*source_, rules, options, context);
     if (format == Format::kShardkeep) {

@@ -18,8 +18,9 @@ namespace {
 std::vector<const ExportFile*> ShareOf(std::span<const ExportFile> files, const Group& group) {
   std::vector<int64_t> bytes(group.size());
   std::vector<const ExportFile*> share;
+  auto lightest = bytes.begin();
   for (const ExportFile& file : files) {
-    const auto lightest = std::ranges::min_element(bytes);
+    if (file.write) lightest = std::ranges::min_element(bytes);
     *lightest += file.size_bytes;
     if (lightest - bytes.begin() == group.rank()) share.push_back(&file);
   }
@@ -117,7 +118,7 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
     for (const std::string& name : subdirectories)
       context.fs().CreateDirectories(JoinPath(directory, name));
     for (const ExportFile* file : share) {
-      file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
+      if (file->write) file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
     }
     source.FinishReads(budget.read_options());
     for (const std::string& name : subdirectories)

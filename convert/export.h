@@ -17,7 +17,8 @@ namespace shardkeep {
 struct ExportFile {
   std::string name;  // It may lie in subdirectories.
   int64_t size_bytes = 0;
-  // Creates and syncs the file at `path`, and counts its bytes.
+  // Creates and syncs the file at `path`, and counts its bytes. Empty for a file that is
+  // written along with the one before it.
   std::function<void(FileSystem&, const std::string& path, const StreamBudget&, ProgressMeter&)>
       write;
 };

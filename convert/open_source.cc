@@ -197,8 +197,13 @@ uint64_t Fingerprint(const Source& source) {
     if (i % (source.tensors().size() / kSamples + 1) != 0 || tiles.size() == 0) continue;
     std::string sample(ByteCount(tensor.dtype, ElementCount(tiles[0].shape)), '\0');
     const TensorRead read{i, DensePiece(tiles[0], sample.data())};
-    source.Read({&read, 1});
-    summary += sample;
+    try {
+      source.Read({&read, 1});
+      summary += sample;
+    } catch (const Error& error) {
+      // Whatever needs those bytes will say so, and a verification goes on to the rest.
+      if (error.kind() != ErrorKind::kCorrupt) throw;
+    }
   }
   return Crc64(AsBytes(summary));
 }

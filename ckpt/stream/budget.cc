@@ -29,6 +29,10 @@ int64_t ResidentBytes() {
   return resident_pages * sysconf(_SC_PAGESIZE);
 }
 
+int64_t HeldBytes(const Source& source) {
+  return ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes;
+}
+
 }  // namespace
 
 int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
@@ -40,10 +44,21 @@ int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
   return size < kMinSegmentBytes ? 0 : size;
 }
 
+void StreamBudget::AllowTwinsOf(const Source& source) {
+  const auto has_twin = [](const TensorInfo& tensor) {
+    return tensor.alias_of || tensor.twin_group != 0;
+  };
+  twins = std::ranges::any_of(source.tensors(), has_twin) ? kMostTwins : 1;
+  while (twins > 1 && SegmentBytes(1) == 0) --twins;
+}
+
+int64_t SpareBytes(const Source& source, int64_t max_memory_bytes) {
+  return max_memory_bytes - HeldBytes(source) - kMinBufferBytes;
+}
+
 StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threads,
                        int64_t reserved_bytes) {
-  const int64_t fixed =
-      ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes + reserved_bytes;
+  const int64_t fixed = HeldBytes(source) + reserved_bytes;
   const int64_t room = max_memory_bytes - fixed;
   if (room < kMinBufferBytes) {
     Fail(ErrorKind::kInvalidArgument,
@@ -57,11 +72,7 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   budget.tile_bytes = std::min(budget.tile_bytes, FloorPowerOfTwo(per_thread / kTilesPerThread));
   budget.write_bytes =
       room - budget.threads * (kTilesPerThread * budget.tile_bytes + kThreadOverheadBytes);
-  const auto has_twin = [](const TensorInfo& tensor) {
-    return tensor.alias_of || tensor.twin_group != 0;
-  };
-  if (std::ranges::any_of(source.tensors(), has_twin)) budget.twins = kMostTwins;
-  while (budget.twins > 1 && budget.SegmentBytes(1) == 0) --budget.twins;
+  budget.AllowTwinsOf(source);
   return budget;
 }
 

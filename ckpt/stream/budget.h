@@ -19,8 +19,15 @@ struct StreamBudget {
   // `fronts` places at once; 0 if that would be too small for a disk.
   int64_t SegmentBytes(int64_t fronts) const;
 
+  // Sets `twins`, as far as `write_bytes` has room for their fronts.
+  void AllowTwinsOf(const Source& source);
+
   ReadOptions read_options() const { return {.threads = threads, .buffer_bytes = tile_bytes}; }
 };
+
+// What is left under a bound on this process's memory beside the smallest buffers that would do. It
+// may be negative.
+int64_t SpareBytes(const Source& source, int64_t max_memory_bytes);
 
 // Fits the buffers under a bound on this process's peak resident memory, given what it holds now,
 // what reading `source` will keep, and `reserved_bytes` that the caller will need. Uses fewer

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -13,6 +14,7 @@
 #include "convert/deepspeed/universal_dicts.h"
 #include "convert/hf/hf_export.h"
 #include "convert/pickle/pickle_writer.h"
+#include "convert/torch/torch_archive.h"
 #include "convert/torch/torch_export.h"
 #include "convert/transform/cast.h"
 #include "convert/transform/derivation.h"
@@ -59,16 +61,46 @@ SourcePtr ZerosLike(const SourcePtr& source) {
 }
 
 // The loader of stages 1 and 2 fails on a tensor without dimensions.
+void MakeVector(Derivation::Tensor& tensor) {
+  if (!tensor.info.shape.empty()) return;
+  tensor.info = {tensor.info.name, tensor.info.dtype, {1}};
+  tensor.mapping = [base = tensor.base](const Piece& piece, std::vector<TensorRead>& reads) {
+    reads.push_back({base, DensePiece({}, piece.data)});
+  };
+}
+
 SourcePtr WithScalarsAsVectors(const SourcePtr& source) {
   Derivation derivation(source);
-  for (Derivation::Tensor& tensor : derivation.tensors) {
-    if (!tensor.info.shape.empty()) continue;
-    tensor.info = {tensor.info.name, tensor.info.dtype, {1}};
-    tensor.mapping = [base = tensor.base](const Piece& piece, std::vector<TensorRead>& reads) {
-      reads.push_back({base, DensePiece({}, piece.data)});
-    };
-  }
+  std::ranges::for_each(derivation.tensors, MakeVector);
   return std::move(derivation).Finish();
+}
+
+// All of `source`, numbered as there, and then each tensor again as a twin that is fit for a
+// master.
+SourcePtr WithMasterCopies(const SourcePtr& source) {
+  Derivation derivation(source);
+  int64_t groups = 0;
+  for (const TensorInfo& tensor : source->tensors()) groups = std::max(groups, tensor.twin_group);
+  for (size_t i = 0; i < source->tensors().size(); ++i) {
+    TensorInfo& info = derivation.tensors[i].info;
+    if (info.twin_group == 0) info.twin_group = ++groups;
+    Derivation::Tensor copy = derivation.tensors[i];
+    info.name.insert(0, "model ");
+    copy.info.name.insert(0, "optimizer ");
+    copy.info.alias_of.reset();
+    MakeVector(copy);
+    derivation.tensors.push_back(std::move(copy));
+  }
+  return Cast(std::move(derivation).Finish(), DType::kF32, [](const TensorInfo& tensor) {
+    return tensor.name.starts_with("optimizer ") &&
+           (tensor.dtype == DType::kF16 || tensor.dtype == DType::kBF16);
+  });
+}
+
+void KeepAlive(ExportFile& file, const SourcePtr& source) {
+  file.write = [source, write = std::move(file.write)](auto&&... arguments) {
+    write(arguments...);
+  };
 }
 
 class UniversalPlanner {
@@ -79,20 +111,17 @@ class UniversalPlanner {
         state_(FindTrainingState(*source, context)),
         is_fresh_(state_.optimized.empty()),
         vectors_(WithScalarsAsVectors(source)),
-        widened_(Cast(vectors_, DType::kF32,
-                      [](const TensorInfo& tensor) {
-                        return tensor.dtype == DType::kF16 || tensor.dtype == DType::kBF16;
-                      })),
+        doubled_(WithMasterCopies(source)),
         zeros_(is_fresh_ ? ZerosLike(vectors_) : nullptr) {}
 
   std::vector<ExportFile> Run() && {
     is_fresh_ ? StartOptimizer() : NoteGaps();
     const UniversalDicts dicts = MakeUniversalDicts(*source_, state_, is_fresh_, context_);
     tag_ = fmt::format("global_step{}", dicts.global_steps);
-    Add(ModelFileName(0), source_, dicts.model);
     Add(PartitionedModelFileName(0, 0), source_, dicts.stage3_model);
     Add(kUniversalStateName, source_, dicts.optimizer);
     for (const auto& [name, optimized] : state_.optimized) AddParameter(name, optimized);
+    AddModelWithTwins(dicts.model);
     AddCompanions();
     files_.push_back(TextFile(std::string(kLatestUniversalName), tag_));
     return std::move(files_);
@@ -136,10 +165,31 @@ class UniversalPlanner {
 
   void Add(std::string_view name, const SourcePtr& source, const Value& root) {
     ExportFile file = TorchSaveFile(JoinPath(tag_, name), *source, root, TrustedClasses());
-    file.write = [source, write = std::move(file.write)](auto&&... arguments) {
-      write(arguments...);
-    };
+    KeepAlive(file, source);
     files_.push_back(std::move(file));
+  }
+
+  // One pass writes them all, the masters in the order of their weights.
+  void AddModelWithTwins(const Value& model) {
+    std::vector<ZipFilePlan> plans;
+    const auto add = [&](std::string_view name, const Value& root) {
+      plans.push_back(
+          {JoinPath(tag_, name), {PlanTorchArchive(*doubled_, root, TrustedClasses())}});
+    };
+    add(ModelFileName(0), model);
+    const auto group_of = [&](size_t tensor) { return doubled_->tensors()[tensor].twin_group; };
+    std::map<int64_t, int64_t> places;
+    for (const ZipPlan::Entry& entry : plans[0].archives[0].entries()) {
+      if (entry.item.tensor) places.emplace(group_of(*entry.item.tensor), entry.data_offset);
+    }
+    std::ranges::stable_sort(twin_masters_, {},
+                             [&](const auto& master) { return places[group_of(master.second)]; });
+    for (const auto& [name, tensor] : twin_masters_) {
+      add(name, Value::Dict({{"param", Reference(source_->tensors().size() + tensor)}}));
+    }
+    std::vector<ExportFile> files = ZipFiles(*doubled_, std::move(plans));
+    KeepAlive(files[0], doubled_);
+    files_.insert(files_.begin(), files.begin(), files.end());
   }
 
   void AddParameter(const std::string& name, const TrainingState::Optimized& optimized) {
@@ -149,10 +199,15 @@ class UniversalPlanner {
       Add(JoinPath(folder, key + ".pt"), source, Value::Dict({{"param", Reference(tensor)}}));
     };
     if (!optimized.tensors.contains(std::string(kMasterKey)))
-      add("fp32", widened_, state_.weights.at(name));
+      twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), state_.weights.at(name));
     for (const auto& [key, tensor] : optimized.tensors) {
       CheckFileName(*source_, key + ".pt", key == "fp32");
-      add(key == kMasterKey ? "fp32" : key, vectors_, tensor);
+      const TensorInfo& info = source_->tensors()[tensor];
+      if (key == kMasterKey && info.twin_group != 0 && info.dtype == DType::kF32) {
+        twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), tensor);
+      } else {
+        add(key == kMasterKey ? "fp32" : key, vectors_, tensor);
+      }
     }
     if (is_fresh_) {
       for (const char* key : {"exp_avg", "exp_avg_sq"}) add(key, zeros_, state_.weights.at(name));
@@ -181,10 +236,12 @@ class UniversalPlanner {
   bool is_fresh_;  // The source has no optimizer state.
   // These number their tensors as the source does.
   SourcePtr vectors_;
-  SourcePtr widened_;
+  SourcePtr doubled_;
   SourcePtr zeros_;
   std::string tag_;
   std::vector<ExportFile> files_;
+  // The files of masters that are made from the same bytes as a weight, with their tensors.
+  std::vector<std::pair<std::string, size_t>> twin_masters_;
 };
 
 }  // namespace

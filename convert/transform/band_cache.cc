@@ -17,6 +17,13 @@ namespace {
 // No tile is smaller, so a tensor of this size is read at once in any case.
 constexpr int64_t kSmallBytes = 256 * kKiB;
 
+// A stack of matrices is transposed one by one, so more than one in a band saves nothing.
+int64_t UsefulBandBytes(const TensorInfo& tensor) {
+  const Dims matrix(tensor.shape.end() - std::min<int64_t>(2, std::ssize(tensor.shape)),
+                    tensor.shape.end());
+  return std::max(16 * kMiB, ByteCount(tensor.dtype, ElementCount(matrix)));
+}
+
 class BandCache final : public Source {
  public:
   BandCache(Contents contents, SourcePtr base, std::vector<bool> is_banded, int64_t capacity_bytes)
@@ -45,7 +52,8 @@ class BandCache final : public Source {
         continue;
       }
       const TensorInfo& tensor = tensors()[number];
-      const Tiling bands(WholeBox(tensor.shape), tensor.dtype, capacity_bytes_ / 2);
+      const Tiling bands(WholeBox(tensor.shape), tensor.dtype,
+                         std::min(capacity_bytes_ / 2, UsefulBandBytes(tensor)));
       for (int64_t i = 0; i < bands.size(); ++i) {
         const std::optional<Box> common = Intersect(bands[i], piece.box);
         if (!common) continue;
@@ -112,15 +120,19 @@ class BandCache final : public Source {
 SourcePtr WithBandCache(SourcePtr source, int64_t capacity_bytes) {
   std::vector<bool> is_banded(source->tensors().size());
   int64_t banded_bytes = 0;
+  int64_t useful_bytes = 0;
   for (size_t i = 0; i < is_banded.size(); ++i) {
     const TensorInfo& tensor = source->tensors()[i];
     is_banded[i] = tensor.size_bytes() > kSmallBytes && ElementsPerPack(tensor.dtype) == 1 &&
                    source->IsTransposed(i);
-    if (is_banded[i]) banded_bytes = std::min(capacity_bytes, banded_bytes + tensor.size_bytes());
+    if (!is_banded[i]) continue;
+    banded_bytes = std::min(capacity_bytes, banded_bytes + tensor.size_bytes());
+    useful_bytes = std::max(useful_bytes, 4 * UsefulBandBytes(tensor));
   }
+  capacity_bytes = std::min(capacity_bytes, useful_bytes);
   if (banded_bytes == 0 || capacity_bytes < 4 * kSmallBytes) return source;
   Contents contents = source->contents();
-  contents.index_memory_bytes += banded_bytes;
+  contents.index_memory_bytes += std::min(banded_bytes, capacity_bytes);
   return std::make_shared<BandCache>(std::move(contents), std::move(source), std::move(is_banded),
                                      capacity_bytes);
 }

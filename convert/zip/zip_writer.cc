@@ -4,6 +4,8 @@
 #include <atomic>
 #include <deque>
 #include <memory>
+#include <mutex>
+#include <stdexcept>
 #include <utility>
 
 #include "ckpt/io/segment_writer.h"
@@ -81,17 +83,42 @@ std::string Directory(const std::vector<Entry>& entries, std::span<const uint32_
                       uint16_t{0});
 }
 
+// A file that is open only from its first byte to its last, as one pass can fill thousands.
+class Output {
+ public:
+  Output(int64_t size_bytes, ProgressMeter& meter,
+         std::function<std::unique_ptr<SegmentWriter>()> open)
+      : missing_bytes_(size_bytes), meter_(meter), open_(std::move(open)) {
+    if (size_bytes == 0) open_()->Finish();
+  }
+
+  void Write(int64_t offset, ByteSpan data) {
+    if (data.empty()) return;
+    if (const std::lock_guard lock(mutex_); !file_) file_ = open_();
+    file_->Write(offset, data);
+    meter_.Add(std::ssize(data));
+    if ((missing_bytes_ -= std::ssize(data)) == 0) std::exchange(file_, nullptr)->Finish();
+  }
+
+  bool is_finished() const { return missing_bytes_ == 0; }
+
+ private:
+  std::atomic<int64_t> missing_bytes_;
+  ProgressMeter& meter_;
+  std::function<std::unique_ptr<SegmentWriter>()> open_;
+  std::mutex mutex_;
+  std::unique_ptr<SegmentWriter> file_;
+};
+
 // Each header and trailer is written along with the tensor beside it. Written ahead, they would
 // each keep a segment of the file waiting in memory.
 class ArchiveWriter {
  public:
-  ArchiveWriter(const Source& source, const ZipPlan& plan, int64_t base, SegmentWriter& out,
-                ProgressMeter& meter)
+  ArchiveWriter(const Source& source, const ZipPlan& plan, int64_t base, Output& out)
       : source_(source),
         plan_(plan),
         base_(base),
         out_(out),
-        meter_(meter),
         crcs_(plan.entries().size()),
         unfinished_(plan.entries().size()) {}
 
@@ -121,50 +148,82 @@ class ArchiveWriter {
   }
 
  private:
-  void Write(int64_t offset, ByteSpan data) {
-    out_.Write(base_ + offset, data);
-    meter_.Add(std::ssize(data));
-  }
+  void Write(int64_t offset, ByteSpan data) { out_.Write(base_ + offset, data); }
 
   const Source& source_;
   const ZipPlan& plan_;
   int64_t base_;
-  SegmentWriter& out_;
-  ProgressMeter& meter_;
+  Output& out_;
   std::vector<uint32_t> crcs_;
   std::atomic<size_t> unfinished_;
 };
 
-void WriteArchives(const Source& source, std::span<const ZipPlan> archives, SegmentWriter& out,
-                   const StreamBudget& budget, ProgressMeter& meter) {
+// Fills files from one pass over a source.
+class Pass {
+ public:
+  explicit Pass(const Source& source) : source_(source) {}
+
+  void Add(std::span<const ZipPlan> archives, Output& out) {
+    int64_t base = 0;
+    for (const ZipPlan& plan : archives) {
+      ArchiveWriter& writer = writers_.emplace_back(source_, plan, base, out);
+      base += plan.size_bytes();
+      if (!plan.is_streamed()) writer.WriteUnstreamed();
+      bool is_first = true;
+      for (size_t i = 0; i < plan.entries().size(); ++i) {
+        const Entry& entry = plan.entries()[i];
+        if (!entry.is_streamed()) continue;
+        streamed_.push_back({&writer, i, std::exchange(is_first, false),
+                             std::make_unique<PiecewiseCrc32>(entry.size_bytes)});
+        requests_.push_back({*entry.item.tensor, {entry.item.box}});
+      }
+    }
+  }
+
+  void Run(const StreamBudget& budget) {
+    Stream(source_, requests_, budget, [&](const StreamChunk& chunk) {
+      const auto& [writer, entry, is_first, crc] = streamed_[chunk.request];
+      if (is_first && chunk.position == 0) writer->WriteUnstreamed();
+      writer->Put(entry, chunk.position, chunk.data, *crc);
+    });
+  }
+
+ private:
   struct Streamed {
     ArchiveWriter* writer;
     size_t entry;
     bool is_first;
     std::unique_ptr<PiecewiseCrc32> crc;
   };
-  std::deque<ArchiveWriter> writers;
-  std::vector<Streamed> streamed;
-  std::vector<StreamRequest> requests;
-  int64_t base = 0;
-  for (const ZipPlan& plan : archives) {
-    ArchiveWriter& writer = writers.emplace_back(source, plan, base, out, meter);
-    base += plan.size_bytes();
-    if (!plan.is_streamed()) writer.WriteUnstreamed();
-    bool is_first = true;
-    for (size_t i = 0; i < plan.entries().size(); ++i) {
-      const Entry& entry = plan.entries()[i];
-      if (!entry.is_streamed()) continue;
-      streamed.push_back({&writer, i, std::exchange(is_first, false),
-                          std::make_unique<PiecewiseCrc32>(entry.size_bytes)});
-      requests.push_back({*entry.item.tensor, {entry.item.box}});
-    }
+
+  const Source& source_;
+  std::deque<ArchiveWriter> writers_;
+  std::vector<Streamed> streamed_;
+  std::vector<StreamRequest> requests_;
+};
+
+int64_t SizeOf(const ZipFilePlan& file) {
+  int64_t size = 0;
+  for (const ZipPlan& plan : file.archives) size += plan.size_bytes();
+  return size;
+}
+
+void WriteFiles(const Source& source, std::span<const ZipFilePlan> files, FileSystem& fs,
+                const std::string& prefix, StreamBudget budget, ProgressMeter& meter) {
+  budget.AllowTwinsOf(source);
+  BufferPool buffers;
+  std::deque<Output> outputs;
+  Pass pass(source);
+  for (const ZipFilePlan& file : files) {
+    const auto open = [&] {
+      return std::make_unique<SegmentWriter>(fs, prefix + file.name, SizeOf(file),
+                                             budget.SegmentBytes(1), buffers);
+    };
+    pass.Add(file.archives, outputs.emplace_back(SizeOf(file), meter, open));
   }
-  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
-    const auto& [writer, entry, is_first, crc] = streamed[chunk.request];
-    if (is_first && chunk.position == 0) writer->WriteUnstreamed();
-    writer->Put(entry, chunk.position, chunk.data, *crc);
-  });
+  pass.Run(budget);
+  if (!std::ranges::all_of(outputs, &Output::is_finished))
+    throw std::logic_error("an archive was left unfinished");
 }
 
 }  // namespace
@@ -188,18 +247,24 @@ ZipPlan::ZipPlan(const Source& source, std::vector<ZipItem> items) {
       std::ssize(Directory(entries_, std::vector<uint32_t>(entries_.size()), directory_offset_));
 }
 
+std::vector<ExportFile> ZipFiles(const Source& source, std::vector<ZipFilePlan> files) {
+  std::vector<ExportFile> exports;
+  exports.reserve(files.size());
+  for (const ZipFilePlan& file : files) exports.push_back({file.name, SizeOf(file)});
+  exports.at(0).write =
+      [&source, plans = std::make_shared<const std::vector<ZipFilePlan>>(std::move(files))](
+          FileSystem& fs, const std::string& path, const StreamBudget& budget,
+          ProgressMeter& meter) {
+        WriteFiles(source, *plans, fs, path.substr(0, path.size() - plans->front().name.size()),
+                   budget, meter);
+      };
+  return exports;
+}
+
 ExportFile ZipFile(std::string name, const Source& source, std::vector<ZipPlan> archives) {
-  int64_t size = 0;
-  for (const ZipPlan& plan : archives) size += plan.size_bytes();
-  const auto plans = std::make_shared<const std::vector<ZipPlan>>(std::move(archives));
-  return {std::move(name), size,
-          [&source, plans, size](FileSystem& fs, const std::string& path,
-                                 const StreamBudget& budget, ProgressMeter& meter) {
-            BufferPool buffers;
-            SegmentWriter out(fs, path, size, budget.SegmentBytes(1), buffers);
-            WriteArchives(source, *plans, out, budget, meter);
-            out.Finish();
-          }};
+  std::vector<ZipFilePlan> files;
+  files.push_back({std::move(name), std::move(archives)});
+  return std::move(ZipFiles(source, std::move(files))[0]);
 }
 
 }  // namespace shardkeep

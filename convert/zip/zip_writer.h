@@ -46,8 +46,15 @@ class ZipPlan {
   int64_t size_bytes_ = 0;
 };
 
-// A file of archives, one after the other. Those that are not streamed must come first. The source
-// is borrowed.
+// A file of archives, one after the other. Those that are not streamed must come first.
+struct ZipFilePlan {
+  std::string name;
+  std::vector<ZipPlan> archives;
+};
+
+// At least one file, all written in one pass, so that twins in different files share their reads.
+// The source is borrowed.
+std::vector<ExportFile> ZipFiles(const Source& source, std::vector<ZipFilePlan> files);
 ExportFile ZipFile(std::string name, const Source& source, std::vector<ZipPlan> archives);
 
 }  // namespace shardkeep

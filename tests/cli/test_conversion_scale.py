@@ -26,8 +26,8 @@ FORMATS = [
     "deepspeed-universal",
     "hdf5",
 ]
-LIMIT_MIB = 56
-WIDTH, LAYERS = 512, 32
+LIMIT_MIB = 64
+WIDTH, LAYERS = 384, 68
 
 
 def size_of(path):
@@ -58,7 +58,7 @@ def convert_within_bounds(source, *args):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A GPT-2, whose matrices Megatron transposes. Its embedding alone is larger than the bound."""
-    shapes = {"wte.weight": [40_000, WIDTH], "wpe.weight": [64, WIDTH]}
+    shapes = {"wte.weight": [50_000, WIDTH], "wpe.weight": [64, WIDTH]}
     shapes |= {f"ln_f.{part}": [WIDTH] for part in ["weight", "bias"]}
     for layer in range(LAYERS):
         widths = {
@@ -72,14 +72,14 @@ def model(tmp_path_factory):
             shapes[f"h.{layer}.{name}.bias"] = [outputs * WIDTH]
         shapes |= {f"h.{layer}.ln_{i}.{part}": [WIDTH] for i in "12" for part in ["weight", "bias"]}
     directory = tmp_path_factory.mktemp("model")
-    values = normal(41_000 * WIDTH).data
+    values = normal(51_000 * WIDTH).data
     with open(directory / "model.safetensors", "wb") as file:
         file.write(framed(header_for({f"transformer.{n}": ("F32", s) for n, s in shapes.items()})))
         for number, shape in enumerate(shapes.values()):
             file.write(memoryview(values)[4 * number :][: 4 * int(np.prod(shape))])
     config = {"model_type": "gpt2", "n_embd": WIDTH, "n_layer": LAYERS, "n_head": 8}
     (directory / "config.json").write_text(
-        json.dumps(config | {"n_positions": 64, "vocab_size": 40_000})
+        json.dumps(config | {"n_positions": 64, "vocab_size": 50_000})
     )
     yield directory
     shutil.rmtree(directory)
@@ -97,8 +97,8 @@ def test_every_pair_of_formats(model, start):
 
 @pytest.mark.usefixtures("_remove_files_afterwards")
 def test_transposed_and_tied_tensors_are_read_once():
-    count = 1024 * 1280
-    views = {f"w{i}": view((1280, 1024), (1, 1280), key=str(i), count=count) for i in range(50)}
+    count = 1024 * 1408
+    views = {f"w{i}": view((1408, 1024), (1, 1408), key=str(i), count=count) for i in range(50)}
     views |= {name: view((50 * count,), (1,), key="50", count=50 * count) for name in "ab"}
     write_torch("in.pt", mapping(**views), [bytes(4 * count)] * 50 + [bytes(200 * count)])
     convert_within_bounds("in.pt", "--to", "safetensors")
@@ -116,7 +116,7 @@ def test_zero_3_to_every_format_that_holds_its_state():
         "--stage",
         "3",
     ]
-    job += ["--vocab", "8000", "--hidden", "1024", "--ffn", "4096", "--layers", "4", "--steps", "1"]
+    job += ["--vocab", "8000", "--hidden", "1024", "--ffn", "4096", "--layers", "5", "--steps", "1"]
     subprocess.run(job, check=True, timeout=HANG_SECONDS)
-    for target in ["shardkeep", "safetensors", "torch", "dcp", "hdf5"]:
+    for target in ["shardkeep", "safetensors", "torch", "dcp", "deepspeed-universal", "hdf5"]:
         convert_within_bounds("zero", "--to", target)
