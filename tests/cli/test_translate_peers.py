@@ -142,6 +142,27 @@ def test_export_of_a_megatron_fixture_gives_its_logits(torch, transformers, file
     torch.testing.assert_close(model(reference["input_ids"]).logits, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["gpt2", "qwen2", "mixtral", "t5", "esm"])
+@pytest.mark.parametrize("writer", ["lightning", "dcp"])
+@pytest.mark.parametrize("steps", [["hf"], ["megatron", "hf"]], ids="-".join)
+def test_state_dict_in_a_training_state_is_exported(
+    cases, torch, transformers, name, writer, steps
+):
+    case, batch, expected = cases[name]
+    model_class = getattr(transformers, MODELS[name][0])
+    weights = load_strictly(model_class, case / "hf").state_dict()
+    if writer == "dcp":
+        state = {"model": weights, "step": 3}
+        need_module("torch.distributed.checkpoint").save(state, checkpoint_id="in", no_dist=True)
+    else:
+        wrapped = {f"net._orig_mod.{key}": each for key, each in weights.items()}
+        torch.save({"state_dict": wrapped, "global_step": 3}, "in")
+    for source, target in zip(["in", *steps], steps, strict=False):
+        shardkeep("convert", source, target, "--to", target, "--config", case / "hf")
+    assert torch.equal(load_strictly(model_class, "hf")(**batch).logits, expected)
+
+
 def test_torch_training_state_reaches_megatron_with_its_settings(cases, torch, transformers):
     case, batch, _ = cases["gpt2"]
     model = transformers.GPT2LMHeadModel.from_pretrained(case / "hf")
