@@ -60,6 +60,9 @@ use_ccache() {
   export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
   # Keeping the checkout's path out of the hash lets clones share results.
   export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1
+  # Without the first, ccache passes over precompiled headers. With the second, a miss does not
+  # cost an extra run of the preprocessor.
+  export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1
   [[ -w ${HOME-} ]] || export CCACHE_DIR=${CCACHE_DIR:-$DEPS/ccache}
 }
 
