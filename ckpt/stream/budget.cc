@@ -1,5 +1,6 @@
 #include "ckpt/stream/budget.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,6 +24,7 @@ constexpr int64_t kTilesPerThread = 7;
 constexpr int64_t kMostTwins = 3;  // A weight, its master copy, and a head that is tied to it.
 
 int64_t ResidentBytes() {
+  malloc_trim(0);  // Parsing an index leaves much that is free but resident.
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;

@@ -75,8 +75,10 @@ SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& 
     return WithMasterWeights(NameOptimizerBuckets(std::move(source), context),
                              format == Format::kMegatron, context);
   }
-  const bool needs_names = format != Format::kHf &&
-                           (WantedNaming(format, options) == Naming::kHf || CutsByRules(options));
+  // An export to Megatron names them itself, if its layout changes more than dp.
+  const bool needs_names =
+      format != Format::kHf && (WantedNaming(format, options) == Naming::kHf ||
+                                (CutsByRules(options) && format != Format::kMegatron));
   // Naming can fail, so it is not tried on buckets that are about to be left out.
   const bool names =
       needs_names &&

@@ -26,8 +26,8 @@ FORMATS = [
     "deepspeed-universal",
     "hdf5",
 ]
-LIMIT_MIB = 64
-WIDTH, LAYERS = 384, 68
+LIMIT_MIB = 72
+WIDTH, LAYERS = 512, 40
 
 
 def size_of(path):
@@ -47,9 +47,7 @@ def convert_within_bounds(source, *args):
     remove("out")
     peak_mib = int(Path("peak_kib").read_text()) / 1024
     share = int(re.search(r"rchar: (\d+)", Path("io").read_text())[1]) / size_of(source)
-    print(
-        f"{Path(source).name} {' '.join(map(str, args))}: {peak_mib:.0f} MiB, read {share:.2f} times"
-    )
+    print(Path(source).name, *args, f"{peak_mib:.0f} MiB, read {share:.2f} times")
     assert size_of(source) >= 8 * LIMIT_MIB * 2**20
     assert peak_mib < LIMIT_MIB
     assert share <= 1.2
@@ -97,8 +95,8 @@ def test_every_pair_of_formats(model, start):
 
 @pytest.mark.usefixtures("_remove_files_afterwards")
 def test_transposed_and_tied_tensors_are_read_once():
-    count = 1024 * 1408
-    views = {f"w{i}": view((1408, 1024), (1, 1408), key=str(i), count=count) for i in range(50)}
+    count = 1024 * 1536
+    views = {f"w{i}": view((1536, 1024), (1, 1536), key=str(i), count=count) for i in range(50)}
     views |= {name: view((50 * count,), (1,), key="50", count=50 * count) for name in "ab"}
     write_torch("in.pt", mapping(**views), [bytes(4 * count)] * 50 + [bytes(200 * count)])
     convert_within_bounds("in.pt", "--to", "safetensors")

@@ -156,7 +156,6 @@ def test_the_flattened_format_is_written_as_fully_reshardable():
     assert "fully_sharded_model_space" not in object_of("out", "optimizer")
 
 
-@pytest.mark.xfail(reason="WithStateNamed names the buckets for every layout with tp or pp above 1")
 def test_buckets_are_carried_while_only_dp_changes():
     export(checkpoint(BUCKETS), "--layout", "tp=2,dp=8")
     assert inspected_hashes("out") == expected_hashes(BUCKETS)
