@@ -24,8 +24,8 @@ struct Options {
 };
 
 void PrintAsJson(const DiffReport& report) {
-  constexpr std::array kKinds = {"only_in_a", "only_in_b", "dtype",     "shape",
-                                 "values",    "digest",    "attributes"};
+  constexpr std::array kKinds = {"only_in_a", "only_in_b", "dtype",      "shape",
+                                 "values",    "digest",    "attributes", "unreadable"};
   JsonOutput list = JsonOutput::array();
   for (const Difference& difference : report.differences) {
     list.push_back({{"name", difference.name},

@@ -14,7 +14,6 @@
 #include "ckpt/base/text.h"
 #include "ckpt/finite.h"
 #include "ckpt/io/path.h"
-#include "ckpt/run_directory.h"
 #include "convert/open_source.h"
 #include "convert/padding.h"
 
@@ -117,7 +116,7 @@ void Print(const Outcome& outcome, bool quick) {
   }
   PrintLine(fmt::format("{}: OK. {}. Checked {}{}.{}", outcome.path, Summarize(contents),
                         DescribeDepth(report.depth), reason,
-                        outcome.non_finite ? " No value is NaN or inf." : ""));
+                        outcome.non_finite ? " No tensor holds NaN or inf." : ""));
 }
 
 // Collective. Whether `error` means that a step has no checkpoint, as when a running job has pruned
@@ -142,7 +141,7 @@ int Run(const Options& options, const Context& context) {
 
   std::exception_ptr failure;
   for (const std::string& step :
-       options.all ? ListStepPaths(options.path, context) : std::vector<std::string>()) {
+       options.all ? ListCheckpoints(options.path, context) : std::vector<std::string>()) {
     try {
       check(step);
     } catch (const Error& error) {

@@ -33,8 +33,11 @@ class Differ {
     MatchTensors();
     options_.quick ? CompareDigests() : CompareValues();
     MatchObjects();
-    for (const Source* source : {&a_, &b_})
+    for (const Source* source : {&a_, &b_}) {
       source->FinishReads({.threads = context_.thread_count()});
+      for (const std::string& name : source->contents().left_out)
+        Add(name, Kind::kUnreadable, "not compared: it cannot be read from " + source->path());
+    }
     std::ranges::stable_sort(report_.differences, [](const Difference& x, const Difference& y) {
       return std::tie(x.is_object, x.name) < std::tie(y.is_object, y.name);
     });

@@ -22,7 +22,16 @@ struct DiffOptions {
 };
 
 struct Difference {
-  enum class Kind : uint8_t { kOnlyInA, kOnlyInB, kDType, kShape, kValues, kDigest, kAttributes };
+  enum class Kind : uint8_t {
+    kOnlyInA,
+    kOnlyInB,
+    kDType,
+    kShape,
+    kValues,
+    kDigest,
+    kAttributes,
+    kUnreadable
+  };
 
   std::string name;
   bool is_object = false;

@@ -38,6 +38,7 @@ add_library(shardkeep_convert
   pickle/unpickle.cc
   prepare.cc
   recognize.cc
+  replaced_files.cc
   rules/expression.cc
   rules/rule_file.cc
   rules/rules.cc

@@ -100,6 +100,12 @@ ExportFile TextFile(std::string name, std::string text) {
           }};
 }
 
+void KeepAlive(ExportFile& file, const SourcePtr& source) {
+  file.write = [source, write = std::move(file.write)](auto&&... arguments) {
+    write(arguments...);
+  };
+}
+
 void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
                       const std::string& directory, int64_t max_memory_bytes,
                       const Context& context) {

@@ -29,6 +29,9 @@ ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<s
 ExportFile ObjectFile(std::string name, const Source& source, size_t object);
 ExportFile TextFile(std::string name, std::string text);
 
+// Gives the file a share in the source that it borrows.
+void KeepAlive(ExportFile& file, const SourcePtr& source);
+
 // Collective. The ranks share the files, and write them into `directory`.
 void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
                       const std::string& directory, int64_t max_memory_bytes,

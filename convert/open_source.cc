@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ckpt/agreement.h"
+#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
@@ -12,6 +13,7 @@
 #include "ckpt/io/path.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
+#include "ckpt/run_directory.h"
 #include "convert/dcp/dcp_source.h"
 #include "convert/deepspeed/deepspeed.h"
 #include "convert/hdf5/hdf5.h"
@@ -108,9 +110,11 @@ SourcePtr OpenFile(const std::string& path, const Context& context) {
   // By its name it should be one, so it counts as damaged, and the reader can say how.
   if (name.ends_with(".safetensors")) return OpenSafetensors(fs, path);
   if (name.ends_with(".pt") || name.ends_with(".pth")) return OpenTorch(path, context);
-  Fail(ErrorKind::kUnsupported, "{}: {}", path,
-       DescribeImpostor(start).value_or("this is not a checkpoint in any format that Shardkeep "
-                                        "reads. docs/converting.md lists them."));
+  const std::optional<std::string> impostor = DescribeImpostor(start);
+  Fail(impostor && HasCheckpointExtension(name) ? ErrorKind::kCorrupt : ErrorKind::kUnsupported,
+       "{}: {}", path,
+       impostor.value_or("this is not a checkpoint in any format that Shardkeep "
+                         "reads. docs/converting.md lists them."));
 }
 
 void FindCandidates(FileSystem& fs, const std::string& directory, int levels,
@@ -184,6 +188,30 @@ SourcePtr OpenForeign(const std::string& path, const Context& context) {
   return format->open(directory, context);
 }
 
+std::vector<std::string> ForeignSteps(const std::string& run, const Context& context) {
+  FileSystem& fs = context.fs();
+  if (!IsDirectory(fs, run) || IsNativePath(fs, run) || IsMegatronIteration(fs, run) ||
+      IsDeepSpeedTag(fs, run))
+    return {};
+  std::vector<std::string> names;
+  if (IsMegatronDirectory(fs, run)) {
+    names = ListMegatronIterations(run, context);
+  } else if (IsDeepSpeedDirectory(fs, run)) {
+    names = ListDeepSpeedTags(run, context);
+  } else if (!SeemsCheckpointDirectory(fs, run)) {
+    names = fs.List(run);
+    std::erase_if(names, [&](const std::string& name) {
+      const std::string path = JoinPath(run, name);
+      return name.starts_with('.') || !SeemsCheckpointDirectory(fs, path);
+    });
+    std::ranges::sort(names, NaturalLess);
+  }
+  for (std::string& name : names) name = JoinPath(run, name);
+  // transformers' Trainer keeps a model beside DeepSpeed's tag.
+  if (!names.empty() && IsHfDirectory(fs, run)) names.push_back(run);
+  return names;
+}
+
 // Enough to tell a stale copy on one host from the others, without reading it all.
 uint64_t Fingerprint(const Source& source) {
   constexpr size_t kSamples = 16;
@@ -234,6 +262,13 @@ SourcePtr OpenSource(const std::string& path, const Context& context) {
          "{}: the ranks see different files here. Use storage that they share.", path);
   }
   return source;
+}
+
+std::vector<std::string> ListCheckpoints(const std::string& run, const Context& context) {
+  std::vector<std::string> paths = ListStepPaths(run, context);
+  if (paths.empty())
+    Decode(context.group().OnRoot([&] { return Encode(ForeignSteps(run, context)); }), paths);
+  return paths;
 }
 
 }  // namespace shardkeep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
@@ -11,5 +12,9 @@ namespace shardkeep {
 // checkpoint's directory or a run directory. docs/converting.md lists the formats. Throws Error:
 // kCorrupt if it is one of those but damaged, and another kind, with advice, if it is not.
 SourcePtr OpenSource(const std::string& path, const Context& context = {});
+
+// Collective. The paths of the checkpoints in a run directory of any format, oldest first, damaged
+// ones too. Empty for what is no run, such as a checkpoint itself.
+std::vector<std::string> ListCheckpoints(const std::string& run, const Context& context = {});
 
 }  // namespace shardkeep

@@ -113,6 +113,11 @@ SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions
   return has_new_dtype && HasMegatronNames(*source) ? WithDTypeInArgs(std::move(source)) : source;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is released.
+SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context) {
+  return Prepare(source, Format::kShardkeep, options, context);
+}
+
 std::optional<Rules> FindRules(const Source& source, const std::string& rules_path,
                                FileSystem& fs) {
   if (!rules_path.empty()) {

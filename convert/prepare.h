@@ -11,6 +11,8 @@ namespace shardkeep {
 // `original` with the given configuration, filtered, renamed, translated and cast.
 SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
                   const Context& context);
+// The same for the native format.
+SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context);
 
 // Those at `rules_path`, or else the built-in ones for the model type in the source's
 // configuration.

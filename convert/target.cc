@@ -12,14 +12,11 @@
 #include "ckpt/native/commit.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/removal.h"
-#include "convert/dcp/dcp_source.h"
-#include "convert/deepspeed/deepspeed.h"
 #include "convert/hdf5/hdf5.h"
-#include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
-#include "convert/megatron/megatron.h"
 #include "convert/recognize.h"
+#include "convert/replaced_files.h"
 #include "convert/torch/torch_file.h"
 
 namespace shardkeep {
@@ -61,83 +58,16 @@ void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Forma
   }
 }
 
-// The files of the Hugging Face checkpoint at `path` that `incoming` takes the place of. Weights
-// under the usual names go in any case.
-std::set<std::string> ReplacedHfFiles(const std::string& path,
-                                      const std::vector<std::string>& names, const Source& incoming,
-                                      const Context& context) {
-  FileSystem& fs = context.fs();
-  const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
-  const bool in_place = incoming.contents().format == FormatName(Format::kHf) &&
-                        fs.RealPath(incoming.path()) == fs.RealPath(path);
-  if (has(kHfWeightsName) && has(kHfIndexName) && in_place) {
-    Refuse(path,
-           "there are two sets of weights here, and converting one in place would delete the "
-           "other. Remove whichever is stale first.");
-  }
-  std::set<std::string> files;
-  std::optional<ModelConfig> old_config;
-  try {
-    const SourcePtr old =
-        OpenHfDirectory(path, {.file_system = &fs, .on_note = [](const std::string&) {}});
-    const std::vector<StoredFile>& old_files = old->contents().files;
-    // "model.old.safetensors" may as well be a backup, and is in nobody's way.
-    const bool spared =
-        !in_place && std::ranges::any_of(old_files, IsHfVariantName, &StoredFile::path);
-    for (const StoredFile& file : old_files) {
-      if (!spared && !IsHfCompanionName(file.path)) files.insert(file.path);
-    }
-    old_config = ReadModelConfig(*old);
-  } catch (const Error& error) {
-    // A damaged checkpoint can be replaced too, as far as its files have the usual names.
-    // Of several variants, none is the checkpoint.
-    if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
-  }
-  // New weights for the same model keep its tokenizer; another model must not inherit it.
-  std::optional<ModelConfig> new_config = old_config ? ReadModelConfig(incoming) : std::nullopt;
-  const bool other_model =
-      new_config && (old_config->model_type != new_config->model_type ||
-                     old_config->sizes["vocab_size"] != new_config->sizes["vocab_size"]);
-  std::vector<std::string> unmatched;
-  for (const std::string& name : names) {
-    if (!IsHfCompanionName(name)) continue;
-    const bool has_successor = incoming.FindObject(std::string(kFilePrefix) + name).has_value();
-    if (has_successor || other_model) files.insert(name);
-    if (!has_successor) unmatched.push_back(name);
-  }
-  if (!unmatched.empty()) {
-    context.Note(fmt::format(
-        "{}: the new checkpoint has no such files, and {}: {}", path,
-        other_model ? "another model_type or vocab_size, so these are deleted with the old one"
-                    : "these stay",
-        QuotedList(unmatched)));
-  }
-  return files;
-}
-
-// The entries of a DCP, Megatron or DeepSpeed directory that the new `files` take the place of.
-// Other steps of a run stay.
-void AddReplacedSteps(Target& target, Format format, const std::vector<std::string>& names,
-                      std::span<const ExportFile> files, FileSystem& fs) {
-  const bool is_megatron = IsMegatronDirectory(fs, target.path);
-  const bool is_deepspeed = IsDeepSpeedDirectory(fs, target.path);
-  if ((is_megatron && (format == Format::kDcp || format == Format::kDeepSpeedUniversal)) ||
-      (is_deepspeed && format == Format::kDcp)) {
-    Refuse(target.path,
-           fmt::format("{}'s checkpoint here would hide the new one. Choose another path.",
-                       is_megatron ? "Megatron" : "DeepSpeed"));
-  }
-  const bool is_dcp = !is_megatron && IsDcpDirectory(fs, target.path);
-  for (const std::string& name : names) {
-    if (is_dcp && (IsDcpFileName(name) || name == kLightningStateName))
-      target.replaced.insert(name);
-  }
-  const bool is_same_kind = (is_megatron && format == Format::kMegatron) ||
-                            (is_deepspeed && format == Format::kDeepSpeedUniversal);
-  for (const ExportFile& file : files) {
-    if (is_same_kind || (is_dcp && IsHfCompanionName(file.name)))
-      target.replaced.insert(file.name.substr(0, file.name.find('/')));
-  }
+// What could not be read has no other copy.
+void CheckNothingIsLost(const Target& target, const Source& incoming, FileSystem& fs) {
+  const std::vector<std::string>& names = incoming.contents().left_out;
+  if (names.empty() || !target.overwrite) return;
+  const std::string source = fs.RealPath(incoming.path());
+  const std::string path = fs.RealPath(target.path);
+  if (source != path && (ParentPath(source) != path || !IsDirectory(fs, source))) return;
+  Refuse(target.path, fmt::format("converting this in place would destroy what cannot be read: {}. "
+                                  "Choose another path, or give it up with --exclude.",
+                                  QuotedList(names)));
 }
 
 void ExamineDirectory(Target& target, Format format, const Source& incoming,
@@ -165,15 +95,13 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
                     "model by name will get the new files. Delete it to undo that.",
                     target.path));
   }
-  const bool is_hf = IsHfDirectory(fs, target.path);
-  if (target.overwrite) AddReplacedSteps(target, format, names, files, fs);
-  if (format == Format::kShardkeep && (is_native || (!is_hf && target.replaced.empty()))) return;
-
   // An unfinished save. It may still commit, and an exchange would then drop it unasked.
-  if (!target.overwrite) return;
+  if (!target.overwrite || (format == Format::kShardkeep && is_native)) return;
 
+  AddReplacedFiles(target, format, names, incoming, files, context);
+  if (format == Format::kShardkeep && target.replaced.empty() && !IsHfDirectory(fs, target.path))
+    return;
   target.action = Action::kReplaceDirectory;
-  if (is_hf) target.replaced.merge(ReplacedHfFiles(target.path, names, incoming, context));
   target.has_foreign_manifest = !is_native && std::ranges::count(names, kManifestName) > 0;
 }
 
@@ -216,6 +144,7 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   }
 
   const std::optional<FileInfo> info = fs.Stat(path);
+  if (info) CheckNothingIsLost(target, incoming, fs);
   if (!info) {
     if (fs.StatLink(path))
       Refuse(path, "this is a link to nothing. Remove it, or choose another path.");

@@ -115,10 +115,10 @@ std::vector<Endpoint> ListeningEndpoints(const Launch& launch, const Deadline& d
   const int port = launch.port_is_agent_store ? 0 : launch.port;
   const std::vector<Endpoint> master = ResolveMaster(launch, deadline);
   // Many hosts resolve their own name to loopback, while the others resolve it properly.
-  const bool may_differ_elsewhere =
-      launch.spans_hosts && launch.address != "localhost" &&
-      launch.address.find(':') == std::string::npos &&
-      launch.address.find_first_not_of("0123456789.") != std::string::npos;
+  const std::string_view address = launch.address;
+  const bool is_numeric =
+      address.find(':') != address.npos || address.find_first_not_of("0123456789.") == address.npos;
+  const bool may_differ_elsewhere = launch.spans_hosts && !is_numeric && address != "localhost";
   if (may_differ_elsewhere || !std::ranges::all_of(master, &Endpoint::is_loopback)) {
     return {Resolve("::", port).front(), Resolve("0.0.0.0", port).front()};
   }

@@ -53,6 +53,7 @@ struct Contents {
   int64_t index_memory_bytes = 0;  // That the Source will hold once all of it has been read.
   bool holds_attributes = true;    // Counts only with room for all objects.
   std::shared_ptr<const Integrity> integrity;  // Null for formats that have none, and the native.
+  std::vector<std::string> left_out;           // Names in the files that cannot be read.
 
   // Of all tensors, counting aliases once.
   int64_t TensorBytes() const;

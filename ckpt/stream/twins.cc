@@ -36,15 +36,22 @@ struct Stretch {
   int64_t size_bytes = 0;
 };
 
-// Runs of requests that follow leaders, and would be served in their own order. Largest first.
+// Runs of requests that follow leaders, and would be served in their own order. Requests that stand
+// alone between two of them belong to the run. Largest first.
 std::vector<Stretch> FindStretches(const Source& source, std::span<const StreamRequest> requests,
                                    std::span<const size_t> leaders) {
-  std::vector<Stretch> stretches;
+  std::vector<bool> is_followed(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
+    if (leaders[i] != i) is_followed[leaders[i]] = true;
+  }
+  std::vector<Stretch> stretches;
+  bool is_open = false;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    if (is_followed[i]) is_open = false;
     if (leaders[i] == i) continue;
-    if (stretches.empty() || stretches.back().end != i || leaders[i] < leaders[i - 1])
-      stretches.push_back({i, i});
-    ++stretches.back().end;
+    if (!is_open || leaders[i] < leaders[stretches.back().end - 1]) stretches.push_back({i});
+    is_open = true;
+    stretches.back().end = i + 1;
     stretches.back().size_bytes += source.tensors()[requests[i].tensor].size_bytes();
   }
   std::ranges::stable_sort(stretches, std::greater(), &Stretch::size_bytes);
@@ -58,13 +65,23 @@ std::vector<std::vector<size_t>> GroupTwins(const Source& source,
                                             const StreamBudget& budget) {
   std::vector<size_t> leaders = FindLeaders(source, requests, budget.twins);
   const std::vector<Stretch> stretches = FindStretches(source, requests, leaders);
-  for (size_t i = budget.threads + 1; i < stretches.size(); ++i) {
-    std::iota(leaders.begin() + stretches[i].begin, leaders.begin() + stretches[i].end,
-              stretches[i].begin);
+  // For each leader, the request whose turn it shares.
+  std::vector<size_t> turns(requests.size());
+  std::iota(turns.begin(), turns.end(), 0);
+  for (int64_t number = 0; number < std::ssize(stretches); ++number) {
+    for (size_t i = stretches[number].begin; i < stretches[number].end; ++i) {
+      if (number > budget.threads) {
+        leaders[i] = i;
+      } else {
+        turns[i] = leaders[i] != i ? leaders[i] : turns[i - 1];
+      }
+    }
   }
   std::vector<std::vector<size_t>> groups(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) groups[leaders[i]].push_back(i);
   std::erase_if(groups, [](const std::vector<size_t>& group) { return group.empty(); });
+  std::ranges::stable_sort(groups, {},
+                           [&](const std::vector<size_t>& group) { return turns[group[0]]; });
   return groups;
 }
 

@@ -49,7 +49,7 @@ class DcpPlanner {
     }
   }
 
-  std::vector<ExportFile> Finish(const Value::Entries& paths) && {
+  std::vector<ExportFile> Finish(const Value::Entries& paths, const Nesting& nesting) && {
     Value::Entries entries;
     for (const auto& [name, path] : paths) entries.emplace_back(name, entries_.at(name.AsString()));
     Value::Entries fields = {{"state_dict_metadata", Value::Dict(std::move(entries))},
@@ -57,6 +57,7 @@ class DcpPlanner {
                              {"storage_data", Value::Dict(std::move(storage_))},
                              {"storage_meta", {}},
                              {"version", "1.0.0"}};
+    if (!nesting.IsFlat()) fields.emplace_back(kDcpNestingField, EncodeNesting(nesting));
     fields.insert(fields.end(), options_.attributes.begin(), options_.attributes.end());
     const Value metadata = Object("metadata.Metadata", std::move(fields));
     std::vector<ExportFile> files;
@@ -137,7 +138,8 @@ class DcpPlanner {
 
 std::vector<ExportFile> PlanDcpExport(const Source& source, const SavePlan& plan,
                                       const Context& context, const DcpExportOptions& options) {
-  Nesting nesting = NestPickled(source);
+  const Nesting original = NestPickled(source);
+  Nesting nesting = original;
   if (nesting.kind == Nesting::Kind::kLeaf)
     nesting.children.push_back({.key = std::string(kRootName)});
   nesting.kind = Nesting::Kind::kDict;
@@ -149,7 +151,7 @@ std::vector<ExportFile> PlanDcpExport(const Source& source, const SavePlan& plan
   });
   DcpPlanner planner(source, plan, options);
   planner.AddAll(names, context);
-  std::vector<ExportFile> files = std::move(planner).Finish(paths);
+  std::vector<ExportFile> files = std::move(planner).Finish(paths, original);
   for (size_t i = 0; i < source.objects().size(); ++i) {
     const ObjectInfo& object = source.objects()[i];
     if (IsHfCompanion(object))

@@ -11,6 +11,9 @@
 namespace shardkeep {
 
 inline constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.";
+// An attribute that PyTorch ignores. Its own paths cannot tell integer keys from strings, or tuples
+// from lists.
+inline constexpr const char* kDcpNestingField = "shardkeep_nesting";
 
 struct DcpMetadata {
   // An archive as torch.save writes it, and for a tensor the box that it holds.
@@ -31,6 +34,7 @@ struct DcpMetadata {
   std::vector<Entry> entries;
   std::vector<Value::Items> paths;  // Of the keys, before they were joined.
   Value mcore_data;
+  std::string nesting;  // Empty unless Shardkeep wrote it.
 };
 
 // Adds the files that it names to `files`, and checks that they are long enough. Throws Error.

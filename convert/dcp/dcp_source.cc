@@ -22,15 +22,20 @@ bool IsRankMetadataName(const std::string& name) { return MatchesGlob("__[0-9]*.
 std::vector<std::string> MetadataNames(const FileSet& files) {
   std::vector<std::string> names = files.fs().List(files.directory());
   if (std::ranges::count(names, kDcpMetadataName) > 0) return {std::string(kDcpMetadataName)};
-  std::erase_if(names, [](const std::string& name) { return !IsRankMetadataName(name); });
-  std::ranges::sort(names, NaturalLess);
-  for (size_t rank = 0; rank < names.size(); ++rank)
-    names[rank] = fmt::format("__{}.metadata", rank);
+  auto count = std::ranges::count_if(names, IsRankMetadataName);
+  // A rank whose data is there counts too, so that its metadata is missed.
+  if (count > 0 && std::ranges::any_of(names, [&](const std::string& name) {
+        return IsDcpFileName(name) && name.ends_with(".distcp") &&
+               ParseDecimal(std::string_view(name).substr(2, name.find('_', 2) - 2)) >= count;
+      })) {
+    ++count;
+  }
+  names.clear();
+  for (int64_t rank = 0; rank < count; ++rank) names.push_back(fmt::format("__{}.metadata", rank));
   if (!names.empty()) return names;
   Fail(ErrorKind::kCorrupt,
-       "{}: the file is missing. Either the save did not finish, or a copy left it behind, as 'cp "
-       "*' "
-       "does with hidden files.",
+       "{}: the file is missing. Either the save did not finish, or a copy left it behind, as "
+       "'cp *' does with hidden files.",
        JoinPath(files.directory(), kDcpMetadataName));
 }
 
@@ -95,14 +100,18 @@ void AddTensor(Assembly& assembly, Entry entry) {
   assembly.AddTensor(std::move(entry.key), *entry.dtype, std::move(entry.shape), std::move(chunks));
 }
 
-bool FitsInline(const TorchFile& file) {
-  int64_t room = 64 * kMiB;
-  return !AnyPart(file.root, [&](const Value& part) {
+// A small item always fits, and larger ones share `room_bytes`.
+bool FitsInline(const TorchFile& file, int64_t& room_bytes) {
+  int64_t size_bytes = 0;
+  const bool fits = !AnyPart(file.root, [&](const Value& part) {
     const std::optional<size_t> number = ReferenceOf(&part);
     if (!number) return false;
     const auto& [array, problem] = file.tensors[*number];
-    return !problem.empty() || (room -= ByteCount(array.dtype, ElementCount(array.shape))) < 0;
+    return !problem.empty() || (size_bytes += ByteCount(array.dtype, ElementCount(array.shape))) >
+                                   std::max(room_bytes, kMiB);
   });
+  if (fits && size_bytes > kMiB) room_bytes -= size_bytes;
+  return fits;
 }
 
 }  // namespace
@@ -120,7 +129,8 @@ bool IsDcpDirectory(FileSystem& fs, const std::string& path) {
 
 DcpExtras AddDcp(Assembly& assembly, const std::function<bool(const std::string&)>& hold_back) {
   DcpMetadata metadata = ReadAllMetadata(assembly);
-  DcpExtras extras{metadata.mcore_data};
+  DcpExtras extras{metadata.mcore_data, {}, NestingOfPaths(metadata.paths)};
+  int64_t room_bytes = 16 * kMiB;
   for (Entry& entry : metadata.entries) {
     if (entry.is_tensor) {
       AddTensor(assembly, std::move(entry));
@@ -128,7 +138,7 @@ DcpExtras AddDcp(Assembly& assembly, const std::function<bool(const std::string&
     }
     const TorchFile file =
         ReadTorchFile(assembly.files(), entry.items[0].file, entry.items[0].bytes);
-    if (!FitsInline(file)) {
+    if (!FitsInline(file, room_bytes)) {
       AddState(assembly, entry.key, file.root, file);
       continue;
     }
@@ -139,18 +149,21 @@ DcpExtras AddDcp(Assembly& assembly, const std::function<bool(const std::string&
       assembly.AddObject(entry.key, value);
     }
   }
-  const Nesting nesting = NestingOfPaths(metadata.paths);
-  if (!nesting.IsFlat()) assembly.SetMetadata(std::string(kNestingKey), EncodeNesting(nesting));
+  if (metadata.nesting.empty() && !extras.nesting.IsFlat())
+    metadata.nesting = EncodeNesting(extras.nesting);
+  if (!metadata.nesting.empty()) assembly.SetMetadata(std::string(kNestingKey), metadata.nesting);
   return extras;
 }
 
 SourcePtr OpenDcp(const std::string& path, const Context& context) {
   Assembly assembly(context, "dcp", path, path);
-  AddDcp(assembly);
+  Nesting nesting = AddDcp(assembly).nesting;
   if (IsFile(context.fs(), JoinPath(path, kLightningStateName))) {
     const TorchFile file =
         ReadTorchFile(assembly.files(), assembly.files().Add(kLightningStateName));
-    AddState(assembly, "", file.root, file);
+    const Nesting rest = AddState(assembly, "", file.root, file);
+    nesting.children.insert(nesting.children.end(), rest.children.begin(), rest.children.end());
+    assembly.SetMetadata(std::string(kNestingKey), EncodeNesting(nesting));
   }
   assembly.AddCompanions();
   return std::move(assembly).Finish();

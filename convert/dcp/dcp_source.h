@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "convert/stored/assembly.h"
+#include "convert/torch/nesting.h"
 
 namespace shardkeep {
 
@@ -24,11 +25,12 @@ struct DcpExtras {
   Value mcore_data;  // That attribute of the metadata, or None.
   // The items that were held back, with their tensors inline.
   std::map<std::string, Value> held_back;
+  Nesting nesting;  // As PyTorch recorded it.
 };
 
 // For formats that are built on this one: adds each key of the checkpoint in the assembly's
-// directory as a tensor or an object, except the items that `hold_back` picks. An item with more
-// than 64 MiB of tensors in it is added as tensors and objects under its key.
+// directory as a tensor or an object, except the items that `hold_back` picks. An item with too
+// many bytes of tensors to keep in memory is added as tensors and objects under its key.
 DcpExtras AddDcp(Assembly& assembly,
                  const std::function<bool(const std::string& key)>& hold_back = {});
 

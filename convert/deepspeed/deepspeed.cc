@@ -135,6 +135,11 @@ std::optional<std::string> ReadLatest(FileSystem& fs, const std::string& run,
        DescribeImpostor(text).value_or("this should name a directory beside it, and does not."));
 }
 
+std::optional<std::string> LatestTag(FileSystem& fs, const std::string& run) {
+  std::optional<std::string> latest = ReadLatest(fs, run, kLatestName);
+  return latest ? latest : ReadLatest(fs, run, kLatestUniversalName);
+}
+
 // Tags that differ only in their numbers form a series, whose order is known.
 std::string SeriesOf(std::string tag) {
   std::erase_if(tag, [](unsigned char c) { return std::isdigit(c) != 0; });
@@ -167,8 +172,7 @@ std::string NewestTag(const std::string& run, const std::vector<std::string>& ta
 
 SourcePtr OpenRun(const std::string& run, const Context& context) {
   FileSystem& fs = context.fs();
-  std::optional<std::string> latest = ReadLatest(fs, run, kLatestName);
-  if (!latest) latest = ReadLatest(fs, run, kLatestUniversalName);
+  const std::optional<std::string> latest = LatestTag(fs, run);
   const std::vector<std::string> tags = ListTags(fs, run, latest);
   const std::string wanted = latest ? *latest : NewestTag(run, tags);
   std::vector<std::string> candidates = {wanted};
@@ -199,8 +203,33 @@ SourcePtr OpenRun(const std::string& run, const Context& context) {
   throw Error(ErrorKind::kCorrupt, problems[0]);
 }
 
+bool IsUnfinished(FileSystem& fs, const std::string& run, const std::string& tag) {
+  try {
+    OpenTag(run, run, tag, {.file_system = &fs, .on_note = [](const std::string&) {}});
+    return false;
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::kCorrupt;
+  }
+}
+
 }  // namespace
 }  // namespace deepspeed
+
+bool IsDeepSpeedTag(FileSystem& fs, const std::string& path) { return deepspeed::IsTag(fs, path); }
+
+std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context& context) {
+  using namespace deepspeed;
+  const std::optional<std::string> latest = LatestTag(context.fs(), run);
+  std::vector<std::string> tags = ListTags(context.fs(), run, latest);
+  std::erase_if(tags, [&](const std::string& tag) {
+    const bool is_newer = latest && SeriesOf(tag) == SeriesOf(*latest) && NaturalLess(*latest, tag);
+    if (!is_newer || !IsUnfinished(context.fs(), run, tag)) return false;
+    context.Note(fmt::format("passed over {}: its save has not finished.", JoinPath(run, tag)));
+    return true;
+  });
+  std::ranges::reverse(tags);
+  return tags;
+}
 
 bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path) {
   constexpr size_t kMostToTry = 200;

@@ -10,6 +10,10 @@ namespace shardkeep {
 
 // A run directory or one tag's, by the names in it, so a damaged one counts.
 bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path);
+bool IsDeepSpeedTag(FileSystem& fs, const std::string& path);
+
+// The names of a run's tags, oldest first. One that is still being saved is noted instead.
+std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context& context);
 
 SourcePtr OpenDeepSpeed(const std::string& path, const Context& context);
 

@@ -55,7 +55,7 @@ class NameSorter {
     if (section == parts.end()) return false;
     const std::string root = name.substr(0, section->data() - name.data());
     // In optimizer.exp_avg.state.weight, "state" is a module's name.
-    if (!IsOptimizerState(root) || root.starts_with("optimizer.master.") ||
+    if (!IsOptimizerState(root + "state") || root.starts_with("optimizer.master.") ||
         root.find("exp_avg") != std::string::npos) {
       return false;
     }

@@ -40,20 +40,6 @@ void AddSmall(Assembly& assembly, const std::string& name, const Value& value,
 
 }  // namespace
 
-const Value::Items& ItemsOf(const Value* value) {
-  static const Value::Items none;
-  return value != nullptr && IsSequence(*value) ? value->items() : none;
-}
-
-const Value::Entries& EntriesOf(const Value* value) {
-  static const Value::Entries none;
-  return value != nullptr && value->kind() == Value::Kind::kDict ? value->entries() : none;
-}
-
-const Value* FieldOf(const Value* value, std::string_view name) {
-  return value != nullptr ? FindField(*value, name) : nullptr;
-}
-
 std::string KeyName(const Value& key) {
   if (key.kind() == Value::Kind::kString) return key.AsString();
   return key.kind() == Value::Kind::kInt ? std::to_string(key.AsInt()) : FormatValue(key);

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "convert/pickle/python.h"
 #include "convert/stored/assembly.h"
 #include "convert/torch/nesting.h"
 #include "convert/torch/torch_file.h"
@@ -16,11 +17,6 @@ namespace shardkeep::deepspeed {
 
 // The entry of `Contents::metadata` for the version of DeepSpeed that saved a checkpoint.
 inline constexpr std::string_view kVersionKey = "deepspeed.version";
-
-// These are empty for null and for a value of another kind.
-const Value::Items& ItemsOf(const Value* value);
-const Value::Entries& EntriesOf(const Value* value);
-const Value* FieldOf(const Value* value, std::string_view name);
 
 // A string itself, and any other key as Python would print it.
 std::string KeyName(const Value& key);

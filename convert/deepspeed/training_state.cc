@@ -58,15 +58,13 @@ void AddOptimized(const Source& source, const std::string& name,
                   const std::map<std::string, std::string>& entries, TrainingState& state,
                   std::vector<std::string>& left_out) {
   const auto weights = state.weights.find(name);
-  const auto master = entries.find(std::string(kMasterKey));
-  if (weights == state.weights.end() && master == entries.end()) {
+  if (weights == state.weights.end()) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: {} is optimizer state for {}, but there are no such weights. Make the names agree "
          "with --rename, or leave the state out with --exclude.",
          source.path(), Quoted(entries.begin()->second), Quoted(state.prefix + name));
   }
-  const size_t model =
-      weights != state.weights.end() ? weights->second : source.TensorIndex(master->second);
+  const size_t model = weights->second;
   TrainingState::Optimized optimized;
   for (const auto& [key, entry] : entries) {
     const std::optional<size_t> tensor = source.FindTensor(entry);

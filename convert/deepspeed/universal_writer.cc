@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <set>
 #include <utility>
@@ -36,27 +35,12 @@ void CheckFileName(const Source& source, const std::string& name, bool is_reserv
       source.path(), Quoted(name));
 }
 
-void FillWithZeros(const Piece& piece, size_t dim, float* data) {
-  if (dim == piece.box.shape.size()) {
-    std::memset(data, 0, sizeof(float));
-  } else if (dim + 1 == piece.box.shape.size() && piece.strides[dim] == 1) {
-    std::memset(data, 0, sizeof(float) * piece.box.shape[dim]);
-  } else {
-    for (int64_t i = 0; i < piece.box.shape[dim]; ++i)
-      FillWithZeros(piece, dim + 1, data + i * piece.strides[dim]);
-  }
-}
-
 // For each tensor of `source`, one of F32 zeros with its name and shape.
 SourcePtr ZerosLike(const SourcePtr& source) {
   Derivation derivation(source);
   derivation.tensors.clear();
-  for (const TensorInfo& tensor : source->tensors()) {
-    derivation.Add(tensor.name, DType::kF32, tensor.shape,
-                   [](const Piece& piece, std::vector<TensorRead>&) {
-                     FillWithZeros(piece, 0, static_cast<float*>(piece.data));
-                   });
-  }
+  for (const TensorInfo& tensor : source->tensors())
+    derivation.AddZeros(tensor.name, DType::kF32, tensor.shape);
   return std::move(derivation).Finish();
 }
 
@@ -95,12 +79,6 @@ SourcePtr WithMasterCopies(const SourcePtr& source) {
     return tensor.name.starts_with("optimizer ") &&
            (tensor.dtype == DType::kF16 || tensor.dtype == DType::kBF16);
   });
-}
-
-void KeepAlive(ExportFile& file, const SourcePtr& source) {
-  file.write = [source, write = std::move(file.write)](auto&&... arguments) {
-    write(arguments...);
-  };
 }
 
 class UniversalPlanner {

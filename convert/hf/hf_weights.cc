@@ -1,12 +1,14 @@
 #include "convert/hf/hf_weights.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <vector>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/names.h"
+#include "convert/torch/nesting.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {
@@ -75,8 +77,27 @@ bool IsHead(std::string_view name) {
   return HasWeightsName(name) && first != "criterion" && first.find("loss") == std::string::npos;
 }
 
-std::string WrapperByConvention(const std::vector<std::string>& weights, bool from_training_state) {
-  std::string wrapper;
+// A module's state dict is flat, so the keys of the dicts around it are none of its names. Empty
+// unless one such dict holds most of the weights.
+std::string WrapperByNesting(const Source& source) {
+  std::vector<std::string> names;
+  for (const TensorInfo& tensor : source.tensors()) {
+    if (!IsOptimizerState(tensor.name)) names.push_back(tensor.name);
+  }
+  std::map<std::string, size_t> counts;
+  ForEachLeaf(NestNames(source, names), [&](const std::string& name, const Value::Items& path) {
+    const std::string key = path.empty() ? "" : ChildName(nullptr, path.back());
+    if (key.find('.') != std::string::npos) ++counts[name.substr(0, name.size() - key.size())];
+  });
+  for (const auto& [wrapper, count] : counts) {
+    if (2 * count > names.size()) return WithoutTorchWrappers(wrapper);
+  }
+  return "";
+}
+
+// `wrapper` is the part that is certain.
+std::string WrapperByConvention(const std::vector<std::string>& weights, bool from_training_state,
+                                std::string wrapper) {
   const auto strip_if_most = [&](std::string_view key) {
     const bool most = CountUnder(weights, wrapper + std::string(key)) >
                       std::ssize(NamesBeside(weights, wrapper, key));
@@ -87,8 +108,10 @@ std::string WrapperByConvention(const std::vector<std::string>& weights, bool fr
     while (strip_if_most(kModulePrefix)) {
     }
   };
+  // A LightningModule keeps the model as an attribute, inside its state dict.
+  const bool is_nested = !wrapper.empty() && wrapper != "state_dict.";
   strip_if_most("state_dict.");
-  const bool named = strip_if_most("model_state_dict.");
+  const bool named = strip_if_most("model_state_dict.") || is_nested;
   strip_modules();
   // A bare "module." is around the model itself, whose own names may start with "model.".
   const std::string model = wrapper + std::string(kModelPrefix);
@@ -108,7 +131,8 @@ std::string FindWrapper(const Source& source, const std::vector<std::string>& we
   // with a custom head.
   if (wrapper.empty() || (!from_training_state && !wrapper.starts_with(kModelPrefix) &&
                           CountUnder(weights, wrapper) < std::ssize(weights))) {
-    return WrapperByConvention(weights, from_training_state && rules == nullptr);
+    return WrapperByConvention(weights, from_training_state && rules == nullptr,
+                               rules == nullptr ? WrapperByNesting(source) : "");
   }
   return wrapper;
 }

@@ -138,4 +138,17 @@ std::string ResolveIteration(const std::string& path, const Context& context) {
   return JoinPath(path, chosen);
 }
 
+std::vector<std::string> SavedIterations(const std::string& run, const Context& context) {
+  const std::optional<int64_t> tracked =
+      IterationOf(TrackedIteration(context.fs(), run).value_or(""));
+  std::vector<std::string> names = Iterations(context.fs(), run);
+  std::erase_if(names, [&](const std::string& name) {
+    const std::string path = JoinPath(run, name);
+    if (IterationOf(name) <= tracked || IsFinished(context.fs(), path)) return false;
+    context.Note(fmt::format("passed over {}: its save has not finished.", path));
+    return true;
+  });
+  return names;
+}
+
 }  // namespace shardkeep::megatron

@@ -29,4 +29,7 @@ bool IsRunDirectory(FileSystem& fs, const std::string& path);
 // The iteration's directory that `path` is or stands for. Notes what it passes over.
 std::string ResolveIteration(const std::string& path, const Context& context);
 
+// All but the unfinished ones that are newer than the tracker's, which are noted. Oldest first.
+std::vector<std::string> SavedIterations(const std::string& run, const Context& context);
+
 }  // namespace shardkeep::megatron

@@ -131,12 +131,7 @@ std::vector<ExportFile> PlanMegatronExport(const SourcePtr& source,
   files.push_back(TextFile(prefix + std::string(kBackendFileName), kBackendText));
   files.push_back(
       TextFile(std::string(kTrackerName), iteration > 0 ? std::to_string(iteration) : release));
-  // The files only borrow their source, so each takes a share in it.
-  for (ExportFile& file : files) {
-    file.write = [sharded, write = std::move(file.write)](auto&&... arguments) {
-      write(arguments...);
-    };
-  }
+  for (ExportFile& file : files) KeepAlive(file, sharded);
   return files;
 }
 

@@ -58,6 +58,11 @@ void CheckLayoutFits(const Value& args, const Layout& layout, const std::string&
   };
   require("num_attention_heads", 0, "tp", layout.tp);
   require("ffn_hidden_size", 0, "tp", layout.tp);
+  require("moe_ffn_hidden_size", 0, "tp", layout.tp);
+  // Several ranks may share one group.
+  const int64_t groups = IntOf(FindField(args, "num_query_groups")).value_or(1);
+  if (IsSet(args, "group_query_attention") && groups > 0 && layout.tp % groups != 0)
+    require("num_query_groups", 0, "tp", layout.tp);
   require("num_experts", 1, "ep", layout.ep);
   // An uneven pipeline is the job's own choice, so long as each stage has a layer.
   const int64_t layers = IntOf(FindField(args, "num_layers")).value_or(layout.pp * layout.vpp);
@@ -65,6 +70,12 @@ void CheckLayoutFits(const Value& args, const Layout& layout, const std::string&
     Fail(ErrorKind::kInvalidArgument, "{}: {} cannot fill pp={} and vpp={}. Choose another layout.",
          path, Counted(layers, "layer"), layout.pp, layout.vpp);
   }
+}
+
+// Whether more than the numbers of a shard follow, as when another format took the object apart.
+bool IsFragment(std::string_view name) {
+  return IsShardedObjectName(name) &&
+         name.find_first_not_of("0123456789._", name.rfind("/shard") + 6) != name.npos;
 }
 
 // Megatron asks for the state of each rank whenever the arguments name its own sizes.
@@ -86,7 +97,7 @@ void DropRankState(Derivation& derivation, const Value& old_args, const Value& a
   std::vector<std::string> dropped;
   std::erase_if(derivation.objects, [&](const Derivation::Object& object) {
     const std::string& name = object.info.name;
-    const bool drop = (rng_moved && name.starts_with(kRandomStatePrefix)) ||
+    const bool drop = ((rng_moved || IsFragment(name)) && name.starts_with(kRandomStatePrefix)) ||
                       (rerun_moved && name.starts_with("rerun_state_machine"));
     if (drop) dropped.push_back(name);
     return drop;

@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
+#include "ckpt/model/tiling.h"
 #include "convert/megatron/weights.h"
 
 namespace shardkeep::megatron {
@@ -25,6 +26,13 @@ StoredArray WithLeadingDims(StoredArray array, size_t count) {
   array.shape.insert(array.shape.begin(), count, 1);
   array.strides.insert(array.strides.begin(), count, 0);
   return array;
+}
+
+bool StartAlike(const StoredArray& a, const StoredArray& b, const FileSet& files) {
+  if (a.dtype != b.dtype || a.shape != b.shape) return false;
+  const Tiling tiles(WholeBox(a.shape), a.dtype, kMiB);
+  return tiles.size() == 0 ||
+         files.ReadBytes(Slice(a, tiles[0])) == files.ReadBytes(Slice(b, tiles[0]));
 }
 
 }  // namespace
@@ -50,13 +58,20 @@ void TensorJoiner::Add(const RankFile& rank, const LocalEntry& entry, const Stor
                        const std::string& prefix) {
   const std::string name = prefix + entry.key;
   const TpCut cut = TpCutOf(WeightKey(entry.key));
-  if (tp_ > 1 && cut == TpCut::kUnknown) {
-    unknown_.insert(name);
+  if (cut == TpCut::kUnknown && prefix.empty()) {
+    // Pipeline and expert ranks may use one name for different tensors.
+    const auto [first, is_new] = first_copies_.emplace(std::pair(name, entry.position), array);
+    if (tp_ > 1 || (!is_new && !StartAlike(first->second, array, assembly_.files())))
+      unknown_.insert(entry.key);
+  }
+  if (unknown_.contains(entry.key)) {
+    tensors_[name].key = entry.key;
     return;
   }
   const std::optional<Dims> shape = GlobalShape(entry, array.shape, cut, tp_);
   Tensor& tensor =
-      tensors_.try_emplace(name, Tensor{array.dtype, shape.value_or(Dims()), {}, {}}).first->second;
+      tensors_.try_emplace(name, Tensor{entry.key, array.dtype, shape.value_or(Dims()), {}, {}})
+          .first->second;
   if (shape != tensor.shape || array.dtype != tensor.dtype) {
     Fail(ErrorKind::kCorrupt,
          "{}: its part of {} is {} {}, which does not fit the other parts. Copy it again.",
@@ -80,14 +95,16 @@ void TensorJoiner::Add(const RankFile& rank, const LocalEntry& entry, const Stor
 
 void TensorJoiner::Finish() {
   for (auto& [name, tensor] : tensors_) {
+    if (unknown_.contains(tensor.key)) {
+      assembly_.LeaveOut(name, "the files do not say how the ranks share it");
+      continue;
+    }
     std::vector<Chunk> chunks;
     chunks.reserve(tensor.chunks.size());
     for (const auto& [box, array] : tensor.chunks) chunks.push_back({box, array});
     assembly_.AddTensor(name, tensor.dtype, tensor.shape, std::move(chunks));
     for (Chunk& replica : tensor.replicas) assembly_.AddReplica(name, std::move(replica));
   }
-  for (const std::string& name : unknown_)
-    assembly_.LeaveOut(name, "the files do not say how the tensor-parallel ranks share it");
 }
 
 }  // namespace shardkeep::megatron

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "convert/megatron/legacy_ranks.h"
 
@@ -23,6 +24,7 @@ class TensorJoiner {
 
  private:
   struct Tensor {
+    std::string key;  // Of the weight.
     DType dtype = DType::kF32;
     Dims shape;
     std::map<Box, StoredArray> chunks;
@@ -35,7 +37,9 @@ class TensorJoiner {
   int64_t tp_;
   std::map<std::string, Dims> local_shapes_;
   std::map<std::string, Tensor> tensors_;
-  std::set<std::string> unknown_;
+  // For weights whose cut is not known, by name and position.
+  std::map<std::pair<std::string, Dims>, StoredArray> first_copies_;
+  std::set<std::string> unknown_;  // The keys that are left out.
 };
 
 }  // namespace shardkeep::megatron

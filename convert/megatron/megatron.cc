@@ -10,6 +10,14 @@ bool IsMegatronDirectory(FileSystem& fs, const std::string& path) {
   return megatron::IsIterationDirectory(fs, path) || megatron::IsRunDirectory(fs, path);
 }
 
+bool IsMegatronIteration(FileSystem& fs, const std::string& path) {
+  return megatron::IsIterationDirectory(fs, path);
+}
+
+std::vector<std::string> ListMegatronIterations(const std::string& run, const Context& context) {
+  return megatron::SavedIterations(run, context);
+}
+
 SourcePtr OpenMegatron(const std::string& path, const Context& context) {
   const std::string iteration = megatron::ResolveIteration(path, context);
   return megatron::RankDirectories(context.fs(), iteration).empty()

@@ -12,6 +12,10 @@ namespace shardkeep {
 
 // A run directory or one iteration's, by the names in it, so a damaged one counts.
 bool IsMegatronDirectory(FileSystem& fs, const std::string& path);
+bool IsMegatronIteration(FileSystem& fs, const std::string& path);
+
+// The names of a run's iterations, oldest first. One that is still being saved is noted instead.
+std::vector<std::string> ListMegatronIterations(const std::string& run, const Context& context);
 
 // Whatever the layout on disk, tensors have the names and global shapes of torch_dist, and the
 // stored arguments are the object "args".

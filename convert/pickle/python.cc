@@ -61,6 +61,20 @@ bool HasTag(const Value& value, std::string_view tag) {
 
 bool IsSequence(const Value& value) { return value.kind() == kList || value.kind() == kTuple; }
 
+const Value::Items& ItemsOf(const Value* value) {
+  static const Value::Items none;
+  return value != nullptr && IsSequence(*value) ? value->items() : none;
+}
+
+const Value::Entries& EntriesOf(const Value* value) {
+  static const Value::Entries none;
+  return value != nullptr && value->kind() == kDict ? value->entries() : none;
+}
+
+const Value* FieldOf(const Value* value, std::string_view name) {
+  return value != nullptr ? FindField(*value, name) : nullptr;
+}
+
 bool IsInstance(const Value& value) {
   return value.kind() == kTagged && value.tag().find('.') != std::string::npos &&
          value.content().kind() == kDict;

@@ -40,6 +40,9 @@ bool IsInstance(const Value& value);
 const Value* FindField(const Value& value, std::string_view name);
 
 // These are empty for null and for a value of another kind.
+const Value::Items& ItemsOf(const Value* value);
+const Value::Entries& EntriesOf(const Value* value);
+const Value* FieldOf(const Value* value, std::string_view name);
 // Of an enumeration's member too, which is pickled as a call with its value.
 std::optional<int64_t> IntOf(const Value* value);
 std::optional<double> FloatOf(const Value* value);  // Of an int too.

@@ -17,9 +17,6 @@
 namespace shardkeep {
 namespace {
 
-using deepspeed::FieldOf;
-using deepspeed::ItemsOf;
-
 // A bucket's attributes, and their names in the form that holds whole tensors.
 constexpr auto kShards = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"params_shard", "param"},

@@ -1,6 +1,7 @@
 #include "convert/transform/derivation.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <utility>
 
@@ -63,9 +64,22 @@ void RelinkAliases(const Source& base, std::vector<Derivation::Tensor>& tensors)
   }
 }
 
+void FillWithZeros(const Piece& piece, DType dtype, size_t dim, std::byte* data) {
+  const Dims& shape = piece.box.shape;
+  if (dim == shape.size()) {
+    std::memset(data, 0, ByteCount(dtype, 1));
+  } else if (dim + 1 == shape.size() && piece.strides[dim] == 1) {
+    std::memset(data, 0, ByteCount(dtype, shape[dim]));
+  } else {
+    for (int64_t i = 0; i < shape[dim]; ++i)
+      FillWithZeros(piece, dtype, dim + 1, data + i * piece.strides[dim] * ByteCount(dtype, 1));
+  }
+}
+
 }  // namespace
 
-Derivation::Derivation(SourcePtr source) : base(std::move(source)) {
+Derivation::Derivation(SourcePtr source)
+    : base(std::move(source)), left_out(base->contents().left_out) {
   for (size_t i = 0; i < base->tensors().size(); ++i)
     tensors.push_back({base->tensors()[i], i, {}});
   for (size_t i = 0; i < base->objects().size(); ++i)
@@ -83,6 +97,13 @@ void Derivation::Add(std::string name, DType dtype, Dims shape, Mapping mapping,
                      bool is_transposed) {
   tensors.push_back(
       {{std::move(name), dtype, std::move(shape)}, 0, std::move(mapping), is_transposed});
+}
+
+void Derivation::AddZeros(std::string name, DType dtype, Dims shape) {
+  Add(std::move(name), dtype, std::move(shape),
+      [dtype](const Piece& wanted, std::vector<TensorRead>&) {
+        FillWithZeros(wanted, dtype, 0, static_cast<std::byte*>(wanted.data));
+      });
 }
 
 void Derivation::SetBytes(const std::string& name, std::string bytes) {
@@ -106,6 +127,7 @@ SourcePtr Derivation::Finish() && {
   Contents contents = base->contents();
   contents.tensors.clear();
   contents.objects.clear();
+  contents.left_out = std::move(left_out);
   for (Tensor& tensor : tensors) {
     CheckTensor(tensor.info);
     contents.tensors.push_back(std::move(tensor.info));

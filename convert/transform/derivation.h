@@ -36,6 +36,8 @@ struct Derivation {
   size_t Take(std::string_view name);
 
   void Add(std::string name, DType dtype, Dims shape, Mapping mapping, bool is_transposed = false);
+  // `dtype` has whole bytes.
+  void AddZeros(std::string name, DType dtype, Dims shape);
 
   // Adds a bytes object, or replaces the one of that name.
   void SetBytes(const std::string& name, std::string bytes);
@@ -49,6 +51,7 @@ struct Derivation {
   SourcePtr base;
   std::vector<Tensor> tensors;
   std::vector<Object> objects;
+  std::vector<std::string> left_out;
 };
 
 }  // namespace shardkeep

@@ -25,12 +25,16 @@ SourcePtr Filter(SourcePtr source, const Selection& selection) {
   std::erase_if(derivation.objects, [&](const auto& object) {
     return !IsSelected(selection, object.info.name, IsFileObject(object.info));
   });
+  std::erase_if(derivation.left_out,
+                [&](const std::string& name) { return !IsSelected(selection, name, false); });
   return std::move(derivation).Finish();
 }
 
 bool HasMatch(const Source& source, const std::string& pattern) {
   const auto matches = [&](const auto& entry) { return MatchesGlob(pattern, entry.name); };
-  return std::ranges::any_of(source.tensors(), matches) ||
+  return std::ranges::any_of(source.contents().left_out,
+                             [&](const std::string& name) { return MatchesGlob(pattern, name); }) ||
+         std::ranges::any_of(source.tensors(), matches) ||
          std::ranges::any_of(source.objects(), matches);
 }
 

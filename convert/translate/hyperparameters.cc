@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 
+#include "convert/megatron/arguments.h"
 #include "convert/names.h"
 #include "convert/pickle/python.h"
 #include "convert/translate/arguments.h"
@@ -11,10 +12,7 @@
 namespace shardkeep {
 namespace {
 
-Value ObjectOrNone(const Source& source, std::string_view name) {
-  const std::optional<size_t> index = source.FindObject(name);
-  return index && !source.objects()[*index].is_bytes ? source.ReadObject(name) : Value();
-}
+using megatron::ObjectOrNone;
 
 // They are one list, or else taken apart as "<optimizer>.param_groups.<group>.<field>".
 Value::Items ParameterGroups(const Source& source) {

@@ -6,6 +6,7 @@
 #include "ckpt/base/text.h"
 #include "convert/hf/hf_weights.h"
 #include "convert/megatron/megatron.h"
+#include "convert/names.h"
 #include "convert/prepare.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/arguments.h"
@@ -53,12 +54,18 @@ SourcePtr NamedLike(const SourcePtr& megatron, const Source& other, const Contex
     return tensor.name.starts_with(TrainingName(Slot::kExpAvg, ""));
   });
   Derivation derivation(has_state ? NameOptimizerBuckets(megatron, context) : megatron);
+  if (!has_state) std::erase_if(derivation.left_out, IsOptimizerState);
   derivation.SetBytes(std::string(kConfigObject), ReadConfigText(other).value_or(""));
   const std::optional<Rules> rules = FindRules(other, "", context.fs());
   const Rules* known = rules ? &*rules : nullptr;
   const bool is_bare = ModelWrapper(other, known, IsTrainingState(other)).empty();
   return ToHfNames(std::move(derivation).Finish(), known,
                    {.weights_only = is_bare, .may_be_partial = true}, context);
+}
+
+SourcePtr BucketsNamedLike(const SourcePtr& source, const Source& other, const Context& context) {
+  const bool has_names = !SortMegatronTensors(other)[Slot::kExpAvg].empty();
+  return has_names ? NameOptimizerBuckets(source, context) : source;
 }
 
 }  // namespace
@@ -75,10 +82,13 @@ SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& 
     return WithMasterWeights(NameOptimizerBuckets(std::move(source), context),
                              format == Format::kMegatron, context);
   }
-  // An export to Megatron names them itself, if its layout changes more than dp.
+  // An export to Megatron names them itself, if its layout changes more than dp. But their keys
+  // hold the weights' dtype, and they are proved against the weights as those were saved.
   const bool needs_names =
-      format != Format::kHf && (WantedNaming(format, options) == Naming::kHf ||
-                                (CutsByRules(options) && format != Format::kMegatron));
+      format == Format::kMegatron
+          ? options.dtype.has_value()
+          : format != Format::kHf &&
+                (WantedNaming(format, options) == Naming::kHf || CutsByRules(options));
   // Naming can fail, so it is not tried on buckets that are about to be left out.
   const bool names =
       needs_names &&
@@ -134,8 +144,10 @@ std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const Sourc
   const bool a_is_megatron = HasMegatronNames(*a);
   const SourcePtr& megatron = a_is_megatron ? a : b;
   const SourcePtr& other = a_is_megatron ? b : a;
-  if (a_is_megatron == HasMegatronNames(*b) || !other->FindObject(kConfigObject)) return {a, b};
   try {
+    if (a_is_megatron && HasMegatronNames(*b))
+      return {BucketsNamedLike(a, *b, context), BucketsNamedLike(b, *a, context)};
+    if (!HasMegatronNames(*megatron) || !other->FindObject(kConfigObject)) return {a, b};
     std::pair result(WithoutObjects(NamedLike(megatron, *other, context)), WithoutObjects(other));
     context.Note(
         fmt::format("{} was translated from Megatron's names, and only tensors are compared",

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <set>
 #include <utility>
@@ -31,18 +30,6 @@ Variables EarlierArgs(const Source& source, const Context& context) {
     if (IsTrue(Evaluate(name, args))) args[name] = Evaluate(neutral, {});
   }
   return args;
-}
-
-void AddZeros(std::string name, DType dtype, const Dims& shape, Derivation& derivation) {
-  derivation.Add(
-      std::move(name), dtype, shape, [dtype](const Piece& wanted, std::vector<TensorRead>&) {
-        const Box whole = WholeBox(wanted.box.shape);
-        for (int64_t i = 0; i < ElementCount(whole.shape); ++i) {
-          const Dims position = FlatRangeBoxes(whole, {i, i + 1}).front().offset;
-          const int64_t offset = ByteCount(dtype, Distance(whole.offset, position, wanted.strides));
-          std::memset(static_cast<std::byte*>(wanted.data) + offset, 0, ByteCount(dtype, 1));
-        }
-      });
 }
 
 class Translator {
@@ -189,7 +176,7 @@ class Translator {
       for (const Slot slot : kSlots) {
         if (table_[slot].empty()) continue;
         const DType dtype = source_.tensors()[table_[slot].begin()->second].dtype;
-        AddZeros(MegatronName(slot, end.name), dtype, end.shape, derivation_);
+        derivation_.AddZeros(MegatronName(slot, end.name), dtype, end.shape);
       }
     }
   }

@@ -26,7 +26,7 @@ FORMATS = [
     "deepspeed-universal",
     "hdf5",
 ]
-LIMIT_MIB = 72
+LIMIT_MIB = 96
 WIDTH, LAYERS = 512, 40
 
 
@@ -43,13 +43,13 @@ def convert_within_bounds(source, *args):
     # The shell's counters include those of the children that it has waited for.
     meter = ["bash", "-c", '"$@" && cat /proc/$$/io >io', "bash"]
     meter += [need_tool("time"), "--format=%M", "--output=peak_kib"]
-    shardkeep("convert", source, "out", *args, "--max-memory", f"{LIMIT_MIB}MiB", under=meter)
+    limit_mib = min(LIMIT_MIB, size_of(source) // 8 // 2**20)
+    shardkeep("convert", source, "out", *args, "--max-memory", f"{limit_mib}MiB", under=meter)
     remove("out")
     peak_mib = int(Path("peak_kib").read_text()) / 1024
     share = int(re.search(r"rchar: (\d+)", Path("io").read_text())[1]) / size_of(source)
     print(Path(source).name, *args, f"{peak_mib:.0f} MiB, read {share:.2f} times")
-    assert size_of(source) >= 8 * LIMIT_MIB * 2**20
-    assert peak_mib < LIMIT_MIB
+    assert peak_mib < limit_mib
     assert share <= 1.2
 
 

@@ -208,3 +208,28 @@ def test_state_without_weights_is_refused():
         "source.safetensors", {"model.a": normal(2), "optimizer.exp_avg.b": normal(2)}
     )
     refused("convert", "source.safetensors", "out", *UNIVERSAL, saying=["no such weights"])
+
+
+def test_every_saved_tag_is_verified():
+    run = copy_of("deepspeed_zero1")
+    shutil.copytree(run / "global_step10", run / "global_step11")
+    (run / "global_step11" / optimizer_file(1)).unlink()
+    assert "passed over run/global_step11" in shardkeep("verify", run, "--all").stderr
+    (run / "global_step9" / optimizer_file(1)).unlink()
+    steps = report("verify", run, "--all", status=1)["steps"]
+    assert [step["ok"] for step in steps] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("target", "saying"), [("run", "read in place of"), ("run/global_step3", "one step of a run")]
+)
+def test_universal_checkpoint_is_not_hidden_in_a_zero_run(target, saying):
+    copy_of("deepspeed_zero2")
+    refused(
+        "convert", run_of("deepspeed_zero3"), target, *UNIVERSAL, "--overwrite", saying=[saying]
+    )
+
+
+def test_renaming_the_weights_without_their_state_is_refused():
+    arguments = [run_of("deepspeed_zero2"), "out", *UNIVERSAL, "--rename", "model.=model.new."]
+    refused("convert", *arguments, saying=["no such weights"])

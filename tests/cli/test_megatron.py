@@ -202,3 +202,40 @@ def test_names_that_cannot_be_proved_are_refused(option, saying):
 def test_a_layout_that_the_model_cannot_have_is_refused(layout, saying):
     arguments = [checkpoint(WEIGHTS), "out", "--to", "megatron", "--layout", layout]
     refused("convert", *arguments, saying=[saying])
+
+
+def test_every_saved_iteration_is_verified():
+    make_run("3", iter_0000002=WEIGHTS, iter_0000003=WEIGHTS, iter_0000004=WEIGHTS)
+    Path("run/iter_0000004/metadata.json").unlink()
+    assert "passed over run/iter_0000004" in shardkeep("verify", "run", "--all").stderr
+    Path("run/iter_0000002/.metadata").unlink()
+    assert [step["ok"] for step in report("verify", "run", "--all", status=1)["steps"]] == [
+        False,
+        True,
+    ]
+
+
+def test_an_iteration_is_not_overwritten_with_a_run():
+    make_run("3", iter_0000003=WEIGHTS)
+    arguments = [checkpoint(BUCKETS), "run/iter_0000003", "--to", "megatron", "--overwrite"]
+    refused("convert", *arguments, saying=["one step of a run"])
+
+
+def test_a_cast_names_the_buckets_whose_keys_hold_the_old_dtype():
+    export(checkpoint(BUCKETS), "--dtype", "f16")
+    state = {name: each for name, each in by_parameter().items() if "optimizer" in name}
+    assert inspected_hashes("out").items() >= state.items()
+
+
+def test_buckets_are_compared_with_named_state_under_its_names():
+    export(checkpoint(BUCKETS), "--layout", "pp=2")
+    listed = report("diff", checkpoint(BUCKETS), "out", status=1)
+    assert listed["tensors_compared"] == len(by_parameter())
+    assert {each["type"] for each in listed["differences"]} == {"object"}
+
+
+def test_random_state_that_another_format_took_apart_is_not_passed_off_as_whole():
+    shardkeep("convert", checkpoint(BY_PARAMETER), "between", "--to", "deepspeed-universal")
+    export("between", "--layout", "tp=2")
+    assert not [name for name in report("inspect", "out")["objects"] if "rng_state" in name]
+    assert '"no_save_rng": true' in object_of("out", "args")

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -219,6 +220,36 @@ def test_a_weight_whose_cut_is_unknown_is_left_out_and_named(saved):
     result = shardkeep("inspect", edited(saved, "llama/legacy", edit))
     assert "adapter.weight" in result.stderr
     assert "adapter.weight" not in result.stdout
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_an_unknown_name_on_several_ranks_is_a_replica_only_if_it_is_alike(saved, differs):
+    torch = need_module("torch")
+
+    def edit(rank, state):
+        state["model"]["adapter.weight"] = torch.full([3], float(differs and rank.endswith("1")))
+
+    result = shardkeep("inspect", edited(saved, "experts/legacy", edit))
+    assert ("adapter.weight" in result.stderr) == differs
+    assert ("adapter.weight" in result.stdout) != differs
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"moe_ffn_hidden_size": 7}, {"num_query_groups": 3, "group_query_attention": True}],
+)
+def test_tp_must_fit_the_groups_and_the_experts(saved, arguments):
+    run = edited(saved, "llama/legacy", lambda _, state: vars(state["args"]).update(arguments))
+    refused("convert", run, "out", "--to=megatron", "--layout=tp=2", saying=[*arguments][:1])
+
+
+def test_vocabulary_that_a_tokenizer_decided_is_not_trimmed():
+    shardkeep("convert", fixture_file(FIXTURE, "checkpoint"), "null.pt")
+    with zipfile.ZipFile("null.pt") as old, zipfile.ZipFile("other.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"NullTokenizer", b"Our_Tokenizer"))
+    assert "padding" not in shardkeep("convert", "null.pt", "trimmed", "--to", "hf").stderr
+    assert "keeps its padding" in shardkeep("convert", "other.pt", "out", "--to", "hf").stderr
 
 
 def test_plain_optimizer_state_that_does_not_match_the_weights_is_left_out(saved):

@@ -94,6 +94,49 @@ def test_state_comes_back_nested_as_it_was_after_a_reshard(torch, training, lega
         part.load_state_dict(loaded[key])
 
 
+def test_optimizer_comes_back_from_dcp_with_its_integer_keys(torch, dcp, training):
+    state = {"optimizer": training[1].state_dict(), "pair": (torch.ones(1), 2)}
+    torch.save(state, "in.pt")
+    shardkeep("convert", "in.pt", "between", "--to", "dcp")
+    shardkeep("convert", "between", "out.pt")
+    assert comparable(torch.load("out.pt")) == comparable(state)
+    dcp.format_utils.dcp_to_torch_save("between", "theirs.pt")
+    shardkeep("diff", "in.pt", "theirs.pt")
+
+
+def test_lightnings_file_beside_dcp_keeps_its_nesting(torch, dcp):
+    state, small = {"state_dict": {"a.weight": torch.ones(2)}}, {"loops": {"fit": {"epoch": 3}}}
+    dcp.save(state, checkpoint_id="in")
+    torch.save(small, "in/meta.pt")
+    shardkeep("convert", "in", "out.pt")
+    assert comparable(torch.load("out.pt")) == comparable(state | small)
+
+
+@pytest.mark.parametrize("key", ["opt", "optimizer_G", "g_optim", "sgd", None])
+@pytest.mark.parametrize("kind", ["AdamW", "Adagrad", "NAdam"])
+def test_cast_spares_an_optimizer_under_any_key(torch, key, kind):
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = getattr(torch.optim, kind)([weight])
+    weight.grad = torch.full([3], 0.3)
+    optimizer.step()
+    state = {key: optimizer.state_dict()} if key else optimizer.state_dict()
+    torch.save(state | {"w": weight}, "in.pt")
+    shardkeep("convert", "in.pt", "out.pt", "--dtype", "bf16")
+    assert comparable(torch.load("out.pt")) == comparable(state | {"w": weight.bfloat16()})
+
+
+@pytest.mark.parametrize("keys", [["model"], ["app", "model"], ["net"], ["state_dict"]])
+@pytest.mark.parametrize("own", ["model.", "encoder."])
+def test_dicts_around_a_state_dict_are_none_of_its_names(torch, dcp, keys, own):
+    state = weights = {f"{own}{i}.weight": torch.ones(2) * i for i in range(3)}
+    for key in reversed(keys):
+        state = {key: state}
+    dcp.save(state, checkpoint_id="in")
+    Path("config.json").write_text('{"model_type": "unheard-of"}')
+    shardkeep("convert", "in", "out", "--to", "hf", "--config", "config.json")
+    assert read_tensors("out").keys() == weights.keys()
+
+
 def test_selection_keeps_what_is_left_of_the_nesting(torch):
     one = torch.ones(1)
     torch.save({"model": {"a": one}, "list": [one * 2, one * 3], "step": 4}, "in.pt")
@@ -286,6 +329,9 @@ def test_ranks_that_saved_without_collectives_are_joined():
     shardkeep("diff", "alone", "saved.safetensors")
     shardkeep("verify", "alone")
     Path("alone/__2.metadata").unlink()
+    refused("inspect", "alone", saying=["__2.metadata", "missing"])
+    for file in Path("alone").glob("__2_*"):
+        file.unlink()
     refused("inspect", "alone", saying=["stored nowhere"])
 
 

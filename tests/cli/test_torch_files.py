@@ -190,8 +190,9 @@ def test_cut_off_file_says_so(case, share):
     ("data", "reason"), [(b"", "empty"), (LFS_POINTER, "git lfs pull"), (ERROR_PAGE, "HTML")]
 )
 def test_failed_download_is_named(dcp, data, reason):
-    Path("model.pt").write_bytes(data)
-    assert_damaged("model.pt", ["model.pt", reason])
+    for file in ["model.pt", "last.ckpt", "model.bin", "model.h5"]:
+        Path(file).write_bytes(data)
+        assert_damaged(file, [file, reason])
     Path("hf").mkdir()
     Path("hf/pytorch_model.bin").write_bytes(data)
     assert_damaged("hf", ["pytorch_model.bin", reason])
@@ -326,3 +327,62 @@ def test_dtype_that_torch_lacks_is_refused():
     write_hf("hf", {"w": normal(3)._replace(dtype="F6_E2M3", shape=(16,))})
     for to in ["torch", "dcp"]:
         refused("convert", "hf", "out", "--to", to, saying=["'w'", "F6_E2M3", "--exclude"])
+
+
+def test_what_cannot_be_read_is_neither_called_equal_nor_destroyed():
+    sparse = call("torch._utils._rebuild_sparse_tensor", name("torch.sparse_coo"), group(view()))
+    before = write_torch("in.pt", mapping(w=view(), s=sparse)).read_bytes()
+    shardkeep("convert", "in.pt", "out.pt")
+    (difference,) = report("diff", "in.pt", "out.pt", status=1)["differences"]
+    assert (difference["name"], difference["kind"]) == ("s", "unreadable")
+    shardkeep("diff", "in.pt", "out.pt", "--exclude", "s")
+
+    refused("convert", "in.pt", "./in.pt", "--overwrite", saying=["'s'", "--exclude"])
+    assert Path("in.pt").read_bytes() == before
+    shardkeep("convert", "in.pt", "in.pt", "--overwrite", "--exclude", "s")
+    shardkeep("diff", "in.pt", "out.pt")
+
+
+@pytest.mark.parametrize("to", ["hf", "shardkeep"])
+def test_overwriting_a_model_spares_the_training_state_beside_it(dcp, to):
+    before = {path: path.read_bytes() for path in dcp.iterdir()}
+    writable_copy(fixture("hf_gpt2"), "model")
+    shutil.copytree("model", dcp, dirs_exist_ok=True)
+    shardkeep("convert", fixture("hf_llama_gqa"), dcp, "--to", to, "--overwrite")
+    shardkeep("diff", fixture("hf_llama_gqa"), dcp)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_files_that_only_have_the_names_of_dcp_stay(source):
+    Path("out").mkdir()
+    for file in [".metadata", "meta.pt"]:
+        Path("out", file).write_text("mine")
+    shardkeep("convert", source, "out", "--overwrite")
+    assert {".metadata", "meta.pt"} <= set(names_in("out"))
+
+
+def test_overwrite_that_older_weights_would_hide_is_refused(source):
+    writable_copy(fixture("hf_gpt2"), "out")
+    write_torch("out/pytorch_model.bin", mapping(w=view()))
+    refused("convert", source, "out", "--to", "dcp", "--overwrite", saying=["pytorch_model.bin"])
+    shardkeep("diff", fixture("hf_gpt2"), "out")
+
+
+def test_another_model_in_dcp_does_not_inherit_the_tokenizer():
+    shardkeep("convert", fixture("hf_gpt2"), "out", "--to", "dcp")
+    Path("out/merges.txt").write_text("a b")
+    shardkeep("convert", fixture("hf_llama_gqa"), "out", "--to", "dcp", "--overwrite")
+    assert "merges.txt" not in names_in("out")
+    shardkeep("diff", fixture("hf_llama_gqa"), "out")
+
+
+def test_every_distributed_checkpoint_of_a_run_is_verified():
+    Path("run").mkdir()
+    for step in [9, 10]:
+        writable_copy(fixture("dcp_fsdp2_torch2_13"), f"run/step-{step}")
+    Path("run/step-9/__1_0.distcp").unlink()
+    steps = report("verify", "run", "--all", status=1)["steps"]
+    assert [(step["path"], step["ok"]) for step in steps] == [
+        ("run/step-9", False),
+        ("run/step-10", True),
+    ]

@@ -19,7 +19,7 @@ from checkpoints import (
     write_hf,
     write_safetensors,
 )
-from harness import HF_CASES, fixture, fixture_file, refused, report, shardkeep
+from harness import HF_CASES, ROOT, fixture, fixture_file, refused, report, shardkeep
 from tracing import traced
 
 QKV = "decoder.layers.self_attention.linear_qkv.weight"
@@ -302,22 +302,21 @@ def test_weight_that_no_rule_covers_is_an_error_both_ways():
 
 
 def test_new_architecture_is_a_rule_file():
-    Path("qwen3.toml").write_text("""
-        extends = "llama"
-        [megatron]
-        understands = ["qk_layernorm"]
-        args.qk_layernorm = true
-        [[megatron.weights]]
-        names = ["decoder.layers.{layer}.self_attention.q_layernorm.weight"]
-        hf = ["model.layers.{layer}.self_attn.q_norm.weight"]
-        rows = ["head_size"]
-    """)
-    norms = {f"model.layers.{i}.self_attn.q_norm.weight": normal(8, seed=i) for i in range(4)}
+    """The example of the manual."""
+    blocks = (ROOT / "docs/rules.md").read_text().split("```toml")
+    Path("qwen3.toml").write_text(next(b for b in blocks if '"qwen3"' in b).split("```")[0])
+    norms = {
+        f"model.layers.{i}.self_attn.{part}_norm.weight": normal(8, seed=i + ord(part))
+        for i in range(4)
+        for part in "qk"
+    }
     source = variant("hf_llama_gqa", norms, model_type="qwen3")
     shardkeep("convert", source, "megatron", "--to", "megatron", "--rules", "qwen3.toml")
     refused("convert", "megatron", "back", "--to", "hf", saying=["qwen3", "--rules"])
     shardkeep("convert", "megatron", "back", "--to", "hf", "--rules", "qwen3.toml")
     shardkeep("diff", source, "back")
+    shardkeep("convert", "megatron", "built", "--to=hf", "--rules=qwen3.toml", "--exclude=files/*")
+    assert config_of("built")["model_type"] == "qwen3"
 
 
 @pytest.mark.parametrize("expression", ["1 +", "(a", "a b", "'open", "a if b", "(" * 999, "{a: 1}"])

@@ -1,0 +1,18 @@
+// Which files of other tools' checkpoints an overwrite removes.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "convert/target.h"
+
+namespace shardkeep {
+
+// Fills in `target.replaced` from `names`, the entries of its directory. Throws Error
+// (kAlreadyExists) if what stays would be read in place of the new checkpoint.
+void AddReplacedFiles(Target& target, Format format, const std::vector<std::string>& names,
+                      const Source& incoming, std::span<const ExportFile> files,
+                      const Context& context);
+
+}  // namespace shardkeep
