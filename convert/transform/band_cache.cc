@@ -44,25 +44,57 @@ class BandCache final : public Source {
     std::unique_ptr<AlignedBuffer> buffer;
   };
 
+  struct Use {
+    std::shared_ptr<Band> band;
+    Piece wanted;
+  };
+
   void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
     std::vector<TensorRead> direct;
-    for (const auto& [number, piece] : reads) {
-      if (!is_banded_[number]) {
-        direct.push_back({number, piece});
-        continue;
+    while (!reads.empty()) {
+      size_t count = 1;
+      if (!is_banded_[reads[0].tensor]) {
+        direct.push_back(reads[0]);
+      } else {
+        while (count < reads.size() && IsLaterTwin(reads[count - 1], reads[count])) ++count;
+        ReadTwins(reads.first(count), options, direct);
       }
-      const TensorInfo& tensor = tensors()[number];
-      const Tiling bands(WholeBox(tensor.shape), tensor.dtype,
-                         std::min(capacity_bytes_ / 2, UsefulBandBytes(tensor)));
-      for (int64_t i = 0; i < bands.size(); ++i) {
-        const std::optional<Box> common = Intersect(bands[i], piece.box);
-        if (!common) continue;
-        const Piece wanted = SubPiece(piece, tensor.dtype, *common);
-        const std::shared_ptr<Band> band = common == bands[i] ? nullptr : Find(number, bands[i]);
-        band ? CopyFrom(band, wanted, options) : direct.push_back({number, wanted});
-      }
+      reads = reads.subspan(count);
     }
     base_->Read(direct, options);
+  }
+
+  // Bands are locked in the order of their tensors.
+  bool IsLaterTwin(const TensorRead& a, const TensorRead& b) const {
+    const TensorInfo& first = tensors()[a.tensor];
+    const TensorInfo& second = tensors()[b.tensor];
+    return a.tensor < b.tensor && is_banded_[b.tensor] && first.twin_group != 0 &&
+           first.twin_group == second.twin_group && first.shape == second.shape &&
+           a.piece.box == b.piece.box;
+  }
+
+  // Adds to `direct` what no band serves.
+  void ReadTwins(std::span<const TensorRead> twins, const ReadOptions& options,
+                 std::vector<TensorRead>& direct) const {
+    const TensorInfo& tensor = tensors()[twins[0].tensor];
+    int64_t bits = 0;
+    for (const TensorRead& twin : twins) bits += BitsPerElement(tensors()[twin.tensor].dtype);
+    const Tiling bands(WholeBox(tensor.shape), tensor.dtype,
+                       std::min(capacity_bytes_ / 2 * BitsPerElement(tensor.dtype) / bits,
+                                UsefulBandBytes(tensor)));
+    for (int64_t i = 0; i < bands.size(); ++i) {
+      const std::optional<Box> common = Intersect(bands[i], twins[0].piece.box);
+      if (!common) continue;
+      std::vector<Use> uses;
+      for (const auto& [number, piece] : twins) {
+        Piece wanted = SubPiece(piece, tensors()[number].dtype, *common);
+        std::shared_ptr<Band> band = common == bands[i] ? nullptr : Find(number, bands[i]);
+        band ? uses.push_back({std::move(band), std::move(wanted)})
+             : direct.push_back({number, std::move(wanted)});
+      }
+      Fill(uses, options);
+      for (const Use& use : uses) CopyOut(use);
+    }
   }
 
   void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override {
@@ -91,16 +123,26 @@ class BandCache final : public Source {
     return band;
   }
 
-  void CopyFrom(const std::shared_ptr<Band>& band, const Piece& wanted,
-                const ReadOptions& options) const {
-    const DType dtype = tensors()[band->tensor].dtype;
-    if (const std::lock_guard lock(band->mutex); !band->buffer) {
-      auto buffer = std::make_unique<AlignedBuffer>(band->size_bytes);
-      const TensorRead read{band->tensor, DensePiece(band->box, buffer->data())};
-      base_->Read({&read, 1},
-                  {.buffer_bytes = options.buffer_bytes, .bypass_cache = options.bypass_cache});
-      band->buffer = std::move(buffer);
+  // In one call, so that twins share their reads.
+  void Fill(std::span<const Use> uses, const ReadOptions& options) const {
+    std::vector<std::unique_lock<std::mutex>> locks;
+    std::vector<std::pair<Band*, std::unique_ptr<AlignedBuffer>>> filled;
+    std::vector<TensorRead> reads;
+    for (const auto& [band, wanted] : uses) {
+      locks.emplace_back(band->mutex);
+      if (band->buffer) continue;
+      filled.emplace_back(band.get(), std::make_unique<AlignedBuffer>(band->size_bytes));
+      reads.push_back({band->tensor, DensePiece(band->box, filled.back().second->data())});
     }
+    if (reads.empty()) return;
+    base_->Read(reads,
+                {.buffer_bytes = options.buffer_bytes, .bypass_cache = options.bypass_cache});
+    for (auto& [band, buffer] : filled) band->buffer = std::move(buffer);
+  }
+
+  void CopyOut(const Use& use) const {
+    const auto& [band, wanted] = use;
+    const DType dtype = tensors()[band->tensor].dtype;
     CopyPiece(dtype, SubPiece(DensePiece(band->box, band->buffer->data()), dtype, wanted.box),
               wanted);
     const std::lock_guard lock(mutex_);
