@@ -20,6 +20,7 @@ struct Options {
   std::optional<double> atol;
   std::optional<double> rtol;
   Selection selection;
+  std::optional<std::string> rules;
   bool json = false;
 };
 
@@ -65,7 +66,8 @@ int Run(const Options& options, const Context& context) {
     how.tolerance = {options.atol.value_or(0), options.rtol.value_or(0)};
   const SourcePtr a = OpenSource(options.a, context);
   const SourcePtr b = OpenSource(options.b, context);
-  const DiffReport report = Compare(a, b, options.selection, context, how);
+  const DiffReport report =
+      Compare(a, b, options.selection, context, how, options.rules.value_or(""));
   for (const std::string& note : report.notes) context.Note(note);
   options.json ? PrintAsJson(report) : PrintAsText(report, options);
   return report.equal() ? kExitSuccess : kExitNo;
@@ -83,16 +85,16 @@ Command DiffCommand() {
           "  shardkeep diff f32/ bf16/ --rtol 4e-3\n"
           "  shardkeep diff run/step-00001000 run/step-00002000 --quick --include 'model.*'\n\n"
           "The exit status is 1 if they differ.",
-      .arguments = {{"A", "", "A checkpoint in any supported format", &options->a},
-                    {"B", "", "Another", &options->b},
-                    {"--quick", "", "Compare digests, not bytes", &options->quick},
-                    {"--atol", "X", "Accept values with |a - b| <= atol + rtol * |b|",
-                     &options->atol},
-                    {"--rtol", "X", "See --atol; either one compares across float dtypes",
-                     &options->rtol},
-                    {"--include", "GLOB", "Compare only these names", &options->selection.include},
-                    {"--exclude", "GLOB", "Leave these names out", &options->selection.exclude},
-                    {"--json", "", "Print JSON", &options->json}},
+      .arguments =
+          {{"A", "", "A checkpoint in any supported format", &options->a},
+           {"B", "", "Another", &options->b},
+           {"--quick", "", "Compare digests, not bytes", &options->quick},
+           {"--atol", "X", "Accept values with |a - b| <= atol + rtol * |b|", &options->atol},
+           {"--rtol", "X", "See --atol; either one compares across float dtypes", &options->rtol},
+           {"--include", "GLOB", "Compare only these names", &options->selection.include},
+           {"--exclude", "GLOB", "Leave these names out", &options->selection.exclude},
+           {"--rules", "FILE", "Translate Megatron's names by this rule file", &options->rules},
+           {"--json", "", "Print JSON", &options->json}},
       .run = [options](const Context& context) { return Run(*options, context); }};
 }
 

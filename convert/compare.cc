@@ -8,8 +8,8 @@
 namespace shardkeep {
 
 DiffReport Compare(const SourcePtr& a, const SourcePtr& b, const Selection& selection,
-                   const Context& context, DiffOptions options) {
-  const auto [comparable_a, comparable_b] = UnderCommonNames(a, b, context);
+                   const Context& context, DiffOptions options, const std::string& rules_path) {
+  const auto [comparable_a, comparable_b] = UnderCommonNames(a, b, rules_path, context);
   const SourcePtr x = Filter(comparable_a, selection);
   const SourcePtr y = Filter(comparable_b, selection);
   const auto is_empty = [](const Source& source) {

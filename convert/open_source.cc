@@ -188,28 +188,43 @@ SourcePtr OpenForeign(const std::string& path, const Context& context) {
   return format->open(directory, context);
 }
 
-std::vector<std::string> ForeignSteps(const std::string& run, const Context& context) {
+// Weights that have Hugging Face's names are checked with their directory.
+bool IsCheckpointFileName(const std::string& name, bool in_hf_directory) {
+  if (in_hf_directory)
+    return name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".ckpt");
+  return HasCheckpointExtension(name) && !name.ends_with(".bin");
+}
+
+// transformers' Trainer keeps steps in a model's directory, and in each step a model, the
+// optimizer's file or DeepSpeed's tag.
+void AddCheckpointsIn(const std::string& directory, int levels, const Context& context,
+                      std::vector<std::string>& paths) {
   FileSystem& fs = context.fs();
-  if (!IsDirectory(fs, run) || IsNativePath(fs, run) || IsMegatronIteration(fs, run) ||
-      IsDeepSpeedTag(fs, run))
-    return {};
-  std::vector<std::string> names;
-  if (IsMegatronDirectory(fs, run)) {
-    names = ListMegatronIterations(run, context);
-  } else if (IsDeepSpeedDirectory(fs, run)) {
-    names = ListDeepSpeedTags(run, context);
-  } else if (!SeemsCheckpointDirectory(fs, run)) {
-    names = fs.List(run);
-    std::erase_if(names, [&](const std::string& name) {
-      const std::string path = JoinPath(run, name);
-      return name.starts_with('.') || !SeemsCheckpointDirectory(fs, path);
-    });
-    std::ranges::sort(names, NaturalLess);
+  const bool is_hf = IsHfDirectory(fs, directory);
+  if (IsNativePath(fs, directory) || IsMegatronIteration(fs, directory) ||
+      IsDeepSpeedTag(fs, directory) || (!is_hf && IsDcpDirectory(fs, directory))) {
+    paths.push_back(directory);
+    return;
   }
-  for (std::string& name : names) name = JoinPath(run, name);
-  // transformers' Trainer keeps a model beside DeepSpeed's tag.
-  if (!names.empty() && IsHfDirectory(fs, run)) names.push_back(run);
-  return names;
+  if (is_hf) paths.push_back(directory);
+  const bool is_megatron = IsMegatronDirectory(fs, directory);
+  const bool is_run = is_megatron || IsDeepSpeedDirectory(fs, directory);
+  if (is_run) {
+    for (const std::string& name : is_megatron ? ListMegatronIterations(directory, context)
+                                               : ListDeepSpeedTags(directory, context))
+      paths.push_back(JoinPath(directory, name));
+  }
+  std::vector<std::string> names = fs.List(directory);
+  std::ranges::sort(names, NaturalLess);
+  for (const std::string& name : names) {
+    const std::string path = JoinPath(directory, name);
+    if (name.starts_with('.')) continue;
+    if (IsCheckpointFileName(name, is_hf) && IsFile(fs, path)) {
+      paths.push_back(path);
+    } else if (!is_run && levels > 0 && SeemsCheckpointDirectory(fs, path)) {
+      AddCheckpointsIn(path, levels - 1, context, paths);
+    }
+  }
 }
 
 // Enough to tell a stale copy on one host from the others, without reading it all.
@@ -266,8 +281,12 @@ SourcePtr OpenSource(const std::string& path, const Context& context) {
 
 std::vector<std::string> ListCheckpoints(const std::string& run, const Context& context) {
   std::vector<std::string> paths = ListStepPaths(run, context);
-  if (paths.empty())
-    Decode(context.group().OnRoot([&] { return Encode(ForeignSteps(run, context)); }), paths);
+  if (!paths.empty()) return paths;
+  const std::string found = context.group().OnRoot([&] {
+    if (IsDirectory(context.fs(), run)) AddCheckpointsIn(run, 2, context, paths);
+    return Encode(paths);
+  });
+  Decode(found, paths);
   return paths;
 }
 

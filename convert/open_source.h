@@ -13,8 +13,8 @@ namespace shardkeep {
 // kCorrupt if it is one of those but damaged, and another kind, with advice, if it is not.
 SourcePtr OpenSource(const std::string& path, const Context& context = {});
 
-// Collective. The paths of the checkpoints in a run directory of any format, oldest first, damaged
-// ones too. Empty for what is no run, such as a checkpoint itself.
+// Collective. The paths of the checkpoints in a directory, damaged ones too: the steps of a run of
+// any format, oldest first, the directory itself if it is one, and files such as "last.ckpt".
 std::vector<std::string> ListCheckpoints(const std::string& run, const Context& context = {});
 
 }  // namespace shardkeep

@@ -5,6 +5,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
 #include "convert/dcp/dcp_source.h"
 #include "convert/deepspeed/deepspeed.h"
@@ -107,6 +109,23 @@ void AddReplacedDcpFiles(Target& target, Format format, const std::vector<std::s
   target.replaced.merge(ReplacedCompanions(target.path, names, old_config, incoming, context));
 }
 
+// A step's directory is replaced whole.
+void CheckOnlyCheckpointFiles(const Target& target, const std::string& step,
+                              std::span<const ExportFile> files, FileSystem& fs) {
+  const std::string path = JoinPath(target.path, step);
+  std::vector<std::string> others = fs.List(path);
+  std::erase_if(others, [&](const std::string& name) {
+    return IsDcpFileName(name) || name.starts_with("mp_rank_") || name.ends_with("_states.pt") ||
+           name == deepspeed::kUniversalFolder ||
+           std::ranges::count(files, JoinPath(step, name), &ExportFile::name) > 0;
+  });
+  if (others.empty()) return;
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: this step would be replaced, and with it what is no part of a checkpoint: {}. Move "
+       "that away, or choose another path.",
+       path, QuotedList(others));
+}
+
 // The entries of a Megatron or DeepSpeed run that the new `files` take the place of. Its other
 // steps stay.
 void AddReplacedStep(Target& target, Format format, std::span<const ExportFile> files,
@@ -123,6 +142,10 @@ void AddReplacedStep(Target& target, Format format, std::span<const ExportFile> 
   }
   for (const ExportFile& file : files)
     target.replaced.insert(file.name.substr(0, file.name.find('/')));
+  for (const std::string& name : target.replaced) {
+    if (IsDirectory(fs, JoinPath(target.path, name)))
+      CheckOnlyCheckpointFiles(target, name, files, fs);
+  }
 }
 
 // Readers take the first format that they find in a directory.

@@ -64,7 +64,8 @@ void CheckNothingIsLost(const Target& target, const Source& incoming, FileSystem
   if (names.empty() || !target.overwrite) return;
   const std::string source = fs.RealPath(incoming.path());
   const std::string path = fs.RealPath(target.path);
-  if (source != path && (ParentPath(source) != path || !IsDirectory(fs, source))) return;
+  if (source != path && (ParentPath(source) != path || !target.replaced.contains(BaseName(source))))
+    return;
   Refuse(target.path, fmt::format("converting this in place would destroy what cannot be read: {}. "
                                   "Choose another path, or give it up with --exclude.",
                                   QuotedList(names)));
@@ -144,7 +145,6 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   }
 
   const std::optional<FileInfo> info = fs.Stat(path);
-  if (info) CheckNothingIsLost(target, incoming, fs);
   if (!info) {
     if (fs.StatLink(path))
       Refuse(path, "this is a link to nothing. Remove it, or choose another path.");
@@ -157,6 +157,7 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   } else {
     CheckFile(fs, target, *info, format);
   }
+  if (info) CheckNothingIsLost(target, incoming, fs);
   return target;
 }
 

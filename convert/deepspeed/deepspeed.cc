@@ -221,6 +221,9 @@ std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context
   using namespace deepspeed;
   const std::optional<std::string> latest = LatestTag(context.fs(), run);
   std::vector<std::string> tags = ListTags(context.fs(), run, latest);
+  if (latest && !IsDirectory(context.fs(), JoinPath(run, *latest)))
+    context.Note(fmt::format("warning: {} names {} as its latest save, which is missing.", run,
+                             Quoted(*latest)));
   std::erase_if(tags, [&](const std::string& tag) {
     const bool is_newer = latest && SeriesOf(tag) == SeriesOf(*latest) && NaturalLess(*latest, tag);
     if (!is_newer || !IsUnfinished(context.fs(), run, tag)) return false;

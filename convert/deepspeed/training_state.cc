@@ -29,7 +29,9 @@ std::string FindPrefix(const Source& source, const OptimizerNames& optimizer) {
                                  !source.FindObject(kConfigObject);
   if (!IsTrainingState(source) && !is_from_deepspeed) return "";
   const std::string named = optimizer.parameters.empty() ? "" : optimizer.parameters.begin()->first;
-  for (const std::string prefix : {"state_dict.", "model_state_dict.", "module.", "model."}) {
+  // The last is from the AppState of PyTorch's manual.
+  for (const std::string prefix :
+       {"state_dict.", "model_state_dict.", "module.", "model.", "app.model."}) {
     if (source.FindTensor(prefix + named)) return prefix;
     if (HasWeightsUnder(source, prefix) && !source.FindTensor(named) &&
         !HasWeightsUnder(source, "lm_head.")) {

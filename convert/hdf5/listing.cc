@@ -44,8 +44,7 @@ class Lister {
     AddTensors();
     AddOwnObjects();
     for (Hdf5Survey::Object& object : survey_.objects) AddObject(object);
-    for (const auto& [path, reason] : survey_.omissions)
-      notes_["left out, since " + reason].push_back(path);
+    for (const auto& [path, reason] : survey_.omissions) LeaveOut(path, reason);
     for (const auto& [text, names] : notes_)
       context_.Note(fmt::format("{}: {}: {}", path_, Printable(text), QuotedList(names)));
     return std::move(listing_);
@@ -53,6 +52,11 @@ class Lister {
 
  private:
   bool is_ours() const { return !survey_.bookkeeping.empty(); }
+
+  void LeaveOut(const std::string& path, const std::string& reason) {
+    notes_["left out, since " + reason].push_back(path);
+    listing_.contents.left_out.push_back(Valid(Dotted(path)));
+  }
 
   std::string Dotted(std::string path) const {
     if (const auto own = is_ours() ? TensorName(path) : std::nullopt) return *own;
@@ -127,7 +131,7 @@ class Lister {
     int64_t next = 0;
     for (const ObjectInfo& object : books_.objects) {
       if (size != survey_.object_bytes.size()) {
-        notes_["left out, since a tool that rewrote the file dropped it"].push_back(object.name);
+        LeaveOut(object.name, "a tool that rewrote the file dropped it");
         continue;
       }
       ++uses_[object.name];
@@ -148,7 +152,7 @@ class Lister {
                                  ? DatasetNameAt(object.path)
                                  : AttributeName(object.path, object.attribute);
     if (listing_.objects.contains(name)) {
-      notes_["left out, since another object has its name"].push_back(name);
+      LeaveOut(name, "another object has its name");
       return;
     }
     listing_.contents.objects.push_back({name, object.is_bytes, std::ssize(object.stored)});

@@ -1,6 +1,7 @@
 #include "convert/hf/hf_weights.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <set>
 #include <vector>
@@ -17,6 +18,13 @@ namespace {
 constexpr std::string_view kModelPrefix = "model.";
 constexpr std::string_view kModulePrefix = "module.";
 
+[[noreturn]] void FailSeveralModels(const Source& source,
+                                    const std::vector<std::string>& wrappers) {
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: there are several models, under {}. Choose one with --include.", source.path(),
+       QuotedList(wrappers));
+}
+
 std::string WrapperByRules(const Source& source, const std::vector<std::string>& weights,
                            const Rules& rules) {
   std::set<std::string> wrappers;
@@ -31,9 +39,7 @@ std::string WrapperByRules(const Source& source, const std::vector<std::string>&
   };
   if (std::ranges::count_if(candidates, is_model) == 1)
     return *std::ranges::find_if(candidates, is_model);
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: there are several models, under {}. Choose one with --include.", source.path(),
-       QuotedList(candidates));
+  FailSeveralModels(source, candidates);
 }
 
 int64_t CountUnder(const std::vector<std::string>& weights, const std::string& prefix) {
@@ -77,8 +83,14 @@ bool IsHead(std::string_view name) {
   return HasWeightsName(name) && first != "criterion" && first.find("loss") == std::string::npos;
 }
 
-// A module's state dict is flat, so the keys of the dicts around it are none of its names. Empty
-// unless one such dict holds most of the weights.
+bool IsModelsKey(std::string_view wrapper) {
+  wrapper.remove_suffix(1);
+  const std::string_view key = NameComponents(wrapper).back();
+  return key == "model" || key == "module" || key == "state_dict" || key == "model_state_dict";
+}
+
+// A module's state dict is flat, so the keys of the dicts around it are none of its names. Of
+// several, only one with a usual key is taken for the model.
 std::string WrapperByNesting(const Source& source) {
   std::vector<std::string> names;
   for (const TensorInfo& tensor : source.tensors()) {
@@ -89,10 +101,21 @@ std::string WrapperByNesting(const Source& source) {
     const std::string key = path.empty() ? "" : ChildName(nullptr, path.back());
     if (key.find('.') != std::string::npos) ++counts[name.substr(0, name.size() - key.size())];
   });
-  for (const auto& [wrapper, count] : counts) {
-    if (2 * count > names.size()) return WithoutTorchWrappers(wrapper);
-  }
-  return "";
+  if (2 * counts[""] > names.size()) return "";
+  counts.erase("");
+  std::vector<std::string> wrappers;
+  wrappers.reserve(counts.size());
+  for (const auto& [wrapper, count] : counts) wrappers.push_back(wrapper);
+  const auto doubt = [](const std::string& wrapper) {
+    return IsModelsKey(wrapper) ? std::ranges::count(wrapper, '.')
+                                : std::numeric_limits<ptrdiff_t>::max();
+  };
+  std::ranges::stable_sort(wrappers, {}, doubt);
+  if (wrappers.size() > 1 && doubt(wrappers[0]) == doubt(wrappers[1]))
+    FailSeveralModels(source, wrappers);
+  if (wrappers.empty() || (!IsModelsKey(wrappers[0]) && 2 * counts.at(wrappers[0]) <= names.size()))
+    return "";
+  return WithoutTorchWrappers(wrappers[0]);
 }
 
 // `wrapper` is the part that is certain.

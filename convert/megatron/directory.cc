@@ -142,6 +142,10 @@ std::vector<std::string> SavedIterations(const std::string& run, const Context& 
   const std::optional<int64_t> tracked =
       IterationOf(TrackedIteration(context.fs(), run).value_or(""));
   std::vector<std::string> names = Iterations(context.fs(), run);
+  if (tracked && std::ranges::count(names, IterationName(*tracked)) == 0) {
+    context.Note(fmt::format("warning: {} names {}, which is missing.", JoinPath(run, kTrackerName),
+                             IterationName(*tracked)));
+  }
   std::erase_if(names, [&](const std::string& name) {
     const std::string path = JoinPath(run, name);
     if (IterationOf(name) <= tracked || IsFinished(context.fs(), path)) return false;

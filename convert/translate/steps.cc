@@ -49,14 +49,15 @@ SourcePtr WithoutObjects(SourcePtr source) {
   return std::move(derivation).Finish();
 }
 
-SourcePtr NamedLike(const SourcePtr& megatron, const Source& other, const Context& context) {
+SourcePtr NamedLike(const SourcePtr& megatron, const Source& other, const std::string& rules_path,
+                    const Context& context) {
   const bool has_state = std::ranges::any_of(other.tensors(), [](const TensorInfo& tensor) {
     return tensor.name.starts_with(TrainingName(Slot::kExpAvg, ""));
   });
   Derivation derivation(has_state ? NameOptimizerBuckets(megatron, context) : megatron);
   if (!has_state) std::erase_if(derivation.left_out, IsOptimizerState);
   derivation.SetBytes(std::string(kConfigObject), ReadConfigText(other).value_or(""));
-  const std::optional<Rules> rules = FindRules(other, "", context.fs());
+  const std::optional<Rules> rules = FindRules(other, rules_path, context.fs());
   const Rules* known = rules ? &*rules : nullptr;
   const bool is_bare = ModelWrapper(other, known, IsTrainingState(other)).empty();
   return ToHfNames(std::move(derivation).Finish(), known,
@@ -140,6 +141,7 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
 }
 
 std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const SourcePtr& b,
+                                                 const std::string& rules_path,
                                                  const Context& context) {
   const bool a_is_megatron = HasMegatronNames(*a);
   const SourcePtr& megatron = a_is_megatron ? a : b;
@@ -148,7 +150,8 @@ std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const Sourc
     if (a_is_megatron && HasMegatronNames(*b))
       return {BucketsNamedLike(a, *b, context), BucketsNamedLike(b, *a, context)};
     if (!HasMegatronNames(*megatron) || !other->FindObject(kConfigObject)) return {a, b};
-    std::pair result(WithoutObjects(NamedLike(megatron, *other, context)), WithoutObjects(other));
+    std::pair result(WithoutObjects(NamedLike(megatron, *other, rules_path, context)),
+                     WithoutObjects(other));
     context.Note(
         fmt::format("{} was translated from Megatron's names, and only tensors are compared",
                     megatron->path()));

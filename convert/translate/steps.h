@@ -26,6 +26,7 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
 // If one has Megatron's names and the other a configuration and other names, their tensors under
 // the latter's, with a note. Otherwise, and if there is no translation, both as they are.
 std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const SourcePtr& b,
+                                                 const std::string& rules_path,
                                                  const Context& context);
 
 }  // namespace shardkeep

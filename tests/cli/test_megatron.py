@@ -239,3 +239,19 @@ def test_random_state_that_another_format_took_apart_is_not_passed_off_as_whole(
     export("between", "--layout", "tp=2")
     assert not [name for name in report("inspect", "out")["objects"] if "rng_state" in name]
     assert '"no_save_rng": true' in object_of("out", "args")
+
+
+def test_files_of_the_users_in_an_iteration_stop_its_overwrite():
+    make_run("3", iter_0000003=WEIGHTS)
+    notes = Path("run/iter_0000003/notes.txt")
+    notes.write_text("mine")
+    refused("convert", "run", "run", "--to=megatron", "--overwrite", saying=[notes.name])
+    notes.rename("run/notes.txt")
+    export("run", "--overwrite", "--layout=tp=1", target="run")
+    assert inspected_hashes("run") == expected_hashes(WEIGHTS)
+    assert "notes.txt" in names_in("run")
+
+
+def test_verifying_a_run_warns_that_its_latest_iteration_is_gone():
+    make_run("9", iter_0000003=WEIGHTS)
+    assert "iter_0000009, which is missing" in shardkeep("verify", "run", "--all").stderr

@@ -417,3 +417,12 @@ def test_ranks_share_the_work_both_ways(native):
     )
     shardkeep("reshard", "packed.h5", "cut", "--layout", "dp=3", ranks=2)
     assert read_tensors("cut") == read_tensors(native)
+
+
+def test_dataset_that_cannot_be_read_is_neither_called_equal_nor_destroyed(h5py):
+    for name, value in [("a.h5", 1j), ("b.h5", 2j)]:
+        with h5py.File(name, "w") as file:
+            file["w"], file["g/z"] = np.ones(2), np.full(2, value, "c16")
+    shardkeep("diff", "a.h5", "b.h5", status=1)
+    shardkeep("diff", "a.h5", "b.h5", "--exclude", "g.z")
+    refused("convert", "a.h5", "a.h5", "--overwrite", saying=["'g.z'"])

@@ -137,6 +137,28 @@ def test_dicts_around_a_state_dict_are_none_of_its_names(torch, dcp, keys, own):
     assert read_tensors("out").keys() == weights.keys()
 
 
+def test_of_several_state_dicts_only_the_model_is_taken_unasked(torch):
+    small, large = ({f"{i}.weight": torch.ones(2) * n for i in range(n)} for n in [2, 5])
+    Path("config.json").write_text('{"model_type": "unheard-of"}')
+    options = ["--to", "hf", "--config", "config.json"]
+    torch.save({"teacher": large, "ema": {"model": large}, "model": small}, "in.pt")
+    shardkeep("convert", "in.pt", "out", *options)
+    assert read_tensors("out").keys() == small.keys()
+    torch.save({"net": small, "net_ema": large}, "in.pt")
+    refused("convert", "in.pt", "chosen", *options, saying=["'net.', 'net_ema.'", "--include"])
+    shardkeep("convert", "in.pt", "chosen", *options, "--include", "net.*")
+    shardkeep("diff", "out", "chosen")
+
+
+def test_state_of_pytorchs_manual_becomes_a_universal_checkpoint(torch, dcp):
+    moments = {"exp_avg": torch.ones(2), "exp_avg_sq": torch.ones(2), "step": torch.tensor(3.0)}
+    app = {"model": {"a.weight": torch.ones(2)}, "optim": {"state": {"a.weight": moments}}}
+    dcp.save({"app": app}, checkpoint_id="in")
+    shardkeep("convert", "in", "out", "--to", "deepspeed-universal")
+    names = {each["name"] for each in report("inspect", "out")["tensors"]}
+    assert names >= {"model.a.weight", "optimizer.exp_avg.a.weight"}
+
+
 def test_selection_keeps_what_is_left_of_the_nesting(torch):
     one = torch.ones(1)
     torch.save({"model": {"a": one}, "list": [one * 2, one * 3], "step": 4}, "in.pt")

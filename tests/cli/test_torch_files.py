@@ -339,6 +339,9 @@ def test_what_cannot_be_read_is_neither_called_equal_nor_destroyed():
 
     refused("convert", "in.pt", "./in.pt", "--overwrite", saying=["'s'", "--exclude"])
     assert Path("in.pt").read_bytes() == before
+    Path("model").mkdir()
+    inside = shutil.copy("in.pt", "model/pytorch_model.bin")
+    refused("convert", inside, "model", "--overwrite", saying=["'s'", "--exclude"])
     shardkeep("convert", "in.pt", "in.pt", "--overwrite", "--exclude", "s")
     shardkeep("diff", "in.pt", "out.pt")
 
@@ -385,4 +388,16 @@ def test_every_distributed_checkpoint_of_a_run_is_verified():
     assert [(step["path"], step["ok"]) for step in steps] == [
         ("run/step-9", False),
         ("run/step-10", True),
+    ]
+
+
+def test_steps_inside_a_models_directory_are_verified_with_their_optimizers():
+    for path in ["run", "run/checkpoint-5"]:
+        writable_copy(fixture("hf_gpt2"), path)
+    Path("run/checkpoint-5/optimizer.pt").write_bytes(fixture("torch_zip_train").read_bytes()[:99])
+    steps = report("verify", "run", "--all", status=1)["steps"]
+    assert [(step["path"], step["ok"]) for step in steps] == [
+        ("run", True),
+        ("run/checkpoint-5", True),
+        ("run/checkpoint-5/optimizer.pt", False),
     ]

@@ -316,6 +316,7 @@ def test_new_architecture_is_a_rule_file():
     shardkeep("convert", "megatron", "back", "--to", "hf", "--rules", "qwen3.toml")
     shardkeep("diff", source, "back")
     shardkeep("convert", "megatron", "built", "--to=hf", "--rules=qwen3.toml", "--exclude=files/*")
+    shardkeep("diff", source, "megatron", "--rules", "qwen3.toml")
     assert config_of("built")["model_type"] == "qwen3"
 
 
@@ -343,6 +344,7 @@ def test_bias_that_t5_lacks_must_be_zero():
     refused("convert", source, "out", *options, saying=["lm_head.output_layer.bias", "not zero"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_transposed_weight_is_read_about_once(dtype):
     weight = normal(1024, 2048)
