@@ -13,4 +13,8 @@ if(SHARDKEEP_SANITIZE)
                       -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${SHARDKEEP_SANITIZE})
+  if(SHARDKEEP_SANITIZE MATCHES "undefined")
+    # UBSan adds 40 MB of pointers, which each of the tests' thousands of processes would relocate.
+    add_link_options($<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
+  endif()
 endif()
