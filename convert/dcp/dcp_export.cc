@@ -61,6 +61,7 @@ class DcpPlanner {
     fields.insert(fields.end(), options_.attributes.begin(), options_.attributes.end());
     const Value metadata = Object("metadata.Metadata", std::move(fields));
     std::vector<ExportFile> files;
+    files.reserve(files_.size() + 1);
     for (size_t i = 0; i < files_.size(); ++i) {
       files.push_back(
           ZipFile(options_.prefix + FileName(i), source_, std::move(files_[i].archives)));

@@ -229,12 +229,13 @@ void Assembly::SetObjectSupport(ObjectSupport support) {
   parts_->contents.object_support = support;
 }
 
-void Assembly::AddReplica(std::string name, Chunk copy) {
+void Assembly::AddReplica(const std::string& name, Chunk copy) {
   const size_t file = FileOf(copy);
   copy.array.record->NameAfter(name);
-  AddCheck(file, name, [&files = files(), name, copy = std::move(copy)](const Source& source) {
-    CompareReplica(source, files, name, copy);
-  });
+  AddCheck(file, name,
+           [&files = files(), name = name, copy = std::move(copy)](const Source& source) {
+             CompareReplica(source, files, name, copy);
+           });
 }
 
 void Assembly::AddCheck(size_t file, std::string name, std::function<void(const Source&)> check) {

@@ -44,7 +44,7 @@ class Assembly {
   void SetObjectSupport(ObjectSupport support);
 
   // Another copy of a part of a tensor, which verify compares with it.
-  void AddReplica(std::string name, Chunk copy);
+  void AddReplica(const std::string& name, Chunk copy);
   // Any further check for verify. It gets the finished Source, and throws Error (kCorrupt).
   void AddCheck(size_t file, std::string name, std::function<void(const Source&)> check);
 

@@ -77,8 +77,9 @@ class BandCache final : public Source {
   void ReadTwins(std::span<const TensorRead> twins, const ReadOptions& options,
                  std::vector<TensorRead>& direct) const {
     const TensorInfo& tensor = tensors()[twins[0].tensor];
-    int64_t bits = 0;
-    for (const TensorRead& twin : twins) bits += BitsPerElement(tensors()[twin.tensor].dtype);
+    int64_t bits = BitsPerElement(tensor.dtype);
+    for (const TensorRead& twin : twins.subspan(1))
+      bits += BitsPerElement(tensors()[twin.tensor].dtype);
     const Tiling bands(WholeBox(tensor.shape), tensor.dtype,
                        std::min(capacity_bytes_ / 2 * BitsPerElement(tensor.dtype) / bits,
                                 UsefulBandBytes(tensor)));

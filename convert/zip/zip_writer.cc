@@ -97,7 +97,8 @@ class Output {
     if (const std::lock_guard lock(mutex_); !file_) file_ = open_();
     file_->Write(offset, data);
     meter_.Add(std::ssize(data));
-    if ((missing_bytes_ -= std::ssize(data)) == 0) std::exchange(file_, nullptr)->Finish();
+    const int64_t missing = missing_bytes_ -= std::ssize(data);
+    if (missing == 0) std::exchange(file_, nullptr)->Finish();
   }
 
   bool is_finished() const { return missing_bytes_ == 0; }
