@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -185,13 +186,25 @@ def test_torch_training_state_reaches_megatron_with_its_settings(cases, torch, t
         ("openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"),
     ],
 )
-def test_real_model_survives_megatron(model, revision):
+def test_real_model_survives_every_format(model, revision):
     hub = need_module("huggingface_hub")
     try:
         for name in ["config.json", "model.safetensors"]:
             source = Path(hub.hf_hub_download(model, name, revision=revision)).parent
     except Exception as error:  # The client's errors have no common base.
         unavailable(f"{model} cannot be downloaded: {error}")
-    shardkeep("convert", source, "megatron", "--to", "megatron", "--layout", "tp=2,pp=2")
-    shardkeep("convert", "megatron", "back", "--to", "hf")
-    shardkeep("diff", source, "back")
+    for to in [
+        "megatron",
+        "shardkeep",
+        "dcp",
+        "safetensors",
+        "torch",
+        "deepspeed-universal",
+        "hdf5",
+    ]:
+        layout = ["--layout", "tp=2,pp=2"] if to in ("megatron", "shardkeep", "dcp") else []
+        config = ["--config", source] if to == "safetensors" else []
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            shardkeep("convert", source, f"{scratch}/there", "--to", to, *layout)
+            shardkeep("convert", f"{scratch}/there", f"{scratch}/back", "--to", "hf", *config)
+            shardkeep("diff", source, f"{scratch}/back")
