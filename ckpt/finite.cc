@@ -77,11 +77,7 @@ bool NeedsScan(const TensorInfo& tensor) {
 }
 
 Dims PositionOf(const TensorInfo& tensor, int64_t byte) {
-  int64_t index = byte / ByteCount(tensor.dtype, 1);
-  Dims position(tensor.shape.size());
-  for (size_t d = position.size(); d-- > 0; index /= tensor.shape[d])
-    position[d] = index % tensor.shape[d];
-  return position;
+  return PositionAt(WholeBox(tensor.shape), byte / ByteCount(tensor.dtype, 1));
 }
 
 }  // namespace

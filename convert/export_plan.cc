@@ -59,7 +59,7 @@ std::vector<ExportFile> FilesOf(const SourcePtr& source, Format format, const Sa
     case Format::kDeepSpeedUniversal:
       return PlanUniversalExport(source, context);
     case Format::kHdf5:
-      return {Hdf5Export(kStagedFileName, *source, context)};
+      return {Hdf5Export(kStagedFileName, *source)};
     default:
       std::vector<size_t> all(source->tensors().size());
       std::iota(all.begin(), all.end(), 0);

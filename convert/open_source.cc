@@ -14,6 +14,7 @@
 #include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
 #include "ckpt/run_directory.h"
+#include "ckpt/stream/stream.h"
 #include "convert/dcp/dcp_source.h"
 #include "convert/deepspeed/deepspeed.h"
 #include "convert/hdf5/hdf5.h"
@@ -238,11 +239,8 @@ uint64_t Fingerprint(const Source& source) {
     summary += tensor.name + FormatType(tensor);
     const Tiling tiles(WholeBox(tensor.shape), tensor.dtype, kKiB);
     if (i % (source.tensors().size() / kSamples + 1) != 0 || tiles.size() == 0) continue;
-    std::string sample(ByteCount(tensor.dtype, ElementCount(tiles[0].shape)), '\0');
-    const TensorRead read{i, DensePiece(tiles[0], sample.data())};
     try {
-      source.Read({&read, 1});
-      summary += sample;
+      summary += ReadBox(source, i, tiles[0]);
     } catch (const Error& error) {
       // Whatever needs those bytes will say so, and a verification goes on to the rest.
       if (error.kind() != ErrorKind::kCorrupt) throw;

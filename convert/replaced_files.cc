@@ -91,9 +91,7 @@ void AddReplacedDcpFiles(Target& target, Format format, const std::vector<std::s
   const bool is_hidden = IsHfDirectory(fs, target.path) || HasNativeFiles(fs, target.path) ||
                          IsMegatronDirectory(fs, target.path) ||
                          IsDeepSpeedDirectory(fs, target.path);
-  const bool has_data = std::ranges::any_of(names, [](const std::string& name) {
-    return IsDcpFileName(name) && name.ends_with(".distcp");
-  });
+  const bool has_data = std::ranges::any_of(names, IsDcpDataName);
   if (!has_data || (is_hidden && format != Format::kDcp)) return;
   for (const std::string& name : names) {
     if (IsDcpFileName(name) || name == kLightningStateName) target.replaced.insert(name);

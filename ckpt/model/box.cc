@@ -38,6 +38,13 @@ int64_t FlatIndex(const Box& box, const Dims& position) {
   return index;
 }
 
+Dims PositionAt(const Box& box, int64_t index) {
+  Dims position = box.offset;
+  for (size_t d = position.size(); d-- > 0; index /= box.shape[d])
+    position[d] += index % box.shape[d];
+  return position;
+}
+
 bool FitsIn(const Box& box, const Dims& shape) {
   if (box.offset.size() != shape.size() || box.shape.size() != shape.size()) return false;
   for (size_t d = 0; d < shape.size(); ++d) {
@@ -58,6 +65,14 @@ std::optional<Box> Intersect(const Box& a, const Box& b) {
     if (common.shape[d] <= 0) return std::nullopt;
   }
   return common;
+}
+
+bool Overlap(const Box& a, const Box& b) {
+  for (size_t d = 0; d < a.shape.size(); ++d) {
+    if (a.offset[d] >= b.offset[d] + b.shape[d] || b.offset[d] >= a.offset[d] + a.shape[d])
+      return false;
+  }
+  return true;
 }
 
 Box Hull(const Box& a, const Box& b) {

@@ -33,11 +33,17 @@ int64_t Distance(const Dims& origin, const Dims& position, const Dims& strides);
 // The row-major index of `position` among the elements of `box`.
 int64_t FlatIndex(const Box& box, const Dims& position);
 
+// The reverse.
+Dims PositionAt(const Box& box, int64_t index);
+
 // True if `box` has the dimensions of `shape` and lies inside it. Safe on unchecked boxes.
 bool FitsIn(const Box& box, const Dims& shape);
 
 // The common elements, if there are any.
 std::optional<Box> Intersect(const Box& a, const Box& b);
+
+// For boxes that are not empty: whether Intersect would find any, without its allocations.
+bool Overlap(const Box& a, const Box& b);
 
 // The smallest box that holds both.
 Box Hull(const Box& a, const Box& b);

@@ -73,6 +73,23 @@ StreamRequest WholeTensor(const Source& source, size_t tensor) {
   return {tensor, {WholeBox(source.tensors()[tensor].shape)}};
 }
 
+std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range) {
+  const DType dtype = source.tensors()[tensor].dtype;
+  std::string bytes(ByteCount(dtype, range.size()), '\0');
+  std::vector<TensorRead> reads;
+  char* next = bytes.data();
+  for (const Box& part : FlatRangeBoxes(box, range)) {
+    reads.push_back({tensor, DensePiece(part, next)});
+    next += ByteCount(dtype, ElementCount(part.shape));
+  }
+  source.Read(reads);
+  return bytes;
+}
+
+std::string ReadBox(const Source& source, size_t tensor, const Box& box) {
+  return ReadFlat(source, tensor, box, {0, ElementCount(box.shape)});
+}
+
 void StreamObject(const Source& source, size_t object,
                   const std::function<void(int64_t, ByteSpan)>& sink) {
   const int64_t size = source.objects()[object].size_bytes;

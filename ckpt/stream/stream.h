@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ckpt/model/source.h"
@@ -32,6 +33,10 @@ void Stream(const Source& source, std::span<const StreamRequest> requests,
             bool bypass_cache = false);
 
 StreamRequest WholeTensor(const Source& source, size_t tensor);
+
+// For small reads: the row-major bytes of a box, and those of its elements `range`.
+std::string ReadBox(const Source& source, size_t tensor, const Box& box);
+std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range);
 
 // Gives `sink` the stored form of an object, in order.
 void StreamObject(const Source& source, size_t object,

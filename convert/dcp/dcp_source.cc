@@ -25,7 +25,7 @@ std::vector<std::string> MetadataNames(const FileSet& files) {
   auto count = std::ranges::count_if(names, IsRankMetadataName);
   // A rank whose data is there counts too, so that its metadata is missed.
   if (count > 0 && std::ranges::any_of(names, [&](const std::string& name) {
-        return IsDcpFileName(name) && name.ends_with(".distcp") &&
+        return IsDcpDataName(name) &&
                ParseDecimal(std::string_view(name).substr(2, name.find('_', 2) - 2)) >= count;
       })) {
     ++count;
@@ -116,9 +116,10 @@ bool FitsInline(const TorchFile& file, int64_t& room_bytes) {
 
 }  // namespace
 
+bool IsDcpDataName(const std::string& name) { return MatchesGlob("__[0-9]*.distcp", name); }
+
 bool IsDcpFileName(const std::string& name) {
-  return name == kDcpMetadataName || MatchesGlob("__[0-9]*.distcp", name) ||
-         IsRankMetadataName(name);
+  return name == kDcpMetadataName || IsDcpDataName(name) || IsRankMetadataName(name);
 }
 
 bool IsDcpDirectory(FileSystem& fs, const std::string& path) {

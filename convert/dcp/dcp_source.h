@@ -14,7 +14,8 @@ inline constexpr std::string_view kDcpMetadataName = ".metadata";
 // Lightning keeps the small parts of its state in this file, beside the others.
 inline constexpr const char* kLightningStateName = "meta.pt";
 
-bool IsDcpFileName(const std::string& name);
+bool IsDcpDataName(const std::string& name);
+bool IsDcpFileName(const std::string& name);  // Metadata too.
 
 // By the names of its files, so a damaged one counts.
 bool IsDcpDirectory(FileSystem& fs, const std::string& path);

@@ -11,6 +11,7 @@
 #include "ckpt/memory/cast.h"
 #include "ckpt/memory/compare.h"
 #include "ckpt/model/tiling.h"
+#include "ckpt/stream/stream.h"
 #include "convert/deepspeed/small_state.h"
 #include "convert/stored/record.h"
 
@@ -44,17 +45,11 @@ void CompareAll(const Source& source, const std::string& weights_name,
                 const std::string& master_name, const std::string& path) {
   const size_t weights = source.TensorIndex(weights_name);
   const size_t master = source.TensorIndex(master_name);
-  const auto read = [&](size_t tensor, const Box& tile) {
-    std::string bytes(ByteCount(source.tensors()[tensor].dtype, ElementCount(tile.shape)), '\0');
-    const TensorRead request{tensor, DensePiece(tile, bytes.data())};
-    source.Read({&request, 1});
-    return bytes;
-  };
   const TensorInfo& info = source.tensors()[master];
   const Tiling tiles(WholeBox(info.shape), info.dtype, kMiB);
   for (int64_t i = 0; i < tiles.size(); ++i) {
-    if (RoundsTo(info.dtype, read(master, tiles[i]), source.tensors()[weights].dtype,
-                 read(weights, tiles[i]), ElementCount(tiles[i].shape))) {
+    if (RoundsTo(info.dtype, ReadBox(source, master, tiles[i]), source.tensors()[weights].dtype,
+                 ReadBox(source, weights, tiles[i]), ElementCount(tiles[i].shape))) {
       continue;
     }
     Fail(ErrorKind::kCorrupt,

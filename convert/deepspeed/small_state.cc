@@ -40,11 +40,6 @@ void AddSmall(Assembly& assembly, const std::string& name, const Value& value,
 
 }  // namespace
 
-std::string KeyName(const Value& key) {
-  if (key.kind() == Value::Kind::kString) return key.AsString();
-  return key.kind() == Value::Kind::kInt ? std::to_string(key.AsInt()) : FormatValue(key);
-}
-
 Value NumberOf(DType dtype, const std::string& bytes) {
   if (dtype == DType::kC64) return {};
   const auto number =

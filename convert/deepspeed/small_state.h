@@ -18,9 +18,6 @@ namespace shardkeep::deepspeed {
 // The entry of `Contents::metadata` for the version of DeepSpeed that saved a checkpoint.
 inline constexpr std::string_view kVersionKey = "deepspeed.version";
 
-// A string itself, and any other key as Python would print it.
-std::string KeyName(const Value& key);
-
 // The value of a tensor of one element. A whole number becomes an int.
 Value NumberOf(DType dtype, const std::string& bytes);
 

@@ -7,6 +7,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "convert/zip/zip_format.h"
 
 namespace shardkeep::deepspeed {
 namespace {
@@ -39,11 +40,10 @@ std::string_view UnsupportedLayout(std::string_view name) {
 }
 
 bool IsCutOff(const ReadableFile& file) {
-  constexpr int64_t kZipEndBytes = 22;
   const int64_t size = file.info().size_bytes;
   if (size == 0) return true;
   if (!ReadStart(file).starts_with("PK")) return false;
-  return size < kZipEndBytes || !ReadRange(file, {size - kZipEndBytes, size}).starts_with("PK\5\6");
+  return size < kZipEndBytes || !ReadRange(file, {size - kZipEndBytes, size}).starts_with(kZipEnd);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
+#include "ckpt/stream/stream.h"
 #include "convert/deepspeed/optimizer_names.h"
 #include "convert/deepspeed/small_state.h"
 #include "convert/hf/config.h"
@@ -46,10 +47,7 @@ Value ReadNumber(const Source& source, const std::string& name) {
   if (!tensor) return source.ReadObject(name);
   const TensorInfo& info = source.tensors()[*tensor];
   if (ElementCount(info.shape) != 1) return {};
-  std::string bytes(info.size_bytes(), '\0');
-  const TensorRead read{*tensor, DensePiece(WholeBox(info.shape), bytes.data())};
-  source.Read({&read, 1});
-  return NumberOf(info.dtype, bytes);
+  return NumberOf(info.dtype, ReadBox(source, *tensor, WholeBox(info.shape)));
 }
 
 bool IsMasterKey(std::string_view key) {

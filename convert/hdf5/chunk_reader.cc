@@ -49,9 +49,7 @@ Box CellsOf(const Hdf5Array& array, Box box) {
 
 // The number in the grid of the nth of `cells`.
 int64_t NthCell(const Hdf5Array& array, const Box& cells, int64_t n) {
-  Dims position = cells.offset;
-  for (size_t d = position.size(); d-- > 0; n /= cells.shape[d]) position[d] += n % cells.shape[d];
-  return FlatIndex(WholeBox(array.Grid()), position);
+  return FlatIndex(WholeBox(array.Grid()), PositionAt(cells, n));
 }
 
 // Copies `to`, which lies inside the chunk at `stored`, a step of the chunk at a time.

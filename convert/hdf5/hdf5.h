@@ -13,6 +13,6 @@ bool IsHdf5File(const ReadableFile& file);
 SourcePtr OpenHdf5(const std::string& path, const Context& context);
 
 // The source is borrowed. The file holds all of it.
-ExportFile Hdf5Export(std::string name, const Source& source, const Context& context);
+ExportFile Hdf5Export(std::string name, const Source& source);
 
 }  // namespace shardkeep

@@ -132,7 +132,7 @@ void WriteHdf5(const Source& source, const Hdf5Plan& plan, FileSystem& fs, const
 
 }  // namespace
 
-ExportFile Hdf5Export(std::string name, const Source& source, const Context&) {
+ExportFile Hdf5Export(std::string name, const Source& source) {
   const auto plan = std::make_shared<const Hdf5Plan>(PlanHdf5(source));
   return {
       std::move(name), plan->image.size(),

@@ -6,6 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/stream/stream.h"
 #include "convert/megatron/bucket_inventory.h"
 #include "convert/megatron/masters.h"
 #include "convert/megatron/optimizer_keys.h"
@@ -18,19 +19,6 @@ constexpr int64_t kSampleElements = 256;
 
 int64_t SizeOf(const Shard& shard) {
   return ElementCount(shard.boxes[0].shape) * std::ssize(shard.boxes);
-}
-
-std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range) {
-  const DType dtype = source.tensors()[tensor].dtype;
-  std::string bytes(ByteCount(dtype, range.size()), '\0');
-  std::vector<TensorRead> reads;
-  char* next = bytes.data();
-  for (const Box& part : FlatRangeBoxes(box, range)) {
-    reads.push_back({tensor, DensePiece(part, next)});
-    next += ByteCount(dtype, ElementCount(part.shape));
-  }
-  source.Read(reads);
-  return bytes;
 }
 
 // Lays a pipeline's shards into its buffers. The buffers' sizes say where one stage ends and the

@@ -21,15 +21,6 @@ void AddReads(DType dtype, const FlatPart& part, const Piece& piece,
   });
 }
 
-// A tensor can have thousands of parts, and this spares most of them an allocation.
-bool Overlap(const Box& a, const Box& b) {
-  for (size_t d = 0; d < a.shape.size(); ++d) {
-    if (a.offset[d] >= b.offset[d] + b.shape[d] || b.offset[d] >= a.offset[d] + a.shape[d])
-      return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Derivation::Mapping FlatPartsMapping(DType dtype, std::vector<FlatPart> parts) {

@@ -24,7 +24,7 @@ std::string DTypeNames(const Value& key) {
 void AddStates(Assembly& assembly, GroupKey& group, BucketKey key, const Value& states,
                const TorchFile& file) {
   for (const auto& [name, state] : EntriesOf(states, file)) {
-    key.state = StringOf(&name).value_or(FormatValue(name));
+    key.state = KeyName(name);
     group.rest = key.Name();
     if (const StoredArray* array = file.ArrayOf(&state)) {
       assembly.AddTensor(group.Name(), *array);

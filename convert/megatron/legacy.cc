@@ -34,7 +34,7 @@ void AddCommonState(const LegacyRanks& checkpoint, const RankFile& rank, ObjectA
   if (rank.file.root.kind() != Value::Kind::kDict) return;
   const Parallelism& sizes = checkpoint.sizes;
   for (const auto& [key, value] : rank.file.root.entries()) {
-    const std::string name = StringOf(&key).value_or(FormatValue(key));
+    const std::string name = KeyName(key);
     if (name == "rng_state") {
       objects.AddSharded({name, {rank.pp, rank.tp}, {sizes.pp, sizes.tp}, value}, rank);
     } else if (name != "optimizer" && !IsModelKey(name)) {

@@ -34,7 +34,7 @@ void AddLeaves(const Value& value, const std::string& name, ModelChunk& chunk) {
     return;
   }
   for (const auto& [key, child] : value.entries()) {
-    const std::string part = StringOf(&key).value_or(FormatValue(key));
+    const std::string part = KeyName(key);
     AddLeaves(child, name.empty() ? part : fmt::format("{}.{}", name, part), chunk);
   }
 }

@@ -23,10 +23,6 @@ Value FieldOrNone(const Value& value, std::string_view name) {
   return field != nullptr ? *field : Value();
 }
 
-Value::Items ItemsOf(const Value& value) {
-  return IsSequence(value) ? value.items() : Value::Items();
-}
-
 // The state dict of torch's optimizer, which those with master weights wrap.
 Value InnerOf(const Value& optimizer) {
   return FindField(optimizer, "param_groups") != nullptr ? optimizer
@@ -45,17 +41,17 @@ std::vector<std::vector<ParameterState>> ListStates(const Value& optimizer, cons
   for (const auto& [number, fields] : state.entries()) {
     if (fields.kind() != Value::Kind::kDict) continue;
     for (const auto& [key, field] : fields.entries()) {
-      const std::string name = StringOf(&key).value_or(FormatValue(key));
+      const std::string name = KeyName(key);
       const StoredArray* array = file.ArrayOf(&field);
       if (array != nullptr && name != "step") by_number[IntOf(&number)][name] = *array;
     }
   }
-  const Value::Items all_masters = ItemsOf(FieldOrNone(optimizer, kMastersField));
+  const Value::Items& all_masters = ItemsOf(FindField(optimizer, kMastersField));
   std::vector<std::vector<ParameterState>> groups;
-  for (const Value& group : ItemsOf(FieldOrNone(inner, "param_groups"))) {
+  for (const Value& group : ItemsOf(FindField(inner, "param_groups"))) {
     const Value::Items masters =
-        groups.size() < all_masters.size() ? ItemsOf(all_masters[groups.size()]) : Value::Items();
-    const Value::Items numbers = ItemsOf(FieldOrNone(group, "params"));
+        groups.size() < all_masters.size() ? ItemsOf(&all_masters[groups.size()]) : Value::Items();
+    const Value::Items& numbers = ItemsOf(FindField(group, "params"));
     std::vector<ParameterState>& states = groups.emplace_back();
     for (size_t i = 0; i < numbers.size(); ++i) {
       ParameterState& one = states.emplace_back(by_number[IntOf(&numbers[i])]);
@@ -179,7 +175,7 @@ void AddDistributedState(Assembly& assembly, const LegacyRanks& checkpoint) {
 // What torch_dist keeps in its common state: all but what belongs to single parameters.
 Value SharedFields(const Value& optimizer) {
   Value inner = InnerOf(optimizer);
-  Value::Items groups = ItemsOf(FieldOrNone(inner, "param_groups"));
+  Value::Items groups = ItemsOf(FindField(inner, "param_groups"));
   for (Value& group : groups) group = WithoutField(group, "params");
   const Value state = FieldOrNone(inner, "state");
   inner = WithField(WithoutField(inner, "state"), "param_groups", Value::List(std::move(groups)));

@@ -72,8 +72,7 @@ void AddCommonState(Assembly& assembly, const Value& common) {
     Fail(ErrorKind::kCorrupt, "{}: the common state, in {} or {}, is not a dict. Copy it again.",
          assembly.path(), kCommonFileName, Quoted(kCommonItem));
   }
-  for (const auto& [key, value] : common.entries())
-    assembly.AddObject(StringOf(&key).value_or(FormatValue(key)), value);
+  for (const auto& [key, value] : common.entries()) assembly.AddObject(KeyName(key), value);
 }
 
 // Of the format dp_zero_gather_scatter: one item with all the state of a model-parallel rank.

@@ -163,11 +163,9 @@ std::vector<Box> RankBoxes(const Dims& shape, const Dims& leading, TpCut cut, bo
 }
 
 std::vector<Dims> Positions(const Dims& shape) {
-  std::vector<Dims> positions(ElementCount(shape), Dims(shape.size()));
-  for (size_t i = 0; i < positions.size(); ++i) {
-    auto rest = static_cast<int64_t>(i);
-    for (size_t d = shape.size(); d-- > 0; rest /= shape[d]) positions[i][d] = rest % shape[d];
-  }
+  const Box whole = WholeBox(shape);
+  std::vector<Dims> positions(ElementCount(shape));
+  for (int64_t i = 0; i < std::ssize(positions); ++i) positions[i] = PositionAt(whole, i);
   return positions;
 }
 

@@ -125,6 +125,10 @@ std::optional<size_t> ReferenceOf(const Value* value) {
   return IntOf(&value->content());
 }
 
+std::string KeyName(const Value& key) {
+  return key.kind() == kString ? key.AsString() : FormatValue(key);
+}
+
 bool AnyPart(const Value& value, const std::function<bool(const Value&)>& matches) {
   const auto holds = [&](const Value& part) { return AnyPart(part, matches); };
   if (matches(value)) return true;

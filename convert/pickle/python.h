@@ -52,6 +52,9 @@ std::optional<Dims> DimsOf(const Value* value);    // Of a torch.Size, or a sequ
 std::optional<DType> DTypeOf(const Value* value);  // Of a global such as torch.bfloat16.
 std::optional<size_t> ReferenceOf(const Value* value);
 
+// A string itself, and any other key as Python would print it.
+std::string KeyName(const Value& key);
+
 // Whether it matches, or anything in it at any depth.
 bool AnyPart(const Value& value, const std::function<bool(const Value&)>& matches);
 Value WithReferencesReplaced(const Value& value, const std::function<Value(const Value&)>& replace);

@@ -13,6 +13,7 @@
 #include "ckpt/model/value_codec.h"
 #include "ckpt/plan/coverage.h"
 #include "ckpt/plan/cut_builder.h"
+#include "ckpt/stream/stream.h"
 #include "convert/hf/file_names.h"
 #include "convert/stored/assembly_parts.h"
 #include "convert/stored/record.h"
@@ -99,13 +100,10 @@ void CompareReplica(const Source& source, const FileSet& files, const std::strin
   for (int64_t i = 0; agrees && i < tiles.size(); ++i) {
     Box tile = tiles[i];
     std::string theirs(ByteCount(tensor.dtype, ElementCount(tile.shape)), '\0');
-    std::string ours = theirs;
     const ArrayRead their_read{Slice(copy.array, tile), theirs.data(), RowMajorStrides(tile.shape)};
     files.Read({&their_read, 1});
     for (size_t d = 0; d < tile.offset.size(); ++d) tile.offset[d] += copy.box.offset[d];
-    const TensorRead our_read{index, DensePiece(tile, ours.data())};
-    source.Read({&our_read, 1});
-    agrees = theirs == ours;
+    agrees = theirs == ReadBox(source, index, tile);
   }
   if (agrees) return;
   Fail(

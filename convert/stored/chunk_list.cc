@@ -12,15 +12,6 @@
 namespace shardkeep {
 namespace {
 
-// As Intersect, which allocates. A tensor can have thousands of chunks, and is read in many tiles.
-bool Overlap(const Box& a, const Box& b) {
-  for (size_t d = 0; d < a.shape.size(); ++d) {
-    if (a.offset[d] >= b.offset[d] + b.shape[d] || b.offset[d] >= a.offset[d] + a.shape[d])
-      return false;
-  }
-  return true;
-}
-
 bool IsStretch(const Chunk& chunk, const Box& whole) {
   const StoredArray& array = chunk.array;
   return !array.big_endian && !array.conjugate && !array.negate && IsRowMajor(array) &&

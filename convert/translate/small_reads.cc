@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ckpt/memory/numeric.h"
+#include "ckpt/stream/stream.h"
 #include "convert/pickle/python.h"
 
 namespace shardkeep {
@@ -17,15 +18,7 @@ constexpr int64_t kStepElements = 1 << 18;
 std::string ReadStep(const Source& source, size_t tensor, int64_t begin) {
   const TensorInfo& info = source.tensors()[tensor];
   const Range range{begin, std::min(begin + kStepElements, ElementCount(info.shape))};
-  std::string bytes(ByteCount(info.dtype, range.size()), '\0');
-  std::vector<TensorRead> reads;
-  char* next = bytes.data();
-  for (const Box& box : FlatRangeBoxes(WholeBox(info.shape), range)) {
-    reads.push_back({tensor, DensePiece(box, next)});
-    next += ByteCount(info.dtype, ElementCount(box.shape));
-  }
-  source.Read(reads);
-  return bytes;
+  return ReadFlat(source, tensor, WholeBox(info.shape), range);
 }
 
 }  // namespace

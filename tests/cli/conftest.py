@@ -7,7 +7,7 @@ import pytest
 pytest.register_assert_rewrite("checkpoints", "harness", "launching", "tracing")
 
 from checkpoints import small_model, write_safetensors  # noqa: E402
-from harness import BIN, environment, shardkeep  # noqa: E402
+from harness import BIN, environment, need_module, shardkeep  # noqa: E402
 from launching import need_gloo  # noqa: E402
 
 
@@ -29,6 +29,21 @@ def _remove_files_afterwards(tmp_path):
     """Large files go even after a failure."""
     yield
     shutil.rmtree(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return need_module("torch")
+
+
+@pytest.fixture(scope="session")
+def transformers(torch):
+    return need_module("transformers")
+
+
+@pytest.fixture(scope="session")
+def load_file(torch):
+    return need_module("safetensors.torch").load_file
 
 
 @pytest.fixture

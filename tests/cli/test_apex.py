@@ -6,7 +6,7 @@ import io
 import pytest
 
 from checkpoints import inspected_hashes
-from harness import need_module, refused, report, shardkeep
+from harness import refused, report, shardkeep
 
 pytestmark = pytest.mark.peer
 
@@ -35,11 +35,6 @@ class DistributedFusedAdam:
         def __init__(self):
             self.fragments = []
             self.params_shard = None
-
-
-@pytest.fixture(scope="module")
-def torch():
-    return need_module("torch")
 
 
 @pytest.fixture

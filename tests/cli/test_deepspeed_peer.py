@@ -18,11 +18,6 @@ UNIVERSAL = ["--to", "deepspeed-universal"]
 
 
 @pytest.fixture(scope="module")
-def torch():
-    return need_module("torch")
-
-
-@pytest.fixture(scope="module")
 def job(tmp_path_factory):
     """Runs deepspeed_job.py with the options given as keywords. Paths are relative to the test."""
     if importlib.util.find_spec("deepspeed") is None:

@@ -21,19 +21,9 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def torch():
-    return need_module("torch")
-
-
-@pytest.fixture(scope="module")
 def dcp(torch):
     need_module("torch.distributed.checkpoint.format_utils")
     return need_module("torch.distributed.checkpoint")
-
-
-@pytest.fixture(scope="module")
-def load_file(torch):
-    return need_module("safetensors.torch").load_file
 
 
 def comparable(value, order=list):

@@ -32,21 +32,6 @@ GPT2_FILES = [
 
 
 @pytest.fixture(scope="module")
-def torch():
-    return need_module("torch")
-
-
-@pytest.fixture(scope="module")
-def transformers(torch):
-    return need_module("transformers")
-
-
-@pytest.fixture(scope="module")
-def load_file(torch):
-    return need_module("safetensors.torch").load_file
-
-
-@pytest.fixture(scope="module")
 def gpt2():
     hub = need_module("huggingface_hub")
     try:

@@ -61,16 +61,6 @@ INTERLEAVED = 'extends = "llama"\nmegatron.args.rotary_interleaved = true'
 
 
 @pytest.fixture(scope="module")
-def torch():
-    return need_module("torch")
-
-
-@pytest.fixture(scope="module")
-def transformers(torch):
-    return need_module("transformers")
-
-
-@pytest.fixture(scope="module")
 def files(torch):
     return need_module("safetensors.torch")
 
