@@ -106,7 +106,9 @@ def test_torchrun_restarts_a_job_that_died_while_joining():
         esac
         exec "$0" meet job=$attempt"""
     launcher = torchrun(3, "--max-restarts=1", f"--master-port={free_port()}")
-    assert lines(run("rank_worker", under=[*launcher, "bash", "-c", script])) == all_ok(3)
+    said = lines(run("rank_worker", under=[*launcher, "bash", "-c", script]))
+    # torchrun ends the first attempt rank by rank, and rank 1 may have time to notice.
+    assert [line for line in said if "lost rank 0 while" not in line] == all_ok(3)
 
 
 def test_srun_saves_and_loads(start):
