@@ -11,7 +11,6 @@ add_executable(shardkeep
   prune.cc
   reshard.cc
   run.cc
-  size.cc
   tensor_table.cc
   verify.cc
   view.cc

@@ -1,29 +1,15 @@
 #include "apps/conversion.h"
 
-#include <map>
-
 #include "apps/output.h"
-#include "apps/size.h"
 #include "apps/tensor_table.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/convert.h"
 #include "convert/open_source.h"
+#include "convert/option_text.h"
 
 namespace shardkeep {
 namespace {
-
-DType ParseTargetDType(const std::string& text) {
-  const std::map<std::string, DType> spellings = {
-      {"bfloat16", DType::kBF16}, {"float16", DType::kF16}, {"fp16", DType::kF16},
-      {"float32", DType::kF32},   {"fp32", DType::kF32},    {"float64", DType::kF64},
-      {"fp64", DType::kF64}};
-  if (const auto known = spellings.find(AsciiLower(text)); known != spellings.end())
-    return known->second;
-  if (const std::optional<DType> dtype = ParseDType(text)) return *dtype;
-  Fail(ErrorKind::kInvalidArgument, "--dtype {} is unknown. Choose bf16, f16, f32 or f64.",
-       Quoted(text));
-}
 
 PrefixChange ParseRename(const std::string& text) {
   const size_t equals = text.find('=');
@@ -32,12 +18,6 @@ PrefixChange ParseRename(const std::string& text) {
          "--rename {} has no '='. Write it like old.prefix.=new.prefix.", Quoted(text));
   }
   return {text.substr(0, equals), text.substr(equals + 1)};
-}
-
-Naming ParseNaming(const std::string& text) {
-  if (AsciiLower(text) == "hf") return Naming::kHf;
-  if (AsciiLower(text) == "megatron") return Naming::kMegatron;
-  Fail(ErrorKind::kInvalidArgument, "--names {} is unknown. Choose hf or megatron.", Quoted(text));
 }
 
 ConvertOptions Parse(const ConversionArguments& arguments) {
@@ -50,8 +30,8 @@ ConvertOptions Parse(const ConversionArguments& arguments) {
                          .master_weights = arguments.master_weights};
   if (arguments.format) options.format = ParseFormat(*arguments.format);
   if (arguments.layout) options.layout = ParseLayout(*arguments.layout);
-  if (arguments.names) options.naming = ParseNaming(*arguments.names);
-  if (arguments.dtype) options.dtype = ParseTargetDType(*arguments.dtype);
+  if (arguments.names) options.naming = ParseNaming(*arguments.names, "--names");
+  if (arguments.dtype) options.dtype = ParseTargetDType(*arguments.dtype, "--dtype");
   if (arguments.max_memory)
     options.max_memory_bytes = ParseSize(*arguments.max_memory, "--max-memory");
   if (arguments.max_shard_size) {

@@ -1,4 +1,3 @@
-#include <array>
 #include <memory>
 
 #include <fmt/core.h>
@@ -25,13 +24,11 @@ struct Options {
 };
 
 void PrintAsJson(const DiffReport& report) {
-  constexpr std::array kKinds = {"only_in_a", "only_in_b", "dtype",      "shape",
-                                 "values",    "digest",    "attributes", "unreadable"};
   JsonOutput list = JsonOutput::array();
   for (const Difference& difference : report.differences) {
     list.push_back({{"name", difference.name},
                     {"type", difference.is_object ? "object" : "tensor"},
-                    {"kind", kKinds.at(static_cast<size_t>(difference.kind))},
+                    {"kind", DifferenceKindName(difference.kind)},
                     {"detail", difference.detail}});
     if (difference.count == 0) continue;
     list.back()["count"] = difference.count;

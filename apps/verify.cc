@@ -1,5 +1,3 @@
-#include "ckpt/verify.h"
-
 #include <exception>
 #include <memory>
 #include <optional>
@@ -12,10 +10,9 @@
 #include "apps/tensor_table.h"
 #include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
-#include "ckpt/finite.h"
 #include "ckpt/io/path.h"
+#include "convert/check.h"
 #include "convert/open_source.h"
-#include "convert/padding.h"
 
 namespace shardkeep {
 namespace {
@@ -28,47 +25,7 @@ struct Options {
   bool json = false;
 };
 
-struct Outcome {
-  std::string path;
-  SourcePtr source;  // Null if it was too damaged to open.
-  VerifyReport report;
-  std::optional<std::vector<NonFinite>> non_finite;  // If they were looked for.
-
-  bool ok() const { return report.ok() && (!non_finite || non_finite->empty()); }
-};
-
-Outcome VerifyPath(const std::string& path, const Options& options, const Context& context) {
-  Outcome outcome{path};
-  try {
-    outcome.source = OpenSource(path, context);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kCorrupt) throw;
-    outcome.report.damage.push_back({path, "", error.what()});
-    return outcome;
-  }
-  outcome.path = outcome.source->path();
-  outcome.report = Verify(*outcome.source, context, {.quick = options.quick});
-  if (!options.finite || !outcome.report.ok()) return outcome;
-  try {
-    SourcePtr values;
-    context.group().OnAll([&] { values = WithoutPadding(outcome.source, context); });
-    outcome.non_finite = FindNonFinite(*values, context);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kCorrupt) throw;
-    outcome.report.damage.push_back({outcome.path, "", error.what()});
-  }
-  return outcome;
-}
-
-const char* DescribeDepth(VerifyDepth depth) {
-  if (depth == VerifyDepth::kChecksums) return "every byte and every digest";
-  if (depth == VerifyDepth::kRecords) return "structure and the CRC-32 of every record";
-  if (depth == VerifyDepth::kSomeRecords)
-    return "structure and CRC-32s, which only some records have";
-  return depth == VerifyDepth::kIndexes ? "manifest, sizes and indexes" : "structure only";
-}
-
-JsonOutput ToJson(const Outcome& outcome) {
+JsonOutput ToJson(const CheckOutcome& outcome) {
   JsonOutput json = {{"path", outcome.path}, {"ok", outcome.ok()}};
   if (outcome.source) {
     json["format"] = outcome.source->contents().format;
@@ -95,7 +52,7 @@ void PrintNonFinite(const std::string& path, const std::vector<NonFinite>& found
   PrintLine(fmt::format("{}: NOT FINITE in {}.", path, Counted(std::ssize(found), "tensor")));
 }
 
-void Print(const Outcome& outcome, bool quick) {
+void Print(const CheckOutcome& outcome, bool quick) {
   const VerifyReport& report = outcome.report;
   for (const Damage& damage : report.damage) PrintLine(damage.message);
   if (!report.ok()) {
@@ -133,7 +90,8 @@ int Run(const Options& options, const Context& context) {
   bool ok = true;
   JsonOutput steps = JsonOutput::array();
   const auto check = [&](const std::string& path) {
-    const Outcome outcome = VerifyPath(path, options, context);
+    const CheckOutcome outcome =
+        CheckPath(path, {.quick = options.quick, .finite = options.finite}, context);
     ok = ok && outcome.ok();
     steps.push_back(ToJson(outcome));
     if (speaks && !options.json) Print(outcome, options.quick);

@@ -6,6 +6,6 @@ target_link_libraries(plan_bench PRIVATE bench_support)
 
 if(SHARDKEEP_HAS_MPI)
   add_executable(engine_bench engine_bench.cc gpt2_state.cc)
-  target_link_libraries(engine_bench PRIVATE bench_support)
+  target_link_libraries(engine_bench PRIVATE bench_support MPI::MPI_CXX)
   add_dependencies(engine_bench shardkeep)
 endif()

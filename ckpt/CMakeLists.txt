@@ -110,8 +110,18 @@ set_source_files_properties(native/checkpoint_writer.cc
 
 if(SHARDKEEP_HAS_MPI)
   target_sources(shardkeep_ckpt PRIVATE dist/mpi_communicator.cc)
-  target_link_libraries(shardkeep_ckpt PUBLIC MPI::MPI_CXX)
-  target_compile_definitions(shardkeep_ckpt PUBLIC SHARDKEEP_WITH_MPI)
+  if(PROJECT_IS_TOP_LEVEL)
+    # All other files are compiled as they are without MPI, so that ccache serves a wheel's build.
+    target_link_libraries(shardkeep_ckpt INTERFACE $<LINK_ONLY:MPI::MPI_CXX>)
+    list(TRANSFORM MPI_CXX_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE mpi_includes)
+    set_source_files_properties(dist/mpi_communicator.cc dist/world.cc PROPERTIES
+      COMPILE_DEFINITIONS "SHARDKEEP_WITH_MPI;${MPI_CXX_COMPILE_DEFINITIONS}"
+      COMPILE_OPTIONS "${mpi_includes};${MPI_CXX_COMPILE_OPTIONS}"
+      SKIP_PRECOMPILE_HEADERS ON)
+  else()
+    target_link_libraries(shardkeep_ckpt PUBLIC MPI::MPI_CXX)
+    target_compile_definitions(shardkeep_ckpt PUBLIC SHARDKEEP_WITH_MPI)
+  endif()
 endif()
 
 if(SHARDKEEP_HAS_GLOO)

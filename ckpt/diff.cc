@@ -1,6 +1,7 @@
 #include "ckpt/diff.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <mutex>
 #include <tuple>
@@ -224,6 +225,12 @@ class Differ {
 };
 
 }  // namespace
+
+const char* DifferenceKindName(Difference::Kind kind) {
+  constexpr std::array kKinds = {"only_in_a", "only_in_b", "dtype",      "shape",
+                                 "values",    "digest",    "attributes", "unreadable"};
+  return kKinds.at(static_cast<size_t>(kind));
+}
 
 DiffReport Diff(const Source& a, const Source& b, const Context& context,
                 const DiffOptions& options) {

@@ -44,6 +44,9 @@ struct Difference {
   double max_difference = 0;
 };
 
+// "only_in_a", "values" and so on.
+const char* DifferenceKindName(Difference::Kind kind);
+
 struct DiffReport {
   std::vector<Difference> differences;  // Tensors by name, then objects by name.
   std::vector<std::string> notes;       // On what was left out of the comparison.

@@ -27,6 +27,9 @@ struct LoadOptions {
   // Lets F16, BF16, F32 and F64 load into each other, rounding to nearest even. Tensors in which a
   // finite value becomes infinite get a note.
   bool cast = false;
+
+  // By `include` and `exclude`.
+  bool Selects(const std::string& name) const;
 };
 
 // The same on all ranks. The lists are sorted.

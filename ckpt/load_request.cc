@@ -36,18 +36,18 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
       flags_((2 * stored_count_ + kDemandFlagCount) / 64 + 1) {
   ListEntries();
   for (const auto& [name, tensor] : state.tensors()) {
-    if (IsSelected(name)) MatchTensor(name, tensor);
+    if (options_.Selects(name)) MatchTensor(name, tensor);
   }
   for (const auto& [name, target] : state.aliases()) MatchAlias(name, target);
   for (const auto& [name, object] : state.objects()) {
-    if (!IsSelected(name)) continue;
+    if (!options_.Selects(name)) continue;
     if (const auto number = Claim(object_entries_, name, object.per_rank)) {
       objects_.push_back({name, object.per_rank, *number - source.tensors().size()});
     }
   }
   for (const Entries* entries : {&tensor_entries_, &object_entries_}) {
     for (const auto& [name, number] : *entries) {
-      if (components_.contains(FirstComponent(name)) && IsSelected(WithoutRank(name))) {
+      if (components_.contains(FirstComponent(name)) && options_.Selects(WithoutRank(name))) {
         Raise(stored_count_ + number);
       }
     }
@@ -72,11 +72,6 @@ void LoadRequest::ListEntries() {
          source_.path(), Quoted(StoredNameOf(twice[0].number)),
          Quoted(StoredNameOf(twice[1].number)), Quoted(twice->name));
   }
-}
-
-bool LoadRequest::IsSelected(const std::string& name) const {
-  return (options_.include.empty() || MatchesAnyGlob(options_.include, name)) &&
-         !MatchesAnyGlob(options_.exclude, name);
 }
 
 const std::string& LoadRequest::StoredNameOf(size_t number) const {
@@ -139,8 +134,8 @@ void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& 
 // The memory is filled under the target's name. The alias need not be stored, since Hugging Face
 // leaves a tied head out; but if it is stored with other values, tying the two would lose those.
 void LoadRequest::MatchAlias(const std::string& name, const std::string& target) {
-  if (!IsSelected(target)) {
-    if (!IsSelected(name)) return;
+  if (!options_.Selects(target)) {
+    if (!options_.Selects(name)) return;
     Fail(ErrorKind::kInvalidArgument,
          "{}: the patterns select {} but not {}, whose memory it shares. Select both or neither.",
          source_.path(), Quoted(name), Quoted(target));
@@ -149,7 +144,7 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
   const std::optional<size_t> number = NumberOf(tensor_entries_, name);
   if (!target_number) missing_.insert(target);
   components_.emplace(FirstComponent(target));  // So that some rank must ask for the target.
-  if (!number || !target_number || !IsSelected(name)) return;
+  if (!number || !target_number || !options_.Selects(name)) return;
   Claim(tensor_entries_, name, false);
   const TensorInfo& a = source_.tensors()[*number];
   const TensorInfo& b = source_.tensors()[*target_number];

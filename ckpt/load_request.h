@@ -54,7 +54,6 @@ class LoadRequest {
   using Entries = std::vector<Entry>;  // Sorted by name.
 
   void ListEntries();
-  bool IsSelected(const std::string& name) const;
   const std::string& StoredNameOf(size_t number) const;
   std::optional<size_t> Claim(const Entries& entries, const std::string& name, bool per_rank);
   void MatchTensor(const std::string& name, const StateDict::Tensor& tensor);

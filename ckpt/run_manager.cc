@@ -90,6 +90,11 @@ std::optional<int64_t> RunManager::Latest() const {
 }
 
 std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& options) {
+  return ResumeWith([&](const SourcePtr&) -> StateDict& { return state; }, options);
+}
+
+std::optional<Resumed> RunManager::ResumeWith(const Describe& describe,
+                                              const LoadOptions& options) {
   Wait();
   std::set<int64_t, std::greater<>> passed_over;
   std::optional<int64_t> before;
@@ -113,7 +118,7 @@ std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& o
     SourcePtr source;
     try {
       source = OpenCheckpoint(path, context_);
-      Loader loader(state, *source, context_, options);
+      Loader loader(describe(source), *source, context_, options);
       if (untouched) RequireAllRewritten(*untouched, loader.report(), path);
       untouched = loader.report().missing;
       loader.Read();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -38,6 +39,11 @@ class RunManager {
   // do not match or a lack of permission, is thrown, since an earlier step would not be the cure.
   // So is a step that was saved under another number than its name has.
   std::optional<Resumed> Resume(StateDict& state, const LoadOptions& options = {});
+
+  // The same for a state that depends on what is stored, as a fresh optimizer's does. `describe` is
+  // called on all ranks for each step that is tried. If it throws, it must do so on all alike.
+  using Describe = std::function<StateDict&(const SourcePtr& step)>;
+  std::optional<Resumed> ResumeWith(const Describe& describe, const LoadOptions& options = {});
 
   // As Saver::Prepare.
   void Prepare(const StateDict& state) { saver_.Prepare(state); }

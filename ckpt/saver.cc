@@ -109,7 +109,7 @@ class Saver::Engine {
     size_t place = 0;
     for (const auto& [name, tensor] : request.state->tensors()) {
       const size_t end = place + tensor.pieces.size();
-      if (!request.options.copy_at_once(name)) place = end;
+      if (tensor.is_snapshot || !request.options.copy_at_once(name)) place = end;
       for (; place < end; ++place) {
         places.push_back(place);
         early.push_back(request.pieces[place]);
@@ -152,7 +152,9 @@ class Saver::Engine {
       request.outcome->MarkCopied();
     });
     WriteCapture(*plan_, capture, request.outcome->path(), context,
-                 {.overwrite = request.options.overwrite, .step = request.options.step});
+                 {.overwrite = request.options.overwrite,
+                  .step = request.options.step,
+                  .metadata = request.options.metadata});
     try {
       group.OnAll([&] {
         if (request.options.after_commit) request.options.after_commit();

@@ -28,6 +28,7 @@ struct AsyncSaveOptions {
   // Called on every rank, in the background, once the checkpoint is on disk and before Wait
   // returns. It must not use the Saver. If it throws, Wait does, on all ranks.
   std::function<void()> after_commit;
+  MetadataMaker metadata;
 };
 
 // Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank

@@ -10,6 +10,7 @@ endforeach()
 configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
 
 add_library(shardkeep_convert
+  check.cc
   compare.cc
   convert.cc
   dcp/dcp_export.cc
@@ -29,6 +30,7 @@ add_library(shardkeep_convert
   layout/placement.cc
   names.cc
   open_source.cc
+  option_text.cc
   padding.cc
   pickle/numpy.cc
   pickle/pickle.cc

@@ -62,7 +62,7 @@ target_link_libraries(rank_worker PRIVATE shardkeep_test_support)
 
 if(SHARDKEEP_HAS_MPI)
   add_executable(shardkeep_mpi_tests ckpt/mpi_test.cc)
-  target_link_libraries(shardkeep_mpi_tests PRIVATE shardkeep_test_support)
+  target_link_libraries(shardkeep_mpi_tests PRIVATE shardkeep_test_support MPI::MPI_CXX)
   # On this host alone, however few its cores. Open MPI keeps memory until the process ends.
   set(mpi_environment
     OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

@@ -20,7 +20,7 @@ constexpr int64_t kStreamingFromBytes = 8 * kMiB;
 constexpr int64_t kShortestStreamedRun = kKiB;
 
 int64_t SizeOf(const TypedPiece& typed) {
-  return ByteCount(typed.dtype, ElementCount(typed.piece->box.shape));
+  return typed.is_snapshot ? 0 : ByteCount(typed.dtype, ElementCount(typed.piece->box.shape));
 }
 
 // Where each piece starts, and then the end.
@@ -76,7 +76,9 @@ std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int thread
   std::vector<Piece> copies;
   copies.reserve(pieces.size());
   for (size_t i = 0; i < pieces.size(); ++i) {
-    copies.push_back(DensePiece(pieces[i].piece->box, buffer_.data() + offsets[i]));
+    const Piece& piece = *pieces[i].piece;
+    copies.push_back(pieces[i].is_snapshot ? piece
+                                           : DensePiece(piece.box, buffer_.data() + offsets[i]));
   }
   ParallelFor(CeilDiv(total_bytes, kTaskBytes), threads, [&](int64_t task) {
     const Range mine{task * kTaskBytes, std::min(total_bytes, (task + 1) * kTaskBytes)};

@@ -12,6 +12,7 @@ namespace shardkeep {
 struct TypedPiece {
   DType dtype = DType::kF32;
   const Piece* piece = nullptr;
+  bool is_snapshot = false;  // It serves as its own copy.
 };
 
 // Copies of pieces, in memory that serves again and again: faulting in new pages takes several
@@ -21,7 +22,7 @@ class Snapshot {
   // Makes room for these pieces, and faults it in.
   void Reserve(std::span<const TypedPiece> pieces, int threads);
 
-  // Returns dense copies, which last until the next call.
+  // Returns the copies, which last until the next call.
   std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads);
 
   int64_t size_bytes() const { return buffer_.size(); }

@@ -64,6 +64,9 @@ void StateDict::AddPieces(const std::string& name, DType dtype, const Dims& shap
     Fail(ErrorKind::kInvalidArgument, "tensor {} was added before with other options.",
          Quoted(name));
   }
+  if (!pieces.empty()) {
+    tensor.is_snapshot = options.is_snapshot && (tensor.is_snapshot || tensor.pieces.empty());
+  }
   for (Piece& piece : pieces) {
     if (ElementCount(piece.box.shape) > 0) tensor.pieces.push_back(std::move(piece));
   }

@@ -26,6 +26,9 @@ struct TensorOptions {
   bool per_rank = false;
   // Of the local array, in elements. Empty means row-major with no gaps.
   Dims strides;
+  // The memory is a copy that stays as it is until the save has ended, such as one staged from a
+  // device. An asynchronous save then makes no second copy.
+  bool is_snapshot = false;
 };
 
 // One rank's view of a training state: which parts of which tensors it holds, and where. The same
@@ -39,6 +42,7 @@ class StateDict {
     Replicas replicas = Replicas::kCompare;
     bool per_rank = false;
     bool read_only = false;
+    bool is_snapshot = false;  // Of all its pieces.
   };
 
   struct Object {

@@ -33,7 +33,9 @@ bool AreDescribedAlike(const StateDict::Tensor& a, const StateDict::Tensor& b) {
 std::vector<TypedPiece> PiecesOf(const StateDict& state) {
   std::vector<TypedPiece> pieces;
   for (const auto& [name, tensor] : state.tensors()) {
-    for (const Piece& piece : tensor.pieces) pieces.push_back({tensor.info.dtype, &piece});
+    for (const Piece& piece : tensor.pieces) {
+      pieces.push_back({tensor.info.dtype, &piece, tensor.is_snapshot});
+    }
   }
   return pieces;
 }

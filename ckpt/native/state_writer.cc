@@ -98,6 +98,7 @@ void WriteCapture(StatePlan& plan, const Capture& capture, const std::string& pa
                   const Context& context, const SaveOptions& options) {
   const Group group = context.group();
   WriteJob job{.file_count = plan.file_count(), .overwrite = options.overwrite};
+  if (options.metadata) job.metadata = options.metadata(group);
   std::vector<Replica> replicas;
   group.OnAll([&] {
     job.catalog = plan.catalog();

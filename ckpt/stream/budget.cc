@@ -23,14 +23,6 @@ constexpr int64_t kThreadOverheadBytes = kMiB;
 constexpr int64_t kTilesPerThread = 7;
 constexpr int64_t kMostTwins = 3;  // A weight, its master copy, and a head that is tied to it.
 
-int64_t ResidentBytes() {
-  malloc_trim(0);  // Parsing an index leaves much that is free but resident.
-  int64_t mapped_pages = 0;
-  int64_t resident_pages = 0;
-  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  return resident_pages * sysconf(_SC_PAGESIZE);
-}
-
 int64_t HeldBytes(const Source& source) {
   return ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes;
 }
@@ -52,6 +44,14 @@ void StreamBudget::AllowTwinsOf(const Source& source) {
   };
   twins = std::ranges::any_of(source.tensors(), has_twin) ? kMostTwins : 1;
   while (twins > 1 && SegmentBytes(1) == 0) --twins;
+}
+
+int64_t ResidentBytes() {
+  malloc_trim(0);  // Parsing an index leaves much that is free but resident.
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGESIZE);
 }
 
 int64_t SpareBytes(const Source& source, int64_t max_memory_bytes) {

@@ -25,6 +25,9 @@ struct StreamBudget {
   ReadOptions read_options() const { return {.threads = threads, .buffer_bytes = tile_bytes}; }
 };
 
+// What this process holds now.
+int64_t ResidentBytes();
+
 // What is left under a bound on this process's memory beside the smallest buffers that would do. It
 // may be negative.
 int64_t SpareBytes(const Source& source, int64_t max_memory_bytes);

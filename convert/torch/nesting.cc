@@ -16,11 +16,12 @@ namespace {
 
 using enum Nesting::Kind;
 
-// A leaf is 0. A container is the letter of its kind, and then each key before its child.
+// A leaf is 0, or 1 for NumPy's array. A container is the letter of its kind, and then each key
+// before its child.
 constexpr std::string_view kLetters = "-dlt";
 
 Json ToJson(const Nesting& nesting) {
-  if (nesting.kind == kLeaf) return 0;
+  if (nesting.kind == kLeaf) return nesting.is_array ? 1 : 0;
   Json json = Json::array({std::string(1, kLetters[static_cast<size_t>(nesting.kind)])});
   for (const Nesting& child : nesting.children) {
     json.push_back(child.key.kind() == Value::Kind::kInt ? Json(child.key.AsInt())
@@ -35,7 +36,7 @@ std::optional<Nesting> Restore(const Json& json, const std::string* name,
                                std::set<std::string>& unplaced, int depth) {
   if (!json.is_array() || json.empty() || depth > kMaxValueDepth / 2) {
     return unplaced.erase(name != nullptr ? *name : std::string(kRootName)) > 0
-               ? std::optional(Nesting())
+               ? std::optional(Nesting{.is_array = json == 1})
                : std::nullopt;
   }
   Nesting nesting{json[0] == "l" ? kList : json[0] == "t" ? kTuple : kDict};
@@ -59,6 +60,30 @@ Nesting RestoreFrom(const Source& source, std::set<std::string>& unplaced) {
   if (stored == metadata.end()) return {kDict};
   Json json = ParseJsonObject(stored->second, source.path() + ": " + stored->first);
   return Restore(json["root"], nullptr, unplaced, 0).value_or(Nesting{kDict});
+}
+
+void Unite(Json& into, Json& from) {
+  if (!into.is_array()) into.swap(from);
+  if (!from.is_array()) return;
+  std::map<Json, size_t> places;
+  for (size_t i = 1; i + 1 < into.size(); i += 2) places.emplace(into[i], i + 1);
+  for (size_t i = 1; i + 1 < from.size(); i += 2) {
+    if (const auto place = places.find(from[i]); place != places.end()) {
+      Unite(into[place->second], from[i + 1]);
+    } else {
+      into.push_back(std::move(from[i]));
+      into.push_back(std::move(from[i + 1]));
+    }
+  }
+}
+
+void AddArrayNames(const Nesting& nesting, const std::string* name,
+                   std::vector<std::string>& names) {
+  if (nesting.is_array) names.push_back(name != nullptr ? *name : std::string(kRootName));
+  for (const Nesting& child : nesting.children) {
+    const std::string child_name = ChildName(name, child.key);
+    AddArrayNames(child, &child_name, names);
+  }
 }
 
 // In a dict, the second of two equal keys would take the place of the first.
@@ -155,6 +180,19 @@ std::string ChildName(const std::string* parent, const Value& key) {
 }
 
 std::string EncodeNesting(const Nesting& nesting) { return Json{{"root", ToJson(nesting)}}.dump(); }
+
+std::string UniteNestings(std::span<const std::string> encoded) {
+  if (encoded.size() == 1) return encoded[0];
+  Json united;
+  for (const std::string& each : encoded) Unite(united["root"], Json::parse(each)["root"]);
+  return united.dump();
+}
+
+std::vector<std::string> ArrayNames(const Nesting& nesting) {
+  std::vector<std::string> names;
+  AddArrayNames(nesting, nullptr, names);
+  return names;
+}
 
 Nesting NestNames(const Source& source, const std::vector<std::string>& names) {
   std::set<std::string> unplaced(names.begin(), names.end());

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,7 @@ struct Nesting {
   Kind kind = Kind::kLeaf;
   Value key;  // In its parent: a string or an integer.
   std::vector<Nesting> children;
+  bool is_array = false;  // Of a leaf: it was NumPy's, and not torch's.
 
   bool IsFlat() const;
 };
@@ -35,6 +37,12 @@ inline constexpr std::string_view kRootName = "value";
 Nesting NestingOfPaths(const std::vector<Value::Items>& paths);
 
 std::string EncodeNesting(const Nesting& nesting);
+
+// Of encoded nestings, one that has the keys of all, in the order of their first appearance.
+std::string UniteNestings(std::span<const std::string> encoded);
+
+// The leaves that were NumPy's arrays.
+std::vector<std::string> ArrayNames(const Nesting& nesting);
 
 // Nests `names` as the source's metadata says. Any that it does not know, as after a renaming,
 // stand at the top. A list that has lost items becomes a dict.

@@ -1,7 +1,8 @@
-#include "apps/size.h"
+#include "convert/option_text.h"
 
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -35,6 +36,25 @@ int64_t ParseSize(std::string_view text, std::string_view option) {
          Quoted(text));
   }
   return std::llround(bytes);
+}
+
+DType ParseTargetDType(std::string_view text, std::string_view option) {
+  const std::map<std::string, DType> spellings = {
+      {"bfloat16", DType::kBF16}, {"float16", DType::kF16}, {"fp16", DType::kF16},
+      {"float32", DType::kF32},   {"fp32", DType::kF32},    {"float64", DType::kF64},
+      {"fp64", DType::kF64}};
+  if (const auto known = spellings.find(AsciiLower(text)); known != spellings.end())
+    return known->second;
+  if (const std::optional<DType> dtype = ParseDType(text)) return *dtype;
+  Fail(ErrorKind::kInvalidArgument, "{} {} is unknown. Choose bf16, f16, f32 or f64.", option,
+       Quoted(text));
+}
+
+Naming ParseNaming(std::string_view text, std::string_view option) {
+  if (AsciiLower(text) == "hf") return Naming::kHf;
+  if (AsciiLower(text) == "megatron") return Naming::kMegatron;
+  Fail(ErrorKind::kInvalidArgument, "{} {} is unknown. Choose hf or megatron.", option,
+       Quoted(text));
 }
 
 }  // namespace shardkeep
