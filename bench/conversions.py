@@ -3,7 +3,6 @@
 Usage: conversions.py SHARDKEEP DIRECTORY ROUNDS
 """
 
-import mmap
 import os
 import shutil
 import statistics
@@ -11,13 +10,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from disk import warm, write_direct
+
 JOBS = Path(__file__).resolve().parents[1] / "tests/cli"
-BLOCK_BYTES = 4 << 20
-COPY_THREADS = 4
 
 DCP_TO_TORCH = (
     "from torch.distributed.checkpoint.format_utils import dcp_to_torch_save as convert;"
@@ -48,23 +46,8 @@ def run(*command: str | Path) -> Sample:
 def durable_copy(source: Path) -> Sample:
     """From the page cache to the disk, past the cache, as fast as plain system calls go."""
     start = time.perf_counter()
-    size = source.stat().st_size
     reader = os.open(source, os.O_RDONLY)
-    writer = os.open("out", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-    os.posix_fallocate(writer, 0, size)
-
-    def copy_share(first: int) -> None:
-        buffer = mmap.mmap(-1, BLOCK_BYTES, mmap.MAP_PRIVATE)
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-        for offset in range(first * BLOCK_BYTES, size, COPY_THREADS * BLOCK_BYTES):
-            os.preadv(reader, [buffer], offset)
-            os.pwrite(writer, buffer, offset)
-
-    with ThreadPoolExecutor(COPY_THREADS) as pool:
-        list(pool.map(copy_share, range(COPY_THREADS)))
-    os.ftruncate(writer, size)
-    os.fsync(writer)
-    os.close(writer)
+    write_direct(Path("out"), source.stat().st_size, lambda to, at: os.preadv(reader, [to], at))
     os.close(reader)
     return Sample(time.perf_counter() - start)
 
@@ -73,13 +56,6 @@ def remove_output() -> None:
     shutil.rmtree("out", ignore_errors=True)
     Path("out").unlink(missing_ok=True)
     os.sync()
-
-
-def warm(path: Path) -> None:
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
-        with file.open("rb") as stream:
-            while stream.read(BLOCK_BYTES):
-                pass
 
 
 def race(contenders: dict[str, Callable[[], Sample]], rounds: int) -> None:

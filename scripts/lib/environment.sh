@@ -58,6 +58,8 @@ use_ccache() {
   have ccache || return 0
   export CMAKE_C_COMPILER_LAUNCHER=${CMAKE_C_COMPILER_LAUNCHER-ccache}
   export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+  # CMake's own choice. pip's build would call it by another name, and share no results.
+  if have c++; then export CXX=${CXX:-c++}; fi
   # Keeping the checkout's path out of the hash lets clones share results.
   export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1
   # Without the first, ccache passes over precompiled headers. With the second, a miss does not

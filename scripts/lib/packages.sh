@@ -4,7 +4,7 @@
 # shellcheck source=scripts/lib/unpack.sh
 source "$ROOT/scripts/lib/unpack.sh"
 
-# Prints the packages of one group: build, test or lint.
+# Prints the packages of one group: build, wheel, test or lint.
 packages_of() {
   case $1 in
     build)
@@ -12,9 +12,10 @@ packages_of() {
         libgloo-dev libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
         nlohmann-json3-dev libtomlplusplus-dev libssl-dev zlib1g-dev curl ca-certificates
       ;;
-    test) echo libgtest-dev libgmock-dev hdf5-tools strace time valgrind python3 python3-venv ;;
+    wheel) echo python3 python3-venv python3-dev ;;
+    test) echo libgtest-dev libgmock-dev hdf5-tools strace time valgrind git "$(packages_of wheel)" ;;
     lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
-    *) die "unknown group '$1'; the groups are build, test and lint" ;;
+    *) die "unknown group '$1'; the groups are build, wheel, test and lint" ;;
   esac
 }
 

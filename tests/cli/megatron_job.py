@@ -208,6 +208,14 @@ def pretend_to_train(models, optimizer):
             state["exp_avg_sq"] = square[held].view_as(master).clone()
 
 
+def forget(models, optimizer):
+    for parameter, _ in parameters(models):
+        parameter.data.zero_()
+        if local := local_state(optimizer, parameter):
+            for values in [local[1], *local[2].values()]:
+                values.data.zero_()
+
+
 def live_state(task, models, optimizer):
     tensors = {}
     for parameter, sharded in parameters(models):
@@ -317,11 +325,7 @@ def run_task(task, directory):
     models, optimizer = build(task)
     pretend_to_train(models, optimizer)
     if task.load:
-        for parameter, _ in parameters(models):
-            parameter.data.zero_()
-            if local := local_state(optimizer, parameter):
-                for values in [local[1], *local[2].values()]:
-                    values.data.zero_()
+        forget(models, optimizer)
         load(task, models, optimizer)
     for kind in task.save:
         save(task, models, optimizer, directory / task.name / kind, kind)
@@ -329,25 +333,25 @@ def run_task(task, directory):
     parallel_state.destroy_model_parallel()
 
 
-def run_rank(rank, directory, tasks):
+def run_rank(rank, directory, tasks, run):
     torch.set_num_threads(1)
     # Megatron would spawn a server for this queue, and import everything again in it.
     filesystem_async._results_queue = queue.Queue()
     store = torch.distributed.FileStore(str(directory / "store"), RANKS)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
     for task in tasks:
-        run_task(Task(**task), directory)
+        run(Task(**task), directory)
     torch.distributed.barrier()
 
 
-def main(directory, tasks):
+def main(directory, tasks, run=run_task):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     run_on_cpu()
     load_with_torchs_adam()
     gc.freeze()  # Megatron collects at every save.
     # Forked, so that the imports are paid for once.
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(i, directory, tasks)) for i in range(RANKS)]
+    ranks = [fork.Process(target=run_rank, args=(i, directory, tasks, run)) for i in range(RANKS)]
     for rank in ranks:
         rank.start()
     while running := [rank for rank in ranks if rank.exitcode is None]:

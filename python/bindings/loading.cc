@@ -1,0 +1,131 @@
+#include "python/bindings/loading.h"
+
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/load.h"
+#include "convert/open_source.h"
+#include "convert/torch/nesting.h"
+#include "python/bindings/calls.h"
+#include "python/bindings/opened.h"
+#include "python/bindings/state.h"
+#include "python/bindings/values.h"
+
+namespace shardkeep::python {
+namespace {
+
+using Names = std::vector<std::string>;
+
+nb::list ListTensors(const Opened& opened) {
+  nb::list tensors;
+  for (const TensorInfo& tensor : opened.source->tensors()) {
+    tensors.append(nb::make_tuple(tensor.name, std::string(DTypeName(tensor.dtype)),
+                                  nb::tuple(nb::cast(tensor.shape)), tensor.alias_of,
+                                  tensor.digest));
+  }
+  return tensors;
+}
+
+nb::list ListObjects(const Opened& opened) {
+  nb::list objects;
+  for (const ObjectInfo& object : opened.source->objects()) {
+    objects.append(nb::make_tuple(object.name, object.digest));
+  }
+  return objects;
+}
+
+// The containers, with each leaf's name in its place, and the names that were NumPy's arrays.
+nb::tuple Nest(const Opened& opened, const Names& names) {
+  const Nesting nesting = NestNames(*opened.source, names);
+  const Value tree = BuildNested(nesting, [](const std::string& name) { return name; });
+  return nb::make_tuple(FromValue(tree, false), ArrayNames(nesting));
+}
+
+nb::object ReadObject(const Opened& opened, const std::string& name, bool use_torch) {
+  Value value;
+  Released([&] { value = opened.source->ReadObject(name); });
+  return FromValue(value, use_torch);
+}
+
+ReadOptions ReadOptionsOf(const Context& context) {
+  return {.threads = context.thread_count(), .progress = context.progress};
+}
+
+void ReadChecked(const Opened& opened, std::span<const TensorRead> reads) {
+  const ReadOptions options = ReadOptionsOf(opened.session.context());
+  Released([&] {
+    opened.source->Read(reads, options);
+    opened.source->FinishReads(options);
+  });
+}
+
+// Unlike Load it is not collective, and its cost does not grow with the names that it leaves.
+void ReadTensors(const Opened& opened, const State& state) {
+  std::vector<TensorRead> reads;
+  for (const auto& [name, tensor] : state.dict.tensors()) {
+    const size_t index = opened.source->TensorIndex(name);
+    if (opened.source->tensors()[index].dtype != tensor.info.dtype) {
+      Fail(ErrorKind::kInvalidArgument, "tensor {} is stored with another dtype.", Quoted(name));
+    }
+    for (const Piece& piece : tensor.pieces) reads.push_back({index, piece});
+  }
+  ReadChecked(opened, reads);
+}
+
+nb::bytearray ReadBytes(const Opened& opened, const std::string& name) {
+  const size_t index = opened.source->TensorIndex(name);
+  const TensorInfo& tensor = opened.source->tensors()[index];
+  nb::bytearray bytes;
+  bytes.resize(tensor.size_bytes());
+  const TensorRead read{index, DensePiece(WholeBox(tensor.shape), bytes.data())};
+  ReadChecked(opened, {&read, 1});
+  return bytes;
+}
+
+void InitLoadOptions(LoadOptions* options, bool strict, Names include, Names exclude,
+                     const Renames& rename, bool cast) {
+  new (options)
+      LoadOptions{strict, std::move(include), std::move(exclude), PrefixChanges(rename), cast};
+}
+
+}  // namespace
+
+void BindLoading(nb::module_& module) {
+  nb::class_<Opened>(module, "Source")
+      .def_prop_ro("path", [](const Opened& opened) { return ToText(opened.source->path()); })
+      .def_prop_ro("format", [](const Opened& opened) { return opened.source->contents().format; })
+      .def("tensors", ListTensors)
+      .def("objects", ListObjects)
+      .def("nest", Nest)
+      .def("read_object", ReadObject)
+      .def("read_tensors", ReadTensors)
+      .def("read_bytes", ReadBytes);
+
+  nb::class_<LoadOptions>(module, "LoadOptions")
+      .def("__init__", InitLoadOptions)
+      .def("selects", [](const LoadOptions& options,
+                         const std::string& name) { return options.Selects(name); })
+      .def("renamed", [](const LoadOptions& options, const std::string& name) {
+        return WithChangedPrefix(name, options.rename);
+      });
+
+  module.def("matches_any", [](const Names& patterns, const std::string& name) {
+    return MatchesAnyGlob(patterns, name);
+  });
+
+  module.def("open", [](const Session& session, const nb::bytes& path) {
+    const std::string where = FromBytes(path);
+    Opened opened{session};
+    Released([&] { opened.source = OpenSource(where, session.context()); });
+    return opened;
+  });
+
+  module.def("load", [](State& state, const Opened& opened, const LoadOptions& options) {
+    LoadReport report;
+    Released([&] { report = Load(state.dict, *opened.source, opened.session.context(), options); });
+    return std::pair(report.missing, report.unexpected);
+  });
+}
+
+}  // namespace shardkeep::python

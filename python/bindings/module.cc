@@ -1,0 +1,30 @@
+// shardkeep._core: the engine as the package calls it. _core.pyi has the signatures.
+#include <cstdlib>
+
+#include "python/bindings/calls.h"
+#include "python/bindings/loading.h"
+#include "python/bindings/saving.h"
+#include "python/bindings/session.h"
+#include "python/bindings/state.h"
+#include "python/bindings/tools.h"
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace shardkeep::python;
+  using namespace nb::literals;
+
+  nb::set_leak_warnings(false);  // See `leak`.
+  RegisterErrors();
+  module.attr("version") = SHARDKEEP_VERSION;
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a,
+           "threads"_a);
+  BindState(module);
+  BindLoading(module);
+  BindSaving(module);
+  BindTools(module);
+
+  // For an object whose destructor would wait for a thread that is stuck, or gone after a fork.
+  module.def("leak", [](nb::handle object) { object.inc_ref(); });
+  // An atexit handler cannot change the exit status. This does, once Python has shut down.
+  module.def("fail_at_exit", [] { Py_AtExit([] { std::exit(EXIT_FAILURE); }); });
+}

@@ -1,0 +1,84 @@
+#include "python/bindings/state.h"
+
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/torch/rebuild.h"
+#include "python/bindings/values.h"
+
+namespace shardkeep::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr int kPinnedHostDevice = 3;  // DLPack's kDLCUDAHost.
+
+// The whole array, counted in elements of `dtype`. Python counts F4 in pairs, as torch does.
+Piece WholeArray(const std::string& name, DType dtype, const HostArray& array) {
+  const Dims shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  Dims strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  const bool is_on_host =
+      array.device_type() == nb::device::cpu::value || array.device_type() == kPinnedHostDevice;
+  if (!is_on_host || array.dtype().bits != BitsPerElement(dtype) * ElementsPerPack(dtype)) {
+    Fail(ErrorKind::kInvalidArgument, "tensor {} is not host memory of dtype {}.", Quoted(name),
+         DTypeName(dtype));
+  }
+  if (dtype == DType::kF4) {
+    if (shape.empty() || (strides.back() != 1 && shape.back() > 1)) {
+      Fail(ErrorKind::kUnsupported,
+           "tensor {} has 4-bit values that do not lie in rows. Make it contiguous.", Quoted(name));
+    }
+    for (size_t d = 0; d + 1 < strides.size(); ++d) strides[d] *= 2;
+    strides.back() = 1;
+  }
+  return {WholeBox(FromTorchDims(dtype, shape)), const_cast<void*>(array.data()), strides};
+}
+
+void AddTensor(State& state, const std::string& name, const std::string& dtype_name,
+               const Dims& shape, const std::optional<HostArray>& array, const nb::tuple& parts,
+               bool per_rank, bool take_first, bool is_snapshot) {
+  const DType dtype = ParseDType(dtype_name).value();
+  std::vector<Piece> pieces;
+  if (array) {
+    const Piece whole = WholeArray(name, dtype, state.arrays.emplace_back(*array));
+    for (const nb::handle part : parts) {
+      const auto dims = [&](int field) {
+        return FromTorchDims(dtype, nb::cast<Dims>(part[field]));
+      };
+      const Box local{dims(0), dims(2)};
+      if (!FitsIn(local, whole.box.shape)) {
+        Fail(ErrorKind::kInvalidArgument, "tensor {}: its local array of shape {} has no part {}.",
+             Quoted(name), FormatShape(whole.box.shape), FormatShape(local.shape));
+      }
+      pieces.push_back(SubPiece(whole, dtype, local));
+      pieces.back().box.offset = dims(1);
+    }
+  }
+  state.dict.AddPieces(name, dtype, FromTorchDims(dtype, shape), std::move(pieces),
+                       {.replicas = take_first ? Replicas::kTakeFirst : Replicas::kCompare,
+                        .per_rank = per_rank,
+                        .is_snapshot = is_snapshot});
+}
+
+void SetObject(State& state, const std::string& name, nb::handle value, bool per_rank) {
+  per_rank ? state.dict.SetPerRankObject(name, ToValue(value))
+           : state.dict.SetObject(name, ToValue(value));
+}
+
+}  // namespace
+
+void BindState(nb::module_& module) {
+  nb::class_<State>(module, "State")
+      .def(nb::init<>())
+      .def("add_tensor", AddTensor, "name"_a, "dtype"_a, "shape"_a, "array"_a.noconvert().none(),
+           "parts"_a, "per_rank"_a, "take_first"_a, "is_snapshot"_a)
+      .def("add_alias", [](State& state, const std::string& name,
+                           const std::string& target) { state.dict.AddAlias(name, target); })
+      .def("set_object", SetObject, "name"_a, "value"_a.none(), "per_rank"_a)
+      .def("object", [](const State& state, const std::string& name, bool use_torch) {
+        return FromValue(state.dict.object(name), use_torch);
+      });
+}
+
+}  // namespace shardkeep::python

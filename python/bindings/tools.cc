@@ -1,0 +1,98 @@
+#include "python/bindings/tools.h"
+
+#include "ckpt/stream/budget.h"
+#include "convert/check.h"
+#include "convert/compare.h"
+#include "convert/convert.h"
+#include "convert/option_text.h"
+#include "python/bindings/calls.h"
+#include "python/bindings/opened.h"
+
+namespace shardkeep::python {
+namespace {
+
+using Names = std::vector<std::string>;
+
+nb::tuple VerifyPath(const Session& session, const nb::bytes& path, bool quick, bool finite) {
+  CheckOutcome outcome;
+  Released([&, where = FromBytes(path)] {
+    outcome = CheckPath(where, {.quick = quick, .finite = finite}, session.context());
+  });
+  nb::list damage;
+  for (const auto& [file, name, message] : outcome.report.damage) {
+    damage.append(nb::make_tuple(ToText(file), name, ToText(message)));
+  }
+  nb::list non_finite;
+  for (const NonFinite& found : outcome.non_finite.value_or(std::vector<NonFinite>())) {
+    non_finite.append(nb::make_tuple(found.tensor, found.nans, found.infinities));
+  }
+  return nb::make_tuple(ToText(outcome.path),
+                        outcome.source ? DescribeDepth(outcome.report.depth) : "nothing", damage,
+                        non_finite);
+}
+
+nb::tuple DiffSources(const Opened& a, const Opened& b, bool quick,
+                      std::optional<std::pair<double, double>> tolerance, const Names& include,
+                      const Names& exclude, const nb::bytes& rules) {
+  DiffOptions options{.quick = quick};
+  if (tolerance) options.tolerance = {tolerance->first, tolerance->second};
+  DiffReport report;
+  Released([&, rules_path = FromBytes(rules)] {
+    report = Compare(a.source, b.source, {.include = include, .exclude = exclude},
+                     a.session.context(), options, rules_path);
+  });
+  nb::list differences;
+  for (const Difference& each : report.differences) {
+    differences.append(nb::make_tuple(each.name, DifferenceKindName(each.kind), ToText(each.detail),
+                                      each.count, each.max_difference));
+  }
+  for (const std::string& note : report.notes) LogNote(note);
+  return nb::make_tuple(differences, report.tensors_compared, report.objects_compared);
+}
+
+ConvertOptions ToConvertOptions(const nb::dict& given) {
+  const auto text = [&](const char* key) {
+    return nb::cast<std::optional<std::string>>(given[key]);
+  };
+  ConvertOptions options{.include = nb::cast<Names>(given["include"]),
+                         .exclude = nb::cast<Names>(given["exclude"]),
+                         .renames = PrefixChanges(nb::cast<Renames>(given["rename"])),
+                         .rules_path = FromBytes(nb::bytes(given["rules"])),
+                         .config_path = FromBytes(nb::bytes(given["config"])),
+                         .overwrite = nb::cast<bool>(given["overwrite"]),
+                         .dry_run = nb::cast<bool>(given["dry_run"]),
+                         .master_weights = nb::cast<bool>(given["master_weights"])};
+  if (const auto format = text("to")) options.format = ParseFormat(*format);
+  if (const auto layout = text("layout")) options.layout = ParseLayout(*layout);
+  if (const auto names = text("names")) options.naming = ParseNaming(*names, "names");
+  if (const auto dtype = text("dtype")) options.dtype = ParseTargetDType(*dtype, "dtype");
+  if (const auto size = text("max_memory"))
+    options.max_memory_bytes = ParseSize(*size, "max_memory");
+  if (const auto size = text("max_shard_size")) {
+    options.max_shard_bytes = ParseSize(*size, "max_shard_size");
+  }
+  options.max_memory_bytes += ResidentBytes();  // A training process holds any amount.
+  return options;
+}
+
+nb::tuple ConvertSource(const Opened& opened, const nb::bytes& target, const nb::dict& given) {
+  const ConvertOptions options = ToConvertOptions(given);
+  ConvertReport report;
+  Released([&, path = FromBytes(target)] {
+    report = Convert(opened.source, path, opened.session.context(), options);
+  });
+  return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
+                        report.contents.objects.size(), report.contents.TensorBytes());
+}
+
+}  // namespace
+
+void BindTools(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("verify", VerifyPath);
+  module.def("diff", DiffSources, "a"_a, "b"_a, "quick"_a, "tolerance"_a.none(), "include"_a,
+             "exclude"_a, "rules"_a);
+  module.def("convert", ConvertSource);
+}
+
+}  // namespace shardkeep::python

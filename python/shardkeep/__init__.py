@@ -1,0 +1,73 @@
+"""Checkpoints that are checked, atomic, and load in any layout."""
+
+from shardkeep import _core
+from shardkeep._checkpoint import Checkpoint, LazyTensor, open
+from shardkeep._errors import (
+    AlreadyExistsError,
+    CancelledError,
+    CorruptError,
+    Error,
+    InvalidArgumentError,
+    IoError,
+    NoSpaceError,
+    NotFoundError,
+    PermissionDeniedError,
+    RankTimeoutError,
+    ReplacedError,
+    UnsupportedError,
+)
+from shardkeep._load import LoadReport, load
+from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
+from shardkeep._run import Run
+from shardkeep._save import async_save, save
+from shardkeep._tools import (
+    ConvertReport,
+    Damage,
+    Difference,
+    DiffReport,
+    NonFinite,
+    VerifyReport,
+    convert,
+    diff,
+    verify,
+)
+from shardkeep._writer import SaveHandle
+
+__version__ = _core.version
+
+__all__ = [
+    "ALONE",
+    "AlreadyExistsError",
+    "CancelledError",
+    "Checkpoint",
+    "ConvertReport",
+    "CorruptError",
+    "Damage",
+    "DiffReport",
+    "Difference",
+    "Error",
+    "InvalidArgumentError",
+    "IoError",
+    "LazyTensor",
+    "LoadReport",
+    "NoSpaceError",
+    "NonFinite",
+    "NotFoundError",
+    "Opaque",
+    "PerRank",
+    "PermissionDeniedError",
+    "RankTimeoutError",
+    "ReplacedError",
+    "Run",
+    "SaveHandle",
+    "Sharded",
+    "UnsupportedError",
+    "VerifyReport",
+    "async_save",
+    "convert",
+    "diff",
+    "load",
+    "open",
+    "save",
+    "verify",
+]

@@ -1,0 +1,191 @@
+"""Reading a checkpoint without a state to load into."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _arguments, _arrays, _core, _dtypes, _nesting, _session
+from shardkeep._arguments import PathLike
+from shardkeep._description import Description
+from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
+from shardkeep._layout import Dims, Local, box_at, whole
+from shardkeep._stored import Entry, Stored, TensorRecord
+
+
+class LazyTensor:
+    """A stored tensor. Indexing it reads and checks only what is needed, and gives a NumPy array.
+
+    Integers, slices, `...` and None are understood. Steps are read with what lies between them.
+    """
+
+    def __init__(self, source: _core.Source, entry: Entry, record: TensorRecord) -> None:
+        self._source = source
+        self.name = entry.stored_name
+        self.shape: Dims = record.shape
+        self.stored_dtype = record.dtype  # As safetensors spells it.
+        self.alias_of = record.alias_of
+        self.digest = entry.digest  # The CRC-64/XZ of the row-major bytes, if the format has one.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype = _dtypes.numpy_dtype(self.stored_dtype)
+        if dtype is None:
+            raise UnsupportedError(
+                f"{self.name!r} is {self.stored_dtype}, which NumPy cannot hold. Use tobytes()."
+            )
+        return dtype
+
+    def tobytes(self) -> bytes:
+        """All of it, row-major and little-endian."""
+        return bytes(self._source.read_bytes(self.name))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.name!r} is a scalar, and has no length.")
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.asarray(self[...], dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        offset, shape, within = _select(self.shape, index if isinstance(index, tuple) else (index,))
+        array = np.empty(shape, self.dtype)
+        description = Description(loading=True)
+        description.add_tensor(self.name, Local(array, self.shape, box_at(offset, shape)))
+        self._source.read_tensors(description.core)
+        return array[within]
+
+    def __repr__(self) -> str:
+        return f"LazyTensor({self.name!r}, {self.stored_dtype}, {self.shape})"
+
+
+def _select(shape: Dims, index: tuple[Any, ...]) -> tuple[Dims, Dims, tuple[Any, ...]]:
+    """The smallest box that holds the selection, and the index within that."""
+    ellipses = sum(item is ... for item in index)
+    left_whole = len(shape) - sum(item is not None for item in index) + ellipses
+    if left_whole < 0 or ellipses > 1:
+        raise IndexError(f"too many indices for the shape {shape}.")
+    spans: list[range] = []
+    within: list[Any] = []
+    for item in index:
+        if item is None or item is ...:
+            spans += map(range, shape[len(spans) :][: left_whole if item is ... else 0])
+            within.append(item)
+        elif isinstance(item, slice):
+            chosen = range(shape[len(spans)])[item]
+            ends = sorted([chosen[0], chosen[-1]]) if chosen else [0, -1]
+            spans.append(range(ends[0], ends[1] + 1))
+            within.append(slice(None, None, chosen.step))
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            extent = shape[len(spans)]
+            if not -extent <= (at := operator.index(item)) < extent:
+                raise IndexError(f"index {at} is outside axis {len(spans)} of the shape {shape}.")
+            spans.append(range(at % extent, at % extent + 1))
+            within.append(0)
+        else:
+            raise IndexError(f"a {type(item).__name__} cannot index a stored tensor. Slice first.")
+    spans += map(range, shape[len(spans) :])
+    return tuple(span.start for span in spans), tuple(map(len, spans)), tuple(within)
+
+
+class Checkpoint(Mapping[str, Any]):
+    """Flat names, each to a LazyTensor or to an object's value. It is safe from any thread."""
+
+    def __init__(self, source: _core.Source) -> None:
+        self._stored = Stored(source, use_torch=False)
+        self.path = source.path  # Of the step, if a run was given.
+        self.format = source.format
+
+    @property
+    def tensors(self) -> list[str]:
+        return [name for name, entry in self._stored.entries.items() if entry.tensor]
+
+    @property
+    def objects(self) -> list[str]:
+        return [name for name, entry in self._stored.entries.items() if not entry.tensor]
+
+    def __getitem__(self, name: str) -> Any:
+        entry = self._stored.entries[name]
+        if entry.tensor is None:
+            return self._stored.read(entry)
+        return LazyTensor(self._stored.source, entry, entry.tensor)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored.entries)
+
+    def __len__(self) -> int:
+        return len(self._stored.entries)
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Its files close when the last reference to it or to its tensors goes."""
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.path!r}, format={self.format!r}, {len(self)} names)"
+
+
+def open(path: PathLike, *, threads: int = 0) -> Checkpoint:
+    """Opens a checkpoint of any supported format, and reads only its index. Not collective."""
+    return Checkpoint(_session.alone(threads).open(_arguments.absolute(path)))
+
+
+def read_whole(stored: Stored, options: _core.LoadOptions, patterns: list[str]) -> Any:
+    """The nested state. A per-rank value becomes a list by rank, and tied names share a tensor."""
+    description = Description(loading=True)
+    arrays: dict[str, Any] = {}
+
+    def read(name: str, entry: Entry) -> Any:
+        if entry.tensor is None:
+            return stored.read(entry)
+        dtype, shape, alias_of = entry.tensor
+        target = alias_of or entry.stored_name
+        if target not in arrays:
+            array = _arrays.empty(dtype, shape, stored.use_torch and not stored.was_numpy(name))
+            if array is None:
+                note(f"{stored.path}: no array has the dtype {dtype}, so {name!r} is its bytes.")
+                array = np.frombuffer(stored.source.read_bytes(target), np.uint8)
+            else:
+                description.add_tensor(target, whole(array))
+            arrays[target] = array
+        return arrays[target]
+
+    def build(node: Any) -> Any:
+        if isinstance(node, str):
+            if entry := stored.common.find(node):
+                return read(node, entry)
+            ranks = stored.by_rank[node]
+            count = max(size for _, size in ranks)
+            places = (ranks.get((rank, count)) for rank in range(count))
+            return [place and read(node, place) for place in places]
+        kept = {key: build(item) for key, item in _nesting.entries(node) if is_wanted(item)}
+        return (
+            kept if isinstance(node, dict) or len(kept) < len(node) else type(node)(kept.values())
+        )
+
+    def is_wanted(node: Any) -> bool:
+        if isinstance(node, str):
+            return options.selects(node)
+        return any(is_wanted(item) for _, item in _nesting.entries(node))
+
+    for pattern in patterns:
+        if not any(
+            _core.matches_any([pattern], name) for name in (*stored.common.entries, *stored.by_rank)
+        ):
+            raise InvalidArgumentError(
+                f"{stored.path}: the pattern {pattern!r} selects nothing. Correct it; the names "
+                "below a key are 'key.*'."
+            )
+    state = build(stored.node(None))
+    stored.source.read_tensors(description.core)
+    return state

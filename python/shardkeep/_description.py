@@ -1,0 +1,55 @@
+"""Flat names with their memory, as the engine takes them."""
+
+from typing import Any
+
+from shardkeep import _arrays, _core
+from shardkeep._errors import Error, about
+from shardkeep._layout import Local
+
+
+class Description:
+    """What one rank saves or loads. Memory that the engine cannot reach is staged on the host."""
+
+    def __init__(self, *, loading: bool) -> None:
+        self.core = _core.State()
+        self.tree: Any = None  # The state's containers; a leaf is True for a NumPy array.
+        self.changing: list[str] = []  # Tensors that a forward pass may write to.
+        self._loading = loading
+        self._arrays: list[Any] = []
+        self._staged: list[tuple[Local, Any]] = []
+
+    def add_tensor(
+        self, name: str, local: Local, *, per_rank: bool = False, take_first: bool = False
+    ) -> None:
+        memory, is_staged = None, False
+        try:
+            dtype = _arrays.dtype_name(local.array)
+            if local.parts and (memory := _arrays.export(local.array, self._loading)) is None:
+                host = _arrays.stage(local.array, fill=not self._loading)
+                memory, is_staged = _arrays.export(host, self._loading), True
+                self._staged.append((local, host))
+        except Error as error:
+            raise about(name, error) from None
+        self._arrays.append(local.array)
+        self.core.add_tensor(
+            name, dtype, local.shape, memory, local.parts, per_rank, take_first, is_staged
+        )
+
+    def set_object(self, name: str, value: object = None, *, per_rank: bool = False) -> None:
+        try:
+            self.core.set_object(name, value, per_rank)
+        except Error as error:
+            raise about(name, error) from None
+
+    def await_devices(self) -> None:
+        if tensors := [local.array for local, _ in self._staged if _arrays.is_torch(local.array)]:
+            _arrays.torch_side().await_copies(tensors)
+
+    def deliver(self) -> None:
+        """After a load: moves what was staged to where it belongs."""
+        for local, host in self._staged:
+            for part in local.parts:
+                _arrays.assign(local.array, part.local_slices(), host[part.local_slices()])
+        self.await_devices()
+        if tensors := [array for array in self._arrays if _arrays.is_torch(array)]:
+            _arrays.torch_side().mark_changed(tensors)

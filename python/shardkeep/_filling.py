@@ -1,0 +1,91 @@
+"""Putting loaded values into the caller's containers."""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shardkeep import _arrays, _nesting
+from shardkeep._errors import InvalidArgumentError
+
+# Called after the engine's load. It gives the value that takes the place of the one asked with.
+Finish: TypeAlias = Callable[[], Any]
+
+_INTEGER = re.compile(r"-?[0-9]+")
+
+
+def after(value: Any, *steps: Callable[[], Any]) -> Finish:
+    def finish() -> Any:
+        for step in steps:
+            step()
+        return value
+
+    return finish
+
+
+def updated(container: Any, items: dict[Any, Any]) -> Any:
+    """In place, where the container allows that."""
+    old = dict(_nesting.entries(container))
+    changed = {key: item for key, item in items.items() if key not in old or item is not old[key]}
+    if isinstance(container, MutableMapping | list):
+        for key, item in changed.items():
+            container[key] = item
+        return container
+    if not changed:
+        return container
+    if isinstance(container, Mapping):
+        return items
+    return getattr(type(container), "_make", tuple)(items.values())
+
+
+def replaced(old: Any, new: Any) -> Any:
+    """`new`, in the dicts and lists of `old` where those match, as a scheduler's Counter needs."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        # PyTorch's distributed checkpoints turn keys into strings.
+        if set(map(type, old)) == {int} and all(_INTEGER.fullmatch(str(key)) for key in new):
+            new = {int(key): item for key, item in new.items()}
+        items = {key: replaced(old.get(key), item) for key, item in new.items()}
+        old.clear()
+        return updated(old, items)
+    if isinstance(old, list) and isinstance(new, list):
+        old[:] = map(replaced, itertools.chain(map(unshared, old), itertools.repeat(None)), new)
+        return old
+    if hasattr(old, "_make") and isinstance(new, tuple) and len(old) == len(new):
+        return old._make(new)
+    return new
+
+
+def unshared(state: Any) -> Any:
+    """With containers and scalar tensors of its own.
+
+    A fresh object may have one of them in two places, which are stored with different values.
+    """
+    if isinstance(state, dict | list):
+        items = {key: unshared(item) for key, item in _nesting.entries(state)}
+        return updated(copy.copy(state), items)
+    return state.detach().clone() if _arrays.is_torch(state) and state.ndim == 0 else state
+
+
+def adopted(where: str, value: Any, stored: Any) -> Finish:
+    """Checks that `stored` fits `value`, into whose tensors the result then copies it."""
+    if not _nesting.is_live(value):
+        return lambda: replaced(value, stored)
+    if _nesting.is_container(value) and _nesting.is_container(stored):
+        own, theirs = dict(_nesting.entries(value)), dict(_nesting.entries(stored))
+        if own.keys() == theirs.keys():
+            parts = {key: adopted(f"{where}[{key!r}]", own[key], theirs[key]) for key in own}
+            return lambda: updated(value, {key: part() for key, part in parts.items()})
+    elif _arrays.is_array(value) and (_arrays.is_array(stored) or isinstance(stored, int | float)):
+        local = _arrays.locate(where, value)
+        array = stored if _arrays.is_array(stored) else np.array(stored)
+        same_dtype = _arrays.dtype_name(array) == _arrays.dtype_name(local.array)
+        if local.shape == tuple(array.shape) and (same_dtype or array is not stored):
+            copies = [(part.local_slices(), array[part.global_slices()]) for part in local.parts]
+            return after(value, lambda: [_arrays.assign(local.array, *each) for each in copies])
+    raise InvalidArgumentError(
+        f"{where} is stored with other keys, another shape or another dtype than it is requested "
+        "with. Put None in its place to get it as it is."
+    )

@@ -1,0 +1,102 @@
+"""From a nested state to the description of a save."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _arrays, _core, _nesting, _optimizers
+from shardkeep._description import Description
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._markers import PerRank
+from shardkeep._modules import Modules, is_module, is_optimizer
+from shardkeep._nesting import Name
+
+_DEEPEST = 100  # That a checkpoint's record of its nesting can hold.
+
+
+class Flattener:
+    def __init__(self, state: object, take_first: list[str], *, lists_buffers: bool) -> None:
+        self.description = Description(loading=False)
+        # Lists of which each pipeline stage has a part. They are not in the description yet.
+        self.shared_lists: dict[str, list[str]] = {}
+        self._take_first = take_first
+        self._lists_buffers = lists_buffers
+        self._modules = Modules(state)
+        self._names: set[str] = set()
+        self._first_names: dict[Hashable, str] = {}
+        self._from_first_rank: set[str] = set()
+        self._depth = 0
+        self.description.tree = self._add(None, state, False)
+        self.description.await_devices()
+
+    def _add(self, name: Name, value: Any, per_rank: bool) -> Any:
+        """Returns its part of the tree."""
+        if _arrays.is_array(value):
+            return self._add_tensor(self._claim(name), value, per_rank)
+        if isinstance(value, PerRank):
+            return self._add(name, value.value, True)
+        if is_module(value):
+            return self._add_module(name, value, per_rank)
+        if is_optimizer(value) and not per_rank:
+            return self._add(name, _optimizers.named_state(value, self._modules), False)
+        if _nesting.is_stateful(value):
+            return self._add(name, value.state_dict(), per_rank)
+        if isinstance(value, _optimizers.ParameterList):
+            self.shared_lists[self._claim(name)] = value
+        elif _nesting.is_taken_apart(value, per_rank) or (name is None and _is_root(value)):
+            return self._add_parts(name, value, per_rank)
+        else:
+            self.description.set_object(self._claim(name), value, per_rank=per_rank)
+        return False
+
+    def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            raise InvalidArgumentError(
+                f"{str(name)[:60]!r}: it holds itself, or is nested more than {_DEEPEST} deep."
+            )
+        parts = {
+            key: self._add(_nesting.child(name, key), item, per_rank)
+            for key, item in _nesting.entries(container)
+        }
+        self._depth -= 1
+        if isinstance(container, list | tuple):
+            return list(parts.values()) if isinstance(container, list) else tuple(parts.values())
+        return parts
+
+    def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:
+        state = self._modules.state_of(module)
+        if state.follows_first_rank or self._lists_buffers:
+            buffers = [_nesting.child(name, key) for key in state.buffer_names()]
+            self.description.changing += buffers
+            if state.follows_first_rank:
+                self._from_first_rank.update(buffers)
+        return self._add(name, state.entries, per_rank)
+
+    def _add_tensor(self, name: str, value: Any, per_rank: bool) -> bool:
+        local = _arrays.locate(name, value)
+        first = name
+        if not per_rank:
+            first = self._first_names.setdefault(_arrays.identity(value, local), name)
+        if first != name:
+            self.description.core.add_alias(name, first)
+        else:
+            take_first = name in self._from_first_rank or (
+                bool(self._take_first) and _core.matches_any(self._take_first, name)
+            )
+            self.description.add_tensor(name, local, per_rank=per_rank, take_first=take_first)
+        return isinstance(local.array, np.ndarray)
+
+    def _claim(self, name: Name) -> str:
+        name = _nesting.ROOT_NAME if name is None else name
+        if name in self._names:
+            raise InvalidArgumentError(
+                f"two paths of the state both give the name {name!r}. Rename a key of one."
+            )
+        self._names.add(name)
+        return name
+
+
+def _is_root(value: object) -> bool:
+    return isinstance(value, Mapping) and _nesting.has_plain_keys(value)

@@ -1,0 +1,94 @@
+"""Where the elements of a rank's local array lie in the whole tensor."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Dims: TypeAlias = tuple[int, ...]
+_Span: TypeAlias = tuple[int, int]  # A start and a length.
+
+
+class Part(NamedTuple):
+    origin: Dims  # In the local array.
+    offset: Dims  # In the whole tensor.
+    shape: Dims
+
+    def local_slices(self) -> tuple[Any, ...]:
+        return _slices(self.origin, self.shape)
+
+    def global_slices(self) -> tuple[Any, ...]:
+        return _slices(self.offset, self.shape)
+
+
+class Local(NamedTuple):
+    """A rank's share of a tensor. Elements of `array` that no part describes are padding."""
+
+    array: Any  # NumPy's or torch's, on any device.
+    shape: Dims  # Of the whole tensor.
+    parts: tuple[Part, ...]
+
+
+class Cut(NamedTuple):
+    """One of `chunks` along `dim`, taken from each of `groups` chunks of that dimension."""
+
+    dim: int
+    chunks: int
+    chunk: int
+    groups: int = 1
+
+
+def _slices(start: Dims, shape: Dims) -> tuple[Any, ...]:
+    # The ellipsis makes even a scalar's selection a view.
+    return (*(slice(at, at + extent) for at, extent in zip(start, shape, strict=True)), ...)
+
+
+@functools.lru_cache(4096)
+def box_at(offset: Dims, shape: Dims) -> tuple[Part, ...]:
+    """The parts of a local array that is one box of the tensor."""
+    return () if 0 in shape else (Part((0,) * len(shape), offset, shape),)
+
+
+def whole(array: Any) -> Local:
+    shape = tuple(array.shape)
+    return Local(array, shape, box_at((0,) * len(shape), shape))
+
+
+def _chunk(spans: Sequence[_Span], count: int, index: int) -> list[_Span]:
+    """As torch.chunk cuts the spans when they lie end to end. The last chunks may be empty."""
+    size = -(-sum(length for _, length in spans) // count)
+    begin, kept = size * index, []
+    for start, length in spans:
+        first, last = max(begin, 0), min(begin + size, length)
+        if first < last:
+            kept.append((start + first, last - first))
+        begin -= length
+    return kept
+
+
+def _joined(spans: Sequence[_Span]) -> list[_Span]:
+    joined: list[_Span] = []
+    for start, length in spans:
+        if joined and sum(joined[-1]) == start:
+            joined[-1] = (joined[-1][0], joined[-1][1] + length)
+        else:
+            joined.append((start, length))
+    return joined
+
+
+@functools.lru_cache(4096)
+def after_cuts(shape: Dims, cuts: tuple[Cut, ...]) -> tuple[Dims, tuple[Part, ...]]:
+    """The local shape and the parts that are left of a tensor."""
+    spans = [[(0, extent)] if extent else [] for extent in shape]
+    for dim, chunks, chunk, groups in cuts:
+        grouped = (_chunk(spans[dim], groups, group) for group in range(groups))
+        spans[dim] = _joined([span for each in grouped for span in _chunk(each, chunks, chunk)])
+    axes = []
+    for along in spans:
+        origins = itertools.accumulate((length for _, length in along), initial=0)
+        axes.append([(origin, *span) for origin, span in zip(origins, along, strict=False)])
+    parts = tuple(
+        Part(*(tuple(axis[field] for axis in corner) for field in range(3)))
+        for corner in itertools.product(*axes)
+    )
+    return tuple(sum(length for _, length in along) for along in spans), parts

@@ -1,0 +1,113 @@
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, overload
+
+from shardkeep import _arguments, _core, _session
+from shardkeep._arguments import PathLike, Patterns
+from shardkeep._checkpoint import read_whole
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._request import Request
+from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep._stored import Stored
+
+_Framework = Literal["torch", "numpy"]
+
+
+class LoadReport(NamedTuple):
+    """The same on all ranks. Both lists are empty after a strict load."""
+
+    missing: list[str]  # Requested by some rank, but not stored.
+    unexpected: list[str]  # Stored under a requested top-level key, but requested by no rank.
+
+
+@overload
+def load(
+    path: PathLike,
+    *,
+    include: Patterns = ...,
+    exclude: Patterns = ...,
+    framework: _Framework | None = ...,
+    threads: int = ...,
+) -> Any: ...
+
+
+@overload
+def load(
+    state: Any,
+    path: PathLike,
+    *,
+    strict: bool = ...,
+    include: Patterns = ...,
+    exclude: Patterns = ...,
+    rename: Mapping[str, str] | None = ...,
+    cast: bool = ...,
+    process_group: Any = ...,
+    timeout: float = ...,
+    threads: int = ...,
+) -> LoadReport: ...
+
+
+def load(  # type: ignore[misc]
+    state: Any = None,
+    path: PathLike | None = None,
+    *,
+    strict: bool = True,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    cast: bool = False,
+    framework: _Framework | None = None,
+    process_group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> Any:
+    """Loads a checkpoint of any supported format, or the latest one of a run.
+
+    `load(state, path)` fills `state` in place, however the checkpoint was cut, and is collective
+    when torch.distributed is initialised. Names, dtypes and shapes are checked on all ranks before
+    any memory is written. `load(path)` returns the whole nested state, and is not collective.
+
+    Args:
+        strict: Whether missing and unexpected names are an error. If not, they are returned.
+        include: Patterns over the state's names, such as "model.*". By default, all.
+        exclude: Patterns of names to leave as they are.
+        rename: From prefixes of stored names to those of the state's.
+        cast: Let float16, bfloat16, float32 and float64 load into each other.
+        framework: Whose tensors `load(path)` returns; by default torch's, if it is installed.
+    """
+    if state is None or path is None:
+        given = state if path is None else path
+        if not _arguments.is_path(given) or rename or cast or framework not in _FRAMEWORKS:
+            raise InvalidArgumentError(
+                "call load(state, path); or load(path), which takes include, exclude, and 'torch' "
+                "or 'numpy' as its framework."
+            )
+        wanted = _arguments.patterns(include)
+        source = _session.alone(threads).open(_arguments.absolute(given))
+        stored = Stored(source, _FRAMEWORKS[framework])
+        return read_whole(stored, load_options(strict, wanted, exclude, None, False), wanted)
+
+    session = _session.of(process_group, timeout, threads)
+    with session.exclusive():
+        where, options = session.together(
+            lambda: (
+                _arguments.absolute(path),
+                load_options(strict, include, exclude, rename, cast),
+            )
+        )
+        source = session.open(where)
+        request = session.together(
+            lambda: Request(state, source, options, session.rank, session.size)
+        )
+        missing, unexpected = _core.load(request.description.core, source, options)
+        session.together(request.finish)
+    return LoadReport(missing, unexpected)
+
+
+_FRAMEWORKS = {None: None, "torch": True, "numpy": False}
+
+
+def load_options(
+    strict: bool, include: Patterns, exclude: Patterns, rename: Mapping[str, str] | None, cast: bool
+) -> _core.LoadOptions:
+    selection = _arguments.patterns(include), _arguments.patterns(exclude)
+    return _core.LoadOptions(bool(strict), *selection, list((rename or {}).items()), bool(cast))

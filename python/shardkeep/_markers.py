@@ -1,0 +1,43 @@
+"""What a state may hold besides tensors and plain values."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Generic, TypeVar
+
+_T = TypeVar("_T")
+
+
+@dataclass(eq=False)
+class Sharded:
+    """This rank's part of a tensor: `local` lies at `offset` in a tensor of `global_shape`."""
+
+    local: Any
+    global_shape: Sequence[int]
+    offset: Sequence[int]
+
+
+@dataclass
+class PerRank(Generic[_T]):
+    """A value that differs by rank. It loads, into `value`, only on the same number of ranks."""
+
+    value: _T
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """The data of an instance from a pickle, whose class was not run. It can be saved again."""
+
+    type: str
+    data: Any
+
+    def __hash__(self) -> int:
+        return hash(self.type)
+
+
+class Alone(enum.Enum):
+    ALONE = enum.auto()
+
+
+ALONE: Final = Alone.ALONE
+"""As `process_group`: this process by itself, although torch.distributed is initialised."""

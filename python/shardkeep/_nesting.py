@@ -1,0 +1,76 @@
+"""Which containers of a state become flat names, by the rule of convert/torch/flatten.cc."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from shardkeep import _arrays
+from shardkeep._markers import PerRank
+
+Name: TypeAlias = str | None  # None for the root.
+
+ROOT_NAME = "value"  # Of a root that is no container.
+_MOST_ENTRIES = 1000
+_SCALARS = (int, float, str, bool, bytes, type(None))
+
+
+class Scope(NamedTuple):
+    """What encloses a value."""
+
+    per_rank: bool = False
+    in_stateful: bool = False
+
+
+def child(parent: Name, key: object) -> str:
+    return str(key) if parent is None else f"{parent}.{key}"
+
+
+def is_stateful(value: object) -> bool:
+    return (
+        type(value) not in _SCALARS
+        and not isinstance(value, type)
+        and callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
+    )
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, dict | list | tuple | Mapping)
+
+
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(container) if isinstance(container, list | tuple) else container.items()
+
+
+def is_live(value: object) -> bool:
+    """Whether it is, or holds, more than a plain value: something that loads in place."""
+    if type(value) in _SCALARS:
+        return False
+    if _arrays.is_array(value) or isinstance(value, PerRank) or is_stateful(value):
+        return True
+    return is_container(value) and any(is_live(item) for _, item in entries(value))
+
+
+def has_plain_keys(container: Any) -> bool:
+    return isinstance(container, list | tuple) or all(
+        type(key) is str or (type(key) is int and -(2**63) <= key < 2**63) for key in container
+    )
+
+
+def _is_a_table_of_settings(value: object) -> bool:
+    """A large table, such as a vocabulary, is of more use in one piece. So is a Counter."""
+    if isinstance(value, list):
+        return len(value) <= _MOST_ENTRIES and any(map(_is_a_table_of_settings, value))
+    return (
+        isinstance(value, Mapping)
+        and not isinstance(value, Counter)
+        and 0 < len(value) <= _MOST_ENTRIES
+        and has_plain_keys(value)
+        and len(set(map(str, value))) == len(value)
+    )
+
+
+def is_taken_apart(value: object, per_rank: bool) -> bool:
+    if not is_container(value) or not has_plain_keys(value):
+        return False
+    return (not per_rank and _is_a_table_of_settings(value)) or is_live(value)

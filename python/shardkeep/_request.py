@@ -1,0 +1,231 @@
+"""From a nested state to the description of a load, and back into the state afterwards."""
+
+from collections.abc import Hashable, Iterable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _arrays, _core, _nesting
+from shardkeep._description import Description
+from shardkeep._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._filling import Finish, adopted, after, replaced, unshared, updated
+from shardkeep._layout import Local, whole
+from shardkeep._markers import PerRank
+from shardkeep._modules import Modules, is_module, is_optimizer
+from shardkeep._nesting import Name, Scope, child
+from shardkeep._optimizers import OptimizerRequest
+from shardkeep._stored import Names, Stored
+
+
+class Request:
+    """Nothing in the state changes before the engine has checked the request and loaded it."""
+
+    def __init__(
+        self, state: Any, source: _core.Source, options: _core.LoadOptions, rank: int, size: int
+    ) -> None:
+        self.description = Description(loading=True)
+        self.options = options
+        self.stored = Stored(source, renamed=options.renamed)
+        self.modules = Modules(state)
+        self._of_rank = self.stored.of_rank(rank, size)
+        self._claimed: set[str] = set()
+        self._tied: dict[Hashable, list[tuple[str, Local]]] = {}
+        if not (_nesting.is_live(state) or isinstance(state, MutableMapping | list)):
+            raise InvalidArgumentError(
+                f"a {type(state).__name__} cannot be loaded into. Put it in a dict, or take what "
+                "load(path) returns."
+            )
+        self._finish = self.ask(None, state, Scope())
+        self._add_tied()
+
+    def finish(self) -> None:
+        self.description.deliver()
+        self._finish()
+
+    def ask(self, name: Name, value: Any, scope: Scope) -> Finish:
+        if isinstance(value, PerRank):
+            inner = self.ask(name, value.value, scope._replace(per_rank=True))
+            return after(value, lambda: setattr(value, "value", inner()))
+        if _arrays.is_array(value):
+            return self._ask_tensor(_leaf(name), value, scope)
+        if _nesting.is_stateful(value):
+            return self._ask_stateful(name, value, scope._replace(in_stateful=True))
+        if not _nesting.is_live(value):
+            return self._ask_plain(name, value, scope)
+        if self._is_object(name, scope) or not _nesting.has_plain_keys(value):
+            return self._ask_inside_object(_leaf(name), value, scope)
+        return self._ask_parts(name, value, scope)
+
+    def _names(self, scope: Scope) -> Names:
+        return self._of_rank if scope.per_rank else self.stored.common
+
+    def _is_object(self, name: Name, scope: Scope) -> bool:
+        """The root counts only if all of the checkpoint is that one object."""
+        if name is None and isinstance(self.stored.node(None), dict | list | tuple):
+            return False
+        entry = self._names(scope).find(_leaf(name))
+        return entry is not None and entry.tensor is None
+
+    def _claim(self, name: str) -> bool:
+        """False if the patterns leave it out."""
+        if name in self._claimed:
+            raise InvalidArgumentError(
+                f"two paths of the state both give the name {name!r}. Rename a key of one."
+            )
+        self._claimed.add(name)
+        return self.options.selects(name)
+
+    def _ask_parts(
+        self, name: Name, container: Any, scope: Scope, new_keys: Iterable[Any] = ()
+    ) -> Finish:
+        items = dict(_nesting.entries(container)) | dict.fromkeys(new_keys)
+        asked = {key: self.ask(child(name, key), item, scope) for key, item in items.items()}
+        return lambda: updated(container, {key: value() for key, value in asked.items()})
+
+    def _ask_stateful(self, name: Name, value: Any, scope: Scope) -> Finish:
+        if is_module(value):
+            module = self.modules.state_of(value)
+            entries = self._ask_parts(name, module.entries, scope)
+            return after(value, entries, module.load)
+        loaded = None
+        if is_optimizer(value) and not scope.per_rank:
+            loaded = OptimizerRequest(self, name, value).ask()
+        state = loaded or self._ask_state(name, unshared(value.state_dict()), scope)
+        return after(value, lambda: value.load_state_dict(state()))
+
+    def _ask_state(self, name: Name, state: Any, scope: Scope) -> Finish:
+        """A fresh object may lack plain values that it gains later. load_state_dict judges them."""
+        if (
+            not isinstance(state, dict)
+            or not _nesting.is_taken_apart(state, scope.per_rank)
+            or self._is_object(name, scope)
+        ):
+            return self.ask(name, state, scope)
+        names, node, own = self._names(scope), self.stored.node(name), set(map(str, state))
+
+        def is_new_and_plain(key: Any) -> bool:
+            new = child(name, key)
+            if str(key) in own or not self.options.selects(new):
+                return False
+            if names.below(new):
+                return not names.has_tensors(new)
+            return self._is_object(new, scope)
+
+        stored_keys = node if isinstance(node, dict) else ()
+        return self._ask_parts(name, state, scope, filter(is_new_and_plain, stored_keys))
+
+    def _ask_tensor(self, name: str, value: Any, scope: Scope) -> Finish:
+        if self._is_object(name, scope):
+            return self._ask_inside_object(name, value, scope)
+        if self._claim(name):
+            local = _arrays.locate(name, value)
+            if not isinstance(value, np.ndarray) and isinstance(local.array, np.ndarray):
+                _refuse_foreign(name, value)
+            if scope.per_rank:
+                self._add_tensor(name, local, scope)
+            else:
+                self._tied.setdefault(_arrays.identity(value, local), []).append((name, local))
+        return lambda: value
+
+    def _add_tensor(self, name: str, local: Local, scope: Scope) -> None:
+        if not self._names(scope).find(name):
+            local = local._replace(parts=())  # It is reported, and its memory stays as it is.
+        self.description.add_tensor(name, local, per_rank=scope.per_rank)
+
+    def _add_tied(self) -> None:
+        for group in self._tied.values():
+            # Hugging Face stores only one of the names.
+            target = next((each for each in group if self.stored.common.find(each[0])), group[0])
+            self._add_tensor(*target, Scope())
+            for name, _ in group:
+                if name != target[0]:
+                    self.description.core.add_alias(name, target[0])
+
+    def _ask_object(self, name: str, value: Any, scope: Scope) -> Finish:
+        if not self._claim(name):
+            return lambda: value
+        self.description.set_object(name, per_rank=scope.per_rank)
+        if not self._is_object(name, scope):
+            return lambda: value
+        return lambda: replaced(value, self.description.core.object(name, self.stored.use_torch))
+
+    def _ask_plain(self, name: Name, value: Any, scope: Scope) -> Finish:
+        names = self._names(scope)
+        if self._is_object(name, scope):
+            return self._ask_object(_leaf(name), value, scope)
+        if name is not None and names.find(name):
+            return self._take(name, value, scope)
+        below = names.below(name)
+        if below and name is not None and self._is_placeholder(name, value, scope, below):
+            taken = self._take(self.stored.node(name) or _flat(name, below), None, scope)
+            return lambda: replaced(value, taken())
+        if _nesting.is_taken_apart(value, scope.per_rank) or (name is None and value):
+            return self._ask_parts(name, value, scope)
+        if name is None:
+            raise InvalidArgumentError(
+                "the state is empty. For all that is stored, use load(path)."
+            )
+        parent = name.rpartition(".")[0]
+        if value == {} and not below and parent and names.below(parent):
+            return lambda: value  # PyTorch's distributed checkpoints drop empty dicts.
+        return self._ask_object(name, value, scope)
+
+    def _is_placeholder(self, name: str, value: Any, scope: Scope, below: list[str]) -> bool:
+        """Whether all that is stored below `name` takes the place of this plain value."""
+        if not _nesting.is_container(value):
+            return value is None
+        node = self.stored.node(name)
+        if node is None or not all(self.options.selects(child(name, rest)) for rest in below):
+            return False
+        if isinstance(value, list | tuple):
+            return isinstance(node, list | tuple)
+        # A fresh optimizer's empty state must not pass for one.
+        return scope.in_stateful and not self._names(scope).has_tensors(name)
+
+    def _take(self, node: Any, value: Any, scope: Scope) -> Finish:
+        """Asks for stored names as they are, in new memory."""
+        names = self._names(scope)
+        if not isinstance(node, str):
+            parts = {
+                key: self._take(item, None, scope)
+                for key, item in _nesting.entries(node)
+                if not isinstance(item, str) or (names.find(item) and self.options.selects(item))
+            }
+            if isinstance(node, dict):
+                return lambda: {key: part() for key, part in parts.items()}
+            return lambda: type(node)(part() for part in parts.values())
+        tensor = names.entries[node].tensor
+        if tensor is None:
+            return self._ask_object(node, value, scope)
+        if not self._claim(node):
+            return lambda: value
+        use_torch = self.stored.use_torch and not self.stored.was_numpy(node)
+        array = _arrays.empty(tensor.dtype, tensor.shape, use_torch)
+        if array is None:
+            raise UnsupportedError(f"{node!r}: no array here has the dtype {tensor.dtype}.")
+        self.description.add_tensor(node, whole(array), per_rank=scope.per_rank)
+        return lambda: array
+
+    def _ask_inside_object(self, name: str, value: Any, scope: Scope) -> Finish:
+        """Other formats keep NumPy's arrays, and some small tensors, as parts of objects."""
+        self._ask_object(name, None, scope)
+        entry = self._names(scope).find(name)
+        if entry is None or entry.tensor or not self.options.selects(name):
+            return lambda: value
+        return adopted(f"{self.stored.path}: {name!r}", value, self.stored.read(entry))
+
+
+def _leaf(name: Name) -> str:
+    return _nesting.ROOT_NAME if name is None else name
+
+
+def _flat(name: str, below: list[str]) -> dict[str, str]:
+    return {rest: child(name, rest) for rest in below}
+
+
+def _refuse_foreign(name: str, value: Any) -> None:
+    array = getattr(value, "local", value)
+    if not isinstance(array, np.ndarray):
+        raise UnsupportedError(
+            f"{name!r}: a {type(array).__name__} may be immutable. Load into a NumPy array."
+        )

@@ -1,0 +1,137 @@
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardkeep import _arguments, _core, _session
+from shardkeep._arguments import PathLike, Patterns
+from shardkeep._load import LoadReport, load_options
+from shardkeep._request import Request
+from shardkeep._save import describe
+from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep._writer import SaveHandle, Writer
+
+
+class Run:
+    """The checkpoints of one training run, as `step-<8 digits>` in a directory.
+
+    The constructor and all methods but `path` are collective, as `save` is. As a context manager it
+    waits for the save in flight.
+
+    Args:
+        keep: How many of the newest steps stay after a save. By default all do.
+        keep_every: With `keep`, also each step that is a multiple of this.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        keep: int | None = None,
+        *,
+        keep_every: int | None = None,
+        process_group: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        threads: int = 0,
+    ) -> None:
+        self._session = session = _session.of(process_group, timeout, threads)
+        with session.exclusive():
+            path, last, every = session.together(
+                lambda: (_arguments.absolute(directory), *map(_count, [keep, keep_every]))
+            )
+            self._core = _core.Run(session.core, path, last, every)
+        self._writer = Writer(self._core)
+        self.report = LoadReport([], [])  # Of the last resume.
+
+    def path(self, step: int) -> str:
+        return self._core.step_path(operator.index(step))
+
+    def save(
+        self, step: int, state: Any, *, overwrite: bool = False, take_first: Patterns = ()
+    ) -> None:
+        """Saves, and then removes the steps that `keep` lets go.
+
+        Without `overwrite`, it replaces only a step that this Run has saved, resumed or passed
+        over, and a job that did not resume cannot save below the newest step.
+        """
+        with self._session.exclusive():
+            self._writer.settle()
+            step, description = describe(
+                self._session, lambda: operator.index(step), state, take_first
+            )
+            self._writer.save(step, description, overwrite)
+
+    def async_save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        overwrite: bool = False,
+        take_first: Patterns = (),
+        background_copy: bool = False,
+    ) -> SaveHandle:
+        """As `save`, in the way of `shardkeep.async_save`."""
+        with self._session.exclusive():
+            self._writer.settle()
+            step, description = describe(
+                self._session, lambda: operator.index(step), state, take_first, background_copy
+            )
+            path = os.fsencode(self.path(step))
+            return self._writer.start(step, path, description, overwrite, background_copy)
+
+    def resume(
+        self,
+        state: Any,
+        *,
+        strict: bool = True,
+        include: Patterns = (),
+        exclude: Patterns = (),
+        rename: Mapping[str, str] | None = None,
+        cast: bool = False,
+    ) -> int | None:
+        """Loads the newest step that is complete and intact, as `load` does, and returns it.
+
+        Each step that it passes over gets a warning. None means that no save of this run has ever
+        finished; if some have and none loads, it raises CorruptError.
+        """
+        session = self._session
+        request: Request | None = None
+
+        def request_from(source: _core.Source) -> _core.State:
+            nonlocal request
+            request = None  # An earlier attempt's memory goes first.
+            request = session.together(
+                lambda: Request(state, source, options, session.rank, session.size)
+            )
+            return request.description.core
+
+        with session.exclusive():
+            self._writer.settle()
+            options = session.together(lambda: load_options(strict, include, exclude, rename, cast))
+            resumed = self._core.resume(request_from, options)
+            if resumed is None or request is None:
+                return None
+            session.together(request.finish)
+        self.report = LoadReport(*resumed[1:])
+        return resumed[0]
+
+    def latest(self) -> int | None:
+        """The newest complete step, without reading its tensors."""
+        with self._session.exclusive():
+            return self._core.latest()
+
+    def wait(self) -> None:
+        """Returns once no save is in flight, or raises an error that no handle has raised."""
+        with self._session.exclusive():
+            self._writer.settle()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an exception the other ranks may be elsewhere. The process's end waits instead.
+        if kind is None:
+            self.wait()
+
+
+def _count(number: Any) -> int:
+    return 0 if number is None else operator.index(number)

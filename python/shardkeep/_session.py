@@ -1,0 +1,157 @@
+"""The ranks of a call, and the steps that succeed or fail on all of them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shardkeep import _core, _errors, _writer
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._markers import ALONE
+
+if TYPE_CHECKING:
+    from shardkeep._channel import Channel
+
+_T = TypeVar("_T")
+
+DEFAULT_TIMEOUT = 1800.0
+_LONGEST_TIMEOUT = 1e9
+
+
+class Session:
+    def __init__(self, channel: "Channel | None", timeout: float, threads: int) -> None:
+        if not timeout > 0 or not 0 <= threads <= 64:
+            raise InvalidArgumentError("timeout must be above 0, and threads from 0 to 64.")
+        self.channel = channel
+        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
+        self.core = _core.Session(channel, min(timeout, _LONGEST_TIMEOUT), threads)
+        self.writer = _writer.Writer(_core.Saver(self.core))
+        self._lock = threading.RLock()
+        self._is_busy = False
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_busy:
+                raise InvalidArgumentError(
+                    "Shardkeep was called while one of its calls was under way, as from a signal "
+                    "handler. Set a flag there, and save from the training loop."
+                )
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                self._is_busy = False
+
+    def together(self, step: Callable[[], _T]) -> _T:
+        return self.together_with_lists(step, lambda _: {})[0]
+
+    def together_with_lists(
+        self, step: Callable[[], _T], lists_of: Callable[[_T], dict[str, list[str]]]
+    ) -> tuple[_T, dict[str, list[str]]]:
+        """Runs `step`. If it raises anywhere, all ranks raise for the lowest such rank.
+
+        Also unites the lists that the ranks have under each name, at no cost if those are equal.
+        """
+        if self.channel is None:
+            result = step()
+            return result, lists_of(result)
+        try:
+            result = step()
+        except BaseException as error:
+            first = self.channel.least(self.rank, 0, 0)[0]
+            shared = self._share_failure(self.channel, first, error)
+            if first == self.rank or not isinstance(error, Exception):
+                raise
+            raise shared from error
+        lists = lists_of(result)
+        text = json.dumps(lists).encode()
+        mark = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+        first, lowest, negated_highest = self.channel.least(self.size, mark, 2**56 - mark)
+        if first < self.size:
+            raise self._share_failure(self.channel, first, None)
+        if lowest + negated_highest != 2**56:
+            lists = json.loads(self.channel.broadcast(_united(self.channel.gather(text)), 0))
+        return result, lists
+
+    def _share_failure(
+        self, channel: "Channel", rank: int, error: BaseException | None
+    ) -> _errors.Error:
+        kind, message = _errors.to_engine(error) if error else (None, b"")
+        shared = channel.broadcast(bytes([0 if kind is None else kind + 1]) + message, rank)
+        kind = shared[0] - 1 if shared[0] else None
+        return _errors.from_engine(kind, b"rank %d: %s" % (rank, shared[1:]))
+
+    def open(self, path: bytes) -> _core.Source:
+        _writer.await_saves_to(path)
+        return _core.open(self.core, path)
+
+
+def _united(messages: list[bytes]) -> bytes:
+    united: dict[str, dict[str, None]] = {}
+    for message in dict.fromkeys(messages):
+        for name, items in json.loads(message).items():
+            united.setdefault(name, {}).update(dict.fromkeys(items))
+    return json.dumps({name: list(items) for name, items in united.items()}).encode()
+
+
+# Each keeps its connections, its plan and its snapshot, for as long as the process group lives.
+_of_groups: "weakref.WeakKeyDictionary[Any, dict[str, Session]]" = weakref.WeakKeyDictionary()
+_of_this_process: dict[str, Session] = {}
+
+
+def alone(threads: int = 0) -> Session:
+    """One that no other call waits for."""
+    return Session(None, DEFAULT_TIMEOUT, threads)
+
+
+def _group_of(process_group: Any) -> Any | None:
+    """None for a rank that is by itself."""
+    dist = sys.modules.get("torch.distributed")
+    if process_group is ALONE:
+        return None
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        if process_group is not None:
+            raise InvalidArgumentError("torch.distributed is not initialised, or is no longer.")
+        return None
+    group = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(group, dist.ProcessGroup):
+        raise InvalidArgumentError(
+            f"process_group is {group!r}, not a group of which this rank is a member."
+        )
+    return group if group.size() > 1 else None
+
+
+def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> Session:
+    """Collective. Calls for different purposes may come from different threads."""
+    group = _group_of(process_group)
+    sessions = _of_this_process if group is None else _of_groups.setdefault(group, {})
+    key = f"{purpose}/{timeout:g}/{threads}"
+    known = sessions.get(key)
+    if known and not (known.channel and known.channel.has_failed):
+        return known
+    if known:
+        del sessions[key]
+        known.writer.settle()
+    session = Session(None, timeout, threads)
+    if group is not None:
+        from shardkeep._channel import join
+
+        session = Session(join(group, purpose, min(timeout, _LONGEST_TIMEOUT)), timeout, threads)
+    _writer.watch_exit()
+    return sessions.setdefault(key, session)
+
+
+def _forget_all() -> None:
+    """A forked child has none of their threads."""
+    _core.leak([*_of_groups.values()])
+    _of_groups.clear()
+    _of_this_process.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)

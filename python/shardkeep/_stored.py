@@ -1,0 +1,107 @@
+"""What a checkpoint holds, under the names by which one rank asks for it."""
+
+import bisect
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shardkeep import _arrays, _core, _nesting
+from shardkeep._layout import Dims
+from shardkeep._nesting import Name
+
+_PER_RANK = re.compile(r"(.*)@rank(\d+)of(\d+)", re.DOTALL | re.ASCII)
+
+
+class TensorRecord(NamedTuple):
+    dtype: str
+    shape: Dims
+    alias_of: str | None
+
+
+class Entry(NamedTuple):
+    stored_name: str
+    tensor: TensorRecord | None  # None for an object.
+    digest: int | None
+
+
+class Names:
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        self.entries = entries
+        self.find = entries.get
+
+    def below(self, name: Name) -> list[str]:
+        """What follows `name` and a dot, in all the names that start so."""
+        if name is None:
+            return self._sorted
+        first, last = (bisect.bisect_left(self._sorted, name + end) for end in "./")
+        return [each[len(name) + 1 :] for each in self._sorted[first:last]]
+
+    def has_tensors(self, name: Name) -> bool:
+        return any(self.entries[_nesting.child(name, rest)].tensor for rest in self.below(name))
+
+    @functools.cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self.entries)
+
+
+class Stored:
+    def __init__(
+        self,
+        source: _core.Source,
+        use_torch: bool | None = None,
+        renamed: Callable[[str], str] = str,
+    ) -> None:
+        self.source = source
+        self.path = source.path
+        self._use_torch = use_torch
+        self._renamed = renamed
+        entries = [Entry(t[0], TensorRecord(*t[1:4]), t[4]) for t in source.tensors()]
+        entries += [Entry(name, None, digest) for name, digest in source.objects()]
+        self.entries = {entry.stored_name: entry for entry in entries}
+        self.by_rank: dict[str, dict[tuple[int, int], Entry]] = {}
+        self._plain_names: dict[str, None] = {}
+        common = {}
+        for name, entry in self.entries.items():
+            if "@" in name and (match := _PER_RANK.fullmatch(name)):
+                name, place = match[1], (int(match[2]), int(match[3]))
+                self.by_rank.setdefault(renamed(name), {})[place] = entry
+            else:
+                common[renamed(name)] = entry
+            self._plain_names[name] = None
+        self.common = Names(common)
+
+    @functools.cached_property
+    def use_torch(self) -> bool:
+        return _arrays.has_torch() if self._use_torch is None else self._use_torch
+
+    def of_rank(self, rank: int, size: int) -> Names:
+        place = rank, size
+        return Names({name: all_[place] for name, all_ in self.by_rank.items() if place in all_})
+
+    def read(self, entry: Entry) -> Any:
+        return self.source.read_object(entry.stored_name, self.use_torch)
+
+    def was_numpy(self, name: str) -> bool:
+        return name in self._tree[1]
+
+    def node(self, name: Name) -> Any | None:
+        """The container that was saved under `name`, with names for leaves, if that is on record."""
+        return self._tree[0].get(name)
+
+    @functools.cached_property
+    def _tree(self) -> tuple[dict[Name, Any], set[str]]:
+        nodes: dict[Name, Any] = {}
+
+        def visit(name: Name, node: Any) -> Any:
+            if isinstance(node, str):
+                return self._renamed(node)
+            parts = {k: visit(_nesting.child(name, k), v) for k, v in _nesting.entries(node)}
+            node = parts if isinstance(node, dict) else type(node)(parts.values())
+            if name is not None and (prefix := self._renamed(name + ".")).endswith("."):
+                nodes[prefix[:-1]] = node
+            return node
+
+        root, arrays = self.source.nest(list(self._plain_names))
+        nodes[None] = visit(None, root)
+        return nodes, set(map(self._renamed, arrays))

@@ -1,0 +1,184 @@
+"""What the commands verify, diff and convert do. docs/cli.md explains their options."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardkeep import _arguments, _core, _session, _writer
+from shardkeep._arguments import PathLike, Patterns
+from shardkeep._markers import ALONE
+from shardkeep._session import DEFAULT_TIMEOUT, Session
+
+
+class Damage(NamedTuple):
+    file: str
+    name: str  # Of the tensor or object, if the damage is in one.
+    message: str
+
+
+class NonFinite(NamedTuple):
+    name: str
+    nans: int
+    infinities: int
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """True if nothing was found."""
+
+    path: str
+    checked: str  # How much the format allowed, such as "structure only".
+    damage: list[Damage]
+    non_finite: list[NonFinite]
+
+    @property
+    def ok(self) -> bool:
+        return not self.damage and not self.non_finite
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Difference(NamedTuple):
+    name: str
+    kind: str  # As in `shardkeep diff --json`.
+    detail: str
+    elements: int  # How many differ.
+    max_difference: float
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """It has no truth value, since that could mean either "equal" or "they differ"."""
+
+    differences: list[Difference]
+    tensors_compared: int
+    objects_compared: int
+
+    @property
+    def equal(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        raise TypeError("ask a DiffReport for .equal or .differences.")
+
+
+class ConvertReport(NamedTuple):
+    format: str
+    tensors: int
+    objects: int
+    tensor_bytes: int
+
+
+def _session_for(process_group: Any, timeout: float, threads: int) -> Session:
+    if process_group is ALONE:
+        return _session.alone(threads)
+    return _session.of(process_group, timeout, threads)
+
+
+def verify(
+    path: PathLike,
+    *,
+    quick: bool = False,
+    finite: bool = False,
+    process_group: Any = ALONE,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> VerifyReport:
+    """Reads every byte from the disk, and reports damage. Other failures are raised.
+
+    With `finite` it also looks for NaN and inf. The ranks of a `process_group` share the work.
+    """
+    session = _session_for(process_group, timeout, threads)
+    with session.exclusive():
+        where = session.together(lambda: _arguments.absolute(path))
+        _writer.await_saves_to(where)
+        found, checked, damage, non_finite = _core.verify(session.core, where, quick, finite)
+    return VerifyReport(
+        found, checked, [Damage(*each) for each in damage], [NonFinite(*n) for n in non_finite]
+    )
+
+
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    quick: bool = False,
+    atol: float | None = None,
+    rtol: float | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rules: PathLike = "",
+    threads: int = 0,
+) -> DiffReport:
+    """Compares two checkpoints of any formats and layouts: bit for bit, or with a tolerance."""
+    session = _session.alone(threads)
+    differences, tensors, objects = _core.diff(
+        session.open(_arguments.absolute(a)),
+        session.open(_arguments.absolute(b)),
+        quick,
+        None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0),
+        _arguments.patterns(include),
+        _arguments.patterns(exclude),
+        os.fsencode(rules),
+    )
+    return DiffReport([Difference(*each) for each in differences], tensors, objects)
+
+
+def convert(
+    source: PathLike,
+    target: PathLike,
+    *,
+    to: str | None = None,
+    layout: str | None = None,
+    rules: PathLike = "",
+    config: PathLike = "",
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    names: str | None = None,
+    dtype: Any = None,
+    master_weights: bool = False,
+    max_memory: int | str | None = None,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    process_group: Any = ALONE,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> ConvertReport:
+    """Streams a checkpoint into another format, dtype or layout, atomically and durably.
+
+    `max_memory` bounds what it adds to the process. The ranks of a `process_group` share the work.
+    """
+
+    def arguments() -> tuple[bytes, bytes, dict[str, Any]]:
+        options = {
+            "to": to,
+            "layout": layout,
+            "rules": os.fsencode(rules),
+            "config": os.fsencode(config),
+            "include": _arguments.patterns(include),
+            "exclude": _arguments.patterns(exclude),
+            "rename": list((rename or {}).items()),
+            "names": names,
+            "dtype": _text(np.dtype(dtype) if isinstance(dtype, type) else dtype),
+            "master_weights": bool(master_weights),
+            "max_memory": _text(max_memory),
+            "max_shard_size": _text(max_shard_size),
+            "overwrite": bool(overwrite),
+            "dry_run": bool(dry_run),
+        }
+        return _arguments.absolute(source), _arguments.absolute(target), options
+
+    session = _session_for(process_group, timeout, threads)
+    with session.exclusive():
+        given, wanted, options = session.together(arguments)
+        return ConvertReport(*_core.convert(session.open(given), wanted, options))
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value).removeprefix("torch.")

@@ -1,0 +1,152 @@
+"""Values that are not plain data, as a tag and plain data. convert/pickle/python.h has the tags.
+
+Nothing is pickled, and nothing that a checkpoint names is imported or called.
+"""
+
+import argparse
+import collections
+import contextlib
+import enum
+import io
+import pathlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _arrays, _dtypes
+from shardkeep._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._markers import Opaque
+
+_MADE_FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
+    "builtins.complex": complex,
+    "builtins.range": range,
+    "collections.Counter": collections.Counter,
+    "pathlib.PosixPath": pathlib.Path,
+    "pathlib._local.PosixPath": pathlib.Path,
+}
+_MADE_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
+    "int": int,
+    "set": set,
+    "frozenset": frozenset,
+    "bytearray": bytearray,
+    "surrogates": lambda data: data.decode(errors="surrogatepass"),
+    "argparse.Namespace": lambda parts: argparse.Namespace(**parts.get("state", {})),
+    "collections.deque": lambda parts: collections.deque(
+        parts.get("items", ()), *parts.get("call", ())[1:]
+    ),
+    "_io.BytesIO": lambda parts: io.BytesIO(parts["state"][0]),
+}
+
+
+def _call(tag: str, *arguments: object) -> tuple[str, Any]:
+    return tag, {"call": arguments}
+
+
+def take_apart(value: Any) -> tuple[str | None, Any]:
+    """A tag and its content; or None and a plainer value that stands for this one."""
+    kind = type(value)
+    torch = sys.modules.get("torch")
+    match value:
+        case Opaque():
+            return value.type, value.data
+        case enum.Enum():
+            return _call(f"{kind.__module__}.{kind.__qualname__}", value.value)
+        case np.generic() if type(value.item()) in (bool, int, float, complex, str, bytes):
+            return None, value.item()
+        case int():
+            return ("int", str(value)) if kind is int else (None, int(value))
+        case float():
+            return None, float(value)
+        case str() if kind is str:
+            return "surrogates", value.encode(errors="surrogatepass")
+        case str():
+            return None, "".join(value)
+        case bytearray():
+            return "bytearray", bytes(value)
+        case set() | frozenset():
+            # Hashes of strings differ by process, and the ranks must agree.
+            return "set" if isinstance(value, set) else "frozenset", sorted(value, key=repr)
+        case complex():
+            return _call("builtins.complex", value.real, value.imag)
+        case range():
+            return _call("builtins.range", value.start, value.stop, value.step)
+        case collections.Counter():
+            return _call("collections.Counter", dict(value))
+        case collections.deque():
+            return "collections.deque", {"call": ((), value.maxlen), "items": list(value)}
+        case pathlib.PurePath():
+            return _call("pathlib.PosixPath", str(value))
+        case argparse.Namespace():
+            return "argparse.Namespace", {"state": vars(value)}
+        case io.BytesIO():
+            return "_io.BytesIO", {"state": (value.getvalue(), 0, None)}
+        case _ if torch and isinstance(value, torch.Size):
+            return _call("torch.Size", tuple(value))
+        case _ if torch and isinstance(value, torch.device):
+            return _call("torch.device", str(value))
+        case _ if torch and isinstance(value, torch.dtype):
+            return "global", str(value)
+        case Mapping():
+            return None, dict(value)
+        case list() | tuple():
+            return None, list(value) if isinstance(value, list) else tuple(value)
+        case _ if _arrays.is_array(value):
+            return _inline(value)
+    raise InvalidArgumentError(
+        f"a {kind.__module__}.{kind.__qualname__} cannot be saved, since nothing is pickled. Give "
+        "it state_dict() and load_state_dict(), or turn it into plain values."
+    )
+
+
+def _inline(value: Any) -> tuple[str, Any]:
+    local = _arrays.locate(type(value).__name__, value)
+    if local.shape != local.array.shape:
+        raise UnsupportedError("only strings and integers can be keys above a sharded tensor.")
+    is_torch = _arrays.is_torch(local.array)
+    array = _arrays.torch_side().to_numpy(local.array) if is_torch else local.array
+    return "tensor" if is_torch else "ndarray", {
+        "dtype": _dtypes.name_of(array.dtype),
+        "shape": list(array.shape),
+        "data": array.astype(array.dtype.newbyteorder("="), copy=False).tobytes(),
+    }
+
+
+def put_together(tag: str, content: Any, use_torch: bool) -> Any:
+    # Content that does not fit its tag is still data, and is handed over as that.
+    with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError, RuntimeError):
+        if tag in _MADE_FROM_CONTENT:
+            return _MADE_FROM_CONTENT[tag](content)
+        if tag in _MADE_FROM_ARGUMENTS:
+            return _MADE_FROM_ARGUMENTS[tag](*content["call"])
+        if (
+            tag in ("ndarray", "tensor")
+            and (dtype := _dtypes.numpy_dtype(content["dtype"])) is not None
+        ):
+            array = np.frombuffer(content["data"], dtype).reshape(content["shape"]).copy()
+            is_torch = use_torch and tag == "tensor"
+            return _arrays.torch_side().from_numpy(array) if is_torch else array
+        if use_torch and (value := _torch_value(tag, content)) is not None:
+            return value
+        if isinstance(kind := _already_imported(tag), enum.EnumType):
+            return kind(*content["call"][:1])
+    return Opaque(tag, content)
+
+
+def _torch_value(tag: str, content: Any) -> Any | None:
+    if not (content if tag == "global" else tag).startswith("torch."):
+        return None
+    import torch
+
+    if tag == "global":
+        found = vars(torch).get(content.removeprefix("torch."))
+        return found if isinstance(found, torch.dtype) else None
+    make = {"torch.Size": torch.Size, "torch.device": torch.device}.get(tag)
+    return make and make(*content["call"])
+
+
+def _already_imported(name: str) -> object:
+    owner, _, last = name.rpartition(".")
+    holder = sys.modules.get(owner) or (_already_imported(owner) if owner else None)
+    return None if holder is None else vars(holder).get(last)

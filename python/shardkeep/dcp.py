@@ -1,0 +1,236 @@
+"""Shardkeep as the storage of torch.distributed.checkpoint.
+
+dcp.save(state, storage_writer=shardkeep.dcp.StorageWriter(path))
+dcp.load(state, storage_reader=shardkeep.dcp.StorageReader(path))
+"""
+
+import dataclasses
+import io
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    SavePlan,
+    SavePlanner,
+)
+from torch.futures import Future
+
+from shardkeep import _arguments, _arrays, _core, _nesting, _session, _tensors
+from shardkeep._arguments import PathLike
+from shardkeep._description import Description
+from shardkeep._errors import InvalidArgumentError, ReplacedError, UnsupportedError
+from shardkeep._layout import Local, box_at
+from shardkeep._load import load_options
+from shardkeep._markers import ALONE
+from shardkeep._stored import Stored
+
+__all__ = ["StorageReader", "StorageWriter"]
+
+
+def _finished(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+def _path_of(given: PathLike | None) -> bytes:
+    if given is None:
+        raise InvalidArgumentError("no path was given, to the constructor or as checkpoint_id.")
+    return _arguments.absolute(given)
+
+
+def _piece(name: str, tensor: torch.Tensor, shape: Any, offset: Any) -> Local:
+    local = _arrays.locate(name, tensor)
+    return Local(local.array, tuple(shape), box_at(tuple(offset), local.shape))
+
+
+def _tree_of(paths: Mapping[str, tuple[Any, ...]]) -> Any:
+    """In DCP's paths, an integer is a place in a list."""
+    root: dict[Any, Any] = {}
+    for path in paths.values():
+        node = root
+        for key in path[:-1]:
+            node = node.setdefault(key, {})
+        node[path[-1]] = False
+
+    def with_lists(node: Any) -> Any:
+        if not node:
+            return node
+        parts = {key: with_lists(item) for key, item in node.items()}
+        return list(parts.values()) if list(parts) == list(range(len(parts))) else parts
+
+    return with_lists(root)
+
+
+def _paths_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    if isinstance(node, str):
+        yield node, path or (node,)
+        return
+    for key, item in _nesting.entries(node):
+        yield from _paths_in(item, (*path, str(key) if isinstance(node, dict) else key))
+
+
+class StorageWriter(storage.StorageWriter):
+    """Writes a native checkpoint, with the guarantees of `shardkeep.save`.
+
+    Args:
+        overwrite: On by default, as for FileSystemWriter; but here the old checkpoint stays whole
+            until the new one is.
+        process_group: Needed only if DCP is given a group of fewer than all ranks.
+    """
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        overwrite: bool = True,
+        process_group: Any = None,
+        timeout: float = _session.DEFAULT_TIMEOUT,
+        threads: int = 0,
+    ) -> None:
+        self._path = path and _path_of(path)
+        self._overwrite = overwrite
+        self._ranks = process_group, timeout, threads
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return "://" not in os.fspath(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._path = _path_of(checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        _path_of(self._path)
+        if not kwargs.get("use_collectives", True):
+            raise UnsupportedError("the ranks commit together, so use_collectives must stay on.")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
+        group, timeout, threads = self._ranks
+        # dcp.async_save calls this from a thread, beside whatever the training thread does.
+        session = _session.of(ALONE if plan.storage_data == 1 else group, timeout, threads, "dcp")
+        if session.size != plan.storage_data:
+            raise InvalidArgumentError("give StorageWriter the process_group that DCP has.")
+        with session.exclusive():
+            description, results = session.together(lambda: self._describe(plan, planner))
+            session.writer.save(_path_of(self._path), description, self._overwrite)
+        return _finished(results)
+
+    def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
+        """The checkpoint has been committed by then."""
+
+    def _describe(
+        self, plan: SavePlan, planner: Any
+    ) -> tuple[Description, list[storage.WriteResult]]:
+        description = Description(loading=False)
+        results = []
+        for item in plan.items:
+            name, size_bytes = item.index.fqn, 0
+            if item.tensor_data is not None:
+                tensor = planner.resolve_data(item)
+                place = item.tensor_data.size, item.tensor_data.chunk.offsets
+                description.add_tensor(name, _piece(name, tensor, *place))
+                size_bytes = tensor.nbytes
+            elif hasattr(planner, "lookup_object"):
+                description.set_object(name, planner.lookup_object(item.index))
+            else:
+                pickled = io.BytesIO(planner.resolve_data(item).getvalue())
+                description.set_object(name, torch.load(pickled, weights_only=True))
+            results.append(storage.WriteResult(item.index, size_bytes, None))
+        if isinstance(paths := getattr(planner, "mappings", None), dict) and paths:
+            description.tree = _tree_of(paths)
+        description.await_devices()
+        return description, results
+
+
+class StorageReader(storage.StorageReader):
+    """Reads any format that Shardkeep reads, with all the checks that it allows."""
+
+    def __init__(self, path: PathLike | None = None, *, threads: int = 0) -> None:
+        self._path = path and _path_of(path)
+        self._threads = threads
+        self._stored: Stored | None = None
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return StorageWriter.validate_checkpoint_id(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._stored = None
+        if checkpoint_id:
+            self._path = _path_of(checkpoint_id)
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]  # Without kwargs, DCP asks once.
+        source = _session.alone(self._threads).open(_path_of(self._path))
+        self._stored = stored = Stored(source, use_torch=True)
+        entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
+        for name, entry in stored.entries.items():
+            if entry.tensor is None:
+                entries[name] = BytesStorageMetadata()
+            elif (dtype := _tensors.dtype_of(entry.tensor.dtype)) is not None:
+                # As one chunk, so that each rank asks for its shards whole.
+                size = torch.Size(_tensors.shape_of(entry.tensor.dtype, entry.tensor.shape))
+                chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+                entries[name] = TensorStorageMetadata(TensorProperties(dtype), size, [chunk])
+        paths = dict(_paths_in(stored.node(None)))
+        return Metadata(entries, planner_data={name: paths.get(name, (name,)) for name in entries})
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """`read_metadata` has opened the checkpoint."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        assert self._stored is not None
+        digests = tuple(entry.digest or 0 for entry in self._stored.entries.values())
+        return dataclasses.replace(plan, storage_data=hash(digests))
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise ReplacedError(
+                f"{os.fsdecode(_path_of(self._path))}: the ranks see different checkpoints here. "
+                "If it was being saved, load again."
+            )
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        assert self._stored is not None
+        stored, description = self._stored, Description(loading=True)
+        targets = []
+        for item in plan.items:
+            name = item.storage_index.fqn
+            record = stored.entries[name].tensor
+            if item.type == LoadItemType.BYTE_IO:
+                pickled = io.BytesIO()
+                torch.save(stored.read(stored.entries[name]), pickled)
+                pickled.seek(0)
+                planner.load_bytes(item, pickled)
+            elif record is not None:
+                targets.append((item, tensor := planner.resolve_tensor(item).detach()))
+                shape = _tensors.shape_of(record.dtype, record.shape)
+                description.add_tensor(name, _piece(name, tensor, shape, item.storage_offsets))
+        # DCP has checked the names, and casts as it loads.
+        _core.load(description.core, stored.source, load_options(False, (), (), None, cast=True))
+        description.deliver()
+        for item, tensor in targets:
+            planner.commit_tensor(item, tensor)
+        return _finished(None)

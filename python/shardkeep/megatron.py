@@ -1,0 +1,200 @@
+"""Megatron-Core's sharded state dicts, in the manner of megatron.core.dist_checkpointing.
+
+shardkeep.megatron.save(model.sharded_state_dict(), path)
+model.load_state_dict(shardkeep.megatron.load(model.sharded_state_dict(), path))
+
+The names are those under which Shardkeep reads Megatron's own checkpoints. So `load` reads those
+too, and `shardkeep convert` takes what `save` writes to Megatron's format or Hugging Face's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
+
+from shardkeep import _arguments, _arrays, _core, _session
+from shardkeep._arguments import PathLike
+from shardkeep._description import Description
+from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
+from shardkeep._layout import Dims, Local, box_at
+from shardkeep._load import load_options
+from shardkeep._session import DEFAULT_TIMEOUT, Session
+from shardkeep._stored import Stored
+from shardkeep._writer import SaveHandle
+
+__all__ = ["async_save", "load", "load_common", "save"]
+
+_FILES = "files/"
+
+
+def save(
+    sharded_state_dict: dict[str, Any],
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    content_metadata: dict[str, Any] | None = None,
+    process_group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> None:
+    """As `shardkeep.save`. Only main replicas are read, and the first rank's common state."""
+    session = _session.of(process_group, timeout, threads)
+    with session.exclusive():
+        target, description = _describe(session, sharded_state_dict, path, content_metadata)
+        session.writer.save(target, description, overwrite)
+
+
+def async_save(
+    sharded_state_dict: dict[str, Any],
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    content_metadata: dict[str, Any] | None = None,
+    process_group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> SaveHandle:
+    """As `save`, in the way of `shardkeep.async_save`."""
+    session = _session.of(process_group, timeout, threads)
+    with session.exclusive():
+        target, description = _describe(session, sharded_state_dict, path, content_metadata)
+        return session.writer.start(target, target, description, overwrite, False)
+
+
+def load(
+    sharded_state_dict: dict[str, Any],
+    path: PathLike,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    process_group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> dict[str, Any]:
+    """Returns the state dict, with tensors and values for its sharded leaves, and the common state.
+
+    Tensors are filled in place. With `strict=False`, names that do not match get a warning.
+    """
+    session = _session.of(process_group, timeout, threads)
+    with session.exclusive():
+        source = session.open(session.together(lambda: _arguments.absolute(path)))
+        description = Description(loading=True)
+        finish = session.together(lambda: _ask(sharded_state_dict, Stored(source), description))
+        options = load_options(strict, (), (), None, cast)
+        missing, unexpected = _core.load(description.core, source, options)
+        if (missing or unexpected) and session.rank == 0:
+            note(f"{source.path}: not stored: {missing}. Stored but not requested: {unexpected}.")
+        return session.together(finish)
+
+
+def load_common(path: PathLike) -> dict[str, Any]:
+    """All that is not sharded, such as `args` and `iteration`. Not collective."""
+    return _common_state(Stored(_session.alone().open(_arguments.absolute(path))))
+
+
+def _copied(state: Any) -> Any:
+    return dict_utils.dict_list_map_outplace(lambda leaf: leaf, state)
+
+
+def _local_of(sharded: Any, shape: Dims) -> Local:
+    """What lies beyond `shape` is padding."""
+    if getattr(sharded, "flattened_range", None) is not None:
+        raise UnsupportedError(
+            f"{sharded.key!r} has a flattened_range. Use the optimizer's fully_reshardable format."
+        )
+    array = _arrays.locate(sharded.key, sharded.data).array.detach()
+    array = array[(None,) * sharded.prepend_axis_num] if sharded.prepend_axis_num else array
+    offset = tuple(map(int, sharded.global_offset))
+    if not len(shape) == len(offset) == array.ndim:
+        raise InvalidArgumentError(f"{sharded.key!r}: its data does not fit the shape {shape}.")
+    extents = tuple(array.shape)
+    if sharded.allow_shape_mismatch:
+        limits = zip(extents, offset, shape, strict=True)
+        extents = tuple(max(0, min(extent, end - at)) for extent, at, end in limits)
+    return Local(array, shape, box_at(offset, extents))
+
+
+def _describe(
+    session: Session, state: Any, path: PathLike, content_metadata: Any
+) -> tuple[bytes, Description]:
+    def step() -> tuple[bytes, Description]:
+        sharded, common = state_dict_utils.save_preprocess(_copied(state), False)
+        description = Description(loading=False)
+        for leaf in dict_utils.nested_values(sharded):
+            is_main = mapping.is_main_replica(leaf.replica_id)
+            if isinstance(leaf, mapping.ShardedObject):
+                if is_main:
+                    description.set_object(leaf.unique_key, [leaf.data])
+            elif is_main or leaf.data is not None:
+                # The others still declare it, so that a lack of any main replica shows as a gap.
+                local = _local_of(leaf, tuple(map(int, leaf.global_shape)))
+                description.add_tensor(leaf.key, local if is_main else local._replace(parts=()))
+        if content_metadata is not None:
+            common["content_metadata"] = content_metadata
+        for key, value in common.items() if session.rank == 0 else ():
+            description.set_object(str(key), value)
+        description.await_devices()
+        return _arguments.absolute(path), description
+
+    session.writer.settle()
+    return session.together(step)
+
+
+def _common_state(stored: Stored) -> dict[str, Any]:
+    return {
+        name: stored.read(entry)
+        for name, entry in stored.entries.items()
+        if entry.tensor is None and "/shard_" not in name and not name.startswith(_FILES)
+    }
+
+
+def _ask(state: Any, stored: Stored, description: Description) -> Callable[[], dict[str, Any]]:
+    sharded, kept, factories = state_dict_utils.load_preprocess(state)
+    sharded, _ = utils.extract_sharded_base(sharded)
+    common = _common_state(stored)
+    padded: list[Local] = []
+
+    def ask(leaf: Any) -> Callable[[], Any]:
+        if isinstance(leaf, mapping.ShardedObject):
+            description.set_object(key := leaf.unique_key)
+            if key not in stored.entries:
+                return lambda: leaf.data
+            return lambda: description.core.object(key, True)[0]
+        if leaf.data is None:
+            leaf = leaf.without_data()
+            leaf.init_data("cpu", torch.zeros)
+        entry = stored.entries.get(leaf.key)
+        shape = tuple(map(int, leaf.global_shape))
+        if entry and entry.tensor and leaf.allow_shape_mismatch:
+            shape = entry.tensor.shape
+        local = _local_of(leaf, shape)
+        description.add_tensor(leaf.key, local if entry else local._replace(parts=()))
+        if entry and leaf.allow_shape_mismatch:
+            padded.append(local)
+        return lambda: leaf.data
+
+    asked = dict_utils.dict_list_map_outplace(ask, sharded)
+    # As with Megatron's own loader, a stored `optimizer` may stand beside `optimizer.*` tensors.
+    requested = {leaf.key.partition(".")[0] for leaf in dict_utils.nested_values(sharded)}
+    for name in common:
+        if name.partition(".")[0] in requested:
+            description.set_object(name)
+
+    def finish() -> dict[str, Any]:
+        description.deliver()
+        for local in padded:
+            _zero_padding(local)
+        loaded = dict_utils.dict_list_map_outplace(lambda value: value(), asked)
+        merged = dict_utils.merge(dict_utils.merge(common, kept), loaded)
+        result: dict[str, Any] = mapping.apply_factory_merges(merged, factories)
+        return result
+
+    return finish
+
+
+def _zero_padding(local: Local) -> None:
+    """As Megatron does: the memory of optimizer state may never have been written."""
+    extents = local.parts[0].shape if local.parts else (0,) * local.array.ndim
+    for dim, extent in enumerate(extents):
+        local.array.narrow(dim, extent, local.array.shape[dim] - extent).zero_()

@@ -1,0 +1,38 @@
+"""Comparing nested states exactly: types, order and bits."""
+
+import struct
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+
+def bits(array):
+    if isinstance(array, np.ndarray):
+        return array.astype(array.dtype.newbyteorder("=")).tobytes()
+    plain = array.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    return bytes(plain.untyped_storage()[: plain.nbytes].tolist()) if plain.numel() else b""
+
+
+def exact(value):
+    """Something that is equal only for equal states, and can be pickled. Collective for DTensors."""
+    if isinstance(value, DTensor):
+        value = value.full_tensor()
+    if isinstance(value, np.ndarray):
+        return "numpy", value.dtype.newbyteorder("=").name, value.shape, bits(value)
+    if isinstance(value, torch.Tensor):
+        return "torch", str(value.dtype), tuple(value.shape), bits(value)
+    if isinstance(value, dict):
+        return "dict", [(exact(key), exact(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value).__name__, [exact(item) for item in value]
+    if isinstance(value, float):
+        return "float", struct.pack("d", value)
+    return type(value).__name__, value
+
+
+def flip_payload_bit(directory, payload):
+    (shard,) = (path for path in directory.glob("shard-*") if payload in path.read_bytes())
+    data = bytearray(shard.read_bytes())
+    data[data.index(payload) + len(payload) // 2] ^= 1
+    shard.write_bytes(data)

@@ -1,0 +1,102 @@
+"""The package as a user installs it: into a new environment outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from checkpoints import small_model, write_safetensors
+from harness import ROOT, need_tool
+from jobs import script
+
+pytestmark = pytest.mark.large
+
+MAIN_JOB = """
+    import sys, numpy, shardkeep
+    assert shardkeep.__file__.startswith(sys.prefix)
+    state = shardkeep.load("cut")
+    with shardkeep.Run("run", keep=1) as run:
+        run.async_save(1, state)
+    name = next(name for name in state if state[name].ndim == 2)
+    fresh = {name: numpy.zeros_like(state[name])}
+    assert run.resume(fresh, include=name) == 1
+    assert (fresh[name][:1] == shardkeep.open("run")[name][:1]).all()
+    assert "libmpi" not in open("/proc/self/maps").read()
+    print(shardkeep.__version__)
+"""
+
+BESIDE_PEERS = """
+    import site; site.addsitedir({packages!r})
+    import {order}
+    import glob, sys
+    assert shardkeep.__file__.startswith(sys.prefix)
+    with h5py.File("theirs.h5", "w") as file:
+        file.create_dataset("w", data=[1.0, 2.0], compression="gzip")
+    state = shardkeep.load("theirs.h5")
+    assert torch.is_tensor(state["w"])
+    shardkeep.save(state, "ours", overwrite=True)
+    with h5py.File(*glob.glob("ours/shard-*.h5")) as file:
+        assert [dataset[:].tolist() for dataset in file.values()] == [[1.0, 2.0]]
+"""
+
+
+def call(*command, **options):
+    __tracebackhide__ = True
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def environment_with(requirement, **variables):
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    python = Path("venv/bin/python").absolute()
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
+    pins = (ROOT / "tests/requirements-wheel.txt").as_uri()
+    building = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    call(*pip, requirement, env=building | {"PIP_CONSTRAINT": pins} | variables)
+    return python
+
+
+def use(python):
+    """With nothing of the checkout's environment."""
+    command, bare = python.with_name("shardkeep"), {"env": {"PATH": os.defpath}}
+    source = write_safetensors("source.safetensors", small_model())
+    call(command, "reshard", source, "cut", "--layout", "dp=3", **bare)
+    call(command, "verify", "cut", **bare)
+    version = script(MAIN_JOB, python=python, **bare).stdout
+    call(command, "convert", "run", "back.safetensors", **bare)
+    assert call(command, "diff", source, "back.safetensors", **bare).startswith("Equal")
+    assert call(command, "--version", **bare) == f"shardkeep {version}"
+    assert list(Path("venv").glob(f"lib/*/site-packages/shardkeep-{version.strip()}.dist-info"))
+    for order in ["shardkeep, h5py, torch", "torch, h5py, shardkeep"]:
+        text = BESIDE_PEERS.format(packages=sysconfig.get_path("purelib"), order=order)
+        script(text, python=python, **bare)
+
+
+def test_wheel_carries_its_libraries():
+    call(ROOT / "scripts/wheel", "dist")
+    (wheel,) = Path("dist").glob("shardkeep-*manylinux*.whl")
+    assert {"shardkeep/py.typed", "shardkeep/_core.pyi"} < set(zipfile.ZipFile(wheel).namelist())
+    use(environment_with(wheel))
+    (module,) = Path("venv").glob("lib/*/site-packages/shardkeep/_core*.so")
+    found = [line.split() for line in call("ldd", module).splitlines() if "=>" in line]
+    from_system = {name.partition(".")[0] for name, _, path, *_ in found if "venv/" not in path}
+    assert from_system <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "libresolv"}
+
+
+def test_local_git_url(tmp_path):
+    git = [need_tool("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    # The working tree, so that changes that are not committed yet count.
+    shutil.copytree(ROOT, "repository", ignore=shutil.ignore_patterns(".git", ".deps", "build"))
+    for arguments in [["init"], ["add", "."], ["commit", "--message=all", "--no-gpg-sign"]]:
+        call(*git, *arguments, cwd="repository")
+    Path("scratch").mkdir()
+    # pip builds in a clone of its own. Below this base, ccache knows its files.
+    scratch = str(tmp_path / "scratch")
+    url = f"git+{(tmp_path / 'repository').as_uri()}"
+    use(environment_with(url, TMPDIR=scratch, CCACHE_BASEDIR=scratch))
