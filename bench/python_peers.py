@@ -44,7 +44,7 @@ Contenders: TypeAlias = dict[str, Callable[[], Any]]
 def gpt2_state(matrix_dim: int) -> State:
     """The same values however it is cut."""
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(transformers.GPT2Config())
+        model = transformers.GPT2Model(transformers.GPT2Config())  # type: ignore[no-untyped-call]
     mesh = init_device_mesh("cpu", (RANKS,))
     torch.manual_seed(0)
 
@@ -120,7 +120,7 @@ def clear(name: str) -> None:
 
 
 class Races:
-    """Each contender has a directory of its name. torch.save and safetensors write a file a rank."""
+    """Each contender has a directory. torch.save and safetensors write a file for each rank."""
 
     def __init__(self, rounds: int) -> None:
         self.rounds = rounds

@@ -26,8 +26,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
 )
 target_compile_options(nanobind-static PRIVATE -w)  # Its own sources are not ours to mend.
 target_link_libraries(_core PRIVATE shardkeep::convert fmt::fmt)
-# It exports only its entry point, so nothing of it meets h5py's or torch's copy of a library. And it
-# does not load MPI, which none of it calls.
+# It exports only its entry point, so nothing of it meets h5py's or torch's copy of a library.
+# And it does not load MPI, which none of it calls.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
 set_source_files_properties(bindings/module.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")

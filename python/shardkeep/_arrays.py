@@ -1,5 +1,6 @@
 """NumPy's and torch's arrays behind one set of functions. torch is imported only if one is met."""
 
+import functools
 import importlib.util
 import operator
 import sys
@@ -15,9 +16,9 @@ from shardkeep._layout import Dims, Local, box_at, whole
 from shardkeep._markers import Sharded
 
 
+@functools.cache
 def torch_side() -> ModuleType:
-    module = sys.modules.get("shardkeep._tensors")
-    return module or importlib.import_module("shardkeep._tensors")
+    return importlib.import_module("shardkeep._tensors")
 
 
 def has_torch() -> bool:

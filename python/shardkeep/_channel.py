@@ -22,10 +22,17 @@ from shardkeep._errors import RankTimeoutError, UnsupportedError
 
 _POLL = timedelta(milliseconds=100)  # Python handles signals only between waits.
 _LONGEST_BETWEEN_LOOKS_SECONDS = 10.0
+_FIRST_ROUND_BYTES = 1024
+_MOST_AT_ROOT_BYTES = 4 << 20
 _GAVE_UP = "gave-up"
-_TOP_BIT = np.int64(-(2**63))
-_MIN = 1  # Its place in the engine's Reduction.
-_REDUCTIONS = (dist.ReduceOp.SUM, dist.ReduceOp.MIN, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+# In the order of the engine's Reduction.
+_REDUCTIONS: list[tuple[np.ufunc, Any]] = [
+    (np.add, dist.ReduceOp.SUM),
+    (np.minimum, dist.ReduceOp.MIN),
+    (np.bitwise_or, dist.ReduceOp.BOR),
+    (np.bitwise_xor, dist.ReduceOp.BXOR),
+]
+_MIN = 1
 
 _c10d: Any = torch._C._distributed_c10d
 _open_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
@@ -64,10 +71,15 @@ class Channel:
 
     def all_reduce(self, words: bytes, reduction: int) -> bytes:
         """Of unsigned 64-bit words."""
-        flip = _TOP_BIT if reduction == _MIN else np.int64(0)
+        at_root, in_ring = _REDUCTIONS[reduction]
+        # Gloo's own passes every rank in turn, which pays only for what is too large for one.
+        if len(words) * self.size <= _MOST_AT_ROOT_BYTES:
+            rows = self._gather_equal(words).view(np.uint64)
+            return self._spread(at_root.reduce(rows).tobytes() if len(rows) else b"", len(words), 0)
+        flip = np.int64(-(2**63) if reduction == _MIN else 0)  # Gloo's words have a sign.
         values = np.frombuffer(words, np.int64) ^ flip
         options = _c10d.AllreduceOptions()
-        options.reduceOp = _REDUCTIONS[reduction]
+        options.reduceOp = in_ring
         self._run(lambda gloo: gloo.allreduce([torch.from_numpy(values)], options))
         return (values ^ flip).tobytes()
 
@@ -76,26 +88,34 @@ class Channel:
         return [int(word) for word in np.frombuffer(words, np.uint64)]
 
     def broadcast(self, message: bytes, root: int) -> bytes:
-        is_root = self.rank == root
-        (size,) = self.least(len(message) if is_root else 2**64 - 1)
-        data = np.frombuffer(bytearray(message if is_root else size), np.uint8)
-        if size:
-            options = _c10d.BroadcastOptions()
-            options.rootRank = root
-            self._run(lambda gloo: gloo.broadcast([torch.from_numpy(data)], options))
-        return data.tobytes()
+        """A short message takes one round."""
+        framed = _framed(message) if self.rank == root else b""
+        got = self._spread(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES, root)
+        if (left := 8 + int.from_bytes(got[:8]) - len(got)) > 0:
+            got += self._spread(framed[_FIRST_ROUND_BYTES:], left, root)
+        return _unframed(got)
 
     def gather(self, message: bytes) -> list[bytes]:
         """Only rank 0 gets the messages."""
-        framed = len(message).to_bytes(8) + message
+        framed = _framed(message)
         longest = 2**63 - self.least(2**63 - len(framed))[0]
-        mine = torch.from_numpy(np.frombuffer(bytearray(framed.ljust(longest)), np.uint8))
-        rows = np.empty((self.size if self.rank == 0 else 0, longest), np.uint8)
-        outputs = [[torch.from_numpy(row) for row in rows]] if self.rank == 0 else []
+        return [_unframed(row.tobytes()) for row in self._gather_equal(framed.ljust(longest))]
+
+    def _spread(self, message: bytes, size: int, root: int) -> bytes:
+        data = np.frombuffer(bytearray(message.ljust(size)), np.uint8)
+        options = _c10d.BroadcastOptions()
+        options.rootRank = root
+        self._run(lambda gloo: gloo.broadcast([torch.from_numpy(data)], options))
+        return data.tobytes()
+
+    def _gather_equal(self, message: bytes) -> np.ndarray[Any, Any]:
+        mine = torch.from_numpy(np.frombuffer(bytearray(message), np.uint8))
+        rows = np.empty((self.size if self.rank == 0 else 0, len(message)), np.uint8)
+        outputs = [torch.from_numpy(rows).unbind()] if self.rank == 0 else []
         options = _c10d.GatherOptions()
         options.rootRank = 0
         self._run(lambda gloo: gloo.gather(outputs, [mine], options))
-        return [row[8:][: int.from_bytes(row[:8].tobytes())].tobytes() for row in rows]
+        return rows
 
     def close(self) -> None:
         self._backend = None
@@ -148,6 +168,14 @@ class Channel:
             with contextlib.suppress(RuntimeError, AttributeError):
                 self._store.compare_set(_GAVE_UP, "", reason)
         return RankTimeoutError(self._failures[0])
+
+
+def _framed(message: bytes) -> bytes:
+    return len(message).to_bytes(8) + message
+
+
+def _unframed(padded: bytes) -> bytes:
+    return padded[8 : 8 + int.from_bytes(padded[:8])]
 
 
 def _first_line(error: Exception) -> str:

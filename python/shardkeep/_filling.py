@@ -10,6 +10,7 @@ import numpy as np
 
 from shardkeep import _arrays, _nesting
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._layout import Local
 
 # Called after the engine's load. It gives the value that takes the place of the one asked with.
 Finish: TypeAlias = Callable[[], Any]
@@ -83,9 +84,13 @@ def adopted(where: str, value: Any, stored: Any) -> Finish:
         array = stored if _arrays.is_array(stored) else np.array(stored)
         same_dtype = _arrays.dtype_name(array) == _arrays.dtype_name(local.array)
         if local.shape == tuple(array.shape) and (same_dtype or array is not stored):
-            copies = [(part.local_slices(), array[part.global_slices()]) for part in local.parts]
-            return after(value, lambda: [_arrays.assign(local.array, *each) for each in copies])
+            return after(value, lambda: _copy_parts(array, local))
     raise InvalidArgumentError(
         f"{where} is stored with other keys, another shape or another dtype than it is requested "
         "with. Put None in its place to get it as it is."
     )
+
+
+def _copy_parts(whole: Any, local: Local) -> None:
+    for part in local.parts:
+        _arrays.assign(local.array, part.local_slices(), whole[part.global_slices()])

@@ -76,8 +76,7 @@ def _joined(spans: Sequence[_Span]) -> list[_Span]:
     return joined
 
 
-@functools.lru_cache(4096)
-def after_cuts(shape: Dims, cuts: tuple[Cut, ...]) -> tuple[Dims, tuple[Part, ...]]:
+def after_cuts(shape: Dims, cuts: Sequence[Cut]) -> tuple[Dims, tuple[Part, ...]]:
     """The local shape and the parts that are left of a tensor."""
     spans = [[(0, extent)] if extent else [] for extent in shape]
     for dim, chunks, chunk, groups in cuts:

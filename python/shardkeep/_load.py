@@ -3,11 +3,11 @@ from typing import Any, Literal, NamedTuple, overload
 
 from shardkeep import _arguments, _core, _session
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._checkpoint import read_whole
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._request import Request
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._stored import Stored
+from shardkeep._whole import read_whole
 
 _Framework = Literal["torch", "numpy"]
 

@@ -61,10 +61,10 @@ class Request:
 
     def _is_object(self, name: Name, scope: Scope) -> bool:
         """The root counts only if all of the checkpoint is that one object."""
-        if name is None and isinstance(self.stored.node(None), dict | list | tuple):
-            return False
         entry = self._names(scope).find(_leaf(name))
-        return entry is not None and entry.tensor is None
+        if entry is None or entry.tensor is not None:
+            return False
+        return name is not None or isinstance(self.stored.node(None), str)
 
     def _claim(self, name: str) -> bool:
         """False if the patterns leave it out."""

@@ -36,7 +36,7 @@ class Run:
         self._session = session = _session.of(process_group, timeout, threads)
         with session.exclusive():
             path, last, every = session.together(
-                lambda: (_arguments.absolute(directory), *map(_count, [keep, keep_every]))
+                lambda: (_arguments.absolute(directory), _count(keep), _count(keep_every))
             )
             self._core = _core.Run(session.core, path, last, every)
         self._writer = Writer(self._core)

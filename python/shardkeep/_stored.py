@@ -86,7 +86,7 @@ class Stored:
         return name in self._tree[1]
 
     def node(self, name: Name) -> Any | None:
-        """The container that was saved under `name`, with names for leaves, if that is on record."""
+        """The container that is on record under `name`, with names for leaves."""
         return self._tree[0].get(name)
 
     @functools.cached_property

@@ -1,16 +1,18 @@
 """The half of `_arrays` that needs torch."""
 
+import functools
 import sys
+import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack as to_dlpack  # torch.utils.dlpack has it under this name.
 
 from shardkeep import _dtypes
 from shardkeep._errors import InvalidArgumentError, UnsupportedError
-from shardkeep._layout import Cut, Dims, Local, after_cuts, whole
+from shardkeep._layout import Cut, Dims, Local, Part, after_cuts, whole
 
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, spelling)
@@ -19,6 +21,8 @@ _DTYPES: dict[str, torch.dtype] = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_places: dict[int, tuple[Dims, Dims | None]] = {}
 
 
 def locate(tensor: torch.Tensor) -> Local:
@@ -44,10 +48,34 @@ def _plain(tensor: Any) -> Any:
 
 
 def _locate_distributed(tensor: Any) -> Local:
-    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
-    array, coordinate = _plain(tensor._local_tensor), mesh.get_coordinate()
+    array, spec = _plain(tensor._local_tensor), tensor._spec
+    shape = tuple(spec.shape)
+    local_shape, parts = _share(shape, spec.placements, *_place_in(spec.mesh))
+    if local_shape not in (array.shape, None) and (parts or array.numel()):
+        raise InvalidArgumentError(
+            f"its local shape is {tuple(array.shape)}, but {tensor.placements} of {shape} gives "
+            f"this rank {local_shape}. Give DTensor.from_local the true shape and stride."
+        )
+    return Local(array, shape, parts)
+
+
+def _place_in(mesh: Any) -> tuple[Dims, Dims | None]:
+    """Asking a mesh takes as long as all else that is done for a tensor."""
+    place = _places.get(id(mesh))
+    if place is None:
+        coordinate = mesh.get_coordinate()
+        place = _places[id(mesh)] = tuple(mesh.shape), coordinate and tuple(coordinate)
+        weakref.finalize(mesh, _places.pop, id(mesh))
+    return place
+
+
+@functools.lru_cache(4096)
+def _share(
+    shape: Dims, placements: tuple[Any, ...], mesh_shape: Dims, coordinate: Dims | None
+) -> tuple[Dims | None, tuple[Part, ...]]:
+    """A rank outside the mesh has no local shape."""
     cuts = []
-    for axis, placement in enumerate(tensor.placements):
+    for axis, placement in enumerate(placements):
         if placement.is_partial():
             raise InvalidArgumentError(
                 f"its placement {placement} is a sum that is still to be made. Redistribute it to "
@@ -58,16 +86,8 @@ def _locate_distributed(tensor: Any) -> Local:
         if type(placement).__name__ not in ("Shard", "_StridedShard"):
             raise UnsupportedError(f"its placement {placement} is unknown. Redistribute it.")
         groups = getattr(placement, "split_factor", 1)
-        cuts.append(Cut(placement.dim, mesh.size(axis), coordinate[axis], groups))
-    if coordinate is None:
-        return Local(array, shape, ())
-    local_shape, parts = after_cuts(shape, tuple(cuts))
-    if local_shape != array.shape and (parts or array.numel()):
-        raise InvalidArgumentError(
-            f"its local shape is {tuple(array.shape)}, but {tensor.placements} of {shape} gives "
-            f"this rank {local_shape}. Give DTensor.from_local the true shape and stride."
-        )
-    return Local(array, shape, parts)
+        cuts.append(Cut(placement.dim, mesh_shape[axis], coordinate[axis], groups))
+    return (None, ()) if coordinate is None else after_cuts(shape, cuts)
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

@@ -179,7 +179,7 @@ class StorageReader(storage.StorageReader):
         if checkpoint_id:
             self._path = _path_of(checkpoint_id)
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]  # Without kwargs, DCP asks once.
+    def read_metadata(self) -> Metadata:  # If it took kwargs, DCP would try again after an error.
         source = _session.alone(self._threads).open(_path_of(self._path))
         self._stored = stored = Stored(source, use_torch=True)
         entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <barrier>
 #include <thread>
 
@@ -64,6 +65,22 @@ class SaverTest : public ::testing::Test {
   Gate gate;
   Context base{.file_system = &fs};
 };
+
+TEST_F(SaverTest, MemoryThatIsASnapshotAlreadyIsNotCopied) {
+  std::string bytes = "aabb";
+  StateDict state;
+  state.Add(Whole("copied", {2}), DType::kU8, bytes.data());
+  state.Add(Whole("w", {2}), DType::kU8, &bytes[2], {.is_snapshot = true});
+  // Called between the copy and the writing.
+  const auto change = [&](const Group&) {
+    std::ranges::fill(bytes, 'c');
+    return Attributes{{"key", "value"}};
+  };
+  Saver(base).SaveAsync(state, path, {.metadata = change}).Wait();
+  EXPECT_EQ(Stored("copied"), "aa");
+  EXPECT_EQ(Stored("w"), "cc");
+  EXPECT_EQ(OpenCheckpoint(path)->contents().metadata.at("key"), "value");
+}
 
 TEST_F(SaverTest, AnySequenceOfStatesIsSavedAsItWasAtTheCall) {
   constexpr int kRanks = 3;

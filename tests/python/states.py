@@ -15,7 +15,7 @@ def bits(array):
 
 
 def exact(value):
-    """Something that is equal only for equal states, and can be pickled. Collective for DTensors."""
+    """Equal only for equal states, and fit to be pickled. Collective for DTensors."""
     if isinstance(value, DTensor):
         value = value.full_tensor()
     if isinstance(value, np.ndarray):

@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
 from jobs import on_ranks
-from shardkeep import PerRank, Sharded
+from shardkeep import PerRank, Sharded, _channel
 from states import exact
 
 
@@ -148,3 +148,18 @@ def test_a_group_or_one_rank_saves_by_itself():
     on_ranks(3, subgroups)
     loaded = [shardkeep.load(path)["w"].tolist() for path in ["group0", "group1", "alone"]]
     assert loaded == [[0, 2], [1], [1]]
+
+
+def collectives(rank):
+    channel = _channel.join(dist.group.WORLD, "test", 60)
+    for count in [3, 200_000]:  # Through rank 0, and round the ring.
+        words = np.random.default_rng(0).integers(2**64, size=(3, count), dtype=np.uint64)
+        for number, how in enumerate([np.add, np.minimum, np.bitwise_or, np.bitwise_xor]):
+            assert channel.all_reduce(words[rank].tobytes(), number) == how.reduce(words).tobytes()
+    messages = [random.Random(size).randbytes(size) for size in (0, 1016, 1017)]
+    assert channel.gather(messages[rank]) == (messages if rank == 0 else [])
+    assert [channel.broadcast(messages[rank], root) for root in range(3)] == messages
+
+
+def test_channel_carries_short_and_long_messages():
+    on_ranks(3, collectives)
