@@ -37,7 +37,8 @@ add_executable(shardkeep_tests
   convert/convert_test.cc
   convert/transform_test.cc
 )
-target_link_libraries(shardkeep_tests PRIVATE shardkeep_test_support bench_support GTest::gmock_main)
+target_link_libraries(shardkeep_tests
+  PRIVATE shardkeep_test_support bench_support GTest::gmock_main HDF5::HDF5)
 set_source_files_properties(ckpt/format_test.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 

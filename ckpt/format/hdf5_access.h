@@ -10,7 +10,7 @@
 
 namespace shardkeep {
 
-// Held during all use of libhdf5, which need not be thread-safe.
+// Held during all use of libhdf5, which need not be thread-safe. fork() waits for it.
 std::mutex& Hdf5Mutex();
 
 // A file as libhdf5 gets to see it.

@@ -1,5 +1,7 @@
 #include "ckpt/format/hdf5_image.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <limits>
 #include <mutex>
@@ -128,12 +130,15 @@ Hdf5Id AccessThrough(const H5FD_class_t& driver_class, Backing backing) {
   return access;
 }
 
+constinit std::mutex library_mutex;
+
+// Otherwise a child that is forked beside a save would hang in libhdf5's exit handler.
+[[maybe_unused]] const int kForkHandlers = pthread_atfork(
+    [] { library_mutex.lock(); }, [] { library_mutex.unlock(); }, [] { library_mutex.unlock(); });
+
 }  // namespace
 
-std::mutex& Hdf5Mutex() {
-  static std::mutex mutex;
-  return mutex;
-}
+std::mutex& Hdf5Mutex() { return library_mutex; }
 
 Hdf5Id OpenHdf5Input(const Hdf5Input& input) {
   return Hdf5Id(

@@ -124,8 +124,6 @@ std::string DescribeComplaint(const std::string& complaint) {
 class Child {
  public:
   Child(const ReadableFile& file, const std::function<std::string(ConfinedFile&)>& work) {
-    // So that the child gets the library in no thread's hands.
-    const std::lock_guard lock(Hdf5Mutex());
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) Refuse(file, errno);
     socket_ = ends[0];

@@ -1,7 +1,14 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <chrono>
 #include <filesystem>
+#include <latch>
+#include <thread>
 
 #include <fmt/core.h>
 
+#include "ckpt/format/hdf5_access.h"
 #include "ckpt/format/manifest.h"
 #include "ckpt/hash.h"
 #include "ckpt/shardkeep.h"
@@ -124,6 +131,21 @@ TEST_F(FormatTest, NonsenseUnderAValidChecksumIsAnErrorAndNoCrash) {
     HashTensors(*OpenCheckpoint(path, context), context);
   }
   EXPECT_GT(refused, 2000);
+}
+
+TEST(ForkTest, ChildGetsLibhdf5InNoThreadsHands) {
+  std::latch taken(1);
+  const std::jthread saver([&] {
+    const std::lock_guard lock(Hdf5Mutex());
+    taken.count_down();
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  });
+  taken.wait();
+  const pid_t child = fork();
+  if (child == 0) _exit(Hdf5Mutex().try_lock() ? 0 : 1);
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace
