@@ -111,7 +111,9 @@ void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& 
                                   : "Give its stored dtype; only F16, BF16, F32 and F64 are cast.";
     Fail(ErrorKind::kInvalidArgument, "{}: tensor {} is stored as {} but requested as {}. {}",
          source_.path(), Quoted(info.name), FormatType(info), FormatType(tensor.info),
-         info.shape != tensor.info.shape ? "Give its global shape, not that of a shard." : advice);
+         info.shape != tensor.info.shape
+             ? "Give its global shape, not that of a shard; or exclude it."
+             : advice);
   }
   if (tensor.read_only) {
     Fail(ErrorKind::kInvalidArgument,

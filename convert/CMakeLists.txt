@@ -59,6 +59,7 @@ add_library(shardkeep_convert
   stored/stored_array.cc
   target.cc
   torch/flatten.cc
+  torch/module_versions.cc
   torch/nesting.cc
   torch/rebuild.cc
   torch/torch_archive.cc

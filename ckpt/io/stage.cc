@@ -183,4 +183,18 @@ void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_r
   remove_at_end_ = true;
 }
 
+void ReplaceFileByDirectory(FileSystem& fs, const std::string& file, const std::string& directory) {
+  try {
+    fs.Rename(directory, file, RenameMode::kExchange);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnsupported) throw;
+    Fail(ErrorKind::kUnsupported,
+         "{}: this file system cannot put a directory in a file's place in one step. The new "
+         "checkpoint is {}; remove the file, and move it there.",
+         file, directory);
+  }
+  fs.SyncDirectory(ParentPath(file));
+  fs.Remove(directory);
+}
+
 }  // namespace shardkeep

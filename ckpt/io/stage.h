@@ -46,6 +46,10 @@ class Stage {
   bool remove_at_end_ = true;
 };
 
+// In one step, `directory` takes the name of `file`, which stands beside it. Throws Error
+// (kUnsupported), and leaves both, where the file system cannot do that.
+void ReplaceFileByDirectory(FileSystem& fs, const std::string& file, const std::string& directory);
+
 // Removes the stages of earlier exports to `target`.
 void RemoveStages(FileSystem& fs, const std::string& target);
 

@@ -81,9 +81,9 @@ void StateDict::AddAlias(const std::string& name, const std::string& target) {
   }
 }
 
-void StateDict::SetObject(const std::string& name, Value value) {
+void StateDict::SetObject(const std::string& name, Value value, Replicas replicas) {
   CheckName(name);
-  objects_[name] = {std::move(value), false};
+  objects_[name] = {std::move(value), false, replicas};
 }
 
 void StateDict::SetPerRankObject(const std::string& name, Value value) {

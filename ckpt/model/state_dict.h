@@ -13,7 +13,7 @@
 
 namespace shardkeep {
 
-// What a save does when several ranks hold the same box of a tensor.
+// What a save does when several ranks hold the same box of a tensor, or the same object.
 enum class Replicas : uint8_t {
   kCompare,    // They must be equal, or the save fails.
   kTakeFirst,  // The lowest rank's is stored. For values that differ by design, as in BatchNorm.
@@ -48,6 +48,7 @@ class StateDict {
   struct Object {
     Value value;
     bool per_rank = false;
+    Replicas replicas = Replicas::kCompare;
   };
 
   // Adds the tensors that `sharding` lists, held in the local array at `data`. A tensor may be
@@ -65,8 +66,8 @@ class StateDict {
   // Makes `name` a second name for the tensor `target`, which some rank must add.
   void AddAlias(const std::string& name, const std::string& target);
 
-  // Sets a value to save, or asks Load for the stored one. Ranks that set it must agree on it.
-  void SetObject(const std::string& name, Value value = {});
+  // Sets a value to save, or asks Load for the stored one.
+  void SetObject(const std::string& name, Value value = {}, Replicas replicas = Replicas::kCompare);
 
   // The same for a value that differs by rank, such as a random generator's state.
   void SetPerRankObject(const std::string& name, Value value = {});

@@ -22,7 +22,8 @@ OutgoingObject Outgoing(std::string name, const StateDict::Object& object) {
     Fail(error.kind(), "object {}: {}", Quoted(name), error.what());
   }
   const ByteSpan bytes = AsBytes(stored.AsBytes());
-  return {{std::move(name), is_bytes, object.per_rank, std::ssize(bytes), Crc64(bytes)},
+  return {{std::move(name), is_bytes, object.per_rank, std::ssize(bytes), Crc64(bytes),
+           object.replicas == Replicas::kTakeFirst},
           [stored](int64_t offset, MutableByteSpan out) {
             std::memcpy(out.data(), stored.AsBytes().data() + offset, out.size());
           }};

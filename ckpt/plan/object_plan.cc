@@ -19,10 +19,10 @@ ObjectPlan PlanObjects(std::span<const RankObjects> ranks, int64_t file_count) {
     for (const ObjectOffer& offer : ranks[rank].offers) {
       const PlacedObject& first =
           placed.try_emplace(offer.name, PlacedObject{offer, rank}).first->second;
-      if (first.object != offer) {
+      if (first.object != offer && !(first.object.may_differ && offer.may_differ)) {
         Fail(ErrorKind::kInvalidArgument,
-             "object {} differs between rank {} and rank {}. Make them agree, or declare it per "
-             "rank.",
+             "object {} differs between rank {} and rank {}. Make them agree, declare it per rank, "
+             "or ask to take the first.",
              Quoted(offer.name), first.rank, rank);
       }
     }

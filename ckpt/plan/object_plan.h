@@ -18,12 +18,13 @@ struct ObjectOffer {
   bool per_rank = false;
   int64_t size_bytes = 0;
   uint64_t digest = 0;
+  bool may_differ = false;
 
   bool operator==(const ObjectOffer&) const = default;
 
   template <typename Archive>
   void serialize(Archive& archive) {
-    archive(name, is_bytes, per_rank, size_bytes, digest);
+    archive(name, is_bytes, per_rank, size_bytes, digest, may_differ);
   }
 };
 
@@ -59,7 +60,7 @@ struct ObjectPlan {
 };
 
 // Small common objects go into the manifest, and the rest into the file of their lowest rank.
-// Throws Error (kInvalidArgument) if two ranks give one name different values.
+// Throws Error (kInvalidArgument) if two ranks give one name different values, and may not.
 ObjectPlan PlanObjects(std::span<const RankObjects> ranks, int64_t file_count);
 
 }  // namespace shardkeep

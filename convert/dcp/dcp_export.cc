@@ -57,7 +57,7 @@ class DcpPlanner {
                              {"storage_data", Value::Dict(std::move(storage_))},
                              {"storage_meta", {}},
                              {"version", "1.0.0"}};
-    if (!nesting.IsFlat()) fields.emplace_back(kDcpNestingField, EncodeNesting(nesting));
+    if (!nesting.IsImplied()) fields.emplace_back(kDcpNestingField, EncodeNesting(nesting));
     fields.insert(fields.end(), options_.attributes.begin(), options_.attributes.end());
     const Value metadata = Object("metadata.Metadata", std::move(fields));
     std::vector<ExportFile> files;

@@ -51,6 +51,11 @@ bool IsHashable(const Value& value, const std::set<std::string>& trusted) {
   return value.kind() != kList && value.kind() != kDict && !NeedsStandIn(value, trusted);
 }
 
+bool HasHashableKeys(const Value& dict, const std::set<std::string>& trusted) {
+  return std::ranges::all_of(dict.entries(),
+                             [&](const auto& entry) { return IsHashable(entry.first, trusted); });
+}
+
 bool HasOnlyParts(const Value& instance, std::initializer_list<std::string_view> names) {
   return std::ranges::all_of(instance.content().entries(), [&](const auto& part) {
     const std::string name = StringOf(&part.first).value_or("");
@@ -67,6 +72,10 @@ bool IsWritable(const Value& value, const std::set<std::string>& trusted) {
   if (tag == "bytearray") return content.kind() == kBytes;
   if (tag == "set")
     return content.kind() == kList && IsHashable(Value::Tuple(content.items()), trusted);
+  if (tag == kStateDictTag) {
+    const Value::Items& parts = ItemsOf(&content);
+    return parts.size() == 2 && parts[0].kind() == kDict && HasHashableKeys(parts[0], trusted);
+  }
   if (tag == kGlobalTag)
     return DTypeOf(&value) || trusted.contains(StringOf(&content).value_or(""));
   if (!IsInstance(value)) return false;
@@ -167,14 +176,16 @@ class Pickler {
 
   void WriteDict(const Value& dict) {
     Value::Items pairs;
-    if (!std::ranges::all_of(dict.entries(), [&](const auto& entry) {
-          return IsHashable(entry.first, options_.trusted);
-        })) {
+    if (!HasHashableKeys(dict, options_.trusted)) {
       for (const auto& [key, item] : dict.entries()) pairs.push_back(Value::Tuple({key, item}));
       WriteStandIn(std::string(kPairsTag), Value::List(std::move(pairs)));
       return;
     }
     Put(Opcode::kEmptyDict);
+    WriteEntries(dict);
+  }
+
+  void WriteEntries(const Value& dict) {
     Put(Opcode::kMark);
     for (const auto& [key, item] : dict.entries()) {
       Write(key);
@@ -218,6 +229,11 @@ class Pickler {
     } else if (tag == kPersistentIdTag) {
       Write(content);
       Put(Opcode::kPersistentId);
+    } else if (tag == kStateDictTag) {
+      WriteInstance(Call("collections.OrderedDict", {}));
+      WriteEntries(content.items()[0]);
+      Write(Value::Dict({{"_metadata", content.items()[1]}}));
+      Put(Opcode::kBuild);
     } else if (tag == kGlobalTag) {
       WriteGlobal(content.AsString());
     } else if (tag == "int") {

@@ -8,6 +8,7 @@
 //   "global"               the name of a class, function or constant, such as "torch.bfloat16"
 //   "ndarray", "tensor"    {"dtype": "F32", "shape": [...], "data": row-major little-endian bytes}
 //   "tensor reference"     the number of a tensor that is kept elsewhere, such as in a TorchFile
+//   "state dict"           a tuple of a dict and the `_metadata` that a torch module gave it
 //   "cycle"                None, where a value holds itself
 //   "module.Class"         a dict with those that apply of "call" or "new" (the arguments that make
 //                          it), "keywords", "state", "items" and "entries"
@@ -30,6 +31,7 @@ inline constexpr std::string_view kGlobalTag = "global";
 inline constexpr std::string_view kArrayTag = "ndarray";
 inline constexpr std::string_view kTensorTag = "tensor";
 inline constexpr std::string_view kReferenceTag = "tensor reference";
+inline constexpr std::string_view kStateDictTag = "state dict";
 inline constexpr std::string_view kNamespaceClass = "argparse.Namespace";
 
 bool HasTag(const Value& value, std::string_view tag);

@@ -137,6 +137,8 @@ class Flattener {
       for (size_t i = 0; i < value.items().size(); ++i) add(i, value.items()[i]);
       return nesting;
     }
+    const auto versions = file_.module_versions.find(prefix != nullptr ? *prefix : "");
+    if (versions != file_.module_versions.end()) nesting.module_versions = versions->second;
     for (const auto& [key, item] : value.entries()) {
       const bool is_global = HasTag(key, kGlobalTag) && key.content().kind() == kString;
       add(IsPlainKey(key) ? key

@@ -17,7 +17,7 @@ namespace {
 using enum Nesting::Kind;
 
 // A leaf is 0, or 1 for NumPy's array. A container is the letter of its kind, and then each key
-// before its child.
+// before its child. Modules' versions stand under the key null.
 constexpr std::string_view kLetters = "-dlt";
 
 Json ToJson(const Nesting& nesting) {
@@ -27,6 +27,10 @@ Json ToJson(const Nesting& nesting) {
     json.push_back(child.key.kind() == Value::Kind::kInt ? Json(child.key.AsInt())
                                                          : Json(child.key.AsString()));
     json.push_back(ToJson(child));
+  }
+  if (!nesting.module_versions.empty()) {
+    json.push_back(nullptr);
+    json.push_back(nesting.module_versions);
   }
   return json;
 }
@@ -41,6 +45,11 @@ std::optional<Nesting> Restore(const Json& json, const std::string* name,
   }
   Nesting nesting{json[0] == "l" ? kList : json[0] == "t" ? kTuple : kDict};
   for (size_t i = 1; i + 1 < json.size(); i += 2) {
+    if (json[i].is_null() && json[i + 1].is_object()) {
+      for (const auto& [module, version] : json[i + 1].items()) {
+        if (version.is_number_integer()) nesting.module_versions[module] = version;
+      }
+    }
     if (!json[i].is_string() && !json[i].is_number_integer()) continue;
     const Value key =
         json[i].is_string() ? Value(json[i].get<std::string>()) : Value(json[i].get<int64_t>());
@@ -63,6 +72,10 @@ Nesting RestoreFrom(const Source& source, std::set<std::string>& unplaced) {
 }
 
 void Unite(Json& into, Json& from) {
+  if (into.is_object() && from.is_object()) {
+    into.update(from);
+    return;
+  }
   if (!into.is_array()) into.swap(from);
   if (!from.is_array()) return;
   std::map<Json, size_t> places;
@@ -103,21 +116,25 @@ void AddAtTop(Nesting& root, std::vector<std::string> names) {
 }
 
 Value Build(const Nesting& nesting, const std::string* name,
-            const std::function<Value(const std::string&)>& leaf) {
+            const std::function<Value(const std::string&)>& leaf, bool tag_state_dicts) {
   if (nesting.kind == kLeaf) return leaf(name != nullptr ? *name : std::string(kRootName));
   Value::Entries entries;
   Value::Items items;
   for (const Nesting& child : nesting.children) {
     const std::string child_name = ChildName(name, child.key);
-    Value value = Build(child, &child_name, leaf);
+    Value value = Build(child, &child_name, leaf, tag_state_dicts);
     if (nesting.kind == kDict) {
       entries.emplace_back(child.key, std::move(value));
     } else {
       items.push_back(std::move(value));
     }
   }
-  if (nesting.kind == kDict) return Value::Dict(std::move(entries));
-  return nesting.kind == kList ? Value::List(std::move(items)) : Value::Tuple(std::move(items));
+  if (nesting.kind == kList) return Value::List(std::move(items));
+  if (nesting.kind == kTuple) return Value::Tuple(std::move(items));
+  Value dict = Value::Dict(std::move(entries));
+  if (!tag_state_dicts || nesting.module_versions.empty()) return dict;
+  return Value::Tagged(std::string(kStateDictTag),
+                       Value::Tuple({std::move(dict), ToMetadata(nesting.module_versions)}));
 }
 
 void Visit(const Nesting& nesting, const std::string* name, Value::Items& path,
@@ -173,6 +190,14 @@ bool Nesting::IsFlat() const {
          });
 }
 
+bool Nesting::IsImplied() const {
+  const auto key_of = [](const Nesting& child) -> const std::string& {
+    return child.key.AsString();
+  };
+  return IsFlat() && module_versions.empty() &&
+         std::ranges::is_sorted(children, NaturalLess, key_of);
+}
+
 std::string ChildName(const std::string* parent, const Value& key) {
   const std::string text =
       key.kind() == Value::Kind::kInt ? std::to_string(key.AsInt()) : key.AsString();
@@ -207,8 +232,9 @@ Nesting NestNames(const Source& source, const std::vector<std::string>& names) {
   return flat;
 }
 
-Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf) {
-  return Build(nesting, nullptr, leaf);
+Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf,
+                  bool tag_state_dicts) {
+  return Build(nesting, nullptr, leaf, tag_state_dicts);
 }
 
 void ForEachLeaf(const Nesting& nesting,

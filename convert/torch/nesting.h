@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ckpt/model/source.h"
+#include "convert/torch/module_versions.h"
 
 namespace shardkeep {
 
@@ -22,9 +23,12 @@ struct Nesting {
   Kind kind = Kind::kLeaf;
   Value key;  // In its parent: a string or an integer.
   std::vector<Nesting> children;
-  bool is_array = false;  // Of a leaf: it was NumPy's, and not torch's.
+  bool is_array = false;           // Of a leaf: it was NumPy's, and not torch's.
+  ModuleVersions module_versions;  // Of a dict.
 
   bool IsFlat() const;
+  // Whether NestNames gives just this when there is no record.
+  bool IsImplied() const;
 };
 
 // The name of what stands under `key` in the container `parent`, which is null for the root.
@@ -48,8 +52,10 @@ std::vector<std::string> ArrayNames(const Nesting& nesting);
 // stand at the top. A list that has lost items becomes a dict.
 Nesting NestNames(const Source& source, const std::vector<std::string>& names);
 
-// Builds the containers, and has `leaf` give the value for each name.
-Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf);
+// Builds the containers, and has `leaf` give the value for each name. With `tag_state_dicts`,
+// a dict that has modules' versions becomes a "state dict" of convert/pickle/python.h.
+Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf,
+                  bool tag_state_dicts = false);
 
 // Calls `visit` with each name and the keys that lead to it, of which those of dicts are strings.
 void ForEachLeaf(const Nesting& nesting,

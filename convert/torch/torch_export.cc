@@ -32,13 +32,14 @@ ExportFile TorchExport(std::string name, const Source& source, const Context& co
   }
   std::string whole;
   std::vector<std::string> stand_ins;
-  const Value root = BuildNested(NestPickled(source), [&](const std::string& leaf) {
+  const auto value_of = [&](const std::string& leaf) {
     if (const std::optional<size_t> tensor = source.FindTensor(leaf)) return Reference(*tensor);
     Value value = ReadForPickle(source, leaf);
     if (NeedsStandIn(value)) stand_ins.push_back(leaf);
     if (value.kind() >= Value::Kind::kList) whole += leaf + '\0';
     return value;
-  });
+  };
+  const Value root = BuildNested(NestPickled(source), value_of, /*tag_state_dicts=*/true);
   NoteStandIns(stand_ins, context);
   if (!whole.empty()) extras.push_back({std::string(kWholeObjectsEntry), std::move(whole)});
   return FileOf(std::move(name), source, PlanTorchArchive(source, root, {}, std::move(extras)));

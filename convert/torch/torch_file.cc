@@ -36,6 +36,7 @@ class Unpacker {
       tensors_.push_back(std::move(*tensor));
       return Reference(tensors_.size() - 1);
     });
+    file_.module_versions = FindModuleVersions(pickle.root());
   }
 
   TorchFile Finish(std::map<std::string, std::shared_ptr<Record>> storages, bool big_endian) && {

@@ -10,6 +10,7 @@
 
 #include "convert/pickle/python.h"
 #include "convert/stored/file_set.h"
+#include "convert/torch/module_versions.h"
 
 namespace shardkeep {
 
@@ -23,6 +24,7 @@ struct TorchFile {
   std::string path;
   Value root;  // As convert/pickle/python.h describes. A tensor is a reference into `tensors`.
   std::vector<Tensor> tensors;
+  std::map<std::string, ModuleVersions> module_versions;  // By flat name.
   std::map<std::string, std::shared_ptr<Record>> extras;  // A zip's entries that are not torch's.
 
   // Null unless `value` is a tensor. Throws Error (kUnsupported) for one that cannot be read.

@@ -29,7 +29,7 @@ SourcePtr OpenTorch(const std::string& path, const Context& context) {
   const TorchFile file = ReadTorchFile(assembly.files(), assembly.files().Add(BaseName(path)));
   const Nesting nesting =
       AddState(assembly, "", file.root, file, WholeObjects(file, assembly.files()));
-  if (!nesting.IsFlat()) assembly.SetMetadata(std::string(kNestingKey), EncodeNesting(nesting));
+  if (!nesting.IsImplied()) assembly.SetMetadata(std::string(kNestingKey), EncodeNesting(nesting));
   for (const auto& [name, record] : file.extras) {
     if (name.starts_with(kFilePrefix)) assembly.AddBytes(name, record);
   }

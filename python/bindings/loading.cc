@@ -38,7 +38,8 @@ nb::list ListObjects(const Opened& opened) {
 // The containers, with each leaf's name in its place, and the names that were NumPy's arrays.
 nb::tuple Nest(const Opened& opened, const Names& names) {
   const Nesting nesting = NestNames(*opened.source, names);
-  const Value tree = BuildNested(nesting, [](const std::string& name) { return name; });
+  const Value tree =
+      BuildNested(nesting, [](const std::string& name) { return name; }, /*tag_state_dicts=*/true);
   return nb::make_tuple(FromValue(tree, false), ArrayNames(nesting));
 }
 
@@ -104,6 +105,7 @@ void BindLoading(nb::module_& module) {
 
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def("__init__", InitLoadOptions)
+      .def_ro("exclude", &LoadOptions::exclude)
       .def("selects", [](const LoadOptions& options,
                          const std::string& name) { return options.Selects(name); })
       .def("renamed", [](const LoadOptions& options, const std::string& name) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ckpt/dist/distinct.h"
+#include "ckpt/io/stage.h"
 #include "ckpt/native/removal.h"
 #include "ckpt/run_manager.h"
 #include "ckpt/saver.h"
@@ -30,6 +31,11 @@ Nesting ToNesting(nb::handle tree) {
     Value key = is_key ? ToValue(each) : Value(nesting.children.size());
     nesting.children.push_back(is_key ? ToNesting(tree[each]) : ToNesting(each));
     nesting.children.back().key = std::move(key);
+  }
+  if (nb::hasattr(tree, "versions")) {
+    for (const auto [name, version] : nb::dict(tree.attr("versions"))) {
+      nesting.module_versions[nb::cast<std::string>(name)] = nb::cast<int64_t>(version);
+    }
   }
   return nesting;
 }
@@ -191,6 +197,12 @@ void BindSaving(nb::module_& module) {
              return step;
            })
       .def("resume", Resume);
+
+  module.def("replace_file", [](const nb::bytes& file, const nb::bytes& directory) {
+    Released([old = FromBytes(file), path = FromBytes(directory)] {
+      ReplaceFileByDirectory(LocalFileSystem(), old, path);
+    });
+  });
 
   module.def("remove_checkpoint", [](const nb::bytes& directory) {
     Released(

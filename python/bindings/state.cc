@@ -14,6 +14,10 @@ using namespace nb::literals;
 
 constexpr int kPinnedHostDevice = 3;  // DLPack's kDLCUDAHost.
 
+Replicas ReplicasFor(bool take_first) {
+  return take_first ? Replicas::kTakeFirst : Replicas::kCompare;
+}
+
 // The whole array, counted in elements of `dtype`. Python counts F4 in pairs, as torch does.
 Piece WholeArray(const std::string& name, DType dtype, const HostArray& array) {
   const Dims shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
@@ -55,15 +59,15 @@ void AddTensor(State& state, const std::string& name, const std::string& dtype_n
       pieces.back().box.offset = dims(1);
     }
   }
-  state.dict.AddPieces(name, dtype, FromTorchDims(dtype, shape), std::move(pieces),
-                       {.replicas = take_first ? Replicas::kTakeFirst : Replicas::kCompare,
-                        .per_rank = per_rank,
-                        .is_snapshot = is_snapshot});
+  state.dict.AddPieces(
+      name, dtype, FromTorchDims(dtype, shape), std::move(pieces),
+      {.replicas = ReplicasFor(take_first), .per_rank = per_rank, .is_snapshot = is_snapshot});
 }
 
-void SetObject(State& state, const std::string& name, nb::handle value, bool per_rank) {
+void SetObject(State& state, const std::string& name, nb::handle value, bool per_rank,
+               bool take_first) {
   per_rank ? state.dict.SetPerRankObject(name, ToValue(value))
-           : state.dict.SetObject(name, ToValue(value));
+           : state.dict.SetObject(name, ToValue(value), ReplicasFor(take_first));
 }
 
 }  // namespace
@@ -75,7 +79,7 @@ void BindState(nb::module_& module) {
            "parts"_a, "per_rank"_a, "take_first"_a, "is_snapshot"_a)
       .def("add_alias", [](State& state, const std::string& name,
                            const std::string& target) { state.dict.AddAlias(name, target); })
-      .def("set_object", SetObject, "name"_a, "value"_a.none(), "per_rank"_a)
+      .def("set_object", SetObject, "name"_a, "value"_a.none(), "per_rank"_a, "take_first"_a)
       .def("object", [](const State& state, const std::string& name, bool use_torch) {
         return FromValue(state.dict.object(name), use_torch);
       });

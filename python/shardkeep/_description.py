@@ -35,9 +35,11 @@ class Description:
             name, dtype, local.shape, memory, local.parts, per_rank, take_first, is_staged
         )
 
-    def set_object(self, name: str, value: object = None, *, per_rank: bool = False) -> None:
+    def set_object(
+        self, name: str, value: object = None, *, per_rank: bool = False, take_first: bool = False
+    ) -> None:
         try:
-            self.core.set_object(name, value, per_rank)
+            self.core.set_object(name, value, per_rank, take_first)
         except Error as error:
             raise about(name, error) from None
 

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import traceback
 
 _log = logging.getLogger("shardkeep")
@@ -85,9 +86,24 @@ _KINDS = (
 )
 
 
+# The engine's advice, as it is spelled here.
+_ADVICE = {
+    "ask to take the first": "name it in take_first=",
+    "declare it per rank": "wrap it in PerRank",
+    "turn strict loading off": "give strict=False",
+    "read it as a list": "read it as a list with load(path)",
+    "ask to overwrite it": "give overwrite=True",
+    "allow a cast": "give cast=True",
+}
+_ADVICE_PATTERN = re.compile(f"({'|'.join(_ADVICE)})(?=[.,])")
+
+
 def from_engine(kind: int | None, message: bytes) -> Error:
     """Without a kind, it stands for an exception of the user's on another rank."""
-    return (Error if kind is None else _KINDS[kind])(message.decode(errors="backslashreplace"))
+    text = message.decode(errors="backslashreplace")
+    if kind is None:
+        return Error(text)
+    return _KINDS[kind](_ADVICE_PATTERN.sub(lambda match: _ADVICE[match[1]], text))
 
 
 def to_engine(error: BaseException) -> tuple[int | None, bytes]:

@@ -48,7 +48,7 @@ def replaced(old: Any, new: Any) -> Any:
         # PyTorch's distributed checkpoints turn keys into strings.
         if set(map(type, old)) == {int} and all(_INTEGER.fullmatch(str(key)) for key in new):
             new = {int(key): item for key, item in new.items()}
-        items = {key: replaced(old.get(key), item) for key, item in new.items()}
+        items = {key: replaced(unshared(old.get(key)), item) for key, item in new.items()}
         old.clear()
         return updated(old, items)
     if isinstance(old, list) and isinstance(new, list):
@@ -59,15 +59,27 @@ def replaced(old: Any, new: Any) -> Any:
     return new
 
 
-def unshared(state: Any) -> Any:
+def unshared(state: Any, *, scalars: bool = True) -> Any:
     """With containers and scalar tensors of its own.
 
     A fresh object may have one of them in two places, which are stored with different values.
     """
     if isinstance(state, dict | list):
-        items = {key: unshared(item) for key, item in _nesting.entries(state)}
+        items = {key: unshared(item, scalars=scalars) for key, item in _nesting.entries(state)}
         return updated(copy.copy(state), items)
-    return state.detach().clone() if _arrays.is_torch(state) and state.ndim == 0 else state
+    is_scalar = scalars and _arrays.is_torch(state) and state.ndim == 0
+    return state.detach().clone() if is_scalar else state
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """False where that is not plain to see."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if not _nesting.is_container(a):
+        return isinstance(a, int | float | str | bytes) and a == b
+    if isinstance(a, Mapping):
+        return is_same(list(a.items()), list(b.items()))
+    return len(a) == len(b) and all(map(is_same, a, b))
 
 
 def adopted(where: str, value: Any, stored: Any) -> Finish:
@@ -83,12 +95,24 @@ def adopted(where: str, value: Any, stored: Any) -> Finish:
         local = _arrays.locate(where, value)
         array = stored if _arrays.is_array(stored) else np.array(stored)
         same_dtype = _arrays.dtype_name(array) == _arrays.dtype_name(local.array)
-        if local.shape == tuple(array.shape) and (same_dtype or array is not stored):
+        if local.shape == tuple(array.shape) and (
+            same_dtype or (array is not stored and _can_hold(local.array, stored))
+        ):
             return after(value, lambda: _copy_parts(array, local))
     raise InvalidArgumentError(
         f"{where} is stored with other keys, another shape or another dtype than it is requested "
         "with. Put None in its place to get it as it is."
     )
+
+
+def _can_hold(array: Any, number: float) -> bool:
+    dtype = _arrays.dtype_name(array)
+    if dtype == "BOOL":
+        return number in (0, 1)
+    if dtype[0] not in "IU":
+        return True
+    limits = np.iinfo(f"{dtype[0].lower()}{array.itemsize}")
+    return limits.min <= number <= limits.max and number == int(number)
 
 
 def _copy_parts(whole: Any, local: Local) -> None:

@@ -13,6 +13,8 @@ from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name
 
 _DEEPEST = 100  # That a checkpoint's record of its nesting can hold.
+# A state_dict() does not say which tensors are buffers. Running statistics are no larger than this.
+_LIKELY_BUFFER_BYTES = 64 << 10
 
 
 class Flattener:
@@ -47,7 +49,9 @@ class Flattener:
         elif _nesting.is_taken_apart(value, per_rank) or (name is None and _is_root(value)):
             return self._add_parts(name, value, per_rank)
         else:
-            self.description.set_object(self._claim(name), value, per_rank=per_rank)
+            name = self._claim(name)
+            first = self._takes_first(name)
+            self.description.set_object(name, value, per_rank=per_rank, take_first=first)
         return False
 
     def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
@@ -63,15 +67,14 @@ class Flattener:
         self._depth -= 1
         if isinstance(container, list | tuple):
             return list(parts.values()) if isinstance(container, list) else tuple(parts.values())
-        return parts
+        versions = _nesting.versions_of(container)
+        return _nesting.Versioned(parts, versions) if versions else parts
 
     def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:
         state = self._modules.state_of(module)
-        if state.follows_first_rank or self._lists_buffers:
-            buffers = [_nesting.child(name, key) for key in state.buffer_names()]
-            self.description.changing += buffers
-            if state.follows_first_rank:
-                self._from_first_rank.update(buffers)
+        if self._lists_buffers:
+            self.description.changing += (_nesting.child(name, key) for key in state.buffer_names())
+        self._from_first_rank.update(_nesting.child(name, key) for key in state.broadcast_names())
         return self._add(name, state.entries, per_rank)
 
     def _add_tensor(self, name: str, value: Any, per_rank: bool) -> bool:
@@ -82,11 +85,16 @@ class Flattener:
         if first != name:
             self.description.core.add_alias(name, first)
         else:
-            take_first = name in self._from_first_rank or (
-                bool(self._take_first) and _core.matches_any(self._take_first, name)
-            )
+            take_first = self._takes_first(name)
             self.description.add_tensor(name, local, per_rank=per_rank, take_first=take_first)
+            if self._lists_buffers and local.array.nbytes <= _LIKELY_BUFFER_BYTES:
+                self.description.changing.append(name)
         return isinstance(local.array, np.ndarray)
+
+    def _takes_first(self, name: str) -> bool:
+        return name in self._from_first_rank or (
+            bool(self._take_first) and _core.matches_any(self._take_first, name)
+        )
 
     def _claim(self, name: Name) -> str:
         name = _nesting.ROOT_NAME if name is None else name

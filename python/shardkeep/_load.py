@@ -1,9 +1,10 @@
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, overload
 
 from shardkeep import _arguments, _core, _session
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import InvalidArgumentError
+from shardkeep._errors import Error, InvalidArgumentError
 from shardkeep._request import Request
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._stored import Stored
@@ -98,12 +99,27 @@ def load(  # type: ignore[misc]
         request = session.together(
             lambda: Request(state, source, options, session.rank, session.size)
         )
-        missing, unexpected = _core.load(request.description.core, source, options)
+        with explaining_mismatches():
+            missing, unexpected = _core.load(request.description.core, source, options)
         session.together(request.finish)
     return LoadReport(missing, unexpected)
 
 
 _FRAMEWORKS = {None: None, "torch": True, "numpy": False}
+
+
+@contextlib.contextmanager
+def explaining_mismatches() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if "Stored but not requested" in str(error):
+            error.add_note(
+                "For an optimizer, put the object itself in the state, and not its state_dict(). "
+                "For anything else that gains tensors, exclude it, and give its load_state_dict() "
+                "what load(path, include=...) returns."
+            )
+        raise
 
 
 def load_options(

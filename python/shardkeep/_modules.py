@@ -2,12 +2,14 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _nesting
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._nesting import Name
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 
 
 def is_module(value: object) -> bool:
@@ -20,37 +22,67 @@ def is_optimizer(value: object) -> bool:
     return torch is not None and isinstance(value, torch.optim.Optimizer)
 
 
-def _plain_name(name: str) -> str:
-    if not any(wrapper in name for wrapper in _WRAPPERS):
-        return name
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
 class ModuleState:
     def __init__(self, module: Any) -> None:
-        parallel = sys.modules["torch"].nn.parallel
-        # DistributedDataParallel itself replaces every rank's buffers with the first rank's.
-        self.follows_first_rank = False
-        while True:
-            if isinstance(module, parallel.DistributedDataParallel | parallel.DataParallel):
-                self.follows_first_rank |= getattr(module, "broadcast_buffers", False)
-                module = module.module
-            elif "_orig_mod" in module._modules and type(module).__name__ == "OptimizedModule":
-                module = module._orig_mod
-            else:
-                break
         self.module = module
         self._own = module.state_dict()
-        self.entries = {_plain_name(key): value for key, value in self._own.items()}
+        parallel = sys.modules["torch"].nn.parallel
+        kinds = parallel.DistributedDataParallel, parallel.DataParallel
+        # By the name of the module that each wraps.
+        self._parallel = {
+            f"{name}.module".lstrip("."): each
+            for name, each in module.named_modules()
+            if isinstance(each, kinds)
+        }
+        self._keys = {self.plain_name(key): key for key in self._own}
+        # A wrapper comes before the module that it wraps, whose version counts.
+        versions = {self.plain_name(k): v for k, v in _nesting.versions_of(self._own).items()}
+        entries = {name: self._own[key] for name, key in self._keys.items()}
+        self.entries = _nesting.with_versions(entries, versions)
 
-    def buffer_names(self) -> set[str]:
-        return {_plain_name(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
+    def plain_name(self, name: str) -> str:
+        for wrapped in reversed(self._parallel):
+            if f"{name}.".startswith(f"{wrapped}."):
+                name = (wrapped.removesuffix("module") + name[len(wrapped) + 1 :]).rstrip(".")
+        if not any(wrapper in name for wrapper in _WRAPPERS):
+            return name
+        return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
-    def load(self) -> None:
+    def keep_wrappers_if(self, is_stored: Callable[[str], object]) -> None:
+        """torch.save keeps their prefixes."""
+        name, key = next(((n, k) for n, k in self._keys.items() if n != k), ("", ""))
+        if key and is_stored(key) and not is_stored(name):
+            self._keys = {key: key for key in self._own}
+            self.entries = dict(self._own)
+
+    def buffer_names(self) -> list[str]:
+        buffers = self.module.named_buffers(remove_duplicate=False)
+        return [self.plain_name(name) for name, _ in buffers]
+
+    def broadcast_names(self) -> list[str]:
+        """DistributedDataParallel itself replaces every rank's buffers with the first rank's."""
+        return [
+            self.plain_name(name)
+            for wrapped, wrapper in self._parallel.items()
+            if getattr(wrapper, "broadcast_buffers", False)
+            for name, _ in wrapper.module.named_buffers(wrapped, remove_duplicate=False)
+        ]
+
+    def load(self, versions: dict[str, int]) -> None:
         """Runs the module's hooks, and sets its extra state. The tensors are filled already."""
-        for key in self._own:
-            self._own[key] = self.entries[_plain_name(key)]
-        self.module.load_state_dict(self._own)
+        for name, key in self._keys.items():
+            self._own[key] = self.entries[name]
+        for key in _nesting.versions_of(self._own):
+            if (version := versions.get(key, versions.get(self.plain_name(key)))) is not None:
+                self._own._metadata[key]["version"] = version
+        if type(self.module).load_state_dict is not sys.modules["torch"].nn.Module.load_state_dict:
+            self.module.load_state_dict(self._own)
+        # A state_dict() may leave out what is frozen.
+        elif unknown := self.module.load_state_dict(self._own, strict=False).unexpected_keys:
+            raise InvalidArgumentError(
+                f"the state_dict() of a {type(self.module).__name__} has {unknown[0]!r}, but its "
+                "load_state_dict() does not take that. Give it a hook that does."
+            )
 
 
 class Modules:
@@ -74,16 +106,18 @@ class Modules:
 
     @functools.cached_property
     def _places(self) -> dict[int, tuple[Name, str]]:
-        places: dict[int, tuple[Name, str]] = {}
+        held: list[tuple[Name, dict[int, str]]] = []
 
         def search(name: Name, value: Any) -> None:
             if is_module(value):
                 # After state_dict(), which makes FSDP2 show the shards that an optimizer has.
-                for key, parameter in self.state_of(value).module.named_parameters():
-                    places.setdefault(id(parameter), (name, _plain_name(key)))
+                plain = self.state_of(value).plain_name
+                held.append((name, {id(each): plain(k) for k, each in value.named_parameters()}))
             elif _nesting.is_container(value) and _nesting.is_live(value):
                 for key, item in _nesting.entries(value):
                     search(_nesting.child(name, key), item)
 
         search(None, self._root)
-        return places
+        # The largest module names a parameter that several hold, whatever the order of the state.
+        held.sort(key=lambda each: (len(each[1]), str(each[0])))
+        return {number: (name, key) for name, keys in held for number, key in keys.items()}

@@ -1,8 +1,8 @@
 """Which containers of a state become flat names, by the rule of convert/torch/flatten.cc."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from shardkeep import _arrays
 from shardkeep._markers import PerRank
@@ -19,6 +19,34 @@ class Scope(NamedTuple):
 
     per_rank: bool = False
     in_stateful: bool = False
+
+
+class Versioned(dict[Any, Any]):
+    """A node of a tree that stands for a module's state_dict(), with the versions noted on that."""
+
+    def __init__(self, items: Mapping[Any, Any], versions: dict[str, int]) -> None:
+        super().__init__(items)
+        self.versions = versions
+
+
+def versions_of(container: Any) -> dict[str, int]:
+    noted = getattr(container, "_metadata", None) if isinstance(container, dict) else None
+    if not isinstance(noted, dict):
+        return {}
+    return {
+        name: each["version"]
+        for name, each in noted.items()
+        if type(name) is str and isinstance(each, dict) and type(each.get("version")) is int
+    }
+
+
+def with_versions(items: dict[Any, Any], versions: dict[str, int]) -> dict[Any, Any]:
+    """Without them, load_state_dict takes each module for its oldest version."""
+    if not versions:
+        return items
+    state: Any = OrderedDict(items)
+    state._metadata = {name: {"version": version} for name, version in versions.items()}
+    return cast("dict[Any, Any]", state)
 
 
 def child(parent: Name, key: object) -> str:

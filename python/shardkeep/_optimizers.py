@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shardkeep import _arrays
-from shardkeep._errors import InvalidArgumentError
+from shardkeep._errors import InvalidArgumentError, note
 from shardkeep._filling import unshared
 from shardkeep._modules import Modules
 from shardkeep._nesting import Name, Scope, child
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from shardkeep._request import Request
 
 _LISTS = ("params", "param_names")
+# In torch's own optimizers, these have their parameter's shape.
+_ELEMENTWISE = {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"),
+    *("grad_avg", "acc_delta", "sum", "ax", "prev", "step_size", "variance"),
+}
 
 
 class ParameterList(list[str]):
@@ -25,6 +30,29 @@ class ParameterList(list[str]):
 
 def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _local_part(optimizer: Any) -> Any | None:
+    """Of a ZeroRedundancyOptimizer, which gives each parameter's state to one rank."""
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    is_cut = zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
+    return getattr(optimizer, "optim", None) if is_cut else None
+
+
+def _packed(optimizer: Any) -> Any:
+    """Its state_dict(), with no more than this rank has."""
+    if (local := _local_part(optimizer)) is None:
+        return optimizer.state_dict()
+    numbered = enumerate(_parameters(optimizer))
+    state = {number: local.state[each] for number, each in numbered if each in local.state}
+    return sys.modules["torch"].optim.Optimizer.state_dict(optimizer) | {"state": state}
+
+
+def _is_torchs_own(optimizer: Any) -> bool:
+    homes = (kind.__module__ for kind in type(optimizer).__mro__)
+    return any(
+        home.startswith("torch.optim.") and home != "torch.optim.optimizer" for home in homes
+    )
 
 
 def _numbers(packed: Any, optimizer: Any) -> list[int] | None:
@@ -37,7 +65,7 @@ def _numbers(packed: Any, optimizer: Any) -> list[int] | None:
 
 
 def named_state(optimizer: Any, modules: Modules) -> Any:
-    packed = optimizer.state_dict()
+    packed = _packed(optimizer)
     numbers = _numbers(packed, optimizer)
     names = modules.names_of(_parameters(optimizer)) if numbers else None
     if not numbers or not names:
@@ -57,20 +85,25 @@ class OptimizerRequest:
     def __init__(self, request: "Request", name: Name, optimizer: Any) -> None:
         self._request, self._name, self._optimizer = request, name, optimizer
         self._stored = request.stored.common
+        self._local = _local_part(optimizer)
+        self._is_torchs_own = _is_torchs_own(self._local or optimizer)
         self._state_name = child(name, "state")
         self._groups_name = child(name, "param_groups")
 
     def ask(self) -> Callable[[], Any] | None:
         """What gives the argument of load_state_dict after the load. None for an unusual form."""
-        packed = self._optimizer.state_dict()
+        packed = _packed(self._optimizer)
         numbers, listed = _numbers(packed, self._optimizer), self._stored_lists()
         if numbers is None or not listed:
             return None
         known = {str(key) for group in listed for key in group}
         states: dict[Any, Callable[[], Any]] = {}
+        held = set(map(id, _parameters(self._local or self._optimizer)))
         for number, key, parameter in zip(
             numbers, self._match(listed), _parameters(self._optimizer), strict=True
         ):
+            if id(parameter) not in held:
+                continue
             live = packed["state"].get(number, {})
             states[number] = self._ask_parameter(key, parameter, live, str(key) in known)
         # Some optimizers keep values beside their parameters'.
@@ -87,6 +120,8 @@ class OptimizerRequest:
         }
 
         def finish() -> Any:
+            if self._local is not None:
+                self._local.state.clear()  # Its load_state_dict only adds.
             loaded = {key: value() for key, value in rest.items()}
             for group, lists in zip(loaded["param_groups"], own, strict=True):
                 group.pop("param_names", None)
@@ -116,9 +151,12 @@ class OptimizerRequest:
         """The key of each parameter in the checkpoint."""
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         names = self._request.modules.names_of(_parameters(self._optimizer))
-        by_name = bool(names) and all(isinstance(key, str) for group in listed for key in group)
         stored_sizes = [len(group) for group in listed]
         in_order = [key for group in listed for key in group]
+        has_names = all(isinstance(key, str) for key in in_order)
+        if has_names and not names:
+            names = self._own_names(set(in_order))
+        by_name = bool(names) and has_names
         if not self._request.options.selects(f"{self._groups_name}.0.params") and names:
             return names if by_name or sizes != stored_sizes else in_order
         if len(sizes) != len(listed) or (not by_name and sizes != stored_sizes):
@@ -139,6 +177,19 @@ class OptimizerRequest:
                     f"keep your settings with exclude={self._groups_name + '.*'!r}."
                 )
         return names
+
+    def _own_names(self, stored: set[str]) -> list[str] | None:
+        """Those that an optimizer has if it was made from named_parameters()."""
+        groups = self._optimizer.param_groups
+        names = [name for group in groups for name in group.get("param_names", ())]
+        if len(stored.intersection(names)) == len(_parameters(self._optimizer)):
+            return names
+        if self._request.options.selects(f"{self._groups_name}.0.params"):
+            note(
+                f"{self._request.stored.path}: {self._state_name!r} is matched to the parameters "
+                "by their order. To match it by name, put the model in the state too."
+            )
+        return None
 
     def _ask_parameter(
         self, key: Any, parameter: Any, live: dict[str, Any], is_listed: bool
@@ -169,7 +220,8 @@ class OptimizerRequest:
         dtype = _arrays.torch_side().dtype_of(tensor.dtype)
         if _arrays.is_torch(live) and live.shape == tensor.shape and live.dtype == dtype:
             return live
-        if tensor.shape == parameter.shape:
+        # Where it must be equal and is not, the engine reports that.
+        if tensor.shape == parameter.shape or (self._is_torchs_own and field in _ELEMENTWISE):
             return sys.modules["torch"].empty_like(parameter, dtype=dtype, requires_grad=False)
         return parameter.detach().new_empty(tensor.shape, dtype=dtype) if tensor.shape else None
 

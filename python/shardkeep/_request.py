@@ -8,7 +8,7 @@ import numpy as np
 from shardkeep import _arrays, _core, _nesting
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, UnsupportedError
-from shardkeep._filling import Finish, adopted, after, replaced, unshared, updated
+from shardkeep._filling import Finish, adopted, after, is_same, replaced, unshared, updated
 from shardkeep._layout import Local, whole
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
@@ -26,9 +26,11 @@ class Request:
         self.description = Description(loading=True)
         self.options = options
         self.stored = Stored(source, renamed=options.renamed)
+        self.stored.check_exclusions(options)
         self.modules = Modules(state)
         self._of_rank = self.stored.of_rank(rank, size)
         self._claimed: set[str] = set()
+        self._containers: dict[int, Any] = {}
         self._tied: dict[Hashable, list[tuple[str, Local]]] = {}
         if not (_nesting.is_live(state) or isinstance(state, MutableMapping | list)):
             raise InvalidArgumentError(
@@ -50,6 +52,12 @@ class Request:
             return self._ask_tensor(_leaf(name), value, scope)
         if _nesting.is_stateful(value):
             return self._ask_stateful(name, value, scope._replace(in_stateful=True))
+        if isinstance(value, dict | list):
+            if id(value) in self._containers:
+                # It stands in a second place, which may be stored with other values.
+                copy = self.ask(name, unshared(value, scalars=False), scope)
+                return lambda: value if is_same(value, loaded := copy()) else loaded
+            self._containers[id(value)] = value
         if not _nesting.is_live(value):
             return self._ask_plain(name, value, scope)
         if self._is_object(name, scope) or not _nesting.has_plain_keys(value):
@@ -65,6 +73,12 @@ class Request:
         if entry is None or entry.tensor is not None:
             return False
         return name is not None or isinstance(self.stored.node(None), str)
+
+    def _has_parts(self, name: Name, value: Any, scope: Scope) -> bool:
+        """A per-rank container is stored in parts if it holds a tensor, as a fresh one may not."""
+        if scope.per_rank and _nesting.is_container(value) and self._of_rank.below(name):
+            return _nesting.has_plain_keys(value)
+        return _nesting.is_taken_apart(value, scope.per_rank)
 
     def _claim(self, name: str) -> bool:
         """False if the patterns leave it out."""
@@ -85,34 +99,54 @@ class Request:
     def _ask_stateful(self, name: Name, value: Any, scope: Scope) -> Finish:
         if is_module(value):
             module = self.modules.state_of(value)
+            module.keep_wrappers_if(lambda key: self._names(scope).find(child(name, key)))
             entries = self._ask_parts(name, module.entries, scope)
-            return after(value, entries, module.load)
+            versions = self._other_versions(name, _nesting.versions_of(module.entries), scope)
+            return after(value, entries, lambda: module.load(versions))
         loaded = None
         if is_optimizer(value) and not scope.per_rank:
             loaded = OptimizerRequest(self, name, value).ask()
         state = loaded or self._ask_state(name, unshared(value.state_dict()), scope)
         return after(value, lambda: value.load_state_dict(state()))
 
+    def _other_versions(self, name: Name, own: dict[str, int], scope: Scope) -> dict[str, int]:
+        """Of the submodules that are loaded, and were saved by another version of their class."""
+
+        def is_loaded(prefix: Name) -> bool:
+            below = self._names(scope).below(prefix)
+            return any(self.options.selects(child(prefix, rest)) for rest in below)
+
+        return {
+            key: version
+            for key, version in _nesting.versions_of(self.stored.node(name)).items()
+            if version != own.get(key) and is_loaded(child(name, key) if key else name)
+        }
+
     def _ask_state(self, name: Name, state: Any, scope: Scope) -> Finish:
-        """A fresh object may lack plain values that it gains later. load_state_dict judges them."""
+        """A fresh object may lack values that it gains later. load_state_dict judges them.
+
+        Tensors count only if they are this rank's own, since nothing says how others are to be cut.
+        """
         if (
             not isinstance(state, dict)
-            or not _nesting.is_taken_apart(state, scope.per_rank)
+            or not self._has_parts(name, state, scope)
             or self._is_object(name, scope)
         ):
             return self.ask(name, state, scope)
         names, node, own = self._names(scope), self.stored.node(name), set(map(str, state))
 
-        def is_new_and_plain(key: Any) -> bool:
+        def is_gained(key: Any) -> bool:
             new = child(name, key)
             if str(key) in own or not self.options.selects(new):
                 return False
+            if scope.per_rank:
+                return bool(names.find(new) or names.below(new))
             if names.below(new):
                 return not names.has_tensors(new)
             return self._is_object(new, scope)
 
         stored_keys = node if isinstance(node, dict) else ()
-        return self._ask_parts(name, state, scope, filter(is_new_and_plain, stored_keys))
+        return self._ask_parts(name, state, scope, filter(is_gained, stored_keys))
 
     def _ask_tensor(self, name: str, value: Any, scope: Scope) -> Finish:
         if self._is_object(name, scope):
@@ -159,7 +193,7 @@ class Request:
         if below and name is not None and self._is_placeholder(name, value, scope, below):
             taken = self._take(self.stored.node(name) or _flat(name, below), None, scope)
             return lambda: replaced(value, taken())
-        if _nesting.is_taken_apart(value, scope.per_rank) or (name is None and value):
+        if self._has_parts(name, value, scope) or (name is None and value):
             return self._ask_parts(name, value, scope)
         if name is None:
             raise InvalidArgumentError(
@@ -179,8 +213,10 @@ class Request:
             return False
         if isinstance(value, list | tuple):
             return isinstance(node, list | tuple)
-        # A fresh optimizer's empty state must not pass for one.
-        return scope.in_stateful and not self._names(scope).has_tensors(name)
+        if value and not scope.in_stateful:
+            return False
+        # The empty state of a fresh optimizer must not pass for one, since it may have to be cut.
+        return scope.per_rank or not self._names(scope).has_tensors(name)
 
     def _take(self, node: Any, value: Any, scope: Scope) -> Finish:
         """Asks for stored names as they are, in new memory."""
@@ -192,7 +228,8 @@ class Request:
                 if not isinstance(item, str) or (names.find(item) and self.options.selects(item))
             }
             if isinstance(node, dict):
-                return lambda: {key: part() for key, part in parts.items()}
+                versions = _nesting.versions_of(node)
+                return lambda: _nesting.with_versions({k: v() for k, v in parts.items()}, versions)
             return lambda: type(node)(part() for part in parts.values())
         tensor = names.entries[node].tensor
         if tensor is None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from shardkeep import _arguments, _core, _session
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._load import LoadReport, load_options
+from shardkeep._load import LoadReport, explaining_mismatches, load_options
 from shardkeep._request import Request
 from shardkeep._save import describe
 from shardkeep._session import DEFAULT_TIMEOUT
-from shardkeep._writer import SaveHandle, Writer
+from shardkeep._writer import SaveHandle, Writer, await_saves_to
 
 
 class Run:
@@ -39,6 +39,7 @@ class Run:
                 lambda: (_arguments.absolute(directory), _count(keep), _count(keep_every))
             )
             self._core = _core.Run(session.core, path, last, every)
+        self._directory = path
         self._writer = Writer(self._core)
         self.report = LoadReport([], [])  # Of the last resume.
 
@@ -107,7 +108,9 @@ class Run:
         with session.exclusive():
             self._writer.settle()
             options = session.together(lambda: load_options(strict, include, exclude, rename, cast))
-            resumed = self._core.resume(request_from, options)
+            await_saves_to(self._directory)
+            with explaining_mismatches():
+                resumed = self._core.resume(request_from, options)
             if resumed is None or request is None:
                 return None
             session.together(request.finish)

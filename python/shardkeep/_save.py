@@ -1,9 +1,11 @@
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _arguments, _session
+from shardkeep import _arguments, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
+from shardkeep._errors import AlreadyExistsError, Error
 from shardkeep._flatten import Flattener
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._writer import SaveHandle
@@ -29,7 +31,7 @@ def save(
     Args:
         state: Nested dicts, lists and tuples of tensors, DTensors, NumPy arrays, plain values,
             `Sharded`, `PerRank`, and objects with `state_dict` and `load_state_dict`.
-        overwrite: Replace a checkpoint that is at the path.
+        overwrite: Replace the checkpoint at the path: ours, or a single file such as torch.save's.
         take_first: Patterns of the names whose replicas differ by design. The lowest rank's is
             stored. All other replicas must be equal.
         process_group: The ranks that take part; by default all. See also `ALONE`.
@@ -40,9 +42,10 @@ def save(
     with session.exclusive():
         session.writer.settle()
         target, description = describe(
-            session, lambda: _arguments.absolute(path), state, take_first
+            session, lambda: _Destination(session, path, overwrite), state, take_first
         )
-        session.writer.save(target, description, overwrite)
+        session.writer.save(target.directory, description, overwrite)
+        target.replace_file()
 
 
 def async_save(
@@ -62,16 +65,58 @@ def async_save(
     by the next save, or reported when the process ends, which it does only after the save.
 
     Args:
-        background_copy: Return before the copy is made. Tensors other than modules' buffers must
-            then stay as they are until `SaveHandle.wait_until_copied` returns.
+        background_copy: Return before the copy is made. Tensors must then stay as they are until
+            `SaveHandle.wait_until_copied` returns, but for those of up to 64 KiB and the buffers of
+            modules that are given as objects.
     """
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         session.writer.settle()
         target, description = describe(
-            session, lambda: _arguments.absolute(path), state, take_first, background_copy
+            session,
+            lambda: _Destination(session, path, overwrite),
+            state,
+            take_first,
+            background_copy,
         )
-        return session.writer.start(target, target, description, overwrite, background_copy)
+        handle = session.writer.start(
+            target.directory, target.path, description, overwrite, background_copy
+        )
+        if target.is_file:
+            handle.wait()
+            target.replace_file()
+        return handle
+
+
+class _Destination:
+    """A checkpoint in one file, as torch.save's, gives way to a directory written beside it."""
+
+    def __init__(self, session: Session, path: PathLike, overwrite: bool) -> None:
+        self._session = session
+        self.path = self.directory = _arguments.absolute(path)
+        self.is_file = overwrite and os.path.isfile(self.path)
+        if self.is_file:
+            self.directory = os.path.join(
+                os.path.dirname(self.path), b".%s.new" % os.path.basename(self.path)
+            )
+        if self.is_file and session.rank == 0:
+            try:
+                _session.alone().open(self.path)
+            except Error as error:
+                raise AlreadyExistsError(
+                    f"{os.fsdecode(self.path)}: only a checkpoint is overwritten, and this file "
+                    "does not open as one. Remove it, or choose another path."
+                ) from error
+
+    def replace_file(self) -> None:
+        """Collective."""
+
+        def step() -> None:
+            if self._session.rank == 0:
+                _core.replace_file(self.path, self.directory)
+
+        if self.is_file:
+            self._session.together(step)
 
 
 def describe(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardkeep import _arrays, _core, _nesting
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import Dims
 from shardkeep._nesting import Name
 
@@ -79,6 +80,18 @@ class Stored:
         place = rank, size
         return Names({name: all_[place] for name, all_ in self.by_rank.items() if place in all_})
 
+    def check_exclusions(self, options: _core.LoadOptions) -> None:
+        """A key that is given without its '.*' would be loaded all the same."""
+        for pattern in options.exclude:
+            if not self.common.find(pattern) and any(
+                options.selects(_nesting.child(pattern, rest))
+                for rest in self.common.below(pattern)
+            ):
+                raise InvalidArgumentError(
+                    f"{self.path}: exclude={pattern!r} leaves nothing out. The names below that "
+                    f"key are {pattern + '.*'!r}."
+                )
+
     def read(self, entry: Entry) -> Any:
         return self.source.read_object(entry.stored_name, self.use_torch)
 
@@ -97,7 +110,10 @@ class Stored:
             if isinstance(node, str):
                 return self._renamed(node)
             parts = {k: visit(_nesting.child(name, k), v) for k, v in _nesting.entries(node)}
-            node = parts if isinstance(node, dict) else type(node)(parts.values())
+            if isinstance(node, dict):
+                node = _nesting.with_versions(parts, _nesting.versions_of(node))
+            else:
+                node = type(node)(parts.values())
             if name is not None and (prefix := self._renamed(name + ".")).endswith("."):
                 nodes[prefix[:-1]] = node
             return node

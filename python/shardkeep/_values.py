@@ -7,15 +7,16 @@ import argparse
 import collections
 import contextlib
 import enum
+import inspect
 import io
 import pathlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from shardkeep import _arrays, _dtypes
+from shardkeep import _arrays, _dtypes, _nesting
 from shardkeep._errors import InvalidArgumentError, UnsupportedError
 from shardkeep._markers import Opaque
 
@@ -32,6 +33,9 @@ _MADE_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
     "frozenset": frozenset,
     "bytearray": bytearray,
     "surrogates": lambda data: data.decode(errors="surrogatepass"),
+    "state dict": lambda parts: _nesting.with_versions(
+        parts[0], {name: each["version"] for name, each in parts[1].items()}
+    ),
     "argparse.Namespace": lambda parts: argparse.Namespace(**parts.get("state", {})),
     "collections.deque": lambda parts: collections.deque(
         parts.get("items", ()), *parts.get("call", ())[1:]
@@ -98,6 +102,30 @@ def take_apart(value: Any) -> tuple[str | None, Any]:
         f"a {kind.__module__}.{kind.__qualname__} cannot be saved, since nothing is pickled. Give "
         "it state_dict() and load_state_dict(), or turn it into plain values."
     )
+
+
+def as_data(value: Any, above: tuple[int, ...] = ()) -> Any:
+    """With an `Opaque` for each class, function and instance that could not be saved otherwise."""
+    if id(value) in above:
+        return Opaque("cycle", None)
+    above = (*above, id(value))
+    if isinstance(value, type) or inspect.isroutine(value):
+        return Opaque("global", f"{getattr(value, '__module__', '')}.{value.__qualname__}")
+    if value is None or isinstance(value, int | float | str | bytes) or _arrays.is_array(value):
+        return value
+    if isinstance(value, Mapping):
+        return {key: as_data(item, above) for key, item in value.items()}
+    if isinstance(value, argparse.Namespace):
+        return argparse.Namespace(**as_data(vars(value), above))
+    with contextlib.suppress(InvalidArgumentError):
+        if take_apart(value)[0] is not None or not isinstance(value, Sequence):
+            return value
+    if isinstance(value, Sequence):
+        items = [as_data(item, above) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    attributes = getattr(value, "__dict__", None)
+    state = as_data(attributes, above) if attributes else repr(value)
+    return Opaque(f"{type(value).__module__}.{type(value).__qualname__}", {"state": state})
 
 
 def _inline(value: Any) -> tuple[str, Any]:

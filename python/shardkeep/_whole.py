@@ -40,9 +40,9 @@ def read_whole(stored: Stored, options: _core.LoadOptions, patterns: list[str]) 
             places = (ranks.get((rank, count)) for rank in range(count))
             return [place and read(node, place) for place in places]
         kept = {key: build(item) for key, item in _nesting.entries(node) if is_wanted(item)}
-        return (
-            kept if isinstance(node, dict) or len(kept) < len(node) else type(node)(kept.values())
-        )
+        if isinstance(node, dict) or len(kept) < len(node):
+            return _nesting.with_versions(kept, _nesting.versions_of(node))
+        return type(node)(kept.values())
 
     def is_wanted(node: Any) -> bool:
         if isinstance(node, str):
@@ -57,6 +57,7 @@ def read_whole(stored: Stored, options: _core.LoadOptions, patterns: list[str]) 
                 f"{stored.path}: the pattern {pattern!r} selects nothing. Correct it; the names "
                 "below a key are 'key.*'."
             )
+    stored.check_exclusions(options)
     state = build(stored.node(None))
     stored.source.read_tensors(description.core)
     return state

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shardkeep import _arguments, _core, _writer
+from shardkeep import _arguments, _core, _values, _writer
 from shardkeep._arguments import PathLike
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._load import load
@@ -26,6 +26,14 @@ else:
             from lightning_fabric.plugins import CheckpointIO as _Base
 
 __all__ = ["CheckpointIO"]
+
+# They hold whatever a constructor was given, and a Trainer that resumes does not read them.
+_SETTINGS = (
+    "hyper_parameters",
+    "hparams_type",
+    "datamodule_hyper_parameters",
+    "datamodule_hparams_type",
+)
 
 
 class CheckpointIO(_Base):
@@ -50,7 +58,13 @@ class CheckpointIO(_Base):
         if storage_options is not None:
             raise InvalidArgumentError("Shardkeep's CheckpointIO takes no storage_options.")
         self.wait()
+        checkpoint = {
+            key: _values.as_data(value) if key in _SETTINGS else value
+            for key, value in checkpoint.items()
+        }
         if self._asynchronous:
+            # Lightning may link to the checkpoint at once.
+            os.makedirs(os.path.dirname(_arguments.absolute(path)), exist_ok=True)
             self._in_flight = async_save(checkpoint, path, overwrite=True, process_group=ALONE)
         else:
             save(checkpoint, path, overwrite=True, process_group=ALONE)

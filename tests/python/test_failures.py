@@ -71,6 +71,22 @@ def test_one_ranks_exception_or_a_bad_path_raises_on_all_and_the_job_goes_on():
     on_ranks(3, exceptions_and_bad_paths)
 
 
+def values_that_differ(rank):
+    state = piece(rank) | {"loss": rank / 2, "log": bytes([rank]) * 10**5 * rank}
+    if rank == 0:
+        del state["log"]
+        torch.save({"old": 1}, "saved")
+    dist.barrier()
+    with pytest.raises(ValueError, match=r"'log' differs.*PerRank.*take_first="):
+        shardkeep.save(state, "saved", overwrite=True, take_first="loss")
+    shardkeep.save(state, "saved", overwrite=True, take_first=["loss", "log"])
+    assert shardkeep.load("saved", include="lo*") == {"loss": 0, "log": b"\1" * 10**5}
+
+
+def test_values_that_differ_are_an_error_unless_the_first_is_asked_for():
+    on_ranks(3, values_that_differ)
+
+
 def unheard_error(rank):
     shardkeep.save(piece(rank), "saved")
     handle = shardkeep.async_save(piece(rank), "saved")
@@ -285,3 +301,10 @@ def test_run_keeps_what_it_is_told_and_passes_over_damage(caplog):
     on_ranks(2, long_run)
     assert shardkeep.Run("run").resume(training_state(0)) == 4
     assert "passed over" in caplog.text
+
+
+def test_new_run_resumes_the_save_that_this_process_has_in_flight():
+    state = {"w": np.ones(10**7)}
+    first = shardkeep.Run("run")
+    first.async_save(1, state)
+    assert shardkeep.Run("run").resume(state) == 1

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import lightning
@@ -63,3 +64,33 @@ def test_trainer_resumes_through_the_plug_in(uninterrupted, asynchronous):
 def test_trainer_resumes_from_lightnings_own_file(uninterrupted):
     fit(2, None, directory="old")
     assert fit(4, CheckpointIO(), seed=1, resume="old/last.ckpt") == uninterrupted
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_run_goes_on_in_the_directory_of_lightnings_own_files(uninterrupted, asynchronous):
+    fit(2, None)
+    assert fit(4, CheckpointIO(asynchronous=asynchronous), seed=1, resume="last") == uninterrupted
+    assert sorted(os.listdir("kept")) == sorted(os.listdir("theirs"))
+
+
+def test_link_to_a_save_in_flight_can_be_made_at_once():
+    plugin = CheckpointIO(asynchronous=True)
+    for number in range(20):
+        plugin.save_checkpoint({"n": number}, f"{number}/first.ckpt")
+        os.symlink("first.ckpt", f"{number}/last.ckpt")
+    assert plugin.load_checkpoint("19/last.ckpt") == {"n": 19}
+
+
+@dataclasses.dataclass
+class Settings:
+    sizes: tuple
+    activation: object
+
+
+def test_any_hyperparameter_is_kept_as_data():
+    given = {"rate": 0.1, "kind": torch.nn.ReLU, "config": Settings((1, 2), torch.nn.ELU(0.5))}
+    CheckpointIO().save_checkpoint({"hyper_parameters": given}, "saved.ckpt")
+    kept = shardkeep.load("saved.ckpt")["hyper_parameters"]
+    assert (kept["rate"], kept["kind"].data) == (0.1, "torch.nn.modules.activation.ReLU")
+    config = kept["config"].data["state"]
+    assert (config["sizes"], config["activation"].data["state"]["alpha"]) == ((1, 2), 0.5)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 
 import shardkeep
+from jobs import on_ranks
 from states import exact
 
 OPTIMIZERS = {
@@ -117,3 +119,56 @@ def test_new_parameter_is_missing():
     fresh["optimizer"].param_groups[0]["params"].append(fresh["model"].added)
     report = shardkeep.load(fresh, "saved", strict=False)
     assert report == (["model.added", "optimizer.state.added"], [])
+
+
+def test_optimizer_without_its_model_follows_its_own_names_or_says_that_it_cannot(caplog):
+    used, model = train(build(), 2), build(seed=1)["model"]
+    shardkeep.save(used, "saved")
+    first, second = (list(model[i].named_parameters(str(i)))[::-1] for i in (0, 1))
+    groups = [first, [*second, ("unused", model.unused)]]
+    named = torch.optim.AdamW([{"params": group} for group in groups])
+    shardkeep.load({"optimizer": named}, "saved")
+    expected = used["optimizer"].state[used["model"][0].bias]["exp_avg"]
+    assert torch.equal(named.state[model[0].bias]["exp_avg"], expected)
+    assert not caplog.text
+    unnamed = torch.optim.AdamW([{"params": [each for _, each in group]} for group in groups])
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"exp_avg' is stored as"):
+        shardkeep.load({"optimizer": unnamed}, "saved")
+    assert "by their order" in caplog.text
+
+
+def test_names_do_not_depend_on_the_order_of_the_state():
+    used, fresh = train(build(), 2), build(seed=1)
+    shardkeep.save({"head": used["model"][1]} | used, "saved")
+    shardkeep.load(fresh | {"head": fresh["model"][1]}, "saved")
+    assert exact(dicts(fresh)) == exact(dicts(used))
+
+
+def test_fresh_per_rank_optimizer_resumes():
+    used, fresh = train(build(), 2), build(seed=1)
+    shardkeep.save({"own": shardkeep.PerRank(used)}, "saved")
+    shardkeep.load({"own": shardkeep.PerRank(fresh)}, "saved")
+    assert exact(dicts(train(fresh, 3))) == exact(dicts(train(used, 3)))
+
+
+def zero_redundancy(rank, saves):
+    plain, cut = build(), build(seed=0 if saves else 1)
+    train(plain, 2)
+    groups = [{"params": group["params"]} for group in cut["optimizer"].param_groups]
+    cut["optimizer"] = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, lr=1e-3, amsgrad=True)
+    phases = [
+        lr_scheduler.LinearLR(cut["optimizer"]),
+        lr_scheduler.MultiStepLR(cut["optimizer"], [1, 4]),
+    ]
+    cut["scheduler"] = lr_scheduler.SequentialLR(cut["optimizer"], phases, [2])
+    if saves:
+        shardkeep.save(train(cut, 2), "saved")
+    else:
+        shardkeep.load(cut, "saved")
+    models = [train(each, 3)["model"].state_dict() for each in (cut, plain)]
+    assert exact(models[0]) == exact(models[1])
+
+
+def test_zero_redundancy_optimizer_needs_no_consolidation_and_changes_its_ranks():
+    on_ranks(3, zero_redundancy, True)
+    on_ranks(2, zero_redundancy, False)

@@ -144,39 +144,62 @@ def test_lazy_views_and_broadcasts_are_saved_as_their_values():
     assert exact(target) == exact(state | {"numpy": torch.arange(3).expand(2, 3)})
 
 
-def tied_model():
-    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9, bias=False))
-    model[1].weight = model[0].weight
-    return model
-
-
-def test_tied_parameters_are_stored_once():
-    model, fresh = tied_model(), tied_model()
-    shardkeep.save(model, "saved")
-    assert shardkeep.open("saved")["1.weight"].alias_of == "0.weight"
-    whole = shardkeep.load("saved")
-    assert whole["0.weight"] is whole["1.weight"]
-    # Whichever name an export keeps.
-    shardkeep.convert("saved", "head.safetensors", include="1.*")
-    shardkeep.load(fresh, "head.safetensors")
-    assert exact(fresh.state_dict()) == exact(model.state_dict())
-
-
-def test_wrappers_do_not_show_in_names():
-    model = tied_model()
-    wrapped = tied_model()
-    wrapped[1] = torch.compile(wrapped[1])
-    shardkeep.save({"model": model}, "saved")
-    shardkeep.load({"model": torch.compile(torch.nn.DataParallel(wrapped))}, "saved")
-    assert torch.equal(wrapped[0].weight, model[0].weight)
-
-
 def test_stateful_object_gets_values_that_a_fresh_one_lacks():
     used = Loader(position=5, seen={"a": 1, "b": [{"c": 2}]}, best=torch.ones(2), later=3)
     fresh = Loader(position=0, seen={}, best=None)
     shardkeep.save({"loader": used}, "saved")
     shardkeep.load({"loader": fresh}, "saved")
     assert exact(fresh.fields) == exact(used.fields)
+
+
+def test_per_rank_values_gain_tensors_too():
+    used = {"loader": Loader(at=5, seed=torch.ones(2), later=[torch.ones(1)]), "rng": np.ones(2)}
+    fresh = {"loader": Loader(at=0, seed=None), "rng": None}
+    plain = shardkeep.PerRank({"at": 0, "seed": None})
+    shardkeep.save(
+        {"a": shardkeep.PerRank(used), "b": shardkeep.PerRank({"at": 1, "seed": np.ones(1)})},
+        "saved",
+    )
+    shardkeep.load({"a": shardkeep.PerRank(fresh), "b": plain}, "saved")
+    assert exact([fresh["loader"].fields, fresh["rng"]]) == exact(
+        [used["loader"].fields, used["rng"]]
+    )
+    assert exact(plain.value) == exact({"at": 1, "seed": np.ones(1)})
+
+
+def test_shared_tensors_that_an_object_has_gained_are_an_error_with_a_way_out():
+    shardkeep.save({"average": Loader(shadow={"w": torch.ones(2)})}, "saved")
+    with pytest.raises(shardkeep.Error, match=r"(?s)average.shadow.w.*strict=False.*include="):
+        shardkeep.load({"average": Loader(shadow={})}, "saved")
+
+
+def test_empty_dict_takes_the_plain_values_below_it():
+    shardkeep.save({"history": {"loss": [2.0, 1.0], "by step": {1: 0.5}}}, "saved")
+    history = collections.defaultdict(list)
+    shardkeep.load({"history": history}, "saved")
+    assert history == {"loss": [2.0, 1.0], "by step": {1: 0.5}}
+
+
+def test_container_in_two_places_stays_one_only_if_both_are_stored_alike():
+    stored = {"train": [1], "val": [2], "best": {"n": 1}, "last": {"n": 2}, "copy": {"n": 1}}
+    stored["odd"] = {0.1: [1], 0.2: [2]}
+    items, table = [], {"n": 0}
+    fresh = {"train": items, "val": items, "best": table, "last": table, "copy": table}
+    fresh["odd"] = {0.1: items, 0.2: items}
+    shardkeep.save(stored, "saved")
+    shardkeep.load(fresh, "saved")
+    assert fresh == stored
+    assert fresh["copy"] is fresh["best"]
+
+
+@pytest.mark.parametrize("number", [0.5, 256, -1, float("nan")])
+def test_number_loads_only_into_a_scalar_that_can_hold_it(number):
+    shardkeep.save({"n": number, "fits": 255}, "saved")
+    target = {"fits": torch.tensor(0, dtype=torch.uint8)}
+    shardkeep.load(target, "saved")
+    assert target["fits"] == 255
+    with pytest.raises(shardkeep.InvalidArgumentError, match="another dtype"):
+        shardkeep.load({"n": target["fits"]}, "saved")
 
 
 def test_mismatches_are_reported_together_before_anything_is_written():
@@ -193,13 +216,15 @@ def test_subset_rename_and_cast():
     shardkeep.save({"old": {"a": torch.full([2], 1.5), "b": torch.ones(2), "n": 1}}, "saved")
     target = {"new": {"a": torch.zeros(2, dtype=torch.bfloat16), "b": torch.zeros(2), "n": 0}}
     options = {"rename": {"old.": "new."}, "exclude": "new.b"}
-    with pytest.raises(shardkeep.InvalidArgumentError, match="cast"):
+    with pytest.raises(shardkeep.InvalidArgumentError, match="cast=True"):
         shardkeep.load(target, "saved", **options)
     shardkeep.load(target, "saved", cast=True, **options)
     assert [target["new"]["a"][0], target["new"]["b"][0], target["new"]["n"]] == [1.5, 0, 1]
     assert shardkeep.load("saved", include="*.n") == {"old": {"n": 1}}
     with pytest.raises(shardkeep.InvalidArgumentError, match="selects nothing"):
         shardkeep.load("saved", include="old")
+    with pytest.raises(shardkeep.InvalidArgumentError, match="leaves nothing out"):
+        shardkeep.load({"old": None}, "saved", exclude="old")
 
 
 def test_autograd_notices_a_load():
@@ -244,7 +269,7 @@ def test_what_cannot_be_stored_is_refused_by_name(value, saying):
 def test_errors_are_pythons_own_kinds():
     state = {"w": np.arange(1000)}
     shardkeep.save(state, "saved")
-    with pytest.raises(FileExistsError, match="saved"):
+    with pytest.raises(FileExistsError, match=r"saved.*overwrite=True"):
         shardkeep.save(state, "saved")
     with pytest.raises(FileNotFoundError, match="absent"):
         shardkeep.load(state, "absent")
