@@ -132,9 +132,12 @@ Hdf5Id AccessThrough(const H5FD_class_t& driver_class, Backing backing) {
 
 constinit std::mutex library_mutex;
 
+void LockLibrary() { library_mutex.lock(); }
+void UnlockLibrary() { library_mutex.unlock(); }
+
 // Otherwise a child that is forked beside a save would hang in libhdf5's exit handler.
-[[maybe_unused]] const int kForkHandlers = pthread_atfork(
-    [] { library_mutex.lock(); }, [] { library_mutex.unlock(); }, [] { library_mutex.unlock(); });
+[[maybe_unused]] const int kForkHandlers =
+    pthread_atfork(LockLibrary, UnlockLibrary, UnlockLibrary);
 
 }  // namespace
 

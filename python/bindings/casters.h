@@ -22,6 +22,7 @@ inline nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data()
 
 // For text that may hold a path, which need not be UTF-8.
 inline nb::str ToText(std::string_view text) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the size.
   PyObject* decoded = PyUnicode_DecodeFSDefaultAndSize(text.data(), std::ssize(text));
   if (decoded == nullptr) throw nb::python_error();
   return nb::steal<nb::str>(decoded);

@@ -135,14 +135,18 @@ TEST_F(FormatTest, NonsenseUnderAValidChecksumIsAnErrorAndNoCrash) {
 
 TEST(ForkTest, ChildGetsLibhdf5InNoThreadsHands) {
   std::latch taken(1);
+  std::latch forked(1);
   const std::jthread saver([&] {
-    const std::lock_guard lock(Hdf5Mutex());
+    std::unique_lock lock(Hdf5Mutex());
     taken.count_down();
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    lock.unlock();
+    forked.wait();  // In the child, TSan would take a finished thread for a leak.
   });
   taken.wait();
   const pid_t child = fork();
   if (child == 0) _exit(Hdf5Mutex().try_lock() ? 0 : 1);
+  forked.count_down();
   int status = -1;
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
