@@ -21,6 +21,7 @@ include(cmake/compiler_options.cmake)
 
 add_subdirectory(ckpt)
 add_subdirectory(convert)
+add_subdirectory(train)
 add_subdirectory(apps)
 if(SHARDKEEP_BINDINGS)
   add_subdirectory(python)

@@ -75,3 +75,5 @@ if(SHARDKEEP_HAS_MPI)
     COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:shardkeep_mpi_tests>)
   set_tests_properties(MpiTest PROPERTIES ENVIRONMENT "${mpi_environment}" PROCESSORS 2)
 endif()
+
+add_subdirectory(train)

@@ -1,0 +1,4 @@
+add_subdirectory(cpu)
+add_subdirectory(data)
+add_subdirectory(state)
+add_subdirectory(dist)

@@ -1,0 +1,3 @@
+add_subdirectory(cpu)
+add_subdirectory(data)
+add_subdirectory(state)
