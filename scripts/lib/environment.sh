@@ -54,6 +54,13 @@ use_local_mpi() {
   export OMPI_MCA_btl_vader_single_copy_mechanism=none
 }
 
+use_venv() {
+  prepend PATH "$VENV/bin"
+  # Container images often set this. pip leaves the compiling to the first import, so with it every
+  # process would compile torch again.
+  unset PYTHONDONTWRITEBYTECODE
+}
+
 use_ccache() {
   have ccache || return 0
   export CMAKE_C_COMPILER_LAUNCHER=${CMAKE_C_COMPILER_LAUNCHER-ccache}
@@ -86,7 +93,7 @@ parallel_jobs() {
 # Call again after installing anything.
 use_environment() {
   if [[ -d $PREFIX ]]; then use_unpacked_packages; fi
-  if [[ -d $VENV ]]; then prepend PATH "$VENV/bin"; fi
+  if [[ -d $VENV ]]; then use_venv; fi
   use_ccache
   export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}
 }
