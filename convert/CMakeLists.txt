@@ -68,6 +68,7 @@ add_library(shardkeep_convert
   torch/torch_source.cc
   transform/band_cache.cc
   transform/cast.cc
+  transform/computed.cc
   transform/derivation.cc
   transform/geometry.cc
   transform/select.cc

@@ -98,6 +98,7 @@ std::string BuiltinNames() {
 SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
                   const Context& context) {
   SourcePtr source = Filtered(WithStateNamed(original, format, options, context), options, context);
+  source = WithRemaindersSettled(*original, std::move(source), format, options, context);
   source = WithArgsOf(*original, std::move(source), format, options);
   if (!options.config_path.empty())
     source = WithConfig(std::move(source), options.config_path, context.fs());

@@ -200,14 +200,23 @@ OptimizerNames FindOptimizerNames(const Source& source) { return NameSorter(sour
 void NameParameters(const Source& source, const std::string& prefix,
                     const std::map<std::string, size_t>& weights, OptimizerNames& optimizer,
                     const Context& context) {
+  NameParameters(source, prefix, weights, {}, optimizer, context);
+}
+
+void NameParameters(const Source& source, const std::string& prefix,
+                    const std::map<std::string, size_t>& weights,
+                    const std::vector<size_t>& usual_order, OptimizerNames& optimizer,
+                    const Context& context) {
   const auto is_number = [&](const auto& entry) {
     return ParseDecimal(entry.first) && !weights.contains(entry.first);
   };
   if (std::ranges::none_of(optimizer.parameters, is_number)) return;
   std::optional<NamesByNumber> names = StoredNames(optimizer.groups);
   const bool by_order = !names;
-  if (by_order)
-    names = NamesByOrder(source, prefix.size(), InModelOrder(source, weights), optimizer);
+  if (by_order) {
+    const std::vector<size_t> order = InModelOrder(source, weights);
+    names = NamesByOrder(source, prefix.size(), order.empty() ? usual_order : order, optimizer);
+  }
   if (!names || !std::ranges::all_of(optimizer.parameters, [&](const auto& entry) {
         return names->contains(entry.first);
       })) {
@@ -222,6 +231,10 @@ void NameParameters(const Source& source, const std::string& prefix,
         "the optimizer only numbers its parameters. They were named on the assumption that each "
         "group keeps the model's order, in which their shapes fit in just one way.");
   }
+}
+
+bool IsMasterKey(std::string_view key) {
+  return key == "master" || key == "param" || key == "fp32_param" || key == "master_param";
 }
 
 }  // namespace shardkeep::deepspeed

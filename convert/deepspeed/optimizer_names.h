@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ckpt/context.h"
@@ -32,5 +33,13 @@ OptimizerNames FindOptimizerNames(const Source& source);
 void NameParameters(const Source& source, const std::string& prefix,
                     const std::map<std::string, size_t>& weights, OptimizerNames& optimizer,
                     const Context& context);
+// The same, given the weights' usual order for a source that does not record their own.
+void NameParameters(const Source& source, const std::string& prefix,
+                    const std::map<std::string, size_t>& weights,
+                    const std::vector<size_t>& usual_order, OptimizerNames& optimizer,
+                    const Context& context);
+
+// Whether the state under this key is a master weight.
+bool IsMasterKey(std::string_view key);
 
 }  // namespace shardkeep::deepspeed

@@ -50,10 +50,6 @@ Value ReadNumber(const Source& source, const std::string& name) {
   return NumberOf(info.dtype, ReadBox(source, *tensor, WholeBox(info.shape)));
 }
 
-bool IsMasterKey(std::string_view key) {
-  return key == kMasterKey || key == "param" || key == "fp32_param" || key == "master_param";
-}
-
 void AddOptimized(const Source& source, const std::string& name,
                   const std::map<std::string, std::string>& entries, TrainingState& state,
                   std::vector<std::string>& left_out) {

@@ -10,6 +10,7 @@
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/stream/cast_reader.h"
+#include "convert/transform/strips.h"
 
 namespace shardkeep {
 namespace {
@@ -23,25 +24,17 @@ class CastSource final : public Source {
   bool IsTransposed(size_t tensor) const override { return base_->IsTransposed(tensor); }
 
  private:
-  // A cast is staged a few rows at a time, and each time would touch all of a tensor that is stored
-  // transposed. So that is asked for in strips of columns, which are whole rows where it is stored.
   std::vector<TensorRead> InStrips(std::span<const TensorRead> reads, int64_t strip_bytes) const {
     std::vector<TensorRead> strips;
     for (const auto& [tensor, piece] : reads) {
       const DType stored = base_->tensors()[tensor].dtype;
-      if (piece.box.shape.empty() || !IsCastable(stored) || !base_->IsTransposed(tensor)) {
+      if (!IsCastable(stored) || !base_->IsTransposed(tensor)) {
         strips.push_back({tensor, piece});
         continue;
       }
-      const int64_t columns = piece.box.shape.back();
-      const int64_t column_bytes = ByteCount(stored, ElementCount(piece.box.shape) / columns);
-      const int64_t step = std::max<int64_t>(1, strip_bytes / column_bytes);
-      for (int64_t column = 0; column < columns; column += step) {
-        Box box = piece.box;
-        box.offset.back() += column;
-        box.shape.back() = std::min(step, columns - column);
-        strips.push_back({tensor, SubPiece(piece, tensors()[tensor].dtype, box)});
-      }
+      const int64_t strip_elements = strip_bytes / ByteCount(stored, 1);
+      for (Piece& strip : ColumnStrips(piece, tensors()[tensor].dtype, strip_elements))
+        strips.push_back({tensor, std::move(strip)});
     }
     return strips;
   }

@@ -5,9 +5,11 @@ target_sources(shardkeep_convert PRIVATE
   links.cc
   master_weights.cc
   refit.cc
+  remainders.cc
   slots.cc
   small_reads.cc
   steps.cc
+  tied_names.cc
   to_hf.cc
   to_megatron.cc
   weight_links.cc

@@ -11,7 +11,9 @@
 #include "convert/transform/derivation.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/master_weights.h"
+#include "convert/translate/remainders.h"
 #include "convert/translate/slots.h"
+#include "convert/translate/tied_names.h"
 #include "convert/translate/translate.h"
 
 namespace shardkeep {
@@ -80,7 +82,7 @@ SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& 
                          const Context& context) {
   if (options.master_weights) {
     // Megatron's optimizer asks for masters, whatever the weights are.
-    return WithMasterWeights(NameOptimizerBuckets(std::move(source), context),
+    return WithMasterWeights(NameOptimizerBuckets(WithRemaindersJoined(std::move(source)), context),
                              format == Format::kMegatron, context);
   }
   // An export to Megatron names them itself, if its layout changes more than dp. But their keys
@@ -96,6 +98,37 @@ SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& 
       std::ranges::any_of(Filter(source, {options.include, options.exclude})->tensors(),
                           IsOptimizerBucket);
   return names ? NameOptimizerBuckets(std::move(source), context) : source;
+}
+
+SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Format format,
+                                const ConvertOptions& options, const Context& context) {
+  if (RemainderNames(original).empty()) return filtered;
+  const size_t kept = RemainderNames(*filtered).size();
+  if (format == Format::kHf || kept == 0) {
+    if (!options.master_weights &&
+        std::ranges::count(filtered->tensors(), DType::kBF16, &TensorInfo::dtype) > 0) {
+      context.Note(
+          "the weights' remainders are left out, so they have the precision of BF16. Add "
+          "--master-weights for their exact FP32 values.");
+    }
+    return filtered;
+  }
+  const bool casts = options.dtype.value_or(DType::kBF16) != DType::kBF16;
+  if (!casts && format != Format::kDeepSpeedUniversal &&
+      WantedNaming(format, options) != Naming::kMegatron) {
+    return filtered;
+  }
+  SourcePtr joined = WithRemaindersJoined(std::move(filtered));
+  const std::vector<std::string> stray = RemainderNames(*joined);
+  if (stray.size() < kept)
+    context.Note("the remainders were joined with their weights to 'optimizer.master.<name>'");
+  if (!stray.empty()) {
+    context.Note(
+        "warning: these remainders mean something only beside the BF16 weights that they were "
+        "saved with, and those were not found: " +
+        QuotedList(stray));
+  }
+  return joined;
 }
 
 SourcePtr WithArgsOf(const Source& original, SourcePtr filtered, Format format,
@@ -122,7 +155,7 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
                           : source;
   if (!is_megatron && naming == Naming::kHf) {
     if (options.naming) context.Note("the names are not Megatron's, so --names hf changes nothing");
-    return source;
+    if (format != Format::kDeepSpeedUniversal) return source;
   }
   const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
   if (is_megatron) {
@@ -131,6 +164,10 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
                       .with_tied_names = format == Format::kDeepSpeedUniversal,
                       .may_be_partial = IsFiltered(options)},
                      context);
+  }
+  if (naming == Naming::kHf) {
+    return rules ? WithTiedHead(std::move(source), *rules, HasTrainingWrapper(original, options))
+                 : source;
   }
   if (!rules) FailWithoutTranslation(*source);
   return ToMegatronNames(source, *rules,

@@ -15,6 +15,11 @@ bool HasTrainingWrapper(const Source& original, const ConvertOptions& options);
 SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
                          const Context& context);
 
+// After filtering: joins remainders to masters for a target that has those, and before a cast of
+// the weights that they belong to. Notes that, and also if they are left out.
+SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Format format,
+                                const ConvertOptions& options, const Context& context);
+
 // After filtering: puts back Megatron's arguments if the conversion needs them.
 SourcePtr WithArgsOf(const Source& original, SourcePtr filtered, Format format,
                      const ConvertOptions& options);

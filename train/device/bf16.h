@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "ckpt/memory/split_weight.h"
+
 namespace shardkeep::train {
 
 constexpr float WidenBf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
@@ -15,20 +17,9 @@ constexpr uint16_t RoundToBf16(float value) {
   return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-struct SplitWeight {
-  uint16_t weight = 0;
-  int16_t remainder = 0;
-};
-
-// Ties round away from zero, so `weight` is not always what RoundToBf16 gives. Take both halves
-// from here.
-constexpr SplitWeight SplitMaster(uint32_t master_bits) {
-  return {static_cast<uint16_t>((master_bits + 0x8000) >> 16), static_cast<int16_t>(master_bits)};
-}
-
-// The reverse, for every bit pattern.
-constexpr uint32_t JoinMaster(SplitWeight split) {
-  return (uint32_t{split.weight} << 16) + static_cast<uint32_t>(int32_t{split.remainder});
-}
+// SplitMaster's `weight` is not always what RoundToBf16 gives. Take both halves from it.
+using shardkeep::JoinMaster;
+using shardkeep::SplitMaster;
+using shardkeep::SplitWeight;
 
 }  // namespace shardkeep::train
