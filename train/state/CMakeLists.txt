@@ -1,0 +1,8 @@
+add_library(shardkeep_train_state
+  fresh_weights.cc
+  precision.cc
+  stored_adam.cc
+  stored_weights.cc
+  training_state.cc
+)
+target_link_libraries(shardkeep_train_state PUBLIC shardkeep::convert PRIVATE fmt::fmt)

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
@@ -14,8 +16,10 @@ namespace shardkeep::train {
 SourcePtr FreshWeights(const Inventory& inventory, uint64_t seed);
 
 // Collective. `source` with a Megatron checkpoint's names translated, which also gives it a
-// configuration. Any other is returned as it is.
-SourcePtr WithHfNames(const SourcePtr& source, const Context& context);
+// configuration. Any other is returned as it is. `config` is the text of a config.json that the
+// user has named: it says where the vocabulary's padding starts, and must agree with the arguments.
+SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
+                      const std::optional<std::string>& config = std::nullopt);
 
 // Collective. The model in a checkpoint that WithHfNames has given, whatever program wrote it and
 // under whatever wrappers' prefixes. With `optimizer` it also has what is stored of master weights

@@ -1,0 +1,24 @@
+// Finds what Adam keeps for an inventory's weights among the entries of any checkpoint.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "train/state/stored_weights.h"
+
+namespace shardkeep::train {
+
+struct StoredAdam {
+  std::map<std::string, size_t> tensors;  // From the names in inventory.h to places in the source.
+  std::optional<int64_t> step;            // Exactly if there are moments.
+};
+
+// Notes what it leaves out or assumes. Only rank 0 compares copies, so call this in a step of the
+// group. Throws Error (kInvalidArgument or kUnsupported).
+StoredAdam FindAdam(const Source& source, const Inventory& inventory, const StoredWeights& weights,
+                    const Context& context);
+
+}  // namespace shardkeep::train

@@ -1,0 +1,206 @@
+#include "train/state/stored_weights.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/memory/cast.h"
+#include "ckpt/model/naming.h"
+#include "convert/hf/hf_weights.h"
+#include "convert/names.h"
+#include "convert/translate/small_reads.h"
+
+namespace shardkeep::train {
+namespace {
+
+constexpr std::string_view kCheckConfig =
+    "Give the checkpoint's own config.json as model.config, or check model.from.";
+
+[[noreturn]] void FailQuantized(const Source& source, const std::string& sign) {
+  Fail(ErrorKind::kUnsupported,
+       "{}: {}, and quantized weights cannot be trained. Give the model in BF16, F16 or F32 as "
+       "model.from.",
+       source.path(), sign);
+}
+
+// These would otherwise be reported as weights that are missing.
+void RefuseOtherKinds(const Source& source) {
+  for (const TensorInfo& tensor : source.tensors()) {
+    if (IsOptimizerState(tensor.name)) continue;
+    if (tensor.name.find(".lora_") != std::string::npos) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: tensor {} belongs to a LoRA adapter. Merge that into the weights, as PEFT's "
+           "merge_and_unload() does, and give the result as model.from.",
+           source.path(), Quoted(tensor.name));
+    }
+    if (tensor.name.starts_with("mp_rank_00.")) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: tensor {} is the slice of a model-parallel rank. Join the slices with DeepSpeed's "
+           "ds_to_universal, and give the result as model.from.",
+           source.path(), Quoted(tensor.name));
+    }
+    if (tensor.name.ends_with(".qweight") || tensor.name.ends_with(".weight_packed"))
+      FailQuantized(source, fmt::format("tensor {} is packed", Quoted(tensor.name)));
+  }
+}
+
+std::string FindWrapper(const Source& source, const Inventory& inventory) {
+  try {
+    return ModelWrapper(source, inventory.rules, IsTrainingState(source));
+  } catch (const Error& error) {
+    Fail(error.kind(),
+         "{} That is an option of 'shardkeep convert'; give its result as model.from.",
+         error.what());
+  }
+}
+
+bool LooksLikeWeight(const TensorInfo& tensor) {
+  return tensor.name.ends_with("weight") || tensor.name.ends_with("bias");
+}
+
+class WeightFinder {
+ public:
+  WeightFinder(const Source& source, const Inventory& inventory, const Context& context)
+      : source_(source),
+        inventory_(inventory),
+        context_(context),
+        names_(inventory),
+        wrapper_(FindWrapper(source, inventory)) {}
+
+  StoredWeights Run() && {
+    for (size_t i = 0; i < source_.tensors().size(); ++i) Sort(i);
+    RequireAll();
+    for (const WeightInfo& weight : inventory_.weights) CheckShape(weight);
+    if (!extra_.empty()) {
+      Fail(ErrorKind::kInvalidArgument, "{}: the configured model has no place for {}. {}",
+           source_.path(), QuotedList(extra_), kCheckConfig);
+    }
+    if (context_.group().rank() == 0) CompareCopies();
+    if (!foreign_.empty())
+      context_.Note("warning: left out weights that are not the model's: " + QuotedList(foreign_));
+    if (!others_.empty()) context_.Note("left out other tensors: " + QuotedList(others_));
+    return std::move(found_);
+  }
+
+ private:
+  void Sort(size_t index) {
+    const TensorInfo& tensor = source_.tensors()[index];
+    if (IsOptimizerState(tensor.name)) return;
+    const std::string plain = WithoutTorchWrappers(tensor.name);
+    if (!plain.starts_with(wrapper_) || IsOfAnotherCopy(plain)) {
+      (LooksLikeWeight(tensor) ? foreign_ : others_).push_back(tensor.name);
+      return;
+    }
+    const std::string name = plain.substr(wrapper_.size());
+    if (const WeightInfo* weight = names_.Find(name)) {
+      Take(*weight, index, inventory_.tied.contains(name));
+    } else if (!names_.IsBuffer(name) && !name.ends_with("._extra_state")) {
+      (names_.IsInModel(name) || LooksLikeWeight(tensor) ? extra_ : others_).push_back(tensor.name);
+    }
+  }
+
+  // Such as a moving average beside the model.
+  bool IsOfAnotherCopy(const std::string& name) const {
+    const std::optional<RuleMatch> match =
+        inventory_.rules != nullptr ? inventory_.rules->Match(name) : std::nullopt;
+    return match && match->wrapper.size() > wrapper_.size() &&
+           !names_.IsInModel(name.substr(wrapper_.size()));
+  }
+
+  void Take(const WeightInfo& weight, size_t index, bool is_second_name) {
+    const TensorInfo& tensor = source_.tensors()[index];
+    if (!IsCastable(tensor.dtype))
+      FailQuantized(source_,
+                    fmt::format("tensor {} is {}", Quoted(tensor.name), FormatType(tensor)));
+    const auto [known, is_first] = found_.emplace(weight.name, index);
+    if (is_first) return;
+    copies_.emplace_back(weight.name, is_second_name ? index : std::exchange(known->second, index));
+  }
+
+  void RequireAll() const {
+    std::vector<std::string> missing;
+    for (const WeightInfo& weight : inventory_.weights) {
+      if (!found_.contains(weight.name)) missing.push_back(wrapper_ + weight.name);
+    }
+    if (missing.empty()) return;
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the configured model needs {}, which {} not stored{}. {}", source_.path(),
+         QuotedList(missing), missing.size() == 1 ? "is" : "are",
+         extra_.empty() ? "" : ", and has no place for " + QuotedList(extra_), kCheckConfig);
+  }
+
+  void CheckShape(const WeightInfo& weight) const {
+    const TensorInfo& tensor = source_.tensors()[found_.at(weight.name)];
+    if (tensor.shape == weight.shape) return;
+    Fail(ErrorKind::kInvalidArgument, "{}: tensor {} is {}, but the configured model needs {}. {}",
+         source_.path(), Quoted(tensor.name), FormatShape(tensor.shape), FormatShape(weight.shape),
+         kCheckConfig);
+  }
+
+  void CompareCopies() const {
+    for (const auto& [name, copy] : copies_) {
+      if (AreSameTensor(source_, found_.at(name), copy)) continue;
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: {} and {} differ, but are one weight in the configured model. To train them apart, "
+           "give a config.json with \"tie_word_embeddings\": false as model.config.",
+           source_.path(), Quoted(source_.tensors()[found_.at(name)].name),
+           Quoted(source_.tensors()[copy].name));
+    }
+  }
+
+  const Source& source_;
+  const Inventory& inventory_;
+  const Context& context_;
+  WeightNames names_;
+  std::string wrapper_;
+  StoredWeights found_;
+  std::vector<std::pair<std::string, size_t>> copies_;  // Of weights in `found_`.
+  std::vector<std::string> extra_;                      // Parts of the stored model.
+  std::vector<std::string> foreign_;                    // Weights beside it.
+  std::vector<std::string> others_;
+};
+
+}  // namespace
+
+WeightNames::WeightNames(const Inventory& inventory)
+    : inventory_(inventory),
+      base_prefix_(inventory.rules != nullptr ? inventory.rules->base_prefix + "." : "") {
+  for (const WeightInfo& weight : inventory.weights) weights_.emplace(weight.name, &weight);
+  for (const auto& [name, target] : inventory.tied) weights_.emplace(name, weights_.at(target));
+  for (const WeightInfo& weight : inventory.weights) {
+    if (weight.name.starts_with(base_prefix_))
+      weights_.emplace(weight.name.substr(base_prefix_.size()), &weight);
+  }
+}
+
+const WeightInfo* WeightNames::Find(std::string_view name) const {
+  const auto found = weights_.find(name);
+  return found != weights_.end() ? found->second : nullptr;
+}
+
+bool WeightNames::IsBuffer(const std::string& name) const {
+  return MatchesAnyGlob(inventory_.buffers, name) ||
+         MatchesAnyGlob(inventory_.buffers, base_prefix_ + name);
+}
+
+bool WeightNames::IsInModel(std::string_view name) const {
+  const std::string module = std::string(NameComponents(name).front()) + ".";
+  const auto next = weights_.lower_bound(module);
+  return next != weights_.end() && next->first.starts_with(module);
+}
+
+StoredWeights FindWeights(const Source& source, const Inventory& inventory,
+                          const Context& context) {
+  RefuseOtherKinds(source);
+  const std::string adapter = JoinPath(source.path(), "adapter_config.json");
+  if (source.contents().format == "hf" && IsFile(context.fs(), adapter)) {
+    context.Note(
+        fmt::format("warning: {}: this adapter is not applied to the weights beside it", adapter));
+  }
+  return WeightFinder(source, inventory, context).Run();
+}
+
+}  // namespace shardkeep::train

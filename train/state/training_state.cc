@@ -1,0 +1,98 @@
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/agreement.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/hf/config.h"
+#include "convert/megatron/megatron.h"
+#include "convert/names.h"
+#include "convert/prepare.h"
+#include "convert/transform/derivation.h"
+#include "convert/translate/slots.h"
+#include "convert/translate/translate.h"
+#include "train/state/starting_point.h"
+#include "train/state/stored_adam.h"
+#include "train/state/stored_weights.h"
+
+namespace shardkeep::train {
+namespace {
+
+// Buckets without names are an error only for a run that wants the optimizer's state.
+SourcePtr WithBucketsNamed(const SourcePtr& source, const Context& context) {
+  try {
+    return NameOptimizerBuckets(source, context);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnsupported) throw;
+    context.Note(fmt::format("warning: {}", error.what()));
+    return source;
+  }
+}
+
+SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& config,
+                     const Context& context) {
+  Derivation derivation(WithBucketsNamed(source, context));
+  if (config) derivation.SetBytes(std::string(kConfigObject), *config);
+  const SourcePtr named = std::move(derivation).Finish();
+  const std::optional<Rules> rules = FindRules(*named, "", context.fs());
+  try {
+    return ToHfNames(named, rules ? &*rules : nullptr, {}, context);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(" --") == std::string_view::npos) throw;
+    Fail(error.kind(),
+         "{} The options are those of 'shardkeep convert --names hf'; a run has model.config for "
+         "--config.",
+         error.what());
+  }
+}
+
+void NoteOptimizerLeftOut(const Source& source, const Context& context) {
+  std::vector<std::string> names;
+  for (const TensorInfo& tensor : source.tensors()) {
+    if (IsOptimizerState(tensor.name)) names.push_back(tensor.name);
+  }
+  if (!names.empty()) context.Note("left out optimizer state: " + QuotedList(names));
+}
+
+SourcePtr Selected(const SourcePtr& source, const StoredWeights& weights, const StoredAdam& adam) {
+  Derivation derivation(source);
+  derivation.tensors.clear();
+  const auto add = [&](std::string name, size_t index) {
+    TensorInfo info = source->tensors()[index];
+    info.name = std::move(name);
+    info.alias_of.reset();  // A model that does not tie them trains them apart.
+    derivation.tensors.push_back({std::move(info), index});
+  };
+  for (const auto& [name, index] : weights) add(std::string(kWeightPrefix) + name, index);
+  for (const auto& [name, index] : adam.tensors) add(name, index);
+  std::erase_if(derivation.objects, [](const auto& object) { return !IsFileObject(object.info); });
+  if (adam.step) derivation.SetValue(std::string(kAdamStepObject), *adam.step);
+  derivation.left_out.clear();
+  return std::move(derivation).Finish();
+}
+
+}  // namespace
+
+SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
+                      const std::optional<std::string>& config) {
+  RequireSameSource(*source, context.group());
+  SourcePtr result = source;
+  context.group().OnAll([&] {
+    if (HasMegatronNames(*source)) result = Translated(source, config, context);
+  });
+  return result;
+}
+
+SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, bool optimizer,
+                          const Context& context) {
+  SourcePtr result;
+  context.group().OnAll([&] {
+    const StoredWeights weights = FindWeights(*source, inventory, context);
+    if (!optimizer) NoteOptimizerLeftOut(*source, context);
+    result = Selected(source, weights,
+                      optimizer ? FindAdam(*source, inventory, weights, context) : StoredAdam());
+  });
+  return result;
+}
+
+}  // namespace shardkeep::train
