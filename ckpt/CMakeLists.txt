@@ -14,6 +14,7 @@ add_library(shardkeep_ckpt
   dist/group.cc
   dist/launcher.cc
   dist/mesh.cc
+  dist/peer_channel.cc
   dist/single_process.cc
   dist/world.cc
   finite.cc
@@ -109,12 +110,12 @@ set_source_files_properties(native/checkpoint_writer.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
 
 if(SHARDKEEP_HAS_MPI)
-  target_sources(shardkeep_ckpt PRIVATE dist/mpi_communicator.cc)
+  target_sources(shardkeep_ckpt PRIVATE dist/mpi_channel.cc dist/mpi_communicator.cc)
   if(PROJECT_IS_TOP_LEVEL)
     # All other files are compiled as they are without MPI, so that ccache serves a wheel's build.
     target_link_libraries(shardkeep_ckpt INTERFACE $<LINK_ONLY:MPI::MPI_CXX>)
     list(TRANSFORM MPI_CXX_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE mpi_includes)
-    set_source_files_properties(dist/mpi_communicator.cc dist/world.cc PROPERTIES
+    set_source_files_properties(dist/mpi_channel.cc dist/mpi_communicator.cc dist/world.cc PROPERTIES
       COMPILE_DEFINITIONS "SHARDKEEP_WITH_MPI;${MPI_CXX_COMPILE_DEFINITIONS}"
       COMPILE_OPTIONS "${mpi_includes};${MPI_CXX_COMPILE_OPTIONS}"
       SKIP_PRECOMPILE_HEADERS ON)
@@ -127,6 +128,7 @@ endif()
 if(SHARDKEEP_HAS_GLOO)
   target_sources(shardkeep_ckpt PRIVATE
     dist/agent_store.cc
+    dist/gloo_channel.cc
     dist/gloo_communicator.cc
     dist/gloo_link.cc
     dist/neighbor.cc
@@ -141,4 +143,6 @@ if(SHARDKEEP_HAS_GLOO)
   file(REAL_PATH ${GLOO_LIBRARY} gloo_library)
   set_source_files_properties(dist/gloo_link.cc PROPERTIES
     COMPILE_DEFINITIONS SHARDKEEP_GLOO_LIBRARY="${gloo_library}" COMPILE_OPTIONS -fno-sanitize=vptr)
+  set_source_files_properties(dist/gloo_channel.cc PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=vptr SKIP_PRECOMPILE_HEADERS ON)
 endif()

@@ -12,7 +12,9 @@ add_library(shardkeep_test_support
   support/memory_disk.cc
   support/power_cut.cc
   support/random_tensors.cc
+  support/random_transfers.cc
   support/sample.cc
+  support/thread_channel.cc
   support/thread_ranks.cc
 )
 target_link_libraries(shardkeep_test_support PUBLIC shardkeep::convert fmt::fmt GTest::gmock)

@@ -9,13 +9,15 @@
 
 namespace shardkeep {
 
+class PeerChannel;  // In ckpt/dist/peer_channel.h.
+
 using Timeout = std::chrono::milliseconds;
 
 enum class Reduction : uint8_t { kSum, kMin, kOr, kXor };  // Unsigned; sums wrap.
 
-// How the ranks of a job exchange descriptions and results. Tensors never pass through it. Every
-// rank makes the same calls in the same order, one at a time. A call throws Error (kTimeout) if the
-// others do not join it in time, and the communicator is of no use after that.
+// How the ranks of a job exchange descriptions and results. A checkpoint's tensors never pass
+// through it. Every rank makes the same calls in the same order, one at a time. A call throws Error
+// (kTimeout) if the others do not join it in time, and the communicator is of no use after that.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -41,6 +43,10 @@ class Communicator {
   virtual std::unique_ptr<Communicator> Duplicate(Timeout timeout) {
     return Split(0, rank(), timeout);
   }
+
+  // Collective. Transfers between pairs of these ranks, for any thread to use. Throws Error
+  // (kUnsupported) if that is not safe, as the default does unless there is only one rank.
+  virtual std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout);
 };
 
 // A job of one rank.

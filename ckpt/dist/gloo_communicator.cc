@@ -8,6 +8,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/dist/gloo_channel.h"
 #include "ckpt/dist/rank_tree.h"
 #include "ckpt/dist/rendezvous.h"
 
@@ -17,7 +18,7 @@ namespace {
 using Parts = RankTree::Parts;
 using Exchange = std::function<Letters(const Letters&)>;
 
-enum class Call : uint8_t { kConnect, kGather, kBroadcast, kAllReduce, kSplit, kLetters };
+enum class Call : uint8_t { kConnect, kGather, kBroadcast, kAllReduce, kSplit, kLetters, kChannel };
 
 // All that the ranks of a call must agree on.
 uint64_t Tag(Call call, uint64_t argument = 0) {
@@ -104,28 +105,34 @@ class GlooCommunicator final : public Communicator {
   std::unique_ptr<Communicator> Split(int color, int key, Timeout timeout) override {
     const Deadline deadline(timeout);
     const std::vector<int> members = MembersOf({color, key}, deadline);
-    const int new_rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
     std::vector<int> world_ranks;
     world_ranks.reserve(members.size());
     for (const int member : members) world_ranks.push_back(world_ranks_[member]);
 
-    const auto exchange = [&](const Letters& letters) {
-      Parts sent;
-      for (const auto& [to, text] : letters) {
-        AppendScalar(sent.emplace_back(), Envelope{new_rank, members[to]});
-        sent.back() += text;
-      }
-      Letters received;
-      for (const std::string& letter :
-           tree_.Combine(Tag(Call::kLetters), std::move(sent), Concatenate, true, deadline)) {
-        const auto envelope = LoadScalar<Envelope>(letter.data());
-        if (envelope.to == rank_) received[envelope.from] = letter.substr(sizeof envelope);
-      }
-      return received;
-    };
+    return Connect(members, deadline, [&](const Exchange& exchange) {
+      return std::make_unique<GlooCommunicator>(device_, PlaceAmong(members),
+                                                std::move(world_ranks), exchange, deadline);
+    });
+  }
+
+  std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override {
+    const Deadline deadline(timeout);
+    // Nothing listens before all ranks are here.
+    tree_.Combine(Tag(Call::kChannel), {}, Concatenate, false, deadline);
+    std::vector<int> members(size());
+    std::iota(members.begin(), members.end(), 0);
+    return Connect(members, deadline, [&](const Exchange& exchange) {
+      return ConnectGlooChannel(device_, rank_, world_ranks_, exchange, deadline);
+    });
+  }
+
+ private:
+  // Collective. Calls `open` with the means to send letters to the other `members`.
+  template <typename Open>
+  std::invoke_result_t<Open, Exchange> Connect(const std::vector<int>& members,
+                                               const Deadline& deadline, Open open) {
     try {
-      return std::make_unique<GlooCommunicator>(device_, new_rank, std::move(world_ranks), exchange,
-                                                deadline);
+      return open([&](const Letters& letters) { return Deliver(letters, members, deadline); });
     } catch (const Error& error) {
       tree_.Abort(error.what());
     } catch (const std::exception& error) {
@@ -134,7 +141,27 @@ class GlooCommunicator final : public Communicator {
     }
   }
 
- private:
+  // Collective. Letters name ranks by their places among `members`.
+  Letters Deliver(const Letters& letters, const std::vector<int>& members,
+                  const Deadline& deadline) {
+    Parts sent;
+    for (const auto& [to, text] : letters) {
+      AppendScalar(sent.emplace_back(), Envelope{PlaceAmong(members), members[to]});
+      sent.back() += text;
+    }
+    Letters received;
+    for (const std::string& letter :
+         tree_.Combine(Tag(Call::kLetters), std::move(sent), Concatenate, true, deadline)) {
+      const auto envelope = LoadScalar<Envelope>(letter.data());
+      if (envelope.to == rank_) received[envelope.from] = letter.substr(sizeof envelope);
+    }
+    return received;
+  }
+
+  int PlaceAmong(const std::vector<int>& members) const {
+    return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+  }
+
   // Collective. The ranks that chose this color, in their new order.
   std::vector<int> MembersOf(Choice mine, const Deadline& deadline) {
     Parts parts(1);

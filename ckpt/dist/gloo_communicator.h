@@ -12,8 +12,9 @@ namespace shardkeep {
 // one rank. Throws Error (kTimeout) if some do not come in time.
 //
 // When a rank exits or hangs, the others' calls throw Error (kTimeout) and name it, by its rank in
-// `launch`. What Split and Duplicate return has connections of its own: it may be used by another
-// thread, outlive its parent and fail apart from it. No destructor waits for another rank.
+// `launch`. What Split, Duplicate and OpenChannel return has connections of its own: it may be used
+// by another thread, outlive its parent and fail apart from it. No destructor waits for another
+// rank.
 std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeout);
 
 }  // namespace shardkeep

@@ -22,6 +22,8 @@ constexpr size_t kFrameBytes = 256 * kKiB;
 constexpr size_t kHeaderBytes = sizeof(uint64_t);
 constexpr uint64_t kDataSlot = 0;
 constexpr uint64_t kSilentSlot = 1;
+// By then all ranks are known to be there, so only a firewall or a death takes longer.
+constexpr Timeout kLongestConnect = std::chrono::minutes(2);
 
 // Linking Gloo would make every start of a program load it, with its InfiniBand and Redis
 // libraries. One function is all that is needed by name; the rest is virtual.
@@ -57,25 +59,22 @@ GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface)
   return CreateDeviceFunction()(attributes);
 }
 
-SignalShield::SignalShield() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before_);
+std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& device, int peer,
+                                                         Timeout connect_timeout) {
+  std::shared_ptr<gloo::transport::Context> context = device->createContext(1 - peer, 2);
+  // Gloo waits five times this long for a connection, and takes 0 for no limit.
+  context->setTimeout(std::max(std::min(connect_timeout, kLongestConnect) / 5, Timeout(1)));
+  context->createPair(peer);
+  return context;
 }
 
-SignalShield::~SignalShield() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
-// A context of two for each link, since the pairs of one context share a lock and their failures.
 GlooLink::GlooLink(const GlooDevice& device, bool is_first, Timeout connect_timeout)
-    : peer_(is_first ? 1 : 0), context_(device->createContext(1 - peer_, 2)) {
-  // Gloo waits five times this long for a connection, and takes 0 for no limit.
-  context_->setTimeout(std::max(connect_timeout / 5, Timeout(1)));
+    : peer_(is_first ? 1 : 0), context_(CreateGlooPair(device, peer_, connect_timeout)) {
   for (Frame* frame : {&in_, &out_}) {
     frame->memory = std::make_unique_for_overwrite<char[]>(kFrameBytes);
     frame->buffer = context_->createUnboundBuffer(frame->memory.get(), kFrameBytes);
   }
   out_.at = kHeaderBytes;
-  context_->createPair(peer_);
 }
 
 // The pair goes before the memory that it may be filling. Its close() would drop unsent bytes.

@@ -2,13 +2,13 @@
 // thrown as some std::exception.
 #pragma once
 
-#include <csignal>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "ckpt/dist/communicator.h"
+#include "ckpt/dist/signal_shield.h"
 
 namespace gloo::transport {
 class Context;
@@ -27,18 +27,10 @@ void LoadGloo();
 // Links will listen on `interface` if that is not empty, and else on the address `host`.
 GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface);
 
-// Threads that are started while this lives take no signals. Gloo raises SIGPIPE when it writes to
-// a rank that has gone, and other signals are the program's own business.
-class SignalShield {
- public:
-  SignalShield();
-  SignalShield(const SignalShield&) = delete;
-  SignalShield& operator=(const SignalShield&) = delete;
-  ~SignalShield();
-
- private:
-  sigset_t before_ = {};
-};
+// A context of two ranks, whose one pair listens for `peer`, 0 or 1. The pairs of a larger context
+// would share a lock and their failures.
+std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& device, int peer,
+                                                         Timeout connect_timeout);
 
 // A stream of bytes in each direction between two ranks. One thread may read while another writes;
 // both need a SignalShield.

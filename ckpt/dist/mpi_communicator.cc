@@ -1,8 +1,6 @@
 #include "ckpt/dist/mpi_communicator.h"
 
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <cstdlib>
 #include <exception>
 #include <optional>
@@ -11,19 +9,14 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/dist/mpi_channel.h"
+#include "ckpt/dist/mpi_state.h"
 
 namespace shardkeep {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-void Check(int code, const char* what) {
-  if (code == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> text = {};
-  int length = 0;
-  MPI_Error_string(code, text.data(), &length);
-  Fail(ErrorKind::kIo, "MPI could not {}: {}.", what, text.data());
-}
+using mpi::Check;
 
 // MPI counts in int, so long arrays travel in parts.
 template <typename T, typename Call>
@@ -48,14 +41,10 @@ MPI_Op OperationFor(Reduction reduction) {
   return MPI_BXOR;
 }
 
-// Set by a time-out on any communicator. Freeing one or ending MPI could then wait for the rank
-// that is missing, whereas leaving without either ends the job.
-std::atomic<bool> lost_touch = false;
-
 bool MayCleanUp() {
   int finalized = 0;
   MPI_Finalized(&finalized);
-  return finalized == 0 && !lost_touch;
+  return finalized == 0 && !mpi::lost_touch;
 }
 
 // Ends MPI when the last communicator that shares it has gone.
@@ -151,18 +140,29 @@ class MpiCommunicator final : public Communicator {
 
   std::unique_ptr<Communicator> Duplicate(Timeout timeout) override {
     if (size_ == 1) return SingleProcess().Duplicate(timeout);
+    RequireThreads("an asynchronous save", "a blocking save", timeout);
+    return std::make_unique<MpiCommunicator>(CopyOf(ranks_), owner_);
+  }
+
+  std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override {
+    if (size_ == 1) return Communicator::OpenChannel(timeout);
+    RequireThreads("training", "one rank", timeout);
+    return MakeMpiChannel(CopyOf(ranks_), owner_);
+  }
+
+ private:
+  // Collective.
+  void RequireThreads(const char* user, const char* alternative, Timeout timeout) {
     int level = MPI_THREAD_SINGLE;
     MPI_Query_thread(&level);
     if (const std::optional<int> rank = FirstRankWith(level < MPI_THREAD_MULTIPLE, timeout)) {
       Fail(ErrorKind::kUnsupported,
-           "MPI on rank {} may not be called from two threads, as an asynchronous save does. Start "
-           "it with MPI_Init_thread and MPI_THREAD_MULTIPLE, or use a blocking save.",
-           *rank);
+           "MPI on rank {} may not be called from two threads, as {} does. Start it with "
+           "MPI_Init_thread and MPI_THREAD_MULTIPLE, or use {}.",
+           *rank, user, alternative);
     }
-    return std::make_unique<MpiCommunicator>(CopyOf(ranks_), owner_);
   }
 
- private:
   // Collective, so all ranks are there for a blocking call that follows.
   std::optional<int> FirstRankWith(bool condition, Timeout timeout) {
     uint64_t first = condition ? rank_ : size_;
@@ -174,11 +174,12 @@ class MpiCommunicator final : public Communicator {
   // A blocking MPI call cannot time out, and spins on a core that a slower rank's I/O could use. So
   // ranks first meet at a barrier that is polled, and make the blocking call once all are there.
   void AwaitAll(Timeout timeout) {
-    if (timed_out_) Fail(ErrorKind::kTimeout, "the ranks lost touch earlier. Restart the job.");
+    if (timed_out_ || mpi::stranded) mpi::FailLostTouch();
     MPI_Request request = MPI_REQUEST_NULL;
     Check(MPI_Ibarrier(ranks_, &request), "start a barrier");
     const Clock::time_point start = Clock::now();
     for (int done = 0;;) {
+      if (mpi::stranded) mpi::FailLostTouch();
       Check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "wait for the other ranks");
       if (done != 0) return;
       const Clock::duration waited = Clock::now() - start;
@@ -188,7 +189,7 @@ class MpiCommunicator final : public Communicator {
       }
     }
     timed_out_ = true;
-    lost_touch = true;
+    mpi::lost_touch = true;
     Fail(ErrorKind::kTimeout,
          "rank {} waited {:g} s for the other ranks. One is stuck or slow: look at its output, or "
          "raise the time-out.",

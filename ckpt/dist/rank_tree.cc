@@ -10,8 +10,6 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kMostChildren = 8;
-// By then all ranks are known to be there, so only a firewall or a death takes longer.
-constexpr Timeout kLongestConnect = std::chrono::minutes(2);
 // For the reason of a failure to leave before the process may end.
 constexpr Timeout kFarewell(250);
 
@@ -44,7 +42,7 @@ RankTree::RankTree(const GlooDevice& device, int rank, std::span<const int> worl
   Letters addresses;
   for (const int peer : peers) {
     links[peer] =
-        std::make_unique<GlooLink>(device, rank < peer, std::min(deadline.left(), kLongestConnect));
+        std::make_unique<GlooLink>(device, rank < peer, deadline.left());
     addresses[peer] = links[peer]->address();
   }
   addresses = exchange(addresses);

@@ -1,7 +1,9 @@
+#include <atomic>
 #include <utility>
 
 #include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
+#include "ckpt/dist/peer_channel.h"
 
 namespace shardkeep {
 namespace {
@@ -18,6 +20,22 @@ class Alone final : public Communicator {
   void AllReduce(std::span<uint64_t>, Reduction, Timeout) override {}
 };
 
+// Without peers, there is never anything to transfer.
+class LoneChannel final : public PeerChannel {
+ public:
+  LoneChannel() : PeerChannel(0, {0}) {}
+
+  void Cancel() override { cancelled_ = true; }
+
+ private:
+  void Transfer(std::span<const Outgoing>, std::span<const Incoming>, const Deadline&) override {
+    if (cancelled_) FailCancelled();
+  }
+  void Abandon() override {}
+
+  std::atomic<bool> cancelled_ = false;
+};
+
 }  // namespace
 
 std::unique_ptr<Communicator> Communicator::Split(int, int, Timeout) {
@@ -25,6 +43,13 @@ std::unique_ptr<Communicator> Communicator::Split(int, int, Timeout) {
   throw Error(ErrorKind::kUnsupported,
               "this Communicator cannot be split, which a device mesh and an asynchronous save "
               "need. Implement Communicator::Split.");
+}
+
+std::unique_ptr<PeerChannel> Communicator::OpenChannel(Timeout) {
+  if (size() == 1) return std::make_unique<LoneChannel>();
+  throw Error(ErrorKind::kUnsupported,
+              "this Communicator cannot move data between two ranks, which training needs. "
+              "Implement Communicator::OpenChannel.");
 }
 
 Communicator& SingleProcess() {

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "tests/support/thread_channel.h"
+
 namespace shardkeep::testing {
 namespace {
 
@@ -52,6 +54,14 @@ class Meeting {
     return branch;
   }
 
+  // The same for all ranks that give the same number.
+  std::shared_ptr<Switchboard> Board(int channel) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<Switchboard>& board = boards_[channel];
+    if (!board) board = MakeSwitchboard(count());
+    return board;
+  }
+
  private:
   static Error TimeoutError() { return {ErrorKind::kTimeout, "a rank did not show up in time."}; }
 
@@ -64,12 +74,13 @@ class Meeting {
   bool someone_left_ = false;
   bool timed_out_ = false;
   std::map<std::pair<int, int>, std::shared_ptr<Meeting>> branches_;
+  std::map<int, std::shared_ptr<Switchboard>> boards_;
 };
 
 class ThreadCommunicator final : public Communicator {
  public:
-  ThreadCommunicator(std::shared_ptr<Meeting> meeting, int rank)
-      : meeting_(std::move(meeting)), rank_(rank) {}
+  ThreadCommunicator(std::shared_ptr<Meeting> meeting, int rank, std::stop_token ended)
+      : meeting_(std::move(meeting)), rank_(rank), ended_(std::move(ended)) {}
   ~ThreadCommunicator() override { meeting_->Leave(); }
 
   int rank() const override { return rank_; }
@@ -88,7 +99,13 @@ class ThreadCommunicator final : public Communicator {
       const int other_key = LoadScalar<int>(&all[other][sizeof color]);
       if (std::pair(other_key, other) < std::pair(key, rank_)) ++place;
     }
-    return std::make_unique<ThreadCommunicator>(meeting_->Branch(splits_++, color, count), place);
+    return std::make_unique<ThreadCommunicator>(meeting_->Branch(splits_++, color, count), place,
+                                                ended_);
+  }
+
+  std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override {
+    meeting_->Exchange(rank_, "", timeout);
+    return MakeThreadChannel(meeting_->Board(channels_++), rank_, ended_);
   }
 
   std::vector<std::string> Gather(std::string message, Timeout timeout) override {
@@ -120,7 +137,9 @@ class ThreadCommunicator final : public Communicator {
  private:
   std::shared_ptr<Meeting> meeting_;
   int rank_;
+  std::stop_token ended_;  // Requested when the body of this rank ends.
   int splits_ = 0;
+  int channels_ = 0;
 };
 
 std::string Outcome(const std::optional<Error>& error) {
@@ -134,7 +153,8 @@ std::optional<Error> TryRanks(int count, const RankBody& body, const Context& ba
   std::vector<std::optional<Error>> errors(count);
   std::vector<std::exception_ptr> bugs(count);
   const auto run = [&](int rank) {
-    ThreadCommunicator communicator(meeting, rank);
+    std::stop_source ended;
+    ThreadCommunicator communicator(meeting, rank, ended.get_token());
     Context context = base;
     context.communicator = &communicator;
     try {
@@ -144,6 +164,7 @@ std::optional<Error> TryRanks(int count, const RankBody& body, const Context& ba
     } catch (...) {
       bugs[rank] = std::current_exception();
     }
+    ended.request_stop();
   };
   std::vector<std::jthread> threads;
   threads.reserve(count);

@@ -1,0 +1,202 @@
+// A transfer is its size and then its bytes, which go straight between the caller's memory and the
+// socket.
+#include "ckpt/dist/gloo_channel.h"
+
+#include <gloo/transport/context.h>
+#include <gloo/transport/device.h>
+
+#include <atomic>
+#include <limits>
+#include <utility>
+
+#include "ckpt/dist/signal_shield.h"
+
+namespace shardkeep {
+namespace {
+
+using gloo::transport::UnboundBuffer;
+
+constexpr uint64_t kSilentSlot = 0;
+constexpr uint64_t kSizeSlot = 1;
+
+// Gloo ends the process if more arrives than was asked for, and says nothing if less does. So each
+// size has a slot of its own, and the wrong number of bytes never leaves.
+uint64_t DataSlot(size_t size_bytes) { return kSizeSlot + size_bytes; }
+
+size_t AddressOf(const void* memory) { return reinterpret_cast<uintptr_t>(memory); }
+
+// Gloo writes from the calling thread too, whose SIGPIPE must not be left to strike later.
+struct PipeShield {
+  ~PipeShield() {
+    sigset_t pipe;
+    sigemptyset(&pipe);
+    sigaddset(&pipe, SIGPIPE);
+    const timespec at_once = {};
+    sigtimedwait(&pipe, nullptr, &at_once);
+  }
+
+  SignalShield shield;
+};
+
+// The connection to one peer, in a context of its own so that it fails alone.
+class Wire {
+ public:
+  Wire(const GlooDevice& device, bool is_first, Timeout connect_timeout)
+      : peer_(is_first ? 1 : 0),
+        context_(CreateGlooPair(device, peer_, connect_timeout)),
+        // Gloo reports a broken connection only to a buffer with a transfer that has yet to begin.
+        // One that spans all memory can serve every transfer, and keep such a receive posted.
+        memory_(context_->createUnboundBuffer(nullptr, std::numeric_limits<size_t>::max())) {}
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+  ~Wire() { Close(); }
+
+  std::string address() const {
+    const std::vector<char> bytes = context_->getPair(peer_)->address().bytes();
+    return {bytes.begin(), bytes.end()};
+  }
+
+  void Connect(std::string_view address) {
+    context_->getPair(peer_)->connect({address.begin(), address.end()});
+  }
+
+  void Send(uint64_t slot, const void* bytes, size_t size_bytes) {
+    WatchForClose();
+    memory_->send(peer_, slot, AddressOf(bytes), size_bytes);
+  }
+
+  void Receive(uint64_t slot, void* bytes, size_t size_bytes) {
+    WatchForClose();
+    memory_->recv(peer_, slot, AddressOf(bytes), size_bytes);
+  }
+
+  // For one more send or receive to end. False if interrupted.
+  bool Await(bool send, const Deadline& deadline) {
+    const auto wait = [&](Timeout time) {
+      return send ? memory_->waitSend(time) : memory_->waitRecv(time);
+    };
+    try {
+      return wait(deadline.left());
+    } catch (const std::exception&) {
+      // News of the end can overtake a transfer that is whole. If there is none, this throws again.
+      return wait(Timeout(1));
+    }
+  }
+
+  // From any thread.
+  void Interrupt() {
+    memory_->abortWaitRecv();
+    memory_->abortWaitSend();
+  }
+
+  // Gloo touches no memory after this. What was sent still arrives.
+  void Close() { context_->getPair(peer_).reset(); }
+
+ private:
+  void WatchForClose() {
+    if (!std::exchange(watches_for_close_, true)) memory_->recv(peer_, kSilentSlot, 0, 0);
+  }
+
+  int peer_;
+  std::shared_ptr<gloo::transport::Context> context_;
+  std::unique_ptr<UnboundBuffer> memory_;
+  bool watches_for_close_ = false;
+};
+
+class GlooChannel final : public PeerChannel {
+ public:
+  GlooChannel(int rank, std::vector<int> world_ranks, std::vector<std::unique_ptr<Wire>> wires)
+      : PeerChannel(rank, std::move(world_ranks)), wires_(std::move(wires)) {}
+
+  void Cancel() override {
+    cancelled_ = true;
+    for (const auto& wire : wires_) {
+      if (wire) wire->Interrupt();
+    }
+  }
+
+ private:
+  void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                const Deadline& deadline) override {
+    if (cancelled_) FailCancelled();
+    sizes_.resize(receives.size() + sends.size());
+    Post(sends, receives, deadline);
+    for (size_t i = 0; i < receives.size(); ++i) {
+      // A peer sends a size before its bytes, and Post asks for them in that order.
+      const auto& [from, bytes] = receives[i];
+      Await(from, false, deadline);
+      if (sizes_[i] != bytes.size()) FailSizes(from, sizes_[i], rank(), bytes.size());
+      if (!bytes.empty()) Await(from, false, deadline);
+    }
+    for (const auto& [to, bytes] : sends) {
+      Await(to, true, deadline);
+      if (!bytes.empty()) Await(to, true, deadline);
+    }
+  }
+
+  void Post(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+            const Deadline& deadline) {
+    const PipeShield shield;
+    uint64_t* size = sizes_.data();
+    for (const Incoming& receive : receives) {
+      const std::span<std::byte> bytes = receive.bytes;
+      OnWire(receive.from, deadline, [&](Wire& wire) {
+        wire.Receive(kSizeSlot, size++, sizeof *size);
+        if (!bytes.empty()) wire.Receive(DataSlot(bytes.size()), bytes.data(), bytes.size());
+      });
+    }
+    for (const Outgoing& send : sends) {
+      const std::span<const std::byte> bytes = send.bytes;
+      *size = bytes.size();
+      OnWire(send.to, deadline, [&](Wire& wire) {
+        wire.Send(kSizeSlot, size++, sizeof *size);
+        if (!bytes.empty()) wire.Send(DataSlot(bytes.size()), bytes.data(), bytes.size());
+      });
+    }
+  }
+
+  void Await(int peer, bool send, const Deadline& deadline) {
+    bool ended = false;
+    OnWire(peer, deadline, [&](Wire& wire) { ended = wire.Await(send, deadline); });
+    if (!ended) FailCancelled();
+  }
+
+  template <typename Call>
+  void OnWire(int peer, const Deadline& deadline, Call call) {
+    try {
+      call(*wires_[peer]);
+    } catch (const std::exception&) {
+      if (deadline.passed()) FailLate(peer, deadline);
+      FailGone(peer);
+    }
+  }
+
+  void Abandon() override {
+    for (const auto& wire : wires_) {
+      if (wire) wire->Close();
+    }
+  }
+
+  std::atomic<bool> cancelled_ = false;
+  std::vector<uint64_t> sizes_;               // Of the receives, then of the sends.
+  std::vector<std::unique_ptr<Wire>> wires_;  // Null for this rank.
+};
+
+}  // namespace
+
+std::unique_ptr<PeerChannel> ConnectGlooChannel(
+    const GlooDevice& device, int rank, std::vector<int> world_ranks,
+    const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline) {
+  std::vector<std::unique_ptr<Wire>> wires(world_ranks.size());
+  Letters addresses;
+  for (int peer = 0; peer < std::ssize(wires); ++peer) {
+    if (peer == rank) continue;
+    wires[peer] = std::make_unique<Wire>(device, rank < peer, deadline.left());
+    addresses[peer] = wires[peer]->address();
+  }
+  // Connecting waits for the other end. All go in the order of the ranks, so there is no cycle.
+  for (const auto& [peer, address] : exchange(addresses)) wires[peer]->Connect(address);
+  return std::make_unique<GlooChannel>(rank, std::move(world_ranks), std::move(wires));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,20 @@
+// Present when Shardkeep is built with Gloo.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "ckpt/dist/gloo_link.h"
+#include "ckpt/dist/peer_channel.h"
+#include "ckpt/dist/rendezvous.h"
+
+namespace shardkeep {
+
+// Collective. Connects every two ranks; the device's thread moves the bytes. `exchange` is called
+// once, and delivers letters between the ranks. Throws some std::exception if that fails.
+std::unique_ptr<PeerChannel> ConnectGlooChannel(
+    const GlooDevice& device, int rank, std::vector<int> world_ranks,
+    const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline);
+
+}  // namespace shardkeep

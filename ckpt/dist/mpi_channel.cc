@@ -1,0 +1,287 @@
+// The two ends of a transfer first tell each other its size, the receiver after it has posted its
+// receive. MPI cannot withdraw a send, so none is started that a peer could take up much later,
+// when the memory has gone. The ends also learn when the data flows, and polling pays.
+#include "ckpt/dist/mpi_channel.h"
+
+#include <algorithm>
+#include <exception>
+#include <numeric>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "ckpt/base/bytes.h"
+#include "ckpt/dist/mpi_state.h"
+
+namespace shardkeep {
+namespace {
+
+using Clock = Deadline::Clock;
+using mpi::Check;
+using std::chrono::microseconds;
+
+constexpr int kOfferTag = 0;  // The sender's size.
+constexpr int kReadyTag = 1;  // The receiver's.
+constexpr int kDataTag = 2;
+constexpr int kFarewellTag = 3;  // From a rank that gives up: the transfers that it has finished.
+
+constexpr size_t kPartBytes = kGiB;  // MPI counts in int.
+constexpr microseconds kSpin(100);
+constexpr microseconds kShortestNap(20);
+constexpr microseconds kLongestNap(1000);
+// A transfer that is slower than this, in bytes per microsecond, gains nothing from a busy core.
+constexpr size_t kSlowestRate = 200;
+// For transfers that are under way to end after a failure.
+constexpr Timeout kGrace(1000);
+
+int RankIn(MPI_Comm ranks) {
+  int rank = 0;
+  MPI_Comm_rank(ranks, &rank);
+  return rank;
+}
+
+std::vector<int> WorldRanksOf(MPI_Comm ranks) {
+  int size = 0;
+  MPI_Comm_size(ranks, &size);
+  std::vector<int> here(size);
+  std::iota(here.begin(), here.end(), 0);
+  std::vector<int> there(size);
+  MPI_Group group = MPI_GROUP_NULL;
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Comm_group(ranks, &group);
+  MPI_Comm_group(MPI_COMM_WORLD, &world);
+  MPI_Group_translate_ranks(group, size, here.data(), world, there.data());
+  MPI_Group_free(&group);
+  MPI_Group_free(&world);
+  return there;
+}
+
+class MpiChannel final : public PeerChannel {
+ public:
+  MpiChannel(MPI_Comm ranks, std::shared_ptr<void> owner)
+      : PeerChannel(RankIn(ranks), WorldRanksOf(ranks)), ranks_(ranks), owner_(std::move(owner)) {
+    notes_->peers.resize(size());
+  }
+
+  // `ranks_` is left to MPI_Finalize. A farewell may be on its way, and would be delivered to the
+  // next communicator that takes its place.
+  ~MpiChannel() override {
+    if (notes_ && (cancelled_ || std::uncaught_exceptions() > exceptions_at_start_)) Abandon();
+  }
+
+  void Cancel() override { cancelled_ = true; }
+
+ private:
+  struct Leg {
+    int peer = 0;
+    bool is_send = false;
+    const std::byte* source = nullptr;
+    uint64_t size_bytes = 0;
+    uint64_t peer_bytes = 0;
+    bool has_met = false;  // `peer_bytes` has come.
+    bool has_begun = false;
+    int open_requests = 0;
+  };
+
+  struct Peer {
+    int64_t posted = 0;
+    int64_t finished = 0;
+    std::optional<int64_t> farewell;
+  };
+
+  // The channel's own memory that requests point into.
+  struct Notes {
+    std::vector<Leg> legs;
+    std::vector<Peer> peers;
+  };
+
+  enum class Role : uint8_t { kSend, kReceiveSize, kReceiveData };
+
+  struct Purpose {
+    Leg* leg = nullptr;
+    Role role = Role::kSend;
+  };
+
+  void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                const Deadline& deadline) override {
+    CheckUsable();
+    std::vector<Leg>& legs = notes_->legs;
+    legs.clear();
+    legs.reserve(sends.size() + receives.size());
+    requests_.clear();
+    purposes_.clear();
+    for (const auto& [from, bytes] : receives) {
+      Leg& leg = legs.emplace_back(Leg{.peer = from, .size_bytes = bytes.size()});
+      for (size_t at = 0; at < bytes.size(); at += kPartBytes) {
+        Check(MPI_Irecv(&bytes[at], PartAt(leg, at), MPI_BYTE, from, kDataTag, ranks_,
+                        NewRequest(leg, Role::kReceiveData)),
+              "receive");
+      }
+      Announce(leg);
+    }
+    for (const auto& [to, bytes] : sends) {
+      Announce(legs.emplace_back(
+          Leg{.peer = to, .is_send = true, .source = bytes.data(), .size_bytes = bytes.size()}));
+    }
+    Finish(deadline);
+  }
+
+  static int PartAt(const Leg& leg, size_t at) {
+    return static_cast<int>(std::min<size_t>(kPartBytes, leg.size_bytes - at));
+  }
+
+  MPI_Request* NewRequest(Leg& leg, Role role) {
+    ++leg.open_requests;
+    purposes_.push_back({&leg, role});
+    return &requests_.emplace_back(MPI_REQUEST_NULL);
+  }
+
+  void Announce(Leg& leg) {
+    ++notes_->peers[leg.peer].posted;
+    Check(MPI_Irecv(&leg.peer_bytes, 1, MPI_UINT64_T, leg.peer, leg.is_send ? kReadyTag : kOfferTag,
+                    ranks_, NewRequest(leg, Role::kReceiveSize)),
+          "receive");
+    Check(MPI_Isend(&leg.size_bytes, 1, MPI_UINT64_T, leg.peer, leg.is_send ? kOfferTag : kReadyTag,
+                    ranks_, NewRequest(leg, Role::kSend)),
+          "send");
+  }
+
+  // MPI has no wait that times out or frees the core, so this polls: without a pause while data
+  // flows and for a moment after any news, and then with naps that grow with the wait.
+  void Finish(const Deadline& deadline) {
+    for (Clock::time_point busy_until = Clock::now() + kSpin;;) {
+      const bool has_news = Poll();
+      const Clock::time_point now = Clock::now();
+      if (has_news) busy_until = now + kSpin + microseconds(BeginLegs() / kSlowestRate);
+      const auto open = std::ranges::find_if(notes_->legs, &Leg::open_requests);
+      if (open == notes_->legs.end()) return;
+      CheckUsable();
+      if (has_news) continue;
+      if (now >= deadline.end()) {
+        mpi::lost_touch = true;
+        FailLate(open->peer, deadline);
+      }
+      if (now < busy_until) {
+        std::this_thread::yield();
+      } else {
+        CheckFarewells();
+        std::this_thread::sleep_for(
+            std::clamp<Clock::duration>((now - busy_until) / 8, kShortestNap, kLongestNap));
+      }
+    }
+  }
+
+  bool Poll() {
+    done_.resize(requests_.size());
+    int count = 0;
+    Check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, done_.data(),
+                       MPI_STATUSES_IGNORE),
+          "exchange data");
+    for (int i = 0; i < count; ++i) {
+      const auto [leg, role] = purposes_[done_[i]];
+      if (role == Role::kReceiveSize) leg->has_met = true;
+      if (--leg->open_requests == 0 && leg->has_begun) ++notes_->peers[leg->peer].finished;
+    }
+    return count > 0;
+  }
+
+  // Returns the bytes of the transfers that are under way.
+  size_t BeginLegs() {
+    size_t flowing_bytes = 0;
+    // Sends to one peer must start in order, even if MPI reports their sizes out of it.
+    is_held_.assign(size(), false);
+    for (Leg& leg : notes_->legs) {
+      if (leg.is_send && !leg.has_met) is_held_[leg.peer] = true;
+      if (!leg.has_met || (leg.is_send && is_held_[leg.peer])) continue;
+      if (!leg.has_begun) Begin(leg);
+      if (leg.open_requests > 0) flowing_bytes += leg.size_bytes;
+    }
+    return flowing_bytes;
+  }
+
+  void Begin(Leg& leg) {
+    if (leg.peer_bytes != leg.size_bytes) {
+      mpi::lost_touch = true;
+      if (leg.is_send) FailSizes(rank(), leg.size_bytes, leg.peer, leg.peer_bytes);
+      FailSizes(leg.peer, leg.peer_bytes, rank(), leg.size_bytes);
+    }
+    leg.has_begun = true;
+    for (size_t at = 0; leg.is_send && at < leg.size_bytes; at += kPartBytes) {
+      Check(MPI_Isend(leg.source + at, PartAt(leg, at), MPI_BYTE, leg.peer, kDataTag, ranks_,
+                      NewRequest(leg, Role::kSend)),
+            "send");
+    }
+    if (leg.open_requests == 0) ++notes_->peers[leg.peer].finished;
+  }
+
+  void CheckUsable() const {
+    if (cancelled_) FailCancelled();
+    if (mpi::stranded) mpi::FailLostTouch();
+  }
+
+  // A farewell can overtake data, so it is no failure if the peer had done its part by then.
+  void CheckFarewells() {
+    int found = 0;
+    MPI_Status status;
+    Check(MPI_Iprobe(MPI_ANY_SOURCE, kFarewellTag, ranks_, &found, &status), "look for messages");
+    if (found != 0) {
+      Check(MPI_Recv(&notes_->peers[status.MPI_SOURCE].farewell.emplace(), 1, MPI_INT64_T,
+                     status.MPI_SOURCE, kFarewellTag, ranks_, MPI_STATUS_IGNORE),
+            "receive");
+      return;  // What the peer said before comes first.
+    }
+    for (const Leg& leg : notes_->legs) {
+      const Peer& peer = notes_->peers[leg.peer];
+      if (leg.open_requests == 0 || !peer.farewell || *peer.farewell >= peer.posted) continue;
+      mpi::lost_touch = true;
+      FailGone(leg.peer);
+    }
+  }
+
+  void Abandon() override {
+    if (mpi::stranded || !Withdraw()) {
+      mpi::lost_touch = true;
+      mpi::stranded = true;
+      std::ignore = notes_.release();  // Requests go on pointing into them.
+    }
+    notes_.reset();
+  }
+
+  // Says farewell. False if some request has not ended.
+  bool Withdraw() {
+    for (size_t i = 0; i < requests_.size(); ++i) {
+      if (requests_[i] == MPI_REQUEST_NULL || purposes_[i].role == Role::kSend) continue;
+      MPI_Cancel(&requests_[i]);
+    }
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      MPI_Isend(&notes_->peers[peer].finished, 1, MPI_INT64_T, peer, kFarewellTag, ranks_,
+                &requests_.emplace_back(MPI_REQUEST_NULL));
+    }
+    for (const Deadline grace(kGrace); !grace.passed() && !mpi::stranded;) {
+      int done = 0;
+      MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE);
+      if (done != 0) return true;
+      std::this_thread::sleep_for(kShortestNap);
+    }
+    return false;
+  }
+
+  MPI_Comm ranks_;
+  std::shared_ptr<void> owner_;
+  int exceptions_at_start_ = std::uncaught_exceptions();
+  std::atomic<bool> cancelled_ = false;
+  std::unique_ptr<Notes> notes_ = std::make_unique<Notes>();  // Null once abandoned.
+  std::vector<MPI_Request> requests_;
+  std::vector<Purpose> purposes_;  // Of each request.
+  std::vector<int> done_;
+  std::vector<bool> is_held_;
+};
+
+}  // namespace
+
+std::unique_ptr<PeerChannel> MakeMpiChannel(MPI_Comm ranks, std::shared_ptr<void> owner) {
+  return std::make_unique<MpiChannel>(ranks, std::move(owner));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ckpt/dist/communicator.h"
+#include "ckpt/dist/deadline.h"
+
+namespace shardkeep {
+
+struct Outgoing {
+  int to = 0;
+  std::span<const std::byte> bytes;
+};
+
+struct Incoming {
+  int from = 0;
+  std::span<std::byte> bytes;
+};
+
+// Transfers between pairs of ranks, from Communicator::OpenChannel. It may outlive its
+// communicator, and be used beside it by any one thread at a time. Destroying it does not wait for
+// other ranks.
+class PeerChannel {
+ public:
+  PeerChannel(const PeerChannel&) = delete;
+  PeerChannel& operator=(const PeerChannel&) = delete;
+  virtual ~PeerChannel() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(job_ranks_.size()); }
+
+  // Carries out all these transfers at once; only the ranks that they name take part. The n-th send
+  // from one rank to another goes to the n-th receive there, and may wait for it.
+  //
+  // Throws Error: kInvalidArgument for a peer that is not another rank; kTimeout if a peer has
+  // gone, does not come in time or gives another size; kCancelled after Cancel. The last two are
+  // final, and make the peers' transfers with this rank fail too. However the call ends, the memory
+  // is the caller's again.
+  void Exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                Timeout timeout);
+
+  // From any thread. Makes the call that is under way, or else the next one, throw.
+  virtual void Cancel() = 0;
+
+ protected:
+  // Errors call the ranks by their `job_ranks`.
+  PeerChannel(int rank, std::vector<int> job_ranks);
+
+  virtual void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                        const Deadline& deadline) = 0;
+
+  // Called once, if Transfer throws. Lets go of its memory, and tells the peers.
+  virtual void Abandon() = 0;
+
+  [[noreturn]] void FailLate(int peer, const Deadline& deadline) const;
+  [[noreturn]] void FailGone(int peer) const;
+  [[noreturn]] void FailSizes(int from, size_t sent_bytes, int to, size_t expected_bytes) const;
+  [[noreturn]] static void FailCancelled();
+
+ private:
+  void CheckPeer(int peer) const;
+
+  int rank_;
+  std::vector<int> job_ranks_;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace shardkeep
