@@ -28,7 +28,8 @@ class Dataset {
   // has changed.
   virtual Sample Get(int64_t index) const = 0;
 
-  // Differs, as far as can be told quickly, if the samples do. It ignores the files' paths and times.
+  // Differs, as far as can be told quickly, if the samples do. It ignores the files' paths and
+  // times.
   virtual uint64_t fingerprint() const = 0;
 };
 
@@ -48,8 +49,8 @@ struct DatasetOptions {
 
 // Collective. Sample i is the tokens from i · seq_len, each labelled with the next; what is left
 // over at the end is not used. The rows of a two-dimensional .npy are samples by themselves if they
-// have seq_len tokens, the last of which then has no label, or seq_len + 1. Throws the same Error on
-// all ranks, also if there is not one sample.
+// have seq_len tokens, the last of which then has no label, or seq_len + 1. Throws the same Error
+// on all ranks, also if there is not one sample.
 std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const Context& context);
 
 // Samples [begin, end) of `dataset`.

@@ -1,0 +1,115 @@
+#include "train/data/dataset.h"
+
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
+#include "train/data/megatron_index.h"
+#include "train/data/npy.h"
+#include "train/data/text_file.h"
+#include "train/data/token_cache.h"
+#include "train/data/token_dataset.h"
+#include "train/data/tokenizer/tokenizer.h"
+
+namespace shardkeep::train {
+namespace {
+
+std::unique_ptr<ReadableFile> OpenRegularFile(FileSystem& fs, const std::string& path,
+                                              std::string_view advice) {
+  const std::optional<FileInfo> info = fs.Stat(path);
+  if (!info) Fail(ErrorKind::kNotFound, "{}: there is no such file. {}", path, advice);
+  if (!info->is_file()) {
+    Fail(ErrorKind::kInvalidArgument, "{}: this is {}. {}", path,
+         info->is_directory() ? "a directory" : "a pipe or a device", advice);
+  }
+  return fs.OpenForRead(path);
+}
+
+// Megatron's .bin has no magic, so only its name tells it.
+std::optional<std::string> MegatronPrefix(FileSystem& fs, const std::string& path) {
+  if (!IsFile(fs, path)) {
+    const bool is_prefix = IsFile(fs, path + ".idx") || IsFile(fs, path + ".bin");
+    return is_prefix ? std::optional(path) : std::nullopt;
+  }
+  if (!path.ends_with(".idx") && !path.ends_with(".bin")) return std::nullopt;
+  if (ReadStart(*fs.OpenForRead(path)).starts_with(kNpyMagic)) return std::nullopt;
+  return path.substr(0, path.size() - 4);
+}
+
+// Has no file if the data is text, which `text` then receives.
+TokenFile OpenTokens(const DatasetOptions& options, FileSystem& fs,
+                     std::unique_ptr<ReadableFile>& text) {
+  if (const std::optional<std::string> prefix = MegatronPrefix(fs, options.path)) {
+    return OpenMegatronTokens(fs, *prefix);
+  }
+  std::unique_ptr<ReadableFile> file = OpenRegularFile(
+      fs, options.path,
+      "Set data.path to one text file, a .npy of token ids, or the prefix of a .bin and .idx.");
+  if (ReadStart(*file).starts_with(kNpyMagic)) return OpenNpy(std::move(file));
+  RequirePlainText(*file);
+  if (options.path.ends_with(".npy")) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: the file does not start as a .npy does. Write it with numpy.save or, if it is text, "
+         "rename it.",
+         options.path);
+  }
+  if (!options.tokenizer) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: this is text, and the model came without a tokenizer.json. Set data.tokenizer to "
+         "one, or data.path to a .npy of token ids.",
+         options.path);
+  }
+  text = std::move(file);
+  return {};
+}
+
+}  // namespace
+
+std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const Context& context) {
+  if (options.seq_len < 1) {
+    Fail(ErrorKind::kInvalidArgument, "data.seq_len is {}, but must be at least 1.",
+         options.seq_len);
+  }
+  const Group group = context.group();
+  FileSystem& fs = context.fs();
+  TokenFile tokens;
+  std::unique_ptr<ReadableFile> text;
+  group.OnAll([&] { tokens = OpenTokens(options, fs, text); });
+  const std::string cache =
+      group.OnRoot([&] { return text ? EnsureTokenCache(*text, options, context) : ""; });
+
+  const int64_t row = tokens.row_length;
+  std::shared_ptr<const Dataset> dataset;
+  group.OnAll([&] {
+    if (!cache.empty()) tokens = OpenTokenCache(fs, cache);
+    dataset = MakeTokenDataset(std::move(tokens), options, fs);
+  });
+  if (!group.AllEqual(dataset->fingerprint())) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the ranks find different data under this path. Give every machine the same copy.",
+         options.path);
+  }
+  if (row > 1 && row != options.seq_len && row - 1 != options.seq_len) {
+    context.Note(fmt::format(
+        "{}: its rows have {} tokens and data.seq_len is {}, so they are joined and cut anew.",
+        options.path, row, options.seq_len));
+  }
+  return dataset;
+}
+
+std::vector<int32_t> TokenizeFile(const std::string& path, const TokenizerFile& tokenizer,
+                                  const Context& context) {
+  const std::unique_ptr<ReadableFile> file =
+      OpenRegularFile(context.fs(), path, "Give one text file.");
+  RequirePlainText(*file);
+  Tokenizer stream(tokenizer.text, tokenizer.origin, path);
+  std::vector<int32_t> all;
+  const auto append = [&](std::span<const int32_t> ids) {
+    all.insert(all.end(), ids.begin(), ids.end());
+  };
+  ReadText(*file, context.progress, [&](std::string_view part) { append(stream.Add(part)); });
+  append(stream.Finish());
+  return all;
+}
+
+}  // namespace shardkeep::train

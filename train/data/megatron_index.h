@@ -1,0 +1,16 @@
+// The .bin and .idx that Megatron's IndexedDatasetBuilder writes.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "train/data/token_file.h"
+
+namespace shardkeep::train {
+
+inline constexpr std::string_view kMegatronIndexMagic{"MMIDIDX\0\0", 9};
+
+// All sequences, end to end. Throws Error if either file is missing, or they do not fit together.
+TokenFile OpenMegatronTokens(FileSystem& fs, const std::string& prefix);
+
+}  // namespace shardkeep::train

@@ -1,0 +1,56 @@
+#include "train/data/token_file.h"
+
+#include <algorithm>
+#include <string>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
+
+namespace shardkeep::train {
+namespace {
+
+// A negative id comes back in two's complement, and so lies beyond any vocabulary.
+uint64_t Decode(const char* bytes, IdType type) {
+  uint64_t value = 0;
+  for (int i = 0; i < type.size_bytes; ++i) {
+    const int next = type.is_big_endian ? i : type.size_bytes - 1 - i;
+    value = value << 8 | static_cast<uint8_t>(bytes[next]);
+  }
+  const uint64_t sign = type.is_signed ? uint64_t{1} << (8 * type.size_bytes - 1) : 0;
+  return (value ^ sign) - sign;
+}
+
+[[noreturn]] void FailOutside(const TokenFile& tokens, int64_t at, uint64_t id,
+                              int64_t vocab_size) {
+  const int64_t width = tokens.row_length;
+  const std::string place = width > 0 ? fmt::format("row {}, column {}", at / width, at % width)
+                                      : fmt::format("position {}", at);
+  if (tokens.type.is_signed && static_cast<int64_t>(id) < 0) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the token id at {} is {}. Store input ids rather than labels or padding, in a dtype "
+         "that is wide enough for the vocabulary.",
+         tokens.file->path(), place, static_cast<int64_t>(id));
+  }
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: the token id at {} is {}, but the model's ids end at {}. Tokenize the data with this "
+       "model's tokenizer.",
+       tokens.file->path(), place, id, vocab_size - 1);
+}
+
+}  // namespace
+
+std::vector<int32_t> TokenFile::Read(Range tokens, int64_t vocab_size) const {
+  const int64_t width = type.size_bytes;
+  const std::string bytes =
+      ReadRange(*file, {offset_bytes + tokens.begin * width, offset_bytes + tokens.end * width});
+  const uint64_t limit = std::min(vocab_size, int64_t{1} << 31);
+  std::vector<int32_t> ids(tokens.size());
+  for (int64_t i = 0; i < tokens.size(); ++i) {
+    const uint64_t id = Decode(&bytes[i * width], type);
+    if (id >= limit) FailOutside(*this, tokens.begin + i, id, vocab_size);
+    ids[i] = static_cast<int32_t>(id);
+  }
+  return ids;
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "train/data/tokenizer/spec.h"
+#include "train/data/tokenizer/stage.h"
+
+namespace shardkeep::train {
+
+// Takes each piece as a word, and appends its tokens to `ids`, which it borrows. A word of n bytes
+// takes time in proportion to n log n.
+std::unique_ptr<Stage> MakeBpeStage(BpeSpec spec, std::vector<int32_t>& ids);
+
+}  // namespace shardkeep::train

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "train/data/tokenizer/spec.h"
+#include "train/data/tokenizer/stage.h"
+
+namespace shardkeep::train {
+
+// Borrows `next`. Throws Error (kUnsupported), naming `origin`, for a pattern that it cannot run.
+std::unique_ptr<Stage> MakePreTokenizer(const PreTokenizerStep& step, const std::string& origin,
+                                        Stage& next);
+
+}  // namespace shardkeep::train

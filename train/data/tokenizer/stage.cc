@@ -1,0 +1,30 @@
+#include "train/data/tokenizer/stage.h"
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "train/data/utf8.h"
+
+namespace shardkeep::train {
+
+void Stage::Write(std::string_view text, bool ends_piece) {
+  if (held_.empty()) {
+    const size_t used = Consume(text, ends_piece);
+    if (used == text.size()) return;
+    held_ = text.substr(used);
+  } else {
+    held_ += text;
+    if (!ends_piece && held_.size() < retry_at_) return;
+    held_.erase(0, Consume(held_, ends_piece));
+  }
+  RequireShort(held_);
+  // Looking again only after a doubling keeps the time for a huge word linear.
+  retry_at_ = 2 * held_.size();
+}
+
+void Stage::RequireShort(std::string_view word) {
+  if (word.size() <= kMaxWordBytes) return;
+  Fail(ErrorKind::kUnsupported, "the word that begins with {} is longer than {}",
+       Quoted(word.substr(0, PreviousCharacter(word, 21))), FormatBytes(kMaxWordBytes));
+}
+
+}  // namespace shardkeep::train
