@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <cmath>
+
+#include <gtest/gtest.h>
+
+#include "tests/train/cpu/bench.h"
+
+namespace shardkeep::train {
+namespace {
+
+struct Case {
+  std::vector<int32_t> lengths;
+  int64_t heads = 2;
+  int64_t kv_heads = 2;
+  int64_t head_size = 8;
+  bool causal = true;
+  int64_t masked_keys = 0;  // So many at the start are hidden, and every fifth after them.
+  float rate = 0;
+  float scale = 0.7F;
+};
+
+constexpr int64_t kFirstHead = 3;
+
+class AttentionCheck {
+ public:
+  AttentionCheck(Bench& bench, const Case& test) : bench_(bench), test_(test) {
+    for (const int32_t length : test.lengths) offsets_.push_back(offsets_.back() + length);
+    const int64_t tokens = offsets_.back();
+    Table keys = bench.Draw(tokens, test.kv_heads * test.head_size);
+    Table values = bench.Draw(tokens, keys.columns);
+    visible_.assign(tokens, 1);
+    for (int64_t row = 0; test.masked_keys > 0 && row < tokens; ++row) {
+      if (row >= test.masked_keys && row % 5 != 0) continue;
+      visible_[row] = 0;
+      keys(row, 0) = values(row, 0) = 1e6;
+    }
+    q_ = bench.Random(tokens, test.heads * test.head_size);
+    k_ = bench.Place(keys);
+    v_ = bench.Place(values);
+    dout_ = bench.Random(tokens, q_.columns);
+    mask_ = bench.MakeDropout(tokens, test.rate);
+    out_ = dq_ = {tokens, q_.columns};
+    dk_ = dv_ = {tokens, k_.columns};
+  }
+
+  void Run() {
+    const int64_t tokens = q_.rows;
+    const Attention attention = {
+        .q = q_,
+        .k = k_,
+        .v = v_,
+        .head_size = test_.head_size,
+        .scale = test_.scale,
+        .causal = test_.causal,
+        .offsets = bench_.Vector(DType::kI32, offsets_),
+        .max_length = tokens,
+        .key_mask = test_.masked_keys > 0 ? bench_.Vector(DType::kI32, visible_) : Matrix{},
+        .dropout = mask_.dropout,
+        .first_head = kFirstHead,
+        .log_sums = bench_.DenseOutput(tokens, test_.heads)};
+    const Operand out = bench_.Output(tokens, q_.columns);
+    const Operand dq = bench_.Output(tokens, q_.columns);
+    const Operand dk = bench_.Output(tokens, k_.columns);
+    const Operand dv = bench_.Output(tokens, k_.columns);
+    bench_.ops().Attend(attention, out);
+    bench_.ops().AttendBackward(attention, out, dout_, dq, dk, dv);
+
+    rounded_out_ = bench_.Fetch(out);
+    for (size_t i = 0; i + 1 < offsets_.size(); ++i) {
+      for (int64_t row = offsets_[i]; row < offsets_[i + 1]; ++row) {
+        for (int64_t head = 0; head < test_.heads; ++head) {
+          Query(row, head, offsets_[i], test_.causal ? row + 1 : offsets_[i + 1]);
+        }
+      }
+    }
+    // An error in a score grows with the scale, and the gradients have that as a factor again.
+    const double scale = 2 * std::max(1.0F, test_.scale);
+    bench_.Expect("out", out, out_, scale);
+    bench_.Expect("dq", dq, dq_, scale * scale);
+    bench_.Expect("dk", dk, dk_, scale * scale);
+    bench_.Expect("dv", dv, dv_, 2 * scale);
+  }
+
+ private:
+  void Query(int64_t row, int64_t head, int64_t first_key, int64_t end_key) {
+    const int64_t size = test_.head_size;
+    const int64_t at = head * size;
+    const int64_t kv_at = head / (test_.heads / test_.kv_heads) * size;
+    const auto dot = [&](const Table& a, const Table& b, int64_t b_row, int64_t b_at) {
+      double sum = 0;
+      for (int64_t i = 0; i < size; ++i) sum += a(row, at + i) * b(b_row, b_at + i);
+      return sum;
+    };
+    std::vector<double> weights(end_key);
+    double total = 0;
+    for (int64_t key = first_key; key < end_key; ++key) {
+      if (visible_[key] == 0) continue;
+      weights[key] = std::exp(test_.scale * dot(q_.host, k_.host, key, kv_at));
+      total += weights[key];
+    }
+    // Backward is given the output as it was rounded.
+    const double mean_grad = dot(dout_.host, rounded_out_, row, at);
+    for (int64_t key = first_key; key < end_key; ++key) {
+      if (visible_[key] == 0) continue;
+      const double probability = weights[key] / total;
+      const double factor = mask_.Factor(row, key - first_key, kFirstHead + head);
+      const double score_grad =
+          test_.scale * probability * (factor * dot(dout_.host, v_.host, key, kv_at) - mean_grad);
+      for (int64_t i = 0; i < size; ++i) {
+        out_(row, at + i) += probability * factor * v_(key, kv_at + i);
+        dv_(key, kv_at + i) += probability * factor * dout_(row, at + i);
+        dq_(row, at + i) += score_grad * k_(key, kv_at + i);
+        dk_(key, kv_at + i) += score_grad * q_(row, at + i);
+      }
+    }
+  }
+
+  Bench& bench_;
+  const Case& test_;
+  std::vector<int32_t> offsets_ = {0};
+  std::vector<int32_t> visible_;
+  Operand q_, k_, v_, dout_;
+  DropoutCase mask_;
+  Table rounded_out_, out_, dq_, dk_, dv_;
+};
+
+void Check(const std::vector<Case>& tests) {
+  OnEveryDevice([&](Bench& bench) {
+    for (size_t i = 0; i < tests.size(); ++i) {
+      SCOPED_TRACE(i);
+      AttentionCheck(bench, tests[i]).Run();
+    }
+  });
+}
+
+TEST(AttentionTest, MatchesForSequencesOfAnyLength) {
+  Check({{.lengths = {}},
+         {.lengths = {1}, .head_size = 1},
+         {.lengths = {5, 0, 32, 1, 33}, .head_size = 12},
+         {.lengths = {17, 3}, .head_size = 35, .causal = false},
+         {.lengths = {197, 2}, .head_size = 5}});
+}
+
+TEST(AttentionTest, QueryHeadsShareTheirGroupsKeys) {
+  Check({{.lengths = {9, 35}, .heads = 6}, {.lengths = {7}, .heads = 3, .kv_heads = 1}});
+}
+
+TEST(AttentionTest, MaskedKeysAreUnseenAndBlindQueriesGiveZeros) {
+  Check({{.lengths = {4, 21}, .causal = false, .masked_keys = 6},
+         {.lengths = {131}, .heads = 1, .kv_heads = 1, .masked_keys = 100}});
+}
+
+TEST(AttentionTest, DropoutKeepsWhatPhiloxKeeps) {
+  Check({{.lengths = {3, 107}, .kv_heads = 1, .head_size = 4, .rate = 0.3F},
+         {.lengths = {13, 11}, .causal = false, .masked_keys = 2, .rate = 0.3F}});
+}
+
+TEST(AttentionTest, ScoresBeyondTheRangeOfExpDoNotOverflow) {
+  Check({{.lengths = {110}, .heads = 1, .kv_heads = 1, .scale = 60}});
+}
+
+TEST(AttentionTest, NanInAKeyReachesTheQueriesThatSeeIt) {
+  OnEveryDevice([](Bench& bench) {
+    const Operand ones = bench.Place({3, 1, {1, 1, 1}});
+    const Attention attention = {.q = ones,
+                                 .k = bench.Place({3, 1, {1, NAN, 1}}),
+                                 .v = ones,
+                                 .head_size = 1,
+                                 .offsets = bench.Vector<int32_t>(DType::kI32, {0, 3}),
+                                 .max_length = 3,
+                                 .log_sums = bench.DenseOutput(3, 1)};
+    const Operand out = bench.Random(3, 1);
+    const Operand dv = bench.Random(3, 1);
+    bench.ops().Attend(attention, out);
+    bench.ops().AttendBackward(attention, out, ones, bench.Output(3, 1), bench.Output(3, 1), dv);
+    bench.Expect("out", out, {3, 1, {1, NAN, NAN}});
+    bench.Expect("dv", dv, {3, 1, {NAN, NAN, NAN}});
+  });
+}
+
+}  // namespace
+}  // namespace shardkeep::train

@@ -1,0 +1,103 @@
+// Tests an operation through the Device interface alone, on every back end.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "train/device/device.h"
+#include "train/device/philox.h"
+
+namespace shardkeep::train {
+
+// A matrix on the host.
+struct Table {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  std::vector<double> values = std::vector<double>(rows * columns);
+
+  double& operator()(int64_t row, int64_t column) { return values[row * columns + column]; }
+  double operator()(int64_t row, int64_t column) const { return values[row * columns + column]; }
+};
+
+// A matrix on the device, and the values that it began with.
+struct Operand : Matrix {
+  Table host;
+
+  double operator()(int64_t row, int64_t column) const { return host(row, column); }
+};
+
+// Dropout on the device, and its definition on the host.
+struct DropoutCase {
+  Dropout dropout;
+  std::vector<int32_t> samples;
+  std::vector<int32_t> positions;
+
+  double Factor(int64_t row, int64_t column, int64_t head = 0) const;
+};
+
+// Owns what it makes. The same calls make the same values.
+class Bench {
+ public:
+  Bench(Device& device, DType dtype) : device_(device), dtype_(dtype) {}
+  Bench(const Bench&) = delete;
+  Bench& operator=(const Bench&) = delete;
+  ~Bench();
+
+  Ops& ops() { return device_.ops(); }
+  DType dtype() const { return dtype_; }
+
+  // Rounded to F32 or BF16. Between its rows is a gap of NaN, which Fetch expects to find again.
+  Operand Place(Table table, DType dtype);
+  Operand Place(Table table) { return Place(std::move(table), dtype_); }
+  Table Draw(int64_t rows, int64_t columns, double bound = 1);
+  Operand Random(int64_t rows, int64_t columns, double bound = 1) {
+    return Place(Draw(rows, columns, bound));
+  }
+  // All NaN, so that it shows if an output is read or left out.
+  Operand Output(int64_t rows, int64_t columns);
+  Matrix DenseOutput(int64_t rows, int64_t columns);  // F32.
+  DropoutCase MakeDropout(int64_t rows, float rate);
+
+  template <typename T>
+  Matrix Vector(DType dtype, const std::vector<T>& values) {
+    return Upload(values.data(), dtype, 1, static_cast<int64_t>(values.size()));
+  }
+
+  // Of a dense matrix.
+  template <typename T>
+  std::vector<T> Elements(const Matrix& x) {
+    std::vector<T> values(x.size_bytes() / sizeof(T));
+    Download(x, values.data());
+    return values;
+  }
+
+  Table Fetch(const Matrix& x);
+
+  // Allows one rounding to the dtype of `x`, and FP32's errors in terms as large as `scale`.
+  void Expect(const char* what, const Matrix& x, const Table& expected, double scale = 1);
+
+  // All that has been downloaded.
+  const std::string& record() const { return record_; }
+
+ private:
+  Matrix Upload(const void* from, DType dtype, int64_t rows, int64_t columns);
+  void Download(const Matrix& x, void* to);
+
+  Device& device_;
+  DType dtype_;
+  std::mt19937 random_{7};
+  std::vector<Matrix> owned_;
+  std::string record_;
+};
+
+enum class Subject : uint8_t { kMatMul, kOther };
+
+// Runs `test` in F32 and BF16 on each back end, with 1 and with 3 threads, and expects the same
+// bits from both where Ops promises them.
+void OnEveryDevice(const std::function<void(Bench&)>& test, Subject subject = Subject::kOther);
+
+}  // namespace shardkeep::train

@@ -1,0 +1,88 @@
+#include "train/cpu/cpu_device.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <new>
+#include <thread>
+
+#include <gtest/gtest.h>
+
+#include "ckpt/base/bytes.h"
+#include "ckpt/base/error.h"
+#include "tests/train/cpu/bench.h"
+#include "train/cpu/team.h"
+
+namespace shardkeep::train {
+namespace {
+
+TEST(CpuDeviceTest, MemoryIsZeroedAndAligned) {
+  const auto device = OpenCpuDevice(1);
+  for (const int64_t size : {int64_t{0}, int64_t{300}, int64_t{300}, 2 * kMiB, 2 * kMiB + 1}) {
+    auto* data = static_cast<char*>(device->Allocate(size));
+    ASSERT_NE(data, nullptr);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(data) % 256, 0);
+    EXPECT_EQ(std::count(data, data + size, 0), size);
+    std::fill_n(data, size, 1);
+    device->Free(data, size);
+  }
+  EXPECT_THROW(device->Allocate(int64_t{1} << 60), std::bad_alloc);
+  EXPECT_THROW(OpenCpuDevice(0), Error);
+}
+
+TEST(CpuDeviceTest, SeveralMultiplyAtOnce) {
+  std::vector<std::string> records(4);
+  std::vector<std::thread> ranks;
+  ranks.reserve(records.size());
+  for (std::string& record : records) {
+    ranks.emplace_back([&record] {
+      const auto device = OpenCpuDevice(2, {.avx2 = CpuPaths::Fastest().avx2, .onednn = true});
+      Bench bench(*device, DType::kF32);
+      const Operand a = bench.Random(170, 170);
+      const Operand out = bench.Output(170, 170);
+      bench.ops().MatMul({a, a}, out);
+      bench.Fetch(out);
+      record = bench.record();
+    });
+  }
+  for (std::thread& rank : ranks) rank.join();
+  EXPECT_EQ(std::ranges::count(records, records[0]), records.size());
+}
+
+// Each call waits for the others, so each has a thread of its own.
+template <typename Body>
+void OnAllThreads(Team& team, const Body& body) {
+  std::atomic<int> arrived = 0;
+  const std::thread::id caller = std::this_thread::get_id();
+  team.ForEach(team.threads(), kGiB, [&](int64_t, Scratch&) {
+    for (++arrived; arrived < team.threads();) std::this_thread::yield();
+    body(std::this_thread::get_id() != caller);
+  });
+}
+
+TEST(TeamTest, OnlyTheCallerTakesSignals) {
+  Team team(3);
+  OnAllThreads(team, [](bool is_worker) {
+    sigset_t blocked;
+    pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+    EXPECT_EQ(sigismember(&blocked, SIGTERM) == 1, is_worker);
+  });
+}
+
+TEST(TeamTest, WorkersFailureReachesTheCallerAndTheTeamGoesOn) {
+  Team team(3);
+  const auto fail = [](bool is_worker) {
+    if (is_worker) throw std::bad_alloc();
+  };
+  EXPECT_THROW(OnAllThreads(team, fail), std::bad_alloc);
+  std::vector<int> calls(1001);
+  for (int round = 0; round < 200; ++round) {
+    team.ForEach(1001, 1000, [&](int64_t i, Scratch&) { ++calls[i]; });
+  }
+  EXPECT_EQ(calls, std::vector<int>(1001, 200));
+}
+
+}  // namespace
+}  // namespace shardkeep::train

@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <cmath>
+
+#include "train/cpu/cpu_ops.h"
+
+namespace shardkeep::train {
+namespace {
+
+constexpr int64_t kChunk = 8192;
+
+// Calls body(range, value) for each part of `range` that one segment covers.
+template <typename Body>
+void ForSegments(const Segments& segments, Range range, const Body& body) {
+  const int64_t* ends = RowOf<int64_t>(segments.ends);
+  int64_t i = std::upper_bound(ends, ends + segments.ends.size(), range.begin) - ends;
+  for (int64_t begin = range.begin; begin < range.end; ++i) {
+    const int64_t end = std::min(ends[i], range.end);
+    body(Range{begin, end}, RowOf<float>(segments.values)[i]);
+    begin = end;
+  }
+}
+
+// Null unless `vector` is there and has that dtype.
+template <typename T>
+T* ElementIf(const Matrix& vector, DType dtype, int64_t index) {
+  return vector && vector.dtype == dtype ? RowOf<T>(vector) + index : nullptr;
+}
+
+}  // namespace
+
+void CpuOps::AddSquares(const Matrix& x, const Segments& weights, const Matrix& sum) {
+  const int64_t chunks = CeilDiv(x.size(), kChunk);
+  auto* sums = Shared().Take<double>(chunks);
+  team_.ForEach(chunks, kChunk, [&](int64_t chunk, Scratch& scratch) {
+    sums[chunk] = 0;
+    ForSegments(weights, NthRun(chunk, kChunk, x.size()), [&](Range range, float weight) {
+      if (weight == 0) return;
+      scratch.Reset();
+      const float* values = Read(kernels_, x, {0, range}, scratch);
+      sums[chunk] += weight * kernels_.sum_squares(values, range.size());
+    });
+  });
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) *RowOf<double>(sum) += sums[chunk];
+}
+
+void CpuOps::PrepareAdam(const AdamOptions& options, const Matrix& squares, const Matrix& divisor,
+                         AdamScalars* scalars) {
+  const double count = std::max(*RowOf<double>(divisor), 1.0);
+  const double norm = std::sqrt(*RowOf<double>(squares)) / count;
+  const double clip =
+      options.max_grad_norm > 0 ? std::min(1.0, options.max_grad_norm / (norm + 1e-6)) : 1;
+  scalars->grad_norm = static_cast<float>(norm);
+  scalars->grad_scale = static_cast<float>(clip / count);
+  scalars->skipped = std::isfinite(scalars->grad_norm) ? 0 : 1;
+  scalars->step += 1 - scalars->skipped;
+  const auto correction = [&](double beta) {
+    const auto step = static_cast<double>(scalars->step);
+    return options.bias_correction ? static_cast<float>(1 - std::pow(beta, step)) : 1;
+  };
+  scalars->correction1 = correction(options.beta1);
+  scalars->correction2 = correction(options.beta2);
+}
+
+void CpuOps::Adam(const AdamOptions& options, float lr, const AdamScalars* scalars,
+                  const AdamShard& shard) {
+  if (scalars->skipped != 0) return;
+  const int64_t size = shard.weights.size();
+  const Matrix& master = shard.weights.dtype == DType::kF32 ? shard.weights : shard.master;
+  team_.ForEach(CeilDiv(size, kChunk), kChunk, [&](int64_t chunk, Scratch&) {
+    ForSegments(shard.weight_decay, NthRun(chunk, kChunk, size), [&](Range range, float decay) {
+      const int64_t at = range.begin;
+      kernels_.adam(options, *scalars,
+                    {.count = range.size(),
+                     .lr = lr,
+                     .decay = decay,
+                     .grads = ElementIf<float>(shard.grads, DType::kF32, at),
+                     .bf16_grads = ElementIf<uint16_t>(shard.grads, DType::kBF16, at),
+                     .weights = ElementIf<float>(master, DType::kF32, at),
+                     .bf16_weights = ElementIf<uint16_t>(shard.weights, DType::kBF16, at),
+                     .remainders = ElementIf<uint16_t>(master, DType::kI16, at),
+                     .exp_avg = RowOf<float>(shard.exp_avg) + at,
+                     .exp_avg_sq = RowOf<float>(shard.exp_avg_sq) + at});
+    });
+  });
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,256 @@
+// Attention a tile of scores at a time. The scores are transposed, k · qᵀ, so that keys and values
+// are used as they lie, and only a tile's queries are turned.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "train/cpu/cpu_ops.h"
+#include "train/cpu/denormals.h"
+
+namespace shardkeep::train {
+namespace {
+
+constexpr int64_t kTileQueries = 32;
+constexpr int64_t kTileKeys = 96;  // Whole strips, and whole blocks of Philox.
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+// Rows of floats.
+struct Block {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Block From(int64_t row) const { return {(*this)[row], stride}; }
+};
+
+// One key/value head of one sequence, and the queries that attend to it. Keys and queries are
+// counted from the start of the sequence.
+class HeadTask {
+ public:
+  HeadTask(const Kernels& kernels, const Attention& attention, int64_t sequence, int64_t kv_head,
+           Scratch& scratch)
+      : kernels_(kernels),
+        attention_(attention),
+        scratch_(scratch),
+        kv_head_(kv_head),
+        first_row_(RowOf<int32_t>(attention.offsets)[sequence]),
+        length_(RowOf<int32_t>(attention.offsets)[sequence + 1] - first_row_),
+        size_(attention.head_size),
+        keys_(LoadVisible(attention.k)),
+        values_(LoadVisible(attention.v)),
+        queries_t_(Take(size_, kTileQueries)),
+        result_t_(Take(size_, kTileQueries)),
+        result_(Take(kTileQueries, size_)),
+        scores_(Take(kTileKeys, kTileQueries)),
+        factors_(attention.dropout.rate > 0 ? Take(kTileKeys, kTileQueries) : Block{}) {}
+
+  void Forward(int64_t head, const Matrix& out) {
+    for (int64_t i = 0; i < CeilDiv(length_, kTileQueries); ++i) {
+      const Range queries = NthRun(i, kTileQueries, length_);
+      BeginQueries(head, queries);
+      float largest[kTileQueries];
+      float sums[kTileQueries] = {};
+      std::fill_n(largest, kTileQueries, kHidden);
+      for (Range keys; !(keys = NextKeys(keys, queries)).empty();) {
+        kernels_.softmax_step(Score(head, keys, queries), largest, sums, result_t_.data, size_);
+        if (factors_.data != nullptr) {
+          kernels_.multiply_elements(scores_.data, factors_.data, keys.size() * kTileQueries,
+                                     scores_.data);
+        }
+        AddToResult(values_, keys, scores_);
+      }
+      TurnResult(queries);
+      for (int64_t query = 0; query < queries.size(); ++query) {
+        const bool blind = sums[query] == 0;
+        kernels_.scale(result_[query], blind ? 0 : 1 / sums[query], size_, result_[query]);
+        LogSum(head, queries.begin + query) = blind ? 0 : largest[query] + std::log(sums[query]);
+      }
+      WriteAll(kernels_, result_.data, result_.stride, Part(out, head, queries));
+    }
+  }
+
+  // For all of the group's query heads, since their gradients of keys and values are summed.
+  void Backward(const Matrix& out, const Matrix& dout, const Matrix& dq, const Matrix& dk,
+                const Matrix& dv) {
+    const int64_t padded = RoundUp(size_, kernels_.panel_columns);
+    const Block key_grads = TakeZeros(length_, size_);
+    const Block value_grads = TakeZeros(length_, size_);
+    const Block scaled_queries = TakeZeros(kTileQueries, padded);
+    const Block out_grads = TakeZeros(kTileQueries, padded);
+    const Block out_grads_t = Take(size_, kTileQueries);
+    const Block score_grads = Take(kTileKeys, kTileQueries);
+
+    const int64_t group = attention_.q.columns / attention_.k.columns;
+    for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
+      for (int64_t i = 0; i < CeilDiv(length_, kTileQueries); ++i) {
+        const Range queries = NthRun(i, kTileQueries, length_);
+        const int64_t count = queries.size();
+        BeginQueries(head, queries);
+        kernels_.transpose({queries_t_.data, DType::kF32, size_, count, kTileQueries},
+                           scaled_queries.data, padded);
+        LoadTurned(Part(dout, head, queries), out_grads_t);
+        ReadAll(kernels_, Part(dout, head, queries), out_grads.data, padded);
+        ReadAll(kernels_, Part(out, head, queries), result_.data, size_);
+        float log_sums[kTileQueries] = {};
+        float dots[kTileQueries] = {};
+        for (int64_t query = 0; query < count; ++query) {
+          log_sums[query] = LogSum(head, queries.begin + query);
+          dots[query] = kernels_.dot(result_[query], out_grads[query], size_);
+        }
+
+        for (Range keys; !(keys = NextKeys(keys, queries)).empty();) {
+          const ScoreTile tile = Score(head, keys, queries);
+          Multiply(keys.size(), kTileQueries, size_, values_.From(keys.begin), out_grads_t,
+                   score_grads, false);
+          kernels_.softmax_backward(tile, log_sums, dots, factors_.data, score_grads.data);
+          Multiply(keys.size(), size_, count, scores_, out_grads, value_grads.From(keys.begin),
+                   true);
+          Multiply(keys.size(), size_, count, score_grads, scaled_queries,
+                   key_grads.From(keys.begin), true);
+          AddToResult(keys_, keys, score_grads);
+        }
+        TurnResult(queries);
+        kernels_.scale(result_.data, attention_.scale, count * size_, result_.data);
+        WriteAll(kernels_, result_.data, size_, Part(dq, head, queries));
+      }
+    }
+    WriteAll(kernels_, key_grads.data, size_, Part(dk, kv_head_, {0, length_}));
+    WriteAll(kernels_, value_grads.data, size_, Part(dv, kv_head_, {0, length_}));
+  }
+
+ private:
+  Block Take(int64_t rows, int64_t columns) { return {scratch_.Take(rows * columns), columns}; }
+  Block TakeZeros(int64_t rows, int64_t columns) {
+    return {scratch_.TakeZeros(rows * columns), columns};
+  }
+
+  Matrix Part(const Matrix& x, int64_t head, Range rows) const {
+    return BlockOf(x, {first_row_ + rows.begin, first_row_ + rows.end},
+                   {head * size_, (head + 1) * size_});
+  }
+
+  float& LogSum(int64_t head, int64_t query) const {
+    const int64_t heads = attention_.q.columns / size_;
+    return RowOf<float>(attention_.log_sums)[(first_row_ + query) * heads + head];
+  }
+
+  bool IsMasked(int64_t key) const {
+    return attention_.key_mask && RowOf<int32_t>(attention_.key_mask)[first_row_ + key] == 0;
+  }
+
+  // A masked row may hold anything, and 0 · NaN is not 0.
+  Block LoadVisible(const Matrix& x) {
+    const Block rows = Take(length_, size_);
+    ReadAll(kernels_, Part(x, kv_head_, {0, length_}), rows.data, size_);
+    for (int64_t key = 0; key < length_; ++key) {
+      if (IsMasked(key)) std::fill_n(rows[key], size_, 0.0F);
+    }
+    return rows;
+  }
+
+  void LoadTurned(const Matrix& rows, Block to) const {
+    if (rows.rows < kTileQueries) std::fill_n(to.data, size_ * kTileQueries, 0.0F);
+    kernels_.transpose(rows, to.data, kTileQueries);
+  }
+
+  void BeginQueries(int64_t head, Range queries) {
+    LoadTurned(Part(attention_.q, head, queries), queries_t_);
+    kernels_.scale(queries_t_.data, attention_.scale, size_ * kTileQueries, queries_t_.data);
+    std::fill_n(result_t_.data, size_ * kTileQueries, 0.0F);
+    if (factors_.data == nullptr) return;
+    const int64_t row = first_row_ + queries.begin;
+    std::copy_n(RowOf<uint32_t>(attention_.dropout.samples) + row, queries.size(), samples_);
+    std::copy_n(RowOf<uint32_t>(attention_.dropout.positions) + row, queries.size(), positions_);
+  }
+
+  Range NextKeys(Range before, Range queries) const {
+    return {before.end,
+            std::min(before.end + kTileKeys, attention_.causal ? queries.end : length_)};
+  }
+
+  // out = a · b, or out += a · b.
+  void Multiply(int64_t rows, int64_t columns, int64_t depth, Block a, Block b, Block out,
+                bool accumulate) const {
+    kernels_.multiply({rows, columns, depth, a.data, a.stride, 1, b.data, b.stride,
+                       kernels_.panel_columns, accumulate ? out.data : nullptr, out.stride,
+                       out.data, out.stride});
+  }
+
+  // Fills `scores_`, and `factors_` if there is dropout.
+  ScoreTile Score(int64_t head, Range keys, Range queries) const {
+    Multiply(keys.size(), kTileQueries, size_, keys_.From(keys.begin), queries_t_, scores_, false);
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      const int64_t earlier = attention_.causal ? key - queries.begin : 0;
+      std::fill_n(scores_[key - keys.begin], IsMasked(key) ? kTileQueries : earlier, kHidden);
+    }
+    const ScoreTile tile = {scores_.data, keys.size(), kTileQueries};
+    if (factors_.data != nullptr) {
+      const Dropout& dropout = attention_.dropout;
+      const MaskRow row = {dropout.key, dropout.site,
+                           static_cast<uint16_t>(attention_.first_head + head)};
+      kernels_.draw_mask(tile, {row, samples_, positions_, keys.begin}, Keep::AtRate(dropout.rate),
+                         factors_.data);
+    }
+    return tile;
+  }
+
+  // result_t_ += x[keys]ᵀ · weights
+  void AddToResult(Block x, Range keys, Block weights) const {
+    kernels_.multiply({size_, kTileQueries, keys.size(), x[keys.begin], 1, x.stride, weights.data,
+                       weights.stride, kernels_.panel_columns, result_t_.data, kTileQueries,
+                       result_t_.data, kTileQueries});
+  }
+
+  void TurnResult(Range queries) const {
+    kernels_.transpose({result_t_.data, DType::kF32, size_, queries.size(), kTileQueries},
+                       result_.data, size_);
+  }
+
+  const Kernels& kernels_;
+  const Attention& attention_;
+  Scratch& scratch_;
+  const int64_t kv_head_;
+  const int64_t first_row_;
+  const int64_t length_;
+  const int64_t size_;
+  const Block keys_;
+  const Block values_;
+  const Block queries_t_;  // Scaled and transposed.
+  const Block result_t_;   // The output, or the queries' gradient, transposed.
+  const Block result_;
+  const Block scores_;
+  const Block factors_;
+  uint32_t samples_[kTileQueries] = {};
+  uint32_t positions_[kTileQueries] = {};
+};
+
+int64_t HeadCost(const Attention& attention) {
+  return attention.max_length * (attention.max_length + attention.head_size);
+}
+
+}  // namespace
+
+void CpuOps::Attend(const Attention& attention, const Matrix& out) {
+  if (out.size() == 0) return;
+  const int64_t heads = attention.q.columns / attention.head_size;
+  const int64_t group = attention.q.columns / attention.k.columns;
+  const int64_t tasks = (attention.offsets.size() - 1) * heads;
+  team_.ForEach(tasks, HeadCost(attention), [&](int64_t i, Scratch& scratch) {
+    const FlushDenormals flush;
+    HeadTask(kernels_, attention, i / heads, i % heads / group, scratch).Forward(i % heads, out);
+  });
+}
+
+void CpuOps::AttendBackward(const Attention& attention, const Matrix& out, const Matrix& dout,
+                            const Matrix& dq, const Matrix& dk, const Matrix& dv) {
+  if (out.size() == 0) return;
+  const int64_t kv_heads = attention.k.columns / attention.head_size;
+  const int64_t tasks = (attention.offsets.size() - 1) * kv_heads;
+  team_.ForEach(tasks, 2 * HeadCost(attention), [&](int64_t i, Scratch& scratch) {
+    const FlushDenormals flush;
+    HeadTask(kernels_, attention, i / kv_heads, i % kv_heads, scratch)
+        .Backward(out, dout, dq, dk, dv);
+  });
+}
+
+}  // namespace shardkeep::train

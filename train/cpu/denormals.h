@@ -1,0 +1,23 @@
+#pragma once
+
+namespace shardkeep::train {
+
+// While it lives, this thread's arithmetic takes numbers below 1.2e-38 for zero. The tails of a
+// softmax are full of them, and some x86 processors take a hundred cycles over each.
+class FlushDenormals {
+ public:
+#if defined(__x86_64__)
+  FlushDenormals() { __builtin_ia32_ldmxcsr(before_ | kFlushResults | kFlushOperands); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(before_); }
+
+ private:
+  static constexpr unsigned kFlushResults = 0x8000;
+  static constexpr unsigned kFlushOperands = 0x40;
+
+  unsigned before_ = __builtin_ia32_stmxcsr();
+#else
+  FlushDenormals() {}
+#endif
+};
+
+}  // namespace shardkeep::train

@@ -1,0 +1,135 @@
+#include <algorithm>
+#include <cstring>
+
+#include "train/cpu/cpu_ops.h"
+#include "train/cpu/denormals.h"
+
+namespace shardkeep::train {
+namespace {
+
+// The buffers of a few pieces fit the first-level cache.
+constexpr int64_t kPieceColumns = 2048;
+constexpr int64_t kPieceBytes = 256 * kKiB;
+
+// Calls body(piece, scratch) for pieces of at most `size` that cover a matrix shaped like `x`.
+template <typename Body>
+void ForPieces(Team& team, const Matrix& x, int64_t size, const Body& body) {
+  const int64_t per_row = CeilDiv(x.columns, size);
+  team.ForEach(x.rows * per_row, std::min(size, x.columns), [&](int64_t i, Scratch& scratch) {
+    body(Piece{i / per_row, NthRun(i % per_row, size, x.columns)}, scratch);
+  });
+}
+
+Matrix AsOneRow(const Matrix& x) { return Matrix::Dense(x.data, x.dtype, 1, x.size()); }
+
+Matrix AsBytes(const Matrix& x) {
+  return {x.data, DType::kU8, x.rows, ByteCount(x.dtype, x.columns), ByteCount(x.dtype, x.stride)};
+}
+
+// Where a gated activation has the factors for `gate`.
+Piece UpOf(Piece gate, int64_t width) {
+  return {gate.row, {gate.columns.begin + width, gate.columns.end + width}};
+}
+
+}  // namespace
+
+void CpuOps::Zero(const Matrix& x) {
+  const Matrix bytes = AsBytes(x.is_dense() ? AsOneRow(x) : x);
+  ForPieces(team_, bytes, kPieceBytes, [&](Piece piece, Scratch&) {
+    std::memset(RowOf<char>(bytes, piece.row) + piece.columns.begin, 0, piece.columns.size());
+  });
+}
+
+void CpuOps::Copy(const Matrix& from, const Matrix& to) {
+  const bool dense = from.is_dense() && to.is_dense();
+  const Matrix in = dense ? AsOneRow(from) : from;
+  const Matrix out = dense ? AsOneRow(to) : to;
+  if (in.dtype == out.dtype) {
+    const Matrix in_bytes = AsBytes(in);
+    const Matrix out_bytes = AsBytes(out);
+    ForPieces(team_, out_bytes, kPieceBytes, [&](Piece piece, Scratch&) {
+      std::memcpy(RowOf<char>(out_bytes, piece.row) + piece.columns.begin,
+                  RowOf<char>(in_bytes, piece.row) + piece.columns.begin, piece.columns.size());
+    });
+    return;
+  }
+  ForPieces(team_, out, kPieceColumns, [&](Piece piece, Scratch&) {
+    const auto [row, columns] = piece;
+    if (in.dtype == DType::kF32) {
+      WriteBack(kernels_, RowOf<float>(in, row) + columns.begin, out, piece);
+    } else {
+      kernels_.widen(RowOf<uint16_t>(in, row) + columns.begin, columns.size(),
+                     RowOf<float>(out, row) + columns.begin);
+    }
+  });
+}
+
+void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
+  ForPieces(team_, y, kPieceColumns, [&](Piece piece, Scratch& scratch) {
+    const FlushDenormals flush;
+    const float* up =
+        activation.gated ? Read(kernels_, x, UpOf(piece, y.columns), scratch) : nullptr;
+    const float* in = Read(kernels_, x, piece, scratch);
+    float* out = Overwrite(y, piece, scratch);
+    kernels_.activate(activation.function, in, up, piece.columns.size(), out);
+    WriteBack(kernels_, out, y, piece);
+  });
+}
+
+void CpuOps::ActivateBackward(Activation activation, const Matrix& x, const Matrix& dy,
+                              const Matrix& dx) {
+  ForPieces(team_, dy, kPieceColumns, [&](Piece piece, Scratch& scratch) {
+    const FlushDenormals flush;
+    const Piece up_piece = UpOf(piece, dy.columns);
+    const float* up = activation.gated ? Read(kernels_, x, up_piece, scratch) : nullptr;
+    float* up_grad = activation.gated ? Overwrite(dx, up_piece, scratch) : nullptr;
+    const float* in = Read(kernels_, x, piece, scratch);
+    const float* out_grad = Read(kernels_, dy, piece, scratch);
+    float* in_grad = Overwrite(dx, piece, scratch);
+    kernels_.activate_backward(activation.function, in, up, out_grad, piece.columns.size(), in_grad,
+                               up_grad);
+    WriteBack(kernels_, in_grad, dx, piece);
+    if (activation.gated) WriteBack(kernels_, up_grad, dx, up_piece);
+  });
+}
+
+void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& dropout,
+                        const Matrix& residual, const Matrix& y) {
+  const float* biases = Read(kernels_, bias, Shared());
+  const int64_t count = y.columns;
+  ForPieces(team_, y, std::max<int64_t>(count, 1), [&](Piece piece, Scratch& scratch) {
+    const float* values = Read(kernels_, x, piece, scratch);
+    float* out = Overwrite(y, piece, scratch);
+    if (biases != nullptr) {
+      kernels_.add(values, biases, count, out);
+      values = out;
+    }
+    if (dropout.rate > 0) {
+      const MaskRow mask = {.key = dropout.key,
+                            .site = dropout.site,
+                            .sample = RowOf<uint32_t>(dropout.samples)[piece.row],
+                            .position = RowOf<uint32_t>(dropout.positions)[piece.row]};
+      kernels_.drop(mask, Keep::AtRate(dropout.rate), values, count, out);
+      values = out;
+    }
+    if (residual) {
+      kernels_.add(Read(kernels_, residual, piece, scratch), values, count, out);
+      values = out;
+    }
+    WriteBack(kernels_, values, y, piece);
+  });
+}
+
+void CpuOps::Rotate(const Matrix& x, const Matrix& positions, const Matrix& table, bool back) {
+  const int64_t half = table.columns / 2;
+  ForPieces(team_, x, std::max<int64_t>(x.columns, 1), [&](Piece piece, Scratch& scratch) {
+    const float* cosines = RowOf<float>(table, RowOf<int32_t>(positions)[piece.row]);
+    float* values = Read(kernels_, x, piece, scratch);
+    for (int64_t head = 0; head < x.columns; head += table.columns) {
+      kernels_.rotate(cosines, cosines + half, back ? -1 : 1, half, values + head);
+    }
+    WriteBack(kernels_, values, x, piece);
+  });
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,155 @@
+#include "train/cpu/team.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <csignal>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "ckpt/base/bytes.h"
+
+namespace shardkeep::train {
+namespace {
+
+// About what waking a thread costs.
+constexpr int64_t kLeastShare = 32768;
+// Enough for the others to make up for a thread that is held up.
+constexpr int64_t kSharesPerThread = 16;
+// Bridges the gap between two operations of a step.
+constexpr std::chrono::microseconds kPatience{50};
+
+template <typename Condition>
+void PollBriefly(const Condition& condition) {
+  const auto end = std::chrono::steady_clock::now() + kPatience;
+  while (!condition() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
+}  // namespace
+
+class Team::Crew {
+ public:
+  struct Loop {
+    int64_t count;
+    int64_t share;
+    const void* context;
+    Call call;
+    std::atomic<int64_t> next = 0;
+    std::exception_ptr error;
+  };
+
+  ~Crew() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+      ++generation_;
+    }
+    posted_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  void Start(int threads) {
+    // A new thread inherits the mask.
+    struct BlockedSignals {
+      BlockedSignals() {
+        sigset_t all;
+        sigfillset(&all);
+        pthread_sigmask(SIG_BLOCK, &all, &before);
+      }
+      ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+      sigset_t before;
+    } const blocked;
+    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
+  }
+
+  // Waits only for the threads that have joined in, so one that wakes late costs nothing.
+  void Share(Loop& loop, Scratch& scratch) {
+    std::unique_lock lock(mutex_);
+    loop_ = &loop;
+    ++generation_;
+    lock.unlock();
+    posted_.notify_all();
+    Work(loop, scratch);
+    const auto idle = [&] { return working_ == 0; };
+    PollBriefly(idle);
+    lock.lock();
+    loop_ = nullptr;
+    finished_.wait(lock, idle);
+  }
+
+ private:
+  void Work(Loop& loop, Scratch& scratch) {
+    try {
+      for (int64_t first = 0; (first = loop.next.fetch_add(loop.share)) < loop.count;) {
+        for (int64_t i = first; i < std::min(first + loop.share, loop.count); ++i) {
+          scratch.Reset();
+          loop.call(loop.context, i, scratch);
+        }
+      }
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      loop.error = std::current_exception();
+      loop.next = loop.count;
+    }
+  }
+
+  void Serve() {
+    pthread_setname_np(pthread_self(), "shardkeep-cpu");
+    Scratch scratch;
+    int64_t seen = 0;
+    const auto news = [&] { return generation_ != seen; };
+    for (;;) {
+      PollBriefly(news);
+      std::unique_lock lock(mutex_);
+      posted_.wait(lock, news);
+      if (stopping_) return;
+      seen = generation_;
+      Loop* loop = loop_;
+      if (loop == nullptr) continue;
+      ++working_;
+      lock.unlock();
+      Work(*loop, scratch);
+      lock.lock();
+      if (--working_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;  // For every change to what follows. The atomics are also polled without it.
+  std::condition_variable posted_;
+  std::condition_variable finished_;
+  Loop* loop_ = nullptr;
+  std::atomic<int64_t> generation_ = 0;
+  std::atomic<int> working_ = 0;
+  bool stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+Team::Team(int threads) : threads_(threads) {}
+
+Team::~Team() = default;
+
+void Team::Run(int64_t count, int64_t cost, const void* context, Call call) {
+  const int64_t share = std::max(CeilDiv(kLeastShare, std::max<int64_t>(cost, 1)),
+                                 count / (threads_ * kSharesPerThread));
+  if (threads_ == 1 || count < 2 * share) {
+    for (int64_t i = 0; i < count; ++i) {
+      scratch_.Reset();
+      call(context, i, scratch_);
+    }
+    return;
+  }
+  if (!crew_) {
+    crew_ = std::make_unique<Crew>();
+    crew_->Start(threads_ - 1);
+  }
+  Crew::Loop loop{count, share, context, call};
+  crew_->Share(loop, scratch_);
+  if (loop.error) std::rethrow_exception(loop.error);
+}
+
+}  // namespace shardkeep::train
