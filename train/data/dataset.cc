@@ -85,9 +85,11 @@ std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const 
     dataset = MakeTokenDataset(std::move(tokens), options, fs);
   });
   if (!group.AllEqual(dataset->fingerprint())) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: the ranks find different data under this path. Give every machine the same copy.",
-         options.path);
+    group.OnRoot([&]() -> std::string {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: other ranks find different data than this. Give every machine the same copy.",
+           options.path);
+    });
   }
   if (row > 1 && row != options.seq_len && row - 1 != options.seq_len) {
     context.Note(fmt::format(

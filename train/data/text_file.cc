@@ -49,13 +49,18 @@ constexpr auto kSignatures = std::to_array<Signature>({
      "this is an index of Megatron's. For training, name it PREFIX.idx, beside its PREFIX.bin."},
 });
 
-bool IsJsonLines(std::string_view start) {
-  start = Trimmed(start);
-  if (!start.starts_with('{') || !Trimmed(start.substr(1)).starts_with('"')) return false;
-  const size_t end = start.find('\n');
-  if (end == std::string_view::npos) return true;
-  return Trimmed(start.substr(0, end)).ends_with('}') &&
-         Trimmed(start.substr(end)).starts_with('{');
+// Whether the text opens as an object does, or a list of them: with a quoted key and a colon.
+bool IsJson(std::string_view start) {
+  const auto skip = [&](char c) {
+    start = Trimmed(start);
+    const bool is_there = start.starts_with(c);
+    if (is_there) start.remove_prefix(1);
+    return is_there;
+  };
+  skip('[');
+  if (!skip('{') || !skip('"')) return false;
+  start.remove_prefix(std::min(start.find('"'), start.size()));
+  return skip('"') && skip(':');
 }
 
 std::optional<std::string> DescribeOtherThanText(std::string_view start, bool is_whole) {
@@ -68,8 +73,9 @@ std::optional<std::string> DescribeOtherThanText(std::string_view start, bool is
     return "the file has NUL bytes, so it is binary, or text in UTF-16. Save text as UTF-8, and "
            "token ids with numpy.save.";
   }
-  if (IsJsonLines(start)) {
-    return "this is JSON Lines, and the model would learn its syntax. Extract the text first, as "
+  if (IsJson(start)) {
+    return "this is JSON or JSON Lines, and the model would learn its syntax. Extract the text "
+           "first, as "
            "with: jq -r .text";
   }
   // A long file of markup is a corpus, not an error page.

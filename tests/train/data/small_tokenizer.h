@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace shardkeep::train {
+
+// A tokenizer.json of GPT-2's kind in which an id below 256 is that byte. `members` are added at
+// its end, where they replace those of the same name; `model_members` likewise in "model".
+std::string SmallTokenizer(std::string_view members = "", std::string_view model_members = "");
+
+inline constexpr int kIdOfAaaa = 257;
+
+}  // namespace shardkeep::train
