@@ -19,3 +19,9 @@ target_link_libraries(shardkeep
   PRIVATE shardkeep::convert CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
 set_source_files_properties(main.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
+
+if(SHARDKEEP_HAS_TRAINER)
+  target_sources(shardkeep PRIVATE eval.cc train.cc)
+  target_link_libraries(shardkeep PRIVATE shardkeep::train)
+  set_property(SOURCE main.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_TRAINER)
+endif()

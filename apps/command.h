@@ -31,6 +31,8 @@ struct Command {
   std::string examples;
   std::vector<Argument> arguments;
   bool is_collective = false;  // Under mpirun, the ranks share the work.
+  bool handles_signals = false;
+  std::string memory_advice = "For a conversion, lower --max-memory.";
   std::function<int(const Context&)> run;
 };
 
@@ -42,5 +44,7 @@ Command ReshardCommand();
 Command ListCommand();
 Command PruneCommand();
 Command ViewCommand();
+Command TrainCommand();
+Command EvalCommand();
 
 }  // namespace shardkeep

@@ -21,6 +21,7 @@ constexpr const char* kFooter = R"(Examples:
   shardkeep convert cut/ exported/ --to hf
   shardkeep diff gpt2/ exported/
   shardkeep prune run/ --keep 3
+  shardkeep train fine-tune.toml
 
 A checkpoint is a Shardkeep directory, a run directory, a safetensors file or a
 Hugging Face directory. 'shardkeep COMMAND --help' says more.
@@ -46,7 +47,9 @@ void AddArgument(CLI::App& app, const Argument& argument) {
 }
 
 void AddCommonOptions(CLI::App& app, CommonOptions& options) {
-  app.add_option("--threads", options.threads, "Threads for reading and writing (default: 4 to 8)")
+  app.add_option(
+         "--threads", options.threads,
+         "Threads for reading and writing (default: 4 to 8), and for a model (default: all cores)")
       ->check(CLI::Range(1, 64).description(""))
       ->type_name("N");
   app.add_option("--timeout", options.timeout_seconds,
@@ -60,9 +63,12 @@ void AddCommonOptions(CLI::App& app, CommonOptions& options) {
 }
 
 int Main(int argc, char** argv) {
-  const std::vector<Command> commands = {InspectCommand(), VerifyCommand(),  DiffCommand(),
-                                         ConvertCommand(), ReshardCommand(), ListCommand(),
-                                         PruneCommand(),   ViewCommand()};
+  std::vector<Command> commands = {InspectCommand(), VerifyCommand(),  DiffCommand(),
+                                   ConvertCommand(), ReshardCommand(), ListCommand(),
+                                   PruneCommand(),   ViewCommand()};
+#ifdef SHARDKEEP_WITH_TRAINER
+  commands.insert(commands.end(), {TrainCommand(), EvalCommand()});
+#endif
   CommonOptions options;
   CLI::App app("Shardkeep saves, reshards, converts and verifies training checkpoints.\n",
                "shardkeep");
@@ -83,7 +89,13 @@ int Main(int argc, char** argv) {
     if (error.get_exit_code() == 0) return app.exit(error);
     const std::vector<CLI::App*> chosen = app.get_subcommands();
     if (chosen.empty() && argc > 1 && argv[1][0] != '-') {
-      return ReportError("there is no command '" + std::string(argv[1]) +
+      const std::string name = argv[1];
+      if (name == "train" || name == "eval") {
+        return ReportError(
+            "this build has no trainer. Build it again with oneDNN, PCRE2 and utf8proc installed; "
+            "docs/building.md says how.");
+      }
+      return ReportError("there is no command '" + name +
                          "'. Run 'shardkeep --help' for the list.");
     }
     return ReportError(std::string(error.what()) + ". Run 'shardkeep " +

@@ -22,6 +22,9 @@ class ProgressBar {
   Clock::time_point next_draw_ = start_;
 };
 
+// "3:07" or "1:03:07".
+std::string FormatDuration(int64_t seconds);
+
 // Call before printing anything else.
 void ClearProgressBar();
 

@@ -100,7 +100,7 @@ int RunInContext(const Command& command, const CommonOptions& options, Communica
     // All ranks get the same error, except that each times out alone.
     return speaks || error.kind() == ErrorKind::kTimeout ? ReportError(error.what()) : kExitError;
   } catch (const std::bad_alloc&) {
-    ReportError("out of memory. For a conversion, lower --max-memory.");
+    ReportError("out of memory. " + command.memory_advice);
   } catch (const std::exception& error) {
     ReportError(fmt::format("internal error: {}. Please report this.", error.what()));
   }
@@ -114,7 +114,7 @@ int Run(const Command& command, const CommonOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
   const std::unique_ptr<Communicator> world =
       command.is_collective ? JoinAudibly(JoinTimeoutOf(options)) : nullptr;
-  if (!world) StopGentlyOnSignals();
+  if (!world && !command.handles_signals) StopGentlyOnSignals();
   const int status = RunInContext(command, options, world.get());
   if (world) LeaveTogether(*world, TimeoutOf(options));
   if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.

@@ -95,6 +95,12 @@ std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& o
 
 std::optional<Resumed> RunManager::ResumeWith(const Describe& describe,
                                               const LoadOptions& options) {
+  return ResumeThrough([&](const SourcePtr& step) { return Request{&describe(step), step}; },
+                       options);
+}
+
+std::optional<Resumed> RunManager::ResumeThrough(
+    const std::function<Request(const SourcePtr&)>& ask, const LoadOptions& options) {
   Wait();
   std::set<int64_t, std::greater<>> passed_over;
   std::optional<int64_t> before;
@@ -118,7 +124,8 @@ std::optional<Resumed> RunManager::ResumeWith(const Describe& describe,
     SourcePtr source;
     try {
       source = OpenCheckpoint(path, context_);
-      Loader loader(describe(source), *source, context_, options);
+      const Request request = ask(source);
+      Loader loader(*request.state, *request.source, context_, options);
       if (untouched) RequireAllRewritten(*untouched, loader.report(), path);
       untouched = loader.report().missing;
       loader.Read();

@@ -45,6 +45,14 @@ class RunManager {
   using Describe = std::function<StateDict&(const SourcePtr& step)>;
   std::optional<Resumed> ResumeWith(const Describe& describe, const LoadOptions& options = {});
 
+  // The same, but the state is loaded from a lazy transform of the step, such as a cast.
+  struct Request {
+    StateDict* state = nullptr;
+    SourcePtr source;
+  };
+  std::optional<Resumed> ResumeThrough(const std::function<Request(const SourcePtr& step)>& ask,
+                                       const LoadOptions& options = {});
+
   // As Saver::Prepare.
   void Prepare(const StateDict& state) { saver_.Prepare(state); }
 

@@ -78,4 +78,6 @@ if(SHARDKEEP_HAS_MPI)
   set_tests_properties(MpiTest PROPERTIES ENVIRONMENT "${mpi_environment}" PROCESSORS 2)
 endif()
 
-add_subdirectory(train)
+if(SHARDKEEP_HAS_TRAINER)
+  add_subdirectory(train)
+endif()

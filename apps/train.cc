@@ -1,0 +1,157 @@
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <memory>
+
+#include <fmt/core.h>
+
+#include "apps/command.h"
+#include "apps/output.h"
+#include "apps/progress_bar.h"
+#include "ckpt/base/text.h"
+#include "train/loop/trainer.h"
+#include "train/strategy/fit.h"
+
+namespace shardkeep {
+namespace {
+
+struct Options {
+  std::string path;
+  std::vector<std::string> changes;
+};
+
+std::atomic<bool> stop_requested = false;
+
+// A scheduler and a launcher may each pass the same signal on, so only a second Ctrl-C ends the
+// process at once.
+void SaveOnSignals() {
+  for (const int number : {SIGTERM, SIGUSR1, SIGINT}) {
+    struct sigaction action = {};
+    sigaction(number, nullptr, &action);
+    if (action.sa_handler == SIG_IGN) continue;
+    action.sa_handler = [](int) { stop_requested = true; };
+    action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
+    sigaction(number, &action, nullptr);
+  }
+}
+
+// A job's log is read while it runs.
+void Say(const std::string& line) {
+  PrintLine(line);
+  std::fflush(stdout);
+}
+
+class ProgressLines final : public train::Callback {
+ public:
+  explicit ProgressLines(const train::Trainer& trainer) : trainer_(trainer) {}
+
+  void OnMetrics(const train::StepMetrics& metrics) override {
+    constexpr double kWeightOfNewest = 0.1;
+    pace_ = pace_ == 0 ? metrics.seconds : pace_ + kWeightOfNewest * (metrics.seconds - pace_);
+    tokens_ += metrics.tokens;
+    seconds_ += metrics.seconds;
+    const train::Config::Train& plan = trainer_.config().train;
+    if (metrics.step % plan.log_every != 0 && metrics.step != plan.steps && !metrics.skipped &&
+        !metrics.validation_loss) {
+      return;
+    }
+    std::string line = fmt::format(
+        "step {}/{}  loss {:.4f}  grad norm {:.3g}  lr {:.3g}  {:.0f} tokens/s  {} left  "
+        "{:.2f} s lost to checkpoints",
+        metrics.step, plan.steps, metrics.loss, metrics.grad_norm, metrics.lr,
+        static_cast<double>(tokens_) / seconds_,
+        FormatDuration(
+            static_cast<int64_t>(pace_ * static_cast<double>(plan.steps - metrics.step))),
+        trainer_.checkpoint_seconds());
+    if (metrics.validation_loss) {
+      line += fmt::format("  validation loss {:.4f}", *metrics.validation_loss);
+    }
+    if (metrics.skipped) line += "  SKIPPED: the gradient is not finite";
+    Say(line);
+    tokens_ = 0;
+    seconds_ = 0;
+  }
+
+ private:
+  const train::Trainer& trainer_;
+  double pace_ = 0;  // Seconds for a step, lately.
+  // Since the last line.
+  int64_t tokens_ = 0;
+  double seconds_ = 0;
+};
+
+void SayStart(const train::Trainer& trainer) {
+  const train::Config& config = trainer.config();
+  const train::Session& session = trainer.session();
+  int64_t parameters = 0;
+  for (const train::WeightInfo& weight : session.architecture().inventory().weights) {
+    parameters += ElementCount(weight.shape);
+  }
+  int64_t weight_bytes = 0;
+  int64_t grad_bytes = 0;
+  for (const auto& bucket : session.strategy().buckets().buckets()) {
+    weight_bytes += bucket.weights.size_bytes();
+    grad_bytes += bucket.grads.size_bytes();
+  }
+  Say(fmt::format("{} in {}, from {}", Counted(parameters, "parameter"),
+                  AsciiLower(DTypeName(config.model.dtype)),
+                  session.step() > 0          ? trainer.StepPath(session.step())
+                  : config.model.from.empty() ? "fresh weights"
+                                              : config.model.from));
+  Say(fmt::format("{} of {} in {}", Counted(session.loader().size(), "sample"),
+                  Counted(session.seq_len(), "token"), config.data.path));
+  Say(fmt::format("Layout {} on {}", train::DescribeLayout(session.strategy().topology().sizes()),
+                  session.device().description()));
+  Say(fmt::format("Rank 0 holds {} of weights, {} of gradients and {} of optimizer state",
+                  FormatBytes(weight_bytes), FormatBytes(grad_bytes),
+                  FormatBytes(session.optimizer().state_bytes())));
+}
+
+std::string Outcome(const train::Trainer& trainer, int64_t first_step) {
+  const int64_t step = trainer.session().step();
+  const train::Config::Train& plan = trainer.config().train;
+  if (step > first_step) {
+    return fmt::format("{} step {} of {}, saved as {}.{}",
+                       step < plan.steps ? "Stopped at" : "Finished", step, plan.steps,
+                       trainer.StepPath(step), step < plan.steps ? " Train again to resume." : "");
+  }
+  if (stop_requested) return fmt::format("Stopped before step {}.", step + 1);
+  return fmt::format("The run is at step {} already. Raise train.{} to go on.", step,
+                     step >= plan.steps ? "steps" : "stop_after");
+}
+
+int Run(const Options& options, const Context& context) {
+  train::Trainer trainer(train::ReadConfig(options.path, options.changes, context), context);
+  // Up to here there is nothing to save, and a signal ends the process as it does any other.
+  SaveOnSignals();
+  const bool speaks = context.group().rank() == 0;
+  ProgressLines lines(trainer);
+  if (speaks) {
+    SayStart(trainer);
+    trainer.AddCallback(lines);
+  }
+  const int64_t first_step = trainer.session().step();
+  trainer.Fit([] { return stop_requested.load(); });
+  if (speaks) Say(Outcome(trainer, first_step));
+  return kExitSuccess;
+}
+
+}  // namespace
+
+Command TrainCommand() {
+  const auto options = std::make_shared<Options>();
+  return {
+      .name = "train",
+      .summary = "Train GPT-2 or Llama, and resume on any layout",
+      .examples =
+          "  shardkeep train run.toml\n"
+          "  mpirun -n 4 shardkeep train run.toml --set parallel.layout=tp=2,pp=2",
+      .arguments = {{"CONFIG", "", "A TOML file; docs/training.md has its keys", &options->path},
+                    {"--set", "KEY=VALUE", "Change one key; repeatable", &options->changes}},
+      .is_collective = true,
+      .handles_signals = true,
+      .memory_advice = "Lower train.micro_batch, set model.recompute, or use more ranks.",
+      .run = [options](const Context& context) { return Run(*options, context); }};
+}
+
+}  // namespace shardkeep

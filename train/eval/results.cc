@@ -1,0 +1,108 @@
+#include "train/eval/results.h"
+
+#include <utility>
+
+#include "ckpt/agreement.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/random_id.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/open.h"
+#include "ckpt/save.h"
+#include "convert/convert.h"
+#include "convert/open_source.h"
+
+namespace shardkeep::train {
+namespace {
+
+bool HoldsResults(const std::string& path, Context context) {
+  context.communicator = nullptr;
+  try {
+    const SourcePtr source = OpenSource(path, context);
+    return source->contents().format == "safetensors" && source->FindTensor("logits") &&
+           source->FindTensor("loss") && !source->FindTensor("labels");
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+void RequireRoomForResults(const std::string& path, const std::string& batch_path,
+                           const Context& context) {
+  RequireSamePath(path, context.group());
+  context.group().OnRoot([&] {
+    const std::optional<FileInfo> info = context.fs().Stat(path);
+    if (!info) return "";
+    const bool is_batch =
+        !batch_path.empty() && context.fs().RealPath(batch_path) == context.fs().RealPath(path);
+    if (info->is_file() && !is_batch && (info->size_bytes == 0 || HoldsResults(path, context)))
+      return "";
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: this exists, and is not an earlier result of eval. Choose another name.", path);
+  });
+}
+
+Results::Results(Dims shape, std::span<const MicroBatch> micro_batches, Strategy& strategy,
+                 Device& device)
+    : shape_(std::move(shape)),
+      micro_batches_(micro_batches),
+      strategy_(strategy),
+      device_(device) {}
+
+std::vector<float>& Results::Download(const Matrix& x) {
+  const Buffer wide = x.dtype == DType::kF32
+                          ? Buffer::Borrow(x)
+                          : strategy_.memory().Take(DType::kF32, x.rows, x.columns);
+  if (x.dtype != DType::kF32) device_.ops().Copy(x, wide);
+  std::vector<float>& values = floats_.emplace_back(x.size());
+  device_.WaitFor(device_.Download(wide, values.data()));
+  return values;
+}
+
+void Results::OnOutput(int micro_batch, const Matrix& output) {
+  const int64_t sample = micro_batches_[micro_batch].first_sample;
+  if (sample >= shape_[0]) return;
+  const Sharding all = strategy_.model().ShardOutput(Whole("logits", shape_));
+  state_.Add(Narrow(all, 0, sample, sample + 1), DType::kF32,
+             Download(output.Rows(0, shape_[1])).data());
+}
+
+void Results::AddGrads(double divisor) {
+  const GradientBuckets& buckets = strategy_.buckets();
+  const auto mean_of = [&](size_t bucket) {
+    std::vector<float>& values = Download(buckets.buckets()[bucket].grad_shard);
+    for (float& value : values) value = static_cast<float>(value / divisor);
+    return Matrix::Dense(values.data(), DType::kF32, 1, std::ssize(values));
+  };
+  buckets.DescribeShards("grad.", mean_of, state_);
+}
+
+void Results::AddLoss(double loss) {
+  state_.Add(Whole("loss", {}), DType::kF32,
+             floats_.emplace_back(1, static_cast<float>(loss)).data());
+}
+
+void Results::AddIntegers(const std::string& name, const Dims& shape, std::vector<int64_t> values) {
+  state_.Add(Whole(name, shape), DType::kI64, integers_.emplace_back(std::move(values)).data());
+}
+
+// The engine joins the ranks' parts, by way of a checkpoint beside the file.
+void Results::Write(const std::string& path, const Context& context) const {
+  const Group group = context.group();
+  const std::string parts = group.OnRoot([&] { return path + ".parts-" + Hex(RandomId()); });
+  const auto remove_parts = [&] {
+    if (group.rank() == 0) UnlessOutOfReach([&] { RemoveTree(context.fs(), parts); });
+  };
+  try {
+    Save(state_, parts, context);
+    Convert(OpenCheckpoint(parts, context), path, context,
+            {.format = Format::kSafetensors, .overwrite = true});
+  } catch (const Error&) {
+    remove_parts();
+    throw;
+  }
+  remove_parts();
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,131 @@
+#include "train/loop/metrics_log.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
+#include "ckpt/run_directory.h"
+
+namespace shardkeep::train {
+namespace {
+
+// The ranks of a job whose launcher was killed take a moment to notice.
+constexpr std::chrono::seconds kLongestWaitForLock(20);
+
+// JSON has no NaN or infinity. Other numbers read back as the same double.
+std::string Number(double value) {
+  return std::isfinite(value) ? fmt::format("{}", value) : "null";
+}
+
+std::optional<int64_t> StepOf(std::string_view line) {
+  constexpr std::string_view kKey = "\"step\":";
+  const size_t key = line.find(kKey);
+  if (key == std::string_view::npos) return std::nullopt;
+  line.remove_prefix(key + kKey.size());
+  return ParseDecimal(Trimmed(line.substr(0, line.find_first_of(",}"))));
+}
+
+}  // namespace
+
+MetricsLog::MetricsLog(const std::string& directory, const Context& context)
+    : path_(JoinPath(directory, "metrics.jsonl")), context_(context) {
+  OnRoot([&] { OpenAndLock(); });
+}
+
+MetricsLog::~MetricsLog() {
+  if (file_ < 0) return;
+  const bool is_unused = lseek(file_, 0, SEEK_END) == 0;
+  if (is_unused) unlink(path_.c_str());
+  close(file_);
+  if (is_unused && made_directory_) rmdir(ParentPath(path_).c_str());
+}
+
+void MetricsLog::OnRoot(const std::function<void()>& action) const {
+  context_.group().OnRoot([&] {
+    action();
+    return "";
+  });
+}
+
+void MetricsLog::FailTo(const char* verb) const {
+  const int code = errno;
+  const bool is_full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+  Fail(is_full ? ErrorKind::kNoSpace : ErrorKind::kIo, "{}: cannot {} it: {}. {}", path_, verb,
+       std::strerror(code),
+       is_full ? "Free some space, and start again." : "Check checkpoint.dir and its permissions.");
+}
+
+void MetricsLog::OpenAndLock() {
+  const std::string directory = ParentPath(path_);
+  CheckRunDirectory(context_.fs(), directory);
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::min<Timeout>(kLongestWaitForLock, context_.timeout);
+  while (std::chrono::steady_clock::now() <= deadline) {
+    made_directory_ = context_.fs().CreateDirectories(directory);
+    file_ = open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC | O_CREAT, 0666);
+    if (file_ < 0) FailTo("open");
+    // Where the file system has no locks, the job goes on without one.
+    const bool is_free = flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+    // The job before may have removed the file in the meantime.
+    if (struct stat info = {}; is_free && fstat(file_, &info) == 0 && info.st_nlink > 0) return;
+    close(std::exchange(file_, -1));
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: another job is training here. Stop it, or choose another checkpoint.dir.", directory);
+}
+
+void MetricsLog::ContinueAfter(int64_t step) {
+  OnRoot([&] {
+    std::ifstream lines(path_);
+    if (!lines) FailTo("read");
+    int64_t read_bytes = 0;
+    int64_t kept_bytes = 0;
+    for (std::string line; std::getline(lines, line) && !lines.eof();) {
+      read_bytes += std::ssize(line) + 1;
+      const std::optional<int64_t> its_step = StepOf(line);
+      if (its_step > step) break;
+      if (its_step) kept_bytes = read_bytes;
+    }
+    if (lines.bad()) FailTo("read");
+    if (ftruncate(file_, kept_bytes) != 0) FailTo("shorten");
+  });
+}
+
+void MetricsLog::OnMetrics(const StepMetrics& metrics) {
+  if (file_ < 0) return;
+  unwritten_ += fmt::format(
+      R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "skipped": {}, )"
+      R"("consumed_samples": {}, "seconds": {:.6g}{}}})"
+      "\n",
+      metrics.step, Number(metrics.loss), Number(metrics.grad_norm), Number(metrics.lr),
+      metrics.skipped, metrics.consumed_samples, metrics.seconds,
+      metrics.validation_loss ? R"(, "validation_loss": )" + Number(*metrics.validation_loss) : "");
+}
+
+void MetricsLog::OnStepEnd(const StepEnd& end) {
+  OnRoot([&] {
+    while (!unwritten_.empty()) {
+      const ssize_t written = write(file_, unwritten_.data(), unwritten_.size());
+      if (written < 0 && errno != EINTR) FailTo("write");
+      if (written > 0) unwritten_.erase(0, written);
+    }
+    if (end.is_saved && fdatasync(file_) != 0) FailTo("write");
+  });
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "ckpt/context.h"
+#include "ckpt/model/state_dict.h"
+#include "train/config/config.h"
+#include "train/loop/loader.h"
+#include "train/loop/model_files.h"
+#include "train/optim/distributed_adam.h"
+#include "train/strategy/strategy.h"
+
+namespace shardkeep::train {
+
+// One rank's part of everything that a run's checkpoint holds: model, optimizer, step and data
+// position. The schedule and all randomness follow from the last two.
+class Session {
+ public:
+  // Collective. `checkpoint`, which may be null, gives the model's files; nothing is loaded yet.
+  // `config` is borrowed.
+  Session(const Config& config, const Source* checkpoint, const Context& context);
+
+  // Throws Error (kInvalidArgument) unless the trainer has saved it.
+  void RequireResumable(const Source& step) const;
+
+  // Loading has three steps: Request, Load from InPrecision(source), and Restore. The position in
+  // the run is taken only with `resumes`.
+  StateDict Request(const Source& source, bool resumes) const;
+  void Restore(const StateDict& loaded);
+
+  // To save. Makes the host wait for the device.
+  StateDict State() const;
+
+  int64_t step() const { return step_; }
+  int64_t BeginStep() { return ++step_; }
+  int64_t seq_len() const { return seq_len_; }
+
+  const Architecture& architecture() const { return *architecture_; }
+  Device& device() const { return *device_; }
+  Loader& loader() { return loader_; }
+  const Loader& loader() const { return loader_; }
+  Strategy& strategy() { return strategy_; }
+  const Strategy& strategy() const { return strategy_; }
+  DistributedAdam& optimizer() { return optimizer_; }
+  const DistributedAdam& optimizer() const { return optimizer_; }
+
+ private:
+  StateDict Tensors(bool with_moments) const;
+
+  Context context_;
+  ModelFiles files_;
+  std::unique_ptr<Architecture> architecture_;
+  int64_t seq_len_;
+  StrategyOptions options_;
+  std::map<std::string, float> decay_;
+  std::unique_ptr<Device> device_;
+  Loader loader_;
+  Strategy strategy_;
+  DistributedAdam optimizer_;
+  std::map<std::string, Value> file_objects_;
+  int64_t step_ = 0;
+};
+
+}  // namespace shardkeep::train

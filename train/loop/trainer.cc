@@ -1,0 +1,135 @@
+#include "train/loop/trainer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/load.h"
+#include "train/device/philox.h"
+#include "train/state/starting_point.h"
+
+namespace shardkeep::train {
+namespace {
+
+// A save's progress would be reported from the background, in the middle of the training's.
+Context WithoutProgress(Context context) {
+  context.progress = nullptr;
+  return context;
+}
+
+bool IsMultiple(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+
+}  // namespace
+
+Trainer::Trainer(Config config, const Context& context)
+    : config_(std::move(config)),
+      context_(WithoutProgress(context)),
+      log_(config_.checkpoint.dir, context_),
+      run_(config_.checkpoint.dir, context_, config_.checkpoint.retention),
+      checkpointer_(
+          run_, config_.checkpoint.async, [this] { return session_->State(); }, context_) {
+  if (config_.schedule.decay_steps == 0) config_.schedule.decay_steps = config_.train.steps;
+
+  // A run's own checkpoint says what the model is, so the one that it came from may be gone.
+  StateDict request;
+  const auto ask = [&](const SourcePtr& step) -> RunManager::Request {
+    if (!session_) session_ = std::make_unique<Session>(config_, step.get(), context_);
+    session_->RequireResumable(*step);
+    request = session_->Request(*step, true);
+    return {&request, InPrecision(step, config_.precision())};
+  };
+  if (!run_.ResumeThrough(ask)) {
+    SourcePtr source;
+    if (!config_.model.from.empty()) {
+      source = OpenModel(config_.model.from, config_.model.config, context_);
+    }
+    session_ = std::make_unique<Session>(config_, source.get(), context_);
+    const Inventory& inventory = session_->architecture().inventory();
+    source = source ? AsTrainingState(source, inventory, config_.optimizer.load_state, context_)
+                    : FreshWeights(inventory, config_.train.seed);
+    request = session_->Request(*source, false);
+    Load(request, *InPrecision(source, config_.precision()), context);
+  }
+  session_->Restore(request);
+  log_.ContinueAfter(session_->step());
+}
+
+void Trainer::Fit(const std::function<bool()>& should_stop) {
+  const Config::Train& train = config_.train;
+  const int64_t last = train.stop_after > 0 ? std::min(train.steps, train.stop_after) : train.steps;
+  const auto stops = [&] {
+    uint64_t wanted = should_stop && should_stop() ? 1 : 0;
+    context_.group().AllReduce({&wanted, 1}, Reduction::kOr);
+    return wanted != 0 || session_->step() >= last;
+  };
+  if (stops()) return;
+
+  // The log first, so that a step's line is on disk before its checkpoint can be.
+  AddCallback(log_);
+  AddCallback(checkpointer_);
+  checkpointer_.Prepare();
+  last_report_ = Clock::now();
+  for (StepEnd end; !end.is_last;) {
+    QueueStep();
+    end = {.step = session_->step(), .is_last = stops()};
+    end.is_saved = end.is_last || IsMultiple(end.step, config_.checkpoint.every);
+    const bool validates = session_->loader().validation_size() > 0 &&
+                           (end.step == train.steps || IsMultiple(end.step, train.validate_every));
+    Report(end.is_saved || validates, validates);
+    session_->strategy().Notify(&Callback::OnStepEnd, end);
+  }
+}
+
+void Trainer::QueueStep() {
+  Strategy& strategy = session_->strategy();
+  Loader& loader = session_->loader();
+  const double lr = config_.schedule.RateAfter(session_->step(), loader.consumed());
+  const int64_t step = session_->BeginStep();
+  strategy.Notify(&Callback::OnStepStart, step);
+  strategy.Begin({.with_backward = true,
+                  .with_dropout = true,
+                  .dropout_key = DeriveKey(config_.train.seed, RandomUse::kDropout, step)});
+  strategy.Run(loader.NextGlobalBatch(strategy.topology()));
+  strategy.FinishWithUpdate(session_->optimizer(), static_cast<float>(lr));
+
+  Pending& pending = pending_.emplace_back();
+  pending.metrics = {.step = step,
+                     .lr = lr,
+                     .consumed_samples = loader.consumed(),
+                     .tokens = config_.train.global_batch * session_->seq_len()};
+  session_->device().Download(strategy.totals(), &pending.totals);
+  pending.mark = session_->device().Download(session_->optimizer().scalars(), &pending.scalars);
+}
+
+// Unless `all` is set, the newest step is left for later if the device is still at it. The host so
+// runs ahead by one step, and the device is never idle.
+void Trainer::Report(bool all, bool validate) {
+  Device& device = session_->device();
+  for (; !pending_.empty(); pending_.pop_front()) {
+    auto& [metrics, totals, scalars, mark] = pending_.front();
+    const bool is_newest = pending_.size() == 1;
+    if (is_newest && !all && !device.HasReached(mark)) return;
+    device.WaitFor(mark);
+    metrics.loss = totals.mean_loss();
+    metrics.grad_norm = scalars.grad_norm;
+    metrics.skipped = scalars.skipped != 0;
+    metrics.seconds = std::chrono::duration<double>(Clock::now() - last_report_).count();
+    if (is_newest && validate) metrics.validation_loss = Validate();
+    last_report_ = Clock::now();
+    session_->strategy().Notify(&Callback::OnMetrics, metrics);
+  }
+}
+
+double Trainer::Validate() {
+  Strategy& strategy = session_->strategy();
+  const Loader& loader = session_->loader();
+  const int64_t size = loader.validation_size();
+  strategy.Begin({});
+  for (int64_t first = 0; first < size; first += config_.train.global_batch) {
+    strategy.Run(loader.ValidationBatch({first, std::min(size, first + config_.train.global_batch)},
+                                        strategy.topology()));
+  }
+  strategy.Finish();
+  return strategy.ReadTotals().mean_loss();
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,99 @@
+#include "train/model/families.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "ckpt/base/text.h"
+#include "convert/hf/config.h"
+#include "convert/rules/rules.h"
+#include "train/model/decoder.h"
+
+namespace shardkeep::train {
+namespace {
+
+struct Family {
+  std::string_view rules;  // The built-in rule file, which lists the model types.
+  DecoderSpec (*describe)(ConfigReader&);
+  std::array<std::string_view, 3> dropout_keys;
+};
+
+constexpr std::array kFamilies = {
+    Family{"gpt2", DescribeGpt2, {"embd_pdrop", "attn_pdrop", "resid_pdrop"}},
+    Family{"llama", DescribeLlama, {"attention_dropout"}},
+};
+
+const Rules& RulesOf(const Family& family) {
+  return *std::ranges::find(BuiltinRules(), family.rules, &Rules::name);
+}
+
+void CheckCommonOptions(ConfigReader& config) {
+  config.RequireOff(
+      {"add_cross_attention", "is_encoder_decoder", "pruned_heads", "quantization_config"});
+  if (!config.Flag("is_causal", true)) config.Refuse("is_causal", "only causal attention");
+  for (const std::string& name : config.Texts("architectures")) {
+    if (name.find("For") != std::string::npos && !name.ends_with("ForCausalLM")) {
+      config.Refuse("architectures", "only language models");
+    }
+  }
+  if (config.Section("auto_map").Has("AutoModelForCausalLM")) {
+    config.Refuse("auto_map", "only models that transformers has built in");
+  }
+  // What describes the file, a tokenizer, generation, or a task with another head.
+  config.Ignore({"_name_or_path",
+                 "_attn_implementation_autoset",
+                 "transformers_version",
+                 "transformers_weights",
+                 "transformers.js_config",
+                 "dtype",
+                 "torch_dtype",
+                 "bos_token_id",
+                 "eos_token_id",
+                 "pad_token_id",
+                 "tokenizer_class",
+                 "use_cache",
+                 "do_sample",
+                 "max_length",
+                 "task_specific_params",
+                 "gradient_checkpointing",
+                 "output_past",
+                 "id2label",
+                 "label2id",
+                 "_num_labels"});
+}
+
+}  // namespace
+
+std::unique_ptr<Architecture> ReadArchitecture(std::string_view config_text,
+                                               const std::string& origin,
+                                               std::optional<float> dropout,
+                                               const Context& context) {
+  ModelConfig parsed = ParseModelConfig(config_text, origin);
+  std::vector<std::string> model_types;
+  for (const Family& family : kFamilies) {
+    const Rules& rules = RulesOf(family);
+    model_types.insert(model_types.end(), rules.model_types.begin(), rules.model_types.end());
+    if (std::ranges::count(rules.model_types, parsed.model_type) == 0) continue;
+
+    for (const std::string_view key : family.dropout_keys) {
+      if (dropout && !key.empty()) parsed.values[std::string(key)] = double{*dropout};
+    }
+    ConfigReader config(std::move(parsed.values), origin);
+    config.Ignore({"model_type"});
+    CheckCommonOptions(config);
+    DecoderSpec spec = family.describe(config);
+    spec.inventory.rules = &rules;
+    if (const std::vector<std::string> unknown = config.UnknownKeys(); !unknown.empty()) {
+      context.Note(fmt::format("warning: {}: these are no options of {}, and have no effect: {}",
+                               origin, Quoted(parsed.model_type), QuotedList(unknown)));
+    }
+    return MakeDecoder(std::move(spec));
+  }
+  std::string supported;
+  for (const std::string& type : model_types) supported += (supported.empty() ? "" : ", ") + type;
+  ConfigReader(std::move(parsed.values), origin).Refuse("model_type", supported);
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,139 @@
+#include "train/optim/gradient_buckets.h"
+
+#include <algorithm>
+#include <ranges>
+#include <string>
+
+#include "train/optim/bucket_layout.h"
+
+namespace shardkeep::train {
+namespace {
+
+Matrix PartOf(const Matrix& vector, Range range) {
+  return vector.Columns(range.begin, range.size());
+}
+
+Matrix Shaped(const Matrix& vector, const Dims& shape) {
+  return Matrix::Dense(vector.data, vector.dtype, shape.size() == 1 ? 1 : shape.front(),
+                       shape.back());
+}
+
+}  // namespace
+
+GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
+                                 const BucketOptions& options, const DataParallelGroups& groups,
+                                 Device& device, Memory& memory)
+    : groups_(groups), ops_(device.ops()) {
+  // In the order of the backward pass, so that the bucket that fills last is the short one.
+  for (Parameter* parameter : std::views::reverse(parameters)) {
+    const DType dtype =
+        parameter->fp32_grad || options.all_fp32_grads ? DType::kF32 : options.dtype;
+    auto pool = std::ranges::find_if(pools_, [&](const Pool& candidate) {
+      return candidate.grad_dtype == dtype && candidate.partial_over == parameter->partial_over;
+    });
+    if (pool == pools_.end()) pool = pools_.insert(pool, {dtype, parameter->partial_over});
+    pool->parameters.push_back(parameter);
+  }
+  for (Pool& pool : pools_) Place(pool, options, memory);
+}
+
+void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& memory) {
+  const Collectives& ranks = *groups_.distributed;
+  std::vector<int64_t> sizes;
+  sizes.reserve(pool.parameters.size());
+  for (const Parameter* parameter : pool.parameters) sizes.push_back(parameter->sharding.size());
+  const BucketLayout layout =
+      LayOutBuckets(sizes, ByteCount(pool.grad_dtype, 1), options.bucket_bytes, ranks.size());
+  pool.weights = memory.Zeros(options.dtype, 1, layout.buckets.back().end);
+  if (options.with_grads) pool.grads = memory.Zeros(pool.grad_dtype, 1, pool.weights.columns);
+
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    Parameter& parameter = *pool.parameters[i];
+    const Dims& shape = parameter.sharding.local_shape;
+    parameter.weight = Shaped(PartOf(pool.weights, layout.parameters[i]), shape);
+    parameter.grad = Shaped(PartOf(pool.grads, layout.parameters[i]), shape);
+  }
+
+  const bool may_start_early = options.overlap && pool.partial_over == nullptr;
+  size_t first = 0;  // Of the parameters that reach into the bucket.
+  for (const Range& range : layout.buckets) {
+    const Range shard = ShardOf(range, ranks.size(), ranks.rank());
+    Bucket bucket{PartOf(pool.weights, range), PartOf(pool.grads, range),
+                  PartOf(pool.weights, shard), PartOf(pool.grads, shard)};
+    Reduction reduction;
+    while (first < sizes.size() && layout.parameters[first].end <= range.begin) ++first;
+    for (size_t i = first; i < sizes.size() && layout.parameters[i].begin < range.end; ++i) {
+      ++reduction.parameters;
+      if (may_start_early) early_buckets_[pool.parameters[i]].push_back(buckets_.size());
+      const int64_t start = layout.parameters[i].begin;
+      const Range mine = Intersect(layout.parameters[i], shard);
+      if (mine.empty()) continue;
+      bucket.fragments.push_back(
+          {pool.parameters[i], {mine.begin - start, mine.end - start}, mine.begin - shard.begin});
+    }
+    buckets_.push_back(std::move(bucket));
+    reductions_.push_back(reduction);
+  }
+}
+
+void GradientBuckets::ZeroGrads() {
+  for (const Pool& pool : pools_) ops_.Zero(pool.grads);
+  for (Reduction& reduction : reductions_) {
+    reduction = {.parameters = reduction.parameters, .awaited = reduction.parameters};
+  }
+}
+
+void GradientBuckets::MarkDone(const Parameter& parameter) {
+  const auto found = early_buckets_.find(&parameter);
+  if (found == early_buckets_.end()) return;
+  for (const size_t bucket : found->second) {
+    if (--reductions_[bucket].awaited == 0) StartReduction(bucket);
+  }
+}
+
+void GradientBuckets::StartReduction(size_t bucket) {
+  reductions_[bucket].is_started = true;
+  reductions_[bucket].ticket =
+      groups_.distributed->ReduceScatter(buckets_[bucket].grads, buckets_[bucket].grad_shard);
+}
+
+void GradientBuckets::FinishReduction() {
+  for (const Pool& pool : pools_) {
+    if (pool.partial_over != nullptr) {
+      pool.partial_over->Await(pool.partial_over->AllReduce(pool.grads));
+    }
+  }
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    if (!reductions_[i].is_started) StartReduction(i);
+  }
+  Collectives::Ticket last = 0;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    groups_.distributed->Await(reductions_[i].ticket);
+    last = groups_.redundant->AllReduce(buckets_[i].grad_shard);
+  }
+  groups_.redundant->Await(last);
+}
+
+void GradientBuckets::DescribeWeights(std::string_view prefix, StateDict& state) const {
+  for (const Pool& pool : pools_) {
+    for (const Parameter* parameter : pool.parameters) {
+      state.Add(Prefixed(parameter->sharding, std::string(prefix)), parameter->weight.dtype,
+                parameter->weight.data);
+    }
+  }
+}
+
+void GradientBuckets::DescribeShards(std::string_view prefix,
+                                     const std::function<Matrix(size_t)>& shard_of,
+                                     StateDict& state) const {
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    const Matrix shard = shard_of(i);
+    for (const auto& [parameter, elements, offset] : buckets_[i].fragments) {
+      state.Add(Prefixed(FlatRange(parameter->sharding, elements.begin, elements.end),
+                         std::string(prefix)),
+                shard.dtype, shard.Columns(offset, elements.size()).data);
+    }
+  }
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,132 @@
+#include "train/strategy/strategy.h"
+
+#include <deque>
+
+namespace shardkeep::train {
+namespace {
+
+constexpr int64_t kTotalCount = sizeof(Totals) / sizeof(double);
+// A stage that only sends, as the first does in evaluation, would otherwise keep every output.
+constexpr size_t kMostSendsInFlight = 2;
+
+DataParallelGroups ConnectReplicas(Topology& topology, int distributed_size) {
+  const int size = distributed_size > 0 ? distributed_size : topology.sizes().dp;
+  const int rank = topology.rank(Axis::kDp);
+  return {&topology.Subgroup(Axis::kDp, rank / size), &topology.Subgroup(Axis::kDp, rank % size)};
+}
+
+struct Transfer {
+  Buffer buffer;
+  Collectives::Ticket ticket = 0;
+};
+
+}  // namespace
+
+// The micro-batches of one Run.
+struct Strategy::Flight {
+  std::vector<Batch> batches;
+  std::map<std::pair<int, int>, std::unique_ptr<Model::Tape>> tapes;  // By micro-batch and chunk.
+  std::map<Unit, Transfer> inputs;
+};
+
+Strategy::Strategy(const Architecture& architecture, const StrategyOptions& options, Device& device,
+                   const Context& context)
+    : device_(device),
+      memory_(device),
+      topology_(options.parallelism, device, context),
+      model_(architecture.Build(options.model, topology_, device, memory_)),
+      buckets_(model_->parameters(), options.buckets,
+               ConnectReplicas(topology_, options.distributed_size), device, memory_),
+      totals_(memory_.Zeros(DType::kF64, 1, kTotalCount)) {}
+
+void Strategy::Begin(const Pass& pass) {
+  pass_ = pass;
+  device_.ops().Zero(totals_);
+  if (pass.with_backward) buckets_.ZeroGrads();
+}
+
+const std::vector<Action>& Strategy::PlanFor(int micro_batches) {
+  std::vector<Action>& plan = plans_[{micro_batches, pass_.with_backward}];
+  if (plan.empty()) {
+    const Parallelism& sizes = topology_.sizes();
+    plan = PlanStage({sizes.pp, sizes.vpp, micro_batches, pass_.with_backward},
+                     topology_.rank(Axis::kPp));
+  }
+  return plan;
+}
+
+void Strategy::Run(std::span<const MicroBatch> micro_batches) {
+  Flight flight;
+  for (const MicroBatch& micro_batch : micro_batches) {
+    flight.batches.push_back(model_->DataStep(micro_batch.samples, micro_batch.first_sample));
+  }
+  Collectives& pipeline = topology_.pipeline();
+  std::deque<Transfer> sends;
+  Buffer result;
+  for (const auto& [kind, unit, peer] : PlanFor(static_cast<int>(micro_batches.size()))) {
+    if (kind == Action::Kind::kReceive) {
+      Transfer& input = flight.inputs[unit];
+      input.buffer = model_->NewBoundary(flight.batches[unit.micro_batch]);
+      input.ticket = pipeline.Receive(input.buffer, peer);
+    } else if (kind == Action::Kind::kSend) {
+      const Collectives::Ticket ticket = pipeline.Send(result, peer);
+      sends.push_back({std::exchange(result, {}), ticket});
+    } else {
+      for (; sends.size() > kMostSendsInFlight; sends.pop_front()) {
+        pipeline.Await(sends.front().ticket);
+      }
+      Transfer input = std::move(flight.inputs[unit]);
+      flight.inputs.erase(unit);
+      pipeline.Await(input.ticket);
+      Notify(&Callback::OnMicroBatchStart, unit);
+      result = Compute(unit, std::move(input.buffer), flight);
+      Notify(&Callback::OnMicroBatchEnd, unit);
+    }
+  }
+  if (!sends.empty()) pipeline.Await(sends.back().ticket);
+  if (pass_.with_backward) buckets_.FinishReduction();
+}
+
+// Returns what goes to another stage, if anything.
+Buffer Strategy::Compute(const Unit& unit, Buffer input, Flight& flight) {
+  const Batch& batch = flight.batches[unit.micro_batch];
+  std::unique_ptr<Model::Tape>& tape = flight.tapes[{unit.micro_batch, unit.chunk}];
+  if (unit.backward) {
+    const bool is_last = unit.micro_batch + 1 == std::ssize(flight.batches);
+    Buffer grad = model_->Backward(unit.chunk, batch, pass_, *tape, std::move(input),
+                                   [&](const Parameter& parameter) {
+                                     if (is_last) buckets_.MarkDone(parameter);
+                                   });
+    tape.reset();
+    return grad;
+  }
+
+  Buffer output = model_->Forward(unit.chunk, batch, pass_, std::move(input), tape);
+  const Parallelism& sizes = topology_.sizes();
+  if (unit.chunk + 1 < sizes.vpp || topology_.rank(Axis::kPp) + 1 < sizes.pp) return output;
+  Notify(&Callback::OnOutput, unit.micro_batch, output);
+  model_->ReduceLoss(batch, pass_, output, totals_.Columns(0, 2));
+  if (pass_.with_backward) {
+    flight.inputs[{unit.micro_batch, unit.chunk, true}].buffer = std::move(output);
+  }
+  return {};
+}
+
+void Strategy::Finish() { topology_.world().Await(topology_.world().AllReduce(totals_)); }
+
+void Strategy::FinishWithUpdate(DistributedAdam& optimizer, float lr) {
+  const Matrix labels = totals_.Columns(1, 1);
+  const Matrix squares = totals_.Columns(2, 1);
+  optimizer.AddSquares(squares);
+  Finish();
+  Notify(&Callback::OnOptimizerStep);
+  optimizer.Step(lr, squares, labels);
+}
+
+Totals Strategy::ReadTotals() {
+  Totals totals;
+  device_.WaitFor(device_.Download(totals_, &totals));
+  return totals;
+}
+
+}  // namespace shardkeep::train
