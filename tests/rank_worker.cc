@@ -22,6 +22,7 @@
 #include "ckpt/saver.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/hooked_file_system.h"
+#include "tests/support/random_transfers.h"
 
 namespace shardkeep::testing {
 namespace {
@@ -77,6 +78,9 @@ class Worker {
                                                              {"meet", &Worker::Meet},
                                                              {"mismatch", &Worker::Mismatch},
                                                              {"unwind", &Worker::Unwind},
+                                                             {"transfers", &Worker::Transfers},
+                                                             {"ring", &Worker::Ring},
+                                                             {"cancel", &Worker::Cancel},
                                                              {"save", &Worker::SaveRows},
                                                              {"overlap", &Worker::Overlap},
                                                              {"load", &Worker::LoadColumns}};
@@ -186,6 +190,67 @@ class Worker {
   void Mismatch() {
     std::vector<uint64_t> values(rank_ == 2 ? 3 : 1);
     world_->AllReduce(values, Reduction::kSum, kPatience);
+  }
+
+  // Two channels at once, one of which has outlived its communicator.
+  void Transfers() {
+    constexpr Timeout kForEver = std::chrono::seconds(1'000'000'000);
+    const auto all = world_->OpenChannel(kForEver);
+    const auto half = world_->Split(rank_ % 2, -rank_, kPatience)->OpenChannel(kPatience);
+    const std::jthread beside([&] { Expect(RandomTransfersArrive(*half, 1, kForEver)); });
+    Expect(RandomTransfersArrive(*all, 2, kPatience));
+  }
+
+  // Each rank sends to the next. The culprit is late or missing, or sends `extra` bytes too many.
+  // With `after_ms` it misbehaves in the middle of an endless stream.
+  void Ring() {
+    const auto channel = world_->OpenChannel(kPatience);
+    const int64_t size_bytes = Number("bytes", 100'000);
+    const int64_t extra = rank_ == Number("culprit", -1) ? Number("extra", 0) : 0;
+    const int from = (rank_ + world_->size() - 1) % world_->size();
+    const std::string sent = Pattern(rank_, size_bytes + extra);
+    std::string received(size_bytes, 0);
+    const auto exchange = [&] {
+      channel->Exchange({{{(rank_ + 1) % world_->size(), std::as_bytes(std::span(sent))}}},
+                        {{{from, std::as_writable_bytes(std::span(received))}}},
+                        Milliseconds("timeout_ms"));
+    };
+    Start();
+    if (options_.contains("after_ms")) {
+      const std::jthread saboteur([&] {
+        std::this_thread::sleep_for(Milliseconds("after_ms"));
+        MisbehaveIfChosen();
+      });
+      for (;;) exchange();
+    }
+    if (extra == 0) MisbehaveIfChosen();
+    const std::clock_t used = std::clock();
+    exchange();
+    Expect(!options_.contains("sleep_ms") || std::clock() - used < CLOCKS_PER_SEC / 4);
+    for (int64_t i = size_bytes - 1; i >= 0; i -= 4099) {
+      Expect(received[i] == static_cast<char>(from + i + (i >> 16)));
+    }
+  }
+
+  // Rank 0 gives up a send and a receive. Rank 1 comes for them afterwards, and must get neither.
+  void Cancel() {
+    const auto channel = world_->OpenChannel(kPatience);
+    const std::vector<std::byte> sent(100'000, std::byte{1});
+    std::vector<std::byte> received(sent.size());
+    if (rank_ == 1) Start();
+    const std::jthread canceller([&] {
+      std::this_thread::sleep_for(Timeout(50));
+      if (rank_ == 0) channel->Cancel();
+    });
+    try {
+      channel->Exchange({{{1 - rank_, sent}}}, {{{1 - rank_, received}}}, kPatience);
+      Expect(false);
+    } catch (const Error& error) {
+      Expect(error.kind() == (rank_ == 0 ? ErrorKind::kCancelled : ErrorKind::kTimeout));
+    }
+    if (rank_ == 0) Start();
+    Start();
+    Expect(received == std::vector<std::byte>(sent.size()));
   }
 
   // This rank's part of a matrix that depends on the step, cut along `dimension`.

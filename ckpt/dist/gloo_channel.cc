@@ -1,10 +1,12 @@
-// A transfer is its size and then its bytes, which go straight between the caller's memory and the
-// socket.
+// A transfer begins with a frame that holds its size. Each message costs Gloo three writes, so a
+// few bytes ride in that frame. More go straight between the caller's memory and the socket.
 #include "ckpt/dist/gloo_channel.h"
 
 #include <gloo/transport/context.h>
 #include <gloo/transport/device.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <limits>
 #include <utility>
@@ -17,11 +19,18 @@ namespace {
 using gloo::transport::UnboundBuffer;
 
 constexpr uint64_t kSilentSlot = 0;
-constexpr uint64_t kSizeSlot = 1;
+constexpr uint64_t kFrameSlot = 1;
+
+struct Frame {
+  uint64_t size_bytes = 0;
+  std::array<std::byte, 32 << 10> bytes = {};
+};
+
+bool FitsFrame(std::span<const std::byte> bytes) { return bytes.size() <= sizeof Frame::bytes; }
 
 // Gloo ends the process if more arrives than was asked for, and says nothing if less does. So each
 // size has a slot of its own, and the wrong number of bytes never leaves.
-uint64_t DataSlot(size_t size_bytes) { return kSizeSlot + size_bytes; }
+uint64_t DataSlot(size_t size_bytes) { return kFrameSlot + size_bytes; }
 
 size_t AddressOf(const void* memory) { return reinterpret_cast<uintptr_t>(memory); }
 
@@ -119,38 +128,45 @@ class GlooChannel final : public PeerChannel {
   void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                 const Deadline& deadline) override {
     if (cancelled_) FailCancelled();
-    sizes_.resize(receives.size() + sends.size());
+    frames_.resize(std::max(frames_.size(), receives.size() + sends.size()));
     Post(sends, receives, deadline);
     for (size_t i = 0; i < receives.size(); ++i) {
-      // A peer sends a size before its bytes, and Post asks for them in that order.
+      // A peer sends a frame before its bytes, and Post asks for them in that order.
       const auto& [from, bytes] = receives[i];
       Await(from, false, deadline);
-      if (sizes_[i] != bytes.size()) FailSizes(from, sizes_[i], rank(), bytes.size());
-      if (!bytes.empty()) Await(from, false, deadline);
+      const Frame& frame = frames_[i];
+      if (frame.size_bytes != bytes.size()) FailSizes(from, frame.size_bytes, rank(), bytes.size());
+      if (FitsFrame(bytes)) {
+        std::copy_n(frame.bytes.begin(), bytes.size(), bytes.begin());
+      } else {
+        Await(from, false, deadline);
+      }
     }
     for (const auto& [to, bytes] : sends) {
       Await(to, true, deadline);
-      if (!bytes.empty()) Await(to, true, deadline);
+      if (!FitsFrame(bytes)) Await(to, true, deadline);
     }
   }
 
   void Post(std::span<const Outgoing> sends, std::span<const Incoming> receives,
             const Deadline& deadline) {
     const PipeShield shield;
-    uint64_t* size = sizes_.data();
+    Frame* frame = frames_.data();
     for (const Incoming& receive : receives) {
       const std::span<std::byte> bytes = receive.bytes;
       OnWire(receive.from, deadline, [&](Wire& wire) {
-        wire.Receive(kSizeSlot, size++, sizeof *size);
-        if (!bytes.empty()) wire.Receive(DataSlot(bytes.size()), bytes.data(), bytes.size());
+        wire.Receive(kFrameSlot, frame++, sizeof(Frame));
+        if (!FitsFrame(bytes)) wire.Receive(DataSlot(bytes.size()), bytes.data(), bytes.size());
       });
     }
     for (const Outgoing& send : sends) {
       const std::span<const std::byte> bytes = send.bytes;
-      *size = bytes.size();
+      const size_t inside = FitsFrame(bytes) ? bytes.size() : 0;
+      frame->size_bytes = bytes.size();
+      std::copy_n(bytes.begin(), inside, frame->bytes.begin());
       OnWire(send.to, deadline, [&](Wire& wire) {
-        wire.Send(kSizeSlot, size++, sizeof *size);
-        if (!bytes.empty()) wire.Send(DataSlot(bytes.size()), bytes.data(), bytes.size());
+        wire.Send(kFrameSlot, frame++, offsetof(Frame, bytes) + inside);
+        if (!FitsFrame(bytes)) wire.Send(DataSlot(bytes.size()), bytes.data(), bytes.size());
       });
     }
   }
@@ -178,7 +194,7 @@ class GlooChannel final : public PeerChannel {
   }
 
   std::atomic<bool> cancelled_ = false;
-  std::vector<uint64_t> sizes_;               // Of the receives, then of the sends.
+  std::vector<Frame> frames_;                 // Of the receives, then of the sends.
   std::vector<std::unique_ptr<Wire>> wires_;  // Null for this rank.
 };
 

@@ -61,12 +61,19 @@ class MpiChannel final : public PeerChannel {
   MpiChannel(MPI_Comm ranks, std::shared_ptr<void> owner)
       : PeerChannel(RankIn(ranks), WorldRanksOf(ranks)), ranks_(ranks), owner_(std::move(owner)) {
     notes_->peers.resize(size());
+    ListenForFarewell();
   }
 
   // `ranks_` is left to MPI_Finalize. A farewell may be on its way, and would be delivered to the
   // next communicator that takes its place.
   ~MpiChannel() override {
-    if (notes_ && (cancelled_ || std::uncaught_exceptions() > exceptions_at_start_)) Abandon();
+    if (!notes_) return;
+    if (cancelled_ || mpi::stranded || std::uncaught_exceptions() > exceptions_at_start_) {
+      Abandon();
+    } else {
+      MPI_Cancel(requests_.data());
+      MPI_Wait(requests_.data(), MPI_STATUS_IGNORE);
+    }
   }
 
   void Cancel() override { cancelled_ = true; }
@@ -93,9 +100,10 @@ class MpiChannel final : public PeerChannel {
   struct Notes {
     std::vector<Leg> legs;
     std::vector<Peer> peers;
+    int64_t farewell = 0;
   };
 
-  enum class Role : uint8_t { kSend, kReceiveSize, kReceiveData };
+  enum class Role : uint8_t { kSend, kReceiveSize, kReceiveData, kReceiveFarewell };
 
   struct Purpose {
     Leg* leg = nullptr;
@@ -108,8 +116,8 @@ class MpiChannel final : public PeerChannel {
     std::vector<Leg>& legs = notes_->legs;
     legs.clear();
     legs.reserve(sends.size() + receives.size());
-    requests_.clear();
-    purposes_.clear();
+    requests_.resize(1);
+    purposes_.resize(1);
     for (const auto& [from, bytes] : receives) {
       Leg& leg = legs.emplace_back(Leg{.peer = from, .size_bytes = bytes.size()});
       for (size_t at = 0; at < bytes.size(); at += kPartBytes) {
@@ -134,6 +142,12 @@ class MpiChannel final : public PeerChannel {
     ++leg.open_requests;
     purposes_.push_back({&leg, role});
     return &requests_.emplace_back(MPI_REQUEST_NULL);
+  }
+
+  void ListenForFarewell() {
+    Check(MPI_Irecv(&notes_->farewell, 1, MPI_INT64_T, MPI_ANY_SOURCE, kFarewellTag, ranks_,
+                    requests_.data()),
+          "receive");
   }
 
   void Announce(Leg& leg) {
@@ -164,7 +178,9 @@ class MpiChannel final : public PeerChannel {
       if (now < busy_until) {
         std::this_thread::yield();
       } else {
-        CheckFarewells();
+        for (const Leg& leg : notes_->legs) {
+          if (leg.open_requests > 0) CheckPresent(leg.peer);
+        }
         std::this_thread::sleep_for(
             std::clamp<Clock::duration>((now - busy_until) / 8, kShortestNap, kLongestNap));
       }
@@ -173,12 +189,18 @@ class MpiChannel final : public PeerChannel {
 
   bool Poll() {
     done_.resize(requests_.size());
+    statuses_.resize(requests_.size());
     int count = 0;
     Check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, done_.data(),
-                       MPI_STATUSES_IGNORE),
+                       statuses_.data()),
           "exchange data");
     for (int i = 0; i < count; ++i) {
       const auto [leg, role] = purposes_[done_[i]];
+      if (role == Role::kReceiveFarewell) {
+        notes_->peers[statuses_[i].MPI_SOURCE].farewell = notes_->farewell;
+        ListenForFarewell();
+        continue;
+      }
       if (role == Role::kReceiveSize) leg->has_met = true;
       if (--leg->open_requests == 0 && leg->has_begun) ++notes_->peers[leg->peer].finished;
     }
@@ -205,6 +227,7 @@ class MpiChannel final : public PeerChannel {
       if (leg.is_send) FailSizes(rank(), leg.size_bytes, leg.peer, leg.peer_bytes);
       FailSizes(leg.peer, leg.peer_bytes, rank(), leg.size_bytes);
     }
+    if (leg.is_send) CheckPresent(leg.peer);  // Or else its receive has been withdrawn.
     leg.has_begun = true;
     for (size_t at = 0; leg.is_send && at < leg.size_bytes; at += kPartBytes) {
       Check(MPI_Isend(leg.source + at, PartAt(leg, at), MPI_BYTE, leg.peer, kDataTag, ranks_,
@@ -220,22 +243,11 @@ class MpiChannel final : public PeerChannel {
   }
 
   // A farewell can overtake data, so it is no failure if the peer had done its part by then.
-  void CheckFarewells() {
-    int found = 0;
-    MPI_Status status;
-    Check(MPI_Iprobe(MPI_ANY_SOURCE, kFarewellTag, ranks_, &found, &status), "look for messages");
-    if (found != 0) {
-      Check(MPI_Recv(&notes_->peers[status.MPI_SOURCE].farewell.emplace(), 1, MPI_INT64_T,
-                     status.MPI_SOURCE, kFarewellTag, ranks_, MPI_STATUS_IGNORE),
-            "receive");
-      return;  // What the peer said before comes first.
-    }
-    for (const Leg& leg : notes_->legs) {
-      const Peer& peer = notes_->peers[leg.peer];
-      if (leg.open_requests == 0 || !peer.farewell || *peer.farewell >= peer.posted) continue;
-      mpi::lost_touch = true;
-      FailGone(leg.peer);
-    }
+  void CheckPresent(int rank) const {
+    const Peer& peer = notes_->peers[rank];
+    if (!peer.farewell || *peer.farewell >= peer.posted) return;
+    mpi::lost_touch = true;
+    FailGone(rank);
   }
 
   void Abandon() override {
@@ -272,9 +284,11 @@ class MpiChannel final : public PeerChannel {
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::atomic<bool> cancelled_ = false;
   std::unique_ptr<Notes> notes_ = std::make_unique<Notes>();  // Null once abandoned.
-  std::vector<MPI_Request> requests_;
-  std::vector<Purpose> purposes_;  // Of each request.
+  // The first request stays from one call to the next.
+  std::vector<MPI_Request> requests_ = {MPI_REQUEST_NULL};
+  std::vector<Purpose> purposes_ = {{.role = Role::kReceiveFarewell}};
   std::vector<int> done_;
+  std::vector<MPI_Status> statuses_;
   std::vector<bool> is_held_;
 };
 

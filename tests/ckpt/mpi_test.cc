@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "ckpt/dist/mpi_communicator.h"
+#include "ckpt/dist/peer_channel.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
 #include "tests/support/hooked_file_system.h"
@@ -95,8 +96,10 @@ TEST_F(MpiTest, SplitOrdersByKeyAndOutlivesItsParent) {
   EXPECT_EQ(half->Broadcast(std::to_string(rank), 0, kPatience), std::to_string(2 + rank % 2));
 }
 
-TEST_F(MpiTest, DuplicateNeedsThreadSupport) {
+TEST_F(MpiTest, DuplicateAndChannelNeedThreadSupport) {
   EXPECT_TRUE(Says(Caught([&] { world->Duplicate(kPatience); }), ErrorKind::kUnsupported,
+                   {"MPI_THREAD_MULTIPLE"}));
+  EXPECT_TRUE(Says(Caught([&] { world->OpenChannel(kPatience); }), ErrorKind::kUnsupported,
                    {"MPI_THREAD_MULTIPLE"}));
 }
 

@@ -230,6 +230,83 @@ def test_ranks_in_different_calls_get_an_error(start):
         assert "ranks 0 and 2 are in different collective calls" in message
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_transfers_under_gloo(start, size):
+    assert [text.strip() for text in outputs(start(by_hand(size), "transfers"))] == all_ok(size)
+
+
+def test_transfers_under_mpi():
+    assert lines(run("rank_worker", "transfers", ranks=5)) == all_ok(5)
+
+
+@pytest.mark.large
+def test_transfer_over_two_gibibytes_under_gloo(start):
+    outputs(start(by_hand(2), "ring", f"bytes={2**31 + 5}"))
+
+
+@pytest.mark.large
+def test_transfer_over_two_gibibytes_under_mpi():
+    assert lines(run("rank_worker", "ring", f"bytes={2**31 + 5}", ranks=2)) == all_ok(2)
+
+
+LATE = ["ring", "fault=sleep", "culprit=1", "sleep_ms=600"]
+
+
+def test_waiting_for_a_transfer_leaves_the_cores_free_under_gloo(start):
+    outputs(start(by_hand(2), *LATE))
+
+
+def test_waiting_for_a_transfer_leaves_the_cores_free_under_mpi():
+    assert lines(run("rank_worker", *LATE, ranks=2)) == all_ok(2)
+
+
+@pytest.mark.parametrize("when", [[], ["after_ms=100", "bytes=20000000"]], ids=["before", "amid"])
+@pytest.mark.parametrize(("fault", "cause"), [("exit", "1 has exited"), ("stop", "rank 1, which")])
+def test_peer_that_dies_or_hangs_is_named_under_gloo(start, fault, cause, when):
+    timeout = ["timeout_ms=500"] if fault == "stop" else []
+    ranks = start(by_hand(2), "ring", f"fault={fault}", "culprit=1", *timeout, *when)
+    assert cause in failures(ranks[:1])[0]
+
+
+@pytest.mark.parametrize("when", [[], ["after_ms=100", "bytes=20000000"]], ids=["before", "amid"])
+def test_peer_that_hangs_is_named_and_ends_an_mpi_job(when):
+    hang = ["fault=stop", "culprit=1", "timeout_ms=500", *when]
+    result = run("rank_worker", "ring", *hang, ranks=2, status=2)
+    assert re.search("rank 0: timeout.*waited 0.5 s to exchange data with rank 1", result.stdout)
+
+
+def test_peer_that_throws_is_named_without_a_timeout_under_mpi():
+    result = run("rank_worker", "ring", "fault=throw", "culprit=1", ranks=2, status=2)
+    assert re.search("rank 0: timeout.*rank 1 has exited or given up", result.stdout)
+
+
+# Up to 32,768 bytes travel in one message with their size.
+@pytest.mark.parametrize(("size", "extra"), [(9, -9), (32768, 1), (32769, -1), (32769, 1)])
+def test_transfer_of_another_size_is_an_error_under_gloo(start, size, extra):
+    receiver, _ = start(by_hand(2), "ring", f"bytes={size}", "culprit=1", f"extra={extra}")
+    assert (
+        f"rank 1 sends {size + extra} bytes where rank 0 expects {size}" in failures([receiver])[0]
+    )
+
+
+@pytest.mark.parametrize("extra", [-1, 1])
+def test_transfer_of_another_size_is_an_error_under_mpi(extra):
+    wrong = ["bytes=100", "culprit=1", f"extra={extra}"]
+    result = run("rank_worker", "ring", *wrong, ranks=2, status=2)
+    assert f"rank 1 sends {100 + extra} bytes where rank 0 expects 100" in result.stdout
+
+
+def test_cancelled_transfers_never_happen_under_gloo(start):
+    outputs(start(by_hand(2), "cancel"))
+
+
+def test_cancelled_transfers_never_happen_under_mpi():
+    # Rank 1 has lost its peer, so it leaves without ending MPI, and mpirun's status says so.
+    result = run("rank_worker", "cancel", ranks=2, status=None)
+    assert "rank 1: ok" in lines(result), result.stderr
+    assert "wrong result" not in result.stderr
+
+
 def test_rank_that_never_starts_is_named_by_all(start):
     ranks = by_hand(4)
     patient = start(ranks[:2], "meet")
