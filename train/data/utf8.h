@@ -11,8 +11,8 @@ constexpr bool IsContinuation(char byte) { return (static_cast<uint8_t>(byte) & 
 
 // Where the character before offset `at` begins; 0 if there is none.
 constexpr size_t PreviousCharacter(std::string_view text, size_t at) {
-  while (at > 0 && IsContinuation(text[--at])) {
-  }
+  if (at > 0) --at;
+  while (at > 0 && IsContinuation(text[at])) --at;
   return at;
 }
 
