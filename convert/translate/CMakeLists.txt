@@ -9,7 +9,6 @@ target_sources(shardkeep_convert PRIVATE
   slots.cc
   small_reads.cc
   steps.cc
-  tied_names.cc
   to_hf.cc
   to_megatron.cc
   weight_links.cc

@@ -13,7 +13,6 @@
 #include "convert/translate/master_weights.h"
 #include "convert/translate/remainders.h"
 #include "convert/translate/slots.h"
-#include "convert/translate/tied_names.h"
 #include "convert/translate/translate.h"
 
 namespace shardkeep {
@@ -155,7 +154,7 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
                           : source;
   if (!is_megatron && naming == Naming::kHf) {
     if (options.naming) context.Note("the names are not Megatron's, so --names hf changes nothing");
-    if (format != Format::kDeepSpeedUniversal) return source;
+    return source;
   }
   const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
   if (is_megatron) {
@@ -164,10 +163,6 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
                       .with_tied_names = format == Format::kDeepSpeedUniversal,
                       .may_be_partial = IsFiltered(options)},
                      context);
-  }
-  if (naming == Naming::kHf) {
-    return rules ? WithTiedHead(std::move(source), *rules, HasTrainingWrapper(original, options))
-                 : source;
   }
   if (!rules) FailWithoutTranslation(*source);
   return ToMegatronNames(source, *rules,
