@@ -159,7 +159,15 @@ class Worker {
     for (int64_t i = std::ssize(message) - 1; i >= 0; i -= kStride) {
       message[i] = static_cast<char>(i);
     }
-    const std::vector<std::string> all = world_->Gather(std::move(message), kPatience);
+    std::vector<std::string> all(2);
+    if (Number("channel", 0) == 0) {
+      all = world_->Gather(std::move(message), kPatience);
+    } else if (const auto channel = world_->OpenChannel(kPatience); rank_ == 1) {
+      channel->Exchange({{{0, std::as_bytes(std::span(message))}}}, {}, kPatience);
+    } else {
+      all[1].resize(kBytes);
+      channel->Exchange({}, {{{1, std::as_writable_bytes(std::span(all[1]))}}}, kPatience);
+    }
     if (rank_ != 0) return;
     Expect(std::ssize(all[1]) == kBytes);
     for (int64_t i = kBytes - 1; i >= 0; i -= kStride) Expect(all[1][i] == static_cast<char>(i));
@@ -227,9 +235,7 @@ class Worker {
     const std::clock_t used = std::clock();
     exchange();
     Expect(!options_.contains("sleep_ms") || std::clock() - used < CLOCKS_PER_SEC / 4);
-    for (int64_t i = size_bytes - 1; i >= 0; i -= 4099) {
-      Expect(received[i] == static_cast<char>(from + i + (i >> 16)));
-    }
+    Expect(received == Pattern(from, size_bytes));
   }
 
   // Rank 0 gives up a send and a receive. Rank 1 comes for them afterwards, and must get neither.

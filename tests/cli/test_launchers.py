@@ -241,12 +241,12 @@ def test_transfers_under_mpi():
 
 @pytest.mark.large
 def test_transfer_over_two_gibibytes_under_gloo(start):
-    outputs(start(by_hand(2), "ring", f"bytes={2**31 + 5}"))
+    outputs(start(by_hand(2), "large", "channel=1"))
 
 
 @pytest.mark.large
 def test_transfer_over_two_gibibytes_under_mpi():
-    assert lines(run("rank_worker", "ring", f"bytes={2**31 + 5}", ranks=2)) == all_ok(2)
+    assert lines(run("rank_worker", "large", "channel=1", ranks=2)) == all_ok(2)
 
 
 LATE = ["ring", "fault=sleep", "culprit=1", "sleep_ms=600"]
