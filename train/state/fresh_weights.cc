@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numbers>
@@ -15,7 +17,61 @@
 namespace shardkeep::train {
 namespace {
 
-constexpr int64_t kBlockElements = 4;
+// Values are made in aligned batches, by loops that the compiler vectorises.
+constexpr int kPairs = 32;
+constexpr int64_t kBatchElements = 2 * kPairs;
+using Batch = std::array<float, kBatchElements>;
+
+// These series are good to about 1e-7. The C library's functions would take most of the time, and
+// their last bit depends on the processor.
+float Logarithm(float value) {
+  constexpr auto kLeast = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  const int32_t exponent = (std::bit_cast<int32_t>(value) - kLeast) >> 23;
+  const auto near_one = std::bit_cast<float>(std::bit_cast<int32_t>(value) - (exponent << 23));
+  const float x = (near_one - 1) / (near_one + 1);
+  const float y = x * x;
+  return static_cast<float>(exponent) * std::numbers::ln2_v<float> +
+         x * (2 + y * (2.0F / 3 + y * (2.0F / 5 + y * (2.0F / 7))));
+}
+
+// For angles within a quarter turn of 0.
+float Sine(float x) {
+  const float y = -x * x;
+  const float tail = 1.0F / 5040 + y * (1.0F / 362880 + y * (1.0F / 39916800));
+  return x * (1 + y * (1.0F / 6 + y * (1.0F / 120 + y * tail)));
+}
+
+float Cosine(float x) {
+  const float y = -x * x;
+  const float tail = 1.0F / 40320 + y * (1.0F / 3628800 + y * (1.0F / 479001600));
+  return 1 + y * (1.0F / 2 + y * (1.0F / 24 + y * (1.0F / 720 + y * tail)));
+}
+
+// Box-Muller.
+Batch StandardNormals(uint64_t key, int64_t batch) {
+  std::array<uint32_t, kBatchElements> words;
+  for (uint32_t block = 0; block < kBatchElements / 4; ++block) {
+    const PhiloxWords four =
+        Philox(key, {static_cast<uint32_t>(batch), static_cast<uint32_t>(batch >> 32), block, 0});
+    std::ranges::copy(four, words.begin() + 4 * block);
+  }
+  std::array<float, kPairs> radii;
+  for (int i = 0; i < kPairs; ++i) {
+    const auto number = static_cast<float>(static_cast<int32_t>(words[i] >> 1));
+    radii[i] = -2 * Logarithm((number + 0.5F) * 0x1p-31F);
+  }
+  for (float& radius : radii) radius = std::sqrt(radius);
+  Batch values;
+  for (int i = 0; i < kPairs; ++i) {
+    const auto number = static_cast<float>(static_cast<int32_t>(words[kPairs + i]));
+    const float half_angle = number * (0x1p-32F * std::numbers::pi_v<float>);
+    const float sine = Sine(half_angle);
+    const float cosine = Cosine(half_angle);
+    values[i] = radii[i] * (cosine * cosine - sine * sine);
+    values[kPairs + i] = radii[i] * (2 * sine * cosine);
+  }
+  return values;
+}
 
 class EmptySource final : public Source {
  public:
@@ -45,28 +101,15 @@ class NormalValues {
 
  private:
   void Fill(Range elements, std::byte* out) const {
-    for (int64_t block = elements.begin / kBlockElements, i = elements.begin; i < elements.end;
-         ++block) {
-      const std::array<float, kBlockElements> values = Block(block);
-      for (; i < elements.end && i / kBlockElements == block; ++i, out += sizeof(float))
-        std::memcpy(out, &values[i % kBlockElements], sizeof(float));
+    for (int64_t next = elements.begin; next < elements.end;) {
+      Batch values = deviation_ == 0 ? Batch() : StandardNormals(key_, next / kBatchElements);
+      for (float& value : values) value = mean_ + deviation_ * value;
+      const int64_t skip = next % kBatchElements;
+      const int64_t count = std::min(kBatchElements - skip, elements.end - next);
+      std::memcpy(out + (next - elements.begin) * sizeof(float), &values[skip],
+                  count * sizeof(float));
+      next += count;
     }
-  }
-
-  // Box-Muller, on each pair of words.
-  std::array<float, kBlockElements> Block(int64_t block) const {
-    std::array<float, kBlockElements> values = {mean_, mean_, mean_, mean_};
-    if (deviation_ == 0) return values;
-    const PhiloxWords words =
-        Philox(key_, {static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32), 0, 0});
-    for (size_t i = 0; i < values.size(); i += 2) {
-      const float uniform = (static_cast<float>(words[i]) + 0.5F) * 0x1p-32F;  // Never 0.
-      const float radius = deviation_ * std::sqrt(-2 * std::log(uniform));
-      const float angle = static_cast<float>(words[i + 1]) * (0x1p-31F * std::numbers::pi_v<float>);
-      values[i] += radius * std::cos(angle);
-      values[i + 1] += radius * std::sin(angle);
-    }
-    return values;
   }
 
   uint64_t key_;

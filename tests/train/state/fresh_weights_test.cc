@@ -28,12 +28,12 @@ TEST_F(FreshWeightsTest, DependOnSeedAndNameButNotOnTheCutOrOtherWeights) {
 }
 
 TEST_F(FreshWeightsTest, AreNormalAndUncorrelated) {
-  constexpr int64_t kCount = 100'000;
+  constexpr int64_t kCount = 50'000;
   std::vector<float> values =
       ValuesOf<float>(*FreshWeights({.weights = {{"w", {kCount}, 3, 0.5}}}, 0), "model.w");
   for (float& value : values) value = (value - 3) * 2;
   const double standard_error = 1 / std::sqrt(kCount);
-  for (int64_t lag = 1; lag <= 4; ++lag) {
+  for (int64_t lag = 1; lag <= 64; ++lag) {
     double sum = 0;
     for (int64_t i = lag; i < kCount; ++i) sum += values[i] * values[i - lag];
     EXPECT_NEAR(sum / kCount, 0, 4 * standard_error) << "lag " << lag;
