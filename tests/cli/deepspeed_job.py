@@ -198,12 +198,12 @@ def convert(job, tag):
         ds_to_universal.main(ds_to_universal.parse_arguments())
 
 
-def run(job):
+def run(job, work=train):
     """Returns the exit status of the first rank that fails, or 0."""
     with tempfile.TemporaryDirectory() as scratch:
         fork = multiprocessing.get_context("fork")
         ranks = [
-            fork.Process(target=train, args=(job, rank, os.path.join(scratch, "meeting")))
+            fork.Process(target=work, args=(job, rank, os.path.join(scratch, "meeting")))
             for rank in range(job.ranks)
         ]
         for process in ranks:

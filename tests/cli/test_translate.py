@@ -405,3 +405,58 @@ def test_megatron_keeps_its_masters_when_they_become_the_weights():
 
 def test_master_weights_must_exist():
     refused("convert", fixture("hf_gpt2"), "out", "--master-weights", saying=["no master weights"])
+
+
+def run_with_remainders(case):
+    """Writes "run" as the trainer would, and "whole" with masters in place of the remainders."""
+    run, whole = {}, {}
+    for name, each in read_tensors(fixture(case)).items():
+        bits = np.frombuffer(each.data, "u4").reshape(each.shape).copy()
+        bits.flat[0] = 0x3F808000  # A tie, which a cast would round the other way.
+        halves = ((bits + 0x8000) >> 16).astype("u2").tobytes()
+        common = {f"model.{name}": each._replace(dtype="BF16", data=halves)}
+        for seed, key in enumerate(["exp_avg", "exp_avg_sq"]):
+            common[f"optimizer.{key}.{name}"] = normal(*each.shape, seed=seed)
+        run |= common | {f"optimizer.remainder.{name}": tensor(bits.astype("i2"), "I16")}
+        whole |= common | {f"optimizer.master.{name}": each._replace(data=bits.tobytes())}
+    for name, tensors in {"run": run, "whole": whole}.items():
+        path = write_safetensors(f"{name}.safetensors", tensors)
+        shardkeep("convert", path, name, "--config", fixture(case))
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "saying"),
+    [
+        ("hf_gpt2", "--to hf", "Add --master-weights"),
+        ("hf_gpt2", "--include model.*", "Add --master-weights"),
+        ("hf_llama_gqa", "--to hf --master-weights", ""),
+        ("hf_gpt2", "--to megatron --layout tp=2", "were joined"),
+        ("hf_llama_gqa", "--to megatron --layout tp=2", "were joined"),
+        ("hf_llama_gqa", "--to deepspeed-universal", "were joined"),
+        ("hf_gpt2", "--dtype f16", "were joined"),
+    ],
+)
+def test_remainders_convert_as_the_masters_that_they_stand_for(case, options, saying):
+    run_with_remainders(case)
+    notes = shardkeep("convert", "run", "ours", *options.split()).stderr
+    assert saying in notes if saying else "remainder" not in notes
+    shardkeep("convert", "whole", "expected", *options.split())
+    assert inspected_hashes("ours") == inspected_hashes("expected")
+
+
+def test_remainders_are_cut_like_their_weights():
+    run_with_remainders("hf_gpt2")
+    shardkeep("convert", "run", "cut", "--layout", "tp=2", "--dtype", "bf16")
+    assert read_tensors("cut") == read_tensors("run")
+    pieces = stored_pieces("cut")
+    name = "transformer.h.0.attn.c_attn.weight"
+    assert len(pieces[f"model.{name}"]) == 6
+    assert pieces[f"optimizer.remainder.{name}"] == pieces[f"model.{name}"]
+
+
+def test_cast_warns_of_remainders_whose_weights_it_cannot_find():
+    run_with_remainders("hf_gpt2")
+    shardkeep("convert", "run", "renamed", "--rename", "model.=net.")
+    assert (
+        "warning: these remainders" in shardkeep("convert", "renamed", "out", "--dtype=f32").stderr
+    )
