@@ -87,12 +87,7 @@ void SayStart(const train::Trainer& trainer) {
   for (const train::WeightInfo& weight : session.architecture().inventory().weights) {
     parameters += ElementCount(weight.shape);
   }
-  int64_t weight_bytes = 0;
-  int64_t grad_bytes = 0;
-  for (const auto& bucket : session.strategy().buckets().buckets()) {
-    weight_bytes += bucket.weights.size_bytes();
-    grad_bytes += bucket.grads.size_bytes();
-  }
+  const train::GradientBuckets& buckets = session.strategy().buckets();
   Say(fmt::format("{} in {}, from {}", Counted(parameters, "parameter"),
                   AsciiLower(DTypeName(config.model.dtype)),
                   session.step() > 0          ? trainer.StepPath(session.step())
@@ -103,7 +98,7 @@ void SayStart(const train::Trainer& trainer) {
   Say(fmt::format("Layout {} on {}", train::DescribeLayout(session.strategy().topology().sizes()),
                   session.device().description()));
   Say(fmt::format("Rank 0 holds {} of weights, {} of gradients and {} of optimizer state",
-                  FormatBytes(weight_bytes), FormatBytes(grad_bytes),
+                  FormatBytes(buckets.weight_bytes()), FormatBytes(buckets.grad_bytes()),
                   FormatBytes(session.optimizer().state_bytes())));
 }
 

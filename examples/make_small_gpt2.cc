@@ -1,5 +1,6 @@
 // Writes a small GPT-2 with random weights as a Hugging Face directory, for trying Shardkeep
 // without a download. It shows a save from one process, and a conversion through the library.
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -30,6 +31,23 @@ constexpr const char* kConfig = R"({
   "eos_token_id": 1000
 }
 )";
+
+// One token for each byte, under the printable name that GPT-2 has for it.
+std::string ByteTokenizer() {
+  std::string vocabulary;
+  for (int byte = 0, renamed = 0; byte < 256; ++byte) {
+    const bool is_printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    std::array<char, 32> entry = {};
+    std::snprintf(entry.data(), entry.size(), R"(%s"\u%04x": %d)", byte > 0 ? ", " : "",
+                  is_printable ? byte : 256 + renamed++, byte);
+    vocabulary += entry.data();
+  }
+  const std::string byte_level =
+      R"({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true})";
+  return R"({"version": "1.0", "added_tokens": [], "pre_tokenizer": )" + byte_level +
+         R"(, "decoder": )" + byte_level +
+         R"(, "model": {"type": "BPE", "merges": [], "vocab": {)" + vocabulary + "}}}\n";
+}
 
 void WriteModel(const std::string& directory) {
   // NOLINTNEXTLINE(bugprone-random-generator-seed): the same model every time.
@@ -64,6 +82,7 @@ void WriteModel(const std::string& directory) {
   }
   add_norm("ln_f");
   state.SetObject("files/config.json", sk::Value::Bytes(kConfig));
+  state.SetObject("files/tokenizer.json", sk::Value::Bytes(ByteTokenizer()));
 
   std::string scratch = std::filesystem::temp_directory_path() / "small-gpt2-XXXXXX";
   if (mkdtemp(scratch.data()) == nullptr) throw std::runtime_error("cannot create " + scratch);

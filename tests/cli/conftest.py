@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("checkpoints", "harness", "launching", "tracing")
+pytest.register_assert_rewrite("checkpoints", "harness", "launching", "tracing", "training")
 
 from checkpoints import small_model, write_safetensors  # noqa: E402
-from harness import BIN, environment, need_module, shardkeep  # noqa: E402
+from harness import BIN, GPT2_FILES, GPT2_REVISION, environment, need_module, shardkeep, unavailable  # noqa: E402
 from launching import need_gloo  # noqa: E402
 
 
@@ -44,6 +44,19 @@ def transformers(torch):
 @pytest.fixture(scope="session")
 def load_file(torch):
     return need_module("safetensors.torch").load_file
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    hub = need_module("huggingface_hub")
+    try:
+        files = [
+            hub.hf_hub_download("openai-community/gpt2", name, revision=GPT2_REVISION)
+            for name in GPT2_FILES
+        ]
+    except Exception as error:  # The client's errors have no common base.
+        unavailable(f"openai-community/gpt2 cannot be downloaded: {error}")
+    return Path(files[0]).parent
 
 
 @pytest.fixture

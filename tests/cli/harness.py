@@ -41,6 +41,17 @@ MEGATRON_CASES = [
 CASES = SAFETENSORS_CASES + HF_CASES
 ALL_CASES = CASES + TORCH_CASES + DCP_CASES + DEEPSPEED_CASES + MEGATRON_CASES
 
+GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+GPT2_FILES = [
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+]
+
 # Only turns a hang into a failure.
 HANG_SECONDS = 600
 # The sanitizers' own exit status is 1, which would pass for "damage found".

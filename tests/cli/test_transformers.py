@@ -15,33 +15,9 @@ from checkpoints import (
     stored_pieces,
     write_safetensors,
 )
-from harness import fixture, fixture_file, need_module, refused, shardkeep, unavailable
+from harness import GPT2_FILES, fixture, fixture_file, need_module, refused, shardkeep
 
 pytestmark = [pytest.mark.peer, pytest.mark.usefixtures("_remove_files_afterwards")]
-
-GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
-GPT2_FILES = [
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-]
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    hub = need_module("huggingface_hub")
-    try:
-        files = [
-            hub.hf_hub_download("openai-community/gpt2", name, revision=GPT2_REVISION)
-            for name in GPT2_FILES
-        ]
-    except Exception as error:  # The client's errors have no common base.
-        unavailable(f"openai-community/gpt2 cannot be downloaded: {error}")
-    return Path(files[0]).parent
 
 
 @pytest.fixture(scope="module")

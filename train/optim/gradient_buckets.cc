@@ -76,6 +76,18 @@ void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& me
   }
 }
 
+int64_t GradientBuckets::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const Pool& pool : pools_) bytes += pool.weights.size_bytes();
+  return bytes;
+}
+
+int64_t GradientBuckets::grad_bytes() const {
+  int64_t bytes = 0;
+  for (const Pool& pool : pools_) bytes += pool.grads.size_bytes();
+  return bytes;
+}
+
 void GradientBuckets::ZeroGrads() {
   for (const Pool& pool : pools_) ops_.Zero(pool.grads);
   for (Reduction& reduction : reductions_) {

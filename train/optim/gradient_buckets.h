@@ -55,6 +55,9 @@ class GradientBuckets {
   const std::vector<Bucket>& buckets() const { return buckets_; }
   const DataParallelGroups& groups() const { return groups_; }
 
+  int64_t weight_bytes() const;
+  int64_t grad_bytes() const;
+
   // A step calls ZeroGrads, then perhaps MarkDone for parameters whose gradients have all their
   // terms, then FinishReduction. After that each `grad_shard` is the sum over all ranks.
   void ZeroGrads();

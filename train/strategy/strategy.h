@@ -74,6 +74,7 @@ class Strategy {
   const Model& model() const { return *model_; }
   const GradientBuckets& buckets() const { return buckets_; }
   Memory& memory() { return memory_; }
+  int64_t memory_bytes() const { return memory_.size_bytes(); }
 
  private:
   struct Flight;

@@ -1,0 +1,47 @@
+// Training runs of very small models, with threads as ranks.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tests/support/files.h"
+#include "train/loop/trainer.h"
+
+namespace shardkeep::train {
+
+// The text of a config.json, with dropout everywhere. Weights are large enough for attention and
+// the nonlinearities to matter.
+std::string TinyGpt2(int heads, int layers, bool tied = true);
+std::string TinyLlama(int heads, int kv_heads, int layers, bool tied = false);
+
+class TinyRun {
+ public:
+  using Changes = std::vector<std::string>;
+
+  explicit TinyRun(const std::string& model);
+
+  std::string Path(const std::string& name) const { return directory_ / name; }
+
+  // Makes a Trainer on each rank, in the run directory `name`.
+  void With(int ranks, const std::string& name, Changes changes,
+            const std::function<void(Trainer&, const Context&)>& body) const;
+
+  // The steps that this job takes.
+  std::vector<StepMetrics> Train(int ranks, const std::string& name, Changes changes = {}) const;
+
+  const std::vector<std::string>& notes() const { return notes_; }
+
+ private:
+  testing::TempDir directory_;
+  mutable std::vector<std::string> notes_;
+};
+
+// The names of what differs between two checkpoints or runs.
+std::vector<std::string> Differences(const std::string& a, const std::string& b);
+
+// `steps` may start anywhere in `curve`.
+void ExpectOnCurve(const std::vector<StepMetrics>& steps, const std::vector<StepMetrics>& curve,
+                   double tolerance);
+
+}  // namespace shardkeep::train
