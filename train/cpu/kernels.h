@@ -27,6 +27,10 @@ struct BlockProduct {
   int64_t start_stride = 0;
   float* out = nullptr;
   int64_t out_stride = 0;
+  // Optional: memory to bring into the cache meanwhile, a step for each unit of depth of each
+  // panel.
+  const float* upcoming = nullptr;
+  int64_t upcoming_step_bytes = 0;
 };
 
 // Scores of attention with a row for each key and a column for each query, so that nothing is

@@ -10,10 +10,10 @@
 namespace shardkeep::train {
 namespace {
 
-constexpr int64_t kBlockDepth = 384;
-constexpr int64_t kBlockColumns = 192;
+constexpr int64_t kBlockDepth = 768;
+constexpr int64_t kBlockColumns = 64;
 constexpr int64_t kSlabRows = 1536;
-constexpr int64_t kSlabDepth = 4 * kBlockDepth;
+constexpr int64_t kSlabDepth = 2 * kBlockDepth;
 // Bounds the FP32 sums of a BF16 output.
 constexpr int64_t kSlabColumns = 3072;
 // One task packs this many rows.
@@ -100,6 +100,11 @@ struct Slab {
       if (narrow && block.begin == 0) ReadAll(kernels, target, p.out, p.out_stride);
     } else if (bias != nullptr) {
       p.start = bias + some_columns.begin;
+    }
+    if (strip.end < rows.end) {
+      p.upcoming = Strips(block, strip.end);
+      p.upcoming_step_bytes =
+          CeilDiv(kStripRows * sizeof(float), CeilDiv(p.columns, kernels.panel_columns));
     }
     kernels.multiply(p);
     if (narrow && block.end == full_depth) WriteAll(kernels, p.out, p.out_stride, target);

@@ -163,12 +163,7 @@ const OneDnn& OneDnn::Get() {
   return *instance;
 }
 
-OneDnn::OneDnn() : library_(std::make_unique<Library>()) {
-  if (!MultipliesRightly(DType::kF32)) {
-    Fail(ErrorKind::kUnsupported, "oneDNN was loaded, but gets a product wrong on this processor.");
-  }
-  native_bf16_ = HasBf16Units() && MultipliesRightly(DType::kBF16);
-}
+OneDnn::OneDnn() : library_(std::make_unique<Library>()) {}
 
 bool OneDnn::TryTile(const Product& tile, const Matrix& sums) const {
   const Library& library = *library_;
@@ -180,47 +175,59 @@ bool OneDnn::TryTile(const Product& tile, const Matrix& sums) const {
   return done;
 }
 
-// oneDNN picks its code by the processor, so this one's is tried in each form that training uses.
+// oneDNN picks its code by the processor and the layout, so each form is tried here before use.
 // Small integers are exact in BF16, and their sums in any order.
 bool OneDnn::MultipliesRightly(DType dtype) const {
   constexpr int64_t kSize = 67;
-  constexpr int64_t kStride = 2 * kSize;
-  std::vector<float> wide(kSize * kStride);
+  std::vector<float> wide(4 * kSize * kSize);
   std::vector<uint16_t> narrow(wide.size());
   for (size_t i = 0; i < wide.size(); ++i) {
     wide[i] = static_cast<float>(i * i % 13) - 6;
     narrow[i] = RoundToBf16(wide[i]);
   }
-  const Matrix both =
-      Matrix::Dense(dtype == DType::kF32 ? static_cast<void*>(wide.data()) : narrow.data(), dtype,
-                    kSize, kStride);
-  for (int form = 0; form < 8; ++form) {
-    const Product tile = {.a = both.Columns(0, kSize),
-                          .b = both.Columns(kSize, kSize),
+  void* data = dtype == DType::kF32 ? static_cast<void*>(wide.data()) : narrow.data();
+  for (int form = 0; form < 16; ++form) {
+    const int64_t stride = form < 8 ? kSize : 2 * kSize;
+    const Matrix both = {data, dtype, 2 * kSize, kSize, stride};
+    const Product tile = {.a = both.Rows(0, kSize),
+                          .b = both.Rows(kSize, kSize),
                           .transpose_a = (form & 1) != 0,
                           .transpose_b = (form & 2) != 0,
                           .accumulate = (form & 4) != 0};
-    std::vector<float> sums(wide.size(), 1);
-    if (!TryTile(tile, {sums.data(), DType::kF32, kSize, kSize, kStride})) return false;
+    std::vector<float> sums(kSize * stride, 1);
+    if (!TryTile(tile, {sums.data(), DType::kF32, kSize, kSize, stride})) return false;
     for (int64_t i = 0; i < kSize; ++i) {
       for (const int64_t j : {i, kSize - 1 - i}) {
         float expected = tile.accumulate ? 1 : 0;
         for (int64_t k = 0; k < kSize; ++k) {
-          expected += wide[tile.transpose_a ? k * kStride + i : i * kStride + k] *
-                      wide[kSize + (tile.transpose_b ? j * kStride + k : k * kStride + j)];
+          expected += wide[tile.transpose_a ? k * stride + i : i * stride + k] *
+                      wide[kSize * stride + (tile.transpose_b ? j * stride + k : k * stride + j)];
         }
-        if (sums[i * kStride + j] != expected) return false;
+        if (sums[i * stride + j] != expected) return false;
       }
     }
   }
   return true;
 }
 
+bool OneDnn::NeedsWidening(DType dtype) const {
+  if (dtype == DType::kBF16) {
+    static const bool native = HasBf16Units() && MultipliesRightly(DType::kBF16);
+    if (native) return false;
+  }
+  static const bool sound = MultipliesRightly(DType::kF32);
+  if (!sound) {
+    Fail(ErrorKind::kUnsupported,
+         "oneDNN gets a product wrong on this processor. Set DNNL_MAX_CPU_ISA=AVX2 and try again.");
+  }
+  return dtype == DType::kBF16;
+}
+
 bool OneDnn::Multiply(const Product& product, const float* bias, const Matrix& out,
                       const Kernels& kernels, Team& team) const {
   const int64_t depth = product.transpose_a ? product.a.rows : product.a.columns;
   if (out.size() < kLeastProducts / depth) return false;
-  const bool widen = product.a.dtype == DType::kBF16 && !native_bf16_;
+  const bool widen = NeedsWidening(product.a.dtype);
   const int64_t step = widen ? std::min(depth, kWidenedDepth) : depth;
   const std::pair<int64_t, int64_t> size = ChooseTile(out, team.threads());
   const int64_t across = CeilDiv(out.columns, size.second);

@@ -30,9 +30,10 @@ class OneDnn {
   // sums += op(a) · op(b), or sums = that, for F32 `sums`. False if oneDNN cannot.
   bool TryTile(const Product& tile, const Matrix& sums) const;
   bool MultipliesRightly(DType dtype) const;
+  // Throws Error (kUnsupported) if not even F32 can be relied on.
+  bool NeedsWidening(DType dtype) const;
 
   std::unique_ptr<const Library> library_;
-  bool native_bf16_ = false;
 };
 
 }  // namespace shardkeep::train

@@ -19,7 +19,8 @@ namespace {
 
 // About what waking a thread costs.
 constexpr int64_t kLeastShare = 32768;
-// Enough for the others to make up for a thread that is held up.
+// Longer shares read memory in longer runs, but leave the other threads idle at the end.
+constexpr int64_t kMostShare = 16 * kLeastShare;
 constexpr int64_t kSharesPerThread = 16;
 // Bridges the gap between two operations of a step.
 constexpr std::chrono::microseconds kPatience{50};
@@ -134,8 +135,9 @@ Team::Team(int threads) : threads_(threads) {}
 Team::~Team() = default;
 
 void Team::Run(int64_t count, int64_t cost, const void* context, Call call) {
-  const int64_t share = std::max(CeilDiv(kLeastShare, std::max<int64_t>(cost, 1)),
-                                 count / (threads_ * kSharesPerThread));
+  cost = std::max<int64_t>(cost, 1);
+  const int64_t share = std::clamp(count / (threads_ * kSharesPerThread),
+                                   CeilDiv(kLeastShare, cost), CeilDiv(kMostShare, cost));
   if (threads_ == 1 || count < 2 * share) {
     for (int64_t i = 0; i < count; ++i) {
       scratch_.Reset();

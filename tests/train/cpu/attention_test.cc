@@ -32,7 +32,7 @@ class AttentionCheck {
     for (int64_t row = 0; test.masked_keys > 0 && row < tokens; ++row) {
       if (row >= test.masked_keys && row % 5 != 0) continue;
       visible_[row] = 0;
-      keys(row, 0) = values(row, 0) = 1e6;
+      keys(row, 0) = values(row, 0) = NAN;
     }
     q_ = bench.Random(tokens, test.heads * test.head_size);
     k_ = bench.Place(keys);

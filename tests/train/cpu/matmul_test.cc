@@ -94,7 +94,7 @@ TEST(MatMulTest, ProductsMatchWhenThreadsShareThem) {
 TEST(LargeMatMulTest, ProductsMatchWhenWideAndDeep) {
   OnEveryDevice(
       [](Bench& bench) {
-        CheckProduct(bench, {7, 3110, 400}, 0, Start::kZero);
+        CheckProduct(bench, {7, 3110, 770}, 0, Start::kZero);
         CheckProduct(bench, {1100, 9, 1600}, 3, Start::kF32Out);
       },
       Subject::kMatMul);

@@ -20,6 +20,8 @@ inline constexpr int64_t kPanelColumns = 2 * kLanes;
 template <int kRows>
 void MultiplyStrip(const BlockProduct& product, int64_t first_row) {
   const BlockProduct p = product;
+  const char* ahead = reinterpret_cast<const char*>(p.upcoming != nullptr ? p.upcoming : p.a);
+  const int64_t ahead_step = p.upcoming_step_bytes;
   for (int64_t column = 0; column < p.columns; column += kPanelColumns) {
     const float* a = p.a + first_row * p.a_row_stride;
     const float* b = p.b + column / kPanelColumns * p.b_panel_stride;
@@ -28,9 +30,11 @@ void MultiplyStrip(const BlockProduct& product, int64_t first_row) {
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
       sums[i][0] = sums[i][1] = Floats{};
-      __builtin_prefetch(out + i * p.out_stride);
+      __builtin_prefetch(out + i * p.out_stride + kPanelColumns - 1);
     }
     for (int64_t k = p.depth; k > 0; --k, a += p.a_depth_stride, b += p.b_depth_stride) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ahead_step;
       const Floats left = Load(b);
       const Floats right = Load(b + kLanes);
 #pragma GCC unroll 6
