@@ -212,3 +212,11 @@ def test_manual_has_exactly_the_keys_that_there_are():
     known = keys("train/config/config.cc", r'^ +\{"(\w+\.\w+)",')
     assert len(known) > 40
     assert keys("docs/training.md", r"^\| `(\w+\.\w+)` \|") == known
+
+
+def test_run_of_the_first_release_resumes_on_its_curve():
+    """So the state's names, the order of samples and the dropout masks all still mean the same."""
+    shutil.copytree(ROOT / "tests/data/run-v1", ".", dirs_exist_ok=True)
+    assert "step 1/" not in train().stdout
+    # In bf16, another processor's order of additions shows in the fourth digit.
+    assert metrics() == [pytest.approx(line, rel=2e-3) for line in metrics("unbroken")]

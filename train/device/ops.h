@@ -192,8 +192,9 @@ class Ops {
   virtual void PrepareAdam(const AdamOptions& options, const Matrix& squares, const Matrix& divisor,
                            AdamScalars* scalars) = 0;
 
-  // Changes nothing if the step is skipped. Otherwise, with lerp(b, x, y) = fma(b, y, fma(-b, x, x))
-  // and every other operation rounded by itself, so that all back ends agree in every bit:
+  // Changes nothing if the step is skipped. All back ends agree in every bit, as each operation
+  // here is rounded by itself:
+  //   lerp(b, x, y) = fma(b, y, fma(-b, x, x))
   //   g = grad · grad_scale                    + decay · p, unless decoupled
   //   m = lerp(beta1, g, m);  v = lerp(beta2, g · g, v)
   //   u = (m / correction1) / (sqrt(v / correction2) + epsilon)    + decay · p, if decoupled

@@ -20,10 +20,9 @@ constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
   for (int round = 0; round < kPhiloxRounds; ++round) {
     const uint64_t first = uint64_t{kPhiloxMultipliers[0]} * counter[0];
     const uint64_t second = uint64_t{kPhiloxMultipliers[1]} * counter[2];
-    counter = {static_cast<uint32_t>(second >> 32) ^ counter[1] ^ key_low,
-               static_cast<uint32_t>(second),
-               static_cast<uint32_t>(first >> 32) ^ counter[3] ^ key_high,
-               static_cast<uint32_t>(first)};
+    counter = {
+        static_cast<uint32_t>(second >> 32) ^ counter[1] ^ key_low, static_cast<uint32_t>(second),
+        static_cast<uint32_t>(first >> 32) ^ counter[3] ^ key_high, static_cast<uint32_t>(first)};
     key_low += kPhiloxKeySteps[0];
     key_high += kPhiloxKeySteps[1];
   }

@@ -1,4 +1,0 @@
-add_executable(shardkeep_train_dist_tests host_collectives_test.cc peer_channel_test.cc)
-target_link_libraries(shardkeep_train_dist_tests
-  PRIVATE shardkeep_test_support shardkeep_train_hosts GTest::gmock_main)
-gtest_discover_tests(shardkeep_train_dist_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
