@@ -18,6 +18,11 @@ add_library(shardkeep_test_support
   support/thread_ranks.cc
 )
 target_link_libraries(shardkeep_test_support PUBLIC shardkeep::convert fmt::fmt GTest::gmock)
+if(SHARDKEEP_SANITIZE)
+  # It makes the expected values of large tensors, element by element where they are strided.
+  set_source_files_properties(support/random_tensors.cc
+    PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+endif()
 
 add_executable(shardkeep_tests
   ckpt/commit_test.cc

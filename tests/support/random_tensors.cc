@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <set>
 
@@ -17,16 +18,25 @@ Dims InUnits(Dims dims, DType dtype) {
   return dims;
 }
 
-// Calls `visit` with the place of each element of `shape`, in row-major order.
+// Calls `visit` with the place and length of each run of adjacent elements of `shape`, in row-major
+// order. No run is longer than a row.
 template <typename Visitor>
-void ForEachPlace(const Dims& shape, const Dims& strides, int64_t place, Visitor&& visit,
-                  size_t dim = 0) {
+void ForEachRun(const Dims& shape, const Dims& strides, int64_t place, Visitor&& visit,
+                size_t dim = 0) {
   if (dim == shape.size()) {
-    visit(place);
+    visit(place, 1);
     return;
   }
-  for (int64_t i = 0; i < shape[dim]; ++i)
-    ForEachPlace(shape, strides, place + i * strides[dim], visit, dim + 1);
+  const int64_t extent = shape[dim];
+  const int64_t stride = strides[dim];
+  if (dim + 1 < shape.size()) {
+    for (int64_t i = 0; i < extent; ++i)
+      ForEachRun(shape, strides, place + i * stride, visit, dim + 1);
+  } else if (stride != 1) {
+    for (int64_t i = 0; i < extent; ++i) visit(place + i * stride, 1);
+  } else if (extent > 0) {
+    visit(place, extent);
+  }
 }
 
 Dims RandomBounds(Random& random, int64_t extent, int64_t most_cuts) {
@@ -71,8 +81,11 @@ std::vector<Box> RandomHalves(Random& random, const Dims& shape) {
 }  // namespace
 
 std::string Random::Bytes(int64_t size) {
-  std::string bytes;
-  while (std::ssize(bytes) < size) AppendScalar(bytes, uint64_t{engine_()});
+  std::string bytes(8 * CeilDiv(size, 8), '\0');
+  for (char *at = bytes.data(), *end = at + bytes.size(); at != end; at += 8) {
+    const uint64_t word = engine_();
+    std::memcpy(at, &word, 8);
+  }
   bytes.resize(size);
   return bytes;
 }
@@ -82,9 +95,9 @@ std::string TestTensor::BytesOf(const Box& box) const {
   const Dims strides = RowMajorStrides(InUnits(shape, dtype));
   const Dims offset = InUnits(box.offset, dtype);
   std::string out;
-  ForEachPlace(InUnits(box.shape, dtype), strides,
-               std::inner_product(offset.begin(), offset.end(), strides.begin(), int64_t{0}),
-               [&](int64_t place) { out.append(bytes, place * unit, unit); });
+  ForEachRun(InUnits(box.shape, dtype), strides,
+             std::inner_product(offset.begin(), offset.end(), strides.begin(), int64_t{0}),
+             [&](int64_t place, int64_t count) { out.append(bytes, place * unit, count * unit); });
   return out;
 }
 
@@ -177,8 +190,9 @@ void TestState::Add(Random& random, const TestTensor& tensor, const std::vector<
         memory_.emplace_back(Memory{std::string(size * unit, '#'), std::string(size * unit, '#')});
     const std::string values = tensor.BytesOf(box);
     int64_t next = 0;
-    ForEachPlace(shape, strides, start, [&](int64_t place) {
-      values.copy(&memory.expected[place * unit], unit, unit * next++);
+    ForEachRun(shape, strides, start, [&](int64_t place, int64_t count) {
+      values.copy(&memory.expected[place * unit], count * unit, next * unit);
+      next += count;
     });
     if (filled) memory.actual = memory.expected;
     for (size_t dim = 0; dim + 1 < strides.size(); ++dim) strides[dim] *= pack;
