@@ -16,7 +16,7 @@ template <typename Body>
 void ForPieces(Team& team, const Matrix& x, int64_t size, const Body& body) {
   const int64_t per_row = CeilDiv(x.columns, size);
   team.ForEach(x.rows * per_row, std::min(size, x.columns), [&](int64_t i, Scratch& scratch) {
-    body(Piece{i / per_row, NthRun(i % per_row, size, x.columns)}, scratch);
+    body(RowPiece{i / per_row, NthRun(i % per_row, size, x.columns)}, scratch);
   });
 }
 
@@ -27,7 +27,7 @@ Matrix AsBytes(const Matrix& x) {
 }
 
 // Where a gated activation has the factors for `gate`.
-Piece UpOf(Piece gate, int64_t width) {
+RowPiece UpOf(RowPiece gate, int64_t width) {
   return {gate.row, {gate.columns.begin + width, gate.columns.end + width}};
 }
 
@@ -35,7 +35,7 @@ Piece UpOf(Piece gate, int64_t width) {
 
 void CpuOps::Zero(const Matrix& x) {
   const Matrix bytes = AsBytes(x.is_dense() ? AsOneRow(x) : x);
-  ForPieces(team_, bytes, kPieceBytes, [&](Piece piece, Scratch&) {
+  ForPieces(team_, bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
     std::memset(RowOf<char>(bytes, piece.row) + piece.columns.begin, 0, piece.columns.size());
   });
 }
@@ -47,13 +47,13 @@ void CpuOps::Copy(const Matrix& from, const Matrix& to) {
   if (in.dtype == out.dtype) {
     const Matrix in_bytes = AsBytes(in);
     const Matrix out_bytes = AsBytes(out);
-    ForPieces(team_, out_bytes, kPieceBytes, [&](Piece piece, Scratch&) {
+    ForPieces(team_, out_bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
       std::memcpy(RowOf<char>(out_bytes, piece.row) + piece.columns.begin,
                   RowOf<char>(in_bytes, piece.row) + piece.columns.begin, piece.columns.size());
     });
     return;
   }
-  ForPieces(team_, out, kPieceColumns, [&](Piece piece, Scratch&) {
+  ForPieces(team_, out, kPieceColumns, [&](RowPiece piece, Scratch&) {
     const auto [row, columns] = piece;
     if (in.dtype == DType::kF32) {
       WriteBack(kernels_, RowOf<float>(in, row) + columns.begin, out, piece);
@@ -65,7 +65,7 @@ void CpuOps::Copy(const Matrix& from, const Matrix& to) {
 }
 
 void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
-  ForPieces(team_, y, kPieceColumns, [&](Piece piece, Scratch& scratch) {
+  ForPieces(team_, y, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     const FlushDenormals flush;
     const float* up =
         activation.gated ? Read(kernels_, x, UpOf(piece, y.columns), scratch) : nullptr;
@@ -78,9 +78,9 @@ void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
 
 void CpuOps::ActivateBackward(Activation activation, const Matrix& x, const Matrix& dy,
                               const Matrix& dx) {
-  ForPieces(team_, dy, kPieceColumns, [&](Piece piece, Scratch& scratch) {
+  ForPieces(team_, dy, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     const FlushDenormals flush;
-    const Piece up_piece = UpOf(piece, dy.columns);
+    const RowPiece up_piece = UpOf(piece, dy.columns);
     const float* up = activation.gated ? Read(kernels_, x, up_piece, scratch) : nullptr;
     float* up_grad = activation.gated ? Overwrite(dx, up_piece, scratch) : nullptr;
     const float* in = Read(kernels_, x, piece, scratch);
@@ -97,7 +97,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
                         const Matrix& residual, const Matrix& y) {
   const float* biases = Read(kernels_, bias, Shared());
   const int64_t count = y.columns;
-  ForPieces(team_, y, std::max<int64_t>(count, 1), [&](Piece piece, Scratch& scratch) {
+  ForPieces(team_, y, std::max<int64_t>(count, 1), [&](RowPiece piece, Scratch& scratch) {
     const float* values = Read(kernels_, x, piece, scratch);
     float* out = Overwrite(y, piece, scratch);
     if (biases != nullptr) {
@@ -122,7 +122,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
 
 void CpuOps::Rotate(const Matrix& x, const Matrix& positions, const Matrix& table, bool back) {
   const int64_t half = table.columns / 2;
-  ForPieces(team_, x, std::max<int64_t>(x.columns, 1), [&](Piece piece, Scratch& scratch) {
+  ForPieces(team_, x, std::max<int64_t>(x.columns, 1), [&](RowPiece piece, Scratch& scratch) {
     const float* cosines = RowOf<float>(table, RowOf<int32_t>(positions)[piece.row]);
     float* values = Read(kernels_, x, piece, scratch);
     for (int64_t head = 0; head < x.columns; head += table.columns) {

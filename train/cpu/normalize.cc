@@ -17,7 +17,7 @@ void AddGroups(const Kernels& kernels, Team& team, const Matrix& sums, const Mat
                  for (int64_t row = 1; row < sums.rows; ++row) {
                    kernels.add(total, total + row * sums.stride, columns.size(), total);
                  }
-                 const Piece piece = {0, columns};
+                 const RowPiece piece = {0, columns};
                  kernels.add(Read(kernels, grad, piece, scratch), total, columns.size(), total);
                  WriteBack(kernels, total, grad, piece);
                });
@@ -50,7 +50,7 @@ void CpuOps::Normalize(const Normalization& norm, const Matrix& y) {
   const float* weight = Read(kernels_, norm.weight, shared);
   const float* bias = Read(kernels_, norm.bias, shared);
   team_.ForEach(y.rows, y.columns, [&](int64_t row, Scratch& scratch) {
-    const Piece piece = {row, {0, y.columns}};
+    const RowPiece piece = {row, {0, y.columns}};
     float* out = Overwrite(y, piece, scratch);
     kernels_.normalize(
         {y.columns, norm.kind == NormKind::kLayer, Read(kernels_, norm.x, piece, scratch), weight,
@@ -71,7 +71,7 @@ void CpuOps::NormalizeBackward(const Normalization& norm, const Matrix& dy, cons
     const Range rows = NthRun(group, kGroupRows, dy.rows);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       scratch.Reset();
-      const Piece piece = {row, {0, dy.columns}};
+      const RowPiece piece = {row, {0, dy.columns}};
       const float* out_grad = Read(kernels_, dy, piece, scratch);
       float* in_grad = Read(kernels_, dx, piece, scratch);
       kernels_.normalize_backward(

@@ -81,8 +81,10 @@ std::pair<int64_t, int64_t> ChooseTile(const Matrix& out, int64_t threads) {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared.
 #define SHARDKEEP_DNNL(name) \
   decltype(&dnnl_##name) name = reinterpret_cast<decltype(name)>(Find(handle, "dnnl_" #name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct OneDnn::Library {
   void* handle = OpenLibrary();

@@ -4,12 +4,12 @@
 
 namespace shardkeep::train {
 
-float* Overwrite(const Matrix& x, Piece piece, Scratch& scratch) {
+float* Overwrite(const Matrix& x, RowPiece piece, Scratch& scratch) {
   return x.dtype == DType::kF32 ? RowOf<float>(x, piece.row) + piece.columns.begin
                                 : scratch.Take(piece.columns.size());
 }
 
-float* Read(const Kernels& kernels, const Matrix& x, Piece piece, Scratch& scratch) {
+float* Read(const Kernels& kernels, const Matrix& x, RowPiece piece, Scratch& scratch) {
   if (!x) return nullptr;
   float* values = Overwrite(x, piece, scratch);
   if (x.dtype == DType::kBF16) {
@@ -19,7 +19,7 @@ float* Read(const Kernels& kernels, const Matrix& x, Piece piece, Scratch& scrat
   return values;
 }
 
-void WriteBack(const Kernels& kernels, const float* values, const Matrix& x, Piece piece) {
+void WriteBack(const Kernels& kernels, const float* values, const Matrix& x, RowPiece piece) {
   const auto [row, columns] = piece;
   if (x.dtype == DType::kBF16) {
     kernels.narrow(values, columns.size(), RowOf<uint16_t>(x, row) + columns.begin);

@@ -29,7 +29,7 @@ inline Range NthRun(int64_t index, int64_t size, int64_t count) {
 }
 
 // Some columns of one row.
-struct Piece {
+struct RowPiece {
   int64_t row = 0;
   Range columns;
 };
@@ -37,10 +37,10 @@ struct Piece {
 // The next three take the buffer that they need from `scratch`.
 
 // Null if `x` is absent. If it is changed, WriteBack must follow.
-float* Read(const Kernels& kernels, const Matrix& x, Piece piece, Scratch& scratch);
+float* Read(const Kernels& kernels, const Matrix& x, RowPiece piece, Scratch& scratch);
 
 // Room for new values, which WriteBack must follow.
-float* Overwrite(const Matrix& x, Piece piece, Scratch& scratch);
+float* Overwrite(const Matrix& x, RowPiece piece, Scratch& scratch);
 
 // A whole vector.
 inline float* Read(const Kernels& kernels, const Matrix& vector, Scratch& scratch) {
@@ -48,7 +48,7 @@ inline float* Read(const Kernels& kernels, const Matrix& vector, Scratch& scratc
 }
 
 // `values` may be anywhere.
-void WriteBack(const Kernels& kernels, const float* values, const Matrix& x, Piece piece);
+void WriteBack(const Kernels& kernels, const float* values, const Matrix& x, RowPiece piece);
 
 // Between a whole matrix and rows of floats that lie `stride` apart.
 void ReadAll(const Kernels& kernels, const Matrix& x, float* to, int64_t stride);

@@ -111,7 +111,7 @@ void CpuOps::CrossEntropy(const LogitShard& shard, const Matrix& statistics, con
 
   team_.ForEach(logits.rows, logits.columns, [&](int64_t row, Scratch& scratch) {
     const FlushDenormals flush;
-    const Piece piece = {row, {0, logits.columns}};
+    const RowPiece piece = {row, {0, logits.columns}};
     float* values = Read(kernels_, logits, piece, scratch);
     const int64_t count = has_label(row) ? shard.real_columns : 0;
     const RowSoftmax softmax = MergeShards(statistics, logits.rows, row);

@@ -42,7 +42,8 @@ struct DropoutCase {
 // Owns what it makes. The same calls make the same values.
 class Bench {
  public:
-  Bench(Device& device, DType dtype) : device_(device), dtype_(dtype) {}
+  Bench(Device& device, DType dtype, unsigned seed = 7)
+      : device_(device), dtype_(dtype), random_(seed) {}
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;
   ~Bench();
@@ -89,7 +90,7 @@ class Bench {
 
   Device& device_;
   DType dtype_;
-  std::mt19937 random_{7};
+  std::mt19937 random_;
   std::vector<Matrix> owned_;
   std::string record_;
 };

@@ -8,7 +8,7 @@
 namespace shardkeep::train {
 namespace {
 
-constexpr std::pair<int64_t, int64_t> kShapes[] = {{0, 5}, {1, 1}, {5, 13}, {67, 1031}};
+constexpr std::pair<int64_t, int64_t> kSummedShapes[] = {{0, 5}, {1, 1}, {5, 13}, {67, 1031}};
 
 void CheckNorm(Bench& bench, NormKind kind, int64_t rows, int64_t columns, DType grad_dtype) {
   constexpr float kEpsilon = 0.01F;
@@ -64,7 +64,7 @@ void CheckNorm(Bench& bench, NormKind kind, int64_t rows, int64_t columns, DType
 TEST(NormalizeTest, BothKindsMatchWithTheirGradients) {
   OnEveryDevice([](Bench& bench) {
     for (const NormKind kind : {NormKind::kLayer, NormKind::kRms}) {
-      for (const auto& [rows, columns] : kShapes)
+      for (const auto& [rows, columns] : kSummedShapes)
         CheckNorm(bench, kind, rows, columns, bench.dtype());
       CheckNorm(bench, kind, 33, 48, DType::kF32);
     }
@@ -73,7 +73,7 @@ TEST(NormalizeTest, BothKindsMatchWithTheirGradients) {
 
 TEST(NormalizeTest, BiasGradientGainsTheSumOfTheRows) {
   OnEveryDevice([](Bench& bench) {
-    for (const auto& [rows, columns] : kShapes) {
+    for (const auto& [rows, columns] : kSummedShapes) {
       for (const DType dtype : {DType::kF32, bench.dtype()}) {
         const Operand dy = bench.Random(rows, columns);
         const Operand grad = bench.Place(bench.Draw(1, columns), dtype);
