@@ -12,7 +12,7 @@
 namespace shardkeep {
 namespace {
 
-struct Options {
+struct DiffFlags {
   std::string a;
   std::string b;
   bool quick = false;
@@ -41,7 +41,7 @@ void PrintAsJson(const DiffReport& report) {
              {"notes", report.notes}});
 }
 
-void PrintAsText(const DiffReport& report, const Options& options) {
+void PrintAsText(const DiffReport& report, const DiffFlags& options) {
   const char* measure = options.quick ? "by digest" : "bit for bit";
   if (options.atol || options.rtol) measure = "with a tolerance";
   PrintLine(
@@ -57,7 +57,7 @@ void PrintAsText(const DiffReport& report, const Options& options) {
   table.Print();
 }
 
-int Run(const Options& options, const Context& context) {
+int Run(const DiffFlags& options, const Context& context) {
   DiffOptions how{.quick = options.quick};
   if (options.atol || options.rtol)
     how.tolerance = {options.atol.value_or(0), options.rtol.value_or(0)};
@@ -73,7 +73,7 @@ int Run(const Options& options, const Context& context) {
 }  // namespace
 
 Command DiffCommand() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<DiffFlags>();
   return {
       .name = "diff",
       .summary = "Compare two checkpoints, whatever their formats and layouts",

@@ -17,7 +17,7 @@
 namespace shardkeep {
 namespace {
 
-struct Options {
+struct InspectFlags {
   std::string path;
   bool sha256 = false;
   bool pieces = false;
@@ -31,7 +31,7 @@ std::optional<Value> ReadIfShown(const Source& source, const ObjectInfo& object)
 }
 
 JsonOutput TensorToJson(const Source& source, size_t index, std::span<const TensorHashes> hashes,
-                        const Options& options) {
+                        const InspectFlags& options) {
   const TensorInfo& tensor = source.tensors()[index];
   JsonOutput json = {
       {"name", tensor.name},
@@ -58,8 +58,8 @@ JsonOutput TensorToJson(const Source& source, size_t index, std::span<const Tens
   return json;
 }
 
-void PrintAsJson(const Source& source, std::span<const TensorHashes> hashes,
-                 const Options& options) {
+void DescribeAsJson(const Source& source, std::span<const TensorHashes> hashes,
+                    const InspectFlags& options) {
   const Contents& contents = source.contents();
   JsonOutput json = {{"format", contents.format},       {"path", contents.path},
                      {"files", JsonOutput::array()},    {"tensors", JsonOutput::array()},
@@ -79,7 +79,7 @@ void PrintAsJson(const Source& source, std::span<const TensorHashes> hashes,
 }
 
 void PrintEachTensor(const Source& source, std::span<const TensorHashes> hashes,
-                     const Options& options) {
+                     const InspectFlags& options) {
   std::vector<size_t> order(source.tensors().size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, NaturalLess,
@@ -101,8 +101,8 @@ void PrintEachTensor(const Source& source, std::span<const TensorHashes> hashes,
   pieces.Print();
 }
 
-void PrintAsText(const Source& source, std::span<const TensorHashes> hashes,
-                 const Options& options) {
+void DescribeAsText(const Source& source, std::span<const TensorHashes> hashes,
+                    const InspectFlags& options) {
   const Contents& contents = source.contents();
   int64_t elements = 0;
   for (const TensorInfo& tensor : contents.tensors)
@@ -126,21 +126,21 @@ void PrintAsText(const Source& source, std::span<const TensorHashes> hashes,
   metadata.Print();
 }
 
-int Inspect(const Options& options, const Context& context) {
+int Inspect(const InspectFlags& options, const Context& context) {
   const SourcePtr source = OpenSource(options.path, context);
   if (const auto problem = FindMissingFile(*source)) {
     context.Note(fmt::format("warning: this checkpoint is incomplete. {}", *problem));
   }
   const std::vector<TensorHashes> hashes =
       options.sha256 ? HashTensors(*source, context) : std::vector<TensorHashes>();
-  (options.json ? PrintAsJson : PrintAsText)(*source, hashes, options);
+  (options.json ? DescribeAsJson : DescribeAsText)(*source, hashes, options);
   return kExitSuccess;
 }
 
 }  // namespace
 
 Command InspectCommand() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<InspectFlags>();
   return {.name = "inspect",
           .summary = "List a checkpoint's tensors and objects, and how they are stored",
           .examples =

@@ -11,7 +11,7 @@
 namespace shardkeep {
 namespace {
 
-struct Options {
+struct ListFlags {
   std::string run;
   bool json = false;
 };
@@ -79,7 +79,7 @@ void Print(const std::string& run, const std::vector<StepInfo>& steps) {
   for (const std::string& remark : remarks) PrintLine(remark);
 }
 
-int Run(const Options& options, const Context& context) {
+int Run(const ListFlags& options, const Context& context) {
   const std::vector<StepInfo> steps = InspectRun(context.fs(), options.run);
   if (options.json) {
     PrintJson(ToJson(options.run, steps));
@@ -95,7 +95,7 @@ int Run(const Options& options, const Context& context) {
 }  // namespace
 
 Command ListCommand() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<ListFlags>();
   return {.name = "list",
           .summary = "List the steps of a run, with their states, sizes and leftovers",
           .examples =

@@ -12,7 +12,7 @@
 namespace shardkeep {
 namespace {
 
-struct Options {
+struct PruneFlags {
   std::string run;
   std::string keep;
   std::optional<std::string> keep_every;
@@ -28,7 +28,7 @@ int64_t ParsePositive(const char* flag, const std::string& text) {
        Quoted(text));
 }
 
-PruneCheck CheckOf(const Options& options) {
+PruneCheck CheckOf(const PruneFlags& options) {
   if (options.verify && options.quick) {
     Fail(ErrorKind::kInvalidArgument, "--verify and --quick contradict each other. Give one.");
   }
@@ -36,7 +36,7 @@ PruneCheck CheckOf(const Options& options) {
   return options.quick ? PruneCheck::kNone : PruneCheck::kNewest;
 }
 
-int Run(const Options& options, const Context& context) {
+int Run(const PruneFlags& options, const Context& context) {
   const Retention retention{
       .keep_last = ParsePositive("--keep", options.keep),
       .keep_every = options.keep_every ? ParsePositive("--keep-every", *options.keep_every) : 0};
@@ -64,7 +64,7 @@ int Run(const Options& options, const Context& context) {
 }  // namespace
 
 Command PruneCommand() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<PruneFlags>();
   return {
       .name = "prune",
       .summary = "Remove the old steps of a run",

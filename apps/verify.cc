@@ -17,7 +17,7 @@
 namespace shardkeep {
 namespace {
 
-struct Options {
+struct VerifyFlags {
   std::string path;
   bool quick = false;
   bool all = false;
@@ -85,7 +85,7 @@ bool IsAbsent(const Error& error, const std::string& step, const Context& contex
   return context.group().OnRoot(look).empty();
 }
 
-int Run(const Options& options, const Context& context) {
+int Run(const VerifyFlags& options, const Context& context) {
   const bool speaks = context.group().rank() == 0;
   bool ok = true;
   JsonOutput steps = JsonOutput::array();
@@ -128,7 +128,7 @@ int Run(const Options& options, const Context& context) {
 }  // namespace
 
 Command VerifyCommand() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<VerifyFlags>();
   return {.name = "verify",
           .summary = "Read a checkpoint from the disk and check every byte",
           .examples =

@@ -13,13 +13,13 @@
 namespace shardkeep {
 namespace {
 
-struct Options {
+struct ViewFlags {
   std::string path;
   std::string out;
   bool overwrite = false;
 };
 
-int Run(const Options& options, const Context& context) {
+int Run(const ViewFlags& options, const Context& context) {
   const SourcePtr source = OpenSource(options.path, context);
   RequireSamePath(options.out, context.group());
   context.group().OnRoot([&] {
@@ -45,7 +45,7 @@ int Run(const Options& options, const Context& context) {
 }  // namespace
 
 Command ViewCommand() {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<ViewFlags>();
   return {.name = "view",
           .summary = "Write a small HDF5 file through which h5py reads whole tensors",
           .examples =
