@@ -22,6 +22,9 @@ if(SHARDKEEP_SANITIZE)
   # It makes the expected values of large tensors, element by element where they are strided.
   set_source_files_properties(support/random_tensors.cc
     PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+  # Under ASan, g++ 12 warns of std::stop_source's own constructor. Release builds check the file.
+  set_source_files_properties(support/thread_ranks.cc PROPERTIES
+    COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 
 add_executable(shardkeep_tests
