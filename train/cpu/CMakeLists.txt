@@ -13,6 +13,7 @@ add_library(shardkeep_train_cpu
   onednn.cc
   rows.cc
   team.cc
+  tiling.cc
   vocabulary.cc
 )
 target_include_directories(shardkeep_train_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})

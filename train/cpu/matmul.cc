@@ -1,155 +1,123 @@
-// The product as Goto and van de Geijn cut it. All threads pack a slab of `a` into strips. Each
-// then packs blocks of `b` that fit its second-level cache, and runs the strips past them. Packing
-// also transposes and widens, and an element's sum has one order however the rest is cut.
+// The product as Goto and van de Geijn cut it. A thread packs its tile's part of `a` into strips,
+// and runs them past one packed block of `b` after another, each of which fits its second-level
+// cache. Packing also transposes and widens. An element's sum has one order, whatever the tiles.
 #include <algorithm>
 
 #include "train/cpu/cpu_ops.h"
 #include "train/cpu/denormals.h"
 #include "train/cpu/onednn.h"
+#include "train/cpu/tiling.h"
 
 namespace shardkeep::train {
 namespace {
 
 constexpr int64_t kBlockDepth = 768;
 constexpr int64_t kBlockColumns = 64;
-constexpr int64_t kSlabRows = 1536;
-constexpr int64_t kSlabDepth = 2 * kBlockDepth;
-// Bounds the FP32 sums of a BF16 output.
-constexpr int64_t kSlabColumns = 3072;
-// One task packs this many rows.
-constexpr int64_t kPackRows = 16 * kStripRows;
-// A product's multiplications for each element that another operation handles in the same time.
-constexpr int64_t kProductsPerCost = 16;
+// These bound a thread's strips, and its FP32 sums of a BF16 output.
+constexpr int64_t kMostRows = 1056;
+constexpr int64_t kMostColumns = 3072;
 
-// The size of the fewest equal runs that cover `count`, if each is whole units and at most `most`.
-int64_t EvenRun(int64_t count, int64_t most, int64_t unit) {
-  return RoundUp(CeilDiv(count, CeilDiv(count, most)), unit);
-}
+// The product for one tile of the output.
+class TileProduct {
+ public:
+  TileProduct(const Kernels& kernels, const Product& whole, const float* bias, const Matrix& out,
+              Range rows, Range columns, int64_t depth)
+      : kernels_(kernels),
+        whole_(whole),
+        bias_(bias != nullptr ? bias + columns.begin : nullptr),
+        out_(BlockOf(out, rows, columns)),
+        a_(whole.transpose_a ? BlockOf(whole.a, {0, depth}, rows)
+                             : BlockOf(whole.a, rows, {0, depth})),
+        b_(whole.transpose_b ? BlockOf(whole.b, columns, {0, depth})
+                             : BlockOf(whole.b, {0, depth}, columns)),
+        depth_(depth) {}
 
-Range NthRunOf(Range range, int64_t index, int64_t size) {
-  const Range run = NthRun(index, size, range.size());
-  return {range.begin + run.begin, range.begin + run.end};
-}
-
-// Some rows, columns and depth of a product.
-struct Slab {
-  const Kernels& kernels;
-  const Product& product;
-  const Matrix& out;
-  const float* bias;
-  int64_t full_depth;
-  float* strips;
-  float* sums;  // For a BF16 output that is deeper than a block: [rows, columns].
-  Range rows;
-  Range columns;
-  Range depth;
-
-  int64_t depth_blocks() const { return CeilDiv(depth.size(), kBlockDepth); }
-
-  // The strips of a block of depth lie together.
-  float* Strips(Range block, int64_t row) const {
-    return strips + (block.begin - depth.begin) * RoundUp(rows.size(), kStripRows) +
-           (row - rows.begin) * block.size();
-  }
-
-  void PackA(Range some_rows, Range block) const {
-    float* to = Strips(block, some_rows.begin);
-    if (product.transpose_a) {
-      kernels.pack(BlockOf(product.a, block, some_rows), kStripRows, to);
-    } else {
-      ReadAll(kernels, BlockOf(product.a, some_rows, block), to, block.size());
+  void Run(Scratch& scratch) {
+    const int64_t block_depth = std::min(depth_, kBlockDepth);
+    strips_ = scratch.Take(RoundUp(out_.rows, kStripRows) * block_depth);
+    panels_ = scratch.Take(kBlockColumns * block_depth);
+    if (out_.dtype == DType::kBF16) {
+      sums_ = scratch.Take(depth_ > kBlockDepth ? out_.size() : kStripRows * kBlockColumns);
     }
-  }
-
-  void PackB(Range block, Range some_columns, float* to) const {
-    const int64_t width = kernels.panel_columns;
-    if (!product.transpose_b) {
-      kernels.pack(BlockOf(product.b, block, some_columns), width, to);
-      return;
-    }
-    for (int64_t i = 0; i < CeilDiv(some_columns.size(), width); ++i) {
-      const Range panel = NthRunOf(some_columns, i, width);
-      float* at = to + i * width * block.size();
-      if (panel.size() < width) std::fill_n(at, width * block.size(), 0.0F);
-      kernels.transpose(BlockOf(product.b, panel, block), at, width);
-    }
-  }
-
-  void MultiplyStrip(Range strip, Range some_columns, Range block, const float* panels,
-                     float* strip_sums) const {
-    const Matrix target = BlockOf(out, strip, some_columns);
-    const bool narrow = out.dtype == DType::kBF16;
-    BlockProduct p = {.rows = strip.size(),
-                      .columns = some_columns.size(),
-                      .depth = block.size(),
-                      .a = Strips(block, strip.begin),
-                      .a_row_stride = product.transpose_a ? 1 : block.size(),
-                      .a_depth_stride = product.transpose_a ? kStripRows : 1,
-                      .b = panels,
-                      .b_depth_stride = kernels.panel_columns,
-                      .b_panel_stride = kernels.panel_columns * block.size(),
-                      .out = narrow ? strip_sums : RowOf<float>(target),
-                      .out_stride = narrow ? some_columns.size() : out.stride};
-    if (sums != nullptr) {
-      p.out = sums + (some_columns.begin - columns.begin) * rows.size() +
-              (strip.begin - rows.begin) * some_columns.size();
-    }
-    if (block.begin > 0 || product.accumulate) {
-      p.start = p.out;
-      p.start_stride = p.out_stride;
-      if (narrow && block.begin == 0) ReadAll(kernels, target, p.out, p.out_stride);
-    } else if (bias != nullptr) {
-      p.start = bias + some_columns.begin;
-    }
-    if (strip.end < rows.end) {
-      p.upcoming = Strips(block, strip.end);
-      p.upcoming_step_bytes =
-          CeilDiv(kStripRows * sizeof(float), CeilDiv(p.columns, kernels.panel_columns));
-    }
-    kernels.multiply(p);
-    if (narrow && block.end == full_depth) WriteAll(kernels, p.out, p.out_stride, target);
-  }
-
-  void Multiply(Range some_rows, Range some_columns, Scratch& scratch) const {
-    const FlushDenormals flush;
-    float* panels = scratch.Take(std::min(depth.size(), kBlockDepth) *
-                                 RoundUp(some_columns.size(), kernels.panel_columns));
-    float* strip_sums = scratch.Take(kStripRows * some_columns.size());
-    for (int64_t i = 0; i < depth_blocks(); ++i) {
-      const Range block = NthRunOf(depth, i, kBlockDepth);
-      PackB(block, some_columns, panels);
-      for (int64_t strip = 0; strip < CeilDiv(some_rows.size(), kStripRows); ++strip) {
-        MultiplyStrip(NthRunOf(some_rows, strip, kStripRows), some_columns, block, panels,
-                      strip_sums);
+    for (int64_t k = 0; k < CeilDiv(depth_, kBlockDepth); ++k) {
+      const Range depth = NthRun(k, kBlockDepth, depth_);
+      PackA(depth);
+      for (int64_t j = 0; j < CeilDiv(out_.columns, kBlockColumns); ++j) {
+        const Range columns = NthRun(j, kBlockColumns, out_.columns);
+        PackB(columns, depth);
+        for (int64_t i = 0; i < CeilDiv(out_.rows, kStripRows); ++i) {
+          MultiplyStrip(NthRun(i, kStripRows, out_.rows), columns, depth);
+        }
       }
     }
   }
 
-  void Run(Team& team) const {
-    const int64_t packs = CeilDiv(rows.size(), kPackRows);
-    team.ForEach(packs * depth_blocks(), kPackRows * std::min(depth.size(), kBlockDepth),
-                 [&](int64_t i, Scratch&) {
-                   PackA(NthRunOf(rows, i % packs, kPackRows),
-                         NthRunOf(depth, i / packs, kBlockDepth));
-                 });
-
-    // Threads that share columns each pack them, so rows are cut only to give all equal work.
-    const int64_t task_columns = EvenRun(columns.size(), kBlockColumns, kernels.panel_columns);
-    const int64_t across = CeilDiv(columns.size(), task_columns);
-    const int64_t threads = team.threads();
-    int64_t down = 1;
-    while (RoundUp(across * down, threads) * 15 > across * down * 16 &&
-           (down + 1) * kPackRows <= 2 * rows.size()) {
-      ++down;
+ private:
+  void PackA(Range depth) const {
+    if (whole_.transpose_a) {
+      kernels_.pack(BlockOf(a_, depth, {0, out_.rows}), kStripRows, strips_);
+    } else {
+      ReadAll(kernels_, BlockOf(a_, {0, out_.rows}, depth), strips_, depth.size());
     }
-    const int64_t task_rows = RoundUp(CeilDiv(rows.size(), down), kStripRows);
-    team.ForEach(across * CeilDiv(rows.size(), task_rows),
-                 task_rows * task_columns * depth.size() / kProductsPerCost,
-                 [&](int64_t i, Scratch& scratch) {
-                   Multiply(NthRunOf(rows, i / across, task_rows),
-                            NthRunOf(columns, i % across, task_columns), scratch);
-                 });
   }
+
+  void PackB(Range columns, Range depth) const {
+    const int64_t width = kernels_.panel_columns;
+    if (!whole_.transpose_b) {
+      kernels_.pack(BlockOf(b_, depth, columns), width, panels_);
+      return;
+    }
+    for (int64_t first = columns.begin; first < columns.end; first += width) {
+      const Range panel = Intersect({first, first + width}, columns);
+      float* to = panels_ + (first - columns.begin) * depth.size();
+      if (panel.size() < width) std::fill_n(to, width * depth.size(), 0.0F);
+      kernels_.transpose(BlockOf(b_, panel, depth), to, width);
+    }
+  }
+
+  void MultiplyStrip(Range rows, Range columns, Range depth) const {
+    const Matrix target = BlockOf(out_, rows, columns);
+    const bool narrow = out_.dtype == DType::kBF16;
+    BlockProduct block = {.rows = rows.size(),
+                          .columns = columns.size(),
+                          .depth = depth.size(),
+                          .a = strips_ + rows.begin * depth.size(),
+                          .a_row_stride = whole_.transpose_a ? 1 : depth.size(),
+                          .a_depth_stride = whole_.transpose_a ? kStripRows : 1,
+                          .b = panels_,
+                          .b_depth_stride = kernels_.panel_columns,
+                          .b_panel_stride = kernels_.panel_columns * depth.size(),
+                          .out = narrow ? sums_ : RowOf<float>(target),
+                          .out_stride = narrow ? columns.size() : out_.stride};
+    if (narrow && depth_ > kBlockDepth) {
+      block.out += columns.begin * out_.rows + rows.begin * columns.size();
+    }
+    if (depth.begin > 0 || whole_.accumulate) {
+      block.start = block.out;
+      block.start_stride = block.out_stride;
+      if (narrow && depth.begin == 0) ReadAll(kernels_, target, block.out, block.out_stride);
+    } else if (bias_ != nullptr) {
+      block.start = bias_ + columns.begin;
+    }
+    if (rows.end < out_.rows) {
+      block.upcoming = strips_ + rows.end * depth.size();
+      block.upcoming_step_bytes =
+          CeilDiv(kStripRows * sizeof(float), CeilDiv(columns.size(), kernels_.panel_columns));
+    }
+    kernels_.multiply(block);
+    if (narrow && depth.end == depth_) WriteAll(kernels_, block.out, block.out_stride, target);
+  }
+
+  const Kernels& kernels_;
+  const Product& whole_;
+  const float* const bias_;
+  const Matrix out_;
+  const Matrix a_;
+  const Matrix b_;
+  const int64_t depth_;
+  float* strips_ = nullptr;
+  float* panels_ = nullptr;
+  float* sums_ = nullptr;  // Of a BF16 output: one strip's, unless they outlast a block.
 };
 
 }  // namespace
@@ -166,30 +134,12 @@ void CpuOps::MatMul(const Product& product, const Matrix& out) {
   }
   if (onednn_ != nullptr && onednn_->Multiply(product, bias, out, kernels_, team_)) return;
 
-  const bool needs_sums = out.dtype == DType::kBF16 && depth > kBlockDepth;
-  const int64_t slab_rows = EvenRun(out.rows, kSlabRows, kStripRows);
-  const int64_t slab_columns =
-      needs_sums ? std::min(out.columns, std::max(kSlabColumns, team_.threads() * kBlockColumns))
-                 : out.columns;
-  float* strips = shared.Take(slab_rows * std::min(depth, kSlabDepth));
-  float* sums = needs_sums ? shared.Take(slab_rows * slab_columns) : nullptr;
-  for (int64_t i = 0; i < CeilDiv(out.rows, slab_rows); ++i) {
-    for (int64_t j = 0; j < CeilDiv(out.columns, slab_columns); ++j) {
-      for (int64_t k = 0; k < CeilDiv(depth, kSlabDepth); ++k) {
-        Slab{kernels_,
-             product,
-             out,
-             bias,
-             depth,
-             strips,
-             sums,
-             NthRun(i, slab_rows, out.rows),
-             NthRun(j, slab_columns, out.columns),
-             NthRun(k, kSlabDepth, depth)}
-            .Run(team_);
-      }
-    }
-  }
+  const Tiling tiles({out.rows, kStripRows, kMostRows},
+                     {out.columns, kernels_.panel_columns, kMostColumns}, depth, team_.threads());
+  team_.ForEach(tiles.size(), tiles.cost(), [&](int64_t i, Scratch& scratch) {
+    const FlushDenormals flush;
+    TileProduct(kernels_, product, bias, out, tiles.Rows(i), tiles.Columns(i), depth).Run(scratch);
+  });
 }
 
 }  // namespace shardkeep::train

@@ -10,14 +10,14 @@
 #include "ckpt/base/fail.h"
 #include "train/cpu/denormals.h"
 #include "train/cpu/rows.h"
+#include "train/cpu/tiling.h"
 #include "train/device/bf16.h"
 
 namespace shardkeep::train {
 namespace {
 
 constexpr int64_t kLeastProducts = int64_t{1} << 22;
-constexpr int64_t kLargestTile = 1024;
-constexpr int64_t kSmallestTile = 128;
+constexpr int64_t kLargestTile = 2048;
 constexpr int64_t kTileUnit = 32;
 // Bounds the copies of BF16 operands.
 constexpr int64_t kWidenedDepth = 1024;
@@ -65,18 +65,6 @@ bool HasBf16Units() {
 #else
   return false;
 #endif
-}
-
-// The largest tiles of which every thread gets as many.
-std::pair<int64_t, int64_t> ChooseTile(const Matrix& out, int64_t threads) {
-  int64_t down = CeilDiv(out.rows, kLargestTile);
-  int64_t across = CeilDiv(out.columns, kLargestTile);
-  while (RoundUp(down * across, threads) * 15 > down * across * 16 &&
-         std::max(out.rows / down, out.columns / across) > kSmallestTile) {
-    ++(out.rows / down > out.columns / across ? down : across);
-  }
-  return {RoundUp(CeilDiv(out.rows, down), kTileUnit),
-          RoundUp(CeilDiv(out.columns, across), kTileUnit)};
 }
 
 }  // namespace
@@ -231,47 +219,45 @@ bool OneDnn::Multiply(const Product& product, const float* bias, const Matrix& o
   if (out.size() < kLeastProducts / depth) return false;
   const bool widen = NeedsWidening(product.a.dtype);
   const int64_t step = widen ? std::min(depth, kWidenedDepth) : depth;
-  const std::pair<int64_t, int64_t> size = ChooseTile(out, team.threads());
-  const int64_t across = CeilDiv(out.columns, size.second);
+  const Tiling tiles({out.rows, kTileUnit, kLargestTile}, {out.columns, kTileUnit, kLargestTile},
+                     depth, team.threads());
 
-  team.ForEach(
-      CeilDiv(out.rows, size.first) * across, kLeastProducts, [&](int64_t i, Scratch& scratch) {
-        const FlushDenormals flush;
-        const Range rows = NthRun(i / across, size.first, out.rows);
-        const Range columns = NthRun(i % across, size.second, out.columns);
-        const Matrix target = BlockOf(out, rows, columns);
-        Matrix sums = target;
-        if (out.dtype == DType::kBF16) {
-          sums =
-              Matrix::Dense(scratch.Take(target.size()), DType::kF32, target.rows, target.columns);
-          if (product.accumulate) ReadAll(kernels, target, RowOf<float>(sums), sums.stride);
-        }
-        if (bias != nullptr) WriteAll(kernels, bias + columns.begin, 0, sums);
+  team.ForEach(tiles.size(), tiles.cost(), [&](int64_t i, Scratch& scratch) {
+    const FlushDenormals flush;
+    const Range rows = tiles.Rows(i);
+    const Range columns = tiles.Columns(i);
+    const Matrix target = BlockOf(out, rows, columns);
+    Matrix sums = target;
+    if (out.dtype == DType::kBF16) {
+      sums = Matrix::Dense(scratch.Take(target.size()), DType::kF32, target.rows, target.columns);
+      if (product.accumulate) ReadAll(kernels, target, RowOf<float>(sums), sums.stride);
+    }
+    if (bias != nullptr) WriteAll(kernels, bias + columns.begin, 0, sums);
 
-        float* wide_a = widen ? scratch.Take(rows.size() * step) : nullptr;
-        float* wide_b = widen ? scratch.Take(columns.size() * step) : nullptr;
-        const auto operand = [&](const Matrix& x, Range x_rows, Range x_columns, float* wide) {
-          const Matrix block = BlockOf(x, x_rows, x_columns);
-          if (wide == nullptr) return block;
-          ReadAll(kernels, block, wide, block.columns);
-          return Matrix::Dense(wide, DType::kF32, block.rows, block.columns);
-        };
-        for (int64_t k = 0; k < CeilDiv(depth, step); ++k) {
-          const Range part = NthRun(k, step, depth);
-          Product tile = product;
-          tile.a = product.transpose_a ? operand(product.a, part, rows, wide_a)
-                                       : operand(product.a, rows, part, wide_a);
-          tile.b = product.transpose_b ? operand(product.b, columns, part, wide_b)
-                                       : operand(product.b, part, columns, wide_b);
-          tile.accumulate = product.accumulate || bias != nullptr || k > 0;
-          if (!TryTile(tile, sums)) {
-            Fail(ErrorKind::kUnsupported,
-                 "oneDNN failed to multiply {} x {} by {} x {}. Memory may have run out.",
-                 rows.size(), part.size(), part.size(), columns.size());
-          }
-        }
-        WriteAll(kernels, RowOf<float>(sums), sums.stride, target);
-      });
+    float* wide_a = widen ? scratch.Take(rows.size() * step) : nullptr;
+    float* wide_b = widen ? scratch.Take(columns.size() * step) : nullptr;
+    const auto operand = [&](const Matrix& x, Range x_rows, Range x_columns, float* wide) {
+      const Matrix block = BlockOf(x, x_rows, x_columns);
+      if (wide == nullptr) return block;
+      ReadAll(kernels, block, wide, block.columns);
+      return Matrix::Dense(wide, DType::kF32, block.rows, block.columns);
+    };
+    for (int64_t k = 0; k < CeilDiv(depth, step); ++k) {
+      const Range part = NthRun(k, step, depth);
+      Product tile = product;
+      tile.a = product.transpose_a ? operand(product.a, part, rows, wide_a)
+                                   : operand(product.a, rows, part, wide_a);
+      tile.b = product.transpose_b ? operand(product.b, columns, part, wide_b)
+                                   : operand(product.b, part, columns, wide_b);
+      tile.accumulate = product.accumulate || bias != nullptr || k > 0;
+      if (!TryTile(tile, sums)) {
+        Fail(ErrorKind::kUnsupported,
+             "oneDNN failed to multiply {} x {} by {} x {}. Memory may have run out.", rows.size(),
+             part.size(), part.size(), columns.size());
+      }
+    }
+    WriteAll(kernels, RowOf<float>(sums), sums.stride, target);
+  });
   return true;
 }
 

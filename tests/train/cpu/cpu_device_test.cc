@@ -14,6 +14,7 @@
 #include "ckpt/base/error.h"
 #include "tests/train/cpu/bench.h"
 #include "train/cpu/team.h"
+#include "train/cpu/tiling.h"
 
 namespace shardkeep::train {
 namespace {
@@ -49,6 +50,28 @@ TEST(CpuDeviceTest, SeveralMultiplyAtOnce) {
   }
   for (std::thread& rank : ranks) rank.join();
   EXPECT_EQ(std::ranges::count(records, records[0]), records.size());
+}
+
+TEST(TilingTest, GivesAnyNumberOfThreadsNearlyEqualWork) {
+  for (const int64_t threads : {1, 2, 3, 7, 16, 61}) {
+    for (const int64_t rows : {1, 1024, 50304}) {
+      for (const int64_t columns : {3072, 50257}) {
+        const Tiling tiles({rows, 6, 1056}, {columns, 16, 3072}, 16384, threads);
+        std::vector<int64_t> work(threads);
+        int64_t total = 0;
+        for (int64_t i = 0; i < tiles.size(); ++i) {
+          const int64_t size = tiles.Rows(i).size() * tiles.Columns(i).size();
+          ASSERT_GT(size, 0);
+          *std::ranges::min_element(work) += size;
+          total += size;
+        }
+        EXPECT_EQ(total, rows * columns);
+        // Whole units make the smallest tiles uneven.
+        EXPECT_LE(std::ranges::max(work), total / threads * 4 / 3)
+            << rows << " x " << columns << " on " << threads;
+      }
+    }
+  }
 }
 
 // Each call waits for the others, so each has a thread of its own.
