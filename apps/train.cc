@@ -1,7 +1,11 @@
+#include <unistd.h>
+
 #include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <memory>
+#include <tuple>
 
 #include <fmt/core.h>
 
@@ -21,15 +25,29 @@ struct Options {
 };
 
 std::atomic<bool> stop_requested = false;
+std::atomic<bool> announces_stop = false;
+std::atomic<bool> has_launcher = false;
+
+void RequestStop(int number) {
+  constexpr std::string_view kNews = "shardkeep: stopping after this step, to save it.\n";
+  constexpr std::string_view kAdvice =
+      "shardkeep: if the launcher does not wait for that, stop the job with SIGUSR1.\n";
+  if (stop_requested.exchange(true) || !announces_stop) return;
+  const int saved_errno = errno;
+  if (write(STDERR_FILENO, kNews.data(), kNews.size()) > 0 && has_launcher && number != SIGUSR1) {
+    std::ignore = write(STDERR_FILENO, kAdvice.data(), kAdvice.size());
+  }
+  errno = saved_errno;
+}
 
 // A scheduler and a launcher may each pass the same signal on, so only a second Ctrl-C ends the
 // process at once.
-void SaveOnSignals() {
-  for (const int number : {SIGTERM, SIGUSR1, SIGINT}) {
+void StopOn(std::initializer_list<int> signals) {
+  for (const int number : signals) {
     struct sigaction action = {};
     sigaction(number, nullptr, &action);
     if (action.sa_handler == SIG_IGN) continue;
-    action.sa_handler = [](int) { stop_requested = true; };
+    action.sa_handler = RequestStop;
     action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
     sigaction(number, &action, nullptr);
   }
@@ -48,6 +66,7 @@ class ProgressLines final : public train::Callback {
   void OnMetrics(const train::StepMetrics& metrics) override {
     constexpr double kWeightOfNewest = 0.1;
     pace_ = pace_ == 0 ? metrics.seconds : pace_ + kWeightOfNewest * (metrics.seconds - pace_);
+    skipped_ += metrics.skipped ? 1 : 0;
     tokens_ += metrics.tokens;
     seconds_ += metrics.seconds;
     const train::Config::Train& plan = trainer_.config().train;
@@ -72,8 +91,11 @@ class ProgressLines final : public train::Callback {
     seconds_ = 0;
   }
 
+  int64_t skipped() const { return skipped_; }
+
  private:
   const train::Trainer& trainer_;
+  int64_t skipped_ = 0;
   double pace_ = 0;  // Seconds for a step, lately.
   // Since the last line.
   int64_t tokens_ = 0;
@@ -93,6 +115,9 @@ void SayStart(const train::Trainer& trainer) {
                   session.step() > 0          ? trainer.StepPath(session.step())
                   : config.model.from.empty() ? "fresh weights"
                                               : config.model.from));
+  if (session.step() > 0 && !config.model.from.empty()) {
+    Say("This resumes the run; model.from counts only in a new checkpoint.dir");
+  }
   Say(fmt::format("{} of {} in {}", Counted(session.loader().size(), "sample"),
                   Counted(session.seq_len(), "token"), config.data.path));
   Say(fmt::format("Layout {} on {}", train::DescribeLayout(session.strategy().topology().sizes()),
@@ -116,10 +141,14 @@ std::string Outcome(const train::Trainer& trainer, int64_t first_step) {
 }
 
 int Run(const Options& options, const Context& context) {
+  // Until there is something to save, the others end the process as they do any.
+  StopOn({SIGUSR1});
   train::Trainer trainer(train::ReadConfig(options.path, options.changes, context), context);
-  // Up to here there is nothing to save, and a signal ends the process as it does any other.
-  SaveOnSignals();
   const bool speaks = context.group().rank() == 0;
+  announces_stop = speaks;
+  has_launcher = context.communicator != nullptr;
+  // In a pipeline, the reader of the log may die of a Ctrl-C before the step is saved.
+  StopOn({SIGTERM, SIGINT, SIGPIPE});
   ProgressLines lines(trainer);
   if (speaks) {
     SayStart(trainer);
@@ -127,6 +156,11 @@ int Run(const Options& options, const Context& context) {
   }
   const int64_t first_step = trainer.session().step();
   trainer.Fit([] { return stop_requested.load(); });
+  if (lines.skipped() > 0) {
+    context.Note(
+        fmt::format("warning: {} of this job's {} changed nothing, as the gradient was not finite.",
+                    lines.skipped(), Counted(trainer.session().step() - first_step, "step")));
+  }
   if (speaks) Say(Outcome(trainer, first_step));
   return kExitSuccess;
 }

@@ -93,6 +93,8 @@ def test_out_replaces_earlier_results_and_nothing_else():
     before = Path(batch).read_bytes()
     refused("eval", fixture("hf_gpt2"), "--batch", batch, "--out", batch, saying=["exists"])
     assert Path(batch).read_bytes() == before
+    mine = write_safetensors("mine.safetensors", {"logits": tensor([1]), "loss": tensor(1)})
+    refused("eval", fixture("hf_gpt2"), "--batch", batch, "--out", mine, saying=["exists"])
     for case, vocabulary in zip(CASES, [257, 264], strict=True):
         assert evaluate(fixture(case), batch)["logits"].shape == (1, 2, vocabulary)
 

@@ -8,10 +8,11 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from checkpoints import names_in, stored_pieces
-from harness import BIN, ROOT, refused, report, shardkeep, ulimit
+from harness import BIN, HANG_SECONDS, ROOT, refused, report, shardkeep, ulimit
 from launching import by_hand, outputs
 from training import RUN, SMALL_GPT2, SMALL_LLAMA, metrics, train, train_arguments, write_run
 
@@ -105,12 +106,67 @@ def test_lines_after_the_last_checkpoint_are_replaced():
 
 def test_resume_needs_neither_the_first_model_nor_its_configuration():
     train("checkpoint.dir=base")
-    changes = ["model.config=", "model.from=base", "optimizer.load_state=false"]
+    changes = ["model.from=base", "optimizer.load_state=false"]
     train(*changes, "train.stop_after=2")
     shutil.rmtree("base")
     Path("config.json").unlink()
     train(*changes)
     assert report("inspect", "run")["objects"]["optimizer.step"] == 6
+
+
+def test_another_model_in_an_old_run_does_not_pass_in_silence():
+    train("train.stop_after=2")
+    write_run(SMALL_LLAMA)
+    refused(*train_arguments(), saying=["config.json", "another checkpoint.dir"])
+    train("checkpoint.dir=llama")
+    shardkeep("convert", "llama", "hf", "--to", "hf")
+    assert "hf is not the model of run" in train("model.config=", "model.from=hf").stderr
+
+
+def test_optimizer_state_beside_a_model_gets_a_warning():
+    train()
+    shardkeep("convert", "run", "hf", "--to", "hf")
+    Path("hf/optimizer.pt").touch()
+    result = train("model.from=hf", "checkpoint.dir=next")
+    assert "hf/optimizer.pt: this optimizer state is not loaded" in result.stderr
+
+
+def test_given_tokenizer_replaces_all_files_of_the_models():
+    files = {"tokenizer.json": "old", "merges.txt": "old", "generation_config.json": "{}"}
+    files |= {"new/tokenizer.json": "new", "new/tokenizer_config.json": "new"}
+    Path("new").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text)
+    train("data.tokenizer=new")
+    shardkeep("convert", "run", "hf", "--to", "hf")
+    assert "merges.txt" not in names_in("hf")
+    assert "generation_config.json" in names_in("hf")
+    assert [path.read_text() for path in Path("hf").glob("tokenizer*")] == ["new", "new"]
+
+
+def test_closed_output_saves_and_stops(start):
+    arguments = train_arguments("train.steps=1000000", "checkpoint.every=0")
+    (job,) = start([{}], *arguments, program=BIN / "shardkeep")
+    wait_for_line(job, "step 2/")
+    job.stdout.close()
+    job.stdout = None
+    assert job.wait(HANG_SECONDS) == 2
+    assert names_in("run") == ["metrics.jsonl", f"step-{len(metrics()):08}"]
+
+
+def test_another_programs_log_is_left_alone():
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 2.5}\n')
+    refused(*train_arguments(), saying=["run/metrics.jsonl", "another program"])
+    assert metrics() == [{"step": 1, "loss": 2.5}]
+
+
+def test_bf16_gradient_of_many_micro_batches_keeps_its_size():
+    np.save("tokens.npy", np.arange(9))  # Terms that are alike make the sum outgrow them.
+    for dtype in ["f32", "bf16"]:
+        changes = ["train.global_batch=1024", "train.steps=1", "data.seq_len=2", "model.dropout=0"]
+        train(*changes, f"model.dtype={dtype}", f"checkpoint.dir={dtype}")
+    assert metrics("bf16")[0] == pytest.approx(metrics("f32")[0], rel=0.02)
 
 
 def test_renamed_step_is_refused():

@@ -113,7 +113,7 @@ Keys KeysOf(Config& config) {
        choice(optimizer.master_weights, {{"none", MasterWeights::kNone},
                                          {"stored", MasterWeights::kStored},
                                          {"remainders", MasterWeights::kRemainders}})},
-      {"optimizer.fp32_grads", flag(optimizer.fp32_grads)},
+      {"optimizer.fp32_grads", [&](S s) { optimizer.fp32_grads = s.Flag(); }},
       {"optimizer.bucket_size",
        [&](S s) {
          optimizer.bucket_bytes = s.value.kind() == Value::Kind::kInt

@@ -57,7 +57,7 @@ struct Config {
     float weight_decay = 0;
     std::vector<DecayGroup> groups;
     MasterWeights master_weights = MasterWeights::kRemainders;
-    bool fp32_grads = false;
+    std::optional<bool> fp32_grads;
     int64_t bucket_bytes = 100 * kMiB;
     int64_t distributed_size = 0;
     bool overlap = true;

@@ -12,6 +12,9 @@
 namespace shardkeep::train {
 namespace {
 
+// Adding to a BF16 sum of n terms rounds away up to n / 256 of the new one.
+constexpr int64_t kMostBf16Terms = 32;
+
 int64_t NearestMultiple(int64_t value, int64_t unit) {
   return std::max(unit, RoundDown(value + (unit - 1) / 2, unit));
 }
@@ -59,10 +62,12 @@ StrategyOptions FitStrategy(const Config& config, const Architecture& architectu
         config.origin, distributed, sizes.dp,
         NearestThat(distributed, [&](int64_t size) { return sizes.dp % size == 0; }));
   }
+  const int64_t micro_batches = global_batch / micro_batch / sizes.dp;
   return {.parallelism = sizes,
           .model = {config.model.dtype, seq_len, config.model.recompute},
           .buckets = {.dtype = config.model.dtype,
-                      .all_fp32_grads = config.optimizer.fp32_grads,
+                      .all_fp32_grads =
+                          config.optimizer.fp32_grads.value_or(micro_batches > kMostBf16Terms),
                       .bucket_bytes = config.optimizer.bucket_bytes,
                       .overlap = config.optimizer.overlap},
           .distributed_size = static_cast<int>(distributed)};

@@ -15,12 +15,12 @@
 namespace shardkeep::train {
 namespace {
 
+constexpr const char* kResultMark = "shardkeep.eval";
+
 bool HoldsResults(const std::string& path, Context context) {
   context.communicator = nullptr;
   try {
-    const SourcePtr source = OpenSource(path, context);
-    return source->contents().format == "safetensors" && source->FindTensor("logits") &&
-           source->FindTensor("loss") && !source->FindTensor("labels");
+    return OpenSource(path, context)->contents().metadata.contains(kResultMark);
   } catch (const Error&) {
     return false;
   }
@@ -32,6 +32,11 @@ void RequireRoomForResults(const std::string& path, const std::string& batch_pat
                            const Context& context) {
   RequireSamePath(path, context.group());
   context.group().OnRoot([&] {
+    if (const Format format = FormatForPath(path);
+        format == Format::kTorch || format == Format::kHdf5) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: eval writes safetensors. End the name in .safetensors.", path);
+    }
     const std::optional<FileInfo> info = context.fs().Stat(path);
     if (!info) return "";
     const bool is_batch =
@@ -95,7 +100,8 @@ void Results::Write(const std::string& path, const Context& context) const {
     if (group.rank() == 0) UnlessOutOfReach([&] { RemoveTree(context.fs(), parts); });
   };
   try {
-    Save(state_, parts, context);
+    Save(state_, parts, context,
+         {.metadata = [](const Group&) { return Attributes{{kResultMark, "1"}}; }});
     Convert(OpenCheckpoint(parts, context), path, context,
             {.format = Format::kSafetensors, .overwrite = true});
   } catch (const Error&) {

@@ -48,9 +48,8 @@ std::vector<MicroBatch> Loader::Deal(Range samples, const Topology& topology,
   return batches;
 }
 
-std::vector<MicroBatch> Loader::NextGlobalBatch(const Topology& topology) {
+std::vector<MicroBatch> Loader::NextGlobalBatch(const Topology& topology) const {
   const Range samples{consumed_, consumed_ + config_.train.global_batch};
-  consumed_ = samples.end;
   return Deal(samples, topology, [&](int64_t number) {
     return training_->Get(config_.data.shuffle ? ShuffledIndex(config_.train.seed, size(), number)
                                                : number % size());
@@ -79,7 +78,6 @@ void Loader::Restore(const Value& state) {
         fmt::format("warning: the run's {} was {} and is now {}, so it will not see the samples "
                     "that it would have.",
                     key.AsString(), FormatValue(state.at(key)), FormatValue(value)));
-    return;
   }
 }
 

@@ -24,7 +24,10 @@ class Loader {
   int64_t consumed() const { return consumed_; }
   int64_t validation_size() const { return validation_ ? validation_->size() : 0; }
 
-  std::vector<MicroBatch> NextGlobalBatch(const Topology& topology);
+  // Reading a batch does not consume it, so a saved position is never ahead of the training.
+  std::vector<MicroBatch> NextGlobalBatch(const Topology& topology) const;
+  void Consume() { consumed_ += config_.train.global_batch; }
+
   std::vector<MicroBatch> ValidationBatch(Range samples, const Topology& topology) const;
 
   // The position, and what decides the order of the samples.

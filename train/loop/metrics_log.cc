@@ -17,6 +17,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/run_directory.h"
 
@@ -37,6 +38,15 @@ std::optional<int64_t> StepOf(std::string_view line) {
   if (key == std::string_view::npos) return std::nullopt;
   line.remove_prefix(key + kKey.size());
   return ParseDecimal(Trimmed(line.substr(0, line.find_first_of(",}"))));
+}
+
+// After a kill the first line may be cut off, and after a power cut it may be zeros.
+bool IsOursOrEmpty(std::string_view start) {
+  constexpr std::string_view kOpening = R"({"step": 1, "loss": )";
+  if (start.empty() || start[0] == '\0' || start.find("consumed_samples") != std::string_view::npos)
+    return true;
+  return start.find('\n') == std::string_view::npos &&
+         kOpening.starts_with(start.substr(0, kOpening.size()));
 }
 
 }  // namespace
@@ -91,6 +101,11 @@ void MetricsLog::OpenAndLock() {
 
 void MetricsLog::ContinueAfter(int64_t step) {
   OnRoot([&] {
+    if (step == 0 && !IsOursOrEmpty(ReadStart(*context_.fs().OpenForRead(path_)))) {
+      Fail(ErrorKind::kAlreadyExists,
+           "{}: another program wrote this. Move it away, or choose another checkpoint.dir.",
+           path_);
+    }
     std::ifstream lines(path_);
     if (!lines) FailTo("read");
     int64_t read_bytes = 0;

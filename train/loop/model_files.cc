@@ -1,5 +1,7 @@
 #include "train/loop/model_files.h"
 
+#include <utility>
+
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
@@ -14,6 +16,10 @@ namespace {
 constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr int64_t kMaxFileBytes = 256 * kMiB;
+
+bool IsTokenizersName(std::string_view name) {
+  return IsHfCompanionName(name) && name != kConfig && name != "generation_config.json";
+}
 
 std::string FileAt(FileSystem& fs, const std::string& place, const std::string& name) {
   return IsDirectory(fs, place) ? JoinPath(place, name) : place;
@@ -48,25 +54,40 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
                       checkpoint->path() + ": " + name};
     }
   }
-  // Takes the named file, and what the model lacks of its neighbours.
-  const auto take = [&](const std::string& place, const std::string& name) {
-    if (place.empty()) return;
+  // Reads the named file, and returns its directory if it differs from the one that it replaces.
+  const auto take = [&](const std::string& place, const std::string& name) -> std::string {
+    if (place.empty() || (given.may_be_gone && files_.contains(name) && !fs.Stat(place))) return "";
     const std::string path = FileAt(fs, place, name);
-    files_[name] = {ReadFile(fs, path, kMaxFileBytes), path};
-    for (const std::string& other : fs.List(ParentPath(path))) {
-      const std::string other_path = JoinPath(ParentPath(path), other);
-      if (IsHfCompanionName(other) && !files_.contains(other) && IsFile(fs, other_path)) {
-        files_[other] = {ReadFile(fs, other_path, kMaxFileBytes), other_path};
+    std::string bytes = ReadFile(fs, path, kMaxFileBytes);
+    const bool differs = !files_.contains(name) || files_[name].bytes != bytes;
+    files_[name] = {std::move(bytes), path};
+    return differs || name == kConfig ? ParentPath(path) : "";
+  };
+  const auto take_all = [&](const std::string& directory, bool (*is_wanted)(std::string_view)) {
+    for (const std::string& name : fs.List(directory)) {
+      const std::string path = JoinPath(directory, name);
+      if (is_wanted(name) && !files_.contains(name) && IsFile(fs, path)) {
+        files_[name] = {ReadFile(fs, path, kMaxFileBytes), path};
       }
     }
   };
-  take(given.config, kConfig);
+
+  // A tokenizer's files belong together, and all come from one place.
+  const std::string beside_config = take(given.config, kConfig);
+  if (!beside_config.empty() && !files_.contains(kTokenizer))
+    take_all(beside_config, IsHfCompanionName);
   if (!files_.contains(kConfig)) {
     Fail(ErrorKind::kNotFound,
          "{}: no config.json came with this checkpoint to say what the model is. Give one as {}.",
          checkpoint != nullptr ? checkpoint->path() : "the model", given.config_option);
   }
-  take(given.tokenizer, kTokenizer);
+  if (const std::string directory = take(given.tokenizer, kTokenizer); !directory.empty()) {
+    std::erase_if(files_, [](const auto& file) {
+      return IsTokenizersName(file.first) && file.first != kTokenizer;
+    });
+    // Beside a file with another name, they may well be another tokenizer's.
+    if (BaseName(files_[kTokenizer].origin) == kTokenizer) take_all(directory, IsTokenizersName);
+  }
 }
 
 const std::string& ModelFiles::config() const { return files_.at(kConfig).bytes; }

@@ -22,10 +22,11 @@ class ModelFiles {
     std::string config;
     std::string tokenizer;
     std::string config_option;  // How the user names one, for messages.
+    bool may_be_gone = false;   // If so, the checkpoint's copy serves.
   };
 
-  // Collective. `checkpoint` may be null. Files beside the given configuration fill the gaps.
-  // Throws the same Error on all ranks, also if there is no configuration.
+  // Collective. `checkpoint` may be null. If it has no tokenizer, one beside the given
+  // configuration is taken. Throws the same Error on all ranks, also if there is no configuration.
   ModelFiles(const Source* checkpoint, const Given& given, const Context& context);
 
   const std::string& config() const;

@@ -1,8 +1,10 @@
 #include "train/loop/session.h"
 
 #include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "convert/hf/config.h"
+#include "convert/hf/file_names.h"
 #include "train/config/fit_model.h"
 #include "train/loop/open_device.h"
 #include "train/model/families.h"
@@ -13,11 +15,25 @@ namespace {
 constexpr const char* kStepObject = "step";
 constexpr const char* kLoaderObject = "loader";
 
+bool HasWeightsOf(const Source& step, const Inventory& inventory) {
+  std::map<std::string, Dims> stored;
+  for (const TensorInfo& tensor : step.tensors()) {
+    if (tensor.name.starts_with(kWeightPrefix))
+      stored[tensor.name.substr(kWeightPrefix.size())] = tensor.shape;
+  }
+  std::map<std::string, Dims> wanted;
+  for (const WeightInfo& weight : inventory.weights) wanted[weight.name] = weight.shape;
+  return stored == wanted;
+}
+
 }  // namespace
 
-Session::Session(const Config& config, const Source* checkpoint, const Context& context)
-    : context_(context),
-      files_(checkpoint, {config.model.config, config.data.tokenizer, "model.config"}, context),
+Session::Session(const Config& config, const Source* checkpoint, bool resumes,
+                 const Context& context)
+    : config_(config),
+      context_(context),
+      files_(checkpoint, {config.model.config, config.data.tokenizer, "model.config", resumes},
+             context),
       architecture_(
           ReadArchitecture(files_.config(), files_.config_origin(), config.model.dropout, context)),
       seq_len_(FitLength(config.data.seq_len, *architecture_, config.origin + ": data.seq_len")),
@@ -45,11 +61,26 @@ void Session::RequireResumable(const Source& step) const {
         "a new checkpoint.dir.",
         step.path());
   }
+  if (!HasWeightsOf(step, architecture_->inventory())) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: this run's weights are not those of the model in {}. For a new run, choose another "
+         "checkpoint.dir.",
+         step.path(), files_.config_origin());
+  }
   context_.group().OnRoot([&] {
-    if (!ConfigsAreEquivalent(ReadConfigText(step).value_or(""), files_.config(), true)) {
+    const std::string stored = ReadConfigText(step).value_or("");
+    if (!ConfigsAreEquivalent(stored, files_.config(), true)) {
       context_.Note(
           fmt::format("warning: {} differs from the configuration in {}, and replaces it.",
                       files_.config_origin(), step.path()));
+    }
+    const std::string first = JoinPath(config_.model.from, kHfConfigName);
+    if (config_.model.config.empty() && IsFile(context_.fs(), first) &&
+        !ConfigsAreEquivalent(stored, ReadFile(context_.fs(), first, 256 * kMiB), true)) {
+      context_.Note(
+          fmt::format("warning: {} is not the model of {}, which goes on. For a new run, choose "
+                      "another checkpoint.dir.",
+                      config_.model.from, config_.checkpoint.dir));
     }
     return "";
   });

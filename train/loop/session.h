@@ -21,9 +21,9 @@ class Session {
  public:
   // Collective. `checkpoint`, which may be null, gives the model's files; nothing is loaded yet.
   // `config` is borrowed.
-  Session(const Config& config, const Source* checkpoint, const Context& context);
+  Session(const Config& config, const Source* checkpoint, bool resumes, const Context& context);
 
-  // Throws Error (kInvalidArgument) unless the trainer has saved it.
+  // Throws Error (kInvalidArgument) unless the trainer has saved it, from a model of this shape.
   void RequireResumable(const Source& step) const;
 
   // Loading has three steps: Request, Load from InPrecision(source), and Restore. The position in
@@ -50,6 +50,7 @@ class Session {
  private:
   StateDict Tensors(bool with_moments) const;
 
+  const Config& config_;
   Context context_;
   ModelFiles files_;
   std::unique_ptr<Architecture> architecture_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/load.h"
 #include "train/device/philox.h"
 #include "train/state/starting_point.h"
@@ -32,7 +33,7 @@ Trainer::Trainer(Config config, const Context& context)
   // A run's own checkpoint says what the model is, so the one that it came from may be gone.
   StateDict request;
   const auto ask = [&](const SourcePtr& step) -> RunManager::Request {
-    if (!session_) session_ = std::make_unique<Session>(config_, step.get(), context_);
+    if (!session_) session_ = std::make_unique<Session>(config_, step.get(), true, context_);
     session_->RequireResumable(*step);
     request = session_->Request(*step, true);
     return {&request, InPrecision(step, config_.precision())};
@@ -42,7 +43,7 @@ Trainer::Trainer(Config config, const Context& context)
     if (!config_.model.from.empty()) {
       source = OpenModel(config_.model.from, config_.model.config, context_);
     }
-    session_ = std::make_unique<Session>(config_, source.get(), context_);
+    session_ = std::make_unique<Session>(config_, source.get(), false, context_);
     const Inventory& inventory = session_->architecture().inventory();
     source = source ? AsTrainingState(source, inventory, config_.optimizer.load_state, context_)
                     : FreshWeights(inventory, config_.train.seed);
@@ -67,19 +68,40 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   AddCallback(log_);
   AddCallback(checkpointer_);
   checkpointer_.Prepare();
+  Strategy& strategy = session_->strategy();
+  Loader& loader = session_->loader();
   last_report_ = Clock::now();
+  std::vector<MicroBatch> batch = loader.NextGlobalBatch(strategy.topology());
   for (StepEnd end; !end.is_last;) {
-    QueueStep();
-    end = {.step = session_->step(), .is_last = stops()};
-    end.is_saved = end.is_last || IsMultiple(end.step, config_.checkpoint.every);
-    const bool validates = session_->loader().validation_size() > 0 &&
+    QueueStep(batch);
+    end = {.step = session_->step()};
+    const bool validates = loader.validation_size() > 0 &&
                            (end.step == train.steps || IsMultiple(end.step, train.validate_every));
-    Report(end.is_saved || validates, validates);
-    session_->strategy().Notify(&Callback::OnStepEnd, end);
+    Report(validates, validates);
+    end.is_last = stops();
+    if (!end.is_last) ReadingData([&] { batch = loader.NextGlobalBatch(strategy.topology()); });
+    end.is_last |= bad_data_.has_value();
+    end.is_saved = end.is_last || IsMultiple(end.step, config_.checkpoint.every);
+    Report(end.is_saved, false);
+    strategy.Notify(&Callback::OnStepEnd, end);
+  }
+  if (bad_data_) {
+    Fail(bad_data_->kind(), "{} The run is saved as {}.", bad_data_->what(),
+         StepPath(session_->step()));
   }
 }
 
-void Trainer::QueueStep() {
+// Data that cannot be read leaves the state sound, so the step is saved before the job fails.
+void Trainer::ReadingData(const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kTimeout) throw;
+    bad_data_ = error;
+  }
+}
+
+void Trainer::QueueStep(std::span<const MicroBatch> batch) {
   Strategy& strategy = session_->strategy();
   Loader& loader = session_->loader();
   const double lr = config_.schedule.RateAfter(session_->step(), loader.consumed());
@@ -88,7 +110,8 @@ void Trainer::QueueStep() {
   strategy.Begin({.with_backward = true,
                   .with_dropout = true,
                   .dropout_key = DeriveKey(config_.train.seed, RandomUse::kDropout, step)});
-  strategy.Run(loader.NextGlobalBatch(strategy.topology()));
+  strategy.Run(batch);
+  loader.Consume();
   strategy.FinishWithUpdate(session_->optimizer(), static_cast<float>(lr));
 
   Pending& pending = pending_.emplace_back();
@@ -113,7 +136,8 @@ void Trainer::Report(bool all, bool validate) {
     metrics.grad_norm = scalars.grad_norm;
     metrics.skipped = scalars.skipped != 0;
     metrics.seconds = std::chrono::duration<double>(Clock::now() - last_report_).count();
-    if (is_newest && validate) metrics.validation_loss = Validate();
+    if (is_newest && validate)
+      ReadingData([&] { pending_.front().metrics.validation_loss = Validate(); });
     last_report_ = Clock::now();
     session_->strategy().Notify(&Callback::OnMetrics, metrics);
   }

@@ -5,8 +5,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 
+#include "ckpt/base/error.h"
 #include "ckpt/context.h"
 #include "ckpt/run_manager.h"
 #include "train/config/config.h"
@@ -48,7 +51,8 @@ class Trainer {
     Device::Mark mark = 0;
   };
 
-  void QueueStep();
+  void ReadingData(const std::function<void()>& read);
+  void QueueStep(std::span<const MicroBatch> batch);
   void Report(bool all, bool validate);
   double Validate();
 
@@ -61,6 +65,7 @@ class Trainer {
   RunManager run_;
   Checkpointer checkpointer_;
   Clock::time_point last_report_;
+  std::optional<Error> bad_data_;
 };
 
 }  // namespace shardkeep::train

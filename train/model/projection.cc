@@ -39,7 +39,8 @@ NormedProjection::NormedProjection(Workshop& workshop, const Affine& norm,
     do {
       weights.push_back(map->weight);
       biases.push_back(map->bias);
-    } while (++map != maps.end() && !inputs_first && kind_of(*map) == kind);
+      ++map;
+    } while (map != maps.end() && !inputs_first && kind_of(*map) == kind);
     linears_.push_back({workshop.Declare(weights), workshop.Declare(biases), inputs_first});
   }
 }

@@ -26,8 +26,8 @@ SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
 // or remainders, and Adam's moments and step count: those for all weights or for none, and
 // kAdamStepObject as an integer exactly if there are moments.
 //
-// What is left out gets a note. Throws the same Error on all ranks if a weight is missing or has
-// another shape, or if the checkpoint has weights that the model would silently do without.
+// What is left out unasked gets a note. Throws the same Error on all ranks if a weight is missing
+// or has another shape, or if the checkpoint has weights that the model would silently do without.
 SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, bool optimizer,
                           const Context& context);
 

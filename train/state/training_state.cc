@@ -3,10 +3,9 @@
 
 #include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
-#include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
 #include "convert/hf/config.h"
 #include "convert/megatron/megatron.h"
-#include "convert/names.h"
 #include "convert/prepare.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/slots.h"
@@ -46,12 +45,20 @@ SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& 
   }
 }
 
-void NoteOptimizerLeftOut(const Source& source, const Context& context) {
-  std::vector<std::string> names;
-  for (const TensorInfo& tensor : source.tensors()) {
-    if (IsOptimizerState(tensor.name)) names.push_back(tensor.name);
+// transformers' Trainer keeps it in files that are no part of the model's checkpoint.
+void NoteOptimizerBeside(const Source& source, const Context& context) {
+  if (source.contents().format != "hf") return;
+  for (const std::string& name : context.fs().List(source.path())) {
+    const bool is_deepspeed = name.starts_with("global_step");
+    if (!is_deepspeed && name != "optimizer.pt" && name != "optimizer.bin" && name != "optimizer_0")
+      continue;
+    context.Note(fmt::format(
+        "warning: {}: this optimizer state is not loaded, so Adam's moments start at zero. To keep "
+        "them, {}.",
+        JoinPath(source.path(), name),
+        is_deepspeed ? "give that as model.from"
+                     : "start from one torch.save file with both 'model' and 'optimizer'"));
   }
-  if (!names.empty()) context.Note("left out optimizer state: " + QuotedList(names));
 }
 
 SourcePtr Selected(const SourcePtr& source, const StoredWeights& weights, const StoredAdam& adam) {
@@ -88,7 +95,7 @@ SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, b
   SourcePtr result;
   context.group().OnAll([&] {
     const StoredWeights weights = FindWeights(*source, inventory, context);
-    if (!optimizer) NoteOptimizerLeftOut(*source, context);
+    if (optimizer) NoteOptimizerBeside(*source, context);
     result = Selected(source, weights,
                       optimizer ? FindAdam(*source, inventory, weights, context) : StoredAdam());
   });

@@ -243,6 +243,25 @@ TEST(TrainerTest, ResumePassesOverADamagedStep) {
   EXPECT_THAT(Differences(run.Path("whole"), run.Path("damaged")), IsEmpty());
 }
 
+TEST(TrainerTest, DataThatFailsInTheMiddleOfARunLosesNoStep) {
+  const TinyRun run(TinyGpt2(2, 2));
+  const std::string tokens = testing::Slurp(run.Path("tokens.npy"));
+  const Error error = testing::ErrorOf([&] {
+    run.With(2, "run", {"parallel.layout=pp=2"}, [&](Trainer& trainer, const Context& context) {
+      trainer.Fit([&] {
+        if (context.group().rank() == 0 && trainer.session().step() == 2) {
+          testing::Spill(run.Path("tokens.npy"), tokens.substr(0, 70));
+        }
+        return false;
+      });
+    });
+  });
+  EXPECT_THAT(error.what(), HasSubstr("tokens.npy"));
+  EXPECT_THAT(error.what(), HasSubstr("saved as " + run.Path("run/step-00000002")));
+  testing::Spill(run.Path("tokens.npy"), tokens);
+  ExpectOnCurve(run.Train(1, "run"), run.Train(1, "whole"), kCurveTolerance);
+}
+
 TEST(TrainerTest, ResumeWarnsOfAnotherSeed) {
   const TinyRun run(TinyGpt2(2, 1));
   run.Train(1, "run", {"train.stop_after=1"});

@@ -92,7 +92,6 @@ class TrainingStateTest : public StoredStateTest {
   // It must also leave the way out that it names.
   std::string OptimizerRefusal(const Tensors& state, const Objects& objects = {}) {
     ExpectHolds(State(Weights() + state, objects, false), Weights());
-    EXPECT_THAT(notes, HasSubstr("left out optimizer state"));
     std::string message = Refusal(Weights() + state, objects);
     EXPECT_THAT(message, HasSubstr("optimizer.load_state = false"));
     return message;
