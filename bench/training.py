@@ -43,12 +43,13 @@ class Case:
         return f"{self.dtype}, {self.batch} x {self.length}, dropout {self.dropout}"
 
 
-# Without bf16 instructions PyTorch takes minutes for a step of 1,024 tokens, so that case is short.
+# Without AVX-512, PyTorch takes minutes for a bf16 step of 1,024 tokens.
+HAS_FAST_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 CASES = [
     Case("f32", 4, 256, 0.0),
     Case("f32", 4, 256, 0.1),
     Case("f32", 1, 1024, 0.0),
-    Case("bf16", 1, 128, 0.0),
+    Case("bf16", 4, 256, 0.0) if HAS_FAST_BF16 else Case("bf16", 1, 32, 0.0),
 ]
 
 

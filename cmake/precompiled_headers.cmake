@@ -9,10 +9,6 @@ foreach(target shardkeep_ckpt shardkeep_convert shardkeep)
   target_precompile_headers(${target} PRIVATE ${common_headers})
 endforeach()
 
-if(SHARDKEEP_HAS_TRAINER)
-  target_precompile_headers(shardkeep_train PRIVATE ${common_headers})
-endif()
-
 if(SHARDKEEP_TESTS)
   foreach(target shardkeep_test_support shardkeep_tests)
     target_precompile_headers(${target} PRIVATE ${common_headers} <filesystem> <random>)

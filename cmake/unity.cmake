@@ -1,7 +1,9 @@
 # Most of a file's time goes into the templates that its neighbours instantiate too, so a target's
 # files are compiled a directory at a time. Unlike CMake's own unity files, these hold no absolute
 # paths, which lets clones share ccache's results.
-set(unity_targets shardkeep_ckpt shardkeep_convert shardkeep shardkeep_test_support shardkeep_tests)
+set(unity_targets shardkeep_ckpt shardkeep_convert shardkeep shardkeep_test_support shardkeep_tests
+  shardkeep_train shardkeep_train_cpu shardkeep_train_data shardkeep_train_hosts shardkeep_train_state
+  shardkeep_train_tests)
 
 # Their private names clash with a neighbour's.
 set(compiled_alone

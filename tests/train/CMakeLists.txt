@@ -1,4 +1,12 @@
 add_executable(shardkeep_train_tests
+  cpu/adam_test.cc
+  cpu/attention_test.cc
+  cpu/bench.cc
+  cpu/cpu_device_test.cc
+  cpu/elementwise_test.cc
+  cpu/matmul_test.cc
+  cpu/normalize_test.cc
+  cpu/vocabulary_test.cc
   data/dataset_test.cc
   data/shuffle_test.cc
   data/small_tokenizer.cc
@@ -27,5 +35,3 @@ if(NOT SHARDKEEP_SANITIZE)
   add_executable(dump_samples data/dump_samples.cc)
   target_link_libraries(dump_samples PRIVATE shardkeep_train_data fmt::fmt)
 endif()
-
-add_subdirectory(cpu)

@@ -1,7 +1,3 @@
-# Not find_package: oneDNN's description of itself demands OpenCL's headers.
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h)
-find_library(DNNL_LIBRARY dnnl)
-
 add_library(shardkeep_train_cpu
   adam.cc
   attention.cc
