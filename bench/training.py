@@ -23,7 +23,7 @@ import transformers
 RUN = """
 model.from = "model"
 data = { path = "tokens.npy", shuffle = false }
-train.steps = 1000000
+train = { steps = 1000000, device = "cpu" }
 optimizer = { lr = 1e-4, weight_decay = 0.1, max_grad_norm = 1.0 }
 checkpoint = { every = 0, async = false }
 """
@@ -148,7 +148,7 @@ def main(program: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory(prefix="shardkeep-bench-") as name:
         directory = Path(name)
         (directory / "run.toml").write_text(RUN)
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())  # type: ignore[no-untyped-call]
         model.save_pretrained(directory / "model")
         parameters = model.num_parameters()
         del model

@@ -41,8 +41,7 @@ RankTree::RankTree(const GlooDevice& device, int rank, std::span<const int> worl
   std::map<int, std::unique_ptr<GlooLink>> links;
   Letters addresses;
   for (const int peer : peers) {
-    links[peer] =
-        std::make_unique<GlooLink>(device, rank < peer, deadline.left());
+    links[peer] = std::make_unique<GlooLink>(device, rank < peer, deadline.left());
     addresses[peer] = links[peer]->address();
   }
   addresses = exchange(addresses);

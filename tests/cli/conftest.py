@@ -81,7 +81,8 @@ def start():
     def start_ranks(ranks, *args, program=BIN / "rank_worker"):
         for variables in ranks:
             process = subprocess.Popen(
-                [program, *map(str, args)],
+                # A shell ignores SIGINT in its background jobs, and shardkeep would respect that.
+                ["env", "--default-signal=INT", program, *map(str, args)],
                 env=environment() | {name: str(value) for name, value in variables.items()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
