@@ -12,6 +12,7 @@
 
 #include "apps/progress_bar.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/base/out_of_memory.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/launcher.h"
 #include "ckpt/dist/world.h"
@@ -76,6 +77,11 @@ void LeaveTogether(Communicator& world, Timeout timeout) {
   }
 }
 
+std::string WithRank(const std::string& message, const Communicator* world) {
+  if (world == nullptr || message.starts_with("rank ")) return message;
+  return fmt::format("rank {}: {}", world->rank(), message);
+}
+
 int RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
   const bool speaks = world == nullptr || world->rank() == 0;
   ProgressBar bar(command.name, speaks);
@@ -97,8 +103,13 @@ int RunInContext(const Command& command, const CommonOptions& options, Communica
     }
     return status;
   } catch (const Error& error) {
-    // All ranks get the same error, except that each times out alone.
-    return speaks || error.kind() == ErrorKind::kTimeout ? ReportError(error.what()) : kExitError;
+    // All ranks get the same error, except that each times out alone, and has a GPU of its own.
+    if (error.kind() != ErrorKind::kDevice) {
+      return speaks || error.kind() == ErrorKind::kTimeout ? ReportError(error.what()) : kExitError;
+    }
+    ReportError(WithRank(error.what(), world));
+  } catch (const OutOfMemory& error) {
+    ReportError(WithRank(fmt::format("{} {}", error.what(), command.memory_advice), world));
   } catch (const std::bad_alloc&) {
     ReportError("out of memory. " + command.memory_advice);
   } catch (const std::exception& error) {

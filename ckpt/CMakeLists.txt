@@ -5,6 +5,9 @@ add_library(shardkeep_ckpt
   base/text.cc
   base/worker.cc
   context.cc
+  device/cuda_plugin.cc
+  device/device_piece.cc
+  device/device_reader.cc
   diff.cc
   digest/crc64.cc
   digest/crc_copy.cc
@@ -70,6 +73,7 @@ add_library(shardkeep_ckpt
   native/native_verify.cc
   native/removal.cc
   native/replica_check.cc
+  native/shard_feed.cc
   native/shard_scan.cc
   native/shard_writer.cc
   native/state_plan.cc
@@ -105,7 +109,10 @@ target_include_directories(shardkeep_ckpt PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
-  PRIVATE Boost::filesystem cereal::cereal fmt::fmt HDF5::HDF5 OpenSSL::Crypto PkgConfig::ISAL)
+  PRIVATE Boost::filesystem cereal::cereal fmt::fmt HDF5::HDF5 OpenSSL::Crypto PkgConfig::ISAL
+    ${CMAKE_DL_LIBS})
+set_source_files_properties(device/cuda_plugin.cc
+  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_PLUGIN_DIRECTORY="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 set_source_files_properties(native/checkpoint_writer.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
 
@@ -137,7 +144,6 @@ if(SHARDKEEP_HAS_GLOO)
     dist/socket.cc
   )
   target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
-  target_link_libraries(shardkeep_ckpt PRIVATE ${CMAKE_DL_LIBS})
   set_property(SOURCE dist/world.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_GLOO)
   # Gloo is loaded on demand, so the type information that UBSan's vptr check needs is not linked.
   file(REAL_PATH ${GLOO_LIBRARY} gloo_library)

@@ -127,8 +127,9 @@ void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& 
       Fail(ErrorKind::kInvalidArgument, "tensor {} has a stride of 0, so it cannot be loaded into.",
            Quoted(name));
     }
-    reads_.push_back({*number, piece});
-    dtypes_.push_back(tensor.info.dtype);
+    Reads& reads = tensor.is_on_device ? to_device_ : to_host_;
+    reads.pieces.push_back({*number, piece});
+    reads.dtypes.push_back(tensor.info.dtype);
     casts_ = casts_ || needs_cast;
   }
 }

@@ -20,6 +20,11 @@ class LoadRequest {
     size_t stored = 0;
   };
 
+  struct Reads {
+    std::vector<TensorRead> pieces;
+    std::vector<DType> dtypes;  // Of each one's memory.
+  };
+
   // What the ranks ask between them.
   struct Demand {
     bool any_strict = false;
@@ -40,8 +45,8 @@ class LoadRequest {
   void RequireEachPatternUsed() const;
 
   const std::set<std::string>& missing() const { return missing_; }
-  const std::vector<TensorRead>& reads() const { return reads_; }
-  const std::vector<DType>& dtypes() const { return dtypes_; }  // Of each read's memory.
+  const Reads& to_host() const { return to_host_; }
+  const Reads& to_device() const { return to_device_; }
   bool casts() const { return casts_; }
   const std::vector<Object>& objects() const { return objects_; }
 
@@ -74,8 +79,8 @@ class LoadRequest {
   std::vector<uint64_t> flags_;
   std::set<std::string, std::less<>> components_;
   std::set<std::string> missing_;
-  std::vector<TensorRead> reads_;
-  std::vector<DType> dtypes_;
+  Reads to_host_;
+  Reads to_device_;
   bool casts_ = false;
   std::vector<Object> objects_;
 };

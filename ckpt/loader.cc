@@ -9,6 +9,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/device/device_reader.h"
 #include "ckpt/dist/distinct.h"
 #include "ckpt/stream/cast_reader.h"
 
@@ -44,6 +45,14 @@ void RequireExactMatch(const Source& source, const LoadReport& report) {
        "{} Correct, rename or exclude them, or turn strict loading off.", message);
 }
 
+int64_t BytesOf(std::span<const TensorRead> reads, std::span<const DType> dtypes) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < reads.size(); ++i) {
+    bytes += ByteCount(dtypes[i], ElementCount(reads[i].piece.box.shape));
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Loader::Loader(StateDict& state, const Source& source, const Context& context,
@@ -60,25 +69,47 @@ Loader::Loader(StateDict& state, const Source& source, const Context& context,
   if (demand.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
 }
 
+void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
+  const LoadRequest::Reads& to_host = request_->to_host();
+  const LoadRequest::Reads& to_device = request_->to_device();
+  ReadOptions options{.threads = context_.thread_count(), .progress = context_.progress};
+  BufferPool buffers;
+  const auto read = [&](std::span<const TensorRead> reads, std::span<const DType> dtypes) {
+    if (!request_->casts()) {
+      source_.Read(reads, options);
+      return;
+    }
+    ReadCasting(source_, reads, dtypes, options, buffers, [&](size_t index) {
+      const size_t tensor = reads[index].tensor;
+      std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
+    });
+  };
+  if (to_device.pieces.empty()) {
+    read(to_host.pieces, to_host.dtypes);
+    return;
+  }
+
+  // There are many calls, and each would report its own progress from zero.
+  ProgressMeter meter(
+      std::exchange(options.progress, nullptr),
+      BytesOf(to_host.pieces, to_host.dtypes) + BytesOf(to_device.pieces, to_device.dtypes));
+  const auto read_counting = [&](std::span<const TensorRead> reads, std::span<const DType> dtypes) {
+    read(reads, dtypes);
+    meter.Add(BytesOf(reads, dtypes));
+  };
+  read_counting(to_host.pieces, to_host.dtypes);
+  ReadToDevice(*state_.device(), to_device.pieces, to_device.dtypes, read_counting);
+}
+
 void Loader::Read() {
   std::vector<Value> values;
   std::vector<uint64_t> overflowed(CeilDiv(std::ssize(source_.tensors()), 64));
   context_.group().OnAll([&] {
-    const std::vector<TensorRead>& reads = request_->reads();
-    const ReadOptions options{.threads = context_.thread_count(), .progress = context_.progress};
-    if (request_->casts()) {
-      BufferPool buffers;
-      ReadCasting(source_, reads, request_->dtypes(), options, buffers, [&](size_t read) {
-        const size_t tensor = reads[read].tensor;
-        std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
-      });
-    } else {
-      source_.Read(reads, options);
-    }
+    ReadTensors(overflowed);
     for (const LoadRequest::Object& object : request_->objects()) {
       values.push_back(source_.ReadObject(source_.objects()[object.stored].name));
     }
-    source_.FinishReads({.threads = options.threads});
+    source_.FinishReads({.threads = context_.thread_count()});
   });
   for (size_t i = 0; i < values.size(); ++i) {
     const LoadRequest::Object& object = request_->objects()[i];

@@ -17,6 +17,7 @@ class Loader {
   const LoadReport& report() const { return report_; }
 
  private:
+  void ReadTensors(std::vector<uint64_t>& overflowed);
   void ReportOverflows(std::vector<uint64_t> flags);
 
   StateDict& state_;

@@ -5,6 +5,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/worker.h"
+#include "ckpt/device/device_terms.h"
 #include "ckpt/native/save_outcome.h"
 #include "ckpt/native/state_writer.h"
 
@@ -99,6 +100,7 @@ class Saver::Engine {
     request.state = request.options.background_copy ? &request.own_state : &state;
     if (request.options.background_copy) request.own_state = state;
     request.pieces = PiecesOf(*request.state);
+    if (state.device()) state.device()->OrderAfterCaller();
     if (request.options.background_copy && request.options.copy_at_once) CopyEarly(request);
   }
 
@@ -106,6 +108,7 @@ class Saver::Engine {
   void CopyEarly(Request& request) {
     std::vector<size_t> places;
     std::vector<TypedPiece> early;
+    DeviceTerms device_terms;
     size_t place = 0;
     for (const auto& [name, tensor] : request.state->tensors()) {
       const size_t end = place + tensor.pieces.size();
@@ -113,11 +116,16 @@ class Saver::Engine {
       for (; place < end; ++place) {
         places.push_back(place);
         early.push_back(request.pieces[place]);
+        device_terms.Add(tensor.info, early.back());
       }
     }
+    device_terms.Start();
     request.early_copies = early_snapshot_.Take(early, context_.thread_count());
+    device_terms.Wait();
     for (size_t i = 0; i < places.size(); ++i) {
-      request.pieces[places[i]].piece = &request.early_copies[i];
+      request.pieces[places[i]] = {.dtype = early[i].dtype,
+                                   .piece = &request.early_copies[i],
+                                   .device_term = device_terms.Of(early[i])};
     }
   }
 

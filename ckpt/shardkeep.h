@@ -3,6 +3,7 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/context.h"
+#include "ckpt/device/cuda.h"
 #include "ckpt/diff.h"
 #include "ckpt/dist/launcher.h"
 #include "ckpt/dist/mesh.h"

@@ -18,6 +18,7 @@ enum class ErrorKind : uint8_t {
   kIo,                // Any other failure of the operating system.
   kTimeout,           // Another rank did not show up in time.
   kCancelled,         // For a progress callback to throw.
+  kDevice,            // A GPU, its driver or one of its libraries has failed.
 };
 
 // The one exception type. Code branches on `kind()`; people read `what()`.

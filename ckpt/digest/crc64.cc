@@ -16,13 +16,8 @@ namespace {
 
 using polynomial::kModulus;
 using polynomial::kOne;
+using polynomial::MultiplyByBits;
 using polynomial::TimesX;
-
-constexpr uint64_t MultiplyByBits(uint64_t a, uint64_t b) {
-  uint64_t product = 0;
-  for (; a != 0; a <<= 1, b = TimesX(b)) product ^= (a >> 63) * b;
-  return product;
-}
 
 // x^(8 * 2^i): what appending 2^i zero bytes multiplies a remainder by.
 constexpr auto kPowers = [] {

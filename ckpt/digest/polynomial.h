@@ -11,6 +11,12 @@ inline constexpr uint64_t kOne = uint64_t{1} << 63;
 
 constexpr uint64_t TimesX(uint64_t value) { return (value >> 1) ^ ((value & 1) * kModulus); }
 
+constexpr uint64_t MultiplyByBits(uint64_t a, uint64_t b) {
+  uint64_t product = 0;
+  for (; a != 0; a <<= 1, b = TimesX(b)) product ^= (a >> 63) * b;
+  return product;
+}
+
 constexpr uint64_t PowerOfX(int exponent) {
   uint64_t power = kOne;
   for (; exponent > 0; --exponent) power = TimesX(power);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/out_of_memory.h"
 
 namespace shardkeep {
 
@@ -22,6 +23,8 @@ void Group::Run(const std::function<void()>& step, bool name_rank) const {
     step();
   } catch (const Error& error) {
     record(error.kind(), error.what());
+  } catch (const OutOfMemory& error) {
+    record(ErrorKind::kIo, error.what());
   } catch (const std::bad_alloc&) {
     record(ErrorKind::kIo, "out of memory.");
   } catch (const std::exception& error) {

@@ -19,11 +19,18 @@ namespace shardkeep {
 // by itself. Offsets count from the box's first element in each array.
 class RunMap {
  public:
+  struct Loop {
+    int64_t count;
+    int64_t from_stride;
+    int64_t to_stride;
+  };
+
   // Throws Error (kInvalidArgument) if a run of a packed dtype would split a byte.
   RunMap(DType dtype, const Dims& shape, const Dims& from_strides, const Dims& to_strides);
 
   int64_t size_bytes() const { return size_bytes_; }
   int64_t run_bytes() const { return run_bytes_; }
+  const std::vector<Loop>& loops() const { return loops_; }  // Innermost first.
   bool is_contiguous() const { return loops_.empty(); }
 
   // Calls `visit(from_offset, to_offset, size)` for the runs, or parts of them, at `positions`.
@@ -51,12 +58,6 @@ class RunMap {
   int64_t LargestGap() const;
 
  private:
-  struct Loop {
-    int64_t count;
-    int64_t from_stride;
-    int64_t to_stride;
-  };
-
   struct Cursor {
     std::array<int64_t, kMaxDimensions> index;
     int64_t from;  // Where the current run starts.
@@ -79,7 +80,7 @@ class RunMap {
     }
   }
 
-  std::vector<Loop> loops_;  // Innermost first.
+  std::vector<Loop> loops_;
   int64_t run_bytes_ = 1;
   int64_t size_bytes_ = 0;
 };

@@ -8,6 +8,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
+#include "ckpt/device/device_piece.h"
 #include "ckpt/memory/run_map.h"
 #include "ckpt/memory/streaming_copy.h"
 
@@ -47,8 +48,19 @@ void CopyPart(const TypedPiece& typed, const Piece& copy, Range positions, bool 
 
 }  // namespace
 
+DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces) {
+  const auto found = std::ranges::find_if(pieces, &TypedPiece::device);
+  return found == pieces.end() ? nullptr : found->device;
+}
+
+void Snapshot::PinFor(DeviceMemory* device) {
+  if (device == nullptr || pin_ || buffer_.size() == 0) return;
+  pin_ = device->Pin({buffer_.data(), static_cast<size_t>(buffer_.size())});
+}
+
 void Snapshot::Resize(int64_t size_bytes) {
   if (size_bytes <= buffer_.size() && size_bytes >= buffer_.size() / 2) return;
+  pin_.reset();
   buffer_ = {};
   try {
     buffer_ = AlignedBuffer(size_bytes);
@@ -67,6 +79,7 @@ void Snapshot::Reserve(std::span<const TypedPiece> pieces, int threads) {
     const int64_t end = std::min(buffer_.size(), (task + 1) * kTaskBytes);
     for (int64_t at = task * kTaskBytes; at < end; at += 4 * kKiB) buffer_.data()[at] = {};
   });
+  PinFor(DeviceOf(pieces));
 }
 
 std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int threads) {
@@ -75,10 +88,20 @@ std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int thread
   Resize(total_bytes);
   std::vector<Piece> copies;
   copies.reserve(pieces.size());
+  std::vector<DeviceCopy> downloads;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Piece& piece = *pieces[i].piece;
     copies.push_back(pieces[i].is_snapshot ? piece
                                            : DensePiece(piece.box, buffer_.data() + offsets[i]));
+    if (pieces[i].device == nullptr || pieces[i].is_snapshot) continue;
+    downloads.push_back(
+        DeviceCopyOf(pieces[i].dtype, piece, {0, SizeOf(pieces[i])}, buffer_.data() + offsets[i]));
+  }
+  std::unique_ptr<DeviceMemory::Work> download;
+  if (!downloads.empty()) {
+    DeviceMemory* const device = DeviceOf(pieces);
+    PinFor(device);
+    download = device->StartCopies(DeviceMemory::Direction::kToHost, downloads);
   }
   ParallelFor(CeilDiv(total_bytes, kTaskBytes), threads, [&](int64_t task) {
     const Range mine{task * kTaskBytes, std::min(total_bytes, (task + 1) * kTaskBytes)};
@@ -86,10 +109,12 @@ std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int thread
          offsets[i] < mine.end; ++i) {
       const Range part =
           Intersect({0, SizeOf(pieces[i])}, {mine.begin - offsets[i], mine.end - offsets[i]});
-      if (!part.empty()) CopyPart(pieces[i], copies[i], part, total_bytes >= kStreamingFromBytes);
+      if (part.empty() || pieces[i].device != nullptr) continue;
+      CopyPart(pieces[i], copies[i], part, total_bytes >= kStreamingFromBytes);
     }
     FinishStreamingCopies();
   });
+  if (download) download->Wait();
   return copies;
 }
 

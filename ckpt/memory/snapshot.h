@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "ckpt/device/device_memory.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/model/tensor.h"
 
@@ -12,11 +15,17 @@ namespace shardkeep {
 struct TypedPiece {
   DType dtype = DType::kF32;
   const Piece* piece = nullptr;
-  bool is_snapshot = false;  // It serves as its own copy.
+  bool is_snapshot = false;             // It serves as its own copy.
+  DeviceMemory* device = nullptr;       // Null for host memory.
+  std::optional<uint64_t> device_term;  // Of a copy on the host: the DigestTerm of its original.
 };
 
+// The device that some of them are on, or null.
+DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces);
+
 // Copies of pieces, in memory that serves again and again: faulting in new pages takes several
-// times as long as the copy. Both methods throw Error (kIo) if the memory is not to be had.
+// times as long as the copy. It is pinned if a piece is on a device. Both methods throw Error (kIo)
+// if the memory is not to be had.
 class Snapshot {
  public:
   // Makes room for these pieces, and faults it in.
@@ -29,8 +38,10 @@ class Snapshot {
 
  private:
   void Resize(int64_t size_bytes);
+  void PinFor(DeviceMemory* device);
 
   AlignedBuffer buffer_;
+  std::shared_ptr<void> pin_;
 };
 
 }  // namespace shardkeep

@@ -65,6 +65,16 @@ void StateDict::AddPieces(const std::string& name, DType dtype, const Dims& shap
          Quoted(name));
   }
   if (!pieces.empty()) {
+    const bool is_on_device = options.device != nullptr;
+    if ((is_on_device && device_ && device_ != options.device) ||
+        (!tensor.pieces.empty() && tensor.is_on_device != is_on_device)) {
+      Fail(ErrorKind::kInvalidArgument,
+           "tensor {}: a state may use one device, and a tensor is all there or all on the host. "
+           "Open the device once, and give it for each part.",
+           Quoted(name));
+    }
+    if (is_on_device) device_ = options.device;
+    tensor.is_on_device = is_on_device;
     tensor.is_snapshot = options.is_snapshot && (tensor.is_snapshot || tensor.pieces.empty());
   }
   for (Piece& piece : pieces) {

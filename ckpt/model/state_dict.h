@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,8 @@
 #include "ckpt/model/value.h"
 
 namespace shardkeep {
+
+class DeviceMemory;  // In ckpt/device/device_memory.h.
 
 // What a save does when several ranks hold the same box of a tensor, or the same object.
 enum class Replicas : uint8_t {
@@ -29,6 +32,9 @@ struct TensorOptions {
   // The memory is a copy that stays as it is until the save has ended, such as one staged from a
   // device. An asynchronous save then makes no second copy.
   bool is_snapshot = false;
+  // If set, the memory is this device's; see OpenCudaMemory. A state has at most one device, and a
+  // tensor's pieces are all there or all on the host.
+  std::shared_ptr<DeviceMemory> device;
 };
 
 // One rank's view of a training state: which parts of which tensors it holds, and where. The same
@@ -43,6 +49,7 @@ class StateDict {
     bool per_rank = false;
     bool read_only = false;
     bool is_snapshot = false;  // Of all its pieces.
+    bool is_on_device = false;
   };
 
   struct Object {
@@ -78,11 +85,13 @@ class StateDict {
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
   const std::map<std::string, Object>& objects() const { return objects_; }
+  const std::shared_ptr<DeviceMemory>& device() const { return device_; }  // May be null.
 
  private:
   std::map<std::string, Tensor> tensors_;
   std::map<std::string, std::string> aliases_;
   std::map<std::string, Object> objects_;
+  std::shared_ptr<DeviceMemory> device_;
 };
 
 // The name under which a per-rank tensor or object is stored: "rng@rank2of8".

@@ -34,7 +34,8 @@ std::vector<TypedPiece> PiecesOf(const StateDict& state) {
   std::vector<TypedPiece> pieces;
   for (const auto& [name, tensor] : state.tensors()) {
     for (const Piece& piece : tensor.pieces) {
-      pieces.push_back({tensor.info.dtype, &piece, tensor.is_snapshot});
+      pieces.push_back({tensor.info.dtype, &piece, tensor.is_snapshot,
+                        tensor.is_on_device ? state.device().get() : nullptr});
     }
   }
   return pieces;

@@ -5,9 +5,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/device/device_terms.h"
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
+#include "ckpt/native/shard_feed.h"
 
 namespace shardkeep {
 namespace {
@@ -40,57 +42,59 @@ std::vector<OutgoingObject> OutgoingObjects(const Capture& capture, const Group&
   return objects;
 }
 
-int64_t PutPart(ShardWriter& writer, size_t item, DType dtype, const Piece& piece, Range segment) {
-  const RunMap map(dtype, piece.box.shape, piece.strides, RowMajorStrides(piece.box.shape));
-  const Range whole = writer.RangeOf(item);
-  const Range part = Intersect(whole, segment);
-  writer.Put(item, {part.begin - whole.begin, part.end - whole.begin},
-             [&](int64_t position, MutableByteSpan out) {
-               map.Copy({position, position + std::ssize(out)},
-                        static_cast<const std::byte*>(piece.data) + map.FromOffset(position),
-                        out.data());
-             });
-  return part.size();
-}
-
-// Each thread fills one segment of the file at a time, and writes it.
-void Feed(ShardWriter& writer, const Catalog& catalog, std::span<const Piece> pieces, int threads,
-          ProgressMeter& meter) {
-  std::map<int64_t, std::vector<size_t>> by_segment;
-  for (size_t item = 0; item < pieces.size(); ++item) {
-    const Range range = writer.RangeOf(item);
-    for (int64_t at = RoundDown(range.begin, kDefaultSegmentBytes); at < range.end;
-         at += kDefaultSegmentBytes) {
-      by_segment[at].push_back(item);
-    }
+void WriteStored(ShardWriter& writer, const StatePlan& plan, const Capture& capture, int threads,
+                 ProgressMeter& meter) {
+  const auto tensor_of = [&](size_t item) -> const TensorInfo& {
+    return plan.catalog().tensors[plan.stored()[item].replica.piece.tensor];
+  };
+  std::vector<TypedPiece> pieces;
+  pieces.reserve(capture.stored.size());
+  for (const Capture::Stored& stored : capture.stored) {
+    pieces.push_back({.dtype = tensor_of(pieces.size()).dtype,
+                      .piece = &stored.piece,
+                      .device = stored.is_on_device ? capture.device.get() : nullptr});
   }
-  const std::vector<std::pair<int64_t, std::vector<size_t>>> segments(by_segment.begin(),
-                                                                      by_segment.end());
-  ParallelFor(std::ssize(segments), threads, [&](int64_t i) {
-    const auto& [begin, items] = segments[i];
-    for (const size_t item : items) {
-      const DType dtype = catalog.tensors[writer.contents().pieces[item].tensor].dtype;
-      meter.Add(PutPart(writer, item, dtype, pieces[item], {begin, begin + kDefaultSegmentBytes}));
-    }
-  });
+  FeedShard(writer, pieces, threads, meter);
+  for (size_t item = 0; item < pieces.size(); ++item) {
+    if (capture.stored[item].device_term.value_or(writer.TermOf(item)) == writer.TermOf(item))
+      continue;
+    Fail(ErrorKind::kDevice,
+         "tensor {}: the bytes of {} that reached the host are not those on the device, so nothing "
+         "was saved. Leave tensors alone until they are copied; if you did, test the GPU and the "
+         "host's memory.",
+         Quoted(tensor_of(item).name), FormatBox(pieces[item].piece->box));
+  }
 }
 
 }  // namespace
 
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, Snapshot* snapshot, int threads) {
-  Capture capture{.objects = state.objects()};
+  Capture capture{.objects = state.objects(), .device = state.device()};
+  const auto tensor_of = [&](const StatePlan::Held& held) -> const TensorInfo& {
+    return plan.catalog().tensors[held.replica.piece.tensor];
+  };
+  DeviceTerms device_terms;
+  for (const auto* list : {&plan.stored(), &plan.compared()}) {
+    for (const StatePlan::Held& held : *list) device_terms.Add(tensor_of(held), pieces[held.piece]);
+  }
+  device_terms.Start();
   const std::vector<TypedPiece> stored = plan.SelectStored(pieces);
-  if (snapshot != nullptr) {
-    capture.stored = snapshot->Take(stored, threads);
-  } else {
-    for (const TypedPiece& typed : stored) capture.stored.push_back(*typed.piece);
+  std::vector<Piece> copies;
+  if (snapshot != nullptr) copies = snapshot->Take(stored, threads);
+  device_terms.Wait();
+  for (size_t i = 0; i < stored.size(); ++i) {
+    const bool is_copied = snapshot != nullptr && !stored[i].is_snapshot;
+    Capture::Stored& entry = capture.stored.emplace_back();
+    entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
+    entry.is_on_device = stored[i].device != nullptr && !is_copied;
+    entry.device_term = device_terms.Of(stored[i]);
   }
   capture.compared.resize(plan.compared().size());
   ParallelFor(std::ssize(capture.compared), threads, [&](int64_t i) {
     const StatePlan::Held& held = plan.compared()[i];
-    capture.compared[i] =
-        DigestTermOf(plan.catalog().tensors[held.replica.piece.tensor], *pieces[held.piece].piece);
+    const std::optional<uint64_t> term = device_terms.Of(pieces[held.piece]);
+    capture.compared[i] = term ? *term : DigestTermOf(tensor_of(held), *pieces[held.piece].piece);
   });
   return capture;
 }
@@ -112,7 +116,7 @@ void WriteCapture(StatePlan& plan, const Capture& capture, const std::string& pa
   });
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
     ShardWriter& writer = *writers.front();
-    Feed(writer, plan.catalog(), capture.stored, context.thread_count(), meter);
+    WriteStored(writer, plan, capture, context.thread_count(), meter);
     for (size_t item = 0; item < plan.stored().size(); ++item) {
       const Replica& replica = plan.stored()[item].replica;
       if (replica.holder_count > 1) replicas.emplace_back(replica).term = writer.TermOf(item);
@@ -127,6 +131,7 @@ void WriteState(std::unique_ptr<StatePlan>& plan, const StateDict& state, const 
   StatePlan::Update(plan, state, context.group());
   Capture capture;
   context.group().OnAll([&] {
+    if (state.device()) state.device()->OrderAfterCaller();
     capture = CaptureState(*plan, state, PiecesOf(state), nullptr, context.thread_count());
   });
   WriteCapture(*plan, capture, path, context, options);

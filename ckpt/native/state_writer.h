@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,13 +17,22 @@ namespace shardkeep {
 
 // All that a save takes from one rank's state.
 struct Capture {
-  std::vector<Piece> stored;       // For each of StatePlan::stored().
+  struct Stored {
+    Piece piece;
+    bool is_on_device = false;
+    // The DigestTerm that the device has found, which the written bytes must have too.
+    std::optional<uint64_t> device_term;
+  };
+
+  std::vector<Stored> stored;      // For each of StatePlan::stored().
   std::vector<uint64_t> compared;  // The DigestTerm of each of StatePlan::compared().
   std::map<std::string, StateDict::Object> objects;
+  std::shared_ptr<DeviceMemory> device;
 };
 
 // `pieces` are those of `state`, or copies of them. With a snapshot, the result does not depend on
-// their memory. Replicas that another rank stores are read but never copied.
+// their memory. Replicas that another rank stores are read but never copied. The state's
+// device has been ordered after the caller.
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, Snapshot* snapshot, int threads);
 

@@ -70,6 +70,10 @@ class CancelledError(Error):
     """Another rank was interrupted."""
 
 
+class DeviceError(Error):
+    """A GPU, its driver or one of its libraries has failed."""
+
+
 # In the order of ErrorKind.
 _KINDS = (
     InvalidArgumentError,
@@ -83,6 +87,7 @@ _KINDS = (
     IoError,
     RankTimeoutError,
     CancelledError,
+    DeviceError,
 )
 
 

@@ -25,5 +25,11 @@ inline ::testing::AssertionResult Says(const Error& error, ErrorKind kind,
          << "kind " << static_cast<int>(error.kind()) << ": " << message;
 }
 
+// The same as a matcher, for one part.
+inline ::testing::Matcher<const Error&> IsError(ErrorKind kind, const char* part) {
+  return ::testing::AllOf(::testing::Property(&Error::kind, kind),
+                          ::testing::Property(&Error::what, ::testing::HasSubstr(part)));
+}
+
 }  // namespace testing
 }  // namespace shardkeep

@@ -1,0 +1,124 @@
+#include "ckpt/native/shard_feed.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <vector>
+
+#include "ckpt/base/parallel.h"
+#include "ckpt/device/device_piece.h"
+#include "ckpt/device/double_buffer.h"
+#include "ckpt/memory/run_map.h"
+
+namespace shardkeep {
+namespace {
+
+// The bytes of one item within one segment.
+struct SegmentPart {
+  size_t item = 0;
+  Range positions;
+  int64_t offset = 0;  // In the segment.
+};
+using SegmentParts = std::vector<SegmentPart>;
+
+std::vector<SegmentParts> PartsBySegment(const ShardWriter& writer, size_t items) {
+  std::map<int64_t, SegmentParts> by_start;
+  for (size_t item = 0; item < items; ++item) {
+    const Range whole = writer.RangeOf(item);
+    for (int64_t at = RoundDown(whole.begin, kDefaultSegmentBytes); at < whole.end;
+         at += kDefaultSegmentBytes) {
+      const Range part = Intersect(whole, {at, at + kDefaultSegmentBytes});
+      by_start[at].push_back(
+          {item, {part.begin - whole.begin, part.end - whole.begin}, part.begin - at});
+    }
+  }
+  std::vector<SegmentParts> segments;
+  segments.reserve(by_start.size());
+  for (auto& [start, parts] : by_start) segments.push_back(std::move(parts));
+  return segments;
+}
+
+class SegmentFeeder {
+ public:
+  SegmentFeeder(ShardWriter& writer, std::span<const TypedPiece> pieces, ProgressMeter& meter)
+      : writer_(writer),
+        pieces_(pieces),
+        meter_(meter),
+        segments_(PartsBySegment(writer, pieces.size())) {}
+
+  int64_t size() const { return std::ssize(segments_); }
+
+  // `staged` has those of the segment's parts that are in device memory.
+  void Put(int64_t segment, const std::byte* staged) {
+    for (const auto& [item, positions, offset] : segments_[segment]) {
+      if (pieces_[item].device != nullptr) {
+        writer_.Put(item, positions.begin, ByteSpan(staged + offset, positions.size()));
+      } else {
+        PutFromHost(item, positions);
+      }
+      meter_.Add(positions.size());
+    }
+  }
+
+  // Takes segments until none is left, and fetches each while it writes the one before.
+  void PutStaged(DeviceMemory& device) {
+    try {
+      DoubleBuffer buffers(device, kDefaultSegmentBytes);
+      int64_t segment = Fetch(buffers, 0);
+      for (int64_t turn = 0; segment < size(); ++turn) {
+        const int64_t next = Fetch(buffers, turn + 1);
+        Put(segment, buffers.Await(turn));
+        segment = next;
+      }
+    } catch (...) {
+      untaken_ = size();
+      throw;
+    }
+  }
+
+ private:
+  void PutFromHost(size_t item, Range positions) {
+    const Piece& piece = *pieces_[item].piece;
+    const RunMap map(pieces_[item].dtype, piece.box.shape, piece.strides,
+                     RowMajorStrides(piece.box.shape));
+    writer_.Put(item, positions, [&](int64_t position, MutableByteSpan out) {
+      map.Copy({position, position + std::ssize(out)},
+               static_cast<const std::byte*>(piece.data) + map.FromOffset(position), out.data());
+    });
+  }
+
+  int64_t Fetch(DoubleBuffer& buffers, int64_t turn) {
+    const int64_t segment = untaken_++;
+    if (segment >= size()) return segment;
+    std::byte* const staged = buffers.Await(turn);
+    std::vector<DeviceCopy> copies;
+    for (const auto& [item, positions, offset] : segments_[segment]) {
+      const TypedPiece& typed = pieces_[item];
+      if (typed.device == nullptr) continue;
+      copies.push_back(DeviceCopyOf(typed.dtype, *typed.piece, positions, staged + offset));
+    }
+    buffers.Start(turn, DeviceMemory::Direction::kToHost, copies);
+    return segment;
+  }
+
+  ShardWriter& writer_;
+  std::span<const TypedPiece> pieces_;
+  ProgressMeter& meter_;
+  const std::vector<SegmentParts> segments_;
+  std::atomic<int64_t> untaken_ = 0;
+};
+
+}  // namespace
+
+void FeedShard(ShardWriter& writer, std::span<const TypedPiece> pieces, int threads,
+               ProgressMeter& meter) {
+  SegmentFeeder feeder(writer, pieces, meter);
+  if (DeviceMemory* const device = DeviceOf(pieces)) {
+    ParallelFor(std::min<int64_t>(threads, feeder.size()), threads,
+                [&](int64_t) { feeder.PutStaged(*device); });
+  } else {
+    ParallelFor(feeder.size(), threads, [&](int64_t segment) { feeder.Put(segment, nullptr); });
+  }
+}
+
+}  // namespace shardkeep
