@@ -21,6 +21,7 @@ struct Options {
   std::optional<std::string> tokenizer;
   std::optional<std::string> seq_len;
   std::optional<std::string> dtype;
+  std::optional<std::string> device;
   bool json = false;
 };
 
@@ -37,6 +38,7 @@ train::EvalOptions Resolve(const Options& options) {
   eval.tokenizer = options.tokenizer.value_or("");
   eval.seq_len = ParseDecimal(options.seq_len.value_or("")).value_or(0);
   eval.dtype = train::ParseModelDType(options.dtype.value_or("f32"), "--dtype");
+  eval.device = options.device.value_or(eval.device);
   require(eval.batch.empty() != eval.text.empty(), "give either --batch or --text");
   require(!eval.grads || !eval.out.empty(), "--grads needs --out, to have somewhere to go");
   require(!options.seq_len || eval.seq_len > 0, "--seq-len must be a positive whole number");
@@ -46,15 +48,15 @@ train::EvalOptions Resolve(const Options& options) {
 }
 
 int Run(const Options& options, const Context& context) {
-  const auto [loss, labels] = train::Evaluate(Resolve(options), context);
+  const auto [loss, labels, device] = train::Evaluate(Resolve(options), context);
   if (context.group().rank() != 0) return kExitSuccess;
   if (options.json) {
     PrintLine(fmt::format(R"({{"loss": {}, "tokens": {}}})",
                           std::isfinite(loss) ? fmt::format("{}", loss) : "null", labels));
     return kExitSuccess;
   }
-  PrintLine(fmt::format("loss {:.6f}  perplexity {:.6g}  over {}", loss, std::exp(loss),
-                        Counted(labels, "token")));
+  PrintLine(fmt::format("loss {:.6f}  perplexity {:.6g}  over {}, on {}", loss, std::exp(loss),
+                        Counted(labels, "token"), device));
   if (options.out) PrintLine("Wrote " + *options.out);
   return kExitSuccess;
 }
@@ -81,6 +83,7 @@ Command EvalCommand() {
            {"--out", "FILE", "Write logits and loss as safetensors", &options->out},
            {"--grads", "", "Add each parameter's gradient to --out", &options->eval.grads},
            {"--dtype", "T", "Compute in f32 (the default) or bf16", &options->dtype},
+           {"--device", "D", "auto (the default), cpu or cuda", &options->device},
            {"--config", "FILE", "A config.json, in place of the checkpoint's", &options->config},
            {"--tokenizer", "FILE", "A tokenizer.json, likewise", &options->tokenizer},
            {"--seq-len", "N", "Tokens in a window of text (default: the model's, up to 1024)",

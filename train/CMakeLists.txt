@@ -52,5 +52,5 @@ add_library(shardkeep_train
 add_library(shardkeep::train ALIAS shardkeep_train)
 target_link_libraries(shardkeep_train
   PUBLIC shardkeep::convert
-  PRIVATE shardkeep_train_cpu shardkeep_train_data shardkeep_train_state fmt::fmt
+  PRIVATE shardkeep_train_cpu shardkeep_train_data shardkeep_train_state cereal::cereal fmt::fmt
     tomlplusplus::tomlplusplus)

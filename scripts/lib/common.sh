@@ -4,7 +4,7 @@
 ROOT=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd -P)
 DEPS=$ROOT/.deps
 # shellcheck disable=SC2034  # Read by the files that are sourced after this one.
-PREFIX=$DEPS/root VENV=$DEPS/venv
+PREFIX=$DEPS/root VENV=$DEPS/venv CUDA=$DEPS/cuda
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -65,6 +65,7 @@ use_ccache() {
   have ccache || return 0
   export CMAKE_C_COMPILER_LAUNCHER=${CMAKE_C_COMPILER_LAUNCHER-ccache}
   export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
+  export CMAKE_CUDA_COMPILER_LAUNCHER=${CMAKE_CUDA_COMPILER_LAUNCHER-ccache}
   # CMake's own choice. pip's build would call it by another name, and share no results.
   if have c++; then export CXX=${CXX:-c++}; fi
   # Keeping the checkout's path out of the hash lets clones share results.
@@ -94,6 +95,7 @@ parallel_jobs() {
 use_environment() {
   if [[ -d $PREFIX ]]; then use_unpacked_packages; fi
   if [[ -d $VENV ]]; then use_venv; fi
+  if [[ -d $CUDA ]]; then prepend PATH "$CUDA/bin"; fi
   use_ccache
   export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}
 }

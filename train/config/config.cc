@@ -95,6 +95,7 @@ Keys KeysOf(Config& config) {
       {"train.seed", integer(config.train.seed, 0, std::numeric_limits<int64_t>::max())},
       {"train.device",
        choice(config.train.device, {{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}})},
+      {"train.tf32", flag(config.train.tf32)},
       {"train.stop_after", integer(config.train.stop_after, 0)},
       {"train.log_every", integer(config.train.log_every, 1)},
       {"train.validate_every", integer(config.train.validate_every, 0)},

@@ -46,6 +46,7 @@ struct Config {
     int64_t micro_batch = 1;
     int64_t seed = 1;
     std::string device = "auto";
+    bool tf32 = false;
     int64_t stop_after = 0;
     int64_t log_every = 1;
     int64_t validate_every = 0;

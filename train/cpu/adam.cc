@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "train/cpu/cpu_ops.h"
+#include "train/device/adam_scalars.h"
 
 namespace shardkeep::train {
 namespace {
@@ -45,20 +46,8 @@ void CpuOps::AddSquares(const Matrix& x, const Segments& weights, const Matrix& 
 
 void CpuOps::PrepareAdam(const AdamOptions& options, const Matrix& squares, const Matrix& divisor,
                          AdamScalars* scalars) {
-  const double count = std::max(*RowOf<double>(divisor), 1.0);
-  const double norm = std::sqrt(*RowOf<double>(squares)) / count;
-  const double clip =
-      options.max_grad_norm > 0 ? std::min(1.0, options.max_grad_norm / (norm + 1e-6)) : 1;
-  scalars->grad_norm = static_cast<float>(norm);
-  scalars->grad_scale = static_cast<float>(clip / count);
-  scalars->skipped = std::isfinite(scalars->grad_norm) ? 0 : 1;
-  scalars->step += 1 - scalars->skipped;
-  const auto correction = [&](double beta) {
-    const auto step = static_cast<double>(scalars->step);
-    return options.bias_correction ? static_cast<float>(1 - std::pow(beta, step)) : 1;
-  };
-  scalars->correction1 = correction(options.beta1);
-  scalars->correction2 = correction(options.beta2);
+  *scalars = NextAdamScalars(options, scalars->step, std::sqrt(*RowOf<double>(squares)),
+                             *RowOf<double>(divisor));
 }
 
 void CpuOps::Adam(const AdamOptions& options, float lr, const AdamScalars* scalars,

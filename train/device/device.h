@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "ckpt/device/device_memory.h"
 #include "ckpt/dist/communicator.h"
 #include "train/device/collectives.h"
 #include "train/device/matrix.h"
@@ -23,6 +24,9 @@ class Device {
   virtual std::string description() const = 0;
 
   virtual Ops& ops() = 0;
+
+  // For TensorOptions::device, ordered after the compute stream. Null if its memory is the host's.
+  virtual std::shared_ptr<DeviceMemory> memory() { return nullptr; }
 
   // Zeroed, aligned to 256 bytes, and never null. Both are slow, and may wait for the device.
   // Throws std::bad_alloc.

@@ -55,7 +55,8 @@ struct Dropout {
 };
 
 // softmax(scale · q kᵀ) v within each sequence, in memory that is linear in its length. Query head
-// h uses key/value head h / (heads / kv_heads). A query that may see no key gives zeros.
+// h uses key/value head h / (heads / kv_heads). A query that may see no key gives zeros. For tensor
+// cores, a back end may round the probabilities of BF16 operands, and their gradients, to BF16.
 struct Attention {
   Matrix q;  // [tokens, heads · head_size]
   Matrix k;  // [tokens, kv_heads · head_size]

@@ -15,16 +15,19 @@ inline constexpr std::array<uint32_t, 2> kPhiloxKeySteps = {0x9E3779B9, 0xBB67AE
 
 // Philox4x32-10.
 constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
+  // Device code cannot refer to the arrays themselves.
+  constexpr std::array<uint32_t, 2> kMultipliers = kPhiloxMultipliers;
+  constexpr std::array<uint32_t, 2> kKeySteps = kPhiloxKeySteps;
   auto key_low = static_cast<uint32_t>(key);
   auto key_high = static_cast<uint32_t>(key >> 32);
   for (int round = 0; round < kPhiloxRounds; ++round) {
-    const uint64_t first = uint64_t{kPhiloxMultipliers[0]} * counter[0];
-    const uint64_t second = uint64_t{kPhiloxMultipliers[1]} * counter[2];
+    const uint64_t first = uint64_t{kMultipliers[0]} * counter[0];
+    const uint64_t second = uint64_t{kMultipliers[1]} * counter[2];
     counter = {
         static_cast<uint32_t>(second >> 32) ^ counter[1] ^ key_low, static_cast<uint32_t>(second),
         static_cast<uint32_t>(first >> 32) ^ counter[3] ^ key_high, static_cast<uint32_t>(first)};
-    key_low += kPhiloxKeySteps[0];
-    key_high += kPhiloxKeySteps[1];
+    key_low += kKeySteps[0];
+    key_high += kKeySteps[1];
   }
   return counter;
 }

@@ -89,7 +89,7 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
 
   const SourcePtr weights = InPrecision(
       AsTrainingState(source, architecture->inventory(), false, context), {options.dtype});
-  const std::unique_ptr<Device> device = OpenDevice(options.device, context);
+  const std::unique_ptr<Device> device = OpenDevice(options.device, false, context);
   Strategy strategy(
       *architecture,
       {.parallelism = sizes,
@@ -114,7 +114,7 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
   const Totals totals = strategy.ReadTotals();
   const EvalReport report{
       totals.labels > 0 ? totals.mean_loss() : std::numeric_limits<double>::quiet_NaN(),
-      static_cast<int64_t>(totals.labels)};
+      static_cast<int64_t>(totals.labels), device->description()};
   if (options.out.empty()) return report;
 
   results.AddLoss(report.loss);

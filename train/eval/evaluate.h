@@ -27,6 +27,7 @@ struct EvalOptions {
 struct EvalReport {
   double loss = 0;     // NaN if there is no label.
   int64_t labels = 0;  // The tokens that it is the mean over.
+  std::string device;
 };
 
 // Collective. Runs a model without dropout. Errors in what it is given are the same on all ranks.

@@ -80,7 +80,7 @@ void Results::AddGrads(double divisor) {
     for (float& value : values) value = static_cast<float>(value / divisor);
     return Matrix::Dense(values.data(), DType::kF32, 1, std::ssize(values));
   };
-  buckets.DescribeShards("grad.", mean_of, state_);
+  buckets.DescribeShards("grad.", mean_of, nullptr, state_);
 }
 
 void Results::AddLoss(double loss) {

@@ -8,8 +8,14 @@
 #include <fstream>
 #include <limits>
 #include <map>
+#include <optional>
+#include <set>
 #include <thread>
+#include <utility>
 
+#include <cereal/types/utility.hpp>
+
+#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "train/cpu/cpu_device.h"
@@ -49,15 +55,89 @@ int ShareOfCores(const Group& group) {
   return static_cast<int>(std::max<int64_t>(1, std::min(cores, CoresOfQuota()) / sharers));
 }
 
+// Collective. Throws Error (kUnsupported) unless each rank can have a GPU of its own.
+int ChooseGpu(const Group& group) {
+  const std::vector<std::string> lists = group.Collect([] {
+    std::vector<std::pair<std::string, std::string>> gpus;
+    for (const GpuInfo& gpu : LoadCudaPlugin().ListGpus()) gpus.emplace_back(gpu.id, gpu.problem);
+    return Encode(gpus);
+  });
+  const std::string ordinals = group.OnRoot([&] {
+    std::vector<std::vector<GpuInfo>> visible;
+    for (const std::string& list : lists) {
+      std::vector<std::pair<std::string, std::string>> gpus;
+      Decode(list, gpus);
+      visible.emplace_back();
+      for (const auto& [id, problem] : gpus)
+        visible.back().push_back({.id = id, .problem = problem});
+    }
+    std::string by_rank;
+    for (const int ordinal : AssignGpus(visible)) AppendScalar(by_rank, ordinal);
+    return by_rank;
+  });
+  return LoadScalar<int>(&ordinals[group.rank() * sizeof(int)]);
+}
+
+// Collective.
+std::optional<int> GpuFor(const std::string& kind, const Context& context) {
+  if (kind == "cpu") return std::nullopt;
+  uint64_t may_have_cuda = kind == "cuda" || MayHaveCuda() ? 1 : 0;
+  context.group().AllReduce({&may_have_cuda, 1}, Reduction::kOr);
+  if (may_have_cuda == 0) return std::nullopt;
+  try {
+    return ChooseGpu(context.group());
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnsupported) throw;
+    if (kind == "cuda") {
+      Fail(error.kind(), "the device is 'cuda', but {} Or use the device 'cpu'.", error.what());
+    }
+    context.Note(fmt::format("warning: the device 'auto' is the CPU, since {}", error.what()));
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
-std::unique_ptr<Device> OpenDevice(const std::string& kind, const Context& context) {
-  if (kind != "auto" && kind != "cpu") {
+std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible) {
+  std::set<std::string> taken;
+  std::vector<int> ordinals;
+  for (const std::vector<GpuInfo>& gpus : visible) {
+    const auto free = std::ranges::find_if(
+        gpus, [&](const GpuInfo& gpu) { return gpu.problem.empty() && !taken.contains(gpu.id); });
+    if (free != gpus.end()) {
+      taken.insert(free->id);
+      ordinals.push_back(static_cast<int>(free - gpus.begin()));
+      continue;
+    }
+    for (const GpuInfo& gpu : gpus) {
+      if (!gpu.problem.empty()) throw Error(ErrorKind::kUnsupported, gpu.problem);
+    }
     Fail(ErrorKind::kUnsupported,
-         "the device is {}, but Shardkeep trains on the CPU only. Use 'cpu'.", Quoted(kind));
+         "rank {} has no GPU of its own: it sees {}, and earlier ranks have them all. Start one "
+         "rank for each GPU.",
+         ordinals.size(), Counted(std::ssize(gpus), "GPU"));
+  }
+  return ordinals;
+}
+
+std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Context& context) {
+  if (kind != "auto" && kind != "cpu" && kind != "cuda") {
+    Fail(ErrorKind::kInvalidArgument, "there is no device {}. Use 'auto', 'cpu' or 'cuda'.",
+         Quoted(kind));
+  }
+  std::unique_ptr<Device> device;
+  if (const std::optional<int> ordinal = GpuFor(kind, context)) {
+    Context alone = context;  // A GPU's notes are its own, so any rank may speak.
+    alone.communicator = nullptr;
+    context.group().OnAll([&] {
+      device = LoadCudaPlugin().OpenDevice(
+          {.ordinal = *ordinal, .tf32 = tf32, .on_note = [alone](const std::string& note) {
+             alone.Note(note);
+           }});
+    });
+    return device;
   }
   const int share = ShareOfCores(context.group());
-  std::unique_ptr<Device> device;
   context.group().OnAll(
       [&] { device = OpenCpuDevice(context.threads > 0 ? context.threads : share); });
   return device;

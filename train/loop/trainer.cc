@@ -96,7 +96,8 @@ void Trainer::ReadingData(const std::function<void()>& read) {
   try {
     read();
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kTimeout) throw;
+    // The other ranks do not share these.
+    if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kDevice) throw;
     bad_data_ = error;
   }
 }

@@ -97,16 +97,18 @@ int64_t DistributedAdam::ReadStepCount() const {
 
 void DistributedAdam::DescribeMoments(StateDict& state) const {
   buckets_.DescribeShards(
-      kExpAvgPrefix, [&](size_t i) -> Matrix { return shards_[i].exp_avg; }, state);
+      kExpAvgPrefix, [&](size_t i) -> Matrix { return shards_[i].exp_avg; }, device_.memory(),
+      state);
   buckets_.DescribeShards(
-      kExpAvgSqPrefix, [&](size_t i) -> Matrix { return shards_[i].exp_avg_sq; }, state);
+      kExpAvgSqPrefix, [&](size_t i) -> Matrix { return shards_[i].exp_avg_sq; }, device_.memory(),
+      state);
 }
 
 void DistributedAdam::DescribeMasters(StateDict& state) const {
   if (master_ == MasterWeights::kNone) return;
   buckets_.DescribeShards(
       master_ == MasterWeights::kStored ? kMasterPrefix : kRemainderPrefix,
-      [&](size_t i) -> Matrix { return shards_[i].master; }, state);
+      [&](size_t i) -> Matrix { return shards_[i].master; }, device_.memory(), state);
 }
 
 int64_t DistributedAdam::state_bytes() const {

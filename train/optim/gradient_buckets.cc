@@ -23,7 +23,7 @@ Matrix Shaped(const Matrix& vector, const Dims& shape) {
 GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
                                  const BucketOptions& options, const DataParallelGroups& groups,
                                  Device& device, Memory& memory)
-    : groups_(groups), ops_(device.ops()) {
+    : groups_(groups), device_(device) {
   // In the order of the backward pass, so that the bucket that fills last is the short one.
   for (Parameter* parameter : std::views::reverse(parameters)) {
     const DType dtype =
@@ -89,7 +89,7 @@ int64_t GradientBuckets::grad_bytes() const {
 }
 
 void GradientBuckets::ZeroGrads() {
-  for (const Pool& pool : pools_) ops_.Zero(pool.grads);
+  for (const Pool& pool : pools_) device_.ops().Zero(pool.grads);
   for (Reduction& reduction : reductions_) {
     reduction = {.parameters = reduction.parameters, .awaited = reduction.parameters};
   }
@@ -130,20 +130,21 @@ void GradientBuckets::DescribeWeights(std::string_view prefix, StateDict& state)
   for (const Pool& pool : pools_) {
     for (const Parameter* parameter : pool.parameters) {
       state.Add(Prefixed(parameter->sharding, std::string(prefix)), parameter->weight.dtype,
-                parameter->weight.data);
+                parameter->weight.data, {.device = device_.memory()});
     }
   }
 }
 
 void GradientBuckets::DescribeShards(std::string_view prefix,
                                      const std::function<Matrix(size_t)>& shard_of,
+                                     const std::shared_ptr<DeviceMemory>& device,
                                      StateDict& state) const {
   for (size_t i = 0; i < buckets_.size(); ++i) {
     const Matrix shard = shard_of(i);
     for (const auto& [parameter, elements, offset] : buckets_[i].fragments) {
       state.Add(Prefixed(FlatRange(parameter->sharding, elements.begin, elements.end),
                          std::string(prefix)),
-                shard.dtype, shard.Columns(offset, elements.size()).data);
+                shard.dtype, shard.Columns(offset, elements.size()).data, {.device = device});
     }
   }
 }

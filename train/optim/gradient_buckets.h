@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -68,9 +69,9 @@ class GradientBuckets {
   void DescribeWeights(std::string_view prefix, StateDict& state) const;
 
   // The same for values that are laid out like the shards, such as a moment. `shard_of` gives
-  // those of a bucket.
+  // those of a bucket, in the memory of `device`, or else of the host.
   void DescribeShards(std::string_view prefix, const std::function<Matrix(size_t)>& shard_of,
-                      StateDict& state) const;
+                      const std::shared_ptr<DeviceMemory>& device, StateDict& state) const;
 
  private:
   // The parameters that share a gradient dtype and a group to be summed over.
@@ -93,7 +94,7 @@ class GradientBuckets {
   void StartReduction(size_t bucket);
 
   DataParallelGroups groups_;
-  Ops& ops_;
+  Device& device_;
   std::vector<Pool> pools_;
   std::vector<Bucket> buckets_;
   std::vector<Reduction> reductions_;  // One for each bucket.

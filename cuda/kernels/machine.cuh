@@ -1,0 +1,81 @@
+// All that only nvcc can compile. The tests' emulator has its own version of this file.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace shardkeep::cuda {
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t StartKernel(void (*kernel)(Parameters...), const cudaLaunchConfig_t& config,
+                        const Arguments&... arguments) {
+  constexpr size_t kSharedBytesWithoutAsking = 48 << 10;
+  if (config.dynamicSmemBytes > kSharedBytesWithoutAsking) {
+    const cudaError_t error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(config.dynamicSmemBytes));
+    if (error != cudaSuccess) return error;
+  }
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// The block's dynamic shared memory, aligned to 16 bytes.
+__device__ __forceinline__ void* SharedBytes() {
+  extern __shared__ uint4 shared[];
+  return shared;
+}
+
+// Rounds both to bf16, to nearest even.
+__device__ __forceinline__ uint32_t PackBf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+// Starts to fill 16 bytes of shared memory, with zeros unless `is_read`.
+__device__ __forceinline__ void StartSharedCopy(void* shared, const void* global, bool is_read) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+               "l"(__cvta_generic_to_global(global)), "r"(is_read ? 16 : 0)
+               : "memory");
+}
+
+// For this thread's own copies.
+__device__ __forceinline__ void AwaitSharedCopies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// A warp loads four 8 x 8 matrices of bf16; lane 8m + r points to row r of matrix m. Lane 4g + t
+// gets elements 2t and 2t + 1 of row g of each, or with kTransposed, of column g.
+template <bool kTransposed>
+__device__ __forceinline__ uint4 LoadMatrices(const uint16_t* row) {
+  uint4 m;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(SharedAddress(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(SharedAddress(row))
+                 : "memory");
+  }
+  return m;
+}
+
+// A warp adds a 16 x 16 times a 16 x 8 matrix of bf16 to `sum`, in PTX's layouts for m16n8k16.
+__device__ __forceinline__ void MultiplyMatrices(uint4 a, uint32_t b0, uint32_t b1,
+                                                 float (&sum)[4]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+}  // namespace shardkeep::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace shardkeep::cuda {
+
+// Throws Error (kDevice). `doing` goes on from "CUDA failed while".
+[[noreturn]] void FailCuda(cudaError_t error, const char* doing);
+
+inline void Check(cudaError_t error, const char* doing) {
+  if (error != cudaSuccess) FailCuda(error, doing);
+}
+
+}  // namespace shardkeep::cuda
