@@ -88,4 +88,7 @@ endif()
 
 if(SHARDKEEP_HAS_TRAINER)
   add_subdirectory(train)
+  if(SHARDKEEP_HAS_CUDA)
+    add_subdirectory(cuda/emulator)
+  endif()
 endif()

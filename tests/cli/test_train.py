@@ -224,7 +224,7 @@ def test_file_as_windows_saves_it_works_from_another_directory():
         ("schedule.min_lr=1e-5", ["schedule.kind"]),
         ("schedule.lr_decay=0.5", ["corrdiff"]),
         ("train.validate_every=2", ["data.validation_path"]),
-        ("train.device=cuda", ["CPU"]),
+        ("train.device=gpu", ["cuda"]),
         ("checkpoint.dir=config.json", ["config.json"]),
     ],
 )

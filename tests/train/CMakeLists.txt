@@ -1,12 +1,12 @@
 add_executable(shardkeep_train_tests
-  cpu/adam_test.cc
-  cpu/attention_test.cc
-  cpu/bench.cc
+  ../cuda/checkpoint_test.cc
+  ../cuda/device_test.cc
+  ../cuda/gpus.cc
+  ../cuda/mirror.cc
+  ../cuda/network_test.cc
+  ../cuda/training_test.cc
+  ../cuda/waits_test.cc
   cpu/cpu_device_test.cc
-  cpu/elementwise_test.cc
-  cpu/matmul_test.cc
-  cpu/normalize_test.cc
-  cpu/vocabulary_test.cc
   data/dataset_test.cc
   data/shuffle_test.cc
   data/small_tokenizer.cc
@@ -18,14 +18,41 @@ add_executable(shardkeep_train_tests
   loop/strategy_test.cc
   loop/tiny_run.cc
   loop/trainer_test.cc
+  ops/adam_test.cc
+  ops/attention_test.cc
+  ops/bench.cc
+  ops/elementwise_test.cc
+  ops/matmul_test.cc
+  ops/normalize_test.cc
+  ops/vocabulary_test.cc
   state/fresh_weights_test.cc
   state/precision_test.cc
   state/training_state_test.cc
 )
 target_link_libraries(shardkeep_train_tests
   PRIVATE shardkeep::train shardkeep_test_support GTest::gmock_main)
+# Relative, so that clones share ccache's results. The tests start from where their program lies.
+file(RELATIVE_PATH fixtures ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${PROJECT_SOURCE_DIR}/../shared/fixtures)
+target_compile_definitions(shardkeep_train_tests PRIVATE SHARDKEEP_FIXTURES="${fixtures}")
 gtest_discover_tests(shardkeep_train_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  TEST_FILTER "-Large*")
+  TEST_FILTER "-Large*:Cuda*:Emulator*")
+
+# The tests of the operations run on CUDA too. scripts/gpu-check reads this list.
+set(cuda_tests
+  AdamTest.*:AttentionTest.*:ElementwiseTest.*:MatMulTest.*:NormalizeTest.*:RemainderTest.*:VocabularyTest.*:Cuda*)
+function(discover_cuda_tests device filter)
+  gtest_discover_tests(shardkeep_train_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    TEST_PREFIX ${device}. TEST_FILTER ${filter}
+    PROPERTIES LABELS ${device} ENVIRONMENT SHARDKEEP_TEST_DEVICE=${device})
+endfunction()
+if(SHARDKEEP_HAS_CUDA)
+  add_dependencies(shardkeep_train_tests shardkeep_cuda_emulated)
+  discover_cuda_tests(emulated ${cuda_tests}:Emulator*)
+endif()
+if(NOT SHARDKEEP_SANITIZE)
+  discover_cuda_tests(gpu ${cuda_tests})
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/gpu-tests.txt CONTENT "${cuda_tests}\n")
+endif()
 
 # Sanitizers run neither the large tests nor those against peers.
 if(NOT SHARDKEEP_SANITIZE)

@@ -19,7 +19,7 @@ constexpr int kVocabulary = 150;
 constexpr const char* kRun = R"(
 model.config = "config.json"
 data = { path = "tokens.npy", seq_len = 24, validation_fraction = 0.1 }
-train = { steps = 3, global_batch = 8 }
+train = { steps = 3, global_batch = 8, device = "cpu" }
 optimizer = { lr = 3e-3, weight_decay = 0.1, max_grad_norm = 0.5, bucket_size = "8KiB" }
 )";
 
@@ -57,9 +57,9 @@ std::string TinyLlama(int heads, int kv_heads, int layers, bool tied) {
       kVocabulary, heads, kv_heads, layers, tied);
 }
 
-TinyRun::TinyRun(const std::string& model) {
+TinyRun::TinyRun(const std::string& model, uint32_t tokens) {
   testing::Spill(Path("config.json"), model);
-  testing::Spill(Path("tokens.npy"), RandomTokens(24 * 50));
+  testing::Spill(Path("tokens.npy"), RandomTokens(tokens));
   testing::Spill(Path("run.toml"), kRun);
 }
 

@@ -1,6 +1,7 @@
 // Training runs of very small models, with threads as ranks.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -19,7 +20,7 @@ class TinyRun {
  public:
   using Changes = std::vector<std::string>;
 
-  explicit TinyRun(const std::string& model);
+  explicit TinyRun(const std::string& model, uint32_t tokens = 24 * 50);
 
   std::string Path(const std::string& name) const { return directory_ / name; }
 
@@ -36,6 +37,11 @@ class TinyRun {
   testing::TempDir directory_;
   mutable std::vector<std::string> notes_;
 };
+
+inline TinyRun::Changes operator+(TinyRun::Changes a, const TinyRun::Changes& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
 
 // The names of what differs between two checkpoints or runs.
 std::vector<std::string> Differences(const std::string& a, const std::string& b);

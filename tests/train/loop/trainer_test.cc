@@ -26,11 +26,6 @@ using Changes = TinyRun::Changes;
 
 constexpr double kCurveTolerance = 1e-4;
 
-Changes operator+(Changes a, const Changes& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
 // Tries every layout of up to 8 ranks that the trainer does not refuse, and returns their number.
 int ExpectAllLayoutsOnOneCurve(const std::string& model) {
   const TinyRun run(model);

@@ -1,10 +1,12 @@
-#include "tests/train/cpu/bench.h"
+#include "tests/train/ops/bench.h"
 
 #include <cmath>
 #include <limits>
 
 #include <gtest/gtest.h>
 
+#include "ckpt/base/bytes.h"
+#include "tests/cuda/gpus.h"
 #include "train/cpu/cpu_device.h"
 #include "train/device/bf16.h"
 
@@ -13,6 +15,33 @@ namespace {
 
 constexpr int64_t kGap = 3;
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+void OnCuda(const std::function<void(Bench&)>& test) {
+  SHARDKEEP_NEEDS_GPUS(1);
+  emulator::Control* const emulator = testing::Emulator();
+  for (const Bench::Layout layout : {Bench::Layout::kAskew, Bench::Layout::kAligned}) {
+    // A back end that turns away from its fast path would pass unnoticed.
+    const auto device =
+        testing::OpenGpu({.small_grids = layout == Bench::Layout::kAskew,
+                          .on_note = [](const std::string& note) { ADD_FAILURE() << note; }});
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      SCOPED_TRACE(std::string(DTypeName(dtype)) +
+                   (layout == Bench::Layout::kAskew ? ", askew" : ", aligned"));
+      std::vector<std::string> records;
+      for (const bool is_reversed : {false, true}) {
+        if (emulator != nullptr) emulator->Set({.is_reversed = is_reversed});
+        Bench bench(*device, dtype, layout);
+        test(bench);
+        records.push_back(bench.record());
+        if (::testing::Test::HasFailure()) return;
+      }
+      EXPECT_TRUE(records[0] == records[1]) << "the bits depend on the order of the warps";
+    }
+  }
+  if (emulator == nullptr) return;
+  emulator->Set({});
+  EXPECT_EQ(emulator->TakeViolations(), std::vector<std::string>());
+}
 
 }  // namespace
 
@@ -41,7 +70,8 @@ void Bench::Download(const Matrix& x, void* to) {
 }
 
 Operand Bench::Place(Table table, DType dtype) {
-  const int64_t stride = table.columns + kGap;
+  const int64_t stride =
+      layout_ == Layout::kAskew ? table.columns + kGap : RoundUp(table.columns + 1, 8);
   std::vector<float> wide(table.rows * stride, kNan);
   std::vector<uint16_t> narrow(wide.size(), RoundToBf16(kNan));
   for (int64_t row = 0; row < table.rows; ++row) {
@@ -101,7 +131,8 @@ Table Bench::Fetch(const Matrix& x) {
   return table;
 }
 
-void Bench::Expect(const char* what, const Matrix& x, const Table& expected, double scale) {
+void Bench::Expect(const char* what, const Matrix& x, const Table& expected, double scale,
+                   const Table& slack) {
   const Table actual = Fetch(x);
   ASSERT_EQ(actual.values.size(), expected.values.size()) << what;
   const double rounding = x.dtype == DType::kF32 ? 0x1p-24 : 0x1p-8;
@@ -109,15 +140,16 @@ void Bench::Expect(const char* what, const Matrix& x, const Table& expected, dou
     const double got = actual.values[i];
     const double want = expected.values[i];
     if (got == want || (std::isnan(got) && std::isnan(want))) continue;
-    if (std::isfinite(want) && std::abs(got - want) <= rounding * std::abs(want) + 1e-6 * scale) {
-      continue;
-    }
+    const double allowed =
+        rounding * std::abs(want) + 1e-6 * scale + (slack.values.empty() ? 0 : slack.values[i]);
+    if (std::isfinite(want) && std::abs(got - want) <= allowed) continue;
     FAIL() << what << " [" << i / x.columns << ", " << i % x.columns << "] of " << x.rows << " x "
            << x.columns << " is " << got << ", not " << want << ": off by " << got - want;
   }
 }
 
 void OnEveryDevice(const std::function<void(Bench&)>& test, Subject subject) {
+  if (testing::TestsCuda()) return OnCuda(test);
   const bool avx2 = CpuPaths::Fastest().avx2;
   std::vector<CpuPaths> all = {{}};
   if (avx2) all.push_back({.avx2 = true});
@@ -131,7 +163,7 @@ void OnEveryDevice(const std::function<void(Bench&)>& test, Subject subject) {
         Bench bench(*device, dtype);
         test(bench);
         records.push_back(bench.record());
-        if (testing::Test::HasFailure()) return;
+        if (::testing::Test::HasFailure()) return;
       }
       EXPECT_TRUE(paths.onednn || records[0] == records[1]) << "the bits depend on the threads";
     }

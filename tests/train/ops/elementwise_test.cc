@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/cpu/bench.h"
+#include "tests/train/ops/bench.h"
 
 namespace shardkeep::train {
 namespace {
@@ -71,7 +71,7 @@ double Apply(Nonlinearity function, double x) {
 void CheckActivation(Bench& bench, Activation activation, int64_t rows, int64_t columns,
                      double bound) {
   const auto [function, gated] = activation;
-  SCOPED_TRACE(testing::Message() << "function " << static_cast<int>(function) << " " << gated);
+  SCOPED_TRACE(::testing::Message() << "function " << static_cast<int>(function) << " " << gated);
   const Operand x = bench.Random(rows, gated ? 2 * columns : columns, bound);
   const Operand dy = bench.Random(rows, columns);
   const Operand y = bench.Output(rows, columns);

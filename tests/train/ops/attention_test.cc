@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/cpu/bench.h"
+#include "tests/train/ops/bench.h"
 
 namespace shardkeep::train {
 namespace {
@@ -20,6 +20,16 @@ struct Case {
 };
 
 constexpr int64_t kFirstHead = 3;
+
+struct Sums {
+  Table values;
+  Table slack = values;  // What it may cost to round each term's first factor to BF16.
+
+  void Add(int64_t row, int64_t column, double term) {
+    values(row, column) += term;
+    slack(row, column) += 0x1p-8 * std::abs(term);
+  }
+};
 
 class AttentionCheck {
  public:
@@ -39,8 +49,8 @@ class AttentionCheck {
     v_ = bench.Place(values);
     dout_ = bench.Random(tokens, q_.columns);
     mask_ = bench.MakeDropout(tokens, test.rate);
-    out_ = dq_ = {tokens, q_.columns};
-    dk_ = dv_ = {tokens, k_.columns};
+    out_ = dq_ = Sums{{tokens, q_.columns}};
+    dk_ = dv_ = Sums{{tokens, k_.columns}};
   }
 
   void Run() {
@@ -75,13 +85,20 @@ class AttentionCheck {
     }
     // An error in a score grows with the scale, and the gradients have that as a factor again.
     const double scale = 2 * std::max(1.0F, test_.scale);
-    bench_.Expect("out", out, out_, scale);
-    bench_.Expect("dq", dq, dq_, scale * scale);
-    bench_.Expect("dk", dk, dk_, scale * scale);
-    bench_.Expect("dv", dv, dv_, 2 * scale);
+    Expect("out", out, out_, scale);
+    Expect("dq", dq, dq_, scale * scale);
+    Expect("dk", dk, dk_, scale * scale);
+    Expect("dv", dv, dv_, 2 * scale);
   }
 
  private:
+  void Expect(const char* what, const Matrix& x, const Sums& sums, double scale) {
+    const bool suits_tensor_cores = bench_.layout() == Bench::Layout::kAligned &&
+                                    x.dtype == DType::kBF16 && test_.head_size % 8 == 0 &&
+                                    test_.head_size <= 128;
+    bench_.Expect(what, x, sums.values, scale, suits_tensor_cores ? sums.slack : Table());
+  }
+
   void Query(int64_t row, int64_t head, int64_t first_key, int64_t end_key) {
     const int64_t size = test_.head_size;
     const int64_t at = head * size;
@@ -107,10 +124,10 @@ class AttentionCheck {
       const double score_grad =
           test_.scale * probability * (factor * dot(dout_.host, v_.host, key, kv_at) - mean_grad);
       for (int64_t i = 0; i < size; ++i) {
-        out_(row, at + i) += probability * factor * v_(key, kv_at + i);
-        dv_(key, kv_at + i) += probability * factor * dout_(row, at + i);
-        dq_(row, at + i) += score_grad * k_(key, kv_at + i);
-        dk_(key, kv_at + i) += score_grad * q_(row, at + i);
+        out_.Add(row, at + i, probability * factor * v_(key, kv_at + i));
+        dv_.Add(key, kv_at + i, probability * factor * dout_(row, at + i));
+        dq_.Add(row, at + i, score_grad * k_(key, kv_at + i));
+        dk_.Add(key, kv_at + i, score_grad * q_(row, at + i));
       }
     }
   }
@@ -121,7 +138,8 @@ class AttentionCheck {
   std::vector<int32_t> visible_;
   Operand q_, k_, v_, dout_;
   DropoutCase mask_;
-  Table rounded_out_, out_, dq_, dk_, dv_;
+  Table rounded_out_;
+  Sums out_, dq_, dk_, dv_;
 };
 
 void Check(const std::vector<Case>& tests) {
@@ -139,6 +157,24 @@ TEST(AttentionTest, MatchesForSequencesOfAnyLength) {
          {.lengths = {5, 0, 32, 1, 33}, .head_size = 12},
          {.lengths = {17, 3}, .head_size = 35, .causal = false},
          {.lengths = {197, 2}, .head_size = 5}});
+}
+
+TEST(AttentionTest, MatchesForTheHeadsOfRealModels) {
+  Check({{.lengths = {131, 1}, .kv_heads = 1, .head_size = 64, .rate = 0.1F, .scale = 0.125F},
+         {.lengths = {70},
+          .heads = 1,
+          .kv_heads = 1,
+          .head_size = 128,
+          .causal = false,
+          .rate = 0.1F,
+          .scale = 0.1F},
+         {.lengths = {3, 37}, .head_size = 80, .masked_keys = 4, .scale = 0.1F},
+         {.lengths = {19},
+          .heads = 1,
+          .kv_heads = 1,
+          .head_size = 256,
+          .rate = 0.1F,
+          .scale = 0.06F}});
 }
 
 TEST(AttentionTest, QueryHeadsShareTheirGroupsKeys) {

@@ -3,12 +3,13 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/cpu/bench.h"
+#include "tests/train/ops/bench.h"
 
 namespace shardkeep::train {
 namespace {
 
-constexpr std::pair<int64_t, int64_t> kSummedShapes[] = {{0, 5}, {1, 1}, {5, 13}, {67, 1031}};
+constexpr std::pair<int64_t, int64_t> kSummedShapes[] = {
+    {0, 5}, {1, 1}, {5, 13}, {67, 1031}, {261, 19}};
 
 void CheckNorm(Bench& bench, NormKind kind, int64_t rows, int64_t columns, DType grad_dtype) {
   constexpr float kEpsilon = 0.01F;

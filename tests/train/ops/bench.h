@@ -42,14 +42,18 @@ struct DropoutCase {
 // Owns what it makes. The same calls make the same values.
 class Bench {
  public:
-  Bench(Device& device, DType dtype, unsigned seed = 7)
-      : device_(device), dtype_(dtype), random_(seed) {}
+  // Whether rows start at any element, or at multiples of 16 bytes as a GPU's fast paths need.
+  enum class Layout : uint8_t { kAskew, kAligned };
+
+  Bench(Device& device, DType dtype, Layout layout = Layout::kAskew)
+      : device_(device), dtype_(dtype), layout_(layout) {}
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;
   ~Bench();
 
   Ops& ops() { return device_.ops(); }
   DType dtype() const { return dtype_; }
+  Layout layout() const { return layout_; }
 
   // Rounded to F32 or BF16. Between its rows is a gap of NaN, which Fetch expects to find again.
   Operand Place(Table table, DType dtype);
@@ -78,8 +82,10 @@ class Bench {
 
   Table Fetch(const Matrix& x);
 
-  // Allows one rounding to the dtype of `x`, and FP32's errors in terms as large as `scale`.
-  void Expect(const char* what, const Matrix& x, const Table& expected, double scale = 1);
+  // Allows one rounding to the dtype of `x`, and FP32's errors in terms as large as `scale`. Each
+  // element of `slack` allows that much more.
+  void Expect(const char* what, const Matrix& x, const Table& expected, double scale = 1,
+              const Table& slack = {});
 
   // All that has been downloaded.
   const std::string& record() const { return record_; }
@@ -90,7 +96,8 @@ class Bench {
 
   Device& device_;
   DType dtype_;
-  std::mt19937 random_;
+  Layout layout_;
+  std::mt19937 random_{7};  // NOLINT(bugprone-random-generator-seed): runs are to repeat.
   std::vector<Matrix> owned_;
   std::string record_;
 };
@@ -98,7 +105,8 @@ class Bench {
 enum class Subject : uint8_t { kMatMul, kOther };
 
 // Runs `test` in F32 and BF16 on each back end, with 1 and with 3 threads, and expects the same
-// bits from both where Ops promises them.
+// bits from both where Ops promises them. When CUDA is tested (tests/cuda/gpus.h) it runs there
+// instead, in both layouts, and twice: under the emulator, with the warps in either order.
 void OnEveryDevice(const std::function<void(Bench&)>& test, Subject subject = Subject::kOther);
 
 }  // namespace shardkeep::train

@@ -1,9 +1,11 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include <gtest/gtest.h>
 
-#include "tests/train/cpu/bench.h"
+#include "tests/cuda/gpus.h"
+#include "tests/train/ops/bench.h"
 
 namespace shardkeep::train {
 namespace {
@@ -20,8 +22,8 @@ void CheckProduct(Bench& bench, Shape shape, int transposes, Start start) {
   const auto [rows, columns, depth] = shape;
   const bool turn_a = (transposes & 1) != 0;
   const bool turn_b = (transposes & 2) != 0;
-  SCOPED_TRACE(testing::Message() << "depth " << depth << ", transposes " << transposes
-                                  << ", start " << static_cast<int>(start));
+  SCOPED_TRACE(::testing::Message() << "depth " << depth << ", transposes " << transposes
+                                    << ", start " << static_cast<int>(start));
   const Operand a = turn_a ? bench.Random(depth, rows) : bench.Random(rows, depth);
   const Operand b = turn_b ? bench.Random(columns, depth) : bench.Random(depth, columns);
   const Operand bias = start == Start::kBias ? bench.Random(1, columns) : Operand{};
@@ -31,6 +33,11 @@ void CheckProduct(Bench& bench, Shape shape, int transposes, Start start) {
                                  : bench.Output(rows, columns);
   bench.ops().MatMul({a, b, turn_a, turn_b, bias, accumulate}, out);
 
+  // Real tensor cores cut off bits where FP32 would round, once for every 8 or 16 terms, and the
+  // library may add the bias to a rounded product.
+  const bool on_tensor_cores =
+      testing::TestsCuda() && testing::Emulator() == nullptr && a.dtype == DType::kBF16;
+  Table slack{rows, columns};
   Table expected{rows, columns};
   const double* left = a.host.values.data();
   const double* right = b.host.values.data();
@@ -39,14 +46,19 @@ void CheckProduct(Bench& bench, Shape shape, int transposes, Start start) {
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns; ++j) {
       double sum = accumulate ? out(i, j) : bias ? bias(0, j) : 0;
+      double largest = 0;
       for (int64_t k = 0, x = i * a_steps[0], y = j * b_steps[0], dx = a_steps[1], dy = b_steps[1];
            k < depth; ++k, x += dx, y += dy) {
         sum += left[x] * right[y];
+        largest = std::max(largest, std::abs(sum));
       }
       expected(i, j) = sum;
+      if (!on_tensor_cores) continue;
+      slack(i, j) = 0x1p-26 * static_cast<double>(depth) * largest +
+                    (bias ? 0x1p-8 * std::abs(sum - bias(0, j)) : 0);
     }
   }
-  bench.Expect("out", out, expected, 1 + 2 * std::sqrt(depth));
+  bench.Expect("out", out, expected, 1 + 2 * std::sqrt(depth), slack);
 }
 
 TEST(MatMulTest, SmallProductsMatchInEveryForm) {

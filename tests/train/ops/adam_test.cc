@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/cpu/bench.h"
+#include "tests/train/ops/bench.h"
 #include "train/device/bf16.h"
 
 namespace shardkeep::train {
@@ -120,7 +120,7 @@ TEST(AdamTest, GivesTheKnownVectorsWhereverAnElementLies) {
 }
 
 void CheckSteps(Bench& bench, Weights mode, int64_t size, bool decoupled) {
-  SCOPED_TRACE(testing::Message() << "mode " << static_cast<int>(mode) << ", size " << size);
+  SCOPED_TRACE(::testing::Message() << "mode " << static_cast<int>(mode) << ", size " << size);
   const AdamOptions options = {.decoupled_decay = decoupled, .max_grad_norm = 1};
   Stepper stepper(bench, options);
   const std::vector<double> start = bench.Draw(1, size).values;
@@ -131,14 +131,16 @@ void CheckSteps(Bench& bench, Weights mode, int64_t size, bool decoupled) {
   for (int step = 0; step < 2; ++step) {
     Table values = bench.Draw(1, size);
     if (size > 0) values.values.back() = 1e-18;  // Its second moment is denormal.
-    const Operand grads = bench.Place(values);
-    shard.grads = grads;
+    // One step has gradients that start at an odd address.
+    values.values.insert(values.values.begin(), step, 0);
+    const Operand grads = bench.Place({1, size + step, values.values});
+    shard.grads = grads.Columns(step, size);
     const AdamScalars scalars = stepper.Prepare(50, 3);
     stepper.Update(shard);
     for (int64_t i = 0; i < size; ++i) {
       if (mode == Weights::kBf16) state.p[i] = WidenBf16(RoundToBf16(state.p[i]));
-      Step(options, scalars, i < middle ? 0.1F : 0, static_cast<float>(grads(0, i)), state.p[i],
-           state.m[i], state.v[i]);
+      Step(options, scalars, i < middle ? 0.1F : 0, static_cast<float>(grads(0, step + i)),
+           state.p[i], state.m[i], state.v[i]);
     }
   }
   ExpectSameBits(bench, shard, state.Upload(bench, mode));

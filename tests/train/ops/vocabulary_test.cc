@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/cpu/bench.h"
+#include "tests/train/ops/bench.h"
 
 namespace shardkeep::train {
 namespace {
@@ -117,6 +117,8 @@ TEST(VocabularyTest, LossMatchesHoweverTheLogitsAreCutAndPadded) {
     CheckLoss(bench, 9, 21, 2, 11, 3, false);
     CheckLoss(bench, 9, 21, 2, 11, 300);
     CheckLoss(bench, 70, 1001, 1, 1008, 8);
+    CheckLoss(bench, 5, 4111, 1, 4120, 8);
+    CheckLoss(bench, 261, 3, 1, 3, 3);
   });
 }
 

@@ -1,0 +1,248 @@
+// Saving from device memory, and loading into it.
+#include <algorithm>
+
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include "ckpt/device/device_piece.h"
+#include "ckpt/digest/digest_term.h"
+#include "ckpt/shardkeep.h"
+#include "tests/cuda/gpus.h"
+#include "tests/cuda/mirror.h"
+#include "tests/support/files.h"
+#include "tests/support/matchers.h"
+#include "tests/support/random_tensors.h"
+#include "tests/support/thread_ranks.h"
+#include "train/device/bf16.h"
+
+namespace shardkeep::testing {
+namespace {
+
+using CudaCheckpointTest = CudaTest;
+using EmulatorCheckpointTest = EmulatorTest;
+
+TestState WholeState(Random& random, const std::vector<TestTensor>& tensors, bool filled) {
+  TestState state;
+  for (const TestTensor& tensor : tensors)
+    state.Add(random, tensor, {WholeBox(tensor.shape)}, filled);
+  return state;
+}
+
+void ExpectStored(const std::string& path, const std::vector<TestTensor>& tensors) {
+  const SourcePtr source = OpenCheckpoint(path);
+  for (const TestTensor& tensor : tensors) {
+    EXPECT_TRUE(ReadWhole(*source, tensor.name) == tensor.bytes) << tensor.name;
+  }
+}
+
+void ExpectDeviceTerms(train::Device& device, const StateDict& host) {
+  const Mirror mirror(device, host);
+  std::vector<DeviceDigest> boxes;
+  std::vector<uint64_t> expected;
+  for (const auto& [name, tensor] : host.tensors()) {
+    for (size_t i = 0; i < tensor.pieces.size(); ++i) {
+      boxes.push_back(DeviceDigestOf(tensor.info, mirror.dict.tensors().at(name).pieces[i]));
+      expected.push_back(DigestTermOf(tensor.info, tensor.pieces[i]));
+    }
+  }
+  std::vector<uint64_t> terms(boxes.size());
+  device.memory()->OrderAfterCaller();
+  device.memory()->StartDigests(boxes, terms)->Wait();
+  EXPECT_EQ(terms, expected);
+}
+
+TEST_F(CudaCheckpointTest, DigestTermsEqualTheHostsForAnyBoxAndStrides) {
+  const auto device = OpenGpu();
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    if (Emulator() != nullptr) Emulator()->Set({.is_reversed = seed % 2 == 1});
+    Random random(seed);
+    const TestTensor tensor = RandomTensor(random, "t", 1500);
+    TestState state;
+    for (const auto& boxes : RandomCut(random, tensor)) state.Add(random, tensor, boxes, true);
+    ExpectDeviceTerms(*device, state.dict);
+  }
+}
+
+TEST_F(CudaCheckpointTest, DigestTermsHoldPastOneGridAndFarFromTheTensorsEnd) {
+  const auto device = OpenGpu({.small_grids = true});
+  Random random(1);
+  std::string bytes = random.Bytes(4300 * kKiB);
+  StateDict state;
+  const auto add = [&](const Dims& shape, const Box& box) {
+    state.AddPieces(fmt::format("t{}", state.tensors().size()), DType::kU8, shape,
+                    {DensePiece(box, bytes.data())});
+  };
+  for (const int64_t size : {1L, 15L, 16L, 511L, 513L, 32 * kKiB + 16, std::ssize(bytes)}) {
+    add({size}, WholeBox({size}));
+  }
+  add({1L << 20, 1L << 33}, {{5, 1L << 32}, {3, 40001}});
+  ExpectDeviceTerms(*device, state);
+}
+
+// The ranks share one GPU, as a checkpoint needs no NCCL.
+TEST_F(CudaCheckpointTest, AnyCutSavesInEveryWayAndLoadsAsAnyOther) {
+  for (int seed = 0; seed < 20; ++seed) {
+    SCOPED_TRACE(seed);
+    if (Emulator() != nullptr) Emulator()->Set({.is_reversed = seed % 2 == 1});
+    Random random(seed);
+    const TempDir directory;
+    const std::vector<TestTensor> tensors = {RandomTensor(random, "a", 700),
+                                             RandomTensor(random, "b", 700),
+                                             RandomTensor(random, "host", 100)};
+    std::vector<TestState> saving = Distribute(random, tensors, 3, true);
+    RunRanks(3, [&](const Context& context, int rank) {
+      const auto device = OpenGpu();
+      const int way = seed % 5;
+      Mirror mirror(*device, saving[rank].dict, {.is_snapshot = way == 4});
+      if (way == 0) return Save(mirror.dict, directory.path(), context);
+      Saver saver(context);
+      const SaveHandle handle = saver.SaveAsync(
+          mirror.dict, directory.path(),
+          {.background_copy = way == 2 || way == 3,
+           .copy_at_once = [&](const std::string& name) { return way == 3 && name == "a"; }});
+      handle.WaitUntilCopied();
+      if (way != 4) mirror.Zero();
+      handle.Wait();
+    });
+    ExpectStored(directory.path(), tensors);
+
+    std::vector<TestState> loading = Distribute(random, tensors, 2, false);
+    RunRanks(2, [&](const Context& context, int rank) {
+      const auto device = OpenGpu();
+      Mirror mirror(*device, loading[rank].dict);
+      Load(mirror.dict, directory.path(), context);
+      mirror.CopyBack();
+      EXPECT_TRUE(loading[rank].IsAsExpected());
+    });
+  }
+}
+
+// Past both staging buffers of a load, a gather, and many segments of a file.
+TEST_F(CudaCheckpointTest, LargeStateStreamsThroughTheStagingBuffers) {
+  const TempDir directory;
+  const auto device = OpenGpu();
+  Random random(3);
+  const int64_t rows = 17;
+  const int64_t width = kMiB + 16;
+  std::string bytes = random.Bytes(130 * kMiB);
+  const auto describe = [&](std::string& memory) {
+    StateDict state;
+    const int64_t rest = std::ssize(memory) - 2 * rows * width;
+    state.Add(Whole("strided", {rows, width}), DType::kU8, memory.data(),
+              {.strides = {width + 32, 1}});
+    state.Add(Whole("dense", {rest + rows * width - 1024}), DType::kU8,
+              &memory[rows * width + 1024]);
+    state.Add(Whole("again", {rows * width}), DType::kU8, &memory[rows * width + 1024]);
+    return state;
+  };
+  Save(Mirror(*device, describe(bytes)).dict, directory / "device", {.threads = 2});
+  Save(describe(bytes), directory / "host");
+  EXPECT_THAT(
+      Diff(*OpenCheckpoint(directory / "device"), *OpenCheckpoint(directory / "host")).differences,
+      ::testing::IsEmpty());
+
+  std::string loaded(bytes.size(), 0);
+  Mirror mirror(*device, describe(loaded));
+  std::vector<int64_t> progress;
+  Load(mirror.dict, directory / "host",
+       {.progress = [&](int64_t done, int64_t total) { progress.push_back(total - done); }});
+  mirror.CopyBack();
+  Save(describe(loaded), directory / "loaded");
+  EXPECT_THAT(
+      Diff(*OpenCheckpoint(directory / "loaded"), *OpenCheckpoint(directory / "host")).differences,
+      ::testing::IsEmpty());
+  EXPECT_GT(progress.size(), 3);
+  EXPECT_TRUE(std::ranges::is_sorted(progress, std::greater()));
+  EXPECT_EQ(progress.back(), 0);
+}
+
+TEST_F(CudaCheckpointTest, LoadCastsOnTheWay) {
+  const TempDir directory;
+  const std::vector<float> values = {1, -2.5F, 0.1F};
+  StateDict saved;
+  saved.Add(Whole("w", {3}), DType::kF32, values.data());
+  Save(saved, directory.path());
+  std::vector<uint16_t> narrow(3);
+  StateDict wanted;
+  wanted.Add(Whole("w", {3}), DType::kBF16, narrow.data());
+  const auto device = OpenGpu();
+  Mirror mirror(*device, wanted);
+  Load(mirror.dict, directory.path(), {}, {.cast = true});
+  mirror.CopyBack();
+  EXPECT_THAT(narrow, ::testing::ElementsAre(0x3f80, 0xc020, train::RoundToBf16(0.1F)));
+}
+
+TEST_F(CudaCheckpointTest, ReplicasAreComparedWhereTheyLie) {
+  const TempDir directory;
+  Random random(5);
+  const std::string bytes = random.Bytes(100 * kKiB);
+  const auto save = [&](int changed_rank) {
+    return TryRanks(3, [&](const Context& context, int rank) {
+      std::string mine = bytes;
+      if (rank == changed_rank) mine[70'001] ^= 1;
+      StateDict state;
+      state.Add(Whole("w", {std::ssize(mine)}), DType::kU8, mine.data());
+      const auto device = OpenGpu();
+      Save(Mirror(*device, state).dict, directory / std::to_string(changed_rank), context);
+    });
+  };
+  if (Emulator() != nullptr) Emulator()->TakeBytesToHost();
+  EXPECT_FALSE(save(-1));
+  if (Emulator() != nullptr) {
+    EXPECT_EQ(Emulator()->TakeBytesToHost(), std::ssize(bytes) + 3 * 8) << "one copy, three terms";
+  }
+  for (const int rank : {0, 1, 2}) {
+    EXPECT_THAT(save(rank).value(),
+                IsError(ErrorKind::kInvalidArgument, "'w' has replicas that differ"));
+  }
+}
+
+TEST_F(CudaCheckpointTest, StateRefusesASecondDeviceAndATensorInTwoPlaces) {
+  char byte = 0;
+  const auto first = OpenCudaMemory(0);
+  StateDict state;
+  state.Add(Narrow(Whole("a", {2}), 0, 0, 1), DType::kU8, &byte, {.device = first});
+  EXPECT_THAT(ErrorOf([&] { state.Add(Narrow(Whole("a", {2}), 0, 1, 2), DType::kU8, &byte); }),
+              IsError(ErrorKind::kInvalidArgument, "all there or all on the host"));
+  EXPECT_THAT(
+      ErrorOf([&] { state.Add(Whole("b", {}), DType::kU8, &byte, {.device = OpenCudaMemory(0)}); }),
+      IsError(ErrorKind::kInvalidArgument, "one device"));
+  EXPECT_THAT(ErrorOf([] { OpenCudaMemory(99); }),
+              IsError(ErrorKind::kInvalidArgument, "no GPU 99"));
+}
+
+TEST_F(EmulatorCheckpointTest, BitThatFlipsOnTheBusFailsTheSaveAndKeepsTheOldOne) {
+  const TempDir directory;
+  Random random(7);
+  const std::vector<TestTensor> tensors = {MakeTensor(random, "w", DType::kF32, {40, 50})};
+  const TestState state = WholeState(random, tensors, true);
+  const auto device = OpenGpu();
+  const Mirror mirror(*device, state.dict);
+  Saver saver;
+  saver.Save(mirror.dict, directory.path());
+  Emulator()->Set({.large_downloads_flip_a_bit = true});
+  const auto complains = IsError(ErrorKind::kDevice, "are not those on the device");
+  EXPECT_THAT(ErrorOf([&] { saver.Save(mirror.dict, directory.path(), {.overwrite = true}); }),
+              complains);
+  for (const AsyncSaveOptions& options : {AsyncSaveOptions{true},
+                                          {true, true},
+                                          {true, true, [](const std::string&) { return true; }}}) {
+    EXPECT_THAT(ErrorOf([&] { saver.SaveAsync(mirror.dict, directory.path(), options).Wait(); }),
+                complains);
+  }
+  ExpectStored(directory.path(), tensors);
+}
+
+TEST_F(EmulatorCheckpointTest, SnapshotThatCannotBePinnedSaysWhatToDo) {
+  Random random(7);
+  const TestState state = WholeState(random, {MakeTensor(random, "w", DType::kF32, {900})}, true);
+  const auto device = OpenGpu();
+  const Mirror mirror(*device, state.dict);
+  Emulator()->Set({.largest_allocation = 1000});
+  EXPECT_THAT(ErrorOf([&] { Saver().Prepare(mirror.dict); }),
+              IsError(ErrorKind::kDevice, "blocking save"));
+}
+
+}  // namespace
+}  // namespace shardkeep::testing

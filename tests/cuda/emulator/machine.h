@@ -1,0 +1,84 @@
+// The state that the stand-ins share. One lock guards it, and is held while queued work runs.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "tests/cuda/emulator/control.h"
+
+namespace shardkeep::emulator {
+
+inline constexpr int kMultiprocessors = 1;  // So that small tests go past one grid.
+inline constexpr int kPinned = -1;          // Where an allocation is, instead of a device.
+
+struct Stream {
+  // False if it cannot run yet, as when another rank has not come.
+  using Task = std::function<bool()>;
+
+  int device = 0;
+  std::deque<Task> tasks;
+  int64_t done = 0;
+  bool is_running = false;
+  bool has_nccl = false;
+  bool has_other_work = false;
+
+  int64_t end() const { return done + std::ssize(tasks); }
+};
+
+struct Place {
+  std::shared_ptr<Stream> stream;
+  int64_t tasks = 0;
+};
+
+struct Allocation {
+  int64_t size_bytes = 0;
+  int where = 0;
+};
+
+struct Machine {
+  std::mutex mutex;
+  std::condition_variable changed;
+  Settings settings;
+  std::map<const std::byte*, Allocation> allocations;
+  std::map<cudaStream_t, std::shared_ptr<Stream>> streams;
+  std::map<int, std::shared_ptr<Stream>> default_streams;
+  std::vector<std::string> violations;
+  std::vector<std::string> waits;
+  int64_t bytes_to_host = 0;
+};
+
+Machine& TheMachine();
+Counts& ThreadCounts();
+int& CurrentDevice();
+
+using Lock = std::unique_lock<std::mutex>;
+inline Lock LockMachine() { return Lock(TheMachine().mutex); }
+
+// All below need the lock.
+
+// Records a violation unless `holds`, and returns that.
+bool Require(bool holds, const char* what);
+
+bool IsAllocated(const void* data, int64_t size_bytes, int where);
+
+// Null, with a violation, unless it is a stream of the current device.
+std::shared_ptr<Stream> FindStream(cudaStream_t handle);
+
+void Enqueue(Stream& stream, Stream::Task task);
+void EnqueueWork(Stream& stream, std::function<void()> work);  // A kernel, a copy or a fill.
+
+// Runs what is before the place, if it can. Wait sleeps until it can.
+bool Advance(const Place& place);
+void Wait(Lock& lock, const Place& place);
+void WaitForDevice(Lock& lock, int device);
+
+}  // namespace shardkeep::emulator
