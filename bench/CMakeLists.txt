@@ -7,6 +7,9 @@ target_link_libraries(plan_bench PRIVATE bench_support)
 if(SHARDKEEP_HAS_TRAINER)
   add_executable(train_bench train_bench.cc)
   target_link_libraries(train_bench PRIVATE shardkeep::train fmt::fmt)
+
+  add_executable(gpu_bench gpu_bench.cc)
+  target_link_libraries(gpu_bench PRIVATE shardkeep::train fmt::fmt)
 endif()
 
 if(SHARDKEEP_HAS_MPI)
