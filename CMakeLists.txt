@@ -9,7 +9,7 @@ option(SHARDKEEP_CUDA "Build the CUDA plug-in, if nvcc, cuBLAS and NCCL are foun
 option(SHARDKEEP_BINDINGS "Build the Python package, if nanobind is found" OFF)
 option(SHARDKEEP_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDKEEP_PCH "Precompile the standard headers" OFF)
-option(SHARDKEEP_UNITY "Compile a directory at a time" OFF)
+option(SHARDKEEP_UNITY "Compile a directory at a time" ON)
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
 set(SHARDKEEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

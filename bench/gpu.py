@@ -50,7 +50,7 @@ Timing = tuple[float, int]  # Seconds, and the bytes that moved.
 
 def seconds_each(work: Callable[[], object], repeats: int, sizes: Sizes) -> float:
     """With one wait for the device, at the end."""
-    wait = torch.cuda.synchronize if sizes.device == "cuda" else lambda: None
+    wait = torch.cuda.synchronize if sizes.device == "cuda" else torch.cpu.synchronize
     wait()
     start = time.perf_counter()
     for _ in range(repeats):

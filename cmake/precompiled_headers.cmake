@@ -1,5 +1,4 @@
-# Parsing the standard library takes a quarter of the time of a typical file. The lint preset does
-# without these, so a missing #include is still found.
+# Parsing the standard library takes a quarter of the time of a typical file.
 set(common_headers
   <algorithm> <array> <atomic> <bit> <chrono> <cmath> <condition_variable> <cstdint> <cstring>
   <functional> <list> <map> <memory> <mutex> <numeric> <optional> <set> <span> <stdexcept> <string>

@@ -49,16 +49,21 @@ function(compile_by_directory target)
       file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
       cmake_path(GET name PARENT_PATH group)
       list(APPEND groups ${group})
-      string(APPEND includes_${group} "#include \"${name}\"\n")
+      string(APPEND includes_${group} "#include \"${name}\"  // NOLINT\n")
       set_source_files_properties(${source}
         TARGET_DIRECTORY ${target} PROPERTIES HEADER_FILE_ONLY ON)
     endif()
   endforeach()
   list(REMOVE_DUPLICATES groups)
   foreach(group IN LISTS groups)
-    set(unit ${PROJECT_BINARY_DIR}/unity/${target}/${group}.cc)
+    # clang's analyzer looks into included files only where the path has this word.
+    set(unit ${PROJECT_BINARY_DIR}/UnifiedSource/${target}/${group}.cc)
     file(CONFIGURE OUTPUT ${unit} CONTENT "${includes_${group}}")
     target_sources(${target} PRIVATE ${unit})
+    # clang-tidy looks for its settings beside the unit.
+    if(group MATCHES "^tests/")
+      configure_file(tests/.clang-tidy UnifiedSource/${target}/tests/.clang-tidy COPYONLY)
+    endif()
   endforeach()
   # g++ takes an included file for a header, whose types may not have members of private types.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)

@@ -36,6 +36,10 @@ target_link_libraries(shardkeep_cuda_base PUBLIC fmt::fmt Threads::Threads)
 function(make_plugin target)
   target_link_libraries(${target} PRIVATE shardkeep_cuda_base)
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
+  if(SHARDKEEP_SANITIZE MATCHES "undefined")
+    # That check needs the type_info of the engine's interfaces, which the program does not export.
+    target_compile_options(${target} PRIVATE -fno-sanitize=vptr)
+  endif()
   set_target_properties(${target} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)

@@ -15,7 +15,7 @@ Tiling::Tiling(Box box, DType dtype, int64_t max_bytes) : box_(std::move(box)) {
   const int64_t pack = ElementsPerPack(dtype);
   const int64_t max_elements = std::max<int64_t>(1, max_bytes * 8 / BitsPerElement(dtype));
   while (strides[dim_] > max_elements && strides[dim_] % pack == 0) size_ *= box_.shape[dim_++];
-  const int64_t granule = pack / std::gcd(pack, strides[dim_]);
+  const int64_t granule = std::max<int64_t>(1, pack / std::gcd(pack, strides[dim_]));
   step_ = std::max(granule, RoundDown(max_elements / strides[dim_], granule));
   size_ *= CeilDiv(box_.shape[dim_], step_);
 }

@@ -51,7 +51,7 @@ class SegmentFeeder {
   // `staged` has those of the segment's parts that are in device memory.
   void Put(int64_t segment, const std::byte* staged) {
     for (const auto& [item, positions, offset] : segments_[segment]) {
-      if (pieces_[item].device != nullptr) {
+      if (staged != nullptr && pieces_[item].device != nullptr) {
         writer_.Put(item, positions.begin, ByteSpan(staged + offset, positions.size()));
       } else {
         PutFromHost(item, positions);

@@ -18,7 +18,7 @@ constexpr int64_t kMaxValueBytes = 64 * kMiB;
 std::string MemberName(hid_t type, unsigned member) {
   char* name = H5Tget_member_name(type, member);
   CheckHdf5(name == nullptr ? -1 : 0);
-  std::string copy = name;
+  std::string copy = name != nullptr ? name : "";
   H5free_memory(name);
   return copy;
 }

@@ -39,7 +39,8 @@ std::array<int64_t, 5> KeyOf(const Matrix& x) {
 
 template <typename T>
 void Set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, T value) {
-  CheckBlas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(T)),
+  CheckBlas(cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value),
+                                           sizeof(T)),
             "describing a product");
 }
 

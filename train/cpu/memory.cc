@@ -1,6 +1,5 @@
 #include "train/cpu/memory.h"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -8,6 +7,14 @@
 #include <new>
 
 #include "ckpt/base/bytes.h"
+
+// clang has this header only with its sanitizers' libraries.
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) static_cast<void>(0)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size) static_cast<void>(0)
+#endif
 
 namespace shardkeep::train {
 namespace {

@@ -32,7 +32,7 @@ Matrix View(std::vector<T>& values) {
 
 template <typename T>
 bool HasBits(const Matrix& x, const std::vector<T>& expected, int64_t first = 0) {
-  return x.size() == 0 || std::memcmp(x.data, &expected[first], x.size_bytes()) == 0;
+  return x.size() == 0 || (x && std::memcmp(x.data, &expected[first], x.size_bytes()) == 0);
 }
 
 template <typename T>
