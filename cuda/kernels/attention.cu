@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
       [&](int turn) { block.Fill(stage_of(turn), job.k, job.v, block.head()); },
       [&](int turn) {
         const auto stage = stage_of(turn);
-        auto p = block.ScoresOf(queries, stage);
+        auto p = block.ScoresOf(queries, stage, block.head());
         float shifts[2] = {largest[0], largest[1]};
         p.ForEach([&](int b, int i, int half, int) {
           shifts[half] = fmaxf(shifts[half], p.values[b][i]);
@@ -104,13 +104,14 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
       [&](int turn) { block.Fill(stage_of(turn), job.k, job.v, block.head()); },
       [&](int turn) {
         const auto stage = stage_of(turn);
-        const auto scores = block.ScoresOf(queries, stage);
+        const auto scores = block.ScoresOf(queries, stage, block.head());
         auto grads = block.Dots(out_grads, stage.b);
         block.Drop(stage, grads);
         grads.ForEach([&](int b, int i, int half, int) {
           grads.values[b][i] =
               exp2f(scores.values[b][i] - log_sums[half]) * (grads.values[b][i] - mean_grads[half]);
         });
+        block.AddBiasTerms(stage, grads);
         block.AddRows(grads, stage.a, dq);
       });
   block.Store(dq, {job.scale, job.scale}, job.dq);
@@ -129,23 +130,24 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   const auto stage_of = [&](int turn) {
     return block.StageOf(turn, block.others_begin() + turn % tiles * Block::kOthers);
   };
+  const auto head_of = [&](int turn) { return block.head() * job.group + turn / tiles; };
   typename Block::Sums dk;
   typename Block::Sums dv;
   Overlapped(
       tiles * job.group,
       [&](int turn) {
         const auto stage = stage_of(turn);
-        const int head = block.head() * job.group + turn / tiles;
+        const int head = head_of(turn);
         block.Fill(stage, job.q, job.dout, head);
         for (int i = threadIdx.x; i < Block::kOthers; i += blockDim.x) {
-          const int64_t token = block.TokenAt(stage.first + i);
+          const int64_t token = block.TokenAt(Side::kQueries, stage.first + i);
           stage.log_sums[i] = token < 0 ? 0 : job.log_sums[token * job.heads + head];
           stage.mean_grads[i] = token < 0 ? 0 : job.mean_grads[token * job.heads + head];
         }
       },
       [&](int turn) {
         const auto stage = stage_of(turn);
-        auto p = block.ScoresOf(keys, stage);
+        auto p = block.ScoresOf(keys, stage, head_of(turn));
         auto grads = block.Dots(values, stage.b);
         block.Drop(stage, grads);
         p.ForEach([&](int b, int i, int, int query) {
@@ -168,6 +170,10 @@ AttentionJob JobOf(const train::Attention& attention, const Matrix& out) {
   job.out = out;
   job.log_sums = DataOf<float>(attention.log_sums);
   job.offsets = DataOf<int32_t>(attention.offsets);
+  job.key_offsets = DataOf<int32_t>(attention.offsets_of_keys());
+  job.positions = DataOf<int32_t>(attention.positions);
+  job.bias = DataOf<float>(attention.bias);
+  job.reach = static_cast<int>(attention.bias.columns / 2);
   job.key_mask = DataOf<int32_t>(attention.key_mask);
   job.drop = DropMask(attention.dropout);
   job.first_head = static_cast<int>(attention.first_head);
@@ -182,7 +188,9 @@ AttentionJob JobOf(const train::Attention& attention, const Matrix& out) {
 // With as many warps in a block as its shared memory has tiles for.
 template <typename Math>
 void LaunchTiles(Queue& queue, void (*kernel)(AttentionJob), AttentionJob job,
-                 const train::Attention& attention, int heads, int own_tiles) {
+                 const train::Attention& attention, Side side, int own_tiles) {
+  const bool by_keys = side == Side::kKeys;
+  const int heads = by_keys ? job.heads / job.group : job.heads;
   const auto bytes_for = [&](int warps) {
     return TileMemory<Math>::Bytes(job.head_size, own_tiles * warps * kWarpRows);
   };
@@ -193,7 +201,8 @@ void LaunchTiles(Queue& queue, void (*kernel)(AttentionJob), AttentionJob job,
                 "heads of " + std::to_string(job.head_size) +
                     " do not fit this GPU's shared memory. Use smaller heads, or the CPU.");
   }
-  job.tiles = static_cast<int>(CeilDiv(attention.max_length, warps * kWarpRows));
+  job.tiles = static_cast<int>(
+      CeilDiv(by_keys ? attention.most_keys() : attention.max_length, warps * kWarpRows));
   job.slices = static_cast<int>(CeilDiv(job.head_size, Math::kOutputs));
   const int64_t blocks = (attention.offsets.size() - 1) * heads * job.slices * job.tiles;
   Launch(queue, {blocks, bytes_for(warps), warps * kLanes}, "starting attention", kernel, job);
@@ -219,24 +228,33 @@ void Attend(Queue& queue, AttentionMath math, const train::Attention& attention,
   if (out.size() == 0) return;
   const AttentionJob job = JobOf(attention, out);
   WithMath(math, attention.head_size, [&]<typename Math>(Math) {
-    LaunchTiles<Math>(queue, AttendKernel<Math>, job, attention, job.heads, 1);
+    LaunchTiles<Math>(queue, AttendKernel<Math>, job, attention, Side::kQueries, 1);
   });
 }
 
 void AttendBackward(Queue& queue, AttentionMath math, const train::Attention& attention,
                     const Matrix& out, const Matrix& dout, const Matrix& dq, const Matrix& dk,
                     const Matrix& dv) {
-  if (out.size() == 0) return;
+  if (out.size() == 0 && dk.size() == 0) return;
   AttentionJob job = JobOf(attention, out);
   job.dout = dout;
   job.dq = dq;
   job.dk = dk;
   job.dv = dv;
   job.mean_grads = queue.Scratch<float>(out.rows * job.heads);
+  const int64_t bias_size = attention.bias_grad.size();
+  Matrix terms;
+  if (out.rows * bias_size > 0) {
+    job.bias_terms = queue.Scratch<float>(out.rows * bias_size, Queue::Area::kSecond);
+    terms = Matrix::Dense(job.bias_terms, DType::kF32, out.rows, bias_size);
+    Check(cudaMemsetAsync(terms.data, 0, terms.size_bytes(), queue.stream()), "queuing a fill");
+  }
   WithMath(math, attention.head_size, [&]<typename Math>(Math) {
-    LaunchTiles<Math>(queue, QueryGradKernel<Math>, job, attention, job.heads, 2);
-    LaunchTiles<Math>(queue, KeyGradKernel<Math>, job, attention, job.heads / job.group, 2);
+    LaunchTiles<Math>(queue, QueryGradKernel<Math>, job, attention, Side::kQueries, 2);
+    LaunchTiles<Math>(queue, KeyGradKernel<Math>, job, attention, Side::kKeys, 2);
   });
+  if (terms)
+    BiasBackward(queue, terms, Matrix::Dense(attention.bias_grad.data, DType::kF32, 1, bias_size));
 }
 
 }  // namespace shardkeep::cuda

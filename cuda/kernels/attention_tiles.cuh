@@ -18,7 +18,13 @@ struct AttentionJob {
   float* log_sums = nullptr;
   float* mean_grads = nullptr;
   const int32_t* offsets = nullptr;
+  const int32_t* key_offsets = nullptr;
+  const int32_t* positions = nullptr;  // Optional, as are the next three.
   const int32_t* key_mask = nullptr;
+  const float* bias = nullptr;
+  float* bias_terms =
+      nullptr;  // [tokens, the bias's size], zeroed: each query's part of its gradient.
+  int reach = 0;
   DropMask drop;
   int first_head = 0;
   int heads = 0;
@@ -56,6 +62,7 @@ class AttentionBlock {
   using Scores = Fragment<Math::kOthers>;
   using Sums = Fragment<Math::kOutputs>;
   static constexpr int kOthers = Math::kOthers;
+  static constexpr Side kOther = kOwn == Side::kQueries ? Side::kKeys : Side::kQueries;
 
   // A tile of the other side, from row `first` of the sequence.
   struct Stage {
@@ -74,32 +81,34 @@ class AttentionBlock {
     first_output_ = rest % job.slices * Math::kOutputs;
     rest /= job.slices;
     head_ = rest % heads;
-    start_ = job.offsets[rest / heads];
-    length_ = job.offsets[rest / heads + 1] - start_;
+    const unsigned sequence = rest / heads;
+    start_ = {job.offsets[sequence], job.key_offsets[sequence]};
+    length_ = {job.offsets[sequence + 1] - start_.query,
+               job.key_offsets[sequence + 1] - start_.key};
     // Under a causal mask the last queries and the first keys have the most to do, so they start.
     first_ = (kOwn == Side::kQueries ? job.tiles - 1 - tile : tile) * rows();
+    others_begin_ = kOwn == Side::kKeys && job.causal ? FirstQueryFrom(first_) : 0;
   }
 
-  __device__ __forceinline__ bool is_empty() const { return first_ >= length_; }
+  __device__ __forceinline__ bool is_empty() const { return first_ >= length_.Of(kOwn); }
   __device__ __forceinline__ int head() const { return head_; }
   __device__ __forceinline__ bool is_first_slice() const { return first_output_ == 0; }
 
   // The rows of the other side that any of the block's rows meets: [begin, end).
-  __device__ __forceinline__ int others_begin() const {
-    return kOwn == Side::kKeys && job_.causal ? first_ : 0;
-  }
+  __device__ __forceinline__ int others_begin() const { return others_begin_; }
   __device__ __forceinline__ int other_tiles() const {
-    const int end =
-        kOwn == Side::kQueries && job_.causal ? Least(length_, first_ + rows()) : length_;
+    int end = length_.Of(kOther);
+    if (kOwn == Side::kQueries && job_.causal)
+      end = Least(end, PositionOf(first_ + rows() - 1) + 1);
     return (end - others_begin() + kOthers - 1) / kOthers;
   }
 
   // The token of one of the lane's two rows, or -1 beyond the sequence.
   __device__ __forceinline__ int64_t TokenOf(int half) const {
-    return TokenAt(first_ + OwnRow(half));
+    return TokenAt(kOwn, first_ + OwnRow(half));
   }
-  __device__ __forceinline__ int64_t TokenAt(int row) const {
-    return row < length_ ? start_ + row : -1;
+  __device__ __forceinline__ int64_t TokenAt(Side side, int row) const {
+    return row < length_.Of(side) ? start_.Of(side) + row : -1;
   }
 
   // Starts to fill one of the block's own tiles, and returns the warp's part of it.
@@ -125,7 +134,6 @@ class AttentionBlock {
   // Starts to fill a stage's tiles, and draws its dropout mask meanwhile.
   __device__ __forceinline__ void Fill(const Stage& stage, const Rows& a, const Rows& b,
                                        int query_head) const {
-    constexpr Side kOther = kOwn == Side::kQueries ? Side::kKeys : Side::kQueries;
     const int head = kOther == Side::kKeys ? query_head / job_.group : query_head;
     Math::Fill(stage.a, kOthers, RowsOf(a, stage.first, head, kOther));
     Math::Fill(stage.b, kOthers, RowsOf(b, stage.first, head, kOther));
@@ -133,7 +141,7 @@ class AttentionBlock {
     const Pair origin = PairOf(first_, stage.first);
     const int blocks = PairOf(rows(), kOthers).key / 8;
     for (int i = threadIdx.x; i < rows() * kOthers / 8; i += blockDim.x) {
-      const int64_t token = TokenAt(origin.query + i / blocks);
+      const int64_t token = TokenAt(Side::kQueries, origin.query + i / blocks);
       stage.kept[i] = token < 0 ? 0
                                 : job_.drop.KeptBits(token, job_.first_head + query_head,
                                                      origin.key / 8 + i % blocks);
@@ -141,24 +149,64 @@ class AttentionBlock {
   }
 
   // In powers of 2, and -inf where the query does not see the key.
-  __device__ __forceinline__ Scores ScoresOf(const Element* own, const Stage& stage) const {
+  __device__ __forceinline__ Scores ScoresOf(const Element* own, const Stage& stage,
+                                             int query_head) const {
     constexpr float kLog2OfE = 1.44269504F;
     Scores scores = Dots(own, stage.a);
     const float factor = job_.scale * kLog2OfE;
     scores.ForEach([&](int block, int i, int, int) { scores.values[block][i] *= factor; });
     const Pair first = PairOf(first_, stage.first);
     const Pair last = PairOf(first_ + rows() - 1, stage.first + kOthers - 1);
-    if (job_.key_mask == nullptr && last.query < length_ && last.key < length_ &&
-        (!job_.causal || last.key <= first.query)) {
+    if (job_.bias != nullptr) {
+      const float* const middle = job_.bias + MiddleOfBias(query_head);
+      scores.ForEach([&](int block, int i, int half, int column) {
+        const int distance = DistanceOf(stage, half, column);
+        scores.values[block][i] +=
+            kLog2OfE * middle[Least(-Least(-distance, job_.reach), job_.reach)];
+      });
+    }
+    if (job_.key_mask == nullptr && last.query < length_.query && last.key < length_.key &&
+        (!job_.causal || last.key <= PositionOf(first.query))) {
       return scores;
     }
     scores.ForEach([&](int block, int i, int half, int column) {
       const auto [query, key] = PairOf(first_ + OwnRow(half), stage.first + column);
-      const bool sees = query < length_ && key < length_ && (!job_.causal || key <= query) &&
-                        (job_.key_mask == nullptr || job_.key_mask[start_ + key] != 0);
+      const bool sees = query < length_.query && key < length_.key &&
+                        (!job_.causal || key <= PositionOf(query)) &&
+                        (job_.key_mask == nullptr || job_.key_mask[start_.key + key] != 0);
       if (!sees) scores.values[block][i] = -INFINITY;
     });
     return scores;
+  }
+
+  // For a block of queries, from the gradients of the scores. Within the reach, a query meets each
+  // distance once. What lies beyond is summed by one lane of its quad.
+  __device__ __forceinline__ void AddBiasTerms(const Stage& stage, const Scores& grads) const {
+    if (job_.bias_terms == nullptr || !is_first_slice()) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const bool is_query = TokenOf(row) >= 0;
+      float* const middle =
+          job_.bias_terms + MiddleOfBias((is_query ? TokenOf(row) : 0) * job_.heads + head_);
+      float before = 0;
+      float after = 0;
+      grads.ForEach([&](int block, int i, int half, int column) {
+        if (half != row || !is_query) return;
+        const int distance = DistanceOf(stage, half, column);
+        if (distance <= -job_.reach) {
+          before += grads.values[block][i];
+        } else if (distance >= job_.reach) {
+          after += grads.values[block][i];
+        } else {
+          middle[distance] = grads.values[block][i];
+        }
+      });
+      before = ReduceLanes<kQuad>(before, Plus());
+      after = ReduceLanes<kQuad>(after, Plus());
+      if (!is_query || Lane() % kQuad != 0) continue;
+      middle[-job_.reach] += before;
+      middle[job_.reach] += after;
+    }
   }
 
   __device__ __forceinline__ void Drop(const Stage& stage, Scores& x) const {
@@ -195,6 +243,10 @@ class AttentionBlock {
   struct Pair {
     int query;
     int key;
+
+    __device__ __forceinline__ int Of(Side side) const {
+      return side == Side::kQueries ? query : key;
+    }
   };
 
   static __device__ __forceinline__ Pair PairOf(int own, int other) {
@@ -205,6 +257,34 @@ class AttentionBlock {
     return Warp() * kWarpRows + Scores::RowOf(half);
   }
 
+  // Beyond the sequence, which has queries, it is the last one's.
+  __device__ __forceinline__ int PositionOf(int query) const {
+    query = Least(query, length_.query - 1);
+    return job_.positions != nullptr ? job_.positions[start_.query + query] : query;
+  }
+
+  __device__ __forceinline__ int FirstQueryFrom(int position) const {
+    int begin = 0;
+    for (int end = length_.query; begin < end;) {
+      const int middle = begin + (end - begin) / 2;
+      if (PositionOf(middle) < position) {
+        begin = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    return begin;
+  }
+
+  __device__ __forceinline__ int DistanceOf(const Stage& stage, int half, int column) const {
+    const auto [query, key] = PairOf(first_ + OwnRow(half), stage.first + column);
+    return key - PositionOf(query);
+  }
+
+  __device__ __forceinline__ int64_t MiddleOfBias(int64_t row) const {
+    return row * (2 * job_.reach + 1) + job_.reach;
+  }
+
   __device__ __forceinline__ Element* OwnTile(int index) const {
     return reinterpret_cast<Element*>(Shared<std::byte>() +
                                       TileMemory<Math>::Bytes(job_.head_size, index * rows()));
@@ -212,16 +292,17 @@ class AttentionBlock {
 
   __device__ __forceinline__ HeadRows RowsOf(const Rows& x, int first, int head, Side side) const {
     return {x,
-            int64_t{start_} + first,
-            length_ - first,
+            int64_t{start_.Of(side)} + first,
+            length_.Of(side) - first,
             int64_t{head} * job_.head_size,
             job_.head_size,
             side == Side::kKeys ? job_.key_mask : nullptr};
   }
 
   const AttentionJob& job_;
-  int start_;  // Of the sequence, among the tokens.
-  int length_;
+  Pair start_;  // Of the sequence, among the rows.
+  Pair length_;
+  int others_begin_;
   int first_;  // Of the block's rows, in the sequence.
   int head_;
   int first_output_;
@@ -231,12 +312,13 @@ class AttentionBlock {
 // full, and that all warps are done with the one before it.
 template <typename Fill, typename Use>
 __device__ __forceinline__ void Overlapped(int turns, Fill fill, Use use) {
-  fill(0);
-  for (int turn = 0; turn < turns; ++turn) {
+  if (turns > 0) fill(0);
+  // With no turn, the copies into the block's own tiles must still end before the block does.
+  for (int turn = 0; turn == 0 || turn < turns; ++turn) {
     AwaitSharedCopies();
     __syncthreads();
     if (turn + 1 < turns) fill(turn + 1);
-    use(turn);
+    if (turn < turns) use(turn);
   }
 }
 

@@ -92,17 +92,31 @@ __global__ void ActivateBackwardKernel(Chunks chunks, train::Activation activati
   });
 }
 
-__global__ void DropAndAddKernel(Chunks chunks, Rows x, Rows bias, DropMask mask, Rows residual,
-                                 Rows y) {
+__global__ void DropAndAddKernel(Chunks chunks, Rows x, Rows bias, DropMask mask,
+                                 int64_t first_column, Rows residual, Rows y) {
   chunks.ForEach([&](Spot at) {
     Chunk values = x.Load(at);
     if (bias) values = values + bias.Load(at.InRow(0));
     if (mask.drops()) {
-      const uint32_t bits = mask.KeptBits(at.row, 0, at.column / kChunk);
+      const int64_t block = (first_column + at.column) / kChunk;
+      uint32_t bits = mask.KeptBits(at.row, 0, block);
+      if (first_column % kChunk != 0) {
+        bits = (mask.KeptBits(at.row, 0, block + 1) << kChunk | bits) >> first_column % kChunk;
+      }
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) values[i] = __fmul_rn(values[i], mask.Factor(bits, i));
     }
     y.Store(at, residual ? residual.Load(at) + values : values);
+  });
+}
+
+__global__ void ScaleKernel(Chunks chunks, Rows x, float factor, const float* row_factors) {
+  chunks.ForEach([&](Spot at) {
+    const float own = row_factors != nullptr ? factor * row_factors[at.row] : factor;
+    Chunk values = x.Load(at);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] *= own;
+    x.Store(at, values);
   });
 }
 
@@ -174,7 +188,13 @@ void DropAndAdd(Queue& queue, const Matrix& x, const Matrix& bias, const train::
                 const Matrix& residual, const Matrix& y) {
   const Chunks chunks = {y.rows, y.columns};
   Launch(queue, chunks.GridOn(queue), "starting dropout", DropAndAddKernel, chunks, x, bias,
-         DropMask(dropout), residual, y);
+         DropMask(dropout), dropout.first_column, residual, y);
+}
+
+void Scale(Queue& queue, const Matrix& x, float factor, const Matrix& row_factors) {
+  const Chunks chunks = {x.rows, x.columns};
+  Launch(queue, chunks.GridOn(queue), "starting to scale rows", ScaleKernel, chunks, x, factor,
+         DataOf<float>(row_factors));
 }
 
 void Rotate(Queue& queue, const Matrix& x, const Matrix& positions, const Matrix& table,

@@ -18,6 +18,7 @@ void ActivateBackward(Queue& queue, train::Activation activation, const Matrix& 
                       const Matrix& dx);
 void DropAndAdd(Queue& queue, const Matrix& x, const Matrix& bias, const train::Dropout& dropout,
                 const Matrix& residual, const Matrix& y);
+void Scale(Queue& queue, const Matrix& x, float factor, const Matrix& row_factors);
 void Rotate(Queue& queue, const Matrix& x, const Matrix& positions, const Matrix& table, bool back);
 // A thread for each output, which is slow: for the products that cuBLASLt does not take.
 void PlainMatMul(Queue& queue, const train::Product& product, const Matrix& out);

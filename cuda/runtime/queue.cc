@@ -20,14 +20,17 @@ Queue::~Queue() {
   cudaStreamSynchronize(stream_.get());
 }
 
-std::byte* Queue::ScratchBytes(int64_t size_bytes) {
-  if (size_bytes > scratch_bytes_) {
-    if (scratch_) Check(cudaStreamSynchronize(stream()), "running queued work");
+std::byte* Queue::ScratchBytes(int64_t size_bytes, Area area) {
+  auto& [bytes, room_bytes] = scratch_.at(static_cast<size_t>(area));
+  if (size_bytes > room_bytes) {
+    if (bytes) Check(cudaStreamSynchronize(stream()), "running queued work");
     UseDevice(ordinal_);
-    scratch_ = NewDeviceBytes(size_bytes);
-    scratch_bytes_ = size_bytes;
+    // Packed batches vary, and should not each be a little larger than the room.
+    const int64_t wanted = size_bytes + size_bytes / 4;
+    bytes = NewDeviceBytes(wanted);
+    room_bytes = wanted;
   }
-  return scratch_.get();
+  return bytes.get();
 }
 
 }  // namespace shardkeep::cuda

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "cuda/runtime/handles.h"
 
@@ -25,21 +27,24 @@ class Queue {
   int multiprocessors() const { return multiprocessors_; }
   int max_shared_bytes() const { return max_shared_bytes_; }  // Of one block.
 
-  // Device memory for the work that is queued up to the next call. Only growing it allocates.
+  // The second is for a launcher that calls another.
+  enum class Area : uint8_t { kFirst, kSecond };
+
+  // Device memory for the work that is queued up to the next call for that area. Only growing it
+  // allocates.
   template <typename T>
-  T* Scratch(int64_t count) {
-    return reinterpret_cast<T*>(ScratchBytes(count * static_cast<int64_t>(sizeof(T))));
+  T* Scratch(int64_t count, Area area = Area::kFirst) {
+    return reinterpret_cast<T*>(ScratchBytes(count * static_cast<int64_t>(sizeof(T)), area));
   }
 
  private:
-  std::byte* ScratchBytes(int64_t size_bytes);
+  std::byte* ScratchBytes(int64_t size_bytes, Area area);
 
   int ordinal_;
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   Stream stream_;
-  DeviceBytes scratch_;
-  int64_t scratch_bytes_ = 0;
+  std::array<std::pair<DeviceBytes, int64_t>, 2> scratch_;  // With their sizes.
 };
 
 }  // namespace shardkeep::cuda

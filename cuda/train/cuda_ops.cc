@@ -73,6 +73,10 @@ class CudaOps final : public train::Ops {
     cuda::DropAndAdd(queue_, x, bias, dropout, residual, y);
   }
 
+  void Scale(const Matrix& x, float factor, const Matrix& row_factors) override {
+    cuda::Scale(queue_, x, factor, row_factors);
+  }
+
   void Rotate(const Matrix& x, const Matrix& positions, const Matrix& table, bool back) override {
     cuda::Rotate(queue_, x, positions, table, back);
   }

@@ -23,6 +23,10 @@ struct Block {
   Block From(int64_t row) const { return {(*this)[row], stride}; }
 };
 
+Range RowsOf(const Matrix& offsets, int64_t sequence) {
+  return {RowOf<int32_t>(offsets)[sequence], RowOf<int32_t>(offsets)[sequence + 1]};
+}
+
 // One key/value head of one sequence, and the queries that attend to it. Keys and queries are
 // counted from the start of the sequence.
 class HeadTask {
@@ -33,8 +37,8 @@ class HeadTask {
         attention_(attention),
         scratch_(scratch),
         kv_head_(kv_head),
-        first_row_(RowOf<int32_t>(attention.offsets)[sequence]),
-        length_(RowOf<int32_t>(attention.offsets)[sequence + 1] - first_row_),
+        query_rows_(RowsOf(attention.offsets, sequence)),
+        key_rows_(RowsOf(attention.offsets_of_keys(), sequence)),
         size_(attention.head_size),
         keys_(LoadVisible(attention.k)),
         values_(LoadVisible(attention.v)),
@@ -42,11 +46,13 @@ class HeadTask {
         result_t_(Take(size_, kTileQueries)),
         result_(Take(kTileQueries, size_)),
         scores_(Take(kTileKeys, kTileQueries)),
-        factors_(attention.dropout.rate > 0 ? Take(kTileKeys, kTileQueries) : Block{}) {}
+        factors_(attention.dropout.rate > 0 ? Take(kTileKeys, kTileQueries) : Block{}),
+        bias_line_(attention.bias ? scratch.Take(line_size()) : nullptr) {}
 
   void Forward(int64_t head, const Matrix& out) {
-    for (int64_t i = 0; i < CeilDiv(length_, kTileQueries); ++i) {
-      const Range queries = NthRun(i, kTileQueries, length_);
+    LoadBias(head);
+    for (int64_t i = 0; i < CeilDiv(query_rows_.size(), kTileQueries); ++i) {
+      const Range queries = NthRun(i, kTileQueries, query_rows_.size());
       BeginQueries(head, queries);
       float largest[kTileQueries];
       float sums[kTileQueries] = {};
@@ -70,11 +76,12 @@ class HeadTask {
   }
 
   // For all of the group's query heads, since their gradients of keys and values are summed.
+  // Adds to `bias_grad`, which is shaped like the bias, or null.
   void Backward(const Matrix& out, const Matrix& dout, const Matrix& dq, const Matrix& dk,
-                const Matrix& dv) {
+                const Matrix& dv, float* bias_grad) {
     const int64_t padded = RoundUp(size_, kernels_.panel_columns);
-    const Block key_grads = TakeZeros(length_, size_);
-    const Block value_grads = TakeZeros(length_, size_);
+    const Block key_grads = TakeZeros(key_rows_.size(), size_);
+    const Block value_grads = TakeZeros(key_rows_.size(), size_);
     const Block scaled_queries = TakeZeros(kTileQueries, padded);
     const Block out_grads = TakeZeros(kTileQueries, padded);
     const Block out_grads_t = Take(size_, kTileQueries);
@@ -82,8 +89,10 @@ class HeadTask {
 
     const int64_t group = attention_.q.columns / attention_.k.columns;
     for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
-      for (int64_t i = 0; i < CeilDiv(length_, kTileQueries); ++i) {
-        const Range queries = NthRun(i, kTileQueries, length_);
+      LoadBias(head);
+      float* line_grad = bias_grad != nullptr ? scratch_.TakeZeros(line_size()) : nullptr;
+      for (int64_t i = 0; i < CeilDiv(query_rows_.size(), kTileQueries); ++i) {
+        const Range queries = NthRun(i, kTileQueries, query_rows_.size());
         const int64_t count = queries.size();
         BeginQueries(head, queries);
         kernels_.transpose({queries_t_.data, DType::kF32, size_, count, kTileQueries},
@@ -103,6 +112,12 @@ class HeadTask {
           Multiply(keys.size(), kTileQueries, size_, values_.From(keys.begin), out_grads_t,
                    score_grads, false);
           kernels_.softmax_backward(tile, log_sums, dots, factors_.data, score_grads.data);
+          if (line_grad != nullptr) {
+            ForDiagonals(keys, queries, [&](int64_t in_tile, int64_t in_line, int64_t size) {
+              kernels_.add(line_grad + in_line, score_grads.data + in_tile, size,
+                           line_grad + in_line);
+            });
+          }
           Multiply(keys.size(), size_, count, scores_, out_grads, value_grads.From(keys.begin),
                    true);
           Multiply(keys.size(), size_, count, score_grads, scaled_queries,
@@ -113,9 +128,12 @@ class HeadTask {
         kernels_.scale(result_.data, attention_.scale, count * size_, result_.data);
         WriteAll(kernels_, result_.data, size_, Part(dq, head, queries));
       }
+      for (int64_t i = 0; line_grad != nullptr && i < line_size(); ++i) {
+        bias_grad[BiasIndex(head, i)] += line_grad[i];
+      }
     }
-    WriteAll(kernels_, key_grads.data, size_, Part(dk, kv_head_, {0, length_}));
-    WriteAll(kernels_, value_grads.data, size_, Part(dv, kv_head_, {0, length_}));
+    WriteAll(kernels_, key_grads.data, size_, KeyPart(dk));
+    WriteAll(kernels_, value_grads.data, size_, KeyPart(dv));
   }
 
  private:
@@ -125,24 +143,62 @@ class HeadTask {
   }
 
   Matrix Part(const Matrix& x, int64_t head, Range rows) const {
-    return BlockOf(x, {first_row_ + rows.begin, first_row_ + rows.end},
+    return BlockOf(x, {query_rows_.begin + rows.begin, query_rows_.begin + rows.end},
                    {head * size_, (head + 1) * size_});
+  }
+  Matrix KeyPart(const Matrix& x) const {
+    return BlockOf(x, key_rows_, {kv_head_ * size_, (kv_head_ + 1) * size_});
+  }
+
+  int64_t PositionOf(int64_t query) const {
+    return attention_.positions ? RowOf<int32_t>(attention_.positions)[query_rows_.begin + query]
+                                : query;
+  }
+
+  // A head's bias is spread along a line, by position - key, so that the terms of one key and
+  // consecutive queries lie side by side.
+  int64_t line_size() const {
+    return query_rows_.empty() ? 0 : key_rows_.size() + PositionOf(query_rows_.size() - 1);
+  }
+
+  int64_t BiasIndex(int64_t head, int64_t in_line) const {
+    const int64_t reach = attention_.bias.columns / 2;
+    return head * attention_.bias.columns + reach +
+           std::clamp(key_rows_.size() - 1 - in_line, -reach, reach);
+  }
+
+  void LoadBias(int64_t head) const {
+    for (int64_t i = 0; attention_.bias && i < line_size(); ++i) {
+      bias_line_[i] = RowOf<float>(attention_.bias)[BiasIndex(head, i)];
+    }
+  }
+
+  // Calls body(index in the tile, index in the line, size) for stretches that cover a tile.
+  template <typename Body>
+  void ForDiagonals(Range keys, Range queries, const Body& body) const {
+    for (int64_t first = queries.begin, end = first; first < queries.end; first = end) {
+      while (end < queries.end && PositionOf(end) - end == PositionOf(first) - first) ++end;
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
+        body((key - keys.begin) * kTileQueries + first - queries.begin,
+             key_rows_.size() - 1 - key + PositionOf(first), end - first);
+      }
+    }
   }
 
   float& LogSum(int64_t head, int64_t query) const {
     const int64_t heads = attention_.q.columns / size_;
-    return RowOf<float>(attention_.log_sums)[(first_row_ + query) * heads + head];
+    return RowOf<float>(attention_.log_sums)[(query_rows_.begin + query) * heads + head];
   }
 
   bool IsMasked(int64_t key) const {
-    return attention_.key_mask && RowOf<int32_t>(attention_.key_mask)[first_row_ + key] == 0;
+    return attention_.key_mask && RowOf<int32_t>(attention_.key_mask)[key_rows_.begin + key] == 0;
   }
 
   // A masked row may hold anything, and 0 · NaN is not 0.
   Block LoadVisible(const Matrix& x) {
-    const Block rows = Take(length_, size_);
-    ReadAll(kernels_, Part(x, kv_head_, {0, length_}), rows.data, size_);
-    for (int64_t key = 0; key < length_; ++key) {
+    const Block rows = Take(key_rows_.size(), size_);
+    ReadAll(kernels_, KeyPart(x), rows.data, size_);
+    for (int64_t key = 0; key < key_rows_.size(); ++key) {
       if (IsMasked(key)) std::fill_n(rows[key], size_, 0.0F);
     }
     return rows;
@@ -158,14 +214,14 @@ class HeadTask {
     kernels_.scale(queries_t_.data, attention_.scale, size_ * kTileQueries, queries_t_.data);
     std::fill_n(result_t_.data, size_ * kTileQueries, 0.0F);
     if (factors_.data == nullptr) return;
-    const int64_t row = first_row_ + queries.begin;
+    const int64_t row = query_rows_.begin + queries.begin;
     std::copy_n(RowOf<uint32_t>(attention_.dropout.samples) + row, queries.size(), samples_);
     std::copy_n(RowOf<uint32_t>(attention_.dropout.positions) + row, queries.size(), positions_);
   }
 
   Range NextKeys(Range before, Range queries) const {
-    return {before.end,
-            std::min(before.end + kTileKeys, attention_.causal ? queries.end : length_)};
+    const int64_t end = std::min(before.end + kTileKeys, key_rows_.size());
+    return {before.end, attention_.causal ? std::min(end, PositionOf(queries.end - 1) + 1) : end};
   }
 
   // out = a · b, or out += a · b.
@@ -179,8 +235,14 @@ class HeadTask {
   // Fills `scores_`, and `factors_` if there is dropout.
   ScoreTile Score(int64_t head, Range keys, Range queries) const {
     Multiply(keys.size(), kTileQueries, size_, keys_.From(keys.begin), queries_t_, scores_, false);
+    if (attention_.bias) {
+      ForDiagonals(keys, queries, [&](int64_t in_tile, int64_t in_line, int64_t size) {
+        kernels_.add(scores_.data + in_tile, bias_line_ + in_line, size, scores_.data + in_tile);
+      });
+    }
+    int64_t earlier = 0;  // The queries that stand before the key. The last does not.
     for (int64_t key = keys.begin; key < keys.end; ++key) {
-      const int64_t earlier = attention_.causal ? key - queries.begin : 0;
+      while (attention_.causal && PositionOf(queries.begin + earlier) < key) ++earlier;
       std::fill_n(scores_[key - keys.begin], IsMasked(key) ? kTileQueries : earlier, kHidden);
     }
     const ScoreTile tile = {scores_.data, keys.size(), kTileQueries};
@@ -210,8 +272,8 @@ class HeadTask {
   const Attention& attention_;
   Scratch& scratch_;
   const int64_t kv_head_;
-  const int64_t first_row_;
-  const int64_t length_;
+  const Range query_rows_;
+  const Range key_rows_;
   const int64_t size_;
   const Block keys_;
   const Block values_;
@@ -220,12 +282,13 @@ class HeadTask {
   const Block result_;
   const Block scores_;
   const Block factors_;
+  float* const bias_line_;
   uint32_t samples_[kTileQueries] = {};
   uint32_t positions_[kTileQueries] = {};
 };
 
 int64_t HeadCost(const Attention& attention) {
-  return attention.max_length * (attention.max_length + attention.head_size);
+  return attention.max_length * (attention.most_keys() + attention.head_size);
 }
 
 }  // namespace
@@ -243,14 +306,21 @@ void CpuOps::Attend(const Attention& attention, const Matrix& out) {
 
 void CpuOps::AttendBackward(const Attention& attention, const Matrix& out, const Matrix& dout,
                             const Matrix& dq, const Matrix& dk, const Matrix& dv) {
-  if (out.size() == 0) return;
+  if (out.size() == 0 && dk.size() == 0) return;
   const int64_t kv_heads = attention.k.columns / attention.head_size;
-  const int64_t tasks = (attention.offsets.size() - 1) * kv_heads;
-  team_.ForEach(tasks, 2 * HeadCost(attention), [&](int64_t i, Scratch& scratch) {
+  const int64_t sequences = attention.offsets.size() - 1;
+  const int64_t bias_size = attention.bias_grad.size();
+  float* by_sequence = bias_size > 0 ? Shared().TakeZeros(sequences * bias_size) : nullptr;
+  team_.ForEach(sequences * kv_heads, 2 * HeadCost(attention), [&](int64_t i, Scratch& scratch) {
     const FlushDenormals flush;
     HeadTask(kernels_, attention, i / kv_heads, i % kv_heads, scratch)
-        .Backward(out, dout, dq, dk, dv);
+        .Backward(out, dout, dq, dk, dv,
+                  bias_size > 0 ? by_sequence + i / kv_heads * bias_size : nullptr);
   });
+  float* sum = RowOf<float>(attention.bias_grad);
+  for (int64_t i = 0; bias_size > 0 && i < sequences; ++i) {
+    kernels_.add(sum, by_sequence + i * bias_size, bias_size, sum);
+  }
 }
 
 }  // namespace shardkeep::train

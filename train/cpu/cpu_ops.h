@@ -28,6 +28,7 @@ class CpuOps final : public Ops {
                         const Matrix& dx) override;
   void DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& dropout,
                   const Matrix& residual, const Matrix& y) override;
+  void Scale(const Matrix& x, float factor, const Matrix& row_factors) override;
   void Rotate(const Matrix& x, const Matrix& positions, const Matrix& table, bool back) override;
 
   // matmul.cc

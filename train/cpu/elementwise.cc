@@ -109,14 +109,32 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
                             .site = dropout.site,
                             .sample = RowOf<uint32_t>(dropout.samples)[piece.row],
                             .position = RowOf<uint32_t>(dropout.positions)[piece.row]};
-      kernels_.drop(mask, Keep::AtRate(dropout.rate), values, count, out);
-      values = out;
+      // The kernel starts with a whole block of Philox.
+      const int64_t lead = dropout.first_column % 8;
+      float* dropped = out;
+      if (lead > 0) {
+        dropped = scratch.TakeZeros(lead + count);
+        std::copy_n(values, count, dropped + lead);
+        values = dropped;
+      }
+      kernels_.drop(mask, dropout.first_column - lead, Keep::AtRate(dropout.rate), values,
+                    lead + count, dropped);
+      values = dropped + lead;
     }
     if (residual) {
       kernels_.add(Read(kernels_, residual, piece, scratch), values, count, out);
       values = out;
     }
     WriteBack(kernels_, values, y, piece);
+  });
+}
+
+void CpuOps::Scale(const Matrix& x, float factor, const Matrix& row_factors) {
+  ForPieces(team_, x, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+    float* values = Read(kernels_, x, piece, scratch);
+    kernels_.scale(values, row_factors ? factor * RowOf<float>(row_factors)[piece.row] : factor,
+                   piece.columns.size(), values);
+    WriteBack(kernels_, values, x, piece);
   });
 }
 

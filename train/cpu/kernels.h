@@ -99,7 +99,9 @@ struct Kernels {
   float (*dot)(const float* a, const float* b, int64_t count);
   double (*sum_squares)(const float* x, int64_t count);
   void (*rotate)(const float* cosines, const float* sines, float sign, int64_t half, float* head);
-  void (*drop)(const MaskRow& row, Keep keep, const float* x, int64_t count, float* y);
+  // `first_column` is a multiple of 8.
+  void (*drop)(const MaskRow& row, int64_t first_column, Keep keep, const float* x, int64_t count,
+               float* y);
 
   // `bias` is optional.
   void (*normalize)(const NormRow& row, float epsilon, const float* bias, float* y);

@@ -52,6 +52,7 @@ struct Dropout {
   uint16_t site = 0;
   Matrix samples;    // I32 vector: for each row, the low bits of its sample's number in the run.
   Matrix positions;  // I32 vector: for each row, its place in that sample.
+  int64_t first_column = 0;  // For DropAndAdd: where its operands lie in the mask.
 };
 
 // softmax(scale · q kᵀ) v within each sequence, in memory that is linear in its length. Query head
@@ -59,19 +60,32 @@ struct Dropout {
 // cores, a back end may round the probabilities of BF16 operands, and their gradients, to BF16.
 struct Attention {
   Matrix q;  // [tokens, heads · head_size]
-  Matrix k;  // [tokens, kv_heads · head_size]
+  Matrix k;  // [keys, kv_heads · head_size]
   Matrix v;  // Likewise.
   int64_t head_size = 0;
   float scale = 1;
-  bool causal = true;
+  bool causal = true;      // A query sees the keys up to its position.
   Matrix offsets;          // I32 vector: the first row of each sequence, and then `tokens`.
   int64_t max_length = 0;  // No sequence is longer.
-  Matrix key_mask;         // Optional I32 vector: no query sees the rows where it is 0.
+  // The same two for the rows of `k` and `v`, if those are not the queries' own.
+  Matrix key_offsets;
+  int64_t max_key_length = 0;
+  // Optional I32 vector, which does not fall within a sequence: where each query stands among the
+  // sequence's keys. Without it, that is its index among the queries.
+  Matrix positions;
+  // Optional F32 [heads, 2 · reach + 1], dense, with a reach of at least 1. A score gets column
+  // reach + clamp(key's index - query's position, -reach, reach) added, after the scale.
+  Matrix bias;
+  Matrix bias_grad;  // Likewise. Backward adds to it.
+  Matrix key_mask;   // Optional I32 vector: no query sees the rows where it is 0.
   // Of the probabilities. A mask's column is the key's index in its sequence, and its head is
   // `first_head` + h.
   Dropout dropout;
   int64_t first_head = 0;
   Matrix log_sums;  // F32 [tokens, heads], dense. Forward writes it for backward.
+
+  const Matrix& offsets_of_keys() const { return key_offsets ? key_offsets : offsets; }
+  int64_t most_keys() const { return key_offsets ? max_key_length : max_length; }
 };
 
 // Rows [first_id, first_id + table.rows) of an embedding.
@@ -157,6 +171,9 @@ class Ops {
   // its own backward pass. `y` may be `x`.
   virtual void DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& dropout,
                           const Matrix& residual, const Matrix& y) = 0;
+
+  // Multiplies `x`, in place, by `factor` and by each row's element of the optional F32 vector.
+  virtual void Scale(const Matrix& x, float factor, const Matrix& row_factors) = 0;
 
   // Turns elements i and i + head_size / 2 of each head of `x`, in place, by an angle that depends
   // on the row's position. `table` is F32 [positions, head_size]: the cosines, then the sines.

@@ -17,6 +17,9 @@ struct Case {
   int64_t masked_keys = 0;  // So many at the start are hidden, and every fifth after them.
   float rate = 0;
   float scale = 0.7F;
+  std::vector<int32_t> key_lengths;  // Empty if they are the queries'.
+  int32_t leap = 0;   // The positions that each half of a sequence's queries skips first.
+  int64_t reach = 0;  // Of a bias.
 };
 
 constexpr int64_t kFirstHead = 3;
@@ -36,10 +39,17 @@ class AttentionCheck {
   AttentionCheck(Bench& bench, const Case& test) : bench_(bench), test_(test) {
     for (const int32_t length : test.lengths) offsets_.push_back(offsets_.back() + length);
     const int64_t tokens = offsets_.back();
-    Table keys = bench.Draw(tokens, test.kv_heads * test.head_size);
-    Table values = bench.Draw(tokens, keys.columns);
-    visible_.assign(tokens, 1);
-    for (int64_t row = 0; test.masked_keys > 0 && row < tokens; ++row) {
+    for (const int32_t length : test.key_lengths.empty() ? test.lengths : test.key_lengths) {
+      key_offsets_.push_back(key_offsets_.back() + length);
+    }
+    for (const int32_t length : test.lengths) {
+      for (int32_t i = 0; i < length; ++i)
+        positions_.push_back(i + test.leap * (i < length / 2 ? 1 : 2));
+    }
+    Table keys = bench.Draw(key_offsets_.back(), test.kv_heads * test.head_size);
+    Table values = bench.Draw(keys.rows, keys.columns);
+    visible_.assign(keys.rows, 1);
+    for (int64_t row = 0; test.masked_keys > 0 && row < keys.rows; ++row) {
       if (row >= test.masked_keys && row % 5 != 0) continue;
       visible_[row] = 0;
       keys(row, 0) = values(row, 0) = NAN;
@@ -50,11 +60,19 @@ class AttentionCheck {
     dout_ = bench.Random(tokens, q_.columns);
     mask_ = bench.MakeDropout(tokens, test.rate);
     out_ = dq_ = Sums{{tokens, q_.columns}};
-    dk_ = dv_ = Sums{{tokens, k_.columns}};
+    dk_ = dv_ = Sums{{k_.rows, k_.columns}};
+    if (test.reach > 0)
+      bias_ = bench.Place(bench.Draw(1, test.heads * (2 * test.reach + 1)), DType::kF32);
+    bias_grad_ = bias_.host;
   }
 
   void Run() {
     const int64_t tokens = q_.rows;
+    const auto by_head = [&](const Matrix& row) {
+      return row ? Matrix::Dense(row.data, row.dtype, test_.heads, row.columns / test_.heads)
+                 : Matrix();
+    };
+    const Operand bias_grad = bias_ ? bench_.Place(bias_grad_, DType::kF32) : Operand();
     const Attention attention = {
         .q = q_,
         .k = k_,
@@ -64,14 +82,20 @@ class AttentionCheck {
         .causal = test_.causal,
         .offsets = bench_.Vector(DType::kI32, offsets_),
         .max_length = tokens,
+        .key_offsets =
+            test_.key_lengths.empty() ? Matrix() : bench_.Vector(DType::kI32, key_offsets_),
+        .max_key_length = k_.rows,
+        .positions = test_.leap > 0 ? bench_.Vector(DType::kI32, positions_) : Matrix(),
+        .bias = by_head(bias_),
+        .bias_grad = by_head(bias_grad),
         .key_mask = test_.masked_keys > 0 ? bench_.Vector(DType::kI32, visible_) : Matrix{},
         .dropout = mask_.dropout,
         .first_head = kFirstHead,
         .log_sums = bench_.DenseOutput(tokens, test_.heads)};
     const Operand out = bench_.Output(tokens, q_.columns);
     const Operand dq = bench_.Output(tokens, q_.columns);
-    const Operand dk = bench_.Output(tokens, k_.columns);
-    const Operand dv = bench_.Output(tokens, k_.columns);
+    const Operand dk = bench_.Output(k_.rows, k_.columns);
+    const Operand dv = bench_.Output(k_.rows, k_.columns);
     bench_.ops().Attend(attention, out);
     bench_.ops().AttendBackward(attention, out, dout_, dq, dk, dv);
 
@@ -79,7 +103,9 @@ class AttentionCheck {
     for (size_t i = 0; i + 1 < offsets_.size(); ++i) {
       for (int64_t row = offsets_[i]; row < offsets_[i + 1]; ++row) {
         for (int64_t head = 0; head < test_.heads; ++head) {
-          Query(row, head, offsets_[i], test_.causal ? row + 1 : offsets_[i + 1]);
+          const int32_t end = key_offsets_[i + 1];
+          Query(row, head, key_offsets_[i],
+                test_.causal ? std::min(end, key_offsets_[i] + positions_[row] + 1) : end);
         }
       }
     }
@@ -89,6 +115,8 @@ class AttentionCheck {
     Expect("dq", dq, dq_, scale * scale);
     Expect("dk", dk, dk_, scale * scale);
     Expect("dv", dv, dv_, 2 * scale);
+    // Its ends each sum thousands of terms.
+    if (bias_) bench_.Expect("bias_grad", bias_grad, bias_grad_, 8 * scale);
   }
 
  private:
@@ -108,11 +136,16 @@ class AttentionCheck {
       for (int64_t i = 0; i < size; ++i) sum += a(row, at + i) * b(b_row, b_at + i);
       return sum;
     };
+    const auto in_bias = [&](int64_t key) {
+      return head * (2 * test_.reach + 1) + test_.reach +
+             std::clamp(key - first_key - positions_[row], -test_.reach, test_.reach);
+    };
     std::vector<double> weights(end_key);
     double total = 0;
     for (int64_t key = first_key; key < end_key; ++key) {
       if (visible_[key] == 0) continue;
-      weights[key] = std::exp(test_.scale * dot(q_.host, k_.host, key, kv_at));
+      weights[key] = std::exp(test_.scale * dot(q_.host, k_.host, key, kv_at) +
+                              (bias_ ? bias_(0, in_bias(key)) : 0));
       total += weights[key];
     }
     // Backward is given the output as it was rounded.
@@ -123,6 +156,7 @@ class AttentionCheck {
       const double factor = mask_.Factor(row, key - first_key, kFirstHead + head);
       const double score_grad =
           test_.scale * probability * (factor * dot(dout_.host, v_.host, key, kv_at) - mean_grad);
+      if (bias_) bias_grad_(0, in_bias(key)) += score_grad / test_.scale;
       for (int64_t i = 0; i < size; ++i) {
         out_.Add(row, at + i, probability * factor * v_(key, kv_at + i));
         dv_.Add(key, kv_at + i, probability * factor * dout_(row, at + i));
@@ -135,8 +169,11 @@ class AttentionCheck {
   Bench& bench_;
   const Case& test_;
   std::vector<int32_t> offsets_ = {0};
+  std::vector<int32_t> key_offsets_ = {0};
+  std::vector<int32_t> positions_;
   std::vector<int32_t> visible_;
-  Operand q_, k_, v_, dout_;
+  Operand q_, k_, v_, dout_, bias_;
+  Table bias_grad_;
   DropoutCase mask_;
   Table rounded_out_;
   Sums out_, dq_, dk_, dv_;
@@ -189,6 +226,33 @@ TEST(AttentionTest, MaskedKeysAreUnseenAndBlindQueriesGiveZeros) {
 TEST(AttentionTest, DropoutKeepsWhatPhiloxKeeps) {
   Check({{.lengths = {3, 107}, .kv_heads = 1, .head_size = 4, .rate = 0.3F},
          {.lengths = {13, 11}, .causal = false, .masked_keys = 2, .rate = 0.3F}});
+}
+
+TEST(AttentionTest, KeysMayBeOtherTokensThanTheQueries) {
+  Check({{.lengths = {5, 0, 70, 3}, .causal = false, .rate = 0.2F, .key_lengths = {101, 4, 1, 0}},
+         {.lengths = {0}, .causal = false, .key_lengths = {3}},
+         {.lengths = {2}, .causal = false, .key_lengths = {0}},
+         {.lengths = {9, 4},
+          .kv_heads = 1,
+          .causal = false,
+          .masked_keys = 3,
+          .key_lengths = {7, 40}}});
+}
+
+TEST(AttentionTest, CausalQueriesSeeTheKeysUpToTheirPositions) {
+  Check({{.lengths = {2, 76, 6},
+          .kv_heads = 1,
+          .rate = 0.2F,
+          .key_lengths = {7, 190, 200},
+          .leap = 60},
+         {.lengths = {40}, .heads = 1, .kv_heads = 1, .key_lengths = {47}, .leap = 5}});
+}
+
+TEST(AttentionTest, BiasGoesByDistanceAndGetsItsGradient) {
+  Check({{.lengths = {1, 0, 109, 6}, .causal = false, .rate = 0.2F, .reach = 20},
+         {.lengths = {70, 5}, .kv_heads = 1, .masked_keys = 2, .reach = 1},
+         {.lengths = {9}, .head_size = 72, .causal = false, .scale = 0.1F, .reach = 128},
+         {.lengths = {4, 42}, .key_lengths = {9, 100}, .leap = 27, .reach = 33}});
 }
 
 TEST(AttentionTest, ScoresBeyondTheRangeOfExpDoNotOverflow) {

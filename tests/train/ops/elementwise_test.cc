@@ -127,19 +127,21 @@ TEST(ElementwiseTest, ActivationsKeepNanAndInfinity) {
   });
 }
 
-void CheckDropAndAdd(Bench& bench, int64_t rows, int64_t columns, int parts) {
+void CheckDropAndAdd(Bench& bench, int64_t rows, int64_t columns, int parts,
+                     int64_t first_column = 0) {
   SCOPED_TRACE(parts);
   const Operand x = bench.Random(rows, columns);
   const Operand bias = (parts & 1) != 0 ? bench.Random(1, columns) : Operand{};
   const Operand residual = (parts & 2) != 0 ? bench.Random(rows, columns) : Operand{};
-  const DropoutCase mask = bench.MakeDropout(rows, (parts & 4) != 0 ? 0.6F : 0);
+  DropoutCase mask = bench.MakeDropout(rows, (parts & 4) != 0 ? 0.6F : 0);
+  mask.dropout.first_column = first_column;
   const Operand y = (parts & 8) != 0 ? x : bench.Output(rows, columns);
   bench.ops().DropAndAdd(x, bias, mask.dropout, residual, y);
   Table expected{rows, columns};
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns; ++j) {
-      expected(i, j) =
-          (residual ? residual(i, j) : 0) + (x(i, j) + (bias ? bias(0, j) : 0)) * mask.Factor(i, j);
+      expected(i, j) = (residual ? residual(i, j) : 0) +
+                       (x(i, j) + (bias ? bias(0, j) : 0)) * mask.Factor(i, first_column + j);
     }
   }
   bench.Expect("y", y, expected);
@@ -149,6 +151,23 @@ TEST(ElementwiseTest, DropoutKeepsWhatPhiloxKeeps) {
   OnEveryDevice([](Bench& bench) {
     for (int parts = 0; parts < 16; ++parts) CheckDropAndAdd(bench, 3, 77, parts);
     for (const auto& [rows, columns] : kShapes) CheckDropAndAdd(bench, rows, columns, 7);
+    for (const int64_t first_column : {3, 16, 71}) CheckDropAndAdd(bench, 3, 77, 15, first_column);
+  });
+}
+
+TEST(ElementwiseTest, ScalesAllRowsAndEachByItself) {
+  OnEveryDevice([](Bench& bench) {
+    for (const auto& [rows, columns] : kShapes) {
+      for (const bool by_row : {false, true}) {
+        std::vector<float> factors(rows, 1);
+        for (int64_t i = 0; by_row && i < rows; ++i) factors[i] = static_cast<float>(i % 3) * 0.7F;
+        const Operand x = bench.Random(rows, columns);
+        bench.ops().Scale(x, 0.75F, by_row ? bench.Vector(DType::kF32, factors) : Matrix());
+        Table expected = x.host;
+        for (int64_t i = 0; i < x.size(); ++i) expected.values[i] *= 0.75 * factors[i / columns];
+        bench.Expect("x", x, expected);
+      }
+    }
   });
 }
 

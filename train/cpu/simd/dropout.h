@@ -37,10 +37,13 @@ inline Floats Factors(Words draws, Keep keep) {
 }
 
 // A lane for each block of one row.
-inline void Drop(const MaskRow& row, Keep keep, const float* x, int64_t count, float* y) {
+inline void Drop(const MaskRow& row, int64_t first_column, Keep keep, const float* x, int64_t count,
+                 float* y) {
   constexpr int64_t kColumns = kLanes * kBlockColumns;
   Words blocks = {};
-  for (uint32_t lane = 0; lane < kLanes; ++lane) blocks[lane] = lane;
+  for (uint32_t lane = 0; lane < kLanes; ++lane) {
+    blocks[lane] = static_cast<uint32_t>(first_column / kBlockColumns) + lane;
+  }
   for (int64_t first = 0; first < count; first += kColumns, blocks += uint32_t{kLanes}) {
     const Blocks drawn = Draw(row, blocks, Words{} + row.position, Words{} + row.sample);
     uint32_t in_order[kLanes * 4];
