@@ -92,7 +92,8 @@ int Main(int argc, char** argv) {
       const std::string name = argv[1];
       if (name == "train" || name == "eval") {
         return ReportError(
-            "this build has no trainer. Build it again with oneDNN, PCRE2 and utf8proc installed; "
+            "this build has no trainer. Build it again with oneDNN, PCRE2, utf8proc and "
+            "SentencePiece installed; "
             "docs/building.md says how.");
       }
       return ReportError("there is no command '" + name +

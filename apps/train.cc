@@ -68,6 +68,7 @@ class ProgressLines final : public train::Callback {
     pace_ = pace_ == 0 ? metrics.seconds : pace_ + kWeightOfNewest * (metrics.seconds - pace_);
     skipped_ += metrics.skipped ? 1 : 0;
     tokens_ += metrics.tokens;
+    cropped_ += metrics.cropped;
     seconds_ += metrics.seconds;
     const train::Config::Train& plan = trainer_.config().train;
     if (metrics.step % plan.log_every != 0 && metrics.step != plan.steps && !metrics.skipped &&
@@ -85,9 +86,11 @@ class ProgressLines final : public train::Callback {
     if (metrics.validation_loss) {
       line += fmt::format("  validation loss {:.4f}", *metrics.validation_loss);
     }
+    if (cropped_ > 0) line += fmt::format("  {} cropped", cropped_);
     if (metrics.skipped) line += "  SKIPPED: the gradient is not finite";
     Say(line);
     tokens_ = 0;
+    cropped_ = 0;
     seconds_ = 0;
   }
 
@@ -99,6 +102,7 @@ class ProgressLines final : public train::Callback {
   double pace_ = 0;  // Seconds for a step, lately.
   // Since the last line.
   int64_t tokens_ = 0;
+  int64_t cropped_ = 0;
   double seconds_ = 0;
 };
 
@@ -118,8 +122,12 @@ void SayStart(const train::Trainer& trainer) {
   if (session.step() > 0 && !config.model.from.empty()) {
     Say("This resumes the run; model.from counts only in a new checkpoint.dir");
   }
-  Say(fmt::format("{} of {} in {}", Counted(session.loader().size(), "sample"),
-                  Counted(session.seq_len(), "token"), config.data.path));
+  const bool is_one_length = session.architecture().task().kind == train::Task::Kind::kNextToken;
+  const int64_t budget = session.loader().token_budget();
+  Say(fmt::format("{} of {}{} in {}{}", Counted(session.loader().size(), session.loader().noun()),
+                  is_one_length ? "" : "up to ", Counted(session.seq_len(), "token"),
+                  config.data.path,
+                  budget > 0 ? fmt::format(", in packs of up to {}", budget) : ""));
   Say(fmt::format("Layout {} on {}", train::DescribeLayout(session.strategy().topology().sizes()),
                   session.device().description()));
   Say(fmt::format("Rank 0 holds {} of weights, {} of gradients and {} of optimizer state",
@@ -171,7 +179,7 @@ Command TrainCommand() {
   const auto options = std::make_shared<Options>();
   return {
       .name = "train",
-      .summary = "Train GPT-2 or Llama, and resume on any layout",
+      .summary = "Train GPT-2, Llama, T5 or ESM-2, and resume on any layout",
       .examples =
           "  shardkeep train run.toml\n"
           "  mpirun -n 4 shardkeep train run.toml --set parallel.layout=tp=2,pp=2",

@@ -37,9 +37,14 @@ if(SHARDKEEP_TRAINER)
   find_library(DNNL_LIBRARY dnnl)
   pkg_check_modules(PCRE2 IMPORTED_TARGET libpcre2-8)
   pkg_check_modules(UTF8PROC IMPORTED_TARGET libutf8proc)
-  if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND PCRE2_FOUND AND UTF8PROC_FOUND)
+  # Not pkg-config, which would link SentencePiece's trainer too.
+  find_path(SENTENCEPIECE_INCLUDE_DIR sentencepiece_processor.h)
+  find_library(SENTENCEPIECE_LIBRARY sentencepiece)
+  if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND PCRE2_FOUND AND UTF8PROC_FOUND
+      AND SENTENCEPIECE_INCLUDE_DIR AND SENTENCEPIECE_LIBRARY)
     set(SHARDKEEP_HAS_TRAINER ON)
   else()
-    message(STATUS "oneDNN, PCRE2 or utf8proc was not found, so there will be no train or eval")
+    message(STATUS
+      "oneDNN, PCRE2, utf8proc or SentencePiece was not found, so there will be no train or eval")
   endif()
 endif()

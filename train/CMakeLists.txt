@@ -31,13 +31,19 @@ add_library(shardkeep_train
   loop/trainer.cc
   model/block.cc
   model/config_reader.cc
-  model/decoder.cc
-  model/decoder_spec.cc
   model/ends.cc
+  model/esm.cc
   model/families.cc
   model/gpt2.cc
   model/llama.cc
+  model/parts.cc
   model/projection.cc
+  model/relative_bias.cc
+  model/spec.cc
+  model/sublayer.cc
+  model/t5.cc
+  model/tokens.cc
+  model/transformer.cc
   model/weight_split.cc
   model/workshop.cc
   optim/bucket_layout.cc

@@ -11,7 +11,7 @@ packages_of() {
       echo g++ cmake ninja-build pkg-config ccache libhdf5-dev libopenmpi-dev openmpi-bin \
         libgloo-dev libboost-filesystem-dev libcereal-dev libisal-dev libcli11-dev libfmt-dev \
         nlohmann-json3-dev libtomlplusplus-dev libssl-dev zlib1g-dev libdnnl-dev libpcre2-dev \
-        libutf8proc-dev curl ca-certificates
+        libutf8proc-dev libsentencepiece-dev curl ca-certificates
       ;;
     wheel | cuda) echo python3 python3-venv python3-dev ;;
     test)

@@ -7,7 +7,15 @@ import pytest
 pytest.register_assert_rewrite("checkpoints", "harness", "launching", "tracing", "training")
 
 from checkpoints import small_model, write_safetensors  # noqa: E402
-from harness import BIN, GPT2_FILES, GPT2_REVISION, environment, need_module, shardkeep, unavailable  # noqa: E402
+from harness import (  # noqa: E402
+    BIN,
+    GPT2_FILES,
+    GPT2_REVISION,
+    download,
+    environment,
+    need_module,
+    shardkeep,
+)
 from launching import need_gloo  # noqa: E402
 
 
@@ -48,15 +56,7 @@ def load_file(torch):
 
 @pytest.fixture(scope="session")
 def gpt2():
-    hub = need_module("huggingface_hub")
-    try:
-        files = [
-            hub.hf_hub_download("openai-community/gpt2", name, revision=GPT2_REVISION)
-            for name in GPT2_FILES
-        ]
-    except Exception as error:  # The client's errors have no common base.
-        unavailable(f"openai-community/gpt2 cannot be downloaded: {error}")
-    return Path(files[0]).parent
+    return download("openai-community/gpt2", GPT2_REVISION, GPT2_FILES)
 
 
 @pytest.fixture

@@ -87,6 +87,16 @@ def need_module(name):
         unavailable(f"the Python package {name} is not installed")
 
 
+def download(model, revision, names):
+    """The directory with those files of a model on the Hugging Face hub."""
+    hub = need_module("huggingface_hub")
+    try:
+        files = [hub.hf_hub_download(model, name, revision=revision) for name in names]
+    except Exception as error:  # The client's errors have no common base.
+        unavailable(f"{model} cannot be downloaded: {error}")
+    return Path(files[0]).parent
+
+
 def fixture_file(case, name):
     path = FIXTURES / case / name
     if not path.exists():

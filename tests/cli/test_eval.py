@@ -34,6 +34,7 @@ def evaluate(path, batch, *options, **launch):
         (2, ["--layout", "tp=2"]),
         (4, ["--layout", "pp=4"]),
         (3, []),
+        (2, ["--layout", "cp=2"]),
         (4, ["--layout", "tp=2,pp=2,vpp=2", "--sequence-parallel"]),
     ],
 )
@@ -43,7 +44,39 @@ def test_logits_loss_and_gradients_match_transformers(case, ranks, options):
     assert names_in(".") == ["out.safetensors"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "ranks", "layout"),
+    [
+        ("hf_t5", None, ""),
+        ("hf_t5", 4, "tp=2,pp=2"),
+        ("hf_t5", 4, "pp=4"),
+        ("hf_t5", 5, "cp=5"),
+        ("hf_esm_rotary", None, ""),
+        ("hf_esm_rotary", 2, "cp=2"),
+        ("hf_esm_rotary", 3, "cp=3"),
+        ("hf_esm_rotary", 4, "tp=2,cp=2"),
+    ],
+)
+def test_t5_and_esm_match_transformers(case, ranks, layout):
+    options = ["--layout", layout] if layout else []
+    found = evaluate(fixture(case), reference_of(case), "--grads", *options, ranks=ranks)
+    assert_close(found, results_of(case))
+
+
+def test_t5_makes_the_decoders_input_of_the_labels():
+    arrays = arrays_in(reference_of("hf_t5"))
+    given = {
+        name: tensor(arrays[name], "I64") for name in ["input_ids", "attention_mask", "labels"]
+    }
+    found = evaluate(fixture("hf_t5"), write_safetensors("batch", given), "--grads")
+    assert_close(found, results_of("hf_t5"))
+    write_safetensors("batch", given | {"labels": tensor(arrays["labels"][:3], "I64")})
+    refused("eval", fixture("hf_t5"), "--batch", "batch", saying=["4 sources and 3 targets"])
+    write_safetensors("batch", {"input_ids": given["input_ids"]})
+    refused("eval", fixture("hf_t5"), "--batch", "batch", saying=["needs 'labels'"])
+
+
+@pytest.mark.parametrize("case", [*CASES, "hf_esm_rotary"])
 def test_bf16_is_near_but_not_equal(case):
     found = evaluate(fixture(case), reference_of(case), "--grads", "--dtype", "bf16")
     assert_close(found, results_of(case), 0.1)  # Four layers of 8-bit numbers, there and back.

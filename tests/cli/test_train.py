@@ -14,7 +14,17 @@ import pytest
 from checkpoints import names_in, stored_pieces
 from harness import BIN, HANG_SECONDS, ROOT, refused, report, shardkeep, ulimit
 from launching import by_hand, outputs
-from training import RUN, SMALL_GPT2, SMALL_LLAMA, metrics, train, train_arguments, write_run
+from training import (
+    RUN,
+    SMALL_ESM,
+    SMALL_GPT2,
+    SMALL_LLAMA,
+    SMALL_T5,
+    metrics,
+    train,
+    train_arguments,
+    write_run,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -214,11 +224,14 @@ def test_file_as_windows_saves_it_works_from_another_directory():
         ("model.config=", ["model.from"]),
         ("model.from=nowhere", ["nowhere"]),
         ("data.path=nowhere.txt", ["nowhere.txt"]),
+        ("data.token_budget=64", ["for proteins"]),
+        ("data.mask_rate=0.2", ["predicts the next token"]),
         ("data.seq_len=33", ["at most 32"]),
         ("parallel.layout=tp=3", ["4 heads", "nearest that fits the model is tp=2"]),
         ("parallel.layout=pp=5", ["4 layers", "is pp=4"]),
         ("parallel.layout=pp=2,vpp=3", ["is vpp=2"]),
         ("parallel.layout=dp=2", ["needs 2 ranks", "mpirun -n 2"]),
+        ("parallel.layout=cp=2", ["cp=2", "mpirun -n 2"]),
         ("parallel.layout=xp=2", ["unknown axis"]),
         ("train.micro_batch=4", ["multiple", "nearest is 4"]),
         ("schedule.min_lr=1e-5", ["schedule.kind"]),
@@ -254,11 +267,26 @@ def test_mistake_in_the_file_names_its_line():
         (SMALL_LLAMA, {"rope_parameters": {"partial_rotary_factor": 0.5}}),
         (SMALL_LLAMA, {"quantization_config": {"bits": 4}}),
         (SMALL_LLAMA, {"num_key_value_heads": 3}),
+        (SMALL_LLAMA, {"is_encoder_decoder": True}),
+        (SMALL_T5, {"feed_forward_proj": "gated-mish"}),
+        (SMALL_T5, {"architectures": ["T5ForQuestionAnswering"]}),
+        (SMALL_T5, {"relative_attention_max_distance": 16}),
+        (SMALL_ESM, {"position_embedding_type": "absolute"}),
+        (SMALL_ESM, {"emb_layer_norm_before": True}),
+        (SMALL_ESM, {"mask_token_id": 2}),
     ],
 )
 def test_model_option_that_is_not_supported_is_an_error(model, options):
     write_run(model | options)
     refused(*train_arguments(), saying=["config.json", *options])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "esm2"])
+def test_example_runs_as_it_stands_and_learns(family):
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("runs"))
+    assert "warning" not in shardkeep("train", f"examples/{family}.toml").stderr
+    losses = [line["loss"] for line in metrics(f"examples/runs/{family}")]
+    assert sum(losses[-5:]) < 0.9 * sum(losses[:5])
 
 
 def test_manual_has_exactly_the_keys_that_there_are():
@@ -275,4 +303,5 @@ def test_run_of_the_first_release_resumes_on_its_curve():
     shutil.copytree(ROOT / "tests/data/run-v1", ".", dirs_exist_ok=True)
     assert "step 1/" not in train().stdout
     # In bf16, another processor's order of additions shows in the fourth digit.
-    assert metrics() == [pytest.approx(line, rel=2e-3) for line in metrics("unbroken")]
+    for line, expected in zip(metrics(), metrics("unbroken"), strict=True):
+        assert {key: line[key] for key in expected} == pytest.approx(expected, rel=2e-3)

@@ -8,7 +8,16 @@ import pytest
 
 from checkpoints import tensor, write_safetensors
 from harness import ROOT, fixture, need_module, report, shardkeep
-from training import SMALL_GPT2, SMALL_LLAMA, arrays_in, assert_close, metrics, train, write_run
+from training import (
+    SMALL_GPT2,
+    SMALL_LLAMA,
+    arrays_in,
+    assert_close,
+    metrics,
+    results_of,
+    train,
+    write_run,
+)
 
 pytestmark = [pytest.mark.peer, pytest.mark.usefixtures("_remove_files_afterwards")]
 
@@ -42,14 +51,6 @@ VARIANTS = {
     "mistral": SMALL_LLAMA | {"model_type": "mistral", "sliding_window": 20},
     "qwen2": SMALL_LLAMA | {"model_type": "qwen2", "num_key_value_heads": 1},
 }
-
-
-def results_of(model, **batch):
-    output = model(**batch)
-    output.loss.backward()
-    results = {f"grad.{name}": weight.grad for name, weight in model.named_parameters()}
-    results |= {"logits": output.logits, "loss": output.loss}
-    return {name: values.detach().numpy() for name, values in results.items()}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -29,6 +29,29 @@ SMALL_LLAMA = {
     "max_position_embeddings": 64,
     "initializer_range": 0.2,
 }
+SMALL_T5 = {
+    "model_type": "t5",
+    "vocab_size": VOCABULARY,
+    "d_model": 16,
+    "d_kv": 6,
+    "d_ff": 20,
+    "num_heads": 4,
+    "num_layers": 2,
+    "decoder_start_token_id": 0,
+}
+SMALL_ESM = {
+    "model_type": "esm",
+    "vocab_size": 33,
+    "hidden_size": 16,
+    "intermediate_size": 20,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "position_embedding_type": "rotary",
+    "token_dropout": True,
+    "pad_token_id": 1,
+    "mask_token_id": 32,
+    "initializer_range": 0.2,
+}
 RUN = """\
 [model]
 config = "config.json"
@@ -70,6 +93,15 @@ def metrics(run="run"):
 
 def arrays_in(path):
     return {name: each.array() for name, each in read_safetensors(path).items()}
+
+
+def results_of(model, **batch):
+    """What `eval --grads` gives, from a model of transformers."""
+    output = model(**batch)
+    output.loss.backward()
+    results = {f"grad.{name}": weight.grad for name, weight in model.named_parameters()}
+    results |= {"logits": output.logits, "loss": output.loss}
+    return {name: each.detach().numpy() for name, each in results.items() if each is not None}
 
 
 def assert_close(found, expected, tolerance=1e-4):

@@ -42,8 +42,9 @@ struct Job {
   Changes changes;
 };
 
-void ExpectOnTheCpusCurve(const std::vector<Job>& jobs) {
-  for (const std::string& model : {TinyGpt2(4, 4), TinyLlama(4, 2, 4)}) {
+void ExpectOnTheCpusCurve(const std::vector<Job>& jobs, const std::vector<std::string>& models = {
+                                                            TinyGpt2(4, 4), TinyLlama(4, 2, 4)}) {
+  for (const std::string& model : models) {
     const TinyRun run(model);
     const std::vector<StepMetrics> curve = run.Train(1, "cpu", Small());
     for (int i = 0; const auto& [ranks, changes] : jobs) {
@@ -66,6 +67,18 @@ TEST_F(CudaTrainingTest, FourGpusFollowTheCpusCurve) {
   SHARDKEEP_NEEDS_GPUS(4);
   ExpectOnTheCpusCurve({{4, {"parallel.layout=tp=2,pp=2", "parallel.sequence_parallel=true"}},
                         {4, {"parallel.layout=tp=2", "optimizer.distributed_size=1"}}});
+}
+
+TEST_F(CudaTrainingTest, EncoderAndDecoderOrPacksFollowTheCpusCurve) {
+  ExpectOnTheCpusCurve({{1, {}}}, {TinyT5(2, 1, 2, true), TinyEsm(2, 2)});
+}
+
+TEST_F(CudaTrainingTest, ContextParallelGpusFollowTheCpusCurve) {
+  SHARDKEEP_NEEDS_GPUS(4);
+  ExpectOnTheCpusCurve({{4, {"parallel.layout=cp=2,pp=2"}}}, {TinyLlama(2, 1, 2)});
+  ExpectOnTheCpusCurve({{4, {"parallel.layout=cp=2,tp=2"}}}, {TinyEsm(2, 1)});
+  ExpectOnTheCpusCurve({{4, {"parallel.layout=pp=4"}}, {2, {"parallel.layout=cp=2"}}},
+                       {TinyT5(2, 2, 2)});
 }
 
 // With heads that suit the tensor cores. A real GPU gets sizes that fill it.
@@ -101,6 +114,8 @@ void ExpectExactResume(const std::string& model, int ranks, const Changes& chang
 TEST_F(CudaTrainingTest, AsynchronousSaveResumesBitForBit) {
   ExpectExactResume(TinyGpt2(2, 1), 1, {});
   ExpectExactResume(TinyLlama(2, 1, 1), 1, {"model.dtype=bf16"});
+  ExpectExactResume(TinyT5(2, 1, 1), 1, {"model.dtype=bf16"});
+  ExpectExactResume(TinyEsm(2, 1), 1, {"model.dtype=bf16"});
 }
 
 TEST_F(CudaTrainingTest, AsynchronousSaveResumesBitForBitOnFourGpus) {
@@ -138,25 +153,29 @@ class StepCounter final : public Callback {
 };
 
 TEST_F(EmulatorTrainingTest, StepNeitherAllocatesNorWaitsForItself) {
-  const TinyRun run(TinyGpt2(2, 2));
-  for (const auto& [ranks, changes] : {Job{1, {"model.dtype=bf16"}},
-                                       {4, {"parallel.layout=pp=2"}},
-                                       {2, {"parallel.layout=tp=2"}}}) {
-    run.With(ranks, std::to_string(ranks), OnGpus(changes + Changes{"train.steps=5"}),
-             [is_alone = ranks == 1](Trainer& trainer, const Context&) {
-               StepCounter counter;
-               trainer.AddCallback(counter);
-               trainer.Fit();
-               ASSERT_EQ(counter.counts.size(), 5);
-               EXPECT_GT(counter.counts[0].allocations, 0);
-               for (const emulator::Counts& step : std::span(counter.counts).subspan(1)) {
-                 EXPECT_EQ(step.allocations, 0);
-                 EXPECT_EQ(step.waits, 0);
-                 EXPECT_GT(step.kernels, 0);
-                 EXPECT_GT(step.blas_calls, 0);
-                 EXPECT_EQ(step.nccl_calls == 0, is_alone);
-               }
-             });
+  const std::vector<std::pair<std::string, Job>> cases = {
+      {TinyGpt2(2, 2), {1, {"model.dtype=bf16"}}},
+      {TinyGpt2(2, 2), {4, {"parallel.layout=pp=2"}}},
+      {TinyGpt2(2, 2), {2, {"parallel.layout=tp=2"}}},
+      {TinyT5(2, 1, 1), {2, {"parallel.layout=cp=2"}}},
+      {TinyEsm(2, 1), {1, {}}}};
+  for (const auto& [model, job] : cases) {
+    TinyRun(model).With(
+        job.ranks, "run", OnGpus(job.changes + Changes{"train.steps=5"}),
+        [is_alone = job.ranks == 1](Trainer& trainer, const Context&) {
+          StepCounter counter;
+          trainer.AddCallback(counter);
+          trainer.Fit();
+          ASSERT_EQ(counter.counts.size(), 5);
+          EXPECT_GT(counter.counts[0].allocations, 0);
+          for (const emulator::Counts& step : std::span(counter.counts).subspan(1)) {
+            EXPECT_EQ(step.allocations, 0);
+            EXPECT_EQ(step.waits, 0);
+            EXPECT_GT(step.kernels, 0);
+            EXPECT_GT(step.blas_calls, 0);
+            EXPECT_EQ(step.nccl_calls == 0, is_alone);
+          }
+        });
   }
 }
 
@@ -203,7 +222,7 @@ std::vector<float> FloatsOf(const Source& source, const std::string& name) {
 void ExpectTransformersResults(int ranks, const std::string& layout) {
   std::string fixtures = testing::BesideProgram("../fixtures");  // As scripts/gpu-check packs them.
   if (!std::filesystem::exists(fixtures)) fixtures = testing::BesideProgram(SHARDKEEP_FIXTURES);
-  for (const char* name : {"hf_gpt2", "hf_llama_gqa"}) {
+  for (const char* name : {"hf_gpt2", "hf_llama_gqa", "hf_t5", "hf_esm_rotary"}) {
     const std::string reference = fmt::format("{}/{}/reference.safetensors", fixtures, name);
     if (!std::filesystem::exists(reference)) {
       const char* const required = std::getenv("SHARDKEEP_REQUIRE_ALL");

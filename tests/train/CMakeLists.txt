@@ -8,12 +8,14 @@ add_executable(shardkeep_train_tests
   ../cuda/waits_test.cc
   cpu/cpu_device_test.cc
   data/dataset_test.cc
+  data/packing_test.cc
   data/shuffle_test.cc
   data/small_tokenizer.cc
   data/text_test.cc
   data/tokenizer_test.cc
   dist/host_collectives_test.cc
   dist/peer_channel_test.cc
+  loop/packed_test.cc
   loop/planning_test.cc
   loop/strategy_test.cc
   loop/tiny_run.cc

@@ -84,6 +84,9 @@ Keys KeysOf(Config& config) {
 
       {"data.path", path(config.data.path)},
       {"data.seq_len", integer(config.data.seq_len, 1, kMostTokens)},
+      {"data.token_budget", integer(config.data.token_budget, 1, kMostTokens)},
+      {"data.mask_rate", [&](S s) { config.data.mask_rate = s.Number(1); }},
+      {"data.mean_span", [&](S s) { config.data.mean_span = s.Number(); }},
       {"data.tokenizer", path(config.data.tokenizer)},
       {"data.shuffle", flag(config.data.shuffle)},
       {"data.validation_path", path(config.data.validation_path)},
@@ -170,6 +173,8 @@ void CheckCombination(const Config& config) {
   require(!config.data.validation_path.empty() || config.data.validation_fraction > 0 ||
               config.train.validate_every == 0,
           "train.validate_every needs data.validation_path or data.validation_fraction");
+  require(config.data.mask_rate.value_or(1) > 0, "data.mask_rate must be more than 0");
+  require(config.data.mean_span.value_or(1) >= 1, "data.mean_span must be at least 1");
   require(config.optimizer.adam.epsilon > 0, "optimizer.eps must be more than 0");
   const Retention& retention = config.checkpoint.retention;
   require(retention.keep_every == 0 || retention.keep_last > 0,

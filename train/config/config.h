@@ -33,7 +33,10 @@ struct Config {
 
   struct Data {
     std::string path;
-    int64_t seq_len = 0;  // 0 chooses by the model.
+    int64_t seq_len = 0;       // 0 chooses by the model.
+    int64_t token_budget = 0;  // 0 is seq_len.
+    std::optional<double> mask_rate;
+    std::optional<double> mean_span;
     std::string tokenizer;
     bool shuffle = true;
     std::string validation_path;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -30,6 +29,24 @@ int64_t FitLength(int64_t wanted, const Architecture& architecture, const std::s
   return wanted > 0 ? wanted : std::min({limits.context, limits.max_length, int64_t{1024}});
 }
 
+int64_t FitTask(const Config& config, const Task& task, int64_t seq_len) {
+  const auto refuse = [&](bool is_wrong, std::string_view problem) {
+    if (is_wrong) Fail(ErrorKind::kInvalidArgument, "{}: {}.", config.origin, problem);
+  };
+  const Config::Data& data = config.data;
+  const bool packs = task.kind == Task::Kind::kMaskedResidues;
+  refuse(data.token_budget > 0 && !packs, "data.token_budget is for proteins. Leave it out");
+  refuse(data.mask_rate && task.kind == Task::Kind::kNextToken,
+         "data.mask_rate is not for a model that predicts the next token. Leave it out");
+  refuse(data.mean_span && task.kind != Task::Kind::kSourceToTarget,
+         "data.mean_span is for an encoder and a decoder. Leave it out");
+  refuse(data.token_budget > 0 && data.token_budget < seq_len,
+         fmt::format("data.token_budget is {}, but must hold the longest sequence. Raise it to {}, "
+                     "or lower data.seq_len",
+                     data.token_budget, seq_len));
+  return packs ? std::max(data.token_budget, seq_len) : 0;
+}
+
 StrategyOptions FitStrategy(const Config& config, const Architecture& architecture, int64_t seq_len,
                             int ranks) {
   const Parallelism sizes =
@@ -43,24 +60,18 @@ StrategyOptions FitStrategy(const Config& config, const Architecture& architectu
          "({}). The nearest is {}.",
          config.origin, global_batch, micro_batch, sizes.dp, NearestMultiple(global_batch, turn));
   }
-  if (micro_batch * seq_len > std::numeric_limits<int32_t>::max()) {
+  if (const int64_t tokens = micro_batch * std::max(seq_len, config.data.token_budget);
+      tokens > std::numeric_limits<int32_t>::max()) {
     Fail(ErrorKind::kInvalidArgument, "{}: a micro-batch would have {}. Lower train.micro_batch.",
-         config.origin, Counted(micro_batch * seq_len, "token"));
-  }
-  if (sizes.sequence_parallel && micro_batch * seq_len % sizes.tp != 0) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: sequence parallelism splits a micro-batch's {} over tp={}, which does not divide "
-         "them. The nearest data.seq_len that fits is {}.",
-         config.origin, Counted(micro_batch * seq_len, "token"), sizes.tp,
-         NearestMultiple(seq_len, sizes.tp / std::gcd(micro_batch, int64_t{sizes.tp})));
+         config.origin, Counted(tokens, "token"));
   }
   const int64_t distributed = config.optimizer.distributed_size;
-  if (distributed > 0 && sizes.dp % distributed != 0) {
+  if (const int replicas = sizes.dp * sizes.cp; distributed > 0 && replicas % distributed != 0) {
     Fail(
         ErrorKind::kInvalidArgument,
-        "{}: optimizer.distributed_size is {}, but must divide dp={}. The nearest that does is {}.",
-        config.origin, distributed, sizes.dp,
-        NearestThat(distributed, [&](int64_t size) { return sizes.dp % size == 0; }));
+        "{}: optimizer.distributed_size is {}, but must divide {}={}. The nearest that does is {}.",
+        config.origin, distributed, sizes.cp > 1 ? "dp x cp" : "dp", replicas,
+        NearestThat(distributed, [&](int64_t size) { return replicas % size == 0; }));
   }
   const int64_t micro_batches = global_batch / micro_batch / sizes.dp;
   return {.parallelism = sizes,

@@ -14,6 +14,10 @@ namespace shardkeep::train {
 // `wanted`, or for 0 the model's context up to 1,024 tokens. `origin` names the option.
 int64_t FitLength(int64_t wanted, const Architecture& architecture, const std::string& origin);
 
+// Refuses the keys of other tasks. Returns the token budget of a pack, or 0 if the task's samples
+// are not packed.
+int64_t FitTask(const Config& config, const Task& task, int64_t seq_len);
+
 StrategyOptions FitStrategy(const Config& config, const Architecture& architecture, int64_t seq_len,
                             int ranks);
 

@@ -4,6 +4,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
+#include "train/data/encoding.h"
 #include "train/data/megatron_index.h"
 #include "train/data/npy.h"
 #include "train/data/text_file.h"
@@ -46,17 +47,11 @@ TokenFile OpenTokens(const DatasetOptions& options, FileSystem& fs,
       fs, options.path,
       "Set data.path to one text file, a .npy of token ids, or the prefix of a .bin and .idx.");
   if (ReadStart(*file).starts_with(kNpyMagic)) return OpenNpy(std::move(file));
-  RequirePlainText(*file);
+  ReadTextStart(*file);
   if (options.path.ends_with(".npy")) {
     Fail(ErrorKind::kCorrupt,
          "{}: the file does not start as a .npy does. Write it with numpy.save or, if it is text, "
          "rename it.",
-         options.path);
-  }
-  if (!options.tokenizer) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: this is text, and the model came without a tokenizer.json. Set data.tokenizer to "
-         "one, or data.path to a .npy of token ids.",
          options.path);
   }
   text = std::move(file);
@@ -74,15 +69,25 @@ std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const 
   FileSystem& fs = context.fs();
   TokenFile tokens;
   std::unique_ptr<ReadableFile> text;
-  group.OnAll([&] { tokens = OpenTokens(options, fs, text); });
+  Encoding encoding;
+  group.OnAll([&] {
+    tokens = OpenTokens(options, fs, text);
+    if (text) encoding = ChooseEncoding(*text, options, context);
+  });
   const std::string cache =
-      group.OnRoot([&] { return text ? EnsureTokenCache(*text, options, context) : ""; });
+      group.OnRoot([&] { return text ? EnsureTokenCache(*text, encoding, options, context) : ""; });
 
   const int64_t row = tokens.row_length;
   std::shared_ptr<const Dataset> dataset;
   group.OnAll([&] {
     if (!cache.empty()) tokens = OpenTokenCache(fs, cache);
-    dataset = MakeTokenDataset(std::move(tokens), options, fs);
+    if (tokens.records > 0) {
+      dataset = MakeRecords(std::move(tokens), options, context);
+    } else {
+      const bool corrupts = options.task.kind == Task::Kind::kSourceToTarget;
+      dataset = MakeWindows(std::move(tokens), options,
+                            corrupts ? SentinelsOf(options) : std::vector<int32_t>(), fs);
+    }
   });
   if (!group.AllEqual(dataset->fingerprint())) {
     group.OnRoot([&]() -> std::string {
@@ -91,7 +96,14 @@ std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const 
            options.path);
     });
   }
-  if (row > 1 && row != options.seq_len && row - 1 != options.seq_len) {
+  const bool has_one_more =
+      row - 1 == options.seq_len && options.task.kind == Task::Kind::kNextToken;
+  if (row > 1 && options.task.kind == Task::Kind::kSourceToTarget) {
+    context.Note(
+        fmt::format("warning: {}: its rows are joined and cut anew for span corruption, and any "
+                    "padding in them is learnt as text.",
+                    options.path));
+  } else if (row > 1 && row != options.seq_len && !has_one_more) {
     context.Note(fmt::format(
         "{}: its rows have {} tokens and data.seq_len is {}, so they are joined and cut anew.",
         options.path, row, options.seq_len));

@@ -7,9 +7,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/digest/crc64.h"
-#include "ckpt/io/file_util.h"
 #include "convert/recognize.h"
+#include "train/data/byte_stream.h"
 #include "train/data/megatron_index.h"
 #include "train/data/npy.h"
 #include "train/data/utf8.h"
@@ -33,7 +32,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {{"\0\0\xFE\xFF", 4}, "the text is in UTF-32. Convert it: iconv -f UTF-32 -t UTF-8."},
     {"\xFF\xFE", "the text is in UTF-16. Convert it: iconv -f UTF-16 -t UTF-8."},
     {"\xFE\xFF", "the text is in UTF-16. Convert it: iconv -f UTF-16 -t UTF-8."},
-    {"\x1F\x8B", "the file is compressed with gzip. Unpack it first."},
+    {"\x1F\x8B", "the file is compressed with gzip twice. Unpack it first."},
     {"\x28\xB5\x2F\xFD", "the file is compressed with zstd. Unpack it first."},
     {"\xFD\x37zXZ", "the file is compressed with xz. Unpack it first."},
     {"BZh91AY&SY", "the file is compressed with bzip2. Unpack it first."},
@@ -49,37 +48,8 @@ constexpr auto kSignatures = std::to_array<Signature>({
      "this is an index of Megatron's. For training, name it PREFIX.idx, beside its PREFIX.bin."},
 });
 
-// Whether the text opens as an object does, or a list of them: with a quoted key and a colon.
-bool IsJson(std::string_view start) {
-  const auto skip = [&](char c) {
-    start = Trimmed(start);
-    const bool is_there = start.starts_with(c);
-    if (is_there) start.remove_prefix(1);
-    return is_there;
-  };
-  skip('[');
-  if (!skip('{') || !skip('"')) return false;
-  start.remove_prefix(std::min(start.find('"'), start.size()));
-  return skip('"') && skip(':');
-}
-
-std::optional<std::string> DescribeOtherThanText(std::string_view start, bool is_whole) {
-  if (start.starts_with(kByteOrderMark)) start.remove_prefix(kByteOrderMark.size());
-  if (start.empty()) return "the file is empty. Give one with text in it.";
-  for (const auto& [magic, description] : kSignatures) {
-    if (start.starts_with(magic)) return std::string(description);
-  }
-  if (start.find('\0') != std::string_view::npos) {
-    return "the file has NUL bytes, so it is binary, or text in UTF-16. Save text as UTF-8, and "
-           "token ids with numpy.save.";
-  }
-  if (IsJson(start)) {
-    return "this is JSON or JSON Lines, and the model would learn its syntax. Extract the text "
-           "first, as "
-           "with: jq -r .text";
-  }
-  // A long file of markup is a corpus, not an error page.
-  return is_whole ? DescribeImpostor(start) : std::nullopt;
+[[noreturn]] void RefuseFile(const ReadableFile& file, std::string_view description) {
+  Fail(ErrorKind::kInvalidArgument, "{}: {}", file.path(), description);
 }
 
 // How much of `part` is sure not to end inside a character or a CRLF.
@@ -120,31 +90,81 @@ void UnifyLineEnds(std::string& text) {
 
 }  // namespace
 
-void RequirePlainText(const ReadableFile& file) {
-  const bool is_whole = file.info().size_bytes <= kPartBytes;
-  if (const auto other = DescribeOtherThanText(ReadStart(file, kPartBytes), is_whole)) {
-    Fail(ErrorKind::kInvalidArgument, "{}: {}", file.path(), *other);
+std::string ReadTextStart(const ReadableFile& file) {
+  std::string start = ByteStream(file).Read(kPartBytes);
+  if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
+  for (const auto& [magic, description] : kSignatures) {
+    if (start.starts_with(magic)) RefuseFile(file, description);
   }
+  if (start.find('\0') != std::string::npos) {
+    RefuseFile(
+        file,
+        "the file has NUL bytes, so it is binary, or text in UTF-16. Save text as UTF-8, and "
+        "token ids with numpy.save.");
+  }
+  return start;
+}
+
+bool StartsAsJson(std::string_view start) {
+  const auto skip = [&](char c) {
+    start = Trimmed(start);
+    const bool is_there = start.starts_with(c);
+    if (is_there) start.remove_prefix(1);
+    return is_there;
+  };
+  skip('[');
+  if (!skip('{') || !skip('"')) return false;
+  start.remove_prefix(std::min(start.find('"'), start.size()));
+  return skip('"') && skip(':');
+}
+
+void RequirePlainText(const ReadableFile& file) {
+  const std::string start = ReadTextStart(file);
+  if (start.empty()) RefuseFile(file, "the file is empty. Give one with text in it.");
+  if (StartsAsJson(start)) {
+    RefuseFile(file,
+               "this is JSON or JSON Lines, and the model would learn its syntax. Extract the text "
+               "first, as with: jq -r .text");
+  }
+  // A long file of markup is a corpus, not an error page.
+  if (start.size() + kByteOrderMark.size() >= kPartBytes) return;
+  if (const std::optional<std::string> other = DescribeImpostor(start)) RefuseFile(file, *other);
 }
 
 uint64_t ReadText(const ReadableFile& file, const ProgressCallback& progress,
                   const std::function<void(std::string_view)>& use) {
-  const int64_t size = file.info().size_bytes;
-  uint64_t crc = 0;
+  ByteStream stream(file);
   int64_t line = 1;
-  for (int64_t at = 0; at < size;) {
-    std::string part = ReadRange(file, {at, std::min(size, at + kPartBytes)});
-    if (at + std::ssize(part) < size) part.resize(SettledLength(part));
-    crc = Crc64(AsBytes(part), crc);
-    const bool has_mark = at == 0 && part.starts_with(kByteOrderMark);
-    at += std::ssize(part);
-    if (has_mark) part.erase(0, kByteOrderMark.size());
+  std::string unsettled;
+  for (bool is_first = true, is_last = false; !is_last; is_first = false) {
+    std::string part = stream.Read(kPartBytes);
+    is_last = std::ssize(part) < kPartBytes;
+    part.insert(0, unsettled);
+    unsettled = is_last ? "" : part.substr(SettledLength(part));
+    part.resize(part.size() - unsettled.size());
+    if (is_first && part.starts_with(kByteOrderMark)) part.erase(0, kByteOrderMark.size());
     UnifyLineEnds(part);
     if (!IsUtf8(part)) FailEncoding(file.path(), line, part);
     line += std::ranges::count(part, '\n');
     use(part);
-    if (progress) progress(at, size);
+    if (progress) progress(stream.offset_bytes(), file.info().size_bytes);
   }
+  return stream.crc();
+}
+
+uint64_t ReadLines(const ReadableFile& file, const ProgressCallback& progress,
+                   const std::function<void(int64_t, std::string_view)>& use) {
+  int64_t number = 0;
+  std::string line;
+  const uint64_t crc = ReadText(file, progress, [&](std::string_view part) {
+    for (size_t end = 0; (end = part.find('\n')) != std::string_view::npos;) {
+      use(++number, line.append(part.substr(0, end)));
+      line.clear();
+      part.remove_prefix(end + 1);
+    }
+    line += part;
+  });
+  if (!line.empty()) use(++number, line);
   return crc;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include "ckpt/base/progress.h"
@@ -9,7 +10,16 @@
 
 namespace shardkeep::train {
 
-// Throws Error, saying what the file is instead, unless it starts as plain text does.
+// All of these take a file that is compressed with gzip as what it holds.
+
+// The first 64 KiB or so, without a byte-order mark. Throws Error, saying what the file is instead,
+// if it is binary or in another encoding.
+std::string ReadTextStart(const ReadableFile& file);
+
+// Whether a text opens as an object does, or a list of them: with a quoted key and a colon.
+bool StartsAsJson(std::string_view start);
+
+// Throws Error, saying what the file is instead, unless it starts as prose does.
 void RequirePlainText(const ReadableFile& file);
 
 // Gives `use` the text in parts that end between characters, as Python's open() with "utf-8-sig"
@@ -17,5 +27,9 @@ void RequirePlainText(const ReadableFile& file);
 // bytes. Throws Error, naming the line, for what is not UTF-8.
 uint64_t ReadText(const ReadableFile& file, const ProgressCallback& progress,
                   const std::function<void(std::string_view)>& use);
+
+// The same by lines, which are numbered from 1 and lack their ends.
+uint64_t ReadLines(const ReadableFile& file, const ProgressCallback& progress,
+                   const std::function<void(int64_t, std::string_view)>& use);
 
 }  // namespace shardkeep::train

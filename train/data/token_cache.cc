@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <optional>
 #include <utility>
 
@@ -11,8 +12,6 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "train/data/text_file.h"
-#include "train/data/tokenizer/tokenizer.h"
 
 namespace shardkeep::train {
 namespace {
@@ -23,20 +22,21 @@ constexpr std::string_view kPartial = ".partial-";
 // A live writer adds to its file many times a second.
 constexpr std::chrono::minutes kAbandonedAfter{10};
 
-// Follows the ids.
+// Follows the ids, and the ends of their records.
 struct Footer {
   uint64_t id_bytes = 0;
   uint64_t largest_id = 0;
-  uint64_t ids_crc = 0;
+  uint64_t records = 0;
+  uint64_t crc = 0;   // Of all that comes before the footer.
   uint64_t seal = 0;  // Ties the other fields to the file's name.
 
   uint64_t SealFor(const std::string& path) const {
     return Crc64(
-        AsBytes(fmt::format("{} {} {} {}", BaseName(path), id_bytes, largest_id, ids_crc)));
+        AsBytes(fmt::format("{} {} {} {} {}", BaseName(path), id_bytes, largest_id, records, crc)));
   }
 };
 
-int64_t IdsEnd(const ReadableFile& file) {
+int64_t BodyEnd(const ReadableFile& file) {
   return file.info().size_bytes - int64_t{sizeof(Footer)};
 }
 
@@ -49,9 +49,9 @@ uint64_t CrcOfStart(const ReadableFile& file, int64_t size_bytes) {
 }
 
 std::optional<Footer> ReadFooter(const ReadableFile& file) {
-  if (IdsEnd(file) < 0) return std::nullopt;
+  if (BodyEnd(file) < 0) return std::nullopt;
   const auto footer =
-      LoadScalar<Footer>(ReadRange(file, {IdsEnd(file), file.info().size_bytes}).data());
+      LoadScalar<Footer>(ReadRange(file, {BodyEnd(file), file.info().size_bytes}).data());
   const bool is_valid =
       footer.seal == footer.SealFor(file.path()) && (footer.id_bytes == 2 || footer.id_bytes == 4);
   return is_valid ? std::optional(footer) : std::nullopt;
@@ -61,7 +61,7 @@ std::optional<Footer> FooterIfIntact(FileSystem& fs, const std::string& path) {
   if (!fs.Stat(path)) return std::nullopt;
   const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
   const std::optional<Footer> footer = ReadFooter(*file);
-  return footer && footer->ids_crc == CrcOfStart(*file, IdsEnd(*file)) ? footer : std::nullopt;
+  return footer && footer->crc == CrcOfStart(*file, BodyEnd(*file)) ? footer : std::nullopt;
 }
 
 // Removes the partial files that are abandoned, and those for `finished`, which nobody needs.
@@ -80,46 +80,73 @@ void RemoveLeftovers(FileSystem& fs, const std::string& directory, std::string_v
   }
 }
 
-Footer WriteTokens(const ReadableFile& text, uint64_t text_crc, Tokenizer& tokenizer,
-                   const std::string& final_path, WritableFile& out, const Context& context) {
-  Footer footer{.id_bytes = tokenizer.largest_id() <= UINT16_MAX ? 2U : 4U};
-  int64_t written = 0;
-  const auto append = [&](std::span<const int32_t> ids) {
-    std::string bytes;
-    for (const int32_t id : ids) {
-      bytes.append(reinterpret_cast<const char*>(&id), footer.id_bytes);
-      footer.largest_id = std::max<uint64_t>(footer.largest_id, id);
-    }
-    out.Write(written, AsBytes(bytes));
-    written += std::ssize(bytes);
-    footer.ids_crc = Crc64(AsBytes(bytes), footer.ids_crc);
-  };
-  const uint64_t crc =
-      ReadText(text, context.progress, [&](std::string_view part) { append(tokenizer.Add(part)); });
-  if (crc != text_crc) {
-    Fail(ErrorKind::kReplaced,
-         "{}: the file changed while it was being tokenized. Start again once it is complete.",
-         text.path());
+class CacheWriter final : public TokenSink {
+ public:
+  explicit CacheWriter(std::unique_ptr<WritableFile> out) : out_(std::move(out)) {}
+
+  void ExpectUpTo(int32_t largest_id) override {
+    footer_.id_bytes = largest_id <= UINT16_MAX ? 2 : 4;
   }
-  append(tokenizer.Finish());
-  footer.seal = footer.SealFor(final_path);
-  out.Write(written, std::as_bytes(std::span(&footer, 1)));
-  out.Sync();
-  out.Close();
-  return footer;
-}
+
+  void Add(std::span<const int32_t> ids) override {
+    for (const int32_t id : ids) {
+      unwritten_.append(reinterpret_cast<const char*>(&id), footer_.id_bytes);
+      footer_.largest_id = std::max<uint64_t>(footer_.largest_id, id);
+    }
+    count_ += std::ssize(ids);
+    WriteFrom(kWriteBytes);
+  }
+
+  void EndRecord() override { ends_.push_back(count_); }
+
+  Footer Finish(const std::string& final_path) {
+    for (const int64_t end : ends_) {
+      AppendScalar(unwritten_, end);
+      WriteFrom(kWriteBytes);
+    }
+    WriteFrom(1);
+    footer_.records = ends_.size();
+    footer_.seal = footer_.SealFor(final_path);
+    out_->Write(written_bytes_, std::as_bytes(std::span(&footer_, 1)));
+    out_->Sync();
+    out_->Close();
+    return footer_;
+  }
+
+ private:
+  static constexpr int64_t kWriteBytes = 64 * kKiB;
+
+  void WriteFrom(int64_t least_bytes) {
+    if (std::ssize(unwritten_) < least_bytes) return;
+    out_->Write(written_bytes_, AsBytes(unwritten_));
+    written_bytes_ += std::ssize(unwritten_);
+    footer_.crc = Crc64(AsBytes(unwritten_), footer_.crc);
+    unwritten_.clear();
+  }
+
+  std::unique_ptr<WritableFile> out_;
+  Footer footer_;
+  std::string unwritten_;
+  int64_t written_bytes_ = 0;
+  int64_t count_ = 0;
+  std::deque<int64_t> ends_;
+};
 
 // The directory is not synced: a cache that a power cut loses is built again.
-Footer Build(const ReadableFile& text, uint64_t text_crc, const std::string& path,
-             const DatasetOptions& options, const Context& context) {
+Footer Build(const ReadableFile& text, uint64_t text_crc, const Encoding& encoding,
+             const std::string& path, const DatasetOptions& options, const Context& context) {
   FileSystem& fs = context.fs();
-  Tokenizer tokenizer(options.tokenizer->text, options.tokenizer->origin, text.path());
   fs.CreateDirectories(options.cache_directory);
   RemoveLeftovers(fs, options.cache_directory);
   const std::string partial = fmt::format("{}{}{}", path, kPartial, Hex(RandomId()));
   try {
-    const Footer footer = WriteTokens(text, text_crc, tokenizer, path,
-                                      *fs.Create(partial, WriteMode::kBuffered), context);
+    CacheWriter writer(fs.Create(partial, WriteMode::kBuffered));
+    if (encoding.parse(writer) != text_crc) {
+      Fail(ErrorKind::kReplaced,
+           "{}: the file changed while it was being tokenized. Start again once it is complete.",
+           text.path());
+    }
+    const Footer footer = writer.Finish(path);
     fs.Rename(partial, path, RenameMode::kReplace);
     return footer;
   } catch (const Error&) {
@@ -132,12 +159,13 @@ Footer Build(const ReadableFile& text, uint64_t text_crc, const std::string& pat
 
 }  // namespace
 
-std::string EnsureTokenCache(const ReadableFile& text, const DatasetOptions& options,
-                             const Context& context) {
+std::string EnsureTokenCache(const ReadableFile& text, const Encoding& encoding,
+                             const DatasetOptions& options, const Context& context) {
   FileSystem& fs = context.fs();
   const uint64_t text_crc = CrcOfStart(text, text.info().size_bytes);
-  const std::string name = fmt::format("{}-{}{}", Hex(text_crc),
-                                       Hex(Crc64(AsBytes(options.tokenizer->text))), kExtension);
+  uint64_t way = Crc64(AsBytes(encoding.name));
+  if (options.tokenizer) way = Crc64(AsBytes(options.tokenizer->text), way);
+  const std::string name = fmt::format("{}-{}{}", Hex(text_crc), Hex(way), kExtension);
   std::string path = JoinPath(options.cache_directory, name);
   const bool was_there = fs.Stat(path).has_value();
   std::optional<Footer> footer = FooterIfIntact(fs, path);
@@ -145,10 +173,10 @@ std::string EnsureTokenCache(const ReadableFile& text, const DatasetOptions& opt
     if (was_there) {
       context.Note(fmt::format("{} is damaged, so {} is tokenized again.", path, text.path()));
     }
-    footer = Build(text, text_crc, path, options, context);
+    footer = Build(text, text_crc, encoding, path, options, context);
   }
   RemoveLeftovers(fs, options.cache_directory, name);
-  if (std::cmp_greater_equal(footer->largest_id, options.vocab_size)) {
+  if (options.tokenizer && std::cmp_greater_equal(footer->largest_id, options.vocab_size)) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: {} gives token ids up to {}, but the model's ids end at {}. Set data.tokenizer to "
          "the model's own tokenizer.json.",
@@ -168,8 +196,13 @@ TokenFile OpenTokenCache(FileSystem& fs, const std::string& path) {
   const std::optional<Footer> footer = ReadFooter(*file);
   if (!footer) Fail(ErrorKind::kCorrupt, "{}: the file is damaged. Remove it.", path);
   const IdType type{.size_bytes = static_cast<int>(footer->id_bytes), .is_signed = false};
-  const int64_t count = IdsEnd(*file) / type.size_bytes;
-  return {.file = std::move(file), .type = type, .count = count, .checksum = footer->ids_crc};
+  const auto records = static_cast<int64_t>(footer->records);
+  const int64_t count = (BodyEnd(*file) - records * int64_t{sizeof(int64_t)}) / type.size_bytes;
+  return {.file = std::move(file),
+          .type = type,
+          .count = count,
+          .checksum = footer->crc,
+          .records = records};
 }
 
 }  // namespace shardkeep::train

@@ -1,6 +1,7 @@
 #include "train/data/token_file.h"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 
 #include "ckpt/base/fail.h"
@@ -51,6 +52,38 @@ std::vector<int32_t> TokenFile::Read(Range tokens, int64_t vocab_size) const {
     ids[i] = static_cast<int32_t>(id);
   }
   return ids;
+}
+
+std::vector<Range> TokenFile::Locate(Range some_records) const {
+  constexpr int64_t kEndBytes = sizeof(int64_t);
+  const int64_t index = offset_bytes + count * type.size_bytes;
+  const int64_t first = std::max<int64_t>(some_records.begin - 1, 0);
+  const std::string ends =
+      ReadRange(*file, {index + first * kEndBytes, index + some_records.end * kEndBytes});
+  const auto end_of = [&](int64_t record) {
+    return record < 0 ? 0 : LoadScalar<int64_t>(&ends[(record - first) * kEndBytes]);
+  };
+  std::vector<Range> places;
+  for (int64_t record = some_records.begin; record < some_records.end; ++record) {
+    const Range place = places.emplace_back(Range{end_of(record - 1), end_of(record)});
+    if (place.begin < 0 || place.end < place.begin || place.end > count) {
+      Fail(ErrorKind::kCorrupt, "{}: the file is damaged. Remove it.", file->path());
+    }
+  }
+  return places;
+}
+
+// A file that was removed, or replaced by another, stays as it was for whoever has it open.
+void TokenFile::RequireUnwritten(FileSystem& fs) const {
+  const FileInfo& opened = file->info();
+  const std::optional<FileInfo> now = fs.Stat(file->path());
+  if (now && now->inode == opened.inode &&
+      (!now->IsSameVersion(opened) || now->size_bytes != opened.size_bytes)) {
+    Fail(ErrorKind::kReplaced,
+         "{}: the file has been written to since it was opened. Start again, and leave it as it is "
+         "while it is in use.",
+         file->path());
+  }
 }
 
 }  // namespace shardkeep::train

@@ -1,32 +1,46 @@
 #include "train/device/memory.h"
 
+#include <stdexcept>
+
 namespace shardkeep::train {
 
 Buffer::~Buffer() {
-  if (pool_ != nullptr) pool_->spare_[size_bytes()].push_back(data);
+  if (pool_ != nullptr) pool_->spare_[block_bytes_].push_back(data);
 }
 
-Memory::~Memory() {
-  for (const auto& [size_bytes, blocks] : spare_) {
+Memory::~Memory() { FreeSpare(); }
+
+void Memory::FreeSpare() {
+  for (auto& [size_bytes, blocks] : spare_) {
     for (void* block : blocks) device_.Free(block, size_bytes);
+    size_bytes_ -= size_bytes * std::ssize(blocks);
+    blocks.clear();
   }
 }
 
-Buffer Memory::Take(DType dtype, int64_t rows, int64_t columns) {
-  Matrix matrix = Matrix::Dense(nullptr, dtype, rows, columns);
-  std::vector<void*>& spare = spare_[matrix.size_bytes()];
+Buffer Memory::Take(DType dtype, Extent rows, int64_t columns) {
+  if (rows.rows > rows.room) throw std::logic_error("a buffer has more rows than room");
+  Matrix matrix = Matrix::Dense(nullptr, dtype, rows.rows, columns);
+  const int64_t block_bytes = ByteCount(dtype, rows.room * columns);
+  std::vector<void*>& spare = spare_[block_bytes];
   if (spare.empty()) {
-    matrix.data = device_.Allocate(matrix.size_bytes());
-    size_bytes_ += matrix.size_bytes();
+    matrix.data = device_.Allocate(block_bytes);
+    size_bytes_ += block_bytes;
   } else {
     matrix.data = spare.back();
     spare.pop_back();
   }
-  return {matrix, this};
+  return {matrix, rows.room, this, block_bytes};
 }
 
 Buffer Memory::Zeros(DType dtype, int64_t rows, int64_t columns) {
   Buffer buffer = Take(dtype, rows, columns);
+  device_.ops().Zero(buffer);
+  return buffer;
+}
+
+Buffer Memory::ZerosLike(const Buffer& x) {
+  Buffer buffer = TakeLike(x);
   device_.ops().Zero(buffer);
   return buffer;
 }

@@ -12,6 +12,18 @@ namespace shardkeep::train {
 
 class Memory;
 
+// A number of rows that varies between batches, and the most that it is expected to be. Memory is
+// taken for the latter, so that all batches can reuse it.
+struct Extent {
+  int64_t rows = 0;
+  int64_t room = 0;
+
+  Extent operator+(Extent other) const { return {rows + other.rows, room + other.room}; }
+  Extent operator-(Extent other) const { return {rows - other.rows, room - other.room}; }
+  Extent operator*(int64_t factor) const { return {rows * factor, room * factor}; }
+  Extent operator/(int64_t divisor) const { return {rows / divisor, room / divisor}; }
+};
+
 // A dense Matrix that gives its memory back to the pool when it goes. The compute stream runs in
 // order, so that is safe with work still queued there, but not with a collective outstanding.
 class Buffer : public Matrix {
@@ -25,18 +37,26 @@ class Buffer : public Matrix {
   ~Buffer();
 
   // One that owns nothing.
-  static Buffer Borrow(const Matrix& matrix) { return {matrix, nullptr}; }
+  static Buffer Borrow(const Matrix& matrix) { return {matrix, matrix.rows, nullptr, 0}; }
+  static Buffer Borrow(const Buffer& owner) { return {owner, owner.room_rows_, nullptr, 0}; }
+
+  Extent extent() const { return {rows, room_rows_}; }
 
  private:
   friend class Memory;
-  Buffer(const Matrix& matrix, Memory* pool) : Matrix(matrix), pool_(pool) {}
+  Buffer(const Matrix& matrix, int64_t room_rows, Memory* pool, int64_t block_bytes)
+      : Matrix(matrix), room_rows_(room_rows), pool_(pool), block_bytes_(block_bytes) {}
 
   void Swap(Buffer& other) noexcept {
     std::swap<Matrix>(*this, other);
+    std::swap(room_rows_, other.room_rows_);
     std::swap(pool_, other.pool_);
+    std::swap(block_bytes_, other.block_bytes_);
   }
 
+  int64_t room_rows_ = 0;
   Memory* pool_ = nullptr;
+  int64_t block_bytes_ = 0;
 };
 
 // A device's memory, kept for reuse until the pool goes. Steps ask for the same sizes again and
@@ -49,9 +69,13 @@ class Memory {
   ~Memory();
 
   // Its contents are unspecified.
-  Buffer Take(DType dtype, int64_t rows, int64_t columns);
-  Buffer TakeLike(const Matrix& x) { return Take(x.dtype, x.rows, x.columns); }
+  Buffer Take(DType dtype, Extent rows, int64_t columns);
+  Buffer Take(DType dtype, int64_t rows, int64_t columns) {
+    return Take(dtype, Extent{rows, rows}, columns);
+  }
+  Buffer TakeLike(const Buffer& x) { return Take(x.dtype, x.extent(), x.columns); }
   Buffer Zeros(DType dtype, int64_t rows, int64_t columns);
+  Buffer ZerosLike(const Buffer& x);
 
   // `values` are of `dtype`, in rows of `columns`, or else in one.
   template <typename T>
@@ -61,6 +85,18 @@ class Memory {
     device_.Upload(values.data(), buffer);
     return buffer;
   }
+
+  // A vector, in memory for `room` elements.
+  template <typename T>
+  Buffer UploadVarying(DType dtype, const std::vector<T>& values, int64_t room) {
+    Buffer buffer = Take(dtype, 1, room);
+    buffer.columns = buffer.stride = std::ssize(values);
+    device_.Upload(values.data(), buffer);
+    return buffer;
+  }
+
+  // For when the sizes have changed for good. May wait for the device.
+  void FreeSpare();
 
   // All that has been allocated, in use or not.
   int64_t size_bytes() const { return size_bytes_; }

@@ -33,7 +33,7 @@ constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
 }
 
 // The numbers are part of what makes a resumed run repeat an unbroken one.
-enum class RandomUse : uint8_t { kWeights = 1, kShuffle = 2, kDropout = 3 };
+enum class RandomUse : uint8_t { kWeights = 1, kShuffle = 2, kDropout = 3, kCorruption = 4 };
 
 // A key of its own for each use of a seed and each `index`, such as a step or an epoch.
 constexpr uint64_t DeriveKey(uint64_t seed, RandomUse use, uint64_t index) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 #include <optional>
+#include <utility>
 
-#include "ckpt/base/fail.h"
 #include "ckpt/load.h"
 #include "convert/open_source.h"
 #include "train/config/fit_model.h"
@@ -25,38 +25,32 @@ std::vector<Sample> ReadSamples(const EvalOptions& options, const ModelFiles& fi
   std::vector<Sample> samples;
   if (!options.batch.empty()) {
     const SourcePtr file = OpenSource(options.batch, context);
-    context.group().OnAll([&] { samples = ReadBatch(*file, architecture.limits()); });
+    context.group().OnAll([&] { samples = ReadBatch(*file, architecture); });
     return samples;
   }
-  const int64_t seq_len = FitLength(options.seq_len, architecture, "--seq-len");
-  const std::optional<TokenizerFile> tokenizer = files.tokenizer();
-  if (!tokenizer) {
-    Fail(ErrorKind::kNotFound,
-         "{}: no tokenizer.json came with this checkpoint. Give one with --tokenizer.",
-         options.path);
-  }
-  context.group().OnAll([&] {
-    samples = CutIntoWindows(TokenizeFile(options.text, *tokenizer, context), seq_len,
-                             architecture.limits(), options.text);
-  });
+  const DatasetOptions text = {.path = options.text,
+                               .seq_len = FitLength(options.seq_len, architecture, "--seq-len"),
+                               .vocab_size = architecture.limits().vocab_size,
+                               .tokenizer = files.tokenizer(),
+                               .task = architecture.task()};
+  context.group().OnAll([&] { samples = ReadTextSamples(text, context); });
   return samples;
 }
 
-// What comes after a token makes no difference to it.
-Sample PaddedTo(Sample sample, int64_t length) {
-  sample.ids.resize(length);
-  sample.labels.resize(length, kNoLabel);
-  if (!sample.mask.empty()) sample.mask.resize(length);
-  return sample;
-}
-
-std::vector<int64_t> Joined(const std::vector<Sample>& samples,
-                            std::vector<int32_t> Sample::* member) {
-  std::vector<int64_t> all;
-  for (const Sample& sample : samples) {
-    all.insert(all.end(), (sample.*member).begin(), (sample.*member).end());
-  }
-  return all;
+// The batch that a text has become, under transformers' names.
+void AddInputs(const std::vector<Sample>& samples, Task::Kind kind, Results& results) {
+  const auto add = [&](const char* name, std::vector<int32_t> Sample::* member) {
+    std::vector<int64_t> all;
+    for (const Sample& sample : samples)
+      all.insert(all.end(), (sample.*member).begin(), (sample.*member).end());
+    results.AddIntegers(name, {std::ssize(samples), std::ssize(samples[0].*member)},
+                        std::move(all));
+  };
+  const bool has_targets = kind == Task::Kind::kSourceToTarget;
+  add("input_ids", has_targets ? &Sample::source : &Sample::ids);
+  add("attention_mask", has_targets ? &Sample::source_mask : &Sample::mask);
+  if (has_targets) add("decoder_input_ids", &Sample::ids);
+  if (kind != Task::Kind::kNextToken) add("labels", &Sample::labels);
 }
 
 // The context's progress callback is how a process that is alone gets to cancel.
@@ -80,12 +74,13 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
   const SourcePtr source = OpenModel(options.path, options.config, context);
   const ModelFiles files(source.get(), {options.config, options.tokenizer, "--config"}, context);
   const std::unique_ptr<Architecture> architecture =
-      ReadArchitecture(files.config(), files.config_origin(), std::nullopt, context);
+      ReadArchitecture(files.config(), files.config_origin(), source.get(), std::nullopt, context);
   const Parallelism sizes = FitLayout(layout, options.sequence_parallel, context.group().size(),
                                       *architecture, "--layout");
-  const std::vector<Sample> samples = ReadSamples(options, files, *architecture, context);
-  const Dims shape = {std::ssize(samples), std::ssize(samples[0].ids)};
-  const int64_t length = RoundUp(shape[1], sizes.sequence_parallel ? sizes.tp : 1);
+  const Task task = architecture->task();
+  std::vector<Sample> samples = ReadSamples(options, files, *architecture, context);
+  if (!options.out.empty()) PadAlike(samples, task.pad_id);
+  const SampleSize largest = LargestOf(samples);
 
   const SourcePtr weights = InPrecision(
       AsTrainingState(source, architecture->inventory(), false, context), {options.dtype});
@@ -93,18 +88,20 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
   Strategy strategy(
       *architecture,
       {.parallelism = sizes,
-       .model = {options.dtype, length},
+       .model = {options.dtype, std::max(largest.ids, largest.source)},
        .buckets = {.dtype = options.dtype, .with_grads = options.grads, .all_fp32_grads = true}},
       *device, context);
   StateDict state;
   strategy.buckets().DescribeWeights(kWeightPrefix, state);
   Load(state, *weights, context);
 
+  const DeviceMesh& mesh = strategy.topology().mesh();
   const std::vector<MicroBatch> micro_batches =
-      DealMicroBatches({0, shape[0]}, 1, strategy.topology(),
-                       [&](int64_t i) { return PaddedTo(samples[i], length); });
-  Results results({shape[0], shape[1], architecture->limits().vocab_size}, micro_batches, strategy,
-                  *device);
+      ShardForContext(DealMicroBatches(Rows::OfOneEach({0, std::ssize(samples)}, largest), 1, mesh,
+                                       [&](int64_t i) { return samples[i]; }),
+                      mesh, task.pad_id);
+  Results results({std::ssize(samples), largest.ids, architecture->limits().vocab_size},
+                  micro_batches, strategy, *device);
   if (!options.out.empty()) strategy.AddCallback(results);
   Cancellation cancellation(context);
   strategy.AddCallback(cancellation);
@@ -119,10 +116,7 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
 
   results.AddLoss(report.loss);
   if (options.grads) results.AddGrads(std::max(totals.labels, 1.0));
-  if (!options.text.empty()) {
-    results.AddIntegers("input_ids", shape, Joined(samples, &Sample::ids));
-    results.AddIntegers("attention_mask", shape, Joined(samples, &Sample::mask));
-  }
+  if (!options.text.empty()) AddInputs(samples, task.kind, results);
   results.Write(options.out, context);
   return report;
 }

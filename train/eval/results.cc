@@ -11,6 +11,7 @@
 #include "ckpt/save.h"
 #include "convert/convert.h"
 #include "convert/open_source.h"
+#include "train/data/zig_zag.h"
 
 namespace shardkeep::train {
 namespace {
@@ -69,8 +70,16 @@ void Results::OnOutput(int micro_batch, const Matrix& output) {
   const int64_t sample = micro_batches_[micro_batch].first_sample;
   if (sample >= shape_[0]) return;
   const Sharding all = strategy_.model().ShardOutput(Whole("logits", shape_));
-  state_.Add(Narrow(all, 0, sample, sample + 1), DType::kF32,
-             Download(output.Rows(0, shape_[1])).data());
+  const Topology& topology = strategy_.topology();
+  int64_t row = 0;
+  for (const Range slice :
+       ZigZag(topology.sizes().cp).SlicesOf(shape_[1], topology.rank(Axis::kCp))) {
+    if (const Range real = Intersect(slice, {0, shape_[1]}); !real.empty()) {
+      state_.Add(Narrow(Narrow(all, 0, sample, sample + 1), 1, real.begin, real.end), DType::kF32,
+                 Download(output.Rows(row, real.size())).data());
+    }
+    row += slice.size();
+  }
 }
 
 void Results::AddGrads(double divisor) {

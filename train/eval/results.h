@@ -20,7 +20,7 @@ void RequireRoomForResults(const std::string& path, const std::string& batch_pat
 // Keeps this rank's part of what an evaluation gives, on the host and in F32.
 class Results final : public Callback {
  public:
-  // `shape` is that of the logits. Each micro-batch is one sample, which may be padded.
+  // `shape` is that of the logits. Each micro-batch is this rank's shard of one sample.
   Results(Dims shape, std::span<const MicroBatch> micro_batches, Strategy& strategy,
           Device& device);
 

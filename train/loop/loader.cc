@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "train/data/shuffle.h"
+#include "train/device/philox.h"
 #include "train/loop/batching.h"
 
 namespace shardkeep::train {
@@ -15,8 +18,12 @@ constexpr const char* kConsumed = "consumed_samples";
 
 }  // namespace
 
-Loader::Loader(const Config& config, DatasetOptions options, const Context& context)
-    : config_(config), context_(context), seq_len_(options.seq_len) {
+Loader::Loader(const Config& config, DatasetOptions options, int64_t token_budget,
+               const Context& context)
+    : config_(config), context_(context), seq_len_(options.seq_len), token_budget_(token_budget) {
+  if (options.task.kind != Task::Kind::kNextToken) {
+    masking_ = fmt::format("mask_rate={},mean_span={}", options.mask_rate, options.mean_span);
+  }
   options.path = config.data.path;
   training_ = OpenDataset(options, context);
   if (!config.data.validation_path.empty()) {
@@ -40,33 +47,58 @@ Loader::Loader(const Config& config, DatasetOptions options, const Context& cont
   }
 }
 
-std::vector<MicroBatch> Loader::Deal(Range samples, const Topology& topology,
-                                     const std::function<Sample(int64_t)>& read) const {
-  std::vector<MicroBatch> batches;
-  context_.group().OnAll(
-      [&] { batches = DealMicroBatches(samples, config_.train.micro_batch, topology, read); });
-  return batches;
-}
-
-std::vector<MicroBatch> Loader::NextGlobalBatch(const Topology& topology) const {
-  const Range samples{consumed_, consumed_ + config_.train.global_batch};
-  return Deal(samples, topology, [&](int64_t number) {
-    return training_->Get(config_.data.shuffle ? ShuffledIndex(config_.train.seed, size(), number)
-                                               : number % size());
+// Each rank finds the packs for itself, which takes only the samples' lengths.
+GlobalBatch Loader::Deal(const Dataset& dataset, Range available, uint64_t seed,
+                         const std::function<int64_t(int64_t)>& index_of,
+                         const DeviceMesh& mesh) const {
+  GlobalBatch batch;
+  context_.group().OnAll([&] {
+    const int64_t count = config_.train.global_batch;
+    const auto size_of = [&](int64_t number) { return dataset.Measure(index_of(number)); };
+    const Rows rows =
+        token_budget_ > 0
+            ? Rows{CutIntoPacks(available, count, token_budget_,
+                                [&](int64_t number) { return size_of(number).ids; }),
+                   {token_budget_}}
+            : Rows::OfOneEach({available.begin, std::min(available.end, available.begin + count)},
+                              dataset.largest());
+    batch.samples = rows.samples();
+    for (int64_t number = batch.samples.begin; number < batch.samples.end; ++number) {
+      const SampleSize size = size_of(number);
+      batch.tokens += size.ids + size.source;
+      batch.cropped += size.is_cropped ? 1 : 0;
+    }
+    batch.micro_batches =
+        DealMicroBatches(rows, config_.train.micro_batch, mesh, [&](int64_t number) {
+          return dataset.Get(index_of(number), DeriveKey(seed, RandomUse::kCorruption, number));
+        });
   });
+  return batch;
 }
 
-std::vector<MicroBatch> Loader::ValidationBatch(Range samples, const Topology& topology) const {
-  return Deal(samples, topology, [&](int64_t index) { return validation_->Get(index); });
+GlobalBatch Loader::Next(const DeviceMesh& mesh) const {
+  const auto index_of = [&](int64_t number) {
+    return config_.data.shuffle ? ShuffledIndex(config_.train.seed, size(), number)
+                                : number % size();
+  };
+  return Deal(*training_, {consumed_, std::numeric_limits<int64_t>::max()}, config_.train.seed,
+              index_of, mesh);
+}
+
+GlobalBatch Loader::Validation(int64_t first_sample, const DeviceMesh& mesh) const {
+  return Deal(*validation_, {first_sample, validation_size()}, kEvaluationSeed, std::identity(),
+              mesh);
 }
 
 Value Loader::State() const {
-  return Value::Dict({{kConsumed, consumed_},
-                      {"seed", config_.train.seed},
-                      {"shuffle", config_.data.shuffle},
-                      {"seq_len", seq_len_},
-                      {"sample_count", size()},
-                      {"data_fingerprint", Hex(training_->fingerprint())}});
+  Value::Entries entries = {{kConsumed, consumed_},
+                            {"seed", config_.train.seed},
+                            {"shuffle", config_.data.shuffle},
+                            {"seq_len", seq_len_},
+                            {"sample_count", size()},
+                            {"data_fingerprint", Hex(training_->fingerprint())}};
+  if (!masking_.empty()) entries.emplace_back("masking", masking_);
+  return Value::Dict(std::move(entries));
 }
 
 void Loader::Restore(const Value& state) {

@@ -125,10 +125,10 @@ void MetricsLog::OnMetrics(const StepMetrics& metrics) {
   if (file_ < 0) return;
   unwritten_ += fmt::format(
       R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "skipped": {}, )"
-      R"("consumed_samples": {}, "seconds": {:.6g}{}}})"
+      R"("consumed_samples": {}, "tokens": {}, "cropped": {}, "seconds": {:.6g}{}}})"
       "\n",
       metrics.step, Number(metrics.loss), Number(metrics.grad_norm), Number(metrics.lr),
-      metrics.skipped, metrics.consumed_samples, metrics.seconds,
+      metrics.skipped, metrics.consumed_samples, metrics.tokens, metrics.cropped, metrics.seconds,
       metrics.validation_loss ? R"(, "validation_loss": )" + Number(*metrics.validation_loss) : "");
 }
 

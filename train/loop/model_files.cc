@@ -15,6 +15,7 @@ namespace {
 
 constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kPieces = "spiece.model";
 constexpr int64_t kMaxFileBytes = 256 * kMiB;
 
 bool IsTokenizersName(std::string_view name) {
@@ -23,6 +24,16 @@ bool IsTokenizersName(std::string_view name) {
 
 std::string FileAt(FileSystem& fs, const std::string& place, const std::string& name) {
   return IsDirectory(fs, place) ? JoinPath(place, name) : place;
+}
+
+// The name under which a given tokenizer travels with the model.
+const char* TokenizerNameAt(FileSystem& fs, const std::string& place) {
+  if (!IsDirectory(fs, place))
+    return place.ends_with(".model") || place.ends_with(".spm") ? kPieces : kTokenizer;
+  for (const char* name : {kTokenizer, kPieces, "vocab.txt"}) {
+    if (IsFile(fs, JoinPath(place, name))) return name;
+  }
+  return kTokenizer;
 }
 
 }  // namespace
@@ -56,7 +67,8 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
   }
   // Reads the named file, and returns its directory if it differs from the one that it replaces.
   const auto take = [&](const std::string& place, const std::string& name) -> std::string {
-    if (place.empty() || (given.may_be_gone && files_.contains(name) && !fs.Stat(place))) return "";
+    const bool has_copy = name == kConfig ? files_.contains(name) : tokenizer().has_value();
+    if (place.empty() || (given.may_be_gone && has_copy && !fs.Stat(place))) return "";
     const std::string path = FileAt(fs, place, name);
     std::string bytes = ReadFile(fs, path, kMaxFileBytes);
     const bool differs = !files_.contains(name) || files_[name].bytes != bytes;
@@ -74,19 +86,21 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
 
   // A tokenizer's files belong together, and all come from one place.
   const std::string beside_config = take(given.config, kConfig);
-  if (!beside_config.empty() && !files_.contains(kTokenizer))
-    take_all(beside_config, IsHfCompanionName);
+  if (!beside_config.empty() && !tokenizer()) take_all(beside_config, IsHfCompanionName);
   if (!files_.contains(kConfig)) {
     Fail(ErrorKind::kNotFound,
          "{}: no config.json came with this checkpoint to say what the model is. Give one as {}.",
          checkpoint != nullptr ? checkpoint->path() : "the model", given.config_option);
   }
-  if (const std::string directory = take(given.tokenizer, kTokenizer); !directory.empty()) {
-    std::erase_if(files_, [](const auto& file) {
-      return IsTokenizersName(file.first) && file.first != kTokenizer;
+  const std::string tokenizer_name =
+      given.tokenizer.empty() ? kTokenizer : TokenizerNameAt(fs, given.tokenizer);
+  if (const std::string directory = take(given.tokenizer, tokenizer_name); !directory.empty()) {
+    std::erase_if(files_, [&](const auto& file) {
+      return IsTokenizersName(file.first) && file.first != tokenizer_name;
     });
     // Beside a file with another name, they may well be another tokenizer's.
-    if (BaseName(files_[kTokenizer].origin) == kTokenizer) take_all(directory, IsTokenizersName);
+    if (BaseName(files_[tokenizer_name].origin) == tokenizer_name)
+      take_all(directory, IsTokenizersName);
   }
 }
 
@@ -95,9 +109,13 @@ const std::string& ModelFiles::config() const { return files_.at(kConfig).bytes;
 const std::string& ModelFiles::config_origin() const { return files_.at(kConfig).origin; }
 
 std::optional<TokenizerFile> ModelFiles::tokenizer() const {
-  const auto found = files_.find(kTokenizer);
-  if (found == files_.end()) return std::nullopt;
-  return TokenizerFile{found->second.bytes, found->second.origin};
+  // The first knows the tokens that were added later.
+  for (const char* name : {kTokenizer, kPieces}) {
+    const auto found = files_.find(name);
+    if (found != files_.end())
+      return TokenizerFile{found->second.bytes, found->second.origin, name == kTokenizer};
+  }
+  return std::nullopt;
 }
 
 std::map<std::string, Value> ModelFiles::AsObjects(DType dtype) const {

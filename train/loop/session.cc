@@ -8,6 +8,7 @@
 #include "train/config/fit_model.h"
 #include "train/loop/open_device.h"
 #include "train/model/families.h"
+#include "train/state/carried.h"
 
 namespace shardkeep::train {
 namespace {
@@ -34,9 +35,10 @@ Session::Session(const Config& config, const Source* checkpoint, bool resumes,
       context_(context),
       files_(checkpoint, {config.model.config, config.data.tokenizer, "model.config", resumes},
              context),
-      architecture_(
-          ReadArchitecture(files_.config(), files_.config_origin(), config.model.dropout, context)),
+      architecture_(ReadArchitecture(files_.config(), files_.config_origin(), checkpoint,
+                                     config.model.dropout, context)),
       seq_len_(FitLength(config.data.seq_len, *architecture_, config.origin + ": data.seq_len")),
+      token_budget_(FitTask(config, architecture_->task(), seq_len_)),
       options_(FitStrategy(config, *architecture_, seq_len_, context.group().size())),
       decay_(DecayByName(config, architecture_->inventory())),
       device_(OpenDevice(config.train.device, config.train.tf32, context)),
@@ -44,13 +46,20 @@ Session::Session(const Config& config, const Source* checkpoint, bool resumes,
               {.seq_len = seq_len_,
                .vocab_size = architecture_->limits().vocab_size,
                .tokenizer = files_.tokenizer(),
-               .cache_directory = JoinPath(config.checkpoint.dir, "tokens")},
-              context),
+               .cache_directory = JoinPath(config.checkpoint.dir, "tokens"),
+               .task = architecture_->task(),
+               .mask_rate = config.data.mask_rate.value_or(DatasetOptions().mask_rate),
+               .mean_span = config.data.mean_span.value_or(DatasetOptions().mean_span)},
+              token_budget_, context),
       strategy_(*architecture_, options_, *device_, context),
       optimizer_(
           strategy_.buckets(), config.optimizer.adam, config.precision().master,
           [&](const std::string& name) { return decay_.at(name); }, *device_, strategy_.memory()),
-      file_objects_(files_.AsObjects(config.model.dtype)) {}
+      file_objects_(files_.AsObjects(config.model.dtype)) {
+  for (const auto& [name, bytes] : architecture_->inventory().files) {
+    file_objects_.emplace(std::string(kFilePrefix) + name, Value::Bytes(bytes));
+  }
+}
 
 void Session::RequireResumable(const Source& step) const {
   if (!step.FindObject(kStepObject) || !step.FindObject(kLoaderObject) ||
@@ -116,6 +125,7 @@ void Session::Restore(const StateDict& loaded) {
 
 StateDict Session::State() const {
   StateDict state = Tensors(true);
+  DescribeCarried(architecture_->inventory(), state);
   state.SetObject(std::string(kAdamStepObject), optimizer_.ReadStepCount());
   state.SetObject(kStepObject, step_);
   state.SetObject(kLoaderObject, loader_.State());

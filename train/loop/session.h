@@ -8,7 +8,7 @@
 #include "ckpt/context.h"
 #include "ckpt/model/state_dict.h"
 #include "train/config/config.h"
-#include "train/loop/loader.h"
+#include "train/loop/context_loader.h"
 #include "train/loop/model_files.h"
 #include "train/optim/distributed_adam.h"
 #include "train/strategy/strategy.h"
@@ -42,6 +42,9 @@ class Session {
   Device& device() const { return *device_; }
   Loader& loader() { return loader_; }
   const Loader& loader() const { return loader_; }
+  ContextLoader batches() const {
+    return {loader_, strategy_.topology().mesh(), architecture_->task().pad_id};
+  }
   Strategy& strategy() { return strategy_; }
   const Strategy& strategy() const { return strategy_; }
   DistributedAdam& optimizer() { return optimizer_; }
@@ -55,6 +58,7 @@ class Session {
   ModelFiles files_;
   std::unique_ptr<Architecture> architecture_;
   int64_t seq_len_;
+  int64_t token_budget_;
   StrategyOptions options_;
   std::map<std::string, float> decay_;
   std::unique_ptr<Device> device_;

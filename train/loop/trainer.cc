@@ -1,11 +1,13 @@
 #include "train/loop/trainer.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/load.h"
 #include "train/device/philox.h"
+#include "train/state/carried.h"
 #include "train/state/starting_point.h"
 
 namespace shardkeep::train {
@@ -34,9 +36,10 @@ Trainer::Trainer(Config config, const Context& context)
   StateDict request;
   const auto ask = [&](const SourcePtr& step) -> RunManager::Request {
     if (!session_) session_ = std::make_unique<Session>(config_, step.get(), true, context_);
-    session_->RequireResumable(*step);
-    request = session_->Request(*step, true);
-    return {&request, InPrecision(step, config_.precision())};
+    const SourcePtr trained = WithoutCarried(step, session_->architecture().inventory());
+    session_->RequireResumable(*trained);
+    request = session_->Request(*trained, true);
+    return {&request, InPrecision(trained, config_.precision())};
   };
   if (!run_.ResumeThrough(ask)) {
     SourcePtr source;
@@ -69,17 +72,17 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   AddCallback(checkpointer_);
   checkpointer_.Prepare();
   Strategy& strategy = session_->strategy();
-  Loader& loader = session_->loader();
+  const ContextLoader batches = session_->batches();
   last_report_ = Clock::now();
-  std::vector<MicroBatch> batch = loader.NextGlobalBatch(strategy.topology());
+  GlobalBatch batch = batches.Next();
   for (StepEnd end; !end.is_last;) {
     QueueStep(batch);
     end = {.step = session_->step()};
-    const bool validates = loader.validation_size() > 0 &&
+    const bool validates = session_->loader().validation_size() > 0 &&
                            (end.step == train.steps || IsMultiple(end.step, train.validate_every));
     Report(validates, validates);
     end.is_last = stops();
-    if (!end.is_last) ReadingData([&] { batch = loader.NextGlobalBatch(strategy.topology()); });
+    if (!end.is_last) ReadingData([&] { batch = batches.Next(); });
     end.is_last |= bad_data_.has_value();
     end.is_saved = end.is_last || IsMultiple(end.step, config_.checkpoint.every);
     Report(end.is_saved, false);
@@ -102,7 +105,7 @@ void Trainer::ReadingData(const std::function<void()>& read) {
   }
 }
 
-void Trainer::QueueStep(std::span<const MicroBatch> batch) {
+void Trainer::QueueStep(const GlobalBatch& batch) {
   Strategy& strategy = session_->strategy();
   Loader& loader = session_->loader();
   const double lr = config_.schedule.RateAfter(session_->step(), loader.consumed());
@@ -111,15 +114,16 @@ void Trainer::QueueStep(std::span<const MicroBatch> batch) {
   strategy.Begin({.with_backward = true,
                   .with_dropout = true,
                   .dropout_key = DeriveKey(config_.train.seed, RandomUse::kDropout, step)});
-  strategy.Run(batch);
-  loader.Consume();
+  strategy.Run(batch.micro_batches);
+  loader.Consume(batch);
   strategy.FinishWithUpdate(session_->optimizer(), static_cast<float>(lr));
 
   Pending& pending = pending_.emplace_back();
   pending.metrics = {.step = step,
                      .lr = lr,
                      .consumed_samples = loader.consumed(),
-                     .tokens = config_.train.global_batch * session_->seq_len()};
+                     .tokens = batch.tokens,
+                     .cropped = batch.cropped};
   session_->device().Download(strategy.totals(), &pending.totals);
   pending.mark = session_->device().Download(session_->optimizer().scalars(), &pending.scalars);
 }
@@ -146,15 +150,15 @@ void Trainer::Report(bool all, bool validate) {
 
 double Trainer::Validate() {
   Strategy& strategy = session_->strategy();
-  const Loader& loader = session_->loader();
-  const int64_t size = loader.validation_size();
   strategy.Begin({});
-  for (int64_t first = 0; first < size; first += config_.train.global_batch) {
-    strategy.Run(loader.ValidationBatch({first, std::min(size, first + config_.train.global_batch)},
-                                        strategy.topology()));
+  for (int64_t first = 0; first < session_->loader().validation_size();) {
+    const GlobalBatch batch = session_->batches().Validation(first);
+    strategy.Run(batch.micro_batches);
+    first = batch.samples.end;
   }
   strategy.Finish();
-  return strategy.ReadTotals().mean_loss();
+  const Totals totals = strategy.ReadTotals();
+  return totals.labels > 0 ? totals.mean_loss() : std::numeric_limits<double>::quiet_NaN();
 }
 
 }  // namespace shardkeep::train

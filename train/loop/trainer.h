@@ -6,7 +6,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "ckpt/base/error.h"
@@ -52,7 +51,7 @@ class Trainer {
   };
 
   void ReadingData(const std::function<void()>& read);
-  void QueueStep(std::span<const MicroBatch> batch);
+  void QueueStep(const GlobalBatch& batch);
   void Report(bool all, bool validate);
   double Validate();
 

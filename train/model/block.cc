@@ -1,174 +1,207 @@
-// The two halves of a transformer block.
+// The sublayers of a transformer block.
+#include <optional>
 #include <utility>
 
-#include "train/model/layers.h"
+#include "train/model/relative_bias.h"
+#include "train/model/sublayer.h"
 
 namespace shardkeep::train {
 namespace {
 
-// Where a block draws dropout masks. The embedding's site is 0.
-enum class Site : uint8_t { kProbabilities = 1, kAfterAttention = 2, kAfterFeedForward = 3 };
-
-uint16_t SiteNumber(int64_t block, Site site) {
-  return static_cast<uint16_t>(3 * block + static_cast<int64_t>(site));
+const BlockSpec& SpecAt(const Workshop& workshop, BlockPlace place) {
+  return workshop.spec.stacks[place.stack].blocks[place.block];
 }
 
-// y = x + dropout(output(core(inputs(norm(x))))), as one tensor-parallel region.
-class Sublayer : public Layer {
- public:
-  Sublayer(Workshop& workshop, const SublayerSpec& spec, uint16_t site)
-      : workshop_(workshop),
-        inputs_(workshop, spec.norm, spec.inputs),
-        output_{.weight = workshop.Declare({spec.output.weight}),
-                .inputs_first = workshop.spec.inputs_first},
-        output_bias_(workshop.Declare({spec.output.bias})),
-        site_(site) {}
+// Of activations inside a region, where a rank has all tokens.
+Dropout DropoutInside(float rate, uint16_t site, const Call& call) {
+  return {call.pass.with_dropout ? rate : 0, call.pass.dropout_key, site, call.tokens.samples,
+          call.tokens.positions};
+}
 
-  Buffer Forward(const Batch& batch, const Pass& pass, Buffer x, Saved& saved) const final {
-    saved.input = std::move(x);
-    ComputeInner(batch, pass, saved);
-    Buffer term = workshop_.Take(saved.inner.rows, output_.outputs());
-    output_.Forward(workshop_.ops, saved.inner, term);
-    Buffer y = workshop_.tensor.Leave(std::move(term));
-    workshop_.ops.DropAndAdd(y, WeightOf(output_bias_), DropoutOf(batch, pass), saved.input, y);
-    if (workshop_.options.recompute) saved = {.input = std::move(saved.input)};
-    return y;
-  }
-
-  Buffer Backward(const Batch& batch, const Pass& pass, Saved saved, Buffer dy) const final {
-    Ops& ops = workshop_.ops;
-    if (workshop_.options.recompute) ComputeInner(batch, pass, saved);
-    const Dropout dropout = DropoutOf(batch, pass);
-    const Buffer dropped = dropout.rate > 0 ? workshop_.memory.TakeLike(dy) : Buffer::Borrow(dy);
-    if (dropout.rate > 0) ops.DropAndAdd(dy, {}, dropout, {}, dropped);
-    if (output_bias_ != nullptr) ops.BiasBackward(dropped, output_bias_->grad);
-
-    const Buffer dterm = workshop_.tensor.Enter(dropped);
-    const Buffer dinner = workshop_.memory.TakeLike(saved.inner);
-    output_.InputGrad(ops, dterm, false, dinner);
-    output_.AddParameterGrads(ops, saved.inner, dterm);
-    inputs_.Backward(saved.input, saved.projection, CoreBackward(batch, pass, saved, dinner), dy);
-    return dy;
-  }
-
+// What self-attention and cross-attention have in common.
+class AttentionLayer : public Sublayer {
  protected:
-  const Workshop& workshop() const { return workshop_; }
-  int64_t inner_width() const { return output_.inputs(); }
-
- private:
-  // From `saved.projected` to `saved.inner`.
-  virtual void Core(const Batch& batch, const Pass& pass, Saved& saved) const = 0;
-  // Returns the gradient of `saved.projected`.
-  virtual Buffer CoreBackward(const Batch& batch, const Pass& pass, Saved& saved,
-                              const Matrix& dinner) const = 0;
-
-  void ComputeInner(const Batch& batch, const Pass& pass, Saved& saved) const {
-    saved.projected = inputs_.Forward(saved.input, saved.projection);
-    saved.inner = workshop_.Take(saved.projected.rows, inner_width());
-    Core(batch, pass, saved);
-  }
-
-  Dropout DropoutOf(const Batch& batch, const Pass& pass) const {
-    return workshop_.DropoutOutside(workshop_.spec.dropout.residual, site_, batch, pass);
-  }
-
-  const Workshop& workshop_;
-  NormedProjection inputs_;
-  Linear output_;
-  Parameter* output_bias_;  // Added after the ranks' terms have been summed.
-  uint16_t site_;
-};
-
-class SelfAttention final : public Sublayer {
- public:
-  SelfAttention(Workshop& workshop, int64_t block)
-      : Sublayer(workshop, workshop.spec.blocks[block].attention,
-                 SiteNumber(block, Site::kAfterAttention)),
-        block_(block) {}
-
- private:
+  // Queries, and keys beside values; or their gradients.
   struct Parts {
     Matrix q;
-    Matrix k;
-    Matrix v;
+    Matrix kv;
   };
 
-  void Core(const Batch& batch, const Pass& pass, Saved& saved) const override {
-    Rotate(batch, saved.projected, false);
-    saved.log_sums = workshop().memory.Take(DType::kF32, saved.inner.rows, heads());
-    workshop().ops.Attend(AttentionOf(batch, pass, saved), saved.inner);
+  AttentionLayer(Workshop& workshop, BlockPlace place, const SublayerSpec& spec,
+                 std::span<const Affine> inputs, Site probabilities, Site after)
+      : Sublayer(workshop, spec, inputs, place.NumberOf(after, workshop.spec)),
+        scale_(SpecAt(workshop, place).attention_scale),
+        site_(place.NumberOf(probabilities, workshop.spec)) {}
+
+  // `how` has `causal` and the bias; `keys` are the tokens that `x.kv` is of.
+  void Attend(const Attention& how, const Call& call, const Tokens& keys, Parts x,
+              Saved& saved) const {
+    saved.log_sums = workshop().memory.Take(DType::kF32, saved.inner.extent(), heads());
+    const Buffer kv = workshop().context.Gather(keys, x.kv);
+    workshop().ops.Attend(Completed(how, call, keys, {x.q, kv}, saved), saved.inner);
   }
 
-  Buffer CoreBackward(const Batch& batch, const Pass& pass, Saved& saved,
-                      const Matrix& dinner) const override {
-    Buffer grad = workshop().memory.TakeLike(saved.projected);
-    const auto [dq, dk, dv] = PartsOf(grad);
-    workshop().ops.AttendBackward(AttentionOf(batch, pass, saved), saved.inner, dinner, dq, dk, dv);
-    Rotate(batch, grad, true);
-    return grad;
+  void AttendBackward(const Attention& how, const Call& call, const Tokens& keys, Parts x,
+                      const Saved& saved, const Matrix& dinner, Parts dx) const {
+    const ContextParallel& context = workshop().context;
+    Buffer kv = context.Gather(keys, x.kv);
+    const Buffer dkv = context.NewGrad(keys, dx.kv);
+    workshop().ops.AttendBackward(Completed(how, call, keys, {x.q, kv}, saved), saved.inner, dinner,
+                                  dx.q, HalfOf(dkv, 0), HalfOf(dkv, 1));
+    kv = {};  // Its memory serves again.
+    context.Scatter(keys, dkv, dx.kv);
+  }
+
+ private:
+  static Matrix HalfOf(const Matrix& x, int half) {
+    return x.Columns(half * x.columns / 2, x.columns / 2);
   }
 
   int64_t heads() const { return inner_width() / workshop().spec.head_size; }
 
-  Parts PartsOf(const Matrix& qkv) const {
-    const int64_t queries = inner_width();
-    const int64_t keys = (qkv.columns - queries) / 2;
-    return {qkv.Columns(0, queries), qkv.Columns(queries, keys), qkv.Columns(queries + keys, keys)};
-  }
-
-  void Rotate(const Batch& batch, const Matrix& qkv, bool back) const {
-    if (!workshop().rotary_table) return;
-    workshop().ops.Rotate(qkv.Columns(0, qkv.columns - PartsOf(qkv).v.columns), batch.positions,
-                          workshop().rotary_table, back);
-  }
-
-  Attention AttentionOf(const Batch& batch, const Pass& pass, const Saved& saved) const {
-    const DecoderSpec& spec = workshop().spec;
-    const auto [q, k, v] = PartsOf(saved.projected);
-    return {.q = q,
-            .k = k,
-            .v = v,
-            .head_size = spec.head_size,
-            .scale = spec.blocks[block_].attention_scale,
-            .offsets = batch.offsets,
-            .max_length = batch.max_length,
-            .key_mask = batch.mask,
-            .dropout = {pass.with_dropout ? spec.dropout.attention : 0, pass.dropout_key,
-                        SiteNumber(block_, Site::kProbabilities), batch.samples, batch.positions},
-            .first_head = workshop().tensor.ranks().rank() * heads(),
+  Attention Completed(const Attention& how, const Call& call, const Tokens& keys, Parts x,
+                      const Saved& saved) const {
+    const Workshop& shop = workshop();
+    return {.q = x.q,
+            .k = HalfOf(x.kv, 0),
+            .v = HalfOf(x.kv, 1),
+            .head_size = shop.spec.head_size,
+            .scale = scale_,
+            .causal = how.causal,
+            .offsets = call.tokens.offsets,
+            .max_length = call.tokens.max_length,
+            .key_offsets = keys.key_offsets,
+            .max_key_length = keys.max_keys,
+            .positions = shop.context.splits_sequences() ? Matrix(call.tokens.positions) : Matrix(),
+            .bias = how.bias,
+            .bias_grad = how.bias_grad,
+            .key_mask = keys.key_mask,
+            .dropout = DropoutInside(shop.spec.dropout.attention, site_, call),
+            .first_head = shop.tensor.ranks().rank() * heads(),
             .log_sums = saved.log_sums};
   }
 
-  int64_t block_;
+  float scale_;
+  uint16_t site_;
+};
+
+class SelfAttention final : public AttentionLayer {
+ public:
+  SelfAttention(Workshop& workshop, BlockPlace place, const SublayerSpec& spec)
+      : AttentionLayer(workshop, place, spec, spec.inputs, Site::kProbabilities,
+                       Site::kAfterAttention),
+        causal_(workshop.spec.stacks[place.stack].causal) {
+    const StackSpec& stack = workshop.spec.stacks[place.stack];
+    if (!stack.relative_table.empty()) bias_.emplace(workshop, stack);
+  }
+
+ private:
+  void Core(const Call& call, Saved& saved) const override {
+    Rotate(call, saved.projected, false);
+    const Buffer bias = bias_ ? bias_->Forward() : Buffer();
+    Attend({.causal = causal_, .bias = bias}, call, call.tokens, PartsOf(saved.projected), saved);
+  }
+
+  Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const override {
+    Buffer grad = workshop().memory.TakeLike(saved.projected);
+    const Buffer bias = bias_ ? bias_->Forward() : Buffer();
+    const Buffer bias_grad = bias_ ? workshop().memory.ZerosLike(bias) : Buffer();
+    AttendBackward({.causal = causal_, .bias = bias, .bias_grad = bias_grad}, call, call.tokens,
+                   PartsOf(saved.projected), saved, dinner, PartsOf(grad));
+    if (bias_) bias_->Backward(bias_grad);
+    Rotate(call, grad, true);
+    return grad;
+  }
+
+  Parts PartsOf(const Matrix& qkv) const {
+    return {qkv.Columns(0, inner_width()), qkv.Columns(inner_width(), qkv.columns - inner_width())};
+  }
+
+  void Rotate(const Call& call, const Matrix& qkv, bool back) const {
+    if (!workshop().rotary_table) return;
+    workshop().ops.Rotate(qkv.Columns(0, inner_width() + PartsOf(qkv).kv.columns / 2),
+                          call.tokens.positions, workshop().rotary_table, back);
+  }
+
+  bool causal_;
+  std::optional<RelativeBias> bias_;
+};
+
+class CrossAttention final : public AttentionLayer {
+ public:
+  CrossAttention(Workshop& workshop, BlockPlace place, const SublayerSpec& spec)
+      : AttentionLayer(workshop, place, spec, std::span(spec.inputs).first(1),
+                       Site::kCrossProbabilities, Site::kAfterCrossAttention),
+        source_(workshop, std::span(spec.inputs).subspan(1), workshop.spec.inputs_first) {}
+
+ private:
+  void Core(const Call& call, Saved& saved) const override {
+    saved.projected_source = source_.Forward(call.encoded);
+    Attend({.causal = false}, call, call.source, {saved.projected, saved.projected_source}, saved);
+  }
+
+  Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const override {
+    Buffer dq = workshop().memory.TakeLike(saved.projected);
+    const Buffer dkv = workshop().memory.TakeLike(saved.projected_source);
+    AttendBackward({.causal = false}, call, call.source, {saved.projected, saved.projected_source},
+                   saved, dinner, {dq, dkv});
+    workshop().ops.DropAndAdd(call.encoded_grad, {}, {}, source_.Backward(call.encoded, dkv),
+                              call.encoded_grad);
+    return dq;
+  }
+
+  Projection source_;
 };
 
 class FeedForward final : public Sublayer {
  public:
-  FeedForward(Workshop& workshop, int64_t block)
-      : Sublayer(workshop, workshop.spec.blocks[block].feed_forward,
-                 SiteNumber(block, Site::kAfterFeedForward)) {}
+  FeedForward(Workshop& workshop, BlockPlace place, const SublayerSpec& spec)
+      : Sublayer(workshop, spec, spec.inputs,
+                 place.NumberOf(Site::kAfterFeedForward, workshop.spec)),
+        site_(place.NumberOf(Site::kActivation, workshop.spec)) {}
 
  private:
-  void Core(const Batch&, const Pass&, Saved& saved) const override {
+  void Core(const Call& call, Saved& saved) const override {
     workshop().ops.Activate(workshop().spec.activation, saved.projected, saved.inner);
+    Drop(call, saved.inner);
   }
 
-  Buffer CoreBackward(const Batch&, const Pass&, Saved& saved,
-                      const Matrix& dinner) const override {
+  Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const override {
+    Drop(call, dinner);
     workshop().ops.ActivateBackward(workshop().spec.activation, saved.projected, dinner,
                                     saved.projected);
     return std::move(saved.projected);
   }
+
+  void Drop(const Call& call, const Matrix& inner) const {
+    Dropout dropout = DropoutInside(workshop().spec.dropout.activation, site_, call);
+    dropout.first_column = workshop().tensor.ranks().rank() * inner.columns;
+    if (dropout.rate > 0) workshop().ops.DropAndAdd(inner, {}, dropout, {}, inner);
+  }
+
+  uint16_t site_;
 };
 
 }  // namespace
 
-std::unique_ptr<Layer> MakeAttention(Workshop& workshop, int64_t index) {
-  return std::make_unique<SelfAttention>(workshop, index);
+// Blocks are counted through both stacks, and each has three numbers in either half of the range.
+uint16_t BlockPlace::NumberOf(Site site, const TransformerSpec& spec) const {
+  const int64_t earlier = stack > 0 ? std::ssize(spec.stacks.front().blocks) + 1 : 0;
+  const auto kind = static_cast<int64_t>(site);
+  return static_cast<uint16_t>(kind / 4 * 0x8000 + 3 * (earlier + block) + kind % 4);
 }
 
-std::unique_ptr<Layer> MakeFeedForward(Workshop& workshop, int64_t index) {
-  return std::make_unique<FeedForward>(workshop, index);
+std::unique_ptr<Layer> MakeAttention(Workshop& workshop, BlockPlace place) {
+  return std::make_unique<SelfAttention>(workshop, place, SpecAt(workshop, place).attention);
+}
+
+std::unique_ptr<Layer> MakeCrossAttention(Workshop& workshop, BlockPlace place,
+                                          const SublayerSpec& spec) {
+  return std::make_unique<CrossAttention>(workshop, place, spec);
+}
+
+std::unique_ptr<Layer> MakeFeedForward(Workshop& workshop, BlockPlace place) {
+  return std::make_unique<FeedForward>(workshop, place, SpecAt(workshop, place).feed_forward);
 }
 
 }  // namespace shardkeep::train

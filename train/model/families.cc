@@ -9,37 +9,42 @@
 #include "ckpt/base/text.h"
 #include "convert/hf/config.h"
 #include "convert/rules/rules.h"
-#include "train/model/decoder.h"
+#include "train/model/transformer.h"
 
 namespace shardkeep::train {
 namespace {
 
 struct Family {
   std::string_view rules;  // The built-in rule file, which lists the model types.
-  DecoderSpec (*describe)(ConfigReader&);
+  TransformerSpec (*describe)(ConfigReader&, const Source*);
+  std::string_view task;  // How the names of transformers' classes for it end.
   std::array<std::string_view, 3> dropout_keys;
 };
 
 constexpr std::array kFamilies = {
-    Family{"gpt2", DescribeGpt2, {"embd_pdrop", "attn_pdrop", "resid_pdrop"}},
-    Family{"llama", DescribeLlama, {"attention_dropout"}},
+    Family{"gpt2", DescribeGpt2, "ForCausalLM", {"embd_pdrop", "attn_pdrop", "resid_pdrop"}},
+    Family{"llama", DescribeLlama, "ForCausalLM", {"attention_dropout"}},
+    Family{"t5", DescribeT5, "ForConditionalGeneration", {"dropout_rate"}},
+    Family{
+        "esm", DescribeEsm, "ForMaskedLM", {"hidden_dropout_prob", "attention_probs_dropout_prob"}},
 };
 
 const Rules& RulesOf(const Family& family) {
   return *std::ranges::find(BuiltinRules(), family.rules, &Rules::name);
 }
 
-void CheckCommonOptions(ConfigReader& config) {
-  config.RequireOff(
-      {"add_cross_attention", "is_encoder_decoder", "pruned_heads", "quantization_config"});
-  if (!config.Flag("is_causal", true)) config.Refuse("is_causal", "only causal attention");
+void CheckCommonOptions(ConfigReader& config, const Family& family) {
+  config.RequireOff({"add_cross_attention", "pruned_heads", "quantization_config"});
   for (const std::string& name : config.Texts("architectures")) {
-    if (name.find("For") != std::string::npos && !name.ends_with("ForCausalLM")) {
+    if (name.find("For") != std::string::npos && !name.ends_with(family.task)) {
       config.Refuse("architectures", "only language models");
     }
   }
-  if (config.Section("auto_map").Has("AutoModelForCausalLM")) {
-    config.Refuse("auto_map", "only models that transformers has built in");
+  for (const char* name :
+       {"AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM"}) {
+    if (config.Section("auto_map").Has(name)) {
+      config.Refuse("auto_map", "only models that transformers has built in");
+    }
   }
   // What describes the file, a tokenizer, generation, or a task with another head.
   config.Ignore({"_name_or_path",
@@ -64,10 +69,23 @@ void CheckCommonOptions(ConfigReader& config) {
                  "_num_labels"});
 }
 
+// Keys of every configuration, which must agree with what the family has made of the others.
+void CheckShape(ConfigReader& config, const TransformerSpec& spec) {
+  const bool has_encoder = spec.stacks.size() > 1;
+  if (config.Flag("is_encoder_decoder", has_encoder) != has_encoder) {
+    config.Refuse("is_encoder_decoder", has_encoder ? "this model only with both halves"
+                                                    : "this model only without an encoder");
+  }
+  const bool causal = spec.stacks.back().causal;
+  if (config.Flag("is_causal", causal) != causal) {
+    config.Refuse("is_causal", causal ? "only causal attention" : "only bidirectional attention");
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<Architecture> ReadArchitecture(std::string_view config_text,
-                                               const std::string& origin,
+                                               const std::string& origin, const Source* checkpoint,
                                                std::optional<float> dropout,
                                                const Context& context) {
   ModelConfig parsed = ParseModelConfig(config_text, origin);
@@ -82,14 +100,16 @@ std::unique_ptr<Architecture> ReadArchitecture(std::string_view config_text,
     }
     ConfigReader config(std::move(parsed.values), origin);
     config.Ignore({"model_type"});
-    CheckCommonOptions(config);
-    DecoderSpec spec = family.describe(config);
+    CheckCommonOptions(config, family);
+    TransformerSpec spec;
+    context.group().OnAll([&] { spec = family.describe(config, checkpoint); });
+    CheckShape(config, spec);
     spec.inventory.rules = &rules;
     if (const std::vector<std::string> unknown = config.UnknownKeys(); !unknown.empty()) {
       context.Note(fmt::format("warning: {}: these are no options of {}, and have no effect: {}",
                                origin, Quoted(parsed.model_type), QuotedList(unknown)));
     }
-    return MakeDecoder(std::move(spec));
+    return MakeTransformer(std::move(spec));
   }
   std::string supported;
   for (const std::string& type : model_types) supported += (supported.empty() ? "" : ", ") + type;

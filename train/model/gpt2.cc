@@ -2,13 +2,13 @@
 
 #include <fmt/core.h>
 
-#include "train/model/decoder_spec.h"
+#include "train/model/spec.h"
 
 namespace shardkeep::train {
 
 // The defaults are those of transformers' GPT2Config.
-DecoderSpec DescribeGpt2(ConfigReader& config) {
-  DecoderSpec spec;
+TransformerSpec DescribeGpt2(ConfigReader& config, const Source*) {
+  TransformerSpec spec;
   const int64_t positions = config.Size({"max_position_embeddings", "n_positions"}, 1024);
   spec.limits = {config.Size({"vocab_size"}, 50257), positions, positions};
   spec.hidden = config.Size({"hidden_size", "n_embd"}, 768);
@@ -39,24 +39,26 @@ DecoderSpec DescribeGpt2(ConfigReader& config) {
   const bool scale_by_layer = config.Flag("scale_attn_by_inverse_layer_idx", false);
 
   spec.token_embedding = spec.AddTable("transformer.wte", spec.limits.vocab_size, deviation);
-  spec.position_embedding = spec.AddTable("transformer.wpe", positions, deviation);
+  StackSpec& stack = spec.stacks.emplace_back();
+  stack.position_embedding = spec.AddTable("transformer.wpe", positions, deviation);
   for (int64_t i = 0; i < layers; ++i) {
     const std::string layer = fmt::format("transformer.h.{}.", i);
-    spec.blocks.push_back(
+    stack.blocks.push_back(
         {{spec.AddNorm(layer + "ln_1"),
           {spec.AddLinear(layer + "attn.c_attn", hidden, 3 * hidden, true, deviation)},
           spec.AddLinear(layer + "attn.c_proj", hidden, hidden, true, residual_deviation)},
+         std::nullopt,
          {spec.AddNorm(layer + "ln_2"),
           {spec.AddLinear(layer + "mlp.c_fc", hidden, inner, true, deviation)},
           spec.AddLinear(layer + "mlp.c_proj", inner, hidden, true, residual_deviation)},
          scale_by_layer ? scale / static_cast<float>(i + 1) : scale});
   }
-  spec.final_norm = spec.AddNorm("transformer.ln_f");
-  spec.AddHead(config.Flag("tie_word_embeddings", true), deviation);
+  stack.final_norm = spec.AddNorm("transformer.ln_f");
+  spec.AddHead("lm_head", config.Flag("tie_word_embeddings", true), deviation);
   spec.inventory.buffers = {"*.attn.bias", "*.attn.masked_bias"};
 
   // A frequent token or position sums many small terms into one row, and BF16 would lose them.
-  spec.fp32_grads = {spec.token_embedding, spec.position_embedding};
+  spec.fp32_grads = {spec.token_embedding, stack.position_embedding};
   return spec;
 }
 

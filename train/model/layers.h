@@ -2,39 +2,76 @@
 // made.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 
-#include "train/model/projection.h"
+#include "train/model/tokens.h"
 #include "train/model/workshop.h"
 
 namespace shardkeep::train {
+
+// One pass of one micro-batch, as a layer sees it.
+struct Call {
+  const Pass& pass;
+  const Tokens& tokens;  // Of the layer's stack.
+  // For a decoder that follows an encoder: that one's tokens, its output, and the sum of the
+  // output's gradients so far.
+  const Tokens& source;
+  const Buffer& encoded;
+  const Buffer& encoded_grad;
+};
 
 class Layer {
  public:
   // What a forward pass leaves for the backward pass. A layer uses the parts that it needs.
   struct Saved {
     Buffer input;
-    NormedProjection::Saved projection;
+    Buffer statistics;
+    Buffer normed;
     Buffer projected;
+    Buffer projected_source;
     Buffer inner;
     Buffer log_sums;
   };
 
   virtual ~Layer() = default;
 
-  virtual Buffer Forward(const Batch& batch, const Pass& pass, Buffer x, Saved& saved) const = 0;
-  virtual Buffer Backward(const Batch& batch, const Pass& pass, Saved saved, Buffer dy) const = 0;
+  virtual Buffer Forward(const Call& call, Buffer x, Saved& saved) const = 0;
+  virtual Buffer Backward(const Call& call, Saved saved, Buffer dy) const = 0;
 };
 
-// From token ids. `table` is the token embedding.
-std::unique_ptr<Layer> MakeEmbedding(Workshop& workshop, Parameter& table);
+// Where dropout draws a mask. A resumed run must number these as it did before.
+enum class Site : uint8_t {
+  kEmbedding = 0,
+  kProbabilities = 1,
+  kAfterAttention = 2,
+  kAfterFeedForward = 3,
+  kFinalNorm = 4,
+  kCrossProbabilities = 5,
+  kAfterCrossAttention = 6,
+  kActivation = 7,
+};
 
-// The two halves of block `index`.
-std::unique_ptr<Layer> MakeAttention(Workshop& workshop, int64_t index);
-std::unique_ptr<Layer> MakeFeedForward(Workshop& workshop, int64_t index);
+struct BlockPlace {
+  size_t stack = 0;
+  int64_t block = 0;  // 0 for what a stack has only once.
 
-// To this rank's columns of the logits. `tied` is its weight, if the rank has that already.
-std::unique_ptr<Layer> MakeHead(Workshop& workshop, Parameter* tied);
+  uint16_t NumberOf(Site site, const TransformerSpec& spec) const;
+};
+
+// From token ids.
+std::unique_ptr<Layer> MakeEmbedding(Workshop& workshop, size_t stack);
+
+// The parts of a block.
+std::unique_ptr<Layer> MakeAttention(Workshop& workshop, BlockPlace place);
+std::unique_ptr<Layer> MakeCrossAttention(Workshop& workshop, BlockPlace place,
+                                          const SublayerSpec& spec);
+std::unique_ptr<Layer> MakeFeedForward(Workshop& workshop, BlockPlace place);
+
+std::unique_ptr<Layer> MakeFinalNorm(Workshop& workshop, size_t stack);
+std::unique_ptr<Layer> MakeTransform(Workshop& workshop);
+// To this rank's columns of the logits.
+std::unique_ptr<Layer> MakeHead(Workshop& workshop);
 
 }  // namespace shardkeep::train

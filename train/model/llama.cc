@@ -1,11 +1,10 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #include <fmt/core.h>
 
-#include "train/model/decoder_spec.h"
+#include "train/model/spec.h"
 
 namespace shardkeep::train {
 namespace {
@@ -52,7 +51,6 @@ std::vector<float> RotaryFrequencies(ConfigReader& config, int64_t head_size, in
 
 // A sliding window makes no difference to samples that fit in it.
 int64_t LongestSample(ConfigReader& config, const std::string& family) {
-  constexpr int64_t kAny = std::numeric_limits<int32_t>::max();
   config.Ignore({"sliding_window", "max_window_layers"});
   const std::vector<std::string> layers = config.Texts("layer_types");
   const auto has_layers = [&](const char* type) { return std::ranges::count(layers, type); };
@@ -60,18 +58,18 @@ int64_t LongestSample(ConfigReader& config, const std::string& family) {
     config.Refuse("layer_types", "full_attention and sliding_attention");
   }
   if (family == "mistral")
-    return config.IsNull("sliding_window") ? kAny : config.Size({"sliding_window"}, 4096);
+    return config.IsNull("sliding_window") ? kAnyLength : config.Size({"sliding_window"}, 4096);
   const bool slides = family == "qwen2" && config.Flag("use_sliding_window", false);
-  return slides ? config.Size({"sliding_window"}, 4096) : kAny;
+  return slides ? config.Size({"sliding_window"}, 4096) : kAnyLength;
 }
 
 }  // namespace
 
 // A size is required where the families' defaults differ.
-DecoderSpec DescribeLlama(ConfigReader& config) {
+TransformerSpec DescribeLlama(ConfigReader& config, const Source*) {
   const std::string family = config.Text("model_type", "");
   const bool is_llama = family == "llama";
-  DecoderSpec spec;
+  TransformerSpec spec;
   spec.limits = {config.Size({"vocab_size"}), config.Size({"max_position_embeddings"}, 2048),
                  LongestSample(config, family)};
   spec.hidden = config.Size({"hidden_size"});
@@ -105,12 +103,13 @@ DecoderSpec DescribeLlama(ConfigReader& config) {
   const auto deviation = static_cast<float>(config.Number("initializer_range", 0.02));
 
   spec.token_embedding = spec.AddTable("model.embed_tokens", spec.limits.vocab_size, deviation);
+  StackSpec& stack = spec.stacks.emplace_back();
   for (int64_t i = 0, layers = ReadLayerCount(config, {"num_hidden_layers"}); i < layers; ++i) {
     const std::string layer = fmt::format("model.layers.{}.", i);
     const auto linear = [&](const char* name, int64_t inputs, int64_t outputs, bool bias) {
       return spec.AddLinear(layer + name, inputs, outputs, bias, deviation);
     };
-    BlockSpec& block = spec.blocks.emplace_back();
+    BlockSpec& block = stack.blocks.emplace_back();
     block.attention.inputs = {linear("self_attn.q_proj", hidden, queries, qkv_bias),
                               linear("self_attn.k_proj", hidden, keys, qkv_bias),
                               linear("self_attn.v_proj", hidden, keys, qkv_bias)};
@@ -122,8 +121,8 @@ DecoderSpec DescribeLlama(ConfigReader& config) {
     block.feed_forward.norm = spec.AddNorm(layer + "post_attention_layernorm");
     block.attention_scale = 1 / std::sqrt(static_cast<float>(spec.head_size));
   }
-  spec.final_norm = spec.AddNorm("model.norm");
-  spec.AddHead(config.Flag("tie_word_embeddings", false), deviation);
+  stack.final_norm = spec.AddNorm("model.norm");
+  spec.AddHead("lm_head", config.Flag("tie_word_embeddings", false), deviation);
   spec.inventory.buffers = {"*rotary_emb.inv_freq"};
   spec.fp32_grads = {spec.token_embedding};
   return spec;

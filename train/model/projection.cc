@@ -23,12 +23,30 @@ void Linear::AddParameterGrads(Ops& ops, const Matrix& x, const Matrix& dy) cons
   if (bias != nullptr) ops.BiasBackward(dy, bias->grad);
 }
 
-NormedProjection::NormedProjection(Workshop& workshop, const Affine& norm,
-                                   const std::vector<Affine>& maps)
+Norm::Norm(Workshop& workshop, const Affine& names)
     : workshop_(workshop),
-      norm_weight_(workshop.Declare({norm.weight})),
-      norm_bias_(workshop.Declare({norm.bias})) {
-  const bool inputs_first = workshop.spec.inputs_first;
+      weight_(workshop.Declare({names.weight})),
+      bias_(workshop.Declare({names.bias})) {}
+
+Normalization Norm::OperandsOf(const Matrix& x, const Matrix& statistics) const {
+  const TransformerSpec& spec = workshop_.spec;
+  return {spec.norm, spec.norm_epsilon, x, weight_->weight, WeightOf(bias_), statistics};
+}
+
+Buffer Norm::Forward(const Buffer& x, Buffer& statistics) const {
+  statistics = workshop_.memory.Take(DType::kF32, x.extent(), 2);
+  Buffer y = workshop_.memory.TakeLike(x);
+  workshop_.ops.Normalize(OperandsOf(x, statistics), y);
+  return y;
+}
+
+void Norm::Backward(const Matrix& x, const Matrix& statistics, const Matrix& dy,
+                    const Matrix& dx) const {
+  workshop_.ops.NormalizeBackward(OperandsOf(x, statistics), dy, dx, weight_->grad, GradOf(bias_));
+}
+
+Projection::Projection(Workshop& workshop, std::span<const Affine> maps, bool inputs_first)
+    : workshop_(workshop) {
   const auto kind_of = [&](const Affine& map) {
     return std::pair(workshop.split.SharersOf(map.weight), map.bias.empty());
   };
@@ -45,25 +63,11 @@ NormedProjection::NormedProjection(Workshop& workshop, const Affine& norm,
   }
 }
 
-NormedProjection::NormedProjection(Workshop& workshop, const Affine& norm, const std::string& head,
-                                   Parameter* tied)
-    : NormedProjection(workshop, norm, {}) {
-  linears_.push_back({tied != nullptr ? tied : workshop.Declare({head})});
-}
-
-Normalization NormedProjection::NormOf(const Matrix& x, const Saved& saved) const {
-  const DecoderSpec& spec = workshop_.spec;
-  return {spec.norm,       spec.norm_epsilon, x, norm_weight_->weight, WeightOf(norm_bias_),
-          saved.statistics};
-}
-
-Buffer NormedProjection::Forward(const Matrix& x, Saved& saved) const {
-  saved = {workshop_.memory.Take(DType::kF32, x.rows, 2), workshop_.memory.TakeLike(x)};
-  workshop_.ops.Normalize(NormOf(x, saved), saved.normed);
-  const Buffer input = workshop_.tensor.Enter(saved.normed);
+Buffer Projection::Forward(const Buffer& x) const {
+  const Buffer input = workshop_.tensor.Enter(x);
   int64_t width = 0;
   for (const Linear& linear : linears_) width += linear.outputs();
-  Buffer y = workshop_.Take(input.rows, width);
+  Buffer y = workshop_.Take(input.extent(), width);
   int64_t column = 0;
   for (const Linear& linear : linears_) {
     linear.Forward(workshop_.ops, input, y.Columns(column, linear.outputs()));
@@ -72,10 +76,9 @@ Buffer NormedProjection::Forward(const Matrix& x, Saved& saved) const {
   return y;
 }
 
-void NormedProjection::Backward(const Matrix& x, const Saved& saved, const Matrix& dy,
-                                const Matrix& dx) const {
+Buffer Projection::Backward(const Buffer& x, const Matrix& dy) const {
   Ops& ops = workshop_.ops;
-  const Buffer input = workshop_.tensor.Enter(saved.normed);
+  const Buffer input = workshop_.tensor.Enter(x);
   Buffer term = workshop_.memory.TakeLike(input);
   int64_t column = 0;
   for (const Linear& linear : linears_) {
@@ -88,8 +91,7 @@ void NormedProjection::Backward(const Matrix& x, const Saved& saved, const Matri
     linear.AddParameterGrads(ops, input, dy.Columns(column, linear.outputs()));
     column += linear.outputs();
   }
-  ops.NormalizeBackward(NormOf(x, saved), workshop_.tensor.FinishLeaving(std::move(leaving)), dx,
-                        norm_weight_->grad, GradOf(norm_bias_));
+  return workshop_.tensor.FinishLeaving(std::move(leaving));
 }
 
 }  // namespace shardkeep::train

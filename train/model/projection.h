@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "train/model/workshop.h"
@@ -21,31 +22,38 @@ struct Linear {
   void AddParameterGrads(Ops& ops, const Matrix& x, const Matrix& dy) const;
 };
 
-// The way into a tensor-parallel region: a norm, and then linear maps whose outputs are split over
-// the ranks and lie side by side.
-class NormedProjection {
+// Of activations outside the tensor-parallel regions.
+class Norm {
  public:
-  struct Saved {
-    Buffer statistics;
-    Buffer normed;  // Of the tokens that the rank has outside; backward gathers the rest again.
-  };
+  Norm(Workshop& workshop, const Affine& names);
 
-  // Neighbours among `maps` are fused into one product where they can be.
-  NormedProjection(Workshop& workshop, const Affine& norm, const std::vector<Affine>& maps);
-  // For the head, whose weights are always [outputs, inputs], and may be declared already.
-  NormedProjection(Workshop& workshop, const Affine& norm, const std::string& head,
-                   Parameter* tied);
-
-  Buffer Forward(const Matrix& x, Saved& saved) const;
+  // Sets `statistics`, for the backward pass.
+  Buffer Forward(const Buffer& x, Buffer& statistics) const;
   // Adds to `dx`.
-  void Backward(const Matrix& x, const Saved& saved, const Matrix& dy, const Matrix& dx) const;
+  void Backward(const Matrix& x, const Matrix& statistics, const Matrix& dy,
+                const Matrix& dx) const;
 
  private:
-  Normalization NormOf(const Matrix& x, const Saved& saved) const;
+  Normalization OperandsOf(const Matrix& x, const Matrix& statistics) const;
 
   const Workshop& workshop_;
-  Parameter* norm_weight_;
-  Parameter* norm_bias_;
+  Parameter* weight_;
+  Parameter* bias_;
+};
+
+// The way into a tensor-parallel region: linear maps whose outputs are split over the ranks and lie
+// side by side. `x` has the tokens that the rank has outside; both passes gather the rest.
+class Projection {
+ public:
+  // Neighbours among `maps` are fused into one product where they can be.
+  Projection(Workshop& workshop, std::span<const Affine> maps, bool inputs_first);
+
+  Buffer Forward(const Buffer& x) const;
+  // Returns the gradient of `x`.
+  Buffer Backward(const Buffer& x, const Matrix& dy) const;
+
+ private:
+  const Workshop& workshop_;
   std::vector<Linear> linears_;
 };
 

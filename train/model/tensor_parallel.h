@@ -31,10 +31,12 @@ class TensorParallel {
     return per_token.Columns(ranks_.rank() * share, share);
   }
 
+  Extent Outside(Extent tokens) const { return splits_tokens_ ? tokens / ranks_.size() : tokens; }
+
   // The result may borrow `x`.
-  Buffer Enter(const Matrix& x) const {
+  Buffer Enter(const Buffer& x) const {
     if (!splits_tokens_) return Buffer::Borrow(x);
-    Buffer all = memory_.Take(x.dtype, x.rows * ranks_.size(), x.columns);
+    Buffer all = memory_.Take(x.dtype, x.extent() * ranks_.size(), x.columns);
     ranks_.Await(ranks_.AllGather(x, all));
     return all;
   }
@@ -42,8 +44,8 @@ class TensorParallel {
   // Sums the ranks' terms. Work that is queued between the two halves overlaps with that.
   Leaving StartLeaving(Buffer term) const {
     Leaving leaving{std::move(term)};
-    const Matrix& x = leaving.term;
-    if (splits_tokens_) leaving.share = memory_.Take(x.dtype, x.rows / ranks_.size(), x.columns);
+    const Buffer& x = leaving.term;
+    if (splits_tokens_) leaving.share = memory_.Take(x.dtype, Outside(x.extent()), x.columns);
     leaving.ticket = splits_tokens_ ? ranks_.ReduceScatter(x, leaving.share) : ranks_.AllReduce(x);
     return leaving;
   }

@@ -10,14 +10,15 @@
 
 namespace shardkeep::train {
 
-WeightSplit::WeightSplit(const DecoderSpec& spec, int64_t tp) : spec_(spec), tp_(tp) {
+WeightSplit::WeightSplit(const TransformerSpec& spec, int64_t tp) : spec_(spec), tp_(tp) {
   const std::map<std::string, int64_t> units = {{"heads", spec.heads}, {"kv_heads", spec.kv_heads}};
   for (const WeightInfo& info : spec.inventory.weights) {
     const std::optional<RuleMatch> match = spec.inventory.rules->Match(info.name);
     if (!match) throw std::logic_error("the rule file does not cover " + info.name);
     Weight& weight = weights_[info.name];
     weight.shape = info.shape;
-    weight.is_vocabulary = info.name == spec.token_embedding || info.name == spec.head;
+    weight.is_vocabulary = info.name == spec.token_embedding || info.name == spec.head.weight ||
+                           info.name == spec.head.bias;
     if (const auto& split = match->rule->tp) {
       weight.split = &*split;
       weight.units =

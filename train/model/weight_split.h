@@ -7,14 +7,14 @@
 
 #include "ckpt/model/sharding.h"
 #include "convert/rules/rules.h"
-#include "train/model/decoder_spec.h"
+#include "train/model/spec.h"
 
 namespace shardkeep::train {
 
 class WeightSplit {
  public:
   // `spec` is borrowed.
-  WeightSplit(const DecoderSpec& spec, int64_t tp);
+  WeightSplit(const TransformerSpec& spec, int64_t tp);
 
   // As Architecture::NotDividedByRanks. The rest is for a split that divides the model.
   std::string NotDivided() const;
@@ -40,7 +40,7 @@ class WeightSplit {
     bool is_vocabulary = false;
   };
 
-  const DecoderSpec& spec_;
+  const TransformerSpec& spec_;
   int64_t tp_;
   std::map<std::string, Weight> weights_;
 };

@@ -2,17 +2,23 @@
 
 #include <cmath>
 
+#include "train/data/zig_zag.h"
+#include "train/model/parts.h"
+
 namespace shardkeep::train {
 namespace {
 
-Collectives* ConnectTiedStages(const DecoderSpec& spec, Topology& topology) {
-  const int stages = topology.sizes().pp;
-  if (stages == 1 || spec.head != spec.token_embedding) return nullptr;
+std::map<std::string, Collectives*> ConnectTiedStages(const TransformerSpec& spec,
+                                                      Topology& topology) {
   const int stage = topology.rank(Axis::kPp);
-  return &topology.Subgroup(Axis::kPp, stage + 1 == stages ? 0 : stage);
+  std::map<std::string, Collectives*> groups;
+  for (const auto& [name, stages] : WeightsTiedAcrossStages(spec, topology.sizes())) {
+    groups[name] = &topology.Subgroup(Axis::kPp, stages.contains(stage) ? *stages.begin() : stage);
+  }
+  return groups;
 }
 
-Collectives* ConnectKvSharers(const DecoderSpec& spec, Topology& topology) {
+Collectives* ConnectKvSharers(const TransformerSpec& spec, Topology& topology) {
   const int sharers = static_cast<int>(topology.sizes().tp / spec.kv_heads);
   return sharers > 1 ? &topology.Subgroup(Axis::kTp, topology.rank(Axis::kTp) / sharers) : nullptr;
 }
@@ -34,15 +40,17 @@ Buffer RotaryTable(const std::vector<float>& frequencies, int64_t length, Memory
 
 }  // namespace
 
-Workshop::Workshop(const DecoderSpec& its_spec, const ModelOptions& its_options, Topology& topology,
-                   Device& device, Memory& its_memory)
+Workshop::Workshop(const TransformerSpec& its_spec, const ModelOptions& its_options,
+                   Topology& topology, Device& device, Memory& its_memory)
     : spec(its_spec),
       options(its_options),
       ops(device.ops()),
       memory(its_memory),
       tensor(topology.tensor(), topology.sizes().sequence_parallel, memory),
+      context(topology.context(), ops, memory),
       split(spec, topology.sizes().tp),
-      rotary_table(RotaryTable(spec.rotary_frequencies, options.max_length, memory)),
+      rotary_table(RotaryTable(spec.rotary_frequencies,
+                               ZigZag(topology.sizes().cp).Padded(options.max_length), memory)),
       tied_stages_(ConnectTiedStages(spec, topology)),
       kv_sharers_(ConnectKvSharers(spec, topology)) {}
 
@@ -50,7 +58,9 @@ Parameter* Workshop::Declare(const std::vector<std::string>& names) {
   const std::string& first = names.front();
   if (first.empty()) return nullptr;
   const int rank = tensor.ranks().rank();
-  Parameter& parameter = parameters_.emplace_back();
+  const auto [place, is_new] = parameters_.try_emplace(first);
+  Parameter& parameter = place->second;
+  if (!is_new) return &parameter;
   declared_.push_back(&parameter);
   std::vector<Sharding> parts;
   for (const std::string& name : names) {
@@ -60,9 +70,9 @@ Parameter* Workshop::Declare(const std::vector<std::string>& names) {
   parameter.sharding = Fused(0, parts);
   parameter.is_copy = rank % split.SharersOf(first) != 0;
 
-  if (first == spec.token_embedding) {
-    parameter.partial_over = tied_stages_;
-    parameter.is_copy = tied_stages_ != nullptr && tied_stages_->rank() != 0;
+  if (const auto tied = tied_stages_.find(first); tied != tied_stages_.end()) {
+    parameter.partial_over = tied->second;
+    parameter.is_copy = tied->second->rank() != 0;
   } else if (!split.IsInside(first)) {
     // With all tokens, each rank computes the whole gradient for itself.
     parameter.partial_over = tensor.splits_tokens() ? &tensor.ranks() : nullptr;
@@ -72,10 +82,10 @@ Parameter* Workshop::Declare(const std::vector<std::string>& names) {
   return &parameter;
 }
 
-Dropout Workshop::DropoutOutside(float rate, uint16_t site, const Batch& batch,
+Dropout Workshop::DropoutOutside(float rate, uint16_t site, const Tokens& tokens,
                                  const Pass& pass) const {
-  return {pass.with_dropout ? rate : 0, pass.dropout_key, site, tensor.Outside(batch.samples),
-          tensor.Outside(batch.positions)};
+  return {pass.with_dropout ? rate : 0, pass.dropout_key, site, tensor.Outside(tokens.samples),
+          tensor.Outside(tokens.positions)};
 }
 
 }  // namespace shardkeep::train

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <deque>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "train/model/decoder_spec.h"
+#include "train/model/context_parallel.h"
+#include "train/model/spec.h"
 #include "train/model/tensor_parallel.h"
 #include "train/model/weight_split.h"
 #include "train/strategy/model.h"
@@ -16,34 +17,37 @@ namespace shardkeep::train {
 class Workshop {
  public:
   // Collective. All arguments but `options` are borrowed.
-  Workshop(const DecoderSpec& spec, const ModelOptions& options, Topology& topology, Device& device,
-           Memory& memory);
+  Workshop(const TransformerSpec& spec, const ModelOptions& options, Topology& topology,
+           Device& device, Memory& memory);
 
   // This rank's parts of the named weights, one after the other. They have equally many
-  // sharers. Null if the names are empty, as those of absent biases are.
+  // sharers. Null if the names are empty, as those of absent biases are. Names that the rank has
+  // already give the same parameter again.
   Parameter* Declare(const std::vector<std::string>& names);
   // Those that have been declared since the last call.
   std::vector<Parameter*> TakeDeclared() { return std::exchange(declared_, {}); }
 
-  Buffer Take(int64_t rows, int64_t columns) const {
+  Buffer Take(Extent rows, int64_t columns) const {
     return memory.Take(options.dtype, rows, columns);
   }
 
   // Of activations outside the tensor-parallel regions.
-  Dropout DropoutOutside(float rate, uint16_t site, const Batch& batch, const Pass& pass) const;
+  Dropout DropoutOutside(float rate, uint16_t site, const Tokens& tokens, const Pass& pass) const;
 
-  const DecoderSpec& spec;
+  const TransformerSpec& spec;
   const ModelOptions options;
   Ops& ops;
   Memory& memory;
   const TensorParallel tensor;
+  const ContextParallel context;
   const WeightSplit split;
   const Buffer rotary_table;
 
  private:
-  Collectives* tied_stages_;  // The first and the last, if they share the embedding.
-  Collectives* kv_sharers_;   // The ranks with this rank's key/value head, if there are others.
-  std::deque<Parameter> parameters_;
+  // The stages that use a weight, for those that several do.
+  std::map<std::string, Collectives*> tied_stages_;
+  Collectives* kv_sharers_;  // The ranks with this rank's key/value head, if there are others.
+  std::map<std::string, Parameter> parameters_;  // By their first names.
   std::vector<Parameter*> declared_;
 };
 

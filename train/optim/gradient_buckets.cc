@@ -35,6 +35,13 @@ GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
     pool->parameters.push_back(parameter);
   }
   for (Pool& pool : pools_) Place(pool, options, memory);
+
+  // Groups may overlap, and their ranks meet the pools in different orders. Names give them one.
+  for (const Pool& pool : pools_) {
+    if (pool.partial_over == nullptr) continue;
+    const auto name_of = [](const Parameter* each) { return each->sharding.tensors.front().name; };
+    partial_pools_[name_of(std::ranges::min(pool.parameters, {}, name_of))] = &pool;
+  }
 }
 
 void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& memory) {
@@ -110,10 +117,8 @@ void GradientBuckets::StartReduction(size_t bucket) {
 }
 
 void GradientBuckets::FinishReduction() {
-  for (const Pool& pool : pools_) {
-    if (pool.partial_over != nullptr) {
-      pool.partial_over->Await(pool.partial_over->AllReduce(pool.grads));
-    }
+  for (const auto& [name, pool] : partial_pools_) {
+    pool->partial_over->Await(pool->partial_over->AllReduce(pool->grads));
   }
   for (size_t i = 0; i < buckets_.size(); ++i) {
     if (!reductions_[i].is_started) StartReduction(i);

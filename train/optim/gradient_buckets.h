@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,8 +15,8 @@
 
 namespace shardkeep::train {
 
-// The data-parallel ranks, as a grid. Reduced gradients and optimizer state are sharded over
-// `distributed`, and repeated over `redundant`.
+// The ranks with the same weights, as a grid. Reduced gradients and optimizer state are sharded
+// over `distributed`, and repeated over `redundant`.
 struct DataParallelGroups {
   Collectives* distributed = nullptr;
   Collectives* redundant = nullptr;
@@ -96,6 +97,7 @@ class GradientBuckets {
   DataParallelGroups groups_;
   Device& device_;
   std::vector<Pool> pools_;
+  std::map<std::string, const Pool*> partial_pools_;
   std::vector<Bucket> buckets_;
   std::vector<Reduction> reductions_;  // One for each bucket.
   // The buckets of the parameters whose reduction may start early.

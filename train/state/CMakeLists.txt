@@ -1,4 +1,5 @@
 add_library(shardkeep_train_state
+  carried.cc
   fresh_weights.cc
   precision.cc
   stored_adam.cc

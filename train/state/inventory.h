@@ -31,6 +31,15 @@ struct WeightInfo {
   float deviation = 0;
 };
 
+// A tensor that is not trained, and goes from checkpoint to checkpoint in F32.
+struct CarriedTensor {
+  std::string name;
+  Dims shape;
+  std::string pattern;  // For fnmatch: what another program's checkpoint may call it.
+  std::vector<float> values;
+  bool is_derived = false;  // The configuration gives its values, where a checkpoint lacks them.
+};
+
 struct Inventory {
   const Rules* rules = nullptr;
   std::vector<WeightInfo> weights;
@@ -38,6 +47,11 @@ struct Inventory {
   std::map<std::string, std::string> tied;
   // fnmatch patterns for buffers that a checkpoint may hold, and that the model computes itself.
   std::vector<std::string> buffers;
+  std::vector<CarriedTensor> carried;  // `buffers` covers these too.
+  // Patterns for those of the buffers that PyTorch has as parameters, and an optimizer so numbers.
+  std::vector<std::string> unused_parameters;
+  // Tokenizer files by name, for a model whose vocabulary is fixed and that comes without them.
+  std::map<std::string, std::string> files;
 };
 
 // What is kept beside BF16 weights. F32 weights are their own masters.

@@ -8,6 +8,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
+#include "ckpt/model/naming.h"
 #include "convert/deepspeed/optimizer_names.h"
 #include "convert/deepspeed/universal_dicts.h"
 #include "convert/names.h"
@@ -42,6 +43,11 @@ OptimizerNames ReadNames(const Source& source, const Inventory& inventory,
   for (const WeightInfo& weight : inventory.weights) {
     order.push_back(weights.at(weight.name));
     stored.emplace(source.tensors()[order.back()].name, order.back());
+  }
+  for (size_t i = 0; i < source.tensors().size(); ++i) {
+    const std::string& name = source.tensors()[i].name;
+    if (!IsOptimizerState(name) && MatchesAnyGlob(inventory.unused_parameters, name))
+      stored.emplace(name, i);
   }
   try {
     OptimizerNames names = deepspeed::FindOptimizerNames(source);

@@ -170,9 +170,8 @@ WeightNames::WeightNames(const Inventory& inventory)
       base_prefix_(inventory.rules != nullptr ? inventory.rules->base_prefix + "." : "") {
   for (const WeightInfo& weight : inventory.weights) weights_.emplace(weight.name, &weight);
   for (const auto& [name, target] : inventory.tied) weights_.emplace(name, weights_.at(target));
-  for (const WeightInfo& weight : inventory.weights) {
-    if (weight.name.starts_with(base_prefix_))
-      weights_.emplace(weight.name.substr(base_prefix_.size()), &weight);
+  for (const auto& [name, weight] : std::map(weights_)) {
+    if (name.starts_with(base_prefix_)) weights_.emplace(name.substr(base_prefix_.size()), weight);
   }
 }
 

@@ -16,8 +16,9 @@ struct StepMetrics {
   double lr = 0;
   bool skipped = false;  // The gradient was not finite.
   int64_t consumed_samples = 0;
-  int64_t tokens = 0;  // In this step.
-  double seconds = 0;  // Since the step before, without validation.
+  int64_t tokens = 0;   // In this step, sources included and padding not.
+  int64_t cropped = 0;  // Of its samples.
+  double seconds = 0;   // Since the step before, without validation.
   std::optional<double> validation_loss;
 };
 

@@ -6,6 +6,13 @@
 #include "ckpt/base/text.h"
 
 namespace shardkeep::train {
+namespace {
+
+std::string UnlessOne(std::string_view axis, int64_t size) {
+  return size > 1 ? fmt::format(",{}={}", axis, size) : "";
+}
+
+}  // namespace
 
 int64_t NearestThat(int64_t value, const std::function<bool(int64_t)>& fits) {
   for (int64_t distance = 0;; ++distance) {
@@ -27,7 +34,6 @@ Parallelism FitLayout(const Layout& layout, bool sequence_parallel, int ranks,
     Fail(ErrorKind::kInvalidArgument, "{}: {}.", origin, problem);
   };
   if (layout.ep > 1) refuse("this model has no experts. Leave ep out");
-  if (layout.cp > 1) refuse("the trainer has no context parallelism. Leave cp out");
 
   const auto require = [&](std::string_view axis, int64_t size,
                            const std::function<std::string(int64_t)>& not_divided) {
@@ -44,18 +50,20 @@ Parallelism FitLayout(const Layout& layout, bool sequence_parallel, int ranks,
     return what.empty() ? what : fmt::format("{} over pp={}", what, layout.pp);
   });
 
-  const int64_t replica = layout.tp * layout.pp;
+  const int64_t replica = layout.tp * layout.cp * layout.pp;
   const int64_t dp = layout.dp > 0 ? layout.dp : std::max<int64_t>(1, ranks / replica);
   if (replica * dp != ranks) {
     refuse(fmt::format(
-        "tp={},pp={}{} needs {}{}, but the job has {}. Start it with 'mpirun -n {}', or change the "
+        "tp={}{},pp={}{} needs {}{}, but the job has {}. Start it with 'mpirun -n {}', or change "
+        "the "
         "layout",
-        layout.tp, layout.pp, layout.dp > 0 ? fmt::format(",dp={}", dp) : "",
-        layout.dp > 0 ? "" : "a multiple of ",
+        layout.tp, UnlessOne("cp", layout.cp), layout.pp,
+        layout.dp > 0 ? fmt::format(",dp={}", dp) : "", layout.dp > 0 ? "" : "a multiple of ",
         Counted(layout.dp > 0 ? replica * dp : replica, "rank"), ranks, replica * dp));
   }
   // Without other stages or ranks to share with, chunks and split sequences change nothing.
   return {.tp = static_cast<int>(layout.tp),
+          .cp = static_cast<int>(layout.cp),
           .pp = static_cast<int>(layout.pp),
           .vpp = layout.pp > 1 ? static_cast<int>(layout.vpp) : 1,
           .dp = static_cast<int>(dp),
@@ -63,8 +71,8 @@ Parallelism FitLayout(const Layout& layout, bool sequence_parallel, int ranks,
 }
 
 std::string DescribeLayout(const Parallelism& sizes) {
-  return fmt::format("tp={},pp={}{},dp={}{}", sizes.tp, sizes.pp,
-                     sizes.vpp > 1 ? fmt::format(",vpp={}", sizes.vpp) : "", sizes.dp,
+  return fmt::format("tp={}{},pp={}{},dp={}{}", sizes.tp, UnlessOne("cp", sizes.cp), sizes.pp,
+                     UnlessOne("vpp", sizes.vpp), sizes.dp,
                      sizes.sequence_parallel ? ", sequence-parallel" : "");
 }
 

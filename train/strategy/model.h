@@ -8,24 +8,14 @@
 #include <string>
 #include <vector>
 
-#include "train/data/dataset.h"
+#include "train/data/packing.h"
 #include "train/device/memory.h"
 #include "train/optim/parameter.h"
 #include "train/state/inventory.h"
+#include "train/strategy/pipeline_schedule.h"
 #include "train/strategy/topology.h"
 
 namespace shardkeep::train {
-
-// A micro-batch on the device, its samples end to end. All are I32 vectors.
-struct Batch {
-  Buffer ids;
-  Buffer labels;
-  Buffer positions;
-  Buffer samples;  // For each token, the number of its sample in the run.
-  Buffer mask;     // Absent if every token may be attended to.
-  Buffer offsets;  // Of each sample's first token, and then the number of tokens.
-  int64_t max_length = 0;
-};
 
 struct Pass {
   bool with_backward = false;
@@ -36,6 +26,10 @@ struct Pass {
 // One rank's part of a model: its share of the weights of each of its stage's chunks.
 class Model {
  public:
+  // A micro-batch on the device.
+  struct Batch {
+    virtual ~Batch() = default;
+  };
   // What a forward pass leaves for the backward pass.
   struct Tape {
     virtual ~Tape() = default;
@@ -47,11 +41,12 @@ class Model {
   // In the order of the forward pass. They also say where the weights lie in a checkpoint.
   virtual std::vector<Parameter*> parameters() = 0;
 
-  // `samples` are consecutive, from number `first_sample` of the run.
-  virtual Batch DataStep(std::span<const Sample> samples, int64_t first_sample) = 0;
+  // For all micro-batches that are to be in flight together. They are this rank's shards.
+  virtual std::vector<std::unique_ptr<Batch>> DataStep(
+      std::span<const MicroBatch> micro_batches) = 0;
 
-  // Room for what passes between two chunks, in either direction.
-  virtual Buffer NewBoundary(const Batch& batch) = 0;
+  // Room for what another stage sends as the input of `unit`.
+  virtual Buffer NewInput(const Unit& unit, const Batch& batch) = 0;
 
   // The model's first chunk gets no input, and its last gives the output. Sets `tape` if the pass
   // has a backward half.
@@ -60,7 +55,7 @@ class Model {
 
   // Adds to the two F64 `totals` this rank's share of the summed loss, and of the number that the
   // step's sum is to be divided by. For a backward pass, turns `output` into the sum's gradient.
-  virtual void ReduceLoss(const Batch& batch, const Pass& pass, const Matrix& output,
+  virtual void ReduceLoss(const Batch& batch, const Pass& pass, const Buffer& output,
                           const Matrix& totals) = 0;
 
   // Adds to the parameters' gradients, and returns that of the input. Calls `on_done` for each
@@ -91,6 +86,7 @@ class Architecture {
 
   virtual const Inventory& inventory() const = 0;
   virtual Limits limits() const = 0;
+  virtual Task task() const = 0;
 
   // Empty if so many ranks, or parts of a pipeline, divide the model. Otherwise what they do not
   // divide, such as "the 12 heads".

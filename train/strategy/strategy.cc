@@ -10,9 +10,10 @@ constexpr int64_t kTotalCount = sizeof(Totals) / sizeof(double);
 constexpr size_t kMostSendsInFlight = 2;
 
 DataParallelGroups ConnectReplicas(Topology& topology, int distributed_size) {
-  const int size = distributed_size > 0 ? distributed_size : topology.sizes().dp;
-  const int rank = topology.rank(Axis::kDp);
-  return {&topology.Subgroup(Axis::kDp, rank / size), &topology.Subgroup(Axis::kDp, rank % size)};
+  constexpr Axis kReplicas = Axis::kCp | Axis::kDp;
+  const int size = distributed_size > 0 ? distributed_size : topology.mesh().size(kReplicas);
+  const int rank = topology.rank(kReplicas);
+  return {&topology.Subgroup(kReplicas, rank / size), &topology.Subgroup(kReplicas, rank % size)};
 }
 
 struct Transfer {
@@ -24,7 +25,7 @@ struct Transfer {
 
 // The micro-batches of one Run.
 struct Strategy::Flight {
-  std::vector<Batch> batches;
+  std::vector<std::unique_ptr<Model::Batch>> batches;
   std::map<std::pair<int, int>, std::unique_ptr<Model::Tape>> tapes;  // By micro-batch and chunk.
   std::map<Unit, Transfer> inputs;
 };
@@ -56,17 +57,14 @@ const std::vector<Action>& Strategy::PlanFor(int micro_batches) {
 }
 
 void Strategy::Run(std::span<const MicroBatch> micro_batches) {
-  Flight flight;
-  for (const MicroBatch& micro_batch : micro_batches) {
-    flight.batches.push_back(model_->DataStep(micro_batch.samples, micro_batch.first_sample));
-  }
+  Flight flight{.batches = model_->DataStep(micro_batches)};
   Collectives& pipeline = topology_.pipeline();
   std::deque<Transfer> sends;
   Buffer result;
   for (const auto& [kind, unit, peer] : PlanFor(static_cast<int>(micro_batches.size()))) {
     if (kind == Action::Kind::kReceive) {
       Transfer& input = flight.inputs[unit];
-      input.buffer = model_->NewBoundary(flight.batches[unit.micro_batch]);
+      input.buffer = model_->NewInput(unit, *flight.batches[unit.micro_batch]);
       input.ticket = pipeline.Receive(input.buffer, peer);
     } else if (kind == Action::Kind::kSend) {
       const Collectives::Ticket ticket = pipeline.Send(result, peer);
@@ -89,7 +87,7 @@ void Strategy::Run(std::span<const MicroBatch> micro_batches) {
 
 // Returns what goes to another stage, if anything.
 Buffer Strategy::Compute(const Unit& unit, Buffer input, Flight& flight) {
-  const Batch& batch = flight.batches[unit.micro_batch];
+  const Model::Batch& batch = *flight.batches[unit.micro_batch];
   std::unique_ptr<Model::Tape>& tape = flight.tapes[{unit.micro_batch, unit.chunk}];
   if (unit.backward) {
     const bool is_last = unit.micro_batch + 1 == std::ssize(flight.batches);

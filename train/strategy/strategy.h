@@ -20,13 +20,8 @@ struct StrategyOptions {
   Parallelism parallelism;
   ModelOptions model;
   BucketOptions buckets;
-  int distributed_size = 0;  // The data-parallel ranks that share one copy of the state; 0 is all.
-};
-
-// Consecutive samples, which a data-parallel rank takes through the model together.
-struct MicroBatch {
-  int64_t first_sample = 0;
-  std::vector<Sample> samples;
+  int distributed_size =
+      0;  // Of the dp · cp ranks, those that share one copy of the state; 0 is all.
 };
 
 // Sums over all ranks, as they lie on the device.

@@ -11,6 +11,7 @@ namespace shardkeep::train {
 
 struct Parallelism {
   int tp = 1;
+  int cp = 1;
   int pp = 1;
   int vpp = 1;  // The chunks of the model that each stage has.
   int dp = 1;
@@ -26,10 +27,12 @@ class Topology {
   Topology(const Parallelism& sizes, Device& device, const Context& context);
 
   const Parallelism& sizes() const { return sizes_; }
-  int rank(Axis axis) const { return layout_.LocalRank(axis, world_rank_); }
+  const DeviceMesh& mesh() const { return mesh_; }
+  int rank(Axis axis) const { return mesh_.local_rank(axis); }
 
   Collectives& world() const { return *world_; }
   Collectives& tensor() const { return *tensor_; }
+  Collectives& context() const { return *context_; }
   Collectives& pipeline() const { return *pipeline_; }
 
   // Collective over all ranks. Of this rank's group along `axis`, those that give the same `color`,
@@ -41,11 +44,11 @@ class Topology {
   Device& device_;
   Communicator& communicator_;
   Timeout timeout_;
-  MeshLayout layout_;
-  int world_rank_;
+  DeviceMesh mesh_;
   std::vector<std::unique_ptr<Collectives>> groups_;
   Collectives* world_;
   Collectives* tensor_;
+  Collectives* context_;
   Collectives* pipeline_;
 };
 

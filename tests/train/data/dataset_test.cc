@@ -71,20 +71,20 @@ TEST_F(DatasetTest, LabelsEachTokenWithTheNextAndDropsTheRest) {
   EXPECT_EQ(Open(Npy("9,", Counting(9)))->size(), 2);
   const auto dataset = Open(Npy("10,", Counting(10)));
   ASSERT_EQ(dataset->size(), 3);
-  EXPECT_THAT(dataset->Get(2).ids, ElementsAre(6, 7, 8));
-  EXPECT_THAT(dataset->Get(2).labels, ElementsAre(7, 8, 9));
-  EXPECT_TRUE(dataset->Get(2).mask.empty());
-  EXPECT_THROW(dataset->Get(3), Error);
-  EXPECT_THROW(dataset->Get(-1), Error);
+  EXPECT_THAT(dataset->Get(2, 0).ids, ElementsAre(6, 7, 8));
+  EXPECT_THAT(dataset->Get(2, 0).labels, ElementsAre(7, 8, 9));
+  EXPECT_TRUE(dataset->Get(2, 0).mask.empty());
+  EXPECT_THROW(dataset->Get(3, 0), Error);
+  EXPECT_THROW(dataset->Get(-1, 0), Error);
 }
 
 TEST_F(DatasetTest, TakesRowsAsSamplesOnlyIfTheyFit) {
   std::string notes;
   context.on_note = [&](const std::string& note) { notes += note; };
-  EXPECT_THAT(Open(Npy("4, 3", Counting(12)))->Get(3).labels, ElementsAre(10, 11, kNoLabel));
-  EXPECT_THAT(Open(Npy("3, 4", Counting(12)))->Get(2).labels, ElementsAre(9, 10, 11));
+  EXPECT_THAT(Open(Npy("4, 3", Counting(12)))->Get(3, 0).labels, ElementsAre(10, 11, kNoLabel));
+  EXPECT_THAT(Open(Npy("3, 4", Counting(12)))->Get(2, 0).labels, ElementsAre(9, 10, 11));
   EXPECT_EQ(notes, "");
-  EXPECT_THAT(Open(Npy("2, 6", Counting(12)))->Get(1).labels, ElementsAre(4, 5, 6));
+  EXPECT_THAT(Open(Npy("2, 6", Counting(12)))->Get(1, 0).labels, ElementsAre(4, 5, 6));
   EXPECT_THAT(notes, HasSubstr("rows have 6 tokens"));
 }
 
@@ -115,7 +115,7 @@ TEST_F(DatasetTest, ReadsALargeFileOnlyAsNeeded) {
   options.seq_len = 2;
   const auto dataset = OpenDataset(options, context);
   ASSERT_EQ(dataset->size(), kCount / 2);
-  EXPECT_THAT(dataset->Get(kCount / 2 - 1).labels, ElementsAre(7, 8));
+  EXPECT_THAT(dataset->Get(kCount / 2 - 1, 0).labels, ElementsAre(7, 8));
   EXPECT_LT(fs.bytes_read, 5 * kMiB);
 }
 
@@ -183,8 +183,8 @@ TEST_F(DatasetTest, SubsetsCountFromTheirStart) {
   const auto dataset = Open(Npy("13,", Counting(13)));
   const auto middle = Subset(dataset, 1, 3);
   ASSERT_EQ(middle->size(), 2);
-  EXPECT_THAT(middle->Get(1).ids, ElementsAre(6, 7, 8));
-  EXPECT_THROW(middle->Get(2), Error);
+  EXPECT_THAT(middle->Get(1, 0).ids, ElementsAre(6, 7, 8));
+  EXPECT_THROW(middle->Get(2, 0), Error);
   EXPECT_NE(middle->fingerprint(), Subset(dataset, 0, 2)->fingerprint());
   EXPECT_THROW(Subset(dataset, 2, 5), Error);
 }
@@ -192,12 +192,12 @@ TEST_F(DatasetTest, SubsetsCountFromTheirStart) {
 TEST_F(DatasetTest, NoticesWritesButOutlivesAReplacement) {
   const auto written = Open(Npy("4,", {0, 1, 2, 3}));
   std::ofstream(options.path, std::ios::app) << "more";
-  EXPECT_TRUE(Says(ErrorOf([&] { written->Get(0); }), ErrorKind::kReplaced, {options.path}));
+  EXPECT_TRUE(Says(ErrorOf([&] { written->Get(0, 0); }), ErrorKind::kReplaced, {options.path}));
 
   const auto replaced = Open(Npy("4,", {4, 5, 6, 7}));
   Spill(directory / "new", Npy("4,", {0, 0, 0, 0}));
   std::filesystem::rename(directory / "new", options.path);
-  EXPECT_THAT(replaced->Get(0).ids, ElementsAre(4, 5, 6));
+  EXPECT_THAT(replaced->Get(0, 0).ids, ElementsAre(4, 5, 6));
 }
 
 TEST_F(DatasetTest, AllRanksFailIfOneHasOtherDataOrNone) {

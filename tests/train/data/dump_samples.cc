@@ -31,7 +31,7 @@ void Dump(const std::vector<std::string>& args) {
   if (args.size() > 3) options.tokenizer = ReadTokenizer(args[3]);
   const std::shared_ptr<const Dataset> dataset = OpenDataset(options, {});
   for (int64_t i = 0; i < dataset->size(); ++i) {
-    const Sample sample = dataset->Get(i);
+    const Sample sample = dataset->Get(i, 0);
     Print(sample.ids);
     Print(sample.labels);
   }

@@ -40,7 +40,7 @@ class TextTest : public ::testing::Test {
     return TokenizeFile(options.path, *options.tokenizer, context);
   }
 
-  std::vector<int32_t> Labels() { return OpenDataset(options, context)->Get(0).labels; }
+  std::vector<int32_t> Labels() { return OpenDataset(options, context)->Get(0, 0).labels; }
   std::vector<std::string> Cached() const { return NamesIn(options.cache_directory); }
 
   testing::TempDir directory;
@@ -84,7 +84,7 @@ TEST_F(TextTest, SaysWhatAFileIsIfNotText) {
       {"\uFEFF", "empty"},
       {"\xFF\xFEx\0"s, "iconv -f UTF-16"},
       {"x\0y\0"s, "UTF-16"},
-      {"\x1F\x8B\x08\0"s, "gzip"},
+      {"\x28\xB5\x2F\xFD", "zstd"},
       {"PK\x03\x04", ".npz"},
       {"PAR1\x15\x04", "Parquet"},
       {"\uFEFF{\"text\": \"a\"}\r\n{\"text\": \"b\"}\r\n", "jq -r"},
@@ -113,7 +113,7 @@ TEST_F(TextTest, TokenizesOnceForEachTextAndTokenizer) {
   testing::RunRanks(
       3,
       [&](const Context& job, int) {
-        EXPECT_THAT(OpenDataset(options, job)->Get(0).labels, ElementsAre('x', 'y', 'z'));
+        EXPECT_THAT(OpenDataset(options, job)->Get(0, 0).labels, ElementsAre('x', 'y', 'z'));
       },
       context);
   options.path = directory / "moved.txt";

@@ -74,7 +74,7 @@ class CountedDevice final : public Device {
 struct Rank {
   Rank(const std::string& model, const Parallelism& sizes, const Context& context,
        BucketOptions buckets = {})
-      : architecture(ReadArchitecture(model, "config.json", {}, context)),
+      : architecture(ReadArchitecture(model, "config.json", nullptr, {}, context)),
         strategy(*architecture, {sizes, {DType::kBF16, 8}, InBf16(buckets)}, device, context),
         adam(
             strategy.buckets(), {}, MasterWeights::kRemainders,
@@ -85,11 +85,18 @@ struct Rank {
     return options;
   }
 
-  void Step() {
+  // Of 8 samples, whose lengths fall from 8 by `spread`.
+  void Step(int64_t spread = 0) {
+    const DeviceMesh& mesh = strategy.topology().mesh();
+    const auto read = [&](int64_t i) {
+      const size_t length = 8 - i * spread % 8;
+      return Sample{.ids = std::vector<int32_t>(length, 1),
+                    .labels = std::vector<int32_t>(length, 2),
+                    .source = std::vector<int32_t>(9 - length, 3)};
+    };
     strategy.Begin({.with_backward = true, .with_dropout = true});
-    strategy.Run(DealMicroBatches({0, 8}, 1, strategy.topology(), [](int64_t) {
-      return Sample{std::vector<int32_t>(8, 1), std::vector<int32_t>(8, 2)};
-    }));
+    strategy.Run(
+        ShardForContext(DealMicroBatches(Rows::OfOneEach({0, 8}, {8, 8}), 1, mesh, read), mesh, 0));
     strategy.FinishWithUpdate(adam, 0.1F);
   }
 
@@ -126,6 +133,13 @@ TEST(StrategyTest, BucketsHaveFp32GradientsWhereTheModelDeclaresThem) {
   expect(TinyGpt2(2, 2), tables, {"transformer.wte.weight"});
   expect(TinyGpt2(2, 2, false), tables, {});
   expect(TinyLlama(2, 2, 2), {"model.embed_tokens.weight"}, {});
+  const auto table = [](const std::string& stack) {
+    return stack + ".block.0.layer.0.SelfAttention.relative_attention_bias.weight";
+  };
+  expect(TinyT5(2, 1, 1, true), {"shared.weight", table("encoder")},
+         {"shared.weight", table("decoder")});
+  expect(TinyEsm(2, 2), {"esm.embeddings.word_embeddings.weight"},
+         {"esm.embeddings.word_embeddings.weight"});
   EXPECT_EQ(Rank(TinyGpt2(2, 1), {}, {}, {.all_fp32_grads = true}).Fp32Grads().size(), 16);
 }
 
@@ -139,6 +153,26 @@ TEST(StrategyTest, StepAfterTheFirstNeitherAllocatesNorWaitsForTheDevice) {
     EXPECT_EQ(rank.device.counts.allocations, 0);
     EXPECT_EQ(rank.device.counts.waits, 0);
     EXPECT_EQ(rank.adam.ReadStepCount(), 2);
+  });
+}
+
+TEST(StrategyTest, BatchesOfOtherLengthsReuseTheMemory) {
+  for (const std::string& model : {TinyT5(2, 2, 2), TinyEsm(2, 4)}) {
+    testing::RunRanks(8, [&](const Context& context, int) {
+      Rank rank(model, {.tp = 2, .cp = 2, .pp = 2, .vpp = 2, .sequence_parallel = true}, context);
+      rank.Step();
+      rank.device.counts = {};
+      rank.Step(3);
+      EXPECT_EQ(rank.device.counts.allocations, 0);
+      EXPECT_EQ(rank.device.counts.waits, 0);
+    });
+  }
+}
+
+TEST(StrategyTest, OptimizerStateIsSharedByContextAndDataParallelRanks) {
+  testing::RunRanks(6, [](const Context& context, int) {
+    const Rank rank(TinyEsm(2, 2), {.cp = 2, .dp = 3}, context);
+    EXPECT_EQ(6 * rank.adam.state_bytes(), 5 * rank.strategy.buckets().weight_bytes());
   });
 }
 
@@ -177,12 +211,12 @@ TEST(StrategyTest, SamplesAreDealtAsByMegatronsSampler) {
     const Rank rank(TinyLlama(2, 2, 1), {.dp = 2}, context);
     std::vector<int32_t> labels;
     for (const MicroBatch& batch :
-         DealMicroBatches({16, 23}, 2, rank.strategy.topology(),
+         DealMicroBatches(Rows::OfOneEach({16, 22}, {1}), 2, rank.strategy.topology().mesh(),
                           [](int64_t i) { return Sample{{0}, {static_cast<int32_t>(i)}}; })) {
-      for (const Sample& sample : batch.samples) labels.push_back(sample.labels[0]);
+      labels.insert(labels.end(), batch.tokens.labels.begin(), batch.tokens.labels.end());
     }
     EXPECT_EQ(labels,
-              number == 0 ? (std::vector{16, 17, 20, 21}) : (std::vector{18, 19, 22, kNoLabel}));
+              number == 0 ? (std::vector{16, 17, 20, 21}) : (std::vector{18, 19, kNoLabel}));
   });
 }
 

@@ -15,11 +15,15 @@ namespace shardkeep::train {
 // the nonlinearities to matter.
 std::string TinyGpt2(int heads, int layers, bool tied = true);
 std::string TinyLlama(int heads, int kv_heads, int layers, bool tied = false);
+// The first version, or v1.1 with its gated network and its own head.
+std::string TinyT5(int heads, int encoder_layers, int decoder_layers, bool is_v1_1 = false);
+std::string TinyEsm(int heads, int layers);
 
 class TinyRun {
  public:
   using Changes = std::vector<std::string>;
 
+  // The data is random ids, or for ESM-2 proteins of 1 to 30 residues.
   explicit TinyRun(const std::string& model, uint32_t tokens = 24 * 50);
 
   std::string Path(const std::string& name) const { return directory_ / name; }
@@ -35,6 +39,7 @@ class TinyRun {
 
  private:
   testing::TempDir directory_;
+  std::string data_;
   mutable std::vector<std::string> notes_;
 };
 

@@ -1,6 +1,7 @@
 // Whole runs: that neither the layout nor a resume changes what is learnt.
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <limits>
 #include <map>
 
@@ -10,6 +11,7 @@
 #include "ckpt/diff.h"
 #include "ckpt/open.h"
 #include "ckpt/save.h"
+#include "convert/layout/layout.h"
 #include "tests/support/matchers.h"
 #include "tests/support/thread_ranks.h"
 #include "tests/train/loop/tiny_run.h"
@@ -29,7 +31,8 @@ constexpr double kCurveTolerance = 1e-4;
 // Tries every layout of up to 8 ranks that the trainer does not refuse, and returns their number.
 int ExpectAllLayoutsOnOneCurve(const std::string& model) {
   const TinyRun run(model);
-  std::unique_ptr<Architecture> architecture = ReadArchitecture(model, "config.json", {}, {});
+  std::unique_ptr<Architecture> architecture =
+      ReadArchitecture(model, "config.json", nullptr, {}, {});
   std::map<int, std::vector<StepMetrics>> curves;
   int count = 0;
   const auto expect_on_curve = [&](int tp, int pp, int vpp, int dp, bool sequence_parallel) {
@@ -88,8 +91,47 @@ TEST(TrainerTest, WaysOfWorkingFollowOneCurve) {
   }
 }
 
+void ExpectOneCurve(const std::string& model, const std::vector<std::string>& layouts,
+                    const Changes& same = {}) {
+  const TinyRun run(model);
+  const std::vector<StepMetrics> curve = run.Train(1, "alone", same);
+  for (int i = 0; const std::string& text : layouts) {
+    SCOPED_TRACE(text);
+    const Layout layout = ParseLayout(text);
+    const bool varies = ++i % 2 == 0;
+    const Changes job = {"parallel.layout=" + text,
+                         fmt::format("parallel.sequence_parallel={}", varies),
+                         fmt::format("model.recompute={}", varies),
+                         fmt::format("train.micro_batch={}", varies ? 2 : 1)};
+    const auto ranks = static_cast<int>(layout.tp * layout.cp * layout.pp * layout.dp);
+    ExpectOnCurve(run.Train(ranks, std::to_string(i), same + job), curve, kCurveTolerance);
+  }
+}
+
+TEST(LargeLayoutTest, T5FollowsOneCurveWhereverItsStagesAreCut) {
+  ExpectOneCurve(TinyT5(4, 4, 4),
+                 {"pp=2", "tp=2,pp=2", "pp=3", "pp=4,dp=2", "pp=8", "tp=2,pp=2,vpp=2", "pp=3,vpp=2",
+                  "tp=4,cp=2", "pp=2,vpp=4,cp=3"});
+  ExpectOneCurve(TinyT5(2, 3, 2, true), {"pp=5", "tp=2,pp=4", "tp=2,dp=2", "pp=2,vpp=2,cp=2"});
+}
+
+TEST(LargeLayoutTest, ContextParallelismJoinsEveryOtherKind) {
+  for (const std::string& model : {TinyGpt2(4, 4), TinyLlama(4, 2, 4), TinyEsm(4, 4)}) {
+    // No number of slices divides this length.
+    ExpectOneCurve(
+        model, {"cp=3", "tp=2,cp=2,pp=2", "cp=2,dp=4", "tp=4,cp=2", "cp=8", "cp=2,pp=2,vpp=2,dp=2"},
+        {"data.seq_len=23"});
+  }
+}
+
+TEST(TrainerTest, EncoderAndDecoderOrPacksFollowOneCurve) {
+  ExpectOneCurve(TinyT5(2, 2, 2), {"pp=4", "tp=2,cp=2"});
+  ExpectOneCurve(TinyEsm(2, 2), {"pp=2,dp=2", "tp=2,cp=2"}, {"data.token_budget=70"});
+}
+
 TEST(TrainerTest, DropoutChangesTheLossButNotValidation) {
-  for (const std::string& model : {TinyGpt2(2, 2), TinyLlama(2, 1, 2)}) {
+  for (const std::string& model :
+       {TinyGpt2(2, 2), TinyLlama(2, 1, 2), TinyT5(2, 1, 1), TinyEsm(2, 2)}) {
     const TinyRun run(model);
     const Changes still = {"optimizer.lr=0", "train.steps=1"};
     const StepMetrics with = run.Train(1, "with", still)[0];
@@ -161,6 +203,36 @@ TEST(TrainerTest, RunThatMovesLoadsExactlyItsStateAndStaysOnTheCurve) {
                     curve, kCurveTolerance);
     }
   }
+}
+
+using Job = std::pair<int, std::string>;  // Ranks and layout.
+
+void ExpectToResumeAnywhere(const std::string& model, const Job& first,
+                            const std::vector<Job>& others) {
+  const TinyRun run(model, 400);  // The third step is in another epoch.
+  const auto on = [](const Job& job, int stop) -> Changes {
+    return {"train.global_batch=6", "train.steps=4", "parallel.layout=" + job.second,
+            fmt::format("train.stop_after={}", stop)};
+  };
+  const std::vector<StepMetrics> curve = run.Train(first.first, "whole", on(first, 0));
+  run.Train(first.first, "same", on(first, 1));
+  std::filesystem::copy(run.Path("same"), run.Path("moved"),
+                        std::filesystem::copy_options::recursive);
+  ExpectOnCurve(run.Train(first.first, "same", on(first, 0)), curve, 0);
+  EXPECT_THAT(Differences(run.Path("whole"), run.Path("same")), IsEmpty());
+  for (int stop = 3; const Job& job : others) {
+    EXPECT_THAT(Differences(SaveLoadedState(run, job.first, on(job, 0)), run.Path("moved")),
+                IsEmpty());
+    ExpectOnCurve(run.Train(job.first, "moved", on(job, stop++)), curve, kCurveTolerance);
+  }
+}
+
+TEST(TrainerTest, PackedRunResumesOnAnyLayoutWithTheSameSequencesAndMasks) {
+  ExpectToResumeAnywhere(TinyEsm(2, 2), {4, "cp=2,dp=2"}, {{3, "dp=3"}, {1, ""}});
+}
+
+TEST(TrainerTest, EncoderAndDecoderResumeOnAnyLayout) {
+  ExpectToResumeAnywhere(TinyT5(2, 2, 2), {2, "pp=2"}, {{2, "tp=2"}, {1, ""}});
 }
 
 TEST(TrainerTest, MasterWeightsSurviveAChangeOfTheirForm) {

@@ -7,7 +7,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/json_file.h"
+#include "train/data/tokenizer/json_fields.h"
 #include "train/data/utf8.h"
 
 namespace shardkeep::train {
@@ -37,34 +37,6 @@ std::optional<std::string> FromByteAlphabet(std::string_view token) {
                                                : 0xAD);
   }
   return bytes;
-}
-
-// Null if it is not there.
-const Json& Field(const Json& object, const char* key) {
-  static const Json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
-
-bool Flag(const Json& object, const char* key, bool otherwise = false) {
-  const Json& value = Field(object, key);
-  return value.is_null() ? otherwise : value.get<bool>();
-}
-
-std::string Text(const Json& object, const char* key) {
-  const Json& value = Field(object, key);
-  return value.is_null() ? "" : value.get<std::string>();
-}
-
-// The parts of a Sequence, however nested, or the one part that is not a Sequence.
-std::vector<const Json*> Flatten(const Json& part, const char* list_key) {
-  if (part.is_null()) return {};
-  if (Text(part, "type") != "Sequence") return {&part};
-  std::vector<const Json*> all;
-  for (const Json& inner : part.at(list_key)) {
-    for (const Json* leaf : Flatten(inner, list_key)) all.push_back(leaf);
-  }
-  return all;
 }
 
 class SpecReader {

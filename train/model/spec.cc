@@ -1,23 +1,23 @@
-#include "train/model/decoder_spec.h"
+#include "train/model/spec.h"
 
 #include <map>
 
 namespace shardkeep::train {
 
-std::string DecoderSpec::AddTable(const std::string& module, int64_t rows, float deviation) {
+std::string TransformerSpec::AddTable(const std::string& module, int64_t rows, float deviation) {
   inventory.weights.push_back({module + ".weight", {rows, hidden}, 0, deviation});
   return inventory.weights.back().name;
 }
 
-Affine DecoderSpec::AddNorm(const std::string& module) {
+Affine TransformerSpec::AddNorm(const std::string& module) {
   Affine names{module + ".weight", norm == NormKind::kLayer ? module + ".bias" : ""};
   inventory.weights.push_back({names.weight, {hidden}, 1});
   if (!names.bias.empty()) inventory.weights.push_back({names.bias, {hidden}});
   return names;
 }
 
-Affine DecoderSpec::AddLinear(const std::string& module, int64_t inputs, int64_t outputs, bool bias,
-                              float deviation) {
+Affine TransformerSpec::AddLinear(const std::string& module, int64_t inputs, int64_t outputs,
+                                  bool bias, float deviation) {
   Affine names{module + ".weight", bias ? module + ".bias" : ""};
   inventory.weights.push_back(
       {names.weight, inputs_first ? Dims{inputs, outputs} : Dims{outputs, inputs}, 0, deviation});
@@ -25,9 +25,9 @@ Affine DecoderSpec::AddLinear(const std::string& module, int64_t inputs, int64_t
   return names;
 }
 
-void DecoderSpec::AddHead(bool tied, float deviation) {
-  head = tied ? token_embedding : AddTable("lm_head", limits.vocab_size, deviation);
-  if (tied) inventory.tied["lm_head.weight"] = head;
+void TransformerSpec::AddHead(const std::string& module, bool tied, float deviation) {
+  head.weight = tied ? token_embedding : AddTable(module, limits.vocab_size, deviation);
+  if (tied) inventory.tied[module + ".weight"] = head.weight;
 }
 
 int64_t ReadLayerCount(ConfigReader& config, ConfigReader::Keys keys,
@@ -39,18 +39,23 @@ int64_t ReadLayerCount(ConfigReader& config, ConfigReader::Keys keys,
   return layers;
 }
 
-Nonlinearity ReadNonlinearity(ConfigReader& config, std::string_view key,
-                              std::string_view fallback) {
+std::optional<Nonlinearity> FindNonlinearity(const std::string& name) {
   const std::map<std::string, Nonlinearity> functions = {
       {"gelu", Nonlinearity::kGelu},          {"gelu_new", Nonlinearity::kGeluTanh},
       {"gelu_fast", Nonlinearity::kGeluTanh}, {"gelu_pytorch_tanh", Nonlinearity::kGeluTanh},
       {"relu", Nonlinearity::kRelu},          {"silu", Nonlinearity::kSilu},
       {"swish", Nonlinearity::kSilu}};
-  const auto found = functions.find(config.Text(key, fallback));
-  if (found == functions.end()) {
+  const auto found = functions.find(name);
+  return found != functions.end() ? std::optional(found->second) : std::nullopt;
+}
+
+Nonlinearity ReadNonlinearity(ConfigReader& config, std::string_view key,
+                              std::string_view fallback) {
+  const std::optional<Nonlinearity> function = FindNonlinearity(config.Text(key, fallback));
+  if (!function) {
     config.Refuse(key, "gelu, gelu_new, gelu_fast, gelu_pytorch_tanh, relu, silu and swish");
   }
-  return found->second;
+  return *function;
 }
 
 }  // namespace shardkeep::train

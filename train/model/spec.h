@@ -1,4 +1,4 @@
-// A decoder-only transformer, as data. A model family is a function that fills this in from a
+// A transformer, as data. A model family is a function that fills this in from a
 // config.json.
 #pragma once
 
@@ -9,11 +9,15 @@
 #include <string_view>
 #include <vector>
 
+#include "ckpt/model/source.h"
 #include "train/device/ops.h"
 #include "train/model/config_reader.h"
 #include "train/strategy/model.h"
 
 namespace shardkeep::train {
+
+// The limit of a model that has no table of positions.
+inline constexpr int64_t kAnyLength = INT32_MAX;
 
 // Names in the inventory. `bias` is empty where there is none.
 struct Affine {
@@ -30,19 +34,32 @@ struct SublayerSpec {
 
 struct BlockSpec {
   SublayerSpec attention;
+  std::optional<SublayerSpec> cross_attention;  // Keys and values come from the stack before.
   SublayerSpec feed_forward;
   float attention_scale = 1;
+};
+
+// An embedding, blocks and a norm.
+struct StackSpec {
+  bool causal = true;
+  std::string position_embedding;  // Or empty.
+  std::string relative_table;      // Or empty. [buckets, heads]: a bias for all its self-attention.
+  std::vector<BlockSpec> blocks;
+  Affine final_norm;
 };
 
 struct DropoutRates {
   float embedding = 0;
   float attention = 0;
   float residual = 0;
+  float activation = 0;  // Inside the feed-forward network.
+  float final_norm = 0;
 };
 
-struct DecoderSpec {
+struct TransformerSpec {
   Inventory inventory;
   Architecture::Limits limits;
+  Task task;
 
   int64_t hidden = 0;
   int64_t heads = 0;
@@ -55,12 +72,19 @@ struct DecoderSpec {
   bool inputs_first = false;  // The blocks' matrices are [inputs, outputs], and not the reverse.
   std::vector<float> rotary_frequencies;  // Empty, or head_size / 2 angles per position.
   std::optional<int64_t> padding_id;      // Its embedding gets no gradient from the lookup.
+  int64_t relative_buckets = 0;
+  int64_t relative_max_distance = 0;  // From which on all distances share a bucket.
+  // ESM's: masked residues are embedded as zeros, and the others scaled to make up for them.
+  bool token_dropout = false;
 
   std::string token_embedding;
-  std::string position_embedding;  // Or empty.
-  std::vector<BlockSpec> blocks;
-  Affine final_norm;
-  std::string head;  // The token embedding's name, if the two are tied.
+  // One, or an encoder and a decoder. All have the same token embedding.
+  std::vector<StackSpec> stacks;
+  float output_scale = 1;  // After the last stack's norm.
+  // Optional, before the head: a linear map, the activation and another norm.
+  Affine transform;
+  Affine transform_norm;
+  Affine head;  // Its weight is the token embedding, if the two are tied.
 
   std::set<std::string> fp32_grads;
 
@@ -69,8 +93,8 @@ struct DecoderSpec {
   Affine AddNorm(const std::string& module);
   Affine AddLinear(const std::string& module, int64_t inputs, int64_t outputs, bool bias,
                    float deviation);
-  // Sets `head`, which transformers calls "lm_head".
-  void AddHead(bool tied, float deviation);
+  // Sets the weight of `head`.
+  void AddHead(const std::string& module, bool tied, float deviation);
 };
 
 // Within the limit that the numbering of dropout's sites sets.
@@ -78,11 +102,15 @@ int64_t ReadLayerCount(ConfigReader& config, ConfigReader::Keys keys,
                        std::optional<int64_t> fallback = {});
 
 // By one of transformers' names for it.
+std::optional<Nonlinearity> FindNonlinearity(const std::string& name);
 Nonlinearity ReadNonlinearity(ConfigReader& config, std::string_view key,
                               std::string_view fallback);
 
-DecoderSpec DescribeGpt2(ConfigReader& config);
-// Also Mistral and Qwen2.
-DecoderSpec DescribeLlama(ConfigReader& config);
+// The model's checkpoint, if it has one, may say more than its configuration.
+TransformerSpec DescribeGpt2(ConfigReader& config, const Source* checkpoint);
+TransformerSpec DescribeLlama(ConfigReader& config,
+                              const Source* checkpoint);  // Also Mistral and Qwen2.
+TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint);
+TransformerSpec DescribeEsm(ConfigReader& config, const Source* checkpoint);
 
 }  // namespace shardkeep::train

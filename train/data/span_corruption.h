@@ -1,0 +1,42 @@
+// T5's way to learn from plain text: spans leave the source, each for a sentinel, and the target
+// lists them after their sentinels.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "train/data/dataset.h"
+
+namespace shardkeep::train {
+
+class SpanCorruption {
+ public:
+  // Takes the longest window of at most `tokens` whose source and target both fit seq_len.
+  // `sentinels` are in the order of their use. Throws Error (kInvalidArgument) if there are too
+  // few, or if no window fits.
+  SpanCorruption(const DatasetOptions& options, int64_t tokens, std::vector<int32_t> sentinels);
+
+  int64_t window() const { return counts_.window; }
+  SampleSize size() const { return counts_.size(); }
+
+  // Every way to place the spans is equally likely. As in T5, the window ends with one.
+  Sample Apply(std::span<const int32_t> ids, uint64_t key) const;
+
+ private:
+  struct Counts {
+    int64_t window = 0;
+    int64_t hidden = 0;
+    int64_t spans = 0;
+
+    SampleSize size() const { return {hidden + spans + 1, window - hidden + spans + 1}; }
+  };
+
+  static Counts CountsFor(int64_t window, const DatasetOptions& options);
+
+  Task task_;
+  std::vector<int32_t> sentinels_;
+  Counts counts_;
+};
+
+}  // namespace shardkeep::train

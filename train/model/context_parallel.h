@@ -1,0 +1,64 @@
+#pragma once
+
+#include "train/device/collectives.h"
+#include "train/device/memory.h"
+#include "train/device/ops.h"
+#include "train/model/tokens.h"
+
+namespace shardkeep::train {
+
+// Attention over sequences that are split between ranks. Each keeps its queries, and gathers all
+// keys and values for as long as one layer takes, and again for its backward pass. A query so meets
+// its keys in the order that a single rank has them in, and no softmax has to be merged.
+class ContextParallel {
+ public:
+  ContextParallel(Collectives& ranks, Ops& ops, Memory& memory)
+      : ranks_(ranks), ops_(ops), memory_(memory) {}
+
+  bool splits_sequences() const { return ranks_.size() > 1; }
+
+  // From a row for each of `tokens` to one for each of their keys. The result may borrow `own`.
+  Buffer Gather(const Tokens& tokens, const Matrix& own) const {
+    if (!splits_sequences()) return Buffer::Borrow(own);
+    const Buffer by_rank = TakeForAll(tokens, own);
+    ops_.Copy(own, Mine(by_rank));
+    ranks_.Await(ranks_.AllGather(Mine(by_rank), by_rank));
+    Buffer keys = TakeForKeys(tokens, own);
+    ops_.Embed({tokens.token_of_key, 0, by_rank}, false, keys);
+    return keys;
+  }
+
+  // Room for the gradient of what Gather gives. It may borrow `own_grad`.
+  Buffer NewGrad(const Tokens& tokens, const Matrix& own_grad) const {
+    return splits_sequences() ? TakeForKeys(tokens, own_grad) : Buffer::Borrow(own_grad);
+  }
+
+  // Sets `own_grad` to its rows of the sum of all ranks' `grad`.
+  void Scatter(const Tokens& tokens, const Matrix& grad, const Matrix& own_grad) const {
+    if (!splits_sequences()) return;
+    const Buffer by_rank = TakeForAll(tokens, own_grad);
+    ops_.Embed({tokens.key_of_token, 0, grad}, false, by_rank);
+    ranks_.Await(ranks_.ReduceScatter(by_rank, Mine(by_rank)));
+    ops_.Copy(Mine(by_rank), own_grad);
+  }
+
+ private:
+  Buffer TakeForAll(const Tokens& tokens, const Matrix& like) const {
+    return memory_.Take(like.dtype, tokens.extent * ranks_.size(), like.columns);
+  }
+  Buffer TakeForKeys(const Tokens& tokens, const Matrix& like) const {
+    return memory_.Take(like.dtype,
+                        Extent{tokens.token_of_key.size(), tokens.extent.room * ranks_.size()},
+                        like.columns);
+  }
+  Matrix Mine(const Matrix& by_rank) const {
+    const int64_t rows = by_rank.rows / ranks_.size();
+    return by_rank.Rows(ranks_.rank() * rows, rows);
+  }
+
+  Collectives& ranks_;
+  Ops& ops_;
+  Memory& memory_;
+};
+
+}  // namespace shardkeep::train

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "train/model/layers.h"
+#include "train/model/projection.h"
+
+namespace shardkeep::train {
+
+// y = x + dropout(output(core(inputs(norm(x))))), as one tensor-parallel region.
+class Sublayer : public Layer {
+ public:
+  // `inputs` are those of `spec` that take x.
+  Sublayer(Workshop& workshop, const SublayerSpec& spec, std::span<const Affine> inputs,
+           uint16_t site);
+
+  Buffer Forward(const Call& call, Buffer x, Saved& saved) const final;
+  Buffer Backward(const Call& call, Saved saved, Buffer dy) const final;
+
+ protected:
+  const Workshop& workshop() const { return workshop_; }
+  int64_t inner_width() const { return output_.inputs(); }
+
+ private:
+  // From `saved.projected` to `saved.inner`.
+  virtual void Core(const Call& call, Saved& saved) const = 0;
+  // Returns the gradient of `saved.projected`. May overwrite `dinner`.
+  virtual Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const = 0;
+
+  void ComputeInner(const Call& call, Saved& saved) const;
+  Dropout DropoutOf(const Call& call) const;
+
+  const Workshop& workshop_;
+  Norm norm_;
+  Projection inputs_;
+  Linear output_;
+  Parameter* output_bias_;  // Added after the ranks' terms have been summed.
+  uint16_t site_;
+};
+
+}  // namespace shardkeep::train

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "train/model/spec.h"
+#include "train/strategy/model.h"
+
+namespace shardkeep::train {
+
+std::unique_ptr<Architecture> MakeTransformer(TransformerSpec spec);
+
+}  // namespace shardkeep::train

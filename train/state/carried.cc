@@ -1,0 +1,86 @@
+#include "train/state/carried.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/memory/cast.h"
+#include "ckpt/model/naming.h"
+#include "convert/names.h"
+#include "convert/transform/derivation.h"
+#include "convert/translate/small_reads.h"
+
+namespace shardkeep::train {
+namespace {
+
+std::map<std::string, size_t> ModelTensors(const Source& checkpoint) {
+  std::map<std::string, size_t> tensors;
+  for (size_t i = 0; i < checkpoint.tensors().size(); ++i) {
+    const std::string& name = checkpoint.tensors()[i].name;
+    if (!IsOptimizerState(name)) tensors.emplace(WithoutTorchWrappers(name), i);
+  }
+  return tensors;
+}
+
+void ReadValues(const Source& checkpoint, size_t index, CarriedTensor& carried) {
+  const TensorInfo& tensor = checkpoint.tensors()[index];
+  if (tensor.shape != carried.shape || !IsCastable(tensor.dtype)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: tensor {} is {}, but the configured model needs floats of shape {}. Give the "
+         "checkpoint's own config.json.",
+         checkpoint.path(), Quoted(tensor.name), FormatType(tensor), FormatShape(carried.shape));
+  }
+  const int64_t count = std::ssize(carried.values);
+  std::vector<std::byte> bytes(ByteCount(tensor.dtype, count));
+  const TensorRead read{index, DensePiece(WholeBox(tensor.shape), bytes.data())};
+  checkpoint.Read({&read, 1});
+  CastElements(tensor.dtype, bytes.data(), DType::kF32,
+               reinterpret_cast<std::byte*>(carried.values.data()), count);
+}
+
+}  // namespace
+
+void ReadCarried(const Source& checkpoint, Inventory& inventory) {
+  if (inventory.carried.empty()) return;
+  const std::map<std::string, size_t> tensors = ModelTensors(checkpoint);
+  std::vector<CarriedTensor> kept;
+  for (CarriedTensor& carried : inventory.carried) {
+    const auto stored = std::ranges::find_if(
+        tensors, [&](const auto& tensor) { return MatchesGlob(carried.pattern, tensor.first); });
+    if (stored != tensors.end()) ReadValues(checkpoint, stored->second, carried);
+    if (stored != tensors.end() || carried.is_derived) kept.push_back(std::move(carried));
+  }
+  inventory.carried = std::move(kept);
+}
+
+void DescribeCarried(const Inventory& inventory, StateDict& state) {
+  for (const CarriedTensor& carried : inventory.carried) {
+    // A save only reads.
+    state.Add(Whole(std::string(kWeightPrefix) + carried.name, carried.shape), DType::kF32,
+              const_cast<float*>(carried.values.data()));
+  }
+}
+
+SourcePtr WithoutCarried(const SourcePtr& step, const Inventory& inventory) {
+  if (inventory.carried.empty()) return step;
+  Derivation derivation(step);
+  for (const CarriedTensor& carried : inventory.carried) {
+    const std::string name = std::string(kWeightPrefix) + carried.name;
+    if (step->FindTensor(name)) derivation.Take(name);
+  }
+  return std::move(derivation).Finish();
+}
+
+bool StoresApart(const Source& checkpoint, const std::string& first, const std::string& second) {
+  const std::map<std::string, size_t> tensors = ModelTensors(checkpoint);
+  return std::ranges::any_of(tensors, [&](const auto& tensor) {
+    const std::string& name = tensor.first;
+    if (!name.ends_with(first)) return false;
+    const auto other = tensors.find(name.substr(0, name.size() - first.size()) + second);
+    return other != tensors.end() && !AreSameTensor(checkpoint, tensor.second, other->second);
+  });
+}
+
+}  // namespace shardkeep::train

@@ -1,0 +1,25 @@
+// What a checkpoint says about its model, beyond config.json and the weights' values.
+#pragma once
+
+#include <string>
+
+#include "ckpt/model/source.h"
+#include "ckpt/model/state_dict.h"
+#include "train/state/inventory.h"
+
+namespace shardkeep::train {
+
+// Gives the inventory's carried tensors their stored values. One that is not stored is dropped,
+// unless it is derived. Throws Error if one has another shape.
+void ReadCarried(const Source& checkpoint, Inventory& inventory);
+
+// Adds them under kWeightPrefix. `inventory` is borrowed.
+void DescribeCarried(const Inventory& inventory, StateDict& state);
+
+// A run's own checkpoint, with only what is to be loaded into the device.
+SourcePtr WithoutCarried(const SourcePtr& step, const Inventory& inventory);
+
+// Whether two weights are both stored, under any one wrapper, and differ.
+bool StoresApart(const Source& checkpoint, const std::string& first, const std::string& second);
+
+}  // namespace shardkeep::train
