@@ -8,6 +8,9 @@ if(SHARDKEEP_HAS_TRAINER)
   add_executable(train_bench train_bench.cc)
   target_link_libraries(train_bench PRIVATE shardkeep::train fmt::fmt)
 
+  add_executable(sequence_bench sequence_bench.cc)
+  target_link_libraries(sequence_bench PRIVATE shardkeep::train fmt::fmt)
+
   add_executable(gpu_bench gpu_bench.cc)
   target_link_libraries(gpu_bench PRIVATE shardkeep::train fmt::fmt)
 endif()
