@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/support/matchers.h"
+#include "tests/support/thread_ranks.h"
 #include "train/data/proteins.h"
 #include "train/data/span_corruption.h"
 #include "train/data/zig_zag.h"
