@@ -51,7 +51,11 @@ std::string Outcome() {
     const Operand x = bench.Random(1, 4);
     const auto ranks = device->Connect(*context.communicator, context.timeout);
     ranks->Await(ranks->AllReduce(x));
-    bench.Fetch(x);
+    // Queued work runs once it is waited for. If both ranks waited before the sum, both uploads
+    // would come first even with nothing to order them. So rank 0 has the sum before rank 1 waits.
+    if (rank == 0) bench.Fetch(x);
+    context.communicator->Broadcast("fetched", 0, context.timeout);
+    if (rank == 1) bench.Fetch(x);
     records[rank] = bench.record();
 
     // A load writes what the caller's earlier work must not write over.
