@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shardkeep import _core, _errors, _writer
+from shardkeep import _collector, _core, _errors, _writer
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._markers import ALONE
 
@@ -58,6 +58,7 @@ class Session:
 
         Also unites the lists that the ranks have under each name, at no cost if those are equal.
         """
+        step = _collector.paused()(step)
         if self.channel is None:
             result = step()
             return result, lists_of(result)

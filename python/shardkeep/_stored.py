@@ -57,7 +57,8 @@ class Stored:
         self.path = source.path
         self._use_torch = use_torch
         self._renamed = renamed
-        entries = [Entry(t[0], TensorRecord(*t[1:4]), t[4]) for t in source.tensors()]
+        record = functools.cache(TensorRecord)
+        entries = [Entry(t[0], record(*t[1:4]), t[4]) for t in source.tensors()]
         entries += [Entry(name, None, digest) for name, digest in source.objects()]
         self.entries = {entry.stored_name: entry for entry in entries}
         self.by_rank: dict[str, dict[tuple[int, int], Entry]] = {}
