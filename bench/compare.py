@@ -1,230 +1,230 @@
-"""Times the Python package beside DCP, torch.save, safetensors and the machine's limits.
+"""Times the Python package beside DCP, torch.save, safetensors, Orbax and the machine's limits.
 
-Usage: python_peers.py DIRECTORY ROUNDS
+Usage: compare.py DIRECTORY ROUNDS [usual | tiny | large | tenfold]...
 """
 
 import ctypes
+import gc
 import multiprocessing
+import multiprocessing.connection
 import os
+import re
 import shutil
-import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
-import transformers
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
-from torch.distributed.checkpoint.state_dict_saver import async_save as dcp_async_save
-from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import disk
 import shardkeep
+import states
+from contenders import Contender, Dcp, Shardkeep, safetensors_files, torch_save
+from race import OURS, Results, Sample, race, report
+from states import RANKS, Shapes, State
 
-RANKS = 2
-KINDS = {
-    "model": torch.bfloat16,
-    "master": torch.float32,
-    "exp_avg": torch.float32,
-    "exp_avg_sq": torch.float32,
-}
+SHAPES = ["usual", "tiny", "large", "tenfold"]
 
-State: TypeAlias = dict[str, dict[str, DTensor]]
-Contenders: TypeAlias = dict[str, Callable[[], Any]]
+Entries: TypeAlias = dict[str, Callable[[], Sample]]
 
 
-def gpt2_state(matrix_dim: int) -> State:
-    """The same values however it is cut."""
-    with torch.device("meta"):
-        model = transformers.GPT2Model(transformers.GPT2Config())  # type: ignore[no-untyped-call]
-    mesh = init_device_mesh("cpu", (RANKS,))
-    torch.manual_seed(0)
-
-    def cut(shape: torch.Size, dtype: torch.dtype) -> DTensor:
-        placement = Shard(matrix_dim if len(shape) == 2 else 0)
-        tensor = torch.rand(shape, dtype=dtype)
-        return distribute_tensor(tensor, mesh, [placement], src_data_rank=None)
-
-    return {
-        kind: {name: cut(each.shape, dtype) for name, each in model.named_parameters()}
-        for kind, dtype in KINDS.items()
-    }
+def _status_mib(key: str) -> float:
+    found = re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) / 1024
 
 
-def shards(state: State) -> dict[str, torch.Tensor]:
-    return {f"{kind}.{name}": t.to_local() for kind in state for name, t in state[kind].items()}
+def timed(call: Callable[[], Any]) -> Sample:
+    """Of the slower rank, and by how much the peak of resident memory rose on a rank.
+
+    If `call` returns a function, that is the rest of its work, which is not timed.
+    """
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status_mib("VmRSS")
+    dist.barrier()
+    start = time.perf_counter()
+    rest = call()
+    seconds = time.perf_counter() - start
+    if callable(rest):
+        rest()
+    figures = torch.tensor([seconds, _status_mib("VmHWM") - before])
+    dist.all_reduce(figures, dist.ReduceOp.MAX)
+    return Sample(*figures.tolist())
 
 
-def race(
-    title: str,
-    contenders: Contenders,
-    rounds: int,
-    before: Callable[[str], object] = str,
-    after: Callable[[str, Any], object] = lambda name, result: None,
-) -> None:
-    """The first contender is the limit, and the second is ours. A first round does not count."""
-    names = list(contenders)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(rounds + 1):
-        for name in names if number % 2 == 0 else reversed(names):
-            before(name)
-            dist.barrier()
-            start = time.perf_counter()
-            result = contenders[name]()
-            taken = torch.tensor(time.perf_counter() - start)
-            after(name, result)
-            dist.all_reduce(taken, dist.ReduceOp.MAX)
-            seconds[name] += [taken.item()] * (number > 0)
-    if dist.get_rank() != 0:
-        return
-
-    def ratio(a: str, b: str, form: str) -> str:
-        ratios = [x / y for x, y in zip(seconds[a], seconds[b], strict=True)]
-        return f"{statistics.median(ratios):{form}} ({min(ratios):{form}} to {max(ratios):{form}})"
-
-    print(f"{title:38}{'of the limit':26}times our time")
-    for name in names:
-        print(
-            f"  {name:22}{statistics.median(seconds[name]) * 1000:8.0f} ms   "
-            f"{ratio(names[0], name, '.0%'):26}{ratio(name, names[1], '.2f')}",
-            flush=True,
-        )
-
-
-def synced(write: Callable[[Any, Path], None], tensors: Any, path: Path) -> None:
-    write(tensors, path)
-    for each in [path, path.parent]:
-        descriptor = os.open(each, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-
-
-def copy_into(targets: dict[str, torch.Tensor], loaded: dict[str, torch.Tensor]) -> None:
-    for name, target in targets.items():
-        target.copy_(loaded[name])
-
-
-def clear(name: str) -> None:
+def in_empty(directory: str, call: Callable[[], Any]) -> Sample:
     if dist.get_rank() == 0:
-        shutil.rmtree(name, ignore_errors=True)
-        os.mkdir(name)
+        shutil.rmtree(directory, ignore_errors=True)
+        os.mkdir(directory)
         os.sync()
+    return timed(call)
 
 
 class Races:
-    """Each contender has a directory. torch.save and safetensors write a file for each rank."""
+    def __init__(self, title: str, shapes: Shapes, rounds: int, peers: list[Contender]) -> None:
+        self.title = f"{title}, {states.size_bytes(shapes) / 1e9:.2f} GB"
+        self.shapes, self.rounds = shapes, rounds
+        self.ours = Shardkeep()
+        self.contenders = [self.ours, *peers]
+        self.limit_file = Path("O_DIRECT", str(dist.get_rank()))
+        self.cut(0)
 
-    def __init__(self, rounds: int) -> None:
-        self.rounds = rounds
-        self.state = gpt2_state(0)
-        self.own = shards(self.state)
-        self.size_bytes = sum(tensor.nbytes for tensor in self.own.values())
-        self.blocks = torch.ones(2, self.size_bytes, dtype=torch.uint8)
+    def cut(self, matrix_dim: int) -> None:
+        self.state = State({"": (2, 8)})
+        for contender in self.contenders:
+            contender.prepare(self.state)  # So that the last state is freed first.
+        self.state = State(self.shapes, matrix_dim)
+        for contender in self.contenders:
+            contender.prepare(self.state)
+        gc.collect()
+        gc.freeze()  # As in a long run, where these objects are old.
 
-    def file(self, name: str) -> Path:
-        return Path(name, str(dist.get_rank()))
+    def run(self, row: str, entries: Entries, limit: str | None) -> None:
+        results = race(entries, self.rounds)
+        if dist.get_rank() == 0:
+            report(self.title, row, results, limit)
 
-    def memcpy(self) -> None:
-        ctypes.memmove(self.blocks[0].data_ptr(), self.blocks[1].data_ptr(), self.size_bytes)
+    def memcpy(self) -> Entries:
+        """Of a rank's share, in blocks that are far larger than any cache."""
+        blocks = torch.ones(2, min(self.state.size_bytes, 512 << 20), dtype=torch.uint8)
 
-    def save(self) -> None:
-        contenders: Contenders = {
-            "O_DIRECT": lambda: disk.write_direct(self.file("O_DIRECT"), self.size_bytes),
-            "shardkeep": lambda: shardkeep.save(self.state, "shardkeep"),
-            "DCP": lambda: dcp_save(self.state, checkpoint_id="DCP"),
-            "torch": lambda: synced(torch.save, self.own, self.file("torch")),
-            "safetensors": lambda: synced(
-                safetensors.torch.save_file, self.own, self.file("safetensors")
-            ),
+        def copy() -> None:
+            for left in range(self.state.size_bytes, 0, -blocks.shape[1]):
+                size = min(left, blocks.shape[1])
+                ctypes.memmove(blocks[0].data_ptr(), blocks[1].data_ptr(), size)
+
+        return {"memcpy": partial(timed, copy)}
+
+    def _saves(self) -> Entries:
+        write = partial(disk.write_direct, self.limit_file, self.state.size_bytes)
+        calls = {"O_DIRECT": write} | {c.name: partial(c.save, self.state) for c in self.contenders}
+        return {name: partial(in_empty, name, call) for name, call in calls.items()}
+
+    def _load(self, contender: Contender, prepare: Callable[[Path], None]) -> Sample:
+        self.state.clear()
+        if dist.get_rank() == 0:
+            prepare(Path(contender.name))
+        sample = timed(partial(contender.load, self.state))
+        if not self.state.is_intact():
+            sys.exit(f"{contender.name} loaded wrong values")
+        return sample
+
+    def _cold_loads(self) -> Entries:
+        entries: Entries = {"O_DIRECT": partial(timed, partial(disk.read_direct, self.limit_file))}
+        return entries | {c.name: partial(self._load, c, disk.evict) for c in self.contenders}
+
+    def save_and_cold_load(self) -> None:
+        self.run("durable save", self._saves(), "O_DIRECT")
+        self.run("cold load", self._cold_loads(), "O_DIRECT")
+
+    def save_and_cold_load_one_at_a_time(self) -> None:
+        """For a state of which the disk has room for only one checkpoint."""
+        saves, loads = self._saves(), self._cold_loads()
+        loaded: Results = {name: [] for name in loads}
+
+        def both(name: str) -> Sample:
+            saved = saves[name]()
+            loaded[name].append(loads[name]())
+            in_empty(name, lambda: None)
+            return saved
+
+        self.run("durable save", {name: partial(both, name) for name in saves}, "O_DIRECT")
+        if dist.get_rank() == 0:
+            report(self.title, "cold load", loaded, "O_DIRECT")
+
+    def warm_load(self, row: str = "warm load", resharding: bool = False) -> None:
+        able = [c for c in self.contenders if c.can_reshard or not resharding]
+        entries = self.memcpy() | {c.name: partial(self._load, c, disk.warm) for c in able}
+        self.run(row, entries, "memcpy")
+
+    def resharded_load(self) -> None:
+        self.cut(1)
+        self.warm_load("warm load, rows to columns", resharding=True)
+
+    def stall(self, peer: Any, row: str, **options: bool) -> None:
+        ours = partial(self.ours.start, self.state, **options)
+        entries = self.memcpy() | {
+            OURS: partial(in_empty, OURS, ours),
+            peer.name: partial(in_empty, peer.name, partial(peer.start, self.state)),
         }
-        race("Durable save", contenders, self.rounds, before=clear)
+        self.run(row, entries, "memcpy")
 
-    def load(self, title: str, matrix_dim: int, is_cold: bool) -> None:
-        state = gpt2_state(matrix_dim)
-        targets = shards(state)
-        expected = {name: tensor.clone() for name, tensor in targets.items()}
-        contenders: Contenders = (
-            {"O_DIRECT": lambda: disk.read_direct(self.file("O_DIRECT"))}
-            if is_cold
-            else {"memcpy": self.memcpy}
-        )
-        contenders["shardkeep"] = lambda: shardkeep.load(state, "shardkeep")
-        contenders["DCP"] = lambda: dcp_load(state, checkpoint_id="DCP")
-        if matrix_dim == 0:
-            contenders["torch"] = lambda: copy_into(
-                targets, torch.load(self.file("torch"), mmap=True)
-            )
-            contenders["safetensors"] = lambda: copy_into(
-                targets, safetensors.torch.load_file(self.file("safetensors"))
-            )
+    def conversion(self) -> None:
+        """By rank 0, which has imported all that either needs."""
 
-        def prepare(name: str) -> None:
-            for tensor in targets.values():
-                tensor.zero_()
-            (disk.evict if is_cold else disk.warm)(Path(name))
+        def convert(call: Callable[[str, str], object]) -> Sample:
+            if dist.get_rank() != 0:
+                return timed(lambda: None)
+            disk.warm(Path("DCP"))
+            return in_empty("merged", lambda: call("DCP", "merged/state.pt"))
 
-        def check(name: str, _: object) -> None:
-            is_limit = name == next(iter(contenders))
-            if not is_limit and not all(torch.equal(targets[n], expected[n]) for n in targets):
-                sys.exit(f"{name} loaded wrong values")
-
-        race(title, contenders, self.rounds, prepare, check)
-
-    def stall(self) -> None:
-        options = StagingOptions(
-            use_pinned_memory=False, use_async_staging=False, use_non_blocking_copy=False
-        )
-        stager = DefaultStager(options)
-        contenders: Contenders = {
-            "memcpy": self.memcpy,
-            "shardkeep": lambda: shardkeep.async_save(self.state, "shardkeep"),
-            "DCP": lambda: dcp_async_save(self.state, checkpoint_id="DCP"),
-            "DCP, reused stager": lambda: dcp_async_save(
-                self.state, checkpoint_id="DCP, reused stager", async_stager=stager
-            ),
-        }
-        race(
-            "Stall of an asynchronous save",
-            contenders,
-            self.rounds,
-            before=clear,
-            after=lambda _, handle: handle and handle.result(),
-        )
+        calls: dict[str, Any] = {OURS: shardkeep.convert, "DCP": dcp_to_torch_save}
+        self.run("DCP to a torch file", {n: partial(convert, c) for n, c in calls.items()}, None)
 
 
-def run_rank(rank: int, rounds: int) -> None:
+def run_shape(shape: str, rounds: int) -> None:
+    import orbax_contender  # JAX must not be imported before the fork.
+
+    usual = states.gpt2()
+    if shape == "tenfold":
+        # It fits in memory only once: no snapshot, no warm load, and not Orbax, which loads a copy.
+        shapes = states.gpt2_of_about(10 * states.size_bytes(usual))
+        peers = [Dcp(), torch_save(), safetensors_files()]
+        Races("Ten times", shapes, rounds, peers).save_and_cold_load_one_at_a_time()
+        return
+    orbax_contender.connect()
+    dcp, orbax = Dcp(), orbax_contender.Orbax()
+    title, shapes = {
+        "usual": ("GPT-2", usual),
+        "tiny": ("50,000 tensors", states.tiny()),
+        # A tenth is left to Python and the kernel.
+        "large": ("A third of memory", states.gpt2_of_about(0.9 * states.memory_bytes() / 3)),
+    }[shape]
+    races = Races(title, shapes, rounds, [dcp, torch_save(), safetensors_files(), orbax])
+    races.save_and_cold_load()
+    races.warm_load()
+    races.conversion()
+    races.resharded_load()
+    races.stall(orbax, "stall, tensors left alone", background_copy=True)
+    races.stall(dcp, "stall, with a copy")
+
+
+def run_rank(rank: int, shape: str, rounds: int) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # As under torchrun.
-    store = Path("store").absolute().as_uri()
+    store = Path(f"{shape}.store").absolute().as_uri()
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
-    races = Races(rounds)
-    races.save()
-    races.load("Cold load", 0, is_cold=True)
-    races.load("Warm load", 0, is_cold=False)
-    races.load("Warm load, rows to columns", 1, is_cold=False)
-    races.stall()
+    run_shape(shape, rounds)
     dist.destroy_process_group()
 
 
-def main(directory: str, rounds: int) -> None:
+def main(directory: str, rounds: int, shapes: list[str]) -> None:
     os.chdir(directory)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(rank, rounds)) for rank in range(RANKS)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    sys.exit(any(rank.exitcode for rank in ranks))
+    for shape in shapes:
+        ranks = [fork.Process(target=run_rank, args=(r, shape, rounds)) for r in range(RANKS)]
+        for rank in ranks:
+            rank.start()
+        while waiting := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+            multiprocessing.connection.wait(waiting)
+            if any(rank.exitcode for rank in ranks):
+                for rank in ranks:
+                    rank.kill()
+                sys.exit(f"a rank failed on the shape '{shape}'")
+        for each in filter(Path.is_dir, Path().iterdir()):
+            shutil.rmtree(each)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    if len(sys.argv) < 3 or not set(sys.argv[3:]) <= set(SHAPES):
+        sys.exit(__doc__)
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:] or SHAPES)

@@ -5,15 +5,14 @@ Usage: conversions.py SHARDKEEP DIRECTORY ROUNDS
 
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from disk import warm, write_direct
+from race import OURS, Sample, race, report
 
 JOBS = Path(__file__).resolve().parents[1] / "tests/cli"
 
@@ -25,12 +24,6 @@ LIST_DCP = (
     "from torch.distributed.checkpoint import FileSystemReader as Reader;"
     "print(*Reader('dcp').read_metadata().state_dict_metadata, sep='\\n')"
 )
-
-
-@dataclass
-class Sample:
-    seconds: float
-    peak_mib: float = 0
 
 
 def run(*command: str | Path) -> Sample:
@@ -52,30 +45,15 @@ def durable_copy(source: Path) -> Sample:
     return Sample(time.perf_counter() - start)
 
 
-def remove_output() -> None:
-    shutil.rmtree("out", ignore_errors=True)
-    Path("out").unlink(missing_ok=True)
-    os.sync()
+def cleaning_up(contender: Callable[[], Sample]) -> Callable[[], Sample]:
+    def once() -> Sample:
+        sample = contender()
+        shutil.rmtree("out", ignore_errors=True)
+        Path("out").unlink(missing_ok=True)
+        os.sync()
+        return sample
 
-
-def race(contenders: dict[str, Callable[[], Sample]], rounds: int) -> None:
-    """Prints each contender's median, and its time as a multiple of the first one's."""
-    names = list(contenders)
-    samples: dict[str, list[Sample]] = {name: [] for name in names}
-    for number in range(rounds):
-        for name in names if number % 2 == 0 else reversed(names):
-            samples[name].append(contenders[name]())
-            remove_output()
-    for name in names:
-        pairs = zip(samples[name], samples[names[0]], strict=True)
-        ratios = [theirs.seconds / ours.seconds for theirs, ours in pairs]
-        seconds = statistics.median(each.seconds for each in samples[name])
-        peak_mib = max(each.peak_mib for each in samples[name])
-        print(
-            f"  {name:20}{seconds:8.3f} s {f'{peak_mib:.0f} MiB' if peak_mib else '':>10}"
-            f"{statistics.median(ratios):9.2f} x our time ({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+    return once
 
 
 def race_conversion(
@@ -86,13 +64,13 @@ def race_conversion(
     copied = Path("out").rename("copied")
     warm(copied)
     warm(Path(ours[2]))
-    print(f"{title}, {copied.stat().st_size / 1e9:.2f} GB written", flush=True)
     contenders = {
-        "shardkeep": lambda: run(*ours),
-        peer: lambda: run(sys.executable, *theirs),
-        "durable copy": lambda: durable_copy(copied),
+        "durable copy": cleaning_up(lambda: durable_copy(copied)),
+        OURS: cleaning_up(lambda: run(*ours)),
+        peer: cleaning_up(lambda: run(sys.executable, *theirs)),
     }
-    race(contenders, rounds)
+    title += f", {copied.stat().st_size / 1e9:.2f} GB"
+    report("Whole processes", title, race(contenders, rounds), "durable copy")
     copied.unlink()
 
 
@@ -102,12 +80,11 @@ def main(shardkeep: str, directory: str, rounds: int) -> None:
     run(sys.executable, JOBS / "dcp_job.py", "save", "dcp", "4", "", "1200", "100")
     ours = [shardkeep, "convert", "dcp", "out", "--to", "torch"]
     race_conversion("DCP to torch", ours, "dcp_to_torch_save", ["-c", DCP_TO_TORCH], rounds)
-    print("Listing that DCP checkpoint", flush=True)
     listers = {
-        "shardkeep": lambda: run(shardkeep, "inspect", "dcp"),
+        OURS: lambda: run(shardkeep, "inspect", "dcp"),
         "Python": lambda: run(sys.executable, "-c", LIST_DCP),
     }
-    race(listers, rounds)
+    report("Whole processes", "listing DCP", race(listers, rounds), None)
     shutil.rmtree("dcp")
 
     sizes = ["--vocab", "32000", "--hidden", "1024", "--ffn", "4096", "--layers", "24"]
