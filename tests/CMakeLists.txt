@@ -18,6 +18,8 @@ add_library(shardkeep_test_support
   support/thread_ranks.cc
 )
 target_link_libraries(shardkeep_test_support PUBLIC shardkeep::convert fmt::fmt GTest::gmock)
+set_source_files_properties(support/files.cc
+  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 if(SHARDKEEP_SANITIZE)
   # It makes the expected values of large tensors, element by element where they are strided.
   set_source_files_properties(support/random_tensors.cc
@@ -49,8 +51,6 @@ add_executable(shardkeep_tests
 )
 target_link_libraries(shardkeep_tests
   PRIVATE shardkeep_test_support bench_support GTest::gmock_main HDF5::HDF5)
-set_source_files_properties(ckpt/format_test.cc
-  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   TEST_FILTER "-Large*")
@@ -87,6 +87,7 @@ if(SHARDKEEP_HAS_MPI)
 endif()
 
 if(SHARDKEEP_HAS_TRAINER)
+  add_subdirectory(fuzz)
   add_subdirectory(train)
   if(SHARDKEEP_HAS_CUDA)
     add_subdirectory(cuda/emulator)

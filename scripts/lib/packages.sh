@@ -4,7 +4,7 @@
 # shellcheck source=scripts/lib/unpack.sh
 source "$ROOT/scripts/lib/unpack.sh"
 
-# Prints the packages of one group: build, wheel, cuda, test or lint.
+# Prints the packages of one group.
 packages_of() {
   case $1 in
     build)
@@ -13,13 +13,14 @@ packages_of() {
         nlohmann-json3-dev libtomlplusplus-dev libssl-dev zlib1g-dev libdnnl-dev libpcre2-dev \
         libutf8proc-dev libsentencepiece-dev curl ca-certificates
       ;;
-    wheel | cuda) echo python3 python3-venv python3-dev ;;
+    wheel | cuda | bench) echo python3 python3-venv python3-dev ;;
     test)
       echo libgtest-dev libgmock-dev libboost-context-dev hdf5-tools strace time valgrind git \
         "$(packages_of wheel)"
       ;;
     lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
-    *) die "unknown group '$1'; the groups are build, wheel, cuda, test and lint" ;;
+    fuzz) echo clang-22 libclang-rt-22-dev llvm-22 ;;
+    *) die "unknown group '$1'; the groups are build, wheel, cuda, test, lint, fuzz and bench" ;;
   esac
 }
 

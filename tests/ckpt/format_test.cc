@@ -21,8 +21,8 @@
 namespace shardkeep::testing {
 namespace {
 
-std::string DataPath(uint32_t version) {
-  return fmt::format("{}/format-v{}", SHARDKEEP_TEST_DATA, version);
+std::string SamplePath(uint32_t version) {
+  return DataPath(fmt::format("format-v{}", version));
 }
 
 void ExpectSample(const std::string& path) {
@@ -64,7 +64,7 @@ std::string Resealed(std::string bytes) {
 
 class FormatTest : public ::testing::Test {
  protected:
-  void SetUp() override { std::filesystem::copy(DataPath(kFormatVersion), path); }
+  void SetUp() override { std::filesystem::copy(SamplePath(kFormatVersion), path); }
 
   TempDir dir;
   std::string path = dir / "copy";
@@ -72,7 +72,7 @@ class FormatTest : public ::testing::Test {
 };
 
 TEST_F(FormatTest, EveryReleasedVersionLoads) {
-  for (uint32_t version = 1; version <= kFormatVersion; ++version) ExpectSample(DataPath(version));
+  for (uint32_t version = 1; version <= kFormatVersion; ++version) ExpectSample(SamplePath(version));
 }
 
 TEST_F(FormatTest, TodaysWriterGivesTheSameContents) {

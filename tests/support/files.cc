@@ -17,6 +17,8 @@ TempDir::~TempDir() {
   std::filesystem::remove_all(path_, ignored);
 }
 
+std::string DataPath(std::string_view name) { return SHARDKEEP_TEST_DATA "/" + std::string(name); }
+
 std::string Slurp(const std::string& path) {
   std::ifstream in(path, std::ios::binary);
   in.exceptions(std::ios::failbit);

@@ -22,6 +22,9 @@ class TempDir {
   std::string path_;
 };
 
+// Of a file or directory in tests/data.
+std::string DataPath(std::string_view name);
+
 std::string Slurp(const std::string& path);
 void Spill(const std::string& path, std::string_view bytes);
 void FlipBit(const std::string& path, int64_t bit);

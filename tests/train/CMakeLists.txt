@@ -6,6 +6,7 @@ add_executable(shardkeep_train_tests
   ../cuda/network_test.cc
   ../cuda/training_test.cc
   ../cuda/waits_test.cc
+  ../fuzz/replay_test.cc
   cpu/cpu_device_test.cc
   data/dataset_test.cc
   data/packing_test.cc
@@ -32,7 +33,7 @@ add_executable(shardkeep_train_tests
   state/training_state_test.cc
 )
 target_link_libraries(shardkeep_train_tests
-  PRIVATE shardkeep::train shardkeep_test_support GTest::gmock_main)
+  PRIVATE shardkeep::train shardkeep_fuzz_targets GTest::gmock_main)
 # Relative, so that clones share ccache's results. The tests start from where their program lies.
 file(RELATIVE_PATH fixtures ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${PROJECT_SOURCE_DIR}/../shared/fixtures)
 target_compile_definitions(shardkeep_train_tests PRIVATE SHARDKEEP_FIXTURES="${fixtures}")
