@@ -8,6 +8,7 @@ add_library(shardkeep_ckpt
   device/cuda_plugin.cc
   device/device_piece.cc
   device/device_reader.cc
+  device/snapshot.cc
   diff.cc
   digest/crc64.cc
   digest/crc_copy.cc
@@ -44,6 +45,7 @@ add_library(shardkeep_ckpt
   io/stage.cc
   io/transfer_reader.cc
   load.cc
+  load_options.cc
   load_request.cc
   loader.cc
   memory/buffer_pool.cc
@@ -51,7 +53,6 @@ add_library(shardkeep_ckpt
   memory/compare.cc
   memory/numeric.cc
   memory/run_map.cc
-  memory/snapshot.cc
   memory/streaming_copy.cc
   model/box.cc
   model/cut.cc
@@ -105,12 +106,12 @@ add_library(shardkeep_ckpt
   view.cc
 )
 add_library(shardkeep::ckpt ALIAS shardkeep_ckpt)
-target_include_directories(shardkeep_ckpt PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(shardkeep_ckpt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
-  PRIVATE Boost::filesystem cereal::cereal fmt::fmt HDF5::HDF5 OpenSSL::Crypto PkgConfig::ISAL
-    ${CMAKE_DL_LIBS})
+  PRIVATE Boost::filesystem $<BUILD_INTERFACE:cereal::cereal> fmt::fmt HDF5::HDF5 OpenSSL::Crypto
+    PkgConfig::ISAL ${CMAKE_DL_LIBS})
 set_source_files_properties(device/cuda_plugin.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_PLUGIN_DIRECTORY="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 set_source_files_properties(native/checkpoint_writer.cc

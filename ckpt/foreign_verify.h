@@ -1,6 +1,8 @@
 #pragma once
 
-#include "ckpt/verify.h"
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
+#include "ckpt/verify_options.h"
 
 namespace shardkeep {
 

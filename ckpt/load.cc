@@ -27,10 +27,6 @@ std::vector<std::string> PerRankNames(const Source& source, const std::vector<En
 
 }  // namespace
 
-bool LoadOptions::Selects(const std::string& name) const {
-  return (include.empty() || MatchesAnyGlob(include, name)) && !MatchesAnyGlob(exclude, name);
-}
-
 LoadReport Load(StateDict& state, const Source& source, const Context& context,
                 const LoadOptions& options) {
   Loader loader(state, source, context, options);

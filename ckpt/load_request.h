@@ -7,7 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/load.h"
+#include "ckpt/context.h"
+#include "ckpt/load_options.h"
+#include "ckpt/model/source.h"
+#include "ckpt/model/state_dict.h"
 
 namespace shardkeep {
 

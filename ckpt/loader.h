@@ -1,7 +1,10 @@
 #pragma once
 
-#include "ckpt/load.h"
+#include "ckpt/context.h"
+#include "ckpt/load_options.h"
 #include "ckpt/load_request.h"
+#include "ckpt/model/source.h"
+#include "ckpt/model/state_dict.h"
 
 namespace shardkeep {
 

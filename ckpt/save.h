@@ -1,26 +1,12 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <optional>
 #include <string>
 
 #include "ckpt/context.h"
 #include "ckpt/model/state_dict.h"
+#include "ckpt/save_options.h"
 
 namespace shardkeep {
-
-// Collective: called once on every rank, in the background for an asynchronous save, with ranks
-// that it may talk to. Rank 0's result becomes the checkpoint's `Contents::metadata`.
-using MetadataMaker = std::function<Attributes(const Group& group)>;
-
-struct SaveOptions {
-  // Replace a checkpoint that is at the path. Other files in its directory stay.
-  bool overwrite = false;
-  // Recorded in the checkpoint, so that a resume notices a step's directory that was renamed.
-  std::optional<int64_t> step;
-  MetadataMaker metadata;
-};
 
 // Collective. Writes what the ranks hold between them as one checkpoint, in the directory `path` on
 // storage that all of them see and name alike. Their pieces must cover every tensor exactly once,

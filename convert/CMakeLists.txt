@@ -11,6 +11,7 @@ configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
 
 add_library(shardkeep_convert
   check.cc
+  companions.cc
   compare.cc
   convert.cc
   dcp/dcp_export.cc
@@ -18,6 +19,7 @@ add_library(shardkeep_convert
   dcp/dcp_source.cc
   export.cc
   export_plan.cc
+  find_rules.cc
   format.cc
   hf/config.cc
   hf/file_names.cc
@@ -47,6 +49,7 @@ add_library(shardkeep_convert
   safetensors/header.cc
   safetensors/safetensors_source.cc
   safetensors/safetensors_writer.cc
+  slots.cc
   stored/array_reader.cc
   stored/assembled_source.cc
   stored/assembly.cc
@@ -62,6 +65,7 @@ add_library(shardkeep_convert
   torch/module_versions.cc
   torch/nesting.cc
   torch/rebuild.cc
+  torch/scalars.cc
   torch/torch_archive.cc
   torch/torch_export.cc
   torch/torch_file.cc
@@ -83,5 +87,5 @@ add_subdirectory(translate)
 add_library(shardkeep::convert ALIAS shardkeep_convert)
 target_link_libraries(shardkeep_convert
   PUBLIC shardkeep::ckpt
-  PRIVATE fmt::fmt nlohmann_json::nlohmann_json PkgConfig::ISAL tomlplusplus::tomlplusplus
-    ZLIB::ZLIB)
+  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::ISAL
+    tomlplusplus::tomlplusplus ZLIB::ZLIB)

@@ -13,10 +13,10 @@
 #include "convert/hf/hf_weights.h"
 #include "convert/layout/layout_plan.h"
 #include "convert/prepare.h"
+#include "convert/slots.h"
 #include "convert/target.h"
 #include "convert/transform/band_cache.h"
 #include "convert/translate/arguments.h"
-#include "convert/translate/slots.h"
 #include "convert/translate/steps.h"
 
 namespace shardkeep {

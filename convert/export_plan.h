@@ -3,8 +3,10 @@
 #include <optional>
 #include <vector>
 
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
 #include "ckpt/plan/save_plan.h"
-#include "convert/convert.h"
+#include "convert/convert_options.h"
 #include "convert/export.h"
 
 namespace shardkeep {

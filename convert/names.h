@@ -7,6 +7,9 @@
 
 namespace shardkeep {
 
+// The entry of `Contents::metadata` that says, as JSON, how the names were nested in Python.
+inline constexpr std::string_view kNestingKey = "shardkeep.nesting";
+
 // The parts between dots.
 std::vector<std::string_view> NameComponents(std::string_view name);
 

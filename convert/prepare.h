@@ -1,10 +1,10 @@
 // The steps of a conversion that come before the target's files are laid out.
 #pragma once
 
-#include <optional>
-
-#include "convert/convert.h"
-#include "convert/rules/rules.h"
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
+#include "convert/convert_options.h"
+#include "convert/find_rules.h"
 
 namespace shardkeep {
 
@@ -13,12 +13,5 @@ SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions
                   const Context& context);
 // The same for the native format.
 SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context);
-
-// Those at `rules_path`, or else the built-in ones for the model type in the source's
-// configuration.
-std::optional<Rules> FindRules(const Source& source, const std::string& rules_path, FileSystem& fs);
-
-// Throws Error (kInvalidArgument), with advice, for a layout that needs rules where there are none.
-[[noreturn]] void FailWithoutRules(const Source& source);
 
 }  // namespace shardkeep

@@ -5,7 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "convert/target.h"
+#include "ckpt/context.h"
+#include "convert/export.h"
+#include "convert/format.h"
+#include "convert/target_plan.h"
 
 namespace shardkeep {
 

@@ -1,32 +1,17 @@
 // What may be done to whatever is already at the destination of a conversion.
 #pragma once
 
-#include <cstdint>
 #include <functional>
-#include <set>
+#include <span>
 #include <string>
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 #include "convert/export.h"
 #include "convert/format.h"
+#include "convert/target_plan.h"
 
 namespace shardkeep {
-
-struct Target {
-  enum class Action : uint8_t {
-    kSaveInPlace,  // The native format commits by itself.
-    kPublishFile,
-    kPublishDirectory,
-    kReplaceDirectory,
-  };
-
-  std::string path;
-  bool overwrite = false;
-  Action action = Action::kSaveInPlace;
-  std::set<std::string> replaced;     // What kReplaceDirectory drops, besides the usual weights.
-  bool has_foreign_manifest = false;  // A file of the user's that only has that name.
-};
 
 // Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,
 // or if what is there is no checkpoint that `format` can replace. An empty directory, or one with

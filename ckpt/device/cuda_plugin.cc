@@ -35,8 +35,11 @@ std::string FindPlugin() {
   }
   std::array<char, PATH_MAX> program = {};
   const bool is_known = readlink("/proc/self/exe", program.data(), program.size() - 1) > 0;
-  const std::string beside = JoinPath(is_known ? ParentPath(program.data()) : "", kPluginName);
-  for (const std::string& path : {beside, JoinPath(SHARDKEEP_PLUGIN_DIRECTORY, kPluginName)}) {
+  const std::string programs = is_known ? ParentPath(program.data()) : "";
+  const std::string beside = JoinPath(programs, kPluginName);
+  for (const std::string& directory : {programs, JoinPath(programs, "../lib/shardkeep"),
+                                       std::string(SHARDKEEP_PLUGIN_DIRECTORY)}) {
+    const std::string path = JoinPath(directory, kPluginName);
     if (path.starts_with('/') && access(path.c_str(), F_OK) == 0) return path;
   }
   Fail(ErrorKind::kUnsupported,

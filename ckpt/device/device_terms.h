@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ckpt/device/device_piece.h"
-#include "ckpt/memory/snapshot.h"
+#include "ckpt/device/snapshot.h"
 
 namespace shardkeep {
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
 #include "ckpt/native/native_source.h"
-#include "ckpt/verify.h"
+#include "ckpt/verify_options.h"
 
 namespace shardkeep {
 

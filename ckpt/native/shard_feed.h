@@ -3,7 +3,7 @@
 #include <span>
 
 #include "ckpt/base/progress.h"
-#include "ckpt/memory/snapshot.h"
+#include "ckpt/device/snapshot.h"
 #include "ckpt/native/shard_writer.h"
 
 namespace shardkeep {

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "ckpt/device/snapshot.h"
 #include "ckpt/dist/group.h"
-#include "ckpt/memory/snapshot.h"
 #include "ckpt/model/state_dict.h"
 #include "ckpt/native/replica_check.h"
 #include "ckpt/native/shard_writer.h"

@@ -10,8 +10,9 @@
 #include <vector>
 
 #include "ckpt/context.h"
+#include "ckpt/model/state_dict.h"
 #include "ckpt/native/state_plan.h"
-#include "ckpt/save.h"
+#include "ckpt/save_options.h"
 
 namespace shardkeep {
 

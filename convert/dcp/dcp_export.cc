@@ -6,9 +6,9 @@
 
 #include <fmt/core.h>
 
+#include "convert/companions.h"
 #include "convert/dcp/dcp_metadata.h"
 #include "convert/dcp/dcp_source.h"
-#include "convert/hf/hf_export.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/pickle/python.h"
 #include "convert/torch/nesting.h"

@@ -1,32 +1,15 @@
 #include "convert/deepspeed/small_state.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <utility>
 
 #include "ckpt/base/text.h"
-#include "ckpt/memory/numeric.h"
 #include "convert/deepspeed/tag.h"
 #include "convert/torch/flatten.h"
 
 namespace shardkeep::deepspeed {
 namespace {
-
-// The elements of the tensors in `value`, counting an empty one as one.
-double ElementsIn(const Value& value, const TorchFile& file) {
-  if (const std::optional<size_t> tensor = ReferenceOf(&value)) {
-    double count = 1;
-    for (const int64_t extent : file.tensors.at(*tensor).array.shape) count *= extent;
-    return std::max(count, 1.0);
-  }
-  if (value.kind() == Value::Kind::kTagged) return ElementsIn(value.content(), file);
-  double count = 0;
-  for (const Value& item : ItemsOf(&value)) count += ElementsIn(item, file);
-  for (const auto& [key, item] : EntriesOf(&value))
-    count += ElementsIn(key, file) + ElementsIn(item, file);
-  return count;
-}
 
 void AddSmall(Assembly& assembly, const std::string& name, const Value& value,
               const TorchFile& file) {
@@ -39,23 +22,6 @@ void AddSmall(Assembly& assembly, const std::string& name, const Value& value,
 }
 
 }  // namespace
-
-Value NumberOf(DType dtype, const std::string& bytes) {
-  if (dtype == DType::kC64) return {};
-  const auto number =
-      static_cast<double>(ValueOfBits(dtype, ElementBits(dtype, AsBytes(bytes).data(), 0)));
-  if (std::abs(number) < 0x1p53 && number == std::floor(number))
-    return static_cast<int64_t>(number);
-  return number;
-}
-
-std::optional<Value> ScalarOf(const std::string& key, const Value& value, const TorchFile& file,
-                              const FileSet& files) {
-  const StoredArray* array = file.ArrayOf(&value);
-  if (array == nullptr) return ElementsIn(value, file) == 0 ? std::optional(value) : std::nullopt;
-  if (!array->shape.empty() && (key != "step" || array->shape != Dims{1})) return std::nullopt;
-  return NumberOf(array->dtype, files.ReadBytes(*array));
-}
 
 OptimizerDict::OptimizerDict(const Value* dict) : groups(ItemsOf(FieldOf(dict, "param_groups"))) {
   for (const auto& [key, state] : EntriesOf(FieldOf(dict, "state"))) {

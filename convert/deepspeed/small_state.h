@@ -11,19 +11,13 @@
 #include "convert/pickle/python.h"
 #include "convert/stored/assembly.h"
 #include "convert/torch/nesting.h"
+#include "convert/torch/scalars.h"
 #include "convert/torch/torch_file.h"
 
 namespace shardkeep::deepspeed {
 
 // The entry of `Contents::metadata` for the version of DeepSpeed that saved a checkpoint.
 inline constexpr std::string_view kVersionKey = "deepspeed.version";
-
-// The value of a tensor of one element. A whole number becomes an int.
-Value NumberOf(DType dtype, const std::string& bytes);
-
-// One entry of an optimizer's state, if it is a plain value or a tensor that stands for a number.
-std::optional<Value> ScalarOf(const std::string& key, const Value& value, const TorchFile& file,
-                              const FileSet& files);
 
 // The state dict of a torch.optim.Optimizer, whose parameters are numbered.
 struct OptimizerDict {

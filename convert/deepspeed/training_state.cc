@@ -47,7 +47,7 @@ Value ReadNumber(const Source& source, const std::string& name) {
   if (!tensor) return source.ReadObject(name);
   const TensorInfo& info = source.tensors()[*tensor];
   if (ElementCount(info.shape) != 1) return {};
-  return NumberOf(info.dtype, ReadBox(source, *tensor, WholeBox(info.shape)));
+  return ScalarFromBytes(info.dtype, ReadBox(source, *tensor, WholeBox(info.shape)));
 }
 
 void AddOptimized(const Source& source, const std::string& name,

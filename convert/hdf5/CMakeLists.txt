@@ -12,4 +12,4 @@ target_sources(shardkeep_convert PRIVATE
   survey.cc
   walk.cc
 )
-target_link_libraries(shardkeep_convert PRIVATE cereal::cereal HDF5::HDF5 ZLIB::ZLIB)
+target_link_libraries(shardkeep_convert PRIVATE $<BUILD_INTERFACE:cereal::cereal> HDF5::HDF5 ZLIB::ZLIB)

@@ -5,9 +5,10 @@
 #include <string>
 #include <string_view>
 
+#include "convert/companions.h"
+
 namespace shardkeep {
 
-inline constexpr std::string_view kHfConfigName = "config.json";
 inline constexpr std::string_view kHfWeightsName = "model.safetensors";
 inline constexpr std::string_view kHfPickleName = "pytorch_model.bin";
 inline constexpr std::string_view kHfPickleIndexName = "pytorch_model.bin.index.json";
@@ -23,8 +24,5 @@ bool IsHfPickleName(std::string_view name);
 
 // The single file or the index of a variant: "model.fp16.safetensors".
 bool IsHfVariantName(std::string_view name);
-
-// Configuration and tokenizer files. A model card or code is not one.
-bool IsHfCompanionName(std::string_view name);
 
 }  // namespace shardkeep

@@ -27,10 +27,6 @@ std::vector<std::vector<size_t>> DivideIntoShards(const Source& source, int64_t 
 
 }  // namespace
 
-bool IsHfCompanion(const ObjectInfo& object) {
-  return IsFileObject(object) && IsHfCompanionName(object.name.substr(kFilePrefix.size()));
-}
-
 std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_bytes) {
   const std::optional<std::string> config = ReadConfigText(source);
   if (!config) {

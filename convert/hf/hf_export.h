@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "ckpt/context.h"
+#include "convert/companions.h"
 #include "convert/export.h"
 
 namespace shardkeep {
@@ -11,8 +12,5 @@ namespace shardkeep {
 // `max_shard_bytes` unless one tensor is larger, with an index if there are several; and the
 // configuration and tokenizer files. Throws Error (kInvalidArgument) if there is no configuration.
 std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_bytes);
-
-// True if a Hugging Face directory has a place for the object.
-bool IsHfCompanion(const ObjectInfo& object);
 
 }  // namespace shardkeep

@@ -6,7 +6,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/names.h"
-#include "convert/translate/slots.h"
+#include "convert/slots.h"
 
 namespace shardkeep {
 namespace {

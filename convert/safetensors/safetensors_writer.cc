@@ -5,8 +5,8 @@
 
 #include "ckpt/io/segment_writer.h"
 #include "ckpt/stream/stream.h"
+#include "convert/names.h"
 #include "convert/safetensors/header.h"
-#include "convert/torch/nesting.h"
 
 namespace shardkeep {
 

@@ -14,7 +14,7 @@
 #include "ckpt/plan/coverage.h"
 #include "ckpt/plan/cut_builder.h"
 #include "ckpt/stream/stream.h"
-#include "convert/hf/file_names.h"
+#include "convert/companions.h"
 #include "convert/stored/assembly_parts.h"
 #include "convert/stored/record.h"
 #include "convert/transform/cast.h"

@@ -10,9 +10,11 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
-#include "convert/deepspeed/small_state.h"
+#include "convert/pickle/python.h"
+#include "convert/stored/assembly.h"
 #include "convert/stored/record.h"
 #include "convert/torch/flatten.h"
+#include "convert/torch/scalars.h"
 
 namespace shardkeep {
 namespace {
@@ -137,8 +139,7 @@ std::optional<Range> PlaceOf(const StoredArray* array) {
 
 Value StepOf(const Value& state_dict, const TorchFile& file, const FileSet& files) {
   const Value* step = FieldOf(FindField(state_dict, "state"), "step");
-  return step != nullptr ? deepspeed::ScalarOf("step", *step, file, files).value_or(Value())
-                         : Value();
+  return step != nullptr ? ScalarOf("step", *step, file, files).value_or(Value()) : Value();
 }
 
 void AddAll(Assembly& assembly, const std::string& name, BucketJoiner joiner,

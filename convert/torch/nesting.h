@@ -10,12 +10,10 @@
 #include <vector>
 
 #include "ckpt/model/source.h"
+#include "convert/names.h"
 #include "convert/torch/module_versions.h"
 
 namespace shardkeep {
-
-// The entry of `Contents::metadata` that holds it, as JSON.
-inline constexpr std::string_view kNestingKey = "shardkeep.nesting";
 
 struct Nesting {
   enum class Kind : uint8_t { kLeaf, kDict, kList, kTuple };

@@ -5,7 +5,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/hf/hf_export.h"
+#include "convert/companions.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/pickle/python.h"
 #include "convert/stored/elements.h"

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "convert/hf/hf_export.h"
+#include "convert/companions.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/torch/nesting.h"
 #include "convert/torch/torch_archive.h"

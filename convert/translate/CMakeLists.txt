@@ -6,7 +6,6 @@ target_sources(shardkeep_convert PRIVATE
   master_weights.cc
   refit.cc
   remainders.cc
-  slots.cc
   small_reads.cc
   steps.cc
   to_hf.cc

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "convert/slots.h"
 #include "convert/transform/derivation.h"
-#include "convert/translate/slots.h"
 
 namespace shardkeep {
 

@@ -6,8 +6,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/slots.h"
 #include "convert/transform/derivation.h"
-#include "convert/translate/slots.h"
 
 namespace shardkeep {
 namespace {

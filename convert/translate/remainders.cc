@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "ckpt/memory/split_weight.h"
+#include "convert/slots.h"
 #include "convert/transform/computed.h"
-#include "convert/translate/slots.h"
 
 namespace shardkeep {
 namespace {

@@ -4,15 +4,16 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/find_rules.h"
 #include "convert/hf/hf_weights.h"
 #include "convert/megatron/megatron.h"
 #include "convert/names.h"
-#include "convert/prepare.h"
+#include "convert/slots.h"
 #include "convert/transform/derivation.h"
+#include "convert/transform/select.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/master_weights.h"
 #include "convert/translate/remainders.h"
-#include "convert/translate/slots.h"
 #include "convert/translate/translate.h"
 
 namespace shardkeep {

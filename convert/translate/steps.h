@@ -3,7 +3,9 @@
 
 #include <utility>
 
-#include "convert/convert.h"
+#include "ckpt/context.h"
+#include "ckpt/model/source.h"
+#include "convert/convert_options.h"
 
 namespace shardkeep {
 

@@ -21,9 +21,7 @@
 namespace shardkeep::testing {
 namespace {
 
-std::string SamplePath(uint32_t version) {
-  return DataPath(fmt::format("format-v{}", version));
-}
+std::string SamplePath(uint32_t version) { return DataPath(fmt::format("format-v{}", version)); }
 
 void ExpectSample(const std::string& path) {
   EXPECT_TRUE(Verify(path).ok());
@@ -72,7 +70,8 @@ class FormatTest : public ::testing::Test {
 };
 
 TEST_F(FormatTest, EveryReleasedVersionLoads) {
-  for (uint32_t version = 1; version <= kFormatVersion; ++version) ExpectSample(SamplePath(version));
+  for (uint32_t version = 1; version <= kFormatVersion; ++version)
+    ExpectSample(SamplePath(version));
 }
 
 TEST_F(FormatTest, TodaysWriterGivesTheSameContents) {

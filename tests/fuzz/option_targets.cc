@@ -47,7 +47,8 @@ void RuleFile(std::string_view text) {
   Sandbox sandbox(ModelDisk());
   sandbox.Put("/rules.toml", text);
   const SourcePtr model = OpenSource("/in", sandbox.context());
-  ConvertOptions options{.format = Format::kShardkeep, .rules_path = "/rules.toml", .dry_run = true};
+  ConvertOptions options{
+      .format = Format::kShardkeep, .rules_path = "/rules.toml", .dry_run = true};
   options.layout = {.tp = 2, .pp = 2};
   const bool is_cut = Try([&] { sandbox.ConvertAndVerify(model, options); });
   options.naming = Naming::kMegatron;

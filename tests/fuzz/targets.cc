@@ -6,10 +6,12 @@ namespace shardkeep::fuzz {
 
 const std::map<std::string_view, Target>& Targets() {
   static const std::map<std::string_view, Target> kTargets = {
-      {"manifest", Manifest}, {"shard_index", ShardIndex}, {"safetensors", Safetensors},
-      {"zip", Zip},           {"pickle", Pickle},          {"rules", RuleFile},
-      {"layout", Layout},     {"npy", Npy},                {"idx", MegatronIndex},
-      {"fasta", Fasta},       {"tokenizer", Tokenizer}};
+      {"manifest", Manifest},       {"shard_index", ShardIndex},
+      {"safetensors", Safetensors}, {"zip", Zip},
+      {"pickle", Pickle},           {"rules", RuleFile},
+      {"layout", Layout},           {"npy", Npy},
+      {"idx", MegatronIndex},       {"fasta", Fasta},
+      {"tokenizer", Tokenizer}};
   return kTargets;
 }
 

@@ -1,4 +1,4 @@
-#include "convert/translate/slots.h"
+#include "convert/slots.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "ckpt/memory/snapshot.h"
+#include "ckpt/device/snapshot.h"
 
 #include <sys/mman.h>
 

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "ckpt/dist/group.h"
+#include "ckpt/model/tensor.h"
+
+namespace shardkeep {
+
+// Collective: called once on every rank, in the background for an asynchronous save, with ranks
+// that it may talk to. Rank 0's result becomes the checkpoint's `Contents::metadata`.
+using MetadataMaker = std::function<Attributes(const Group& group)>;
+
+struct SaveOptions {
+  // Replace a checkpoint that is at the path. Other files in its directory stay.
+  bool overwrite = false;
+  // Recorded in the checkpoint, so that a resume notices a step's directory that was renamed.
+  std::optional<int64_t> step;
+  MetadataMaker metadata;
+};
+
+}  // namespace shardkeep

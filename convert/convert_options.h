@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/model/dtype.h"
+#include "ckpt/model/naming.h"
+#include "ckpt/save_source.h"
+#include "convert/format.h"
+#include "convert/layout/layout.h"
+
+namespace shardkeep {
+
+// Whose names and layouts the tensors of a model have.
+enum class Naming : uint8_t { kHf, kMegatron };
+
+// The steps apply in this order: filter, rename, translate, cast, layout. docs/cli.md has the
+// details.
+struct ConvertOptions {
+  std::optional<Format> format;  // By default, FormatForPath decides.
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  std::vector<PrefixChange> renames;
+  std::optional<DType> dtype;    // Of floating-point weights; optimizer state keeps its own.
+  std::optional<Layout> layout;  // For the native format, DCP and Megatron.
+  std::string rules_path;        // A rule file, or the name of a built-in one.
+  std::string config_path;       // A config.json, or a directory with tokenizer files too.
+  int64_t max_memory_bytes = kDefaultMaxMemoryBytes;
+  int64_t max_shard_bytes = 5'000'000'000;  // For Hugging Face.
+  bool overwrite = false;
+  bool dry_run = false;  // Plan and check, but write nothing.
+  // Before all else, put the optimizer's FP32 master copies in the place of the rounded weights.
+  bool master_weights = false;
+  // By default names stay, unless the format is hf, megatron or deepspeed-universal.
+  std::optional<Naming> naming;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,29 @@
+"""The check that includes point one way can fail."""
+
+import runpy
+
+import pytest
+
+from harness import ROOT
+
+findings = runpy.run_path(str(ROOT / "scripts/lib/includes.py"))["findings"]
+ORDERLY = {
+    "apps/main.cc": "ckpt/save.h",
+    "ckpt/save.cc": "ckpt/io/a.h",
+    "ckpt/io/a.h": "ckpt/io/b.h",
+}
+
+
+@pytest.mark.parametrize(
+    ("added", "expected"),
+    [
+        ({"tests/a.cc": "apps/run.h"}, []),
+        ({"ckpt/load.cc": "convert/format.h"}, ["ckpt/ may not include convert/format.h"]),
+        ({"ckpt/io/b.h": "ckpt/save.h"}, ["a cycle"]),
+        ({"tools/a.cc": "ckpt/save.h"}, ["no place"]),
+    ],
+)
+def test_findings(added, expected):
+    sources = {path: f'#include "{header}"\n' for path, header in (ORDERLY | added).items()}
+    for finding, phrase in zip(findings(sources), expected, strict=True):
+        assert phrase in finding
