@@ -1,4 +1,5 @@
 add_executable(shardkeep
+  completion.cc
   conversion.cc
   convert.cc
   diff.cc

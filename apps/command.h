@@ -20,9 +20,10 @@ struct Argument {
   std::string value_name;  // For the help of an option that takes a value.
   std::string help;
   // Into what `Command::run` owns. A plain string must be given; the others may be.
-  std::variant<bool*, std::string*, std::optional<std::string>*, std::optional<double>*,
-               std::vector<std::string>*>
+  std::variant<bool*, int*, double*, std::string*, std::optional<std::string>*,
+               std::optional<double>*, std::vector<std::string>*>
       target;
+  std::string choices;  // What a shell offers for the value, with spaces between.
 };
 
 struct Command {
@@ -46,5 +47,8 @@ Command PruneCommand();
 Command ViewCommand();
 Command TrainCommand();
 Command EvalCommand();
+// Describes `commands` as they are when it runs, and `common` as options of each.
+Command CompletionCommand(const std::vector<Command>& commands,
+                          const std::vector<Argument>& common);
 
 }  // namespace shardkeep

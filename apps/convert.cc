@@ -22,7 +22,8 @@ Command ConvertCommand() {
           {{"--to", "FORMAT",
             "shardkeep, safetensors, hf, torch, dcp, megatron, deepspeed-universal or hdf5 "
             "(default: by DST's extension)",
-            &arguments->format},
+            &arguments->format,
+            "shardkeep safetensors hf torch dcp megatron deepspeed-universal hdf5"},
            {"--layout", "L", "Cut a native, dcp or megatron checkpoint like tp=2,pp=2,dp=4",
             &arguments->layout},
            {"--max-shard-size", "SIZE", "Largest file of weights for hf (default: 5GB)",

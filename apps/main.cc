@@ -23,8 +23,8 @@ constexpr const char* kFooter = R"(Examples:
   shardkeep prune run/ --keep 3
   shardkeep train fine-tune.toml
 
-A checkpoint is a Shardkeep directory, a run directory, a safetensors file or a
-Hugging Face directory. 'shardkeep COMMAND --help' says more.
+A checkpoint is Shardkeep's own, a run directory, or one of safetensors, Hugging
+Face, PyTorch, DCP, Megatron, DeepSpeed or HDF5. 'shardkeep COMMAND --help' says more.
 
 Exit status: 0 success; 1 damage or a difference was found; 2 any other failure.)";
 
@@ -46,20 +46,25 @@ void AddArgument(CLI::App& app, const Argument& argument) {
   std::visit(add, argument.target);
 }
 
-void AddCommonOptions(CLI::App& app, CommonOptions& options) {
-  app.add_option(
-         "--threads", options.threads,
-         "Threads for reading and writing (default: 4 to 8), and for a model (default: all cores)")
-      ->check(CLI::Range(1, 64).description(""))
-      ->type_name("N");
-  app.add_option("--timeout", options.timeout_seconds,
-                 "Longest wait for other ranks (default: 30 minutes to join, then no limit)")
+std::vector<Argument> CommonArguments(CommonOptions& options) {
+  return {
+      {"--threads", "N",
+       "Threads for reading and writing (default: 4 to 8), and for a model (default: all cores)",
+       &options.threads},
+      {"--timeout", "SECONDS",
+       "Longest wait for other ranks (default: 30 minutes to join, then no limit)",
+       &options.timeout_seconds}};
+}
+
+void AddCommonArguments(CLI::App& app, const std::vector<Argument>& common) {
+  for (const Argument& argument : common) AddArgument(app, argument);
+  app.get_option("--threads")->check(CLI::Range(1, 64).description(""));
+  app.get_option("--timeout")
       ->check(CLI::Range(0.001, 1e9).description(""))
       // NaN is neither below that range nor above it.
       ->check([](const std::string& text) {
         return std::isnan(std::strtod(text.c_str(), nullptr)) ? "not a number" : "";
-      })
-      ->type_name("SECONDS");
+      });
 }
 
 int Main(int argc, char** argv) {
@@ -70,18 +75,20 @@ int Main(int argc, char** argv) {
   commands.insert(commands.end(), {TrainCommand(), EvalCommand()});
 #endif
   CommonOptions options;
+  const std::vector<Argument> common = CommonArguments(options);
+  commands.push_back(CompletionCommand(commands, common));
   CLI::App app("Shardkeep saves, reshards, converts and verifies training checkpoints.\n",
                "shardkeep");
   app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION, "Print the version and exit");
   app.footer(kFooter);
   app.require_subcommand(0, 1);
-  AddCommonOptions(app, options);
+  AddCommonArguments(app, common);
   for (const Command& command : commands) {
     CLI::App& sub = *app.add_subcommand(command.name, command.summary)->group("Commands");
     sub.footer("Examples:\n" + command.examples);
     for (const Argument& argument : command.arguments) AddArgument(sub, argument);
-    AddCommonOptions(sub, options);
+    AddCommonArguments(sub, common);
   }
   try {
     app.parse(argc, argv);
