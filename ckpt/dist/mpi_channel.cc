@@ -32,7 +32,7 @@ constexpr microseconds kLongestNap(1000);
 // A transfer that is slower than this, in bytes per microsecond, gains nothing from a busy core.
 constexpr size_t kSlowestRate = 200;
 // For transfers that are under way to end after a failure.
-constexpr Timeout kGrace(1000);
+constexpr Timeout kDrainTime(1000);
 
 int RankIn(MPI_Comm ranks) {
   int rank = 0;
@@ -270,7 +270,7 @@ class MpiChannel final : public PeerChannel {
       MPI_Isend(&notes_->peers[peer].finished, 1, MPI_INT64_T, peer, kFarewellTag, ranks_,
                 &requests_.emplace_back(MPI_REQUEST_NULL));
     }
-    for (const Deadline grace(kGrace); !grace.passed() && !mpi::stranded;) {
+    for (const Deadline grace(kDrainTime); !grace.passed() && !mpi::stranded;) {
       int done = 0;
       MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE);
       if (done != 0) return true;

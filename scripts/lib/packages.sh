@@ -16,11 +16,12 @@ packages_of() {
     wheel | cuda | bench) echo python3 python3-venv python3-dev ;;
     test)
       echo libgtest-dev libgmock-dev libboost-context-dev hdf5-tools strace time valgrind git \
-        "$(packages_of wheel)"
+        zsh "$(packages_of wheel)" "$(packages_of package)"
       ;;
+    package) echo dpkg-dev file patchelf ;;
     lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
     fuzz) echo clang-22 libclang-rt-22-dev llvm-22 ;;
-    *) die "unknown group '$1'; the groups are build, wheel, cuda, test, lint, fuzz and bench" ;;
+    *) die "unknown group '$1'; 'scripts/setup --help' lists the groups" ;;
   esac
 }
 

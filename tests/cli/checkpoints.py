@@ -192,10 +192,12 @@ def files_under(path):
 
 
 def writable_copy(source, path):
-    """Copies a flat directory without its permissions, since the fixtures may be read-only."""
+    """Copies a file or a tree without its permissions, since the fixtures may be read-only."""
+    if Path(source).is_file():
+        return Path(shutil.copyfile(source, path))
     Path(path).mkdir()
-    for file in Path(source).iterdir():
-        shutil.copyfile(file, Path(path, file.name))
+    for entry in Path(source).iterdir():
+        writable_copy(entry, Path(path, entry.name))
     return Path(path)
 
 

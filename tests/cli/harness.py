@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,32 @@ def environment(under_mpi=False):
     for name, options in added.items():
         variables[name] = ":".join(filter(None, [variables.get(name), options]))
     return variables
+
+
+def call(*command, **options):
+    """Runs any program, which must succeed, and returns its output."""
+    __tracebackhide__ = True
+    options |= {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    result = subprocess.run(list(map(str, command)), **options)
+    assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def git_url():
+    """Of a new repository with the working tree, so that changes count before their commit."""
+    git = [need_tool("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    shutil.copytree(ROOT, "repository", ignore=shutil.ignore_patterns(".git", ".deps", "build"))
+    for arguments in [["init", "-b", "main"], ["add", "."], ["commit", "-mall", "--no-gpg-sign"]]:
+        call(*git, *arguments, cwd="repository")
+    return Path("repository").absolute().as_uri()
+
+
+def shell(command):
+    """Runs a command as a user would, with our programs and this Python first on the path."""
+    __tracebackhide__ = True
+    path = os.pathsep.join([str(BIN), str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = environment(under_mpi=True) | {"PATH": path}
+    return call("bash", "-ec", command, env=variables, timeout=HANG_SECONDS)
 
 
 def run(program, *args, status=0, ranks=None, under=(), **options):

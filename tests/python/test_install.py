@@ -1,8 +1,6 @@
 """The package as a user installs it: into a new environment outside the checkout."""
 
 import os
-import shutil
-import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -11,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from checkpoints import small_model, write_safetensors
-from harness import ROOT, need_tool
+from harness import ROOT, call, git_url
 from jobs import script
 
 pytestmark = pytest.mark.large
@@ -43,13 +41,6 @@ BESIDE_PEERS = """
     with h5py.File(*glob.glob("ours/shard-*.h5")) as file:
         assert [dataset[:].tolist() for dataset in file.values()] == [[1.0, 2.0]]
 """
-
-
-def call(*command, **options):
-    __tracebackhide__ = True
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def environment_with(requirement, **variables):
@@ -90,13 +81,7 @@ def test_wheel_carries_its_libraries():
 
 
 def test_local_git_url(tmp_path):
-    git = [need_tool("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    # The working tree, so that changes that are not committed yet count.
-    shutil.copytree(ROOT, "repository", ignore=shutil.ignore_patterns(".git", ".deps", "build"))
-    for arguments in [["init"], ["add", "."], ["commit", "--message=all", "--no-gpg-sign"]]:
-        call(*git, *arguments, cwd="repository")
     Path("scratch").mkdir()
     # pip builds in a clone of its own. Below this base, ccache knows its files.
     scratch = str(tmp_path / "scratch")
-    url = f"git+{(tmp_path / 'repository').as_uri()}"
-    use(environment_with(url, TMPDIR=scratch, CCACHE_BASEDIR=scratch))
+    use(environment_with(f"git+{git_url()}", TMPDIR=scratch, CCACHE_BASEDIR=scratch))

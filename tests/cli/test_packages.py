@@ -1,0 +1,161 @@
+"""What cmake --install and cpack give, used outside the checkout as docs/install.md says."""
+
+import os
+import re
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from checkpoints import tensor, write_safetensors
+from harness import BIN, MPI_ENVIRONMENT, ROOT, call, git_url, need_tool, shardkeep
+from launching import by_hand, outputs
+from manual import samples
+
+pytestmark = pytest.mark.large
+
+BUILD = BIN.parent
+BARE = {"env": {"PATH": os.defpath}}
+
+
+def do_the_main_job(prefix, **options):
+    command = prefix.absolute() / "bin/shardkeep"
+    shutil.copytree(prefix / "share/doc/shardkeep/examples", "examples")
+    call(command, "train", "examples/gpt2.toml", "--set", "train.steps=2", **options)
+    call(command, "convert", "examples/runs/gpt2", "model", "--to", "hf", **options)
+    call(command, "reshard", "model", "cut", "--layout", "tp=2,pp=2", **options)
+    assert "OK" in call(command, "verify", "cut", **options)
+    assert call(command, "diff", "model", "cut", **options).startswith("Equal")
+    assert "_shardkeep" in (prefix / "share/bash-completion/completions/shardkeep").read_text()
+
+
+def pack(generator):
+    need_tool("patchelf")
+    call(need_tool("cpack"), "--config", BUILD / "CPackConfig.cmake", "-B", "dist", "-G", generator)
+    (package,) = filter(Path.is_file, Path("dist").iterdir())
+    return package
+
+
+def search_paths(prefix):
+    files = [prefix / "bin/shardkeep", *prefix.glob("lib/shardkeep/*")]
+    return {call("patchelf", "--print-rpath", file).strip() for file in files}
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("installed")
+    call(need_tool("cmake"), "--install", BUILD, "--prefix", prefix)
+    return prefix
+
+
+def test_installed_command_does_the_main_job(installed):
+    do_the_main_job(installed)
+
+
+def test_debian_package_names_what_it_needs():
+    need_tool("dpkg-shlibdeps")
+    if (ROOT / ".deps/root").exists():
+        pytest.skip("dpkg does not know the packages that were unpacked without privileges")
+    package = pack("DEB")
+    depends = call("dpkg-deb", "--field", package, "Depends")
+    assert all(name in depends for name in ["libc6", "libhdf5", "libisal"])
+    assert not re.search("cublas|nccl|cuda", depends)
+    call("dpkg-deb", "--extract", package, "root")
+    assert search_paths(Path("root/usr")) == {""}
+    assert Path("root/usr/share/zsh/vendor-completions/_shardkeep").is_file()
+    do_the_main_job(Path("root/usr"), **BARE)
+
+
+def test_archive_runs_anywhere_on_its_own_libraries(start):
+    with tarfile.open(pack("TGZ")) as archive:
+        archive.extractall("unpacked")
+    (prefix,) = Path("unpacked").iterdir()
+    prefix = prefix.rename("some other place")
+    command = prefix.absolute() / "bin/shardkeep"
+    assert search_paths(prefix) <= {"", "$ORIGIN", "$ORIGIN/../lib/shardkeep"}
+    loaded_later = [*prefix.glob("lib/shardkeep/libgloo*"), *prefix.glob("lib/shardkeep/libdnnl*")]
+    assert len(loaded_later) == 2
+    found = re.findall(r"(\S+?)\.so\S* => (.*)", call("ldd", command, *loaded_later, **BARE))
+    from_system = {name for name, path in found if prefix.name not in path}
+    assert from_system <= {"libc", "libm", "libgcc_s", "libstdc++", "libresolv"}
+    do_the_main_job(prefix, **BARE)
+    assert "OK" in outputs(start(by_hand(2), "verify", "cut", program=command))[0]
+
+
+def build_project(way, source, *options):
+    """Of a program and the manual's lines for that way to find Shardkeep."""
+    (lines,) = (text for text in samples("cmake").values() if way in text)
+    Path("project").mkdir()
+    Path("project/main.cc").write_text(source)
+    Path("project/CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(mine CXX)\n"
+        f"add_executable(my_trainer main.cc)\n{lines}"
+        "target_link_libraries(my_trainer PRIVATE ${ALSO})\n"
+    )
+    call(need_tool("cmake"), "-GNinja", "-S", "project", "-B", "built", *options)
+    # Below this base, ccache knows the files from the last run.
+    call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": os.getcwd()})
+    return Path("built/my_trainer").absolute()
+
+
+@pytest.mark.parametrize("way", ["find_package", "FetchContent"])
+def test_separate_project_saves_and_loads(way, installed):
+    found_by = {
+        "find_package": lambda: [f"-DCMAKE_PREFIX_PATH={installed}"],
+        "FetchContent": lambda: [f"-DSHARDKEEP_URL={git_url()}", "-DSHARDKEEP_CUDA=OFF"],
+    }
+    source = (ROOT / "examples/save_and_load.cc").read_text()
+    program = build_project(way, source, *found_by[way]())
+    mpirun, options = need_tool("mpirun"), {"env": os.environ | MPI_ENVIRONMENT}
+    call(mpirun, "-n", 2, program, "save", "checkpoint", **options)
+    assert call(mpirun, "-n", 3, program, "load", "checkpoint", **options).count("correct") == 3
+    assert not list(Path("built").rglob("libshardkeep_convert.a"))
+
+
+SAMPLE = """
+void Sample{number}() {{
+  std::filesystem::remove_all("run");
+  const auto world = sk::JoinWorld();
+  const sk::Context context;
+  sk::StateDict state;
+  state.Add(sk::Whole("model.w", {{1}}), sk::DType::kBF16, wte);
+  {{
+{text}
+  }}
+}}
+"""
+AROUND_THE_SAMPLES = """
+#include <filesystem>
+namespace sk = shardkeep;
+using namespace shardkeep;
+uint16_t wte[50257 * 768], *wte_on_device;
+int rank = 0, ranks = 1, ordinal, next, previous;
+int64_t step = 1000, last_step = 200;
+void* stream;
+Timeout timeout;
+ByteSpan sent_bytes;
+MutableByteSpan received_bytes;
+std::string path;
+Saver saver{Context{}};
+void ForwardAndBackward() {}
+void OptimizerStep() {}
+"""
+
+
+def test_samples_of_the_manual_compile_and_run_with_the_installed_headers(installed):
+    headers = installed / "include/shardkeep"
+    source = "".join(f'#include "{h.relative_to(headers)}"\n' for h in sorted(headers.rglob("*.h")))
+    source += AROUND_THE_SAMPLES
+    calls = ""
+    for number, (name, text) in enumerate(samples("cpp").items()):
+        source += SAMPLE.format(number=number, text=text)
+        # Those need a GPU, or many ranks.
+        if not name.startswith(("gpu.md", "launchers.md")):
+            calls += f"Sample{number}();"
+    options = [f"-DCMAKE_PREFIX_PATH={installed}", "-DALSO=shardkeep::convert"]
+    program = build_project("find_package", f"{source}int main() {{ {calls} }}", *options)
+    write_safetensors("gpt2", {"model.w": tensor([1])})
+    shardkeep("convert", "gpt2", "pretrained", "--rename", "model.=module.")
+    call(program)
+    assert "OK" in shardkeep("verify", "run/step-00000200").stdout
