@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/network.h"
@@ -69,8 +70,8 @@ std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& 
     throw;
   }
   if (file->info().size_bytes > kMaxManifestBytes) {
-    Fail(ErrorKind::kCorrupt, "{}: {} bytes are too many for a manifest. Copy it again.", path,
-         file->info().size_bytes);
+    Fail(ErrorKind::kCorrupt, "{}: it has {} bytes, and a manifest at most {}. Copy it again.",
+         path, file->info().size_bytes, FormatBytes(kMaxManifestBytes));
   }
   return ReadRange(*file, {0, file->info().size_bytes}, bypass_cache);
 }

@@ -31,8 +31,11 @@ class HeaderParser final : public Json::json_sax_t {
 
   bool number_unsigned(uint64_t value) override {
     Dims* list = depth_ == 3 ? ListOfField() : nullptr;
-    if (list == nullptr || value > uint64_t{1} << 62 || list->size() > kMaxDimensions) {
-      return Unexpected();
+    if (list == nullptr || value > uint64_t{1} << 62) return Unexpected();
+    if (list->size() == kMaxDimensions) {
+      if (list == &offsets_) return Unexpected();
+      Fail(ErrorKind::kCorrupt, "tensor {} has more than {} dimensions, which is the limit",
+           Quoted(tensor_.name), kMaxDimensions);
     }
     list->push_back(static_cast<int64_t>(value));
     return true;
