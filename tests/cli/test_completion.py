@@ -12,9 +12,9 @@ import pytest
 from harness import HANG_SECONDS, need_tool, refused, shardkeep
 
 SHELLS = {
-    "bash": (["bash", "--norc", "-i"], "source script"),
-    "zsh": (["zsh", "-fi"], "autoload compinit; compinit -uD; source script"),
-    "zsh, installed": (["zsh", "-fi"], "fpath+=(.); autoload compinit; compinit -uD"),
+    "bash": (["bash", "--norc", "-i"], "source ./script"),
+    "zsh": (["zsh", "-fi"], "autoload compinit; compinit -uD; source ./script"),
+    "zsh, installed": (["zsh", "-fi"], "fpath+=($PWD); autoload compinit; compinit -uD"),
 }
 TYPED = {
     "ver\t": "verify",
