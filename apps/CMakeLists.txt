@@ -1,4 +1,5 @@
 add_executable(shardkeep
+  command_runner.cc
   completion.cc
   conversion.cc
   convert.cc
@@ -11,7 +12,6 @@ add_executable(shardkeep
   progress_bar.cc
   prune.cc
   reshard.cc
-  run.cc
   tensor_table.cc
   verify.cc
   view.cc

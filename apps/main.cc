@@ -9,7 +9,7 @@
 #include <CLI/Formatter.hpp>
 
 #include "apps/command.h"
-#include "apps/run.h"
+#include "apps/command_runner.h"
 
 namespace shardkeep {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "apps/command.h"
 #include "apps/output.h"
-#include "ckpt/agreement.h"
 #include "ckpt/base/text.h"
+#include "ckpt/same_checkpoint.h"
 #include "convert/open_source.h"
 
 namespace shardkeep {

@@ -1,4 +1,4 @@
-add_library(bench_support limits.cc simulated_job.cc)
+add_library(bench_support hardware_limits.cc simulated_job.cc)
 target_link_libraries(bench_support PUBLIC shardkeep::ckpt fmt::fmt)
 
 add_executable(plan_bench plan_bench.cc)

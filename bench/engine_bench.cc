@@ -8,7 +8,7 @@
 #include <fmt/core.h>
 
 #include "bench/gpt2_state.h"
-#include "bench/limits.h"
+#include "bench/hardware_limits.h"
 #include "bench/timing.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/mpi_communicator.h"

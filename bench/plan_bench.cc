@@ -8,7 +8,7 @@
 
 #include <fmt/core.h>
 
-#include "bench/limits.h"
+#include "bench/hardware_limits.h"
 #include "bench/simulated_job.h"
 #include "bench/timing.h"
 #include "ckpt/base/text.h"

@@ -1,7 +1,7 @@
 add_library(shardkeep_ckpt
-  agreement.cc
   base/parallel.cc
   base/random_id.cc
+  base/shared_library.cc
   base/text.cc
   base/worker.cc
   context.cc
@@ -52,6 +52,7 @@ add_library(shardkeep_ckpt
   memory/cast.cc
   memory/compare.cc
   memory/numeric.cc
+  memory/pages.cc
   memory/run_map.cc
   memory/streaming_copy.cc
   model/box.cc
@@ -93,6 +94,7 @@ add_library(shardkeep_ckpt
   prune.cc
   run_directory.cc
   run_manager.cc
+  same_checkpoint.cc
   save.cc
   save_handle.cc
   save_source.cc

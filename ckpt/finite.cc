@@ -6,8 +6,8 @@
 #include <limits>
 #include <mutex>
 
-#include "ckpt/agreement.h"
 #include "ckpt/memory/numeric.h"
+#include "ckpt/same_checkpoint.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {

@@ -5,12 +5,12 @@
 #include <set>
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/device/device_reader.h"
 #include "ckpt/dist/distinct.h"
+#include "ckpt/same_checkpoint.h"
 #include "ckpt/stream/cast_reader.h"
 
 namespace shardkeep {

@@ -1,12 +1,12 @@
 #include "ckpt/open.h"
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/native_source.h"
 #include "ckpt/run_directory.h"
+#include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
 namespace {

@@ -5,7 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -14,6 +13,7 @@
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/removal.h"
 #include "ckpt/run_directory.h"
+#include "ckpt/same_checkpoint.h"
 #include "ckpt/verify.h"
 
 namespace shardkeep {

@@ -4,13 +4,13 @@
 #include <array>
 #include <ranges>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
+#include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
 namespace {

@@ -4,7 +4,6 @@
 #include <ranges>
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -12,6 +11,7 @@
 #include "ckpt/loader.h"
 #include "ckpt/open.h"
 #include "ckpt/run_directory.h"
+#include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
 namespace {

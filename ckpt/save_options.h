@@ -4,10 +4,14 @@
 #include <functional>
 #include <optional>
 
+#include "ckpt/base/bytes.h"
 #include "ckpt/dist/group.h"
 #include "ckpt/model/tensor.h"
 
 namespace shardkeep {
+
+// Of a process that converts a checkpoint.
+inline constexpr int64_t kDefaultMaxMemoryBytes = kGiB;
 
 // Collective: called once on every rank, in the background for an asynchronous save, with ranks
 // that it may talk to. Rank 0's result becomes the checkpoint's `Contents::metadata`.

@@ -4,11 +4,11 @@
 #include <map>
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/hash.h"
 #include "ckpt/native/checkpoint_writer.h"
+#include "ckpt/same_checkpoint.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {

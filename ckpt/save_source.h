@@ -8,10 +8,9 @@
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 #include "ckpt/plan/save_plan.h"
+#include "ckpt/save_options.h"
 
 namespace shardkeep {
-
-inline constexpr int64_t kDefaultMaxMemoryBytes = kGiB;
 
 struct SaveSourceOptions {
   bool overwrite = false;

@@ -1,10 +1,10 @@
 #include "ckpt/verify.h"
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/error.h"
 #include "ckpt/foreign_verify.h"
 #include "ckpt/native/native_verify.h"
 #include "ckpt/open.h"
+#include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
 namespace {

@@ -17,6 +17,7 @@ add_library(shardkeep_convert
   dcp/dcp_export.cc
   dcp/dcp_metadata.cc
   dcp/dcp_source.cc
+  directory_formats.cc
   export.cc
   export_plan.cc
   find_rules.cc
@@ -30,10 +31,12 @@ add_library(shardkeep_convert
   layout/layout.cc
   layout/layout_plan.cc
   layout/placement.cc
+  list_checkpoints.cc
   names.cc
   open_source.cc
   option_text.cc
   padding.cc
+  path_hints.cc
   pickle/numpy.cc
   pickle/pickle.cc
   pickle/pickle_writer.cc

@@ -2,12 +2,13 @@
 
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
+#include "ckpt/same_checkpoint.h"
+#include "ckpt/save_source.h"
 #include "convert/export_plan.h"
 #include "convert/hf/hf_directory.h"
 #include "convert/hf/hf_weights.h"

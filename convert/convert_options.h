@@ -7,7 +7,7 @@
 
 #include "ckpt/model/dtype.h"
 #include "ckpt/model/naming.h"
-#include "ckpt/save_source.h"
+#include "ckpt/save_options.h"
 #include "convert/format.h"
 #include "convert/layout/layout.h"
 

@@ -53,11 +53,14 @@ bool IsOptimizerState(std::string_view name) {
          });
 }
 
+bool IsMasterKey(std::string_view key) {
+  return key == "master" || key == "param" || key == "fp32_param" || key == "master_param";
+}
+
 std::string WithoutTorchWrappers(std::string_view name) {
   std::string plain;
   for (const std::string_view component : NameComponents(name)) {
-    if (IsAmong(component, {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}))
-      continue;
+    if (std::ranges::count(kTorchWrappers, component) > 0) continue;
     plain += component;
     plain += '.';
   }

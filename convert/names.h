@@ -1,6 +1,7 @@
 // What the conventions of training code say about a tensor's name.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,7 +17,13 @@ std::vector<std::string_view> NameComponents(std::string_view name);
 // True for "optimizer.exp_avg.<weight>", "optim.state.<weight>.exp_avg", and the like.
 bool IsOptimizerState(std::string_view name);
 
-// Without the components that torch.compile, FSDP and activation checkpointing insert.
+// Whether the optimizer's state under this key is a master weight.
+bool IsMasterKey(std::string_view key);
+
+// The components that torch.compile, FSDP, activation checkpointing and Lightning insert.
+inline constexpr auto kTorchWrappers = std::to_array<std::string_view>(
+    {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"});
+
 std::string WithoutTorchWrappers(std::string_view name);
 
 }  // namespace shardkeep

@@ -1,11 +1,7 @@
 #include "convert/open_source.h"
 
 #include <algorithm>
-#include <array>
-#include <vector>
 
-#include "ckpt/agreement.h"
-#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
@@ -13,14 +9,15 @@
 #include "ckpt/io/path.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
-#include "ckpt/run_directory.h"
+#include "ckpt/same_checkpoint.h"
 #include "ckpt/stream/stream.h"
 #include "convert/dcp/dcp_source.h"
 #include "convert/deepspeed/deepspeed.h"
+#include "convert/directory_formats.h"
 #include "convert/hdf5/hdf5.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
-#include "convert/megatron/megatron.h"
+#include "convert/path_hints.h"
 #include "convert/recognize.h"
 #include "convert/safetensors/safetensors_source.h"
 #include "convert/torch/torch_file.h"
@@ -28,50 +25,6 @@
 
 namespace shardkeep {
 namespace {
-
-struct DirectoryFormat {
-  std::string_view name;
-  bool (*matches)(FileSystem&, const std::string&);
-  SourcePtr (*open)(const std::string&, const Context&);
-};
-
-// The first that matches is read. Megatron's are distributed checkpoints with more to them.
-constexpr auto kDirectoryFormats = std::to_array<DirectoryFormat>({
-    {"Hugging Face", IsHfDirectory, OpenHfDirectory},
-    {"Megatron", IsMegatronDirectory, OpenMegatron},
-    {"DeepSpeed", IsDeepSpeedDirectory, OpenDeepSpeed},
-    {"DCP", IsDcpDirectory, OpenDcp},
-});
-
-// For a hint, so a path that cannot be read is none.
-bool SeemsCheckpointDirectory(FileSystem& fs, const std::string& path) {
-  try {
-    return IsDirectory(fs, path) &&
-           (IsNativePath(fs, path) ||
-            std::ranges::any_of(kDirectoryFormats,
-                                [&](const auto& format) { return format.matches(fs, path); }));
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-bool HasCheckpointExtension(const std::string& name) {
-  return std::ranges::any_of(
-      std::array{".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".h5", ".hdf5"},
-      [&](const char* extension) { return AsciiLower(name).ends_with(extension); });
-}
-
-// The directory of the checkpoint that `path` lies inside, if there is one.
-std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path) {
-  constexpr int kMostLevels = 3;  // As from a parameter's file in a universal checkpoint.
-  std::string directory = PlainPath(path);
-  for (int level = 0; level < kMostLevels; ++level) {
-    const bool is_named = directory != "." && BaseName(directory) != "..";
-    directory = is_named ? ParentPath(directory) : PlainPath(JoinPath(directory, ".."));
-    if (SeemsCheckpointDirectory(fs, directory)) return directory;
-  }
-  return std::nullopt;
-}
 
 SourcePtr OpenTorchPart(const std::string& path, const Context& context) {
   const std::string name = BaseName(path);
@@ -118,68 +71,14 @@ SourcePtr OpenFile(const std::string& path, const Context& context) {
                          "reads. docs/converting.md lists them."));
 }
 
-void FindCandidates(FileSystem& fs, const std::string& directory, int levels,
-                    std::vector<std::string>& found) {
-  constexpr size_t kMostToTry = 200;
-  std::vector<std::string> names;
-  UnlessOutOfReach([&] { names = fs.List(directory); });
-  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
-  names.resize(std::min(names.size(), kMostToTry));
-  for (const std::string& name : names) {
-    const std::string path = JoinPath(directory, name);
-    if (HasCheckpointExtension(name) || SeemsCheckpointDirectory(fs, path)) found.push_back(path);
-  }
-  for (const std::string& name : names) {
-    const std::string path = JoinPath(directory, name);
-    if (levels > 1 && found.empty())
-      UnlessOutOfReach([&] {
-        if (IsDirectory(fs, path)) FindCandidates(fs, path, levels - 1, found);
-      });
-  }
-}
-
-[[noreturn]] void FailNoCheckpoint(FileSystem& fs, const std::string& directory) {
-  const std::vector<std::string> names = fs.List(directory);
-  if (std::ranges::count(names, "_CHECKPOINT_METADATA") > 0) {
-    Fail(
-        ErrorKind::kUnsupported,
-        "{}: this is an Orbax checkpoint, which Shardkeep does not read. Export it as safetensors.",
-        directory);
-  }
-  const std::optional<std::string> whole = FindEnclosing(fs, directory);
-  const std::string name = BaseName(fs.RealPath(directory));
-  if (whole && (name.starts_with("mp_rank_") || name == "zero" ||
-                BaseName(ParentPath(fs.RealPath(directory))) == "zero")) {
-    Fail(ErrorKind::kNotFound, "{}: this directory is only a part of a checkpoint. Give {}.",
-         directory, Quoted(*whole));
-  }
-  std::vector<std::string> candidates;
-  FindCandidates(fs, directory, 2, candidates);
-  if (!candidates.empty()) {
-    Fail(ErrorKind::kNotFound, "{}: this directory is no checkpoint itself. Try what it holds: {}.",
-         directory, QuotedList(candidates));
-  }
-  if (IsFile(fs, JoinPath(directory, kHfConfigName))) {
-    Fail(ErrorKind::kCorrupt, "{}: the file is missing, and so is an index. Download the weights.",
-         JoinPath(directory, kHfWeightsName));
-  }
-  Fail(
-      ErrorKind::kNotFound, "{}: {}. {}", directory,
-      names.empty() ? "the directory is empty"
-                    : "this is no checkpoint: it has no manifest, model.safetensors, .metadata or "
-                      "rank's files",
-      whole ? fmt::format("It lies inside the checkpoint {}.", Quoted(*whole)) : "Check the path.");
-}
-
 SourcePtr OpenForeign(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   const std::optional<FileInfo> info = fs.Stat(path);
   if (!info) Fail(ErrorKind::kNotFound, "{}: no such file or directory. Check the path.", path);
   if (!info->is_directory()) return OpenFile(path, context);
   const std::string directory = ResolveHubFolder(fs, path);
-  const auto* format = std::ranges::find_if(
-      kDirectoryFormats, [&](const auto& each) { return each.matches(fs, directory); });
-  if (format == kDirectoryFormats.end()) FailNoCheckpoint(fs, directory);
+  const DirectoryFormat* format = FindDirectoryFormat(fs, directory);
+  if (format == nullptr) FailNoCheckpoint(fs, directory);
   // transformers' Trainer writes both.
   if (format->open != OpenDeepSpeed && IsDeepSpeedDirectory(fs, directory)) {
     context.Note(
@@ -187,45 +86,6 @@ SourcePtr OpenForeign(const std::string& path, const Context& context) {
                     directory, format->name));
   }
   return format->open(directory, context);
-}
-
-// Weights that have Hugging Face's names are checked with their directory.
-bool IsCheckpointFileName(const std::string& name, bool in_hf_directory) {
-  if (in_hf_directory)
-    return name.ends_with(".pt") || name.ends_with(".pth") || name.ends_with(".ckpt");
-  return HasCheckpointExtension(name) && !name.ends_with(".bin");
-}
-
-// transformers' Trainer keeps steps in a model's directory, and in each step a model, the
-// optimizer's file or DeepSpeed's tag.
-void AddCheckpointsIn(const std::string& directory, int levels, const Context& context,
-                      std::vector<std::string>& paths) {
-  FileSystem& fs = context.fs();
-  const bool is_hf = IsHfDirectory(fs, directory);
-  if (IsNativePath(fs, directory) || IsMegatronIteration(fs, directory) ||
-      IsDeepSpeedTag(fs, directory) || (!is_hf && IsDcpDirectory(fs, directory))) {
-    paths.push_back(directory);
-    return;
-  }
-  if (is_hf) paths.push_back(directory);
-  const bool is_megatron = IsMegatronDirectory(fs, directory);
-  const bool is_run = is_megatron || IsDeepSpeedDirectory(fs, directory);
-  if (is_run) {
-    for (const std::string& name : is_megatron ? ListMegatronIterations(directory, context)
-                                               : ListDeepSpeedTags(directory, context))
-      paths.push_back(JoinPath(directory, name));
-  }
-  std::vector<std::string> names = fs.List(directory);
-  std::ranges::sort(names, NaturalLess);
-  for (const std::string& name : names) {
-    const std::string path = JoinPath(directory, name);
-    if (name.starts_with('.')) continue;
-    if (IsCheckpointFileName(name, is_hf) && IsFile(fs, path)) {
-      paths.push_back(path);
-    } else if (!is_run && levels > 0 && SeemsCheckpointDirectory(fs, path)) {
-      AddCheckpointsIn(path, levels - 1, context, paths);
-    }
-  }
 }
 
 // Enough to tell a stale copy on one host from the others, without reading it all.
@@ -275,17 +135,6 @@ SourcePtr OpenSource(const std::string& path, const Context& context) {
          "{}: the ranks see different files here. Use storage that they share.", path);
   }
   return source;
-}
-
-std::vector<std::string> ListCheckpoints(const std::string& run, const Context& context) {
-  std::vector<std::string> paths = ListStepPaths(run, context);
-  if (!paths.empty()) return paths;
-  const std::string found = context.group().OnRoot([&] {
-    if (IsDirectory(context.fs(), run)) AddCheckpointsIn(run, 2, context, paths);
-    return Encode(paths);
-  });
-  Decode(found, paths);
-  return paths;
 }
 
 }  // namespace shardkeep

@@ -21,7 +21,6 @@ namespace shardkeep {
 namespace {
 
 SourcePtr WithConfig(SourcePtr source, const std::string& path, FileSystem& fs) {
-  constexpr int64_t kMaxCompanionBytes = 256 * kMiB;
   Derivation derivation(std::move(source));
   const bool is_directory = IsDirectory(fs, path);
   for (const std::string& name : is_directory ? fs.List(path) : std::vector<std::string>()) {
@@ -29,10 +28,7 @@ SourcePtr WithConfig(SourcePtr source, const std::string& path, FileSystem& fs) 
     derivation.SetBytes(std::string(kFilePrefix) + name,
                         ReadFile(fs, JoinPath(path, name), kMaxCompanionBytes));
   }
-  const std::string config_path = is_directory ? JoinPath(path, kHfConfigName) : path;
-  std::string text = ReadFile(fs, config_path, kMaxCompanionBytes);
-  ParseModelConfig(text, config_path);
-  derivation.SetBytes(std::string(kConfigObject), std::move(text));
+  derivation.SetBytes(std::string(kConfigObject), ReadConfigAt(fs, path));
   return std::move(derivation).Finish();
 }
 

@@ -8,7 +8,7 @@ namespace shardkeep {
 namespace {
 
 std::optional<Slot> SlotCalled(std::string_view word) {
-  if (word == "master" || word == "param" || word == "fp32_param") return Slot::kMaster;
+  if (IsMasterKey(word)) return Slot::kMaster;
   if (word == "exp_avg") return Slot::kExpAvg;
   if (word == "exp_avg_sq") return Slot::kExpAvgSq;
   return std::nullopt;
@@ -47,9 +47,7 @@ std::string MegatronName(Slot slot, std::string_view key) {
 }
 
 std::string TrainingName(Slot slot, std::string_view name) {
-  constexpr std::array kPrefixes = {"model.", "optimizer.master.", "optimizer.exp_avg.",
-                                    "optimizer.exp_avg_sq."};
-  return kPrefixes.at(static_cast<size_t>(slot)) + std::string(name);
+  return std::string(TrainingPrefix(slot)).append(name);
 }
 
 std::optional<SlotName> ParseStateName(std::string_view name) {

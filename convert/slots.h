@@ -23,7 +23,12 @@ inline constexpr std::string_view kCarriedPrefix = "hf_extra.";
 
 // "optimizer.state.param.<key>" for a master, and the key alone for a weight.
 std::string MegatronName(Slot slot, std::string_view key);
-// "optimizer.master.<name>" for a master, and "model.<name>" for a weight.
+
+constexpr std::string_view TrainingPrefix(Slot slot) {
+  constexpr std::array kPrefixes = {"model.", "optimizer.master.", "optimizer.exp_avg.",
+                                    "optimizer.exp_avg_sq."};
+  return kPrefixes.at(static_cast<size_t>(slot));
+}
 std::string TrainingName(Slot slot, std::string_view name);
 
 struct SlotName {

@@ -31,7 +31,7 @@ add_library(shardkeep_train
   loop/trainer.cc
   model/block.cc
   model/config_reader.cc
-  model/ends.cc
+  model/embedding_and_head.cc
   model/esm.cc
   model/families.cc
   model/gpt2.cc

@@ -11,6 +11,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/base/shared_library.h"
 #include "ckpt/dist/deadline.h"
 
 namespace shardkeep {
@@ -29,9 +30,7 @@ constexpr Timeout kLongestConnect = std::chrono::minutes(2);
 // libraries. One function is all that is needed by name; the rest is virtual.
 auto* CreateDeviceFunction() {
   static auto* const function = [] {
-    const std::string path = SHARDKEEP_GLOO_LIBRARY;
-    void* library = dlopen(path.substr(path.rfind('/') + 1).c_str(), RTLD_NOW);
-    if (library == nullptr) library = dlopen(path.c_str(), RTLD_NOW);
+    void* library = OpenSharedLibrary(SHARDKEEP_GLOO_LIBRARY);
     void* symbol = library == nullptr
                        ? nullptr
                        : dlsym(library, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE");

@@ -124,6 +124,15 @@ Hdf5Id MakeSpace(const Dims& shape) {
   return Hdf5Id(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr));
 }
 
+Hdf5Id ContiguousProperties() {
+  Hdf5Id properties(H5Pcreate(H5P_DATASET_CREATE));
+  CheckHdf5(H5Pset_layout(properties, H5D_CONTIGUOUS));
+  CheckHdf5(H5Pset_alloc_time(properties, H5D_ALLOC_TIME_EARLY));
+  CheckHdf5(H5Pset_fill_time(properties, H5D_FILL_TIME_NEVER));
+  CheckHdf5(H5Pset_obj_track_times(properties, false));
+  return properties;
+}
+
 Hdf5Id CreateDataset(hid_t file, const std::string& name, const TensorInfo& tensor, const Box& box,
                      hid_t creation_properties) {
   const Hdf5Id link(H5Pcreate(H5P_LINK_CREATE));

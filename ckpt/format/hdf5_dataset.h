@@ -23,6 +23,9 @@ Box DatasetBox(const TensorInfo& tensor, const Box& box);
 
 Hdf5Id MakeSpace(const Dims& shape);
 
+// For a dataset that gets its place in the file at once, and that HDF5 never writes.
+Hdf5Id ContiguousProperties();
+
 // A dataset for `box`, with the attributes `name`, `dtype`, `global_shape` and `offset`.
 Hdf5Id CreateDataset(hid_t file, const std::string& name, const TensorInfo& tensor, const Box& box,
                      hid_t creation_properties);

@@ -7,10 +7,7 @@ namespace shardkeep {
 Skeleton BuildSkeleton(const Catalog& catalog, std::span<const StoredPiece> pieces) {
   Skeleton skeleton;
   skeleton.image = BuildHdf5Image(std::ssize(pieces), [&](hid_t file) {
-    const Hdf5Id properties(H5Pcreate(H5P_DATASET_CREATE));
-    CheckHdf5(H5Pset_layout(properties, H5D_CONTIGUOUS));
-    CheckHdf5(H5Pset_alloc_time(properties, H5D_ALLOC_TIME_EARLY));
-    CheckHdf5(H5Pset_fill_time(properties, H5D_FILL_TIME_NEVER));
+    const Hdf5Id properties = ContiguousProperties();
     for (size_t i = 0; i < pieces.size(); ++i) {
       const auto& [number, box] = pieces[i];
       const TensorInfo& tensor = catalog.tensors[number];

@@ -23,7 +23,6 @@ class AlignedBuffer {
   int64_t size() const { return std::ssize(bytes_); }
 
  private:
-  MutableByteSpan mapping_;
   MutableByteSpan bytes_;
 };
 

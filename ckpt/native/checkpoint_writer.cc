@@ -5,12 +5,12 @@
 #include <optional>
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/native/commit.h"
+#include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
 namespace {

@@ -1,7 +1,7 @@
 target_sources(shardkeep_convert PRIVATE
   ../torch/apex.cc
-  agreement.cc
   deepspeed.cc
+  master_check.cc
   model_states.cc
   optimizer_names.cc
   parameter_order.cc

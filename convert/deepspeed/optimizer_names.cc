@@ -233,8 +233,4 @@ void NameParameters(const Source& source, const std::string& prefix,
   }
 }
 
-bool IsMasterKey(std::string_view key) {
-  return key == "master" || key == "param" || key == "fp32_param" || key == "master_param";
-}
-
 }  // namespace shardkeep::deepspeed

@@ -6,7 +6,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "ckpt/context.h"
@@ -38,8 +37,5 @@ void NameParameters(const Source& source, const std::string& prefix,
                     const std::map<std::string, size_t>& weights,
                     const std::vector<size_t>& usual_order, OptimizerNames& optimizer,
                     const Context& context);
-
-// Whether the state under this key is a master weight.
-bool IsMasterKey(std::string_view key);
 
 }  // namespace shardkeep::deepspeed

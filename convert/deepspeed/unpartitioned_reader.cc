@@ -6,7 +6,7 @@
 #include <fmt/core.h>
 
 #include "ckpt/memory/cast.h"
-#include "convert/deepspeed/agreement.h"
+#include "convert/deepspeed/master_check.h"
 #include "convert/deepspeed/parameter_order.h"
 #include "convert/deepspeed/readers.h"
 #include "convert/deepspeed/small_state.h"

@@ -7,7 +7,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
-#include "convert/deepspeed/agreement.h"
+#include "convert/deepspeed/master_check.h"
 #include "convert/deepspeed/readers.h"
 #include "convert/deepspeed/small_state.h"
 

@@ -19,15 +19,6 @@ struct Hdf5Plan {
   Range objects;                                  // After all of them.
 };
 
-Hdf5Id ContiguousProperties() {
-  Hdf5Id properties(H5Pcreate(H5P_DATASET_CREATE));
-  CheckHdf5(H5Pset_layout(properties, H5D_CONTIGUOUS));
-  CheckHdf5(H5Pset_alloc_time(properties, H5D_ALLOC_TIME_EARLY));
-  CheckHdf5(H5Pset_fill_time(properties, H5D_FILL_TIME_NEVER));
-  CheckHdf5(H5Pset_obj_track_times(properties, false));
-  return properties;
-}
-
 Range PlaceOf(hid_t dataset, int64_t size_bytes) {
   const auto offset = static_cast<int64_t>(H5Dget_offset(dataset));
   CheckHdf5(offset);

@@ -5,6 +5,9 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "convert/hf/file_names.h"
 #include "convert/json_file.h"
 
 namespace shardkeep {
@@ -95,6 +98,13 @@ ModelConfig ParseModelConfig(std::string_view text, const std::string& origin) {
     if (value.is_number_integer()) config.sizes[key] = value.get<int64_t>();
   }
   return config;
+}
+
+std::string ReadConfigAt(FileSystem& fs, const std::string& place) {
+  const std::string path = IsDirectory(fs, place) ? JoinPath(place, kHfConfigName) : place;
+  std::string text = ReadFile(fs, path, kMaxCompanionBytes);
+  ParseModelConfig(text, path);
+  return text;
 }
 
 std::optional<std::string> ReadConfigText(const Source& source) {

@@ -6,12 +6,16 @@
 #include <string>
 #include <string_view>
 
+#include "ckpt/io/file_system.h"
 #include "ckpt/model/source.h"
 #include "convert/rules/expression.h"
 
 namespace shardkeep {
 
 inline constexpr std::string_view kConfigObject = "files/config.json";
+
+// Of a configuration, a tokenizer or any other file that travels with a model.
+inline constexpr int64_t kMaxCompanionBytes = 256 * kMiB;
 
 // What Shardkeep needs to know from a config.json.
 struct ModelConfig {
@@ -24,6 +28,9 @@ struct ModelConfig {
 
 // Throws Error (kCorrupt), naming `origin`.
 ModelConfig ParseModelConfig(std::string_view text, const std::string& origin);
+
+// The text of a config.json that is given as a file or by its directory, once it has been parsed.
+std::string ReadConfigAt(FileSystem& fs, const std::string& place);
 
 // Of the source's configuration file, if it has one.
 std::optional<std::string> ReadConfigText(const Source& source);

@@ -1,6 +1,7 @@
 // shardkeep._core: the engine as the package calls it. _core.pyi has the signatures.
 #include <cstdlib>
 
+#include "convert/names.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/loading.h"
 #include "python/bindings/saving.h"
@@ -15,6 +16,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // See `leak`.
   RegisterErrors();
   module.attr("version") = SHARDKEEP_VERSION;
+  nb::list wrappers;
+  for (const std::string_view each : shardkeep::kTorchWrappers) wrappers.append(each.data());
+  module.attr("torch_wrappers") = nb::tuple(wrappers);
   nb::class_<Session>(module, "Session")
       .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a,
            "threads"_a);

@@ -7,6 +7,7 @@ from shardkeep._layout import Dims, Part
 _Target = TypeVar("_Target")
 
 version: str
+torch_wrappers: tuple[str, ...]
 
 class Session:
     def __init__(self, channel: Channel | None, timeout: float, threads: int) -> None: ...

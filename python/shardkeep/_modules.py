@@ -5,11 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep import _nesting
+from shardkeep import _core, _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._nesting import Name
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 
 
 def is_module(value: object) -> bool:
@@ -44,9 +42,9 @@ class ModuleState:
         for wrapped in reversed(self._parallel):
             if f"{name}.".startswith(f"{wrapped}."):
                 name = (wrapped.removesuffix("module") + name[len(wrapped) + 1 :]).rstrip(".")
-        if not any(wrapper in name for wrapper in _WRAPPERS):
+        if not any(wrapper in name for wrapper in _core.torch_wrappers):
             return name
-        return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        return ".".join(part for part in name.split(".") if part not in _core.torch_wrappers)
 
     def keep_wrappers_if(self, is_stored: Callable[[str], object]) -> None:
         """torch.save keeps their prefixes."""

@@ -111,6 +111,16 @@ TEST(LargeTest, BytesObjectOfMoreThan4GiBSurvives) {
           {.format = Format::kSafetensors, .max_memory_bytes = 8 * kGiB});
   EXPECT_THAT(notes, ::testing::HasSubstr("'blob'"));
   EXPECT_LT(Slurp(out / "w.safetensors").size(), 1000);
+
+  // One that has objects, but none so large, refuses.
+  for (const Format format : {Format::kTorch, Format::kDcp}) {
+    const auto convert = [&] {
+      Convert(OpenCheckpoint(dir.path()), out / "pickled", {},
+              {.format = format, .max_memory_bytes = 8 * kGiB});
+    };
+    EXPECT_THAT(convert, ::testing::ThrowsMessage<Error>(::testing::HasSubstr("'blob'")));
+    EXPECT_THAT(NamesIn(out.path()), ::testing::ElementsAre("w.safetensors"));
+  }
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ def test_flipped_bit_in_a_shard_is_found_and_located(cut, pristine, anatomy, kin
             assert_verify_blames(shard, name=name)
             if kind in ("index", "footer"):
                 assert_verify_blames(shard, "--quick")
-            assert_no_wrong_bytes(pristine, must_fail=kind == "payload")
+            assert_no_wrong_bytes(pristine, must_fail=kind in ("payload", "index"))
             flip_bit(shard, offset, bit)
     shardkeep("verify", cut)
 

@@ -17,7 +17,7 @@ ORDERLY = {
 @pytest.mark.parametrize(
     ("added", "expected"),
     [
-        ({"tests/a.cc": "apps/run.h"}, []),
+        ({"tests/a.cc": "apps/command_runner.h"}, []),
         ({"ckpt/load.cc": "convert/format.h"}, ["ckpt/ may not include convert/format.h"]),
         ({"ckpt/io/b.h": "ckpt/save.h"}, ["a cycle"]),
         ({"tools/a.cc": "ckpt/save.h"}, ["no place"]),

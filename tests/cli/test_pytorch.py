@@ -347,6 +347,18 @@ def test_ranks_that_saved_without_collectives_are_joined():
     refused("inspect", "alone", saying=["stored nowhere"])
 
 
+def test_dicts_that_old_versions_left_nested_are_read(torch, dcp, monkeypatch):
+    """Up to 2.3, a dict without tensors was pickled whole. PyTorch can still flatten that way."""
+    monkeypatch.setattr(dcp._version, "_derived_version", "2_3")
+    state = {"model": {"w": torch.eye(3)}, "loader": {"epoch": 2, "seen": {"a": 5, "b": [1, 2]}}}
+    dcp.save(state, checkpoint_id="old")
+    assert "loader" in dcp.FileSystemReader("old").read_metadata().state_dict_metadata
+    shardkeep("convert", "old", "out.pt")
+    loaded = torch.load("out.pt")
+    assert loaded["loader"] == state["loader"]
+    assert loaded["model"]["w"].equal(torch.eye(3))
+
+
 def test_metadata_in_the_form_of_old_versions_is_read(torch, dcp):
     """Early versions had fewer fields, and kept a tensor's properties in another module."""
     dcp.save({"w": torch.eye(3), "args": argparse.Namespace(), "step": 7}, checkpoint_id="old")

@@ -156,3 +156,4 @@ def test_four_times_the_ranks_take_about_four_times_the_instructions_to_plan():
         for ranks in [1024, 4096]
     )
     assert few < many < 5 * few
+    assert many < 10**10  # A few seconds on any processor.

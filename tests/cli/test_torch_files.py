@@ -25,7 +25,7 @@ from checkpoints import (
     write_hf,
     write_safetensors,
 )
-from harness import fixture, refused, report, shardkeep
+from harness import ROOT, fixture, refused, report, shardkeep
 from pickles import SIX_FLOATS, call, data_offset, group, mapping, name, plain, view, write_torch
 from test_bad_input import LFS_POINTER, assert_damaged
 
@@ -133,6 +133,10 @@ def test_call_in_dcp_metadata_is_not_run(dcp):
         metadata[:-1] + call("os.system", plain("touch marker")) + b"0."
     )
     assert inspected_hashes(dcp) == expected_hashes("dcp_fsdp2_torch2_13")
+    shardkeep("verify", dcp)
+    shardkeep("reshard", dcp, "cut", "--layout", "dp=2")
+    shardkeep("diff", dcp, "cut")
+    refused("eval", dcp, "--text", ROOT / "examples/data/text.txt", saying=["config.json"])
     assert not Path("marker").exists()
 
 

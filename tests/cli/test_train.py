@@ -289,6 +289,20 @@ def test_example_runs_as_it_stands_and_learns(family):
     assert sum(losses[-5:]) < 0.9 * sum(losses[:5])
 
 
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_samples_after_a_resume_are_those_of_an_unbroken_run(ranks):
+    """Weights stay as they are, and nothing is random, so a step's loss tells its samples."""
+    write_run(SMALL_GPT2 | {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0})
+    np.save("tokens.npy", np.load("tokens.npy")[: 64 * 16 + 1])
+    job = ["optimizer.lr=1e-30", "train.global_batch=8", "train.steps=8"]
+    train(*job, "checkpoint.dir=unbroken")
+    train(*job, "train.stop_after=3", ranks=4)
+    train(*job, ranks=ranks)
+    expected = [line["loss"] for line in metrics("unbroken")]
+    assert min(np.diff(sorted(expected))) > 1e-4
+    assert [line["loss"] for line in metrics()] == pytest.approx(expected, abs=2e-6)
+
+
 def test_manual_has_exactly_the_keys_that_there_are():
     def keys(path, pattern):
         return set(re.findall(pattern, (ROOT / path).read_text(), re.MULTILINE))

@@ -9,7 +9,7 @@
 #include "tests/cuda/gpus.h"
 #include "tests/support/matchers.h"
 #include "tests/support/thread_ranks.h"
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 #include "train/loop/open_device.h"
 
 namespace shardkeep::train {

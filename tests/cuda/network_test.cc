@@ -7,7 +7,7 @@
 #include "tests/cuda/gpus.h"
 #include "tests/support/matchers.h"
 #include "tests/support/thread_ranks.h"
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 
 namespace shardkeep::train {
 namespace {

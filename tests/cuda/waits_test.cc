@@ -7,7 +7,7 @@
 #include "tests/support/files.h"
 #include "tests/support/random_tensors.h"
 #include "tests/support/thread_ranks.h"
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 
 namespace shardkeep::train {
 namespace {

@@ -12,6 +12,8 @@ import torch
 
 import harness
 import shardkeep
+from checkpoints import expected_hashes
+from jobs import on_ranks
 from states import bits, exact
 
 
@@ -76,3 +78,19 @@ def test_real_architecture_loads_from_its_hugging_face_directory():
     stored = safetensors.torch.load_file(path / "model.safetensors")
     assert exact({name: model.state_dict()[name] for name in stored}) == exact(stored)
     assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def load_stage(rank, path, shape):
+    name = ["embed", "lm_head"][rank] + ".weight"
+    state = {"model": {name: torch.zeros(shape, dtype=torch.float16)}}
+    shardkeep.load(state, path, strict=False)
+    return hashlib.sha256(state["model"][name].numpy().tobytes()).hexdigest()
+
+
+def test_head_that_zero_tied_is_stored_once_and_reaches_both_stages():
+    case, embedding, head = "deepspeed_zero2", "model.embed.weight", "model.lm_head.weight"
+    shardkeep.convert(harness.fixture(case), "native")
+    tensors = {each["name"]: each for each in harness.report("inspect", "native")["tensors"]}
+    assert tensors[head]["alias_of"] == embedding
+    expected = expected_hashes(case)[embedding][-1]
+    assert on_ranks(2, load_stage, "native", tensors[head]["shape"]) == [expected, expected]

@@ -23,7 +23,7 @@ add_executable(shardkeep_train_tests
   loop/trainer_test.cc
   ops/adam_test.cc
   ops/attention_test.cc
-  ops/bench.cc
+  ops/comparison.cc
   ops/elementwise_test.cc
   ops/matmul_test.cc
   ops/normalize_test.cc

@@ -1,12 +1,11 @@
 #include "train/cpu/memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <new>
 
 #include "ckpt/base/bytes.h"
+#include "ckpt/memory/pages.h"
 
 // clang has this header only with its sanitizers' libraries.
 #if __has_include(<sanitizer/asan_interface.h>)
@@ -19,8 +18,6 @@
 namespace shardkeep::train {
 namespace {
 
-constexpr int64_t kPage = 64 * kKiB;  // The largest that Linux has as its ordinary size.
-constexpr int64_t kHugePage = 2 * kMiB;
 constexpr int64_t kMostBytes = int64_t{1} << 62;
 constexpr std::align_val_t kAlignment{256};
 
@@ -28,28 +25,18 @@ constexpr std::align_val_t kAlignment{256};
 
 void* AllocateHost(int64_t size_bytes) {
   if (size_bytes < 0 || size_bytes > kMostBytes) throw std::bad_alloc();
-  if (size_bytes < kHugePage) {
+  if (size_bytes < kHugePageBytes) {
     return std::memset(operator new(size_bytes, kAlignment), 0, size_bytes);
   }
-  const int64_t kept = RoundUp(size_bytes, kPage);
-  void* mapping =
-      mmap(nullptr, kept + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) throw std::bad_alloc();
-  const auto address = reinterpret_cast<intptr_t>(mapping);
-  const int64_t before = RoundUp(address, kHugePage) - address;
-  std::byte* data = static_cast<std::byte*>(mapping) + before;
-  if (before > 0) munmap(mapping, before);
-  munmap(data + kept, kHugePage - before);
-  madvise(data, kept, MADV_HUGEPAGE);
-  return data;
+  return MapPages(size_bytes);
 }
 
 void FreeHost(void* data, int64_t size_bytes) {
-  if (size_bytes < kHugePage) {
+  if (size_bytes < kHugePageBytes) {
     operator delete(data, kAlignment);
   } else {
     ASAN_UNPOISON_MEMORY_REGION(data, size_bytes);
-    munmap(data, RoundUp(size_bytes, kPage));
+    UnmapPages(data, size_bytes);
   }
 }
 

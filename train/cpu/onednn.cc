@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/shared_library.h"
 #include "train/cpu/denormals.h"
 #include "train/cpu/rows.h"
 #include "train/cpu/tiling.h"
@@ -23,9 +24,7 @@ constexpr int64_t kTileUnit = 32;
 constexpr int64_t kWidenedDepth = 1024;
 
 void* OpenLibrary() {
-  const std::string path = SHARDKEEP_DNNL_LIBRARY;
-  void* library = dlopen(path.substr(path.rfind('/') + 1).c_str(), RTLD_NOW);
-  if (library == nullptr) library = dlopen(path.c_str(), RTLD_NOW);
+  void* library = OpenSharedLibrary(SHARDKEEP_DNNL_LIBRARY);
   if (library == nullptr) {
     Fail(ErrorKind::kUnsupported,
          "cannot load oneDNN, which multiplies matrices on this processor: {}. Install it "

@@ -2,12 +2,12 @@
 
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/random_id.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/open.h"
+#include "ckpt/same_checkpoint.h"
 #include "ckpt/save.h"
 #include "convert/convert.h"
 #include "convert/open_source.h"

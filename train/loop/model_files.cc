@@ -16,7 +16,6 @@ namespace {
 constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kPieces = "spiece.model";
-constexpr int64_t kMaxFileBytes = 256 * kMiB;
 
 bool IsTokenizersName(std::string_view name) {
   return IsHfCompanionName(name) && name != kConfig && name != "generation_config.json";
@@ -40,14 +39,8 @@ const char* TokenizerNameAt(FileSystem& fs, const std::string& place) {
 
 SourcePtr OpenModel(const std::string& path, const std::string& config, const Context& context) {
   std::optional<std::string> text;
-  if (!config.empty()) {
-    text = context.group().OnRoot([&] {
-      const std::string file = FileAt(context.fs(), config, kConfig);
-      std::string bytes = ReadFile(context.fs(), file, kMaxFileBytes);
-      ParseModelConfig(bytes, file);
-      return bytes;
-    });
-  }
+  if (!config.empty())
+    text = context.group().OnRoot([&] { return ReadConfigAt(context.fs(), config); });
   return WithHfNames(OpenSource(path, context), context, text);
 }
 
@@ -70,7 +63,7 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     const bool has_copy = name == kConfig ? files_.contains(name) : tokenizer().has_value();
     if (place.empty() || (given.may_be_gone && has_copy && !fs.Stat(place))) return "";
     const std::string path = FileAt(fs, place, name);
-    std::string bytes = ReadFile(fs, path, kMaxFileBytes);
+    std::string bytes = ReadFile(fs, path, kMaxCompanionBytes);
     const bool differs = !files_.contains(name) || files_[name].bytes != bytes;
     files_[name] = {std::move(bytes), path};
     return differs || name == kConfig ? ParentPath(path) : "";
@@ -79,7 +72,7 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     for (const std::string& name : fs.List(directory)) {
       const std::string path = JoinPath(directory, name);
       if (is_wanted(name) && !files_.contains(name) && IsFile(fs, path)) {
-        files_[name] = {ReadFile(fs, path, kMaxFileBytes), path};
+        files_[name] = {ReadFile(fs, path, kMaxCompanionBytes), path};
       }
     }
   };

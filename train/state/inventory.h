@@ -9,6 +9,7 @@
 
 #include "ckpt/model/box.h"
 #include "ckpt/model/dtype.h"
+#include "convert/slots.h"
 
 namespace shardkeep {
 struct Rules;
@@ -16,10 +17,10 @@ struct Rules;
 
 namespace shardkeep::train {
 
-inline constexpr std::string_view kWeightPrefix = "model.";
-inline constexpr std::string_view kExpAvgPrefix = "optimizer.exp_avg.";
-inline constexpr std::string_view kExpAvgSqPrefix = "optimizer.exp_avg_sq.";
-inline constexpr std::string_view kMasterPrefix = "optimizer.master.";
+inline constexpr std::string_view kWeightPrefix = TrainingPrefix(Slot::kWeight);
+inline constexpr std::string_view kExpAvgPrefix = TrainingPrefix(Slot::kExpAvg);
+inline constexpr std::string_view kExpAvgSqPrefix = TrainingPrefix(Slot::kExpAvgSq);
+inline constexpr std::string_view kMasterPrefix = TrainingPrefix(Slot::kMaster);
 inline constexpr std::string_view kRemainderPrefix = "optimizer.remainder.";
 inline constexpr std::string_view kAdamStepObject = "optimizer.step";
 

@@ -32,7 +32,7 @@ std::optional<std::string_view> PrefixFor(std::string_view key) {
   if (key == "exp_avg") return kExpAvgPrefix;
   if (key == "exp_avg_sq") return kExpAvgSqPrefix;
   if (key == "remainder" || key == "param_remainders") return kRemainderPrefix;
-  if (deepspeed::IsMasterKey(key)) return kMasterPrefix;
+  if (IsMasterKey(key)) return kMasterPrefix;
   return std::nullopt;
 }
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "ckpt/agreement.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/io/path.h"
+#include "ckpt/same_checkpoint.h"
 #include "convert/hf/config.h"
 #include "convert/megatron/megatron.h"
 #include "convert/prepare.h"

@@ -12,7 +12,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/error.h"
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 #include "train/cpu/team.h"
 #include "train/cpu/tiling.h"
 

@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 #include "train/device/bf16.h"
 
 namespace shardkeep::train {

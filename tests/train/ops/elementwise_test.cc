@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 
 namespace shardkeep::train {
 namespace {

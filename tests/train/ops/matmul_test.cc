@@ -5,7 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "tests/cuda/gpus.h"
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 
 namespace shardkeep::train {
 namespace {

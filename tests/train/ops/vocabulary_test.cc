@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 
 namespace shardkeep::train {
 namespace {

@@ -1,4 +1,4 @@
-#include "apps/run.h"
+#include "apps/command_runner.h"
 
 #include <atomic>
 #include <condition_variable>

@@ -1,4 +1,4 @@
-#include "convert/deepspeed/agreement.h"
+#include "convert/deepspeed/master_check.h"
 
 #include <algorithm>
 #include <map>

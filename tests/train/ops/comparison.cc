@@ -1,4 +1,4 @@
-#include "tests/train/ops/bench.h"
+#include "tests/train/ops/comparison.h"
 
 #include <cmath>
 #include <limits>

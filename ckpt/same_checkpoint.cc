@@ -1,4 +1,4 @@
-#include "ckpt/agreement.h"
+#include "ckpt/same_checkpoint.h"
 
 #include <algorithm>
 #include <vector>

@@ -1,4 +1,4 @@
-#include "bench/limits.h"
+#include "bench/hardware_limits.h"
 
 #include <fcntl.h>
 #include <spawn.h>

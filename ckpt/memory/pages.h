@@ -1,0 +1,18 @@
+// Memory straight from the kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ckpt/base/bytes.h"
+
+namespace shardkeep {
+
+inline constexpr int64_t kHugePageBytes = 2 * kMiB;
+
+// Zeros, which become resident as they are touched. From kHugePageBytes on they lie on huge pages,
+// so a request reaches the disk whole, not as hundreds of 4 KiB segments. Throws std::bad_alloc.
+std::byte* MapPages(int64_t size_bytes);
+void UnmapPages(void* data, int64_t size_bytes);
+
+}  // namespace shardkeep

@@ -1,0 +1,19 @@
+// What the user may have meant by a path that is no checkpoint.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+bool HasCheckpointExtension(const std::string& name);
+
+// The directory of the checkpoint that `path` lies inside, if there is one.
+std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path);
+
+// Throws Error, and names the checkpoints above or below the directory.
+[[noreturn]] void FailNoCheckpoint(FileSystem& fs, const std::string& directory);
+
+}  // namespace shardkeep
