@@ -6,14 +6,24 @@
 namespace shardkeep::fuzz {
 namespace {
 
-// Each once crashed, hung, leaked another exception than Error, or broke a target's own checks.
-TEST(FuzzReplayTest, FindingsAreAcceptedOrRefusedInGoodOrder) {
-  const std::string findings = testing::DataPath("fuzz-findings/");
-  ASSERT_FALSE(testing::NamesIn(findings).empty());
-  for (const std::string& target : testing::NamesIn(findings)) {
-    for (const std::string& name : testing::NamesIn(findings + target)) {
-      const std::string path = findings + target + "/" + name;
-      EXPECT_NO_THROW(Accepts(Targets().at(target), testing::Slurp(path))) << path;
+std::string FolderOf(std::string_view target) {
+  return testing::DataPath("fuzz/" + std::string(target) + "/");
+}
+
+// Otherwise the fuzzer would never get past a target's first lines.
+TEST(FuzzReplayTest, EachTargetAcceptsAGoodInputAndRefusesNonsense) {
+  for (const auto& [name, target] : Targets()) {
+    EXPECT_NO_THROW(target(testing::Slurp(FolderOf(name) + "good"))) << name;
+    EXPECT_FALSE(Accepts(target, "nonsense")) << name;
+  }
+}
+
+TEST(FuzzReplayTest, KeptInputsAreAcceptedOrRefusedInGoodOrder) {
+  for (const auto& [name, target] : Targets()) {
+    for (const std::string& file : testing::NamesIn(FolderOf(name))) {
+      const std::string input = testing::Slurp(FolderOf(name) + file);
+      EXPECT_NO_THROW(Accepts(target, input)) << name << "/" << file;
+      EXPECT_NO_THROW(Accepts(target, input.substr(0, input.size() / 2))) << name << "/" << file;
     }
   }
 }

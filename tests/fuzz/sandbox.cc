@@ -58,11 +58,13 @@ void Sandbox::Use(const std::string& path) {
   for (size_t i = 0; i < source->tensors().size(); ++i) source->PlacesOf(i);
   if (!IsSmall(*source)) return;
   const bool is_sound = Verify(*source, context_).ok();
-  // One in turn, by what the fuzzer is likely to change.
+  for (const ObjectInfo& object : source->objects()) source->ReadObject(object.name);
+  // One in turn, by what the fuzzer is likely to change. Only the native one holds every dtype.
   constexpr std::array kFormats = {Format::kSafetensors, Format::kTorch, Format::kDcp,
                                    Format::kShardkeep};
-  ConvertAndVerify(source, {.format = kFormats[source->contents().TensorBytes() / 4 % 4]});
-  for (const ObjectInfo& object : source->objects()) source->ReadObject(object.name);
+  const Format format = kFormats[source->contents().TensorBytes() / 4 % 4];
+  if (!Try([&] { ConvertAndVerify(source, {.format = format}); }))
+    ConvertAndVerify(source, {.format = Format::kShardkeep});
   if (!is_sound) Fail(ErrorKind::kCorrupt, "{} is damaged", path);
 }
 
