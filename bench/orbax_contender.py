@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-import torch
 import torch.distributed as dist
 from absl import flags
+from torch.utils.dlpack import from_dlpack
 
 from contenders import Contender
 from states import RANKS, State
@@ -62,6 +62,6 @@ class Orbax(Contender):
         """It makes new arrays, with which a JAX program would go on."""
         loaded = self._checkpointer.restore(self._path, self._arrays)
         return lambda: [
-            target.copy_(torch.from_dlpack(loaded.pop(name).addressable_data(0)))
+            target.copy_(from_dlpack(loaded.pop(name).addressable_data(0)))
             for name, target in state.shards.items()
         ]

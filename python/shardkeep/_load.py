@@ -2,7 +2,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, overload
 
-from shardkeep import _arguments, _core, _session
+from shardkeep import _arguments, _collector, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import Error, InvalidArgumentError
 from shardkeep._request import Request
@@ -88,20 +88,24 @@ def load(  # type: ignore[misc]
         return read_whole(stored, load_options(strict, wanted, exclude, None, False), wanted)
 
     session = _session.of(process_group, timeout, threads)
-    with session.exclusive():
+    with session.exclusive(), _collector.paused():
         where, options = session.together(
             lambda: (
                 _arguments.absolute(path),
                 load_options(strict, include, exclude, rename, cast),
             )
         )
-        source = session.open(where)
-        request = session.together(
-            lambda: Request(state, source, options, session.rank, session.size)
-        )
-        with explaining_mismatches():
-            missing, unexpected = _core.load(request.description.core, source, options)
-        session.together(request.finish)
+        return _load_into(state, session.open(where), options, session)
+
+
+def _load_into(
+    state: Any, source: _core.Source, options: _core.LoadOptions, session: _session.Session
+) -> LoadReport:
+    """The request is gone on return, so the collector never gets to see its objects."""
+    request = session.together(lambda: Request(state, source, options, session.rank, session.size))
+    with explaining_mismatches():
+        missing, unexpected = _core.load(request.description.core, source, options)
+    session.together(request.finish)
     return LoadReport(missing, unexpected)
 
 

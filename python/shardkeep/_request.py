@@ -167,13 +167,15 @@ class Request:
         self.description.add_tensor(name, local, per_rank=scope.per_rank)
 
     def _add_tied(self) -> None:
+        scope = Scope()
         for group in self._tied.values():
-            # Hugging Face stores only one of the names.
-            target = next((each for each in group if self.stored.common.find(each[0])), group[0])
-            self._add_tensor(*target, Scope())
-            for name, _ in group:
-                if name != target[0]:
-                    self.description.core.add_alias(name, target[0])
+            if len(group) > 1:
+                # Hugging Face stores only one of the names.
+                group.sort(key=lambda each: not self.stored.common.find(each[0]))
+            target, local = group[0]
+            self._add_tensor(target, local, scope)
+            for name, _ in group[1:]:
+                self.description.core.add_alias(name, target)
 
     def _ask_object(self, name: str, value: Any, scope: Scope) -> Finish:
         if not self._claim(name):

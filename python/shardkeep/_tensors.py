@@ -40,7 +40,7 @@ def _plain(tensor: Any) -> Any:
         raise UnsupportedError(
             f"a {kind.__name__} wraps other tensors. Give those, or go through shardkeep.dcp."
         )
-    if torch.nn.parameter.is_lazy(tensor):
+    if kind is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
         raise InvalidArgumentError("it is lazy, and has no shape yet. Run a forward pass first.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not stored. Make it dense.")

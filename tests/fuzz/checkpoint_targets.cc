@@ -1,7 +1,11 @@
 // The targets whose input is a checkpoint, or a part of one.
+#include "ckpt/base/error.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/format/shard_index.h"
 #include "ckpt/native/manifest_file.h"
+#include "ckpt/open.h"
+#include "ckpt/stream/stream.h"
+#include "ckpt/verify.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/pickle/unpickle.h"
 #include "convert/zip/zip_reader.h"
@@ -57,7 +61,11 @@ void ShardIndex(std::string_view body) {
   Sandbox sandbox(SampleDisk());
   sandbox.Put(ShardPath("/in", manifest, 1), kPayload + tail);
   sandbox.Put("/in/manifest", EncodeManifest(manifest));
-  sandbox.Use("/in");
+  // The tensors are always the same, so converting them would only cost time.
+  const SourcePtr source = OpenCheckpoint("/in", sandbox.context());
+  for (size_t i = 0; i < source->tensors().size(); ++i)
+    ReadBox(*source, i, WholeBox(source->tensors()[i].shape));
+  if (!Verify(*source, sandbox.context()).ok()) throw Error(ErrorKind::kCorrupt, "it is damaged");
 }
 
 void Safetensors(std::string_view file) {
