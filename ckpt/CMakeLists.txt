@@ -49,6 +49,7 @@ add_library(shardkeep_ckpt
   load_request.cc
   loader.cc
   memory/buffer_pool.cc
+  memory/cache_flush.cc
   memory/cast.cc
   memory/compare.cc
   memory/numeric.cc

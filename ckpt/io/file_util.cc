@@ -6,6 +6,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/buffer_pool.h"
+#include "ckpt/memory/cache_flush.h"
 
 namespace shardkeep {
 namespace {
@@ -27,7 +28,9 @@ Range AlignedRange(Range range) {
 
 std::byte* ReadDirectRange(const ReadableFile& file, Range range, std::byte* buffer) {
   const Range aligned = AlignedRange(range);
-  const int64_t got = file.ReadDirect(aligned.begin, MutableByteSpan(buffer, aligned.size()));
+  const MutableByteSpan room(buffer, aligned.size());
+  YieldCacheLines(room);
+  const int64_t got = file.ReadDirect(aligned.begin, room);
   if (aligned.begin + got < range.end) FailCutOff(file, range.end);
   return buffer + (range.begin - aligned.begin);
 }
