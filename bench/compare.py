@@ -30,6 +30,7 @@ from race import OURS, Results, Sample, race, report
 from states import RANKS, Shapes, State
 
 SHAPES = ["usual", "tiny", "large", "tenfold"]
+RESERVED_BYTES = 5 << 30  # For the kernel, the ranks' Python and the blocks of `memcpy`.
 
 Entries: TypeAlias = dict[str, Callable[[], Sample]]
 
@@ -182,11 +183,11 @@ def run_shape(shape: str, rounds: int) -> None:
         return
     orbax_contender.connect()
     dcp, orbax = Dcp(), orbax_contender.Orbax()
+    free_bytes = states.memory_bytes() - RESERVED_BYTES
     title, shapes = {
         "usual": ("GPT-2", usual),
         "tiny": ("50,000 tensors", states.tiny()),
-        # A tenth is left to Python and the kernel.
-        "large": ("A third of memory", states.gpt2_of_about(0.9 * states.memory_bytes() / 3)),
+        "large": ("A third of memory", states.gpt2_of_about(free_bytes / 3)),
     }[shape]
     races = Races(title, shapes, rounds, [dcp, torch_save(), safetensors_files(), orbax])
     races.save_and_cold_load()

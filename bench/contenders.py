@@ -52,11 +52,13 @@ class Dcp(Contender):
     name = "DCP"
 
     def __init__(self) -> None:
-        self._stager = DefaultStager(
-            StagingOptions(
-                use_pinned_memory=False, use_async_staging=False, use_non_blocking_copy=False
-            )
+        options = StagingOptions(
+            use_pinned_memory=False,
+            use_shared_memory=False,  # That would keep a file open for each tensor.
+            use_async_staging=False,
+            use_non_blocking_copy=False,
         )
+        self._stager = DefaultStager(options)
 
     def save(self, state: State) -> None:
         dcp_save(state.nested, checkpoint_id=self.name)
