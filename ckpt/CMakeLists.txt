@@ -115,8 +115,13 @@ target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
   PRIVATE Boost::filesystem $<BUILD_INTERFACE:cereal::cereal> fmt::fmt HDF5::HDF5 OpenSSL::Crypto
     PkgConfig::ISAL ${CMAKE_DL_LIBS})
+# Another project's programs are not beside the plug-in. Ours are, and may be installed elsewhere.
+set(plugin_directory "")
+if(NOT PROJECT_IS_TOP_LEVEL)
+  set(plugin_directory ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
 set_source_files_properties(device/cuda_plugin.cc
-  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_PLUGIN_DIRECTORY="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+  PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_PLUGIN_DIRECTORY="${plugin_directory}")
 set_source_files_properties(native/checkpoint_writer.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
 

@@ -1,16 +1,13 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-# The command looks for the plug-in here, relative to itself, whatever the system's libdir is.
-set(private_directory lib/shardkeep)
-set(programs shardkeep)
-install(TARGETS shardkeep DESTINATION bin)
+# As plain files, these keep the build's search path for libraries. install(TARGETS) would pad that
+# with an empty entry, and the built command would load libraries from its working directory.
+install(PROGRAMS $<TARGET_FILE:shardkeep> DESTINATION bin)
 if(TARGET shardkeep_cuda)
-  list(APPEND programs shardkeep_cuda)
-  install(TARGETS shardkeep_cuda DESTINATION ${private_directory})
+  # The command looks here, relative to itself, whatever the system's libdir is.
+  install(FILES $<TARGET_FILE:shardkeep_cuda> DESTINATION lib/shardkeep)
 endif()
-# For libraries outside the system's directories. A package replaces these paths.
-set_target_properties(${programs} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 # These and what they include are all the headers that are installed.
 set(pending
@@ -48,8 +45,9 @@ install(FILES ${PROJECT_BINARY_DIR}/package/shardkeep-config.cmake
 
 function(install_completion shell name directory)
   set(script ${PROJECT_BINARY_DIR}/package/${name})
-  install(CODE "execute_process(COMMAND [[$<TARGET_FILE:shardkeep>]] completion ${shell}
-    OUTPUT_FILE [[${script}]] COMMAND_ERROR_IS_FATAL ANY)")
+  add_custom_command(OUTPUT ${script} DEPENDS shardkeep VERBATIM
+    COMMAND shardkeep completion ${shell} > ${script})
+  add_custom_target(shardkeep_${shell}_completion ALL DEPENDS ${script})
   install(FILES ${script} DESTINATION ${CMAKE_INSTALL_DATADIR}/${directory})
 endfunction()
 install_completion(bash shardkeep bash-completion/completions)

@@ -6,7 +6,6 @@ set(CPACK_PACKAGE_DESCRIPTION
 resume on any layout. It includes the C++ libraries and their headers.")
 set(CPACK_PACKAGE_CONTACT "Shardkeep" CACHE STRING "The maintainer that a package names")
 set(CPACK_PACKAGE_FILE_NAME shardkeep-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
-set(CPACK_STRIP_FILES ON)
 
 set(CPACK_PRE_BUILD_SCRIPTS ${PROJECT_SOURCE_DIR}/cmake/prepare_package.cmake)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)

@@ -40,7 +40,7 @@ std::string FindPlugin() {
   for (const std::string& directory : {programs, JoinPath(programs, "../lib/shardkeep"),
                                        std::string(SHARDKEEP_PLUGIN_DIRECTORY)}) {
     const std::string path = JoinPath(directory, kPluginName);
-    if (path.starts_with('/') && access(path.c_str(), F_OK) == 0) return path;
+    if (directory.starts_with('/') && access(path.c_str(), F_OK) == 0) return path;
   }
   Fail(ErrorKind::kUnsupported,
        "{}: the CUDA plug-in is missing. Build Shardkeep with nvcc, cuBLAS and NCCL in reach, or "

@@ -16,6 +16,7 @@ from manual import samples
 pytestmark = pytest.mark.large
 
 BUILD = BIN.parent
+IS_UNPACKED = (ROOT / ".deps/root").exists()
 BARE = {"env": {"PATH": os.defpath}}
 
 
@@ -50,12 +51,12 @@ def installed(tmp_path_factory):
 
 
 def test_installed_command_does_the_main_job(installed):
-    do_the_main_job(installed)
+    do_the_main_job(installed, **({} if IS_UNPACKED else BARE))
 
 
 def test_debian_package_names_what_it_needs():
     need_tool("dpkg-shlibdeps")
-    if (ROOT / ".deps/root").exists():
+    if IS_UNPACKED:
         pytest.skip("dpkg does not know the packages that were unpacked without privileges")
     package = pack("DEB")
     depends = call("dpkg-deb", "--field", package, "Depends")
@@ -74,6 +75,8 @@ def test_archive_runs_anywhere_on_its_own_libraries(start):
     prefix = prefix.rename("some other place")
     command = prefix.absolute() / "bin/shardkeep"
     assert search_paths(prefix) <= {"", "$ORIGIN", "$ORIGIN/../lib/shardkeep"}
+    assert str(BUILD).encode() not in command.read_bytes()
+    assert IS_UNPACKED or list(prefix.glob("share/doc/shardkeep/bundled/libhdf5*.copyright"))
     loaded_later = [*prefix.glob("lib/shardkeep/libgloo*"), *prefix.glob("lib/shardkeep/libdnnl*")]
     assert len(loaded_later) == 2
     found = re.findall(r"(\S+?)\.so\S* => (.*)", call("ldd", command, *loaded_later, **BARE))
