@@ -74,6 +74,7 @@ SourcePtr OpenFile(const std::string& path, const Context& context) {
 SourcePtr OpenForeign(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   const std::optional<FileInfo> info = fs.Stat(path);
+  if (!info && IsFile(fs, PlainPath(path))) return OpenFile(PlainPath(path), context);
   if (!info) Fail(ErrorKind::kNotFound, "{}: no such file or directory. Check the path.", path);
   if (!info->is_directory()) return OpenFile(path, context);
   const std::string directory = ResolveHubFolder(fs, path);

@@ -28,6 +28,11 @@ size_t CharacterLength(std::string_view text) {
 }
 
 bool IsControl(std::string_view character) {
+  // These change the direction of what follows them: U+202A to U+202E, and U+2066 to U+2069.
+  if (character.size() == 3 && character[0] == '\xE2') {
+    const int code = (character[1] & 0x3F) << 6 | (character[2] & 0x3F);
+    return (code >= 0x2A && code <= 0x2E) || (code >= 0x66 && code <= 0x69);
+  }
   const auto lead = static_cast<uint8_t>(character[0]);
   return lead < 0x20 || lead == 0x7F || (lead == 0xC2 && static_cast<uint8_t>(character[1]) < 0xA0);
 }

@@ -25,7 +25,7 @@ namespace {
 void CheckFileName(const Source& source, const std::string& name, bool is_reserved) {
   constexpr size_t kMaxBytes = 255;
   if (!is_reserved && !name.empty() && name != "." && name != ".." && name.size() <= kMaxBytes &&
-      name.find_first_of(std::string_view("/\0", 2)) == std::string::npos) {
+      name.find('/') == std::string::npos && Printable(name) == name) {
     return;
   }
   Fail(

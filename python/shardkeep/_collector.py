@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
+
+_is_paused = False
 
 
 @contextlib.contextmanager
@@ -10,10 +13,23 @@ def paused() -> Iterator[None]:
     """A walk makes a few objects for each tensor, which live until the call ends. The collector
     would go over those, and now and then over all of the program's, in vain: with 50,000 tensors,
     for half of the time."""
-    was_enabled = gc.isenabled()
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    _is_paused = True
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _resume()
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume)

@@ -250,6 +250,8 @@ TEST(ValueTest, LengthsAreCheckedBeforeAllocating) {
 }
 
 TEST(TextTest, NamesCannotSteerATerminal) {
+  const std::string reversing = {'\xE2', '\x80', '\xAE'};
+  EXPECT_EQ(Printable(reversing + "€"), R"(\xe2\x80\xae€)");
   EXPECT_EQ(Printable("a\x1b[2J\n\xC2\x9B\xFF größe"), R"(a\x1b[2J\x0a\xc2\x9b\xff größe)");
 }
 

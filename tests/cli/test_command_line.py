@@ -150,5 +150,18 @@ def test_link_to_a_checkpoint_is_followed_and_kept(native):
     assert read_tensors(native) == small_model(1)
 
 
+@pytest.mark.parametrize("name", ["w.pt/", "w.safetensors/", "w.h5//"])
+def test_slash_after_a_file_does_no_harm(source, name):
+    shardkeep("convert", source, name)
+    shardkeep("verify", name)
+    shardkeep("diff", source, name)
+
+
+def test_no_library_is_taken_from_the_working_directory():
+    for name in ["libz.so.1", "libstdc++.so.6"]:
+        Path(name).write_text("part of a download")
+    shardkeep("--version")
+
+
 def test_format_is_recognised_by_content(source):
     shardkeep("diff", source.rename("weights.pt"), write_hf("hf.safetensors", small_model()))

@@ -186,7 +186,9 @@ def test_dtype_is_recorded_in_the_configuration():
 
 
 @pytest.mark.parametrize("case", ["hf_gpt2", "hf_llama_gqa", "hf_t5"])
-@pytest.mark.parametrize("wrapper", ["model.", "model.module.", "model._orig_mod.", "module."])
+@pytest.mark.parametrize(
+    "wrapper", ["model.", "model.module.", "model._orig_mod.", "module.", "module._forward_module."]
+)
 def test_hf_export_drops_wrappers_and_optimizer_state(case, wrapper):
     weights = read_tensors(fixture(case))
     state = prefixed(wrapper, weights) | prefixed("optimizer.exp_avg.", weights)
@@ -379,3 +381,12 @@ def test_overwrite_spares_a_foreign_file_with_a_name_that_it_needs(to, name):
 def test_bad_option_is_refused_and_leaves_nothing(source, options, saying):
     refused("convert", source, "out", *options, saying=saying)
     assert names_in(".") == [source.name]
+
+
+@pytest.mark.parametrize("key", ["master", "param", "fp32_param", "master_param"])
+def test_master_weights_are_found_under_each_frameworks_key(key):
+    master = normal(4)
+    tensors = {"model.w": to_bf16(master), f"optimizer.state.w.{key}": master}
+    source = write_safetensors("in.safetensors", tensors)
+    shardkeep("convert", source, "out.safetensors", "--master-weights", "--include", "model.*")
+    assert read_tensors("out.safetensors") == {"model.w": master}

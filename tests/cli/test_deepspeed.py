@@ -196,7 +196,7 @@ def test_bare_model_keeps_its_own_prefix_and_its_dtype():
     assert found["optimizer.master.model.embed.weight"][0] == "F32"
 
 
-@pytest.mark.parametrize("name", ["..", ".", "../up", "/root", "a/b", "x" * 256])
+@pytest.mark.parametrize("name", ["..", ".", "../up", "/root", "a/b", "x" * 256, "a\x1b[2J", "a\0"])
 def test_names_that_cannot_be_folders_are_refused(name):
     write_safetensors("source.safetensors", {name: normal(2), "fine": normal(2)})
     refused("convert", "source.safetensors", "universal", *UNIVERSAL, saying=["--rename"])

@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md: a file at it is read, and one past it is refused at little cost."""
+"""Limits of docs/limits.md that a small file can pass: the refusal is clear and costs little."""
 
 import json
 import os
@@ -125,7 +125,7 @@ def test_long_header_of_token_ids_is_refused():
     write_run()
     Path("tokens.npy").write_bytes(b"\x93NUMPY\2\0" + struct.pack("<I", 2**31))
     grown("tokens.npy", 2**32)
-    refused(*train_arguments(), saying=["tokens.npy", "header"], **CAPPED)
+    refused(*train_arguments(), saying=["tokens.npy", "header", "64 KiB"], **CAPPED)
 
 
 @pytest.mark.large

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import enum
+import gc
 import random
 from pathlib import Path
 
@@ -333,3 +334,16 @@ def test_device_tensors_are_staged_in_stream_order():
         handle.wait()
         shardkeep.load({"t": tensor}, "saved")
     assert tensor.eq(1).all()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_collector_is_left_as_it_was_even_after_an_error(enabled):
+    shardkeep.save({"w": torch.ones(2)}, "saved")
+    (gc.enable if enabled else gc.disable)()
+    try:
+        shardkeep.load({"w": torch.zeros(2)}, "saved")
+        with pytest.raises(shardkeep.Error):
+            shardkeep.load({"w": torch.zeros(3)}, "saved")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

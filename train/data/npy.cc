@@ -32,7 +32,11 @@ Range FindHeader(const ReadableFile& file) {
   }
   const Range header = version == 1 ? Range{10, 10 + LoadScalar<uint16_t>(&start[8])}
                                     : Range{12, int64_t{12} + LoadScalar<uint32_t>(&start[8])};
-  if (header.size() > kMaxHeaderBytes) FailHeader(file.path());
+  if (header.size() > kMaxHeaderBytes) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: the .npy header has {} bytes, and the limit is 64 KiB. Copy the file again.",
+         file.path(), header.size());
+  }
   return header;
 }
 
