@@ -19,10 +19,12 @@ bool IsSmall(const Source& source) {
   constexpr int64_t kMostBytes = 256 * kKiB;
   int64_t room = kMostBytes;
   for (const TensorInfo& tensor : source.tensors()) {
-    if ((room -= tensor.size_bytes()) < 0) return false;
+    room -= tensor.size_bytes();
+    if (room < 0) return false;
   }
   for (const ObjectInfo& object : source.objects()) {
-    if ((room -= object.size_bytes) < 0) return false;
+    room -= object.size_bytes;
+    if (room < 0) return false;
   }
   return true;
 }
