@@ -193,6 +193,8 @@ def run_shape(shape: str, rounds: int) -> None:
     races.save_and_cold_load()
     races.warm_load()
     races.conversion()
+    # To cut anew, Orbax takes more than three times the state, and the kernel would kill it.
+    orbax.can_reshard = shape != "large"
     races.resharded_load()
     races.stall(orbax, "stall, tensors left alone", background_copy=True)
     races.stall(dcp, "stall, with a copy")

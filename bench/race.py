@@ -10,7 +10,7 @@ from typing import TypeAlias
 OURS = "Shardkeep"
 LOG = Path("results.jsonl")
 # A contender that takes this long, and several times as long as ours, runs only once.
-_SLOW_SECONDS = 5
+_SLOW_SECONDS = 15
 _SLOW_RATIO = 4
 
 
