@@ -1,4 +1,4 @@
-"""Draws the shares of the hardware's limits that compare.py measured.
+"""Draws the times that compare.py measured, beside the hardware's limits.
 
 Usage: chart.py RESULTS.jsonl OUT.svg
 """
@@ -12,10 +12,10 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from matplotlib.ticker import PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator
 
-from race import OURS, Sample, ratios
+from race import OURS, Sample, counted
 
 COLORS = {
     OURS: "#0b5cad",
@@ -28,17 +28,23 @@ ROWS = ["durable save", "cold load", "warm load", "warm load, rows to columns"]
 
 
 def draw(axes: Axes, race: dict[str, Any]) -> None:
-    results = {name: [Sample(**each) for each in all_] for name, all_ in race["results"].items()}
+    times = {name: counted([Sample(**s) for s in all_]) for name, all_ in race["results"].items()}
+    axes.axvline(statistics.median(times[race["limit"]]), color="black", linestyle=":")
     for place, (name, color) in enumerate(COLORS.items()):
-        if name in results:
-            shares = ratios(results[race["limit"]], results[name])
-            median = statistics.median(shares)
-            axes.barh(place, median, color=color)
-            axes.annotate(f" {median:.{0 if median > 0.1 else 1}%}", (median, place), va="center")
-    axes.set_title(f"{race['row']}, of {race['limit']}", fontsize="medium", loc="left")
-    axes.set(yticks=[], ylim=(len(COLORS) - 0.4, -0.6), xlim=(0, 1.25 * axes.get_xlim()[1]))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.spines[["top", "right"]].set_visible(False)
+        if seconds := times.get(name):
+            median = statistics.median(seconds)
+            axes.hlines(place, min(seconds), max(seconds), color=color)
+            axes.plot(median, place, "o", color=color)
+            axes.annotate(
+                f"  {median:.{2 if median < 10 else 1}f}", (max(seconds), place), va="center"
+            )
+    axes.set_title(race["row"], fontsize="medium", loc="left")
+    axes.set(xscale="log", yticks=[], ylim=(len(COLORS) - 0.4, -0.6))
+    low, high = axes.get_xlim()
+    axes.set_xlim(low, high * (high / low) ** 0.2)  # Room for the labels.
+    axes.xaxis.set_major_formatter("{x:g} s")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.spines[["top", "right", "left"]].set_visible(False)
 
 
 def main(results: Path, out: Path) -> None:
@@ -53,7 +59,8 @@ def main(results: Path, out: Path) -> None:
         draw(axes, race)
         if race["row"] == ROWS[0]:
             axes.set_ylabel(race["shape"].replace(", ", "\n"), fontweight="bold")
-    legend = [Patch(color=color, label=name) for name, color in COLORS.items()]
+    legend = [Line2D([], [], color=color, marker="o", label=name) for name, color in COLORS.items()]
+    legend.append(Line2D([], [], color="black", linestyle=":", label="O_DIRECT or memcpy"))
     figure.legend(handles=legend, loc="outside upper center", ncols=len(legend), frameon=False)
     figure.savefig(out, metadata={"Date": None, "Creator": None} if out.suffix == ".svg" else None)
 

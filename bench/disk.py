@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -53,10 +54,16 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def warm(path: Path) -> None:
-    for file in _files(path):
-        with file.open("rb") as stream:
-            while stream.read(BLOCK_BYTES):
-                pass
+    """The kernel may drop the start of a large file while the end is read, so this reads again."""
+    for _ in range(5):
+        blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        for file in _files(path):
+            with file.open("rb") as stream:
+                while stream.read(BLOCK_BYTES):
+                    pass
+        if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == blocks_read:
+            return
+    print(f"{path} does not stay in the page cache, so its load is partly cold.", flush=True)
 
 
 def evict(path: Path) -> None:

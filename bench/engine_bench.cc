@@ -56,7 +56,7 @@ class Benchmark {
     };
     const Action save = [&] { Save(rows_.dict(), path_, context_); };
     Compare(
-        "Durable save", 90,
+        "Durable save", 95,
         {save, clear, [&] { extra_bytes = std::max(extra_bytes, PeakMemory() - resident_bytes); }},
         "O_DIRECT write",
         {[&] { WriteDirect(plain_path_, std::ssize(rows_.memory()), rows_.memory()); }, clear});
@@ -71,7 +71,7 @@ class Benchmark {
   void MeasureColdReads() {
     EvictFromCache(shard_path_);
     const Contender limit{[&] { ReadDirect(shard_path_); }};
-    Compare("Cold load", 90, Loading(target_), "O_DIRECT read", limit);
+    Compare("Cold load", 95, Loading(target_), "O_DIRECT read", limit);
     Compare("Verify", 90, {[&] { Require(Verify(path_, context_).ok()); }}, "O_DIRECT read", limit);
   }
 
