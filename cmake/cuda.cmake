@@ -3,7 +3,12 @@ if(NOT SHARDKEEP_CUDA)
   return()
 endif()
 
+# For a project that requires 3.25, CMake 3.25.1 marks nvToolsExt as deprecated, and fails if the
+# toolkit does not have it.
+set(own_minimum ${CMAKE_MINIMUM_REQUIRED_VERSION})
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit 12 QUIET)
+set(CMAKE_MINIMUM_REQUIRED_VERSION ${own_minimum})
 if(CUDAToolkit_FOUND)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR})
