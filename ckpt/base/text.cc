@@ -9,39 +9,39 @@
 namespace shardkeep {
 namespace {
 
-// The length of the well-formed character that starts `text`, or 0.
-size_t CharacterLength(std::string_view text) {
+struct DecodedCharacter {
+  size_t length = 0;  // 0 if it is malformed.
+  uint32_t code = 0;
+};
+
+DecodedCharacter DecodeFirst(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return 1;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
+  if (lead < 0x80) return {.length = 1, .code = lead};
+  if (lead < 0xC2 || lead > 0xF4) return {};
   const size_t length = 2 + size_t{lead >= 0xE0} + size_t{lead >= 0xF0};
-  if (text.size() < length) return 0;
+  if (text.size() < length) return {};
   uint32_t code = lead & (0x7FU >> length);
   for (size_t i = 1; i < length; ++i) {
     const auto next = static_cast<uint8_t>(text[i]);
-    if ((next & 0xC0) != 0x80) return 0;
+    if ((next & 0xC0) != 0x80) return {};
     code = code << 6 | (next & 0x3F);
   }
   constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
   const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code < kSmallest[length] || code > 0x10FFFF || surrogate ? 0 : length;
+  if (code < kSmallest[length] || code > 0x10FFFF || surrogate) return {};
+  return {.length = length, .code = code};
 }
 
-bool IsControl(std::string_view character) {
-  // These change the direction of what follows them: U+202A to U+202E, and U+2066 to U+2069.
-  if (character.size() == 3 && character[0] == '\xE2') {
-    const int code = (character[1] & 0x3F) << 6 | (character[2] & 0x3F);
-    return (code >= 0x2A && code <= 0x2E) || (code >= 0x66 && code <= 0x69);
-  }
-  const auto lead = static_cast<uint8_t>(character[0]);
-  return lead < 0x20 || lead == 0x7F || (lead == 0xC2 && static_cast<uint8_t>(character[1]) < 0xA0);
+bool IsControl(uint32_t code) {
+  const bool turns_text = (code >= 0x202A && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+  return code < 0x20 || (code >= 0x7F && code < 0xA0) || turns_text;
 }
 
 }  // namespace
 
 bool IsUtf8(std::string_view text) {
   while (!text.empty()) {
-    const size_t length = CharacterLength(text);
+    const size_t length = DecodeFirst(text).length;
     if (length == 0) return false;
     text.remove_prefix(length);
   }
@@ -51,8 +51,8 @@ bool IsUtf8(std::string_view text) {
 std::string Printable(std::string_view text) {
   std::string out;
   while (!text.empty()) {
-    const size_t length = CharacterLength(text);
-    if (length == 0 || IsControl(text.substr(0, length))) {
+    const auto [length, code] = DecodeFirst(text);
+    if (length == 0 || IsControl(code)) {
       out += fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
       text.remove_prefix(1);
     } else {

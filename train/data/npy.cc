@@ -34,8 +34,8 @@ Range FindHeader(const ReadableFile& file) {
                                     : Range{12, int64_t{12} + LoadScalar<uint32_t>(&start[8])};
   if (header.size() > kMaxHeaderBytes) {
     Fail(ErrorKind::kCorrupt,
-         "{}: the .npy header has {} bytes, and the limit is 64 KiB. Copy the file again.",
-         file.path(), header.size());
+         "{}: the .npy header has {} bytes, and the limit is {} KiB. Copy the file again.",
+         file.path(), header.size(), kMaxHeaderBytes / kKiB);
   }
   return header;
 }
