@@ -27,7 +27,9 @@ ConvertOptions Parse(const ConversionArguments& arguments) {
                          .config_path = arguments.config.value_or(""),
                          .overwrite = arguments.overwrite,
                          .dry_run = arguments.dry_run,
-                         .master_weights = arguments.master_weights};
+                         .master_weights = arguments.master_weights,
+                         .keep_dtype = arguments.keep_dtype,
+                         .allow_incomplete = arguments.allow_incomplete};
   if (arguments.format) options.format = ParseFormat(*arguments.format);
   if (arguments.layout) options.layout = ParseLayout(*arguments.layout);
   if (arguments.names) options.naming = ParseNaming(*arguments.names, "--names");
@@ -71,6 +73,8 @@ std::vector<Argument> ConversionOptions(ConversionArguments& into,
        &into.names, "hf megatron"},
       {"--dtype", "T", "Round floating-point weights to bf16, f16, f32 or f64", &into.dtype,
        "bf16 f16 f32 f64"},
+      {"--keep-dtype", "GLOB", "Further tensors that --dtype leaves alone", &into.keep_dtype},
+      {"--allow-incomplete", "", "Export a part of a model on purpose", &into.allow_incomplete},
       {"--master-weights", "", "Take the optimizer's FP32 copies in place of the rounded weights",
        &into.master_weights},
       {"--max-memory", "SIZE", "Bound on each process's resident memory (default: 1GiB)",

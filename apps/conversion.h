@@ -25,6 +25,8 @@ struct ConversionArguments {
   std::optional<std::string> max_memory;
   std::optional<std::string> max_shard_size;
   bool master_weights = false;
+  std::vector<std::string> keep_dtype;
+  bool allow_incomplete = false;
   bool overwrite = false;
   bool dry_run = false;
 };

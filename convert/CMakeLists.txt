@@ -22,6 +22,7 @@ add_library(shardkeep_convert
   export_plan.cc
   find_rules.cc
   format.cc
+  given_files.cc
   hf/config.cc
   hf/file_names.cc
   hf/hf_directory.cc
@@ -86,6 +87,7 @@ add_library(shardkeep_convert
 add_subdirectory(deepspeed)
 add_subdirectory(hdf5)
 add_subdirectory(megatron)
+add_subdirectory(precision)
 add_subdirectory(translate)
 add_library(shardkeep::convert ALIAS shardkeep_convert)
 target_link_libraries(shardkeep_convert

@@ -35,6 +35,8 @@ struct ConvertOptions {
   bool master_weights = false;
   // By default names stay, unless the format is hf, megatron or deepspeed-universal.
   std::optional<Naming> naming;
+  std::vector<std::string> keep_dtype;  // Patterns for further tensors that `dtype` leaves alone.
+  bool allow_incomplete = false;        // Export a model even though it lacks weights.
 };
 
 }  // namespace shardkeep

@@ -11,7 +11,4 @@ namespace shardkeep {
 // `original` with the given configuration, filtered, renamed, translated and cast.
 SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
                   const Context& context);
-// The same for the native format.
-SourcePtr Prepare(SourcePtr source, const ConvertOptions& options, const Context& context);
-
 }  // namespace shardkeep

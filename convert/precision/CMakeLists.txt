@@ -1,0 +1,3 @@
+target_sources(shardkeep_convert PRIVATE
+  weight_cast.cc
+)
