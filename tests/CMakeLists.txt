@@ -47,6 +47,7 @@ add_executable(shardkeep_tests
   ckpt/save_test.cc
   ckpt/saver_test.cc
   convert/convert_test.cc
+  convert/quantization_test.cc
   convert/transform_test.cc
 )
 target_link_libraries(shardkeep_tests
