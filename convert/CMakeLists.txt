@@ -87,6 +87,7 @@ add_library(shardkeep_convert
 add_subdirectory(deepspeed)
 add_subdirectory(hdf5)
 add_subdirectory(megatron)
+add_subdirectory(model)
 add_subdirectory(precision)
 add_subdirectory(translate)
 add_library(shardkeep::convert ALIAS shardkeep_convert)

@@ -48,6 +48,7 @@ add_executable(shardkeep_tests
   ckpt/saver_test.cc
   convert/convert_test.cc
   convert/quantization_test.cc
+  convert/model_view_test.cc
   convert/transform_test.cc
 )
 target_link_libraries(shardkeep_tests

@@ -4,7 +4,6 @@ target_sources(shardkeep_convert PRIVATE
   master_check.cc
   model_states.cc
   optimizer_names.cc
-  parameter_order.cc
   partitions.cc
   small_state.cc
   tag.cc

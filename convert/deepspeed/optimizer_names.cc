@@ -5,8 +5,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/deepspeed/parameter_order.h"
 #include "convert/deepspeed/small_state.h"
+#include "convert/model/parameter_order.h"
 #include "convert/names.h"
 #include "convert/torch/nesting.h"
 

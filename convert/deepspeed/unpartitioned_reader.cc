@@ -7,9 +7,9 @@
 
 #include "ckpt/memory/cast.h"
 #include "convert/deepspeed/master_check.h"
-#include "convert/deepspeed/parameter_order.h"
 #include "convert/deepspeed/readers.h"
 #include "convert/deepspeed/small_state.h"
+#include "convert/model/parameter_order.h"
 #include "convert/torch/flatten.h"
 
 namespace shardkeep::deepspeed {

@@ -1,10 +1,10 @@
-#include "convert/deepspeed/parameter_order.h"
+#include "convert/model/parameter_order.h"
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
-namespace shardkeep::deepspeed {
+namespace shardkeep {
 namespace {
 
 // Takes each tensor that fits, from one end. Any other way to fill the group lies between the two.
@@ -42,4 +42,4 @@ std::optional<std::vector<std::vector<size_t>>> FindOnlyOrder(const OrderProblem
   return groups;
 }
 
-}  // namespace shardkeep::deepspeed
+}  // namespace shardkeep

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-namespace shardkeep::deepspeed {
+namespace shardkeep {
 
 struct OrderProblem {
   // For each of the model's tensors, in the model's order, the places that it would take up: 1 in
@@ -21,4 +21,4 @@ struct OrderProblem {
 // an answer only if each can be filled in just one way, and no two want the same tensor.
 std::optional<std::vector<std::vector<size_t>>> FindOnlyOrder(const OrderProblem& problem);
 
-}  // namespace shardkeep::deepspeed
+}  // namespace shardkeep

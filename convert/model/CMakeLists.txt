@@ -1,0 +1,9 @@
+target_sources(shardkeep_convert PRIVATE
+  containers.cc
+  model_view.cc
+  optimizer_state.cc
+  parameter_numbers.cc
+  parameter_order.cc
+  state_entries.cc
+  wrappers.cc
+)

@@ -1,0 +1,164 @@
+#include "convert/model/optimizer_state.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/stream/stream.h"
+#include "convert/model/parameter_numbers.h"
+#include "convert/model/words.h"
+#include "convert/pickle/python.h"
+#include "convert/torch/scalars.h"
+
+namespace shardkeep {
+namespace {
+
+// Puts parameter groups together again. They are stored as one list, or taken apart by number, or
+// by parameter as DCP's flatten_optimizer_state_dict leaves them.
+class GroupJoiner {
+ public:
+  // Returns false if `key`, which followed "param_groups.", has none of those forms.
+  bool Add(const std::string& key, const Value& value) {
+    const Words words(key);
+    const std::optional<int64_t> number = ParseDecimal(words[0]);
+    if (key.empty()) {
+      whole_ = ItemsOf(&value);
+    } else if (number && words.size() == 1) {
+      by_number_[*number] = EntriesOf(&value);
+    } else if (number && words.size() == 2) {
+      by_number_[*number].emplace_back(std::string(words[1]), value);
+    } else if (words.size() > 1) {
+      by_parameter_[std::string(words.Between(0, words.size() - 1))].emplace_back(
+          std::string(words.back()), value);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  Value::Items Finish() && {
+    Value::Items groups = std::move(whole_);
+    for (auto& [number, fields] : by_number_) groups.push_back(Value::Dict(std::move(fields)));
+    std::vector<std::pair<Value::Entries, Value::Items>> alike;
+    for (auto& [parameter, fields] : by_parameter_) {
+      std::erase_if(fields, [](const auto& field) { return field.first == Value("params"); });
+      auto group = std::ranges::find(alike, fields, [](const auto& each) { return each.first; });
+      if (group == alike.end()) group = alike.insert(group, {std::move(fields), {}});
+      group->second.emplace_back(parameter);
+    }
+    for (auto& [fields, members] : alike) {
+      fields.emplace_back("params", Value::List(std::move(members)));
+      groups.push_back(Value::Dict(std::move(fields)));
+    }
+    return groups;
+  }
+
+ private:
+  Value::Items whole_;
+  std::map<int64_t, Value::Entries> by_number_;
+  std::map<std::string, Value::Entries> by_parameter_;
+};
+
+// A capturable optimizer keeps its learning rate in a tensor of one element.
+std::optional<Value> ReadHyperparameter(const Source& source, const std::string& name) {
+  if (source.FindObject(name)) return source.ReadObject(name);
+  const std::optional<size_t> index = source.FindTensor(name);
+  if (!index || ElementCount(source.tensors()[*index].shape) != 1) return std::nullopt;
+  const TensorInfo& tensor = source.tensors()[*index];
+  return ScalarFromBytes(tensor.dtype, ReadBox(source, *index, WholeBox(tensor.shape)));
+}
+
+std::string CommonKey(const std::string& key) {
+  if (IsMasterWord(key)) return std::string(kMasterStateKey);
+  return IsRemainderWord(key) ? std::string(kRemainderStateKey) : key;
+}
+
+void RequireOneOptimizer(const Source& source, const StateEntries& entries) {
+  std::set<std::string> roots;
+  for (const auto& [name, entry] : entries) {
+    const bool is_chained = entry.root.starts_with("chained_");
+    const bool counts = entry.kind == StateEntry::Kind::kOfGroups ||
+                        (entry.kind == StateEntry::Kind::kOfParameter && !is_chained);
+    if (counts) roots.insert(entry.root);
+  }
+  if (roots.size() <= 1) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: there are several optimizers, under {}. Leave all but one out with --exclude.",
+       source.path(), QuotedList(std::vector(roots.begin(), roots.end())));
+}
+
+// An optimizer may know the weights under other wrappers than the state dict does. Returns the
+// prefix without which the most of its names are those of weights.
+std::string OptimizerWrapper(const OptimizerState& optimizer, const ModelWeights& weights) {
+  std::map<std::string, size_t> counts;
+  for (const auto& [parameter, keys] : optimizer.parameters) {
+    const std::string plain = WithoutTorchWrappers(parameter);
+    const Words words(plain);
+    for (size_t i = 0; i < words.size(); ++i) {
+      if (weights.tensors.contains(std::string(words.From(i))))
+        ++counts[std::string(words.Before(i))];
+    }
+  }
+  if (counts.empty()) return weights.wrapper;
+  return std::ranges::max_element(counts, {}, [](const auto& each) { return each.second; })->first;
+}
+
+// `rename` gives the new name of each parameter.
+template <typename Renamer>
+void RenameParameters(OptimizerState& optimizer, const Renamer& rename) {
+  for (auto& [parameter, keys] : std::exchange(optimizer.parameters, {})) {
+    optimizer.parameters[rename(parameter)].merge(keys);
+    for (const auto& [key, name] : keys) optimizer.unknown.push_back(name);  // These stood twice.
+  }
+  for (Value& group : optimizer.groups) {
+    Value::Entries fields = EntriesOf(&group);
+    for (auto& [key, value] : fields) {
+      if (key != Value("params")) continue;
+      Value::Items members;
+      for (const Value& member : ItemsOf(&value)) members.emplace_back(rename(KeyName(member)));
+      value = Value::List(std::move(members));
+    }
+    group = Value::Dict(std::move(fields));
+  }
+}
+
+}  // namespace
+
+OptimizerState GatherOptimizerState(const Source& source, const StateEntries& entries,
+                                    const ModelWeights& weights,
+                                    const std::vector<size_t>& usual_order,
+                                    const Context& context) {
+  RequireOneOptimizer(source, entries);
+  OptimizerState optimizer;
+  GroupJoiner groups;
+  for (const auto& [name, entry] : entries) {
+    const bool is_object = source.FindObject(name).has_value();
+    bool is_known = is_object || source.FindTensor(name);
+    if (is_known && entry.kind == StateEntry::Kind::kOfParameter) {
+      is_known = optimizer.parameters[entry.parameter].emplace(CommonKey(entry.key), name).second;
+    } else if (is_known && entry.kind == StateEntry::Kind::kOfGroups) {
+      const std::optional<Value> value = ReadHyperparameter(source, name);
+      is_known = value && groups.Add(entry.key, *value);
+    } else if (is_known && entry.key == "step") {
+      optimizer.step = name;
+    } else {
+      is_known = is_object && !entry.key.empty() && entry.key.find('.') == std::string::npos &&
+                 optimizer.settings.emplace(entry.key, name).second;
+    }
+    if (!is_known) optimizer.unknown.push_back(name);
+  }
+  optimizer.groups = std::move(groups).Finish();
+
+  if (const auto names = NamesOfNumbers(source, entries, weights, optimizer, usual_order, context))
+    RenameParameters(optimizer, [&](const std::string& number) { return names->at(number); });
+  const std::string wrapper = OptimizerWrapper(optimizer, weights);
+  RenameParameters(optimizer, [&](const std::string& parameter) {
+    const std::string plain = WithoutTorchWrappers(parameter);
+    return plain.starts_with(wrapper) ? plain.substr(wrapper.size()) : plain;
+  });
+  return optimizer;
+}
+
+}  // namespace shardkeep

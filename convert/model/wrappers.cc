@@ -1,0 +1,394 @@
+#include "convert/model/wrappers.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/model/containers.h"
+#include "convert/model/words.h"
+
+namespace shardkeep {
+namespace {
+
+bool IsMegatronLayerName(std::string_view name) {
+  return (name.starts_with("decoder.layers.") || name.starts_with("encoder.layers.")) &&
+         (name.find(".self_attention.linear_") != std::string_view::npos ||
+          name.find(".linear_fc") != std::string_view::npos);
+}
+
+// Megatron's training loop saves these beside the model.
+bool IsMegatronLoopState(std::string_view name) {
+  const std::string_view first = Words(name)[0];
+  return first.starts_with("rng_state") || first.starts_with("rerun_state_machine") ||
+         first == "opt_param_scheduler" || first == "num_floating_point_operations_so_far" ||
+         name.find("._extra_state") != std::string_view::npos;
+}
+
+void AddWeight(const Source& source, std::string name, size_t index, ModelWeights& weights) {
+  const auto [first, is_new] = weights.tensors.emplace(std::move(name), index);
+  if (is_new) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: {} and {} are the same weight under different wrappers. Leave one out with --exclude.",
+       source.path(), Quoted(source.tensors()[first->second].name),
+       Quoted(source.tensors()[index].name));
+}
+
+// Returns how many of the prefix's words are not the usual keys of a model.
+size_t UnusualWords(std::string_view prefix) {
+  const Words words(prefix);
+  size_t count = 0;
+  for (size_t i = 0; i + 1 < words.size(); ++i) count += IsModelWord(words[i]) ? 0 : 1;
+  return count;
+}
+
+class WrapperFinder {
+ public:
+  WrapperFinder(const Source& source, const StateEntries& state, const NameEvidence& evidence)
+      : source_(source), state_(state), evidence_(evidence), containers_(source) {
+    for (size_t i = 0; i < source.tensors().size(); ++i) {
+      const std::string& name = source.tensors()[i].name;
+      if (!state.contains(name)) tensors_.push_back({i, WithoutTorchWrappers(name)});
+    }
+  }
+
+  ModelWeights Run() && {
+    std::optional<std::string> wrapper = evidence_.is_expected ? ByExpectedNames() : std::nullopt;
+    if (!wrapper) wrapper = OfTrainedModule();
+    return Sort(*wrapper);
+  }
+
+ private:
+  struct Tensor {
+    size_t index = 0;
+    std::string name;
+  };
+
+  bool IsTrainingState() const { return evidence_.is_training_state.value_or(false); }
+
+  // Of several models, returns the one that stands under the usual keys, if only one does.
+  std::string ChooseModel(std::vector<std::string> wrappers) const {
+    const auto rank = [](const std::string& wrapper) {
+      const Words words(wrapper);
+      const bool ends_usually = wrapper.empty() || IsModelWord(words[words.size() - 2]);
+      return std::pair(UnusualWords(wrapper), !ends_usually);
+    };
+    std::ranges::stable_sort(wrappers, {}, rank);
+    if (wrappers.size() == 1) return wrappers[0];
+    const auto [unusual, ends_unusually] = rank(wrappers[0]);
+    // "ema.module." ends usually too, so an unusual word counts only if all of them start with it.
+    const auto starts_alike = [&](const std::string& other) {
+      return Words(other)[0] == Words(wrappers[0])[0];
+    };
+    if (rank(wrappers[0]) < rank(wrappers[1]) && !ends_unusually &&
+        (unusual == 0 || (unusual == 1 && std::ranges::all_of(wrappers, starts_alike)))) {
+      return wrappers[0];
+    }
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: there are several models, under {}. Choose one with --include.", source_.path(),
+         QuotedList(wrappers));
+  }
+
+  // Each prefix under which names are expected is a model's. A model may be stored with or without
+  // its base prefix, so of two that hold the same tensors, the one that was a container wins.
+  std::optional<std::string> ByExpectedNames() {
+    std::map<std::string, std::vector<size_t>> found;
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      const Words words(tensors_[i].name);
+      for (size_t start = 0; start < words.size(); ++start) {
+        if (evidence_.is_expected(std::string(words.From(start))))
+          found[std::string(words.Before(start))].push_back(i);
+      }
+    }
+    if (found.empty()) return std::nullopt;
+
+    std::vector<std::string> models;
+    size_t most = 0;
+    while (!found.empty()) {
+      const auto best = std::ranges::max_element(found, {}, [&](const auto& each) {
+        return std::pair(each.second.size(), containers_.IsStateDict(each.first));
+      });
+      const auto [wrapper, members] = *best;
+      most = std::max(most, members.size());
+      const bool is_inside = std::ranges::any_of(
+          models, [&](const std::string& model) { return wrapper.starts_with(model); });
+      const bool is_usual = !wrapper.empty() && UnusualWords(wrapper) == 0 && !is_inside;
+      if (2 * members.size() > most || is_usual) models.push_back(wrapper);
+      for (auto& [other, indices] : found)
+        std::erase_if(indices, [&](size_t i) { return std::ranges::binary_search(members, i); });
+      std::erase_if(found, [](const auto& each) { return each.second.empty(); });
+    }
+    const std::string wrapper = ChooseModel(models);
+    for (const std::string& model : models) {
+      if (model != wrapper && model.starts_with(wrapper)) inner_copies_.push_back(model);
+    }
+    return wrapper;
+  }
+
+  std::string OfTrainedModule() const {
+    std::string wrapper = ByContainers();
+    // A LightningModule keeps the model as an attribute, inside its state dict.
+    bool is_settled = !wrapper.empty() && wrapper != "state_dict.";
+    if (const std::optional<std::string> paired = wrapper.empty() ? ByPairing() : std::nullopt) {
+      wrapper = *paired;
+      is_settled = true;
+    }
+    if (wrapper.empty()) {
+      Enter("state_dict.", wrapper);
+      is_settled |= Enter("model_state_dict.", wrapper) || Enter("app.model.", wrapper);
+    }
+    // DDP's "module." is around the model itself, whose own names may start with "model.".
+    while (Enter("module.", wrapper)) is_settled = true;
+    const bool may_be_key = !is_settled && IsTrainingState() && !evidence_.is_renamed &&
+                            (wrapper.empty() || evidence_.is_for_transformers);
+    if (may_be_key && evidence_.base_prefix.empty() && HoldsAllWeights(wrapper, "model.")) {
+      wrapper += "model.";
+      while (Enter("module.", wrapper)) {
+      }
+      is_settled = true;
+    }
+    return evidence_.is_for_transformers ? InsideTrainedModule(wrapper, is_settled) : wrapper;
+  }
+
+  // A module's state dict is flat, so the keys of the dicts around it are none of its names.
+  std::string ByContainers() const {
+    std::map<std::string, size_t> counts;
+    for (const Tensor& tensor : tensors_) {
+      const std::string& container = containers_.Of(tensor.index);
+      if (containers_.IsStateDict(container)) ++counts[container];
+    }
+    if (2 * counts[""] > tensors_.size()) return "";
+    counts.erase("");
+    if (counts.empty()) return "";
+    std::vector<std::string> wrappers;
+    wrappers.reserve(counts.size());
+    for (const auto& [wrapper, count] : counts) wrappers.push_back(wrapper);
+    return WithoutTorchWrappers(ChooseModel(wrappers));
+  }
+
+  // An optimizer that knows its parameters by name shows where the names of its module start.
+  std::optional<std::string> ByPairing() const {
+    std::set<std::string, std::less<>> parameters;
+    for (const auto& [name, entry] : state_) {
+      if (entry.kind == StateEntry::Kind::kOfParameter && !ParseDecimal(entry.parameter))
+        parameters.insert(WithoutTorchWrappers(entry.parameter));
+    }
+    std::map<std::string, size_t> counts;
+    for (const Tensor& tensor : tensors_) {
+      const Words words(tensor.name);
+      for (size_t i = 0; i < words.size(); ++i) {
+        if (parameters.contains(words.From(i))) ++counts[std::string(words.Before(i))];
+      }
+    }
+    std::vector<std::string> wrappers;
+    for (const auto& [wrapper, count] : counts) {
+      if (count == parameters.size() && (wrapper.empty() || HoldsAllWeights("", wrapper)))
+        wrappers.push_back(wrapper);
+    }
+    if (wrappers.empty()) return std::nullopt;
+    return ChooseModel(wrappers);
+  }
+
+  // Looks for a model of transformers in the module under `wrapper`, with no list of its names.
+  std::string InsideTrainedModule(std::string wrapper, bool is_settled) const {
+    const std::string& base = evidence_.base_prefix;
+    std::optional<std::string> before_base;
+    for (std::string prefix = wrapper; !base.empty();) {
+      const std::optional<std::string> child = MainChild(prefix);
+      if (!child) break;
+      if (*child == base + "." && (!evidence_.is_composite || UnusualWords(prefix) == 0 ||
+                                   prefix == wrapper || IsLightnings(wrapper))) {
+        before_base = prefix;
+      }
+      if (evidence_.is_composite && !HoldsAllWeights(prefix, *child)) break;
+      prefix += *child;
+    }
+    if (before_base) return *before_base;
+
+    if (HoldsAllWeights(wrapper, "base_model.model.")) return wrapper + "base_model.model.";
+    const std::optional<std::string> child = MainChild(wrapper);
+    if (!child || !HoldsAllWeights(wrapper, *child) || evidence_.is_renamed) return wrapper;
+    if (IsLightnings(wrapper) || (!base.empty() && *child == "model.")) {
+      wrapper += *child;
+      while (Enter("module.", wrapper)) {
+      }
+      return wrapper;
+    }
+    if (!IsTrainingState() || (is_settled && base.empty())) return wrapper;
+    Fail(ErrorKind::kInvalidArgument,
+         "{0}: all weights stand under {1}, and nothing tells whether {2} is a wrapper's prefix or "
+         "the model's own. Give a directory that holds such a model's weights with --config. Or "
+         "add --rename {3}{4}={3} to take it off, or --rename {3}{4}={3}{4} to keep it.",
+         source_.path(), Quoted(wrapper + *child), Quoted(*child), Printable(wrapper),
+         Printable(*child));
+  }
+
+  // A LightningModule is no model of transformers, but has one as an attribute.
+  bool IsLightnings(const std::string& wrapper) const {
+    return wrapper == "state_dict." && source_.FindObject("pytorch-lightning_version");
+  }
+
+  // Returns the child of `prefix` that holds most of its tensors, such as "encoder.", if one does.
+  std::optional<std::string> MainChild(const std::string& prefix) const {
+    std::map<std::string, size_t> counts;
+    for (const Tensor& tensor : tensors_) {
+      if (!tensor.name.starts_with(prefix)) continue;
+      const size_t dot = tensor.name.find('.', prefix.size());
+      if (dot != std::string::npos)
+        ++counts[tensor.name.substr(prefix.size(), dot + 1 - prefix.size())];
+    }
+    if (counts.empty()) return std::nullopt;
+    const auto main = std::ranges::max_element(counts, {}, [](const auto& each) {
+      return std::pair(each.second, UnusualWords(each.first) == 0);
+    });
+    if (main->second <= Beside(prefix, main->first).size()) return std::nullopt;
+    return main->first;
+  }
+
+  // Appends `child` to `wrapper` if most tensors are under it.
+  bool Enter(const std::string& child, std::string& wrapper) const {
+    const std::string prefix = wrapper + child;
+    const auto is_inside = [&](const Tensor& tensor) { return tensor.name.starts_with(prefix); };
+    const auto count = std::ranges::count_if(tensors_, is_inside);
+    if (count == 0 || count <= std::ssize(Beside(wrapper, child))) return false;
+    wrapper = prefix;
+    return true;
+  }
+
+  bool HoldsAllWeights(const std::string& wrapper, const std::string& child) const {
+    const std::string prefix = wrapper + child;
+    return std::ranges::any_of(tensors_,
+                               [&](const Tensor& each) { return each.name.starts_with(prefix); }) &&
+           std::ranges::none_of(Beside(wrapper, child),
+                                [&](const Tensor* each) { return IsTrainedWeight(*each); });
+  }
+
+  // Returns the tensors under `wrapper` that stand beside its `child`, apart from second copies of
+  // those inside it, such as a moving average.
+  std::vector<const Tensor*> Beside(const std::string& wrapper, const std::string& child) const {
+    const std::string prefix = wrapper + child;
+    std::set<std::string_view> inside;
+    std::vector<const Tensor*> beside;
+    for (const Tensor& tensor : tensors_) {
+      if (tensor.name.starts_with(prefix)) {
+        inside.insert(WithoutUsualWrappers(std::string_view(tensor.name).substr(prefix.size())));
+      } else if (tensor.name.starts_with(wrapper)) {
+        beside.push_back(&tensor);
+      }
+    }
+    // An encoder and its decoder have like names too, so only a model's usual key can have copies.
+    if (UnusualWords(child) > 0) return beside;
+    std::map<std::string_view, size_t> shared;
+    const auto copy_of = [&](const Tensor* tensor) -> std::optional<std::string_view> {
+      const Words words(std::string_view(tensor->name).substr(wrapper.size()));
+      for (size_t i = 1; i < words.size(); ++i) {
+        if (inside.contains(words.From(i))) return words[0];
+      }
+      return std::nullopt;
+    };
+    for (const Tensor* tensor : beside) {
+      if (const auto copy = copy_of(tensor)) ++shared[*copy];
+    }
+    std::erase_if(beside, [&](const Tensor* tensor) {
+      const std::optional<std::string_view> copy = copy_of(tensor);
+      return copy && 2 * shared.at(*copy) > inside.size();
+    });
+    return beside;
+  }
+
+  // The class weights of a loss function are not trained, and neither is a counter.
+  bool IsTrainedWeight(const Tensor& tensor) const {
+    const TensorInfo& info = source_.tensors()[tensor.index];
+    const Words words(tensor.name);
+    const auto is_loss = [](std::string_view word) {
+      return word == "criterion" || word.find("loss") != std::string_view::npos;
+    };
+    return IsFloat(info.dtype) && words.Find(is_loss) == words.size() &&
+           (info.shape.size() > 1 || tensor.name.ends_with("weight") ||
+            tensor.name.ends_with("bias"));
+  }
+
+  ModelWeights Sort(const std::string& wrapper) const {
+    ModelWeights weights{wrapper};
+    std::set<std::string> of_model;
+    for (const Tensor& tensor : tensors_) {
+      const auto holds = [&](const std::string& prefix) { return tensor.name.starts_with(prefix); };
+      if (!holds(wrapper) || std::ranges::any_of(inner_copies_, holds)) continue;
+      AddWeight(source_, tensor.name.substr(wrapper.size()), tensor.index, weights);
+      of_model.insert(containers_.Of(tensor.index));
+    }
+    std::set<size_t> placed;
+    for (const auto& [name, index] : weights.tensors) placed.insert(index);
+    for (const Tensor& tensor : tensors_) {
+      if (placed.contains(tensor.index)) continue;
+      const bool is_stray = of_model.contains(containers_.Of(tensor.index)) &&
+                            IsTrainedWeight(tensor) && !IsCopy(tensor, weights);
+      (is_stray ? weights.strays : weights.others).push_back(tensor.index);
+    }
+    return weights;
+  }
+
+  bool IsCopy(const Tensor& tensor, const ModelWeights& weights) const {
+    const Words words(tensor.name);
+    for (size_t i = 1; i < words.size(); ++i) {
+      const auto found = weights.tensors.find(std::string(words.From(i)));
+      if (found != weights.tensors.end() &&
+          source_.tensors()[found->second].shape == source_.tensors()[tensor.index].shape) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  const Source& source_;
+  const StateEntries& state_;
+  const NameEvidence& evidence_;
+  Containers containers_;
+  std::vector<Tensor> tensors_;            // All that are no optimizer state.
+  std::vector<std::string> inner_copies_;  // Prefixes of further models inside the wrapper.
+};
+
+}  // namespace
+
+std::optional<std::string> FindMegatronWrapper(const Source& source, const StateEntries& state) {
+  std::optional<std::string> of_state;
+  for (const TensorInfo& tensor : source.tensors()) {
+    const auto entry = state.find(tensor.name);
+    const std::string& name = entry == state.end() ? tensor.name : entry->second.parameter;
+    const std::string_view bare = WithoutUsualWrappers(name);
+    if (!IsMegatronLayerName(bare) &&
+        (bare != "embedding.word_embeddings.weight" || !source.FindObject("args"))) {
+      continue;
+    }
+    of_state = name.substr(0, name.size() - bare.size());
+    if (entry == state.end()) break;
+  }
+  return of_state;
+}
+
+ModelWeights SortMegatronWeights(const Source& source, const StateEntries& state,
+                                 const std::string& wrapper) {
+  ModelWeights weights{wrapper};
+  for (size_t i = 0; i < source.tensors().size(); ++i) {
+    const std::string& name = source.tensors()[i].name;
+    if (state.contains(name)) continue;
+    if (IsMegatronLoopState(name)) {
+      weights.others.push_back(i);
+    } else {
+      // What is outside the wrapper keeps its name, so that rules that do not cover it refuse it.
+      AddWeight(source, name.substr(name.starts_with(wrapper) ? wrapper.size() : 0), i, weights);
+    }
+  }
+  return weights;
+}
+
+ModelWeights SortWeights(const Source& source, const StateEntries& state,
+                         const NameEvidence& evidence) {
+  return WrapperFinder(source, state, evidence).Run();
+}
+
+}  // namespace shardkeep
