@@ -36,8 +36,10 @@ add_library(shardkeep_ckpt
   io/delivery.cc
   io/file_cache.cc
   io/file_util.cc
+  io/file_watch.cc
   io/kept_files.cc
   io/local_file_system.cc
+  io/mapping_guard.cc
   io/network.cc
   io/path.cc
   io/posix_file.cc

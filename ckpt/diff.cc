@@ -75,6 +75,11 @@ class Differ {
       }
       if (x.attributes != y.attributes && HoldsAttributes(a_) && HoldsAttributes(b_)) {
         Add(x.name, Kind::kAttributes, "the attributes differ");
+      } else if (x.attributes != y.attributes) {
+        report_.not_compared.push_back(
+            {"attributes of " + x.name,
+             fmt::format("the {} format cannot hold them",
+                         (HoldsAttributes(a_) ? b_ : a_).contents().format)});
       }
       pairs_.push_back({i, *j, {}});
       report_.bytes_compared += x.size_bytes();
@@ -170,6 +175,8 @@ class Differ {
         Add(object.name, kind, "only in " + here.path(), true);
       } else {
         excused.push_back(object.name);
+        report_.not_compared.push_back(
+            {object.name, fmt::format("the {} format cannot hold it", there.contents().format)});
       }
     }
     if (excused.empty()) return;

@@ -47,9 +47,16 @@ struct Difference {
 // "only_in_a", "values" and so on.
 const char* DifferenceKindName(Difference::Kind kind);
 
+// Something that was given, but could not be compared. It does not count as a difference.
+struct NotCompared {
+  std::string name;
+  std::string reason;  // A clause.
+};
+
 struct DiffReport {
   std::vector<Difference> differences;  // Tensors by name, then objects by name.
-  std::vector<std::string> notes;       // On what was left out of the comparison.
+  std::vector<NotCompared> not_compared;
+  std::vector<std::string> notes;  // Sentences on how the comparison was made.
   int64_t tensors_compared = 0;
   int64_t objects_compared = 0;
   int64_t bytes_compared = 0;

@@ -96,8 +96,12 @@ VerifyDepth DepthOf(const Integrity& integrity, const Group& group) {
 VerifyReport VerifyForeign(const Source& source, const Context& context,
                            const VerifyOptions& options) {
   const Integrity* integrity = source.contents().integrity.get();
+  const auto require_unchanged = [&] {
+    if (const auto& require = source.contents().require_unchanged) context.group().OnAll(require);
+  };
   if (integrity == nullptr) {
     if (!options.quick) context.group().OnAll([&] { ReadShare(source, context); });
+    require_unchanged();
     return {};
   }
   std::vector<IntegrityCheck> checks = integrity->Checks(options.quick);
@@ -105,6 +109,7 @@ VerifyReport VerifyForeign(const Source& source, const Context& context,
       std::ranges::stable_partition(checks, std::logical_not(), &IntegrityCheck::is_comparison);
   VerifyReport report{.damage = RunChecks({checks.begin(), comparisons.begin()}, context)};
   if (report.ok()) report.damage = RunChecks(comparisons, context);
+  require_unchanged();
   if (!options.quick) report.depth = DepthOf(*integrity, context.group());
   return report;
 }

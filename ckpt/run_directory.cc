@@ -170,6 +170,17 @@ std::vector<std::string> ListStepPaths(const std::string& run, const Context& co
   return paths;
 }
 
+std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run) {
+  if (HasNativeFiles(fs, run)) return std::nullopt;
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  for (const int64_t step : std::views::reverse(steps)) {
+    std::optional<StepInfo> info = InspectStep(fs, run, step);
+    if (info && info->state != StepState::kUnfinished && info->state != StepState::kForeign)
+      return info;
+  }
+  return std::nullopt;
+}
+
 StepSearch FindCompleteStep(const std::string& run, const Context& context,
                             std::optional<int64_t> before) {
   std::vector<StepInfo> seen = WalkBack(context.fs(), run, before);

@@ -55,6 +55,10 @@ std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
 // finished are left out, with a note.
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context);
 
+// The newest step whose save has finished, whether it is complete, damaged or unreadable. Foreign
+// steps do not count. Empty if there is none, or if `run` is no run.
+std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run);
+
 // The newest complete step below `before`. Each newer one gets a note. Empty if no save there has
 // finished. Throws Error (kCorrupt) if some have, but none is complete. An unreadable step is an
 // error too: nothing speaks against it, and going back would lose work.

@@ -4,6 +4,7 @@
 #include "ckpt/foreign_verify.h"
 #include "ckpt/native/native_verify.h"
 #include "ckpt/open.h"
+#include "ckpt/run_directory.h"
 #include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
@@ -32,8 +33,14 @@ VerifyReport Verify(const Source& source, const Context& context, const VerifyOp
 }
 
 VerifyReport Verify(const std::string& path, const Context& context, const VerifyOptions& options) {
-  return ReportingDamage(path,
-                         [&] { return Verify(*OpenCheckpoint(path, context), context, options); });
+  RequireSamePath(path, context.group());
+  // OpenCheckpoint would pass over a damaged step of a run.
+  const std::string target = context.group().OnRoot([&] {
+    const std::optional<StepInfo> newest = NewestFinishedStep(context.fs(), path);
+    return newest && newest->state == StepState::kDamaged ? newest->path : path;
+  });
+  return ReportingDamage(
+      target, [&] { return Verify(*OpenCheckpoint(target, context), context, options); });
 }
 
 }  // namespace shardkeep

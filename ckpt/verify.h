@@ -13,7 +13,8 @@ namespace shardkeep {
 VerifyReport Verify(const Source& source, const Context& context = {},
                     const VerifyOptions& options = {});
 
-// The same for what OpenCheckpoint finds at `path`. A damaged manifest is reported too.
+// The same for the native checkpoint at `path`, or the newest finished step of a run. A damaged
+// manifest is reported too.
 VerifyReport Verify(const std::string& path, const Context& context = {},
                     const VerifyOptions& options = {});
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -22,6 +23,10 @@ struct FileInfo {
   uint64_t device = 0;
   uint64_t inode = 0;  // The same under all hard links to a file.
   int64_t modified_ns = 0;
+  // The time of the last change to the bytes, the links or the access, which no program can set.
+  int64_t changed_ns = 0;
+  uint32_t links = 0;
+  std::array<uint32_t, 3> access = {};  // The mode, the owner and the group.
 
   bool is_file() const { return type == Type::kFile; }
   bool is_directory() const { return type == Type::kDirectory; }
@@ -45,11 +50,15 @@ class ReadableFile {
   // Goes past the page cache. Everything must be aligned to kDirectAlignment.
   virtual int64_t ReadDirect(int64_t offset, MutableByteSpan out) const = 0;
 
+  // Returns true if the file has been written or truncated since it was opened.
+  virtual bool WasWritten() const { return false; }
+
   // A hint: whether Read would find this byte in memory.
   virtual bool IsCached(int64_t offset) const = 0;
 
   // Shows `use` the bytes where they lie in the page cache, with no copy, for the time of the call.
   // Returns false instead where that cannot be done safely; Read then works, or says why not.
+  // If the file is truncated during the call, `use` may see zeros in place of its bytes.
   virtual bool WithMapped(Range /*bytes*/,
                           const std::function<void(const std::byte*)>& /*use*/) const {
     return false;

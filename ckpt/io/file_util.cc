@@ -4,6 +4,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/memory/cache_flush.h"
@@ -12,6 +13,7 @@ namespace shardkeep {
 namespace {
 
 [[noreturn]] void FailCutOff(const ReadableFile& file, int64_t needed) {
+  RequireUnwritten(file);
   Fail(ErrorKind::kCorrupt, "{}: the file ends before byte {}, so it is cut off. Copy it again.",
        file.path(), needed);
 }
@@ -60,7 +62,9 @@ std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes)
     Fail(ErrorKind::kUnsupported, "{}: the file has {}; the limit for its kind is {}.", path,
          FormatBytes(size), FormatBytes(max_bytes));
   }
-  return ReadRange(*file, {0, size});
+  std::string bytes = ReadRange(*file, {0, size});
+  RequireUnwritten(*file);
+  return bytes;
 }
 
 void WriteFile(FileSystem& fs, const std::string& path, ByteSpan data) {

@@ -8,7 +8,8 @@
 
 namespace shardkeep {
 
-// Throws Error (kCorrupt) if the file ends too soon.
+// Throws Error if the file ends too soon: kReplaced if it has changed since it was opened, and
+// otherwise kCorrupt.
 void ReadExactly(const ReadableFile& file, int64_t offset, MutableByteSpan out);
 
 // What a direct read of `range` has to ask for.
@@ -23,7 +24,8 @@ std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache =
 // The first `max_bytes`, or all of a shorter file. The default is enough to tell a file's format.
 std::string ReadStart(const ReadableFile& file, int64_t max_bytes = 256);
 
-// Throws Error (kUnsupported) if the file has more than `max_bytes`.
+// Throws Error (kUnsupported) if the file has more than `max_bytes`, and kReplaced if it is written
+// meanwhile.
 std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes);
 
 // Creates, writes and syncs a file, but not its directory.

@@ -16,6 +16,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_watch.h"
+#include "ckpt/io/mapping_guard.h"
 
 namespace shardkeep {
 namespace {
@@ -27,6 +29,15 @@ int OpenOrFail(const std::string& path, int flags, std::string_view action) {
   const int fd = TEMP_FAILURE_RETRY(open(path.c_str(), flags, 0666));
   if (fd < 0) FailWithErrno(errno, action, path);
   return fd;
+}
+
+int OpenForReading(const std::string& path) {
+  const int fd = TEMP_FAILURE_RETRY(open(path.c_str(), kReadFlags));
+  if (fd >= 0) return fd;
+  if (errno != EWOULDBLOCK) FailWithErrno(errno, "open", path);
+  // Another process, such as a file server, holds a lease on the file and has now been asked to
+  // give it up. A blocking open waits for that, at most for the kernel's lease-break-time.
+  return OpenOrFail(path, kReadFlags & ~O_NONBLOCK, "open");
 }
 
 // A read-only mapping of some bytes of a file; null if the kernel refuses it.
@@ -61,6 +72,8 @@ class Mapping {
     return At(bytes_.begin);
   }
 
+  MappingGuard Guard() const { return {start_, static_cast<size_t>(mapped_.size())}; }
+
  private:
   static constexpr int64_t kHugePage = 2 * kMiB;
 
@@ -87,7 +100,7 @@ class PosixReadableFile final : public ReadableFile {
  public:
   explicit PosixReadableFile(const std::string& path)
       : path_(path),
-        buffered_(OpenOrFail(path, kReadFlags, "open")),
+        buffered_(OpenForReading(path)),
         direct_(open(path.c_str(), kReadFlags | O_DIRECT)),
         is_local_(IsOnLocalDisk(buffered_.get())) {
     const std::optional<FileInfo> info = StatAt(buffered_.get(), "", AT_EMPTY_PATH);
@@ -133,6 +146,12 @@ class PosixReadableFile final : public ReadableFile {
     return done + Read(offset + done, out.subspan(done));
   }
 
+  bool WasWritten() const override {
+    const std::optional<FileInfo> now = StatAt(buffered_.get(), "", AT_EMPTY_PATH);
+    if (!now) FailWithErrno(errno, "examine", path_);
+    return !IsUnchanged(info_, *now);
+  }
+
   bool IsCached(int64_t offset) const override {
     return !direct_works_ || Mapping(buffered_.get(), {offset, offset + 1}).IsResident();
   }
@@ -141,8 +160,10 @@ class PosixReadableFile final : public ReadableFile {
     if (!is_local_) return false;
     const Mapping mapping(buffered_.get(), bytes);
     const std::byte* data = mapping.Populate();
-    if (data != nullptr) use(data);
-    return data != nullptr;
+    if (data == nullptr) return false;
+    const MappingGuard guard = mapping.Guard();
+    if (guard.is_active()) use(data);
+    return guard.is_active();
   }
 
  private:
@@ -250,10 +271,14 @@ std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags) {
   if (S_ISLNK(status.stx_mode)) info.type = FileInfo::Type::kSymlink;
   info.size_bytes = static_cast<int64_t>(status.stx_size);
   info.device = makedev(status.stx_dev_major, status.stx_dev_minor);
-  const uint64_t modified =
-      static_cast<uint64_t>(status.stx_mtime.tv_sec) * 1'000'000'000 + status.stx_mtime.tv_nsec;
+  const auto nanoseconds = [](const statx_timestamp& time) {
+    return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+  };
   info.inode = status.stx_ino;
-  info.modified_ns = static_cast<int64_t>(modified);
+  info.modified_ns = nanoseconds(status.stx_mtime);
+  info.changed_ns = nanoseconds(status.stx_ctime);
+  info.links = status.stx_nlink;
+  info.access = {status.stx_mode, status.stx_uid, status.stx_gid};
   return info;
 }
 

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/io/delivery.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/file_watch.h"
 
 namespace shardkeep {
 namespace {
@@ -132,7 +134,15 @@ void TransferReader::Run(std::span<const Transfer> transfers, const ReadOptions&
   ParallelFor(std::ssize(tasks), options.threads, [&](int64_t i) {
     const BufferPool::Lease buffer = buffers_.Take(longest + 2 * kDirectAlignment);
     const std::shared_ptr<const ReadableFile> file = files_.Get(tasks[i].front().any().file);
-    RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes, observe_);
+    try {
+      RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes,
+              observe_);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kCorrupt) RequireUnwritten(*file);
+      throw;
+    }
+    // Blocks that match their checksums are of the right version, whatever happened to the file.
+    if (tasks[i].front().any().extent->block_crcs.empty()) RequireUnwritten(*file);
     meter.Add(WantedBytes(tasks[i]));
   });
 }

@@ -21,7 +21,8 @@ class TransferReader {
   explicit TransferReader(FileCache::Opener open, Observer observe = {})
       : files_(std::move(open)), observe_(std::move(observe)) {}
 
-  // Throws Error (kCorrupt), naming the file and the tensor, if a checksum does not match.
+  // Throws Error (kCorrupt), naming the file and the tensor, if a checksum does not match, and
+  // kReplaced if a file has been written since it was opened.
   void Run(std::span<const Transfer> transfers, const ReadOptions& options);
 
   FileCache& files() { return files_; }

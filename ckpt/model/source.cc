@@ -84,6 +84,7 @@ void Source::Read(std::span<const TensorRead> reads, const ReadOptions& options)
 
 void Source::FinishReads(const ReadOptions& options) const {
   if (contents_.integrity) contents_.integrity->FinishReads(options);
+  if (contents_.require_unchanged) contents_.require_unchanged();
 }
 
 void Source::ReadObjectBytes(size_t object, int64_t offset, MutableByteSpan out) const {

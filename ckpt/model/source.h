@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -41,6 +42,14 @@ struct StoredFile {
 
 inline constexpr std::string_view kNativeFormat = "shardkeep";
 
+// Why a source is, or may be, only a part of a checkpoint.
+struct Partiality {
+  std::string reason;  // A clause, such as "it is one of 3 files of a model".
+  std::string advice;  // A sentence that says how to get the whole.
+  // True if the tensors may be slices that only their format's own reader knows how to place.
+  bool has_unplaced_slices = false;
+};
+
 // What a checkpoint holds.
 struct Contents {
   std::string format;  // Such as "shardkeep", "safetensors" or "dcp".
@@ -54,6 +63,9 @@ struct Contents {
   bool holds_attributes = true;    // Counts only with room for all objects.
   std::shared_ptr<const Integrity> integrity;  // Null for formats that have none, and the native.
   std::vector<std::string> left_out;           // Names in the files that cannot be read.
+  std::optional<Partiality> partiality;        // Empty for a whole checkpoint.
+  // If set, it throws Error (kReplaced) if a file has changed since the Source was opened.
+  std::function<void()> require_unchanged;
 
   // Of all tensors, counting aliases once.
   int64_t TensorBytes() const;
@@ -110,7 +122,8 @@ class Source {
   void Read(std::span<const TensorRead> reads, const ReadOptions& options = {}) const;
 
   // Call this before relying on what Read gave. Where a format's checksums cover more than was
-  // asked for, it reads and checks the rest. Throws Error (kCorrupt).
+  // asked for, it reads and checks the rest. Throws Error: kCorrupt, or kReplaced if a file has
+  // changed since the Source was opened.
   void FinishReads(const ReadOptions& options = {}) const;
 
   // Fills `out` with the stored form of an object, from `offset` on.

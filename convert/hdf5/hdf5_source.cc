@@ -213,6 +213,7 @@ SourcePtr OpenHdf5(const std::string& path, const Context& context) {
   contents.format = "hdf5";
   contents.path = path;
   contents.files = files->List();
+  contents.require_unchanged = files->ChangeCheck();
   contents.index_memory_bytes = limits.memory_bytes;
   auto payload = std::make_shared<const Payload>(std::move(files), std::move(survey.arrays),
                                                  survey.object_bytes, limits);

@@ -4,6 +4,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/transfer_reader.h"
 #include "convert/safetensors/header.h"
@@ -19,14 +20,16 @@ struct Place {
 // Where everything is, found by reading each header once.
 struct Survey {
   Contents contents;
-  std::vector<std::pair<std::string, FileInfo>> files;
+  std::shared_ptr<FileWatch> watch;
+  std::vector<std::string> files;
   std::map<std::string, Place> tensors;
   std::map<std::string, Place> objects;
 
   std::unique_ptr<ReadableFile> AddFile(FileSystem& fs, const std::string& directory,
                                         const std::string& name) {
     std::unique_ptr<ReadableFile> file = fs.OpenForRead(JoinPath(directory, name));
-    files.emplace_back(file->path(), file->info());
+    watch->Add(file->path(), file->info());
+    files.push_back(file->path());
     contents.files.push_back({name, file->info().size_bytes});
     return file;
   }
@@ -41,8 +44,7 @@ struct Survey {
         Fail(ErrorKind::kCorrupt,
              "{}: tensor {} is in {} too. The files may be from different versions of the model; "
              "download them again.",
-             Printable(files[file].first), Quoted(tensor.name),
-             Printable(files[known->second.file].first));
+             Printable(files[file]), Quoted(tensor.name), Printable(files[known->second.file]));
       }
       contents.tensors.push_back(std::move(tensor));
     }
@@ -51,11 +53,10 @@ struct Survey {
 
 class SafetensorsSource final : public Source {
  public:
-  SafetensorsSource(FileSystem& fs, Survey survey)
+  explicit SafetensorsSource(Survey survey)
       : Source(std::move(survey.contents)),
-        fs_(fs),
-        files_(std::move(survey.files)),
-        reader_([this](size_t file) { return Reopen(file); }) {
+        watch_(std::move(survey.watch)),
+        reader_([this](size_t file) { return watch_->Open(file); }) {
     for (const TensorInfo& tensor : tensors())
       tensor_places_.push_back(survey.tensors.at(tensor.name));
     for (const ObjectInfo& object : objects())
@@ -68,22 +69,6 @@ class SafetensorsSource final : public Source {
   }
 
  private:
-  // With no checksums, only this tells that the header that was read is still the file's.
-  std::unique_ptr<ReadableFile> Reopen(size_t number) const {
-    const auto& [path, info] = files_[number];
-    std::unique_ptr<ReadableFile> file;
-    try {
-      file = fs_.OpenForRead(path);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kNotFound) throw;
-    }
-    if (!file || !file->info().IsSameVersion(info) || file->info().size_bytes != info.size_bytes) {
-      Fail(ErrorKind::kReplaced, "{}: the file was replaced while it was being read. Try again.",
-           Printable(path));
-    }
-    return file;
-  }
-
   void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
     std::vector<Transfer> transfers;
     transfers.reserve(reads.size());
@@ -94,6 +79,7 @@ class SafetensorsSource final : public Source {
           MakeTransfer(tensor, piece, WholeBox(tensor.shape), place.file, place.extent));
     }
     reader_.Run(transfers, options);
+    for (const Transfer& transfer : transfers) watch_->MarkRead(transfer.file);
   }
 
   void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override {
@@ -101,10 +87,10 @@ class SafetensorsSource final : public Source {
     const Transfer transfer =
         MakeTransfer(objects()[object].name, offset, out, place.file, place.extent);
     reader_.Run({&transfer, 1}, {});
+    watch_->MarkRead(place.file);
   }
 
-  FileSystem& fs_;
-  std::vector<std::pair<std::string, FileInfo>> files_;
+  std::shared_ptr<FileWatch> watch_;
   std::vector<Place> tensor_places_;
   std::vector<Place> object_places_;
   mutable TransferReader reader_;
@@ -113,7 +99,9 @@ class SafetensorsSource final : public Source {
 }  // namespace
 
 SourcePtr OpenSafetensorsSet(FileSystem& fs, const SafetensorsSet& set) {
-  Survey survey{{.format = set.format, .path = set.path, .object_support = set.object_support}};
+  Survey survey{{.format = set.format, .path = set.path, .object_support = set.object_support},
+                std::make_shared<FileWatch>(fs)};
+  survey.contents.require_unchanged = [watch = survey.watch] { watch->RequireUnchanged(); };
   for (const std::string& name : set.weights) {
     survey.AddWeights(ReadSafetensorsHeader(*survey.AddFile(fs, set.directory, name)));
   }
@@ -125,7 +113,7 @@ SourcePtr OpenSafetensorsSet(FileSystem& fs, const SafetensorsSet& set) {
   }
   std::vector<StoredFile>& files = survey.contents.files;
   files.insert(files.end(), set.others.begin(), set.others.end());
-  return std::make_shared<SafetensorsSource>(fs, std::move(survey));
+  return std::make_shared<SafetensorsSource>(std::move(survey));
 }
 
 SourcePtr OpenSafetensors(FileSystem& fs, const std::string& path) {

@@ -132,6 +132,7 @@ SourcePtr MakeAssembledSource(std::shared_ptr<const Parts> parts,
   constexpr int64_t kBytesPerLocatedPiece = 640;
   Contents contents = parts->contents;
   contents.files = parts->files->List();
+  contents.require_unchanged = parts->files->ChangeCheck();
   for (const auto& [name, tensor] : parts->tensors) {
     contents.tensors.push_back(tensor.info);
     contents.index_memory_bytes +=

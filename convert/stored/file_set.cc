@@ -9,6 +9,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
 #include "convert/stored/array_reader.h"
 #include "convert/stored/inflated_file.h"
@@ -35,6 +36,7 @@ struct FileSet::State {
   State(FileSystem& file_system, std::string path)
       : fs(file_system),
         directory(std::move(path)),
+        watch(std::make_shared<FileWatch>(file_system)),
         reader([this](size_t stream) { return OpenStream(stream); },
                [](const Extent& extent, int64_t offset, ByteSpan data) {
                  static_cast<const Record&>(extent).See(offset - extent.offset, data);
@@ -46,31 +48,16 @@ struct FileSet::State {
   }
 
   std::unique_ptr<ReadableFile> OpenStream(size_t stream) {
-    if (stream < kFirstInflatedStream) return Reopen(FileAt(stream));
+    if (stream < kFirstInflatedStream) return watch->Open(stream);
     std::unique_lock lock(mutex);
     const RecordPlace place = records.at(stream - kFirstInflatedStream)->place();
     lock.unlock();
     return OpenInflated(reader.files().Get(place.file), place.bytes, *place.inflated_bytes);
   }
 
-  std::unique_ptr<ReadableFile> Reopen(const File& known) const {
-    const std::string path = JoinPath(directory, known.name);
-    std::unique_ptr<ReadableFile> file;
-    try {
-      file = fs.OpenForRead(path);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kNotFound) throw;
-    }
-    if (!file || !file->info().IsSameVersion(known.info) ||
-        file->info().size_bytes != known.info.size_bytes) {
-      Fail(ErrorKind::kReplaced, "{}: the file was replaced while it was being read. Try again.",
-           Printable(path));
-    }
-    return file;
-  }
-
   FileSystem& fs;
   std::string directory;
+  std::shared_ptr<FileWatch> watch;  // It numbers the files as `files` does.
   TransferReader reader;
   BufferPool buffers;
   std::atomic<bool> has_checked_index = false;
@@ -111,6 +98,7 @@ size_t FileSet::Add(const std::string& name) {
          : fs().StatLink(path) ? "the link's target is missing"
                                : "the file is missing");
   }
+  state_->watch->Add(path, *info);
   state_->files.push_back({name, *info});
   return state_->numbers[name] = state_->files.size() - 1;
 }
@@ -130,7 +118,12 @@ std::string FileSet::PathOf(size_t file) const {
 int64_t FileSet::SizeOf(size_t file) const { return state_->FileAt(file).info.size_bytes; }
 
 std::shared_ptr<const ReadableFile> FileSet::Open(size_t file) const {
+  state_->watch->MarkRead(file);
   return state_->reader.files().Get(file);
+}
+
+std::function<void()> FileSet::ChangeCheck() const {
+  return [watch = state_->watch] { watch->RequireUnchanged(); };
 }
 
 std::shared_ptr<Record> FileSet::AddRecord(const RecordPlace& place, std::string label) {
@@ -160,6 +153,11 @@ std::vector<std::shared_ptr<Record>> FileSet::Records() const {
 
 void FileSet::Read(std::span<const ArrayRead> reads, const ReadOptions& options) const {
   ReadArrays(state_->reader, reads, options);
+  std::optional<size_t> last;
+  for (const ArrayRead& read : reads) {
+    const size_t file = read.array.record->place().file;
+    if (std::exchange(last, file) != file) state_->watch->MarkRead(file);
+  }
 }
 
 std::string FileSet::ReadBytes(const StoredArray& array) const {

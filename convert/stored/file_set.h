@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -49,6 +50,9 @@ class FileSet {
 
   // Throws Error (kReplaced) if the file has changed since it was added.
   std::shared_ptr<const ReadableFile> Open(size_t file) const;
+
+  // Returns the function that a Source over these files has as Contents::require_unchanged.
+  std::function<void()> ChangeCheck() const;
 
   // Throws Error (kCorrupt) unless it lies inside its file. `label` is for messages.
   std::shared_ptr<Record> AddRecord(const RecordPlace& place, std::string label);

@@ -71,6 +71,7 @@ class InflatedFile final : public ReadableFile {
 
   const std::string& path() const override { return file_->path(); }
   const FileInfo& info() const override { return info_; }
+  bool WasWritten() const override { return file_->WasWritten(); }
   bool IsCached(int64_t) const override { return true; }
   int64_t ReadDirect(int64_t offset, MutableByteSpan out) const override {
     return Read(offset, out);

@@ -12,6 +12,7 @@ class Reader final : public ReadableFile {
 
   const std::string& path() const override { return file_->path(); }
   const FileInfo& info() const override { return file_->info(); }
+  bool WasWritten() const override { return file_->WasWritten(); }
   bool IsCached(int64_t) const override { return !fs_.looks_cold; }
 
   bool WithMapped(Range bytes, const std::function<void(const std::byte*)>& use) const override {
