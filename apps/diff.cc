@@ -5,9 +5,9 @@
 #include "apps/command.h"
 #include "apps/json_output.h"
 #include "apps/output.h"
+#include "apps/tensor_table.h"
 #include "ckpt/base/text.h"
-#include "convert/compare.h"
-#include "convert/open_source.h"
+#include "convert/compare_paths.h"
 
 namespace shardkeep {
 namespace {
@@ -23,7 +23,11 @@ struct DiffFlags {
   bool json = false;
 };
 
-void PrintAsJson(const DiffReport& report) {
+void PrintAsJson(const PathComparison& comparison) {
+  const DiffReport& report = comparison.report;
+  JsonOutput not_compared = JsonOutput::array();
+  for (const auto& [name, reason] : report.not_compared)
+    not_compared.push_back({{"name", name}, {"reason", reason}});
   JsonOutput list = JsonOutput::array();
   for (const Difference& difference : report.differences) {
     list.push_back({{"name", difference.name},
@@ -35,22 +39,42 @@ void PrintAsJson(const DiffReport& report) {
     list.back()["max_difference"] = NumberToJson(difference.max_difference);
   }
   PrintJson({{"equal", report.equal()},
+             {"a", comparison.a},
+             {"b", comparison.b},
              {"tensors_compared", report.tensors_compared},
              {"objects_compared", report.objects_compared},
+             {"others_compared", comparison.others_compared},
              {"differences", list},
+             {"not_compared", not_compared},
              {"notes", report.notes}});
 }
 
-void PrintAsText(const DiffReport& report, const DiffFlags& options) {
+// Returns the sentences that follow the verdict, each after a space.
+std::string DescribeScope(const PathComparison& comparison, const DiffFlags& options) {
+  std::string text;
+  if (comparison.a != options.a) text += fmt::format(" A is {}.", Quoted(comparison.a));
+  if (comparison.b != options.b) text += fmt::format(" B is {}.", Quoted(comparison.b));
+  if (comparison.others_compared > 0) {
+    text += fmt::format(" Also compared {} that both directories hold.",
+                        Counted(comparison.others_compared, "checkpoint"));
+  }
+  std::vector<std::pair<std::string, std::string>> left;
+  left.reserve(comparison.report.not_compared.size());
+  for (const auto& [name, reason] : comparison.report.not_compared) left.emplace_back(name, reason);
+  return left.empty() ? text : fmt::format("{} Not compared: {}.", text, ListByReason(left));
+}
+
+void PrintAsText(const PathComparison& comparison, const DiffFlags& options) {
+  const DiffReport& report = comparison.report;
   const char* measure = options.quick ? "by digest" : "bit for bit";
   if (options.atol || options.rtol) measure = "with a tolerance";
-  PrintLine(
-      fmt::format("{} {} ({}) and {}{} {}.",
-                  report.equal() ? "Equal: compared"
-                                 : Counted(std::ssize(report.differences), "difference") + " among",
-                  Counted(report.tensors_compared, "tensor"), FormatBytes(report.bytes_compared),
-                  Counted(report.objects_compared, "object"),
-                  report.equal() ? "," : " that were compared", measure));
+  PrintLine(fmt::format(
+      "{} {} ({}) and {}{} {}.{}",
+      report.equal() ? "Equal: compared"
+                     : Counted(std::ssize(report.differences), "difference") + " among",
+      Counted(report.tensors_compared, "tensor"), FormatBytes(report.bytes_compared),
+      Counted(report.objects_compared, "object"), report.equal() ? "," : " that were compared",
+      measure, DescribeScope(comparison, options)));
   Table table({"NAME", "DIFFERENCE"});
   for (const Difference& difference : report.differences)
     table.AddRow({difference.name, difference.detail});
@@ -61,12 +85,11 @@ int Run(const DiffFlags& options, const Context& context) {
   DiffOptions how{.quick = options.quick};
   if (options.atol || options.rtol)
     how.tolerance = {options.atol.value_or(0), options.rtol.value_or(0)};
-  const SourcePtr a = OpenSource(options.a, context);
-  const SourcePtr b = OpenSource(options.b, context);
-  const DiffReport report =
-      Compare(a, b, options.selection, context, how, options.rules.value_or(""));
+  const PathComparison comparison = ComparePaths(options.a, options.b, options.selection, context,
+                                                 how, options.rules.value_or(""));
+  const DiffReport& report = comparison.report;
   for (const std::string& note : report.notes) context.Note(note);
-  options.json ? PrintAsJson(report) : PrintAsText(report, options);
+  options.json ? PrintAsJson(comparison) : PrintAsText(comparison, options);
   return report.equal() ? kExitSuccess : kExitNo;
 }
 

@@ -64,6 +64,7 @@ void DescribeAsJson(const Source& source, std::span<const TensorHashes> hashes,
   JsonOutput json = {{"format", contents.format},       {"path", contents.path},
                      {"files", JsonOutput::array()},    {"tensors", JsonOutput::array()},
                      {"objects", JsonOutput::object()}, {"metadata", contents.metadata}};
+  if (contents.partiality) json["part"] = contents.partiality->reason;
   for (const StoredFile& file : contents.files) {
     json["files"].push_back({{"path", file.path}, {"bytes", file.size_bytes}});
   }
@@ -110,6 +111,9 @@ void DescribeAsText(const Source& source, std::span<const TensorHashes> hashes,
   PrintLine(fmt::format("{}: {} checkpoint in {}", contents.path, contents.format,
                         Counted(std::ssize(contents.files), "file")));
   PrintLine(fmt::format("{}; {}", Summarize(contents), Counted(elements, "value")));
+  if (const std::optional<Partiality>& part = contents.partiality)
+    PrintLine(
+        fmt::format("This is only a part of a checkpoint: {}. {}", part->reason, part->advice));
   if (!options.sha256) PrintFoldedTensors(contents.tensors);
   if (options.sha256 || options.pieces) PrintEachTensor(source, hashes, options);
 
@@ -127,7 +131,7 @@ void DescribeAsText(const Source& source, std::span<const TensorHashes> hashes,
 }
 
 int Inspect(const InspectFlags& options, const Context& context) {
-  const SourcePtr source = OpenSource(options.path, context);
+  const SourcePtr source = OpenSource(options.path, context, {.accept_older_step = true});
   if (const auto problem = FindMissingFile(*source)) {
     context.Note(fmt::format("warning: this checkpoint is incomplete. {}", *problem));
   }

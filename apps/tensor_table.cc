@@ -125,6 +125,15 @@ void PrintFoldedTensors(std::span<const TensorInfo> tensors) {
   table.Print();
 }
 
+std::string ListByReason(const std::vector<std::pair<std::string, std::string>>& entries) {
+  std::map<std::string, std::vector<std::string>> names;
+  for (const auto& [name, reason] : entries) names[reason].push_back(name);
+  std::string text;
+  for (const auto& [reason, list] : names)
+    text += fmt::format("{}{} ({})", text.empty() ? "" : "; ", QuotedList(list), Printable(reason));
+  return text;
+}
+
 std::string Summarize(const Contents& contents) {
   int64_t bytes = contents.TensorBytes();
   for (const ObjectInfo& object : contents.objects) bytes += object.size_bytes;

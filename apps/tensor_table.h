@@ -3,6 +3,8 @@
 
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "ckpt/model/source.h"
 
@@ -16,5 +18,8 @@ void PrintFoldedTensors(std::span<const TensorInfo> tensors);
 
 // "160 tensors and 7 objects, 523 MiB"
 std::string Summarize(const Contents& contents);
+
+// Takes pairs of a name and a reason, and returns "'a' and 'b' (one reason); 'c' (another)".
+std::string ListByReason(const std::vector<std::pair<std::string, std::string>>& entries);
 
 }  // namespace shardkeep

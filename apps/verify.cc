@@ -1,6 +1,7 @@
-#include <exception>
+#include <algorithm>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include <fmt/core.h>
 
@@ -8,11 +9,8 @@
 #include "apps/json_output.h"
 #include "apps/output.h"
 #include "apps/tensor_table.h"
-#include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
-#include "ckpt/io/path.h"
 #include "convert/check.h"
-#include "convert/open_source.h"
 
 namespace shardkeep {
 namespace {
@@ -25,23 +23,57 @@ struct VerifyFlags {
   bool json = false;
 };
 
-JsonOutput ToJson(const CheckOutcome& outcome) {
-  JsonOutput json = {{"path", outcome.path}, {"ok", outcome.ok()}};
-  if (outcome.source) {
-    json["format"] = outcome.source->contents().format;
-    json["checked"] = DescribeDepth(outcome.report.depth);
-    json["tensors"] = outcome.source->tensors().size();
+JsonOutput NotCheckedToJson(const std::vector<NotChecked>& entries) {
+  JsonOutput list = JsonOutput::array();
+  for (const auto& [file, name, reason] : entries)
+    list.push_back({{"file", file}, {"name", name}, {"reason", reason}});
+  return list;
+}
+
+// Describes `own`, unless it is null, and lists the findings of all `outcomes`.
+JsonOutput FindingsToJson(const std::string& path, const CheckOutcome* own,
+                          std::span<const CheckOutcome> outcomes) {
+  JsonOutput json = {{"path", path}, {"ok", std::ranges::all_of(outcomes, &CheckOutcome::ok)}};
+  if (own != nullptr && own->contents) {
+    json["format"] = own->contents->format;
+    json["checked"] = DescribeDepth(own->report.depth);
+    json["tensors"] = own->contents->tensors.size();
+    if (own->contents->partiality) json["part"] = own->contents->partiality->reason;
   }
-  JsonOutput& list = json["damage"] = JsonOutput::array();
-  for (const Damage& damage : outcome.report.damage) {
-    list.push_back({{"file", damage.file}, {"name", damage.name}, {"message", damage.message}});
-  }
-  if (!outcome.non_finite) return json;
-  JsonOutput& tensors = json["non_finite"] = JsonOutput::array();
-  for (const auto& [name, nans, infinities, first] : *outcome.non_finite) {
-    tensors.push_back({{"name", name}, {"nan", nans}, {"inf", infinities}, {"first", first}});
+  json["damage"] = JsonOutput::array();
+  for (const CheckOutcome& outcome : outcomes) {
+    for (const auto& [file, name, message] : outcome.report.damage)
+      json["damage"].push_back({{"file", file}, {"name", name}, {"message", message}});
+    if (!outcome.non_finite) continue;
+    if (!json.contains("non_finite")) json["non_finite"] = JsonOutput::array();
+    for (const auto& [name, nans, infinities, first] : *outcome.non_finite) {
+      JsonOutput& entry = json["non_finite"].emplace_back(
+          JsonOutput{{"name", name}, {"nan", nans}, {"inf", infinities}, {"first", first}});
+      if (&outcome != own) entry["file"] = outcome.path;
+    }
   }
   return json;
+}
+
+JsonOutput ReportToJson(const CheckReport& report, bool all) {
+  JsonOutput json = all ? JsonOutput{{"path", report.path}, {"ok", report.ok()}}
+                        : FindingsToJson(report.path, report.own(), report.outcomes);
+  json["not_checked"] = NotCheckedToJson(report.AllNotChecked());
+  JsonOutput& list = json[all ? "steps" : "others"] = JsonOutput::array();
+  for (const CheckOutcome& outcome : report.outcomes) {
+    if (all || &outcome != report.own())
+      list.push_back(FindingsToJson(outcome.path, &outcome, {&outcome, 1}));
+  }
+  return json;
+}
+
+// Returns a sentence after a space, or nothing if all was checked.
+std::string DescribeNotChecked(const std::vector<NotChecked>& entries) {
+  std::vector<std::pair<std::string, std::string>> left;
+  left.reserve(entries.size());
+  for (const auto& [file, name, reason] : entries)
+    left.emplace_back(name.empty() ? file : name, reason);
+  return left.empty() ? "" : fmt::format(" Not checked: {}.", ListByReason(left));
 }
 
 void PrintNonFinite(const std::string& path, const std::vector<NonFinite>& found) {
@@ -52,77 +84,66 @@ void PrintNonFinite(const std::string& path, const std::vector<NonFinite>& found
   PrintLine(fmt::format("{}: NOT FINITE in {}.", path, Counted(std::ssize(found), "tensor")));
 }
 
-void Print(const CheckOutcome& outcome, bool quick) {
+// `passed_over` is named too, if the outcome is sound.
+void PrintOutcome(const CheckOutcome& outcome, std::vector<NotChecked> passed_over = {}) {
   const VerifyReport& report = outcome.report;
   for (const Damage& damage : report.damage) PrintLine(damage.message);
   if (!report.ok()) {
-    PrintLine(fmt::format("{}: DAMAGED in {}.", outcome.path,
+    PrintLine(fmt::format("{}: DAMAGED in {}.", Printable(outcome.path),
                           Counted(std::ssize(report.damage), "place")));
     return;
   }
   if (!outcome.ok()) {
-    PrintNonFinite(outcome.path, *outcome.non_finite);
+    PrintNonFinite(Printable(outcome.path), outcome.non_finite.value());
     return;
   }
-  const Contents& contents = outcome.source->contents();
-  std::string reason;
-  if (report.depth == VerifyDepth::kStructure && !contents.integrity) {
-    reason = fmt::format(": the {} format has no checksums", contents.format);
-  } else if (report.depth == VerifyDepth::kStructure && !quick) {
-    reason = ": it was saved with no checksums";
+  const Contents& contents = outcome.contents.value();
+  std::string line = fmt::format("{}: OK. {}. Checked {}", Printable(outcome.path),
+                                 Summarize(contents), DescribeDepth(report.depth));
+  if (report.depth == VerifyDepth::kStructure && !outcome.without_checksums.empty())
+    line += ": " + outcome.without_checksums;
+  line += outcome.non_finite ? ". No tensor holds NaN or inf." : ".";
+  if (contents.partiality)
+    line += fmt::format(" This is only a part of a checkpoint: {}.", contents.partiality->reason);
+  passed_over.insert(passed_over.end(), outcome.not_checked.begin(), outcome.not_checked.end());
+  PrintLine(line + DescribeNotChecked(passed_over));
+}
+
+void PrintVerdict(const CheckReport& report) {
+  const auto failed = std::ranges::count(report.outcomes, false, &CheckOutcome::ok);
+  const std::string checkpoints = Counted(std::ssize(report.outcomes), "checkpoint");
+  PrintLine(fmt::format("{}: {}{}", Printable(report.path),
+                        failed == 0 ? fmt::format("OK. Checked {}.", checkpoints)
+                                    : fmt::format("FAILED for {} of {}.", failed, checkpoints),
+                        DescribeNotChecked(report.passed_over)));
+}
+
+void PrintReport(const CheckReport& report) {
+  if (report.outcomes.size() == 1 && report.own() != nullptr) {
+    PrintOutcome(*report.own(), report.passed_over);
+    return;
   }
-  PrintLine(fmt::format("{}: OK. {}. Checked {}{}.{}", outcome.path, Summarize(contents),
-                        DescribeDepth(report.depth), reason,
-                        outcome.non_finite ? " No tensor holds NaN or inf." : ""));
+  // After a failure, a line that calls the directory's own checkpoint OK would mislead.
+  for (const CheckOutcome& outcome : report.outcomes) {
+    if (report.ok() || !outcome.ok()) PrintOutcome(outcome);
+  }
+  PrintVerdict(report);
 }
 
-// Collective. Whether `error` means that a step has no checkpoint, as when a running job has pruned
-// it since it was listed. A link to nowhere does not count: its target may be a lost disk.
-bool IsAbsent(const Error& error, const std::string& step, const Context& context) {
-  if (error.kind() != ErrorKind::kNotFound) return error.kind() == ErrorKind::kReplaced;
-  FileSystem& fs = context.fs();
-  const auto look = [&] { return fs.StatLink(step) && !fs.Stat(step) ? "dangling" : ""; };
-  return context.group().OnRoot(look).empty();
-}
-
-int Run(const VerifyFlags& options, const Context& context) {
+int Run(const VerifyFlags& flags, const Context& context) {
   const bool speaks = context.group().rank() == 0;
-  bool ok = true;
-  JsonOutput steps = JsonOutput::array();
-  const auto check = [&](const std::string& path) {
-    const CheckOutcome outcome =
-        CheckPath(path, {.quick = options.quick, .finite = options.finite}, context);
-    ok = ok && outcome.ok();
-    steps.push_back(ToJson(outcome));
-    if (speaks && !options.json) Print(outcome, options.quick);
-  };
-
-  std::exception_ptr failure;
-  for (const std::string& step :
-       options.all ? ListCheckpoints(options.path, context) : std::vector<std::string>()) {
-    try {
-      check(step);
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kCancelled) throw;
-      if (IsAbsent(error, step, context)) {
-        context.Note(
-            fmt::format("passed over {}: it holds no checkpoint, or another process has just "
-                        "removed or replaced it.",
-                        step));
-      } else if (failure) {
-        context.Note(error.what());
-      } else {
-        failure = std::current_exception();
-      }
-    }
+  CheckOptions options{.quick = flags.quick, .finite = flags.finite, .all_steps = flags.all};
+  if (speaks && flags.all && !flags.json)
+    options.on_outcome = [](const CheckOutcome& outcome) { PrintOutcome(outcome); };
+  const CheckReport report = CheckPath(flags.path, options, context);
+  if (speaks && flags.json) {
+    PrintJson(ReportToJson(report, flags.all));
+  } else if (speaks && !flags.all) {
+    PrintReport(report);
+  } else if (speaks && (report.outcomes.size() > 1 || !report.passed_over.empty())) {
+    PrintVerdict(report);
   }
-  if (failure) std::rethrow_exception(failure);
-  if (steps.empty()) check(options.path);
-  if (speaks && options.json) {
-    PrintJson(options.all ? JsonOutput{{"path", options.path}, {"ok", ok}, {"steps", steps}}
-                          : steps[0]);
-  }
-  return ok ? kExitSuccess : kExitNo;
+  return report.ok() ? kExitSuccess : kExitNo;
 }
 
 }  // namespace

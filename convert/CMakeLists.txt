@@ -11,12 +11,16 @@ configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
 
 add_library(shardkeep_convert
   check.cc
+  check_one.cc
   companions.cc
   compare.cc
+  compare_paths.cc
   convert.cc
   dcp/dcp_export.cc
   dcp/dcp_metadata.cc
   dcp/dcp_source.cc
+  dcp/lost_files.cc
+  dcp/sharded_safetensors.cc
   directory_formats.cc
   export.cc
   export_plan.cc
@@ -32,11 +36,13 @@ add_library(shardkeep_convert
   layout/layout.cc
   layout/layout_plan.cc
   layout/placement.cc
-  list_checkpoints.cc
   names.cc
+  numbered_name.cc
   open_source.cc
   option_text.cc
+  other_checkpoints.cc
   padding.cc
+  partiality.cc
   path_hints.cc
   pickle/numpy.cc
   pickle/pickle.cc
@@ -50,9 +56,11 @@ add_library(shardkeep_convert
   rules/expression.cc
   rules/rule_file.cc
   rules/rules.cc
+  run_steps.cc
   safetensors/header.cc
   safetensors/safetensors_source.cc
   safetensors/safetensors_writer.cc
+  safetensors/sharding_info.cc
   slots.cc
   stored/array_reader.cc
   stored/assembled_source.cc
@@ -79,7 +87,9 @@ add_library(shardkeep_convert
   transform/computed.cc
   transform/derivation.cc
   transform/geometry.cc
+  transform/partial.cc
   transform/select.cc
+  weight_index.cc
   zip/zip_reader.cc
   zip/zip_writer.cc
   ${CMAKE_CURRENT_BINARY_DIR}/builtin_rules.cc

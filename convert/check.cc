@@ -1,33 +1,306 @@
 #include "convert/check.h"
 
-#include "ckpt/base/error.h"
-#include "convert/open_source.h"
-#include "convert/padding.h"
+#include <algorithm>
+#include <exception>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/open.h"
+#include "ckpt/same_checkpoint.h"
+#include "convert/check_one.h"
+#include "convert/directory_formats.h"
+#include "convert/hf/file_names.h"
+#include "convert/hf/hf_directory.h"
+#include "convert/other_checkpoints.h"
+#include "convert/path_hints.h"
+#include "convert/run_steps.h"
 
 namespace shardkeep {
+namespace {
 
-CheckOutcome CheckPath(const std::string& path, const CheckOptions& options,
-                       const Context& context) {
-  CheckOutcome outcome{path};
-  try {
-    outcome.source = OpenSource(path, context);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kCorrupt) throw;
-    outcome.report.damage.push_back({path, "", error.what()});
-    return outcome;
+// What rank 0 has found at a path, for all ranks to act on.
+struct PathSurvey {
+  enum class Kind : uint8_t { kOther, kCheckpointDirectory, kPlainDirectory, kRun };
+
+  Kind kind = Kind::kOther;
+  std::string
+      directory;  // The path, or the snapshot that a model's folder in the hub's cache means.
+  RunSteps steps;
+};
+
+// Walks a path, and checks each checkpoint that it comes across. All methods are collective.
+class PathChecker {
+ public:
+  PathChecker(const CheckOptions& options, const Context& context)
+      : options_(options), context_(context), fs_(context.fs()) {}
+
+  CheckReport Run(const std::string& path) && {
+    report_.path = path;
+    Check(path, true);
+    if (failure_) std::rethrow_exception(failure_);
+    if (report_.outcomes.empty() && refusal_) std::rethrow_exception(refusal_);
+    // With nothing in it to check, opening the path says why.
+    if (report_.outcomes.empty()) Add(CheckOneCheckpoint(path, options_, context_));
+    return std::move(report_);
   }
-  outcome.path = outcome.source->path();
-  outcome.report = Verify(*outcome.source, context, {.quick = options.quick});
-  if (!options.finite || !outcome.report.ok()) return outcome;
-  try {
-    SourcePtr values;
-    context.group().OnAll([&] { values = WithoutPadding(outcome.source, context); });
-    outcome.non_finite = FindNonFinite(*values, context);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kCorrupt) throw;
-    outcome.report.damage.push_back({outcome.path, "", error.what()});
+
+ private:
+  using Kind = PathSurvey::Kind;
+
+  void Add(CheckOutcome outcome) {
+    if (options_.on_outcome) options_.on_outcome(outcome);
+    report_.outcomes.push_back(std::move(outcome));
   }
-  return outcome;
+
+  void AddDamage(const std::string& path, const std::string& message) {
+    Add({.path = path, .report = {.damage = {{path, "", message}}}});
+  }
+
+  void PassOver(const std::string& step, const std::string& reason) {
+    context_.Note(fmt::format("passed over {}: {}.", step, reason));
+    report_.passed_over.push_back({step, "", reason});
+  }
+
+  PathSurvey Survey(const std::string& path) const {
+    PathSurvey found;
+    const auto fields = [&](const auto& use) {
+      return use(found.kind, found.directory, found.steps.newest, found.steps.finished,
+                 found.steps.unfinished, found.steps.is_native);
+    };
+    const std::string encoded = context_.group().OnRoot([&] {
+      if (!path.empty() && IsDirectory(fs_, path)) {
+        found.directory = ResolveHubFolder(fs_, path);
+        if (std::optional<RunSteps> steps = FindRunSteps(fs_, found.directory)) {
+          found.kind = Kind::kRun;
+          found.steps = std::move(*steps);
+        } else {
+          const bool is_checkpoint = IsNativePath(fs_, found.directory) ||
+                                     FindDirectoryFormat(fs_, found.directory) != nullptr;
+          found.kind = is_checkpoint ? Kind::kCheckpointDirectory : Kind::kPlainDirectory;
+        }
+      }
+      return fields([](const auto&... values) { return Encode(values...); });
+    });
+    fields([&](auto&... values) { Decode(encoded, values...); });
+    return found;
+  }
+
+  // `is_given` is true for the path that the caller gave, and for the step that it stands for.
+  void Check(const std::string& path, bool is_given) {
+    PathSurvey found;
+    try {
+      found = Survey(path);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kCorrupt) throw;
+      AddDamage(path, error.what());
+      return;
+    }
+    if (found.kind == Kind::kRun) {
+      CheckRun(found.directory, std::move(found.steps), is_given);
+    } else if (found.kind == Kind::kPlainDirectory) {
+      if (is_given && !options_.all_steps) RequireCheckpointsOfItsOwn(found.directory);
+      CheckOthers(found.directory, nullptr);
+    } else {
+      CheckOutcome checked = CheckOneCheckpoint(path, options_, context_);
+      // The rest of a file that was found in a directory is checked in its turn.
+      if (!is_given && checked.contents) checked.contents->partiality.reset();
+      Add(std::move(checked));
+      const CheckOutcome& outcome = report_.outcomes.back();
+      if (is_given) report_.path = outcome.path;
+      if (found.kind == Kind::kOther) return;
+      const Contents own = outcome.contents ? *outcome.contents : FilesOfDamaged(found.directory);
+      CheckOthers(found.directory, &own);
+    }
+  }
+
+  // A model's directory that has lost its weights must not pass for what its subdirectories hold,
+  // and neither must a folder of one rank.
+  void RequireCheckpointsOfItsOwn(const std::string& directory) const {
+    context_.group().OnRoot([&] {
+      const std::vector<std::string> names = fs_.List(directory);
+      const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
+      const auto is_checkpoint = [&](const std::string& name) {
+        return SeemsCheckpointDirectory(fs_, JoinPath(directory, name));
+      };
+      // Under FSDP, a Trainer keeps the weights in a subdirectory.
+      const bool lacks_weights = has(kHfConfigName) && !has("trainer_state.json") &&
+                                 std::ranges::none_of(names, HasCheckpointExtension) &&
+                                 std::ranges::any_of(names, is_checkpoint);
+      if (lacks_weights || BaseName(fs_.RealPath(directory)).starts_with("mp_rank_")) {
+        FailNoCheckpoint(fs_, directory);
+      }
+      return "";
+    });
+  }
+
+  // A checkpoint that does not open cannot list its files, so they are known by their names.
+  Contents FilesOfDamaged(const std::string& directory) const {
+    std::vector<std::string> names;
+    Decode(context_.group().OnRoot([&] { return Encode(fs_.List(directory)); }), names);
+    Contents contents;
+    for (const std::string& name : names) {
+      if (IsHfWeightsName(name) || IsHfPickleName(name) || IsRanksShare(name) ||
+          name.starts_with("shard-")) {
+        contents.files.push_back({name});
+      }
+    }
+    return contents;
+  }
+
+  void CheckRun(const std::string& run, RunSteps steps, bool is_given) {
+    const bool has_newest = !options_.all_steps && !steps.newest.empty();
+    if (has_newest) CheckNewestStep(run, steps, is_given);
+    for (const std::string& step : has_newest ? steps.AfterNewest() : steps.finished) {
+      if (steps.is_native) {
+        CheckNativeStep(step);
+      } else {
+        KeepingFailure([&] { CheckForeignStep(step, false); });
+      }
+    }
+    if (is_given && report_.outcomes.empty()) return;
+    for (const std::string& step : steps.unfinished) PassOver(step, "its save has not finished");
+    context_.group().OnRoot([&] {
+      for (const auto* list : {&steps.finished, &steps.unfinished}) {
+        for (const std::string& step : *list) seen_.insert(fs_.RealPath(step));
+      }
+      return "";
+    });
+    const Contents nothing;
+    CheckOthers(run, &nothing);
+  }
+
+  // A running job may prune the newest step, once it has saved a later one.
+  void CheckNewestStep(const std::string& run, RunSteps& steps, bool is_given) {
+    constexpr int kMostTries = 8;
+    for (int tries = 1;; ++tries) {
+      try {
+        if (is_given) report_.path = steps.newest;
+        steps.is_native ? Check(steps.newest, is_given) : CheckForeignStep(steps.newest, is_given);
+        return;
+      } catch (const Error& error) {
+        if (!IsGone(error) || tries == kMostTries) throw;
+        const std::string tried = steps.newest;
+        steps = Survey(run).steps;
+        if (steps.newest.empty() || steps.newest == tried) throw;
+      }
+    }
+  }
+
+  static bool IsGone(const Error& error) {
+    return error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
+  }
+
+  void CheckForeignStep(const std::string& step, bool is_given) {
+    if (Survey(step).kind == Kind::kCheckpointDirectory) {
+      Check(step, is_given);
+      return;
+    }
+    AddDamage(step, fmt::format("{}: the run has saved this step, but its files are missing. Copy "
+                                "them again, or use an earlier step.",
+                                Printable(step)));
+  }
+
+  void CheckNativeStep(const std::string& step) {
+    KeepingFailure([&] {
+      const size_t before = report_.outcomes.size();
+      try {
+        Check(step, false);
+      } catch (const Error& error) {
+        // A link to nowhere has not been pruned: its target may be on a lost disk.
+        const auto look = [&] { return fs_.StatLink(step) && !fs_.Stat(step) ? "dangling" : ""; };
+        if (!IsGone(error) || !context_.group().OnRoot(look).empty()) throw;
+      }
+      if (report_.outcomes.size() > before) return;
+      PassOver(step, "it holds no checkpoint, or another process has just removed or replaced it");
+    });
+  }
+
+  void CheckOthers(const std::string& directory, const Contents* own) {
+    OtherCheckpoints others;
+    const std::string encoded = context_.group().OnRoot([&] {
+      others = FindOtherCheckpoints(fs_, directory, own, seen_);
+      return Encode(others.found, others.closed, others.missing);
+    });
+    Decode(encoded, others.found, others.closed, others.missing);
+    for (const auto& [path, message] : others.missing) AddDamage(path, message);
+    for (const std::string& name : others.closed)
+      report_.passed_over.push_back({JoinPath(directory, name), "", "it may not be listed"});
+    for (const std::string& name : others.found)
+      KeepingFailure([&] { CheckOther(JoinPath(directory, name)); });
+  }
+
+  void CheckOther(const std::string& path) {
+    try {
+      Check(path, false);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kUnsupported && error.kind() != ErrorKind::kInvalidArgument)
+        throw;
+      if (!refusal_) refusal_ = std::current_exception();
+      report_.passed_over.push_back({path, "", CauseOf(error.what(), path)});
+    }
+  }
+
+  // Returns the first sentence of an error's message, without the path at its start.
+  static std::string CauseOf(std::string_view message, const std::string& path) {
+    const std::string start = Printable(path) + ": ";
+    if (const size_t at = message.find(start); at != std::string_view::npos)
+      message.remove_prefix(at + start.size());
+    return std::string(AsClause(message.substr(0, message.find(". "))));
+  }
+
+  void KeepingFailure(const std::function<void()>& check) {
+    try {
+      check();
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kCancelled) throw;
+      if (failure_) {
+        context_.Note(error.what());
+      } else {
+        failure_ = std::current_exception();
+      }
+    }
+  }
+
+  const CheckOptions& options_;
+  const Context& context_;
+  FileSystem& fs_;
+  CheckReport report_;
+  std::set<std::string> seen_;  // The real paths of directories. Only rank 0 keeps them.
+  std::exception_ptr failure_;  // The first error that keeps the whole check from passing.
+  std::exception_ptr refusal_;  // The first error about a file that Shardkeep cannot read.
+};
+
+}  // namespace
+
+bool CheckReport::ok() const { return std::ranges::all_of(outcomes, &CheckOutcome::ok); }
+
+const CheckOutcome* CheckReport::own() const {
+  return !outcomes.empty() && outcomes[0].path == path ? outcomes.data() : nullptr;
+}
+
+std::vector<NotChecked> CheckReport::AllNotChecked() const {
+  std::vector<NotChecked> all = passed_over;
+  for (const CheckOutcome& outcome : outcomes) {
+    if (!outcome.without_checksums.empty())
+      all.push_back({outcome.path, "", outcome.without_checksums});
+    if (outcome.contents && outcome.contents->partiality) {
+      all.push_back({outcome.path, "",
+                     "it is only a part of a checkpoint: " + outcome.contents->partiality->reason});
+    }
+    all.insert(all.end(), outcome.not_checked.begin(), outcome.not_checked.end());
+  }
+  return all;
+}
+
+CheckReport CheckPath(const std::string& path, const CheckOptions& options,
+                      const Context& context) {
+  RequireSamePath(path, context.group());
+  return PathChecker(options, context).Run(path);
 }
 
 const char* DescribeDepth(VerifyDepth depth) {

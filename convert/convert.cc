@@ -13,6 +13,7 @@
 #include "convert/hf/hf_directory.h"
 #include "convert/hf/hf_weights.h"
 #include "convert/layout/layout_plan.h"
+#include "convert/partiality.h"
 #include "convert/prepare.h"
 #include "convert/slots.h"
 #include "convert/target.h"
@@ -158,6 +159,7 @@ ConvertReport Convert(const SourcePtr& source, const std::string& path, const Co
                       const ConvertOptions& options) {
   RequireSamePath(path, context.group());
   RequireSameSource(*source, context.group());
+  if (!options.allow_incomplete) RequireWholeCheckpoint(*source, path);
   std::unique_ptr<Conversion> conversion;
   context.group().OnAll(
       [&] { conversion = std::make_unique<Conversion>(source, path, context, options); });

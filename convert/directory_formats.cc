@@ -7,6 +7,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/open.h"
 #include "convert/dcp/dcp_source.h"
+#include "convert/dcp/sharded_safetensors.h"
 #include "convert/deepspeed/deepspeed.h"
 #include "convert/hf/hf_directory.h"
 #include "convert/megatron/megatron.h"
@@ -20,6 +21,7 @@ constexpr auto kDirectoryFormats = std::to_array<DirectoryFormat>({
     {"Megatron", IsMegatronDirectory, OpenMegatron},
     {"DeepSpeed", IsDeepSpeedDirectory, OpenDeepSpeed},
     {"DCP", IsDcpDirectory, OpenDcp},
+    {"sharded safetensors", IsShardedSafetensorsDirectory, OpenShardedSafetensors},
 });
 
 }  // namespace

@@ -1,6 +1,9 @@
 #include "convert/open_source.h"
 
 #include <algorithm>
+#include <ranges>
+#include <utility>
+#include <vector>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -9,6 +12,7 @@
 #include "ckpt/io/path.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
+#include "ckpt/run_directory.h"
 #include "ckpt/same_checkpoint.h"
 #include "ckpt/stream/stream.h"
 #include "convert/dcp/dcp_source.h"
@@ -17,42 +21,31 @@
 #include "convert/hdf5/hdf5.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
+#include "convert/partiality.h"
 #include "convert/path_hints.h"
 #include "convert/recognize.h"
+#include "convert/run_steps.h"
 #include "convert/safetensors/safetensors_source.h"
 #include "convert/torch/torch_file.h"
 #include "convert/torch/torch_source.h"
+#include "convert/transform/partial.h"
 
 namespace shardkeep {
 namespace {
 
-SourcePtr OpenTorchPart(const std::string& path, const Context& context) {
-  const std::string name = BaseName(path);
+SourcePtr OpenByContents(const std::string& path, const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  const std::string start = ReadStart(*file, kSignatureBytes);
+  const std::string name = AsciiLower(BaseName(path));
   if (name.ends_with(".distcp")) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: this is one file of a distributed checkpoint. Give its directory, {}.", path,
          Quoted(ParentPath(path)));
   }
-  const bool is_share = name.ends_with("_states.pt") || name == "model_optim_rng.pt" ||
-                        name == "distrib_optim.pt" || name == "common.pt" ||
-                        name.starts_with("pytorch_model-");
-  if (const auto whole = is_share ? FindEnclosing(context.fs(), path) : std::nullopt) {
-    context.Note(
-        fmt::format("warning: {} is only one file of a checkpoint, and is read as it lies. For all "
-                    "of it, give the directory {}.",
-                    path, Quoted(*whole)));
-  }
-  return OpenTorch(path, context);
-}
-
-SourcePtr OpenFile(const std::string& path, const Context& context) {
-  FileSystem& fs = context.fs();
-  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
-  const std::string start = ReadStart(*file);
   if (LooksLikeSafetensors(start)) return OpenSafetensors(fs, path);
-  if (LooksLikeTorchFile(start)) return OpenTorchPart(path, context);
+  if (LooksLikeTorchFile(start)) return OpenTorch(path, context);
   if (IsHdf5File(*file)) return OpenHdf5(path, context);
-  const std::string name = AsciiLower(BaseName(path));
   if (name == kDcpMetadataName || name.starts_with("latest")) {
     if (const auto whole = FindEnclosing(fs, path)) {
       Fail(ErrorKind::kInvalidArgument,
@@ -63,7 +56,14 @@ SourcePtr OpenFile(const std::string& path, const Context& context) {
     Fail(ErrorKind::kUnsupported, "{}: {}", path, *other);
   // By its name it should be one, so it counts as damaged, and the reader can say how.
   if (name.ends_with(".safetensors")) return OpenSafetensors(fs, path);
-  if (name.ends_with(".pt") || name.ends_with(".pth")) return OpenTorch(path, context);
+  if (name.ends_with(".pt") || name.ends_with(".pth") || IsTrainersTorchName(name))
+    return OpenTorch(path, context);
+  if (!name.ends_with(".bin") && HasCheckpointExtension(name) && !start.empty() &&
+      start.find_first_not_of('\0') == std::string::npos) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: the file starts with zeros, as a crash or a failed copy can leave it. Copy it again.",
+         path);
+  }
   const std::optional<std::string> impostor = DescribeImpostor(start);
   Fail(impostor && HasCheckpointExtension(name) ? ErrorKind::kCorrupt : ErrorKind::kUnsupported,
        "{}: {}", path,
@@ -71,7 +71,56 @@ SourcePtr OpenFile(const std::string& path, const Context& context) {
                          "reads. docs/converting.md lists them."));
 }
 
-SourcePtr OpenForeign(const std::string& path, const Context& context) {
+SourcePtr OpenFile(const std::string& path, const Context& context) {
+  SourcePtr source = OpenByContents(path, context);
+  std::optional<Partiality> partiality = FindPartiality(context.fs(), *source);
+  return WithPartiality(std::move(source), std::move(partiality));
+}
+
+// `problem` is one or more sentences.
+[[noreturn]] void FailDamagedStep(const std::string& run, const std::string& step,
+                                  const std::string& problem) {
+  Fail(
+      ErrorKind::kCorrupt,
+      "{}: its newest finished step, {}, is damaged: {} To read an earlier step instead, give that "
+      "step's directory.",
+      run, Quoted(step), problem);
+}
+
+bool IsFromStep(const Source& source, const std::string& step) {
+  return source.path() == step ||
+         std::ranges::any_of(source.contents().files, [&](const StoredFile& file) {
+           return JoinPath(source.path(), file.path).starts_with(step + "/");
+         });
+}
+
+// The readers of Megatron's and DeepSpeed's runs go back to an earlier step if the newest is
+// incomplete, so this checks which step they have opened.
+SourcePtr OpenNewestStep(const std::string& run, const DirectoryFormat& format,
+                         const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::optional<RunSteps> before = FindRunSteps(fs, run);
+  if (!before || before->newest.empty()) return format.open(run, context);
+  std::vector<std::string> notes;
+  Context quiet = context;
+  quiet.on_note = [&](const std::string& note) { notes.push_back(note); };
+  SourcePtr source = format.open(run, quiet);
+  // A job may have finished another step meanwhile.
+  if (IsFromStep(*source, before->newest) ||
+      IsFromStep(*source, FindRunSteps(fs, run).value_or(*before).newest)) {
+    for (const std::string& note : notes) context.Note(note);
+    return source;
+  }
+  std::string problem = "some or all of its files are missing.";
+  try {
+    if (format.matches(fs, before->newest)) format.open(before->newest, quiet);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kCorrupt) problem = error.what();
+  }
+  FailDamagedStep(run, before->newest, problem);
+}
+
+SourcePtr OpenForeign(const std::string& path, const Context& context, const OpenOptions& options) {
   FileSystem& fs = context.fs();
   const std::optional<FileInfo> info = fs.Stat(path);
   if (!info && IsFile(fs, PlainPath(path))) return OpenFile(PlainPath(path), context);
@@ -81,12 +130,25 @@ SourcePtr OpenForeign(const std::string& path, const Context& context) {
   const DirectoryFormat* format = FindDirectoryFormat(fs, directory);
   if (format == nullptr) FailNoCheckpoint(fs, directory);
   // transformers' Trainer writes both.
-  if (format->open != OpenDeepSpeed && IsDeepSpeedDirectory(fs, directory)) {
+  if (options.note_other_formats && format->open != OpenDeepSpeed &&
+      IsDeepSpeedDirectory(fs, directory)) {
     context.Note(
         fmt::format("{}: reading the {} checkpoint. For DeepSpeed's, give its tag's directory.",
                     directory, format->name));
   }
-  return format->open(directory, context);
+  return options.accept_older_step ? format->open(directory, context)
+                                   : OpenNewestStep(directory, *format, context);
+}
+
+// Returns the newest step of a native run if another tool wrote that step, and else an empty path.
+// Throws Error (kCorrupt) if the newest finished step is damaged.
+std::string ForeignNewestStep(FileSystem& fs, const std::string& run) {
+  const std::optional<RunSteps> steps = FindRunSteps(fs, run);
+  if (!steps || steps->newest.empty()) return "";
+  const std::optional<StepInfo> info =
+      InspectStep(fs, run, ParseStepName(BaseName(steps->newest)).value());
+  if (info && info->state == StepState::kDamaged) FailDamagedStep(run, info->path, info->problem);
+  return info && info->state == StepState::kForeign ? info->path : "";
 }
 
 // Enough to tell a stale copy on one host from the others, without reading it all.
@@ -112,23 +174,28 @@ uint64_t Fingerprint(const Source& source) {
 
 }  // namespace
 
-SourcePtr OpenSource(const std::string& path, const Context& context) {
+SourcePtr OpenSource(const std::string& path, const Context& context, const OpenOptions& options) {
   const Group group = context.group();
   RequireSamePath(path, group);
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
   const std::string native = group.OnRoot([&] {
     if (!IsNativePath(context.fs(), path)) return "";
-    if (std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {
+    if (options.note_other_formats &&
+        std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {
       context.Note(path +
                    ": reading the native checkpoint, and not the Hugging Face weights beside it.");
     }
     return "native";
   });
-  if (!native.empty()) return OpenCheckpoint(path, context);
+  if (!native.empty()) {
+    const std::string step = group.OnRoot(
+        [&] { return options.accept_older_step ? "" : ForeignNewestStep(context.fs(), path); });
+    return step.empty() ? OpenCheckpoint(path, context) : OpenSource(step, context, options);
+  }
   SourcePtr source;
   uint64_t fingerprint = 0;
   group.OnAll([&] {
-    source = OpenForeign(path, context);
+    source = OpenForeign(path, context, options);
     if (group.size() > 1) fingerprint = Fingerprint(*source);
   });
   if (!group.AllEqual(fingerprint)) {

@@ -1,20 +1,24 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 
 namespace shardkeep {
 
-// Collective. Opens a checkpoint of any supported format, recognised by its contents: a file, a
-// checkpoint's directory or a run directory. docs/converting.md lists the formats. Throws Error:
-// kCorrupt if it is one of those but damaged, and another kind, with advice, if it is not.
-SourcePtr OpenSource(const std::string& path, const Context& context = {});
+struct OpenOptions {
+  // If the newest finished step of a run is damaged, open the latest complete one, with a note.
+  bool accept_older_step = false;
+  // Note a checkpoint of another format in the same directory, which is not the one that is opened.
+  bool note_other_formats = true;
+};
 
-// Collective. The paths of the checkpoints in a directory, damaged ones too: the steps of a run of
-// any format, oldest first, the directory itself if it is one, and files such as "last.ckpt".
-std::vector<std::string> ListCheckpoints(const std::string& run, const Context& context = {});
+// Collective. Opens a checkpoint of any supported format, recognised by its contents: a file, a
+// checkpoint's directory, or the newest finished step of a run. docs/converting.md lists the
+// formats. Throws Error: kCorrupt if it is one of those but damaged, and another kind, with advice,
+// if it is not. What is only a part of a checkpoint says so in `Contents::partiality`.
+SourcePtr OpenSource(const std::string& path, const Context& context = {},
+                     const OpenOptions& options = {});
 
 }  // namespace shardkeep

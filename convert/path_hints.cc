@@ -8,6 +8,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/model/naming.h"
 #include "convert/directory_formats.h"
 #include "convert/hf/file_names.h"
 
@@ -40,6 +41,18 @@ bool HasCheckpointExtension(const std::string& name) {
   return std::ranges::any_of(
       std::array{".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".h5", ".hdf5"},
       [&](const char* extension) { return AsciiLower(name).ends_with(extension); });
+}
+
+bool IsTrainersStateName(const std::string& name) {
+  return std::ranges::any_of(
+      std::array{"optimizer*.pt", "optimizer*.bin", "scheduler*.pt", "scheduler*.bin", "scaler.pt",
+                 "rng_state*.pth", "training_args.bin", "sampler*.bin", "random_states_*.pkl"},
+      [&](const char* pattern) { return MatchesGlob(pattern, name); });
+}
+
+bool IsTrainersTorchName(const std::string& name) {
+  return name.ends_with(".bin") && (IsTrainersStateName(name) || name == "adapter_model.bin" ||
+                                    name.find("pytorch_model") != std::string::npos);
 }
 
 std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path) {

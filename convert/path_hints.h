@@ -10,6 +10,12 @@ namespace shardkeep {
 
 bool HasCheckpointExtension(const std::string& name);
 
+// Returns true for the files in which transformers' Trainer and Accelerate keep training state.
+bool IsTrainersStateName(const std::string& name);
+
+// Returns true for the ".bin" files that those libraries write with torch.save.
+bool IsTrainersTorchName(const std::string& name);
+
 // The directory of the checkpoint that `path` lies inside, if there is one.
 std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path);
 

@@ -1,12 +1,28 @@
 #include "convert/recognize.h"
 
 #include <algorithm>
+#include <array>
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/text.h"
 #include "ckpt/format/manifest.h"
 
 namespace shardkeep {
+namespace {
+
+// torch.save's legacy format starts with this number, which the text protocols spell in decimal.
+constexpr std::string_view kLegacyTorchTextMagic = "L119547037146038801333356L";
+constexpr std::string_view kLegacyTorchBinaryMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20";
+
+}  // namespace
+
+bool HasCheckpointSignature(std::string_view start) {
+  const auto holds = [&](std::string_view text) { return start.find(text) != start.npos; };
+  return LooksLikeSafetensors(start) || start.starts_with("\x89HDF\r\n") ||
+         (start.starts_with("PK") && holds("/data.pkl")) ||
+         (start.starts_with('\x80') && holds(kLegacyTorchBinaryMagic)) ||
+         start.starts_with(kLegacyTorchTextMagic);
+}
 
 bool LooksLikeSafetensors(std::string_view start) {
   return start.size() > 8 && LoadScalar<uint64_t>(start.data()) < uint64_t{1} << 32 &&
@@ -34,6 +50,20 @@ std::optional<std::string> DescribeUnsupported(std::string_view start) {
   if (start.starts_with("\x93NUMPY")) return "this is a NumPy file." + supported;
   if (start.starts_with("\x1f\x8b\x08") || start.starts_with("\x28\xb5\x2f\xfd")) {
     return "this file is compressed with gzip or zstd. Unpack it first.";
+  }
+  if (std::ranges::any_of(std::array{"BZh", "\xfd\x37zXZ", "\x04\x22\x4d\x18", "7z\xbc\xaf"},
+                          [&](const char* magic) { return start.starts_with(magic); })) {
+    return "this file is compressed with bzip2, xz, lz4 or 7-Zip. Unpack it first.";
+  }
+  constexpr size_t kTarMagicOffset = 257;
+  if (start.size() > kTarMagicOffset && start.substr(kTarMagicOffset).starts_with("ustar")) {
+    return "this is a tar archive. Unpack it, or if the earliest PyTorch wrote it, load it and "
+           "save "
+           "it again with torch.save.";
+  }
+  if (start.starts_with(kLegacyTorchTextMagic)) {
+    return "torch.save wrote this file in pickle protocol 0 or 1, which Shardkeep does not read. "
+           "Save it again with the default protocol.";
   }
   // Long enough not to be a torch.save file that is cut off in its magic.
   if (start.size() > 24 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 &&

@@ -1,11 +1,18 @@
 // What a file is, by the first bytes that ReadStart gives.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace shardkeep {
+
+// So many bytes reach past the signature of a tar archive.
+inline constexpr int64_t kSignatureBytes = 512;
+
+// Returns true for the start of a safetensors file, a file of torch.save or an HDF5 file.
+bool HasCheckpointSignature(std::string_view start);
 
 // The format has no magic: a plausible length is followed by a JSON object.
 bool LooksLikeSafetensors(std::string_view start);

@@ -1,6 +1,7 @@
 #include "convert/dcp/dcp_source.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -8,7 +9,9 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
+#include "ckpt/model/value_codec.h"
 #include "convert/dcp/dcp_metadata.h"
+#include "convert/stored/record.h"
 #include "convert/torch/flatten.h"
 
 namespace shardkeep {
@@ -47,8 +50,32 @@ StoredArray LocateChunk(FileSet& files, size_t file, Range bytes) {
        archive.path, bytes.begin);
 }
 
+bool HaveSameElements(const FileSet& files, const StoredArray& a, const StoredArray& b) {
+  const auto crc_of = [](const StoredArray& array) {
+    const bool fills_record =
+        IsRowMajor(array) && !array.conjugate && !array.negate && !array.big_endian &&
+        ByteCount(array.dtype, ElementCount(array.shape)) == array.record->size_bytes;
+    return fills_record ? array.record->place().crc32 : std::nullopt;
+  };
+  if (crc_of(a) && crc_of(b)) return crc_of(a) == crc_of(b);
+  return files.ReadBytes(a) == files.ReadBytes(b);
+}
+
+bool AreSameCopies(FileSet& files, const Entry& entry, const Item& a, const Item& b) {
+  if (entry.is_tensor) {
+    return HaveSameElements(files, LocateChunk(files, a.file, a.bytes),
+                            LocateChunk(files, b.file, b.bytes));
+  }
+  const auto encoded = [&](const Item& item) {
+    const TorchFile file = ReadTorchFile(files, item.file, item.bytes);
+    return EncodeValue(WithTensorsInline(file.root, file, files));
+  };
+  return encoded(a) == encoded(b);
+}
+
 // Ranks that save without talking to each other each list their own items, replicas included.
-void Merge(Assembly& assembly, Entry& entry, const Entry& other) {
+// Returns false if the two have different values for the same item.
+bool Merge(Assembly& assembly, Entry& entry, const Entry& other) {
   if (entry.is_tensor != other.is_tensor || entry.dtype != other.dtype ||
       entry.shape != other.shape) {
     Fail(ErrorKind::kCorrupt,
@@ -56,31 +83,37 @@ void Merge(Assembly& assembly, Entry& entry, const Entry& other) {
          assembly.path(), Quoted(entry.key));
   }
   for (const Item& item : other.items) {
-    if (std::ranges::count(entry.items, item.box, &Item::box) == 0) {
+    const auto first = std::ranges::find(entry.items, item.box, &Item::box);
+    if (first == entry.items.end()) {
       entry.items.push_back(item);
-    } else if (entry.is_tensor) {
-      assembly.AddReplica(entry.key,
-                          {item.box, LocateChunk(assembly.files(), item.file, item.bytes)});
+    } else if (!AreSameCopies(assembly.files(), entry, *first, item)) {
+      return false;
     }
   }
+  return true;
 }
 
 DcpMetadata ReadAllMetadata(Assembly& assembly) {
   const std::vector<std::string> names = MetadataNames(assembly.files());
   DcpMetadata all = ReadDcpMetadata(assembly.files(), names[0]);
   if (names.size() == 1) return all;
-  assembly.context().Note(assembly.path() +
-                          ": each rank saved by itself. Of what several of them saved, the lowest "
-                          "rank's copy is read.");
+  std::set<std::string> differing;
   std::map<std::string, size_t> places;
   for (size_t i = 0; i < all.entries.size(); ++i) places.emplace(all.entries[i].key, i);
   for (const std::string& name : std::span(names).subspan(1)) {
     for (Entry& entry : ReadDcpMetadata(assembly.files(), name).entries) {
       const auto [place, is_new] = places.emplace(entry.key, all.entries.size());
-      is_new ? all.entries.push_back(std::move(entry))
-             : Merge(assembly, all.entries[place->second], entry);
+      if (is_new) {
+        all.entries.push_back(std::move(entry));
+      } else if (!Merge(assembly, all.entries[place->second], entry)) {
+        differing.insert(entry.key);
+      }
     }
   }
+  // One rank's copy may be only its own slice, or its own random state.
+  std::erase_if(all.entries, [&](const Entry& entry) { return differing.contains(entry.key); });
+  for (const std::string& key : differing)
+    assembly.LeaveOut(key, "the ranks saved different values under one name");
   return all;
 }
 

@@ -160,11 +160,14 @@ std::vector<std::string> ListTags(FileSystem& fs, const std::string& run,
   return tags;
 }
 
-std::string NewestTag(const std::string& run, const std::vector<std::string>& tags) {
-  const auto is_in_series = [&](const std::string& tag) {
+bool IsOneSeries(const std::vector<std::string>& tags) {
+  return !tags.empty() && std::ranges::all_of(tags, [&](const std::string& tag) {
     return SeriesOf(tag) == SeriesOf(tags[0]);
-  };
-  if (!tags.empty() && std::ranges::all_of(tags, is_in_series)) return tags[0];
+  });
+}
+
+std::string NewestTag(const std::string& run, const std::vector<std::string>& tags) {
+  if (IsOneSeries(tags)) return tags[0];
   Fail(ErrorKind::kInvalidArgument,
        "{}: there is no file 'latest' to say which save to read. Give one of them: {}.", run,
        QuotedList(tags));
@@ -216,6 +219,12 @@ bool IsUnfinished(FileSystem& fs, const std::string& run, const std::string& tag
 }  // namespace deepspeed
 
 bool IsDeepSpeedTag(FileSystem& fs, const std::string& path) { return deepspeed::IsTag(fs, path); }
+
+std::optional<std::string> LatestDeepSpeedTag(FileSystem& fs, const std::string& run) {
+  if (std::optional<std::string> latest = deepspeed::LatestTag(fs, run)) return latest;
+  const std::vector<std::string> tags = deepspeed::ListTags(fs, run, std::nullopt);
+  return deepspeed::IsOneSeries(tags) ? std::optional(tags[0]) : std::nullopt;
+}
 
 std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context& context) {
   using namespace deepspeed;

@@ -1,6 +1,7 @@
 // DeepSpeed's checkpoints: model.<name> and optimizer.{master,exp_avg,exp_avg_sq}.<name>.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ namespace shardkeep {
 // A run directory or one tag's, by the names in it, so a damaged one counts.
 bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path);
 bool IsDeepSpeedTag(FileSystem& fs, const std::string& path);
+
+// Returns the tag that the run names as its latest, or else the last of its only series of tags.
+std::optional<std::string> LatestDeepSpeedTag(FileSystem& fs, const std::string& run);
 
 // The names of a run's tags, oldest first. One that is still being saved is noted instead.
 std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context& context);

@@ -49,17 +49,6 @@ bool IsFinished(FileSystem& fs, const std::string& path) {
   });
 }
 
-std::optional<std::string> TrackedIteration(FileSystem& fs, const std::string& run) {
-  const std::string path = JoinPath(run, kTrackerName);
-  if (!IsFile(fs, path)) return std::nullopt;
-  const std::string text = ReadStart(*fs.OpenForRead(path));
-  if (Trimmed(text) == kReleaseName) return std::string(kReleaseName);
-  if (const auto iteration = ParseDecimal(Trimmed(text))) return IterationName(*iteration);
-  Fail(ErrorKind::kCorrupt, "{}: {} Or give an iteration's directory.", path,
-       DescribeImpostor(text).value_or(
-           "the file holds neither a number nor 'release'. Write the iteration into it."));
-}
-
 std::string ChooseIteration(const std::string& run, const std::vector<std::string>& names,
                             const Context& context) {
   FileSystem& fs = context.fs();
@@ -88,6 +77,17 @@ std::string ChooseIteration(const std::string& run, const std::vector<std::strin
 }  // namespace
 
 std::string IterationName(int64_t iteration) { return fmt::format("iter_{:07}", iteration); }
+
+std::optional<std::string> TrackedIteration(FileSystem& fs, const std::string& run) {
+  const std::string path = JoinPath(run, kTrackerName);
+  if (!IsFile(fs, path)) return std::nullopt;
+  const std::string text = ReadStart(*fs.OpenForRead(path));
+  if (Trimmed(text) == kReleaseName) return std::string(kReleaseName);
+  if (const auto iteration = ParseDecimal(Trimmed(text))) return IterationName(*iteration);
+  Fail(ErrorKind::kCorrupt, "{}: {} Or give an iteration's directory.", path,
+       DescribeImpostor(text).value_or(
+           "the file holds neither a number nor 'release'. Write the iteration into it."));
+}
 
 std::vector<std::string> RankDirectories(FileSystem& fs, const std::string& path) {
   std::vector<std::string> names = fs.List(path);

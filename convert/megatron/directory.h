@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,9 @@ inline constexpr std::string_view kBackendFileName = "metadata.json";
 inline constexpr std::string_view kCommonFileName = "common.pt";
 
 std::string IterationName(int64_t iteration);
+
+// Returns the name of the iteration that the run's tracker names, if there is a tracker.
+std::optional<std::string> TrackedIteration(FileSystem& fs, const std::string& run);
 
 // The mp_rank_* directories of the legacy layout, sorted.
 std::vector<std::string> RankDirectories(FileSystem& fs, const std::string& path);

@@ -14,6 +14,10 @@ bool IsMegatronIteration(FileSystem& fs, const std::string& path) {
   return megatron::IsIterationDirectory(fs, path);
 }
 
+std::optional<std::string> TrackedMegatronIteration(FileSystem& fs, const std::string& run) {
+  return megatron::TrackedIteration(fs, run);
+}
+
 std::vector<std::string> ListMegatronIterations(const std::string& run, const Context& context) {
   return megatron::SavedIterations(run, context);
 }

@@ -14,6 +14,9 @@ namespace shardkeep {
 bool IsMegatronDirectory(FileSystem& fs, const std::string& path);
 bool IsMegatronIteration(FileSystem& fs, const std::string& path);
 
+// Returns the name of the iteration that the run's tracker names, if there is a tracker.
+std::optional<std::string> TrackedMegatronIteration(FileSystem& fs, const std::string& run);
+
 // The names of a run's iterations, oldest first. One that is still being saved is noted instead.
 std::vector<std::string> ListMegatronIterations(const std::string& run, const Context& context);
 

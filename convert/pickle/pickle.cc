@@ -342,6 +342,15 @@ class PickleMachine {
         Recall(opcode == kGet1 ? Next<uint8_t>() : Next<uint32_t>());
         break;
       default:
+        // Protocols 0 and 1 do not announce themselves, and have these opcodes of their own.
+        if (pickle_.bytes_.front() != static_cast<char>(kProtocol) &&
+            std::string_view("FILPSVdgilp").find(static_cast<char>(opcode)) !=
+                std::string_view::npos) {
+          Fail(ErrorKind::kUnsupported,
+               "{}: its pickle has protocol 0 or 1, which Shardkeep does not read. Save it again "
+               "with the default protocol.",
+               pickle_.origin_);
+        }
         Refuse(fmt::format("{:#04x} is no opcode of protocols 2 to 5", static_cast<int>(opcode)));
     }
   }

@@ -1,6 +1,8 @@
 #include "convert/safetensors/header.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <set>
 #include <utility>
 
@@ -18,6 +20,17 @@ constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The reference reader's limit.
 constexpr std::string_view kMetadataKey = "__metadata__";
 
+// Returns true for a name that a later version of the format may have added, such as "I4" or
+// "F8_E3M4", and false for what a damaged byte makes of a known one, such as "F33".
+bool IsSpelledLikeDType(std::string_view text) {
+  const std::string_view head = text.substr(0, text.find('_'));
+  const size_t digits = std::min(head.find_first_of("0123456789"), head.size());
+  const std::optional<int64_t> bits = ParseDecimal(head.substr(digits));
+  constexpr std::array<std::string_view, 5> kKinds = {"U", "I", "F", "BF", "C"};
+  return std::ranges::count(kKinds, head.substr(0, digits)) > 0 && bits &&
+         (*bits <= 8 || std::has_single_bit(static_cast<uint64_t>(*bits)));
+}
+
 // Takes the JSON as events: a tree would hide duplicate keys, and need ten times the memory.
 class HeaderParser final : public Json::json_sax_t {
  public:
@@ -34,7 +47,7 @@ class HeaderParser final : public Json::json_sax_t {
     if (list == nullptr || value > uint64_t{1} << 62) return Unexpected();
     if (list->size() == kMaxDimensions) {
       if (list == &offsets_) return Unexpected();
-      Fail(ErrorKind::kCorrupt, "tensor {} has more than {} dimensions, which is the limit",
+      Fail(ErrorKind::kUnsupported, "tensor {} has more than {} dimensions, which is the limit",
            Quoted(tensor_.name), kMaxDimensions);
     }
     list->push_back(static_cast<int64_t>(value));
@@ -50,8 +63,8 @@ class HeaderParser final : public Json::json_sax_t {
     if (field_ != "dtype") return Unexpected();
     const std::optional<DType> dtype = ParseDType(text);
     if (!dtype || DTypeName(*dtype) != text) {
-      Fail(ErrorKind::kCorrupt, "tensor {} has the unknown dtype {}", Quoted(tensor_.name),
-           Quoted(text.substr(0, 40)));
+      Fail(IsSpelledLikeDType(text) ? ErrorKind::kUnsupported : ErrorKind::kCorrupt,
+           "tensor {} has the unknown dtype {}", Quoted(tensor_.name), Quoted(text.substr(0, 40)));
     }
     tensor_.dtype = *dtype;
     return true;
@@ -181,6 +194,10 @@ SafetensorsHeader ReadSafetensorsHeader(const ReadableFile& file) {
   try {
     return ParseFile(file);
   } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kUnsupported) {
+      Fail(ErrorKind::kUnsupported, "{}: {}. This version of Shardkeep cannot read the file.",
+           Printable(file.path()), AsClause(error.what()));
+    }
     if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
     Fail(ErrorKind::kCorrupt, "{}: not a valid safetensors file: {}. Download or copy it again.",
          Printable(file.path()), AsClause(error.what()));

@@ -21,7 +21,8 @@ struct SafetensorsHeader {
 };
 
 // Checks all that the format allows: that the tensors have the sizes of their shapes, and fill the
-// file exactly. Throws Error (kCorrupt), naming the file.
+// file exactly. Throws Error, naming the file: kUnsupported for a dtype or a number of
+// dimensions that Shardkeep does not have, and otherwise kCorrupt.
 SafetensorsHeader ReadSafetensorsHeader(const ReadableFile& file);
 
 // The length and the JSON, for tensors that follow in this order with no gaps.

@@ -1,5 +1,6 @@
 #include "convert/safetensors/safetensors_source.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -8,6 +9,8 @@
 #include "ckpt/io/path.h"
 #include "ckpt/io/transfer_reader.h"
 #include "convert/safetensors/header.h"
+#include "convert/safetensors/sharding_info.h"
+#include "convert/weight_index.h"
 
 namespace shardkeep {
 namespace {
@@ -24,6 +27,7 @@ struct Survey {
   std::vector<std::string> files;
   std::map<std::string, Place> tensors;
   std::map<std::string, Place> objects;
+  bool is_from_dcp = false;  // PyTorch's distributed checkpointing wrote the weights.
 
   std::unique_ptr<ReadableFile> AddFile(FileSystem& fs, const std::string& directory,
                                         const std::string& name) {
@@ -34,8 +38,29 @@ struct Survey {
     return file;
   }
 
+  void MarkAsSlices(std::string reason) {
+    contents.partiality = {std::move(reason),
+                           "Save it again with save_distributed=True, so that each rank writes "
+                           "files of its own.",
+                           true};
+  }
+
+  // The record of offsets is kept only if it is needed to tell that the tensors are slices.
+  void ExamineOffsets(SafetensorsHeader& header) {
+    const std::optional<SavedOffsets> offsets = ReadSavedOffsets(header, files.back());
+    if (!offsets) return;
+    is_from_dcp = true;
+    for (const auto& [name, offset] : *offsets) {
+      if (std::ranges::count(offset, 0) == std::ssize(offset)) continue;
+      MarkAsSlices(fmt::format("tensor {} is only one rank's slice", Quoted(name)));
+      return;
+    }
+    EraseSavedOffsets(header.metadata);
+  }
+
   void AddWeights(SafetensorsHeader header) {
     const size_t file = files.size() - 1;
+    ExamineOffsets(header);
     contents.metadata.merge(header.metadata);
     for (auto& [tensor, bytes] : header.entries) {
       const auto [known, is_new] =
@@ -110,6 +135,14 @@ SourcePtr OpenSafetensorsSet(FileSystem& fs, const SafetensorsSet& set) {
     const ObjectInfo& object = survey.contents.objects.emplace_back(
         ObjectInfo{std::string(kFilePrefix) + name, true, size});
     survey.objects[object.name] = {survey.files.size() - 1, {0, size}};
+  }
+  // Ranks that overwrite each other's file leave an index that counts the bytes of them all.
+  for (const StoredFile& other : survey.is_from_dcp ? set.others : std::vector<StoredFile>()) {
+    const std::optional<WeightIndex> index =
+        FindWeightIndex(fs, JoinPath(set.directory, other.path));
+    if (index && index->total_bytes > survey.contents.TensorBytes())
+      survey.MarkAsSlices(
+          "its files hold fewer bytes than the ranks saved, and so only some slices");
   }
   std::vector<StoredFile>& files = survey.contents.files;
   files.insert(files.end(), set.others.begin(), set.others.end());

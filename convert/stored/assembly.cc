@@ -37,7 +37,8 @@ void BlamingFile(const std::string& path, const std::function<void()>& check) {
 void ClaimName(const Parts& parts, const std::string& name) {
   BlamingFile(parts.contents.path, [&] { CheckName(name); });
   if (!parts.tensors.contains(name) && !parts.objects.contains(name)) return;
-  Fail(ErrorKind::kCorrupt,
+  // One sound pickle may hold both {"a.b": 1} and {"a": {"b": 2}}.
+  Fail(parts.contents.format == "torch" ? ErrorKind::kUnsupported : ErrorKind::kCorrupt,
        "{}: two entries would both be named {}. Save it again with different keys.",
        parts.contents.path, Quoted(name));
 }

@@ -6,6 +6,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/load.h"
 #include "convert/open_source.h"
+#include "convert/partiality.h"
 #include "convert/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/opened.h"
@@ -16,6 +17,17 @@ namespace shardkeep::python {
 namespace {
 
 using Names = std::vector<std::string>;
+
+// The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
+// that would pass for whole tensors.
+SourcePtr OpenForReading(const std::string& path, const Context& context) {
+  SourcePtr source = OpenSource(path, context, {.accept_older_step = true});
+  const std::optional<Partiality>& part = source->contents().partiality;
+  if (part && part->has_unplaced_slices)
+    throw Error(ErrorKind::kInvalidArgument, DescribePartiality(*source));
+  if (part) context.Note(DescribePartiality(*source));
+  return source;
+}
 
 nb::list ListTensors(const Opened& opened) {
   nb::list tensors;
@@ -119,7 +131,7 @@ void BindLoading(nb::module_& module) {
   module.def("open", [](const Session& session, const nb::bytes& path) {
     const std::string where = FromBytes(path);
     Opened opened{session};
-    Released([&] { opened.source = OpenSource(where, session.context()); });
+    Released([&] { opened.source = OpenForReading(where, session.context()); });
     return opened;
   });
 

@@ -2,8 +2,9 @@
 
 #include "ckpt/stream/budget.h"
 #include "convert/check.h"
-#include "convert/compare.h"
+#include "convert/compare_paths.h"
 #include "convert/convert.h"
+#include "convert/open_source.h"
 #include "convert/option_text.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/opened.h"
@@ -13,41 +14,56 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-nb::tuple VerifyPath(const Session& session, const nb::bytes& path, bool quick, bool finite) {
-  CheckOutcome outcome;
+nb::tuple VerifyPath(const Session& session, const nb::bytes& path, bool quick, bool finite,
+                     bool all_steps) {
+  CheckReport report;
   Released([&, where = FromBytes(path)] {
-    outcome = CheckPath(where, {.quick = quick, .finite = finite}, session.context());
+    report = CheckPath(where, {.quick = quick, .finite = finite, .all_steps = all_steps},
+                       session.context());
   });
+  const CheckOutcome* own = report.own();
   nb::list damage;
-  for (const auto& [file, name, message] : outcome.report.damage) {
-    damage.append(nb::make_tuple(ToText(file), name, ToText(message)));
-  }
   nb::list non_finite;
-  for (const NonFinite& found : outcome.non_finite.value_or(std::vector<NonFinite>())) {
-    non_finite.append(nb::make_tuple(found.tensor, found.nans, found.infinities));
+  nb::list others;
+  for (const CheckOutcome& outcome : report.outcomes) {
+    if (&outcome != own) others.append(ToText(outcome.path));
+    for (const auto& [file, name, message] : outcome.report.damage)
+      damage.append(nb::make_tuple(ToText(file), name, ToText(message)));
+    const std::string prefix = &outcome == own ? "" : outcome.path + ":";
+    for (const NonFinite& found : outcome.non_finite.value_or(std::vector<NonFinite>()))
+      non_finite.append(
+          nb::make_tuple(ToText(prefix + found.tensor), found.nans, found.infinities));
   }
-  return nb::make_tuple(ToText(outcome.path),
-                        outcome.source ? DescribeDepth(outcome.report.depth) : "nothing", damage,
-                        non_finite);
+  nb::list not_checked;
+  for (const auto& [file, name, reason] : report.AllNotChecked())
+    not_checked.append(nb::make_tuple(ToText(file), ToText(name), ToText(reason)));
+  const char* checked = own == nullptr ? "each checkpoint in it" : "nothing";
+  if (own != nullptr && own->contents) checked = DescribeDepth(own->report.depth);
+  return nb::make_tuple(ToText(report.path), checked, damage, non_finite, not_checked, others);
 }
 
-nb::tuple DiffSources(const Opened& a, const Opened& b, bool quick,
-                      std::optional<std::pair<double, double>> tolerance, const Names& include,
-                      const Names& exclude, const nb::bytes& rules) {
+nb::tuple DiffPaths(const Session& session, const nb::bytes& a, const nb::bytes& b, bool quick,
+                    std::optional<std::pair<double, double>> tolerance, const Names& include,
+                    const Names& exclude, const nb::bytes& rules) {
   DiffOptions options{.quick = quick};
   if (tolerance) options.tolerance = {tolerance->first, tolerance->second};
-  DiffReport report;
-  Released([&, rules_path = FromBytes(rules)] {
-    report = Compare(a.source, b.source, {.include = include, .exclude = exclude},
-                     a.session.context(), options, rules_path);
+  PathComparison comparison;
+  Released([&, path_a = FromBytes(a), path_b = FromBytes(b), rules_path = FromBytes(rules)] {
+    comparison = ComparePaths(path_a, path_b, {.include = include, .exclude = exclude},
+                              session.context(), options, rules_path);
   });
+  const DiffReport& report = comparison.report;
+  nb::list not_compared;
+  for (const auto& [name, reason] : report.not_compared)
+    not_compared.append(nb::make_tuple(ToText(name), ToText(reason)));
   nb::list differences;
   for (const Difference& each : report.differences) {
-    differences.append(nb::make_tuple(each.name, DifferenceKindName(each.kind), ToText(each.detail),
-                                      each.count, each.max_difference));
+    differences.append(nb::make_tuple(ToText(each.name), DifferenceKindName(each.kind),
+                                      ToText(each.detail), each.count, each.max_difference));
   }
   for (const std::string& note : report.notes) LogNote(note);
-  return nb::make_tuple(differences, report.tensors_compared, report.objects_compared);
+  return nb::make_tuple(differences, report.tensors_compared, report.objects_compared, not_compared,
+                        ToText(comparison.a), ToText(comparison.b));
 }
 
 ConvertOptions ToConvertOptions(const nb::dict& given) {
@@ -77,11 +93,12 @@ ConvertOptions ToConvertOptions(const nb::dict& given) {
   return options;
 }
 
-nb::tuple ConvertSource(const Opened& opened, const nb::bytes& target, const nb::dict& given) {
+nb::tuple ConvertPath(const Session& session, const nb::bytes& source, const nb::bytes& target,
+                      const nb::dict& given) {
   const ConvertOptions options = ToConvertOptions(given);
   ConvertReport report;
-  Released([&, path = FromBytes(target)] {
-    report = Convert(opened.source, path, opened.session.context(), options);
+  Released([&, from = FromBytes(source), to = FromBytes(target)] {
+    report = Convert(OpenSource(from, session.context()), to, session.context(), options);
   });
   return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
                         report.contents.objects.size(), report.contents.TensorBytes());
@@ -92,9 +109,9 @@ nb::tuple ConvertSource(const Opened& opened, const nb::bytes& target, const nb:
 void BindTools(nb::module_& module) {
   using namespace nb::literals;
   module.def("verify", VerifyPath);
-  module.def("diff", DiffSources, "a"_a, "b"_a, "quick"_a, "tolerance"_a.none(), "include"_a,
-             "exclude"_a, "rules"_a);
-  module.def("convert", ConvertSource);
+  module.def("diff", DiffPaths, "session"_a, "a"_a, "b"_a, "quick"_a, "tolerance"_a.none(),
+             "include"_a, "exclude"_a, "rules"_a);
+  module.def("convert", ConvertPath);
 }
 
 }  // namespace shardkeep::python

@@ -19,8 +19,14 @@ class Damage(NamedTuple):
     message: str
 
 
+class NotChecked(NamedTuple):
+    file: str
+    name: str  # Of the tensor or object, or empty if this is about the file as a whole.
+    reason: str
+
+
 class NonFinite(NamedTuple):
-    name: str
+    name: str  # A tensor of one of the other checkpoints is named "<path>:<name>".
     nans: int
     infinities: int
 
@@ -33,6 +39,8 @@ class VerifyReport:
     checked: str  # How much the format allowed, such as "structure only".
     damage: list[Damage]
     non_finite: list[NonFinite]
+    not_checked: list[NotChecked]
+    others: list[str]  # The further checkpoints in the directory, which were checked too.
 
     @property
     def ok(self) -> bool:
@@ -50,6 +58,11 @@ class Difference(NamedTuple):
     max_difference: float
 
 
+class NotCompared(NamedTuple):
+    name: str
+    reason: str
+
+
 @dataclass(frozen=True)
 class DiffReport:
     """It has no truth value, since that could mean either "equal" or "they differ"."""
@@ -57,6 +70,9 @@ class DiffReport:
     differences: list[Difference]
     tensors_compared: int
     objects_compared: int
+    not_compared: list[NotCompared]
+    a: str  # The path that was compared, which for a run is that of its newest step.
+    b: str
 
     @property
     def equal(self) -> bool:
@@ -84,21 +100,31 @@ def verify(
     *,
     quick: bool = False,
     finite: bool = False,
+    all: bool = False,
     process_group: Any = ALONE,
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
 ) -> VerifyReport:
     """Reads every byte from the disk, and reports damage. Other failures are raised.
 
-    With `finite` it also looks for NaN and inf. The ranks of a `process_group` share the work.
+    It checks every checkpoint in a directory, and the newest finished step of a run, or with `all`
+    every step. With `finite` it also looks for NaN and inf. The ranks of a `process_group` share
+    the work.
     """
     session = _session_for(process_group, timeout, threads)
     with session.exclusive():
         where = session.together(lambda: _arguments.absolute(path))
         _writer.await_saves_to(where)
-        found, checked, damage, non_finite = _core.verify(session.core, where, quick, finite)
+        found, checked, damage, non_finite, not_checked, others = _core.verify(
+            session.core, where, quick, finite, all
+        )
     return VerifyReport(
-        found, checked, [Damage(*each) for each in damage], [NonFinite(*n) for n in non_finite]
+        found,
+        checked,
+        [Damage(*each) for each in damage],
+        [NonFinite(*each) for each in non_finite],
+        [NotChecked(*each) for each in not_checked],
+        others,
     )
 
 
@@ -115,17 +141,27 @@ def diff(
     threads: int = 0,
 ) -> DiffReport:
     """Compares two checkpoints of any formats and layouts: bit for bit, or with a tolerance."""
-    session = _session.alone(threads)
-    differences, tensors, objects = _core.diff(
-        session.open(_arguments.absolute(a)),
-        session.open(_arguments.absolute(b)),
+    first, second = _arguments.absolute(a), _arguments.absolute(b)
+    _writer.await_saves_to(first)
+    _writer.await_saves_to(second)
+    differences, tensors, objects, not_compared, path_a, path_b = _core.diff(
+        _session.alone(threads).core,
+        first,
+        second,
         quick,
         None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0),
         _arguments.patterns(include),
         _arguments.patterns(exclude),
         os.fsencode(rules),
     )
-    return DiffReport([Difference(*each) for each in differences], tensors, objects)
+    return DiffReport(
+        [Difference(*each) for each in differences],
+        tensors,
+        objects,
+        [NotCompared(*each) for each in not_compared],
+        path_a,
+        path_b,
+    )
 
 
 def convert(
@@ -181,7 +217,8 @@ def convert(
     session = _session_for(process_group, timeout, threads)
     with session.exclusive():
         given, wanted, options = session.together(arguments)
-        return ConvertReport(*_core.convert(session.open(given), wanted, options))
+        _writer.await_saves_to(given)
+        return ConvertReport(*_core.convert(session.core, given, wanted, options))
 
 
 def _text(value: object) -> str | None:

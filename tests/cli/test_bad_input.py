@@ -192,9 +192,10 @@ def test_what_is_no_checkpoint_is_an_error_with_a_hint(native, command):
         ("empty", "is empty"),
         ("notes.txt", "not a checkpoint"),
         ("pipe", "not a regular file"),
-        (".", "native"),
         (native / "manifest", "directory"),
         (shards_of(native)[0], "directory"),
     ]:
         refused(command, path, saying=[path, hint])
+    refused("inspect", ".", saying=["native"])
+    assert "OK. Checked 2 checkpoints" in shardkeep("verify", ".").stdout
     assert names_in(".") == before

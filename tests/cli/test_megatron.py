@@ -252,6 +252,6 @@ def test_files_of_the_users_in_an_iteration_stop_its_overwrite():
     assert "notes.txt" in names_in("run")
 
 
-def test_verifying_a_run_warns_that_its_latest_iteration_is_gone():
+def test_verifying_a_run_finds_that_its_latest_iteration_is_gone():
     make_run("9", iter_0000003=WEIGHTS)
-    assert "iter_0000009, which is missing" in shardkeep("verify", "run", "--all").stderr
+    assert "iter_0000009: DAMAGED" in shardkeep("verify", "run", "--all", status=1).stdout

@@ -1,4 +1,4 @@
-"""A run directory stands for its latest complete step."""
+"""A run directory stands for its newest finished step."""
 
 import shutil
 from pathlib import Path
@@ -50,14 +50,16 @@ def test_every_command_takes_the_latest_step():
         pytest.param(lambda: shards_of(LATEST)[1].write_bytes(b"x"), id="short shard"),
     ],
 )
-def test_incomplete_step_is_passed_over_and_named(spoil):
+def test_damaged_step_is_passed_over_only_to_inspect_the_run(spoil):
     spoil()
-    assert str(LATEST) in shardkeep("convert", "run", "out").stderr
-    assert read_tensors("out") == small_model(1)
+    refused("convert", "run", "out", saying=[LATEST, "damaged"])
+    assert report("verify", "run", status=1)["path"] == str(LATEST)
+    assert str(LATEST) in shardkeep("inspect", "run").stderr
+    assert inspected_hashes("run") == hashes_of(small_model(1))
 
 
 def test_ranks_agree_on_the_step_and_name_the_skipped_one_once():
-    shards_of(LATEST)[0].unlink()
+    (LATEST / "manifest").rename(LATEST / f"pending-{1:016x}")
     result = shardkeep("reshard", "run", "out", "--layout", "dp=3", ranks=2)
     assert result.stderr.count("passed over") == 1
     assert read_tensors("out") == small_model(1)

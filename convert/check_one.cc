@@ -1,0 +1,77 @@
+#include "convert/check_one.h"
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
+#include "convert/open_source.h"
+#include "convert/padding.h"
+#include "convert/partiality.h"
+
+namespace shardkeep {
+namespace {
+
+std::string WhyNoChecksums(const Contents& contents, VerifyDepth depth, bool quick) {
+  if (depth == VerifyDepth::kSomeRecords) return "some of its records have no checksums";
+  if (depth != VerifyDepth::kStructure) return "";
+  if (!contents.integrity || contents.format.ends_with("safetensors"))
+    return fmt::format("the {} format has no checksums", contents.format);
+  return quick ? "" : "it was saved with no checksums";
+}
+
+void SearchForNonFinite(const SourcePtr& source, const Context& context, CheckOutcome& outcome) {
+  MeaningfulValues values;
+  context.group().OnAll([&] { values = FindMeaningfulValues(source, context); });
+  outcome.non_finite = FindNonFinite(*values.source, context);
+  for (const std::string& name : values.unnamed_buckets) {
+    outcome.not_checked.push_back(
+        {outcome.path, name, "the values in Megatron's buckets cannot be told from their padding"});
+  }
+  for (const std::string& name : values.packed)
+    outcome.not_checked.push_back({outcome.path, name, "packed integers are not searched for NaN"});
+  for (const ObjectInfo& object : source->objects()) {
+    if (!object.is_bytes)
+      outcome.not_checked.push_back(
+          {outcome.path, object.name, "objects are not searched for NaN"});
+  }
+}
+
+// One file may be checked by itself, but a directory that may have lost files must not pass.
+void RequireWholeDirectory(const Source& source, const Context& context) {
+  if (!source.contents().partiality) return;
+  context.group().OnRoot([&] {
+    if (IsDirectory(context.fs(), source.path()))
+      Fail(ErrorKind::kNotFound, "{}", DescribePartiality(source));
+    return "";
+  });
+}
+
+void CheckOpened(const SourcePtr& source, const CheckOptions& options, const Context& context,
+                 CheckOutcome& outcome) {
+  outcome.path = source->path();
+  Contents& contents = outcome.contents.emplace(source->contents());
+  contents.integrity = nullptr;  // It would keep the files open.
+  outcome.report = Verify(*source, context, {.quick = options.quick});
+  if (!outcome.report.ok()) return;
+  RequireWholeDirectory(*source, context);
+  outcome.without_checksums =
+      WhyNoChecksums(source->contents(), outcome.report.depth, options.quick);
+  for (const std::string& name : contents.left_out)
+    outcome.not_checked.push_back({outcome.path, name, "Shardkeep cannot read such entries"});
+  if (options.finite) SearchForNonFinite(source, context, outcome);
+}
+
+}  // namespace
+
+CheckOutcome CheckOneCheckpoint(const std::string& path, const CheckOptions& options,
+                                const Context& context) {
+  CheckOutcome outcome{path};
+  try {
+    CheckOpened(OpenSource(path, context, {.note_other_formats = false}), options, context,
+                outcome);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    outcome.report.damage.push_back({outcome.path, "", error.what()});
+  }
+  return outcome;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,245 @@
+#include "convert/compare_paths.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/file_watch.h"
+#include "ckpt/io/path.h"
+#include "convert/directory_formats.h"
+#include "convert/format.h"
+#include "convert/hf/hf_directory.h"
+#include "convert/open_source.h"
+#include "convert/other_checkpoints.h"
+#include "convert/partiality.h"
+#include "convert/run_steps.h"
+
+namespace shardkeep {
+namespace {
+
+// All that one of the two paths stands for.
+struct ComparedSide {
+  std::string path;  // Of the step, if a run was given.
+  SourcePtr source;  // Null for a directory that only holds checkpoints.
+  bool is_directory = false;
+  bool is_run = false;
+  std::map<std::string, std::string> others;  // The paths of further checkpoints, by name.
+  std::set<std::string> beside_steps;         // The names of those that lie in a run, not its step.
+  std::vector<NotCompared> left;
+};
+
+void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Contents* own,
+                         std::set<std::string>& seen, ComparedSide& side) {
+  const OtherCheckpoints others = FindOtherCheckpoints(fs, directory, own, seen);
+  // Both sides may have lost the same files, and would then pass for equal.
+  if (own == nullptr && !others.missing.empty())
+    throw Error(ErrorKind::kCorrupt, others.missing.begin()->second);
+  for (const std::string& name : others.found) {
+    if (own != nullptr && IsRanksShare(name)) continue;
+    // A file that travels with the model is compared as one of its objects.
+    if (side.source && side.source->FindObject(std::string(kFilePrefix) + name)) continue;
+    side.others.emplace(name, JoinPath(directory, name));
+  }
+  for (const std::string& name : others.closed)
+    side.left.push_back({JoinPath(directory, name), "it may not be listed"});
+}
+
+void AddRunsOwn(FileSystem& fs, const std::string& run, const RunSteps& steps,
+                std::set<std::string>& seen, ComparedSide& side) {
+  for (const std::string& step : steps.unfinished)
+    side.left.push_back({step, "its save has not finished"});
+  for (const std::string& step : steps.AfterNewest())
+    side.left.push_back({step, "the run does not stand for this step"});
+  for (const auto* list : {&steps.finished, &steps.unfinished}) {
+    for (const std::string& step : *list) seen.insert(fs.RealPath(step));
+  }
+  const std::map<std::string, std::string> in_step = side.others;
+  const Contents nothing;
+  AddOtherCheckpoints(fs, run, &nothing, seen, side);
+  for (const auto& [name, path] : side.others) {
+    if (!in_step.contains(name)) side.beside_steps.insert(name);
+  }
+}
+
+ComparedSide OpenSide(const std::string& path, const Context& context,
+                      std::set<std::string>& seen) {
+  FileSystem& fs = context.fs();
+  ComparedSide side{.path = path, .is_directory = !path.empty() && IsDirectory(fs, path)};
+  if (side.is_directory && !SeemsCheckpointDirectory(fs, ResolveHubFolder(fs, path))) {
+    AddOtherCheckpoints(fs, ResolveHubFolder(fs, path), nullptr, seen, side);
+    if (!side.others.empty()) return side;
+  }
+  const std::optional<RunSteps> steps = side.is_directory ? FindRunSteps(fs, path) : std::nullopt;
+  side.source = OpenSource(path, context, {.note_other_formats = false});
+  side.path = side.source->path();
+  if (!side.is_directory) return side;
+  if (side.source->contents().partiality)
+    Fail(ErrorKind::kNotFound, "{}", DescribePartiality(*side.source));
+  const Contents own{.files = side.source->contents().files, .objects = side.source->objects()};
+  if (steps && side.path == path) side.path = steps->newest;  // DeepSpeed's source names the run.
+  AddOtherCheckpoints(fs, side.path, &own, seen, side);
+  side.is_run = steps.has_value();
+  if (steps) AddRunsOwn(fs, path, *steps, seen, side);
+  return side;
+}
+
+bool AreMegatronAndHf(const ComparedSide& a, const ComparedSide& b) {
+  return a.source && a.source->contents().format == FormatName(Format::kMegatron) &&
+         b.source->contents().format == FormatName(Format::kHf);
+}
+
+bool FilesHaveSameBytes(FileSystem& fs, const std::string& a, const std::string& b) {
+  const std::unique_ptr<ReadableFile> x = fs.OpenForRead(a);
+  const std::unique_ptr<ReadableFile> y = fs.OpenForRead(b);
+  const int64_t size = x->info().size_bytes;
+  bool are_same = size == y->info().size_bytes;
+  for (int64_t at = 0; are_same && at < size; at += kMiB) {
+    const Range range{at, std::min(size, at + kMiB)};
+    are_same = ReadRange(*x, range) == ReadRange(*y, range);
+  }
+  RequireUnwritten(*x);
+  RequireUnwritten(*y);
+  return are_same;
+}
+
+class PathComparer {
+ public:
+  PathComparer(const Context& context, const DiffOptions& options, const std::string& rules_path)
+      : context_(context), options_(options), rules_path_(rules_path) {}
+
+  // `are_given` is true for the paths that the caller gave.
+  PathComparison Run(const std::string& path_a, const std::string& path_b,
+                     const Selection& selection, bool are_given) {
+    const ComparedSide a = OpenSide(path_a, context_, seen_in_a_);
+    const ComparedSide b = OpenSide(path_b, context_, seen_in_b_);
+    // Opening a directory that is no checkpoint says what to give instead.
+    if (!a.source != !b.source) OpenSource(a.source ? path_b : path_a, context_);
+    PathComparison result{a.path, b.path};
+    std::set<std::string> names;
+    for (const ComparedSide* side : {&a, &b}) {
+      for (const auto& [name, path] : side->others) {
+        if ((selection.include.empty() || MatchesAnyGlob(selection.include, name)) &&
+            !MatchesAnyGlob(selection.exclude, name)) {
+          names.insert(name);
+        }
+      }
+    }
+    if (a.source) {
+      const std::optional<Selection> rest = ForOwnCheckpoints(selection, names, a, b);
+      if (rest) result.report = Compare(a.source, b.source, *rest, context_, options_, rules_path_);
+    } else if (names.empty()) {
+      Fail(ErrorKind::kInvalidArgument, "{}, {}: the patterns leave no file to compare.", path_a,
+           path_b);
+    }
+    for (const std::string& name : names) CompareOther(name, a, b, result);
+    std::erase_if(result.report.differences, [&](const Difference& difference) {
+      return MatchesAnyGlob(selection.exclude, difference.name);
+    });
+    std::vector<NotCompared>& left = result.report.not_compared;
+    for (const ComparedSide* side : {&a, &b}) {
+      if (side == &b && path_a == path_b) break;
+      left.insert(left.end(), side->left.begin(), side->left.end());
+      // For a file that was found in a directory, the rest is compared in its turn.
+      if (!are_given || !side->source) continue;
+      if (const std::optional<Partiality>& part = side->source->contents().partiality)
+        left.push_back({"the rest of the checkpoint of " + side->path, part->reason});
+    }
+    return result;
+  }
+
+ private:
+  // Leaves out the patterns that select only other checkpoints. Returns nothing if that is all.
+  static std::optional<Selection> ForOwnCheckpoints(Selection selection,
+                                                    const std::set<std::string>& names,
+                                                    const ComparedSide& a, const ComparedSide& b) {
+    if (selection.include.empty()) return selection;
+    std::erase_if(selection.include, [&](const std::string& pattern) {
+      return !HasMatch(*a.source, pattern) && !HasMatch(*b.source, pattern) &&
+             std::ranges::any_of(
+                 names, [&](const std::string& name) { return MatchesGlob(pattern, name); });
+    });
+    return selection.include.empty() ? std::nullopt : std::optional(selection);
+  }
+
+  void CompareOther(const std::string& name, const ComparedSide& a, const ComparedSide& b,
+                    PathComparison& result) {
+    const auto in_a = a.others.find(name);
+    const auto in_b = b.others.find(name);
+    if (in_a != a.others.end() && in_b != b.others.end()) {
+      ++result.others_compared;
+      ComparePair(name, in_a->second, in_b->second, result);
+      return;
+    }
+    const bool is_in_a = in_a != a.others.end();
+    const ComparedSide& here = is_in_a ? a : b;
+    const ComparedSide& there = is_in_a ? b : a;
+    const std::string& path = here.others.at(name);
+    if (!there.is_directory) {
+      result.report.not_compared.push_back({path, there.path + " is a single file"});
+    } else if (AreMegatronAndHf(here, there) || AreMegatronAndHf(there, here)) {
+      result.report.not_compared.push_back(
+          {path, "only tensors are translated from Megatron's names"});
+    } else if (here.source && here.source->contents().format == FormatName(Format::kHf) &&
+               IsCopyOfWeights(name)) {
+      result.report.not_compared.push_back({path, "only one side has this copy of the weights"});
+    } else if (here.beside_steps.contains(name) && !there.is_run) {
+      result.report.not_compared.push_back({path, there.path + " is not a run"});
+    } else {
+      result.report.differences.push_back(
+          {name, true, is_in_a ? Difference::Kind::kOnlyInA : Difference::Kind::kOnlyInB,
+           "only in " + path.substr(0, path.size() - name.size() - 1)});
+    }
+  }
+
+  void ComparePair(const std::string& name, const std::string& a, const std::string& b,
+                   PathComparison& result) {
+    FileSystem& fs = context_.fs();
+    if (IsFile(fs, a) && IsFile(fs, b) && FilesHaveSameBytes(fs, a, b)) return;
+    DiffReport& report = result.report;
+    PathComparison inner;
+    try {
+      inner = Run(a, b, {}, false);
+    } catch (const Error& error) {
+      constexpr std::array kKinds = {ErrorKind::kCorrupt, ErrorKind::kUnsupported,
+                                     ErrorKind::kInvalidArgument};
+      if (std::ranges::count(kKinds, error.kind()) == 0) throw;
+      report.differences.push_back({name, true, Difference::Kind::kUnreadable, error.what()});
+      return;
+    }
+    for (Difference& difference : inner.report.differences) {
+      difference.name.insert(0, name + ":");
+      report.differences.push_back(std::move(difference));
+    }
+    for (const auto& [what, reason] : inner.report.not_compared)
+      report.not_compared.push_back({fmt::format("{}:{}", name, what), reason});
+    report.tensors_compared += inner.report.tensors_compared;
+    report.objects_compared += inner.report.objects_compared;
+    report.bytes_compared += inner.report.bytes_compared;
+    result.others_compared += inner.others_compared;
+  }
+
+  const Context& context_;
+  const DiffOptions& options_;
+  const std::string& rules_path_;
+  std::set<std::string> seen_in_a_;
+  std::set<std::string> seen_in_b_;
+};
+
+}  // namespace
+
+PathComparison ComparePaths(const std::string& a, const std::string& b, const Selection& selection,
+                            const Context& context, const DiffOptions& options,
+                            const std::string& rules_path) {
+  Context alone = context;
+  alone.communicator = nullptr;
+  alone.on_note = [&context](const std::string& note) { context.Note(note); };
+  return PathComparer(alone, options, rules_path).Run(a, b, selection, true);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,24 @@
+// The names of files that share a model between them, such as "model-00002-of-00005.safetensors".
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace shardkeep {
+
+struct NumberedName {
+  std::string stem;  // "model"
+  int64_t number = 0;
+  int64_t count = 0;
+  std::string ending;  // ".safetensors"
+
+  // Returns the name of the index that lists such files: "model.safetensors.index.json".
+  std::string IndexName() const;
+};
+
+// Returns nothing unless `name` has the form "<stem>-<number>-of-<count>.<extension>".
+std::optional<NumberedName> ParseNumberedName(std::string_view name);
+
+}  // namespace shardkeep

@@ -1,0 +1,40 @@
+// Finds the checkpoints in a directory besides the one that the directory itself stands for, such
+// as a Trainer's optimizer.pt, an adapter or a second set of weights.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ckpt/io/file_system.h"
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// All names are relative to the directory.
+struct OtherCheckpoints {
+  // Files that are checkpoints by their contents or by their names, and directories that are
+  // checkpoints or runs. The search does not go into those directories.
+  std::vector<std::string> found;
+  // Directories that may not be listed.
+  std::vector<std::string> closed;
+  // The paths of files that should be there, each with a message that says so.
+  std::map<std::string, std::string> missing;
+};
+
+// Searches `directory` at any depth, except for hidden entries and the real paths in `seen`, to
+// which it adds those of the directories that it finds. `own` is the checkpoint that the directory
+// stands for, whose files are not listed again. It is null if there is none.
+OtherCheckpoints FindOtherCheckpoints(FileSystem& fs, const std::string& directory,
+                                      const Contents* own, std::set<std::string>& seen);
+
+// Returns true if `name` is one of the files in which a format keeps the ranks' shares. What they
+// hold is part of the checkpoint around them, even if its reader has no need to open each one.
+bool IsRanksShare(const std::string& name);
+
+// Returns true if `name`, in a Hugging Face model's directory, is a copy of the model's weights for
+// another framework or an older loader.
+bool IsCopyOfWeights(const std::string& name);
+
+}  // namespace shardkeep

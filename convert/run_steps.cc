@@ -1,0 +1,95 @@
+#include "convert/run_steps.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ckpt/base/error.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/run_directory.h"
+#include "convert/deepspeed/deepspeed.h"
+#include "convert/directory_formats.h"
+#include "convert/megatron/megatron.h"
+
+namespace shardkeep {
+namespace {
+
+// A step that cannot be examined counts, and so does a link to nowhere, whose target may be on a
+// lost disk. Opening either says what is wrong.
+bool MayHoldCheckpoint(FileSystem& fs, const std::string& step) {
+  try {
+    if (!fs.Stat(step)) return fs.StatLink(step).has_value();
+    return HasNativeFiles(fs, step) || SeemsCheckpointDirectory(fs, step);
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+RunSteps NativeRunSteps(FileSystem& fs, const std::string& run, const std::vector<int64_t>& steps) {
+  RunSteps found{.is_native = true};
+  for (const int64_t step : steps) {
+    const std::string path = JoinPath(run, StepName(step));
+    bool is_unfinished = false;
+    UnlessOutOfReach([&] { is_unfinished = IsUnfinishedSave(fs, path); });
+    (is_unfinished ? found.unfinished : found.finished).push_back(path);
+  }
+  for (const std::string& path : std::views::reverse(found.finished)) {
+    if (!MayHoldCheckpoint(fs, path)) continue;
+    found.newest = path;
+    break;
+  }
+  return found;
+}
+
+// `saved` and `latest` are names in `run`. Any other directory that starts with `prefix` is a step
+// whose save has not finished.
+RunSteps ForeignRunSteps(FileSystem& fs, const std::string& run, std::vector<std::string> saved,
+                         const std::optional<std::string>& latest, std::string_view prefix) {
+  RunSteps found;
+  if (latest) {
+    found.newest = JoinPath(run, *latest);
+    const auto is_later = [&](const std::string& name) { return NaturalLess(*latest, name); };
+    if (std::ranges::count(saved, *latest) == 0)
+      saved.insert(std::ranges::find_if(saved, is_later), *latest);
+  }
+  for (const std::string& name : saved) found.finished.push_back(JoinPath(run, name));
+  for (const std::string& name : fs.List(run)) {
+    const std::string path = JoinPath(run, name);
+    if (name.starts_with('.') || std::ranges::count(saved, name) > 0) continue;
+    if (name.starts_with(prefix) ? IsDirectory(fs, path) : IsDeepSpeedTag(fs, path))
+      found.unfinished.push_back(path);
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<std::string> RunSteps::AfterNewest() const {
+  const auto place = std::ranges::find(finished, newest);
+  return {place == finished.end() ? finished.begin() : place + 1, finished.end()};
+}
+
+std::optional<RunSteps> FindRunSteps(FileSystem& fs, const std::string& path) {
+  if (!IsDirectory(fs, path) || HasNativeFiles(fs, path)) return std::nullopt;
+  if (const std::vector<int64_t> steps = ListSteps(fs, path); !steps.empty())
+    return NativeRunSteps(fs, path, steps);
+  const DirectoryFormat* format = FindDirectoryFormat(fs, path);
+  if (format == nullptr) return std::nullopt;
+  const Context silent{.file_system = &fs, .on_note = [](const std::string&) {}};
+  if (format->open == OpenMegatron && !IsMegatronIteration(fs, path)) {
+    std::optional<std::string> latest = TrackedMegatronIteration(fs, path);
+    const std::vector<std::string> saved = ListMegatronIterations(path, silent);
+    if (!latest && !saved.empty()) latest = saved.back();
+    return ForeignRunSteps(fs, path, saved, latest, "iter_");
+  }
+  if (format->open == OpenDeepSpeed && !IsDeepSpeedTag(fs, path)) {
+    const std::optional<std::string> latest = LatestDeepSpeedTag(fs, path);
+    const std::vector<std::string> saved = ListDeepSpeedTags(path, silent);
+    if (latest || !saved.empty()) return ForeignRunSteps(fs, path, saved, latest, "global_step");
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

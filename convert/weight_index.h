@@ -1,0 +1,21 @@
+// An index such as model.safetensors.index.json, read as evidence about the files beside it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "ckpt/io/file_system.h"
+
+namespace shardkeep {
+
+struct WeightIndex {
+  std::map<std::string, std::string> files;  // The file of each tensor.
+  std::optional<int64_t> total_bytes;        // Of all tensors.
+};
+
+// Returns nothing if the file is missing, may not be read or is no valid index.
+std::optional<WeightIndex> FindWeightIndex(FileSystem& fs, const std::string& path);
+
+}  // namespace shardkeep
