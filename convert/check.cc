@@ -224,10 +224,10 @@ class PathChecker {
     OtherCheckpoints others;
     const std::string encoded = context_.group().OnRoot([&] {
       others = FindOtherCheckpoints(fs_, directory, own, seen_);
-      return Encode(others.found, others.closed, others.missing);
+      return Encode(others.found, others.closed, others.damage);
     });
-    Decode(encoded, others.found, others.closed, others.missing);
-    for (const auto& [path, message] : others.missing) AddDamage(path, message);
+    Decode(encoded, others.found, others.closed, others.damage);
+    for (const auto& [path, message] : others.damage) AddDamage(path, message);
     for (const std::string& name : others.closed)
       report_.passed_over.push_back({JoinPath(directory, name), "", "it may not be listed"});
     for (const std::string& name : others.found)

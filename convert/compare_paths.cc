@@ -36,10 +36,12 @@ struct ComparedSide {
 
 void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Contents* own,
                          std::set<std::string>& seen, ComparedSide& side) {
-  const OtherCheckpoints others = FindOtherCheckpoints(fs, directory, own, seen);
+  OtherCheckpoints others = FindOtherCheckpoints(fs, directory, own, seen);
   // Both sides may have lost the same files, and would then pass for equal.
-  if (own == nullptr && !others.missing.empty())
-    throw Error(ErrorKind::kCorrupt, others.missing.begin()->second);
+  if (own == nullptr && !others.damage.empty())
+    throw Error(ErrorKind::kCorrupt, others.damage.begin()->second);
+  if (own != nullptr || !others.found.empty())
+    others.found.insert(others.found.end(), others.records.begin(), others.records.end());
   for (const std::string& name : others.found) {
     if (own != nullptr && IsRanksShare(name)) continue;
     // A file that travels with the model is compared as one of its objects.
@@ -200,7 +202,8 @@ class PathComparer {
   void ComparePair(const std::string& name, const std::string& a, const std::string& b,
                    PathComparison& result) {
     FileSystem& fs = context_.fs();
-    if (IsFile(fs, a) && IsFile(fs, b) && FilesHaveSameBytes(fs, a, b)) return;
+    const bool are_files = IsFile(fs, a) && IsFile(fs, b);
+    if (are_files && FilesHaveSameBytes(fs, a, b)) return;
     DiffReport& report = result.report;
     PathComparison inner;
     try {
@@ -209,7 +212,10 @@ class PathComparer {
       constexpr std::array kKinds = {ErrorKind::kCorrupt, ErrorKind::kUnsupported,
                                      ErrorKind::kInvalidArgument};
       if (std::ranges::count(kKinds, error.kind()) == 0) throw;
-      report.differences.push_back({name, true, Difference::Kind::kUnreadable, error.what()});
+      report.differences.push_back(
+          are_files && error.kind() != ErrorKind::kCorrupt
+              ? Difference{name, true, Difference::Kind::kValues, "the bytes of the files differ"}
+              : Difference{name, true, Difference::Kind::kUnreadable, error.what()});
       return;
     }
     for (Difference& difference : inner.report.differences) {

@@ -18,12 +18,15 @@
 #include "convert/dcp/sharded_safetensors.h"
 #include "convert/directory_formats.h"
 #include "convert/hf/file_names.h"
+#include "convert/json_file.h"
 #include "convert/numbered_name.h"
 #include "convert/path_hints.h"
 #include "convert/recognize.h"
 
 namespace shardkeep {
 namespace {
+
+constexpr std::string_view kTrainerRecordName = "trainer_state.json";
 
 // Shardkeep reads few of these, but a check has to say that it has left them out.
 bool HasOtherWeightsExtension(const std::string& name) {
@@ -67,7 +70,7 @@ class CheckpointSearch {
   }
 
   void AddMissing(const std::string& name, std::string_view problem) {
-    result_.missing[PathOf(name)] = fmt::format("{}: {}", Printable(PathOf(name)), problem);
+    result_.damage[PathOf(name)] = fmt::format("{}: {}", Printable(PathOf(name)), problem);
   }
 
   void Search(const std::string& folder) {
@@ -102,9 +105,25 @@ class CheckpointSearch {
         AddMissing(name, "the link's target is missing. Download or copy it again.");
     } else if (info->is_directory()) {
       VisitDirectory(name);
+    } else if (info->is_file() && BaseName(name) == kTrainerRecordName) {
+      VisitRecord(name);
     } else if (info->is_file() && !own_.contains(name) &&
                (is_named || StartsLikeCheckpoint(path))) {
       result_.found.push_back(name);
+    }
+  }
+
+  void VisitRecord(const std::string& name) {
+    result_.records.push_back(name);
+    const std::string path = PathOf(name);
+    try {
+      ParseJsonObject(ReadFile(fs_, path, kMaxJsonBytes), path);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kCorrupt) {
+        result_.damage[path] = error.what();
+      } else if (error.kind() != ErrorKind::kUnsupported) {
+        throw;
+      }
     }
   }
 
@@ -150,7 +169,7 @@ class CheckpointSearch {
                           size_t first) {
     const auto found = std::span(result_.found).subspan(first);
     const auto describes_model = [](const std::string& name) {
-      return name == "config.json" || name == "adapter_config.json" || name == "trainer_state.json";
+      return name == "config.json" || name == "adapter_config.json" || name == kTrainerRecordName;
     };
     const auto is_state = [](const std::string& name) {
       return IsTrainersStateName(BaseName(name));

@@ -17,10 +17,12 @@ struct OtherCheckpoints {
   // Files that are checkpoints by their contents or by their names, and directories that are
   // checkpoints or runs. The search does not go into those directories.
   std::vector<std::string> found;
+  // Files of training state that hold no tensors, such as trainer_state.json.
+  std::vector<std::string> records;
   // Directories that may not be listed.
   std::vector<std::string> closed;
-  // The paths of files that should be there, each with a message that says so.
-  std::map<std::string, std::string> missing;
+  // The paths of files that are missing and of records that are malformed, each with a message.
+  std::map<std::string, std::string> damage;
 };
 
 // Searches `directory` at any depth, except for hidden entries and the real paths in `seen`, to

@@ -201,6 +201,17 @@ def test_diff_compares_the_other_checkpoints_by_their_values():
     shardkeep("diff", "a", "b", "--include", "optimizer.pt", "--atol", "1")
 
 
+def test_trainers_record_is_checked_and_compared():
+    for path, step in [("a", 10), ("b", 20)]:
+        (write_hf(path, small_model()) / "trainer_state.json").write_text(
+            json.dumps({"step": step})
+        )
+    shardkeep("verify", "b")
+    assert "trainer_state.json" in shardkeep("diff", "a", "b", status=1).stdout
+    cut_off("b/trainer_state.json")
+    assert "trainer_state.json" in shardkeep("verify", "b", status=1).stdout
+
+
 def test_diff_names_what_a_single_file_cannot_hold():
     write_hf("step", small_model())
     write_state("step/optimizer.pt")
