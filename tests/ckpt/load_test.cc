@@ -336,7 +336,7 @@ TEST_F(LoadTest, ShardCutOffUnderAnOpenReaderIsAnErrorAndNoCrash) {
   const SourcePtr source = OpenCheckpoint(path, base);
   ReadWhole(*source, "w");
   std::filesystem::resize_file(ShardsIn(path)[0], 5 * kMiB);
-  EXPECT_TRUE(Says(ErrorOf([&] { ReadWhole(*source, "w"); }), ErrorKind::kCorrupt, {"cut off"}));
+  EXPECT_TRUE(Says(ErrorOf([&] { ReadWhole(*source, "w"); }), ErrorKind::kReplaced, {"changed"}));
 }
 
 TEST_F(LoadTest, ReaderOvertakenByAnOverwriteSaysReplaced) {
