@@ -11,8 +11,13 @@ namespace shardkeep {
 // Returns `source` with a configuration that names `dtype`, if it has a configuration.
 SourcePtr WithConfigSaying(SourcePtr source, DType dtype);
 
-// Returns `source` with its weights in `dtype`, except for those that match a pattern in `keep`.
+// Returns `source` with its floating-point tensors in `dtype`, or in the dtype that transformers
+// gives them when it loads the configured model in `dtype`. Optimizer state stays as it is, and so
+// does a tensor that has a name that matches a pattern in `keep`.
+//
+// Throws Error (kInvalidArgument) for a quantized model. A read of the result throws the same if a
+// finite value would become infinite.
 SourcePtr WithWeightsCast(SourcePtr source, DType dtype, const std::vector<std::string>& keep,
-                          Context context);
+                          const Context& context);
 
 }  // namespace shardkeep

@@ -1,8 +1,6 @@
 #include "convert/transform/cast.h"
 
 #include <algorithm>
-#include <mutex>
-#include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -49,9 +47,7 @@ class CastSource final : public Source {
     dtypes.reserve(reads.size());
     for (const TensorRead& read : reads) dtypes.push_back(tensors()[read.tensor].dtype);
     ReadCasting(*base_, reads, dtypes, options, buffers_, [&](size_t read) {
-      const size_t tensor = reads[read].tensor;
-      const std::lock_guard lock(mutex_);
-      if (overflowed_.insert(tensor).second && on_overflow_) on_overflow_(tensors()[tensor]);
+      if (on_overflow_) on_overflow_(tensors()[reads[read].tensor]);
     });
   }
 
@@ -62,23 +58,25 @@ class CastSource final : public Source {
   SourcePtr base_;
   TensorCallback on_overflow_;
   mutable BufferPool buffers_;
-  mutable std::mutex mutex_;
-  mutable std::set<size_t> overflowed_;
 };
 
 }  // namespace
 
-SourcePtr Cast(SourcePtr source, DType dtype, const std::function<bool(const TensorInfo&)>& applies,
-               TensorCallback on_overflow) {
-  if (!IsCastable(dtype)) {
-    Fail(ErrorKind::kInvalidArgument, "cannot cast to {}. Choose bf16, f16, f32 or f64.",
-         DTypeName(dtype));
-  }
+void CheckCastTarget(DType dtype) {
+  if (IsCastable(dtype)) return;
+  Fail(ErrorKind::kInvalidArgument, "cannot cast to {}. Choose bf16, f16, f32 or f64.",
+       DTypeName(dtype));
+}
+
+SourcePtr CastEach(SourcePtr source, const DTypeChoice& choose, TensorCallback on_overflow) {
   Contents contents = source->contents();
   for (TensorInfo& tensor : contents.tensors) {
     const TensorInfo& stored =
         source->tensors()[source->TensorIndex(tensor.alias_of.value_or(tensor.name))];
-    if (!IsFloat(stored.dtype) || stored.dtype == dtype || (applies && !applies(stored))) continue;
+    if (!IsFloat(stored.dtype)) continue;
+    const DType dtype = choose(stored).value_or(stored.dtype);
+    if (dtype == stored.dtype) continue;
+    CheckCastTarget(dtype);
     if (!IsCastable(stored.dtype)) {
       Fail(ErrorKind::kInvalidArgument,
            "{}: tensor {} is {}, and a cast would ignore the scales that such FP8 and narrower "
@@ -90,6 +88,14 @@ SourcePtr Cast(SourcePtr source, DType dtype, const std::function<bool(const Ten
   }
   return std::make_shared<CastSource>(std::move(contents), std::move(source),
                                       std::move(on_overflow));
+}
+
+SourcePtr Cast(SourcePtr source, DType dtype,
+               const std::function<bool(const TensorInfo&)>& applies) {
+  CheckCastTarget(dtype);
+  return CastEach(std::move(source), [&](const TensorInfo& tensor) {
+    return !applies || applies(tensor) ? std::optional(dtype) : std::nullopt;
+  });
 }
 
 }  // namespace shardkeep

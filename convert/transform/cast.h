@@ -1,19 +1,30 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "ckpt/model/source.h"
 
 namespace shardkeep {
 
+// Returns the dtype that a floating-point tensor is to have, or nothing to leave it as it is.
+using DTypeChoice = std::function<std::optional<DType>(const TensorInfo&)>;
+
 using TensorCallback = std::function<void(const TensorInfo&)>;
 
-// A lazy cast of the floating-point tensors that `applies` accepts, or all, to F16, BF16, F32 or
-// F64, rounding to nearest even. Aliases follow their targets. Throws Error (kInvalidArgument) for
-// a tensor of 8 bits or fewer: its values mean little without scales, which a cast would ignore.
-// `on_overflow` hears once of each tensor in which a finite value has become infinite.
+// Returns a lazy cast of each floating-point tensor to the dtype that `choose` gives it: F16, BF16,
+// F32 or F64, rounding to nearest even. Aliases follow their targets. Throws Error
+// (kInvalidArgument) for a tensor of 8 bits or fewer, because a cast would ignore its scales.
+//
+// A read calls `on_overflow`, from any thread, with each tensor in which a finite value has become
+// infinite. If the callback throws, the read fails with that exception.
+SourcePtr CastEach(SourcePtr source, const DTypeChoice& choose, TensorCallback on_overflow = {});
+
+// Does the same with one dtype, for the tensors that `applies` accepts, or else for all.
 SourcePtr Cast(SourcePtr source, DType dtype,
-               const std::function<bool(const TensorInfo&)>& applies = {},
-               TensorCallback on_overflow = {});
+               const std::function<bool(const TensorInfo&)>& applies = {});
+
+// Throws Error (kInvalidArgument) unless tensors can be cast to `dtype`.
+void CheckCastTarget(DType dtype);
 
 }  // namespace shardkeep

@@ -108,11 +108,11 @@ def test_rename_that_merges_two_names_is_refused(source):
 def test_order_is_filter_rename_cast_layout(source):
     shardkeep(
         *["reshard", source, "out", "--layout", "dp=2", "--dtype", "bf16"],
-        *["--rename", "head.bias=optimizer.bias", "--rename", "head.weight=w"],
-        *["--include", "head.*"],
+        *["--rename", "head.bias=kept", "--rename", "head.weight=w"],
+        *["--include", "head.*", "--keep-dtype", "kept"],
     )
     assert read_tensors("out") == {
-        "optimizer.bias": MODEL["head.bias"],
+        "kept": MODEL["head.bias"],
         "w": to_bf16(MODEL["head.weight"]),
     }
     assert len(shards_of("out")) == 2
@@ -127,7 +127,7 @@ def test_bf16_rounds_to_nearest_even(spelling):
         0x3F807FFF: 0x3F80,
         0x80000000: 0x8000,
         0x00008001: 0x0001,  # Subnormals are not flushed.
-        0x7F7FFFFF: 0x7F80,
+        0x7F7F7FFF: 0x7F7F,  # The next value would overflow.
         0xFF800000: 0xFF80,
     }
     tensors = {
