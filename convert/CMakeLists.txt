@@ -89,6 +89,7 @@ add_library(shardkeep_convert
   transform/geometry.cc
   transform/partial.cc
   transform/select.cc
+  unreadable_parts.cc
   weight_index.cc
   zip/zip_reader.cc
   zip/zip_writer.cc

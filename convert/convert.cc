@@ -20,6 +20,7 @@
 #include "convert/transform/band_cache.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/steps.h"
+#include "convert/unreadable_parts.h"
 
 namespace shardkeep {
 namespace {
@@ -72,6 +73,7 @@ class Conversion {
            "{}: the {} format holds whole tensors. Leave --layout out, or write the native format.",
            path, FormatName(format));
     }
+    RequireWholeSource(original, format, options);
     source_ = Prepare(original, format, options, context);
     if (original->contents().format == FormatName(Format::kHf))
       NoteFilesLeftBehind(*original, context);

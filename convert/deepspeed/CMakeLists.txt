@@ -3,7 +3,6 @@ target_sources(shardkeep_convert PRIVATE
   deepspeed.cc
   master_check.cc
   model_states.cc
-  optimizer_names.cc
   partitions.cc
   small_state.cc
   tag.cc

@@ -9,6 +9,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "convert/deepspeed/master_check.h"
 #include "convert/deepspeed/readers.h"
 #include "convert/deepspeed/small_state.h"
 #include "convert/hf/file_names.h"
@@ -89,16 +90,19 @@ void ReadModelRanks(const Tag& tag) {
       tag.path(), count));
 }
 
+void RequireLatestTag(FileSystem& fs, const std::string& path) {
+  if (IsDirectory(fs, path)) return;
+  throw Incomplete(fmt::format(
+      "{}: the directory is missing, although the run names it as its latest save. Copy it too.",
+      Printable(path)));
+}
+
 // `folder` is the tag's name in `directory`, or empty if that is the tag.
 SourcePtr OpenTag(const std::string& path, const std::string& directory, const std::string& folder,
                   const Context& context) {
   FileSystem& fs = context.fs();
   const std::string tag_path = folder.empty() ? directory : JoinPath(directory, folder);
-  if (!IsDirectory(fs, tag_path)) {
-    throw Incomplete(fmt::format(
-        "{}: the directory is missing, although the run names it as its latest save. Copy it too.",
-        Printable(tag_path)));
-  }
+  RequireLatestTag(fs, tag_path);
   const bool is_universal = TagListing(fs.List(tag_path)).IsUniversal();
   Assembly assembly(context, is_universal ? "deepspeed-universal" : "deepspeed", path, directory);
   const Tag tag(assembly, folder);
@@ -173,45 +177,41 @@ std::string NewestTag(const std::string& run, const std::vector<std::string>& ta
        QuotedList(tags));
 }
 
-SourcePtr OpenRun(const std::string& run, const Context& context) {
-  FileSystem& fs = context.fs();
-  const std::optional<std::string> latest = LatestTag(fs, run);
-  const std::vector<std::string> tags = ListTags(fs, run, latest);
-  const std::string wanted = latest ? *latest : NewestTag(run, tags);
-  std::vector<std::string> candidates = {wanted};
-  std::vector<std::string> passed_over;
-  for (const std::string& tag : tags) {
-    if (tag == wanted) continue;
-    const bool is_older = SeriesOf(tag) == SeriesOf(wanted) && NaturalLess(tag, wanted);
-    (is_older ? candidates : passed_over).push_back(tag);
-  }
-  std::vector<std::string> problems;
-  for (const std::string& tag : candidates) {
-    try {
-      SourcePtr source = OpenTag(run, run, tag, context);
-      for (size_t i = 0; i < problems.size(); ++i) {
-        context.Note(fmt::format("warning: reading the older {}, since {} is incomplete: {}",
-                                 Quoted(tag), Quoted(candidates[i]), problems[i]));
-      }
-      if (!passed_over.empty()) {
-        context.Note(fmt::format(
-            "{}: reading {}. These may be newer or unfinished, but are not named as the latest: {}",
-            run, Quoted(tag), QuotedList(passed_over)));
-      }
-      return source;
-    } catch (const Incomplete& error) {
-      problems.emplace_back(error.what());
-    }
-  }
-  throw Error(ErrorKind::kCorrupt, problems[0]);
-}
-
 bool IsUnfinished(FileSystem& fs, const std::string& run, const std::string& tag) {
   try {
     OpenTag(run, run, tag, {.file_system = &fs, .on_note = [](const std::string&) {}});
     return false;
   } catch (const Error& error) {
     return error.kind() == ErrorKind::kCorrupt;
+  }
+}
+
+SourcePtr OpenRun(const std::string& run, const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::optional<std::string> latest = LatestTag(fs, run);
+  const std::vector<std::string> tags = ListTags(fs, run, latest);
+  const std::string wanted = latest ? *latest : NewestTag(run, tags);
+  std::vector<std::string> older;
+  std::vector<std::string> passed_over;
+  for (const std::string& tag : tags) {
+    if (tag == wanted) continue;
+    const bool is_older = SeriesOf(tag) == SeriesOf(wanted) && NaturalLess(tag, wanted);
+    (is_older ? older : passed_over).push_back(tag);
+  }
+  try {
+    SourcePtr source = OpenTag(run, run, wanted, context);
+    if (!passed_over.empty()) {
+      context.Note(fmt::format(
+          "{}: reading {}. These may be newer or unfinished, but are not named as the latest: {}",
+          run, Quoted(wanted), QuotedList(passed_over)));
+    }
+    return source;
+  } catch (const Incomplete& error) {
+    const auto complete = std::ranges::find_if(
+        older, [&](const std::string& tag) { return !IsUnfinished(fs, run, tag); });
+    if (complete == older.end()) throw;
+    Fail(ErrorKind::kCorrupt, "{} To read the newest complete save before it, give {}.",
+         error.what(), Printable(JoinPath(run, *complete)));
   }
 }
 
@@ -230,9 +230,7 @@ std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context
   using namespace deepspeed;
   const std::optional<std::string> latest = LatestTag(context.fs(), run);
   std::vector<std::string> tags = ListTags(context.fs(), run, latest);
-  if (latest && !IsDirectory(context.fs(), JoinPath(run, *latest)))
-    context.Note(fmt::format("warning: {} names {} as its latest save, which is missing.", run,
-                             Quoted(*latest)));
+  if (latest) RequireLatestTag(context.fs(), JoinPath(run, *latest));
   std::erase_if(tags, [&](const std::string& tag) {
     const bool is_newer = latest && SeriesOf(tag) == SeriesOf(*latest) && NaturalLess(*latest, tag);
     if (!is_newer || !IsUnfinished(context.fs(), run, tag)) return false;
@@ -241,6 +239,20 @@ std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context
   });
   std::ranges::reverse(tags);
   return tags;
+}
+
+bool HasModelParallelSlices(const Source& source) {
+  return std::ranges::any_of(source.tensors(), [](const TensorInfo& tensor) {
+    return tensor.name.starts_with("mp_rank_00.") || tensor.name.starts_with("mp_rank_01.");
+  });
+}
+
+std::optional<std::string> DeepSpeedMasterMismatch(const Source& source) {
+  const Attributes& metadata = source.contents().metadata;
+  const auto found = metadata.find(std::string(deepspeed::kMasterMismatchKey));
+  if (found == metadata.end() || !source.contents().format.starts_with("deepspeed"))
+    return std::nullopt;
+  return found->second;
 }
 
 bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path) {

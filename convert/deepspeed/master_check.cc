@@ -86,10 +86,14 @@ void CheckSample(Assembly& assembly, const ModelStates& states, const Sample& sa
                           engine_step, Quoted(*sample.name)));
   }
   if (std::exchange(warned, true)) return;
+  const std::string mismatch =
+      fmt::format("the master weights of {} in {} are not the weights in {}", Quoted(*sample.name),
+                  Printable(BaseName(path)), BaseName(states.file.path));
+  assembly.SetMetadata(std::string(kMasterMismatchKey), mismatch);
   assembly.context().Note(fmt::format(
-      "warning: {}: its master weights of {} are not the weights in {}. The files may be from "
-      "different saves or runs; 'shardkeep verify' compares them all.",
-      path, Quoted(*sample.name), BaseName(states.file.path)));
+      "warning: {}: {}. The files may be from different saves or runs; 'shardkeep verify' compares "
+      "them all.",
+      assembly.path(), mismatch));
 }
 
 }  // namespace

@@ -4,10 +4,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "convert/deepspeed/model_states.h"
 
 namespace shardkeep::deepspeed {
+
+// The entry of `Contents::metadata` that describes a sample in which the two did not agree.
+inline constexpr std::string_view kMasterMismatchKey = "deepspeed.master_mismatch";
 
 // Whether a few elements of `master`, from `from` on, round to those of `weights` from `at` on.
 // Both count in row-major order. Empty if they are stored in a way that is costly to sample.

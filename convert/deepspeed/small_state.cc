@@ -56,7 +56,10 @@ void Scalars::AddTo(Assembly& assembly, const std::string& prefix) const {
         std::ranges::all_of(by_name, [&](const auto& entry) { return entry.second == first; });
     assembly.AddObject(std::string(prefix).append("optimizer.").append(key),
                        agree ? first : Value::Dict({by_name.begin(), by_name.end()}));
+    if (key != "step" && (!agree || first != Value()))
+      assembly.SetMetadata(std::string(kScalarKeyPrefix) + key, "true");
   }
+  if (has_integer_step_) assembly.SetMetadata(std::string(kIntegerStepKey), "true");
 }
 
 Value WithParams(const Value& group, Value::Items params) {

@@ -19,6 +19,12 @@ namespace shardkeep::deepspeed {
 // The entry of `Contents::metadata` for the version of DeepSpeed that saved a checkpoint.
 inline constexpr std::string_view kVersionKey = "deepspeed.version";
 
+// This entry is there if the optimizer stored its step count as an integer, and not as a tensor.
+inline constexpr std::string_view kIntegerStepKey = "deepspeed.integer_step";
+// An entry with this prefix says that the object optimizer.<key> is a number that the optimizer
+// keeps for each parameter, and no setting of DeepSpeed's wrapper.
+inline constexpr std::string_view kScalarKeyPrefix = "deepspeed.scalar.";
+
 // The state dict of a torch.optim.Optimizer, whose parameters are numbered.
 struct OptimizerDict {
   explicit OptimizerDict(const Value* dict);
@@ -37,10 +43,13 @@ struct OptimizerDict {
 class Scalars {
  public:
   void Set(const std::string& key, const std::string& parameter, const Value& value);
+  // Records whether `stored`, a step count as the file has it, is a plain integer.
+  void SetStepKind(const Value& stored) { has_integer_step_ = stored.kind() == Value::Kind::kInt; }
   void AddTo(Assembly& assembly, const std::string& prefix) const;
 
  private:
   std::map<std::string, std::map<std::string, Value>> values_;
+  bool has_integer_step_ = false;
 };
 
 // A parameter group with other members.

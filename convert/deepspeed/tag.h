@@ -41,8 +41,8 @@ struct TagListing {
   std::string unsupported;  // If set, a clause that says which layout this is.
 };
 
-// A file is missing or cut off, as an interrupted save or copy leaves it. An older tag may then
-// stand in, which it must not for any other damage.
+// A file is missing or cut off, as an interrupted save or copy leaves it. The error for a run can
+// then point to an older tag.
 class Incomplete : public Error {
  public:
   explicit Incomplete(const std::string& message) : Error(ErrorKind::kCorrupt, message) {}

@@ -11,8 +11,6 @@
 
 namespace shardkeep::deepspeed {
 
-inline constexpr std::string_view kMasterKey = "master";
-
 struct TrainingState {
   // What the optimizer keeps for one parameter.
   struct Optimized {
@@ -26,10 +24,13 @@ struct TrainingState {
   Value::Items groups;              // Dicts of hyperparameters, whose "params" are names.
   Value::Entries wrapper;           // The loss scaler and the like.
   std::vector<std::string> others;  // The names of the tensors and objects that are none of these.
+  // The optimizer counts its steps in an integer, as the fused ones do, and not in a tensor.
+  bool has_integer_step = false;
 };
 
-// Notes what it leaves out. Throws Error (kInvalidArgument) if there are no weights, or it is not
-// certain which of them the optimizer's state belongs to.
+// Throws Error (kInvalidArgument) if there are no weights, or if it is not certain which of them
+// the optimizer's state belongs to, and Error (kUnsupported) for state that DeepSpeed could not
+// load.
 TrainingState FindTrainingState(const Source& source, const Context& context);
 
 }  // namespace shardkeep::deepspeed

@@ -1,12 +1,15 @@
 #include "convert/deepspeed/universal_dicts.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/deepspeed/small_state.h"
+#include "convert/model/optimizer_state.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/torch/nesting.h"
 
@@ -17,6 +20,15 @@ namespace {
 constexpr const char* kDefaultVersion = "0.20.3";
 
 using Names = std::vector<std::string>;
+
+// Returns the count of training steps under one of its usual names, or 0.
+int64_t StoredStep(const Source& source) {
+  for (const char* name : {"global_steps", "global_step", "step", "iteration"}) {
+    const Value value = source.FindObject(name) ? source.ReadObject(name) : Value();
+    if (IntOf(&value) >= 0) return *IntOf(&value);
+  }
+  return 0;
+}
 
 class DictMaker {
  public:
@@ -51,9 +63,10 @@ class DictMaker {
   }
 
   std::optional<int64_t> FirstStep() const {
-    if (state_.optimized.empty()) return std::nullopt;
-    const std::optional<int64_t> step = IntOf(&state_.optimized.begin()->second.step);
-    return step >= 0 ? step : std::nullopt;
+    for (const auto& [name, optimized] : state_.optimized) {
+      if (IntOf(&optimized.step) >= 0) return IntOf(&optimized.step);
+    }
+    return std::nullopt;
   }
 
   void FormGroups() {
@@ -108,7 +121,7 @@ class DictMaker {
       // Weights that are their own masters can be had back from those exactly.
       const bool is_redundant =
           for_stage3 || (optimized != state_.optimized.end() &&
-                         !optimized->second.tensors.contains(std::string(kMasterKey)));
+                         !optimized->second.tensors.contains(std::string(kMasterStateKey)));
       module.emplace_back(name, is_redundant && !buffers_.contains(OwnerOf(name))
                                     ? InlineArray(kTensorTag, InfoOf(name).dtype, {0}, "")
                                     : Reference(tensor));
@@ -122,6 +135,18 @@ class DictMaker {
 
   bool IsInModule(const std::string& name) const {
     return !state_.prefix.empty() && name.starts_with(state_.prefix);
+  }
+
+  // A model file of DeepSpeed's own has second copies of its frozen weights, which are no loss.
+  void RefuseTensorsUnder(const std::string& key, const Names& tensors) const {
+    if (key == "frozen_param_fragments") return;
+    for (const std::string& name : tensors) {
+      if (name != key && !name.starts_with(key + ".")) continue;
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: DeepSpeed uses the name {} itself, so the tensor {} has no place. Change its name "
+           "with --rename, or leave it out with --exclude.",
+           source_.path(), Quoted(key), Quoted(name));
+    }
   }
 
   Value::Entries EngineState(int64_t global_steps) const {
@@ -139,6 +164,7 @@ class DictMaker {
     Value::Entries entries;
     for (const auto& [key, value] : EntriesOf(&nested)) {
       if (IsLayoutKey(KeyName(key))) {
+        RefuseTensorsUnder(KeyName(key), names);
         context_.Note(fmt::format("DeepSpeed uses the name {} itself, so that entry is left out.",
                                   FormatValue(key)));
       } else {
@@ -201,7 +227,7 @@ class DictMaker {
     // than the source had. It cannot have more than it has parameters.
     Value::Items groups = groups_;
     groups.resize(std::max(groups.size(), state_.optimized.size()), Value::Dict({}));
-    const Value first_state = Value::Dict({{"step", StepTensor(FirstStep().value_or(0))}});
+    const Value first_state = Value::Dict({{"step", StepValue(state_, FirstStep().value_or(0))}});
     Value::Entries entries = state_.wrapper;
     entries.emplace_back("ds_version", Version());
     entries.emplace_back("param_groups", Value::List(std::move(groups)));
@@ -245,15 +271,8 @@ UniversalDicts MakeUniversalDicts(const Source& source, const TrainingState& sta
   return DictMaker(source, state, is_fresh, context).Run();
 }
 
-int64_t StoredStep(const Source& source) {
-  for (const char* name : {"global_steps", "global_step", "step", "iteration"}) {
-    const Value value = source.FindObject(name) ? source.ReadObject(name) : Value();
-    if (IntOf(&value) >= 0) return *IntOf(&value);
-  }
-  return 0;
-}
-
-Value StepTensor(double step) {
+Value StepValue(const TrainingState& state, double step) {
+  if (state.has_integer_step && std::abs(step) < 0x1p53) return static_cast<int64_t>(step);
   const auto tensor = [](DType dtype, auto value) {
     return InlineArray(kTensorTag, dtype, {},
                        std::string(reinterpret_cast<const char*>(&value), sizeof(value)));

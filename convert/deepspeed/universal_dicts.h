@@ -20,11 +20,9 @@ struct UniversalDicts {
 UniversalDicts MakeUniversalDicts(const Source& source, const TrainingState& state, bool is_fresh,
                                   const Context& context);
 
-// The count of training steps under one of its usual names, or 0.
-int64_t StoredStep(const Source& source);
-
-// As PyTorch's optimizers want it. DeepSpeed's own accept that too.
-Value StepTensor(double step);
+// Returns a step count in the form that the optimizer of `state` keeps it in. Stage 3 gives one
+// stored count to all sub-groups, so a tensor in place of an integer would advance once for each.
+Value StepValue(const TrainingState& state, double step);
 
 // Those that DeepSpeed must find as themselves. See PickleOptions.
 const std::set<std::string>& TrustedClasses();

@@ -106,6 +106,7 @@ class UniversalReader {
     const std::optional<Value> step = ScalarOf("step", value, file, assembly_.files());
     if (!step) FailMalformed(file, "its step is no number");
     scalars_.Set("step", parameter.name, *step);
+    scalars_.SetStepKind(value);
   }
 
   void ReadFile(const Parameter& parameter, const std::string& key) {

@@ -12,6 +12,7 @@
 #include "convert/deepspeed/tag.h"
 #include "convert/deepspeed/universal_dicts.h"
 #include "convert/hf/hf_export.h"
+#include "convert/model/optimizer_state.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/torch/torch_archive.h"
 #include "convert/torch/torch_export.h"
@@ -93,7 +94,7 @@ class UniversalPlanner {
         zeros_(is_fresh_ ? ZerosLike(vectors_) : nullptr) {}
 
   std::vector<ExportFile> Run() && {
-    is_fresh_ ? StartOptimizer() : NoteGaps();
+    is_fresh_ ? StartOptimizer() : CheckGaps();
     const UniversalDicts dicts = MakeUniversalDicts(*source_, state_, is_fresh_, context_);
     tag_ = fmt::format("global_step{}", dicts.global_steps);
     Add(PartitionedModelFileName(0, 0), source_, dicts.stage3_model);
@@ -107,11 +108,12 @@ class UniversalPlanner {
 
  private:
   void StartOptimizer() {
+    std::set<size_t> tensors;
+    for (const auto& [name, tensor] : state_.weights) tensors.insert(tensor);
     for (const auto& [name, tensor] : state_.weights) {
       const TensorInfo& info = source_->tensors()[tensor];
       const bool is_second_name =
-          info.alias_of && info.alias_of->starts_with(state_.prefix) &&
-          state_.weights.contains(info.alias_of->substr(state_.prefix.size()));
+          info.alias_of && tensors.contains(source_->TensorIndex(*info.alias_of));
       if (IsCastable(info.dtype) && !is_second_name) state_.optimized[name].step = 0;
     }
     context_.Note(
@@ -119,15 +121,21 @@ class UniversalPlanner {
         "master, with moments of zero at step 0. Hyperparameters come from the job that loads it.");
   }
 
-  void NoteGaps() {
+  void CheckGaps() {
     std::vector<std::string> without_master;
     std::vector<std::string> without_step;
     for (const auto& [name, optimized] : state_.optimized) {
-      if (!optimized.tensors.contains(std::string(kMasterKey))) without_master.push_back(name);
-      if (optimized.tensors.contains("exp_avg") && !FloatOf(&optimized.step))
+      if (!optimized.tensors.contains(std::string(kMasterStateKey))) without_master.push_back(name);
+      if (optimized.tensors.contains("exp_avg_sq") && !FloatOf(&optimized.step))
         without_step.push_back(name);
     }
-    for (const std::string& name : without_step) state_.optimized[name].step = StoredStep(*source_);
+    if (!without_step.empty()) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: Adam's moments for {} are stored without the step count that its bias correction "
+           "needs. If an entry such as 'step' counts the optimizer's updates, add --rename "
+           "step=optimizer.step. Otherwise leave the optimizer's state out with --exclude.",
+           source_->path(), QuotedList(without_step));
+    }
     const auto lacks_moments = [](const auto& entry) {
       return !entry.second.tensors.contains("exp_avg_sq");
     };
@@ -135,10 +143,6 @@ class UniversalPlanner {
       context_.Note("Adam's moments are missing, so stage 3 needs load_optimizer_states=False.");
     if (!without_master.empty())
       context_.Note("these weights serve as their own masters: " + QuotedList(without_master));
-    if (!without_step.empty()) {
-      context_.Note(fmt::format("warning: the optimizer has no step count, so {} is assumed for {}",
-                                StoredStep(*source_), QuotedList(without_step)));
-    }
   }
 
   void Add(std::string_view name, const SourcePtr& source, const Value& root) {
@@ -176,22 +180,22 @@ class UniversalPlanner {
     const auto add = [&](const std::string& key, const SourcePtr& source, size_t tensor) {
       Add(JoinPath(folder, key + ".pt"), source, Value::Dict({{"param", Reference(tensor)}}));
     };
-    if (!optimized.tensors.contains(std::string(kMasterKey)))
+    if (!optimized.tensors.contains(std::string(kMasterStateKey)))
       twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), state_.weights.at(name));
     for (const auto& [key, tensor] : optimized.tensors) {
       CheckFileName(*source_, key + ".pt", key == "fp32");
       const TensorInfo& info = source_->tensors()[tensor];
-      if (key == kMasterKey && info.twin_group != 0 && info.dtype == DType::kF32) {
+      if (key == kMasterStateKey && info.twin_group != 0 && info.dtype == DType::kF32) {
         twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), tensor);
       } else {
-        add(key == kMasterKey ? "fp32" : key, vectors_, tensor);
+        add(key == kMasterStateKey ? "fp32" : key, vectors_, tensor);
       }
     }
     if (is_fresh_) {
       for (const char* key : {"exp_avg", "exp_avg_sq"}) add(key, zeros_, state_.weights.at(name));
     }
     if (const std::optional<double> step = FloatOf(&optimized.step))
-      Add(JoinPath(folder, "step.pt"), source_, StepTensor(*step));
+      Add(JoinPath(folder, "step.pt"), source_, StepValue(state_, *step));
   }
 
   void AddCompanions() {

@@ -170,6 +170,7 @@ class UnpartitionedReader {
     for (const auto& [stored_key, value] : state) {
       const std::string key = KeyName(stored_key);
       if (key != "step" && AddArray(slot, key, file_.ArrayOf(&value))) continue;
+      if (key == "step") scalars_.SetStepKind(value);
       const std::optional<Value> scalar = ScalarOf(key, value, file_, assembly_.files());
       for (const Parameter& parameter : slot.parameters) {
         scalar ? scalars_.Set(key, parameter.name, *scalar)

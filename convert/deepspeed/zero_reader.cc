@@ -20,6 +20,7 @@ struct Partition {
   std::map<std::string, StoredArray> arrays;
   std::map<std::string, Value> scalars;
   std::set<std::string> others;
+  Value stored_step;  // As the file has it: a number, or a reference to a tensor.
 };
 
 // All that is kept of a rank's file, as there may be thousands.
@@ -61,6 +62,7 @@ void AddStateEntry(Partition& partition, const std::string& key, const Value& va
                    const TorchFile& file, const FileSet& files) {
   if (std::optional<Value> scalar = ScalarOf(key, value, file, files)) {
     partition.scalars.insert_or_assign(key, std::move(*scalar));
+    if (key == "step") partition.stored_step = value;
   } else if (const StoredArray* array = file.ArrayOf(&value); array && IsCastable(array->dtype)) {
     partition.arrays.emplace(key, *array);
   } else {
@@ -137,7 +139,7 @@ std::vector<RankState> LoadRanks(const Tag& tag, const TorchFile& first, int64_t
   const std::string next = tag.listing().OptimizerFileName(count, model_rank);
   if (files.fs().Stat(JoinPath(tag.path(), next))) {
     tag.assembly().context().Note(
-        fmt::format("warning: {} was saved by {}, so {} and any of higher ranks are from a "
+        fmt::format("{} was saved by {}, so {} and any of higher ranks are from a "
                     "different save, and are not read.",
                     tag.path(), Counted(count, "rank"), next));
   }
@@ -214,6 +216,8 @@ void AddSmallState(Assembly& assembly, const std::string& prefix, const TorchFil
                    const RankState& first, const std::vector<Group>& groups) {
   Scalars scalars;
   for (size_t group = 0; group < groups.size(); ++group) {
+    if (first.partitions[group].scalars.contains("step"))
+      scalars.SetStepKind(first.partitions[group].stored_step);
     for (const auto& [key, value] : first.partitions[group].scalars) {
       for (const Parameter& parameter : groups[group]) scalars.Set(key, parameter.name, value);
     }

@@ -247,7 +247,7 @@ void Assembly::LeaveOut(std::string name, const std::string& reason) {
 
 SourcePtr Assembly::Finish() && {
   for (const auto& [reason, names] : parts_->left_out) {
-    context().Note(fmt::format("warning: {}: left out {}: {}.", path(), QuotedList(names), reason));
+    context().Note(fmt::format("{}: left out {}: {}.", path(), QuotedList(names), reason));
     parts_->contents.left_out.insert(parts_->contents.left_out.end(), names.begin(), names.end());
   }
   parts_->whole_arrays.clear();

@@ -56,18 +56,21 @@ class BucketJoiner {
 
   // Shapes are not stored, so the tensors are flat.
   void AddTo(Assembly& assembly, const std::string& state) && {
+    bool has_halves = false;
     for (auto& [number, parameter] : parameters_) {
       const std::string name = ChildName(&state, number);
       for (auto& [key, chunks] : parameter.chunks) {
         const DType dtype = chunks[0].array.dtype;
         assembly.AddTensor(ChildName(&name, key), dtype, {parameter.size}, std::move(chunks));
       }
-      if (!parameter.chunks.contains("param") && parameter.chunks.contains("param_remainders")) {
-        assembly.LeaveOut(ChildName(&name, "param"),
-                          "apex stored only the low half of each master weight, as "
-                          "'param_remainders', and the high half is the model's bf16 weight");
-      }
+      has_halves |=
+          !parameter.chunks.contains("param") && parameter.chunks.contains("param_remainders");
     }
+    if (!has_halves) return;
+    assembly.context().Note(
+        fmt::format("{}: apex stored only the low half of each master weight, as "
+                    "'param_remainders', and the high half is the model's bf16 weight.",
+                    assembly.path()));
   }
 
  private:

@@ -96,13 +96,11 @@ def test_without_latest_the_highest_number_counts_unless_names_differ():
 @pytest.mark.parametrize(
     "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:999])]
 )
-def test_incomplete_latest_tag_falls_back_loudly_while_an_older_one_is_complete(damage):
+def test_incomplete_latest_tag_is_refused_and_an_older_one_is_named(damage):
     run = copy_of("deepspeed_zero1")
     damage(run / "global_step10" / optimizer_file(2))
-    assert step_of(run) == 9
-    note = shardkeep("inspect", run).stderr
-    assert "'global_step10' is incomplete" in note
-    assert optimizer_file(2) in note
+    refused("convert", run, "out", saying=[optimizer_file(2), "give run/global_step9"])
+    assert step_of(run / "global_step9") == 9
     (run / "global_step9" / MODEL_FILE).unlink()
     refused("inspect", run, saying=[f"global_step10/{optimizer_file(2)}"])
 

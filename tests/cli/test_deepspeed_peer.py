@@ -122,6 +122,10 @@ def test_verify_finds_a_rank_of_another_run_at_the_same_step(job):
     shutil.copyfile(f"other/{name}", f"run/{name}")
     assert "different saves or runs" in shardkeep("inspect", "run").stderr
     assert "is not the rounding of" in shardkeep("verify", "run", status=1).stdout
+    refused("convert", "run", "out", *UNIVERSAL, saying=["rank_1", "different runs"])
+    weights = ["out.safetensors", "--exclude", "optimizer.*"]
+    refused("convert", "run", *weights, "--master-weights", saying=["different runs"])
+    shardkeep("convert", "run", *weights)
 
 
 def trained(torch, *widths, groups=lambda model: model.parameters()):
@@ -133,8 +137,8 @@ def trained(torch, *widths, groups=lambda model: model.parameters()):
     return model, optimizer
 
 
-def read(path):
-    shardkeep("convert", path, "read.safetensors", "--overwrite")
+def read(path, *options):
+    shardkeep("convert", path, "read.safetensors", "--overwrite", *options)
     return need_module("safetensors.torch").load_file("read.safetensors")
 
 
@@ -201,6 +205,9 @@ def test_model_parallel_slices_stay_apart(torch):
     found = {name: value.tolist() for name, value in read("tag").items()}
     assert found == {"mp_rank_00.model.w": [0, 0], "mp_rank_01.model.w": [1, 1]}
     refused("convert", "tag", "universal", *UNIVERSAL, saying=["model-parallel"])
+    Path("config.json").write_text('{"model_type": "toy"}')
+    as_hf = ["--to", "hf", "--config", "config.json"]
+    refused("convert", "tag", "hf", *as_hf, "--include", "mp_rank_00.*", saying=["model-parallel"])
     Path("tag/mp_rank_01_model_states.pt").unlink()
     refused("inspect", "tag", saying=["mp_rank_01_model_states.pt", "missing"])
 
@@ -238,7 +245,9 @@ def test_universal_checkpoint_of_a_model_parallel_run_gives_its_whole_parameters
         torch.save({"param": torch.tensor([1.0, rank]), "cat_dim": 0}, f"tag/zero/{name}/fp32.pt")
     torch.save({}, "tag/zero/optimizer_state.pt")
     assert "left out 'model.buffer'" in shardkeep("inspect", "tag").stderr
-    found = {name: value.tolist() for name, value in read("tag").items()}
+    refused("convert", "tag", "out.safetensors", saying=["model.buffer", "--exclude"])
+    given_up = ["--exclude", "model.buffer", "--exclude", "optimizer.param_groups"]
+    found = {name: value.tolist() for name, value in read("tag", *given_up).items()}
     assert (found["model.a"], found["model.b"], len(found)) == ([1, 0], [1, 1], 4)
     shutil.rmtree("tag/zero/b")
     refused("inspect", "tag", saying=["zero/b/fp32.pt", "missing"])

@@ -176,7 +176,8 @@ def test_tensor_of_an_unknown_kind_is_named_and_the_rest_is_read():
     write_torch(
         "mixed.pt", mapping(w=view(), s=sparse, z=view((1,), (1,), count=1, kind="ComplexDouble"))
     )
-    notes = shardkeep("convert", "mixed.pt", "out.safetensors").stderr
+    refused("convert", "mixed.pt", "out.safetensors", saying=["'s'", "'z'", "--exclude"])
+    notes = shardkeep("convert", "mixed.pt", "out.safetensors", "--exclude", "[sz]").stderr
     assert "left out 's': it is sparse" in notes
     assert "left out 'z'" in notes
     assert list(read_tensors("out.safetensors")) == ["w"]
@@ -336,7 +337,7 @@ def test_dtype_that_torch_lacks_is_refused():
 def test_what_cannot_be_read_is_neither_called_equal_nor_destroyed():
     sparse = call("torch._utils._rebuild_sparse_tensor", name("torch.sparse_coo"), group(view()))
     before = write_torch("in.pt", mapping(w=view(), s=sparse)).read_bytes()
-    shardkeep("convert", "in.pt", "out.pt")
+    shardkeep("convert", "in.pt", "out.pt", "--exclude", "s")
     (difference,) = report("diff", "in.pt", "out.pt", status=1)["differences"]
     assert (difference["name"], difference["kind"]) == ("s", "unreadable")
     shardkeep("diff", "in.pt", "out.pt", "--exclude", "s")

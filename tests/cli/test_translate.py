@@ -409,7 +409,7 @@ def test_master_weights_must_exist():
 
 def run_with_remainders(case):
     """Writes "run" as the trainer would, and "whole" with masters in place of the remainders."""
-    run, whole = {}, {}
+    run, whole = {"optimizer.step": tensor(3)}, {"optimizer.step": tensor(3)}
     for name, each in read_tensors(fixture(case)).items():
         bits = np.frombuffer(each.data, "u4").reshape(each.shape).copy()
         bits.flat[0] = 0x3F808000  # A tie, which a cast would round the other way.

@@ -8,21 +8,12 @@
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
-#include "convert/names.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/small_reads.h"
+#include "train/state/stored_weights.h"
 
 namespace shardkeep::train {
 namespace {
-
-std::map<std::string, size_t> ModelTensors(const Source& checkpoint) {
-  std::map<std::string, size_t> tensors;
-  for (size_t i = 0; i < checkpoint.tensors().size(); ++i) {
-    const std::string& name = checkpoint.tensors()[i].name;
-    if (!IsOptimizerState(name)) tensors.emplace(WithoutTorchWrappers(name), i);
-  }
-  return tensors;
-}
 
 void ReadValues(const Source& checkpoint, size_t index, CarriedTensor& carried) {
   const TensorInfo& tensor = checkpoint.tensors()[index];
@@ -44,7 +35,7 @@ void ReadValues(const Source& checkpoint, size_t index, CarriedTensor& carried) 
 
 void ReadCarried(const Source& checkpoint, Inventory& inventory) {
   if (inventory.carried.empty()) return;
-  const std::map<std::string, size_t> tensors = ModelTensors(checkpoint);
+  const std::map<std::string, size_t> tensors = FindModel(ModelView(checkpoint), inventory).tensors;
   std::vector<CarriedTensor> kept;
   for (CarriedTensor& carried : inventory.carried) {
     const auto stored = std::ranges::find_if(
@@ -74,13 +65,10 @@ SourcePtr WithoutCarried(const SourcePtr& step, const Inventory& inventory) {
 }
 
 bool StoresApart(const Source& checkpoint, const std::string& first, const std::string& second) {
-  const std::map<std::string, size_t> tensors = ModelTensors(checkpoint);
-  return std::ranges::any_of(tensors, [&](const auto& tensor) {
-    const std::string& name = tensor.first;
-    if (!name.ends_with(first)) return false;
-    const auto other = tensors.find(name.substr(0, name.size() - first.size()) + second);
-    return other != tensors.end() && !AreSameTensor(checkpoint, tensor.second, other->second);
-  });
+  const auto is_either = [&](const std::string& name) { return name == first || name == second; };
+  const std::map<std::string, size_t> tensors = FindModel(ModelView(checkpoint), is_either).tensors;
+  return tensors.contains(first) && tensors.contains(second) &&
+         !AreSameTensor(checkpoint, tensors.at(first), tensors.at(second));
 }
 
 }  // namespace shardkeep::train

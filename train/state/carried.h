@@ -19,7 +19,7 @@ void DescribeCarried(const Inventory& inventory, StateDict& state);
 // A run's own checkpoint, with only what is to be loaded into the device.
 SourcePtr WithoutCarried(const SourcePtr& step, const Inventory& inventory);
 
-// Whether two weights are both stored, under any one wrapper, and differ.
+// Returns whether the checkpoint's model has both of these weights, and they differ.
 bool StoresApart(const Source& checkpoint, const std::string& first, const std::string& second);
 
 }  // namespace shardkeep::train

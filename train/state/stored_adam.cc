@@ -8,18 +8,11 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
-#include "ckpt/model/naming.h"
-#include "convert/deepspeed/optimizer_names.h"
-#include "convert/deepspeed/universal_dicts.h"
-#include "convert/names.h"
 #include "convert/pickle/python.h"
-#include "convert/rules/rules.h"
 #include "convert/translate/small_reads.h"
 
 namespace shardkeep::train {
 namespace {
-
-using deepspeed::OptimizerNames;
 
 constexpr std::string_view kWayOut =
     "To train from the weights alone, set optimizer.load_state = false.";
@@ -31,79 +24,68 @@ constexpr std::string_view kWayOut =
 std::optional<std::string_view> PrefixFor(std::string_view key) {
   if (key == "exp_avg") return kExpAvgPrefix;
   if (key == "exp_avg_sq") return kExpAvgSqPrefix;
-  if (key == "remainder" || key == "param_remainders") return kRemainderPrefix;
-  if (IsMasterKey(key)) return kMasterPrefix;
+  if (key == kRemainderStateKey) return kRemainderPrefix;
+  if (key == kMasterStateKey) return kMasterPrefix;
   return std::nullopt;
 }
 
-OptimizerNames ReadNames(const Source& source, const Inventory& inventory,
-                         const StoredWeights& weights, const Context& context) {
-  std::map<std::string, size_t> stored;
+OptimizerState ReadOptimizer(const ModelView& view, const ModelWeights& model,
+                             const Inventory& inventory, const StoredWeights& weights,
+                             const Context& context) {
   std::vector<size_t> order;
-  for (const WeightInfo& weight : inventory.weights) {
-    order.push_back(weights.at(weight.name));
-    stored.emplace(source.tensors()[order.back()].name, order.back());
-  }
-  for (size_t i = 0; i < source.tensors().size(); ++i) {
-    const std::string& name = source.tensors()[i].name;
-    if (!IsOptimizerState(name) && MatchesAnyGlob(inventory.unused_parameters, name))
-      stored.emplace(name, i);
-  }
+  order.reserve(inventory.weights.size());
+  for (const WeightInfo& weight : inventory.weights) order.push_back(weights.at(weight.name));
   try {
-    OptimizerNames names = deepspeed::FindOptimizerNames(source);
-    deepspeed::NameParameters(source, "", stored, order, names, context);
-    return names;
+    return view.Optimizer(model, context, order);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument) throw;
     Fail(error.kind(), "{} That is an option of 'shardkeep convert'. {}", error.what(), kWayOut);
   }
 }
 
-// An optimizer may know the weights under other prefixes than the state dict does.
-std::string CommonWrapper(const OptimizerNames& names, const Rules* rules) {
-  if (rules == nullptr) return "";
-  std::map<std::string, int64_t> counts = {{"", 0}};
-  for (const auto& [name, entries] : names.parameters) {
-    if (const std::optional<RuleMatch> match = rules->Match(name)) ++counts[match->wrapper];
-  }
-  return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })
-      ->first;
-}
-
 class AdamFinder {
  public:
-  AdamFinder(const Source& source, const Inventory& inventory, const StoredWeights& weights,
+  AdamFinder(const Source& source, const Inventory& inventory, OptimizerState optimizer,
              const Context& context)
       : source_(source),
         inventory_(inventory),
         context_(context),
-        names_(ReadNames(source, inventory, weights, context)) {}
+        optimizer_(std::move(optimizer)) {}
 
   StoredAdam Run() && {
+    RefuseUnreadableState();
     SortParameters();
-    std::ranges::copy_if(names_.unknown, std::back_inserter(left_out_),
+    std::ranges::copy_if(optimizer_.unknown, std::back_inserter(left_out_),
                          [&](const std::string& name) { return HasManyElements(name); });
     // DeepSpeed's reader gathers the scalars of all parameters.
-    for (const auto& [key, value] : names_.wrapper) {
-      if (KeyName(key) == "mu_product") RefuseKey("optimizer.mu_product");
-    }
+    if (optimizer_.settings.contains("mu_product")) RefuseKey(optimizer_.settings.at("mu_product"));
     if (HasMoments()) {
       adam_.step = Step();
     } else if (!left_out_.empty()) {
       Refuse(source_, ErrorKind::kUnsupported,
              "it is not known which weights this optimizer state belongs to: " +
                  QuotedList(left_out_));
-    } else if (!names_.all.empty()) {
+    } else if (!optimizer_.parameters.empty() || optimizer_.step || !optimizer_.groups.empty()) {
       context_.Note(source_.path() + ": Adam's moments are not stored, so they start at zero");
     }
     if (!left_out_.empty()) {
-      context_.Note("warning: left out optimizer state that is for no weight of the model: " +
+      context_.Note("left out optimizer state that is for no weight of the model: " +
                     QuotedList(left_out_));
     }
     return std::move(adam_);
   }
 
  private:
+  void RefuseUnreadableState() const {
+    std::vector<std::string> unreadable = optimizer_.unknown;
+    std::erase_if(unreadable, [&](const std::string& name) {
+      return source_.FindTensor(name) || source_.FindObject(name);
+    });
+    if (unreadable.empty()) return;
+    Refuse(source_, ErrorKind::kUnsupported,
+           fmt::format("the optimizer state {} cannot be read", QuotedList(unreadable)));
+  }
+
   bool HasManyElements(const std::string& name) const {
     const std::optional<size_t> tensor = source_.FindTensor(name);
     return tensor && ElementCount(source_.tensors()[*tensor].shape) > 1;
@@ -118,11 +100,8 @@ class AdamFinder {
 
   void SortParameters() {
     const WeightNames known(inventory_);
-    const std::string wrapper = CommonWrapper(names_, inventory_.rules);
-    for (const auto& [parameter, entries] : names_.parameters) {
-      const std::string plain = WithoutTorchWrappers(parameter);
-      const WeightInfo* weight =
-          plain.starts_with(wrapper) ? known.Find(plain.substr(wrapper.size())) : nullptr;
+    for (const auto& [parameter, entries] : optimizer_.parameters) {
+      const WeightInfo* weight = known.Find(parameter);
       for (const auto& [key, entry] : entries) {
         if (weight == nullptr) {
           if (HasManyElements(entry)) left_out_.push_back(entry);
@@ -198,42 +177,34 @@ class AdamFinder {
 
   // The fused optimizers count by group.
   void AddGroupSteps() {
-    for (const Value& group : names_.groups) {
+    for (const Value& group : optimizer_.groups) {
       const Value* step = FindField(group, "step");
       if (step != nullptr && CountIn(*step)) steps_.insert(*CountIn(*step));
-    }
-    for (const std::string& name : names_.unknown) {
-      if (name.find(".param_groups.") != std::string::npos && name.ends_with(".step"))
-        AddStep(name);
     }
   }
 
   int64_t Step() {
-    if (steps_.empty() && names_.step) AddStep(*names_.step);
+    if (steps_.empty() && optimizer_.step) AddStep(*optimizer_.step);
     if (steps_.empty()) AddGroupSteps();
-    if (steps_.size() > 1) {
-      context_.Note(
-          fmt::format("warning: {}: the weights have taken from {} to {} steps, and Adam's bias "
-                      "correction goes on from the latter for all",
-                      source_.path(), *steps_.begin(), *steps_.rbegin()));
-    }
-    if (!steps_.empty()) return *steps_.rbegin();
-    const int64_t loop_step = deepspeed::StoredStep(source_);
-    if (loop_step == 0) {
+    if (steps_.empty()) {
       Refuse(source_, ErrorKind::kInvalidArgument,
-             "Adam's moments are stored without the step count that its bias correction needs");
+             "Adam's moments are stored without the step count that its bias correction needs. If "
+             "an entry such as 'step' counts the optimizer's updates, start from the result of "
+             "'shardkeep convert --rename step=optimizer.step'");
     }
-    context_.Note(
-        fmt::format("warning: {}: the optimizer has no step count, so the training loop's {} is "
-                    "assumed",
-                    source_.path(), loop_step));
-    return loop_step;
+    if (steps_.size() > 1) {
+      Refuse(source_, ErrorKind::kUnsupported,
+             fmt::format("the weights have taken from {} to {} steps, but a run trains all weights "
+                         "with one step count",
+                         *steps_.begin(), *steps_.rbegin()));
+    }
+    return *steps_.begin();
   }
 
   const Source& source_;
   const Inventory& inventory_;
   const Context& context_;
-  OptimizerNames names_;
+  OptimizerState optimizer_;
   StoredAdam adam_;
   std::set<int64_t> steps_;
   std::vector<std::string> left_out_;
@@ -241,9 +212,10 @@ class AdamFinder {
 
 }  // namespace
 
-StoredAdam FindAdam(const Source& source, const Inventory& inventory, const StoredWeights& weights,
-                    const Context& context) {
-  return AdamFinder(source, inventory, weights, context).Run();
+StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const Inventory& inventory,
+                    const StoredWeights& weights, const Context& context) {
+  OptimizerState optimizer = ReadOptimizer(view, model, inventory, weights, context);
+  return AdamFinder(view.source(), inventory, std::move(optimizer), context).Run();
 }
 
 }  // namespace shardkeep::train

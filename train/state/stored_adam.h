@@ -16,9 +16,10 @@ struct StoredAdam {
   std::optional<int64_t> step;            // Exactly if there are moments.
 };
 
-// Notes what it leaves out or assumes. Only rank 0 compares copies, so call this in a step of the
-// group. Throws Error (kInvalidArgument or kUnsupported).
-StoredAdam FindAdam(const Source& source, const Inventory& inventory, const StoredWeights& weights,
-                    const Context& context);
+// `model` and `weights` are what FindModel and FindWeights have given. Only rank 0 compares copies,
+// so call this in a step of the group. Throws Error (kInvalidArgument or kUnsupported) for state
+// that Adam cannot go on with exactly.
+StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const Inventory& inventory,
+                    const StoredWeights& weights, const Context& context);
 
 }  // namespace shardkeep::train

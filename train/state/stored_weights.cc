@@ -1,6 +1,7 @@
 #include "train/state/stored_weights.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "ckpt/base/fail.h"
@@ -9,8 +10,9 @@
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
-#include "convert/hf/hf_weights.h"
-#include "convert/names.h"
+#include "convert/deepspeed/deepspeed.h"
+#include "convert/precision/quantization.h"
+#include "convert/rules/rules.h"
 #include "convert/translate/small_reads.h"
 
 namespace shardkeep::train {
@@ -27,34 +29,38 @@ constexpr std::string_view kCheckConfig =
 }
 
 // These would otherwise be reported as weights that are missing.
-void RefuseOtherKinds(const Source& source) {
+void RefuseOtherKinds(const ModelView& view) {
+  const Source& source = view.source();
+  if (HasModelParallelSlices(source)) {
+    Fail(ErrorKind::kUnsupported,
+         "{}: the tensors are the slices of model-parallel ranks. Join them with DeepSpeed's "
+         "ds_to_universal, and give the result as model.from.",
+         source.path());
+  }
   for (const TensorInfo& tensor : source.tensors()) {
-    if (IsOptimizerState(tensor.name)) continue;
-    if (tensor.name.find(".lora_") != std::string::npos) {
-      Fail(ErrorKind::kUnsupported,
-           "{}: tensor {} belongs to a LoRA adapter. Merge that into the weights, as PEFT's "
-           "merge_and_unload() does, and give the result as model.from.",
-           source.path(), Quoted(tensor.name));
-    }
-    if (tensor.name.starts_with("mp_rank_00.")) {
-      Fail(ErrorKind::kUnsupported,
-           "{}: tensor {} is the slice of a model-parallel rank. Join the slices with DeepSpeed's "
-           "ds_to_universal, and give the result as model.from.",
-           source.path(), Quoted(tensor.name));
-    }
-    if (tensor.name.ends_with(".qweight") || tensor.name.ends_with(".weight_packed"))
-      FailQuantized(source, fmt::format("tensor {} is packed", Quoted(tensor.name)));
+    if (tensor.name.find(".lora_") == std::string::npos || view.IsOptimizerState(tensor.name))
+      continue;
+    Fail(ErrorKind::kUnsupported,
+         "{}: tensor {} belongs to a LoRA adapter. Merge that into the weights, as PEFT's "
+         "merge_and_unload() does, and give the result as model.from.",
+         source.path(), Quoted(tensor.name));
+  }
+  for (const QuantizedWeight& weight : FindQuantizedWeights(source.tensors())) {
+    const TensorInfo& codes = source.tensors()[weight.codes];
+    if (!view.IsOptimizerState(codes.name))
+      FailQuantized(source, fmt::format("tensor {} holds codes", Quoted(codes.name)));
   }
 }
 
-std::string FindWrapper(const Source& source, const Inventory& inventory) {
-  try {
-    return ModelWrapper(source, inventory.rules, IsTrainingState(source));
-  } catch (const Error& error) {
-    Fail(error.kind(),
-         "{} That is an option of 'shardkeep convert'; give its result as model.from.",
-         error.what());
-  }
+// transformers applies such an adapter when it loads the directory.
+void RefuseAdapterBeside(const Source& source, FileSystem& fs) {
+  const std::string adapter = JoinPath(source.path(), "adapter_config.json");
+  if (source.contents().format != "hf" || !IsFile(fs, adapter)) return;
+  Fail(
+      ErrorKind::kUnsupported,
+      "{}: this adapter belongs to the weights beside it, and a run cannot apply it. Merge it into "
+      "them, as PEFT's merge_and_unload() does, and give the result as model.from.",
+      adapter);
 }
 
 bool LooksLikeWeight(const TensorInfo& tensor) {
@@ -63,38 +69,32 @@ bool LooksLikeWeight(const TensorInfo& tensor) {
 
 class WeightFinder {
  public:
-  WeightFinder(const Source& source, const Inventory& inventory, const Context& context)
+  WeightFinder(const Source& source, const ModelWeights& model, const Inventory& inventory,
+               const Context& context)
       : source_(source),
+        model_(model),
         inventory_(inventory),
         context_(context),
-        names_(inventory),
-        wrapper_(FindWrapper(source, inventory)) {}
+        names_(inventory) {}
 
   StoredWeights Run() && {
-    for (size_t i = 0; i < source_.tensors().size(); ++i) Sort(i);
+    for (const auto& [name, index] : model_.tensors) Sort(name, index);
+    for (const size_t index : model_.others) others_.push_back(source_.tensors()[index].name);
     RequireAll();
     for (const WeightInfo& weight : inventory_.weights) CheckShape(weight);
     if (!extra_.empty()) {
       Fail(ErrorKind::kInvalidArgument, "{}: the configured model has no place for {}. {}",
            source_.path(), QuotedList(extra_), kCheckConfig);
     }
+    RefuseStrays();
     if (context_.group().rank() == 0) CompareCopies();
-    if (!foreign_.empty())
-      context_.Note("warning: left out weights that are not the model's: " + QuotedList(foreign_));
     if (!others_.empty()) context_.Note("left out other tensors: " + QuotedList(others_));
     return std::move(found_);
   }
 
  private:
-  void Sort(size_t index) {
+  void Sort(const std::string& name, size_t index) {
     const TensorInfo& tensor = source_.tensors()[index];
-    if (IsOptimizerState(tensor.name)) return;
-    const std::string plain = WithoutTorchWrappers(tensor.name);
-    if (!plain.starts_with(wrapper_) || IsOfAnotherCopy(plain)) {
-      (LooksLikeWeight(tensor) ? foreign_ : others_).push_back(tensor.name);
-      return;
-    }
-    const std::string name = plain.substr(wrapper_.size());
     if (const WeightInfo* weight = names_.Find(name)) {
       Take(*weight, index, inventory_.tied.contains(name));
     } else if (!names_.IsBuffer(name) && !name.ends_with("._extra_state")) {
@@ -102,12 +102,16 @@ class WeightFinder {
     }
   }
 
-  // Such as a moving average beside the model.
-  bool IsOfAnotherCopy(const std::string& name) const {
-    const std::optional<RuleMatch> match =
-        inventory_.rules != nullptr ? inventory_.rules->Match(name) : std::nullopt;
-    return match && match->wrapper.size() > wrapper_.size() &&
-           !names_.IsInModel(name.substr(wrapper_.size()));
+  void RefuseStrays() const {
+    if (model_.strays.empty()) return;
+    std::vector<std::string> names;
+    names.reserve(model_.strays.size());
+    for (const size_t index : model_.strays) names.push_back(source_.tensors()[index].name);
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the model was trained together with {}, for which the configured model has no place. "
+         "To train without them, leave them out with 'shardkeep convert --exclude', and give the "
+         "result as model.from.",
+         source_.path(), QuotedList(names));
   }
 
   void Take(const WeightInfo& weight, size_t index, bool is_second_name) {
@@ -123,7 +127,7 @@ class WeightFinder {
   void RequireAll() const {
     std::vector<std::string> missing;
     for (const WeightInfo& weight : inventory_.weights) {
-      if (!found_.contains(weight.name)) missing.push_back(wrapper_ + weight.name);
+      if (!found_.contains(weight.name)) missing.push_back(model_.wrapper + weight.name);
     }
     if (missing.empty()) return;
     Fail(ErrorKind::kInvalidArgument,
@@ -152,14 +156,13 @@ class WeightFinder {
   }
 
   const Source& source_;
+  const ModelWeights& model_;
   const Inventory& inventory_;
   const Context& context_;
   WeightNames names_;
-  std::string wrapper_;
   StoredWeights found_;
   std::vector<std::pair<std::string, size_t>> copies_;  // Of weights in `found_`.
   std::vector<std::string> extra_;                      // Parts of the stored model.
-  std::vector<std::string> foreign_;                    // Weights beside it.
   std::vector<std::string> others_;
 };
 
@@ -186,20 +189,31 @@ bool WeightNames::IsBuffer(const std::string& name) const {
 }
 
 bool WeightNames::IsInModel(std::string_view name) const {
-  const std::string module = std::string(NameComponents(name).front()) + ".";
+  const std::string module = std::string(name.substr(0, name.find('.'))) + ".";
   const auto next = weights_.lower_bound(module);
   return next != weights_.end() && next->first.starts_with(module);
 }
 
-StoredWeights FindWeights(const Source& source, const Inventory& inventory,
-                          const Context& context) {
-  RefuseOtherKinds(source);
-  const std::string adapter = JoinPath(source.path(), "adapter_config.json");
-  if (source.contents().format == "hf" && IsFile(context.fs(), adapter)) {
-    context.Note(
-        fmt::format("warning: {}: this adapter is not applied to the weights beside it", adapter));
+ModelWeights FindModel(const ModelView& view, std::function<bool(const std::string&)> is_expected) {
+  try {
+    return view.Weights({.is_expected = std::move(is_expected)});
+  } catch (const Error& error) {
+    Fail(error.kind(),
+         "{} That is an option of 'shardkeep convert'; give its result as model.from.",
+         error.what());
   }
-  return WeightFinder(source, inventory, context).Run();
+}
+
+ModelWeights FindModel(const ModelView& view, const Inventory& inventory) {
+  RefuseOtherKinds(view);
+  const WeightNames names(inventory);
+  return FindModel(view, [&](const std::string& name) { return names.Find(name) != nullptr; });
+}
+
+StoredWeights FindWeights(const Source& source, const ModelWeights& model,
+                          const Inventory& inventory, const Context& context) {
+  RefuseAdapterBeside(source, context.fs());
+  return WeightFinder(source, model, inventory, context).Run();
 }
 
 }  // namespace shardkeep::train

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
+#include "convert/model/model_view.h"
 #include "train/state/inventory.h"
 
 namespace shardkeep::train {
@@ -30,11 +32,20 @@ class WeightNames {
   std::map<std::string, const WeightInfo*, std::less<>> weights_;
 };
 
+// Returns the tensors of the model whose names `is_expected` accepts. Throws Error
+// (kInvalidArgument) if the checkpoint has several such models.
+ModelWeights FindModel(const ModelView& view, std::function<bool(const std::string&)> is_expected);
+
+// Does the same for the model of `inventory`. It also throws Error (kUnsupported) for a kind of
+// model that cannot be trained, such as a quantized one.
+ModelWeights FindModel(const ModelView& view, const Inventory& inventory);
+
 // From the name of each weight to its place in the source.
 using StoredWeights = std::map<std::string, size_t>;
 
 // Notes what it leaves out. Only rank 0 compares the copies of a tied weight, so call this in a
 // step of the group. Throws Error (kInvalidArgument or kUnsupported).
-StoredWeights FindWeights(const Source& source, const Inventory& inventory, const Context& context);
+StoredWeights FindWeights(const Source& source, const ModelWeights& model,
+                          const Inventory& inventory, const Context& context);
 
 }  // namespace shardkeep::train

@@ -7,7 +7,6 @@
 #include "convert/hf/config.h"
 #include "convert/megatron/megatron.h"
 #include "convert/prepare.h"
-#include "convert/slots.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/translate.h"
 #include "train/state/starting_point.h"
@@ -23,7 +22,7 @@ SourcePtr WithBucketsNamed(const SourcePtr& source, const Context& context) {
     return NameOptimizerBuckets(source, context);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
-    context.Note(fmt::format("warning: {}", error.what()));
+    context.Note(error.what());
     return source;
   }
 }
@@ -46,18 +45,18 @@ SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& 
 }
 
 // transformers' Trainer keeps it in files that are no part of the model's checkpoint.
-void NoteOptimizerBeside(const Source& source, const Context& context) {
+void RefuseOptimizerBeside(const Source& source, const Context& context) {
   if (source.contents().format != "hf") return;
   for (const std::string& name : context.fs().List(source.path())) {
     const bool is_deepspeed = name.starts_with("global_step");
     if (!is_deepspeed && name != "optimizer.pt" && name != "optimizer.bin" && name != "optimizer_0")
       continue;
-    context.Note(fmt::format(
-        "warning: {}: this optimizer state is not loaded, so Adam's moments start at zero. To keep "
-        "them, {}.",
-        JoinPath(source.path(), name),
-        is_deepspeed ? "give that as model.from"
-                     : "start from one torch.save file with both 'model' and 'optimizer'"));
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: a run cannot load this optimizer state together with the weights beside it. To keep "
+         "Adam's moments, {}. To train from the weights alone, set optimizer.load_state = false.",
+         JoinPath(source.path(), name),
+         is_deepspeed ? "give this directory as model.from"
+                      : "start from one torch.save file with both 'model' and 'optimizer'");
   }
 }
 
@@ -85,7 +84,7 @@ SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
   RequireSameSource(*source, context.group());
   SourcePtr result = source;
   context.group().OnAll([&] {
-    if (HasMegatronNames(*source)) result = Translated(source, config, context);
+    if (ModelView(*source).HasMegatronNames()) result = Translated(source, config, context);
   });
   return result;
 }
@@ -94,10 +93,13 @@ SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, b
                           const Context& context) {
   SourcePtr result;
   context.group().OnAll([&] {
-    const StoredWeights weights = FindWeights(*source, inventory, context);
-    if (optimizer) NoteOptimizerBeside(*source, context);
-    result = Selected(source, weights,
-                      optimizer ? FindAdam(*source, inventory, weights, context) : StoredAdam());
+    const ModelView view(*source);
+    const ModelWeights model = FindModel(view, inventory);
+    const StoredWeights weights = FindWeights(*source, model, inventory, context);
+    if (optimizer) RefuseOptimizerBeside(*source, context);
+    result =
+        Selected(source, weights,
+                 optimizer ? FindAdam(view, model, inventory, weights, context) : StoredAdam());
   });
   return result;
 }

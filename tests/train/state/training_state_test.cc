@@ -184,18 +184,21 @@ TEST_F(TrainingStateTest, RefusesAnotherModel) {
       {fewer, "needs '" + last},
       {fewer + Other(last, {5}), "is [5], but the configured model needs [4]"},
       {fewer + Other(last, {4}, DType::kF8E4M3), "quantized"},
-      {fewer + Other("model.transformer.ln_f.qweight", {1}, DType::kI32), "quantized"},
+      {fewer + Other("model.transformer.ln_f.qweight", {1}, DType::kI32) +
+           Other("model.transformer.ln_f.scales"),
+       "quantized"},
       {Weights() + Other("model.transformer.h.1.ln_1.weight"), "no place for"},
       {Weights() + Other("model.transformer.h.0.gain"), "no place for"},
       {Weights() + Other("model.score.weight"), "no place for 'model.score.weight'"},
       {Weights() + Other("model.transformer.h.0.attn.c_proj.lora_A.default.weight"), "LoRA"},
+      {Weights() + Other("probe.weight", {2, 4}), "trained together with 'probe.weight'"},
       {Weights("student.{0}") + Weights("teacher.{0}"), "several models"}};
   for (const auto& [tensors, saying] : cases) EXPECT_THAT(Refusal(tensors), HasSubstr(saying));
 }
 
 TEST_F(TrainingStateTest, NotesWhatStandsBesideTheModel) {
-  ExpectResumes(Weights("{0}") + Other("ema.transformer.ln_f.weight") + Other("rng") + Moments() +
-                Steps() + Other("optim.state.critic.ln_f.weight.exp_avg"));
+  ExpectResumes(Weights("{0}") + Weights("ema.{0}") + Other("rng") + Moments() + Steps() +
+                Other("optim.state.critic.ln_f.weight.exp_avg"));
   for (const char* name : {"'ema.transformer", "'rng'", "'optim.state.critic"})
     EXPECT_THAT(notes, HasSubstr(name));
 }
@@ -218,13 +221,11 @@ TEST_F(TrainingStateTest, RefusesStateThatAdamCannotGoOnWith) {
     EXPECT_THAT(OptimizerRefusal(tensors), HasSubstr(saying));
 }
 
-TEST_F(TrainingStateTest, WarnsOfAStepCountThatIsNotCertain) {
+TEST_F(TrainingStateTest, RefusesAStepCountThatIsNotCertain) {
   Tensors steps = Steps();
   steps[1] = TensorOf<int64_t>(steps[1].name, DType::kI64, {}, {8});
-  ExpectResumes(Weights() + Moments() + steps, {}, 8);
-  EXPECT_THAT(notes, HasSubstr("from 5 to 8 steps"));
-  ExpectResumes(Weights() + Moments(), {{"global_step", 5}});
-  EXPECT_THAT(notes, HasSubstr("5 is assumed"));
+  EXPECT_THAT(OptimizerRefusal(Moments() + steps), HasSubstr("from 5 to 8 steps"));
+  EXPECT_THAT(OptimizerRefusal(Moments(), {{"global_step", 5}}), HasSubstr("step count"));
 }
 
 TEST_F(TrainingStateTest, MastersNeedNoMomentsAndMayBeMissingForSomeWeights) {
