@@ -10,6 +10,8 @@ find_package(tomlplusplus REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(ISAL REQUIRED IMPORTED_TARGET libisal)
+# The target that yaml-cpp exports to CMake has another name in 0.8 than in 0.7.
+pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
 
 set(SHARDKEEP_HAS_MPI OFF)
 if(SHARDKEEP_MPI)

@@ -32,6 +32,7 @@ add_library(shardkeep_convert
   hf/hf_directory.cc
   hf/hf_export.cc
   hf/hf_weights.cc
+  hf/vocabulary_size.cc
   json_file.cc
   layout/layout.cc
   layout/layout_plan.cc
@@ -105,4 +106,4 @@ add_library(shardkeep::convert ALIAS shardkeep_convert)
 target_link_libraries(shardkeep_convert
   PUBLIC shardkeep::ckpt
   PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::ISAL
-    tomlplusplus::tomlplusplus ZLIB::ZLIB)
+    PkgConfig::YAML_CPP tomlplusplus::tomlplusplus ZLIB::ZLIB)

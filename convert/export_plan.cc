@@ -13,6 +13,7 @@
 #include "convert/megatron/megatron.h"
 #include "convert/target.h"
 #include "convert/torch/torch_export.h"
+#include "convert/translate/job_flags.h"
 
 namespace shardkeep {
 namespace {
@@ -54,8 +55,11 @@ std::vector<ExportFile> FilesOf(const SourcePtr& source, Format format, const Sa
       return {TorchExport(kStagedFileName, *source, context)};
     case Format::kDcp:
       return PlanDcpExport(*source, plan, context);
-    case Format::kMegatron:
-      return PlanMegatronExport(source, options.layout, context);
+    case Format::kMegatron: {
+      MegatronExport planned = PlanMegatronExport(source, options.layout, context);
+      NoteJobFlags(*planned.state, context);
+      return std::move(planned.files);
+    }
     case Format::kDeepSpeedUniversal:
       return PlanUniversalExport(source, context);
     case Format::kHdf5:

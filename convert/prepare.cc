@@ -36,9 +36,9 @@ SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const
 
 SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
                   const Context& context) {
-  SourcePtr source = Filtered(WithStateNamed(original, format, options, context), options, context);
-  source = WithRemaindersSettled(*original, std::move(source), format, options, context);
-  source = WithArgsOf(*original, std::move(source), format, options);
+  const SourcePtr named = WithStateNamed(original, format, options, context);
+  SourcePtr source = WithArgsOf(*named, Filtered(named, options, context), format, options);
+  source = WithRemaindersSettled(*named, std::move(source), format, options, context);
   if (!options.config_path.empty())
     source = WithGivenFiles(std::move(source), options.config_path, context.fs());
   for (const PrefixChange& change : options.renames) {

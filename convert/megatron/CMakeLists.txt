@@ -8,6 +8,7 @@ target_sources(shardkeep_convert PRIVATE
   export.cc
   export_optimizer.cc
   export_state.cc
+  extra_state.cc
   flat_parts.cc
   gathered_state.cc
   legacy.cc
@@ -18,6 +19,7 @@ target_sources(shardkeep_convert PRIVATE
   masters.cc
   megatron.cc
   optimizer_keys.cc
+  side_files.cc
   torch_dist.cc
   weights.cc
 )

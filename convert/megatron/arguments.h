@@ -12,6 +12,8 @@ namespace shardkeep::megatron {
 
 inline constexpr std::string_view kFormat = "megatron";
 inline constexpr std::string_view kRandomStatePrefix = "rng_state/";
+// Set in the arguments once the optimizer's remainders have been joined to whole masters.
+inline constexpr const char* kJoinedArgument = "remainders_joined";
 
 // The sizes of the job that wrote a checkpoint.
 struct Parallelism {

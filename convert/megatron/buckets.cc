@@ -7,8 +7,6 @@
 #include <fmt/core.h>
 
 #include "ckpt/base/text.h"
-#include "ckpt/memory/run_map.h"
-#include "ckpt/model/tiling.h"
 #include "convert/megatron/arguments.h"
 #include "convert/megatron/bucket_layout.h"
 #include "convert/megatron/flat_parts.h"
@@ -20,57 +18,6 @@
 namespace shardkeep {
 namespace megatron {
 namespace {
-
-// Compares every master weight with the model's as it is read. A pass of its own would read the
-// masters twice.
-class ProvingSource final : public Source {
- public:
-  struct Weight {
-    size_t tensor = 0;
-    DType trained = DType::kBF16;
-  };
-
-  ProvingSource(SourcePtr base, std::map<size_t, Weight> weights)
-      : Source(base->contents()), base_(std::move(base)), weights_(std::move(weights)) {}
-
-  std::vector<PiecePlace> PlacesOf(size_t tensor) const override { return base_->PlacesOf(tensor); }
-  bool IsTransposed(size_t tensor) const override { return base_->IsTransposed(tensor); }
-
- private:
-  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
-    base_->Read(reads, options);
-    for (const TensorRead& read : reads) {
-      const auto weight = weights_.find(read.tensor);
-      if (weight != weights_.end()) Prove(read, weight->second);
-    }
-  }
-
-  void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override {
-    base_->ReadObjectBytes(object, offset, out);
-  }
-
-  void Prove(const TensorRead& read, const Weight& weight) const {
-    const DType dtype = tensors()[read.tensor].dtype;
-    const TensorInfo& model = tensors()[weight.tensor];
-    const Tiling tiles(read.piece.box, dtype, 512 * kKiB);
-    std::string masters;
-    std::string weights;
-    for (int64_t i = 0; i < tiles.size(); ++i) {
-      const Box tile = tiles[i];
-      masters.resize(ByteCount(dtype, ElementCount(tile.shape)));
-      weights.resize(ByteCount(model.dtype, ElementCount(tile.shape)));
-      CopyPiece(dtype, SubPiece(read.piece, dtype, tile), DensePiece(tile, masters.data()));
-      const TensorRead weight_read{weight.tensor, DensePiece(tile, weights.data())};
-      base_->Read({&weight_read, 1});
-      if (RoundTo({dtype, masters}, weight.trained, {model.dtype, weights})) continue;
-      FailUnproved(*this, fmt::format("{}{} does not match the master weights", Quoted(model.name),
-                                      FormatBox(tile)));
-    }
-  }
-
-  SourcePtr base_;
-  std::map<size_t, Weight> weights_;  // By the tensor of their masters.
-};
 
 void AddStates(Derivation& derivation, const BucketLayout& layout) {
   const Source& source = *derivation.base;
@@ -143,13 +90,21 @@ SourcePtr NameOptimizerBuckets(SourcePtr source, const Context& /*context*/) {
   DeclareFullyReshardable(derivation, SharedFields(*source));
   SourcePtr named = std::move(derivation).Finish();
 
-  std::map<size_t, ProvingSource::Weight> weights;
-  for (const auto& [weight, trained] : layout.dtypes) {
+  std::map<size_t, size_t> weights;
+  std::map<size_t, DType> trained;
+  for (const auto& [weight, dtype] : layout.dtypes) {
     const std::string& name = source->tensors()[weight].name;
-    const std::string masters = StateKey{std::string(kMaster), name}.Name();
-    weights[named->TensorIndex(masters)] = {named->TensorIndex(name), trained};
+    const size_t masters = named->TensorIndex(StateKey{std::string(kMaster), name}.Name());
+    weights[masters] = named->TensorIndex(name);
+    trained[masters] = dtype;
   }
-  return std::make_shared<ProvingSource>(std::move(named), std::move(weights));
+  return WithMastersCompared(
+      std::move(named), std::move(weights), [trained](const Source& from, const MasterTile& tile) {
+        if (RoundTo(tile.masters, trained.at(tile.master), tile.weights)) return;
+        FailUnproved(from,
+                     fmt::format("{}{} does not match the master weights",
+                                 Quoted(from.tensors()[tile.weight].name), FormatBox(tile.box)));
+      });
 }
 
 }  // namespace shardkeep

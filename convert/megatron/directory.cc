@@ -52,26 +52,25 @@ bool IsFinished(FileSystem& fs, const std::string& path) {
 std::string ChooseIteration(const std::string& run, const std::vector<std::string>& names,
                             const Context& context) {
   FileSystem& fs = context.fs();
-  const auto is_finished = [&](const std::string& name) {
-    return IsFinished(fs, JoinPath(run, name));
-  };
   const std::optional<std::string> tracked = TrackedIteration(fs, run);
-  if (tracked && is_finished(*tracked)) return *tracked;
-  const bool is_there = tracked && std::ranges::count(names, *tracked) > 0;
-  const auto latest = std::find_if(names.rbegin(), names.rend(), is_finished);
-  if (latest != names.rend()) {
-    const std::string cause = tracked ? fmt::format("names {}, which is {}", *tracked,
-                                                    is_there ? "unfinished" : "missing")
-                                      : "is missing";
-    context.Note(fmt::format("warning: {} {}. Reading {}, the latest complete iteration.",
-                             JoinPath(run, kTrackerName), cause, *latest));
+  const auto latest = std::find_if(names.rbegin(), names.rend(), [&](const std::string& name) {
+    return IsFinished(fs, JoinPath(run, name));
+  });
+  if (!tracked && latest != names.rend()) {
+    context.Note(fmt::format("{} is missing, so {} is read, the latest complete iteration.",
+                             JoinPath(run, kTrackerName), *latest));
     return *latest;
   }
-  // Its reader says what it lacks.
-  if (is_there) return *tracked;
-  if (!names.empty()) return names.back();
-  Fail(ErrorKind::kCorrupt, "{}: the directory is missing, though {} names it. Copy it too.",
-       JoinPath(run, tracked.value_or("")), kTrackerName);
+  // The reader of an unfinished iteration says what it lacks.
+  if (!tracked && !names.empty()) return names.back();
+  const std::string name = tracked.value_or("");
+  const bool is_there = std::ranges::count(names, name) > 0;
+  if (is_there && (latest == names.rend() || IsFinished(fs, JoinPath(run, name)))) return name;
+  Fail(ErrorKind::kCorrupt, "{} names {}, which is {}. Copy it again{}.",
+       JoinPath(run, kTrackerName), name, is_there ? "unfinished" : "missing",
+       latest == names.rend() ? ""
+                              : ", or give the directory of the latest complete iteration, " +
+                                    Quoted(JoinPath(run, *latest)));
 }
 
 }  // namespace
@@ -142,10 +141,6 @@ std::vector<std::string> SavedIterations(const std::string& run, const Context& 
   const std::optional<int64_t> tracked =
       IterationOf(TrackedIteration(context.fs(), run).value_or(""));
   std::vector<std::string> names = Iterations(context.fs(), run);
-  if (tracked && std::ranges::count(names, IterationName(*tracked)) == 0) {
-    context.Note(fmt::format("warning: {} names {}, which is missing.", JoinPath(run, kTrackerName),
-                             IterationName(*tracked)));
-  }
   std::erase_if(names, [&](const std::string& name) {
     const std::string path = JoinPath(run, name);
     if (IterationOf(name) <= tracked || IsFinished(context.fs(), path)) return false;

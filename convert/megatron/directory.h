@@ -33,7 +33,8 @@ bool IsRunDirectory(FileSystem& fs, const std::string& path);
 // The iteration's directory that `path` is or stands for. Notes what it passes over.
 std::string ResolveIteration(const std::string& path, const Context& context);
 
-// All but the unfinished ones that are newer than the tracker's, which are noted. Oldest first.
+// Returns the iterations, oldest first. Unfinished ones that are newer than the tracker's are noted
+// and left out.
 std::vector<std::string> SavedIterations(const std::string& run, const Context& context);
 
 }  // namespace shardkeep::megatron

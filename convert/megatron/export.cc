@@ -106,9 +106,8 @@ SourcePtr ShardedPart(const SourcePtr& state) {
 }  // namespace
 }  // namespace megatron
 
-std::vector<ExportFile> PlanMegatronExport(const SourcePtr& source,
-                                           const std::optional<Layout>& layout,
-                                           const Context& context) {
+MegatronExport PlanMegatronExport(const SourcePtr& source, const std::optional<Layout>& layout,
+                                  const Context& context) {
   using namespace megatron;
   const SourcePtr state = StateForExport(source, layout, context);
   Value::Entries common;
@@ -132,7 +131,7 @@ std::vector<ExportFile> PlanMegatronExport(const SourcePtr& source,
   files.push_back(
       TextFile(std::string(kTrackerName), iteration > 0 ? std::to_string(iteration) : release));
   for (ExportFile& file : files) KeepAlive(file, sharded);
-  return files;
+  return {state, std::move(files)};
 }
 
 }  // namespace shardkeep

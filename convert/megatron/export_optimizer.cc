@@ -35,11 +35,13 @@ Value WithGroups(const Value& fields, Value::Items groups) {
 // For state that comes from another framework. Megatron finds a group by its first four fields.
 Value FieldsFromArguments(const Source& source, const Context& context) {
   const Value args = source.ReadObject("args");
-  const Value step = ObjectOrNone(source, "iteration");
+  const Value step =
+      ObjectOrNone(source, source.FindObject("optimizer.step") ? "optimizer.step" : "iteration");
   Value group = Value::Dict({{"wd_mult", 1.0},
                              {"lr_mult", 1.0},
                              {"is_expert_parallel", false},
-                             {"is_decoupled_lr", false}});
+                             {"is_decoupled_lr", false},
+                             {"bias_correction", true}});
   std::vector<std::string> missing;
   const auto set = [&](const std::string& field, bool is_known, const Value& value) {
     if (is_known) {
@@ -57,6 +59,10 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
   const std::optional<double> first = FloatOf(FindField(args, "adam_beta1"));
   const std::optional<double> second = FloatOf(FindField(args, "adam_beta2"));
   set("betas", first && second, Value::Tuple({first.value_or(0), second.value_or(0)}));
+  // Versions after 0.19 also find a group by the bounds of its learning rate.
+  if (const std::optional<double> rate = FloatOf(FindField(args, "lr")))
+    group = WithField(WithField(group, "max_lr", *rate), "min_lr",
+                      FloatOf(FindField(args, "min_lr")).value_or(0));
   if (!missing.empty()) {
     context.Note("the optimizer's tensors are written, but the source does not give Megatron's " +
                  QuotedList(missing) + ". Set those in its parameter groups after loading.");
@@ -64,6 +70,17 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
   const Value undecayed = WithField(WithField(group, "wd_mult", 0.0), "weight_decay", 0.0);
   return Value::Dict(
       {{"optimizer", Value::Dict({{"param_groups", Value::List({group, undecayed})}})}});
+}
+
+// Megatron-LM wants a scheduler's state beside an optimizer's. This one is at the start of a
+// constant rate, and gives way to the job's own under --override-opt_param-scheduler.
+Value ConstantSchedule(const Value& args) {
+  return Value::Dict({{"max_lr", FloatOf(FindField(args, "lr")).value_or(0)},
+                      {"min_lr", FloatOf(FindField(args, "min_lr")).value_or(0)},
+                      {"lr_warmup_steps", 0},
+                      {"lr_decay_steps", 1},
+                      {"lr_decay_style", "constant"},
+                      {"num_steps", 0}});
 }
 
 // With expert parallelism the experts have an optimizer of their own, and without it they do not.
@@ -107,6 +124,8 @@ SourcePtr OptimizerForExport(SourcePtr source, const Parallelism& sizes, const C
     if (is_distributed && key->state == kPlainMaster) key->state = kMaster;
     tensor.info.name = key->Name();
   }
+  if (!source->FindObject("opt_param_scheduler") && !source->FindObject("lr_scheduler"))
+    derivation.SetValue("opt_param_scheduler", ConstantSchedule(args));
   if (is_distributed) {
     DeclareFullyReshardable(derivation, std::move(chain));
   } else {

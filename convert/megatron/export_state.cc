@@ -5,12 +5,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/model/value_codec.h"
 #include "convert/megatron/arguments.h"
 #include "convert/megatron/export_optimizer.h"
+#include "convert/megatron/extra_state.h"
 #include "convert/megatron/megatron.h"
 #include "convert/megatron/optimizer_keys.h"
-#include "convert/megatron/weights.h"
 #include "convert/pickle/python.h"
 #include "convert/transform/derivation.h"
 
@@ -124,34 +123,15 @@ Value WithTrueFlags(Value args, const Derivation& derivation) {
   return args;
 }
 
-// The modules that have extra state under every layer spec. GPT drops its output layer's, and BERT,
-// which is known by its head, does not.
-std::optional<std::string> ExtraStateKey(const std::string& name) {
-  if (name == "lm_head.dense.weight") return fmt::format("output_layer.{}", kExtraState);
-  const WeightKey key(name);
-  const bool is_linear = key.stack.empty() ? name == "lm_head.output_layer.weight"
-                                           : key.path.find(".linear_") != std::string::npos;
-  if (!is_linear || !name.ends_with(".weight")) return std::nullopt;
-  return fmt::format("{}.{}", name.substr(0, name.rfind('.')), kExtraState);
-}
-
-void AddExtraStates(Derivation& derivation) {
-  const Source& source = *derivation.base;
-  const std::string none = EncodeValue(Value::List({Value()}));
-  for (const TensorInfo& tensor : source.tensors()) {
-    const std::optional<std::string> key = ExtraStateKey(tensor.name);
-    const size_t leading = WeightKey(tensor.name).leading_dims();
-    if (!key || tensor.shape.size() <= leading || tensor.size_bytes() == 0) continue;
-    Dims grid = tensor.shape;
-    grid.resize(leading);
-    if (grid.empty()) grid = {1};
-    if (ElementCount(grid) > kMaxParameters) continue;
-    for (const Dims& position : Positions(grid)) {
-      std::string name = ShardedObjectName(*key, position, grid);
-      if (!source.FindObject(name))
-        derivation.objects.push_back({{std::move(name), false, std::ssize(none)}, 0, none});
-    }
-  }
+// The arguments take the place of a YAML file, except of one that Megatron-Bridge can still use.
+void DropStaleSettings(Derivation& derivation, const Value& old_args, const Value& args) {
+  const std::string& path = derivation.base->path();
+  const bool is_stale =
+      ParallelismOf(old_args, path) != ParallelismOf(args, path) || IsSet(args, kJoinedArgument);
+  std::erase_if(derivation.objects, [&](const Derivation::Object& object) {
+    return object.info.name == kNemoSettingsObject ||
+           (is_stale && object.info.name == kBridgeSettingsObject);
+  });
 }
 
 }  // namespace
@@ -180,7 +160,10 @@ SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
   derivation.SetValue("args", WithTrueFlags(args, derivation));
   // Without it Megatron takes the checkpoint for its first version, and reorders the attention.
   if (!source->FindObject("checkpoint_version")) derivation.SetValue("checkpoint_version", 3.0);
-  AddExtraStates(derivation);
+  // --use-checkpoint-args reads it even from a release.
+  if (!source->FindObject("iteration")) derivation.SetValue("iteration", 0);
+  DropStaleSettings(derivation, old_args, args);
+  AddExtraStates(derivation, args);
   return std::move(derivation).Finish();
 }
 

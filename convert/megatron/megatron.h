@@ -10,7 +10,12 @@
 
 namespace shardkeep {
 
-// A run directory or one iteration's, by the names in it, so a damaged one counts.
+// The objects that hold the settings of Megatron-Bridge and of NeMo 2, which store no arguments.
+inline constexpr const char* kBridgeSettingsObject = "files/run_config.yaml";
+inline constexpr const char* kNemoSettingsObject = "files/context/model.yaml";
+
+// Whether `path` is the directory of a run or of one iteration. NeMo's counts as an iteration. Only
+// the names in it are looked at, so a damaged one counts.
 bool IsMegatronDirectory(FileSystem& fs, const std::string& path);
 bool IsMegatronIteration(FileSystem& fs, const std::string& path);
 
@@ -32,9 +37,13 @@ bool IsOptimizerBucket(const TensorInfo& tensor);
 // (kUnsupported), with the reason, if the names cannot be proved.
 SourcePtr NameOptimizerBuckets(SourcePtr source, const Context& context);
 
-// Of a source that has Megatron's names. The files keep what they need of it alive.
-std::vector<ExportFile> PlanMegatronExport(const SourcePtr& source,
-                                           const std::optional<Layout>& layout,
-                                           const Context& context);
+struct MegatronExport {
+  SourcePtr state;  // What the files hold, with the arguments as they are written.
+  std::vector<ExportFile> files;
+};
+
+// The source must have Megatron's names. The files keep what they need of it alive.
+MegatronExport PlanMegatronExport(const SourcePtr& source, const std::optional<Layout>& layout,
+                                  const Context& context);
 
 }  // namespace shardkeep

@@ -207,10 +207,25 @@ std::vector<WeightRule> ParseWeightRules(const toml::node& node) {
   return {rule, BiasOf(rule, section.Expression("bias", ""), node)};
 }
 
+// Returns the condition and the text.
+std::pair<std::string, std::string> ParseNeed(const toml::node& node) {
+  const Section section(node, {"when", "text"});
+  section.Required("text");
+  return {section.Expression("when", "True"), section.Text("text")};
+}
+
+SettingsClasses ParseSettingsClasses(const toml::node& node) {
+  const Section section(node, {"names", "stated"});
+  SettingsClasses classes{.names = Strings(section.Required("names"))};
+  if (const toml::node* stated = section.Find("stated")) classes.stated = Strings(*stated);
+  return classes;
+}
+
 void ParseTranslation(const toml::node& node, Translation& into) {
   const Section section(
       node, {"when", "understands", "args_must", "config_must", "carried", "args", "config",
-             "hints", "warnings", "weights", "derived", "derived_from_config", "neutral"});
+             "hints", "needs", "warnings", "classes", "weights", "derived", "derived_from_config",
+             "neutral", "doubtful", "from_settings", "compared", "flags"});
   into.when = section.Expression("when", into.when);
   if (const toml::node* names = section.Find("understands"))
     Prepend(into.understands, Strings(*names));
@@ -223,13 +238,14 @@ void ParseTranslation(const toml::node& node, Translation& into) {
   Assign(into.derived, section.Find("derived"));
   Assign(into.derived_from_config, section.Find("derived_from_config"));
   Assign(into.neutral, section.Find("neutral"));
-  const auto parse_warning = [](const toml::node& item) {
-    const Section warning(item, {"when", "text"});
-    warning.Required("text");
-    return std::pair(warning.Expression("when", "True"), warning.Text("text"));
-  };
-  for (const auto& [condition, text] : section.Each("warnings", parse_warning))
-    into.warnings[condition] = text;
+  Assign(into.doubtful, section.Find("doubtful"));
+  Assign(into.from_settings, section.Find("from_settings"));
+  Assign(into.flags, section.Find("flags"));
+  Prepend(into.compared, section.Each("compared", ExpressionOf));
+  Prepend(into.classes, section.Each("classes", ParseSettingsClasses));
+  for (const std::string_view key : {"needs", "warnings"}) {
+    for (const auto& [condition, text] : section.Each(key, ParseNeed)) into.needs[condition] = text;
+  }
   std::vector<WeightRule> weights;
   for (const std::vector<WeightRule>& rules : section.Each("weights", ParseWeightRules))
     weights.insert(weights.end(), rules.begin(), rules.end());
@@ -259,7 +275,6 @@ Rules ParseRules(std::string_view text, const std::string& origin) {
   rules.name = section.Get<std::string>("name", origin, "a string");
   rules.base_prefix = section.Get("base_prefix", rules.base_prefix, "a string");
   rules.stacks = section.Get("stacks", rules.stacks, "true or false");
-  rules.model_types.clear();
   if (const toml::node* types = section.Find("model_types")) rules.model_types = Strings(*types);
   if (const toml::node* sizes = section.Find("sizes")) {
     for (const auto& [size, keys] : TableOf(*sizes))

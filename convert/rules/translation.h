@@ -29,6 +29,12 @@ struct WeightRule {
 
 using Assignments = std::map<std::string, std::string>;
 
+// Classes of Megatron-Bridge or NeMo whose settings say all about what the model computes.
+struct SettingsClasses {
+  std::vector<std::string> names;   // Globs for the `_target_` in a YAML file.
+  std::vector<std::string> stated;  // Settings whose default depends on the class.
+};
+
 struct Translation {
   std::string when;  // The arguments for which this is the architecture. Empty if there is none.
   std::vector<std::string> understands;  // Arguments that need not have their neutral value.
@@ -37,7 +43,9 @@ struct Translation {
   Assignments args;    // From the configuration.
   Assignments config;  // From the arguments. A configuration that is given must agree with them.
   Assignments hints;   // Likewise, but it need not.
-  std::map<std::string, std::string> warnings;  // By their condition on the arguments.
+  // What a Megatron job needs beyond its flags, by the condition on the arguments.
+  std::map<std::string, std::string> needs;
+  std::vector<SettingsClasses> classes;
   std::vector<std::string> carried;  // Patterns of tensors that Megatron has no place for.
   std::vector<WeightRule> weights;
 
@@ -47,7 +55,11 @@ struct Translation {
   Assignments derived_from_config;
 
   // Only in those rules.
-  Assignments neutral;  // For arguments that change the arithmetic, the value that does not.
+  Assignments neutral;   // For arguments that change the arithmetic, the value that does not.
+  Assignments doubtful;  // For arguments that a job may have ignored, the value that it then used.
+  Assignments from_settings;          // The arguments, from the settings in a YAML file.
+  std::vector<std::string> compared;  // Expressions on which arguments and settings must agree.
+  Assignments flags;                  // The flags of Megatron-LM, from the arguments.
 };
 
 }  // namespace shardkeep

@@ -2,13 +2,19 @@ target_sources(shardkeep_convert PRIVATE
   architecture.cc
   arguments.cc
   hyperparameters.cc
+  job_flags.cc
   links.cc
+  master_proof.cc
   master_weights.cc
+  megatron_model.cc
   refit.cc
   remainders.cc
+  settings.cc
+  settings_file.cc
   small_reads.cc
   steps.cc
   to_hf.cc
   to_megatron.cc
+  vocabulary.cc
   weight_links.cc
 )

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include <fmt/format.h>
+
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/pickle/python.h"
@@ -37,18 +39,22 @@ std::optional<std::string> FirstUnmet(const std::vector<std::string>& conditions
 
 std::optional<std::string> Obstacle(const Translation& translation, const Variables& args) {
   const Translation& common = MegatronRules().megatron;
+  std::vector<std::string> changed;
   for (const auto& [name, neutral] : common.neutral) {
     const Value value = Evaluate(name, args);
-    if (value.kind() == Value::Kind::kNull || AreEqual(value, Evaluate(neutral, {})) ||
-        std::ranges::count(translation.understands, name) > 0) {
-      continue;
-    }
-    return fmt::format("the argument {} is {}, which changes what the model computes", name,
-                       FormatValue(value));
+    if (IsNeutral(name, value) || std::ranges::count(translation.understands, name) > 0) continue;
+    changed.push_back(fmt::format("{} is {}", name, FormatValue(value)));
   }
+  if (!changed.empty())
+    return fmt::format("{}, which changes what the model computes", fmt::join(changed, " and "));
   const Variables variables = WithDerived(args, translation);
   if (auto unmet = FirstUnmet(translation.args_must, variables)) return unmet;
   return FirstUnmet(common.args_must, variables);
+}
+
+bool IsMeantFor(const Rules& rules, const Variables& args) {
+  const Translation& translation = rules.megatron;
+  return !translation.when.empty() && Holds(translation.when, WithDerived(args, translation));
 }
 
 void RequireTranslation(const Rules& rules, const std::string& path) {
@@ -57,6 +63,33 @@ void RequireTranslation(const Rules& rules, const std::string& path) {
        "{}: the {} rules do not say what Megatron calls the weights. Give a rule file with "
        "[[megatron.weights]], as docs/rules.md describes.",
        path, Quoted(rules.name));
+}
+
+// Arguments of any origin go through this, so that it does not matter how they spell a value.
+Variables AsConfig(const Rules& rules, const Variables& args) {
+  return EvaluateAll(rules.megatron.config, WithDerived(args, rules.megatron));
+}
+
+// Returns the first key of the configuration on which the two differ.
+std::optional<std::string> FirstDifference(const Variables& a, const Variables& b) {
+  for (const auto& [key, value] : a) {
+    if (!AreEqual(value, b.at(key))) return key;
+  }
+  return std::nullopt;
+}
+
+// Returns the arguments as they are stored, and then with each choice of the doubtful ones ignored.
+std::vector<Variables> ReadingsOf(const Variables& args) {
+  std::vector<Variables> readings = {args};
+  if (!AreFromCommandLine(args)) return readings;
+  for (const auto& [name, ignored] : EvaluateAll(MegatronRules().megatron.doubtful, args)) {
+    if (AreEqual(ignored, Evaluate(name, args))) continue;
+    for (size_t i = 0, count = readings.size(); i < count; ++i) {
+      readings.push_back(readings[i]);
+      readings.back()[name] = ignored;
+    }
+  }
+  return readings;
 }
 
 }  // namespace
@@ -83,16 +116,18 @@ std::string Spelling::Of(const std::string& name, const Rules& rules) const {
   return !has_base_prefix && name.starts_with(prefix) ? name.substr(prefix.size()) : name;
 }
 
+const Rules* RulesThatFit(const Variables& args) {
+  const auto found = std::ranges::find_if(BuiltinRules(), [&](const Rules& rules) {
+    return IsMeantFor(rules, args) && !Obstacle(rules.megatron, args);
+  });
+  return found != BuiltinRules().end() ? &*found : nullptr;
+}
+
 const Rules& ChooseRules(const Variables& args, const std::string& path) {
-  const Rules* closest = nullptr;
+  if (const Rules* rules = RulesThatFit(args)) return *rules;
   for (const Rules& rules : BuiltinRules()) {
-    const Translation& translation = rules.megatron;
-    if (translation.when.empty() || !Holds(translation.when, WithDerived(args, translation)))
-      continue;
-    if (!Obstacle(translation, args)) return rules;
-    if (closest == nullptr) closest = &rules;
+    if (IsMeantFor(rules, args)) CheckArgs(rules, args, path);
   }
-  if (closest != nullptr) CheckArgs(*closest, args, path);
   Fail(ErrorKind::kUnsupported,
        "{}: no built-in architecture has these stored arguments. Give a rule file with --rules.",
        path);
@@ -138,20 +173,45 @@ Variables ConfigFromArgs(const Rules& rules, const Variables& args) {
   return config;
 }
 
-void CheckSameModel(const Rules& rules, const Variables& stored, const Variables& configured,
-                    const std::string& path) {
-  // Both take the same way, so that it does not matter how either side spells a value.
-  const auto as_config = [&](const Variables& args) {
-    return EvaluateAll(rules.megatron.config, WithDerived(args, rules.megatron));
-  };
-  const Variables given = as_config(configured);
-  for (const auto& [key, value] : as_config(stored)) {
-    if (AreEqual(value, given.at(key))) continue;
+void CheckModelType(const Rules& rules, const ModelConfig& config, const std::string& path) {
+  RequireTranslation(rules, path);
+  if (std::ranges::count(rules.model_types, AsciiLower(config.model_type)) > 0) return;
+  Fail(ErrorKind::kUnsupported,
+       "{}: config.json has {}, which the {} rules do not list, so it may have settings that they "
+       "do not know. Give a rule file that is written for it and lists it under model_types.",
+       path,
+       config.model_type.empty() ? "no model_type" : "the model_type " + Quoted(config.model_type),
+       Quoted(rules.name));
+}
+
+void CheckNotInDoubt(const Rules& rules, const Variables& args, const std::string& path) {
+  const Variables stored = AsConfig(rules, args);
+  for (const Variables& reading : ReadingsOf(args)) {
+    const Variables other = AsConfig(rules, reading);
+    const std::optional<std::string> key = FirstDifference(stored, other);
+    if (!key) continue;
     Fail(ErrorKind::kInvalidArgument,
-         "{}: {} is {} by config.json, but {} by the stored arguments. Give this model's "
-         "configuration with --config, or none, to have one built.",
-         path, Printable(key), FormatValue(given.at(key)), FormatValue(value));
+         "{}: {} is {} by the stored arguments, but {} if the job's model builder ignored the "
+         "argument {}, as Megatron-LM's own can. Give a config.json with the value that the job "
+         "used with --config.",
+         path, Printable(*key), FormatValue(stored.at(*key), 200), FormatValue(other.at(*key), 200),
+         FirstDifference(args, reading).value_or(*key));
   }
+}
+
+Variables ReadingThatAgrees(const Rules& rules, const Variables& stored,
+                            const Variables& configured, const std::string& path) {
+  const Variables given = AsConfig(rules, configured);
+  for (const Variables& reading : ReadingsOf(stored)) {
+    if (!FirstDifference(AsConfig(rules, reading), given)) return reading;
+  }
+  const Variables own = AsConfig(rules, stored);
+  const std::string key = FirstDifference(own, given).value_or("");
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: {} is {} by config.json, but {} by {}. Give this model's configuration with --config, "
+       "or none, to have one built.",
+       path, Printable(key), FormatValue(given.at(key), 200), FormatValue(own.at(key), 200),
+       OriginOf(stored));
 }
 
 }  // namespace shardkeep

@@ -11,7 +11,7 @@ namespace shardkeep {
 
 // How a model in transformers was written, where there is a choice. It travels in the arguments.
 struct Spelling {
-  static constexpr const char* kArgument = "hf_spelling";
+  static constexpr const char* kArgument = kSpellingArgument;
 
   bool has_base_prefix = true;
   bool head_differs = false;        // From the embedding, though the configuration ties them.
@@ -25,7 +25,9 @@ struct Spelling {
   std::string Of(const std::string& name, const Rules& rules) const;
 };
 
-// The built-in rules that can express a model with these arguments.
+// Both return the built-in rules that can express a model with these arguments. If there are none,
+// the first returns null, and the second throws Error (kUnsupported) with the reason.
+const Rules* RulesThatFit(const Variables& args);
 const Rules& ChooseRules(const Variables& args, const std::string& path);
 
 // Throws Error (kUnsupported) if the rules do not describe what such a model computes.
@@ -37,9 +39,15 @@ Variables ArgsFromConfig(const Rules& rules, const ModelConfig& config, const Sp
 
 Variables ConfigFromArgs(const Rules& rules, const Variables& args);
 
-// Throws Error (kInvalidArgument) unless stored arguments and those made from a configuration
-// describe one model.
-void CheckSameModel(const Rules& rules, const Variables& stored, const Variables& configured,
-                    const std::string& path);
+// Throws Error (kUnsupported) unless the rules list the configuration's model type.
+void CheckModelType(const Rules& rules, const ModelConfig& config, const std::string& path);
+
+// Throws Error (kInvalidArgument) if the job may have ignored an argument that changes the model.
+void CheckNotInDoubt(const Rules& rules, const Variables& args, const std::string& path);
+
+// Returns the stored arguments, in which the doubtful ones are as `configured` decides. Throws
+// Error (kInvalidArgument) if the two describe different models however that is decided.
+Variables ReadingThatAgrees(const Rules& rules, const Variables& stored,
+                            const Variables& configured, const std::string& path);
 
 }  // namespace shardkeep

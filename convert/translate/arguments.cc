@@ -5,7 +5,6 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/names.h"
 #include "convert/pickle/python.h"
 
 namespace shardkeep {
@@ -29,6 +28,20 @@ Value ArgsObject(const Variables& args) {
   return Instance(std::string(kNamespaceClass), Value::Dict({args.begin(), args.end()}));
 }
 
+bool AreFromCommandLine(const Variables& args) {
+  return !args.contains(kSpellingArgument) && !args.contains(kSettingsArgument);
+}
+
+std::string OriginOf(const Variables& args) {
+  const Value file = Evaluate(kSettingsArgument, args);
+  return Printable(StringOf(&file).value_or("the stored arguments"));
+}
+
+bool IsNeutral(const std::string& name, const Value& value) {
+  return value.kind() == Value::Kind::kNull ||
+         AreEqual(value, Evaluate(MegatronRules().megatron.neutral.at(name), {}));
+}
+
 Variables EvaluateAll(const Assignments& assignments, const Variables& variables) {
   Variables results;
   for (const auto& [name, expression] : assignments)
@@ -46,7 +59,7 @@ Variables WithDerived(Variables args, const Translation& translation) {
 Variables WithFactsOf(const Source& source, Variables args) {
   std::set<std::string> modules;
   for (const TensorInfo& tensor : source.tensors()) {
-    modules.emplace(NameComponents(tensor.name).front());
+    modules.insert(tensor.name.substr(0, tensor.name.find('.')));
     if (tensor.name == kWordEmbeddings && !tensor.shape.empty())
       args["padded_vocab_size"] = tensor.shape[0];
   }

@@ -12,11 +12,24 @@
 namespace shardkeep {
 
 inline constexpr const char* kArgsObject = "args";
+// Only arguments that Shardkeep made have one of these: the first if they come from a config.json,
+// and the second, which holds the file's name, if they come from a YAML file.
+inline constexpr const char* kSpellingArgument = "hf_spelling";
+inline constexpr const char* kSettingsArgument = "settings_file";
 inline constexpr const char* kWordEmbeddings = "embedding.word_embeddings.weight";
 
 // Empty unless the source has an object "args" that describes a Megatron model.
 std::optional<Variables> ReadArgs(const Source& source);
 Value ArgsObject(const Variables& args);
+
+// Whether Megatron-LM stored them as it parsed them, so that its job may have ignored some.
+bool AreFromCommandLine(const Variables& args);
+
+// Says where the arguments come from, for a message.
+std::string OriginOf(const Variables& args);
+
+// Whether `value` is None or the one that [megatron.neutral] has for the argument `name`.
+bool IsNeutral(const std::string& name, const Value& value);
 
 Variables EvaluateAll(const Assignments& assignments, const Variables& variables);
 

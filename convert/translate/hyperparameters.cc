@@ -1,10 +1,13 @@
 #include "convert/translate/hyperparameters.h"
 
-#include <map>
+#include <set>
 #include <string>
+#include <vector>
 
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "convert/megatron/arguments.h"
-#include "convert/names.h"
+#include "convert/megatron/optimizer_keys.h"
 #include "convert/pickle/python.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/small_reads.h"
@@ -12,51 +15,104 @@
 namespace shardkeep {
 namespace {
 
-using megatron::ObjectOrNone;
+[[noreturn]] void RefuseOptimizer(const Source& source, const std::string& problem) {
+  Fail(ErrorKind::kUnsupported,
+       "{}: {}, so training could not resume as it was. To translate the weights alone, leave the "
+       "optimizer out with --exclude, such as --exclude '*optim*'.",
+       source.path(), problem);
+}
 
-// They are one list, or else taken apart as "<optimizer>.param_groups.<group>.<field>".
-Value::Items ParameterGroups(const Source& source) {
-  std::map<std::string, Value::Entries> fields;
-  for (const ObjectInfo& object : source.objects()) {
-    if (!IsOptimizerState(object.name) || object.name.find(".param_groups") == std::string::npos)
-      continue;
-    const Value value = ObjectOrNone(source, object.name);
-    if (object.name.ends_with(".param_groups") && IsSequence(value)) return value.items();
-    const size_t dot = object.name.rfind('.');
-    fields[object.name.substr(0, dot)].emplace_back(object.name.substr(dot + 1), value);
-  }
-  Value::Items groups;
-  for (const auto& [group, entries] : fields) groups.push_back(Value::Dict(entries));
-  return groups;
+// The count is a tensor, a number, or a dict of numbers by parameter.
+void AddStepsIn(const Source& source, const std::string& name, std::set<int64_t>& steps) {
+  const auto add = [&](std::optional<int64_t> step) {
+    if (step) steps.insert(*step);
+  };
+  if (const std::optional<size_t> tensor = source.FindTensor(name))
+    return add(CountIn(source, *tensor));
+  const Value value = source.ReadObject(name);
+  add(CountIn(value));
+  for (const auto& [parameter, step] : EntriesOf(&value)) add(CountIn(step));
 }
 
 }  // namespace
 
-std::optional<int64_t> StoredOptimizerStep(const Source& source) {
-  if (const auto step = CountIn(ObjectOrNone(source, "optimizer.step"))) return step;
-  // With experts, Megatron has several optimizers, by number.
-  const Value all = ObjectOrNone(source, "optimizer");
-  const bool is_chain = all.kind() == Value::Kind::kDict && !all.entries().empty() &&
-                        all.entries()[0].first == Value(0);
-  const Variables objects = {{"optimizer", is_chain ? all.entries()[0].second : all}};
-  return CountIn(Evaluate("optimizer['optimizer']['param_groups'][0]['step']", objects));
+std::optional<int64_t> StoredOptimizerStep(const Source& source, const OptimizerState& optimizer) {
+  std::set<int64_t> steps;
+  if (optimizer.step) AddStepsIn(source, *optimizer.step, steps);
+  for (const auto& [parameter, entries] : optimizer.parameters) {
+    if (entries.contains("step")) AddStepsIn(source, entries.at("step"), steps);
+  }
+  // Fused optimizers, and so Megatron's, count in their groups. An empty group stays at 0.
+  Value::Items groups = optimizer.groups;
+  for (const Value& fields : megatron::SplitChain(megatron::ObjectOrNone(source, "optimizer"))) {
+    const Value::Items& own = ItemsOf(FieldOf(FindField(fields, "optimizer"), "param_groups"));
+    groups.insert(groups.end(), own.begin(), own.end());
+  }
+  for (const Value& group : steps.empty() ? groups : Value::Items()) {
+    if (const int64_t step = CountIn(Evaluate("group['step']", {{"group", group}})).value_or(0))
+      steps.insert(step);
+  }
+  if (steps.size() > 1) {
+    RefuseOptimizer(source, fmt::format("the parameters have taken from {} to {} steps, and a "
+                                        "translation keeps one count for all",
+                                        *steps.begin(), *steps.rbegin()));
+  }
+  return steps.empty() ? std::nullopt : std::optional(*steps.begin());
 }
 
-Variables AdamArgs(const Source& source) {
+Variables AdamArgs(const Source& source, const OptimizerState& optimizer) {
   const Assignments arguments = {{"lr", "group['lr']"},
                                  {"adam_beta1", "group['betas'][0]"},
                                  {"adam_beta2", "group['betas'][1]"},
                                  {"adam_eps", "group['eps']"},
                                  {"weight_decay", "group['weight_decay']"}};
+  const Assignments other_updates = {
+      {"maximize", "group['maximize']"},
+      {"no bias correction", "group['bias_correction'] == False"},
+      {"weight decay in the gradient",
+       "group['decoupled_weight_decay'] == False and group['weight_decay']"}};
   Variables args;
-  for (const Value& group : ParameterGroups(source)) {
+  for (const Value& group : optimizer.groups) {
+    for (const auto& [update, condition] : other_updates) {
+      if (Holds(condition, {{"group", group}}))
+        RefuseOptimizer(source, "the optimizer uses " + update + ", unlike Megatron's AdamW");
+    }
     for (const auto& [name, value] : EvaluateAll(arguments, {{"group", group}})) {
       if (!FloatOf(&value)) continue;
       Value& known = args.emplace(name, value).first->second;
-      if (name == "weight_decay" && FloatOf(&value) > FloatOf(&known)) known = value;
+      if (name == "weight_decay" && !IsTrue(known)) known = value;
+      if (AreEqual(known, value) || (name == "weight_decay" && !IsTrue(value))) continue;
+      RefuseOptimizer(source, fmt::format("the parameter groups have {} and {} as {}, and "
+                                          "Megatron's have one value",
+                                          FormatValue(known), FormatValue(value), name));
     }
   }
   return args;
+}
+
+void CheckOnlyAdamState(const Source& source, const OptimizerState& optimizer) {
+  const std::set<std::string, std::less<>> adam_keys = {std::string(kMasterStateKey), "exp_avg",
+                                                        "exp_avg_sq", "step"};
+  std::vector<std::string> names;
+  for (const auto& [parameter, entries] : optimizer.parameters) {
+    const bool has_one_moment = entries.contains("exp_avg") != entries.contains("exp_avg_sq");
+    for (const auto& [key, name] : entries) {
+      const bool is_unset = source.FindObject(name) && source.ReadObject(name) == Value();
+      if (adam_keys.contains(key) ? has_one_moment && key.starts_with("exp_avg") : !is_unset)
+        names.push_back(name);
+    }
+  }
+  for (const std::string& name : optimizer.unknown) {
+    // A single number, such as a loss scale, is no state of a parameter.
+    const std::optional<size_t> tensor = source.FindTensor(name);
+    if (tensor && ElementCount(source.tensors()[*tensor].shape) > 1) names.push_back(name);
+  }
+  if (!names.empty()) {
+    RefuseOptimizer(source,
+                    "only a master weight and both of Adam's moments are translated for "
+                    "each weight, and not " +
+                        QuotedList(names));
+  }
 }
 
 }  // namespace shardkeep

@@ -5,15 +5,21 @@
 #include <optional>
 
 #include "ckpt/model/source.h"
+#include "convert/model/optimizer_state.h"
 #include "convert/rules/expression.h"
 
 namespace shardkeep {
 
-// From the objects of a Megatron, DeepSpeed or PyTorch training state, if they tell.
-std::optional<int64_t> StoredOptimizerStep(const Source& source);
+// Returns the step count, if the source has one. Throws Error (kUnsupported) if parameters have
+// taken different numbers of steps.
+std::optional<int64_t> StoredOptimizerStep(const Source& source, const OptimizerState& optimizer);
 
-// Those of lr, adam_beta1, adam_beta2, adam_eps and weight_decay that the parameter groups of a
-// DeepSpeed or PyTorch optimizer give. Groups differ in their decay, so that is the largest.
-Variables AdamArgs(const Source& source);
+// Returns those of Megatron's arguments lr, adam_beta1, adam_beta2, adam_eps and weight_decay that
+// the parameter groups give. Throws Error (kUnsupported) if the groups differ in more than that
+// some have no decay, or ask for an update that Megatron's Adam does not make.
+Variables AdamArgs(const Source& source, const OptimizerState& optimizer);
+
+// Throws Error (kUnsupported) if the optimizer has state that is not Adam's for one parameter.
+void CheckOnlyAdamState(const Source& source, const OptimizerState& optimizer);
 
 }  // namespace shardkeep

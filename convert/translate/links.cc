@@ -106,7 +106,8 @@ std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, si
   if (!missing.empty()) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: tensor {} cannot be made, since there is nothing for {}. Check that the "
-         "configuration belongs to this model, and leave out all of its parts or none.",
+         "configuration belongs to this model. Even with --allow-incomplete, Megatron's tensors "
+         "need all of their parts or none.",
          source.path(), Quoted(name), QuotedList(missing));
   }
   const DType dtype = source.tensors()[bases.front()].dtype;

@@ -1,13 +1,17 @@
 #include "convert/translate/master_weights.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/slots.h"
+#include "convert/megatron/megatron.h"
+#include "convert/model/model_view.h"
 #include "convert/transform/derivation.h"
+#include "convert/translate/master_proof.h"
+#include "convert/translate/remainders.h"
 
 namespace shardkeep {
 namespace {
@@ -15,15 +19,6 @@ namespace {
 size_t StoredIndex(const Source& source, size_t index) {
   const std::optional<std::string>& target = source.tensors()[index].alias_of;
   return target ? source.TensorIndex(*target) : index;
-}
-
-// "model." may be a training state's key, or how the model's own names start.
-SlotTable SortTensors(const Source& source) {
-  if (HasMegatronNames(source)) return SortMegatronTensors(source);
-  SlotTable wrapped = SortWrappedTensors(source, "model.");
-  SlotTable bare = SortWrappedTensors(source, "");
-  if (bare[Slot::kMaster].size() > wrapped[Slot::kMaster].size()) return bare;
-  return wrapped;
 }
 
 // From the index of a stored weight to that of its master. A tied weight has one, under any of its
@@ -35,7 +30,6 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
     if (found == table[Slot::kWeight].end()) continue;
     const TensorInfo& master = source.tensors()[index];
     const TensorInfo& weight = source.tensors()[found->second];
-    // Transformer Engine can keep only the 16 bits that the weight lacks, as integers.
     if (master.shape != weight.shape || !IsFloat(master.dtype)) {
       Fail(ErrorKind::kUnsupported,
            "{}: tensor {} is {}, which is no whole copy of {}, which is {}. Convert without "
@@ -56,10 +50,15 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
 
 }  // namespace
 
-SourcePtr WithMasterWeights(const SourcePtr& source, bool keep_masters, const Context& context) {
-  const SlotTable table = SortTensors(*source);
+SourcePtr WithMasterWeights(SourcePtr source, bool keep_masters, const Context& context) {
+  // Naming buckets proves their masters.
+  const bool is_proved = std::ranges::any_of(source->tensors(), IsOptimizerBucket);
+  source = NameOptimizerBuckets(WithRemaindersJoined(std::move(source)), context);
+  const ModelView view(*source);
+  const ModelWeights weights = view.Weights();
+  const SlotTable table = view.Slots(weights, view.Optimizer(weights, context));
   const std::map<size_t, size_t> masters = PairMasters(*source, table);
-  Derivation derivation(source);
+  Derivation derivation(is_proved ? source : WithMastersProved(source, table));
   std::set<std::string> moved;
   std::vector<std::string> kept;
   for (const auto& [name, index] : table[Slot::kWeight]) {

@@ -3,7 +3,9 @@
 #include <set>
 #include <utility>
 
+#include "convert/hf/vocabulary_size.h"
 #include "convert/megatron/megatron.h"
+#include "convert/model/model_view.h"
 #include "convert/pickle/python.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/links.h"
@@ -23,9 +25,11 @@ std::set<std::string> PaddedKeys() {
 }
 
 // Gives the tensors of a vocabulary that has `rows` another number of them.
-void Repad(Derivation& derivation, int64_t rows, int64_t new_rows) {
+void Repad(Derivation& derivation, int64_t rows, int64_t new_rows, const Context& context) {
   const Source& source = *derivation.base;
-  const SlotTable table = SortMegatronTensors(source);
+  const ModelView view(source);
+  const ModelWeights weights = view.Weights();
+  const SlotTable table = view.Slots(weights, view.Optimizer(weights, context));
   std::vector<Link::Band> list = {{0, 0, std::min(rows, new_rows)}};
   if (new_rows > rows) list.push_back({rows - 1, rows, new_rows - rows, true});
   const auto bands = std::make_shared<const std::vector<Link::Band>>(std::move(list));
@@ -62,11 +66,12 @@ SourcePtr WithVocabularyFor(SourcePtr source, int64_t tp, const Context& context
   const int64_t rows = SizeOf("padded_vocab_size", variables, 1 << 30, source->path());
   // Where it is not known which rows are padding, none may go.
   const int64_t tokens =
-      SizeOf("true_vocab_size or padded_vocab_size", variables, rows, source->path());
+      std::max(SizeOf("true_vocab_size or padded_vocab_size", variables, rows, source->path()),
+               std::min(rows, ReadTokenizerSize(*source).tokens));
   const int64_t new_rows = PaddedVocabulary(tokens, variables, tp, source->path());
   if (new_rows == rows) return source;
   Derivation derivation(NameOptimizerBuckets(std::move(source), context));
-  Repad(derivation, rows, new_rows);
+  Repad(derivation, rows, new_rows, context);
   (*args)["padded_vocab_size"] = new_rows;
   // Or else a vocab_size that was in doubt could pass for the true one, with a larger tp.
   if (!IsTrue(variables.at("true_vocab_size"))) (*args)["vocab_size"] = Value();

@@ -1,12 +1,21 @@
 #include "convert/translate/remainders.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <optional>
 #include <utility>
 
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/memory/split_weight.h"
-#include "convert/slots.h"
+#include "ckpt/stream/stream.h"
+#include "convert/megatron/arguments.h"
+#include "convert/megatron/masters.h"
+#include "convert/model/model_view.h"
 #include "convert/transform/computed.h"
+#include "convert/transform/derivation.h"
+#include "convert/translate/arguments.h"
 
 namespace shardkeep {
 namespace {
@@ -37,10 +46,110 @@ void TakeHalf(const Box& box, std::span<const std::byte* const> inputs, std::byt
   }
 }
 
-// An earlier conversion may have taken the weights' prefix off.
-std::optional<size_t> FindWeight(const Source& source, const std::string& name) {
-  const std::optional<size_t> wrapped = source.FindTensor(TrainingName(Slot::kWeight, name));
-  return wrapped ? wrapped : source.FindTensor(name);
+bool IsRemainder(float value) {
+  return value == std::trunc(value) && value >= INT16_MIN && value <= INT16_MAX;
+}
+
+// As JoinHalves, for the remainders that Megatron has gathered into F32 buffers.
+Formula::Function WideHalvesJoiner(const Source& source, size_t tensor) {
+  return [path = source.path(), name = source.tensors()[tensor].name](
+             const Box& box, std::span<const std::byte* const> inputs, std::byte* out) {
+    for (int64_t i = 0, count = ElementCount(box.shape); i < count; ++i) {
+      const auto remainder = ElementAt<float>(inputs[1], i);
+      if (!IsRemainder(remainder)) {
+        Fail(ErrorKind::kUnsupported,
+             "{}: tensor {} should hold remainders of 16 bits, but has the value {}. Leave the "
+             "optimizer out with --exclude, and do not give --master-weights.",
+             path, Quoted(name), remainder);
+      }
+      const uint32_t master =
+          JoinMaster({ElementAt<uint16_t>(inputs[0], i), static_cast<int16_t>(remainder)});
+      std::memcpy(out + i * sizeof(master), &master, sizeof(master));
+    }
+  };
+}
+
+struct Halves {
+  size_t weight = 0;
+  size_t remainder = 0;
+  std::string master_name;
+};
+
+// Whether a precision-aware optimizer stores remainders depends on the version of Transformer
+// Engine, so the values decide: remainders are all small integers, and do not round to the weights.
+bool LookLikeRemainders(const Source& source, const std::vector<Halves>& pairs) {
+  constexpr int64_t kSampleElements = 1024;
+  bool any_differs = false;
+  for (const Halves& pair : pairs) {
+    const Box whole = WholeBox(source.tensors()[pair.weight].shape);
+    const Range range{0, std::min(kSampleElements, ElementCount(whole.shape))};
+    if (range.empty()) continue;
+    const std::string values = ReadFlat(source, pair.remainder, whole, range);
+    for (int64_t i = 0; i < range.size(); ++i) {
+      if (!IsRemainder(ElementAt<float>(AsBytes(values).data(), i))) return false;
+    }
+    any_differs = any_differs ||
+                  !megatron::RoundTo({DType::kF32, values}, DType::kBF16,
+                                     {DType::kBF16, ReadFlat(source, pair.weight, whole, range)});
+  }
+  return any_differs;
+}
+
+bool IsPrecisionAware(const Source& source) {
+  return Holds("use_precision_aware_optimizer and store_param_remainders != False",
+               ReadArgs(source).value_or(Variables()));
+}
+
+bool MayHaveRemainders(const Source& source) {
+  return std::ranges::count(source.tensors(), DType::kI16, &TensorInfo::dtype) > 0 ||
+         IsPrecisionAware(source);
+}
+
+// Returns the name of the master that takes the place of the remainder `stored`.
+std::string MasterNameFor(std::string stored, const std::string& weight) {
+  const size_t at = stored.find(kRemainderStateKey);
+  const bool is_ours =
+      at != std::string::npos && stored.substr(at + kRemainderStateKey.size()).starts_with('.');
+  return is_ours ? stored.replace(at, kRemainderStateKey.size(), kMasterStateKey)
+                 : TrainingName(Slot::kMaster, weight);
+}
+
+// Returns the remainders that have their BF16 weights. Megatron keeps them in the masters' place.
+std::vector<Halves> FindHalves(const ModelView& view) {
+  const Source& source = view.source();
+  const ModelWeights weights = view.Weights();
+  const Context quiet{.on_note = [](const std::string&) {}};
+  std::vector<Halves> narrow;
+  std::vector<Halves> wide;
+  for (const auto& [parameter, entries] : view.Optimizer(weights, quiet).parameters) {
+    const auto weight = weights.tensors.find(parameter);
+    if (weight == weights.tensors.end()) continue;
+    const TensorInfo& rounded = source.tensors()[weight->second];
+    for (const auto& [key, name] : entries) {
+      const std::optional<size_t> index = source.FindTensor(name);
+      if (!index || rounded.dtype != DType::kBF16 ||
+          source.tensors()[*index].shape != rounded.shape)
+        continue;
+      const DType dtype = source.tensors()[*index].dtype;
+      if (key == kRemainderStateKey && dtype == DType::kI16)
+        narrow.push_back({weight->second, *index, MasterNameFor(name, parameter)});
+      if (key == kMasterStateKey && (dtype == DType::kI16 || dtype == DType::kF32))
+        (dtype == DType::kI16 ? narrow : wide).push_back({weight->second, *index, name});
+    }
+  }
+  if (view.HasMegatronNames() && IsPrecisionAware(source) && LookLikeRemainders(source, wide))
+    narrow.insert(narrow.end(), wide.begin(), wide.end());
+  return narrow;
+}
+
+SourcePtr WithArgsSayingJoined(SourcePtr source) {
+  std::optional<Variables> args = ReadArgs(*source);
+  if (!args) return source;
+  (*args)["use_precision_aware_optimizer"] = false;
+  (*args)[megatron::kJoinedArgument] = true;
+  Derivation derivation(std::move(source));
+  derivation.SetValue(kArgsObject, ArgsObject(*args));
+  return std::move(derivation).Finish();
 }
 
 }  // namespace
@@ -50,32 +159,36 @@ std::string RemainderName(std::string_view name) {
 }
 
 std::vector<std::string> RemainderNames(const Source& source) {
-  const std::string prefix = RemainderName("");
+  if (!MayHaveRemainders(source)) return {};
+  const ModelView view(source);
   std::vector<std::string> names;
   for (const TensorInfo& tensor : source.tensors()) {
-    if (tensor.name.starts_with(prefix) && tensor.dtype == DType::kI16)
+    if (tensor.dtype == DType::kI16 && !tensor.shape.empty() && view.IsOptimizerState(tensor.name))
       names.push_back(tensor.name);
+  }
+  if (names.empty() && view.HasMegatronNames()) {
+    for (const Halves& pair : FindHalves(view))
+      names.push_back(source.tensors()[pair.remainder].name);
   }
   return names;
 }
 
 SourcePtr WithRemaindersJoined(SourcePtr source) {
+  if (RemainderNames(*source).empty()) return source;
   std::vector<Formula> masters;
   std::vector<size_t> joined;
-  for (const std::string& stored : RemainderNames(*source)) {
-    const std::string name = stored.substr(RemainderName("").size());
-    const size_t remainder = source->TensorIndex(stored);
-    const Dims& shape = source->tensors()[remainder].shape;
-    const std::optional<size_t> weight = FindWeight(*source, name);
-    if (!weight || source->tensors()[*weight].dtype != DType::kBF16 ||
-        source->tensors()[*weight].shape != shape) {
-      continue;
-    }
+  for (const Halves& pair : FindHalves(ModelView(*source))) {
+    const TensorInfo& remainder = source->tensors()[pair.remainder];
     masters.push_back(
-        {TrainingName(Slot::kMaster, name), DType::kF32, shape, {*weight, remainder}, JoinHalves});
-    joined.push_back(remainder);
+        {pair.master_name,
+         DType::kF32,
+         remainder.shape,
+         {pair.weight, pair.remainder},
+         remainder.dtype == DType::kI16 ? JoinHalves : WideHalvesJoiner(*source, pair.remainder)});
+    joined.push_back(pair.remainder);
   }
-  return WithComputed(std::move(source), std::move(masters), joined);
+  if (joined.empty()) return source;
+  return WithArgsSayingJoined(WithComputed(std::move(source), std::move(masters), joined));
 }
 
 SourcePtr WithMastersSplit(SourcePtr source) {

@@ -5,15 +5,15 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/find_rules.h"
-#include "convert/hf/hf_weights.h"
 #include "convert/megatron/megatron.h"
-#include "convert/names.h"
-#include "convert/slots.h"
+#include "convert/model/model_view.h"
 #include "convert/transform/derivation.h"
 #include "convert/transform/select.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/master_weights.h"
+#include "convert/translate/megatron_model.h"
 #include "convert/translate/remainders.h"
+#include "convert/translate/settings.h"
 #include "convert/translate/translate.h"
 
 namespace shardkeep {
@@ -51,40 +51,82 @@ SourcePtr WithoutObjects(SourcePtr source) {
   return std::move(derivation).Finish();
 }
 
+bool IsMegatronModel(const Source& source) { return ModelView(source).HasMegatronNames(); }
+
+bool HasMoments(const ModelView& view, const ModelWeights& weights, const Context& context) {
+  return !view.Slots(weights, view.Optimizer(weights, context))[Slot::kExpAvg].empty();
+}
+
 SourcePtr NamedLike(const SourcePtr& megatron, const Source& other, const std::string& rules_path,
                     const Context& context) {
-  const bool has_state = std::ranges::any_of(other.tensors(), [](const TensorInfo& tensor) {
-    return tensor.name.starts_with(TrainingName(Slot::kExpAvg, ""));
-  });
-  Derivation derivation(has_state ? NameOptimizerBuckets(megatron, context) : megatron);
-  if (!has_state) std::erase_if(derivation.left_out, IsOptimizerState);
-  derivation.SetBytes(std::string(kConfigObject), ReadConfigText(other).value_or(""));
   const std::optional<Rules> rules = FindRules(other, rules_path, context.fs());
-  const Rules* known = rules ? &*rules : nullptr;
-  const bool is_bare = ModelWrapper(other, known, IsTrainingState(other)).empty();
-  return ToHfNames(std::move(derivation).Finish(), known,
-                   {.weights_only = is_bare, .may_be_partial = true}, context);
+  const ModelView view(other);
+  const ModelWeights weights =
+      rules ? WeightsByRules(view, *rules, view.IsTrainingState()) : view.Weights();
+  const bool has_state = HasMoments(view, weights, context);
+  Derivation derivation(has_state ? NameOptimizerBuckets(WithSettingsAsArgs(megatron), context)
+                                  : megatron);
+  const ModelView own(*megatron);
+  std::erase_if(derivation.left_out,
+                [&](const std::string& name) { return !has_state && own.IsOptimizerState(name); });
+  derivation.SetBytes(std::string(kConfigObject), ReadConfigText(other).value_or(""));
+  return ToHfNames(std::move(derivation).Finish(), rules ? &*rules : nullptr,
+                   {.weights_only = weights.wrapper.empty(),
+                    .may_be_partial = true,
+                    .trusts_masters = true,
+                    .keeps_other_state = true},
+                   context);
 }
 
 SourcePtr BucketsNamedLike(const SourcePtr& source, const Source& other, const Context& context) {
-  const bool has_names = !SortMegatronTensors(other)[Slot::kExpAvg].empty();
-  return has_names ? NameOptimizerBuckets(source, context) : source;
+  const ModelView view(other);
+  return HasMoments(view, view.Weights(), context) ? NameOptimizerBuckets(source, context) : source;
+}
+
+// This comes before the filter, so that leaving out files cannot change the model.
+SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions& options,
+                           const Context& context) {
+  const std::optional<Naming> naming = WantedNaming(format, options);
+  const bool has_settings =
+      source->FindObject(kBridgeSettingsObject) || source->FindObject(kNemoSettingsObject);
+  const bool needs_them = naming || options.master_weights || options.dtype || CutsByRules(options);
+  if (!has_settings || !needs_them || !IsMegatronModel(*source)) return source;
+  if (naming == Naming::kHf || format == Format::kMegatron) {
+    const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
+    CheckSettingsAreComplete(*source, rules ? &*rules : nullptr);
+  }
+  return WithSettingsAsArgs(std::move(source));
+}
+
+SourcePtr KeptUnderMegatronNames(SourcePtr source, Format format, const ConvertOptions& options,
+                                 const Context& context) {
+  source = WithoutMegatronWrapper(std::move(source), context);
+  if (format == Format::kMegatron && !options.allow_incomplete) CheckMegatronModelIsWhole(*source);
+  if (format == Format::kMegatron && !source->FindObject("iteration") &&
+      source->FindObject(kNemoSettingsObject)) {
+    // NeMo counts in Lightning's way, and Megatron-LM loads no optimizer without an iteration.
+    Derivation derivation(source);
+    if (source->FindObject("global_step"))
+      derivation.SetValue("iteration", source->ReadObject("global_step"));
+    source = std::move(derivation).Finish();
+  }
+  return options.layout ? WithVocabularyFor(std::move(source), options.layout->tp, context)
+                        : source;
 }
 
 }  // namespace
 
 bool HasTrainingWrapper(const Source& original, const ConvertOptions& options) {
-  return IsTrainingState(original) &&
+  return ModelView(original).IsTrainingState() &&
          std::ranges::count(options.renames, "model.", &PrefixChange::from) == 0;
 }
 
 SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
                          const Context& context) {
-  if (options.master_weights) {
-    // Megatron's optimizer asks for masters, whatever the weights are.
-    return WithMasterWeights(NameOptimizerBuckets(WithRemaindersJoined(std::move(source)), context),
-                             format == Format::kMegatron, context);
-  }
+  source = WithSettingsRead(std::move(source), format, options, context);
+  // Megatron's optimizer asks for masters, whatever the weights are.
+  if (options.master_weights)
+    return WithMasterWeights(std::move(source), format == Format::kMegatron, context);
   // An export to Megatron names them itself, if its layout changes more than dp. But their keys
   // hold the weights' dtype, and they are proved against the weights as those were saved.
   const bool needs_names =
@@ -102,8 +144,9 @@ SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& 
 
 SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Format format,
                                 const ConvertOptions& options, const Context& context) {
-  if (RemainderNames(original).empty()) return filtered;
   const size_t kept = RemainderNames(*filtered).size();
+  if (kept == 0 && (filtered.get() == &original || RemainderNames(original).empty()))
+    return filtered;
   if (format == Format::kHf || kept == 0) {
     if (!options.master_weights &&
         std::ranges::count(filtered->tensors(), DType::kBF16, &TensorInfo::dtype) > 0) {
@@ -114,32 +157,32 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
     return filtered;
   }
   const bool casts = options.dtype.value_or(DType::kBF16) != DType::kBF16;
-  if (!casts && format != Format::kDeepSpeedUniversal &&
-      WantedNaming(format, options) != Naming::kMegatron) {
-    return filtered;
-  }
+  const std::optional<Naming> naming = WantedNaming(format, options);
+  const bool translates = naming && (naming == Naming::kMegatron) != IsMegatronModel(*filtered);
+  if (!casts && !translates && format != Format::kDeepSpeedUniversal) return filtered;
   SourcePtr joined = WithRemaindersJoined(std::move(filtered));
   const std::vector<std::string> stray = RemainderNames(*joined);
-  if (stray.size() < kept)
-    context.Note("the remainders were joined with their weights to 'optimizer.master.<name>'");
   if (!stray.empty()) {
-    context.Note(
-        "warning: these remainders mean something only beside the BF16 weights that they were "
-        "saved with, and those were not found: " +
-        QuotedList(stray));
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the remainders {} mean something only beside the BF16 weights that they were saved "
+         "with, and those were not found. Convert them with those weights, or leave them out with "
+         "--exclude.",
+         joined->path(), QuotedList(stray));
   }
+  context.Note("the remainders were joined with their weights to FP32 master weights");
   return joined;
 }
 
 SourcePtr WithArgsOf(const Source& original, SourcePtr filtered, Format format,
                      const ConvertOptions& options) {
-  if (!IsFiltered(options) || !HasMegatronNames(original) ||
-      (!WantedNaming(format, options) && !CutsByRules(options))) {
+  if (!IsFiltered(options) || (!WantedNaming(format, options) && !CutsByRules(options)) ||
+      !IsMegatronModel(original)) {
     return filtered;
   }
   Derivation derivation(std::move(filtered));
   for (const char* name : {kArgsObject, "iteration"}) {
-    if (original.FindObject(name) && !MatchesAnyGlob(options.exclude, name))
+    if (original.FindObject(name) && !derivation.base->FindObject(name) &&
+        !MatchesAnyGlob(options.exclude, name))
       derivation.SetValue(name, original.ReadObject(name));
   }
   return std::move(derivation).Finish();
@@ -149,10 +192,9 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
                      const ConvertOptions& options, const Context& context) {
   const std::optional<Naming> naming = WantedNaming(format, options);
   if (!naming) return source;
-  const bool is_megatron = HasMegatronNames(original) || HasMegatronNames(*source);
+  const bool is_megatron = IsMegatronModel(original) || IsMegatronModel(*source);
   if (is_megatron && naming == Naming::kMegatron)
-    return options.layout ? WithVocabularyFor(std::move(source), options.layout->tp, context)
-                          : source;
+    return KeptUnderMegatronNames(std::move(source), format, options, context);
   if (!is_megatron && naming == Naming::kHf) {
     if (options.naming) context.Note("the names are not Megatron's, so --names hf changes nothing");
     return source;
@@ -162,27 +204,28 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
     return ToHfNames(source, rules ? &*rules : nullptr,
                      {.weights_only = format == Format::kHf,
                       .with_tied_names = format == Format::kDeepSpeedUniversal,
-                      .may_be_partial = IsFiltered(options)},
+                      .may_be_partial = options.allow_incomplete,
+                      .trusts_masters = std::ranges::any_of(original.tensors(), IsOptimizerBucket)},
                      context);
   }
   if (!rules) FailWithoutTranslation(*source);
   return ToMegatronNames(source, *rules,
                          {.tp = options.layout.value_or(Layout()).tp,
                           .from_training_state = HasTrainingWrapper(original, options),
-                          .may_be_partial = IsFiltered(options)},
+                          .may_be_partial = options.allow_incomplete},
                          context);
 }
 
 std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const SourcePtr& b,
                                                  const std::string& rules_path,
                                                  const Context& context) {
-  const bool a_is_megatron = HasMegatronNames(*a);
+  const bool a_is_megatron = IsMegatronModel(*a);
   const SourcePtr& megatron = a_is_megatron ? a : b;
   const SourcePtr& other = a_is_megatron ? b : a;
   try {
-    if (a_is_megatron && HasMegatronNames(*b))
+    if (a_is_megatron && IsMegatronModel(*b))
       return {BucketsNamedLike(a, *b, context), BucketsNamedLike(b, *a, context)};
-    if (!HasMegatronNames(*megatron) || !other->FindObject(kConfigObject)) return {a, b};
+    if (!IsMegatronModel(*megatron) || !other->FindObject(kConfigObject)) return {a, b};
     std::pair result(WithoutObjects(NamedLike(megatron, *other, rules_path, context)),
                      WithoutObjects(other));
     context.Note(

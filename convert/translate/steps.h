@@ -12,13 +12,14 @@ namespace shardkeep {
 // Whether a "model." before the names may be a training state's key.
 bool HasTrainingWrapper(const Source& original, const ConvertOptions& options);
 
-// Before filtering: names the buckets of Megatron's optimizer if the conversion needs that, and
-// takes the master weights if it asks for them.
+// Before filtering: reads Megatron's settings and names the buckets of its optimizer if the
+// conversion needs that, and takes the master weights if it asks for them.
 SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
                          const Context& context);
 
 // After filtering: joins remainders to masters for a target that has those, and before a cast of
-// the weights that they belong to. Notes that, and also if they are left out.
+// the weights that they belong to. Notes that, and also if they are left out. Throws
+// Error (kInvalidArgument) if they must be joined and their weights are not there.
 SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Format format,
                                 const ConvertOptions& options, const Context& context);
 

@@ -5,10 +5,16 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/names.h"
+#include "convert/hf/vocabulary_size.h"
+#include "convert/megatron/megatron.h"
 #include "convert/translate/hyperparameters.h"
+#include "convert/translate/master_proof.h"
+#include "convert/translate/megatron_model.h"
+#include "convert/translate/remainders.h"
+#include "convert/translate/settings.h"
 #include "convert/translate/small_reads.h"
 #include "convert/translate/translate.h"
+#include "convert/translate/vocabulary.h"
 #include "convert/translate/weight_links.h"
 
 namespace shardkeep {
@@ -27,39 +33,33 @@ Model ModelFromArgs(const Source& source, const Rules* rules, const Variables& a
   Model model{rules, Spelling::In(args), WithFactsOf(source, args)};
   if (rules == nullptr) model.rules = &ChooseRules(model.args, source.path());
   CheckArgs(*model.rules, model.args, source.path());
-  const Value tokens = WithDerived(model.args).at("true_vocab_size");
-  model.args["vocab_size"] = IsTrue(tokens) ? tokens : model.args["padded_vocab_size"];
-  if (!IsTrue(tokens)) {
-    context.Note(
-        "the stored arguments do not tell for certain how many tokens there are, so the "
-        "vocabulary keeps its padding. To trim it, give vocab_size in a --config.");
-  }
+  CheckNotInDoubt(*model.rules, model.args, source.path());
+  model.args["vocab_size"] = TokensOf(source, model.args, std::nullopt, context);
   return model;
 }
 
 Model ModelFromConfig(const Source& source, const Rules& rules, const ModelConfig& config,
-                      const std::optional<Variables>& stored) {
+                      const std::optional<Variables>& stored, const Context& context) {
+  const std::string& path = source.path();
+  CheckModelType(rules, config, path);
   Model model{&rules, Spelling::In(stored.value_or(Variables())), {}, true};
-  const Variables configured = ArgsFromConfig(rules, config, model.spelling, source.path());
+  Variables configured = ArgsFromConfig(rules, config, model.spelling, path);
+  const std::optional<int64_t> tokens = CountIn(configured["vocab_size"]);
+  configured.erase("vocab_size");
   model.args = WithFactsOf(source, stored.value_or(configured));
-  CheckArgs(rules, model.args, source.path());
-  CheckSameModel(rules, model.args, configured, source.path());
-  const Value tokens = Evaluate("vocab_size", configured);
-  const Value known = WithDerived(model.args).at("true_vocab_size");
-  if (CountIn(tokens) < CountIn(known)) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: vocab_size is {} by config.json, but {} by the stored arguments, so tokens would be "
-         "lost. Give this model's configuration with --config, or none, to have one built.",
-         source.path(), FormatValue(tokens), FormatValue(known));
-  }
-  model.args["vocab_size"] = tokens;
+  CheckArgs(rules, model.args, path);
+  CheckArgs(rules, configured, path);
+  model.args = ReadingThatAgrees(rules, model.args, configured, path);
+  model.args["vocab_size"] = TokensOf(source, model.args, tokens, context);
+  model.args.emplace("padded_vocab_size", model.args["vocab_size"]);
   return model;
 }
 
 Model DescribeModel(const Source& source, const Rules* rules, const Context& context) {
+  CheckSettingsAreComplete(source, rules);
   const std::optional<Variables> args = ReadArgs(source);
   const std::optional<ModelConfig> config = ReadModelConfig(source);
-  if (config && rules != nullptr) return ModelFromConfig(source, *rules, *config, args);
+  if (config && rules != nullptr) return ModelFromConfig(source, *rules, *config, args, context);
   if (config) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: the tensors have Megatron's names, and there are no rules that translate them for "
@@ -82,8 +82,11 @@ class Translator {
         options_(options),
         context_(context),
         variables_(WithDerived(model_.args, model_.rules->megatron)),
-        table_(SortMegatronTensors(*source)),
-        derivation_(source) {}
+        view_(*source),
+        weights_(view_.Weights()),
+        optimizer_(options.weights_only ? OptimizerState() : view_.Optimizer(weights_, context)),
+        table_(view_.Slots(weights_, optimizer_)),
+        derivation_(options.trusts_masters ? source : WithMastersProved(source, table_)) {}
 
   SourcePtr Run() && {
     derivation_.tensors.clear();
@@ -116,22 +119,18 @@ class Translator {
   }
 
   void KeepOthers() {
-    for (const Slot slot : kSlots) {
-      if (!options_.weights_only || slot == Slot::kWeight) continue;
-      for (const auto& [name, index] : std::exchange(table_[slot], {}))
-        table_.others.push_back(index);
+    if (!options_.weights_only) {
+      if (!options_.keeps_other_state) CheckOnlyAdamState(source_, optimizer_);
+      for (const size_t index : table_.others) Keep(index, source_.tensors()[index].name);
+      return;
     }
+    std::erase_if(derivation_.left_out,
+                  [&](const std::string& name) { return view_.IsOptimizerState(name); });
     std::vector<std::string> names;
-    for (const size_t index : table_.others) {
-      const std::string& name = source_.tensors()[index].name;
-      if (!options_.weights_only) Keep(index, name);
-      if (options_.weights_only || IsOptimizerState(name)) names.push_back(name);
-    }
-    if (names.empty()) return;
-    context_.Note((options_.weights_only
-                       ? "left out the optimizer's and the training loop's state: "
-                       : "warning: this optimizer state keeps Megatron's names and layout: ") +
-                  QuotedList(names));
+    names.reserve(table_.others.size());
+    for (const size_t index : table_.others) names.push_back(source_.tensors()[index].name);
+    if (!names.empty())
+      context_.Note("left out the optimizer's and the training loop's state: " + QuotedList(names));
   }
 
   void TakeCarried() {
@@ -218,24 +217,49 @@ class Translator {
   }
 
   void SetObjects() {
-    // These belong to Megatron's modules, and hold at most the statistics of FP8 training.
+    // Extra state belongs to Megatron's modules, and holds at most the statistics of FP8 training.
+    // The configuration takes the place of the settings.
     std::erase_if(derivation_.objects, [](const Derivation::Object& object) {
-      return object.info.name.find("._extra_state") != std::string::npos;
+      const std::string& name = object.info.name;
+      return name.find("._extra_state") != std::string::npos || name == kBridgeSettingsObject ||
+             name == kNemoSettingsObject;
     });
     const std::optional<int64_t> step =
-        options_.weights_only ? std::nullopt : StoredOptimizerStep(source_);
+        options_.weights_only ? std::nullopt : StoredOptimizerStep(source_, optimizer_);
     if (step) derivation_.SetValue("optimizer.step", *step);
-    if (model_.has_config) return;
+    if (model_.has_config) {
+      UpdateConfig();
+    } else {
+      BuildConfig();
+    }
+  }
+
+  // transformers rounds the weights to the configuration's dtype as it loads them.
+  std::string WithOwnDType(const std::string& config) const {
+    const std::optional<size_t> embedding = source_.FindTensor(kWordEmbeddings);
+    return embedding ? WithConfigDType(config, source_.tensors()[*embedding].dtype) : config;
+  }
+
+  void UpdateConfig() {
+    std::string text = ReadConfigText(source_).value_or("");
+    const Value& tokens = model_.args.at("vocab_size");
+    if (Evaluate("vocab_size", ParseModelConfig(text, source_.path()).values) != tokens) {
+      text = WithConfigVocabulary(text, tokens.AsInt(), source_.path());
+      context_.Note(fmt::format("set vocab_size to {} in config.json, as the weights have it",
+                                tokens.AsInt()));
+    }
+    derivation_.SetBytes(std::string(kConfigObject), WithOwnDType(text));
+  }
+
+  void BuildConfig() {
     Variables config = ConfigFromArgs(*model_.rules, model_.args);
     config["vocab_size"] = model_.args.at("vocab_size");
     config["dtype"] = config["torch_dtype"] = "float32";
-    const std::optional<size_t> embedding = source_.FindTensor(kWordEmbeddings);
-    const DType dtype = embedding ? source_.tensors()[*embedding].dtype : DType::kF32;
-    derivation_.SetBytes(std::string(kConfigObject), WithConfigDType(FormatConfig(config), dtype));
+    derivation_.SetBytes(std::string(kConfigObject), WithOwnDType(FormatConfig(config)));
     context_.Note(
-        fmt::format("built a config.json for {} from the stored arguments. They do not name the "
-                    "special tokens, so add those with the tokenizer.",
-                    FormatValue(config["model_type"])));
+        fmt::format("built a config.json for {} from {}. It does not name the special tokens, so "
+                    "add those with the tokenizer.",
+                    FormatValue(config["model_type"]), OriginOf(model_.args)));
   }
 
   const Source& source_;
@@ -243,6 +267,9 @@ class Translator {
   const ToHfOptions& options_;
   const Context& context_;
   Variables variables_;
+  ModelView view_;
+  ModelWeights weights_;
+  OptimizerState optimizer_;
   SlotTable table_;  // What has not been translated yet.
   Derivation derivation_;
   std::map<std::string, std::string> aliases_;
@@ -250,8 +277,10 @@ class Translator {
 
 }  // namespace
 
-SourcePtr ToHfNames(const SourcePtr& source, const Rules* rules, const ToHfOptions& options,
+SourcePtr ToHfNames(SourcePtr source, const Rules* rules, const ToHfOptions& options,
                     const Context& context) {
+  source = WithoutMegatronWrapper(WithSettingsAsArgs(std::move(source)), context);
+  if (!options.weights_only) source = WithRemaindersJoined(std::move(source));
   return Translator(source, DescribeModel(*source, rules, context), options, context).Run();
 }
 

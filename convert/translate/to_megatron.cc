@@ -5,10 +5,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/hf/hf_weights.h"
-#include "convert/names.h"
+#include "convert/megatron/arguments.h"
 #include "convert/transform/cast.h"
 #include "convert/translate/hyperparameters.h"
+#include "convert/translate/job_flags.h"
+#include "convert/translate/master_proof.h"
 #include "convert/translate/small_reads.h"
 #include "convert/translate/translate.h"
 #include "convert/translate/weight_links.h"
@@ -29,6 +30,13 @@ Variables EarlierArgs(const Source& source, const Context& context) {
   for (const auto& [name, neutral] : MegatronRules().megatron.neutral) {
     if (IsTrue(Evaluate(name, args))) args[name] = Evaluate(neutral, {});
   }
+  // These would be about the job that saved them, and not about the model and the state as they
+  // are now.
+  for (const char* name :
+       {kSettingsArgument, "activation_func", "no_save_optim", "use_legacy_models",
+        "use_precision_aware_optimizer", "use_te_activation_func"}) {
+    args.erase(name);
+  }
   return args;
 }
 
@@ -40,12 +48,16 @@ class Translator {
         rules_(rules),
         options_(options),
         context_(context),
-        table_(SortWrappedTensors(*source,
-                                  ModelWrapper(*source, &rules, options.from_training_state))),
-        derivation_(source),
+        view_(*source),
+        weights_(WeightsByRules(view_, rules, options.from_training_state)),
+        optimizer_(view_.Optimizer(weights_, context)),
+        table_(view_.Slots(weights_, optimizer_)),
+        derivation_(WithMastersProved(source, table_)),
         args_(EarlierArgs(*source, context)) {}
 
   SourcePtr Run(const ModelConfig& config) && {
+    CheckModelType(rules_, config, source_.path());
+    CheckOnlyAdamState(source_, optimizer_);
     derivation_.tensors.clear();
     spelling_.has_base_prefix = std::ranges::any_of(table_[Slot::kWeight], [&](const auto& entry) {
       return entry.first.starts_with(rules_.base_prefix + ".");
@@ -58,10 +70,8 @@ class Translator {
     const std::vector<std::string> missing = ApplyRules();
     CheckComplete(source_, rules_, table_, missing, options_.may_be_partial, context_);
     LeaveOutOthers();
-    for (const auto& [condition, text] : rules_.megatron.warnings) {
-      if (Holds(condition, variables_)) context_.Note("warning: " + Printable(text));
-    }
-    args_.merge(AdamArgs(source_));
+    if (!optimizer_.parameters.empty()) TakeAdamSettings();
+    NoteJobNeeds(rules_.megatron, variables_, context_);
     args_[Spelling::kArgument] = spelling_.ToValue();
     derivation_.SetValue(kArgsObject, ArgsObject(args_));
     return Cast(std::move(derivation_).Finish(), DType::kF32, [](const TensorInfo& tensor) {
@@ -76,6 +86,9 @@ class Translator {
     for (const auto& [name, value] : ArgsFromConfig(rules_, config, spelling_, path))
       args_[name] = value;
     args_["tensor_model_parallel_size"] = options_.tp;
+    // Megatron-LM's loader reads these without a default.
+    args_.emplace("pipeline_model_parallel_size", 1);
+    args_.emplace("data_parallel_random_init", false);
     args_["padded_vocab_size"] =
         PaddedVocabulary(SizeOf("vocab_size", args_, 1 << 30, path), args_, options_.tp, path);
     CheckArgs(rules_, args_, path);
@@ -181,40 +194,42 @@ class Translator {
     }
   }
 
-  // PyTorch's optimizers count steps for each parameter, and Megatron's once.
-  void LeaveOutOthers() {
-    std::set<int64_t> steps;
+  std::vector<std::string> NamesOf(const std::vector<size_t>& tensors) const {
     std::vector<std::string> names;
-    for (const size_t index : table_.others) {
-      const std::string& name = source_.tensors()[index].name;
-      const bool is_step = IsOptimizerState(name) && name.ends_with(".step");
-      if (const std::optional<int64_t> step = is_step ? CountIn(source_, index) : std::nullopt) {
-        steps.insert(*step);
-      } else {
-        names.push_back(name);
-      }
+    names.reserve(tensors.size());
+    for (const size_t index : tensors) names.push_back(source_.tensors()[index].name);
+    return names;
+  }
+
+  void LeaveOutOthers() const {
+    if (!weights_.strays.empty()) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: Megatron's model has no place for {}, which were trained with it. To give them up, "
+           "leave them out with --exclude.",
+           source_.path(), QuotedList(NamesOf(weights_.strays)));
     }
-    if (!names.empty()) {
-      context_.Note(
-          "warning: left out tensors that are no weights of the model, or no Adam state under a "
-          "weight's name: " +
-          QuotedList(names));
-    }
-    if (const std::optional<int64_t> step = StoredOptimizerStep(source_)) steps.insert(*step);
-    if (steps.empty()) return;
-    if (!source_.FindObject("iteration")) derivation_.SetValue("iteration", *steps.rbegin());
-    if (steps.size() > 1) {
-      context_.Note(
-          fmt::format("warning: the parameters have taken from {} to {} steps, and Megatron keeps "
-                      "only the latter",
-                      *steps.begin(), *steps.rbegin()));
-    }
+    if (!weights_.others.empty())
+      context_.Note("left out what is no part of the model: " +
+                    QuotedList(NamesOf(weights_.others)));
+  }
+
+  // PyTorch's optimizers count steps for each parameter, and Megatron's once.
+  void TakeAdamSettings() {
+    for (const auto& [name, value] : AdamArgs(source_, optimizer_)) args_[name] = value;
+    const std::optional<int64_t> step = StoredOptimizerStep(source_, optimizer_);
+    if (!step) return;
+    derivation_.SetValue("optimizer.step", *step);
+    if (CountIn(megatron::ObjectOrNone(source_, "iteration")).value_or(0) == 0)
+      derivation_.SetValue("iteration", *step);
   }
 
   const Source& source_;
   const Rules& rules_;
   const ToMegatronOptions& options_;
   const Context& context_;
+  ModelView view_;
+  ModelWeights weights_;
+  OptimizerState optimizer_;
   SlotTable table_;  // What has not been translated yet.
   Derivation derivation_;
   Variables args_;
@@ -224,6 +239,17 @@ class Translator {
 };
 
 }  // namespace
+
+ModelWeights WeightsByRules(const ModelView& view, const Rules& rules, bool from_training_state) {
+  const auto is_expected = [&](const std::string& name) {
+    const std::optional<RuleMatch> match = rules.Match(name);
+    return match && match->wrapper.empty();
+  };
+  return view.Weights({.is_expected = is_expected,
+                       .is_for_transformers = true,
+                       .base_prefix = rules.base_prefix,
+                       .is_training_state = from_training_state});
+}
 
 SourcePtr ToMegatronNames(const SourcePtr& source, const Rules& rules,
                           const ToMegatronOptions& options, const Context& context) {

@@ -8,6 +8,7 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
+#include "convert/model/model_view.h"
 #include "convert/rules/rules.h"
 
 namespace shardkeep {
@@ -17,19 +18,27 @@ struct ToHfOptions {
   // optimizer.{master,exp_avg,exp_avg_sq}.<name>.
   bool weights_only = false;
   bool with_tied_names = false;  // As aliases, which a module's state dict has.
-  bool may_be_partial = false;   // Weights were left out on purpose, so missing ones are no error.
+  bool may_be_partial = false;   // Missing weights are no error.
+  // The masters need not be compared with their weights, as they have been or do not matter.
+  bool trusts_masters = false;
+  // Optimizer state that cannot be translated keeps Megatron's names, and is no error.
+  bool keeps_other_state = false;
 };
 
-// The source needs "args" or a configuration, which must agree if it has both. The result has a
-// configuration. Without `rules`, built-in ones are chosen by the arguments.
-SourcePtr ToHfNames(const SourcePtr& source, const Rules* rules, const ToHfOptions& options,
+// The source needs "args", a YAML file of settings or a configuration, and all that it has must
+// agree. The result has a configuration. Without `rules`, built-in ones are chosen by the
+// arguments.
+SourcePtr ToHfNames(SourcePtr source, const Rules* rules, const ToHfOptions& options,
                     const Context& context);
 
 struct ToMegatronOptions {
   int64_t tp = 1;                    // For which the vocabulary is padded.
-  bool from_training_state = false;  // As for HfWeights.
+  bool from_training_state = false;  // The weights may lie under a training state's key.
   bool may_be_partial = false;
 };
+
+// Returns the weights of a source that has the names of transformers, which `rules` know.
+ModelWeights WeightsByRules(const ModelView& view, const Rules& rules, bool from_training_state);
 
 // The source needs a configuration. The result has "args", with all that ToHfNames needs to give
 // the same names and bytes back.

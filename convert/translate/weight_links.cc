@@ -190,13 +190,16 @@ void CheckComplete(const Source& source, const Rules& rules, const SlotTable& ta
          source.path(), Quoted(rules.name), QuotedList(uncovered));
   }
   if (missing.empty()) return;
-  if (!may_be_partial) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: a model with these settings needs {}, which the checkpoint lacks. Check that the "
-         "configuration belongs to it, or add --include '*' to translate what is there.",
-         source.path(), QuotedList(missing));
-  }
-  context.Note("warning: the result is no whole model, since there is no " + QuotedList(missing));
+  if (!may_be_partial) FailMissing(source, missing);
+  context.Note("the result is a part of the model, without " + QuotedList(missing));
+}
+
+void FailMissing(const Source& source, const std::vector<std::string>& missing) {
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: a model with these settings needs {}, which the checkpoint lacks. Check that the "
+       "configuration belongs to it. To convert a part of a model on purpose, add "
+       "--allow-incomplete.",
+       source.path(), QuotedList(missing));
 }
 
 }  // namespace shardkeep

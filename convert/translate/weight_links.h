@@ -33,4 +33,7 @@ void CheckComplete(const Source& source, const Rules& rules, const SlotTable& ta
                    const std::vector<std::string>& missing, bool may_be_partial,
                    const Context& context);
 
+// Throws Error (kInvalidArgument), which names the weights and --allow-incomplete.
+[[noreturn]] void FailMissing(const Source& source, const std::vector<std::string>& missing);
+
 }  // namespace shardkeep

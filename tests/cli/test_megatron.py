@@ -74,15 +74,15 @@ def test_the_tracker_chooses_and_newer_iterations_are_named(tracked, name):
     [
         ("5", "names iter_0000005, which is unfinished"),
         ("9", "names iter_0000009, which is missing"),
-        (None, "latest_checkpointed_iteration.txt is missing"),
     ],
 )
-def test_a_tracker_that_leads_nowhere_falls_back_loudly(tracked, saying):
+def test_a_tracker_that_leads_nowhere_is_refused(tracked, saying):
     make_run(tracked, iter_0000002=BUCKETS, iter_0000003=WEIGHTS, iter_0000005=BUCKETS)
     Path("run/iter_0000005/metadata.json").unlink()
 
+    refused("convert", "run", "out", saying=[saying, "run/iter_0000003"])
+    TRACKER.unlink()
     assert inspected_hashes("run") == expected_hashes(WEIGHTS)
-    assert saying in shardkeep("inspect", "run").stderr
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_buckets_are_proved_against_weights_that_were_cast():
 )
 def test_names_that_cannot_be_proved_are_refused(option, saying):
     arguments = [checkpoint(BUCKETS), "out", "--to", "megatron", "--layout", "tp=1", option]
-    refused("convert", *arguments, saying=["no parameter names", saying])
+    refused("convert", *arguments, "--allow-incomplete", saying=["no parameter names", saying])
 
 
 @pytest.mark.parametrize(

@@ -229,7 +229,7 @@ def test_vocabulary_that_is_in_doubt_keeps_its_padding():
 
 @pytest.mark.parametrize(
     "change",
-    [{"rope_theta": 500}, {"num_key_value_heads": 8}, {"vocab_size": 90}, {"rms_norm_eps": 0.1}],
+    [{"rope_theta": 500}, {"num_key_value_heads": 8}, {"rms_norm_eps": 0.1}],
 )
 def test_configuration_of_another_model_is_refused(change):
     source = checkpoint("megatron_tp2_pp2")
@@ -350,7 +350,15 @@ def test_transposed_weight_is_read_about_once(dtype):
     weight = normal(1024, 2048)
     config = config_of(fixture("hf_gpt2")) | {"n_layer": 1, "n_embd": 2048, "n_inner": 1024}
     source = write_hf("in", {"h.0.mlp.c_proj.weight": weight}, **config)
-    options = ["--names", "megatron", "--include", "*", "--dtype", dtype, "--max-memory", "256MiB"]
+    options = [
+        "--names",
+        "megatron",
+        "--allow-incomplete",
+        "--dtype",
+        dtype,
+        "--max-memory",
+        "256MiB",
+    ]
     watch = {"calls": ["pread64"], "only_path": source / "model.safetensors"}
     _, calls = traced("convert", source, "out", *options, "--threads", 16, **watch)
     assert 1 <= sum(int(call.text.split()[-1]) for call in calls) / len(weight.data) < 1.2
@@ -454,9 +462,9 @@ def test_remainders_are_cut_like_their_weights():
     assert pieces[f"optimizer.remainder.{name}"] == pieces[f"model.{name}"]
 
 
-def test_cast_warns_of_remainders_whose_weights_it_cannot_find():
+def test_cast_finds_the_weights_of_remainders_or_is_refused():
     run_with_remainders("hf_gpt2")
     shardkeep("convert", "run", "renamed", "--rename", "model.=net.")
-    assert (
-        "warning: these remainders" in shardkeep("convert", "renamed", "out", "--dtype=f32").stderr
-    )
+    ours = converted("renamed", "--dtype=f32")
+    assert ours == converted("whole", "--dtype=f32", "--rename", "model.=net.")
+    refused("convert", "run", "out", "--dtype=f32", "--exclude=model.*ln_f*", saying=["remainder"])

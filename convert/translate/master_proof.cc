@@ -1,0 +1,99 @@
+#include "convert/translate/master_proof.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/memory/compare.h"
+#include "ckpt/stream/stream.h"
+#include "convert/megatron/masters.h"
+#include "convert/translate/arguments.h"
+
+namespace shardkeep {
+namespace {
+
+using megatron::Elements;
+
+bool AreRoundings(Elements masters, Elements weights) {
+  // The weights may have been cast since they were trained.
+  for (const DType trained : {weights.dtype, DType::kBF16, DType::kF16}) {
+    if (megatron::RoundTo(masters, trained, weights)) return true;
+  }
+  if (BitsPerElement(weights.dtype) != 16) return false;
+  // Optimizers that truncate, or round ties away from zero, may be off by the last place.
+  const Tolerance last_place{.absolute = 0x1p-24,
+                             .relative = weights.dtype == DType::kBF16 ? 0x1p-7 : 0x1p-10};
+  return CompareElements(masters.dtype, AsBytes(masters.bytes).data(), weights.dtype,
+                         AsBytes(weights.bytes).data(),
+                         std::ssize(weights.bytes) / ByteCount(weights.dtype, 1), last_place)
+             .count == 0;
+}
+
+void RequireRoundings(const Source& source, size_t master, size_t weight, Elements masters,
+                      Elements weights) {
+  if (AreRoundings(masters, weights)) return;
+  Fail(ErrorKind::kUnsupported,
+       "{}: the master weights {} do not round to {}. They are stale, or remainders of an "
+       "optimizer that is not recorded as precision-aware. To convert the weights as they are, "
+       "leave the optimizer out with --exclude, and do not give --master-weights.",
+       source.path(), Quoted(source.tensors()[master].name), Quoted(source.tensors()[weight].name));
+}
+
+void CompareEnds(const Source& source, size_t master, size_t weight) {
+  constexpr int64_t kSampleElements = 4096;
+  const Box whole = WholeBox(source.tensors()[weight].shape);
+  const int64_t count = ElementCount(whole.shape);
+  const int64_t head = std::min(count, kSampleElements);
+  for (const Range range : {Range{0, head}, Range{std::max(head, count - head), count}}) {
+    if (range.empty()) continue;
+    RequireRoundings(source, master, weight,
+                     {source.tensors()[master].dtype, ReadFlat(source, master, whole, range)},
+                     {source.tensors()[weight].dtype, ReadFlat(source, weight, whole, range)});
+  }
+}
+
+// Megatron stores the weights of FP8 and FP4 training, and masters of 16 bits, in wider dtypes than
+// they had, so neither is the other's rounding.
+bool HasRoundedWeights(const Source& source) {
+  const Variables args = ReadArgs(source).value_or(Variables());
+  const std::string master_dtype = FormatValue(Evaluate("main_params_dtype", args));
+  return !Holds("fp8_param_gather or fp8_param or fp4_param_gather or fp4_param", args) &&
+         master_dtype.find("float16") == std::string::npos;
+}
+
+}  // namespace
+
+SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table) {
+  if (table[Slot::kMaster].empty() || !HasRoundedWeights(*source)) return source;
+  std::map<size_t, size_t> weights;
+  for (const auto& [name, master] : table[Slot::kMaster]) {
+    const auto weight = table[Slot::kWeight].find(name);
+    if (weight == table[Slot::kWeight].end()) continue;
+    const TensorInfo& a = source->tensors()[master];
+    const TensorInfo& b = source->tensors()[weight->second];
+    const bool is_one_array = a.alias_of.value_or(a.name) == b.alias_of.value_or(b.name) ||
+                              (a.twin_group != 0 && a.twin_group == b.twin_group);
+    const bool is_comparable =
+        a.shape == b.shape && a.dtype == DType::kF32 &&
+        (b.dtype == DType::kBF16 || b.dtype == DType::kF16 || b.dtype == DType::kF32);
+    if (is_one_array || !is_comparable) continue;
+    // DeepSpeed's reader has tied each rank's file to the weights, so a whole tensor can only be
+    // stale, which its ends show without a second pass over the model.
+    if (source->contents().format.starts_with("deepspeed")) {
+      CompareEnds(*source, master, weight->second);
+    } else {
+      weights.emplace(source->TensorIndex(a.alias_of.value_or(a.name)), weight->second);
+    }
+  }
+  if (weights.empty()) return source;
+  return megatron::WithMastersCompared(std::move(source), std::move(weights),
+                                       [](const Source& from, const megatron::MasterTile& tile) {
+                                         RequireRoundings(from, tile.master, tile.weight,
+                                                          tile.masters, tile.weights);
+                                       });
+}
+
+}  // namespace shardkeep
