@@ -13,11 +13,10 @@
 namespace shardkeep {
 namespace {
 
-// Returns the files that describe the source's model. If Shardkeep made its arguments from a
-// config.json, a file of such a name has merely come along from the model's directory.
+// Returns the files that describe a model. Beside stored arguments, one of such a name may be about
+// anything else.
 std::vector<SettingsFile> SettingsThatApply(const Source& source) {
   const std::optional<Variables> args = ReadArgs(source);
-  if (args && args->contains(kSpellingArgument)) return {};
   std::vector<SettingsFile> files = ReadSettingsFiles(source);
   std::erase_if(files, [&](const SettingsFile& file) {
     if (!file.model.empty() || args) return file.model.empty();
@@ -60,12 +59,17 @@ void CheckSettingsAgree(const Variables& first, const Variables& second, const s
   }
   // A YAML file holds what the model was built from, so it decides the doubtful arguments.
   const Variables ignored = EvaluateAll(common.doubtful, first);
-  for (const auto& [name, neutral] : common.neutral) {
+  Assignments names = common.neutral;
+  names.insert(common.doubtful.begin(), common.doubtful.end());
+  for (const auto& entry : names) {
+    const std::string& name = entry.first;
     if (!a.contains(name) || !b.contains(name)) continue;
-    const auto agrees = [&, &name = name](const Value& value) {
-      return AreEqual(value, b.at(name)) || (IsNeutral(name, value) && IsNeutral(name, b.at(name)));
+    const auto agrees = [&](const Value& value) {
+      return AreEqual(value, b.at(name)) || (common.neutral.contains(name) &&
+                                             IsNeutral(name, value) && IsNeutral(name, b.at(name)));
     };
-    if (!agrees(a.at(name)) && !(ignored.contains(name) && agrees(ignored.at(name))))
+    const bool is_doubtful = AreFromCommandLine(first) && ignored.contains(name);
+    if (!agrees(a.at(name)) && !(is_doubtful && agrees(ignored.at(name))))
       refuse(name, a.at(name), b.at(name));
   }
 }
@@ -105,13 +109,15 @@ void CheckClass(const std::string& name, const SettingsFile& file,
 
 SourcePtr WithSettingsAsArgs(SourcePtr source) {
   std::optional<Variables> args = ReadArgs(*source);
-  if (args && !AreFromCommandLine(*args)) return source;
+  if (args && args->contains(kSettingsArgument)) return source;
   const std::vector<SettingsFile> files = SettingsThatApply(*source);
   if (files.empty()) return source;
   for (const SettingsFile& file : files) {
     Variables merged = ArgsFromSettings(file);
     if (args) {
       CheckSettingsAgree(*args, merged, source->path());
+      // Shardkeep's own arguments also know the vocabulary without its padding.
+      if (args->contains(kSpellingArgument)) merged.swap(*args);
       merged.merge(*args);
     }
     args = std::move(merged);

@@ -6,6 +6,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/megatron/arguments.h"
+#include "convert/megatron/megatron.h"
 #include "convert/transform/cast.h"
 #include "convert/translate/hyperparameters.h"
 #include "convert/translate/job_flags.h"
@@ -59,6 +60,10 @@ class Translator {
     CheckModelType(rules_, config, source_.path());
     CheckOnlyAdamState(source_, optimizer_);
     derivation_.tensors.clear();
+    // Beside Megatron's names, these would pass for the settings of the new checkpoint.
+    std::erase_if(derivation_.objects, [](const Derivation::Object& object) {
+      return object.info.name == kBridgeSettingsObject || object.info.name == kNemoSettingsObject;
+    });
     spelling_.has_base_prefix = std::ranges::any_of(table_[Slot::kWeight], [&](const auto& entry) {
       return entry.first.starts_with(rules_.base_prefix + ".");
     });

@@ -238,6 +238,14 @@ def test_arguments_and_yaml_must_agree(llama):
         refused("convert", source, "bad", "--to=hf", saying=[name, "run_config.yaml"])
 
 
+def test_yaml_beside_an_export_of_ours_is_read_too(llama):
+    shardkeep("convert", llama.hf, "ours", "--to", "megatron")
+    write_yaml("ours/release/run_config.yaml", {"model": SETTINGS | {"vocab_size": 128}})
+    assert llama.assert_exported("ours")["vocab_size"] == TOKENS
+    write_yaml("ours/release/run_config.yaml", {"model": SETTINGS | {"qk_l2_norm": True}})
+    refused("convert", "ours", "bad", "--to=hf", saying=["qk_l2_norm"])
+
+
 def test_configuration_decides_only_between_the_readings_of_an_argument(llama):
     source = llama.save(args=ARGS | {"use_legacy_models": True})
     refused("convert", source, "out", "--to=hf", saying=["rotary_base", "--config"])
