@@ -90,19 +90,16 @@ void ReadModelRanks(const Tag& tag) {
       tag.path(), count));
 }
 
-void RequireLatestTag(FileSystem& fs, const std::string& path) {
-  if (IsDirectory(fs, path)) return;
-  throw Incomplete(fmt::format(
-      "{}: the directory is missing, although the run names it as its latest save. Copy it too.",
-      Printable(path)));
-}
-
 // `folder` is the tag's name in `directory`, or empty if that is the tag.
 SourcePtr OpenTag(const std::string& path, const std::string& directory, const std::string& folder,
                   const Context& context) {
   FileSystem& fs = context.fs();
   const std::string tag_path = folder.empty() ? directory : JoinPath(directory, folder);
-  RequireLatestTag(fs, tag_path);
+  if (!IsDirectory(fs, tag_path)) {
+    throw Incomplete(fmt::format(
+        "{}: the directory is missing, although the run names it as its latest save. Copy it too.",
+        Printable(tag_path)));
+  }
   const bool is_universal = TagListing(fs.List(tag_path)).IsUniversal();
   Assembly assembly(context, is_universal ? "deepspeed-universal" : "deepspeed", path, directory);
   const Tag tag(assembly, folder);
@@ -230,7 +227,6 @@ std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context
   using namespace deepspeed;
   const std::optional<std::string> latest = LatestTag(context.fs(), run);
   std::vector<std::string> tags = ListTags(context.fs(), run, latest);
-  if (latest) RequireLatestTag(context.fs(), JoinPath(run, *latest));
   std::erase_if(tags, [&](const std::string& tag) {
     const bool is_newer = latest && SeriesOf(tag) == SeriesOf(*latest) && NaturalLess(*latest, tag);
     if (!is_newer || !IsUnfinished(context.fs(), run, tag)) return false;

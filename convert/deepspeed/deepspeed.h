@@ -17,7 +17,6 @@ bool IsDeepSpeedTag(FileSystem& fs, const std::string& path);
 std::optional<std::string> LatestDeepSpeedTag(FileSystem& fs, const std::string& run);
 
 // Returns the names of a run's tags, oldest first. One that is still being saved is noted instead.
-// Throws Error (kCorrupt) if the tag that the run names as its latest is missing.
 std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context& context);
 
 SourcePtr OpenDeepSpeed(const std::string& path, const Context& context);

@@ -103,6 +103,5 @@ def test_older_tag_never_stands_in_for_a_missing_latest_one():
     shutil.rmtree(run / "global_step10")
     refused("convert", run, "out", saying=["global_step10", "missing", "give run/global_step9"])
     for options in [[], ["--all"]]:
-        done = shardkeep("verify", run, *options, status=None)
-        assert done.returncode != 0
+        done = shardkeep("verify", run, *options, status=1)
         assert "global_step10" in done.stdout + done.stderr

@@ -115,9 +115,7 @@ TransformerSpec DescribeEsm(ConfigReader& config, const Source* checkpoint) {
 
   // The published checkpoints have a table of positions, which no rotary model reads.
   Inventory& inventory = spec.inventory;
-  inventory.unused_parameters = {"*contact_head.regression.*",
-                                 "*embeddings.position_embeddings.weight"};
-  inventory.buffers = inventory.unused_parameters;
+  inventory.buffers = {"*contact_head.regression.*", "*embeddings.position_embeddings.weight"};
   inventory.buffers.insert(inventory.buffers.end(),
                            {"*rotary_embeddings.inv_freq", "*embeddings.position_ids"});
   inventory.files = {{"vocab.txt", ProteinVocabularyFile()},

@@ -49,8 +49,6 @@ struct Inventory {
   // fnmatch patterns for buffers that a checkpoint may hold, and that the model computes itself.
   std::vector<std::string> buffers;
   std::vector<CarriedTensor> carried;  // `buffers` covers these too.
-  // Patterns for those of the buffers that PyTorch has as parameters, and an optimizer so numbers.
-  std::vector<std::string> unused_parameters;
   // Tokenizer files by name, for a model whose vocabulary is fixed and that comes without them.
   std::map<std::string, std::string> files;
 };
