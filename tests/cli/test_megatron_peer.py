@@ -260,6 +260,8 @@ def test_plain_optimizer_state_that_does_not_match_the_weights_is_left_out(saved
     result = shardkeep("inspect", edited(saved, "plain/legacy", edit))
     assert "mp_rank_01_000 numbers its parameters" in result.stderr
     assert "exp_avg" not in result.stdout
+    refused("convert", "run", "out", saying=["'optimizer.state'", "resume"])
+    shardkeep("convert", "run", "hf", "--to", "hf")
 
 
 @pytest.mark.parametrize("element", [0, 700])

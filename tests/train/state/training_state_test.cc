@@ -215,10 +215,11 @@ TEST_F(TrainingStateTest, RefusesStateThatAdamCannotGoOnWith) {
       {some + Steps() + Other("optim.state.transformer.ln_f.weight.exp_avg_sq", {4}, DType::kU8),
        "is U8 [4]"},
       {Moments(), "without the step count"},
-      {Other("optimizer.flat_buffer", {99}), "'optimizer.flat_buffer'"},
       {Moments() + Moments("optimizer.state.{0}"), "several optimizers"}};
   for (const auto& [tensors, saying] : cases)
     EXPECT_THAT(OptimizerRefusal(tensors), HasSubstr(saying));
+  EXPECT_THAT(OptimizerRefusal(Other("optimizer.flat_buffer", {99}), {{"optimizer.step", 5}}),
+              HasSubstr("'optimizer.flat_buffer'"));
 }
 
 TEST_F(TrainingStateTest, RefusesAStepCountThatIsNotCertain) {
