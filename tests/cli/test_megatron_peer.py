@@ -261,7 +261,8 @@ def test_plain_optimizer_state_that_does_not_match_the_weights_is_left_out(saved
     assert "mp_rank_01_000 numbers its parameters" in result.stderr
     assert "exp_avg" not in result.stdout
     refused("convert", "run", "out", saying=["'optimizer.state'", "resume"])
-    shardkeep("convert", "run", "hf", "--to", "hf")
+    # An export asks only for the configuration, which this job did not store.
+    refused("convert", "run", "hf", "--to", "hf", saying=["--config"])
 
 
 @pytest.mark.parametrize("element", [0, 700])

@@ -133,12 +133,13 @@ def test_another_model_in_an_old_run_does_not_pass_in_silence():
     assert "hf is not the model of run" in train("model.config=", "model.from=hf").stderr
 
 
-def test_optimizer_state_beside_a_model_gets_a_warning():
+def test_optimizer_state_beside_a_model_must_be_given_up():
     train()
     shardkeep("convert", "run", "hf", "--to", "hf")
     Path("hf/optimizer.pt").touch()
-    result = train("model.from=hf", "checkpoint.dir=next")
-    assert "hf/optimizer.pt: this optimizer state is not loaded" in result.stderr
+    settings = ["model.from=hf", "checkpoint.dir=next"]
+    refused(*train_arguments(*settings), saying=["hf/optimizer.pt", "optimizer.load_state"])
+    train(*settings, "optimizer.load_state=false")
 
 
 def test_given_tokenizer_replaces_all_files_of_the_models():
