@@ -1,9 +1,7 @@
 #include "convert/open_source.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
-#include <vector>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -77,49 +75,6 @@ SourcePtr OpenFile(const std::string& path, const Context& context) {
   return WithPartiality(std::move(source), std::move(partiality));
 }
 
-// `problem` is one or more sentences.
-[[noreturn]] void FailDamagedStep(const std::string& run, const std::string& step,
-                                  const std::string& problem) {
-  Fail(
-      ErrorKind::kCorrupt,
-      "{}: its newest finished step, {}, is damaged: {} To read an earlier step instead, give that "
-      "step's directory.",
-      run, Quoted(step), problem);
-}
-
-bool IsFromStep(const Source& source, const std::string& step) {
-  return source.path() == step ||
-         std::ranges::any_of(source.contents().files, [&](const StoredFile& file) {
-           return JoinPath(source.path(), file.path).starts_with(step + "/");
-         });
-}
-
-// The readers of Megatron's and DeepSpeed's runs go back to an earlier step if the newest is
-// incomplete, so this checks which step they have opened.
-SourcePtr OpenNewestStep(const std::string& run, const DirectoryFormat& format,
-                         const Context& context) {
-  FileSystem& fs = context.fs();
-  const std::optional<RunSteps> before = FindRunSteps(fs, run);
-  if (!before || before->newest.empty()) return format.open(run, context);
-  std::vector<std::string> notes;
-  Context quiet = context;
-  quiet.on_note = [&](const std::string& note) { notes.push_back(note); };
-  SourcePtr source = format.open(run, quiet);
-  // A job may have finished another step meanwhile.
-  if (IsFromStep(*source, before->newest) ||
-      IsFromStep(*source, FindRunSteps(fs, run).value_or(*before).newest)) {
-    for (const std::string& note : notes) context.Note(note);
-    return source;
-  }
-  std::string problem = "some or all of its files are missing.";
-  try {
-    if (format.matches(fs, before->newest)) format.open(before->newest, quiet);
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kCorrupt) problem = error.what();
-  }
-  FailDamagedStep(run, before->newest, problem);
-}
-
 SourcePtr OpenForeign(const std::string& path, const Context& context, const OpenOptions& options) {
   FileSystem& fs = context.fs();
   const std::optional<FileInfo> info = fs.Stat(path);
@@ -136,8 +91,7 @@ SourcePtr OpenForeign(const std::string& path, const Context& context, const Ope
         fmt::format("{}: reading the {} checkpoint. For DeepSpeed's, give its tag's directory.",
                     directory, format->name));
   }
-  return options.accept_older_step ? format->open(directory, context)
-                                   : OpenNewestStep(directory, *format, context);
+  return format->open(directory, context);
 }
 
 // Returns the newest step of a native run if another tool wrote that step, and else an empty path.
@@ -147,7 +101,12 @@ std::string ForeignNewestStep(FileSystem& fs, const std::string& run) {
   if (!steps || steps->newest.empty()) return "";
   const std::optional<StepInfo> info =
       InspectStep(fs, run, ParseStepName(BaseName(steps->newest)).value());
-  if (info && info->state == StepState::kDamaged) FailDamagedStep(run, info->path, info->problem);
+  if (info && info->state == StepState::kDamaged) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: its newest finished step, {}, is damaged: {} To read an earlier step instead, give "
+         "that step's directory.",
+         run, Quoted(info->path), info->problem);
+  }
   return info && info->state == StepState::kForeign ? info->path : "";
 }
 

@@ -8,7 +8,8 @@
 namespace shardkeep {
 
 struct OpenOptions {
-  // If the newest finished step of a run is damaged, open the latest complete one, with a note.
+  // If the newest finished step of a native run is damaged, open the latest complete one, with a
+  // note.
   bool accept_older_step = false;
   // Note a checkpoint of another format in the same directory, which is not the one that is opened.
   bool note_other_formats = true;

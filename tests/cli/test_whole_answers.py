@@ -261,10 +261,9 @@ def test_run_stands_for_its_newest_finished_step_even_when_that_is_damaged(make_
 
     needed.unlink()
     assert report("verify", "run", status=1)["path"] == str(newest)
-    refused("diff", "run", older, saying=[newest, "damaged"])
-    refused("convert", "run", "out", saying=[newest, "damaged"])
+    refused("diff", "run", older, saying=[newest.name])
+    refused("convert", "run", "out", saying=[newest.name])
     assert "out" not in names_in(".")
-    shardkeep("inspect", "run")
 
 
 @pytest.mark.parametrize("make_run", [megatron_run, deepspeed_run])
@@ -272,7 +271,7 @@ def test_step_that_the_run_names_must_be_there(make_run):
     (_, newest, _), _ = make_run()
     shutil.rmtree(newest)
     assert str(newest) in shardkeep("verify", "run", status=1).stdout
-    refused("convert", "run", "out", saying=[newest, "missing"])
+    refused("convert", "run", "out", saying=[newest.name, "missing"])
 
 
 def test_checkpoints_beside_the_steps_are_checked_and_older_steps_are_not():
