@@ -230,7 +230,7 @@ def test_no_other_file_is_opened_and_no_plugin_sought(h5py, monkeypatch):
     monkeypatch.setenv("HDF5_PLUGIN_PATH", "elsewhere")
     under = [need_tool("strace"), "-f", "--trace=%file", "-o", "calls"]
     traced("--version", calls=["open"])  # Skips where strace may not trace.
-    result = shardkeep("convert", "in.h5", "out.safetensors", under=under)
+    result = shardkeep("convert", "in.h5", "out.safetensors", "--include", "kept", under=under)
     calls = Path("calls").read_text()
     assert "in.h5" in calls
     assert "elsewhere" not in calls

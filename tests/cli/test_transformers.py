@@ -142,7 +142,11 @@ def test_transformers_takes_the_dtype_of_a_cast_export(torch, transformers):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_cast_of_arbitrary_bit_patterns_equals_torch(torch, load_file, dtype):
-    write_safetensors("in.safetensors", {"w": random_bits("F32", 1_000_003), "v": normal(999)})
+    bits = random_bits("F32", 1_000_003)
+    values = torch.frombuffer(bytearray(bits.data), dtype=torch.float32)
+    values[values.isfinite() & values.to(getattr(torch, dtype)).isinf()] = 1  # These are refused.
+    bits = bits._replace(data=values.numpy().tobytes())
+    write_safetensors("in.safetensors", {"w": bits, "v": normal(999)})
     shardkeep("convert", "in.safetensors", "out.safetensors", "--dtype", dtype)
     out = load_file("out.safetensors")
     for name, each in load_file("in.safetensors").items():

@@ -73,7 +73,9 @@ TEST_F(ConvertTest, AnyTensorsSurviveAnyChainOfFormats) {
 }
 
 TEST_F(ConvertTest, SourceIsReadOnceHoweverItIsCut) {
-  const TestTensor qkv = MakeTensor(random, "h.0.attn.c_attn.weight", DType::kF32, {2048, 3072});
+  TestTensor qkv = MakeTensor(random, "h.0.attn.c_attn.weight", DType::kF32, {2048, 3072});
+  // Without the exponent's highest bit, no value is too large for BF16.
+  for (size_t i = 3; i < qkv.bytes.size(); i += 4) qkv.bytes[i] &= ~0x40;
   Convert(Stored({qkv}), dir / "whole", base, {.max_memory_bytes = ample});
   const SourcePtr source = OpenSource(dir / "whole", base);
   for (const std::optional<DType> dtype : {std::optional<DType>(), std::optional(DType::kBF16)}) {
