@@ -8,6 +8,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
@@ -172,13 +173,50 @@ class Pruner {
     return true;
   }
 
-  void Act() const {
+  // Returns the bytes that removing a step frees. A link to a shard frees none. Throws Error if one
+  // of its entries cannot be removed because it is a directory.
+  int64_t RemovableBytes(const std::string& step) const {
+    int64_t bytes = 0;
+    std::vector<std::string> names;
+    UnlessOutOfReach([&] { names = fs().List(step); });
+    for (const std::string& name : names) {
+      if (!IsNativeFileName(name)) continue;
+      const FileInfo info = fs().StatLink(JoinPath(step, name)).value_or(FileInfo());
+      if (info.is_directory()) {
+        Fail(ErrorKind::kIo,
+             "{}: this is a directory with the name of a checkpoint's file, so its step was not "
+             "removed. Move it away, and prune again.",
+             JoinPath(step, name));
+      }
+      if (info.is_file()) bytes += info.size_bytes;
+    }
+    return bytes;
+  }
+
+  // Removes a step, and corrects `verdict` by what is there afterwards.
+  void Remove(PrunedStep& verdict) const {
+    verdict.freed_bytes = RemovableBytes(verdict.path);
+    RemoveSaves(fs(), verdict.path,
+                unfinished_.contains(verdict.step) ? Removal::kUnfinishedStep : Removal::kStep);
+    const std::optional<StepInfo> rest = InspectStep(fs(), run_, verdict.step);
+    // An unfinished rest is another process's removal, or a save that has only just begun.
+    if (!rest || rest->state == StepState::kUnfinished) return;
+    if (rest->state == StepState::kForeign) {
+      verdict.reason += "; its directory stays, with files that Shardkeep did not write";
+    } else if (rest->state == StepState::kComplete) {
+      verdict = {verdict.step, verdict.path, false, "a save committed it meanwhile"};
+    } else {
+      Fail(ErrorKind::kIo, "{}: the step could not be removed, and is {}: {}", verdict.path,
+           StepStateName(rest->state), rest->problem);
+    }
+  }
+
+  void Act() {
     std::optional<Error> failure;
-    for (const PrunedStep& verdict : verdicts_) {
+    for (PrunedStep& verdict : verdicts_) {
       if (!verdict.removed) continue;
       try {
-        RemoveSaves(fs(), verdict.path,
-                    unfinished_.contains(verdict.step) ? Removal::kUnfinishedStep : Removal::kStep);
+        Remove(verdict);
       } catch (const Error& error) {
         if (!failure) failure = error;
       }

@@ -10,8 +10,10 @@ endforeach()
 configure_file(rules/builtin.cc.in builtin_rules.cc @ONLY)
 
 add_library(shardkeep_convert
+  carried_files.cc
   check.cc
   check_one.cc
+  companion_search.cc
   companions.cc
   compare.cc
   compare_paths.cc
@@ -33,10 +35,12 @@ add_library(shardkeep_convert
   hf/hf_export.cc
   hf/hf_weights.cc
   hf/vocabulary_size.cc
+  hf/weight_copies.cc
   json_file.cc
   layout/layout.cc
   layout/layout_plan.cc
   layout/placement.cc
+  metadata.cc
   names.cc
   numbered_name.cc
   open_source.cc
@@ -50,9 +54,11 @@ add_library(shardkeep_convert
   pickle/pickle_writer.cc
   pickle/py_node.cc
   pickle/python.cc
+  pickle/text_opcodes.cc
   pickle/unpickle.cc
   prepare.cc
   recognize.cc
+  replaced_companions.cc
   replaced_files.cc
   rules/expression.cc
   rules/rule_file.cc
@@ -74,6 +80,7 @@ add_library(shardkeep_convert
   stored/record.cc
   stored/stored_array.cc
   target.cc
+  tokenizer_files.cc
   torch/flatten.cc
   torch/module_versions.cc
   torch/nesting.cc

@@ -9,8 +9,8 @@
 #include "ckpt/io/stage.h"
 #include "ckpt/same_checkpoint.h"
 #include "ckpt/save_source.h"
+#include "convert/carried_files.h"
 #include "convert/export_plan.h"
-#include "convert/hf/hf_directory.h"
 #include "convert/hf/hf_weights.h"
 #include "convert/layout/layout_plan.h"
 #include "convert/partiality.h"
@@ -66,7 +66,7 @@ class Conversion {
   Conversion(const SourcePtr& original, const std::string& path, const Context& context,
              const ConvertOptions& options)
       : path_(path), context_(context), options_(options) {
-    const Format format = report_.format = options.format ? *options.format : FormatForPath(path);
+    const Format format = report_.format = ChooseFormat(context.fs(), path, options.format);
     const bool is_cut = format == Format::kShardkeep || format == Format::kDcp;
     if (options.layout && !is_cut && format != Format::kMegatron) {
       Fail(ErrorKind::kInvalidArgument,
@@ -74,9 +74,7 @@ class Conversion {
            path, FormatName(format));
     }
     RequireWholeSource(original, format, options);
-    source_ = Prepare(original, format, options, context);
-    if (original->contents().format == FormatName(Format::kHf))
-      NoteFilesLeftBehind(*original, context);
+    source_ = Prepare(WithCarriedFiles(original, path, context), path, format, options, context);
     std::optional<Rules> rules;
     // A bad rule file is an error even where nothing needs it.
     if (!options.rules_path.empty() || format == Format::kHf ||

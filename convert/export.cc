@@ -9,6 +9,8 @@
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/stream/stream.h"
+#include "convert/companion_search.h"
+#include "convert/companions.h"
 #include "convert/safetensors/safetensors_writer.h"
 
 namespace shardkeep {
@@ -98,6 +100,21 @@ ExportFile TextFile(std::string name, std::string text) {
             WriteFile(fs, path, AsBytes(text));
             meter.Add(std::ssize(text));
           }};
+}
+
+std::vector<ExportFile> CompanionFiles(const Source& source, const std::string& prefix) {
+  const auto object_of = [](std::string_view name) {
+    return fmt::format("{}{}", kFilePrefix, name);
+  };
+  const std::vector<std::string> names = CompanionNames(source);
+  const bool has_config = std::ranges::count(names, kHfConfigName) > 0;
+  const std::vector<std::string> paths = PathsInCheckpoint(
+      names, has_config ? source.ReadObject(object_of(kHfConfigName)).AsBytes() : "");
+  std::vector<ExportFile> files;
+  files.reserve(names.size());
+  for (size_t i = 0; i < names.size(); ++i)
+    files.push_back(ObjectFile(prefix + paths[i], source, source.ObjectIndex(object_of(names[i]))));
+  return files;
 }
 
 void KeepAlive(ExportFile& file, const SourcePtr& source) {

@@ -29,6 +29,10 @@ ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<s
 ExportFile ObjectFile(std::string name, const Source& source, size_t object);
 ExportFile TextFile(std::string name, std::string text);
 
+// Returns the companions of `source` as files of a DCP, Megatron or DeepSpeed checkpoint, with
+// `prefix` before their names. The source is borrowed.
+std::vector<ExportFile> CompanionFiles(const Source& source, const std::string& prefix = "");
+
 // Gives the file a share in the source that it borrows.
 void KeepAlive(ExportFile& file, const SourcePtr& source);
 

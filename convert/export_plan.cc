@@ -1,16 +1,21 @@
 #include "convert/export_plan.h"
 
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/path.h"
+#include "convert/carried_files.h"
 #include "convert/dcp/dcp_export.h"
 #include "convert/deepspeed/deepspeed.h"
 #include "convert/hdf5/hdf5.h"
 #include "convert/hf/hf_export.h"
 #include "convert/megatron/megatron.h"
+#include "convert/metadata.h"
 #include "convert/target.h"
 #include "convert/torch/torch_export.h"
 #include "convert/translate/job_flags.h"
@@ -46,6 +51,34 @@ void NoteLosses(Contents& contents, Format format, const Context& context) {
   note("aliases, so these become copies", aliases);
 }
 
+void NoteLostMetadata(const Source& source, Format format, const Context& context) {
+  if (format != Format::kDeepSpeedUniversal) return;
+  std::vector<std::string> keys;
+  for (const auto& [key, text] : AuthorsMetadata(source)) keys.push_back(key);
+  if (keys.empty()) return;
+  context.Note(fmt::format("the {} format cannot hold metadata, so these keys are left out: {}",
+                           FormatName(format), QuotedList(keys)));
+}
+
+// The names of objects are free text, so one of them may be a directory on the way to another.
+void RequireDistinctPaths(const Source& source, std::span<const ExportFile> files) {
+  std::set<std::string> names;
+  const auto refuse = [&](const std::string& name) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: two entries of the export would both be named {}. Leave one of the objects that "
+         "start with 'files/' out with --exclude.",
+         source.path(), Quoted(name));
+  };
+  for (const ExportFile& file : files) {
+    if (!names.insert(file.name).second) refuse(file.name);
+  }
+  for (const ExportFile& file : files) {
+    for (std::string outer = ParentPath(file.name); outer != "."; outer = ParentPath(outer)) {
+      if (names.contains(outer)) refuse(outer);
+    }
+  }
+}
+
 std::vector<ExportFile> FilesOf(const SourcePtr& source, Format format, const SavePlan& plan,
                                 const ConvertOptions& options, const Context& context) {
   switch (format) {
@@ -76,7 +109,10 @@ std::vector<ExportFile> FilesOf(const SourcePtr& source, Format format, const Sa
 std::vector<ExportFile> PlanExport(const SourcePtr& source, Format format, const SavePlan& plan,
                                    const ConvertOptions& options, Contents& contents,
                                    const Context& context) {
+  RequireRoomForModules(*source, format, options);
   std::vector<ExportFile> files = FilesOf(source, format, plan, options, context);
+  RequireDistinctPaths(*source, files);
+  NoteLostMetadata(*source, format, context);
   NoteLosses(contents, format, context);
   return files;
 }

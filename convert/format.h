@@ -1,7 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <string_view>
+
+#include "ckpt/io/file_system.h"
 
 namespace shardkeep {
 
@@ -26,5 +30,10 @@ bool IsSingleFile(Format format);
 Format ParseFormat(std::string_view name);
 // By the extension; the native format if that says nothing.
 Format FormatForPath(std::string_view path);
+
+// Returns the format to write at `path`: the one that was `asked` for, or else the extension's.
+// Throws Error (kInvalidArgument) if the extension names a format that cannot be written, or if one
+// file would get the extension by which loaders recognize another format.
+Format ChooseFormat(FileSystem& fs, const std::string& path, std::optional<Format> asked);
 
 }  // namespace shardkeep

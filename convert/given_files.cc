@@ -1,24 +1,167 @@
 #include "convert/given_files.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
+#include <vector>
 
+#include <fmt/core.h>
+
+#include "ckpt/base/error.h"
+#include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "convert/carried_files.h"
+#include "convert/companion_search.h"
 #include "convert/companions.h"
 #include "convert/hf/config.h"
+#include "convert/hf/hf_directory.h"
+#include "convert/hf/weight_copies.h"
+#include "convert/stored/assembly.h"
+#include "convert/tokenizer_files.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {
+namespace {
 
-SourcePtr WithGivenFiles(SourcePtr source, const std::string& path, FileSystem& fs) {
-  Derivation derivation(std::move(source));
-  const bool is_directory = IsDirectory(fs, path);
-  for (const std::string& name : is_directory ? fs.List(path) : std::vector<std::string>()) {
-    if (!IsHfCompanionName(name)) continue;
-    derivation.SetBytes(std::string(kFilePrefix) + name,
-                        ReadFile(fs, JoinPath(path, name), kMaxCompanionBytes));
+// All of `base`, and the objects of `files` too. The two have no object's name in common.
+class SourceWithFiles final : public Source {
+ public:
+  SourceWithFiles(SourcePtr base, SourcePtr files)
+      : Source(Joined(base, files)), base_(std::move(base)), files_(std::move(files)) {}
+
+  std::vector<PiecePlace> PlacesOf(size_t tensor) const override { return base_->PlacesOf(tensor); }
+  bool IsTransposed(size_t tensor) const override { return base_->IsTransposed(tensor); }
+
+ private:
+  static Contents Joined(const SourcePtr& base, const SourcePtr& files) {
+    Contents contents = base->contents();
+    std::ranges::copy(files->objects(), std::back_inserter(contents.objects));
+    contents.require_unchanged = [base, files] {
+      for (const SourcePtr& source : {base, files}) {
+        if (source->contents().require_unchanged) source->contents().require_unchanged();
+      }
+    };
+    return contents;
   }
-  derivation.SetBytes(std::string(kConfigObject), ReadConfigAt(fs, path));
+
+  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
+    base_->Read(reads, options);
+  }
+
+  void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override {
+    const ObjectInfo& info = objects()[object];
+    const Source& holder = files_->FindObject(info.name) ? *files_ : *base_;
+    holder.ReadObjectBytes(holder.ObjectIndex(info.name), offset, out);
+  }
+
+  SourcePtr base_;
+  SourcePtr files_;
+};
+
+std::string TopEntryOf(const std::string& name) { return name.substr(0, name.find('/')); }
+
+// Returns the paths of the companions in a given directory.
+std::vector<std::string> FindGiven(const std::string& directory, const Source& source,
+                                   const Context& context) {
+  FileSystem& fs = context.fs();
+  const bool has_weights = IsHfDirectory(fs, directory);
+  std::vector<std::string> paths =
+      FindCompanions(fs, directory, has_weights ? DirectoryKind::kModel : DirectoryKind::kGiven);
+  if (has_weights && std::ranges::any_of(paths, MayBeCopyOfWeights)) {
+    try {
+      paths = CompanionNames(
+          *OpenHfDirectory(directory, {.file_system = &fs, .on_note = [](const std::string&) {}}));
+    } catch (const Error& error) {
+      // The weights need not have been downloaded for the other files to serve.
+      if (error.kind() == ErrorKind::kIo) throw;
+    }
+  }
+  RemoveCopiesOfWeights(paths, directory, source, context);
+  return paths;
+}
+
+// Removes the given files that belong to other weights than the source's.
+void RemoveOthersWeights(std::vector<std::string>& paths, std::span<const std::string> own,
+                         const std::string& directory, const Context& context) {
+  std::set<std::string> own_modules;
+  for (const std::string& name : own) {
+    if (HasWeightsExtension(name)) own_modules.insert(TopEntryOf(name));
+  }
+  const size_t adapter_files = std::erase_if(
+      paths, [](const std::string& path) { return RoleOfFile(path) == FileRole::kAdapter; });
+  if (adapter_files > 0) {
+    context.Note(directory +
+                 ": the adapter there is not taken, since it would change the source's weights.");
+  }
+  std::erase_if(paths, [&](const std::string& path) {
+    return own_modules.contains(TopEntryOf(CompanionNameAt(path)));
+  });
+}
+
+SourcePtr OpenGiven(const std::string& directory, std::span<const std::string> paths,
+                    const Context& context) {
+  Assembly assembly(context, "files", directory, directory);
+  for (const std::string& path : paths) assembly.AddCompanion(CompanionNameAt(path), path);
+  return std::move(assembly).Finish();
+}
+
+// Returns `source` without the files whose place those of `given` take.
+SourcePtr WithoutReplaced(SourcePtr source, const Source& given, const Context& context) {
+  const std::vector<std::string> own = CompanionNames(*source);
+  const std::vector<std::string> names = CompanionNames(given);
+  const auto is_unchanged = [&](const std::string& name) {
+    const std::string object = std::string(kFilePrefix) + name;
+    return source->ReadObject(object) == given.ReadObject(object);
+  };
+  std::set<std::string> replaced =
+      ReplacedTokenizerFiles({own, names, source->path(), given.path(), is_unchanged});
+  std::set<std::string> entries;
+  for (const std::string& name : names) entries.insert(TopEntryOf(name));
+  std::vector<std::string> dropped;
+  for (const std::string& name : own) {
+    if (entries.contains(TopEntryOf(name))) replaced.insert(name);
+    if (replaced.contains(name) && !std::ranges::binary_search(names, name))
+      dropped.push_back(name);
+  }
+  if (!dropped.empty()) {
+    context.Note(fmt::format("{}: its files take the place of these files of the source: {}",
+                             given.path(), QuotedList(dropped)));
+  }
+  Derivation derivation(std::move(source));
+  std::erase_if(derivation.objects, [&](const Derivation::Object& object) {
+    return given.FindObject(object.info.name) ||
+           (IsFileObject(object.info) &&
+            replaced.contains(object.info.name.substr(kFilePrefix.size())));
+  });
+  return std::move(derivation).Finish();
+}
+
+SourcePtr WithFilesOf(SourcePtr source, const std::string& directory, const std::string& target,
+                      const Context& context) {
+  FileSystem& fs = context.fs();
+  std::vector<std::string> paths = FindGiven(directory, *source, context);
+  for (const std::string& other : {source->path(), target}) {
+    const std::string inner = PathInside(fs, directory, other);
+    std::erase_if(paths, [&](const std::string& path) { return IsAtOrBelow(path, inner); });
+  }
+  NoteUnrelatedEntries(directory, paths, context);
+  RemoveOthersWeights(paths, CompanionNames(*source), directory, context);
+  SourcePtr given = OpenGiven(directory, paths, context);
+  if (!IsHfDirectory(fs, directory)) NoteUnknownCompanions(*given, context);
+  source = WithoutReplaced(std::move(source), *given, context);
+  return std::make_shared<SourceWithFiles>(std::move(source), std::move(given));
+}
+
+}  // namespace
+
+SourcePtr WithGivenFiles(SourcePtr source, const std::string& path, const std::string& target,
+                         const Context& context) {
+  std::string config = ReadConfigAt(context.fs(), path);
+  if (IsDirectory(context.fs(), path))
+    source = WithFilesOf(std::move(source), path, target, context);
+  Derivation derivation(std::move(source));
+  derivation.SetBytes(std::string(kConfigObject), std::move(config));
   return std::move(derivation).Finish();
 }
 

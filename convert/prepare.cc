@@ -34,13 +34,13 @@ SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const
 
 }  // namespace
 
-SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
-                  const Context& context) {
+SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format format,
+                  const ConvertOptions& options, const Context& context) {
   const SourcePtr named = WithStateNamed(original, format, options, context);
   SourcePtr source = WithArgsOf(*named, Filtered(named, options, context), format, options);
   source = WithRemaindersSettled(*named, std::move(source), format, options, context);
   if (!options.config_path.empty())
-    source = WithGivenFiles(std::move(source), options.config_path, context.fs());
+    source = WithGivenFiles(std::move(source), options.config_path, target, context);
   for (const PrefixChange& change : options.renames) {
     if (!HasPrefix(*source, change.from))
       context.Note("no name starts with " + Quoted(change.from));

@@ -9,6 +9,6 @@
 namespace shardkeep {
 
 // `original` with the given configuration, filtered, renamed, translated and cast.
-SourcePtr Prepare(const SourcePtr& original, Format format, const ConvertOptions& options,
-                  const Context& context);
+SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format format,
+                  const ConvertOptions& options, const Context& context);
 }  // namespace shardkeep

@@ -1,52 +1,25 @@
 #include "convert/replaced_files.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
+#include "convert/companion_search.h"
 #include "convert/dcp/dcp_source.h"
 #include "convert/deepspeed/deepspeed.h"
 #include "convert/deepspeed/tag.h"
-#include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
 #include "convert/megatron/megatron.h"
+#include "convert/replaced_companions.h"
 
 namespace shardkeep {
 namespace {
 
-std::set<std::string> ReplacedCompanions(const std::string& path,
-                                         const std::vector<std::string>& names,
-                                         std::optional<ModelConfig> old_config,
-                                         const Source& incoming, const Context& context) {
-  std::set<std::string> files;
-  // New weights for the same model keep its tokenizer; another model must not inherit it.
-  std::optional<ModelConfig> new_config = old_config ? ReadModelConfig(incoming) : std::nullopt;
-  const bool other_model =
-      new_config && (old_config->model_type != new_config->model_type ||
-                     old_config->sizes["vocab_size"] != new_config->sizes["vocab_size"]);
-  std::vector<std::string> unmatched;
-  for (const std::string& name : names) {
-    if (!IsHfCompanionName(name)) continue;
-    const bool has_successor = incoming.FindObject(std::string(kFilePrefix) + name).has_value();
-    if (has_successor || other_model) files.insert(name);
-    if (!has_successor) unmatched.push_back(name);
-  }
-  if (!unmatched.empty()) {
-    context.Note(fmt::format(
-        "{}: the new checkpoint has no such files, and {}: {}", path,
-        other_model ? "another model_type or vocab_size, so these are deleted with the old one"
-                    : "these stay",
-        QuotedList(unmatched)));
-  }
-  return files;
-}
-
-// The files of the Hugging Face checkpoint at `path` that `incoming` takes the place of. Weights
+// The Hugging Face weights at `path` that `incoming` takes the place of. Those
 // under the usual names go in any case.
 std::set<std::string> ReplacedHfFiles(const std::string& path,
                                       const std::vector<std::string>& names, const Source& incoming,
@@ -62,7 +35,6 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
          path);
   }
   std::set<std::string> files;
-  std::optional<ModelConfig> old_config;
   try {
     const SourcePtr old =
         OpenHfDirectory(path, {.file_system = &fs, .on_note = [](const std::string&) {}});
@@ -71,52 +43,60 @@ std::set<std::string> ReplacedHfFiles(const std::string& path,
     const bool spared =
         !in_place && std::ranges::any_of(old_files, IsHfVariantName, &StoredFile::path);
     for (const StoredFile& file : old_files) {
-      if (!spared && !IsHfCompanionName(file.path)) files.insert(file.path);
+      if (!spared && !old->FindObject(std::string(kFilePrefix) + file.path))
+        files.insert(file.path);
     }
-    old_config = ReadModelConfig(*old);
   } catch (const Error& error) {
     // A damaged checkpoint can be replaced too, as far as its files have the usual names.
     // Of several variants, none is the checkpoint.
     if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
   }
-  files.merge(ReplacedCompanions(path, names, old_config, incoming, context));
   return files;
 }
 
-// The files of a distributed checkpoint. Beside a checkpoint that is read before it, it is in the
-// way only of another.
-void AddReplacedDcpFiles(Target& target, Format format, const std::vector<std::string>& names,
-                         const Source& incoming, const Context& context) {
-  FileSystem& fs = context.fs();
+// Adds the files of a distributed checkpoint, and returns whether there is one to replace. Beside a
+// checkpoint that is read before it, it is in the way only of another.
+bool AddReplacedDcpFiles(Target& target, Format format, const std::vector<std::string>& names,
+                         FileSystem& fs) {
   const bool is_hidden = IsHfDirectory(fs, target.path) || HasNativeFiles(fs, target.path) ||
                          IsMegatronDirectory(fs, target.path) ||
                          IsDeepSpeedDirectory(fs, target.path);
   const bool has_data = std::ranges::any_of(names, IsDcpDataName);
-  if (!has_data || (is_hidden && format != Format::kDcp)) return;
+  if (!has_data || (is_hidden && format != Format::kDcp)) return false;
   for (const std::string& name : names) {
     if (IsDcpFileName(name) || name == kLightningStateName) target.replaced.insert(name);
   }
-  if (is_hidden) return;
-  std::optional<ModelConfig> old_config;
-  try {
-    old_config = ReadModelConfig(
-        *OpenDcp(target.path, {.file_system = &fs, .on_note = [](const std::string&) {}}));
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kIo) throw;
+  return !is_hidden;
+}
+
+// Adds to `others` the files at or below `name` in `directory` that are not `expected`.
+void FindUnexpected(FileSystem& fs, const std::string& directory, const std::string& name,
+                    const std::set<std::string>& expected, std::vector<std::string>& others) {
+  const std::string path = JoinPath(directory, name);
+  if (!fs.StatLink(path).value_or(FileInfo()).is_directory()) {
+    if (!expected.contains(name)) others.push_back(name);
+    return;
   }
-  target.replaced.merge(ReplacedCompanions(target.path, names, old_config, incoming, context));
+  for (const std::string& inner : fs.List(path))
+    FindUnexpected(fs, directory, JoinPath(name, inner), expected, others);
 }
 
 // A step's directory is replaced whole.
-void CheckOnlyCheckpointFiles(const Target& target, const std::string& step,
-                              std::span<const ExportFile> files, FileSystem& fs) {
+void CheckOnlyCheckpointFiles(const Target& target, const std::string& step, const Source& incoming,
+                              std::span<const ExportFile> files, const Context& context) {
+  FileSystem& fs = context.fs();
   const std::string path = JoinPath(target.path, step);
-  std::vector<std::string> others = fs.List(path);
-  std::erase_if(others, [&](const std::string& name) {
-    return IsDcpFileName(name) || name.starts_with("mp_rank_") || name.ends_with("_states.pt") ||
-           name == deepspeed::kUniversalFolder ||
-           std::ranges::count(files, JoinPath(step, name), &ExportFile::name) > 0;
-  });
+  std::set<std::string> expected = SupersededCompanions(
+      path, FindCompanions(fs, path, DirectoryKind::kCheckpoint), incoming, context);
+  for (const ExportFile& file : files) {
+    if (file.name.starts_with(step + '/')) expected.insert(file.name.substr(step.size() + 1));
+  }
+  std::vector<std::string> others;
+  for (const std::string& name : fs.List(path)) {
+    const bool is_checkpoints = IsDcpFileName(name) || name.starts_with("mp_rank_") ||
+                                name.ends_with("_states.pt") || name == deepspeed::kUniversalFolder;
+    if (!is_checkpoints) FindUnexpected(fs, path, name, expected, others);
+  }
   if (others.empty()) return;
   Fail(ErrorKind::kAlreadyExists,
        "{}: this step would be replaced, and with it what is no part of a checkpoint: {}. Move "
@@ -124,26 +104,33 @@ void CheckOnlyCheckpointFiles(const Target& target, const std::string& step,
        path, QuotedList(others));
 }
 
-// The entries of a Megatron or DeepSpeed run that the new `files` take the place of. Its other
-// steps stay.
-void AddReplacedStep(Target& target, Format format, std::span<const ExportFile> files,
-                     FileSystem& fs) {
+// Adds the entries of a Megatron or DeepSpeed run that the new `files` take the place of, and
+// returns whether the target is such a run. Its other steps stay.
+bool AddReplacedStep(Target& target, Format format, const Source& incoming,
+                     std::span<const ExportFile> files, const Context& context) {
+  FileSystem& fs = context.fs();
   const bool is_megatron = format == Format::kMegatron && IsMegatronDirectory(fs, target.path);
   const bool is_deepspeed =
       format == Format::kDeepSpeedUniversal && IsDeepSpeedDirectory(fs, target.path);
-  if (!is_megatron && !is_deepspeed) return;
+  if (!is_megatron && !is_deepspeed) return false;
   if (is_megatron ? IsMegatronIteration(fs, target.path) : IsDeepSpeedTag(fs, target.path)) {
     Fail(ErrorKind::kAlreadyExists,
          "{}: this is one step of a run, and the export is a run itself. Give the run's directory, "
          "or another path.",
          target.path);
   }
-  for (const ExportFile& file : files)
-    target.replaced.insert(file.name.substr(0, file.name.find('/')));
-  for (const std::string& name : target.replaced) {
-    if (IsDirectory(fs, JoinPath(target.path, name)))
-      CheckOnlyCheckpointFiles(target, name, files, fs);
+  std::set<std::string> entries;
+  for (const ExportFile& file : files) {
+    // DeepSpeed's companions lie beside its steps.
+    if (is_deepspeed && IsHfCompanionName(CompanionNameAt(file.name))) continue;
+    entries.insert(file.name.substr(0, file.name.find('/')));
   }
+  for (const std::string& name : entries) {
+    if (IsDirectory(fs, JoinPath(target.path, name)))
+      CheckOnlyCheckpointFiles(target, name, incoming, files, context);
+  }
+  target.replaced.merge(entries);
+  return true;
 }
 
 // Readers take the first format that they find in a directory.
@@ -172,11 +159,17 @@ void AddReplacedFiles(Target& target, Format format, const std::vector<std::stri
                       const Source& incoming, std::span<const ExportFile> files,
                       const Context& context) {
   FileSystem& fs = context.fs();
-  AddReplacedDcpFiles(target, format, names, incoming, context);
-  AddReplacedStep(target, format, files, fs);
-  if (IsHfDirectory(fs, target.path))
-    target.replaced.merge(ReplacedHfFiles(target.path, names, incoming, context));
+  const bool is_dcp = AddReplacedDcpFiles(target, format, names, fs);
+  const bool is_run = AddReplacedStep(target, format, incoming, files, context);
+  const bool is_hf = IsHfDirectory(fs, target.path);
+  if (is_hf) target.replaced.merge(ReplacedHfFiles(target.path, names, incoming, context));
   CheckNotHidden(target, format, names, fs);
+  // These two formats keep their companions elsewhere, and do not read those in the directory.
+  const bool reads_companions = format != Format::kShardkeep && format != Format::kMegatron;
+  if (!is_hf && !is_dcp && !reads_companions) return;
+  const bool holds_model = is_hf || is_dcp || is_run || HasNativeFiles(fs, target.path) ||
+                           HasModelConfig(fs, target.path);
+  AddReplacedCompanions(target, holds_model, incoming, files, context);
 }
 
 }  // namespace shardkeep

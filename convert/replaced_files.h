@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-// Fills in `target.replaced` from `names`, the entries of its directory. Throws Error
+// Records in `target` what becomes of `names`, the entries of its directory. Throws Error
 // (kAlreadyExists) if what stays would be read in place of the new checkpoint.
 void AddReplacedFiles(Target& target, Format format, const std::vector<std::string>& names,
                       const Source& incoming, std::span<const ExportFile> files,

@@ -90,20 +90,14 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   if (ResolveHubFolder(fs, target.path) != target.path) {
     Refuse(target.path, "this is a folder of the Hugging Face cache. Write somewhere else.");
   }
-  if (IsHubSnapshot(fs, target.path)) {
-    context.Note(
-        fmt::format("warning: {} is in the Hugging Face cache, so programs that load that "
-                    "model by name will get the new files. Delete it to undo that.",
-                    target.path));
-  }
   // An unfinished save. It may still commit, and an exchange would then drop it unasked.
   if (!target.overwrite || (format == Format::kShardkeep && is_native)) return;
 
+  target.has_foreign_manifest = !is_native && std::ranges::count(names, kManifestName) > 0;
   AddReplacedFiles(target, format, names, incoming, files, context);
   if (format == Format::kShardkeep && target.replaced.empty() && !IsHfDirectory(fs, target.path))
     return;
   target.action = Action::kReplaceDirectory;
-  target.has_foreign_manifest = !is_native && std::ranges::count(names, kManifestName) > 0;
 }
 
 void PublishOverDebris(Stage& stage, const std::string& path, FileSystem& fs) {
@@ -124,12 +118,15 @@ void Publish(Stage& stage, const Target& target, FileSystem& fs) {
   } else if (target.action == Action::kPublishDirectory) {
     PublishOverDebris(stage, target.path, fs);
   } else {
+    for (const std::string& name : target.unchanged) fs.Remove(JoinPath(stage.directory(), name));
     // Weights are judged only now: another job may have put some there since the target was
     // examined.
-    stage.ReplaceDirectory([&](const std::string& name) {
+    const auto is_replaced = [&](const std::string& name) {
+      if (target.replaced.contains(name)) return true;
       if (name == kManifestName) return !target.has_foreign_manifest;
-      return target.replaced.contains(name) || IsHfWeightsName(name) || IsNativeFileName(name);
-    });
+      return IsHfWeightsName(name) || IsNativeFileName(name);
+    };
+    stage.ReplaceDirectory(is_replaced, target.merged);
   }
 }
 
@@ -145,6 +142,12 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   }
 
   const std::optional<FileInfo> info = fs.Stat(path);
+  // A new subdirectory is the only thing that cannot change what is loaded from a snapshot.
+  if ((info || IsSingleFile(format)) && IsInHubSnapshot(fs, path)) {
+    Refuse(path,
+           "this is in the Hugging Face cache, so every program that loads that model by name "
+           "would get the new files. Write somewhere else.");
+  }
   if (!info) {
     if (fs.StatLink(path))
       Refuse(path, "this is a link to nothing. Remove it, or choose another path.");

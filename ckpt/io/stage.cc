@@ -38,6 +38,25 @@ std::string NewStagePath(const std::string& target) {
        target);
 }
 
+// Returns the entries at and below `inner` in `directory` that Stage::ReplaceDirectory keeps.
+std::vector<std::string> KeptEntries(FileSystem& fs, const std::string& directory,
+                                     const std::string& inner,
+                                     const std::function<bool(const std::string&)>& is_replaced,
+                                     const std::set<std::string>& merged) {
+  std::vector<std::string> kept;
+  for (const std::string& entry : fs.List(inner.empty() ? directory : JoinPath(directory, inner))) {
+    const std::string name = JoinPath(inner, entry);
+    if (is_replaced(name)) continue;
+    if (merged.contains(name)) {
+      std::ranges::move(KeptEntries(fs, directory, name, is_replaced, merged),
+                        std::back_inserter(kept));
+    } else {
+      kept.push_back(name);
+    }
+  }
+  return kept;
+}
+
 }  // namespace
 
 void RemoveStages(FileSystem& fs, const std::string& target) {
@@ -146,16 +165,16 @@ void Stage::PublishDirectory() {
   SyncDirectoryAndAncestors(fs_, ParentPath(target_));
 }
 
-void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_replaced) {
+void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_replaced,
+                             const std::set<std::string>& merged) {
   const std::vector<std::string> exported = fs_.List(directory_);
   const auto others_in = [&](const std::string& directory) {
-    std::vector<std::string> names = fs_.List(directory);
-    std::erase_if(names, is_replaced);
-    return names;
+    return KeptEntries(fs_, directory, "", is_replaced, merged);
   };
+  for (const std::string& name : merged) fs_.CreateDirectories(JoinPath(directory_, name));
   KeptFiles kept(fs_, target_, directory_);
   for (const std::string& name : others_in(target_)) {
-    if (std::ranges::binary_search(exported, name)) {
+    if (fs_.StatLink(JoinPath(directory_, name))) {
       Fail(ErrorKind::kAlreadyExists,
            "{}: this is no part of a checkpoint, but the export has a file of the same name. Move "
            "it away, or write to a new path.",
@@ -165,6 +184,10 @@ void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_r
   }
   // If a later export took the stage away, mirroring a subdirectory has made an empty one anew.
   if (!std::ranges::includes(fs_.List(directory_), exported)) FailTakenOver(target_);
+  for (const std::string& name : merged) {
+    fs_.CopyPermissions(JoinPath(target_, name), JoinPath(directory_, name));
+    fs_.SyncDirectory(JoinPath(directory_, name));
+  }
   fs_.CopyPermissions(target_, directory_);
   fs_.SyncDirectory(directory_);
   MoveIntoPlace(directory_, RenameMode::kExchange);
@@ -175,6 +198,7 @@ void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_r
     const std::vector<std::string> others = others_in(directory_);
     for (const std::string& name : others) kept.PutBack(name);
     for (const std::string& name : others) kept.Rescue(name);
+    for (const std::string& name : merged) fs_.SyncDirectory(JoinPath(target_, name));
   } catch (const Error& error) {
     // A later export may have cleared the old files away. This one is published all the same.
     if (error.kind() != ErrorKind::kNotFound || fs_.StatLink(directory_)) throw;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 
 #include "ckpt/io/file_system.h"
@@ -34,8 +35,10 @@ class Stage {
   void PublishDirectory();
 
   // The stage and the target directory are exchanged. The target's entries stay, even those
-  // written meanwhile, except those for which `is_replaced` is true.
-  void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced);
+  // written meanwhile, except those for which `is_replaced` is true. In the subdirectories `merged`
+  // each entry is judged likewise, by its path from the target.
+  void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced,
+                        const std::set<std::string>& merged = {});
 
  private:
   void MoveIntoPlace(const std::string& staged, RenameMode mode);

@@ -23,6 +23,15 @@ bool Retire(FileSystem& fs, const std::string& path, const std::string& tombston
   }
 }
 
+void RemoveIfEmpty(FileSystem& fs, const std::string& directory) {
+  try {
+    if (fs.List(directory).empty()) fs.Remove(directory);
+  } catch (const Error& error) {
+    // Another process has begun to save there.
+    if (error.kind() != ErrorKind::kAlreadyExists) throw;
+  }
+}
+
 }  // namespace
 
 void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal) {
@@ -44,10 +53,10 @@ void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal) 
     RemoveOrphanedShards(fs, directory);
     fs.SyncDirectory(directory);
     fs.Remove(tombstone);
-    if (removal != Removal::kDebris && fs.List(directory).empty()) fs.Remove(directory);
+    if (removal != Removal::kDebris) RemoveIfEmpty(fs, directory);
   } catch (const Error& error) {
-    // Another process has removed it meanwhile, or has begun to save there.
-    if (error.kind() != ErrorKind::kNotFound && error.kind() != ErrorKind::kAlreadyExists) throw;
+    // Another process has removed it meanwhile.
+    if (error.kind() != ErrorKind::kNotFound) throw;
   }
 }
 

@@ -6,9 +6,9 @@
 
 #include <fmt/core.h>
 
-#include "convert/companions.h"
 #include "convert/dcp/dcp_metadata.h"
 #include "convert/dcp/dcp_source.h"
+#include "convert/metadata.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/pickle/python.h"
 #include "convert/torch/nesting.h"
@@ -58,6 +58,8 @@ class DcpPlanner {
                              {"storage_meta", {}},
                              {"version", "1.0.0"}};
     if (!nesting.IsImplied()) fields.emplace_back(kDcpNestingField, EncodeNesting(nesting));
+    if (const Attributes carried = AuthorsMetadata(source_); !carried.empty())
+      fields.emplace_back(kDcpCarriedField, EncodeMetadata(carried));
     fields.insert(fields.end(), options_.attributes.begin(), options_.attributes.end());
     const Value metadata = Object("metadata.Metadata", std::move(fields));
     std::vector<ExportFile> files;
@@ -153,12 +155,7 @@ std::vector<ExportFile> PlanDcpExport(const Source& source, const SavePlan& plan
   DcpPlanner planner(source, plan, options);
   planner.AddAll(names, context);
   std::vector<ExportFile> files = std::move(planner).Finish(paths, original);
-  for (size_t i = 0; i < source.objects().size(); ++i) {
-    const ObjectInfo& object = source.objects()[i];
-    if (IsHfCompanion(object))
-      files.push_back(
-          ObjectFile(options.prefix + object.name.substr(kFilePrefix.size()), source, i));
-  }
+  std::ranges::move(CompanionFiles(source, options.prefix), std::back_inserter(files));
   return files;
 }
 

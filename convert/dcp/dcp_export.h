@@ -17,8 +17,8 @@ struct DcpExportOptions {
 };
 
 // Each piece of `plan`, which was made for `source`, becomes a chunk in the file of that number,
-// and an alias gets a copy. Each object becomes an item, except Hugging Face's configuration and
-// tokenizer files, which stay files. The source is borrowed.
+// and an alias gets a copy. Each object becomes an item, except the model's companions, which stay
+// files. The source is borrowed.
 std::vector<ExportFile> PlanDcpExport(const Source& source, const SavePlan& plan,
                                       const Context& context, const DcpExportOptions& options = {});
 

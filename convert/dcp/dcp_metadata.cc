@@ -34,7 +34,8 @@ class MetadataReader {
     CheckVersion(root.Field("version").text());
     IndexStorage(EntriesOf(root.Field("storage_data")));
     DcpMetadata metadata{.mcore_data = ToValue(pickle_, root.Field("mcore_data")),
-                         .nesting = std::string(root.Field(kDcpNestingField).text())};
+                         .nesting = std::string(root.Field(kDcpNestingField).text()),
+                         .carried = std::string(root.Field(kDcpCarriedField).text())};
     for (size_t i = 0; i < entries.size(); i += 2)
       metadata.entries.push_back(ReadEntry(Key(entries[i]), entries[i + 1]));
     const Value paths = ToValue(pickle_, root.Field("planner_data"));

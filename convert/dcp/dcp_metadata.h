@@ -14,6 +14,8 @@ inline constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.";
 // An attribute that PyTorch ignores. Its own paths cannot tell integer keys from strings, or tuples
 // from lists.
 inline constexpr const char* kDcpNestingField = "shardkeep_nesting";
+// Another such attribute, with the metadata of the safetensors file that was converted.
+inline constexpr const char* kDcpCarriedField = "shardkeep_metadata";
 
 struct DcpMetadata {
   // An archive as torch.save writes it, and for a tensor the box that it holds.
@@ -35,6 +37,7 @@ struct DcpMetadata {
   std::vector<Value::Items> paths;  // Of the keys, before they were joined.
   Value mcore_data;
   std::string nesting;  // Empty unless Shardkeep wrote it.
+  std::string carried;  // Likewise; the text of kDcpCarriedField.
 };
 
 // Adds the files that it names to `files`, and checks that they are long enough. Throws Error.

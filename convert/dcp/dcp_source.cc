@@ -11,6 +11,7 @@
 #include "ckpt/model/naming.h"
 #include "ckpt/model/value_codec.h"
 #include "convert/dcp/dcp_metadata.h"
+#include "convert/metadata.h"
 #include "convert/stored/record.h"
 #include "convert/torch/flatten.h"
 
@@ -186,6 +187,10 @@ DcpExtras AddDcp(Assembly& assembly, const std::function<bool(const std::string&
   if (metadata.nesting.empty() && !extras.nesting.IsFlat())
     metadata.nesting = EncodeNesting(extras.nesting);
   if (!metadata.nesting.empty()) assembly.SetMetadata(std::string(kNestingKey), metadata.nesting);
+  if (!metadata.carried.empty()) {
+    for (const auto& [key, text] : DecodeMetadata(metadata.carried, assembly.path()))
+      assembly.SetMetadata(key, text);
+  }
   return extras;
 }
 

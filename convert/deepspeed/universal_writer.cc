@@ -200,13 +200,9 @@ class UniversalPlanner {
 
   void AddCompanions() {
     std::vector<std::string> others;
-    for (size_t i = 0; i < source_->objects().size(); ++i) {
-      const ObjectInfo& object = source_->objects()[i];
-      if (IsHfCompanion(object)) {
-        files_.push_back(ObjectFile(object.name.substr(kFilePrefix.size()), *source_, i));
-      } else if (IsFileObject(object)) {
-        others.push_back(object.name);
-      }
+    std::ranges::move(CompanionFiles(*source_), std::back_inserter(files_));
+    for (const ObjectInfo& object : source_->objects()) {
+      if (IsFileObject(object) && !IsHfCompanion(object)) others.push_back(object.name);
     }
     if (!others.empty())
       context_.Note("a universal checkpoint has no place for these files: " + QuotedList(others));

@@ -20,6 +20,8 @@ namespace {
 
 // Groups that are linked twice, level upon level, double the names at each.
 constexpr int64_t kMaxRepeatedLinks = int64_t{1} << 17;
+// Each link carries its whole path, so the work grows with the square of the depth.
+constexpr size_t kMaxGroupDepth = 1000;
 
 struct Link {
   std::string path;
@@ -134,13 +136,20 @@ class Walker {
     if (objects >= 0) survey_.object_bytes = ContiguousBytes(Hdf5Id(objects)).value_or(Range());
   }
 
+  // Starts at the link's own group. libhdf5 is slow on a long path, and follows only 16 soft links.
+  hid_t Open(const Link& link) const {
+    if (link.groups.empty()) return H5Oopen(root_, "/", H5P_DEFAULT);
+    const Hdf5Id group(H5Rdereference2(root_, H5P_DEFAULT, H5R_OBJECT, &link.groups.back()));
+    return H5Oopen(group, link.path.substr(link.path.rfind('/') + 1).c_str(), H5P_DEFAULT);
+  }
+
   void Follow(Link link) {
     if (link.type != H5L_TYPE_HARD && link.type != H5L_TYPE_SOFT) {
       Omit(link.path, "it is a link to another file");
       return;
     }
     file_.complaint().clear();
-    const hid_t opened = H5Oopen(root_, ("/" + link.path).c_str(), H5P_DEFAULT);
+    const hid_t opened = Open(link);
     if (opened < 0 && link.type == H5L_TYPE_SOFT) {
       Omit(link.path, "it is a link to nothing in this file");
       return;
@@ -153,6 +162,11 @@ class Walker {
     if (is_new) AddAttributes(link.path, object);
     if (H5Iget_type(object) == H5I_DATASET) AddDataset(link.path, object, address);
     if (H5Iget_type(object) != H5I_GROUP) return;
+    if (link.groups.size() > kMaxGroupDepth) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: its groups are nested more than {} levels deep. Save it again with fewer levels.",
+           file_.path(), kMaxGroupDepth);
+    }
     link.groups.push_back(address);
     AddLinks(link, object, is_new);
   }

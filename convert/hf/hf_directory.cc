@@ -8,8 +8,10 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "convert/companion_search.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
+#include "convert/hf/weight_copies.h"
 #include "convert/json_file.h"
 #include "convert/safetensors/safetensors_source.h"
 #include "convert/torch/flatten.h"
@@ -120,9 +122,29 @@ SourcePtr OpenPickledSet(const SafetensorsSet& set, const Context& context) {
     const TorchFile file = ReadTorchFile(assembly.files(), assembly.files().Add(name));
     AddState(assembly, "", file.root, file);
   }
-  assembly.AddCompanions();
+  for (const std::string& name : set.companions) assembly.AddCompanion(name, name);
   for (const StoredFile& other : set.others) assembly.files().Add(other.path);
   return std::move(assembly).Finish();
+}
+
+SourcePtr OpenSet(const SafetensorsSet& set, const Context& context) {
+  const bool is_pickled = set.weights[0].ends_with(".bin");
+  return is_pickled ? OpenPickledSet(set, context) : OpenSafetensorsSet(context.fs(), set);
+}
+
+// `weights` has no companions yet.
+std::vector<std::string> CompanionsOf(const SafetensorsSet& weights, FileSystem& fs) {
+  std::vector<std::string> names = FindCompanions(fs, weights.directory, DirectoryKind::kModel);
+  std::erase_if(names, [&](const std::string& name) {
+    return std::ranges::count(weights.weights, name) > 0 ||
+           std::ranges::count(weights.others, name, &StoredFile::path) > 0;
+  });
+  for (const std::string& name : names) RequireFile(fs, JoinPath(weights.directory, name));
+  if (std::ranges::any_of(names, MayBeCopyOfWeights)) {
+    const Context quiet{.file_system = &fs, .on_note = [](const std::string&) {}};
+    RemoveCopiesOfWeights(names, weights.directory, *OpenSet(weights, quiet), quiet);
+  }
+  return names;
 }
 
 SourcePtr ReadDirectory(const std::string& path, const Context& context) {
@@ -144,14 +166,9 @@ SourcePtr ReadDirectory(const std::string& path, const Context& context) {
   } else {
     set.weights = {first};
   }
-  for (const std::string& name : fs.List(path)) {
-    if (IsHfCompanionName(name)) set.companions.push_back(name);
-  }
-  for (const auto* names : {&set.weights, &set.companions}) {
-    for (const std::string& name : *names) RequireFile(fs, JoinPath(path, name));
-  }
-  const bool is_pickled = set.weights[0].ends_with(".bin");
-  SourcePtr source = is_pickled ? OpenPickledSet(set, context) : OpenSafetensorsSet(fs, set);
+  for (const std::string& name : set.weights) RequireFile(fs, JoinPath(path, name));
+  set.companions = CompanionsOf(set, fs);
+  SourcePtr source = OpenSet(set, context);
   CheckAgainstIndex(*source, weight_map);
   return source;
 }
@@ -178,23 +195,17 @@ std::string ResolveHubFolder(FileSystem& fs, const std::string& path) {
   return JoinPath(JoinPath(path, "snapshots"), commit);
 }
 
-bool IsHubSnapshot(FileSystem& fs, const std::string& path) {
-  const std::string parent = ParentPath(fs.RealPath(path));
-  return BaseName(parent) == "snapshots" && BaseName(ParentPath(parent)).starts_with("models--");
-}
-
-void NoteFilesLeftBehind(const Source& source, const Context& context) {
-  const std::string& path = source.path();
-  std::set<std::string> carried;
-  for (const StoredFile& file : source.contents().files) carried.insert(file.path);
-  std::vector<std::string> names = context.fs().List(path);
-  std::erase_if(names, [&](const std::string& name) {
-    return carried.contains(name) || name.starts_with('.') || name == "README.md";
-  });
-  if (names.empty()) return;
-  context.Note(
-      fmt::format("{}: these are not carried along, so copy them if the model needs them: {}", path,
-                  QuotedList(names)));
+bool IsInHubSnapshot(FileSystem& fs, const std::string& path) {
+  // A snapshot's files are links, which lead out of it.
+  std::string place = IsDirectory(fs, path)
+                          ? fs.RealPath(path)
+                          : JoinPath(fs.RealPath(ParentPath(path)), BaseName(path));
+  for (; place != "/"; place = ParentPath(place)) {
+    const std::string parent = ParentPath(place);
+    if (BaseName(parent) == "snapshots" && BaseName(ParentPath(parent)).starts_with("models--"))
+      return true;
+  }
+  return false;
 }
 
 SourcePtr OpenHfDirectory(const std::string& path, const Context& context) {

@@ -14,16 +14,12 @@ bool IsHfDirectory(FileSystem& fs, const std::string& path);
 // `path`.
 std::string ResolveHubFolder(FileSystem& fs, const std::string& path);
 
-// True for one revision of a model in the hub's cache.
-bool IsHubSnapshot(FileSystem& fs, const std::string& path);
-
-// Names what else lies in the directory of `source`, such as code, adapters and further modules,
-// which a model may need but Shardkeep does not carry.
-void NoteFilesLeftBehind(const Source& source, const Context& context);
+// True for one revision of a model in the hub's cache, and for any path inside one.
+bool IsInHubSnapshot(FileSystem& fs, const std::string& path);
 
 // Opens the weights that transformers would, or else the only variant, such as "fp16", with the
-// configuration and tokenizer files as objects. Follows symbolic links, but no name from the index
-// or the configuration that leads out of the directory.
+// model's companions as objects. Follows symbolic links, but no name from the index or the
+// configuration that leads out of the directory.
 SourcePtr OpenHfDirectory(const std::string& path, const Context& context);
 
 }  // namespace shardkeep

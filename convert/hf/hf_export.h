@@ -10,7 +10,7 @@ namespace shardkeep {
 
 // Lays out a Hugging Face directory: the tensors under their present names, in files of at most
 // `max_shard_bytes` unless one tensor is larger, with an index if there are several; and the
-// configuration and tokenizer files. Throws Error (kInvalidArgument) if there is no configuration.
+// model's companions. Throws Error (kInvalidArgument) if there is no configuration.
 std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_bytes);
 
 }  // namespace shardkeep

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -9,6 +11,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "convert/pickle/opcodes.h"
+#include "convert/pickle/text_opcodes.h"
 
 namespace shardkeep {
 
@@ -24,7 +27,9 @@ class PickleMachine {
 
   void Run() {
     for (auto opcode = Next<Opcode>(); opcode != Opcode::kStop; opcode = Next<Opcode>()) {
-      if (!PushScalar(opcode) && !BuildContainer(opcode) && !BuildObject(opcode)) Control(opcode);
+      if (!PushScalar(opcode) && !BuildContainer(opcode) && !BuildObject(opcode) &&
+          !RunEarlyOpcode(opcode))
+        Control(opcode);
     }
     pickle_.root_ = Pop();
     pickle_.size_bytes_ = at_;
@@ -69,10 +74,10 @@ class PickleMachine {
     return LoadScalar<T>(pickle_.bytes_.data() + place);
   }
 
-  std::string Line() {
+  std::string Line(size_t max_bytes = kMaxNameBytes) {
     std::string line;
     for (char c = Next<char>(); c != '\n'; c = Next<char>()) {
-      if (line.size() == kMaxNameBytes) Refuse("a name has no end");
+      if (line.size() == max_bytes) Refuse("a name has no end");
       line += c;
     }
     return line;
@@ -103,13 +108,37 @@ class PickleMachine {
     return value >= 0 && value < kSharedInts ? 1 + value : Add({Kind::kInt, 0, value});
   }
 
+  // `bytes` are at most eight, little-endian, in two's complement.
+  Id AddShortLong(std::string_view bytes) {
+    int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
+    std::memcpy(&value, bytes.data(), bytes.size());
+    return AddInt(value);
+  }
+
   Id AddLong(uint64_t size) {
     if (size > sizeof(int64_t)) return AddText(Kind::kLong, size);
     const int64_t place = Take(size);
-    const char* bytes = pickle_.bytes_.data() + place;
-    int64_t value = size > 0 && (bytes[size - 1] & 0x80) != 0 ? -1 : 0;
-    std::memcpy(&value, bytes, size);
-    return AddInt(value);
+    return AddShortLong(std::string_view(pickle_.bytes_).substr(place, size));
+  }
+
+  template <typename T>
+  T Parsed(std::optional<T> argument) const {
+    if (!argument) Refuse("an opcode's argument is malformed");
+    return std::move(*argument);
+  }
+
+  Id AddDecoded(Kind kind, std::string text) {
+    pickle_.names_.push_back(std::move(text));
+    return Add({kind, 0, -std::ssize(pickle_.names_)});
+  }
+
+  Id AddDecimal() {
+    constexpr size_t kMaxDigits = 5000;  // Python itself stops at 4,300.
+    const std::string line = Line(kMaxDigits);
+    if (line == "00" || line == "01") return Add({Kind::kBool, 0, line == "01" ? 1 : 0});
+    std::string bytes = Parsed(ParsePickledLong(line));
+    return bytes.size() > sizeof(int64_t) ? AddDecoded(Kind::kLong, std::move(bytes))
+                                          : AddShortLong(bytes);
   }
 
   Id AddGlobal(std::string_view module, std::string_view name) {
@@ -124,6 +153,20 @@ class PickleMachine {
   Id AddObject(Kind kind, Id type, Id arguments, Id keywords = 0) {
     if (!PyNode(pickle_, arguments).Is(Kind::kTuple)) Refuse("a call's arguments are no tuple");
     return AddFixed(kind, std::array<Id, 6>{type, arguments, keywords});
+  }
+
+  // Before protocol 2, an instance is made by a call of this helper with its class, its built-in
+  // base, and the value of that base. Returns the node that the later protocols would give.
+  Id AddReconstructed(PyNode arguments) {
+    const PyNode value = arguments[2];
+    const bool is_argument =
+        !value.Is(Kind::kNone) && !value.Is(Kind::kDict) && !value.Is(Kind::kList);
+    const std::array<Id, 1> ids{value.id()};
+    return AddFixed(
+        Kind::kInstance,
+        std::array<Id, 6>{
+            arguments[0].id(), AddFixed(Kind::kTuple, std::span(ids).first(is_argument ? 1 : 0)), 0,
+            0, value.Is(Kind::kList) ? value.id() : 0, value.Is(Kind::kDict) ? value.id() : 0});
   }
 
   bool Push(Id id) {
@@ -279,6 +322,8 @@ class PickleMachine {
       case kReduce:
       case kNewObject: {
         const auto [type, arguments] = PopMany<2>();
+        if (is_early_ && PyNode(pickle_, type).text() == "copyreg._reconstructor")
+          return Push(AddReconstructed({pickle_, arguments}));
         return Push(AddObject(opcode == kReduce ? Kind::kCall : Kind::kInstance, type, arguments));
       }
       case kNewObjectEx: {
@@ -303,10 +348,58 @@ class PickleMachine {
     }
   }
 
+  // Runs an opcode that only protocols 0 and 1 use.
+  bool RunEarlyOpcode(Opcode opcode) {
+    using enum Opcode;
+    if (opcode == kTextInt && !is_early_) {
+      // Python 2 spells an integer of 33 to 64 bits as text in every protocol.
+      const Id id = AddDecimal();
+      return !std::in_range<int32_t>(PyNode(pickle_, id).integer()) && Push(id);
+    }
+    if (!is_early_) return false;
+    switch (opcode) {
+      case kTextInt:
+      case kTextLong:
+        return Push(AddDecimal());
+      case kTextFloat:
+        return Push(
+            Add({Kind::kFloat, 0, std::bit_cast<int64_t>(Parsed(ParsePickledFloat(Line())))}));
+      case kTextString:
+        return Push(AddDecoded(Kind::kString, Parsed(ParsePickledUnicode(Line(kMaxPickleBytes)))));
+      case kTextOldString:
+        return Push(AddDecoded(Kind::kString, Parsed(ParsePickledRepr(Line(kMaxPickleBytes)))));
+      case kList:
+      case kDict: {
+        const Kind kind = opcode == kList ? Kind::kList : Kind::kDict;
+        const std::vector<Id> items = PopToMark();
+        return Push(AddGrowing(kind)) && Extend(kind, items);
+      }
+      case kTextInstance: {
+        const std::string module = Line();
+        const Id type = AddGlobal(module, Line());
+        return Push(AddObject(Kind::kCall, type, AddFixed(Kind::kTuple, PopToMark())));
+      }
+      case kTextPut:
+        Remember(Parsed(ParseDecimal(Line())));
+        return true;
+      case kTextGet:
+        Recall(Parsed(ParseDecimal(Line())));
+        return true;
+      case kTextPersistentId:
+        Fail(ErrorKind::kUnsupported,
+             "{}: its tensors were saved with pickle protocol 0, which PyTorch cannot load either. "
+             "Save it again without pickle_protocol=0.",
+             pickle_.origin_);
+      default:
+        return false;
+    }
+  }
+
   void Control(Opcode opcode) {
     using enum Opcode;
     switch (opcode) {
       case kProtocol:
+        is_early_ = false;
         if (const int protocol = Next<uint8_t>(); protocol > 5) {
           Fail(ErrorKind::kUnsupported,
                "{}: its pickle has protocol {}, and the newest that is known is 5. Save it again "
@@ -321,8 +414,20 @@ class PickleMachine {
         if (marks_.size() == kMaxPickleNodes) RefuseSize();
         marks_.push_back(stack_.size());
         break;
+      case kExtension1:
+      case kExtension2:
+      case kExtension4:
+        Fail(ErrorKind::kUnsupported,
+             "{}: its pickle names a class by a code of copyreg.add_extension, which only the "
+             "program that wrote it knows. Save it again without that, or copy it again.",
+             pickle_.origin_);
       case kPop:
-        Pop();
+        // Protocol 0 drops a mark this way too, after a tuple that holds itself.
+        if (is_early_ && !marks_.empty() && marks_.back() == stack_.size()) {
+          marks_.pop_back();
+        } else {
+          Pop();
+        }
         break;
       case kPopMark:
         PopToMark();
@@ -342,16 +447,7 @@ class PickleMachine {
         Recall(opcode == kGet1 ? Next<uint8_t>() : Next<uint32_t>());
         break;
       default:
-        // Protocols 0 and 1 do not announce themselves, and have these opcodes of their own.
-        if (pickle_.bytes_.front() != static_cast<char>(kProtocol) &&
-            std::string_view("FILPSVdgilp").find(static_cast<char>(opcode)) !=
-                std::string_view::npos) {
-          Fail(ErrorKind::kUnsupported,
-               "{}: its pickle has protocol 0 or 1, which Shardkeep does not read. Save it again "
-               "with the default protocol.",
-               pickle_.origin_);
-        }
-        Refuse(fmt::format("{:#04x} is no opcode of protocols 2 to 5", static_cast<int>(opcode)));
+        Refuse(fmt::format("{:#04x} is no opcode of its protocol", static_cast<int>(opcode)));
     }
   }
 
@@ -359,6 +455,7 @@ class PickleMachine {
   const ReadableFile* file_;
   Range range_;
   int64_t at_ = 0;
+  bool is_early_ = true;  // Protocols 0 and 1 do not start with their number.
   std::vector<Id> stack_;
   std::vector<Id> marks_;  // Sizes of the stack.
   std::vector<Id> memo_;

@@ -78,7 +78,7 @@ class PyNode {
 };
 
 // Both constructors throw Error: kCorrupt for a malformed pickle, and kUnsupported past a limit or
-// for an opcode of the text protocols. Memory grows with the bytes read, never by a stored length.
+// for what only its writer can read. Memory grows with the bytes read, never by a stored length.
 class Pickle {
  public:
   Pickle(std::string bytes, std::string origin);
@@ -98,7 +98,8 @@ class Pickle {
     PyNode::Kind kind = PyNode::Kind::kNone;
     uint32_t size = 0;
     // A scalar's bits, or a place: in `bytes_` for text, `names_` for a global, `growing_` for a
-    // list, dict or set, and `fixed_` for all else that has items or parts.
+    // list, dict or set, and `fixed_` for all else that has items or parts. Text that had to be
+    // decoded is in `names_`, at the place ~value.
     int64_t value = 0;
   };
 

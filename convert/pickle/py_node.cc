@@ -18,6 +18,7 @@ std::string_view PyNode::text() const {
   const Pickle::Node& node = pickle_->nodes_[id_];
   if (node.kind == kGlobal) return pickle_->names_[node.value];
   if (!Is(kString) && !Is(kBytes) && !Is(kByteArray) && !Is(kLong)) return {};
+  if (node.value < 0) return pickle_->names_[~node.value];
   return std::string_view(pickle_->bytes_).substr(node.value, node.size);
 }
 

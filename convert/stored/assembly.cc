@@ -14,7 +14,7 @@
 #include "ckpt/plan/coverage.h"
 #include "ckpt/plan/cut_builder.h"
 #include "ckpt/stream/stream.h"
-#include "convert/companions.h"
+#include "convert/companion_search.h"
 #include "convert/stored/assembly_parts.h"
 #include "convert/stored/record.h"
 #include "convert/transform/cast.h"
@@ -209,14 +209,22 @@ void Assembly::AddBytes(std::string name, std::shared_ptr<Record> record) {
   parts_->objects.emplace(std::move(name), Parts::Object{info, "", std::move(record)});
 }
 
+void Assembly::AddCompanion(const std::string& name, const std::string& path) {
+  const std::string object = std::string(kFilePrefix) + name;
+  if (parts_->objects.contains(object)) return;
+  const size_t file = files().Add(path);
+  AddBytes(object, files().AddRecord({file, {0, files().SizeOf(file)}}, name));
+}
+
 void Assembly::AddCompanions(const std::string& subdirectory) {
   const std::string directory =
       subdirectory.empty() ? files().directory() : JoinPath(files().directory(), subdirectory);
-  for (const std::string& name : files().fs().List(directory)) {
-    const std::string object = std::string(kFilePrefix) + name;
-    if (!IsHfCompanionName(name) || parts_->objects.contains(object)) continue;
-    const size_t file = files().Add(JoinPath(subdirectory, name));
-    AddBytes(object, files().AddRecord({file, {0, files().SizeOf(file)}}, name));
+  std::set<std::string> own;
+  for (const StoredFile& file : files().List()) own.insert(file.path);
+  for (const std::string& found :
+       FindCompanions(files().fs(), directory, DirectoryKind::kCheckpoint)) {
+    const std::string path = JoinPath(subdirectory, found);
+    if (!own.contains(path)) AddCompanion(CompanionNameAt(found), path);
   }
 }
 

@@ -13,7 +13,8 @@ namespace shardkeep {
 
 // Builds a Source from arrays in files. A format's reader says which chunks make each tensor; this
 // checks that they cover it exactly once, reads them, and verifies them. Whatever a file can get
-// wrong, such as a shape, a name that stands twice or a gap, throws Error (kCorrupt).
+// wrong, such as a shape or a gap, throws Error (kCorrupt). A sound file can have two keys that
+// give one name, so that throws kUnsupported.
 class Assembly {
  public:
   // `path` is the checkpoint's, and file names are relative to `directory`.
@@ -37,7 +38,10 @@ class Assembly {
   void AddObject(std::string name, const Value& value);
   // A bytes object that stays in its file until it is read.
   void AddBytes(std::string name, std::shared_ptr<Record> record);
-  // Adds as file objects the Hugging Face configuration and tokenizer files in `subdirectory`.
+  // Adds the file at `path` as the file object of the companion `name`, unless there is one.
+  void AddCompanion(const std::string& name, const std::string& path);
+  // Adds the companions that lie with the checkpoint in `subdirectory`. Call it after the
+  // checkpoint's own files have been added, so that none of them is taken for a companion.
   void AddCompanions(const std::string& subdirectory = "");
 
   void SetMetadata(const std::string& key, std::string text);

@@ -131,6 +131,17 @@ std::optional<RebuiltTensor> ParseCall(std::string_view function, PyNode argumen
   return Unreadable(fmt::format("it is made by {}, which Shardkeep does not know", function));
 }
 
+// PyTorch 0.4.0 pickled a Parameter as a call of its class. Earlier versions made an instance, and
+// gave it a state that starts with the tensor. Returns nothing for any other node.
+std::optional<PyNode> OldParameterData(PyNode node) {
+  const std::string_view type = node.type_name();
+  const bool is_parameter = type == "torch.nn.parameter.Parameter" ||
+                            type == "torch.nn.Parameter" ||
+                            type == "torch.autograd.variable.Variable";
+  if (!is_parameter) return std::nullopt;
+  return node.state()[0].IsObject() ? node.state()[0] : node.arguments()[0];
+}
+
 }  // namespace
 
 std::optional<StorageId> ParseStorageId(PyNode node, const std::string& path) {
@@ -152,7 +163,12 @@ std::optional<RebuiltTensor> ParseTensor(PyNode node, const std::string& path) {
         node.arguments()[1].text().ends_with(".ShardedTensor")) {
       return Unreadable("it is one rank's part of a ShardedTensor; save the full tensor instead");
     }
-    return ParseCall(node.type_name(), node.arguments(), path, 0);
+    const PyNode tensor = OldParameterData(node).value_or(node);
+    // Before there was _rebuild_tensor, a tensor was pickled as a list of numbers.
+    if (tensor.type_name().starts_with("torch.") && tensor.type_name().ends_with("Tensor") &&
+        tensor.arguments()[0].Is(kList))
+      return Unreadable("it is pickled as a list; load it with PyTorch and save it again");
+    return ParseCall(tensor.type_name(), tensor.arguments(), path, 0);
   }
   const std::optional<DType> dtype = FindStorageType(storage->type).dtype;
   if (!dtype) return Unreadable("Shardkeep has no dtype for " + storage->type);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "convert/companions.h"
+#include "convert/metadata.h"
 #include "convert/pickle/pickle_writer.h"
 #include "convert/torch/nesting.h"
 #include "convert/torch/torch_archive.h"
@@ -30,6 +31,8 @@ ExportFile TorchExport(std::string name, const Source& source, const Context& co
     const ObjectInfo& object = source.objects()[i];
     if (IsHfCompanion(object)) extras.push_back({.name = object.name, .object = i});
   }
+  if (const Attributes carried = AuthorsMetadata(source); !carried.empty())
+    extras.push_back({std::string(kCarriedMetadataEntry), EncodeMetadata(carried)});
   std::string whole;
   std::vector<std::string> stand_ins;
   const auto value_of = [&](const std::string& leaf) {

@@ -19,8 +19,11 @@ namespace {
 
 // What follows the protocol's number, and from protocol 4 on a frame's length, in a legacy file.
 constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+// The same number as protocols 0 and 1 spell it.
+constexpr std::string_view kLegacyTextMagic = "L119547037146038801333356L";
 
 bool IsLegacy(std::string_view start) {
+  if (start.starts_with(kLegacyTextMagic)) return true;
   return start.starts_with('\x80') && start.substr(0, 24).find(kLegacyMagic) != start.npos;
 }
 
@@ -146,9 +149,16 @@ TorchFile ReadLegacy(FileSet& files, size_t number, Range range) {
   std::map<std::string, std::shared_ptr<Record>> storages;
   for (size_t i = 0; i < keys.root().size(); ++i) {
     const std::string key(keys.root()[i].text());
+    const bool is_named = element_bytes.contains(key);
     const int64_t size = element_bytes[key];
     const auto count = LoadScalar<int64_t>(ReadRange(*file, {range.begin, range.begin + 8}).data());
     range.begin += 8;
+    if (size == 0 && is_named) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: the storage {} has a type whose size Shardkeep does not know. Load the file with "
+           "PyTorch and save it again.",
+           path, Quoted(key));
+    }
     if (size == 0 || count < 0 || range.size() < 0 || count > range.size() / size) {
       Fail(ErrorKind::kCorrupt,
            "{}: the file is cut off or damaged in the storage {}. Copy it again.", path,
@@ -158,6 +168,32 @@ TorchFile ReadLegacy(FileSet& files, size_t number, Range range) {
     range.begin += count * size;
   }
   return std::move(unpacker).Finish(std::move(storages), false);
+}
+
+bool IsWholePickle(const ReadableFile& file) {
+  try {
+    return Pickle(file, {0, file.info().size_bytes}).size_bytes() == file.info().size_bytes;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kUnsupported) throw;
+    return false;
+  }
+}
+
+// Throws Error (kUnsupported) for sound files that often have the names of torch.save's.
+void RefuseRelatedFormats(const ReadableFile& file) {
+  constexpr size_t kTarMagicOffset = 257;
+  const std::string start = ReadStart(file, kKiB);
+  if (start.size() > kTarMagicOffset && start.compare(kTarMagicOffset, 5, "ustar") == 0) {
+    Fail(ErrorKind::kUnsupported,
+         "{}: this is a tar archive. Unpack it or, if the earliest PyTorch wrote it, load it with "
+         "PyTorch and save it again.",
+         Printable(file.path()));
+  }
+  if (!IsWholePickle(file)) return;
+  Fail(ErrorKind::kUnsupported,
+       "{}: this is a plain pickle, not a file that torch.save wrote. Save it again with "
+       "torch.save.",
+       Printable(file.path()));
 }
 
 }  // namespace
@@ -192,6 +228,7 @@ TorchFile ReadTorchFile(FileSet& files, size_t file, std::optional<Range> range)
          "from another save; copy it again.",
          files.PathOf(file), bytes.begin);
   }
+  RefuseRelatedFormats(*files.Open(file));
   Fail(ErrorKind::kCorrupt, "{}: {}", files.PathOf(file),
        DescribeImpostor(start).value_or(
            "this is not a file that torch.save wrote, or its start is damaged. Copy it again."));

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "ckpt/io/path.h"
+#include "convert/metadata.h"
 #include "convert/torch/flatten.h"
 
 namespace shardkeep {
@@ -32,6 +33,9 @@ SourcePtr OpenTorch(const std::string& path, const Context& context) {
   if (!nesting.IsImplied()) assembly.SetMetadata(std::string(kNestingKey), EncodeNesting(nesting));
   for (const auto& [name, record] : file.extras) {
     if (name.starts_with(kFilePrefix)) assembly.AddBytes(name, record);
+    if (name != kCarriedMetadataEntry) continue;
+    for (const auto& [key, text] : DecodeMetadata(assembly.files().ReadBytes(record), path))
+      assembly.SetMetadata(key, text);
   }
   return std::move(assembly).Finish();
 }

@@ -12,6 +12,8 @@ namespace shardkeep {
 // object is one under its own name. This one lists, each followed by a zero byte, the objects that
 // would otherwise be taken apart.
 inline constexpr std::string_view kWholeObjectsEntry = "shardkeep/objects";
+// This one holds the metadata of the safetensors file that was converted.
+inline constexpr std::string_view kCarriedMetadataEntry = "shardkeep/metadata";
 
 // One file that torch.save wrote.
 SourcePtr OpenTorch(const std::string& path, const Context& context);

@@ -168,11 +168,11 @@ def test_hub_cache_is_read_through_its_links(hub_snapshot):
     shardkeep("diff", "models--toy", "out")
 
 
-def test_overwriting_a_hub_snapshot_leaves_its_blobs_alone(hub_snapshot):
+def test_overwriting_a_hub_snapshot_is_refused(hub_snapshot):
     new = write_hf("new", small_model(1))
-    assert "cache" in shardkeep("convert", new, hub_snapshot, "--to", "hf", "--overwrite").stderr
-    assert read_tensors(hub_snapshot) == small_model(1)
-    assert read_tensors("models--toy/blobs/1") == small_model()
+    refused("convert", new, hub_snapshot, "--to", "hf", "--overwrite", saying=["cache"])
+    refused("convert", new, hub_snapshot / "model.safetensors", "--overwrite", saying=["cache"])
+    assert read_tensors(hub_snapshot) == small_model()
 
 
 def test_link_without_its_blob_is_named(hub_snapshot):

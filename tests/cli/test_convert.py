@@ -253,10 +253,10 @@ def test_files_that_are_not_carried_along_are_named():
     for name in ["README.md", ".gitattributes"]:
         (source / name).touch()
     assert shardkeep("convert", source, "quiet").stderr == ""
-    write_safetensors(source / "adapter_model.safetensors", MODEL)
-    (source / "2_Dense").mkdir()
+    write_safetensors(source / "model.fp16.safetensors", MODEL)
+    (source / "checkpoint-5").mkdir()
     notes = shardkeep("convert", source, "out").stderr
-    assert "'2_Dense', 'adapter_model.safetensors'" in notes
+    assert "'checkpoint-5', 'model.fp16.safetensors'" in notes
 
 
 def test_safetensors_export_keeps_every_name():

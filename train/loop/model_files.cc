@@ -3,8 +3,10 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "convert/companion_search.h"
 #include "convert/hf/config.h"
 #include "convert/hf/file_names.h"
 #include "convert/open_source.h"
@@ -17,8 +19,9 @@ constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kPieces = "spiece.model";
 
-bool IsTokenizersName(std::string_view name) {
-  return IsHfCompanionName(name) && name != kConfig && name != "generation_config.json";
+// An adapter belongs to the weights that training starts from, and not to those that it saves.
+bool IsLoadedWithModel(const std::string& name) {
+  return RoleOfFile(name) != FileRole::kOther && RoleOfFile(name) != FileRole::kAdapter;
 }
 
 std::string FileAt(FileSystem& fs, const std::string& place, const std::string& name) {
@@ -54,6 +57,11 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     for (const ObjectInfo& object : checkpoint->objects()) {
       if (!IsFileObject(object)) continue;
       const std::string name = object.name.substr(kFilePrefix.size());
+      if (RoleOfFile(name) == FileRole::kAdapter || object.size_bytes > kMaxCompanionBytes) {
+        context.Note(fmt::format("{}: the file {} is not used, and is not saved with the steps.",
+                                 checkpoint->path(), Quoted(name)));
+        continue;
+      }
       files_[name] = {checkpoint->ReadObject(object.name).AsBytes(),
                       checkpoint->path() + ": " + name};
     }
@@ -68,8 +76,8 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     files_[name] = {std::move(bytes), path};
     return differs || name == kConfig ? ParentPath(path) : "";
   };
-  const auto take_all = [&](const std::string& directory, bool (*is_wanted)(std::string_view)) {
-    for (const std::string& name : fs.List(directory)) {
+  const auto take_all = [&](const std::string& directory, bool (*is_wanted)(const std::string&)) {
+    for (const std::string& name : FindCompanions(fs, directory, DirectoryKind::kGiven)) {
       const std::string path = JoinPath(directory, name);
       if (is_wanted(name) && !files_.contains(name) && IsFile(fs, path)) {
         files_[name] = {ReadFile(fs, path, kMaxCompanionBytes), path};
@@ -79,7 +87,7 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
 
   // A tokenizer's files belong together, and all come from one place.
   const std::string beside_config = take(given.config, kConfig);
-  if (!beside_config.empty() && !tokenizer()) take_all(beside_config, IsHfCompanionName);
+  if (!beside_config.empty() && !tokenizer()) take_all(beside_config, IsLoadedWithModel);
   if (!files_.contains(kConfig)) {
     Fail(ErrorKind::kNotFound,
          "{}: no config.json came with this checkpoint to say what the model is. Give one as {}.",
@@ -89,11 +97,11 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
       given.tokenizer.empty() ? kTokenizer : TokenizerNameAt(fs, given.tokenizer);
   if (const std::string directory = take(given.tokenizer, tokenizer_name); !directory.empty()) {
     std::erase_if(files_, [&](const auto& file) {
-      return IsTokenizersName(file.first) && file.first != tokenizer_name;
+      return IsTokenizerFile(file.first) && file.first != tokenizer_name;
     });
     // Beside a file with another name, they may well be another tokenizer's.
     if (BaseName(files_[tokenizer_name].origin) == tokenizer_name)
-      take_all(directory, IsTokenizersName);
+      take_all(directory, IsTokenizerFile);
   }
 }
 
