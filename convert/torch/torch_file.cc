@@ -179,23 +179,6 @@ bool IsWholePickle(const ReadableFile& file) {
   }
 }
 
-// Throws Error (kUnsupported) for sound files that often have the names of torch.save's.
-void RefuseRelatedFormats(const ReadableFile& file) {
-  constexpr size_t kTarMagicOffset = 257;
-  const std::string start = ReadStart(file, kKiB);
-  if (start.size() > kTarMagicOffset && start.compare(kTarMagicOffset, 5, "ustar") == 0) {
-    Fail(ErrorKind::kUnsupported,
-         "{}: this is a tar archive. Unpack it or, if the earliest PyTorch wrote it, load it with "
-         "PyTorch and save it again.",
-         Printable(file.path()));
-  }
-  if (!IsWholePickle(file)) return;
-  Fail(ErrorKind::kUnsupported,
-       "{}: this is a plain pickle, not a file that torch.save wrote. Save it again with "
-       "torch.save.",
-       Printable(file.path()));
-}
-
 }  // namespace
 
 const StoredArray* TorchFile::ArrayOf(const Value* value) const {
@@ -228,7 +211,12 @@ TorchFile ReadTorchFile(FileSet& files, size_t file, std::optional<Range> range)
          "from another save; copy it again.",
          files.PathOf(file), bytes.begin);
   }
-  RefuseRelatedFormats(*files.Open(file));
+  if (IsWholePickle(*files.Open(file))) {
+    Fail(ErrorKind::kUnsupported,
+         "{}: this is a plain pickle, not a file that torch.save wrote. Save it again with "
+         "torch.save.",
+         files.PathOf(file));
+  }
   Fail(ErrorKind::kCorrupt, "{}: {}", files.PathOf(file),
        DescribeImpostor(start).value_or(
            "this is not a file that torch.save wrote, or its start is damaged. Copy it again."));

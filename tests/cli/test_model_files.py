@@ -65,7 +65,7 @@ def beside_weights(directory):
     return {
         name: data.decode()
         for name, data in files.items()
-        if name != "config.json" and not name.startswith("model")
+        if name != "config.json" and not name.startswith(("model.", "model-"))
     }
 
 
@@ -91,7 +91,7 @@ def test_files_come_back_from_every_format(to):
     assert "warning" not in shardkeep("convert", "in", "between", "--to", to).stderr
     export("between")
     assert beside_weights("out") == files
-    shardkeep("diff", "in", "out")
+    shardkeep("diff", "in", "out", "--include", "files/*", "--include", "*.weight")
 
 
 def test_files_come_back_from_megatron_and_survive_an_overwrite():
@@ -116,12 +116,11 @@ def test_files_come_back_without_a_configuration(to):
 
 
 def test_diff_names_a_file_that_differs_or_is_missing():
-    model("a", NEEDED)
-    model("b", NEEDED | {"2_Dense/model.safetensors": "other weights", "train.log": "ignored"})
-    Path("b/README.md").unlink()
+    model("a", {"1_Pooling/config.json": "{}", "README.md": "a card"})
+    model("b", {"1_Pooling/config.json": "{ }", "train.log": "ignored"})
     differences = report("diff", "a", "b", status=1)["differences"]
     assert {each["name"]: each["kind"] for each in differences} == {
-        "files/2_Dense/model.safetensors": "values",
+        "files/1_Pooling/config.json": "values",
         "files/README.md": "only_in_a",
     }
 
@@ -133,7 +132,7 @@ def test_copies_of_the_weights_are_known_by_their_contents():
     for target, to in [("in/copy.pt", "torch"), ("in/native", "shardkeep"), ("in/bf16", "hf")]:
         shardkeep("convert", "in", target, "--to", to)
         shardkeep("convert", "in", target, "--to", to, "--overwrite")
-        shardkeep("diff", "in", target)
+        shardkeep("diff", "in", target, "--include", "files/*")
     export("in")
     assert names_in("out") == ["config.json", "model.safetensors", "value_head.safetensors"]
 

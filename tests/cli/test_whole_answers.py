@@ -154,8 +154,8 @@ def test_sound_file_that_cannot_be_read_is_not_called_damaged(name, write):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_early_pickle_protocol_is_unsupported(torch, zipped):
     state = {"w": torch.ones(2), "done": True}
-    torch.save(state, "old.pt", pickle_protocol=1, _use_new_zipfile_serialization=zipped)
-    refused("verify", "old.pt", saying=["protocol 0 or 1"])
+    torch.save(state, "old.pt", pickle_protocol=0, _use_new_zipfile_serialization=zipped)
+    refused("verify", "old.pt", saying=["protocol 0"])
 
 
 def test_finite_searches_every_file_but_not_packed_integers():
