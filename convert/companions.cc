@@ -218,6 +218,8 @@ bool IsHfCompanionName(std::string_view name) {
     if (!IsCompanionComponent(std::string(name.substr(0, slash)), true)) return false;
     name.remove_prefix(slash + 1);
   }
+  // PyTorch keeps the ranks' slices beside the weights that it has consolidated from them.
+  if (MatchesGlob("shard-[0-9]*-model-*-of-*.safetensors", std::string(name))) return false;
   return IsCompanionComponent(std::string(name), false) && !name.ends_with(".gguf");
 }
 

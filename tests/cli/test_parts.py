@@ -43,7 +43,9 @@ def is_refused_as_a_part(path, *saying):
     "way", ["rows", "two-files", "grid", "hybrid", "consolidated", "consolidated/sharded", "alone"]
 )
 def test_what_the_real_writer_leaves_reads_as_whole_tensors(saves, way):
-    assert shardkeep("convert", saves / way, "out.safetensors").stderr == ""
+    notes = shardkeep("convert", saves / way, "out.safetensors").stderr.splitlines()
+    left_behind = ["not carried along: 'sharded'"] if way == "consolidated" else []
+    assert [note.rpartition(", and are ")[2] for note in notes] == left_behind
     assert read_safetensors("out.safetensors") == read_safetensors(saves / "whole.safetensors")
     assert b"DCP_" not in Path("out.safetensors").read_bytes()
     assert shardkeep("verify", saves / way).stderr == ""
