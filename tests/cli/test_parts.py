@@ -40,16 +40,24 @@ def is_refused_as_a_part(path, *saying):
 
 @pytest.mark.peer
 @pytest.mark.parametrize(
-    "way", ["rows", "two-files", "grid", "hybrid", "consolidated", "consolidated/sharded", "alone"]
+    "way", ["rows", "two-files", "grid", "hybrid", "consolidated/sharded", "alone"]
 )
 def test_what_the_real_writer_leaves_reads_as_whole_tensors(saves, way):
-    notes = shardkeep("convert", saves / way, "out.safetensors").stderr.splitlines()
-    left_behind = ["not carried along: 'sharded'"] if way == "consolidated" else []
-    assert [note.rpartition(", and are ")[2] for note in notes] == left_behind
+    assert shardkeep("convert", saves / way, "out.safetensors").stderr == ""
     assert read_safetensors("out.safetensors") == read_safetensors(saves / "whole.safetensors")
     assert b"DCP_" not in Path("out.safetensors").read_bytes()
     assert shardkeep("verify", saves / way).stderr == ""
     shardkeep("diff", saves / way, saves / "whole.safetensors")
+
+
+@pytest.mark.peer
+def test_consolidated_save_is_read_without_the_ranks_files(saves):
+    save = saves / "consolidated"
+    shardkeep("convert", save, "out")
+    assert read_tensors("out") == read_tensors(save)
+    assert report("inspect", "out")["objects"] == {}
+    assert [each["path"] for each in report("verify", save)["others"]] == [str(save / "sharded")]
+    shardkeep("diff", save, "out")
 
 
 @pytest.mark.peer
