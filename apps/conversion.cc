@@ -45,9 +45,10 @@ ConvertOptions Parse(const ConversionArguments& arguments) {
 
 void Print(const ConvertReport& report, const ConversionArguments& arguments) {
   PrintLine(fmt::format(
-      "{} {} ({}): {} in {}.", arguments.dry_run ? "Would write" : "Wrote", arguments.target,
+      "{} {} ({}): {} in {}{}.", arguments.dry_run ? "Would write" : "Wrote", arguments.target,
       FormatName(report.format), Summarize(report.contents),
-      Counted(std::ssize(report.files), report.format == Format::kShardkeep ? "shard" : "file")));
+      Counted(std::ssize(report.files), report.format == Format::kShardkeep ? "shard" : "file"),
+      report.unchecked.empty() ? "" : "; " + report.unchecked));
   if (!arguments.dry_run) return;
   PrintFoldedTensors(report.contents.tensors);
   Table files({"FILE", "SIZE"}, {1});

@@ -8,6 +8,7 @@
 #include "apps/tensor_table.h"
 #include "ckpt/base/text.h"
 #include "convert/compare_paths.h"
+#include "convert/compare_weights.h"
 
 namespace shardkeep {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 struct DiffFlags {
   std::string a;
   std::string b;
+  bool weights = false;
   bool quick = false;
   std::optional<double> atol;
   std::optional<double> rtol;
@@ -85,8 +87,8 @@ int Run(const DiffFlags& options, const Context& context) {
   DiffOptions how{.quick = options.quick};
   if (options.atol || options.rtol)
     how.tolerance = {options.atol.value_or(0), options.rtol.value_or(0)};
-  const PathComparison comparison = ComparePaths(options.a, options.b, options.selection, context,
-                                                 how, options.rules.value_or(""));
+  const PathComparison comparison = (options.weights ? CompareWeights : ComparePaths)(
+      options.a, options.b, options.selection, context, how, options.rules.value_or(""));
   const DiffReport& report = comparison.report;
   for (const std::string& note : report.notes) context.Note(note);
   options.json ? PrintAsJson(comparison) : PrintAsText(comparison, options);
@@ -102,12 +104,15 @@ Command DiffCommand() {
       .summary = "Compare two checkpoints, whatever their formats and layouts",
       .examples =
           "  shardkeep diff gpt2/ exported/\n"
+          "  shardkeep diff last.ckpt exported/ --weights\n"
           "  shardkeep diff f32/ bf16/ --rtol 4e-3\n"
           "  shardkeep diff run/step-00001000 run/step-00002000 --quick --include 'model.*'\n\n"
           "The exit status is 1 if they differ.",
       .arguments =
           {{"A", "", "A checkpoint in any supported format", &options->a},
            {"B", "", "Another", &options->b},
+           {"--weights", "", "Compare only the two models' weights, through wrappers and ties",
+            &options->weights},
            {"--quick", "", "Compare digests, not bytes", &options->quick},
            {"--atol", "X", "Accept values with |a - b| <= atol + rtol * |b|", &options->atol},
            {"--rtol", "X", "See --atol; either one compares across float dtypes", &options->rtol},

@@ -12,6 +12,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(ISAL REQUIRED IMPORTED_TARGET libisal)
 # The target that yaml-cpp exports to CMake has another name in 0.8 than in 0.7.
 pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 
 set(SHARDKEEP_HAS_MPI OFF)
 if(SHARDKEEP_MPI)
@@ -37,16 +38,15 @@ if(SHARDKEEP_TRAINER)
   # Not find_package: oneDNN's description of itself demands OpenCL's headers.
   find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h)
   find_library(DNNL_LIBRARY dnnl)
-  pkg_check_modules(PCRE2 IMPORTED_TARGET libpcre2-8)
   pkg_check_modules(UTF8PROC IMPORTED_TARGET libutf8proc)
   # Not pkg-config, which would link SentencePiece's trainer too.
   find_path(SENTENCEPIECE_INCLUDE_DIR sentencepiece_processor.h)
   find_library(SENTENCEPIECE_LIBRARY sentencepiece)
-  if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND PCRE2_FOUND AND UTF8PROC_FOUND
+  if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND UTF8PROC_FOUND
       AND SENTENCEPIECE_INCLUDE_DIR AND SENTENCEPIECE_LIBRARY)
     set(SHARDKEEP_HAS_TRAINER ON)
   else()
     message(STATUS
-      "oneDNN, PCRE2, utf8proc or SentencePiece was not found, so there will be no train or eval")
+      "oneDNN, utf8proc or SentencePiece was not found, so there will be no train or eval")
   endif()
 endif()

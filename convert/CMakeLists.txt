@@ -17,6 +17,7 @@ add_library(shardkeep_convert
   companions.cc
   compare.cc
   compare_paths.cc
+  compare_weights.cc
   convert.cc
   dcp/dcp_export.cc
   dcp/dcp_metadata.cc
@@ -33,7 +34,6 @@ add_library(shardkeep_convert
   hf/file_names.cc
   hf/hf_directory.cc
   hf/hf_export.cc
-  hf/hf_weights.cc
   hf/vocabulary_size.cc
   hf/weight_copies.cc
   json_file.cc
@@ -104,6 +104,7 @@ add_library(shardkeep_convert
   ${CMAKE_CURRENT_BINARY_DIR}/builtin_rules.cc
 )
 add_subdirectory(deepspeed)
+add_subdirectory(expected)
 add_subdirectory(hdf5)
 add_subdirectory(megatron)
 add_subdirectory(model)
@@ -112,5 +113,5 @@ add_subdirectory(translate)
 add_library(shardkeep::convert ALIAS shardkeep_convert)
 target_link_libraries(shardkeep_convert
   PUBLIC shardkeep::ckpt
-  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::ISAL
+  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::ISAL PkgConfig::PCRE2
     PkgConfig::YAML_CPP tomlplusplus::tomlplusplus ZLIB::ZLIB)

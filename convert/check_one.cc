@@ -1,7 +1,11 @@
 #include "convert/check_one.h"
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "convert/expected/hf_model.h"
+#include "convert/find_rules.h"
+#include "convert/format.h"
 #include "convert/open_source.h"
 #include "convert/padding.h"
 #include "convert/partiality.h"
@@ -44,6 +48,29 @@ void RequireWholeDirectory(const Source& source, const Context& context) {
   });
 }
 
+// Reports weights that are not the model that config.json describes.
+void CheckModel(const SourcePtr& source, const Context& context, CheckOutcome& outcome) {
+  if (source->contents().format != FormatName(Format::kHf) || !source->FindObject(kConfigObject))
+    return;
+  WeightCheck check;
+  context.group().OnAll([&] {
+    try {
+      const std::optional<Rules> rules = FindRules(*source, "", context.fs());
+      check = CheckHfModel(source, rules ? &*rules : nullptr);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kInvalidArgument) throw;
+      check.flaws.push_back({.problem = std::string(AsClause(error.what()))});
+    }
+  });
+  for (const ModelFlaw& flaw : check.flaws) {
+    outcome.report.damage.push_back(
+        {outcome.path, flaw.name,
+         fmt::format("{}: this is not the model that config.json describes: {}.", outcome.path,
+                     flaw.problem)});
+  }
+  if (!check.unchecked.empty()) outcome.not_checked.push_back({outcome.path, "", check.unchecked});
+}
+
 void CheckOpened(const SourcePtr& source, const CheckOptions& options, const Context& context,
                  CheckOutcome& outcome) {
   outcome.path = source->path();
@@ -56,6 +83,7 @@ void CheckOpened(const SourcePtr& source, const CheckOptions& options, const Con
       WhyNoChecksums(source->contents(), outcome.report.depth, options.quick);
   for (const std::string& name : contents.left_out)
     outcome.not_checked.push_back({outcome.path, name, "Shardkeep cannot read such entries"});
+  CheckModel(source, context, outcome);
   if (options.finite) SearchForNonFinite(source, context, outcome);
 }
 

@@ -10,12 +10,13 @@
 #include "ckpt/same_checkpoint.h"
 #include "ckpt/save_source.h"
 #include "convert/carried_files.h"
+#include "convert/expected/hf_model.h"
+#include "convert/expected/reference.h"
 #include "convert/export_plan.h"
-#include "convert/hf/hf_weights.h"
 #include "convert/layout/layout_plan.h"
+#include "convert/model/model_view.h"
 #include "convert/partiality.h"
 #include "convert/prepare.h"
-#include "convert/slots.h"
 #include "convert/target.h"
 #include "convert/transform/band_cache.h"
 #include "convert/translate/arguments.h"
@@ -29,7 +30,7 @@ SavePlan PlanCuts(const Source& source, const std::optional<Rules>& rules,
                   const ConvertOptions& options, const Context& context) {
   if (!options.layout) return PlanWholeTensors(source, context.group().size());
   std::vector<Placement> placements(source.tensors().size());
-  if (options.layout->NeedsRules() && HasMegatronNames(source)) {
+  if (options.layout->NeedsRules() && ModelView(source).HasMegatronNames()) {
     // An architecture's rules place the names of transformers, so only others can be meant here.
     const bool are_own = !options.rules_path.empty() && rules && rules->megatron.weights.empty();
     placements = PlaceTensors(source, *options.layout, are_own ? *rules : MegatronRules(),
@@ -81,10 +82,7 @@ class Conversion {
         (options.layout && options.layout->NeedsRules())) {
       rules = FindRules(*source_, options.rules_path, context.fs());
     }
-    if (format == Format::kHf) {
-      source_ = HfWeights(source_, rules ? &*rules : nullptr,
-                          HasTrainingWrapper(*original, options), context);
-    }
+    if (format == Format::kHf) TakeModel(original, rules ? &*rules : nullptr);
     source_ = WithBandCache(source_, BandBytes(*source_, options.max_memory_bytes));
     report_.contents = source_->contents();
     if (is_cut) plan_ = PlanCuts(*source_, rules, options, context);
@@ -125,6 +123,30 @@ class Conversion {
   }
 
  private:
+  // Leaves of the source only the model's weights, once they have been checked.
+  void TakeModel(const SourcePtr& original, const Rules* rules) {
+    std::optional<WeightList> reference = ReadReference(options_.config_path, *original, context_);
+    // A model's own directory shows what a filter has taken from it.
+    const bool is_filtered = !options_.include.empty() || !options_.exclude.empty();
+    const ModelView view(*original);
+    if (!reference && rules == nullptr && is_filtered && options_.renames.empty() &&
+        options_.config_path.empty() && original->contents().format == FormatName(Format::kHf) &&
+        !view.IsTrainingState()) {
+      reference = ReferenceOf(original);
+    }
+    HfModel model = ExportableModel(source_,
+                                    {.rules = rules,
+                                     .reference = reference ? &*reference : nullptr,
+                                     .is_training_state = view.IsTrainingState(),
+                                     .is_renamed = !options_.renames.empty()},
+                                    {.allow_incomplete = options_.allow_incomplete,
+                                     .keeps_dtype = options_.dtype.has_value(),
+                                     .is_config_given = !options_.config_path.empty()},
+                                    context_);
+    source_ = std::move(model.source);
+    report_.unchecked = std::move(model.unchecked);
+  }
+
   uint64_t Fingerprint() const {
     std::string plan =
         fmt::format("{} {} {}", FormatName(report_.format), options_.dry_run, plan_.Serialize());

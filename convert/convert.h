@@ -16,6 +16,8 @@ struct ConvertReport {
   Contents contents;  // The tensors and objects of the result, with their cuts.
   std::vector<StoredFile>
       files;  // As planned. Native shards are numbered, with their payload's size.
+  // For a Hugging Face model, a clause on what there was no evidence to check, or empty.
+  std::string unchecked;
 };
 
 // Collective. Streams `source` into a new checkpoint at `path`, atomically and durably. What the

@@ -14,12 +14,6 @@ inline constexpr std::string_view kNestingKey = "shardkeep.nesting";
 // The parts between dots.
 std::vector<std::string_view> NameComponents(std::string_view name);
 
-// True for "optimizer.exp_avg.<weight>", "optim.state.<weight>.exp_avg", and the like.
-bool IsOptimizerState(std::string_view name);
-
-// Whether the optimizer's state under this key is a master weight.
-bool IsMasterKey(std::string_view key);
-
 // The components that torch.compile, FSDP, activation checkpointing and Lightning insert.
 inline constexpr auto kTorchWrappers = std::to_array<std::string_view>(
     {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"});

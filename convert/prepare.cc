@@ -6,8 +6,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/given_files.h"
+#include "convert/model/model_view.h"
 #include "convert/precision/weight_cast.h"
-#include "convert/slots.h"
 #include "convert/transform/select.h"
 #include "convert/translate/steps.h"
 #include "convert/translate/translate.h"
@@ -51,7 +51,8 @@ SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format f
   if (options.dtype)
     source = WithWeightsCast(std::move(source), *options.dtype, options.keep_dtype, context);
   const bool has_new_dtype = options.master_weights || options.dtype;
-  return has_new_dtype && HasMegatronNames(*source) ? WithDTypeInArgs(std::move(source)) : source;
+  return has_new_dtype && ModelView(*source).HasMegatronNames() ? WithDTypeInArgs(std::move(source))
+                                                                : source;
 }
 
 }  // namespace shardkeep

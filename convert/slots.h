@@ -31,15 +31,6 @@ constexpr std::string_view TrainingPrefix(Slot slot) {
 }
 std::string TrainingName(Slot slot, std::string_view name);
 
-struct SlotName {
-  Slot slot = Slot::kWeight;
-  std::string name;  // The weight's, perhaps behind the prefixes of wrappers.
-};
-
-// Of "optimizer.exp_avg.<name>", "optim.state.<name>.exp_avg" and Megatron's forms. Empty for a
-// weight, and for optimizer state of any other kind.
-std::optional<SlotName> ParseStateName(std::string_view name);
-
 // A source's tensors, sorted by what they are to the model.
 struct SlotTable {
   std::array<std::map<std::string, size_t>, kSlots.size()> slots;  // By the weight's own name.
@@ -51,13 +42,5 @@ struct SlotTable {
   bool Has(const std::string& name) const;  // In any slot.
   void Erase(const std::string& name);
 };
-
-// Whatever format it has been through since.
-bool HasMegatronNames(const Source& source);
-
-SlotTable SortMegatronTensors(const Source& source);
-
-// The weights are the tensors under `wrapper`.
-SlotTable SortWrappedTensors(const Source& source, const std::string& wrapper);
 
 }  // namespace shardkeep

@@ -1,6 +1,7 @@
 #include "convert/hf/config.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "ckpt/base/fail.h"
@@ -9,6 +10,7 @@
 #include "ckpt/io/path.h"
 #include "convert/hf/file_names.h"
 #include "convert/json_file.h"
+#include "convert/pickle/python.h"
 
 namespace shardkeep {
 namespace {
@@ -127,6 +129,45 @@ std::string FormatConfig(const Variables& values) {
   Json json = Json::object();
   for (const auto& [key, value] : values) json[key] = JsonOf(value);
   return json.dump(2) + "\n";
+}
+
+bool NamesOtherDType(const ModelConfig& config, DType dtype) {
+  const auto is_other = [&](const Value* value) {
+    const std::optional<std::string> name = StringOf(value);
+    return name && name->find("float") != name->npos && JsonString(*name) != TorchName(dtype);
+  };
+  return std::ranges::any_of(std::array{"dtype", "torch_dtype"}, [&](const char* key) {
+    return is_other(config.Find(key)) || is_other(FieldOf(config.Find("text_config"), key));
+  });
+}
+
+std::string WithConfigSetting(std::string_view text, std::string_view key, std::string_view json) {
+  const std::string quoted_key = fmt::format("\"{}\"", key);
+  std::vector<std::string_view> path;  // The last string before each open brace or bracket.
+  std::string_view last;
+  std::string out;
+  bool is_set = false;
+  for (size_t at = 0; at < text.size();) {
+    const char c = text[at];
+    size_t end = c == '"' ? StringEnd(text, at) : at + 1;
+    out += text.substr(at, end - at);
+    if (c == '"') last = text.substr(at, end - at);
+    if (c == '{' || c == '[') path.push_back(last);
+    if ((c == '}' || c == ']') && !path.empty()) path.pop_back();
+    if (c == ':' && last == quoted_key &&
+        (path.size() == 1 || (path.size() == 2 && path[1] == "\"text_config\""))) {
+      const size_t begin = std::min(text.find_first_not_of(" \t\r\n", end), text.size());
+      out.append(text.substr(end, begin - end)).append(json);
+      end = std::min(text.find_first_of(",} \t\r\n", begin), text.size());
+      is_set = true;
+    }
+    at = end;
+  }
+  if (!is_set) {
+    out.insert(out.find('{') + 1,
+               fmt::format("\n  {}: {}{}", quoted_key, json, last.empty() ? "" : ","));
+  }
+  return out;
 }
 
 std::string WithConfigDType(std::string_view text, DType dtype) {

@@ -5,6 +5,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/model/model_view.h"
 #include "convert/names.h"
 #include "convert/slots.h"
 
@@ -21,18 +22,23 @@ Rules ThoseThatApply(Rules rules, const ModelConfig& config) {
 class Placer {
  public:
   Placer(const Source& source, const Layout& layout, const Rules& rules, const ModelConfig& config)
-      : source_(source), layout_(layout), rules_(ThoseThatApply(rules, config)), config_(config) {
+      : source_(source),
+        view_(source),
+        layout_(layout),
+        rules_(ThoseThatApply(rules, config)),
+        config_(config) {
     layers_ = Size("layers").value_or(0);
     experts_ = Size("experts").value_or(0);
     for (const TensorInfo& tensor : source.tensors()) {
-      const std::optional<RuleMatch>& match = matches_.emplace_back(rules_.Match(tensor.name));
+      const std::optional<RuleMatch>& match =
+          matches_.emplace_back(rules_.Match(tensor.name, view_.IsOptimizerState(tensor.name)));
       if (!match) continue;
       layers_ = std::max(layers_, match->layer.value_or(-1) + 1);
       experts_ = std::max(experts_, match->expert.value_or(-1) + 1);
       if (match->stacks_layers && !tensor.shape.empty())
         layers_ = std::max(layers_, tensor.shape[0]);
       has_stacked_experts_ |= match->rule->expert_dim || match->stacks_experts;
-      if (!IsOptimizerState(tensor.name)) wrappers_.insert(match->wrapper);
+      if (!view_.IsOptimizerState(tensor.name)) wrappers_.insert(match->wrapper);
     }
   }
 
@@ -123,7 +129,7 @@ class Placer {
 
   bool IsWeight(const TensorInfo& tensor) const {
     const std::string name = WithoutTorchWrappers(tensor.name);
-    return IsFloat(tensor.dtype) && !IsOptimizerState(name) &&
+    return IsFloat(tensor.dtype) && !view_.IsOptimizerState(tensor.name) &&
            std::ranges::any_of(
                wrappers_, [&](const std::string& wrapper) { return name.starts_with(wrapper); });
   }
@@ -131,7 +137,7 @@ class Placer {
   // Optimizer state need not have its weight's shape: a step count has none.
   bool Fits(const TensorInfo& tensor, int dim, int64_t divisor) const {
     if (dim < std::ssize(tensor.shape) && tensor.shape[dim] % divisor == 0) return true;
-    if (IsOptimizerState(tensor.name)) return false;
+    if (view_.IsOptimizerState(tensor.name)) return false;
     Refuse(
         fmt::format("tensor {} is {}, but the {} rules and the configuration need its dimension "
                     "{} to be a multiple of {}. Check that they belong to this model",
@@ -147,6 +153,7 @@ class Placer {
   }
 
   const Source& source_;
+  ModelView view_;
   const Layout& layout_;
   Rules rules_;
   const ModelConfig& config_;

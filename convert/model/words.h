@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ckpt/base/text.h"
 #include "convert/names.h"
 
 namespace shardkeep {
@@ -31,6 +32,11 @@ class Words {
   size_t Find(bool (*fits)(std::string_view)) const {
     return std::ranges::find_if(words_, fits) - words_.begin();
   }
+
+  size_t FindNumber() const {
+    return Find([](std::string_view word) { return ParseDecimal(word).has_value(); });
+  }
+  bool HasNumber() const { return FindNumber() < size(); }
 
   // Returns the words before `index` with the dot that follows them, as a prefix.
   std::string_view Before(size_t index) const { return name_.substr(0, Start(index)); }

@@ -252,6 +252,25 @@ void ParseTranslation(const toml::node& node, Translation& into) {
   Prepend(into.weights, weights);
 }
 
+ExpectedWeight ParseExpectedWeight(const toml::node& node) {
+  const Section section(node, {"names", "shape", "when", "optional", "layers", "head"});
+  section.Required("shape");
+  return {.names = Patterns(section.Required("names")),
+          .shape = section.Each("shape", ExpressionOf),
+          .when = section.Expression("when", "True"),
+          .optional = section.Expression("optional", "False"),
+          .layers = section.Expression("layers", "layers"),
+          .is_head = section.Flag("head")};
+}
+
+void ParseExpected(const toml::node& node, ExpectedWeights& into) {
+  const Section section(node, {"when", "classes", "sizes", "weights"});
+  into.when = section.Expression("when", into.when);
+  if (const toml::node* classes = section.Find("classes")) into.classes = Strings(*classes);
+  Assign(into.sizes, section.Find("sizes"));
+  Prepend(into.weights, section.Each("weights", ParseExpectedWeight));
+}
+
 Rules Inherited(const Section& section) {
   if (section.Find("extends") == nullptr) return {};
   const auto file = BuiltinRuleFiles().find(section.Text("extends") + ".toml");
@@ -270,7 +289,7 @@ Rules ParseRules(std::string_view text, const std::string& origin) {
     Refuse(error.source(), error.description());
   }
   const Section section(root, {"name", "extends", "model_types", "base_prefix", "stacks", "sizes",
-                               "tensors", "megatron"});
+                               "tensors", "expected", "megatron"});
   Rules rules = Inherited(section);
   rules.name = section.Get<std::string>("name", origin, "a string");
   rules.base_prefix = section.Get("base_prefix", rules.base_prefix, "a string");
@@ -284,6 +303,12 @@ Rules ParseRules(std::string_view text, const std::string& origin) {
   Prepend(rules.tensors, section.Each("tensors", [&](const toml::node& node) {
     return ParseTensorRule(node, rules);
   }));
+  // A file that says nothing about its weights may have others than the one that it extends.
+  if (const toml::node* expected = section.Find("expected")) {
+    ParseExpected(*expected, rules.expected);
+  } else {
+    rules.expected = {};
+  }
   if (const toml::node* megatron = section.Find("megatron"))
     ParseTranslation(*megatron, rules.megatron);
   return rules;

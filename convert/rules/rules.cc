@@ -34,17 +34,16 @@ size_t MatchStart(std::string_view pattern, std::span<const std::string_view> co
 
 }  // namespace
 
-std::optional<RuleMatch> Rules::Match(std::string_view tensor_name) const {
+std::optional<RuleMatch> Rules::Match(std::string_view tensor_name, bool is_optimizer_state) const {
   const std::string plain = WithoutTorchWrappers(tensor_name);
   const std::vector<std::string_view> components = NameComponents(plain);
-  const bool allows_suffix = IsOptimizerState(plain);
   for (size_t start = 0; start < components.size(); ++start) {
     for (const TensorRule& rule : tensors) {
       for (const std::string& pattern : rule.names) {
         RuleMatch match{&rule};
         const size_t taken =
             MatchStart(pattern, std::span(components).subspan(start), stacks, match);
-        if (taken == 0 || (start + taken < components.size() && !allows_suffix)) continue;
+        if (taken == 0 || (start + taken < components.size() && !is_optimizer_state)) continue;
         const bool has_base = !rule.is_head && start > 0 && components[start - 1] == base_prefix;
         match.wrapper =
             plain.substr(0, components[has_base ? start - 1 : start].data() - plain.data());

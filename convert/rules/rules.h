@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "convert/rules/expected.h"
 #include "convert/rules/translation.h"
 
 namespace shardkeep {
@@ -49,10 +50,12 @@ struct Rules {
   std::map<std::string, std::vector<std::string>> sizes;
   std::vector<TensorRule> tensors;
   bool stacks = false;  // A name may lack a number, and the tensor has a leading dimension instead.
+  ExpectedWeights expected;
   Translation megatron;
 
   // Finds the rule for a weight under any prefix, or for its optimizer state under any suffix too.
-  std::optional<RuleMatch> Match(std::string_view tensor_name) const;
+  std::optional<RuleMatch> Match(std::string_view tensor_name,
+                                 bool is_optimizer_state = false) const;
 };
 
 // Throws Error (kInvalidArgument), naming `origin` and the line.

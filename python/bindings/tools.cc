@@ -3,6 +3,7 @@
 #include "ckpt/stream/budget.h"
 #include "convert/check.h"
 #include "convert/compare_paths.h"
+#include "convert/compare_weights.h"
 #include "convert/convert.h"
 #include "convert/open_source.h"
 #include "convert/option_text.h"
@@ -44,13 +45,14 @@ nb::tuple VerifyPath(const Session& session, const nb::bytes& path, bool quick, 
 
 nb::tuple DiffPaths(const Session& session, const nb::bytes& a, const nb::bytes& b, bool quick,
                     std::optional<std::pair<double, double>> tolerance, const Names& include,
-                    const Names& exclude, const nb::bytes& rules) {
+                    const Names& exclude, const nb::bytes& rules, bool weights) {
   DiffOptions options{.quick = quick};
   if (tolerance) options.tolerance = {tolerance->first, tolerance->second};
   PathComparison comparison;
   Released([&, path_a = FromBytes(a), path_b = FromBytes(b), rules_path = FromBytes(rules)] {
-    comparison = ComparePaths(path_a, path_b, {.include = include, .exclude = exclude},
-                              session.context(), options, rules_path);
+    comparison = (weights ? CompareWeights : ComparePaths)(path_a, path_b,
+                                                           {.include = include, .exclude = exclude},
+                                                           session.context(), options, rules_path);
   });
   const DiffReport& report = comparison.report;
   nb::list not_compared;
@@ -100,6 +102,7 @@ nb::tuple ConvertPath(const Session& session, const nb::bytes& source, const nb:
   Released([&, from = FromBytes(source), to = FromBytes(target)] {
     report = Convert(OpenSource(from, session.context()), to, session.context(), options);
   });
+  if (!report.unchecked.empty()) LogNote(report.unchecked);
   return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
                         report.contents.objects.size(), report.contents.TensorBytes());
 }
@@ -110,7 +113,7 @@ void BindTools(nb::module_& module) {
   using namespace nb::literals;
   module.def("verify", VerifyPath);
   module.def("diff", DiffPaths, "session"_a, "a"_a, "b"_a, "quick"_a, "tolerance"_a.none(),
-             "include"_a, "exclude"_a, "rules"_a);
+             "include"_a, "exclude"_a, "rules"_a, "weights"_a);
   module.def("convert", ConvertPath);
 }
 

@@ -108,6 +108,7 @@ def diff(
     include: Sequence[str],
     exclude: Sequence[str],
     rules: bytes,
+    weights: bool,
 ) -> tuple[list[tuple[str, str, str, int, float]], int, int, list[tuple[str, str]], str, str]: ...
 def convert(
     session: Session, source: bytes, to: bytes, options: dict[str, Any], /

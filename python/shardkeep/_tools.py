@@ -132,6 +132,7 @@ def diff(
     a: PathLike,
     b: PathLike,
     *,
+    weights: bool = False,
     quick: bool = False,
     atol: float | None = None,
     rtol: float | None = None,
@@ -153,6 +154,7 @@ def diff(
         _arguments.patterns(include),
         _arguments.patterns(exclude),
         os.fsencode(rules),
+        bool(weights),
     )
     return DiffReport(
         [Difference(*each) for each in differences],

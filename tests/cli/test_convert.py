@@ -82,7 +82,8 @@ def test_glob_that_matches_nothing_is_pointed_out(source):
 
 
 def test_filter_keeps_the_configuration():
-    shardkeep("convert", write_hf("in", MODEL), "out", "--to", "hf", "--include", "head.*")
+    part = ["--include", "head.*", "--allow-incomplete"]
+    shardkeep("convert", write_hf("in", MODEL), "out", "--to", "hf", *part)
     assert names_in("out") == ["config.json", "model.safetensors"]
 
 
@@ -208,14 +209,20 @@ def test_prefix_that_was_renamed_away_is_not_dropped_twice():
     assert read_tensors("renamed") == read_tensors("plain") == weights
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "advice"), [("net.", "net.="), ("module.model.", "module.model.=module.")]
-)
-def test_prefix_that_may_be_a_wrapper_gets_advice_that_works(wrapper, advice):
+@pytest.mark.parametrize("wrapper", ["net.", "module.model."])
+def test_optimizer_that_names_its_parameters_shows_the_wrapper(wrapper):
     write_hf("in", prefixed(wrapper, MODEL) | prefixed("optimizer.exp_avg.", MODEL))
-    assert f"--rename {advice}\n" in shardkeep("convert", "in", "kept", "--to", "hf").stderr
-    shardkeep("convert", "in", "out", "--to", "hf", "--rename", advice)
+    shardkeep("convert", "in", "out", "--to", "hf")
     assert read_tensors("out") == MODEL
+
+
+def test_prefix_that_may_be_a_wrapper_is_refused_with_advice_that_works():
+    write_hf("in", prefixed("net.", MODEL) | {"opt.state.0.exp_avg": normal(1)})
+    refused("convert", "in", "out", "--to", "hf", saying=["--rename net.= ", "--rename net.=net."])
+    shardkeep("convert", "in", "out", "--to", "hf", "--rename", "net.=")
+    assert read_tensors("out") == MODEL
+    shardkeep("convert", "in", "kept", "--to", "hf", "--rename", "net.=net.")
+    assert read_tensors("kept") == prefixed("net.", MODEL)
 
 
 @pytest.mark.parametrize("backups", [["old"], ["old", "older"]])
@@ -266,7 +273,7 @@ def test_safetensors_export_keeps_every_name():
 
 def test_hf_export_needs_a_configuration(source):
     refused("convert", source, "out", "--to", "hf", saying=["config.json", "--config"])
-    donor = write_hf("donor", {"other": normal(1)})
+    donor = write_hf("donor", small_model(1))
     (donor / "tokenizer.json").write_text("{}")
     shardkeep("convert", source, "out", "--to", "hf", "--config", donor)
     assert names_in("out") == ["config.json", "model.safetensors", "tokenizer.json"]

@@ -121,10 +121,13 @@ def test_numbered_files_must_all_be_there_unless_they_are_leftovers():
 def test_result_names_what_could_not_be_checked():
     write_hf("model", small_model())
     Path("model/small.gguf").write_bytes(b"GGUF" + bytes(99))
-    assert "Not checked: 'model/small.gguf' (this is a GGUF" in shardkeep("verify", "model").stdout
-    reasons = {each["file"]: each["reason"] for each in report("verify", "model")["not_checked"]}
-    assert reasons.keys() == {"model", "model/small.gguf"}
-    assert "no checksums" in reasons["model"]
+    assert "'model/small.gguf' (this is a GGUF" in shardkeep("verify", "model").stdout
+    reasons = {each["reason"]: each["file"] for each in report("verify", "model")["not_checked"]}
+    assert reasons == {
+        "the hf format has no checksums": "model",
+        "the weights' names were not checked": "model",
+        "this is a GGUF file": "model/small.gguf",
+    }
 
 
 def write_tar(path):

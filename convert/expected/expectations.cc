@@ -1,0 +1,94 @@
+#include "convert/expected/expectations.h"
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "convert/expected/module_names.h"
+#include "convert/expected/rule_weights.h"
+#include "convert/model/model_view.h"
+#include "convert/model/words.h"
+#include "convert/transform/derivation.h"
+
+namespace shardkeep {
+namespace {
+
+LibraryNames LibraryNamesFor(const ModelConfig& config, const Rules* rules) {
+  LibraryNames library(config, ArchitectureOf(config));
+  if (!library.is_known && rules != nullptr) library.base_prefix = rules->base_prefix;
+  return library;
+}
+
+}  // namespace
+
+NameEvidence EvidenceFor(const Source& source, const Expectations& expectations) {
+  const ModelConfig config = ReadModelConfig(source).value_or(ModelConfig());
+  const auto library = std::make_shared<LibraryNames>(LibraryNamesFor(config, expectations.rules));
+  NameEvidence evidence{.is_for_transformers = true,
+                        .base_prefix = library->base_prefix,
+                        .is_composite = library->is_composite,
+                        .is_training_state = expectations.is_training_state,
+                        .is_renamed = expectations.is_renamed};
+
+  // A prefix that the library itself takes off or replaces is no wrapper's.
+  const auto has_known_prefix = [&](const TensorInfo& tensor) {
+    return Words(ModuleNameOf(tensor.name, *library))[0] != Words(tensor.name)[0];
+  };
+  if (std::ranges::all_of(source.tensors(), has_known_prefix)) {
+    evidence.base_prefix.clear();
+    evidence.is_renamed = true;
+  }
+
+  const auto names = std::make_shared<std::set<std::string, std::less<>>>();
+  const auto add = [&](const WeightList& list) {
+    for (const TensorInfo& weight : list.weights) {
+      names->emplace(library->Bare(weight.name));
+      names->emplace(library->Bare(ModuleNameOf(weight.name, *library)));
+    }
+  };
+  if (expectations.reference != nullptr) add(*expectations.reference);
+  if (expectations.rules != nullptr) {
+    for (const WeightList& list : ExpectedByRules(*expectations.rules, config, "", source.path()))
+      add(list);
+  }
+  if (!names->empty()) {
+    evidence.is_expected = [library, names](const std::string& name) {
+      return names->contains(library->Bare(name)) ||
+             names->contains(library->Bare(ModuleNameOf(name, *library)));
+    };
+  } else if (expectations.rules != nullptr) {
+    evidence.is_expected = [rules = expectations.rules](const std::string& name) {
+      const std::optional<RuleMatch> match = rules->Match(name);
+      return match && match->wrapper.empty();
+    };
+  }
+  return evidence;
+}
+
+FoundModel FindModel(const SourcePtr& source, const Expectations& expectations) {
+  const ModelView view(*source);
+  const ModelConfig config = view.Config().value_or(ModelConfig());
+  const ModelWeights weights = view.Weights(EvidenceFor(*source, expectations));
+  FoundModel model{.config = config,
+                   .library = LibraryNamesFor(config, expectations.rules),
+                   .wrapper = weights.wrapper};
+  for (const TensorInfo& tensor : source->tensors()) {
+    if (view.IsOptimizerState(tensor.name)) model.optimizer_state.push_back(tensor.name);
+  }
+  for (const size_t index : weights.strays) model.strays.push_back(source->tensors()[index].name);
+  for (const size_t index : weights.others) model.others.push_back(source->tensors()[index].name);
+
+  Derivation derivation(source);
+  derivation.tensors.clear();
+  for (const auto& [name, index] : weights.tensors) {
+    derivation.tensors.push_back({source->tensors()[index], index});
+    model.stored_names[name] = std::exchange(derivation.tensors.back().info.name, name);
+  }
+  std::erase_if(derivation.left_out,
+                [&](const std::string& name) { return view.IsOptimizerState(name); });
+  model.weights = std::move(derivation).Finish();
+  return model;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,173 @@
+#include "convert/expected/hf_model.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/memory/cast.h"
+#include "convert/expected/vocabulary_rows.h"
+#include "convert/hf/vocabulary_size.h"
+#include "convert/pickle/python.h"
+#include "convert/precision/quantization.h"
+#include "convert/transform/derivation.h"
+#include "convert/translate/small_reads.h"
+
+namespace shardkeep {
+namespace {
+
+// Returns the dtype that most of the weights' bytes have. transformers rounds all weights to the
+// configured one as it loads them.
+std::optional<DType> MainDType(const FoundModel& model) {
+  const std::vector<TensorInfo>& weights = model.weights->tensors();
+  if (model.config.is_quantized || !FindQuantizedWeights(weights).empty()) return std::nullopt;
+  std::map<DType, int64_t> elements;
+  for (const TensorInfo& weight : weights) {
+    // The causal masks that older versions saved can outweigh the parameters.
+    const bool is_mask = weight.shape.size() == 4 && weight.name.ends_with(".bias");
+    if (IsCastable(weight.dtype) && !weight.alias_of && !is_mask)
+      elements[weight.dtype] += ElementCount(weight.shape);
+  }
+  if (elements.empty()) return std::nullopt;
+  return std::ranges::max_element(elements, {}, [](const auto& each) { return each.second; })
+      ->first;
+}
+
+void RequireRowsForAllTokens(const FoundModel& model, int64_t rows) {
+  int64_t needed = ReadTokenizerSize(*model.weights).tokens;
+  std::string reason = fmt::format("the tokenizer has {}", Counted(needed, "token"));
+  for (const char* key : {"pad_token_id", "bos_token_id", "eos_token_id"}) {
+    const int64_t id = std::max(IntOf(model.config.Find(key)).value_or(0),
+                                IntOf(FieldOf(model.config.Find("text_config"), key)).value_or(0));
+    if (id < needed || id >= ConfiguredVocabulary(model.config)) continue;
+    needed = id + 1;
+    reason = fmt::format("config.json sets {} to {}", key, id);
+  }
+  if (needed <= rows) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: the embedding has {} rows, but {}. Give the configuration and the tokenizer that the "
+       "model was trained with as --config.",
+       model.weights->path(), rows, reason);
+}
+
+// Returns whether the configuration ties a head whose values are its own. transformers 5 then
+// unties it, but other loaders would put the embedding in its place.
+bool HasUntiedHead(const FoundModel& model) {
+  const LibraryNames& library = model.library;
+  if (!library.ties_weights || library.tied.size() != 1 || library.is_composite) return false;
+  const Source& source = *model.weights;
+  const auto& [copy, original] = *library.tied.begin();
+  const std::optional<size_t> head = source.FindTensor(copy);
+  const std::optional<size_t> embedding = source.FindTensor(library.base_prefix + "." + original);
+  return head && embedding && !AreSameTensor(source, *head, *embedding);
+}
+
+// Edits the configuration of `model` so that it describes the weights.
+void FollowWeights(FoundModel& model, const Expectations& expectations,
+                   const HfModelOptions& options, std::vector<std::string>& notes) {
+  const std::string given = ReadConfigText(*model.weights).value_or("");
+  std::string text = given;
+  const std::optional<DType> dtype = options.keeps_dtype ? std::nullopt : MainDType(model);
+  if (dtype && NamesOtherDType(model.config, *dtype)) {
+    text = WithConfigDType(text, *dtype);
+    notes.push_back(fmt::format("config.json now names {}, the weights' dtype", DTypeName(*dtype)));
+  }
+  const std::optional<int64_t> rows = VocabularyRows(model, expectations.reference);
+  const int64_t configured = ConfiguredVocabulary(model.config).value_or(0);
+  if (rows && *rows != configured) {
+    if (*rows < configured) RequireRowsForAllTokens(model, *rows);
+    text = WithConfigSetting(text, "vocab_size", std::to_string(*rows));
+    notes.push_back(fmt::format(
+        "vocab_size in config.json is now {}, as in the weights, and not {}", *rows, configured));
+  }
+  if (options.is_config_given && HasUntiedHead(model)) {
+    text = WithConfigSetting(text, "tie_word_embeddings", "false");
+    model.library.ties_weights = false;
+    notes.emplace_back("config.json no longer ties the head, which differs from the embedding");
+  }
+  if (text == given) return;
+  model.config = ParseModelConfig(text, model.weights->path());
+  Derivation derivation(model.weights);
+  derivation.SetBytes(std::string(kConfigObject), std::move(text));
+  model.weights = std::move(derivation).Finish();
+}
+
+std::optional<ModelFlaw> StrayWeights(const FoundModel& model) {
+  if (model.strays.empty()) return std::nullopt;
+  return ModelFlaw{model.strays[0],
+                   fmt::format("the model under {} has no place for what stands beside it: {}",
+                               Quoted(model.wrapper), QuotedList(model.strays)),
+                   "To export the model without those, leave them out with --exclude."};
+}
+
+[[noreturn]] void RefuseModel(const std::string& path, const std::vector<ModelFlaw>& flaws) {
+  std::string problems;
+  std::string advice;
+  for (const ModelFlaw& flaw : flaws) {
+    problems += (problems.empty() ? "" : "; ") + flaw.problem;
+    if (!flaw.advice.empty()) advice += " " + flaw.advice;
+  }
+  if (std::ranges::all_of(flaws, &ModelFlaw::is_absence))
+    advice += " To export only a part of a model on purpose, add --allow-incomplete.";
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: this is not the model that its configuration describes: {}. Check that the checkpoint "
+       "is whole, and that --config gives the configuration that it was trained with.{}",
+       path, problems, advice);
+}
+
+}  // namespace
+
+HfModel ExportableModel(const SourcePtr& source, const Expectations& expectations,
+                        const HfModelOptions& options, const Context& context) {
+  if (!ReadConfigText(*source)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: no config.json came with this checkpoint, and transformers needs one. Give it with "
+         "--config, or export with --to safetensors.",
+         source->path());
+  }
+  FoundModel model = FindModel(source, expectations);
+  if (model.weights->tensors().empty())
+    Fail(ErrorKind::kInvalidArgument, "{}: there are no model weights to export.", source->path());
+  std::vector<std::string> notes;
+  FollowWeights(model, expectations, options, notes);
+
+  WeightCheck check = CheckWeights(model, expectations);
+  if (std::optional<ModelFlaw> flaw = StrayWeights(model)) check.flaws.push_back(std::move(*flaw));
+  if (options.allow_incomplete) {
+    std::erase_if(check.flaws, [&](const ModelFlaw& flaw) {
+      if (flaw.is_absence) notes.push_back("the model is incomplete: " + flaw.problem);
+      return flaw.is_absence;
+    });
+  }
+  if (!check.flaws.empty()) RefuseModel(source->path(), check.flaws);
+
+  for (const std::string& note : notes) context.Note(note);
+  if (!model.optimizer_state.empty())
+    context.Note("left out optimizer state: " + QuotedList(model.optimizer_state));
+  if (!model.others.empty())
+    context.Note("left out tensors that are not the model's: " + QuotedList(model.others));
+  Derivation derivation(model.weights);
+  for (const std::string& name : check.copies) derivation.Take(name);
+  return {std::move(derivation).Finish(), check.unchecked};
+}
+
+WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules) {
+  const Expectations expectations{.rules = rules};
+  const FoundModel model = FindModel(source, expectations);
+  WeightCheck check = CheckWeights(model, expectations);
+  const auto wrapped = std::ranges::find_if(
+      model.stored_names, [](const auto& names) { return names.first != names.second; });
+  // Of a model that the library does not know, any prefix may be its own.
+  if (wrapped != model.stored_names.end() && (model.library.is_known || rules != nullptr)) {
+    check.flaws.push_back(
+        {wrapped->second,
+         fmt::format("the weights are still wrapped, so transformers would not find {} in {}. "
+                     "'shardkeep convert --to hf' takes the wrappers off",
+                     Quoted(wrapped->first), Quoted(wrapped->second))});
+  }
+  return check;
+}
+
+}  // namespace shardkeep

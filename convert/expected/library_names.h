@@ -1,0 +1,75 @@
+// What transformers knows about the names of a model's weights, and its files do not say.
+//
+// The facts are in transformers_names.json, which tests/cli/transformers_names.py observes in the
+// library. Each has a list of values, with the model types and classes that they are "of". A class
+// that is not listed has its type's value.
+//
+//   base_prefix       what a model with a head puts before the names of its base model
+//   embedding         the name of the modules that have a row for each token
+//   ties_by_default   whether tie_word_embeddings is true where a configuration lacks it
+//   has_other_layers  the number of layers in the configuration is not the length of a list
+//   tied              second names, or patterns for them, with the weight that each stands for
+//   ignored           patterns for stored tensors that the library passes over
+//   unsaved           patterns for tensors of a model that its files may lack
+//   spelling          how names in files become those in modules: each scope, with the number of
+//                     its rules under "spellings"
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "convert/expected/name_pattern.h"
+#include "convert/hf/config.h"
+
+namespace shardkeep {
+
+// One step from the names in files to those in modules.
+struct SpellingRule {
+  enum class How : uint8_t {
+    kRename,
+    kStack,      // Numbered tensors are stacked, after those of one number are joined by rows.
+    kJoin,       // The tensors that `from` names are joined along `dim`.
+    kSplit,      // A tensor is split evenly along `dim` into those that `to` names.
+    kTranspose,  // The last two dimensions are swapped. If the name stays, files have either form.
+  };
+
+  How how = How::kRename;
+  std::vector<NamePattern> from;
+  std::vector<std::string> to;  // In which "\1" stands for the pattern's first group.
+  int dim = 0;
+  std::optional<std::string> scope;  // The part of the model to which it applies, if not to all.
+};
+
+struct LibraryNames {
+  // `architecture` is the model's class, or empty. Nothing but the oldest spellings is known of a
+  // type of model that the table lacks.
+  LibraryNames(const ModelConfig& config, const std::string& architecture);
+
+  // Returns `name` without the base prefix, which the library adds or removes as it loads.
+  std::string_view Bare(std::string_view name) const;
+
+  bool is_known = false;
+  bool is_composite = false;  // Its configuration nests those of other models.
+  bool has_own_code = false;  // Its directory brings code, which may have other weights.
+  bool has_other_layers = false;
+  bool ties_weights = false;
+  std::string base_prefix;
+  std::string embedding;
+  std::map<std::string, std::string> tied;  // By second name. Both are bare.
+  std::vector<NamePattern> tied_patterns;   // For second names that are not listed one by one.
+  std::vector<NamePattern> ignored;
+  std::vector<NamePattern> unsaved;
+  std::vector<SpellingRule> spelling;
+};
+
+// Returns the first of the configuration's "architectures", or an empty string.
+std::string ArchitectureOf(const ModelConfig& config);
+
+// Returns the text of transformers_names.json.
+std::string_view TransformersNamesText();
+
+}  // namespace shardkeep

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace shardkeep {
+
+// A regular expression in Python's syntax, which is how transformers describes names. Copies share
+// the compiled form. It is safe from any thread.
+class NamePattern {
+ public:
+  struct Match {
+    size_t begin = 0;
+    size_t end = 0;
+    std::string_view group;  // What the first group captured, if there is one.
+  };
+
+  // Throws Error (kInvalidArgument) for bad syntax.
+  explicit NamePattern(const std::string& expression);
+
+  // Returns the first match anywhere in `name`.
+  std::optional<Match> Search(std::string_view name) const;
+
+ private:
+  std::shared_ptr<void> code_;
+};
+
+bool MatchesAny(std::span<const NamePattern> patterns, std::string_view name);
+
+}  // namespace shardkeep

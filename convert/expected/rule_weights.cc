@@ -1,0 +1,103 @@
+#include "convert/expected/rule_weights.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "convert/expected/library_names.h"
+#include "convert/pickle/python.h"
+
+namespace shardkeep {
+namespace {
+
+// The counts come from a file. This bound, far above real use, limits the list that they make.
+constexpr int64_t kMostExpectedWeights = 1 << 18;
+
+std::optional<int64_t> SizeBy(const std::string& expression, const Variables& variables) {
+  const Value size = Evaluate(expression, variables);
+  if (size.kind() != Value::Kind::kInt || size.AsInt() < 0) return std::nullopt;
+  return size.AsInt();
+}
+
+// Replaces each name that has `placeholder` by one for each number. Returns false if there are such
+// names and the count is not known.
+bool Expand(std::vector<std::string>& names, std::string_view placeholder,
+            std::optional<int64_t> count, const std::string& path) {
+  for (const std::string& name : std::exchange(names, {})) {
+    const size_t at = name.find(placeholder);
+    if (at == std::string::npos) {
+      names.push_back(name);
+      continue;
+    }
+    if (!count) return false;
+    if (*count > kMostExpectedWeights - std::ssize(names)) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: config.json describes more than {} named like {}. Correct its counts of layers and "
+           "experts.",
+           path, Counted(kMostExpectedWeights, "weight"), Quoted(name));
+    }
+    for (int64_t i = 0; i < *count; ++i)
+      names.push_back(std::string(name).replace(at, placeholder.size(), std::to_string(i)));
+  }
+  return true;
+}
+
+std::optional<WeightList> WeightsOfClass(const Rules& rules, Variables variables,
+                                         const std::string& architecture, const std::string& prefix,
+                                         const std::string& path) {
+  variables["architecture"] = architecture;
+  variables["task"] = architecture.substr(std::min(architecture.rfind("For"), architecture.size()));
+  for (const Variables given = variables; const auto& [name, expression] : rules.expected.sizes)
+    variables[name] = Evaluate(expression, given);
+  if (!Holds(rules.expected.when, variables)) return std::nullopt;
+
+  WeightList list{.origin = fmt::format("the {} rules", Quoted(rules.name)),
+                  .architecture = architecture,
+                  .has_head = std::ranges::count(rules.expected.classes, architecture) > 0};
+  std::set<std::string> listed;
+  for (const ExpectedWeight& weight : rules.expected.weights) {
+    // Of several entries for one name the first decides, so that a file can override another's.
+    std::vector<std::string> names = weight.names;
+    std::erase_if(names, [&](const std::string& name) { return !listed.insert(name).second; });
+    if (!Holds(weight.when, variables)) continue;
+    Dims shape;
+    for (const std::string& expression : weight.shape) {
+      const std::optional<int64_t> size = SizeBy(expression, variables);
+      if (!size) return std::nullopt;
+      shape.push_back(*size);
+    }
+    if (!Expand(names, "{layer}", SizeBy(weight.layers, variables), path) ||
+        !Expand(names, "{expert}", SizeBy("experts", variables), path)) {
+      return std::nullopt;
+    }
+    const bool is_optional = Holds(weight.optional, variables);
+    for (const std::string& name : names) {
+      list.weights.push_back({weight.is_head ? name : prefix + name, DType::kF32, shape});
+      if (is_optional) list.optional.insert(list.weights.back().name);
+    }
+  }
+  return list;
+}
+
+}  // namespace
+
+std::vector<WeightList> ExpectedByRules(const Rules& rules, const ModelConfig& config,
+                                        const std::string& prefix, const std::string& path) {
+  if (rules.expected.weights.empty()) return {};
+  Variables variables = config.values;
+  const size_t labels = EntriesOf(config.Find("id2label")).size();
+  if (labels > 0 || !variables.contains("num_labels"))
+    variables["num_labels"] = labels > 0 ? labels : 2;
+
+  const std::string named = ArchitectureOf(config);
+  std::vector<WeightList> lists;
+  for (const std::string& each : named.empty() ? rules.expected.classes : std::vector{named}) {
+    if (std::optional<WeightList> list = WeightsOfClass(rules, variables, each, prefix, path))
+      lists.push_back(std::move(*list));
+  }
+  return lists;
+}
+
+}  // namespace shardkeep
