@@ -68,7 +68,6 @@ add_library(shardkeep_convert
   safetensors/safetensors_source.cc
   safetensors/safetensors_writer.cc
   safetensors/sharding_info.cc
-  slots.cc
   stored/array_reader.cc
   stored/assembled_source.cc
   stored/assembly.cc

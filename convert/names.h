@@ -1,4 +1,4 @@
-// What the conventions of training code say about a tensor's name.
+// The parts of a tensor's name.
 #pragma once
 
 #include <array>

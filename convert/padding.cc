@@ -5,7 +5,7 @@
 
 #include "ckpt/base/error.h"
 #include "convert/megatron/megatron.h"
-#include "convert/precision/quantization.h"
+#include "convert/model/quantization.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {

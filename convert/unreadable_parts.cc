@@ -22,9 +22,7 @@ void RefuseUnreadableEntries(const Source& source, const Source& selected, Forma
     // An HDF5 attribute only describes a dataset, and the reader has named it.
     if (source.contents().format == FormatName(Format::kHdf5) && name.find('@') != name.npos)
       continue;
-    // Megatron's reader gives one name to all the state of an optimizer that it cannot read.
-    const bool is_whole_state = view.HasMegatronNames() && name.starts_with("optimizer.");
-    (is_whole_state || view.IsOptimizerState(name) ? state : weights).push_back(name);
+    (view.IsOptimizerState(name) ? state : weights).push_back(name);
   }
   if (!weights.empty()) {
     Fail(

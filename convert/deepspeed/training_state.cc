@@ -61,8 +61,7 @@ class TrainingStateFinder {
   // Adam would start afresh without a word if its moments went in as weights or as client state.
   void RefuseUnpairedMoments() const {
     for (const TensorInfo& tensor : source_.tensors()) {
-      if (tensor.name.find(".exp_avg") == std::string::npos || view_.IsOptimizerState(tensor.name))
-        continue;
+      if (!view_.MayBeUnpairedMoment(tensor.name)) continue;
       Fail(ErrorKind::kInvalidArgument,
            "{}: {} is named like Adam's state, but there are no such weights. Make the names agree "
            "with --rename, or leave it out with --exclude.",

@@ -7,9 +7,9 @@
 #include "convert/expected/expectations.h"
 #include "convert/expected/module_names.h"
 #include "convert/model/model_view.h"
+#include "convert/model/small_reads.h"
 #include "convert/model/words.h"
 #include "convert/transform/derivation.h"
-#include "convert/translate/small_reads.h"
 
 namespace shardkeep {
 namespace {

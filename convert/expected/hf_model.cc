@@ -10,10 +10,10 @@
 #include "ckpt/memory/cast.h"
 #include "convert/expected/vocabulary_rows.h"
 #include "convert/hf/vocabulary_size.h"
+#include "convert/model/quantization.h"
+#include "convert/model/small_reads.h"
 #include "convert/pickle/python.h"
-#include "convert/precision/quantization.h"
 #include "convert/transform/derivation.h"
-#include "convert/translate/small_reads.h"
 
 namespace shardkeep {
 namespace {

@@ -12,9 +12,9 @@
 #include "convert/expected/module_names.h"
 #include "convert/expected/rule_weights.h"
 #include "convert/expected/vocabulary_rows.h"
+#include "convert/model/quantization.h"
+#include "convert/model/small_reads.h"
 #include "convert/model/words.h"
-#include "convert/precision/quantization.h"
-#include "convert/translate/small_reads.h"
 
 namespace shardkeep {
 namespace {

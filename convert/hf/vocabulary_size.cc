@@ -144,12 +144,4 @@ TokenizerSize ReadTokenizerSize(const Source& source) {
           .is_exact = own > 0};
 }
 
-std::string WithConfigVocabulary(std::string_view text, int64_t tokens, const std::string& origin) {
-  auto json = nlohmann::ordered_json::parse(text, nullptr, false);
-  // Only the other parser takes the NaN and Infinity that Python writes.
-  if (!json.is_object()) json = ParseJsonObject(text, origin);
-  json["vocab_size"] = tokens;
-  return json.dump(2) + "\n";
-}
-
 }  // namespace shardkeep

@@ -1,9 +1,7 @@
-// The size of a model's vocabulary, in its tokenizer's files and in its config.json.
+// The size of a model's vocabulary, by its tokenizer's files.
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <string_view>
 
 #include "ckpt/model/source.h"
 
@@ -17,8 +15,5 @@ struct TokenizerSize {
 
 // Reads the tokenizer's files that travel with `source`. A file that cannot be parsed says nothing.
 TokenizerSize ReadTokenizerSize(const Source& source);
-
-// Returns the text of a config.json with `tokens` as its vocab_size, and its keys in their order.
-std::string WithConfigVocabulary(std::string_view text, int64_t tokens, const std::string& origin);
 
 }  // namespace shardkeep

@@ -6,8 +6,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/model/model_view.h"
+#include "convert/model/slots.h"
 #include "convert/names.h"
-#include "convert/slots.h"
 
 namespace shardkeep {
 namespace {

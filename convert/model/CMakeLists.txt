@@ -4,6 +4,9 @@ target_sources(shardkeep_convert PRIVATE
   optimizer_state.cc
   parameter_numbers.cc
   parameter_order.cc
+  quantization.cc
+  slots.cc
+  small_reads.cc
   state_entries.cc
   wrappers.cc
 )

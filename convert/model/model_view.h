@@ -14,8 +14,8 @@
 #include "convert/hf/config.h"
 #include "convert/model/model_weights.h"
 #include "convert/model/optimizer_state.h"
+#include "convert/model/slots.h"
 #include "convert/model/state_entries.h"
-#include "convert/slots.h"
 
 namespace shardkeep {
 
@@ -33,6 +33,12 @@ class ModelView {
   // Returns whether the tensor, object or unreadable entry `name` belongs to an optimizer. That
   // follows from recorded structure or from its pairing with a weight, never from spelling alone.
   bool IsOptimizerState(std::string_view name) const { return state_.contains(name); }
+
+  // Returns whether `name` is spelled like an optimizer's moment although it pairs with no weight.
+  // It counts as a weight, but a caller that would resume training has reason to refuse it.
+  bool MayBeUnpairedMoment(std::string_view name) const {
+    return !IsOptimizerState(name) && HasMomentKey(name);
+  }
 
   // Returns whether the source holds more than a model: optimizer state, or values such as a step.
   bool IsTrainingState() const;

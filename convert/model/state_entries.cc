@@ -104,12 +104,20 @@ class StateFinder {
       owned_.emplace(words.Before(word + 1));
   }
 
+  bool IsContainer(std::string_view object) const {
+    return !source_.objects()[source_.ObjectIndex(object)].is_bytes &&
+           source_.ReadObject(object).kind() != Value::Kind::kString;
+  }
+
   void FindRootOfObject(const Words& words) {
     if (const size_t groups = words.Find("param_groups"); groups < words.size()) {
       AddTorchRoot(words, groups);
     } else if (words.size() > 1 && IsOptimizerWord(words[0]) && words.back() != "_extra_state") {
       // A module's state dict holds no plain values, so this is no module of that name.
       owned_.emplace(words.Before(1));
+    } else if (words.size() == 1 && IsOptimizerWord(words[0]) && IsContainer(words[0])) {
+      // Megatron keeps the optimizer's small values in one object, and its tensors under that name.
+      owned_.emplace(std::string(words[0]) + ".");
     }
   }
 
@@ -246,6 +254,11 @@ class StateFinder {
 };
 
 }  // namespace
+
+bool HasMomentKey(std::string_view name) {
+  const Words words(name);
+  return words.Find(IsMomentKey) < words.size();
+}
 
 StateEntries FindStateEntries(const Source& source) { return StateFinder(source).Run(); }
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "ckpt/model/source.h"
 
@@ -25,6 +26,9 @@ struct StateEntry {
 
 // By the name of a tensor, an object or an entry that cannot be read.
 using StateEntries = std::map<std::string, StateEntry, std::less<>>;
+
+// Returns whether a word of `name` is a key that optimizers give their moments, such as "exp_avg".
+bool HasMomentKey(std::string_view name);
 
 // Knows <root>.<key>.<parameter>, PyTorch's <root>.state.<parameter>.<key> and Megatron's
 // <root>.state.<key>.<parameter>. A root is an optimizer's if it has parameter groups, if it was a

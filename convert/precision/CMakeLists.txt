@@ -4,7 +4,6 @@ configure_file(transformers_dtypes.cc.in transformers_dtypes.cc @ONLY)
 
 target_sources(shardkeep_convert PRIVATE
   library_dtypes.cc
-  quantization.cc
   weight_cast.cc
   ${CMAKE_CURRENT_BINARY_DIR}/transformers_dtypes.cc
 )

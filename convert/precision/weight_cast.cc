@@ -9,11 +9,12 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/naming.h"
+#include "convert/expected/expectations.h"
 #include "convert/find_rules.h"
 #include "convert/hf/config.h"
 #include "convert/model/model_view.h"
+#include "convert/model/quantization.h"
 #include "convert/precision/library_dtypes.h"
-#include "convert/precision/quantization.h"
 #include "convert/transform/cast.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/weight_links.h"
@@ -115,14 +116,8 @@ class CastPlanner {
   // The library's patterns match anywhere in a name, so T5's "wo" would match a wrapper "network.".
   void FindOwnNames(const Context& context) {
     const std::optional<Rules> rules = FindRules(source_, "", context.fs());
-    NameEvidence evidence{.is_for_transformers = true};
-    if (rules) {
-      evidence.is_expected = [&](const std::string& name) {
-        const std::optional<RuleMatch> match = rules->Match(name);
-        return match && match->wrapper.empty();
-      };
-    }
     try {
+      const NameEvidence evidence = EvidenceFor(source_, {.rules = rules ? &*rules : nullptr});
       const bool translates = rules && view_.HasMegatronNames();
       for (const auto& [name, index] : view_.Weights(evidence).tensors) {
         own_names_.emplace(source_.tensors()[index].name,

@@ -11,7 +11,6 @@ target_sources(shardkeep_convert PRIVATE
   remainders.cc
   settings.cc
   settings_file.cc
-  small_reads.cc
   steps.cc
   to_hf.cc
   to_megatron.cc

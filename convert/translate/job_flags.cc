@@ -8,9 +8,9 @@
 
 #include "ckpt/base/text.h"
 #include "convert/megatron/arguments.h"
+#include "convert/model/small_reads.h"
 #include "convert/pickle/python.h"
 #include "convert/translate/arguments.h"
-#include "convert/translate/small_reads.h"
 
 namespace shardkeep {
 namespace {

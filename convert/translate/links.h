@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "convert/slots.h"
+#include "convert/model/slots.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ckpt/model/source.h"
-#include "convert/slots.h"
+#include "convert/model/slots.h"
 
 namespace shardkeep {
 

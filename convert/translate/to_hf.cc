@@ -7,12 +7,12 @@
 #include "ckpt/base/text.h"
 #include "convert/hf/vocabulary_size.h"
 #include "convert/megatron/megatron.h"
+#include "convert/model/small_reads.h"
 #include "convert/translate/hyperparameters.h"
 #include "convert/translate/master_proof.h"
 #include "convert/translate/megatron_model.h"
 #include "convert/translate/remainders.h"
 #include "convert/translate/settings.h"
-#include "convert/translate/small_reads.h"
 #include "convert/translate/translate.h"
 #include "convert/translate/vocabulary.h"
 #include "convert/translate/weight_links.h"
@@ -244,7 +244,7 @@ class Translator {
     std::string text = ReadConfigText(source_).value_or("");
     const Value& tokens = model_.args.at("vocab_size");
     if (Evaluate("vocab_size", ParseModelConfig(text, source_.path()).values) != tokens) {
-      text = WithConfigVocabulary(text, tokens.AsInt(), source_.path());
+      text = WithConfigSetting(text, "vocab_size", std::to_string(tokens.AsInt()));
       context_.Note(fmt::format("set vocab_size to {} in config.json, as the weights have it",
                                 tokens.AsInt()));
     }

@@ -5,13 +5,14 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/expected/expectations.h"
 #include "convert/megatron/arguments.h"
 #include "convert/megatron/megatron.h"
+#include "convert/model/small_reads.h"
 #include "convert/transform/cast.h"
 #include "convert/translate/hyperparameters.h"
 #include "convert/translate/job_flags.h"
 #include "convert/translate/master_proof.h"
-#include "convert/translate/small_reads.h"
 #include "convert/translate/translate.h"
 #include "convert/translate/weight_links.h"
 
@@ -246,14 +247,8 @@ class Translator {
 }  // namespace
 
 ModelWeights WeightsByRules(const ModelView& view, const Rules& rules, bool from_training_state) {
-  const auto is_expected = [&](const std::string& name) {
-    const std::optional<RuleMatch> match = rules.Match(name);
-    return match && match->wrapper.empty();
-  };
-  return view.Weights({.is_expected = is_expected,
-                       .is_for_transformers = true,
-                       .base_prefix = rules.base_prefix,
-                       .is_training_state = from_training_state});
+  return view.Weights(
+      EvidenceFor(view.source(), {.rules = &rules, .is_training_state = from_training_state}));
 }
 
 SourcePtr ToMegatronNames(const SourcePtr& source, const Rules& rules,

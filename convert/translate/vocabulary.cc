@@ -5,8 +5,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/hf/vocabulary_size.h"
+#include "convert/model/small_reads.h"
 #include "convert/translate/arguments.h"
-#include "convert/translate/small_reads.h"
 
 namespace shardkeep {
 namespace {

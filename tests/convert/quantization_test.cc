@@ -1,4 +1,4 @@
-#include "convert/precision/quantization.h"
+#include "convert/model/quantization.h"
 
 #include <algorithm>
 #include <string>

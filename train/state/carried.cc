@@ -8,8 +8,8 @@
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
+#include "convert/model/small_reads.h"
 #include "convert/transform/derivation.h"
-#include "convert/translate/small_reads.h"
 #include "train/state/stored_weights.h"
 
 namespace shardkeep::train {

@@ -9,7 +9,7 @@
 
 #include "ckpt/model/box.h"
 #include "ckpt/model/dtype.h"
-#include "convert/slots.h"
+#include "convert/model/slots.h"
 
 namespace shardkeep {
 struct Rules;

@@ -11,9 +11,9 @@
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
 #include "convert/deepspeed/deepspeed.h"
-#include "convert/precision/quantization.h"
+#include "convert/model/quantization.h"
+#include "convert/model/small_reads.h"
 #include "convert/rules/rules.h"
-#include "convert/translate/small_reads.h"
 
 namespace shardkeep::train {
 namespace {

@@ -1,4 +1,4 @@
-#include "convert/translate/small_reads.h"
+#include "convert/model/small_reads.h"
 
 #include <algorithm>
 #include <cmath>

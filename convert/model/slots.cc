@@ -1,4 +1,4 @@
-#include "convert/slots.h"
+#include "convert/model/slots.h"
 
 #include <algorithm>
 
