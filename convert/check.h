@@ -1,35 +1,12 @@
 // Verifies all that is at a path, in any format.
 #pragma once
 
-#include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "ckpt/finite.h"
-#include "ckpt/verify.h"
+#include "convert/check_outcome.h"
 
 namespace shardkeep {
-
-// Something that was given, but could not be checked. It does not count as damage.
-struct NotChecked {
-  std::string file;
-  std::string name;    // Of the tensor or object, or empty if this is about the file as a whole.
-  std::string reason;  // A clause.
-};
-
-// What was found in one checkpoint.
-struct CheckOutcome {
-  std::string path;
-  std::optional<Contents> contents;  // Empty if it was too damaged to open.
-  VerifyReport report;
-  std::optional<std::vector<NonFinite>> non_finite;  // If they were looked for.
-  // If not empty, a clause that says why some or all bytes had no checksum to be compared with.
-  std::string without_checksums;
-  std::vector<NotChecked> not_checked;
-
-  bool ok() const { return report.ok() && (!non_finite || non_finite->empty()); }
-};
 
 struct CheckReport {
   // The path that was given. For a run it is that of the newest step, unless all were checked.
@@ -43,14 +20,6 @@ struct CheckReport {
   const CheckOutcome* own() const;
   // Returns all that was left unchecked: what was passed over, and what each outcome names.
   std::vector<NotChecked> AllNotChecked() const;
-};
-
-struct CheckOptions {
-  bool quick = false;      // As in VerifyOptions.
-  bool finite = false;     // Also look for NaN and inf, where there is no damage.
-  bool all_steps = false;  // Check every finished step of a run, and not only the newest.
-  std::function<void(const CheckOutcome&)>
-      on_outcome;  // If set, it gets each as soon as it is known.
 };
 
 // Collective. Checks the checkpoint at `path` and every other one in its directory, at any depth.

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "convert/check.h"
+#include "convert/check_outcome.h"
 
 namespace shardkeep {
 

@@ -125,7 +125,10 @@ class PathComparer {
     PathComparison result{a.path, b.path};
     std::set<std::string> names;
     for (const ComparedSide* side : {&a, &b}) {
+      const std::string opposite = context_.fs().RealPath((side == &a ? b : a).path);
       for (const auto& [name, path] : side->others) {
+        // A conversion may lie inside the directory of its source.
+        if (context_.fs().RealPath(path) == opposite) continue;
         if ((selection.include.empty() || MatchesAnyGlob(selection.include, name)) &&
             !MatchesAnyGlob(selection.exclude, name)) {
           names.insert(name);

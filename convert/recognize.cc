@@ -61,10 +61,6 @@ std::optional<std::string> DescribeUnsupported(std::string_view start) {
            "save "
            "it again with torch.save.";
   }
-  if (start.starts_with(kLegacyTorchTextMagic)) {
-    return "torch.save wrote this file in pickle protocol 0 or 1, which Shardkeep does not read. "
-           "Save it again with the default protocol.";
-  }
   // Long enough not to be a torch.save file that is cut off in its magic.
   if (start.size() > 24 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 &&
       start[2] != '\x8a') {

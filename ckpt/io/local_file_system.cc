@@ -31,7 +31,9 @@ bool IsModeRefusal(int error_number) { return error_number == EPERM || IsRefusal
 
 std::optional<FileInfo> StatPath(const std::string& path, int flags) {
   std::optional<FileInfo> info = StatAt(AT_FDCWD, path.c_str(), flags | AT_STATX_FORCE_SYNC);
-  if (!info && errno != ENOENT && errno != ENOTDIR) FailWithErrno(errno, "examine", path);
+  // Links that form a circle lead to nothing, as a dangling one does.
+  if (!info && errno != ENOENT && errno != ENOTDIR && errno != ELOOP)
+    FailWithErrno(errno, "examine", path);
   return info;
 }
 

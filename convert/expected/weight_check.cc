@@ -152,8 +152,11 @@ class ListCheck {
     }
     // The library unties weights whose values differ, whatever the configuration says.
     return std::ranges::any_of(partners, [&](const std::string& partner) {
-      const auto listed = std::ranges::find(
-          list_.weights, partner, [&](const TensorInfo& each) { return library_.Bare(each.name); });
+      const auto bare = [&](const TensorInfo& each) { return library_.Bare(each.name); };
+      auto listed = std::ranges::find(list_.weights, partner, bare);
+      // A partner that the reference does not store has the values of the first, the original.
+      if (listed == list_.weights.end() && library_.tied.contains(partner))
+        listed = std::ranges::find(list_.weights, library_.tied.at(partner), bare);
       return by_bare_name_.contains(partner) &&
              (!list_.values || listed == list_.weights.end() || is_like_it(*listed));
     });

@@ -142,6 +142,7 @@ def test_links_are_followed_but_not_in_circles():
     write("elsewhere", {"pooling/config.json": "{}", "blob": "terms"})
     links = {"LICENSE": "../elsewhere/blob", "1_Pooling": "../elsewhere/pooling"}
     links |= {"here": ".", "up": "..", "sub/back": "../sub", "root": "/", "gone": "nowhere"}
+    links |= {"self": "self"}
     for name, target in links.items():
         (source / name).symlink_to(target)
     os.mkfifo(source / "pipe")
