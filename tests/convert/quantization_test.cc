@@ -66,7 +66,7 @@ TEST(QuantizationTest, KnowsTheLayoutsOfCommonLibraries) {
       {{{"fc.table", kI8, {8, 4}}, {"fc.gain", kF32, {8}}}, "fc.weight = fc.table fc.gain"},
   };
   for (const auto& [tensors, expected] : cases)
-    EXPECT_THAT(QuantizedIn(tensors), testing::ElementsAre(expected));
+    EXPECT_THAT(QuantizedIn(tensors), ::testing::ElementsAre(expected));
 }
 
 TEST(QuantizationTest, GivesEachWeightOfAModuleItsOwnScales) {
@@ -76,7 +76,7 @@ TEST(QuantizationTest, GivesEachWeightOfAModuleItsOwnScales) {
                    {"e.down_bias", DType::kBF16, {2, 8}},
                    {"e.up", DType::kF8E4M3, {2, 8, 8}},
                    {"e.up_scale_inv", DType::kF32, {2, 1, 1}}}),
-      testing::ElementsAre("e.down = e.down_blocks e.down_scales", "e.up = e.up e.up_scale_inv"));
+      ::testing::ElementsAre("e.down = e.down_blocks e.down_scales", "e.up = e.up e.up_scale_inv"));
 }
 
 TEST(QuantizationTest, IntegerBuffersAreNoSign) {
@@ -98,7 +98,7 @@ TEST(QuantizationTest, IntegerBuffersAreNoSign) {
                            {"router.scale", kF32, {4}},
                            {"rng_state", kU8, {5056}},
                            {"loss_scale", kF32, {}}}),
-              testing::IsEmpty());
+              ::testing::IsEmpty());
 }
 
 }  // namespace
