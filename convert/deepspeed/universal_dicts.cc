@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include <fmt/core.h>
@@ -37,6 +38,7 @@ class DictMaker {
 
   UniversalDicts Run() {
     FormGroups();
+    CheckStepsInGroups();
     ChooseLikelyBuffers();
     UniversalDicts dicts{.global_steps = StoredStep(source_)};
     if (!source_.FindObject("global_steps")) dicts.global_steps = FirstStep().value_or(0);
@@ -85,6 +87,36 @@ class DictMaker {
     if (left.empty()) return;
     members_.emplace_back(left.begin(), left.end());
     groups_.push_back(Value::Dict({{"params", Value::List({members_.size() - 1})}}));
+  }
+
+  std::set<double> StepsOf(const Names& names) const {
+    std::set<double> steps;
+    for (const std::string& name : names) {
+      if (const std::optional<double> step = FloatOf(&state_.optimized.at(name).step))
+        steps.insert(*step);
+    }
+    return steps;
+  }
+
+  void CheckStepsInGroups() const {
+    for (const Names& members : members_) {
+      const std::set<double> steps = StepsOf(members);
+      if (steps.size() <= 1) continue;
+      Fail(ErrorKind::kUnsupported,
+           "{}: the parameters of one group have taken from {} to {} steps, and DeepSpeed keeps "
+           "one count for a group, so training could not resume as it was. To write the weights "
+           "alone, leave the optimizer's state out with --exclude.",
+           source_.path(), *steps.begin(), *steps.rbegin());
+    }
+  }
+
+  // Stage 3 gives this count to all groups. If theirs differ there is none, so that it fails to
+  // load.
+  Value CommonState() const {
+    std::set<double> steps;
+    for (const Names& members : members_) steps.merge(StepsOf(members));
+    if (steps.size() > 1) return Value::Dict({});
+    return Value::Dict({{"step", StepValue(state_, FirstStep().value_or(0))}});
   }
 
   // DeepSpeed takes buffers from the model files, but nothing says which tensors those are. Each
@@ -227,12 +259,11 @@ class DictMaker {
     // than the source had. It cannot have more than it has parameters.
     Value::Items groups = groups_;
     groups.resize(std::max(groups.size(), state_.optimized.size()), Value::Dict({}));
-    const Value first_state = Value::Dict({{"step", StepValue(state_, FirstStep().value_or(0))}});
     Value::Entries entries = state_.wrapper;
     entries.emplace_back("ds_version", Version());
     entries.emplace_back("param_groups", Value::List(std::move(groups)));
     entries.emplace_back("optimizer_state_dict",
-                         Value::Dict({{"state", Value::Dict({{0, first_state}})},
+                         Value::Dict({{"state", Value::Dict({{0, CommonState()}})},
                                       {"param_groups", Value::List({CommonGroup()})}}));
     return Value::Dict(std::move(entries));
   }

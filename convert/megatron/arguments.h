@@ -12,8 +12,9 @@ namespace shardkeep::megatron {
 
 inline constexpr std::string_view kFormat = "megatron";
 inline constexpr std::string_view kRandomStatePrefix = "rng_state/";
-// Set in the arguments once the optimizer's remainders have been joined to whole masters.
-inline constexpr const char* kJoinedArgument = "remainders_joined";
+// This argument is set once a conversion has changed the dtypes that a YAML file of settings
+// states.
+inline constexpr const char* kOutdatedArgument = "settings_file_outdated";
 
 // The sizes of the job that wrote a checkpoint.
 struct Parallelism {

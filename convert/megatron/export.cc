@@ -92,9 +92,16 @@ bool IsCommon(const ObjectInfo& object) {
          object.size_bytes <= 64 * kMiB;
 }
 
+// Megatron-Bridge looks for its settings in a file of the iteration.
+bool IsBridgeSettings(const ObjectInfo& object) {
+  return object.name == kBridgeSettingsObject && IsFileObject(object);
+}
+
 SourcePtr ShardedPart(const SourcePtr& state) {
   Derivation derivation(state);
-  std::erase_if(derivation.objects, [](const auto& object) { return IsCommon(object.info); });
+  std::erase_if(derivation.objects, [](const auto& object) {
+    return IsCommon(object.info) || IsBridgeSettings(object.info);
+  });
   for (Derivation::Tensor& tensor : derivation.tensors) tensor.info.alias_of.reset();
   for (const ObjectInfo& object : state->objects()) {
     if (object.name.starts_with(kRandomStatePrefix))
@@ -127,6 +134,11 @@ MegatronExport PlanMegatronExport(const SourcePtr& source, const std::optional<L
       PlanDcpExport(*sharded, plan, context, {prefix, ShardedClasses(), {}});
   files.push_back(TorchSaveFile(prefix + std::string(kCommonFileName), *sharded,
                                 Value::Dict(std::move(common)), CommonClasses()));
+  for (const ObjectInfo& object : state->objects()) {
+    if (!IsBridgeSettings(object)) continue;
+    files.push_back(TextFile(prefix + object.name.substr(kFilePrefix.size()),
+                             state->ReadObject(object.name).AsBytes()));
+  }
   files.push_back(TextFile(prefix + std::string(kBackendFileName), kBackendText));
   files.push_back(
       TextFile(std::string(kTrackerName), iteration > 0 ? std::to_string(iteration) : release));

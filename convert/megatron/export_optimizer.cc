@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/megatron/buckets.h"
 #include "convert/megatron/megatron.h"
@@ -32,16 +33,34 @@ Value WithGroups(const Value& fields, Value::Items groups) {
   return inner != nullptr ? WithField(fields, "optimizer", changed) : changed;
 }
 
+bool IsMoment(const TensorInfo& tensor) {
+  const std::optional<StateKey> key = StateKey::Parse(tensor.name);
+  return key && key->state == "exp_avg_sq";
+}
+
+// Without a count the export would be a release, from which Megatron loads only the weights.
+int64_t StepOfForeignState(const Source& source) {
+  const Value step =
+      ObjectOrNone(source, source.FindObject("optimizer.step") ? "optimizer.step" : "iteration");
+  if (!IntOf(&step) && std::ranges::any_of(source.tensors(), IsMoment)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: Adam's moments are stored without the step count that Megatron needs to resume from "
+         "them. If an entry such as 'step' counts the optimizer's updates, add --rename "
+         "step=optimizer.step. Otherwise leave the optimizer's state out with --exclude.",
+         source.path());
+  }
+  return IntOf(&step).value_or(0);
+}
+
 // For state that comes from another framework. Megatron finds a group by its first four fields.
 Value FieldsFromArguments(const Source& source, const Context& context) {
   const Value args = source.ReadObject("args");
-  const Value step =
-      ObjectOrNone(source, source.FindObject("optimizer.step") ? "optimizer.step" : "iteration");
   Value group = Value::Dict({{"wd_mult", 1.0},
                              {"lr_mult", 1.0},
                              {"is_expert_parallel", false},
                              {"is_decoupled_lr", false},
-                             {"bias_correction", true}});
+                             {"bias_correction", true},
+                             {"step", StepOfForeignState(source)}});
   std::vector<std::string> missing;
   const auto set = [&](const std::string& field, bool is_known, const Value& value) {
     if (is_known) {
@@ -50,7 +69,6 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
       missing.push_back(field);
     }
   };
-  set("step", IntOf(&step).has_value(), step);
   for (const auto& [field, argument] :
        {std::pair{"lr", "lr"}, {"eps", "adam_eps"}, {"weight_decay", "weight_decay"}}) {
     const std::optional<double> value = FloatOf(FindField(args, argument));
@@ -65,7 +83,10 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
                       FloatOf(FindField(args, "min_lr")).value_or(0));
   if (!missing.empty()) {
     context.Note("the optimizer's tensors are written, but the source does not give Megatron's " +
-                 QuotedList(missing) + ". Set those in its parameter groups after loading.");
+                 QuotedList(missing) +
+                 ". The job stops at its first step unless it sets those in its parameter groups. "
+                 "To store them, give lr, adam_beta1, adam_beta2, adam_eps and weight_decay under "
+                 "[megatron.args] in a rule file.");
   }
   const Value undecayed = WithField(WithField(group, "wd_mult", 0.0), "weight_decay", 0.0);
   return Value::Dict(
@@ -124,6 +145,8 @@ SourcePtr OptimizerForExport(SourcePtr source, const Parallelism& sizes, const C
     if (is_distributed && key->state == kPlainMaster) key->state = kMaster;
     tensor.info.name = key->Name();
   }
+  if (!is_megatrons && !source->FindObject("iteration"))
+    derivation.SetValue("iteration", StepOfForeignState(*source));
   if (!source->FindObject("opt_param_scheduler") && !source->FindObject("lr_scheduler"))
     derivation.SetValue("opt_param_scheduler", ConstantSchedule(args));
   if (is_distributed) {

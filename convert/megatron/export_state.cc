@@ -127,7 +127,7 @@ Value WithTrueFlags(Value args, const Derivation& derivation) {
 void DropStaleSettings(Derivation& derivation, const Value& old_args, const Value& args) {
   const std::string& path = derivation.base->path();
   const bool is_stale =
-      ParallelismOf(old_args, path) != ParallelismOf(args, path) || IsSet(args, kJoinedArgument);
+      ParallelismOf(old_args, path) != ParallelismOf(args, path) || IsSet(args, kOutdatedArgument);
   std::erase_if(derivation.objects, [&](const Derivation::Object& object) {
     return object.info.name == kNemoSettingsObject ||
            (is_stale && object.info.name == kBridgeSettingsObject);

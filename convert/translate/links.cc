@@ -107,7 +107,8 @@ std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, si
     Fail(ErrorKind::kInvalidArgument,
          "{}: tensor {} cannot be made, since there is nothing for {}. Check that the "
          "configuration belongs to this model. Even with --allow-incomplete, Megatron's tensors "
-         "need all of their parts or none.",
+         "need all of their parts or none. If these weights were frozen and so have no optimizer "
+         "state, leave the whole optimizer out with --exclude.",
          source.path(), Quoted(name), QuotedList(missing));
   }
   const DType dtype = source.tensors()[bases.front()].dtype;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "convert/hf/vocabulary_size.h"
+#include "convert/megatron/arguments.h"
 #include "convert/megatron/megatron.h"
 #include "convert/model/model_view.h"
 #include "convert/pickle/python.h"
@@ -86,6 +87,7 @@ SourcePtr WithDTypeInArgs(SourcePtr source) {
   const DType dtype = source->tensors()[*embedding].dtype;
   const std::optional<std::string_view> name = TorchDTypeName(dtype);
   if (!name || DTypeOf(&(*args)["params_dtype"]) == dtype) return source;
+  if (args->contains(kSettingsArgument)) (*args)[megatron::kOutdatedArgument] = true;
   (*args)["bf16"] = dtype == DType::kBF16;
   (*args)["fp16"] = dtype == DType::kF16;
   (*args)["params_dtype"] = Global(std::string(*name));

@@ -146,7 +146,7 @@ SourcePtr WithArgsSayingJoined(SourcePtr source) {
   std::optional<Variables> args = ReadArgs(*source);
   if (!args) return source;
   (*args)["use_precision_aware_optimizer"] = false;
-  (*args)[megatron::kJoinedArgument] = true;
+  (*args)[megatron::kOutdatedArgument] = true;
   Derivation derivation(std::move(source));
   derivation.SetValue(kArgsObject, ArgsObject(*args));
   return std::move(derivation).Finish();

@@ -106,6 +106,11 @@ SettingsFile ParseSettings(const std::string& text, bool is_nemo) {
   // Megatron-Bridge's GPTModelConfig holds the TransformerConfig, which a provider inherits from.
   model.merge(reader.Section(model, "transformer"));
   file.model = reader.ValuesOf(model);
+  // A layer spec may have options bound to it, such as qk_l2_norm, which act as settings do.
+  for (const auto& [name, value] :
+       reader.ValuesOf(reader.Section(model, "transformer_layer_spec"))) {
+    if (value == Value(true)) file.model[name] = value;
+  }
   file.optimizer = reader.ValuesOf(is_nemo ? reader.Section(reader.Section(root, "optim"), "config")
                                            : reader.Section(root, "optimizer"));
   return file;

@@ -167,6 +167,26 @@ def test_pytorchs_numbered_state_gets_its_names(torch, groups):
     assert report("inspect", "universal")["objects"]["optimizer.step"] == 1
 
 
+@pytest.mark.parametrize("is_one_group", [True, False])
+def test_step_counts_that_differ_are_not_made_one(torch, is_one_group):
+    def groups(model):
+        named = list(model.named_parameters())
+        return named if is_one_group else [{"params": [each]} for each in named]
+
+    model, optimizer = trained(torch, 2, 3, groups=groups)
+    optimizer.state[model[0].bias]["step"] += 4
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "train.pt")
+    command = ["convert", "train.pt", "universal", *UNIVERSAL]
+    if is_one_group:
+        refused(*command, saying=["from 1 to 5 steps", "--exclude"])
+        return
+    shardkeep(*command)
+    steps = report("inspect", "universal")["objects"]["optimizer.step"]
+    assert "5" in json.dumps(steps)
+    (path,) = Path("universal").glob("*/zero/optimizer_state.pt")
+    assert torch.load(path, weights_only=False)["optimizer_state_dict"]["state"] == {0: {}}
+
+
 def test_numbered_state_that_fits_two_ways_is_not_guessed(torch):
     model, optimizer = trained(torch, 3, 3, 3, groups=lambda model: model[1].parameters())
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "train.pt")

@@ -172,6 +172,23 @@ def test_settings_of_bridge_survive_other_formats_and_filters(llama):
     assert not Path("megatron/iter_0000004/run_config.yaml").exists()
 
 
+def test_settings_of_bridge_stay_a_file_only_while_they_are_true(llama):
+    source = llama.bridge()
+    kept = Path("same", source, "run_config.yaml")
+    shardkeep("convert", source, "same", "--to", "megatron")
+    assert kept.read_text() == Path(source, kept.name).read_text()
+    llama.assert_exported("same")
+    shardkeep("convert", source, "cast", "--dtype", "f16")
+    for arguments in [["cast", "moved"], [source, "half", "--dtype", "f16"]]:
+        shardkeep("convert", *arguments, "--to", "megatron")
+        assert "files/run_config.yaml" not in report("inspect", arguments[1])["objects"]
+
+
+def test_routing_of_nemos_mixtral_is_not_assumed(llama):
+    source = llama.nemo("mixtral.MixtralConfig8x7B", num_moe_experts=8, moe_router_topk=2)
+    refused("convert", source, "out", "--to=hf", saying=["moe_router_pre_softmax"])
+
+
 def test_newer_bridge_nests_the_transformer_config(llama):
     outer = {"_target_": "megatron.bridge.models.gpt.model_config.BridgeGPTModelConfig"}
     source = llama.bridge(outer | {"transformer": SETTINGS | {"activation_func": "silu"}})
@@ -199,6 +216,13 @@ def test_nemo_is_read_from_either_directory(llama):
         ({"rotary_percent": 0.25}, "rotary_percent"),
         ({"position_embedding_type": "yarn"}, "yarn"),
         ({"transformer_layer_spec": function("our_code.layer")}, "our_code.layer"),
+        (
+            {
+                "transformer_layer_spec": function("megatron.core.get_gpt_layer_local_spec")
+                | {"_partial_": True, "qk_l2_norm": True}
+            },
+            "qk_l2_norm",
+        ),
         ({"_target_": "megatron.bridge.models.gemma.gemma_provider.GemmaModelProvider"}, "Gemma"),
         ({"window_size": [7, 0]}, "run_config.yaml"),
         ({"seq_len_interpolation_factor": 2.0}, "rope_scaling"),
@@ -329,6 +353,28 @@ def test_numbered_adam_state_reaches_megatron(llama, torch):
     assert f"optimizer.state.exp_avg.{EMBEDDING}" in json.dumps(report("inspect", "out"))
     assert "--use-distributed-optimizer" in notes
     assert "--finetune" not in notes
+
+
+def test_step_and_hyperparameters_that_the_source_lacks_can_be_given(llama, torch):
+    state = {f"model.{name}": each for name, each in llama.model.state_dict().items()}
+    for name, each in llama.model.state_dict().items():
+        state |= {f"optimizer.{key}.{name}": each.abs() for key in ["exp_avg", "exp_avg_sq"]}
+    torch.save(state | {"updates": 9}, "state.pt")
+    command = ["convert", "state.pt", "out", "--to", "megatron", "--config", llama.hf]
+    refused(*command, saying=["step count", "--rename", "--exclude"])
+    Path("adam.toml").write_text(
+        'extends = "llama"\n[megatron.args]\nadam_beta1 = "0.8"\nadam_beta2 = "0.95"'
+    )
+    shardkeep(*command, "--rename", "updates=optimizer.step", "--rules", "adam.toml")
+    common = torch.load("out/iter_0000009/common.pt", weights_only=False)
+    group = common["optimizer"]["optimizer"]["param_groups"][0]
+    assert (group["step"], group["betas"]) == (9, (0.8, 0.95))
+
+
+def test_state_of_a_partly_frozen_model_is_refused_with_advice_that_works(llama, torch):
+    command = llama.train(lambda named: torch.optim.AdamW(named[2:]))
+    refused(*command, saying=["frozen", "--exclude"])
+    shardkeep(*command, "--exclude", "optimizer*")
 
 
 @pytest.mark.parametrize("kind", ["amsgrad", "momentum_buffer", "lr", "steps"])

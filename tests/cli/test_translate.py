@@ -150,6 +150,7 @@ def test_optimizer_state_is_translated_like_its_weight(pattern):
         state[pattern.format(slot="step", name=name)] = tensor(7)
     if pattern.endswith("{name}"):
         state = {name: each for name, each in state.items() if each.shape}
+        state["optimizer.step"] = tensor(7)
     source = write_safetensors("in.safetensors", state)
     options = ["--config", fixture("hf_gpt2"), "--dtype", "bf16"]
     shardkeep("convert", source, "megatron", "--to", "megatron", *options)
@@ -164,8 +165,7 @@ def test_optimizer_state_is_translated_like_its_weight(pattern):
     for name, each in weights.items():
         assert back[f"optimizer.master.{name}"] == each
         assert back[f"optimizer.exp_avg.{name}"] == state[pattern.format(slot="exp_avg", name=name)]
-    if pattern.endswith("{slot}"):
-        assert report("inspect", "megatron")["objects"]["iteration"] == 7
+    assert report("inspect", "megatron")["objects"]["iteration"] == 7
 
 
 @pytest.mark.parametrize(
