@@ -276,7 +276,7 @@ def test_arithmetic_that_transformers_lacks_is_refused_by_name(argument, value):
         ("hf_llama_gqa", {"num_key_value_heads": 3}, ["k_proj", "[24, 48]"]),
         ("hf_llama_gqa", {"num_hidden_layers": 3}, ["do not cover", "layers.3"]),
         ("hf_llama_gqa", {"num_hidden_layers": 5}, ["layers.4"]),
-        ("hf_llama_gqa", {"num_hidden_layers": 2**62}, ["num_layers"]),
+        ("hf_llama_gqa", {"num_hidden_layers": 2**62}, ["config.json", "counts of layers"]),
         ("hf_llama_gqa", {"num_attention_heads": 0}, ["num_attention_heads"]),
         ("hf_llama_gqa", {"vocab_size": "many"}, ["vocab_size"]),
         ("hf_llama_gqa", {"model_type": "gemma"}, ["gemma", "--rules"]),
@@ -304,7 +304,8 @@ def test_weight_that_no_rule_covers_is_an_error_both_ways():
 def test_new_architecture_is_a_rule_file():
     """The example of the manual."""
     blocks = (ROOT / "docs/rules.md").read_text().split("```toml")
-    Path("qwen3.toml").write_text(next(b for b in blocks if '"qwen3"' in b).split("```")[0])
+    examples = [block.split("```")[0] for block in blocks[1:]]
+    Path("qwen3.toml").write_text(next(each for each in examples if "[megatron]" in each))
     norms = {
         f"model.layers.{i}.self_attn.{part}_norm.weight": normal(8, seed=i + ord(part))
         for i in range(4)
