@@ -78,6 +78,7 @@ add_library(shardkeep_convert
   stored/inflated_file.cc
   stored/record.cc
   stored/stored_array.cc
+  stored_tokenizer.cc
   target.cc
   tokenizer_files.cc
   torch/flatten.cc

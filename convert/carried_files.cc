@@ -10,6 +10,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "convert/companions.h"
+#include "convert/recognize.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {
@@ -70,6 +71,22 @@ void RequireRoomForModules(const Source& source, Format format, const ConvertOpt
     Fail(ErrorKind::kInvalidArgument,
          "{}: the model also needs the weights in {}, and one safetensors file has no room for "
          "them. Use --to hf, or give them up with --exclude 'files/*'.",
+         source.path(), Quoted(name));
+  }
+}
+
+void RequireDownloadedFiles(const Source& source) {
+  for (const std::string& name : CompanionNames(source)) {
+    if (RoleOfFile(BaseName(name)) == FileRole::kOther && !HasWeightsExtension(name)) continue;
+    const size_t object = source.ObjectIndex(std::string(kFilePrefix) + name);
+    const int64_t size = source.objects()[object].size_bytes;
+    if (size > kKiB) continue;
+    std::string text(size, '\0');
+    source.ReadObjectBytes(object, 0, std::as_writable_bytes(std::span(text)));
+    if (!IsLfsPointer(text)) continue;
+    Fail(ErrorKind::kCorrupt,
+         "{}: the model's file {} is a Git LFS pointer, not the file itself. Run 'git lfs pull' in "
+         "the directory that it comes from.",
          source.path(), Quoted(name));
   }
 }

@@ -18,6 +18,9 @@ SourcePtr WithCarriedFiles(SourcePtr source, const std::string& target, const Co
 // `source` hold weights that the model needs and `options` ask for the whole model.
 void RequireRoomForModules(const Source& source, Format format, const ConvertOptions& options);
 
+// Throws Error (kCorrupt) if a companion that the model needs is only a Git LFS pointer.
+void RequireDownloadedFiles(const Source& source);
+
 // Names the entries of `directory` that could be companions by their names, but are not in `taken`.
 void NoteUnrelatedEntries(const std::string& directory, std::span<const std::string> taken,
                           const Context& context);

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -12,6 +13,9 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
+#include "convert/carried_files.h"
+#include "convert/companion_search.h"
+#include "convert/companions.h"
 #include "convert/directory_formats.h"
 #include "convert/format.h"
 #include "convert/hf/hf_directory.h"
@@ -31,8 +35,34 @@ struct ComparedSide {
   bool is_run = false;
   std::map<std::string, std::string> others;  // The paths of further checkpoints, by name.
   std::set<std::string> beside_steps;         // The names of those that lie in a run, not its step.
+  std::set<std::string> companions;           // The names of those that are only a model's files.
   std::vector<NotCompared> left;
 };
+
+// Adds the files that lie beside the checkpoints `found` and that no source carries, such as an
+// adapter's configuration. They decide what the weights compute.
+void AddLooseCompanions(FileSystem& fs, const std::string& directory,
+                        std::span<const std::string> found, bool has_own, ComparedSide& side) {
+  std::set<std::string> folders;
+  for (const std::string& name : found) {
+    if (!has_own) folders.insert(".");
+    const bool is_adapter = RoleOfFile(BaseName(name)) == FileRole::kAdapter;
+    if (side.others.contains(name) && (!has_own || is_adapter)) folders.insert(ParentPath(name));
+  }
+  for (const std::string& folder : folders) {
+    for (const std::string& file :
+         FindCompanions(fs, JoinPath(directory, folder), DirectoryKind::kGiven)) {
+      const std::string name = PlainPath(JoinPath(folder, file));
+      const auto holds_it = [&](const std::string& entry) { return IsAtOrBelow(name, entry); };
+      if (std::ranges::any_of(found, holds_it) ||
+          (side.source && side.source->FindObject(std::string(kFilePrefix) + name))) {
+        continue;
+      }
+      side.others.emplace(name, JoinPath(directory, name));
+      side.companions.insert(name);
+    }
+  }
+}
 
 void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Contents* own,
                          std::set<std::string>& seen, ComparedSide& side) {
@@ -48,6 +78,7 @@ void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Con
     if (side.source && side.source->FindObject(std::string(kFilePrefix) + name)) continue;
     side.others.emplace(name, JoinPath(directory, name));
   }
+  AddLooseCompanions(fs, directory, others.found, own != nullptr, side);
   for (const std::string& name : others.closed)
     side.left.push_back({JoinPath(directory, name), "it may not be listed"});
 }
@@ -177,7 +208,11 @@ class PathComparer {
     const auto in_a = a.others.find(name);
     const auto in_b = b.others.find(name);
     if (in_a != a.others.end() && in_b != b.others.end()) {
-      ++result.others_compared;
+      if (a.companions.contains(name)) {
+        ++result.report.objects_compared;
+      } else {
+        ++result.others_compared;
+      }
       ComparePair(name, in_a->second, in_b->second, result);
       return;
     }

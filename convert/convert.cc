@@ -17,6 +17,7 @@
 #include "convert/model/model_view.h"
 #include "convert/partiality.h"
 #include "convert/prepare.h"
+#include "convert/stored_tokenizer.h"
 #include "convert/target.h"
 #include "convert/transform/band_cache.h"
 #include "convert/translate/arguments.h"
@@ -76,6 +77,7 @@ class Conversion {
     }
     RequireWholeSource(original, format, options);
     source_ = Prepare(WithCarriedFiles(original, path, context), path, format, options, context);
+    if (format != Format::kSafetensors) RequireDownloadedFiles(*source_);
     std::optional<Rules> rules;
     // A bad rule file is an error even where nothing needs it.
     if (!options.rules_path.empty() || format == Format::kHf ||
@@ -108,6 +110,8 @@ class Conversion {
     Target target;
     const std::string in_place = context_.group().OnRoot([&] {
       target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, files_);
+      if (options_.overwrite)
+        RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
       if (target.action != Target::Action::kSaveInPlace) return "";
       // A killed change of format can leave a stage beside a native checkpoint.
       if (!options_.dry_run) RemoveStages(context_.fs(), path_);

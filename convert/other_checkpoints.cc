@@ -15,6 +15,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
+#include "convert/companions.h"
 #include "convert/dcp/sharded_safetensors.h"
 #include "convert/directory_formats.h"
 #include "convert/hf/file_names.h"
@@ -34,6 +35,12 @@ bool HasOtherWeightsExtension(const std::string& name) {
       std::array{".distcp", ".gguf", ".keras", ".msgpack", ".nemo", ".npz", ".onnx", ".ot",
                  ".pdparams", ".pkl", ".tflite"},
       [&](const char* ending) { return AsciiLower(name).ends_with(ending); });
+}
+
+// The directory's own config.json is parsed when the model is opened.
+bool IsSettingsOrVocabulary(const std::string& name) {
+  return name != kHfConfigName && (name.ends_with(".json") || name.ends_with(".model")) &&
+         RoleOfFile(BaseName(name)) != FileRole::kOther && IsHfCompanionName(name);
 }
 
 class CheckpointSearch {
@@ -107,6 +114,8 @@ class CheckpointSearch {
       VisitDirectory(name);
     } else if (info->is_file() && BaseName(name) == kTrainerRecordName) {
       VisitRecord(name);
+    } else if (info->is_file() && IsSettingsOrVocabulary(name)) {
+      UnlessOutOfReach([&] { VisitCompanion(name); });
     } else if (info->is_file() && !own_.contains(name) &&
                (is_named || StartsLikeCheckpoint(path))) {
       result_.found.push_back(name);
@@ -124,6 +133,20 @@ class CheckpointSearch {
       } else if (error.kind() != ErrorKind::kUnsupported) {
         throw;
       }
+    }
+  }
+
+  // Python reads JSON that stricter parsers refuse, so only a missing end counts as damage.
+  void VisitCompanion(const std::string& name) {
+    const std::unique_ptr<ReadableFile> file = fs_.OpenForRead(PathOf(name));
+    const std::string start = ReadStart(*file);
+    const int64_t size = file->info().size_bytes;
+    const std::string end = ReadRange(*file, {std::max<int64_t>(0, size - 4 * kKiB), size});
+    if (const std::optional<std::string> impostor = DescribeImpostor(start)) {
+      AddMissing(name, *impostor);
+    } else if (Trimmed(start).starts_with('{') && name.ends_with(".json") &&
+               !Trimmed(end).ends_with('}')) {
+      AddMissing(name, "the file is cut off. Download or copy it again.");
     }
   }
 
@@ -174,14 +197,16 @@ class CheckpointSearch {
     const auto is_state = [](const std::string& name) {
       return IsTrainersStateName(BaseName(name));
     };
-    if (found.empty() || !std::ranges::any_of(names, describes_model) ||
+    // A Trainer's step has weights even if it was saved without the optimizer.
+    const bool is_step = MatchesGlob("checkpoint-[0-9]*", BaseName(folder));
+    if ((found.empty() && !is_step) || !std::ranges::any_of(names, describes_model) ||
         !std::ranges::all_of(found, is_state)) {
       return;
     }
     const bool is_adapter = std::ranges::count(names, "adapter_config.json") > 0;
     AddMissing(JoinPath(folder, is_adapter ? "adapter_model.safetensors" : "model.safetensors"),
-               "the file is missing: the directory holds training state, but no weights. Copy them "
-               "too, or use another checkpoint.");
+               "the file is missing: the directory holds training state or a configuration, but no "
+               "weights. Copy them too, or use another checkpoint.");
   }
 
   FileSystem& fs_;

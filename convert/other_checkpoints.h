@@ -21,7 +21,7 @@ struct OtherCheckpoints {
   std::vector<std::string> records;
   // Directories that may not be listed.
   std::vector<std::string> closed;
-  // The paths of files that are missing and of records that are malformed, each with a message.
+  // The paths of files that are missing, cut off or malformed, each with a message.
   std::map<std::string, std::string> damage;
 };
 

@@ -29,10 +29,14 @@ bool LooksLikeSafetensors(std::string_view start) {
          Trimmed(start.substr(8)).starts_with('{');
 }
 
+bool IsLfsPointer(std::string_view start) {
+  return Trimmed(start).starts_with("version https://git-lfs");
+}
+
 std::optional<std::string> DescribeImpostor(std::string_view start) {
   if (start.empty()) return "the file is empty. Download or copy it again.";
   const std::string text = AsciiLower(Trimmed(start.substr(0, 256)));
-  if (text.starts_with("version https://git-lfs")) {
+  if (IsLfsPointer(text)) {
     return "this is a Git LFS pointer, not the file itself. Run 'git lfs pull'.";
   }
   if (text.starts_with("<!doctype") || text.starts_with("<html") || text.starts_with("<?xml")) {

@@ -17,6 +17,9 @@ bool HasCheckpointSignature(std::string_view start);
 // The format has no magic: a plausible length is followed by a JSON object.
 bool LooksLikeSafetensors(std::string_view start);
 
+// Git leaves such a pointer in the place of a large file that it has not downloaded.
+bool IsLfsPointer(std::string_view start);
+
 // The cause and the cure, if this is what a failed download leaves in a file's place: nothing, a
 // Git LFS pointer or a web page.
 std::optional<std::string> DescribeImpostor(std::string_view start);

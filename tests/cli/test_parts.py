@@ -102,6 +102,11 @@ def test_one_ranks_value_does_not_stand_for_those_of_all(saves):
     assert listing["objects"] == {"step": 7}
     unread = {each["name"] for each in report("verify", saves / "uncoordinated")["not_checked"]}
     assert unread == {"own", "seed"}
+    for target in ("out", "out.safetensors"):
+        refused("convert", saves / "uncoordinated", target, saying=["'own'", "'seed'"])
+        assert not Path(target).exists()
+    shardkeep("convert", saves / "uncoordinated", "out", "--exclude", "own", "--exclude", "seed")
+    assert [each["name"] for each in report("inspect", "out")["tensors"]] == ["same"]
 
 
 def write_rank(rank, **slices):
