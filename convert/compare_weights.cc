@@ -51,8 +51,9 @@ PathComparison CompareWeights(const std::string& a, const std::string& b,
   const SourcePtr named_b = WithNamesLike(stored_b, *stored_a, rules_path, alone);
   const std::optional<Rules> rules =
       FindRules(named_a->FindObject(kConfigObject) ? *named_a : *named_b, rules_path, context.fs());
-  auto [x, y] = CommonWeights(SelectedWherePossible(named_a, selection),
-                              SelectedWherePossible(named_b, selection), rules ? &*rules : nullptr);
+  auto [x, y, others] =
+      CommonWeights(SelectedWherePossible(named_a, selection),
+                    SelectedWherePossible(named_b, selection), rules ? &*rules : nullptr);
 
   const auto fits = [](const Source& source, const std::vector<std::string>& patterns) {
     return std::ranges::any_of(patterns, [&](const auto& each) { return HasMatch(source, each); });
@@ -69,7 +70,9 @@ PathComparison CompareWeights(const std::string& a, const std::string& b,
          "names.",
          a, b, QuotedList(selection.include.empty() ? selection.exclude : selection.include));
   }
-  return {.a = stored_a->path(), .b = stored_b->path(), .report = Diff(*x, *y, alone, options)};
+  DiffReport report = Diff(*x, *y, alone, options);
+  for (const std::string& name : others) report.not_compared.push_back({name, "not the model's"});
+  return {.a = stored_a->path(), .b = stored_b->path(), .report = std::move(report)};
 }
 
 }  // namespace shardkeep

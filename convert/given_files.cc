@@ -1,22 +1,25 @@
 #include "convert/given_files.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include <fmt/core.h>
 
-#include "ckpt/base/error.h"
+#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/model/naming.h"
 #include "convert/carried_files.h"
 #include "convert/companion_search.h"
 #include "convert/companions.h"
 #include "convert/hf/config.h"
 #include "convert/hf/hf_directory.h"
 #include "convert/hf/weight_copies.h"
+#include "convert/pickle/python.h"
 #include "convert/stored/assembly.h"
 #include "convert/tokenizer_files.h"
 #include "convert/transform/derivation.h"
@@ -153,13 +156,47 @@ SourcePtr WithFilesOf(SourcePtr source, const std::string& directory, const std:
   return std::make_shared<SourceWithFiles>(std::move(source), std::move(given));
 }
 
+// A directory is given for its files and weights, so its config.json must not quietly undo what
+// training has changed in the source's, such as the base of the rotary frequencies.
+void RequireSameSettings(const Source& source, const std::string& config, const std::string& path) {
+  std::optional<ModelConfig> own;
+  try {
+    own = ReadModelConfig(source);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;  // A broken one may be replaced.
+  }
+  if (!own) return;
+  // These follow the weights, or have no part in what the model computes.
+  const std::vector<std::string> free = {"_*",         "*dtype",     "*_version",
+                                         "*_token_id", "*dropout*",  "*pdrop",
+                                         "use_cache",  "vocab_size", "architectures"};
+  const std::function<void(const std::string&, const Value&, const Value*)> compare =
+      [&](const std::string& key, const Value& value, const Value* other) {
+        if (other == nullptr) return;
+        if (value.kind() == Value::Kind::kDict && other->kind() == value.kind()) {
+          for (const auto& [inner, item] : value.entries())
+            compare(KeyName(inner), item, FindField(*other, KeyName(inner)));
+        } else if (!AreEqual(value, *other) && !MatchesAnyGlob(free, key)) {
+          Fail(ErrorKind::kInvalidArgument,
+               "{}: its config.json sets {} to {}, but the one in {} sets it to {}. To keep the "
+               "source's, leave --config out or put that config.json into the directory. To give "
+               "it up, add --exclude files/config.json.",
+               source.path(), Quoted(key), FormatValue(value), Quoted(path), FormatValue(*other));
+        }
+      };
+  const ModelConfig given = ParseModelConfig(config, path);
+  for (const auto& [key, value] : own->values) compare(key, value, given.Find(key));
+}
+
 }  // namespace
 
 SourcePtr WithGivenFiles(SourcePtr source, const std::string& path, const std::string& target,
                          const Context& context) {
   std::string config = ReadConfigAt(context.fs(), path);
-  if (IsDirectory(context.fs(), path))
+  if (IsDirectory(context.fs(), path)) {
+    RequireSameSettings(*source, config, path);
     source = WithFilesOf(std::move(source), path, target, context);
+  }
   Derivation derivation(std::move(source));
   derivation.SetBytes(std::string(kConfigObject), std::move(config));
   return std::move(derivation).Finish();

@@ -152,7 +152,14 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
     if (fs.StatLink(path))
       Refuse(path, "this is a link to nothing. Remove it, or choose another path.");
   } else if (info->is_directory()) {
-    ExamineDirectory(target, format, incoming, files, context);
+    try {
+      ExamineDirectory(target, format, incoming, files, context);
+    } catch (const Error&) {
+      if (fs.Stat(path).value_or(FileInfo()).inode == info->inode) throw;
+      Fail(ErrorKind::kReplaced,
+           "{}: another job has just replaced this directory. Export from one job at a time.",
+           path);
+    }
     if (target.action != Action::kSaveInPlace && fs.RealPath(path) == fs.RealPath(".")) {
       context.Note(
           "this replaces the current directory. Run 'cd .' afterwards to see the new one.");

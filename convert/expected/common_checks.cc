@@ -81,15 +81,24 @@ std::optional<ModelFlaw> CheckCount(std::string_view prefix, const LayerList& li
                                      Quoted(layer(beyond->first)))};
 }
 
-// The first and the last layer are often special, and some models mix kinds of layers. But none has
-// a single layer in the middle with only a part of what all others have.
+// The first layer is often special, the last may share some weights, and some models mix kinds of
+// layers. But none has a single layer in the middle with only a part of what all others have, or a
+// last one without a whole block such as the MLP.
 std::optional<ModelFlaw> CheckAlike(std::string_view prefix, const LayerList& list) {
-  if (list.size() < 3 || list.begin()->second != list.rbegin()->second) return std::nullopt;
+  if (list.size() < 3) return std::nullopt;
   const std::set<std::string_view>& usual = list.begin()->second;
   const auto differs = [&](const auto& layer) { return layer.second != usual; };
   if (std::ranges::count_if(list, differs) != 1) return std::nullopt;
   const auto& [number, names] = *std::ranges::find_if(list, differs);
   if (!std::ranges::includes(usual, names)) return std::nullopt;
+  const auto modules_of = [](const std::set<std::string_view>& layer) {
+    std::set<std::string_view> modules;
+    for (const std::string_view name : layer) {
+      if (Words(name).size() > 2) modules.insert(Words(name)[0]);
+    }
+    return modules;
+  };
+  if (number == list.rbegin()->first && modules_of(names) == modules_of(usual)) return std::nullopt;
   std::vector<std::string> missing;
   for (const std::string_view name : usual) {
     if (!names.contains(name)) missing.push_back(fmt::format("{}{}.{}", prefix, number, name));
@@ -195,6 +204,63 @@ std::vector<ModelFlaw> CheckEnds(const FoundModel& model) {
     }
   }
   return flaws;
+}
+
+bool IsOfAnotherHead(const std::string& name, const LibraryNames& library) {
+  return !library.head.empty() && !library.IsInHead(name) &&
+         std::ranges::count(library.modules, Words(name)[0]) == 0 &&
+         IsAmong(Words(name)[0],
+                 {"lm_head", "cls", "score", "classifier", "classification_head", "pre_classifier",
+                  "qa_outputs", "vocab_layer_norm", "vocab_projector", "vocab_transform"});
+}
+
+std::vector<ModelFlaw> CheckHead(const FoundModel& model) {
+  const LibraryNames& library = model.library;
+  if (library.has_own_code || library.head.empty()) return {};
+  const std::string architecture = ArchitectureOf(model.config);
+  const int64_t labels = std::ssize(EntriesOf(model.config.Find("id2label")));
+  bool has_head = false;
+  bool has_labels = labels == 0 || !architecture.ends_with("Classification") ||
+                    architecture.find("ZeroShot") != std::string::npos;
+  for (const TensorInfo& weight : model.weights->tensors()) {
+    const std::string name = ModuleNameOf(weight.name, library);
+    if (IsOfAnotherHead(name, library) && !MatchesAny(library.ignored, weight.name)) {
+      return {{weight.name, fmt::format("config.json names the class {}, which has no place for {}",
+                                        Quoted(architecture), Quoted(weight.name))}};
+    }
+    if (!library.IsInHead(name)) continue;
+    has_head = true;
+    has_labels |= std::ranges::count(weight.shape, labels) > 0;
+  }
+  if (has_head && !has_labels) {
+    return {{"", fmt::format("config.json has {}, but no weight of the head has that size",
+                             Counted(labels, "label"))}};
+  }
+  // A head that is nothing but a tied matrix need not be stored.
+  if (has_head || !library.tied.empty() || !library.tied_patterns.empty()) return {};
+  return {
+      {.problem = fmt::format("config.json names the class {}, but there are no weights under {}",
+                              Quoted(architecture), QuotedList(library.head)),
+       .is_absence = true}};
+}
+
+std::vector<ModelFlaw> CheckSizes(const FoundModel& model) {
+  const std::optional<int64_t> width = IntOf(model.config.Find("hidden_size"));
+  // Without an embedding of tokens, a model's width may be that of no tensor.
+  bool has_width = !width || model.library.embedding.empty() || model.library.is_composite ||
+                   model.library.has_own_code;
+  for (const TensorInfo& weight : model.weights->tensors()) {
+    if (weight.shape == Dims{0} && weight.name.ends_with(".weight")) {
+      return {{weight.name,
+               fmt::format("{} is empty, as ZeRO 3 leaves a weight that was not gathered",
+                           Quoted(weight.name)),
+               "Convert DeepSpeed's own checkpoint."}};
+    }
+    has_width |= std::ranges::count(weight.shape, width.value_or(0)) > 0;
+  }
+  if (has_width) return {};
+  return {{"", fmt::format("config.json sets hidden_size to {}, but no weight has that size",
+                           width.value_or(0))}};
 }
 
 }  // namespace shardkeep

@@ -76,9 +76,9 @@ const ModuleWeight* TiedStandIn(const ModuleWeight& weight, const Source& source
     return tie != library.tied.end() ? tie->second : bare;
   };
   const TensorInfo& tensor = source.tensors()[weight.parts[0].tensor];
-  const bool may_be_tied = library.tied.empty() && library.ties_weights &&
-                           weight.parts.size() == 1 && !tensor.shape.empty() &&
-                           !Words(tensor.name).HasNumber();
+  const bool may_be_tied = library.tied.empty() && weight.parts.size() == 1 &&
+                           !tensor.shape.empty() && !Words(tensor.name).HasNumber();
+  const bool may_be_head = tensor.shape.size() == 2 && source.FindObject(kConfigObject);
   const bool has_pattern = MatchesAny(library.tied_patterns, weight.name);
   const std::string original = original_of(weight.name);
   for (const auto& pair : pairs.both) {
@@ -89,7 +89,7 @@ const ModuleWeight* TiedStandIn(const ModuleWeight& weight, const Source& source
         tensor.alias_of.value_or(tensor.name) == stored.alias_of.value_or(stored.name);
     if (original_of(partner.name) == original
             ? library.ties_weights || weight.name.ends_with(".embed_tokens.weight")
-            : (has_pattern || (may_be_tied && (is_alias || tensor.shape.size() == 2))) &&
+            : (has_pattern || (may_be_tied && (is_alias || may_be_head))) &&
                   AreSameTensor(source, weight.parts[0].tensor, partner.parts[0].tensor)) {
       return &(pair.*other);
     }
@@ -135,22 +135,24 @@ SourcePtr WithStrays(const FoundModel& model, const SourcePtr& source) {
 
 }  // namespace
 
-std::pair<SourcePtr, SourcePtr> CommonWeights(const SourcePtr& a, const SourcePtr& b,
-                                              const Rules* rules) {
+WeightsToCompare CommonWeights(const SourcePtr& a, const SourcePtr& b, const Rules* rules) {
   // The side that is more likely a bare model tells the other what its names are.
   const auto doubt = [](const Source& source) {
     return std::pair(ModelView(source).IsTrainingState(), !source.FindObject(kConfigObject));
   };
   if (doubt(*b) < doubt(*a)) {
-    auto [second, first] = CommonWeights(b, a, rules);
-    return {std::move(first), std::move(second)};
+    WeightsToCompare swapped = CommonWeights(b, a, rules);
+    std::swap(swapped.a, swapped.b);
+    return swapped;
   }
   const SourcePtr x = WithConfigOf(a, *b);
   const SourcePtr y = WithConfigOf(b, *a);
   // Whatever prefix stays on the first side, the second is matched to it.
-  const FoundModel first = FindModel(x, {.rules = rules, .is_renamed = true});
+  FoundModel first = FindModel(x, {.rules = rules, .is_renamed = true});
+  NameOriginalsOfTies(first);
   const WeightList names{.weights = first.weights->tensors()};
-  const FoundModel second = FindModel(y, {.rules = rules, .reference = &names, .is_renamed = true});
+  FoundModel second = FindModel(y, {.rules = rules, .reference = &names, .is_renamed = true});
+  NameOriginalsOfTies(second);
 
   Side left(WithStrays(first, x));
   Side right(WithStrays(second, y));
@@ -172,7 +174,9 @@ std::pair<SourcePtr, SourcePtr> CommonWeights(const SourcePtr& a, const SourcePt
   };
   add_rest(pairs.only_a, left, right, second.library, &Pair::first, &Pair::second);
   add_rest(pairs.only_b, right, left, first.library, &Pair::second, &Pair::first);
-  return {std::move(left).Finish(), std::move(right).Finish()};
+  std::set<std::string> others(first.others.begin(), first.others.end());
+  others.insert(second.others.begin(), second.others.end());
+  return {std::move(left).Finish(), std::move(right).Finish(), std::move(others)};
 }
 
 }  // namespace shardkeep

@@ -27,6 +27,7 @@ NameEvidence EvidenceFor(const Source& source, const Expectations& expectations)
   const auto library = std::make_shared<LibraryNames>(LibraryNamesFor(config, expectations.rules));
   NameEvidence evidence{.is_for_transformers = true,
                         .base_prefix = library->base_prefix,
+                        .base_modules = library->modules,
                         .is_composite = library->is_composite,
                         .is_training_state = expectations.is_training_state,
                         .is_renamed = expectations.is_renamed};
@@ -53,6 +54,7 @@ NameEvidence EvidenceFor(const Source& source, const Expectations& expectations)
       add(list);
   }
   if (!names->empty()) {
+    for (const auto& [copy, original] : library->tied) names->insert(copy);
     evidence.is_expected = [library, names](const std::string& name) {
       return names->contains(library->Bare(name)) ||
              names->contains(library->Bare(ModuleNameOf(name, *library)));
@@ -64,6 +66,29 @@ NameEvidence EvidenceFor(const Source& source, const Expectations& expectations)
     };
   }
   return evidence;
+}
+
+void NameOriginalsOfTies(FoundModel& model) {
+  const LibraryNames& library = model.library;
+  if (!library.ties_weights || library.tied.empty()) return;
+  std::map<std::string, size_t, std::less<>> places;
+  bool has_prefix = false;
+  for (const TensorInfo& weight : model.weights->tensors()) {
+    has_prefix |= library.Bare(weight.name) != weight.name;
+    places.emplace(library.Bare(ModuleNameOf(weight.name, library)),
+                   &weight - model.weights->tensors().data());
+  }
+  Derivation derivation(model.weights);
+  for (const auto& [copy, original] : library.tied) {
+    const auto place = places.find(copy);
+    if (place == places.end() || !places.emplace(original, place->second).second) continue;
+    const bool is_prefixed = has_prefix && !library.IsInHead(original);
+    std::string& name = derivation.tensors[place->second].info.name;
+    auto stored = model.stored_names.extract(name);
+    stored.key() = name = (is_prefixed ? library.base_prefix + "." : "") + original;
+    model.stored_names.insert(std::move(stored));
+  }
+  model.weights = std::move(derivation).Finish();
 }
 
 FoundModel FindModel(const SourcePtr& source, const Expectations& expectations) {

@@ -1,6 +1,7 @@
 // Finds the model of transformers in a checkpoint, with all that is known of its names.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,6 +39,10 @@ struct FoundModel {
 
 // Throws Error (kInvalidArgument) if it is not certain which tensors are the model.
 FoundModel FindModel(const SourcePtr& source, const Expectations& expectations);
+
+// A tied weight may be stored under a second name alone. This gives it its first, which is the one
+// that save_pretrained keeps and that every loader looks for.
+void NameOriginalsOfTies(FoundModel& model);
 
 // Returns the evidence that FindModel gives to ModelView.
 NameEvidence EvidenceFor(const Source& source, const Expectations& expectations);

@@ -30,7 +30,14 @@ std::optional<DType> MainDType(const FoundModel& model) {
     if (IsCastable(weight.dtype) && !weight.alias_of && !is_mask)
       elements[weight.dtype] += ElementCount(weight.shape);
   }
-  if (elements.empty()) return std::nullopt;
+  // A configuration that names F32 already keeps the few matrices that were trained in it.
+  const auto is_wide = [](const TensorInfo& each) {
+    return each.dtype == DType::kF32 && each.shape.size() == 2;
+  };
+  if (elements.empty() ||
+      (!NamesOtherDType(model.config, DType::kF32) && std::ranges::any_of(weights, is_wide))) {
+    return std::nullopt;
+  }
   return std::ranges::max_element(elements, {}, [](const auto& each) { return each.second; })
       ->first;
 }
@@ -79,6 +86,9 @@ void FollowWeights(FoundModel& model, const Expectations& expectations,
   if (rows && *rows != configured) {
     if (*rows < configured) RequireRowsForAllTokens(model, *rows);
     text = WithConfigSetting(text, "vocab_size", std::to_string(*rows));
+    // Marian counts the one vocabulary of its encoder and decoder twice.
+    if (IntOf(model.config.Find("decoder_vocab_size")) == configured)
+      text = WithConfigSetting(text, "decoder_vocab_size", std::to_string(*rows));
     notes.push_back(fmt::format(
         "vocab_size in config.json is now {}, as in the weights, and not {}", *rows, configured));
   }
@@ -130,6 +140,7 @@ HfModel ExportableModel(const SourcePtr& source, const Expectations& expectation
   FoundModel model = FindModel(source, expectations);
   if (model.weights->tensors().empty())
     Fail(ErrorKind::kInvalidArgument, "{}: there are no model weights to export.", source->path());
+  NameOriginalsOfTies(model);
   std::vector<std::string> notes;
   FollowWeights(model, expectations, options, notes);
 

@@ -64,6 +64,8 @@ LibraryNames::LibraryNames(const ModelConfig& config, const std::string& archite
   is_known = prefix.is_string();
   if (is_known) base_prefix = prefix;
   if (const Json word = fact("embedding"); word.is_string()) embedding = word;
+  for (const Json& module : fact("modules")) modules.push_back(module);
+  for (const Json& module : fact("head")) head.push_back(module);
   has_other_layers = fact("has_other_layers") == true;
   has_own_code = std::ranges::any_of(EntriesOf(config.Find("auto_map")), [](const auto& entry) {
     return KeyName(entry.first).starts_with("AutoModel");
@@ -121,6 +123,10 @@ std::string_view LibraryNames::Bare(std::string_view name) const {
   const size_t size = base_prefix.size();
   const bool has_prefix = size > 0 && name.starts_with(base_prefix) && name.substr(size, 1) == ".";
   return has_prefix ? name.substr(size + 1) : name;
+}
+
+bool LibraryNames::IsInHead(const std::string& name) const {
+  return std::ranges::count(head, name.substr(0, name.find('.'))) > 0;
 }
 
 std::string ArchitectureOf(const ModelConfig& config) {

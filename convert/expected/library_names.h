@@ -5,6 +5,8 @@
 // that is not listed has its type's value.
 //
 //   base_prefix       what a model with a head puts before the names of its base model
+//   modules           the first words of the base model's names
+//   head              the first words of the names outside the base model
 //   embedding         the name of the modules that have a row for each token
 //   ties_by_default   whether tie_word_embeddings is true where a configuration lacks it
 //   has_other_layers  the number of layers in the configuration is not the length of a list
@@ -52,12 +54,17 @@ struct LibraryNames {
   // Returns `name` without the base prefix, which the library adds or removes as it loads.
   std::string_view Bare(std::string_view name) const;
 
+  // Returns whether `name` lies in one of the modules of the class's head.
+  bool IsInHead(const std::string& name) const;
+
   bool is_known = false;
   bool is_composite = false;  // Its configuration nests those of other models.
   bool has_own_code = false;  // Its directory brings code, which may have other weights.
   bool has_other_layers = false;
   bool ties_weights = false;
   std::string base_prefix;
+  std::vector<std::string> modules;
+  std::vector<std::string> head;
   std::string embedding;
   std::map<std::string, std::string> tied;  // By second name. Both are bare.
   std::vector<NamePattern> tied_patterns;   // For second names that are not listed one by one.

@@ -105,12 +105,24 @@ class ListCheck {
     for (const NamePattern& pattern : library_.ignored) {
       if (pattern.Search(weight.name) && !HasMatch(pattern)) return true;
     }
+    // The reference may have the head of another class than the configuration names.
+    if (IsOfAnotherHead(ModuleNameOf(weight.name, library_), library_) &&
+        !HasModuleOf(actual_, weight))
+      return true;
     // Published encoders keep the heads of their pre-training, which these classes do not have.
     static const NamePattern kClasses(
         "(ForMaskedLM|ForCausalLM|LMHeadModel|ForTokenClassification|ForQuestionAnswering)$");
     static const NamePattern kHeads(R"((^|\.)(pooler|seq_relationship|sop_classifier)\.)");
     return kClasses.Search(ArchitectureOf(model_.config)) && kHeads.Search(weight.name) &&
            !HasMatch(kHeads);
+  }
+
+  // Returns whether `weights` has any in the same top-level module as `weight`.
+  bool HasModuleOf(const std::vector<TensorInfo>& weights, const TensorInfo& weight) const {
+    const auto module_of = [&](const TensorInfo& each) {
+      return std::string(Words(library_.Bare(ModuleNameOf(each.name, library_)))[0]);
+    };
+    return std::ranges::find(weights, module_of(weight), module_of) != weights.end();
   }
 
   bool HasMatch(const NamePattern& pattern) {
@@ -178,6 +190,14 @@ class ListCheck {
     // Schemes of quantization add scales for activations and caches.
     if (!coded_.empty() && Words(weight.name).back().find("scale") != std::string_view::npos)
       return true;
+    // A published model may lack a module of its class, such as a new head or an unused pooler.
+    const std::string_view module = Words(library_.Bare(module_name))[0];
+    if (list_.values && TiedWith(weight.name).empty() &&
+        (library_.IsInHead(module_name) || std::ranges::count(library_.modules, module) > 0) &&
+        !HasModuleOf(list_.weights, weight)) {
+      result_.unchecked = fmt::format("the weights under {} were not checked", Quoted(module));
+      return true;
+    }
     if (!list_.has_head) return !IsInListedModule(weight.name);
     return std::ranges::any_of(TiedWith(weight.name), [&](const std::string& partner) {
       const auto found = by_bare_name_.find(partner);
@@ -351,13 +371,16 @@ WeightCheck CheckWeights(const FoundModel& model, const Expectations& expectatio
     add(std::move(check.flaws));
     if (!is_settled) {
       result.copies = std::move(check.copies);
-      result.unchecked = reference->has_shapes ? "" : "the weights' shapes were not checked";
+      result.unchecked =
+          reference->has_shapes ? check.unchecked : "the weights' shapes were not checked";
     }
   }
   if (is_settled) return result;
 
   add(CheckLayers(model));
   add(CheckEnds(model));
+  add(CheckHead(model));
+  add(CheckSizes(model));
   const std::optional<int64_t> rows = VocabularyRows(model, reference);
   if (const std::optional<int64_t> size = ConfiguredVocabulary(model.config);
       rows && rows != size) {

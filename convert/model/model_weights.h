@@ -19,6 +19,8 @@ struct NameEvidence {
   // What transformers puts before the names of a model that has a head, such as "model" or "bert".
   // It is empty for a type of model that is not known.
   std::string base_prefix;
+  // The first words of the names of that type's base model, such as "embeddings" and "encoder".
+  std::vector<std::string> base_modules;
   // The model is made of other models, so `base_prefix` may stand anywhere in its own names.
   bool is_composite = false;
   // Overrides ModelView::IsTrainingState, for a source that a filter has left only the weights of.
@@ -34,8 +36,8 @@ struct ModelWeights {
   std::string wrapper;
   // Parameters and buffers, by the model's own names.
   std::map<std::string, size_t> tensors;
-  // Weights outside the wrapper that were trained in one module with the model, such as a head on
-  // top of it. A result without them is not the model that was trained.
+  // Weights outside the wrapper that were trained with the model, such as a head on top of it.
+  // A result without them is not the model that was trained.
   std::vector<size_t> strays;
   // The rest: counters, random states, other modules, and second copies such as a moving average.
   std::vector<size_t> others;

@@ -70,24 +70,17 @@ class WrapperFinder {
 
   bool IsTrainingState() const { return evidence_.is_training_state.value_or(false); }
 
-  // Of several models, returns the one that stands under the usual keys, if only one does.
-  std::string ChooseModel(std::vector<std::string> wrappers) const {
-    const auto rank = [](const std::string& wrapper) {
-      const Words words(wrapper);
-      const bool ends_usually = wrapper.empty() || IsModelWord(words[words.size() - 2]);
-      return std::pair(UnusualWords(wrapper), !ends_usually);
-    };
-    std::ranges::stable_sort(wrappers, {}, rank);
-    if (wrappers.size() == 1) return wrappers[0];
-    const auto [unusual, ends_unusually] = rank(wrappers[0]);
-    // "ema.module." ends usually too, so an unusual word counts only if all of them start with it.
-    const auto starts_alike = [&](const std::string& other) {
-      return Words(other)[0] == Words(wrappers[0])[0];
-    };
-    if (rank(wrappers[0]) < rank(wrappers[1]) && !ends_unusually &&
-        (unusual == 0 || (unusual == 1 && std::ranges::all_of(wrappers, starts_alike)))) {
-      return wrappers[0];
+  // Of several models, returns the one whose own keys are all usual ones, if only one is.
+  std::string ChooseModel(const std::vector<std::string>& wrappers) const {
+    std::string common = wrappers[0];
+    for (const std::string& wrapper : wrappers) {
+      while (!wrapper.starts_with(common)) common = Words(common).Before(Words(common).size() - 2);
     }
+    std::vector<std::string> usual = wrappers;
+    std::erase_if(usual, [&](const std::string& wrapper) {
+      return UnusualWords(wrapper.substr(common.size())) > 0;
+    });
+    if (usual.size() == 1) return usual[0];
     Fail(ErrorKind::kInvalidArgument,
          "{}: there are several models, under {}. Choose one with --include.", source_.path(),
          QuotedList(wrappers));
@@ -116,8 +109,14 @@ class WrapperFinder {
       most = std::max(most, members.size());
       const bool is_inside = std::ranges::any_of(
           models, [&](const std::string& model) { return wrapper.starts_with(model); });
-      const bool is_usual = !wrapper.empty() && UnusualWords(wrapper) == 0 && !is_inside;
-      if (2 * members.size() > most || is_usual) models.push_back(wrapper);
+      // A model may be stored only in part, as when its frozen weights are left out. But names
+      // such as "norm.weight" also end those of other modules.
+      const auto is_telling = [&](size_t i) {
+        return source_.tensors()[tensors_[i].index].shape.size() > 1 ||
+               Words(std::string_view(tensors_[i].name).substr(wrapper.size())).HasNumber();
+      };
+      if (2 * members.size() > most || (!is_inside && std::ranges::any_of(members, is_telling)))
+        models.push_back(wrapper);
       for (auto& [other, indices] : found)
         std::erase_if(indices, [&](size_t i) { return std::ranges::binary_search(members, i); });
       std::erase_if(found, [](const auto& each) { return each.second.empty(); });
@@ -208,6 +207,7 @@ class WrapperFinder {
       prefix += *child;
     }
     if (before_base) return *before_base;
+    if (const std::optional<std::string> inner = ByModules(wrapper)) return *inner;
 
     if (HoldsAllWeights(wrapper, "base_model.model.")) return wrapper + "base_model.model.";
     const std::optional<std::string> child = MainChild(wrapper);
@@ -225,6 +225,25 @@ class WrapperFinder {
          "add --rename {3}{4}={3} to take it off, or --rename {3}{4}={3}{4} to keep it.",
          source_.path(), Quoted(wrapper + *child), Quoted(*child), Printable(wrapper),
          Printable(*child));
+  }
+
+  // Returns the prefix inside `wrapper` that has the most of a base model's modules as children.
+  std::optional<std::string> ByModules(std::string prefix) const {
+    const std::vector<std::string>& modules = evidence_.base_modules;
+    std::optional<std::string> best;
+    int64_t most = modules.size() == 1 ? 0 : 1;
+    while (true) {
+      const int64_t count = std::ranges::count_if(modules, [&](const std::string& module) {
+        return std::ranges::any_of(tensors_, [start = prefix + module + "."](const Tensor& each) {
+          return each.name.starts_with(start);
+        });
+      });
+      if (count > most) best = prefix;
+      most = std::max(most, count);
+      const std::optional<std::string> child = MainChild(prefix);
+      if (!child || (evidence_.is_composite && !HoldsAllWeights(prefix, *child))) return best;
+      prefix += *child;
+    }
   }
 
   // A LightningModule is no model of transformers, but has one as an attribute.
@@ -305,10 +324,13 @@ class WrapperFinder {
     const TensorInfo& info = source_.tensors()[tensor.index];
     const Words words(tensor.name);
     const auto is_loss = [](std::string_view word) {
-      return word == "criterion" || word.find("loss") != std::string_view::npos;
+      return word == "criterion" || word.starts_with("loss") || word.ends_with("_loss");
     };
+    // Outside a module's state dict, a vector may as well be a statistic of the training loop.
+    const std::string& container = containers_.Of(tensor.index);
+    const bool is_in_module = !container.empty() && containers_.IsStateDict(container);
     return IsFloat(info.dtype) && words.Find(is_loss) == words.size() &&
-           (info.shape.size() > 1 || tensor.name.ends_with("weight") ||
+           (is_in_module || info.shape.size() > 1 || tensor.name.ends_with("weight") ||
             tensor.name.ends_with("bias"));
   }
 
@@ -321,11 +343,16 @@ class WrapperFinder {
       AddWeight(source_, tensor.name.substr(wrapper.size()), tensor.index, weights);
       of_model.insert(containers_.Of(tensor.index));
     }
+    const bool is_called_model = std::ranges::any_of(of_model, [](const std::string& container) {
+      const Words words(container);
+      return words.size() == 1 || IsModelWord(words[words.size() - 2]);
+    });
     std::set<size_t> placed;
     for (const auto& [name, index] : weights.tensors) placed.insert(index);
     for (const Tensor& tensor : tensors_) {
       if (placed.contains(tensor.index)) continue;
-      const bool is_stray = of_model.contains(containers_.Of(tensor.index)) &&
+      // A checkpoint that calls one dict its model says that the others are not.
+      const bool is_stray = (of_model.contains(containers_.Of(tensor.index)) || !is_called_model) &&
                             IsTrainedWeight(tensor) && !IsCopy(tensor, weights);
       (is_stray ? weights.strays : weights.others).push_back(tensor.index);
     }

@@ -30,11 +30,14 @@ void Require(bool holds, const std::string& otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
 }
 
-void RequireNoDebris(FileSystem& fs, const std::string& path, size_t other_files = 0) {
+void RequireNoDebris(FileSystem& fs, const std::string& path, Names expected = {}) {
   Require(fs.List(ParentPath(path)) == Names{BaseName(path)}, "debris remains beside " + path);
   if (!IsDirectory(fs, path)) return;
-  const size_t files = OpenSource(path, QuietContext(fs))->contents().files.size();
-  Require(fs.List(path).size() == files + other_files, "debris remains in " + path);
+  const SourcePtr source = OpenSource(path, QuietContext(fs));
+  for (const StoredFile& file : source->contents().files) expected.push_back(file.path);
+  std::set<std::string> entries;
+  for (const std::string& name : expected) entries.insert(name.substr(0, name.find('/')));
+  Require(fs.List(path).size() == entries.size(), "debris remains in " + path);
 }
 
 // Saves N as the only step of a run.
@@ -165,7 +168,7 @@ Scenario Exporting(std::optional<Format> old, Format format) {
               [=](const Context& context) {
                 const bool overwrite = context.fs().Stat(kModel).has_value();
                 ExportMarked('N', kModel, format, overwrite, false)(context);
-                RequireNoDebris(context.fs(), kModel, others.size());
+                RequireNoDebris(context.fs(), kModel, others);
               }};
 }
 

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, need_module, refused, report, shardkeep
 from tiny_models import assert_loads_as, tiny
 
@@ -210,6 +211,54 @@ def test_verify_finds_a_wrapper_that_convert_takes_off(torch, make, wrapper):
     assert "wrapped" in shardkeep("verify", "model", status=1).stdout
     shardkeep("convert", "model", "out", "--to", "hf")
     assert_loads_as(torch, "out", model)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "qwen3", "bart", "bert"])
+def test_tied_weight_may_be_stored_under_its_second_name_alone(torch, make, model_type):
+    model = make(model_type)
+    model.save_pretrained("base")
+    need_module("safetensors.torch").save_model(model, "one.safetensors")
+    shardkeep("convert", "one.safetensors", *EXPORT[2:])
+    assert_loads_as(torch, "out", model)
+    shardkeep("diff", "--weights", "one.safetensors", "base")
+
+
+def test_moving_average_is_never_taken_for_the_trained_model(torch, make):
+    model = make("llama")
+    model.save_pretrained("base")
+    both = torch.nn.ModuleDict({"net": model, "ema": torch.optim.swa_utils.AveragedModel(model)})
+    torch.save({"state_dict": both.state_dict()}, "training.pt")
+    refused(*EXPORT, saying=["several models"])
+
+
+def test_head_must_be_that_of_the_configured_class(torch, transformers, make, save):
+    masked = make("bert")
+    masked.save_pretrained("base")
+    classifier = transformers.BertForSequenceClassification(masked.config).eval()
+    save(classifier.state_dict())
+    refused(*EXPORT[:-1], "base/config.json", saying=["BertForMaskedLM", "classifier"])
+
+    masked.config.architectures = ["BertForSequenceClassification"]
+    masked.config.save_pretrained("base")
+    assert "not checked" in shardkeep(*EXPORT).stdout
+    assert_loads_as(torch, "out", classifier)
+    save(without(classifier.state_dict(), "classifier"))
+    refused(*EXPORT, "--overwrite", saying=["no weights under 'classifier'"])
+
+
+def test_weights_that_zero_3_has_not_gathered_are_refused(torch, make, save):
+    model = make("olmo2")
+    model.config.save_pretrained("base")
+    save({name: torch.empty(0) for name in model.state_dict()})
+    refused(*EXPORT, saying=["empty"])
+
+
+def test_configuration_in_a_directory_does_not_undo_the_sources(make):
+    make("qwen3").save_pretrained("base")
+    make("qwen3", rope_parameters={"rope_theta": 5e5}).save_pretrained("tuned")
+    command = ["convert", "tuned", *EXPORT[2:]]
+    refused(*command, saying=["rope_theta", "--exclude files/config.json"])
+    shardkeep(*command, "--exclude", "files/config.json")
 
 
 def test_table_of_names_agrees_with_the_installed_transformers(transformers):

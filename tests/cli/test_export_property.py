@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from harness import need_module, shardkeep
 from tiny_models import MODELS, assert_loads_as, tiny
 

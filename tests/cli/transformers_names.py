@@ -1,6 +1,6 @@
 """Observes how the installed transformers names weights, as convert/expected/library_names.h tells.
 
-Each model class is built on the meta device. To bring the table up to date, which takes some minutes:
+Each model class is built on the meta device. Bringing the table up to date takes some minutes:
 
     scripts/env python tests/cli/transformers_names.py > convert/expected/transformers_names.json
 """
@@ -55,7 +55,7 @@ def build(name):
             kind = getattr(transformers, name)
             with torch.device("meta"):
                 return kind(prepare(kind.config_class()))
-        except Exception:  # noqa: S112 - each model fails in its own way.
+        except Exception:  # Each model fails in its own way.
             continue
     return None
 
@@ -117,6 +117,15 @@ def counts_layers(model, shapes):
     return not lists or count is None or set(range(count)) in lists.values()
 
 
+def modules_of(model, shapes):
+    """Returns the first words of the base model's names, and those of the head's."""
+    prefix = f"{model.base_model_prefix}."
+    inside = {name.removeprefix(prefix).split(".")[0] for name in shapes if name.startswith(prefix)}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    outside = {name.split(".")[0] for name in parameters if not name.startswith(prefix)}
+    return (sorted(inside), sorted(outside)) if inside else (sorted(outside), [])
+
+
 def observe(model):
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     tied = {}
@@ -134,9 +143,12 @@ def observe(model):
         *(model._keys_to_ignore_on_save or []),
         *(model._keys_to_ignore_on_load_missing or []),
     }
+    modules, head = modules_of(model, shapes)
     return {
         "type": model.config.model_type,
         "base_prefix": model.base_model_prefix,
+        "modules": modules,
+        "head": head,
         "embedding": embedding_of(model, shapes),
         "ties_by_default": bool(getattr(model.config, "tie_word_embeddings", False)),
         "has_other_layers": not counts_layers(model, shapes),
@@ -178,8 +190,9 @@ def tabulate(observed):
                     for name, value in values.items()
                 }
             texts = {name: json.dumps(value) for name, value in values.items()}
-            # Ties are those of a class with a head, so no type has any.
-            usual = "{}" if fact == "tied" else Counter(texts.values()).most_common(1)[0][0]
+            # Heads and their ties belong to classes, so no type has any.
+            commonest = Counter(texts.values()).most_common(1)[0][0]
+            usual = {"tied": "{}", "head": "[]"}.get(fact, commonest)
             if json.loads(usual) or fact == "base_prefix":
                 models[usual].append(model_type)
             for name, text in texts.items():

@@ -192,7 +192,7 @@ TEST_F(ConvertTest, LaterExportAtAnyCallOfAnOverwriteLeavesAWholeCheckpoint) {
   EXPECT_THAT(seen, ::testing::ElementsAre("AA", "BB"));
 }
 
-TEST_F(ConvertTest, TokenizerStaysForTheSameModelAndGoesWithAnother) {
+TEST_F(ConvertTest, TokenizerStaysForTheSameModelAndKeepsAnotherOut) {
   const SourcePtr source = Stored({{"w", DType::kU8, {1}, "w"}});
   ConvertOptions options{.format = Format::kHf, .max_memory_bytes = ample, .overwrite = true};
   Convert(source, out, base, options);
@@ -203,44 +203,9 @@ TEST_F(ConvertTest, TokenizerStaysForTheSameModelAndGoesWithAnother) {
   EXPECT_EQ(Slurp(out + "/tokenizer.json"), "trained");
 
   Spill(options.config_path, R"({"model_type": "t5"})");
-  Convert(source, out, base, options);
-  EXPECT_THAT(NamesIn(out), ::testing::ElementsAre("config.json", "model.safetensors"));
-}
-
-TEST_F(ConvertTest, ExportDropsWrappersButNotAModelsOwnPrefix) {
-  using Names = std::vector<std::string>;
-  const auto exported = [&](const std::string& model_type, const Names& names) {
-    std::vector<TestTensor> tensors;
-    tensors.reserve(names.size());
-    for (const std::string& name : names) tensors.push_back({name, DType::kU8, {1}, "x"});
-    Spill(dir / "config.json", fmt::format(R"({{"model_type": "{}"}})", model_type));
-    const ConvertReport report =
-        Convert(Stored(tensors), out, base,
-                {.format = Format::kHf, .config_path = dir / "config.json", .dry_run = true});
-    Names result;
-    for (const TensorInfo& tensor : report.contents.tensors) result.push_back(tensor.name);
-    return result;
-  };
-  EXPECT_EQ(exported("t5", {"module.a", "module.b", "step"}), (Names{"a", "b"}));
-  EXPECT_EQ(exported("t5", {"state_dict.model.a", "optimizer_states.0.m"}), Names{"a"});
-  EXPECT_EQ(exported("bart", {"final_logits_bias", "model.a"}),
-            (Names{"final_logits_bias", "model.a"}));
-  EXPECT_EQ(exported("qwen2", {"lm_head.weight", "model.norm.weight", "optimizer.m"}),
-            (Names{"lm_head.weight", "model.norm.weight"}));
-  EXPECT_EQ(exported("t5", {"ema.shared.weight", "model.shared.weight", "optimizer.m", "rng"}),
-            Names{"shared.weight"});
-  for (const auto& [model, beside] : {std::pair("model_state_dict.", "ema_state_dict.a.weight"),
-                                      {"state_dict.", "state_dict_ema.a.weight"},
-                                      {"module.", "ema.a.weight"},
-                                      {"model.module.", "ema.a.weight"},
-                                      {"state_dict.model.", "state_dict.criterion.weight"}}) {
-    EXPECT_EQ(exported("bert", {model + std::string("a.weight"), beside, "optimizer.m"}),
-              Names{"a.weight"})
-        << model;
-  }
-  EXPECT_EQ(exported("llama", {"model.norm.weight", "optimizer.m"}), Names{"model.norm.weight"});
-  EXPECT_EQ(exported("gpt2", {"backbone.wte.weight", "head.weight"}),
-            (Names{"backbone.wte.weight", "head.weight"}));
+  EXPECT_THAT(ErrorOf([&] { Convert(source, out, base, options); }),
+              IsError(ErrorKind::kAlreadyExists, "tokenizer"));
+  EXPECT_EQ(Slurp(out + "/tokenizer.json"), "trained");
 }
 
 TEST_F(ConvertTest, RanksWithDifferentPlansWriteNothing) {

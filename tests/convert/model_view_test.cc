@@ -128,9 +128,12 @@ NameEvidence ExpectingNames(const std::string& names) {
 
 TEST(ModelViewTest, WrapperFollowsTheStrongestEvidence) {
   const NameEvidence none;
-  const NameEvidence listed = ExpectingNames("model.a.weight model.b.weight head.weight");
+  const NameEvidence listed =
+      ExpectingNames("model.a.weight model.b.weight model.0.weight head.weight");
   const NameEvidence unknown{.is_for_transformers = true};
-  const NameEvidence bert{.is_for_transformers = true, .base_prefix = "bert"};
+  const NameEvidence bert{.is_for_transformers = true,
+                          .base_prefix = "bert",
+                          .base_modules = {"embeddings", "encoder"}};
   const NameEvidence llama{.is_for_transformers = true, .base_prefix = "model"};
   const NameEvidence llava{
       .is_for_transformers = true, .base_prefix = "model", .is_composite = true};
@@ -163,9 +166,18 @@ TEST(ModelViewTest, WrapperFollowsTheStrongestEvidence) {
       {"model/model.a.weight ref/model.a.weight ref/model.b.weight ref/head.weight", listed,
        "model."},
       {"model.a.weight model.b.weight ema.model.a.weight ema.model.b.weight", listed, ""},
+      {"sd/net.model.a.weight sd/ema.module.model.a.weight", listed, "?several models"},
+      {"sd/model.model.a.weight sd/ema.module.model.a.weight", listed, "sd.model."},
+      {"student/model.0.weight teacher/model.0.weight teacher/model.b.weight teacher/head.weight",
+       listed, "?several models"},
+      {"backbone/a.weight backbone/b.weight probe/c.weight", listed, "backbone.", 1},
+      {"sd/net.model.a.weight sd/net.model.b.weight sd/logit_scale:1", listed, "sd.net.", 1},
       {"student.model.a.weight teacher.model.a.weight", listed, "?several models"},
 
       {"net.bert.a.weight net.bert.b.weight net.cls.weight", bert, "net."},
+      {"encoder.encoder.a.weight encoder.embeddings.b.weight", bert, "encoder."},
+      {"0.m.encoder.a.weight 0.m.embeddings.b.weight 1.weight", bert, "0.m.", 1},
+      {"ema.a.weight model.module.a.weight step=", bert, "model.module."},
       {"model.a.weight model.b.weight", bert, "model."},
       {"net.a.weight net.b.weight step=", bert, "?--rename net.="},
       {"model.model.a.weight model.model.b.weight model.head.weight", llama, "model."},
