@@ -224,8 +224,8 @@ SettingsClasses ParseSettingsClasses(const toml::node& node) {
 void ParseTranslation(const toml::node& node, Translation& into) {
   const Section section(
       node, {"when", "understands", "args_must", "config_must", "carried", "args", "config",
-             "hints", "needs", "warnings", "classes", "weights", "derived", "derived_from_config",
-             "neutral", "doubtful", "from_settings", "compared", "flags"});
+             "hints", "warnings", "classes", "weights", "derived", "derived_from_config", "neutral",
+             "doubtful", "from_settings", "compared", "flags"});
   into.when = section.Expression("when", into.when);
   if (const toml::node* names = section.Find("understands"))
     Prepend(into.understands, Strings(*names));
@@ -243,9 +243,8 @@ void ParseTranslation(const toml::node& node, Translation& into) {
   Assign(into.flags, section.Find("flags"));
   Prepend(into.compared, section.Each("compared", ExpressionOf));
   Prepend(into.classes, section.Each("classes", ParseSettingsClasses));
-  for (const std::string_view key : {"needs", "warnings"}) {
-    for (const auto& [condition, text] : section.Each(key, ParseNeed)) into.needs[condition] = text;
-  }
+  for (const auto& [condition, text] : section.Each("warnings", ParseNeed))
+    into.needs[condition] = text;
   std::vector<WeightRule> weights;
   for (const std::vector<WeightRule>& rules : section.Each("weights", ParseWeightRules))
     weights.insert(weights.end(), rules.begin(), rules.end());
