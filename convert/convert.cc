@@ -55,9 +55,12 @@ std::vector<StoredFile> PlannedShards(const SavePlan& plan) {
   return files;
 }
 
-// The cache only saves reads, so it must never be what makes a limit too low.
-int64_t BandBytes(const Source& source, int64_t max_memory_bytes) {
-  const int64_t plan_bytes = 4 * kMiB + 4 * kKiB * std::ssize(source.tensors());
+// The cache only saves reads, so it must never be what makes a limit too low. `original` has the
+// layers apart, which an export to Megatron stacks but still plans one by one.
+int64_t BandBytes(const Source& source, const Source& original, int64_t max_memory_bytes) {
+  const int64_t unstacked =
+      std::max<int64_t>(0, std::ssize(original.tensors()) - std::ssize(source.tensors()));
+  const int64_t plan_bytes = 4 * kMiB + 4 * kKiB * (std::ssize(source.tensors()) + 2 * unstacked);
   return std::min(max_memory_bytes / 2,
                   (SpareBytes(source, max_memory_bytes) - plan_bytes) / 4 * 3);
 }
@@ -85,7 +88,7 @@ class Conversion {
       rules = FindRules(*source_, options.rules_path, context.fs());
     }
     if (format == Format::kHf) TakeModel(original, rules ? &*rules : nullptr);
-    source_ = WithBandCache(source_, BandBytes(*source_, options.max_memory_bytes));
+    source_ = WithBandCache(source_, BandBytes(*source_, *original, options.max_memory_bytes));
     report_.contents = source_->contents();
     if (is_cut) plan_ = PlanCuts(*source_, rules, options, context);
     if (format == Format::kShardkeep) {

@@ -17,6 +17,7 @@
 #include "ckpt/model/naming.h"
 #include "convert/companions.h"
 #include "convert/dcp/sharded_safetensors.h"
+#include "convert/deepspeed/tag.h"
 #include "convert/directory_formats.h"
 #include "convert/hf/file_names.h"
 #include "convert/json_file.h"
@@ -152,7 +153,9 @@ class CheckpointSearch {
 
   void VisitDirectory(const std::string& name) {
     const std::string path = PathOf(name);
-    const bool is_checkpoint = !own_.contains(name) && SeemsCheckpointDirectory(fs_, path);
+    // A universal checkpoint has folders that its reader does not need, such as a buffer's.
+    const bool is_checkpoint = !own_.contains(name) && SeemsCheckpointDirectory(fs_, path) &&
+                               BaseName(ParentPath(path)) != deepspeed::kUniversalFolder;
     // A link to anything else may lead to a whole data set.
     const bool is_link = !fs_.StatLink(path).value_or(FileInfo()).is_directory();
     if ((is_link && !is_checkpoint) || !seen_.insert(fs_.RealPath(path)).second) return;

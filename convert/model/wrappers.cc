@@ -115,8 +115,11 @@ class WrapperFinder {
         return source_.tensors()[tensors_[i].index].shape.size() > 1 ||
                Words(std::string_view(tensors_[i].name).substr(wrapper.size())).HasNumber();
       };
-      if (2 * members.size() > most || (!is_inside && std::ranges::any_of(members, is_telling)))
+      const bool is_usual = !wrapper.empty() && UnusualWords(wrapper) == 0;
+      if (2 * members.size() > most ||
+          (!is_inside && (is_usual || std::ranges::any_of(members, is_telling)))) {
         models.push_back(wrapper);
+      }
       for (auto& [other, indices] : found)
         std::erase_if(indices, [&](size_t i) { return std::ranges::binary_search(members, i); });
       std::erase_if(found, [](const auto& each) { return each.second.empty(); });

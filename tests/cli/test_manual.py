@@ -99,7 +99,11 @@ def provide(name, aim, made):
     conversions = {"tp2-pp2": ["--layout=tp=2,pp=2"], "dp3": ["--layout=dp=3"]}
     conversions |= {"checkpoint": ["--to=dcp"], "base-model": ["--to=hf"], "merged.pt": []}
     conversions |= {"model.weights.h5": [], "run/step-00001000": []}
-    if name in cases:
+    if name == "last.ckpt" and aim.startswith("readme"):
+        shardkeep("convert", made / "gpt2", name, "--rename", "=state_dict.net.")
+    elif name == "checkpoint-500" or (name == "model" and "prove that export" in aim):
+        writable_copy(made / "gpt2", name)
+    elif name in cases:
         writable_copy(fixture(cases[name]), name)
     elif name in conversions:
         shardkeep("convert", made / "gpt2", name, *conversions[name])
@@ -120,6 +124,7 @@ def inputs_of(command):
     if "shardkeep" not in words or "completion" in words:
         return []
     verb, *rest = words[words.index("shardkeep") + 1 :]
+    rest = [word for word in rest if word != "--weights"]
     named = [
         rest[i + 1] for i, word in enumerate(rest) if word in ["--text", "--batch", "--config"]
     ]
