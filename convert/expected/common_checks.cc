@@ -144,7 +144,8 @@ std::vector<ModelFlaw> CheckLayers(const FoundModel& model) {
   if (model.library.has_other_layers || (!is_plain && lists.size() != 1)) return flaws;
 
   // Any one list may be the one that is counted. If none fits, the largest is reported.
-  if (const std::optional<LayerCount> count = ConfiguredLayers(model.config)) {
+  const std::optional<LayerCount> count = ConfiguredLayers(model.config);
+  if (count) {
     size_t most = 0;
     for (const auto& [prefix, list] : lists) {
       const std::optional<ModelFlaw> flaw = CheckCount(prefix, list, *count, model.library);
@@ -160,7 +161,10 @@ std::vector<ModelFlaw> CheckLayers(const FoundModel& model) {
     const std::string_view side = prefix.find("decoder.") != prefix.npos ? "decoder" : "encoder";
     const std::string key = fmt::format("{}_layers", side);
     const std::optional<int64_t> layers = IntOf(model.config.Find(key));
-    std::optional<ModelFlaw> flaw = CheckAlike(prefix, list);
+    // Other lists, such as the stages of a head, need not have like members.
+    const bool is_counted =
+        std::ssize(list) == (count ? count->layers : 0) || std::ssize(list) == layers;
+    std::optional<ModelFlaw> flaw = is_counted ? CheckAlike(prefix, list) : std::nullopt;
     if (layers && model.library.Bare(prefix) == fmt::format("{}.layers.", side) && !flaw)
       flaw = CheckCount(prefix, list, {key, *layers}, model.library);
     if (flaw) flaws.push_back(std::move(*flaw));
@@ -228,7 +232,7 @@ std::vector<ModelFlaw> CheckHead(const FoundModel& model) {
       return {{weight.name, fmt::format("config.json names the class {}, which has no place for {}",
                                         Quoted(architecture), Quoted(weight.name))}};
     }
-    if (!library.IsInHead(name)) continue;
+    if (!library.IsInHead(name) && !library.IsInHead(weight.name)) continue;
     has_head = true;
     has_labels |= std::ranges::count(weight.shape, labels) > 0;
   }

@@ -20,6 +20,23 @@ LibraryNames LibraryNamesFor(const ModelConfig& config, const Rules* rules) {
   return library;
 }
 
+// Returns whether the library would load the names as they stand. Its files may have a prefix that
+// it takes off or replaces itself, and that is no wrapper's.
+bool HasLibrarysNames(const Source& source, const LibraryNames& library) {
+  std::set<std::string> modules;
+  size_t count = 0;
+  for (const TensorInfo& tensor : source.tensors()) {
+    const std::string name = ModuleNameOf(tensor.name, library);
+    const std::string module(Words(library.Bare(name))[0]);
+    if (std::ranges::count(library.modules, module) == 0) continue;
+    modules.insert(module);
+    ++count;
+  }
+  // A wrapper may have the name of one module, such as "encoder", but not those of several.
+  return 2 * count > source.tensors().size() &&
+         (modules.size() > 1 || library.modules.size() == 1 || modules.contains("model"));
+}
+
 }  // namespace
 
 NameEvidence EvidenceFor(const Source& source, const Expectations& expectations) {
@@ -32,12 +49,9 @@ NameEvidence EvidenceFor(const Source& source, const Expectations& expectations)
                         .is_training_state = expectations.is_training_state,
                         .is_renamed = expectations.is_renamed};
 
-  // A prefix that the library itself takes off or replaces is no wrapper's.
-  const auto has_known_prefix = [&](const TensorInfo& tensor) {
-    return Words(ModuleNameOf(tensor.name, *library))[0] != Words(tensor.name)[0];
-  };
-  if (std::ranges::all_of(source.tensors(), has_known_prefix)) {
+  if (HasLibrarysNames(source, *library)) {
     evidence.base_prefix.clear();
+    evidence.base_modules.clear();
     evidence.is_renamed = true;
   }
 

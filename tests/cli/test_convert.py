@@ -225,6 +225,14 @@ def test_prefix_that_may_be_a_wrapper_is_refused_with_advice_that_works():
     assert read_tensors("kept") == prefixed("net.", MODEL)
 
 
+def test_prefix_that_transformers_replaces_itself_is_no_wrapper():
+    """Nemotron-H's files say "backbone." where its modules say "model."."""
+    names = ["embeddings.weight", "layers.0.norm.weight", "norm_f.weight"]
+    weights = {f"backbone.{name}": normal(2) for name in names} | {"lm_head.weight": normal(2)}
+    shardkeep("convert", write_hf("in", weights, model_type="nemotron_h"), "out", "--to", "hf")
+    assert read_tensors("out") == weights
+
+
 @pytest.mark.parametrize("backups", [["old"], ["old", "older"]])
 def test_overwrite_spares_weights_that_were_moved_aside(backups):
     write_hf("out", MODEL).joinpath("model.safetensors").unlink()
