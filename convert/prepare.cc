@@ -48,8 +48,7 @@ SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format f
   source =
       Translated(*original, Rename(std::move(source), options.renames), format, options, context);
   if (options.master_weights) source = WithConfigSaying(std::move(source), DType::kF32);
-  if (options.dtype)
-    source = WithWeightsCast(std::move(source), *options.dtype, options.keep_dtype, context);
+  if (options.dtype) source = WithWeightsCast(source, *options.dtype, options.keep_dtype, context);
   const bool has_new_dtype = options.master_weights || options.dtype;
   return has_new_dtype && ModelView(*source).HasMegatronNames() ? WithDTypeInArgs(std::move(source))
                                                                 : source;

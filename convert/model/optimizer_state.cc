@@ -45,7 +45,7 @@ class GroupJoiner {
     for (auto& [parameter, fields] : by_parameter_) {
       std::erase_if(fields, [](const auto& field) { return field.first == Value("params"); });
       auto group = std::ranges::find(alike, fields, [](const auto& each) { return each.first; });
-      if (group == alike.end()) group = alike.insert(group, {std::move(fields), {}});
+      if (group == alike.end()) group = alike.emplace(group, fields, Value::Items());
       group->second.emplace_back(parameter);
     }
     for (auto& [fields, members] : alike) {

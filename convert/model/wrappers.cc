@@ -124,7 +124,7 @@ class WrapperFinder {
         std::erase_if(indices, [&](size_t i) { return std::ranges::binary_search(members, i); });
       std::erase_if(found, [](const auto& each) { return each.second.empty(); });
     }
-    const std::string wrapper = ChooseModel(models);
+    std::string wrapper = ChooseModel(models);
     for (const std::string& model : models) {
       if (model != wrapper && model.starts_with(wrapper)) inner_copies_.push_back(model);
     }

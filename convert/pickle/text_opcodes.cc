@@ -10,8 +10,9 @@ namespace {
 std::optional<uint32_t> TakeHexDigits(std::string_view& text, size_t count) {
   uint32_t value = 0;
   if (text.size() < count) return std::nullopt;
-  const char* end = text.data() + count;
-  if (std::from_chars(text.data(), end, value, 16).ptr != end) return std::nullopt;
+  const std::string_view digits = text.substr(0, count);
+  const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
+  if (result.ptr != digits.data() + digits.size()) return std::nullopt;
   text.remove_prefix(count);
   return value;
 }
@@ -51,7 +52,7 @@ std::optional<std::string> ParsePickledLong(std::string_view line) {
 std::optional<double> ParsePickledFloat(std::string_view line) {
   double value = 0;
   const char* end = line.data() + line.size();
-  const auto result = std::from_chars(line.data(), end, value);
+  const auto result = std::from_chars(line.data(), line.data() + line.size(), value);
   return result.ec == std::errc() && result.ptr == end ? std::optional(value) : std::nullopt;
 }
 

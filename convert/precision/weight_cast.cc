@@ -147,8 +147,8 @@ SourcePtr WithConfigSaying(SourcePtr source, DType dtype) {
   return std::move(derivation).Finish();
 }
 
-SourcePtr WithWeightsCast(SourcePtr source, DType dtype, const std::vector<std::string>& keep,
-                          const Context& context) {
+SourcePtr WithWeightsCast(const SourcePtr& source, DType dtype,
+                          const std::vector<std::string>& keep, const Context& context) {
   CheckCastTarget(dtype);
   const CastPlanner planner(*source, dtype, keep, context);
   planner.RefuseQuantizedWeights();

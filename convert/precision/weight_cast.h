@@ -17,7 +17,7 @@ SourcePtr WithConfigSaying(SourcePtr source, DType dtype);
 //
 // Throws Error (kInvalidArgument) for a quantized model. A read of the result throws the same if a
 // finite value would become infinite.
-SourcePtr WithWeightsCast(SourcePtr source, DType dtype, const std::vector<std::string>& keep,
-                          const Context& context);
+SourcePtr WithWeightsCast(const SourcePtr& source, DType dtype,
+                          const std::vector<std::string>& keep, const Context& context);
 
 }  // namespace shardkeep

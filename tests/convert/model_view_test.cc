@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 
 #include "ckpt/base/text.h"
@@ -102,8 +103,8 @@ TEST(ModelViewTest, OptimizerStateIsKnownByStructureOrByPairing) {
       {"w", "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.param:9 optimizer="},
   };
   for (const auto& [weights, state] : cases) {
-    SCOPED_TRACE(weights + " | " + state);
-    const ListedSource source(std::string(Trimmed(weights + " " + state)));
+    SCOPED_TRACE(fmt::format("{} | {}", weights, state));
+    const ListedSource source(std::string(Trimmed(fmt::format("{} {}", weights, state))));
     const ListedSource expected(state);
     const ModelView view(source);
     for (const TensorInfo& tensor : source.tensors()) {
