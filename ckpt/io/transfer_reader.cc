@@ -136,7 +136,7 @@ void TransferReader::Run(std::span<const Transfer> transfers, const ReadOptions&
     const std::shared_ptr<const ReadableFile> file = files_.Get(tasks[i].front().any().file);
     try {
       RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes,
-              observe_);
+              options.is_spot_check ? Observer() : observe_);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kCorrupt) RequireUnwritten(*file);
       throw;

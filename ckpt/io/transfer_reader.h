@@ -16,6 +16,7 @@ namespace shardkeep {
 class TransferReader {
  public:
   // Is shown, on any thread, each stretch of an extent that is read, and where in the file it is.
+  // Spot checks are not shown.
   using Observer = std::function<void(const Extent&, int64_t offset, ByteSpan data)>;
 
   explicit TransferReader(FileCache::Opener open, Observer observe = {})

@@ -87,6 +87,9 @@ struct ReadOptions {
   int threads = 1;
   int64_t buffer_bytes = 2 * kMiB;  // Per thread; a power of two, at least 256 KiB.
   bool bypass_cache = false;        // Read the disk, even where the page cache has the bytes.
+  // The bytes can lead to a refusal but to no result, so FinishReads need not check the rest of the
+  // records that they lie in.
+  bool is_spot_check = false;
   ProgressCallback progress;
 };
 

@@ -73,7 +73,8 @@ StreamRequest WholeTensor(const Source& source, size_t tensor) {
   return {tensor, {WholeBox(source.tensors()[tensor].shape)}};
 }
 
-std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range) {
+std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range,
+                     const ReadOptions& options) {
   const DType dtype = source.tensors()[tensor].dtype;
   std::string bytes(ByteCount(dtype, range.size()), '\0');
   std::vector<TensorRead> reads;
@@ -82,7 +83,7 @@ std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range 
     reads.push_back({tensor, DensePiece(part, next)});
     next += ByteCount(dtype, ElementCount(part.shape));
   }
-  source.Read(reads);
+  source.Read(reads, options);
   return bytes;
 }
 

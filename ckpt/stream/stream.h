@@ -36,7 +36,8 @@ StreamRequest WholeTensor(const Source& source, size_t tensor);
 
 // For small reads: the row-major bytes of a box, and those of its elements `range`.
 std::string ReadBox(const Source& source, size_t tensor, const Box& box);
-std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range);
+std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range,
+                     const ReadOptions& options = {});
 
 // Gives `sink` the stored form of an object, in order.
 void StreamObject(const Source& source, size_t object,

@@ -4,8 +4,10 @@
 #include <map>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/compare.h"
 #include "ckpt/stream/stream.h"
@@ -49,9 +51,11 @@ void CompareEnds(const Source& source, size_t master, size_t weight) {
   const int64_t head = std::min(count, kSampleElements);
   for (const Range range : {Range{0, head}, Range{std::max(head, count - head), count}}) {
     if (range.empty()) continue;
-    RequireRoundings(source, master, weight,
-                     {source.tensors()[master].dtype, ReadFlat(source, master, whole, range)},
-                     {source.tensors()[weight].dtype, ReadFlat(source, weight, whole, range)});
+    const auto read = [&](size_t tensor) {
+      return ReadFlat(source, tensor, whole, range, {.is_spot_check = true});
+    };
+    RequireRoundings(source, master, weight, {source.tensors()[master].dtype, read(master)},
+                     {source.tensors()[weight].dtype, read(weight)});
   }
 }
 
@@ -69,6 +73,7 @@ bool HasRoundedWeights(const Source& source) {
 SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table) {
   if (table[Slot::kMaster].empty() || !HasRoundedWeights(*source)) return source;
   std::map<size_t, size_t> weights;
+  std::vector<std::pair<size_t, size_t>> sampled;
   for (const auto& [name, master] : table[Slot::kMaster]) {
     const auto weight = table[Slot::kWeight].find(name);
     if (weight == table[Slot::kWeight].end()) continue;
@@ -83,11 +88,13 @@ SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table) {
     // DeepSpeed's reader has tied each rank's file to the weights, so a whole tensor can only be
     // stale, which its ends show without a second pass over the model.
     if (source->contents().format.starts_with("deepspeed")) {
-      CompareEnds(*source, master, weight->second);
+      sampled.emplace_back(master, weight->second);
     } else {
       weights.emplace(source->TensorIndex(a.alias_of.value_or(a.name)), weight->second);
     }
   }
+  ParallelFor(std::ssize(sampled), ResolveThreads(0),
+              [&](int64_t i) { CompareEnds(*source, sampled[i].first, sampled[i].second); });
   if (weights.empty()) return source;
   return megatron::WithMastersCompared(std::move(source), std::move(weights),
                                        [](const Source& from, const megatron::MasterTile& tile) {

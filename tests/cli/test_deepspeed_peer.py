@@ -128,6 +128,18 @@ def test_verify_finds_a_rank_of_another_run_at_the_same_step(job):
     shardkeep("convert", "run", *weights)
 
 
+@pytest.mark.parametrize("end", [0, -1])
+def test_masters_do_not_replace_one_small_weight_that_was_changed_without_them(job, torch, end):
+    job(save="run")
+    path = "run/global_step2/mp_rank_00_model_states.pt"
+    states = torch.load(path, weights_only=False)
+    name = min(states["param_shapes"][0], key=lambda name: states["module"][name].numel())
+    states["module"][name].view(-1)[end] += 1
+    torch.save(states, path)
+    options = ["--exclude", "optimizer.*", "--master-weights"]
+    refused("convert", "run", "out.safetensors", *options, saying=[name, "do not round"])
+
+
 def trained(torch, *widths, groups=lambda model: model.parameters()):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*map(torch.nn.Linear, widths, widths[1:]))

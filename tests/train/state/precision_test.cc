@@ -136,6 +136,8 @@ TEST_F(PrecisionTest, ForeignChecksumCoversWhatWasNotAskedFor) {
   const SourcePtr state = InPrecision(OpenSource(path), kRemainders);
   std::vector<uint16_t> row(1024);
   const TensorRead read{0, DensePiece({{0, 0}, {1, 1024}}, row.data())};
+  state->Read({&read, 1}, {.is_spot_check = true});
+  EXPECT_NO_THROW(state->FinishReads());
   state->Read({&read, 1});
   EXPECT_TRUE(Says(ErrorOf([&] { state->FinishReads(); }), ErrorKind::kCorrupt, {path}));
 }
