@@ -61,8 +61,9 @@ void ReadCasting(const Source& source, std::span<const TensorRead> reads,
       staged.push_back({tensor, is_cast(tile) ? DensePiece(tile.box, next) : targets.back()});
       next += stored_bytes(tile);
     }
-    source.Read(staged,
-                {.buffer_bytes = options.buffer_bytes, .bypass_cache = options.bypass_cache});
+    source.Read(staged, {.buffer_bytes = options.buffer_bytes,
+                         .bypass_cache = options.bypass_cache,
+                         .is_spot_check = options.is_spot_check});
     for (size_t i = 0; i < tiles.size(); ++i) {
       const size_t read = tiles[i].job;
       const auto* from = static_cast<const std::byte*>(staged[i].piece.data);

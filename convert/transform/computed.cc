@@ -110,8 +110,9 @@ class ComputedSource final : public Source {
         next += ByteCount(base_->tensors()[input].dtype, ElementCount(tile.box.shape));
       }
     }
-    base_->Read(input_reads,
-                {.buffer_bytes = options.buffer_bytes, .bypass_cache = options.bypass_cache});
+    base_->Read(input_reads, {.buffer_bytes = options.buffer_bytes,
+                              .bypass_cache = options.bypass_cache,
+                              .is_spot_check = options.is_spot_check});
 
     int64_t bytes = 0;
     std::span<const std::byte* const> left = inputs;
