@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <mutex>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -47,6 +48,9 @@ void StreamBudget::AllowTwinsOf(const Source& source) {
 }
 
 int64_t ResidentBytes() {
+  // Where another allocator stands in for glibc's, the first trim sets that up, without a lock.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   malloc_trim(0);  // Parsing an index leaves much that is free but resident.
   int64_t mapped_pages = 0;
   int64_t resident_pages = 0;
