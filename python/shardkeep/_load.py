@@ -102,10 +102,15 @@ def _load_into(
     state: Any, source: _core.Source, options: _core.LoadOptions, session: _session.Session
 ) -> LoadReport:
     """The request is gone on return, so the collector never gets to see its objects."""
-    request = session.together(lambda: Request(state, source, options, session.rank, session.size))
-    with explaining_mismatches():
-        missing, unexpected = _core.load(request.description.core, source, options)
-    session.together(request.finish)
+    with contextlib.ExitStack() as stack:
+        request = session.together(
+            lambda: stack.enter_context(
+                contextlib.closing(Request(state, source, options, session.rank, session.size))
+            )
+        )
+        with explaining_mismatches():
+            missing, unexpected = _core.load(request.description.core, source, options)
+        session.together(request.finish)
     return LoadReport(missing, unexpected)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardkeep import _core, _nesting
@@ -104,18 +104,17 @@ class Modules:
 
     @functools.cached_property
     def _places(self) -> dict[int, tuple[Name, str]]:
-        held: list[tuple[Name, dict[int, str]]] = []
-
-        def search(name: Name, value: Any) -> None:
-            if is_module(value):
-                # After state_dict(), which makes FSDP2 show the shards that an optimizer has.
-                plain = self.state_of(value).plain_name
-                held.append((name, {id(each): plain(k) for k, each in value.named_parameters()}))
-            elif _nesting.is_container(value) and _nesting.is_live(value):
-                for key, item in _nesting.entries(value):
-                    search(_nesting.child(name, key), item)
-
-        search(None, self._root)
+        held = list(self._search(None, self._root))
         # The largest module names a parameter that several hold, whatever the order of the state.
         held.sort(key=lambda each: (len(each[1]), str(each[0])))
         return {number: (name, key) for name, keys in held for number, key in keys.items()}
+
+    def _search(self, name: Name, value: Any) -> Iterator[tuple[Name, dict[int, str]]]:
+        """Yields the name of each module in `value`, and the names of its parameters by id."""
+        if is_module(value):
+            # After state_dict(), which makes FSDP2 show the shards that an optimizer has.
+            plain = self.state_of(value).plain_name
+            yield name, {id(each): plain(k) for k, each in value.named_parameters()}
+        elif _nesting.is_container(value) and _nesting.is_live(value):
+            for key, item in _nesting.entries(value):
+                yield from self._search(_nesting.child(name, key), item)

@@ -44,6 +44,14 @@ class Request:
         self.description.deliver()
         self._finish()
 
+    def close(self) -> None:
+        """Lets go of the state and the checkpoint.
+
+        The steps that `finish` runs refer back to the request, so it would otherwise keep both
+        until Python's cycle collector runs.
+        """
+        vars(self).clear()
+
     def ask(self, name: Name, value: Any, scope: Scope) -> Finish:
         if isinstance(value, PerRank):
             inner = self.ask(name, value.value, scope._replace(per_rank=True))

@@ -1,3 +1,4 @@
+import contextlib
 import operator
 import os
 from collections.abc import Mapping
@@ -99,13 +100,15 @@ class Run:
 
         def request_from(source: _core.Source) -> _core.State:
             nonlocal request
-            request = None  # An earlier attempt's memory goes first.
+            stack.close()  # An earlier attempt's memory goes first.
             request = session.together(
-                lambda: Request(state, source, options, session.rank, session.size)
+                lambda: stack.enter_context(
+                    contextlib.closing(Request(state, source, options, session.rank, session.size))
+                )
             )
             return request.description.core
 
-        with session.exclusive():
+        with session.exclusive(), contextlib.ExitStack() as stack:
             self._writer.settle()
             options = session.together(lambda: load_options(strict, include, exclude, rename, cast))
             await_saves_to(self._directory)

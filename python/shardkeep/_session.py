@@ -66,10 +66,11 @@ class Session:
             result = step()
         except BaseException as error:
             first = self.channel.least(self.rank, 0, 0)[0]
-            shared = self._share_failure(self.channel, first, error)
             if first == self.rank or not isinstance(error, Exception):
+                self._share_failure(self.channel, first, error)
                 raise
-            raise shared from error
+            # An exception that is kept in a variable would form a cycle with its traceback.
+            raise self._share_failure(self.channel, first, error) from error
         lists = lists_of(result)
         text = json.dumps(lists).encode()
         mark = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())

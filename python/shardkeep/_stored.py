@@ -106,19 +106,21 @@ class Stored:
     @functools.cached_property
     def _tree(self) -> tuple[dict[Name, Any], set[str]]:
         nodes: dict[Name, Any] = {}
-
-        def visit(name: Name, node: Any) -> Any:
-            if isinstance(node, str):
-                return self._renamed(node)
-            parts = {k: visit(_nesting.child(name, k), v) for k, v in _nesting.entries(node)}
-            if isinstance(node, dict):
-                node = _nesting.with_versions(parts, _nesting.versions_of(node))
-            else:
-                node = type(node)(parts.values())
-            if name is not None and (prefix := self._renamed(name + ".")).endswith("."):
-                nodes[prefix[:-1]] = node
-            return node
-
         root, arrays = self.source.nest(list(self._plain_names))
-        nodes[None] = visit(None, root)
+        nodes[None] = self._visit(None, root, nodes)
         return nodes, set(map(self._renamed, arrays))
+
+    def _visit(self, name: Name, node: Any, nodes: dict[Name, Any]) -> Any:
+        """Returns `node` with its leaves renamed, and adds the containers in it to `nodes`."""
+        if isinstance(node, str):
+            return self._renamed(node)
+        parts = {
+            k: self._visit(_nesting.child(name, k), v, nodes) for k, v in _nesting.entries(node)
+        }
+        if isinstance(node, dict):
+            node = _nesting.with_versions(parts, _nesting.versions_of(node))
+        else:
+            node = type(node)(parts.values())
+        if name is not None and (prefix := self._renamed(name + ".")).endswith("."):
+            nodes[prefix[:-1]] = node
+        return node
