@@ -35,6 +35,16 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_composite(value: object) -> bool:
+    """Returns whether `value` is of a tensor subclass that is stored as the tensors inside it."""
+    return hasattr(type(value), "__tensor_flatten__") and torch_side().is_composite(value)
+
+
+@functools.cache
+def subclasses() -> ModuleType:
+    return importlib.import_module("shardkeep._subclasses")
+
+
 def locate(name: str, value: Any) -> Local:
     try:
         return _locate(value)
@@ -95,7 +105,7 @@ def export(array: Any, writable: bool) -> Any | None:
     if not isinstance(array, np.ndarray):
         return torch_side().export(array)
     if writable and not array.flags.writeable:
-        raise InvalidArgumentError("the array is read-only, so it cannot be loaded into.")
+        raise InvalidArgumentError("the array is read-only. Load into a copy of it.")
     if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
         return None
     return array.view(f"u{array.itemsize}", np.ndarray)

@@ -35,7 +35,8 @@ _OF_NUMPY = {dtype: name for name, dtype in _NUMPY.items()}
 
 def unsupported(dtype: object) -> UnsupportedError:
     return UnsupportedError(
-        f"Shardkeep has no dtype for {dtype}. View it as real numbers, or make it a list."
+        f"Shardkeep has no dtype for {dtype}. Put a view of its memory in the state, such as one "
+        "of real numbers or of bytes, or make it a list."
     )
 
 

@@ -1,6 +1,6 @@
 """From a nested state to the description of a save."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from shardkeep._errors import InvalidArgumentError
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name
+from shardkeep._parameter_names import ParameterNames
 
 _DEEPEST = 100  # That a checkpoint's record of its nesting can hold.
 # A state_dict() does not say which tensors are buffers. Running statistics are no larger than this.
@@ -18,13 +19,17 @@ _LIKELY_BUFFER_BYTES = 64 << 10
 
 
 class Flattener:
-    def __init__(self, state: object, take_first: list[str], *, lists_buffers: bool) -> None:
+    def __init__(
+        self, state: object, take_first: list[str], members: Set[int], *, lists_buffers: bool
+    ) -> None:
         self.description = Description(loading=False)
         # Lists of which each pipeline stage has a part. They are not in the description yet.
         self.shared_lists: dict[str, list[str]] = {}
         self._take_first = take_first
         self._lists_buffers = lists_buffers
-        self._modules = Modules(state)
+        self._modules = Modules()
+        self._parameters = ParameterNames(state, self._modules)
+        self._members = members
         self._names: set[str] = set()
         self._first_names: dict[Hashable, str] = {}
         self._from_first_rank: set[str] = set()
@@ -35,13 +40,18 @@ class Flattener:
     def _add(self, name: Name, value: Any, per_rank: bool) -> Any:
         """Returns its part of the tree."""
         if _arrays.is_array(value):
+            if _arrays.is_composite(value):
+                return self._add_parts(
+                    name, _arrays.subclasses().stored_form(name, value), per_rank
+                )
             return self._add_tensor(self._claim(name), value, per_rank)
         if isinstance(value, PerRank):
             return self._add(name, value.value, True)
         if is_module(value):
             return self._add_module(name, value, per_rank)
         if is_optimizer(value) and not per_rank:
-            return self._add(name, _optimizers.named_state(value, self._modules), False)
+            state = _optimizers.named_state(name, value, self._parameters, self._members)
+            return self._add(name, state, False)
         if _nesting.is_stateful(value):
             return self._add(name, value.state_dict(), per_rank)
         if isinstance(value, _optimizers.ParameterList):

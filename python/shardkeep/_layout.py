@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from operator import mul
 from typing import Any, NamedTuple, TypeAlias
 
 Dims: TypeAlias = tuple[int, ...]
@@ -74,6 +75,22 @@ def _joined(spans: Sequence[_Span]) -> list[_Span]:
         else:
             joined.append((start, length))
     return joined
+
+
+def in_nested_order(cuts: Sequence[Cut]) -> list[Cut] | None:
+    """Returns plain cuts in the order in which they were made, or None if no order gives `cuts`.
+
+    FSDP2 cuts what tensor parallelism has cut already, but lists its own cut first, and gives it as
+    many groups as the earlier cuts made chunks. That is exact only if the chunks are equal.
+    """
+    orders: dict[int, list[Cut]] = {}
+    for cut in reversed(cuts):
+        order = orders.setdefault(cut.dim, [])
+        counts = list(itertools.accumulate((each.chunks for each in order), mul, initial=1))
+        if cut.groups not in counts:
+            return None
+        order.insert(counts.index(cut.groups), cut._replace(groups=1))
+    return [cut for order in orders.values() for cut in order]
 
 
 def after_cuts(shape: Dims, cuts: Sequence[Cut]) -> tuple[Dims, tuple[Part, ...]]:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, overload
 from shardkeep import _arguments, _collector, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import Error, InvalidArgumentError
+from shardkeep._optimizer_dtypes import CastingOptions
 from shardkeep._request import Request
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._stored import Stored
@@ -135,4 +136,5 @@ def load_options(
     strict: bool, include: Patterns, exclude: Patterns, rename: Mapping[str, str] | None, cast: bool
 ) -> _core.LoadOptions:
     selection = _arguments.patterns(include), _arguments.patterns(exclude)
-    return _core.LoadOptions(bool(strict), *selection, list((rename or {}).items()), bool(cast))
+    kind = CastingOptions if cast else _core.LoadOptions
+    return kind(bool(strict), *selection, list((rename or {}).items()), bool(cast))

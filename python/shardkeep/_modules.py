@@ -1,13 +1,11 @@
 """The torch modules of a state, under names that do not depend on their wrappers."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _core, _nesting
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._nesting import Name
 
 
 def is_module(value: object) -> bool:
@@ -84,37 +82,10 @@ class ModuleState:
 
 
 class Modules:
-    def __init__(self, state: object) -> None:
-        self._root = state
+    def __init__(self) -> None:
         self._states: dict[int, ModuleState] = {}
 
     def state_of(self, module: Any) -> ModuleState:
         if id(module) not in self._states:
             self._states[id(module)] = ModuleState(module)
         return self._states[id(module)]
-
-    def names_of(self, parameters: list[Any]) -> list[str] | None:
-        """None unless the state's modules hold them all."""
-        found = [self._places.get(id(parameter)) for parameter in parameters]
-        places = [place for place in found if place is not None]
-        if len(places) < len(parameters):
-            return None
-        names = [name for _, name in places]
-        return names if len(set(names)) == len(names) else [_nesting.child(*at) for at in places]
-
-    @functools.cached_property
-    def _places(self) -> dict[int, tuple[Name, str]]:
-        held = list(self._search(None, self._root))
-        # The largest module names a parameter that several hold, whatever the order of the state.
-        held.sort(key=lambda each: (len(each[1]), str(each[0])))
-        return {number: (name, key) for name, keys in held for number, key in keys.items()}
-
-    def _search(self, name: Name, value: Any) -> Iterator[tuple[Name, dict[int, str]]]:
-        """Yields the name of each module in `value`, and the names of its parameters by id."""
-        if is_module(value):
-            # After state_dict(), which makes FSDP2 show the shards that an optimizer has.
-            plain = self.state_of(value).plain_name
-            yield name, {id(each): plain(k) for k, each in value.named_parameters()}
-        elif _nesting.is_container(value) and _nesting.is_live(value):
-            for key, item in _nesting.entries(value):
-                yield from self._search(_nesting.child(name, key), item)

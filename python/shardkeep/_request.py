@@ -13,8 +13,11 @@ from shardkeep._layout import Local, whole
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name, Scope, child
-from shardkeep._optimizers import OptimizerRequest
+from shardkeep._optimizer_dtypes import load_state_dict
+from shardkeep._optimizer_request import OptimizerRequest
+from shardkeep._parameter_names import ParameterNames
 from shardkeep._stored import Names, Stored
+from shardkeep._subclass_request import ask_composite, forget_derived_values
 
 
 class Request:
@@ -27,7 +30,8 @@ class Request:
         self.options = options
         self.stored = Stored(source, renamed=options.renamed)
         self.stored.check_exclusions(options)
-        self.modules = Modules(state)
+        self.modules = Modules()
+        self.parameters = ParameterNames(state, self.modules)
         self._of_rank = self.stored.of_rank(rank, size)
         self._claimed: set[str] = set()
         self._containers: dict[int, Any] = {}
@@ -42,6 +46,7 @@ class Request:
 
     def finish(self) -> None:
         self.description.deliver()
+        forget_derived_values(self)
         self._finish()
 
     def close(self) -> None:
@@ -57,6 +62,8 @@ class Request:
             inner = self.ask(name, value.value, scope._replace(per_rank=True))
             return after(value, lambda: setattr(value, "value", inner()))
         if _arrays.is_array(value):
+            if _arrays.is_composite(value):
+                return ask_composite(self, name, value, scope, self._names(scope))
             return self._ask_tensor(_leaf(name), value, scope)
         if _nesting.is_stateful(value):
             return self._ask_stateful(name, value, scope._replace(in_stateful=True))
@@ -115,7 +122,7 @@ class Request:
         if is_optimizer(value) and not scope.per_rank:
             loaded = OptimizerRequest(self, name, value).ask()
         state = loaded or self._ask_state(name, unshared(value.state_dict()), scope)
-        return after(value, lambda: value.load_state_dict(state()))
+        return after(value, lambda: load_state_dict(self, value, state()))
 
     def _other_versions(self, name: Name, own: dict[str, int], scope: Scope) -> dict[str, int]:
         """Of the submodules that are loaded, and were saved by another version of their class."""

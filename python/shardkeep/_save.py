@@ -130,7 +130,7 @@ def describe(
 
     def step() -> tuple[_Target, Flattener]:
         patterns = _arguments.patterns(take_first)
-        return target(), Flattener(state, patterns, lists_buffers=background_copy)
+        return target(), Flattener(state, patterns, session.members, lists_buffers=background_copy)
 
     (where, flattener), lists = session.together_with_lists(step, lambda got: got[1].shared_lists)
     for name in flattener.shared_lists:

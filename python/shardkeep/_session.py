@@ -29,6 +29,7 @@ class Session:
             raise InvalidArgumentError("timeout must be above 0, and threads from 0 to 64.")
         self.channel = channel
         self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
+        self.members: frozenset[int] = frozenset()  # The global ranks, unless it is alone.
         self.core = _core.Session(channel, min(timeout, _LONGEST_TIMEOUT), threads)
         self.writer = _writer.Writer(_core.Saver(self.core))
         self._lock = threading.RLock()
@@ -145,6 +146,7 @@ def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> S
         from shardkeep._channel import join
 
         session = Session(join(group, purpose, min(timeout, _LONGEST_TIMEOUT)), timeout, threads)
+        session.members = frozenset(sys.modules["torch.distributed"].get_process_group_ranks(group))
     _writer.watch_exit()
     return sessions.setdefault(key, session)
 

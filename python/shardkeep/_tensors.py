@@ -1,6 +1,8 @@
 """The half of `_arrays` that needs torch."""
 
 import functools
+import itertools
+import re
 import sys
 import weakref
 from collections.abc import Hashable, Iterable
@@ -12,8 +14,16 @@ from torch._C import _to_dlpack as to_dlpack  # torch.utils.dlpack has it under 
 
 from shardkeep import _dtypes
 from shardkeep._errors import InvalidArgumentError, UnsupportedError
-from shardkeep._layout import Cut, Dims, Local, Part, after_cuts, whole
+from shardkeep._layout import Cut, Dims, Local, Part, after_cuts, in_nested_order, whole
 
+_LEAST_TORCH = (2, 6)  # pyproject.toml states it too.
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _LEAST_TORCH:
+    raise UnsupportedError(
+        f"Shardkeep needs torch {_LEAST_TORCH[0]}.{_LEAST_TORCH[1]} or later, but this is torch "
+        f"{torch.__version__}. Upgrade torch. load(path, framework='numpy') works without it."
+    )
+
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, spelling)
     for name, spelling in _dtypes.TORCH_NAMES.items()
@@ -25,40 +35,139 @@ _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _places: dict[int, tuple[Dims, Dims | None]] = {}
 
 
-def locate(tensor: torch.Tensor) -> Local:
+def is_distributed(tensor: object) -> bool:
     distributed = sys.modules.get("torch.distributed.tensor")
-    if distributed is not None and isinstance(tensor, distributed.DTensor):
-        return _locate_distributed(tensor)
+    return distributed is not None and isinstance(tensor, distributed.DTensor)
+
+
+def locate(tensor: Any) -> Local:
+    if type(tensor) not in _ORDINARY:
+        tensor = unwrapped(tensor)
+        if is_distributed(tensor):
+            array = _plain(unwrapped(tensor._local_tensor))
+            return Local(array, tuple(tensor._spec.shape), parts_of(tensor))
     return whole(_plain(tensor))
+
+
+def unwrapped(tensor: Any) -> Any:
+    """Returns the tensor inside a wrapper that adds nothing to its values, or else `tensor`.
+
+    torchao trains in low precision with such wrappers around ordinary weights.
+    """
+    kind = type(tensor)
+    if kind in _ORDINARY:
+        return tensor
+    if kind.__name__ == "AsyncCollectiveTensor":
+        return unwrapped(tensor.wait())
+    if kind.__module__.startswith("torchao.") and hasattr(kind, "__tensor_flatten__"):
+        # This scale is derived from the weight after each step.
+        names = [name for name in tensor.__tensor_flatten__()[0] if name != "_precomputed_scale"]
+        inner = getattr(tensor, names[0]) if len(names) == 1 else None
+        if inner is not None and (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype):
+            return unwrapped(inner)
+    return tensor
+
+
+def local_of(tensor: Any) -> Any:
+    """Returns what this rank holds of `tensor`, which may be of a subclass."""
+    tensor = unwrapped(tensor)
+    return unwrapped(tensor._local_tensor) if is_distributed(tensor) else tensor
+
+
+def is_composite(tensor: Any) -> bool:
+    """Returns whether this rank's share of `tensor` is a subclass that is made of other tensors."""
+    if type(getattr(tensor, "_local_tensor", tensor)) in _ORDINARY:
+        return False
+    local = local_of(tensor)
+    return _wraps_others(local) and hasattr(local, "__tensor_flatten__") and not local.is_nested
+
+
+def _wraps_others(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _plain(tensor: Any) -> Any:
     kind = type(tensor)
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        if kind.__name__ == "AsyncCollectiveTensor":
-            return _plain(tensor.wait())
-        raise UnsupportedError(
-            f"a {kind.__name__} wraps other tensors. Give those, or go through shardkeep.dcp."
-        )
+    if kind not in _ORDINARY and _wraps_others(tensor) and not tensor.is_nested:
+        if kind.__name__ == "ShardedTensor":
+            advice = "Save and load it with torch.distributed.checkpoint and shardkeep.dcp."
+        elif hasattr(kind, "__tensor_flatten__"):
+            advice = "Give it to shardkeep.save or load, under keys that are strings or integers."
+        else:
+            advice = "Give its class __tensor_flatten__(), or put those tensors in the state."
+        raise UnsupportedError(f"a {kind.__name__} wraps other tensors. {advice}")
     if kind is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
         raise InvalidArgumentError("it is lazy, and has no shape yet. Run a forward pass first.")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not stored. Make it dense.")
     if tensor.is_meta:
-        raise InvalidArgumentError("it is on the meta device, and has no memory. Use to_empty().")
+        raise InvalidArgumentError(
+            "it is on the meta device, and has no memory. Build it on a real device. to_empty() is "
+            "enough only if you then initialise what no checkpoint holds, such as a module's "
+            "non-persistent buffers."
+        )
     return tensor
 
 
-def _locate_distributed(tensor: Any) -> Local:
-    array, spec = _plain(tensor._local_tensor), tensor._spec
+def parts_of(tensor: Any) -> tuple[Part, ...]:
+    """Returns where this rank's share of a DTensor lies in the whole tensor."""
+    local, spec = tensor._local_tensor, tensor._spec
     shape = tuple(spec.shape)
-    local_shape, parts = _share(shape, spec.placements, *_place_in(spec.mesh))
-    if local_shape not in (array.shape, None) and (parts or array.numel()):
-        raise InvalidArgumentError(
-            f"its local shape is {tuple(array.shape)}, but {tensor.placements} of {shape} gives "
-            f"this rank {local_shape}. Give DTensor.from_local the true shape and stride."
-        )
-    return Local(array, shape, parts)
+    readings = _readings(shape, spec.placements, _is_nested(spec), *_place_in(spec.mesh))
+    for local_shape, parts in readings:
+        if local_shape in (local.shape, None) or not (parts or local.numel()):
+            return parts
+    raise InvalidArgumentError(
+        f"its local shape is {tuple(local.shape)}, but {tensor.placements} of {shape} gives "
+        f"this rank {readings[0][0]}. Give DTensor.from_local the true shape and stride."
+    )
+
+
+def _is_nested(spec: Any) -> bool:
+    """torch turns this off where a strided shard comes from a view, and not from FSDP2."""
+    return getattr(spec, "use_strided_shard_as_shard_order", True) is not False
+
+
+def cuts_of(tensor: Any) -> list[Cut]:
+    """Returns the cuts that leave this rank's share. A tensor that is whole here has none."""
+    if not is_distributed(tensor):
+        return []
+    cuts = _cuts(tensor._spec.placements, *_place_in(tensor._spec.mesh))
+    return [cut for cut in cuts if cut.chunks > 1]
+
+
+def local_shapes(tensor: Any) -> frozenset[Dims]:
+    """Returns the shapes of all ranks' shares of `tensor`."""
+    return _local_shapes(tuple(tensor.shape), tuple(cuts_of(tensor)))
+
+
+@functools.lru_cache(4096)
+def _local_shapes(shape: Dims, cuts: tuple[Cut, ...]) -> frozenset[Dims]:
+    order = in_nested_order(cuts) or cuts
+    choices = ([cut._replace(chunk=chunk) for chunk in range(cut.chunks)] for cut in order)
+    return frozenset(after_cuts(shape, each)[0] for each in itertools.product(*choices))
+
+
+def distributed_like(model: Any, local: Any) -> Any:
+    """Returns a DTensor that is cut as `model` is, and has `local` as this rank's share."""
+    meta = model._spec.tensor_meta._replace(dtype=local.dtype)
+    return type(model)(local, model._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
+
+
+def empty_beside(parameter: Any, dtype: torch.dtype, shape: Dims | None = None) -> Any:
+    """Returns memory for an optimizer's state, which is of no subclass but DTensor.
+
+    It is cut as `parameter` is. With a `shape` of its own, it is whole on each rank.
+    """
+    model = parameter
+    if type(getattr(parameter, "_local_tensor", parameter)) not in _ORDINARY:
+        local = local_of(parameter)
+        model = torch.empty(local.shape, dtype=dtype, device=local.device)
+        if is_distributed(parameter):
+            model = distributed_like(parameter, model)
+    if shape is None:
+        return torch.empty_like(model, dtype=dtype, requires_grad=False)
+    return model.detach().new_empty(shape, dtype=dtype)
 
 
 def _place_in(mesh: Any) -> tuple[Dims, Dims | None]:
@@ -72,10 +181,26 @@ def _place_in(mesh: Any) -> tuple[Dims, Dims | None]:
 
 
 @functools.lru_cache(4096)
-def _share(
-    shape: Dims, placements: tuple[Any, ...], mesh_shape: Dims, coordinate: Dims | None
-) -> tuple[Dims | None, tuple[Part, ...]]:
-    """A rank outside the mesh has no local shape."""
+def _readings(
+    shape: Dims,
+    placements: tuple[Any, ...],
+    is_nested: bool,
+    mesh_shape: Dims,
+    coordinate: Dims | None,
+) -> list[tuple[Dims | None, tuple[Part, ...]]]:
+    """Returns each local shape that the placements can stand for, with its parts.
+
+    FSDP2 and full_tensor() read an uneven strided shard in one way, which comes first, and
+    distribute_tensor() in another. A rank outside the mesh has no local shape.
+    """
+    cuts = _cuts(placements, mesh_shape, coordinate)
+    if coordinate is None:
+        return [(None, ())]
+    nested = in_nested_order(cuts) if is_nested else None
+    return [after_cuts(shape, order) for order in (nested, cuts) if order is not None]
+
+
+def _cuts(placements: tuple[Any, ...], mesh_shape: Dims, coordinate: Dims | None) -> list[Cut]:
     cuts = []
     for axis, placement in enumerate(placements):
         if placement.is_partial():
@@ -86,10 +211,12 @@ def _share(
         if placement.is_replicate() or coordinate is None:
             continue
         if type(placement).__name__ not in ("Shard", "_StridedShard"):
-            raise UnsupportedError(f"its placement {placement} is unknown. Redistribute it.")
+            raise UnsupportedError(
+                f"its placement {placement} is unknown. Redistribute it to Shard or Replicate."
+            )
         groups = getattr(placement, "split_factor", 1)
         cuts.append(Cut(placement.dim, mesh_shape[axis], coordinate[axis], groups))
-    return (None, ()) if coordinate is None else after_cuts(shape, cuts)
+    return cuts
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -116,7 +243,10 @@ def shape_of(dtype: str, shape: Dims) -> Dims:
 
 def export(tensor: torch.Tensor) -> Any | None:
     if tensor.untyped_storage().nbytes() == 0:
-        raise InvalidArgumentError("its memory has been freed, as FSDP does between steps.")
+        raise InvalidArgumentError(
+            "its memory has been freed, as FSDP does between steps. Put the module itself in the "
+            "state, and not tensors that were taken from it earlier."
+        )
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return None
     # DLPack learnt of the narrow floats later than torch.
