@@ -11,16 +11,19 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardkeep import _core
+from shardkeep import _core, _loopback
+from shardkeep._blocking import POLL_SECONDS, BlockingCall
 from shardkeep._errors import RankTimeoutError, UnsupportedError
+from shardkeep._meeting import STORE_ANSWER_SECONDS, first_line, meet
 
-_POLL = timedelta(milliseconds=100)  # Python handles signals only between waits.
+_T = TypeVar("_T")
+
 _LONGEST_BETWEEN_LOOKS_SECONDS = 10.0
 _FIRST_ROUND_BYTES = 1024
 _MOST_AT_ROOT_BYTES = 4 << 20
@@ -44,22 +47,39 @@ class Channel:
     def __init__(
         self, store: Any, name: str, rank: int, size: int, timeout: float, parent: "Channel | None"
     ) -> None:
-        self.rank, self.size, self._timeout = rank, size, timeout
+        self.rank, self.size = rank, size
+        self.timeout = timeout  # It may be changed between two calls.
         self._store, self._name = store, name
         self._failures: list[str] = parent._failures if parent else []
         self._duplicates = itertools.count()
+        self._new_duplicate: Channel | None = None
         self._backend: Any = None
+        self._connect(is_first=parent is None)
+        _open_channels.add(self)
+
+    def _connect(self, is_first: bool) -> None:
+        store, timeout = self._store, timedelta(seconds=self.timeout)
+
+        def connect() -> Any:
+            if is_first:
+                _loopback.publish(store, self.rank)
+            own_store = _c10d.PrefixStore(self._name, store)
+            return _c10d.ProcessGroupGloo(own_store, self.rank, self.size, timeout)
+
+        call = BlockingCall(connect)
         try:
-            own_store = _c10d.PrefixStore(name, store)
-            self._backend = _c10d.ProcessGroupGloo(
-                own_store, rank, size, timedelta(seconds=timeout)
-            )
+            self._await(call.ends_within)
+            self._backend = call.take_result()
         except RuntimeError as error:
             raise self._give_up(
-                f"rank {rank} cannot connect to the others over Gloo ({_first_line(error)}). If "
-                "they are running, name a network interface in GLOO_SOCKET_IFNAME."
-            ) from error
-        _open_channels.add(self)
+                _ask(store, _reason_in)
+                or _ask(store, _loopback.explanation)
+                or f"rank {self.rank} cannot connect to the others over Gloo ({first_line(error)})."
+                " If they are running, name a network interface in GLOO_SOCKET_IFNAME."
+            ) from None
+        except BaseException as error:
+            self._give_up(f"rank {self.rank} stopped waiting, on {type(error).__name__}.")
+            raise
 
     @property
     def has_failed(self) -> bool:
@@ -67,7 +87,13 @@ class Channel:
 
     def duplicate(self) -> "Channel":
         name = f"copy{next(self._duplicates)}/{self._name}"
-        return Channel(self._store, name, self.rank, self.size, self._timeout, self)
+        self._new_duplicate = Channel(self._store, name, self.rank, self.size, self.timeout, self)
+        return self._new_duplicate
+
+    def take_duplicate(self) -> "Channel | None":
+        """Returns the duplicate that the engine has asked for since the last call, if it has."""
+        duplicate, self._new_duplicate = self._new_duplicate, None
+        return duplicate
 
     def all_reduce(self, words: bytes, reduction: int) -> bytes:
         """Of unsigned 64-bit words."""
@@ -80,7 +106,7 @@ class Channel:
         values = np.frombuffer(words, np.int64) ^ flip
         options = _c10d.AllreduceOptions()
         options.reduceOp = in_ring
-        self._run(lambda gloo: gloo.allreduce([torch.from_numpy(values)], options))
+        self._run("allreduce", options, [torch.from_numpy(values)])
         return (values ^ flip).tobytes()
 
     def least(self, *values: int) -> list[int]:
@@ -105,7 +131,7 @@ class Channel:
         data = np.frombuffer(bytearray(message.ljust(size)), np.uint8)
         options = _c10d.BroadcastOptions()
         options.rootRank = root
-        self._run(lambda gloo: gloo.broadcast([torch.from_numpy(data)], options))
+        self._run("broadcast", options, [torch.from_numpy(data)])
         return data.tobytes()
 
     def _gather_equal(self, message: bytes) -> np.ndarray[Any, Any]:
@@ -114,24 +140,32 @@ class Channel:
         outputs = [torch.from_numpy(rows).unbind()] if self.rank == 0 else []
         options = _c10d.GatherOptions()
         options.rootRank = 0
-        self._run(lambda gloo: gloo.gather(outputs, [mine], options))
+        self._run("gather", options, outputs, [mine])
         return rows
 
     def close(self) -> None:
         self._backend = None
         self._store = None
 
-    def _run(self, start: Callable[[Any], Any]) -> None:
+    def _run(self, collective: str, options: Any, *tensors: Any) -> None:
         if self._failures or self._backend is None:
             raise self._give_up("the connection to the other ranks has been closed.")
-        work = start(self._backend)
+        options.timeout = timedelta(seconds=max(self.timeout, 0.001))
+        work = getattr(self._backend, collective)(*tensors, options)
+
+        def ends_within(seconds: float) -> bool:
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=seconds))
+            return bool(work.is_completed())
+
         try:
-            self._await(work)
+            self._await(ends_within)
+            work.wait()
         except RuntimeError as error:
             raise self._give_up(
-                self._others_reason()
-                or f"another rank has gone, or did not come within {self._timeout:g} s "
-                f"({_first_line(error)}). Look at its output; every rank must make this call."
+                _ask(self._store, _reason_in)
+                or f"another rank has gone, or did not come within {self.timeout:g} s "
+                f"({first_line(error)}). Look at its output; every rank must make this call."
             ) from None
         except BaseException as error:
             self._give_up(f"rank {self.rank} stopped waiting, on {type(error).__name__}.")
@@ -141,33 +175,53 @@ class Channel:
                 _core.leak((self._backend, work))
                 self._backend = None
 
-    def _await(self, work: Any) -> None:
+    def _await(self, ends_within: Callable[[float], bool]) -> None:
+        """Raises RuntimeError, as Gloo does, if another rank gives up or the time runs out."""
         pause = 1.0
         next_look = time.monotonic() + pause
-        while not work.is_completed():
-            with contextlib.suppress(RuntimeError):
-                work.wait(_POLL)
-            if time.monotonic() > next_look and not work.is_completed():
-                if reason := self._others_reason():
+        # Gloo's own timeout comes first where it works, since that also frees Gloo's thread.
+        deadline = time.monotonic() + self.timeout + STORE_ANSWER_SECONDS
+        look: BlockingCall[str | None] | None = None
+        while not ends_within(POLL_SECONDS):
+            if look is not None and look.ends_within(0):
+                if reason := look.take_result():
                     raise RuntimeError(reason)
-                pause = min(pause * 1.5, _LONGEST_BETWEEN_LOOKS_SECONDS)
+                look, pause = None, min(pause * 1.5, _LONGEST_BETWEEN_LOOKS_SECONDS)
                 next_look = time.monotonic() + pause
-        work.wait()
-
-    def _others_reason(self) -> str | None:
-        # The store may have gone with the rank that served it.
-        with contextlib.suppress(RuntimeError):
-            if self._store.check([_GAVE_UP]):
-                return bytes(self._store.get(_GAVE_UP)).decode()
-        return None
+            if time.monotonic() > deadline:
+                raise RuntimeError("there was no answer")
+            if look is None and time.monotonic() > next_look:
+                look = _start_asking(self._store, _reason_in)
 
     def _give_up(self, reason: str) -> RankTimeoutError:
         """Tells the others, of whom only Gloo's neighbours would notice."""
         if not self._failures:
             self._failures.append(reason)
-            with contextlib.suppress(RuntimeError, AttributeError):
-                self._store.compare_set(_GAVE_UP, "", reason)
+            _ask(self._store, lambda store: store.compare_set(_GAVE_UP, "", reason))
         return RankTimeoutError(self._failures[0])
+
+
+def _reason_in(store: Any) -> str | None:
+    """Returns why another rank has given up, if one has."""
+    return bytes(store.get(_GAVE_UP)).decode() if store.check([_GAVE_UP]) else None
+
+
+def _start_asking(store: Any, question: Callable[[Any], _T | None]) -> BlockingCall[_T | None]:
+    """torch's store ignores its own timeout when its host freezes, so it is asked on a thread."""
+
+    def ask() -> _T | None:
+        # The store may have gone with the rank that served it.
+        with contextlib.suppress(RuntimeError):
+            return None if store is None else question(store)
+        return None
+
+    return BlockingCall(ask)
+
+
+def _ask(store: Any, question: Callable[[Any], _T | None]) -> _T | None:
+    """Returns None if the store does not answer soon."""
+    call = _start_asking(store, question)
+    return call.take_result() if call.ends_within(STORE_ANSWER_SECONDS) else None
 
 
 def _framed(message: bytes) -> bytes:
@@ -178,47 +232,15 @@ def _unframed(padded: bytes) -> bytes:
     return padded[8 : 8 + int.from_bytes(padded[:8])]
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rpartition("] ")[2].split(". ")[0]
-
-
 def join(group: Any, purpose: str, timeout: float) -> Channel:
     """Collective."""
     if not dist.is_gloo_available():
         raise UnsupportedError("this build of torch has no Gloo, by which the ranks would talk.")
     rank, size = dist.get_rank(group), dist.get_world_size(group)
-    # torchrun's store can outlive an attempt.
-    prefix = f"shardkeep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{size}/{purpose}"
+    prefix = f"shardkeep/{size}/{purpose}"
     store = _c10d.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
-    try:
-        meeting = _meet(store, size, timeout)
-    except RuntimeError as error:
-        raise RankTimeoutError(
-            f"lost the process group's store ({_first_line(error)}). Look at the output of rank 0."
-        ) from None
+    meeting = meet(store, rank, size, timeout)
     return Channel(_c10d.PrefixStore(str(meeting), store), "main", rank, size, timeout, None)
-
-
-def _meet(store: Any, size: int, timeout: float) -> int:
-    """Numbers this meeting. Gloo's own rendezvous would wait where Ctrl-C does not reach."""
-    arrivals: int = store.add("arrivals", 1)
-    meeting = (arrivals - 1) // size
-    deadline, pause = time.monotonic() + timeout, 0.001
-    try:
-        while (absent := (meeting + 1) * size - arrivals) > 0:
-            if time.monotonic() > deadline:
-                raise RankTimeoutError(
-                    f"{absent} of {size} ranks did not come within {timeout:g} s. Every rank must "
-                    "make this call; for one by itself, give process_group=shardkeep.ALONE."
-                )
-            time.sleep(pause)
-            pause = min(2 * pause, 0.25)
-            arrivals = store.add("arrivals", 0)
-    except BaseException:
-        with contextlib.suppress(RuntimeError):
-            store.add("arrivals", -1)
-        raise
-    return meeting
 
 
 def close_all() -> None:

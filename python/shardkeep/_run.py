@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep import _arguments, _core, _session
+from shardkeep import _arguments, _core, _session, _steps
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._load import LoadReport, explaining_mismatches, load_options
 from shardkeep._request import Request
 from shardkeep._save import describe
 from shardkeep._session import DEFAULT_TIMEOUT
-from shardkeep._writer import SaveHandle, Writer, await_saves_to
+from shardkeep._writer import SaveHandle, Writer, await_copies, await_saves_to
 
 
 class Run:
@@ -41,11 +41,19 @@ class Run:
             )
             self._core = _core.Run(session.core, path, last, every)
         self._directory = path
-        self._writer = Writer(self._core)
+        self._writer = Writer(self._core, session.channel)
         self.report = LoadReport([], [])  # Of the last resume.
 
     def path(self, step: int) -> str:
         return self._core.step_path(operator.index(step))
+
+    def _checked_step(self, step: int) -> int:
+        _steps.refuse_link_to_step(os.fsencode(self.path(step)))
+        return operator.index(step)
+
+    def _check_directory(self) -> None:
+        if self._session.rank == 0:
+            _steps.refuse_unrecognised_checkpoints(self._directory)
 
     def save(
         self, step: int, state: Any, *, overwrite: bool = False, take_first: Patterns = ()
@@ -58,7 +66,7 @@ class Run:
         with self._session.exclusive():
             self._writer.settle()
             step, description = describe(
-                self._session, lambda: operator.index(step), state, take_first
+                self._session, lambda: self._checked_step(step), state, take_first
             )
             self._writer.save(step, description, overwrite)
 
@@ -75,7 +83,7 @@ class Run:
         with self._session.exclusive():
             self._writer.settle()
             step, description = describe(
-                self._session, lambda: operator.index(step), state, take_first, background_copy
+                self._session, lambda: self._checked_step(step), state, take_first, background_copy
             )
             path = os.fsencode(self.path(step))
             return self._writer.start(step, path, description, overwrite, background_copy)
@@ -93,7 +101,8 @@ class Run:
         """Loads the newest step that is complete and intact, as `load` does, and returns it.
 
         Each step that it passes over gets a warning. None means that no save of this run has ever
-        finished; if some have and none loads, it raises CorruptError.
+        finished; if some have and none loads, it raises CorruptError. If none has, and the
+        directory holds checkpoints under other names, it raises InvalidArgumentError.
         """
         session = self._session
         request: Request | None = None
@@ -111,7 +120,9 @@ class Run:
         with session.exclusive(), contextlib.ExitStack() as stack:
             self._writer.settle()
             options = session.together(lambda: load_options(strict, include, exclude, rename, cast))
+            await_copies()
             await_saves_to(self._directory)
+            session.together(self._check_directory)
             with explaining_mismatches():
                 resumed = self._core.resume(request_from, options)
             if resumed is None or request is None:

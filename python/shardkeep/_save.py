@@ -67,7 +67,7 @@ def async_save(
     Args:
         background_copy: Return before the copy is made. Tensors must then stay as they are until
             `SaveHandle.wait_until_copied` returns, but for those of up to 64 KiB and the buffers of
-            modules that are given as objects.
+            modules that are given as objects. A torch optimizer waits by itself before it steps.
     """
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
@@ -93,7 +93,7 @@ class _Destination:
 
     def __init__(self, session: Session, path: PathLike, overwrite: bool) -> None:
         self._session = session
-        self.path = self.directory = _arguments.absolute(path)
+        self.path = self.directory = _arguments.target(path)
         self.is_file = overwrite and os.path.isfile(self.path)
         if self.is_file:
             self.directory = os.path.join(

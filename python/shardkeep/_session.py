@@ -23,31 +23,63 @@ DEFAULT_TIMEOUT = 1800.0
 _LONGEST_TIMEOUT = 1e9
 
 
-class Session:
-    def __init__(self, channel: "Channel | None", timeout: float, threads: int) -> None:
-        if not timeout > 0 or not 0 <= threads <= 64:
-            raise InvalidArgumentError("timeout must be above 0, and threads from 0 to 64.")
+class _Shared:
+    """What the calls for one process group and purpose share, whatever their options."""
+
+    def __init__(self, channel: "Channel | None") -> None:
         self.channel = channel
-        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
         self.members: frozenset[int] = frozenset()  # The global ranks, unless it is alone.
-        self.core = _core.Session(channel, min(timeout, _LONGEST_TIMEOUT), threads)
-        self.writer = _writer.Writer(_core.Saver(self.core))
-        self._lock = threading.RLock()
-        self._is_busy = False
+        self.process = os.getpid()
+        self.lock = threading.RLock()
+        self.is_busy = False
+        self.writer: _writer.Writer[bytes] | None = None  # It has the plan and the snapshot.
+        self.writer_threads = 0
+
+
+class Session:
+    """The ranks of a call, with its `timeout` and `threads`."""
+
+    def __init__(self, shared: _Shared, timeout: float, threads: int) -> None:
+        self.channel = channel = shared.channel
+        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
+        self.members = shared.members
+        self.core = _core.Session(channel, timeout, threads)
+        self._shared, self._timeout, self._threads = shared, timeout, threads
+
+    @property
+    def writer(self) -> _writer.Writer[bytes]:
+        """The writer that all saves share. It may be used only under `exclusive`."""
+        shared = self._shared
+        # The engine's writer has a fixed number of threads, so it gives way with its snapshot.
+        if shared.writer is not None and shared.writer_threads != self._threads:
+            shared.writer.settle()
+            shared.writer = None
+        if shared.writer is None:
+            shared.writer = _writer.Writer(_core.Saver(self.core), self.channel)
+            shared.writer_threads = self._threads
+        return shared.writer
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._lock:
-            if self._is_busy:
+        shared = self._shared
+        if shared.process != os.getpid():
+            raise InvalidArgumentError(
+                f"this Run belongs to process {shared.process}, and cannot be used in a process "
+                "that was forked from it. Use it in the parent, or make a new Run here."
+            )
+        with shared.lock:
+            if shared.is_busy:
                 raise InvalidArgumentError(
                     "Shardkeep was called while one of its calls was under way, as from a signal "
                     "handler. Set a flag there, and save from the training loop."
                 )
-            self._is_busy = True
+            shared.is_busy = True
             try:
+                if self.channel is not None:
+                    self.channel.timeout = self._timeout
                 yield
             finally:
-                self._is_busy = False
+                shared.is_busy = False
 
     def together(self, step: Callable[[], _T]) -> _T:
         return self.together_with_lists(step, lambda _: {})[0]
@@ -91,6 +123,7 @@ class Session:
         return _errors.from_engine(kind, b"rank %d: %s" % (rank, shared[1:]))
 
     def open(self, path: bytes) -> _core.Source:
+        _writer.await_copies()  # The load may be into the tensors that are being copied.
         _writer.await_saves_to(path)
         return _core.open(self.core, path)
 
@@ -104,13 +137,19 @@ def _united(messages: list[bytes]) -> bytes:
 
 
 # Each keeps its connections, its plan and its snapshot, for as long as the process group lives.
-_of_groups: "weakref.WeakKeyDictionary[Any, dict[str, Session]]" = weakref.WeakKeyDictionary()
-_of_this_process: dict[str, Session] = {}
+_of_groups: "weakref.WeakKeyDictionary[Any, dict[str, _Shared]]" = weakref.WeakKeyDictionary()
+_of_this_process: dict[str, _Shared] = {}
 
 
 def alone(threads: int = 0) -> Session:
     """One that no other call waits for."""
-    return Session(None, DEFAULT_TIMEOUT, threads)
+    _check_options(DEFAULT_TIMEOUT, threads)
+    return Session(_Shared(None), DEFAULT_TIMEOUT, threads)
+
+
+def _check_options(timeout: float, threads: int) -> None:
+    if not timeout > 0 or not 0 <= threads <= 64:
+        raise InvalidArgumentError("timeout must be above 0, and threads from 0 to 64.")
 
 
 def _group_of(process_group: Any) -> Any | None:
@@ -133,22 +172,26 @@ def _group_of(process_group: Any) -> Any | None:
 def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> Session:
     """Collective. Calls for different purposes may come from different threads."""
     group = _group_of(process_group)
-    sessions = _of_this_process if group is None else _of_groups.setdefault(group, {})
-    key = f"{purpose}/{timeout:g}/{threads}"
-    known = sessions.get(key)
-    if known and not (known.channel and known.channel.has_failed):
-        return known
-    if known:
-        del sessions[key]
-        known.writer.settle()
-    session = Session(None, timeout, threads)
-    if group is not None:
-        from shardkeep._channel import join
+    _check_options(timeout, threads)
+    timeout = min(timeout, _LONGEST_TIMEOUT)
+    by_purpose = _of_this_process if group is None else _of_groups.setdefault(group, {})
+    shared = by_purpose.get(purpose)
+    if shared and shared.channel and shared.channel.has_failed:
+        del by_purpose[purpose]
+        if shared.writer is not None:
+            shared.writer.settle()
+        shared = None
+    if shared is None:
+        shared = _Shared(None)
+        if group is not None:
+            from shardkeep._channel import join
 
-        session = Session(join(group, purpose, min(timeout, _LONGEST_TIMEOUT)), timeout, threads)
-        session.members = frozenset(sys.modules["torch.distributed"].get_process_group_ranks(group))
-    _writer.watch_exit()
-    return sessions.setdefault(key, session)
+            shared.channel = join(group, purpose, timeout)
+            ranks = sys.modules["torch.distributed"].get_process_group_ranks(group)
+            shared.members = frozenset(ranks)
+        _writer.watch_exit()
+        shared = by_purpose.setdefault(purpose, shared)
+    return Session(shared, timeout, threads)
 
 
 def _forget_all() -> None:

@@ -214,7 +214,7 @@ def convert(
             "overwrite": bool(overwrite),
             "dry_run": bool(dry_run),
         }
-        return _arguments.absolute(source), _arguments.absolute(target), options
+        return _arguments.absolute(source), _arguments.target(target), options
 
     session = _session_for(process_group, timeout, threads)
     with session.exclusive():

@@ -1,14 +1,20 @@
 """Saves in flight: their handles, and what becomes of them when the process ends."""
 
 import atexit
+import functools
+import math
 import os
 import sys
 import time
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from shardkeep import _core
+from shardkeep._blocking import BlockingCall
 from shardkeep._description import Description
-from shardkeep._errors import Error
+from shardkeep._errors import Error, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from shardkeep._channel import Channel
 
 _Target = TypeVar("_Target", bytes, int)
 
@@ -20,12 +26,19 @@ _watched_process = 0
 
 
 class SaveHandle:
-    """An asynchronous save. No method is collective, and the save needs none to be called."""
+    """An asynchronous save. No method is collective, and the save needs none to be called.
 
-    def __init__(self, core: _core.Handle, path: bytes, description: Description) -> None:
+    Its methods raise in a process that was forked from the one that started the save.
+    """
+
+    def __init__(
+        self, core: _core.Handle, path: bytes, description: Description, is_copied: bool
+    ) -> None:
         self.path = os.fsdecode(path)
         self._core = core
         self._description: Description | None = description  # Its memory may still be read.
+        self._is_copied = is_copied
+        self._process = os.getpid()
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once the checkpoint is on disk, or raises the error that every rank gets.
@@ -41,13 +54,28 @@ class SaveHandle:
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once. Ranks may get different answers."""
-        return self._core.is_done(0)
+        is_done = self._ends_within(0)
+        if is_done:
+            self._description = None
+        return is_done
 
     def wait_until_copied(self) -> None:
-        """With `background_copy`: returns once the tensors may change. It never raises."""
-        self._core.wait_until_copied()
+        """With `background_copy`: returns once the tensors may change, even if the save failed."""
+        self._check_process()
+        if not self._is_copied and not self._core.is_done(0):
+            # The copy may be waiting for another rank, and the engine's wait ignores Ctrl-C.
+            BlockingCall(self._core.wait_until_copied).ends_within(math.inf)
+        self._is_copied = True
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise InvalidArgumentError(
+                f"the save to {self.path} belongs to process {self._process}, and a process that "
+                "was forked from it cannot follow it. Wait for it in the parent."
+            )
 
     def _ends_within(self, timeout: float | None = None) -> bool:
+        self._check_process()
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self._core.is_done(int(min(_POLL_MS, (deadline - time.monotonic()) * 1000))):
             if time.monotonic() >= deadline:
@@ -60,7 +88,9 @@ class SaveHandle:
 
 
 class Writer(Generic[_Target]):
-    def __init__(self, core: "_core._Writer[_Target]") -> None:
+    def __init__(self, core: "_core._Writer[_Target]", channel: "Channel | None") -> None:
+        self._channel = channel
+        self._background: Channel | None = None  # The engine makes it for its first such save.
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
 
@@ -84,15 +114,42 @@ class Writer(Generic[_Target]):
         background_copy: bool,
     ) -> SaveHandle:
         at_once = description.changing if background_copy else None
+        if background_copy and "torch" in sys.modules:
+            _make_optimizers_wait()
+        if self._channel is not None and self._background is not None:
+            self._background.timeout = self._channel.timeout
         try:
             self._core.start(target, description.core, description.tree, overwrite, at_once)
         finally:
+            if self._channel is not None and self._background is None:
+                self._background = self._channel.take_duplicate()
             # A Ctrl-C during the copy is raised on return, with the save under way.
             if (started := self._core.take_handle()) is not None:
-                self._last = SaveHandle(started, path, description)
+                self._last = SaveHandle(started, path, description, not background_copy)
                 _unsettled[self._last] = self
         assert self._last is not None
         return self._last
+
+
+def await_copies() -> None:
+    """Returns once no save of this process is copying tensors in the background."""
+    for handle in list(_unsettled):
+        handle.wait_until_copied()
+
+
+@functools.cache
+def _make_optimizers_wait() -> None:
+    """The hook is on all optimizers, since a state may hold only the state_dict() of one."""
+    from torch._compile import _disable_dynamo
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def before_step(*_: object) -> None:
+        if _unsettled:
+            uncompiled()
+
+    # Unlike torch.compiler.disable, this imports the compiler only once an optimizer has done so.
+    uncompiled = _disable_dynamo(await_copies)
+    register_optimizer_step_pre_hook(before_step)
 
 
 def await_saves_to(path: bytes) -> None:

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.futures import Future
 
-from shardkeep import _arguments, _arrays, _core, _nesting, _session, _tensors
+from shardkeep import _arguments, _arrays, _core, _nesting, _session, _steps, _tensors
 from shardkeep._arguments import PathLike
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, ReplacedError, UnsupportedError
@@ -65,14 +65,14 @@ def _tree_of(paths: Mapping[str, tuple[Any, ...]]) -> Any:
         for key in path[:-1]:
             node = node.setdefault(key, {})
         node[path[-1]] = False
+    return _with_lists(root)
 
-    def with_lists(node: Any) -> Any:
-        if not node:
-            return node
-        parts = {key: with_lists(item) for key, item in node.items()}
-        return list(parts.values()) if list(parts) == list(range(len(parts))) else parts
 
-    return with_lists(root)
+def _with_lists(node: Any) -> Any:
+    if not node:
+        return node
+    parts = {key: _with_lists(item) for key, item in node.items()}
+    return list(parts.values()) if list(parts) == list(range(len(parts))) else parts
 
 
 def _paths_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -141,6 +141,7 @@ class StorageWriter(storage.StorageWriter):
     def _describe(
         self, plan: SavePlan, planner: Any
     ) -> tuple[Description, list[storage.WriteResult]]:
+        _steps.refuse_link_to_step(_path_of(self._path))
         description = Description(loading=False)
         results = []
         for item in plan.items:

@@ -135,7 +135,7 @@ def _describe(
         for key, value in common.items() if session.rank == 0 else ():
             description.set_object(str(key), value)
         description.await_devices()
-        return _arguments.absolute(path), description
+        return _arguments.target(path), description
 
     session.writer.settle()
     return session.together(step)

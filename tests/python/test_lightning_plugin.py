@@ -94,3 +94,12 @@ def test_any_hyperparameter_is_kept_as_data():
     assert (kept["rate"], kept["kind"].data) == (0.1, "torch.nn.modules.activation.ReLU")
     config = kept["config"].data["state"]
     assert (config["sizes"], config["activation"].data["state"]["alpha"]) == ((1, 2), 0.5)
+
+
+def test_save_replaces_a_link_to_a_step_and_leaves_the_step():
+    plugin = CheckpointIO()
+    plugin.save_checkpoint({"global_step": 4}, "epoch=0-step=4.ckpt")
+    os.symlink("epoch=0-step=4.ckpt", "last.ckpt")
+    plugin.save_checkpoint({"global_step": 6}, "last.ckpt")
+    assert shardkeep.load("epoch=0-step=4.ckpt") == {"global_step": 4}
+    assert shardkeep.load("last.ckpt") == {"global_step": 6}
