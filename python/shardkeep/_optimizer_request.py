@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from shardkeep import _arrays, _nesting, _optimizers, _sharded_optimizers
+from shardkeep import _arrays, _nesting, _optimizers, _sharded_optimizers, _stored_optimizers
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._filling import Finish, unshared
 from shardkeep._nesting import ROOT_NAME, Name, Scope, child
 from shardkeep._optimizers import LISTS, parameters_of
-from shardkeep._parameter_matching import StoredParameter, match
+from shardkeep._parameter_matching import match
 from shardkeep._parameter_names import given_names
+from shardkeep._stored_optimizers import StoredParameter, group_names, read_object
 from shardkeep._subclass_request import ask_new_composite, is_stored_composite
 
 if TYPE_CHECKING:
@@ -35,20 +36,22 @@ class OptimizerRequest:
 
     def ask(self) -> Finish | None:
         """Returns what gives the argument of load_state_dict, or None for an unusual form."""
+        request = self._request
         packed = _optimizers.own_state_dict(self._optimizer)
         numbers = _optimizers.numbers_in(packed, self._optimizer)
-        if numbers is None or not self._stored.below(self._groups_name):
+        if numbers is None:
             return None
-        if not any(self._selects(child(self._name, k)) for k in self._stored.below(self._name)):
+        stored = self._stored_parameters()
+        if not stored:
+            return None
+        if not any(map(self._is_selected, {each.home for each in stored})):
             return lambda: packed
-        parameters = parameters_of(self._optimizer)
         _sharded_optimizers.refuse_flat_shards(
-            self._name or ROOT_NAME, parameters, self._request.parameters
+            self._name or ROOT_NAME, parameters_of(self._optimizer), request.parameters
         )
-        is_flattened = not self._stored.find(f"{self._groups_name}.0.params")
-        stored = self._flattened_parameters() if is_flattened else self._listed_parameters()
-        matched = self._match(stored, is_flattened)
-        groups = self._ask_groups(packed["param_groups"], matched if is_flattened else None)
+        has_groups = stored[0].group >= 0
+        matched = self._match(stored, has_groups)
+        groups = self._ask_groups(packed["param_groups"], None if has_groups else matched)
         states = self._ask_states(packed["state"], numbers, matched, stored)
         rest = {
             key: self._ask(child(self._name, key), unshared(value))
@@ -70,6 +73,13 @@ class OptimizerRequest:
     def _ask(self, name: str, value: Any) -> Finish:
         return self._request.ask(name, value, _SCOPE)
 
+    def _ask_shared(self, name: str, value: Any) -> Finish:
+        """Asks for what the optimizers of several pipeline stages may all need."""
+        shared = self._request.optimizer_settings
+        if name not in shared:
+            shared[name] = self._ask(name, value)
+        return shared[name]
+
     def _keys(self, name: str) -> Iterable[Any]:
         """Returns the keys that are stored below `name`, in their order if that is on record."""
         node = self._request.stored.node(name)
@@ -77,51 +87,40 @@ class OptimizerRequest:
             return [key for key, _ in _nesting.entries(node)]
         return dict.fromkeys(rest.partition(".")[0] for rest in self._stored.below(name))
 
-    def _read(self, name: str) -> Any:
-        entry = self._stored.find(name)
-        return self._request.stored.read(entry) if entry and not entry.tensor else None
-
-    def _listed_parameters(self) -> list[list[StoredParameter]]:
-        groups: list[list[StoredParameter]] = []
-        while (keys := self._read(f"{self._groups_name}.{len(groups)}.params")) is not None:
-            names = self._read(f"{self._groups_name}.{len(groups)}.param_names") or ()
-            pairs = zip(keys, names if len(names) == len(keys) else [None] * len(keys), strict=True)
-            groups.append([StoredParameter(self._renamed(k), len(groups), n) for k, n in pairs])
-        return groups
-
-    def _flattened_parameters(self) -> list[list[StoredParameter]]:
-        """DCP's flattened form has `param_groups.<parameter's name>.<setting>`, and no groups."""
-        below = self._stored.below(self._groups_name)
-        names = dict.fromkeys(rest.rpartition(".")[0] for rest in below)
-        return [[StoredParameter(name, -1, None) for name in names]]
-
-    def _renamed(self, key: Any) -> Any:
-        if not isinstance(key, str):
-            return key
-        prefix = self._state_name + "."
-        renamed = self._request.options.renamed(f"{prefix}{key}.")
-        return renamed[len(prefix) : -1] if renamed.startswith(prefix) else key
+    def _stored_parameters(self) -> list[StoredParameter]:
+        """Returns those of this optimizer, or of all stages if a pipeline is split anew."""
+        request = self._request
+        own = _stored_optimizers.parameters_in(request.stored, request.options, self._name)
+        stages = _stored_optimizers.parameters_in_stages(
+            request.stored, request.options, self._name
+        )
+        if not stages:
+            return own
+        places = map(request.parameters.place_of, parameters_of(self._optimizer))
+        keys = {place.key if place and place.is_in_module else None for place in places}
+        has_moved = any(each.key in keys and each.home != self._name for each in stages)
+        return stages if has_moved and None not in keys else own
 
     def _match(
-        self, stored: list[list[StoredParameter]], is_flattened: bool
+        self, stored: list[StoredParameter], has_groups: bool
     ) -> list[StoredParameter | str]:
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         groups = [number for number, size in enumerate(sizes) for _ in range(size)]
         places = list(map(self._request.parameters.place_of, parameters_of(self._optimizer)))
         given = given_names(self._optimizer)
-        if is_flattened and not all(map(any, zip(places, given, strict=True))):
+        if not has_groups and not all(map(any, zip(places, given, strict=True))):
             raise InvalidArgumentError(
                 f"{self._where} is stored flattened, so only names can match it to its parameters. "
                 "Put the model in the state too."
             )
-        loads_groups = not is_flattened and self._selects(f"{self._groups_name}.0.params")
-        if loads_groups and len(sizes) != len(stored):
+        loads_groups = has_groups and self._selects(f"{self._groups_name}.0.params")
+        count = len(group_names(self._request.stored, self._name))
+        if loads_groups and len(sizes) != count:
             raise InvalidArgumentError(
-                f"{self._where} has groups of {list(map(len, stored))} parameters, but this "
-                f"optimizer has {sizes}. Build it as it was saved."
+                f"{self._where} has {count} parameter groups, but this optimizer has "
+                f"{len(sizes)}. Build it as it was saved."
             )
-        listed = [each for group in stored for each in group]
-        matched = match(self._where, listed, groups, places, given)
+        matched = match(self._where, stored, groups, places, given)
         for each, group in zip(matched, groups, strict=True):
             if loads_groups and isinstance(each, StoredParameter) and each.group != group:
                 raise InvalidArgumentError(
@@ -133,24 +132,30 @@ class OptimizerRequest:
         return matched
 
     def _ask_groups(
-        self, groups: list[dict[str, Any]], flattened: list[StoredParameter | str] | None
+        self, groups: list[dict[str, Any]], matched: list[StoredParameter | str] | None
     ) -> list[Finish]:
-        """`flattened` has the stored parameters, if each has its own copy of the settings."""
+        """With `matched`, a group gets its parameters' settings, and not those of its number."""
         asked, start = [], 0
         for number, group in enumerate(groups):
             end = start + len(group["params"])
-            keys: list[Any] = [number]
-            if flattened is not None:
-                keys = [each.key for each in flattened[start:end] if not isinstance(each, str)]
-            asked.append(self._ask_group(group, [child(self._groups_name, key) for key in keys]))
+            names = [child(self._groups_name, number)]
+            if matched is not None:
+                names = [each.settings for each in matched[start:end] if not isinstance(each, str)]
+            asked.append(self._ask_group(group, list(dict.fromkeys(names))))
             start = end
+        for home in {each.home for each in matched or () if not isinstance(each, str)}:
+            for name in group_names(self._request.stored, home):
+                if not read_object(self._request.stored, f"{name}.params"):
+                    self._ask_group({}, [name])  # No parameter leads to an empty group.
         return asked
 
     def _ask_group(self, own: dict[str, Any], names: list[str]) -> Finish:
         """Only stored settings are asked for. load_state_dict supplies those that are newer."""
         copies = [
             {
-                key: self._ask(child(name, key), None if key in LISTS else unshared(own.get(key)))
+                key: self._ask_shared(
+                    child(name, key), None if key in LISTS else unshared(own.get(key))
+                )
                 for key in self._keys(name)
                 if self._is_selected(child(name, key))
             }
@@ -179,7 +184,8 @@ class OptimizerRequest:
     def _check_same_settings(self, first: str, other: str, keys: Iterable[str]) -> None:
         for key in keys:
             names = child(first, key), child(other, key)
-            if not self._stored.find(names[1]) or self._read(names[0]) != self._read(names[1]):
+            values = [read_object(self._request.stored, name) for name in names]
+            if not self._stored.find(names[1]) or values[0] != values[1]:
                 raise self._other_settings(first, key)
 
     def _other_settings(self, first: str, key: str) -> InvalidArgumentError:
@@ -188,16 +194,19 @@ class OptimizerRequest:
             f"values of {key!r}. Group them as they were when they were saved."
         )
 
-    def _is_selected(self, name: str) -> bool:
+    def _is_selected(self, name: Name) -> bool:
+        """Returns whether the patterns take anything at or below `name`."""
         below = self._stored.below(name)
-        return any(self._selects(child(name, k)) for k in below) if below else self._selects(name)
+        if not below:
+            return self._selects(name or ROOT_NAME)
+        return any(self._selects(child(name, rest)) for rest in below)
 
     def _ask_states(
         self,
         live: dict[Any, Any],
         numbers: list[int],
         matched: list[StoredParameter | str],
-        stored: list[list[StoredParameter]],
+        stored: list[StoredParameter],
     ) -> dict[Any, Finish]:
         """Returns what gives each entry of the state, in the order in which they were saved."""
         asked: dict[str, tuple[Any, Finish]] = {}
@@ -205,27 +214,30 @@ class OptimizerRequest:
         for number, each, parameter in zip(
             numbers, matched, parameters_of(self._optimizer), strict=True
         ):
-            key = each if isinstance(each, str) else str(each.key)
-            if id(parameter) in held and key not in asked:
-                state = self._ask_parameter(key, parameter, live.get(number, {}), each != key)
-                asked[key] = number, state
+            is_new = isinstance(each, str)
+            name = child(self._state_name, each) if isinstance(each, str) else each.state
+            if id(parameter) in held and (is_new or name not in asked):
+                state = self._ask_parameter(name, parameter, live.get(number, {}), is_new)
+                asked[name] = number, state
+        for home in {self._name, *(each.home for each in matched if not isinstance(each, str))}:
+            if self._stored.find(child(home, "state")):
+                self._ask_shared(child(home, "state"), None)  # That optimizer had not stepped.
         # Some optimizers keep values beside their parameters'.
-        known = {str(each.key) for group in stored for each in group}
+        known = {each.state for each in stored} | asked.keys()
         node = self._request.stored.node(self._state_name)
         order = list(map(str, node)) if isinstance(node, dict) else []
-        undotted = (key for key in self._stored.below(self._state_name) if "." not in key)
-        for key in dict.fromkeys([*(key for key in order if "." not in key), *undotted]):
-            if key not in known and key not in asked and self._renamed(key) not in known:
-                asked[key] = key, self._ask(child(self._state_name, key), None)
-        if self._stored.find(self._state_name):
-            self._ask(self._state_name, None)  # The optimizer had not stepped.
-        return dict(asked[key] for key in dict.fromkeys([*order, *asked]) if key in asked)
+        for key in dict.fromkeys([*order, *self._stored.below(self._state_name)]):
+            if "." not in key and (name := child(self._state_name, key)) not in known:
+                renamed = _stored_optimizers.renamed_key(self._request.options, self._name, key)
+                if renamed == key:
+                    asked[name] = key, self._ask(name, None)
+        names = dict.fromkeys([*(child(self._state_name, key) for key in order), *asked])
+        return dict(asked[name] for name in names if name in asked)
 
-    def _ask_parameter(self, key: str, parameter: Any, live: Any, is_listed: bool) -> Finish:
-        name = child(self._state_name, key)
+    def _ask_parameter(self, name: str, parameter: Any, live: Any, is_new: bool) -> Finish:
         if self._stored.find(name) or self._stored.below(name):
             return self._ask_value(name, None, parameter, live) or (lambda: live)
-        if is_listed:
+        if not is_new:
             return lambda: {} if self._selects(f"{name}.step") else live
         self._ask(name, None)  # The engine reports it as missing.
         return lambda: live

@@ -8,22 +8,17 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError, note
 from shardkeep._parameter_names import Place, names_in_state
+from shardkeep._stored_optimizers import StoredParameter
 
 Naming: TypeAlias = list[str | None]
 
 UNNAMED = "unnamed_parameter_"  # With a number, it is the key of a parameter that has no name.
 _UNNAMED = re.compile(UNNAMED + r"\d+")
-
-
-class StoredParameter(NamedTuple):
-    key: Any  # Its key in the optimizer's state, which is a name or a number.
-    group: int
-    given_name: str | None  # Its entry in `param_names`.
 
 
 def match(

@@ -33,6 +33,7 @@ class Request:
         self.modules = Modules()
         self.parameters = ParameterNames(state, self.modules)
         self._of_rank = self.stored.of_rank(rank, size)
+        self.optimizer_settings: dict[str, Finish] = {}  # Several optimizers may ask for each.
         self._claimed: set[str] = set()
         self._containers: dict[int, Any] = {}
         self._tied: dict[Hashable, list[tuple[str, Local]]] = {}

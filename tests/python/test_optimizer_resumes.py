@@ -193,6 +193,47 @@ def test_flattened_dcp_optimizer_gives_each_group_its_settings():
     assert train(*fresh) == train(*used)
 
 
+def pipeline(split, seed=0):
+    """Returns a model, and a state with an optimizer for each of its stages."""
+    model = Net(seed=seed)
+    stages = [nn.ModuleDict({key: model[key] for key in keys}) for keys in split.split()]
+    optimizers = [
+        torch.optim.Adam([{"params": stage.parameters()}, {"params": []}], 0.1 + seed)
+        for stage in stages
+    ]
+    return model, {"model": model, "optimizer": optimizers if " " in split else optimizers[0]}
+
+
+def train_stages(model, state):
+    optimizers = state["optimizer"]
+    model.zero_grad()
+    model(torch.ones(3)).square().sum().backward()
+    for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+        optimizer.step()
+    return exact(model.state_dict())
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    "splits", ["ab c/a bc", "a b c/abc ", "a bc/abc", "abc/c a b", "ab c/c ab"]
+)
+def test_optimizers_of_pipeline_stages_load_on_another_split(splits, steps):
+    used, fresh = map(pipeline, splits.split("/"), (0, 1))
+    for _ in range(steps):
+        train_stages(*used)
+    shardkeep.save(used[1], "saved")
+    shardkeep.load(fresh[1], "saved")
+    assert train_stages(*fresh) == train_stages(*used)
+
+
+def test_stages_with_other_settings_are_not_joined():
+    _, used = pipeline("a bc")
+    used["optimizer"][1].param_groups[0]["eps"] = 0.5
+    shardkeep.save(used, "saved")
+    with pytest.raises(shardkeep.InvalidArgumentError, match="different values of 'eps'"):
+        shardkeep.load(pipeline("ab c")[1], "saved")
+
+
 def zero_saved_by_one_rank(rank):
     def build(seed, kind=torch.optim.Adam, **settings):
         model = Net(seed=seed)
