@@ -17,6 +17,7 @@ from shardkeep._errors import (
     ReplacedError,
     UnsupportedError,
 )
+from shardkeep._generators import Rng
 from shardkeep._load import LoadReport, load
 from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
 from shardkeep._run import Run
@@ -64,6 +65,7 @@ __all__ = [
     "PermissionDeniedError",
     "RankTimeoutError",
     "ReplacedError",
+    "Rng",
     "Run",
     "SaveHandle",
     "Sharded",

@@ -91,16 +91,31 @@ _KINDS = (
 )
 
 
-# The engine's advice, as it is spelled here.
+_OWN_COPIES = "wrap the value in PerRank, or the whole optimizer or module that holds it"
+# The engine's advice, as it is spelled here. An option that loses state is named with its cost.
 _ADVICE = {
-    "ask to take the first": "name it in take_first=",
-    "declare it per rank": "wrap it in PerRank",
-    "turn strict loading off": "give strict=False",
-    "read it as a list": "read it as a list with load(path)",
+    "if they differ by design, ask to take the first": f"if they differ by design, {_OWN_COPIES}",
+    "Make them agree, declare it per rank, or ask to take the first": (
+        f"Make them agree, or {_OWN_COPIES}"
+    ),
+    "Correct, rename or exclude them, or turn strict loading off": (
+        "Correct or rename them. Only if they are meant to stay unloaded, exclude them or give "
+        "strict=False"
+    ),
+    "Correct it, or turn strict loading off": "Correct it",
+    "Exclude it, or read it as a list": (
+        "Resume on as many ranks as saved it. Or exclude it, and set it from the list of all "
+        "ranks' values that load(path) gives"
+    ),
+    "Give its global shape, not that of a shard; or exclude it": (
+        "Give its global shape, not that of a shard. Exclude it only if it should stay unloaded"
+    ),
     "ask to overwrite it": "give overwrite=True",
-    "allow a cast": "give cast=True",
+    "allow a cast": "give cast=True, which rounds the values if the requested dtype is narrower",
 }
 _ADVICE_PATTERN = re.compile(f"({'|'.join(_ADVICE)})(?=[.,])")
+# Only a plain value outside any object or container, such as a loss, is surely no optimizer's.
+_TOP_LEVEL_VALUE_DIFFERS = re.compile(r"object '(?![^']*opt)[^'.]*' differs between")
 
 
 def from_engine(kind: int | None, message: bytes) -> Error:
@@ -108,7 +123,10 @@ def from_engine(kind: int | None, message: bytes) -> Error:
     text = message.decode(errors="backslashreplace")
     if kind is None:
         return Error(text)
-    return _KINDS[kind](_ADVICE_PATTERN.sub(lambda match: _ADVICE[match[1]], text))
+    advised = _ADVICE_PATTERN.sub(lambda match: _ADVICE[match[1]], text)
+    if advised != text and _TOP_LEVEL_VALUE_DIFFERS.search(text):
+        advised += " If training does not depend on it, take_first= stores one rank's value only."
+    return _KINDS[kind](advised)
 
 
 def to_engine(error: BaseException) -> tuple[int | None, bytes]:

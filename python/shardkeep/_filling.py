@@ -1,6 +1,7 @@
 """Putting loaded values into the caller's containers."""
 
 import copy
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Mapping, MutableMapping
@@ -8,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shardkeep import _arrays, _nesting
+from shardkeep import _arrays, _dataclasses, _generators, _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import Local
+from shardkeep._markers import Opaque
 
 # Called after the engine's load. It gives the value that takes the place of the one asked with.
 Finish: TypeAlias = Callable[[], Any]
@@ -56,7 +58,47 @@ def replaced(old: Any, new: Any) -> Any:
         return old
     if hasattr(old, "_make") and isinstance(new, tuple) and len(old) == len(new):
         return old._make(new)
+    if _generators.tag_of(old):
+        _generators.restore(old, new)
+        return old
+    if _dataclasses.is_instance(old) and (stored := _stored_attributes(old, new)) is not None:
+        own = _dataclasses.attributes(old)
+        if lacking := [each.name for each in dataclasses.fields(old) if each.name not in stored]:
+            raise InvalidArgumentError(
+                f"the stored {type(old).__name__} has no field {lacking[0]!r}. Put None in its "
+                "place to get the fields that are stored."
+            )
+        items = {key: replaced(unshared(own.get(key)), item) for key, item in stored.items()}
+        return _dataclasses.with_attributes(old, items)
+    if type(old) is tuple and type(new) is tuple and len(old) == len(new):
+        # Others may hold these generators, so they are set in place.
+        return tuple(
+            replaced(a, b) if _generators.tag_of(a) else b for a, b in zip(old, new, strict=True)
+        )
     return new
+
+
+def _stored_attributes(old: Any, new: Any) -> dict[str, Any] | None:
+    """Returns the attributes in `new`, if it stands for an instance of the dataclass of `old`."""
+    if type(new) is type(old):
+        return _dataclasses.attributes(new)
+    if isinstance(new, Opaque) and new.type.rpartition(".")[2] == type(old).__name__:
+        new = new.data.get("state") if isinstance(new.data, dict) else None
+    return new if isinstance(new, dict) else None
+
+
+def reordered(container: Any, order: list[str]) -> Any:
+    """Puts the keys of a dict that are in `order` into that order. Others keep their places."""
+    keys = list(container)
+    if list(map(str, keys)) == order:
+        return container
+    places = {key: place for place, key in enumerate(order)}
+    known = iter(sorted((k for k in keys if str(k) in places), key=lambda k: places[str(k)]))
+    wanted = [next(known) if str(key) in places else key for key in keys]
+    if wanted != keys:
+        for key in wanted:
+            container[key] = container.pop(key)
+    return container
 
 
 def unshared(state: Any, *, scalars: bool = True) -> Any:
@@ -86,11 +128,20 @@ def adopted(where: str, value: Any, stored: Any) -> Finish:
     """Checks that `stored` fits `value`, into whose tensors the result then copies it."""
     if not _nesting.is_live(value):
         return lambda: replaced(value, stored)
+    if _dataclasses.is_instance(value) and (fields := _stored_attributes(value, stored)):
+        inner = adopted(where, _dataclasses.attributes(value), fields)
+        return lambda: _dataclasses.with_attributes(value, inner())
     if _nesting.is_container(value) and _nesting.is_container(stored):
         own, theirs = dict(_nesting.entries(value)), dict(_nesting.entries(stored))
         if own.keys() == theirs.keys():
             parts = {key: adopted(f"{where}[{key!r}]", own[key], theirs[key]) for key in own}
-            return lambda: updated(value, {key: part() for key, part in parts.items()})
+            order = list(map(str, theirs))
+
+            def finish() -> Any:
+                filled = updated(value, {key: part() for key, part in parts.items()})
+                return reordered(filled, order) if isinstance(filled, dict) else filled
+
+            return finish
     elif _arrays.is_array(value) and (_arrays.is_array(stored) or isinstance(stored, int | float)):
         local = _arrays.locate(where, value)
         array = stored if _arrays.is_array(stored) else np.array(stored)

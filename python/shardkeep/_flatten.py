@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arrays, _core, _nesting, _optimizers
+from shardkeep import (
+    _arrays,
+    _copies,
+    _core,
+    _dataclasses,
+    _generators,
+    _loaders,
+    _nesting,
+    _optimizers,
+)
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._markers import PerRank
@@ -25,6 +34,12 @@ class Flattener:
         self.description = Description(loading=False)
         # Lists of which each pipeline stage has a part. They are not in the description yet.
         self.shared_lists: dict[str, list[str]] = {}
+        # What this rank tells the others about values that may be its own. See `add_copies`.
+        self.offers: dict[str, list[str]] = {}
+        self._undecided: dict[str, Any] = {}
+        self._places: dict[str, _copies.Place | None] = {}
+        self._rngs: list[tuple[Name, _generators.Rng]] = []
+        self._size = len(members) or 1
         self._take_first = take_first
         self._lists_buffers = lists_buffers
         self._modules = Modules()
@@ -35,7 +50,43 @@ class Flattener:
         self._from_first_rank: set[str] = set()
         self._depth = 0
         self.description.tree = self._add(None, state, False)
+        # These come last, since another object's state_dict() may draw random numbers.
+        for name, rng in self._rngs:
+            self._add_own(name, rng.state_dict())
         self.description.await_devices()
+
+    def add_copies(self, united: dict[str, list[str]]) -> None:
+        """Adds the values in `offers`, given all ranks' offers: once if equal, else per rank."""
+        for name, value in self._undecided.items():
+            key = _copies.KEY_PREFIX + name
+            deciding = _copies.deciding(united[key])
+            per_rank = _copies.differ(deciding)
+            if not _arrays.is_array(value):
+                self.description.set_object(name, value, per_rank=per_rank)
+            elif per_rank or self.offers[key][0] in deciding:
+                self._add_tensor(name, value, per_rank)
+        self.description.await_devices()
+
+    def _defer(self, name: str, value: Any) -> bool:
+        """Leaves `value` to `add_copies`, unless it is known already which copy is stored."""
+        if self._size == 1 or self._takes_first(name):
+            return False
+        self._undecided[name] = value
+        self.offers[_copies.KEY_PREFIX + name] = [_copies.offer(value, self._places.get(name))]
+        return True
+
+    def _add_own(self, name: Name, state: dict[Any, Any]) -> Any:
+        """Stores each entry of `state` whole, as this rank's own."""
+        for key, item in state.items():
+            self.description.set_object(self._claim(_nesting.child(name, key)), item, per_rank=True)
+        return dict.fromkeys(state, False)
+
+    def _add_loader(self, name: Name, state: Any) -> Any:
+        if not isinstance(state, dict) or not state or not _nesting.has_plain_keys(state):
+            return self._add(name, state, self._size > 1)
+        if self._size > 1:
+            return self._add_own(name, state)
+        return self._add_parts(name, state | {_loaders.RANKS_KEY: _loaders.job_size()}, False)
 
     def _add(self, name: Name, value: Any, per_rank: bool) -> Any:
         """Returns its part of the tree."""
@@ -44,7 +95,10 @@ class Flattener:
                 return self._add_parts(
                     name, _arrays.subclasses().stored_form(name, value), per_rank
                 )
-            return self._add_tensor(self._claim(name), value, per_rank)
+            name = self._claim(name)
+            if name in self._places and not per_rank and self._defer(name, value):
+                return False
+            return self._add_tensor(name, value, per_rank)
         if isinstance(value, PerRank):
             return self._add(name, value.value, True)
         if is_module(value):
@@ -53,16 +107,27 @@ class Flattener:
             state = _optimizers.named_state(name, value, self._parameters, self._members)
             return self._add(name, state, False)
         if _nesting.is_stateful(value):
-            return self._add(name, value.state_dict(), per_rank)
+            return self._add_stateful(name, value, per_rank)
+        if _dataclasses.is_instance(value) and (name is None or _nesting.is_live(value)):
+            return self._add_parts(name, _dataclasses.attributes(value), per_rank)
         if isinstance(value, _optimizers.ParameterList):
             self.shared_lists[self._claim(name)] = value
         elif _nesting.is_taken_apart(value, per_rank) or (name is None and _is_root(value)):
             return self._add_parts(name, value, per_rank)
         else:
             name = self._claim(name)
-            first = self._takes_first(name)
-            self.description.set_object(name, value, per_rank=per_rank, take_first=first)
+            if per_rank or not _generators.tag_of(value) or not self._defer(name, value):
+                first = self._takes_first(name)
+                self.description.set_object(name, value, per_rank=per_rank, take_first=first)
         return False
+
+    def _add_stateful(self, name: Name, value: Any, per_rank: bool) -> Any:
+        if isinstance(value, _generators.Rng):
+            self._rngs.append((name, value))
+            return dict.fromkeys(value.state_dict(), False)
+        if _loaders.is_loader(value) and not per_rank:
+            return self._add_loader(name, value.state_dict())
+        return self._add(name, value.state_dict(), per_rank)
 
     def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
         self._depth += 1
@@ -84,7 +149,9 @@ class Flattener:
         state = self._modules.state_of(module)
         if self._lists_buffers:
             self.description.changing += (_nesting.child(name, key) for key in state.buffer_names())
-        self._from_first_rank.update(_nesting.child(name, key) for key in state.broadcast_names())
+        everywhere, others = state.replicated_buffers()
+        self._from_first_rank.update(_nesting.child(name, key) for key in everywhere)
+        self._places.update((_nesting.child(name, key), place) for key, place in others.items())
         return self._add(name, state.entries, per_rank)
 
     def _add_tensor(self, name: str, value: Any, per_rank: bool) -> bool:

@@ -5,8 +5,7 @@ from typing import Any, Literal, NamedTuple, overload
 from shardkeep import _arguments, _collector, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import Error, InvalidArgumentError
-from shardkeep._optimizer_dtypes import CastingOptions
-from shardkeep._request import Request
+from shardkeep._request import Options, Request
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._stored import Stored
 from shardkeep._whole import read_whole
@@ -100,7 +99,7 @@ def load(  # type: ignore[misc]
 
 
 def _load_into(
-    state: Any, source: _core.Source, options: _core.LoadOptions, session: _session.Session
+    state: Any, source: _core.Source, options: Options, session: _session.Session
 ) -> LoadReport:
     """The request is gone on return, so the collector never gets to see its objects."""
     with contextlib.ExitStack() as stack:
@@ -111,8 +110,17 @@ def _load_into(
         )
         with explaining_mismatches():
             missing, unexpected = _core.load(request.description.core, source, options)
-        session.together(request.finish)
-    return LoadReport(missing, unexpected)
+        return finish(session, request, missing, unexpected)
+
+
+def finish(
+    session: _session.Session, request: Request, missing: list[str], unexpected: list[str]
+) -> LoadReport:
+    """Fills the state on all ranks, and adds what the modules' hooks found to the report."""
+    _, found = session.together_with_lists(request.finish, lambda lists: lists)
+    return LoadReport(
+        sorted({*missing, *found["missing"]}), sorted({*unexpected, *found["unexpected"]})
+    )
 
 
 _FRAMEWORKS = {None: None, "torch": True, "numpy": False}
@@ -134,7 +142,9 @@ def explaining_mismatches() -> Iterator[None]:
 
 def load_options(
     strict: bool, include: Patterns, exclude: Patterns, rename: Mapping[str, str] | None, cast: bool
-) -> _core.LoadOptions:
+) -> Options:
     selection = _arguments.patterns(include), _arguments.patterns(exclude)
-    kind = CastingOptions if cast else _core.LoadOptions
-    return kind(bool(strict), *selection, list((rename or {}).items()), bool(cast))
+    options = Options(bool(strict), *selection, list((rename or {}).items()), bool(cast))
+    options.strict = bool(strict)
+    options.cast = bool(cast)
+    return options

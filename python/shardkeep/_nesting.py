@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from shardkeep import _arrays
+from shardkeep import _arrays, _dataclasses
 from shardkeep._markers import PerRank
 
 Name: TypeAlias = str | None  # None for the root.
@@ -76,6 +76,8 @@ def is_live(value: object) -> bool:
         return False
     if _arrays.is_array(value) or isinstance(value, PerRank) or is_stateful(value):
         return True
+    if _dataclasses.is_instance(value):
+        value = _dataclasses.attributes(value)
     return is_container(value) and any(is_live(item) for _, item in entries(value))
 
 

@@ -8,16 +8,12 @@ import contextlib
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from shardkeep import _arrays, _core
+from shardkeep import _arrays
 from shardkeep._modules import is_optimizer
 from shardkeep._optimizers import is_torchs_own, parameters_of
 
 if TYPE_CHECKING:
     from shardkeep._request import Request
-
-
-class CastingOptions(_core.LoadOptions):
-    """The options of a load with cast=True, which the engine does not give back."""
 
 
 def load_state_dict(request: "Request", stateful: Any, state: Any) -> None:
@@ -67,7 +63,7 @@ class _Keeper:
 
     def _follows_cast(self, optimizer: Any, parameter: Any) -> bool:
         """Returns whether cast=True has changed the parameter's dtype, and so that of its state."""
-        if not isinstance(self._request.options, CastingOptions):
+        if not self._request.options.cast:
             return False
         place = self._request.parameters.place_of(parameter)
         entry = self._request.stored.common.find(place.path) if place else None

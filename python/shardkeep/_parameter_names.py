@@ -4,7 +4,7 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from shardkeep import _arrays, _nesting
+from shardkeep import _arrays, _dataclasses, _nesting
 from shardkeep._modules import Modules, is_module
 from shardkeep._nesting import Name, child
 
@@ -62,14 +62,22 @@ class ParameterNames:
 
 def _leaves(name: Name, value: Any) -> Iterator[tuple[Name, Any, Any]]:
     """Yields the holder's name, the key and the value of all that is in nested containers."""
+    if _is_record(value):
+        value = _dataclasses.attributes(value)
     if not _nesting.is_container(value):
         yield None, None, value
     elif _nesting.is_live(value):
         for key, item in _nesting.entries(value):
-            if _nesting.is_container(item):
+            if _nesting.is_container(item) or _is_record(item):
                 yield from _leaves(child(name, key), item)
             else:
                 yield name, key, item
+
+
+def _is_record(value: object) -> bool:
+    return _dataclasses.is_instance(value) and not (
+        _nesting.is_stateful(value) or _arrays.is_array(value)
+    )
 
 
 def _memory(tensor: Any) -> Hashable:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardkeep import _arguments, _core, _session, _steps
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._load import LoadReport, explaining_mismatches, load_options
+from shardkeep._load import LoadReport, explaining_mismatches, finish, load_options
 from shardkeep._request import Request
 from shardkeep._save import describe
 from shardkeep._session import DEFAULT_TIMEOUT
@@ -127,8 +127,7 @@ class Run:
                 resumed = self._core.resume(request_from, options)
             if resumed is None or request is None:
                 return None
-            session.together(request.finish)
-        self.report = LoadReport(*resumed[1:])
+            self.report = finish(session, request, *resumed[1:])
         return resumed[0]
 
     def latest(self) -> int | None:

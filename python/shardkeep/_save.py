@@ -2,7 +2,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _arguments, _core, _session
+from shardkeep import _arguments, _copies, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import AlreadyExistsError, Error
@@ -33,7 +33,7 @@ def save(
             `Sharded`, `PerRank`, and objects with `state_dict` and `load_state_dict`.
         overwrite: Replace the checkpoint at the path: ours, or a single file such as torch.save's.
         take_first: Patterns of the names whose replicas differ by design. The lowest rank's is
-            stored. All other replicas must be equal.
+            stored, and the others are lost. All other replicas must be equal.
         process_group: The ranks that take part; by default all. See also `ALONE`.
         timeout: The longest wait for another rank, in seconds.
         threads: For copying and writing; 0 chooses.
@@ -132,7 +132,11 @@ def describe(
         patterns = _arguments.patterns(take_first)
         return target(), Flattener(state, patterns, session.members, lists_buffers=background_copy)
 
-    (where, flattener), lists = session.together_with_lists(step, lambda got: got[1].shared_lists)
+    (where, flattener), lists = session.together_with_lists(
+        step, lambda got: got[1].shared_lists | got[1].offers
+    )
+    if any(key.startswith(_copies.KEY_PREFIX) for key in lists):
+        session.together(lambda: flattener.add_copies(lists))
     for name in flattener.shared_lists:
         flattener.description.set_object(name, lists[name][:])
     return where, flattener.description

@@ -38,6 +38,10 @@ class Names:
         first, last = (bisect.bisect_left(self._sorted, name + end) for end in "./")
         return [each[len(name) + 1 :] for each in self._sorted[first:last]]
 
+    def holds(self, name: str) -> bool:
+        """Whether anything is stored under `name` or below it."""
+        return name in self.entries or bool(self.below(name))
+
     def has_tensors(self, name: Name) -> bool:
         return any(self.entries[_nesting.child(name, rest)].tensor for rest in self.below(name))
 
@@ -55,6 +59,7 @@ class Stored:
     ) -> None:
         self.source = source
         self.path = source.path
+        self._keeps_order = source.format in ("shardkeep", "torch")
         self._use_torch = use_torch
         self._renamed = renamed
         record = functools.cache(TensorRecord)
@@ -77,6 +82,14 @@ class Stored:
     def use_torch(self) -> bool:
         return _arrays.has_torch() if self._use_torch is None else self._use_torch
 
+    @functools.cached_property
+    def any_rank(self) -> Names:
+        """The common names, and those that any rank has stored for itself."""
+        if not self.by_rank:
+            return self.common
+        own = {name: next(iter(places.values())) for name, places in self.by_rank.items()}
+        return Names(own | self.common.entries)
+
     def of_rank(self, rank: int, size: int) -> Names:
         place = rank, size
         return Names({name: all_[place] for name, all_ in self.by_rank.items() if place in all_})
@@ -84,9 +97,9 @@ class Stored:
     def check_exclusions(self, options: _core.LoadOptions) -> None:
         """A key that is given without its '.*' would be loaded all the same."""
         for pattern in options.exclude:
-            if not self.common.find(pattern) and any(
+            if not self.any_rank.find(pattern) and any(
                 options.selects(_nesting.child(pattern, rest))
-                for rest in self.common.below(pattern)
+                for rest in self.any_rank.below(pattern)
             ):
                 raise InvalidArgumentError(
                     f"{self.path}: exclude={pattern!r} leaves nothing out. The names below that "
@@ -95,6 +108,11 @@ class Stored:
 
     def read(self, entry: Entry) -> Any:
         return self.source.read_object(entry.stored_name, self.use_torch)
+
+    def key_order(self, name: Name) -> list[str]:
+        """Returns the keys of the dict under `name`, if the format keeps their order."""
+        node = self.node(name) if self._keeps_order else None
+        return list(map(str, node)) if isinstance(node, dict) else []
 
     def was_numpy(self, name: str) -> bool:
         return name in self._tree[1]

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arrays, _dtypes, _nesting
+from shardkeep import _arrays, _dataclasses, _dtypes, _generators, _nesting
 from shardkeep._errors import InvalidArgumentError, UnsupportedError
 from shardkeep._markers import Opaque
 
@@ -98,6 +98,11 @@ def take_apart(value: Any) -> tuple[str | None, Any]:
             return None, list(value) if isinstance(value, list) else tuple(value)
         case _ if _arrays.is_array(value):
             return _inline(value)
+        case _ if tag := _generators.tag_of(value):
+            return tag, _generators.content_of(value)
+        case _ if _dataclasses.is_instance(value):
+            content = {"state": _dataclasses.attributes(value), "dataclass": True}
+            return f"{kind.__module__}.{kind.__qualname__}", content
     raise InvalidArgumentError(
         f"a {kind.__module__}.{kind.__qualname__} cannot be saved, since nothing is pickled. Give "
         "it state_dict() and load_state_dict(), or turn it into plain values."
@@ -118,7 +123,8 @@ def as_data(value: Any, above: tuple[int, ...] = ()) -> Any:
     if isinstance(value, argparse.Namespace):
         return argparse.Namespace(**as_data(vars(value), above))
     with contextlib.suppress(InvalidArgumentError):
-        if take_apart(value)[0] is not None or not isinstance(value, Sequence):
+        is_whole = take_apart(value)[0] is not None or not isinstance(value, Sequence)
+        if is_whole and not _dataclasses.is_instance(value):
             return value
     if isinstance(value, Sequence):
         items = [as_data(item, above) for item in value]
@@ -157,8 +163,16 @@ def put_together(tag: str, content: Any, use_torch: bool) -> Any:
             return _arrays.torch_side().from_numpy(array) if is_torch else array
         if use_torch and (value := _torch_value(tag, content)) is not None:
             return value
+        if tag in _generators.TAGS and (use_torch or not tag.startswith("torch.")):
+            return _generators.make(tag, content)
         if isinstance(kind := _already_imported(tag), enum.EnumType):
             return kind(*content["call"][:1])
+        # Only Shardkeep sets this mark, so the instances in a pickle stay inert.
+        if (
+            content["dataclass"]
+            and (value := _dataclasses.make(kind, content["state"])) is not None
+        ):
+            return value
     return Opaque(tag, content)
 
 

@@ -1,0 +1,57 @@
+"""Values that may be a rank's own: generators, and buffers that DDP does not make equal.
+
+The ranks compare checksums before the save. A value whose copies are equal is stored once, and
+loads on any number of ranks. Otherwise each rank's copy is stored. If two different copies have one
+checksum, the engine's own comparison fails the save.
+"""
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardkeep import _arrays, _generators
+
+# The offers travel with the lists that the ranks unite, under keys that are no stored name.
+KEY_PREFIX = "\0"
+
+
+class Place(NamedTuple):
+    """A rank's place in a process group within which DDP broadcasts a buffer."""
+
+    group: int  # The global rank of the group's first member.
+    rank: int
+
+
+def offer(value: Any, place: Place | None) -> str:
+    """Returns what this rank tells the others about its copy."""
+    checksum = _checksum(value if _arrays.is_array(value) else _generators.content_of(value))
+    return f"{checksum}" if place is None else f"{checksum} {place.group} {place.rank}"
+
+
+def deciding(offers: list[str]) -> list[str]:
+    """Drops the offers of copies that DDP will overwrite with that of a lower rank."""
+    firsts: dict[str, tuple[int, str]] = {}
+    for each in offers:
+        _, *place = each.split()
+        group, entry = (place[0], (int(place[1]), each)) if place else (f"-{each}", (0, each))
+        firsts[group] = min(firsts.get(group, entry), entry)
+    return [each for _, each in firsts.values()]
+
+
+def differ(offers: list[str]) -> bool:
+    return len({each.split()[0] for each in offers}) > 1
+
+
+def _checksum(value: Any) -> int:
+    if _arrays.is_torch(value):
+        value = _arrays.torch_side().to_numpy(value.detach().cpu())
+    if isinstance(value, np.ndarray):
+        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return zlib.crc32(data.data, zlib.crc32(repr(value.shape).encode()))
+    if isinstance(value, dict):
+        # The ranks' generators may be on different devices and still be equal.
+        value = [item for key, item in value.items() if key != "call"]
+    if isinstance(value, list | tuple):
+        value = [item if isinstance(item, int) else _checksum(item) for item in value]
+    return zlib.crc32(repr(value).encode())
