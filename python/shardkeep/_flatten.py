@@ -20,6 +20,7 @@ from shardkeep._errors import InvalidArgumentError
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name
+from shardkeep._optimizer_order import state_with_names
 from shardkeep._parameter_names import ParameterNames
 
 _DEEPEST = 100  # That a checkpoint's record of its nesting can hold.
@@ -106,6 +107,8 @@ class Flattener:
         if is_optimizer(value) and not per_rank:
             state = _optimizers.named_state(name, value, self._parameters, self._members)
             return self._add(name, state, False)
+        if is_optimizer(value):
+            return self._add(name, state_with_names(value, self._parameters), True)
         if _nesting.is_stateful(value):
             return self._add_stateful(name, value, per_rank)
         if _dataclasses.is_instance(value) and (name is None or _nesting.is_live(value)):

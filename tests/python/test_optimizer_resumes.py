@@ -144,6 +144,22 @@ def test_names_match_where_the_state_is_stored_by_number(form):
     assert moments(fresh, second) == moments(used, first)
 
 
+@pytest.mark.parametrize("steps", [(0, 0), (2, 0), (2, 1)])
+@pytest.mark.parametrize("has_own_names", [False, True])
+def test_names_match_under_per_rank(has_own_names, steps):
+    def build(order):
+        model = Net(order)
+        listed = model.named_parameters() if has_own_names else model.parameters()
+        return model, torch.optim.Adam(listed)
+
+    used, fresh = build("abc"), build("cab")
+    train(*used, steps[0])
+    train(*fresh, steps[1])
+    shardkeep.save({"model": used[0], "optimizer": PerRank(used[1])}, "saved")
+    shardkeep.load({"model": fresh[0], "optimizer": PerRank(fresh[1])}, "saved")
+    assert moments(*fresh) == moments(*used)
+
+
 def test_other_count_of_unnamed_parameters_is_refused_unless_excluded():
     model = Net()
     shardkeep.save({"optimizer": torch.optim.Adam(model.parameters()), "step": 1}, "saved")

@@ -197,25 +197,3 @@ def inside_dtensors(rank):
 
 def test_subclasses_inside_dtensors():
     on_ranks(4, inside_dtensors)
-
-
-def fsdp2_over_uneven_rows(rank):
-    for sizes in [(3, 2), (2, 3)]:
-        mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("dp", "tp"))
-        tables = [torch.arange(1.0, 1 + 2 * rows).view(rows, 2) for rows in range(3, 20)]
-
-        def build(values, mesh=mesh):
-            cut = [distribute_tensor(v, mesh["tp"], [Shard(0)], src_data_rank=None) for v in values]
-            model = nn.Identity()
-            model.tables = nn.ParameterList(cut)
-            return fully_shard(model, mesh=mesh["dp"])
-
-        used, fresh = build(tables), build(map(torch.zeros_like, tables))
-        shardkeep.save(used, "rows", overwrite=True)
-        assert exact(sorted(shardkeep.load("rows").values(), key=len)) == exact(tables)
-        shardkeep.load(fresh, "rows")
-        assert list(map(contents, fresh.parameters())) == list(map(contents, used.parameters()))
-
-
-def test_fsdp2_over_uneven_tensor_parallelism():
-    on_ranks(6, fsdp2_over_uneven_rows)

@@ -1,0 +1,59 @@
+"""Matching by name for an optimizer that is stored as its own state_dict(), as under PerRank."""
+
+from typing import Any
+
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._optimizers import numbers_in, parameters_of
+from shardkeep._parameter_names import ParameterNames, given_names, names_in_state
+
+NAMES_KEY = "parameter_names"  # It stands beside "state" and "param_groups".
+
+
+def _names(optimizer: Any, parameters: ParameterNames) -> list[str | None]:
+    places = list(map(parameters.place_of, parameters_of(optimizer)))
+    return names_in_state(places, given_names(optimizer))
+
+
+def state_with_names(optimizer: Any, parameters: ParameterNames) -> Any:
+    """Returns the optimizer's state_dict(), with the names that the state gives its parameters."""
+    packed = optimizer.state_dict()
+    if not numbers_in(packed, optimizer):
+        return packed
+    names = _names(optimizer, parameters)
+    return packed | {NAMES_KEY: names} if names != given_names(optimizer) else packed
+
+
+def in_own_order(
+    optimizer: Any, state: Any, stored: list[str | None] | None, parameters: ParameterNames
+) -> Any:
+    """Returns `state` with the keys of its groups in the order of the optimizer's parameters.
+
+    `stored` is what was saved as `NAMES_KEY`. Without it, `param_names` are compared.
+    """
+    groups = state["param_groups"]
+    keys = [key for group in groups for key in group["params"]]
+    own = given_names(optimizer)
+    if stored is None:
+        stored = [name for group in groups for name in group.get("param_names", ())]
+        if stored and not any(own):
+            own = _names(optimizer, parameters)
+    else:
+        own = _names(optimizer, parameters)
+    common = (set(stored) & set(own)) - {None}
+    if own == stored or not common or not len(own) == len(stored) == len(keys):
+        return state
+    key_of = dict(zip(stored, keys, strict=True))
+    others = (key for name, key in zip(stored, keys, strict=True) if name not in common)
+    ordered = [key_of[name] if name in common else next(others, None) for name in own]
+    result, start = [], 0
+    for group in groups:
+        listed = ordered[start : start + len(group["params"])]
+        if set(listed) != set(group["params"]):
+            raise InvalidArgumentError(
+                f"the parameter groups of this {type(optimizer).__name__} hold other parameters "
+                "than when it was saved. Build it as it was saved."
+            )
+        # Without stored names, torch keeps the optimizer's own.
+        result.append({k: v for k, v in group.items() if k != "param_names"} | {"params": listed})
+        start += len(listed)
+    return state | {"param_groups": result}
