@@ -90,7 +90,7 @@ def _stored_attributes(old: Any, new: Any) -> dict[str, Any] | None:
 def reordered(container: Any, order: list[str]) -> Any:
     """Puts the keys of a dict that are in `order` into that order. Others keep their places."""
     keys = list(container)
-    if list(map(str, keys)) == order:
+    if keys == order:
         return container
     places = {key: place for place, key in enumerate(order)}
     known = iter(sorted((k for k in keys if str(k) in places), key=lambda k: places[str(k)]))

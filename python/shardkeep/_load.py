@@ -147,4 +147,5 @@ def load_options(
     options = Options(bool(strict), *selection, list((rename or {}).items()), bool(cast))
     options.strict = bool(strict)
     options.cast = bool(cast)
+    options.renames = bool(rename)
     return options

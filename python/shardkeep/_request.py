@@ -46,10 +46,11 @@ _OPTIONAL_KEYS = {
 
 
 class Options(_core.LoadOptions):
-    """The engine's options, with two settings that it does not give back."""
+    """The engine's options, with the settings that it does not give back."""
 
     strict: bool
     cast: bool
+    renames: bool
 
 
 class Request:
@@ -61,7 +62,7 @@ class Request:
         self.description = Description(loading=True)
         self.options = options
         self.size = size
-        self.stored = Stored(source, renamed=options.renamed)
+        self.stored = Stored(source, renamed=options.renamed if options.renames else str)
         self.stored.check_exclusions(options)
         self.modules = Modules()
         self.parameters = ParameterNames(state, self.modules)

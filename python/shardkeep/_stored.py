@@ -133,7 +133,10 @@ class Stored:
         if isinstance(node, str):
             return self._renamed(node)
         parts = {
-            k: self._visit(_nesting.child(name, k), v, nodes) for k, v in _nesting.entries(node)
+            k: self._renamed(v)
+            if type(v) is str
+            else self._visit(_nesting.child(name, k), v, nodes)
+            for k, v in _nesting.entries(node)
         }
         if isinstance(node, dict):
             node = _nesting.with_versions(parts, _nesting.versions_of(node))
