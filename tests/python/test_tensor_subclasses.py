@@ -1,5 +1,7 @@
 """Tensors that are made of other tensors, by themselves and inside DTensors."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,7 +43,8 @@ class Scaled(torch.Tensor):
 def contents(tensor):
     tensor = getattr(tensor, "_local_tensor", tensor)
     if not hasattr(tensor, "__tensor_flatten__"):
-        return exact(tensor.detach())
+        data = tensor.detach().flatten().view(torch.uint8).numpy().tobytes()
+        return tensor.dtype, tensor.shape, data
     return type(tensor), [contents(getattr(tensor, key)) for key in tensor.__tensor_flatten__()[0]]
 
 
@@ -117,7 +120,8 @@ def stepped(state):
     """Returns the parameters and the moments after one more step."""
     for each in state["model"]:
         each.grad = each.detach().sin()
-    with torch.compiler.set_stance("force_eager"):
+    # torchao compiles each step, which would take seconds.
+    with mock.patch("torch.compile", lambda function, **_: function):
         state["optimizer"].step()
     return held(state)
 
