@@ -44,12 +44,17 @@ def updated(container: Any, items: dict[Any, Any]) -> Any:
     return getattr(type(container), "_make", tuple)(items.values())
 
 
+def with_keys_like(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    """PyTorch's distributed checkpoints turn integer keys into strings, and this undoes that."""
+    if set(map(type, old)) == {int} and all(_INTEGER.fullmatch(str(key)) for key in new):
+        return {int(key): item for key, item in new.items()}
+    return new
+
+
 def replaced(old: Any, new: Any) -> Any:
     """`new`, in the dicts and lists of `old` where those match, as a scheduler's Counter needs."""
     if isinstance(old, dict) and isinstance(new, dict):
-        # PyTorch's distributed checkpoints turn keys into strings.
-        if set(map(type, old)) == {int} and all(_INTEGER.fullmatch(str(key)) for key in new):
-            new = {int(key): item for key, item in new.items()}
+        new = with_keys_like(old, new)
         items = {key: replaced(unshared(old.get(key)), item) for key, item in new.items()}
         old.clear()
         return updated(old, items)

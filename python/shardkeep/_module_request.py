@@ -8,7 +8,7 @@ import numpy as np
 
 from shardkeep import _arrays, _dataclasses, _nesting
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._filling import Finish
+from shardkeep._filling import Finish, with_keys_like
 from shardkeep._modules import is_plain_tensor
 from shardkeep._nesting import Name, Scope, child
 
@@ -205,6 +205,12 @@ class ModuleRequest:
         if type(value) not in (dict, OrderedDict, list, tuple):
             return value
         own = {str(key): (key, item) for key, item in _nesting.entries(value)}
+        if self._request.stored.source.format == "dcp":
+            # That format drops empty dicts, so their absence says nothing.
+            if any(_is_empty_dict(v) and not self._is_stored(name, k) for k, (_, v) in own.items()):
+                return value
+            if isinstance(value, dict) and isinstance(node, dict):
+                node = with_keys_like(value, node)
         pairs = (own.get(str(key), (key, None)) for key, _ in _nesting.entries(node))
         parts = {key: self._refitted(child(name, key), item) for key, item in pairs}
         if not any(map(_nesting.is_live, parts.values())) and self._names.has_tensors(name):
@@ -222,6 +228,10 @@ def _is_within(name: str, keys: dict[str, Any]) -> bool:
     while name and name not in keys:
         name = name.rpartition(".")[0]
     return bool(name)
+
+
+def _is_empty_dict(value: Any) -> bool:
+    return isinstance(value, dict) and not value
 
 
 def _is_unsharded(value: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -115,6 +116,22 @@ def test_extra_state_comes_back_whatever_a_fresh_module_has():
         for fresh in map(Extra, extras()):
             shardkeep.load({"model": fresh}, str(number))
             assert exact(fresh.extra) == exact(stored)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    ("fresh", "stored"),
+    [
+        ({1: 0}, {1: 2, 2: 3}),
+        ({"cache": {}, "amax": torch.zeros(1)}, {"cache": {}, "amax": torch.ones(1)}),
+        ([{}, torch.zeros(1)], [{}, torch.ones(1)]),
+    ],
+)
+def test_extra_state_keeps_the_integer_keys_and_empty_dicts_that_dcp_loses(fresh, stored):
+    dcp.save({"model": Extra(stored).state_dict()}, checkpoint_id="saved")
+    module = Extra(fresh)
+    shardkeep.load({"model": module}, "saved")
+    assert exact(module.extra) == exact(stored)
 
 
 def test_extra_state_of_a_submodule_that_is_gone_is_unexpected():
