@@ -12,19 +12,24 @@ from shardkeep import _arrays
 from shardkeep._modules import is_optimizer
 from shardkeep._optimizer_order import NAMES_KEY, in_own_order
 from shardkeep._optimizers import is_torchs_own, parameters_of
+from shardkeep._stored import Stored
 
 if TYPE_CHECKING:
     from shardkeep._request import Request
 
 
-def load_state_dict(request: "Request", stateful: Any, state: Any) -> None:
-    """Calls `stateful.load_state_dict(state)`, and undoes what torch does to optimizer state."""
+def load_state_dict(request: "Request", stateful: Any, state: Any, *, is_matched: bool) -> None:
+    """Calls `stateful.load_state_dict(state)`, and undoes what torch does to optimizer state.
+
+    `is_matched` says that `state` has the optimizer's own names and order already.
+    """
+    renamed = request.stored if request.options.renames and not is_matched else None
     names = None
     if is_optimizer(stateful) and isinstance(state, dict):
         names = state.pop(NAMES_KEY, None)
     with contextlib.ExitStack() as hooks:
         for optimizer in _optimizers_in(stateful):
-            keeper = _Keeper(request, names)
+            keeper = _Keeper(request, names, renamed)
             # Between these two hooks runs only torch's own code, and none of the user's hooks.
             before = optimizer.register_load_state_dict_pre_hook(keeper.remember)
             hooks.callback(before.remove)
@@ -44,15 +49,18 @@ def _optimizers_in(stateful: Any) -> list[Any]:
 
 
 class _Keeper:
-    def __init__(self, request: "Request", names: list[str | None] | None) -> None:
+    def __init__(
+        self, request: "Request", names: list[str | None] | None, renamed: Stored | None
+    ) -> None:
         self._request = request
         self._names = names
+        self._renamed = renamed
         self._states: list[Any] = []
         self._settings: list[dict[str, Any]] = []
 
     def remember(self, optimizer: Any, state: Any) -> Any:
         """Returns the state that torch is to load."""
-        state = in_own_order(optimizer, state, self._names, self._request.parameters)
+        state = in_own_order(optimizer, state, self._names, self._request.parameters, self._renamed)
         keys = (key for group in state["param_groups"] for key in group["params"])
         self._states = [state["state"].get(key) for key in keys]
         self._settings = list(optimizer.param_groups)

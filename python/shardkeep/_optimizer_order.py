@@ -4,7 +4,14 @@ from typing import Any
 
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._optimizers import numbers_in, parameters_of
-from shardkeep._parameter_names import ParameterNames, given_names, names_in_state
+from shardkeep._parameter_matching import names_have_shifted
+from shardkeep._parameter_names import (
+    ParameterNames,
+    given_names,
+    names_before_rename,
+    names_in_state,
+)
+from shardkeep._stored import Stored
 
 NAMES_KEY = "parameter_names"  # It stands beside "state" and "param_groups".
 
@@ -24,11 +31,16 @@ def state_with_names(optimizer: Any, parameters: ParameterNames) -> Any:
 
 
 def in_own_order(
-    optimizer: Any, state: Any, stored: list[str | None] | None, parameters: ParameterNames
+    optimizer: Any,
+    state: Any,
+    stored: list[str | None] | None,
+    parameters: ParameterNames,
+    renamed: Stored | None,
 ) -> Any:
     """Returns `state` with the keys of its groups in the order of the optimizer's parameters.
 
-    `stored` is what was saved as `NAMES_KEY`. Without it, `param_names` are compared.
+    `stored` is what was saved as `NAMES_KEY`. Without it, `param_names` are compared. `renamed` is
+    the checkpoint, if those names are from before a rename.
     """
     groups = state["param_groups"]
     keys = [key for group in groups for key in group["params"]]
@@ -39,8 +51,14 @@ def in_own_order(
             own = _names(optimizer, parameters)
     else:
         own = _names(optimizer, parameters)
+    if renamed is not None:
+        places = list(map(parameters.place_of, parameters_of(optimizer)))
+        own = names_before_rename(renamed, places, stored) or own
     common = (set(stored) & set(own)) - {None}
     if own == stored or not common or not len(own) == len(stored) == len(keys):
+        return state
+    number_of = {name: number for number, name in enumerate(stored) if name in common}
+    if names_have_shifted(type(optimizer).__name__, own, stored, list(map(number_of.get, own))):
         return state
     key_of = dict(zip(stored, keys, strict=True))
     others = (key for name, key in zip(stored, keys, strict=True) if name not in common)

@@ -9,7 +9,7 @@ from shardkeep._filling import Finish, unshared
 from shardkeep._nesting import ROOT_NAME, Name, Scope, child
 from shardkeep._optimizers import LISTS, parameters_of
 from shardkeep._parameter_matching import match
-from shardkeep._parameter_names import given_names
+from shardkeep._parameter_names import given_names, names_before_rename
 from shardkeep._stored_optimizers import StoredParameter, group_names, read_object
 from shardkeep._subclass_request import ask_new_composite, is_stored_composite
 
@@ -120,6 +120,12 @@ class OptimizerRequest:
                 f"{self._where} has {count} parameter groups, but this optimizer has "
                 f"{len(sizes)}. Build it as it was saved."
             )
+        if self._request.options.renames and all(isinstance(each.key, int) for each in stored):
+            listed = [each.given_name for each in stored]
+            if any(listed) and (
+                former := names_before_rename(self._request.stored, places, listed)
+            ):
+                places, given = [None] * len(places), former
         matched = match(self._where, stored, groups, places, given)
         for each, group in zip(matched, groups, strict=True):
             if loads_groups and isinstance(each, StoredParameter) and each.group != group:

@@ -33,6 +33,10 @@ def match(
     `groups`, `places` and `given` have each parameter's group, place in the state and own name.
     """
     own, numbers = _best_naming(stored, places, given)
+    if all(isinstance(each.key, int) for each in stored):
+        listed = [_real_name(each.given_name) for each in stored]
+        if names_have_shifted(where, own, listed, numbers):
+            numbers = [None] * len(numbers)
     matched: list[StoredParameter | str] = [
         name or "" if number is None else stored[number]
         for name, number in zip(own, numbers, strict=True)
@@ -73,6 +77,29 @@ def match(
         for index, each in zip(takers, free, strict=True):
             matched[index] = each
     return matched
+
+
+def names_have_shifted(where: str, own: Naming, stored: Naming, numbers: list[int | None]) -> bool:
+    """Returns whether the order is a better guide than the names, and warns if so.
+
+    `numbers` has each parameter's place in `stored` by its name. Where some names are new and
+    others are gone, the rest may have passed to other parameters, as they do when a Sequential
+    gains a layer without weights.
+    """
+    taken = set(numbers)
+    have_shifted = (
+        len(own) == len(stored)
+        and any(number not in (None, index) for index, number in enumerate(numbers))
+        and any(name and number is None for name, number in zip(own, numbers, strict=True))
+        and any(name and number not in taken for number, name in enumerate(stored))
+    )
+    if have_shifted:
+        note(
+            f"{where}: some parameters have other names than when they were saved, so all are "
+            "matched by their order. To match them by name, put the model in the state and give "
+            "rename=."
+        )
+    return have_shifted
 
 
 def _key_name(parameter: StoredParameter) -> str | None:

@@ -228,13 +228,14 @@ class Request:
         state = None
         if is_optimizer(value) and not scope.per_rank:
             state = OptimizerRequest(self, name, value).ask()
+        is_matched = state is not None
         if state is None:
             with _generators.globals_kept():
                 fresh = unshared(value.state_dict())
             state = self._ask_known_keys(
                 name, value, fresh, scope._replace(per_rank=scope.per_rank or is_rng)
             )
-        return after(value, lambda: load_state_dict(self, value, state()))
+        return after(value, lambda: load_state_dict(self, value, state(), is_matched=is_matched))
 
     def _ask_own(self, name: Name, value: Any, scope: Scope) -> Finish | None:
         """Asks for all that is stored for a data loader or an Rng, without its state_dict().

@@ -94,6 +94,11 @@ class Stored:
         place = rank, size
         return Names({name: all_[place] for name, all_ in self.by_rank.items() if place in all_})
 
+    def name_before_rename(self, name: str) -> str:
+        entry = self.any_rank.find(name)
+        stored = entry.stored_name if entry else name
+        return match[1] if (match := _PER_RANK.fullmatch(stored)) else stored
+
     def check_exclusions(self, options: _core.LoadOptions) -> None:
         """A key that is given without its '.*' would be loaded all the same."""
         for pattern in options.exclude:

@@ -160,6 +160,46 @@ def test_names_match_under_per_rank(has_own_names, steps):
     assert moments(*fresh) == moments(*used)
 
 
+@pytest.mark.parametrize("form", ["torch.save", "state_dict", "per rank"])
+@pytest.mark.parametrize("has_own_names", [False, True])
+@pytest.mark.parametrize("names", ["bcd", "bca"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_state_follows_a_parameter_that_is_renamed_to_anothers_name(
+    form, has_own_names, names, order
+):
+    def build(order):
+        model = Net(order)
+        listed = model.named_parameters() if has_own_names else model.parameters()
+        return model, torch.optim.Adam(listed)
+
+    (used, first), (fresh, second) = build("abc"), build(names[::order])
+    train(used, first)
+    wrap = PerRank if form == "per rank" else lambda optimizer: optimizer
+    if form == "torch.save":
+        torch.save({"model": used.state_dict(), "optimizer": first.state_dict()}, "saved")
+    else:
+        shardkeep.save({"model": used.state_dict(), "optimizer": wrap(first)}, "saved")
+    pairs = list(zip("abc", names, strict=True))
+    rename = {f"model.{old}.": f"model.{new}." for old, new in pairs}
+    shardkeep.load({"model": fresh, "optimizer": wrap(second)}, "saved", rename=rename)
+    if form == "torch.save" and not has_own_names:  # Without stored names, only the order counts.
+        pairs = list(zip("abc", names[::order], strict=True))
+    for old, new in pairs:
+        assert exact(second.state[fresh[new].weight]) == exact(first.state[used[old].weight])
+
+
+@pytest.mark.parametrize("wrap", [PerRank, lambda optimizer: optimizer])
+def test_order_decides_where_the_names_have_shifted(wrap, caplog):
+    used, fresh = Net("abc"), Net("bcd")
+    first, second = (torch.optim.Adam(each.named_parameters()) for each in (used, fresh))
+    train(used, first)
+    shardkeep.save({"optimizer": wrap(first)}, "saved")
+    shardkeep.load({"optimizer": wrap(second)}, "saved")
+    for old, new in zip(used.parameters(), fresh.parameters(), strict=True):
+        assert exact(second.state[new]) == exact(first.state[old])
+    assert "matched by their order" in caplog.text
+
+
 def test_other_count_of_unnamed_parameters_is_refused_unless_excluded():
     model = Net()
     shardkeep.save({"optimizer": torch.optim.Adam(model.parameters()), "step": 1}, "saved")
