@@ -4,7 +4,7 @@ from typing import Any
 
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._optimizers import numbers_in, parameters_of
-from shardkeep._parameter_matching import names_have_shifted
+from shardkeep._parameter_matching import refuse_shifted_names
 from shardkeep._parameter_names import (
     ParameterNames,
     given_names,
@@ -58,8 +58,7 @@ def in_own_order(
     if own == stored or not common or not len(own) == len(stored) == len(keys):
         return state
     number_of = {name: number for number, name in enumerate(stored) if name in common}
-    if names_have_shifted(type(optimizer).__name__, own, stored, list(map(number_of.get, own))):
-        return state
+    refuse_shifted_names(type(optimizer).__name__, own, stored, list(map(number_of.get, own)))
     key_of = dict(zip(stored, keys, strict=True))
     others = (key for name, key in zip(stored, keys, strict=True) if name not in common)
     ordered = [key_of[name] if name in common else next(others, None) for name in own]

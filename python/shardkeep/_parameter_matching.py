@@ -35,8 +35,7 @@ def match(
     own, numbers = _best_naming(stored, places, given)
     if all(isinstance(each.key, int) for each in stored):
         listed = [_real_name(each.given_name) for each in stored]
-        if names_have_shifted(where, own, listed, numbers):
-            numbers = [None] * len(numbers)
+        refuse_shifted_names(where, own, listed, numbers)
     matched: list[StoredParameter | str] = [
         name or "" if number is None else stored[number]
         for name, number in zip(own, numbers, strict=True)
@@ -79,8 +78,10 @@ def match(
     return matched
 
 
-def names_have_shifted(where: str, own: Naming, stored: Naming, numbers: list[int | None]) -> bool:
-    """Returns whether the order is a better guide than the names, and warns if so.
+def refuse_shifted_names(
+    where: str, own: Naming, stored: Naming, numbers: list[int | None]
+) -> None:
+    """Raises if the names and the order disagree, and either may be the true guide.
 
     `numbers` has each parameter's place in `stored` by its name. Where some names are new and
     others are gone, the rest may have passed to other parameters, as they do when a Sequential
@@ -94,12 +95,11 @@ def names_have_shifted(where: str, own: Naming, stored: Naming, numbers: list[in
         and any(name and number not in taken for number, name in enumerate(stored))
     )
     if have_shifted:
-        note(
-            f"{where}: some parameters have other names than when they were saved, so all are "
-            "matched by their order. To match them by name, put the model in the state and give "
-            "rename=."
+        raise InvalidArgumentError(
+            f"{where}: some parameters have other names than when they were saved, and others have "
+            "changed places, so it is not known whose state is whose. Put the model in the state, "
+            "and give each layer's old and new name in rename=."
         )
-    return have_shifted
 
 
 def _key_name(parameter: StoredParameter) -> str | None:

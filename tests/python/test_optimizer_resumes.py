@@ -189,15 +189,14 @@ def test_state_follows_a_parameter_that_is_renamed_to_anothers_name(
 
 
 @pytest.mark.parametrize("wrap", [PerRank, lambda optimizer: optimizer])
-def test_order_decides_where_the_names_have_shifted(wrap, caplog):
+def test_names_that_have_shifted_are_refused(wrap):
     used, fresh = Net("abc"), Net("bcd")
     first, second = (torch.optim.Adam(each.named_parameters()) for each in (used, fresh))
     train(used, first)
     shardkeep.save({"optimizer": wrap(first)}, "saved")
-    shardkeep.load({"optimizer": wrap(second)}, "saved")
-    for old, new in zip(used.parameters(), fresh.parameters(), strict=True):
-        assert exact(second.state[new]) == exact(first.state[old])
-    assert "matched by their order" in caplog.text
+    with pytest.raises(shardkeep.InvalidArgumentError, match="whose state is whose"):
+        shardkeep.load({"optimizer": wrap(second)}, "saved")
+    assert not second.state
 
 
 def test_other_count_of_unnamed_parameters_is_refused_unless_excluded():
