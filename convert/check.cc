@@ -171,7 +171,20 @@ class PathChecker {
       return "";
     });
     const Contents nothing;
-    CheckOthers(run, &nothing);
+    CheckOthers(run, &nothing, true);
+  }
+
+  // A running job may have begun further steps since the run was surveyed, and removed them again.
+  void DropLaterSteps(const std::string& run, std::vector<std::string>& names) const {
+    const RunSteps steps = FindRunSteps(fs_, run).value_or(RunSteps());
+    std::erase_if(names, [&](const std::string& name) {
+      const std::string path = JoinPath(run, name);
+      const auto holds = [&](const std::string& step) {
+        return path == step || path.starts_with(step + "/");
+      };
+      return std::ranges::any_of(steps.finished, holds) ||
+             std::ranges::any_of(steps.unfinished, holds) || !fs_.StatLink(path);
+    });
   }
 
   // A running job may prune the newest step, once it has saved a later one.
@@ -220,10 +233,11 @@ class PathChecker {
     });
   }
 
-  void CheckOthers(const std::string& directory, const Contents* own) {
+  void CheckOthers(const std::string& directory, const Contents* own, bool is_run = false) {
     OtherCheckpoints others;
     const std::string encoded = context_.group().OnRoot([&] {
       others = FindOtherCheckpoints(fs_, directory, own, seen_);
+      if (is_run) DropLaterSteps(directory, others.found);
       return Encode(others.found, others.closed, others.damage);
     });
     Decode(encoded, others.found, others.closed, others.damage);

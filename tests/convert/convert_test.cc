@@ -1,10 +1,13 @@
 #include "convert/convert.h"
 
 #include <filesystem>
+#include <fstream>
 
 #include <fmt/core.h>
 
+#include "ckpt/format/file_names.h"
 #include "ckpt/shardkeep.h"
+#include "convert/check.h"
 #include "convert/open_source.h"
 #include "tests/support/files.h"
 #include "tests/support/hooked_file_system.h"
@@ -38,6 +41,19 @@ class ConvertTest : public ::testing::Test {
   Context base{.file_system = &fs, .on_note = [](const std::string&) {}};
   Random random{1};
 };
+
+TEST_F(ConvertTest, StepThatBeginsWhileItsRunIsCheckedIsLeftAlone) {
+  Stored({MakeTensor(random, "w", DType::kF32, {4})}, "run/step-00000010");
+  CheckOptions options;
+  options.all_steps = true;
+  options.on_outcome = [&](const CheckOutcome&) {
+    std::filesystem::create_directory(dir / "run/step-00000020");
+    const std::ofstream pending(dir / ("run/step-00000020/" + PendingName(1)));
+  };
+  const CheckReport report = CheckPath(dir / "run", options, base);
+  EXPECT_TRUE(report.ok());
+  EXPECT_EQ(report.outcomes.size(), 1);
+}
 
 TEST_F(ConvertTest, AnyTensorsSurviveAnyChainOfFormats) {
   for (int seed = 0; seed < 60 && !HasFailure(); ++seed) {
