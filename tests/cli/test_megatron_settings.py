@@ -421,9 +421,9 @@ def test_configuration_that_megatron_would_not_honour_is_refused(llama, change):
 
 
 def test_export_has_the_extra_state_of_transformer_engine_and_says_its_flags(llama):
-    config = llama.config(rope_parameters=LLAMA3 | {"rope_theta": 5e5})
-    options = ["--to", "megatron", "--layout", "tp=2", "--config", config]
-    notes = shardkeep("convert", llama.hf, "out", *options).stderr
+    shutil.copytree(llama.hf, "given")
+    source = llama.config(rope_parameters=LLAMA3 | {"rope_theta": 5e5})
+    notes = shardkeep("convert", source, "out", "--to", "megatron", "--layout", "tp=2").stderr
     for flag in [
         "--finetune",
         "--norm-epsilon 1e-06",
