@@ -155,6 +155,7 @@ def test_links_are_followed_but_not_in_circles():
     refused("convert", source, "other", saying=["2_Dense", "missing"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_remove_files_afterwards")
 def test_large_file_is_streamed(source):
     with open(model("base", {}) / "language_model.arpa", "wb") as file:
