@@ -1,11 +1,8 @@
 """Exceptions, signals and exits: every rank hears of them, and nothing is lost."""
 
-import contextlib
 import os
 import resource
-import signal
 import subprocess
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +12,7 @@ import torch.distributed as dist
 
 import harness
 import shardkeep
+from interrupts import interrupted_soon
 from jobs import on_ranks, script
 from shardkeep import Sharded
 from states import flip_payload_bit
@@ -156,14 +154,6 @@ def one_stays_away(rank):
 
 def test_rank_that_does_not_call_costs_the_time_out():
     on_ranks(3, one_stays_away)
-
-
-@contextlib.contextmanager
-def interrupted_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        yield
 
 
 def interrupted_while_waiting(rank):

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import harness
 import shardkeep
+from interrupts import interrupted_soon
 from jobs import on_ranks, script
 from shardkeep import _channel, _meeting
 
@@ -31,14 +32,6 @@ def frozen(process):
         yield
     finally:
         os.kill(process, signal.SIGCONT)
-
-
-@contextlib.contextmanager
-def interrupted_soon():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        yield
 
 
 def beside_a_frozen_store(rank):
@@ -62,9 +55,9 @@ def beside_a_frozen_store(rank):
                 shardkeep.load(STATE, "first", timeout=0.2)
             with pytest.raises(shardkeep.RankTimeoutError, match="store does not answer"):
                 shardkeep.Run("run", timeout=0.2)
-            with interrupted_soon():
+            with interrupted_soon(0.3):
                 shardkeep.save(STATE, "connected", process_group=second)
-            with interrupted_soon():
+            with interrupted_soon(0.3):
                 shardkeep.save(STATE, "unconnected")
     dist.barrier()
 
