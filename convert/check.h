@@ -23,7 +23,7 @@ struct CheckReport {
 };
 
 // Collective. Checks the checkpoint at `path` and every other one in its directory, at any depth.
-// Of a run, it checks the newest step whose save has finished. Damage is reported, also if it keeps
+// A run is checked at the newest step whose save has finished. Damage is reported, also if it keeps
 // a checkpoint from opening. A file that Shardkeep cannot read is passed over if it only lies in
 // the directory. Any other failure is thrown, after the remaining checkpoints have been checked.
 CheckReport CheckPath(const std::string& path, const CheckOptions& options, const Context& context);

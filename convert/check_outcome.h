@@ -14,7 +14,7 @@ namespace shardkeep {
 // Something that was given, but could not be checked. It does not count as damage.
 struct NotChecked {
   std::string file;
-  std::string name;    // Of the tensor or object, or empty if this is about the file as a whole.
+  std::string name;    // The tensor's or object's name. It is empty for a whole file.
   std::string reason;  // A clause.
 };
 

@@ -29,7 +29,7 @@ namespace {
 
 // All that one of the two paths stands for.
 struct ComparedSide {
-  std::string path;  // Of the step, if a run was given.
+  std::string path;  // This is the step's path if a run was given.
   SourcePtr source;  // Null for a directory that only holds checkpoints.
   bool is_directory = false;
   bool is_run = false;

@@ -25,10 +25,10 @@ struct RankFileName {
 
 struct SlicedTensor {
   DType dtype = DType::kU8;
-  Dims shape;               // That of all its slices together.
+  Dims shape;               // The shape of all its slices together.
   std::vector<Box> boxes;   // Its slices, including empty ones.
-  std::set<int64_t> ranks;  // Those that hold the slices.
-  int64_t number = 0;       // That of the files which hold the slices.
+  std::set<int64_t> ranks;  // The ranks that hold the slices.
+  int64_t number = 0;       // The number in the names of the slices' files.
 };
 
 struct SlicedSave {

@@ -21,7 +21,7 @@ bool IsAdapterWord(std::string_view word) {
                         "modules_to_save", "ia3_l"});
 }
 
-// For each number in a list of layers, the names in that layer.
+// This maps each layer's number to the names in that layer.
 using LayerList = std::map<int64_t, std::set<std::string_view>>;
 
 // Returns the lists of layers by their prefixes, such as "model.layers.".

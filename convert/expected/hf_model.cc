@@ -170,7 +170,7 @@ WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules) {
   WeightCheck check = CheckWeights(model, expectations);
   const auto wrapped = std::ranges::find_if(
       model.stored_names, [](const auto& names) { return names.first != names.second; });
-  // Of a model that the library does not know, any prefix may be its own.
+  // Any prefix may be the model's own if the library does not know the model.
   if (wrapped != model.stored_names.end() && (model.library.is_known || rules != nullptr)) {
     check.flaws.push_back(
         {wrapped->second,

@@ -58,7 +58,7 @@ std::optional<WeightList> WeightsOfClass(const Rules& rules, Variables variables
                   .has_head = std::ranges::count(rules.expected.classes, architecture) > 0};
   std::set<std::string> listed;
   for (const ExpectedWeight& weight : rules.expected.weights) {
-    // Of several entries for one name the first decides, so that a file can override another's.
+    // The first entry for a name decides, so that one file can override another.
     std::vector<std::string> names = weight.names;
     std::erase_if(names, [&](const std::string& name) { return !listed.insert(name).second; });
     if (!Holds(weight.when, variables)) continue;

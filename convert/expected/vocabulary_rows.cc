@@ -10,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-// Of a model that the library does not know, the usual names are tried.
+// The usual names are tried if the library does not know the model.
 bool IsEmbedding(const TensorInfo& weight, const LibraryNames& library) {
   const Words words(weight.name);
   if (words.size() < 2 || words.back() != "weight" || weight.shape.size() != 2) return false;

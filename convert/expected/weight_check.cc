@@ -96,7 +96,7 @@ class ListCheck {
   bool MayBeMissing(const TensorInfo& weight) {
     if (list_.optional.contains(weight.name) || HasTiedPartner(weight)) return true;
     if (IsComputedBuffer(weight) && !weight.name.ends_with("inv_freq")) return true;
-    // Of rotary frequencies, newer versions save one copy where older ones saved many.
+    // Newer versions save one copy of the rotary frequencies, where older ones saved many.
     const auto is_frequency = [](const TensorInfo& each) {
       return each.name.ends_with("inv_freq");
     };

@@ -21,7 +21,7 @@ struct WeightList {
 
 // Something that keeps a set of weights from being the model that its configuration describes.
 struct ModelFlaw {
-  std::string name;         // Of the first tensor that it is about, if any.
+  std::string name;         // The name of the first tensor that it is about, if any.
   std::string problem;      // A clause.
   std::string advice;       // Sentences, for a conversion.
   bool is_absence = false;  // A part of a model has such flaws and no others.
