@@ -26,6 +26,11 @@ struct LoadOptions {
   // finite value becomes infinite get a note.
   bool cast = false;
 
+  // Patterns over the state's names, for values that differed between the ranks that saved them.
+  // Where the ranks cannot each get their own copy back, because their number or the layout has
+  // changed, all get the lowest rank's. Without a matching pattern that is an error.
+  std::vector<std::string> take_first;
+
   // By `include` and `exclude`.
   bool Selects(const std::string& name) const;
 };

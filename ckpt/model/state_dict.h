@@ -20,6 +20,9 @@ class DeviceMemory;  // In ckpt/device/device_memory.h.
 enum class Replicas : uint8_t {
   kCompare,    // They must be equal, or the save fails.
   kTakeFirst,  // The lowest rank's is stored. For values that differ by design, as in BatchNorm.
+  // Each distinct copy is stored, with the ranks that hold it. A load by the same ranks in the same
+  // layout gives each its own, and any other reader must choose with LoadOptions::take_first.
+  kKeepAll,
 };
 
 struct TensorOptions {
