@@ -29,7 +29,8 @@ ConvertOptions Parse(const ConversionArguments& arguments) {
                          .dry_run = arguments.dry_run,
                          .master_weights = arguments.master_weights,
                          .keep_dtype = arguments.keep_dtype,
-                         .allow_incomplete = arguments.allow_incomplete};
+                         .allow_incomplete = arguments.allow_incomplete,
+                         .take_first = arguments.take_first};
   if (arguments.format) options.format = ParseFormat(*arguments.format);
   if (arguments.layout) options.layout = ParseLayout(*arguments.layout);
   if (arguments.names) options.naming = ParseNaming(*arguments.names, "--names");
@@ -76,6 +77,8 @@ std::vector<Argument> ConversionOptions(ConversionArguments& into,
        "bf16 f16 f32 f64"},
       {"--keep-dtype", "GLOB", "Further tensors that --dtype leaves alone", &into.keep_dtype},
       {"--allow-incomplete", "", "Export a part of a model on purpose", &into.allow_incomplete},
+      {"--take-first", "GLOB", "Of copies that differ between ranks, take the lowest rank's",
+       &into.take_first},
       {"--master-weights", "", "Take the optimizer's FP32 copies in place of the rounded weights",
        &into.master_weights},
       {"--max-memory", "SIZE", "Bound on each process's resident memory (default: 1GiB)",

@@ -26,6 +26,7 @@ struct ConversionArguments {
   std::optional<std::string> max_shard_size;
   bool master_weights = false;
   std::vector<std::string> keep_dtype;
+  std::vector<std::string> take_first;
   bool allow_incomplete = false;
   bool overwrite = false;
   bool dry_run = false;

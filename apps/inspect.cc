@@ -11,7 +11,9 @@
 #include "ckpt/base/text.h"
 #include "ckpt/hash.h"
 #include "ckpt/model/cut.h"
+#include "ckpt/native/chosen_copies.h"
 #include "ckpt/open.h"
+#include "ckpt/plan/holdings.h"
 #include "convert/open_source.h"
 
 namespace shardkeep {
@@ -28,6 +30,34 @@ struct InspectFlags {
 std::optional<Value> ReadIfShown(const Source& source, const ObjectInfo& object) {
   if (object.is_bytes || object.size_bytes > 16 * kMiB) return std::nullopt;
   return source.ReadObject(object.name);
+}
+
+// One of the distinct copies of an object, or of a box of a tensor.
+struct CopyRow {
+  std::string name;
+  std::optional<Box> box;
+  std::string stored_as;
+  std::vector<int> ranks;
+};
+
+std::vector<CopyRow> ListCopies(const CopyTable& table) {
+  std::vector<CopyRow> rows;
+  const auto add = [&](const std::string& name, const std::optional<Box>& box, size_t number,
+                       const Runs& holders) {
+    CopyRow& row = rows.emplace_back(CopyRow{name, box, CopyName(name, number)});
+    for (int64_t i = 0; i < holders.size(); ++i) row.ranks.push_back(static_cast<int>(holders[i]));
+  };
+  for (const auto& entry : table.tensors) {
+    for (const auto& [box, holders] : entry.second) add(entry.first, box, 0, holders[0]);
+    ForEachFurtherCopy(entry.second, [&](size_t number, const Box& box, const Runs& holders) {
+      add(entry.first, box, number, holders);
+    });
+  }
+  for (const auto& [name, holders] : table.objects) {
+    for (size_t copy = 0; copy < holders.size(); ++copy)
+      add(name, std::nullopt, copy, holders[copy]);
+  }
+  return rows;
 }
 
 JsonOutput TensorToJson(const Source& source, size_t index, std::span<const TensorHashes> hashes,
@@ -75,6 +105,14 @@ void DescribeAsJson(const Source& source, std::span<const TensorHashes> hashes,
     const std::optional<Value> value = ReadIfShown(source, object);
     AppendMember(json["objects"], object.name,
                  value ? ValueToJson(*value) : JsonOutput{{"bytes", object.size_bytes}});
+  }
+  for (const auto& [name, box, stored_as, ranks] : ListCopies(CopyTableOf(source))) {
+    JsonOutput copy = {{"name", name}, {"stored_as", stored_as}, {"ranks", ranks}};
+    if (box) {
+      copy["offset"] = box->offset;
+      copy["shape"] = box->shape;
+    }
+    json["copies"].push_back(std::move(copy));
   }
   PrintJson(json);
 }
@@ -124,6 +162,11 @@ void DescribeAsText(const Source& source, std::span<const TensorHashes> hashes,
                                        : fmt::format("<{}>", FormatBytes(object.size_bytes))});
   }
   objects.Print();
+  Table copies({"DIFFERS BY RANK", "PART", "STORED AS", "HELD BY"});
+  for (const auto& [name, box, stored_as, ranks] : ListCopies(CopyTableOf(source))) {
+    copies.AddRow({name, box ? FormatBox(*box) : "", stored_as, FormatRanks(ranks)});
+  }
+  copies.Print();
   Table metadata({"METADATA", "VALUE"});
   for (const auto& [key, text] : contents.metadata)
     metadata.AddRow({key, FormatValue(Printable(text))});
@@ -131,7 +174,8 @@ void DescribeAsText(const Source& source, std::span<const TensorHashes> hashes,
 }
 
 int Inspect(const InspectFlags& options, const Context& context) {
-  const SourcePtr source = OpenSource(options.path, context, {.accept_older_step = true});
+  const SourcePtr source =
+      WithEveryCopy(OpenSource(options.path, context, {.accept_older_step = true}));
   if (const auto problem = FindMissingFile(*source)) {
     context.Note(fmt::format("warning: this checkpoint is incomplete. {}", *problem));
   }

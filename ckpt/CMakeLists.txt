@@ -59,6 +59,7 @@ add_library(shardkeep_ckpt
   memory/run_map.cc
   memory/streaming_copy.cc
   model/box.cc
+  model/copy_table.cc
   model/cut.cc
   model/dtype.cc
   model/naming.cc
@@ -71,11 +72,15 @@ add_library(shardkeep_ckpt
   model/tiling.cc
   model/value.cc
   model/value_codec.cc
+  native/capture.cc
   native/checkpoint_writer.cc
+  native/chosen_copies.cc
   native/commit.cc
+  native/copy_state.cc
   native/manifest_file.cc
   native/native_source.cc
   native/native_verify.cc
+  native/own_copies.cc
   native/removal.cc
   native/replica_check.cc
   native/shard_feed.cc
@@ -83,6 +88,7 @@ add_library(shardkeep_ckpt
   native/shard_writer.cc
   native/state_plan.cc
   native/state_writer.cc
+  native/tensor_samples.cc
   open.cc
   plan/box_lists.cc
   plan/coverage.cc

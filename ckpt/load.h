@@ -15,8 +15,8 @@ namespace shardkeep {
 //
 // Names, dtypes and shapes are checked on all ranks before any memory is written. Every byte from a
 // native checkpoint is checked against its checksum. A failure throws the same Error on all ranks;
-// if it came while reading, the pieces hold unspecified bytes. The options may differ by rank; the
-// load is strict if any rank asks for that.
+// if it came while reading, the pieces hold unspecified bytes. The options other than `take_first`
+// may differ by rank; the load is strict if any rank asks for that.
 LoadReport Load(StateDict& state, const Source& source, const Context& context = {},
                 const LoadOptions& options = {});
 

@@ -151,6 +151,7 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
   Claim(tensor_entries_, name, false);
   const TensorInfo& a = source_.tensors()[*number];
   const TensorInfo& b = source_.tensors()[*target_number];
+  if (a.alias_of.value_or(a.name) == b.alias_of.value_or(b.name)) return;
   if (a.dtype != b.dtype || a.shape != b.shape ||
       DigestOf(source_, *number) != DigestOf(source_, *target_number)) {
     Fail(ErrorKind::kInvalidArgument,

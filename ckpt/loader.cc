@@ -9,7 +9,9 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/device/device_reader.h"
+#include "ckpt/digest/crc64.h"
 #include "ckpt/dist/distinct.h"
+#include "ckpt/native/own_copies.h"
 #include "ckpt/same_checkpoint.h"
 #include "ckpt/stream/cast_reader.h"
 
@@ -57,16 +59,42 @@ int64_t BytesOf(std::span<const TensorRead> reads, std::span<const DType> dtypes
 
 Loader::Loader(StateDict& state, const Source& source, const Context& context,
                const LoadOptions& options)
-    : state_(state), source_(source), context_(context) {
+    : state_(state), context_(context) {
   const Group group = context.group();
-  RequireSameSource(source, group);
-  group.OnAll([&] { request_.emplace(state, source, options, group.rank(), group.size()); });
+  RequireSameSource(WithEveryCopy(source), group);
+  // The ranks must number the stored names alike, and these patterns can change the names.
+  if (!group.AllEqual(Crc64(AsBytes(Encode(options.take_first))))) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the ranks give different patterns for taking the first copy. Give all the same.",
+         source.path());
+  }
+  group.OnAll([&] {
+    const SourcePtr borrowed(SourcePtr(), &source);
+    source_ = requested_ = ChooseCopies(borrowed, ChoiceForLoad(options, group));
+    request_.emplace(state, *requested_, options, group.rank(), group.size());
+  });
   const LoadRequest::Demand demand = request_->Combine(group);
   if (demand.any_missing) report_.missing = Unite(request_->missing(), group);
   report_.unexpected = demand.unexpected;
-  if (!demand.any_strict) return;
-  RequireExactMatch(source, report_);
-  if (demand.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
+  if (demand.any_strict) {
+    RequireExactMatch(source, report_);
+    if (demand.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
+  }
+  if (!CopyTableOf(source).empty()) ChooseOwnOrFirstCopies();
+}
+
+void Loader::ChooseOwnOrFirstCopies() {
+  const auto& chosen = dynamic_cast<const ChosenCopies&>(*requested_);
+  std::vector<TensorRead> reads = request_->to_host().pieces;
+  reads.insert(reads.end(), request_->to_device().pieces.begin(),
+               request_->to_device().pieces.end());
+  std::set<std::string> objects;
+  for (const LoadRequest::Object& object : request_->objects()) {
+    objects.insert(chosen.objects()[object.stored].name);
+  }
+  CopyChoice choice = chosen.choice();
+  choice.without_own = NamesWithoutOwnCopies(chosen, reads, objects, context_.group());
+  if (!choice.without_own.empty()) source_ = ChooseCopies(requested_, std::move(choice));
 }
 
 void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
@@ -76,10 +104,10 @@ void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
   BufferPool buffers;
   const auto read = [&](std::span<const TensorRead> reads, std::span<const DType> dtypes) {
     if (!request_->casts()) {
-      source_.Read(reads, options);
+      source_->Read(reads, options);
       return;
     }
-    ReadCasting(source_, reads, dtypes, options, buffers, [&](size_t index) {
+    ReadCasting(*source_, reads, dtypes, options, buffers, [&](size_t index) {
       const size_t tensor = reads[index].tensor;
       std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
     });
@@ -103,13 +131,13 @@ void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
 
 void Loader::Read() {
   std::vector<Value> values;
-  std::vector<uint64_t> overflowed(CeilDiv(std::ssize(source_.tensors()), 64));
+  std::vector<uint64_t> overflowed(CeilDiv(std::ssize(source_->tensors()), 64));
   context_.group().OnAll([&] {
     ReadTensors(overflowed);
     for (const LoadRequest::Object& object : request_->objects()) {
-      values.push_back(source_.ReadObject(source_.objects()[object.stored].name));
+      values.push_back(source_->ReadObject(source_->objects()[object.stored].name));
     }
-    source_.FinishReads({.threads = context_.thread_count()});
+    source_->FinishReads({.threads = context_.thread_count()});
   });
   for (size_t i = 0; i < values.size(); ++i) {
     const LoadRequest::Object& object = request_->objects()[i];
@@ -122,12 +150,12 @@ void Loader::Read() {
 void Loader::ReportOverflows(std::vector<uint64_t> flags) {
   context_.group().AllReduce(flags, Reduction::kOr);
   std::vector<std::string> names;
-  for (size_t i = 0; i < source_.tensors().size(); ++i) {
-    if ((flags[i / 64] >> i % 64 & 1) != 0) names.push_back(source_.tensors()[i].name);
+  for (size_t i = 0; i < source_->tensors().size(); ++i) {
+    if ((flags[i / 64] >> i % 64 & 1) != 0) names.push_back(source_->tensors()[i].name);
   }
   if (names.empty()) return;
   context_.Note(fmt::format("warning: {}: the cast made finite values of {} infinite.",
-                            source_.path(), QuotedList(names)));
+                            source_->path(), QuotedList(names)));
 }
 
 }  // namespace shardkeep

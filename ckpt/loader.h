@@ -20,11 +20,13 @@ class Loader {
   const LoadReport& report() const { return report_; }
 
  private:
+  void ChooseOwnOrFirstCopies();
   void ReadTensors(std::vector<uint64_t>& overflowed);
   void ReportOverflows(std::vector<uint64_t> flags);
 
   StateDict& state_;
-  const Source& source_;
+  SourcePtr requested_;  // The caller's source, with this rank's own copies where they differ.
+  SourcePtr source_;     // The same, but with the first copies where not all ranks have their own.
   const Context& context_;
   std::optional<LoadRequest> request_;
   LoadReport report_;

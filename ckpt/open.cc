@@ -3,6 +3,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/native_source.h"
 #include "ckpt/run_directory.h"
@@ -49,7 +50,7 @@ bool IsNativePath(FileSystem& fs, const std::string& path) {
 }
 
 std::optional<std::string> FindMissingFile(const Source& source) {
-  const auto* native = dynamic_cast<const NativeSource*>(&source);
+  const auto* native = dynamic_cast<const NativeSource*>(&WithEveryCopy(source));
   if (native == nullptr) return std::nullopt;
   auto problem = FindMissingShard(native->fs(), native->path(), native->manifest());
   if (problem) native->CheckNotReplaced();
@@ -64,8 +65,9 @@ SourcePtr OpenCheckpoint(const std::string& path, const Context& context) {
   std::string bytes;
   Decode(found, directory, bytes);
   // All ranks have the same bytes, so they all fail here or none does.
-  return std::make_shared<NativeSource>(context.fs(), directory,
-                                        DecodeManifest(bytes, ManifestPath(directory)));
+  return ChooseCopies(std::make_shared<NativeSource>(
+                          context.fs(), directory, DecodeManifest(bytes, ManifestPath(directory))),
+                      {});
 }
 
 }  // namespace shardkeep

@@ -6,8 +6,7 @@ namespace shardkeep {
 
 void Save(const StateDict& state, const std::string& path, const Context& context,
           const SaveOptions& options) {
-  std::unique_ptr<StatePlan> plan;
-  WriteState(plan, state, path, context, options);
+  StateWriter().Save(state, path, context, options);
 }
 
 }  // namespace shardkeep

@@ -4,10 +4,12 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/base/worker.h"
 #include "ckpt/device/device_terms.h"
 #include "ckpt/native/save_outcome.h"
 #include "ckpt/native/state_writer.h"
+#include "ckpt/native/tensor_samples.h"
 
 namespace shardkeep {
 namespace {
@@ -20,8 +22,21 @@ struct Request {
   StateDict own_state;
   std::vector<TypedPiece> pieces;
   std::vector<Piece> early_copies;
+  TensorSamples samples;       // From the tensors that are left to a background copy.
   std::exception_ptr failure;  // Of the handover, for all ranks to hear of.
 };
+
+void RequireUnchanged(const Request& request) {
+  if (!request.options.background_copy) return;
+  std::optional<std::string> name = request.samples.FindChanged();
+  if (!name && request.options.find_changed) name = request.options.find_changed();
+  if (!name) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: tensor {} was changed before its background copy had ended, so nothing was saved. Wait "
+       "until the save has copied the tensors before you change one, or save without a background "
+       "copy.",
+       request.outcome->path(), Quoted(*name));
+}
 
 Error Unheard(const SaveOutcome& outcome, const Error& error) {
   return {error.kind(),
@@ -38,15 +53,15 @@ class Saver::Engine {
 
   void Prepare(const StateDict& state) {
     StartBackground();
-    StatePlan::Update(plan_, state, context_.group());
+    StatePlan& plan = writer_.Plan(state, context_.group());
     context_.group().OnAll([&] {
-      plan_->Shards();
-      snapshot_.Reserve(plan_->SelectStored(PiecesOf(state)), context_.thread_count());
+      plan.Shards();
+      snapshot_.Reserve(plan.SelectStored(PiecesOf(state)), context_.thread_count());
     });
   }
 
   void Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
-    WriteState(plan_, state, path, context_, options);
+    writer_.Save(state, path, context_, options);
   }
 
   std::shared_ptr<SaveOutcome> Start(const StateDict& state, const std::string& path,
@@ -101,7 +116,9 @@ class Saver::Engine {
     if (request.options.background_copy) request.own_state = state;
     request.pieces = PiecesOf(*request.state);
     if (state.device()) state.device()->OrderAfterCaller();
-    if (request.options.background_copy && request.options.copy_at_once) CopyEarly(request);
+    if (!request.options.background_copy) return;
+    if (request.options.copy_at_once) CopyEarly(request);
+    request.samples = TensorSamples(*request.state, request.pieces);
   }
 
   // Whole, since only the plan will say which of the pieces this rank stores.
@@ -146,23 +163,21 @@ class Saver::Engine {
     Context context = context_;
     context.communicator = communicator_.get();
     const Group group = context.group();
-    StatePlan::Update(plan_, *request.state, group, request.failure);
-    Capture capture;
-    group.OnAll([&] {
-      // The caller goes on at once, and hears of a failure here later, as the other ranks do.
+    writer_.Plan(*request.state, group, request.failure);
+    const auto on_copied = [&](bool is_whole) {
       try {
-        capture = CaptureState(*plan_, *request.state, request.pieces, &snapshot_,
-                               context.thread_count());
+        if (is_whole) RequireUnchanged(request);
       } catch (...) {
         request.outcome->MarkCopied();
         throw;
       }
       request.outcome->MarkCopied();
-    });
-    WriteCapture(*plan_, capture, request.outcome->path(), context,
-                 {.overwrite = request.options.overwrite,
-                  .step = request.options.step,
-                  .metadata = request.options.metadata});
+    };
+    writer_.Write(writer_.Take(*request.state, request.pieces, snapshot_, context, on_copied),
+                  request.outcome->path(), context,
+                  {.overwrite = request.options.overwrite,
+                   .step = request.options.step,
+                   .metadata = request.options.metadata});
     try {
       group.OnAll([&] {
         if (request.options.after_commit) request.options.after_commit();
@@ -176,7 +191,7 @@ class Saver::Engine {
   const Context context_;
   std::unique_ptr<Communicator> communicator_;  // The worker's.
   // The worker has these three while a save is in flight, and the caller otherwise.
-  std::unique_ptr<StatePlan> plan_;
+  StateWriter writer_;
   Snapshot snapshot_;
   Snapshot early_snapshot_;
   std::shared_ptr<SaveOutcome> last_;

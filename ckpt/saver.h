@@ -29,10 +29,10 @@ struct AsyncSaveOptions {
   // returns. It must not use the Saver. If it throws, Wait does, on all ranks.
   std::function<void()> after_commit;
   MetadataMaker metadata;
-  // With a background copy: called on every rank, in the background, once the copy is made and
-  // before WaitUntilCopied returns. A caller that can tell whether its tensors have changed since
-  // SaveAsync throws from here, which fails the save on all ranks.
-  std::function<void()> after_copy;
+  // A background copy fails the save if a few samples of a host tensor show that it was changed too
+  // early. A caller that knows more can return the name of such a tensor from this function. It is
+  // called on every rank, in the background, just before WaitUntilCopied returns.
+  std::function<std::optional<std::string>()> find_changed;
 };
 
 // Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank

@@ -2,6 +2,7 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/foreign_verify.h"
+#include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/native_verify.h"
 #include "ckpt/open.h"
 #include "ckpt/run_directory.h"
@@ -25,7 +26,7 @@ VerifyReport ReportingDamage(const std::string& path, Check check) {
 VerifyReport Verify(const Source& source, const Context& context, const VerifyOptions& options) {
   RequireSameSource(source, context.group());
   return ReportingDamage(source.path(), [&] {
-    if (const auto* native = dynamic_cast<const NativeSource*>(&source)) {
+    if (const auto* native = dynamic_cast<const NativeSource*>(&WithEveryCopy(source))) {
       return VerifyNative(*native, context, options);
     }
     return VerifyForeign(source, context, options);

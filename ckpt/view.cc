@@ -7,6 +7,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
+#include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/native_source.h"
 
@@ -33,7 +34,7 @@ std::string PathFromView(FileSystem& fs, const std::string& view, const std::str
 void WriteView(const Source& checkpoint, const std::string& path, const Context& context,
                bool overwrite) {
   FileSystem& fs = context.fs();
-  const auto* native = dynamic_cast<const NativeSource*>(&checkpoint);
+  const auto* native = dynamic_cast<const NativeSource*>(&WithEveryCopy(checkpoint));
   if (native == nullptr) {
     Fail(ErrorKind::kUnsupported,
          "{}: a view refers to HDF5 shards, and this {} checkpoint has none. Run 'shardkeep "

@@ -3,6 +3,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/native/chosen_copies.h"
 #include "convert/expected/hf_model.h"
 #include "convert/find_rules.h"
 #include "convert/format.h"
@@ -93,8 +94,8 @@ CheckOutcome CheckOneCheckpoint(const std::string& path, const CheckOptions& opt
                                 const Context& context) {
   CheckOutcome outcome{path};
   try {
-    CheckOpened(OpenSource(path, context, {.note_other_formats = false}), options, context,
-                outcome);
+    CheckOpened(WithEveryCopy(OpenSource(path, context, {.note_other_formats = false})), options,
+                context, outcome);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
     outcome.report.damage.push_back({outcome.path, "", error.what()});

@@ -13,6 +13,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
+#include "ckpt/native/chosen_copies.h"
 #include "convert/carried_files.h"
 #include "convert/companion_search.h"
 #include "convert/companions.h"
@@ -109,7 +110,7 @@ ComparedSide OpenSide(const std::string& path, const Context& context,
     if (!side.others.empty()) return side;
   }
   const std::optional<RunSteps> steps = side.is_directory ? FindRunSteps(fs, path) : std::nullopt;
-  side.source = OpenSource(path, context, {.note_other_formats = false});
+  side.source = WithEveryCopy(OpenSource(path, context, {.note_other_formats = false}));
   side.path = side.source->path();
   if (!side.is_directory) return side;
   if (side.source->contents().partiality)

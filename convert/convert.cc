@@ -7,13 +7,17 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
+#include "ckpt/model/tiling.h"
+#include "ckpt/native/chosen_copies.h"
 #include "ckpt/same_checkpoint.h"
 #include "ckpt/save_source.h"
+#include "ckpt/stream/stream.h"
 #include "convert/carried_files.h"
 #include "convert/expected/hf_model.h"
 #include "convert/expected/reference.h"
 #include "convert/export_plan.h"
 #include "convert/layout/layout_plan.h"
+#include "convert/model/copy_advice.h"
 #include "convert/model/model_view.h"
 #include "convert/partiality.h"
 #include "convert/prepare.h"
@@ -65,6 +69,21 @@ int64_t BandBytes(const Source& source, const Source& original, int64_t max_memo
                   (SpareBytes(source, max_memory_bytes) - plan_bytes) / 4 * 3);
 }
 
+// Reads the start of all that is to be written, so that a value with several copies is refused in a
+// dry run too, and not after gigabytes.
+void TryEachValue(const Source& source, Format format) {
+  for (size_t i = 0; i < source.tensors().size(); ++i) {
+    const TensorInfo& tensor = source.tensors()[i];
+    const Tiling tiles(WholeBox(tensor.shape), tensor.dtype, kKiB);
+    if (!tensor.digest && tiles.size() > 0) ReadBox(source, i, tiles[0]);
+  }
+  // The other formats read their objects while they are planned.
+  for (size_t i = 0; i < source.objects().size() && format == Format::kShardkeep; ++i) {
+    std::byte first = {};
+    if (source.objects()[i].size_bytes > 0) source.ReadObjectBytes(i, 0, {&first, 1});
+  }
+}
+
 // Everything that a conversion will do, worked out before anything is written.
 class Conversion {
  public:
@@ -88,6 +107,7 @@ class Conversion {
       rules = FindRules(*source_, options.rules_path, context.fs());
     }
     if (format == Format::kHf) TakeModel(original, rules ? &*rules : nullptr);
+    if (!CopyTableOf(*original).empty()) TryEachValue(*source_, format);
     source_ = WithBandCache(source_, BandBytes(*source_, *original, options.max_memory_bytes));
     report_.contents = source_->contents();
     if (is_cut) plan_ = PlanCuts(*source_, rules, options, context);
@@ -190,8 +210,12 @@ ConvertReport Convert(const SourcePtr& source, const std::string& path, const Co
   RequireSameSource(*source, context.group());
   if (!options.allow_incomplete) RequireWholeCheckpoint(*source, path);
   std::unique_ptr<Conversion> conversion;
-  context.group().OnAll(
-      [&] { conversion = std::make_unique<Conversion>(source, path, context, options); });
+  context.group().OnAll([&] {
+    conversion = std::make_unique<Conversion>(
+        ChooseCopies(source,
+                     {.take_first = options.take_first, .advice = CopyAdvice("--take-first")}),
+        path, context, options);
+  });
   return conversion->Run();
 }
 

@@ -37,6 +37,9 @@ struct ConvertOptions {
   std::optional<Naming> naming;
   std::vector<std::string> keep_dtype;  // Patterns for further tensors that `dtype` leaves alone.
   bool allow_incomplete = false;        // Export a model even though it lacks weights.
+  // Patterns over the source's names. Of a matching value that differed between the ranks that
+  // saved it, the lowest rank's copy is taken. Any other such value must be left out.
+  std::vector<std::string> take_first;
 };
 
 }  // namespace shardkeep

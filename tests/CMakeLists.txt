@@ -32,6 +32,7 @@ endif()
 add_executable(shardkeep_tests
   ckpt/commit_test.cc
   ckpt/concurrency_test.cc
+  ckpt/copies_test.cc
   ckpt/crash_test.cc
   ckpt/damage_test.cc
   ckpt/faulty_file_system_test.cc

@@ -3,12 +3,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
 #include "ckpt/device/device_piece.h"
+#include "ckpt/digest/crc_copy.h"
+#include "ckpt/digest/digest_term.h"
 #include "ckpt/memory/run_map.h"
 #include "ckpt/memory/streaming_copy.h"
 
@@ -44,6 +47,36 @@ void CopyPart(const TypedPiece& typed, const Piece& copy, Range positions, bool 
   } else {
     map.Copy(positions, from + map.FromOffset(positions.begin), to + positions.begin);
   }
+}
+
+// As CopyPart, and returns what these positions contribute to the piece's DigestTerm.
+uint64_t CopyPartWithTerm(const TypedPiece& typed, const TensorInfo& tensor, const Piece& copy,
+                          Range positions, bool streaming) {
+  constexpr int64_t kStepBytes = 128 * kKiB;  // A step stays in the cache for its second reading.
+  const RunMap map(typed.dtype, copy.box.shape, typed.piece->strides, copy.strides);
+  streaming = streaming && map.is_contiguous() && positions.size() >= kShortestStreamedRun;
+  const bool is_fused =
+      streaming && HasWideCrc() && IsContiguousIn(copy.box, WholeBox(tensor.shape));
+  const int64_t step_bytes = is_fused ? positions.size() : kStepBytes;
+  DigestTerm term(tensor, copy.box);
+  for (int64_t at = positions.begin; at < positions.end; at += step_bytes) {
+    const int64_t size = std::min(step_bytes, positions.end - at);
+    const auto* from = static_cast<const std::byte*>(typed.piece->data) + map.FromOffset(at);
+    auto* to = static_cast<std::byte*>(copy.data) + at;
+    if (is_fused) {
+      const ByteCopy whole{from, to, size};
+      term.Add(at, ByteSpan(from, size),
+               ~WideCrc64(ByteSpan(from, size), ~uint64_t{0}, {&whole, 1}));
+    } else if (streaming) {
+      term.Add(at, ByteSpan(from, size));
+      StreamingCopy(from, to, size);
+    } else {
+      map.Copy({at, at + size}, from, to);
+      term.Add(at, ByteSpan(to, size));
+    }
+  }
+  if (is_fused) FinishCopies();
+  return term.value();
 }
 
 }  // namespace
@@ -82,7 +115,8 @@ void Snapshot::Reserve(std::span<const TypedPiece> pieces, int threads) {
   PinFor(DeviceOf(pieces));
 }
 
-std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int threads) {
+std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int threads,
+                                  std::span<Term> terms) {
   const std::vector<int64_t> offsets = OffsetsOf(pieces);
   const int64_t total_bytes = offsets.back();
   Resize(total_bytes);
@@ -110,7 +144,13 @@ std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int thread
       const Range part =
           Intersect({0, SizeOf(pieces[i])}, {mine.begin - offsets[i], mine.end - offsets[i]});
       if (part.empty() || pieces[i].device != nullptr) continue;
-      CopyPart(pieces[i], copies[i], part, total_bytes >= kStreamingFromBytes);
+      const bool streaming = total_bytes >= kStreamingFromBytes;
+      if (terms.empty() || terms[i].tensor == nullptr) {
+        CopyPart(pieces[i], copies[i], part, streaming);
+      } else {
+        std::atomic_ref(terms[i].value) ^=
+            CopyPartWithTerm(pieces[i], *terms[i].tensor, copies[i], part, streaming);
+      }
     }
     FinishStreamingCopies();
   });

@@ -31,8 +31,16 @@ class Snapshot {
   // Makes room for these pieces, and faults it in.
   void Reserve(std::span<const TypedPiece> pieces, int threads);
 
-  // Returns the copies, which last until the next call.
-  std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads);
+  // The DigestTerm of a piece on the host, which the copy can find in the same pass.
+  struct Term {
+    const TensorInfo* tensor = nullptr;  // The piece's tensor, or null if no term is wanted.
+    uint64_t value = 0;
+  };
+
+  // Returns the copies, which last until the next call. `terms` is empty, or has one for each
+  // piece.
+  std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads,
+                          std::span<Term> terms = {});
 
   int64_t size_bytes() const { return buffer_.size(); }
 

@@ -8,13 +8,6 @@
 #include "ckpt/model/serialization.h"
 
 namespace shardkeep {
-
-template <typename Archive>
-void serialize(Archive& archive, Manifest& manifest) {
-  archive(manifest.save_id, manifest.shards, manifest.catalog, manifest.objects, manifest.metadata,
-          manifest.extensions);
-}
-
 namespace {
 
 // The envelope around the body is the same in every version, so that any reader can tell a damaged
@@ -24,6 +17,10 @@ constexpr size_t kFeaturesAt = 12;
 constexpr size_t kLengthAt = 16;
 constexpr size_t kBodyAt = 24;
 constexpr size_t kEnvelopeBytes = kBodyAt + sizeof(uint64_t);
+
+// A reader that passed over the table of copies would take a copy for a value of its own.
+constexpr uint32_t kCopiesFeature = 1;
+constexpr std::string_view kCopiesExtension = "copies";
 
 [[noreturn]] void FailDamaged(const std::string& path, std::string_view cause) {
   Fail(ErrorKind::kCorrupt,
@@ -54,7 +51,8 @@ std::string_view OpenEnvelope(std::string_view bytes, const std::string& path) {
         "Upgrade Shardkeep.",
         path, version, kFormatVersion);
   }
-  if (const auto features = LoadScalar<uint32_t>(&bytes[kFeaturesAt]); features != 0) {
+  if (const auto features = LoadScalar<uint32_t>(&bytes[kFeaturesAt]) & ~kCopiesFeature;
+      features != 0) {
     Fail(ErrorKind::kUnsupported,
          "{}: the checkpoint needs features ({:#x}) that this Shardkeep lacks. Upgrade Shardkeep.",
          path, features);
@@ -70,10 +68,14 @@ std::optional<int64_t> StoredStep(const Manifest& manifest) {
 }
 
 std::string EncodeManifest(const Manifest& manifest) {
-  const std::string body = Encode(manifest);
+  std::map<std::string, std::string> extensions = manifest.extensions;
+  const bool has_copies = !manifest.copies.empty();
+  if (has_copies) extensions[std::string(kCopiesExtension)] = EncodeCopyTable(manifest.copies);
+  const std::string body = Encode(manifest.save_id, manifest.shards, manifest.catalog,
+                                  manifest.objects, manifest.metadata, extensions);
   std::string bytes(kManifestMagic);
   AppendScalar(bytes, kFormatVersion);
-  AppendScalar(bytes, uint32_t{0});
+  AppendScalar(bytes, has_copies ? kCopiesFeature : uint32_t{0});
   AppendScalar(bytes, uint64_t{body.size()});
   bytes += body;
   AppendScalar(bytes, Crc64(AsBytes(bytes)));
@@ -89,7 +91,14 @@ Manifest DecodeManifest(std::string_view bytes, const std::string& path) {
   const std::string_view body = OpenEnvelope(bytes, path);
   Manifest manifest{.encoded_bytes = std::ssize(bytes)};
   try {
-    Decode(body, manifest);
+    Decode(body, manifest.save_id, manifest.shards, manifest.catalog, manifest.objects,
+           manifest.metadata, manifest.extensions);
+    const auto table = manifest.extensions.extract(std::string(kCopiesExtension));
+    if (table) manifest.copies = DecodeCopyTable(table.mapped());
+    const bool has_copies = (LoadScalar<uint32_t>(&bytes[kFeaturesAt]) & kCopiesFeature) != 0;
+    if (has_copies == manifest.copies.empty()) {
+      Fail(ErrorKind::kCorrupt, "its header and its contents disagree on whether it has copies");
+    }
     CheckManifest(manifest);
   } catch (const Error& error) {
     FailDamaged(path, error.what());

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ckpt/model/catalog.h"
+#include "ckpt/model/copy_table.h"
 #include "ckpt/plan/object_plan.h"
 
 namespace shardkeep {
@@ -49,6 +50,8 @@ struct Manifest {
   Attributes metadata;
   // Room for later versions to add what older readers may safely pass over.
   std::map<std::string, std::string> extensions;
+  // It is stored as an extension, and needs a feature bit unless it is empty.
+  CopyTable copies;
 
   int64_t encoded_bytes = 0;  // Set by DecodeManifest; not stored.
 };

@@ -102,6 +102,37 @@ void CheckObjects(const Manifest& manifest) {
   }
 }
 
+template <typename Entry>
+const Entry* FindNamed(const std::vector<Entry>& entries, const std::string& name) {
+  const auto found = std::ranges::lower_bound(entries, name, {}, &Entry::name);
+  return found == entries.end() || found->name != name ? nullptr : &*found;
+}
+
+void CheckCopies(const Manifest& manifest) {
+  constexpr std::string_view kMismatch = "is not stored as the table of copies says";
+  const std::vector<TensorInfo>& tensors = manifest.catalog.tensors;
+  for (const auto& entry : manifest.copies.tensors) {
+    const std::string& name = entry.first;
+    const TensorInfo* first = FindNamed(tensors, CopyName(name, 0));
+    Require(first != nullptr && !first->alias_of && FindNamed(tensors, name) == nullptr &&
+                !entry.second.empty(),
+            name, kMismatch);
+    ForEachFurtherCopy(entry.second, [&](size_t number, const Box& box, const Runs&) {
+      CheckBox(*first, box);
+      const TensorInfo* copy = FindNamed(tensors, CopyName(name, number));
+      Require(copy != nullptr && !copy->alias_of && copy->dtype == first->dtype &&
+                  copy->shape == box.shape && ElementCount(box.shape) > 0,
+              name, kMismatch);
+    });
+  }
+  for (const auto& [name, holders] : manifest.copies.objects) {
+    Require(FindNamed(manifest.objects, name) == nullptr, name, kMismatch);
+    for (size_t number = 0; number < holders.size(); ++number) {
+      Require(FindNamed(manifest.objects, CopyName(name, number)) != nullptr, name, kMismatch);
+    }
+  }
+}
+
 }  // namespace
 
 void CheckManifest(const Manifest& manifest) {
@@ -116,6 +147,7 @@ void CheckManifest(const Manifest& manifest) {
   }
   CheckTensors(manifest.catalog, std::ssize(manifest.shards));
   CheckObjects(manifest);
+  CheckCopies(manifest);
 }
 
 }  // namespace shardkeep

@@ -5,6 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include <cereal/types/optional.hpp>
+
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -33,21 +35,24 @@ class CheckpointWriter {
     manifest_.catalog = std::move(job_.catalog);
     manifest_.metadata = std::move(job_.metadata);
     manifest_.extensions = std::move(job_.extensions);
+    manifest_.copies = std::move(job_.copies);
+    manifest_.copies.rank_count = group_.size();
     manifest_.extensions["writer"] = "shardkeep " SHARDKEEP_VERSION;
     remainders_.resize(manifest_.catalog.tensors.size());
   }
 
-  void Run() {
+  std::optional<CopyTable> Run() {
     RequireSamePath(directory_, group_);
     const std::vector<std::string> offers = group_.Collect([&] { return EncodeOffers(); });
     const std::vector<std::string> reports = BeginAndWrite(offers);
-    if (job_.check) job_.check();
+    if (job_.may_commit && !job_.may_commit()) return std::nullopt;
     group_.AllReduce(remainders_, Reduction::kXor);
     group_.OnRoot([&] {
       CompleteManifest(reports);
       commit_->Publish(manifest_);
       return "";
     });
+    return std::move(manifest_.copies);
   }
 
  private:
@@ -75,6 +80,7 @@ class CheckpointWriter {
     std::vector<RankObjects> ranks(offers.size());
     for (size_t rank = 0; rank < ranks.size(); ++rank) Decode(offers[rank], ranks[rank]);
     const ObjectPlan plan = PlanObjects(ranks, job_.file_count);
+    manifest_.copies.objects = plan.copies;
     commit_ = std::make_unique<Commit>(context_, directory_, job_.overwrite);
     return Encode(commit_->save_id(), plan);
   }
@@ -88,15 +94,16 @@ class CheckpointWriter {
     ObjectPlan plan;
     Decode(start, manifest_.save_id, plan);
     manifest_.shards.resize(plan.file_count);
-    for (const auto& [object, rank, file] : plan.objects) {
+    for (const auto& [object, rank, file, copy_of] : plan.objects) {
       const size_t number = manifest_.objects.size();
       manifest_.objects.push_back(
           {object.name, object.is_bytes, object.size_bytes, object.digest, file});
       if (rank != group_.rank()) continue;
+      own_objects_[number] = &OwnObject(copy_of.value_or(object.name));
       if (file == kNoFile) {
         std::string& stored = report_.small_objects[number];
         stored.resize(object.size_bytes);
-        if (!stored.empty()) OwnObject(object.name).read(0, AsMutableBytes(stored));
+        if (!stored.empty()) own_objects_[number]->read(0, AsMutableBytes(stored));
         CheckUnchanged(manifest_.objects.back(), Crc64(AsBytes(stored)));
       } else {
         if (job_.shards.empty()) job_.shards.push_back({.file = file});
@@ -147,7 +154,7 @@ class CheckpointWriter {
     size_t item = writer.contents().pieces.size();
     for (const size_t number : writer.contents().objects) {
       const ObjectRecord& object = manifest_.objects[number];
-      const OutgoingObject& source = OwnObject(object.name);
+      const OutgoingObject& source = *own_objects_.at(number);
       ParallelFor(CeilDiv(object.size_bytes, step), context_.thread_count(), [&](int64_t i) {
         const int64_t size = std::min(step, object.size_bytes - i * step);
         const BufferPool::Lease buffer = buffers.Take(size);
@@ -201,15 +208,17 @@ class CheckpointWriter {
   const Context& context_;
   Group group_;
   Manifest manifest_;
-  std::vector<uint64_t> remainders_;  // Per tensor.
+  std::vector<uint64_t> remainders_;                     // Per tensor.
+  std::map<size_t, const OutgoingObject*> own_objects_;  // By their places in the manifest.
   Report report_;
   std::unique_ptr<Commit> commit_;  // On rank 0.
 };
 
 }  // namespace
 
-void WriteCheckpoint(const std::string& directory, WriteJob job, const Context& context) {
-  CheckpointWriter(directory, std::move(job), context).Run();
+std::optional<CopyTable> WriteCheckpoint(const std::string& directory, WriteJob job,
+                                         const Context& context) {
+  return CheckpointWriter(directory, std::move(job), context).Run();
 }
 
 }  // namespace shardkeep

@@ -27,6 +27,7 @@ struct WriteJob {
   bool overwrite = false;
   Attributes metadata;  // Rank 0's counts, as do its extensions.
   Attributes extensions;
+  CopyTable copies;  // The tensors of the catalog that are copies. Rank 0's counts.
   // Empty, or for each tensor the digest that it must come out with, if one is known.
   std::vector<std::optional<uint64_t>> expected_digests;
 
@@ -38,11 +39,15 @@ struct WriteJob {
   // Puts all pieces of some of `shards`, and counts their bytes.
   std::function<void(std::span<const std::unique_ptr<ShardWriter>>, ProgressMeter&)> feed;
 
-  // If set: collective, and called once all shards are written. It throws to prevent the commit.
-  std::function<void()> check;
+  // If set: collective, and called once all shards are written. To prevent the commit, it
+  // throws or returns false on all ranks.
+  std::function<bool()> may_commit;
 };
 
 // Collective. Writes the shards and commits them, or throws the same Error on every rank.
-void WriteCheckpoint(const std::string& directory, WriteJob job, const Context& context);
+// Returns nothing if `may_commit` has prevented the commit. Otherwise rank 0 gets the table of the
+// tensors and objects that were stored in several copies.
+std::optional<CopyTable> WriteCheckpoint(const std::string& directory, WriteJob job,
+                                         const Context& context);
 
 }  // namespace shardkeep

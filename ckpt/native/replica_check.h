@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <span>
 
 #include "ckpt/dist/group.h"
 #include "ckpt/format/skeleton.h"
+#include "ckpt/model/copy_table.h"
 
 namespace shardkeep {
 
@@ -12,12 +14,22 @@ namespace shardkeep {
 struct Replica {
   StoredPiece piece;
   int64_t holder_count = 0;
-  bool is_stored = false;  // True on exactly one of the holders.
-  uint64_t term = 0;       // Its DigestTerm.
+  bool is_stored = false;   // True on exactly one of the holders.
+  bool may_differ = false;  // True if its tensor has Replicas::kKeepAll.
+  uint64_t term = 0;        // Its DigestTerm.
 };
 
-// Collective. Throws Error (kInvalidArgument) on every rank, naming the tensor, the region and the
-// ranks, if any copies differ. While none does, it costs one all-reduce of a word per tensor.
-void CheckReplicasAgree(const Catalog& catalog, std::span<const Replica> mine, const Group& group);
+// Both functions are collective. For each piece, all of its holders pass their replica or none
+// does.
+
+// Returns whether all copies are equal, which costs one all-reduce of two words. If a rank gives a
+// `failure` instead, all ranks throw that.
+bool ReplicasAgree(const Catalog& catalog, std::span<const Replica> mine, const Group& group,
+                   const std::exception_ptr& failure = nullptr);
+
+// Returns, on every rank, which copies differ and which ranks hold each. Throws Error
+// (kInvalidArgument), naming the tensor, the region and the ranks, if one of them may not differ.
+CopyTable FindDifferingCopies(const Catalog& catalog, std::span<const Replica> mine,
+                              const Group& group);
 
 }  // namespace shardkeep

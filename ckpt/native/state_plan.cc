@@ -66,12 +66,13 @@ StatePlan::StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_c
   for (const auto& [name, tensor] : state.tensors()) {
     const size_t number = catalog().IndexOf(StoredName(name, tensor.per_rank, rank, rank_count));
     const Runs& holder_counts = plan_.replica_tables[plan_.replica_table_of[number]];
+    const bool may_differ = tensor.replicas == Replicas::kKeepAll;
     for (const Piece& piece : tensor.pieces) {
       catalog().tensors[number].cut->ForEachPiece(piece.box, [&](int64_t cell, const Box&) {
         const bool is_stored = (*catalog().owners[number])[cell] == shard_.file;
         if (!is_stored && holder_counts[cell] == 1) return;
         (is_stored ? stored_ : compared_)
-            .push_back({{{number, piece.box}, holder_counts[cell], is_stored}, place});
+            .push_back({{{number, piece.box}, holder_counts[cell], is_stored, may_differ}, place});
       });
       ++place;
     }

@@ -40,6 +40,13 @@ class StatePlan {
   const Catalog& catalog() const { return plan_.catalog; }
   int64_t file_count() const { return plan_.file_ranks.size(); }
 
+  // Returns whether any rank has replicas that are all to be kept if they differ.
+  bool keeps_copies() const { return plan_.keeps_copies; }
+
+  const TensorInfo& TensorOf(const Held& held) const {
+    return catalog().tensors[held.replica.piece.tensor];
+  }
+
   // The pieces that this rank writes, in the order of its shard, and those that it only compares.
   const std::vector<Held>& stored() const { return stored_; }
   const std::vector<Held>& compared() const { return compared_; }

@@ -1,18 +1,22 @@
 #include "ckpt/native/state_writer.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/device/device_terms.h"
-#include "ckpt/digest/digest_term.h"
+#include "ckpt/digest/crc64.h"
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
+#include "ckpt/native/copy_state.h"
 #include "ckpt/native/shard_feed.h"
 
 namespace shardkeep {
 namespace {
+
+constexpr int64_t kSmallReplicaBytes = 64 * kKiB;
+constexpr int64_t kAnySize = std::numeric_limits<int64_t>::max();
 
 OutgoingObject Outgoing(std::string name, const StateDict::Object& object) {
   CheckName(name);
@@ -25,16 +29,17 @@ OutgoingObject Outgoing(std::string name, const StateDict::Object& object) {
   }
   const ByteSpan bytes = AsBytes(stored.AsBytes());
   return {{std::move(name), is_bytes, object.per_rank, std::ssize(bytes), Crc64(bytes),
-           object.replicas == Replicas::kTakeFirst},
+           object.replicas},
           [stored](int64_t offset, MutableByteSpan out) {
             std::memcpy(out.data(), stored.AsBytes().data() + offset, out.size());
           }};
 }
 
-std::vector<OutgoingObject> OutgoingObjects(const Capture& capture, const Group& group) {
+std::vector<OutgoingObject> OutgoingObjects(const std::map<std::string, StateDict::Object>& own,
+                                            const Group& group) {
   std::vector<OutgoingObject> objects;
-  objects.reserve(capture.objects.size());
-  for (const auto& [name, object] : capture.objects) {
+  objects.reserve(own.size());
+  for (const auto& [name, object] : own) {
     objects.push_back(
         Outgoing(StoredName(name, object.per_rank, group.rank(), group.size()), object));
   }
@@ -42,10 +47,11 @@ std::vector<OutgoingObject> OutgoingObjects(const Capture& capture, const Group&
   return objects;
 }
 
-void WriteStored(ShardWriter& writer, const StatePlan& plan, const Capture& capture, int threads,
+// Also gives `capture` the terms of the pieces.
+void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, int threads,
                  ProgressMeter& meter) {
   const auto tensor_of = [&](size_t item) -> const TensorInfo& {
-    return plan.catalog().tensors[plan.stored()[item].replica.piece.tensor];
+    return plan.TensorOf(plan.stored()[item]);
   };
   std::vector<TypedPiece> pieces;
   pieces.reserve(capture.stored.size());
@@ -56,8 +62,9 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, const Capture& capt
   }
   FeedShard(writer, pieces, threads, meter);
   for (size_t item = 0; item < pieces.size(); ++item) {
-    if (capture.stored[item].device_term.value_or(writer.TermOf(item)) == writer.TermOf(item))
-      continue;
+    Capture::Stored& stored = capture.stored[item];
+    stored.term = writer.TermOf(item);
+    if (!stored.device_term || stored.device_term == stored.term) continue;
     Fail(ErrorKind::kDevice,
          "tensor {}: the bytes of {} that reached the host are not those on the device, so nothing "
          "was saved. Leave tensors alone until they are copied; if you did, test the GPU and the "
@@ -68,73 +75,147 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, const Capture& capt
 
 }  // namespace
 
-Capture CaptureState(const StatePlan& plan, const StateDict& state,
-                     std::span<const TypedPiece> pieces, Snapshot* snapshot, int threads) {
-  Capture capture{.objects = state.objects(), .device = state.device()};
-  const auto tensor_of = [&](const StatePlan::Held& held) -> const TensorInfo& {
-    return plan.catalog().tensors[held.replica.piece.tensor];
-  };
-  DeviceTerms device_terms;
-  for (const auto* list : {&plan.stored(), &plan.compared()}) {
-    for (const StatePlan::Held& held : *list) device_terms.Add(tensor_of(held), pieces[held.piece]);
-  }
-  device_terms.Start();
-  const std::vector<TypedPiece> stored = plan.SelectStored(pieces);
-  std::vector<Piece> copies;
-  if (snapshot != nullptr) copies = snapshot->Take(stored, threads);
-  device_terms.Wait();
-  for (size_t i = 0; i < stored.size(); ++i) {
-    const bool is_copied = snapshot != nullptr && !stored[i].is_snapshot;
-    Capture::Stored& entry = capture.stored.emplace_back();
-    entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
-    entry.is_on_device = stored[i].device != nullptr && !is_copied;
-    entry.device_term = device_terms.Of(stored[i]);
-  }
-  capture.compared.resize(plan.compared().size());
-  ParallelFor(std::ssize(capture.compared), threads, [&](int64_t i) {
-    const StatePlan::Held& held = plan.compared()[i];
-    const std::optional<uint64_t> term = device_terms.Of(pieces[held.piece]);
-    capture.compared[i] = term ? *term : DigestTermOf(tensor_of(held), *pieces[held.piece].piece);
-  });
-  return capture;
+StatePlan& StateWriter::Plan(const StateDict& state, const Group& group,
+                             const std::exception_ptr& failure) {
+  StatePlan::Update(plan_, state, group, failure);
+  return *plan_;
 }
 
-void WriteCapture(StatePlan& plan, const Capture& capture, const std::string& path,
-                  const Context& context, const SaveOptions& options) {
+// A blocking save gets the terms of what it stores from the write, at no cost. So it compares only
+// the small replicas beforehand, which is where ranks mostly differ, unless it expects more.
+StateWriter::Taken StateWriter::CaptureAndCompare(const StateDict& state,
+                                                  std::span<const TypedPiece> pieces,
+                                                  Snapshot* snapshot, const Context& context) {
   const Group group = context.group();
+  const int threads = context.thread_count();
+  // The snapshot would be taken in vain if the copies then needed another plan.
+  Snapshot* const first_snapshot = expects_copies_ ? nullptr : snapshot;
+  Taken taken{.is_compared = snapshot != nullptr || expects_copies_};
+  std::vector<Replica> replicas;
+  std::exception_ptr failure;
+  try {
+    if (snapshot == nullptr && state.device()) state.device()->OrderAfterCaller();
+    taken.objects = state.objects();
+    taken.capture =
+        CaptureState(*plan_, state, pieces, {.snapshot = first_snapshot, .threads = threads});
+    replicas = ReplicasOf(*plan_, taken.capture, taken.is_compared ? kAnySize : kSmallReplicaBytes,
+                          threads);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  if (!ReplicasAgree(plan_->catalog(), replicas, group, failure)) {
+    group.OnAll([&] { replicas = ReplicasOf(*plan_, taken.capture, kAnySize, threads); });
+    taken.copies = FindDifferingCopies(plan_->catalog(), replicas, group);
+    taken.is_compared = true;
+  }
+  expects_copies_ = !taken.copies.empty();
+
+  const CaptureOptions again{.snapshot = snapshot, .compares = false, .threads = threads};
+  if (expects_copies_) {
+    StateDict apart;
+    group.OnAll([&] {
+      apart = WithCopiesApart(state, pieces, plan_->catalog(), taken.copies, group.rank());
+    });
+    StatePlan::Update(plan_with_copies_, apart, group);
+    group.OnAll(
+        [&] { taken.capture = CaptureState(*plan_with_copies_, apart, PiecesOf(apart), again); });
+  } else if (snapshot != first_snapshot) {
+    group.OnAll([&] { taken.capture = CaptureState(*plan_, state, pieces, again); });
+  }
+  return taken;
+}
+
+StateWriter::Taken StateWriter::Take(const StateDict& state, std::span<const TypedPiece> pieces,
+                                     Snapshot& snapshot, const Context& context,
+                                     const std::function<void(bool is_whole)>& on_copied) {
+  Taken taken;
+  if (plan_->keeps_copies()) taken = CaptureAndCompare(state, pieces, &snapshot, context);
+  context.group().OnAll([&] {
+    // The caller goes on at once, and hears of a failure here later, as the other ranks do.
+    try {
+      if (!plan_->keeps_copies()) {
+        taken.objects = state.objects();
+        taken.capture = CaptureState(*plan_, state, pieces,
+                                     {.snapshot = &snapshot, .threads = context.thread_count()});
+      }
+    } catch (...) {
+      on_copied(false);
+      throw;
+    }
+    on_copied(true);
+  });
+  return taken;
+}
+
+bool StateWriter::TryWrite(Taken taken, const std::string& path, const Context& context,
+                           const SaveOptions& options) {
+  const Group group = context.group();
+  const int threads = context.thread_count();
+  StatePlan& plan = taken.copies.empty() ? *plan_ : *plan_with_copies_;
   WriteJob job{.file_count = plan.file_count(), .overwrite = options.overwrite};
   if (options.metadata) job.metadata = options.metadata(group);
-  std::vector<Replica> replicas;
   group.OnAll([&] {
     job.catalog = plan.catalog();
     job.shards = plan.Shards();
-    job.objects = OutgoingObjects(capture, group);
+    job.objects = OutgoingObjects(taken.objects, group);
+    job.copies = std::move(taken.copies);
     if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
-    for (size_t i = 0; i < capture.compared.size(); ++i) {
-      replicas.emplace_back(plan.compared()[i].replica).term = capture.compared[i];
-    }
   });
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
-    ShardWriter& writer = *writers.front();
-    WriteStored(writer, plan, capture, context.thread_count(), meter);
-    for (size_t item = 0; item < plan.stored().size(); ++item) {
-      const Replica& replica = plan.stored()[item].replica;
-      if (replica.holder_count > 1) replicas.emplace_back(replica).term = writer.TermOf(item);
-    }
+    WriteStored(*writers.front(), plan, taken.capture, threads, meter);
   };
-  job.check = [&] { CheckReplicasAgree(plan.catalog(), replicas, group); };
-  WriteCheckpoint(path, std::move(job), context);
+  job.may_commit = [&] {
+    if (taken.is_compared) return true;
+    const std::vector<Replica> replicas = ReplicasOf(plan, taken.capture, kAnySize, threads);
+    return ReplicasAgree(plan.catalog(), replicas, group) ||
+           FindDifferingCopies(plan.catalog(), replicas, group).empty();
+  };
+  const std::optional<CopyTable> copies = WriteCheckpoint(path, std::move(job), context);
+  if (copies) WarnOfNewCopies(*copies, path, context);
+  return copies.has_value();
 }
 
-void WriteState(std::unique_ptr<StatePlan>& plan, const StateDict& state, const std::string& path,
-                const Context& context, const SaveOptions& options) {
-  StatePlan::Update(plan, state, context.group());
-  Capture capture;
-  context.group().OnAll([&] {
-    if (state.device()) state.device()->OrderAfterCaller();
-    capture = CaptureState(*plan, state, PiecesOf(state), nullptr, context.thread_count());
-  });
-  WriteCapture(*plan, capture, path, context, options);
+void StateWriter::WarnOfNewCopies(const CopyTable& copies, const std::string& path,
+                                  const Context& context) {
+  std::vector<std::string> names = copies.Names();
+  std::erase_if(names, [&](const std::string& name) { return !warned_names_.insert(name).second; });
+  if (names.empty()) return;
+  context.Note(fmt::format(
+      "warning: {}: the ranks hold different copies of {}. All of them are saved, and each rank "
+      "gets its own back only on the same {} in the same layout.",
+      path, QuotedList(names), Counted(copies.rank_count, "rank")));
+}
+
+void StateWriter::Write(Taken taken, const std::string& path, const Context& context,
+                        const SaveOptions& options) {
+  if (!TryWrite(std::move(taken), path, context, options)) {
+    throw std::logic_error("replicas that may differ were not compared before the write");
+  }
+}
+
+void StateWriter::Save(const StateDict& state, const std::string& path, const Context& context,
+                       const SaveOptions& options) {
+  Plan(state, context.group());
+  const std::vector<TypedPiece> pieces = PiecesOf(state);
+  if (!plan_->keeps_copies()) {
+    Taken taken;
+    context.group().OnAll([&] {
+      if (state.device()) state.device()->OrderAfterCaller();
+      taken = {CaptureState(*plan_, state, pieces, {.threads = context.thread_count()}),
+               state.objects()};
+    });
+    return Write(std::move(taken), path, context, options);
+  }
+
+  // The write may have to be repeated, and the maker of metadata is called only once.
+  SaveOptions repeatable = options;
+  if (options.metadata) {
+    repeatable.metadata = [made = options.metadata(context.group())](const Group&) { return made; };
+  }
+  if (TryWrite(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable))
+    return;
+  expects_copies_ = true;
+  Write(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable);
 }
 
 }  // namespace shardkeep

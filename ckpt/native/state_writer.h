@@ -2,47 +2,65 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <map>
 #include <memory>
-#include <optional>
+#include <set>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "ckpt/context.h"
+#include "ckpt/model/copy_table.h"
 #include "ckpt/model/state_dict.h"
+#include "ckpt/native/capture.h"
 #include "ckpt/native/state_plan.h"
 #include "ckpt/save_options.h"
 
 namespace shardkeep {
 
-// All that a save takes from one rank's state.
-struct Capture {
-  struct Stored {
-    Piece piece;
-    bool is_on_device = false;
-    // The DigestTerm that the device has found, which the written bytes must have too.
-    std::optional<uint64_t> device_term;
+// Keeps its plans from one save to the next. All methods are collective.
+class StateWriter {
+ public:
+  // All that a save has taken from one rank's state.
+  struct Taken {
+    Capture capture;
+    std::map<std::string, StateDict::Object> objects;
+    CopyTable copies;          // The tensors whose replicas were found to differ.
+    bool is_compared = false;  // Whether all replicas have been compared already.
   };
 
-  std::vector<Stored> stored;      // For each of StatePlan::stored().
-  std::vector<uint64_t> compared;  // The DigestTerm of each of StatePlan::compared().
-  std::map<std::string, StateDict::Object> objects;
-  std::shared_ptr<DeviceMemory> device;
+  // Plans for `state`, unless the last plan still fits. It throws as StatePlan::Update does.
+  StatePlan& Plan(const StateDict& state, const Group& group,
+                  const std::exception_ptr& failure = nullptr);
+
+  // The first part of an asynchronous save, after Plan. `pieces` are those of `state`, or copies of
+  // them, and the state's device has been ordered after the caller. It calls `on_copied` once it
+  // no longer reads their memory, with false if the copy has failed, unless it throws before that
+  // on all ranks. What `on_copied` throws is thrown on all ranks.
+  Taken Take(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot& snapshot,
+             const Context& context, const std::function<void(bool is_whole)>& on_copied);
+
+  // The second part, which has the guarantees of Save.
+  void Write(Taken taken, const std::string& path, const Context& context,
+             const SaveOptions& options);
+
+  // A whole blocking save.
+  void Save(const StateDict& state, const std::string& path, const Context& context,
+            const SaveOptions& options);
+
+ private:
+  Taken CaptureAndCompare(const StateDict& state, std::span<const TypedPiece> pieces,
+                          Snapshot* snapshot, const Context& context);
+  // Returns false, with nothing committed, if the write showed replicas that may differ to do so.
+  bool TryWrite(Taken taken, const std::string& path, const Context& context,
+                const SaveOptions& options);
+  void WarnOfNewCopies(const CopyTable& copies, const std::string& path, const Context& context);
+
+  std::unique_ptr<StatePlan> plan_;
+  std::unique_ptr<StatePlan> plan_with_copies_;
+  bool expects_copies_ = false;  // True if replicas of tensors differed in the last save.
+  std::set<std::string> warned_names_;
 };
-
-// `pieces` are those of `state`, or copies of them. With a snapshot, the result does not depend on
-// their memory. Replicas that another rank stores are read but never copied. The state's
-// device has been ordered after the caller.
-Capture CaptureState(const StatePlan& plan, const StateDict& state,
-                     std::span<const TypedPiece> pieces, Snapshot* snapshot, int threads);
-
-// Collective. Has the guarantees of Save.
-void WriteCapture(StatePlan& plan, const Capture& capture, const std::string& path,
-                  const Context& context, const SaveOptions& options);
-
-// Collective. A whole blocking save, which reuses `plan` if it still fits.
-void WriteState(std::unique_ptr<StatePlan>& plan, const StateDict& state, const std::string& path,
-                const Context& context, const SaveOptions& options);
 
 }  // namespace shardkeep

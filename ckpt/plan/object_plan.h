@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "ckpt/model/copy_table.h"
 #include "ckpt/model/source.h"
+#include "ckpt/model/state_dict.h"
 
 namespace shardkeep {
 
@@ -18,13 +22,13 @@ struct ObjectOffer {
   bool per_rank = false;
   int64_t size_bytes = 0;
   uint64_t digest = 0;
-  bool may_differ = false;
+  Replicas replicas = Replicas::kCompare;
 
   bool operator==(const ObjectOffer&) const = default;
 
   template <typename Archive>
   void serialize(Archive& archive) {
-    archive(name, is_bytes, per_rank, size_bytes, digest, may_differ);
+    archive(name, is_bytes, per_rank, size_bytes, digest, replicas);
   }
 };
 
@@ -42,16 +46,19 @@ struct PlacedObject {
   ObjectOffer object;
   int rank = 0;            // Supplies the bytes.
   int64_t file = kNoFile;  // kNoFile means in the manifest.
+  std::optional<std::string>
+      copy_of;  // If it is one of several copies, the name that `rank` offered it by.
 
   template <typename Archive>
   void serialize(Archive& archive) {
-    archive(object, rank, file);
+    archive(object, rank, file, copy_of);
   }
 };
 
 struct ObjectPlan {
-  std::vector<PlacedObject> objects;  // Sorted by name.
-  int64_t file_count = 0;             // With those added for ranks that write only objects.
+  std::vector<PlacedObject> objects;          // Sorted by name.
+  int64_t file_count = 0;                     // With those added for ranks that write only objects.
+  std::map<std::string, CopyHolders> copies;  // Only rank 0 needs this, so it is not serialized.
 
   template <typename Archive>
   void serialize(Archive& archive) {
@@ -60,6 +67,7 @@ struct ObjectPlan {
 };
 
 // Small common objects go into the manifest, and the rest into the file of their lowest rank.
+// Of an object with Replicas::kKeepAll, each distinct copy is placed under its CopyName.
 // Throws Error (kInvalidArgument) if two ranks give one name different values, and may not.
 ObjectPlan PlanObjects(std::span<const RankObjects> ranks, int64_t file_count);
 

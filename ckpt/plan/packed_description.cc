@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ckpt/base/archive.h"
+#include "ckpt/model/copy_table.h"
 #include "ckpt/model/per_rank.h"
 
 namespace shardkeep {
@@ -20,7 +21,7 @@ PackedDescription Pack(const StateDict& state, int rank, int rank_count) {
   const RankDescription all = Describe(state, rank, rank_count);
   for (const auto& [info, replicas, box_list] : all.entries()) {
     const std::vector<Box>& boxes = all.box_lists()[box_list];
-    if (WithoutRank(info.name) != info.name) {
+    if (WithoutRank(info.name) != info.name || (IsFurtherCopyName(info.name) && !info.alias_of)) {
       per_rank.Add(info, boxes, replicas);
     } else {
       schema.Add(info, {}, replicas);

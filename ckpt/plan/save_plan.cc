@@ -17,10 +17,15 @@ std::string Summary(const TensorInfo& info) {
   return info.alias_of ? "an alias of " + Quoted(*info.alias_of) : FormatType(info);
 }
 
+bool HasReplicas(const Holdings& holdings) {
+  return std::ranges::any_of(holdings.cells,
+                             [](const Holdings::Cell& cell) { return cell.ranks.size() > 1; });
+}
+
 Runs ReplicaCounts(const Holdings& holdings, Replicas replicas) {
   Runs counts;
   for (const Holdings::Cell& cell : holdings.cells) {
-    counts.Append(replicas == Replicas::kCompare ? std::ssize(cell.ranks) : 1);
+    counts.Append(replicas == Replicas::kTakeFirst ? 1 : std::ssize(cell.ranks));
   }
   return counts;
 }
@@ -28,12 +33,13 @@ Runs ReplicaCounts(const Holdings& holdings, Replicas replicas) {
 }  // namespace
 
 std::string SavePlan::Serialize() const {
-  return Encode(catalog, file_ranks, replica_tables, replica_table_of);
+  return Encode(catalog, file_ranks, replica_tables, replica_table_of, keeps_copies);
 }
 
 SavePlan SavePlan::Parse(std::string_view bytes) {
   SavePlan plan;
-  Decode(bytes, plan.catalog, plan.file_ranks, plan.replica_tables, plan.replica_table_of);
+  Decode(bytes, plan.catalog, plan.file_ranks, plan.replica_tables, plan.replica_table_of,
+         plan.keeps_copies);
   return plan;
 }
 
@@ -153,7 +159,10 @@ SavePlan SavePlanner::Finish() const {
 
     const auto [table, is_new_table] =
         replica_tables.try_emplace({&holdings, tensor.replicas}, plan.replica_tables.size());
-    if (is_new_table) plan.replica_tables.push_back(ReplicaCounts(holdings, tensor.replicas));
+    if (is_new_table) {
+      plan.replica_tables.push_back(ReplicaCounts(holdings, tensor.replicas));
+      if (tensor.replicas == Replicas::kKeepAll && HasReplicas(holdings)) plan.keeps_copies = true;
+    }
     plan.replica_table_of.push_back(table->second);
     if (request_of.try_emplace(&tensor, requests.size()).second) {
       requests.push_back(

@@ -22,6 +22,7 @@ struct SavePlan {
   // Per cell, how many ranks hold replicas to compare; 1 if there is nothing to compare.
   std::vector<Runs> replica_tables;
   std::vector<uint64_t> replica_table_of;  // Per tensor.
+  bool keeps_copies = false;               // True if a tensor with Replicas::kKeepAll has replicas.
 
   std::string Serialize() const;
   static SavePlan Parse(std::string_view bytes);

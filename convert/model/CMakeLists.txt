@@ -1,5 +1,6 @@
 target_sources(shardkeep_convert PRIVATE
   containers.cc
+  copy_advice.cc
   model_view.cc
   optimizer_state.cc
   parameter_numbers.cc

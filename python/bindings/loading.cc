@@ -5,6 +5,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/load.h"
+#include "ckpt/native/own_copies.h"
+#include "convert/model/copy_advice.h"
 #include "convert/open_source.h"
 #include "convert/partiality.h"
 #include "convert/torch/nesting.h"
@@ -17,6 +19,8 @@ namespace shardkeep::python {
 namespace {
 
 using Names = std::vector<std::string>;
+
+constexpr const char* kTakeFirstKeyword = "take_first=";
 
 // The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
 // that would pass for whole tensors.
@@ -97,17 +101,35 @@ nb::bytearray ReadBytes(const Opened& opened, const std::string& name) {
 }
 
 void InitLoadOptions(LoadOptions* options, bool strict, Names include, Names exclude,
-                     const Renames& rename, bool cast) {
-  new (options)
-      LoadOptions{strict, std::move(include), std::move(exclude), PrefixChanges(rename), cast};
+                     const Renames& rename, bool cast, Names take_first) {
+  new (options) LoadOptions{strict, std::move(include),   std::move(exclude), PrefixChanges(rename),
+                            cast,   std::move(take_first)};
 }
 
 }  // namespace
+
+Opened ForLoad(const Opened& opened, const Session& session, const LoadOptions& options) {
+  CopyChoice choice = ChoiceForLoad(options, session.context().group());
+  choice.advice = CopyAdvice(kTakeFirstKeyword);
+  return {session, ChooseCopies(opened.source, std::move(choice))};
+}
 
 void BindLoading(nb::module_& module) {
   nb::class_<Opened>(module, "Source")
       .def_prop_ro("path", [](const Opened& opened) { return ToText(opened.source->path()); })
       .def_prop_ro("format", [](const Opened& opened) { return opened.source->contents().format; })
+      .def_prop_ro("has_copies",
+                   [](const Opened& opened) { return !CopyTableOf(*opened.source).empty(); })
+      .def("for_load", ForLoad)
+      .def("with_first_copies",
+           [](const Opened& opened, Names patterns) {
+             return Opened{opened.session,
+                           ChooseCopies(opened.source, {.take_first = std::move(patterns),
+                                                        .advice = CopyAdvice(kTakeFirstKeyword)})};
+           })
+      .def(
+          "with_every_copy",
+          [](const Opened& opened) { return Opened{opened.session, WithEveryCopy(opened.source)}; })
       .def("tensors", ListTensors)
       .def("objects", ListObjects)
       .def("nest", Nest)

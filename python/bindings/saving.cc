@@ -13,6 +13,7 @@
 #include "ckpt/saver.h"
 #include "convert/torch/nesting.h"
 #include "python/bindings/calls.h"
+#include "python/bindings/loading.h"
 #include "python/bindings/opened.h"
 #include "python/bindings/state.h"
 #include "python/bindings/values.h"
@@ -84,15 +85,25 @@ class Writer {
     Released([&] { call(options); });
   }
 
-  // With `copy_at_once`, all other tensors are copied in the background.
+  // With `copy_at_once`, all other tensors are copied in the background. `find_changed` is None or
+  // a function, which the caller keeps alive until the save has ended.
   template <typename Call>
   void SaveAsync(nb::handle tree, bool overwrite,
-                 const std::optional<std::vector<std::string>>& copy_at_once, Call call) {
+                 const std::optional<std::vector<std::string>>& copy_at_once,
+                 nb::handle find_changed, Call call) {
     AsyncSaveOptions options{.overwrite = overwrite, .metadata = NestingMetadata(tree)};
     if (copy_at_once) {
       options.background_copy = true;
       options.copy_at_once = [names = std::set(copy_at_once->begin(), copy_at_once->end())](
                                  const std::string& name) { return names.contains(name); };
+    }
+    if (!find_changed.is_none()) {
+      options.find_changed = [find_changed] {
+        std::optional<std::string> name;
+        CallPython(ErrorKind::kInvalidArgument,
+                   [&] { name = nb::cast<std::optional<std::string>>(find_changed()); });
+        return name;
+      };
     }
     Released([&] { last_ = call(options); });
     has_new_handle_ = true;
@@ -126,20 +137,22 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
     }
   };
   const auto start = [](Self& self, const Target& target, const State& state, nb::handle tree,
-                        bool overwrite, const std::optional<std::vector<std::string>>& at_once) {
+                        bool overwrite, const std::optional<std::vector<std::string>>& at_once,
+                        nb::handle find_changed) {
     if constexpr (kIsRun) {
-      self.SaveAsync(tree, overwrite, at_once,
+      self.SaveAsync(tree, overwrite, at_once, find_changed,
                      [&](auto& how) { return self.engine().SaveAsync(target, state.dict, how); });
     } else {
-      self.SaveAsync(tree, overwrite, at_once, [&, path = FromBytes(target)](auto& how) {
-        return self.engine().SaveAsync(state.dict, path, how);
-      });
+      self.SaveAsync(tree, overwrite, at_once, find_changed,
+                     [&, path = FromBytes(target)](auto& how) {
+                       return self.engine().SaveAsync(state.dict, path, how);
+                     });
     }
   };
   return nb::class_<Self>(module, name)
       .def("save", save, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a)
       .def("start", start, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a,
-           "copy_at_once"_a.none())
+           "copy_at_once"_a.none(), "find_changed"_a.none())
       .def("take_handle", &Self::TakeHandle)
       .def("wait", [](Self& self) { Released([&] { self.engine().Wait(); }); });
 }
@@ -147,14 +160,14 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
 // `describe` gives the State for a step's Source, and keeps it alive.
 nb::object Resume(Writer<RunManager>& run, const nb::callable& describe,
                   const LoadOptions& options) {
-  const auto state_for = [&](const SourcePtr& source) -> StateDict& {
+  const auto request_for = [&](const SourcePtr& source) {
+    const Opened opened = ForLoad({run.session(), source}, run.session(), options);
     State* state = nullptr;
-    CallPython(ErrorKind::kInvalidArgument,
-               [&] { state = nb::cast<State*>(describe(Opened{run.session(), source})); });
-    return state->dict;
+    CallPython(ErrorKind::kInvalidArgument, [&] { state = nb::cast<State*>(describe(opened)); });
+    return RunManager::Request{&state->dict, opened.source};
   };
   std::optional<Resumed> resumed;
-  Released([&] { resumed = run.engine().ResumeWith(state_for, options); });
+  Released([&] { resumed = run.engine().ResumeThrough(request_for, options); });
   if (!resumed) return nb::none();
   return nb::make_tuple(resumed->step, resumed->report.missing, resumed->report.unexpected);
 }

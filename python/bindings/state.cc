@@ -15,7 +15,7 @@ using namespace nb::literals;
 constexpr int kPinnedHostDevice = 3;  // DLPack's kDLCUDAHost.
 
 Replicas ReplicasFor(bool take_first) {
-  return take_first ? Replicas::kTakeFirst : Replicas::kCompare;
+  return take_first ? Replicas::kTakeFirst : Replicas::kKeepAll;
 }
 
 // The whole array, counted in elements of `dtype`. Python counts F4 in pairs, as torch does.

@@ -81,7 +81,8 @@ ConvertOptions ToConvertOptions(const nb::dict& given) {
                          .dry_run = nb::cast<bool>(given["dry_run"]),
                          .master_weights = nb::cast<bool>(given["master_weights"]),
                          .keep_dtype = nb::cast<Names>(given["keep_dtype"]),
-                         .allow_incomplete = nb::cast<bool>(given["allow_incomplete"])};
+                         .allow_incomplete = nb::cast<bool>(given["allow_incomplete"]),
+                         .take_first = nb::cast<Names>(given["take_first"])};
   if (const auto format = text("to")) options.format = ParseFormat(*format);
   if (const auto layout = text("layout")) options.layout = ParseLayout(*layout);
   if (const auto names = text("names")) options.naming = ParseNaming(*names, "names");

@@ -95,10 +95,13 @@ def _select(shape: Dims, index: tuple[Any, ...]) -> tuple[Dims, Dims, tuple[Any,
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Flat names, each to a LazyTensor or to an object's value. It is safe from any thread."""
+    """Flat names, each to a LazyTensor or to an object's value. It is safe from any thread.
+
+    The copies of a value that differed between ranks have names of their own, such as "loss@copy1".
+    """
 
     def __init__(self, source: _core.Source) -> None:
-        self._stored = Stored(source, use_torch=False)
+        self._stored = Stored(source.with_every_copy(), use_torch=False)
         self.path = source.path  # Of the step, if a run was given.
         self.format = source.format
 

@@ -1,11 +1,11 @@
-"""Values that may be a rank's own: generators, and buffers that DDP does not make equal.
+"""Values whose copies can count as equal although their bytes are not.
 
-The ranks compare checksums before the save. A value whose copies are equal is stored once, and
-loads on any number of ranks. Otherwise each rank's copy is stored. If two different copies have one
-checksum, the engine's own comparison fails the save.
+Generators may be on different devices, and DDP overwrites a buffer with that of the first rank in
+its group. So the ranks compare hashes of what matters before the save. A value whose copies are
+equal is stored once, and loads on any number of ranks. Otherwise every copy is stored.
 """
 
-import zlib
+import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ class Place(NamedTuple):
 def offer(value: Any, place: Place | None) -> str:
     """Returns what this rank tells the others about its copy."""
     checksum = _checksum(value if _arrays.is_array(value) else _generators.content_of(value))
-    return f"{checksum}" if place is None else f"{checksum} {place.group} {place.rank}"
+    return checksum if place is None else f"{checksum} {place.group} {place.rank}"
 
 
 def deciding(offers: list[str]) -> list[str]:
@@ -43,15 +43,22 @@ def differ(offers: list[str]) -> bool:
     return len({each.split()[0] for each in offers}) > 1
 
 
-def _checksum(value: Any) -> int:
+def _hash(*parts: Any) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:32]
+
+
+def _checksum(value: Any) -> str:
     if _arrays.is_torch(value):
         value = _arrays.torch_side().to_numpy(value.detach().cpu())
     if isinstance(value, np.ndarray):
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-        return zlib.crc32(data.data, zlib.crc32(repr(value.shape).encode()))
+        return _hash(repr(value.shape).encode(), data.data)
     if isinstance(value, dict):
         # The ranks' generators may be on different devices and still be equal.
         value = [item for key, item in value.items() if key != "call"]
     if isinstance(value, list | tuple):
         value = [item if isinstance(item, int) else _checksum(item) for item in value]
-    return zlib.crc32(repr(value).encode())
+    return _hash(repr(value).encode())

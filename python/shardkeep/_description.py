@@ -7,6 +7,18 @@ from shardkeep._errors import Error, about
 from shardkeep._layout import Local
 
 
+class ChangeWatch(list[tuple[str, Any, int]]):
+    """Torch's tensors with their names and their counts of changes in place."""
+
+    def add(self, name: str, tensor: Any) -> None:
+        if _arrays.is_torch(tensor) and not tensor.is_inference():
+            self.append((name, tensor, tensor._version))
+
+    def __call__(self) -> str | None:
+        """Returns the name of a tensor that has been changed since it was added."""
+        return next((name for name, tensor, version in self if tensor._version != version), None)
+
+
 class Description:
     """What one rank saves or loads. Memory that the engine cannot reach is staged on the host."""
 
@@ -14,13 +26,15 @@ class Description:
         self.core = _core.State()
         self.tree: Any = None  # The state's containers; a leaf is True for a NumPy array.
         self.changing: list[str] = []  # Tensors that a forward pass may write to.
+        self.watch = ChangeWatch()  # Tensors that are left to a background copy.
         self._loading = loading
         self._arrays: list[Any] = []
         self._staged: list[tuple[Local, Any]] = []
 
     def add_tensor(
         self, name: str, local: Local, *, per_rank: bool = False, take_first: bool = False
-    ) -> None:
+    ) -> bool:
+        """Returns whether the engine gets the tensor's own memory, and not a staged copy."""
         memory, is_staged = None, False
         try:
             dtype = _arrays.dtype_name(local.array)
@@ -34,6 +48,7 @@ class Description:
         self.core.add_tensor(
             name, dtype, local.shape, memory, local.parts, per_rank, take_first, is_staged
         )
+        return memory is not None and not is_staged
 
     def set_object(
         self, name: str, value: object = None, *, per_rank: bool = False, take_first: bool = False

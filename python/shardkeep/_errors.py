@@ -91,13 +91,8 @@ _KINDS = (
 )
 
 
-_OWN_COPIES = "wrap the value in PerRank, or the whole optimizer or module that holds it"
 # The engine's advice, as it is spelled here. An option that loses state is named with its cost.
 _ADVICE = {
-    "if they differ by design, ask to take the first": f"if they differ by design, {_OWN_COPIES}",
-    "Make them agree, declare it per rank, or ask to take the first": (
-        f"Make them agree, or {_OWN_COPIES}"
-    ),
     "Correct, rename or exclude them, or turn strict loading off": (
         "Correct or rename them. Only if they are meant to stay unloaded, exclude them or give "
         "strict=False"
@@ -114,8 +109,6 @@ _ADVICE = {
     "allow a cast": "give cast=True, which rounds the values if the requested dtype is narrower",
 }
 _ADVICE_PATTERN = re.compile(f"({'|'.join(_ADVICE)})(?=[.,])")
-# Only a plain value outside any object or container, such as a loss, is surely no optimizer's.
-_TOP_LEVEL_VALUE_DIFFERS = re.compile(r"object '(?![^']*opt)[^'.]*' differs between")
 
 
 def from_engine(kind: int | None, message: bytes) -> Error:
@@ -123,10 +116,7 @@ def from_engine(kind: int | None, message: bytes) -> Error:
     text = message.decode(errors="backslashreplace")
     if kind is None:
         return Error(text)
-    advised = _ADVICE_PATTERN.sub(lambda match: _ADVICE[match[1]], text)
-    if advised != text and _TOP_LEVEL_VALUE_DIFFERS.search(text):
-        advised += " If training does not depend on it, take_first= stores one rank's value only."
-    return _KINDS[kind](advised)
+    return _KINDS[kind](_ADVICE_PATTERN.sub(lambda match: _ADVICE[match[1]], text))
 
 
 def to_engine(error: BaseException) -> tuple[int | None, bytes]:

@@ -1,5 +1,6 @@
 """From a nested state to the description of a save."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Set
 from typing import Any
 
@@ -38,7 +39,7 @@ class Flattener:
         # What this rank tells the others about values that may be its own. See `add_copies`.
         self.offers: dict[str, list[str]] = {}
         self._undecided: dict[str, Any] = {}
-        self._places: dict[str, _copies.Place | None] = {}
+        self._places: dict[str, _copies.Place] = {}
         self._rngs: list[tuple[Name, _generators.Rng]] = []
         self._size = len(members) or 1
         self._take_first = take_first
@@ -49,6 +50,7 @@ class Flattener:
         self._names: set[str] = set()
         self._first_names: dict[Hashable, str] = {}
         self._from_first_rank: set[str] = set()
+        self._buffers: set[str] = set()
         self._depth = 0
         self.description.tree = self._add(None, state, False)
         # These come last, since another object's state_dict() may draw random numbers.
@@ -57,15 +59,15 @@ class Flattener:
         self.description.await_devices()
 
     def add_copies(self, united: dict[str, list[str]]) -> None:
-        """Adds the values in `offers`, given all ranks' offers: once if equal, else per rank."""
+        """Adds the values in `offers`, given all ranks' offers."""
         for name, value in self._undecided.items():
             key = _copies.KEY_PREFIX + name
             deciding = _copies.deciding(united[key])
-            per_rank = _copies.differ(deciding)
+            differ = _copies.differ(deciding)
             if not _arrays.is_array(value):
-                self.description.set_object(name, value, per_rank=per_rank)
-            elif per_rank or self.offers[key][0] in deciding:
-                self._add_tensor(name, value, per_rank)
+                self.description.set_object(name, value, per_rank=differ, take_first=not differ)
+            elif differ or self.offers[key][0] in deciding:
+                self._add_tensor(name, value, False)
         self.description.await_devices()
 
     def _defer(self, name: str, value: Any) -> bool:
@@ -151,7 +153,7 @@ class Flattener:
     def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:
         state = self._modules.state_of(module)
         if self._lists_buffers:
-            self.description.changing += (_nesting.child(name, key) for key in state.buffer_names())
+            self._buffers.update(_nesting.child(name, key) for key in state.buffer_names())
         everywhere, others = state.replicated_buffers()
         self._from_first_rank.update(_nesting.child(name, key) for key in everywhere)
         self._places.update((_nesting.child(name, key), place) for key, place in others.items())
@@ -166,10 +168,23 @@ class Flattener:
             self.description.core.add_alias(name, first)
         else:
             take_first = self._takes_first(name)
-            self.description.add_tensor(name, local, per_rank=per_rank, take_first=take_first)
-            if self._lists_buffers and local.array.nbytes <= _LIKELY_BUFFER_BYTES:
-                self.description.changing.append(name)
+            is_live = self.description.add_tensor(
+                name, local, per_rank=per_rank, take_first=take_first
+            )
+            if self._lists_buffers and is_live:
+                self._plan_background_copy(name, value, local.array)
         return isinstance(local.array, np.ndarray)
+
+    def _plan_background_copy(self, name: str, value: Any, local: Any) -> None:
+        # A buffer of a tensor subclass is stored as the tensors inside it, below its own name.
+        owners = itertools.accumulate(name.split("."), "{}.{}".format)
+        if local.nbytes <= _LIKELY_BUFFER_BYTES or not self._buffers.isdisjoint(owners):
+            self.description.changing.append(name)
+            return
+        # A DTensor and its local shard each count their own changes.
+        self.description.watch.add(name, local)
+        if value is not local:
+            self.description.watch.add(name, value)
 
     def _takes_first(self, name: str) -> bool:
         return name in self._from_first_rank or (

@@ -26,6 +26,7 @@ def load(
     *,
     include: Patterns = ...,
     exclude: Patterns = ...,
+    take_first: Patterns = ...,
     framework: _Framework | None = ...,
     threads: int = ...,
 ) -> Any: ...
@@ -41,6 +42,7 @@ def load(
     exclude: Patterns = ...,
     rename: Mapping[str, str] | None = ...,
     cast: bool = ...,
+    take_first: Patterns = ...,
     process_group: Any = ...,
     timeout: float = ...,
     threads: int = ...,
@@ -56,6 +58,7 @@ def load(  # type: ignore[misc]
     exclude: Patterns = (),
     rename: Mapping[str, str] | None = None,
     cast: bool = False,
+    take_first: Patterns = (),
     framework: _Framework | None = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -73,29 +76,34 @@ def load(  # type: ignore[misc]
         exclude: Patterns of names to leave as they are.
         rename: From prefixes of stored names to those of the state's.
         cast: Let float16, bfloat16, float32 and float64 load into each other.
+        take_first: Patterns of names whose values differed between the ranks that saved them. If
+            the ranks cannot each get their own back, because their number or the layout has
+            changed, all get the lowest rank's. Without a matching pattern that is an error.
         framework: Whose tensors `load(path)` returns; by default torch's, if it is installed.
     """
     if state is None or path is None:
         given = state if path is None else path
         if not _arguments.is_path(given) or rename or cast or framework not in _FRAMEWORKS:
             raise InvalidArgumentError(
-                "call load(state, path); or load(path), which takes include, exclude, and 'torch' "
-                "or 'numpy' as its framework."
+                "call load(state, path); or load(path), which takes include, exclude, take_first, "
+                "and 'torch' or 'numpy' as its framework."
             )
         wanted = _arguments.patterns(include)
         source = _session.alone(threads).open(_arguments.absolute(given))
+        source = source.with_first_copies(_arguments.patterns(take_first))
         stored = Stored(source, _FRAMEWORKS[framework])
-        return read_whole(stored, load_options(strict, wanted, exclude, None, False), wanted)
+        return read_whole(stored, load_options(strict, wanted, exclude), wanted)
 
     session = _session.of(process_group, timeout, threads)
     with session.exclusive(), _collector.paused():
         where, options = session.together(
             lambda: (
                 _arguments.absolute(path),
-                load_options(strict, include, exclude, rename, cast),
+                load_options(strict, include, exclude, rename, cast, take_first),
             )
         )
-        return _load_into(state, session.open(where), options, session)
+        source = session.open(where).for_load(session.core, options)
+        return _load_into(state, source, options, session)
 
 
 def _load_into(
@@ -141,10 +149,21 @@ def explaining_mismatches() -> Iterator[None]:
 
 
 def load_options(
-    strict: bool, include: Patterns, exclude: Patterns, rename: Mapping[str, str] | None, cast: bool
+    strict: bool,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    cast: bool = False,
+    take_first: Patterns = (),
 ) -> Options:
     selection = _arguments.patterns(include), _arguments.patterns(exclude)
-    options = Options(bool(strict), *selection, list((rename or {}).items()), bool(cast))
+    options = Options(
+        bool(strict),
+        *selection,
+        list((rename or {}).items()),
+        bool(cast),
+        _arguments.patterns(take_first),
+    )
     options.strict = bool(strict)
     options.cast = bool(cast)
     options.renames = bool(rename)

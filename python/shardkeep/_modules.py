@@ -69,15 +69,15 @@ class ModuleState:
         buffers = self.module.named_buffers(remove_duplicate=False)
         return [self.plain_name(name) for name, _ in buffers]
 
-    def replicated_buffers(self) -> tuple[list[str], dict[str, Place | None]]:
-        """Returns the buffers below DistributedDataParallel, in two parts.
+    def replicated_buffers(self) -> tuple[list[str], dict[str, Place]]:
+        """Returns the buffers that DistributedDataParallel broadcasts, in two parts.
 
         The first are those that it replaces on all ranks with the first rank's. The others have
-        this rank's place in the smaller group in which it does so, or None if it leaves them alone.
+        this rank's place in the smaller group in which it does so.
         """
         torch = sys.modules["torch"]
         everywhere: list[str] = []
-        others: dict[str, Place | None] = {}
+        others: dict[str, Place] = {}
         for wrapped, wrapper in self._parallel.items():
             if not isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
                 continue
@@ -92,8 +92,8 @@ class ModuleState:
             for key, buffer in wrapper.module.named_buffers(wrapped, remove_duplicate=False):
                 if id(buffer) in broadcast and spans_job:
                     everywhere.append(self.plain_name(key))
-                elif is_plain_tensor(buffer):
-                    others[self.plain_name(key)] = place if id(buffer) in broadcast else None
+                elif id(buffer) in broadcast and is_plain_tensor(buffer):
+                    others[self.plain_name(key)] = place
         return everywhere, others
 
     def tied_names(self) -> dict[str, list[str]]:

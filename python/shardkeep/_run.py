@@ -97,6 +97,7 @@ class Run:
         exclude: Patterns = (),
         rename: Mapping[str, str] | None = None,
         cast: bool = False,
+        take_first: Patterns = (),
     ) -> int | None:
         """Loads the newest step that is complete and intact, as `load` does, and returns it.
 
@@ -119,7 +120,9 @@ class Run:
 
         with session.exclusive(), contextlib.ExitStack() as stack:
             self._writer.settle()
-            options = session.together(lambda: load_options(strict, include, exclude, rename, cast))
+            options = session.together(
+                lambda: load_options(strict, include, exclude, rename, cast, take_first)
+            )
             await_copies()
             await_saves_to(self._directory)
             session.together(self._check_directory)

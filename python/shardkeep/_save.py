@@ -32,8 +32,8 @@ def save(
         state: Nested dicts, lists and tuples of tensors, DTensors, NumPy arrays, plain values,
             `Sharded`, `PerRank`, and objects with `state_dict` and `load_state_dict`.
         overwrite: Replace the checkpoint at the path: ours, or a single file such as torch.save's.
-        take_first: Patterns of the names whose replicas differ by design. The lowest rank's is
-            stored, and the others are lost. All other replicas must be equal.
+        take_first: Patterns of names of which only the lowest rank's copy is stored, and the others
+            are lost. Of any other value that differs between ranks, each distinct copy is stored.
         process_group: The ranks that take part; by default all. See also `ALONE`.
         timeout: The longest wait for another rank, in seconds.
         threads: For copying and writing; 0 chooses.
@@ -68,6 +68,7 @@ def async_save(
         background_copy: Return before the copy is made. Tensors must then stay as they are until
             `SaveHandle.wait_until_copied` returns, but for those of up to 64 KiB and the buffers of
             modules that are given as objects. A torch optimizer waits by itself before it steps.
+            A tensor that is seen to have changed too early fails the save.
     """
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():

@@ -114,12 +114,13 @@ class Writer(Generic[_Target]):
         background_copy: bool,
     ) -> SaveHandle:
         at_once = description.changing if background_copy else None
+        watch = description.watch or None
         if background_copy and "torch" in sys.modules:
             _make_optimizers_wait()
         if self._channel is not None and self._background is not None:
             self._background.timeout = self._channel.timeout
         try:
-            self._core.start(target, description.core, description.tree, overwrite, at_once)
+            self._core.start(target, description.core, description.tree, overwrite, at_once, watch)
         finally:
             if self._channel is not None and self._background is None:
                 self._background = self._channel.take_duplicate()

@@ -23,13 +23,15 @@ from torch.distributed.checkpoint.planner import (
     LoadItemType,
     LoadPlan,
     LoadPlanner,
+    ReadItem,
     SavePlan,
     SavePlanner,
+    WriteItem,
 )
 from torch.futures import Future
 
 from shardkeep import _arguments, _arrays, _core, _nesting, _session, _steps, _tensors
-from shardkeep._arguments import PathLike
+from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, ReplacedError, UnsupportedError
 from shardkeep._layout import Local, box_at
@@ -50,6 +52,17 @@ def _path_of(given: PathLike | None) -> bytes:
     if given is None:
         raise InvalidArgumentError("no path was given, to the constructor or as checkpoint_id.")
     return _arguments.absolute(given)
+
+
+def _session_of(
+    adapter: object, size: int, group: Any, timeout: float, threads: int
+) -> _session.Session:
+    """Returns the session of the `size` ranks that DCP works with."""
+    # dcp.async_save saves from a thread, beside whatever the training thread does.
+    session = _session.of(ALONE if size == 1 else group, timeout, threads, type(adapter).__name__)
+    if session.size != size:
+        raise InvalidArgumentError(f"give {type(adapter).__name__} the process_group that DCP has.")
+    return session
 
 
 def _piece(name: str, tensor: torch.Tensor, shape: Any, offset: Any) -> Local:
@@ -103,6 +116,7 @@ class StorageWriter(storage.StorageWriter):
     ) -> None:
         self._path = path and _path_of(path)
         self._overwrite = overwrite
+        self._local_plan = SavePlan([])
         self._ranks = process_group, timeout, threads
 
     @classmethod
@@ -119,17 +133,14 @@ class StorageWriter(storage.StorageWriter):
             raise UnsupportedError("the ranks commit together, so use_collectives must stay on.")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._local_plan = plan
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
-        group, timeout, threads = self._ranks
-        # dcp.async_save calls this from a thread, beside whatever the training thread does.
-        session = _session.of(ALONE if plan.storage_data == 1 else group, timeout, threads, "dcp")
-        if session.size != plan.storage_data:
-            raise InvalidArgumentError("give StorageWriter the process_group that DCP has.")
+        session = _session_of(self, plan.storage_data, *self._ranks)
         with session.exclusive():
             description, results = session.together(lambda: self._describe(plan, planner))
             session.writer.save(_path_of(self._path), description, self._overwrite)
@@ -138,13 +149,24 @@ class StorageWriter(storage.StorageWriter):
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
         """The checkpoint has been committed by then."""
 
+    def _with_replicas(self, plan: SavePlan, planner: Any) -> list[WriteItem]:
+        """Returns the items of `plan`, and this rank's replicas that DCP has left to other ranks.
+
+        DCP chooses among replicas unseen, and the engine compares them.
+        """
+        local = self._local_plan
+        if not getattr(local, "usable", True):  # The planner has kept the last save's plan.
+            local = planner._cached_save_plan[planner._cached_plans_key]
+        return list({item.index: item for item in (*local.items, *plan.items)}.values())
+
     def _describe(
         self, plan: SavePlan, planner: Any
     ) -> tuple[Description, list[storage.WriteResult]]:
         _steps.refuse_link_to_step(_path_of(self._path))
         description = Description(loading=False)
         results = []
-        for item in plan.items:
+        assigned = {item.index for item in plan.items}
+        for item in self._with_replicas(plan, planner):
             name, size_bytes = item.index.fqn, 0
             if item.tensor_data is not None:
                 tensor = planner.resolve_data(item)
@@ -156,7 +178,8 @@ class StorageWriter(storage.StorageWriter):
             else:
                 pickled = io.BytesIO(planner.resolve_data(item).getvalue())
                 description.set_object(name, torch.load(pickled, weights_only=True))
-            results.append(storage.WriteResult(item.index, size_bytes, None))
+            if item.index in assigned:
+                results.append(storage.WriteResult(item.index, size_bytes, None))
         if isinstance(paths := getattr(planner, "mappings", None), dict) and paths:
             description.tree = _tree_of(paths)
         description.await_devices()
@@ -164,10 +187,27 @@ class StorageWriter(storage.StorageWriter):
 
 
 class StorageReader(storage.StorageReader):
-    """Reads any format that Shardkeep reads, with all the checks that it allows."""
+    """Reads any format that Shardkeep reads, with all the checks that it allows.
 
-    def __init__(self, path: PathLike | None = None, *, threads: int = 0) -> None:
+    Args:
+        take_first: As for `shardkeep.load`.
+        process_group: Needed only if DCP is given a group of fewer than all ranks, and the
+            checkpoint has values that differed between ranks.
+    """
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        take_first: Patterns = (),
+        process_group: Any = None,
+        timeout: float = _session.DEFAULT_TIMEOUT,
+        threads: int = 0,
+    ) -> None:
         self._path = path and _path_of(path)
+        # DCP checks the names, and casts as it loads.
+        self._options = load_options(False, cast=True, take_first=take_first)
+        self._ranks = process_group, timeout, threads
         self._threads = threads
         self._stored: Stored | None = None
 
@@ -211,27 +251,45 @@ class StorageReader(storage.StorageReader):
                 f"{os.fsdecode(_path_of(self._path))}: the ranks see different checkpoints here. "
                 "If it was being saved, load again."
             )
-        return plans
+        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._stored is not None
-        stored, description = self._stored, Description(loading=True)
-        targets = []
+        source = self._stored.source
+        session = _session.alone(self._threads)
+        if source.has_copies:  # Only all ranks together can tell whether each gets its own back.
+            session = _session_of(self, plan.storage_data, *self._ranks)
+        with session.exclusive():
+            description, targets = session.together(lambda: self._describe(plan, planner))
+            _core.load(
+                description.core, source.for_load(session.core, self._options), self._options
+            )
+        description.deliver()
+        for item, tensor in targets:
+            if tensor is not None:
+                planner.commit_tensor(item, tensor)
+                continue
+            pickled = io.BytesIO()
+            torch.save(description.core.object(item.storage_index.fqn, True), pickled)
+            pickled.seek(0)
+            planner.load_bytes(item, pickled)
+        return _finished(None)
+
+    def _describe(
+        self, plan: LoadPlan, planner: LoadPlanner
+    ) -> tuple[Description, list[tuple[ReadItem, torch.Tensor | None]]]:
+        """Returns the request, and each item with the tensor that it fills, if it is one."""
+        assert self._stored is not None
+        description = Description(loading=True)
+        targets: list[tuple[ReadItem, torch.Tensor | None]] = []
         for item in plan.items:
             name = item.storage_index.fqn
-            record = stored.entries[name].tensor
+            record = self._stored.entries[name].tensor
             if item.type == LoadItemType.BYTE_IO:
-                pickled = io.BytesIO()
-                torch.save(stored.read(stored.entries[name]), pickled)
-                pickled.seek(0)
-                planner.load_bytes(item, pickled)
+                description.set_object(name)
+                targets.append((item, None))
             elif record is not None:
                 targets.append((item, tensor := planner.resolve_tensor(item).detach()))
                 shape = _tensors.shape_of(record.dtype, record.shape)
                 description.add_tensor(name, _piece(name, tensor, shape, item.storage_offsets))
-        # DCP has checked the names, and casts as it loads.
-        _core.load(description.core, stored.source, load_options(False, (), (), None, cast=True))
-        description.deliver()
-        for item, tensor in targets:
-            planner.commit_tensor(item, tensor)
-        return _finished(None)
+        return description, targets

@@ -81,7 +81,7 @@ def load(
         source = session.open(session.together(lambda: _arguments.absolute(path)))
         description = Description(loading=True)
         finish = session.together(lambda: _ask(sharded_state_dict, Stored(source), description))
-        options = load_options(strict, (), (), None, cast)
+        options = load_options(strict, cast=cast)
         missing, unexpected = _core.load(description.core, source, options)
         if (missing or unexpected) and session.rank == 0:
             note(f"{source.path}: not stored: {missing}. Stored but not requested: {unexpected}.")

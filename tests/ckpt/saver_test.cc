@@ -181,6 +181,25 @@ TEST_F(SaverTest, BackgroundCopyWaitsForNoRankButTakesEarlyTensorsAtOnce) {
   EXPECT_EQ(Stored("running_mean"), "s");
 }
 
+TEST_F(SaverTest, TensorThatChangesBeforeItsBackgroundCopyFailsTheSave) {
+  const auto job = [&](const Context& context, int rank) {
+    std::vector<float> weights(1000, 1);
+    StateDict state;
+    state.Add(EvenSplit(Whole("weights", {2000}), 0, 2, rank), DType::kF32, weights.data());
+    Saver saver(context);
+    saver.Prepare(state);
+    // No copy can start in the background before this rank has come.
+    if (rank == 1) gate.Pass();
+    const SaveHandle handle = saver.SaveAsync(state, path, {.background_copy = true});
+    if (rank == 0) std::ranges::fill(weights, 2);
+    gate.Open();
+    handle.Wait();
+  };
+  EXPECT_TRUE(Says(RanksError(2, job, base), ErrorKind::kInvalidArgument,
+                   {"'weights' was changed before its background copy"}));
+  EXPECT_EQ(ErrorOf([&] { OpenCheckpoint(path); }).kind(), ErrorKind::kNotFound);
+}
+
 TEST_F(SaverTest, ExceptionDoesNotTakeTheTensorsFromUnderABackgroundCopy) {
   const auto job = [&](const Context& context, int rank) {
     Saver saver(context);

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SHARDKEEP_BUILD_DIR") or ROOT / "build/release").resolve() / "bin"
 FIXTURES = ROOT.parent / "shared/fixtures"
 FORMAT_V1 = ROOT / "tests/data/format-v1"
+FORMAT_V1_COPIES = ROOT / "tests/data/format-v1-copies"
 
 SAFETENSORS_CASES = ["safetensors_dtypes", "safetensors_rare_dtypes"]
 HF_CASES = ["hf_gpt2", "hf_llama_gqa", "hf_t5", "hf_esm_rotary"]

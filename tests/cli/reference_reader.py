@@ -84,6 +84,7 @@ class Checkpoint:
     tensors: dict
     objects: dict
     metadata: dict
+    copies: tuple | None
 
 
 class Decoder:
@@ -220,8 +221,26 @@ def stretches(box, shape):
 def manifest_body(data):
     check(data[:8] == b"\x89SHKEEP\n", "no manifest")
     check(data[-8:] == struct.pack("<Q", crc64(data[:-8])), "the manifest's CRC")
-    check(struct.unpack("<IIQ", data[8:24]) == (1, 0, len(data) - 32), "the manifest's envelope")
-    return data[24:-8]
+    version, features, length = struct.unpack("<IIQ", data[8:24])
+    check((version, length) == (1, len(data) - 32) and features <= 1, "the manifest's envelope")
+    return data[24:-8], features
+
+
+def read_copies(data):
+    """Returns the number of ranks, and the ranks of each copy of the tensors' boxes and objects."""
+    table = open_archive(data)
+
+    def holders():
+        return table.list(table.runs)
+
+    def boxes():
+        return dict(table.list(lambda: (Box(table.dims(), table.dims()), holders())))
+
+    ranks = table.i64()
+    tensors = dict(table.list(lambda: (table.text(), boxes())))
+    objects = dict(table.list(lambda: (table.text(), holders())))
+    table.finish()
+    return ranks, tensors, objects
 
 
 def read_shard(directory, save_id, number, size, index_size, index_crc):
@@ -293,12 +312,14 @@ def read_object(record, place, shards):
 
 def read(directory):
     directory = Path(directory)
-    body = open_archive(manifest_body((directory / "manifest").read_bytes()))
+    archive, features = manifest_body((directory / "manifest").read_bytes())
+    body = open_archive(archive)
     save_id = body.u64()
     files = body.list(lambda: (body.i64(), body.i64(), body.u64()))
     cuts, owners = body.list(body.cut), body.list(body.runs)
     tensors, objects = body.list(body.tensor), body.list(body.object)
-    metadata, _extensions = body.map(), body.map()
+    metadata, extensions = body.map(), dict(body.list(lambda: (body.text(), body.string())))
+    check(("copies" in extensions) == (features == 1), "the feature bit of copies")
     body.finish()
     check_ascending([tensor.name.encode() for tensor in tensors], "tensors")
     check_ascending([record[0].encode() for record in objects], "objects")
@@ -316,4 +337,5 @@ def read(directory):
         {tensor.name: tensor for tensor in tensors},
         {record[0]: read_object(record, place, shards) for place, record in enumerate(objects)},
         metadata,
+        read_copies(extensions["copies"]) if features else None,
     )

@@ -26,7 +26,7 @@ from checkpoints import (
     write_hf,
     write_safetensors,
 )
-from harness import CASES, FORMAT_V1, fixture, refused, report, shardkeep
+from harness import CASES, FORMAT_V1, FORMAT_V1_COPIES, fixture, refused, report, shardkeep
 from reference_reader import DTYPE_BITS, Box, Tagged, crc64
 
 
@@ -135,6 +135,20 @@ def test_version_1_reads_as_the_format_page_says():
     tensors = assert_readers_agree(FORMAT_V1).tensors.values()
     assert {each.dtype for each in tensors} == set(DTYPE_BITS)
     assert any(each.alias_of != -1 for each in tensors)
+
+
+def test_copies_read_as_the_format_page_says():
+    checkpoint = assert_readers_agree(FORMAT_V1_COPIES)
+    assert checkpoint.copies == (
+        4,
+        {"gain": {Box((2,), (2,)): [[1], [3]]}},
+        {"seen": [[0, 1, 2], [3]]},
+    )
+    assert {name: tensor.data for name, tensor in checkpoint.tensors.items()} == {
+        "gain@copy0": struct.pack("<4f", 1, 1, 2, 2),
+        "gain@copy1": struct.pack("<2f", 2.5, 2.5),
+    }
+    assert checkpoint.objects == {"seen@copy0": 0, "seen@copy1": 1, "step": 7}
 
 
 def test_version_1_verifies_and_reshards_without_loss():

@@ -305,13 +305,11 @@ def own_state(rank):
     optimizer = torch.optim.SGD([weight := nn.Parameter(torch.ones(1))], 0.1, momentum=0.9)
     weight.grad = torch.full([1], float(rank))
     optimizer.step()
-    with pytest.raises(shardkeep.InvalidArgumentError, match="PerRank") as caught:
-        shardkeep.save({"sgd": optimizer}, "optimizer")
-    assert "take_first" not in str(caught.value)
-    shardkeep.save({"sgd": shardkeep.PerRank(optimizer)}, "optimizer")
-    fresh = torch.optim.SGD([weight], 0.1)
-    shardkeep.load({"sgd": shardkeep.PerRank(fresh)}, "optimizer")
-    assert fresh.state[weight]["momentum_buffer"] == rank
+    for wrap in [shardkeep.PerRank, lambda each: each]:
+        shardkeep.save({"sgd": wrap(optimizer)}, "optimizer", overwrite=True)
+        fresh = torch.optim.SGD([weight], 0.1)
+        shardkeep.load({"sgd": wrap(fresh)}, "optimizer")
+        assert fresh.state[weight]["momentum_buffer"] == rank
 
 
 def test_each_rank_gets_what_is_its_own():

@@ -75,13 +75,13 @@ def values_that_differ(rank):
         del state["log"]
         torch.save({"old": 1}, "saved")
     dist.barrier()
-    with pytest.raises(ValueError, match=r"'log' differs.*PerRank.*take_first="):
-        shardkeep.save(state, "saved", overwrite=True, take_first="loss")
+    with pytest.raises(ValueError, match="'log' differs"):
+        shardkeep.save(state, "saved", overwrite=True, take_first="log" if rank == 1 else ())
     shardkeep.save(state, "saved", overwrite=True, take_first=["loss", "log"])
     assert shardkeep.load("saved", include="lo*") == {"loss": 0, "log": b"\1" * 10**5}
 
 
-def test_values_that_differ_are_an_error_unless_the_first_is_asked_for():
+def test_only_the_first_copy_is_saved_if_all_ranks_ask_for_that():
     on_ranks(3, values_that_differ)
 
 

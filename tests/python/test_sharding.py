@@ -119,17 +119,13 @@ def test_pieces_by_hand_and_values_by_rank():
 
 
 def replicas(rank):
-    with pytest.raises(shardkeep.InvalidArgumentError, match="'w' has replicas that differ"):
-        shardkeep.save({"w": torch.full([2], rank)}, "saved")
-    with pytest.raises(shardkeep.InvalidArgumentError, match="'step' differs"):
-        shardkeep.save({"step": rank}, "saved")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
     model(torch.randn(3, 2) + rank)
     shardkeep.save({"w": torch.full([2], rank), "model": model}, "saved", take_first="w")
     return exact(model.module.running_mean)
 
 
-def test_replicas_must_agree_unless_they_differ_by_design():
+def test_one_copy_is_saved_if_it_is_asked_for_or_ddp_broadcasts_it():
     means = on_ranks(2, replicas)
     whole = shardkeep.load("saved")
     assert exact(whole["model"]["running_mean"]) == means[0] != means[1]

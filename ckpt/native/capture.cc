@@ -1,0 +1,82 @@
+#include "ckpt/native/capture.h"
+
+#include <utility>
+
+#include "ckpt/base/parallel.h"
+#include "ckpt/device/device_terms.h"
+#include "ckpt/digest/digest_term.h"
+
+namespace shardkeep {
+
+Capture CaptureState(const StatePlan& plan, const StateDict& state,
+                     std::span<const TypedPiece> pieces, const CaptureOptions& options) {
+  Capture capture{.device = state.device()};
+  const auto compared =
+      std::span(plan.compared()).first(options.compares ? plan.compared().size() : 0);
+  DeviceTerms device_terms;
+  for (const auto list : {std::span(plan.stored()), compared}) {
+    for (const StatePlan::Held& held : list)
+      device_terms.Add(plan.TensorOf(held), pieces[held.piece]);
+  }
+  device_terms.Start();
+
+  const std::vector<TypedPiece> stored = plan.SelectStored(pieces);
+  std::vector<Snapshot::Term> terms(stored.size());
+  std::vector<Piece> copies;
+  if (options.snapshot != nullptr) {
+    // These are compared before the tensors may change, and the copy reads them anyway.
+    for (size_t i = 0; i < stored.size() && options.compares && plan.keeps_copies(); ++i) {
+      const StatePlan::Held& held = plan.stored()[i];
+      const bool is_host_copy = stored[i].device == nullptr && !stored[i].is_snapshot;
+      if (is_host_copy && held.replica.holder_count > 1) terms[i].tensor = &plan.TensorOf(held);
+    }
+    copies = options.snapshot->Take(stored, options.threads, terms);
+  }
+  device_terms.Wait();
+  for (size_t i = 0; i < stored.size(); ++i) {
+    const bool is_copied = options.snapshot != nullptr && !stored[i].is_snapshot;
+    Capture::Stored& entry = capture.stored.emplace_back();
+    entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
+    entry.is_on_device = stored[i].device != nullptr && !is_copied;
+    entry.device_term = device_terms.Of(stored[i]);
+    entry.term = terms[i].tensor != nullptr ? terms[i].value : entry.device_term;
+  }
+
+  capture.compared.resize(compared.size());
+  ParallelFor(std::ssize(compared), options.threads, [&](int64_t i) {
+    const TypedPiece& typed = pieces[compared[i].piece];
+    const std::optional<uint64_t> term = device_terms.Of(typed);
+    capture.compared[i] = term ? *term : DigestTermOf(plan.TensorOf(compared[i]), *typed.piece);
+  });
+  return capture;
+}
+
+std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t largest_bytes,
+                                int threads) {
+  const auto is_wanted = [&](const StatePlan::Held& held) {
+    const int64_t elements = ElementCount(held.replica.piece.box.shape);
+    return held.replica.holder_count > 1 &&
+           ByteCount(plan.TensorOf(held).dtype, elements) <= largest_bytes;
+  };
+  std::vector<size_t> unread;
+  for (size_t i = 0; i < capture.stored.size(); ++i) {
+    if (!capture.stored[i].term && is_wanted(plan.stored()[i])) unread.push_back(i);
+  }
+  ParallelFor(std::ssize(unread), threads, [&](int64_t i) {
+    Capture::Stored& stored = capture.stored[unread[i]];
+    stored.term = DigestTermOf(plan.TensorOf(plan.stored()[unread[i]]), stored.piece);
+  });
+
+  std::vector<Replica> replicas;
+  for (size_t i = 0; i < capture.stored.size(); ++i) {
+    if (!is_wanted(plan.stored()[i])) continue;
+    replicas.emplace_back(plan.stored()[i].replica).term = capture.stored[i].term.value();
+  }
+  for (size_t i = 0; i < capture.compared.size(); ++i) {
+    if (!is_wanted(plan.compared()[i])) continue;
+    replicas.emplace_back(plan.compared()[i].replica).term = capture.compared[i];
+  }
+  return replicas;
+}
+
+}  // namespace shardkeep

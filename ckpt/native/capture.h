@@ -1,0 +1,45 @@
+// What a save takes from one rank's memory. It does not talk to other ranks.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "ckpt/native/state_plan.h"
+
+namespace shardkeep {
+
+struct Capture {
+  struct Stored {
+    Piece piece;
+    bool is_on_device = false;
+    // The DigestTerm that the device has found, which the written bytes must have too.
+    std::optional<uint64_t> device_term;
+    std::optional<uint64_t> term;  // The DigestTerm, if it is known before the piece is written.
+  };
+
+  std::vector<Stored> stored;  // One for each of StatePlan::stored().
+  // The DigestTerm of each of StatePlan::compared(). It is empty if none were asked for.
+  std::vector<uint64_t> compared;
+  std::shared_ptr<DeviceMemory> device;
+};
+
+struct CaptureOptions {
+  Snapshot* snapshot = nullptr;  // With one, the capture does not depend on the tensors' memory.
+  bool compares = true;          // Whether to read the replicas that another rank stores.
+  int threads = 1;
+};
+
+// `pieces` are those of `state`, or copies of them. Replicas that another rank stores are never
+// copied. The state's device has been ordered after the caller.
+Capture CaptureState(const StatePlan& plan, const StateDict& state,
+                     std::span<const TypedPiece> pieces, const CaptureOptions& options);
+
+// Returns this rank's replicas of at most `largest_bytes`, with their terms. It reads the stored
+// ones whose terms `capture` does not have yet.
+std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t largest_bytes,
+                                int threads);
+
+}  // namespace shardkeep

@@ -1,0 +1,253 @@
+#include "ckpt/native/chosen_copies.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/model/per_rank.h"
+#include "ckpt/native/native_source.h"
+
+namespace shardkeep {
+namespace {
+
+bool TakesFirst(const CopyChoice& choice, const std::string& name) {
+  return MatchesAnyGlob(choice.take_first, WithChangedPrefix(name, choice.rename));
+}
+
+bool MayHaveOwn(const CopyChoice& choice, const CopyTable& table, const std::string& name) {
+  return choice.rank_count == table.rank_count && !choice.without_own.contains(name);
+}
+
+// Returns whether `stored` was saved per rank, and the choice gives all readers the first rank's.
+bool GivesWayToFirstRank(const CopyChoice& choice, const std::string& stored) {
+  if (choice.take_first.empty()) return false;
+  const std::string name = WithoutRank(stored);
+  return name != stored && PerRankCount(stored, name) != choice.rank_count &&
+         TakesFirst(choice, name);
+}
+
+// Calls `show(entry, place)` for each name under which a reader sees the entries at `places`. Of a
+// value that gives way to its first rank's, those are the names that the reading ranks ask for.
+template <typename Entry, typename Show>
+void ShowEntries(const std::vector<Entry>& entries, const std::set<std::string>& hidden,
+                 const CopyChoice& choice, Show show) {
+  std::map<std::string, size_t> firsts;
+  for (size_t place = 0; place < entries.size(); ++place) {
+    const std::string& name = entries[place].name;
+    if (hidden.contains(name)) continue;
+    if (!GivesWayToFirstRank(choice, name)) {
+      show(entries[place], place);
+      continue;
+    }
+    size_t& first = firsts.try_emplace(WithoutRank(name), place).first->second;
+    if (NaturalLess(name, entries[first].name)) first = place;
+  }
+  for (const auto& [name, place] : firsts) {
+    Entry entry = entries[place];
+    for (int rank = 0; rank < std::max(1, choice.rank_count); ++rank) {
+      entry.name = choice.rank_count == 0 ? name : PerRankName(name, rank, choice.rank_count);
+      show(entry, place);
+    }
+  }
+}
+
+}  // namespace
+
+// What a ChosenCopies shows, and where it finds each name.
+struct ChosenCopies::Listing {
+  Listing(const Source& stored, const CopyChoice& choice) : contents(stored.contents()) {
+    contents.tensors.clear();
+    contents.objects.clear();
+    ListTensors(stored, choice);
+    ListObjects(stored, choice);
+  }
+
+  void ListTensors(const Source& stored, const CopyChoice& choice) {
+    const CopyTable& table = CopyTableOf(stored);
+    std::map<std::string, std::string> first_copies;
+    std::set<std::string> hidden;
+    for (const auto& entry : table.tensors) {
+      first_copies[CopyName(entry.first, 0)] = entry.first;
+      ForEachFurtherCopy(entry.second, [&](size_t number, const Box&, const Runs&) {
+        hidden.insert(CopyName(entry.first, number));
+      });
+    }
+    ShowEntries(stored.tensors(), hidden, choice, [&](TensorInfo tensor, size_t place) {
+      const auto first = first_copies.find(tensor.alias_of.value_or(tensor.name));
+      if (first != first_copies.end()) {
+        const std::string& name = first->second;
+        tensor.name = tensor.name.substr(0, tensor.name.rfind('@'));
+        if (tensor.alias_of) tensor.alias_of = name;
+        if (MayHaveOwn(choice, table, name) || !TakesFirst(choice, name)) tensor.digest.reset();
+      } else if (tensor.alias_of && GivesWayToFirstRank(choice, *tensor.alias_of)) {
+        tensor.alias_of.reset();
+      }
+      tensor_places[tensor.name] = place;
+      contents.tensors.push_back(std::move(tensor));
+    });
+  }
+
+  void ListObjects(const Source& stored, const CopyChoice& choice) {
+    const CopyTable& table = CopyTableOf(stored);
+    std::set<std::string> hidden;
+    for (const auto& [name, holders] : table.objects) {
+      for (size_t number = 0; number < holders.size(); ++number)
+        hidden.insert(CopyName(name, number));
+      std::optional<size_t> copy;
+      if (MayHaveOwn(choice, table, name)) copy = CopyHeldBy(holders, choice.rank);
+      if (!copy && TakesFirst(choice, name)) copy = 0;
+      const size_t place = stored.ObjectIndex(CopyName(name, copy.value_or(0)));
+      ObjectInfo& object = contents.objects.emplace_back(stored.objects()[place]);
+      object.name = name;
+      if (copy) {
+        object_places[name] = place;
+      } else {
+        // An empty object would be read without a call that could refuse it.
+        object.size_bytes = std::max<int64_t>(object.size_bytes, 1);
+        object.digest.reset();
+      }
+    }
+    ShowEntries(stored.objects(), hidden, choice, [&](const ObjectInfo& object, size_t place) {
+      object_places[object.name] = place;
+      contents.objects.push_back(object);
+    });
+  }
+
+  Contents contents;
+  std::map<std::string, size_t> tensor_places;
+  std::map<std::string, size_t> object_places;
+};
+
+ChosenCopies::ChosenCopies(SourcePtr stored, CopyChoice choice)
+    : ChosenCopies(Listing(*stored, choice), stored, choice) {}
+
+ChosenCopies::ChosenCopies(Listing listing, SourcePtr& stored, CopyChoice& choice)
+    : Source(std::move(listing.contents)),
+      stored_(std::move(stored)),
+      choice_(std::move(choice)),
+      table_(CopyTableOf(*stored_)) {
+  for (const TensorInfo& tensor : tensors()) {
+    tensor_places_.push_back(listing.tensor_places.at(tensor.name));
+  }
+  for (const ObjectInfo& object : objects()) {
+    const auto found = listing.object_places.find(object.name);
+    object_places_.push_back(found == listing.object_places.end() ? std::nullopt
+                                                                  : std::optional(found->second));
+  }
+}
+
+bool ChosenCopies::HeldExactly(const std::string& tensor, std::span<const Box> boxes) const {
+  const auto fits = [&](const DifferingBox& differing) {
+    const bool was_held = CopyHeldBy(differing.holders, choice_.rank).has_value();
+    const auto is_other_overlap = [&](const Box& box) {
+      return box != differing.box && Overlap(box, differing.box);
+    };
+    return was_held == (std::ranges::find(boxes, differing.box) != boxes.end()) &&
+           std::ranges::none_of(boxes, is_other_overlap);
+  };
+  return MayHaveOwn(choice_, table_, tensor) &&
+         std::ranges::all_of(table_.tensors.at(tensor), fits);
+}
+
+bool ChosenCopies::Held(const std::string& object) const {
+  return MayHaveOwn(choice_, table_, object) && CopyHeldBy(table_.objects.at(object), choice_.rank);
+}
+
+bool ChosenCopies::MayTakeFirst(const std::string& name) const { return TakesFirst(choice_, name); }
+
+void ChosenCopies::Refuse(const std::string& name) const {
+  const std::vector<std::string> names = table_.Names();
+  std::vector<std::string> others = names;
+  std::erase(others, name);
+  std::string message = fmt::format(
+      "{}: the ranks that saved it held different copies of {}{}. Each rank gets its own back in a "
+      "load on the same {} in the same layout.",
+      path(), Quoted(name), others.empty() ? "" : fmt::format(" (and of {})", QuotedList(others)),
+      Counted(table_.rank_count, "rank"));
+  if (choice_.advice) message += " " + choice_.advice(*this, names);
+  throw Error(ErrorKind::kInvalidArgument, message);
+}
+
+std::vector<PiecePlace> ChosenCopies::PlacesOf(size_t tensor) const {
+  return stored_->PlacesOf(tensor_places_.at(tensor));
+}
+
+bool ChosenCopies::IsTransposed(size_t tensor) const {
+  return stored_->IsTransposed(tensor_places_.at(tensor));
+}
+
+TensorRead ChosenCopies::ReadOfOwnCopy(const TensorRead& read,
+                                       const std::vector<DifferingBox>& boxes) const {
+  const std::string& name = tensors()[read.tensor].name;
+  const TensorRead of_first{tensor_places_[read.tensor], read.piece};
+  size_t earlier_copies = 0;
+  for (const auto& [box, holders] : boxes) {
+    if (!Overlap(box, read.piece.box)) {
+      earlier_copies += holders.size() - 1;
+      continue;
+    }
+    const std::optional<size_t> copy = CopyHeldBy(holders, choice_.rank);
+    const bool is_own = copy && Hull(box, read.piece.box) == box;
+    if (!is_own && !MayTakeFirst(name)) Refuse(name);
+    if (!is_own || copy == 0) break;
+    TensorRead own{stored_->TensorIndex(CopyName(name, earlier_copies + *copy)), read.piece};
+    for (size_t d = 0; d < box.offset.size(); ++d) own.piece.box.offset[d] -= box.offset[d];
+    return own;
+  }
+  return of_first;
+}
+
+void ChosenCopies::DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const {
+  std::vector<TensorRead> of_stored;
+  of_stored.reserve(reads.size());
+  for (const TensorRead& read : reads) {
+    const std::string& name = tensors()[read.tensor].name;
+    const auto differing = table_.tensors.find(name);
+    if (differing != table_.tensors.end() && MayHaveOwn(choice_, table_, name)) {
+      of_stored.push_back(ReadOfOwnCopy(read, differing->second));
+      continue;
+    }
+    if (differing != table_.tensors.end() && !MayTakeFirst(name)) Refuse(name);
+    of_stored.push_back({tensor_places_[read.tensor], read.piece});
+  }
+  stored_->Read(of_stored, options);
+}
+
+void ChosenCopies::DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const {
+  const std::optional<size_t> place = object_places_[object];
+  if (!place) Refuse(objects()[object].name);
+  stored_->ReadObjectBytes(*place, offset, out);
+}
+
+SourcePtr ChooseCopies(const SourcePtr& source, CopyChoice choice) {
+  if (const auto* earlier = dynamic_cast<const ChosenCopies*>(source.get())) {
+    if (!choice.advice) choice.advice = earlier->choice().advice;
+  }
+  SourcePtr stored = WithEveryCopy(source);
+  const auto gives_way = [&](const auto& entry) { return GivesWayToFirstRank(choice, entry.name); };
+  if (CopyTableOf(*stored).empty() && std::ranges::none_of(stored->tensors(), gives_way) &&
+      std::ranges::none_of(stored->objects(), gives_way)) {
+    return stored;
+  }
+  return std::make_shared<ChosenCopies>(std::move(stored), std::move(choice));
+}
+
+SourcePtr WithEveryCopy(const SourcePtr& source) {
+  const auto* chosen = dynamic_cast<const ChosenCopies*>(source.get());
+  return chosen != nullptr ? chosen->stored() : source;
+}
+
+const Source& WithEveryCopy(const Source& source) {
+  const auto* chosen = dynamic_cast<const ChosenCopies*>(&source);
+  return chosen != nullptr ? *chosen->stored() : source;
+}
+
+const CopyTable& CopyTableOf(const Source& source) {
+  static const CopyTable kNone;
+  const auto* native = dynamic_cast<const NativeSource*>(&WithEveryCopy(source));
+  return native != nullptr ? native->manifest().copies : kNone;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,85 @@
+// Reading a checkpoint in which values differ between the ranks that saved it.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ckpt/model/copy_table.h"
+#include "ckpt/model/naming.h"
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// Says which copy a reader gets.
+struct CopyChoice {
+  // The reader's place among the ranks that load. A count of 0 means that it has no copy of its
+  // own.
+  int rank = 0;
+  int rank_count = 0;
+  // Patterns of the names for which the lowest rank's copy serves where the reader has no own. They
+  // are matched after `rename`.
+  std::vector<std::string> take_first;
+  std::vector<PrefixChange> rename;
+  // Names for which the reader's own copy does not count, since another rank has none.
+  std::set<std::string> without_own;
+  // If set, it returns further advice for a refusal, given all names that have several copies.
+  std::function<std::string(const Source& source, std::span<const std::string> names)> advice;
+};
+
+// Shows each value that has several copies under its own name. Reading one for which the choice has
+// no copy throws Error (kInvalidArgument).
+class ChosenCopies final : public Source {
+ public:
+  // `stored` shows every copy under its stored name.
+  ChosenCopies(SourcePtr stored, CopyChoice choice);
+
+  const SourcePtr& stored() const { return stored_; }
+  const CopyChoice& choice() const { return choice_; }
+  const CopyTable& table() const { return table_; }
+
+  // Return whether this rank held exactly the differing boxes that `boxes` touch, and the object.
+  bool HeldExactly(const std::string& tensor, std::span<const Box> boxes) const;
+  bool Held(const std::string& object) const;
+
+  bool MayTakeFirst(const std::string& name) const;
+
+  // Throws the error that reading `name` gives if the choice has no copy of it.
+  [[noreturn]] void Refuse(const std::string& name) const;
+
+  std::vector<PiecePlace> PlacesOf(size_t tensor) const override;
+  bool IsTransposed(size_t tensor) const override;
+
+ private:
+  struct Listing;
+  ChosenCopies(Listing listing, SourcePtr& stored, CopyChoice& choice);
+
+  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override;
+  void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override;
+
+  TensorRead ReadOfOwnCopy(const TensorRead& read, const std::vector<DifferingBox>& boxes) const;
+
+  SourcePtr stored_;
+  CopyChoice choice_;
+  const CopyTable& table_;
+  // The place in `stored_` of each tensor or of its first copy, and of each object that can be
+  // read.
+  std::vector<size_t> tensor_places_;
+  std::vector<std::optional<size_t>> object_places_;
+};
+
+// Returns `source` with that choice in place of any earlier one, whose advice stays unless there is
+// a new one. `take_first` also applies to values that were saved per rank by another number of
+// ranks. If there is nothing to choose, the result is no ChosenCopies.
+SourcePtr ChooseCopies(const SourcePtr& source, CopyChoice choice);
+
+// Returns `source` without a choice, so that every copy is a tensor or an object of its own.
+SourcePtr WithEveryCopy(const SourcePtr& source);
+const Source& WithEveryCopy(const Source& source);
+
+// Returns the table of the copies in `source`, which is empty unless that is a native checkpoint.
+const CopyTable& CopyTableOf(const Source& source);
+
+}  // namespace shardkeep

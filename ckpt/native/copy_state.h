@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+
+#include "ckpt/device/snapshot.h"
+#include "ckpt/model/catalog.h"
+#include "ckpt/model/copy_table.h"
+#include "ckpt/model/state_dict.h"
+
+namespace shardkeep {
+
+// Returns the tensors and aliases of `state` as `rank` saves them when the replicas in `copies`
+// differ: under the names of their copies, each further copy added by its lowest holder. The memory
+// is that of `pieces`, which are those of `state` or copies of them. `catalog` is that of all
+// ranks' states. Throws Error (kInvalidArgument) if the name of a copy is taken.
+StateDict WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
+                          const Catalog& catalog, const CopyTable& copies, int rank);
+
+}  // namespace shardkeep

@@ -1,0 +1,26 @@
+// Deciding whether the ranks of a load each get their own copy of a value back.
+#pragma once
+
+#include <set>
+#include <span>
+#include <string>
+
+#include "ckpt/dist/group.h"
+#include "ckpt/load_options.h"
+#include "ckpt/native/chosen_copies.h"
+
+namespace shardkeep {
+
+// Returns the choice with which this rank of `group` starts a load.
+CopyChoice ChoiceForLoad(const LoadOptions& options, const Group& group);
+
+// Collective. A load gives each rank its own copy of a value only if every rank asks for just what
+// it held. This returns the requested names for which that fails, and for which all ranks therefore
+// get the first copy. It throws Error (kInvalidArgument) if the choice does not allow that.
+// `reads` and `objects` are what this rank asks of `source`.
+std::set<std::string> NamesWithoutOwnCopies(const ChosenCopies& source,
+                                            std::span<const TensorRead> reads,
+                                            const std::set<std::string>& objects,
+                                            const Group& group);
+
+}  // namespace shardkeep

@@ -1,0 +1,234 @@
+"""A save keeps every copy of what differs between ranks, and no reader picks one unasked."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import shardkeep
+from harness import FORMAT_V1_COPIES, refused, report
+from harness import shardkeep as command
+from jobs import on_ranks
+from shardkeep.dcp import StorageReader, StorageWriter
+from states import exact
+
+
+class Warnings(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.messages = []
+        logging.getLogger("shardkeep").addHandler(self)
+
+    def emit(self, record):
+        self.messages.append(record.getMessage())
+
+
+def own_values(number):
+    queue = torch.full([200, 200], float(number))
+    return {
+        "same": torch.ones(3),
+        "queue": queue,
+        "queue_again": queue,
+        "counts": np.array([7, number // 2]),
+        "log": {"loss": number / 4, "files": ["a"] * number, "raw": b"x" * number},
+    }
+
+
+def save_in_every_way(rank):
+    warnings = Warnings()
+    shardkeep.save(own_values(rank), "blocking")
+    state = own_values(rank)
+    handle = shardkeep.async_save(state, "later")
+    state["queue"] += 10
+    handle.wait()
+    shardkeep.async_save(own_values(rank), "background", background_copy=True).wait()
+    assert len(warnings.messages) == (rank == 0)
+    assert all("'queue'" in text and "'same'" not in text for text in warnings.messages)
+    with shardkeep.Run("run") as run:
+        run.async_save(5, own_values(rank))
+
+    for path in ["blocking", "later", "background"]:
+        state = own_values(9)
+        shardkeep.load(state, path)
+        assert exact(state) == exact(own_values(rank))
+    state = own_values(9)
+    assert shardkeep.Run("run").resume(state) == 5
+    assert exact(state) == exact(own_values(rank))
+
+
+def load_on_fewer(rank):
+    state = own_values(9)
+    for options in [{}, {"strict": False}, {"take_first": "queue*"}]:
+        with pytest.raises(shardkeep.InvalidArgumentError, match="different copies.*take_first="):
+            shardkeep.Run("run").resume(state, **options)
+    assert exact(state) == exact(own_values(9))
+    shardkeep.load(state, "run", include="same")
+    shardkeep.Run("run").resume(state, take_first=["queue", "counts", "log.*"])
+    assert exact(state) == exact(own_values(0))
+
+
+def test_each_rank_gets_its_own_and_other_readers_must_choose():
+    on_ranks(3, save_in_every_way)
+    on_ranks(2, load_on_fewer)
+    with pytest.raises(shardkeep.InvalidArgumentError, match="same 3 ranks"):
+        shardkeep.load("later")
+    assert exact(shardkeep.load("later", take_first="*")) == exact(own_values(0))
+    assert exact(shardkeep.load("later", include="same")) == exact({"same": torch.ones(3)})
+    stored = shardkeep.open("later")
+    assert [name for name in stored if name.startswith("counts")] == [
+        "counts@copy0",
+        "counts@copy1",
+    ]
+    assert (stored["counts@copy1"][:].tolist(), stored["log.loss@copy2"]) == ([7, 1], 0.5)
+    assert shardkeep.verify("later", finite=True)
+    assert shardkeep.diff("later", "blocking").equal
+
+
+def sharded_and_replicated(rank):
+    def gain(dims, value):
+        mesh = init_device_mesh("cpu", (2, 2))
+        return {"gain": DTensor.from_local(torch.full([2], value), mesh, dims, run_check=False)}
+
+    def loaded(dims, **options):
+        state = gain(dims, 0.0)
+        shardkeep.load(state, "saved", **options)
+        through_dcp = gain(dims, 0.0)
+        dcp.load(through_dcp, storage_reader=StorageReader("dcp", **options))
+        assert exact(through_dcp["gain"].to_local()) == exact(state["gain"].to_local())
+        return state["gain"].to_local().tolist()
+
+    saved, other = [Shard(0), Replicate()], [Replicate(), Shard(0)]
+    value = [1.0, 1.0, 2.0, 2.5][rank]
+    shardkeep.save(gain(saved, value), "saved")
+    for _ in range(2):  # The second time, the planner leaves its plan out.
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        dcp.save(gain(saved, value), storage_writer=StorageWriter("dcp"), planner=planner)
+    assert loaded(saved) == loaded(saved, take_first="gain") == [value] * 2
+    with pytest.raises(shardkeep.InvalidArgumentError, match="'gain'"):
+        shardkeep.load(gain(other, 0.0), "saved")
+    with pytest.raises(dcp.CheckpointException, match="different copies of 'gain'"):
+        dcp.load(gain(other, 0.0), storage_reader=StorageReader("dcp"))
+    assert loaded(other, take_first="gain") == [1.0 + rank % 2] * 2
+
+
+def test_a_shard_that_drifted_loads_only_in_its_layout_also_through_dcp():
+    on_ranks(4, sharded_and_replicated)
+
+
+def objects_through_dcp(rank):
+    dcp.async_save({"seen": 10 + rank, "step": 3}, storage_writer=StorageWriter("saved")).result()
+    state = {"seen": 0, "step": 0}
+    dcp.load(state, storage_reader=StorageReader("saved"))
+    return state
+
+
+def test_objects_that_differ_go_through_dcp():
+    assert on_ranks(2, objects_through_dcp) == [{"seen": 10 + r, "step": 3} for r in range(2)]
+
+
+def local_momentum():
+    torch.manual_seed(0)
+    model = nn.Linear(2, 2)
+    return {"model": model, "trainer": {"inner": torch.optim.SGD(model.parameters(), 0, 0.9)}}
+
+
+def save_local_momentum(rank):
+    state = local_momentum() | {"rng": shardkeep.Rng(), "loss": rank}
+    state["model"](torch.full([2], rank + 1.0)).sum().backward()
+    state["trainer"]["inner"].step()
+    torch.manual_seed(50 + rank)
+    shardkeep.save(state, "saved")
+
+
+def test_no_error_advises_the_first_copy_of_an_optimizers_state():
+    on_ranks(2, save_local_momentum)
+    for read in [
+        lambda: shardkeep.load(local_momentum(), "saved"),
+        lambda: shardkeep.load("saved"),
+        lambda: shardkeep.convert("saved", "out.pt", dry_run=True),
+    ]:
+        with pytest.raises(shardkeep.InvalidArgumentError, match="momentum_buffer") as raised:
+            read()
+        assert "first" not in str(raised.value)
+    shardkeep.convert("saved", "model.safetensors", include="model.*")
+
+    rng = {"rng": shardkeep.Rng()}
+    with pytest.raises(shardkeep.InvalidArgumentError, match="per rank"):
+        shardkeep.load(rng, "saved")
+    shardkeep.load(rng, "saved", take_first=["rng.*"])
+    assert torch.initial_seed() == 50
+
+
+def test_commands_show_and_check_every_copy_and_convert_only_a_chosen_one():
+    shutil.copytree(FORMAT_V1_COPIES, "saved")
+    listed = [(c["stored_as"], c["ranks"]) for c in report("inspect", "saved")["copies"]]
+    assert listed == [
+        ("gain@copy0", [1]),
+        ("gain@copy1", [3]),
+        ("seen@copy0", [0, 1, 2]),
+        ("seen@copy1", [3]),
+    ]
+    command("verify", "saved")
+    command("view", "saved", "view.h5")
+    for target in ["out.pt", "native", "out.safetensors"]:
+        refused("convert", "saved", target, "--dry-run", saying=["'gain'", "--take-first"])
+    refused("convert", "saved", "out.pt", "--take-first", "gain", saying=["'seen'"])
+    refused("reshard", "saved", "out", "--layout", "dp=2", saying=["different copies"])
+    first = {"gain": torch.tensor([1.0, 1.0, 2.0, 2.0]), "seen": 0, "step": 7}
+    command("convert", "saved", "out.pt", "--take-first", "gain", "--take-first", "s*")
+    assert exact(torch.load("out.pt")) == exact(first)
+    shardkeep.convert("saved", "native", take_first="*")
+    assert exact(shardkeep.load("native")) == exact(first)
+
+
+def load_stored_copies(rank):
+    state = {"gain": shardkeep.Sharded(torch.zeros(2), (4,), (rank % 2 * 2,)), "seen": 9, "step": 0}
+    shardkeep.load(state, FORMAT_V1_COPIES)
+    return state["gain"].local[0].item(), state["seen"], state["step"]
+
+
+def test_checkpoint_with_copies_as_it_was_released_loads():
+    assert on_ranks(4, load_stored_copies) == [(1, 0, 7), (2, 0, 7), (1, 0, 7), (2.5, 1, 7)]
+
+
+def change_during_the_copy(rank):
+    start = shardkeep._writer.Writer.start
+
+    def start_after_the_change(*arguments):
+        dist.barrier()
+        return start(*arguments)
+
+    mesh = init_device_mesh("cpu", (2,))
+    state = {
+        "plain": torch.ones(50_000),
+        "numpy": np.ones(50_000),
+        "cut": DTensor.from_local(torch.ones(50_000), mesh, [Shard(0)]),
+    }
+    shardkeep.async_save(state, "saved").wait()
+    if rank == 1:  # No copy begins before all ranks have started the save.
+        shardkeep._writer.Writer.start = start_after_the_change
+    changes = [
+        ("plain", lambda: state["plain"][1234].add_(1)),
+        ("plain", lambda: state["plain"].data.mul_(0.5)),
+        ("numpy", lambda: np.negative(state["numpy"], out=state["numpy"])),
+        ("cut", lambda: state["cut"].to_local()[1234].add_(1)),
+    ]
+    for name, change in changes:
+        handle = shardkeep.async_save(state, "saved", overwrite=True, background_copy=True)
+        if rank == 0:
+            change()
+            dist.barrier()
+        with pytest.raises(shardkeep.InvalidArgumentError, match=f"'{name}' was changed before"):
+            handle.wait()
+
+
+def test_tensor_changed_during_a_background_copy_fails_the_save_on_all_ranks():
+    on_ranks(2, change_during_the_copy)
+    assert all((value == 1).all() for value in shardkeep.load("saved").values())
