@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardkeep
-from harness import FORMAT_V1_COPIES, refused, report
+from harness import FORMAT_V1_COPIES, need_module, refused, report
 from harness import shardkeep as command
 from jobs import on_ranks
 from shardkeep.dcp import StorageReader, StorageWriter
@@ -66,7 +66,7 @@ def save_in_every_way(rank):
 def load_on_fewer(rank):
     state = own_values(9)
     for options in [{}, {"strict": False}, {"take_first": "queue*"}]:
-        with pytest.raises(shardkeep.InvalidArgumentError, match="different copies.*take_first="):
+        with pytest.raises(shardkeep.InvalidArgumentError, match=r"different copies.*take_first="):
             shardkeep.Run("run").resume(state, **options)
     assert exact(state) == exact(own_values(9))
     shardkeep.load(state, "run", include="same")
@@ -166,6 +166,42 @@ def test_no_error_advises_the_first_copy_of_an_optimizers_state():
     assert torch.initial_seed() == 50
 
 
+def muon_state(seed):
+    import muon
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(*[nn.Linear(3, 3) for _ in range(4)])
+    groups = [
+        {"params": [layer.weight for layer in model], "use_muon": True},
+        {"params": [layer.bias for layer in model], "use_muon": False},
+    ]
+    model = nn.parallel.DistributedDataParallel(model)
+    return {"model": model, "optimizer": muon.MuonWithAuxAdam(groups)}
+
+
+def muon_steps(state, count):
+    for _ in range(count):
+        state["optimizer"].zero_grad()
+        state["model"](torch.ones(3)).square().sum().backward()
+        state["optimizer"].step()
+    return exact(state["model"].state_dict())
+
+
+def resume_muon_again_and_again(rank):
+    for job in range(3):
+        state = muon_state(job)
+        with shardkeep.Run("run") as run:
+            run.resume(state)
+            weights = muon_steps(state, 2)
+            run.async_save(job, state)
+    assert weights == muon_steps(muon_state(0), 6)
+
+
+def test_muon_which_updates_each_weight_on_one_rank_resumes_as_an_unbroken_run():
+    need_module("muon")
+    on_ranks(2, resume_muon_again_and_again)
+
+
 def test_commands_show_and_check_every_copy_and_convert_only_a_chosen_one():
     shutil.copytree(FORMAT_V1_COPIES, "saved")
     listed = [(c["stored_as"], c["ranks"]) for c in report("inspect", "saved")["copies"]]
@@ -196,6 +232,18 @@ def load_stored_copies(rank):
 
 def test_checkpoint_with_copies_as_it_was_released_loads():
     assert on_ranks(4, load_stored_copies) == [(1, 0, 7), (2, 0, 7), (1, 0, 7), (2.5, 1, 7)]
+
+
+def load_buffer_stored_per_rank(rank):
+    shardkeep.save({"model": {"queue": shardkeep.PerRank(torch.full([2], rank + 1))}}, "saved")
+    model = nn.Module()
+    model.register_buffer("queue", torch.zeros(2, dtype=torch.int64))
+    shardkeep.load({"model": model}, "saved")
+    return model.queue.tolist()
+
+
+def test_buffer_that_was_stored_per_rank_loads_into_its_module():
+    assert on_ranks(2, load_buffer_stored_per_rank) == [[1, 1], [2, 2]]
 
 
 def change_during_the_copy(rank):

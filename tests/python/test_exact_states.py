@@ -316,7 +316,7 @@ def test_each_rank_gets_what_is_its_own():
     resume_loader("single", 0)
     on_ranks(3, own_state)
     assert sorted(shardkeep.open("world").tensors)[1:] == [
-        *(f"model.mine@rank{rank}of3" for rank in range(3)),
+        *(f"model.mine@copy{rank}" for rank in range(3)),
         *("model.same", "model.seen", "model.weight"),
     ]
     for state, path in [({"loader": loader(0)}, "loader"), ({"rng": shardkeep.Rng()}, "random")]:
