@@ -8,6 +8,7 @@
 #include "ckpt/hash.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/per_rank.h"
+#include "ckpt/native/chosen_copies.h"
 #include "ckpt/plan/description.h"
 
 namespace shardkeep {
@@ -22,6 +23,17 @@ std::optional<size_t> NumberOf(const std::vector<Entry>& entries, const std::str
   const auto found = std::ranges::lower_bound(entries, name, {}, &Entry::name);
   if (found == entries.end() || found->name != name) return std::nullopt;
   return found->number;
+}
+
+bool HaveSameBytes(const Source& source, size_t a, size_t b) {
+  const std::string name_a = source.tensors()[a].alias_of.value_or(source.tensors()[a].name);
+  const std::string name_b = source.tensors()[b].alias_of.value_or(source.tensors()[b].name);
+  if (name_a == name_b) return true;
+  const CopyTable& table = CopyTableOf(source);
+  if (table.tensors.contains(name_a) || table.tensors.contains(name_b)) {
+    return dynamic_cast<const ChosenCopies&>(source).HaveSameCopies(name_a, name_b);
+  }
+  return DigestOf(source, a) == DigestOf(source, b);
 }
 
 }  // namespace
@@ -151,9 +163,8 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
   Claim(tensor_entries_, name, false);
   const TensorInfo& a = source_.tensors()[*number];
   const TensorInfo& b = source_.tensors()[*target_number];
-  if (a.alias_of.value_or(a.name) == b.alias_of.value_or(b.name)) return;
   if (a.dtype != b.dtype || a.shape != b.shape ||
-      DigestOf(source_, *number) != DigestOf(source_, *target_number)) {
+      !HaveSameBytes(source_, *number, *target_number)) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: {} is requested as an alias of {}, but they are stored with different values. Load "
          "them as two tensors.",

@@ -80,10 +80,10 @@ Loader::Loader(StateDict& state, const Source& source, const Context& context,
     RequireExactMatch(source, report_);
     if (demand.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
   }
-  if (!CopyTableOf(source).empty()) ChooseOwnOrFirstCopies();
+  if (!CopyTableOf(source).empty()) ChooseOwnOrFirstCopies(demand.any_strict);
 }
 
-void Loader::ChooseOwnOrFirstCopies() {
+void Loader::ChooseOwnOrFirstCopies(bool is_strict) {
   const auto& chosen = dynamic_cast<const ChosenCopies&>(*requested_);
   std::vector<TensorRead> reads = request_->to_host().pieces;
   reads.insert(reads.end(), request_->to_device().pieces.begin(),
@@ -93,7 +93,7 @@ void Loader::ChooseOwnOrFirstCopies() {
     objects.insert(chosen.objects()[object.stored].name);
   }
   CopyChoice choice = chosen.choice();
-  choice.without_own = NamesWithoutOwnCopies(chosen, reads, objects, context_.group());
+  choice.without_own = NamesWithoutOwnCopies(chosen, reads, objects, is_strict, context_.group());
   if (!choice.without_own.empty()) source_ = ChooseCopies(requested_, std::move(choice));
 }
 

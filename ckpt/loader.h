@@ -20,7 +20,7 @@ class Loader {
   const LoadReport& report() const { return report_; }
 
  private:
-  void ChooseOwnOrFirstCopies();
+  void ChooseOwnOrFirstCopies(bool is_strict);
   void ReadTensors(std::vector<uint64_t>& overflowed);
   void ReportOverflows(std::vector<uint64_t> flags);
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
-#include "ckpt/base/text.h"
 #include "ckpt/base/worker.h"
 #include "ckpt/device/device_terms.h"
 #include "ckpt/native/save_outcome.h"
@@ -22,20 +21,14 @@ struct Request {
   StateDict own_state;
   std::vector<TypedPiece> pieces;
   std::vector<Piece> early_copies;
-  TensorSamples samples;       // From the tensors that are left to a background copy.
   std::exception_ptr failure;  // Of the handover, for all ranks to hear of.
 };
 
 void RequireUnchanged(const Request& request) {
   if (!request.options.background_copy) return;
-  std::optional<std::string> name = request.samples.FindChanged();
-  if (!name && request.options.find_changed) name = request.options.find_changed();
-  if (!name) return;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: tensor {} was changed before its background copy had ended, so nothing was saved. Wait "
-       "until the save has copied the tensors before you change one, or save without a background "
-       "copy.",
-       request.outcome->path(), Quoted(*name));
+  RequireSamplesUnchanged(*request.state, request.pieces);
+  if (!request.options.find_changed) return;
+  if (const std::optional<std::string> name = request.options.find_changed()) FailChanged(*name);
 }
 
 Error Unheard(const SaveOutcome& outcome, const Error& error) {
@@ -118,7 +111,7 @@ class Saver::Engine {
     if (state.device()) state.device()->OrderAfterCaller();
     if (!request.options.background_copy) return;
     if (request.options.copy_at_once) CopyEarly(request);
-    request.samples = TensorSamples(*request.state, request.pieces);
+    TakeSamples(*request.state, request.pieces);
   }
 
   // Whole, since only the plan will say which of the pieces this rank stores.

@@ -142,6 +142,27 @@ bool FilesHaveSameBytes(FileSystem& fs, const std::string& a, const std::string&
   return are_same;
 }
 
+// Equal copies are still other values if they belong to other ranks, or to other boxes.
+void CompareHolders(const SourcePtr& a, const SourcePtr& b, const Selection& selection,
+                    DiffReport& report) {
+  const CopyTable& in_a = CopyTableOf(*a);
+  const CopyTable& in_b = CopyTableOf(*b);
+  if (in_a.empty() || in_b.empty()) return;
+  const SourcePtr selected = Filter(a, selection);
+  const auto compare = [&](const auto& of_a, const auto& of_b, bool is_object) {
+    for (const auto& [name, holders] : of_a) {
+      const auto other = of_b.find(name);
+      const std::string first = CopyName(name, 0);
+      if (other == of_b.end() || other->second == holders) continue;
+      if (!(is_object ? selected->FindObject(first) : selected->FindTensor(first))) continue;
+      report.differences.push_back({name, is_object, Difference::Kind::kValues,
+                                    "its copies belong to other ranks or parts"});
+    }
+  };
+  compare(in_a.tensors, in_b.tensors, false);
+  compare(in_a.objects, in_b.objects, true);
+}
+
 class PathComparer {
  public:
   PathComparer(const Context& context, const DiffOptions& options, const std::string& rules_path)
@@ -169,7 +190,10 @@ class PathComparer {
     }
     if (a.source) {
       const std::optional<Selection> rest = ForOwnCheckpoints(selection, names, a, b);
-      if (rest) result.report = Compare(a.source, b.source, *rest, context_, options_, rules_path_);
+      if (rest) {
+        result.report = Compare(a.source, b.source, *rest, context_, options_, rules_path_);
+        CompareHolders(a.source, b.source, *rest, result.report);
+      }
     } else if (names.empty()) {
       Fail(ErrorKind::kInvalidArgument, "{}, {}: the patterns leave no file to compare.", path_a,
            path_b);

@@ -211,10 +211,13 @@ ConvertReport Convert(const SourcePtr& source, const std::string& path, const Co
   if (!options.allow_incomplete) RequireWholeCheckpoint(*source, path);
   std::unique_ptr<Conversion> conversion;
   context.group().OnAll([&] {
-    conversion = std::make_unique<Conversion>(
-        ChooseCopies(source,
-                     {.take_first = options.take_first, .advice = CopyAdvice("--take-first")}),
-        path, context, options);
+    // The other formats can keep what each rank has saved for itself.
+    const Format format = ChooseFormat(context.fs(), path, options.format);
+    const SourcePtr chosen = ChooseCopies(
+        source, {.take_first = options.take_first,
+                 .covers_per_rank = format == Format::kHf || format == Format::kSafetensors,
+                 .advice = CopyAdvice("--take-first")});
+    conversion = std::make_unique<Conversion>(chosen, path, context, options);
   });
   return conversion->Run();
 }

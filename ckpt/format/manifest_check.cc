@@ -111,6 +111,9 @@ const Entry* FindNamed(const std::vector<Entry>& entries, const std::string& nam
 void CheckCopies(const Manifest& manifest) {
   constexpr std::string_view kMismatch = "is not stored as the table of copies says";
   const std::vector<TensorInfo>& tensors = manifest.catalog.tensors;
+  if (!manifest.copies.empty() && manifest.copies.layout.size() != tensors.size()) {
+    Fail(ErrorKind::kCorrupt, "the table of copies does not have a layout for each tensor");
+  }
   for (const auto& entry : manifest.copies.tensors) {
     const std::string& name = entry.first;
     const TensorInfo* first = FindNamed(tensors, CopyName(name, 0));

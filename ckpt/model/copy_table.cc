@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/mix_bits.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/serialization.h"
 
@@ -49,19 +50,34 @@ std::string CopyName(std::string_view name, size_t number) {
   return fmt::format("{}{}{}", name, kCopyMark, number);
 }
 
-bool IsFurtherCopyName(std::string_view stored) {
+std::string_view WithoutCopyNumber(std::string_view stored) {
   const size_t mark = stored.rfind(kCopyMark);
-  return mark != std::string_view::npos &&
-         ParseDecimal(stored.substr(mark + kCopyMark.size())).value_or(0) > 0;
+  const bool is_copy =
+      mark != std::string_view::npos && ParseDecimal(stored.substr(mark + kCopyMark.size()));
+  return is_copy ? stored.substr(0, mark) : stored;
+}
+
+bool IsFurtherCopyName(std::string_view stored) {
+  const std::string_view name = WithoutCopyNumber(stored);
+  return name != stored && CopyName(name, 0) != stored;
+}
+
+uint64_t LayoutTerm(int rank, const Box& box, const Dims& shape) {
+  if (box.shape == shape) return 0;
+  uint64_t term = MixBits(rank + 1);
+  for (const Dims* numbers : {&box.offset, &box.shape}) {
+    for (const int64_t number : *numbers) term = MixBits(term + number + 1);
+  }
+  return term;
 }
 
 std::string EncodeCopyTable(const CopyTable& table) {
-  return Encode(table.rank_count, table.tensors, table.objects);
+  return Encode(table.rank_count, table.tensors, table.objects, table.layout);
 }
 
 CopyTable DecodeCopyTable(std::string_view bytes) {
   CopyTable table;
-  Decode(bytes, table.rank_count, table.tensors, table.objects);
+  Decode(bytes, table.rank_count, table.tensors, table.objects, table.layout);
   if (table.rank_count < 1 || table.rank_count > std::numeric_limits<int>::max()) {
     Fail(ErrorKind::kCorrupt, "copies cannot have been saved by {} ranks", table.rank_count);
   }

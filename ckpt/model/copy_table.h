@@ -25,6 +25,8 @@ std::optional<size_t> CopyHeldBy(const CopyHolders& holders, int rank);
 struct DifferingBox {
   Box box;
   CopyHolders holders;
+
+  bool operator==(const DifferingBox&) const = default;
 };
 
 // A name in this table is not stored itself. `CopyName(name, 0)` is the whole tensor or object as
@@ -34,6 +36,9 @@ struct CopyTable {
   int64_t rank_count = 0;  // The number of ranks that saved.
   std::map<std::string, std::vector<DifferingBox>> tensors;
   std::map<std::string, CopyHolders> objects;
+  // For each tensor of the checkpoint, the sum of the LayoutTerms of all ranks' boxes. A whole
+  // tensor fits any layout, so only the other tensors can show that the layout has changed.
+  std::vector<uint64_t> layout;
 
   bool empty() const { return tensors.empty() && objects.empty(); }
 
@@ -41,8 +46,15 @@ struct CopyTable {
   std::vector<std::string> Names() const;
 };
 
+// Returns a hash of the fact that `rank` holds `box` of a tensor of this shape, or 0 if the box is
+// the whole tensor. docs/format.md defines it.
+uint64_t LayoutTerm(int rank, const Box& box, const Dims& shape);
+
 // Returns the name under which a copy is stored, such as "norm.weight@copy1".
 std::string CopyName(std::string_view name, size_t number);
+
+// Returns "norm.weight" for "norm.weight@copy1". Any other name stays as it is.
+std::string_view WithoutCopyNumber(std::string_view stored);
 
 // Returns whether `stored` has the form of a copy's name with a number above 0.
 bool IsFurtherCopyName(std::string_view stored);

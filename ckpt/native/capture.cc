@@ -5,6 +5,7 @@
 #include "ckpt/base/parallel.h"
 #include "ckpt/device/device_terms.h"
 #include "ckpt/digest/digest_term.h"
+#include "ckpt/native/tensor_samples.h"
 
 namespace shardkeep {
 
@@ -37,6 +38,11 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
     const bool is_copied = options.snapshot != nullptr && !stored[i].is_snapshot;
     Capture::Stored& entry = capture.stored.emplace_back();
     entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
+    // The tensor may have been changed for the time of the copy, and changed back since.
+    if (is_copied && stored[i].sample &&
+        stored[i].sample != SampleOf(stored[i].dtype, entry.piece)) {
+      FailChanged(WithoutCopyNumber(plan.TensorOf(plan.stored()[i]).name));
+    }
     entry.is_on_device = stored[i].device != nullptr && !is_copied;
     entry.device_term = device_terms.Of(stored[i]);
     entry.term = terms[i].tensor != nullptr ? terms[i].value : entry.device_term;

@@ -47,6 +47,9 @@ class CheckpointWriter {
     const std::vector<std::string> reports = BeginAndWrite(offers);
     if (job_.may_commit && !job_.may_commit()) return std::nullopt;
     group_.AllReduce(remainders_, Reduction::kXor);
+    if (has_copies_of_objects_ || !manifest_.copies.empty()) {
+      group_.AllReduce(manifest_.copies.layout, Reduction::kSum);
+    }
     group_.OnRoot([&] {
       CompleteManifest(reports);
       commit_->Publish(manifest_);
@@ -98,6 +101,7 @@ class CheckpointWriter {
       const size_t number = manifest_.objects.size();
       manifest_.objects.push_back(
           {object.name, object.is_bytes, object.size_bytes, object.digest, file});
+      if (copy_of) has_copies_of_objects_ = true;
       if (rank != group_.rank()) continue;
       own_objects_[number] = &OwnObject(copy_of.value_or(object.name));
       if (file == kNoFile) {
@@ -210,6 +214,7 @@ class CheckpointWriter {
   Manifest manifest_;
   std::vector<uint64_t> remainders_;                     // Per tensor.
   std::map<size_t, const OutgoingObject*> own_objects_;  // By their places in the manifest.
+  bool has_copies_of_objects_ = false;
   Report report_;
   std::unique_ptr<Commit> commit_;  // On rank 0.
 };

@@ -27,7 +27,8 @@ struct WriteJob {
   bool overwrite = false;
   Attributes metadata;  // Rank 0's counts, as do its extensions.
   Attributes extensions;
-  CopyTable copies;  // The tensors of the catalog that are copies. Rank 0's counts.
+  // The tensors of the catalog that are copies, with this rank's terms of the layout.
+  CopyTable copies;
   // Empty, or for each tensor the digest that it must come out with, if one is known.
   std::vector<std::optional<uint64_t>> expected_digests;
 

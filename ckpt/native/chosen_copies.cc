@@ -22,7 +22,7 @@ bool MayHaveOwn(const CopyChoice& choice, const CopyTable& table, const std::str
 
 // Returns whether `stored` was saved per rank, and the choice gives all readers the first rank's.
 bool GivesWayToFirstRank(const CopyChoice& choice, const std::string& stored) {
-  if (choice.take_first.empty()) return false;
+  if (choice.take_first.empty() || !choice.covers_per_rank) return false;
   const std::string name = WithoutRank(stored);
   return name != stored && PerRankCount(stored, name) != choice.rank_count &&
          TakesFirst(choice, name);
@@ -60,8 +60,25 @@ struct ChosenCopies::Listing {
   Listing(const Source& stored, const CopyChoice& choice) : contents(stored.contents()) {
     contents.tensors.clear();
     contents.objects.clear();
+    FindFirstNames(stored, choice);
     ListTensors(stored, choice);
     ListObjects(stored, choice);
+  }
+
+  // A pattern for any one of a tensor's names applies to the tensor.
+  void FindFirstNames(const Source& stored, const CopyChoice& choice) {
+    const CopyTable& table = CopyTableOf(stored);
+    for (const std::string& name : table.Names()) {
+      if (TakesFirst(choice, name)) first_names.insert(name);
+    }
+    for (const TensorInfo& tensor : stored.tensors()) {
+      if (!tensor.alias_of) continue;
+      const std::string target(WithoutCopyNumber(*tensor.alias_of));
+      if (table.tensors.contains(target) &&
+          TakesFirst(choice, std::string(WithoutCopyNumber(tensor.name)))) {
+        first_names.insert(target);
+      }
+    }
   }
 
   void ListTensors(const Source& stored, const CopyChoice& choice) {
@@ -78,9 +95,9 @@ struct ChosenCopies::Listing {
       const auto first = first_copies.find(tensor.alias_of.value_or(tensor.name));
       if (first != first_copies.end()) {
         const std::string& name = first->second;
-        tensor.name = tensor.name.substr(0, tensor.name.rfind('@'));
+        tensor.name.resize(WithoutCopyNumber(tensor.name).size());
         if (tensor.alias_of) tensor.alias_of = name;
-        if (MayHaveOwn(choice, table, name) || !TakesFirst(choice, name)) tensor.digest.reset();
+        if (MayHaveOwn(choice, table, name) || !first_names.contains(name)) tensor.digest.reset();
       } else if (tensor.alias_of && GivesWayToFirstRank(choice, *tensor.alias_of)) {
         tensor.alias_of.reset();
       }
@@ -97,7 +114,7 @@ struct ChosenCopies::Listing {
         hidden.insert(CopyName(name, number));
       std::optional<size_t> copy;
       if (MayHaveOwn(choice, table, name)) copy = CopyHeldBy(holders, choice.rank);
-      if (!copy && TakesFirst(choice, name)) copy = 0;
+      if (!copy && first_names.contains(name)) copy = 0;
       const size_t place = stored.ObjectIndex(CopyName(name, copy.value_or(0)));
       ObjectInfo& object = contents.objects.emplace_back(stored.objects()[place]);
       object.name = name;
@@ -116,6 +133,7 @@ struct ChosenCopies::Listing {
   }
 
   Contents contents;
+  std::set<std::string> first_names;
   std::map<std::string, size_t> tensor_places;
   std::map<std::string, size_t> object_places;
 };
@@ -127,7 +145,8 @@ ChosenCopies::ChosenCopies(Listing listing, SourcePtr& stored, CopyChoice& choic
     : Source(std::move(listing.contents)),
       stored_(std::move(stored)),
       choice_(std::move(choice)),
-      table_(CopyTableOf(*stored_)) {
+      table_(CopyTableOf(*stored_)),
+      first_names_(std::move(listing.first_names)) {
   for (const TensorInfo& tensor : tensors()) {
     tensor_places_.push_back(listing.tensor_places.at(tensor.name));
   }
@@ -155,17 +174,36 @@ bool ChosenCopies::Held(const std::string& object) const {
   return MayHaveOwn(choice_, table_, object) && CopyHeldBy(table_.objects.at(object), choice_.rank);
 }
 
-bool ChosenCopies::MayTakeFirst(const std::string& name) const { return TakesFirst(choice_, name); }
+uint64_t ChosenCopies::SavedLayout(size_t tensor) const {
+  const std::optional<std::string>& target = tensors()[tensor].alias_of;
+  return table_.layout.at(tensor_places_[target ? TensorIndex(*target) : tensor]);
+}
 
-void ChosenCopies::Refuse(const std::string& name) const {
-  const std::vector<std::string> names = table_.Names();
-  std::vector<std::string> others = names;
-  std::erase(others, name);
+bool ChosenCopies::HaveSameCopies(const std::string& a, const std::string& b) const {
+  const auto of_a = table_.tensors.find(a);
+  const auto of_b = table_.tensors.find(b);
+  if (of_a == table_.tensors.end() || of_b == table_.tensors.end()) return false;
+  if (of_a->second != of_b->second) return false;
+  const auto is_equal = [&](size_t number) {
+    return stored_->tensors()[stored_->TensorIndex(CopyName(a, number))].digest ==
+           stored_->tensors()[stored_->TensorIndex(CopyName(b, number))].digest;
+  };
+  bool are_equal = is_equal(0);
+  ForEachFurtherCopy(of_a->second, [&](size_t number, const Box&, const Runs&) {
+    are_equal = are_equal && is_equal(number);
+  });
+  return are_equal;
+}
+
+void ChosenCopies::Refuse(const std::vector<std::string>& names) const {
   std::string message = fmt::format(
-      "{}: the ranks that saved it held different copies of {}{}. Each rank gets its own back in a "
+      "{}: the ranks that saved it held different copies of {}. Each rank gets its own back in a "
       "load on the same {} in the same layout.",
-      path(), Quoted(name), others.empty() ? "" : fmt::format(" (and of {})", QuotedList(others)),
-      Counted(table_.rank_count, "rank"));
+      path(), QuotedList(names), Counted(table_.rank_count, "rank"));
+  if (const int64_t others = std::ssize(table_.Names()) - std::ssize(names); others > 0) {
+    message += fmt::format(" 'shardkeep inspect' lists them with {} that differed.",
+                           Counted(others, "further value"));
+  }
   if (choice_.advice) message += " " + choice_.advice(*this, names);
   throw Error(ErrorKind::kInvalidArgument, message);
 }
@@ -190,7 +228,7 @@ TensorRead ChosenCopies::ReadOfOwnCopy(const TensorRead& read,
     }
     const std::optional<size_t> copy = CopyHeldBy(holders, choice_.rank);
     const bool is_own = copy && Hull(box, read.piece.box) == box;
-    if (!is_own && !MayTakeFirst(name)) Refuse(name);
+    if (!is_own && !MayTakeFirst(name)) Refuse({name});
     if (!is_own || copy == 0) break;
     TensorRead own{stored_->TensorIndex(CopyName(name, earlier_copies + *copy)), read.piece};
     for (size_t d = 0; d < box.offset.size(); ++d) own.piece.box.offset[d] -= box.offset[d];
@@ -202,6 +240,7 @@ TensorRead ChosenCopies::ReadOfOwnCopy(const TensorRead& read,
 void ChosenCopies::DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const {
   std::vector<TensorRead> of_stored;
   of_stored.reserve(reads.size());
+  std::set<std::string> refused;
   for (const TensorRead& read : reads) {
     const std::string& name = tensors()[read.tensor].name;
     const auto differing = table_.tensors.find(name);
@@ -209,15 +248,16 @@ void ChosenCopies::DoRead(std::span<const TensorRead> reads, const ReadOptions& 
       of_stored.push_back(ReadOfOwnCopy(read, differing->second));
       continue;
     }
-    if (differing != table_.tensors.end() && !MayTakeFirst(name)) Refuse(name);
+    if (differing != table_.tensors.end() && !MayTakeFirst(name)) refused.insert(name);
     of_stored.push_back({tensor_places_[read.tensor], read.piece});
   }
+  if (!refused.empty()) Refuse({refused.begin(), refused.end()});
   stored_->Read(of_stored, options);
 }
 
 void ChosenCopies::DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const {
   const std::optional<size_t> place = object_places_[object];
-  if (!place) Refuse(objects()[object].name);
+  if (!place) Refuse({objects()[object].name});
   stored_->ReadObjectBytes(*place, offset, out);
 }
 

@@ -23,9 +23,11 @@ struct CopyChoice {
   // are matched after `rename`.
   std::vector<std::string> take_first;
   std::vector<PrefixChange> rename;
+  // Whether `take_first` also applies to values that another number of ranks saved per rank.
+  bool covers_per_rank = true;
   // Names for which the reader's own copy does not count, since another rank has none.
   std::set<std::string> without_own;
-  // If set, it returns further advice for a refusal, given all names that have several copies.
+  // If set, it returns further advice for a refusal, given the refused names.
   std::function<std::string(const Source& source, std::span<const std::string> names)> advice;
 };
 
@@ -44,10 +46,16 @@ class ChosenCopies final : public Source {
   bool HeldExactly(const std::string& tensor, std::span<const Box> boxes) const;
   bool Held(const std::string& object) const;
 
-  bool MayTakeFirst(const std::string& name) const;
+  // Returns the sum of the LayoutTerms with which a tensor was saved.
+  uint64_t SavedLayout(size_t tensor) const;
 
-  // Throws the error that reading `name` gives if the choice has no copy of it.
-  [[noreturn]] void Refuse(const std::string& name) const;
+  // Returns whether two tensors both have several copies, and the same ones on the same ranks.
+  bool HaveSameCopies(const std::string& a, const std::string& b) const;
+
+  bool MayTakeFirst(const std::string& name) const { return first_names_.contains(name); }
+
+  // Throws the error that a reader gets for these names, of which the choice has no copy.
+  [[noreturn]] void Refuse(const std::vector<std::string>& names) const;
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override;
   bool IsTransposed(size_t tensor) const override;
@@ -64,6 +72,7 @@ class ChosenCopies final : public Source {
   SourcePtr stored_;
   CopyChoice choice_;
   const CopyTable& table_;
+  std::set<std::string> first_names_;  // The names in the table that `take_first` matches.
   // The place in `stored_` of each tensor or of its first copy, and of each object that can be
   // read.
   std::vector<size_t> tensor_places_;
@@ -71,8 +80,7 @@ class ChosenCopies final : public Source {
 };
 
 // Returns `source` with that choice in place of any earlier one, whose advice stays unless there is
-// a new one. `take_first` also applies to values that were saved per rank by another number of
-// ranks. If there is nothing to choose, the result is no ChosenCopies.
+// a new one. If there is nothing to choose, the result is no ChosenCopies.
 SourcePtr ChooseCopies(const SourcePtr& source, CopyChoice choice);
 
 // Returns `source` without a choice, so that every copy is a tensor or an object of its own.

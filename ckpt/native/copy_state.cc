@@ -1,6 +1,7 @@
 #include "ckpt/native/copy_state.h"
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,38 +25,41 @@ std::string FreeCopyName(const Catalog& catalog, const std::string& name, size_t
 
 }  // namespace
 
-StateDict WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
+CopyState WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
                           const Catalog& catalog, const CopyTable& copies, int rank) {
   StateDict apart;
+  std::map<std::string, std::vector<TypedPiece>> originals;  // By the names in `apart`.
   for (const auto& entry : state.tensors()) {
     const std::string& name = entry.first;
     const StateDict::Tensor& tensor = entry.second;
+    const std::span<const TypedPiece> typed = pieces.first(tensor.pieces.size());
+    pieces = pieces.subspan(typed.size());
     TensorOptions options{.attributes = tensor.info.attributes,
                           .replicas = tensor.replicas,
                           .per_rank = tensor.per_rank,
-                          .is_snapshot = tensor.is_snapshot};
+                          .is_snapshot = tensor.is_snapshot,
+                          .device = DeviceOf(typed) != nullptr ? state.device() : nullptr};
     std::vector<Piece> own;
-    for (const TypedPiece& typed : pieces.first(tensor.pieces.size())) {
-      own.push_back(*typed.piece);
-      if (typed.device != nullptr) options.device = state.device();
-    }
-    pieces = pieces.subspan(own.size());
+    for (const TypedPiece& each : typed) own.push_back(*each.piece);
 
+    std::string stored_name = name;
     const auto differing = tensor.per_rank ? copies.tensors.end() : copies.tensors.find(name);
-    if (differing == copies.tensors.end()) {
-      apart.AddPieces(name, tensor.info.dtype, tensor.info.shape, std::move(own), options);
-      continue;
+    if (differing != copies.tensors.end()) {
+      stored_name = FreeCopyName(catalog, name, 0);
+      options.replicas = Replicas::kTakeFirst;
+      ForEachFurtherCopy(differing->second, [&](size_t number, const Box& box,
+                                                const Runs& holders) {
+        if (holders[0] != rank) return;
+        const size_t place = std::ranges::find(own, box, &Piece::box) - own.begin();
+        const std::string copy = FreeCopyName(catalog, name, number);
+        apart.AddPieces(copy, tensor.info.dtype, box.shape,
+                        {{WholeBox(box.shape), own.at(place).data, own[place].strides}}, options);
+        // A term depends on the place of a box in its tensor.
+        originals[copy].emplace_back(typed[place]).device_term.reset();
+      });
     }
-    options.replicas = Replicas::kTakeFirst;
-    ForEachFurtherCopy(differing->second, [&](size_t number, const Box& box, const Runs& holders) {
-      if (holders[0] != rank) return;
-      Piece piece = *std::ranges::find(own, box, &Piece::box);
-      piece.box = WholeBox(box.shape);
-      apart.AddPieces(FreeCopyName(catalog, name, number), tensor.info.dtype, box.shape, {piece},
-                      options);
-    });
-    apart.AddPieces(FreeCopyName(catalog, name, 0), tensor.info.dtype, tensor.info.shape,
-                    std::move(own), options);
+    apart.AddPieces(stored_name, tensor.info.dtype, tensor.info.shape, std::move(own), options);
+    originals[stored_name].assign(typed.begin(), typed.end());
   }
   for (const auto& [name, declared] : state.aliases()) {
     const std::string target = catalog.tensors[catalog.IndexOf(name)].alias_of.value();
@@ -65,7 +69,14 @@ StateDict WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pi
       apart.AddAlias(name, target);
     }
   }
-  return apart;
+
+  CopyState result{std::move(apart)};
+  for (const auto& [name, tensor] : result.state.tensors()) {
+    for (size_t i = 0; i < tensor.pieces.size(); ++i) {
+      result.pieces.emplace_back(originals[name][i]).piece = &tensor.pieces[i];
+    }
+  }
+  return result;
 }
 
 }  // namespace shardkeep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "ckpt/device/snapshot.h"
 #include "ckpt/model/catalog.h"
@@ -9,11 +10,17 @@
 
 namespace shardkeep {
 
+// Moving it keeps `pieces` valid, and copying it does not.
+struct CopyState {
+  StateDict state;
+  std::vector<TypedPiece> pieces;  // As PiecesOf(state), with what was known of each piece before.
+};
+
 // Returns the tensors and aliases of `state` as `rank` saves them when the replicas in `copies`
 // differ: under the names of their copies, each further copy added by its lowest holder. The memory
 // is that of `pieces`, which are those of `state` or copies of them. `catalog` is that of all
 // ranks' states. Throws Error (kInvalidArgument) if the name of a copy is taken.
-StateDict WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
+CopyState WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
                           const Catalog& catalog, const CopyTable& copies, int rank);
 
 }  // namespace shardkeep

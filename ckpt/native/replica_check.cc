@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/mix_bits.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/distinct.h"
 #include "ckpt/model/serialization.h"
@@ -14,19 +15,12 @@
 namespace shardkeep {
 namespace {
 
-// The finalizer of SplitMix64. Terms are linear, so unmixed differences could cancel in a sum.
-uint64_t Mix(uint64_t value) {
-  value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
-  value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
-  return value ^ (value >> 31);
-}
-
 // The stored copy counts against all others, so that the balances of equal copies add up to zero.
 uint64_t BalanceOf(const Catalog& catalog, const Replica& replica) {
   const auto& [tensor, box] = replica.piece;
   const uint64_t place = FlatIndex(WholeBox(catalog.tensors[tensor].shape), box.offset);
   const uint64_t weight = replica.is_stored ? 1 - replica.holder_count : 1;
-  return weight * Mix(replica.term + Mix(place + Mix(tensor)));
+  return weight * MixBits(replica.term + MixBits(place + MixBits(tensor)));
 }
 
 // What a rank tells rank 0 about one of its replicas of a tensor that differs.

@@ -57,7 +57,7 @@ void StatePlan::Update(std::unique_ptr<StatePlan>& plan, const StateDict& state,
 }
 
 StatePlan::StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count)
-    : plan_(std::move(plan)), planned_(state) {
+    : plan_(std::move(plan)), planned_(state), layout_terms_(catalog().tensors.size()) {
   // Large objects must not be kept alive.
   for (const auto& [name, object] : state.objects()) planned_.SetObject(name);
   shard_.file = plan_.file_ranks.Floor(rank);
@@ -68,6 +68,7 @@ StatePlan::StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_c
     const Runs& holder_counts = plan_.replica_tables[plan_.replica_table_of[number]];
     const bool may_differ = tensor.replicas == Replicas::kKeepAll;
     for (const Piece& piece : tensor.pieces) {
+      layout_terms_[number] += LayoutTerm(rank, piece.box, tensor.info.shape);
       catalog().tensors[number].cut->ForEachPiece(piece.box, [&](int64_t cell, const Box&) {
         const bool is_stored = (*catalog().owners[number])[cell] == shard_.file;
         if (!is_stored && holder_counts[cell] == 1) return;

@@ -43,6 +43,9 @@ class StatePlan {
   // Returns whether any rank has replicas that are all to be kept if they differ.
   bool keeps_copies() const { return plan_.keeps_copies; }
 
+  // Returns this rank's contribution to CopyTable::layout.
+  const std::vector<uint64_t>& layout_terms() const { return layout_terms_; }
+
   const TensorInfo& TensorOf(const Held& held) const {
     return catalog().tensors[held.replica.piece.tensor];
   }
@@ -64,6 +67,7 @@ class StatePlan {
   StateDict planned_;  // Only its descriptions count.
   std::vector<Held> stored_;
   std::vector<Held> compared_;
+  std::vector<uint64_t> layout_terms_;
   ShardContents shard_;
 };
 

@@ -112,13 +112,14 @@ StateWriter::Taken StateWriter::CaptureAndCompare(const StateDict& state,
 
   const CaptureOptions again{.snapshot = snapshot, .compares = false, .threads = threads};
   if (expects_copies_) {
-    StateDict apart;
+    CopyState apart;
     group.OnAll([&] {
       apart = WithCopiesApart(state, pieces, plan_->catalog(), taken.copies, group.rank());
     });
-    StatePlan::Update(plan_with_copies_, apart, group);
-    group.OnAll(
-        [&] { taken.capture = CaptureState(*plan_with_copies_, apart, PiecesOf(apart), again); });
+    StatePlan::Update(plan_with_copies_, apart.state, group);
+    group.OnAll([&] {
+      taken.capture = CaptureState(*plan_with_copies_, apart.state, apart.pieces, again);
+    });
   } else if (snapshot != first_snapshot) {
     group.OnAll([&] { taken.capture = CaptureState(*plan_, state, pieces, again); });
   }
@@ -159,6 +160,7 @@ bool StateWriter::TryWrite(Taken taken, const std::string& path, const Context& 
     job.shards = plan.Shards();
     job.objects = OutgoingObjects(taken.objects, group);
     job.copies = std::move(taken.copies);
+    job.copies.layout = plan.layout_terms();
     if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
   });
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {

@@ -3,44 +3,57 @@
 #include <algorithm>
 #include <array>
 
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/memory/run_map.h"
 
 namespace shardkeep {
-namespace {
 
-// Returns a checksum of the start of a piece, of its end, and of two places between them.
 uint64_t SampleOf(DType dtype, const Piece& piece) {
-  constexpr int64_t kPlaces = 4;
-  constexpr int64_t kBytesPerPlace = 32;
+  constexpr int64_t kMostPlaces = 16;
+  constexpr int64_t kBytesPerPlace = 16;
   const RunMap map(dtype, piece.box.shape, piece.strides, RowMajorStrides(piece.box.shape));
+  // Each place costs the caller a cache miss, which adds up over many small tensors.
+  const int64_t places = std::min(kMostPlaces, 2 + map.size_bytes() / (64 * kKiB));
   const int64_t size = std::min(kBytesPerPlace, map.size_bytes());
-  std::array<std::byte, kPlaces * kBytesPerPlace> bytes = {};
-  for (int64_t place = 0; place < kPlaces; ++place) {
-    const int64_t at = (map.size_bytes() - size) * place / (kPlaces - 1);
+  std::array<std::byte, kMostPlaces * kBytesPerPlace> bytes = {};
+  for (int64_t place = 0; place < places; ++place) {
+    const int64_t at = place + 1 == places ? map.size_bytes() - size
+                                           : (map.size_bytes() - size) / (places - 1) * place;
     map.Copy({at, at + size}, static_cast<const std::byte*>(piece.data) + map.FromOffset(at),
              &bytes.at(place * kBytesPerPlace));
   }
   return Crc64(bytes);
 }
 
-}  // namespace
-
-TensorSamples::TensorSamples(const StateDict& state, std::span<const TypedPiece> pieces) {
+void TakeSamples(const StateDict& state, std::span<TypedPiece> pieces) {
   size_t place = 0;
   for (const auto& [name, tensor] : state.tensors()) {
     for (const Piece& piece : tensor.pieces) {
-      if (pieces[place++].piece != &piece || tensor.is_on_device || tensor.is_snapshot) continue;
-      samples_.push_back({&tensor.info, &piece, SampleOf(tensor.info.dtype, piece)});
+      TypedPiece& typed = pieces[place++];
+      if (typed.piece != &piece || tensor.is_on_device || tensor.is_snapshot) continue;
+      typed.sample = SampleOf(typed.dtype, piece);
     }
   }
 }
 
-std::optional<std::string> TensorSamples::FindChanged() const {
-  for (const auto& [tensor, piece, checksum] : samples_) {
-    if (SampleOf(tensor->dtype, *piece) != checksum) return tensor->name;
+void RequireSamplesUnchanged(const StateDict& state, std::span<const TypedPiece> pieces) {
+  size_t place = 0;
+  for (const auto& [name, tensor] : state.tensors()) {
+    for (const Piece& piece : tensor.pieces) {
+      const TypedPiece& typed = pieces[place++];
+      if (typed.sample && typed.sample != SampleOf(typed.dtype, piece)) FailChanged(name);
+    }
   }
-  return std::nullopt;
+}
+
+void FailChanged(std::string_view tensor) {
+  Fail(ErrorKind::kInvalidArgument,
+       "tensor {} was changed before its background copy had ended, so nothing was saved. Wait "
+       "until the save has copied the tensors before you change one, or save without a background "
+       "copy.",
+       Quoted(tensor));
 }
 
 }  // namespace shardkeep

@@ -1,37 +1,26 @@
+// Noticing that a tensor was changed while a save copied it in the background.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "ckpt/device/snapshot.h"
 #include "ckpt/model/state_dict.h"
 
 namespace shardkeep {
 
-// Remembers a few bytes of each tensor on the host, to notice later that it has been updated. An
-// update of all elements shows as soon as it has begun. One of a few elements mostly does not.
-class TensorSamples {
- public:
-  TensorSamples() = default;
+// Returns a checksum of a few bytes at up to 16 places of a piece on the host, among them its two
+// ends. It does not depend on the strides. An update of all elements shows as soon as it has begun.
+uint64_t SampleOf(DType dtype, const Piece& piece);
 
-  // Samples the pieces of `state` that `pieces` still refers to, and so not those that it holds
-  // copies of. The state and its memory are borrowed.
-  TensorSamples(const StateDict& state, std::span<const TypedPiece> pieces);
+// Sets the samples of those `pieces` that are still the host memory of `state`, and not copies.
+void TakeSamples(const StateDict& state, std::span<TypedPiece> pieces);
 
-  // Returns the name of a tensor whose samples have changed.
-  std::optional<std::string> FindChanged() const;
+// Calls FailChanged for a tensor whose memory no longer gives its sample.
+void RequireSamplesUnchanged(const StateDict& state, std::span<const TypedPiece> pieces);
 
- private:
-  struct Sample {
-    const TensorInfo* tensor = nullptr;
-    const Piece* piece = nullptr;
-    uint64_t checksum = 0;
-  };
-
-  std::vector<Sample> samples_;
-};
+// Throws Error (kInvalidArgument).
+[[noreturn]] void FailChanged(std::string_view tensor);
 
 }  // namespace shardkeep

@@ -50,6 +50,12 @@ SavePlanner::Tensor& SavePlanner::DeclareOne(int rank, const RankDescription::En
     return tensors_.emplace(info.name, Tensor{info, entry.replicas, rank}).first->second;
   }
   Tensor& known = found->second;
+  if (info.alias_of.has_value() != known.info.alias_of.has_value()) {
+    Fail(ErrorKind::kInvalidArgument,
+         "tensor {} is {} on rank {} but {} on rank {}. Two names must share their memory on all "
+         "ranks or on none, so give this one a copy of its own.",
+         Quoted(info.name), Summary(known.info), known.first_rank, Summary(info), rank);
+  }
   if (info.alias_of != known.info.alias_of || info.dtype != known.info.dtype ||
       info.shape != known.info.shape) {
     Fail(ErrorKind::kInvalidArgument,

@@ -23,8 +23,9 @@ decltype(CopyChoice::advice) CopyAdvice(std::string option) {
           "model, leave the optimizer out.");
     }
     return fmt::format(
-        "If any one copy will do, as for replicas that have drifted by rounding, {} with a pattern "
-        "of those names takes the lowest rank's copy and drops the others.",
+        "If any one copy will do, as for weights that have drifted by rounding, name those values "
+        "in {}, which takes the lowest rank's copy and drops the others. Do not do so for what a "
+        "rank needs its own copy of, such as its position in the data.",
         option);
   };
 }

@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-// Returns the advice for a reader that is refused a value whose copies differ. It names `option`,
+// Returns the advice for a reader that is refused values whose copies differ. It names `option`,
 // the caller's spelling of `take_first`, only if none of those values is an optimizer's state.
 decltype(CopyChoice::advice) CopyAdvice(std::string option);
 

@@ -3,15 +3,24 @@
 #include <algorithm>
 #include <utility>
 
+#include "ckpt/model/copy_table.h"
+#include "ckpt/model/per_rank.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {
 namespace {
 
+// A pattern for a value also matches the names of its copies, and of each rank's own.
+bool Matches(std::span<const std::string> patterns, const std::string& name) {
+  return MatchesAnyGlob(patterns, name) ||
+         (name.find('@') != std::string::npos &&
+          MatchesAnyGlob(patterns, WithoutRank(std::string(WithoutCopyNumber(name)))));
+}
+
 bool IsSelected(const Selection& selection, const std::string& name, bool is_file) {
   return (selection.include.empty() || (is_file && selection.keep_files) ||
-          MatchesAnyGlob(selection.include, name)) &&
-         !MatchesAnyGlob(selection.exclude, name);
+          Matches(selection.include, name)) &&
+         !Matches(selection.exclude, name);
 }
 
 }  // namespace
@@ -31,7 +40,7 @@ SourcePtr Filter(SourcePtr source, const Selection& selection) {
 }
 
 bool HasMatch(const Source& source, const std::string& pattern) {
-  const auto matches = [&](const auto& entry) { return MatchesGlob(pattern, entry.name); };
+  const auto matches = [&](const auto& entry) { return Matches({&pattern, 1}, entry.name); };
   return std::ranges::any_of(source.contents().left_out,
                              [&](const std::string& name) { return MatchesGlob(pattern, name); }) ||
          std::ranges::any_of(source.tensors(), matches) ||

@@ -7,16 +7,19 @@ from shardkeep._errors import Error, about
 from shardkeep._layout import Local
 
 
-class ChangeWatch(list[tuple[str, Any, int]]):
-    """Torch's tensors with their names and their counts of changes in place."""
+class ChangeWatch(dict[str, list[tuple[Any, int]]]):
+    """By name, torch's tensors with their counts of changes in place."""
 
     def add(self, name: str, tensor: Any) -> None:
         if _arrays.is_torch(tensor) and not tensor.is_inference():
-            self.append((name, tensor, tensor._version))
+            self.setdefault(name, []).append((tensor, tensor._version))
 
     def __call__(self) -> str | None:
         """Returns the name of a tensor that has been changed since it was added."""
-        return next((name for name, tensor, version in self if tensor._version != version), None)
+        for name, tensors in self.items():
+            if any(tensor._version != version for tensor, version in tensors):
+                return name
+        return None
 
 
 class Description:

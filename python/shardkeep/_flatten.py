@@ -166,6 +166,9 @@ class Flattener:
             first = self._first_names.setdefault(_arrays.identity(value, local), name)
         if first != name:
             self.description.core.add_alias(name, first)
+            if name in self._buffers:
+                self.description.changing.append(first)
+                self.description.watch.pop(first, None)
         else:
             take_first = self._takes_first(name)
             is_live = self.description.add_tensor(

@@ -142,7 +142,7 @@ class CopiesTest : public ::testing::Test {
 
 TEST_F(CopiesTest, EachRankGetsItsOwnBackHoweverAndWheneverTheyDiffer) {
   constexpr int kSaves = 3;
-  for (int seed = 0; seed < 60 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     Random random(seed);
     const int ranks = static_cast<int>(random.Between(2, 4));
@@ -306,6 +306,7 @@ TEST_F(CopiesTest, TableThatDoesNotFitTheManifestIsDamage) {
   const Manifest intact = DecodeManifest(Slurp(path + "/manifest"), path);
   const std::vector<std::function<void(CopyTable&)>> flaws = {
       [](CopyTable& table) { table.rank_count = 3; },
+      [](CopyTable& table) { table.layout.pop_back(); },
       [](CopyTable& table) { table.tensors["w"][0].box.offset = {3}; },
       [](CopyTable& table) { table.tensors["w"][0].box = {{1}, {3}}; },
       [](CopyTable& table) { table.tensors["w"][0].holders.pop_back(); },

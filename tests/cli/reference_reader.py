@@ -227,7 +227,7 @@ def manifest_body(data):
 
 
 def read_copies(data):
-    """Returns the number of ranks, and the ranks of each copy of the tensors' boxes and objects."""
+    """Returns the number of ranks, the holders of the tensors and objects, and the layouts."""
     table = open_archive(data)
 
     def holders():
@@ -239,8 +239,22 @@ def read_copies(data):
     ranks = table.i64()
     tensors = dict(table.list(lambda: (table.text(), boxes())))
     objects = dict(table.list(lambda: (table.text(), holders())))
+    layouts = table.list(table.u64)
     table.finish()
-    return ranks, tensors, objects
+    return ranks, tensors, objects, layouts
+
+
+def layout_term(rank, box):
+    def mix(value):
+        for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
+            value %= 2**64
+            value = (value ^ value >> shift) * factor % 2**64
+        return value ^ value >> 31
+
+    term = mix(rank + 1)
+    for number in (*box.offset, *box.shape):
+        term = mix(term + number + 1)
+    return term
 
 
 def read_shard(directory, save_id, number, size, index_size, index_crc):

@@ -139,10 +139,12 @@ def test_version_1_reads_as_the_format_page_says():
 
 def test_copies_read_as_the_format_page_says():
     checkpoint = assert_readers_agree(FORMAT_V1_COPIES)
+    halves = [reference_reader.layout_term(rank, Box((rank % 2 * 2,), (2,))) for rank in range(4)]
     assert checkpoint.copies == (
         4,
         {"gain": {Box((2,), (2,)): [[1], [3]]}},
         {"seen": [[0, 1, 2], [3]]},
+        [sum(halves) % 2**64, 0],
     )
     assert {name: tensor.data for name, tensor in checkpoint.tensors.items()} == {
         "gain@copy0": struct.pack("<4f", 1, 1, 2, 2),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import shardkeep
 from harness import FORMAT_V1_COPIES, need_module, refused, report
@@ -70,7 +70,7 @@ def load_on_fewer(rank):
             shardkeep.Run("run").resume(state, **options)
     assert exact(state) == exact(own_values(9))
     shardkeep.load(state, "run", include="same")
-    shardkeep.Run("run").resume(state, take_first=["queue", "counts", "log.*"])
+    shardkeep.Run("run").resume(state, take_first=["queue_again", "counts", "log.*"])
     assert exact(state) == exact(own_values(0))
 
 
@@ -122,6 +122,59 @@ def test_a_shard_that_drifted_loads_only_in_its_layout_also_through_dcp():
     on_ranks(4, sharded_and_replicated)
 
 
+def whole_value_in_another_layout(rank):
+    def state(cut, own):
+        mesh = init_device_mesh("cpu", (2, 2))
+        weight = distribute_tensor(torch.ones(4, 4), mesh, cut)
+        return {"weight": weight, "norm": torch.full([2], own), "seen": int(own)}
+
+    shardkeep.save(state([Replicate(), Shard(0)], rank % 2 + 1.0), "saved")
+    for cut in [Replicate(), Replicate()], [Shard(0), Replicate()], [Replicate(), Shard(1)]:
+        with pytest.raises(shardkeep.InvalidArgumentError, match="'norm', 'seen'"):
+            shardkeep.load(state(cut, 0.0), "saved")
+        shardkeep.load(loaded := state(cut, 0.0), "saved", take_first=["norm", "seen"])
+        assert (loaded["norm"].tolist(), loaded["seen"]) == ([1, 1], 1)
+
+    alone = {"norm": torch.zeros(2)} if rank == 1 else {"seen": 0}
+    with pytest.raises(shardkeep.InvalidArgumentError, match="'norm'"):
+        shardkeep.load(alone, "saved")
+    shardkeep.load(alone, "saved", strict=False)
+    assert exact(alone) == exact(
+        {"norm": torch.full([2], 2.0)} if rank == 1 else {"seen": rank % 2 + 1}
+    )
+
+    def tied(own, other=None):
+        local = shardkeep.Sharded(torch.full([2], own), (4,), (rank % 2 * 2,))
+        return {"a": local, "b": other or local}
+
+    shardkeep.save(tied(rank + 0.0, tied(rank + 0.0)["a"]), "twice")
+    shardkeep.load(loaded := tied(9.0), "twice")
+    assert loaded["b"].local.tolist() == [rank, rank]
+    shardkeep.save(tied(rank + 0.0, tied(rank + (rank == 3) + 0.0)["a"]), "unequal")
+    with pytest.raises(shardkeep.InvalidArgumentError, match="different values"):
+        shardkeep.load(tied(9.0), "unequal", take_first="*")
+
+    for name, first in [("one", 1), ("three", 3)]:
+        values = {"x": torch.tensor(rank >= first), "y": rank >= first, "z": 1}
+        shardkeep.save(values | {"own": shardkeep.PerRank(rank)}, name)
+
+
+def test_layout_is_that_of_all_requested_tensors_and_diff_compares_the_holders():
+    on_ranks(4, whole_value_in_another_layout)
+
+    def differing(**options):
+        return [each.name for each in shardkeep.diff("one", "three", **options).differences]
+
+    assert (differing(), differing(include=["x", "z"]), differing(exclude="x")) == (
+        ["x", "y"],
+        ["x"],
+        ["y"],
+    )
+    assert not shardkeep.diff("twice", "unequal", include="b").equal
+    shardkeep.convert("one", "first", take_first="*")
+    assert shardkeep.load("first")["own"] == [0, 1, 2, 3]
+
+
 def objects_through_dcp(rank):
     dcp.async_save({"seen": 10 + rank, "step": 3}, storage_writer=StorageWriter("saved")).result()
     state = {"seen": 0, "step": 0}
@@ -151,7 +204,7 @@ def test_no_error_advises_the_first_copy_of_an_optimizers_state():
     on_ranks(2, save_local_momentum)
     for read in [
         lambda: shardkeep.load(local_momentum(), "saved"),
-        lambda: shardkeep.load("saved"),
+        lambda: shardkeep.load("saved", exclude="loss"),
         lambda: shardkeep.convert("saved", "out.pt", dry_run=True),
     ]:
         with pytest.raises(shardkeep.InvalidArgumentError, match="momentum_buffer") as raised:
