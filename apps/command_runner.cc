@@ -1,5 +1,6 @@
 #include "apps/command_runner.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
@@ -8,13 +9,16 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <optional>
 #include <thread>
 
 #include "apps/progress_bar.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/out_of_memory.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/launcher.h"
+#include "ckpt/dist/loopback.h"
 #include "ckpt/dist/world.h"
 
 namespace shardkeep {
@@ -47,24 +51,46 @@ Timeout TimeoutOf(const CommonOptions& options) {
 // By default the work may take any time, but a rank that never starts should not be awaited as
 // long.
 Timeout JoinTimeoutOf(const CommonOptions& options) {
-  return TimeoutOf(options) == TimeoutOf({}) ? kDefaultJoinTimeout : TimeoutOf(options);
+  return TimeoutOf(options) == TimeoutOf({}) ? DefaultJoinTimeout() : TimeoutOf(options);
 }
 
-// A command that one rank of a training script runs would otherwise just seem to hang.
+// Returns false if `stop` is requested before `time` has passed.
+bool Sleep(Timeout time, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+  return !stop.stop_requested();
+}
+
+// Runs beside JoinWorld. A command that one rank of a training script runs would otherwise just
+// seem to hang, and under MPI it would do so for ever.
+void WatchJoin(const Launch& launch, Timeout timeout, const std::stop_token& joined) {
+  constexpr std::chrono::seconds kQuietTime(5);
+  const Deadline deadline(timeout);
+  if (!Sleep(kQuietTime, joined)) return;
+  if (!deadline.passed()) {
+    const std::optional<std::string> loopback = LoopbackAdvice(launch);
+    PrintNote(
+        fmt::format("rank {} is waiting up to {:g} s for all ranks of the job to run this command. "
+                    "To run it in "
+                    "one process, set SHARDKEEP_ALONE=1.{}",
+                    launch.rank, deadline.seconds(), loopback ? " " + *loopback : ""));
+  }
+  // Gloo's own error says more, so it gets time to come first.
+  if (!launch.offers_mpi || !Sleep(deadline.left() + std::chrono::seconds(1), joined)) return;
+  ReportError(fmt::format(
+      "rank {} waited {:g} s for the other ranks to start MPI. Start the same command on every "
+      "rank, "
+      "or set SHARDKEEP_ALONE=1 to run it as one process. If they are just late, raise --timeout.",
+      launch.rank, deadline.seconds()));
+  std::_Exit(kExitError);  // MPI_Init cannot be interrupted.
+}
+
 std::unique_ptr<Communicator> JoinAudibly(Timeout timeout) {
   const Launch launch = DiscoverLaunch(ProcessEnvironment());
-  if (launch.rank != 0 || launch.world_size <= 1) return JoinWorld(timeout);
-  const std::jthread herald([&](const std::stop_token& joined) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any().wait_for(lock, joined, std::chrono::seconds(5),
-                                           [] { return false; });
-    if (joined.stop_requested()) return;
-    PrintNote(
-        fmt::format("waiting for all {} ranks of the job to run this command. To run it in one "
-                    "process, set SHARDKEEP_ALONE=1.",
-                    launch.world_size));
-  });
+  if (launch.world_size == 1) return nullptr;
+  const std::jthread watcher(
+      [&](const std::stop_token& joined) { WatchJoin(launch, timeout, joined); });
   return JoinWorld(timeout);
 }
 
@@ -82,7 +108,12 @@ std::string WithRank(const std::string& message, const Communicator* world) {
   return fmt::format("rank {}: {}", world->rank(), message);
 }
 
-int RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
+struct Outcome {
+  int status = kExitError;
+  bool lost_touch = false;  // Some ranks may never come to another collective call.
+};
+
+Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
   const bool speaks = world == nullptr || world->rank() == 0;
   ProgressBar bar(command.name, speaks);
   const Context context{.communicator = world,
@@ -99,13 +130,15 @@ int RunInContext(const Command& command, const CommonOptions& options, Communica
     const int status = command.run(context);
     ClearProgressBar();
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
-      return ReportError("cannot write to standard output.");
+      return {.status = ReportError("cannot write to standard output.")};
     }
-    return status;
+    return {.status = status};
   } catch (const Error& error) {
     // All ranks get the same error, except that each times out alone, and has a GPU of its own.
     if (error.kind() != ErrorKind::kDevice) {
-      return speaks || error.kind() == ErrorKind::kTimeout ? ReportError(error.what()) : kExitError;
+      const bool lost_touch = error.kind() == ErrorKind::kTimeout;
+      if (speaks || lost_touch) ReportError(error.what());
+      return {.lost_touch = lost_touch};
     }
     ReportError(WithRank(error.what(), world));
   } catch (const OutOfMemory& error) {
@@ -126,8 +159,10 @@ int Run(const Command& command, const CommonOptions& options) {
   const std::unique_ptr<Communicator> world =
       command.is_collective ? JoinAudibly(JoinTimeoutOf(options)) : nullptr;
   if (!world && !command.handles_signals) StopGentlyOnSignals();
-  const int status = RunInContext(command, options, world.get());
-  if (world) LeaveTogether(*world, TimeoutOf(options));
+  const auto [status, lost_touch] = RunInContext(command, options, world.get());
+  constexpr Timeout kLastWait = std::chrono::seconds(30);
+  const Timeout timeout = TimeoutOf(options);
+  if (world) LeaveTogether(*world, lost_touch ? std::min(timeout, kLastWait) : timeout);
   if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.
   return status;
 }

@@ -9,8 +9,8 @@ namespace shardkeep {
 
 struct CommonOptions {
   int threads = 0;
-  // A rank may have to wait for hours while another converts, and under MPI a dead one ends the
-  // job.
+  // A rank may have to wait for hours while another converts. A rank that has died, or whose host
+  // has vanished, is noticed without this.
   double timeout_seconds = 1e9;
 };
 

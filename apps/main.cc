@@ -52,7 +52,7 @@ std::vector<Argument> CommonArguments(CommonOptions& options) {
        "Threads for reading and writing (default: 4 to 8), and for a model (default: all cores)",
        &options.threads},
       {"--timeout", "SECONDS",
-       "Longest wait for other ranks (default: 30 minutes to join, then no limit)",
+       "Longest wait for other ranks (default: up to 30 minutes to join, then no limit)",
        &options.timeout_seconds}};
 }
 

@@ -17,9 +17,12 @@ add_library(shardkeep_ckpt
   dist/distinct.cc
   dist/group.cc
   dist/launcher.cc
+  dist/loopback.cc
   dist/mesh.cc
+  dist/parent_rank.cc
   dist/peer_channel.cc
   dist/single_process.cc
+  dist/socket.cc
   dist/world.cc
   finite.cc
   foreign_verify.cc
@@ -149,10 +152,10 @@ if(SHARDKEEP_HAS_GLOO)
     dist/gloo_channel.cc
     dist/gloo_communicator.cc
     dist/gloo_link.cc
+    dist/host_watch.cc
     dist/neighbor.cc
     dist/rank_tree.cc
     dist/rendezvous.cc
-    dist/socket.cc
   )
   target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
   set_property(SOURCE dist/world.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_GLOO)

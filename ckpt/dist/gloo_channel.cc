@@ -9,8 +9,10 @@
 #include <array>
 #include <atomic>
 #include <limits>
+#include <stop_token>
 #include <utility>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/dist/signal_shield.h"
 
 namespace shardkeep {
@@ -65,8 +67,8 @@ class Wire {
     return {bytes.begin(), bytes.end()};
   }
 
-  void Connect(std::string_view address) {
-    context_->getPair(peer_)->connect({address.begin(), address.end()});
+  void Connect(std::string_view address, std::chrono::seconds host_timeout) {
+    ConnectGlooPair(*context_->getPair(peer_), address, host_timeout);
   }
 
   void Send(uint64_t slot, const void* bytes, size_t size_bytes) {
@@ -114,20 +116,33 @@ class Wire {
 
 class GlooChannel final : public PeerChannel {
  public:
-  GlooChannel(int rank, std::vector<int> world_ranks, std::vector<std::unique_ptr<Wire>> wires)
-      : PeerChannel(rank, std::move(world_ranks)), wires_(std::move(wires)) {}
+  GlooChannel(std::shared_ptr<const HostWatch> watch, int rank, std::vector<int> world_ranks,
+              std::vector<std::unique_ptr<Wire>> wires)
+      : PeerChannel(rank, std::move(world_ranks)),
+        watch_(std::move(watch)),
+        wires_(std::move(wires)),
+        interrupt_on_loss_(watch_->loss_token(), [this] { Interrupt(); }) {}
 
   void Cancel() override {
     cancelled_ = true;
+    Interrupt();
+  }
+
+ private:
+  void Interrupt() {
     for (const auto& wire : wires_) {
       if (wire) wire->Interrupt();
     }
   }
 
- private:
+  static void FailIfLost(const std::optional<std::string>& loss) {
+    if (loss) throw Error(ErrorKind::kTimeout, *loss);
+  }
+
   void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                 const Deadline& deadline) override {
     if (cancelled_) FailCancelled();
+    FailIfLost(watch_->loss());
     frames_.resize(std::max(frames_.size(), receives.size() + sends.size()));
     Post(sends, receives, deadline);
     for (size_t i = 0; i < receives.size(); ++i) {
@@ -174,7 +189,9 @@ class GlooChannel final : public PeerChannel {
   void Await(int peer, bool send, const Deadline& deadline) {
     bool ended = false;
     OnWire(peer, deadline, [&](Wire& wire) { ended = wire.Await(send, deadline); });
-    if (!ended) FailCancelled();
+    if (ended) return;
+    FailIfLost(watch_->loss());
+    FailCancelled();
   }
 
   template <typename Call>
@@ -183,6 +200,7 @@ class GlooChannel final : public PeerChannel {
       call(*wires_[peer]);
     } catch (const std::exception&) {
       if (deadline.passed()) FailLate(peer, deadline);
+      FailIfLost(watch_->AwaitLoss());
       FailGone(peer);
     }
   }
@@ -193,16 +211,19 @@ class GlooChannel final : public PeerChannel {
     }
   }
 
+  std::shared_ptr<const HostWatch> watch_;
   std::atomic<bool> cancelled_ = false;
   std::vector<Frame> frames_;                 // Of the receives, then of the sends.
   std::vector<std::unique_ptr<Wire>> wires_;  // Null for this rank.
+  std::stop_callback<std::function<void()>> interrupt_on_loss_;
 };
 
 }  // namespace
 
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
-    const GlooDevice& device, int rank, std::vector<int> world_ranks,
-    const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline) {
+    const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
+    std::vector<int> world_ranks, const std::function<Letters(const Letters&)>& exchange,
+    const Deadline& deadline) {
   std::vector<std::unique_ptr<Wire>> wires(world_ranks.size());
   Letters addresses;
   for (int peer = 0; peer < std::ssize(wires); ++peer) {
@@ -211,8 +232,16 @@ std::unique_ptr<PeerChannel> ConnectGlooChannel(
     addresses[peer] = wires[peer]->address();
   }
   // Connecting waits for the other end. All go in the order of the ranks, so there is no cycle.
-  for (const auto& [peer, address] : exchange(addresses)) wires[peer]->Connect(address);
-  return std::make_unique<GlooChannel>(rank, std::move(world_ranks), std::move(wires));
+  for (const auto& [peer, address] : exchange(addresses)) {
+    try {
+      wires[peer]->Connect(address, watch->host_timeout());
+    } catch (const std::exception& error) {
+      throw Error(ErrorKind::kTimeout, watch->AwaitLoss().value_or(DescribeFailedConnect(
+                                           world_ranks[rank], world_ranks[peer], error)));
+    }
+  }
+  return std::make_unique<GlooChannel>(std::move(watch), rank, std::move(world_ranks),
+                                       std::move(wires));
 }
 
 }  // namespace shardkeep

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ckpt/dist/gloo_link.h"
+#include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/peer_channel.h"
 #include "ckpt/dist/rendezvous.h"
 
@@ -14,7 +15,8 @@ namespace shardkeep {
 // Collective. Connects every two ranks; the device's thread moves the bytes. `exchange` is called
 // once, and delivers letters between the ranks. Throws some std::exception if that fails.
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
-    const GlooDevice& device, int rank, std::vector<int> world_ranks,
-    const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline);
+    const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
+    std::vector<int> world_ranks, const std::function<Letters(const Letters&)>& exchange,
+    const Deadline& deadline);
 
 }  // namespace shardkeep

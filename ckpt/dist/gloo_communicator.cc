@@ -8,7 +8,9 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 #include "ckpt/dist/gloo_channel.h"
+#include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/rank_tree.h"
 #include "ckpt/dist/rendezvous.h"
 
@@ -60,12 +62,13 @@ struct Envelope {
 
 class GlooCommunicator final : public Communicator {
  public:
-  GlooCommunicator(GlooDevice device, int rank, std::vector<int> world_ranks,
-                   const Exchange& exchange, const Deadline& deadline)
+  GlooCommunicator(GlooDevice device, std::shared_ptr<const HostWatch> watch, int rank,
+                   std::vector<int> world_ranks, const Exchange& exchange, const Deadline& deadline)
       : device_(std::move(device)),
+        watch_(std::move(watch)),
         rank_(rank),
         world_ranks_(std::move(world_ranks)),
-        tree_(device_, rank, world_ranks_, exchange, deadline) {
+        tree_(device_, *watch_, rank, world_ranks_, exchange, deadline) {
     tree_.Combine(Tag(Call::kConnect), {}, Concatenate, false, deadline);
   }
 
@@ -110,7 +113,7 @@ class GlooCommunicator final : public Communicator {
     for (const int member : members) world_ranks.push_back(world_ranks_[member]);
 
     return Connect(members, deadline, [&](const Exchange& exchange) {
-      return std::make_unique<GlooCommunicator>(device_, PlaceAmong(members),
+      return std::make_unique<GlooCommunicator>(device_, watch_, PlaceAmong(members),
                                                 std::move(world_ranks), exchange, deadline);
     });
   }
@@ -122,7 +125,7 @@ class GlooCommunicator final : public Communicator {
     std::vector<int> members(size());
     std::iota(members.begin(), members.end(), 0);
     return Connect(members, deadline, [&](const Exchange& exchange) {
-      return ConnectGlooChannel(device_, rank_, world_ranks_, exchange, deadline);
+      return ConnectGlooChannel(device_, watch_, rank_, world_ranks_, exchange, deadline);
     });
   }
 
@@ -180,6 +183,7 @@ class GlooCommunicator final : public Communicator {
   }
 
   GlooDevice device_;
+  std::shared_ptr<const HostWatch> watch_;
   int rank_;
   std::vector<int> world_ranks_;
   RankTree tree_;
@@ -196,13 +200,25 @@ std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeo
   const Deadline deadline(timeout);
   Rendezvous rendezvous(launch, deadline);
   const bool is_loopback = Resolve(rendezvous.host(), 0).front().is_loopback();
+  if (!is_loopback && launch.spans_hosts && launch.interface == "lo") {
+    Fail(ErrorKind::kInvalidArgument,
+         "GLOO_SOCKET_IFNAME is 'lo' on host {}, so rank {} would listen on a loopback address, "
+         "which "
+         "the job's other hosts cannot reach. Unset it, or name the network that leads to them.",
+         Quoted(Hostname()), launch.rank);
+  }
+  const auto watch = std::make_shared<HostWatch>(launch.host_timeout);
+  const auto exchange = [&](const Letters& letters) {
+    Letters received = rendezvous.Exchange(letters);
+    if (!is_loopback) watch->Start(rendezvous.TakeConnections());
+    return received;
+  };
   std::vector<int> ranks(launch.world_size);
   std::iota(ranks.begin(), ranks.end(), 0);
   try {
     return std::make_unique<GlooCommunicator>(
-        OpenGlooDevice(rendezvous.host(), is_loopback ? "" : launch.interface), launch.rank,
-        std::move(ranks), [&](const Letters& letters) { return rendezvous.Exchange(letters); },
-        deadline);
+        OpenGlooDevice(rendezvous.host(), is_loopback ? "" : launch.interface), watch, launch.rank,
+        std::move(ranks), exchange, deadline);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {

@@ -13,8 +13,8 @@ namespace shardkeep {
 //
 // When a rank exits or hangs, the others' calls throw Error (kTimeout) and name it, by its rank in
 // `launch`. What Split, Duplicate and OpenChannel return has connections of its own: it may be used
-// by another thread, outlive its parent and fail apart from it. No destructor waits for another
-// rank.
+// by another thread, outlive its parent and fail apart from it. When a host vanishes, all of them
+// fail and name it. No destructor waits for another rank.
 std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeout);
 
 }  // namespace shardkeep

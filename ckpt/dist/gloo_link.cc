@@ -13,6 +13,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/shared_library.h"
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/socket.h"
 
 namespace shardkeep {
 namespace {
@@ -67,6 +68,24 @@ std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& devic
   return context;
 }
 
+void ConnectGlooPair(gloo::transport::Pair& pair, std::string_view address,
+                     std::chrono::seconds host_timeout) {
+  pair.connect({address.begin(), address.end()});
+  // Gloo neither asks for TCP's probes nor shows its socket. Its address starts with the socket's.
+  const std::vector<char> bytes = pair.address().bytes();
+  Endpoint local{.length = sizeof local.address};
+  std::memcpy(&local.address, bytes.data(), std::min(bytes.size(), sizeof local.address));
+  if (!local.is_loopback()) ProbeConnectionsFrom(local, 3 * host_timeout);
+}
+
+std::string DescribeFailedConnect(int rank, int peer, const std::exception& error) {
+  return fmt::format(
+      "rank {} cannot connect to rank {} ({}). Look at its output, at firewalls and at 'ulimit "
+      "-n', or name "
+      "the network in GLOO_SOCKET_IFNAME.",
+      rank, peer, error.what());
+}
+
 GlooLink::GlooLink(const GlooDevice& device, bool is_first, Timeout connect_timeout)
     : peer_(is_first ? 1 : 0), context_(CreateGlooPair(device, peer_, connect_timeout)) {
   for (Frame* frame : {&in_, &out_}) {
@@ -84,8 +103,8 @@ std::string GlooLink::address() const {
   return {bytes.begin(), bytes.end()};
 }
 
-void GlooLink::Connect(std::string_view address) {
-  context_->getPair(peer_)->connect({address.begin(), address.end()});
+void GlooLink::Connect(std::string_view address, std::chrono::seconds host_timeout) {
+  ConnectGlooPair(*context_->getPair(peer_), address, host_timeout);
 }
 
 void GlooLink::ReceiveFrame() {

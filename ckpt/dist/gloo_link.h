@@ -2,6 +2,8 @@
 // thrown as some std::exception.
 #pragma once
 
+#include <chrono>
+#include <exception>
 #include <memory>
 #include <span>
 #include <string>
@@ -13,6 +15,7 @@
 namespace gloo::transport {
 class Context;
 class Device;
+class Pair;
 class UnboundBuffer;
 }  // namespace gloo::transport
 
@@ -32,6 +35,14 @@ GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface)
 std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& device, int peer,
                                                          Timeout connect_timeout);
 
+// Connects `pair` to the one at `address`. If that host falls silent the connection breaks in the
+// end, but well after `host_timeout`, so that a HostWatch can name the host first.
+void ConnectGlooPair(gloo::transport::Pair& pair, std::string_view address,
+                     std::chrono::seconds host_timeout);
+
+// Returns the error message for `rank`, whose connection to `peer` failed with `error`.
+std::string DescribeFailedConnect(int rank, int peer, const std::exception& error);
+
 // A stream of bytes in each direction between two ranks. One thread may read while another writes;
 // both need a SignalShield.
 class GlooLink {
@@ -44,7 +55,7 @@ class GlooLink {
 
   // Each end connects to the address of the other.
   std::string address() const;
-  void Connect(std::string_view address);
+  void Connect(std::string_view address, std::chrono::seconds host_timeout);
 
   // These wait until they are done or interrupted. Read also throws once the other end has gone.
   void Read(std::span<char> bytes);

@@ -98,6 +98,13 @@ std::string ChosenInterface(const Variables& variables) {
   return std::string(list.substr(0, list.find(',')));
 }
 
+void ReadHostTimeout(const Variables& variables, Launch& launch) {
+  constexpr std::string_view kName = "SHARDKEEP_HOST_TIMEOUT";
+  constexpr int kDaySeconds = 86'400;
+  if (!variables.Has(kName)) return;
+  launch.host_timeout = std::chrono::seconds(variables.Number(kName, 2, kDaySeconds));
+}
+
 Launch FromTorchrun(const Variables& variables) {
   const std::string_view port = variables.FirstOf({"SHARDKEEP_PORT", "MASTER_PORT"});
   if (variables.Text("WORLD_SIZE") != "1") {
@@ -113,12 +120,15 @@ Launch FromTorchrun(const Variables& variables) {
       port == "MASTER_PORT" && variables.Text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   launch.spans_hosts =
       variables.NumberOr("LOCAL_WORLD_SIZE", launch.world_size) < launch.world_size;
+  launch.has_one_host = variables.Has("LOCAL_WORLD_SIZE") && !launch.spans_hosts;
+  launch.is_on_later_host = launch.spans_hosts && variables.NumberOr("GROUP_RANK", 0) > 0;
   launch.job = fmt::format("torchrun/{}", variables.Text("TORCHELASTIC_RUN_ID"));
   // Each host's agent counts only the restarts that its own workers caused, so hosts may disagree.
   if (!launch.spans_hosts) {
     launch.job += fmt::format("/{}", variables.Text("TORCHELASTIC_RESTART_COUNT"));
   }
   launch.interface = ChosenInterface(variables);
+  ReadHostTimeout(variables, launch);
   return launch;
 }
 
@@ -191,8 +201,11 @@ Launch FromSrun(const Variables& variables) {
   launch.port = variables.Has(port) ? variables.Port(port)
                                     : PortOfStep(variables.Text(job), SlurmStep(variables));
   launch.spans_hosts = variables.NumberOr("SLURM_STEP_NUM_NODES", 1) > 1;
+  launch.has_one_host = !launch.spans_hosts;
+  launch.is_on_later_host = launch.spans_hosts && variables.NumberOr("SLURM_NODEID", 0) > 0;
   launch.job = fmt::format("slurm/{}/{}", variables.Text(job), SlurmStep(variables));
   launch.interface = ChosenInterface(variables);
+  ReadHostTimeout(variables, launch);
   return launch;
 }
 

@@ -1,6 +1,7 @@
 // Which launcher started this process, and its place in the job. docs/launchers.md has the rules.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -29,8 +30,13 @@ struct Launch {
   int port = 0;
   bool port_is_agent_store = false;  // The key-value store of torchrun's agent listens there.
   bool spans_hosts = false;          // Known to run on several hosts.
+  bool has_one_host = false;         // Known to run on one host.
+  bool is_on_later_host = false;     // Known to run on another host than rank 0.
   std::string job;                   // Tells this job from others that use the same port.
   std::string interface;             // The network interface that the user chose for Gloo, if any.
+
+  // A host that does not answer for this long is taken for lost.
+  std::chrono::seconds host_timeout = std::chrono::minutes(2);
 };
 
 // Does no I/O. A variable that is empty counts as unset. Throws Error (kInvalidArgument), naming

@@ -34,9 +34,16 @@ std::vector<int> NeighborsOf(int rank, int size) {
 
 }  // namespace
 
-RankTree::RankTree(const GlooDevice& device, int rank, std::span<const int> world_ranks,
+RankTree::RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
+                   std::span<const int> world_ranks,
                    const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline)
-    : world_rank_(world_ranks[rank]), has_parent_(rank != 0) {
+    : world_rank_(world_ranks[rank]),
+      has_parent_(rank != 0),
+      watch_(watch),
+      wake_on_loss_(watch.loss_token(), [this] {
+        const std::lock_guard lock(doorbell_.mutex);
+        doorbell_.rang.notify_one();
+      }) {
   const std::vector<int> peers = NeighborsOf(rank, static_cast<int>(world_ranks.size()));
   std::map<int, std::unique_ptr<GlooLink>> links;
   Letters addresses;
@@ -47,12 +54,10 @@ RankTree::RankTree(const GlooDevice& device, int rank, std::span<const int> worl
   addresses = exchange(addresses);
   for (const int peer : peers) {
     try {
-      links[peer]->Connect(addresses.at(peer));
+      links[peer]->Connect(addresses.at(peer), watch.host_timeout());
     } catch (const std::exception& error) {
-      Abort(fmt::format(
-          "rank {} cannot connect to rank {} ({}). Look at its output and at firewalls, or name "
-          "the network in GLOO_SOCKET_IFNAME.",
-          world_rank_, world_ranks[peer], error.what()));
+      Abort(
+          watch.AwaitLoss().value_or(DescribeFailedConnect(world_rank_, world_ranks[peer], error)));
     }
     neighbors_.push_back(
         std::make_unique<Neighbor>(world_ranks[peer], std::move(links[peer]), doorbell_));
@@ -87,14 +92,12 @@ void RankTree::AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline
     const auto late = std::ranges::find_if_not(senders, &Neighbor::has_data);
     // The parent's answer stands, even if it has ended since. A child cannot end before the answer.
     if (awaits_parent && late == senders.end()) return;
+    if (const std::optional<std::string> loss = watch_.loss()) GiveUp(lock, *loss);
     for (const auto& neighbor : neighbors_) {
       if (neighbor->abort_reason()) GiveUp(lock, *neighbor->abort_reason());
     }
     for (const auto& neighbor : neighbors_) {
-      if (!neighbor->is_gone()) continue;
-      GiveUp(lock, fmt::format("rank {} has exited, or its connection broke. Look at its output, "
-                               "and restart the job.",
-                               neighbor->world_rank()));
+      if (neighbor->is_gone()) FailGone(lock, *neighbor);
     }
     if (late == senders.end()) return;
     if (deadline.passed()) TimeOut(lock, **late, deadline);
@@ -126,11 +129,22 @@ RankTree::Parts RankTree::SendDown(Lock& lock, uint64_t tag, Parts parts,
   for (const auto& child : children()) child->Send(message);
   const Deadline limit = deadline.left() < kFarewell ? Deadline(kFarewell) : deadline;
   for (const auto& child : children()) {
-    const auto is_done = [&] { return child->is_flushed() || child->is_gone(); };
+    const auto is_done = [&] { return child->is_flushed() || child->is_gone() || watch_.loss(); };
     if (!doorbell_.rang.wait_until(lock, limit.end(), is_done)) TimeOut(lock, *child, deadline);
   }
   if (std::ranges::all_of(children(), &Neighbor::is_flushed)) return std::move(message->parts);
   return message->parts;  // A writer still holds it.
+}
+
+void RankTree::FailGone(Lock& lock, const Neighbor& gone) {
+  lock.unlock();
+  const std::optional<std::string> loss = watch_.AwaitLoss();
+  lock.lock();
+  GiveUp(
+      lock,
+      loss.value_or(fmt::format(
+          "rank {} has exited, or its connection broke. Look at its output, and restart the job.",
+          gone.world_rank())));
 }
 
 void RankTree::TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline) {

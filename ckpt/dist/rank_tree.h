@@ -5,10 +5,12 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/neighbor.h"
 #include "ckpt/dist/rendezvous.h"
 
@@ -25,9 +27,10 @@ class RankTree {
   using Merge = std::function<void(Parts& into, Parts& from)>;
 
   // Collective. Errors call the ranks by their `world_ranks`. `exchange` is called once, and
-  // delivers letters between them.
-  RankTree(const GlooDevice& device, int rank, std::span<const int> world_ranks,
-           const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline);
+  // delivers letters between them. `watch` must outlive the tree.
+  RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
+           std::span<const int> world_ranks, const std::function<Letters(const Letters&)>& exchange,
+           const Deadline& deadline);
 
   // Collective. Merges the `parts` of all ranks, in their order. Rank 0 gets the result, and the
   // others get it if `share` is set, or else nothing. Nobody returns before all have come, and all
@@ -48,12 +51,15 @@ class RankTree {
   void AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline);
   Parts TakeData(Lock& lock, Neighbor& sender, uint64_t tag);
   Parts SendDown(Lock& lock, uint64_t tag, Parts parts, const Deadline& deadline);
+  [[noreturn]] void FailGone(Lock& lock, const Neighbor& gone);
   [[noreturn]] void TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline);
   [[noreturn]] void GiveUp(Lock& lock, const std::string& reason);
 
   int world_rank_;
   bool has_parent_;
+  const HostWatch& watch_;
   Doorbell doorbell_;
+  std::stop_callback<std::function<void()>> wake_on_loss_;
   std::vector<std::unique_ptr<Neighbor>> neighbors_;  // The parent, then the children in order.
   std::optional<std::string> failure_;
 };

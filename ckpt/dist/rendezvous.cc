@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <list>
 #include <optional>
 #include <thread>
@@ -12,20 +14,33 @@
 #include "ckpt/base/random_id.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/agent_store.h"
+#include "ckpt/dist/loopback.h"
 
 namespace shardkeep {
 namespace {
 
 using std::chrono::seconds;
 
-constexpr uint64_t kMagic = 0x31'5a'56'44'52'4b'48'53;  // "SHKRDVZ1"
+constexpr uint64_t kMagic = 0x32'5a'56'44'52'4b'48'53;  // "SHKRDVZ2"
 // For rank 0's account of a time-out to arrive.
 constexpr Timeout kGrace(500);
 // For another job to finish its own rendezvous on the port, or a new host's name to become known.
 constexpr Timeout kLongestObstacle = seconds(30);
 constexpr uint8_t kApproved = 0xff;  // In place of an ErrorKind.
 
-// Rank 0 speaks first, so that a rank sends nothing to another program that has the port.
+// A hostname travels padded with zeros.
+using PackedName = std::array<char, HOST_NAME_MAX>;
+
+PackedName PackedHostname() {
+  PackedName packed = {};
+  Hostname().copy(packed.data(), packed.size());
+  return packed;
+}
+
+std::string Unpack(const PackedName& name) { return {name.begin(), std::ranges::find(name, '\0')}; }
+
+// Rank 0 speaks first, so that a rank sends nothing to another program that has the port. Its
+// hostname follows.
 struct Greeting {
   uint64_t magic = kMagic;
   uint64_t token = 0;  // Stands for the job.
@@ -37,6 +52,7 @@ struct Hello {
   int32_t rank = 0;
   int32_t world_size = 0;
   int64_t patience_ms = 0;
+  PackedName hostname = {};
 };
 
 // What rank 0 posts in the agent's store. The token is random, so that what a killed rank 0 left
@@ -63,7 +79,9 @@ struct Caller {
   // does.
   bool Converse(const Greeting& greeting, const Deadline& deadline) {
     try {
-      if (!std::exchange(greeted, true)) socket.Write(BytesOf(greeting), deadline);
+      if (!std::exchange(greeted, true)) {
+        socket.Write(BytesOf(greeting) + BytesOf(PackedHostname()), deadline);
+      }
       socket.ReadAvailable(hello, sizeof(Hello));
       return true;
     } catch (const Error&) {
@@ -85,7 +103,8 @@ std::string Where(const Launch& launch) {
   return fmt::format("{} port {}", Printable(launch.address), launch.port);
 }
 
-// Repeats `attempt` until it throws no Error. At the deadline, throws the last that tells a cause.
+// Repeats `attempt` until it throws no Error. At the deadline, which `attempt` may move, throws the
+// last that tells a cause.
 template <typename Attempt>
 auto Persist(const Deadline& deadline, Attempt attempt) {
   std::optional<Error> cause;
@@ -118,7 +137,7 @@ std::vector<Endpoint> ListeningEndpoints(const Launch& launch, const Deadline& d
   const std::string_view address = launch.address;
   const bool is_numeric =
       address.find(':') != address.npos || address.find_first_not_of("0123456789.") == address.npos;
-  const bool may_differ_elsewhere = launch.spans_hosts && !is_numeric && address != "localhost";
+  const bool may_differ_elsewhere = !launch.has_one_host && !is_numeric && address != "localhost";
   if (may_differ_elsewhere || !std::ranges::all_of(master, &Endpoint::is_loopback)) {
     return {Resolve("::", port).front(), Resolve("0.0.0.0", port).front()};
   }
@@ -158,12 +177,12 @@ void AllowSockets(int count) {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-std::string MissingRanks(const std::vector<Socket>& peers) {
+std::string MissingRanks(const std::vector<RankConnection>& peers) {
   constexpr int kMostNamed = 8;
   std::string names;
   int count = 0;
   for (size_t rank = 1; rank < peers.size(); ++rank) {
-    if (peers[rank].is_open() || ++count > kMostNamed) continue;
+    if (peers[rank].socket.is_open() || ++count > kMostNamed) continue;
     names += fmt::format("{}{}", count == 1 ? "" : ", ", rank);
   }
   if (count > kMostNamed) names += fmt::format(" and {} more", count - kMostNamed);
@@ -189,18 +208,109 @@ Letters ReadLetters(const Socket& socket, int world_size, const Deadline& deadli
   return letters;
 }
 
-// Runs `talk`, and blames `rank` if that fails.
-template <typename Talk>
-auto With(int rank, Talk talk) {
-  try {
-    return talk();
-  } catch (const Error& error) {
-    Fail(ErrorKind::kTimeout, "lost rank {} while the ranks were joining: {}. Look at its output.",
-         rank, error.what());
-  }
+std::string LoopbackSuffix(const Launch& launch) {
+  const std::optional<std::string> advice = LoopbackAdvice(launch);
+  return advice ? " " + *advice : "";
 }
 
+// Connects a rank to rank 0's host, and knows when that has failed for too long. Rank 0 may be late
+// by any time, but meanwhile its host refuses connections, and torchrun's store accepts them.
+class Dialer {
+ public:
+  Dialer(const Launch& launch, const Deadline& deadline)
+      : launch_(launch),
+        deadline_(deadline),
+        give_up_(deadline),
+        is_misled_(launch.is_on_later_host && LoopbackAdvice(launch).has_value()) {
+    // The hosts of a job that is started by hand may still be booting.
+    if (is_misled_ || launch.port_is_agent_store || launch.launcher == Launcher::kSlurm) {
+      NoteAnswer();
+    }
+  }
+
+  // Connects to the launch's own port.
+  Socket DialMaster(std::span<const Endpoint> endpoints) {
+    return Dial(endpoints, !launch_.port_is_agent_store && !is_misled_);
+  }
+
+  // Connects to a port that has just been read from the store, and may be an earlier attempt's.
+  Socket DialPosted(std::span<const Endpoint> endpoints) {
+    NoteAnswer();
+    return Dial(endpoints, true);
+  }
+
+  // This is the end of the attempts. It comes forward when the host counts as lost.
+  const Deadline& give_up() const { return give_up_; }
+
+  [[noreturn]] void FailAfter(const Error& error) const {
+    const std::string start =
+        fmt::format("rank {} did not reach rank 0 at {}", launch_.rank, Where(launch_));
+    if (is_misled_) {
+      Fail(ErrorKind::kTimeout, "{}: {}. The launcher has put the two on different hosts.{}", start,
+           error.what(), LoopbackSuffix(launch_));
+    }
+    if (!deadline_.passed()) {
+      Fail(ErrorKind::kTimeout,
+           "{}, where nothing has answered for {} s: {}. Check that host, its firewall and the "
+           "launcher on it, and restart the job.",
+           start, launch_.host_timeout.count(), error.what());
+    }
+    Fail(
+        ErrorKind::kTimeout,
+        "{} within {:g} s: {}. Check that the same command runs as rank 0 on that host, or set "
+        "SHARDKEEP_ALONE=1 to run it as one process. If rank 0 is just late, raise the time-out.{}",
+        start, deadline_.seconds(), error.what(), LoopbackSuffix(launch_));
+  }
+
+ private:
+  Socket Dial(std::span<const Endpoint> endpoints, bool may_be_refused) {
+    const Timeout limit = std::min<Timeout>(kLongestObstacle, launch_.host_timeout);
+    try {
+      Socket socket = Socket::Connect(endpoints, deadline_.Within(limit));
+      socket.KeepAlive(launch_.host_timeout);
+      NoteAnswer();
+      return socket;
+    } catch (const Error& error) {
+      if (may_be_refused && error.kind() == ErrorKind::kIo) NoteAnswer();
+      if (silence_.passed()) give_up_ = silence_;
+      throw;
+    }
+  }
+
+  void NoteAnswer() {
+    Timeout patience = launch_.host_timeout;
+    // One machine may play several hosts, and then loopback does lead to rank 0. torchrun's store
+    // is there before any rank, but rank 0 itself needs time to start.
+    if (is_misled_) {
+      patience =
+          std::min<Timeout>(patience, launch_.port_is_agent_store ? seconds(2) : kLongestObstacle);
+    }
+    silence_ = Deadline(patience);
+  }
+
+  const Launch& launch_;
+  Deadline deadline_;
+  Deadline give_up_;
+  bool is_misled_;  // Rank 0 is said to be on another host, but its address leads to this one.
+  Deadline silence_{Deadline::kLongest};
+};
+
 }  // namespace
+
+template <typename Talk>
+auto Rendezvous::With(int rank, Talk talk) const {
+  const RankConnection& peer = peers_[rank];
+  try {
+    return talk(peer.socket);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kNotFound) {
+      throw Error(ErrorKind::kTimeout, DescribeSilentHost(peer, launch_.host_timeout));
+    }
+    Fail(ErrorKind::kTimeout,
+         "lost rank {} while the ranks were joining: {}. Look at its output on host {}.", rank,
+         error.what(), Quoted(peer.hostname));
+  }
+}
 
 Rendezvous::Rendezvous(Launch launch, const Deadline& deadline)
     : launch_(std::move(launch)), deadline_(deadline) {
@@ -234,8 +344,8 @@ void Rendezvous::Host() {
   if (launch_.port_is_agent_store) {
     with_store([&] {
       const std::vector<Endpoint> master = Resolve(launch_.address, launch_.port);
-      store.emplace(Persist(deadline_, [&] { return Socket::Connect(master, deadline_); }),
-                    deadline_);
+      const Deadline soon = deadline_.Within(launch_.host_timeout);
+      store.emplace(Persist(soon, [&] { return Socket::Connect(master, soon); }), deadline_);
       store->Set(StoreKey(launch_), BytesOf(Notice{token, listener.local().port()}));
     });
   }
@@ -245,13 +355,14 @@ void Rendezvous::Host() {
   if (store) with_store([&] { store->Delete(StoreKey(launch_)); });
 
   // If any rank came from outside, the address that it used serves all ranks of this host.
-  const auto outside = std::find_if(peers_.begin() + 1, peers_.end(),
-                                    [](const Socket& peer) { return !peer.local().is_loopback(); });
-  host_ = (outside == peers_.end() ? peers_[1] : *outside).local().host();
+  const auto outside =
+      std::find_if(peers_.begin() + 1, peers_.end(),
+                   [](const RankConnection& peer) { return !peer.socket.local().is_loopback(); });
+  host_ = (outside == peers_.end() ? peers_[1] : *outside).socket.local().host();
   std::string approval = BytesOf(kApproved);
   AppendString(approval, host_);
   for (int rank = 1; rank < launch_.world_size; ++rank) {
-    With(rank, [&] { peers_[rank].Write(approval, deadline_); });
+    With(rank, [&](const Socket& socket) { socket.Write(approval, deadline_); });
   }
 }
 
@@ -267,13 +378,16 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
     if (hello.greeting != greeting) return;
     const bool fits =
         hello.world_size == launch_.world_size && hello.rank > 0 && hello.rank < launch_.world_size;
-    if (fits && (!peers_[hello.rank].is_open() || peers_[hello.rank].PeerHasClosed())) {
-      missing -= peers_[hello.rank].is_open() ? 0 : 1;
-      peers_[hello.rank] = std::move(socket);
+    socket.KeepAlive(launch_.host_timeout);
+    RankConnection connection{std::move(socket), hello.rank, Unpack(hello.hostname)};
+    if (fits &&
+        (!peers_[hello.rank].socket.is_open() || peers_[hello.rank].socket.PeerHasClosed())) {
+      missing -= peers_[hello.rank].socket.is_open() ? 0 : 1;
+      peers_[hello.rank] = std::move(connection);
       deadline = deadline.Within(Timeout(hello.patience_ms));
       return;
     }
-    peers_.push_back(std::move(socket));  // So that it hears why.
+    peers_.push_back(std::move(connection));  // So that it hears why.
     Fail(ErrorKind::kInvalidArgument,
          "{} came to {}, where rank 0 of {} is waiting. Check the launcher's variables, and give "
          "each job a port of its own.",
@@ -290,16 +404,24 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
     }
   };
 
-  while (missing > 0) {
+  // To poll all who have come, each time that one more comes, would take quadratic time.
+  constexpr seconds kCheckPeriod(1);
+  for (Deadline check(kCheckPeriod); missing > 0;) {
+    if (check.passed()) {
+      CheckHosts();
+      check = Deadline(kCheckPeriod);
+    }
     if (deadline.passed()) {
       Fail(ErrorKind::kTimeout,
            "{} of {} did not join at {} within {:g} s. Start the same command on every rank, or "
-           "set SHARDKEEP_ALONE=1 to run it as one process.",
-           MissingRanks(peers_), launch_.world_size, Where(launch_), deadline_.seconds());
+           "set SHARDKEEP_ALONE=1 to run it as one process. If they are just late, raise the "
+           "time-out.{}",
+           MissingRanks(peers_), launch_.world_size, Where(launch_), deadline_.seconds(),
+           LoopbackSuffix(launch_));
     }
     std::vector<const Socket*> sockets = {&listener};
     for (const Caller& caller : callers) sockets.push_back(&caller.socket);
-    Socket::AwaitAny(sockets, deadline);
+    Socket::AwaitAny(sockets, deadline.Within(check.left()));
 
     while (std::optional<Socket> socket = accept()) callers.push_back({std::move(*socket)});
     for (auto caller = callers.begin(); caller != callers.end();) {
@@ -311,40 +433,46 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
   }
 }
 
-Socket Rendezvous::FindHost() const {
+// A rank that has merely left may come again, as after a restart by torchrun.
+void Rendezvous::CheckHosts() const {
+  for (const RankConnection& peer : peers_) {
+    if (peer.socket.is_open() && peer.socket.TakeState() == Socket::State::kSilent) {
+      throw Error(ErrorKind::kTimeout, DescribeSilentHost(peer, launch_.host_timeout));
+    }
+  }
+}
+
+RankConnection Rendezvous::FindHost() const {
   const std::vector<Endpoint> master = ResolveMaster(launch_, deadline_);
+  Dialer dialer(launch_, deadline_);
   // Another program on the port may never speak, while rank 0 may only be busy.
   Timeout patience = seconds(1);
   const auto attempt = [&] {
     Greeting expected{.token = TokenOf(launch_)};
-    std::vector<Endpoint> endpoints = master;
+    Socket socket = dialer.DialMaster(master);
     if (launch_.port_is_agent_store) {
       const std::string posted =
-          AgentStore(Socket::Connect(master, deadline_.Within(kLongestObstacle)), deadline_)
-              .Await(StoreKey(launch_));
+          AgentStore(std::exchange(socket, {}), deadline_).Await(StoreKey(launch_));
       if (posted.size() != sizeof(Notice)) Fail(ErrorKind::kIo, "it has posted no port");
       const auto notice = LoadScalar<Notice>(posted.data());
       expected.token = notice.token;
-      endpoints = Resolve(launch_.address, static_cast<int>(notice.port));
+      socket = dialer.DialPosted(Resolve(launch_.address, static_cast<int>(notice.port)));
     }
-    Socket socket = Socket::Connect(endpoints, deadline_.Within(kLongestObstacle));
     const Deadline soon = deadline_.Within(patience);
     patience = std::min(2 * patience, kLongestObstacle);
     if (socket.ReadScalar<Greeting>(soon) != expected) {
       Fail(ErrorKind::kIo, "another job has the port");
     }
-    socket.Write(
-        BytesOf(Hello{expected, launch_.rank, launch_.world_size, deadline_.left().count()}),
-        deadline_);
-    return socket;
+    std::string hostname = Unpack(socket.ReadScalar<PackedName>(deadline_));
+    socket.Write(BytesOf(Hello{expected, launch_.rank, launch_.world_size, deadline_.left().count(),
+                               PackedHostname()}),
+                 deadline_);
+    return RankConnection{std::move(socket), 0, std::move(hostname)};
   };
   try {
-    return Persist(deadline_, attempt);
+    return Persist(dialer.give_up(), attempt);
   } catch (const Error& error) {
-    Fail(ErrorKind::kTimeout,
-         "rank {} did not reach rank 0 at {} within {:g} s: {}. Look at the output of rank 0, and "
-         "check that it runs on that host.",
-         launch_.rank, Where(launch_), deadline_.seconds(), error.what());
+    dialer.FailAfter(error);
   }
 }
 
@@ -352,61 +480,74 @@ void Rendezvous::Visit() {
   peers_.push_back(FindHost());
   deadline_ = Deadline(deadline_.left() + kGrace);
   AwaitApproval();
-  const std::string master = With(0, [&] { return peers_[0].ReadString(deadline_); });
-  const Endpoint local = peers_[0].local();
+  const std::string master =
+      With(0, [&](const Socket& socket) { return socket.ReadString(deadline_); });
+  const Endpoint local = peers_[0].socket.local();
   host_ = local.is_loopback() ? master : local.host();
 }
 
 Letters Rendezvous::Exchange(const Letters& letters) {
   if (launch_.rank != 0) {
     try {
-      peers_[0].Write(Encode(letters), deadline_);
+      peers_[0].socket.Write(Encode(letters), deadline_);
     } catch (const Error&) {
       AwaitApproval();  // Rank 0 may have said why it left.
       throw;
     }
     AwaitApproval();
-    return With(0, [&] { return ReadLetters(peers_[0], launch_.world_size, deadline_); });
+    return With(0, [&](const Socket& socket) {
+      return ReadLetters(socket, launch_.world_size, deadline_);
+    });
   }
+  int rank = 1;
   try {
-    return Route(letters);
+    const std::vector<Letters> inboxes = Route(letters);
+    for (; rank < launch_.world_size; ++rank) {
+      With(rank, [&](const Socket& socket) {
+        socket.Write(BytesOf(kApproved) + Encode(inboxes[rank]), deadline_);
+      });
+    }
+    return inboxes[0];
   } catch (const Error& error) {
+    // On the ranks that have their letters, a HostWatch reads next.
+    for (int served = 1; served < rank; ++served) {
+      ReportLoss(std::exchange(peers_[served].socket, {}), error.what());
+    }
     Dismiss(error);
     throw;
   }
 }
 
-Letters Rendezvous::Route(const Letters& letters) const {
+std::vector<RankConnection> Rendezvous::TakeConnections() {
+  std::erase_if(peers_, [](const RankConnection& peer) { return !peer.socket.is_open(); });
+  return std::move(peers_);
+}
+
+std::vector<Letters> Rendezvous::Route(const Letters& letters) const {
   const int size = launch_.world_size;
   std::vector<Letters> inboxes(size);
   for (int sender = 0; sender < size; ++sender) {
-    const auto read = [&] { return ReadLetters(peers_[sender], size, deadline_); };
+    const auto read = [&](const Socket& socket) { return ReadLetters(socket, size, deadline_); };
     for (const auto& [receiver, text] : sender == 0 ? letters : With(sender, read)) {
       inboxes[receiver][sender] = text;
     }
   }
-  for (int rank = 1; rank < size; ++rank) {
-    With(rank, [&] { peers_[rank].Write(BytesOf(kApproved) + Encode(inboxes[rank]), deadline_); });
-  }
-  return inboxes[0];
+  return inboxes;
 }
 
 void Rendezvous::AwaitApproval() const {
-  const auto verdict = With(0, [&] { return peers_[0].ReadScalar<uint8_t>(deadline_); });
+  const auto verdict =
+      With(0, [&](const Socket& socket) { return socket.ReadScalar<uint8_t>(deadline_); });
   if (verdict == kApproved) return;
   throw Error(static_cast<ErrorKind>(verdict),
-              With(0, [&] { return peers_[0].ReadString(deadline_); }));
+              With(0, [&](const Socket& socket) { return socket.ReadString(deadline_); }));
 }
 
 void Rendezvous::Dismiss(const Error& error) const {
   std::string verdict = BytesOf(error.kind());
   AppendString(verdict, error.what());
-  for (const Socket& peer : peers_) {
-    try {
-      if (peer.is_open()) peer.Write(verdict, Deadline(Timeout(0)));
-    } catch (const Error&) {
-      continue;  // That rank has gone.
-    }
+  for (const RankConnection& peer : peers_) {
+    if (peer.socket.is_open()) peer.socket.WriteIfPossible(verdict);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/launcher.h"
 #include "ckpt/dist/socket.h"
 
@@ -19,8 +20,9 @@ using Letters = std::map<int, std::string>;
 // that, it takes a free one and posts it in the agent's store. The ranks of another job are told
 // apart, but nobody is authenticated.
 //
-// Throws Error: kTimeout if a rank is missing or leaves, kInvalidArgument if the ranks contradict
-// each other, kIo if rank 0 cannot listen. Rank 0 passes its error on to those who have come.
+// Throws Error: kTimeout if a rank is missing, leaves or loses its host, kInvalidArgument if the
+// ranks contradict each other, kIo if rank 0 cannot listen. Rank 0 passes its error on to those who
+// have come.
 class Rendezvous {
  public:
   // Collective. Returns when all ranks have come.
@@ -32,18 +34,27 @@ class Rendezvous {
   // Collective. Delivers every rank's letters, and returns those to this rank.
   Letters Exchange(const Letters& letters);
 
+  // Ends the rendezvous, and returns its connections for a HostWatch.
+  std::vector<RankConnection> TakeConnections();
+
  private:
   void Host();
   void Admit(const Socket& listener, uint64_t token);
   void Visit();
-  Socket FindHost() const;
-  Letters Route(const Letters& letters) const;
+  void CheckHosts() const;
+  RankConnection FindHost() const;
+  std::vector<Letters> Route(const Letters& letters) const;
   void AwaitApproval() const;
   void Dismiss(const Error& error) const;
 
+  // Calls `talk` with the socket that leads to `rank`, and blames that rank if it throws.
+  template <typename Talk>
+  auto With(int rank, Talk talk) const;
+
   Launch launch_;
   Deadline deadline_;
-  std::vector<Socket> peers_;  // By rank: all others on rank 0, and only rank 0 on the others.
+  // These are indexed by rank. Rank 0 has one to each other rank, and they have one to rank 0.
+  std::vector<RankConnection> peers_;
   std::string host_;
 };
 

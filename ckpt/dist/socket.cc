@@ -6,22 +6,33 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cstring>
+#include <filesystem>
 #include <memory>
 #include <system_error>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
+// A connection that times out reports the last complaint of a router, if there was one.
+bool MeansSilence(int error_number) {
+  return error_number == ETIMEDOUT || error_number == EHOSTUNREACH || error_number == EHOSTDOWN ||
+         error_number == ENETUNREACH || error_number == ENETDOWN;
+}
+
 [[noreturn]] void FailWith(int error_number) {
-  throw Error(error_number == EADDRINUSE ? ErrorKind::kAlreadyExists : ErrorKind::kIo,
-              std::generic_category().message(error_number));
+  const std::string cause = std::generic_category().message(error_number);
+  if (MeansSilence(error_number)) throw Error(ErrorKind::kNotFound, cause);
+  throw Error(error_number == EADDRINUSE ? ErrorKind::kAlreadyExists : ErrorKind::kIo, cause);
 }
 
 int Checked(int result) {
@@ -31,6 +42,14 @@ int Checked(int result) {
 
 void SetOption(int fd, int level, int name, int value) {
   setsockopt(fd, level, name, &value, sizeof value);
+}
+
+void ProbeWhileIdle(int fd, std::chrono::seconds limit) {
+  const std::chrono::seconds interval = ProbeInterval(limit);
+  SetOption(fd, IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(interval.count()));
+  SetOption(fd, IPPROTO_TCP, TCP_KEEPINTVL, static_cast<int>(interval.count()));
+  SetOption(fd, IPPROTO_TCP, TCP_KEEPCNT, static_cast<int>(limit / interval) - 1);
+  SetOption(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
 const sockaddr* AddressOf(const Endpoint& endpoint) {
@@ -92,6 +111,31 @@ std::vector<Endpoint> Resolve(const std::string& host, int port) {
   return endpoints;
 }
 
+std::string Hostname() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  gethostname(name.data(), name.size());
+  return name.data();
+}
+
+std::chrono::seconds ProbeInterval(std::chrono::seconds limit) {
+  constexpr int kProbes = 12;
+  return std::max(limit / kProbes, std::chrono::seconds(1));
+}
+
+void ProbeConnectionsFrom(const Endpoint& local, std::chrono::seconds limit) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end; entry != end;
+       entry.increment(error)) {
+    const auto fd = static_cast<int>(ParseDecimal(entry->path().filename().native()).value_or(-1));
+    Endpoint own{.length = sizeof own.address};
+    if (getsockname(fd, reinterpret_cast<sockaddr*>(&own.address), &own.length) == 0 &&
+        own.address.ss_family == local.address.ss_family && own.port() == local.port() &&
+        own.host() == local.host()) {
+      ProbeWhileIdle(fd, limit);
+    }
+  }
+}
+
 Socket::Socket(int fd) : fd_(Checked(fd)) { SetOption(fd_, IPPROTO_TCP, TCP_NODELAY, 1); }
 
 Socket::~Socket() {
@@ -146,6 +190,32 @@ Endpoint Socket::local() const {
   Endpoint endpoint{.length = sizeof endpoint.address};
   Checked(getsockname(fd_, reinterpret_cast<sockaddr*>(&endpoint.address), &endpoint.length));
   return endpoint;
+}
+
+void Socket::KeepAlive(std::chrono::seconds limit) const {
+  ProbeWhileIdle(fd_, limit);
+  SetOption(fd_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(Timeout(limit).count()));
+}
+
+bool Socket::HasUnansweredProbes() const {
+  tcp_info info = {};
+  socklen_t length = sizeof info;
+  return getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &length) == 0 && info.tcpi_probes > 0;
+}
+
+void Socket::Shutdown() const { shutdown(fd_, SHUT_RDWR); }
+
+Socket::State Socket::TakeState() const {
+  char byte = 0;
+  const ssize_t count = recv(fd_, &byte, 1, MSG_PEEK);
+  if (count >= 0) return count > 0 ? State::kReadable : State::kClosed;
+  if (errno == EAGAIN || errno == EINTR) return State::kIdle;
+  if (errno == EPIPE) return State::kClosed;
+  return errno == ECONNRESET ? State::kReset : State::kSilent;
+}
+
+void Socket::WriteIfPossible(std::string_view bytes) const {
+  send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
 std::optional<Socket> Socket::Accept() const {

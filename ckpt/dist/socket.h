@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -30,9 +31,28 @@ struct Endpoint {
 // time-outs apply.
 std::vector<Endpoint> Resolve(const std::string& host, int port);
 
-// Calls throw Error: kTimeout when the deadline passes, and kIo with a bare cause otherwise.
+// Returns the name of this host.
+std::string Hostname();
+
+// Returns the pause between the probes that find out, within `limit`, that a host is silent.
+std::chrono::seconds ProbeInterval(std::chrono::seconds limit);
+
+// Makes the kernel probe this process's TCP connections from `local` while they are idle, and break
+// each once its other host has been silent for about `limit`. Does nothing without /proc.
+void ProbeConnectionsFrom(const Endpoint& local, std::chrono::seconds limit);
+
+// Calls throw Error with a bare cause: kTimeout when the deadline passes, kNotFound if the other
+// host is silent or cannot be reached, and kIo otherwise.
 class Socket {
  public:
+  enum class State : uint8_t {
+    kIdle,
+    kReadable,
+    kClosed,  // The other end has closed the connection, or its process has ended.
+    kReset,   // The other host does not know the connection.
+    kSilent,  // The other host has stopped answering.
+  };
+
   Socket() = default;
   Socket(Socket&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Socket& operator=(Socket&& other) noexcept {
@@ -53,7 +73,17 @@ class Socket {
   bool is_open() const { return fd_ >= 0; }
   Endpoint local() const;
 
+  // Breaks the connection once the other host has been silent for `limit`, whether it is idle or
+  // not. That suits only small messages, since a reader that lets its buffer fill counts as silent.
+  void KeepAlive(std::chrono::seconds limit) const;
+  bool HasUnansweredProbes() const;
+
+  // Ends the connection, and wakes any thread that waits for it.
+  void Shutdown() const;
+
   // These do not wait.
+  State TakeState() const;  // After kReset or kSilent, the state is kClosed.
+  void WriteIfPossible(std::string_view bytes) const;
   std::optional<Socket> Accept() const;
   bool PeerHasClosed() const;
   void ReadAvailable(std::string& into, size_t size_bytes) const;  // Until `into` has that size.

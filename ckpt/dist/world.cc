@@ -2,6 +2,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/dist/launcher.h"
+#include "ckpt/dist/parent_rank.h"
 
 #ifdef SHARDKEEP_WITH_GLOO
 #include "ckpt/dist/gloo_communicator.h"
@@ -13,11 +14,27 @@
 namespace shardkeep {
 namespace {
 
+// MPI starts only once for each rank, and a child that tries again can make the launcher end the
+// job.
+[[maybe_unused]] void RefuseChildOfMpiRank(const Launch& launch) {
+  if (!ProcessEnvironment()["SHARDKEEP_LAUNCHER"].empty()) return;
+  const std::optional<ParentRank> parent = FindParentRank(launch);
+  if (!parent || !parent->has_mpi) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "this process was started by {}, which is itself rank {} of an MPI job, so it cannot join "
+       "the "
+       "other ranks. Set SHARDKEEP_ALONE=1 to run it as one process. If that program starts it on "
+       "every rank and never starts "
+       "MPI, set SHARDKEEP_LAUNCHER=mpi.",
+       parent->name, launch.rank);
+}
+
 // These two give null if the launcher or this build does not allow it.
 
 std::unique_ptr<Communicator> TryMpi([[maybe_unused]] const Launch& launch) {
 #ifdef SHARDKEEP_WITH_MPI
   if (launch.offers_mpi) {
+    RefuseChildOfMpiRank(launch);
     std::unique_ptr<Communicator> world = StartMpiWorld();
     // An MPI that does not understand the launcher starts each process as a job of its own.
     if (world->size() == 1 && launch.world_size > 1) {
@@ -42,6 +59,11 @@ std::unique_ptr<Communicator> TryGloo([[maybe_unused]] const Launch& launch,
 
 }  // namespace
 
+Timeout DefaultJoinTimeout() {
+  const Launch launch = DiscoverLaunch(ProcessEnvironment());
+  return launch.world_size != 1 && FindParentRank(launch) ? kChildJoinTimeout : kDefaultJoinTimeout;
+}
+
 std::unique_ptr<Communicator> JoinWorld(Timeout timeout) {
   const Launch launch = DiscoverLaunch(ProcessEnvironment());
   if (launch.world_size == 1) return nullptr;
@@ -56,6 +78,6 @@ std::unique_ptr<Communicator> JoinWorld(Timeout timeout) {
        prefers_mpi ? "an MPI launcher" : "torchrun or srun", prefers_mpi ? "MPI" : "Gloo");
 }
 
-std::unique_ptr<Communicator> JoinWorld() { return JoinWorld(kDefaultJoinTimeout); }
+std::unique_ptr<Communicator> JoinWorld() { return JoinWorld(DefaultJoinTimeout()); }
 
 }  // namespace shardkeep

@@ -16,7 +16,7 @@ packages_of() {
     wheel | cuda | bench) echo python3 python3-venv python3-dev ;;
     test)
       echo libgtest-dev libgmock-dev libboost-context-dev hdf5-tools strace time valgrind git \
-        zsh "$(packages_of wheel)" "$(packages_of package)"
+        zsh iproute2 "$(packages_of wheel)" "$(packages_of package)"
       ;;
     package) echo dpkg-dev file patchelf ;;
     lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;

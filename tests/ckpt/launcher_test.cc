@@ -104,6 +104,27 @@ TEST(LauncherTest, HostsThatCountRestartsDifferentlyStillMeet) {
   EXPECT_EQ(Discover(torchrun).job, Discover(torchrun + "TORCHELASTIC_RESTART_COUNT=1").job);
 }
 
+TEST(LauncherTest, SaysOnlyWhatTheLauncherKnowsOfHosts) {
+  const auto hosts = [](const std::string& assignments) {
+    const Launch launch = Discover(assignments);
+    return std::pair(launch.has_one_host, launch.is_on_later_host);
+  };
+  EXPECT_EQ(hosts(torchrun + "GROUP_RANK=0"), std::pair(false, false));
+  EXPECT_EQ(hosts(torchrun + "GROUP_RANK=1"), std::pair(false, true));
+  EXPECT_EQ(hosts(torchrun + "LOCAL_WORLD_SIZE=8"), std::pair(true, false));
+  EXPECT_EQ(hosts(torchrun + "LOCAL_WORLD_SIZE="), std::pair(false, false));
+  EXPECT_EQ(hosts(srun + "SLURM_NODEID=1"), std::pair(false, true));
+  EXPECT_EQ(hosts(srun + "SLURM_STEP_NUM_NODES=1"), std::pair(true, false));
+}
+
+TEST(LauncherTest, ReadsTheHostTimeout) {
+  for (const std::string& each : {torchrun, srun}) {
+    EXPECT_EQ(Discover(each).host_timeout.count(), 120);
+    EXPECT_EQ(Discover(each + "SHARDKEEP_HOST_TIMEOUT=600").host_timeout.count(), 600);
+    EXPECT_TRUE(IsRefused(each + "SHARDKEEP_HOST_TIMEOUT=0", {"SHARDKEEP_HOST_TIMEOUT", "from 2"}));
+  }
+}
+
 TEST(LauncherTest, ReadsTheStepOfSrunAndNotTheAllocation) {
   EXPECT_EQ(PlaceIn(srun), Place(Launcher::kSlurm, 3, 4, 1));
   const Launch launch = Discover(srun);

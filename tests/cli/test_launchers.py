@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -139,10 +141,58 @@ def test_command_passes_its_timeout_to_the_join(native):
     refused("verify", native, "--timeout", 0.2, under=first, saying=["rank 1 of 2", "0.2 s"])
 
 
-def test_command_that_one_rank_runs_says_why_it_waits(start, native):
-    (process,) = start(by_hand(2)[:1], "verify", native, program=BIN / "shardkeep")
-    assert "SHARDKEEP_ALONE=1" in process.stdout.readline()
-    assert process.poll() is None
+PYTHON_PARENT = [
+    sys.executable,
+    "-c",
+    "import subprocess, sys; exit(subprocess.call(sys.argv[1:]))",
+]
+SHELL_PARENT = ["sh", "-c", '"$@"; exit', "sh"]
+
+
+def test_command_that_one_rank_runs_says_why_it_waits_and_for_how_long(start, native):
+    def verify(variables, *parents):
+        program, *words = [*parents, BIN / "shardkeep", "verify", native]
+        return start([variables], *words, program=program)[0]
+
+    wrapped, scripted = by_hand(2), by_hand(2)
+    waiting = [
+        verify(wrapped[0], *SHELL_PARENT),
+        verify(scripted[1], *PYTHON_PARENT, *SHELL_PARENT),
+    ]
+    alone = verify(by_hand(2)[0] | {"MASTER_ADDR": "localhost"})
+    notes = [process.stdout.readline() for process in [*waiting, alone]]
+    outputs([verify(wrapped[1]), verify(scripted[0]), *waiting])
+    for note, rank, seconds in zip(notes, [0, 1, 0], [1800, 30, 1800], strict=True):
+        assert re.search(f"rank {rank} is waiting up to {seconds} s .* SHARDKEEP_ALONE=1", note)
+    assert re.search("'localhost' resolves to .*, a loopback address", notes[2])
+    alone.send_signal(signal.SIGINT)
+    outputs([alone], status=-signal.SIGINT)
+
+
+def test_child_of_an_mpi_rank_is_refused_and_leaves_the_job_alone(native):
+    script = """if True:
+        import ctypes, os, subprocess, sys
+        mpi = ctypes.CDLL("libmpi.so", ctypes.RTLD_GLOBAL)
+        mpi.MPI_Init(None, None)
+        if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+            assert subprocess.run(sys.argv[1:]).returncode == 2
+            subprocess.run(sys.argv[1:], env=os.environ | {"SHARDKEEP_ALONE": "1"}, check=True)
+        mpi.MPI_Finalize()"""
+    result = shardkeep("verify", native, ranks=2, under=[sys.executable, "-c", script])
+    assert re.search("itself rank 1 of an MPI job.*SHARDKEEP_ALONE=1", result.stderr)
+    assert result.stdout.count("OK") == 1
+
+
+def test_wrapper_on_every_rank_of_mpirun_shares_the_work(native):
+    result = shardkeep("verify", native, ranks=2, under=PYTHON_PARENT)
+    assert result.stdout.count("OK") == 1
+
+
+def test_timeout_holds_while_mpi_starts(native):
+    script = f'[ $OMPI_COMM_WORLD_RANK = 1 ] && exec sleep {HANG_SECONDS}; exec "$@"'
+    under = ["sh", "-c", script, "sh"]
+    saying = ["rank 0 waited 0.2 s", "SHARDKEEP_ALONE=1"]
+    refused("verify", native, "--timeout", 0.2, ranks=2, under=under, saying=saying)
 
 
 # Twenty ranks make a tree of three levels.

@@ -1,0 +1,118 @@
+#include "ckpt/dist/host_watch.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/dist/signal_shield.h"
+
+namespace shardkeep {
+namespace {
+
+// This is time enough for rank 0's message to reach every rank.
+constexpr Timeout kNewsDelay(500);
+
+std::string DescribeReset(const RankConnection& connection) {
+  return fmt::format(
+      "rank {} on host {} is lost: its connection was reset, as happens when a host has rebooted. "
+      "Check that host and its network, and restart the job.",
+      connection.rank, Quoted(connection.hostname));
+}
+
+}  // namespace
+
+std::string DescribeSilentHost(const RankConnection& connection,
+                               std::chrono::seconds host_timeout) {
+  return fmt::format(
+      "rank {} on host {} is lost: the host has not answered for {} s. Check that host and its "
+      "network, and restart the job. To outlast longer outages, raise SHARDKEEP_HOST_TIMEOUT.",
+      connection.rank, Quoted(connection.hostname), host_timeout.count());
+}
+
+void ReportLoss(const Socket& socket, std::string_view message) {
+  std::string bytes;
+  AppendString(bytes, message);
+  socket.WriteIfPossible(bytes);
+}
+
+HostWatch::~HostWatch() {
+  stopping_ = true;
+  for (const RankConnection& connection : connections_) connection.socket.Shutdown();
+  if (thread_.joinable()) thread_.join();
+}
+
+void HostWatch::Start(std::vector<RankConnection> connections) {
+  connections_ = std::move(connections);
+  const SignalShield shield;
+  thread_ = std::thread([this] { Watch(); });
+}
+
+std::optional<std::string> HostWatch::loss() const {
+  if (!lost_.stop_requested()) return std::nullopt;
+  return message_;
+}
+
+std::optional<std::string> HostWatch::AwaitLoss() const {
+  if (connections_.empty()) return std::nullopt;
+  const auto wait = [&](Timeout time) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any().wait_for(lock, loss_token(), time, [] { return false; });
+  };
+  wait(kNewsDelay);
+  // Nobody reports the loss of rank 0's host, and the ranks' own probes are not in step.
+  if (connections_[0].rank == 0 && connections_[0].socket.HasUnansweredProbes()) {
+    wait(2 * ProbeInterval(host_timeout_));
+  }
+  return loss();
+}
+
+void HostWatch::Watch() {
+  std::optional<std::string> verdict;
+  try {
+    verdict = AwaitVerdict();
+  } catch (const std::exception&) {
+    return;  // Rank 0 left in the middle of its message, which Gloo reports too.
+  }
+  if (!verdict || stopping_) return;
+  // The others hear first, because this process may end as soon as it knows.
+  for (const RankConnection& connection : connections_) {
+    if (connection.rank != 0) ReportLoss(connection.socket, *verdict);
+  }
+  message_ = std::move(*verdict);
+  lost_.request_stop();
+}
+
+// Returns nothing once all connections have been closed in good order.
+std::optional<std::string> HostWatch::AwaitVerdict() const {
+  std::vector<const RankConnection*> open;
+  open.reserve(connections_.size());
+  for (const RankConnection& connection : connections_) open.push_back(&connection);
+  while (!open.empty()) {
+    std::vector<const Socket*> sockets;
+    sockets.reserve(open.size());
+    for (const RankConnection* connection : open) sockets.push_back(&connection->socket);
+    Socket::AwaitAny(sockets, Deadline(Deadline::kLongest));
+
+    for (const RankConnection* connection : std::exchange(open, {})) {
+      switch (connection->socket.TakeState()) {
+        case Socket::State::kIdle:
+          open.push_back(connection);
+          break;
+        case Socket::State::kClosed:
+          break;
+        case Socket::State::kReadable:
+          return connection->socket.ReadString(Deadline(host_timeout_));
+        case Socket::State::kReset:
+          return DescribeReset(*connection);
+        case Socket::State::kSilent:
+          return DescribeSilentHost(*connection, host_timeout_);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep

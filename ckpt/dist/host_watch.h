@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "ckpt/dist/socket.h"
+
+namespace shardkeep {
+
+// A connection between rank 0 and another rank, and who is at its other end.
+struct RankConnection {
+  Socket socket;
+  int rank = 0;
+  std::string hostname;
+};
+
+// Returns the error message for a connection whose other host has been silent for `host_timeout`.
+std::string DescribeSilentHost(const RankConnection& connection, std::chrono::seconds host_timeout);
+
+// Makes the HostWatch at the other end of `socket` report `message` as its loss.
+void ReportLoss(const Socket& socket, std::string_view message);
+
+// Notices that a host of the job has vanished without closing its connections.
+//
+// It keeps the connections of the rendezvous open and idle, and has the kernel probe them. The
+// other host's kernel answers, so a rank that is busy or stopped is never taken for lost. Rank 0
+// tells all ranks what it finds, and each of them watches rank 0's host. Gloo's own connections
+// would not do, because TCP sends no probes while data is under way.
+class HostWatch {
+ public:
+  explicit HostWatch(std::chrono::seconds host_timeout) : host_timeout_(host_timeout) {}
+  HostWatch(const HostWatch&) = delete;
+  HostWatch& operator=(const HostWatch&) = delete;
+  ~HostWatch();  // The other ranks do not take this for a loss.
+
+  // Starts to watch `connections`, on which Socket::KeepAlive has been called. Call it at most
+  // once, before another thread uses the watch.
+  void Start(std::vector<RankConnection> connections);
+
+  std::chrono::seconds host_timeout() const { return host_timeout_; }
+
+  // Returns the error message once a host is lost. A loss is final.
+  std::optional<std::string> loss() const;
+
+  // Stop is requested of this token when a host is lost.
+  std::stop_token loss_token() const { return lost_.get_token(); }
+
+  // Returns `loss()`, after a short wait for news that may be on its way. Call it when another rank
+  // has gone, since that rank may just have heard of the loss first.
+  std::optional<std::string> AwaitLoss() const;
+
+ private:
+  void Watch();
+  std::optional<std::string> AwaitVerdict() const;
+
+  std::chrono::seconds host_timeout_;
+  std::vector<RankConnection> connections_;
+  std::string message_;  // This is written once, before `lost_` is set.
+  std::stop_source lost_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shardkeep
