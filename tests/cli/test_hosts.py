@@ -90,7 +90,7 @@ def connections(hosts, host):
 
 
 def await_greeted(hosts, host):
-    """Returns when the host's rank has introduced itself to rank 0, and only waits for the others."""
+    """Returns when the host's rank has introduced itself to rank 0."""
     await_true(lambda: re.search(r"bytes_acked:\d\d", connections(hosts, host)))
 
 
