@@ -54,6 +54,7 @@ void Print(const std::string& run, const std::vector<StepInfo>& steps) {
   const StepInfo* latest = LatestOf(steps);
   Table table({"STEP", "STATE", "SIZE", "LEFTOVERS"}, {0, 2});
   int64_t total_bytes = 0;
+  int64_t abandoned = 0;
   std::vector<std::string> remarks;
   for (const StepInfo& step : steps) {
     total_bytes += step.size_bytes + LeftoverBytes(step);
@@ -62,13 +63,20 @@ void Print(const std::string& run, const std::vector<StepInfo>& steps) {
     table.AddRow({std::to_string(step.step), std::string(StepStateName(step.state)),
                   step.size_bytes > 0 ? FormatBytes(step.size_bytes) : "-",
                   step.leftovers.empty() ? "-" : leftovers});
-    if (step.state != StepState::kComplete && step.state != StepState::kUnfinished) {
+    if (step.state == StepState::kAbandoned) {
+      ++abandoned;
+    } else if (step.state != StepState::kComplete && step.state != StepState::kUnfinished) {
       remarks.push_back(fmt::format("Step {}: {}", step.step, step.problem));
     }
-    if (step.is_misnumbered()) {
+    if (step.is_misnumbered() && step.state != StepState::kAbandoned) {
       remarks.push_back(fmt::format("Step {}: it was saved as step {}, so a resume refuses it.",
                                     step.step, *step.stored_step));
     }
+  }
+  if (abandoned > 0) {
+    remarks.push_back(fmt::format(
+        "A job went back and abandoned {}, which 'shardkeep prune --abandoned' removes.",
+        Counted(abandoned, "step")));
   }
   PrintLine(fmt::format(
       "{}: {}, {}. {}", run, Counted(std::ssize(steps), "step"), FormatBytes(total_bytes),

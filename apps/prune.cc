@@ -14,8 +14,9 @@ namespace {
 
 struct PruneFlags {
   std::string run;
-  std::string keep;
+  std::optional<std::string> keep;
   std::optional<std::string> keep_every;
+  bool abandoned = false;
   bool verify = false;
   bool quick = false;
   bool dry_run = false;
@@ -37,12 +38,17 @@ PruneCheck CheckOf(const PruneFlags& options) {
 }
 
 int Run(const PruneFlags& options, const Context& context) {
+  if (!options.keep && (!options.abandoned || options.keep_every)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "--keep is required. Say how many steps stay, or give --abandoned alone.");
+  }
   const Retention retention{
-      .keep_last = ParsePositive("--keep", options.keep),
+      .keep_last = options.keep ? ParsePositive("--keep", *options.keep) : 0,
       .keep_every = options.keep_every ? ParsePositive("--keep-every", *options.keep_every) : 0};
   const bool dry_run = options.dry_run;
   const std::vector<PrunedStep> steps =
-      Prune(options.run, retention, context, {.dry_run = dry_run, .check = CheckOf(options)});
+      Prune(options.run, retention, context,
+            {.dry_run = dry_run, .check = CheckOf(options), .remove_abandoned = options.abandoned});
   if (context.group().rank() != 0) return kExitSuccess;
 
   Table table({"STEP", "ACTION", "WHY"}, {0});
@@ -70,13 +76,16 @@ Command PruneCommand() {
       .summary = "Remove the old steps of a run",
       .examples =
           "  shardkeep prune run/ --keep 3 --dry-run\n"
-          "  shardkeep prune run/ --keep 2 --keep-every 10000 --verify\n\n"
+          "  shardkeep prune run/ --keep 2 --keep-every 10000 --verify\n"
+          "  shardkeep prune run/ --abandoned\n\n"
           "It first checks every byte of the newest step that it keeps, and removes only files\n"
           "that Shardkeep wrote.",
       .arguments = {{"RUN", "", "A run directory", &options->run},
                     {"--keep", "N", "Keep the newest N complete steps", &options->keep},
                     {"--keep-every", "STEPS", "Also keep each step that is a multiple of this",
                      &options->keep_every},
+                    {"--abandoned", "", "Remove the steps that a job left behind when it went back",
+                     &options->abandoned},
                     {"--verify", "", "Check every byte of all N steps", &options->verify},
                     {"--quick", "", "Check only manifests and file sizes", &options->quick},
                     {"--dry-run", "", "Only say what would happen", &options->dry_run}},

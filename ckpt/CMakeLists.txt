@@ -1,4 +1,5 @@
 add_library(shardkeep_ckpt
+  abandoned_steps.cc
   base/parallel.cc
   base/random_id.cc
   base/shared_library.cc
@@ -46,6 +47,7 @@ add_library(shardkeep_ckpt
   io/segment_writer.cc
   io/stage.cc
   io/transfer_reader.cc
+  io/url.cc
   load.cc
   load_options.cc
   load_request.cc
@@ -83,6 +85,7 @@ add_library(shardkeep_ckpt
   native/shard_writer.cc
   native/state_plan.cc
   native/state_writer.cc
+  native/step_guards.cc
   open.cc
   plan/box_lists.cc
   plan/coverage.cc
@@ -97,6 +100,7 @@ add_library(shardkeep_ckpt
   prune.cc
   run_directory.cc
   run_manager.cc
+  run_survey.cc
   same_checkpoint.cc
   save.cc
   save_handle.cc

@@ -3,6 +3,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/url.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/native_source.h"
 #include "ckpt/run_directory.h"
@@ -17,6 +18,7 @@ constexpr int kMostLooks = 8;
 // Returns the checkpoint's directory and the bytes of its manifest, encoded.
 std::string FindManifest(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
+  RefuseUrl(fs, path);
   bool is_run = false;
   for (int look = 0; look < kMostLooks; ++look) {
     is_run = !HasNativeFiles(fs, path);

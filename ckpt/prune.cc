@@ -1,6 +1,7 @@
 #include "ckpt/prune.h"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -43,7 +44,7 @@ class Pruner {
       DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
       if (is_lazy && RemovesAny()) DecideAll(PruneCheck::kNewest);
       if (!options_.dry_run && RemovesAny()) {
-        if (!SyncNewest()) continue;
+        if (!SyncNewest() || NewestAreAbandoned()) continue;
         Act();
       }
       return std::move(verdicts_);
@@ -76,21 +77,58 @@ class Pruner {
     if (retention_.keep_every > 0 && step % retention_.keep_every == 0) {
       return fmt::format("a multiple of {}", retention_.keep_every);
     }
-    if (!link_targets_.empty() && link_targets_.contains(fs().RealPath(path))) {
-      return "a symbolic link points to it";
-    }
+    if (step == options_.spared) return "the job has asked to keep it";
+    if (IsLinkTarget(path)) return "a symbolic link points to it";
     return std::nullopt;
+  }
+
+  bool IsLinkTarget(const std::string& path) const {
+    return !link_targets_.empty() && link_targets_.contains(fs().RealPath(path));
+  }
+
+  SavedSteps ReadLists(std::vector<int64_t> steps) const {
+    if (options_.last_step) steps = {*options_.last_step};
+    return ReadAbandonedLists(fs(), run_, steps, OnIoError::kThrow);
+  }
+
+  // A job may have gone back while the steps were being checked.
+  bool NewestAreAbandoned() const {
+    const SavedSteps listed = ReadLists(ListSteps(fs(), run_));
+    return std::ranges::any_of(newest_, [&](int64_t step) {
+      const SavedStep save{step, *inspected_.at(step).save_ids.begin()};
+      return listed.contains(save) || HasMarker(fs(), run_, save);
+    });
   }
 
   bool RemovesAny() const { return std::ranges::any_of(verdicts_, &PrunedStep::removed); }
 
   void DecideAll(PruneCheck check) {
     newest_.clear();
-    unfinished_.clear();
+    inspected_.clear();
     verdicts_.clear();
     const std::vector<int64_t> steps = ListSteps(fs(), run_);
+    listed_ = ReadLists(steps);
     for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
+    if (options_.remove_abandoned && !newest_.empty()) DoomAbandoned();
     std::ranges::reverse(verdicts_);
+  }
+
+  static int64_t BytesOf(const StepInfo& info) {
+    int64_t bytes = info.size_bytes;
+    for (const StoredFile& file : info.leftovers) bytes += file.size_bytes;
+    return bytes;
+  }
+
+  void DoomAbandoned() {
+    for (PrunedStep& verdict : verdicts_) {
+      const auto found = inspected_.find(verdict.step);
+      if (found == inspected_.end() || found->second.state != StepState::kAbandoned) continue;
+      if (IsLinkTarget(verdict.path)) {
+        verdict.reason = "abandoned, but a symbolic link points to it";
+      } else if (verdict.step != options_.spared) {
+        verdict = {verdict.step, verdict.path, true, "abandoned", BytesOf(found->second)};
+      }
+    }
   }
 
   // Steps come from the newest to the oldest.
@@ -104,28 +142,30 @@ class Pruner {
     const std::optional<std::string> exemption = Exemption(step, path);
     // A long run has many of these, and looking at all their shards would slow every save.
     const bool is_settled = HasEnough() || (retention_.keep_last == 0 && !newest_.empty());
-    if (exemption && is_settled && HasManifest(path)) return keep(*exemption);
+    if (exemption && is_settled && !options_.remove_abandoned && HasManifest(path)) {
+      return keep(*exemption);
+    }
 
-    std::optional<StepInfo> info = InspectStep(fs(), run_, step);
+    std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
     if (!info) return;
+    inspected_[step] = *info;
+    if (info->state == StepState::kAbandoned) return keep("abandoned, so it does not count");
     if (info->is_misnumbered()) {
       return keep(fmt::format("saved as step {}, so a resume refuses it", *info->stored_step));
     }
     const auto remove = [&](std::string reason) {
-      int64_t bytes = info->size_bytes;
-      for (const StoredFile& file : info->leftovers) bytes += file.size_bytes;
-      verdicts_.push_back({step, path, true, std::move(reason), bytes});
+      verdicts_.push_back({step, path, true, std::move(reason), BytesOf(*info)});
     };
     if (info->state == StepState::kComplete && !HasEnough()) LookInside(*info, check);
     switch (info->state) {
       case StepState::kComplete:
+        if (HasEnough() && exemption) return keep(*exemption);
         if (HasEnough()) return remove(fmt::format("older than the newest {}", newest_.size()));
-        newest_.push_back(path);
+        newest_.push_back(step);
         return keep(retention_.keep_last == 0
                         ? *exemption
                         : fmt::format("among the newest {}", retention_.keep_last));
       case StepState::kUnfinished:
-        unfinished_.insert(step);
         return newest_.empty() ? keep("unfinished, and perhaps still being saved")
                                : remove("unfinished, and a later step is complete");
       case StepState::kDamaged:
@@ -164,7 +204,7 @@ class Pruner {
   // A save that was killed just after its commit has not synced it. False if a step has gone.
   bool SyncNewest() const {
     try {
-      for (const std::string& path : newest_) fs().SyncDirectory(path);
+      for (const int64_t step : newest_) fs().SyncDirectory(inspected_.at(step).path);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kNotFound) throw;
       return false;
@@ -193,18 +233,44 @@ class Pruner {
     return bytes;
   }
 
+  // Puts the markers in place that must outlive the manifest of `doomed`. Returns a step that would
+  // no longer be abandoned without that manifest.
+  std::optional<int64_t> HandOverList(const StepInfo& doomed) const {
+    if (doomed.abandons.empty()) return std::nullopt;
+    UnlessOutOfReach([&] { fs().SyncDirectory(doomed.path); });
+    for (const SavedStep& save : PutMarkers(fs(), run_, doomed.abandons)) {
+      const auto lists = [&](int64_t step) { return inspected_.at(step).abandons.contains(save); };
+      if (std::ranges::none_of(newest_, lists)) return save.step;
+    }
+    return std::nullopt;
+  }
+
+  // A job that went back saves over the numbers of old steps.
+  bool WasSavedAgain(const StepInfo& before) const {
+    const std::optional<StepInfo> now = InspectStep(fs(), run_, before.step, {});
+    return now && now->state == StepState::kComplete && now->save_ids != before.save_ids;
+  }
+
   // Removes a step, and corrects `verdict` by what is there afterwards.
   void Remove(PrunedStep& verdict) const {
+    const StepInfo& info = inspected_.at(verdict.step);
+    const auto keep = [&](std::string reason) {
+      verdict = {verdict.step, verdict.path, false, std::move(reason)};
+    };
+    if (const std::optional<int64_t> step = HandOverList(info)) {
+      return keep(fmt::format("only its manifest says that step {} is abandoned", *step));
+    }
+    if (WasSavedAgain(info)) return keep("a save committed it meanwhile");
     verdict.freed_bytes = RemovableBytes(verdict.path);
     RemoveSaves(fs(), verdict.path,
-                unfinished_.contains(verdict.step) ? Removal::kUnfinishedStep : Removal::kStep);
-    const std::optional<StepInfo> rest = InspectStep(fs(), run_, verdict.step);
+                info.state == StepState::kUnfinished ? Removal::kUnfinishedStep : Removal::kStep);
+    const std::optional<StepInfo> rest = InspectStep(fs(), run_, verdict.step, {});
     // An unfinished rest is another process's removal, or a save that has only just begun.
     if (!rest || rest->state == StepState::kUnfinished) return;
     if (rest->state == StepState::kForeign) {
       verdict.reason += "; its directory stays, with files that Shardkeep did not write";
     } else if (rest->state == StepState::kComplete) {
-      verdict = {verdict.step, verdict.path, false, "a save committed it meanwhile"};
+      keep("a save committed it meanwhile");
     } else {
       Fail(ErrorKind::kIo, "{}: the step could not be removed, and is {}: {}", verdict.path,
            StepStateName(rest->state), rest->problem);
@@ -232,8 +298,9 @@ class Pruner {
   Context context_;
   std::set<std::string> links_;
   std::set<std::string> link_targets_;
-  std::vector<std::string> newest_;  // The complete steps that count towards `keep_last`.
-  std::set<int64_t> unfinished_;
+  SavedSteps listed_;            // What the manifests list as abandoned.
+  std::vector<int64_t> newest_;  // The complete steps that count towards `keep_last`.
+  std::map<int64_t, StepInfo> inspected_;
   std::vector<PrunedStep> verdicts_;
 };
 

@@ -28,11 +28,15 @@ enum class PruneCheck : uint8_t {
 struct PruneOptions {
   bool dry_run = false;
   PruneCheck check = PruneCheck::kNewest;
-  // Steps after this one are neither counted nor removed. A job that went back to an earlier step
-  // gives the one that it has just saved, so that what it left behind cannot push that out.
+  // The step that a job has just saved. Later steps are neither counted nor removed, so that they
+  // cannot push it out. Its manifest is trusted to list the abandoned steps that have no marker.
   std::optional<int64_t> last_step;
   // Steps that are known to be damaged, although they look complete.
   std::vector<int64_t> damaged;
+  // Remove the abandoned steps too, provided that the run has a complete one.
+  bool remove_abandoned = false;
+  // A step that stays whatever its age.
+  std::optional<int64_t> spared;
 };
 
 struct PrunedStep {
@@ -50,8 +54,8 @@ struct PrunedStep {
 
 // Collective; rank 0 does the work. Removes the steps that `retention` lets go, and unfinished ones
 // older than a complete one. A damaged step stays as long as it would if it were complete, but does
-// not count. One that was saved under another number stays, and does not count. Returns what became
-// of each step, in ascending order.
+// not count. One that is abandoned, or was saved under another number, stays and does not count.
+// Returns what became of each step, in ascending order.
 //
 // It removes only files that Shardkeep wrote, and never the last complete step, a step that is a
 // symbolic link, or one that a link in `run` points to. The steps that it relies on are made

@@ -9,6 +9,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/io/url.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/same_checkpoint.h"
 
@@ -34,6 +35,7 @@ void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
     const std::optional<Manifest> manifest = ReadManifest(fs, info.path);
     if (!manifest) return conclude(StepState::kDamaged, "it has shards, but no manifest.");
     save_id = manifest->save_id;
+    info.abandons = ListedAsAbandoned(manifest->extensions);
     info.stored_step = StoredStep(*manifest);
     if (auto problem = FindMissingShard(fs, info.path, *manifest)) {
       return conclude(StepState::kDamaged, *problem);
@@ -49,7 +51,7 @@ void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
 void MeasureFiles(FileSystem& fs, StepInfo& info, std::optional<uint64_t> save_id) {
   if (info.state == StepState::kForeign) return;
   for (const std::string& name : fs.List(info.path)) {
-    if (!IsNativeFileName(name)) continue;
+    if (!IsNativeFileName(name) || ParseMarkerName(name)) continue;
     const std::optional<uint64_t> shard_of = ParseShardName(name);
     const bool is_leftover = info.state == StepState::kUnfinished || ParsePendingName(name) ||
                              (shard_of && save_id && shard_of != save_id);
@@ -64,16 +66,31 @@ void MeasureFiles(FileSystem& fs, StepInfo& info, std::optional<uint64_t> save_i
   }
 }
 
+void JudgeAbandonment(FileSystem& fs, const std::string& run, StepInfo& info,
+                      std::optional<uint64_t> save_id, const SavedSteps& listed) {
+  if (info.state != StepState::kComplete && info.state != StepState::kDamaged) return;
+  info.save_ids = save_id ? std::set{*save_id} : SaveIdsOfShards(fs, info.path);
+  const auto is_abandoned = [&](uint64_t id) {
+    return listed.contains({info.step, id}) || HasMarker(fs, run, {info.step, id});
+  };
+  if (std::ranges::none_of(info.save_ids, is_abandoned)) return;
+  const std::string damage = info.problem.empty() ? "" : " It is damaged too: " + info.problem;
+  info.state = StepState::kAbandoned;
+  info.problem = "a job went back to an earlier step, and went on from there." + damage;
+}
+
 // As InspectStep, but throws where that reports kUnreadable.
-std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t step) {
+std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t step,
+                                const SavedSteps& listed) {
   const std::string path = JoinPath(run, StepName(step));
   std::string earlier_problem;
-  for (int look = 1; fs.StatLink(path); ++look) {
-    StepInfo info{step, path};
+  for (int look = 1; const std::optional<FileInfo> entry = fs.StatLink(path); ++look) {
+    StepInfo info{.step = step, .path = path, .is_link = entry->type == FileInfo::Type::kSymlink};
     try {
       std::optional<uint64_t> save_id;
       Judge(fs, info, save_id);
       MeasureFiles(fs, info, save_id);
+      JudgeAbandonment(fs, run, info, save_id, listed);
     } catch (const Error& error) {
       const bool is_gone =
           error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
@@ -95,10 +112,11 @@ std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
                                std::optional<int64_t> before) {
   std::vector<StepInfo> seen;
   const std::vector<int64_t> steps = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kThrow);
   for (const int64_t step : std::views::reverse(steps)) {
     if (before && step >= *before) continue;
     // One that has vanished since the listing still shows that the run is changing.
-    seen.push_back(Examine(fs, run, step)
+    seen.push_back(Examine(fs, run, step, listed)
                        .value_or(StepInfo{step, JoinPath(run, StepName(step)),
                                           StepState::kUnfinished, "it was removed."}));
     if (seen.back().state == StepState::kComplete) break;
@@ -109,8 +127,8 @@ std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
 }  // namespace
 
 std::string_view StepStateName(StepState state) {
-  constexpr std::array<std::string_view, 5> kNames = {"complete", "unfinished", "damaged",
-                                                      "unreadable", "foreign"};
+  constexpr std::array<std::string_view, 6> kNames = {"complete",   "unfinished", "damaged",
+                                                      "unreadable", "foreign",    "abandoned"};
   return kNames.at(static_cast<size_t>(state));
 }
 
@@ -126,6 +144,7 @@ std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
 
 void CheckRunDirectory(FileSystem& fs, const std::string& run) {
   if (run.empty()) Fail(ErrorKind::kInvalidArgument, "the path of the run is empty.");
+  RefuseUrl(fs, run);
   const std::optional<FileInfo> found = fs.Stat(run);
   if (!found || (found->is_directory() && !HasNativeFiles(fs, run))) return;
   Fail(ErrorKind::kInvalidArgument,
@@ -134,8 +153,14 @@ void CheckRunDirectory(FileSystem& fs, const std::string& run) {
 }
 
 std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step) {
+  return InspectStep(fs, run, step,
+                     ReadAbandonedLists(fs, run, ListSteps(fs, run), OnIoError::kPassOver));
+}
+
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step,
+                                    const SavedSteps& listed) {
   try {
-    return Examine(fs, run, step);
+    return Examine(fs, run, step, listed);
   } catch (const Error& error) {
     return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable, error.what()};
   }
@@ -144,9 +169,11 @@ std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int6
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run) {
   CheckRunDirectory(fs, run);
   if (!fs.Stat(run)) Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run);
+  const std::vector<int64_t> numbers = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, numbers, OnIoError::kPassOver);
   std::vector<StepInfo> steps;
-  for (const int64_t step : ListSteps(fs, run)) {
-    if (auto info = InspectStep(fs, run, step)) steps.push_back(std::move(*info));
+  for (const int64_t step : numbers) {
+    if (auto info = InspectStep(fs, run, step, listed)) steps.push_back(std::move(*info));
   }
   return steps;
 }
@@ -156,7 +183,7 @@ std::vector<std::string> ListStepPaths(const std::string& run, const Context& co
   std::vector<std::string> paths;
   const std::string found = context.group().OnRoot([&] {
     for (const int64_t step : ListSteps(context.fs(), run)) {
-      const std::optional<StepInfo> info = InspectStep(context.fs(), run, step);
+      const std::optional<StepInfo> info = InspectStep(context.fs(), run, step, {});
       if (!info) continue;
       if (info->state == StepState::kUnfinished) {
         context.Note(fmt::format("passed over {}: {}", info->path, info->problem));
@@ -173,10 +200,13 @@ std::vector<std::string> ListStepPaths(const std::string& run, const Context& co
 std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run) {
   if (HasNativeFiles(fs, run)) return std::nullopt;
   const std::vector<int64_t> steps = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
   for (const int64_t step : std::views::reverse(steps)) {
-    std::optional<StepInfo> info = InspectStep(fs, run, step);
-    if (info && info->state != StepState::kUnfinished && info->state != StepState::kForeign)
+    std::optional<StepInfo> info = InspectStep(fs, run, step, listed);
+    if (info && info->state != StepState::kUnfinished && info->state != StepState::kForeign &&
+        info->state != StepState::kAbandoned) {
       return info;
+    }
   }
   return std::nullopt;
 }
@@ -197,14 +227,26 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
 
   StepSearch search;
   bool any_finished = false;
+  bool any_abandoned = false;
   for (const StepInfo& info : seen) {
     if (info.state == StepState::kComplete) {
       search.found = info;
       return search;
     }
+    if (info.state == StepState::kAbandoned) {
+      any_abandoned = true;
+      continue;
+    }
     context.Note(fmt::format("passed over {}: {}", info.path, info.problem));
     search.passed_over.push_back(info.step);
     any_finished = any_finished || info.state != StepState::kUnfinished;
+  }
+  if (any_abandoned) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: no step of this run is complete, apart from abandoned ones. Restore a step from a "
+         "copy. To go on from an abandoned step, copy its directory into a new run, without the "
+         "file abandoned-*.",
+         run);
   }
   if (!any_finished) return search;
   Fail(ErrorKind::kCorrupt,

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "ckpt/abandoned_steps.h"
 #include "ckpt/context.h"
 #include "ckpt/format/file_names.h"
 #include "ckpt/model/source.h"
@@ -20,6 +22,7 @@ enum class StepState : uint8_t {
   kDamaged,     // A file is missing or cut off, or the manifest is not valid.
   kUnreadable,  // It could not be judged: no permission, a failing disk or a later format.
   kForeign,     // None of what is there is Shardkeep's.
+  kAbandoned,   // A job went back to an earlier step, and on from there. It may be damaged too.
 };
 
 std::string_view StepStateName(StepState state);  // "complete"
@@ -34,6 +37,10 @@ struct StepInfo {
   std::vector<StoredFile> leftovers;
   // The step that it was saved as, if a RunManager saved it.
   std::optional<int64_t> stored_step;
+  // The id of its save. If the manifest is lost, the ids that its shards have.
+  std::set<uint64_t> save_ids;
+  SavedSteps abandons;   // The saves that its manifest lists as abandoned.
+  bool is_link = false;  // Whether `path` is a symbolic link.
 
   bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };
@@ -41,12 +48,17 @@ struct StepInfo {
 // The steps that have a directory in `run`, complete or not, in ascending order.
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run);
 
-// Throws Error (kInvalidArgument) if `run` is a file or a single checkpoint. It need not exist.
+// Throws Error (kInvalidArgument) if `run` is a URL, a file or a single checkpoint. It need not
+// exist.
 void CheckRunDirectory(FileSystem& fs, const std::string& run);
 
 // Empty if the step is not there. Safe beside saves and pruning: a step that they change meanwhile
 // is not taken for a damaged one.
 std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step);
+
+// The same without reading the other steps' manifests, which `listed` has from ReadAbandonedLists.
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step,
+                                    const SavedSteps& listed);
 
 // All steps, in ascending order. Throws Error (kNotFound) if there is no such directory.
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
@@ -56,12 +68,12 @@ std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context);
 
 // The newest step whose save has finished, whether it is complete, damaged or unreadable. Foreign
-// steps do not count. Empty if there is none, or if `run` is no run.
+// and abandoned steps do not count. Empty if there is none, or if `run` is no run.
 std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run);
 
-// The newest complete step below `before`. Each newer one gets a note. Empty if no save there has
-// finished. Throws Error (kCorrupt) if some have, but none is complete. An unreadable step is an
-// error too: nothing speaks against it, and going back would lose work.
+// The newest complete step below `before`. Each newer one that is not abandoned gets a note. Empty
+// if no save there has finished. Throws Error (kCorrupt) if some have, but none is complete. An
+// unreadable step is an error too: nothing speaks against it, and going back would lose work.
 struct StepSearch {
   std::optional<StepInfo> found;
   std::vector<int64_t> passed_over;

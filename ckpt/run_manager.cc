@@ -9,8 +9,10 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/path.h"
 #include "ckpt/loader.h"
+#include "ckpt/native/step_guards.h"
 #include "ckpt/open.h"
 #include "ckpt/run_directory.h"
+#include "ckpt/run_survey.h"
 #include "ckpt/same_checkpoint.h"
 
 namespace shardkeep {
@@ -28,21 +30,34 @@ void RequireAllRewritten(const std::vector<std::string>& untouched, const LoadRe
   std::ranges::set_difference(report.missing, untouched, std::back_inserter(spoiled));
   if (spoiled.empty()) return;
   Fail(ErrorKind::kNotFound,
-       "{}: this step lacks {}, which the attempt at a later step may have written in part. Move "
-       "that step away, and start again.",
+       "{}: this step lacks {}, which the attempt at a later step may have written in part. Start "
+       "again, and give this step's number to the resume.",
        path, QuotedList(spoiled));
 }
 
-// Of those after `after` that are not `damaged`, or kNoStep. It gives no notes.
-int64_t NewestCompleteStep(FileSystem& fs, const std::string& run, int64_t after,
-                           const std::set<int64_t>& damaged) {
-  const std::vector<int64_t> steps = ListSteps(fs, run);
-  for (const int64_t step : std::views::reverse(steps)) {
-    if (step <= after || damaged.contains(step)) continue;
-    const std::optional<StepInfo> info = InspectStep(fs, run, step);
-    if (info && info->state == StepState::kComplete) return step;
+void RequireOwnNumber(const StepInfo& info) {
+  if (!info.is_misnumbered()) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: this was saved as step {}. Move it out of the run, or rename it to {} if that name is "
+       "free.",
+       info.path, *info.stored_step, StepName(*info.stored_step));
+}
+
+// Opening the step reports damage, and why it is unreadable.
+void RequireFinishedStep(FileSystem& fs, const std::string& run, int64_t step) {
+  const std::optional<StepInfo> info = InspectStep(fs, run, step, {});
+  if (info && info->state != StepState::kUnfinished && info->state != StepState::kForeign) {
+    return RequireOwnNumber(*info);
   }
-  return kNoStep;
+  Fail(ErrorKind::kNotFound,
+       "{}: step {} cannot be resumed: {} 'shardkeep list' shows the steps of the run.", run, step,
+       info ? info->problem : "there is no such step.");
+}
+
+std::vector<int64_t> StepsOf(const SavedSteps& saves) {
+  std::set<int64_t> steps;
+  for (const SavedStep& save : saves) steps.insert(save.step);
+  return {steps.begin(), steps.end()};
 }
 
 }  // namespace
@@ -51,12 +66,16 @@ RunManager::RunManager(std::string directory, const Context& context, const Rete
     : directory_(std::move(directory)), context_(context), retention_(retention), saver_(context) {
   const Group group = context_.group();
   RequireSamePath(directory_, group);
-  const std::string newest = group.OnRoot([&] {
+  group.OnRoot([&] {
     CheckRetention(retention_);
     CheckRunDirectory(context_.fs(), directory_);
-    return Encode(NewestCompleteStep(context_.fs(), directory_, kNoStep, {}));
+    return "";
   });
-  Decode(newest, step_at_start_);
+  RunSurvey survey = SurveyRun(directory_, std::nullopt, context_);
+  step_at_start_ = survey.start;
+  unmarked_ = std::move(survey.unmarked);
+  linked_steps_ = std::move(survey.links);
+  replaceable_steps_ = dead_steps_ = survey.abandoned;
 }
 
 std::string RunManager::StepPath(int64_t step) const {
@@ -72,11 +91,7 @@ std::optional<int64_t> RunManager::Find(std::optional<int64_t> before,
   const std::string answer = context_.group().OnRoot([&] {
     const StepSearch search = FindCompleteStep(directory_, context_, before);
     const std::optional<StepInfo>& found = search.found;
-    if (found && found->is_misnumbered()) {
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: this was saved as step {}. Rename it to {}, or move it out of the run.",
-           found->path, *found->stored_step, StepName(*found->stored_step));
-    }
+    if (found) RequireOwnNumber(*found);
     return Encode(found ? found->step : kNoStep, search.passed_over);
   });
   int64_t step = kNoStep;
@@ -89,19 +104,71 @@ std::optional<int64_t> RunManager::Latest() const {
   return Find(std::nullopt, passed_over);
 }
 
-std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& options) {
-  return ResumeWith([&](const SourcePtr&) -> StateDict& { return state; }, options);
+std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& options,
+                                          const ResumeOptions& which) {
+  return ResumeWith([&](const SourcePtr&) -> StateDict& { return state; }, options, which);
 }
 
-std::optional<Resumed> RunManager::ResumeWith(const Describe& describe,
-                                              const LoadOptions& options) {
+std::optional<Resumed> RunManager::ResumeWith(const Describe& describe, const LoadOptions& options,
+                                              const ResumeOptions& which) {
   return ResumeThrough([&](const SourcePtr& step) { return Request{&describe(step), step}; },
-                       options);
+                       options, which);
 }
 
-std::optional<Resumed> RunManager::ResumeThrough(
-    const std::function<Request(const SourcePtr&)>& ask, const LoadOptions& options) {
+std::optional<Resumed> RunManager::ResumeThrough(const Ask& ask, const LoadOptions& options,
+                                                 const ResumeOptions& which) {
   Wait();
+  const Group group = context_.group();
+  if (!group.AllEqual(which.step ? static_cast<uint64_t>(*which.step) + 1 : 0)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the ranks asked to resume different steps. Give all of them the same.", directory_);
+  }
+  group.OnRoot([&] {
+    if (!which.step) RefuseUnrecognisedCheckpoints(context_.fs(), directory_, which.inputs);
+    return "";
+  });
+  std::optional<Resumed> resumed =
+      which.step ? LoadStep(*which.step, ask, options) : LoadNewest(ask, options);
+  if (resumed) GoOnFrom(*resumed, which.step.has_value());
+  return resumed;
+}
+
+Resumed RunManager::LoadStep(int64_t step, const Ask& ask, const LoadOptions& options) {
+  const std::string path = StepPath(step);
+  context_.group().OnRoot([&] {
+    RequireFinishedStep(context_.fs(), directory_, step);
+    return "";
+  });
+  const Request request = ask(OpenCheckpoint(path, context_));
+  Loader loader(*request.state, *request.source, context_, options);
+  loader.Read();
+  return {step, loader.report()};
+}
+
+void RunManager::GoOnFrom(Resumed& resumed, bool is_chosen) {
+  RunSurvey survey = SurveyRun(directory_, resumed.step, context_);
+  // Another job may have saved since the newest step was found, and this one has not chosen to
+  // leave that step behind.
+  std::erase_if(survey.later, [&](const SavedStep& save) {
+    return !is_chosen && std::ranges::count(resumed.passed_over, save.step) == 0;
+  });
+  reached_ = resumed.step;
+  is_on_abandoned_step_ = resumed.is_abandoned = survey.abandoned.contains(resumed.step);
+  left_behind_ = resumed.is_abandoned ? SavedSteps() : std::move(survey.later);
+  resumed.left_behind = StepsOf(left_behind_);
+  unmarked_ = std::move(survey.unmarked);
+  linked_steps_ = std::move(survey.links);
+  replaceable_steps_ = dead_steps_ = survey.abandoned;
+  replaceable_steps_.insert(resumed.step);
+  replaceable_steps_.insert(resumed.passed_over.begin(), resumed.passed_over.end());
+  if (!is_chosen || resumed.left_behind.empty()) return;
+  context_.Note(fmt::format("went back to {}. The first save beyond it abandons {}, up to step {}.",
+                            StepPath(resumed.step),
+                            Counted(std::ssize(resumed.left_behind), "later step"),
+                            resumed.left_behind.back()));
+}
+
+std::optional<Resumed> RunManager::LoadNewest(const Ask& ask, const LoadOptions& options) {
   std::set<int64_t, std::greater<>> passed_over;
   std::optional<int64_t> before;
   std::optional<std::vector<std::string>> untouched;  // By the attempts that have failed.
@@ -115,6 +182,8 @@ std::optional<Resumed> RunManager::ResumeThrough(
     }
     if (!step) {
       step_at_start_ = kNoStep;
+      reached_.reset();
+      is_on_abandoned_step_ = false;
       context_.Note(fmt::format(
           "{}: no save has finished here, so the run starts from the beginning.", directory_));
       return std::nullopt;
@@ -129,8 +198,6 @@ std::optional<Resumed> RunManager::ResumeThrough(
       if (untouched) RequireAllRewritten(*untouched, loader.report(), path);
       untouched = loader.report().missing;
       loader.Read();
-      own_steps_.insert(*step);
-      own_steps_.insert(passed_over.begin(), passed_over.end());
       if (!passed_over.empty()) {
         context_.Note(fmt::format("warning: resumed from {}, which is not the newest step.", path));
       }
@@ -150,45 +217,96 @@ std::optional<Resumed> RunManager::ResumeThrough(
   }
 }
 
-bool RunManager::MayReplace(int64_t step) const {
-  if (!own_steps_.empty() || step < 0 || step >= step_at_start_) return own_steps_.contains(step);
-  Fail(ErrorKind::kAlreadyExists,
-       "{}: the run has reached step {}, but this job did not resume it and saves step {}. Resume "
-       "first, choose another directory, or ask to overwrite.",
-       directory_, step_at_start_, step);
+SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& extensions) {
+  if (is_on_abandoned_step_) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: this job went on from an abandoned step, so its saves would be mixed with those of "
+         "the job that went back. Save into a new run.",
+         directory_);
+  }
+  if (!overwrite && reached_ && step < *reached_) {
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: this job has reached step {} and saves step {}, which no resume would take. To go "
+         "back, resume the earlier step by its number first. To write just this step, ask to "
+         "overwrite.",
+         directory_, *reached_, step);
+  }
+  if (!overwrite && !reached_ && step < step_at_start_) {
+    Fail(
+        ErrorKind::kAlreadyExists,
+        "{}: the run has reached step {}, but this job did not resume it and saves step {}. Resume "
+        "first, or choose another directory. To abandon the later steps, ask to overwrite.",
+        directory_, step_at_start_, step);
+  }
+  SavedSteps abandoned;
+  if (reached_ && step > *reached_) abandoned = left_behind_;
+  if (!reached_ && overwrite) {
+    RunSurvey survey = SurveyRun(directory_, step, context_);
+    abandoned = std::move(survey.later);
+    unmarked_ = std::move(survey.unmarked);
+    linked_steps_.merge(survey.links);
+    replaceable_steps_.merge(survey.abandoned);
+  }
+  const bool is_own =
+      replaceable_steps_.contains(step) || std::ranges::binary_search(StepsOf(abandoned), step);
+  overwrite = overwrite || (is_own && !linked_steps_.contains(step));
+  SavedSteps listed = abandoned;
+  listed.insert(unmarked_.begin(), unmarked_.end());
+  std::erase_if(listed, [&](const SavedStep& save) { return save.step == step; });
+  ListAsAbandoned(listed, extensions);
+  return abandoned;
 }
 
 void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options) {
   Wait();
-  options.overwrite = options.overwrite || MayReplace(step);
+  const std::string path = StepPath(step);
+  const SavedSteps abandoned = BeforeSave(step, options.overwrite, options.extensions);
   options.step = step;
-  saver_.Save(state, StepPath(step), options);
-  context_.group().OnAll([&] { AfterCommit(step); });
+  saver_.Save(state, path, options);
+  context_.group().OnAll([&] { AfterCommit(step, abandoned); });
 }
 
 SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options) {
   Wait();
-  options.overwrite = options.overwrite || MayReplace(step);
+  const std::string path = StepPath(step);
+  const SavedSteps abandoned = BeforeSave(step, options.overwrite, options.extensions);
   options.step = step;
-  options.after_commit = [this, step, then = std::move(options.after_commit)] {
-    AfterCommit(step);
+  options.after_commit = [this, step, abandoned, then = std::move(options.after_commit)] {
+    AfterCommit(step, abandoned);
     if (then) then();
   };
-  return saver_.SaveAsync(state, StepPath(step), options);
+  return saver_.SaveAsync(state, path, options);
 }
 
-void RunManager::AfterCommit(int64_t step) {
-  own_steps_.insert(step);
+void RunManager::AfterCommit(int64_t step, const SavedSteps& abandoned) {
+  if (step > reached_) {
+    reached_ = step;
+    left_behind_.clear();
+  }
+  for (const SavedStep& save : abandoned) {
+    replaceable_steps_.insert(save.step);
+    dead_steps_.insert(save.step);
+    unmarked_.insert(save);
+  }
+  saved_steps_.insert(step);
+  replaceable_steps_.insert(step);
+  dead_steps_.erase(step);
   damaged_steps_.erase(step);
   if (context_.group().rank() != 0) return;
+  unmarked_ = PutMarkers(context_.fs(), directory_, unmarked_);
+  PruneUpTo(step);
+}
+
+void RunManager::PruneUpTo(int64_t step) {
   Context alone = context_;
   alone.communicator = nullptr;
   try {
-    WarnOfLaterStep(step, alone);
+    WarnOfLaterStep(step);
     Prune(directory_, retention_, alone,
           {.check = PruneCheck::kNone,
            .last_step = step,
-           .damaged = {damaged_steps_.begin(), damaged_steps_.end()}});
+           .damaged = {damaged_steps_.begin(), damaged_steps_.end()},
+           .spared = spared_});
   } catch (const Error& error) {
     // The job can go on, and the next save tries again.
     alone.Note(fmt::format("warning: step {} is saved, but old steps could not be removed: {}",
@@ -196,15 +314,49 @@ void RunManager::AfterCommit(int64_t step) {
   }
 }
 
-void RunManager::WarnOfLaterStep(int64_t step, const Context& alone) {
-  if (has_warned_) return;
-  const int64_t later = NewestCompleteStep(alone.fs(), directory_, step, damaged_steps_);
-  if (later == kNoStep) return;
-  alone.Note(fmt::format(
-      "warning: step {} is saved, but a resume would take {}. If this job is to replace that one, "
-      "move the later steps away.",
-      step, StepPath(later)));
-  has_warned_ = true;
+void RunManager::WarnOfLaterStep(int64_t step) {
+  if (has_warned_ || !left_behind_.empty()) return;
+  FileSystem& fs = context_.fs();
+  const std::vector<int64_t> steps = ListSteps(fs, directory_);
+  for (const int64_t later : std::views::reverse(steps)) {
+    if (later <= step || dead_steps_.contains(later) || damaged_steps_.contains(later)) continue;
+    const std::optional<StepInfo> info = InspectStep(fs, directory_, later, unmarked_);
+    if (!info || info->state != StepState::kComplete) continue;
+    context_.Note(
+        fmt::format("warning: step {} is saved, but a resume would take {}. To go on from step {}, "
+                    "give its number to the resume.",
+                    step, info->path, step));
+    has_warned_ = true;
+    return;
+  }
+}
+
+void RunManager::Spare(std::optional<int64_t> step) {
+  Wait();
+  const std::optional<int64_t> before = std::exchange(spared_, step);
+  // With a larger `keep_last`, the step before the newest stays anyway. With this one it has to go
+  // now, or the next save would need room for a third step.
+  if (!before || before == step || saved_steps_.empty() || retention_.keep_last != 1) return;
+  context_.group().OnRoot([&] {
+    if (reached_ && saved_steps_.contains(*reached_)) PruneUpTo(*reached_);
+    return "";
+  });
+}
+
+std::vector<int64_t> RunManager::AbandonAfter(int64_t step) {
+  Wait();
+  SavedSteps saves = SurveyRun(directory_, step, context_).later;
+  std::erase_if(saves, [&](const SavedStep& save) { return !saved_steps_.contains(save.step); });
+  if (saves.empty()) return {};
+  is_on_abandoned_step_ = true;
+  context_.group().OnRoot([&] {
+    const SavedSteps failed = PutMarkers(context_.fs(), directory_, saves);
+    if (failed.empty()) return "";
+    Fail(ErrorKind::kIo,
+         "{}: this step could not be marked as abandoned. Resume step {} by its number instead.",
+         StepPath(failed.begin()->step), step);
+  });
+  return StepsOf(saves);
 }
 
 }  // namespace shardkeep

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/abandoned_steps.h"
 #include "ckpt/context.h"
 #include "ckpt/load.h"
 #include "ckpt/prune.h"
@@ -14,17 +15,28 @@
 
 namespace shardkeep {
 
+struct ResumeOptions {
+  // The step to load, in place of the newest. If it does not load, no other is tried.
+  std::optional<int64_t> step;
+  // Paths that may lie in the run's directory and are not checkpoints to resume, such as the model
+  // that the job starts from.
+  std::vector<std::string> inputs;
+};
+
 struct Resumed {
   int64_t step = 0;
   LoadReport report;
   std::vector<int64_t> passed_over;  // Later steps that are unfinished or damaged, newest first.
+  std::vector<int64_t> left_behind;  // Later steps that a save beyond `step` abandons, ascending.
+  bool is_abandoned = false;         // If so, the job can save only into a new run.
 };
 
 // The checkpoints of one training run, in a run directory. The constructor and all methods but
 // StepPath are collective, and what holds for a Saver holds here.
 class RunManager {
  public:
-  // Creates nothing yet. Throws Error (kInvalidArgument) if `directory` is a file or a checkpoint.
+  // Creates nothing yet. Throws Error (kInvalidArgument) if `directory` is a URL, a file or a
+  // checkpoint.
   explicit RunManager(std::string directory, const Context& context = {},
                       const Retention& retention = {});
 
@@ -37,13 +49,19 @@ class RunManager {
   // over gets a note. Empty, with a note, only if no save of this run has ever finished; if some
   // have and none loads, it throws Error (kCorrupt). Whatever else goes wrong, such as names that
   // do not match or a lack of permission, is thrown, since an earlier step would not be the cure.
-  // So is a step that was saved under another number than its name has.
-  std::optional<Resumed> Resume(StateDict& state, const LoadOptions& options = {});
+  // So is a step that was saved under another number than its name has, and a directory that has no
+  // finished step but holds checkpoints under other names. Abandoned steps do not count.
+  //
+  // With `which.step` the job goes back to that step. Nothing changes on disk until its first save
+  // beyond that step, which abandons the later steps that were there at the resume.
+  std::optional<Resumed> Resume(StateDict& state, const LoadOptions& options = {},
+                                const ResumeOptions& which = {});
 
   // The same for a state that depends on what is stored, as a fresh optimizer's does. `describe` is
   // called on all ranks for each step that is tried. If it throws, it must do so on all alike.
   using Describe = std::function<StateDict&(const SourcePtr& step)>;
-  std::optional<Resumed> ResumeWith(const Describe& describe, const LoadOptions& options = {});
+  std::optional<Resumed> ResumeWith(const Describe& describe, const LoadOptions& options = {},
+                                    const ResumeOptions& which = {});
 
   // The same, but the state is loaded from a lazy transform of the step, such as a cast.
   struct Request {
@@ -51,36 +69,65 @@ class RunManager {
     SourcePtr source;
   };
   std::optional<Resumed> ResumeThrough(const std::function<Request(const SourcePtr& step)>& ask,
-                                       const LoadOptions& options = {});
+                                       const LoadOptions& options = {},
+                                       const ResumeOptions& which = {});
 
   // As Saver::Prepare.
   void Prepare(const StateDict& state) { saver_.Prepare(state); }
 
   // Both save, and then prune as Prune does with `last_step`; a failure of that is only a note.
-  // They replace a step that this manager has saved, resumed or passed over. Any other checkpoint
-  // there is an error without `overwrite`. So is a first save below the run's newest step, by a job
-  // that did not resume. One that saves beyond that step is taken to continue the run.
+  // They replace the step that this manager has last saved or resumed, and later steps that it has
+  // passed over or left behind, or that are abandoned. Any other checkpoint there is an error
+  // without `overwrite`. So is a save below the step that the job has reached, or for a job that
+  // did not resume below the run's newest step. If `overwrite` allows that for such a job's first
+  // save, the save abandons the later steps. A first save beyond them is taken to continue the run.
   void Save(int64_t step, const StateDict& state, SaveOptions options = {});
   SaveHandle SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options = {});
+
+  // Keeps `step` from being pruned, in place of the step that an earlier call named. A job can so
+  // hold on to a step that it knows to be good until a later one has proved good too.
+  void Spare(std::optional<int64_t> step);
+
+  // Abandons at once the steps after `step` that this manager has saved, as a job does that finds
+  // them to be bad. Returns them. The job then has to resume before it saves again.
+  std::vector<int64_t> AbandonAfter(int64_t step);
 
   // Returns once no save is in flight.
   void Wait() { saver_.Wait(); }
 
  private:
+  using Ask = std::function<Request(const SourcePtr& step)>;
+
   std::optional<int64_t> Find(std::optional<int64_t> before,
                               std::vector<int64_t>& passed_over) const;
-  // For a save without `overwrite`. Throws if a job that did not resume is behind the run.
-  bool MayReplace(int64_t step) const;
-  void AfterCommit(int64_t step);
-  void WarnOfLaterStep(int64_t step, const Context& alone);
+  std::optional<Resumed> LoadNewest(const Ask& ask, const LoadOptions& options);
+  Resumed LoadStep(int64_t step, const Ask& ask, const LoadOptions& options);
+  // Learns what lies beyond the step that has been loaded, and adds that to `resumed`.
+  void GoOnFrom(Resumed& resumed, bool is_chosen);
+  // Throws if the job must not save `step`. Otherwise completes the options of that save, and
+  // returns the saves that it abandons.
+  SavedSteps BeforeSave(int64_t step, bool& overwrite, Attributes& extensions);
+  void AfterCommit(int64_t step, const SavedSteps& abandoned);
+  void PruneUpTo(int64_t step);
+  void WarnOfLaterStep(int64_t step);
 
   const std::string directory_;
   const Context context_;
   const Retention retention_;
   int64_t step_at_start_ = -1;  // The newest complete one.
-  // A save in flight has these three.
-  std::set<int64_t> own_steps_;
+  // A save in flight has the rest.
+  std::optional<int64_t> reached_;  // The step that was resumed, or the highest saved since.
+  bool is_on_abandoned_step_ = false;
+  SavedSteps left_behind_;  // The first save beyond `reached_` abandons these.
+  // Abandoned saves without a marker, which each manifest has to list. Only rank 0's are up to
+  // date.
+  SavedSteps unmarked_;
+  std::set<int64_t> saved_steps_;
+  std::set<int64_t> replaceable_steps_;
+  std::set<int64_t> linked_steps_;   // What they point to may not be this run's to replace.
+  std::set<int64_t> dead_steps_;     // They are known to be abandoned.
   std::set<int64_t> damaged_steps_;  // They look complete, but did not load.
+  std::optional<int64_t> spared_;
   bool has_warned_ = false;
   Saver saver_;  // Last, so that it waits for that save while they are still there.
 };

@@ -23,6 +23,9 @@ struct SaveOptions {
   // Recorded in the checkpoint, so that a resume notices a step's directory that was renamed.
   std::optional<int64_t> step;
   MetadataMaker metadata;
+  // Further extensions of the manifest, in which a RunManager lists the steps that the save
+  // abandons. Rank 0's count.
+  Attributes extensions;
 };
 
 }  // namespace shardkeep

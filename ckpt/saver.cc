@@ -162,7 +162,8 @@ class Saver::Engine {
     WriteCapture(*plan_, capture, request.outcome->path(), context,
                  {.overwrite = request.options.overwrite,
                   .step = request.options.step,
-                  .metadata = request.options.metadata});
+                  .metadata = request.options.metadata,
+                  .extensions = request.options.extensions});
     try {
       group.OnAll([&] {
         if (request.options.after_commit) request.options.after_commit();

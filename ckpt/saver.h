@@ -33,6 +33,7 @@ struct AsyncSaveOptions {
   // before WaitUntilCopied returns. A caller that can tell whether its tensors have changed since
   // SaveAsync throws from here, which fails the save on all ranks.
   std::function<void()> after_copy;
+  Attributes extensions;  // As in SaveOptions.
 };
 
 // Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank

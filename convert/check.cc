@@ -70,7 +70,7 @@ class PathChecker {
     PathSurvey found;
     const auto fields = [&](const auto& use) {
       return use(found.kind, found.directory, found.steps.newest, found.steps.finished,
-                 found.steps.unfinished, found.steps.is_native);
+                 found.steps.unfinished, found.steps.abandoned, found.steps.is_native);
     };
     const std::string encoded = context_.group().OnRoot([&] {
       if (!path.empty() && IsDirectory(fs_, path)) {
@@ -156,7 +156,9 @@ class PathChecker {
     const bool has_newest = !options_.all_steps && !steps.newest.empty();
     if (has_newest) CheckNewestStep(run, steps, is_given);
     for (const std::string& step : has_newest ? steps.AfterNewest() : steps.finished) {
-      if (steps.is_native) {
+      if (!options_.all_steps && std::ranges::count(steps.abandoned, step) > 0) {
+        PassOver(step, "it is abandoned");
+      } else if (steps.is_native) {
         CheckNativeStep(step);
       } else {
         KeepingFailure([&] { CheckForeignStep(step, false); });

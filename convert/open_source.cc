@@ -8,6 +8,7 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/io/url.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/open.h"
 #include "ckpt/run_directory.h"
@@ -100,7 +101,7 @@ std::string ForeignNewestStep(FileSystem& fs, const std::string& run) {
   const std::optional<RunSteps> steps = FindRunSteps(fs, run);
   if (!steps || steps->newest.empty()) return "";
   const std::optional<StepInfo> info =
-      InspectStep(fs, run, ParseStepName(BaseName(steps->newest)).value());
+      InspectStep(fs, run, ParseStepName(BaseName(steps->newest)).value(), {});
   if (info && info->state == StepState::kDamaged) {
     Fail(ErrorKind::kCorrupt,
          "{}: its newest finished step, {}, is damaged: {} To read an earlier step instead, give "
@@ -138,6 +139,7 @@ SourcePtr OpenSource(const std::string& path, const Context& context, const Open
   RequireSamePath(path, group);
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to open is empty.");
   const std::string native = group.OnRoot([&] {
+    RefuseUrl(context.fs(), path);
     if (!IsNativePath(context.fs(), path)) return "";
     if (options.note_other_formats &&
         std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {

@@ -35,8 +35,14 @@ RunSteps NativeRunSteps(FileSystem& fs, const std::string& run, const std::vecto
     UnlessOutOfReach([&] { is_unfinished = IsUnfinishedSave(fs, path); });
     (is_unfinished ? found.unfinished : found.finished).push_back(path);
   }
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
   for (const std::string& path : std::views::reverse(found.finished)) {
     if (!MayHoldCheckpoint(fs, path)) continue;
+    const auto info = InspectStep(fs, run, ParseStepName(BaseName(path)).value(), listed);
+    if (info && info->state == StepState::kAbandoned) {
+      found.abandoned.push_back(path);
+      continue;
+    }
     found.newest = path;
     break;
   }

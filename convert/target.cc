@@ -9,9 +9,11 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
+#include "ckpt/io/url.h"
 #include "ckpt/native/commit.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/removal.h"
+#include "ckpt/native/step_guards.h"
 #include "convert/hdf5/hdf5.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
@@ -136,6 +138,8 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
                      const Context& context, std::span<const ExportFile> files) {
   FileSystem& fs = context.fs();
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
+  RefuseUrl(fs, path);
+  RefuseLinkToStep(fs, path);
   Target target{path, overwrite};
   if (format != Format::kShardkeep) {
     target.action = IsSingleFile(format) ? Action::kPublishFile : Action::kPublishDirectory;

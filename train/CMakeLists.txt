@@ -23,6 +23,7 @@ add_library(shardkeep_train
   eval/results.cc
   loop/batching.cc
   loop/checkpointer.cc
+  loop/divergence.cc
   loop/loader.cc
   loop/metrics_log.cc
   loop/model_files.cc

@@ -12,6 +12,7 @@ namespace {
 constexpr std::string_view kShardPrefix = "shard-";
 constexpr std::string_view kShardSuffix = ".h5";
 constexpr std::string_view kPendingPrefix = "pending-";
+constexpr std::string_view kMarkerPrefix = "abandoned-";
 constexpr std::string_view kStepPrefix = "step-";
 constexpr size_t kIdDigits = 16;
 
@@ -34,6 +35,10 @@ std::string PendingName(uint64_t save_id) {
   return fmt::format("{}{}", kPendingPrefix, Hex(save_id));
 }
 
+std::string MarkerName(uint64_t save_id) {
+  return fmt::format("{}{}", kMarkerPrefix, Hex(save_id));
+}
+
 std::optional<uint64_t> ParseShardName(std::string_view name) {
   constexpr size_t kNumberStart = kShardPrefix.size() + kIdDigits + 1;
   if (name.size() <= kNumberStart + kShardSuffix.size()) return std::nullopt;
@@ -50,6 +55,12 @@ std::optional<uint64_t> ParsePendingName(std::string_view name) {
   return id;
 }
 
+std::optional<uint64_t> ParseMarkerName(std::string_view name) {
+  const uint64_t id = IdAfter(kMarkerPrefix, name);
+  if (MarkerName(id) != name) return std::nullopt;
+  return id;
+}
+
 std::string StepName(int64_t step) { return fmt::format("{}{:08}", kStepPrefix, step); }
 
 std::optional<int64_t> ParseStepName(std::string_view name) {
@@ -59,7 +70,8 @@ std::optional<int64_t> ParseStepName(std::string_view name) {
 }
 
 bool IsNativeFileName(std::string_view name) {
-  return name == kManifestName || ParseShardName(name) || ParsePendingName(name);
+  return name == kManifestName || ParseShardName(name) || ParsePendingName(name) ||
+         ParseMarkerName(name);
 }
 
 }  // namespace shardkeep

@@ -11,6 +11,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/kept_files.h"
 #include "ckpt/io/path.h"
+#include "ckpt/io/url.h"
 
 namespace shardkeep {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 // A link to a directory is followed. One to a file is replaced, as mv would: in the Hugging Face
 // cache, its target is shared with other models.
 std::string Resolve(FileSystem& fs, const std::string& target) {
+  RefuseUrl(fs, target);
   if (IsDirectory(fs, target)) return fs.RealPath(target);
   return JoinPath(fs.RealPath(ParentPath(target)), BaseName(target));
 }

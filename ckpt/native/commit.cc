@@ -11,7 +11,9 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
+#include "ckpt/io/url.h"
 #include "ckpt/native/manifest_file.h"
+#include "ckpt/native/step_guards.h"
 
 namespace shardkeep {
 namespace {
@@ -31,6 +33,8 @@ void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrit
     Fail(ErrorKind::kAlreadyExists, "{}: {}", path, problem);
   };
   if (directory.empty()) Fail(ErrorKind::kInvalidArgument, "the path to save to is empty.");
+  RefuseUrl(fs, directory);
+  RefuseLinkToStep(fs, directory);
   const std::optional<FileInfo> existing = fs.Stat(directory);
   if (!existing) return;
   if (!existing->is_directory())
@@ -210,6 +214,7 @@ void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
   std::map<uint64_t, std::vector<std::string>> shards;
   for (const std::string& name : fs.List(directory)) {
     if (const auto save_id = ParseShardName(name)) shards[*save_id].push_back(name);
+    if (const auto save_id = ParseMarkerName(name)) shards[*save_id].push_back(name);
   }
   std::erase_if(shards, [&](const auto& save) {
     return fs.Stat(JoinPath(directory, PendingName(save.first))).has_value();

@@ -58,8 +58,9 @@ class Commit {
 // Throws Error (kAlreadyExists) if the directory's entries `names` include the steps of a run.
 void CheckNotRunDirectory(const std::string& directory, std::span<const std::string> names);
 
-// Deletes the shards that no save can commit any more, and that the manifest does not name. Safe
-// beside any number of saves. Deletes nothing if there is a manifest that cannot be read.
+// Deletes the shards that no save can commit any more, and that the manifest does not name, with
+// the markers that abandoned them. Safe beside any number of saves. Deletes nothing if there is a
+// manifest that cannot be read.
 void RemoveOrphanedShards(FileSystem& fs, const std::string& directory);
 
 }  // namespace shardkeep

@@ -44,7 +44,7 @@ bool HasNativeFiles(FileSystem& fs, const std::string& directory) {
   }
   return IsDirectory(fs, directory) &&
          std::ranges::any_of(fs.List(directory), [](const std::string& name) {
-           return name != kManifestName && IsNativeFileName(name);
+           return ParseShardName(name) || ParsePendingName(name);
          });
 }
 
@@ -54,8 +54,10 @@ bool IsUnfinishedSave(FileSystem& fs, const std::string& directory) {
   const auto is_pending = [](const std::string& name) {
     return ParsePendingName(name).has_value();
   };
-  return names.empty() || (std::ranges::any_of(names, is_pending) &&
-                           !std::ranges::binary_search(names, std::string(kManifestName)));
+  const auto is_marker = [](const std::string& name) { return ParseMarkerName(name).has_value(); };
+  return std::ranges::all_of(names, is_marker) ||
+         (std::ranges::any_of(names, is_pending) &&
+          !std::ranges::binary_search(names, std::string(kManifestName)));
 }
 
 std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& directory,

@@ -15,7 +15,7 @@ bool HasNativeFiles(FileSystem& fs, const std::string& directory);
 
 // True if the directory is empty, or has a pending file and no manifest: a first save there is
 // under way, or was killed. Shards without a pending file are not that: they have lost their
-// manifest.
+// manifest. A marker that has outlived its checkpoint counts as nothing.
 bool IsUnfinishedSave(FileSystem& fs, const std::string& directory);
 
 // Empty if there is no manifest.

@@ -109,6 +109,7 @@ void WriteCapture(StatePlan& plan, const Capture& capture, const std::string& pa
     job.catalog = plan.catalog();
     job.shards = plan.Shards();
     job.objects = OutgoingObjects(capture, group);
+    job.extensions = options.extensions;
     if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
     for (size_t i = 0; i < capture.compared.size(); ++i) {
       replicas.emplace_back(plan.compared()[i].replica).term = capture.compared[i];

@@ -8,7 +8,9 @@
 
 #include "ckpt/dist/distinct.h"
 #include "ckpt/io/stage.h"
+#include "ckpt/io/url.h"
 #include "ckpt/native/removal.h"
+#include "ckpt/native/step_guards.h"
 #include "ckpt/run_manager.h"
 #include "ckpt/saver.h"
 #include "convert/torch/nesting.h"
@@ -145,8 +147,8 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
 }
 
 // `describe` gives the State for a step's Source, and keeps it alive.
-nb::object Resume(Writer<RunManager>& run, const nb::callable& describe,
-                  const LoadOptions& options) {
+nb::object Resume(Writer<RunManager>& run, const nb::callable& describe, const LoadOptions& options,
+                  std::optional<int64_t> step) {
   const auto state_for = [&](const SourcePtr& source) -> StateDict& {
     State* state = nullptr;
     CallPython(ErrorKind::kInvalidArgument,
@@ -154,7 +156,7 @@ nb::object Resume(Writer<RunManager>& run, const nb::callable& describe,
     return state->dict;
   };
   std::optional<Resumed> resumed;
-  Released([&] { resumed = run.engine().ResumeWith(state_for, options); });
+  Released([&] { resumed = run.engine().ResumeWith(state_for, options, {.step = step}); });
   if (!resumed) return nb::none();
   return nb::make_tuple(resumed->step, resumed->report.missing, resumed->report.unexpected);
 }
@@ -196,7 +198,21 @@ void BindSaving(nb::module_& module) {
              Released([&] { step = run.engine().Latest(); });
              return step;
            })
-      .def("resume", Resume);
+      .def("resume", Resume, nb::arg("describe"), nb::arg("options"), nb::arg("step").none());
+
+  module.def("refuse_url", [](const nb::bytes& given) {
+    Released([path = FromBytes(given)] { RefuseUrl(LocalFileSystem(), path); });
+  });
+
+  module.def("refuse_link_to_step", [](const nb::bytes& given) {
+    Released([path = FromBytes(given)] { RefuseLinkToStep(LocalFileSystem(), path); });
+  });
+
+  module.def("is_link_to_step", [](const nb::bytes& given) {
+    bool is_link = false;
+    Released([&, path = FromBytes(given)] { is_link = IsLinkToStep(LocalFileSystem(), path); });
+    return is_link;
+  });
 
   module.def("replace_file", [](const nb::bytes& file, const nb::bytes& directory) {
     Released([old = FromBytes(file), path = FromBytes(directory)] {

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep import _arguments, _core, _session, _steps
+from shardkeep import _arguments, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._load import LoadReport, explaining_mismatches, finish, load_options
 from shardkeep._request import Request
@@ -48,20 +48,18 @@ class Run:
         return self._core.step_path(operator.index(step))
 
     def _checked_step(self, step: int) -> int:
-        _steps.refuse_link_to_step(os.fsencode(self.path(step)))
+        _core.refuse_link_to_step(os.fsencode(self.path(step)))
         return operator.index(step)
-
-    def _check_directory(self) -> None:
-        if self._session.rank == 0:
-            _steps.refuse_unrecognised_checkpoints(self._directory)
 
     def save(
         self, step: int, state: Any, *, overwrite: bool = False, take_first: Patterns = ()
     ) -> None:
         """Saves, and then removes the steps that `keep` lets go.
 
-        Without `overwrite`, it replaces only a step that this Run has saved, resumed or passed
-        over, and a job that did not resume cannot save below the newest step.
+        Without `overwrite`, it replaces only the step that this Run has last saved or resumed, and
+        later ones that are damaged or abandoned. Nor does it save below the step that the job has
+        reached, or below the run's newest step if the job did not resume. With `overwrite`, the
+        first save of a job that did not resume abandons the later steps.
         """
         with self._session.exclusive():
             self._writer.settle()
@@ -92,6 +90,7 @@ class Run:
         self,
         state: Any,
         *,
+        step: int | None = None,
         strict: bool = True,
         include: Patterns = (),
         exclude: Patterns = (),
@@ -103,6 +102,11 @@ class Run:
         Each step that it passes over gets a warning. None means that no save of this run has ever
         finished; if some have and none loads, it raises CorruptError. If none has, and the
         directory holds checkpoints under other names, it raises InvalidArgumentError.
+
+        Args:
+            step: Goes back to this step, and raises if it does not load. The job's first save
+                beyond it abandons the later steps, which resumes and retention then pass over.
+                After a resume of an abandoned step, the job can save only into a new Run.
         """
         session = self._session
         request: Request | None = None
@@ -122,16 +126,16 @@ class Run:
             options = session.together(lambda: load_options(strict, include, exclude, rename, cast))
             await_copies()
             await_saves_to(self._directory)
-            session.together(self._check_directory)
+            chosen = session.together(lambda: None if step is None else operator.index(step))
             with explaining_mismatches():
-                resumed = self._core.resume(request_from, options)
+                resumed = self._core.resume(request_from, options, chosen)
             if resumed is None or request is None:
                 return None
             self.report = finish(session, request, *resumed[1:])
         return resumed[0]
 
     def latest(self) -> int | None:
-        """The newest complete step, without reading its tensors."""
+        """The newest complete step that is not abandoned, without reading its tensors."""
         with self._session.exclusive():
             return self._core.latest()
 

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.futures import Future
 
-from shardkeep import _arguments, _arrays, _core, _nesting, _session, _steps, _tensors
+from shardkeep import _arguments, _arrays, _core, _nesting, _session, _tensors
 from shardkeep._arguments import PathLike
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, ReplacedError, UnsupportedError
@@ -141,7 +141,7 @@ class StorageWriter(storage.StorageWriter):
     def _describe(
         self, plan: SavePlan, planner: Any
     ) -> tuple[Description, list[storage.WriteResult]]:
-        _steps.refuse_link_to_step(_path_of(self._path))
+        _core.refuse_link_to_step(_path_of(self._path))
         description = Description(loading=False)
         results = []
         for item in plan.items:

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shardkeep import _arguments, _core, _steps, _values, _writer
+from shardkeep import _arguments, _core, _values, _writer
 from shardkeep._arguments import PathLike
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._load import load
@@ -62,7 +62,7 @@ class CheckpointIO(_Base):
             key: _values.as_data(value) if key in _SETTINGS else value
             for key, value in checkpoint.items()
         }
-        if _steps.is_link_to_step(_arguments.absolute(path)):
+        if _core.is_link_to_step(_arguments.absolute(path)):
             os.remove(path)  # An earlier job's `last.ckpt` gives way, and its step stays.
         if self._asynchronous:
             # Lightning may link to the checkpoint at once.

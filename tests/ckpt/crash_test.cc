@@ -8,6 +8,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
+#include "ckpt/prune.h"
 #include "ckpt/run_directory.h"
 #include "convert/open_source.h"
 #include "tests/support/crash_check.h"
@@ -132,6 +133,45 @@ Scenario PruneAfterHalfALink() {
     context.fs().Link(ManifestPath(step), JoinPath(step, PendingName(save_id)));
   };
   return Pruning(After(Prune().start, link));
+}
+
+constexpr const char* kLeftBehind = "/run/step-00000009";
+
+// Removing the abandoned steps must leave nothing but the new one.
+void RequireToEndOnN(const Context& context) {
+  shardkeep::Prune(kRun, {.keep_last = 1}, context, {.remove_abandoned = true});
+  RequireNoDebris(context.fs(), kStep);
+}
+
+// Goes back from C to A, and saves N. That prunes A, so the run must never stand for it.
+Scenario GoingBack() {
+  MemoryDisk disk = After({}, SaveMarked('A', "/run/step-00000001", false));
+  return {.start = Settled(After(disk, SaveMarked('C', kLeftBehind, false))),
+          .operation = GoOnMarked('N', kRun, 1, {3}),
+          .observe = [](FileSystem& fs) { return MarkAt(fs, kRun); },
+          .old_states = {"C"},
+          .new_states = {"N"},
+          .recover =
+              [](const Context& context) {
+                const bool has_gone_back = MarkAt(context.fs(), kRun) == "N";
+                GoOnMarked('N', kRun, has_gone_back ? 3 : 1, {3})(context);
+                RequireToEndOnN(context);
+              }};
+}
+
+// The job that went back was killed between its commit of K and the marker in C. The next job
+// prunes K, whose manifest is all that abandons C.
+Scenario GoingOnWithoutMarkers() {
+  Scenario scenario = GoingBack();
+  scenario.start = Settled(
+      KilledAfter(scenario.start, GoOnMarked('K', kRun, 1, {2}), "rename", "00002/manifest"));
+  scenario.operation = GoOnMarked('N', kRun, {}, {3});
+  scenario.old_states = {"K"};
+  scenario.recover = [go_on = scenario.operation](const Context& context) {
+    go_on(context);
+    RequireToEndOnN(context);
+  };
+  return scenario;
 }
 
 void WriteDurably(FileSystem& fs, const std::string& path) {
@@ -263,6 +303,8 @@ INSTANTIATE_TEST_SUITE_P(
                       Case{"OverwriteAfterUnsyncedCommit", OverwriteAfterUnsyncedCommit},
                       Case{"PruneAfterUnsyncedCommit", PruneAfterUnsyncedCommit},
                       Case{"PruneAfterHalfALink", PruneAfterHalfALink},
+                      Case{"GoingBack", GoingBack},
+                      Case{"GoingOnWithoutMarkers", GoingOnWithoutMarkers},
                       Case{"CancelledFirstSave", CancelledFirstSave},
                       Case{"HfOverNative", HfOverNative}, Case{"NativeOverHf", NativeOverHf},
                       Case{"HfAfterKilledFirstSave", HfAfterKilledFirstSave},

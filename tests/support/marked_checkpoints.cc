@@ -39,20 +39,23 @@ std::string ConfigWith(char mark) {
   return fmt::format(R"({{"model_type": "toy", "mark": "<{}>"}})", mark);
 }
 
+StateDict MarkedState(const std::string& bytes, const Group& group) {
+  StateDict state;
+  for (const char* name : {"v", "w"}) {
+    state.Add(EvenSplit(Whole(name, {kElements}), 0, group.size(), group.rank()), DType::kU8,
+              bytes.data());
+  }
+  state.SetObject("files/config.json", Value::Bytes(ConfigWith(bytes[0])));
+  state.SetObject(kTokenizer, Value::Bytes(bytes));
+  return state;
+}
+
 }  // namespace
 
 Operation SaveMarked(char mark, const std::string& path, bool overwrite) {
   return [=](const Context& context) {
-    const Group group = context.group();
     const std::string bytes(kElements, mark);
-    StateDict state;
-    for (const char* name : {"v", "w"}) {
-      state.Add(EvenSplit(Whole(name, {kElements}), 0, group.size(), group.rank()), DType::kU8,
-                bytes.data());
-    }
-    state.SetObject("files/config.json", Value::Bytes(ConfigWith(mark)));
-    state.SetObject(kTokenizer, Value::Bytes(bytes));
-    Save(state, path, context, {.overwrite = overwrite});
+    Save(MarkedState(bytes, context.group()), path, context, {.overwrite = overwrite});
   };
 }
 
@@ -64,6 +67,17 @@ Operation ExportMarked(char mark, const std::string& path, Format format, bool o
              .max_memory_bytes = 16 * kGiB,  // The sanitizers' own memory counts as resident.
              .max_shard_bytes = sharded ? kElements : kGiB,
              .overwrite = overwrite});
+  };
+}
+
+Operation GoOnMarked(char mark, const std::string& run, std::optional<int64_t> from,
+                     const std::vector<int64_t>& steps) {
+  return [=](const Context& context) {
+    RunManager manager(run, context, {.keep_last = 1});
+    StateDict nothing;
+    manager.Resume(nothing, {.strict = false}, {.step = from});
+    const std::string bytes(kElements, mark);
+    for (const int64_t step : steps) manager.Save(step, MarkedState(bytes, context.group()));
   };
 }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "ckpt/model/source.h"
 #include "convert/format.h"
@@ -17,6 +19,11 @@ Operation SaveMarked(char mark, const std::string& path, bool overwrite);
 // and an index.
 Operation ExportMarked(char mark, const std::string& path, Format format, bool overwrite,
                        bool sharded = true);
+
+// Resumes the step `from` of a run, or else its newest. Then saves `mark` as each of `steps`, and
+// keeps only the last.
+Operation GoOnMarked(char mark, const std::string& run, std::optional<int64_t> from,
+                     const std::vector<int64_t>& steps);
 
 Operation KeepLast(int64_t count, const std::string& run);
 

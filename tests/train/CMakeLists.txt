@@ -16,6 +16,7 @@ add_executable(shardkeep_train_tests
   data/tokenizer_test.cc
   dist/host_collectives_test.cc
   dist/peer_channel_test.cc
+  loop/divergence_test.cc
   loop/packed_test.cc
   loop/planning_test.cc
   loop/strategy_test.cc

@@ -10,6 +10,7 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/io/url.h"
 #include "convert/option_text.h"
 #include "train/config/settings.h"
 #include "train/strategy/fit.h"
@@ -60,7 +61,10 @@ using Keys = std::map<std::string, std::function<void(const Setting&)>>;
 Keys KeysOf(Config& config) {
   using S = const Setting&;
   const auto path = [&](std::string& to) {
-    return [&](S setting) { to = RelativeTo(config.origin, setting.Text()); };
+    return [&](S setting) {
+      RefuseUrl(LocalFileSystem(), setting.Text());
+      to = RelativeTo(config.origin, setting.Text());
+    };
   };
   const auto flag = [](bool& to) { return [&to](S setting) { to = setting.Flag(); }; };
   const auto integer = [](int64_t& to, int64_t least, int64_t most = int64_t{1} << 38) {
@@ -155,6 +159,7 @@ Keys KeysOf(Config& config) {
       {"checkpoint.keep", integer(config.checkpoint.retention.keep_last, 0)},
       {"checkpoint.keep_every", integer(config.checkpoint.retention.keep_every, 0)},
       {"checkpoint.async", flag(config.checkpoint.async)},
+      {"checkpoint.resume_step", integer(config.checkpoint.resume_step, 0)},
   };
 }
 

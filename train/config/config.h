@@ -80,6 +80,7 @@ struct Config {
     int64_t every = 100;
     Retention retention;
     bool async = true;
+    int64_t resume_step = 0;  // 0 is the newest.
   } checkpoint;
 
   Precision precision() const {

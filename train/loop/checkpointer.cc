@@ -32,6 +32,7 @@ void Checkpointer::OnStepEnd(const StepEnd& end) {
   }
   if (!end.is_saved) return;
   Timed([&] {
+    run_.Spare(spared_);
     // After the last step there is nothing for a copy to overlap with.
     if (async_ && !end.is_last) {
       in_flight_ = run_.SaveAsync(end.step, describe_(), {.background_copy = true});

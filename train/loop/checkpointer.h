@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 
@@ -20,6 +21,9 @@ class Checkpointer final : public Callback {
   // Collective. Plans, so that the first save stalls no longer than later ones.
   void Prepare();
 
+  // Names a step that the saves from now on must not prune.
+  void Spare(std::optional<int64_t> step) { spared_ = step; }
+
   void OnOptimizerStep() override;
   void OnStepEnd(const StepEnd& end) override;
 
@@ -33,6 +37,7 @@ class Checkpointer final : public Callback {
   std::function<StateDict()> describe_;
   Group group_;
   std::optional<SaveHandle> in_flight_;
+  std::optional<int64_t> spared_;
   double lost_seconds_ = 0;
 };
 

@@ -99,7 +99,7 @@ void MetricsLog::OpenAndLock() {
        "{}: another job is training here. Stop it, or choose another checkpoint.dir.", directory);
 }
 
-void MetricsLog::ContinueAfter(int64_t step) {
+void MetricsLog::ContinueAfter(int64_t step, bool goes_back) {
   OnRoot([&] {
     if (step == 0 && !IsOursOrEmpty(ReadStart(*context_.fs().OpenForRead(path_)))) {
       Fail(ErrorKind::kAlreadyExists,
@@ -117,8 +117,21 @@ void MetricsLog::ContinueAfter(int64_t step) {
       if (its_step) kept_bytes = read_bytes;
     }
     if (lines.bad()) FailTo("read");
-    if (ftruncate(file_, kept_bytes) != 0) FailTo("shorten");
+    if (goes_back) {
+      bytes_before_abandoned_ = kept_bytes;
+    } else if (ftruncate(file_, kept_bytes) != 0) {
+      FailTo("shorten");
+    }
   });
+}
+
+void MetricsLog::MoveAbandonedLines(int64_t kept_bytes) const {
+  std::ifstream lines(path_);
+  lines.seekg(kept_bytes);
+  std::ofstream abandoned(JoinPath(ParentPath(path_), "metrics.abandoned.jsonl"), std::ios::app);
+  for (std::string line; std::getline(lines, line) && !lines.eof();) abandoned << line << '\n';
+  if (lines.bad() || !abandoned.flush()) FailTo("copy the abandoned steps from");
+  if (ftruncate(file_, kept_bytes) != 0) FailTo("shorten");
 }
 
 void MetricsLog::OnMetrics(const StepMetrics& metrics) {
@@ -134,6 +147,11 @@ void MetricsLog::OnMetrics(const StepMetrics& metrics) {
 
 void MetricsLog::OnStepEnd(const StepEnd& end) {
   OnRoot([&] {
+    if (bytes_before_abandoned_) {
+      if (!end.is_saved) return;
+      MoveAbandonedLines(*bytes_before_abandoned_);
+      bytes_before_abandoned_.reset();
+    }
     while (!unwritten_.empty()) {
       const ssize_t written = write(file_, unwritten_.data(), unwritten_.size());
       if (written < 0 && errno != EINTR) FailTo("write");

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "ckpt/context.h"
@@ -21,7 +22,9 @@ class MetricsLog final : public Callback {
   ~MetricsLog() override;
 
   // Drops the lines of later steps, which will be taken again, and one that a kill has cut off.
-  void ContinueAfter(int64_t step);
+  // A job that `goes_back` leaves the log alone until its first save, which abandons those steps,
+  // and then moves their lines to metrics.abandoned.jsonl.
+  void ContinueAfter(int64_t step, bool goes_back);
 
   void OnMetrics(const StepMetrics& metrics) override;
   void OnStepEnd(const StepEnd& end) override;
@@ -29,6 +32,7 @@ class MetricsLog final : public Callback {
  private:
   void OnRoot(const std::function<void()>& action) const;
   void OpenAndLock();
+  void MoveAbandonedLines(int64_t kept_bytes) const;
   [[noreturn]] void FailTo(const char* verb) const;
 
   std::string path_;
@@ -36,6 +40,7 @@ class MetricsLog final : public Callback {
   int file_ = -1;
   bool made_directory_ = false;
   std::string unwritten_;
+  std::optional<int64_t> bytes_before_abandoned_;  // Set until a job that went back has saved.
 };
 
 }  // namespace shardkeep::train

@@ -1,6 +1,7 @@
 #include "train/loop/trainer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -41,7 +42,17 @@ Trainer::Trainer(Config config, const Context& context)
     request = session_->Request(*trained, true);
     return {&request, InPrecision(trained, config_.precision())};
   };
-  if (!run_.ResumeThrough(ask)) {
+  ResumeOptions which{.inputs = {config_.model.from, config_.model.config, config_.data.path,
+                                 config_.data.validation_path, config_.data.tokenizer}};
+  if (config_.checkpoint.resume_step > 0) which.step = config_.checkpoint.resume_step;
+  const std::optional<Resumed> resumed = run_.ResumeThrough(ask, {}, which);
+  if (resumed && resumed->is_abandoned) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: this step is abandoned, so training can go on from it only in a new run. Copy this "
+         "directory into a new checkpoint.dir, without the file abandoned-*.",
+         StepPath(resumed->step));
+  }
+  if (!resumed) {
     SourcePtr source;
     if (!config_.model.from.empty()) {
       source = OpenModel(config_.model.from, config_.model.config, context_);
@@ -54,14 +65,15 @@ Trainer::Trainer(Config config, const Context& context)
     Load(request, *InPrecision(source, config_.precision()), context);
   }
   session_->Restore(request);
-  log_.ContinueAfter(session_->step());
+  watch_ = DivergenceWatch(session_->step());
+  log_.ContinueAfter(session_->step(), which.step && resumed && !resumed->left_behind.empty());
 }
 
 void Trainer::Fit(const std::function<bool()>& should_stop) {
   const Config::Train& train = config_.train;
   const int64_t last = train.stop_after > 0 ? std::min(train.steps, train.stop_after) : train.steps;
   const auto stops = [&] {
-    uint64_t wanted = should_stop && should_stop() ? 1 : 0;
+    uint64_t wanted = (should_stop && should_stop()) || watch_.has_diverged() ? 1 : 0;
     context_.group().AllReduce({&wanted, 1}, Reduction::kOr);
     return wanted != 0 || session_->step() >= last;
   };
@@ -75,6 +87,7 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   const ContextLoader batches = session_->batches();
   last_report_ = Clock::now();
   GlobalBatch batch = batches.Next();
+  bool is_save_due = false;
   for (StepEnd end; !end.is_last;) {
     QueueStep(batch);
     end = {.step = session_->step()};
@@ -84,14 +97,51 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
     end.is_last = stops();
     if (!end.is_last) ReadingData([&] { batch = batches.Next(); });
     end.is_last |= bad_data_.has_value();
-    end.is_saved = end.is_last || IsMultiple(end.step, config_.checkpoint.every);
-    Report(end.is_saved, false);
+    is_save_due |= end.is_last || IsMultiple(end.step, config_.checkpoint.every);
+    Report(is_save_due, false);
+    if (is_save_due) DecideOnSave(end);
+    is_save_due &= !end.is_saved;
     strategy.Notify(&Callback::OnStepEnd, end);
   }
+  if (watch_.has_diverged()) FailDiverged();
   if (bad_data_) {
     Fail(bad_data_->kind(), "{} The run is saved as {}.", bad_data_->what(),
          StepPath(session_->step()));
   }
+}
+
+// All steps have been reported, so the ranks decide alike.
+void Trainer::DecideOnSave(StepEnd& end) {
+  if (end.is_last) watch_.OnEnd();
+  const bool may_save = !watch_.has_diverged() && (end.is_last || !watch_.is_in_doubt());
+  // The step's own figures are those of the weights before its update.
+  if (may_save && good_batch_ && !GivesFiniteLoss(*good_batch_)) watch_.OnBrokenWeights();
+  end.is_last |= watch_.has_diverged();
+  end.is_saved = may_save && !watch_.has_diverged();
+  if (!end.is_saved) return;
+  const bool ends_well = end.is_last && !watch_.is_newest_step_bad();
+  checkpointer_.Spare(ends_well ? std::nullopt : watch_.good_step());
+  watch_.OnSave();
+}
+
+bool Trainer::GivesFiniteLoss(const MicroBatch& batch) {
+  Strategy& strategy = session_->strategy();
+  strategy.Begin({});
+  strategy.Run({&batch, 1});
+  strategy.Finish();
+  return std::isfinite(strategy.ReadTotals().loss);
+}
+
+void Trainer::FailDiverged() {
+  const std::optional<int64_t> good = watch_.good_step();
+  std::string message = watch_.Explain(good ? StepPath(*good) : "");
+  try {
+    run_.Wait();
+    if (good && !run_.AbandonAfter(*good).empty()) message += " What was saved later is abandoned.";
+  } catch (const Error& error) {
+    Fail(error.kind(), "{}: {} But then: {}", config_.checkpoint.dir, message, error.what());
+  }
+  Fail(ErrorKind::kInvalidArgument, "{}: {}", config_.checkpoint.dir, message);
 }
 
 // Data that cannot be read leaves the state sound, so the step is saved before the job fails.
@@ -124,6 +174,7 @@ void Trainer::QueueStep(const GlobalBatch& batch) {
                      .consumed_samples = loader.consumed(),
                      .tokens = batch.tokens,
                      .cropped = batch.cropped};
+  pending.first_micro_batch = batch.micro_batches.front();
   session_->device().Download(strategy.totals(), &pending.totals);
   pending.mark = session_->device().Download(session_->optimizer().scalars(), &pending.scalars);
 }
@@ -133,13 +184,14 @@ void Trainer::QueueStep(const GlobalBatch& batch) {
 void Trainer::Report(bool all, bool validate) {
   Device& device = session_->device();
   for (; !pending_.empty(); pending_.pop_front()) {
-    auto& [metrics, totals, scalars, mark] = pending_.front();
+    auto& [metrics, totals, scalars, mark, first_micro_batch] = pending_.front();
     const bool is_newest = pending_.size() == 1;
     if (is_newest && !all && !device.HasReached(mark)) return;
     device.WaitFor(mark);
     metrics.loss = totals.mean_loss();
     metrics.grad_norm = scalars.grad_norm;
     metrics.skipped = scalars.skipped != 0;
+    if (watch_.OnStep(metrics)) good_batch_ = std::move(first_micro_batch);
     metrics.seconds = std::chrono::duration<double>(Clock::now() - last_report_).count();
     if (is_newest && validate)
       ReadingData([&] { pending_.front().metrics.validation_loss = Validate(); });

@@ -13,6 +13,7 @@
 #include "ckpt/run_manager.h"
 #include "train/config/config.h"
 #include "train/loop/checkpointer.h"
+#include "train/loop/divergence.h"
 #include "train/loop/metrics_log.h"
 #include "train/loop/session.h"
 
@@ -22,8 +23,8 @@ namespace shardkeep::train {
 // configuration, the data and checkpoints are the same on all ranks.
 class Trainer {
  public:
-  // Resumes the newest intact step in the run's directory, or else starts from the configured
-  // model. What does not fit is refused before weights or data are read.
+  // Resumes the configured step, or the newest intact one in the run's directory, or else starts
+  // from the configured model. What does not fit is refused before weights or data are read.
   Trainer(Config config, const Context& context);
 
   // Borrowed. Its hooks are called before those that log and save.
@@ -31,6 +32,8 @@ class Trainer {
 
   // Trains up to the last step, `stop_after`, or the end of a step during which `should_stop` has
   // become true on any rank. That step is on disk on return. Call it once.
+  //
+  // Throws Error (kInvalidArgument) if the run diverges. Its last good step is then its newest.
   void Fit(const std::function<bool()>& should_stop = {});
 
   const Config& config() const { return config_; }
@@ -48,12 +51,16 @@ class Trainer {
     Totals totals;
     AdamScalars scalars;
     Device::Mark mark = 0;
+    MicroBatch first_micro_batch;
   };
 
   void ReadingData(const std::function<void()>& read);
   void QueueStep(const GlobalBatch& batch);
   void Report(bool all, bool validate);
   double Validate();
+  void DecideOnSave(StepEnd& end);
+  bool GivesFiniteLoss(const MicroBatch& batch);
+  [[noreturn]] void FailDiverged();
 
   Config config_;
   Context context_;
@@ -65,6 +72,8 @@ class Trainer {
   Checkpointer checkpointer_;
   Clock::time_point last_report_;
   std::optional<Error> bad_data_;
+  DivergenceWatch watch_;
+  std::optional<MicroBatch> good_batch_;  // From the newest step that was not bad.
 };
 
 }  // namespace shardkeep::train

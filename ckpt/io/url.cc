@@ -1,0 +1,52 @@
+#include "ckpt/io/url.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr auto kKnownSchemes = std::to_array<std::string_view>(
+    {"s3",    "s3a", "s3n", "gs",   "gcs", "az",   "abfs",  "abfss", "adl",  "wasb",
+     "wasbs", "oss", "r2",  "hdfs", "hf",  "http", "https", "ftp",   "sftp", "file"});
+
+// `word` is in lower case.
+bool IsScheme(std::string_view word) {
+  return word.size() > 1 && word[0] >= 'a' && word[0] <= 'z' &&
+         word.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+.-") == word.npos;
+}
+
+bool IsUrl(FileSystem& fs, const std::string& path) {
+  const std::string lower = AsciiLower(path);
+  const std::string_view text = lower;
+  for (size_t colon = text.find(':'); colon != text.npos; colon = text.find(':', colon + 1)) {
+    const std::string_view before = text.substr(0, colon);
+    const std::string_view after = text.substr(colon + 1);
+    std::string_view word = before.substr(before.rfind('/') + 1);
+    // fsspec chains URLs with "::".
+    if (const size_t chain = word.rfind("::"); chain != word.npos) word.remove_prefix(chain + 2);
+    if (!IsScheme(word) || !(after.empty() || after.starts_with('/'))) continue;
+    if (after.starts_with("//") || std::ranges::count(kKnownSchemes, word) > 0) return true;
+    // Any other scheme at the start is a local name only if a directory has that name already.
+    if (word == before && !after.empty() && !IsDirectory(fs, path.substr(0, colon + 1)))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void RefuseUrl(FileSystem& fs, const std::string& path) {
+  if (!IsUrl(fs, path)) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: this is a URL. Give a path on a file system. If a local directory has the name of the "
+       "URL's scheme, rename it so that it has no colon.",
+       path);
+}
+
+}  // namespace shardkeep

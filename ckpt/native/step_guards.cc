@@ -1,0 +1,158 @@
+#include "ckpt/native/step_guards.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <initializer_list>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/format/file_names.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/manifest_file.h"
+
+namespace shardkeep {
+namespace {
+
+using Words = std::initializer_list<std::string_view>;
+
+constexpr int kMostLinks = 40;  // Linux follows no more.
+constexpr int kDeepest = 3;
+// A run may hold a data set, so only so many entries of a subdirectory are looked at.
+constexpr size_t kMostEntries = 1000;
+
+bool IsDigit(char c) { return c >= '0' && c <= '9'; }
+
+bool EndsWithAny(std::string_view name, Words endings) {
+  return std::ranges::any_of(endings, [&](std::string_view end) { return name.ends_with(end); });
+}
+
+// Trainers number their checkpoints so: step-500, checkpoint-500, iter_0000500, global_step500.
+bool IsNumbered(std::string_view name) {
+  const std::string lower = AsciiLower(name);
+  for (const std::string_view word :
+       Words{"step", "steps", "checkpoint", "ckpt", "iter", "iteration", "epoch"}) {
+    for (size_t at = lower.find(word); at != lower.npos; at = lower.find(word, at + 1)) {
+      if (at > 0 && lower[at - 1] >= 'a' && lower[at - 1] <= 'z') continue;
+      std::string_view rest = std::string_view(lower).substr(at + word.size());
+      if (rest.find_first_of("-_=") == 0) rest.remove_prefix(1);
+      if (!rest.empty() && IsDigit(rest[0])) return true;
+    }
+  }
+  return false;
+}
+
+// Returns whether the name suggests that arrays in this file or directory are a model's.
+bool IsTelling(std::string_view name) {
+  const std::string lower = AsciiLower(name);
+  const auto has = [&](std::string_view word) { return lower.find(word) != lower.npos; };
+  return IsNumbered(name) || std::ranges::all_of(name, IsDigit) ||
+         std::ranges::any_of(Words{"checkpoint", "ckpt", "model", "weights"}, has);
+}
+
+bool IsCheckpointFileName(std::string_view name, bool is_telling) {
+  const size_t dot = name.rfind('.');
+  if (dot == name.npos && IsNumbered(name)) return true;
+  const std::string_view extension = name.substr(dot + 1);
+  const bool is_tensorflow = extension.starts_with("data-") && extension.find("-of-") != name.npos;
+  const bool is_hf = name.starts_with("pytorch_model") || name.starts_with("adapter_model");
+  const Words indexes = {".metadata", "_METADATA", "_CHECKPOINT_METADATA",
+                         "latest_checkpointed_iteration.txt"};
+  return ParseShardName(name) || (dot != name.npos && is_tensorflow) ||
+         (is_hf && extension == "bin") || std::ranges::count(indexes, name) > 0 ||
+         EndsWithAny(name, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".distcp", ".gguf",
+                            ".msgpack", ".keras", ".nemo"}) ||
+         // These formats hold data sets as often as weights.
+         (is_telling &&
+          EndsWithAny(name, {".npz", ".npy", ".h5", ".hdf5", ".pkl", ".bin", ".tar"}));
+}
+
+bool HasManifest(FileSystem& fs, const std::string& directory) {
+  return fs.Stat(ManifestPath(directory)).has_value();
+}
+
+// `known` holds the real paths that are left out.
+bool HoldsCheckpoint(FileSystem& fs, const std::string& path, const std::set<std::string>& known,
+                     int depth = kDeepest, bool is_in_telling_directory = false) {
+  const std::string name = BaseName(path);
+  const bool is_telling = is_in_telling_directory || IsTelling(name);
+  const auto is_unknown = [&] { return !known.contains(fs.RealPath(path)); };
+  std::vector<std::string> names;
+  try {
+    if (!IsDirectory(fs, path)) return IsCheckpointFileName(name, is_telling) && is_unknown();
+    if (depth == 0 || name.starts_with('.') || !is_unknown()) return false;
+    // A native checkpoint without payload has no shard to be known by.
+    if (HasManifest(fs, path) && HasNativeFiles(fs, path)) return true;
+    names = fs.List(path);
+  } catch (const Error& error) {
+    return is_telling && error.kind() != ErrorKind::kNotFound;
+  }
+  names.resize(std::min(names.size(), kMostEntries));
+  return std::ranges::any_of(names, [&](const std::string& entry) {
+    return HoldsCheckpoint(fs, JoinPath(path, entry), known, depth - 1, is_telling);
+  });
+}
+
+// A step may be linked ahead of time to a directory of its name on another disk.
+bool IsPreparedStep(FileSystem& fs, const std::string& link, const std::string& target) {
+  if (BaseName(link) != BaseName(target)) return false;
+  return !fs.Stat(target) || IsUnfinishedSave(fs, target) ||
+         (!HasManifest(fs, target) && !HoldsCheckpoint(fs, target, {}));
+}
+
+}  // namespace
+
+bool IsLinkToStep(FileSystem& fs, const std::string& path) {
+  std::string link = PlainPath(path);
+  for (int followed = 0; followed < kMostLinks; ++followed) {
+    const std::optional<FileInfo> entry = fs.StatLink(link);
+    // A link to a file is itself replaced.
+    if (!entry || entry->type != FileInfo::Type::kSymlink || IsFile(fs, link)) break;
+    // RealPath would skip the links in the middle of a chain, whose names count too.
+    std::error_code error;
+    const std::string text = std::filesystem::read_symlink(link, error).string();
+    if (error) break;
+    const std::string target =
+        PlainPath(text.starts_with('/') ? text : JoinPath(ParentPath(link), text));
+    if (IsNumbered(BaseName(target)) && !IsPreparedStep(fs, link, target)) return true;
+    link = target;
+  }
+  return false;
+}
+
+void RefuseLinkToStep(FileSystem& fs, const std::string& path) {
+  if (!IsLinkToStep(fs, path)) return;
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: this is a link to the numbered step {}, which a save through it would rewrite. Remove "
+       "the link first, or choose another path.",
+       path, fs.RealPath(path));
+}
+
+void RefuseUnrecognisedCheckpoints(FileSystem& fs, const std::string& run,
+                                   std::span<const std::string> known) {
+  if (!IsDirectory(fs, run)) return;
+  const std::vector<std::string> names = fs.List(run);
+  std::vector<std::string> left_out(known.begin(), known.end());
+  for (auto name = names.rbegin(); name != names.rend(); ++name) {
+    if (!ParseStepName(*name)) continue;
+    if (HasManifest(fs, left_out.emplace_back(JoinPath(run, *name)))) return;
+  }
+  std::set<std::string> real_paths;
+  for (const std::string& path : left_out) {
+    if (!path.empty()) UnlessOutOfReach([&] { real_paths.insert(fs.RealPath(path)); });
+  }
+  for (const std::string& name : names) {
+    if (!HoldsCheckpoint(fs, JoinPath(run, name), real_paths)) continue;
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: this run has no finished step named step-<8 digits>, but {} looks like a checkpoint "
+         "or holds one, so the run does not start from nothing. To go on from a checkpoint, load "
+         "it by its path and save it as a step of the run; for 'shardkeep train', give it as "
+         "model.from with a new checkpoint.dir. To start anew, choose another directory.",
+         run, Quoted(name));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "train/strategy/callback.h"
+
+namespace shardkeep::train {
+
+// Tells a run that has diverged from one that skips a step now and then, and knows its last good
+// checkpoint. A step is bad if its loss or its gradient is not finite. A saved step is good once a
+// later step is not bad, since only that shows that training can go on from its weights.
+//
+// Ranks that have passed it the same steps get the same answers.
+class DivergenceWatch {
+ public:
+  static constexpr int64_t kBadStepsThatDiverge = 10;
+
+  // `resumed_step` is 0 for a new run.
+  explicit DivergenceWatch(int64_t resumed_step = 0);
+
+  // Takes the steps in order. Returns false if this one is bad.
+  bool OnStep(const StepMetrics& metrics);
+  // The newest step has been saved.
+  void OnSave() { newest_saved_ = step_; }
+  // The newest weights give a loss that is not finite, on a batch where earlier ones did not.
+  void OnBrokenWeights();
+  // The job ends with the newest step.
+  void OnEnd();
+
+  bool has_diverged() const { return !cause_.empty(); }
+  // Whether the newest step should not be saved yet, because the run may be diverging.
+  bool is_in_doubt() const { return bad_steps_ > (has_trained_ ? 1 : 0); }
+  bool is_newest_step_bad() const { return bad_steps_ > 0; }
+  // The newest saved step that is good, or else the one that the job resumed.
+  std::optional<int64_t> good_step() const { return good_step_; }
+
+  // Says what has happened and what to do. `good_path` is the directory of good_step().
+  std::string Explain(const std::string& good_path) const;
+
+ private:
+  void BlameBadSteps();
+
+  int64_t step_ = 0;
+  int64_t bad_steps_ = 0;     // In a row, up to the newest.
+  bool has_trained_ = false;  // Whether any step of this job was not bad.
+  std::optional<int64_t> newest_saved_;
+  std::optional<int64_t> good_step_;
+  std::string cause_;
+};
+
+}  // namespace shardkeep::train
