@@ -75,6 +75,7 @@ add_library(shardkeep_ckpt
   model/value_codec.cc
   native/checkpoint_writer.cc
   native/commit.cc
+  native/exit_wait.cc
   native/manifest_file.cc
   native/native_source.cc
   native/native_verify.cc

@@ -84,8 +84,8 @@ std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t 
                                 const SavedSteps& listed) {
   const std::string path = JoinPath(run, StepName(step));
   std::string earlier_problem;
-  for (int look = 1; const std::optional<FileInfo> entry = fs.StatLink(path); ++look) {
-    StepInfo info{.step = step, .path = path, .is_link = entry->type == FileInfo::Type::kSymlink};
+  for (int look = 1; fs.StatLink(path); ++look) {
+    StepInfo info{step, path};
     try {
       std::optional<uint64_t> save_id;
       Judge(fs, info, save_id);

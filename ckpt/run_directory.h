@@ -39,8 +39,7 @@ struct StepInfo {
   std::optional<int64_t> stored_step;
   // The id of its save. If the manifest is lost, the ids that its shards have.
   std::set<uint64_t> save_ids;
-  SavedSteps abandons;   // The saves that its manifest lists as abandoned.
-  bool is_link = false;  // Whether `path` is a symbolic link.
+  SavedSteps abandons;  // The saves that its manifest lists as abandoned.
 
   bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };

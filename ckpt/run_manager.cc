@@ -7,8 +7,10 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/loader.h"
+#include "ckpt/native/manifest_file.h"
 #include "ckpt/native/step_guards.h"
 #include "ckpt/open.h"
 #include "ckpt/run_directory.h"
@@ -54,6 +56,27 @@ void RequireFinishedStep(FileSystem& fs, const std::string& run, int64_t step) {
        info ? info->problem : "there is no such step.");
 }
 
+// Throws if `step` is a link to a checkpoint, which may not be this run's to replace. With
+// `honours_links_to_it`, also if a link in the run keeps it, as "best" does.
+void RequireNoLink(FileSystem& fs, const std::string& run, int64_t step, bool honours_links_to_it) {
+  const std::string path = JoinPath(run, StepName(step));
+  if (!IsDirectory(fs, path) || IsUnfinishedSave(fs, path)) return;
+  for (const std::string& name : fs.List(run)) {
+    if (!honours_links_to_it && name != StepName(step)) continue;
+    const std::string link = JoinPath(run, name);
+    const std::optional<FileInfo> entry = fs.StatLink(link);
+    if (!entry || entry->type != FileInfo::Type::kSymlink) continue;
+    bool leads_there = false;
+    UnlessOutOfReach(
+        [&] { leads_there = fs.Stat(link) && fs.RealPath(link) == fs.RealPath(path); });
+    if (!leads_there) continue;
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: saving step {} would replace the checkpoint that this link points to, {}. Remove the "
+         "link, after copying that checkpoint out of the run if you need it.",
+         link, step, fs.RealPath(path));
+  }
+}
+
 std::vector<int64_t> StepsOf(const SavedSteps& saves) {
   std::set<int64_t> steps;
   for (const SavedStep& save : saves) steps.insert(save.step);
@@ -74,8 +97,7 @@ RunManager::RunManager(std::string directory, const Context& context, const Rete
   RunSurvey survey = SurveyRun(directory_, std::nullopt, context_);
   step_at_start_ = survey.start;
   unmarked_ = std::move(survey.unmarked);
-  linked_steps_ = std::move(survey.links);
-  replaceable_steps_ = dead_steps_ = survey.abandoned;
+  dead_steps_ = std::move(survey.abandoned);
 }
 
 std::string RunManager::StepPath(int64_t step) const {
@@ -157,10 +179,8 @@ void RunManager::GoOnFrom(Resumed& resumed, bool is_chosen) {
   left_behind_ = resumed.is_abandoned ? SavedSteps() : std::move(survey.later);
   resumed.left_behind = StepsOf(left_behind_);
   unmarked_ = std::move(survey.unmarked);
-  linked_steps_ = std::move(survey.links);
-  replaceable_steps_ = dead_steps_ = survey.abandoned;
-  replaceable_steps_.insert(resumed.step);
-  replaceable_steps_.insert(resumed.passed_over.begin(), resumed.passed_over.end());
+  dead_steps_ = std::move(survey.abandoned);
+  passed_over_ = {resumed.passed_over.begin(), resumed.passed_over.end()};
   if (!is_chosen || resumed.left_behind.empty()) return;
   context_.Note(fmt::format("went back to {}. The first save beyond it abandons {}, up to step {}.",
                             StepPath(resumed.step),
@@ -244,17 +264,26 @@ SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
     RunSurvey survey = SurveyRun(directory_, step, context_);
     abandoned = std::move(survey.later);
     unmarked_ = std::move(survey.unmarked);
-    linked_steps_.merge(survey.links);
-    replaceable_steps_.merge(survey.abandoned);
+    dead_steps_.merge(survey.abandoned);
   }
-  const bool is_own =
-      replaceable_steps_.contains(step) || std::ranges::binary_search(StepsOf(abandoned), step);
-  overwrite = overwrite || (is_own && !linked_steps_.contains(step));
+  overwrite = overwrite || MayReplace(step, abandoned);
   SavedSteps listed = abandoned;
   listed.insert(unmarked_.begin(), unmarked_.end());
   std::erase_if(listed, [&](const SavedStep& save) { return save.step == step; });
   ListAsAbandoned(listed, extensions);
   return abandoned;
+}
+
+bool RunManager::MayReplace(int64_t step, const SavedSteps& abandoned) const {
+  const bool is_dead =
+      dead_steps_.contains(step) || std::ranges::binary_search(StepsOf(abandoned), step);
+  if (!is_dead && !passed_over_.contains(step) && step != reached_) return false;
+  if (!is_dead && saved_steps_.contains(step)) return true;
+  context_.group().OnRoot([&] {
+    RequireNoLink(context_.fs(), directory_, step, is_dead && !passed_over_.contains(step));
+    return "";
+  });
+  return true;
 }
 
 void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options) {
@@ -284,12 +313,11 @@ void RunManager::AfterCommit(int64_t step, const SavedSteps& abandoned) {
     left_behind_.clear();
   }
   for (const SavedStep& save : abandoned) {
-    replaceable_steps_.insert(save.step);
     dead_steps_.insert(save.step);
     unmarked_.insert(save);
   }
   saved_steps_.insert(step);
-  replaceable_steps_.insert(step);
+  passed_over_.erase(step);
   dead_steps_.erase(step);
   damaged_steps_.erase(step);
   if (context_.group().rank() != 0) return;

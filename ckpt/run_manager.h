@@ -107,6 +107,8 @@ class RunManager {
   // Throws if the job must not save `step`. Otherwise completes the options of that save, and
   // returns the saves that it abandons.
   SavedSteps BeforeSave(int64_t step, bool& overwrite, Attributes& extensions);
+  // Collective. Returns whether a save may replace `step` unasked, given that it abandons these.
+  bool MayReplace(int64_t step, const SavedSteps& abandoned) const;
   void AfterCommit(int64_t step, const SavedSteps& abandoned);
   void PruneUpTo(int64_t step);
   void WarnOfLaterStep(int64_t step);
@@ -123,8 +125,7 @@ class RunManager {
   // date.
   SavedSteps unmarked_;
   std::set<int64_t> saved_steps_;
-  std::set<int64_t> replaceable_steps_;
-  std::set<int64_t> linked_steps_;   // What they point to may not be this run's to replace.
+  std::set<int64_t> passed_over_;    // By the last resume, and not saved since.
   std::set<int64_t> dead_steps_;     // They are known to be abandoned.
   std::set<int64_t> damaged_steps_;  // They look complete, but did not load.
   std::optional<int64_t> spared_;

@@ -22,7 +22,6 @@ RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> 
     const std::optional<StepInfo> info = InspectStep(fs, run, step, listed);
     if (!info) continue;
     if (!start && info->state == StepState::kComplete) survey.start = step;
-    if (info->is_link && info->state != StepState::kUnfinished) survey.links.insert(step);
     if (info->state == StepState::kAbandoned) {
       survey.abandoned.insert(step);
     } else if (step > survey.start) {
@@ -43,10 +42,10 @@ RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> 
 RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context) {
   const std::string encoded = context.group().OnRoot([&] {
     const RunSurvey found = Survey(context.fs(), run, start);
-    return Encode(found.start, found.later, found.abandoned, found.links, found.unmarked);
+    return Encode(found.start, found.later, found.abandoned, found.unmarked);
   });
   RunSurvey survey;
-  Decode(encoded, survey.start, survey.later, survey.abandoned, survey.links, survey.unmarked);
+  Decode(encoded, survey.start, survey.later, survey.abandoned, survey.unmarked);
   return survey;
 }
 

@@ -18,8 +18,6 @@ struct RunSurvey {
   SavedSteps later;
   // The steps from `start` on that are abandoned.
   std::set<int64_t> abandoned;
-  // The steps from `start` on that are symbolic links to a checkpoint.
-  std::set<int64_t> links;
   // The abandoned saves, at any step, for which only a manifest says so.
   SavedSteps unmarked;
 };

@@ -1,12 +1,15 @@
 #include "ckpt/save_handle.h"
 
+#include "ckpt/native/exit_wait.h"
 #include "ckpt/native/save_outcome.h"
 
 namespace shardkeep {
 
 // The handles have a count of their own, apart from the Saver's.
 SaveHandle::SaveHandle(const std::shared_ptr<SaveOutcome>& outcome)
-    : outcome_(outcome.get(), [outcome](SaveOutcome*) { outcome->AwaitCopy(); }) {}
+    : outcome_(outcome.get(), [outcome](SaveOutcome*) { outcome->AwaitCopy(); }) {
+  WaitAtExit(outcome);
+}
 
 void SaveHandle::WaitUntilCopied() const {
   if (outcome_) outcome_->AwaitCopy();

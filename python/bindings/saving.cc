@@ -9,6 +9,7 @@
 #include "ckpt/dist/distinct.h"
 #include "ckpt/io/stage.h"
 #include "ckpt/io/url.h"
+#include "ckpt/native/exit_wait.h"
 #include "ckpt/native/removal.h"
 #include "ckpt/native/step_guards.h"
 #include "ckpt/run_manager.h"
@@ -164,6 +165,8 @@ nb::object Resume(Writer<RunManager>& run, const nb::callable& describe, const L
 }  // namespace
 
 void BindSaving(nb::module_& module) {
+  NeverWaitAtExit();  // The package waits, while the interpreter that its saves need still runs.
+
   nb::class_<SaveHandle>(module, "Handle")
       .def("wait", [](const SaveHandle& handle) { Released([&] { handle.Wait(); }); })
       .def("wait_until_copied",

@@ -1,5 +1,7 @@
+#include <cstdlib>
 #include <filesystem>
 #include <mutex>
+#include <thread>
 
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
@@ -393,6 +395,37 @@ TEST_F(RunManagerTest, StepThatTakesNoMarkerStaysAbandonedAndIsNotWrittenThrough
   EXPECT_EQ(Resume()->step, 14);
   EXPECT_EQ(ErrorOf([&] { GoOn({}, {30}); }).kind(), ErrorKind::kAlreadyExists);
   EXPECT_EQ(NamesIn(dir / "elsewhere"), files);
+}
+
+TEST_F(RunManagerTest, LinkKeepsAnAbandonedStepFromBeingReplacedButNotADamagedOne) {
+  Train({10, 20, 30});
+  stdfs::create_directory_symlink(StepName(20), run + "/best");
+  stdfs::create_directory_symlink(StepName(30), run + "/latest");
+  DamagePayload(30);
+  GoOn({}, {25, 30});
+  EXPECT_EQ(Resume()->step, 30);
+  for (const std::vector<int64_t>& steps : {std::vector<int64_t>{20}, {15, 20}}) {
+    EXPECT_TRUE(
+        Says(ErrorOf([&] { GoOn(10, steps); }), ErrorKind::kAlreadyExists, {run + "/best"}));
+  }
+  EXPECT_THAT(Abandoned(), ElementsAre(20, 25, 30));
+}
+
+TEST_F(RunManagerTest, ExitWaitsForTheSaveInFlightAndReportsItsFailure) {
+  const auto save_and_exit = [&](int64_t step) {
+    fs.hook = [step](std::string_view call, const std::string&) {
+      if (call != "mkdir") return;
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      if (step == 20) throw Error(ErrorKind::kNoSpace, "the disk is full.");
+    };
+    const Training training(base, step);
+    RunManager manager(run, base);
+    manager.SaveAsync(step, training.state);
+    std::exit(0);  // NOLINT(concurrency-mt-unsafe): that is what is tested.
+  };
+  EXPECT_EXIT(save_and_exit(10), ::testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(save_and_exit(20), ::testing::ExitedWithCode(1), "disk is full");
+  EXPECT_EQ(Resume()->step, 10);
 }
 
 TEST_F(RunManagerTest, MarkerSurvivesACopyButIsVoidForAnotherSave) {

@@ -8,6 +8,7 @@
 
 #include "ckpt/run_directory.h"
 #include "tests/support/matchers.h"
+#include "tests/support/thread_ranks.h"
 #include "tests/train/loop/tiny_run.h"
 
 namespace shardkeep::train {
@@ -17,9 +18,9 @@ using ::testing::ElementsAre;
 using Changes = TinyRun::Changes;
 
 // Makes a gradient of one rank infinite in the steps `bad`, and leaves the loss finite.
-class Poison final : public Callback {
+class PoisonSeries final : public Callback {
  public:
-  Poison(const Session& session, Range bad) : session_(session), bad_(bad) {}
+  PoisonSeries(const Session& session, Range bad) : session_(session), bad_(bad) {}
 
   void OnStepStart(int64_t step) override { is_bad_ = step >= bad_.begin && step < bad_.end; }
   void OnMicroBatchStart(const Unit& unit) override {
@@ -42,7 +43,7 @@ class DivergenceTest : public ::testing::Test {
   void Train(Range bad, const Changes& changes) {
     run.With(2, "run", changes + Changes{"parallel.layout=pp=2", "train.global_batch=2"},
              [&](Trainer& trainer, const Context& context) {
-               Poison poison(trainer.session(), bad);
+               PoisonSeries poison(trainer.session(), bad);
                if (context.group().rank() == 1) trainer.AddCallback(poison);
                trainer.Fit();
              });

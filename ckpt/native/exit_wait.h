@@ -1,0 +1,18 @@
+// std::exit skips the destructors that would wait for an asynchronous save, so this waits instead.
+#pragma once
+
+#include <memory>
+
+#include "ckpt/native/save_outcome.h"
+
+namespace shardkeep {
+
+// If the calling thread ends the process with status 0 before anyone has the outcome of `save`,
+// the process first waits for it. If it failed, the error is printed and the status becomes 1.
+// With another status the process ends at once, since the other ranks may never join the save.
+void WaitAtExit(const std::shared_ptr<SaveOutcome>& save);
+
+// Turns that off, for a host program whose saves cannot go on once it has begun to exit.
+void NeverWaitAtExit();
+
+}  // namespace shardkeep
