@@ -9,7 +9,7 @@ import pytest
 
 from checkpoints import files_under, shards_of
 from harness import refused, report, shardkeep
-from training import metrics, train, train_arguments, write_run
+from training import SMALL_LLAMA, metrics, train, train_arguments, write_run
 
 KEEP_ALL = "checkpoint.keep=0"
 
@@ -79,15 +79,18 @@ def test_log_follows_the_new_steps_and_an_abandoned_step_goes_on_in_a_new_run():
     assert metrics("new") == first[4:]
 
 
-@pytest.mark.parametrize("last", [7, 40])
-def test_weights_that_have_blown_up_are_never_saved(last):
+# Weights of 1e30 still give a finite loss, but no finite gradient.
+@pytest.mark.parametrize("lr", ["1e30", "3e38"])
+@pytest.mark.parametrize(("steps", "last"), [(7, 7), (10, 10), (40, 17)])
+def test_weights_that_have_blown_up_are_never_saved(lr, steps, last):
+    write_run(SMALL_LLAMA)
     train()
-    changes = ["optimizer.lr=3e38", "checkpoint.every=1", "checkpoint.keep=1"]
-    result = shardkeep(*train_arguments(*changes, f"train.steps={last}"), status=2)
+    changes = [f"optimizer.lr={lr}", "checkpoint.every=1", "checkpoint.keep=1"]
+    result = shardkeep(*train_arguments(*changes, f"train.steps={steps}"), status=2)
     assert "diverged" in result.stderr
     assert f"last good step is {step(6)}" in result.stderr
     assert states() == {4: "complete", 6: "complete"}
-    assert metrics()[-1]["step"] == 7
+    assert metrics()[-1]["step"] == last
 
 
 def test_train_does_not_start_from_nothing_beside_another_checkpoint():

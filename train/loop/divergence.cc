@@ -25,7 +25,8 @@ bool DivergenceWatch::OnStep(const StepMetrics& metrics) {
 }
 
 void DivergenceWatch::OnBrokenWeights() {
-  cause_ = fmt::format("the weights of step {} give a loss that is not finite", step_);
+  cause_ =
+      fmt::format("the weights of step {} give a loss or a gradient that is not finite", step_);
 }
 
 void DivergenceWatch::OnEnd() {

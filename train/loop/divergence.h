@@ -24,7 +24,8 @@ class DivergenceWatch {
   bool OnStep(const StepMetrics& metrics);
   // The newest step has been saved.
   void OnSave() { newest_saved_ = step_; }
-  // The newest weights give a loss that is not finite, on a batch where earlier ones did not.
+  // The newest weights give a loss or a gradient that is not finite, on a batch where earlier ones
+  // did not.
   void OnBrokenWeights();
   // The job ends with the newest step.
   void OnEnd();

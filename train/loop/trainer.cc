@@ -113,23 +113,24 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
 // All steps have been reported, so the ranks decide alike.
 void Trainer::DecideOnSave(StepEnd& end) {
   if (end.is_last) watch_.OnEnd();
-  const bool may_save = !watch_.has_diverged() && (end.is_last || !watch_.is_in_doubt());
+  end.is_saved = !watch_.has_diverged() && (end.is_last || !watch_.is_in_doubt());
   // The step's own figures are those of the weights before its update.
-  if (may_save && good_batch_ && !GivesFiniteLoss(*good_batch_)) watch_.OnBrokenWeights();
+  if (end.is_saved && good_batch_ && !CanTrainOn(*good_batch_)) {
+    // Unless the job ends here, the next steps show whether that lasts.
+    end.is_saved = false;
+    if (end.is_last) watch_.OnBrokenWeights();
+  }
   end.is_last |= watch_.has_diverged();
-  end.is_saved = may_save && !watch_.has_diverged();
   if (!end.is_saved) return;
   const bool ends_well = end.is_last && !watch_.is_newest_step_bad();
   checkpointer_.Spare(ends_well ? std::nullopt : watch_.good_step());
   watch_.OnSave();
 }
 
-bool Trainer::GivesFiniteLoss(const MicroBatch& batch) {
-  Strategy& strategy = session_->strategy();
-  strategy.Begin({});
-  strategy.Run({&batch, 1});
-  strategy.Finish();
-  return std::isfinite(strategy.ReadTotals().loss);
+bool Trainer::CanTrainOn(const MicroBatch& batch) {
+  const Totals totals = session_->strategy().Try(batch, session_->optimizer());
+  const double grad_norm = std::sqrt(totals.grad_squares) / std::max(totals.labels, 1.0);
+  return std::isfinite(totals.loss) && grad_norm <= std::numeric_limits<float>::max();
 }
 
 void Trainer::FailDiverged() {

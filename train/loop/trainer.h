@@ -59,7 +59,7 @@ class Trainer {
   void Report(bool all, bool validate);
   double Validate();
   void DecideOnSave(StepEnd& end);
-  bool GivesFiniteLoss(const MicroBatch& batch);
+  bool CanTrainOn(const MicroBatch& batch);
   [[noreturn]] void FailDiverged();
 
   Config config_;

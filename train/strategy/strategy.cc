@@ -121,6 +121,16 @@ void Strategy::FinishWithUpdate(DistributedAdam& optimizer, float lr) {
   optimizer.Step(lr, squares, labels);
 }
 
+Totals Strategy::Try(const MicroBatch& batch, DistributedAdam& optimizer) {
+  std::vector<Callback*> callbacks = std::exchange(callbacks_, {});
+  Begin({.with_backward = true});
+  Run({&batch, 1});
+  optimizer.AddSquares(totals_.Columns(2, 1));
+  Finish();
+  callbacks_ = std::move(callbacks);
+  return ReadTotals();
+}
+
 Totals Strategy::ReadTotals() {
   Totals totals;
   device_.WaitFor(device_.Download(totals_, &totals));

@@ -60,6 +60,10 @@ class Strategy {
   void Finish();
   void FinishWithUpdate(DistributedAdam& optimizer, float lr);
 
+  // Collective. Returns the totals of a forward and a backward pass, without dropout or hooks. It
+  // changes only the gradients, and makes the host wait for the device.
+  Totals Try(const MicroBatch& batch, DistributedAdam& optimizer);
+
   // A Totals, on the device.
   const Matrix& totals() const { return totals_; }
   // Makes the host wait for the device.
