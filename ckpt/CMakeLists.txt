@@ -1,4 +1,5 @@
 add_library(shardkeep_ckpt
+  abandoned_steps.cc
   base/parallel.cc
   base/random_id.cc
   base/shared_library.cc
@@ -49,6 +50,7 @@ add_library(shardkeep_ckpt
   io/segment_writer.cc
   io/stage.cc
   io/transfer_reader.cc
+  io/url.cc
   load.cc
   load_options.cc
   load_request.cc
@@ -80,6 +82,7 @@ add_library(shardkeep_ckpt
   native/chosen_copies.cc
   native/commit.cc
   native/copy_state.cc
+  native/exit_wait.cc
   native/manifest_file.cc
   native/native_source.cc
   native/native_verify.cc
@@ -91,6 +94,7 @@ add_library(shardkeep_ckpt
   native/shard_writer.cc
   native/state_plan.cc
   native/state_writer.cc
+  native/step_guards.cc
   native/tensor_samples.cc
   open.cc
   plan/box_lists.cc
@@ -106,6 +110,7 @@ add_library(shardkeep_ckpt
   prune.cc
   run_directory.cc
   run_manager.cc
+  run_survey.cc
   same_checkpoint.cc
   save.cc
   save_handle.cc

@@ -29,6 +29,7 @@ struct AsyncSaveOptions {
   // returns. It must not use the Saver. If it throws, Wait does, on all ranks.
   std::function<void()> after_commit;
   MetadataMaker metadata;
+  Attributes extensions;  // As in SaveOptions.
   // A background copy fails the save if a few samples of a host tensor show that it was changed too
   // early. A caller that knows more can return the name of such a tensor from this function. It is
   // called on every rank, in the background, just before WaitUntilCopied returns.

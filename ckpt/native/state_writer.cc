@@ -161,6 +161,7 @@ bool StateWriter::TryWrite(Taken taken, const std::string& path, const Context& 
     job.objects = OutgoingObjects(taken.objects, group);
     job.copies = std::move(taken.copies);
     job.copies.layout = plan.layout_terms();
+    job.extensions = options.extensions;
     if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
   });
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
