@@ -38,7 +38,7 @@ std::string ManifestOf(const StatePlan& plan, const SavePlan& whole, int ranks) 
   const ObjectPlan objects = PlanObjects(offers, plan.file_count());
   Manifest manifest{.catalog = plan.catalog()};
   manifest.shards.assign(objects.file_count, {.size_bytes = kGiB, .index_bytes = kMiB});
-  for (const auto& [object, rank, file] : objects.objects) {
+  for (const auto& [object, rank, file, copy_of] : objects.objects) {
     manifest.objects.push_back({object.name, object.is_bytes, object.size_bytes, 0, file});
   }
   return EncodeManifest(manifest);
