@@ -45,6 +45,15 @@ def subclasses() -> ModuleType:
     return importlib.import_module("shardkeep._subclasses")
 
 
+def is_distributed(value: object) -> bool:
+    return is_torch(value) and torch_side().is_distributed(value)
+
+
+@functools.cache
+def own_shards() -> ModuleType:
+    return importlib.import_module("shardkeep._own_shards")
+
+
 def locate(name: str, value: Any) -> Local:
     try:
         return _locate(value)

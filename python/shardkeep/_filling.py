@@ -1,9 +1,11 @@
 """Putting loaded values into the caller's containers."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
 import re
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
@@ -51,18 +53,47 @@ def with_keys_like(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
     return new
 
 
+def is_hollow(value: Any) -> bool:
+    """Whether it is a dict that holds nothing but other such dicts. DCP does not store these."""
+    return isinstance(value, dict) and all(map(is_hollow, value.values()))
+
+
+def with_hollow_dicts(old: Any, new: Any) -> Any:
+    """Returns `new`, which DCP has stored, with the hollow dicts that `old` has at any depth."""
+    if not (isinstance(old, dict | list) and isinstance(new, dict | list)):
+        return new
+    own = dict(_nesting.entries(old))
+    stored = with_keys_like(own, new) if isinstance(new, dict) else dict(enumerate(new))
+    items = {key: with_hollow_dicts(own.get(key), item) for key, item in stored.items()}
+    if isinstance(new, list):
+        return list(items.values())
+    if hollow := {key: item for key, item in own.items() if key not in items and is_hollow(item)}:
+        items = {key: None for key in own if key in items or key in hollow} | items | hollow
+    return items
+
+
 def replaced(old: Any, new: Any) -> Any:
     """`new`, in the dicts and lists of `old` where those match, as a scheduler's Counter needs."""
     if isinstance(old, dict) and isinstance(new, dict):
         new = with_keys_like(old, new)
-        items = {key: replaced(unshared(old.get(key)), item) for key, item in new.items()}
+        parts = {key: replaced(unshared(old.get(key)), item) for key, item in new.items()}
         old.clear()
-        return updated(old, items)
+        return updated(old, parts)
     if isinstance(old, list) and isinstance(new, list):
         old[:] = map(replaced, itertools.chain(map(unshared, old), itertools.repeat(None)), new)
         return old
-    if hasattr(old, "_make") and isinstance(new, tuple) and len(old) == len(new):
-        return old._make(new)
+    if hasattr(old, "_make") and (items := _stored_items(old, new)) is not None:
+        return old._make(replaced(unshared(a), b) for a, b in zip(old, items, strict=True))
+    if isinstance(old, set) and isinstance(new, set):
+        old.clear()
+        old.update(new)
+        return old
+    if isinstance(old, deque) and isinstance(new, deque) and old.maxlen == new.maxlen:
+        old.clear()
+        old.extend(new)
+        return old
+    if isinstance(old, np.number | np.bool_) and type(new) is type(old.item()):
+        return _as_scalar(type(old), new)
     if _generators.tag_of(old):
         _generators.restore(old, new)
         return old
@@ -73,14 +104,29 @@ def replaced(old: Any, new: Any) -> Any:
                 f"the stored {type(old).__name__} has no field {lacking[0]!r}. Put None in its "
                 "place to get the fields that are stored."
             )
-        items = {key: replaced(unshared(own.get(key)), item) for key, item in stored.items()}
-        return _dataclasses.with_attributes(old, items)
+        parts = {key: replaced(unshared(own.get(key)), item) for key, item in stored.items()}
+        return _dataclasses.with_attributes(old, parts)
     if type(old) is tuple and type(new) is tuple and len(old) == len(new):
         # Others may hold these generators, so they are set in place.
         return tuple(
             replaced(a, b) if _generators.tag_of(a) else b for a, b in zip(old, new, strict=True)
         )
     return new
+
+
+def _as_scalar(kind: Any, number: Any) -> Any:
+    """Returns `number` as NumPy's `kind`, whose arithmetic differs, unless that rounds it."""
+    with contextlib.suppress(OverflowError), np.errstate(all="ignore"):
+        if repr((scalar := kind(number)).item()) == repr(number):
+            return scalar
+    return number
+
+
+def _stored_items(old: Any, new: Any) -> tuple[Any, ...] | None:
+    """Returns the items in `new`, if it stands for a named tuple such as `old`."""
+    if isinstance(new, Opaque) and new.type.rpartition(".")[2] == type(old).__name__:
+        new = new.data.get("new", new.data.get("call")) if isinstance(new.data, dict) else None
+    return new if isinstance(new, tuple) and len(new) == len(old) else None
 
 
 def _stored_attributes(old: Any, new: Any) -> dict[str, Any] | None:
@@ -114,6 +160,8 @@ def unshared(state: Any, *, scalars: bool = True) -> Any:
     if isinstance(state, dict | list):
         items = {key: unshared(item, scalars=scalars) for key, item in _nesting.entries(state)}
         return updated(copy.copy(state), items)
+    if isinstance(state, set | deque):
+        return copy.copy(state)
     is_scalar = scalars and _arrays.is_torch(state) and state.ndim == 0
     return state.detach().clone() if is_scalar else state
 
@@ -136,6 +184,8 @@ def adopted(where: str, value: Any, stored: Any) -> Finish:
     if _dataclasses.is_instance(value) and (fields := _stored_attributes(value, stored)):
         inner = adopted(where, _dataclasses.attributes(value), fields)
         return lambda: _dataclasses.with_attributes(value, inner())
+    if hasattr(value, "_make"):
+        stored = _stored_items(value, stored) or stored
     if _nesting.is_container(value) and _nesting.is_container(stored):
         own, theirs = dict(_nesting.entries(value)), dict(_nesting.entries(stored))
         if own.keys() == theirs.keys():

@@ -18,6 +18,7 @@ from shardkeep import (
 )
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._holders import Outline
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name
@@ -52,6 +53,9 @@ class Flattener:
         self._from_first_rank: set[str] = set()
         self._buffers: set[str] = set()
         self._depth = 0
+        self._in_stateful = False
+        self.outline = Outline()
+        self._outlines = self._size > 1
         self.description.tree = self._add(None, state, False)
         # These come last, since another object's state_dict() may draw random numbers.
         for name, rng in self._rngs:
@@ -94,33 +98,43 @@ class Flattener:
     def _add(self, name: Name, value: Any, per_rank: bool) -> Any:
         """Returns its part of the tree."""
         if _arrays.is_array(value):
+            if per_rank and _arrays.is_distributed(value):
+                return self._add_parts(name, _arrays.own_shards().stored_form(name, value), True)
             if _arrays.is_composite(value):
-                return self._add_parts(
-                    name, _arrays.subclasses().stored_form(name, value), per_rank
-                )
+                form = _arrays.subclasses().stored_form(name, value)
+                return self._add_without_outline(name, form, per_rank)
             name = self._claim(name)
             if name in self._places and not per_rank and self._defer(name, value):
                 return False
-            return self._add_tensor(name, value, per_rank)
+            is_numpy = self._add_tensor(name, value, per_rank)
+            if self._outlines and not per_rank:
+                self.outline.add_tensor(name, value)
+            return is_numpy
         if isinstance(value, PerRank):
             return self._add(name, value.value, True)
         if is_module(value):
             return self._add_module(name, value, per_rank)
         if is_optimizer(value) and not per_rank:
             state = _optimizers.named_state(name, value, self._parameters, self._members)
-            return self._add(name, state, False)
+            return self._add_without_outline(name, state, False)
         if is_optimizer(value):
             return self._add(name, state_with_names(value, self._parameters), True)
         if _nesting.is_stateful(value):
             return self._add_stateful(name, value, per_rank)
         if _dataclasses.is_instance(value) and (name is None or _nesting.is_live(value)):
             return self._add_parts(name, _dataclasses.attributes(value), per_rank)
+        if self._in_stateful and not per_rank and self._size > 1 and _loaders.is_position(value):
+            return self._add_own(name, value)
+        if not per_rank and _loaders.is_position(value):
+            value = value | {_loaders.RANKS_KEY: _loaders.job_size()}
         if isinstance(value, _optimizers.ParameterList):
             self.shared_lists[self._claim(name)] = value
         elif _nesting.is_taken_apart(value, per_rank) or (name is None and _is_root(value)):
             return self._add_parts(name, value, per_rank)
         else:
             name = self._claim(name)
+            if self._outlines and not per_rank and not self._takes_first(name):
+                self.outline.add_object(name, value)
             if per_rank or not _generators.tag_of(value) or not self._defer(name, value):
                 first = self._takes_first(name)
                 self.description.set_object(name, value, per_rank=per_rank, take_first=first)
@@ -132,7 +146,17 @@ class Flattener:
             return dict.fromkeys(value.state_dict(), False)
         if _loaders.is_loader(value) and not per_rank:
             return self._add_loader(name, value.state_dict())
-        return self._add(name, value.state_dict(), per_rank)
+        outer, self._in_stateful = self._in_stateful, True
+        tree = self._add(name, value.state_dict(), per_rank)
+        self._in_stateful = outer
+        return tree
+
+    def _add_without_outline(self, name: Name, state: Any, per_rank: bool) -> Any:
+        """An optimizer or a tensor subclass asks for its names, whichever other ranks have."""
+        outer, self._outlines = self._outlines, False
+        tree = self._add(name, state, per_rank)
+        self._outlines = outer
+        return tree
 
     def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
         self._depth += 1
@@ -145,9 +169,11 @@ class Flattener:
             for key, item in _nesting.entries(container)
         }
         self._depth -= 1
+        versions = _nesting.versions_of(container)
+        if self._outlines and not versions and (name is not None or self._in_stateful):
+            self.outline.add_container(name, parts)
         if isinstance(container, list | tuple):
             return list(parts.values()) if isinstance(container, list) else tuple(parts.values())
-        versions = _nesting.versions_of(container)
         return _nesting.Versioned(parts, versions) if versions else parts
 
     def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:

@@ -1,21 +1,20 @@
 """What a module asks for in a load, and how it is handed what was loaded."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from shardkeep import _arrays, _dataclasses, _nesting
+from shardkeep import _nesting
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._filling import Finish, with_keys_like
+from shardkeep._filling import Finish
 from shardkeep._modules import is_plain_tensor
 from shardkeep._nesting import Name, Scope, child
+from shardkeep._refitting import refitted
 
 if TYPE_CHECKING:
     from shardkeep._request import Request
 
 _EXTRA_STATE = "_extra_state"
+_MODEL_FILES = "files/"  # A model's directory has these objects beside its weights.
 
 
 class ModuleRequest:
@@ -31,6 +30,7 @@ class ModuleRequest:
         self._state = request.modules.state_of(module)
         self._state.keep_wrappers_if(lambda key: self._names.find(child(name, key)))
         self._homes: dict[str, Name] = {}  # Of the keys that were saved by another stage.
+        self._stages: list[Name] = []  # The names of all stages, if others had to be searched.
         self._translated: list[str] = []  # The submodules whose hooks get other keys or shapes.
 
     def ask(self) -> Finish:
@@ -48,7 +48,7 @@ class ModuleRequest:
             for key, value in wanted.items():
                 name = child(self._homes.get(key, self._name), key)
                 if key.endswith(_EXTRA_STATE) and selects(name):
-                    value = self._refitted(name, value)
+                    value = refitted(request, name, value, self._scope)
                 scope = self._scope._replace(per_rank=True) if key in own else self._scope
                 asked[key] = request.ask(name, value, scope)
         except InvalidArgumentError:
@@ -56,8 +56,10 @@ class ModuleRequest:
             raise
         if self._name is None or not wanted or self._homes:
             request.expect_all_below(self._name)
-        if self._name is None and request.size == 1:
-            request.add_mismatches([], self._stray_extra_state(wanted))
+        for home in [self._name, *([] if self._stage_of else self._stages)]:
+            request.ask_if_empty(home, self._scope)
+        if self._name is None:
+            request.add_mismatches([], self._stray_values(wanted))
 
         def finish() -> Any:
             loaded = {key: value() for key, value in asked.items()}
@@ -70,15 +72,26 @@ class ModuleRequest:
 
         return finish
 
-    def _stray_extra_state(self, wanted: dict[str, Any]) -> list[str]:
-        """Returns that of the submodules that are gone. The engine sees only those with tensors."""
+    def _stray_values(self, wanted: dict[str, Any]) -> list[str]:
+        """Returns what a root module does not take, under the top-level keys that have no tensor.
+
+        The engine checks the other keys, since it knows what the other ranks take.
+        """
+        request = self._request
+        stored = request.stored
+        watched = {
+            name.partition(".")[0] for name, at in stored.common.entries.items() if at.tensor
+        }
         return [
             name
-            for name, entry in self._names.entries.items()
-            if entry.tensor is None
-            and (key := "".join(name.partition(_EXTRA_STATE)[:2])).endswith(_EXTRA_STATE)
-            and key not in wanted
-            and self._request.options.selects(name)
+            for name, entry in stored.any_rank.entries.items()
+            if name.partition(".")[0] not in watched
+            and not _is_within(name, wanted)
+            and not name.startswith(_MODEL_FILES)
+            and name not in self._stages
+            # Another pipeline stage may take these.
+            and not (request.size > 1 and (entry.tensor or _EXTRA_STATE in name))
+            and request.options.selects(name)
         ]
 
     def _is_stored(self, home: Name, key: str) -> bool:
@@ -103,6 +116,7 @@ class ModuleRequest:
             homes = [whole]
         else:
             return
+        self._stages = homes
         stages = [request.modules.state_of(each).entries for each in self._stage_of]
         for key in absent:
             found = [home for home in homes if self._is_stored(home, key)]
@@ -182,41 +196,6 @@ class ModuleRequest:
             and self._request.options.selects(name)
         )
 
-    def _refitted(self, name: str, value: Any) -> Any:
-        """Returns what to ask with for extra state, which may have grown or shrunk in training."""
-        if entry := self._names.find(name):
-            if entry.tensor is None:
-                return None if _is_unsharded(value) and _nesting.is_live(value) else value
-            if self._request.stored.was_numpy(name) and is_plain_tensor(value):
-                return None
-            if isinstance(value, np.ndarray) and not self._request.stored.was_numpy(name):
-                return None if self._request.stored.source.format == "shardkeep" else value
-            if is_plain_tensor(value) and value.shape != entry.tensor.shape:
-                dtype = _arrays.torch_side().dtype_of(entry.tensor.dtype)
-                return value.detach().new_empty(entry.tensor.shape, dtype=dtype)
-            fits = _arrays.is_array(value) and getattr(value, "shape", None) == entry.tensor.shape
-            return None if not fits and _is_unsharded(value) else value
-        node = self._request.stored.node(name)
-        selects = self._request.options.selects
-        if node is None or not all(selects(child(name, k)) for k in self._names.below(name)):
-            return value
-        if not _nesting.is_container(value) and not _dataclasses.is_instance(value):
-            return None if _is_unsharded(value) else value
-        if type(value) not in (dict, OrderedDict, list, tuple):
-            return value
-        own = {str(key): (key, item) for key, item in _nesting.entries(value)}
-        if self._request.stored.source.format == "dcp":
-            # That format drops empty dicts, so their absence says nothing.
-            if any(_is_empty_dict(v) and not self._is_stored(name, k) for k, (_, v) in own.items()):
-                return value
-            if isinstance(value, dict) and isinstance(node, dict):
-                node = with_keys_like(value, node)
-        pairs = (own.get(str(key), (key, None)) for key, _ in _nesting.entries(node))
-        parts = {key: self._refitted(child(name, key), item) for key, item in pairs}
-        if not any(map(_nesting.is_live, parts.values())) and self._names.has_tensors(name):
-            return None
-        return parts if isinstance(node, dict) else type(node)(parts.values())
-
 
 def _below(prefix: str, keys: Iterable[str]) -> list[str]:
     start = f"{prefix}." if prefix else ""
@@ -228,13 +207,3 @@ def _is_within(name: str, keys: dict[str, Any]) -> bool:
     while name and name not in keys:
         name = name.rpartition(".")[0]
     return bool(name)
-
-
-def _is_empty_dict(value: Any) -> bool:
-    return isinstance(value, dict) and not value
-
-
-def _is_unsharded(value: Any) -> bool:
-    if _nesting.is_container(value):
-        return all(_is_unsharded(item) for _, item in _nesting.entries(value))
-    return not _nesting.is_live(value) or is_plain_tensor(value) or isinstance(value, np.ndarray)

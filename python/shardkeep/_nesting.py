@@ -10,6 +10,8 @@ from shardkeep._markers import PerRank
 Name: TypeAlias = str | None  # None for the root.
 
 ROOT_NAME = "value"  # Of a root that is no container.
+# Under PerRank, a DTensor is stored as a dict with these keys.
+LOCAL_KEY, LAYOUT_KEY = "local", "__layout__"
 _MOST_ENTRIES = 1000
 _SCALARS = (int, float, str, bool, bytes, type(None))
 

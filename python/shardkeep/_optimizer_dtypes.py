@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardkeep import _arrays
 from shardkeep._modules import is_optimizer
+from shardkeep._nesting import LAYOUT_KEY, LOCAL_KEY
 from shardkeep._optimizer_order import NAMES_KEY, in_own_order
 from shardkeep._optimizers import is_torchs_own, parameters_of
 from shardkeep._stored import Stored
@@ -61,7 +62,14 @@ class _Keeper:
     def remember(self, optimizer: Any, state: Any) -> Any:
         """Returns the state that torch is to load."""
         state = in_own_order(optimizer, state, self._names, self._request.parameters, self._renamed)
-        keys = (key for group in state["param_groups"] for key in group["params"])
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        where = f"{self._request.stored.path}: the state of this {type(optimizer).__name__}"
+        made = {
+            key: _with_tensors(where, state["state"][key], parameter)
+            for key, parameter in zip(keys, parameters_of(optimizer), strict=False)
+            if key in state["state"]
+        }
+        state = state | {"state": state["state"] | made}
         self._states = [state["state"].get(key) for key in keys]
         self._settings = list(optimizer.param_groups)
         return state
@@ -86,6 +94,21 @@ class _Keeper:
         if entry is None or entry.tensor is None:
             return is_torchs_own(optimizer)
         return bool(_arrays.torch_side().dtype_of(entry.tensor.dtype) != parameter.dtype)
+
+
+def _with_tensors(where: str, state: Any, parameter: Any) -> Any:
+    """Under PerRank, a fresh optimizer gets DTensors and subclasses in parts. This joins them."""
+    if type(state) is list:
+        return [_with_tensors(where, item, parameter) for item in state]
+    if type(state) is not dict:
+        return state
+    if LAYOUT_KEY in state:
+        model = _arrays.torch_side().local_of(parameter)
+        local = _with_tensors(where, state[LOCAL_KEY], model).to(model.device)
+        return _arrays.own_shards().rebuilt(where, state[LAYOUT_KEY], local, parameter)
+    parts = {key: _with_tensors(where, item, parameter) for key, item in state.items()}
+    is_composite = _arrays.subclasses().RECORD in parts
+    return _arrays.subclasses().from_parts(parts, parameter) if is_composite else parts
 
 
 def _restored(value: Any, stored: Any, follows_cast: bool) -> Any:

@@ -32,6 +32,7 @@ class OptimizerRequest:
         self._is_torchs_own = _optimizers.is_torchs_own(optimizer)
         self._state_name = child(name, "state")
         self._groups_name = child(name, "param_groups")
+        self._tied_settings: dict[str, Any] = {}
         self._where = f"{request.stored.path}: {name or ROOT_NAME!r}"
 
     def ask(self) -> Finish | None:
@@ -183,6 +184,11 @@ class OptimizerRequest:
                     not group[key].equal(copy[key]()) for copy in copies[1:]
                 ):
                     raise self._other_settings(names[0], key)
+            for key in asked.keys() & group.keys():
+                # Groups that shared a tensor, such as their learning rate, share one again.
+                if (entry := self._stored.find(child(names[0], key))) and entry.tensor:
+                    target = entry.tensor.alias_of or entry.stored_name
+                    group[key] = self._tied_settings.setdefault(target, group[key])
             return group
 
         return finish

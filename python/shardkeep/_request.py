@@ -1,5 +1,6 @@
 """From a nested state to the description of a load, and back into the state afterwards."""
 
+from collections import deque
 from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from typing import Any
 
@@ -12,37 +13,23 @@ from shardkeep._filling import (
     Finish,
     adopted,
     after,
+    is_hollow,
     is_same,
     reordered,
     replaced,
     unshared,
     updated,
+    with_hollow_dicts,
 )
 from shardkeep._layout import Local, whole
 from shardkeep._markers import PerRank
 from shardkeep._module_request import ModuleRequest
-from shardkeep._modules import Modules, is_module, is_optimizer
-from shardkeep._nesting import Name, Scope, child
-from shardkeep._optimizer_dtypes import load_state_dict
-from shardkeep._optimizer_request import OptimizerRequest
+from shardkeep._modules import Modules, is_module
+from shardkeep._nesting import LAYOUT_KEY, LOCAL_KEY, Name, Scope, child
 from shardkeep._parameter_names import ParameterNames
-from shardkeep._stored import Names, Stored
+from shardkeep._stateful_request import ask_all_of, ask_stateful, check_ranks, is_partly_selected
+from shardkeep._stored import Names, Stored, TensorRecord
 from shardkeep._subclass_request import ask_composite, forget_derived_values
-
-# These keys were added to torch's classes over time, or are settings that the constructor has made.
-# An object keeps its own value for one that the checkpoint lacks.
-_OPTIONAL_KEYS = {
-    "torch.optim.lr_scheduler": {
-        *("_is_initial", "_get_lr_called_within_step", "_last_lr", "_step_count", "verbose"),
-        *("default_min_lr", "mode_worse", "use_beta1", "_anneal_func_type", "_scale_fn_custom"),
-    },
-    "torch.amp.grad_scaler": {
-        "growth_factor",
-        "backoff_factor",
-        "growth_interval",
-        "_growth_tracker",
-    },
-}
 
 
 class Options(_core.LoadOptions):
@@ -62,17 +49,19 @@ class Request:
         self.description = Description(loading=True)
         self.options = options
         self.size = size
-        self.stored = Stored(source, renamed=options.renamed if options.renames else str)
+        self.stored = Stored(
+            source, None, options.renamed if options.renames else str, (rank, size)
+        )
         self.stored.check_exclusions(options)
         self.modules = Modules()
         self.parameters = ParameterNames(state, self.modules)
-        self._of_rank = self.stored.of_rank(rank, size)
         self.optimizer_settings: dict[str, Finish] = {}  # Several optimizers may ask for each.
+        self._generators: set[int] = set()  # The ids of those that the load sets.
         self._claimed: set[str] = set()
         self._containers: dict[int, Any] = {}
         self._tied: dict[Hashable, list[tuple[str, Local]]] = {}
         self._watched: set[str] = set()
-        self._last_steps: list[Finish] = []
+        self.last_steps: list[Finish] = []
         self._mismatches: dict[str, list[str]] = {"missing": [], "unexpected": []}
         is_mutable = isinstance(state, MutableMapping | list) or _dataclasses.is_instance(state)
         if not (is_mutable or _generators.tag_of(state) or _nesting.is_live(state)):
@@ -82,13 +71,15 @@ class Request:
             )
         self._finish = self.ask(None, state, Scope())
         self._add_tied()
+        self._ask_hidden()
 
     def finish(self) -> dict[str, list[str]]:
         """Fills the state. Returns the missing and unexpected names that the engine did not see."""
         self.description.deliver()
         forget_derived_values(self)
-        self._finish()
-        for step in self._last_steps:
+        with _loaders.resuming_exactly(self._generators):
+            self._finish()
+        for step in self.last_steps:
             step()
         return self._mismatches
 
@@ -124,6 +115,12 @@ class Request:
                 self._watched.add(top)
                 self.description.core.add_alias(f"{top}.<any other name>", stored)
 
+    def ask_if_empty(self, name: Name, scope: Scope) -> None:
+        """A module without state is stored as an empty dict, which some rank has to ask for."""
+        entry = None if name is None or name in self._claimed else self.names(scope).find(name)
+        if name is not None and entry and not entry.tensor and self.stored.read(entry) == {}:
+            self._ask_object(name, None, scope)
+
     def close(self) -> None:
         """Lets go of the state and the checkpoint.
 
@@ -137,38 +134,47 @@ class Request:
             inner = self.ask(name, value.value, scope._replace(per_rank=True))
             return after(value, lambda: setattr(value, "value", inner()))
         if _arrays.is_array(value):
+            if scope.per_rank and (layout := self.stored.own.find(child(name, LAYOUT_KEY))):
+                return self._ask_own_shard(name, value, self.stored.read(layout), scope)
             if _arrays.is_composite(value):
                 return ask_composite(self, name, value, scope, self.names(scope))
             return self._ask_tensor(_leaf(name), value, scope)
+        if is_module(value):
+            return self._ask_module(name, value, scope._replace(in_stateful=True))
         if _nesting.is_stateful(value):
-            return self._ask_stateful(name, value, scope._replace(in_stateful=True))
-        if _dataclasses.is_instance(value) and not self._is_object(name, scope):
+            return ask_stateful(self, name, value, scope._replace(in_stateful=True))
+        if name in self.stored.positions:
+            check_ranks(self, name)
+            if not is_partly_selected(self, name):
+                position = ask_all_of(self, name, scope)
+                return lambda: replaced(value, position()) if position else value
+        if _dataclasses.is_instance(value) and not self.is_object(name, scope):
             return self._ask_dataclass(name, value, scope)
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list | set | deque):
             if id(value) in self._containers:
                 # It stands in a second place, which may be stored with other values.
                 copy = self.ask(name, unshared(value, scalars=False), scope)
                 return lambda: value if is_same(value, loaded := copy()) else loaded
             self._containers[id(value)] = value
         if not _nesting.is_live(value):
-            return self._ask_plain(name, value, scope)
-        if self._is_object(name, scope) or not _nesting.has_plain_keys(value):
+            return self.ask_plain(name, value, scope)
+        if self.is_object(name, scope) or not _nesting.has_plain_keys(value):
             return self._ask_inside_object(_leaf(name), value, scope)
-        return self._ask_parts(name, value, scope)
+        return self.ask_parts(name, value, scope)
 
     def names(self, scope: Scope) -> Names:
-        return self._of_rank if scope.per_rank else self.stored.common
+        return self.stored.own if scope.per_rank else self.stored.common
 
-    def _is_object(self, name: Name, scope: Scope) -> bool:
+    def is_object(self, name: Name, scope: Scope) -> bool:
         """The root counts only if all of the checkpoint is that one object."""
         entry = self.names(scope).find(_leaf(name))
         if entry is None or entry.tensor is not None:
             return False
         return name is not None or isinstance(self.stored.node(None), str)
 
-    def _has_parts(self, name: Name, value: Any, scope: Scope) -> bool:
+    def has_parts(self, name: Name, value: Any, scope: Scope) -> bool:
         """A per-rank container is stored in parts if it holds a tensor, as a fresh one may not."""
-        if scope.per_rank and _nesting.is_container(value) and self._of_rank.below(name):
+        if scope.per_rank and _nesting.is_container(value) and self.stored.own.below(name):
             return _nesting.has_plain_keys(value)
         return _nesting.is_taken_apart(value, scope.per_rank)
 
@@ -181,7 +187,7 @@ class Request:
         self._claimed.add(name)
         return self.options.selects(name)
 
-    def _ask_parts(
+    def ask_parts(
         self, name: Name, container: Any, scope: Scope, new_keys: Iterable[Any] = ()
     ) -> Finish:
         items = dict(_nesting.entries(container)) | dict.fromkeys(new_keys)
@@ -191,6 +197,8 @@ class Request:
                 k: self._ask_module(child(name, k), v, inner, container) for k, v in items.items()
             }
             self.expect_all_below(name)
+            for key, _ in _nesting.entries(self.stored.node(name) or ()):
+                self.ask_if_empty(child(name, key), scope)
         else:
             asked = {key: self.ask(child(name, key), item, scope) for key, item in items.items()}
         order = (
@@ -212,116 +220,28 @@ class Request:
         if not _nesting.is_live(value) and not self.names(scope).below(name):
             return self._ask_object(_leaf(name), value, scope)
         own = unshared(_dataclasses.attributes(value), scalars=False)
-        parts = self._ask_parts(name, own, scope._replace(in_stateful=True))
+        parts = self.ask_parts(name, own, scope._replace(in_stateful=True))
         return lambda: _dataclasses.with_attributes(value, parts(), in_place=name is None)
 
-    def _ask_stateful(self, name: Name, value: Any, scope: Scope) -> Finish:
-        if is_module(value):
-            return self._ask_module(name, value, scope)
-        is_rng = isinstance(value, _generators.Rng)
-        if (is_rng or _loaders.is_loader(value)) and (own := self._ask_own(name, value, scope)):
-            if not is_rng:
-                return own
-            # Another object's load_state_dict() may draw random numbers.
-            self._last_steps.append(own)
-            return lambda: value
-        state = None
-        if is_optimizer(value) and not scope.per_rank:
-            state = OptimizerRequest(self, name, value).ask()
-        is_matched = state is not None
-        if state is None:
-            with _generators.globals_kept():
-                fresh = unshared(value.state_dict())
-            state = self._ask_known_keys(
-                name, value, fresh, scope._replace(per_rank=scope.per_rank or is_rng)
-            )
-        return after(value, lambda: load_state_dict(self, value, state(), is_matched=is_matched))
-
-    def _ask_own(self, name: Name, value: Any, scope: Scope) -> Finish | None:
-        """Asks for all that is stored for a data loader or an Rng, without its state_dict().
-
-        A fresh loader would start an iterator for that. Returns None if nothing is stored, or if
-        the patterns select only a part of a loader.
-        """
-        stored = self.stored
-        names = [child(name, rest) for rest in stored.any_rank.below(name)]
-        if name is not None and stored.any_rank.find(name):
-            names.append(name)
-        selected = list(filter(self.options.selects, names))
-        if not selected:
-            return (lambda: value) if names else None
-        marker = stored.common.find(child(name, _loaders.RANKS_KEY))
-        saved_on, here = self.size, self.size
-        if places := stored.by_rank.get(selected[0]):
-            saved_on, scope = next(iter(places))[1], scope._replace(per_rank=True)
-        elif marker:
-            saved_on, here = stored.read(marker), _loaders.job_size()
-        if saved_on != here:
-            raise InvalidArgumentError(
-                f"{stored.path}: {_leaf(name)!r} was saved per rank by {saved_on} "
-                f"rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "
-                f"Resume on {saved_on}. To start it anew, give exclude={child(name, '*')!r}."
-            )
-        if len(selected) < len(names) and _loaders.is_loader(value):
-            return None
-        if not self.names(scope).below(name):
-            state = self.ask(name, None, scope)
-        else:
-            state = self._take(
-                stored.node(name) or _flat(name, self.names(scope).below(name)), None, scope
-            )
-
-        def finish() -> Any:
-            if (loaded := state()) is None:
-                return value  # The load is not strict, and has reported it as missing.
-            if marker:
-                del loaded[_loaders.RANKS_KEY]
-            value.load_state_dict(loaded)
-            return value
-
-        return finish
-
-    def _ask_known_keys(self, name: Name, owner: Any, state: Any, scope: Scope) -> Finish:
-        """Leaves out the keys that an older torch did not store for an object such as `owner`."""
-        names, kept = self.names(scope), {}
-        for kind in type(owner).__mro__ if isinstance(state, dict) and names.below(name) else ():
-            for key in _OPTIONAL_KEYS.get(kind.__module__, ()):
-                if key in state and not names.holds(child(name, key)):
-                    kept[key] = state.pop(key)
-        asked = self._ask_state(name, state, scope)
-        return (lambda: asked() | kept) if kept else asked
-
-    def _ask_state(self, name: Name, state: Any, scope: Scope) -> Finish:
-        """A fresh object may lack values that it gains later. load_state_dict judges them.
-
-        Tensors count only if they are this rank's own, since nothing says how others are to be cut.
-        """
-        if (
-            not isinstance(state, dict)
-            or not self._has_parts(name, state, scope)
-            or self._is_object(name, scope)
-        ):
-            return self.ask(name, state, scope)
-        names, node, own = self.names(scope), self.stored.node(name), set(map(str, state))
-
-        def is_gained(key: Any) -> bool:
-            new = child(name, key)
-            if str(key) in own or not self.options.selects(new):
-                return False
-            if scope.per_rank:
-                return bool(names.find(new) or names.below(new))
-            if names.below(new):
-                return not names.has_tensors(new)
-            return self._is_object(new, scope)
-
-        stored_keys = node if isinstance(node, dict) else ()
-        return self._ask_parts(name, state, scope, filter(is_gained, stored_keys))
+    def _ask_own_shard(self, name: Name, tensor: Any, layout: Any, scope: Scope) -> Finish:
+        if self.options.selects(child(name, LOCAL_KEY)):
+            _arrays.own_shards().check_layout(f"{self.stored.path}: {name!r}", layout, tensor)
+        self._ask_object(child(name, LAYOUT_KEY), None, scope)
+        local = _arrays.torch_side().local_of(tensor)
+        return after(tensor, self.ask(child(name, LOCAL_KEY), local, scope))
 
     def _ask_tensor(self, name: str, value: Any, scope: Scope) -> Finish:
-        if self._is_object(name, scope):
+        if self.is_object(name, scope):
             return self._ask_inside_object(name, value, scope)
         if self._claim(name):
             local = _arrays.locate(name, value)
+            entry = self.stored.own.find(name) if scope.per_rank else None
+            if entry and entry.tensor and _has_grown(entry.tensor, local):
+                raise InvalidArgumentError(
+                    f"{self.stored.path}: this rank saved {name!r} with the shape "
+                    f"{list(entry.tensor.shape)}, but it has {list(local.shape)} now. Give it the "
+                    "stored shape, or put None in its place to get it as it is."
+                )
             if not isinstance(value, np.ndarray) and isinstance(local.array, np.ndarray):
                 _refuse_foreign(name, value)
             if scope.per_rank:
@@ -346,57 +266,80 @@ class Request:
             for name, _ in group[1:]:
                 self.description.core.add_alias(name, target)
 
+    def _ask_hidden(self) -> None:
+        """A strict load wants every name under a requested key, also those that hold no value."""
+        if self.stored.hidden:
+            tops = {name.partition(".")[0] for name in self._claimed}
+            for name in self.stored.hidden:
+                if name.partition(".")[0] in tops:
+                    self.description.set_object(name)
+
     def _ask_object(self, name: str, value: Any, scope: Scope) -> Finish:
         if not self._claim(name):
             return lambda: value
         self.description.set_object(name, per_rank=scope.per_rank)
-        if not self._is_object(name, scope):
+        if not self.is_object(name, scope):
             return lambda: value
         return lambda: replaced(value, self.description.core.object(name, self.stored.use_torch))
 
-    def _ask_plain(self, name: Name, value: Any, scope: Scope) -> Finish:
+    def ask_plain(self, name: Name, value: Any, scope: Scope) -> Finish:
         if _generators.tag_of(value):
+            if self.options.selects(_leaf(name)):
+                self._generators.add(id(value))
             if _leaf(name) in self.stored.by_rank:
                 scope = scope._replace(per_rank=True)
             return self._ask_object(_leaf(name), value, scope)
         names = self.names(scope)
-        if self._is_object(name, scope):
+        if self.is_object(name, scope):
             return self._ask_object(_leaf(name), value, scope)
         if name is not None and names.find(name):
             return self._take(name, value, scope)
-        below = names.below(name)
+        below = (names if scope.per_rank else self.stored.any_rank).below(name)
+        is_dcp = self.stored.source.format == "dcp"
         if below and name is not None and self._is_placeholder(name, value, scope, below):
-            taken = self._take(self.stored.node(name) or _flat(name, below), None, scope)
+            taken = self.take_below(name, scope)
+            if is_dcp:
+                return lambda: replaced(value, with_hollow_dicts(value, taken()))
             return lambda: replaced(value, taken())
-        if self._has_parts(name, value, scope) or (name is None and value):
-            return self._ask_parts(name, value, scope)
+        parent = (name or "").rpartition(".")[0]
+        if is_hollow(value) and not below and parent and (is_dcp or names.below(parent)):
+            return lambda: value  # PyTorch's distributed checkpoints drop empty dicts.
+        if self.has_parts(name, value, scope) or (name is None and value):
+            return self.ask_parts(name, value, scope)
         if name is None:
             raise InvalidArgumentError(
                 "the state is empty. For all that is stored, use load(path)."
             )
-        parent = name.rpartition(".")[0]
-        if value == {} and not below and parent and names.below(parent):
-            return lambda: value  # PyTorch's distributed checkpoints drop empty dicts.
         return self._ask_object(name, value, scope)
 
     def _is_placeholder(self, name: str, value: Any, scope: Scope, below: list[str]) -> bool:
         """Whether all that is stored below `name` takes the place of this plain value."""
         if not _nesting.is_container(value):
             return value is None
-        node = self.stored.node(name)
+        node = self.stored.own_node(name)
         if node is None or not all(self.options.selects(child(name, rest)) for rest in below):
             return False
         if isinstance(value, list | tuple):
             return isinstance(node, list | tuple)
-        if value and not scope.in_stateful:
+        if value and not (scope.in_stateful or scope.per_rank):
             return False
         # The empty state of a fresh optimizer must not pass for one, since it may have to be cut.
         return scope.per_rank or not self.names(scope).has_tensors(name)
 
+    def take_below(self, name: Name, scope: Scope) -> Finish:
+        """Asks for all that is stored below `name`, in new memory."""
+        node = self.stored.own_node(name)
+        if node is None:
+            node = {rest: child(name, rest) for rest in self.names(scope).below(name)}
+        for position in self.stored.positions:
+            if name is None or str(position).startswith(f"{name}."):
+                check_ranks(self, position)
+        return self._take(node, None, scope)
+
     def _take(self, node: Any, value: Any, scope: Scope) -> Finish:
         """Asks for stored names as they are, in new memory."""
-        names = self.names(scope)
         if not isinstance(node, str):
+            names = self.stored.own if scope.per_rank else self.stored.any_rank
             parts = {
                 key: self._take(item, None, scope)
                 for key, item in _nesting.entries(node)
@@ -406,8 +349,10 @@ class Request:
                 versions = _nesting.versions_of(node)
                 return lambda: _nesting.with_versions({k: v() for k, v in parts.items()}, versions)
             return lambda: type(node)(part() for part in parts.values())
-        tensor = names.entries[node].tensor
-        if tensor is None:
+        if not self.names(scope).find(node):
+            scope = scope._replace(per_rank=True)
+        entry = self.names(scope).find(node)
+        if entry is None or (tensor := entry.tensor) is None:
             return self._ask_object(node, value, scope)
         if not self._claim(node):
             return lambda: value
@@ -431,8 +376,8 @@ def _leaf(name: Name) -> str:
     return _nesting.ROOT_NAME if name is None else name
 
 
-def _flat(name: Name, below: list[str]) -> dict[str, str]:
-    return {rest: child(name, rest) for rest in below}
+def _has_grown(stored: TensorRecord, local: Local) -> bool:
+    return stored.shape != local.shape and stored.dtype != "F4"  # torch packs F4 in pairs.
 
 
 def _refuse_foreign(name: str, value: Any) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardkeep import _arrays, _core, _nesting
+from shardkeep import _arrays, _core, _holders, _loaders, _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import Dims
 from shardkeep._nesting import Name
@@ -56,23 +56,37 @@ class Stored:
         source: _core.Source,
         use_torch: bool | None = None,
         renamed: Callable[[str], str] = str,
+        place: tuple[int, int] = (0, 1),
     ) -> None:
+        """`place` is this rank and the number of ranks."""
         self.source = source
         self.path = source.path
         self._keeps_order = source.format in ("shardkeep", "torch")
         self._use_torch = use_torch
         self._renamed = renamed
+        self._place = place
         record = functools.cache(TensorRecord)
         entries = [Entry(t[0], record(*t[1:4]), t[4]) for t in source.tensors()]
         entries += [Entry(name, None, digest) for name, digest in source.objects()]
         self.entries = {entry.stored_name: entry for entry in entries}
         self.by_rank: dict[str, dict[tuple[int, int], Entry]] = {}
+        self.hidden: dict[str, Entry] = {}  # These objects say something about the other names.
         self._plain_names: dict[str, None] = {}
-        common = {}
+        holders = (
+            source.read_object(_holders.RECORD, False) if _holders.RECORD in self.entries else {}
+        )
+        self._own_keys = _holders.own_keys(holders, *place) if holders else {}
+        # Where a container is another rank's None or empty container, there is an object too.
+        stand_ins = {_holders.RECORD, *holders.get("containers", ())}
+        common: dict[str, Entry] = {}
         for name, entry in self.entries.items():
             if "@" in name and (match := _PER_RANK.fullmatch(name)):
-                name, place = match[1], (int(match[2]), int(match[3]))
-                self.by_rank.setdefault(renamed(name), {})[place] = entry
+                name = match[1]
+                self.by_rank.setdefault(renamed(name), {})[int(match[2]), int(match[3])] = entry
+            elif not entry.tensor and (name in stand_ins or name.endswith(_loaders.RANKS_KEY)):
+                is_own_none = self._own_keys.get(name, ()) is None
+                (common if is_own_none else self.hidden)[renamed(name)] = entry
+                continue
             else:
                 common[renamed(name)] = entry
             self._plain_names[name] = None
@@ -90,9 +104,24 @@ class Stored:
         own = {name: next(iter(places.values())) for name, places in self.by_rank.items()}
         return Names(own | self.common.entries)
 
-    def of_rank(self, rank: int, size: int) -> Names:
-        place = rank, size
+    @functools.cached_property
+    def own(self) -> Names:
+        """The names that this rank has stored for itself."""
+        place = self._place
         return Names({name: all_[place] for name, all_ in self.by_rank.items() if place in all_})
+
+    @functools.cached_property
+    def positions(self) -> set[Name]:
+        """The names under which the state of one of torchdata's loaders is stored in parts."""
+        names = self.any_rank
+        return {
+            home
+            for first, second in _loaders.POSITION_KEYS
+            for name in names.entries
+            if name.endswith(first)
+            if _nesting.child(home := name.rpartition(".")[0] or None, first) == name
+            if names.holds(_nesting.child(home, second))
+        }
 
     def name_before_rename(self, name: str) -> str:
         entry = self.any_rank.find(name)
@@ -116,7 +145,7 @@ class Stored:
 
     def key_order(self, name: Name) -> list[str]:
         """Returns the keys of the dict under `name`, if the format keeps their order."""
-        node = self.node(name) if self._keeps_order else None
+        node = self.own_node(name) if self._keeps_order else None
         return list(map(str, node)) if isinstance(node, dict) else []
 
     def was_numpy(self, name: str) -> bool:
@@ -125,6 +154,44 @@ class Stored:
     def node(self, name: Name) -> Any | None:
         """The container that is on record under `name`, with names for leaves."""
         return self._tree[0].get(name)
+
+    def own_node(self, name: Name) -> Any | None:
+        """As `node`, but on the ranks that saved it, with only the keys that this rank held."""
+        return self._own_nodes.get(name)
+
+    @functools.cached_property
+    def _own_nodes(self) -> dict[Name, Any]:
+        keys, size = self._own_keys, self._place[1]
+        uneven = {
+            name: self._place in places
+            for name, places in self.by_rank.items()
+            if len(places) < size == next(iter(places))[1] and name not in self.common.entries
+        }
+        if not (uneven or keys):
+            return self._tree[0]
+
+        def is_container_elsewhere(name: str) -> bool:
+            return name in uneven and bool(self.any_rank.below(name))
+
+        def prune(name: Name, node: Any) -> Any | None:
+            is_held = None if name is None else uneven.get(self._renamed(name))
+            if isinstance(node, str) or is_held or keys.get(name, ()) is None:
+                return None if is_held is False else name or node
+            parts = {k: prune(_nesting.child(name, k), v) for k, v in _nesting.entries(node)}
+            own = keys.get(name, parts) or ()
+            parts = {k: parts[k] for k in own if parts.get(k) is not None}
+            if not parts and name not in keys:
+                return None
+            if isinstance(node, dict):
+                return _nesting.with_versions(parts, _nesting.versions_of(node))
+            return type(node)(parts.values())
+
+        names = [n for n in self._plain_names if not is_container_elsewhere(self._renamed(n))]
+        root = self.source.nest(names)[0]
+        nodes: dict[Name, Any] = {}
+        self._visit(None, root, nodes)  # A container that another rank held may be asked for too.
+        nodes[None] = self._visit(None, prune(None, root) or {}, nodes)
+        return nodes
 
     @functools.cached_property
     def _tree(self) -> tuple[dict[Name, Any], set[str]]:

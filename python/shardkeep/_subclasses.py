@@ -188,6 +188,11 @@ def rebuilt(text: str, parameter: Any, stored: Callable[[str], Any], is_shard: b
     return _tensors.distributed_like(parameter, made) if is_cut_alike else made
 
 
+def from_parts(parts: dict[str, Any], parameter: Any) -> Any:
+    """Returns the optimizer state of `parameter` that was loaded as the dict `parts`."""
+    return rebuilt(parts[RECORD], parameter, lambda key: parts[key].to(parameter.device), False)
+
+
 def _local_size(kind: Any, key: str, size: Dims, parameter: Any) -> Dims:
     """Returns the shape of this rank's box of an inner tensor that is stored whole, with `size`."""
     local_shape = tuple(parameter._local_tensor.shape)

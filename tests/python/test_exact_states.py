@@ -1,5 +1,6 @@
 """Modules, loaders, generators and dataclasses come back as they were, or the load raises."""
 
+import collections
 import copy
 import dataclasses
 import random
@@ -34,6 +35,34 @@ def test_module_is_as_strict_as_load_state_dict():
     shardkeep.save({"head": stage("a"), "step": 1}, "nested")
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"head\.a\.bias"):
         shardkeep.load({"head": nn.Identity(), "step": 0}, "nested")
+
+
+def test_root_module_reports_stored_values_that_it_does_not_take():
+    weights = stage("a").state_dict()
+    shardkeep.save(weights | {"epoch": 3, "own": shardkeep.PerRank(torch.ones(1))}, "ours")
+    torch.save(weights | {"epoch": 3, "own": 1}, "theirs.pt")
+    for path in ["ours", "theirs.pt"]:
+        with pytest.raises(shardkeep.InvalidArgumentError, match="'epoch'"):
+            shardkeep.load(stage("a"), path)
+        assert shardkeep.load(stage("a"), path, strict=False) == ([], ["epoch", "own"])
+        assert shardkeep.load(stage("a"), path, exclude=["epoch", "own"]) == ([], [])
+    shardkeep.save(weights | {"files/config.json": b"{}"}, "with files")
+    assert shardkeep.load(stage("a"), "with files") == ([], [])
+
+
+def test_modules_without_state_load_strictly():
+    def weights(modules):
+        return exact([p for each in modules for p in each.parameters()])
+
+    saved = [stage("a"), nn.ReLU(), stage("b"), nn.ReLU()]
+    shardkeep.save({"list": saved, "dict": dict(enumerate(saved))}, "saved")
+    shardkeep.save(saved, "root")
+    for fresh in [[stage("a"), nn.ReLU(), stage("b"), nn.ReLU()], [stage("a"), stage("b")]]:
+        assert shardkeep.load({"list": fresh}, "saved") == ([], [])
+        assert weights(fresh) == weights(saved)
+        assert shardkeep.load(fresh, "root") == ([], [])
+    assert shardkeep.load({"list": stage("a", "b")}, "saved") == ([], [])
+    assert shardkeep.load({"dict": dict(enumerate(saved))}, "saved") == ([], [])
 
 
 class Shifted(nn.Module):
@@ -118,18 +147,30 @@ def test_extra_state_comes_back_whatever_a_fresh_module_has():
             assert exact(fresh.extra) == exact(stored)
 
 
+Range = collections.namedtuple("Range", ["low", "high"])
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("save", [shardkeep.save, lambda s, path: dcp.save(s, checkpoint_id=path)])
 @pytest.mark.parametrize(
     ("fresh", "stored"),
     [
         ({1: 0}, {1: 2, 2: 3}),
         ({"cache": {}, "amax": torch.zeros(1)}, {"cache": {}, "amax": torch.ones(1)}),
         ([{}, torch.zeros(1)], [{}, torch.ones(1)]),
+        ({"a": {"b": {}}, "n": 0}, {"a": {"b": {}}, "n": 1}),
+        ({"a": {"b": {}, "n": 0}}, {"a": {"b": {}, "n": 1, "new": 2}}),
+        ({"a": {"b": {}}, "t": torch.zeros(1)}, {"a": {"b": {}}, "t": torch.ones(3)}),
+        ({"a": {"b": {}}}, {"a": {"b": {}}}),
+        (Range(0, 0), Range(1, 2)),
+        (Range(torch.zeros(1), 0), Range(torch.ones(2), 2)),
+        ({"r": Range(torch.zeros(1), None)}, {"r": Range(torch.ones(2), 2), "n": 1}),
+        ({"r": Range(0, 0), "t": None}, {"r": Range(1, 2), "t": torch.ones(1)}),
     ],
 )
-def test_extra_state_keeps_the_integer_keys_and_empty_dicts_that_dcp_loses(fresh, stored):
-    dcp.save({"model": Extra(stored).state_dict()}, checkpoint_id="saved")
-    module = Extra(fresh)
+def test_extra_state_keeps_its_integer_keys_empty_dicts_and_named_tuples(save, fresh, stored):
+    save({"model": Extra(stored).state_dict(), "step": 1}, "saved")
+    module = Extra(copy.deepcopy(fresh))
     shardkeep.load({"model": module}, "saved")
     assert exact(module.extra) == exact(stored)
 
@@ -230,6 +271,21 @@ def test_dataclasses_come_back():
     shardkeep.load(fresh, "saved")
     assert (fresh.best, fresh.scores, Job.best) == (job.best, job.scores, Score())
     assert exact([fresh.average, fresh.model.a.bias]) == exact([job.average, job.model.a.bias])
+
+
+def test_generators_and_dataclasses_go_through_a_torch_file():
+    state = generators(1) | {"job": Job(stage("a"), Score(3, 0.5), [Score(1, 2.0)])}
+    draws(state)
+    shardkeep.save(state, "saved")
+    shardkeep.convert("saved", "saved.pt")
+    assert torch.load("saved.pt", weights_only=True).keys() == state.keys()
+    fresh = generators(2) | {"job": Job(stage("a"))}
+    shardkeep.load(fresh, "saved.pt")
+    whole = shardkeep.load("saved.pt")
+    assert draws(fresh) == draws(whole) == draws(state)
+    assert fresh["job"].best == whole["job"]["best"] == Score(3, 0.5)
+    assert fresh["job"].scores == [Score(1, 2.0)]
+    assert exact(fresh["job"].model.a.bias) == exact(state["job"].model.a.bias)
 
 
 def loader(seed):

@@ -144,6 +144,18 @@ def test_names_do_not_depend_on_the_order_of_the_state():
     assert exact(dicts(fresh)) == exact(dicts(used))
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_groups_share_a_learning_rate_if_the_saved_ones_did(is_shared):
+    def adam(is_shared):
+        groups = [{"params": [torch.nn.Parameter(torch.ones(1))]} for _ in range(2)]
+        groups[1] |= {} if is_shared else {"lr": torch.tensor(0.1)}
+        return torch.optim.Adam(groups, lr=torch.tensor(0.1), foreach=False)
+
+    shardkeep.save({"optimizer": adam(is_shared)}, "saved")
+    shardkeep.load({"optimizer": (fresh := adam(not is_shared))}, "saved")
+    assert (fresh.param_groups[0]["lr"] is fresh.param_groups[1]["lr"]) == is_shared
+
+
 def test_fresh_per_rank_optimizer_resumes():
     used, fresh = train(build(), 2), build(seed=1)
     shardkeep.save({"own": shardkeep.PerRank(used)}, "saved")

@@ -181,6 +181,17 @@ def test_empty_dict_takes_the_plain_values_below_it():
     assert history == {"loss": [2.0, 1.0], "by step": {1: 0.5}}
 
 
+def test_sets_and_deques_fill_in_place_and_numpy_scalars_keep_their_type():
+    stored = {"a": {1}, "b": {2}, "last": collections.deque([1, 2], 2), "mean": np.float32(0.1)}
+    shardkeep.save(stored | {"exact": 0.1, "large": 300}, "saved")
+    seen, last = {0}, collections.deque([0], 2)
+    fresh = {"a": seen, "b": seen, "last": last, "mean": np.float32(0)}
+    fresh |= {"exact": np.float32(0), "large": np.int8(0)}
+    shardkeep.load(fresh, "saved")
+    assert exact(fresh) == exact(stored | {"exact": 0.1, "large": 300})
+    assert (seen, list(last)) == ({1}, [1, 2])
+
+
 def test_container_in_two_places_stays_one_only_if_both_are_stored_alike():
     stored = {"train": [1], "val": [2], "best": {"n": 1}, "last": {"n": 2}, "copy": {"n": 1}}
     stored["odd"] = {0.1: [1], 0.2: [2]}

@@ -141,7 +141,21 @@ def test_fresh_low_bit_optimizer_resumes_exactly(kind):
     assert stepped(fresh) == stepped(used)
 
 
+def resume_in_per_rank(mesh):
+    used, fresh = (low_bit(Adam8bit, [(253, 64), (5,)], mesh) for _ in range(2))
+    stepped(used)
+    shardkeep.save({"own": shardkeep.PerRank(used)}, "own")
+    shardkeep.load({"own": shardkeep.PerRank(fresh)}, "own")
+    assert held(fresh) == held(used)
+    assert stepped(fresh) == stepped(used)
+
+
+def test_fresh_low_bit_optimizer_resumes_in_per_rank():
+    resume_in_per_rank(None)
+
+
 def low_bit_moments(mesh):
+    resume_in_per_rank(mesh)
     pair = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("copies", "cut"))["cut"]
     for kind in (Adam8bit, Adam4bit):
         # The last rank's share of 253 rows is too small to be quantized.
