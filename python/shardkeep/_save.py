@@ -134,8 +134,9 @@ def describe(
         return target(), Flattener(state, patterns, session.members, lists_buffers=background_copy)
 
     (where, flattener), lists = session.together_with_lists(
-        step, lambda got: got[1].shared_lists | got[1].offers
+        step, lambda got: got[1].shared_lists | got[1].offers | got[1].outline.offer()
     )
+    flattener.outline.compare(session, lists, flattener.description)
     if any(key.startswith(_copies.KEY_PREFIX) for key in lists):
         session.together(lambda: flattener.add_copies(lists))
     for name in flattener.shared_lists:
