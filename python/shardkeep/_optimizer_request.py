@@ -7,7 +7,7 @@ from shardkeep import _arrays, _nesting, _optimizers, _sharded_optimizers, _stor
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._filling import Finish, unshared
 from shardkeep._nesting import ROOT_NAME, Name, Scope, child
-from shardkeep._optimizers import LISTS, parameters_of
+from shardkeep._optimizers import LISTS, PLAIN_FIELDS_KEY, parameters_of
 from shardkeep._parameter_matching import match
 from shardkeep._parameter_names import given_names, names_before_rename
 from shardkeep._stored_optimizers import StoredParameter, group_names, read_object
@@ -33,6 +33,7 @@ class OptimizerRequest:
         self._state_name = child(name, "state")
         self._groups_name = child(name, "param_groups")
         self._tied_settings: dict[str, Any] = {}
+        self._plain_fields: set[str] = set()
         self._where = f"{request.stored.path}: {name or ROOT_NAME!r}"
 
     def ask(self) -> Finish | None:
@@ -53,6 +54,10 @@ class OptimizerRequest:
         has_groups = stored[0].group >= 0
         matched = self._match(stored, has_groups)
         groups = self._ask_groups(packed["param_groups"], None if has_groups else matched)
+        for home in {each.home for each in matched if not isinstance(each, str)}:
+            if self._stored.find(name := child(home, PLAIN_FIELDS_KEY)):
+                self._ask_shared(name, None)
+                self._plain_fields.update(read_object(request.stored, name))
         states = self._ask_states(packed["state"], numbers, matched, stored)
         rest = {
             key: self._ask(child(self._name, key), unshared(value))
@@ -290,6 +295,8 @@ class OptimizerRequest:
         fits = _arrays.is_torch(live) and live.shape == tensor.shape and live.dtype == dtype
         if fits and not _arrays.is_composite(live):
             return live
+        if str(field) in self._plain_fields and _arrays.is_distributed(parameter):
+            return tensors.empty_beside(parameter.to_local(), dtype, tensor.shape)
         # Where it must be equal and is not, the engine reports that.
         if tensor.shape == parameter.shape or (self._is_torchs_own and field in _ELEMENTWISE):
             return tensors.empty_beside(parameter, dtype)

@@ -14,10 +14,12 @@ from shardkeep._parameter_matching import UNNAMED
 from shardkeep._parameter_names import ParameterNames, given_names, names_in_state
 
 LISTS = ("params", "param_names")
+# It lists the fields of the state that are ordinary tensors although their parameter is a DTensor.
+PLAIN_FIELDS_KEY = "__plain_fields__"
 
 
 class ParameterList(list[str]):
-    """The names in a parameter group, of which other ranks may have more."""
+    """A list of names, as in a parameter group, of which other ranks may have more."""
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -64,12 +66,33 @@ def named_state(name: Name, optimizer: Any, names: ParameterNames, members: Set[
     _sharded_optimizers.refuse_flat_shards(name or ROOT_NAME, parameters, names)
     places, given = list(map(names.place_of, parameters)), given_names(optimizer)
     name_of = dict(zip(numbers, names_in_state(places, given), strict=True))
+    if plain := _plain_fields(packed["state"], dict(zip(numbers, parameters, strict=True))):
+        packed = packed | {PLAIN_FIELDS_KEY: ParameterList(plain)}
     if any(place and place.is_in_module for place in places):
         packed = _by_name(packed, name_of)
     elif any(places) and not any(given):
         packed = _with_param_names(packed, name_of)
     block = optimizer.block_size if hasattr(optimizer, "_subclass_zeros") else None
     return packed | {"state": _without_subclasses(child(name, "state"), packed["state"], block)}
+
+
+def _plain_fields(state: dict[Any, Any], parameters: dict[int, Any]) -> list[str]:
+    """A load makes a DTensor for each field of such a parameter, unless this names the field."""
+    plain: set[str] = set()
+
+    def visit(container: Any) -> None:
+        for field, value in container.items() if type(container) is dict else enumerate(container):
+            if type(value) is tensor:
+                if value.ndim and field != "step":
+                    plain.add(str(field))
+            elif type(value) in (dict, list, tuple):
+                visit(value)
+
+    tensor = sys.modules["torch"].Tensor
+    for number, parameter in parameters.items():
+        if _arrays.is_distributed(parameter) and type(state.get(number)) is dict:
+            visit(state[number])
+    return sorted(plain)
 
 
 def _filled(name_of: dict[int, str | None]) -> dict[int, str]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import shardkeep
@@ -219,6 +220,38 @@ def test_no_error_advises_the_first_copy_of_an_optimizers_state():
     assert torch.initial_seed() == 50
 
 
+class LocalMomentum(torch.optim.Optimizer):
+    """It keeps ordinary tensors for each rank's own shard."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            state, gradient = self.state[each], each.grad.to_local()
+            state["sum"] = state.get("sum", 0) + gradient
+            state["factors"] = [state.get("factors", [0])[0] + torch.ones(each.shape)]
+            each.to_local().sub_(state["sum"] / state["factors"][0].sum())
+
+
+def resume_local_momentum(rank):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = fully_shard(nn.Linear(3, 4), mesh=init_device_mesh("cpu", (2,)))
+        return {"model": model, "optimizer": LocalMomentum(model.parameters())}
+
+    saved, loaded = build(0), build(1)
+    train(saved, 2)
+    shardkeep.save(saved, "saved")
+    shardkeep.load(loaded, "saved")
+    assert train(loaded, 2) == train(saved, 2)
+
+
+def test_ordinary_tensors_beside_sharded_parameters_come_back_as_they_were():
+    on_ranks(2, resume_local_momentum)
+
+
 def muon_state(seed):
     import muon
 
@@ -232,7 +265,7 @@ def muon_state(seed):
     return {"model": model, "optimizer": muon.MuonWithAuxAdam(groups)}
 
 
-def muon_steps(state, count):
+def train(state, count):
     for _ in range(count):
         state["optimizer"].zero_grad()
         state["model"](torch.ones(3)).square().sum().backward()
@@ -245,9 +278,9 @@ def resume_muon_again_and_again(rank):
         state = muon_state(job)
         with shardkeep.Run("run") as run:
             run.resume(state)
-            weights = muon_steps(state, 2)
+            weights = train(state, 2)
             run.async_save(job, state)
-    assert weights == muon_steps(muon_state(0), 6)
+    assert weights == train(muon_state(0), 6)
 
 
 def test_muon_which_updates_each_weight_on_one_rank_resumes_as_an_unbroken_run():
