@@ -5,10 +5,12 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
 from shardkeep import _generators
+from shardkeep._errors import Error, InvalidArgumentError
+from shardkeep._nesting import ROOT_NAME, Name, child
 
 # A position that is stored under the usual names has the job's size beside them.
 RANKS_KEY = "_saved_on_ranks"
@@ -36,6 +38,27 @@ def is_loader(value: object) -> bool:
 def is_position(value: object) -> bool:
     """Returns whether `value` is the state_dict() of one of torchdata's loaders."""
     return isinstance(value, dict) and any(a in value and b in value for a, b in POSITION_KEYS)
+
+
+def positions_among(names: Collection[str]) -> set[Name]:
+    """Returns the names below which `names` have the parts of a loader's position."""
+    return {
+        home
+        for first, second in POSITION_KEYS
+        for name in names
+        if name.endswith(first)
+        if child(home := name.rpartition(".")[0] or None, first) == name
+        if any(f"{other}.".startswith(f"{child(home, second)}.") for other in names)
+    }
+
+
+def other_ranks_error(path: str, name: Name, saved_on: int, here: int, remedy: str) -> Error:
+    """Returns the error for a value that belongs to the number of ranks that saved it."""
+    return InvalidArgumentError(
+        f"{path}: {name or ROOT_NAME!r} was saved per rank by {saved_on} "
+        f"rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "
+        f"Resume on {saved_on}. To start it anew, {remedy}."
+    )
 
 
 def job_size() -> int:

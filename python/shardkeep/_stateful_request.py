@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from shardkeep import _generators, _loaders
-from shardkeep._errors import InvalidArgumentError
 from shardkeep._filling import Finish, after, unshared
 from shardkeep._modules import is_optimizer
 from shardkeep._nesting import ROOT_NAME, Name, Scope, child
@@ -73,11 +72,8 @@ def check_ranks(request: "Request", name: Name) -> None:
         return
     saved_on, here = _ranks_then_and_now(request, name, selected)
     if saved_on != here:
-        raise InvalidArgumentError(
-            f"{request.stored.path}: {name or ROOT_NAME!r} was saved per rank by {saved_on} "
-            f"rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "
-            f"Resume on {saved_on}. To start it anew, give exclude={child(name, '*')!r}."
-        )
+        remedy = f"give exclude={child(name, '*')!r}"
+        raise _loaders.other_ranks_error(request.stored.path, name, saved_on, here, remedy)
 
 
 def is_partly_selected(request: "Request", name: Name) -> bool:

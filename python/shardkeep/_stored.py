@@ -113,15 +113,7 @@ class Stored:
     @functools.cached_property
     def positions(self) -> set[Name]:
         """The names under which the state of one of torchdata's loaders is stored in parts."""
-        names = self.any_rank
-        return {
-            home
-            for first, second in _loaders.POSITION_KEYS
-            for name in names.entries
-            if name.endswith(first)
-            if _nesting.child(home := name.rpartition(".")[0] or None, first) == name
-            if names.holds(_nesting.child(home, second))
-        }
+        return _loaders.positions_among(self.any_rank.entries)
 
     def name_before_rename(self, name: str) -> str:
         entry = self.any_rank.find(name)

@@ -30,7 +30,7 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.futures import Future
 
-from shardkeep import _arguments, _arrays, _core, _nesting, _session, _tensors
+from shardkeep import _arguments, _arrays, _core, _loaders, _nesting, _session, _tensors
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, ReplacedError, UnsupportedError
@@ -94,6 +94,17 @@ def _paths_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, tupl
         return
     for key, item in _nesting.entries(node):
         yield from _paths_in(item, (*path, str(key) if isinstance(node, dict) else key))
+
+
+def _check_positions(stored: Stored, requested: set[str]) -> None:
+    """Raises if a data loader's position is requested on another number of ranks than saved it."""
+    here = _loaders.job_size()
+    for home in stored.positions & _loaders.positions_among(requested):
+        marker = stored.hidden.get(_nesting.child(home, _loaders.RANKS_KEY))
+        saved_on = stored.read(marker) if marker else _loaders.ranks_of_dcp(stored.path) or here
+        if saved_on != here:
+            remedy = "leave it out of the state"
+            raise _loaders.other_ranks_error(stored.path, home, saved_on, here, remedy)
 
 
 class StorageWriter(storage.StorageWriter):
@@ -166,7 +177,10 @@ class StorageWriter(storage.StorageWriter):
         description = Description(loading=False)
         results = []
         assigned = {item.index for item in plan.items}
-        for item in self._with_replicas(plan, planner):
+        items = self._with_replicas(plan, planner)
+        for home in _loaders.positions_among({item.index.fqn for item in items}):
+            description.set_object(_nesting.child(home, _loaders.RANKS_KEY), _loaders.job_size())
+        for item in items:
             name, size_bytes = item.index.fqn, 0
             if item.tensor_data is not None:
                 tensor = planner.resolve_data(item)
@@ -242,6 +256,7 @@ class StorageReader(storage.StorageReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._stored is not None
+        _check_positions(self._stored, {item.storage_index.fqn for item in plan.items})
         digests = tuple(entry.digest or 0 for entry in self._stored.entries.values())
         return dataclasses.replace(plan, storage_data=hash(digests))
 

@@ -11,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep
 from jobs import on_ranks
+from shardkeep.dcp import StorageReader, StorageWriter
 from states import exact
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:torch.distributed is")
@@ -108,6 +109,7 @@ WRITERS = {
     "ours": shardkeep.save,
     "dict": lambda state, path: shardkeep.save({"data": state["data"].state_dict()}, path),
     "dcp": lambda state, path: dcp.save(state, checkpoint_id=path),
+    "adapter": lambda state, path: dcp.save(state, storage_writer=StorageWriter(path)),
 }
 
 
@@ -126,6 +128,9 @@ def refuse_each(saved_on):
         for value in [wrap(sharded()), wrap(sharded()).state_dict(), None]:
             with pytest.raises(shardkeep.InvalidArgumentError, match=f"by {saved_on} rank"):
                 shardkeep.load({"data": value}, path)
+        if form == "object" and writer in ("dcp", "adapter"):
+            with pytest.raises(dcp.CheckpointException, match=f"by {saved_on} rank"):
+                dcp.load({"data": sharded()}, storage_reader=StorageReader(path))
         fresh = sharded()
         home = "data.sources.0.at" if form == "nested" else "data"
         shardkeep.load({"data": wrap(fresh)}, path, exclude=f"{home}.*")
