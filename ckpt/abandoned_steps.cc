@@ -118,7 +118,7 @@ std::set<uint64_t> SaveIdsOfShards(FileSystem& fs, const std::string& step_path)
 
 bool HasMarker(FileSystem& fs, const std::string& run, const SavedStep& save) {
   const std::string path = JoinPath(run, StepName(save.step));
-  return fs.StatLink(JoinPath(path, MarkerName(save.save_id))) && IsRealDirectory(fs, path);
+  return fs.StatLink(JoinPath(path, MarkerName(save.save_id))).has_value();
 }
 
 SavedSteps WithoutMarkers(FileSystem& fs, const std::string& run, const SavedSteps& saves) {

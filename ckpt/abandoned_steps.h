@@ -47,8 +47,8 @@ SavedSteps ReadAbandonedLists(FileSystem& fs, const std::string& run,
 // Returns the ids in the names of a step's shards, which identify it if its manifest is lost.
 std::set<uint64_t> SaveIdsOfShards(FileSystem& fs, const std::string& step_path);
 
-// Returns whether a marker abandons `save`. A marker behind a symbolic link does not: it belongs to
-// the run that holds the directory itself.
+// Returns whether a marker abandons `save`. One behind a symbolic link counts too, since a step
+// may have been moved to another disk.
 bool HasMarker(FileSystem& fs, const std::string& run, const SavedStep& save);
 
 // Returns those of `saves` that are still in the run and have no durable marker, or of which that

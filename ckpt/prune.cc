@@ -119,12 +119,21 @@ class Pruner {
     return bytes;
   }
 
+  bool HoldsOtherFiles(const std::string& path) const {
+    std::vector<std::string> names;
+    UnlessOutOfReach([&] { names = fs().List(path); });
+    return !std::ranges::all_of(names, IsNativeFileName);
+  }
+
   void DoomAbandoned() {
     for (PrunedStep& verdict : verdicts_) {
       const auto found = inspected_.find(verdict.step);
       if (found == inspected_.end() || found->second.state != StepState::kAbandoned) continue;
       if (IsLinkTarget(verdict.path)) {
         verdict.reason = "abandoned, but a symbolic link points to it";
+      } else if (HoldsOtherFiles(verdict.path)) {
+        // Without its marker, an export in that directory would pass for the run's newest step.
+        verdict.reason = "abandoned, but it also holds files that Shardkeep did not write";
       } else if (verdict.step != options_.spared) {
         verdict = {verdict.step, verdict.path, true, "abandoned", BytesOf(found->second)};
       }

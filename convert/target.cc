@@ -14,6 +14,7 @@
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/removal.h"
 #include "ckpt/native/step_guards.h"
+#include "ckpt/run_directory.h"
 #include "convert/hdf5/hdf5.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
@@ -71,6 +72,37 @@ void CheckNothingIsLost(const Target& target, const Source& incoming, FileSystem
   Refuse(target.path, fmt::format("converting this in place would destroy what cannot be read: {}. "
                                   "Choose another path, or give it up with --exclude.",
                                   QuotedList(names)));
+}
+
+// Returns what the run around `path` says about it, if `path` is named as one of its steps.
+std::optional<StepInfo> InspectAsStep(FileSystem& fs, const std::string& path) {
+  const std::string plain = PlainPath(path);
+  const std::optional<int64_t> step = ParseStepName(BaseName(plain));
+  return step ? InspectStep(fs, ParentPath(plain), *step) : std::nullopt;
+}
+
+// A new checkpoint has a new save id, to which no record of going back applies.
+void CheckNoStepIsRevived(const std::string& path, const Source& incoming, const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::optional<StepInfo> source = InspectAsStep(fs, incoming.path());
+  if (source && source->state == StepState::kAbandoned) {
+    if (ParseStepName(BaseName(PlainPath(path)))) {
+      Refuse(path, fmt::format("the source {} is an abandoned step, and as a step of a run its "
+                               "conversion would be resumed. Choose a name that is not a step's.",
+                               source->path));
+    }
+    context.Note(fmt::format("{}: this step is abandoned: {}", source->path, source->problem));
+  }
+  const std::optional<StepInfo> target = InspectAsStep(fs, path);
+  if (target && target->state == StepState::kAbandoned) {
+    Refuse(path,
+           "this step is abandoned, and what replaced it would be resumed. Choose another path.");
+  }
+  if (target && !WithoutMarkers(fs, ParentPath(target->path), target->abandons).empty()) {
+    Refuse(path,
+           "only this step's manifest says that later steps are abandoned. Choose another "
+           "path, or move those steps out of the run first.");
+  }
 }
 
 void ExamineDirectory(Target& target, Format format, const Source& incoming,
@@ -140,6 +172,7 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   if (path.empty()) Fail(ErrorKind::kInvalidArgument, "the path to write to is empty.");
   RefuseUrl(fs, path);
   RefuseLinkToStep(fs, path);
+  CheckNoStepIsRevived(path, incoming, context);
   Target target{path, overwrite};
   if (format != Format::kShardkeep) {
     target.action = IsSingleFile(format) ? Action::kPublishFile : Action::kPublishDirectory;

@@ -50,13 +50,18 @@ bool IsTelling(std::string_view name) {
   const std::string lower = AsciiLower(name);
   const auto has = [&](std::string_view word) { return lower.find(word) != lower.npos; };
   return IsNumbered(name) || std::ranges::all_of(name, IsDigit) ||
-         std::ranges::any_of(Words{"checkpoint", "ckpt", "model", "weights"}, has);
+         std::ranges::any_of(Words{"checkpoint", "ckpt", "model", "weights", "state"}, has);
 }
 
 bool IsCheckpointFileName(std::string_view name, bool is_telling) {
   const size_t dot = name.rfind('.');
   if (dot == name.npos && IsNumbered(name)) return true;
   const std::string_view extension = name.substr(dot + 1);
+  // Some trainers put the step last, as in model.pt.10.
+  if (dot != name.npos && ParseDecimal(extension) &&
+      IsCheckpointFileName(name.substr(0, dot), is_telling)) {
+    return true;
+  }
   const bool is_tensorflow = extension.starts_with("data-") && extension.find("-of-") != name.npos;
   const bool is_hf = name.starts_with("pytorch_model") || name.starts_with("adapter_model");
   const Words indexes = {".metadata", "_METADATA", "_CHECKPOINT_METADATA",

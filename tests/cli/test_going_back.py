@@ -63,6 +63,29 @@ def test_prune_removes_abandoned_steps_only_when_asked():
     assert states() == {3: "complete", 4: "abandoned"}
 
 
+def test_abandoned_step_stays_abandoned_when_it_is_converted_archived_or_holds_an_export():
+    go_back()
+    for target in [step(6), step(6, "new")]:
+        refused("reshard", step(6), target, "--layout", "dp=2", "--overwrite", saying=["abandoned"])
+    refused("convert", step(2), step(4), "--overwrite", saying=["abandoned"])
+    assert "abandoned" in shardkeep("convert", step(4), step(4) / "model.safetensors").stderr
+    shardkeep("reshard", step(3), step(3), "--layout", "dp=2", "--overwrite")
+    step(6).rename("archive")
+    step(6).symlink_to("../archive")
+    shardkeep("prune", "run", "--abandoned")
+    assert states() == {2: "complete", 3: "complete", 4: "abandoned", 6: "abandoned"}
+    assert report("verify", "run")["path"] == str(step(3))
+
+
+def test_log_stays_as_it_was_if_the_first_save_after_going_back_fails():
+    train(KEEP_ALL)
+    before = files_under("run")
+    Path("run/best").symlink_to(step(4).name)
+    shardkeep(*train_arguments(KEEP_ALL, "checkpoint.resume_step=2", "optimizer.lr=1e-2"), status=2)
+    Path("run/best").unlink()
+    assert files_under("run") == before
+
+
 def test_log_follows_the_new_steps_and_an_abandoned_step_goes_on_in_a_new_run():
     first = go_back()
     assert [line["lr"] for line in metrics()] == pytest.approx([1e-3, 1e-3, 1e-2])

@@ -100,6 +100,7 @@ void MetricsLog::OpenAndLock() {
 }
 
 void MetricsLog::ContinueAfter(int64_t step, bool goes_back) {
+  is_going_back_ = goes_back;
   OnRoot([&] {
     if (step == 0 && !IsOursOrEmpty(ReadStart(*context_.fs().OpenForRead(path_)))) {
       Fail(ErrorKind::kAlreadyExists,
@@ -125,13 +126,19 @@ void MetricsLog::ContinueAfter(int64_t step, bool goes_back) {
   });
 }
 
-void MetricsLog::MoveAbandonedLines(int64_t kept_bytes) const {
+void MetricsLog::FinishGoingBack() {
+  OnRoot([&] { MoveAbandonedLines(); });
+  is_going_back_ = false;
+  OnStepEnd({.is_saved = true});
+}
+
+void MetricsLog::MoveAbandonedLines() const {
   std::ifstream lines(path_);
-  lines.seekg(kept_bytes);
+  lines.seekg(bytes_before_abandoned_);
   std::ofstream abandoned(JoinPath(ParentPath(path_), "metrics.abandoned.jsonl"), std::ios::app);
   for (std::string line; std::getline(lines, line) && !lines.eof();) abandoned << line << '\n';
   if (lines.bad() || !abandoned.flush()) FailTo("copy the abandoned steps from");
-  if (ftruncate(file_, kept_bytes) != 0) FailTo("shorten");
+  if (ftruncate(file_, bytes_before_abandoned_) != 0) FailTo("shorten");
 }
 
 void MetricsLog::OnMetrics(const StepMetrics& metrics) {
@@ -146,12 +153,8 @@ void MetricsLog::OnMetrics(const StepMetrics& metrics) {
 }
 
 void MetricsLog::OnStepEnd(const StepEnd& end) {
+  if (is_going_back_) return;
   OnRoot([&] {
-    if (bytes_before_abandoned_) {
-      if (!end.is_saved) return;
-      MoveAbandonedLines(*bytes_before_abandoned_);
-      bytes_before_abandoned_.reset();
-    }
     while (!unwritten_.empty()) {
       const ssize_t written = write(file_, unwritten_.data(), unwritten_.size());
       if (written < 0 && errno != EINTR) FailTo("write");

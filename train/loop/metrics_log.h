@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <string>
 
 #include "ckpt/context.h"
@@ -22,9 +21,14 @@ class MetricsLog final : public Callback {
   ~MetricsLog() override;
 
   // Drops the lines of later steps, which will be taken again, and one that a kill has cut off.
-  // A job that `goes_back` leaves the log alone until its first save, which abandons those steps,
-  // and then moves their lines to metrics.abandoned.jsonl.
+  // A job that `goes_back` leaves the log alone until it calls FinishGoingBack.
   void ContinueAfter(int64_t step, bool goes_back);
+
+  bool is_going_back() const { return is_going_back_; }
+
+  // Collective. Call it once the save that abandons the later steps has committed. It moves their
+  // lines to metrics.abandoned.jsonl, and writes the lines that were held back.
+  void FinishGoingBack();
 
   void OnMetrics(const StepMetrics& metrics) override;
   void OnStepEnd(const StepEnd& end) override;
@@ -32,7 +36,7 @@ class MetricsLog final : public Callback {
  private:
   void OnRoot(const std::function<void()>& action) const;
   void OpenAndLock();
-  void MoveAbandonedLines(int64_t kept_bytes) const;
+  void MoveAbandonedLines() const;
   [[noreturn]] void FailTo(const char* verb) const;
 
   std::string path_;
@@ -40,7 +44,8 @@ class MetricsLog final : public Callback {
   int file_ = -1;
   bool made_directory_ = false;
   std::string unwritten_;
-  std::optional<int64_t> bytes_before_abandoned_;  // Set until a job that went back has saved.
+  bool is_going_back_ = false;
+  int64_t bytes_before_abandoned_ = 0;
 };
 
 }  // namespace shardkeep::train

@@ -102,6 +102,10 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
     if (is_save_due) DecideOnSave(end);
     is_save_due &= !end.is_saved;
     strategy.Notify(&Callback::OnStepEnd, end);
+    if (end.is_saved && log_.is_going_back()) {
+      run_.Wait();
+      log_.FinishGoingBack();
+    }
   }
   if (watch_.has_diverged()) FailDiverged();
   if (bad_data_) {
@@ -136,6 +140,9 @@ bool Trainer::CanTrainOn(const MicroBatch& batch) {
 void Trainer::FailDiverged() {
   const std::optional<int64_t> good = watch_.good_step();
   std::string message = watch_.Explain(good ? StepPath(*good) : "");
+  if (good && config_.checkpoint.resume_step > 0) {
+    message += fmt::format(" To go on from step {0}, set checkpoint.resume_step={0}.", *good);
+  }
   try {
     run_.Wait();
     if (good && !run_.AbandonAfter(*good).empty()) message += " What was saved later is abandoned.";
