@@ -219,7 +219,6 @@ bool ChosenCopies::IsTransposed(size_t tensor) const {
 TensorRead ChosenCopies::ReadOfOwnCopy(const TensorRead& read,
                                        const std::vector<DifferingBox>& boxes) const {
   const std::string& name = tensors()[read.tensor].name;
-  const TensorRead of_first{tensor_places_[read.tensor], read.piece};
   size_t earlier_copies = 0;
   for (const auto& [box, holders] : boxes) {
     if (!Overlap(box, read.piece.box)) {
@@ -234,7 +233,7 @@ TensorRead ChosenCopies::ReadOfOwnCopy(const TensorRead& read,
     for (size_t d = 0; d < box.offset.size(); ++d) own.piece.box.offset[d] -= box.offset[d];
     return own;
   }
-  return of_first;
+  return {tensor_places_[read.tensor], read.piece};
 }
 
 void ChosenCopies::DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const {
@@ -281,7 +280,7 @@ SourcePtr WithEveryCopy(const SourcePtr& source) {
 
 const Source& WithEveryCopy(const Source& source) {
   const auto* chosen = dynamic_cast<const ChosenCopies*>(&source);
-  return chosen != nullptr ? *chosen->stored() : source;
+  return *(chosen != nullptr ? chosen->stored().get() : &source);
 }
 
 const CopyTable& CopyTableOf(const Source& source) {

@@ -84,7 +84,8 @@ class Writer {
   // `call` gives the engine the path or the step.
   template <typename Call>
   void Save(nb::handle tree, bool overwrite, Call call) {
-    const SaveOptions options{.overwrite = overwrite, .metadata = NestingMetadata(tree)};
+    SaveOptions options{.overwrite = overwrite};
+    options.metadata = NestingMetadata(tree);
     Released([&] { call(options); });
   }
 
@@ -94,7 +95,8 @@ class Writer {
   void SaveAsync(nb::handle tree, bool overwrite,
                  const std::optional<std::vector<std::string>>& copy_at_once,
                  nb::handle find_changed, Call call) {
-    AsyncSaveOptions options{.overwrite = overwrite, .metadata = NestingMetadata(tree)};
+    AsyncSaveOptions options{.overwrite = overwrite};
+    options.metadata = NestingMetadata(tree);
     if (copy_at_once) {
       options.background_copy = true;
       options.copy_at_once = [names = std::set(copy_at_once->begin(), copy_at_once->end())](
