@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -18,11 +19,17 @@ uint64_t SampleOf(DType dtype, const Piece& piece) {
   const int64_t places = std::min(kMostPlaces, 2 + map.size_bytes() / (64 * kKiB));
   const int64_t size = std::min(kBytesPerPlace, map.size_bytes());
   std::array<std::byte, kMostPlaces * kBytesPerPlace> bytes = {};
+  const auto* data = static_cast<const std::byte*>(piece.data);
+  const int64_t last = map.size_bytes() - size;
+  const int64_t distance = last / (places - 1);
   for (int64_t place = 0; place < places; ++place) {
-    const int64_t at = place + 1 == places ? map.size_bytes() - size
-                                           : (map.size_bytes() - size) / (places - 1) * place;
-    map.Copy({at, at + size}, static_cast<const std::byte*>(piece.data) + map.FromOffset(at),
-             &bytes.at(place * kBytesPerPlace));
+    const int64_t at = place + 1 == places ? last : distance * place;
+    std::byte* to = &bytes.at(place * kBytesPerPlace);
+    if (map.is_contiguous() && size == kBytesPerPlace) {
+      std::memcpy(to, data + at, kBytesPerPlace);  // Without a call, the cache misses overlap.
+    } else {
+      map.Copy({at, at + size}, data + map.FromOffset(at), to);
+    }
   }
   return Crc64(bytes);
 }

@@ -27,7 +27,13 @@ def has_torch() -> bool:
 
 def is_array(value: object) -> bool:
     """Whether it is stored as a tensor."""
-    return isinstance(value, Sharded) or hasattr(type(value), "__dlpack__")
+    return isinstance(value, Sharded) or _has(type(value), "__dlpack__")
+
+
+@functools.lru_cache(256)
+def _has(kind: Any, attribute: str) -> bool:
+    """Looking for an attribute that a class lacks takes longer than looking the answer up."""
+    return hasattr(kind, attribute)
 
 
 def is_torch(value: object) -> bool:
@@ -37,7 +43,7 @@ def is_torch(value: object) -> bool:
 
 def is_composite(value: object) -> bool:
     """Returns whether `value` is of a tensor subclass that is stored as the tensors inside it."""
-    return hasattr(type(value), "__tensor_flatten__") and torch_side().is_composite(value)
+    return _has(type(value), "__tensor_flatten__") and torch_side().is_composite(value)
 
 
 @functools.cache
@@ -62,11 +68,11 @@ def locate(name: str, value: Any) -> Local:
 
 
 def _locate(value: Any) -> Local:
+    if isinstance(value, Sharded):
+        return _locate_sharded(value)
     if is_torch(value):
         local: Local = torch_side().locate(value)
         return local
-    if isinstance(value, Sharded):
-        return _locate_sharded(value)
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask"):
             raise UnsupportedError("a masked array would lose its mask. Give its data and mask.")

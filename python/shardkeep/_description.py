@@ -7,17 +7,18 @@ from shardkeep._errors import Error, about
 from shardkeep._layout import Local
 
 
-class ChangeWatch(dict[str, list[tuple[Any, int]]]):
+class ChangeWatch(dict[str, tuple[Any, Any, int]]):
     """By name, torch's tensors with their counts of changes in place."""
 
-    def add(self, name: str, tensor: Any) -> None:
-        if _arrays.is_torch(tensor) and not tensor.is_inference():
-            self.setdefault(name, []).append((tensor, tensor._version))
+    def add(self, name: str, local: Any, given: Any) -> None:
+        """`given` is the value in the state. A DTensor counts changes apart from its shard."""
+        if not local.is_inference():
+            self[name] = local, given, local._version + getattr(given, "_version", 0)
 
     def __call__(self) -> str | None:
         """Returns the name of a tensor that has been changed since it was added."""
-        for name, tensors in self.items():
-            if any(tensor._version != version for tensor, version in tensors):
+        for name, (local, given, count) in self.items():
+            if local._version + getattr(given, "_version", 0) != count:
                 return name
         return None
 

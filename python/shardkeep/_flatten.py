@@ -1,6 +1,5 @@
 """From a nested state to the description of a save."""
 
-import itertools
 from collections.abc import Hashable, Mapping, Set
 from typing import Any
 
@@ -19,6 +18,7 @@ from shardkeep import (
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._holders import Outline
+from shardkeep._layout import Local
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name
@@ -106,10 +106,10 @@ class Flattener:
             name = self._claim(name)
             if name in self._places and not per_rank and self._defer(name, value):
                 return False
-            is_numpy = self._add_tensor(name, value, per_rank)
+            local = self._add_tensor(name, value, per_rank)
             if self._outlines and not per_rank:
-                self.outline.add_tensor(name, value)
-            return is_numpy
+                self.outline.add_tensor(name, local.shape)
+            return isinstance(local.array, np.ndarray)
         if isinstance(value, PerRank):
             return self._add(name, value.value, True)
         if is_module(value):
@@ -164,6 +164,10 @@ class Flattener:
             raise InvalidArgumentError(
                 f"{str(name)[:60]!r}: it holds itself, or is nested more than {_DEEPEST} deep."
             )
+        if name in self._buffers:  # A tensor subclass is stored as the tensors inside it.
+            self._buffers.update(
+                _nesting.child(name, key) for key, _ in _nesting.entries(container)
+            )
         parts = {
             key: self._add(_nesting.child(name, key), item, per_rank)
             for key, item in _nesting.entries(container)
@@ -185,7 +189,7 @@ class Flattener:
         self._places.update((_nesting.child(name, key), place) for key, place in others.items())
         return self._add(name, state.entries, per_rank)
 
-    def _add_tensor(self, name: str, value: Any, per_rank: bool) -> bool:
+    def _add_tensor(self, name: str, value: Any, per_rank: bool) -> Local:
         local = _arrays.locate(name, value)
         first = name
         if not per_rank:
@@ -202,18 +206,13 @@ class Flattener:
             )
             if self._lists_buffers and is_live:
                 self._plan_background_copy(name, value, local.array)
-        return isinstance(local.array, np.ndarray)
+        return local
 
     def _plan_background_copy(self, name: str, value: Any, local: Any) -> None:
-        # A buffer of a tensor subclass is stored as the tensors inside it, below its own name.
-        owners = itertools.accumulate(name.split("."), "{}.{}".format)
-        if local.nbytes <= _LIKELY_BUFFER_BYTES or not self._buffers.isdisjoint(owners):
+        if local.nbytes <= _LIKELY_BUFFER_BYTES or name in self._buffers:
             self.description.changing.append(name)
-            return
-        # A DTensor and its local shard each count their own changes.
-        self.description.watch.add(name, local)
-        if value is not local:
-            self.description.watch.add(name, value)
+        elif not isinstance(local, np.ndarray):
+            self.description.watch.add(name, local, value)
 
     def _takes_first(self, name: str) -> bool:
         return name in self._from_first_rank or (

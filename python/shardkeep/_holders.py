@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardkeep import _nesting
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._markers import Sharded
+from shardkeep._layout import Dims
 from shardkeep._nesting import ROOT_NAME, Name
 
 if TYPE_CHECKING:
@@ -40,13 +40,13 @@ class Outline:
         is_empty = _nesting.is_container(value) and not value
         self._forms[name] = [] if is_empty else None if value is None else _PLAIN
 
-    def add_tensor(self, name: str, value: Any) -> None:
-        shape = value.global_shape if isinstance(value, Sharded) else getattr(value, "shape", ())
-        self._forms[name] = {"shape": tuple(map(int, shape))}
+    def add_tensor(self, name: str, shape: Dims) -> None:
+        self._forms[name] = {"shape": shape}
 
     def offer(self) -> dict[str, list[str]]:
         """Returns what the ranks have to unite before `compare`."""
-        digest = hashlib.blake2b(json.dumps(self._forms).encode(), digest_size=16).hexdigest()
+        text = json.dumps(self._forms, check_circular=False)
+        digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
         return {_OFFER: [digest]}
 
     def compare(

@@ -221,8 +221,8 @@ def _cuts(placements: tuple[Any, ...], mesh_shape: Dims, coordinate: Dims | None
 
 def identity(tensor: torch.Tensor) -> Hashable:
     # An empty shard has no address, but still has its storage.
-    memory = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()
-    return memory, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    start = tensor.data_ptr() or (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    return start, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
