@@ -64,9 +64,24 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
       }
     }
   }
+  if (options.strict) RequireNothingLeftOut();
   if (options.strict) Raise(2 * stored_count_ + kStrict);
   if (!missing_.empty()) Raise(2 * stored_count_ + kMissing);
   if (!options.include.empty()) Raise(2 * stored_count_ + kInclude);
+}
+
+// A request that takes whatever is stored, as an optimizer's does, would not miss these.
+void LoadRequest::RequireNothingLeftOut() const {
+  std::vector<std::string> names;
+  for (const std::string& stored : source_.contents().left_out) {
+    const std::string name = WithChangedPrefix(stored, options_.rename);
+    if (components_.contains(FirstComponent(name)) && options_.Selects(name)) names.push_back(name);
+  }
+  if (names.empty()) return;
+  Fail(ErrorKind::kUnsupported,
+       "{}: Shardkeep cannot read {}, which would stay unloaded. Load the file with the tool that "
+       "wrote it. Exclude these names only if you can do without them.",
+       source_.path(), QuotedList(names));
 }
 
 void LoadRequest::ListEntries() {

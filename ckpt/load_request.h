@@ -62,6 +62,7 @@ class LoadRequest {
   using Entries = std::vector<Entry>;  // Sorted by name.
 
   void ListEntries();
+  void RequireNothingLeftOut() const;
   const std::string& StoredNameOf(size_t number) const;
   std::optional<size_t> Claim(const Entries& entries, const std::string& name, bool per_rank);
   void MatchTensor(const std::string& name, const StateDict::Tensor& tensor);

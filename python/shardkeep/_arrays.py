@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import operator
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
@@ -25,15 +25,13 @@ def has_torch() -> bool:
     return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
 
 
+# Looking for an attribute that a class lacks takes longer than looking the answer up.
+_has: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
+
+
 def is_array(value: object) -> bool:
     """Whether it is stored as a tensor."""
     return isinstance(value, Sharded) or _has(type(value), "__dlpack__")
-
-
-@functools.lru_cache(256)
-def _has(kind: Any, attribute: str) -> bool:
-    """Looking for an attribute that a class lacks takes longer than looking the answer up."""
-    return hasattr(kind, attribute)
 
 
 def is_torch(value: object) -> bool:

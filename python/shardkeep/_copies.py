@@ -25,8 +25,8 @@ class Place(NamedTuple):
 
 def offer(value: Any, place: Place | None) -> str:
     """Returns what this rank tells the others about its copy."""
-    checksum = _checksum(value if _arrays.is_array(value) else _generators.content_of(value))
-    return checksum if place is None else f"{checksum} {place.group} {place.rank}"
+    digest = checksum(value if _arrays.is_array(value) else _generators.content_of(value))
+    return digest if place is None else f"{digest} {place.group} {place.rank}"
 
 
 def deciding(offers: list[str]) -> list[str]:
@@ -50,7 +50,7 @@ def _hash(*parts: Any) -> str:
     return digest.hexdigest()[:32]
 
 
-def _checksum(value: Any) -> str:
+def checksum(value: Any) -> str:
     if _arrays.is_torch(value):
         value = _arrays.torch_side().to_numpy(value.detach().cpu())
     if isinstance(value, np.ndarray):
@@ -60,5 +60,5 @@ def _checksum(value: Any) -> str:
         # The ranks' generators may be on different devices and still be equal.
         value = [item for key, item in value.items() if key != "call"]
     if isinstance(value, list | tuple):
-        value = [item if isinstance(item, int) else _checksum(item) for item in value]
+        value = [item if isinstance(item, int) else checksum(item) for item in value]
     return _hash(repr(value).encode())

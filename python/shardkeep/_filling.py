@@ -6,12 +6,12 @@ import dataclasses
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from shardkeep import _arrays, _dataclasses, _generators, _nesting
+from shardkeep import _arrays, _copies, _dataclasses, _generators, _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import Local
 from shardkeep._markers import Opaque
@@ -19,6 +19,7 @@ from shardkeep._markers import Opaque
 # Called after the engine's load. It gives the value that takes the place of the one asked with.
 Finish: TypeAlias = Callable[[], Any]
 
+MUTABLE = (dict, list, set, deque)
 _INTEGER = re.compile(r"-?[0-9]+")
 
 
@@ -54,7 +55,9 @@ def with_keys_like(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def is_hollow(value: Any) -> bool:
-    """Whether it is a dict that holds nothing but other such dicts. DCP does not store these."""
+    """Whether it is made of empty dicts only, in dicts or lists. DCP does not store these."""
+    if isinstance(value, list):
+        return bool(value) and all(map(is_hollow, value))
     return isinstance(value, dict) and all(map(is_hollow, value.values()))
 
 
@@ -72,46 +75,133 @@ def with_hollow_dicts(old: Any, new: Any) -> Any:
     return items
 
 
-def replaced(old: Any, new: Any) -> Any:
-    """`new`, in the dicts and lists of `old` where those match, as a scheduler's Counter needs."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        new = with_keys_like(old, new)
-        parts = {key: replaced(unshared(old.get(key)), item) for key, item in new.items()}
-        old.clear()
-        return updated(old, parts)
-    if isinstance(old, list) and isinstance(new, list):
-        old[:] = map(replaced, itertools.chain(map(unshared, old), itertools.repeat(None)), new)
+class Filler:
+    """Puts the stored values of one load into the caller's containers, at any depth.
+
+    A container or an array that stands in two places may be stored with two values. So only its
+    first place fills it.
+    """
+
+    def __init__(self) -> None:
+        self._containers: dict[int, Any] = {}
+        self._filled: set[int] = set()
+        self._arrays: dict[Hashable, tuple[str, str]] = {}
+
+    def claim(self, container: Any) -> bool:
+        """Returns False if an earlier place has claimed `container`."""
+        is_first = id(container) not in self._containers
+        self._containers[id(container)] = container
+        return is_first
+
+    def replaced(self, old: Any, new: Any) -> Any:
+        """Returns `new`, in the containers of `old` where those match, as a Counter needs."""
+        if old is new:
+            return old
+        if isinstance(old, MUTABLE):
+            self._filled.add(id(old))
+            self.claim(old)
+            return self._refilled(old, new)
+        if hasattr(old, "_make") and (items := _stored_items(old, new)) is not None:
+            return old._make(map(self._inner, old, items))
+        if type(old) is tuple and type(new) is tuple and len(old) == len(new):
+            return tuple(map(self._inner, old, new))
+        if isinstance(old, np.number | np.bool_) and type(new) is type(old.item()):
+            return _as_scalar(type(old), new)
+        if _generators.tag_of(old):
+            _generators.restore(old, new)
+            return old
+        if _dataclasses.is_instance(old) and (stored := _stored_attributes(old, new)) is not None:
+            own = _dataclasses.attributes(old)
+            if lacking := [f.name for f in dataclasses.fields(old) if f.name not in stored]:
+                raise InvalidArgumentError(
+                    f"the stored {type(old).__name__} has no field {lacking[0]!r}. Put None in its "
+                    "place to get the fields that are stored."
+                )
+            parts = {key: self._inner(own.get(key), item) for key, item in stored.items()}
+            return _dataclasses.with_attributes(old, parts)
+        return old if _is_reference_to(new, old) else new
+
+    def _refilled(self, old: Any, new: Any) -> Any:
+        if isinstance(old, dict) and isinstance(new, dict):
+            new = with_keys_like(old, new)
+            parts = {key: self._inner(old.get(key), item) for key, item in new.items()}
+            old.clear()
+            return updated(old, parts)
+        if isinstance(old, list) and isinstance(new, list):
+            old[:] = list(map(self._inner, itertools.chain(old, itertools.repeat(None)), new))
+        elif isinstance(old, set) and isinstance(new, set):
+            old.clear()
+            old.update(new)
+        elif isinstance(old, deque) and isinstance(new, deque) and old.maxlen == new.maxlen:
+            old.clear()
+            old.extend(new)
+        else:
+            return new
         return old
-    if hasattr(old, "_make") and (items := _stored_items(old, new)) is not None:
-        return old._make(replaced(unshared(a), b) for a, b in zip(old, items, strict=True))
-    if isinstance(old, set) and isinstance(new, set):
-        old.clear()
-        old.update(new)
-        return old
-    if isinstance(old, deque) and isinstance(new, deque) and old.maxlen == new.maxlen:
-        old.clear()
-        old.extend(new)
-        return old
-    if isinstance(old, np.number | np.bool_) and type(new) is type(old.item()):
-        return _as_scalar(type(old), new)
-    if _generators.tag_of(old):
-        _generators.restore(old, new)
-        return old
-    if _dataclasses.is_instance(old) and (stored := _stored_attributes(old, new)) is not None:
-        own = _dataclasses.attributes(old)
-        if lacking := [each.name for each in dataclasses.fields(old) if each.name not in stored]:
-            raise InvalidArgumentError(
-                f"the stored {type(old).__name__} has no field {lacking[0]!r}. Put None in its "
-                "place to get the fields that are stored."
-            )
-        parts = {key: replaced(unshared(own.get(key)), item) for key, item in stored.items()}
-        return _dataclasses.with_attributes(old, parts)
-    if type(old) is tuple and type(new) is tuple and len(old) == len(new):
-        # Others may hold these generators, so they are set in place.
-        return tuple(
-            replaced(a, b) if _generators.tag_of(a) else b for a, b in zip(old, new, strict=True)
+
+    def _inner(self, old: Any, new: Any) -> Any:
+        is_record = _dataclasses.is_instance(old)
+        if not (is_record or isinstance(old, MUTABLE)):
+            return self.replaced(old, new)
+        if self.claim(old):
+            return self.replaced(old, new)
+        loaded = self.replaced(copy.copy(old), new)
+        return old if id(old) in self._filled and is_same(old, loaded) else loaded
+
+    def adopted(self, where: str, value: Any, stored: Any) -> Finish:
+        """Checks that `stored` fits `value`, into whose tensors the result then copies it."""
+        if not _nesting.is_live(value):
+            return lambda: self._inner(value, stored)
+        if _dataclasses.is_instance(value) and (fields := _stored_attributes(value, stored)):
+            inner = self.adopted(where, _dataclasses.attributes(value), fields)
+            return lambda: _dataclasses.with_attributes(value, inner())
+        if hasattr(value, "_make"):
+            stored = _stored_items(value, stored) or stored
+        if _nesting.is_container(value) and _nesting.is_container(stored):
+            own, theirs = dict(_nesting.entries(value)), dict(_nesting.entries(stored))
+            if own.keys() == theirs.keys():
+                parts = {
+                    key: self.adopted(f"{where}[{key!r}]", own[key], theirs[key]) for key in own
+                }
+                order = list(map(str, theirs))
+
+                def finish() -> Any:
+                    filled = updated(value, {key: part() for key, part in parts.items()})
+                    return reordered(filled, order) if isinstance(filled, dict) else filled
+
+                return finish
+        elif _arrays.is_array(value) and (
+            _arrays.is_array(stored) or isinstance(stored, int | float)
+        ):
+            local = _arrays.locate(where, value)
+            array = stored if _arrays.is_array(stored) else np.array(stored)
+            same_dtype = _arrays.dtype_name(array) == _arrays.dtype_name(local.array)
+            if local.shape == tuple(array.shape) and (
+                same_dtype or (array is not stored and _can_hold(local.array, stored))
+            ):
+                self._claim_array(where, _arrays.identity(value, local), array)
+                return after(value, lambda: _copy_parts(array, local))
+        raise InvalidArgumentError(
+            f"{where} is stored with other keys, another shape or another dtype than it is "
+            "requested with. Put None in its place to get it as it is."
         )
-    return new
+
+    def _claim_array(self, where: str, identity: Hashable, stored: Any) -> None:
+        checksum = _copies.checksum(stored)
+        first, known = self._arrays.setdefault(identity, (where, checksum))
+        if known != checksum:
+            raise InvalidArgumentError(
+                f"{where} shares its memory with {first}, but they are stored with different "
+                "values. Give each an array of its own."
+            )
+
+
+def _is_reference_to(stored: Any, value: Any) -> bool:
+    """Returns whether `stored` is the name under which a pickle refers to a function or class."""
+    if not isinstance(stored, Opaque) or not callable(value):
+        return False
+    name = f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+    return stored == Opaque("global", name)
 
 
 def _as_scalar(kind: Any, number: Any) -> Any:
@@ -175,40 +265,6 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Mapping):
         return is_same(list(a.items()), list(b.items()))
     return len(a) == len(b) and all(map(is_same, a, b))
-
-
-def adopted(where: str, value: Any, stored: Any) -> Finish:
-    """Checks that `stored` fits `value`, into whose tensors the result then copies it."""
-    if not _nesting.is_live(value):
-        return lambda: replaced(value, stored)
-    if _dataclasses.is_instance(value) and (fields := _stored_attributes(value, stored)):
-        inner = adopted(where, _dataclasses.attributes(value), fields)
-        return lambda: _dataclasses.with_attributes(value, inner())
-    if hasattr(value, "_make"):
-        stored = _stored_items(value, stored) or stored
-    if _nesting.is_container(value) and _nesting.is_container(stored):
-        own, theirs = dict(_nesting.entries(value)), dict(_nesting.entries(stored))
-        if own.keys() == theirs.keys():
-            parts = {key: adopted(f"{where}[{key!r}]", own[key], theirs[key]) for key in own}
-            order = list(map(str, theirs))
-
-            def finish() -> Any:
-                filled = updated(value, {key: part() for key, part in parts.items()})
-                return reordered(filled, order) if isinstance(filled, dict) else filled
-
-            return finish
-    elif _arrays.is_array(value) and (_arrays.is_array(stored) or isinstance(stored, int | float)):
-        local = _arrays.locate(where, value)
-        array = stored if _arrays.is_array(stored) else np.array(stored)
-        same_dtype = _arrays.dtype_name(array) == _arrays.dtype_name(local.array)
-        if local.shape == tuple(array.shape) and (
-            same_dtype or (array is not stored and _can_hold(local.array, stored))
-        ):
-            return after(value, lambda: _copy_parts(array, local))
-    raise InvalidArgumentError(
-        f"{where} is stored with other keys, another shape or another dtype than it is requested "
-        "with. Put None in its place to get it as it is."
-    )
 
 
 def _can_hold(array: Any, number: float) -> bool:

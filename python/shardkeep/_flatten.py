@@ -116,6 +116,8 @@ class Flattener:
             return self._add_module(name, value, per_rank)
         if is_optimizer(value) and not per_rank:
             state = _optimizers.named_state(name, value, self._parameters, self._members)
+            if self._size > 1:
+                self.outline.add_stateless(_optimizers.stateless_names(name, value, state))
             return self._add_without_outline(name, state, False)
         if is_optimizer(value):
             return self._add(name, state_with_names(value, self._parameters), True)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # It is {"ranks": n, "containers": {name: [[ranks, keys], ...]}}. The root has the name "", and the
 # keys are None for ranks that had None in the container's place.
 RECORD = "__keys_by_rank__"
+# The "keys" of this container are the names of the optimizer states that a rank did not have.
+STATELESS = "__stateless__"
 _PLAIN = "a plain value"
 _OFFER = "\1outline"  # This key of the lists that the ranks unite is no stored name.
 
@@ -35,6 +37,9 @@ class Outline:
 
     def add_container(self, name: Name, keys: Iterable[Any]) -> None:
         self._forms[name or ""] = list(keys)
+
+    def add_stateless(self, names: Iterable[str]) -> None:
+        self._forms.setdefault(STATELESS, []).extend(names)
 
     def add_object(self, name: str, value: object) -> None:
         is_empty = _nesting.is_container(value) and not value

@@ -1,6 +1,6 @@
 """Asking for an optimizer's stored state, in tensors that are made for it. No step is run."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from shardkeep import _arrays, _nesting, _optimizers, _sharded_optimizers, _stored_optimizers
@@ -10,6 +10,8 @@ from shardkeep._nesting import ROOT_NAME, Name, Scope, child
 from shardkeep._optimizers import LISTS, PLAIN_FIELDS_KEY, parameters_of
 from shardkeep._parameter_matching import match
 from shardkeep._parameter_names import given_names, names_before_rename
+from shardkeep._refitting import refitted
+from shardkeep._stored import Entry
 from shardkeep._stored_optimizers import StoredParameter, group_names, read_object
 from shardkeep._subclass_request import ask_new_composite, is_stored_composite
 
@@ -32,7 +34,7 @@ class OptimizerRequest:
         self._is_torchs_own = _optimizers.is_torchs_own(optimizer)
         self._state_name = child(name, "state")
         self._groups_name = child(name, "param_groups")
-        self._tied_settings: dict[str, Any] = {}
+        self._tied_settings: dict[Hashable, Any] = {}
         self._plain_fields: set[str] = set()
         self._where = f"{request.stored.path}: {name or ROOT_NAME!r}"
 
@@ -60,7 +62,7 @@ class OptimizerRequest:
                 self._plain_fields.update(read_object(request.stored, name))
         states = self._ask_states(packed["state"], numbers, matched, stored)
         rest = {
-            key: self._ask(child(self._name, key), unshared(value))
+            key: self._ask_other(child(self._name, key), unshared(value))
             for key, value in packed.items()
             if key not in ("state", "param_groups")
         }
@@ -70,7 +72,7 @@ class OptimizerRequest:
                 self._local.state.clear()  # Its load_state_dict only adds.
             values = ((key, state()) for key, state in states.items())
             return {
-                "state": {key: value for key, value in values if _is_set(value)},
+                "state": {key: value for key, value in values if not _optimizers.is_empty(value)},
                 "param_groups": [group() for group in groups],
             } | {key: value() for key, value in rest.items()}
 
@@ -78,6 +80,12 @@ class OptimizerRequest:
 
     def _ask(self, name: str, value: Any) -> Finish:
         return self._request.ask(name, value, _SCOPE)
+
+    def _ask_other(self, name: str, value: Any) -> Finish:
+        """Asks for what the optimizer keeps beside its state and groups, which may have grown."""
+        if not any(map(_arrays.is_distributed, parameters_of(self._optimizer))):
+            value = refitted(self._request, name, value, _SCOPE)
+        return self._ask(name, value)
 
     def _ask_shared(self, name: str, value: Any) -> Finish:
         """Asks for what the optimizers of several pipeline stages may all need."""
@@ -121,7 +129,10 @@ class OptimizerRequest:
             )
         loads_groups = has_groups and self._selects(f"{self._groups_name}.0.params")
         count = len(group_names(self._request.stored, self._name))
-        if loads_groups and len(sizes) != count:
+        # Other pipeline stages may have more groups, and the engine checks that some rank does.
+        is_stage = self._request.size > 1 and len(sizes) < count
+        is_stage = is_stage and all(isinstance(each.key, str) for each in stored)
+        if loads_groups and len(sizes) != count and not is_stage:
             raise InvalidArgumentError(
                 f"{self._where} has {count} parameter groups, but this optimizer has "
                 f"{len(sizes)}. Build it as it was saved."
@@ -192,7 +203,9 @@ class OptimizerRequest:
             for key in asked.keys() & group.keys():
                 # Groups that shared a tensor, such as their learning rate, share one again.
                 if (entry := self._stored.find(child(names[0], key))) and entry.tensor:
-                    target = entry.tensor.alias_of or entry.stored_name
+                    target: Hashable = entry.tensor.alias_of or entry.stored_name
+                    if self._request.stored.source.format == "dcp" and key in own:
+                        target = id(own[key]), repr(group[key].tolist())  # DCP records no ties.
                     group[key] = self._tied_settings.setdefault(target, group[key])
             return group
 
@@ -252,12 +265,30 @@ class OptimizerRequest:
         return dict(asked[name] for name in names if name in asked)
 
     def _ask_parameter(self, name: str, parameter: Any, live: Any, is_new: bool) -> Finish:
+        if self._is_anothers(name, parameter):
+            return lambda: {} if self._selects(f"{name}.step") else live
         if self._stored.find(name) or self._stored.below(name):
             return self._ask_value(name, None, parameter, live) or (lambda: live)
         if not is_new:
             return lambda: {} if self._selects(f"{name}.step") else live
         self._ask(name, None)  # The engine reports it as missing.
         return lambda: live
+
+    def _is_anothers(self, name: str, parameter: Any) -> bool:
+        """Returns whether the stored state belongs to another rank's own parameter of this name.
+
+        State that one rank keeps for a parameter which all ranks share serves every rank.
+        """
+        if name not in self._request.stored.stateless or not self._stored.below(name):
+            return False
+        weight = self._stored_weight(parameter)
+        is_shared = weight is not None and weight.digest is not None
+        return not is_shared and not _arrays.is_distributed(parameter)
+
+    def _stored_weight(self, parameter: Any) -> Entry | None:
+        """Returns the parameter's entry. It has no digest if its copies differ between ranks."""
+        place = self._request.parameters.place_of(parameter)
+        return self._stored.find(place.path) if place else None
 
     def _ask_value(self, name: str, field: Any, parameter: Any, live: Any) -> Finish | None:
         """Asks for all that is stored at or below `name`, or returns None if it is excluded."""
@@ -297,11 +328,12 @@ class OptimizerRequest:
             return live
         if str(field) in self._plain_fields and _arrays.is_distributed(parameter):
             return tensors.empty_beside(parameter.to_local(), dtype, tensor.shape)
+        if tensor.shape != parameter.shape and not _arrays.is_distributed(parameter):
+            weight = self._stored_weight(parameter)
+            if weight and weight.tensor and weight.tensor.shape == tensor.shape:
+                # The module's load hook gives the parameter this shape, or its load fails.
+                return tensors.empty_beside(parameter, dtype, tensor.shape)
         # Where it must be equal and is not, the engine reports that.
         if tensor.shape == parameter.shape or (self._is_torchs_own and field in _ELEMENTWISE):
             return tensors.empty_beside(parameter, dtype)
         return tensors.empty_beside(parameter, dtype, tensor.shape) if tensor.shape else None
-
-
-def _is_set(value: object) -> bool:
-    return value is not None and not (isinstance(value, dict) and not value)

@@ -76,6 +76,15 @@ def named_state(name: Name, optimizer: Any, names: ParameterNames, members: Set[
     return packed | {"state": _without_subclasses(child(name, "state"), packed["state"], block)}
 
 
+def stateless_names(name: Name, optimizer: Any, packed: Any) -> list[str]:
+    """Returns the name that each parameter's state would have, if `packed` has none for it."""
+    is_sharded = _sharded_optimizers.local_optimizer(optimizer) is not None
+    if is_sharded or not isinstance(packed, dict) or not isinstance(packed.get("state"), dict):
+        return []
+    keys = (key for group in packed.get("param_groups", ()) for key in group.get("params", ()))
+    return [f"{child(name, 'state')}.{key}" for key in keys if is_empty(packed["state"].get(key))]
+
+
 def _plain_fields(state: dict[Any, Any], parameters: dict[int, Any]) -> list[str]:
     """A load makes a DTensor for each field of such a parameter, unless this names the field."""
     plain: set[str] = set()
@@ -93,6 +102,10 @@ def _plain_fields(state: dict[Any, Any], parameters: dict[int, Any]) -> list[str
         if _arrays.is_distributed(parameter) and type(state.get(number)) is dict:
             visit(state[number])
     return sorted(plain)
+
+
+def is_empty(state: Any) -> bool:
+    return state is None or (isinstance(state, dict) and not state)
 
 
 def _filled(name_of: dict[int, str | None]) -> dict[int, str]:

@@ -1,6 +1,5 @@
 """From a nested state to the description of a load, and back into the state afterwards."""
 
-from collections import deque
 from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ from shardkeep import _arrays, _core, _dataclasses, _generators, _loaders, _nest
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, NotFoundError, UnsupportedError
 from shardkeep._filling import (
+    MUTABLE,
+    Filler,
     Finish,
-    adopted,
     after,
     is_hollow,
     is_same,
     reordered,
-    replaced,
     unshared,
     updated,
     with_hollow_dicts,
@@ -58,7 +57,7 @@ class Request:
         self.optimizer_settings: dict[str, Finish] = {}  # Several optimizers may ask for each.
         self._generators: set[int] = set()  # The ids of those that the load sets.
         self._claimed: set[str] = set()
-        self._containers: dict[int, Any] = {}
+        self._filler = Filler()
         self._tied: dict[Hashable, list[tuple[str, Local]]] = {}
         self._watched: set[str] = set()
         self.last_steps: list[Finish] = []
@@ -147,15 +146,13 @@ class Request:
             check_ranks(self, name)
             if not is_partly_selected(self, name):
                 position = ask_all_of(self, name, scope)
-                return lambda: replaced(value, position()) if position else value
+                return lambda: self._filler.replaced(value, position()) if position else value
         if _dataclasses.is_instance(value) and not self.is_object(name, scope):
             return self._ask_dataclass(name, value, scope)
-        if isinstance(value, dict | list | set | deque):
-            if id(value) in self._containers:
-                # It stands in a second place, which may be stored with other values.
-                copy = self.ask(name, unshared(value, scalars=False), scope)
-                return lambda: value if is_same(value, loaded := copy()) else loaded
-            self._containers[id(value)] = value
+        if isinstance(value, MUTABLE) and not self._filler.claim(value):
+            # It stands in a second place, which may be stored with other values.
+            copy = self.ask(name, unshared(value, scalars=False), scope)
+            return lambda: value if is_same(value, loaded := copy()) else loaded
         if not _nesting.is_live(value):
             return self.ask_plain(name, value, scope)
         if self.is_object(name, scope) or not _nesting.has_plain_keys(value):
@@ -219,7 +216,7 @@ class Request:
     def _ask_dataclass(self, name: Name, value: Any, scope: Scope) -> Finish:
         if not _nesting.is_live(value) and not self.names(scope).below(name):
             return self._ask_object(_leaf(name), value, scope)
-        own = unshared(_dataclasses.attributes(value), scalars=False)
+        own = _dataclasses.attributes(value)
         parts = self.ask_parts(name, own, scope._replace(in_stateful=True))
         return lambda: _dataclasses.with_attributes(value, parts(), in_place=name is None)
 
@@ -280,7 +277,9 @@ class Request:
         self.description.set_object(name, per_rank=scope.per_rank)
         if not self.is_object(name, scope):
             return lambda: value
-        return lambda: replaced(value, self.description.core.object(name, self.stored.use_torch))
+        return lambda: self._filler.replaced(
+            value, self.description.core.object(name, self.stored.use_torch)
+        )
 
     def ask_plain(self, name: Name, value: Any, scope: Scope) -> Finish:
         if _generators.tag_of(value):
@@ -299,8 +298,8 @@ class Request:
         if below and name is not None and self._is_placeholder(name, value, scope, below):
             taken = self.take_below(name, scope)
             if is_dcp:
-                return lambda: replaced(value, with_hollow_dicts(value, taken()))
-            return lambda: replaced(value, taken())
+                return lambda: self._filler.replaced(value, with_hollow_dicts(value, taken()))
+            return lambda: self._filler.replaced(value, taken())
         parent = (name or "").rpartition(".")[0]
         if is_hollow(value) and not below and parent and (is_dcp or names.below(parent)):
             return lambda: value  # PyTorch's distributed checkpoints drop empty dicts.
@@ -369,7 +368,7 @@ class Request:
         entry = self.names(scope).find(name)
         if entry is None or entry.tensor or not self.options.selects(name):
             return lambda: value
-        return adopted(f"{self.stored.path}: {name!r}", value, self.stored.read(entry))
+        return self._filler.adopted(f"{self.stored.path}: {name!r}", value, self.stored.read(entry))
 
 
 def _leaf(name: Name) -> str:

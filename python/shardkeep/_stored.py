@@ -111,6 +111,12 @@ class Stored:
         return Names({name: all_[place] for name, all_ in self.by_rank.items() if place in all_})
 
     @functools.cached_property
+    def stateless(self) -> set[str]:
+        """The optimizer states that this rank did not have, if the same ranks load them."""
+        names = self._own_keys.get(_holders.STATELESS) or ()
+        return {self._renamed(f"{name}.")[:-1] for name in names}
+
+    @functools.cached_property
     def positions(self) -> set[Name]:
         """The names under which the state of one of torchdata's loaders is stored in parts."""
         return _loaders.positions_among(self.any_rank.entries)

@@ -252,6 +252,28 @@ def test_ordinary_tensors_beside_sharded_parameters_come_back_as_they_were():
     on_ranks(2, resume_local_momentum)
 
 
+def resume_stages_and_idle_experts(rank):
+    def build(seed):
+        torch.manual_seed(seed + rank)
+        model = nn.ModuleDict({"expert": nn.Linear(3, 3, bias=False)})
+        model[f"stage{rank}"] = nn.Linear(3, 3, bias=rank > 0)
+        groups = [[each for each in model.parameters() if each.ndim == ndim] for ndim in (2, 1)]
+        optimizer = torch.optim.Adam([{"params": each, "lr": seed + 1} for each in groups if each])
+        return {"model": model, "optimizer": optimizer}
+
+    saved, loaded = build(0), build(5)
+    layer = saved["model"]["expert" if rank == 0 else "stage1"]
+    layer(torch.ones(3)).sum().backward()
+    saved["optimizer"].step()
+    shardkeep.save(saved, "saved")
+    shardkeep.load(loaded, "saved")
+    assert exact(loaded["optimizer"].state_dict()) == exact(saved["optimizer"].state_dict())
+
+
+def test_rank_gets_neither_the_state_nor_the_groups_that_only_other_ranks_had():
+    on_ranks(2, resume_stages_and_idle_experts)
+
+
 def muon_state(seed):
     import muon
 
