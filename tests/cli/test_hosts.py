@@ -20,8 +20,9 @@ OWN_NAME_IS_LOOPBACK = "127.0.1.1 node0"
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
     need_gloo()
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)  # The Python tests set it to loopback.
     network = Hosts()
     yield network
     network.close()
@@ -82,7 +83,8 @@ def await_true(condition):
 
 
 def await_stop(process):
-    await_true(lambda: ") T " in Path(f"/proc/{process.pid}/stat").read_text())
+    await_true(lambda: re.search(r"\) [TZ] ", Path(f"/proc/{process.pid}/stat").read_text()))
+    assert process.poll() is None, process.communicate()[0]
 
 
 def connections(hosts, host):
