@@ -146,6 +146,8 @@ def test_host_that_reboots_is_named(hosts, launch):
     add_hosts(hosts, 3)
     ranks = launch([0, 1], "meet", "fault=stop", "culprit=1", SHARDKEEP_HOST_TIMEOUT=23)
     await_stop(ranks[1])
+    # Data that is still under way would meet the reset before a probe does, as after an exit.
+    await_true(lambda: "unacked:" not in connections(hosts, 0) + connections(hosts, 1))
     # Another host takes the address, and knows nothing of the connections.
     hosts.unplug(1)
     hosts.ip(2, f"address add {address(1)}/24 dev eth0")
