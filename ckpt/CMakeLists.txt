@@ -164,6 +164,7 @@ if(SHARDKEEP_HAS_GLOO)
     dist/gloo_communicator.cc
     dist/gloo_link.cc
     dist/host_watch.cc
+    dist/master_address.cc
     dist/neighbor.cc
     dist/rank_tree.cc
     dist/rendezvous.cc

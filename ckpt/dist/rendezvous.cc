@@ -7,14 +7,13 @@
 #include <climits>
 #include <list>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/random_id.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/agent_store.h"
-#include "ckpt/dist/loopback.h"
+#include "ckpt/dist/master_address.h"
 
 namespace shardkeep {
 namespace {
@@ -24,8 +23,6 @@ using std::chrono::seconds;
 constexpr uint64_t kMagic = 0x32'5a'56'44'52'4b'48'53;  // "SHKRDVZ2"
 // For rank 0's account of a time-out to arrive.
 constexpr Timeout kGrace(500);
-// For another job to finish its own rendezvous on the port, or a new host's name to become known.
-constexpr Timeout kLongestObstacle = seconds(30);
 constexpr uint8_t kApproved = 0xff;  // In place of an ErrorKind.
 
 // A hostname travels padded with zeros.
@@ -99,73 +96,6 @@ uint64_t TokenOf(const Launch& launch) {
 
 std::string StoreKey(const Launch& launch) { return "/shardkeep/" + launch.job; }
 
-std::string Where(const Launch& launch) {
-  return fmt::format("{} port {}", Printable(launch.address), launch.port);
-}
-
-// Repeats `attempt` until it throws no Error. At the deadline, which `attempt` may move, throws the
-// last that tells a cause.
-template <typename Attempt>
-auto Persist(const Deadline& deadline, Attempt attempt) {
-  std::optional<Error> cause;
-  for (Timeout pause(2);; pause = std::min(2 * pause, Timeout(250))) {
-    try {
-      return attempt();
-    } catch (const Error& error) {
-      if (!cause || error.kind() != ErrorKind::kTimeout) cause = error;
-    }
-    std::this_thread::sleep_for(std::min(pause, deadline.left()));
-    if (deadline.passed()) throw Error(*cause);
-  }
-}
-
-std::vector<Endpoint> ResolveMaster(const Launch& launch, const Deadline& deadline) {
-  try {
-    return Persist(deadline.Within(kLongestObstacle),
-                   [&] { return Resolve(launch.address, launch.port); });
-  } catch (const Error& error) {
-    Fail(ErrorKind::kIo, "cannot look up {}: {}. Set MASTER_ADDR to the host of rank 0.",
-         Quoted(launch.address), error.what());
-  }
-}
-
-// Where rank 0 may listen, best first.
-std::vector<Endpoint> ListeningEndpoints(const Launch& launch, const Deadline& deadline) {
-  const int port = launch.port_is_agent_store ? 0 : launch.port;
-  const std::vector<Endpoint> master = ResolveMaster(launch, deadline);
-  // Many hosts resolve their own name to loopback, while the others resolve it properly.
-  const std::string_view address = launch.address;
-  const bool is_numeric =
-      address.find(':') != address.npos || address.find_first_not_of("0123456789.") == address.npos;
-  const bool may_differ_elsewhere = !launch.has_one_host && !is_numeric && address != "localhost";
-  if (may_differ_elsewhere || !std::ranges::all_of(master, &Endpoint::is_loopback)) {
-    return {Resolve("::", port).front(), Resolve("0.0.0.0", port).front()};
-  }
-  std::vector<Endpoint> endpoints;
-  endpoints.reserve(master.size());
-  for (const Endpoint& each : master) endpoints.push_back(Resolve(each.host(), port).front());
-  return endpoints;
-}
-
-Socket Listen(const Launch& launch, const Deadline& deadline) {
-  const std::vector<Endpoint> endpoints = ListeningEndpoints(launch, deadline);
-  try {
-    return Persist(deadline.Within(kLongestObstacle), [&] {
-      for (size_t i = 0;; ++i) {
-        try {
-          return Socket::Listen(endpoints[i]);
-        } catch (const Error& error) {
-          // The next address helps where IPv6 is off, but ranks would not find it behind a rival.
-          if (error.kind() == ErrorKind::kAlreadyExists || i + 1 == endpoints.size()) throw;
-        }
-      }
-    });
-  } catch (const Error& error) {
-    Fail(ErrorKind::kIo, "rank 0 cannot listen on {}: {}. Set SHARDKEEP_PORT to a free port.",
-         Where(launch), error.what());
-  }
-}
-
 void AllowSockets(int count) {
   constexpr rlim_t kForOtherFiles = 1024;
   rlimit limit = {};
@@ -207,93 +137,6 @@ Letters ReadLetters(const Socket& socket, int world_size, const Deadline& deadli
   }
   return letters;
 }
-
-std::string LoopbackSuffix(const Launch& launch) {
-  const std::optional<std::string> advice = LoopbackAdvice(launch);
-  return advice ? " " + *advice : "";
-}
-
-// Connects a rank to rank 0's host, and knows when that has failed for too long. Rank 0 may be late
-// by any time, but meanwhile its host refuses connections, and torchrun's store accepts them.
-class Dialer {
- public:
-  Dialer(const Launch& launch, const Deadline& deadline)
-      : launch_(launch),
-        deadline_(deadline),
-        give_up_(deadline),
-        is_misled_(launch.is_on_later_host && LoopbackAdvice(launch).has_value()) {
-    // The hosts of a job that is started by hand may still be booting.
-    if (is_misled_ || launch.port_is_agent_store || launch.launcher == Launcher::kSlurm) {
-      NoteAnswer();
-    }
-  }
-
-  // Connects to the launch's own port.
-  Socket DialMaster(std::span<const Endpoint> endpoints) {
-    return Dial(endpoints, !launch_.port_is_agent_store && !is_misled_);
-  }
-
-  // Connects to a port that has just been read from the store, and may be an earlier attempt's.
-  Socket DialPosted(std::span<const Endpoint> endpoints) {
-    NoteAnswer();
-    return Dial(endpoints, true);
-  }
-
-  // This is the end of the attempts. It comes forward when the host counts as lost.
-  const Deadline& give_up() const { return give_up_; }
-
-  [[noreturn]] void FailAfter(const Error& error) const {
-    const std::string start =
-        fmt::format("rank {} did not reach rank 0 at {}", launch_.rank, Where(launch_));
-    if (is_misled_) {
-      Fail(ErrorKind::kTimeout, "{}: {}. The launcher has put the two on different hosts.{}", start,
-           error.what(), LoopbackSuffix(launch_));
-    }
-    if (!deadline_.passed()) {
-      Fail(ErrorKind::kTimeout,
-           "{}, where nothing has answered for {} s: {}. Check that host, its firewall and the "
-           "launcher on it, and restart the job.",
-           start, launch_.host_timeout.count(), error.what());
-    }
-    Fail(
-        ErrorKind::kTimeout,
-        "{} within {:g} s: {}. Check that the same command runs as rank 0 on that host, or set "
-        "SHARDKEEP_ALONE=1 to run it as one process. If rank 0 is just late, raise the time-out.{}",
-        start, deadline_.seconds(), error.what(), LoopbackSuffix(launch_));
-  }
-
- private:
-  Socket Dial(std::span<const Endpoint> endpoints, bool may_be_refused) {
-    const Timeout limit = std::min<Timeout>(kLongestObstacle, launch_.host_timeout);
-    try {
-      Socket socket = Socket::Connect(endpoints, deadline_.Within(limit));
-      socket.KeepAlive(launch_.host_timeout);
-      NoteAnswer();
-      return socket;
-    } catch (const Error& error) {
-      if (may_be_refused && error.kind() == ErrorKind::kIo) NoteAnswer();
-      if (silence_.passed()) give_up_ = silence_;
-      throw;
-    }
-  }
-
-  void NoteAnswer() {
-    Timeout patience = launch_.host_timeout;
-    // One machine may play several hosts, and then loopback does lead to rank 0. torchrun's store
-    // is there before any rank, but rank 0 itself needs time to start.
-    if (is_misled_) {
-      patience =
-          std::min<Timeout>(patience, launch_.port_is_agent_store ? seconds(2) : kLongestObstacle);
-    }
-    silence_ = Deadline(patience);
-  }
-
-  const Launch& launch_;
-  Deadline deadline_;
-  Deadline give_up_;
-  bool is_misled_;  // Rank 0 is said to be on another host, but its address leads to this one.
-  Deadline silence_{Deadline::kLongest};
-};
 
 }  // namespace
 
