@@ -118,7 +118,7 @@ def test_separate_project_saves_and_loads(way, installed):
 
 SAMPLE = """
 void Sample{number}() {{
-  std::filesystem::remove_all("run");
+  if ({uses_run:d}) std::filesystem::remove_all("run");
   const auto world = sk::JoinWorld();
   const sk::Context context;
   sk::StateDict state;
@@ -152,7 +152,7 @@ def test_samples_of_the_manual_compile_and_run_with_the_installed_headers(instal
     source += AROUND_THE_SAMPLES
     calls = ""
     for number, (name, text) in enumerate(samples("cpp").items()):
-        source += SAMPLE.format(number=number, text=text)
+        source += SAMPLE.format(number=number, text=text, uses_run='"run' in text)
         # Those need a GPU, or many ranks.
         if not name.startswith(("gpu.md", "launchers.md")):
             calls += f"Sample{number}();"
@@ -162,3 +162,4 @@ def test_samples_of_the_manual_compile_and_run_with_the_installed_headers(instal
     shardkeep("convert", "gpt2", "pretrained", "--rename", "model.=module.")
     call(program)
     assert "OK" in shardkeep("verify", "run/step-00000200").stdout
+    assert "step-00000150: OK" in shardkeep("verify", "experiment").stdout
