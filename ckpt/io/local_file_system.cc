@@ -157,12 +157,16 @@ class Local final : public FileSystem {
     // Only if needed: an export may have replaced the working directory.
     if (real.is_relative()) real = bfs::current_path(error) / real;
     Check(error, "resolve", path);
-    while (!bfs::exists(real, error) && real.has_parent_path()) {
-      rest = real.filename() / rest;
-      real = real.parent_path();
+    bfs::path existing;
+    for (; real.has_parent_path(); rest = real.filename() / rest, real = real.parent_path()) {
+      if (!bfs::exists(real, error)) continue;
+      existing = bfs::canonical(real, "/", error);
+      // Another process may have removed it since the look, as a job prunes its steps.
+      if (error != boost::system::errc::no_such_file_or_directory) break;
     }
-    real = (bfs::canonical(real, "/", error) / rest).lexically_normal();
+    if (!real.has_parent_path()) existing = bfs::canonical(real, "/", error);
     Check(error, "resolve", path);
+    real = (existing / rest).lexically_normal();
     while (real.filename_is_dot() && real.has_parent_path()) real = real.parent_path();
     return real.string();
   }
