@@ -1,10 +1,33 @@
-"""Comparing nested states exactly: types, order and bits."""
+"""Objects that hold any state, and comparing nested states exactly: types, order and bits."""
 
 import struct
 
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
+
+
+class Keeper:
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def state_dict(self):
+        return dict(self.fields)
+
+    def load_state_dict(self, state):
+        self.fields = state
+
+
+class Extra(torch.nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, extra):
+        self.extra = extra
 
 
 def bits(array):

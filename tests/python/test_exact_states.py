@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep
 from jobs import on_ranks
-from states import exact
+from states import Extra, exact
 
 
 def stage(*names):
@@ -117,18 +117,6 @@ def test_advice_for_meta_names_what_no_checkpoint_fills():
         model.a.table = torch.ones(3)
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"to_empty.*'a\.mask', 'a\.table'"):
         shardkeep.load(model, "saved")
-
-
-class Extra(nn.Module):
-    def __init__(self, extra):
-        super().__init__()
-        self.extra = extra
-
-    def get_extra_state(self):
-        return self.extra
-
-    def set_extra_state(self, extra):
-        self.extra = extra
 
 
 def extras():

@@ -10,30 +10,7 @@ from torch.distributed.tensor import Shard
 import shardkeep
 from jobs import on_ranks
 from shardkeep import PerRank
-from states import exact
-
-
-class Keeper:
-    def __init__(self, **fields):
-        self.fields = fields
-
-    def state_dict(self):
-        return dict(self.fields)
-
-    def load_state_dict(self, state):
-        self.fields = state
-
-
-class Extra(nn.Module):
-    def __init__(self, extra):
-        super().__init__()
-        self.extra = extra
-
-    def get_extra_state(self):
-        return self.extra
-
-    def set_extra_state(self, extra):
-        self.extra = extra
+from states import Extra, Keeper, exact
 
 
 def tables(rank):

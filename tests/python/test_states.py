@@ -14,7 +14,7 @@ import torch
 
 import harness
 import shardkeep
-from states import bits, exact, flip_payload_bit
+from states import Keeper, bits, exact, flip_payload_bit
 
 TORCH_DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32),
@@ -27,17 +27,6 @@ TORCH_DTYPES = [
 class Phase(enum.Enum):
     WARM_UP = 1
     DECAY = 2
-
-
-class Loader:
-    def __init__(self, **fields):
-        self.fields = fields
-
-    def state_dict(self):
-        return dict(self.fields)
-
-    def load_state_dict(self, state):
-        self.fields = state
 
 
 def nested_state():
@@ -146,16 +135,16 @@ def test_lazy_views_and_broadcasts_are_saved_as_their_values():
 
 
 def test_stateful_object_gets_values_that_a_fresh_one_lacks():
-    used = Loader(position=5, seen={"a": 1, "b": [{"c": 2}]}, best=torch.ones(2), later=3)
-    fresh = Loader(position=0, seen={}, best=None)
+    used = Keeper(position=5, seen={"a": 1, "b": [{"c": 2}]}, best=torch.ones(2), later=3)
+    fresh = Keeper(position=0, seen={}, best=None)
     shardkeep.save({"loader": used}, "saved")
     shardkeep.load({"loader": fresh}, "saved")
     assert exact(fresh.fields) == exact(used.fields)
 
 
 def test_per_rank_values_gain_tensors_too():
-    used = {"loader": Loader(at=5, seed=torch.ones(2), later=[torch.ones(1)]), "rng": np.ones(2)}
-    fresh = {"loader": Loader(at=0, seed=None), "rng": None}
+    used = {"loader": Keeper(at=5, seed=torch.ones(2), later=[torch.ones(1)]), "rng": np.ones(2)}
+    fresh = {"loader": Keeper(at=0, seed=None), "rng": None}
     plain = shardkeep.PerRank({"at": 0, "seed": None})
     shardkeep.save(
         {"a": shardkeep.PerRank(used), "b": shardkeep.PerRank({"at": 1, "seed": np.ones(1)})},
@@ -169,9 +158,9 @@ def test_per_rank_values_gain_tensors_too():
 
 
 def test_shared_tensors_that_an_object_has_gained_are_an_error_with_a_way_out():
-    shardkeep.save({"average": Loader(shadow={"w": torch.ones(2)})}, "saved")
+    shardkeep.save({"average": Keeper(shadow={"w": torch.ones(2)})}, "saved")
     with pytest.raises(shardkeep.Error, match=r"(?s)average.shadow.w.*strict=False.*include="):
-        shardkeep.load({"average": Loader(shadow={})}, "saved")
+        shardkeep.load({"average": Keeper(shadow={})}, "saved")
 
 
 def test_empty_dict_takes_the_plain_values_below_it():
