@@ -87,10 +87,15 @@ void TryEachValue(const Source& source, Format format) {
 // Everything that a conversion will do, worked out before anything is written.
 class Conversion {
  public:
-  Conversion(const SourcePtr& original, const std::string& path, const Context& context,
+  Conversion(const SourcePtr& given, const std::string& path, const Context& context,
              const ConvertOptions& options)
       : path_(path), context_(context), options_(options) {
     const Format format = report_.format = ChooseFormat(context.fs(), path, options.format);
+    // The other formats can keep what each rank has saved for itself.
+    const SourcePtr original = ChooseCopies(
+        given, {.take_first = options.take_first,
+                .covers_per_rank = format == Format::kHf || format == Format::kSafetensors,
+                .advice = CopyAdvice("--take-first")});
     const bool is_cut = format == Format::kShardkeep || format == Format::kDcp;
     if (options.layout && !is_cut && format != Format::kMegatron) {
       Fail(ErrorKind::kInvalidArgument,
@@ -210,15 +215,8 @@ ConvertReport Convert(const SourcePtr& source, const std::string& path, const Co
   RequireSameSource(*source, context.group());
   if (!options.allow_incomplete) RequireWholeCheckpoint(*source, path);
   std::unique_ptr<Conversion> conversion;
-  context.group().OnAll([&] {
-    // The other formats can keep what each rank has saved for itself.
-    const Format format = ChooseFormat(context.fs(), path, options.format);
-    const SourcePtr chosen = ChooseCopies(
-        source, {.take_first = options.take_first,
-                 .covers_per_rank = format == Format::kHf || format == Format::kSafetensors,
-                 .advice = CopyAdvice("--take-first")});
-    conversion = std::make_unique<Conversion>(chosen, path, context, options);
-  });
+  context.group().OnAll(
+      [&] { conversion = std::make_unique<Conversion>(source, path, context, options); });
   return conversion->Run();
 }
 
