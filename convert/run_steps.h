@@ -16,7 +16,7 @@ struct RunSteps {
   std::string newest;
   std::vector<std::string> finished;    // Oldest first, including damaged ones and `newest`.
   std::vector<std::string> unfinished;  // Their saves are under way, or were killed.
-  std::vector<std::string> abandoned;   // Those of `finished` after `newest` that are abandoned.
+  std::vector<std::string> abandoned;   // These finished steps after `newest` are abandoned.
   bool is_native = false;
 
   // Returns the finished steps that come after `newest`, or all of them if that is empty.

@@ -36,7 +36,7 @@ struct CopyTable {
   int64_t rank_count = 0;  // The number of ranks that saved.
   std::map<std::string, std::vector<DifferingBox>> tensors;
   std::map<std::string, CopyHolders> objects;
-  // For each tensor of the checkpoint, the sum of the LayoutTerms of all ranks' boxes. A whole
+  // Each element sums the LayoutTerms of all ranks' boxes of one tensor of the checkpoint. A whole
   // tensor fits any layout, so only the other tensors can show that the layout has changed.
   std::vector<uint64_t> layout;
 

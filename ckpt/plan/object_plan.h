@@ -67,7 +67,7 @@ struct ObjectPlan {
 };
 
 // Small common objects go into the manifest, and the rest into the file of their lowest rank.
-// Of an object with Replicas::kKeepAll, each distinct copy is placed under its CopyName.
+// Each distinct copy of an object with Replicas::kKeepAll is placed under its CopyName.
 // Throws Error (kInvalidArgument) if two ranks give one name different values, and may not.
 ObjectPlan PlanObjects(std::span<const RankObjects> ranks, int64_t file_count);
 

@@ -25,7 +25,7 @@ struct VersionedTensor {
   };
 
   std::vector<TestTensor> versions;
-  std::vector<Holding> holdings;  // For each group of boxes, in the order of the ranks.
+  std::vector<Holding> holdings;  // They are ordered by group of boxes, and then by rank.
 
   VersionedTensor(Random& random, const std::string& name, int ranks, int64_t max_elements) {
     versions.push_back(RandomTensor(random, name, max_elements));
