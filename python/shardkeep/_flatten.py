@@ -24,15 +24,23 @@ from shardkeep._modules import Modules, is_module, is_optimizer
 from shardkeep._nesting import Name
 from shardkeep._optimizer_order import state_with_names
 from shardkeep._parameter_names import ParameterNames
+from shardkeep._selection import Selection
 
 _DEEPEST = 100  # That a checkpoint's record of its nesting can hold.
 # A state_dict() does not say which tensors are buffers. Running statistics are no larger than this.
 _LIKELY_BUFFER_BYTES = 64 << 10
+_LEFT_OUT = object()  # It is the part of the tree for a value that the patterns do not take.
 
 
 class Flattener:
     def __init__(
-        self, state: object, take_first: list[str], members: Set[int], *, lists_buffers: bool
+        self,
+        state: object,
+        selection: Selection,
+        take_first: list[str],
+        members: Set[int],
+        *,
+        lists_buffers: bool,
     ) -> None:
         self.description = Description(loading=False)
         # Lists of which each pipeline stage has a part. They are not in the description yet.
@@ -44,6 +52,10 @@ class Flattener:
         self._rngs: list[tuple[Name, _generators.Rng]] = []
         self._size = len(members) or 1
         self._take_first = take_first
+        self.selection = selection
+        self._in_optimizer = False
+        self._whole: str | None = None  # The tensor whose parts are being added.
+        self._always_taken: set[str] = set()
         self._lists_buffers = lists_buffers
         self._modules = Modules()
         self._parameters = ParameterNames(state, self._modules)
@@ -56,11 +68,16 @@ class Flattener:
         self._in_stateful = False
         self.outline = Outline()
         self._outlines = self._size > 1
-        self.description.tree = self._add(None, state, False)
+        tree = self._add(None, state, False)
+        self.description.tree = {} if tree is _LEFT_OUT else tree
         # These come last, since another object's state_dict() may draw random numbers.
         for name, rng in self._rngs:
             self._add_own(name, rng.state_dict())
         self.description.await_devices()
+
+    def lists(self) -> dict[str, list[str]]:
+        """Returns all that the ranks have to unite before the description is complete."""
+        return self.shared_lists | self.offers | self.outline.offer() | self.selection.offer()
 
     def add_copies(self, united: dict[str, list[str]]) -> None:
         """Adds the values in `offers`, given all ranks' offers."""
@@ -85,7 +102,8 @@ class Flattener:
     def _add_own(self, name: Name, state: dict[Any, Any]) -> Any:
         """Stores each entry of `state` whole, as this rank's own."""
         for key, item in state.items():
-            self.description.set_object(self._claim(_nesting.child(name, key)), item, per_rank=True)
+            if self._takes(own := self._claim(_nesting.child(name, key))):
+                self.description.set_object(own, item, per_rank=True)
         return dict.fromkeys(state, False)
 
     def _add_loader(self, name: Name, state: Any) -> Any:
@@ -98,12 +116,11 @@ class Flattener:
     def _add(self, name: Name, value: Any, per_rank: bool) -> Any:
         """Returns its part of the tree."""
         if _arrays.is_array(value):
-            if per_rank and _arrays.is_distributed(value):
-                return self._add_parts(name, _arrays.own_shards().stored_form(name, value), True)
-            if _arrays.is_composite(value):
-                form = _arrays.subclasses().stored_form(name, value)
-                return self._add_without_outline(name, form, per_rank)
+            if (per_rank and _arrays.is_distributed(value)) or _arrays.is_composite(value):
+                return self._add_in_parts(name, value, per_rank)
             name = self._claim(name)
+            if not self._takes(name):
+                return _LEFT_OUT
             if name in self._places and not per_rank and self._defer(name, value):
                 return False
             local = self._add_tensor(name, value, per_rank)
@@ -112,13 +129,12 @@ class Flattener:
             return isinstance(local.array, np.ndarray)
         if isinstance(value, PerRank):
             return self._add(name, value.value, True)
+        if not self.selection.is_all and _nesting.is_stateful(value) and self._skips(name):
+            return _LEFT_OUT
         if is_module(value):
             return self._add_module(name, value, per_rank)
         if is_optimizer(value) and not per_rank:
-            state = _optimizers.named_state(name, value, self._parameters, self._members)
-            if self._size > 1:
-                self.outline.add_stateless(_optimizers.stateless_names(name, value, state))
-            return self._add_without_outline(name, state, False)
+            return self._add_optimizer(name, value)
         if is_optimizer(value):
             return self._add(name, state_with_names(value, self._parameters), True)
         if _nesting.is_stateful(value):
@@ -130,17 +146,63 @@ class Flattener:
         if not per_rank and _loaders.is_position(value):
             value = value | {_loaders.RANKS_KEY: _loaders.job_size()}
         if isinstance(value, _optimizers.ParameterList):
-            self.shared_lists[self._claim(name)] = value
+            if not self._takes(name := self._claim(name)):
+                return _LEFT_OUT
+            self.shared_lists[name] = value
         elif _nesting.is_taken_apart(value, per_rank) or (name is None and _is_root(value)):
             return self._add_parts(name, value, per_rank)
         else:
             name = self._claim(name)
+            if not self._takes(name):
+                return _LEFT_OUT
             if self._outlines and not per_rank and not self._takes_first(name):
                 self.outline.add_object(name, value)
             if per_rank or not _generators.tag_of(value) or not self._defer(name, value):
                 first = self._takes_first(name)
                 self.description.set_object(name, value, per_rank=per_rank, take_first=first)
         return False
+
+    def _add_in_parts(self, name: Name, tensor: Any, per_rank: bool) -> Any:
+        """Adds a tensor that is stored as several names, of which none is of use alone."""
+        selection, outer = self.selection, self._whole
+        whole = _nesting.ROOT_NAME if name is None else name
+        if selection.excludes(whole) or self._skips(name):
+            return _LEFT_OUT
+        taken, left_out = len(selection.taken), len(selection.left_out)
+        self._whole = outer or whole
+        if per_rank and _arrays.is_distributed(tensor):
+            tree = self._add_parts(name, _arrays.own_shards().stored_form(name, tensor), True)
+        else:
+            form = _arrays.subclasses().stored_form(name, tensor)
+            tree = self._add_without_outline(name, form, per_rank)
+        self._whole = outer
+        if selection.taken[taken:] and selection.left_out[left_out:]:
+            raise InvalidArgumentError(
+                f"{whole!r} is stored in parts, and the patterns take {selection.taken[taken]!r} "
+                f"but not {selection.left_out[left_out]!r}. Include or exclude the whole tensor."
+            )
+        return tree
+
+    def _add_optimizer(self, name: Name, optimizer: Any) -> Any:
+        state = _optimizers.named_state(name, optimizer, self._parameters, self._members)
+        selection = self.selection
+        if not selection.is_all:
+            if not selection.takes_any(_leaf_names(name, state)):
+                return _LEFT_OUT
+            self._always_taken.update(_optimizers.bookkeeping_names(name, state))
+        if self._size > 1:
+            self.outline.add_stateless(_optimizers.stateless_names(name, optimizer, state))
+        before, self._in_optimizer = len(selection.left_out), True
+        tree = self._add_without_outline(name, state, False)
+        self._in_optimizer = False
+        # Without this record, a load would take state that is left out for state not yet made.
+        if left_out := selection.left_out[before:]:
+            record, start = (
+                _nesting.child(name, _nesting.LEFT_OUT_KEY),
+                len(_nesting.child(name, "")),
+            )
+            self.shared_lists[self._claim(record)] = [each[start:] for each in left_out]
+        return tree
 
     def _add_stateful(self, name: Name, value: Any, per_rank: bool) -> Any:
         if isinstance(value, _generators.Rng):
@@ -175,12 +237,18 @@ class Flattener:
             for key, item in _nesting.entries(container)
         }
         self._depth -= 1
+        kept = parts
+        if not self.selection.is_all:
+            kept = {key: part for key, part in parts.items() if part is not _LEFT_OUT}
+            if parts and not kept:
+                return _LEFT_OUT
         versions = _nesting.versions_of(container)
         if self._outlines and not versions and (name is not None or self._in_stateful):
-            self.outline.add_container(name, parts)
+            self.outline.add_container(name, kept)
         if isinstance(container, list | tuple):
-            return list(parts.values()) if isinstance(container, list) else tuple(parts.values())
-        return _nesting.Versioned(parts, versions) if versions else parts
+            items = [kept.get(key, False) for key in parts]  # The others keep their numbers.
+            return items if isinstance(container, list) else tuple(items)
+        return _nesting.Versioned(kept, versions) if versions else kept
 
     def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:
         state = self._modules.state_of(module)
@@ -216,6 +284,15 @@ class Flattener:
         elif not isinstance(local, np.ndarray):
             self.description.watch.add(name, local, value)
 
+    def _takes(self, name: str) -> bool:
+        return name in self._always_taken or self.selection.takes(name, self._whole)
+
+    def _skips(self, name: Name) -> bool:
+        """An optimizer lists each name that it leaves out, and the parts of a tensor stay whole."""
+        if name is None or self._in_optimizer or self._whole is not None:
+            return False
+        return self.selection.skips(name)
+
     def _takes_first(self, name: str) -> bool:
         return name in self._from_first_rank or (
             bool(self._take_first) and _core.matches_any(self._take_first, name)
@@ -229,6 +306,13 @@ class Flattener:
             )
         self._names.add(name)
         return name
+
+
+def _leaf_names(name: Name, value: Any) -> list[str]:
+    if not _nesting.is_taken_apart(value, False):
+        return [_nesting.ROOT_NAME if name is None else name]
+    parts = _nesting.entries(value)
+    return [leaf for key, item in parts for leaf in _leaf_names(_nesting.child(name, key), item)]
 
 
 def _is_root(value: object) -> bool:

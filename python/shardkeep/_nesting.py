@@ -12,6 +12,8 @@ Name: TypeAlias = str | None  # None for the root.
 ROOT_NAME = "value"  # Of a root that is no container.
 # Under PerRank, a DTensor is stored as a dict with these keys.
 LOCAL_KEY, LAYOUT_KEY = "local", "__layout__"
+# In an optimizer, this key lists the names that the patterns of the save left out.
+LEFT_OUT_KEY = "__left_out__"
 _MOST_ENTRIES = 1000
 _SCALARS = (int, float, str, bool, bytes, type(None))
 

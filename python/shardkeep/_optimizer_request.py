@@ -29,7 +29,8 @@ _SCOPE = Scope(in_stateful=True)
 class OptimizerRequest:
     def __init__(self, request: "Request", name: Name, optimizer: Any) -> None:
         self._request, self._name, self._optimizer = request, name, optimizer
-        self._stored, self._selects = request.stored.common, request.options.selects
+        self._stored = request.stored.common
+        self._left_out: set[str] = set()  # By the patterns of the save.
         self._local = _sharded_optimizers.local_optimizer(optimizer)
         self._is_torchs_own = _optimizers.is_torchs_own(optimizer)
         self._state_name = child(name, "state")
@@ -50,6 +51,7 @@ class OptimizerRequest:
             return None
         if not any(map(self._is_selected, {each.home for each in stored})):
             return lambda: packed
+        self._ask_left_out({each.home for each in stored})
         _sharded_optimizers.refuse_flat_shards(
             self._name or ROOT_NAME, parameters_of(self._optimizer), request.parameters
         )
@@ -77,6 +79,19 @@ class OptimizerRequest:
             } | {key: value() for key, value in rest.items()}
 
         return finish
+
+    def _selects(self, name: str) -> bool:
+        return name not in self._left_out and self._request.options.selects(name)
+
+    def _ask_left_out(self, homes: set[Name]) -> None:
+        """The engine reports these names as missing, unless the load leaves them out too."""
+        stored = self._request.stored
+        for home in homes:
+            if record := stored.hidden.get(child(home, _nesting.LEFT_OUT_KEY)):
+                names = (child(home, rest) for rest in stored.read(record))
+                self._left_out.update(name for name in names if not self._stored.holds(name))
+        for name in self._left_out:
+            self._request.description.set_object(name)
 
     def _ask(self, name: str, value: Any) -> Finish:
         return self._request.ask(name, value, _SCOPE)

@@ -76,6 +76,13 @@ def named_state(name: Name, optimizer: Any, names: ParameterNames, members: Set[
     return packed | {"state": _without_subclasses(child(name, "state"), packed["state"], block)}
 
 
+def bookkeeping_names(name: Name, packed: Any) -> list[str]:
+    """Returns the names in `packed` without which no other part of it can be loaded."""
+    groups = packed.get("param_groups", ()) if isinstance(packed, dict) else ()
+    lists = (f"param_groups.{number}.{key}" for number in range(len(groups)) for key in LISTS)
+    return [child(name, key) for key in (PLAIN_FIELDS_KEY, *lists)]
+
+
 def stateless_names(name: Name, optimizer: Any, packed: Any) -> list[str]:
     """Returns the name that each parameter's state would have, if `packed` has none for it."""
     is_sharded = _sharded_optimizers.local_optimizer(optimizer) is not None

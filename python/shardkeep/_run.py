@@ -52,7 +52,14 @@ class Run:
         return operator.index(step)
 
     def save(
-        self, step: int, state: Any, *, overwrite: bool = False, take_first: Patterns = ()
+        self,
+        step: int,
+        state: Any,
+        *,
+        overwrite: bool = False,
+        include: Patterns = (),
+        exclude: Patterns = (),
+        take_first: Patterns = (),
     ) -> None:
         """Saves, and then removes the steps that `keep` lets go.
 
@@ -64,7 +71,7 @@ class Run:
         with self._session.exclusive():
             self._writer.settle()
             step, description = describe(
-                self._session, lambda: self._checked_step(step), state, take_first
+                self._session, lambda: self._checked_step(step), state, include, exclude, take_first
             )
             self._writer.save(step, description, overwrite)
 
@@ -74,6 +81,8 @@ class Run:
         state: Any,
         *,
         overwrite: bool = False,
+        include: Patterns = (),
+        exclude: Patterns = (),
         take_first: Patterns = (),
         background_copy: bool = False,
     ) -> SaveHandle:
@@ -81,7 +90,13 @@ class Run:
         with self._session.exclusive():
             self._writer.settle()
             step, description = describe(
-                self._session, lambda: self._checked_step(step), state, take_first, background_copy
+                self._session,
+                lambda: self._checked_step(step),
+                state,
+                include,
+                exclude,
+                take_first,
+                background_copy,
             )
             path = os.fsencode(self.path(step))
             return self._writer.start(step, path, description, overwrite, background_copy)

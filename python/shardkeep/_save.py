@@ -7,6 +7,7 @@ from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import AlreadyExistsError, Error
 from shardkeep._flatten import Flattener
+from shardkeep._selection import Selection
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._writer import SaveHandle
 
@@ -18,6 +19,8 @@ def save(
     path: PathLike,
     *,
     overwrite: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
     take_first: Patterns = (),
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -32,6 +35,9 @@ def save(
         state: Nested dicts, lists and tuples of tensors, DTensors, NumPy arrays, plain values,
             `Sharded`, `PerRank`, and objects with `state_dict` and `load_state_dict`.
         overwrite: Replace the checkpoint at the path: ours, or a single file such as torch.save's.
+        include: Patterns over the state's names, as in `load`. By default, all are saved.
+        exclude: Patterns of names to leave out. Their values are not read, and may be of any type.
+            A pattern that matches nothing on any rank is an error.
         take_first: Patterns of names of which only the lowest rank's copy is stored, and the others
             are lost. Of any other value that differs between ranks, each distinct copy is stored.
         process_group: The ranks that take part; by default all. See also `ALONE`.
@@ -42,7 +48,12 @@ def save(
     with session.exclusive():
         session.writer.settle()
         target, description = describe(
-            session, lambda: _Destination(session, path, overwrite), state, take_first
+            session,
+            lambda: _Destination(session, path, overwrite),
+            state,
+            include,
+            exclude,
+            take_first,
         )
         session.writer.save(target.directory, description, overwrite)
         target.replace_file()
@@ -53,6 +64,8 @@ def async_save(
     path: PathLike,
     *,
     overwrite: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
     take_first: Patterns = (),
     background_copy: bool = False,
     process_group: Any = None,
@@ -77,6 +90,8 @@ def async_save(
             session,
             lambda: _Destination(session, path, overwrite),
             state,
+            include,
+            exclude,
             take_first,
             background_copy,
         )
@@ -124,18 +139,21 @@ def describe(
     session: Session,
     target: Callable[[], _Target],
     state: Any,
+    include: Patterns,
+    exclude: Patterns,
     take_first: Patterns,
     background_copy: bool = False,
 ) -> tuple[_Target, Description]:
     """Collective, so that one rank's bad argument or state is an error on all."""
 
     def step() -> tuple[_Target, Flattener]:
-        patterns = _arguments.patterns(take_first)
-        return target(), Flattener(state, patterns, session.members, lists_buffers=background_copy)
+        selection, first = Selection(include, exclude), _arguments.patterns(take_first)
+        return target(), Flattener(
+            state, selection, first, session.members, lists_buffers=background_copy
+        )
 
-    (where, flattener), lists = session.together_with_lists(
-        step, lambda got: got[1].shared_lists | got[1].offers | got[1].outline.offer()
-    )
+    (where, flattener), lists = session.together_with_lists(step, lambda got: got[1].lists())
+    flattener.selection.check(session, lists)
     flattener.outline.compare(session, lists, flattener.description)
     if any(key.startswith(_copies.KEY_PREFIX) for key in lists):
         session.together(lambda: flattener.add_copies(lists))

@@ -12,6 +12,7 @@ from shardkeep._layout import Dims
 from shardkeep._nesting import Name
 
 _PER_RANK = re.compile(r"(.*)@rank(\d+)of(\d+)", re.DOTALL | re.ASCII)
+_RECORD_KEYS = (_loaders.RANKS_KEY, _nesting.LEFT_OUT_KEY)
 
 
 class TensorRecord(NamedTuple):
@@ -83,7 +84,7 @@ class Stored:
             if "@" in name and (match := _PER_RANK.fullmatch(name)):
                 name = match[1]
                 self.by_rank.setdefault(renamed(name), {})[int(match[2]), int(match[3])] = entry
-            elif not entry.tensor and (name in stand_ins or name.endswith(_loaders.RANKS_KEY)):
+            elif not entry.tensor and (name in stand_ins or name.endswith(_RECORD_KEYS)):
                 is_own_none = self._own_keys.get(name, ()) is None
                 (common if is_own_none else self.hidden)[renamed(name)] = entry
                 continue

@@ -14,11 +14,12 @@ import torch
 from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
 
 from shardkeep import _arguments, _arrays, _core, _session
-from shardkeep._arguments import PathLike
+from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
 from shardkeep._layout import Dims, Local, box_at
 from shardkeep._load import load_options
+from shardkeep._selection import Selection
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._stored import Stored
 from shardkeep._writer import SaveHandle
@@ -33,6 +34,8 @@ def save(
     path: PathLike,
     *,
     overwrite: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
     content_metadata: dict[str, Any] | None = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -41,7 +44,9 @@ def save(
     """As `shardkeep.save`. Only main replicas are read, and the first rank's common state."""
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
-        target, description = _describe(session, sharded_state_dict, path, content_metadata)
+        target, description = _describe(
+            session, sharded_state_dict, path, include, exclude, content_metadata
+        )
         session.writer.save(target, description, overwrite)
 
 
@@ -50,6 +55,8 @@ def async_save(
     path: PathLike,
     *,
     overwrite: bool = False,
+    include: Patterns = (),
+    exclude: Patterns = (),
     content_metadata: dict[str, Any] | None = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -58,7 +65,9 @@ def async_save(
     """As `save`, in the way of `shardkeep.async_save`."""
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
-        target, description = _describe(session, sharded_state_dict, path, content_metadata)
+        target, description = _describe(
+            session, sharded_state_dict, path, include, exclude, content_metadata
+        )
         return session.writer.start(target, target, description, overwrite, False)
 
 
@@ -116,29 +125,40 @@ def _local_of(sharded: Any, shape: Dims) -> Local:
 
 
 def _describe(
-    session: Session, state: Any, path: PathLike, content_metadata: Any
+    session: Session,
+    state: Any,
+    path: PathLike,
+    include: Patterns,
+    exclude: Patterns,
+    content_metadata: Any,
 ) -> tuple[bytes, Description]:
-    def step() -> tuple[bytes, Description]:
+    def step() -> tuple[bytes, Description, Selection]:
+        selection = Selection(include, exclude)
         sharded, common = state_dict_utils.save_preprocess(_copied(state), False)
         description = Description(loading=False)
         for leaf in dict_utils.nested_values(sharded):
             is_main = mapping.is_main_replica(leaf.replica_id)
             if isinstance(leaf, mapping.ShardedObject):
-                if is_main:
+                if selection.takes(leaf.unique_key) and is_main:
                     description.set_object(leaf.unique_key, [leaf.data])
-            elif is_main or leaf.data is not None:
+            elif selection.takes(leaf.key) and (is_main or leaf.data is not None):
                 # The others still declare it, so that a lack of any main replica shows as a gap.
                 local = _local_of(leaf, tuple(map(int, leaf.global_shape)))
                 description.add_tensor(leaf.key, local if is_main else local._replace(parts=()))
+        common = {key: value for key, value in common.items() if selection.takes(str(key))}
         if content_metadata is not None:
             common["content_metadata"] = content_metadata
         for key, value in common.items() if session.rank == 0 else ():
             description.set_object(str(key), value)
         description.await_devices()
-        return _arguments.target(path), description
+        return _arguments.target(path), description, selection
 
     session.writer.settle()
-    return session.together(step)
+    (target, description, selection), lists = session.together_with_lists(
+        step, lambda got: got[2].offer()
+    )
+    selection.check(session, lists)
+    return target, description
 
 
 def _common_state(stored: Stored) -> dict[str, Any]:
