@@ -5,6 +5,7 @@ add_library(shardkeep_ckpt
   base/shared_library.cc
   base/text.cc
   base/worker.cc
+  best_steps.cc
   context.cc
   device/cuda_plugin.cc
   device/device_piece.cc
@@ -116,6 +117,8 @@ add_library(shardkeep_ckpt
   save_handle.cc
   save_source.cc
   saver.cc
+  step_watcher.cc
+  stop_signals.cc
   stream/budget.cc
   stream/cast_reader.cc
   stream/stream.cc

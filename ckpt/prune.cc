@@ -105,12 +105,91 @@ class Pruner {
   void DecideAll(PruneCheck check) {
     newest_.clear();
     inspected_.clear();
+    verified_.clear();
     verdicts_.clear();
     const std::vector<int64_t> steps = ListSteps(fs(), run_);
     listed_ = ReadLists(steps);
     for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
+    SpareBest(check);
     if (options_.remove_abandoned && !newest_.empty()) DoomAbandoned();
     std::ranges::reverse(verdicts_);
+  }
+
+  // The newest step that says anything about the best steps speaks for the run.
+  BestRule RuleForBest() const {
+    BestRule stored;
+    for (const auto& [step, info] : inspected_) {
+      if (!info.best_rule.empty() && info.state != StepState::kAbandoned) stored = info.best_rule;
+    }
+    return CompleteRule(retention_.best_rule(), stored, run_);
+  }
+
+  // Returns null if the step has gone.
+  StepInfo* Inspected(int64_t step) {
+    if (const auto found = inspected_.find(step); found != inspected_.end()) return &found->second;
+    std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
+    return info ? &inspected_.emplace(step, std::move(*info)).first->second : nullptr;
+  }
+
+  StepMetricMap MetricsOfCountedSteps() {
+    StepMetricMap metrics;
+    StepMetricMap* known = options_.known_metrics;
+    for (const PrunedStep& verdict : verdicts_) {
+      const int64_t step = verdict.step;
+      if (step > options_.last_step.value_or(step) || links_.contains(verdict.path)) continue;
+      if (known != nullptr && known->contains(step) && !inspected_.contains(step)) {
+        metrics[step] = known->at(step);
+      } else if (const StepInfo* info = Inspected(step)) {
+        metrics[step] = info->metric;
+      }
+    }
+    if (known != nullptr) *known = metrics;
+    return metrics;
+  }
+
+  // Takes back the removal of the best steps. A damaged one among them stays, but does not count.
+  void SpareBest(PruneCheck check) {
+    const auto may_be_among_best = [&](const PrunedStep& verdict) {
+      if (!verdict.removed) return false;
+      const StepInfo& info = inspected_.at(verdict.step);
+      return info.metric || HasLostMetric(info);
+    };
+    if (std::ranges::none_of(verdicts_, may_be_among_best)) return;
+    const BestRule rule = RuleForBest();
+    const int64_t count = rule.keep_best.value_or(0);
+    if (count == 0) return;
+
+    std::map<int64_t, std::string> reasons;
+    int64_t counted = 0;
+    const StepMetricMap metrics = MetricsOfCountedSteps();
+    for (const int64_t step : RankSteps(metrics, rule.best.value_or(Best::kMin))) {
+      if (counted == count) break;
+      StepInfo* info = Inspected(step);
+      if (info == nullptr || info->is_misnumbered()) continue;
+      // The remembered metric may be that of an earlier save at this step.
+      if (info->metric != metrics.at(step)) continue;
+      if (info->state == StepState::kComplete) {
+        const bool is_wanted =
+            check == PruneCheck::kAll || (check == PruneCheck::kNewest && counted == 0);
+        LookInside(*info, is_wanted && !verified_.contains(step));
+      }
+      const bool counts = info->state == StepState::kComplete;
+      counted += counts ? 1 : 0;
+      reasons[step] = fmt::format("{}among the best {}, with the metric {:g}",
+                                  counts ? "" : "damaged, but ", count, info->metric.value_or(0));
+    }
+    for (PrunedStep& verdict : verdicts_) {
+      if (!verdict.removed) continue;
+      if (HasLostMetric(inspected_.at(verdict.step))) {
+        reasons[verdict.step] = "its manifest is damaged, and it may be among the best";
+      }
+      const auto reason = reasons.find(verdict.step);
+      if (reason != reasons.end()) verdict = {verdict.step, verdict.path, false, reason->second};
+    }
+  }
+
+  static bool HasLostMetric(const StepInfo& info) {
+    return info.state == StepState::kDamaged && !info.stored_step && !info.metric;
   }
 
   static int64_t BytesOf(const StepInfo& info) {
@@ -165,7 +244,11 @@ class Pruner {
     const auto remove = [&](std::string reason) {
       verdicts_.push_back({step, path, true, std::move(reason), BytesOf(*info)});
     };
-    if (info->state == StepState::kComplete && !HasEnough()) LookInside(*info, check);
+    if (info->state == StepState::kComplete && !HasEnough()) {
+      LookInside(*info,
+                 check == PruneCheck::kAll || (check == PruneCheck::kNewest && newest_.empty()));
+      inspected_[step].state = info->state;
+    }
     switch (info->state) {
       case StepState::kComplete:
         if (HasEnough() && exemption) return keep(*exemption);
@@ -193,10 +276,11 @@ class Pruner {
     return found;
   }
 
-  void LookInside(StepInfo& info, PruneCheck check) const {
+  void LookInside(StepInfo& info, bool verifies) {
     if (std::ranges::count(options_.damaged, info.step) > 0) {
       info.problem = "it did not load.";
-    } else if (check == PruneCheck::kAll || (check == PruneCheck::kNewest && newest_.empty())) {
+    } else if (verifies) {
+      verified_.insert(info.step);
       try {
         const VerifyReport report = Verify(info.path, context_);
         if (!report.ok()) info.problem = report.damage.front().message;
@@ -310,6 +394,7 @@ class Pruner {
   SavedSteps listed_;            // What the manifests list as abandoned.
   std::vector<int64_t> newest_;  // The complete steps that count towards `keep_last`.
   std::map<int64_t, StepInfo> inspected_;
+  std::set<int64_t> verified_;
   std::vector<PrunedStep> verdicts_;
 };
 
@@ -323,6 +408,15 @@ void CheckRetention(const Retention& retention) {
   if (retention.keep_last == 0 && retention.keep_every > 0) {
     Fail(ErrorKind::kInvalidArgument,
          "keep_every has no effect while all steps are kept. Set keep_last to 1 or more.");
+  }
+  if (retention.keep_best.value_or(0) < 0) {
+    Fail(ErrorKind::kInvalidArgument, "keep_best is {}, but may not be negative.",
+         retention.keep_best.value_or(0));
+  }
+  if (retention.keep_last == 0 && retention.keep_best.value_or(0) > 0) {
+    Fail(ErrorKind::kInvalidArgument,
+         "keep_best has no effect while all steps are kept. Also say how many of the newest steps "
+         "to keep, which is at least 1.");
   }
 }
 

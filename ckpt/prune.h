@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/best_steps.h"
 #include "ckpt/context.h"
 
 namespace shardkeep {
@@ -13,9 +14,16 @@ namespace shardkeep {
 struct Retention {
   int64_t keep_last = 0;   // The newest so many. 0 keeps all.
   int64_t keep_every = 0;  // If set, also each step that is a multiple of this.
+  // Also so many steps with the best metrics, which are the lowest by default. A run remembers
+  // these two, and what is left empty here is as its last job had it.
+  std::optional<int64_t> keep_best;
+  std::optional<Best> best;
+
+  BestRule best_rule() const { return {keep_best, best}; }
 };
 
-// Throws Error (kInvalidArgument) for a negative number, or `keep_every` without `keep_last`.
+// Throws Error (kInvalidArgument) for a negative number, or for `keep_every` or `keep_best`
+// without `keep_last`.
 void CheckRetention(const Retention& retention);
 
 // Which of the steps that count towards `keep_last` must first have all their bytes checked.
@@ -37,6 +45,9 @@ struct PruneOptions {
   bool remove_abandoned = false;
   // A step that stays whatever its age.
   std::optional<int64_t> spared;
+  // Borrowed. If set, it remembers from one prune to the next the metrics of steps that stay
+  // anyway. No step is removed on its word alone.
+  StepMetricMap* known_metrics = nullptr;
 };
 
 struct PrunedStep {

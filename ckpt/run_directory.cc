@@ -37,6 +37,8 @@ void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
     save_id = manifest->save_id;
     info.abandons = ListedAsAbandoned(manifest->extensions);
     info.stored_step = StoredStep(*manifest);
+    info.metric = StoredMetric(manifest->extensions);
+    info.best_rule = StoredRule(manifest->extensions);
     if (auto problem = FindMissingShard(fs, info.path, *manifest)) {
       return conclude(StepState::kDamaged, *problem);
     }
@@ -176,6 +178,29 @@ std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run) {
     if (auto info = InspectStep(fs, run, step, listed)) steps.push_back(std::move(*info));
   }
   return steps;
+}
+
+std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run) {
+  if (!fs.Stat(run)) return {};
+  std::vector<StepInfo> steps = InspectRun(fs, run);
+  for (const StepInfo& info : steps) {
+    if (info.state != StepState::kUnreadable) continue;
+    Fail(ErrorKind::kIo, "{} Make step {} readable, or move {} out of the run.", info.problem,
+         info.step, info.path);
+  }
+  std::erase_if(steps, [](const StepInfo& info) {
+    return info.state != StepState::kComplete || info.is_misnumbered();
+  });
+  return steps;
+}
+
+BestRule BestRuleOfRun(FileSystem& fs, const std::string& run) {
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  for (const int64_t step : std::views::reverse(steps)) {
+    const std::optional<StepInfo> info = InspectStep(fs, run, step, {});
+    if (info && info->stored_step && info->state != StepState::kAbandoned) return info->best_rule;
+  }
+  return {};
 }
 
 std::vector<std::string> ListStepPaths(const std::string& run, const Context& context) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ckpt/abandoned_steps.h"
+#include "ckpt/best_steps.h"
 #include "ckpt/context.h"
 #include "ckpt/format/file_names.h"
 #include "ckpt/model/source.h"
@@ -40,6 +41,8 @@ struct StepInfo {
   // The id of its save. If the manifest is lost, the ids that its shards have.
   std::set<uint64_t> save_ids;
   SavedSteps abandons;  // The saves that its manifest lists as abandoned.
+  std::optional<double> metric;
+  BestRule best_rule;  // Of the job that saved it.
 
   bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };
@@ -61,6 +64,13 @@ std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int6
 
 // All steps, in ascending order. Throws Error (kNotFound) if there is no such directory.
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
+
+// The complete steps, in ascending order, without those that a resume refuses. Empty if there is no
+// such directory. Throws Error (kIo) if a step is unreadable, since it may be complete.
+std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run);
+
+// What the run's jobs have said about its best steps, by the newest step that a job has saved.
+BestRule BestRuleOfRun(FileSystem& fs, const std::string& run);
 
 // Collective. The paths of the steps, intact or not, in ascending order. Those whose saves have not
 // finished are left out, with a note.

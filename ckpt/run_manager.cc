@@ -6,6 +6,7 @@
 
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
@@ -83,6 +84,17 @@ std::vector<int64_t> StepsOf(const SavedSteps& saves) {
   return {steps.begin(), steps.end()};
 }
 
+// The direction may change for as long as it has ranked no step.
+BestRule RuleToGoOnWith(FileSystem& fs, const std::string& run, const BestRule& given) {
+  BestRule stored = BestRuleOfRun(fs, run);
+  const auto has_metric = [](const StepInfo& info) { return info.metric.has_value(); };
+  if (given.best && stored.best && given.best != stored.best &&
+      std::ranges::none_of(InspectRun(fs, run), has_metric)) {
+    stored.best.reset();
+  }
+  return CompleteRule(given, stored, run);
+}
+
 }  // namespace
 
 RunManager::RunManager(std::string directory, const Context& context, const Retention& retention)
@@ -92,6 +104,7 @@ RunManager::RunManager(std::string directory, const Context& context, const Rete
   group.OnRoot([&] {
     CheckRetention(retention_);
     CheckRunDirectory(context_.fs(), directory_);
+    best_rule_ = RuleToGoOnWith(context_.fs(), directory_, retention_.best_rule());
     return "";
   });
   RunSurvey survey = SurveyRun(directory_, std::nullopt, context_);
@@ -124,6 +137,50 @@ std::optional<int64_t> RunManager::Find(std::optional<int64_t> before,
 std::optional<int64_t> RunManager::Latest() const {
   std::vector<int64_t> passed_over;
   return Find(std::nullopt, passed_over);
+}
+
+std::vector<StepInfo> RunManager::UsableSteps() const {
+  std::vector<StepInfo> steps = CompleteSteps(context_.fs(), directory_);
+  std::erase_if(steps, [&](const StepInfo& info) { return damaged_steps_.contains(info.step); });
+  return steps;
+}
+
+std::vector<int64_t> RunManager::Steps() {
+  Wait();
+  std::vector<int64_t> steps;
+  const std::string answer = context_.group().OnRoot([&] {
+    for (const StepInfo& info : UsableSteps()) steps.push_back(info.step);
+    return Encode(steps);
+  });
+  Decode(answer, steps);
+  return steps;
+}
+
+std::optional<int64_t> RunManager::BestStep() {
+  Wait();
+  const std::string answer = context_.group().OnRoot([&] {
+    StepMetricMap metrics;
+    BestRule stored;  // Another process may have begun the run since this manager was made.
+    for (const StepInfo& info : UsableSteps()) {
+      metrics[info.step] = info.metric;
+      if (info.metric && !info.best_rule.empty()) stored = info.best_rule;
+    }
+    const BestRule rule = CompleteRule(best_rule_, stored, directory_);
+    const std::vector<int64_t> ranked = RankSteps(metrics, rule.best.value_or(Best::kMin));
+    return Encode(ranked.empty() ? kNoStep : ranked.front());
+  });
+  int64_t step = kNoStep;
+  Decode(answer, step);
+  return step == kNoStep ? std::nullopt : std::optional(step);
+}
+
+bool RunManager::ShouldStop() {
+  if (!stop_signals_) stop_signals_.emplace();
+  uint64_t wanted = stop_signals_->Received() || should_stop_ ? 1 : 0;
+  context_.group().AllReduce({&wanted, 1}, Reduction::kOr);
+  should_stop_ = wanted != 0;
+  if (should_stop_) stop_signals_->MarkHandled();
+  return should_stop_;
 }
 
 std::optional<Resumed> RunManager::Resume(StateDict& state, const LoadOptions& options,
@@ -271,6 +328,12 @@ SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   listed.insert(unmarked_.begin(), unmarked_.end());
   std::erase_if(listed, [&](const SavedStep& save) { return save.step == step; });
   ListAsAbandoned(listed, extensions);
+  StoreRule(best_rule_, extensions);
+  // A job that stops often saves its last step once more. A metric of its own replaces this one.
+  if (step == reached_ && context_.group().rank() == 0) {
+    const std::optional<StepInfo> info = InspectStep(context_.fs(), directory_, step, {});
+    if (info && info->metric) StoreMetric(*info->metric, extensions);
+  }
   return abandoned;
 }
 
@@ -286,16 +349,20 @@ bool RunManager::MayReplace(int64_t step, const SavedSteps& abandoned) const {
   return true;
 }
 
-void RunManager::Save(int64_t step, const StateDict& state, SaveOptions options) {
+SaveReport RunManager::Save(int64_t step, const StateDict& state, SaveOptions options) {
+  const Stopwatch stopwatch;
   Wait();
   const std::string path = StepPath(step);
   const SavedSteps abandoned = BeforeSave(step, options.overwrite, options.extensions);
   options.step = step;
-  saver_.Save(state, path, options);
+  SaveReport report = saver_.Save(state, path, options);
   context_.group().OnAll([&] { AfterCommit(step, abandoned); });
+  report.seconds = report.stall_seconds = stopwatch.seconds();
+  return report;
 }
 
 SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options) {
+  const Stopwatch stopwatch;
   Wait();
   const std::string path = StepPath(step);
   const SavedSteps abandoned = BeforeSave(step, options.overwrite, options.extensions);
@@ -304,6 +371,7 @@ SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, AsyncSave
     AfterCommit(step, abandoned);
     if (then) then();
   };
+  options.earlier_seconds += stopwatch.seconds();
   return saver_.SaveAsync(state, path, options);
 }
 
@@ -320,6 +388,7 @@ void RunManager::AfterCommit(int64_t step, const SavedSteps& abandoned) {
   passed_over_.erase(step);
   dead_steps_.erase(step);
   damaged_steps_.erase(step);
+  known_metrics_.erase(step);
   if (context_.group().rank() != 0) return;
   unmarked_ = PutMarkers(context_.fs(), directory_, unmarked_);
   PruneUpTo(step);
@@ -334,7 +403,8 @@ void RunManager::PruneUpTo(int64_t step) {
           {.check = PruneCheck::kNone,
            .last_step = step,
            .damaged = {damaged_steps_.begin(), damaged_steps_.end()},
-           .spared = spared_});
+           .spared = spared_,
+           .known_metrics = &known_metrics_});
   } catch (const Error& error) {
     // The job can go on, and the next save tries again.
     alone.Note(fmt::format("warning: step {} is saved, but old steps could not be removed: {}",

@@ -11,7 +11,9 @@
 #include "ckpt/context.h"
 #include "ckpt/load.h"
 #include "ckpt/prune.h"
+#include "ckpt/run_directory.h"
 #include "ckpt/saver.h"
+#include "ckpt/stop_signals.h"
 
 namespace shardkeep {
 
@@ -32,11 +34,11 @@ struct Resumed {
 };
 
 // The checkpoints of one training run, in a run directory. The constructor and all methods but
-// StepPath are collective, and what holds for a Saver holds here.
+// StepPath and ReleaseSignals are collective, and what holds for a Saver holds here.
 class RunManager {
  public:
   // Creates nothing yet. Throws Error (kInvalidArgument) if `directory` is a URL, a file or a
-  // checkpoint.
+  // checkpoint, or if the run's metrics were saved with the opposite of `retention.best`.
   explicit RunManager(std::string directory, const Context& context = {},
                       const Retention& retention = {});
 
@@ -44,6 +46,14 @@ class RunManager {
 
   // The newest complete step, without reading its tensors. Empty if no save has finished.
   std::optional<int64_t> Latest() const;
+
+  // These two wait for the save in flight. They pass over abandoned steps and those that did not
+  // load, and throw Error (kIo) if a step is unreadable.
+  //
+  // The complete steps, in ascending order.
+  std::vector<int64_t> Steps();
+  // The complete step with the best metric, and of equal ones the earliest. Empty if none has one.
+  std::optional<int64_t> BestStep();
 
   // Loads the newest step that is complete and whose bytes prove intact. Each one that it passes
   // over gets a note. Empty, with a note, only if no save of this run has ever finished; if some
@@ -81,7 +91,8 @@ class RunManager {
   // without `overwrite`. So is a save below the step that the job has reached, or for a job that
   // did not resume below the run's newest step. If `overwrite` allows that for such a job's first
   // save, the save abandons the later steps. A first save beyond them is taken to continue the run.
-  void Save(int64_t step, const StateDict& state, SaveOptions options = {});
+  // A save without a metric that replaces the step which the job has reached keeps that step's.
+  SaveReport Save(int64_t step, const StateDict& state, SaveOptions options = {});
   SaveHandle SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options = {});
 
   // Keeps `step` from being pruned, in place of the step that an earlier call named. A job can so
@@ -95,6 +106,14 @@ class RunManager {
   // Returns once no save is in flight.
   void Wait() { saver_.Wait(); }
 
+  // Returns true on all ranks once any has received SIGTERM or SIGUSR1, and from then on. The first
+  // call begins to catch those signals, as StopSignals does; until then they end the process. It
+  // costs one all-reduce of a word, and does not wait for the save in flight.
+  bool ShouldStop();
+
+  // Gives the signals back, as the destructor does. It is not collective.
+  void ReleaseSignals() { stop_signals_.reset(); }
+
  private:
   using Ask = std::function<Request(const SourcePtr& step)>;
 
@@ -107,6 +126,8 @@ class RunManager {
   // Throws if the job must not save `step`. Otherwise completes the options of that save, and
   // returns the saves that it abandons.
   SavedSteps BeforeSave(int64_t step, bool& overwrite, Attributes& extensions);
+  // Returns the complete steps that have not failed to load. Only rank 0 calls it.
+  std::vector<StepInfo> UsableSteps() const;
   // Collective. Returns whether a save may replace `step` unasked, given that it abandons these.
   bool MayReplace(int64_t step, const SavedSteps& abandoned) const;
   void AfterCommit(int64_t step, const SavedSteps& abandoned);
@@ -116,6 +137,9 @@ class RunManager {
   const std::string directory_;
   const Context context_;
   const Retention retention_;
+  BestRule best_rule_;  // Rank 0 has it, completed by what the run remembers. Each save records it.
+  std::optional<StopSignals> stop_signals_;
+  bool should_stop_ = false;
   int64_t step_at_start_ = -1;  // The newest complete one.
   // A save in flight has the rest.
   std::optional<int64_t> reached_;  // The step that was resumed, or the highest saved since.
@@ -129,6 +153,7 @@ class RunManager {
   std::set<int64_t> dead_steps_;     // They are known to be abandoned.
   std::set<int64_t> damaged_steps_;  // They look complete, but did not load.
   std::optional<int64_t> spared_;
+  StepMetricMap known_metrics_;
   bool has_warned_ = false;
   Saver saver_;  // Last, so that it waits for that save while they are still there.
 };

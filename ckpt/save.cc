@@ -1,12 +1,16 @@
 #include "ckpt/save.h"
 
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/native/state_writer.h"
 
 namespace shardkeep {
 
-void Save(const StateDict& state, const std::string& path, const Context& context,
-          const SaveOptions& options) {
-  StateWriter().Save(state, path, context, options);
+SaveReport Save(const StateDict& state, const std::string& path, const Context& context,
+                const SaveOptions& options) {
+  const Stopwatch stopwatch;
+  SaveReport report = StateWriter().Save(state, path, context, options);
+  report.seconds = report.stall_seconds = stopwatch.seconds();
+  return report;
 }
 
 }  // namespace shardkeep

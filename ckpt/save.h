@@ -5,6 +5,7 @@
 #include "ckpt/context.h"
 #include "ckpt/model/state_dict.h"
 #include "ckpt/save_options.h"
+#include "ckpt/save_report.h"
 
 namespace shardkeep {
 
@@ -16,7 +17,7 @@ namespace shardkeep {
 // holds the whole old checkpoint or the whole new one. A failure throws the same Error on all
 // ranks. Tensors are not copied, and must not change during the call. Each thread needs a buffer of
 // 4 MiB.
-void Save(const StateDict& state, const std::string& path, const Context& context = {},
-          const SaveOptions& options = {});
+SaveReport Save(const StateDict& state, const std::string& path, const Context& context = {},
+                const SaveOptions& options = {});
 
 }  // namespace shardkeep

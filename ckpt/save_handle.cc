@@ -15,12 +15,13 @@ void SaveHandle::WaitUntilCopied() const {
   if (outcome_) outcome_->AwaitCopy();
 }
 
-void SaveHandle::Wait() const {
-  if (!outcome_) return;
+SaveReport SaveHandle::Wait() const {
+  if (!outcome_) return {};
   if (const std::optional<Error>& error = outcome_->AwaitEnd()) {
     outcome_->Collect();
     throw Error(*error);
   }
+  return outcome_->report();
 }
 
 bool SaveHandle::IsDone(Timeout timeout) const {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "ckpt/dist/communicator.h"
+#include "ckpt/save_report.h"
 
 namespace shardkeep {
 
@@ -21,8 +22,9 @@ class SaveHandle {
   // failed: the ranks would hear of that at different points.
   void WaitUntilCopied() const;
 
-  // Returns once the checkpoint is on disk, or throws the Error that every rank gets.
-  void Wait() const;
+  // Returns once the checkpoint is on disk, or throws the Error that every rank gets. Each call
+  // returns the same report.
+  SaveReport Wait() const;
 
   // Whether Wait would return or throw at once, after waiting for that up to `timeout`. Ranks may
   // get different answers.

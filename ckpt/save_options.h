@@ -26,6 +26,9 @@ struct SaveOptions {
   // Further extensions of the manifest, in which a RunManager lists the steps that the save
   // abandons. Rank 0's count.
   Attributes extensions;
+  // A figure such as the validation loss, by which a run finds its best steps. All ranks must give
+  // the same, or the save fails. NaN is stored, but is never the best.
+  std::optional<double> metric;
 };
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/base/worker.h"
 #include "ckpt/device/device_terms.h"
 #include "ckpt/native/save_outcome.h"
@@ -53,20 +54,22 @@ class Saver::Engine {
     });
   }
 
-  void Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
-    writer_.Save(state, path, context_, options);
+  SaveReport Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
+    return writer_.Save(state, path, context_, options);
   }
 
   std::shared_ptr<SaveOutcome> Start(const StateDict& state, const std::string& path,
-                                     const AsyncSaveOptions& options) {
+                                     const AsyncSaveOptions& options, double waited_seconds) {
+    auto outcome = std::make_shared<SaveOutcome>(path, options.earlier_seconds + waited_seconds);
     StartBackground();
-    auto request = std::make_shared<Request>(Request{options, std::make_shared<SaveOutcome>(path)});
+    auto request = std::make_shared<Request>(Request{options, std::move(outcome)});
     try {
       HandOver(state, *request);
     } catch (...) {
       request->failure = std::current_exception();
     }
     last_ = request->outcome;
+    if (options.background_copy) last_->MarkReturned();
     worker_->Start([this, request] { request->outcome->End(Attempt(*request)); });
     return last_;
   }
@@ -166,12 +169,14 @@ class Saver::Engine {
       }
       request.outcome->MarkCopied();
     };
-    writer_.Write(writer_.Take(*request.state, request.pieces, snapshot_, context, on_copied),
-                  request.outcome->path(), context,
-                  {.overwrite = request.options.overwrite,
-                   .step = request.options.step,
-                   .metadata = request.options.metadata,
-                   .extensions = request.options.extensions});
+    const SaveReport sizes =
+        writer_.Write(writer_.Take(*request.state, request.pieces, snapshot_, context, on_copied),
+                      request.outcome->path(), context,
+                      {.overwrite = request.options.overwrite,
+                       .step = request.options.step,
+                       .metadata = request.options.metadata,
+                       .extensions = request.options.extensions,
+                       .metric = request.options.metric});
     try {
       group.OnAll([&] {
         if (request.options.after_commit) request.options.after_commit();
@@ -180,6 +185,8 @@ class Saver::Engine {
       Fail(error.kind(), "{} That was after the commit, so {} is saved.", error.what(),
            request.outcome->path());
     }
+    request.outcome->MarkSaved(sizes);
+    if (request.options.on_saved) request.options.on_saved(request.outcome->report());
   }
 
   const Context context_;
@@ -208,15 +215,21 @@ void Saver::Prepare(const StateDict& state) {
   engine_->Prepare(state);
 }
 
-void Saver::Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
+SaveReport Saver::Save(const StateDict& state, const std::string& path,
+                       const SaveOptions& options) {
+  const Stopwatch stopwatch;
   Wait();
-  engine_->Save(state, path, options);
+  SaveReport report = engine_->Save(state, path, options);
+  report.seconds = report.stall_seconds = stopwatch.seconds();
+  return report;
 }
 
 SaveHandle Saver::SaveAsync(const StateDict& state, const std::string& path,
                             const AsyncSaveOptions& options) {
+  const Stopwatch stopwatch;
   Wait();
-  const std::shared_ptr<SaveOutcome> outcome = engine_->Start(state, path, options);
+  const std::shared_ptr<SaveOutcome> outcome =
+      engine_->Start(state, path, options, stopwatch.seconds());
   SaveHandle handle(outcome);
   if (!options.background_copy && !outcome->AwaitCopy()) handle.Wait();
   return handle;

@@ -34,6 +34,13 @@ struct AsyncSaveOptions {
   // early. A caller that knows more can return the name of such a tensor from this function. It is
   // called on every rank, in the background, just before WaitUntilCopied returns.
   std::function<std::optional<std::string>()> find_changed;
+  std::optional<double> metric;  // As in SaveOptions.
+  // Called on every rank, in the background, with the report that Wait is about to return. It must
+  // neither throw nor use the Saver.
+  std::function<void(const SaveReport&)> on_saved;
+  // Time that the caller has already spent on this save, as in describing the state. The report
+  // counts it as stall.
+  double earlier_seconds = 0;
 };
 
 // Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank
@@ -58,7 +65,7 @@ class Saver {
   void Prepare(const StateDict& state);
 
   // As the function Save.
-  void Save(const StateDict& state, const std::string& path, const SaveOptions& options = {});
+  SaveReport Save(const StateDict& state, const std::string& path, const SaveOptions& options = {});
 
   // Copies what this rank stores into the snapshot, and returns. A thread then writes and commits
   // it with the guarantees of Save, over a duplicate of the communicator, and needs no further

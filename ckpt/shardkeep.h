@@ -18,4 +18,6 @@
 #include "ckpt/run_manager.h"
 #include "ckpt/save.h"
 #include "ckpt/saver.h"
+#include "ckpt/step_watcher.h"
+#include "ckpt/stop_signals.h"
 #include "ckpt/verify.h"

@@ -30,6 +30,7 @@ if(SHARDKEEP_SANITIZE)
 endif()
 
 add_executable(shardkeep_tests
+  ckpt/best_steps_test.cc
   ckpt/commit_test.cc
   ckpt/concurrency_test.cc
   ckpt/copies_test.cc
@@ -48,6 +49,7 @@ add_executable(shardkeep_tests
   ckpt/run_manager_test.cc
   ckpt/save_test.cc
   ckpt/saver_test.cc
+  ckpt/supervision_test.cc
   convert/convert_test.cc
   convert/quantization_test.cc
   convert/model_view_test.cc

@@ -7,6 +7,12 @@
 namespace shardkeep {
 
 bool MatchesGlob(const std::string& pattern, const std::string& name) {
+  // A list may hold thousands of exact names, and fnmatch converts both strings for each.
+  for (size_t i = 0; i < pattern.size(); ++i) {
+    const char next = pattern[i];
+    if (next == '*' || next == '?' || next == '[' || next == '\\') break;
+    if (i >= name.size() || name[i] != next) return false;
+  }
   return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 

@@ -41,7 +41,7 @@ class CheckpointWriter {
     remainders_.resize(manifest_.catalog.tensors.size());
   }
 
-  std::optional<CopyTable> Run() {
+  std::optional<WrittenCheckpoint> Run() {
     RequireSamePath(directory_, group_);
     const std::vector<std::string> offers = group_.Collect([&] { return EncodeOffers(); });
     const std::vector<std::string> reports = BeginAndWrite(offers);
@@ -50,15 +50,27 @@ class CheckpointWriter {
     if (has_copies_of_objects_ || !manifest_.copies.empty()) {
       group_.AllReduce(manifest_.copies.layout, Reduction::kSum);
     }
-    group_.OnRoot([&] {
+    const std::string sizes = group_.OnRoot([&] {
       CompleteManifest(reports);
-      commit_->Publish(manifest_);
-      return "";
+      int64_t file_bytes = commit_->Publish(manifest_);
+      for (const ShardRecord& shard : manifest_.shards) file_bytes += shard.size_bytes;
+      return Encode(ContentBytes(), file_bytes);
     });
-    return std::move(manifest_.copies);
+    WrittenCheckpoint written{std::move(manifest_.copies)};
+    Decode(sizes, written.sizes.bytes, written.sizes.bytes_written);
+    return written;
   }
 
  private:
+  int64_t ContentBytes() const {
+    int64_t bytes = 0;
+    for (const TensorInfo& tensor : manifest_.catalog.tensors) {
+      if (!tensor.alias_of) bytes += tensor.size_bytes();
+    }
+    for (const ObjectRecord& object : manifest_.objects) bytes += object.size_bytes;
+    return bytes;
+  }
+
   std::vector<std::string> BeginAndWrite(const std::vector<std::string>& offers) {
     try {
       const std::string start = group_.OnRoot([&] { return Begin(offers); });
@@ -221,8 +233,8 @@ class CheckpointWriter {
 
 }  // namespace
 
-std::optional<CopyTable> WriteCheckpoint(const std::string& directory, WriteJob job,
-                                         const Context& context) {
+std::optional<WrittenCheckpoint> WriteCheckpoint(const std::string& directory, WriteJob job,
+                                                 const Context& context) {
   return CheckpointWriter(directory, std::move(job), context).Run();
 }
 

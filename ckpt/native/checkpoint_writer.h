@@ -12,6 +12,7 @@
 #include "ckpt/context.h"
 #include "ckpt/native/shard_writer.h"
 #include "ckpt/plan/object_plan.h"
+#include "ckpt/save_report.h"
 
 namespace shardkeep {
 
@@ -45,10 +46,14 @@ struct WriteJob {
   std::function<bool()> may_commit;
 };
 
+struct WrittenCheckpoint {
+  CopyTable copies;  // On rank 0, the tensors and objects that were stored in several copies.
+  SaveReport sizes;  // It has no times.
+};
+
 // Collective. Writes the shards and commits them, or throws the same Error on every rank.
-// Returns nothing if `may_commit` has prevented the commit. Otherwise rank 0 gets the table of the
-// tensors and objects that were stored in several copies.
-std::optional<CopyTable> WriteCheckpoint(const std::string& directory, WriteJob job,
-                                         const Context& context);
+// Returns nothing if `may_commit` has prevented the commit.
+std::optional<WrittenCheckpoint> WriteCheckpoint(const std::string& directory, WriteJob job,
+                                                 const Context& context);
 
 }  // namespace shardkeep

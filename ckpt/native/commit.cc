@@ -186,10 +186,11 @@ void Commit::MoveManifestIntoPlace() {
   }
 }
 
-void Commit::Publish(const Manifest& manifest) {
+int64_t Commit::Publish(const Manifest& manifest) {
   AwaitShards(manifest);
+  const std::string encoded = EncodeManifest(manifest);
   // Through the descriptor from the start: creating the file again would undo a fence.
-  pending_->Write(0, AsBytes(EncodeManifest(manifest)));
+  pending_->Write(0, AsBytes(encoded));
   pending_->Sync();
   pending_->Close();
   MoveManifestIntoPlace();
@@ -205,6 +206,7 @@ void Commit::Publish(const Manifest& manifest) {
   } catch (const Error& error) {
     context_.Note(fmt::format("saved, but old files remain until the next save: {}", error.what()));
   }
+  return std::ssize(encoded);
 }
 
 void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {

@@ -31,8 +31,8 @@ class Commit {
   void ExpectStragglers() { expects_stragglers_ = true; }
 
   // The writers have synced their shards and the directory. On return the checkpoint is durable,
-  // and the one that it replaced is gone.
-  void Publish(const Manifest& manifest);
+  // and the one that it replaced is gone. Returns the size of the manifest's file.
+  int64_t Publish(const Manifest& manifest);
 
  private:
   void Begin();

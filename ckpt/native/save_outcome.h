@@ -10,22 +10,42 @@
 #include <utility>
 
 #include "ckpt/base/error.h"
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/dist/communicator.h"
+#include "ckpt/save_report.h"
 
 namespace shardkeep {
 
 // How far an asynchronous save has come. Its thread reports here, and any other may wait.
 class SaveOutcome {
  public:
-  explicit SaveOutcome(std::string path) : path_(std::move(path)) {}
+  // The caller counts as stalled from the start, at which it had already spent `earlier_seconds`.
+  SaveOutcome(std::string path, double earlier_seconds)
+      : path_(std::move(path)), earlier_seconds_(earlier_seconds) {}
 
   const std::string& path() const { return path_; }
 
+  // Notes that the caller goes on before the copy is made.
+  void MarkReturned() {
+    const std::lock_guard lock(mutex_);
+    EndStall();
+  }
+
   void MarkCopied() {
     const std::lock_guard lock(mutex_);
+    EndStall();
     copied_ = true;
     changed_.notify_all();
   }
+
+  // Adds the times to `sizes`, and makes that the report.
+  void MarkSaved(const SaveReport& sizes) {
+    const std::lock_guard lock(mutex_);
+    report_ = {sizes.bytes, sizes.bytes_written, Seconds(), report_.stall_seconds};
+  }
+
+  // It is valid after MarkSaved.
+  const SaveReport& report() const { return report_; }
 
   void End(std::optional<Error> error) {
     const std::lock_guard lock(mutex_);
@@ -37,6 +57,7 @@ class SaveOutcome {
   // False if the save ended before it came to the copy, which it then did on all ranks.
   bool AwaitCopy() {
     std::unique_lock lock(mutex_);
+    if (!copied_ && !stalled_since_) stalled_since_ = Seconds();
     changed_.wait(lock, [&] { return copied_ || ended_; });
     return copied_;
   }
@@ -57,11 +78,22 @@ class SaveOutcome {
   bool Collect() { return !collected_.exchange(true); }
 
  private:
+  double Seconds() const { return earlier_seconds_ + stopwatch_.seconds(); }
+
+  void EndStall() {
+    if (stalled_since_) report_.stall_seconds += Seconds() - *stalled_since_;
+    stalled_since_.reset();
+  }
+
   const std::string path_;
+  const double earlier_seconds_;
+  const Stopwatch stopwatch_;
   std::mutex mutex_;
   std::condition_variable changed_;
   bool copied_ = false;
   bool ended_ = false;
+  std::optional<double> stalled_since_ = 0.0;
+  SaveReport report_;
   std::optional<Error> error_;
   std::atomic<bool> collected_ = false;
 };

@@ -1,11 +1,14 @@
 #include "ckpt/native/state_writer.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <limits>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/best_steps.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
@@ -71,6 +74,19 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, i
          "host's memory.",
          Quoted(tensor_of(item).name), FormatBox(pieces[item].piece->box));
   }
+}
+
+void RequireSameMetric(std::optional<double> metric, const std::string& path, const Group& group) {
+  // These two are the bits of different NaNs, and so of no other metric.
+  constexpr uint64_t kNoMetric = ~uint64_t{0};
+  constexpr uint64_t kAnyNan = kNoMetric - 1;
+  uint64_t bits = kNoMetric;
+  if (metric) bits = std::isnan(*metric) ? kAnyNan : std::bit_cast<uint64_t>(*metric + 0.0);
+  if (group.AllEqual(bits)) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: the ranks gave different metrics, so nothing was saved. Reduce the metric over the "
+       "ranks first, and give the result on all of them.",
+       path);
 }
 
 }  // namespace
@@ -148,12 +164,14 @@ StateWriter::Taken StateWriter::Take(const StateDict& state, std::span<const Typ
   return taken;
 }
 
-bool StateWriter::TryWrite(Taken taken, const std::string& path, const Context& context,
-                           const SaveOptions& options) {
+std::optional<SaveReport> StateWriter::TryWrite(Taken taken, const std::string& path,
+                                                const Context& context,
+                                                const SaveOptions& options) {
   const Group group = context.group();
   const int threads = context.thread_count();
   StatePlan& plan = taken.copies.empty() ? *plan_ : *plan_with_copies_;
   WriteJob job{.file_count = plan.file_count(), .overwrite = options.overwrite};
+  RequireSameMetric(options.metric, path, group);
   if (options.metadata) job.metadata = options.metadata(group);
   group.OnAll([&] {
     job.catalog = plan.catalog();
@@ -163,6 +181,7 @@ bool StateWriter::TryWrite(Taken taken, const std::string& path, const Context& 
     job.copies.layout = plan.layout_terms();
     job.extensions = options.extensions;
     if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
+    if (options.metric) StoreMetric(*options.metric, job.extensions);
   });
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
     WriteStored(*writers.front(), plan, taken.capture, threads, meter);
@@ -173,9 +192,10 @@ bool StateWriter::TryWrite(Taken taken, const std::string& path, const Context& 
     return ReplicasAgree(plan.catalog(), replicas, group) ||
            FindDifferingCopies(plan.catalog(), replicas, group).empty();
   };
-  const std::optional<CopyTable> copies = WriteCheckpoint(path, std::move(job), context);
-  if (copies) WarnOfNewCopies(*copies, path, context);
-  return copies.has_value();
+  const std::optional<WrittenCheckpoint> written = WriteCheckpoint(path, std::move(job), context);
+  if (!written) return std::nullopt;
+  WarnOfNewCopies(written->copies, path, context);
+  return written->sizes;
 }
 
 void StateWriter::WarnOfNewCopies(const CopyTable& copies, const std::string& path,
@@ -189,15 +209,14 @@ void StateWriter::WarnOfNewCopies(const CopyTable& copies, const std::string& pa
       path, QuotedList(names), Counted(copies.rank_count, "rank")));
 }
 
-void StateWriter::Write(Taken taken, const std::string& path, const Context& context,
-                        const SaveOptions& options) {
-  if (!TryWrite(std::move(taken), path, context, options)) {
-    throw std::logic_error("replicas that may differ were not compared before the write");
-  }
+SaveReport StateWriter::Write(Taken taken, const std::string& path, const Context& context,
+                              const SaveOptions& options) {
+  if (const auto sizes = TryWrite(std::move(taken), path, context, options)) return *sizes;
+  throw std::logic_error("replicas that may differ were not compared before the write");
 }
 
-void StateWriter::Save(const StateDict& state, const std::string& path, const Context& context,
-                       const SaveOptions& options) {
+SaveReport StateWriter::Save(const StateDict& state, const std::string& path,
+                             const Context& context, const SaveOptions& options) {
   Plan(state, context.group());
   const std::vector<TypedPiece> pieces = PiecesOf(state);
   if (!plan_->keeps_copies()) {
@@ -215,10 +234,11 @@ void StateWriter::Save(const StateDict& state, const std::string& path, const Co
   if (options.metadata) {
     repeatable.metadata = [made = options.metadata(context.group())](const Group&) { return made; };
   }
-  if (TryWrite(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable))
-    return;
+  const std::optional<SaveReport> sizes =
+      TryWrite(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable);
+  if (sizes) return *sizes;
   expects_copies_ = true;
-  Write(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable);
+  return Write(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable);
 }
 
 }  // namespace shardkeep

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -16,10 +17,12 @@
 #include "ckpt/native/capture.h"
 #include "ckpt/native/state_plan.h"
 #include "ckpt/save_options.h"
+#include "ckpt/save_report.h"
 
 namespace shardkeep {
 
-// Keeps its plans from one save to the next. All methods are collective.
+// Keeps its plans from one save to the next. All methods are collective. The reports that they
+// return have sizes, but no times.
 class StateWriter {
  public:
   // All that a save has taken from one rank's state.
@@ -42,19 +45,19 @@ class StateWriter {
              const Context& context, const std::function<void(bool is_whole)>& on_copied);
 
   // The second part, which has the guarantees of Save.
-  void Write(Taken taken, const std::string& path, const Context& context,
-             const SaveOptions& options);
+  SaveReport Write(Taken taken, const std::string& path, const Context& context,
+                   const SaveOptions& options);
 
   // A whole blocking save.
-  void Save(const StateDict& state, const std::string& path, const Context& context,
-            const SaveOptions& options);
+  SaveReport Save(const StateDict& state, const std::string& path, const Context& context,
+                  const SaveOptions& options);
 
  private:
   Taken CaptureAndCompare(const StateDict& state, std::span<const TypedPiece> pieces,
                           Snapshot* snapshot, const Context& context);
-  // Returns false, with nothing committed, if the write showed replicas that may differ to do so.
-  bool TryWrite(Taken taken, const std::string& path, const Context& context,
-                const SaveOptions& options);
+  // Returns nothing, with nothing committed, if the write showed replicas that may differ to do so.
+  std::optional<SaveReport> TryWrite(Taken taken, const std::string& path, const Context& context,
+                                     const SaveOptions& options);
   void WarnOfNewCopies(const CopyTable& copies, const std::string& path, const Context& context);
 
   std::unique_ptr<StatePlan> plan_;
