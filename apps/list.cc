@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <memory>
 
 #include <fmt/core.h>
@@ -30,10 +31,23 @@ const StepInfo* LatestOf(const std::vector<StepInfo>& steps) {
   return latest;
 }
 
+std::optional<int64_t> BestOf(const std::vector<StepInfo>& steps) {
+  StepMetricMap metrics;
+  Best best = Best::kMin;
+  for (const StepInfo& step : steps) {
+    if (step.state != StepState::kComplete || step.is_misnumbered()) continue;
+    metrics[step.step] = step.metric;
+    best = step.best_rule.best.value_or(best);
+  }
+  const std::vector<int64_t> ranked = RankSteps(metrics, best);
+  return ranked.empty() ? std::nullopt : std::optional(ranked.front());
+}
+
 JsonOutput ToJson(const std::string& run, const std::vector<StepInfo>& steps) {
   const StepInfo* latest = LatestOf(steps);
   JsonOutput json = {{"path", run}, {"latest", nullptr}, {"steps", JsonOutput::array()}};
   if (latest != nullptr) json["latest"] = latest->step;
+  if (const std::optional<int64_t> best = BestOf(steps)) json["best"] = *best;
   for (const StepInfo& step : steps) {
     JsonOutput entry = {{"step", step.step},
                         {"path", step.path},
@@ -44,6 +58,7 @@ JsonOutput ToJson(const std::string& run, const std::vector<StepInfo>& steps) {
       entry["leftovers"].push_back({{"path", file.path}, {"bytes", file.size_bytes}});
     }
     if (step.stored_step) entry["stored_step"] = *step.stored_step;
+    if (step.metric) entry["metric"] = NumberToJson(*step.metric);
     if (!step.problem.empty()) entry["problem"] = step.problem;
     json["steps"].push_back(std::move(entry));
   }
@@ -52,7 +67,12 @@ JsonOutput ToJson(const std::string& run, const std::vector<StepInfo>& steps) {
 
 void Print(const std::string& run, const std::vector<StepInfo>& steps) {
   const StepInfo* latest = LatestOf(steps);
-  Table table({"STEP", "STATE", "SIZE", "LEFTOVERS"}, {0, 2});
+  const std::optional<int64_t> best = BestOf(steps);
+  const bool has_metrics =
+      std::ranges::any_of(steps, [](const StepInfo& step) { return step.metric.has_value(); });
+  std::vector<std::string> header = {"STEP", "STATE", "SIZE", "LEFTOVERS"};
+  if (has_metrics) header.emplace_back("METRIC");
+  Table table(std::move(header), {0, 2});
   int64_t total_bytes = 0;
   int64_t abandoned = 0;
   std::vector<std::string> remarks;
@@ -60,9 +80,13 @@ void Print(const std::string& run, const std::vector<StepInfo>& steps) {
     total_bytes += step.size_bytes + LeftoverBytes(step);
     const std::string leftovers = fmt::format("{}, {}", Counted(std::ssize(step.leftovers), "file"),
                                               FormatBytes(LeftoverBytes(step)));
-    table.AddRow({std::to_string(step.step), std::string(StepStateName(step.state)),
-                  step.size_bytes > 0 ? FormatBytes(step.size_bytes) : "-",
-                  step.leftovers.empty() ? "-" : leftovers});
+    std::vector<std::string> row = {std::to_string(step.step),
+                                    std::string(StepStateName(step.state)),
+                                    step.size_bytes > 0 ? FormatBytes(step.size_bytes) : "-",
+                                    step.leftovers.empty() ? "-" : leftovers};
+    if (has_metrics) row.push_back(step.metric ? fmt::format("{:g}", *step.metric) : "-");
+    if (step.step == best) row.back() += " (best)";
+    table.AddRow(std::move(row));
     if (step.state == StepState::kAbandoned) {
       ++abandoned;
     } else if (step.state != StepState::kComplete && step.state != StepState::kUnfinished) {
@@ -105,7 +129,7 @@ int Run(const ListFlags& options, const Context& context) {
 Command ListCommand() {
   const auto options = std::make_shared<ListFlags>();
   return {.name = "list",
-          .summary = "List the steps of a run, with their states, sizes and leftovers",
+          .summary = "List the steps of a run, with their states, sizes, leftovers and metrics",
           .examples =
               "  shardkeep list run/\n"
               "  shardkeep list run/ --json | jq .latest\n\n"

@@ -16,17 +16,19 @@ struct PruneFlags {
   std::string run;
   std::optional<std::string> keep;
   std::optional<std::string> keep_every;
+  std::optional<std::string> keep_best;
+  std::optional<std::string> best;
   bool abandoned = false;
   bool verify = false;
   bool quick = false;
   bool dry_run = false;
 };
 
-int64_t ParsePositive(const char* flag, const std::string& text) {
-  const int64_t value = ParseDecimal(Trimmed(text)).value_or(0);
-  if (value >= 1) return value;
-  Fail(ErrorKind::kInvalidArgument, "{} is {}. Give a whole number, at least 1.", flag,
-       Quoted(text));
+int64_t ParseAtLeast(int64_t least, const char* flag, const std::string& text) {
+  const int64_t value = ParseDecimal(Trimmed(text)).value_or(-1);
+  if (value >= least) return value;
+  Fail(ErrorKind::kInvalidArgument, "{} is {}. Give a whole number, at least {}.", flag,
+       Quoted(text), least);
 }
 
 PruneCheck CheckOf(const PruneFlags& options) {
@@ -38,13 +40,16 @@ PruneCheck CheckOf(const PruneFlags& options) {
 }
 
 int Run(const PruneFlags& options, const Context& context) {
-  if (!options.keep && (!options.abandoned || options.keep_every)) {
+  if (!options.keep &&
+      (!options.abandoned || options.keep_every || options.keep_best || options.best)) {
     Fail(ErrorKind::kInvalidArgument,
          "--keep is required. Say how many steps stay, or give --abandoned alone.");
   }
-  const Retention retention{
-      .keep_last = options.keep ? ParsePositive("--keep", *options.keep) : 0,
-      .keep_every = options.keep_every ? ParsePositive("--keep-every", *options.keep_every) : 0};
+  Retention retention{
+      .keep_last = options.keep ? ParseAtLeast(1, "--keep", *options.keep) : 0,
+      .keep_every = options.keep_every ? ParseAtLeast(1, "--keep-every", *options.keep_every) : 0};
+  if (options.keep_best) retention.keep_best = ParseAtLeast(0, "--keep-best", *options.keep_best);
+  if (options.best) retention.best = ParseBest(*options.best, "--best");
   const bool dry_run = options.dry_run;
   const std::vector<PrunedStep> steps =
       Prune(options.run, retention, context,
@@ -77,6 +82,7 @@ Command PruneCommand() {
       .examples =
           "  shardkeep prune run/ --keep 3 --dry-run\n"
           "  shardkeep prune run/ --keep 2 --keep-every 10000 --verify\n"
+          "  shardkeep prune run/ --keep 1 --keep-best 2 --best max\n"
           "  shardkeep prune run/ --abandoned\n\n"
           "It first checks every byte of the newest step that it keeps, and removes only files\n"
           "that Shardkeep wrote.",
@@ -84,6 +90,12 @@ Command PruneCommand() {
                     {"--keep", "N", "Keep the newest N complete steps", &options->keep},
                     {"--keep-every", "STEPS", "Also keep each step that is a multiple of this",
                      &options->keep_every},
+                    {"--keep-best", "N",
+                     "Also keep the N best by their metrics; by default as the job did",
+                     &options->keep_best},
+                    {"--best", "min|max",
+                     "Which metric is the best, if the job did not say; min by default",
+                     &options->best},
                     {"--abandoned", "", "Remove the steps that a job left behind when it went back",
                      &options->abandoned},
                     {"--verify", "", "Check every byte of all N steps", &options->verify},

@@ -1,9 +1,9 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <list>
 #include <memory>
 #include <tuple>
 
@@ -13,6 +13,7 @@
 #include "apps/output.h"
 #include "apps/progress_bar.h"
 #include "ckpt/base/text.h"
+#include "ckpt/stop_signals.h"
 #include "train/loop/trainer.h"
 #include "train/strategy/fit.h"
 
@@ -24,33 +25,29 @@ struct Options {
   std::vector<std::string> changes;
 };
 
-std::atomic<bool> stop_requested = false;
 std::atomic<bool> announces_stop = false;
 std::atomic<bool> has_launcher = false;
 
-void RequestStop(int number) {
+void AnnounceStop(int number) {
   constexpr std::string_view kNews = "shardkeep: stopping after this step, to save it.\n";
   constexpr std::string_view kAdvice =
       "shardkeep: if the launcher does not wait for that, stop the job with SIGUSR1.\n";
-  if (stop_requested.exchange(true) || !announces_stop) return;
-  const int saved_errno = errno;
+  if (!announces_stop) return;
   if (write(STDERR_FILENO, kNews.data(), kNews.size()) > 0 && has_launcher && number != SIGUSR1) {
     std::ignore = write(STDERR_FILENO, kAdvice.data(), kAdvice.size());
   }
-  errno = saved_errno;
 }
 
-// A scheduler and a launcher may each pass the same signal on, so only a second Ctrl-C ends the
-// process at once.
-void StopOn(std::initializer_list<int> signals) {
-  for (const int number : signals) {
+// Leaves alone the signals that the process was started to ignore. The others stay caught until it
+// has gone, so that one which comes during the last save does not change its status.
+StopSignals& StopOn(std::vector<int> signals) {
+  std::erase_if(signals, [](int number) {
     struct sigaction action = {};
     sigaction(number, nullptr, &action);
-    if (action.sa_handler == SIG_IGN) continue;
-    action.sa_handler = RequestStop;
-    action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
-    sigaction(number, &action, nullptr);
-  }
+    return action.sa_handler == SIG_IGN;
+  });
+  static auto* const kept = new std::list<StopSignals>;
+  return kept->emplace_back(std::move(signals), AnnounceStop);
 }
 
 // A job's log is read while it runs.
@@ -135,7 +132,7 @@ void SayStart(const train::Trainer& trainer) {
                   FormatBytes(session.optimizer().state_bytes())));
 }
 
-std::string Outcome(const train::Trainer& trainer, int64_t first_step) {
+std::string Outcome(const train::Trainer& trainer, int64_t first_step, bool is_stopped) {
   const int64_t step = trainer.session().step();
   const train::Config::Train& plan = trainer.config().train;
   if (step > first_step) {
@@ -143,33 +140,34 @@ std::string Outcome(const train::Trainer& trainer, int64_t first_step) {
                        step < plan.steps ? "Stopped at" : "Finished", step, plan.steps,
                        trainer.StepPath(step), step < plan.steps ? " Train again to resume." : "");
   }
-  if (stop_requested) return fmt::format("Stopped before step {}.", step + 1);
+  if (is_stopped) return fmt::format("Stopped before step {}.", step + 1);
   return fmt::format("The run is at step {} already. Raise train.{} to go on.", step,
                      step >= plan.steps ? "steps" : "stop_after");
 }
 
 int Run(const Options& options, const Context& context) {
   // Until there is something to save, the others end the process as they do any.
-  StopOn({SIGUSR1});
+  StopSignals& early = StopOn({SIGUSR1});
   train::Trainer trainer(train::ReadConfig(options.path, options.changes, context), context);
   const bool speaks = context.group().rank() == 0;
   announces_stop = speaks;
   has_launcher = context.communicator != nullptr;
   // In a pipeline, the reader of the log may die of a Ctrl-C before the step is saved.
-  StopOn({SIGTERM, SIGINT, SIGPIPE});
+  StopSignals& later = StopOn({SIGTERM, SIGINT, SIGPIPE});
+  const auto should_stop = [&] { return early.Received() || later.Received(); };
   ProgressLines lines(trainer);
   if (speaks) {
     SayStart(trainer);
     trainer.AddCallback(lines);
   }
   const int64_t first_step = trainer.session().step();
-  trainer.Fit([] { return stop_requested.load(); });
+  trainer.Fit(should_stop);
   if (lines.skipped() > 0) {
     context.Note(
         fmt::format("warning: {} of this job's {} changed nothing, as the gradient was not finite.",
                     lines.skipped(), Counted(trainer.session().step() - first_step, "step")));
   }
-  if (speaks) Say(Outcome(trainer, first_step));
+  if (speaks) Say(Outcome(trainer, first_step, should_stop()));
   return kExitSuccess;
 }
 
