@@ -45,6 +45,18 @@ def test_run_logs_each_step_and_keeps_the_last_checkpoints():
     assert metrics() == lines
 
 
+def test_steps_with_the_best_validation_loss_stay():
+    keys = ["checkpoint.keep=1", "checkpoint.keep_best=1", "optimizer.lr=0.05"]
+    refused(*train_arguments(*keys), saying=["keep_best", "data.validation_path"])
+    for run, choose in ("min", min), ("max", max):
+        train(
+            *keys, "data.validation_fraction=0.1", f"checkpoint.best={run}", f"checkpoint.dir={run}"
+        )
+        losses = {line["step"]: line["validation_loss"] for line in metrics(run)[1::2]}
+        kept = {each["step"]: each["metric"] for each in report("list", run)["steps"]}
+        assert kept == pytest.approx({s: losses[s] for s in (choose(losses, key=losses.get), 6)})
+
+
 def test_run_moves_between_layouts_under_mpi():
     train("checkpoint.dir=alone")
     train("parallel.layout=tp=2,pp=2", "train.stop_after=2", ranks=4)

@@ -158,6 +158,9 @@ Keys KeysOf(Config& config) {
       {"checkpoint.every", integer(config.checkpoint.every, 0)},
       {"checkpoint.keep", integer(config.checkpoint.retention.keep_last, 0)},
       {"checkpoint.keep_every", integer(config.checkpoint.retention.keep_every, 0)},
+      {"checkpoint.keep_best", [&](S s) { config.checkpoint.retention.keep_best = s.Integer(0); }},
+      {"checkpoint.best",
+       choice(config.checkpoint.retention.best, {{"min", Best::kMin}, {"max", Best::kMax}})},
       {"checkpoint.async", flag(config.checkpoint.async)},
       {"checkpoint.resume_step", integer(config.checkpoint.resume_step, 0)},
   };
@@ -184,6 +187,13 @@ void CheckCombination(const Config& config) {
   const Retention& retention = config.checkpoint.retention;
   require(retention.keep_every == 0 || retention.keep_last > 0,
           "checkpoint.keep_every needs checkpoint.keep, without which every step is kept");
+  const bool keeps_best = retention.keep_best.value_or(0) > 0;
+  require(!keeps_best || retention.keep_last > 0,
+          "checkpoint.keep_best needs checkpoint.keep, without which every step is kept");
+  require(
+      !keeps_best || !config.data.validation_path.empty() || config.data.validation_fraction > 0,
+      "checkpoint.keep_best ranks steps by their validation loss, so it needs "
+      "data.validation_path or data.validation_fraction");
 
   const Schedule& schedule = config.schedule;
   const Schedule plain;

@@ -35,9 +35,10 @@ void Checkpointer::OnStepEnd(const StepEnd& end) {
     run_.Spare(spared_);
     // After the last step there is nothing for a copy to overlap with.
     if (async_ && !end.is_last) {
-      in_flight_ = run_.SaveAsync(end.step, describe_(), {.background_copy = true});
+      in_flight_ =
+          run_.SaveAsync(end.step, describe_(), {.background_copy = true, .metric = metric_});
     } else {
-      run_.Save(end.step, describe_());
+      run_.Save(end.step, describe_(), {.metric = metric_});
     }
   });
 }

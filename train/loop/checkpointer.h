@@ -26,6 +26,7 @@ class Checkpointer final : public Callback {
 
   void OnOptimizerStep() override;
   void OnStepEnd(const StepEnd& end) override;
+  void OnMetrics(const StepMetrics& metrics) override { metric_ = metrics.validation_loss; }
 
   double lost_seconds() const { return lost_seconds_; }
 
@@ -38,6 +39,7 @@ class Checkpointer final : public Callback {
   Group group_;
   std::optional<SaveHandle> in_flight_;
   std::optional<int64_t> spared_;
+  std::optional<double> metric_;  // Of the newest step that has been reported.
   double lost_seconds_ = 0;
 };
 

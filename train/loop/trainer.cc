@@ -91,8 +91,11 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   for (StepEnd end; !end.is_last;) {
     QueueStep(batch);
     end = {.step = session_->step()};
-    const bool validates = session_->loader().validation_size() > 0 &&
-                           (end.step == train.steps || IsMultiple(end.step, train.validate_every));
+    const bool is_ranked = config_.checkpoint.retention.keep_best.value_or(0) > 0 &&
+                           IsMultiple(end.step, config_.checkpoint.every);
+    const bool validates =
+        session_->loader().validation_size() > 0 &&
+        (end.step == train.steps || is_ranked || IsMultiple(end.step, train.validate_every));
     Report(validates, validates);
     end.is_last = stops();
     if (!end.is_last) ReadingData([&] { batch = batches.Next(); });
