@@ -2,9 +2,12 @@
 
 torchrun --nproc-per-node 4 examples/fsdp2_resume.py run --steps 20
 torchrun --nproc-per-node 3 examples/fsdp2_resume.py run --steps 40
+
+After SIGTERM or SIGUSR1 it saves the step that it is at, and ends.
 """
 
 import argparse
+import logging
 import os
 
 import torch
@@ -52,10 +55,13 @@ def train(directory: str, steps: int, device: torch.device) -> None:
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-            if step % SAVE_EVERY == 0 or step == steps:
+            stops = run.should_stop()
+            if step % SAVE_EVERY == 0 or step == steps or stops:
                 run.async_save(step, state)
                 if rank == 0:
                     print(f"step {step}: loss {loss.item():.4f}, saving {run.path(step)}")
+            if stops:
+                break
 
 
 def main() -> None:
@@ -63,6 +69,8 @@ def main() -> None:
     parser.add_argument("directory")
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("shardkeep").setLevel(logging.INFO)  # Each save then logs what it has cost.
 
     device = torch.device("cpu")
     if torch.cuda.is_available():

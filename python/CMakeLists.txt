@@ -37,6 +37,7 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/state.cc
   bindings/tools.cc
   bindings/values.cc
+  bindings/watching.cc
 )
 target_compile_options(nanobind-static PRIVATE -w)  # Its own sources are not ours to mend.
 target_link_libraries(_core PRIVATE shardkeep::convert fmt::fmt)

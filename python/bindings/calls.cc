@@ -61,16 +61,22 @@ void CallPython(ErrorKind otherwise, const std::function<void()>& call) {
   }
 }
 
-void CheckSignals() {
+void CheckSignals(int64_t done_bytes, int64_t total_bytes) {
   if (current_call == nullptr) return;
   if (!current_call->raised && Clock::now() >= current_call->next_check) {
     const nb::gil_scoped_acquire gil;
-    if (gil.is_valid() && PyErr_CheckSignals() != 0) {
-      current_call->raised = std::make_exception_ptr(nb::python_error());
+    try {
+      if (gil.is_valid() && PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (gil.is_valid() && total_bytes > 0) {
+        nb::module_::import_("shardkeep._progress").attr("report")(done_bytes, total_bytes);
+      }
+    } catch (const nb::python_error&) {
+      KeepForTheCaller();
     }
     current_call->next_check = Clock::now() + kBetweenChecks;
   }
-  if (current_call->raised) throw Error(ErrorKind::kCancelled, "interrupted by a signal.");
+  if (current_call->raised)
+    throw Error(ErrorKind::kCancelled, "interrupted by a signal or by the progress callback.");
 }
 
 void LogNote(const std::string& message) {

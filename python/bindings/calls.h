@@ -1,6 +1,7 @@
 // Crossing between Python and the engine: the GIL, signals and exceptions.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 
@@ -21,7 +22,8 @@ void CallPython(ErrorKind otherwise, const std::function<void()>& call);
 
 // Lets Python's signal handlers run now and then, and throws Error (kCancelled) if one raises. Does
 // nothing on the engine's own threads, so Ctrl-C never stops a save in the background.
-void CheckSignals();
+// At the same times it passes these figures on to the package's report of progress.
+void CheckSignals(int64_t done_bytes, int64_t total_bytes);
 
 // Logs through the package. Never throws.
 void LogNote(const std::string& message);

@@ -8,6 +8,7 @@
 #include "python/bindings/session.h"
 #include "python/bindings/state.h"
 #include "python/bindings/tools.h"
+#include "python/bindings/watching.h"
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace shardkeep::python;
@@ -20,12 +21,13 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   for (const std::string_view each : shardkeep::kTorchWrappers) wrappers.append(each.data());
   module.attr("torch_wrappers") = nb::tuple(wrappers);
   nb::class_<Session>(module, "Session")
-      .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a,
-           "threads"_a);
+      .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a, "threads"_a)
+      .def("take_progress", &Session::TakeProgress);
   BindState(module);
   BindLoading(module);
   BindSaving(module);
   BindTools(module);
+  BindWatching(module);
 
   // For an object whose destructor would wait for a thread that is stuck, or gone after a fork.
   module.def("leak", [](nb::handle object) { object.inc_ref(); });

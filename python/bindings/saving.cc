@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/dist/distinct.h"
 #include "ckpt/io/stage.h"
 #include "ckpt/io/url.h"
@@ -55,6 +56,44 @@ MetadataMaker NestingMetadata(nb::handle tree) {
   };
 }
 
+nb::tuple ToTuple(const SaveReport& report) {
+  return nb::make_tuple(report.bytes, report.bytes_written, report.seconds, report.stall_seconds);
+}
+
+// The caller keeps the two functions alive until the save has ended. Either may be None.
+struct Background {
+  // If set, all other tensors are copied in the background.
+  std::optional<std::vector<std::string>> copy_at_once;
+  nb::handle find_changed;
+  nb::handle on_saved;
+  double earlier_seconds = 0;
+};
+
+void SetBackground(const Background& given, AsyncSaveOptions& options) {
+  options.earlier_seconds = given.earlier_seconds;
+  if (const auto& early = given.copy_at_once) {
+    options.background_copy = true;
+    options.copy_at_once = [names = std::set(early->begin(), early->end())](
+                               const std::string& name) { return names.contains(name); };
+  }
+  if (!given.find_changed.is_none()) {
+    options.find_changed = [find_changed = given.find_changed] {
+      std::optional<std::string> name;
+      CallPython(ErrorKind::kInvalidArgument,
+                 [&] { name = nb::cast<std::optional<std::string>>(find_changed()); });
+      return name;
+    };
+  }
+  if (!given.on_saved.is_none()) {
+    options.on_saved = [on_saved = given.on_saved](const SaveReport& report) {
+      try {
+        CallPython(ErrorKind::kIo, [&] { on_saved(ToTuple(report)); });
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken log fails no save.
+      }
+    };
+  }
+}
+
 // Owns a Saver or a RunManager, whose thread needs the GIL to talk to the other ranks.
 template <typename Engine>
 class Writer {
@@ -83,33 +122,22 @@ class Writer {
 
   // `call` gives the engine the path or the step.
   template <typename Call>
-  void Save(nb::handle tree, bool overwrite, Call call) {
-    SaveOptions options{.overwrite = overwrite};
-    options.metadata = NestingMetadata(tree);
-    Released([&] { call(options); });
+  nb::tuple Save(nb::handle tree, bool overwrite, std::optional<double> metric, Call call) {
+    const SaveOptions options{
+        .overwrite = overwrite, .metadata = NestingMetadata(tree), .metric = metric};
+    SaveReport report;
+    Released([&] { report = call(options); });
+    return ToTuple(report);
   }
 
-  // With `copy_at_once`, all other tensors are copied in the background. `find_changed` is None or
-  // a function, which the caller keeps alive until the save has ended.
   template <typename Call>
-  void SaveAsync(nb::handle tree, bool overwrite,
-                 const std::optional<std::vector<std::string>>& copy_at_once,
-                 nb::handle find_changed, Call call) {
-    AsyncSaveOptions options{.overwrite = overwrite};
-    options.metadata = NestingMetadata(tree);
-    if (copy_at_once) {
-      options.background_copy = true;
-      options.copy_at_once = [names = std::set(copy_at_once->begin(), copy_at_once->end())](
-                                 const std::string& name) { return names.contains(name); };
-    }
-    if (!find_changed.is_none()) {
-      options.find_changed = [find_changed] {
-        std::optional<std::string> name;
-        CallPython(ErrorKind::kInvalidArgument,
-                   [&] { name = nb::cast<std::optional<std::string>>(find_changed()); });
-        return name;
-      };
-    }
+  void SaveAsync(nb::handle tree, bool overwrite, std::optional<double> metric,
+                 const Background& background, Call call) {
+    const Stopwatch stopwatch;
+    AsyncSaveOptions options{
+        .overwrite = overwrite, .metadata = NestingMetadata(tree), .metric = metric};
+    SetBackground(background, options);
+    options.earlier_seconds += stopwatch.seconds();
     Released([&] { last_ = call(options); });
     has_new_handle_ = true;
   }
@@ -132,34 +160,44 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
   using Self = Writer<Engine>;
   constexpr bool kIsRun = std::is_same_v<Engine, RunManager>;
   const auto save = [](Self& self, const Target& target, const State& state, nb::handle tree,
-                       bool overwrite) {
+                       bool overwrite, std::optional<double> metric) {
     if constexpr (kIsRun) {
-      self.Save(tree, overwrite, [&](auto& how) { self.engine().Save(target, state.dict, how); });
+      return self.Save(tree, overwrite, metric,
+                       [&](auto& how) { return self.engine().Save(target, state.dict, how); });
     } else {
-      self.Save(tree, overwrite, [&, path = FromBytes(target)](auto& how) {
-        self.engine().Save(state.dict, path, how);
+      return self.Save(tree, overwrite, metric, [&, path = FromBytes(target)](auto& how) {
+        return self.engine().Save(state.dict, path, how);
       });
     }
   };
   const auto start = [](Self& self, const Target& target, const State& state, nb::handle tree,
-                        bool overwrite, const std::optional<std::vector<std::string>>& at_once,
-                        nb::handle find_changed) {
+                        bool overwrite, std::optional<double> metric,
+                        std::optional<std::vector<std::string>> at_once, nb::handle find_changed,
+                        nb::handle on_saved, double earlier_seconds) {
+    const Background background{std::move(at_once), find_changed, on_saved, earlier_seconds};
     if constexpr (kIsRun) {
-      self.SaveAsync(tree, overwrite, at_once, find_changed,
+      self.SaveAsync(tree, overwrite, metric, background,
                      [&](auto& how) { return self.engine().SaveAsync(target, state.dict, how); });
     } else {
-      self.SaveAsync(tree, overwrite, at_once, find_changed,
-                     [&, path = FromBytes(target)](auto& how) {
-                       return self.engine().SaveAsync(state.dict, path, how);
-                     });
+      self.SaveAsync(tree, overwrite, metric, background, [&, path = FromBytes(target)](auto& how) {
+        return self.engine().SaveAsync(state.dict, path, how);
+      });
     }
   };
   return nb::class_<Self>(module, name)
-      .def("save", save, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a)
-      .def("start", start, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a,
-           "copy_at_once"_a.none(), "find_changed"_a.none())
+      .def("save", save, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none())
+      .def("start", start, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none(),
+           "copy_at_once"_a.none(), "find_changed"_a.none(), "on_saved"_a.none(),
+           "earlier_seconds"_a)
       .def("take_handle", &Self::TakeHandle)
       .def("wait", [](Self& self) { Released([&] { self.engine().Wait(); }); });
+}
+
+template <auto kMethod>
+auto AskRun(Writer<RunManager>& run) {
+  std::invoke_result_t<decltype(kMethod), RunManager&> answer{};
+  Released([&] { answer = (run.engine().*kMethod)(); });
+  return answer;
 }
 
 // `describe` gives the State for a step's Source, and keeps it alive.
@@ -183,7 +221,13 @@ void BindSaving(nb::module_& module) {
   NeverWaitAtExit();  // The package waits, while the interpreter that its saves need still runs.
 
   nb::class_<SaveHandle>(module, "Handle")
-      .def("wait", [](const SaveHandle& handle) { Released([&] { handle.Wait(); }); })
+      .def(nb::init<>())
+      .def("wait",
+           [](const SaveHandle& handle) {
+             SaveReport report;
+             Released([&] { report = handle.Wait(); });
+             return ToTuple(report);
+           })
       .def("wait_until_copied",
            [](const SaveHandle& handle) { Released([&] { handle.WaitUntilCopied(); }); })
       .def("is_done", [](const SaveHandle& handle, int64_t timeout_ms) {
@@ -202,21 +246,29 @@ void BindSaving(nb::module_& module) {
 
   using Run = Writer<RunManager>;
   BindWriter<RunManager, int64_t>(module, "Run")
-      .def("__init__",
-           [](Run* self, const Session& session, const nb::bytes& directory, int64_t keep_last,
-              int64_t keep_every) {
-             new (self) Run(session, [&, path = FromBytes(directory)](const Context& context) {
-               return std::make_unique<RunManager>(path, context, Retention{keep_last, keep_every});
-             });
-           })
+      .def(
+          "__init__",
+          [](Run* self, const Session& session, const nb::bytes& directory, int64_t keep_last,
+             int64_t keep_every, std::optional<int64_t> keep_best,
+             const std::optional<std::string>& best) {
+            Retention retention{keep_last, keep_every, keep_best};
+            if (best) retention.best = ParseBest(*best, "best");
+            new (self) Run(session, [&, path = FromBytes(directory)](const Context& context) {
+              return std::make_unique<RunManager>(path, context, retention);
+            });
+          },
+          nb::arg("session"), nb::arg("directory"), nb::arg("last"), nb::arg("every"),
+          nb::arg("keep_best").none(), nb::arg("best").none())
       .def("step_path", [](Run& run, int64_t step) { return ToText(run.engine().StepPath(step)); })
-      .def("latest",
-           [](Run& run) {
-             std::optional<int64_t> step;
-             Released([&] { step = run.engine().Latest(); });
-             return step;
-           })
+      .def("latest", AskRun<&RunManager::Latest>)
+      .def("steps", AskRun<&RunManager::Steps>)
+      .def("best", AskRun<&RunManager::BestStep>)
+      .def("should_stop", AskRun<&RunManager::ShouldStop>)
+      .def("release_signals", [](Run& run) { run.engine().ReleaseSignals(); })
       .def("resume", Resume, nb::arg("describe"), nb::arg("options"), nb::arg("step").none());
+
+  module.def("expect_children", StopSignals::ExpectChildren);
+  module.def("shield_child", StopSignals::ShieldChild);
 
   module.def("refuse_url", [](const nb::bytes& given) {
     Released([path = FromBytes(given)] { RefuseUrl(LocalFileSystem(), path); });

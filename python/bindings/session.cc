@@ -1,6 +1,7 @@
 #include "python/bindings/session.h"
 
 #include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "python/bindings/calls.h"
@@ -65,12 +66,31 @@ class ChannelCommunicator final : public Communicator {
 
 }  // namespace
 
+struct Session::Progress {
+  std::mutex mutex;
+  std::pair<int64_t, int64_t> last;
+
+  void Report(int64_t done_bytes, int64_t total_bytes) {
+    if (total_bytes > 0) {
+      const std::lock_guard lock(mutex);
+      last = {done_bytes, total_bytes};
+    }
+    CheckSignals(done_bytes, total_bytes);
+  }
+};
+
+std::pair<int64_t, int64_t> Session::TakeProgress() const {
+  const std::lock_guard lock(progress_->mutex);
+  return std::exchange(progress_->last, {});
+}
+
 Session::Session(const nb::object& channel, double timeout_seconds, int threads)
-    : communicator_(channel.is_none() ? nullptr : std::make_shared<ChannelCommunicator>(channel)),
+    : progress_(std::make_shared<Progress>()),
+      communicator_(channel.is_none() ? nullptr : std::make_shared<ChannelCommunicator>(channel)),
       context_{.communicator = communicator_.get(),
                .threads = threads,
                .timeout = Timeout(static_cast<int64_t>(timeout_seconds * 1000)),
-               .progress = [](int64_t, int64_t) { CheckSignals(); },
+               .progress = std::bind_front(&Progress::Report, progress_),
                .on_note = LogNote} {}
 
 }  // namespace shardkeep::python

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "ckpt/context.h"
 #include "python/bindings/casters.h"
@@ -15,7 +17,13 @@ class Session {
 
   const Context& context() const { return context_; }
 
+  // Returns the bytes done and the total, as any thread has last reported them, and forgets them.
+  std::pair<int64_t, int64_t> TakeProgress() const;
+
  private:
+  struct Progress;
+
+  std::shared_ptr<Progress> progress_;
   std::shared_ptr<Communicator> communicator_;
   Context context_;
 };

@@ -20,6 +20,7 @@ from shardkeep._errors import (
 from shardkeep._generators import Rng
 from shardkeep._load import LoadReport, load
 from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
+from shardkeep._report import SaveReport
 from shardkeep._run import Run
 from shardkeep._save import async_save, save
 from shardkeep._tools import (
@@ -35,6 +36,7 @@ from shardkeep._tools import (
     diff,
     verify,
 )
+from shardkeep._watch import watch
 from shardkeep._writer import SaveHandle
 
 __version__ = _core.version
@@ -68,6 +70,7 @@ __all__ = [
     "Rng",
     "Run",
     "SaveHandle",
+    "SaveReport",
     "Sharded",
     "UnsupportedError",
     "VerifyReport",
@@ -78,4 +81,5 @@ __all__ = [
     "open",
     "save",
     "verify",
+    "watch",
 ]

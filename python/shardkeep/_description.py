@@ -1,5 +1,6 @@
 """Flat names with their memory, as the engine takes them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _arrays, _core
@@ -31,6 +32,8 @@ class Description:
         self.tree: Any = None  # The state's containers; a leaf is True for a NumPy array.
         self.changing: list[str] = []  # Tensors that a forward pass may write to.
         self.watch = ChangeWatch()  # Tensors that are left to a background copy.
+        self.metric: float | None = None
+        self.on_saved: Callable[[Any], None] | None = None  # The engine only borrows it.
         self._loading = loading
         self._arrays: list[Any] = []
         self._staged: list[tuple[Local, Any]] = []

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, overload
 from shardkeep import _arguments, _collector, _core, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import Error, InvalidArgumentError
+from shardkeep._progress import Progress
 from shardkeep._request import Options, Request
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._stored import Stored
@@ -27,6 +28,7 @@ def load(
     include: Patterns = ...,
     exclude: Patterns = ...,
     take_first: Patterns = ...,
+    progress: Progress = ...,
     framework: _Framework | None = ...,
     threads: int = ...,
 ) -> Any: ...
@@ -43,6 +45,7 @@ def load(
     rename: Mapping[str, str] | None = ...,
     cast: bool = ...,
     take_first: Patterns = ...,
+    progress: Progress = ...,
     process_group: Any = ...,
     timeout: float = ...,
     threads: int = ...,
@@ -59,6 +62,7 @@ def load(  # type: ignore[misc]
     rename: Mapping[str, str] | None = None,
     cast: bool = False,
     take_first: Patterns = (),
+    progress: Progress = None,
     framework: _Framework | None = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -79,6 +83,7 @@ def load(  # type: ignore[misc]
         take_first: Patterns of names whose values differed between the ranks that saved them. If
             the ranks cannot each get their own back, because their number or the layout has
             changed, all get the lowest rank's. Without a matching pattern that is an error.
+        progress: As in `save`.
         framework: Whose tensors `load(path)` returns; by default torch's, if it is installed.
     """
     if state is None or path is None:
@@ -89,10 +94,11 @@ def load(  # type: ignore[misc]
                 "and 'torch' or 'numpy' as its framework."
             )
         wanted = _arguments.patterns(include)
-        source = _session.alone(threads).open(_arguments.absolute(given))
-        source = source.with_first_copies(_arguments.patterns(take_first))
+        session, where = _session.alone(threads), _arguments.absolute(given)
+        source = session.open(where).with_first_copies(_arguments.patterns(take_first))
         stored = Stored(source, _FRAMEWORKS[framework])
-        return read_whole(stored, load_options(strict, wanted, exclude), wanted)
+        with session.reporting("loading", where, progress):
+            return read_whole(stored, load_options(strict, wanted, exclude), wanted)
 
     session = _session.of(process_group, timeout, threads)
     with session.exclusive(), _collector.paused():
@@ -103,7 +109,8 @@ def load(  # type: ignore[misc]
             )
         )
         source = session.open(where).for_load(session.core, options)
-        return _load_into(state, source, options, session)
+        with session.reporting("loading", where, progress):
+            return _load_into(state, source, options, session)
 
 
 def _load_into(

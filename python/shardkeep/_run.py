@@ -1,12 +1,16 @@
 import contextlib
 import operator
 import os
+import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, SupportsFloat
 
-from shardkeep import _arguments, _core, _session
+from shardkeep import _arguments, _core, _loader_workers, _session
 from shardkeep._arguments import PathLike, Patterns
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._load import LoadReport, explaining_mismatches, finish, load_options
+from shardkeep._progress import Progress
+from shardkeep._report import SaveReport
 from shardkeep._request import Request
 from shardkeep._save import describe
 from shardkeep._session import DEFAULT_TIMEOUT
@@ -17,11 +21,15 @@ class Run:
     """The checkpoints of one training run, as `step-<8 digits>` in a directory.
 
     The constructor and all methods but `path` are collective, as `save` is. As a context manager it
-    waits for the save in flight.
+    waits for the save in flight, and gives back the signals that `should_stop` has taken.
 
     Args:
         keep: How many of the newest steps stay after a save. By default all do.
         keep_every: With `keep`, also each step that is a multiple of this.
+        keep_best: With `keep`, also so many steps with the best metrics. By default as many as the
+            run's last job kept, or none.
+        best: Whether the lowest metric is the best or the highest. By default as the run's last
+            job had it, or "min". A run that has metrics refuses the opposite.
     """
 
     def __init__(
@@ -30,18 +38,24 @@ class Run:
         keep: int | None = None,
         *,
         keep_every: int | None = None,
+        keep_best: int | None = None,
+        best: Literal["min", "max"] | None = None,
         process_group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
         threads: int = 0,
     ) -> None:
         self._session = session = _session.of(process_group, timeout, threads)
         with session.exclusive():
-            path, last, every = session.together(
-                lambda: (_arguments.absolute(directory), _count(keep), _count(keep_every))
+            path, retention = session.together(
+                lambda: (
+                    _arguments.absolute(directory),
+                    _retention(keep, keep_every, keep_best, best),
+                )
             )
-            self._core = _core.Run(session.core, path, last, every)
+            self._core = _core.Run(session.core, path, *retention)
+        _loader_workers.expect()
         self._directory = path
-        self._writer = Writer(self._core, session.channel)
+        self._writer = Writer(self._core, session.core, session.channel)
         self.report = LoadReport([], [])  # Of the last resume.
 
     def path(self, step: int) -> str:
@@ -56,30 +70,48 @@ class Run:
         step: int,
         state: Any,
         *,
+        metric: SupportsFloat | None = None,
         overwrite: bool = False,
         include: Patterns = (),
         exclude: Patterns = (),
         take_first: Patterns = (),
-    ) -> None:
-        """Saves, and then removes the steps that `keep` lets go.
+        progress: Progress = None,
+    ) -> SaveReport:
+        """Saves as `shardkeep.save` does, and then removes the steps that `keep` lets go.
 
         Without `overwrite`, it replaces only the step that this Run has last saved or resumed, and
         later ones that are damaged or abandoned. Nor does it save below the step that the job has
         reached, or below the run's newest step if the job did not resume. With `overwrite`, the
         first save of a job that did not resume abandons the later steps.
+
+        Args:
+            metric: A number, or a tensor of one element, by which `keep_best` and `best` rank this
+                step. The ranks that give one must give the same. NaN is never the best. If the
+                step that the job has reached is saved again without one, it keeps its metric.
         """
+        started = time.monotonic()
         with self._session.exclusive():
             self._writer.settle()
             step, description = describe(
-                self._session, lambda: self._checked_step(step), state, include, exclude, take_first
+                self._session,
+                lambda: self._checked_step(step),
+                state,
+                include,
+                exclude,
+                take_first,
+                metric=metric,
             )
-            self._writer.save(step, description, overwrite)
+            path = os.fsencode(self.path(step))
+            return self._writer.save(
+                step, description, overwrite, path=path, started=started, progress=progress
+            )
 
     def async_save(
         self,
         step: int,
         state: Any,
         *,
+        metric: SupportsFloat | None = None,
         overwrite: bool = False,
         include: Patterns = (),
         exclude: Patterns = (),
@@ -87,6 +119,7 @@ class Run:
         background_copy: bool = False,
     ) -> SaveHandle:
         """As `save`, in the way of `shardkeep.async_save`."""
+        started = time.monotonic()
         with self._session.exclusive():
             self._writer.settle()
             step, description = describe(
@@ -97,9 +130,12 @@ class Run:
                 exclude,
                 take_first,
                 background_copy,
+                metric,
             )
             path = os.fsencode(self.path(step))
-            return self._writer.start(step, path, description, overwrite, background_copy)
+            return self._writer.start(
+                step, path, description, overwrite, background_copy, started=started
+            )
 
     def resume(
         self,
@@ -112,6 +148,7 @@ class Run:
         rename: Mapping[str, str] | None = None,
         cast: bool = False,
         take_first: Patterns = (),
+        progress: Progress = None,
     ) -> int | None:
         """Loads the newest step that is complete and intact, as `load` does, and returns it.
 
@@ -145,17 +182,41 @@ class Run:
             await_copies()
             await_saves_to(self._directory)
             chosen = session.together(lambda: None if step is None else operator.index(step))
-            with explaining_mismatches():
-                resumed = self._core.resume(request_from, options, chosen)
-            if resumed is None or request is None:
-                return None
-            self.report = finish(session, request, *resumed[1:])
+            with session.reporting("resuming", self._directory, progress):
+                with explaining_mismatches():
+                    resumed = self._core.resume(request_from, options, chosen)
+                if resumed is None or request is None:
+                    return None
+                self.report = finish(session, request, *resumed[1:])
         return resumed[0]
 
     def latest(self) -> int | None:
         """The newest complete step that is not abandoned, without reading its tensors."""
         with self._session.exclusive():
             return self._core.latest()
+
+    def steps(self) -> list[int]:
+        """Waits for the save in flight, and returns the complete steps that are not abandoned."""
+        with self._session.exclusive():
+            self._writer.settle()
+            return self._core.steps()
+
+    def best(self) -> int | None:
+        """Returns the one of `steps` with the best metric, and of equal ones the earliest."""
+        with self._session.exclusive():
+            self._writer.settle()
+            return self._core.best()
+
+    def should_stop(self) -> bool:
+        """Returns True on all ranks once any has received SIGTERM or SIGUSR1, and from then on.
+
+        The first call begins to catch those signals; until then they end the process. The program's
+        own handlers still run. The signals are given back at the end of a `with` block, or when
+        the Run is freed, and one that came after the last call then has its usual effect. Each
+        call costs one all-reduce of a word, and does not wait for the save in flight.
+        """
+        with self._session.exclusive():
+            return self._core.should_stop()
 
     def wait(self) -> None:
         """Returns once no save is in flight, or raises an error that no handle has raised."""
@@ -167,9 +228,20 @@ class Run:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an exception the other ranks may be elsewhere. The process's end waits instead.
-        if kind is None:
-            self.wait()
+        try:
+            if kind is None:
+                self.wait()
+        finally:
+            self._core.release_signals()
 
 
-def _count(number: Any) -> int:
-    return 0 if number is None else operator.index(number)
+def _retention(
+    keep: Any, keep_every: Any, keep_best: Any, best: Any
+) -> tuple[int, int, int | None, str | None]:
+    if best not in (None, "min", "max"):
+        raise InvalidArgumentError(f"best is {best!r}. Give 'min' or 'max'.")
+    return _count(keep) or 0, _count(keep_every) or 0, _count(keep_best), best
+
+
+def _count(number: Any) -> int | None:
+    return None if number is None else operator.index(number)

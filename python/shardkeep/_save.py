@@ -1,12 +1,15 @@
 import os
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _arguments, _copies, _core, _session
+from shardkeep import _arguments, _copies, _core, _metric, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import AlreadyExistsError, Error
 from shardkeep._flatten import Flattener
+from shardkeep._progress import Progress
+from shardkeep._report import SaveReport
 from shardkeep._selection import Selection
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._writer import SaveHandle
@@ -22,10 +25,11 @@ def save(
     include: Patterns = (),
     exclude: Patterns = (),
     take_first: Patterns = (),
+    progress: Progress = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
-) -> None:
+) -> SaveReport:
     """Writes what the ranks hold between them as one checkpoint, in the directory `path`.
 
     On return it is on disk. After any failure, `path` holds the whole old checkpoint or the whole
@@ -40,10 +44,13 @@ def save(
             A pattern that matches nothing on any rank is an error.
         take_first: Patterns of names of which only the lowest rank's copy is stored, and the others
             are lost. Of any other value that differs between ranks, each distinct copy is stored.
+        progress: A function that is given the bytes done and the total of this rank's share, up to
+            ten times a second and at the end. Without one, a long call logs a line now and then.
         process_group: The ranks that take part; by default all. See also `ALONE`.
         timeout: The longest wait for another rank, in seconds.
         threads: For copying and writing; 0 chooses.
     """
+    started = time.monotonic()
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         session.writer.settle()
@@ -55,8 +62,7 @@ def save(
             exclude,
             take_first,
         )
-        session.writer.save(target.directory, description, overwrite)
-        target.replace_file()
+        return target.save(description, overwrite, started, progress)
 
 
 def async_save(
@@ -83,6 +89,7 @@ def async_save(
             modules that are given as objects. A torch optimizer waits by itself before it steps.
             A tensor that is seen to have changed too early fails the save.
     """
+    started = time.monotonic()
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         session.writer.settle()
@@ -95,13 +102,12 @@ def async_save(
             take_first,
             background_copy,
         )
-        handle = session.writer.start(
-            target.directory, target.path, description, overwrite, background_copy
-        )
         if target.is_file:
-            handle.wait()
-            target.replace_file()
-        return handle
+            report = target.save(description, overwrite, started, None)
+            return SaveHandle(_core.Handle(), target.path, None, True, report)
+        return session.writer.start(
+            target.directory, target.path, description, overwrite, background_copy, started=started
+        )
 
 
 class _Destination:
@@ -124,9 +130,21 @@ class _Destination:
                     "does not open as one. Remove it, or choose another path."
                 ) from error
 
-    def replace_file(self) -> None:
-        """Collective."""
+    def save(
+        self, description: Description, overwrite: bool, started: float, progress: Progress
+    ) -> SaveReport:
+        """Collective, and blocking."""
+        return self._session.writer.save(
+            self.directory,
+            description,
+            overwrite,
+            path=self.path,
+            started=started,
+            progress=progress,
+            then=self._replace_file,
+        )
 
+    def _replace_file(self) -> None:
         def step() -> None:
             if self._session.rank == 0:
                 _core.replace_file(self.path, self.directory)
@@ -143,16 +161,22 @@ def describe(
     exclude: Patterns,
     take_first: Patterns,
     background_copy: bool = False,
+    metric: Any = None,
 ) -> tuple[_Target, Description]:
     """Collective, so that one rank's bad argument or state is an error on all."""
 
-    def step() -> tuple[_Target, Flattener]:
+    def step() -> tuple[_Target, dict[str, list[str]], Flattener]:
         selection, first = Selection(include, exclude), _arguments.patterns(take_first)
-        return target(), Flattener(
-            state, selection, first, session.members, lists_buffers=background_copy
+        return (
+            target(),
+            _metric.offer(metric),
+            Flattener(state, selection, first, session.members, lists_buffers=background_copy),
         )
 
-    (where, flattener), lists = session.together_with_lists(step, lambda got: got[1].lists())
+    (where, _, flattener), lists = session.together_with_lists(
+        step, lambda got: got[1] | got[2].lists()
+    )
+    flattener.description.metric = _metric.agreed(lists)
     flattener.selection.check(session, lists)
     flattener.outline.compare(session, lists, flattener.description)
     if any(key.startswith(_copies.KEY_PREFIX) for key in lists):

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shardkeep import _collector, _core, _errors, _writer
+from shardkeep import _collector, _core, _errors, _progress, _writer
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._markers import ALONE
 
@@ -55,7 +55,7 @@ class Session:
             shared.writer.settle()
             shared.writer = None
         if shared.writer is None:
-            shared.writer = _writer.Writer(_core.Saver(self.core), self.channel)
+            shared.writer = _writer.Writer(_core.Saver(self.core), self.core, self.channel)
             shared.writer_threads = self._threads
         return shared.writer
 
@@ -121,6 +121,12 @@ class Session:
         shared = channel.broadcast(bytes([0 if kind is None else kind + 1]) + message, rank)
         kind = shared[0] - 1 if shared[0] else None
         return _errors.from_engine(kind, b"rank %d: %s" % (rank, shared[1:]))
+
+    def reporting(
+        self, activity: str, path: bytes, given: _progress.Progress
+    ) -> contextlib.AbstractContextManager[None]:
+        """Returns a block in which the progress of the engine's work on `path` is reported."""
+        return _progress.reporting(self.core, self.rank, f"{activity} {os.fsdecode(path)}", given)
 
     def open(self, path: bytes) -> _core.Source:
         _writer.await_copies()  # The load may be into the tensors that are being copied.

@@ -10,6 +10,7 @@ import numpy as np
 from shardkeep import _arguments, _core, _session, _writer
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._markers import ALONE
+from shardkeep._progress import Progress
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 
 
@@ -101,6 +102,7 @@ def verify(
     quick: bool = False,
     finite: bool = False,
     all: bool = False,
+    progress: Progress = None,
     process_group: Any = ALONE,
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
@@ -115,9 +117,10 @@ def verify(
     with session.exclusive():
         where = session.together(lambda: _arguments.absolute(path))
         _writer.await_saves_to(where)
-        found, checked, damage, non_finite, not_checked, others = _core.verify(
-            session.core, where, quick, finite, all
-        )
+        with session.reporting("verifying", where, progress):
+            found, checked, damage, non_finite, not_checked, others = _core.verify(
+                session.core, where, quick, finite, all
+            )
     return VerifyReport(
         found,
         checked,
@@ -139,23 +142,26 @@ def diff(
     include: Patterns = (),
     exclude: Patterns = (),
     rules: PathLike = "",
+    progress: Progress = None,
     threads: int = 0,
 ) -> DiffReport:
     """Compares two checkpoints of any formats and layouts: bit for bit, or with a tolerance."""
     first, second = _arguments.absolute(a), _arguments.absolute(b)
     _writer.await_saves_to(first)
     _writer.await_saves_to(second)
-    differences, tensors, objects, not_compared, path_a, path_b = _core.diff(
-        _session.alone(threads).core,
-        first,
-        second,
-        quick,
-        None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0),
-        _arguments.patterns(include),
-        _arguments.patterns(exclude),
-        os.fsencode(rules),
-        bool(weights),
-    )
+    session = _session.alone(threads)
+    with session.reporting("comparing", first, progress):
+        differences, tensors, objects, not_compared, path_a, path_b = _core.diff(
+            session.core,
+            first,
+            second,
+            quick,
+            None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0),
+            _arguments.patterns(include),
+            _arguments.patterns(exclude),
+            os.fsencode(rules),
+            bool(weights),
+        )
     return DiffReport(
         [Difference(*each) for each in differences],
         tensors,
@@ -187,6 +193,7 @@ def convert(
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    progress: Progress = None,
     process_group: Any = ALONE,
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
@@ -222,7 +229,8 @@ def convert(
     with session.exclusive():
         given, wanted, options = session.together(arguments)
         _writer.await_saves_to(given)
-        return ConvertReport(*_core.convert(session.core, given, wanted, options))
+        with session.reporting("converting", given, progress):
+            return ConvertReport(*_core.convert(session.core, given, wanted, options))
 
 
 def _text(value: object) -> str | None:

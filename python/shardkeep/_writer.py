@@ -2,16 +2,19 @@
 
 import atexit
 import functools
+import logging
 import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from shardkeep import _core
+from shardkeep import _core, _progress
 from shardkeep._blocking import BlockingCall
 from shardkeep._description import Description
 from shardkeep._errors import Error, InvalidArgumentError
+from shardkeep._report import SaveReport, log, log_save
 
 if TYPE_CHECKING:
     from shardkeep._channel import Channel
@@ -32,23 +35,30 @@ class SaveHandle:
     """
 
     def __init__(
-        self, core: _core.Handle, path: bytes, description: Description, is_copied: bool
+        self,
+        core: _core.Handle,
+        path: bytes,
+        description: Description | None,
+        is_copied: bool,
+        report: SaveReport | None = None,
     ) -> None:
+        """`report` is that of a save which has ended already."""
         self.path = os.fsdecode(path)
         self._core = core
-        self._description: Description | None = description  # Its memory may still be read.
+        self._description = description  # Its memory may still be read.
         self._is_copied = is_copied
         self._process = os.getpid()
+        self._report = report
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Returns once the checkpoint is on disk, or raises the error that every rank gets.
+    def wait(self, timeout: float | None = None) -> SaveReport:
+        """Returns a report once the checkpoint is on disk, or raises the error of every rank.
 
         After `timeout` seconds it raises TimeoutError. Neither that nor Ctrl-C stops the save.
         """
         if not self._ends_within(timeout):
             raise TimeoutError(f"the save to {self.path} is still under way.")
         self._release()
-        self._core.wait()
+        return self._report or SaveReport(*self._core.wait())
 
     result = wait  # As on the future that torch.distributed.checkpoint.async_save returns.
 
@@ -88,7 +98,11 @@ class SaveHandle:
 
 
 class Writer(Generic[_Target]):
-    def __init__(self, core: "_core._Writer[_Target]", channel: "Channel | None") -> None:
+    def __init__(
+        self, core: "_core._Writer[_Target]", session: _core.Session, channel: "Channel | None"
+    ) -> None:
+        self._session = session  # It is the one that `core` was made with.
+        self._rank = channel.rank if channel else 0
         self._channel = channel
         self._background: Channel | None = None  # The engine makes it for its first such save.
         self._core: _core._Writer[_Target] = core
@@ -102,8 +116,37 @@ class Writer(Generic[_Target]):
             self._last = None
         self._core.wait()
 
-    def save(self, target: _Target, description: Description, overwrite: bool) -> None:
-        self._core.save(target, description.core, description.tree, overwrite)
+    def save(
+        self,
+        target: _Target,
+        description: Description,
+        overwrite: bool,
+        *,
+        path: bytes | None = None,
+        started: float | None = None,
+        progress: _progress.Progress = None,
+        then: Callable[[], None] | None = None,
+    ) -> SaveReport:
+        """Saves, and logs that.
+
+        Args:
+            path: Names the checkpoint in the log, if `target` does not.
+            started: The time.monotonic() at which the user's call began.
+            then: The last part of the save, which follows the commit.
+        """
+        started = time.monotonic() if started is None else started
+        shown = os.fsdecode(target if path is None and isinstance(target, bytes) else path or b"")
+        with _progress.reporting(self._session, self._rank, f"saving {shown}", progress):
+            sizes = self._core.save(
+                target, description.core, description.tree, overwrite, description.metric
+            )
+            if then is not None:
+                then()
+        seconds = time.monotonic() - started
+        report = SaveReport(sizes[0], sizes[1], seconds, seconds)
+        if self._rank == 0:
+            log_save(shown, report)
+        return report
 
     def start(
         self,
@@ -112,7 +155,13 @@ class Writer(Generic[_Target]):
         description: Description,
         overwrite: bool,
         background_copy: bool,
+        *,
+        started: float | None = None,
     ) -> SaveHandle:
+        """Starts a save. Its own thread logs it, so nobody has to wait."""
+        started = time.monotonic() if started is None else started
+        if self._rank == 0 and log.isEnabledFor(logging.INFO):
+            description.on_saved = lambda report: log_save(os.fsdecode(path), SaveReport(*report))
         at_once = description.changing if background_copy else None
         watch = description.watch or None
         if background_copy and "torch" in sys.modules:
@@ -120,13 +169,23 @@ class Writer(Generic[_Target]):
         if self._channel is not None and self._background is not None:
             self._background.timeout = self._channel.timeout
         try:
-            self._core.start(target, description.core, description.tree, overwrite, at_once, watch)
+            self._core.start(
+                target,
+                description.core,
+                description.tree,
+                overwrite,
+                description.metric,
+                at_once,
+                watch,
+                description.on_saved,
+                time.monotonic() - started,
+            )
         finally:
             if self._channel is not None and self._background is None:
                 self._background = self._channel.take_duplicate()
             # A Ctrl-C during the copy is raised on return, with the save under way.
-            if (started := self._core.take_handle()) is not None:
-                self._last = SaveHandle(started, path, description, not background_copy)
+            if (handle := self._core.take_handle()) is not None:
+                self._last = SaveHandle(handle, path, description, not background_copy)
                 _unsettled[self._last] = self
         assert self._last is not None
         return self._last

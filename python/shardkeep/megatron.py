@@ -7,6 +7,7 @@ The names are those under which Shardkeep reads Megatron's own checkpoints. So `
 too, and `shardkeep convert` takes what `save` writes to Megatron's format or Hugging Face's.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
 from shardkeep._layout import Dims, Local, box_at
 from shardkeep._load import load_options
+from shardkeep._progress import Progress
+from shardkeep._report import SaveReport
 from shardkeep._selection import Selection
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._stored import Stored
@@ -37,17 +40,21 @@ def save(
     include: Patterns = (),
     exclude: Patterns = (),
     content_metadata: dict[str, Any] | None = None,
+    progress: Progress = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
-) -> None:
+) -> SaveReport:
     """As `shardkeep.save`. Only main replicas are read, and the first rank's common state."""
+    started = time.monotonic()
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
             session, sharded_state_dict, path, include, exclude, content_metadata
         )
-        session.writer.save(target, description, overwrite)
+        return session.writer.save(
+            target, description, overwrite, started=started, progress=progress
+        )
 
 
 def async_save(
@@ -63,12 +70,13 @@ def async_save(
     threads: int = 0,
 ) -> SaveHandle:
     """As `save`, in the way of `shardkeep.async_save`."""
+    started = time.monotonic()
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
             session, sharded_state_dict, path, include, exclude, content_metadata
         )
-        return session.writer.start(target, target, description, overwrite, False)
+        return session.writer.start(target, target, description, overwrite, False, started=started)
 
 
 def load(
@@ -77,6 +85,7 @@ def load(
     *,
     strict: bool = True,
     cast: bool = False,
+    progress: Progress = None,
     process_group: Any = None,
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
@@ -87,14 +96,18 @@ def load(
     """
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
-        source = session.open(session.together(lambda: _arguments.absolute(path)))
+        where = session.together(lambda: _arguments.absolute(path))
+        source = session.open(where)
         description = Description(loading=True)
         finish = session.together(lambda: _ask(sharded_state_dict, Stored(source), description))
         options = load_options(strict, cast=cast)
-        missing, unexpected = _core.load(description.core, source, options)
-        if (missing or unexpected) and session.rank == 0:
-            note(f"{source.path}: not stored: {missing}. Stored but not requested: {unexpected}.")
-        return session.together(finish)
+        with session.reporting("loading", where, progress):
+            missing, unexpected = _core.load(description.core, source, options)
+            if (missing or unexpected) and session.rank == 0:
+                note(
+                    f"{source.path}: not stored: {missing}. Stored but not requested: {unexpected}."
+                )
+            return session.together(finish)
 
 
 def load_common(path: PathLike) -> dict[str, Any]:

@@ -34,7 +34,11 @@ def save(task, models, optimizer, directory):
     handle = shardkeep.megatron.async_save(state(), directory / "ours", content_metadata=METADATA)
     job.save_sharded(state(), directory / "theirs", dict(METADATA))
     job.save_sharded(job.live_state(task, models, optimizer), directory / "live")
-    handle.wait()
+    report = handle.wait()
+    assert report.bytes_written == sum(p.stat().st_size for p in (directory / "ours").iterdir())
+    part = shardkeep.megatron.save(state(), directory / "part", exclude=["optimizer*", "args"])
+    assert 0 < part.bytes < report.bytes
+    assert "args" not in shardkeep.megatron.load_common(directory / "part")
 
 
 def load(task, models, optimizer, directory):
