@@ -177,9 +177,10 @@ class PosixReadableFile final : public ReadableFile {
 
 class PosixWritableFile final : public WritableFile {
  public:
-  PosixWritableFile(const std::string& path, WriteMode mode)
+  PosixWritableFile(const std::string& path, WriteMode mode, bool is_new)
       : path_(path),
-        fd_(OpenOrFail(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, "create")),
+        fd_(OpenOrFail(path, O_WRONLY | O_CLOEXEC | (is_new ? O_CREAT | O_EXCL : 0),
+                       is_new ? "create" : "open")),
         // Not given to open, which can create the file and then refuse the flag.
         began_direct_(mode == WriteMode::kDirect && fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0) {}
 
@@ -287,7 +288,11 @@ std::unique_ptr<ReadableFile> OpenPosixFile(const std::string& path) {
 }
 
 std::unique_ptr<WritableFile> CreatePosixFile(const std::string& path, WriteMode mode) {
-  return std::make_unique<PosixWritableFile>(path, mode);
+  return std::make_unique<PosixWritableFile>(path, mode, /*is_new=*/true);
+}
+
+std::unique_ptr<WritableFile> ReopenPosixFile(const std::string& path, WriteMode mode) {
+  return std::make_unique<PosixWritableFile>(path, mode, /*is_new=*/false);
 }
 
 }  // namespace shardkeep

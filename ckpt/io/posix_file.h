@@ -35,4 +35,7 @@ std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags);
 std::unique_ptr<ReadableFile> OpenPosixFile(const std::string& path);
 std::unique_ptr<WritableFile> CreatePosixFile(const std::string& path, WriteMode mode);
 
+// Opens a file that exists, so that several processes can each write a part of it.
+std::unique_ptr<WritableFile> ReopenPosixFile(const std::string& path, WriteMode mode);
+
 }  // namespace shardkeep
