@@ -28,6 +28,7 @@ bool AreSameTensor(const Source& source, size_t a, size_t b) {
   const TensorInfo& y = source.tensors()[b];
   if (x.alias_of.value_or(x.name) == y.alias_of.value_or(y.name)) return true;
   if (x.dtype != y.dtype || x.shape != y.shape) return false;
+  if (x.digest && y.digest) return x.digest == y.digest;
   for (int64_t begin = 0; begin < ElementCount(x.shape); begin += kStepElements) {
     if (ReadStep(source, a, begin) != ReadStep(source, b, begin)) return false;
   }

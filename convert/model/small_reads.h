@@ -10,7 +10,7 @@
 
 namespace shardkeep {
 
-// In dtype, shape and bytes. Aliases need no reading.
+// In dtype, shape and bytes. Aliases need no reading, and neither do tensors that have digests.
 bool AreSameTensor(const Source& source, size_t a, size_t b);
 
 bool IsAllZero(const Source& source, size_t tensor);
