@@ -106,6 +106,7 @@ add_library(shardkeep_convert
 add_subdirectory(deepspeed)
 add_subdirectory(expected)
 add_subdirectory(hdf5)
+add_subdirectory(live)
 add_subdirectory(megatron)
 add_subdirectory(model)
 add_subdirectory(precision)

@@ -8,7 +8,6 @@
 #include "convert/json_file.h"
 
 namespace shardkeep {
-namespace {
 
 std::vector<std::vector<size_t>> DivideIntoShards(const Source& source, int64_t max_shard_bytes) {
   std::vector<std::vector<size_t>> shards(1);
@@ -24,8 +23,6 @@ std::vector<std::vector<size_t>> DivideIntoShards(const Source& source, int64_t 
   }
   return shards;
 }
-
-}  // namespace
 
 std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_bytes) {
   const std::optional<std::string> config = ReadConfigText(source);

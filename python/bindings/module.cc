@@ -3,6 +3,7 @@
 
 #include "convert/names.h"
 #include "python/bindings/calls.h"
+#include "python/bindings/exporting.h"
 #include "python/bindings/loading.h"
 #include "python/bindings/saving.h"
 #include "python/bindings/session.h"
@@ -26,6 +27,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindLoading(module);
   BindSaving(module);
   BindTools(module);
+  BindExporting(module);
 
   // For an object whose destructor would wait for a thread that is stuck, or gone after a fork.
   module.def("leak", [](nb::handle object) { object.inc_ref(); });

@@ -68,6 +68,20 @@ nb::tuple DiffPaths(const Session& session, const nb::bytes& a, const nb::bytes&
                         ToText(comparison.a), ToText(comparison.b));
 }
 
+nb::tuple ConvertPath(const Session& session, const nb::bytes& source, const nb::bytes& target,
+                      const nb::dict& given) {
+  const ConvertOptions options = ToConvertOptions(given);
+  ConvertReport report;
+  Released([&, from = FromBytes(source), to = FromBytes(target)] {
+    report = Convert(OpenSource(from, session.context()), to, session.context(), options);
+  });
+  if (!report.unchecked.empty()) LogNote(report.unchecked);
+  return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
+                        report.contents.objects.size(), report.contents.TensorBytes());
+}
+
+}  // namespace
+
 ConvertOptions ToConvertOptions(const nb::dict& given) {
   const auto text = [&](const char* key) {
     return nb::cast<std::optional<std::string>>(given[key]);
@@ -95,20 +109,6 @@ ConvertOptions ToConvertOptions(const nb::dict& given) {
   options.max_memory_bytes += ResidentBytes();  // A training process holds any amount.
   return options;
 }
-
-nb::tuple ConvertPath(const Session& session, const nb::bytes& source, const nb::bytes& target,
-                      const nb::dict& given) {
-  const ConvertOptions options = ToConvertOptions(given);
-  ConvertReport report;
-  Released([&, from = FromBytes(source), to = FromBytes(target)] {
-    report = Convert(OpenSource(from, session.context()), to, session.context(), options);
-  });
-  if (!report.unchecked.empty()) LogNote(report.unchecked);
-  return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
-                        report.contents.objects.size(), report.contents.TensorBytes());
-}
-
-}  // namespace
 
 void BindTools(nb::module_& module) {
   using namespace nb::literals;

@@ -1,0 +1,145 @@
+#include "convert/live/block_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+#include <utility>
+
+#include "ckpt/memory/run_map.h"
+
+namespace shardkeep {
+namespace {
+
+using PendingBlocks = std::map<int64_t, std::vector<BlockPart>>;  // By their number in the file.
+
+// Divides the piece at `place` among the blocks that it reaches into.
+void AddParts(const TensorInfo& info, size_t tensor, int64_t tensor_offset, const PiecePlace& place,
+              PendingBlocks& blocks) {
+  const Box& box = place.box;
+  const RunMap map(info.dtype, box.shape, RowMajorStrides(info.shape), RowMajorStrides(box.shape));
+  const int64_t start =
+      tensor_offset + ByteCount(info.dtype, FlatIndex(WholeBox(info.shape), box.offset));
+  const int64_t last = start + map.FromOffset(map.size_bytes() - 1);
+  const int bits = BitsPerElement(info.dtype);
+  for (int64_t begin = 0; begin < map.size_bytes();) {
+    const int64_t block = (start + map.FromOffset(begin)) / kExportBlockBytes;
+    const int64_t limit = (block + 1) * kExportBlockBytes;
+    const int64_t end = limit > last ? map.size_bytes() : map.PositionAt(limit - start);
+    blocks[block].push_back({.tensor = tensor,
+                             .tensor_offset = tensor_offset,
+                             .piece = box,
+                             .elements = {begin * 8 / bits, end * 8 / bits},
+                             .size_bytes = end - begin,
+                             .holder = static_cast<int>(place.file)});
+    begin = end;
+  }
+}
+
+// Gives each block a writer and a round, and keeps what concerns one rank.
+class Scheduler {
+ public:
+  Scheduler(int rank, int rank_count) : rank_(rank), writers_(rank_count) {}
+
+  void Add(FileBlock block) {
+    Shares shares;
+    for (const BlockPart& part : block.parts) shares[part.holder] += part.size_bytes;
+    const int writer = ChooseWriter(shares);
+    shares.erase(writer);
+    BlockRound& round = rounds_[Book(writer, block.bytes.size(), shares)];
+    round.has_transfers |= !shares.empty();
+    for (BlockPart& part : block.parts) {
+      part.writer = writer;
+      if (part.holder == rank_ && writer != rank_) round.sends.push_back(part);
+    }
+    if (writer == rank_) round.blocks.push_back(std::move(block));
+  }
+
+  std::vector<BlockRound> Finish() && { return std::move(rounds_); }
+
+ private:
+  using Shares = std::map<int, int64_t>;  // The bytes that each rank holds of a block.
+
+  struct Writer {
+    size_t round = 0;  // The last round in which it has a block so far.
+    int64_t round_bytes = 0;
+    int64_t total_bytes = 0;
+  };
+
+  // Ranks that hold about as much of each block, as with shards of columns, take turns.
+  int ChooseWriter(const Shares& shares) const {
+    int64_t most = 0;
+    for (const auto& [rank, bytes] : shares) most = std::max(most, bytes);
+    int chosen = -1;
+    for (const auto& [rank, bytes] : shares) {
+      if (2 * bytes < most) continue;
+      if (chosen < 0 || writers_[rank].total_bytes < writers_[chosen].total_bytes) chosen = rank;
+    }
+    return std::max(chosen, 0);
+  }
+
+  // Returns the writer's first round in which it and all senders have room for the block.
+  size_t Book(int rank, int64_t block_bytes, const Shares& senders) {
+    Writer& writer = writers_[rank];
+    const auto has_room = [&](const auto& sender) {
+      return sent_bytes_[writer.round][sender.first] + sender.second <= kExportRoundBytes;
+    };
+    for (;; ++writer.round, writer.round_bytes = 0) {
+      if (writer.round == rounds_.size()) {
+        rounds_.emplace_back();
+        sent_bytes_.emplace_back();
+      }
+      if (writer.round_bytes + block_bytes <= kExportRoundBytes &&
+          std::ranges::all_of(senders, has_room)) {
+        break;
+      }
+    }
+    for (const auto& [sender, bytes] : senders) sent_bytes_[writer.round][sender] += bytes;
+    writer.round_bytes += block_bytes;
+    writer.total_bytes += block_bytes;
+    return writer.round;
+  }
+
+  int rank_;
+  std::vector<Writer> writers_;
+  std::vector<Shares> sent_bytes_;  // Per round.
+  std::vector<BlockRound> rounds_;
+};
+
+void ScheduleFile(const Source& source, const SafetensorsPlan& plan, size_t file,
+                  Scheduler& scheduler) {
+  PendingBlocks pending;
+  int64_t next = 0;
+  const auto schedule_below = [&](int64_t end) {
+    for (; next < end; ++next) {
+      const Range bytes{next * kExportBlockBytes,
+                        std::min(plan.size_bytes, (next + 1) * kExportBlockBytes)};
+      FileBlock block{file, bytes, std::move(pending[next])};
+      pending.erase(next);
+      int64_t filled = std::clamp<int64_t>(std::ssize(plan.header) - bytes.begin, 0, bytes.size());
+      for (const BlockPart& part : block.parts) filled += part.size_bytes;
+      if (filled != bytes.size()) throw std::logic_error("the ranks' pieces do not fill a block");
+      scheduler.Add(std::move(block));
+    }
+  };
+  int64_t offset = std::ssize(plan.header);
+  for (const size_t tensor : plan.tensors) {
+    const TensorInfo& info = source.tensors()[tensor];
+    for (const PiecePlace& place : source.PlacesOf(tensor))
+      AddParts(info, tensor, offset, place, pending);
+    offset += info.size_bytes();
+    schedule_below(offset / kExportBlockBytes);
+  }
+  schedule_below(CeilDiv(plan.size_bytes, kExportBlockBytes));
+}
+
+}  // namespace
+
+std::vector<BlockRound> PlanBlocks(const Source& source, std::span<const SafetensorsPlan> files,
+                                   int rank, int rank_count) {
+  Scheduler scheduler(rank, rank_count);
+  for (size_t file = 0; file < files.size(); ++file)
+    ScheduleFile(source, files[file], file, scheduler);
+  return std::move(scheduler).Finish();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,211 @@
+#include "convert/live/block_writer.h"
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/network.h"
+#include "ckpt/io/posix_file.h"
+#include "ckpt/memory/buffer_pool.h"
+#include "ckpt/memory/run_map.h"
+
+namespace shardkeep {
+namespace {
+
+// A cast stages four times this much on each thread.
+constexpr int64_t kReadBufferBytes = 256 * kKiB;
+
+// Returns the boxes of `part` over memory at `data` that has its elements without gaps.
+std::vector<TensorRead> Packed(const BlockPart& part, DType dtype, std::byte* data) {
+  std::vector<TensorRead> reads;
+  for (const Box& box : FlatRangeBoxes(part.piece, part.elements)) {
+    reads.push_back({part.tensor, DensePiece(box, data)});
+    data += ByteCount(dtype, ElementCount(box.shape));
+  }
+  return reads;
+}
+
+// Returns where each rank's message starts in a box that holds messages of these sizes.
+std::vector<int64_t> Starts(const std::vector<int64_t>& sizes) {
+  std::vector<int64_t> starts(sizes.size());
+  std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), int64_t{0});
+  return starts;
+}
+
+class BlockWriter {
+ public:
+  BlockWriter(const Source& source, std::span<const SafetensorsPlan> files,
+              std::span<const std::string> paths, const BlockTransport& transport,
+              const Context& context, int64_t total_bytes)
+      : source_(source),
+        files_(files),
+        paths_(paths),
+        transport_(transport),
+        context_(context),
+        group_(context.group()),
+        meter_(context.progress, total_bytes) {}
+
+  // Fills the outbox, and returns the size of the message to each rank.
+  std::vector<int64_t> Pack(const BlockRound& round) {
+    std::vector<int64_t> sizes(group_.size());
+    for (const BlockPart& part : round.sends) sizes[part.writer] += part.size_bytes;
+    std::vector<int64_t> next = Starts(sizes);
+    std::vector<int64_t> offsets;
+    offsets.reserve(round.sends.size());
+    for (const BlockPart& part : round.sends) {
+      offsets.push_back(next[part.writer]);
+      next[part.writer] += part.size_bytes;
+    }
+    ParallelFor(std::ssize(offsets), context_.thread_count(), [&](int64_t i) {
+      const BlockPart& part = round.sends[i];
+      source_.Read(Packed(part, InfoOf(part).dtype, &transport_.outbox[offsets[i]]),
+                   {.buffer_bytes = kReadBufferBytes});
+    });
+    return sizes;
+  }
+
+  std::vector<int64_t> ReceivedSizes(const BlockRound& round) const {
+    std::vector<int64_t> sizes(group_.size());
+    for (const FileBlock& block : round.blocks) {
+      for (const BlockPart& part : block.parts) sizes[part.holder] += part.size_bytes;
+    }
+    sizes[group_.rank()] = 0;
+    return sizes;
+  }
+
+  // Writes the round's blocks, once the inbox has the other ranks' parts of them.
+  void Write(const BlockRound& round) {
+    const std::vector<FileBlock>& blocks = round.blocks;
+    std::vector<int64_t> next = Starts(ReceivedSizes(round));
+    std::vector<std::vector<int64_t>> inbox_offsets(blocks.size());
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      for (const BlockPart& part : blocks[i].parts) {
+        inbox_offsets[i].push_back(next[part.holder]);
+        next[part.holder] += part.size_bytes;
+      }
+    }
+    for (size_t begin = 0, end = 0; begin < blocks.size(); begin = end) {
+      while (end < blocks.size() && blocks[end].file == blocks[begin].file) ++end;
+      Open(blocks[begin].file);
+      ParallelFor(static_cast<int64_t>(end - begin), context_.thread_count(),
+                  [&](int64_t i) { WriteBlock(blocks[begin + i], inbox_offsets[begin + i]); });
+    }
+  }
+
+  void Close() {
+    if (const std::unique_ptr<WritableFile> file = std::move(open_)) {
+      file->Sync();
+      file->Close();
+    }
+  }
+
+ private:
+  const TensorInfo& InfoOf(const BlockPart& part) const { return source_.tensors()[part.tensor]; }
+
+  void Open(size_t file) {
+    if (open_ && open_number_ == file) return;
+    Close();
+    const std::string& path = paths_[file];
+    if (!AwaitVisible(context_.timeout, [&] { return context_.fs().Stat(path).has_value(); })) {
+      Fail(ErrorKind::kIo,
+           "{}: rank 0 has created the file, but this rank cannot see it. Export from one job at a "
+           "time, to storage that all ranks share.",
+           path);
+    }
+    open_ = ReopenPosixFile(path, WriteMode::kDirect);
+    open_number_ = file;
+  }
+
+  void WriteBlock(const FileBlock& block, std::span<const int64_t> inbox_offsets) {
+    const BufferPool::Lease buffer = buffers_.Take(kExportBlockBytes);
+    const std::string& header = files_[block.file].header;
+    if (const Range in_header = Intersect(block.bytes, {0, std::ssize(header)}); !in_header.empty())
+      std::memcpy(buffer.data(), header.data() + in_header.begin, in_header.size());
+
+    std::vector<TensorRead> own;
+    for (size_t i = 0; i < block.parts.size(); ++i) {
+      const BlockPart& part = block.parts[i];
+      const TensorInfo& info = InfoOf(part);
+      const auto in_block = [&](const Box& box) {
+        const int64_t start = ByteCount(info.dtype, FlatIndex(WholeBox(info.shape), box.offset));
+        return Piece{box, buffer.data() + (part.tensor_offset + start - block.bytes.begin),
+                     RowMajorStrides(info.shape)};
+      };
+      if (part.holder == group_.rank()) {
+        for (const Box& box : FlatRangeBoxes(part.piece, part.elements))
+          own.push_back({part.tensor, in_block(box)});
+        continue;
+      }
+      for (const TensorRead& sent : Packed(part, info.dtype, &transport_.inbox[inbox_offsets[i]]))
+        CopyPiece(info.dtype, sent.piece, in_block(sent.piece.box));
+    }
+    source_.Read(own, {.buffer_bytes = kReadBufferBytes});
+
+    const MutableByteSpan padded(buffer.data(), RoundUp(block.bytes.size(), kDirectAlignment));
+    std::ranges::fill(padded.subspan(block.bytes.size()), std::byte{0});
+    open_->Write(block.bytes.begin, padded);
+    meter_.Add(block.bytes.size());
+  }
+
+  const Source& source_;
+  std::span<const SafetensorsPlan> files_;
+  std::span<const std::string> paths_;
+  const BlockTransport& transport_;
+  const Context& context_;
+  Group group_;
+  ProgressMeter meter_;
+  BufferPool buffers_;
+  std::unique_ptr<WritableFile> open_;
+  size_t open_number_ = 0;
+};
+
+}  // namespace
+
+void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
+                 std::span<const std::string> paths, std::span<const BlockRound> rounds,
+                 const BlockTransport& transport, const Context& context) {
+  const Group group = context.group();
+  // The files have their full size from the start, so that no host's write extends one.
+  group.OnRoot([&] {
+    ForEachFile(std::ssize(files), [&](int64_t i) {
+      const std::unique_ptr<WritableFile> file = context.fs().Create(paths[i], WriteMode::kDirect);
+      const int64_t padded_bytes = RoundUp(files[i].size_bytes, kDirectAlignment);
+      file->Reserve(padded_bytes);
+      file->Truncate(padded_bytes);
+      file->Close();
+    });
+    return "";
+  });
+
+  int64_t total_bytes = 0;
+  for (const BlockRound& round : rounds) {
+    for (const FileBlock& block : round.blocks) total_bytes += block.bytes.size();
+  }
+  BlockWriter writer(source, files, paths, transport, context, total_bytes);
+  // The ranks learn of a failure before each transfer, so one step spans two rounds.
+  for (size_t next = 0; next <= rounds.size(); ++next) {
+    std::vector<int64_t> sent;
+    group.OnAll([&] {
+      if (next > 0) writer.Write(rounds[next - 1]);
+      if (next == rounds.size()) return writer.Close();
+      sent = writer.Pack(rounds[next]);
+    });
+    if (next < rounds.size() && rounds[next].has_transfers)
+      transport.all_to_all(sent, writer.ReceivedSizes(rounds[next]));
+  }
+
+  group.OnRoot([&] {
+    ForEachFile(std::ssize(files), [&](int64_t i) {
+      const std::unique_ptr<WritableFile> file = ReopenPosixFile(paths[i], WriteMode::kBuffered);
+      file->Truncate(files[i].size_bytes);
+      file->Sync();
+      file->Close();
+    });
+    return "";
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,212 @@
+#include "convert/live/live_export.h"
+
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/same_checkpoint.h"
+#include "convert/carried_files.h"
+#include "convert/expected/hf_model.h"
+#include "convert/expected/reference.h"
+#include "convert/export_plan.h"
+#include "convert/hf/hf_export.h"
+#include "convert/model/model_view.h"
+#include "convert/model/small_reads.h"
+#include "convert/precision/weight_cast.h"
+#include "convert/prepare.h"
+#include "convert/stored_tokenizer.h"
+#include "convert/target.h"
+#include "convert/transform/derivation.h"
+
+namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, ModelFacts::Weight& weight) {
+  archive(weight.name, weight.dtype, weight.shape);
+}
+
+namespace {
+
+ModelFacts FactsOfRankZero(ModelFacts facts, const Group& group) {
+  if (group.size() == 1) return facts;
+  const std::string bytes = group.OnRoot(
+      [&] { return Encode(facts.files, facts.architecture, facts.weights, facts.tied); });
+  group.OnAll([&] { Decode(bytes, facts.files, facts.architecture, facts.weights, facts.tied); });
+  return facts;
+}
+
+WeightList WeightsOfClass(const ModelFacts& facts) {
+  WeightList list{.origin = "the class " + facts.architecture, .architecture = facts.architecture};
+  for (const auto& [name, dtype, shape] : facts.weights)
+    list.weights.push_back({name, dtype, shape});
+  for (const auto& [copy, original] : facts.tied) list.optional.insert(copy);
+  return list;
+}
+
+// A given directory adds its files, but the live model's own are newer than those.
+SourcePtr WithOwnFiles(SourcePtr source, const Source& live) {
+  Derivation derivation(std::move(source));
+  for (const ObjectInfo& file : live.objects())
+    derivation.SetBytes(file.name, live.ReadObject(file.name).AsBytes());
+  return std::move(derivation).Finish();
+}
+
+// Returns the tied weights that save_pretrained leaves out, as they equal their originals.
+std::vector<std::string> TiedCopies(const Source& model, const ModelFacts& facts) {
+  std::vector<std::string> copies;
+  for (const auto& [copy, original] : facts.tied) {
+    const std::optional<size_t> a = model.FindTensor(copy);
+    const std::optional<size_t> b = model.FindTensor(original);
+    if (a && b && !facts.tied.contains(original) && AreSameTensor(model, *a, *b))
+      copies.push_back(copy);
+  }
+  return copies;
+}
+
+// Everything that an export will do, worked out before anything is written.
+class LiveExport {
+ public:
+  LiveExport(const SourcePtr& live, const ModelFacts& facts, const std::string& path,
+             const Context& context, const ConvertOptions& options)
+      : path_(path), context_(context), options_(options) {
+    const Format format = report_.format = options.format.value_or(Format::kHf);
+    const bool is_hf = format == Format::kHf;
+    if (is_hf && ModelView(*live).HasMegatronNames()) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: the weights have Megatron's names, which only a conversion translates. Save a "
+           "checkpoint, and convert that.",
+           live->path());
+    }
+    // The cast comes last. The checks compare tensors by their digests, which a cast would lose.
+    source_ = Prepare(live, path, format,
+                      {.renames = options.renames, .config_path = options.config_path}, context);
+    if (IsDirectory(context.fs(), options.config_path)) source_ = WithOwnFiles(source_, *live);
+    if (is_hf) TakeModel(*live, facts);
+    const std::vector<std::string> copies = TiedCopies(*source_, facts);
+    if (options.dtype)
+      source_ = WithWeightsCast(source_, *options.dtype, options.keep_dtype, context);
+    Derivation derivation(source_);
+    for (const std::string& name : copies) derivation.Take(name);
+    if (!is_hf) derivation.objects.clear();
+    source_ = std::move(derivation).Finish();
+    PlanFiles();
+  }
+
+  // Collective.
+  ConvertReport Run(const BlockTransport& transport) {
+    if (!context_.group().AllEqual(Fingerprint())) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: the ranks arrived at different plans. Give them all the same options, and the same "
+           "rule and configuration files.",
+           path_);
+    }
+    Target target;
+    context_.group().OnRoot([&] {
+      target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, files_);
+      if (options_.overwrite)
+        RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
+      return "";
+    });
+    if (!options_.dry_run) {
+      WriteThroughStage(target, context_,
+                        [&](const std::string& stage) { WriteTo(stage, transport); });
+    }
+    return std::move(report_);
+  }
+
+ private:
+  // Leaves of the source only the model's weights, once they have been checked.
+  void TakeModel(const Source& live, const ModelFacts& facts) {
+    RequireDownloadedFiles(*source_);
+    const std::optional<Rules> rules = FindRules(*source_, options_.rules_path, context_.fs());
+    const std::optional<WeightList> reference =
+        facts.weights.empty() ? ReadReference(options_.config_path, live, context_)
+                              : WeightsOfClass(facts);
+    // A live model's configuration may tie a head that sharding has given values of its own.
+    HfModel model = ExportableModel(source_,
+                                    {.rules = rules ? &*rules : nullptr,
+                                     .reference = reference ? &*reference : nullptr,
+                                     .is_training_state = false,
+                                     .is_renamed = !options_.renames.empty()},
+                                    {.allow_incomplete = options_.allow_incomplete,
+                                     .keeps_dtype = options_.dtype.has_value(),
+                                     .is_config_given = true},
+                                    context_);
+    source_ = std::move(model.source);
+    report_.unchecked = std::move(model.unchecked);
+  }
+
+  void PlanFiles() {
+    const Format format = report_.format;
+    report_.contents = source_->contents();
+    files_ = PlanExport(source_, format, {}, options_, report_.contents, context_);
+    for (const ExportFile& file : files_)
+      report_.files.push_back(
+          {IsSingleFile(format) ? BaseName(path_) : file.name, file.size_bytes});
+    std::vector<std::vector<size_t>> shards = {std::vector<size_t>(source_->tensors().size())};
+    std::iota(shards[0].begin(), shards[0].end(), 0);
+    if (format == Format::kHf) shards = DivideIntoShards(*source_, options_.max_shard_bytes);
+    for (std::vector<size_t>& tensors : shards)
+      weights_.push_back(PlanSafetensors(*source_, std::move(tensors), {}));
+    rounds_ = PlanBlocks(*source_, weights_, context_.group().rank(), context_.group().size());
+  }
+
+  uint64_t Fingerprint() const {
+    uint64_t sum =
+        Crc64(AsBytes(fmt::format("{} {}", FormatName(report_.format), options_.dry_run)));
+    for (const SafetensorsPlan& file : weights_) sum = Crc64(AsBytes(file.header), sum);
+    // The digests tell apart renamings that arrive at the same names.
+    for (const TensorInfo& tensor : source_->tensors())
+      sum = Crc64(AsBytes(Hex(tensor.digest.value_or(0))), sum);
+    for (const StoredFile& file : report_.files)
+      sum = Crc64(AsBytes(file.path + std::to_string(file.size_bytes)), sum);
+    return sum;
+  }
+
+  void WriteTo(const std::string& directory, const BlockTransport& transport) const {
+    std::vector<std::string> paths;
+    paths.reserve(weights_.size());
+    for (size_t i = 0; i < weights_.size(); ++i)
+      paths.push_back(JoinPath(directory, files_[i].name));
+    WriteBlocks(*source_, weights_, paths, rounds_, transport, context_);
+    context_.group().OnRoot([&] {
+      Context alone = context_;
+      alone.communicator = nullptr;
+      WriteExportFiles(*source_, std::span(files_).subspan(weights_.size()), directory,
+                       ResidentBytes() + kDefaultMaxMemoryBytes, alone);
+      return "";
+    });
+  }
+
+  const std::string& path_;
+  const Context& context_;
+  const ConvertOptions& options_;
+  SourcePtr source_;
+  std::vector<ExportFile> files_;
+  std::vector<SafetensorsPlan> weights_;  // The layouts of the first of `files_`.
+  std::vector<BlockRound> rounds_;
+  ConvertReport report_;
+};
+
+}  // namespace
+
+ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std::string& path,
+                         const BlockTransport& transport, const Context& context,
+                         const ConvertOptions& options) {
+  const Group group = context.group();
+  RequireSamePath(path, group);
+  facts = FactsOfRankZero(std::move(facts), group);
+  const SourcePtr live =
+      OpenLiveTensors(tensors, std::move(facts.files), "the model for " + path, context);
+  std::unique_ptr<LiveExport> planned;
+  group.OnAll([&] { planned = std::make_unique<LiveExport>(live, facts, path, context, options); });
+  return planned->Run(transport);
+}
+
+}  // namespace shardkeep
