@@ -17,6 +17,7 @@ from shardkeep._errors import (
     ReplacedError,
     UnsupportedError,
 )
+from shardkeep._export import export
 from shardkeep._generators import Rng
 from shardkeep._load import LoadReport, load
 from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
@@ -74,6 +75,7 @@ __all__ = [
     "async_save",
     "convert",
     "diff",
+    "export",
     "load",
     "open",
     "save",

@@ -127,6 +127,18 @@ class Channel:
         longest = 2**63 - self.least(2**63 - len(framed))[0]
         return [_unframed(row.tobytes()) for row in self._gather_equal(framed.ljust(longest))]
 
+    def all_to_all(
+        self,
+        outbox: np.ndarray[Any, Any],
+        sent: list[int],
+        inbox: np.ndarray[Any, Any],
+        received: list[int],
+    ) -> None:
+        """The messages lie end to end in the arrays, with a size in the lists for each rank."""
+        given = torch.from_numpy(outbox[: sum(sent)])
+        wanted = torch.from_numpy(inbox[: sum(received)])
+        self._run("alltoall_base", _c10d.AllToAllOptions(), wanted, given, received, sent)
+
     def _spread(self, message: bytes, size: int, root: int) -> bytes:
         data = np.frombuffer(bytearray(message.ljust(size)), np.uint8)
         options = _c10d.BroadcastOptions()

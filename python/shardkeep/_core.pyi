@@ -7,6 +7,7 @@ from shardkeep._layout import Dims, Part
 _Target = TypeVar("_Target")
 
 version: str
+export_round_bytes: int
 torch_wrappers: tuple[str, ...]
 
 class Session:
@@ -122,6 +123,16 @@ def diff(
 ) -> tuple[list[tuple[str, str, str, int, float]], int, int, list[tuple[str, str]], str, str]: ...
 def convert(
     session: Session, source: bytes, to: bytes, options: dict[str, Any], /
+) -> tuple[str, int, int, int]: ...
+def check_convert_options(options: dict[str, Any], /) -> None: ...
+def export(
+    session: Session,
+    share: object,
+    facts: object,
+    transport: object,
+    path: bytes,
+    options: dict[str, Any],
+    /,
 ) -> tuple[str, int, int, int]: ...
 def leak(value: object, /) -> None: ...
 def fail_at_exit() -> None: ...

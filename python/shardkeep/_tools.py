@@ -197,25 +197,25 @@ def convert(
     """
 
     def arguments() -> tuple[bytes, bytes, dict[str, Any]]:
-        options = {
-            "to": to,
-            "layout": layout,
-            "rules": os.fsencode(rules),
-            "config": os.fsencode(config),
-            "include": _arguments.patterns(include),
-            "exclude": _arguments.patterns(exclude),
-            "rename": list((rename or {}).items()),
-            "names": names,
-            "dtype": _text(np.dtype(dtype) if isinstance(dtype, type) else dtype),
-            "keep_dtype": _arguments.patterns(keep_dtype),
-            "master_weights": bool(master_weights),
-            "allow_incomplete": bool(allow_incomplete),
-            "take_first": _arguments.patterns(take_first),
-            "max_memory": _text(max_memory),
-            "max_shard_size": _text(max_shard_size),
-            "overwrite": bool(overwrite),
-            "dry_run": bool(dry_run),
-        }
+        options = convert_options(
+            to=to,
+            layout=layout,
+            rules=rules,
+            config=config,
+            include=include,
+            exclude=exclude,
+            rename=rename,
+            names=names,
+            dtype=dtype,
+            keep_dtype=keep_dtype,
+            master_weights=master_weights,
+            allow_incomplete=allow_incomplete,
+            take_first=take_first,
+            max_memory=max_memory,
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+            dry_run=dry_run,
+        )
         return _arguments.absolute(source), _arguments.target(target), options
 
     session = _session_for(process_group, timeout, threads)
@@ -223,6 +223,48 @@ def convert(
         given, wanted, options = session.together(arguments)
         _writer.await_saves_to(given)
         return ConvertReport(*_core.convert(session.core, given, wanted, options))
+
+
+def convert_options(
+    *,
+    to: str | None,
+    rules: PathLike,
+    config: PathLike,
+    include: Patterns,
+    exclude: Patterns,
+    rename: Mapping[str, str] | None,
+    dtype: Any,
+    keep_dtype: Patterns,
+    allow_incomplete: bool,
+    take_first: Patterns,
+    max_shard_size: int | str | None,
+    overwrite: bool,
+    dry_run: bool,
+    layout: str | None = None,
+    names: str | None = None,
+    master_weights: bool = False,
+    max_memory: int | str | None = None,
+) -> dict[str, Any]:
+    """Returns the keywords of `convert` in the forms that the engine takes."""
+    return {
+        "to": to,
+        "layout": layout,
+        "rules": os.fsencode(rules),
+        "config": os.fsencode(config),
+        "include": _arguments.patterns(include),
+        "exclude": _arguments.patterns(exclude),
+        "rename": list((rename or {}).items()),
+        "names": names,
+        "dtype": _text(np.dtype(dtype) if isinstance(dtype, type) else dtype),
+        "keep_dtype": _arguments.patterns(keep_dtype),
+        "master_weights": bool(master_weights),
+        "allow_incomplete": bool(allow_incomplete),
+        "take_first": _arguments.patterns(take_first),
+        "max_memory": _text(max_memory),
+        "max_shard_size": _text(max_shard_size),
+        "overwrite": bool(overwrite),
+        "dry_run": bool(dry_run),
+    }
 
 
 def _text(value: object) -> str | None:

@@ -1,0 +1,178 @@
+"""Writing a live model's Hugging Face directory. docs/exporting.md explains it."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardkeep import _arguments, _core, _pretrained, _session, _tools, _writer
+from shardkeep._arguments import PathLike, Patterns
+from shardkeep._errors import Error, InvalidArgumentError, UnsupportedError
+from shardkeep._export_share import Share, Stages
+from shardkeep._pretrained import Facts, Pretrained
+from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep._tools import ConvertReport
+
+if TYPE_CHECKING:
+    from shardkeep._channel import Channel
+
+# The engine's advice names the flags of the command, and this function has no command.
+_KEYWORDS = {
+    "--overwrite": "overwrite=True",
+    "--allow-incomplete": "allow_incomplete=True",
+    "'shardkeep inspect'": "The model's state_dict()",
+    "--to hf": 'to="hf"',
+    "--to safetensors": 'to="safetensors"',
+    **{
+        f"--{flag}": flag.replace("-", "_") + "="
+        for flag in ("config", "dtype", "exclude", "keep-dtype", "rename", "rules", "take-first")
+    },
+}
+_FLAG = re.compile(rf"(?<= )({'|'.join(_KEYWORDS)})(?=[ .,])")
+
+
+def export(
+    model: Any,
+    path: PathLike,
+    *,
+    to: str = "hf",
+    config: Any = None,
+    tokenizer: Any = None,
+    rules: PathLike = "",
+    include: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    dtype: Any = None,
+    keep_dtype: Patterns = (),
+    allow_incomplete: bool = False,
+    take_first: Patterns = (),
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    process_group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> ConvertReport:
+    """Writes the model that the ranks hold between them for transformers, without gathering it.
+
+    On return it is on disk. After any failure, `path` holds all that it held or the whole new
+    model. Collective when torch.distributed is initialised. The keywords that are not listed below
+    are those of `convert`.
+
+    Args:
+        model: A module in any layout, its state dict, or a list of this rank's pipeline stages.
+        to: "hf" for a directory, or "safetensors" for one file with the state dict's names.
+        config: For a model that is not transformers', its configuration as an object, a config.json
+            or a directory. A directory's other files go along, also with a transformers model.
+        tokenizer: A tokenizer or a processor, whose files go along.
+        take_first: Patterns of names of which the lowest rank's copy is written. Any other weight
+            whose replicas differ is an error.
+        process_group: The ranks that hold the model; by default all. See also `ALONE`.
+    """
+    session = _session.of(process_group, timeout, threads)
+
+    def describe() -> tuple[bytes, dict[str, Any], Share, Facts]:
+        if to not in ("hf", "safetensors"):
+            raise UnsupportedError(
+                f"export writes 'hf' or 'safetensors', not {to!r}. For another format, call "
+                "shardkeep.save, and then shardkeep.convert."
+            )
+        target = _arguments.target(path)
+        config_object = None if config is None or _arguments.is_path(config) else config
+        config_path = config if _arguments.is_path(config) else ""
+        options = _tools.convert_options(
+            to=to,
+            rules=rules,
+            config=config_path,
+            include=include,
+            exclude=exclude,
+            rename=rename,
+            dtype=dtype,
+            keep_dtype=keep_dtype,
+            allow_incomplete=allow_incomplete,
+            take_first=take_first,
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+            dry_run=dry_run,
+        )
+        _core.check_convert_options(options)
+        _check_savers(config_object, tokenizer, options)
+
+        stages = Stages(model, for_transformers=to == "hf")
+        weights, facts, pretrained = stages.weights, Facts(), None
+        if stages.pretrained is not None:
+            pretrained = Pretrained(stages.pretrained, config_object)
+        if pretrained is not None and to == "hf":
+            weights = pretrained.as_in_files(weights)
+            # A config.json that is given replaces the model's, and may describe other weights.
+            if not os.path.isfile(config_path):
+                facts = pretrained.expectations()
+        if session.rank == 0:
+            facts.files = _files(pretrained, config_object, tokenizer, options)
+        share = Share(stages, weights, options)
+        share.offer_kept(facts.tied)
+        return target, options, share, facts
+
+    with session.exclusive():
+        (target, options, share, facts), lists = session.together_with_lists(
+            describe, lambda described: described[2].lists
+        )
+        session.together(lambda: share.settle(lists, speaks=session.rank == 0))
+        _writer.await_saves_to(target)
+        transport = _Transport(session.channel)
+        try:
+            report = _core.export(session.core, share, facts, transport, target, options)
+        except Error as error:
+            raise type(error)(_FLAG.sub(lambda flag: _KEYWORDS[flag[1]], str(error))) from None
+    return ConvertReport(*report)
+
+
+def _check_savers(config: Any, tokenizer: Any, options: dict[str, Any]) -> None:
+    for keyword, value in ("config", config), ("tokenizer", tokenizer):
+        if value is not None and not hasattr(value, "save_pretrained"):
+            raise InvalidArgumentError(
+                f"{keyword} is a {type(value).__name__}, which has no save_pretrained. Give an "
+                "object of transformers, or a model's directory as config."
+            )
+    if tokenizer is not None and options["to"] != "hf":
+        raise InvalidArgumentError('one file has no room for a tokenizer. Give to="hf".')
+    if tokenizer is not None and os.path.isdir(options["config"]):
+        raise InvalidArgumentError(
+            "the files in the directory that config names would be mixed with the tokenizer's. "
+            "Leave one of the two out, or give only the config.json as config."
+        )
+
+
+def _files(
+    pretrained: Pretrained | None, config: Any, tokenizer: Any, options: dict[str, Any]
+) -> dict[str, bytes]:
+    """A single file holds none of them, but a cast goes by the configuration."""
+    savers = [] if tokenizer is None else [tokenizer.save_pretrained]
+    if pretrained is not None:
+        savers.append(pretrained.save_files)
+    elif config is not None:
+        savers.append(config.save_pretrained)
+    elif options["to"] == "hf" and not options["config"]:
+        raise InvalidArgumentError(
+            "the model is not one of transformers', so it has no config.json. Give config=, give "
+            'the transformers model that it contains, or export with to="safetensors".'
+        )
+    # Only a pattern that is meant for files drops one.
+    dropped = [pattern for pattern in options["exclude"] if pattern.startswith("files/")]
+    files = _pretrained.files_of(*savers) if savers else {}
+    return {n: data for n, data in files.items() if not _core.matches_any(dropped, f"files/{n}")}
+
+
+class _Transport:
+    """The engine's BlockTransport. Gloo keeps these buffers alive for as long as it uses them."""
+
+    def __init__(self, channel: "Channel | None") -> None:
+        self._channel = channel
+        self.outbox = np.empty(_core.export_round_bytes, np.uint8)
+        self.inbox = np.empty(_core.export_round_bytes, np.uint8)
+
+    def all_to_all(self, sent: list[int], received: list[int]) -> None:
+        assert self._channel is not None
+        self._channel.all_to_all(self.outbox, sent, self.inbox, received)
