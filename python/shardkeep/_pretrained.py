@@ -1,6 +1,7 @@
 """What a live transformers model says about its export: its files, its weights and its ties."""
 
 import copy
+import functools
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -61,16 +62,18 @@ class Pretrained:
         self._model = model
         self._config = model.config if config is None else config
         # FSDP2 and replicate() give the model a class of their own, derived from the model's.
-        self._class = next(
+        self._class: Any = next(
             kind
             for kind in type(model).__mro__
             if not any(base.__module__.startswith("torch.distributed.") for base in kind.__mro__)
         )
         self._quantizer = getattr(model, "hf_quantizer", None)
-        self._blank = None if self._quantizer else self._build_blank()
 
-    def _build_blank(self) -> Any | None:
-        """Returns the model that from_pretrained would fill, on the meta device."""
+    @functools.cached_property
+    def _blank(self) -> Any | None:
+        """The model that from_pretrained would fill, on the meta device."""
+        if self._quantizer:
+            return None
         torch = sys.modules["torch"]
         try:
             with torch.random.fork_rng(devices=[]), torch.device("meta"):

@@ -338,6 +338,24 @@ def test_what_is_not_the_whole_model_is_refused():
     refused("too large for F16", model, dtype="f16")
 
 
+def test_a_loaded_model_keeps_the_spelling_of_its_files():
+    build("mixtral", num_local_experts=3).save_pretrained("base")
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    shardkeep.export(model, "model", dtype="bf16", keep_dtype="*.0.mlp.experts.down_proj")
+    tensors = load_file("model/model.safetensors")
+    assert tensors.keys() == load_file("base/model.safetensors").keys()
+    assert [name for name, tensor in tensors.items() if tensor.dtype == torch.float32] == [
+        f"model.layers.0.block_sparse_moe.experts.{number}.w2.weight" for number in range(3)
+    ]
+
+
+def test_a_subclass_that_is_made_of_other_tensors_is_refused():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    state = {"w": TwoTensor(torch.ones(2), torch.ones(2))}
+    refused("'w': a TwoTensor", state, to="safetensors", kind=shardkeep.UnsupportedError)
+
+
 def test_an_adapter_is_refused_until_it_is_merged():
     import peft
 
