@@ -24,11 +24,13 @@ add_library(shardkeep_train
   loop/batching.cc
   loop/checkpointer.cc
   loop/divergence.cc
+  loop/event_records.cc
   loop/loader.cc
   loop/metrics_log.cc
   loop/model_files.cc
   loop/open_device.cc
   loop/session.cc
+  loop/tensorboard_log.cc
   loop/trainer.cc
   model/block.cc
   model/config_reader.cc
@@ -60,4 +62,4 @@ add_library(shardkeep::train ALIAS shardkeep_train)
 target_link_libraries(shardkeep_train
   PUBLIC shardkeep::convert
   PRIVATE shardkeep_train_cpu shardkeep_train_data shardkeep_train_state cereal::cereal fmt::fmt
-    tomlplusplus::tomlplusplus)
+    PkgConfig::ISAL tomlplusplus::tomlplusplus)

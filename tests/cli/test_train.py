@@ -35,7 +35,7 @@ def _run(_in_empty_directory):
 def test_run_logs_each_step_and_keeps_the_last_checkpoints():
     printed = train("train.steps=5", "data.validation_fraction=0.1").stdout
     assert re.search(r"step 3/5 +loss \d.*tokens/s.*left.*lost to checkpoints", printed)
-    assert names_in("run") == ["metrics.jsonl", "step-00000004", "step-00000005"]
+    assert names_in("run") == ["metrics.jsonl", "step-00000004", "step-00000005", "tensorboard"]
     lines = metrics()
     assert [(line["step"], line["lr"]) for line in lines] == [(step, 1e-3) for step in range(1, 6)]
     assert ["validation_loss" in line for line in lines] == [False] * 4 + [True]
@@ -100,7 +100,7 @@ def test_signal_to_one_rank_saves_the_current_step_and_stops(start, number):
     job[1].send_signal(number)
     outputs(job)
     last = metrics()[-1]["step"]
-    assert names_in("run") == ["metrics.jsonl", f"step-{last:08}"]
+    assert names_in("run") == ["metrics.jsonl", f"step-{last:08}", "tensorboard"]
     assert f"step {last + 1}/" in train(f"train.steps={last + 1}").stdout
 
 
@@ -162,7 +162,7 @@ def test_closed_output_saves_and_stops(start):
     job.stdout.close()
     job.stdout = None
     assert job.wait(HANG_SECONDS) == 2
-    assert names_in("run") == ["metrics.jsonl", f"step-{len(metrics()):08}"]
+    assert names_in("run") == ["metrics.jsonl", f"step-{len(metrics()):08}", "tensorboard"]
 
 
 def test_another_programs_log_is_left_alone():

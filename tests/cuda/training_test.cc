@@ -193,7 +193,7 @@ TEST_F(EmulatorTrainingTest, NothingIsSavedFromAStepInWhichTheNetworkFailed) {
                 testing::IsError(ErrorKind::kDevice, "NCCL failed"));
   });
   EXPECT_THAT(testing::NamesIn(run.Path("run")),
-              ::testing::ElementsAre("metrics.jsonl", "step-00000001"));
+              ::testing::ElementsAre("metrics.jsonl", "step-00000001", "tensorboard"));
 }
 
 TEST_F(EmulatorTrainingTest, DeviceThatFailsInValidationIsNotTakenForBadData) {

@@ -105,6 +105,7 @@ Keys KeysOf(Config& config) {
       {"train.tf32", flag(config.train.tf32)},
       {"train.stop_after", integer(config.train.stop_after, 0)},
       {"train.log_every", integer(config.train.log_every, 1)},
+      {"train.tensorboard", flag(config.train.tensorboard)},
       {"train.validate_every", integer(config.train.validate_every, 0)},
       {"train.validation_samples", integer(config.train.validation_samples, 0)},
 

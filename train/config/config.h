@@ -52,6 +52,7 @@ struct Config {
     bool tf32 = false;
     int64_t stop_after = 0;
     int64_t log_every = 1;
+    bool tensorboard = true;
     int64_t validate_every = 0;
     int64_t validation_samples = 0;
   } train;

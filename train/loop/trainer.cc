@@ -28,6 +28,7 @@ Trainer::Trainer(Config config, const Context& context)
     : config_(std::move(config)),
       context_(WithoutProgress(context)),
       log_(config_.checkpoint.dir, context_),
+      tensorboard_(config_.checkpoint.dir, config_.train.tensorboard, context_),
       run_(config_.checkpoint.dir, context_, config_.checkpoint.retention),
       checkpointer_(
           run_, config_.checkpoint.async, [this] { return session_->State(); }, context_) {
@@ -67,6 +68,7 @@ Trainer::Trainer(Config config, const Context& context)
   session_->Restore(request);
   watch_ = DivergenceWatch(session_->step());
   log_.ContinueAfter(session_->step(), which.step && resumed && !resumed->left_behind.empty());
+  tensorboard_.ContinueAfter(session_->step(), log_.is_going_back());
 }
 
 void Trainer::Fit(const std::function<bool()>& should_stop) {
@@ -79,8 +81,9 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   };
   if (stops()) return;
 
-  // The log first, so that a step's line is on disk before its checkpoint can be.
+  // The logs come first, so that a step's line is on disk before its checkpoint can be.
   AddCallback(log_);
+  AddCallback(tensorboard_);
   AddCallback(checkpointer_);
   checkpointer_.Prepare();
   Strategy& strategy = session_->strategy();
@@ -102,8 +105,10 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
     if (is_save_due) DecideOnSave(end);
     is_save_due &= !end.is_saved;
     strategy.Notify(&Callback::OnStepEnd, end);
+    tensorboard_.OnSavingDone(end, checkpoint_seconds());
     if (end.is_saved && log_.is_going_back()) {
       run_.Wait();
+      tensorboard_.FinishGoingBack();
       log_.FinishGoingBack();
     }
   }

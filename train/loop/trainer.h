@@ -16,6 +16,7 @@
 #include "train/loop/divergence.h"
 #include "train/loop/metrics_log.h"
 #include "train/loop/session.h"
+#include "train/loop/tensorboard_log.h"
 
 namespace shardkeep::train {
 
@@ -65,6 +66,7 @@ class Trainer {
   Config config_;
   Context context_;
   MetricsLog log_;
+  TensorBoardLog tensorboard_;
   std::deque<Pending> pending_;
   std::unique_ptr<Session> session_;
   // After the session, whose memory a save may still be copying.

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "ckpt/context.h"
+#include "train/strategy/callback.h"
+
+namespace shardkeep::train {
+
+// A run's scalars for TensorBoard. Rank 0 writes them into <run>/tensorboard, with one file for
+// each job. The caller holds the run's lock. No method is collective, and none throws when the
+// files cannot be written: the first failure is a note, and each later step tries again.
+class TensorBoardLog final : public Callback {
+ public:
+  // Without `is_enabled` it writes no points, but still removes those that no longer hold.
+  TensorBoardLog(const std::string& run, bool is_enabled, Context context);
+  TensorBoardLog(const TensorBoardLog&) = delete;
+  TensorBoardLog& operator=(const TensorBoardLog&) = delete;
+  ~TensorBoardLog() override;
+
+  // Removes the points of steps after `step`, and a record that a kill has cut off. A job that
+  // `goes_back` leaves the files alone until it calls FinishGoingBack.
+  void ContinueAfter(int64_t step, bool goes_back);
+
+  // Removes the points of the abandoned steps, and writes those that were held back.
+  void FinishGoingBack();
+
+  void OnMetrics(const StepMetrics& metrics) override;
+  void OnStepEnd(const StepEnd& end) override;
+
+  // Logs the seconds that this job has waited for saves, up to and including that of `end.step`.
+  void OnSavingDone(const StepEnd& end, double lost_seconds);
+
+ private:
+  void Queue(const std::string& record);
+  void Try(const std::function<void()>& action);
+  void RemoveLaterPoints();
+  void Open();
+  void Write(bool sync);
+
+  std::filesystem::path directory_;
+  Context context_;
+  bool is_root_;
+  bool writes_;
+  int64_t resumed_step_ = 0;
+  bool is_going_back_ = false;
+  bool has_failed_ = false;
+  int file_ = -1;
+  std::string unwritten_;
+};
+
+}  // namespace shardkeep::train
