@@ -30,6 +30,7 @@ endif()
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/calls.cc
+  bindings/digests.cc
   bindings/loading.cc
   bindings/module.cc
   bindings/saving.cc

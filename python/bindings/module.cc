@@ -3,6 +3,7 @@
 
 #include "convert/names.h"
 #include "python/bindings/calls.h"
+#include "python/bindings/digests.h"
 #include "python/bindings/loading.h"
 #include "python/bindings/saving.h"
 #include "python/bindings/session.h"
@@ -23,6 +24,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a,
            "threads"_a);
   BindState(module);
+  BindDigests(module);
   BindLoading(module);
   BindSaving(module);
   BindTools(module);

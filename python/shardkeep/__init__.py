@@ -1,5 +1,8 @@
 """Checkpoints that are checked, atomic, and load in any layout."""
 
+import importlib
+from types import ModuleType
+
 from shardkeep import _core
 from shardkeep._checkpoint import Checkpoint, LazyTensor, open
 from shardkeep._errors import (
@@ -38,6 +41,16 @@ from shardkeep._tools import (
 from shardkeep._writer import SaveHandle
 
 __version__ = _core.version
+
+_ADAPTERS = ("accelerate", "dcp", "lightning", "megatron", "transformers")
+
+
+def __getattr__(name: str) -> ModuleType:
+    """An adapter imports its library, so it is imported only when it is named."""
+    if name not in _ADAPTERS:
+        raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
+    return importlib.import_module(f"shardkeep.{name}")
+
 
 __all__ = [
     "ALONE",

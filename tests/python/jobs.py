@@ -23,6 +23,7 @@ _context.set_forkserver_preload(
         "torch.distributed.checkpoint.state_dict",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
+        "transformers.trainer",
         "pytest",
     ]
 )

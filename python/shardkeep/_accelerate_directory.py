@@ -1,0 +1,93 @@
+"""The directories of Accelerator.save_state(), which may be Shardkeep's or Accelerate's own."""
+
+import fnmatch
+import os
+import re
+import shutil
+
+from shardkeep import _errors
+from shardkeep._errors import AlreadyExistsError, InvalidArgumentError
+
+_LAST_WRITTEN = "random_states_0.pkl"  # Accelerate writes it after the models and the optimizers.
+_NUMBERED = re.compile(r"checkpoint_(\d+)", re.ASCII)
+_ACCELERATES_OWN = re.compile(
+    r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
+    r"|(pytorch_model_fsdp|optimizer)_\d+",
+    re.ASCII,
+)
+
+
+def _written_at(path: str, name: str) -> int | None:
+    try:
+        return os.stat(os.path.join(path, name)).st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def is_accelerates_own(path: str) -> bool:
+    """Either tool may have saved over the other's checkpoint, and the later one counts."""
+    theirs = _written_at(path, _LAST_WRITTEN)
+    return theirs is not None and theirs > (_written_at(path, "manifest") or 0)
+
+
+def ranks_of_own(path: str) -> int:
+    return len(fnmatch.filter(os.listdir(path), "random_states_*.pkl"))
+
+
+def _is_finished(path: str) -> bool:
+    return any(_written_at(path, name) is not None for name in ("manifest", _LAST_WRITTEN))
+
+
+def own_files(path: str) -> dict[str, int | None]:
+    """Returns the files of a checkpoint of Accelerate's own, each with its time of writing."""
+    return {
+        name: _written_at(path, name) for name in filter(_ACCELERATES_OWN.fullmatch, os.listdir(path))
+    }
+
+
+def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
+    """Removes those of `own_files` that no hook has written since, which belong to an older save."""
+    for name, time in files.items():
+        if _written_at(path, name) == time:
+            entry = os.path.join(path, name)
+            (shutil.rmtree if os.path.isdir(entry) else os.remove)(entry)
+
+
+def number_of(path: str) -> int | None:
+    match = _NUMBERED.fullmatch(os.path.basename(os.path.normpath(path)))
+    return int(match[1]) if match else None
+
+
+def _numbered(run: str) -> list[str]:
+    """Returns the automatically named checkpoints, the highest number first."""
+    names = filter(_NUMBERED.fullmatch, os.listdir(run) if os.path.isdir(run) else ())
+    return [os.path.join(run, name) for name in sorted(names, key=lambda n: -(number_of(n) or 0))]
+
+
+def refuse_taken(path: str) -> None:
+    if _is_finished(path):
+        raise AlreadyExistsError(
+            f"{path}: there is a checkpoint here already. Load it with load_state(), or set "
+            "accelerator.project_configuration.iteration to a number that is free."
+        )
+
+
+def newest(run: str) -> str:
+    for path in _numbered(run):
+        if _is_finished(path):
+            return path
+        _errors.note(f"{path}: this save did not finish, so the resume passes over it.")
+    raise InvalidArgumentError(
+        f"{run}: there is no finished checkpoint here. Correct project_dir. If no save of this "
+        "run has ever finished, start it without load_state()."
+    )
+
+
+def rotate(saved: str, limit: int) -> None:
+    """Keeps `saved` and the finished checkpoints with the highest numbers, `limit` in all."""
+    others = [path for path in _numbered(os.path.dirname(saved)) if path != saved]
+    kept = list(filter(_is_finished, others))[: max(limit - 1, 0)]
+    for path in others:
+        if path not in kept:
+            shutil.rmtree(path)

@@ -1,0 +1,85 @@
+"""What a trainer's adapter does on rank 0 once an asynchronous save is on disk."""
+
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardkeep import _core, _session
+from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep._writer import SaveHandle
+
+_T = TypeVar("_T")
+
+_log = logging.getLogger("shardkeep")
+
+
+def together(step: Callable[[], _T], process_group: Any = None) -> _T:
+    """Runs `step` on all ranks. If it raises on any, it raises on all."""
+    session = _session.of(process_group, DEFAULT_TIMEOUT, 0)
+    with session.exclusive():
+        return session.together(step)
+
+
+def united(
+    lists: Callable[[], dict[str, list[str]]], process_group: Any = None
+) -> dict[str, list[str]]:
+    """Returns the distinct items that the ranks have under each key, the lowest rank's first."""
+    session = _session.of(process_group, DEFAULT_TIMEOUT, 0)
+    with session.exclusive():
+        return session.together_with_lists(lists, lambda mine: mine)[1]
+
+
+def from_first_rank(step: Callable[[], str]) -> str:
+    """Runs `step` on rank 0 alone, so that all ranks act on one view of the file system."""
+    is_first = _session.of(None, DEFAULT_TIMEOUT, 0).rank == 0
+    return united(lambda: {"answer": [step()] if is_first else []})["answer"][0]
+
+
+class FollowUp:
+    """A save in flight, and the work after its commit. The process ends only after both."""
+
+    def __init__(self, path: str, save: SaveHandle | None, work: Callable[[], None] | None) -> None:
+        """`work` is None on all ranks but one, and does not run if the save fails."""
+        self._save = save
+        self._error: Exception | None = None
+        self._thread: threading.Thread | None = None
+        if work is not None:
+            self._thread = threading.Thread(target=self._run, args=(path, work), name="shardkeep")
+            self._thread.start()
+
+    def _run(self, path: str, work: Callable[[], None]) -> None:
+        try:
+            if self._save is not None:
+                self._save.wait()
+            work()
+        except Exception as error:
+            # The training hears of it only at the next save, which may be hours away.
+            _log.error("shardkeep: the save to %s failed: %s", path, error)
+            self._error = error
+            _failed.add(self)
+
+    def wait(self) -> None:
+        """Returns once this rank's part has ended, or raises its error. It is not collective."""
+        if self._thread is None:
+            if self._save is not None:
+                self._save.wait()
+            return
+        self._thread.join()
+        _failed.discard(self)
+        if self._error is not None:
+            raise self._error
+
+
+_failed: set[FollowUp] = set()  # Nobody has asked for their outcome.
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    if _failed:
+        _core.fail_at_exit()
+
+
+os.register_at_fork(after_in_child=_failed.clear)

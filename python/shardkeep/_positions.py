@@ -1,0 +1,258 @@
+"""Follows Accelerate's data loaders, so that a resumed epoch goes on as the saved one would have.
+
+A program resumes with skip_first_batches(), which knows a number of batches and nothing else. The
+same samples also need the generators as they were when the epoch began, and on other ranks the
+number has to be turned into samples. Accelerate has no hook for that, so `__iter__` is wrapped.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+
+from shardkeep import _batches
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._generators import Rng
+
+_Iterate = Callable[[Any], Iterator[Any]]
+_END = object()
+
+
+@dataclasses.dataclass
+class Position:
+    """Where one rank's loader is in an epoch. A checkpoint holds it as a dict."""
+
+    batching: tuple[int, int | None]
+    order: str | None
+    iteration: int = 0  # It is Accelerate's number of the epoch.
+    epochs_begun: int = 0
+    batches: int = 0  # The program counts this many as taken in the epoch.
+    # After a resume with other batches, the batch `first_batch` begins at this sample.
+    first_sample: int = 0
+    first_batch: int = 0
+    is_finished: bool = False
+    is_running: bool = False
+    # These are states of the loader's own generator, and of the host's global ones.
+    generator: Any = None
+    generator_at_start: Any = None
+    draws_at_start: Any = None
+    draws_at_last_fetch: Any = None
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        return not self.is_finished and (self.batches > 0 or self.first_sample > 0)
+
+    @property
+    def samples(self) -> int:
+        return self.first_sample + (self.batches - self.first_batch) * (self.batching[1] or 0)
+
+    def at_start(self) -> "Position":
+        return dataclasses.replace(
+            self, batches=0, first_sample=0, first_batch=0, is_finished=False, is_running=False
+        )
+
+
+def _draws() -> dict[str, Any]:
+    numpy = np.random.get_state(legacy=False)
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+
+
+def _state_of(generator: Any) -> Any:
+    return None if generator is None else generator.get_state()
+
+
+def check_can_move(position: Position, loader: Any, path: str, remedy: str) -> None:
+    """Raises unless `loader` can go on after the samples of `position`, in other batches."""
+    order = _batches.order_of(loader)
+    if order is None:
+        cause = "this loader's order of samples may depend on that"
+    elif position.order is None:
+        cause = "the checkpoint does not say in which order they came"
+    elif order != position.order:
+        cause = f"the loader had {position.order}, and now has {order}"
+    elif _batches.is_stream(loader) and position.samples % loader.batch_size:
+        cause = f"a stream cannot leave out {position.samples} samples by {loader.batch_size}"
+    else:
+        return
+    (ranks, _), (now, _) = position.batching, _batches.batching_of(loader)
+    raise InvalidArgumentError(
+        f"{path}: it was saved inside an epoch, on {ranks} rank{'s' * (ranks != 1)}. The "
+        f"{'size of a batch' if ranks == now else 'number of ranks'} has changed, and the samples "
+        f"that are left cannot be found, since {cause}. Resume with the ranks and batch sizes that "
+        f"saved it. To begin the epoch again, and so repeat its samples, {remedy}."
+    )
+
+
+class Tracker:
+    """The position of one loader, and of those that skip_first_batches() makes of it."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = weakref.ref(loader)
+        self._position = Position(_batches.batching_of(loader), _batches.order_of(loader))
+        self._resumed: tuple[str, str] | None = None  # It holds until the next iteration begins.
+
+    def position(self) -> Position:
+        loader: Any = self._loader()
+        generator = _state_of(_batches.generator_of(loader))
+        return dataclasses.replace(self._position, generator=generator)
+
+    def resume(self, position: Position, path: str, remedy: str) -> None:
+        """`path` and `remedy` are for the errors of the next iteration."""
+        loader: Any = self._loader()
+        self._position, self._resumed = position, (path, remedy)
+        loader.iteration = position.iteration + position.is_finished
+        self._set_generator(position.generator)
+        if position.batching[0] != _batches.batching_of(loader)[0]:
+            position.draws_at_start = position.draws_at_last_fetch = None
+
+    def _set_generator(self, state: Any) -> None:
+        generator = _batches.generator_of(self._loader())
+        if state is not None and generator is not None:
+            generator.set_state(state)
+
+    def iterate(self, loader: Any, iterate: _Iterate) -> Iterator[Any]:
+        """Stands in for `iterate(loader)`."""
+        resumed, self._resumed = self._resumed, None
+        skip = _batches.skip_of(loader)
+        if resumed and self._position.is_finished and skip >= max(self._position.batches, 1):
+            return  # The saved job began no such empty iteration, which would draw a seed.
+        goes_on = resumed is not None and self._goes_on(loader, skip, *resumed)
+        if not goes_on:
+            self._begin_epoch(loader, skip)
+        position = self._position
+        position.is_running = True
+        try:
+            with contextlib.ExitStack() as stack:
+                self._keep_seed_from_global_generator(loader, stack)
+                batches = self._replayed(loader, iterate, stack) if goes_on else iterate(loader)
+                while True:
+                    draws = _draws()
+                    if (batch := next(batches, _END)) is _END:
+                        break
+                    position.draws_at_last_fetch = draws
+                    position.batches += 1
+                    position.is_finished = loader.end_of_dataloader
+                    yield batch
+            position.is_finished = True
+            if goes_on and (original := self._loader()) is not None:
+                original.iteration = position.iteration + 1
+        finally:
+            position.is_running = False
+
+    def _begin_epoch(self, loader: Any, skip: int) -> None:
+        self._position = Position(
+            _batches.batching_of(loader),
+            _batches.order_of(loader),
+            iteration=loader.iteration,
+            epochs_begun=self._position.epochs_begun + 1,
+            batches=skip,
+            generator_at_start=_state_of(_batches.generator_of(loader)),
+            draws_at_start=_draws(),
+        )
+
+    def _goes_on(self, loader: Any, skip: int, path: str, remedy: str) -> bool:
+        """Returns whether the program asks for the rest of the saved epoch."""
+        position, batching = self._position, _batches.batching_of(loader)
+        if not position.is_inside_epoch:
+            return False
+        if position.batching == batching:
+            if loader.use_stateful_dataloader or skip == position.batches:
+                return True
+            if not skip or not position.first_sample:
+                return False
+        elif not skip and not position.is_running and not loader.use_stateful_dataloader:
+            return False
+        else:
+            check_can_move(position, loader, path, remedy)
+            if skip in (0, position.batches, position.samples // (batching[1] or 1)):
+                position.first_sample, position.batching = position.samples, batching
+                position.first_batch = position.batches = skip
+                return True
+        raise InvalidArgumentError(
+            f"{path}: the program skips {skip} batches, but the loader was saved after "
+            f"{position.batches}, or {position.samples} samples, of its epoch {position.iteration}. "
+            "Epochs have had another length since the number of ranks or the size of a batch "
+            "changed, so a count of steps does not give the place. Save the epoch and the number "
+            f"of the batch with the checkpoint, and skip {position.batches} batches here."
+        )
+
+    def _keep_seed_from_global_generator(self, loader: Any, stack: contextlib.ExitStack) -> None:
+        """Persistent workers draw their seed in a run's first epoch, and never again."""
+        base, epochs = loader.base_dataloader, self._position.epochs_begun
+        if base.persistent_workers and base._iterator is None and epochs > 1:
+            seed = (torch.initial_seed() + epochs) % 2**63
+            stack.enter_context(
+                _batches.replaced(base, "generator", torch.Generator().manual_seed(seed))
+            )
+
+    def _replayed(
+        self, loader: Any, iterate: _Iterate, stack: contextlib.ExitStack
+    ) -> Iterator[Any]:
+        """Returns the loader's iterator as it was at the save, with one batch fetched ahead.
+
+        A collator or a data set may draw random numbers. So the last two batches are taken again,
+        and the second with the generators as they were when it was taken first.
+        """
+        position, now = self._position, _draws()
+        is_stateful = loader.use_stateful_dataloader
+        taken = 0 if is_stateful else position.batches - position.first_batch
+        again = min(taken, 2)
+        stack.enter_context(_batches.starting_at(loader, position.first_sample, taken - again))
+        self._set_generator(position.generator_at_start)
+        position.draws_at_start = position.draws_at_start or now
+        Rng().load_state_dict(position.draws_at_start)
+        batches = iterate(loader)
+        if again == 2:
+            next(batches, None)
+            Rng().load_state_dict(position.draws_at_last_fetch or now)
+        first = next(batches, _END)
+        Rng().load_state_dict(now)
+        return batches if again or first is _END else itertools.chain([first], batches)
+
+
+_trackers: "weakref.WeakKeyDictionary[Any, Tracker]" = weakref.WeakKeyDictionary()
+
+
+def follow(loader: Any) -> Tracker | None:
+    """Returns the loader's tracker, or None for a loader that Accelerate has not prepared."""
+    if not isinstance(loader, DataLoaderShard | DataLoaderDispatcher):
+        return None
+    _wrap_iteration()
+    if loader not in _trackers:
+        _trackers[loader] = Tracker(loader)
+    return _trackers[loader]
+
+
+def _tracker_of(loader: Any) -> Tracker | None:
+    if loader in _trackers:
+        return _trackers[loader]
+    innermost = _batches.batch_samplers(loader)[-1]
+    for original, tracker in reversed(list(_trackers.items())):
+        if original.dataset is loader.dataset and original.collate_fn is loader.collate_fn:
+            if _batches.is_stream(loader):
+                return tracker
+            if _batches.batch_samplers(original)[-1] is innermost:
+                return tracker
+    return None
+
+
+@functools.cache
+def _wrap_iteration() -> None:
+    def wrapped(iterate: _Iterate) -> _Iterate:
+        @functools.wraps(iterate)
+        def followed(loader: Any) -> Iterator[Any]:
+            tracker = _tracker_of(loader)
+            return iterate(loader) if tracker is None else tracker.iterate(loader, iterate)
+
+        return followed
+
+    for kind in (DataLoaderShard, DataLoaderDispatcher):
+        kind.__iter__ = wrapped(kind.__iter__)

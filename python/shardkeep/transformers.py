@@ -1,0 +1,357 @@
+"""Shardkeep under transformers' Trainer and its subclasses.
+
+shardkeep.transformers.enable(trainer)
+trainer.train(resume_from_checkpoint=True)
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from shardkeep import _accelerators, _errors, _peers, _trainer_directory, _trainer_weights
+from shardkeep._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._follow_up import from_first_rank, together, united
+from shardkeep._trainer_checkpoints import Save, Saves, Stored
+from shardkeep._trainer_progress import Plan
+
+__all__ = ["enable", "wait"]
+
+_Trainer: Any = transformers.Trainer
+
+# Trainer has no hook for saving or loading, so these are overridden.
+_OVERRIDDEN = {
+    "train": "self resume_from_checkpoint",
+    "set_initial_training_values": "self args dataloader",
+    "create_scheduler": "self num_training_steps",
+    "_init_training_state": "self",
+    "_prepare_for_training": "self",
+    "_run_epoch": "self model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch "
+    "trial ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained "
+    "steps_trained_in_current_epoch",
+    "_maybe_log_save_evaluate": "self",
+    "_finalize_training": "self",
+    "_get_output_dir": "self trial",
+    "_save": "self output_dir state_dict",
+    "_save_checkpoint": "self model trial",
+    "_save_optimizer_and_scheduler": "self output_dir",
+    "_save_scaler": "self output_dir",
+    "_save_rng_state": "self output_dir",
+    "_push_from_checkpoint": "self checkpoint_folder",
+    "_load_from_checkpoint": "self resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "self checkpoint",
+    "_load_scaler": "self checkpoint",
+    "_load_rng_state": "self checkpoint",
+    "_load_best_model": "self",
+}
+# These callbacks of transformers read a checkpoint only if the attribute says so.
+_UPLOADS = {
+    "WandbCallback": lambda callback: getattr(callback, "_log_model", "checkpoint") == "checkpoint",
+    "MLflowCallback": lambda callback: getattr(callback, "_log_artifacts", True),
+    "TrackioCallback": lambda _: False,
+    "SwanLabCallback": lambda _: False,
+}
+
+
+def enable(
+    trainer: Any, *, wait_for_callbacks: bool = True, strict: bool = True, cast: bool = False
+) -> None:
+    """Makes `trainer` save its checkpoints in the background, and resume on any number of ranks.
+
+    Call it on every rank, before `train`.
+
+    Args:
+        wait_for_callbacks: Whether a save must be on disk before a callback's `on_save` runs, or a
+            subclass's `_save_checkpoint` goes on. Turn it off if none of yours touches the files.
+        strict: As for `shardkeep.load`, when a checkpoint is loaded.
+        cast: Likewise.
+    """
+    if not isinstance(trainer, _Trainer):
+        raise InvalidArgumentError(f"enable() takes a Trainer, not a {type(trainer).__name__}.")
+    functions = {f"Trainer.{name}": parameters for name, parameters in _OVERRIDDEN.items()}
+    _peers.require(transformers, (5, 5), "5.17.0", functions)
+    _accelerators.check(trainer.accelerator)
+    if trainer.args.save_on_each_node:
+        raise UnsupportedError(
+            "Shardkeep cannot save this job, since save_on_each_node is set. Save to storage that "
+            "all ranks share."
+        )
+    if not isinstance(trainer, _Hooks):
+        kind = type(trainer)
+        # The hooks come below the subclass, so that its overrides still run around them.
+        bases = (_Outermost, _Hooks) if kind is _Trainer else (_Outermost, kind, _Hooks)
+        trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
+        trainer._shardkeep = _Adapter(kind)
+    trainer._shardkeep.waits_for_callbacks = wait_for_callbacks
+    trainer._shardkeep.load_options = {"strict": strict, "cast": cast}
+
+
+def wait(trainer: Any) -> None:
+    """Returns once the last checkpoint is in its place. It is collective, and `train` ends so."""
+    trainer._shardkeep.saves.wait()
+
+
+class _Adapter:
+    """What the hooks of one Trainer share."""
+
+    def __init__(self, kind: type) -> None:
+        self.subclasses = [each for each in kind.__mro__ if each not in _Trainer.__mro__]
+        self.waits_for_callbacks = True
+        self.load_options: dict[str, Any] = {}
+        self.saves = Saves()
+        self.save: Save | None = None  # It is being staged.
+        self.resumed: Stored | None = None
+        self.plan: Plan | None = None
+        self.last_step = -1  # The loop asks twice at this step whether to save, if an epoch ends.
+        self.is_epoch_over = False
+        self.is_in_loop = False
+        self.has_said_why_it_waits = False
+        self.jit_managers: dict[Any, Any] = {}
+
+    def overriding(self, *names: str) -> list[type]:
+        return [each for each in self.subclasses if vars(each).keys() & names]
+
+    def reader(self, trainer: Any) -> str | None:
+        """Names code that may expect the checkpoint on disk as soon as Trainer has saved."""
+        if not self.waits_for_callbacks:
+            return None
+        for kind in self.overriding("_save_checkpoint"):
+            if not kind.__module__.startswith("trl."):
+                return f"{kind.__name__}._save_checkpoint"
+        for callback in trainer.callback_handler.callbacks:
+            method = getattr(callback.on_save, "__func__", None)
+            owner = getattr(method, "__qualname__", "").partition(".")[0]
+            is_theirs = getattr(method, "__module__", "").startswith("transformers.integrations.")
+            if method is not TrainerCallback.on_save and (
+                not is_theirs or owner not in _UPLOADS or _UPLOADS[owner](callback)
+            ):
+                return f"{type(callback).__name__}.on_save"
+        return None
+
+    @contextlib.contextmanager
+    def saving(self, trainer: Any, trial: Any) -> Iterator[None]:
+        """Stages what the enclosed code writes for a checkpoint, and then saves the state."""
+        if self.save is not None:
+            yield
+            return
+        self.save = save = self.saves.begin(trainer, trainer._get_output_dir(trial))
+        try:
+            yield
+        finally:
+            self.save = None
+        self.saves.finish(trainer, save, self.plan, self.is_epoch_over)
+        # Callbacks such as a logger's may be on one rank only.
+        readers = united(lambda: {"": [r] if (r := self.reader(trainer)) else []})[""]
+        if readers and trainer.args.should_save and not self.has_said_why_it_waits:
+            self.has_said_why_it_waits = True
+            _errors.note(
+                f"training waits for each save, since {readers[0]} may read it. If that touches "
+                "none of the checkpoint's files, give enable() wait_for_callbacks=False."
+            )
+        args = trainer.args
+        pushes = args.push_to_hub and args.hub_strategy != "end"
+        if readers or pushes or not self.is_in_loop or trainer.control.should_training_stop:
+            self.saves.wait()
+        if pushes:
+            trainer._push_from_checkpoint(save.path)
+
+
+class _Outermost(_Trainer):  # type: ignore[misc]
+    _shardkeep: _Adapter
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """TRL's trainers write files of their own into the checkpoint, which belong to the save."""
+        adapter = self._shardkeep
+        overriding = adapter.overriding("_save_checkpoint")
+        is_known = all(kind.__module__.startswith("trl.") for kind in overriding)
+        with adapter.saving(self, trial) if is_known else contextlib.nullcontext():
+            super()._save_checkpoint(model, trial, *args, **kwargs)
+
+
+class _Hooks(_Trainer):  # type: ignore[misc]
+    _shardkeep: _Adapter
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        adapter, path, run = self._shardkeep, resume_from_checkpoint, self.args.output_dir
+        adapter.saves.wait()
+        if path:
+            together(lambda: _trainer_directory.clear(run) if self.args.should_save else None)
+        if path is True:
+            path = from_first_rank(lambda: _trainer_directory.newest(os.fspath(run)))
+        adapter.resumed = Stored(os.fspath(path), adapter.load_options) if path else None
+        # Ranks get SIGTERM at different moments, and would each save at another point of the step.
+        callbacks = self.callback_handler.callbacks
+        adapter.jit_managers = {
+            each: each.jit_manager for each in callbacks if isinstance(each, JITCheckpointCallback)
+        }
+        for callback in adapter.jit_managers:
+            callback.jit_manager = None
+        try:
+            return super().train(path, *args, **kwargs)
+        finally:
+            adapter.resumed = None
+            self._return_jit_managers()
+
+    def _return_jit_managers(self) -> None:
+        for callback, manager in self._shardkeep.jit_managers.items():
+            callback.jit_manager = manager
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        adapter = self._shardkeep
+        values = super().set_initial_training_values(args, dataloader)
+        adapter.plan = Plan(self, dataloader, values)
+        if adapter.resumed is not None:
+            adapter.resumed.resume(adapter.plan)
+        return adapter.plan.values()
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        start, plan = super()._init_training_state(*args, **kwargs), self._shardkeep.plan
+        return (plan and plan.start) or start
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        plan = self._shardkeep.plan
+        if plan is None or plan.schedule_steps is None or self.lr_scheduler is not None:
+            return super().create_scheduler(num_training_steps, *args, **kwargs)
+        scheduler = super().create_scheduler(plan.schedule_steps, *args, **kwargs)
+        if isinstance(scheduler, LambdaLR):
+            scheduler.lr_lambdas = [plan.stretched(each) for each in scheduler.lr_lambdas]
+        return scheduler
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        self._shardkeep.saves.frozen(self)
+        return prepared
+
+    def _run_epoch(self, **options: Any) -> None:
+        adapter, step = self._shardkeep, self.state.global_step
+        plan, is_first = adapter.plan, options["epoch"] == options["epochs_trained"]
+        if plan is not None:
+            batch = options["steps_trained_in_current_epoch"] if is_first else 0
+            plan.begin_epoch(options["epoch"], step, batch)
+            if is_first and plan.start is not None and adapter.resumed is not None:
+                adapter.resumed.restore_generators(self)
+                options["steps_in_epoch"] = plan.batches_in_first_epoch or options["steps_in_epoch"]
+        adapter.last_step, adapter.is_epoch_over = step, False
+        super()._run_epoch(**options)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        adapter, step = self._shardkeep, self.state.global_step
+        adapter.is_epoch_over = step == adapter.last_step and not self.control.should_training_stop
+        adapter.last_step = step
+        managers = [each for each in adapter.jit_managers.values() if each is not None]
+        is_stopping = bool(managers) and bool(
+            united(lambda: {"": ["stop" for each in managers if each.is_checkpoint_requested]})[""]
+        )
+        adapter.is_in_loop = True
+        try:
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        finally:
+            adapter.is_in_loop = False
+        if is_stopping and not self.control.should_training_stop:
+            self.control.should_training_stop = True
+            self._save_checkpoint(self.model, None)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._shardkeep.saves.wait()
+        self._return_jit_managers()
+        return super()._finalize_training(*args, **kwargs)
+
+    def _get_output_dir(self, trial: Any) -> Any:
+        save = self._shardkeep.save
+        return super()._get_output_dir(trial) if save is None else os.path.dirname(save.staged)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        adapter = self._shardkeep
+        with adapter.saving(self, trial):
+            save = adapter.save
+            assert save is not None
+            names = "save_model", "_save"
+            has_own = bool(adapter.overriding(*names) or vars(self).keys() & names)
+            bare = _accelerators.bare_model(self.accelerator, self.model)
+            save.write_weights = _trainer_weights.begin(
+                self, bare, save.staged, save.frozen, has_own
+            )
+            with _without(self, "save_model"):
+                super()._save_checkpoint(model, trial)
+            self._note_best_checkpoint(save)
+
+    def _note_best_checkpoint(self, save: Save) -> None:
+        """Trainer has looked for the best step among the staged ones."""
+        state = self.state
+        if state.best_global_step and self.args.save_strategy != "no":
+            best = os.path.join(save.run, _trainer_directory.name_of(state.best_global_step))
+            if best == save.path or from_first_rank(lambda: "yes" * os.path.exists(best)):
+                state.best_model_checkpoint = best
+        path = os.path.join(save.staged, _trainer_directory.STATE_FILE)
+        together(lambda: state.save_to_json(path) if self.args.should_save else None)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._shardkeep.save is None:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if self._shardkeep.save is None:
+            super()._save_scaler(output_dir)
+        elif self.args.should_save:
+            # Without the adapter, Trainer would resume these weights with a new optimizer, and say
+            # nothing. But it also loads this file, and then fails on the name of the function.
+            torch.save(enable, os.path.join(output_dir, "scaler.pt"))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self._shardkeep.save is None:
+            super()._save_rng_state(output_dir)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._shardkeep.save is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _stored(self, path: str) -> Stored:
+        adapter = self._shardkeep
+        if adapter.resumed is not None and adapter.resumed.path == os.fspath(path):
+            return adapter.resumed
+        return Stored(os.fspath(path), adapter.load_options)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        frozen = self._shardkeep.saves.frozen(self)
+        if (stored := self._stored(resume_from_checkpoint)).is_native:
+            stored.load_model(self.model if model is None else model, frozen)
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and (stored := self._stored(checkpoint)).is_native:
+            stored.load_training_state(self)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not self._stored(checkpoint).is_native:
+            super()._load_scaler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not self._stored(checkpoint).restore_generators(self):
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        if (stored := self._stored(self.state.best_model_checkpoint)).is_native:
+            stored.load_model(self.model, None)
+        else:
+            super()._load_best_model()
+
+
+@contextlib.contextmanager
+def _without(trainer: Any, method: str) -> Iterator[None]:
+    """Makes `method` do nothing for a while."""
+    own = {name: value for name, value in vars(trainer).items() if name == method}
+    setattr(trainer, method, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        delattr(trainer, method)
+        vars(trainer).update(own)
