@@ -10,8 +10,10 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/native/manifest_file.h"
 #include "ckpt/model/naming.h"
 #include "convert/carried_files.h"
 #include "convert/companion_search.h"
@@ -80,6 +82,7 @@ std::vector<std::string> FindGiven(const std::string& directory, const Source& s
       if (error.kind() == ErrorKind::kIo) throw;
     }
   }
+  if (HasNativeFiles(fs, directory)) std::erase(paths, kManifestName);
   RemoveCopiesOfWeights(paths, directory, source, context);
   return paths;
 }

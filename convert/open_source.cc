@@ -20,6 +20,7 @@
 #include "convert/hdf5/hdf5.h"
 #include "convert/hf/file_names.h"
 #include "convert/hf/hf_directory.h"
+#include "convert/other_checkpoints.h"
 #include "convert/partiality.h"
 #include "convert/path_hints.h"
 #include "convert/recognize.h"
@@ -141,7 +142,7 @@ SourcePtr OpenSource(const std::string& path, const Context& context, const Open
   const std::string native = group.OnRoot([&] {
     RefuseUrl(context.fs(), path);
     if (!IsNativePath(context.fs(), path)) return "";
-    if (options.note_other_formats &&
+    if (options.note_other_formats && !IsTrainersDirectory(context.fs(), path) &&
         std::ranges::any_of(context.fs().List(path), IsHfWeightsName)) {
       context.Note(path +
                    ": reading the native checkpoint, and not the Hugging Face weights beside it.");

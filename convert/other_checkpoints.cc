@@ -232,6 +232,10 @@ bool IsCopyOfWeights(const std::string& name) {
          (HasOtherWeightsExtension(name) && !name.ends_with(".pkl") && !name.ends_with(".npz"));
 }
 
+bool IsTrainersDirectory(FileSystem& fs, const std::string& directory) {
+  return IsFile(fs, JoinPath(directory, std::string(kTrainerRecordName)));
+}
+
 bool IsRanksShare(const std::string& name) {
   return name == kRankFilesFolder || name == "common.pt" ||
          std::ranges::any_of(

@@ -31,6 +31,10 @@ struct OtherCheckpoints {
 OtherCheckpoints FindOtherCheckpoints(FileSystem& fs, const std::string& directory,
                                       const Contents* own, std::set<std::string>& seen);
 
+// Returns true if transformers' Trainer has written `directory`. A native checkpoint there is the
+// training state of the model whose files lie beside it.
+bool IsTrainersDirectory(FileSystem& fs, const std::string& directory);
+
 // Returns true if `name` is one of the files in which a format keeps the ranks' shares. What they
 // hold is part of the checkpoint around them, even if its reader has no need to open each one.
 bool IsRanksShare(const std::string& name);

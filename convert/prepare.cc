@@ -5,8 +5,13 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/native/manifest_file.h"
+#include "convert/companion_search.h"
+#include "convert/companions.h"
 #include "convert/given_files.h"
 #include "convert/model/model_view.h"
+#include "convert/other_checkpoints.h"
 #include "convert/precision/weight_cast.h"
 #include "convert/transform/select.h"
 #include "convert/translate/steps.h"
@@ -32,6 +37,13 @@ SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const
   return filtered;
 }
 
+// Under transformers' Trainer, the model's files lie beside a native checkpoint and not inside it.
+bool LacksTrainersFiles(const Source& source, FileSystem& fs) {
+  const std::string& path = source.path();
+  return CompanionNames(source).empty() && IsDirectory(fs, path) && HasNativeFiles(fs, path) &&
+         IsTrainersDirectory(fs, path) && HasModelConfig(fs, path);
+}
+
 }  // namespace
 
 SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format format,
@@ -39,6 +51,8 @@ SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format f
   const SourcePtr named = WithStateNamed(original, format, options, context);
   SourcePtr source = WithArgsOf(*named, Filtered(named, options, context), format, options);
   source = WithRemaindersSettled(*named, std::move(source), format, options, context);
+  if (format == Format::kHf && LacksTrainersFiles(*original, context.fs()))
+    source = WithGivenFiles(std::move(source), original->path(), target, context);
   if (!options.config_path.empty())
     source = WithGivenFiles(std::move(source), options.config_path, target, context);
   for (const PrefixChange& change : options.renames) {

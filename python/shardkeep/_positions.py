@@ -20,7 +20,6 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
 from shardkeep import _batches
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._generators import Rng
 
 _Iterate = Callable[[Any], Iterator[Any]]
 _END = object()
@@ -60,13 +59,26 @@ class Position:
         )
 
 
-def _draws() -> dict[str, Any]:
-    numpy = np.random.get_state(legacy=False)
-    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+def _draws() -> tuple[Any, ...]:
+    """Returns the states of the host's global generators, as plain values."""
+    numpy: Any = np.random.get_state(legacy=False)
+    numpy["state"] = {key: np.asarray(each).tolist() for key, each in numpy["state"].items()}
+    return random.getstate(), numpy, _state_of(torch.default_generator)
 
 
-def _state_of(generator: Any) -> Any:
-    return None if generator is None else generator.get_state()
+def _set_draws(draws: tuple[Any, ...]) -> None:
+    random.setstate(draws[0])
+    np.random.set_state(draws[1])
+    _set_state(torch.default_generator, draws[2])
+
+
+def _state_of(generator: Any) -> bytes | None:
+    return None if generator is None else bytes(generator.get_state().numpy())
+
+
+def _set_state(generator: Any, state: bytes | None) -> None:
+    if generator is not None and state is not None:
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def check_can_move(position: Position, loader: Any, path: str, remedy: str) -> None:
@@ -109,14 +121,9 @@ class Tracker:
         loader: Any = self._loader()
         self._position, self._resumed = position, (path, remedy)
         loader.iteration = position.iteration + position.is_finished
-        self._set_generator(position.generator)
+        _set_state(_batches.generator_of(loader), position.generator)
         if position.batching[0] != _batches.batching_of(loader)[0]:
             position.draws_at_start = position.draws_at_last_fetch = None
-
-    def _set_generator(self, state: Any) -> None:
-        generator = _batches.generator_of(self._loader())
-        if state is not None and generator is not None:
-            generator.set_state(state)
 
     def iterate(self, loader: Any, iterate: _Iterate) -> Iterator[Any]:
         """Stands in for `iterate(loader)`."""
@@ -206,15 +213,17 @@ class Tracker:
         taken = 0 if is_stateful else position.batches - position.first_batch
         again = min(taken, 2)
         stack.enter_context(_batches.starting_at(loader, position.first_sample, taken - again))
-        self._set_generator(position.generator_at_start)
+        _set_state(_batches.generator_of(loader), position.generator_at_start)
+        if hasattr(sampler := _batches.sampler_of(loader), "set_epoch"):
+            sampler.set_epoch(loader.iteration)  # Accelerate does not reach it in every loader.
         position.draws_at_start = position.draws_at_start or now
-        Rng().load_state_dict(position.draws_at_start)
+        _set_draws(position.draws_at_start)
         batches = iterate(loader)
         if again == 2:
             next(batches, None)
-            Rng().load_state_dict(position.draws_at_last_fetch or now)
+            _set_draws(position.draws_at_last_fetch or now)
         first = next(batches, _END)
-        Rng().load_state_dict(now)
+        _set_draws(now)
         return batches if again or first is _END else itertools.chain([first], batches)
 
 

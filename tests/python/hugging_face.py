@@ -5,6 +5,7 @@ import hashlib
 import os
 import resource
 import signal
+import sys
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,8 @@ def launch(rank):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     os.environ |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "HF_HUB_OFFLINE": "1"}
+    # Accelerate imports this wherever it is installed, which takes each rank seconds.
+    sys.modules.setdefault("deepspeed", None)
     accelerate.state.AcceleratorState._reset_state(True)
     accelerate.state.GradientState._reset_state()
     transformers.logging.set_verbosity_error()

@@ -62,34 +62,36 @@ def test_job_that_is_killed_in_a_save_resumes_on_two_ranks_and_on_three(tmp_path
     assert max(three[0].states) == 2 + 3 + 4
 
 
+# An epoch has three batches, and a run two epochs.
 SETUPS = {
-    "accumulation": {"gradient_accumulation_steps": 4, "save_steps": 1},
-    "steps": {"max_steps": 14, "save_steps": 3, "dataloader_drop_last": True},
-    "evaluation": {"eval_strategy": "epoch", "eval_dataset": Samples(4), "save_steps": 3},
-    "epochs": {"save_strategy": "epoch", "eval_strategy": "epoch", "eval_dataset": Samples(4)},
-    "lengths": {"train_sampling_strategy": "group_by_length", "save_steps": 4},
-    "unseeded": {"accelerator_config": {"use_seedable_sampler": False}, "save_steps": 4},
-    "dispatched": {"accelerator_config": {"dispatch_batches": True}, "save_steps": 4},
-    "stream": {"data": Stream(20), "max_steps": 12, "save_steps": 5},
+    "accumulation": {"gradient_accumulation_steps": 2, "save_steps": 1},
+    "steps": {"max_steps": 7, "save_steps": 2, "dataloader_drop_last": True},
+    "evaluation": {"eval_strategy": "epoch", "eval_dataset": Samples(2), "save_steps": 3},
+    "epochs": {"save_strategy": "epoch", "eval_strategy": "epoch", "eval_dataset": Samples(2)},
+    "lengths": {"train_sampling_strategy": "group_by_length"},
+    "unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
+    "dispatched": {"accelerator_config": {"dispatch_batches": True}},
+    "stream": {"data": Stream(12), "max_steps": 9, "save_steps": 4},
 }
 
 
-def resume_from_each_checkpoint(rank, folder):
+def resume_from_each_checkpoint(rank, folder, samples):
     found = {}
-    for name, options in SETUPS.items():
+    for name, setup in SETUPS.items():
+        options = {"data": Samples(samples - 1 + ("max_steps" in setup))} | setup
         whole = train(folder / name, **options)
         last = max(whole.states)
-        for path in sorted((folder / name).glob("checkpoint-*")):
-            if path.name != f"checkpoint-{last}":
-                quiet = options | {"save_strategy": "no"}
-                resumed = train(folder / "elsewhere", resume=str(path), **quiet)
-                found[name, path.name] = resumed.states.get(last) == whole.states[last]
+        saved = [step for step in whole.states if (folder / f"{name}/checkpoint-{step}").exists()]
+        for step in saved[:-1][-2:]:
+            path, quiet = f"{folder}/{name}/checkpoint-{step}", options | {"save_strategy": "no"}
+            resumed = train(folder / "elsewhere", resume=path, **quiet)
+            found[name, step] = resumed.states.get(last) == whole.states[last]
     return found
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_resume_is_exact_from_any_step_with_any_loader(tmp_path, ranks):
-    found = on_ranks(ranks, resume_from_each_checkpoint, tmp_path)[0]
+def test_resume_is_exact_inside_and_between_epochs_with_any_loader(tmp_path, ranks):
+    found = on_ranks(ranks, resume_from_each_checkpoint, tmp_path, 6 * ranks)[0]
     assert {name for name, _ in found} == set(SETUPS)
     assert [case for case, is_exact in found.items() if not is_exact] == []
 

@@ -1,0 +1,238 @@
+"""Accelerator.save_state() and load_state(), in the loop that Accelerate's own examples have."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from hugging_face import (
+    Killed,
+    Samples,
+    accelerate,
+    die_when_writing_a_shard,
+    digest,
+    dying,
+    flat,
+    force_fsdp2,
+    language_model,
+    launch,
+    masking,
+    record_samples,
+    with_lora,
+)
+from jobs import on_ranks
+from states import Keeper
+
+import shardkeep
+
+NO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="it needs three CUDA devices")
+
+
+class Job:
+    """`kind` is "ddp", "fsdp2" or "cuda-fsdp2", and may have "+lora"."""
+
+    def __init__(self, folder, kind="ddp", *, enable=True, limit=None, loader=(), **settings):
+        launch(torch.distributed.get_rank())
+        project = accelerate.utils.ProjectConfiguration(
+            str(folder), automatic_checkpoint_naming=True, total_limit=limit
+        )
+        plugin = "cuda" in kind and accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+        self.accelerator = accelerator = accelerate.Accelerator(
+            cpu="cuda" not in kind,
+            fsdp_plugin=plugin or None,
+            project_config=project,
+            dataloader_config=accelerate.DataLoaderConfiguration(**settings),
+        )
+        if kind.startswith("fsdp2"):
+            force_fsdp2(accelerator)
+        if enable:
+            shardkeep.accelerate.enable(accelerator)
+        model = with_lora(language_model()) if "lora" in kind else language_model()
+        self.samples = record_samples(model)
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        options = {"shuffle": True, "collate_fn": masking} | dict(loader)
+        data = torch.utils.data.DataLoader(Samples(22), batch_size=2, **options)
+        prepared = accelerator.prepare(model, optimizer, data, scheduler)
+        self.model, self.optimizer, self.loader, self.scheduler = prepared
+        self.place = Keeper(epoch=0, batch=0, step=0)
+        accelerator.register_for_checkpointing(self.place)
+        torch.rand(100 * accelerator.process_index)
+        self.states = {}
+
+    def resume(self, path=None, **options):
+        self.accelerator.load_state(path, **options)
+        self.states[self.place.fields["step"]] = digest(self.model, self.optimizer)
+        return self
+
+    def train(self, saves=(), dies_at=None, epochs=3):
+        accelerator, place = self.accelerator, self.place.fields
+        for epoch in range(place["epoch"], epochs):
+            first = place["batch"] if epoch == place["epoch"] else 0
+            loader = self.loader
+            if first and not accelerator.use_stateful_dataloader:
+                loader = accelerator.skip_first_batches(loader, first)
+            elif first == len(loader):
+                continue
+            for number, batch in enumerate(loader, first + 1):
+                accelerator.backward(self.model(**batch).loss)
+                self.optimizer.step()
+                self.scheduler.step()
+                self.optimizer.zero_grad()
+                place |= {"epoch": epoch, "batch": number, "step": place["step"] + 1}
+                self.states[place["step"]] = digest(self.model, self.optimizer)
+                if place["step"] == dies_at:
+                    shardkeep.accelerate.wait(accelerator)
+                    die_when_writing_a_shard()
+                if place["step"] in saves:
+                    accelerator.save_state()
+        if hasattr(accelerator, "_shardkeep"):
+            shardkeep.accelerate.wait(accelerator)
+        torch.distributed.barrier()
+        return self.states, self.samples, torch.rand(()).item()
+
+
+def killed_in_second_save(rank, folder, kind):
+    with dying():
+        Job(folder, kind).train(saves=(8, 10), dies_at=10)
+
+
+def unbroken_and_resumed(rank, folder, kind):
+    return Job(folder, kind).train(), Job(folder, kind).resume().train()
+
+
+def resume_and_save(rank, folder, kind):
+    moved = Job(folder, kind).resume().train(saves=[9])
+    return moved, Job(folder, kind).resume().train()
+
+
+@pytest.mark.parametrize(
+    "kind", ["ddp+lora", "fsdp2", pytest.param("cuda-fsdp2", marks=[pytest.mark.gpu, NO_GPUS])]
+)
+def test_job_that_is_killed_in_a_save_resumes_on_two_ranks_and_on_three(tmp_path, kind):
+    on_ranks(2, killed_in_second_save, tmp_path, kind, statuses=[Killed()] * 2)
+    assert list(tmp_path.glob("checkpoints/checkpoint_1/pending-*"))
+    assert not (tmp_path / "checkpoints/checkpoint_1/manifest").exists()
+    stored = shardkeep.open(tmp_path / "checkpoints/checkpoint_0").tensors
+    assert any("wte" in name for name in stored) == ("lora" not in kind)
+
+    two = on_ranks(2, unbroken_and_resumed, tmp_path, kind)
+    for (states, samples, draw), resumed in two:
+        assert resumed == ({step: states[step] for step in range(8, 19)}, samples[8:], draw)
+
+    three = on_ranks(3, resume_and_save, tmp_path, kind)
+    assert three[0][0][0][8] == two[0][0][0][8]
+    assert len({moved[2] for moved, _ in three}) == 3
+    before = flat(whole[1][6:8] for whole, _ in two)
+    assert set(flat(moved[1][:3] for moved, _ in three)) == set(range(22)) - set(before)
+    assert all(again[1:] == (moved[1][1:], moved[2]) for moved, again in three)
+
+
+SETUPS = {
+    "shuffled": {},
+    "seedable": {"use_seedable_sampler": True},
+    "stateful": {"use_stateful_dataloader": True, "loader": {"collate_fn": None}},
+    "workers": {"loader": {"collate_fn": None, "num_workers": 1, "persistent_workers": True}},
+}
+
+
+def resume_inside_and_between_epochs(rank, folder, batches):
+    inexact = []
+    for name, setup in SETUPS.items():
+        saves = (2, batches, batches + 1)
+        states, _, draw = Job(folder / name, **setup).train(saves, epochs=2)
+        for number, step in enumerate(saves):
+            job = Job(folder / name, **setup).resume(f"{folder}/{name}/checkpoints/checkpoint_{number}")
+            resumed, _, last_draw = job.train(epochs=2)
+            if (resumed[2 * batches], last_draw) != (states[2 * batches], draw):
+                inexact.append((name, step))
+    return inexact
+
+
+@pytest.mark.parametrize(("ranks", "batches"), [(1, 11), (2, 6)])
+def test_resume_is_exact_with_any_loader(tmp_path, ranks, batches):
+    assert on_ranks(ranks, resume_inside_and_between_epochs, tmp_path, batches) == [[]] * ranks
+
+
+def save_for_other_ranks(rank, folder):
+    Job(folder / "own", enable=False).train([2], epochs=1)
+    return Job(folder / "stateful", **SETUPS["stateful"]).train([2], epochs=1)[1]
+
+
+def go_on_with_other_ranks(rank, folder):
+    job = Job(folder / "stateful", **SETUPS["stateful"]).resume()
+    samples = [batch["input_ids"][:, 0].tolist() for batch in job.loader]
+
+    job = Job(folder / "stateful").resume()
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"skips 3 batches.*after 2, or 8"):
+        next(iter(accelerate.skip_first_batches(job.loader, 3)))
+
+    job = Job(folder / "stateful", **SETUPS["stateful"], use_seedable_sampler=True)
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"by the seed.*restart_loaders"):
+        job.resume()
+    assert len(list(job.resume(restart_loaders=True).loader)) == 4
+
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"on 2 ranks.*restart_loaders"):
+        Job(folder / "own").resume().train()
+    return samples
+
+
+def test_other_ranks_go_on_after_the_samples_that_were_taken_or_raise(tmp_path):
+    before = flat(each[:2] for each in on_ranks(2, save_for_other_ranks, tmp_path))
+    after = flat(on_ranks(3, go_on_with_other_ranks, tmp_path))
+    assert set(after) == set(range(22)) - set(before)
+
+
+def use_hooks_and_limits(rank, folder):
+    Job(folder / "limit", limit=2).train([1, 2, 3], epochs=1)
+
+    own = Job(folder, enable=False)
+    own.train([3], epochs=1)
+    job = Job(folder).resume()
+    assert job.states[3] == own.states[3]
+    job.accelerator.project_configuration.automatic_checkpoint_naming = False
+    path = folder / "checkpoints/checkpoint_0"
+
+    def save_model(models, weights, directory):
+        if rank == 0:
+            torch.save(weights[0], f"{directory}/by_hook.pt")
+        weights.pop()
+
+    def load_model(models, directory):
+        models.pop().load_state_dict(torch.load(f"{directory}/by_hook.pt"))
+
+    job.train(epochs=1)
+    job.accelerator.register_save_state_pre_hook(save_model)
+    job.place.fields["history"] = torch.arange(3)
+    assert job.accelerator.save_state(str(path)) == path
+    shardkeep.accelerate.wait(job.accelerator)
+    torch.distributed.barrier()
+    again = Job(folder)
+    again.accelerator.register_load_state_pre_hook(load_model)
+    assert again.resume(path).states[6] == job.states[6]
+    assert again.place.fields["history"].tolist() == [0, 1, 2]
+
+
+def test_hooks_limits_and_accelerates_own_checkpoints_work_as_before(tmp_path):
+    on_ranks(2, use_hooks_and_limits, tmp_path)
+    assert sorted(os.listdir(tmp_path / "limit/checkpoints")) == ["checkpoint_1", "checkpoint_2"]
+    path = tmp_path / "checkpoints/checkpoint_0"
+    assert {name for name in os.listdir(path) if name[:6] != "shard-"} == {"by_hook.pt", "manifest"}
+    assert not [name for name in shardkeep.open(path) if name.startswith("model")]
+
+
+def save_on_the_first_rank_only(rank, folder):
+    job = Job(folder)
+    shardkeep._callers._PATIENCE_SECONDS = 0.1
+    for batch in itertools.islice(job.loader, 2):
+        job.accelerator.backward(job.model(**batch).loss)
+        job.optimizer.step()
+        if job.accelerator.is_main_process:
+            job.accelerator.save_state()
+    shardkeep.accelerate.wait(job.accelerator)
+    torch.distributed.barrier()
+    return digest(job.model, job.optimizer) == Job(folder).resume().states[0]
+
+
+def test_first_rank_may_save_alone_under_ddp(tmp_path):
+    assert on_ranks(2, save_on_the_first_rank_only, tmp_path) == [True, True]
