@@ -16,7 +16,8 @@ namespace shardkeep::python {
 namespace {
 
 // A tensor's name, the boxes that this rank holds, their term, and the digest of as many zeros as
-// the tensor has bytes. The XOR of that digest with the terms of all distinct boxes is the tensor's.
+// the tensor has bytes. The XOR of that digest with the terms of all distinct boxes is the
+// tensor's.
 using Share = std::tuple<std::string, std::vector<Dims>, uint64_t, uint64_t>;
 
 std::vector<Share> DigestShares(const State& state) {

@@ -42,7 +42,8 @@ def _is_finished(path: str) -> bool:
 def own_files(path: str) -> dict[str, int | None]:
     """Returns the files of a checkpoint of Accelerate's own, each with its time of writing."""
     return {
-        name: _written_at(path, name) for name in filter(_ACCELERATES_OWN.fullmatch, os.listdir(path))
+        name: _written_at(path, name)
+        for name in filter(_ACCELERATES_OWN.fullmatch, os.listdir(path))
     }
 
 

@@ -5,10 +5,35 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from accelerate.data_loader import DataLoaderDispatcher, SeedableRandomSampler, SkipBatchSampler
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from shardkeep._loaders import job_size
+from shardkeep._peers import replaced
+
+
+class RememberingSampler(RandomSampler):
+    """Shuffles as a RandomSampler without a generator does, and can repeat an epoch's order."""
+
+    state_at_start: Any = None  # Of the generator that the last epoch has made for itself.
+    state_to_repeat: Any = None
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+        if self.state_to_repeat is not None:
+            generator.set_state(self.state_to_repeat)
+        self.state_at_start, self.state_to_repeat = generator.get_state(), None
+        yield from RandomSampler(self.data_source, self.replacement, self._num_samples, generator)
+
+
+def make_repeatable(loader: Any) -> None:
+    """Sees to it that each epoch's order is decided while the loader is watched."""
+    sampler = sampler_of(loader)
+    if type(sampler) is RandomSampler and sampler.generator is None:
+        sampler.__class__ = RememberingSampler
+    if getattr(loader.base_dataloader, "_initial_iter_for_state_dict", False):
+        loader.load_state_dict({})  # This drops the iterator that Accelerate has made in advance.
 
 
 def is_stream(loader: Any) -> bool:
@@ -66,9 +91,8 @@ def order_of(loader: Any) -> str | None:
         return f"{len(sampler)} samples in sequence"
     if type(sampler) is SeedableRandomSampler:
         return f"{len(sampler)} samples shuffled by the seed {sampler.initial_seed}"
-    if type(sampler) is RandomSampler:
-        whose = "torch's global generator" if sampler.generator is None else "a generator"
-        return f"{len(sampler)} samples shuffled by {whose}"
+    if type(sampler) in (RandomSampler, RememberingSampler):
+        return f"{len(sampler)} samples shuffled by a generator"
     return None
 
 
@@ -76,16 +100,6 @@ def skip_of(loader: Any) -> int:
     """Returns the number that skip_first_batches() was given for this loader."""
     outermost = batch_samplers(loader)[0]
     return int((outermost if isinstance(outermost, SkipBatchSampler) else loader).skip_batches)
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, attribute: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, attribute)
-    setattr(owner, attribute, value)
-    try:
-        yield
-    finally:
-        setattr(owner, attribute, before)
 
 
 @contextlib.contextmanager

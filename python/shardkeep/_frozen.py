@@ -33,9 +33,7 @@ def exactly(name: str) -> str:
 
 def patterns(home: str, digests: Digests) -> list[str]:
     """Returns the patterns that leave these weights out of the model that is stored as `home`."""
-    return [
-        exactly(f"{home}.{key}") + ("*" if _PARTS in digest else "") for key, digest in digests
-    ]
+    return [exactly(f"{home}.{key}") + ("*" if _PARTS in digest else "") for key, digest in digests]
 
 
 _PARTS = "="  # The digest of a tensor subclass has that of each tensor inside, after its name.

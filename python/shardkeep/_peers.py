@@ -1,7 +1,8 @@
-"""Checks that another library still has the private parts that an adapter stands on."""
+"""Reaching into another library where it has no hook, and checking that this can still be done."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 
 from shardkeep._errors import UnsupportedError
@@ -36,3 +37,15 @@ def require(
                 f"Shardkeep's adapter needs {path}({', '.join(expected)}), which {name} {version} "
                 f"does not have in that form. {advice}"
             )
+
+
+@contextlib.contextmanager
+def replaced(owner: object, attribute: str, value: object) -> Iterator[None]:
+    """Gives one object another attribute or method for a while."""
+    own = {name: each for name, each in vars(owner).items() if name == attribute}
+    vars(owner)[attribute] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[attribute]
+        vars(owner).update(own)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-from shardkeep import _batches
+from shardkeep import _batches, _peers
 from shardkeep._errors import InvalidArgumentError
 
 _Iterate = Callable[[Any], Iterator[Any]]
@@ -78,7 +78,11 @@ def _state_of(generator: Any) -> bytes | None:
 
 def _set_state(generator: Any, state: bytes | None) -> None:
     if generator is not None and state is not None:
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        generator.set_state(_as_tensor(state))
+
+
+def _as_tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 def check_can_move(position: Position, loader: Any, path: str, remedy: str) -> None:
@@ -107,6 +111,7 @@ class Tracker:
     """The position of one loader, and of those that skip_first_batches() makes of it."""
 
     def __init__(self, loader: Any) -> None:
+        _batches.make_repeatable(loader)
         self._loader = weakref.ref(loader)
         self._position = Position(_batches.batching_of(loader), _batches.order_of(loader))
         self._resumed: tuple[str, str] | None = None  # It holds until the next iteration begins.
@@ -114,7 +119,10 @@ class Tracker:
     def position(self) -> Position:
         loader: Any = self._loader()
         generator = _state_of(_batches.generator_of(loader))
-        return dataclasses.replace(self._position, generator=generator)
+        position = dataclasses.replace(self._position, generator=generator)
+        if (state := getattr(_batches.sampler_of(loader), "state_at_start", None)) is not None:
+            position.generator_at_start = bytes(state.numpy())
+        return position
 
     def resume(self, position: Position, path: str, remedy: str) -> None:
         """`path` and `remedy` are for the errors of the next iteration."""
@@ -122,6 +130,8 @@ class Tracker:
         self._position, self._resumed = position, (path, remedy)
         loader.iteration = position.iteration + position.is_finished
         _set_state(_batches.generator_of(loader), position.generator)
+        if isinstance(sampler := _batches.sampler_of(loader), _batches.RememberingSampler):
+            sampler.state_at_start = None
         if position.batching[0] != _batches.batching_of(loader)[0]:
             position.draws_at_start = position.draws_at_last_fetch = None
 
@@ -197,7 +207,7 @@ class Tracker:
         if base.persistent_workers and base._iterator is None and epochs > 1:
             seed = (torch.initial_seed() + epochs) % 2**63
             stack.enter_context(
-                _batches.replaced(base, "generator", torch.Generator().manual_seed(seed))
+                _peers.replaced(base, "generator", torch.Generator().manual_seed(seed))
             )
 
     def _replayed(
@@ -213,8 +223,12 @@ class Tracker:
         taken = 0 if is_stateful else position.batches - position.first_batch
         again = min(taken, 2)
         stack.enter_context(_batches.starting_at(loader, position.first_sample, taken - again))
-        _set_state(_batches.generator_of(loader), position.generator_at_start)
-        if hasattr(sampler := _batches.sampler_of(loader), "set_epoch"):
+        sampler = _batches.sampler_of(loader)
+        if isinstance(sampler, _batches.RememberingSampler) and position.generator_at_start:
+            sampler.state_to_repeat = _as_tensor(position.generator_at_start)
+        else:
+            _set_state(_batches.generator_of(loader), position.generator_at_start)
+        if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(loader.iteration)  # Accelerate does not reach it in every loader.
         position.draws_at_start = position.draws_at_start or now
         _set_draws(position.draws_at_start)

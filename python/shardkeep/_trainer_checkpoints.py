@@ -148,7 +148,10 @@ class Stored:
 
     def _ranks_of_trainers_own(self) -> int:
         def count() -> str:
-            return str(len(fnmatch.filter(os.listdir(self.path), "rng_state*.pth")))
+            names = os.listdir(self.path)
+            return str(
+                len(fnmatch.filter(names, "rng_state_*.pth")) or names.count("rng_state.pth")
+            )
 
         return int(from_first_rank(count)) or job_size()
 

@@ -38,8 +38,12 @@ def staging(run: str) -> str:
 def is_native(path: str) -> bool:
     """A checkpoint that has lost its manifest counts, so that the load reports the damage."""
     names = os.listdir(path) if os.path.isdir(path) else []
-    if fnmatch.filter(names, "rng_state*.pth") and "optimizer.pt" in names:
-        return False  # Trainer has saved over it.
+    if {"manifest", "optimizer.pt"} <= set(names):
+        # Trainer has saved over it, or else a subclass has added that file before the commit.
+        ours, theirs = (
+            os.path.getmtime(os.path.join(path, n)) for n in ("manifest", "optimizer.pt")
+        )
+        return ours >= theirs
     return "manifest" in names or bool(fnmatch.filter(names, "shard-*.h5"))
 
 

@@ -71,7 +71,9 @@ def _is_saved_as_it_is(model: Any, entries: dict[str, Any]) -> bool:
         or getattr(model, "hf_quantizer", None) is not None
     ):
         return False
-    return all(_arrays.is_torch(each) and not _arrays.is_composite(each) for each in entries.values())
+    return all(
+        _arrays.is_torch(each) and not _arrays.is_composite(each) for each in entries.values()
+    )
 
 
 def _write(model: Any, directory: str) -> None:
@@ -110,4 +112,6 @@ def _is_left_out(model: Any, key: str, tensors: dict[str, Any]) -> bool:
 
 def _as_in_files(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
     """Some models have other names in their files than in their modules, or unfused experts."""
-    return revert_weight_conversion(model, weights) if isinstance(model, PreTrainedModel) else weights
+    return (
+        revert_weight_conversion(model, weights) if isinstance(model, PreTrainedModel) else weights
+    )

@@ -159,7 +159,9 @@ class _Adapter:
         if run is not None:
             output_dir = os.path.join(run, f"checkpoint_{config.iteration}")
         elif output_dir is None:
-            raise InvalidArgumentError("give save_state() a directory, or turn on automatic naming.")
+            raise InvalidArgumentError(
+                "give save_state() a directory, or turn on automatic naming."
+            )
         path, group = os.path.abspath(output_dir), None
         if _loaders.job_size() > 1 and not self._is_sharded() and not self._callers.are_all(path):
             group = ALONE
@@ -256,7 +258,9 @@ class _Adapter:
         elif run is not None:
             path = from_first_rank(lambda: _directory.newest(run))
         else:
-            raise InvalidArgumentError("give load_state() a directory, or turn on automatic naming.")
+            raise InvalidArgumentError(
+                "give load_state() a directory, or turn on automatic naming."
+            )
         if not os.path.isdir(path):
             raise InvalidArgumentError(f"{path}: there is no such directory. Correct the path.")
         if from_first_rank(lambda: "yes" * _directory.is_accelerates_own(path)):
@@ -282,7 +286,9 @@ class _Adapter:
             if has_moved and not restart_loaders and (tracker := _positions.follow(loader)):
                 tracker.resume(Position((ranks, None), None, batches=1), path, _REMEDY)
 
-    def _load(self, path: str, restart_loaders: bool, strict: bool = True, cast: bool = False) -> None:
+    def _load(
+        self, path: str, restart_loaders: bool, strict: bool = True, cast: bool = False
+    ) -> None:
         accelerator = self._accelerator
         about = dict.fromkeys(("step", "is_alone", "customs", "frozen"))
         load(about, path)
@@ -335,7 +341,7 @@ class _Adapter:
             if is_alone:
                 position.draws_at_start = position.draws_at_last_fetch = None
             if loader.use_stateful_dataloader:
-                loader.load_state_dict({})  # It drops the iterator that `prepare` has made.
+                loader.load_state_dict({})  # It drops the iterator of an epoch that has begun.
                 is_same = position.batching == _batches.batching_of(loader)
                 if position.is_inside_epoch and not is_same:
                     _positions.check_can_move(position, loader, path, _REMEDY)

@@ -46,7 +46,6 @@ _OVERRIDDEN = {
     "_push_from_checkpoint": "self checkpoint_folder",
     "_load_from_checkpoint": "self resume_from_checkpoint model",
     "_load_optimizer_and_scheduler": "self checkpoint",
-    "_load_scaler": "self checkpoint",
     "_load_rng_state": "self checkpoint",
     "_load_best_model": "self",
 }
@@ -277,7 +276,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             save.write_weights = _trainer_weights.begin(
                 self, bare, save.staged, save.frozen, has_own
             )
-            with _without(self, "save_model"):
+            with _peers.replaced(self, "save_model", lambda *_, **__: None):
                 super()._save_checkpoint(model, trial)
             self._note_best_checkpoint(save)
 
@@ -298,14 +297,15 @@ class _Hooks(_Trainer):  # type: ignore[misc]
     def _save_scaler(self, output_dir: str) -> None:
         if self._shardkeep.save is None:
             super()._save_scaler(output_dir)
-        elif self.args.should_save:
-            # Without the adapter, Trainer would resume these weights with a new optimizer, and say
-            # nothing. But it also loads this file, and then fails on the name of the function.
-            torch.save(enable, os.path.join(output_dir, "scaler.pt"))
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self._shardkeep.save is None:
             super()._save_rng_state(output_dir)
+        elif self.args.should_save:
+            # Without the adapter, Trainer would resume these weights with a new optimizer, and say
+            # nothing. But it also loads one of these files, and then fails on the function's name.
+            for name in ("rng_state.pth", "rng_state_0.pth"):
+                torch.save(enable, os.path.join(output_dir, name))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._shardkeep.save is None:
@@ -327,12 +327,12 @@ class _Hooks(_Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and (stored := self._stored(checkpoint)).is_native:
             stored.load_training_state(self)
+        elif self.args.device.type == "cpu":
+            # With several ranks, Trainer would map the optimizer to "cpu:0", which torch refuses.
+            with _peers.replaced(self.args, "distributed_state", None):
+                super()._load_optimizer_and_scheduler(checkpoint)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
-
-    def _load_scaler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not self._stored(checkpoint).is_native:
-            super()._load_scaler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint is None or not self._stored(checkpoint).restore_generators(self):
@@ -343,15 +343,3 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             stored.load_model(self.model, None)
         else:
             super()._load_best_model()
-
-
-@contextlib.contextmanager
-def _without(trainer: Any, method: str) -> Iterator[None]:
-    """Makes `method` do nothing for a while."""
-    own = {name: value for name, value in vars(trainer).items() if name == method}
-    setattr(trainer, method, lambda *_, **__: None)
-    try:
-        yield
-    finally:
-        delattr(trainer, method)
-        vars(trainer).update(own)

@@ -1,6 +1,7 @@
 """Small jobs for the tests of transformers' Trainer and of Accelerate."""
 
 import contextlib
+import gc
 import hashlib
 import os
 import resource
@@ -34,6 +35,7 @@ def launch(rank):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "HF_HUB_OFFLINE": "1"}
     # Accelerate imports this wherever it is installed, which takes each rank seconds.
     sys.modules.setdefault("deepspeed", None)
+    gc.freeze()  # Trainer collects garbage before each run, which then takes no time.
     accelerate.state.AcceleratorState._reset_state(True)
     accelerate.state.GradientState._reset_state()
     transformers.logging.set_verbosity_error()
@@ -67,7 +69,7 @@ def die_when_writing_a_shard():
 def language_model(seed=0):
     torch.manual_seed(seed)
     config = transformers.GPT2Config(
-        vocab_size=VOCABULARY, n_positions=16, n_embd=32, n_layer=2, n_head=2
+        vocab_size=VOCABULARY, n_positions=16, n_embd=48, n_layer=1, n_head=2
     )
     return transformers.GPT2LMHeadModel(config)
 

@@ -142,7 +142,9 @@ def resume_inside_and_between_epochs(rank, folder, batches):
         saves = (2, batches, batches + 1)
         states, _, draw = Job(folder / name, **setup).train(saves, epochs=2)
         for number, step in enumerate(saves):
-            job = Job(folder / name, **setup).resume(f"{folder}/{name}/checkpoints/checkpoint_{number}")
+            job = Job(folder / name, **setup).resume(
+                f"{folder}/{name}/checkpoints/checkpoint_{number}"
+            )
             resumed, _, last_draw = job.train(epochs=2)
             if (resumed[2 * batches], last_draw) != (states[2 * batches], draw):
                 inexact.append((name, step))

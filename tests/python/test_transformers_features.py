@@ -201,7 +201,7 @@ def test_peft_saves_what_is_trained_and_checks_the_rest(tmp_path):
     shardkeep.save(with_lora(language_model()), tmp_path / "base")
     base = shardkeep.open(tmp_path / "base")
     recorded = shardkeep.open(tmp_path / "run/checkpoint-2")["frozen"]
-    assert len(recorded) == 29
+    assert len(recorded) == 17
     assert all(base[name].digest == int(text, 16) for name, text in recorded)
 
 

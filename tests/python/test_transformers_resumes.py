@@ -129,8 +129,8 @@ def refusal(folder, **options):
 
 
 def stream_and_lengths(rank, folder, resume):
-    stream = {"data": Stream(40), "max_steps": 5, "drifts": False}
-    lengths = {"train_sampling_strategy": "group_by_length"}
+    stream = {"data": Stream(40), "max_steps": 5}
+    lengths = {"train_sampling_strategy": "group_by_length", "drifts": False}
     if not resume:
         train(folder / "lengths", **lengths)
         train(folder / "own", enable=False)
@@ -150,9 +150,9 @@ def test_other_ranks_go_on_in_a_stream_and_refuse_an_order_that_they_cannot_know
         *on_ranks(3, stream_and_lengths, tmp_path, True), strict=True
     )
     assert sorted(flat(each.samples for each in streams)) == list(range(8, 26))
-    assert len({each.draw for each in streams}) == 1  # They drew alike at the save.
     assert all("checkpoint-8" in each and "ignore_data_skip=True" in each for each in message)
     assert set(flat(each.samples for each in restarted)) == set(range(22))
+    assert len({each.draw for each in restarted}) == 1  # The ranks drew alike at the save.
     assert list(restarted[0].rates) == [9, 10, 11, 12]
     assert "ignore_data_skip=True" in old[0]
 
@@ -163,7 +163,9 @@ def test_trainers_own_checkpoint_resumes_and_its_killed_save_is_passed_over(tmp_
     for step in (8, 11):
         (tmp_path / f"checkpoint-{step}/trainer_state.json").unlink()
     (tmp_path / "checkpoint-8/notes.txt").write_text("mine")
-    moved = on_ranks(2, run, tmp_path / "new", "ddp", options | {"resume": f"{tmp_path}/checkpoint-4"})
+    moved = on_ranks(
+        2, run, tmp_path / "new", "ddp", options | {"resume": f"{tmp_path}/checkpoint-4"}
+    )
     (resumed,) = on_ranks(1, run, tmp_path, "ddp", options | {"resume": True})
 
     assert resumed.first_step == 4
@@ -172,4 +174,4 @@ def test_trainers_own_checkpoint_resumes_and_its_killed_save_is_passed_over(tmp_
     assert set(flat(each.samples for each in moved)) == set(flat([whole.samples[4:]]))
     replaced = set(os.listdir(tmp_path / "checkpoint-8"))
     assert {"notes.txt", "manifest", "model.safetensors"} <= replaced
-    assert not {"optimizer.pt", "rng_state.pth"} & replaced
+    assert not {"optimizer.pt", "scheduler.pt"} & replaced
