@@ -48,7 +48,7 @@ def own_files(path: str) -> dict[str, int | None]:
 
 
 def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
-    """Removes those of `own_files` that no hook has written since, which belong to an older save."""
+    """Removes those of `own_files` that no hook has written since. They are an older save's."""
     for name, time in files.items():
         if _written_at(path, name) == time:
             entry = os.path.join(path, name)

@@ -195,7 +195,7 @@ class Tracker:
                 return True
         raise InvalidArgumentError(
             f"{path}: the program skips {skip} batches, but the loader was saved after "
-            f"{position.batches}, or {position.samples} samples, of its epoch {position.iteration}. "
+            f"{position.batches}, or {position.samples} samples, of epoch {position.iteration}. "
             "Epochs have had another length since the number of ranks or the size of a batch "
             "changed, so a count of steps does not give the place. Save the epoch and the number "
             f"of the batch with the checkpoint, and skip {position.batches} batches here."

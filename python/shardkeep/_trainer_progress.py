@@ -130,7 +130,7 @@ class Plan:
         """Returns the length of the schedule, if that is not the run's number of steps."""
         if self._args.max_steps > 0 or self._origin[0] == 0:
             return None
-        return int(math.ceil(self._args.num_train_epochs * self._schedule_steps_per_epoch))
+        return math.ceil(float(self._args.num_train_epochs) * self._schedule_steps_per_epoch)
 
     def _schedule_step(self, step: int) -> float:
         """Spreads what is left of the schedule over the steps that are left."""

@@ -274,7 +274,7 @@ class _Adapter:
             config.iteration = max(config.iteration, number + 1)
 
     def _notice_other_ranks(self, path: str, restart_loaders: bool) -> None:
-        """Accelerate's own checkpoint has no place in an epoch from which other ranks could go on."""
+        """Accelerate's own checkpoint does not say where other ranks should go on in an epoch."""
         accelerator = self._accelerator
         ranks = int(from_first_rank(lambda: str(_directory.ranks_of_own(path))))
         has_moved = ranks not in (1, _loaders.job_size())  # The first of any number may save alone.
@@ -345,7 +345,8 @@ class _Adapter:
                 is_same = position.batching == _batches.batching_of(loader)
                 if position.is_inside_epoch and not is_same:
                     _positions.check_can_move(position, loader, path, _REMEDY)
-                elif is_same and not restart:
-                    if position.is_inside_epoch or _batches.is_stream(loader):
-                        load({_key("loader", number): loader}, path)
+                elif position.is_inside_epoch or (
+                    is_same and not restart and _batches.is_stream(loader)
+                ):
+                    load({_key("loader", number): loader}, path)
             tracker.resume(position, path, _REMEDY)

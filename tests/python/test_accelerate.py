@@ -5,6 +5,8 @@ import os
 
 import pytest
 import torch
+
+import shardkeep
 from hugging_face import (
     Killed,
     Samples,
@@ -22,8 +24,6 @@ from hugging_face import (
 )
 from jobs import on_ranks
 from states import Keeper
-
-import shardkeep
 
 NO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="it needs three CUDA devices")
 

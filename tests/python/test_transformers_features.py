@@ -10,14 +10,14 @@ import time
 
 import pytest
 import torch
-from hugging_face import Samples, digest, language_model, launch, transformers, with_lora
-from jobs import on_ranks
 from safetensors.torch import load_file
-from states import flip_payload_bit
-from trainer_jobs import make_trainer, train
 
 import shardkeep
 from harness import HANG_SECONDS, ROOT, need_module
+from hugging_face import Samples, digest, language_model, launch, transformers, with_lora
+from jobs import on_ranks
+from states import flip_payload_bit
+from trainer_jobs import make_trainer, train
 
 
 def checkpoints(folder):

@@ -5,11 +5,11 @@ import os
 
 import pytest
 import torch
+
+import shardkeep
 from hugging_face import Killed, Samples, Stream, dying, flat
 from jobs import on_ranks
 from trainer_jobs import train
-
-import shardkeep
 
 NO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="it needs three CUDA devices")
 

@@ -4,6 +4,8 @@ import dataclasses
 import os
 
 import torch
+
+import shardkeep
 from hugging_face import (
     Samples,
     die_when_writing_a_shard,
@@ -16,8 +18,6 @@ from hugging_face import (
     transformers,
     with_lora,
 )
-
-import shardkeep
 
 
 @dataclasses.dataclass
