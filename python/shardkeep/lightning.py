@@ -1,101 +1,106 @@
 """Shardkeep as Lightning's checkpoint plug-in.
 
 Trainer(plugins=[shardkeep.lightning.CheckpointIO()])
+
+Importing this module also lets `load_from_checkpoint`, `LightningCLI` and a Trainer without the
+plug-in read such checkpoints.
 """
 
-import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from shardkeep import _arguments, _core, _values, _writer
+from shardkeep import _lightning_files, _lightning_hooks, _lightning_reading, _lightning_values
 from shardkeep._arguments import PathLike
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._load import load
 from shardkeep._markers import ALONE
-from shardkeep._save import async_save, save
-from shardkeep._writer import SaveHandle
 
-# Lightning comes under two names, and a Trainer accepts only its own base class.
+# Lightning comes under two names. The hooks make the plug-in a subclass under the other one too.
 if not TYPE_CHECKING and "lightning_fabric" in sys.modules and "lightning" not in sys.modules:
     from lightning_fabric.plugins import CheckpointIO as _Base
+    from lightning_fabric.plugins import TorchCheckpointIO as _LightningsOwn
 else:
     try:
         from lightning.fabric.plugins import CheckpointIO as _Base
+        from lightning.fabric.plugins import TorchCheckpointIO as _LightningsOwn
     except ModuleNotFoundError:
         if not TYPE_CHECKING:
+            import importlib.util
+
             from lightning_fabric.plugins import CheckpointIO as _Base
+            from lightning_fabric.plugins import TorchCheckpointIO as _LightningsOwn
+
+            if importlib.util.find_spec("pytorch_lightning"):
+                importlib.import_module("pytorch_lightning")
 
 __all__ = ["CheckpointIO"]
-
-# They hold whatever a constructor was given, and a Trainer that resumes does not read them.
-_SETTINGS = (
-    "hyper_parameters",
-    "hparams_type",
-    "datamodule_hyper_parameters",
-    "datamodule_hparams_type",
-)
 
 
 class CheckpointIO(_Base):
     """Writes each `.ckpt` as a native checkpoint, which is a directory, and reads any format.
 
-    Lightning calls it on one rank, with the whole state.
+    Under the FSDP and model-parallel strategies each rank writes its share. Under the others rank 0
+    writes all. A checkpoint appears under its name only when it is whole.
 
     Args:
-        asynchronous: Return once the state is copied. An older checkpoint is then removed only
-            after the new one is on disk.
+        asynchronous: Return once the state is copied. A link is then moved, and an older checkpoint
+            is removed, only after the new one is on disk.
+        resized_loaders: What becomes of the position of a stateful data loader when another number
+            of ranks resumes within an epoch. "refuse" raises, "restart" starts the loader anew, and
+            "first" gives rank 0's position to all, for a loader that handles the change itself.
     """
 
-    def __init__(self, *, asynchronous: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        asynchronous: bool = False,
+        resized_loaders: Literal["refuse", "restart", "first"] = "refuse",
+    ) -> None:
         super().__init__()
-        self._asynchronous = asynchronous
-        self._in_flight: SaveHandle | None = None
-        self._to_remove: list[bytes] = []
+        if resized_loaders not in ("refuse", "restart", "first"):
+            raise InvalidArgumentError(
+                f"resized_loaders is {resized_loaders!r}. Give 'refuse', 'restart' or 'first'."
+            )
+        self.asynchronous = asynchronous
+        self.resized_loaders = resized_loaders
+        _lightning_hooks.install(CheckpointIO)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process that Lightning spawns gets a copy of the plug-in, and needs the hooks too."""
+        vars(self).update(state)
+        _lightning_hooks.install(CheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
-        if storage_options is not None:
-            raise InvalidArgumentError("Shardkeep's CheckpointIO takes no storage_options.")
-        self.wait()
-        checkpoint = {
-            key: _values.as_data(value) if key in _SETTINGS else value
-            for key, value in checkpoint.items()
-        }
-        if _core.is_link_to_step(_arguments.absolute(path)):
-            os.remove(path)  # An earlier job's `last.ckpt` gives way, and its step stays.
-        if self._asynchronous:
-            # Lightning may link to the checkpoint at once.
-            os.makedirs(os.path.dirname(_arguments.absolute(path)), exist_ok=True)
-            self._in_flight = async_save(checkpoint, path, overwrite=True, process_group=ALONE)
-        else:
-            save(checkpoint, path, overwrite=True, process_group=ALONE)
+        """Saves the whole `checkpoint` from this process alone."""
+        _lightning_files.refuse_options(storage_options)
+        _lightning_files.write(
+            lambda: _lightning_values.pack(checkpoint), path, ALONE, self.asynchronous
+        )
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Tensors come on the host. No code from the file is run, whatever `weights_only` says."""
-        self.wait()
-        checkpoint: dict[str, Any] = load(path, framework="torch")
-        return checkpoint
+        """Returns the whole checkpoint. Its tensors are on the host, unless `map_location` is set.
+
+        Code from the checkpoint runs only as far as torch.load allows under `weights_only`.
+        """
+
+        def by_lightning() -> dict[str, Any]:
+            location: Any = map_location or "cpu"
+            return _LightningsOwn().load_checkpoint(path, location, weights_only)  # type: ignore[arg-type]
+
+        return _lightning_reading.read_any(path, map_location, weights_only, by_lightning)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        self._to_remove.append(_arguments.absolute(path))
-        if self._in_flight is None:
-            self.wait()
+        _lightning_files.remove(path)
 
     def wait(self) -> None:
         """Returns once the last save is on disk, and what it replaces is removed."""
-        handle, self._in_flight = self._in_flight, None
-        paths, self._to_remove = self._to_remove, []
-        if handle is not None:
-            handle.wait()
-        for path in paths:
-            _writer.await_saves_to(path)
-            if os.path.islink(path) or os.path.isfile(path):
-                os.remove(path)
-            elif os.path.isdir(path):
-                _core.remove_checkpoint(path)
+        _lightning_files.wait()
 
     def teardown(self) -> None:
         self.wait()
+
+
+_lightning_hooks.install(CheckpointIO)

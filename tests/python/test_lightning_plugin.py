@@ -1,12 +1,33 @@
+"""On one rank, Lightning behaves with the plug-in as it does with its own files."""
+
+import argparse
+import collections
 import dataclasses
+import datetime
+import enum
 import os
+import pickle
+import runpy
+import signal
+import sys
+import threading
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+import harness
 import shardkeep
+from jobs import script
+from shardkeep import _lightning_files, _lightning_hooks
 from shardkeep.lightning import CheckpointIO
 from states import exact
 
@@ -103,3 +124,385 @@ def test_save_replaces_a_link_to_a_step_and_leaves_the_step():
     plugin.save_checkpoint({"global_step": 6}, "last.ckpt")
     assert shardkeep.load("epoch=0-step=4.ckpt") == {"global_step": 4}
     assert shardkeep.load("last.ckpt") == {"global_step": 6}
+
+
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+SAMPLES = torch.arange(24.0).view(6, 4) / 24
+
+
+def trainer(*plugins, **options):
+    defaults = {"logger": False, "max_epochs": 1, "enable_checkpointing": "callbacks" in options}
+    return lightning.Trainer(plugins=list(plugins), **QUIET | defaults | options)
+
+
+class Task(lightning.LightningModule):
+    """An epoch has three steps, and its score is the next of `scores`."""
+
+    scores = (3.0, 1.0, 4.0, 0.5, 5.0, 0.1)
+
+    def __init__(self, width: int = 3, setting=None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Dropout())
+        self.lr = 0.01
+
+    def training_step(self, batch):
+        self.log("score", self.scores[self.current_epoch % 6])
+        return self.net(batch).square().mean()
+
+    def predict_step(self, batch):
+        return self.net(batch)
+
+    def train_dataloader(self):
+        return DataLoader(SAMPLES, batch_size=2, shuffle=True)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), self.lr)
+
+
+def saved(model, *plugins, path="saved.ckpt", **options):
+    fitted = trainer(*plugins)
+    fitted.fit(model, **options)
+    fitted.save_checkpoint(path)
+    return path
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Data(lightning.LightningDataModule):
+    def __init__(self, split=0.1):
+        super().__init__()
+        self.save_hyperparameters()
+        self.seen = 0
+
+    def train_dataloader(self):
+        self.seen += 6
+        return DataLoader(SAMPLES, batch_size=2)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def test_module_and_datamodule_load_from_checkpoint():
+    model = Task(5, {"sizes": (1, [2]), "name": "a"})
+    path = saved(model, CheckpointIO(asynchronous=True), datamodule=Data(0.3))
+    loaded, data = Task.load_from_checkpoint(path), Data.load_from_checkpoint(Path(path))
+    assert loaded.hparams == model.hparams
+    assert exact(loaded.state_dict()) == exact(model.state_dict())
+    assert (data.hparams.split, data.seen) == (0.3, 6)
+    assert Task.load_from_checkpoint(path, map_location="meta").device.type == "meta"
+    theirs = trainer().predict(Task(5), DataLoader(SAMPLES), ckpt_path=path)
+    assert exact(theirs) == exact(trainer().predict(model, DataLoader(SAMPLES)))
+
+
+def omegaconf_setting():
+    return pytest.importorskip("omegaconf").OmegaConf.create({"a": 1, "b": "${a}", "c": "???"})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [Colour.RED],
+        lambda: torch.nn.GELU,
+        lambda: Settings((1, 2), torch.nn.functional.relu),
+        lambda: argparse.Namespace(kind=torch.nn.SiLU, depth=2),
+        lambda: collections.defaultdict(list, a=[Path("data")]),
+        lambda: {(1, 2): datetime.timedelta(3)},
+        omegaconf_setting,
+    ],
+)
+def test_hyperparameter_needs_the_trust_that_lightnings_file_needs(make):
+    setting = make()
+    for path in saved(Task(2, setting), path="theirs.ckpt"), saved(Task(2, setting), CheckpointIO()):
+        with pytest.raises(pickle.UnpicklingError):
+            Task.load_from_checkpoint(path)
+        loaded = Task.load_from_checkpoint(path, weights_only=False).hparams.setting
+        assert (type(loaded), loaded) == (type(setting), setting)
+        resumed = trainer(CheckpointIO(), max_epochs=2)
+        resumed.fit(Task(2), ckpt_path=path)
+        assert resumed.global_step == 6
+
+
+def test_allowed_class_loads_without_full_trust():
+    path = saved(Task(2, Colour.RED), CheckpointIO())
+    with torch.serialization.safe_globals([Colour]):
+        assert Task.load_from_checkpoint(path).hparams.setting is Colour.RED
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_any_state_comes_back_but_runs_only_if_trusted():
+    plugin, sparse = CheckpointIO(), torch.eye(3).to_sparse()
+    plugin.save_checkpoint({"callbacks": {"a": (1, Trap())}, "adjacency": sparse}, "saved.ckpt")
+    for trust in None, True:
+        with pytest.raises(pickle.UnpicklingError):
+            plugin.load_checkpoint("saved.ckpt", weights_only=trust)
+    shardkeep.load("saved.ckpt")
+    assert not os.path.exists("ran")
+    loaded = plugin.load_checkpoint("saved.ckpt", weights_only=False)
+    assert os.path.exists("ran") and loaded["callbacks"] == {"a": (1, None)}
+    assert loaded["adjacency"].is_sparse and loaded["adjacency"].to_dense().equal(torch.eye(3))
+
+
+def test_checkpoint_without_pickles_asks_for_the_hyperparameters_that_are_only_data():
+    checkpoint = torch.load(saved(Task(2)))
+    checkpoint["hyper_parameters"]["setting"] = shardkeep.Opaque("global", "torch.nn.ELU")
+    shardkeep.save(checkpoint, "older.ckpt")
+    with pytest.raises(shardkeep.InvalidArgumentError, match="'setting' only as data"):
+        Task.load_from_checkpoint("older.ckpt")
+    loaded = Task.load_from_checkpoint("older.ckpt", setting=torch.nn.ELU)
+    assert exact(dict(loaded.state_dict())) == exact(dict(checkpoint["state_dict"]))
+
+
+def test_converted_file_loads_with_lightning_alone_and_resumes():
+    model = Task(2, torch.nn.ELU)
+    shardkeep.convert(saved(model, CheckpointIO()), "file.ckpt", to="torch")
+    assert torch.load("file.ckpt", weights_only=True)["global_step"] == 3
+    loaded = Task.load_from_checkpoint("file.ckpt", setting=torch.nn.ELU)
+    assert exact(loaded.state_dict()) == exact(model.state_dict())
+    for plugins in [], [CheckpointIO()]:
+        resumed = trainer(*plugins, max_epochs=2)
+        resumed.fit(Task(2), ckpt_path="file.ckpt")
+        assert resumed.global_step == 6
+
+
+def test_damage_in_lightnings_own_file_is_found():
+    model = Task()
+    data = bytearray(Path(saved(model)).read_bytes())
+    data[data.index(model.net[0].weight.detach().numpy().tobytes())] ^= 1
+    Path("saved.ckpt").write_bytes(data)
+    with pytest.raises(shardkeep.CorruptError, match=r"saved\.ckpt"):
+        CheckpointIO().load_checkpoint("saved.ckpt")
+
+
+def test_cli_builds_the_saved_subclass(monkeypatch):
+    monkeypatch.setattr(sys, "argv", sys.argv[:1])
+
+    def run(*words):
+        return LightningCLI(
+            lightning.LightningModule,
+            subclass_mode_model=True,
+            args=["fit", f"--model={__name__}.Task", *words],
+            save_config_callback=None,
+            seed_everything_default=False,
+            trainer_defaults=QUIET | {"logger": False, "max_epochs": 1},
+        )
+
+    first = run("--model.width=7", "--trainer.plugins=shardkeep.lightning.CheckpointIO")
+    path = first.trainer.checkpoint_callback.best_model_path
+    assert shardkeep.open(path).format == "shardkeep"
+    assert exact(run(f"--ckpt_path={path}").model.state_dict()) == exact(first.model.state_dict())
+    assert Task.load_from_checkpoint(path).hparams.width == 7
+
+
+def listing(directory):
+    return {
+        path.name: (path.is_symlink() and os.readlink(path), shardkeep.load(path)["global_step"])
+        for path in Path(directory).iterdir()
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"filename": "best", "monitor": "score", "save_top_k": 2, "save_last": "link"},
+        {"filename": "same", "save_top_k": -1, "every_n_train_steps": 2},
+        {"filename": "same", "enable_version_counter": False, "save_last": "link"},
+        {"monitor": "score", "save_last": True, "save_weights_only": True},
+        {"save_last": "link"},
+    ],
+)
+def test_two_jobs_in_one_directory_leave_lightnings_names(options):
+    def run(directory, *plugins):
+        for epochs in 4, 2:
+            callback = ModelCheckpoint(directory, **options)
+            trainer(*plugins, callbacks=[callback], max_epochs=epochs).fit(Task())
+        return listing(directory), os.path.basename(callback.best_model_path)
+
+    assert run("ours", CheckpointIO(asynchronous=True)) == run("theirs")
+
+
+def test_links_and_removals_wait_for_the_save_and_training_does_not(monkeypatch):
+    may_publish, publish = threading.Event(), _lightning_files._Destination.publish
+    may_publish.set()
+    seen = {}
+
+    def held(destination):
+        assert may_publish.wait(harness.HANG_SECONDS)
+        publish(destination)
+
+    class Watcher(lightning.Callback):
+        def on_train_epoch_start(self, trainer, _):
+            if trainer.current_epoch == 1:
+                trainer.strategy.checkpoint_io.wait()
+                may_publish.clear()
+            if trainer.current_epoch == 2:
+                seen.update({path.name: path.resolve().name for path in Path("run").glob("*.ckpt")})
+                may_publish.set()
+
+    monkeypatch.setattr(_lightning_files._Destination, "publish", held)
+    callbacks = [Watcher(), ModelCheckpoint("run", "{epoch}", save_last="link")]
+    trainer(CheckpointIO(asynchronous=True), callbacks=callbacks, max_epochs=3).fit(Task())
+    assert seen == {"epoch=0.ckpt": "epoch=0.ckpt", "last.ckpt": "epoch=0.ckpt"}
+    assert listing("run") == {"epoch=2.ckpt": (False, 9), "last.ckpt": ("epoch=2.ckpt", 9)}
+
+
+def test_failed_save_removes_nothing(monkeypatch):
+    plugin = CheckpointIO(asynchronous=True)
+    plugin.save_checkpoint({"global_step": 1}, "run/old.ckpt")
+    plugin.wait()
+    monkeypatch.setattr(_lightning_files._Destination, "publish", lambda _: os.rmdir("nowhere"))
+    plugin.save_checkpoint({"global_step": 2}, "run/new.ckpt")
+    plugin.remove_checkpoint("run/old.ckpt")
+    with pytest.raises(shardkeep.IoError, match=r"new\.ckpt"):
+        plugin.teardown()
+    assert listing("run") == {"old.ckpt": (False, 1)}
+
+
+def test_save_spares_the_unfinished_save_of_a_job_that_lives():
+    other = _lightning_files._Destination(os.path.abspath("run/other.ckpt"))
+    shardkeep.save({"global_step": 1}, other.directory)
+    CheckpointIO().save_checkpoint({"global_step": 2}, "run/own.ckpt")
+    other.publish()
+    other.close()
+    assert listing("run") == {"other.ckpt": (False, 1), "own.ckpt": (False, 2)}
+
+
+def test_best_checkpoint_is_there_when_training_ends():
+    class Reader(Task):
+        def on_train_end(self):
+            self.found = os.listdir("run")
+
+    model, callback = Reader(), ModelCheckpoint("run", "{epoch}", monitor="score")
+    fitted = trainer(CheckpointIO(asynchronous=True), callbacks=[callback], max_epochs=4)
+    fitted.fit(model)
+    assert model.found == ["epoch=3.ckpt"]
+    other = Task()
+    fitted.predict(other, DataLoader(SAMPLES), ckpt_path="best")
+    assert exact(other.state_dict()) == exact(model.state_dict())
+
+
+def test_tuner_restores_the_weights_and_leaves_no_checkpoint():
+    model = Task()
+    before = exact(model.state_dict())
+    Tuner(trainer(CheckpointIO(asynchronous=True))).lr_find(model, num_training=4)
+    assert exact(model.state_dict()) == before and os.listdir() == []
+
+
+def test_slurm_requeues_after_a_whole_save_even_if_its_signal_comes_during_one(monkeypatch):
+    for name, value in {"NTASKS": "1", "JOB_NAME": "job", "JOB_ID": "7"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    at_requeue, write = [], shardkeep._writer.Writer.start
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        return write(*arguments)
+
+    monkeypatch.setattr(shardkeep._writer.Writer, "start", signalled)
+    monkeypatch.setattr(
+        "lightning.pytorch.trainer.connectors.signal_connector.call",
+        lambda _: at_requeue.append(sorted(os.listdir())),
+    )
+    model, plugins = Task(), (CheckpointIO(asynchronous=True), SLURMEnvironment())
+    trainer(*plugins, callbacks=[ModelCheckpoint("run")]).fit(model)
+    assert at_requeue == [["hpc_ckpt_1.ckpt", "run"]]
+    resumed = Task()
+    trainer(*plugins).fit(resumed)
+    assert exact(resumed.state_dict()) == exact(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("loader", "options", "every", "step"),
+    [
+        (DataLoader, {"max_epochs": 4}, None, 6),
+        (DataLoader, {"max_epochs": -1, "max_steps": 12}, None, 6),
+        (DataLoader, {"max_epochs": 4}, 3, 6),
+        (StatefulDataLoader, {"max_epochs": 4}, None, 6),
+        (StatefulDataLoader, {"max_epochs": 4}, 1, 5),
+        (StatefulDataLoader, {"max_epochs": 4}, 1, 6),
+        (StatefulDataLoader, {"max_epochs": -1, "max_steps": 12}, 1, 7),
+        (StatefulDataLoader, {"max_epochs": -1, "max_steps": 12}, None, 6),
+    ],
+)
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_dropout_and_shuffling_go_on_bit_for_bit(loader, options, every, step, has_generator):
+    def run(seed, **resume):
+        torch.manual_seed(seed)
+        model, generator = Task(), torch.Generator().manual_seed(seed) if has_generator else None
+        callback = ModelCheckpoint(str(seed), "{step}", save_top_k=-1, every_n_train_steps=every)
+        batches = loader(SAMPLES, batch_size=2, shuffle=True, generator=generator)
+        trainer(CheckpointIO(), callbacks=[callback], **options).fit(model, batches, **resume)
+        return exact(model.state_dict())
+
+    assert run(0) == run(1, ckpt_path=f"0/step={step}.ckpt")
+
+
+def test_fabric_reads_back_what_it_is_still_saving():
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO(asynchronous=True)])
+    model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    fabric.save("state.ckpt", {"model": fabric.setup(model), "step": 4})
+    assert shardkeep.load("state.ckpt")["step"] == 4
+    fabric.save("state.ckpt", {"model": fabric.setup(model), "step": 5})
+    assert fabric.load("state.ckpt", {"model": fabric.setup(other)}) == {"step": 5}
+    assert exact(other.state_dict()) == exact(model.state_dict())
+
+
+def test_what_cannot_work_is_refused_before_training(monkeypatch):
+    logger = CSVLogger("logs")
+    logger._log_model = True  # The loggers of W&B and MLflow keep their option there.
+    with pytest.raises(shardkeep.UnsupportedError, match="log_model=False"):
+        trainer(CheckpointIO(), logger=logger).fit(Task())
+    strategy = object.__new__(lightning.pytorch.strategies.DeepSpeedStrategy)
+    strategy.checkpoint_io = CheckpointIO()
+    with pytest.raises(shardkeep.UnsupportedError, match="Remove the plug-in"):
+        strategy.connect(Task())
+
+    monkeypatch.setattr(_lightning_hooks, "_installed", {"lightning.fabric"})
+    monkeypatch.delattr(ModelCheckpoint, "_link_checkpoint")
+    with pytest.raises(shardkeep.UnsupportedError, match="_link_checkpoint, which Lightning"):
+        CheckpointIO()
+    monkeypatch.setattr(lightning, "__version__", "2.4.0")
+    with pytest.raises(shardkeep.UnsupportedError, match=r"is version 2\.4\.0"):
+        CheckpointIO()
+
+
+def test_fresh_process_loads_by_the_import_alone_and_trains_under_the_other_name():
+    saved(Task(5), CheckpointIO())
+    script(f"""
+        import torch
+        import shardkeep.lightning
+        import lightning
+
+        class Bare(lightning.LightningModule):
+            def __init__(self, width):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Linear(4, width))
+
+        assert Bare.load_from_checkpoint("saved.ckpt").net[0].out_features == 5
+
+        import pytorch_lightning
+        from pytorch_lightning.demos.boring_classes import BoringModel
+
+        plugins = [shardkeep.lightning.CheckpointIO(asynchronous=True)]
+        trainer = pytorch_lightning.Trainer(plugins=plugins, max_steps=2, **{QUIET})
+        trainer.fit(model := BoringModel())
+        path = trainer.checkpoint_callback.best_model_path
+        assert shardkeep.open(path).format == "shardkeep"
+        assert BoringModel.load_from_checkpoint(path).layer.weight.equal(model.layer.weight)
+    """)
+
+
+def test_example_resumes(monkeypatch, capsys):
+    for epochs in 2, 3:
+        monkeypatch.setattr(sys, "argv", ["", "run", f"--epochs={epochs}"])
+        runpy.run_path(str(harness.ROOT / "examples/lightning_resume.py"), run_name="__main__")
+    assert "starting at step 16" in capsys.readouterr().out
+    assert listing("run")["last.ckpt"][1] == 24

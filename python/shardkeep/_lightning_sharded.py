@@ -1,0 +1,174 @@
+"""Saves and loads for the strategies whose ranks each hold a share: model-parallel and FSDP.
+
+The checkpoint has the keys of Lightning's whole files, so it also loads under any other strategy.
+"""
+
+import os
+import sys
+from typing import Any
+
+import torch
+
+from shardkeep import (
+    _arrays,
+    _checkpoint,
+    _lightning_files,
+    _lightning_reading,
+    _lightning_values,
+    _optimizers,
+)
+from shardkeep._arguments import PathLike
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._lightning_values import BUFFERS, RANKS, find, mapped
+from shardkeep._load import load
+from shardkeep._markers import Sharded
+from shardkeep._modules import Modules, ModuleState
+from shardkeep._parameter_names import ParameterNames
+
+_MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
+
+
+def model_state(strategy: Any) -> dict[str, Any]:
+    return ModuleState(strategy.model).entries
+
+
+def optimizer_state(strategy: Any, optimizer: Any) -> Any:
+    """Lightning's own method would step an optimizer that has no state yet."""
+    names = ParameterNames({_MODEL: strategy.model}, Modules())
+    optimizer = getattr(optimizer, "_optimizer", optimizer)  # It may be a LightningOptimizer.
+    return _optimizers.named_state(_OPTIMIZERS, optimizer, names, set(range(strategy.world_size)))
+
+
+def _is_sharded_tensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
+
+
+def _as_box(_: object, value: Any) -> Any:
+    """FSDP gives a rank one piece of each tensor, or none."""
+    if not _is_sharded_tensor(value):
+        return value
+    shape = tuple(value.size())
+    if not value.local_shards():
+        return Sharded(torch.empty([0] * len(shape), dtype=value.dtype), shape, [0] * len(shape))
+    (shard,) = value.local_shards()
+    return Sharded(shard.tensor, shape, shard.metadata.shard_offsets)
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, Sharded) or _arrays.is_distributed(value)
+
+
+def _shares_in(value: Any) -> Any:
+    """Returns `value` without the entries of its dicts that hold no share of a tensor."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _shares_in(item) for key, item in value.items() if any(find(item, _is_share))}
+
+
+def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous: bool) -> None:
+    """Collective. Beside the model and the optimizers, rank 0's values count, as in Lightning."""
+
+    def make_state() -> dict[str, Any]:
+        state = mapped(checkpoint, _as_box)
+        shared = {key: state[key] for key in (_MODEL, _OPTIMIZERS) if key in state}
+        if not strategy.is_global_zero:
+            return _shares_in(state) | shared
+        buffers = [f"{_MODEL}.{name}" for name in ModuleState(strategy.model).buffer_names()]
+        return _lightning_values.pack(state, shared) | {BUFFERS: buffers}
+
+    _lightning_files.write(make_state, path, None, asynchronous)
+
+
+def restore(strategy: Any, path: PathLike, weights_only: bool | None, is_fsdp: bool) -> Any:
+    """Loads the model and the optimizers in place, and returns the rest. It is collective."""
+    stored, module = _checkpoint.open(path), strategy.lightning_module
+    exclude = [f"{_MODEL}.*", f"{_OPTIMIZERS}.*"]
+    rest = _lightning_reading.read(path, None, weights_only, may_keep_data=True, exclude=exclude)
+    has_optimizers = any(name.startswith(f"{_OPTIMIZERS}.") for name in stored)
+    # Lightning itself refuses to go on training from a checkpoint that has only weights.
+    optimizers = list(strategy.optimizers) if module.trainer.state.fn == "fit" else []
+    optimizers = optimizers if has_optimizers else []
+    options: dict[str, Any] = {
+        "strict": module.strict_loading,
+        "cast": True,
+        "take_first": _lightning_reading.buffer_names(path),
+    }
+    if is_fsdp:
+        _restore_fsdp(strategy, optimizers, stored, options)
+    else:
+        _refuse_unknown_order(strategy.model, optimizers, stored)
+        state = {_MODEL: strategy.model} | ({_OPTIMIZERS: optimizers} if optimizers else {})
+        if optimizers and not module.strict_loading:
+            load(state, path, include=exclude[0], **options)
+            load(state, path, include=exclude[1], cast=True)
+        else:
+            load(state, path, **options)
+    return rest
+
+
+def _refuse_unknown_order(model: Any, optimizers: list[Any], stored: _checkpoint.Checkpoint) -> None:
+    """Lightning numbers parameters as the optimizer lists them, or else as the model does.
+
+    Where the two orders differ, a checkpoint that does not say who wrote it cannot be matched.
+    """
+    numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
+    for index, optimizer in enumerate(() if RANKS in stored else optimizers):
+        listed = stored.get(f"{_OPTIMIZERS}.{index}.param_groups.0.params", ())
+        orders = ([numbers.get(id(p), -1) for p in g["params"]] for g in optimizer.param_groups)
+        if any(isinstance(key, int) for key in listed) and any(o != sorted(o) for o in orders):
+            raise InvalidArgumentError(
+                f"{stored.path}: optimizer {index} is stored by number, and its parameters are not "
+                "in the model's order, so the numbers could mean either. Resume under the strategy "
+                "that wrote it, from shardkeep.convert(path, 'file.ckpt', to='torch')."
+            )
+
+
+def _restore_fsdp(
+    strategy: Any, optimizers: list[Any], stored: _checkpoint.Checkpoint, options: dict[str, Any]
+) -> None:
+    """FSDP's parameters are flat, so both states go through its sharded state dicts."""
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import DeviceMesh
+
+    wrapper: Any = fsdp.FullyShardedDataParallel
+    model, path = strategy.model, os.fsdecode(stored.path)
+    with wrapper.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT):
+        own = model.state_dict()
+        boxes = {_MODEL: mapped(own, _as_box)}
+        report = load(boxes, path, **options)
+        for key, value in boxes[_MODEL].items():
+            if not isinstance(value, Sharded) and f"{_MODEL}.{key}" not in report.missing:
+                own[key] = value  # A module's extra state is not loaded in place.
+        model.load_state_dict(own)
+        if not optimizers:
+            return
+        world = torch.distributed.group.WORLD
+        mesh = DeviceMesh.from_group(world, strategy.root_device.type)
+        states = [_room_for_optimizer(stored, index, mesh) for index in range(len(optimizers))]
+        load({_OPTIMIZERS: states}, path)
+        for optimizer, state in zip(optimizers, states, strict=True):
+            if any(isinstance(key, int) for key in state["param_groups"][0]["params"]):
+                order = {"optim": optimizer} if RANKS in stored else {}
+                by_name = fsdp.OptimStateKeyType.PARAM_NAME
+                state.update(wrapper.rekey_optim_state_dict(state, by_name, model, **order))
+            optimizer.load_state_dict(wrapper.optim_state_dict_to_load(model, optimizer, state))
+
+
+def _room_for_optimizer(stored: _checkpoint.Checkpoint, index: int, mesh: Any) -> dict[str, Any]:
+    """Returns the state dict to load into, in which each rank holds some rows of each tensor."""
+    from torch.distributed import tensor as distributed
+
+    prefix = f"{_OPTIMIZERS}.{index}.state."
+    state: dict[Any, dict[str, Any]] = {}
+    for name in stored:
+        if name.startswith(prefix):
+            parameter, _, field = name.removeprefix(prefix).rpartition(".")
+            value, room = stored[name], None
+            if isinstance(value, _checkpoint.LazyTensor) and value.ndim:
+                dtype = _arrays.torch_side().dtype_of(value.stored_dtype)
+                room = distributed.empty(
+                    value.shape, dtype=dtype, device_mesh=mesh, placements=[distributed.Shard(0)]
+                )
+            state.setdefault(int(parameter) if parameter.isdigit() else parameter, {})[field] = room
+    return {"state": state or None, "param_groups": None}
