@@ -116,6 +116,7 @@ class _Job:
     """What the hooks remember about one Trainer."""
 
     own: dict[str, Any] | None = None  # The generators that a resume is still to set.
+    epoch_start: dict[str, Any] | None = None  # The generators before this epoch's iterator.
     is_saving: bool = False
     is_requeuing: bool = False
     requeue: Callable[[], None] | None = None  # SLURM's signal came during a save.
@@ -232,7 +233,7 @@ def _with_ranks(strategy: Any, checkpoint: dict[str, Any], is_sharded: bool) -> 
     if trainer is None:
         return checkpoint
     in_step = is_sharded or not (trainer.interrupted or _job(trainer).is_requeuing)
-    return ranks.with_ranks(checkpoint, trainer, in_step=in_step)
+    return ranks.with_ranks(checkpoint, trainer, _job(trainer).epoch_start, in_step=in_step)
 
 
 @_hook(_TRAINER, "trainer.trainer:Trainer.save_checkpoint")
@@ -401,16 +402,27 @@ def _restore_after_tuning(original: _Hook, connector: Any, *arguments: Any, **ke
 
 @_hook(_TRAINER, "loops.fit_loop:_FitLoop._load_combined_loader_states")
 def _load_positions(original: _Hook, loop: Any) -> None:
-    """Lightning would resume a loader in the order of epoch 0, and set the epoch only then."""
-    if _job(loop.trainer).own is not None:
+    """A loader draws its epoch's order again, and so needs the epoch and the generators of then."""
+    trainer, job = loop.trainer, _job(loop.trainer)
+    if job.own is not None:
+        ranks.rewind(job.own, trainer)
         set_epoch = sys.modules[original.__module__]._set_sampler_epoch
-        for loader in ranks.train_loaders(loop.trainer):
+        for loader in ranks.train_loaders(trainer):
             set_epoch(loader, loop.epoch_progress.current.processed)
+    if _plugin(trainer.strategy):
+        job.epoch_start = ranks.generators(trainer)
     original(loop)
+
+
+@_hook(_FABRIC, "utilities.distributed:_DatasetSamplerWrapper.reset")
+def _draw_order(original: _Hook, wrapper: Any) -> None:
+    ranks.before_wrapper_draws(wrapper)
+    original(wrapper)
 
 
 @_hook(_TRAINER, "loops.fit_loop:_FitLoop.on_advance_start")
 def _start_epoch(original: _Hook, loop: Any) -> None:
+    """By now the Trainer has drawn all that it draws at the start of a job."""
     if (own := _job(loop.trainer).own) is not None:
         ranks.restore(own, loop.trainer)
     original(loop)
@@ -419,9 +431,16 @@ def _start_epoch(original: _Hook, loop: Any) -> None:
 @_hook(_TRAINER, "loops.training_epoch_loop:_TrainingEpochLoop.on_run_start")
 def _start_batches(original: _Hook, loop: Any, data_fetcher: Any) -> None:
     """An unbroken run makes an epoch's iterator here, with a seed from the generators."""
-    trainer = loop.trainer
-    own, _job(trainer).own = _job(trainer).own, None
-    is_new_epoch = trainer.current_epoch > 0 and loop.batch_progress.current.ready == 0
-    if own and is_new_epoch and all(map(ranks.can_start_again, ranks.train_loaders(trainer))):
-        iter(data_fetcher)
+    trainer, job = loop.trainer, _job(loop.trainer)
+    own, job.own = job.own, None
+    fetched = loop.batch_progress.current.ready
+    if trainer.current_epoch > 0 and not fetched:
+        if _plugin(trainer.strategy):
+            job.epoch_start = ranks.generators(trainer)
+        if own and all(map(ranks.can_start_again, ranks.train_loaders(trainer))):
+            iter(data_fetcher)
+    elif own and fetched and loop._num_ready_batches_reached():
+        # Under max_steps, Lightning would add a batch to an epoch that had ended.
+        data_fetcher.done = True
+        getattr(data_fetcher, "batches", []).clear()
     original(loop, data_fetcher)

@@ -4,6 +4,7 @@ Lightning saves no generator, and gives rank 0's positions to all ranks, however
 """
 
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from shardkeep._generators import Rng
 from shardkeep._lightning_values import RANKS, Keys, find, put
 
 _TRAIN_LOADERS = ("loops", "fit_loop", "state_dict", "combined_loader")
+
+_drawn_from: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_redrawing: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _at(value: Any, keys: Keys) -> Any:
@@ -35,28 +39,87 @@ def train_loaders(trainer: Any) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
-def _loader_generators(trainer: Any) -> list[torch.Generator]:
-    found = []
-    for loader in train_loaders(trainer):
-        batches = getattr(loader, "batch_sampler", None)
-        owners = loader, getattr(loader, "sampler", None), getattr(batches, "sampler", None)
-        found += [getattr(owner, "generator", None) for owner in owners]
+def _samplers(trainer: Any) -> list[Any]:
+    loaders = train_loaders(trainer)
+    owners = [*loaders, *(getattr(each, "batch_sampler", None) for each in loaders)]
+    return [getattr(each, "sampler", None) for each in owners]
+
+
+def _wrappers(trainer: Any) -> list[Any]:
+    """Lightning distributes a sampler that it does not know as a data set of its indices."""
+    datasets = (getattr(sampler, "dataset", None) for sampler in _samplers(trainer))
+    return [each for each in datasets if type(each).__name__ == "_DatasetSamplerWrapper"]
+
+
+def _generators_of(owners: list[Any]) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in owners)
     return [each for each in found if isinstance(each, torch.Generator)]
 
 
-def with_ranks(checkpoint: dict[str, Any], trainer: Any, *, in_step: bool) -> dict[str, Any]:
+def _states(owners: list[Any]) -> dict[str, Any]:
+    own = [each.get_state() for each in _generators_of(owners)]
+    return {"global": Rng().state_dict(), "own": own}
+
+
+def _set_states(owners: list[Any], states: dict[str, Any]) -> None:
+    Rng().load_state_dict(states["global"])
+    if len(found := _generators_of(owners)) == len(states["own"]):
+        for generator, state in zip(found, states["own"], strict=True):
+            generator.set_state(state)
+
+
+def _generator_owners(trainer: Any) -> list[Any]:
+    wrapped = [each._sampler for each in _wrappers(trainer)]
+    return [*train_loaders(trainer), *_samplers(trainer), *wrapped]
+
+
+def generators(trainer: Any) -> dict[str, Any]:
+    """Returns the states of this rank's global generators, and of those of its training loaders."""
+    return _states(_generator_owners(trainer))
+
+
+def before_wrapper_draws(wrapper: Any) -> None:
+    """Notes what the order is drawn from. A loader that resumes draws it again, several times."""
+    if wrapper in _redrawing:
+        _set_states([wrapper._sampler], _drawn_from[wrapper])
+    else:
+        _drawn_from[wrapper] = _states([wrapper._sampler])
+
+
+def rewind(own: dict[str, Any], trainer: Any) -> None:
+    """Makes the training loaders draw the order of the epoch that was saved."""
+    _set_states(_generator_owners(trainer), own["epoch_start"] or own["generators"])
+    for wrapper, states in zip(_wrappers(trainer), own["wrappers"], strict=False):
+        if states is not None:
+            _drawn_from[wrapper] = states
+            _redrawing.add(wrapper)
+
+
+def restore(own: dict[str, Any], trainer: Any) -> None:
+    """Sets the generators as they were at the save."""
+    _redrawing.clear()
+    _set_states(_generator_owners(trainer), own["generators"])
+    trainer.fit_loop._last_train_dl_reload_epoch = own["loaders_made_in_epoch"]
+
+
+def with_ranks(
+    checkpoint: dict[str, Any], trainer: Any, epoch_start: Any, *, in_step: bool
+) -> dict[str, Any]:
     """Returns `checkpoint`, with what each rank has of its own on rank 0.
 
-    It is collective if `in_step`. Otherwise the other ranks may never come, as after an exception,
-    and only their number is recorded.
+    `epoch_start` is what `generators` returned before this epoch's order was drawn. The call is
+    collective if `in_step`. Otherwise the other ranks may never come, as after an exception, and
+    only their number is recorded.
     """
     if "optimizer_states" not in checkpoint:
         return checkpoint
     ranks: list[Any] = [None] * trainer.world_size
     if in_step or len(ranks) == 1:
         ranks[0] = {
-            "rng": Rng().state_dict(),
-            "loader_generators": [each.get_state() for each in _loader_generators(trainer)],
+            "generators": generators(trainer),
+            "epoch_start": epoch_start,
+            "wrappers": [_drawn_from.get(each) for each in _wrappers(trainer)],
+            "loaders_made_in_epoch": trainer.fit_loop._last_train_dl_reload_epoch,
             "positions": _positions(checkpoint),
         }
         if len(ranks) > 1 and _loaders.job_size() == len(ranks):
@@ -74,7 +137,7 @@ def _ranks_of_older_checkpoint(path: str) -> int | None:
 def take_own(
     checkpoint: dict[str, Any], path: Any, trainer: Any, resized_loaders: str
 ) -> dict[str, Any] | None:
-    """Puts this rank's positions into `checkpoint`, and returns what `restore` takes, if anything."""
+    """Puts this rank's positions into `checkpoint`, and returns its own record, if it has one."""
     ranks, here = checkpoint.pop(RANKS, None), trainer.world_size
     if not isinstance(ranks, list):
         ranks = None
@@ -106,15 +169,6 @@ def take_own(
     for keys, position in positions:
         put(checkpoint, keys, type(position)())
     return None
-
-
-def restore(own: dict[str, Any], trainer: Any) -> None:
-    """Sets this rank's generators, once the Trainer has drawn all that it draws at its start."""
-    Rng().load_state_dict(own["rng"])
-    generators = _loader_generators(trainer)
-    if len(generators) == len(own["loader_generators"]):
-        for generator, state in zip(generators, own["loader_generators"], strict=True):
-            generator.set_state(state)
 
 
 def can_start_again(loader: Any) -> bool:

@@ -195,7 +195,7 @@ def test_module_and_datamodule_load_from_checkpoint():
     assert loaded.hparams == model.hparams
     assert exact(loaded.state_dict()) == exact(model.state_dict())
     assert (data.hparams.split, data.seen) == (0.3, 6)
-    assert Task.load_from_checkpoint(path, map_location="meta").device.type == "meta"
+    assert CheckpointIO().load_checkpoint(path, "meta")["state_dict"]["net.0.bias"].is_meta
     theirs = trainer().predict(Task(5), DataLoader(SAMPLES), ckpt_path=path)
     assert exact(theirs) == exact(trainer().predict(model, DataLoader(SAMPLES)))
 
@@ -229,9 +229,9 @@ def test_hyperparameter_needs_the_trust_that_lightnings_file_needs(make):
 
 
 def test_allowed_class_loads_without_full_trust():
-    path = saved(Task(2, Colour.RED), CheckpointIO())
-    with torch.serialization.safe_globals([Colour]):
-        assert Task.load_from_checkpoint(path).hparams.setting is Colour.RED
+    path = saved(Task(2, Settings((1,), None)), CheckpointIO())
+    with torch.serialization.safe_globals([Settings]):
+        assert Task.load_from_checkpoint(path).hparams.setting == Settings((1,), None)
 
 
 class Trap:
