@@ -51,7 +51,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    checkpoints = ModelCheckpoint(arguments.directory, save_last="link", enable_version_counter=False)
+    checkpoints = ModelCheckpoint(
+        arguments.directory, save_last="link", enable_version_counter=False
+    )
     trainer = lightning.Trainer(
         plugins=[CheckpointIO(asynchronous=True)],
         callbacks=[checkpoints],

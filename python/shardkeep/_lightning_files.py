@@ -31,7 +31,9 @@ def is_native(path: object) -> bool:
     names = os.listdir(os.fsdecode(path))
     if "manifest" in names:
         return True
-    return _LIGHTNINGS_STATE not in names and any(n.startswith(("shard-", "pending-")) for n in names)
+    return _LIGHTNINGS_STATE not in names and any(
+        n.startswith(("shard-", "pending-")) for n in names
+    )
 
 
 def refuse_options(storage_options: object) -> None:
@@ -55,7 +57,7 @@ class _Destination:
         if os.path.isdir(path) and not os.path.islink(path):
             return  # The engine replaces a checkpoint in its directory atomically.
         self._hidden = tempfile.mkdtemp(prefix=_HIDDEN, dir=parent)
-        self.directory = os.path.join(self._hidden, "checkpoint")
+        self.directory = os.path.join(self._hidden, f"{os.path.basename(path)}.part")
         self._lock, name = tempfile.mkstemp(dir=self._hidden)
         # Where the file system has no locks, nothing can show that this save is dead.
         with contextlib.suppress(OSError):

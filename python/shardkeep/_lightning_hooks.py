@@ -394,7 +394,9 @@ def _resume_start(
 
 
 @_hook(_TRAINER, f"{_CONNECTOR}.restore")
-def _restore_after_tuning(original: _Hook, connector: Any, *arguments: Any, **keywords: Any) -> None:
+def _restore_after_tuning(
+    original: _Hook, connector: Any, *arguments: Any, **keywords: Any
+) -> None:
     """The tuner puts the weights back, and the job goes on with the generators as they are."""
     original(connector, *arguments, **keywords)
     _job(connector.trainer).own = None

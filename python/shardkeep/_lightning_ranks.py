@@ -164,7 +164,7 @@ def take_own(
             f"{os.fsdecode(path)}: {name!r} is a data loader's position within an epoch on "
             f"{saved_on} rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "
             f"Resume on {saved_on}, or from the end of an epoch. To start the loader anew, give "
-            "CheckpointIO(resized_loaders='restart'). If it handles the change itself, give 'first'."
+            "CheckpointIO(resized_loaders='restart'), or 'first' if it handles the change itself."
         )
     for keys, position in positions:
         put(checkpoint, keys, type(position)())

@@ -12,6 +12,7 @@ import torch
 from shardkeep import (
     _arrays,
     _checkpoint,
+    _core,
     _lightning_files,
     _lightning_reading,
     _lightning_values,
@@ -66,6 +67,16 @@ def _shares_in(value: Any) -> Any:
     return {key: _shares_in(item) for key, item in value.items() if any(find(item, _is_share))}
 
 
+def _buffer_names(strategy: Any) -> list[str]:
+    """Only rank 0 asks, so this must not call state_dict(), which is collective under FSDP."""
+    buffers = strategy.lightning_module.named_buffers(remove_duplicate=False)
+    return [f"{_MODEL}.{_without_wrappers(name)}" for name, _ in buffers]
+
+
+def _without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _core.torch_wrappers)
+
+
 def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous: bool) -> None:
     """Collective. Beside the model and the optimizers, rank 0's values count, as in Lightning."""
 
@@ -74,8 +85,7 @@ def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous
         shared = {key: state[key] for key in (_MODEL, _OPTIMIZERS) if key in state}
         if not strategy.is_global_zero:
             return _shares_in(state) | shared
-        buffers = [f"{_MODEL}.{name}" for name in ModuleState(strategy.model).buffer_names()]
-        return _lightning_values.pack(state, shared) | {BUFFERS: buffers}
+        return _lightning_values.pack(state, shared) | {BUFFERS: _buffer_names(strategy)}
 
     _lightning_files.write(make_state, path, None, asynchronous)
 
@@ -94,10 +104,10 @@ def restore(strategy: Any, path: PathLike, weights_only: bool | None, is_fsdp: b
         "cast": True,
         "take_first": _lightning_reading.buffer_names(path),
     }
+    _refuse_unknown_order(strategy.model, optimizers, stored)
     if is_fsdp:
         _restore_fsdp(strategy, optimizers, stored, options)
     else:
-        _refuse_unknown_order(strategy.model, optimizers, stored)
         state = {_MODEL: strategy.model} | ({_OPTIMIZERS: optimizers} if optimizers else {})
         if optimizers and not module.strict_loading:
             load(state, path, include=exclude[0], **options)
@@ -107,7 +117,9 @@ def restore(strategy: Any, path: PathLike, weights_only: bool | None, is_fsdp: b
     return rest
 
 
-def _refuse_unknown_order(model: Any, optimizers: list[Any], stored: _checkpoint.Checkpoint) -> None:
+def _refuse_unknown_order(
+    model: Any, optimizers: list[Any], stored: _checkpoint.Checkpoint
+) -> None:
     """Lightning numbers parameters as the optimizer lists them, or else as the model does.
 
     Where the two orders differ, a checkpoint that does not say who wrote it cannot be matched.
@@ -149,10 +161,31 @@ def _restore_fsdp(
         load({_OPTIMIZERS: states}, path)
         for optimizer, state in zip(optimizers, states, strict=True):
             if any(isinstance(key, int) for key in state["param_groups"][0]["params"]):
-                order = {"optim": optimizer} if RANKS in stored else {}
-                by_name = fsdp.OptimStateKeyType.PARAM_NAME
-                state.update(wrapper.rekey_optim_state_dict(state, by_name, model, **order))
+                _name_parameters(state, model, optimizer, stored.path)
             optimizer.load_state_dict(wrapper.optim_state_dict_to_load(model, optimizer, state))
+
+
+def _name_parameters(state: dict[str, Any], model: Any, optimizer: Any, path: str) -> None:
+    """Replaces the numbers in a state that another strategy has saved, which FSDP does not take."""
+    # Without use_orig_params, a flat parameter stands for several.
+    names = {
+        id(each): [
+            _without_wrappers(f"{name.rpartition('.')[0]}.{part}".lstrip("."))
+            for part in getattr(each, "_fqns", [name.rpartition(".")[2]])
+        ]
+        for name, each in model.named_parameters()
+    }
+    own = [[n for p in group["params"] for n in names[id(p)]] for group in optimizer.param_groups]
+    if list(map(len, own)) != [len(group["params"]) for group in state["param_groups"]]:
+        raise InvalidArgumentError(
+            f"{path}: the optimizer was saved with other groups of parameters than it has now. "
+            "Build it as it was saved."
+        )
+    name_of: dict[int, str] = {}
+    for group, listed in zip(state["param_groups"], own, strict=True):
+        name_of.update(zip(group["params"], listed, strict=True))
+        group["params"] = listed
+    state["state"] = {name_of[number]: each for number, each in state["state"].items()}
 
 
 def _room_for_optimizer(stored: _checkpoint.Checkpoint, index: int, mesh: Any) -> dict[str, Any]:

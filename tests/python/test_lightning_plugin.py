@@ -218,7 +218,10 @@ def omegaconf_setting():
 )
 def test_hyperparameter_needs_the_trust_that_lightnings_file_needs(make):
     setting = make()
-    for path in saved(Task(2, setting), path="theirs.ckpt"), saved(Task(2, setting), CheckpointIO()):
+    for path in (
+        saved(Task(2, setting), path="theirs.ckpt"),
+        saved(Task(2, setting), CheckpointIO()),
+    ):
         with pytest.raises(pickle.UnpicklingError):
             Task.load_from_checkpoint(path)
         loaded = Task.load_from_checkpoint(path, weights_only=False).hparams.setting
@@ -248,8 +251,10 @@ def test_any_state_comes_back_but_runs_only_if_trusted():
     shardkeep.load("saved.ckpt")
     assert not os.path.exists("ran")
     loaded = plugin.load_checkpoint("saved.ckpt", weights_only=False)
-    assert os.path.exists("ran") and loaded["callbacks"] == {"a": (1, None)}
-    assert loaded["adjacency"].is_sparse and loaded["adjacency"].to_dense().equal(torch.eye(3))
+    assert os.path.exists("ran")
+    assert loaded["callbacks"] == {"a": (1, None)}
+    assert loaded["adjacency"].is_sparse
+    assert loaded["adjacency"].to_dense().equal(torch.eye(3))
 
 
 def test_checkpoint_without_pickles_asks_for_the_hyperparameters_that_are_only_data():
@@ -394,7 +399,8 @@ def test_tuner_restores_the_weights_and_leaves_no_checkpoint():
     model = Task()
     before = exact(model.state_dict())
     Tuner(trainer(CheckpointIO(asynchronous=True))).lr_find(model, num_training=4)
-    assert exact(model.state_dict()) == before and os.listdir() == []
+    assert exact(model.state_dict()) == before
+    assert os.listdir() == []
 
 
 def test_slurm_requeues_after_a_whole_save_even_if_its_signal_comes_during_one(monkeypatch):

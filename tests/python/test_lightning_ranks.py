@@ -1,6 +1,7 @@
 """Lightning's Trainer on several ranks is killed during a save, and resumes on any number."""
 
 import ctypes
+import itertools
 import os
 import resource
 import signal
@@ -61,7 +62,8 @@ class Model(lightning.LightningModule):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self):
-        groups = [{"params": [p for p in self.parameters() if p.ndim == n]} for n in (2, 1)]
+        named = list(self.named_parameters())
+        groups = [{"params": [p for n, p in named if end in n]} for end in ("bias", "weight")]
         optimizer = torch.optim.AdamW(groups, 0.01)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
@@ -81,7 +83,9 @@ class Model(lightning.LightningModule):
 
     def note(self):
         whole = StateDictOptions(full_state_dict=True)
-        model, optimizer = get_state_dict(self.trainer.model, self.trainer.optimizers, options=whole)
+        model, optimizer = get_state_dict(
+            self.trainer.model, self.trainer.optimizers, options=whole
+        )
         state = {name: dict(sorted(fields.items())) for name, fields in optimizer["state"].items()}
         rates = [group["lr"] for group in optimizer["param_groups"]]
         self.states[self.global_step] = exact([dict(model), dict(sorted(state.items())), rates])
@@ -191,7 +195,7 @@ def resume_on_three(rank, root, saved):
     check("ddp", "ddp", 6, every=2)
     check("fsdp2", "fsdp2", 3, asynchronous=False)
     check("fsdp", "fsdp", 3)
-    for kind, source in ("ddp", "fsdp2"), ("fsdp2", "ddp"), ("fsdp", "ddp"), ("fsdp2", "fsdp"):
+    for kind, source in itertools.permutations(["ddp", "fsdp2", "fsdp"], 2):
         check(kind, source, 6)
     check("fsdp2-full", "own-fsdp2-full", 3)
 
@@ -202,7 +206,8 @@ def resume_on_three(rank, root, saved):
     model.note()
     assert model.states[9][1][1:] == saved["own-fsdp2"][9][1][1:]
     trainer.save_checkpoint(path, weights_only=True)
-    assert not (path / "meta.pt").exists() and len(list(path.glob("shard-*"))) == 3
+    assert not (path / "meta.pt").exists()
+    assert len(list(path.glob("shard-*"))) == 3
     other = Model()
     make_trainer("fsdp2", root / "unused").test(other, DataLoader(SAMPLES), ckpt_path=path)
     assert exact(other.state_dict()) == exact(model.state_dict())
@@ -212,7 +217,8 @@ def test_killed_jobs_resume_bit_for_bit_and_on_three_ranks(tmp_path):
     for kind, last in ("ddp", "step=4.ckpt"), ("fsdp2", "step=3.ckpt"):
         on_ranks(2, be_killed, tmp_path, kind, statuses=[-signal.SIGKILL] * 2)
         assert sorted(path.name for path in Path(kind).glob("*.ckpt")) == ["last.ckpt", last]
-        assert list(Path(kind).glob(".*/*/shard-*")) and not list(Path(kind).glob(".*/*/manifest"))
+        assert list(Path(kind).glob(".*/*/shard-*"))
+        assert not list(Path(kind).glob(".*/*/manifest"))
 
     saved, _ = on_ranks(2, resume_on_two, tmp_path)
     assert not [*Path("ddp").glob(".*"), *Path("fsdp2").glob(".*")]
