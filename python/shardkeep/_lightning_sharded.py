@@ -81,10 +81,10 @@ def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous
     """Collective. Beside the model and the optimizers, rank 0's values count, as in Lightning."""
 
     def make_state() -> dict[str, Any]:
-        state = mapped(checkpoint, _as_box)
+        state: dict[str, Any] = mapped(checkpoint, _as_box)
         shared = {key: state[key] for key in (_MODEL, _OPTIMIZERS) if key in state}
         if not strategy.is_global_zero:
-            return _shares_in(state) | shared
+            return {**_shares_in(state), **shared}
         return _lightning_values.pack(state, shared) | {BUFFERS: _buffer_names(strategy)}
 
     _lightning_files.write(make_state, path, None, asynchronous)
@@ -155,7 +155,7 @@ def _restore_fsdp(
         model.load_state_dict(own)
         if not optimizers:
             return
-        world = torch.distributed.group.WORLD
+        world: Any = torch.distributed.group.WORLD
         mesh = DeviceMesh.from_group(world, strategy.root_device.type)
         states = [_room_for_optimizer(stored, index, mesh) for index in range(len(optimizers))]
         load({_OPTIMIZERS: states}, path)

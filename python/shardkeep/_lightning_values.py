@@ -34,6 +34,7 @@ SETTINGS = (
 )
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, Sharded)
+_NOT_PICKLED = (pickle.PicklingError, AttributeError, TypeError)
 _CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 
 
@@ -81,7 +82,7 @@ def _is_plain(value: Any) -> bool:
     """Returns whether a load gives `value` back as it is."""
     if type(value) in _PLAIN or _arrays.is_distributed(value):
         return True
-    if type(value) in (torch.Tensor, torch.nn.Parameter, np.ndarray):
+    if isinstance(value, torch.Tensor) or type(value) is np.ndarray:
         with contextlib.suppress(Error):
             return bool(_arrays.dtype_name(_arrays.locate("", value).array))
     return False
@@ -111,15 +112,22 @@ def pack(checkpoint: dict[str, Any], as_they_are: Collection[str] = ()) -> dict[
     def leaf(keys: Keys, value: Any) -> Any:
         if _is_plain(value):
             return value
-        pickles.append((keys, _pickled(value)))
-        return _data_of(value, (lambda same: same, _values.as_data))
+        data = value
+        if not _arrays.is_composite(value):
+            data = _data_of(value, (lambda same: same, _values.as_data))
+        try:
+            pickles.append((keys, _pickled(value)))
+        except _NOT_PICKLED:
+            if data is not value:
+                raise
+        return data
 
     def settings(key: str, value: Any) -> Any:
         """They are pickled together, since two of them may share an object."""
         if not any(find(value, lambda each: not _is_container(each) and not _is_plain(each))):
             return value
         # If they do not pickle, their data still tells load_from_checkpoint what to ask for.
-        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        with contextlib.suppress(*_NOT_PICKLED):
             pickles.append(((key,), _pickled(value)))
         if not isinstance(value, dict):
             return _data_of(value, [_values.as_data])

@@ -231,6 +231,24 @@ def test_hyperparameter_needs_the_trust_that_lightnings_file_needs(make):
         assert resumed.global_step == 6
 
 
+class Configured(lightning.LightningModule):
+    training_step, train_dataloader, scores = Task.training_step, Task.train_dataloader, Task.scores
+
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.net = torch.nn.Linear(4, config.width)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def test_omegaconf_as_all_hyperparameters_keeps_its_class():
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"width": 5, "twin": "${width}"})
+    path = saved(Configured(config), CheckpointIO())
+    assert Configured.load_from_checkpoint(path, weights_only=False).hparams.twin == 5
+
+
 def test_allowed_class_loads_without_full_trust():
     path = saved(Task(2, Settings((1,), None)), CheckpointIO())
     with torch.serialization.safe_globals([Settings]):
@@ -431,6 +449,7 @@ def test_slurm_requeues_after_a_whole_save_even_if_its_signal_comes_during_one(m
         (DataLoader, {"max_epochs": 4}, None, 6),
         (DataLoader, {"max_epochs": -1, "max_steps": 12}, None, 6),
         (DataLoader, {"max_epochs": 4}, 3, 6),
+        (DataLoader, {"max_epochs": 4, "reload_dataloaders_every_n_epochs": 1}, None, 6),
         (StatefulDataLoader, {"max_epochs": 4}, None, 6),
         (StatefulDataLoader, {"max_epochs": 4}, 1, 5),
         (StatefulDataLoader, {"max_epochs": 4}, 1, 6),

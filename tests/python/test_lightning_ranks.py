@@ -28,8 +28,8 @@ from states import exact
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+# An epoch has three steps on two ranks.
 SAMPLES = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
-STEPS_PER_EPOCH = 3  # On two ranks.
 
 
 class Launched(LightningEnvironment):
@@ -73,6 +73,11 @@ class Model(lightning.LightningModule):
 
     def test_step(self, batch):
         return None
+
+    def on_save_checkpoint(self, checkpoint):
+        if isinstance(self.trainer.strategy.checkpoint_io, CheckpointIO):
+            own = {f"rank {self.global_rank}": torch.ones(self.global_rank + 1)}
+            checkpoint["extra"] = own | {"average": checkpoint["state_dict"]["net.0.bias"]}
 
     def on_train_start(self):
         if self.global_step:
@@ -174,6 +179,12 @@ def resume_on_two(rank, root):
         assert resumed == from_step(unbroken, first), kind
         results[kind] = unbroken
 
+    if rank == 0:
+        # An earlier plug-in saved Lightning's checkpoint as it came.
+        older = shardkeep.load(root / "ddp-unbroken/step=4.ckpt", exclude="shardkeep_*")
+        shardkeep.save(older, root / "older-unbroken/step=4.ckpt", process_group=shardkeep.ALONE)
+        results["older"] = results["ddp"]
+
     unbroken = results["fsdp"] = fit("fsdp", root / "fsdp-unbroken", keep=-1, every=1)
     resumed = fit("fsdp", root / "fsdp", resume=root / "fsdp-unbroken/step=5.ckpt", every=1)
     assert resumed == from_step(unbroken, 5)
@@ -189,8 +200,16 @@ def resume_on_three(rank, root, saved):
         states = fit(kind, root / f"three-{kind}-{source}", resume=path, **options)
         assert states[step] == saved[source][step], (kind, source)
 
-    with pytest.raises(shardkeep.InvalidArgumentError, match="within an epoch on 2 ranks"):
-        check("ddp", "ddp", 4, every=2)
+    for source in "ddp", "older":
+        with pytest.raises(shardkeep.InvalidArgumentError, match="within an epoch on 2 ranks"):
+            check("ddp", source, 4, every=2)
+    check("fsdp2", "older", 4, every=2, resized_loaders="restart")
+    reordered = Model()
+    reordered.configure_optimizers = lambda: torch.optim.AdamW([*reordered.parameters()][::-1])
+    with pytest.raises(shardkeep.InvalidArgumentError, match="not in the model's order"):
+        make_trainer("fsdp2", root / "unused").fit(
+            reordered, DataLoader(SAMPLES), ckpt_path=root / "older-unbroken/step=4.ckpt"
+        )
     check("ddp", "ddp", 4, every=2, resized_loaders="restart")
     check("ddp", "ddp", 6, every=2)
     check("fsdp2", "fsdp2", 3, asynchronous=False)
@@ -227,7 +246,9 @@ def test_killed_jobs_resume_bit_for_bit_and_on_three_ranks(tmp_path):
     for kind in "fsdp2", "fsdp":
         path = Path(f"{kind}-unbroken/step=6.ckpt")
         assert len(list(path.glob("shard-*"))) == 2
-        weights = saved[kind][6][1][0]
+        weights, whole = saved[kind][6][1][0], CheckpointIO().load_checkpoint(path)
+        expected = {"rank 0": torch.ones(1), "average": whole["state_dict"]["net.0.bias"]}
+        assert exact(whole["extra"]) == exact(expected)
         assert exact(dict(Model.load_from_checkpoint(path).state_dict())) == weights
         shardkeep.convert(path, f"{kind}.ckpt", to="torch", take_first="state_dict.*")
         assert exact(dict(Model.load_from_checkpoint(f"{kind}.ckpt").state_dict())) == weights
