@@ -117,6 +117,7 @@ class _Job:
 
     own: dict[str, Any] | None = None  # The generators that a resume is still to set.
     epoch_start: dict[str, Any] | None = None  # The generators before this epoch's iterator.
+    is_resumed_epoch: bool = False
     is_saving: bool = False
     is_requeuing: bool = False
     requeue: Callable[[], None] | None = None  # SLURM's signal came during a save.
@@ -425,7 +426,9 @@ def _draw_order(original: _Hook, wrapper: Any) -> None:
 @_hook(_TRAINER, "loops.fit_loop:_FitLoop.on_advance_start")
 def _start_epoch(original: _Hook, loop: Any) -> None:
     """By now the Trainer has drawn all that it draws at the start of a job."""
-    if (own := _job(loop.trainer).own) is not None:
+    job = _job(loop.trainer)
+    own, job.own, job.is_resumed_epoch = job.own, None, job.own is not None
+    if own is not None:
         ranks.restore(own, loop.trainer)
     original(loop)
 
@@ -434,14 +437,13 @@ def _start_epoch(original: _Hook, loop: Any) -> None:
 def _start_batches(original: _Hook, loop: Any, data_fetcher: Any) -> None:
     """An unbroken run makes an epoch's iterator here, with a seed from the generators."""
     trainer, job = loop.trainer, _job(loop.trainer)
-    own, job.own = job.own, None
     fetched = loop.batch_progress.current.ready
     if trainer.current_epoch > 0 and not fetched:
         if _plugin(trainer.strategy):
             job.epoch_start = ranks.generators(trainer)
-        if own and all(map(ranks.can_start_again, ranks.train_loaders(trainer))):
+        if job.is_resumed_epoch and all(map(ranks.can_start_again, ranks.train_loaders(trainer))):
             iter(data_fetcher)
-    elif own and fetched and loop._num_ready_batches_reached():
+    elif job.is_resumed_epoch and fetched and loop._num_ready_batches_reached():
         # Under max_steps, Lightning would add a batch to an epoch that had ended.
         data_fetcher.done = True
         getattr(data_fetcher, "batches", []).clear()

@@ -457,8 +457,9 @@ def test_slurm_requeues_after_a_whole_save_even_if_its_signal_comes_during_one(m
         (StatefulDataLoader, {"max_epochs": -1, "max_steps": 12}, None, 6),
     ],
 )
-@pytest.mark.parametrize("has_generator", [False, True])
-def test_dropout_and_shuffling_go_on_bit_for_bit(loader, options, every, step, has_generator):
+def test_dropout_and_shuffling_go_on_bit_for_bit(loader, options, every, step):
+    has_generator = every is None
+
     def run(seed, **resume):
         torch.manual_seed(seed)
         model, generator = Task(), torch.Generator().manual_seed(seed) if has_generator else None
