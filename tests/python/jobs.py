@@ -24,6 +24,7 @@ _context.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         "transformers.trainer",
+        "lightning",
         "pytest",
     ]
 )

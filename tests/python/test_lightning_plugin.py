@@ -201,7 +201,7 @@ def test_module_and_datamodule_load_from_checkpoint():
 
 
 def omegaconf_setting():
-    return pytest.importorskip("omegaconf").OmegaConf.create({"a": 1, "b": "${a}", "c": "???"})
+    return harness.need_module("omegaconf").OmegaConf.create({"a": 1, "b": "${a}", "c": "???"})
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ class Configured(lightning.LightningModule):
 
 
 def test_omegaconf_as_all_hyperparameters_keeps_its_class():
-    config = pytest.importorskip("omegaconf").OmegaConf.create({"width": 5, "twin": "${width}"})
+    config = harness.need_module("omegaconf").OmegaConf.create({"width": 5, "twin": "${width}"})
     path = saved(Configured(config), CheckpointIO())
     assert Configured.load_from_checkpoint(path, weights_only=False).hparams.twin == 5
 

@@ -1,5 +1,7 @@
 """The manual's Python runs as it is written."""
 
+import importlib
+
 import pytest
 
 from jobs import on_ranks
@@ -27,7 +29,14 @@ def run_sample(_rank, text):
     around = {"shardkeep": shardkeep, "dcp": dcp}
     around |= {"model": model, "optimizer": optimizer, "state": {"model": model}}
     around |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
-    if "Trainer" in text:
+    if "transformers.enable" in text:
+        around["trainer"] = importlib.import_module("trainer_jobs").make_trainer(
+            "run", enable=False
+        )
+    elif "accelerate.enable" in text:
+        around["accelerator"] = importlib.import_module("accelerate").Accelerator(cpu=True)
+        around["accelerator"].prepare(model, optimizer)
+    elif "Trainer" in text:
         text = "from lightning import Trainer\n" + text
     exec(text, around | {"path": "checkpoint", "step": 1, "steps": 100})
 
