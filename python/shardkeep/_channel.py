@@ -107,7 +107,7 @@ class Channel:
         options = _c10d.AllreduceOptions()
         options.reduceOp = in_ring
         self._run("allreduce", options, [torch.from_numpy(values)])
-        return (values ^ flip).tobytes()
+        return bytes((values ^ flip).data)
 
     def least(self, *values: int) -> list[int]:
         words = self.all_reduce(np.array(values, np.uint64).tobytes(), _MIN)
@@ -117,7 +117,7 @@ class Channel:
         """A short message takes one round."""
         framed = _framed(message) if self.rank == root else b""
         got = self._spread(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES, root)
-        if (left := 8 + int.from_bytes(got[:8]) - len(got)) > 0:
+        if (left := 8 + int.from_bytes(got[:8], "big") - len(got)) > 0:
             got += self._spread(framed[_FIRST_ROUND_BYTES:], left, root)
         return _unframed(got)
 
@@ -225,11 +225,11 @@ def _ask(store: Any, question: Callable[[Any], _T | None]) -> _T | None:
 
 
 def _framed(message: bytes) -> bytes:
-    return len(message).to_bytes(8) + message
+    return len(message).to_bytes(8, "big") + message
 
 
 def _unframed(padded: bytes) -> bytes:
-    return padded[8 : 8 + int.from_bytes(padded[:8])]
+    return padded[8 : 8 + int.from_bytes(padded[:8], "big")]
 
 
 def join(group: Any, purpose: str, timeout: float) -> Channel:

@@ -140,10 +140,11 @@ def explaining_mismatches() -> Iterator[None]:
         yield
     except Error as error:
         if "Stored but not requested" in str(error):
-            error.add_note(
+            error.args = (
+                f"{error}\n"
                 "For an optimizer, put the object itself in the state, and not its state_dict(). "
                 "For anything else that gains tensors, exclude it, and give its load_state_dict() "
-                "what load(path, include=...) returns."
+                "what load(path, include=...) returns.",
             )
         raise
 

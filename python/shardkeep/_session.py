@@ -106,7 +106,7 @@ class Session:
             raise self._share_failure(self.channel, first, error) from error
         lists = lists_of(result)
         text = json.dumps(lists).encode()
-        mark = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+        mark = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "big")
         first, lowest, negated_highest = self.channel.least(self.size, mark, 2**56 - mark)
         if first < self.size:
             raise self._share_failure(self.channel, first, None)

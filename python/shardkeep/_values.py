@@ -165,7 +165,7 @@ def put_together(tag: str, content: Any, use_torch: bool) -> Any:
             return value
         if tag in _generators.TAGS and (use_torch or not tag.startswith("torch.")):
             return _generators.make(tag, content)
-        if isinstance(kind := _already_imported(tag), enum.EnumType):
+        if isinstance(kind := _already_imported(tag), enum.EnumMeta):
             return kind(*content["call"][:1])
         # Only Shardkeep sets this mark, so the instances in a pickle stay inert.
         if (
