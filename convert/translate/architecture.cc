@@ -4,6 +4,7 @@
 #include <optional>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "ckpt/base/text.h"
 #include "convert/megatron/arguments.h"
