@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-# FindHDF5 needs C.
-project(shardkeep VERSION 0.1.0 LANGUAGES C CXX)
+project(shardkeep VERSION 0.1.0 LANGUAGES NONE)
+include(cmake/languages.cmake)
 
 option(SHARDKEEP_MPI "Build with MPI, if it is found" ON)
 option(SHARDKEEP_GLOO "Build with Gloo, if it is found" ON)

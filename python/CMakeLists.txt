@@ -1,34 +1,17 @@
-if(NOT SKBUILD AND EXISTS ${PROJECT_SOURCE_DIR}/.deps/venv/bin/python)
-  set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.deps/venv/bin/python)
-endif()
-# Headers that were unpacked without root are not where the interpreter expects them.
-find_package(Python 3.11 QUIET COMPONENTS Interpreter)
-if(Python_FOUND)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import sysconfig; print(sysconfig.get_path('include'))"
-    OUTPUT_VARIABLE expected_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
-  if(NOT EXISTS ${expected_headers}/Python.h)
-    find_path(headers Python.h NO_CACHE
-      PATH_SUFFIXES python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
-    if(headers)
-      set(Python_INCLUDE_DIR ${headers})
-    endif()
-  endif()
-endif()
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   find_package(nanobind CONFIG QUIET)
 endif()
 if(NOT nanobind_FOUND AND SKBUILD)
-  message(FATAL_ERROR "Python's headers or nanobind are missing. On Debian, install python3-dev.")
+  message(FATAL_ERROR "nanobind is missing. Install it with pip, or leave out --no-build-isolation.")
 elseif(NOT nanobind_FOUND)
   message(STATUS "The Python package is left out; 'scripts/setup wheel' installs what it needs")
   return()
 endif()
 
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+# nanobind uses the stable ABI only from Python 3.12 on.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/calls.cc
   bindings/loading.cc
   bindings/module.cc
@@ -38,11 +21,14 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/tools.cc
   bindings/values.cc
 )
-target_compile_options(nanobind-static PRIVATE -w)  # Its own sources are not ours to mend.
+get_target_property(nanobind_library _core LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+target_compile_options(${nanobind_library} PRIVATE -w)  # Its own sources are not ours to mend.
 target_link_libraries(_core PRIVATE shardkeep::convert fmt::fmt)
 # It exports only its entry point, so nothing of it meets h5py's or torch's copy of a library.
 # And it does not load MPI, which none of it calls.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)
+target_link_options(_core PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map LINKER:--as-needed)
 set_source_files_properties(bindings/module.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
 

@@ -1,6 +1,8 @@
 """The package as a user installs it: into a new environment outside the checkout."""
 
 import os
+import re
+import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -85,3 +87,35 @@ def test_local_git_url(tmp_path):
     # pip builds in a clone of its own. Below this base, ccache knows its files.
     scratch = str(tmp_path / "scratch")
     use(environment_with(f"git+{git_url()}", TMPDIR=scratch, CCACHE_BASEDIR=scratch))
+
+
+def advice(url, *defines, **variables):
+    """The packages that the one error of pip's build advises, for apt-get and for conda."""
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--target=unused",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
+    variables["CMAKE_ARGS"] = " ".join(f"-D{each}" for each in defines)
+    result = subprocess.run([*pip, url], env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert result.stderr.count("CMake Error") == 1, result.stderr
+    return re.findall(r"(?:apt-get install|conda install -c conda-forge) (.*)", result.stderr)
+
+
+def test_one_error_names_all_that_is_missing(tmp_path):
+    url = f"git+{git_url()}"
+    hidden = [f"CMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ["HDF5", "fmt", "Python"]]
+    no_modules = {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": ""}
+    debian, conda = advice(url, *hidden, "PKG_CONFIG_USE_CMAKE_PREFIX_PATH=OFF", **no_modules)
+    assert debian == "libhdf5-dev libfmt-dev libisal-dev libyaml-cpp-dev libpcre2-dev python3-dev"
+    assert {"cxx-compiler", "hdf5", "fmt", "isa-l", "zlib"} < set(conda.split())
+    assert advice(url, CXX="/absent/g++") == ["g++", conda]
+
+    no_headers = [f"CMAKE_FIND_ROOT_PATH={tmp_path}", "CMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    debian, _ = advice(url, *no_headers, "CMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON", CXX="/absent")
+    assert {"g++", "pkg-config", "libhdf5-dev", "libisal-dev"} < set(debian.split())

@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# Environments from conda-forge, which need no privileges and no particular distribution.
+
+CONDA_HOME=$ROOT/build/manylinux
+
+# ensure_conda_environment NAME PACKAGE...: creates $CONDA_HOME/NAME, unless it has these packages.
+ensure_conda_environment() {
+  local prefix=$CONDA_HOME/$1 manager
+  shift
+  # An environment records its own path, so this also notices a moved checkout.
+  if grep -qsxF -- "$prefix $*" "$prefix/packages.txt"; then return; fi
+  manager=$(type -P micromamba mamba conda | sed -n 1p) || true
+  [[ -n $manager ]] || die "this needs micromamba, mamba or conda on PATH, to install a compiler," \
+    "libraries and Python from conda-forge. Install one of them, for example with Miniforge."
+  say "Creating $prefix"
+  rm -rf -- "$prefix"
+  # The packages' licences are in this cache only, so it must last as long as the environment.
+  CONDA_PKGS_DIRS=$CONDA_HOME/packages "$manager" create --quiet --yes --prefix "$prefix" \
+    --override-channels --channel conda-forge "$@" ||
+    die "${manager##*/} could not create $prefix. Check the network and the free disk space."
+  echo "$prefix $*" >"$prefix/packages.txt"
+}
+
+# Modules of a cluster, an active conda environment and scripts/env all set some of these.
+forget_search_paths() {
+  unset CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_LIBRARY_PATH CMAKE_PREFIX_PATH \
+    PKG_CONFIG_PATH CFLAGS CPPFLAGS CXXFLAGS LDFLAGS CMAKE_ARGS PYTHONHOME PYTHONPATH
+  export PYTHONNOUSERSITE=1
+}
