@@ -31,7 +31,9 @@ _has: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
 
 def is_array(value: object) -> bool:
     """Whether it is stored as a tensor."""
-    return isinstance(value, Sharded) or _has(type(value), "__dlpack__")
+    if _has(type(value), "__dlpack__"):
+        return not isinstance(value, np.generic)  # Recent NumPy's scalars have the method too.
+    return isinstance(value, Sharded)
 
 
 def is_torch(value: object) -> bool:
