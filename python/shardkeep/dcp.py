@@ -7,11 +7,12 @@ dcp.load(state, storage_reader=shardkeep.dcp.StorageReader(path))
 import dataclasses
 import io
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint import state_dict_loader, storage
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -33,7 +34,7 @@ from torch.futures import Future
 from shardkeep import _arguments, _arrays, _core, _loaders, _nesting, _session, _tensors
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
-from shardkeep._errors import InvalidArgumentError, ReplacedError, UnsupportedError
+from shardkeep._errors import Error, InvalidArgumentError, ReplacedError, UnsupportedError
 from shardkeep._layout import Local, box_at
 from shardkeep._load import load_options
 from shardkeep._markers import ALONE
@@ -224,6 +225,7 @@ class StorageReader(storage.StorageReader):
         self._ranks = process_group, timeout, threads
         self._threads = threads
         self._stored: Stored | None = None
+        self._failure: Error | None = None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -235,6 +237,17 @@ class StorageReader(storage.StorageReader):
             self._path = _path_of(checkpoint_id)
 
     def read_metadata(self) -> Metadata:  # If it took kwargs, DCP would try again after an error.
+        self._failure = None
+        try:
+            return self._open()
+        except Error as error:
+            if sys._getframe(1).f_globals is not vars(state_dict_loader):
+                raise
+            # torch 2.11's loader would discard the error, so its next call gets it.
+            self._failure = error
+            return Metadata({})
+
+    def _open(self) -> Metadata:
         source = _session.alone(self._threads).open(_path_of(self._path))
         self._stored = stored = Stored(source, use_torch=True)
         entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
@@ -252,7 +265,9 @@ class StorageReader(storage.StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        """`read_metadata` has opened the checkpoint."""
+        """`read_metadata` has opened the checkpoint, or has left its error to be raised here."""
+        if self._failure is not None:
+            raise self._failure
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._stored is not None
