@@ -101,3 +101,6 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 12)
   # Without this, fmt/core.h lacks fmt::format.
   add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)
 endif()
+if(HDF5_VERSION VERSION_GREATER_EQUAL 2)
+  add_compile_definitions(H5Dread_chunk_vers=1)  # The newer form has another argument.
+endif()
