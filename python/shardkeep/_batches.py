@@ -82,7 +82,7 @@ def order_of(loader: Any) -> str | None:
     if is_stream(loader):
         if not isinstance(loader, DataLoaderDispatcher) or loader.use_stateful_dataloader:
             return None
-        workers = loader.num_workers  # They take turns, batch by batch.
+        workers: int = loader.num_workers  # They take turns, batch by batch.
         return "a stream" + f" from {workers} workers by {loader.batch_size}" * (workers > 1)
     sampler = sampler_of(loader)
     if type(batch_samplers(loader)[-1]) is not BatchSampler:

@@ -26,8 +26,8 @@ class Callers:
         The first rank waits a while for any other. Once it has been alone, it waits no more unless
         another rank has come too late.
         """
-        default: Any = dist.distributed_c10d._get_default_store()
-        store: Any = dist.PrefixStore("shardkeep/callers", default)
+        c10d: Any = dist.distributed_c10d
+        store = c10d.PrefixStore("shardkeep/callers", c10d._get_default_store())
         self._calls[call] += 1
         key = f"{self._calls[call]}/{call}"
         if dist.get_rank() != 0:

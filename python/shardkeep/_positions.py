@@ -258,7 +258,8 @@ def _tracker_of(loader: Any) -> Tracker | None:
     if loader in _trackers:
         return _trackers[loader]
     innermost = _batches.batch_samplers(loader)[-1]
-    for original, tracker in reversed(list(_trackers.items())):
+    followed: list[tuple[Any, Tracker]] = list(_trackers.items())
+    for original, tracker in reversed(followed):
         if original.dataset is loader.dataset and original.collate_fn is loader.collate_fn:
             if _batches.is_stream(loader):
                 return tracker

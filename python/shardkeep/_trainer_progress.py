@@ -139,7 +139,7 @@ class Plan:
         first, at = self._origin
         return at + (step - first) * (length - at) / max(self._max_steps - first, 1)
 
-    def stretched(self, factor: Callable[[float], float]) -> Callable[[int], float]:
+    def stretched(self, factor: Callable[[Any], float]) -> Callable[[int], float]:
         return lambda step: factor(max(self._schedule_step(step), 0))
 
     def begin_epoch(self, epoch: int, step: int, batch: int) -> None:

@@ -290,7 +290,7 @@ class _Adapter:
         self, path: str, restart_loaders: bool, strict: bool = True, cast: bool = False
     ) -> None:
         accelerator = self._accelerator
-        about = dict.fromkeys(("step", "is_alone", "customs", "frozen"))
+        about: dict[str, Any] = dict.fromkeys(("step", "is_alone", "customs", "frozen"))
         load(about, path)
         customs = accelerator._custom_objects
         if about["customs"] != len(customs):
@@ -332,8 +332,9 @@ class _Adapter:
             load(models, path, strict=strict, cast=cast, exclude=exclude, take_first=buffers)
 
     def _load_positions(self, path: str, restart: bool, is_alone: bool) -> None:
-        load(stored := {"positions": PerRank(None)}, path, take_first="positions*")
-        pairs = zip(self._accelerator._dataloaders, stored["positions"].value, strict=False)
+        stored: PerRank[Any] = PerRank(None)
+        load({"positions": stored}, path, take_first="positions*")
+        pairs = zip(self._accelerator._dataloaders, stored.value, strict=False)
         for number, (loader, fields) in enumerate(pairs):
             if fields is None or (tracker := _positions.follow(loader)) is None:
                 continue

@@ -6,7 +6,7 @@ trainer.train(resume_from_checkpoint=True)
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ _OVERRIDDEN = {
     "_load_best_model": "self",
 }
 # These callbacks of transformers read a checkpoint only if the attribute says so.
-_UPLOADS = {
+_UPLOADS: dict[str, Callable[[Any], object]] = {
     "WandbCallback": lambda callback: getattr(callback, "_log_model", "checkpoint") == "checkpoint",
     "MLflowCallback": lambda callback: getattr(callback, "_log_artifacts", True),
     "TrackioCallback": lambda _: False,
