@@ -92,7 +92,7 @@ def _regrouped(piece: Piece, dim: int, before: Dims, after: Dims) -> Iterator[Pi
     offset, array = piece
     end = dim + len(before)
     for index in itertools.product(*map(range, array.shape[dim : end - 1])):
-        row = array[(*[slice(None)] * dim, *index)]
+        row = array[(slice(None),) * dim + index]
         start = 0
         for extent, first, step in zip(before, offset[dim:end], (*index, 0), strict=True):
             start = start * extent + first + step

@@ -258,14 +258,13 @@ def _tracker_of(loader: Any) -> Tracker | None:
     if loader in _trackers:
         return _trackers[loader]
     innermost = _batches.batch_samplers(loader)[-1]
-    followed: list[tuple[Any, Tracker]] = list(_trackers.items())
-    for original, tracker in reversed(followed):
-        if original.dataset is loader.dataset and original.collate_fn is loader.collate_fn:
-            if _batches.is_stream(loader):
-                return tracker
-            if _batches.batch_samplers(original)[-1] is innermost:
-                return tracker
-    return None
+    originals = (
+        each
+        for each in reversed(list(_trackers))
+        if each.dataset is loader.dataset and each.collate_fn is loader.collate_fn
+        if _batches.is_stream(loader) or _batches.batch_samplers(each)[-1] is innermost
+    )
+    return next((_trackers[each] for each in originals), None)
 
 
 @functools.cache

@@ -95,7 +95,10 @@ TEST_F(CudaCheckpointTest, AnyCutSavesInEveryWayAndLoadsAsAnyOther) {
       const auto device = OpenGpu();
       const int way = seed % 5;
       Mirror mirror(*device, saving[rank].dict, {.is_snapshot = way == 4});
-      if (way == 0) return Save(mirror.dict, directory.path(), context);
+      if (way == 0) {
+        Save(mirror.dict, directory.path(), context);
+        return;
+      }
       Saver saver(context);
       const SaveHandle handle = saver.SaveAsync(
           mirror.dict, directory.path(),
