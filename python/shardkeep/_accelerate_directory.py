@@ -4,11 +4,13 @@ import fnmatch
 import os
 import re
 import shutil
+import uuid
 
 from shardkeep import _errors
 from shardkeep._errors import AlreadyExistsError, InvalidArgumentError
 
 _LAST_WRITTEN = "random_states_0.pkl"  # Accelerate writes it after the models and the optimizers.
+_STAGE = ".shardkeep-hooks-"
 _NUMBERED = re.compile(r"checkpoint_(\d+)", re.ASCII)
 _ACCELERATES_OWN = re.compile(
     r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
@@ -40,11 +42,14 @@ def _is_finished(path: str) -> bool:
 
 
 def own_files(path: str) -> dict[str, int | None]:
-    """Returns the files of a checkpoint of Accelerate's own, each with its time of writing."""
-    return {
-        name: _written_at(path, name)
-        for name in filter(_ACCELERATES_OWN.fullmatch, os.listdir(path))
-    }
+    """Returns the files of a checkpoint of Accelerate's own, each with its time of writing.
+
+    A file that is newer than that checkpoint is the program's, such as one from save_model().
+    """
+    names = list(filter(_ACCELERATES_OWN.fullmatch, os.listdir(path)))
+    times = {name: _written_at(path, name) or 0 for name in names}
+    end = max((time for name, time in times.items() if name.endswith(".pkl")), default=-1)
+    return {name: time for name, time in times.items() if time <= end}
 
 
 def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
@@ -53,6 +58,34 @@ def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
         if _written_at(path, name) == time:
             entry = os.path.join(path, name)
             (shutil.rmtree if os.path.isdir(entry) else os.remove)(entry)
+
+
+def stage_for_hooks(path: str) -> str:
+    """Returns where in `path` the hooks write, or nothing if they cannot spoil a checkpoint there.
+
+    The new checkpoint records that place, so its commit decides which of their files count.
+    """
+    if not _is_finished(path):
+        return ""
+    staged = os.path.join(_STAGE + uuid.uuid4().hex, os.path.basename(path))
+    os.makedirs(os.path.join(path, staged))
+    return staged
+
+
+def publish_hooks_files(path: str, staged: str) -> None:
+    """Moves them into `path`. It may be stopped and run again."""
+    root = os.path.join(path, staged)
+    if not os.path.realpath(root).startswith(os.path.join(os.path.realpath(path), _STAGE)):
+        return
+    for directory, _, files in os.walk(root):
+        os.makedirs(target := os.path.join(path, os.path.relpath(directory, root)), exist_ok=True)
+        for name in files:
+            os.replace(os.path.join(directory, name), os.path.join(target, name))
+
+
+def remove_stages(path: str) -> None:
+    for name in fnmatch.filter(os.listdir(path), f"{_STAGE}*"):
+        shutil.rmtree(os.path.join(path, name))
 
 
 def number_of(path: str) -> int | None:

@@ -32,10 +32,10 @@ def united(
         return session.together_with_lists(lists, lambda mine: mine)[1]
 
 
-def from_first_rank(step: Callable[[], str]) -> str:
+def from_first_rank(step: Callable[[], str], process_group: Any = None) -> str:
     """Runs `step` on rank 0 alone, so that all ranks act on one view of the file system."""
-    is_first = _session.of(None, DEFAULT_TIMEOUT, 0).rank == 0
-    return united(lambda: {"answer": [step()] if is_first else []})["answer"][0]
+    is_first = _session.of(process_group, DEFAULT_TIMEOUT, 0).rank == 0
+    return united(lambda: {"answer": [step()] if is_first else []}, process_group)["answer"][0]
 
 
 class FollowUp:
@@ -60,6 +60,16 @@ class FollowUp:
             _log.error("shardkeep: the save to %s failed: %s", path, error)
             self._error = error
             _failed.add(self)
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def join(self) -> None:
+        """Returns once this rank's part has ended, and leaves any error to `wait`."""
+        if self._thread is not None:
+            self._thread.join()
+        elif self._save is not None:
+            self._save._ends_within()
 
     def wait(self) -> None:
         """Returns once this rank's part has ended, or raises its error. It is not collective."""

@@ -139,7 +139,7 @@ class Tracker:
         """Stands in for `iterate(loader)`."""
         resumed, self._resumed = self._resumed, None
         skip = _batches.skip_of(loader)
-        if resumed and self._position.is_finished and skip >= max(self._position.batches, 1):
+        if resumed and self._position.is_finished and skip and skip == self._position.batches:
             return  # The saved job began no such empty iteration, which would draw a seed.
         goes_on = resumed is not None and self._goes_on(loader, skip, *resumed)
         if not goes_on:
@@ -159,7 +159,7 @@ class Tracker:
                     position.is_finished = loader.end_of_dataloader
                     yield batch
             position.is_finished = True
-            if goes_on and (original := self._loader()) is not None:
+            if resumed and (original := self._loader()) is not None:
                 original.iteration = position.iteration + 1
         finally:
             position.is_running = False
@@ -179,8 +179,9 @@ class Tracker:
         """Returns whether the program asks for the rest of the saved epoch."""
         position, batching = self._position, _batches.batching_of(loader)
         if not position.is_inside_epoch:
-            return False
-        if position.batching == batching:
+            if not skip or (position.batching == batching and not position.first_sample):
+                return False
+        elif position.batching == batching:
             if loader.use_stateful_dataloader or skip == position.batches:
                 return True
             if not skip or not position.first_sample:

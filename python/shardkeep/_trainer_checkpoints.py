@@ -51,6 +51,11 @@ class Saves:
         if in_flight is not None:
             together(in_flight.wait)
 
+    def join(self) -> None:
+        """Waits for this rank's part of the last save. It is not collective, and never raises."""
+        if self._in_flight is not None:
+            self._in_flight.join()
+
     def begin(self, trainer: Any, run: str) -> Save:
         self.wait()
         save = Save(run, trainer.state.global_step, self.frozen(trainer).unchanged())
@@ -95,8 +100,17 @@ def _training_state(trainer: Any) -> dict[str, Any]:
         "optimizer": _accelerators.bare_optimizer(trainer.optimizer),
         "scheduler": trainer.lr_scheduler,
         "scaler": trainer.accelerator.scaler,
+        "beside": _trained_beside_model(trainer) or None,
     }
     return {key: value for key, value in state.items() if value is not None}
+
+
+def _trained_beside_model(trainer: Any) -> list[Any]:
+    """A loss may have weights of its own, which only the optimizer knows."""
+    trainer.model_wrapped.state_dict()  # FSDP2 then shows the shards that an optimizer has.
+    inside = set(map(id, trainer.model_wrapped.parameters()))
+    groups = getattr(trainer.optimizer, "param_groups", ())
+    return [each for group in groups for each in group["params"] if id(each) not in inside]
 
 
 def _place(plan: Plan | None, step: int, is_epoch_over: bool) -> dict[str, Any]:
@@ -144,7 +158,12 @@ class Stored:
         if "scaler" in state and not _accelerators.has_scaler(self.path):
             del state["scaler"]
         # The model gives its names to the optimizer's parameters.
-        self._load(state | {"model": trainer.model_wrapped}, exclude="model.*", **self._options)
+        self._load(
+            state | {"model": trainer.model_wrapped},
+            exclude="model.*",
+            take_first="beside.*",
+            **self._options,
+        )
 
     def _ranks_of_trainers_own(self) -> int:
         def count() -> str:

@@ -78,8 +78,9 @@ class Plan:
             elif has_moved:
                 position = self._moved(position, path)
         if position.is_finished or saved.is_epoch_over:
-            owes_evaluation = self._args.eval_strategy == "epoch" and not saved.is_epoch_over
-            if owes_evaluation and not self._args.ignore_data_skip:
+            goes_on = self._args.max_steps < 0 or saved.step < self._args.max_steps
+            if goes_on and not saved.is_epoch_over and not self._args.ignore_data_skip:
+                # The epoch runs without batches, for its evaluation and its on_epoch_end.
                 position.batches = self._steps_per_epoch * self._accumulation
             else:
                 epoch, position = epoch + 1, position.at_start()

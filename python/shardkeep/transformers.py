@@ -196,6 +196,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
         finally:
             adapter.resumed = None
             self._return_jit_managers()
+            adapter.saves.join()  # After an exception, the program may go on with a new Trainer.
 
     def _return_jit_managers(self) -> None:
         for callback, manager in self._shardkeep.jit_managers.items():
@@ -241,7 +242,9 @@ class _Hooks(_Trainer):  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         adapter, step = self._shardkeep, self.state.global_step
-        adapter.is_epoch_over = step == adapter.last_step and not self.control.should_training_stop
+        # A job that stops inside an epoch also calls on_epoch_end.
+        is_cut_short = self.control.should_training_stop and self.state.epoch % 1 != 0
+        adapter.is_epoch_over = step == adapter.last_step and not is_cut_short
         adapter.last_step = step
         managers = [each for each in adapter.jit_managers.values() if each is not None]
         is_stopping = bool(managers) and bool(
@@ -252,6 +255,8 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             super()._maybe_log_save_evaluate(*args, **kwargs)
         finally:
             adapter.is_in_loop = False
+        for manager in managers if is_stopping else ():
+            manager.is_checkpoint_requested = False
         if is_stopping and not self.control.should_training_stop:
             self.control.should_training_stop = True
             self._save_checkpoint(self.model, None)

@@ -25,6 +25,7 @@ _context.set_forkserver_preload(
         "torch.distributed.tensor.parallel",
         "transformers.trainer",
         "lightning",
+        "ml_dtypes",
         "pytest",
     ]
 )

@@ -1,7 +1,12 @@
 """Accelerator.save_state() and load_state(), in the loop that Accelerate's own examples have."""
 
+import collections
 import itertools
 import os
+import resource
+import shutil
+import signal
+import sys
 
 import pytest
 import torch
@@ -33,6 +38,7 @@ class Job:
 
     def __init__(self, folder, kind="ddp", *, enable=True, limit=None, loader=(), **settings):
         launch(torch.distributed.get_rank())
+        samples = Samples(settings.pop("samples", 22))
         project = accelerate.utils.ProjectConfiguration(
             str(folder), automatic_checkpoint_naming=True, total_limit=limit
         )
@@ -52,7 +58,7 @@ class Job:
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-2)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         options = {"shuffle": True, "collate_fn": masking} | dict(loader)
-        data = torch.utils.data.DataLoader(Samples(22), batch_size=2, **options)
+        data = torch.utils.data.DataLoader(samples, batch_size=2, **options)
         prepared = accelerator.prepare(model, optimizer, data, scheduler)
         self.model, self.optimizer, self.loader, self.scheduler = prepared
         self.place = Keeper(epoch=0, batch=0, step=0)
@@ -65,12 +71,15 @@ class Job:
         self.states[self.place.fields["step"]] = digest(self.model, self.optimizer)
         return self
 
-    def train(self, saves=(), dies_at=None, epochs=3):
+    def train(self, saves=(), dies_at=None, epochs=3, by_steps=False):
         accelerator, place = self.accelerator, self.place.fields
-        for epoch in range(place["epoch"], epochs):
-            first = place["batch"] if epoch == place["epoch"] else 0
+        start, skip = place["epoch"], place["batch"]
+        if by_steps:
+            start, skip = divmod(place["step"], len(self.loader))
+        for epoch in range(start, epochs):
+            first = skip if epoch == start else 0
             loader = self.loader
-            if first and not accelerator.use_stateful_dataloader:
+            if self.states and epoch == start and not accelerator.use_stateful_dataloader:
                 loader = accelerator.skip_first_batches(loader, first)
             elif first == len(loader):
                 continue
@@ -136,43 +145,48 @@ SETUPS = {
 }
 
 
-def resume_inside_and_between_epochs(rank, folder, batches):
+def resume_inside_and_between_epochs(rank, folder, names):
     inexact = []
-    for name, setup in SETUPS.items():
-        saves = (2, batches, batches + 1)
-        states, _, draw = Job(folder / name, **setup).train(saves, epochs=2)
-        for number, step in enumerate(saves):
-            job = Job(folder / name, **setup).resume(
-                f"{folder}/{name}/checkpoints/checkpoint_{number}"
-            )
-            resumed, _, last_draw = job.train(epochs=2)
-            if (resumed[2 * batches], last_draw) != (states[2 * batches], draw):
-                inexact.append((name, step))
+    for name in names:
+        options = SETUPS[name] | {"samples": 6 * torch.distributed.get_world_size() - 1}
+        states, _, draw = Job(folder / name, **options).train(saves=(3, 4, 5))
+        for number, by_steps in ((0, True), (0, False), (1, False), (2, False)):
+            job = Job(folder / name, **options)
+            job.resume(f"{folder}/{name}/checkpoints/checkpoint_{number}")
+            resumed, _, last_draw = job.train(by_steps=by_steps)
+            if (resumed[9], last_draw) != (states[9], draw):
+                inexact.append((name, number, by_steps))
     return inexact
 
 
-@pytest.mark.parametrize(("ranks", "batches"), [(1, 11), (2, 6)])
-def test_resume_is_exact_with_any_loader(tmp_path, ranks, batches):
-    assert on_ranks(ranks, resume_inside_and_between_epochs, tmp_path, batches) == [[]] * ranks
+@pytest.mark.parametrize(
+    ("ranks", "names"), [(1, ["shuffled", "stateful", "workers"]), (2, ["seedable", "stateful"])]
+)
+def test_resume_is_exact_with_any_loader(tmp_path, ranks, names):
+    assert on_ranks(ranks, resume_inside_and_between_epochs, tmp_path, names) == [[]] * ranks
 
 
 def save_for_other_ranks(rank, folder):
     Job(folder / "own", enable=False).train([2], epochs=1)
-    return Job(folder / "stateful", **SETUPS["stateful"]).train([2], epochs=1)[1]
+    return Job(folder / "stateful", **SETUPS["stateful"]).train([2, 6], epochs=1)[1]
 
 
 def go_on_with_other_ranks(rank, folder):
-    job = Job(folder / "stateful", **SETUPS["stateful"]).resume()
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"skips 2 batches.*after 6"):
+        Job(folder / "stateful").resume().train(by_steps=True)
+
+    inside = folder / "stateful/checkpoints/checkpoint_0"
+    job = Job(folder / "stateful", **SETUPS["stateful"]).resume(inside)
     samples = [batch["input_ids"][:, 0].tolist() for batch in job.loader]
 
-    job = Job(folder / "stateful").resume()
+    job = Job(folder / "stateful").resume(inside)
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"skips 3 batches.*after 2, or 8"):
         next(iter(accelerate.skip_first_batches(job.loader, 3)))
 
     job = Job(folder / "stateful", **SETUPS["stateful"], use_seedable_sampler=True)
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"by the seed.*restart_loaders"):
-        job.resume()
-    assert len(list(job.resume(restart_loaders=True).loader)) == 4
+        job.resume(inside)
+    assert len(list(job.resume(inside, restart_loaders=True).loader)) == 4
 
     with pytest.raises(shardkeep.InvalidArgumentError, match=r"on 2 ranks.*restart_loaders"):
         Job(folder / "own").resume().train()
@@ -197,22 +211,24 @@ def use_hooks_and_limits(rank, folder):
 
     def save_model(models, weights, directory):
         if rank == 0:
-            torch.save(weights[0], f"{directory}/by_hook.pt")
-        weights.pop()
+            torch.save(weights.pop(), f"{directory}/by_hook.pt")
 
     def load_model(models, directory):
         models.pop().load_state_dict(torch.load(f"{directory}/by_hook.pt"))
 
     job.train(epochs=1)
     job.accelerator.register_save_state_pre_hook(save_model)
-    job.place.fields["history"] = torch.arange(3)
+    job.place.fields |= {"history": torch.arange(3), "counts": {"seen": 2}}
     assert job.accelerator.save_state(str(path)) == path
     shardkeep.accelerate.wait(job.accelerator)
     torch.distributed.barrier()
     again = Job(folder)
+    again.place.fields["counts"] = collections.defaultdict(int)
     again.accelerator.register_load_state_pre_hook(load_model)
     assert again.resume(path).states[6] == job.states[6]
     assert again.place.fields["history"].tolist() == [0, 1, 2]
+    assert [again.place.fields["counts"][key] for key in ("seen", "absent")] == [2, 0]
+    assert len(again.optimizer.state) == len(job.optimizer.state)
 
 
 def test_hooks_limits_and_accelerates_own_checkpoints_work_as_before(tmp_path):
@@ -223,18 +239,81 @@ def test_hooks_limits_and_accelerates_own_checkpoints_work_as_before(tmp_path):
     assert not [name for name in shardkeep.open(path) if name.startswith("model")]
 
 
-def save_on_the_first_rank_only(rank, folder):
+def save_with_hook(rank, folder, dies_at):
+    job = Job(folder)
+    job.accelerator.project_configuration.automatic_checkpoint_naming = False
+    job.accelerator.register_save_state_pre_hook(
+        lambda _, weights, path: torch.save(weights.pop(), f"{path}/by_hook.pt")
+    )
+    job.accelerator.register_load_state_pre_hook(
+        lambda models, path: models.pop().load_state_dict(torch.load(f"{path}/by_hook.pt"))
+    )
+    if dies_at is None:
+        (state,) = job.resume(folder / "last").states.items()
+        return state
+
+    def die(event, arguments):
+        if event == "os.rename" and "by_hook" in arguments[0]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    job.accelerator.save_state(folder / "last")
+    job.train(epochs=1)
+    if dies_at == "moving":
+        sys.addaudithook(die)
+    else:
+        job.accelerator.register_save_state_pre_hook(lambda *_: die_when_writing_a_shard())
+    with dying():
+        job.accelerator.save_state(folder / "last")
+        shardkeep.accelerate.wait(job.accelerator)
+
+
+def states_of_one_epoch(rank, folder):
+    job = Job(folder)
+    return {0: digest(job.model, job.optimizer)} | job.train(epochs=1)[0]
+
+
+def test_files_of_a_hook_change_with_the_commit(tmp_path):
+    (states,) = on_ranks(1, states_of_one_epoch, tmp_path)
+    for dies_at, step in (("writing", 0), ("moving", 11)):
+        on_ranks(1, save_with_hook, tmp_path / dies_at, dies_at, statuses=[Killed()])
+        assert on_ranks(1, save_with_hook, tmp_path / dies_at, None) == [(step, states[step])]
+
+
+def handle_the_files(rank, folder):
+    job = Job(folder)
+    accelerator = job.accelerator
+    accelerator.project_configuration.automatic_checkpoint_naming = False
+    accelerator.register_for_checkpointing(Keeper(ballast=torch.zeros(8 << 20)))
+    accelerator.save_model(job.model, folder / "new")
+    accelerator.save_state(folder / "new")
+    os.rename(folder / "new", folder / "first")
+    accelerator.save_state(folder / "second")
+    shutil.copytree(folder / "second", folder / "copy")
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    accelerator.save_state(folder / "third")
+    with pytest.raises(shardkeep.Error, match="third"):
+        shutil.rmtree(folder / "second")
+
+
+def test_programs_own_renames_copies_and_removals_wait_for_the_save(tmp_path):
+    on_ranks(1, handle_the_files, tmp_path)
+    assert all(shardkeep.verify(tmp_path / name) for name in ("first", "second", "copy"))
+    assert {"manifest", "model.safetensors"} <= set(os.listdir(tmp_path / "first"))
+
+
+def save_on_some_ranks(rank, folder):
     job = Job(folder)
     shardkeep._callers._PATIENCE_SECONDS = 0.1
     for batch in itertools.islice(job.loader, 2):
         job.accelerator.backward(job.model(**batch).loss)
         job.optimizer.step()
-        if job.accelerator.is_main_process:
+        if rank != 1:
             job.accelerator.save_state()
     shardkeep.accelerate.wait(job.accelerator)
     torch.distributed.barrier()
     return digest(job.model, job.optimizer) == Job(folder).resume().states[0]
 
 
-def test_first_rank_may_save_alone_under_ddp(tmp_path):
-    assert on_ranks(2, save_on_the_first_rank_only, tmp_path) == [True, True]
+def test_first_rank_saves_alone_under_ddp_if_not_all_call(tmp_path):
+    assert on_ranks(3, save_on_some_ranks, tmp_path) == [True] * 3

@@ -254,11 +254,13 @@ def terminate(rank, folder):
     trainer = make_trainer(folder, enable_jit_checkpoint=True, save_steps=100)
     trainer.add_callback(TerminatesOneRank(trainer))
     trainer.train()
-    return trainer.state.global_step, signal.getsignal(signal.SIGTERM)
+    stopped = trainer.state.global_step, signal.getsignal(signal.SIGTERM)
+    trainer.args.save_strategy = "no"
+    return *stopped, trainer.train(resume_from_checkpoint=True).global_step
 
 
 def test_sigterm_on_one_rank_saves_and_stops_all_at_one_step(tmp_path):
-    assert on_ranks(2, terminate, tmp_path) == [(3, signal.SIG_DFL)] * 2
+    assert on_ranks(2, terminate, tmp_path) == [(3, signal.SIG_DFL, 12)] * 2
     assert os.listdir(tmp_path) == ["checkpoint-3"]
 
 

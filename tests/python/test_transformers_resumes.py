@@ -1,13 +1,14 @@
 """transformers' Trainer resumes the run that was saved, on the same ranks or on others."""
 
 import itertools
+import json
 import os
 
 import pytest
 import torch
 
 import shardkeep
-from hugging_face import Killed, Samples, Stream, dying, flat
+from hugging_face import Killed, Samples, Stream, dying, flat, transformers
 from jobs import on_ranks
 from trainer_jobs import train
 
@@ -175,3 +176,43 @@ def test_trainers_own_checkpoint_resumes_and_its_killed_save_is_passed_over(tmp_
     replaced = set(os.listdir(tmp_path / "checkpoint-8"))
     assert {"notes.txt", "manifest", "model.safetensors"} <= replaced
     assert not {"optimizer.pt", "scheduler.pt"} & replaced
+
+
+class WithWeightedLoss(transformers.Trainer):
+    """The weight of its loss is trained beside the model."""
+
+    def create_optimizer(self, model=None):
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        optimizer = super().create_optimizer(model)
+        optimizer.add_param_group({"params": [self.weight]})
+        return optimizer
+
+    def compute_loss(self, model, *args, **kwargs):
+        self.weight.grad = None  # Trainer clears only the model's.
+        result = super().compute_loss(model, *args, **kwargs)
+        return self.weight * result if model.training else result
+
+
+class Interrupts(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 6:
+            raise KeyboardInterrupt
+
+
+def extend_and_retry(rank, folder):
+    options = {"data": Samples(6), "eval_dataset": Samples(2), "eval_strategy": "epoch"}
+    options |= {"save_strategy": "epoch", "lr_scheduler_type": "constant"}
+    options |= {"trainer_class": WithWeightedLoss}
+    whole = train(folder / "whole", num_train_epochs=3, **options)
+    train(folder / "run", num_train_epochs=1, **options)
+    options |= {"num_train_epochs": 3, "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        train(folder / "run", callbacks=[Interrupts()], **options)
+    return whole, train(folder / "run", **options)
+
+
+def test_finished_run_is_extended_and_an_interrupted_one_is_tried_again(tmp_path):
+    ((whole, resumed),) = on_ranks(1, extend_and_retry, tmp_path)
+    assert resumed.states == {step: whole.states[step] for step in range(6, 10)}
+    state = json.loads((tmp_path / "run/checkpoint-9/trainer_state.json").read_text())
+    assert [entry["step"] for entry in state["log_history"]] == [3, 6, 9]
