@@ -22,7 +22,7 @@ def check(accelerator: Any) -> None:
     """Raises unless Shardkeep can save all that `accelerator` trains."""
     _peers.require(
         accelerate,
-        (1, 12),
+        (1, 16),  # Older ones misplace a resumed loader.
         "1.16.0",
         {
             "Accelerator.save_state": "self output_dir",
