@@ -8,6 +8,7 @@
 #include "apps/output.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/run_directory.h"
 
 namespace shardkeep {
 namespace {
@@ -39,6 +40,18 @@ PruneCheck CheckOf(const PruneFlags& options) {
   return options.quick ? PruneCheck::kNone : PruneCheck::kNewest;
 }
 
+// Collective. --best alone would keep no step, where the user evidently wants the best one.
+void RequireRememberedKeepBest(const std::string& run, const Context& context) {
+  context.group().OnRoot([&] {
+    CheckRunDirectory(context.fs(), run);
+    if (BestRuleOfRun(context.fs(), run).keep_best.value_or(0) > 0) return "";
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: --best keeps no step by itself, and the run's last job kept none by its metric. Add "
+         "--keep-best with the number of steps to keep.",
+         run);
+  });
+}
+
 int Run(const PruneFlags& options, const Context& context) {
   if (!options.keep &&
       (!options.abandoned || options.keep_every || options.keep_best || options.best)) {
@@ -50,6 +63,7 @@ int Run(const PruneFlags& options, const Context& context) {
       .keep_every = options.keep_every ? ParseAtLeast(1, "--keep-every", *options.keep_every) : 0};
   if (options.keep_best) retention.keep_best = ParseAtLeast(0, "--keep-best", *options.keep_best);
   if (options.best) retention.best = ParseBest(*options.best, "--best");
+  if (options.best && !options.keep_best) RequireRememberedKeepBest(options.run, context);
   const bool dry_run = options.dry_run;
   const std::vector<PrunedStep> steps =
       Prune(options.run, retention, context,

@@ -108,6 +108,7 @@ add_library(shardkeep_ckpt
   plan/packed_description.cc
   plan/read_plan.cc
   plan/save_plan.cc
+  partial_steps.cc
   prune.cc
   run_directory.cc
   run_manager.cc

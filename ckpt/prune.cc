@@ -14,6 +14,7 @@
 #include "ckpt/io/path.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/removal.h"
+#include "ckpt/partial_steps.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/same_checkpoint.h"
 #include "ckpt/verify.h"
@@ -67,8 +68,22 @@ class Pruner {
     }
   }
 
-  bool HasEnough() const {
-    return retention_.keep_last > 0 && std::ssize(newest_) >= retention_.keep_last;
+  bool IsEnough(int64_t count) const {
+    return retention_.keep_last > 0 && count >= retention_.keep_last;
+  }
+
+  // Returns how many of the newest steps hold all that a step with the mark `part` does.
+  int64_t CountCovering(const std::string& part) const {
+    return std::ranges::count_if(newest_parts_,
+                                 [&](const std::string& newer) { return CoversPart(newer, part); });
+  }
+
+  // Returns nothing if the mark is lost, or if enough whole steps make it of no account.
+  std::optional<std::string> PartOf(const StepInfo& info) const {
+    const bool has_manifest =
+        info.state == StepState::kComplete || info.state == StepState::kDamaged;
+    if (!has_manifest || IsEnough(CountCovering(""))) return std::nullopt;
+    return PartOfStep(fs(), info.path);
   }
 
   // Why an old step would stay, if it is or was a checkpoint.
@@ -104,6 +119,7 @@ class Pruner {
 
   void DecideAll(PruneCheck check) {
     newest_.clear();
+    newest_parts_.clear();
     inspected_.clear();
     verified_.clear();
     verdicts_.clear();
@@ -229,7 +245,8 @@ class Pruner {
     if (links_.contains(path)) return keep("a symbolic link");
     const std::optional<std::string> exemption = Exemption(step, path);
     // A long run has many of these, and looking at all their shards would slow every save.
-    const bool is_settled = HasEnough() || (retention_.keep_last == 0 && !newest_.empty());
+    const bool is_settled =
+        IsEnough(std::ssize(newest_)) || (retention_.keep_last == 0 && !newest_.empty());
     if (exemption && is_settled && !options_.remove_abandoned && HasManifest(path)) {
       return keep(*exemption);
     }
@@ -244,25 +261,32 @@ class Pruner {
     const auto remove = [&](std::string reason) {
       verdicts_.push_back({step, path, true, std::move(reason), BytesOf(*info)});
     };
-    if (info->state == StepState::kComplete && !HasEnough()) {
-      LookInside(*info,
-                 check == PruneCheck::kAll || (check == PruneCheck::kNewest && newest_.empty()));
+    const std::optional<std::string> part = PartOf(*info);
+    const bool is_complete = info->state == StepState::kComplete;
+    const int64_t newer =
+        part || is_complete ? CountCovering(part.value_or("")) : std::ssize(newest_);
+    const bool has_enough = IsEnough(newer);
+    if (is_complete && !has_enough) {
+      if (!part) return keep("another process changed it while it was checked");
+      LookInside(*info, check == PruneCheck::kAll || (check == PruneCheck::kNewest && newer == 0));
       inspected_[step].state = info->state;
     }
     switch (info->state) {
       case StepState::kComplete:
-        if (HasEnough() && exemption) return keep(*exemption);
-        if (HasEnough()) return remove(fmt::format("older than the newest {}", newest_.size()));
+        if (has_enough && exemption) return keep(*exemption);
+        if (has_enough) return remove(fmt::format("older than the newest {}", newer));
         newest_.push_back(step);
-        return keep(retention_.keep_last == 0
-                        ? *exemption
+        newest_parts_.push_back(part.value_or(""));
+        if (retention_.keep_last == 0) return keep(exemption.value_or(""));
+        return keep(std::ssize(newest_) > retention_.keep_last
+                        ? "later steps hold only a part of the state"
                         : fmt::format("among the newest {}", retention_.keep_last));
       case StepState::kUnfinished:
         return newest_.empty() ? keep("unfinished, and perhaps still being saved")
                                : remove("unfinished, and a later step is complete");
       case StepState::kDamaged:
-        if (HasEnough() && !exemption) {
-          return remove(fmt::format("damaged, and older than the newest {}", newest_.size()));
+        if (has_enough && !exemption) {
+          return remove(fmt::format("damaged, and older than the newest {}", newer));
         }
         [[fallthrough]];
       default:
@@ -391,8 +415,9 @@ class Pruner {
   Context context_;
   std::set<std::string> links_;
   std::set<std::string> link_targets_;
-  SavedSteps listed_;            // What the manifests list as abandoned.
-  std::vector<int64_t> newest_;  // The complete steps that count towards `keep_last`.
+  SavedSteps listed_;                      // What the manifests list as abandoned.
+  std::vector<int64_t> newest_;            // The complete steps that count towards `keep_last`.
+  std::vector<std::string> newest_parts_;  // Their marks.
   std::map<int64_t, StepInfo> inspected_;
   std::set<int64_t> verified_;
   std::vector<PrunedStep> verdicts_;

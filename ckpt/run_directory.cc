@@ -198,7 +198,9 @@ BestRule BestRuleOfRun(FileSystem& fs, const std::string& run) {
   const std::vector<int64_t> steps = ListSteps(fs, run);
   for (const int64_t step : std::views::reverse(steps)) {
     const std::optional<StepInfo> info = InspectStep(fs, run, step, {});
-    if (info && info->stored_step && info->state != StepState::kAbandoned) return info->best_rule;
+    if (!info || info->state == StepState::kAbandoned) continue;
+    // A converted step may have its run's rule without its number.
+    if (info->stored_step || !info->best_rule.empty()) return info->best_rule;
   }
   return {};
 }

@@ -8,12 +8,14 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/stopwatch.h"
 #include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/loader.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/step_guards.h"
 #include "ckpt/open.h"
+#include "ckpt/partial_steps.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/run_survey.h"
 #include "ckpt/same_checkpoint.h"
@@ -95,12 +97,32 @@ BestRule RuleToGoOnWith(FileSystem& fs, const std::string& run, const BestRule& 
   return CompleteRule(given, stored, run);
 }
 
+void RequireSameRetention(const Retention& retention, const std::string& run, const Group& group) {
+  const std::string text = fmt::format(
+      "{} {} {} {}", retention.keep_last, retention.keep_every, retention.keep_best.value_or(-1),
+      retention.best ? BestName(*retention.best) : std::string_view());
+  if (group.AllEqual(Crc64(AsBytes(text)))) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: the ranks differ in which steps they ask to keep. Give all of them the same options.",
+       run);
+}
+
+// Throws if the checkpoint at `path` may hold more than a save with the mark `part` does.
+void RequireNothingLeftOut(FileSystem& fs, const std::string& path, const std::string& part) {
+  if (part.empty() || CoversPart(part, PartOfStep(fs, path).value_or(part))) return;
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: this save leaves out a part of the state, and would replace a save of the same step "
+       "that may hold it. Save the whole state, or save the part to a path outside the run.",
+       path);
+}
+
 }  // namespace
 
 RunManager::RunManager(std::string directory, const Context& context, const Retention& retention)
     : directory_(std::move(directory)), context_(context), retention_(retention), saver_(context) {
   const Group group = context_.group();
   RequireSamePath(directory_, group);
+  RequireSameRetention(retention_, directory_, group);
   group.OnRoot([&] {
     CheckRetention(retention_);
     CheckRunDirectory(context_.fs(), directory_);
@@ -314,6 +336,12 @@ SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
         "{}: the run has reached step {}, but this job did not resume it and saves step {}. Resume "
         "first, or choose another directory. To abandon the later steps, ask to overwrite.",
         directory_, step_at_start_, step);
+  }
+  if (!overwrite && step == reached_) {
+    context_.group().OnRoot([&] {
+      RequireNothingLeftOut(context_.fs(), StepPath(step), StoredPart(extensions));
+      return "";
+    });
   }
   SavedSteps abandoned;
   if (reached_ && step > *reached_) abandoned = left_behind_;

@@ -140,7 +140,8 @@ void SaveSource(const Source& source, const SavePlan& plan, const std::string& p
   WriteJob job{.catalog = plan.catalog,
                .file_count = plan.file_ranks.size(),
                .overwrite = options.overwrite,
-               .metadata = source.contents().metadata};
+               .metadata = source.contents().metadata,
+               .extensions = options.extensions};
   StreamBudget budget;
   group.OnAll([&] {
     CheckPlanFits(source, plan);

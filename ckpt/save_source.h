@@ -15,6 +15,7 @@ namespace shardkeep {
 struct SaveSourceOptions {
   bool overwrite = false;
   int64_t max_memory_bytes = kDefaultMaxMemoryBytes;  // This process's peak resident memory.
+  Attributes extensions;                              // Of the manifest. Rank 0's count.
 };
 
 // Collective. Writes `source` as a native checkpoint, with the guarantees of Save, in the cuts that

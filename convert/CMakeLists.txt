@@ -68,6 +68,7 @@ add_library(shardkeep_convert
   safetensors/safetensors_source.cc
   safetensors/safetensors_writer.cc
   safetensors/sharding_info.cc
+  step_records.cc
   stored/array_reader.cc
   stored/assembled_source.cc
   stored/assembly.cc
@@ -90,6 +91,7 @@ add_library(shardkeep_convert
   torch/torch_export.cc
   torch/torch_file.cc
   torch/torch_source.cc
+  training_guards.cc
   transform/band_cache.cc
   transform/cast.cc
   transform/computed.cc

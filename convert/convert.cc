@@ -21,6 +21,7 @@
 #include "convert/model/model_view.h"
 #include "convert/partiality.h"
 #include "convert/prepare.h"
+#include "convert/step_records.h"
 #include "convert/stored_tokenizer.h"
 #include "convert/target.h"
 #include "convert/transform/band_cache.h"
@@ -119,6 +120,7 @@ class Conversion {
     if (format == Format::kShardkeep) {
       report_.contents.tensors = plan_.catalog.tensors;
       report_.files = PlannedShards(plan_);
+      extensions_ = CarriedStepRecords(*given, path, options);
       return;
     }
     files_ = PlanExport(source_, format, plan_, options, report_.contents, context);
@@ -192,7 +194,7 @@ class Conversion {
   void WriteTo(const std::string& directory) const {
     if (report_.format == Format::kShardkeep) {
       SaveSource(*source_, plan_, directory, context_,
-                 {options_.overwrite, options_.max_memory_bytes});
+                 {options_.overwrite, options_.max_memory_bytes, extensions_});
     } else {
       WriteExportFiles(*source_, files_, directory, options_.max_memory_bytes, context_);
     }
@@ -203,6 +205,7 @@ class Conversion {
   const ConvertOptions& options_;
   SourcePtr source_;
   SavePlan plan_;
+  Attributes extensions_;
   std::vector<ExportFile> files_;
   ConvertReport report_;
 };

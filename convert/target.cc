@@ -21,6 +21,7 @@
 #include "convert/recognize.h"
 #include "convert/replaced_files.h"
 #include "convert/torch/torch_file.h"
+#include "convert/training_guards.h"
 
 namespace shardkeep {
 namespace {
@@ -116,11 +117,16 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   }
   const std::vector<std::string> names = fs.List(target.path);
   if (names.empty()) return;
+  const bool is_native = HasNativeFiles(fs, target.path);
+  if (!is_native) CheckNotRunDirectory(target.path, names);
+  if (!target.overwrite && MayLoseTrainingState(fs, target.path, format, incoming)) {
+    Refuse(target.path,
+           "this holds a Shardkeep checkpoint, which may be a job's training state. Choose a path "
+           "outside it and its run.");
+  }
   if (!IsUnfinishedSave(fs, target.path) || !std::ranges::all_of(names, IsNativeFileName)) {
     RequireOverwrite(target);
   }
-  const bool is_native = HasNativeFiles(fs, target.path);
-  if (!is_native) CheckNotRunDirectory(target.path, names);
   if (ResolveHubFolder(fs, target.path) != target.path) {
     Refuse(target.path, "this is a folder of the Hugging Face cache. Write somewhere else.");
   }

@@ -66,8 +66,8 @@ void CheckNotRunDirectory(const std::string& directory, std::span<const std::str
   for (const std::string& name : names) {
     if (!ParseStepName(name)) continue;
     Fail(ErrorKind::kAlreadyExists,
-         "{}: this is a run directory, and a checkpoint here would hide its steps. Give a step's "
-         "directory, or another path.",
+         "{}: this is a run directory, and a checkpoint here would hide its steps. Choose a "
+         "path outside the run.",
          directory);
   }
 }

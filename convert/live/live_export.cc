@@ -22,6 +22,7 @@
 #include "convert/prepare.h"
 #include "convert/stored_tokenizer.h"
 #include "convert/target.h"
+#include "convert/training_guards.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {
@@ -108,6 +109,7 @@ class LiveExport {
     }
     Target target;
     context_.group().OnRoot([&] {
+      RefuseExportIntoTrainingState(context_.fs(), path_);
       target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, files_);
       if (options_.overwrite)
         RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());

@@ -13,8 +13,10 @@
 #include "ckpt/native/exit_wait.h"
 #include "ckpt/native/removal.h"
 #include "ckpt/native/step_guards.h"
+#include "ckpt/partial_steps.h"
 #include "ckpt/run_manager.h"
 #include "ckpt/saver.h"
+#include "ckpt/stop_signals.h"
 #include "convert/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/loading.h"
@@ -122,9 +124,11 @@ class Writer {
 
   // `call` gives the engine the path or the step.
   template <typename Call>
-  nb::tuple Save(nb::handle tree, bool overwrite, std::optional<double> metric, Call call) {
-    const SaveOptions options{
+  nb::tuple Save(nb::handle tree, bool overwrite, std::optional<double> metric,
+                 const std::string& part, Call call) {
+    SaveOptions options{
         .overwrite = overwrite, .metadata = NestingMetadata(tree), .metric = metric};
+    StorePart(part, options.extensions);
     SaveReport report;
     Released([&] { report = call(options); });
     return ToTuple(report);
@@ -132,10 +136,11 @@ class Writer {
 
   template <typename Call>
   void SaveAsync(nb::handle tree, bool overwrite, std::optional<double> metric,
-                 const Background& background, Call call) {
+                 const std::string& part, const Background& background, Call call) {
     const Stopwatch stopwatch;
     AsyncSaveOptions options{
         .overwrite = overwrite, .metadata = NestingMetadata(tree), .metric = metric};
+    StorePart(part, options.extensions);
     SetBackground(background, options);
     options.earlier_seconds += stopwatch.seconds();
     Released([&] { last_ = call(options); });
@@ -160,34 +165,36 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
   using Self = Writer<Engine>;
   constexpr bool kIsRun = std::is_same_v<Engine, RunManager>;
   const auto save = [](Self& self, const Target& target, const State& state, nb::handle tree,
-                       bool overwrite, std::optional<double> metric) {
+                       bool overwrite, std::optional<double> metric, const std::string& part) {
     if constexpr (kIsRun) {
-      return self.Save(tree, overwrite, metric,
+      return self.Save(tree, overwrite, metric, part,
                        [&](auto& how) { return self.engine().Save(target, state.dict, how); });
     } else {
-      return self.Save(tree, overwrite, metric, [&, path = FromBytes(target)](auto& how) {
+      return self.Save(tree, overwrite, metric, part, [&, path = FromBytes(target)](auto& how) {
         return self.engine().Save(state.dict, path, how);
       });
     }
   };
   const auto start = [](Self& self, const Target& target, const State& state, nb::handle tree,
-                        bool overwrite, std::optional<double> metric,
+                        bool overwrite, std::optional<double> metric, const std::string& part,
                         std::optional<std::vector<std::string>> at_once, nb::handle find_changed,
                         nb::handle on_saved, double earlier_seconds) {
     const Background background{std::move(at_once), find_changed, on_saved, earlier_seconds};
     if constexpr (kIsRun) {
-      self.SaveAsync(tree, overwrite, metric, background,
+      self.SaveAsync(tree, overwrite, metric, part, background,
                      [&](auto& how) { return self.engine().SaveAsync(target, state.dict, how); });
     } else {
-      self.SaveAsync(tree, overwrite, metric, background, [&, path = FromBytes(target)](auto& how) {
-        return self.engine().SaveAsync(state.dict, path, how);
-      });
+      self.SaveAsync(tree, overwrite, metric, part, background,
+                     [&, path = FromBytes(target)](auto& how) {
+                       return self.engine().SaveAsync(state.dict, path, how);
+                     });
     }
   };
   return nb::class_<Self>(module, name)
-      .def("save", save, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none())
+      .def("save", save, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none(),
+           "part"_a)
       .def("start", start, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none(),
-           "copy_at_once"_a.none(), "find_changed"_a.none(), "on_saved"_a.none(),
+           "part"_a, "copy_at_once"_a.none(), "find_changed"_a.none(), "on_saved"_a.none(),
            "earlier_seconds"_a)
       .def("take_handle", &Self::TakeHandle)
       .def("wait", [](Self& self) { Released([&] { self.engine().Wait(); }); });
@@ -266,6 +273,14 @@ void BindSaving(nb::module_& module) {
       .def("should_stop", AskRun<&RunManager::ShouldStop>)
       .def("release_signals", [](Run& run) { run.engine().ReleaseSignals(); })
       .def("resume", Resume, nb::arg("describe"), nb::arg("options"), nb::arg("step").none());
+
+  // It only tells whether its signal has come, and never sends it again.
+  nb::class_<StopSignals>(module, "SignalWitness")
+      .def("__init__",
+           [](StopSignals* self, int number) {
+             (new (self) StopSignals(std::vector{number}))->MarkHandled();
+           })
+      .def("has_come", &StopSignals::Received);
 
   module.def("expect_children", StopSignals::ExpectChildren);
   module.def("shield_child", StopSignals::ShieldChild);

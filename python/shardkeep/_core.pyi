@@ -71,7 +71,13 @@ class Handle:
 
 class _Writer(Generic[_Target]):
     def save(
-        self, target: _Target, state: State, tree: Any, overwrite: bool, metric: float | None
+        self,
+        target: _Target,
+        state: State,
+        tree: Any,
+        overwrite: bool,
+        metric: float | None,
+        part: str,
     ) -> _Report: ...
     def start(
         self,
@@ -80,6 +86,7 @@ class _Writer(Generic[_Target]):
         tree: Any,
         overwrite: bool,
         metric: float | None,
+        part: str,
         copy_at_once: Sequence[str] | None,
         find_changed: Callable[[], str | None] | None,
         on_saved: Callable[[_Report], None] | None,
@@ -90,6 +97,10 @@ class _Writer(Generic[_Target]):
 
 class Saver(_Writer[bytes]):
     def __init__(self, session: Session, /) -> None: ...
+
+class SignalWitness:
+    def __init__(self, number: int, /) -> None: ...
+    def has_come(self) -> bool: ...
 
 class Run(_Writer[int]):
     def __init__(

@@ -33,6 +33,7 @@ class Description:
         self.changing: list[str] = []  # Tensors that a forward pass may write to.
         self.watch = ChangeWatch()  # Tensors that are left to a background copy.
         self.metric: float | None = None
+        self.part = ""  # The mark of a save that leaves something out.
         self.on_saved: Callable[[Any], None] | None = None  # The engine only borrows it.
         self._loading = loading
         self._arrays: list[Any] = []

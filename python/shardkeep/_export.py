@@ -59,7 +59,7 @@ def export(
 
     On return it is on disk. After any failure, `path` holds all that it held or the whole new
     model. Collective when torch.distributed is initialised. The keywords that are not listed below
-    are those of `convert`.
+    are those of `convert`. It never replaces a native checkpoint, nor writes into a run's step.
 
     Args:
         model: A module in any layout, its state dict, or a list of this rank's pipeline stages.
@@ -113,12 +113,20 @@ def export(
             facts.files = _files(pretrained, config_object, tokenizer, options)
         share = Share(stages, weights, options)
         share.offer_kept(facts.tied)
+        given = {"config": config_object, "tokenizer": tokenizer}
+        share.lists["savers"] = [keyword for keyword, value in given.items() if value is not None]
+        share.lists["savers of rank 0"] = share.lists["savers"] if session.rank == 0 else []
         return target, options, share, facts
 
     with session.exclusive():
         (target, options, share, facts), lists = session.together_with_lists(
             describe, lambda described: described[2].lists
         )
+        if unused := sorted(set(lists["savers"]) - set(lists["savers of rank 0"])):
+            raise InvalidArgumentError(
+                f"{os.fsdecode(target)}: rank 0 writes the files of {unused[0]}=, but only other "
+                "ranks were given it. Give it on rank 0 too."
+            )
         session.together(lambda: share.settle(lists, speaks=session.rank == 0))
         _writer.await_saves_to(target)
         transport = _Transport(session.channel)

@@ -136,7 +136,7 @@ class Flattener:
         if is_optimizer(value) and not per_rank:
             return self._add_optimizer(name, value)
         if is_optimizer(value):
-            return self._add(name, state_with_names(value, self._parameters), True)
+            return self._add_own_optimizer(name, value)
         if _nesting.is_stateful(value):
             return self._add_stateful(name, value, per_rank)
         if _dataclasses.is_instance(value) and (name is None or _nesting.is_live(value)):
@@ -202,6 +202,21 @@ class Flattener:
                 len(_nesting.child(name, "")),
             )
             self.shared_lists[self._claim(record)] = [each[start:] for each in left_out]
+        return tree
+
+    def _add_own_optimizer(self, name: Name, optimizer: Any) -> Any:
+        """It is loaded as it is stored, so a part that is left out would pass for not yet made."""
+        selection = self.selection
+        taken, left_out = len(selection.taken), len(selection.left_out)
+        outer, self._in_optimizer = self._in_optimizer, True
+        tree = self._add(name, state_with_names(optimizer, self._parameters), True)
+        self._in_optimizer = outer
+        if selection.taken[taken:] and selection.left_out[left_out:]:
+            raise InvalidArgumentError(
+                f"{name or _nesting.ROOT_NAME!r} is an optimizer inside PerRank, and the patterns "
+                f"take {selection.taken[taken]!r} but not {selection.left_out[left_out]!r}. "
+                "Include or exclude the whole optimizer."
+            )
         return tree
 
     def _add_stateful(self, name: Name, value: Any, per_rank: bool) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from shardkeep import _core
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._report import format_bytes, log
 
 Progress: TypeAlias = Callable[[int, int], object] | None
@@ -20,6 +21,14 @@ def report(done: int, total: int) -> None:
     """The engine calls this on the thread that called it, up to ten times a second."""
     if (observer := getattr(_this_thread, "observer", None)) is not None:
         observer(done, total)
+
+
+def check(given: object) -> None:
+    if given is not None and not callable(given):
+        raise InvalidArgumentError(
+            f"progress is a {type(given).__name__}, which cannot be called. Give a function of the "
+            "bytes done and their total, or None."
+        )
 
 
 def _lines(activity: str) -> Callable[[int, int], None]:
@@ -51,5 +60,5 @@ def reporting(session: _core.Session, rank: int, activity: str, given: Progress)
     finally:
         _this_thread.observer = outer
     done, total = session.take_progress()
-    if given is not None and total:
-        given(done, total)
+    if given is not None:
+        given(*((done, total) if total else (1, 1)))  # Functions divide by the total.

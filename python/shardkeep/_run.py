@@ -14,6 +14,7 @@ from shardkeep._report import SaveReport
 from shardkeep._request import Request
 from shardkeep._save import describe
 from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep._signals import Signals
 from shardkeep._writer import SaveHandle, Writer, await_copies, await_saves_to
 
 
@@ -56,6 +57,7 @@ class Run:
         _loader_workers.expect()
         self._directory = path
         self._writer = Writer(self._core, session.core, session.channel)
+        self._signals = Signals(self._core)
         self.report = LoadReport([], [])  # Of the last resume.
 
     def path(self, step: int) -> str:
@@ -72,7 +74,7 @@ class Run:
         *,
         metric: SupportsFloat | None = None,
         overwrite: bool = False,
-        include: Patterns = (),
+        include: Patterns | None = None,
         exclude: Patterns = (),
         take_first: Patterns = (),
         progress: Progress = None,
@@ -83,6 +85,9 @@ class Run:
         later ones that are damaged or abandoned. Nor does it save below the step that the job has
         reached, or below the run's newest step if the job did not resume. With `overwrite`, the
         first save of a job that did not resume abandons the later steps.
+
+        A save that `include` or `exclude` make partial takes the place only of saves with the same
+        patterns, both at its own step and in what `keep` counts.
 
         Args:
             metric: A number, or a tensor of one element, by which `keep_best` and `best` rank this
@@ -100,6 +105,7 @@ class Run:
                 exclude,
                 take_first,
                 metric=metric,
+                progress=progress,
             )
             path = os.fsencode(self.path(step))
             return self._writer.save(
@@ -113,7 +119,7 @@ class Run:
         *,
         metric: SupportsFloat | None = None,
         overwrite: bool = False,
-        include: Patterns = (),
+        include: Patterns | None = None,
         exclude: Patterns = (),
         take_first: Patterns = (),
         background_copy: bool = False,
@@ -212,11 +218,12 @@ class Run:
 
         The first call begins to catch those signals; until then they end the process. The program's
         own handlers still run. The signals are given back at the end of a `with` block, or when
-        the Run is freed, and one that came after the last call then has its usual effect. Each
-        call costs one all-reduce of a word, and does not wait for the save in flight.
+        the Run is freed, and one that came after the last call then has its usual effect, once
+        the saves in flight have ended. Each call costs one all-reduce of a word, and does not wait
+        for the save in flight.
         """
         with self._session.exclusive():
-            return self._core.should_stop()
+            return self._signals.should_stop()
 
     def wait(self) -> None:
         """Returns once no save is in flight, or raises an error that no handle has raised."""
@@ -226,13 +233,15 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         # After an exception the other ranks may be elsewhere. The process's end waits instead.
         try:
             if kind is None:
                 self.wait()
-        finally:
-            self._core.release_signals()
+        except BaseException as failure:
+            self._signals.release(failure)
+            raise
+        self._signals.release(error)
 
 
 def _retention(

@@ -3,14 +3,14 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _arguments, _copies, _core, _metric, _session
+from shardkeep import _arguments, _copies, _core, _metric, _progress, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import AlreadyExistsError, Error
 from shardkeep._flatten import Flattener
 from shardkeep._progress import Progress
 from shardkeep._report import SaveReport
-from shardkeep._selection import Selection
+from shardkeep._selection import Selection, mark_of_part
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._writer import SaveHandle
 
@@ -22,7 +22,7 @@ def save(
     path: PathLike,
     *,
     overwrite: bool = False,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     take_first: Patterns = (),
     progress: Progress = None,
@@ -40,6 +40,7 @@ def save(
             `Sharded`, `PerRank`, and objects with `state_dict` and `load_state_dict`.
         overwrite: Replace the checkpoint at the path: ours, or a single file such as torch.save's.
         include: Patterns over the state's names, as in `load`. By default, all are saved.
+            An empty list selects nothing.
         exclude: Patterns of names to leave out. Their values are not read, and may be of any type.
             A pattern that matches nothing on any rank is an error.
         take_first: Patterns of names of which only the lowest rank's copy is stored, and the others
@@ -61,6 +62,7 @@ def save(
             include,
             exclude,
             take_first,
+            progress=progress,
         )
         return target.save(description, overwrite, started, progress)
 
@@ -70,7 +72,7 @@ def async_save(
     path: PathLike,
     *,
     overwrite: bool = False,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     take_first: Patterns = (),
     background_copy: bool = False,
@@ -157,15 +159,17 @@ def describe(
     session: Session,
     target: Callable[[], _Target],
     state: Any,
-    include: Patterns,
+    include: Patterns | None,
     exclude: Patterns,
     take_first: Patterns,
     background_copy: bool = False,
     metric: Any = None,
+    progress: Progress = None,
 ) -> tuple[_Target, Description]:
     """Collective, so that one rank's bad argument or state is an error on all."""
 
     def step() -> tuple[_Target, dict[str, list[str]], Flattener]:
+        _progress.check(progress)
         selection, first = Selection(include, exclude), _arguments.patterns(take_first)
         return (
             target(),
@@ -177,6 +181,7 @@ def describe(
         step, lambda got: got[1] | got[2].lists()
     )
     flattener.description.metric = _metric.agreed(lists)
+    flattener.description.part = mark_of_part(lists)
     flattener.selection.check(session, lists)
     flattener.outline.compare(session, lists, flattener.description)
     if any(key.startswith(_copies.KEY_PREFIX) for key in lists):

@@ -1,6 +1,8 @@
 """Which names a save takes, by its `include` and `exclude`."""
 
 import bisect
+import hashlib
+import json
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 _SPECIAL = re.compile(r"[*?[\\]")
 # These keys of the lists that the ranks unite are no stored names.
 _IDLE_INCLUDES, _IDLE_EXCLUDES, _SAVES_ANY = "\1include", "\1exclude", "\1saves any"
+_PART = "\1part"
 
 
 def _literal_start(pattern: str) -> str:
@@ -56,10 +59,12 @@ class PatternSet:
 class Selection:
     """One rank's patterns, and the names to which it has applied them."""
 
-    def __init__(self, include: Patterns = (), exclude: Patterns = ()) -> None:
-        self._include = PatternSet(_arguments.patterns(include))
+    def __init__(self, include: Patterns | None = None, exclude: Patterns = ()) -> None:
+        """An empty `include` takes nothing, as a pipeline stage without trained weights needs."""
+        self._includes_all = include is None
+        self._include = PatternSet(() if include is None else _arguments.patterns(include))
         self._exclude = PatternSet(_arguments.patterns(exclude))
-        self.is_all = not self._include.patterns and not self._exclude.patterns
+        self.is_all = self._includes_all and not self._exclude.patterns
         self.taken: list[str] = []
         self.left_out: list[str] = []
         self._skipped: list[str] = []  # Nothing has been looked at below these.
@@ -69,7 +74,7 @@ class Selection:
         if self.is_all:
             return True
         names = [name] if whole is None else [name, whole]
-        is_included = not self._include.patterns or any(map(self._include.matches, names))
+        is_included = self._includes_all or any(map(self._include.matches, names))
         is_taken = is_included and not self._exclude.matches(name)
         (self.taken if is_taken else self.left_out).extend(names)
         return is_taken
@@ -92,7 +97,7 @@ class Selection:
         """Returns whether nothing in the object `name` can be taken, whatever it holds."""
         include = self._include
         is_skipped = self._exclude.matches_all_below(name) or (
-            bool(include.patterns) and not include.may_match_at_or_below(name)
+            not self._includes_all and not include.may_match_at_or_below(name)
         )
         if is_skipped:
             self._skipped.append(name)
@@ -106,7 +111,11 @@ class Selection:
             _IDLE_INCLUDES: _unmatched(self._include.patterns, self.taken),
             _IDLE_EXCLUDES: self._idle_excludes(self._exclude.patterns),
             _SAVES_ANY: ["yes"] if self.taken else [],
+            _PART: [self._digest()] if self.left_out or self._skipped else [],
         }
+
+    def _digest(self) -> str:
+        return _digest_of([sorted(set(each.patterns)) for each in (self._include, self._exclude)])
 
     def _idle_excludes(self, patterns: list[str]) -> list[str]:
         """A pattern that is aimed at an object which was skipped counts as a match."""
@@ -134,7 +143,10 @@ class Selection:
                     "saved. Correct or remove it; the names below a key are 'key.*'."
                 )
         if not united[_SAVES_ANY]:
-            raise InvalidArgumentError("exclude leaves nothing to save. Narrow its patterns.")
+            raise InvalidArgumentError(
+                "include and exclude leave nothing to save. Narrow exclude, and give include some "
+                "patterns, or None for all names."
+            )
 
     def _used_here(self, idle: dict[str, list[str]]) -> dict[str, list[str]]:
         here = {
@@ -142,6 +154,16 @@ class Selection:
             _IDLE_EXCLUDES: self._idle_excludes(idle[_IDLE_EXCLUDES]),
         }
         return {key: sorted(set(idle[key]).difference(here[key])) for key in idle}
+
+
+def mark_of_part(united: dict[str, list[str]]) -> str:
+    """Returns what tells the ranks' patterns from others, or "" if they leave nothing out."""
+    digests = sorted(united.get(_PART, []))
+    return _digest_of(digests) if digests else ""
+
+
+def _digest_of(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
 
 
 def _unmatched(patterns: list[str], names: list[str]) -> list[str]:

@@ -125,7 +125,8 @@ class Session:
     def reporting(
         self, activity: str, path: bytes, given: _progress.Progress
     ) -> contextlib.AbstractContextManager[None]:
-        """Returns a block in which the progress of the engine's work on `path` is reported."""
+        """Collective. Returns a block in which the engine's progress on `path` is reported."""
+        self.together(lambda: _progress.check(given))
         return _progress.reporting(self.core, self.rank, f"{activity} {os.fsdecode(path)}", given)
 
     def open(self, path: bytes) -> _core.Source:

@@ -138,7 +138,12 @@ class Writer(Generic[_Target]):
         shown = os.fsdecode(target if path is None and isinstance(target, bytes) else path or b"")
         with _progress.reporting(self._session, self._rank, f"saving {shown}", progress):
             sizes = self._core.save(
-                target, description.core, description.tree, overwrite, description.metric
+                target,
+                description.core,
+                description.tree,
+                overwrite,
+                description.metric,
+                description.part,
             )
             if then is not None:
                 then()
@@ -175,6 +180,7 @@ class Writer(Generic[_Target]):
                 description.tree,
                 overwrite,
                 description.metric,
+                description.part,
                 at_once,
                 watch,
                 description.on_saved,
@@ -232,7 +238,12 @@ def watch_exit() -> None:
     _watched_process = os.getpid()
 
 
-def _at_exit(at_once: bool = False) -> None:
+def is_saving() -> bool:
+    return not all(handle.done() for handle in list(_unsettled))
+
+
+def finish_saves() -> tuple[bool, bool]:
+    """Waits for all saves, and prints their errors. Returns if any failed, and if Ctrl-C came."""
     has_failed = was_interrupted = False
     for handle in list(_unsettled):
         try:
@@ -242,6 +253,11 @@ def _at_exit(at_once: bool = False) -> None:
             was_interrupted = was_interrupted or not isinstance(error, Error)
             cause = error if isinstance(error, Error) else "the process was interrupted."
             print(f"shardkeep: error: the save to {handle.path} failed: {cause}", file=sys.stderr)
+    return has_failed, was_interrupted
+
+
+def _at_exit(at_once: bool = False) -> None:
+    has_failed, was_interrupted = finish_saves()
     if was_interrupted or (has_failed and at_once):
         sys.stdout.flush()
         sys.stderr.flush()

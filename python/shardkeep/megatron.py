@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
 
-from shardkeep import _arguments, _arrays, _core, _session
+from shardkeep import _arguments, _arrays, _core, _progress, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
@@ -22,7 +22,7 @@ from shardkeep._layout import Dims, Local, box_at
 from shardkeep._load import load_options
 from shardkeep._progress import Progress
 from shardkeep._report import SaveReport
-from shardkeep._selection import Selection
+from shardkeep._selection import Selection, mark_of_part
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._stored import Stored
 from shardkeep._writer import SaveHandle
@@ -37,7 +37,7 @@ def save(
     path: PathLike,
     *,
     overwrite: bool = False,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     content_metadata: dict[str, Any] | None = None,
     progress: Progress = None,
@@ -50,7 +50,7 @@ def save(
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
-            session, sharded_state_dict, path, include, exclude, content_metadata
+            session, sharded_state_dict, path, include, exclude, content_metadata, progress
         )
         return session.writer.save(
             target, description, overwrite, started=started, progress=progress
@@ -62,7 +62,7 @@ def async_save(
     path: PathLike,
     *,
     overwrite: bool = False,
-    include: Patterns = (),
+    include: Patterns | None = None,
     exclude: Patterns = (),
     content_metadata: dict[str, Any] | None = None,
     process_group: Any = None,
@@ -141,11 +141,13 @@ def _describe(
     session: Session,
     state: Any,
     path: PathLike,
-    include: Patterns,
+    include: Patterns | None,
     exclude: Patterns,
     content_metadata: Any,
+    progress: Progress = None,
 ) -> tuple[bytes, Description]:
     def step() -> tuple[bytes, Description, Selection]:
+        _progress.check(progress)
         selection = Selection(include, exclude)
         sharded, common = state_dict_utils.save_preprocess(_copied(state), False)
         description = Description(loading=False)
@@ -171,6 +173,7 @@ def _describe(
         step, lambda got: got[2].offer()
     )
     selection.check(session, lists)
+    description.part = mark_of_part(lists)
     return target, description
 
 

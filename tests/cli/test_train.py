@@ -57,6 +57,15 @@ def test_steps_with_the_best_validation_loss_stay():
         assert kept == pytest.approx({s: losses[s] for s in (choose(losses, key=losses.get), 6)})
 
 
+def test_a_restart_goes_on_ranking_steps_by_the_rule_that_the_run_remembers():
+    keys = ["checkpoint.keep=1", "data.validation_fraction=0.1"]
+    train(*keys, "checkpoint.keep_best=2", "train.stop_after=2")
+    train(*keys)
+    losses = {line["step"]: line["validation_loss"] for line in metrics()[1::2]}
+    kept = {each["step"] for each in report("list", "run")["steps"]}
+    assert (list(losses), kept) == ([2, 4, 6], {*sorted(losses, key=losses.get)[:2], 6})
+
+
 def test_run_moves_between_layouts_under_mpi():
     train("checkpoint.dir=alone")
     train("parallel.layout=tp=2,pp=2", "train.stop_after=2", ranks=4)

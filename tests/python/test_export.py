@@ -263,6 +263,32 @@ def test_every_layout_gives_what_save_pretrained_writes():
     assert config["auto_map"]["AutoModel"] == "own_model.OwnModel"
 
 
+def test_no_export_takes_the_place_of_a_training_state_or_is_advised_to():
+    model, run = build(), shardkeep.Run("run")
+    run.save(1, {"model": model, "step": 1})
+    shardkeep.save({"model": model, "step": 1}, "out/checkpoint-1")
+    Path("out/checkpoint-1/trainer_state.json").write_text("{}")
+    os.symlink(run.path(1), "best")
+    shardkeep.export(model, "exports/step-00000001")
+    shardkeep.export(model, "exports/step-00000002")
+    before = sorted(Path().rglob("*"))
+
+    taken = ["run", run.path(1), "out/checkpoint-1"]
+    for path in [*taken, run.path(2), "best/hf", "out/checkpoint-1/hf"]:
+        for overwrite in False, True:
+            with pytest.raises(shardkeep.AlreadyExistsError, match="outside") as error:
+                shardkeep.export(model, path, overwrite=overwrite)
+            assert "overwrite" not in str(error.value)
+    with pytest.raises(shardkeep.AlreadyExistsError, match="outside"):
+        shardkeep.export(model, f"{run.path(1)}/model.safetensors", to="safetensors")
+    for path in taken:
+        for to in "hf", "dcp", "shardkeep":
+            with pytest.raises(shardkeep.AlreadyExistsError, match="outside") as error:
+                shardkeep.convert("exports/step-00000001", path, to=to)
+            assert "overwrite" not in str(error.value)
+    assert sorted(Path().rglob("*")) == before
+
+
 def fail_in_turn(rank):
     mesh = init_device_mesh("cpu", (2,))
     whole = load_file("base/model.safetensors")
@@ -272,6 +298,8 @@ def fail_in_turn(rank):
     with pytest.raises(shardkeep.AlreadyExistsError, match="overwrite=True"):
         shardkeep.export(model, "model", config="base")
     refused("half a float", model, config="base", dtype="bf16" if rank == 0 else "half a float")
+    saver = transformers.GenerationConfig() if rank == 1 else None
+    refused("on rank 0 too", model, config="base/config.json", tokenizer=saver)
     refused("different plans", model, config="base", dtype=["bf16", "f16"][rank])
 
     # Rank 1 finds no file where rank 0 has created one, as on a disk of its own host.

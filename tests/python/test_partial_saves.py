@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import shardkeep
+from harness import shardkeep as command
 from jobs import on_ranks
 
 
@@ -49,11 +50,11 @@ def test_a_save_holds_what_the_patterns_select():
         wanted = {n for each in include or "*" for n in fnmatch.filter(names, each)}
         wanted -= {n for each in exclude for n in fnmatch.filter(names, each)}
         if wanted and all(fnmatch.filter(wanted, each) for each in include):
-            shardkeep.save(state, f"{seed}", include=include, exclude=exclude)
+            shardkeep.save(state, f"{seed}", include=include or None, exclude=exclude)
             assert names_in(f"{seed}") == wanted, seed
         else:
             with pytest.raises(shardkeep.InvalidArgumentError, match="nothing"):
-                shardkeep.save(state, f"{seed}", include=include, exclude=exclude)
+                shardkeep.save(state, f"{seed}", include=include or None, exclude=exclude)
 
 
 def test_what_is_left_out_need_not_be_storable():
@@ -113,6 +114,44 @@ def test_optimizer_state_that_is_left_out_is_missing_and_not_reset(patterns):
     assert "__left_out__" not in shardkeep.load("part")["optimizer"]
 
 
+def test_an_empty_include_and_a_part_of_a_ranks_own_optimizer_are_refused():
+    state = trained(0)
+    for empty in [], (), iter([]):
+        with pytest.raises(shardkeep.InvalidArgumentError, match="nothing to save"):
+            shardkeep.save(state, "a", include=empty)
+    state["optimizer"] = shardkeep.PerRank(state["optimizer"])
+    with pytest.raises(shardkeep.InvalidArgumentError, match="the whole optimizer"):
+        shardkeep.save(state, "a", exclude="optimizer.state*")
+    shardkeep.save(state, "a", exclude="optimizer.*")
+    assert list(shardkeep.load("a")) == ["model"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_step_goes_only_once_enough_later_ones_hold_all_of_it(seed):
+    rng, state = random.Random(seed), {"a": 1, "b": 2, "c": np.ones(1)}
+    kinds = [{"exclude": "a"}] if seed == 0 else [{"exclude": "a"}, {"include": "a"}, {}]
+    keep, saved = 1 + seed % 2, [rng.choice(kinds) for _ in range(12)]
+    with shardkeep.Run("live", keep=keep) as live, shardkeep.Run("pruned") as pruned:
+        for step, patterns in enumerate(saved):
+            live.async_save(step, state, **patterns)
+            pruned.save(step, state, **patterns)
+    command("prune", "pruned", "--keep", str(keep))
+    covering = [sum(each in ({}, own) for each in saved[at + 1 :]) for at, own in enumerate(saved)]
+    assert live.steps() == pruned.steps() == [at for at, n in enumerate(covering) if n < keep]
+
+
+def test_a_part_replaces_only_the_same_part_of_its_step():
+    state, run = {"a": 1, "b": 2}, shardkeep.Run("run")
+    for patterns in {"include": "a"}, {"include": "a"}, {}, {"include": "*"}:
+        run.save(1, state, **patterns)
+        for save in run.save, run.async_save:
+            with pytest.raises(shardkeep.AlreadyExistsError, match="leaves out a part"):
+                save(1, state, include="b")
+    assert shardkeep.load("run") == state
+    run.save(1, state, include="b", overwrite=True)
+    assert shardkeep.load("run") == {"b": 2}
+
+
 def save_stages(rank):
     frozen = [f"stage{rank}.frozen{number}" for number in range(3000)]
     stage = {name.partition(".")[2]: object() for name in frozen} | {"w": torch.full([2], rank)}
@@ -124,6 +163,8 @@ def save_stages(rank):
         run.save(2, state, include="stage*", exclude=everyones)
         with pytest.raises(shardkeep.InvalidArgumentError, match=r"exclude='stage2\.\*'"):
             run.save(3, state, exclude=everyones + ["stage2.*"] * rank)
+        run.save(3, state, include=["stage0.w"] if rank == 0 else [])
+        assert names_in(run.path(3)) == {"stage0.w"}
     return names_in(run.path(1)), names_in(run.path(2))
 
 

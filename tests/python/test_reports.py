@@ -107,6 +107,12 @@ def test_blocking_calls_end_with_all_of_their_bytes_on_the_callers_thread():
         assert {thread for *_, thread in seen} == {threading.get_ident()}
 
 
+def test_progress_ends_even_without_tensors():
+    seen = []
+    shardkeep.save({"step": 1}, "a", progress=lambda done, total: seen.append(done / total))
+    assert seen[-1] == 1
+
+
 def test_a_long_call_logs_its_progress_and_a_callback_can_end_it(monkeypatch, caplog):
     # The warning for a passed-over step holds the engine up until its first report is due.
     state = {"w": np.zeros(10)}

@@ -47,6 +47,35 @@ def test_the_best_steps_outlive_a_restart_and_the_prune_command():
     assert run.steps() == [6]
 
 
+def test_a_conversion_keeps_a_steps_metric_its_rule_and_its_mark():
+    run = shardkeep.Run("run", keep=1, keep_best=1, best="max")
+    run.save(1, STATE, metric=0.9)
+    run.save(2, STATE | {"more": 1}, metric=0.5)
+    run.save(3, STATE | {"more": 1}, exclude="more")
+    for step in run.steps():
+        command("reshard", run.path(step), f"copy/step-{step:08}", "--layout", "dp=2")
+        shardkeep.convert(run.path(step), run.path(step), overwrite=True)
+    for directory in "run", "copy":
+        later = shardkeep.Run(directory, keep=1)
+        later.save(4, STATE | {"more": 1}, exclude="more", metric=0.1)
+        assert (later.steps(), later.best()) == ([1, 2, 4], 1)
+    shardkeep.convert(run.path(1), "other/step-00000007")
+    other = shardkeep.Run("other", keep=1)
+    assert (other.resume({"w": np.arange(1 << 14)}), other.best()) == (7, None)
+    shardkeep.convert(run.path(2), other.path(8), include="w")
+    command("prune", "other", "--keep", "1")
+    assert other.steps() == [7, 8]
+
+
+def test_prune_refuses_a_direction_that_would_keep_no_step():
+    run = shardkeep.Run("run")
+    run.save(1, STATE, metric=1)
+    run.save(2, STATE, metric=0)
+    refused("prune", "run", "--keep", "1", "--best", "max", saying=["--keep-best"])
+    command("prune", "run", "--keep", "1", "--best", "max", "--keep-best", "1")
+    assert run.steps() == [1, 2]
+
+
 def test_bad_options_and_metrics_are_refused():
     for options in [{"keep_best": 1}, {"keep": 1, "keep_best": -1}, {"best": "lowest"}]:
         with pytest.raises(shardkeep.InvalidArgumentError, match="best"):
@@ -60,10 +89,17 @@ def test_bad_options_and_metrics_are_refused():
 
 
 def rank_and_stop(rank):
+    for own in {"keep": 2}, {"keep_every": 2}, {"keep_best": 0}, {"best": "max"}:
+        with pytest.raises(shardkeep.InvalidArgumentError, match="the same options"):
+            shardkeep.Run("run", **{"keep": 1} | (own if rank == 1 else {}))
     with shardkeep.Run("run", keep=1, keep_best=1) as run:
         run.save(1, STATE, metric=0.25 if rank == 1 else None)
         with pytest.raises(shardkeep.InvalidArgumentError, match="different metrics"):
             run.save(2, STATE, metric=rank)
+        with pytest.raises(shardkeep.InvalidArgumentError, match="cannot be called"):
+            run.save(2, STATE, progress=True if rank == 1 else None)
+        with pytest.raises(shardkeep.InvalidArgumentError, match="cannot be called"):
+            run.resume(STATE, progress=True if rank == 1 else None)
         for step in range(2, 10):
             run.async_save(step, STATE, metric=step)
             if (rank, step) == (1, 4):
@@ -104,6 +140,7 @@ def test_watch_follows_another_process_from_before_the_run_exists():
         "run.steps(); stop()",
         "with run: run.should_stop()\nstop()",
         "run.should_stop(); del run; stop()",
+        "run.should_stop(); run.async_save(1, {'a': 1}); del run; stop()",
         "with run: run.should_stop(); stop(); print('inside', flush=True)",
     ],
 )
@@ -112,6 +149,27 @@ def test_a_signal_that_nobody_will_ask_about_ends_the_process(text):
     start += "stop = lambda: signal.raise_signal(signal.SIGTERM)\n"
     result = script(f"{start}{text}\nprint('survived')", status=-signal.SIGTERM)
     assert result.stdout == "inside\n" * ("inside" in text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "with run: work(); raise RuntimeError('a worker died')",
+        "work(); del run; threading.Event().wait()",
+    ],
+)
+def test_such_a_signal_waits_for_the_save_and_the_traceback(text):
+    start = """if True:
+        import numpy, shardkeep, signal, threading
+        run = shardkeep.Run("run")
+        def work():
+            run.should_stop()
+            signal.raise_signal(signal.SIGTERM)
+            run.async_save(1, {"w": numpy.ones(1 << 22)})
+    """
+    result = script(f"{start.rstrip()}\n{text}", status=-signal.SIGTERM)
+    assert ("RuntimeError: a worker died" in result.stderr) == ("raise" in text)
+    assert shardkeep.Run("run").steps() == [1]
 
 
 def stop_with_other_handlers(_rank):

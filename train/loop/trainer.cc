@@ -7,6 +7,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/load.h"
+#include "ckpt/run_directory.h"
 #include "train/device/philox.h"
 #include "train/state/carried.h"
 #include "train/state/starting_point.h"
@@ -21,6 +22,16 @@ Context WithoutProgress(Context context) {
 }
 
 bool IsMultiple(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+
+// Collective. Returns whether retention keeps the best steps, which a run remembers.
+bool KeepsBest(const Config& config, const Context& context) {
+  if (const auto given = config.checkpoint.retention.keep_best) return *given > 0;
+  const std::string answer = context.group().OnRoot([&] {
+    const BestRule rule = BestRuleOfRun(context.fs(), config.checkpoint.dir);
+    return rule.keep_best.value_or(0) > 0 ? "yes" : "";
+  });
+  return !answer.empty();
+}
 
 }  // namespace
 
@@ -80,6 +91,7 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
     return wanted != 0 || session_->step() >= last;
   };
   if (stops()) return;
+  const bool keeps_best = KeepsBest(config_, context_);
 
   // The logs come first, so that a step's line is on disk before its checkpoint can be.
   AddCallback(log_);
@@ -94,8 +106,7 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   for (StepEnd end; !end.is_last;) {
     QueueStep(batch);
     end = {.step = session_->step()};
-    const bool is_ranked = config_.checkpoint.retention.keep_best.value_or(0) > 0 &&
-                           IsMultiple(end.step, config_.checkpoint.every);
+    const bool is_ranked = keeps_best && IsMultiple(end.step, config_.checkpoint.every);
     const bool validates =
         session_->loader().validation_size() > 0 &&
         (end.step == train.steps || is_ranked || IsMultiple(end.step, train.validate_every));
