@@ -5,10 +5,11 @@ Add `--override.imports shardkeep.torchtitan.checkpointer` to its command line.
 
 import contextlib
 import dataclasses
+import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torchtitan
@@ -26,7 +27,13 @@ if not torchtitan.__version__.startswith("0.3."):
 import torch
 import torch.distributed as dist
 from torchtitan.components import checkpointer as titan
-from torchtitan.components.checkpointer import DATALOADER, MODEL, TRAIN_STATE
+from torchtitan.components.checkpointer import (
+    DATALOADER,
+    LR_SCHEDULER,
+    MODEL,
+    OPTIMIZER,
+    TRAIN_STATE,
+)
 from torchtitan.config import derive, override
 from torchtitan.observability import structured_logger
 from torchtitan.tools.logging import logger
@@ -42,6 +49,40 @@ _POSITIONS = f"{DATALOADER}.dp_rank_*"
 # Each rank counts its own tokens, and torchtitan gives one rank's count to all.
 _TOKEN_COUNT = f"{TRAIN_STATE}.ntokens_seen"
 _DCP_STEP = re.compile(r"step-(0|[1-9]\d*)", re.ASCII)
+_OTHER_MODEL = (
+    "Give the job the model and the optimizer that saved it. To leave stored names out on purpose, "
+    "copy it with 'shardkeep convert --exclude', and give the copy as "
+    "--checkpoint.initial_load_path with a new --checkpoint.folder."
+)
+# From the sentence that has one of these on, the library's advice cannot be followed in torchtitan.
+_ADVICE = {
+    r"Correct or rename|strict=False": _OTHER_MODEL,
+    r"overwrite=True|to overwrite|Resume first|To go back, resume": (
+        "Choose another --checkpoint.folder, or go back with --checkpoint.load_step."
+    ),
+    r"shardkeep train": (
+        "Choose another --checkpoint.folder. To go on from a checkpoint in this one, give it as "
+        "--checkpoint.initial_load_path there."
+    ),
+    r"take_first": "Resume on the ranks that saved it, in the same layout.",
+}
+
+
+@contextlib.contextmanager
+def _in_torchtitans_terms() -> Iterator[None]:
+    try:
+        yield
+    except shardkeep.Error as error:
+        sentences = re.split(r"(?<=\.)\s+", str(error))
+        for index, sentence in enumerate(sentences[1:], 1):
+            if advice := [text for words, text in _ADVICE.items() if re.search(words, sentence)]:
+                error.args = (" ".join([*sentences[:index], advice[0]]),)
+                break
+        raise
+
+
+def _is_not_about_a_fresh_start(record: logging.LogRecord) -> bool:
+    return "starts from the beginning" not in record.getMessage()
 
 
 class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
@@ -80,6 +121,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
     @structured_logger.log_trace_span("checkpoint_save")  # type: ignore[untyped-decorator]
     @torch.no_grad()
+    @_in_torchtitans_terms()
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         if not self._should_save(curr_step, last_step):
             return False
@@ -89,7 +131,13 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             self._save_last_step(curr_step)
         elif last_step or self.async_mode == titan.AsyncMode.DISABLED:
             state = self._weights() if last_step and self.last_save_model_only else self._whole()
-            self._run.save(curr_step, state, overwrite=self._may_overwrite, take_first=_POSITIONS)
+            if curr_step == 0:
+                # A seed replaces the last one. Through the Run, that would abandon later steps.
+                shardkeep.save(state, self._run.path(0), overwrite=True, take_first=_POSITIONS)
+            else:
+                self._run.save(
+                    curr_step, state, overwrite=self._may_overwrite, take_first=_POSITIONS
+                )
             self._prune_dcp_steps()
         else:
             self._prune_dcp_steps()
@@ -130,6 +178,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         if self.save_future is not None:
             self.save_future.wait_until_copied()
 
+    @_in_torchtitans_terms()
     def _wait_for_saving(self) -> None:
         handle, self.save_future = self.save_future, None
         if handle is not None:
@@ -141,20 +190,39 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
     @structured_logger.log_trace_span("checkpoint_load")  # type: ignore[untyped-decorator]
     @torch.no_grad()
+    @_in_torchtitans_terms()
     def _load(self, step: int = -1) -> bool:
         self.maybe_wait_for_saving()
         self._dcp_steps = self._find_dcp_steps()
-        newest_dcp = max(self._dcp_steps, default=-1)
         if step != -1:
             if step in self._dcp_steps and step not in self._run.steps():
                 return self._resume_dcp_step(step)
             return self._resume(step, is_chosen=True)
-        newest = self._run.latest()
+        try:
+            return self._resume_newest()
+        except shardkeep.CorruptError as error:
+            newest_dcp = max(self._dcp_steps, default=None)
+            if newest_dcp is None or self._dcp_steps[newest_dcp] in str(error):
+                raise
+            raise shardkeep.CorruptError(
+                f"{self.folder}: none of Shardkeep's steps is intact. Restore one from a copy. To "
+                f"go on from torchtitan's own {self._dcp_steps[newest_dcp]} instead, give "
+                f"--checkpoint.load_step {newest_dcp} for one start."
+            ) from error
+
+    def _resume_newest(self) -> bool:
+        newest, newest_dcp = self._run.latest(), max(self._dcp_steps, default=-1)
         if newest is None and self._dcp_steps:
             return self._resume_dcp_step(newest_dcp)
         if newest is None:
-            # This raises if the folder holds checkpoints that a fresh start would pass over.
-            self._run.resume({})
+            # torchtitan may yet load initial weights, and says itself what it starts from.
+            log = logging.getLogger("shardkeep")
+            log.addFilter(_is_not_about_a_fresh_start)
+            try:
+                # This raises if the folder holds checkpoints that a fresh start would pass over.
+                self._run.resume({})
+            finally:
+                log.removeFilter(_is_not_about_a_fresh_start)
             return bool(super()._load())
         if newest_dcp > newest:
             raise InvalidArgumentError(
@@ -198,6 +266,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         self._finish_load(state, checkpoint_id)
 
     def _finish_load(self, state: dict[str, Any], path: str) -> None:
+        self._refuse_unknown_modules(state, path)
         # Some weights are copies that a hook has made, such as the parts of a fused projection.
         self.states[MODEL].load_state_dict(state)
         if TRAIN_STATE not in state:
@@ -205,6 +274,18 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         # In another layout the generators keep torchtitan's seeds, which some ranks must share.
         if _peek(path, _LAYOUT).get(_LAYOUT) == self._layout():
             shardkeep.load({_GENERATORS: {"layout": None, "ranks": shardkeep.Rng()}}, path)
+
+    def _refuse_unknown_modules(self, state: Mapping[str, Any], path: str) -> None:
+        """A load checks only below the state's own keys, and the model's names are such keys."""
+        parts = {*self.states, OPTIMIZER, LR_SCHEDULER, DATALOADER, TRAIN_STATE, _GENERATORS}
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, {name.partition(".")[0] for name in state})
+        known = (parts - {MODEL}).union(*ranks)
+        for name in shardkeep.open(path).tensors:
+            if name.partition(".")[0] not in known:
+                raise InvalidArgumentError(
+                    f"{path}: the checkpoint has {name!r}, which this job lacks. {_OTHER_MODEL}"
+                )
 
     def _states_to_load(self, model_only: bool) -> dict[str, Any]:
         return dict(super()._states_to_load(model_only))

@@ -118,8 +118,15 @@ def test_load_step_goes_back_and_a_damaged_step_is_passed_over(train, unbroken):
     assert shardkeep.open(FOLDER)["train_state.step"] == 4
     train(1, "--checkpoint.exclude_from_loading train_state", refusal="count from step 1 again")
 
+    for shard in FOLDER.glob("step-0*/shard-*"):
+        os.truncate(shard, 10)
+    train(1, alone, refusal="give --checkpoint.load_step 4 for one start")
+    chosen = train(1, f"{alone} --checkpoint.load_step 4 --training.steps 5")
+    assert chosen.model[4] == unbroken.model[4]
+
 
 def test_seed_first_step_and_last_weights_and_a_start_from_them(train):
+    shardkeep.save({"older": torch.ones(1)}, FOLDER / "step-00000000")
     train(1, "--checkpoint.create_seed_checkpoint --checkpoint.last_save_model_only")
     seed = shardkeep.load(FOLDER)
     options = "--debug.seed 2 --training.steps 2 --checkpoint.keep_latest_k 0"
@@ -135,6 +142,11 @@ def test_seed_first_step_and_last_weights_and_a_start_from_them(train):
     start = "--training.steps 2 --checkpoint.load_only --checkpoint.initial_load_path"
     tuned = train(1, f"{start} {FOLDER.absolute()}", out="tuned")
     assert tuned.model[0]["lm_head.weight"] == titan_jobs.digest(last["lm_head.weight"].float())
+    assert "from the beginning" not in tuned.output
+    for name in "head.weight", "layers.99.weight":
+        shardkeep.save(last | {name: torch.ones(1)}, name)
+        job_of_other = train(1, f"{start} {Path(name).absolute()}", out="tuned", refusal=repr(name))
+        assert "shardkeep convert --exclude" in job_of_other.output
     whole = f"{FOLDER.absolute()}/step-00000001 --checkpoint.no-initial_load_model_only"
     assert_goes_on_as(train(1, f"{start} {whole}", out="tuned"), job, [1, 2])
     assert not list(Path("tuned").glob("checkpoint/*"))
