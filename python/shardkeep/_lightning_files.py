@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,22 +17,51 @@ from typing import Any
 
 from shardkeep import _arguments, _core, _session, _writer
 from shardkeep._arguments import PathLike
-from shardkeep._errors import Error, InvalidArgumentError, IoError, UnsupportedError
+from shardkeep._errors import (
+    AlreadyExistsError,
+    Error,
+    InvalidArgumentError,
+    IoError,
+    UnsupportedError,
+    note,
+)
 from shardkeep._save import async_save, save
 
 _HIDDEN = ".shardkeep-unfinished-"
 _LOCK = "lock"
-_LIGHTNINGS_STATE = "meta.pt"  # Lightning's sharded checkpoints have it beside DCP's files.
+LIGHTNINGS_STATE = "meta.pt"  # Lightning's sharded checkpoints have it beside DCP's files.
+_SAVES_FILE = re.compile(r"shard-[0-9a-f]{16}-\d+\.h5|pending-[0-9a-f]{16}")
+
+
+def local(path: PathLike) -> str:
+    """Returns `path` as fsspec reads it for Lightning."""
+    return os.path.expanduser(os.fsdecode(path).removeprefix("file://"))
+
+
+def _names_in(path: Any) -> list[str]:
+    return (
+        os.listdir(local(path)) if _arguments.is_path(path) and os.path.isdir(local(path)) else []
+    )
+
+
+def has_shards(path: object) -> bool:
+    """Returns whether `path` is a directory with files that can only be Shardkeep's."""
+    return any(map(_SAVES_FILE.fullmatch, _names_in(path)))
+
+
+def other_files(path: PathLike) -> list[str]:
+    """Returns the names in a checkpoint's directory that no save has made."""
+    # NFS gives such a name to a file that is removed while it is open.
+    names = (name for name in _names_in(path) if not name.startswith(".nfs"))
+    return [name for name in names if name != "manifest" and not _SAVES_FILE.fullmatch(name)]
 
 
 def is_native(path: object) -> bool:
     """Returns whether `path` is a directory that Shardkeep has written, or has begun to."""
-    if not isinstance(path, str | bytes | os.PathLike) or not os.path.isdir(path):
-        return False
-    names = os.listdir(os.fsdecode(path))
+    names = _names_in(path)
     if "manifest" in names:
         return True
-    return _LIGHTNINGS_STATE not in names and any(
+    return LIGHTNINGS_STATE not in names and any(
         n.startswith(("shard-", "pending-")) for n in names
     )
 
@@ -42,22 +72,23 @@ def refuse_options(storage_options: object) -> None:
 
 
 def _absolute(path: PathLike) -> str:
-    return os.fsdecode(_arguments.absolute(path)).rstrip("/")
+    given = local(path) if _arguments.is_path(path) else path
+    return os.fsdecode(_arguments.absolute(given)).rstrip("/")
 
 
 class _Destination:
     """Where a save is written, and how it then takes its name. Only rank 0 makes one."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, is_file: bool = False) -> None:
         self.path = self.directory = path
         self._hidden: str | None = None
         parent = os.path.dirname(path)
         os.makedirs(parent, exist_ok=True)
         _remove_killed_saves(parent)
-        if os.path.isdir(path) and not os.path.islink(path):
+        if not is_file and os.path.isdir(path) and not os.path.islink(path):
             return  # The engine replaces a checkpoint in its directory atomically.
         self._hidden = tempfile.mkdtemp(prefix=_HIDDEN, dir=parent)
-        self.directory = os.path.join(self._hidden, f"{os.path.basename(path)}.part")
+        self.directory = os.path.join(self._hidden, f"{os.path.basename(path)[:50]}.part")
         self._lock, name = tempfile.mkstemp(dir=self._hidden)
         # Where the file system has no locks, nothing can show that this save is dead.
         with contextlib.suppress(OSError):
@@ -84,8 +115,40 @@ class _Destination:
             shutil.rmtree(self._hidden, ignore_errors=True)
 
 
-def _sync(directory: str) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
+def replace_by_file(path: PathLike, write_file: Callable[[str], None]) -> None:
+    """Puts what `write_file` writes in the place of a checkpoint's directory, or of a link."""
+    wait()
+    where = _absolute(path)
+    with contextlib.closing(_Destination(where, is_file=True)) as destination:
+        new = destination.directory
+        write_file(new)
+        _sync(new)
+        if not os.path.islink(where):
+            _move_other_files(where)
+            try:
+                # The two are exchanged, and the directory stays for `close`, since it is not empty.
+                with contextlib.suppress(AlreadyExistsError):
+                    _core.replace_file(os.fsencode(where), os.fsencode(new))
+                if os.path.isfile(where):
+                    return
+            except UnsupportedError:
+                os.rename(where, f"{new}.old")
+        os.replace(new, where)
+        _sync(os.path.dirname(where))
+
+
+def _move_other_files(directory: str) -> None:
+    """They would keep a checkpoint's name in use, and they are not Shardkeep's to delete."""
+    if names := other_files(directory):
+        kept = tempfile.mkdtemp(prefix="other-files-", dir=os.path.dirname(directory))
+        shutil.copymode(directory, kept)
+        for name in names:
+            os.rename(os.path.join(directory, name), os.path.join(kept, name))
+        note(f"{directory}: this checkpoint is removed, and the other files in it are in {kept}.")
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -104,11 +167,11 @@ def _remove_killed_saves(parent: str) -> None:
 
 def _remove_lightnings_shards(directory: str) -> None:
     names = os.listdir(directory)
-    if _LIGHTNINGS_STATE in names:
+    if LIGHTNINGS_STATE in names:
         for name in names:
             if name == ".metadata" or name.endswith(".distcp"):
                 os.remove(os.path.join(directory, name))
-        os.remove(os.path.join(directory, _LIGHTNINGS_STATE))
+        os.remove(os.path.join(directory, LIGHTNINGS_STATE))
 
 
 class _Backlog:
@@ -130,6 +193,9 @@ class _Backlog:
             step()
 
         self._last = self._thread.submit(run, self._last)
+
+    def when_done(self, tell: Callable[[BaseException | None], None]) -> None:
+        self._last.add_done_callback(lambda last: tell(last.exception()))
 
     def done(self) -> bool:
         return self._last.done()
@@ -169,6 +235,14 @@ def wait() -> None:
     """Returns once all that this process has asked for is done, or raises what stopped it."""
     if _backlog is not None:
         _backlog.wait()
+
+
+def when_done(tell: Callable[[BaseException | None], None]) -> None:
+    """Calls `tell` once `wait` would end, with the error that it would raise."""
+    if _backlog is None:
+        tell(None)
+    else:
+        _backlog.when_done(tell)
 
 
 def write(
@@ -220,7 +294,7 @@ def _in_turn(path: str, exists: bool, step: Callable[[], None]) -> None:
 
 def will_exist(path: PathLike) -> bool | None:
     """Returns None unless a step that may not have run yet makes or removes `path`."""
-    return None if _backlog is None else _backlog.exists.get(os.path.abspath(os.fsdecode(path)))
+    return None if _backlog is None else _backlog.exists.get(os.path.abspath(local(path)))
 
 
 def remove(path: PathLike) -> None:
@@ -232,11 +306,19 @@ def _remove_now(path: str) -> None:
     if os.path.islink(path) or os.path.isfile(path):
         os.remove(path)
     elif os.path.isdir(path):
+        is_checkpoint = has_shards(path) or {"manifest", LIGHTNINGS_STATE} & {*os.listdir(path)}
         _remove_lightnings_shards(path)
-        if os.listdir(path):
-            _core.remove_checkpoint(os.fsencode(path))
-        else:
-            os.rmdir(path)
+        if is_checkpoint:
+            _move_other_files(path)
+        remove_shards(path)
+
+
+def remove_shards(directory: str) -> None:
+    """Removes Shardkeep's files, and the directory if it has no others."""
+    if os.listdir(directory):
+        _core.remove_checkpoint(os.fsencode(directory))
+    else:
+        os.rmdir(directory)
 
 
 def link(target: PathLike, path: PathLike) -> None:

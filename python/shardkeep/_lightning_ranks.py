@@ -3,8 +3,9 @@
 Lightning saves no generator, and gives rank 0's positions to all ranks, however many there are.
 """
 
-import os
+import contextlib
 import weakref
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from shardkeep import _checkpoint, _lightning_files, _loaders, _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._generators import Rng
+from shardkeep._lightning_job import job_of
 from shardkeep._lightning_values import RANKS, Keys, find, put
 
 _TRAIN_LOADERS = ("loops", "fit_loop", "state_dict", "combined_loader")
+_BATCHES = ("loops", "fit_loop", "epoch_loop.batch_progress")
 
 _drawn_from: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _redrawing: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -102,22 +105,84 @@ def restore(own: dict[str, Any], trainer: Any) -> None:
     trainer.fit_loop._last_train_dl_reload_epoch = own["loaders_made_in_epoch"]
 
 
-def with_ranks(
-    checkpoint: dict[str, Any], trainer: Any, epoch_start: Any, *, in_step: bool
-) -> dict[str, Any]:
+@contextlib.contextmanager
+def drawing_from(states: dict[str, Any] | None, trainer: Any) -> Iterator[None]:
+    """Sets the generators for a while, if `states` is given."""
+    if states is None:
+        yield
+        return
+    before = generators(trainer)
+    _set_states(_generator_owners(trainer), states)
+    try:
+        yield
+    finally:
+        _set_states(_generator_owners(trainer), before)
+
+
+def _before_unused_batch(trainer: Any) -> tuple[list[Any], dict[str, Any]] | None:
+    is_ahead = getattr(trainer.fit_loop._data_fetcher, "batches", None)
+    return job_of(trainer).before_fetch if is_ahead else None
+
+
+def trained_positions(trainer: Any) -> list[Any]:
+    """Returns the positions of the stateful loaders after the last batch that training took."""
+    loop, last = trainer.fit_loop, job_of(trainer).last_positions
+    if before := _before_unused_batch(trainer):
+        return before[0]
+    if loop._data_fetcher is None and last is not None:
+        return last
+    return [] if loop._combined_loader is None else list(loop._combined_loader._state_dicts())
+
+
+def _is_exhausted(trainer: Any) -> bool:
+    """An epoch may also end at `limit_train_batches`, or with the end of another loader."""
+    loaders = train_loaders(trainer)
+    if len(loaders) == 1 and job_of(trainer).has_run_dry:
+        return True
+    taken = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    stateful = [each for each in loaders if _nesting.is_stateful(each)]
+    return all(_length(each) == taken for each in stateful or loaders)
+
+
+def _length(loader: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(loader) if isinstance(loader, Sized) else None
+    return None
+
+
+def carry_over(trainer: Any, positions: list[Any], was_exhausted: bool) -> None:
+    """Loads those positions from the end of an epoch on which the next epoch may depend."""
+    loaders = [each for each in train_loaders(trainer) if _nesting.is_stateful(each)]
+    if len(loaders) != len(positions):
+        return
+    for loader, position in zip(loaders, positions, strict=True):
+        dataset = getattr(loader, "dataset", None)
+        if can_start_again(loader) and isinstance(dataset, torch.utils.data.IterableDataset):
+            # A new iterator keeps only what the data set itself remembers.
+            carries = _nesting.is_stateful(dataset)
+        else:
+            carries = not was_exhausted
+        if carries:
+            loader.load_state_dict(position)
+
+
+def with_ranks(checkpoint: dict[str, Any], trainer: Any, *, in_step: bool) -> dict[str, Any]:
     """Returns `checkpoint`, with what each rank has of its own on rank 0.
 
-    `epoch_start` is what `generators` returned before this epoch's order was drawn. The call is
-    collective if `in_step`. Otherwise the other ranks may never come, as after an exception, and
-    only their number is recorded.
+    The call is collective if `in_step`. Otherwise the other ranks may never come, as after an
+    exception, and only their number is recorded.
     """
     if "optimizer_states" not in checkpoint:
         return checkpoint
     ranks: list[Any] = [None] * trainer.world_size
     if in_step or len(ranks) == 1:
-        ranks[0] = {
+        before = _before_unused_batch(trainer)
+        # A job that has resumed and not yet trained has still to take up its record.
+        ranks[0] = job_of(trainer).own or {
             "generators": generators(trainer),
-            "epoch_start": epoch_start,
+            "epoch_start": job_of(trainer).epoch_start,
+            "before_fetch": before and before[1],
+            "is_exhausted": _is_exhausted(trainer),
             "wrappers": [_drawn_from.get(each) for each in _wrappers(trainer)],
             "loaders_made_in_epoch": trainer.fit_loop._last_train_dl_reload_epoch,
             "positions": _positions(checkpoint),
@@ -135,40 +200,56 @@ def _ranks_of_older_checkpoint(path: str) -> int | None:
 
 
 def take_own(
-    checkpoint: dict[str, Any], path: Any, trainer: Any, resized_loaders: str
-) -> dict[str, Any] | None:
-    """Puts this rank's positions into `checkpoint`, and returns its own record, if it has one."""
+    checkpoint: dict[str, Any], path: str, trainer: Any, resized_loaders: str
+) -> tuple[dict[str, Any] | None, bool | None]:
+    """Puts this rank's positions into `checkpoint`, and returns its own record, if it has one.
+
+    The second result says whether the loaders were exhausted. It is None where the positions are
+    left to Lightning or dropped.
+    """
     ranks, here = checkpoint.pop(RANKS, None), trainer.world_size
     if not isinstance(ranks, list):
         ranks = None
     if trainer.state.fn != "fit":
-        return None
+        return None, None
     if ranks and len(ranks) == here and all(ranks):
         own: dict[str, Any] = ranks[trainer.global_rank]
         for keys, position in own["positions"]:
             put(checkpoint, keys, position)
-        return own
+        return own, _were_exhausted(checkpoint, [own], trainer)
     positions = _positions(checkpoint)
-    if not positions or resized_loaders == "first":
-        return None
-    saved_on = len(ranks) if ranks else _ranks_of_older_checkpoint(os.fsdecode(path))
+    if not positions:
+        return None, None
+    saved_on = len(ranks) if ranks else _ranks_of_older_checkpoint(path)
     if saved_on in (None, here):
-        return None
-    progress = _at(checkpoint, ("loops", "fit_loop", "epoch_loop.batch_progress"))
-    is_within_epoch = progress["current"]["ready"] and not progress["is_last_batch"]
-    if is_within_epoch and resized_loaders == "refuse":
+        return None, None
+    were_exhausted = _were_exhausted(checkpoint, ranks, trainer)
+    if resized_loaders == "first":
+        return None, were_exhausted
+    has_begun = _at(checkpoint, (*_BATCHES, "total", "ready"))
+    if has_begun and not were_exhausted and resized_loaders == "refuse":
         name = None
         for key in positions[0][0]:
             name = _nesting.child(name, key)
         raise InvalidArgumentError(
-            f"{os.fsdecode(path)}: {name!r} is a data loader's position within an epoch on "
+            f"{path}: {name!r} is a data loader's position before the end of its data on "
             f"{saved_on} rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "
-            f"Resume on {saved_on}, or from the end of an epoch. To start the loader anew, give "
-            "CheckpointIO(resized_loaders='restart'), or 'first' if it handles the change itself."
+            f"Resume on {saved_on}. To read the data from its beginning again, give "
+            "CheckpointIO(resized_loaders='restart'), or 'first' if the loader handles the change "
+            "itself."
         )
     for keys, position in positions:
         put(checkpoint, keys, type(position)())
-    return None
+    return None, None
+
+
+def _were_exhausted(checkpoint: dict[str, Any], ranks: list[Any] | None, trainer: Any) -> bool:
+    if ranks and all(each and "is_exhausted" in each for each in ranks):
+        return all(each["is_exhausted"] for each in ranks)
+    # Lightning's own flag is also set where a limit ends the epoch.
+    limit = trainer.limit_train_batches
+    is_unlimited = isinstance(limit, float) and limit == 1
+    return is_unlimited and bool(_at(checkpoint, (*_BATCHES, "is_last_batch")))
 
 
 def can_start_again(loader: Any) -> bool:

@@ -1,24 +1,83 @@
 """Reading a checkpoint whole, in the form that Lightning's own loader returns."""
 
+import contextlib
 import os
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from shardkeep import _checkpoint, _lightning_files, _lightning_values
+from shardkeep import _checkpoint, _lightning_files, _lightning_values, _lightning_waiting
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import CorruptError, Error
-from shardkeep._lightning_values import BUFFERS, PICKLES, RANKS
+from shardkeep._errors import CorruptError, Error, InvalidArgumentError, note
+from shardkeep._frozen import exactly
+from shardkeep._lightning_values import MODEL, OPTIMIZERS, ORDERED, PICKLES, RANKS
 from shardkeep._load import load
 from shardkeep._tools import verify
 
+_FIRST_COPY = "@copy0"
+_Result = TypeVar("_Result")
 
-def buffer_names(path: PathLike) -> list[str]:
-    """Returns the names whose first copy serves where the ranks cannot each get their own.
 
-    Lightning's own checkpoints keep only one rank's buffers.
+def _differing(stored: _checkpoint.Checkpoint) -> list[str]:
+    return [name.removesuffix(_FIRST_COPY) for name in stored if name.endswith(_FIRST_COPY)]
+
+
+def with_first_copies(
+    stored: _checkpoint.Checkpoint, attempt: Callable[[list[str]], _Result]
+) -> _Result:
+    """Calls `attempt` with the `take_first` of a resume, which is as in Lightning's own files.
+
+    Rank 0's optimizer state serves only for a parameter of which rank 0's copy is taken too.
     """
-    return list(_checkpoint.open(path).get(BUFFERS, ()))
+    differing = _differing(stored)
+    states = [name for name in differing if name.startswith(f"{OPTIMIZERS}.")]
+    first = [f"{MODEL}.*", *map(exactly, sorted({*differing} - {*states}))]
+    try:
+        return attempt(first)
+    except Error as error:
+        if not any(repr(name) in str(error) for name in states):
+            raise
+    drifted = {*differing}
+    for name in states:
+        parameter = name.partition(".state.")[2].rpartition(".")[0]
+        if f"{MODEL}.{parameter}" not in drifted:
+            raise InvalidArgumentError(
+                f"{stored.path}: the optimizer's state {name!r} differs between the ranks that "
+                "saved it, so no one rank's can stand for all. Resume on those ranks, in the same "
+                "layout. For the weights alone, use load_from_checkpoint."
+            )
+    result = attempt([*first, *map(exactly, states)])
+    note(
+        f"{stored.path}: some parameters differed between the ranks that saved them. All ranks go "
+        f"on with rank 0's, and with its optimizer state for them, such as {states[0]!r}."
+    )
+    return result
+
+
+def _refuse_later_save(stored: _checkpoint.Checkpoint, path: str) -> None:
+    """Lightning alone, asked to save over a directory, puts its checkpoint inside it."""
+    step = stored.get("global_step")
+    if stored.format != "shardkeep" or not isinstance(step, int):
+        return
+    found = []
+    for name in _lightning_files.other_files(path):
+        other = os.path.join(path, name)
+        with contextlib.suppress(Error, OSError):
+            theirs = _checkpoint.open(other).get("global_step") if os.path.isfile(other) else None
+            time = os.path.getmtime(other)
+            is_newer = time > os.path.getmtime(os.path.join(path, "manifest"))
+            if isinstance(theirs, int) and (theirs > step or (is_newer and theirs != step)):
+                found.append((time, theirs, name))
+    if found:
+        _, theirs, name = max(found)
+        advice = f"Give {os.path.join(path, name)} as the path"
+        if name == _lightning_files.LIGHTNINGS_STATE:
+            advice = "Move the files manifest and shard-* out of the directory"
+        raise InvalidArgumentError(
+            f"{path}: this checkpoint is of step {step}, but a job without Shardkeep has saved "
+            f"step {theirs} into its directory. {advice} to get that step. For step {step}, move "
+            "that job's files out of the directory."
+        )
 
 
 def read(
@@ -26,24 +85,33 @@ def read(
     map_location: Any,
     weights_only: bool | None,
     *,
-    may_keep_data: bool,
+    is_for_resume: bool,
     include: Patterns = (),
     exclude: Patterns = (),
 ) -> dict[str, Any]:
     """Returns the checkpoint at `path`, as Shardkeep reads it."""
-    first = () if include or exclude else buffer_names(path)
-    state = load(path, include=include, exclude=exclude, take_first=first, framework="torch")
-    return _lightning_values.unpack(state, map_location, weights_only, may_keep_data=may_keep_data)
+    where = _lightning_files.local(path)
+    stored = _checkpoint.open(where)
+    _refuse_later_save(stored, where)
+
+    def attempt(first: list[str]) -> Any:
+        return load(where, include=include, exclude=exclude, take_first=first, framework="torch")
+
+    if is_for_resume:
+        state = with_first_copies(stored, attempt)
+    else:
+        state = attempt([f"{MODEL}.*", *map(exactly, _differing(stored))])
+    return _lightning_values.unpack(state, map_location, weights_only, may_keep_data=is_for_resume)
 
 
 def read_hyperparameters(path: PathLike) -> dict[str, Any]:
     """Returns the module's hyperparameters under `weights_only=True`, and reads no weights."""
-    key, stored = "hyper_parameters", _checkpoint.open(path)
+    key, stored = "hyper_parameters", _checkpoint.open(_lightning_files.local(path))
     tops = {name.partition(".")[0] for name in stored}
     if key not in tops:
         return {}
     include = [key if key in stored else f"{key}.*", *([f"{PICKLES}.*"] * (PICKLES in tops))]
-    found: dict[str, Any] = read(path, None, True, may_keep_data=False, include=include)[key]
+    found: dict[str, Any] = read(path, None, True, is_for_resume=False, include=include)[key]
     return found
 
 
@@ -54,11 +122,12 @@ def read_any(
     by_lightning: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
     """As `read`, but leaves a URL and a file that Lightning has written to `by_lightning`."""
-    _lightning_files.wait()
-    if "://" in os.fsdecode(path):
+    _lightning_waiting.wait()
+    path = _lightning_files.local(path)
+    if "://" in path:
         return by_lightning()
     if not os.path.isfile(path) or not _is_lightnings_file(path):
-        return read(path, map_location, weights_only, may_keep_data=True)
+        return read(path, map_location, weights_only, is_for_resume=True)
     if not (report := verify(path)):  # torch.load does not check the file's checksums.
         raise CorruptError(
             f"{report.damage[0].message} Copy it again, or resume from an earlier checkpoint."
@@ -66,7 +135,7 @@ def read_any(
     try:
         return by_lightning()
     except pickle.UnpicklingError:
-        data = read(path, map_location, weights_only, may_keep_data=True)
+        data = read(path, map_location, weights_only, is_for_resume=True)
         if not all(_lightning_values.is_enough_to_resume(data, (key,)) for key in data):
             raise
         return data
@@ -78,4 +147,6 @@ def _is_lightnings_file(path: PathLike) -> bool:
         stored = _checkpoint.open(path)
     except Error:
         return False  # The read says what is wrong with it.
-    return stored.format == "torch" and not any(n.startswith((PICKLES, RANKS)) for n in stored)
+    return stored.format == "torch" and not any(
+        n.startswith((PICKLES, RANKS, ORDERED)) for n in stored
+    )

@@ -20,13 +20,11 @@ from shardkeep import (
 )
 from shardkeep._arguments import PathLike
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._lightning_values import BUFFERS, RANKS, find, mapped
+from shardkeep._lightning_values import MODEL, OPTIMIZERS, RANKS, find, mapped
 from shardkeep._load import load
 from shardkeep._markers import Sharded
 from shardkeep._modules import Modules, ModuleState
 from shardkeep._parameter_names import ParameterNames
-
-_MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
 
 
 def model_state(strategy: Any) -> dict[str, Any]:
@@ -35,9 +33,9 @@ def model_state(strategy: Any) -> dict[str, Any]:
 
 def optimizer_state(strategy: Any, optimizer: Any) -> Any:
     """Lightning's own method would step an optimizer that has no state yet."""
-    names = ParameterNames({_MODEL: strategy.model}, Modules())
+    names = ParameterNames({MODEL: strategy.model}, Modules())
     optimizer = getattr(optimizer, "_optimizer", optimizer)  # It may be a LightningOptimizer.
-    return _optimizers.named_state(_OPTIMIZERS, optimizer, names, set(range(strategy.world_size)))
+    return _optimizers.named_state(OPTIMIZERS, optimizer, names, set(range(strategy.world_size)))
 
 
 def _is_sharded_tensor(value: Any) -> bool:
@@ -67,12 +65,6 @@ def _shares_in(value: Any) -> Any:
     return {key: _shares_in(item) for key, item in value.items() if any(find(item, _is_share))}
 
 
-def _buffer_names(strategy: Any) -> list[str]:
-    """Only rank 0 asks, so this must not call state_dict(), which is collective under FSDP."""
-    buffers = strategy.lightning_module.named_buffers(remove_duplicate=False)
-    return [f"{_MODEL}.{_without_wrappers(name)}" for name, _ in buffers]
-
-
 def _without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _core.torch_wrappers)
 
@@ -82,10 +74,10 @@ def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous
 
     def make_state() -> dict[str, Any]:
         state: dict[str, Any] = mapped(checkpoint, _as_box)
-        shared = {key: state[key] for key in (_MODEL, _OPTIMIZERS) if key in state}
+        shared = {key: state[key] for key in (MODEL, OPTIMIZERS) if key in state}
         if not strategy.is_global_zero:
             return {**_shares_in(state), **shared}
-        return _lightning_values.pack(state, shared) | {BUFFERS: _buffer_names(strategy)}
+        return _lightning_values.pack(state, shared)
 
     _lightning_files.write(make_state, path, None, asynchronous)
 
@@ -93,27 +85,26 @@ def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous
 def restore(strategy: Any, path: PathLike, weights_only: bool | None, is_fsdp: bool) -> Any:
     """Loads the model and the optimizers in place, and returns the rest. It is collective."""
     stored, module = _checkpoint.open(path), strategy.lightning_module
-    exclude = [f"{_MODEL}.*", f"{_OPTIMIZERS}.*"]
-    rest = _lightning_reading.read(path, None, weights_only, may_keep_data=True, exclude=exclude)
-    has_optimizers = any(name.startswith(f"{_OPTIMIZERS}.") for name in stored)
+    exclude = [f"{MODEL}.*", f"{OPTIMIZERS}.*"]
+    rest = _lightning_reading.read(path, None, weights_only, is_for_resume=True, exclude=exclude)
+    has_optimizers = any(name.startswith(f"{OPTIMIZERS}.") for name in stored)
     # Lightning itself refuses to go on training from a checkpoint that has only weights.
     optimizers = list(strategy.optimizers) if module.trainer.state.fn == "fit" else []
     optimizers = optimizers if has_optimizers else []
-    options: dict[str, Any] = {
-        "strict": module.strict_loading,
-        "cast": True,
-        "take_first": _lightning_reading.buffer_names(path),
-    }
     _refuse_unknown_order(strategy.model, optimizers, stored)
-    if is_fsdp:
-        _restore_fsdp(strategy, optimizers, stored, options)
-    else:
-        state = {_MODEL: strategy.model} | ({_OPTIMIZERS: optimizers} if optimizers else {})
-        if optimizers and not module.strict_loading:
+
+    def attempt(first: list[str]) -> None:
+        options = {"strict": module.strict_loading, "cast": True, "take_first": first}
+        state = {MODEL: strategy.model} | ({OPTIMIZERS: optimizers} if optimizers else {})
+        if is_fsdp:
+            _restore_fsdp(strategy, optimizers, stored, options)
+        elif optimizers and not module.strict_loading:
             load(state, path, include=exclude[0], **options)
-            load(state, path, include=exclude[1], cast=True)
+            load(state, path, include=exclude[1], cast=True, take_first=first)
         else:
             load(state, path, **options)
+
+    _lightning_reading.with_first_copies(stored, attempt)
     return rest
 
 
@@ -126,7 +117,7 @@ def _refuse_unknown_order(
     """
     numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
     for index, optimizer in enumerate(() if RANKS in stored else optimizers):
-        listed = stored.get(f"{_OPTIMIZERS}.{index}.param_groups.0.params", ())
+        listed = stored.get(f"{OPTIMIZERS}.{index}.param_groups.0.params", ())
         orders = ([numbers.get(id(p), -1) for p in g["params"]] for g in optimizer.param_groups)
         if any(isinstance(key, int) for key in listed) and any(o != sorted(o) for o in orders):
             raise InvalidArgumentError(
@@ -147,10 +138,10 @@ def _restore_fsdp(
     model, path = strategy.model, os.fsdecode(stored.path)
     with wrapper.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT):
         own = model.state_dict()
-        boxes = {_MODEL: mapped(own, _as_box)}
+        boxes = {MODEL: mapped(own, _as_box)}
         report = load(boxes, path, **options)
-        for key, value in boxes[_MODEL].items():
-            if not isinstance(value, Sharded) and f"{_MODEL}.{key}" not in report.missing:
+        for key, value in boxes[MODEL].items():
+            if not isinstance(value, Sharded) and f"{MODEL}.{key}" not in report.missing:
                 own[key] = value  # A module's extra state is not loaded in place.
         model.load_state_dict(own)
         if not optimizers:
@@ -158,7 +149,7 @@ def _restore_fsdp(
         world: Any = torch.distributed.group.WORLD
         mesh = DeviceMesh.from_group(world, strategy.root_device.type)
         states = [_room_for_optimizer(stored, index, mesh) for index in range(len(optimizers))]
-        load({_OPTIMIZERS: states}, path)
+        load({OPTIMIZERS: states}, path, take_first=options["take_first"])
         for optimizer, state in zip(optimizers, states, strict=True):
             if any(isinstance(key, int) for key in state["param_groups"][0]["params"]):
                 _name_parameters(state, model, optimizer, stored.path)
@@ -192,7 +183,7 @@ def _room_for_optimizer(stored: _checkpoint.Checkpoint, index: int, mesh: Any) -
     """Returns the state dict to load into, in which each rank holds some rows of each tensor."""
     from torch.distributed import tensor as distributed
 
-    prefix = f"{_OPTIMIZERS}.{index}.state."
+    prefix = f"{OPTIMIZERS}.{index}.state."
     state: dict[Any, dict[str, Any]] = {}
     for name in stored:
         if name.startswith(prefix):

@@ -9,7 +9,15 @@ plug-in read such checkpoints.
 import sys
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardkeep import _lightning_files, _lightning_hooks, _lightning_reading, _lightning_values
+from shardkeep import (
+    _lightning_files,
+    _lightning_hooks,  # noqa: F401 - It registers hooks.
+    _lightning_patching,
+    _lightning_reading,
+    _lightning_resuming,  # noqa: F401 - It registers hooks.
+    _lightning_values,
+    _lightning_waiting,
+)
 from shardkeep._arguments import PathLike
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._markers import ALONE
@@ -62,12 +70,12 @@ class CheckpointIO(_Base):
             )
         self.asynchronous = asynchronous
         self.resized_loaders = resized_loaders
-        _lightning_hooks.install(CheckpointIO)
+        _lightning_patching.install(CheckpointIO)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that Lightning spawns gets a copy of the plug-in, and needs the hooks too."""
         vars(self).update(state)
-        _lightning_hooks.install(CheckpointIO)
+        _lightning_patching.install(CheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
@@ -96,11 +104,14 @@ class CheckpointIO(_Base):
         _lightning_files.remove(path)
 
     def wait(self) -> None:
-        """Returns once the last save is on disk, and what it replaces is removed."""
-        _lightning_files.wait()
+        """Returns once the last save is on disk, with its name and its links.
+
+        Any rank may call it, with the others or alone. On rank 0 it also waits for removals.
+        """
+        _lightning_waiting.wait()
 
     def teardown(self) -> None:
-        self.wait()
+        _lightning_files.wait()  # After an exception, rank 0 may never answer.
 
 
-_lightning_hooks.install(CheckpointIO)
+_lightning_patching.install(CheckpointIO)

@@ -8,6 +8,7 @@ import enum
 import os
 import pickle
 import runpy
+import shutil
 import signal
 import sys
 import threading
@@ -20,6 +21,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -27,7 +29,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import harness
 import shardkeep
 from jobs import script
-from shardkeep import _lightning_files, _lightning_hooks
+from shardkeep import _lightning_files, _lightning_patching
 from shardkeep.lightning import CheckpointIO
 from states import exact
 
@@ -426,9 +428,9 @@ def test_slurm_requeues_after_a_whole_save_even_if_its_signal_comes_during_one(m
         monkeypatch.setenv(f"SLURM_{name}", value)
     at_requeue, write = [], shardkeep._writer.Writer.start
 
-    def signalled(*arguments):
+    def signalled(*arguments, **keywords):
         signal.raise_signal(signal.SIGUSR1)
-        return write(*arguments)
+        return write(*arguments, **keywords)
 
     monkeypatch.setattr(shardkeep._writer.Writer, "start", signalled)
     monkeypatch.setattr(
@@ -471,6 +473,122 @@ def test_dropout_and_shuffling_go_on_bit_for_bit(loader, options, every, step):
     assert run(0) == run(1, ckpt_path=f"0/step={step}.ckpt")
 
 
+class Stream(torch.utils.data.IterableDataset):
+    """It has no length, draws random numbers, and goes on where an epoch has left it."""
+
+    def __init__(self):
+        self.taken = []
+
+    def __iter__(self):
+        while True:
+            self.taken.append(0)
+            if len(self.taken) % 6 == 0:
+                return
+            yield torch.rand(4) + len(self.taken)
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+
+@pytest.mark.parametrize(
+    ("options", "every", "steps"),
+    [
+        ({"max_epochs": 3}, 1, [2, 5, 9]),
+        ({"max_epochs": 3}, None, [5]),
+        ({"max_epochs": -1, "max_steps": 12}, None, [5]),
+        ({"max_epochs": 3, "limit_train_batches": 2}, None, [2]),
+    ],
+)
+def test_stream_loses_and_repeats_no_batch(options, every, steps):
+    def run(name, seed, **resume):
+        torch.manual_seed(seed)
+        callback = ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=every)
+        fitted, model = trainer(CheckpointIO(), callbacks=[callback], **options), Task()
+        fitted.fit(model, StatefulDataLoader(Stream()), **resume)
+        return fitted.global_step, exact(model.state_dict())
+
+    unbroken = run("unbroken", 0)
+    for step in steps:
+        assert run(str(step), 1, ckpt_path=f"unbroken/step={step}.ckpt") == unbroken, step
+
+
+def test_save_after_fit_has_the_positions_at_which_it_ended():
+    def run(steps, seed, **resume):
+        torch.manual_seed(seed)
+        fitted, model = trainer(CheckpointIO(), max_epochs=-1, max_steps=steps), Task()
+        fitted.fit(model, StatefulDataLoader(SAMPLES, batch_size=2, shuffle=True), **resume)
+        fitted.save_checkpoint(f"{steps}.ckpt")
+        return exact(model.state_dict())
+
+    unbroken = run(6, 0)
+    for steps in 2, 3:
+        run(steps, 0)
+        run(steps, 2, ckpt_path=f"{steps}.ckpt")  # It trains nothing, and saves again.
+        assert run(6, 1, ckpt_path=f"{steps}.ckpt") == unbroken, steps
+
+
+def test_trainer_without_the_plug_in_replaces_a_checkpoint_and_a_link():
+    saved(Task(), CheckpointIO(), path="run/a.ckpt")
+    Path("run/a.ckpt/notes").write_text("mine")
+    os.symlink("a.ckpt", "run/last.ckpt")
+    later = trainer(max_epochs=2)
+    later.fit(Task())
+    later.save_checkpoint("run/last.ckpt")
+    assert shardkeep.load("run/a.ckpt")["global_step"] == 3
+    # Lightning alone moves its file into the directory.
+    shutil.copy("run/last.ckpt", "run/a.ckpt/tmp1234")
+    with pytest.raises(shardkeep.InvalidArgumentError, match=r"step 6 .*run/a\.ckpt/tmp1234"):
+        trainer(max_epochs=2).fit(Task(), ckpt_path="run/a.ckpt")
+    later.save_checkpoint("run/a.ckpt")
+    assert [torch.load(path)["global_step"] for path in Path("run").glob("*.ckpt")] == [6, 6]
+    assert sorted(path.name for path in Path("run").glob("*/*")) == ["notes", "tmp1234"]
+
+
+def test_removal_frees_the_name_and_keeps_other_files():
+    plugin = CheckpointIO()
+    plugin.save_checkpoint({"global_step": 1}, "run/a.ckpt")
+    Path("run/a.ckpt/notes").write_text("mine")
+    plugin.remove_checkpoint("run/a.ckpt")
+    assert not os.path.exists("run/a.ckpt")
+    assert [path.read_text() for path in Path("run").glob("*/*")] == ["mine"]
+
+
+def test_home_directory_is_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", os.path.abspath("home"))
+    path = saved(Task(5), CheckpointIO(), path="~/a.ckpt")
+    assert os.listdir() == ["home"]
+    assert Task.load_from_checkpoint(path).hparams.width == 5
+    for plugins in [], [CheckpointIO()]:
+        resumed = trainer(*plugins)
+        resumed.fit(Task(5), ckpt_path=path)
+        assert resumed.ckpt_path == path
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("key", ["callbacks", "hyper_parameters"])
+def test_what_flat_names_cannot_hold_comes_back_from_its_pickle(key):
+    one, plugin, cycle = torch.ones(2), CheckpointIO(), {}
+    cycle["self"] = cycle
+    for value in (
+        torch.nn.Parameter(one),
+        one.clone().requires_grad_(),
+        one.as_subclass(Marked),
+        collections.OrderedDict(b=collections.OrderedDict(c=one), a=1),
+        {"a.b": one, "a": {"b": 2 * one}},
+        collections.defaultdict(list, {1: one, "1": 2 * one}),
+        cycle,
+    ):
+        plugin.save_checkpoint({key: {"x": value}}, "saved.ckpt")
+        loaded = plugin.load_checkpoint("saved.ckpt", weights_only=False)[key]["x"]
+        assert (type(loaded), repr(loaded)) == (type(value), repr(value))
+
+
 def test_fabric_reads_back_what_it_is_still_saving():
     fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO(asynchronous=True)])
     model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
@@ -486,12 +604,18 @@ def test_what_cannot_work_is_refused_before_training(monkeypatch):
     logger._log_model = True  # The loggers of W&B and MLflow keep their option there.
     with pytest.raises(shardkeep.UnsupportedError, match="log_model=False"):
         trainer(CheckpointIO(), logger=logger).fit(Task())
+    with pytest.raises(shardkeep.UnsupportedError, match="by itself"):
+        trainer(AsyncCheckpointIO(CheckpointIO())).fit(Task())
+    remote = trainer(CheckpointIO(), callbacks=[ModelCheckpoint("memory://run")])
+    with pytest.raises(shardkeep.UnsupportedError, match="cannot save to a URL"):
+        remote.fit(Task())
+    assert remote.global_step == 0
     strategy = object.__new__(lightning.pytorch.strategies.DeepSpeedStrategy)
     strategy.checkpoint_io = CheckpointIO()
     with pytest.raises(shardkeep.UnsupportedError, match="Remove the plug-in"):
         strategy.connect(Task())
 
-    monkeypatch.setattr(_lightning_hooks, "_installed", {"lightning.fabric"})
+    monkeypatch.setattr(_lightning_patching, "_installed", {"lightning.fabric"})
     monkeypatch.delattr(ModelCheckpoint, "_link_checkpoint")
     with pytest.raises(shardkeep.UnsupportedError, match="_link_checkpoint, which Lightning"):
         CheckpointIO()

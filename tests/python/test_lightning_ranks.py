@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import lightning
@@ -23,6 +24,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep
 from jobs import on_ranks
+from shardkeep import _lightning_files
 from shardkeep.lightning import CheckpointIO
 from states import exact
 
@@ -120,8 +122,14 @@ class Killer(lightning.Callback):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
 
+class OneStep(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = True
+
+
 def make_trainer(kind, directory, *callbacks, plugin=True, every=None, **options):
     size, keep = dist.get_world_size(), options.pop("keep", 1)
+    epochs, limit = options.pop("epochs", 3), options.pop("limit", None)
     strategies = {
         "ddp": DDPStrategy,
         "fsdp2": lambda: ModelParallelStrategy(size, 1),
@@ -138,7 +146,8 @@ def make_trainer(kind, directory, *callbacks, plugin=True, every=None, **options
         strategy=strategies[kind](),
         plugins=[Launched(), *[CheckpointIO(**{"asynchronous": True} | options)] * plugin],
         callbacks=[*callbacks, checkpoints],
-        max_epochs=3,
+        max_epochs=epochs,
+        limit_train_batches=limit,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -168,6 +177,63 @@ def be_killed(_rank, root, kind):
     fit(kind, root / kind, Killer(6), **KILLED[kind])
 
 
+class Drifting(Model):
+    """A parameter outside fully_shard, and the extra state, differ between the ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.loose = nn.Parameter(torch.ones(1))
+        self.loose_rank = None
+
+    def training_step(self, batch):
+        self.loose_rank = self.global_rank
+        return super().training_step(batch) + (self.loose * batch.sum()).square().sum()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.1)
+
+    def get_extra_state(self):
+        return {"rank": self.loose_rank}
+
+    def set_extra_state(self, state):
+        self.loose_rank = state["rank"]
+
+    def note(self):
+        pass
+
+
+class Reader(lightning.Callback):
+    def on_train_epoch_start(self, trainer, _):
+        # In the last epoch rank 0 waits alone.
+        if trainer.current_epoch == 1 or (trainer.current_epoch == 2 and trainer.is_global_zero):
+            trainer.strategy.checkpoint_io.wait()
+            last = Path(trainer.checkpoint_callback.dirpath, "last.ckpt")
+            assert last.resolve().name == f"step={trainer.global_step}.ckpt"
+
+
+def save_special_cases(root):
+    publish = _lightning_files._Destination.publish
+    with pytest.MonkeyPatch.context() as patch:
+        # Rank 0 is slow to give a save its name.
+        patch.setattr(
+            _lightning_files._Destination, "publish", lambda each: (time.sleep(0.1), publish(each))
+        )
+        trainer = make_trainer("ddp", root / "limited", Reader(), limit=1)
+        trainer.fit(Model(), StatefulDataLoader(SAMPLES, batch_size=4))
+        trainer, model = make_trainer("fsdp2", root / "drifting", Reader(), limit=1), Drifting()
+        trainer.fit(model, DataLoader(SAMPLES, batch_size=4))
+    return exact([model.loose.data, trainer.optimizers[0].state[model.loose]["exp_avg"]])
+
+
+def resume_special_cases(root, saved):
+    with pytest.raises(shardkeep.InvalidArgumentError, match="end of its data on 2 ranks"):
+        fit("ddp", root / "unused", resume=root / "limited/last.ckpt", every=1)
+    trainer, model = make_trainer("fsdp2", root / "unused"), Drifting()
+    trainer.fit(model, DataLoader(SAMPLES), ckpt_path=root / "drifting/last.ckpt")
+    assert exact([model.loose.data, trainer.optimizers[0].state[model.loose]["exp_avg"]]) == saved
+    assert model.loose_rank == 0
+
+
 def resume_on_two(rank, root):
     results = {}
     for kind, first in ("ddp", 4), ("fsdp2", 3):
@@ -191,17 +257,18 @@ def resume_on_two(rank, root):
 
     for kind in "fsdp2", "fsdp2-full":
         results[f"own-{kind}"] = fit(kind, root / f"own-{kind}", plugin=False, keep=-1)
+    results["drifting"] = save_special_cases(root)
     return results if rank == 0 else None
 
 
 def resume_on_three(rank, root, saved):
     def check(kind, source, step, **options):
         path = root / f"{source}{'' if source.startswith('own') else '-unbroken'}/step={step}.ckpt"
-        states = fit(kind, root / f"three-{kind}-{source}", resume=path, **options)
+        states = fit(kind, root / f"three-{kind}-{source}", OneStep(), resume=path, **options)
         assert states[step] == saved[source][step], (kind, source)
 
     for source in "ddp", "older":
-        with pytest.raises(shardkeep.InvalidArgumentError, match="within an epoch on 2 ranks"):
+        with pytest.raises(shardkeep.InvalidArgumentError, match="end of its data on 2 ranks"):
             check("ddp", source, 4, every=2)
     check("fsdp2", "older", 4, every=2, resized_loaders="restart")
     reordered = Model()
@@ -217,6 +284,7 @@ def resume_on_three(rank, root, saved):
     for kind, source in itertools.permutations(["ddp", "fsdp2", "fsdp"], 2):
         check(kind, source, 6)
     check("fsdp2-full", "own-fsdp2-full", 3)
+    resume_special_cases(root, saved["drifting"])
 
     # Lightning's own directory keeps any one rank's buffers, and gives way to the plug-in's.
     trainer, model = make_trainer("fsdp2", root / "unused"), Model()
@@ -231,6 +299,16 @@ def resume_on_three(rank, root, saved):
     make_trainer("fsdp2", root / "unused").test(other, DataLoader(SAMPLES), ckpt_path=path)
     assert exact(other.state_dict()) == exact(model.state_dict())
 
+    # Without the plug-in, both of Lightning's forms take the place of Shardkeep's.
+    for kind, name in ("fsdp2", "fsdp2-unbroken"), ("fsdp2-full", "fsdp-unbroken"):
+        trainer, path = (
+            make_trainer(kind, root / "unused", plugin=False, epochs=0),
+            root / name / "step=3.ckpt",
+        )
+        trainer.fit(Model(), DataLoader(SAMPLES))
+        trainer.save_checkpoint(path)
+        assert path.is_file() if kind == "fsdp2-full" else not list(path.glob("shard-*"))
+
 
 def test_killed_jobs_resume_bit_for_bit_and_on_three_ranks(tmp_path):
     for kind, last in ("ddp", "step=4.ckpt"), ("fsdp2", "step=3.ckpt"):
@@ -243,6 +321,8 @@ def test_killed_jobs_resume_bit_for_bit_and_on_three_ranks(tmp_path):
     assert not [*Path("ddp").glob(".*"), *Path("fsdp2").glob(".*")]
     on_ranks(3, resume_on_three, tmp_path, saved)
 
+    assert Drifting.load_from_checkpoint("drifting/last.ckpt").loose_rank == 0
+    assert CheckpointIO().load_checkpoint("drifting/last.ckpt")["optimizer_states"]
     for kind in "fsdp2", "fsdp":
         path = Path(f"{kind}-unbroken/step=6.ckpt")
         assert len(list(path.glob("shard-*"))) == 2
@@ -252,6 +332,17 @@ def test_killed_jobs_resume_bit_for_bit_and_on_three_ranks(tmp_path):
         assert exact(dict(Model.load_from_checkpoint(path).state_dict())) == weights
         shardkeep.convert(path, f"{kind}.ckpt", to="torch", take_first="state_dict.*")
         assert exact(dict(Model.load_from_checkpoint(f"{kind}.ckpt").state_dict())) == weights
+
+
+def save_optimizers_that_differ(rank, path):
+    state = {"state": {"weight": {"exp_avg": torch.full((2,), float(rank))}}}
+    shardkeep.save({"state_dict": {"weight": torch.ones(2)}, "optimizer_states": [state]}, path)
+
+
+def test_one_ranks_optimizer_state_does_not_stand_for_all(tmp_path):
+    on_ranks(2, save_optimizers_that_differ, tmp_path / "a.ckpt")
+    with pytest.raises(shardkeep.InvalidArgumentError, match="Resume on those ranks"):
+        CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")
 
 
 def resume_on_gpus(_rank, root):
