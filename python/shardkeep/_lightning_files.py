@@ -26,6 +26,7 @@ from shardkeep._errors import (
     note,
 )
 from shardkeep._save import async_save, save
+from shardkeep._syncing import sync
 
 _HIDDEN = ".shardkeep-unfinished-"
 _LOCK = "lock"
@@ -107,7 +108,7 @@ class _Destination:
                 # NFS cannot exchange a file or a link for a directory in one step.
                 os.remove(self.path)
         os.rename(self.directory, self.path)
-        _sync(os.path.dirname(self.path))
+        sync(os.path.dirname(self.path))
 
     def close(self) -> None:
         if self._hidden is not None:
@@ -122,7 +123,7 @@ def replace_by_file(path: PathLike, write_file: Callable[[str], None]) -> None:
     with contextlib.closing(_Destination(where, is_file=True)) as destination:
         new = destination.directory
         write_file(new)
-        _sync(new)
+        sync(new)
         if not os.path.islink(where):
             _move_other_files(where)
             try:
@@ -134,7 +135,7 @@ def replace_by_file(path: PathLike, write_file: Callable[[str], None]) -> None:
             except UnsupportedError:
                 os.rename(where, f"{new}.old")
         os.replace(new, where)
-        _sync(os.path.dirname(where))
+        sync(os.path.dirname(where))
 
 
 def _move_other_files(directory: str) -> None:
@@ -145,14 +146,6 @@ def _move_other_files(directory: str) -> None:
         for name in names:
             os.rename(os.path.join(directory, name), os.path.join(kept, name))
         note(f"{directory}: this checkpoint is removed, and the other files in it are in {kept}.")
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _remove_killed_saves(parent: str) -> None:

@@ -13,6 +13,7 @@ import shutil
 
 from shardkeep import _errors
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._syncing import sync
 
 STATE_FILE = "trainer_state.json"
 
@@ -61,7 +62,7 @@ def clear(run: str) -> None:
             is_own = any(fnmatch.fnmatchcase(entry, pattern) for pattern in _OWN_ENTRIES)
             if not is_own and not os.path.lexists(kept := os.path.join(target, entry)):
                 shutil.move(os.path.join(old, entry), kept)
-    _sync(run)
+    sync(run)
     shutil.rmtree(work)
 
 
@@ -70,19 +71,11 @@ def publish(run: str, name: str) -> None:
     staged, target = os.path.join(staging(run), name), os.path.join(run, name)
     for directory, _, files in os.walk(staged):
         for path in (*(os.path.join(directory, file) for file in files), directory):
-            _sync(path)
+            sync(path)
     with contextlib.suppress(FileNotFoundError):
         os.rename(target, os.path.join(staging(run), _REPLACED + name))
     os.rename(staged, target)
     clear(run)
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _is_finished(path: str) -> bool:
