@@ -126,8 +126,8 @@ class Writer {
   template <typename Call>
   nb::tuple Save(nb::handle tree, bool overwrite, std::optional<double> metric,
                  const std::string& part, Call call) {
-    SaveOptions options{
-        .overwrite = overwrite, .metadata = NestingMetadata(tree), .metric = metric};
+    SaveOptions options{.overwrite = overwrite, .metric = metric};
+    options.metadata = NestingMetadata(tree);
     StorePart(part, options.extensions);
     SaveReport report;
     Released([&] { report = call(options); });
@@ -138,8 +138,8 @@ class Writer {
   void SaveAsync(nb::handle tree, bool overwrite, std::optional<double> metric,
                  const std::string& part, const Background& background, Call call) {
     const Stopwatch stopwatch;
-    AsyncSaveOptions options{
-        .overwrite = overwrite, .metadata = NestingMetadata(tree), .metric = metric};
+    AsyncSaveOptions options{.overwrite = overwrite, .metric = metric};
+    options.metadata = NestingMetadata(tree);
     StorePart(part, options.extensions);
     SetBackground(background, options);
     options.earlier_seconds += stopwatch.seconds();

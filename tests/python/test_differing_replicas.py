@@ -357,9 +357,9 @@ def test_buffer_that_was_stored_per_rank_loads_into_its_module():
 def change_during_the_copy(rank):
     start = shardkeep._writer.Writer.start
 
-    def start_after_the_change(*arguments):
+    def start_after_the_change(*arguments, **keywords):
         dist.barrier()
-        return start(*arguments)
+        return start(*arguments, **keywords)
 
     mesh = init_device_mesh("cpu", (2,))
     state = {
