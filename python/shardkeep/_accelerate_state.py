@@ -83,6 +83,9 @@ class AcceleratorState:
         bare = [_accelerators.bare_model(accelerator, each) for each in accelerator._models]
         self._frozen = [known.get(id(each)) or FrozenWeights(each) for each in bare]
 
+    def forget_models(self) -> None:
+        self._frozen = []
+
     def _frozen_of(self, model: Any) -> FrozenWeights | None:
         bare = _accelerators.bare_model(self._accelerator, model)
         return next((each for each in self._frozen if each.model is bare), None)

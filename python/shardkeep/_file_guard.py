@@ -7,6 +7,7 @@ announces such calls to audit hooks, and they wait there.
 import functools
 import os
 import sys
+import threading
 from typing import Any
 
 from shardkeep._follow_up import FollowUp
@@ -23,12 +24,13 @@ _CHANGES = {
 _LISTINGS = ("os.listdir", "os.scandir")  # Whatever copies a directory begins so.
 _COMMANDS = ("os.system", "subprocess.Popen")
 _EVENTS = frozenset((*_CHANGES, *_LISTINGS, *_COMMANDS))
+_PATH = str, bytes, os.PathLike
 
 _guarded: dict[FollowUp, str] = {}
 
 
 def guard(path: str, save: FollowUp) -> None:
-    """Until `save` has ended. If it fails, a call that would change files raises its error."""
+    """It holds until `release`. If `save` fails, each call that would change files raises."""
     _install()
     _guarded[save] = os.path.realpath(path)
 
@@ -44,7 +46,10 @@ def _install() -> None:
 
 
 def _before(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS:
+    if event not in _EVENTS or not _guarded:
+        return
+    # A finalizer may remove files on one of the engine's threads, which must not wait for itself.
+    if type(threading.current_thread()).__name__ == "_DummyThread":
         return
     for save, path in list(_guarded.items()):
         if save.is_own_thread():
@@ -53,13 +58,10 @@ def _before(event: str, arguments: tuple[Any, ...]) -> None:
         paths = [os.path.realpath(os.fsdecode(p)) for p in given if isinstance(p, _PATH)]
         if event in _CHANGES:
             if any(_are_nested(each, os.path.dirname(path)) for each in paths):
-                release(save)
                 save.wait()
+                release(save)
         elif event in _COMMANDS or path in paths:
             save.join()
-
-
-_PATH = str, bytes, os.PathLike
 
 
 def _are_nested(first: str, second: str) -> bool:

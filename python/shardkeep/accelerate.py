@@ -85,6 +85,10 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         self._shardkeep.state.follow_loaders()
         return prepared
 
+    def free_memory(self, *objects: Any) -> Any:
+        self._shardkeep.state.forget_models()
+        return super().free_memory(*objects)
+
     def end_training(self) -> None:
         self._shardkeep.wait()
         super().end_training()

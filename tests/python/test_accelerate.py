@@ -3,10 +3,12 @@
 import collections
 import itertools
 import os
+import pickle
 import resource
 import shutil
 import signal
 import sys
+import weakref
 
 import pytest
 import torch
@@ -292,8 +294,17 @@ def handle_the_files(rank, folder):
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     accelerator.save_state(folder / "third")
+    for older in ("first", "second"):
+        with pytest.raises(shardkeep.Error, match="third"):
+            shutil.rmtree(folder / older)
     with pytest.raises(shardkeep.Error, match="third"):
-        shutil.rmtree(folder / "second")
+        shardkeep.accelerate.wait(accelerator)
+
+    model = weakref.ref(accelerator.unwrap_model(job.model))
+    del job
+    accelerator.free_memory()
+    assert model() is None
+    assert pickle.loads(pickle.dumps(accelerator)).step == 0
 
 
 def test_programs_own_renames_copies_and_removals_wait_for_the_save(tmp_path):
