@@ -8,8 +8,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from shardkeep import _peers
 from shardkeep._checkpoint import open as open_checkpoint
 from shardkeep._errors import UnsupportedError
-from shardkeep._frozen import exactly
 from shardkeep._modules import ModuleState
+from shardkeep._selection import exactly
 
 _OWN_STATE = {
     "DEEPSPEED": "DeepSpeed keeps the optimizer's state to itself",
@@ -18,7 +18,7 @@ _OWN_STATE = {
 }
 
 
-def check(accelerator: Any) -> None:
+def check(accelerator: Any, saves_on_each_node: bool = False) -> None:
     """Raises unless Shardkeep can save all that `accelerator` trains."""
     _peers.require(
         accelerate,
@@ -40,7 +40,7 @@ def check(accelerator: Any) -> None:
         cause, advice = "FSDP1's flat parameters belong to one layout", "Set fsdp_version to 2."
     elif accelerator.device.type not in ("cpu", "cuda"):
         cause = f"the generators of the device {accelerator.device.type!r} would not be saved"
-    elif accelerator.project_configuration.save_on_each_node:
+    elif saves_on_each_node or accelerator.project_configuration.save_on_each_node:
         cause, advice = "save_on_each_node is set", "Save to storage that all ranks share."
     else:
         return

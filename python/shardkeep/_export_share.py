@@ -1,6 +1,5 @@
 """From a live model to this rank's share of its export."""
 
-import glob
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from shardkeep._errors import Error, InvalidArgumentError, UnsupportedError, abo
 from shardkeep._layout import Dims, box_at
 from shardkeep._modules import ModuleState, is_module
 from shardkeep._pieces import Piece, Weight
+from shardkeep._selection import exactly
 
 
 class Stages:
@@ -153,9 +153,9 @@ class Share:
             kept = self.lists[f"keep {pattern}"] = []
             for name, weight in self._weights.items():
                 if _core.matches_any([pattern], name):
-                    kept += [pattern, *([glob.escape(tied[name])] if name in tied else [])]
+                    kept += [pattern, *([exactly(tied[name])] if name in tied else [])]
                 elif any(_core.matches_any([pattern], each) for each in weight.origins):
-                    kept.append(glob.escape(name))
+                    kept.append(exactly(name))
 
     def settle(self, lists: dict[str, list[str]], speaks: bool) -> None:
         """Judges all ranks' lists. They are the same on every rank, and so is any error."""

@@ -1,19 +1,17 @@
 """What a trainer's adapter does on rank 0 once an asynchronous save is on disk."""
 
 import atexit
-import logging
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shardkeep import _core, _session
+from shardkeep._report import log
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._writer import SaveHandle
 
 _T = TypeVar("_T")
-
-_log = logging.getLogger("shardkeep")
 
 
 def together(step: Callable[[], _T], process_group: Any = None) -> _T:
@@ -57,7 +55,7 @@ class FollowUp:
             work()
         except Exception as error:
             # The training hears of it only at the next save, which may be hours away.
-            _log.error("shardkeep: the save to %s failed: %s", path, error)
+            log.error("shardkeep: the save to %s failed: %s", path, error)
             self._error = error
             _failed.add(self)
 

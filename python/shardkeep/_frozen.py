@@ -14,9 +14,11 @@ from shardkeep._errors import InvalidArgumentError
 from shardkeep._flatten import Flattener
 from shardkeep._follow_up import together, united
 from shardkeep._modules import ModuleState
-from shardkeep._selection import Selection
+from shardkeep._selection import Selection, exactly
 
 Digests = list[tuple[str, str]]  # A key of the model's state_dict(), and its digest in hex.
+
+_PARTS = "="  # The digest of a tensor subclass has that of each tensor inside, after its name.
 
 
 def has_adapter(model: Any) -> bool:
@@ -26,17 +28,9 @@ def has_adapter(model: Any) -> bool:
     return is_wrapped or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def exactly(name: str) -> str:
-    """Returns the pattern that matches `name` alone."""
-    return re.sub(r"[*?[\\]", r"\\\g<0>", name)
-
-
 def patterns(home: str, digests: Digests) -> list[str]:
     """Returns the patterns that leave these weights out of the model that is stored as `home`."""
     return [exactly(f"{home}.{key}") + ("*" if _PARTS in digest else "") for key, digest in digests]
-
-
-_PARTS = "="  # The digest of a tensor subclass has that of each tensor inside, after its name.
 
 
 class FrozenWeights:
@@ -45,26 +39,25 @@ class FrozenWeights:
     def __init__(self, model: Any) -> None:
         """`model` is without DDP's and torch.compile's wrappers, and nothing is loaded into it."""
         self.model = model
-        self._keys = together(lambda: _frozen_keys(model)) if has_adapter(model) else []
         self._digests: dict[str, str] = {}
         self._marks: dict[str, list[int]] = {}
         if has_adapter(model):
-            entries = ModuleState(model).entries
-            self._digests = _digests({key: entries[key] for key in self._keys})
-            self._marks = {key: _mark(entries[key]) for key in self._keys}
+            keys, entries = together(lambda: _frozen_keys(model)), ModuleState(model).entries
+            self._digests = _digests({key: entries[key] for key in keys})
+            self._marks = {key: _mark(entries[key]) for key in keys}
 
     def unchanged(self, process_group: Any = None) -> Digests:
         """Returns those that a save may leave out. Merging an adapter, for one, changes them."""
-        if not self._keys:
+        if not self._marks:
             return []
 
         def find() -> dict[str, list[str]]:
             entries = ModuleState(self.model).entries
-            same = {k for k in self._keys if k in entries and _mark(entries[k]) == self._marks[k]}
-            return {"changed": [key for key in self._keys if key not in same]}
+            same = {k for k in self._marks if k in entries and _mark(entries[k]) == self._marks[k]}
+            return {"changed": [key for key in self._marks if key not in same]}
 
         changed = set(united(find, process_group)["changed"])
-        return [(key, self._digests[key]) for key in self._keys if key not in changed]
+        return [(key, self._digests[key]) for key in self._marks if key not in changed]
 
     def check(self, path: str, recorded: Digests) -> None:
         """Raises unless the model has the weights that the checkpoint at `path` has left out."""

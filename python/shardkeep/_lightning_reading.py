@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from shardkeep import _checkpoint, _lightning_files, _lightning_values, _lightning_waiting
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import CorruptError, Error, InvalidArgumentError, note
-from shardkeep._frozen import exactly
 from shardkeep._lightning_values import MODEL, OPTIMIZERS, ORDERED, PICKLES, RANKS
 from shardkeep._load import load
+from shardkeep._selection import exactly
 from shardkeep._tools import verify
 
 _FIRST_COPY = "@copy0"

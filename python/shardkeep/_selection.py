@@ -20,6 +20,11 @@ _IDLE_INCLUDES, _IDLE_EXCLUDES, _SAVES_ANY = "\1include", "\1exclude", "\1saves 
 _PART = "\1part"
 
 
+def exactly(name: str) -> str:
+    """Returns the pattern that matches `name` alone."""
+    return _SPECIAL.sub(r"\\\g<0>", name)
+
+
 def _literal_start(pattern: str) -> str:
     special = _SPECIAL.search(pattern)
     return pattern[: special.start()] if special else pattern

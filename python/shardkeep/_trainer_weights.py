@@ -12,9 +12,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from shardkeep import _arrays
 from shardkeep._checkpoint import open as open_checkpoint
 from shardkeep._follow_up import together
-from shardkeep._frozen import Digests, exactly, has_adapter
+from shardkeep._frozen import Digests, has_adapter
 from shardkeep._load import load
 from shardkeep._modules import ModuleState
+from shardkeep._selection import exactly
 from shardkeep._tools import convert
 
 _WEIGHTS = "model.safetensors"

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from shardkeep import _accelerators, _errors, _peers, _trainer_directory, _trainer_weights
-from shardkeep._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._follow_up import from_first_rank, together, united
 from shardkeep._trainer_checkpoints import Save, Saves, Stored
 from shardkeep._trainer_progress import Plan
@@ -75,12 +75,7 @@ def enable(
         raise InvalidArgumentError(f"enable() takes a Trainer, not a {type(trainer).__name__}.")
     functions = {f"Trainer.{name}": parameters for name, parameters in _OVERRIDDEN.items()}
     _peers.require(transformers, (5, 5), "5.17.0", functions)
-    _accelerators.check(trainer.accelerator)
-    if trainer.args.save_on_each_node:
-        raise UnsupportedError(
-            "Shardkeep cannot save this job, since save_on_each_node is set. Save to storage that "
-            "all ranks share."
-        )
+    _accelerators.check(trainer.accelerator, trainer.args.save_on_each_node)
     if not isinstance(trainer, _Hooks):
         kind = type(trainer)
         # The hooks come below the subclass, so that its overrides still run around them.
@@ -116,13 +111,17 @@ class _Adapter:
     def overriding(self, *names: str) -> list[type]:
         return [each for each in self.subclasses if vars(each).keys() & names]
 
+    def unknown_saver(self) -> type | None:
+        """Returns a subclass other than TRL's that overrides `_save_checkpoint`."""
+        overriding = self.overriding("_save_checkpoint")
+        return next((kind for kind in overriding if not kind.__module__.startswith("trl.")), None)
+
     def reader(self, trainer: Any) -> str | None:
         """Names code that may expect the checkpoint on disk as soon as Trainer has saved."""
         if not self.waits_for_callbacks:
             return None
-        for kind in self.overriding("_save_checkpoint"):
-            if not kind.__module__.startswith("trl."):
-                return f"{kind.__name__}._save_checkpoint"
+        if (kind := self.unknown_saver()) is not None:
+            return f"{kind.__name__}._save_checkpoint"
         for callback in trainer.callback_handler.callbacks:
             method = getattr(callback.on_save, "__func__", None)
             owner = getattr(method, "__qualname__", "").partition(".")[0]
@@ -167,8 +166,7 @@ class _Outermost(_Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         """TRL's trainers write files of their own into the checkpoint, which belong to the save."""
         adapter = self._shardkeep
-        overriding = adapter.overriding("_save_checkpoint")
-        is_known = all(kind.__module__.startswith("trl.") for kind in overriding)
+        is_known = adapter.unknown_saver() is None
         with adapter.saving(self, trial) if is_known else contextlib.nullcontext():
             super()._save_checkpoint(model, trial, *args, **kwargs)
 
