@@ -42,7 +42,7 @@ struct StepInfo {
   std::set<uint64_t> save_ids;
   SavedSteps abandons;  // The saves that its manifest lists as abandoned.
   std::optional<double> metric;
-  BestRule best_rule;  // Of the job that saved it.
+  BestRule best_rule;  // The job that saved the step had this rule.
 
   bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };

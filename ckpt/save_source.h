@@ -15,7 +15,8 @@ namespace shardkeep {
 struct SaveSourceOptions {
   bool overwrite = false;
   int64_t max_memory_bytes = kDefaultMaxMemoryBytes;  // This process's peak resident memory.
-  Attributes extensions;                              // Of the manifest. Rank 0's count.
+  // The manifest gets rank 0's extensions.
+  Attributes extensions;
 };
 
 // Collective. Writes `source` as a native checkpoint, with the guarantees of Save, in the cuts that

@@ -34,7 +34,7 @@ class StepWatcher {
 
   struct Known {
     FileInfo manifest;
-    std::set<uint64_t> save_ids;  // Of the save that has been returned or passed over.
+    std::set<uint64_t> save_ids;  // These saves have been returned or passed over.
     // A step that is damaged or unreadable may still be on its way here, and is tried again.
     std::optional<Clock::time_point> retry_at;
     int retries = 0;

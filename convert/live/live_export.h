@@ -22,7 +22,7 @@ struct ModelFacts {
 
   std::map<std::string, std::string> files;  // The contents of config.json and the like, by name.
   std::string architecture;                  // The name of the model's class.
-  std::vector<Weight> weights;               // Those that the class has with this configuration.
+  std::vector<Weight> weights;               // The class has these with this configuration.
   // The weight that the class puts in the place of each of these, if the files lack it.
   std::map<std::string, std::string> tied;
 };

@@ -16,7 +16,7 @@ from shardkeep._peers import replaced
 class RememberingSampler(RandomSampler):
     """Shuffles as a RandomSampler without a generator does, and can repeat an epoch's order."""
 
-    state_at_start: Any = None  # Of the generator that the last epoch has made for itself.
+    state_at_start: Any = None  # The last epoch's own generator began with this state.
     state_to_repeat: Any = None
 
     def __iter__(self) -> Iterator[int]:

@@ -118,7 +118,7 @@ TEST_F(BestStepsTest, ASaveDoesNotReadAllStepsThatStayAnyway) {
     if (path.ends_with(StepName(4) + "/manifest")) ++reads;
   };
   manager.Save(12, state, {.metric = 12});
-  EXPECT_EQ(reads, 1);  // That is the look at whether it exists.
+  EXPECT_EQ(reads, 1);  // The one read checks whether it exists.
   EXPECT_THAT(OnDisk(), ElementsAre(1, 2, 4, 6, 8, 10, 12));
 }
 

@@ -39,7 +39,7 @@ class Checkpointer final : public Callback {
   Group group_;
   std::optional<SaveHandle> in_flight_;
   std::optional<int64_t> spared_;
-  std::optional<double> metric_;  // Of the newest step that has been reported.
+  std::optional<double> metric_;  // The newest step that was reported has this metric.
   double lost_seconds_ = 0;
 };
 
