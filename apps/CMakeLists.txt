@@ -4,6 +4,7 @@ add_executable(shardkeep
   conversion.cc
   convert.cc
   diff.cc
+  flag_wording.cc
   inspect.cc
   json_output.cc
   list.cc

@@ -12,7 +12,9 @@
 #include <optional>
 #include <thread>
 
+#include "apps/flag_wording.h"
 #include "apps/progress_bar.h"
+#include "ckpt/base/advice.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/out_of_memory.h"
 #include "ckpt/base/text.h"
@@ -116,6 +118,9 @@ struct Outcome {
 Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
   const bool speaks = world == nullptr || world->rank() == 0;
   ProgressBar bar(command.name, speaks);
+  const Wording wording = [&](const Remedy& remedy) {
+    return FlagWording(remedy, command.arguments);
+  };
   const Context context{.communicator = world,
                         .threads = options.threads,
                         .timeout = TimeoutOf(options),
@@ -125,7 +130,7 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
                                 Fail(ErrorKind::kCancelled, "interrupted; nothing was changed.");
                               bar.Update(done_bytes, total_bytes);
                             },
-                        .on_note = PrintNote};
+                        .on_note = [&](const Note& note) { PrintNote(NoteText(note, wording)); }};
   try {
     const int status = command.run(context);
     ClearProgressBar();
@@ -134,13 +139,14 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
     }
     return {.status = status};
   } catch (const Error& error) {
+    const std::string text = WithAdvice(error.message(), error.remedies(), wording);
     // All ranks get the same error, except that each times out alone, and has a GPU of its own.
     if (error.kind() != ErrorKind::kDevice) {
       const bool lost_touch = error.kind() == ErrorKind::kTimeout;
-      if (speaks || lost_touch) ReportError(error.what());
+      if (speaks || lost_touch) ReportError(text);
       return {.lost_touch = lost_touch};
     }
-    ReportError(WithRank(error.what(), world));
+    ReportError(WithRank(text, world));
   } catch (const OutOfMemory& error) {
     ReportError(WithRank(fmt::format("{} {}", error.what(), command.memory_advice), world));
   } catch (const std::bad_alloc&) {

@@ -177,7 +177,7 @@ int Inspect(const InspectFlags& options, const Context& context) {
   const SourcePtr source =
       WithEveryCopy(OpenSource(options.path, context, {.accept_older_step = true}));
   if (const auto problem = FindMissingFile(*source)) {
-    context.Note(fmt::format("warning: this checkpoint is incomplete. {}", *problem));
+    context.Warn(fmt::format("this checkpoint is incomplete. {}", *problem));
   }
   const std::vector<TensorHashes> hashes =
       options.sha256 ? HashTensors(*source, context) : std::vector<TensorHashes>();

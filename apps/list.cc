@@ -7,6 +7,8 @@
 #include "apps/json_output.h"
 #include "apps/output.h"
 #include "ckpt/base/text.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/run/best_steps.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {

@@ -8,6 +8,7 @@
 #include "apps/output.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/run/best_steps.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {

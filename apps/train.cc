@@ -13,7 +13,7 @@
 #include "apps/output.h"
 #include "apps/progress_bar.h"
 #include "ckpt/base/text.h"
-#include "ckpt/stop_signals.h"
+#include "ckpt/run/stop_signals.h"
 #include "train/loop/trainer.h"
 #include "train/strategy/fit.h"
 
@@ -163,9 +163,9 @@ int Run(const Options& options, const Context& context) {
   const int64_t first_step = trainer.session().step();
   trainer.Fit(should_stop);
   if (lines.skipped() > 0) {
-    context.Note(
-        fmt::format("warning: {} of this job's {} changed nothing, as the gradient was not finite.",
-                    lines.skipped(), Counted(trainer.session().step() - first_step, "step")));
+    context.Warn(fmt::format("{} of this job's {} changed nothing, as the gradient was not finite.",
+                             lines.skipped(),
+                             Counted(trainer.session().step() - first_step, "step")));
   }
   if (speaks) Say(Outcome(trainer, first_step, should_stop()));
   return kExitSuccess;

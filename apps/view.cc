@@ -7,7 +7,7 @@
 #include "apps/command.h"
 #include "apps/output.h"
 #include "ckpt/base/text.h"
-#include "ckpt/same_checkpoint.h"
+#include "ckpt/native/same_checkpoint.h"
 #include "convert/open_source.h"
 
 namespace shardkeep {

@@ -11,6 +11,7 @@
 
 #include "bench/timing.h"
 #include "ckpt/device/cuda_plugin.h"
+#include "ckpt/device/device_memory.h"
 #include "ckpt/device/device_piece.h"
 #include "ckpt/device/double_buffer.h"
 #include "ckpt/shardkeep.h"

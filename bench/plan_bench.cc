@@ -12,7 +12,7 @@
 #include "bench/simulated_job.h"
 #include "bench/timing.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/manifest.h"
+#include "ckpt/native/format/manifest.h"
 #include "ckpt/native/state_plan.h"
 #include "ckpt/plan/description.h"
 

@@ -1,17 +1,15 @@
 add_library(shardkeep_ckpt
-  abandoned_steps.cc
+  base/advice.cc
+  base/error.cc
   base/parallel.cc
   base/random_id.cc
   base/shared_library.cc
   base/text.cc
   base/worker.cc
-  best_steps.cc
-  context.cc
   device/cuda_plugin.cc
   device/device_piece.cc
   device/device_reader.cc
   device/snapshot.cc
-  diff.cc
   digest/crc64.cc
   digest/crc_copy.cc
   digest/digest_term.cc
@@ -26,18 +24,6 @@ add_library(shardkeep_ckpt
   dist/single_process.cc
   dist/socket.cc
   dist/world.cc
-  finite.cc
-  foreign_verify.cc
-  format/file_names.cc
-  format/hdf5_dataset.cc
-  format/hdf5_image.cc
-  format/manifest.cc
-  format/manifest_check.cc
-  format/shard_index.cc
-  format/skeleton.cc
-  format/sparse_image.cc
-  format/view_image.cc
-  hash.cc
   io/delivery.cc
   io/file_cache.cc
   io/file_util.cc
@@ -52,14 +38,9 @@ add_library(shardkeep_ckpt
   io/stage.cc
   io/transfer_reader.cc
   io/url.cc
-  load.cc
-  load_options.cc
-  load_request.cc
-  loader.cc
   memory/buffer_pool.cc
   memory/cache_flush.cc
   memory/cast.cc
-  memory/compare.cc
   memory/numeric.cc
   memory/pages.cc
   memory/run_map.cc
@@ -84,12 +65,23 @@ add_library(shardkeep_ckpt
   native/commit.cc
   native/copy_state.cc
   native/exit_wait.cc
+  native/format/file_names.cc
+  native/format/hdf5_dataset.cc
+  native/format/hdf5_image.cc
+  native/format/manifest.cc
+  native/format/manifest_check.cc
+  native/format/shard_index.cc
+  native/format/skeleton.cc
+  native/format/sparse_image.cc
+  native/format/step_metric.cc
+  native/format/view_image.cc
   native/manifest_file.cc
   native/native_source.cc
   native/native_verify.cc
   native/own_copies.cc
   native/removal.cc
   native/replica_check.cc
+  native/same_checkpoint.cc
   native/shard_feed.cc
   native/shard_scan.cc
   native/shard_writer.cc
@@ -97,7 +89,22 @@ add_library(shardkeep_ckpt
   native/state_writer.cc
   native/step_guards.cc
   native/tensor_samples.cc
-  open.cc
+  ops/context.cc
+  ops/diff.cc
+  ops/element_comparison.cc
+  ops/finite.cc
+  ops/foreign_verify.cc
+  ops/hash.cc
+  ops/load.cc
+  ops/load_request.cc
+  ops/loader.cc
+  ops/open.cc
+  ops/save.cc
+  ops/save_handle.cc
+  ops/save_source.cc
+  ops/saver.cc
+  ops/verify.cc
+  ops/view.cc
   plan/box_lists.cc
   plan/coverage.cc
   plan/cut_builder.cc
@@ -108,25 +115,20 @@ add_library(shardkeep_ckpt
   plan/packed_description.cc
   plan/read_plan.cc
   plan/save_plan.cc
-  partial_steps.cc
-  prune.cc
-  run_directory.cc
-  run_manager.cc
-  run_survey.cc
-  same_checkpoint.cc
-  save.cc
-  save_handle.cc
-  save_source.cc
-  saver.cc
-  step_watcher.cc
-  stop_signals.cc
+  run/abandoned_steps.cc
+  run/best_steps.cc
+  run/partial_steps.cc
+  run/prune.cc
+  run/run_directory.cc
+  run/run_manager.cc
+  run/run_survey.cc
+  run/step_watcher.cc
+  run/stop_signals.cc
   stream/budget.cc
   stream/cast_reader.cc
   stream/stream.cc
   stream/tile_batches.cc
   stream/twins.cc
-  verify.cc
-  view.cc
 )
 add_library(shardkeep::ckpt ALIAS shardkeep_ckpt)
 target_include_directories(shardkeep_ckpt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)

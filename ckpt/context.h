@@ -3,9 +3,10 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <vector>
 
-#include "ckpt/base/parallel.h"
-#include "ckpt/base/progress.h"
+#include "ckpt/base/bytes.h"
+#include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
 #include "ckpt/dist/group.h"
 #include "ckpt/io/file_system.h"
@@ -21,16 +22,19 @@ struct Context {
   Timeout timeout = std::chrono::minutes(30);
   ProgressCallback progress;
   // Gets what the user should know although nothing failed. By default it goes to standard error.
-  std::function<void(const std::string&)> on_note;
+  std::function<void(const shardkeep::Note&)> on_note;
 
   FileSystem& fs() const { return file_system != nullptr ? *file_system : LocalFileSystem(); }
   Group group() const {
     return {communicator != nullptr ? *communicator : SingleProcess(), timeout};
   }
-  int thread_count() const { return ResolveThreads(threads); }
+  int thread_count() const;
 
-  // Only rank 0 speaks, so that a note that all ranks reach appears once.
-  void Note(const std::string& message) const;
+  // These pass a note to `on_note`. They do so on rank 0 alone, so that a note that all ranks reach
+  // appears once.
+  void Report(const shardkeep::Note& note) const;
+  void Note(std::string message, std::vector<Remedy> remedies = {}) const;
+  void Warn(std::string message, std::vector<Remedy> remedies = {}) const;
 };
 
 }  // namespace shardkeep

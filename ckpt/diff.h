@@ -7,10 +7,15 @@
 #include <vector>
 
 #include "ckpt/context.h"
-#include "ckpt/memory/compare.h"
 #include "ckpt/model/source.h"
 
 namespace shardkeep {
+
+// Values are close if |a - b| <= absolute + relative * |b|. NaN is close to NaN.
+struct Tolerance {
+  double absolute = 0;
+  double relative = 0;
+};
 
 struct DiffOptions {
   // Compare digests, not bytes. A side that stores none is read to compute them.

@@ -1,14 +1,31 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "ckpt/best_steps.h"
 #include "ckpt/context.h"
 
 namespace shardkeep {
+
+// Whether the lowest metric is the best, or the highest.
+enum class Best : uint8_t { kMin, kMax };
+
+std::string_view BestName(Best best);  // "min"
+
+// What a job has said about the best steps. A field is empty if nothing was said about it.
+struct BestRule {
+  std::optional<int64_t> keep_best;
+  std::optional<Best> best;
+
+  bool empty() const { return !keep_best && !best; }
+};
+
+// Steps with their metrics, if they have one.
+using StepMetricMap = std::map<int64_t, std::optional<double>>;
 
 // Which of a run's complete steps stay.
 struct Retention {

@@ -1,20 +1,36 @@
 // A run directory holds one native checkpoint per saved step, as "step-<8 digits>/".
 #pragma once
 
+#include <chrono>
+#include <compare>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "ckpt/abandoned_steps.h"
-#include "ckpt/best_steps.h"
 #include "ckpt/context.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/model/source.h"
+#include "ckpt/prune.h"
 
 namespace shardkeep {
+
+// One save at one step of a run. The next save at that step has another id.
+struct SavedStep {
+  int64_t step = 0;
+  uint64_t save_id = 0;
+
+  auto operator<=>(const SavedStep&) const = default;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(step, save_id);
+  }
+};
+
+using SavedSteps = std::set<SavedStep>;
 
 // Judged by contents alone, never by file times. Only Verify finds damage inside a shard.
 enum class StepState : uint8_t {
@@ -92,5 +108,46 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
 
 // The path of what FindCompleteStep finds. Throws Error (kNotFound) if no save has finished.
 std::string LatestCompleteStep(const std::string& run, const Context& context);
+
+// Follows a run that another process writes. It is not collective, and serves one thread at a time.
+//
+// It returns each complete step once: first those that are there, and then each as it commits. A
+// number comes again if it is saved again, and numbers fall if the job goes back. A step that is
+// pruned or abandoned before its turn is passed over. A look at the run lists it and asks for the
+// status of each manifest, and reads only the manifests that are new.
+class StepWatcher {
+ public:
+  // `run` need not exist yet. Steps up to `after` are passed over if they are there already.
+  // Throws Error (kInvalidArgument) if `run` is a URL, a file or a checkpoint.
+  explicit StepWatcher(std::string run, Context context = {},
+                       std::optional<int64_t> after = std::nullopt);
+
+  // Returns the next step, or nothing if none has come within `timeout`. While it waits it calls
+  // Context::progress with zeros, which can end the wait by throwing.
+  std::optional<int64_t> Next(Timeout timeout = Timeout::max());
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Known {
+    FileInfo manifest;
+    std::set<uint64_t> save_ids;  // These saves have been returned or passed over.
+    // A step that is damaged or unreadable may still be on its way here, and is tried again.
+    std::optional<Clock::time_point> retry_at;
+    int retries = 0;
+  };
+
+  void Look();
+  // Returns whether `step` is complete, and holds a save that has not been returned.
+  bool IsNew(int64_t step);
+  std::optional<int64_t> TakePending();
+
+  std::string run_;
+  Context context_;
+  std::map<int64_t, Known> known_;
+  std::set<int64_t> pending_;  // Their manifests are new.
+  SavedSteps abandoned_;       // All that any manifest has listed.
+  Clock::time_point next_look_;
+};
 
 }  // namespace shardkeep

@@ -2,20 +2,21 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "ckpt/abandoned_steps.h"
 #include "ckpt/context.h"
 #include "ckpt/load.h"
 #include "ckpt/prune.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/saver.h"
-#include "ckpt/stop_signals.h"
 
 namespace shardkeep {
+
+class StopSignals;
 
 struct ResumeOptions {
   // The step to load, in place of the newest. If it does not load, no other is tried.
@@ -138,7 +139,7 @@ class RunManager {
   const Context context_;
   const Retention retention_;
   BestRule best_rule_;  // Rank 0 has it, completed by what the run remembers. Each save records it.
-  std::optional<StopSignals> stop_signals_;
+  std::shared_ptr<StopSignals> stop_signals_;
   bool should_stop_ = false;
   int64_t step_at_start_ = -1;  // The newest complete one.
   // A save in flight has the rest.

@@ -8,8 +8,8 @@ set(unity_targets shardkeep_ckpt shardkeep_convert shardkeep shardkeep_test_supp
 # Their private names clash with a neighbour's.
 set(compiled_alone
   apps/train.cc
-  ckpt/open.cc
-  ckpt/prune.cc
+  ckpt/ops/open.cc
+  ckpt/run/prune.cc
   convert/hdf5/confinement.cc
   convert/megatron/legacy_optimizer.cc
   convert/pickle/pickle_writer.cc

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/finite.h"
 #include "ckpt/verify.h"
 
 namespace shardkeep {

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "ckpt/base/error.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
+#include "ckpt/native/format/file_names.h"
 #include "convert/companions.h"
 #include "convert/json_file.h"
 

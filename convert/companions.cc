@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "ckpt/base/text.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/model/naming.h"
+#include "ckpt/native/format/file_names.h"
 
 namespace shardkeep {
 namespace {

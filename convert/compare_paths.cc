@@ -13,6 +13,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
+#include "ckpt/model/naming.h"
 #include "ckpt/native/chosen_copies.h"
 #include "convert/carried_files.h"
 #include "convert/companion_search.h"
@@ -307,7 +308,7 @@ PathComparison ComparePaths(const std::string& a, const std::string& b, const Se
                             const std::string& rules_path) {
   Context alone = context;
   alone.communicator = nullptr;
-  alone.on_note = [&context](const std::string& note) { context.Note(note); };
+  alone.on_note = [&context](const Note& note) { context.Report(note); };
   return PathComparer(alone, options, rules_path).Run(a, b, selection, true);
 }
 

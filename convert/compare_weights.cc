@@ -44,7 +44,7 @@ PathComparison CompareWeights(const std::string& a, const std::string& b,
                               const DiffOptions& options, const std::string& rules_path) {
   Context alone = context;
   alone.communicator = nullptr;
-  alone.on_note = [&context](const std::string& note) { context.Note(note); };
+  alone.on_note = [&context](const Note& note) { context.Report(note); };
   const SourcePtr stored_a = OpenSource(a, alone);
   const SourcePtr stored_b = OpenSource(b, alone);
   const SourcePtr named_a = WithNamesLike(stored_a, *stored_b, rules_path, alone);

@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "ckpt/model/dtype.h"
-#include "ckpt/model/naming.h"
-#include "ckpt/save_options.h"
+#include "ckpt/save.h"
 #include "convert/format.h"
 #include "convert/layout/layout.h"
 

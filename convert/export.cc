@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"

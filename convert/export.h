@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 #include "ckpt/stream/budget.h"

@@ -10,10 +10,10 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 #include "convert/carried_files.h"
 #include "convert/companion_search.h"

@@ -11,10 +11,10 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
+#include "ckpt/native/format/file_names.h"
 #include "convert/companions.h"
 #include "convert/dcp/sharded_safetensors.h"
 #include "convert/deepspeed/tag.h"

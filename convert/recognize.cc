@@ -5,7 +5,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/manifest.h"
+#include "ckpt/native/format/manifest.h"
 
 namespace shardkeep {
 namespace {

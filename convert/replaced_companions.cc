@@ -7,9 +7,9 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/stream/stream.h"
 #include "convert/companion_search.h"
 #include "convert/companions.h"

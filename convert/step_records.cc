@@ -4,13 +4,14 @@
 
 #include "ckpt/base/archive.h"
 #include "ckpt/base/text.h"
-#include "ckpt/best_steps.h"
 #include "ckpt/digest/crc64.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/chosen_copies.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/native_source.h"
-#include "ckpt/partial_steps.h"
+#include "ckpt/run/best_steps.h"
+#include "ckpt/run/partial_steps.h"
 
 namespace shardkeep {
 

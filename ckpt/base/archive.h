@@ -14,7 +14,10 @@
 // Needs the archive above.
 #include <cereal/archives/adapters.hpp>
 #include <cereal/types/map.hpp>
+#include <cereal/types/optional.hpp>
+#include <cereal/types/set.hpp>
 #include <cereal/types/string.hpp>
+#include <cereal/types/utility.hpp>
 #include <cereal/types/vector.hpp>
 
 #include "ckpt/base/error.h"
@@ -60,6 +63,28 @@ void Decode(std::string_view bytes, T&... values) {
     throw Error(ErrorKind::kCorrupt, error.what());
   }
   if (buffer.in_avail() > 0) throw Error(ErrorKind::kCorrupt, "bytes follow the last field");
+}
+
+// How Group::OnRoot sends a value of type T to the other ranks.
+template <typename T>
+struct Archived {
+  static std::string Write(const T& value) { return Encode(value); }
+
+  static T Read(std::string_view bytes) {
+    T value{};
+    Decode(bytes, value);
+    return value;
+  }
+};
+
+template <typename Archive>
+void serialize(Archive& archive, OptionChange& change) {
+  archive(change.option, change.is_set, change.values);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, Remedy& remedy) {
+  archive(remedy.purpose, remedy.changes, remedy.needs_conversion);
 }
 
 }  // namespace shardkeep

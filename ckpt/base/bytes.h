@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -62,5 +63,9 @@ struct Range {
 constexpr Range Intersect(Range a, Range b) {
   return {a.begin > b.begin ? a.begin : b.begin, a.end < b.end ? a.end : b.end};
 }
+
+// Told how many of this process's bytes are done. Called from worker threads, one at a time. An
+// exception thrown here stops the operation as any failure would.
+using ProgressCallback = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
 
 }  // namespace shardkeep

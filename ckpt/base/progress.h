@@ -5,11 +5,9 @@
 #include <mutex>
 #include <utility>
 
-namespace shardkeep {
+#include "ckpt/base/bytes.h"
 
-// Told how many of this process's bytes are done. Called from worker threads, one at a time. An
-// exception thrown here stops the operation as any failure would.
-using ProgressCallback = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+namespace shardkeep {
 
 // Sums the work of several threads for a ProgressCallback, which may be empty.
 class ProgressMeter {

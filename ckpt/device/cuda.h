@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "ckpt/device/device_memory.h"
-
 namespace shardkeep {
+
+class DeviceMemory;
 
 // For TensorOptions::device: the memory of the CUDA device `ordinal`. Saves and loads run after the
 // work that is queued on `stream`, a cudaStream_t that outlives them; null is the default stream.

@@ -1,5 +1,6 @@
 #include "ckpt/device/device_piece.h"
 
+#include "ckpt/device/device_memory.h"
 #include "ckpt/memory/run_map.h"
 
 namespace shardkeep {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "ckpt/device/device_memory.h"
 #include "ckpt/device/device_piece.h"
 #include "ckpt/device/double_buffer.h"
 #include "ckpt/model/tiling.h"

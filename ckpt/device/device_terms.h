@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "ckpt/device/device_memory.h"
 #include "ckpt/device/device_piece.h"
 #include "ckpt/device/snapshot.h"
 

@@ -9,6 +9,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
+#include "ckpt/device/device_memory.h"
 #include "ckpt/device/device_piece.h"
 #include "ckpt/digest/crc_copy.h"
 #include "ckpt/digest/digest_term.h"

@@ -42,7 +42,7 @@ constexpr uint64_t kReciprocal = [] {
   const __m128i product = _mm_clmulepi64_si128(_mm_cvtsi64_si128(static_cast<int64_t>(a)),
                                                _mm_cvtsi64_si128(static_cast<int64_t>(b)), 0);
   const auto low = static_cast<uint64_t>(_mm_cvtsi128_si64(product));
-  const auto high = static_cast<uint64_t>(_mm_cvtsi128_si64(_mm_srli_si128(product, 8)));
+  const auto high = static_cast<uint64_t>(_mm_cvtsi128_si64(_mm_unpackhi_epi64(product, product)));
   return {low << 1, high << 1 | low >> 63};
 }
 

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ckpt/dist/deadline.h"
+
 namespace shardkeep {
 namespace {
 

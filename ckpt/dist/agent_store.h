@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/socket.h"
 
 namespace shardkeep {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/gloo_link.h"
 #include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/peer_channel.h"

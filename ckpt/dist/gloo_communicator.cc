@@ -9,6 +9,7 @@
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/gloo_channel.h"
 #include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/rank_tree.h"

@@ -4,6 +4,7 @@
 #include <new>
 #include <utility>
 
+#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/out_of_memory.h"
 
@@ -14,15 +15,16 @@ void Group::Run(const std::function<void()>& step, bool name_rank) const {
     step();
     return;
   }
-  std::string failure;  // The kind in one byte, then the message.
-  const auto record = [&](ErrorKind kind, const char* message) {
-    failure = static_cast<char>(kind);
-    failure += name_rank ? fmt::format("rank {}: {}", rank(), message) : message;
+  std::string failure;
+  const auto record = [&](ErrorKind kind, std::string_view message,
+                          const std::vector<Remedy>& remedies = {}) {
+    const std::string prefix = name_rank ? fmt::format("rank {}: ", rank()) : "";
+    failure = Encode(kind, prefix + std::string(message), remedies);
   };
   try {
     step();
   } catch (const Error& error) {
-    record(error.kind(), error.what());
+    record(error.kind(), error.message(), error.remedies());
   } catch (const OutOfMemory& error) {
     record(ErrorKind::kIo, error.what());
   } catch (const std::bad_alloc&) {
@@ -34,12 +36,16 @@ void Group::Run(const std::function<void()>& step, bool name_rank) const {
   AllReduce({&first, 1}, Reduction::kMin);
   if (std::cmp_equal(first, size())) return;
   failure = communicator_.Broadcast(std::move(failure), static_cast<int>(first), timeout_);
-  throw Error(static_cast<ErrorKind>(failure[0]), failure.substr(1));
+  ErrorKind kind{};
+  std::string message;
+  std::vector<Remedy> remedies;
+  Decode(failure, kind, message, remedies);
+  throw Error(kind, message, std::move(remedies));
 }
 
 void Group::OnAll(const std::function<void()>& step) const { Run(step, true); }
 
-std::string Group::OnRoot(const std::function<std::string()>& step) const {
+std::string Group::StringOnRoot(const std::function<std::string()>& step) const {
   std::string result;
   Run([&] { result = rank() == 0 ? step() : ""; }, false);
   return communicator_.Broadcast(std::move(result), 0, timeout_);

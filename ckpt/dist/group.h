@@ -3,11 +3,15 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "ckpt/dist/communicator.h"
 
 namespace shardkeep {
+
+template <typename T>
+struct Archived;  // It is defined in ckpt/base/archive.h.
 
 // Collective steps that succeed on every rank or fail with the same Error on every rank. Whatever
 // can throw belongs inside a step, or one rank would leave the others waiting. Steps do not nest.
@@ -22,8 +26,22 @@ class Group {
   // Runs `step` everywhere. If it throws anywhere, all ranks get the lowest such rank's error.
   void OnAll(const std::function<void()>& step) const;
 
-  // Runs `step` on rank 0, and gives all ranks its result.
-  std::string OnRoot(const std::function<std::string()>& step) const;
+  // Runs `step` on rank 0, and gives all ranks its result, if it has one. A result other than a
+  // string travels through cereal, so its caller must include "ckpt/base/archive.h".
+  template <typename Step, typename Result = std::invoke_result_t<const Step&>>
+  auto OnRoot(const Step& step) const {
+    if constexpr (std::is_void_v<Result>) {
+      Run(
+          [&] {
+            if (rank() == 0) step();
+          },
+          false);
+    } else if constexpr (std::is_convertible_v<Result, std::string>) {
+      return StringOnRoot(step);
+    } else {
+      return Archived<Result>::Read(StringOnRoot([&] { return Archived<Result>::Write(step()); }));
+    }
+  }
 
   // Runs `step` everywhere, and gives rank 0 all results.
   std::vector<std::string> Collect(const std::function<std::string()>& step) const;
@@ -37,6 +55,7 @@ class Group {
 
  private:
   void Run(const std::function<void()>& step, bool name_rank) const;
+  std::string StringOnRoot(const std::function<std::string()>& step) const;
 
   Communicator& communicator_;
   Timeout timeout_;

@@ -6,6 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/signal_shield.h"
 
 namespace shardkeep {

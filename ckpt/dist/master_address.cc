@@ -2,6 +2,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/loopback.h"
 
 namespace shardkeep {

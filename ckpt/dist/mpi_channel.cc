@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "ckpt/base/bytes.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/mpi_state.h"
 
 namespace shardkeep {

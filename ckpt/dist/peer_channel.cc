@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/dist/deadline.h"
 
 namespace shardkeep {
 

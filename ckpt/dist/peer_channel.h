@@ -7,9 +7,10 @@
 #include <vector>
 
 #include "ckpt/dist/communicator.h"
-#include "ckpt/dist/deadline.h"
 
 namespace shardkeep {
+
+class Deadline;
 
 struct Outgoing {
   int to = 0;

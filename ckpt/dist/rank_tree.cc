@@ -5,6 +5,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/dist/deadline.h"
 
 namespace shardkeep {
 namespace {

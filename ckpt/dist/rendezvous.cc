@@ -13,6 +13,7 @@
 #include "ckpt/base/random_id.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/agent_store.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/master_address.h"
 
 namespace shardkeep {

@@ -3,6 +3,7 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/peer_channel.h"
 
 namespace shardkeep {

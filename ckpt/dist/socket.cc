@@ -17,6 +17,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/deadline.h"
 
 namespace shardkeep {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/io/delivery.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/file_watch.h"

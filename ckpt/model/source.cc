@@ -5,6 +5,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/model/integrity.h"
 #include "ckpt/model/value_codec.h"
 
 namespace shardkeep {

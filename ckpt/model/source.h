@@ -10,12 +10,12 @@
 #include <vector>
 
 #include "ckpt/base/bytes.h"
-#include "ckpt/base/progress.h"
-#include "ckpt/model/integrity.h"
 #include "ckpt/model/tensor.h"
 #include "ckpt/model/value.h"
 
 namespace shardkeep {
+
+class Integrity;
 
 struct ObjectInfo {
   std::string name;

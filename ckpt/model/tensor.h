@@ -66,4 +66,9 @@ void CheckPiece(const TensorInfo& tensor, const Piece& piece);
 // "F32 [768, 2304]"
 std::string FormatType(const TensorInfo& tensor);
 
+struct PrefixChange {
+  std::string from;
+  std::string to;
+};
+
 }  // namespace shardkeep

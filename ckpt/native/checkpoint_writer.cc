@@ -9,10 +9,12 @@
 
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/native/commit.h"
-#include "ckpt/same_checkpoint.h"
+#include "ckpt/native/same_checkpoint.h"
 
 namespace shardkeep {
 namespace {

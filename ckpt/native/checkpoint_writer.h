@@ -9,10 +9,11 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/context.h"
 #include "ckpt/native/shard_writer.h"
 #include "ckpt/plan/object_plan.h"
-#include "ckpt/save_report.h"
+#include "ckpt/save.h"
 
 namespace shardkeep {
 

@@ -6,6 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/model/naming.h"
 #include "ckpt/model/per_rank.h"
 #include "ckpt/native/native_source.h"
 

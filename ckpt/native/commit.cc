@@ -7,11 +7,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/random_id.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/url.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/step_guards.h"
 

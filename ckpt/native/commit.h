@@ -8,7 +8,7 @@
 #include <string>
 
 #include "ckpt/context.h"
-#include "ckpt/format/manifest.h"
+#include "ckpt/native/format/manifest.h"
 
 namespace shardkeep {
 

@@ -7,11 +7,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/limits.h"
+#include "ckpt/native/format/file_names.h"
 
 namespace shardkeep {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "ckpt/format/manifest.h"
 #include "ckpt/io/file_system.h"
+#include "ckpt/native/format/manifest.h"
 
 namespace shardkeep {
 

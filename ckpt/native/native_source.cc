@@ -6,8 +6,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 
 namespace shardkeep {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/format/manifest.h"
-#include "ckpt/format/shard_index.h"
 #include "ckpt/io/transfer_reader.h"
 #include "ckpt/model/source.h"
+#include "ckpt/native/format/manifest.h"
+#include "ckpt/native/format/shard_index.h"
 
 namespace shardkeep {
 

@@ -8,6 +8,8 @@
 
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/delivery.h"

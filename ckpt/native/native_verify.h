@@ -3,7 +3,7 @@
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 #include "ckpt/native/native_source.h"
-#include "ckpt/verify_options.h"
+#include "ckpt/verify.h"
 
 namespace shardkeep {
 

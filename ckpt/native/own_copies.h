@@ -6,7 +6,7 @@
 #include <string>
 
 #include "ckpt/dist/group.h"
-#include "ckpt/load_options.h"
+#include "ckpt/load.h"
 #include "ckpt/native/chosen_copies.h"
 
 namespace shardkeep {

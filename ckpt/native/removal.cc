@@ -2,9 +2,9 @@
 
 #include "ckpt/base/error.h"
 #include "ckpt/base/random_id.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/commit.h"
+#include "ckpt/native/format/file_names.h"
 
 namespace shardkeep {
 namespace {

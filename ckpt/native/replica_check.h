@@ -5,8 +5,8 @@
 #include <span>
 
 #include "ckpt/dist/group.h"
-#include "ckpt/format/skeleton.h"
 #include "ckpt/model/copy_table.h"
+#include "ckpt/native/format/skeleton.h"
 
 namespace shardkeep {
 

@@ -12,7 +12,7 @@
 #include "ckpt/base/error.h"
 #include "ckpt/base/stopwatch.h"
 #include "ckpt/dist/communicator.h"
-#include "ckpt/save_report.h"
+#include "ckpt/save.h"
 
 namespace shardkeep {
 

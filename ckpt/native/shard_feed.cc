@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
+#include "ckpt/device/device_memory.h"
 #include "ckpt/device/device_piece.h"
 #include "ckpt/device/double_buffer.h"
 #include "ckpt/memory/run_map.h"

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "ckpt/digest/digest_term.h"
-#include "ckpt/format/file_names.h"
 #include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
 
 namespace shardkeep {
 namespace {

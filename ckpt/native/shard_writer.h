@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/format/manifest.h"
-#include "ckpt/format/shard_index.h"
-#include "ckpt/format/skeleton.h"
 #include "ckpt/io/segment_writer.h"
+#include "ckpt/native/format/manifest.h"
+#include "ckpt/native/format/shard_index.h"
+#include "ckpt/native/format/skeleton.h"
 
 namespace shardkeep {
 

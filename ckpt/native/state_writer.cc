@@ -7,12 +7,13 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
-#include "ckpt/best_steps.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/copy_state.h"
+#include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/shard_feed.h"
 
 namespace shardkeep {
@@ -203,10 +204,10 @@ void StateWriter::WarnOfNewCopies(const CopyTable& copies, const std::string& pa
   std::vector<std::string> names = copies.Names();
   std::erase_if(names, [&](const std::string& name) { return !warned_names_.insert(name).second; });
   if (names.empty()) return;
-  context.Note(fmt::format(
-      "warning: {}: the ranks hold different copies of {}. All of them are saved, and each rank "
-      "gets its own back only on the same {} in the same layout.",
-      path, QuotedList(names), Counted(copies.rank_count, "rank")));
+  context.Warn(
+      fmt::format("{}: the ranks hold different copies of {}. All of them are saved, and each rank "
+                  "gets its own back only on the same {} in the same layout.",
+                  path, QuotedList(names), Counted(copies.rank_count, "rank")));
 }
 
 SaveReport StateWriter::Write(Taken taken, const std::string& path, const Context& context,

@@ -16,8 +16,7 @@
 #include "ckpt/model/state_dict.h"
 #include "ckpt/native/capture.h"
 #include "ckpt/native/state_plan.h"
-#include "ckpt/save_options.h"
-#include "ckpt/save_report.h"
+#include "ckpt/save.h"
 
 namespace shardkeep {
 

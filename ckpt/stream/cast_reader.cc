@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/memory/run_map.h"
 #include "ckpt/stream/tile_batches.h"

@@ -9,8 +9,8 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
-#include "ckpt/memory/compare.h"
 #include "ckpt/model/tiling.h"
+#include "ckpt/ops/element_comparison.h"
 #include "ckpt/stream/stream.h"
 #include "convert/deepspeed/small_state.h"
 #include "convert/stored/record.h"
@@ -90,8 +90,8 @@ void CheckSample(Assembly& assembly, const ModelStates& states, const Sample& sa
       fmt::format("the master weights of {} in {} are not the weights in {}", Quoted(*sample.name),
                   Printable(BaseName(path)), BaseName(states.file.path));
   assembly.SetMetadata(std::string(kMasterMismatchKey), mismatch);
-  assembly.context().Note(fmt::format(
-      "warning: {}: {}. The files may be from different saves or runs; 'shardkeep verify' compares "
+  assembly.context().Warn(fmt::format(
+      "{}: {}. The files may be from different saves or runs; 'shardkeep verify' compares "
       "them all.",
       assembly.path(), mismatch));
 }

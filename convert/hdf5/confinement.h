@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
-#include "ckpt/format/hdf5_access.h"
 #include "ckpt/io/file_system.h"
+#include "ckpt/native/format/hdf5_access.h"
 
 namespace shardkeep {
 

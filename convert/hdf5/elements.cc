@@ -6,7 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/hdf5_dataset.h"
+#include "ckpt/native/format/hdf5_dataset.h"
 #include "convert/hdf5/survey.h"
 
 namespace shardkeep {

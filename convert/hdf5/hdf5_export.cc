@@ -3,8 +3,9 @@
 #include <utility>
 #include <vector>
 
-#include "ckpt/format/hdf5_dataset.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/io/segment_writer.h"
+#include "ckpt/native/format/hdf5_dataset.h"
 #include "ckpt/stream/stream.h"
 #include "convert/hdf5/bookkeeping.h"
 #include "convert/hdf5/hdf5.h"

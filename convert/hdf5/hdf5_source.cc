@@ -8,6 +8,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/run_map.h"
+#include "ckpt/model/integrity.h"
 #include "convert/hdf5/chunk_reader.h"
 #include "convert/hdf5/filters.h"
 #include "convert/hdf5/hdf5.h"

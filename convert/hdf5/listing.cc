@@ -7,8 +7,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/hdf5_dataset.h"
 #include "ckpt/model/limits.h"
+#include "ckpt/native/format/hdf5_dataset.h"
 #include "convert/hdf5/bookkeeping.h"
 #include "convert/stored/elements.h"
 

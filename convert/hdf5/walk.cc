@@ -8,8 +8,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/format/view_image.h"
 #include "ckpt/model/value_codec.h"
+#include "ckpt/native/format/view_image.h"
 #include "convert/hdf5/bookkeeping.h"
 #include "convert/hdf5/elements.h"
 #include "convert/hdf5/filters.h"

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/posix_file.h"
 #include "ckpt/memory/buffer_pool.h"

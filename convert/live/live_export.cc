@@ -10,7 +10,7 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "ckpt/same_checkpoint.h"
+#include "ckpt/native/same_checkpoint.h"
 #include "convert/carried_files.h"
 #include "convert/expected/hf_model.h"
 #include "convert/expected/reference.h"

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/memory/buffer_pool.h"

@@ -6,8 +6,8 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/memory/cast.h"
-#include "ckpt/memory/compare.h"
 #include "ckpt/memory/run_map.h"
+#include "ckpt/ops/element_comparison.h"
 #include "ckpt/stream/tile_batches.h"
 
 namespace shardkeep::megatron {

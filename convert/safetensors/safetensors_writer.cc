@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/io/segment_writer.h"
 #include "ckpt/stream/stream.h"
 #include "convert/names.h"

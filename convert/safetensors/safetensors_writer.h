@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/io/file_system.h"
 #include "ckpt/model/source.h"
 #include "ckpt/stream/budget.h"

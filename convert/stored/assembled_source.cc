@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "ckpt/model/integrity.h"
 #include "convert/stored/assembly_parts.h"
 #include "convert/stored/record.h"
 

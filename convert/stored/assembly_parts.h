@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/model/integrity.h"
 #include "convert/stored/assembly.h"
 #include "convert/stored/chunk_list.h"
 

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/memory/run_map.h"
 #include "ckpt/stream/tile_batches.h"

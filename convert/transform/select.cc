@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ckpt/model/copy_table.h"
+#include "ckpt/model/naming.h"
 #include "ckpt/model/per_rank.h"
 #include "convert/transform/derivation.h"
 

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "ckpt/model/naming.h"
 #include "ckpt/model/source.h"
 
 namespace shardkeep {

@@ -9,7 +9,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
-#include "ckpt/memory/compare.h"
+#include "ckpt/ops/element_comparison.h"
 #include "ckpt/stream/stream.h"
 #include "convert/megatron/masters.h"
 #include "convert/translate/arguments.h"

@@ -4,6 +4,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/model/naming.h"
 #include "convert/find_rules.h"
 #include "convert/megatron/megatron.h"
 #include "convert/model/model_view.h"

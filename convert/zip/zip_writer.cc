@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "ckpt/base/progress.h"
 #include "ckpt/io/segment_writer.h"
 #include "ckpt/stream/stream.h"
 #include "convert/stored/crc32.h"

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/device/device_memory.h"
 #include "cuda/kernels/checkpoint.h"
 #include "cuda/runtime/check.h"
 

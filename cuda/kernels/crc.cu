@@ -3,6 +3,7 @@
 // A word of 8 bytes contributes itself times x^(8d), where d is the distance from its start to the
 // tensor's end. A warp takes a tile of one run in lines of 512 bytes. Each lane keeps two sums by
 // Horner's rule, so the only product in the loop is by x^(8 · 512), which is eight look-ups.
+#include "ckpt/device/device_memory.h"
 #include "ckpt/digest/polynomial.h"
 #include "cuda/kernels/checkpoint.h"
 #include "cuda/kernels/run_offsets.cuh"

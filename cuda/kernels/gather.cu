@@ -1,3 +1,4 @@
+#include "ckpt/device/device_memory.h"
 #include "cuda/kernels/checkpoint.h"
 #include "cuda/kernels/run_offsets.cuh"
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/signal_shield.h"
 #include "cuda/runtime/check.h"
 

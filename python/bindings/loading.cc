@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/load.h"
+#include "ckpt/model/naming.h"
 #include "ckpt/native/own_copies.h"
 #include "convert/model/copy_advice.h"
 #include "convert/open_source.h"

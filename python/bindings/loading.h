@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ckpt/load_options.h"
+#include "ckpt/load.h"
 #include "python/bindings/casters.h"
 #include "python/bindings/opened.h"
 

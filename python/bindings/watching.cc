@@ -1,6 +1,6 @@
 #include "python/bindings/watching.h"
 
-#include "ckpt/step_watcher.h"
+#include "ckpt/run_directory.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/session.h"
 

@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <random>
 
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
 #include "tests/support/hooked_file_system.h"

@@ -8,6 +8,7 @@
 #include "ckpt/io/path.h"
 #include "ckpt/io/stage.h"
 #include "ckpt/native/commit.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/shardkeep.h"

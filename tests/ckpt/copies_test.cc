@@ -3,8 +3,8 @@
 
 #include <fmt/core.h>
 
-#include "ckpt/format/manifest.h"
 #include "ckpt/native/chosen_copies.h"
+#include "ckpt/native/format/manifest.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"

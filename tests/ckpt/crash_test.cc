@@ -7,6 +7,7 @@
 
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/prune.h"
 #include "ckpt/run_directory.h"

@@ -8,9 +8,9 @@
 
 #include <fmt/core.h>
 
-#include "ckpt/format/hdf5_access.h"
-#include "ckpt/format/manifest.h"
 #include "ckpt/hash.h"
+#include "ckpt/native/format/hdf5_access.h"
+#include "ckpt/native/format/manifest.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
 #include "tests/support/hooked_file_system.h"

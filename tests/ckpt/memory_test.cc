@@ -4,8 +4,8 @@
 #include "ckpt/digest/crc_copy.h"
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/memory/cast.h"
-#include "ckpt/memory/compare.h"
 #include "ckpt/memory/numeric.h"
+#include "ckpt/ops/element_comparison.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_tensors.h"
 

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <thread>
 
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
 #include "tests/support/gate.h"

@@ -9,7 +9,7 @@ from harness import ROOT
 findings = runpy.run_path(str(ROOT / "scripts/lib/includes.py"))["findings"]
 ORDERLY = {
     "apps/main.cc": "ckpt/save.h",
-    "ckpt/save.cc": "ckpt/io/a.h",
+    "ckpt/ops/save.cc": "ckpt/io/a.h",
     "ckpt/io/a.h": "ckpt/io/b.h",
 }
 
@@ -18,7 +18,7 @@ ORDERLY = {
     ("added", "expected"),
     [
         ({"tests/a.cc": "apps/command_runner.h"}, []),
-        ({"ckpt/load.cc": "convert/format.h"}, ["ckpt/ may not include convert/format.h"]),
+        ({"ckpt/ops/load.cc": "convert/format.h"}, ["ckpt/ may not include convert/format.h"]),
         ({"ckpt/io/b.h": "ckpt/save.h"}, ["a cycle"]),
         ({"tools/a.cc": "ckpt/save.h"}, ["no place"]),
     ],

@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "ckpt/format/file_names.h"
+#include "ckpt/native/format/file_names.h"
 #include "ckpt/shardkeep.h"
 #include "convert/check.h"
 #include "convert/open_source.h"

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include "ckpt/device/device_memory.h"
 #include "ckpt/device/device_piece.h"
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/shardkeep.h"

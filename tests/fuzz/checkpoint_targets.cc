@@ -1,7 +1,7 @@
 // The targets whose input is a checkpoint, or a part of one.
 #include "ckpt/base/error.h"
 #include "ckpt/digest/crc64.h"
-#include "ckpt/format/shard_index.h"
+#include "ckpt/native/format/shard_index.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/open.h"
 #include "ckpt/stream/stream.h"

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "ckpt/base/error.h"
+#include "ckpt/dist/deadline.h"
 
 namespace shardkeep::testing {
 

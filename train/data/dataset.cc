@@ -99,8 +99,8 @@ std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const 
   const bool has_one_more =
       row - 1 == options.seq_len && options.task.kind == Task::Kind::kNextToken;
   if (row > 1 && options.task.kind == Task::Kind::kSourceToTarget) {
-    context.Note(
-        fmt::format("warning: {}: its rows are joined and cut anew for span corruption, and any "
+    context.Warn(
+        fmt::format("{}: its rows are joined and cut anew for span corruption, and any "
                     "padding in them is learnt as text.",
                     options.path));
   } else if (row > 1 && row != options.seq_len && !has_one_more) {

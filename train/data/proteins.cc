@@ -51,8 +51,8 @@ class FastaParser {
     }
     EndRecord();
     if (unknown_ == 0) return;
-    context.Note(
-        fmt::format("warning: {}: ESM-2's alphabet lacks {}, the first in the record at line {}. "
+    context.Warn(
+        fmt::format("{}: ESM-2's alphabet lacks {}, the first in the record at line {}. "
                     "Each counts as <unk>.",
                     path_, Counted(unknown_, "character"), first_unknown_line_));
   }

@@ -106,8 +106,8 @@ void Loader::Restore(const Value& state) {
   const Value now = State();
   for (const auto& [key, value] : now.entries()) {
     if (state.at(key) == value) continue;
-    context_.Note(
-        fmt::format("warning: the run's {} was {} and is now {}, so it will not see the samples "
+    context_.Warn(
+        fmt::format("the run's {} was {} and is now {}, so it will not see the samples "
                     "that it would have.",
                     key.AsString(), FormatValue(state.at(key)), FormatValue(value)));
   }

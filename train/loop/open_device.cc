@@ -91,7 +91,7 @@ std::optional<int> GpuFor(const std::string& kind, const Context& context) {
     if (kind == "cuda") {
       Fail(error.kind(), "the device is 'cuda', but {} Or use the device 'cpu'.", error.what());
     }
-    context.Note(fmt::format("warning: the device 'auto' is the CPU, since {}", error.what()));
+    context.Warn(fmt::format("the device 'auto' is the CPU, since {}", error.what()));
     return std::nullopt;
   }
 }

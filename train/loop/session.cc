@@ -79,15 +79,14 @@ void Session::RequireResumable(const Source& step) const {
   context_.group().OnRoot([&] {
     const std::string stored = ReadConfigText(step).value_or("");
     if (!ConfigsAreEquivalent(stored, files_.config(), true)) {
-      context_.Note(
-          fmt::format("warning: {} differs from the configuration in {}, and replaces it.",
-                      files_.config_origin(), step.path()));
+      context_.Warn(fmt::format("{} differs from the configuration in {}, and replaces it.",
+                                files_.config_origin(), step.path()));
     }
     const std::string first = JoinPath(config_.model.from, kHfConfigName);
     if (config_.model.config.empty() && IsFile(context_.fs(), first) &&
         !ConfigsAreEquivalent(stored, ReadFile(context_.fs(), first, 256 * kMiB), true)) {
-      context_.Note(
-          fmt::format("warning: {} is not the model of {}, which goes on. For a new run, choose "
+      context_.Warn(
+          fmt::format("{} is not the model of {}, which goes on. For a new run, choose "
                       "another checkpoint.dir.",
                       config_.model.from, config_.checkpoint.dir));
     }

@@ -106,8 +106,8 @@ std::unique_ptr<Architecture> ReadArchitecture(std::string_view config_text,
     CheckShape(config, spec);
     spec.inventory.rules = &rules;
     if (const std::vector<std::string> unknown = config.UnknownKeys(); !unknown.empty()) {
-      context.Note(fmt::format("warning: {}: these are no options of {}, and have no effect: {}",
-                               origin, Quoted(parsed.model_type), QuotedList(unknown)));
+      context.Warn(fmt::format("{}: these are no options of {}, and have no effect: {}", origin,
+                               Quoted(parsed.model_type), QuotedList(unknown)));
     }
     return MakeTransformer(std::move(spec));
   }

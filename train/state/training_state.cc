@@ -3,7 +3,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/io/path.h"
-#include "ckpt/same_checkpoint.h"
+#include "ckpt/native/same_checkpoint.h"
 #include "convert/hf/config.h"
 #include "convert/megatron/megatron.h"
 #include "convert/prepare.h"

@@ -1,0 +1,68 @@
+#include "apps/flag_wording.h"
+
+#include <algorithm>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace shardkeep {
+namespace {
+
+std::string FlagOf(Option option) {
+  switch (option) {
+    case Option::kConfig:
+      return "--config";
+    case Option::kFormat:
+      return "--to";
+    case Option::kMaxMemory:
+      return "--max-memory";
+    case Option::kNaming:
+      return "--names";
+    case Option::kRules:
+      return "--rules";
+    default:
+      std::string flag = fmt::format("--{}", OptionName(option));
+      std::ranges::replace(flag, '_', '-');
+      return flag;
+  }
+}
+
+// Returns `word` as it must be typed into a shell, so that advice can be pasted.
+std::string ForShell(std::string_view word) {
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./=,:@+";
+  if (!word.empty() && word.find_first_not_of(kPlain) == word.npos) return std::string(word);
+  std::string quoted = "'";
+  for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
+  return quoted + "'";
+}
+
+std::string WithValues(const OptionChange& change) {
+  const std::string flag = FlagOf(change.option);
+  std::vector<std::string> words;
+  words.reserve(change.values.size());
+  for (const std::string& value : change.values) words.push_back(flag + " " + ForShell(value));
+  return words.empty() ? flag : fmt::to_string(fmt::join(words, " "));
+}
+
+}  // namespace
+
+std::optional<std::string> FlagWording(const Remedy& remedy, std::span<const Argument> arguments) {
+  std::vector<std::string> actions;
+  for (const OptionChange& change : remedy.changes) {
+    const std::string flag = FlagOf(change.option);
+    if (remedy.needs_conversion) {
+      actions.push_back(change.is_set ? "with " + WithValues(change) : "without " + flag);
+      continue;
+    }
+    const auto argument = std::ranges::find(arguments, flag, &Argument::name);
+    if (argument == arguments.end()) return std::nullopt;
+    const bool is_whole = !change.values.empty() || argument->value_name.empty();
+    actions.push_back(change.is_set ? (is_whole ? "add " : "use ") + WithValues(change)
+                                    : "leave out " + flag);
+  }
+  return fmt::format("{}{}", remedy.needs_conversion ? "first run 'shardkeep convert' " : "",
+                     fmt::join(actions, " and "));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,119 @@
+#include "ckpt/ops/foreign_verify.h"
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <set>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/error.h"
+#include "ckpt/base/parallel.h"
+#include "ckpt/base/progress.h"
+#include "ckpt/model/integrity.h"
+#include "ckpt/stream/stream.h"
+
+namespace shardkeep {
+namespace {
+
+void ReadShare(const Source& source, const Context& context) {
+  const Group group = context.group();
+  std::vector<StreamRequest> requests;
+  int64_t bytes = 0;
+  for (size_t i = group.rank(); i < source.tensors().size(); i += group.size()) {
+    if (source.tensors()[i].alias_of) continue;
+    requests.push_back(WholeTensor(source, i));
+    bytes += source.tensors()[i].size_bytes();
+  }
+  ProgressMeter meter(context.progress, bytes);
+  Stream(
+      source, requests, {.threads = context.thread_count()},
+      [&](const StreamChunk& chunk) { meter.Add(std::ssize(chunk.data)); }, true);
+  for (size_t i = group.rank(); i < source.objects().size(); i += group.size()) {
+    StreamObject(source, i, [](int64_t, ByteSpan) {});
+  }
+}
+
+// Returns the file, the name and the message of each failure, one after the other.
+std::vector<std::string> RunShare(std::span<const IntegrityCheck> checks, const Context& context) {
+  constexpr int64_t kLargeBytes = 64 * kMiB;
+  const Group group = context.group();
+  std::array<std::vector<const IntegrityCheck*>, 2> by_size;
+  int64_t bytes = 0;
+  for (size_t i = group.rank(); i < checks.size(); i += group.size()) {
+    by_size[checks[i].size_bytes >= kLargeBytes ? 1 : 0].push_back(&checks[i]);
+    bytes += checks[i].size_bytes;
+  }
+  ProgressMeter meter(context.progress, bytes);
+  std::mutex mutex;
+  std::vector<std::string> failures;
+  const auto run = [&](const IntegrityCheck& check, int threads) {
+    try {
+      check.run({.threads = threads, .bypass_cache = true});
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kCorrupt) throw;
+      const std::lock_guard lock(mutex);
+      failures.insert(failures.end(), {check.file, check.name, error.what()});
+    }
+    meter.Add(check.size_bytes);
+  };
+  ParallelFor(std::ssize(by_size[0]), context.thread_count(),
+              [&](int64_t i) { run(*by_size[0][i], 1); });
+  for (const IntegrityCheck* check : by_size[1]) run(*check, context.thread_count());
+  return failures;
+}
+
+std::vector<Damage> RunChecks(std::span<const IntegrityCheck> checks, const Context& context) {
+  const Group group = context.group();
+  const std::vector<std::string> shares =
+      group.Collect([&] { return Encode(RunShare(checks, context)); });
+  const auto unite = [&] {
+    std::vector<std::string> all;
+    for (const std::string& share : shares) {
+      std::vector<std::string> failures;
+      Decode(share, failures);
+      all.insert(all.end(), failures.begin(), failures.end());
+    }
+    return Encode(all);
+  };
+  std::vector<std::string> all;
+  Decode(group.OnRoot(unite), all);
+  std::set<std::array<std::string, 3>> sorted;
+  for (size_t i = 0; i + 2 < all.size(); i += 3) sorted.insert({all[i], all[i + 1], all[i + 2]});
+  std::vector<Damage> damage;
+  damage.reserve(sorted.size());
+  for (const auto& [file, name, message] : sorted) damage.push_back({file, name, message});
+  return damage;
+}
+
+VerifyDepth DepthOf(const Integrity& integrity, const Group& group) {
+  const Integrity::Coverage mine = integrity.coverage();
+  std::array<uint64_t, 2> any = {mine.some_checked, mine.some_unchecked};
+  group.AllReduce(any, Reduction::kOr);
+  if (any[0] == 0) return VerifyDepth::kStructure;
+  return any[1] == 0 ? VerifyDepth::kRecords : VerifyDepth::kSomeRecords;
+}
+
+}  // namespace
+
+VerifyReport VerifyForeign(const Source& source, const Context& context,
+                           const VerifyOptions& options) {
+  const Integrity* integrity = source.contents().integrity.get();
+  const auto require_unchanged = [&] {
+    if (const auto& require = source.contents().require_unchanged) context.group().OnAll(require);
+  };
+  if (integrity == nullptr) {
+    if (!options.quick) context.group().OnAll([&] { ReadShare(source, context); });
+    require_unchanged();
+    return {};
+  }
+  std::vector<IntegrityCheck> checks = integrity->Checks(options.quick);
+  const auto comparisons =
+      std::ranges::stable_partition(checks, std::logical_not(), &IntegrityCheck::is_comparison);
+  VerifyReport report{.damage = RunChecks({checks.begin(), comparisons.begin()}, context)};
+  if (report.ok()) report.damage = RunChecks(comparisons, context);
+  require_unchanged();
+  if (!options.quick) report.depth = DepthOf(*integrity, context.group());
+  return report;
+}
+
+}  // namespace shardkeep

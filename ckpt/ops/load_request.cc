@@ -1,0 +1,228 @@
+#include "ckpt/ops/load_request.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/hash.h"
+#include "ckpt/memory/cast.h"
+#include "ckpt/model/naming.h"
+#include "ckpt/model/per_rank.h"
+#include "ckpt/native/chosen_copies.h"
+#include "ckpt/plan/description.h"
+
+namespace shardkeep {
+namespace {
+
+enum DemandFlag : uint8_t { kStrict, kMissing, kInclude, kDemandFlagCount };
+
+std::string_view FirstComponent(std::string_view name) { return name.substr(0, name.find('.')); }
+
+template <typename Entry>
+std::optional<size_t> NumberOf(const std::vector<Entry>& entries, const std::string& name) {
+  const auto found = std::ranges::lower_bound(entries, name, {}, &Entry::name);
+  if (found == entries.end() || found->name != name) return std::nullopt;
+  return found->number;
+}
+
+bool HaveSameBytes(const Source& source, size_t a, size_t b) {
+  const std::string name_a = source.tensors()[a].alias_of.value_or(source.tensors()[a].name);
+  const std::string name_b = source.tensors()[b].alias_of.value_or(source.tensors()[b].name);
+  if (name_a == name_b) return true;
+  const CopyTable& table = CopyTableOf(source);
+  if (table.tensors.contains(name_a) || table.tensors.contains(name_b)) {
+    return dynamic_cast<const ChosenCopies&>(source).HaveSameCopies(name_a, name_b);
+  }
+  return DigestOf(source, a) == DigestOf(source, b);
+}
+
+}  // namespace
+
+LoadRequest::LoadRequest(const StateDict& state, const Source& source, const LoadOptions& options,
+                         int rank, int rank_count)
+    : source_(source),
+      options_(options),
+      rank_(rank),
+      rank_count_(rank_count),
+      stored_count_(source.tensors().size() + source.objects().size()),
+      flags_((2 * stored_count_ + kDemandFlagCount) / 64 + 1) {
+  ListEntries();
+  for (const auto& [name, tensor] : state.tensors()) {
+    if (options_.Selects(name)) MatchTensor(name, tensor);
+  }
+  for (const auto& [name, target] : state.aliases()) MatchAlias(name, target);
+  for (const auto& [name, object] : state.objects()) {
+    if (!options_.Selects(name)) continue;
+    if (const auto number = Claim(object_entries_, name, object.per_rank)) {
+      objects_.push_back({name, object.per_rank, *number - source.tensors().size()});
+    }
+  }
+  for (const Entries* entries : {&tensor_entries_, &object_entries_}) {
+    for (const auto& [name, number] : *entries) {
+      if (components_.contains(FirstComponent(name)) && options_.Selects(WithoutRank(name))) {
+        Raise(stored_count_ + number);
+      }
+    }
+  }
+  if (options.strict) RequireNothingLeftOut();
+  if (options.strict) Raise(2 * stored_count_ + kStrict);
+  if (!missing_.empty()) Raise(2 * stored_count_ + kMissing);
+  if (!options.include.empty()) Raise(2 * stored_count_ + kInclude);
+}
+
+// A request that takes whatever is stored, as an optimizer's does, would not miss these.
+void LoadRequest::RequireNothingLeftOut() const {
+  std::vector<std::string> names;
+  for (const std::string& stored : source_.contents().left_out) {
+    const std::string name = WithChangedPrefix(stored, options_.rename);
+    if (components_.contains(FirstComponent(name)) && options_.Selects(name)) names.push_back(name);
+  }
+  if (names.empty()) return;
+  Fail(ErrorKind::kUnsupported,
+       "{}: Shardkeep cannot read {}, which would stay unloaded. Load the file with the tool that "
+       "wrote it. Exclude these names only if you can do without them.",
+       source_.path(), QuotedList(names));
+}
+
+void LoadRequest::ListEntries() {
+  for (size_t number = 0; number < stored_count_; ++number) {
+    (number < source_.tensors().size() ? tensor_entries_ : object_entries_)
+        .push_back({WithChangedPrefix(StoredNameOf(number), options_.rename), number});
+  }
+  if (options_.rename.empty()) return;
+  for (Entries* entries : {&tensor_entries_, &object_entries_}) {
+    std::ranges::stable_sort(*entries, {}, &Entry::name);
+    const auto twice = std::ranges::adjacent_find(*entries, {}, &Entry::name);
+    if (twice == entries->end()) continue;
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: renaming makes both {} and {} into {}. Give one of them another name too.",
+         source_.path(), Quoted(StoredNameOf(twice[0].number)),
+         Quoted(StoredNameOf(twice[1].number)), Quoted(twice->name));
+  }
+}
+
+const std::string& LoadRequest::StoredNameOf(size_t number) const {
+  const size_t tensors = source_.tensors().size();
+  return number < tensors ? source_.tensors()[number].name
+                          : source_.objects()[number - tensors].name;
+}
+
+std::optional<size_t> LoadRequest::Claim(const Entries& entries, const std::string& name,
+                                         bool per_rank) {
+  const std::optional<int64_t> saved = per_rank ? SavingRanks(entries, name) : std::nullopt;
+  if (options_.strict && saved && *saved != rank_count_) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: {} was saved per rank by {}, and cannot be loaded on {}. Exclude it, or read it as a "
+         "list.",
+         source_.path(), Quoted(name), Counted(*saved, "rank"), rank_count_);
+  }
+  const std::string wanted = StoredName(name, per_rank, rank_, rank_count_);
+  components_.emplace(FirstComponent(wanted));
+  const std::optional<size_t> number = NumberOf(entries, wanted);
+  if (number) {
+    Raise(*number);
+  } else {
+    missing_.insert(wanted);
+  }
+  return number;
+}
+
+void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& tensor) {
+  const std::optional<size_t> number = Claim(tensor_entries_, name, tensor.per_rank);
+  if (!number) return;
+  const TensorInfo& info = source_.tensors()[*number];
+  const bool needs_cast = info.dtype != tensor.info.dtype;
+  const bool can_cast = IsCastable(info.dtype) && IsCastable(tensor.info.dtype);
+  if (info.shape != tensor.info.shape || (needs_cast && !(can_cast && options_.cast))) {
+    const char* advice = can_cast ? "Give its stored dtype, or allow a cast."
+                                  : "Give its stored dtype; only F16, BF16, F32 and F64 are cast.";
+    Fail(ErrorKind::kInvalidArgument, "{}: tensor {} is stored as {} but requested as {}. {}",
+         source_.path(), Quoted(info.name), FormatType(info), FormatType(tensor.info),
+         info.shape != tensor.info.shape
+             ? "Give its global shape, not that of a shard; or exclude it."
+             : advice);
+  }
+  if (tensor.read_only) {
+    Fail(ErrorKind::kInvalidArgument,
+         "tensor {} was added through a pointer to const, so it cannot be loaded into.",
+         Quoted(name));
+  }
+  if (info.alias_of) Raise(source_.TensorIndex(*info.alias_of));
+  for (const Piece& piece : tensor.pieces) {
+    for (size_t d = 0; d < piece.strides.size(); ++d) {
+      if (piece.strides[d] != 0 || piece.box.shape[d] == 1) continue;
+      Fail(ErrorKind::kInvalidArgument, "tensor {} has a stride of 0, so it cannot be loaded into.",
+           Quoted(name));
+    }
+    Reads& reads = tensor.is_on_device ? to_device_ : to_host_;
+    reads.pieces.push_back({*number, piece});
+    reads.dtypes.push_back(tensor.info.dtype);
+    casts_ = casts_ || needs_cast;
+  }
+}
+
+// The memory is filled under the target's name. The alias need not be stored, since Hugging Face
+// leaves a tied head out; but if it is stored with other values, tying the two would lose those.
+void LoadRequest::MatchAlias(const std::string& name, const std::string& target) {
+  if (!options_.Selects(target)) {
+    if (!options_.Selects(name)) return;
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: the patterns select {} but not {}, whose memory it shares. Select both or neither.",
+         source_.path(), Quoted(name), Quoted(target));
+  }
+  const std::optional<size_t> target_number = NumberOf(tensor_entries_, target);
+  const std::optional<size_t> number = NumberOf(tensor_entries_, name);
+  if (!target_number) missing_.insert(target);
+  components_.emplace(FirstComponent(target));  // So that some rank must ask for the target.
+  if (!number || !target_number || !options_.Selects(name)) return;
+  Claim(tensor_entries_, name, false);
+  const TensorInfo& a = source_.tensors()[*number];
+  const TensorInfo& b = source_.tensors()[*target_number];
+  if (a.dtype != b.dtype || a.shape != b.shape ||
+      !HaveSameBytes(source_, *number, *target_number)) {
+    Fail(ErrorKind::kInvalidArgument,
+         "{}: {} is requested as an alias of {}, but they are stored with different values. Load "
+         "them as two tensors.",
+         source_.path(), Quoted(name), Quoted(target));
+  }
+}
+
+// Nothing is forgotten when a tensor is loaded under one of its names.
+bool LoadRequest::IsCoveredByTarget(size_t number) const {
+  if (number >= source_.tensors().size()) return false;
+  const std::optional<std::string>& target = source_.tensors()[number].alias_of;
+  return target && IsRaised(source_.TensorIndex(*target));
+}
+
+LoadRequest::Demand LoadRequest::Combine(const Group& group) {
+  group.AllReduce(flags_, Reduction::kOr);
+  Demand demand{.any_strict = IsRaised(2 * stored_count_ + kStrict),
+                .any_missing = IsRaised(2 * stored_count_ + kMissing),
+                .any_include = IsRaised(2 * stored_count_ + kInclude)};
+  for (size_t i = 0; i < stored_count_; ++i) {
+    if (IsRaised(stored_count_ + i) && !IsRaised(i) && !IsCoveredByTarget(i)) {
+      demand.unexpected.push_back(StoredNameOf(i));
+    }
+  }
+  std::ranges::sort(demand.unexpected);
+  return demand;
+}
+
+void LoadRequest::RequireEachPatternUsed() const {
+  for (const std::string& pattern : options_.include) {
+    const auto is_use = [&](const Entry& entry) {
+      return IsRaised(entry.number) && MatchesGlob(pattern, WithoutRank(entry.name));
+    };
+    if (std::ranges::any_of(tensor_entries_, is_use) ||
+        std::ranges::any_of(object_entries_, is_use)) {
+      continue;
+    }
+    Fail(ErrorKind::kNotFound,
+         "{}: the pattern {} selects nothing that is both stored and in the state. Correct it, or "
+         "turn strict loading off.",
+         source_.path(), Quoted(pattern));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ckpt/context.h"
+#include "ckpt/load.h"
+#include "ckpt/model/source.h"
+#include "ckpt/model/state_dict.h"
+
+namespace shardkeep {
+
+// One rank's request, matched with what is stored. All arguments are borrowed.
+class LoadRequest {
+ public:
+  struct Object {
+    std::string name;
+    bool per_rank = false;
+    size_t stored = 0;
+  };
+
+  struct Reads {
+    std::vector<TensorRead> pieces;
+    std::vector<DType> dtypes;  // Of each one's memory.
+  };
+
+  // What the ranks ask between them.
+  struct Demand {
+    bool any_strict = false;
+    bool any_missing = false;
+    bool any_include = false;
+    std::vector<std::string> unexpected;
+  };
+
+  // Throws Error (kInvalidArgument) for a tensor that is stored but cannot be loaded as requested.
+  LoadRequest(const StateDict& state, const Source& source, const LoadOptions& options, int rank,
+              int rank_count);
+
+  // Collective.
+  Demand Combine(const Group& group);
+
+  // After Combine. Throws Error (kNotFound) for an `include` pattern by which no rank loads
+  // anything.
+  void RequireEachPatternUsed() const;
+
+  const std::set<std::string>& missing() const { return missing_; }
+  const Reads& to_host() const { return to_host_; }
+  const Reads& to_device() const { return to_device_; }
+  bool casts() const { return casts_; }
+  const std::vector<Object>& objects() const { return objects_; }
+
+ private:
+  // A stored tensor or object, as renamed. Tensors are numbered first, then objects.
+  struct Entry {
+    std::string name;
+    size_t number = 0;
+  };
+  using Entries = std::vector<Entry>;  // Sorted by name.
+
+  void ListEntries();
+  void RequireNothingLeftOut() const;
+  const std::string& StoredNameOf(size_t number) const;
+  std::optional<size_t> Claim(const Entries& entries, const std::string& name, bool per_rank);
+  void MatchTensor(const std::string& name, const StateDict::Tensor& tensor);
+  void MatchAlias(const std::string& name, const std::string& target);
+  bool IsCoveredByTarget(size_t number) const;
+
+  void Raise(size_t flag) { flags_[flag / 64] |= uint64_t{1} << flag % 64; }
+  bool IsRaised(size_t flag) const { return (flags_[flag / 64] >> flag % 64 & 1) != 0; }
+
+  const Source& source_;
+  const LoadOptions& options_;
+  int rank_;
+  int rank_count_;
+  size_t stored_count_;
+  Entries tensor_entries_;
+  Entries object_entries_;
+  // For each stored name, whether it is requested; then, whether it should be; then a Demand's.
+  std::vector<uint64_t> flags_;
+  std::set<std::string, std::less<>> components_;
+  std::set<std::string> missing_;
+  Reads to_host_;
+  Reads to_device_;
+  bool casts_ = false;
+  std::vector<Object> objects_;
+};
+
+}  // namespace shardkeep

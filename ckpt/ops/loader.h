@@ -1,0 +1,35 @@
+#pragma once
+
+#include "ckpt/context.h"
+#include "ckpt/load.h"
+#include "ckpt/model/source.h"
+#include "ckpt/model/state_dict.h"
+#include "ckpt/ops/load_request.h"
+
+namespace shardkeep {
+
+// Load in its two collective parts. All arguments are borrowed.
+class Loader {
+ public:
+  // Checks names, dtypes and shapes, and writes no memory.
+  Loader(StateDict& state, const Source& source, const Context& context,
+         const LoadOptions& options);
+
+  void Read();
+
+  const LoadReport& report() const { return report_; }
+
+ private:
+  void ChooseOwnOrFirstCopies(bool is_strict);
+  void ReadTensors(std::vector<uint64_t>& overflowed);
+  void ReportOverflows(std::vector<uint64_t> flags);
+
+  StateDict& state_;
+  SourcePtr requested_;  // The caller's source, with this rank's own copies where they differ.
+  SourcePtr source_;     // The same, but with the first copies where not all ranks have their own.
+  const Context& context_;
+  std::optional<LoadRequest> request_;
+  LoadReport report_;
+};
+
+}  // namespace shardkeep

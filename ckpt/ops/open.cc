@@ -1,0 +1,75 @@
+#include "ckpt/open.h"
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/url.h"
+#include "ckpt/native/chosen_copies.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/native/native_source.h"
+#include "ckpt/native/same_checkpoint.h"
+#include "ckpt/run_directory.h"
+
+namespace shardkeep {
+namespace {
+
+// Each further look needs a commit or a removal to have come in between.
+constexpr int kMostLooks = 8;
+
+// Returns the checkpoint's directory and the bytes of its manifest, encoded.
+std::string FindManifest(const std::string& path, const Context& context) {
+  FileSystem& fs = context.fs();
+  RefuseUrl(fs, path);
+  bool is_run = false;
+  for (int look = 0; look < kMostLooks; ++look) {
+    is_run = !HasNativeFiles(fs, path);
+    if (is_run && ListSteps(fs, path).empty()) {
+      Fail(ErrorKind::kNotFound, "{}: {}. Check the path.", path,
+           fs.Stat(path) ? "this is not a Shardkeep checkpoint" : "no such file or directory");
+    }
+    const std::string directory = is_run ? LatestCompleteStep(path, context) : path;
+    if (const auto bytes = ReadManifestBytes(fs, directory)) return Encode(directory, *bytes);
+    if (!is_run && IsUnfinishedSave(fs, path)) {
+      Fail(ErrorKind::kNotFound,
+           "{}: there is no checkpoint here, only a save or a removal that has not finished. Wait "
+           "for it, or use another checkpoint.",
+           path);
+    }
+  }
+  if (is_run) {
+    Fail(ErrorKind::kReplaced, "{}: another process keeps removing its steps. Try again.", path);
+  }
+  Fail(ErrorKind::kCorrupt,
+       "{}: the file is missing: the save never finished, or it was not copied. Copy it again, or "
+       "use an earlier checkpoint.",
+       ManifestPath(path));
+}
+
+}  // namespace
+
+bool IsNativePath(FileSystem& fs, const std::string& path) {
+  return HasNativeFiles(fs, path) || !ListSteps(fs, path).empty();
+}
+
+std::optional<std::string> FindMissingFile(const Source& source) {
+  const auto* native = dynamic_cast<const NativeSource*>(&WithEveryCopy(source));
+  if (native == nullptr) return std::nullopt;
+  auto problem = FindMissingShard(native->fs(), native->path(), native->manifest());
+  if (problem) native->CheckNotReplaced();
+  return problem;
+}
+
+SourcePtr OpenCheckpoint(const std::string& path, const Context& context) {
+  const Group group = context.group();
+  RequireSamePath(path, group);
+  const std::string found = group.OnRoot([&] { return FindManifest(path, context); });
+  std::string directory;
+  std::string bytes;
+  Decode(found, directory, bytes);
+  // All ranks have the same bytes, so they all fail here or none does.
+  return ChooseCopies(std::make_shared<NativeSource>(
+                          context.fs(), directory, DecodeManifest(bytes, ManifestPath(directory))),
+                      {});
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,167 @@
+#include "ckpt/ops/save_source.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/progress.h"
+#include "ckpt/base/text.h"
+#include "ckpt/hash.h"
+#include "ckpt/native/checkpoint_writer.h"
+#include "ckpt/native/same_checkpoint.h"
+#include "ckpt/stream/stream.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kMaxFilesAtOnce = 64;
+constexpr int64_t kGoodSegmentBytes = 256 * kKiB;
+
+// Neighbouring files hold neighbouring columns, so they stay with one rank, which reads those once.
+std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
+  const int64_t count = plan.file_ranks.size();
+  const Range own{CeilDiv(count * group.rank(), group.size()),
+                  CeilDiv(count * (group.rank() + 1), group.size())};
+  std::vector<ShardContents> shards;
+  for (int64_t file = own.begin; file < own.end; ++file) shards.push_back({.file = file});
+  plan.catalog.ForEachStoredPiece([&](size_t tensor, const Box& piece, int64_t file) {
+    if (file < own.begin || file >= own.end) return;
+    shards[file - own.begin].pieces.push_back({tensor, piece});
+  });
+  for (ShardContents& shard : shards) std::ranges::sort(shard.pieces);
+  return shards;
+}
+
+// What an open shard needs at worst.
+struct ShardNeeds {
+  int64_t memory_bytes = 0;  // For its skeleton and index.
+  int64_t fronts = 1;        // Places where it is being filled at once: pieces of one tensor.
+};
+
+ShardNeeds NeedsOf(const Source& source, const WriteJob& job) {
+  constexpr int64_t kBytesPerPiece = 1536;
+  int64_t object_bytes = 0;
+  for (const ObjectInfo& object : source.objects()) object_bytes += object.size_bytes;
+  ShardNeeds needs;
+  for (const ShardContents& shard : job.shards) {
+    int64_t payload_bytes = object_bytes;
+    int64_t memory_bytes = 0;
+    std::map<size_t, int64_t> fronts;
+    for (const auto& [number, box] : shard.pieces) {
+      const TensorInfo& tensor = job.catalog.tensors[number];
+      payload_bytes += ByteCount(tensor.dtype, ElementCount(box.shape));
+      memory_bytes += kBytesPerPiece + 4 * std::ssize(tensor.name);
+      needs.fronts = std::max(needs.fronts, ++fronts[number]);
+    }
+    // The index stands in memory, and twice more while it is being encoded.
+    needs.memory_bytes =
+        std::max(needs.memory_bytes, memory_bytes + 3 * IndexBytesAtMost(payload_bytes));
+  }
+  return needs;
+}
+
+// Opens as many files at once as the memory allows.
+StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads, WriteJob& job) {
+  const ShardNeeds needs = NeedsOf(source, job);
+  StreamBudget alone = FitBudget(source, max_memory_bytes, threads, needs.memory_bytes);
+  // Aliases are not stored.
+  if (std::ranges::none_of(source.tensors(), &TensorInfo::twin_group) ||
+      alone.SegmentBytes(needs.fronts) == 0)
+    alone.twins = 1;
+  for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, kMaxFilesAtOnce);;
+       files = CeilDiv(files, 2)) {
+    StreamBudget budget = alone;
+    budget.write_bytes -= (files - 1) * needs.memory_bytes;
+    job.files_at_once = files;
+    job.segment_bytes = budget.SegmentBytes(files * needs.fronts);
+    if (job.segment_bytes >= kGoodSegmentBytes || (files == 1 && job.segment_bytes > 0))
+      return budget;
+    if (files == 1) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: a memory limit of {} is too low for files with {} of one tensor. Raise it.",
+           source.path(), FormatBytes(max_memory_bytes), Counted(needs.fronts, "piece"));
+    }
+  }
+}
+
+void CheckPlanFits(const Source& source, const SavePlan& plan) {
+  const auto same = [](const TensorInfo& a, const TensorInfo& b) {
+    return a.name == b.name && a.dtype == b.dtype && a.shape == b.shape && a.alias_of == b.alias_of;
+  };
+  if (!std::ranges::equal(source.tensors(), plan.catalog.tensors, same)) {
+    Fail(ErrorKind::kInvalidArgument, "{}: the plan was made for other tensors.", source.path());
+  }
+}
+
+std::vector<OutgoingObject> OutgoingObjects(const Source& source) {
+  std::vector<OutgoingObject> objects;
+  for (size_t i = 0; i < source.objects().size(); ++i) {
+    const ObjectInfo& object = source.objects()[i];
+    CheckName(object.name);
+    objects.push_back(
+        {{object.name, object.is_bytes, false, object.size_bytes, DigestOfObject(source, i)},
+         [&source, i](int64_t offset, MutableByteSpan out) {
+           source.ReadObjectBytes(i, offset, out);
+         }});
+  }
+  return objects;
+}
+
+void Feed(const Source& source, const StreamBudget& budget,
+          std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
+  using Target = std::pair<ShardWriter*, size_t>;
+  std::map<size_t, std::vector<Target>> by_tensor;
+  for (const std::unique_ptr<ShardWriter>& writer : writers) {
+    const std::vector<StoredPiece>& pieces = writer->contents().pieces;
+    for (size_t item = 0; item < pieces.size(); ++item) {
+      by_tensor[pieces[item].tensor].emplace_back(writer.get(), item);
+    }
+  }
+  std::vector<StreamRequest> requests;
+  for (const auto& [tensor, targets] : by_tensor) {
+    StreamRequest& request = requests.emplace_back(StreamRequest{tensor, {}});
+    for (const auto& [writer, item] : targets) {
+      request.boxes.push_back(writer->contents().pieces[item].box);
+    }
+  }
+  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
+    const auto& [writer, item] = by_tensor.at(requests[chunk.request].tensor)[chunk.box];
+    writer->Put(item, chunk.position, chunk.data);
+    meter.Add(std::ssize(chunk.data));
+  });
+}
+
+}  // namespace
+
+void SaveSource(const Source& source, const SavePlan& plan, const std::string& path,
+                const Context& context, const SaveSourceOptions& options) {
+  const Group group = context.group();
+  RequireSameSource(source, group);
+  WriteJob job{.catalog = plan.catalog,
+               .file_count = plan.file_ranks.size(),
+               .overwrite = options.overwrite,
+               .metadata = source.contents().metadata,
+               .extensions = options.extensions};
+  StreamBudget budget;
+  group.OnAll([&] {
+    CheckPlanFits(source, plan);
+    job.shards = OwnShards(plan, group);
+    if (group.rank() == 0) job.objects = OutgoingObjects(source);
+    budget = FitJob(source, options.max_memory_bytes, context.thread_count(), job);
+  });
+  size_t unfed = job.shards.size();
+  job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
+    Feed(source, budget, writers, meter);
+    unfed -= writers.size();
+    if (unfed == 0) source.FinishReads(budget.read_options());
+  };
+  // A bit that flips in memory between the check of a block and its new checksum shows here.
+  job.expected_digests.reserve(source.tensors().size());
+  for (const TensorInfo& tensor : source.tensors()) job.expected_digests.push_back(tensor.digest);
+  Context bounded = context;
+  bounded.threads = budget.threads;
+  WriteCheckpoint(path, std::move(job), bounded);
+}
+
+}  // namespace shardkeep

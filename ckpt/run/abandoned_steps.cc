@@ -1,0 +1,142 @@
+#include "ckpt/run/abandoned_steps.h"
+
+#include <algorithm>
+#include <charconv>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/native/manifest_file.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr const char* kAbandonsExtension = "abandons";
+
+std::string FormatEntry(const SavedStep& save) {
+  return fmt::format("{}:{}", save.step, Hex(save.save_id));
+}
+
+std::optional<SavedStep> ParseEntry(std::string_view entry) {
+  const size_t colon = entry.find(':');
+  if (colon == std::string_view::npos) return std::nullopt;
+  SavedStep save{ParseDecimal(entry.substr(0, colon)).value_or(0)};
+  std::from_chars(entry.data() + colon + 1, entry.data() + entry.size(), save.save_id, 16);
+  return FormatEntry(save) == entry ? std::optional(save) : std::nullopt;
+}
+
+SavedSteps ReadList(FileSystem& fs, const std::string& step_path) {
+  if (!IsFile(fs, ManifestPath(step_path))) return {};
+  const std::optional<std::string> bytes = ReadManifestBytes(fs, step_path);
+  // A long run has many manifests, and few of them need to be decoded.
+  if (!bytes || bytes->find(kAbandonsExtension) == std::string::npos) return {};
+  return ListedAsAbandoned(DecodeManifest(*bytes, ManifestPath(step_path)).extensions);
+}
+
+bool HoldsSave(FileSystem& fs, const std::string& step_path, uint64_t save_id) {
+  if (!IsDirectory(fs, step_path)) return false;
+  try {
+    if (const auto manifest = ReadManifest(fs, step_path)) return manifest->save_id == save_id;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+  }
+  return SaveIdsOfShards(fs, step_path).contains(save_id);
+}
+
+bool IsRealDirectory(FileSystem& fs, const std::string& path) {
+  const std::optional<FileInfo> entry = fs.StatLink(path);
+  return entry && entry->is_directory();
+}
+
+// Returns the saves for which `is_settled` returns false or throws.
+template <typename IsSettled>
+SavedSteps Unsettled(const std::string& run, const SavedSteps& saves, IsSettled is_settled) {
+  SavedSteps rest;
+  for (const SavedStep& save : saves) {
+    try {
+      if (!is_settled(save, JoinPath(run, StepName(save.step)))) rest.insert(save);
+    } catch (const Error&) {
+      rest.insert(save);
+    }
+  }
+  return rest;
+}
+
+}  // namespace
+
+void ListAsAbandoned(const SavedSteps& saves, Attributes& extensions) {
+  std::string list;
+  for (const SavedStep& save : saves) list += (list.empty() ? "" : " ") + FormatEntry(save);
+  if (!list.empty()) extensions[kAbandonsExtension] = list;
+}
+
+SavedSteps ListedAsAbandoned(const Attributes& extensions) {
+  SavedSteps saves;
+  const auto found = extensions.find(kAbandonsExtension);
+  if (found == extensions.end()) return saves;
+  for (std::string_view rest = found->second; !rest.empty();) {
+    const std::string_view entry = rest.substr(0, rest.find(' '));
+    if (const std::optional<SavedStep> save = ParseEntry(entry)) saves.insert(*save);
+    rest.remove_prefix(std::min(rest.size(), entry.size() + 1));
+  }
+  return saves;
+}
+
+SavedSteps ReadAbandonedLists(FileSystem& fs, const std::string& run,
+                              std::span<const int64_t> steps, OnIoError on_error) {
+  std::mutex mutex;
+  SavedSteps saves;
+  ForEachFile(std::ssize(steps), [&](int64_t i) {
+    try {
+      SavedSteps listed = ReadList(fs, JoinPath(run, StepName(steps[i])));
+      const std::lock_guard lock(mutex);
+      saves.merge(listed);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kIo || on_error == OnIoError::kPassOver) return;
+      Fail(error.kind(),
+           "{} That manifest may say that later steps are abandoned. Try again, or move its step "
+           "out of the run.",
+           error.what());
+    }
+  });
+  return saves;
+}
+
+std::set<uint64_t> SaveIdsOfShards(FileSystem& fs, const std::string& step_path) {
+  std::set<uint64_t> ids;
+  for (const std::string& name : fs.List(step_path)) {
+    if (const std::optional<uint64_t> id = ParseShardName(name)) ids.insert(*id);
+  }
+  return ids;
+}
+
+bool HasMarker(FileSystem& fs, const std::string& run, const SavedStep& save) {
+  const std::string path = JoinPath(run, StepName(save.step));
+  return fs.StatLink(JoinPath(path, MarkerName(save.save_id))).has_value();
+}
+
+SavedSteps WithoutMarkers(FileSystem& fs, const std::string& run, const SavedSteps& saves) {
+  return Unsettled(run, saves, [&](const SavedStep& save, const std::string& path) {
+    if (!HasMarker(fs, run, save)) return !HoldsSave(fs, path, save.save_id);
+    fs.SyncDirectory(path);  // The job that made the marker may have been killed before it synced.
+    return true;
+  });
+}
+
+SavedSteps PutMarkers(FileSystem& fs, const std::string& run, const SavedSteps& saves) {
+  const auto put = [&](const SavedStep& save, const std::string& path) {
+    if (!IsRealDirectory(fs, path)) return false;
+    fs.Create(JoinPath(path, MarkerName(save.save_id)), WriteMode::kBuffered)->Close();
+    fs.SyncDirectory(path);
+    return true;
+  };
+  return Unsettled(run, WithoutMarkers(fs, run, saves), put);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,460 @@
+#include "ckpt/prune.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/native/removal.h"
+#include "ckpt/native/same_checkpoint.h"
+#include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run/best_steps.h"
+#include "ckpt/run/partial_steps.h"
+#include "ckpt/run_directory.h"
+#include "ckpt/verify.h"
+
+namespace shardkeep {
+namespace {
+
+// Each further look needs a running job to have pruned the steps that were to stay.
+constexpr int kMostLooks = 8;
+
+class Pruner {
+ public:
+  Pruner(const std::string& run, const Retention& retention, Context context,
+         const PruneOptions& options)
+      : run_(run), retention_(retention), options_(options), context_(std::move(context)) {
+    context_.communicator = nullptr;
+  }
+
+  std::vector<PrunedStep> Run() {
+    CheckRetention(retention_);
+    CheckRunDirectory(fs(), run_);
+    if (!fs().Stat(run_))
+      Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
+    FindLinks();
+    for (int look = 0; look < kMostLooks; ++look) {
+      // Checks can only spare steps, so they are not worth their time if all stay anyway.
+      const bool is_lazy = options_.check == PruneCheck::kNewest;
+      DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
+      if (is_lazy && RemovesAny()) DecideAll(PruneCheck::kNewest);
+      if (!options_.dry_run && RemovesAny()) {
+        if (!SyncNewest() || NewestAreAbandoned()) continue;
+        Act();
+      }
+      return std::move(verdicts_);
+    }
+    Fail(ErrorKind::kReplaced, "{}: another process keeps removing its steps. Try again.", run_);
+  }
+
+ private:
+  FileSystem& fs() const { return context_.fs(); }
+
+  void FindLinks() {
+    for (const std::string& name : fs().List(run_)) {
+      const std::string path = JoinPath(run_, name);
+      const std::optional<FileInfo> entry = fs().StatLink(path);
+      if (!entry || entry->type != FileInfo::Type::kSymlink) continue;
+      links_.insert(path);
+      UnlessOutOfReach([&] {
+        if (fs().Stat(path)) link_targets_.insert(fs().RealPath(path));
+      });
+    }
+  }
+
+  bool IsEnough(int64_t count) const {
+    return retention_.keep_last > 0 && count >= retention_.keep_last;
+  }
+
+  // Returns how many of the newest steps hold all that a step with the mark `part` does.
+  int64_t CountCovering(const std::string& part) const {
+    return std::ranges::count_if(newest_parts_,
+                                 [&](const std::string& newer) { return CoversPart(newer, part); });
+  }
+
+  // Returns nothing if the mark is lost, or if enough whole steps make it of no account.
+  std::optional<std::string> PartOf(const StepInfo& info) const {
+    const bool has_manifest =
+        info.state == StepState::kComplete || info.state == StepState::kDamaged;
+    if (!has_manifest || IsEnough(CountCovering(""))) return std::nullopt;
+    return PartOfStep(fs(), info.path);
+  }
+
+  // Why an old step would stay, if it is or was a checkpoint.
+  std::optional<std::string> Exemption(int64_t step, const std::string& path) const {
+    if (retention_.keep_last == 0) return "all steps are kept";
+    if (retention_.keep_every > 0 && step % retention_.keep_every == 0) {
+      return fmt::format("a multiple of {}", retention_.keep_every);
+    }
+    if (step == options_.spared) return "the job has asked to keep it";
+    if (IsLinkTarget(path)) return "a symbolic link points to it";
+    return std::nullopt;
+  }
+
+  bool IsLinkTarget(const std::string& path) const {
+    return !link_targets_.empty() && link_targets_.contains(fs().RealPath(path));
+  }
+
+  SavedSteps ReadLists(std::vector<int64_t> steps) const {
+    if (options_.last_step) steps = {*options_.last_step};
+    return ReadAbandonedLists(fs(), run_, steps, OnIoError::kThrow);
+  }
+
+  // A job may have gone back while the steps were being checked.
+  bool NewestAreAbandoned() const {
+    const SavedSteps listed = ReadLists(ListSteps(fs(), run_));
+    return std::ranges::any_of(newest_, [&](int64_t step) {
+      const SavedStep save{step, *inspected_.at(step).save_ids.begin()};
+      return listed.contains(save) || HasMarker(fs(), run_, save);
+    });
+  }
+
+  bool RemovesAny() const { return std::ranges::any_of(verdicts_, &PrunedStep::removed); }
+
+  void DecideAll(PruneCheck check) {
+    newest_.clear();
+    newest_parts_.clear();
+    inspected_.clear();
+    verified_.clear();
+    verdicts_.clear();
+    const std::vector<int64_t> steps = ListSteps(fs(), run_);
+    listed_ = ReadLists(steps);
+    for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
+    SpareBest(check);
+    if (options_.remove_abandoned && !newest_.empty()) DoomAbandoned();
+    std::ranges::reverse(verdicts_);
+  }
+
+  // The newest step that says anything about the best steps speaks for the run.
+  BestRule RuleForBest() const {
+    BestRule stored;
+    for (const auto& [step, info] : inspected_) {
+      if (!info.best_rule.empty() && info.state != StepState::kAbandoned) stored = info.best_rule;
+    }
+    return CompleteRule(retention_.best_rule(), stored, run_);
+  }
+
+  // Returns null if the step has gone.
+  StepInfo* Inspected(int64_t step) {
+    if (const auto found = inspected_.find(step); found != inspected_.end()) return &found->second;
+    std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
+    return info ? &inspected_.emplace(step, std::move(*info)).first->second : nullptr;
+  }
+
+  StepMetricMap MetricsOfCountedSteps() {
+    StepMetricMap metrics;
+    StepMetricMap* known = options_.known_metrics;
+    for (const PrunedStep& verdict : verdicts_) {
+      const int64_t step = verdict.step;
+      if (step > options_.last_step.value_or(step) || links_.contains(verdict.path)) continue;
+      if (known != nullptr && known->contains(step) && !inspected_.contains(step)) {
+        metrics[step] = known->at(step);
+      } else if (const StepInfo* info = Inspected(step)) {
+        metrics[step] = info->metric;
+      }
+    }
+    if (known != nullptr) *known = metrics;
+    return metrics;
+  }
+
+  // Takes back the removal of the best steps. A damaged one among them stays, but does not count.
+  void SpareBest(PruneCheck check) {
+    const auto may_be_among_best = [&](const PrunedStep& verdict) {
+      if (!verdict.removed) return false;
+      const StepInfo& info = inspected_.at(verdict.step);
+      return info.metric || HasLostMetric(info);
+    };
+    if (std::ranges::none_of(verdicts_, may_be_among_best)) return;
+    const BestRule rule = RuleForBest();
+    const int64_t count = rule.keep_best.value_or(0);
+    if (count == 0) return;
+
+    std::map<int64_t, std::string> reasons;
+    int64_t counted = 0;
+    const StepMetricMap metrics = MetricsOfCountedSteps();
+    for (const int64_t step : RankSteps(metrics, rule.best.value_or(Best::kMin))) {
+      if (counted == count) break;
+      StepInfo* info = Inspected(step);
+      if (info == nullptr || info->is_misnumbered()) continue;
+      // The remembered metric may be that of an earlier save at this step.
+      if (info->metric != metrics.at(step)) continue;
+      if (info->state == StepState::kComplete) {
+        const bool is_wanted =
+            check == PruneCheck::kAll || (check == PruneCheck::kNewest && counted == 0);
+        LookInside(*info, is_wanted && !verified_.contains(step));
+      }
+      const bool counts = info->state == StepState::kComplete;
+      counted += counts ? 1 : 0;
+      reasons[step] = fmt::format("{}among the best {}, with the metric {:g}",
+                                  counts ? "" : "damaged, but ", count, info->metric.value_or(0));
+    }
+    for (PrunedStep& verdict : verdicts_) {
+      if (!verdict.removed) continue;
+      if (HasLostMetric(inspected_.at(verdict.step))) {
+        reasons[verdict.step] = "its manifest is damaged, and it may be among the best";
+      }
+      const auto reason = reasons.find(verdict.step);
+      if (reason != reasons.end()) verdict = {verdict.step, verdict.path, false, reason->second};
+    }
+  }
+
+  static bool HasLostMetric(const StepInfo& info) {
+    return info.state == StepState::kDamaged && !info.stored_step && !info.metric;
+  }
+
+  static int64_t BytesOf(const StepInfo& info) {
+    int64_t bytes = info.size_bytes;
+    for (const StoredFile& file : info.leftovers) bytes += file.size_bytes;
+    return bytes;
+  }
+
+  bool HoldsOtherFiles(const std::string& path) const {
+    std::vector<std::string> names;
+    UnlessOutOfReach([&] { names = fs().List(path); });
+    return !std::ranges::all_of(names, IsNativeFileName);
+  }
+
+  void DoomAbandoned() {
+    for (PrunedStep& verdict : verdicts_) {
+      const auto found = inspected_.find(verdict.step);
+      if (found == inspected_.end() || found->second.state != StepState::kAbandoned) continue;
+      if (IsLinkTarget(verdict.path)) {
+        verdict.reason = "abandoned, but a symbolic link points to it";
+      } else if (HoldsOtherFiles(verdict.path)) {
+        // Without its marker, an export in that directory would pass for the run's newest step.
+        verdict.reason = "abandoned, but it also holds files that Shardkeep did not write";
+      } else if (verdict.step != options_.spared) {
+        verdict = {verdict.step, verdict.path, true, "abandoned", BytesOf(found->second)};
+      }
+    }
+  }
+
+  // Steps come from the newest to the oldest.
+  void Decide(int64_t step, PruneCheck check) {
+    const std::string path = JoinPath(run_, StepName(step));
+    const auto keep = [&](std::string reason) {
+      verdicts_.push_back({step, path, false, std::move(reason)});
+    };
+    if (options_.last_step && step > *options_.last_step) return keep("after the step just saved");
+    if (links_.contains(path)) return keep("a symbolic link");
+    const std::optional<std::string> exemption = Exemption(step, path);
+    // A long run has many of these, and looking at all their shards would slow every save.
+    const bool is_settled =
+        IsEnough(std::ssize(newest_)) || (retention_.keep_last == 0 && !newest_.empty());
+    if (exemption && is_settled && !options_.remove_abandoned && HasManifest(path)) {
+      return keep(*exemption);
+    }
+
+    std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
+    if (!info) return;
+    inspected_[step] = *info;
+    if (info->state == StepState::kAbandoned) return keep("abandoned, so it does not count");
+    if (info->is_misnumbered()) {
+      return keep(fmt::format("saved as step {}, so a resume refuses it", *info->stored_step));
+    }
+    const auto remove = [&](std::string reason) {
+      verdicts_.push_back({step, path, true, std::move(reason), BytesOf(*info)});
+    };
+    const std::optional<std::string> part = PartOf(*info);
+    const bool is_complete = info->state == StepState::kComplete;
+    const int64_t newer =
+        part || is_complete ? CountCovering(part.value_or("")) : std::ssize(newest_);
+    const bool has_enough = IsEnough(newer);
+    if (is_complete && !has_enough) {
+      if (!part) return keep("another process changed it while it was checked");
+      LookInside(*info, check == PruneCheck::kAll || (check == PruneCheck::kNewest && newer == 0));
+      inspected_[step].state = info->state;
+    }
+    switch (info->state) {
+      case StepState::kComplete:
+        if (has_enough && exemption) return keep(*exemption);
+        if (has_enough) return remove(fmt::format("older than the newest {}", newer));
+        newest_.push_back(step);
+        newest_parts_.push_back(part.value_or(""));
+        if (retention_.keep_last == 0) return keep(exemption.value_or(""));
+        return keep(std::ssize(newest_) > retention_.keep_last
+                        ? "later steps hold only a part of the state"
+                        : fmt::format("among the newest {}", retention_.keep_last));
+      case StepState::kUnfinished:
+        return newest_.empty() ? keep("unfinished, and perhaps still being saved")
+                               : remove("unfinished, and a later step is complete");
+      case StepState::kDamaged:
+        if (has_enough && !exemption) {
+          return remove(fmt::format("damaged, and older than the newest {}", newer));
+        }
+        [[fallthrough]];
+      default:
+        keep(fmt::format("{}: {}", StepStateName(info->state), AsClause(info->problem)));
+    }
+  }
+
+  bool HasManifest(const std::string& path) const {
+    bool found = true;
+    UnlessOutOfReach([&] { found = IsFile(fs(), ManifestPath(path)); });
+    return found;
+  }
+
+  void LookInside(StepInfo& info, bool verifies) {
+    if (std::ranges::count(options_.damaged, info.step) > 0) {
+      info.problem = "it did not load.";
+    } else if (verifies) {
+      verified_.insert(info.step);
+      try {
+        const VerifyReport report = Verify(info.path, context_);
+        if (!report.ok()) info.problem = report.damage.front().message;
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::kReplaced && error.kind() != ErrorKind::kNotFound) throw;
+        info.state = StepState::kUnreadable;
+        info.problem = "another process changed it while it was checked.";
+        return;
+      }
+    }
+    if (!info.problem.empty()) info.state = StepState::kDamaged;
+  }
+
+  // A save that was killed just after its commit has not synced it. False if a step has gone.
+  bool SyncNewest() const {
+    try {
+      for (const int64_t step : newest_) fs().SyncDirectory(inspected_.at(step).path);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kNotFound) throw;
+      return false;
+    }
+    SyncDirectoryAndAncestors(fs(), run_);
+    return true;
+  }
+
+  // Returns the bytes that removing a step frees. A link to a shard frees none. Throws Error if one
+  // of its entries cannot be removed because it is a directory.
+  int64_t RemovableBytes(const std::string& step) const {
+    int64_t bytes = 0;
+    std::vector<std::string> names;
+    UnlessOutOfReach([&] { names = fs().List(step); });
+    for (const std::string& name : names) {
+      if (!IsNativeFileName(name)) continue;
+      const FileInfo info = fs().StatLink(JoinPath(step, name)).value_or(FileInfo());
+      if (info.is_directory()) {
+        Fail(ErrorKind::kIo,
+             "{}: this is a directory with the name of a checkpoint's file, so its step was not "
+             "removed. Move it away, and prune again.",
+             JoinPath(step, name));
+      }
+      if (info.is_file()) bytes += info.size_bytes;
+    }
+    return bytes;
+  }
+
+  // Puts the markers in place that must outlive the manifest of `doomed`. Returns a step that would
+  // no longer be abandoned without that manifest.
+  std::optional<int64_t> HandOverList(const StepInfo& doomed) const {
+    if (doomed.abandons.empty()) return std::nullopt;
+    UnlessOutOfReach([&] { fs().SyncDirectory(doomed.path); });
+    for (const SavedStep& save : PutMarkers(fs(), run_, doomed.abandons)) {
+      const auto lists = [&](int64_t step) { return inspected_.at(step).abandons.contains(save); };
+      if (std::ranges::none_of(newest_, lists)) return save.step;
+    }
+    return std::nullopt;
+  }
+
+  // A job that went back saves over the numbers of old steps.
+  bool WasSavedAgain(const StepInfo& before) const {
+    const std::optional<StepInfo> now = InspectStep(fs(), run_, before.step, {});
+    return now && now->state == StepState::kComplete && now->save_ids != before.save_ids;
+  }
+
+  // Removes a step, and corrects `verdict` by what is there afterwards.
+  void Remove(PrunedStep& verdict) const {
+    const StepInfo& info = inspected_.at(verdict.step);
+    const auto keep = [&](std::string reason) {
+      verdict = {verdict.step, verdict.path, false, std::move(reason)};
+    };
+    if (const std::optional<int64_t> step = HandOverList(info)) {
+      return keep(fmt::format("only its manifest says that step {} is abandoned", *step));
+    }
+    if (WasSavedAgain(info)) return keep("a save committed it meanwhile");
+    verdict.freed_bytes = RemovableBytes(verdict.path);
+    RemoveSaves(fs(), verdict.path,
+                info.state == StepState::kUnfinished ? Removal::kUnfinishedStep : Removal::kStep);
+    const std::optional<StepInfo> rest = InspectStep(fs(), run_, verdict.step, {});
+    // An unfinished rest is another process's removal, or a save that has only just begun.
+    if (!rest || rest->state == StepState::kUnfinished) return;
+    if (rest->state == StepState::kForeign) {
+      verdict.reason += "; its directory stays, with files that Shardkeep did not write";
+    } else if (rest->state == StepState::kComplete) {
+      keep("a save committed it meanwhile");
+    } else {
+      Fail(ErrorKind::kIo, "{}: the step could not be removed, and is {}: {}", verdict.path,
+           StepStateName(rest->state), rest->problem);
+    }
+  }
+
+  void Act() {
+    std::optional<Error> failure;
+    for (PrunedStep& verdict : verdicts_) {
+      if (!verdict.removed) continue;
+      try {
+        Remove(verdict);
+      } catch (const Error& error) {
+        if (!failure) failure = error;
+      }
+    }
+    if (failure) {
+      Fail(failure->kind(), "{} The steps that are to stay are unharmed.", failure->what());
+    }
+  }
+
+  const std::string& run_;
+  const Retention& retention_;
+  const PruneOptions& options_;
+  Context context_;
+  std::set<std::string> links_;
+  std::set<std::string> link_targets_;
+  SavedSteps listed_;                      // What the manifests list as abandoned.
+  std::vector<int64_t> newest_;            // The complete steps that count towards `keep_last`.
+  std::vector<std::string> newest_parts_;  // Their marks.
+  std::map<int64_t, StepInfo> inspected_;
+  std::set<int64_t> verified_;
+  std::vector<PrunedStep> verdicts_;
+};
+
+}  // namespace
+
+void CheckRetention(const Retention& retention) {
+  if (retention.keep_last < 0 || retention.keep_every < 0) {
+    Fail(ErrorKind::kInvalidArgument, "keep_last is {} and keep_every {}; neither may be negative.",
+         retention.keep_last, retention.keep_every);
+  }
+  if (retention.keep_last == 0 && retention.keep_every > 0) {
+    Fail(ErrorKind::kInvalidArgument,
+         "keep_every has no effect while all steps are kept. Set keep_last to 1 or more.");
+  }
+  if (retention.keep_best.value_or(0) < 0) {
+    Fail(ErrorKind::kInvalidArgument, "keep_best is {}, but may not be negative.",
+         retention.keep_best.value_or(0));
+  }
+  if (retention.keep_last == 0 && retention.keep_best.value_or(0) > 0) {
+    Fail(ErrorKind::kInvalidArgument,
+         "keep_best has no effect while all steps are kept. Also say how many of the newest steps "
+         "to keep, which is at least 1.");
+  }
+}
+
+std::vector<PrunedStep> Prune(const std::string& run, const Retention& retention,
+                              const Context& context, const PruneOptions& options) {
+  const Group group = context.group();
+  RequireSamePath(run, group);
+  std::vector<PrunedStep> steps;
+  Decode(group.OnRoot([&] { return Encode(Pruner(run, retention, context, options).Run()); }),
+         steps);
+  return steps;
+}
+
+}  // namespace shardkeep

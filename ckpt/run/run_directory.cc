@@ -1,0 +1,295 @@
+#include "ckpt/run_directory.h"
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/io/url.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/native/format/step_metric.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/native/same_checkpoint.h"
+#include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run/best_steps.h"
+
+namespace shardkeep {
+namespace {
+
+// Another process may change a run between two looks, so bad news counts only once it repeats.
+// Each further look needs a whole save or removal to have come in between.
+constexpr int kMostLooks = 8;
+
+void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
+  const auto conclude = [&](StepState state, std::string problem) {
+    info.state = state;
+    info.problem = std::move(problem);
+  };
+  if (IsUnfinishedSave(fs, info.path)) {
+    return conclude(StepState::kUnfinished, "it has no manifest, so its save has not finished.");
+  }
+  if (!HasNativeFiles(fs, info.path)) {
+    return conclude(StepState::kForeign, "it holds no Shardkeep checkpoint.");
+  }
+  try {
+    const std::optional<Manifest> manifest = ReadManifest(fs, info.path);
+    if (!manifest) return conclude(StepState::kDamaged, "it has shards, but no manifest.");
+    save_id = manifest->save_id;
+    info.abandons = ListedAsAbandoned(manifest->extensions);
+    info.stored_step = StoredStep(*manifest);
+    info.metric = StoredMetric(manifest->extensions);
+    info.best_rule = StoredRule(manifest->extensions);
+    if (auto problem = FindMissingShard(fs, info.path, *manifest)) {
+      return conclude(StepState::kDamaged, *problem);
+    }
+    info.size_bytes = manifest->encoded_bytes;
+    for (const ShardRecord& shard : manifest->shards) info.size_bytes += shard.size_bytes;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    conclude(StepState::kDamaged, error.what());
+  }
+}
+
+void MeasureFiles(FileSystem& fs, StepInfo& info, std::optional<uint64_t> save_id) {
+  if (info.state == StepState::kForeign) return;
+  for (const std::string& name : fs.List(info.path)) {
+    if (!IsNativeFileName(name) || ParseMarkerName(name)) continue;
+    const std::optional<uint64_t> shard_of = ParseShardName(name);
+    const bool is_leftover = info.state == StepState::kUnfinished || ParsePendingName(name) ||
+                             (shard_of && save_id && shard_of != save_id);
+    if (!is_leftover && info.state == StepState::kComplete) continue;
+    const std::optional<FileInfo> file = fs.Stat(JoinPath(info.path, name));
+    if (!file) continue;
+    if (is_leftover) {
+      info.leftovers.push_back({name, file->size_bytes});
+    } else {
+      info.size_bytes += file->size_bytes;
+    }
+  }
+}
+
+void JudgeAbandonment(FileSystem& fs, const std::string& run, StepInfo& info,
+                      std::optional<uint64_t> save_id, const SavedSteps& listed) {
+  if (info.state != StepState::kComplete && info.state != StepState::kDamaged) return;
+  info.save_ids = save_id ? std::set{*save_id} : SaveIdsOfShards(fs, info.path);
+  const auto is_abandoned = [&](uint64_t id) {
+    return listed.contains({info.step, id}) || HasMarker(fs, run, {info.step, id});
+  };
+  if (std::ranges::none_of(info.save_ids, is_abandoned)) return;
+  const std::string damage = info.problem.empty() ? "" : " It is damaged too: " + info.problem;
+  info.state = StepState::kAbandoned;
+  info.problem = "a job went back to an earlier step, and went on from there." + damage;
+}
+
+// As InspectStep, but throws where that reports kUnreadable.
+std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t step,
+                                const SavedSteps& listed) {
+  const std::string path = JoinPath(run, StepName(step));
+  std::string earlier_problem;
+  for (int look = 1; fs.StatLink(path); ++look) {
+    StepInfo info{step, path};
+    try {
+      std::optional<uint64_t> save_id;
+      Judge(fs, info, save_id);
+      MeasureFiles(fs, info, save_id);
+      JudgeAbandonment(fs, run, info, save_id, listed);
+    } catch (const Error& error) {
+      const bool is_gone =
+          error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
+      if (!is_gone || look >= kMostLooks) throw;
+      continue;
+    }
+    const bool is_bad = info.state == StepState::kDamaged || info.state == StepState::kForeign;
+    if (!is_bad || info.problem == earlier_problem) return info;
+    if (look >= kMostLooks) {
+      Fail(ErrorKind::kReplaced, "{}: another process keeps replacing it. Try again.", path);
+    }
+    earlier_problem = info.problem;
+  }
+  return std::nullopt;
+}
+
+// From the newest step below `before` down to the first that is complete.
+std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
+                               std::optional<int64_t> before) {
+  std::vector<StepInfo> seen;
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kThrow);
+  for (const int64_t step : std::views::reverse(steps)) {
+    if (before && step >= *before) continue;
+    // One that has vanished since the listing still shows that the run is changing.
+    seen.push_back(Examine(fs, run, step, listed)
+                       .value_or(StepInfo{step, JoinPath(run, StepName(step)),
+                                          StepState::kUnfinished, "it was removed."}));
+    if (seen.back().state == StepState::kComplete) break;
+  }
+  return seen;
+}
+
+}  // namespace
+
+std::string_view StepStateName(StepState state) {
+  constexpr std::array<std::string_view, 6> kNames = {"complete",   "unfinished", "damaged",
+                                                      "unreadable", "foreign",    "abandoned"};
+  return kNames.at(static_cast<size_t>(state));
+}
+
+std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
+  std::vector<int64_t> steps;
+  if (!IsDirectory(fs, run)) return steps;
+  for (const std::string& name : fs.List(run)) {
+    if (const std::optional<int64_t> step = ParseStepName(name)) steps.push_back(*step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+void CheckRunDirectory(FileSystem& fs, const std::string& run) {
+  if (run.empty()) Fail(ErrorKind::kInvalidArgument, "the path of the run is empty.");
+  RefuseUrl(fs, run);
+  const std::optional<FileInfo> found = fs.Stat(run);
+  if (!found || (found->is_directory() && !HasNativeFiles(fs, run))) return;
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: this is {}, not a run. Give the directory that holds the steps.", run,
+       found->is_directory() ? "one checkpoint" : "a file");
+}
+
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step) {
+  return InspectStep(fs, run, step,
+                     ReadAbandonedLists(fs, run, ListSteps(fs, run), OnIoError::kPassOver));
+}
+
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step,
+                                    const SavedSteps& listed) {
+  try {
+    return Examine(fs, run, step, listed);
+  } catch (const Error& error) {
+    return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable, error.what()};
+  }
+}
+
+std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run) {
+  CheckRunDirectory(fs, run);
+  if (!fs.Stat(run)) Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run);
+  const std::vector<int64_t> numbers = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, numbers, OnIoError::kPassOver);
+  std::vector<StepInfo> steps;
+  for (const int64_t step : numbers) {
+    if (auto info = InspectStep(fs, run, step, listed)) steps.push_back(std::move(*info));
+  }
+  return steps;
+}
+
+std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run) {
+  if (!fs.Stat(run)) return {};
+  std::vector<StepInfo> steps = InspectRun(fs, run);
+  for (const StepInfo& info : steps) {
+    if (info.state != StepState::kUnreadable) continue;
+    Fail(ErrorKind::kIo, "{} Make step {} readable, or move {} out of the run.", info.problem,
+         info.step, info.path);
+  }
+  std::erase_if(steps, [](const StepInfo& info) {
+    return info.state != StepState::kComplete || info.is_misnumbered();
+  });
+  return steps;
+}
+
+BestRule BestRuleOfRun(FileSystem& fs, const std::string& run) {
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  for (const int64_t step : std::views::reverse(steps)) {
+    const std::optional<StepInfo> info = InspectStep(fs, run, step, {});
+    if (!info || info->state == StepState::kAbandoned) continue;
+    // A converted step may have its run's rule without its number.
+    if (info->stored_step || !info->best_rule.empty()) return info->best_rule;
+  }
+  return {};
+}
+
+std::vector<std::string> ListStepPaths(const std::string& run, const Context& context) {
+  RequireSamePath(run, context.group());
+  std::vector<std::string> paths;
+  const std::string found = context.group().OnRoot([&] {
+    for (const int64_t step : ListSteps(context.fs(), run)) {
+      const std::optional<StepInfo> info = InspectStep(context.fs(), run, step, {});
+      if (!info) continue;
+      if (info->state == StepState::kUnfinished) {
+        context.Note(fmt::format("passed over {}: {}", info->path, info->problem));
+      } else {
+        paths.push_back(info->path);
+      }
+    }
+    return Encode(paths);
+  });
+  Decode(found, paths);
+  return paths;
+}
+
+std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run) {
+  if (HasNativeFiles(fs, run)) return std::nullopt;
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
+  for (const int64_t step : std::views::reverse(steps)) {
+    std::optional<StepInfo> info = InspectStep(fs, run, step, listed);
+    if (info && info->state != StepState::kUnfinished && info->state != StepState::kForeign &&
+        info->state != StepState::kAbandoned) {
+      return info;
+    }
+  }
+  return std::nullopt;
+}
+
+StepSearch FindCompleteStep(const std::string& run, const Context& context,
+                            std::optional<int64_t> before) {
+  std::vector<StepInfo> seen = WalkBack(context.fs(), run, before);
+  const auto has_found = [&] { return !seen.empty() && seen.back().state == StepState::kComplete; };
+  // A job may have committed a step that was already looked at, and then pruned the rest.
+  for (int look = 1; !has_found(); ++look) {
+    const std::vector<StepInfo> earlier = std::exchange(seen, WalkBack(context.fs(), run, before));
+    const auto key = [](const StepInfo& info) { return std::pair(info.step, info.state); };
+    if (std::ranges::equal(earlier, seen, {}, key, key)) break;
+    if (look >= kMostLooks) {
+      Fail(ErrorKind::kReplaced, "{}: another process keeps changing its steps. Try again.", run);
+    }
+  }
+
+  StepSearch search;
+  bool any_finished = false;
+  bool any_abandoned = false;
+  for (const StepInfo& info : seen) {
+    if (info.state == StepState::kComplete) {
+      search.found = info;
+      return search;
+    }
+    if (info.state == StepState::kAbandoned) {
+      any_abandoned = true;
+      continue;
+    }
+    context.Note(fmt::format("passed over {}: {}", info.path, info.problem));
+    search.passed_over.push_back(info.step);
+    any_finished = any_finished || info.state != StepState::kUnfinished;
+  }
+  if (any_abandoned) {
+    Fail(ErrorKind::kCorrupt,
+         "{}: no step of this run is complete, apart from abandoned ones. Restore a step from a "
+         "copy. To go on from an abandoned step, copy its directory into a new run, without the "
+         "file abandoned-*.",
+         run);
+  }
+  if (!any_finished) return search;
+  Fail(ErrorKind::kCorrupt,
+       "{}: no step of this run is complete. Restore one from a copy, or move the steps away to "
+       "start again.",
+       run);
+}
+
+std::string LatestCompleteStep(const std::string& run, const Context& context) {
+  if (const auto info = FindCompleteStep(run, context).found) return info->path;
+  Fail(ErrorKind::kNotFound, "{}: no step of this run is complete, as no save has finished yet.",
+       run);
+}
+
+}  // namespace shardkeep

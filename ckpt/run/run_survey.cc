@@ -1,0 +1,53 @@
+#include "ckpt/run/run_survey.h"
+
+#include <ranges>
+#include <vector>
+
+#include "ckpt/base/archive.h"
+// Needs the archives above.
+#include <cereal/types/set.hpp>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run_directory.h"
+
+namespace shardkeep {
+namespace {
+
+RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> start) {
+  const std::vector<int64_t> steps = ListSteps(fs, run);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
+  RunSurvey survey{.start = start.value_or(-1), .unmarked = WithoutMarkers(fs, run, listed)};
+  for (const int64_t step : std::views::reverse(steps)) {
+    if (step < survey.start) break;
+    const std::optional<StepInfo> info = InspectStep(fs, run, step, listed);
+    if (!info) continue;
+    if (!start && info->state == StepState::kComplete) survey.start = step;
+    if (info->state == StepState::kAbandoned) {
+      survey.abandoned.insert(step);
+    } else if (step > survey.start) {
+      if (start && info->state == StepState::kUnreadable) {
+        Fail(ErrorKind::kIo,
+             "{} To go on from step {}, the job has to abandon this later step. Make it readable, "
+             "or move {} out of the run.",
+             info->problem, *start, info->path);
+      }
+      for (const uint64_t save_id : info->save_ids) survey.later.insert({step, save_id});
+    }
+  }
+  return survey;
+}
+
+}  // namespace
+
+RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context) {
+  const std::string encoded = context.group().OnRoot([&] {
+    const RunSurvey found = Survey(context.fs(), run, start);
+    return Encode(found.start, found.later, found.abandoned, found.unmarked);
+  });
+  RunSurvey survey;
+  Decode(encoded, survey.start, survey.later, survey.abandoned, survey.unmarked);
+  return survey;
+}
+
+}  // namespace shardkeep
