@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/convert.h"
+#include "convert/formats/table.h"
 #include "convert/open_source.h"
 #include "convert/option_text.h"
 
@@ -48,7 +49,7 @@ void Print(const ConvertReport& report, const ConversionArguments& arguments) {
   PrintLine(fmt::format(
       "{} {} ({}): {} in {}{}.", arguments.dry_run ? "Would write" : "Wrote", arguments.target,
       FormatName(report.format), Summarize(report.contents),
-      Counted(std::ssize(report.files), report.format == Format::kShardkeep ? "shard" : "file"),
+      Counted(std::ssize(report.files), TraitsOf(report.format).is_native ? "shard" : "file"),
       report.unchecked.empty() ? "" : "; " + report.unchecked));
   if (!arguments.dry_run) return;
   PrintFoldedTensors(report.contents.tensors);

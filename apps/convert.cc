@@ -1,12 +1,16 @@
 #include <memory>
 
+#include <fmt/format.h>
+
 #include "apps/command.h"
 #include "apps/conversion.h"
+#include "convert/formats/table.h"
 
 namespace shardkeep {
 
 Command ConvertCommand() {
   const auto arguments = std::make_shared<ConversionArguments>();
+  const std::vector<std::string> formats = WritableFormatNames();
   return {
       .name = "convert",
       .summary = "Write a checkpoint in another format, dtype or layout",
@@ -18,16 +22,14 @@ Command ConvertCommand() {
           "The order is filter, rename, translate, cast, layout.\n"
           "--include, --exclude and --rename repeat.",
       .arguments = ConversionOptions(
-          *arguments,
-          {{"--to", "FORMAT",
-            "shardkeep, safetensors, hf, torch, dcp, megatron, deepspeed-universal or hdf5 "
-            "(default: by DST's extension)",
-            &arguments->format,
-            "shardkeep safetensors hf torch dcp megatron deepspeed-universal hdf5"},
-           {"--layout", "L", "Cut a native, dcp or megatron checkpoint like tp=2,pp=2,dp=4",
-            &arguments->layout},
-           {"--max-shard-size", "SIZE", "Largest file of weights for hf (default: 5GB)",
-            &arguments->max_shard_size}}),
+          *arguments, {{"--to", "FORMAT", Alternatives(formats) + " (default: by DST's extension)",
+                        &arguments->format, fmt::to_string(fmt::join(formats, " "))},
+                       {"--layout", "L",
+                        fmt::format("Cut a {} checkpoint like tp=2,pp=2,dp=4",
+                                    Alternatives(WritableFormatNames(CanBeCut))),
+                        &arguments->layout},
+                       {"--max-shard-size", "SIZE", "Largest file of weights for hf (default: 5GB)",
+                        &arguments->max_shard_size}}),
       .is_collective = true,
       .run = [arguments](const Context& context) { return RunConversion(*arguments, context); }};
 }

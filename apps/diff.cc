@@ -7,8 +7,8 @@
 #include "apps/output.h"
 #include "apps/tensor_table.h"
 #include "ckpt/base/text.h"
-#include "convert/compare_paths.h"
-#include "convert/compare_weights.h"
+#include "convert/ops/compare_paths.h"
+#include "convert/ops/compare_weights.h"
 
 namespace shardkeep {
 namespace {

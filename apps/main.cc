@@ -7,9 +7,11 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <fmt/core.h>
 
 #include "apps/command.h"
 #include "apps/command_runner.h"
+#include "convert/formats/table.h"
 
 namespace shardkeep {
 namespace {
@@ -23,10 +25,19 @@ constexpr const char* kFooter = R"(Examples:
   shardkeep prune run/ --keep 3
   shardkeep train fine-tune.toml
 
-A checkpoint is Shardkeep's own, a run directory, or one of safetensors, Hugging
-Face, PyTorch, DCP, Megatron, DeepSpeed or HDF5. 'shardkeep COMMAND --help' says more.
+A checkpoint is Shardkeep's own, a run directory, or in one of these formats:
+{}.
+'shardkeep COMMAND --help' says more.
 
 Exit status: 0 success; 1 damage or a difference was found; 2 any other failure.)";
+
+std::string Footer() {
+  std::vector<std::string> titles;
+  for (const FormatDriver* driver : Drivers()) {
+    if (!driver->traits().is_native) titles.emplace_back(driver->traits().title);
+  }
+  return fmt::format(kFooter, Alternatives(titles));
+}
 
 void AddArgument(CLI::App& app, const Argument& argument) {
   const auto add = [&]<typename T>(T* target) {
@@ -81,7 +92,7 @@ int Main(int argc, char** argv) {
                "shardkeep");
   app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   app.set_version_flag("--version", "shardkeep " SHARDKEEP_VERSION, "Print the version and exit");
-  app.footer(kFooter);
+  app.footer(Footer());
   app.require_subcommand(0, 1);
   AddCommonArguments(app, common);
   for (const Command& command : commands) {

@@ -2,12 +2,13 @@
 
 #include "apps/command.h"
 #include "apps/conversion.h"
+#include "ckpt/model/source.h"
 
 namespace shardkeep {
 
 Command ReshardCommand() {
   const auto arguments = std::make_shared<ConversionArguments>();
-  arguments->format = "shardkeep";
+  arguments->format = kNativeFormat;
   std::string& layout = arguments->layout.emplace();
   return {
       .name = "reshard",

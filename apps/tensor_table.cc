@@ -9,7 +9,7 @@
 #include "apps/output.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/cut.h"
-#include "convert/names.h"
+#include "convert/containers/tensor_names.h"
 
 namespace shardkeep {
 namespace {

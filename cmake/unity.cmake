@@ -10,12 +10,12 @@ set(compiled_alone
   apps/train.cc
   ckpt/ops/open.cc
   ckpt/run/prune.cc
-  convert/hdf5/confinement.cc
-  convert/megatron/legacy_optimizer.cc
-  convert/pickle/pickle_writer.cc
-  convert/pickle/python.cc
-  convert/torch/flatten.cc
-  convert/torch/nesting.cc
+  convert/formats/hdf5/confinement.cc
+  convert/formats/megatron/legacy_optimizer.cc
+  convert/containers/pickle/pickle_writer.cc
+  convert/containers/pickle/python.cc
+  convert/formats/torch/flatten.cc
+  convert/containers/torch/nesting.cc
   convert/translate/to_megatron.cc
   tests/ckpt/crash_test.cc
   tests/ckpt/plan_test.cc

@@ -8,10 +8,10 @@
 #include <fmt/core.h>
 
 #include "ckpt/base/text.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/expected/module_names.h"
 #include "convert/expected/vocabulary_rows.h"
 #include "convert/model/words.h"
-#include "convert/pickle/python.h"
 
 namespace shardkeep {
 namespace {

@@ -9,7 +9,7 @@
 #include "ckpt/model/source.h"
 #include "convert/expected/library_names.h"
 #include "convert/expected/weight_list.h"
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
 #include "convert/model/model_weights.h"
 #include "convert/rules/rules.h"
 

@@ -8,11 +8,11 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/expected/vocabulary_rows.h"
-#include "convert/hf/vocabulary_size.h"
 #include "convert/model/quantization.h"
 #include "convert/model/small_reads.h"
-#include "convert/pickle/python.h"
+#include "convert/model/vocabulary_size.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "convert/json_file.h"
-#include "convert/pickle/python.h"
+#include "convert/containers/json_file.h"
+#include "convert/containers/pickle/python.h"
 
 namespace shardkeep {
 namespace {

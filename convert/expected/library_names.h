@@ -25,7 +25,7 @@
 #include <vector>
 
 #include "convert/expected/name_pattern.h"
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
 
 namespace shardkeep {
 

@@ -6,8 +6,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/expected/library_names.h"
-#include "convert/pickle/python.h"
 
 namespace shardkeep {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "convert/expected/weight_list.h"
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
 #include "convert/rules/rules.h"
 
 namespace shardkeep {

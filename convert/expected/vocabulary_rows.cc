@@ -4,8 +4,8 @@
 #include <set>
 
 #include "ckpt/base/text.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/model/words.h"
-#include "convert/pickle/python.h"
 
 namespace shardkeep {
 namespace {

@@ -41,10 +41,10 @@ class ListCheck {
       : model_(model), list_(list), library_(library), actual_(model.weights->tensors()) {
     // A quantized reference has the same codes and scales. Any other list has plain weights.
     const auto has_codes = [&](const TensorInfo& weight) {
-      return library.Bare(weight.name) == library.Bare(actual_[quantized[0].companions.at(0)].name);
+      return library.Bare(weight.name) == library.Bare(actual_[quantized[0].side_files.at(0)].name);
     };
     if (!quantized.empty() &&
-        (quantized[0].companions.empty() || std::ranges::none_of(list.weights, has_codes))) {
+        (quantized[0].side_files.empty() || std::ranges::none_of(list.weights, has_codes))) {
       CountAsPlain(quantized);
     }
     for (const TensorInfo& weight : actual_) {
@@ -81,7 +81,7 @@ class ListCheck {
   void CountAsPlain(const std::vector<QuantizedWeight>& quantized) {
     std::set<std::string> scales;
     for (const QuantizedWeight& weight : quantized) {
-      for (const size_t companion : weight.companions) scales.insert(actual_[companion].name);
+      for (const size_t side_file : weight.side_files) scales.insert(actual_[side_file].name);
       actual_[weight.codes].name = weight.name;
       coded_.insert(weight.name);
     }
@@ -294,7 +294,7 @@ class ListCheck {
 std::optional<ModelFlaw> CheckQuantization(const FoundModel& model,
                                            const std::vector<QuantizedWeight>& quantized) {
   const std::vector<TensorInfo>& tensors = model.weights->tensors();
-  const auto has_scales = [](const QuantizedWeight& weight) { return !weight.companions.empty(); };
+  const auto has_scales = [](const QuantizedWeight& weight) { return !weight.side_files.empty(); };
   const auto scaled = std::ranges::find_if(quantized, has_scales);
   const auto unscaled = std::ranges::find_if_not(quantized, has_scales);
   if (scaled != quantized.end() && unscaled != quantized.end()) {

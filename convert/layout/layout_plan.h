@@ -4,7 +4,7 @@
 
 #include "ckpt/model/source.h"
 #include "ckpt/plan/save_plan.h"
-#include "convert/layout/layout.h"
+#include "convert/convert.h"
 #include "convert/layout/placement.h"
 
 namespace shardkeep {

@@ -5,9 +5,9 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/containers/tensor_names.h"
 #include "convert/model/model_view.h"
 #include "convert/model/slots.h"
-#include "convert/names.h"
 
 namespace shardkeep {
 namespace {

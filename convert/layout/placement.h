@@ -6,8 +6,8 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
-#include "convert/hf/config.h"
-#include "convert/layout/layout.h"
+#include "convert/convert.h"
+#include "convert/model/config.h"
 #include "convert/rules/rules.h"
 
 namespace shardkeep {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "ckpt/model/source.h"
-#include "convert/safetensors/safetensors_writer.h"
+#include "convert/containers/safetensors/safetensors_writer.h"
 
 namespace shardkeep {
 

@@ -1,6 +1,5 @@
 #include "convert/live/live_export.h"
 
-#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -11,18 +10,19 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/same_checkpoint.h"
-#include "convert/carried_files.h"
 #include "convert/expected/hf_model.h"
-#include "convert/expected/reference.h"
-#include "convert/export_plan.h"
-#include "convert/hf/hf_export.h"
+#include "convert/formats/reference_model.h"
+#include "convert/formats/table.h"
 #include "convert/model/model_view.h"
 #include "convert/model/small_reads.h"
+#include "convert/ops/carried_files.h"
+#include "convert/ops/export_plan.h"
+#include "convert/ops/prepare.h"
 #include "convert/precision/weight_cast.h"
-#include "convert/prepare.h"
-#include "convert/stored_tokenizer.h"
-#include "convert/target.h"
-#include "convert/training_guards.h"
+#include "convert/target/file_writing.h"
+#include "convert/target/stored_tokenizer.h"
+#include "convert/target/target.h"
+#include "convert/target/training_guards.h"
 #include "convert/transform/derivation.h"
 
 namespace shardkeep {
@@ -76,9 +76,9 @@ class LiveExport {
   LiveExport(const SourcePtr& live, const ModelFacts& facts, const std::string& path,
              const Context& context, const ConvertOptions& options)
       : path_(path), context_(context), options_(options) {
-    const Format format = report_.format = options.format.value_or(Format::kHf);
-    const bool is_hf = format == Format::kHf;
-    if (is_hf && ModelView(*live).HasMegatronNames()) {
+    const Format format = report_.format = options.format.value();
+    const bool is_model_directory = TraitsOf(format).is_model_directory;
+    if (is_model_directory && ModelView(*live).HasMegatronNames()) {
       Fail(ErrorKind::kUnsupported,
            "{}: the weights have Megatron's names, which only a conversion translates. Save a "
            "checkpoint, and convert that.",
@@ -88,15 +88,15 @@ class LiveExport {
     source_ = Prepare(live, path, format,
                       {.renames = options.renames, .config_path = options.config_path}, context);
     if (IsDirectory(context.fs(), options.config_path)) source_ = WithOwnFiles(source_, *live);
-    if (is_hf) TakeModel(*live, facts);
+    if (is_model_directory) TakeModel(*live, facts);
     const std::vector<std::string> copies = TiedCopies(*source_, facts);
     if (options.dtype)
       source_ = WithWeightsCast(source_, *options.dtype, options.keep_dtype, context);
     Derivation derivation(source_);
     for (const std::string& name : copies) derivation.Take(name);
-    if (!is_hf) derivation.objects.clear();
+    if (!is_model_directory) derivation.objects.clear();
     source_ = std::move(derivation).Finish();
-    PlanFiles();
+    PlanFiles(*live);
   }
 
   // Collective.
@@ -144,18 +144,19 @@ class LiveExport {
     report_.unchecked = std::move(model.unchecked);
   }
 
-  void PlanFiles() {
-    const Format format = report_.format;
-    report_.contents = source_->contents();
-    files_ = PlanExport(source_, format, {}, options_, report_.contents, context_);
-    for (const ExportFile& file : files_)
-      report_.files.push_back(
-          {IsSingleFile(format) ? BaseName(path_) : file.name, file.size_bytes});
-    std::vector<std::vector<size_t>> shards = {std::vector<size_t>(source_->tensors().size())};
-    std::iota(shards[0].begin(), shards[0].end(), 0);
-    if (format == Format::kHf) shards = DivideIntoShards(*source_, options_.max_shard_bytes);
-    for (std::vector<size_t>& tensors : shards)
-      weights_.push_back(PlanSafetensors(*source_, std::move(tensors), {}));
+  void PlanFiles(const Source& live) {
+    files_ =
+        PlanExport(report_.format, {source_, live, path_, {}, options_, context_}, report_).files;
+    for (const ExportFile& file : files_) {
+      if (!file.safetensors) break;
+      weights_.push_back(*file.safetensors);
+    }
+    if (weights_.empty()) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: ranks cannot write the {} format from their memory. Save a checkpoint, and convert "
+           "that.",
+           path_, FormatName(report_.format));
+    }
     rounds_ = PlanBlocks(*source_, weights_, context_.group().rank(), context_.group().size());
   }
 

@@ -27,9 +27,10 @@ struct ModelFacts {
   std::map<std::string, std::string> tied;
 };
 
-// Collective. Writes the hf or the safetensors format as Convert does, with the same checks, and
-// with each rank writing its share. Only rank 0's `facts` count. Of `options`, those that choose
-// among tensors or copies, translate names or bound memory have no effect.
+// Collective. Writes `options.format`, which must keep its weights in safetensors files, as Convert
+// does, with the same checks, and with each rank writing its share. Only rank 0's `facts` count. Of
+// `options`, those that choose among tensors or copies, translate names or bound memory have no
+// effect.
 ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std::string& path,
                          const BlockTransport& transport, const Context& context,
                          const ConvertOptions& options);

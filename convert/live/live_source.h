@@ -28,7 +28,7 @@ struct LiveTensors {
 
 // Collective. Checks that the ranks' pieces cover each tensor, gives each piece to one of its
 // holders, and computes every tensor's digest where its pieces lie. `files` become the Source's
-// companions, and `label` stands in the place of its path.
+// side files, and `label` stands in the place of its path.
 //
 // PlacesOf tells all pieces of a tensor, with the rank that can read each as its `file`. It throws
 // Error (kInvalidArgument) if the tensor's replicas differ. Reading another rank's piece throws

@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "convert/names.h"
-#include "convert/torch/nesting.h"
+#include "convert/containers/tensor_names.h"
+#include "convert/containers/torch/nesting.h"
 
 namespace shardkeep {
 

@@ -11,7 +11,7 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
 #include "convert/model/model_weights.h"
 #include "convert/model/optimizer_state.h"
 #include "convert/model/slots.h"

@@ -7,10 +7,10 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/stream/stream.h"
+#include "convert/containers/pickle/python.h"
+#include "convert/containers/torch/scalars.h"
 #include "convert/model/parameter_numbers.h"
 #include "convert/model/words.h"
-#include "convert/pickle/python.h"
-#include "convert/torch/scalars.h"
 
 namespace shardkeep {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/model/containers.h"
 #include "convert/model/parameter_order.h"
-#include "convert/pickle/python.h"
 
 namespace shardkeep {
 namespace {

@@ -142,14 +142,14 @@ class QuantizationFinder {
     return std::ranges::any_of(others, [&](size_t i) { return IsScaleOf(tensors_[i], codes); });
   }
 
-  void Take(const std::vector<size_t>& companions, QuantizedWeight& weight) {
-    for (const size_t i : companions) {
+  void Take(const std::vector<size_t>& side_files, QuantizedWeight& weight) {
+    for (const size_t i : side_files) {
       is_taken_[i] = true;
-      weight.companions.push_back(i);
+      weight.side_files.push_back(i);
     }
   }
 
-  // A module of experts has several weights, each with companions that are named after it. A linear
+  // A module of experts has several weights, each with side files that are named after it. A linear
   // layer has one, and all else in the layer but its bias describes that one.
   void AddModule(std::string_view module, const std::vector<size_t>& candidates) {
     std::vector<size_t> siblings = Siblings(module);
@@ -170,13 +170,13 @@ class QuantizationFinder {
         std::erase_if(siblings, [&](size_t i) { return is_taken_[i]; });
         Take(std::exchange(siblings, {}), weight);
       }
-      std::ranges::sort(weight.companions);
+      std::ranges::sort(weight.side_files);
       found_.push_back(std::move(weight));
     }
   }
 
   std::span<const TensorInfo> tensors_;
-  std::vector<bool> is_taken_;  // True for possible codes, and for companions that have an owner.
+  std::vector<bool> is_taken_;  // True for possible codes, and for side files that have an owner.
   std::vector<QuantizedWeight> found_;
 };
 

@@ -7,7 +7,7 @@
 
 #include "ckpt/memory/numeric.h"
 #include "ckpt/stream/stream.h"
-#include "convert/pickle/python.h"
+#include "convert/containers/pickle/python.h"
 
 namespace shardkeep {
 namespace {

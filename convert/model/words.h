@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ckpt/base/text.h"
-#include "convert/names.h"
+#include "convert/containers/tensor_names.h"
 
 namespace shardkeep {
 

@@ -2,8 +2,4 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS transformers_dtyp
 file(READ transformers_dtypes.json TRANSFORMERS_DTYPES)
 configure_file(transformers_dtypes.cc.in transformers_dtypes.cc @ONLY)
 
-target_sources(shardkeep_convert PRIVATE
-  library_dtypes.cc
-  weight_cast.cc
-  ${CMAKE_CURRENT_BINARY_DIR}/transformers_dtypes.cc
-)
+target_sources(shardkeep_convert PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/transformers_dtypes.cc)

@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "ckpt/model/dtype.h"
-#include "convert/json_file.h"
+#include "convert/containers/json_file.h"
 
 namespace shardkeep {
 

@@ -10,8 +10,8 @@
 #include "ckpt/base/text.h"
 #include "ckpt/model/naming.h"
 #include "convert/expected/expectations.h"
-#include "convert/find_rules.h"
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
+#include "convert/model/find_rules.h"
 #include "convert/model/model_view.h"
 #include "convert/model/quantization.h"
 #include "convert/precision/library_dtypes.h"
@@ -61,7 +61,7 @@ class CastPlanner {
     const std::vector<TensorInfo>& tensors = source_.tensors();
     const auto is_spared = [&](size_t index) { return IsSpared(tensors[index]); };
     for (const QuantizedWeight& weight : FindQuantizedWeights(tensors)) {
-      if (is_spared(weight.codes) && std::ranges::all_of(weight.companions, is_spared)) continue;
+      if (is_spared(weight.codes) && std::ranges::all_of(weight.side_files, is_spared)) continue;
       FailQuantized(tensors[weight.codes], "holds a quantized weight");
     }
     if (!IsCalledQuantized()) return;

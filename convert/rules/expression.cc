@@ -10,7 +10,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
-#include "convert/pickle/python.h"
+#include "convert/containers/pickle/python.h"
 
 namespace shardkeep {
 namespace {

@@ -8,7 +8,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
-#include "convert/names.h"
+#include "convert/containers/tensor_names.h"
 #include "convert/rules/expression.h"
 #include "convert/rules/rules.h"
 

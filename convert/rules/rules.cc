@@ -4,7 +4,7 @@
 #include <span>
 
 #include "ckpt/base/text.h"
-#include "convert/names.h"
+#include "convert/containers/tensor_names.h"
 
 namespace shardkeep {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/pickle/python.h"
+#include "convert/containers/pickle/python.h"
 
 namespace shardkeep {
 namespace {

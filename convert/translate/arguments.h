@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
 #include "convert/rules/rules.h"
 
 namespace shardkeep {

@@ -6,10 +6,10 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/megatron/arguments.h"
-#include "convert/megatron/optimizer_keys.h"
+#include "convert/containers/pickle/python.h"
+#include "convert/model/megatron/arguments.h"
+#include "convert/model/megatron/optimizer_keys.h"
 #include "convert/model/small_reads.h"
-#include "convert/pickle/python.h"
 #include "convert/translate/arguments.h"
 
 namespace shardkeep {

@@ -8,9 +8,9 @@
 #include <fmt/ranges.h>
 
 #include "ckpt/base/text.h"
-#include "convert/megatron/arguments.h"
+#include "convert/containers/pickle/python.h"
+#include "convert/model/megatron/arguments.h"
 #include "convert/model/small_reads.h"
-#include "convert/pickle/python.h"
 #include "convert/translate/arguments.h"
 
 namespace shardkeep {

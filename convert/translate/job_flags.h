@@ -3,6 +3,7 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
+#include "convert/rules/expression.h"
 #include "convert/rules/rules.h"
 
 namespace shardkeep {

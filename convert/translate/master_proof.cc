@@ -11,7 +11,8 @@
 #include "ckpt/base/text.h"
 #include "ckpt/ops/element_comparison.h"
 #include "ckpt/stream/stream.h"
-#include "convert/megatron/masters.h"
+#include "convert/formats/table.h"
+#include "convert/model/megatron/masters.h"
 #include "convert/translate/arguments.h"
 
 namespace shardkeep {
@@ -87,7 +88,7 @@ SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table) {
     if (is_one_array || !is_comparable) continue;
     // DeepSpeed's reader has tied each rank's file to the weights, so a whole tensor can only be
     // stale, which its ends show without a second pass over the model.
-    if (source->contents().format.starts_with("deepspeed")) {
+    if (TraitsOf(source->contents()).compares_master_weights) {
       sampled.emplace_back(master, weight->second);
     } else {
       weights.emplace(source->TensorIndex(a.alias_of.value_or(a.name)), weight->second);

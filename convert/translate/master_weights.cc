@@ -7,7 +7,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/megatron/megatron.h"
+#include "convert/model/megatron/state.h"
 #include "convert/model/model_view.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/master_proof.h"

@@ -3,11 +3,11 @@
 #include <set>
 #include <utility>
 
-#include "convert/hf/vocabulary_size.h"
-#include "convert/megatron/arguments.h"
-#include "convert/megatron/megatron.h"
+#include "convert/containers/pickle/python.h"
+#include "convert/model/megatron/arguments.h"
+#include "convert/model/megatron/state.h"
 #include "convert/model/model_view.h"
-#include "convert/pickle/python.h"
+#include "convert/model/vocabulary_size.h"
 #include "convert/translate/arguments.h"
 #include "convert/translate/links.h"
 #include "convert/translate/translate.h"

@@ -8,7 +8,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/megatron/megatron.h"
+#include "convert/model/megatron/state.h"
 
 namespace shardkeep {
 namespace {

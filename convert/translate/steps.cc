@@ -5,8 +5,9 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/naming.h"
-#include "convert/find_rules.h"
-#include "convert/megatron/megatron.h"
+#include "convert/formats/table.h"
+#include "convert/model/find_rules.h"
+#include "convert/model/megatron/state.h"
 #include "convert/model/model_view.h"
 #include "convert/transform/derivation.h"
 #include "convert/transform/select.h"
@@ -21,12 +22,15 @@ namespace shardkeep {
 namespace {
 
 std::optional<Naming> WantedNaming(Format format, const ConvertOptions& options) {
-  if (format == Format::kDeepSpeedUniversal) return options.naming.value_or(Naming::kHf);
-  if (format != Format::kHf && format != Format::kMegatron) return options.naming;
-  const Naming own = format == Format::kHf ? Naming::kHf : Naming::kMegatron;
-  if (options.naming.value_or(own) == own) return own;
-  Fail(ErrorKind::kInvalidArgument, "the {} format has its own names. Leave --names out.",
-       FormatName(format));
+  const FormatTraits& traits = TraitsOf(format);
+  if (!options.naming) return traits.naming;
+  if (!traits.requires_naming || options.naming == traits.naming) return options.naming;
+  Fail(ErrorKind::kInvalidArgument, {{"To get those", {Unset(Option::kNaming)}}},
+       "the {} format has its own names.", traits.name);
+}
+
+bool HasDistributedAdam(Format format) {
+  return TraitsOf(format).optimizer == OptimizerForm::kDistributedAdam;
 }
 
 bool CutsByRules(const ConvertOptions& options) {
@@ -92,7 +96,7 @@ SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions
       source->FindObject(kBridgeSettingsObject) || source->FindObject(kNemoSettingsObject);
   const bool needs_them = naming || options.master_weights || options.dtype || CutsByRules(options);
   if (!has_settings || !needs_them || !IsMegatronModel(*source)) return source;
-  if (naming == Naming::kHf || format == Format::kMegatron) {
+  if (naming == Naming::kHf || TraitsOf(format).requires_naming) {
     const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
     CheckSettingsAreComplete(*source, rules ? &*rules : nullptr);
   }
@@ -102,9 +106,10 @@ SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions
 SourcePtr KeptUnderMegatronNames(SourcePtr source, Format format, const ConvertOptions& options,
                                  const Context& context) {
   source = WithoutMegatronWrapper(std::move(source), context);
-  if (format == Format::kMegatron && !options.allow_incomplete) CheckMegatronModelIsWhole(*source);
-  if (format == Format::kMegatron && !source->FindObject("iteration") &&
-      source->FindObject(kNemoSettingsObject)) {
+  // Megatron itself will load the result, and not only read its names.
+  const bool is_loaded = TraitsOf(format).requires_naming;
+  if (is_loaded && !options.allow_incomplete) CheckMegatronModelIsWhole(*source);
+  if (is_loaded && !source->FindObject("iteration") && source->FindObject(kNemoSettingsObject)) {
     // NeMo counts in Lightning's way, and Megatron-LM loads no optimizer without an iteration.
     Derivation derivation(source);
     if (source->FindObject("global_step"))
@@ -127,13 +132,13 @@ SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& 
   source = WithSettingsRead(std::move(source), format, options, context);
   // Megatron's optimizer asks for masters, whatever the weights are.
   if (options.master_weights)
-    return WithMasterWeights(std::move(source), format == Format::kMegatron, context);
+    return WithMasterWeights(std::move(source), HasDistributedAdam(format), context);
   // An export to Megatron names them itself, if its layout changes more than dp. But their keys
   // hold the weights' dtype, and they are proved against the weights as those were saved.
   const bool needs_names =
-      format == Format::kMegatron
+      HasDistributedAdam(format)
           ? options.dtype.has_value()
-          : format != Format::kHf &&
+          : !TraitsOf(format).is_model_directory &&
                 (WantedNaming(format, options) == Naming::kHf || CutsByRules(options));
   // Naming can fail, so it is not tried on buckets that are about to be left out.
   const bool names =
@@ -148,7 +153,7 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
   const size_t kept = RemainderNames(*filtered).size();
   if (kept == 0 && (filtered.get() == &original || RemainderNames(original).empty()))
     return filtered;
-  if (format == Format::kHf || kept == 0) {
+  if (TraitsOf(format).is_model_directory || kept == 0) {
     if (!options.master_weights &&
         std::ranges::count(filtered->tensors(), DType::kBF16, &TensorInfo::dtype) > 0) {
       context.Note(
@@ -160,7 +165,8 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
   const bool casts = options.dtype.value_or(DType::kBF16) != DType::kBF16;
   const std::optional<Naming> naming = WantedNaming(format, options);
   const bool translates = naming && (naming == Naming::kMegatron) != IsMegatronModel(*filtered);
-  if (!casts && !translates && format != Format::kDeepSpeedUniversal) return filtered;
+  if (!casts && !translates && TraitsOf(format).optimizer != OptimizerForm::kByWeight)
+    return filtered;
   SourcePtr joined = WithRemaindersJoined(std::move(filtered));
   const std::vector<std::string> stray = RemainderNames(*joined);
   if (!stray.empty()) {
@@ -203,8 +209,8 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
   const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
   if (is_megatron) {
     return ToHfNames(source, rules ? &*rules : nullptr,
-                     {.weights_only = format == Format::kHf,
-                      .with_tied_names = format == Format::kDeepSpeedUniversal,
+                     {.weights_only = TraitsOf(format).is_model_directory,
+                      .with_tied_names = TraitsOf(format).requires_tied_names,
                       .may_be_partial = options.allow_incomplete,
                       .trusts_masters = std::ranges::any_of(original.tensors(), IsOptimizerBucket)},
                      context);

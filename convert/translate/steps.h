@@ -5,7 +5,7 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
-#include "convert/convert_options.h"
+#include "convert/convert.h"
 
 namespace shardkeep {
 

@@ -5,9 +5,9 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/hf/vocabulary_size.h"
-#include "convert/megatron/megatron.h"
+#include "convert/model/megatron/state.h"
 #include "convert/model/small_reads.h"
+#include "convert/model/vocabulary_size.h"
 #include "convert/translate/hyperparameters.h"
 #include "convert/translate/master_proof.h"
 #include "convert/translate/megatron_model.h"

@@ -4,8 +4,8 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/hf/vocabulary_size.h"
 #include "convert/model/small_reads.h"
+#include "convert/model/vocabulary_size.h"
 #include "convert/translate/arguments.h"
 
 namespace shardkeep {

@@ -18,7 +18,7 @@
 #include "ckpt/run/stop_signals.h"
 #include "ckpt/run_manager.h"
 #include "ckpt/saver.h"
-#include "convert/torch/nesting.h"
+#include "convert/containers/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/loading.h"
 #include "python/bindings/opened.h"

@@ -4,7 +4,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/torch/rebuild.h"
+#include "convert/containers/torch/rebuild.h"
 #include "python/bindings/values.h"
 
 namespace shardkeep::python {

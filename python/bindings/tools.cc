@@ -2,10 +2,10 @@
 
 #include "ckpt/stream/budget.h"
 #include "convert/check.h"
-#include "convert/compare_paths.h"
-#include "convert/compare_weights.h"
 #include "convert/convert.h"
 #include "convert/open_source.h"
+#include "convert/ops/compare_paths.h"
+#include "convert/ops/compare_weights.h"
 #include "convert/option_text.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/opened.h"

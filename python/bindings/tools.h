@@ -1,6 +1,6 @@
 #pragma once
 
-#include "convert/convert_options.h"
+#include "convert/convert.h"
 #include "python/bindings/casters.h"
 
 namespace shardkeep::python {

@@ -1,4 +1,4 @@
-"""Which containers of a state become flat names, by the rule of convert/torch/flatten.cc."""
+"""Which containers of a state become flat names, by the rule of convert/formats/torch/flatten.cc."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Values that are not plain data, as a tag and plain data. convert/pickle/python.h has the tags.
+"""Values that are not plain data, as a tag and plain data. convert/containers/pickle/python.h has the tags.
 
 Nothing is pickled, and nothing that a checkpoint names is imported or called.
 """

@@ -1,7 +1,8 @@
 """Checks that includes point one way. Takes the C++ files, by their paths from the root.
 
 Between the top folders, only the directions in MAY_INCLUDE are allowed. Within one, no part may
-reach itself through others. A part is a subfolder, or a header with its source outside any.
+reach itself through others. A part is a subfolder, or a header with its source outside any. The
+folders in DIVIDED are divided into parts in the same way.
 """
 
 import graphlib
@@ -22,6 +23,7 @@ MAY_INCLUDE = {
     "examples": {"ckpt", "convert"},
     "bench": {"ckpt", "convert", "train", "cuda"},
 }
+DIVIDED = {"convert/containers", "convert/formats"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 
@@ -31,7 +33,8 @@ def top(path: str) -> str:
 
 def part(path: str) -> str:
     names = PurePosixPath(path).parts
-    return str(PurePosixPath(*names[:2]).with_suffix(""))
+    depth = 3 if "/".join(names[:2]) in DIVIDED else 2
+    return str(PurePosixPath(*names[:depth]).with_suffix(""))
 
 
 def findings(sources: Mapping[str, str]) -> Iterator[str]:

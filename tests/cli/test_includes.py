@@ -18,8 +18,19 @@ ORDERLY = {
     ("added", "expected"),
     [
         ({"tests/a.cc": "apps/command_runner.h"}, []),
-        ({"ckpt/ops/load.cc": "convert/format.h"}, ["ckpt/ may not include convert/format.h"]),
-        ({"ckpt/io/b.h": "ckpt/save.h"}, ["a cycle"]),
+        (
+            {"ckpt/ops/load.cc": "convert/formats/format.h"},
+            ["ckpt/ may not include convert/formats/format.h"],
+        ),
+        ({"ckpt/io/b.h": "ckpt/ops/loader.h"}, ["a cycle"]),
+        ({"convert/formats/a/a.cc": "convert/formats/b/b.h"}, []),
+        (
+            {
+                "convert/formats/a/a.cc": "convert/formats/b/b.h",
+                "convert/formats/b/b.cc": "convert/formats/a/a.h",
+            },
+            ["a cycle"],
+        ),
         ({"tools/a.cc": "ckpt/save.h"}, ["no place"]),
     ],
 )

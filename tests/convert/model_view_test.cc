@@ -11,9 +11,9 @@
 
 #include "ckpt/base/text.h"
 #include "ckpt/model/value_codec.h"
-#include "convert/names.h"
-#include "convert/pickle/python.h"
-#include "convert/torch/nesting.h"
+#include "convert/containers/pickle/python.h"
+#include "convert/containers/tensor_names.h"
+#include "convert/containers/torch/nesting.h"
 #include "tests/support/matchers.h"
 
 namespace shardkeep::testing {

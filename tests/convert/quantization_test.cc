@@ -10,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-// Returns one line for each quantized weight: its name, its codes, and then its companions. A star
+// Returns one line for each quantized weight: its name, its codes, and then its side files. A star
 // marks codes that are packed in floats.
 std::vector<std::string> QuantizedIn(std::vector<TensorInfo> tensors) {
   std::ranges::sort(tensors, {}, &TensorInfo::name);
@@ -18,7 +18,7 @@ std::vector<std::string> QuantizedIn(std::vector<TensorInfo> tensors) {
   for (const QuantizedWeight& weight : FindQuantizedWeights(tensors)) {
     std::string line = weight.name + " = " + tensors[weight.codes].name;
     if (weight.is_packed_in_floats) line += "*";
-    for (const size_t companion : weight.companions) line += " " + tensors[companion].name;
+    for (const size_t side_file : weight.side_files) line += " " + tensors[side_file].name;
     lines.push_back(line);
   }
   return lines;

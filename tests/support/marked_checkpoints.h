@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ckpt/model/source.h"
-#include "convert/format.h"
+#include "convert/formats/format.h"
 #include "tests/support/crash_check.h"
 
 namespace shardkeep::testing {

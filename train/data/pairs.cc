@@ -6,7 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/json_file.h"
+#include "convert/containers/json_file.h"
 #include "train/data/text_file.h"
 
 namespace shardkeep::train {

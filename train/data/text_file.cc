@@ -7,7 +7,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/recognize.h"
+#include "convert/containers/signatures.h"
 #include "train/data/byte_stream.h"
 #include "train/data/megatron_index.h"
 #include "train/data/npy.h"
@@ -128,7 +128,8 @@ void RequirePlainText(const ReadableFile& file) {
   }
   // A long file of markup is a corpus, not an error page.
   if (start.size() + kByteOrderMark.size() >= kPartBytes) return;
-  if (const std::optional<std::string> other = DescribeImpostor(start)) RefuseFile(file, *other);
+  if (const std::optional<std::string> other = DescribeFailedDownload(start))
+    RefuseFile(file, *other);
 }
 
 uint64_t ReadText(const ReadableFile& file, const ProgressCallback& progress,

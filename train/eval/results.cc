@@ -10,6 +10,7 @@
 #include "ckpt/open.h"
 #include "ckpt/save.h"
 #include "convert/convert.h"
+#include "convert/formats/table.h"
 #include "convert/open_source.h"
 #include "train/data/zig_zag.h"
 
@@ -34,7 +35,7 @@ void RequireRoomForResults(const std::string& path, const std::string& batch_pat
   RequireSamePath(path, context.group());
   context.group().OnRoot([&] {
     if (const Format format = FormatForPath(path);
-        format == Format::kTorch || format == Format::kHdf5) {
+        TraitsOf(format).is_single_file && format != PlainTensorFormat()) {
       Fail(ErrorKind::kInvalidArgument,
            "{}: eval writes safetensors. End the name in .safetensors.", path);
     }
@@ -112,7 +113,7 @@ void Results::Write(const std::string& path, const Context& context) const {
     Save(state_, parts, context,
          {.metadata = [](const Group&) { return Attributes{{kResultMark, "1"}}; }});
     Convert(OpenCheckpoint(parts, context), path, context,
-            {.format = Format::kSafetensors, .overwrite = true});
+            {.format = PlainTensorFormat(), .overwrite = true});
   } catch (const Error&) {
     remove_parts();
     throw;

@@ -6,10 +6,10 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "convert/companion_search.h"
-#include "convert/hf/config.h"
-#include "convert/hf/file_names.h"
+#include "convert/model/config.h"
 #include "convert/open_source.h"
+#include "convert/side_files/names.h"
+#include "convert/side_files/search.h"
 #include "train/state/starting_point.h"
 
 namespace shardkeep::train {
@@ -57,7 +57,7 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     for (const ObjectInfo& object : checkpoint->objects()) {
       if (!IsFileObject(object)) continue;
       const std::string name = object.name.substr(kFilePrefix.size());
-      if (RoleOfFile(name) == FileRole::kAdapter || object.size_bytes > kMaxCompanionBytes) {
+      if (RoleOfFile(name) == FileRole::kAdapter || object.size_bytes > kMaxSideFileBytes) {
         context.Note(fmt::format("{}: the file {} is not used, and is not saved with the steps.",
                                  checkpoint->path(), Quoted(name)));
         continue;
@@ -71,16 +71,16 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     const bool has_copy = name == kConfig ? files_.contains(name) : tokenizer().has_value();
     if (place.empty() || (given.may_be_gone && has_copy && !fs.Stat(place))) return "";
     const std::string path = FileAt(fs, place, name);
-    std::string bytes = ReadFile(fs, path, kMaxCompanionBytes);
+    std::string bytes = ReadFile(fs, path, kMaxSideFileBytes);
     const bool differs = !files_.contains(name) || files_[name].bytes != bytes;
     files_[name] = {std::move(bytes), path};
     return differs || name == kConfig ? ParentPath(path) : "";
   };
   const auto take_all = [&](const std::string& directory, bool (*is_wanted)(const std::string&)) {
-    for (const std::string& name : FindCompanions(fs, directory, DirectoryKind::kGiven)) {
+    for (const std::string& name : FindSideFiles(fs, directory, DirectoryKind::kGiven)) {
       const std::string path = JoinPath(directory, name);
       if (is_wanted(name) && !files_.contains(name) && IsFile(fs, path)) {
-        files_[name] = {ReadFile(fs, path, kMaxCompanionBytes), path};
+        files_[name] = {ReadFile(fs, path, kMaxSideFileBytes), path};
       }
     }
   };

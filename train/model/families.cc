@@ -7,7 +7,7 @@
 #include <fmt/core.h>
 
 #include "ckpt/base/text.h"
-#include "convert/hf/config.h"
+#include "convert/model/config.h"
 #include "convert/rules/rules.h"
 #include "train/model/transformer.h"
 

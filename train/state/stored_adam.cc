@@ -8,8 +8,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/model/small_reads.h"
-#include "convert/pickle/python.h"
 
 namespace shardkeep::train {
 namespace {

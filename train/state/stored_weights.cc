@@ -10,7 +10,8 @@
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
-#include "convert/deepspeed/deepspeed.h"
+#include "convert/formats/table.h"
+#include "convert/model/deepspeed_state.h"
 #include "convert/model/quantization.h"
 #include "convert/model/small_reads.h"
 #include "convert/rules/rules.h"
@@ -55,7 +56,7 @@ void RefuseOtherKinds(const ModelView& view) {
 // transformers applies such an adapter when it loads the directory.
 void RefuseAdapterBeside(const Source& source, FileSystem& fs) {
   const std::string adapter = JoinPath(source.path(), "adapter_config.json");
-  if (source.contents().format != "hf" || !IsFile(fs, adapter)) return;
+  if (!TraitsOf(source.contents()).is_model_directory || !IsFile(fs, adapter)) return;
   Fail(
       ErrorKind::kUnsupported,
       "{}: this adapter belongs to the weights beside it, and a run cannot apply it. Merge it into "

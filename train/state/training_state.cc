@@ -4,9 +4,10 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/same_checkpoint.h"
-#include "convert/hf/config.h"
-#include "convert/megatron/megatron.h"
-#include "convert/prepare.h"
+#include "convert/formats/table.h"
+#include "convert/model/config.h"
+#include "convert/model/megatron/state.h"
+#include "convert/ops/prepare.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/translate.h"
 #include "train/state/starting_point.h"
@@ -46,7 +47,7 @@ SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& 
 
 // transformers' Trainer keeps it in files that are no part of the model's checkpoint.
 void RefuseOptimizerBeside(const Source& source, const Context& context) {
-  if (source.contents().format != "hf") return;
+  if (!TraitsOf(source.contents()).is_model_directory) return;
   for (const std::string& name : context.fs().List(source.path())) {
     const bool is_deepspeed = name.starts_with("global_step");
     if (!is_deepspeed && name != "optimizer.pt" && name != "optimizer.bin" && name != "optimizer_0")

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "convert/layout/layout.h"
+#include "convert/convert.h"
 #include "train/strategy/model.h"
 #include "train/strategy/topology.h"
 

@@ -11,7 +11,7 @@
 #include "ckpt/diff.h"
 #include "ckpt/open.h"
 #include "ckpt/save.h"
-#include "convert/layout/layout.h"
+#include "convert/convert.h"
 #include "tests/support/matchers.h"
 #include "tests/support/thread_ranks.h"
 #include "tests/train/loop/tiny_run.h"

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "convert/json_file.h"
+#include "convert/containers/json_file.h"
 
 namespace shardkeep::train {
 

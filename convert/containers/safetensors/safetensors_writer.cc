@@ -1,0 +1,65 @@
+#include "convert/containers/safetensors/safetensors_writer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/progress.h"
+#include "ckpt/io/segment_writer.h"
+#include "ckpt/stream/stream.h"
+#include "convert/containers/safetensors/header.h"
+#include "convert/containers/tensor_names.h"
+
+namespace shardkeep {
+
+SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors,
+                                Attributes metadata) {
+  // Wide types first, which leaves each tensor aligned for readers that map the file.
+  std::ranges::sort(tensors, {}, [&](size_t i) {
+    return std::pair(-BitsPerElement(source.tensors()[i].dtype), i);
+  });
+  SafetensorsPlan plan{.tensors = std::move(tensors)};
+  std::vector<const TensorInfo*> infos;
+  for (const size_t i : plan.tensors) {
+    infos.push_back(&source.tensors()[i]);
+    plan.size_bytes += infos.back()->size_bytes();
+  }
+  metadata.insert(source.contents().metadata.begin(), source.contents().metadata.end());
+  metadata.erase(std::string(kNestingKey));
+  metadata.try_emplace("format", "pt");  // Some versions of transformers refuse a file without it.
+  plan.header = EncodeSafetensorsHeader(infos, metadata);
+  plan.size_bytes += std::ssize(plan.header);
+  return plan;
+}
+
+void WriteSafetensors(const Source& source, const SafetensorsPlan& plan, FileSystem& fs,
+                      const std::string& path, const StreamBudget& budget, ProgressMeter& meter) {
+  std::vector<StreamRequest> requests;
+  std::vector<int64_t> offsets = {std::ssize(plan.header)};
+  for (const size_t i : plan.tensors) {
+    requests.push_back(WholeTensor(source, i));
+    offsets.push_back(offsets.back() + source.tensors()[i].size_bytes());
+  }
+  BufferPool buffers;
+  SegmentWriter out(fs, path, plan.size_bytes, budget.SegmentBytes(1), buffers);
+  out.Write(0, AsBytes(plan.header));
+  meter.Add(std::ssize(plan.header));
+  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
+    out.Write(offsets[chunk.request] + chunk.position, chunk.data);
+    meter.Add(std::ssize(chunk.data));
+  });
+  out.Finish();
+}
+
+ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors,
+                           Attributes metadata) {
+  const auto plan = std::make_shared<const SafetensorsPlan>(
+      PlanSafetensors(source, std::move(tensors), std::move(metadata)));
+  return {std::move(name), plan->size_bytes,
+          [&source, plan](FileSystem& fs, const std::string& path, const StreamBudget& budget,
+                          ProgressMeter& meter) {
+            WriteSafetensors(source, *plan, fs, path, budget, meter);
+          },
+          plan};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,56 @@
+// What an Assembly has gathered, and its Source goes on to share with its Integrity.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ckpt/model/integrity.h"
+#include "convert/containers/stored/assembly.h"
+#include "convert/containers/stored/chunk_list.h"
+
+namespace shardkeep {
+
+struct Assembly::Parts {
+  struct Tensor {
+    TensorInfo info;  // With the stored dtype.
+    DType shown_dtype = DType::kU8;
+    ChunkList chunks;
+  };
+
+  struct Object {
+    ObjectInfo info;
+    std::string stored;
+    std::shared_ptr<Record> record;  // If set, it holds the stored form instead.
+  };
+
+  struct Check {
+    size_t file = 0;
+    std::string name;
+    std::function<void(const Source&)> run;
+  };
+
+  Parts(const Context& caller, Contents empty, std::string directory)
+      : context(caller),
+        contents(std::move(empty)),
+        files(std::make_shared<FileSet>(caller.fs(), std::move(directory))) {}
+
+  Context context;  // Of no use once it is finished.
+  Contents contents;
+  std::shared_ptr<FileSet> files;
+  std::map<std::string, Tensor> tensors;
+  std::map<std::string, Object> objects;
+  std::map<StoredArray, std::string> whole_arrays;
+  std::map<StoredArray, std::string> first_chunks;
+  int64_t twin_groups = 0;
+  ErrorKind kind_of_name_clash = ErrorKind::kCorrupt;
+  std::vector<Check> checks;
+  std::map<std::string, std::vector<std::string>> left_out;  // By reason.
+};
+
+// Tensors have their stored dtypes. `shown` is for the checks, and to be set to the final Source.
+SourcePtr MakeAssembledSource(std::shared_ptr<const Assembly::Parts> parts,
+                              std::shared_ptr<std::weak_ptr<const Source>> shown);
+
+}  // namespace shardkeep

@@ -1,0 +1,69 @@
+// PyTorch's distributed checkpoints, as torch.distributed.checkpoint saves and loads them.
+#include "convert/formats/driver.h"
+
+#include <algorithm>
+
+#include "ckpt/io/path.h"
+#include "convert/formats/dcp/dcp_export.h"
+#include "convert/formats/dcp/dcp_source.h"
+
+namespace shardkeep {
+namespace {
+
+class Driver final : public FormatDriver {
+ public:
+  using FormatDriver::FormatDriver;
+
+  Match Probe(const PathFacts& facts) const override {
+    if (facts.is_directory())
+      return IsDcpDirectory(facts.fs, facts.path) ? Match::kCheckpoint : Match::kNo;
+    const bool is_part =
+        facts.name.ends_with(".distcp") ||
+        (facts.name == kDcpMetadataName && IsDcpDirectory(facts.fs, ParentPath(facts.path)));
+    return is_part ? Match::kPart : Match::kNo;
+  }
+
+  SourcePtr Open(const std::string& path, const Context& context) const override {
+    return OpenDcp(path, context);
+  }
+
+  ExportPlan Plan(const ExportRequest& request) const override {
+    return {PlanDcpExport(*request.source, request.cuts, request.context)};
+  }
+
+  // A checkpoint that another format hides stays, unless the new one needs the names of its files.
+  OwnedFiles OwnedEntries(const OverwriteRequest& request) const override {
+    if (std::ranges::none_of(request.names, IsDcpDataName) ||
+        (request.is_hidden && !request.is_same_format)) {
+      return {};
+    }
+    OwnedFiles owned{.replaces_checkpoint = !request.is_hidden};
+    for (const std::string& name : request.names) {
+      if (IsDcpFileName(name) || name == kLightningStateName) owned.replaced.insert(name);
+    }
+    return owned;
+  }
+
+  EntryKind KindOfEntry(const std::string& name) const override {
+    return name.ends_with(".distcp") ? EntryKind::kRankFile : EntryKind::kUnknown;
+  }
+};
+
+}  // namespace
+
+const FormatDriver& DcpDriver() {
+  static const Driver driver({
+      .name = "dcp",
+      .title = "DCP",
+      .objects = ObjectSupport::kAll,
+      .holds_metadata = true,
+      .cutting = Cutting::kPlanned,
+      .has_side_files_at_top = true,
+      .may_have_checksums = true,
+      .lists_all_files = true,
+      .flattens_containers = true,
+  });
+  return driver;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,135 @@
+#include <algorithm>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "ckpt/base/progress.h"
+#include "ckpt/io/segment_writer.h"
+#include "ckpt/native/format/hdf5_dataset.h"
+#include "ckpt/stream/stream.h"
+#include "convert/formats/hdf5/bookkeeping.h"
+#include "convert/formats/hdf5/hdf5.h"
+
+namespace shardkeep {
+namespace {
+
+// The file, with holes where the payload goes.
+struct Hdf5Plan {
+  SparseImage image;
+  std::vector<std::pair<Range, size_t>> tensors;  // Those with bytes of their own, in file order.
+  Range objects;                                  // After all of them.
+};
+
+Range PlaceOf(hid_t dataset, int64_t size_bytes) {
+  const auto offset = static_cast<int64_t>(H5Dget_offset(dataset));
+  CheckHdf5(offset);
+  return {offset, offset + size_bytes};
+}
+
+void WriteRootAttribute(hid_t file, const char* name, hid_t type, const Dims& shape,
+                        const void* data) {
+  const Hdf5Id attribute(H5Acreate2(file, name, type, MakeSpace(shape), H5P_DEFAULT, H5P_DEFAULT));
+  CheckHdf5(H5Awrite(attribute, type, data));
+}
+
+void AddTensors(hid_t file, const Source& source, Hdf5Plan& plan) {
+  const Hdf5Id properties = ContiguousProperties();
+  for (size_t i = 0; i < source.tensors().size(); ++i) {
+    const TensorInfo& tensor = source.tensors()[i];
+    if (tensor.alias_of) continue;
+    const Hdf5Id dataset =
+        CreateDataset(file, DatasetName(tensor.name), tensor, WholeBox(tensor.shape), properties);
+    if (tensor.size_bytes() > 0)
+      plan.tensors.emplace_back(PlaceOf(dataset, tensor.size_bytes()), i);
+  }
+  std::ranges::sort(plan.tensors);
+}
+
+void AddAliases(hid_t file, const Source& source) {
+  const Hdf5Id link(H5Pcreate(H5P_LINK_CREATE));
+  CheckHdf5(H5Pset_char_encoding(link, H5T_CSET_UTF8));
+  for (const TensorInfo& tensor : source.tensors()) {
+    if (!tensor.alias_of) continue;
+    CheckHdf5(H5Lcreate_hard(file, DatasetName(*tensor.alias_of).c_str(), file,
+                             DatasetName(tensor.name).c_str(), link, H5P_DEFAULT));
+  }
+}
+
+void AddObjects(hid_t file, const Source& source, Hdf5Plan& plan) {
+  int64_t size = 0;
+  for (const ObjectInfo& object : source.objects()) size += object.size_bytes;
+  if (size == 0) {
+    const int64_t end = plan.tensors.empty() ? 0 : plan.tensors.back().first.end;
+    plan.objects = {end, end};
+    return;
+  }
+  const Hdf5Id dataset(
+      H5Dcreate_anon(file, H5T_STD_U8LE, MakeSpace({size}), ContiguousProperties(), H5P_DEFAULT));
+  CheckHdf5(H5Oincr_refcount(dataset));  // Or it would be deleted, for having no link.
+  plan.objects = PlaceOf(dataset, size);
+  hobj_ref_t reference = 0;
+  CheckHdf5(H5Rcreate(&reference, dataset, ".", H5R_OBJECT, -1));
+  WriteRootAttribute(file, kObjectsAttribute, H5T_STD_REF_OBJ, {}, &reference);
+}
+
+Hdf5Plan PlanHdf5(const Source& source) {
+  Hdf5Plan plan;
+  const std::string books = EncodeBookkeeping(source.contents());
+  plan.image = BuildHdf5Image(std::ssize(source.tensors()), [&](hid_t file) {
+    AddTensors(file, source, plan);
+    AddAliases(file, source);
+    AddObjects(file, source, plan);
+    // Last, since space that it frees could take the payload out of order.
+    WriteRootAttribute(file, kBookkeepingAttribute, H5T_STD_U8LE, {std::ssize(books)},
+                       books.data());
+  });
+  return plan;
+}
+
+void WriteHdf5(const Source& source, const Hdf5Plan& plan, FileSystem& fs, const std::string& path,
+               const StreamBudget& budget, ProgressMeter& meter) {
+  BufferPool buffers;
+  SegmentWriter out(fs, path, plan.image.size(), budget.SegmentBytes(1), buffers);
+  const auto write = [&](int64_t offset, ByteSpan data) {
+    out.Write(offset, data);
+    meter.Add(std::ssize(data));
+  };
+  const auto write_image = [&](Range gap) {
+    out.Fill(gap, [&](int64_t offset, MutableByteSpan part) { plan.image.Read(offset, part); });
+    meter.Add(gap.size());
+  };
+  const auto end_of_first = [&](size_t count) {
+    return count == 0 ? 0 : plan.tensors[count - 1].first.end;
+  };
+
+  std::vector<StreamRequest> requests;
+  requests.reserve(plan.tensors.size());
+  for (const auto& [bytes, tensor] : plan.tensors) requests.push_back(WholeTensor(source, tensor));
+  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
+    const int64_t begin = plan.tensors[chunk.request].first.begin;
+    // With the tensor that follows it, so that the file fills in order and few segments stay open.
+    if (chunk.position == 0) write_image({end_of_first(chunk.request), begin});
+    write(begin + chunk.position, chunk.data);
+  });
+
+  write_image({end_of_first(plan.tensors.size()), plan.objects.begin});
+  int64_t begin = plan.objects.begin;
+  for (size_t i = 0; i < source.objects().size(); ++i) {
+    StreamObject(source, i, [&](int64_t offset, ByteSpan data) { write(begin + offset, data); });
+    begin += source.objects()[i].size_bytes;
+  }
+  write_image({plan.objects.end, plan.image.size()});
+  out.Finish();
+}
+
+}  // namespace
+
+ExportFile Hdf5Export(std::string name, const Source& source) {
+  const auto plan = std::make_shared<const Hdf5Plan>(PlanHdf5(source));
+  return {
+      std::move(name), plan->image.size(),
+      [&source, plan](FileSystem& fs, const std::string& path, const StreamBudget& budget,
+                      ProgressMeter& meter) { WriteHdf5(source, *plan, fs, path, budget, meter); }};
+}
+
+}  // namespace shardkeep

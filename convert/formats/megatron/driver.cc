@@ -1,0 +1,110 @@
+// The checkpoints of Megatron-LM, and of Megatron-Bridge and NeMo 2, which are built on it.
+#include "convert/formats/driver.h"
+
+#include <utility>
+
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/model/naming.h"
+#include "convert/formats/deepspeed/deepspeed.h"
+#include "convert/formats/megatron/directory.h"
+#include "convert/formats/megatron/export.h"
+#include "convert/formats/megatron/legacy.h"
+#include "convert/formats/megatron/settings_files.h"
+#include "convert/formats/megatron/single_files.h"
+#include "convert/formats/megatron/torch_dist.h"
+#include "convert/target/replaced_steps.h"
+#include "convert/translate/job_flags.h"
+
+namespace shardkeep {
+namespace {
+
+// Returns whether `path` is the directory of one iteration. A checkpoint of NeMo 2 counts as one.
+bool IsIteration(FileSystem& fs, const std::string& path) {
+  return megatron::IsIterationDirectory(fs, path) || megatron::IsNemoDirectory(fs, path);
+}
+
+class Driver final : public FormatDriver {
+ public:
+  using FormatDriver::FormatDriver;
+
+  Match Probe(const PathFacts& facts) const override {
+    if (!facts.is_directory()) {
+      const bool is_tracker = facts.name == megatron::kTrackerName;
+      return is_tracker ? Match::kPart : Match::kNo;
+    }
+    const bool matches =
+        IsIteration(facts.fs, facts.path) || megatron::IsRunDirectory(facts.fs, facts.path);
+    return matches ? Match::kCheckpoint : Match::kNo;
+  }
+
+  // Whatever the layout on disk, the tensors get the names and global shapes of torch_dist, and the
+  // stored arguments become the object "args".
+  SourcePtr Open(const std::string& path, const Context& context) const override {
+    FileSystem& fs = context.fs();
+    const std::string iteration = megatron::IsNemoDirectory(fs, path)
+                                      ? JoinPath(path, megatron::kNemoWeightsName)
+                                      : megatron::ResolveIteration(path, context);
+    return megatron::WithSideFiles(megatron::RankDirectories(fs, iteration).empty()
+                                       ? megatron::OpenTorchDist(iteration, context)
+                                       : megatron::OpenLegacy(iteration, context),
+                                   iteration, fs);
+  }
+
+  ExportPlan Plan(const ExportRequest& request) const override {
+    MegatronExport planned =
+        PlanMegatronExport(request.source, request.options.layout, request.context);
+    NoteJobFlags(*planned.state, request.context);
+    return {std::move(planned.files)};
+  }
+
+  OwnedFiles OwnedEntries(const OverwriteRequest& request) const override {
+    FileSystem& fs = request.context.fs();
+    if (Probe({fs, request.path}) == Match::kNo) return {};
+    if (!request.is_same_format) return {.stays = "Megatron's checkpoint"};
+    return ReplacedStep(request, {.is_one_step = IsIteration(fs, request.path),
+                                  .is_checkpoint_entry = IsStepEntry});
+  }
+
+  EntryKind KindOfEntry(const std::string& name) const override {
+    const bool is_rank_file = name == megatron::kCommonFileName || MatchesGlob("mp_rank_*/*", name);
+    return is_rank_file ? EntryKind::kRankFile : EntryKind::kUnknown;
+  }
+
+  std::optional<Partiality> FindPartiality(FileSystem& fs, const Source& file) const override {
+    return FindMegatronPart(fs, file);
+  }
+
+  std::optional<RunListing> ListRun(FileSystem& fs, const std::string& path) const override {
+    if (IsIteration(fs, path)) return std::nullopt;
+    RunListing run{.latest = megatron::TrackedIteration(fs, path)};
+    run.saved = megatron::SavedIterations(path, QuietContext(fs));
+    if (!run.latest && !run.saved.empty()) run.latest = run.saved.back();
+    // Megatron-DeepSpeed keeps DeepSpeed's tags beside Megatron's tracker.
+    run.is_step = [&fs, path](const std::string& name) {
+      const std::string step = JoinPath(path, name);
+      return name.starts_with("iter_") ? IsDirectory(fs, step) : IsDeepSpeedTag(fs, step);
+    };
+    return run;
+  }
+};
+
+}  // namespace
+
+const FormatDriver& MegatronDriver() {
+  static const Driver driver({
+      .name = megatron::kFormat,
+      .title = "Megatron",
+      .objects = ObjectSupport::kAll,
+      .holds_aliases = true,
+      .holds_metadata = true,
+      .cutting = Cutting::kByDriver,
+      .naming = Naming::kMegatron,
+      .requires_naming = true,
+      .optimizer = OptimizerForm::kDistributedAdam,
+      .may_have_checksums = true,
+  });
+  return driver;
+}
+
+}  // namespace shardkeep

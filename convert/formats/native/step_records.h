@@ -1,0 +1,17 @@
+// What a run has recorded with a step, and a conversion to the native format carries over.
+#pragma once
+
+#include <string>
+
+#include "ckpt/model/source.h"
+#include "convert/convert.h"
+
+namespace shardkeep {
+
+// Returns the manifest's extensions for a conversion of `source` to `path`. They keep the step's
+// metric and its run's rule, unless `path` names another step than `source` was saved as. They mark
+// the result as a part if the source is one, or if `options` filter it.
+Attributes CarriedStepRecords(const Source& source, const std::string& path,
+                              const ConvertOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,158 @@
+#include "convert/formats/safetensors/safetensors_source.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_watch.h"
+#include "ckpt/io/path.h"
+#include "ckpt/io/transfer_reader.h"
+#include "convert/containers/safetensors/header.h"
+#include "convert/containers/safetensors/sharding_info.h"
+#include "convert/paths/weight_index.h"
+
+namespace shardkeep {
+namespace {
+
+struct Place {
+  size_t file = 0;
+  Extent extent;
+};
+
+// Where everything is, found by reading each header once.
+struct Survey {
+  Contents contents;
+  std::shared_ptr<FileWatch> watch;
+  std::vector<std::string> files;
+  std::map<std::string, Place> tensors;
+  std::map<std::string, Place> objects;
+  bool is_from_dcp = false;  // PyTorch's distributed checkpointing wrote the weights.
+
+  std::unique_ptr<ReadableFile> AddFile(FileSystem& fs, const std::string& directory,
+                                        const std::string& name) {
+    std::unique_ptr<ReadableFile> file = fs.OpenForRead(JoinPath(directory, name));
+    watch->Add(file->path(), file->info());
+    files.push_back(file->path());
+    contents.files.push_back({name, file->info().size_bytes});
+    return file;
+  }
+
+  void MarkAsSlices(std::string reason) {
+    contents.partiality = {std::move(reason),
+                           "Save it again with save_distributed=True, so that each rank writes "
+                           "files of its own.",
+                           true};
+  }
+
+  // The record of offsets is kept only if it is needed to tell that the tensors are slices.
+  void ExamineOffsets(SafetensorsHeader& header) {
+    const std::optional<SavedOffsets> offsets = ReadSavedOffsets(header, files.back());
+    if (!offsets) return;
+    is_from_dcp = true;
+    for (const auto& [name, offset] : *offsets) {
+      if (std::ranges::count(offset, 0) == std::ssize(offset)) continue;
+      MarkAsSlices(fmt::format("tensor {} is only one rank's slice", Quoted(name)));
+      return;
+    }
+    EraseSavedOffsets(header.metadata);
+  }
+
+  void AddWeights(SafetensorsHeader header) {
+    const size_t file = files.size() - 1;
+    ExamineOffsets(header);
+    contents.metadata.merge(header.metadata);
+    for (auto& [tensor, bytes] : header.entries) {
+      const auto [known, is_new] =
+          tensors.emplace(tensor.name, Place{file, {bytes.begin, bytes.size()}});
+      if (!is_new) {
+        Fail(ErrorKind::kCorrupt,
+             "{}: tensor {} is in {} too. The files may be from different versions of the model; "
+             "download them again.",
+             Printable(files[file]), Quoted(tensor.name), Printable(files[known->second.file]));
+      }
+      contents.tensors.push_back(std::move(tensor));
+    }
+  }
+};
+
+class SafetensorsSource final : public Source {
+ public:
+  explicit SafetensorsSource(Survey survey)
+      : Source(std::move(survey.contents)),
+        watch_(std::move(survey.watch)),
+        reader_([this](size_t file) { return watch_->Open(file); }) {
+    for (const TensorInfo& tensor : tensors())
+      tensor_places_.push_back(survey.tensors.at(tensor.name));
+    for (const ObjectInfo& object : objects())
+      object_places_.push_back(survey.objects.at(object.name));
+  }
+
+  std::vector<PiecePlace> PlacesOf(size_t tensor) const override {
+    if (tensors()[tensor].size_bytes() == 0) return {};
+    return {{WholeBox(tensors()[tensor].shape), tensor_places_[tensor].file}};
+  }
+
+ private:
+  void DoRead(std::span<const TensorRead> reads, const ReadOptions& options) const override {
+    std::vector<Transfer> transfers;
+    transfers.reserve(reads.size());
+    for (const auto& [number, piece] : reads) {
+      const TensorInfo& tensor = tensors()[number];
+      const Place& place = tensor_places_[number];
+      transfers.push_back(
+          MakeTransfer(tensor, piece, WholeBox(tensor.shape), place.file, place.extent));
+    }
+    reader_.Run(transfers, options);
+    for (const Transfer& transfer : transfers) watch_->MarkRead(transfer.file);
+  }
+
+  void DoReadObject(size_t object, int64_t offset, MutableByteSpan out) const override {
+    const Place& place = object_places_[object];
+    const Transfer transfer =
+        MakeTransfer(objects()[object].name, offset, out, place.file, place.extent);
+    reader_.Run({&transfer, 1}, {});
+    watch_->MarkRead(place.file);
+  }
+
+  std::shared_ptr<FileWatch> watch_;
+  std::vector<Place> tensor_places_;
+  std::vector<Place> object_places_;
+  mutable TransferReader reader_;
+};
+
+}  // namespace
+
+SourcePtr OpenSafetensorsSet(FileSystem& fs, const SafetensorsSet& set) {
+  Survey survey{{.format = set.format, .path = set.path, .object_support = set.object_support},
+                std::make_shared<FileWatch>(fs)};
+  survey.contents.require_unchanged = [watch = survey.watch] { watch->RequireUnchanged(); };
+  for (const std::string& name : set.weights) {
+    survey.AddWeights(ReadSafetensorsHeader(*survey.AddFile(fs, set.directory, name)));
+  }
+  for (const std::string& name : set.side_files) {
+    const int64_t size = survey.AddFile(fs, set.directory, name)->info().size_bytes;
+    const ObjectInfo& object = survey.contents.objects.emplace_back(
+        ObjectInfo{std::string(kFilePrefix) + name, true, size});
+    survey.objects[object.name] = {survey.files.size() - 1, {0, size}};
+  }
+  // Ranks that overwrite each other's file leave an index that counts the bytes of them all.
+  for (const StoredFile& other : survey.is_from_dcp ? set.others : std::vector<StoredFile>()) {
+    const std::optional<WeightIndex> index =
+        FindWeightIndex(fs, JoinPath(set.directory, other.path));
+    if (index && index->total_bytes > survey.contents.TensorBytes())
+      survey.MarkAsSlices(
+          "its files hold fewer bytes than the ranks saved, and so only some slices");
+  }
+  std::vector<StoredFile>& files = survey.contents.files;
+  files.insert(files.end(), set.others.begin(), set.others.end());
+  return std::make_shared<SafetensorsSource>(std::move(survey));
+}
+
+SourcePtr OpenSafetensors(FileSystem& fs, const std::string& path) {
+  const bool is_bare = path.find('/') == std::string::npos;
+  return OpenSafetensorsSet(
+      fs, {"safetensors", path, is_bare ? "" : ParentPath(path), {BaseName(path)}});
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,49 @@
+#include "convert/model/find_rules.h"
+
+#include <algorithm>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "convert/model/config.h"
+
+namespace shardkeep {
+namespace {
+
+std::string BuiltinNames() {
+  std::vector<std::string> names;
+  for (const Rules& rules : BuiltinRules()) names.push_back(rules.name);
+  return QuotedList(names);
+}
+
+}  // namespace
+
+std::optional<Rules> FindRules(const Source& source, const std::string& rules_path,
+                               FileSystem& fs) {
+  if (!rules_path.empty()) {
+    if (IsFile(fs, rules_path)) return ParseRules(ReadFile(fs, rules_path, 16 * kMiB), rules_path);
+    const auto named = std::ranges::find(BuiltinRules(), AsciiLower(rules_path), &Rules::name);
+    if (named != BuiltinRules().end()) return *named;
+    Fail(ErrorKind::kNotFound, "{}: no such rule file. Give a path, or one of {}.", rules_path,
+         BuiltinNames());
+  }
+  const std::string model_type =
+      AsciiLower(ReadModelConfig(source).value_or(ModelConfig()).model_type);
+  for (const Rules& rules : BuiltinRules()) {
+    if (std::ranges::count(rules.model_types, model_type) > 0) return rules;
+  }
+  return std::nullopt;
+}
+
+void FailWithoutRules(const Source& source) {
+  const std::optional<ModelConfig> config = ReadModelConfig(source);
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: tp, pp, vpp and ep follow an architecture's rule file, and {}. Give {}a file or one of "
+       "{} with --rules, or use dp alone.",
+       source.path(),
+       config ? "there is none for the model type " + Quoted(config->model_type)
+              : "no config.json came with this checkpoint to say which",
+       config ? "" : "one with --config, give ", BuiltinNames());
+}
+
+}  // namespace shardkeep

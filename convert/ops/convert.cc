@@ -1,0 +1,205 @@
+#include "convert/convert.h"
+
+#include <utility>
+
+#include "ckpt/base/archive.h"
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/digest/crc64.h"
+#include "ckpt/io/path.h"
+#include "ckpt/io/stage.h"
+#include "ckpt/model/tiling.h"
+#include "ckpt/native/chosen_copies.h"
+#include "ckpt/native/same_checkpoint.h"
+#include "ckpt/stream/stream.h"
+#include "convert/expected/hf_model.h"
+#include "convert/formats/reference_model.h"
+#include "convert/formats/table.h"
+#include "convert/layout/layout_plan.h"
+#include "convert/model/copy_advice.h"
+#include "convert/model/model_view.h"
+#include "convert/ops/carried_files.h"
+#include "convert/ops/export_plan.h"
+#include "convert/ops/prepare.h"
+#include "convert/ops/unreadable_parts.h"
+#include "convert/paths/partiality.h"
+#include "convert/target/file_writing.h"
+#include "convert/target/stored_tokenizer.h"
+#include "convert/target/target.h"
+#include "convert/transform/band_cache.h"
+#include "convert/translate/arguments.h"
+#include "convert/translate/steps.h"
+
+namespace shardkeep {
+namespace {
+
+SavePlan PlanCuts(const Source& source, const std::optional<Rules>& rules,
+                  const ConvertOptions& options, const Context& context) {
+  if (!options.layout) return PlanWholeTensors(source, context.group().size());
+  std::vector<Placement> placements(source.tensors().size());
+  if (options.layout->NeedsRules() && ModelView(source).HasMegatronNames()) {
+    // An architecture's rules place the names of transformers, so only others can be meant here.
+    const bool are_own = !options.rules_path.empty() && rules && rules->megatron.weights.empty();
+    placements = PlaceTensors(source, *options.layout, are_own ? *rules : MegatronRules(),
+                              ArgsAsConfig(source), context);
+  } else if (options.layout->NeedsRules()) {
+    if (!rules) FailWithoutRules(source);
+    placements = PlaceTensors(source, *options.layout, *rules,
+                              ReadModelConfig(source).value_or(ModelConfig()), context);
+  }
+  return PlanLayout(source, *options.layout, placements);
+}
+
+// The cache only saves reads, so it must never be what makes a limit too low. `original` has the
+// layers apart, which an export to Megatron stacks but still plans one by one.
+int64_t BandBytes(const Source& source, const Source& original, int64_t max_memory_bytes) {
+  const int64_t unstacked =
+      std::max<int64_t>(0, std::ssize(original.tensors()) - std::ssize(source.tensors()));
+  const int64_t plan_bytes = 4 * kMiB + 4 * kKiB * (std::ssize(source.tensors()) + 2 * unstacked);
+  return std::min(max_memory_bytes / 2,
+                  (SpareBytes(source, max_memory_bytes) - plan_bytes) / 4 * 3);
+}
+
+// Reads the start of all that is to be written, so that a value with several copies is refused in a
+// dry run too, and not after gigabytes.
+void TryEachValue(const Source& source, const FormatTraits& traits) {
+  for (size_t i = 0; i < source.tensors().size(); ++i) {
+    const TensorInfo& tensor = source.tensors()[i];
+    const Tiling tiles(WholeBox(tensor.shape), tensor.dtype, kKiB);
+    if (!tensor.digest && tiles.size() > 0) ReadBox(source, i, tiles[0]);
+  }
+  // The other formats read their objects while they are planned.
+  for (size_t i = 0; i < source.objects().size() && traits.is_native; ++i) {
+    std::byte first = {};
+    if (source.objects()[i].size_bytes > 0) source.ReadObjectBytes(i, 0, {&first, 1});
+  }
+}
+
+// Everything that a conversion will do, worked out before anything is written.
+class Conversion {
+ public:
+  Conversion(const SourcePtr& given, const std::string& path, const Context& context,
+             const ConvertOptions& options)
+      : path_(path), context_(context), options_(options) {
+    const Format format = report_.format = ChooseFormat(context.fs(), path, options.format);
+    const FormatTraits& traits = TraitsOf(format);
+    // A format with room for all objects can keep what each rank has saved for itself.
+    const SourcePtr original =
+        ChooseCopies(given, {.take_first = options.take_first,
+                             .covers_per_rank = traits.objects != ObjectSupport::kAll,
+                             .advice = CopyAdvice("--take-first")});
+    if (options.layout && traits.cutting == Cutting::kNone) {
+      Fail(ErrorKind::kInvalidArgument, {{"To write it uncut", {Unset(Option::kLayout)}}},
+           "{}: the {} format holds whole tensors. A layout needs the format {}.", path,
+           traits.name, Alternatives(WritableFormatNames(CanBeCut)));
+    }
+    RequireWholeSource(original, format, options);
+    source_ = Prepare(WithCarriedFiles(original, path, context), path, format, options, context);
+    if (traits.objects != ObjectSupport::kNone) RequireDownloadedFiles(*source_);
+    std::optional<Rules> rules;
+    // A bad rule file is an error even where nothing needs it.
+    if (!options.rules_path.empty() || traits.is_model_directory ||
+        (options.layout && options.layout->NeedsRules())) {
+      rules = FindRules(*source_, options.rules_path, context.fs());
+    }
+    if (traits.is_model_directory) TakeModel(original, rules ? &*rules : nullptr);
+    if (!CopyTableOf(*original).empty()) TryEachValue(*source_, traits);
+    source_ = WithBandCache(source_, BandBytes(*source_, *original, options.max_memory_bytes));
+    if (traits.cutting == Cutting::kPlanned) cuts_ = PlanCuts(*source_, rules, options, context);
+    plan_ = PlanExport(format, {source_, *given, path, cuts_, options, context}, report_);
+  }
+
+  // Collective.
+  ConvertReport Run() {
+    if (context_.group().size() > 1 && !context_.group().AllEqual(Fingerprint())) {
+      Fail(ErrorKind::kInvalidArgument,
+           "{}: the ranks arrived at different plans. Give them all the same options, and the same "
+           "rule and configuration files.",
+           path_);
+    }
+    Target target;
+    const bool in_place = context_.group().OnRoot([&] {
+      target =
+          ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, plan_.files);
+      if (options_.overwrite)
+        RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
+      if (target.action != Target::Action::kSaveInPlace) return false;
+      // A killed change of format can leave a staging directory beside a native checkpoint.
+      if (!options_.dry_run) RemoveStages(context_.fs(), path_);
+      return true;
+    });
+    if (options_.dry_run) return std::move(report_);
+    if (!in_place) {
+      WriteThroughStage(target, context_, [&](const std::string& stage) { WriteTo(stage); });
+    } else {
+      WriteTo(path_);
+    }
+    return std::move(report_);
+  }
+
+ private:
+  // Leaves of the source only the model's weights, once they have been checked.
+  void TakeModel(const SourcePtr& original, const Rules* rules) {
+    std::optional<WeightList> reference = ReadReference(options_.config_path, *original, context_);
+    // A model's own directory shows what a filter has taken from it.
+    const bool is_filtered = !options_.include.empty() || !options_.exclude.empty();
+    const ModelView view(*original);
+    if (!reference && rules == nullptr && is_filtered && options_.renames.empty() &&
+        options_.config_path.empty() && TraitsOf(original->contents()).is_model_directory &&
+        !view.IsTrainingState()) {
+      reference = ReferenceOf(original);
+    }
+    HfModel model = ExportableModel(source_,
+                                    {.rules = rules,
+                                     .reference = reference ? &*reference : nullptr,
+                                     .is_training_state = view.IsTrainingState(),
+                                     .is_renamed = !options_.renames.empty()},
+                                    {.allow_incomplete = options_.allow_incomplete,
+                                     .keeps_dtype = options_.dtype.has_value(),
+                                     .is_config_given = !options_.config_path.empty()},
+                                    context_);
+    source_ = std::move(model.source);
+    report_.unchecked = std::move(model.unchecked);
+  }
+
+  uint64_t Fingerprint() const {
+    std::string plan =
+        fmt::format("{} {} {}", FormatName(report_.format), options_.dry_run, cuts_.Serialize());
+    for (const TensorInfo& tensor : report_.contents.tensors)
+      plan += tensor.name + FormatType(tensor);
+    for (const StoredFile& file : report_.files)
+      plan += file.path + std::to_string(file.size_bytes);
+    return Crc64(AsBytes(plan));
+  }
+
+  void WriteTo(const std::string& directory) const {
+    if (plan_.write) {
+      plan_.write(directory);
+    } else {
+      WriteExportFiles(*source_, plan_.files, directory, options_.max_memory_bytes, context_);
+    }
+  }
+
+  const std::string& path_;
+  const Context& context_;
+  const ConvertOptions& options_;
+  SourcePtr source_;
+  SavePlan cuts_;
+  ExportPlan plan_;
+  ConvertReport report_;
+};
+
+}  // namespace
+
+ConvertReport Convert(const SourcePtr& source, const std::string& path, const Context& context,
+                      const ConvertOptions& options) {
+  RequireSamePath(path, context.group());
+  RequireSameSource(*source, context.group());
+  if (!options.allow_incomplete) RequireWholeCheckpoint(*source, path);
+  std::unique_ptr<Conversion> conversion;
+  context.group().OnAll(
+      [&] { conversion = std::make_unique<Conversion>(source, path, context, options); });
+  return conversion->Run();
+}
+
+}  // namespace shardkeep

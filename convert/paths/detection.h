@@ -1,0 +1,34 @@
+// Finds out which format a file or a directory is in, by asking each driver in turn.
+#pragma once
+
+#include <string>
+
+#include "convert/formats/driver.h"
+
+namespace shardkeep {
+
+// The driver that reads a file, and how sure it is. `driver` is null if none knows the file.
+struct Detection {
+  const FormatDriver* driver = nullptr;
+  Match match = Match::kNo;
+};
+
+// Reads the start of `file`, which the result borrows.
+PathFacts FactsOfFile(FileSystem& fs, const ReadableFile& file);
+
+// Returns the first driver that knows a file by its contents, or else the first that knows its
+// name.
+Detection DetectFile(const PathFacts& facts);
+
+// Returns the driver that reads `directory`, or null if that is no checkpoint and no run.
+const FormatDriver* DetectDirectory(FileSystem& fs, const std::string& directory);
+
+// Returns the driver that reads `directory` as a model with its configuration, or null. Unlike
+// DetectDirectory, this finds a model that lies beside a native checkpoint.
+const FormatDriver* DetectModelDirectory(FileSystem& fs, const std::string& directory);
+
+// Returns whether `path` is a directory in any format. This is for hints, so it returns false if
+// the path cannot be read.
+bool SeemsCheckpointDirectory(FileSystem& fs, const std::string& path);
+
+}  // namespace shardkeep

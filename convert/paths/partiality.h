@@ -1,0 +1,32 @@
+// Keeps one part of a checkpoint from passing for the whole.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/io/file_system.h"
+#include "ckpt/model/source.h"
+
+namespace shardkeep {
+
+// Returns why `file`, a source that was opened from a single file, is only a part of a checkpoint.
+// It goes by the file's contents, its name and the files around it. A file that holds all of a
+// model's weights is whole, even if optimizer state lies beside it.
+std::optional<Partiality> FindPartiality(FileSystem& fs, const Source& file);
+
+// Returns whole sentences that start with the path of `source`, which must have a partiality.
+std::string DescribePartiality(const Source& source);
+
+// Throws Error (kInvalidArgument) if `source` is only a part of a checkpoint, and converting it to
+// `target` would hide that. A target that is numbered like the source still shows it.
+void RequireWholeCheckpoint(const Source& source, const std::string& target);
+
+// Returns the partiality of `file` for `reason`, which is a clause. Its advice names the checkpoint
+// that the file lies in, if there is one.
+Partiality PartOfCheckpoint(FileSystem& fs, const Source& file, std::string reason);
+
+// Returns the names in the directory of `file`, or none if that may not be listed.
+std::vector<std::string> SiblingNames(FileSystem& fs, const Source& file);
+
+}  // namespace shardkeep

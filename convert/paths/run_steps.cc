@@ -1,0 +1,88 @@
+#include "convert/paths/run_steps.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ckpt/base/error.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run_directory.h"
+#include "convert/paths/detection.h"
+
+namespace shardkeep {
+namespace {
+
+// A step that cannot be examined counts, and so does a link to nowhere, whose target may be on a
+// lost disk. Opening either says what is wrong.
+bool MayHoldCheckpoint(FileSystem& fs, const std::string& step) {
+  try {
+    if (!fs.Stat(step)) return fs.StatLink(step).has_value();
+    return HasNativeFiles(fs, step) || SeemsCheckpointDirectory(fs, step);
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+RunSteps NativeRunSteps(FileSystem& fs, const std::string& run, const std::vector<int64_t>& steps) {
+  RunSteps found{.is_native = true};
+  for (const int64_t step : steps) {
+    const std::string path = JoinPath(run, StepName(step));
+    bool is_unfinished = false;
+    UnlessOutOfReach([&] { is_unfinished = IsUnfinishedSave(fs, path); });
+    (is_unfinished ? found.unfinished : found.finished).push_back(path);
+  }
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
+  for (const std::string& path : std::views::reverse(found.finished)) {
+    if (!MayHoldCheckpoint(fs, path)) continue;
+    const auto info = InspectStep(fs, run, ParseStepName(BaseName(path)).value(), listed);
+    if (info && info->state == StepState::kAbandoned) {
+      found.abandoned.push_back(path);
+      continue;
+    }
+    found.newest = path;
+    break;
+  }
+  return found;
+}
+
+RunSteps ForeignRunSteps(FileSystem& fs, const std::string& run, RunListing listing) {
+  std::vector<std::string>& saved = listing.saved;
+  const std::optional<std::string>& latest = listing.latest;
+  RunSteps found;
+  if (latest) {
+    found.newest = JoinPath(run, *latest);
+    const auto is_later = [&](const std::string& name) { return NaturalLess(*latest, name); };
+    if (std::ranges::count(saved, *latest) == 0)
+      saved.insert(std::ranges::find_if(saved, is_later), *latest);
+  }
+  for (const std::string& name : saved) found.finished.push_back(JoinPath(run, name));
+  for (const std::string& name : fs.List(run)) {
+    const std::string path = JoinPath(run, name);
+    if (name.starts_with('.') || std::ranges::count(saved, name) > 0) continue;
+    if (listing.is_step(name)) found.unfinished.push_back(path);
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<std::string> RunSteps::AfterNewest() const {
+  const auto place = std::ranges::find(finished, newest);
+  return {place == finished.end() ? finished.begin() : place + 1, finished.end()};
+}
+
+std::optional<RunSteps> FindRunSteps(FileSystem& fs, const std::string& path) {
+  if (!IsDirectory(fs, path) || HasNativeFiles(fs, path)) return std::nullopt;
+  if (const std::vector<int64_t> steps = ListSteps(fs, path); !steps.empty())
+    return NativeRunSteps(fs, path, steps);
+  const FormatDriver* driver = DetectDirectory(fs, path);
+  std::optional<RunListing> listing = driver != nullptr ? driver->ListRun(fs, path) : std::nullopt;
+  if (!listing) return std::nullopt;
+  return ForeignRunSteps(fs, path, std::move(*listing));
+}
+
+}  // namespace shardkeep

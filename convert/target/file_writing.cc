@@ -1,0 +1,95 @@
+#include "convert/target/file_writing.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/progress.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
+#include "ckpt/io/path.h"
+#include "ckpt/stream/stream.h"
+
+namespace shardkeep {
+namespace {
+
+// Each file goes to the rank with the fewest bytes so far.
+std::vector<const ExportFile*> ShareOf(std::span<const ExportFile> files, const Group& group) {
+  std::vector<int64_t> bytes(group.size());
+  std::vector<const ExportFile*> share;
+  auto lightest = bytes.begin();
+  for (const ExportFile& file : files) {
+    if (file.write) lightest = std::ranges::min_element(bytes);
+    *lightest += file.size_bytes;
+    if (lightest - bytes.begin() == group.rank()) share.push_back(&file);
+  }
+  return share;
+}
+
+std::set<std::string> SubdirectoriesOf(std::span<const ExportFile* const> files) {
+  std::set<std::string> names;
+  for (const ExportFile* file : files) {
+    for (std::string name = ParentPath(file->name); name != "."; name = ParentPath(name))
+      names.insert(name);
+  }
+  return names;
+}
+
+// On rank 0, which wrote `own` itself.
+void AwaitFiles(std::span<const ExportFile> files, std::span<const ExportFile* const> own,
+                const std::string& directory, const Context& context) {
+  const auto is_there = [&](const ExportFile& file) {
+    const std::optional<FileInfo> found = context.fs().Stat(JoinPath(directory, file.name));
+    return found && found->size_bytes == file.size_bytes;
+  };
+  const auto look = [&] {
+    // These cannot be late, so if they are gone there is nothing to wait for.
+    for (const ExportFile* file : own) {
+      if (is_there(*file)) continue;
+      Fail(ErrorKind::kReplaced,
+           "{}: the file was written, but is not there now. Export from one job at a time.",
+           JoinPath(directory, file->name));
+    }
+    while (!files.empty() && (std::ranges::count(own, &files[0]) > 0 || is_there(files[0]))) {
+      files = files.subspan(1);
+    }
+    return files.empty();
+  };
+  if (AwaitVisible(context.timeout, look)) return;
+  Fail(ErrorKind::kIo,
+       "{}: another rank wrote the file, but rank 0 cannot see it. Export from one job at a time, "
+       "to storage that all ranks share.",
+       JoinPath(directory, files[0].name));
+}
+
+}  // namespace
+
+void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
+                      const std::string& directory, int64_t max_memory_bytes,
+                      const Context& context) {
+  const Group group = context.group();
+  const std::vector<const ExportFile*> share = ShareOf(files, group);
+  group.OnAll([&] {
+    constexpr int64_t kBytesPerTensor = 512;  // For its request and its checksum.
+    const StreamBudget budget = FitBudget(source, max_memory_bytes, context.thread_count(),
+                                          kBytesPerTensor * std::ssize(source.tensors()));
+    int64_t bytes = 0;
+    for (const ExportFile* file : share) bytes += file->size_bytes;
+    ProgressMeter meter(context.progress, bytes);
+    // Rank 0 made it, but that may not show here yet.
+    if (group.rank() != 0 && !share.empty()) context.fs().CreateDirectories(directory);
+    const std::set<std::string> subdirectories = SubdirectoriesOf(share);
+    for (const std::string& name : subdirectories)
+      context.fs().CreateDirectories(JoinPath(directory, name));
+    for (const ExportFile* file : share) {
+      if (file->write) file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
+    }
+    source.FinishReads(budget.read_options());
+    for (const std::string& name : subdirectories)
+      context.fs().SyncDirectory(JoinPath(directory, name));
+  });
+  group.OnRoot([&] { AwaitFiles(files, share, directory, context); });
+}
+
+}  // namespace shardkeep

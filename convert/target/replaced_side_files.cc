@@ -1,0 +1,213 @@
+#include "convert/target/replaced_side_files.h"
+
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <vector>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/base/text.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/stream/stream.h"
+#include "convert/formats/table.h"
+#include "convert/model/config.h"
+#include "convert/paths/detection.h"
+#include "convert/side_files/names.h"
+#include "convert/side_files/search.h"
+#include "convert/side_files/tokenizer_files.h"
+
+namespace shardkeep {
+namespace {
+
+// True if `incoming` has a side file `name` with the bytes of that file in `directory`.
+bool HasSameFile(const Source& incoming, const std::string& directory, const std::string& name,
+                 FileSystem& fs) {
+  const std::optional<size_t> object = incoming.FindObject(std::string(kFilePrefix) + name);
+  const std::string path = JoinPath(directory, name);
+  if (!object || !IsFile(fs, path)) return false;
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  bool is_same = file->info().size_bytes == incoming.objects()[*object].size_bytes;
+  if (!is_same) return false;
+  StreamObject(incoming, *object, [&](int64_t offset, ByteSpan data) {
+    if (!is_same) return;
+    const std::string stored = ReadRange(*file, {offset, offset + std::ssize(data)});
+    is_same = std::ranges::equal(AsBytes(stored), data);
+  });
+  return is_same;
+}
+
+// True if the configurations show that the old tokenizer was made for another model.
+bool IsAnotherModel(const std::string& directory, const Source& incoming, FileSystem& fs) {
+  if (!HasModelConfig(fs, directory)) return false;
+  std::optional<ModelConfig> fresh = ReadModelConfig(incoming);
+  if (!fresh) return false;
+  try {
+    ModelConfig old = ParseModelConfig(ReadConfigAt(fs, directory), directory);
+    return old.model_type != fresh->model_type ||
+           old.sizes["vocab_size"] != fresh->sizes["vocab_size"];
+  } catch (const Error& error) {
+    // A damaged checkpoint can be replaced too.
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    return false;
+  }
+}
+
+// True if a library would load this file from the directory of a further module.
+bool IsModuleFile(const std::string& path) {
+  const std::string name = BaseName(path);
+  return RoleOfFile(name) != FileRole::kOther || IsUsualWeightsName(name);
+}
+
+// Returns the subdirectories whose modules end with the old model, or are replaced by new ones.
+std::set<std::string> ReplacedModules(const std::string& directory, bool drops_list,
+                                      std::span<const std::string> fresh, FileSystem& fs) {
+  std::set<std::string> modules;
+  if (drops_list) modules = ModuleDirectories(fs, directory);
+  for (const std::string& name : fresh) {
+    if (ParentPath(name) != "." && IsModuleFile(name)) modules.insert(ParentPath(name));
+  }
+  return modules;
+}
+
+[[noreturn]] void RefuseEntry(const Target& target, const std::string& name,
+                              std::string_view problem) {
+  Fail(ErrorKind::kAlreadyExists,
+       "{}: this is no part of a checkpoint, but {}. Move it away, or write to a new path.",
+       Printable(JoinPath(target.path, name)), problem);
+}
+
+// Decides about whatever lies at the path `name` of an exported file, or on the way to it.
+void MakeRoomFor(const std::string& name, Target& target, const std::set<std::string>& replaceable,
+                 const Source& incoming, FileSystem& fs) {
+  for (size_t end = name.find('/');; end = name.find('/', end + 1)) {
+    const std::string entry = name.substr(0, end);
+    if (target.replaced.contains(entry) || FindDriverOfEntry(entry, EntryKind::kWeights) != nullptr)
+      return;
+    const std::optional<FileInfo> info = fs.StatLink(JoinPath(target.path, entry));
+    if (!info) return;
+    const bool is_last = end == std::string::npos;
+    if (!is_last && info->is_directory()) {
+      target.merged.insert(entry);
+      continue;
+    }
+    // Nothing is written through a link to a directory. The link itself is replaced.
+    const auto below = replaceable.lower_bound(entry + '/');
+    const bool is_models_link =
+        !info->is_directory() && below != replaceable.end() && below->starts_with(entry + '/');
+    if (is_last && HasSameFile(incoming, target.path, name, fs)) {
+      target.unchanged.insert(name);
+    } else if (replaceable.contains(entry) || is_models_link) {
+      target.replaced.insert(entry);
+    } else if (entry != kManifestName || target.has_foreign_manifest) {
+      RefuseEntry(target, entry, "the export has a file of the same name");
+    }
+    return;
+  }
+}
+
+// A subdirectory in which files are replaced is merged, or goes whole if nothing in it would stay.
+void AddAffectedDirectories(Target& target, FileSystem& fs) {
+  std::set<std::string> affected;
+  for (const std::string& name : target.replaced) {
+    for (std::string outer = ParentPath(name); outer != "."; outer = ParentPath(outer))
+      affected.insert(outer);
+  }
+  for (const std::string& name : std::views::reverse(affected)) {
+    if (target.merged.contains(name)) continue;
+    const std::string path = JoinPath(target.path, name);
+    const bool keeps_entries = fs.StatLink(path).value_or(FileInfo()).is_directory() &&
+                               std::ranges::any_of(fs.List(path), [&](const std::string& inner) {
+                                 return !target.replaced.contains(JoinPath(name, inner));
+                               });
+    (keeps_entries ? target.merged : target.replaced).insert(name);
+  }
+}
+
+void NoteFates(const Target& target, std::span<const std::string> old, const Source& incoming,
+               const Context& context) {
+  std::vector<std::string> deleted;
+  std::vector<std::string> staying;
+  for (const std::string& name : old) {
+    if (incoming.FindObject(std::string(kFilePrefix) + SideFileNameAt(name))) continue;
+    if (target.replaced.contains(name)) {
+      deleted.push_back(name);
+    } else if (RoleOfFile(name) != FileRole::kOther) {
+      staying.push_back(name);
+    }
+  }
+  if (!deleted.empty()) {
+    context.Note(fmt::format("{}: these files belong to the old model, and are deleted with it: {}",
+                             target.path, QuotedList(deleted)));
+  }
+  if (!staying.empty()) {
+    context.Note(fmt::format("{}: the new checkpoint has no such files, and these stay: {}",
+                             target.path, QuotedList(staying)));
+  }
+}
+
+}  // namespace
+
+std::set<std::string> SupersededSideFiles(const std::string& directory,
+                                          std::span<const std::string> old, const Source& incoming,
+                                          const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::vector<std::string> fresh = SideFileNames(incoming);
+  const auto is_unchanged = [&](const std::string& name) {
+    return HasSameFile(incoming, directory, name, fs);
+  };
+  std::set<std::string> superseded =
+      ReplacedTokenizerFiles({old, fresh, directory, incoming.path(), is_unchanged});
+  const bool is_another_model = IsAnotherModel(directory, incoming, fs);
+  std::vector<std::string> remaining(old.begin(), old.end());
+  std::erase_if(remaining, [&](const std::string& name) { return superseded.contains(name); });
+  if (is_another_model && HasTokenizer(remaining)) {
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: the tokenizer here was made for a model with another model_type or vocab_size, and "
+         "the new checkpoint brings none. Put the right tokenizer beside the new config.json and "
+         "give that directory as --config, or write to a new path.",
+         directory);
+  }
+
+  const bool has_config = incoming.FindObject(kConfigObject).has_value();
+  const bool has_processor =
+      std::ranges::find(fresh, FileRole::kProcessor, RoleOfFile) != fresh.end();
+  for (const std::string& name : old) {
+    const FileRole role = RoleOfFile(name);
+    const bool has_successor = std::ranges::binary_search(fresh, name);
+    const bool describes_weights = role == FileRole::kAdapter || role == FileRole::kQuantization;
+    if ((role != FileRole::kOther && (has_successor || is_another_model)) || describes_weights ||
+        (role == FileRole::kSettings && has_config) ||
+        (role == FileRole::kProcessor && has_processor) || SideFileNameAt(name) != name) {
+      superseded.insert(name);
+    }
+  }
+  const std::set<std::string> modules =
+      ReplacedModules(directory, superseded.contains(std::string(kModulesName)), fresh, fs);
+  for (const std::string& name : old) {
+    if (modules.contains(ParentPath(name)) && IsModuleFile(name)) superseded.insert(name);
+  }
+  return superseded;
+}
+
+void AddReplacedSideFiles(Target& target, bool holds_model, const Source& incoming,
+                          std::span<const ExportFile> files, const Context& context) {
+  FileSystem& fs = context.fs();
+  const std::vector<std::string> old =
+      FindSideFiles(fs, target.path,
+                    DetectModelDirectory(fs, target.path) != nullptr ? DirectoryKind::kModel
+                                                                     : DirectoryKind::kCheckpoint);
+  for (const std::string& name : SupersededSideFiles(target.path, old, incoming, context)) {
+    if (!holds_model && !HasSameFile(incoming, target.path, name, fs))
+      RefuseEntry(target, name, "it would be loaded as a file of the new model");
+    target.replaced.insert(name);
+  }
+  std::set<std::string> replaceable;
+  if (holds_model) replaceable.insert(old.begin(), old.end());
+  for (const ExportFile& file : files) MakeRoomFor(file.name, target, replaceable, incoming, fs);
+  AddAffectedDirectories(target, fs);
+  NoteFates(target, old, incoming, context);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,58 @@
+#include "convert/target/training_guards.h"
+
+#include <algorithm>
+
+#include "ckpt/base/fail.h"
+#include "ckpt/io/file_util.h"
+#include "ckpt/io/path.h"
+#include "ckpt/native/format/file_names.h"
+#include "ckpt/native/manifest_file.h"
+#include "ckpt/run_directory.h"
+#include "convert/formats/table.h"
+#include "convert/paths/other_checkpoints.h"
+
+namespace shardkeep {
+namespace {
+
+bool HoldsNativeCheckpoint(FileSystem& fs, const std::string& path) {
+  return IsDirectory(fs, path) && HasNativeFiles(fs, path) && !IsUnfinishedSave(fs, path);
+}
+
+// The step need not exist yet. A folder of exports that are only named like steps is no run.
+bool IsStepOfRunOrTrainer(FileSystem& fs, const std::string& path) {
+  if (IsTrainersDirectory(fs, path) && HoldsNativeCheckpoint(fs, path)) return true;
+  if (!ParseStepName(BaseName(path))) return false;
+  const std::string run = ParentPath(path);
+  return std::ranges::any_of(ListSteps(fs, run), [&](int64_t step) {
+    const std::string other = JoinPath(run, StepName(step));
+    return IsDirectory(fs, other) && HasNativeFiles(fs, other);
+  });
+}
+
+}  // namespace
+
+void RefuseExportIntoTrainingState(FileSystem& fs, const std::string& path) {
+  if (HoldsNativeCheckpoint(fs, path)) {
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: this holds a Shardkeep checkpoint, whose training state an export would destroy. "
+         "Export to a path outside it and its run.",
+         path);
+  }
+  for (std::string at = fs.RealPath(path); at != ParentPath(at); at = ParentPath(at)) {
+    if (!IsStepOfRunOrTrainer(fs, at)) continue;
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: the directory {} belongs to a step of a training run, which the run's saves replace "
+         "and remove. Export to a path outside the run.",
+         path, at);
+  }
+}
+
+bool MayLoseTrainingState(FileSystem& fs, const std::string& path, Format format,
+                          const Source& incoming) {
+  if (!HoldsNativeCheckpoint(fs, path)) return false;
+  if (!TraitsOf(format).is_native) return true;
+  const std::string real = fs.RealPath(path);
+  return IsStepOfRunOrTrainer(fs, real) && real != fs.RealPath(incoming.path());
+}
+
+}  // namespace shardkeep
