@@ -96,7 +96,7 @@ class Conversion {
     const SourcePtr original = ChooseCopies(
         given, {.take_first = options.take_first,
                 .covers_per_rank = format == Format::kHf || format == Format::kSafetensors,
-                .advice = CopyAdvice("--take-first")});
+                .advice = CopyAdvice});
     const bool is_cut = format == Format::kShardkeep || format == Format::kDcp;
     if (options.layout && !is_cut && format != Format::kMegatron) {
       Fail(ErrorKind::kInvalidArgument,

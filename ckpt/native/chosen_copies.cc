@@ -205,8 +205,9 @@ void ChosenCopies::Refuse(const std::vector<std::string>& names) const {
     message += fmt::format(" 'shardkeep inspect' lists them with {} that differed.",
                            Counted(others, "further value"));
   }
-  if (choice_.advice) message += " " + choice_.advice(*this, names);
-  throw Error(ErrorKind::kInvalidArgument, message);
+  CopyChoice::Advice advice = choice_.advice ? choice_.advice(*this, names) : CopyChoice::Advice();
+  if (!advice.text.empty()) message += " " + advice.text;
+  throw Error(ErrorKind::kInvalidArgument, message, std::move(advice.remedies));
 }
 
 std::vector<PiecePlace> ChosenCopies::PlacesOf(size_t tensor) const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/model/copy_table.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/model/source.h"
@@ -27,8 +28,13 @@ struct CopyChoice {
   bool covers_per_rank = true;
   // Names for which the reader's own copy does not count, since another rank has none.
   std::set<std::string> without_own;
-  // If set, it returns further advice for a refusal, given the refused names.
-  std::function<std::string(const Source& source, std::span<const std::string> names)> advice;
+
+  struct Advice {
+    std::string text;  // Sentences for the message, which name no option. It may be empty.
+    std::vector<Remedy> remedies;
+  };
+  // If this is set, it returns what to add to the error with which `names` are refused.
+  std::function<Advice(const Source& source, std::span<const std::string> names)> advice;
 };
 
 // Shows each value that has several copies under its own name. Reading one for which the choice has

@@ -1,13 +1,15 @@
+// The advice for a reader of values that differed between the ranks that saved them.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "ckpt/native/chosen_copies.h"
 
 namespace shardkeep {
 
-// Returns the advice for a reader that is refused values whose copies differ. It names `option`,
-// the caller's spelling of `take_first`, only if none of those values is an optimizer's state.
-decltype(CopyChoice::advice) CopyAdvice(std::string option);
+// Returns the advice for a reader to whom `source`, a ChosenCopies, refuses `names`. It offers
+// `take_first` only if none of them is optimizer state. Use it as CopyChoice::advice.
+CopyChoice::Advice CopyAdvice(const Source& source, std::span<const std::string> names);
 
 }  // namespace shardkeep

@@ -21,8 +21,6 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr const char* kTakeFirstKeyword = "take_first=";
-
 // The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
 // that would pass for whole tensors.
 SourcePtr OpenForReading(const std::string& path, const Context& context) {
@@ -111,7 +109,7 @@ void InitLoadOptions(LoadOptions* options, bool strict, Names include, Names exc
 
 Opened ForLoad(const Opened& opened, const Session& session, const LoadOptions& options) {
   CopyChoice choice = ChoiceForLoad(options, session.context().group());
-  choice.advice = CopyAdvice(kTakeFirstKeyword);
+  choice.advice = CopyAdvice;
   return {session, ChooseCopies(opened.source, std::move(choice))};
 }
 
@@ -125,8 +123,8 @@ void BindLoading(nb::module_& module) {
       .def("with_first_copies",
            [](const Opened& opened, Names patterns) {
              return Opened{opened.session,
-                           ChooseCopies(opened.source, {.take_first = std::move(patterns),
-                                                        .advice = CopyAdvice(kTakeFirstKeyword)})};
+                           ChooseCopies(opened.source,
+                                        {.take_first = std::move(patterns), .advice = CopyAdvice})};
            })
       .def(
           "with_every_copy",
