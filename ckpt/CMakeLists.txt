@@ -15,6 +15,7 @@ add_library(shardkeep_ckpt
   digest/digest_term.cc
   digest/sha256.cc
   dist/distinct.cc
+  dist/error_codec.cc
   dist/group.cc
   dist/launcher.cc
   dist/loopback.cc

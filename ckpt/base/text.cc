@@ -66,12 +66,12 @@ std::string Printable(std::string_view text) {
 std::string Quoted(std::string_view text) { return fmt::format("'{}'", Printable(text)); }
 
 std::string QuotedList(std::span<const std::string> names) {
-  constexpr size_t kShown = 6;
   std::string out;
-  for (const std::string& name : names.first(std::min(names.size(), kShown))) {
+  for (const std::string& name : names.first(std::min(names.size(), kMaxListedNames))) {
     out += (out.empty() ? "" : ", ") + Quoted(name);
   }
-  if (names.size() > kShown) out += fmt::format(" and {} more", names.size() - kShown);
+  if (names.size() > kMaxListedNames)
+    out += fmt::format(" and {} more", names.size() - kMaxListedNames);
   return out;
 }
 

@@ -16,6 +16,8 @@ std::string Printable(std::string_view text);
 // Printable, in single quotes.
 std::string Quoted(std::string_view text);
 
+inline constexpr size_t kMaxListedNames = 6;
+
 // "'a', 'b', 'c' and 9 more".
 std::string QuotedList(std::span<const std::string> names);
 

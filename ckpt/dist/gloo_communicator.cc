@@ -138,7 +138,7 @@ class GlooCommunicator final : public Communicator {
     try {
       return open([&](const Letters& letters) { return Deliver(letters, members, deadline); });
     } catch (const Error& error) {
-      tree_.Abort(error.what());
+      tree_.Abort(std::string(error.message()), error.remedies());
     } catch (const std::exception& error) {
       tree_.Abort(fmt::format("rank {} cannot open connections ({}). Check 'ulimit -n' and '-u'.",
                               world_ranks_[rank_], error.what()));

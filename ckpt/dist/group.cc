@@ -4,9 +4,9 @@
 #include <new>
 #include <utility>
 
-#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/out_of_memory.h"
+#include "ckpt/dist/error_codec.h"
 
 namespace shardkeep {
 
@@ -19,7 +19,7 @@ void Group::Run(const std::function<void()>& step, bool name_rank) const {
   const auto record = [&](ErrorKind kind, std::string_view message,
                           const std::vector<Remedy>& remedies = {}) {
     const std::string prefix = name_rank ? fmt::format("rank {}: ", rank()) : "";
-    failure = Encode(kind, prefix + std::string(message), remedies);
+    failure = EncodeError({kind, prefix + std::string(message), remedies});
   };
   try {
     step();
@@ -35,12 +35,7 @@ void Group::Run(const std::function<void()>& step, bool name_rank) const {
   uint64_t first = failure.empty() ? size() : rank();
   AllReduce({&first, 1}, Reduction::kMin);
   if (std::cmp_equal(first, size())) return;
-  failure = communicator_.Broadcast(std::move(failure), static_cast<int>(first), timeout_);
-  ErrorKind kind{};
-  std::string message;
-  std::vector<Remedy> remedies;
-  Decode(failure, kind, message, remedies);
-  throw Error(kind, message, std::move(remedies));
+  throw DecodeError(communicator_.Broadcast(std::move(failure), static_cast<int>(first), timeout_));
 }
 
 void Group::OnAll(const std::function<void()>& step) const { Run(step, true); }

@@ -99,9 +99,9 @@ void Dialer::FailAfter(const Error& error) const {
          "launcher on it, and restart the job.",
          start, launch_.host_timeout.count(), error.what());
   }
-  Fail(ErrorKind::kTimeout,
-       "{} within {:g} s: {}. Check that the same command runs as rank 0 on that host, or set "
-       "SHARDKEEP_ALONE=1 to run it as one process. If rank 0 is just late, raise the time-out.{}",
+  Fail(ErrorKind::kTimeout, WaitLonger(),
+       "{} within {:g} s: {}. Rank 0 may just be late. Check that the same command runs as rank 0 "
+       "on that host, or set SHARDKEEP_ALONE=1 to run it as one process.{}",
        start, deadline_.seconds(), error.what(), LoopbackSuffix(launch_));
 }
 

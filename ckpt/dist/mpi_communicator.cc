@@ -9,6 +9,7 @@
 
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
+#include "ckpt/dist/deadline.h"
 #include "ckpt/dist/mpi_channel.h"
 #include "ckpt/dist/mpi_state.h"
 
@@ -190,9 +191,8 @@ class MpiCommunicator final : public Communicator {
     }
     timed_out_ = true;
     mpi::lost_touch = true;
-    Fail(ErrorKind::kTimeout,
-         "rank {} waited {:g} s for the other ranks. One is stuck or slow: look at its output, or "
-         "raise the time-out.",
+    Fail(ErrorKind::kTimeout, WaitLonger(),
+         "rank {} waited {:g} s for the other ranks. One is stuck or slow: look at its output.",
          rank_, std::chrono::duration<double>(timeout).count());
   }
 

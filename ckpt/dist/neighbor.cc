@@ -3,6 +3,8 @@
 #include <new>
 #include <utility>
 
+#include "ckpt/dist/error_codec.h"
+
 namespace shardkeep {
 namespace {
 
@@ -99,7 +101,7 @@ void Neighbor::ReadAll() {
           suspect_ = static_cast<int>(message.tag);
           break;
         case Message::Kind::kAbort:
-          abort_reason_ = std::move(message.parts.at(0));
+          abort_reason_ = DecodeError(message.parts.at(0));
           break;
       }
       doorbell_.rang.notify_one();
@@ -108,7 +110,8 @@ void Neighbor::ReadAll() {
     const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
     const std::lock_guard lock(doorbell_.mutex);
     if (lacks_memory) {
-      abort_reason_ = "no memory for a message from rank " + std::to_string(world_rank_) + ".";
+      abort_reason_ = Error(ErrorKind::kTimeout, "no memory for a message from rank " +
+                                                     std::to_string(world_rank_) + ".");
     }
     is_gone_ = true;
     doorbell_.rang.notify_one();

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/dist/gloo_link.h"
 
 namespace shardkeep {
@@ -44,7 +45,7 @@ class Neighbor {
 
   int world_rank() const { return world_rank_; }
   bool is_gone() const { return is_gone_; }
-  const std::optional<std::string>& abort_reason() const { return abort_reason_; }
+  const std::optional<Error>& abort_reason() const { return abort_reason_; }
 
   // Whom to blame if no data comes: the rank that this one says it waits for, or else this one.
   int suspect() const { return suspect_; }
@@ -69,7 +70,7 @@ class Neighbor {
   std::condition_variable has_work_;
   std::deque<Message> inbox_;
   std::deque<std::shared_ptr<const Message>> outbox_;  // The first may be on its way.
-  std::optional<std::string> abort_reason_;
+  std::optional<Error> abort_reason_;
   int suspect_;
   std::optional<int> said_waiting_for_;
   bool is_gone_ = false;

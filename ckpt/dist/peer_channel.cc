@@ -14,12 +14,15 @@ void PeerChannel::Exchange(std::span<const Outgoing> sends, std::span<const Inco
                            Timeout timeout) {
   for (const Outgoing& send : sends) CheckPeer(send.to);
   for (const Incoming& receive : receives) CheckPeer(receive.from);
-  if (failure_) Fail(ErrorKind::kTimeout, "the ranks lost touch earlier: {}", *failure_);
+  if (failure_)
+    Fail(ErrorKind::kTimeout, failure_->remedies(), "the ranks lost touch earlier: {}",
+         failure_->message());
   try {
     Transfer(sends, receives, Deadline(timeout));
   } catch (const std::exception& error) {
     Abandon();
-    failure_ = error.what();
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    failure_ = ours != nullptr ? *ours : Error(ErrorKind::kIo, error.what());
     throw;
   }
 }
@@ -31,9 +34,9 @@ void PeerChannel::CheckPeer(int peer) const {
 }
 
 void PeerChannel::FailLate(int peer, const Deadline& deadline) const {
-  Fail(ErrorKind::kTimeout,
+  Fail(ErrorKind::kTimeout, WaitLonger(),
        "rank {} waited {:g} s to exchange data with rank {}, which is stuck, slow or waiting for "
-       "another. Look at its output, or raise the time-out.",
+       "another. Look at its output.",
        job_ranks_[rank_], deadline.seconds(), job_ranks_[peer]);
 }
 

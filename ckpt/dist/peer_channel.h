@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
 
 namespace shardkeep {
@@ -67,7 +68,7 @@ class PeerChannel {
 
   int rank_;
   std::vector<int> job_ranks_;
-  std::optional<std::string> failure_;
+  std::optional<Error> failure_;
 };
 
 }  // namespace shardkeep

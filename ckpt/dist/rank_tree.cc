@@ -6,6 +6,7 @@
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/error_codec.h"
 
 namespace shardkeep {
 namespace {
@@ -68,7 +69,7 @@ RankTree::RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
 RankTree::Parts RankTree::Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
                                   const Deadline& deadline) {
   Lock lock(doorbell_.mutex);
-  if (failure_) Fail(ErrorKind::kTimeout, "the ranks lost touch earlier: {}", *failure_);
+  if (failure_) FailBecause(*failure_, "the ranks lost touch earlier: {}", failure_->message());
   AwaitData(lock, children(), deadline);
   for (const auto& child : children()) {
     Parts theirs = TakeData(lock, *child, tag);
@@ -95,7 +96,9 @@ void RankTree::AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline
     if (awaits_parent && late == senders.end()) return;
     if (const std::optional<std::string> loss = watch_.loss()) GiveUp(lock, *loss);
     for (const auto& neighbor : neighbors_) {
-      if (neighbor->abort_reason()) GiveUp(lock, *neighbor->abort_reason());
+      if (const std::optional<Error>& reason = neighbor->abort_reason()) {
+        GiveUp(lock, std::string(reason->message()), reason->remedies());
+      }
     }
     for (const auto& neighbor : neighbors_) {
       if (neighbor->is_gone()) FailGone(lock, *neighbor);
@@ -152,21 +155,21 @@ void RankTree::TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& dead
   // What a neighbour said before this rank came may be about this rank.
   const int suspect = awaited.suspect() == world_rank_ ? awaited.world_rank() : awaited.suspect();
   GiveUp(lock,
-         fmt::format("rank {} is stuck or slow: rank {} waited {:g} s for it. Look at its output, "
-                     "or raise the time-out.",
-                     suspect, world_rank_, deadline.seconds()));
+         fmt::format("rank {} is stuck or slow: rank {} waited {:g} s for it. Look at its output.",
+                     suspect, world_rank_, deadline.seconds()),
+         WaitLonger());
 }
 
-void RankTree::Abort(const std::string& reason) {
+void RankTree::Abort(const std::string& reason, const std::vector<Remedy>& remedies) {
   Lock lock(doorbell_.mutex);
-  GiveUp(lock, reason);
+  GiveUp(lock, reason, remedies);
 }
 
-void RankTree::GiveUp(Lock& lock, const std::string& reason) {
+void RankTree::GiveUp(Lock& lock, const std::string& reason, const std::vector<Remedy>& remedies) {
   if (!failure_) {
-    failure_ = reason;
-    const auto message =
-        std::make_shared<Message>(Message{.kind = Message::Kind::kAbort, .parts = {reason}});
+    failure_ = Error(ErrorKind::kTimeout, reason, remedies);
+    const auto message = std::make_shared<Message>(
+        Message{.kind = Message::Kind::kAbort, .parts = {EncodeError(*failure_)}});
     for (const auto& neighbor : neighbors_) neighbor->Send(message);
     doorbell_.rang.wait_for(lock, kFarewell, [&] {
       return std::ranges::all_of(neighbors_, [](const auto& neighbor) {
@@ -174,7 +177,7 @@ void RankTree::GiveUp(Lock& lock, const std::string& reason) {
       });
     });
   }
-  throw Error(ErrorKind::kTimeout, *failure_);
+  throw Error(*failure_);
 }
 
 }  // namespace shardkeep

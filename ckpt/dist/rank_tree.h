@@ -39,7 +39,7 @@ class RankTree {
                 const Deadline& deadline);
 
   // Fails for a cause of this rank's own.
-  [[noreturn]] void Abort(const std::string& reason);
+  [[noreturn]] void Abort(const std::string& reason, const std::vector<Remedy>& remedies = {});
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -53,7 +53,8 @@ class RankTree {
   Parts SendDown(Lock& lock, uint64_t tag, Parts parts, const Deadline& deadline);
   [[noreturn]] void FailGone(Lock& lock, const Neighbor& gone);
   [[noreturn]] void TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline);
-  [[noreturn]] void GiveUp(Lock& lock, const std::string& reason);
+  [[noreturn]] void GiveUp(Lock& lock, const std::string& reason,
+                           const std::vector<Remedy>& remedies = {});
 
   int world_rank_;
   bool has_parent_;
@@ -61,7 +62,7 @@ class RankTree {
   Doorbell doorbell_;
   std::stop_callback<std::function<void()>> wake_on_loss_;
   std::vector<std::unique_ptr<Neighbor>> neighbors_;  // The parent, then the children in order.
-  std::optional<std::string> failure_;
+  std::optional<Error> failure_;
 };
 
 }  // namespace shardkeep

@@ -14,6 +14,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/dist/agent_store.h"
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/error_codec.h"
 #include "ckpt/dist/master_address.h"
 
 namespace shardkeep {
@@ -24,7 +25,8 @@ using std::chrono::seconds;
 constexpr uint64_t kMagic = 0x32'5a'56'44'52'4b'48'53;  // "SHKRDVZ2"
 // For rank 0's account of a time-out to arrive.
 constexpr Timeout kGrace(500);
-constexpr uint8_t kApproved = 0xff;  // In place of an ErrorKind.
+constexpr uint8_t kApproved = 0xff;
+constexpr uint8_t kRefused = 0;  // An encoded Error follows this byte.
 
 // A hostname travels padded with zeros.
 using PackedName = std::array<char, HOST_NAME_MAX>;
@@ -120,7 +122,7 @@ std::string MissingRanks(const std::vector<RankConnection>& peers) {
   return (count == 1 ? "rank " : "ranks ") + names;
 }
 
-std::string Encode(const Letters& letters) {
+std::string EncodeRankMessages(const Letters& letters) {
   std::string bytes = BytesOf<uint32_t>(letters.size());
   for (const auto& [rank, text] : letters) {
     AppendScalar<int32_t>(bytes, rank);
@@ -256,10 +258,9 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
       check = Deadline(kCheckPeriod);
     }
     if (deadline.passed()) {
-      Fail(ErrorKind::kTimeout,
-           "{} of {} did not join at {} within {:g} s. Start the same command on every rank, or "
-           "set SHARDKEEP_ALONE=1 to run it as one process. If they are just late, raise the "
-           "time-out.{}",
+      Fail(ErrorKind::kTimeout, WaitLonger(),
+           "{} of {} did not join at {} within {:g} s, and may just be late. Start the same "
+           "command on every rank, or set SHARDKEEP_ALONE=1 to run it as one process.{}",
            MissingRanks(peers_), launch_.world_size, Where(launch_), deadline_.seconds(),
            LoopbackSuffix(launch_));
     }
@@ -333,7 +334,7 @@ void Rendezvous::Visit() {
 Letters Rendezvous::Exchange(const Letters& letters) {
   if (launch_.rank != 0) {
     try {
-      peers_[0].socket.Write(Encode(letters), deadline_);
+      peers_[0].socket.Write(EncodeRankMessages(letters), deadline_);
     } catch (const Error&) {
       AwaitApproval();  // Rank 0 may have said why it left.
       throw;
@@ -348,14 +349,14 @@ Letters Rendezvous::Exchange(const Letters& letters) {
     const std::vector<Letters> inboxes = Route(letters);
     for (; rank < launch_.world_size; ++rank) {
       With(rank, [&](const Socket& socket) {
-        socket.Write(BytesOf(kApproved) + Encode(inboxes[rank]), deadline_);
+        socket.Write(BytesOf(kApproved) + EncodeRankMessages(inboxes[rank]), deadline_);
       });
     }
     return inboxes[0];
   } catch (const Error& error) {
     // On the ranks that have their letters, a HostWatch reads next.
     for (int served = 1; served < rank; ++served) {
-      ReportLoss(std::exchange(peers_[served].socket, {}), error.what());
+      ReportLoss(std::exchange(peers_[served].socket, {}), error.message());
     }
     Dismiss(error);
     throw;
@@ -383,13 +384,12 @@ void Rendezvous::AwaitApproval() const {
   const auto verdict =
       With(0, [&](const Socket& socket) { return socket.ReadScalar<uint8_t>(deadline_); });
   if (verdict == kApproved) return;
-  throw Error(static_cast<ErrorKind>(verdict),
-              With(0, [&](const Socket& socket) { return socket.ReadString(deadline_); }));
+  throw DecodeError(With(0, [&](const Socket& socket) { return socket.ReadString(deadline_); }));
 }
 
 void Rendezvous::Dismiss(const Error& error) const {
-  std::string verdict = BytesOf(error.kind());
-  AppendString(verdict, error.what());
+  std::string verdict = BytesOf(kRefused);
+  AppendString(verdict, EncodeError(error));
   for (const RankConnection& peer : peers_) {
     if (peer.socket.is_open()) peer.socket.WriteIfPossible(verdict);
   }

@@ -143,10 +143,11 @@ void Stage::MoveIntoPlace(const std::string& staged, RenameMode mode) {
         return;
       }
     } catch (const Error&) {
-      Fail(error.kind(),
-           "{} It is unknown whether the export was published; the path holds the whole old state "
-           "or the whole new one. Run 'shardkeep inspect' to see which.",
-           error.what());
+      FailBecause(
+          error,
+          "{} It is unknown whether the export was published; the path holds the whole old state "
+          "or the whole new one. Run 'shardkeep inspect' to see which.",
+          error.message());
     }
     throw;
   }

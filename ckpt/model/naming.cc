@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ckpt/base/text.h"
+
 namespace shardkeep {
 
 bool MatchesGlob(const std::string& pattern, const std::string& name) {
@@ -19,6 +21,24 @@ bool MatchesGlob(const std::string& pattern, const std::string& name) {
 bool MatchesAnyGlob(std::span<const std::string> patterns, const std::string& name) {
   return std::ranges::any_of(
       patterns, [&](const std::string& pattern) { return MatchesGlob(pattern, name); });
+}
+
+std::vector<std::string> ExactPatterns(std::span<const std::string> names) {
+  if (names.size() > kMaxListedNames) return {};
+  std::vector<std::string> patterns;
+  for (const std::string& name : names) {
+    std::string& pattern = patterns.emplace_back();
+    for (const char c : name) {
+      if (c == '*' || c == '?' || c == '[') {
+        pattern += {'[', c, ']'};
+      } else if (c == '\\') {
+        pattern += R"([\\])";
+      } else {
+        pattern += c;
+      }
+    }
+  }
+  return patterns;
 }
 
 std::string WithChangedPrefix(std::string name, std::span<const PrefixChange> changes) {

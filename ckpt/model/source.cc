@@ -106,7 +106,8 @@ Value Source::ReadObject(std::string_view name) const {
   try {
     return DecodeValue(stored);
   } catch (const Error& error) {
-    Fail(error.kind(), "{}: object {} cannot be decoded: {}.", path(), Quoted(name), error.what());
+    FailBecause(error, "{}: object {} cannot be decoded: {}.", path(), Quoted(name),
+                error.message());
   }
 }
 

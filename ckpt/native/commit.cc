@@ -23,9 +23,8 @@ void RemoveFiles(FileSystem& fs, const std::string& directory, std::span<const s
 }
 
 [[noreturn]] void FailExists(const std::string& directory) {
-  Fail(ErrorKind::kAlreadyExists,
-       "{}: there is a checkpoint here already. Choose another path, or ask to overwrite it.",
-       directory);
+  Fail(ErrorKind::kAlreadyExists, {{"To replace the checkpoint", {Set(Option::kOverwrite)}}},
+       "{}: there is a checkpoint here already. Choose another path.", directory);
 }
 
 void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrite) {
@@ -54,9 +53,10 @@ void CheckPathIsFree(FileSystem& fs, const std::string& directory, bool overwrit
     if (!overwrite) FailExists(directory);
   }
   if (!overwrite && has(ParseShardName) && !has(ParsePendingName)) {
-    refuse(directory,
-           "there are shards here without their manifest, perhaps still being copied. Choose "
-           "another path, or ask to overwrite them.");
+    Fail(ErrorKind::kAlreadyExists, {{"To replace the shards", {Set(Option::kOverwrite)}}},
+         "{}: there are shards here without their manifest, perhaps still being copied. Choose "
+         "another path.",
+         directory);
   }
 }
 
@@ -172,10 +172,11 @@ void Commit::MoveManifestIntoPlace() {
     try {
       current = ReadManifest(fs_, directory_);
     } catch (const Error&) {
-      Fail(error.kind(),
-           "{} It is unknown whether the save was committed; the path holds the whole old state or "
-           "the whole new one. Run 'shardkeep inspect' to see which.",
-           error.what());
+      FailBecause(
+          error,
+          "{} It is unknown whether the save was committed; the path holds the whole old state or "
+          "the whole new one. Run 'shardkeep inspect' to see which.",
+          error.message());
     }
     if (current && current->save_id == save_id_) return;
     // That is a refusal, whereas a request that timed out may still be on its way.
@@ -198,13 +199,15 @@ int64_t Commit::Publish(const Manifest& manifest) {
   try {
     SyncDirectoryAndAncestors(fs_, directory_);
   } catch (const Error& error) {
-    Fail(error.kind(), "{} The new checkpoint is in place, but may not survive a power cut.",
-         error.what());
+    FailBecause(error, "{} The new checkpoint is in place, but may not survive a power cut.",
+                error.message());
   }
   try {
     RemoveOrphanedShards(fs_, directory_);
   } catch (const Error& error) {
-    context_.Note(fmt::format("saved, but old files remain until the next save: {}", error.what()));
+    context_.Warn(
+        fmt::format("saved, but old files remain until the next save: {}", error.message()),
+        error.remedies());
   }
   return std::ssize(encoded);
 }

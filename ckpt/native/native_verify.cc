@@ -152,7 +152,7 @@ class Verifier {
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
       const std::lock_guard lock(mutex_);
-      Record(log_, 0, {PathOf(stretch.file), "", error.what()});
+      Record(log_, 0, {PathOf(stretch.file), "", std::string(error.message())});
     }
   }
 

@@ -29,7 +29,7 @@ OutgoingObject Outgoing(std::string name, const StateDict::Object& object) {
   try {
     if (!is_bytes) stored = Value::Bytes(EncodeValue(object.value));
   } catch (const Error& error) {
-    Fail(error.kind(), "object {}: {}", Quoted(name), error.what());
+    FailBecause(error, "object {}: {}", Quoted(name), error.message());
   }
   const ByteSpan bytes = AsBytes(stored.AsBytes());
   return {{std::move(name), is_bytes, object.per_rank, std::ssize(bytes), Crc64(bytes),

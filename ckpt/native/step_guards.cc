@@ -154,8 +154,8 @@ void RefuseUnrecognisedCheckpoints(FileSystem& fs, const std::string& run,
     Fail(ErrorKind::kInvalidArgument,
          "{}: this run has no finished step named step-<8 digits>, but {} looks like a checkpoint "
          "or holds one, so the run does not start from nothing. To go on from a checkpoint, load "
-         "it by its path and save it as a step of the run; for 'shardkeep train', give it as "
-         "model.from with a new checkpoint.dir. To start anew, choose another directory.",
+         "it by its path and save it as a step of the run, or give it as the initial model of a "
+         "run in another directory. To start anew, choose another directory.",
          run, Quoted(name));
   }
 }

@@ -52,7 +52,7 @@ std::vector<std::string> RunShare(std::span<const IntegrityCheck> checks, const 
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
       const std::lock_guard lock(mutex);
-      failures.insert(failures.end(), {check.file, check.name, error.what()});
+      failures.insert(failures.end(), {check.file, check.name, std::string(error.message())});
     }
     meter.Add(check.size_bytes);
   };

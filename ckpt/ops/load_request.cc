@@ -15,7 +15,29 @@
 namespace shardkeep {
 namespace {
 
-enum DemandFlag : uint8_t { kStrict, kMissing, kInclude, kDemandFlagCount };
+OptionChange ExcludeOnly(const std::string& name) {
+  return Set(Option::kExclude, ExactPatterns({&name, 1}));
+}
+
+// Sets each flag in `lists` that is set on any rank. All ranks must call this together, and it
+// costs one all-reduce.
+void OrOverRanks(std::initializer_list<std::vector<bool>*> lists, const Group& group) {
+  std::vector<uint64_t> words;
+  size_t bit = 0;
+  for (const std::vector<bool>* list : lists) {
+    for (const bool flag : *list) {
+      if (bit % 64 == 0) words.push_back(0);
+      if (flag) words.back() |= uint64_t{1} << bit % 64;
+      ++bit;
+    }
+  }
+  group.AllReduce(words, Reduction::kOr);
+  bit = 0;
+  for (std::vector<bool>* list : lists) {
+    for (size_t i = 0; i < list->size(); ++i, ++bit)
+      (*list)[i] = (words[bit / 64] >> bit % 64 & 1) != 0;
+  }
+}
 
 std::string_view FirstComponent(std::string_view name) { return name.substr(0, name.find('.')); }
 
@@ -46,7 +68,8 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
       rank_(rank),
       rank_count_(rank_count),
       stored_count_(source.tensors().size() + source.objects().size()),
-      flags_((2 * stored_count_ + kDemandFlagCount) / 64 + 1) {
+      is_requested_(stored_count_),
+      is_expected_(stored_count_) {
   ListEntries();
   for (const auto& [name, tensor] : state.tensors()) {
     if (options_.Selects(name)) MatchTensor(name, tensor);
@@ -61,14 +84,11 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
   for (const Entries* entries : {&tensor_entries_, &object_entries_}) {
     for (const auto& [name, number] : *entries) {
       if (components_.contains(FirstComponent(name)) && options_.Selects(WithoutRank(name))) {
-        Raise(stored_count_ + number);
+        is_expected_[number] = true;
       }
     }
   }
   if (options.strict) RequireNothingLeftOut();
-  if (options.strict) Raise(2 * stored_count_ + kStrict);
-  if (!missing_.empty()) Raise(2 * stored_count_ + kMissing);
-  if (!options.include.empty()) Raise(2 * stored_count_ + kInclude);
 }
 
 // A request that takes whatever is stored, as an optimizer's does, would not miss these.
@@ -80,8 +100,10 @@ void LoadRequest::RequireNothingLeftOut() const {
   }
   if (names.empty()) return;
   Fail(ErrorKind::kUnsupported,
+       {{"To load the rest, if you can do without these",
+         {Set(Option::kExclude, ExactPatterns(names))}}},
        "{}: Shardkeep cannot read {}, which would stay unloaded. Load the file with the tool that "
-       "wrote it. Exclude these names only if you can do without them.",
+       "wrote it.",
        source_.path(), QuotedList(names));
 }
 
@@ -113,15 +135,16 @@ std::optional<size_t> LoadRequest::Claim(const Entries& entries, const std::stri
   const std::optional<int64_t> saved = per_rank ? SavingRanks(entries, name) : std::nullopt;
   if (options_.strict && saved && *saved != rank_count_) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: {} was saved per rank by {}, and cannot be loaded on {}. Exclude it, or read it as a "
-         "list.",
+         {{"To leave it unloaded, and set it yourself from that list", {ExcludeOnly(name)}}},
+         "{}: {} was saved per rank by {}, and cannot be loaded on {}. Load it on as many ranks as "
+         "saved it, or read the values of all ranks as a list.",
          source_.path(), Quoted(name), Counted(*saved, "rank"), rank_count_);
   }
   const std::string wanted = StoredName(name, per_rank, rank_, rank_count_);
   components_.emplace(FirstComponent(wanted));
   const std::optional<size_t> number = NumberOf(entries, wanted);
   if (number) {
-    Raise(*number);
+    is_requested_[*number] = true;
   } else {
     missing_.insert(wanted);
   }
@@ -134,21 +157,28 @@ void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& 
   const TensorInfo& info = source_.tensors()[*number];
   const bool needs_cast = info.dtype != tensor.info.dtype;
   const bool can_cast = IsCastable(info.dtype) && IsCastable(tensor.info.dtype);
-  if (info.shape != tensor.info.shape || (needs_cast && !(can_cast && options_.cast))) {
-    const char* advice = can_cast ? "Give its stored dtype, or allow a cast."
-                                  : "Give its stored dtype; only F16, BF16, F32 and F64 are cast.";
-    Fail(ErrorKind::kInvalidArgument, "{}: tensor {} is stored as {} but requested as {}. {}",
-         source_.path(), Quoted(info.name), FormatType(info), FormatType(tensor.info),
-         info.shape != tensor.info.shape
-             ? "Give its global shape, not that of a shard; or exclude it."
-             : advice);
+  const auto refuse = [&](std::string_view advice, std::vector<Remedy> remedies) {
+    Fail(ErrorKind::kInvalidArgument, std::move(remedies),
+         "{}: tensor {} is stored as {} but requested as {}. {}", source_.path(), Quoted(info.name),
+         FormatType(info), FormatType(tensor.info), advice);
+  };
+  if (info.shape != tensor.info.shape) {
+    refuse("Give its global shape, not that of a shard.",
+           {{"Only if it is meant to stay unloaded", {ExcludeOnly(name)}}});
+  }
+  if (needs_cast && !can_cast)
+    refuse("Give its stored dtype; only F16, BF16, F32 and F64 are cast.", {});
+  if (needs_cast && !options_.cast) {
+    refuse("Give its stored dtype.",
+           {{"To convert the values, which rounds them if the requested dtype is narrower",
+             {Set(Option::kCast)}}});
   }
   if (tensor.read_only) {
     Fail(ErrorKind::kInvalidArgument,
          "tensor {} was added through a pointer to const, so it cannot be loaded into.",
          Quoted(name));
   }
-  if (info.alias_of) Raise(source_.TensorIndex(*info.alias_of));
+  if (info.alias_of) is_requested_[source_.TensorIndex(*info.alias_of)] = true;
   for (const Piece& piece : tensor.pieces) {
     for (size_t d = 0; d < piece.strides.size(); ++d) {
       if (piece.strides[d] != 0 || piece.box.shape[d] == 1) continue;
@@ -192,35 +222,37 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
 bool LoadRequest::IsCoveredByTarget(size_t number) const {
   if (number >= source_.tensors().size()) return false;
   const std::optional<std::string>& target = source_.tensors()[number].alias_of;
-  return target && IsRaised(source_.TensorIndex(*target));
+  return target && is_requested_[source_.TensorIndex(*target)];
 }
 
-LoadRequest::Demand LoadRequest::Combine(const Group& group) {
-  group.AllReduce(flags_, Reduction::kOr);
-  Demand demand{.any_strict = IsRaised(2 * stored_count_ + kStrict),
-                .any_missing = IsRaised(2 * stored_count_ + kMissing),
-                .any_include = IsRaised(2 * stored_count_ + kInclude)};
+LoadRequest::Combined LoadRequest::Combine(const Group& group) {
+  std::vector<bool> on_any_rank = {options_.strict, !missing_.empty(), !options_.include.empty(),
+                                   !options_.rename.empty()};
+  OrOverRanks({&is_requested_, &is_expected_, &on_any_rank}, group);
+  Combined combined{.any_strict = on_any_rank[0],
+                    .any_missing = on_any_rank[1],
+                    .any_include = on_any_rank[2],
+                    .any_rename = on_any_rank[3]};
   for (size_t i = 0; i < stored_count_; ++i) {
-    if (IsRaised(stored_count_ + i) && !IsRaised(i) && !IsCoveredByTarget(i)) {
-      demand.unexpected.push_back(StoredNameOf(i));
+    if (is_expected_[i] && !is_requested_[i] && !IsCoveredByTarget(i)) {
+      combined.unexpected.push_back(StoredNameOf(i));
     }
   }
-  std::ranges::sort(demand.unexpected);
-  return demand;
+  std::ranges::sort(combined.unexpected);
+  return combined;
 }
 
 void LoadRequest::RequireEachPatternUsed() const {
   for (const std::string& pattern : options_.include) {
     const auto is_use = [&](const Entry& entry) {
-      return IsRaised(entry.number) && MatchesGlob(pattern, WithoutRank(entry.name));
+      return is_requested_[entry.number] && MatchesGlob(pattern, WithoutRank(entry.name));
     };
     if (std::ranges::any_of(tensor_entries_, is_use) ||
         std::ranges::any_of(object_entries_, is_use)) {
       continue;
     }
     Fail(ErrorKind::kNotFound,
-         "{}: the pattern {} selects nothing that is both stored and in the state. Correct it, or "
-         "turn strict loading off.",
+         "{}: the pattern {} selects nothing that is both stored and in the state. Correct it.",
          source_.path(), Quoted(pattern));
   }
 }

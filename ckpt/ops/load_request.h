@@ -29,10 +29,11 @@ class LoadRequest {
   };
 
   // What the ranks ask between them.
-  struct Demand {
+  struct Combined {
     bool any_strict = false;
     bool any_missing = false;
     bool any_include = false;
+    bool any_rename = false;
     std::vector<std::string> unexpected;
   };
 
@@ -41,7 +42,7 @@ class LoadRequest {
               int rank_count);
 
   // Collective.
-  Demand Combine(const Group& group);
+  Combined Combine(const Group& group);
 
   // After Combine. Throws Error (kNotFound) for an `include` pattern by which no rank loads
   // anything.
@@ -69,9 +70,6 @@ class LoadRequest {
   void MatchAlias(const std::string& name, const std::string& target);
   bool IsCoveredByTarget(size_t number) const;
 
-  void Raise(size_t flag) { flags_[flag / 64] |= uint64_t{1} << flag % 64; }
-  bool IsRaised(size_t flag) const { return (flags_[flag / 64] >> flag % 64 & 1) != 0; }
-
   const Source& source_;
   const LoadOptions& options_;
   int rank_;
@@ -79,8 +77,9 @@ class LoadRequest {
   size_t stored_count_;
   Entries tensor_entries_;
   Entries object_entries_;
-  // For each stored name, whether it is requested; then, whether it should be; then a Demand's.
-  std::vector<uint64_t> flags_;
+  // These two have a flag for each stored entry. After Combine, they cover all ranks.
+  std::vector<bool> is_requested_;
+  std::vector<bool> is_expected_;  // A strict load fails unless some rank requests the entry.
   std::set<std::string, std::less<>> components_;
   std::set<std::string> missing_;
   Reads to_host_;

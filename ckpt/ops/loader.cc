@@ -12,6 +12,8 @@
 #include "ckpt/device/device_reader.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/dist/distinct.h"
+#include "ckpt/model/naming.h"
+#include "ckpt/model/per_rank.h"
 #include "ckpt/native/own_copies.h"
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/stream/cast_reader.h"
@@ -35,7 +37,28 @@ std::vector<std::string> Unite(const std::set<std::string>& mine, const Group& g
   return names;
 }
 
-void RequireExactMatch(const Source& source, const LoadReport& report) {
+std::vector<Remedy> MismatchRemedies(const LoadReport& report, bool any_rename) {
+  if (report.unexpected.empty()) {
+    return {
+        {"To load the rest, and leave these at their present values", {Unset(Option::kStrict)}}};
+  }
+  std::vector<Remedy> remedies;
+  if (!report.missing.empty())
+    remedies.push_back({"If the names differ by a prefix", {Set(Option::kRename)}});
+  // Patterns apply to the state's names, which are not the stored ones after a rename, or for a
+  // value that was saved per rank.
+  const auto is_per_rank = [](const std::string& name) { return WithoutRank(name) != name; };
+  std::vector<std::string> patterns;
+  if (!any_rename && std::ranges::none_of(report.unexpected, is_per_rank))
+    patterns = ExactPatterns(report.unexpected);
+  remedies.push_back({"Only if the stored ones are meant to stay unloaded",
+                      {Set(Option::kExclude, std::move(patterns))}});
+  remedies.push_back(
+      {"To load only what matches, and leave all else unloaded", {Unset(Option::kStrict)}});
+  return remedies;
+}
+
+void RequireExactMatch(const Source& source, const LoadReport& report, bool any_rename) {
   if (report.missing.empty() && report.unexpected.empty()) return;
   std::string message = source.path() + ": the checkpoint does not match the request.";
   if (!report.missing.empty()) {
@@ -45,7 +68,8 @@ void RequireExactMatch(const Source& source, const LoadReport& report) {
     message += fmt::format(" Stored but not requested: {}.", QuotedList(report.unexpected));
   }
   Fail(report.missing.empty() ? ErrorKind::kInvalidArgument : ErrorKind::kNotFound,
-       "{} Correct, rename or exclude them, or turn strict loading off.", message);
+       MismatchRemedies(report, any_rename),
+       "{} Check that the request describes the model that was saved.", message);
 }
 
 int64_t BytesOf(std::span<const TensorRead> reads, std::span<const DType> dtypes) {
@@ -74,14 +98,14 @@ Loader::Loader(StateDict& state, const Source& source, const Context& context,
     source_ = requested_ = ChooseCopies(borrowed, ChoiceForLoad(options, group));
     request_.emplace(state, *requested_, options, group.rank(), group.size());
   });
-  const LoadRequest::Demand demand = request_->Combine(group);
-  if (demand.any_missing) report_.missing = Unite(request_->missing(), group);
-  report_.unexpected = demand.unexpected;
-  if (demand.any_strict) {
-    RequireExactMatch(source, report_);
-    if (demand.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
+  const LoadRequest::Combined combined = request_->Combine(group);
+  if (combined.any_missing) report_.missing = Unite(request_->missing(), group);
+  report_.unexpected = combined.unexpected;
+  if (combined.any_strict) {
+    RequireExactMatch(source, report_, combined.any_rename);
+    if (combined.any_include) group.OnAll([&] { request_->RequireEachPatternUsed(); });
   }
-  if (!CopyTableOf(source).empty()) ChooseOwnOrFirstCopies(demand.any_strict);
+  if (!CopyTableOf(source).empty()) ChooseOwnOrFirstCopies(combined.any_strict);
 }
 
 void Loader::ChooseOwnOrFirstCopies(bool is_strict) {

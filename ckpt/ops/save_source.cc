@@ -78,9 +78,9 @@ StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads,
     if (job.segment_bytes >= kGoodSegmentBytes || (files == 1 && job.segment_bytes > 0))
       return budget;
     if (files == 1) {
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: a memory limit of {} is too low for files with {} of one tensor. Raise it.",
-           source.path(), FormatBytes(max_memory_bytes), Counted(needs.fronts, "piece"));
+      Fail(ErrorKind::kInvalidArgument, {{"To allow more", {Set(Option::kMaxMemory)}}},
+           "{}: a memory limit of {} is too low for files with {} of one tensor.", source.path(),
+           FormatBytes(max_memory_bytes), Counted(needs.fronts, "piece"));
     }
   }
 }

@@ -34,7 +34,8 @@ void RequireUnchanged(const Request& request) {
 
 Error Unheard(const SaveOutcome& outcome, const Error& error) {
   return {error.kind(),
-          fmt::format("the asynchronous save to {} failed: {}", outcome.path(), error.what())};
+          fmt::format("the asynchronous save to {} failed: {}", outcome.path(), error.message()),
+          error.remedies()};
 }
 
 }  // namespace
@@ -182,8 +183,8 @@ class Saver::Engine {
         if (request.options.after_commit) request.options.after_commit();
       });
     } catch (const Error& error) {
-      Fail(error.kind(), "{} That was after the commit, so {} is saved.", error.what(),
-           request.outcome->path());
+      FailBecause(error, "{} That was after the commit, so {} is saved.", error.message(),
+                  request.outcome->path());
     }
     request.outcome->MarkSaved(sizes);
     if (request.options.on_saved) request.options.on_saved(request.outcome->report());
@@ -207,7 +208,7 @@ Saver::~Saver() noexcept(false) {
   const std::optional<Error> error = engine_->Finish();
   if (!error) return;
   if (std::uncaught_exceptions() <= exceptions_at_start_) throw Error(*error);
-  engine_->context().Note(error->what());
+  engine_->context().Warn(std::string(error->message()), error->remedies());
 }
 
 void Saver::Prepare(const StateDict& state) {

@@ -17,7 +17,7 @@ VerifyReport ReportingDamage(const std::string& path, Check check) {
     return check();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    return {.damage = {{path, "", error.what()}}};
+    return {.damage = {{path, "", std::string(error.message())}}};
   }
 }
 

@@ -41,10 +41,15 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
          "convert' first.",
          checkpoint.path(), checkpoint.contents().format);
   }
-  if (fs.Stat(path) && !(overwrite && IsView(fs, path))) {
-    Fail(ErrorKind::kAlreadyExists, "{}: this exists already{}.", path,
-         overwrite ? ", and is no view. Choose another path"
-                   : ". Choose another path, or add --overwrite");
+  if (fs.Stat(path)) {
+    if (!IsView(fs, path)) {
+      Fail(ErrorKind::kAlreadyExists,
+           "{}: this exists already, and is no view. Choose another path.", path);
+    }
+    if (!overwrite) {
+      Fail(ErrorKind::kAlreadyExists, {{"To replace it", {Set(Option::kOverwrite)}}},
+           "{}: this exists already. Choose another path.", path);
+    }
   }
   if (const auto problem = FindMissingShard(fs, checkpoint.path(), native->manifest())) {
     native->CheckNotReplaced();

@@ -99,10 +99,11 @@ SavedSteps ReadAbandonedLists(FileSystem& fs, const std::string& run,
       saves.merge(listed);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kIo || on_error == OnIoError::kPassOver) return;
-      Fail(error.kind(),
-           "{} That manifest may say that later steps are abandoned. Try again, or move its step "
-           "out of the run.",
-           error.what());
+      FailBecause(
+          error,
+          "{} That manifest may say that later steps are abandoned. Try again, or move its step "
+          "out of the run.",
+          error.message());
     }
   });
   return saves;

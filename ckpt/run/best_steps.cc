@@ -35,9 +35,9 @@ Best ParseBest(std::string_view text, std::string_view option) {
 
 BestRule CompleteRule(const BestRule& given, const BestRule& stored, const std::string& run) {
   if (given.best && stored.best && given.best != stored.best) {
-    Fail(ErrorKind::kInvalidArgument,
+    Fail(ErrorKind::kInvalidArgument, {{"To rank them as before", {Unset(Option::kBest)}}},
          "{}: the run's steps were saved with best = '{}', and '{}' would take its worst steps for "
-         "its best. Leave that option out. To rank steps the other way, save them into a new run.",
+         "its best. To rank steps the other way, save them into a new run.",
          run, BestName(*stored.best), BestName(*given.best));
   }
   BestRule rule{given.keep_best ? given.keep_best : stored.keep_best,

@@ -407,7 +407,7 @@ class Pruner {
       }
     }
     if (failure) {
-      Fail(failure->kind(), "{} The steps that are to stay are unharmed.", failure->what());
+      FailBecause(*failure, "{} The steps that are to stay are unharmed.", failure->message());
     }
   }
 

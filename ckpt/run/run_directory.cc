@@ -50,7 +50,7 @@ void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
     for (const ShardRecord& shard : manifest->shards) info.size_bytes += shard.size_bytes;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    conclude(StepState::kDamaged, error.what());
+    conclude(StepState::kDamaged, std::string(error.message()));
   }
 }
 
@@ -168,7 +168,8 @@ std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int6
   try {
     return Examine(fs, run, step, listed);
   } catch (const Error& error) {
-    return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable, error.what()};
+    return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable,
+                    std::string(error.message())};
   }
 }
 
@@ -207,25 +208,6 @@ BestRule BestRuleOfRun(FileSystem& fs, const std::string& run) {
     if (info->stored_step || !info->best_rule.empty()) return info->best_rule;
   }
   return {};
-}
-
-std::vector<std::string> ListStepPaths(const std::string& run, const Context& context) {
-  RequireSamePath(run, context.group());
-  std::vector<std::string> paths;
-  const std::string found = context.group().OnRoot([&] {
-    for (const int64_t step : ListSteps(context.fs(), run)) {
-      const std::optional<StepInfo> info = InspectStep(context.fs(), run, step, {});
-      if (!info) continue;
-      if (info->state == StepState::kUnfinished) {
-        context.Note(fmt::format("passed over {}: {}", info->path, info->problem));
-      } else {
-        paths.push_back(info->path);
-      }
-    }
-    return Encode(paths);
-  });
-  Decode(found, paths);
-  return paths;
 }
 
 std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run) {
@@ -268,7 +250,8 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
       any_abandoned = true;
       continue;
     }
-    context.Note(fmt::format("passed over {}: {}", info.path, info.problem));
+    context.Report({info.state == StepState::kDamaged ? NoteLevel::kWarning : NoteLevel::kInfo,
+                    fmt::format("passed over {}: {}", info.path, info.problem)});
     search.passed_over.push_back(info.step);
     any_finished = any_finished || info.state != StepState::kUnfinished;
   }

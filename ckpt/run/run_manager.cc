@@ -32,16 +32,21 @@ constexpr int64_t kNoStep = -1;
 // How often a resume starts again because another job replaced the step under it.
 constexpr int kMostRestarts = 5;
 
+Remedy ResumeFrom(int64_t step) {
+  return {fmt::format("To resume from step {}", step),
+          {Set(Option::kResumeStep, {std::to_string(step)})}};
+}
+
 // Without strict loading, a step that failed half-way may have written tensors that an earlier one
 // does not hold.
 void RequireAllRewritten(const std::vector<std::string>& untouched, const LoadReport& report,
-                         const std::string& path) {
+                         int64_t step, const std::string& path) {
   std::vector<std::string> spoiled;
   std::ranges::set_difference(report.missing, untouched, std::back_inserter(spoiled));
   if (spoiled.empty()) return;
-  Fail(ErrorKind::kNotFound,
+  Fail(ErrorKind::kNotFound, {ResumeFrom(step)},
        "{}: this step lacks {}, which the attempt at a later step may have written in part. Start "
-       "again, and give this step's number to the resume.",
+       "the job again, and resume this step by its number.",
        path, QuotedList(spoiled));
 }
 
@@ -299,7 +304,7 @@ std::optional<Resumed> RunManager::LoadNewest(const Ask& ask, const LoadOptions&
       source = OpenCheckpoint(path, context_);
       const Request request = ask(source);
       Loader loader(*request.state, *request.source, context_, options);
-      if (untouched) RequireAllRewritten(*untouched, loader.report(), path);
+      if (untouched) RequireAllRewritten(*untouched, loader.report(), *step, path);
       untouched = loader.report().missing;
       loader.Read();
       if (!passed_over.empty()) {
@@ -313,7 +318,8 @@ std::optional<Resumed> RunManager::LoadNewest(const Ask& ask, const LoadOptions&
                                (!source && (is_damage || error.kind() == ErrorKind::kNotFound));
       if (has_changed && ++restarts <= kMostRestarts) continue;
       if (!is_damage) throw;
-      context_.Note(fmt::format("passed over {}: it is damaged. {}", path, error.what()));
+      context_.Warn(fmt::format("passed over {}: it is damaged. {}", path, error.message()),
+                    error.remedies());
       damaged_steps_.insert(*step);
       passed_over.insert(*step);
       before = step;
@@ -330,17 +336,17 @@ SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   }
   if (!overwrite && reached_ && step < *reached_) {
     Fail(ErrorKind::kAlreadyExists,
+         {{"To name that step in the resume", {Set(Option::kResumeStep)}},
+          {"To write just this step", {Set(Option::kOverwrite)}}},
          "{}: this job has reached step {} and saves step {}, which no resume would take. To go "
-         "back, resume the earlier step by its number first. To write just this step, ask to "
-         "overwrite.",
+         "back, resume the earlier step by its number first.",
          directory_, *reached_, step);
   }
   if (!overwrite && !reached_ && step < step_at_start_) {
-    Fail(
-        ErrorKind::kAlreadyExists,
-        "{}: the run has reached step {}, but this job did not resume it and saves step {}. Resume "
-        "first, or choose another directory. To abandon the later steps, ask to overwrite.",
-        directory_, step_at_start_, step);
+    Fail(ErrorKind::kAlreadyExists, {{"To abandon the later steps", {Set(Option::kOverwrite)}}},
+         "{}: the run has reached step {}, but this job did not resume it and saves step {}. "
+         "Resume first, or choose another directory.",
+         directory_, step_at_start_, step);
   }
   if (!overwrite && step == reached_) {
     context_.group().OnRoot([&] {
@@ -441,7 +447,8 @@ void RunManager::PruneUpTo(int64_t step) {
   } catch (const Error& error) {
     // The job can go on, and the next save tries again.
     alone.Warn(fmt::format("step {} is saved, but old steps could not be removed: {}", step,
-                           error.what()));
+                           error.message()),
+               error.remedies());
   }
 }
 
@@ -453,10 +460,10 @@ void RunManager::WarnOfLaterStep(int64_t step) {
     if (later <= step || dead_steps_.contains(later) || damaged_steps_.contains(later)) continue;
     const std::optional<StepInfo> info = InspectStep(fs, directory_, later, unmarked_);
     if (!info || info->state != StepState::kComplete) continue;
-    context_.Warn(
-        fmt::format("step {} is saved, but a resume would take {}. To go on from step {}, "
-                    "give its number to the resume.",
-                    step, info->path, step));
+    context_.Warn(fmt::format("step {} is saved, but a resume would take {}, unless it is given "
+                              "the number of another step.",
+                              step, info->path),
+                  {ResumeFrom(step)});
     has_warned_ = true;
     return;
   }
@@ -483,7 +490,7 @@ std::vector<int64_t> RunManager::AbandonAfter(int64_t step) {
   context_.group().OnRoot([&] {
     const SavedSteps failed = PutMarkers(context_.fs(), directory_, saves);
     if (failed.empty()) return "";
-    Fail(ErrorKind::kIo,
+    Fail(ErrorKind::kIo, {ResumeFrom(step)},
          "{}: this step could not be marked as abandoned. Resume step {} by its number instead.",
          StepPath(failed.begin()->step), step);
   });

@@ -67,9 +67,10 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   const int64_t fixed = HeldBytes(source) + reserved_bytes;
   const int64_t room = max_memory_bytes - fixed;
   if (room < kMinBufferBytes) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: a memory limit of {} is too low for this conversion. Allow at least {}MiB.",
-         source.path(), FormatBytes(max_memory_bytes), CeilDiv(fixed + kMinBufferBytes, kMiB) + 2);
+    const std::string needed = fmt::format("{}MiB", CeilDiv(fixed + kMinBufferBytes, kMiB) + 2);
+    Fail(ErrorKind::kInvalidArgument, {{"To allow that", {Set(Option::kMaxMemory, {needed})}}},
+         "{}: a memory limit of {} is too low for this conversion, which needs at least {}.",
+         source.path(), FormatBytes(max_memory_bytes), needed);
   }
   StreamBudget budget;
   budget.threads = static_cast<int>(std::min<int64_t>(

@@ -101,7 +101,7 @@ Manifest DecodeManifest(std::string_view bytes, const std::string& path) {
     }
     CheckManifest(manifest);
   } catch (const Error& error) {
-    FailDamaged(path, error.what());
+    FailDamaged(path, error.message());
   }
   return manifest;
 }

@@ -104,7 +104,7 @@ ShardIndex DecodeShardTail(std::string_view tail, const Manifest& manifest, int6
     Fail(ErrorKind::kCorrupt,
          "{}: the index at the end of the file is damaged: {}. Copy the file again, or use an "
          "earlier checkpoint.",
-         path, error.what());
+         path, error.message());
   }
   Fail(ErrorKind::kCorrupt,
        "{}: this is not the file that the manifest names, but another shard under its name. Copy "
