@@ -73,11 +73,6 @@ struct PrunedStep {
   bool removed = false;
   std::string reason;       // Why it went or stayed, as a phrase.
   int64_t freed_bytes = 0;  // If it was removed.
-
-  template <typename Archive>
-  void serialize(Archive& archive) {
-    archive(step, path, removed, reason, freed_bytes);
-  }
 };
 
 // Collective; rank 0 does the work. Removes the steps that `retention` lets go, and unfinished ones

@@ -23,11 +23,6 @@ struct SavedStep {
   uint64_t save_id = 0;
 
   auto operator<=>(const SavedStep&) const = default;
-
-  template <typename Archive>
-  void serialize(Archive& archive) {
-    archive(step, save_id);
-  }
 };
 
 using SavedSteps = std::set<SavedStep>;

@@ -36,15 +36,12 @@ Distinct GatherDistinct(std::string message, const Group& group) {
   }
   const std::vector<std::string> fingerprints =
       group.Collect([&] { return FingerprintOf(message); });
-  const std::string request = group.OnRoot([&] {
+  const std::vector<int> senders = group.OnRoot([&] {
     distinct = NumberFingerprints(fingerprints);
-    return Encode(distinct.senders);
+    return distinct.senders;
   });
-  std::vector<std::string> all = group.Collect([&] {
-    std::vector<int> senders;
-    Decode(request, senders);
-    return std::ranges::binary_search(senders, group.rank()) ? std::move(message) : "";
-  });
+  std::vector<std::string> all = group.Collect(
+      [&] { return std::ranges::binary_search(senders, group.rank()) ? std::move(message) : ""; });
   for (const int rank : distinct.senders) distinct.messages.push_back(std::move(all[rank]));
   return distinct;
 }

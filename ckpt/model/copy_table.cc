@@ -10,11 +10,6 @@
 
 namespace shardkeep {
 
-template <typename Archive>
-void serialize(Archive& archive, DifferingBox& differing) {
-  archive(differing.box, differing.holders);
-}
-
 namespace {
 
 constexpr std::string_view kCopyMark = "@copy";
@@ -71,13 +66,11 @@ uint64_t LayoutTerm(int rank, const Box& box, const Dims& shape) {
   return term;
 }
 
-std::string EncodeCopyTable(const CopyTable& table) {
-  return Encode(table.rank_count, table.tensors, table.objects, table.layout);
-}
+std::string EncodeCopyTable(const CopyTable& table) { return Encode(table); }
 
 CopyTable DecodeCopyTable(std::string_view bytes) {
   CopyTable table;
-  Decode(bytes, table.rank_count, table.tensors, table.objects, table.layout);
+  Decode(bytes, table);
   if (table.rank_count < 1 || table.rank_count > std::numeric_limits<int>::max()) {
     Fail(ErrorKind::kCorrupt, "copies cannot have been saved by {} ranks", table.rank_count);
   }

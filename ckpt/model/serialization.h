@@ -6,6 +6,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/model/box.h"
 #include "ckpt/model/catalog.h"
+#include "ckpt/model/copy_table.h"
 #include "ckpt/model/runs.h"
 
 namespace shardkeep {
@@ -21,5 +22,15 @@ void load(InputArchive& archive, Runs& runs);
 // Loading checks that references to tables and tensors resolve, but not the geometry.
 void save(OutputArchive& archive, const Catalog& catalog);
 void load(InputArchive& archive, Catalog& catalog);
+
+template <typename Archive>
+void serialize(Archive& archive, DifferingBox& differing) {
+  archive(differing.box, differing.holders);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, CopyTable& table) {
+  archive(table.rank_count, table.tensors, table.objects, table.layout);
+}
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include <cereal/types/optional.hpp>
@@ -52,15 +53,13 @@ class CheckpointWriter {
     if (has_copies_of_objects_ || !manifest_.copies.empty()) {
       group_.AllReduce(manifest_.copies.layout, Reduction::kSum);
     }
-    const std::string sizes = group_.OnRoot([&] {
+    const auto [content_bytes, written_bytes] = group_.OnRoot([&] {
       CompleteManifest(reports);
       int64_t file_bytes = commit_->Publish(manifest_);
       for (const ShardRecord& shard : manifest_.shards) file_bytes += shard.size_bytes;
-      return Encode(ContentBytes(), file_bytes);
+      return std::pair(ContentBytes(), file_bytes);
     });
-    WrittenCheckpoint written{std::move(manifest_.copies)};
-    Decode(sizes, written.sizes.bytes, written.sizes.bytes_written);
-    return written;
+    return WrittenCheckpoint{std::move(manifest_.copies), {content_bytes, written_bytes}};
   }
 
  private:
@@ -75,9 +74,10 @@ class CheckpointWriter {
 
   std::vector<std::string> BeginAndWrite(const std::vector<std::string>& offers) {
     try {
-      const std::string start = group_.OnRoot([&] { return Begin(offers); });
+      ObjectPlan plan;
+      std::tie(manifest_.save_id, plan) = group_.OnRoot([&] { return Begin(offers); });
       return group_.Collect([&] {
-        TakeAssignments(start);
+        TakeAssignments(plan);
         WriteShards();
         return Encode(report_);
       });
@@ -93,13 +93,14 @@ class CheckpointWriter {
     return Encode(mine);
   }
 
-  std::string Begin(const std::vector<std::string>& offers) {
+  // Starts the commit. Returns the save's id, and the plan of where the objects go.
+  std::pair<uint64_t, ObjectPlan> Begin(const std::vector<std::string>& offers) {
     std::vector<RankObjects> ranks(offers.size());
     for (size_t rank = 0; rank < ranks.size(); ++rank) Decode(offers[rank], ranks[rank]);
     const ObjectPlan plan = PlanObjects(ranks, job_.file_count);
     manifest_.copies.objects = plan.copies;
     commit_ = std::make_unique<Commit>(context_, directory_, job_.overwrite);
-    return Encode(commit_->save_id(), plan);
+    return {commit_->save_id(), plan};
   }
 
   const OutgoingObject& OwnObject(const std::string& name) const {
@@ -107,9 +108,7 @@ class CheckpointWriter {
         job_.objects, [&](const OutgoingObject& object) { return object.offer.name < name; });
   }
 
-  void TakeAssignments(const std::string& start) {
-    ObjectPlan plan;
-    Decode(start, manifest_.save_id, plan);
+  void TakeAssignments(const ObjectPlan& plan) {
     manifest_.shards.resize(plan.file_count);
     for (const auto& [object, rank, file, copy_of] : plan.objects) {
       const size_t number = manifest_.objects.size();

@@ -16,13 +16,9 @@
 #include "ckpt/model/sharding.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/shard_scan.h"
+#include "ckpt/ops/damage_archive.h"
 
 namespace shardkeep {
-
-template <typename Archive>
-void serialize(Archive& archive, Damage& damage) {
-  archive(damage.file, damage.name, damage.message);
-}
 
 namespace {
 
@@ -50,8 +46,7 @@ class Verifier {
 
   std::vector<Damage> Run() {
     const Group group = context_.group();
-    std::vector<int64_t> sizes;
-    Decode(group.OnRoot([&] { return Encode(SizesToScan()); }), sizes);
+    const std::vector<int64_t> sizes = group.OnRoot([&] { return SizesToScan(); });
     const std::vector<std::string> logs = group.Collect([&] {
       ScanShare(sizes, group.rank(), group.size());
       std::vector<Damage> found;
@@ -62,9 +57,7 @@ class Verifier {
       group.AllReduce(*sums, Reduction::kXor);
     }
     group.AllReduce({&payload_bytes_, 1}, Reduction::kSum);
-    std::vector<Damage> damage;
-    Decode(group.OnRoot([&] { return Encode(Conclude(logs)); }), damage);
-    return damage;
+    return group.OnRoot([&] { return Conclude(logs); });
   }
 
  private:
@@ -242,7 +235,6 @@ VerifyReport VerifyNative(const NativeSource& source, const Context& context,
     if (const auto bytes = ReadManifestBytes(source.fs(), source.path(), true)) {
       DecodeManifest(*bytes, ManifestPath(source.path()));
     }
-    return "";
   });
   VerifyReport report{.depth = options.quick ? VerifyDepth::kIndexes : VerifyDepth::kChecksums};
   report.damage = Verifier(source, context, options.quick).Run();

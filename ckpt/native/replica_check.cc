@@ -110,7 +110,7 @@ CopyTable FindDifferingCopies(const Catalog& catalog, std::span<const Replica> m
     report.push_back({replica.piece.tensor, replica.piece.box, replica.term, replica.may_differ});
   }
   const Distinct reports = GatherDistinct(Encode(report), group);
-  return DecodeCopyTable(group.OnRoot([&] { return EncodeCopyTable(TableOf(catalog, reports)); }));
+  return group.OnRoot([&] { return TableOf(catalog, reports); });
 }
 
 }  // namespace shardkeep

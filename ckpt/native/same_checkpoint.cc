@@ -17,7 +17,7 @@ void RequireSame(std::string_view identity, const std::string& path, std::string
   const uint64_t fingerprint = Crc64(AsBytes(identity));
   if (group.AllEqual(fingerprint)) return;
   const std::vector<std::string> ranks = group.Collect([&] { return Encode(fingerprint, path); });
-  group.OnRoot([&]() -> std::string {
+  group.OnRoot([&] {
     uint64_t other = fingerprint;
     std::string other_path;
     size_t rank = 0;

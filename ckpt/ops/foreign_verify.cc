@@ -10,6 +10,7 @@
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/progress.h"
 #include "ckpt/model/integrity.h"
+#include "ckpt/ops/damage_archive.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {
@@ -33,8 +34,8 @@ void ReadShare(const Source& source, const Context& context) {
   }
 }
 
-// Returns the file, the name and the message of each failure, one after the other.
-std::vector<std::string> RunShare(std::span<const IntegrityCheck> checks, const Context& context) {
+// Runs this rank's share of `checks`, and returns the damage that they find.
+std::vector<Damage> RunShare(std::span<const IntegrityCheck> checks, const Context& context) {
   constexpr int64_t kLargeBytes = 64 * kMiB;
   const Group group = context.group();
   std::array<std::vector<const IntegrityCheck*>, 2> by_size;
@@ -45,14 +46,14 @@ std::vector<std::string> RunShare(std::span<const IntegrityCheck> checks, const 
   }
   ProgressMeter meter(context.progress, bytes);
   std::mutex mutex;
-  std::vector<std::string> failures;
+  std::vector<Damage> failures;
   const auto run = [&](const IntegrityCheck& check, int threads) {
     try {
       check.run({.threads = threads, .bypass_cache = true});
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
       const std::lock_guard lock(mutex);
-      failures.insert(failures.end(), {check.file, check.name, std::string(error.message())});
+      failures.push_back({check.file, check.name, std::string(error.message())});
     }
     meter.Add(check.size_bytes);
   };
@@ -66,23 +67,18 @@ std::vector<Damage> RunChecks(std::span<const IntegrityCheck> checks, const Cont
   const Group group = context.group();
   const std::vector<std::string> shares =
       group.Collect([&] { return Encode(RunShare(checks, context)); });
-  const auto unite = [&] {
-    std::vector<std::string> all;
+  return group.OnRoot([&] {
+    std::set<std::array<std::string, 3>> sorted;
     for (const std::string& share : shares) {
-      std::vector<std::string> failures;
+      std::vector<Damage> failures;
       Decode(share, failures);
-      all.insert(all.end(), failures.begin(), failures.end());
+      for (const auto& [file, name, message] : failures) sorted.insert({file, name, message});
     }
-    return Encode(all);
-  };
-  std::vector<std::string> all;
-  Decode(group.OnRoot(unite), all);
-  std::set<std::array<std::string, 3>> sorted;
-  for (size_t i = 0; i + 2 < all.size(); i += 3) sorted.insert({all[i], all[i + 1], all[i + 2]});
-  std::vector<Damage> damage;
-  damage.reserve(sorted.size());
-  for (const auto& [file, name, message] : sorted) damage.push_back({file, name, message});
-  return damage;
+    std::vector<Damage> damage;
+    damage.reserve(sorted.size());
+    for (const auto& [file, name, message] : sorted) damage.push_back({file, name, message});
+    return damage;
+  });
 }
 
 VerifyDepth DepthOf(const Integrity& integrity, const Group& group) {

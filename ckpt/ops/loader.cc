@@ -25,16 +25,14 @@ namespace {
 std::vector<std::string> Unite(const std::set<std::string>& mine, const Group& group) {
   std::vector<std::string> names(mine.begin(), mine.end());
   const Distinct lists = GatherDistinct(Encode(names), group);
-  const std::string united = group.OnRoot([&] {
+  return group.OnRoot([&] {
     std::set<std::string> all;
     for (const std::string& encoded : lists.messages) {
       Decode(encoded, names);
       all.insert(names.begin(), names.end());
     }
-    return Encode(std::vector<std::string>(all.begin(), all.end()));
+    return std::vector<std::string>(all.begin(), all.end());
   });
-  Decode(united, names);
-  return names;
 }
 
 std::vector<Remedy> MismatchRemedies(const LoadReport& report, bool any_rename) {

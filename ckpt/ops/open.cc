@@ -1,5 +1,7 @@
 #include "ckpt/open.h"
 
+#include <utility>
+
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
@@ -17,7 +19,7 @@ namespace {
 constexpr int kMostLooks = 8;
 
 // Returns the checkpoint's directory and the bytes of its manifest, encoded.
-std::string FindManifest(const std::string& path, const Context& context) {
+std::pair<std::string, std::string> FindManifest(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   RefuseUrl(fs, path);
   bool is_run = false;
@@ -28,7 +30,7 @@ std::string FindManifest(const std::string& path, const Context& context) {
            fs.Stat(path) ? "this is not a Shardkeep checkpoint" : "no such file or directory");
     }
     const std::string directory = is_run ? LatestCompleteStep(path, context) : path;
-    if (const auto bytes = ReadManifestBytes(fs, directory)) return Encode(directory, *bytes);
+    if (const auto bytes = ReadManifestBytes(fs, directory)) return {directory, *bytes};
     if (!is_run && IsUnfinishedSave(fs, path)) {
       Fail(ErrorKind::kNotFound,
            "{}: there is no checkpoint here, only a save or a removal that has not finished. Wait "
@@ -62,10 +64,7 @@ std::optional<std::string> FindMissingFile(const Source& source) {
 SourcePtr OpenCheckpoint(const std::string& path, const Context& context) {
   const Group group = context.group();
   RequireSamePath(path, group);
-  const std::string found = group.OnRoot([&] { return FindManifest(path, context); });
-  std::string directory;
-  std::string bytes;
-  Decode(found, directory, bytes);
+  const auto [directory, bytes] = group.OnRoot([&] { return FindManifest(path, context); });
   // All ranks have the same bytes, so they all fail here or none does.
   return ChooseCopies(std::make_shared<NativeSource>(
                           context.fs(), directory, DecodeManifest(bytes, ManifestPath(directory))),

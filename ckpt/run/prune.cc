@@ -22,6 +22,12 @@
 #include "ckpt/verify.h"
 
 namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, PrunedStep& step) {
+  archive(step.step, step.path, step.removed, step.reason, step.freed_bytes);
+}
+
 namespace {
 
 // Each further look needs a running job to have pruned the steps that were to stay.
@@ -451,10 +457,7 @@ std::vector<PrunedStep> Prune(const std::string& run, const Retention& retention
                               const Context& context, const PruneOptions& options) {
   const Group group = context.group();
   RequireSamePath(run, group);
-  std::vector<PrunedStep> steps;
-  Decode(group.OnRoot([&] { return Encode(Pruner(run, retention, context, options).Run()); }),
-         steps);
-  return steps;
+  return group.OnRoot([&] { return Pruner(run, retention, context, options).Run(); });
 }
 
 }  // namespace shardkeep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "ckpt/base/archive.h"
@@ -137,7 +138,6 @@ RunManager::RunManager(std::string directory, const Context& context, const Rete
     CheckRetention(retention_);
     CheckRunDirectory(context_.fs(), directory_);
     best_rule_ = RuleToGoOnWith(context_.fs(), directory_, retention_.best_rule());
-    return "";
   });
   RunSurvey survey = SurveyRun(directory_, std::nullopt, context_);
   step_at_start_ = survey.start;
@@ -155,15 +155,14 @@ std::string RunManager::StepPath(int64_t step) const {
 
 std::optional<int64_t> RunManager::Find(std::optional<int64_t> before,
                                         std::vector<int64_t>& passed_over) const {
-  const std::string answer = context_.group().OnRoot([&] {
+  std::optional<int64_t> step;
+  std::tie(step, passed_over) = context_.group().OnRoot([&] {
     const StepSearch search = FindCompleteStep(directory_, context_, before);
     const std::optional<StepInfo>& found = search.found;
     if (found) RequireOwnNumber(*found);
-    return Encode(found ? found->step : kNoStep, search.passed_over);
+    return std::pair(found ? std::optional(found->step) : std::nullopt, search.passed_over);
   });
-  int64_t step = kNoStep;
-  Decode(answer, step, passed_over);
-  return step == kNoStep ? std::nullopt : std::optional(step);
+  return step;
 }
 
 std::optional<int64_t> RunManager::Latest() const {
@@ -179,18 +178,16 @@ std::vector<StepInfo> RunManager::UsableSteps() const {
 
 std::vector<int64_t> RunManager::Steps() {
   Wait();
-  std::vector<int64_t> steps;
-  const std::string answer = context_.group().OnRoot([&] {
+  return context_.group().OnRoot([&] {
+    std::vector<int64_t> steps;
     for (const StepInfo& info : UsableSteps()) steps.push_back(info.step);
-    return Encode(steps);
+    return steps;
   });
-  Decode(answer, steps);
-  return steps;
 }
 
 std::optional<int64_t> RunManager::BestStep() {
   Wait();
-  const std::string answer = context_.group().OnRoot([&] {
+  return context_.group().OnRoot([&] {
     StepMetricMap metrics;
     BestRule stored;  // Another process may have begun the run since this manager was made.
     for (const StepInfo& info : UsableSteps()) {
@@ -199,11 +196,8 @@ std::optional<int64_t> RunManager::BestStep() {
     }
     const BestRule rule = CompleteRule(best_rule_, stored, directory_);
     const std::vector<int64_t> ranked = RankSteps(metrics, rule.best.value_or(Best::kMin));
-    return Encode(ranked.empty() ? kNoStep : ranked.front());
+    return ranked.empty() ? std::nullopt : std::optional(ranked.front());
   });
-  int64_t step = kNoStep;
-  Decode(answer, step);
-  return step == kNoStep ? std::nullopt : std::optional(step);
 }
 
 bool RunManager::ShouldStop() {
@@ -236,7 +230,6 @@ std::optional<Resumed> RunManager::ResumeThrough(const Ask& ask, const LoadOptio
   }
   group.OnRoot([&] {
     if (!which.step) RefuseUnrecognisedCheckpoints(context_.fs(), directory_, which.inputs);
-    return "";
   });
   std::optional<Resumed> resumed =
       which.step ? LoadStep(*which.step, ask, options) : LoadNewest(ask, options);
@@ -248,7 +241,6 @@ Resumed RunManager::LoadStep(int64_t step, const Ask& ask, const LoadOptions& op
   const std::string path = StepPath(step);
   context_.group().OnRoot([&] {
     RequireFinishedStep(context_.fs(), directory_, step);
-    return "";
   });
   const Request request = ask(OpenCheckpoint(path, context_));
   Loader loader(*request.state, *request.source, context_, options);
@@ -351,7 +343,6 @@ SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   if (!overwrite && step == reached_) {
     context_.group().OnRoot([&] {
       RequireNothingLeftOut(context_.fs(), StepPath(step), StoredPart(extensions));
-      return "";
     });
   }
   SavedSteps abandoned;
@@ -383,7 +374,6 @@ bool RunManager::MayReplace(int64_t step, const SavedSteps& abandoned) const {
   if (!is_dead && saved_steps_.contains(step)) return true;
   context_.group().OnRoot([&] {
     RequireNoLink(context_.fs(), directory_, step, is_dead && !passed_over_.contains(step));
-    return "";
   });
   return true;
 }
@@ -477,7 +467,6 @@ void RunManager::Spare(std::optional<int64_t> step) {
   if (!before || before == step || saved_steps_.empty() || retention_.keep_last != 1) return;
   context_.group().OnRoot([&] {
     if (reached_ && saved_steps_.contains(*reached_)) PruneUpTo(*reached_);
-    return "";
   });
 }
 
@@ -489,7 +478,7 @@ std::vector<int64_t> RunManager::AbandonAfter(int64_t step) {
   is_on_abandoned_step_ = true;
   context_.group().OnRoot([&] {
     const SavedSteps failed = PutMarkers(context_.fs(), directory_, saves);
-    if (failed.empty()) return "";
+    if (failed.empty()) return;
     Fail(ErrorKind::kIo, {ResumeFrom(step)},
          "{}: this step could not be marked as abandoned. Resume step {} by its number instead.",
          StepPath(failed.begin()->step), step);

@@ -4,14 +4,22 @@
 #include <vector>
 
 #include "ckpt/base/archive.h"
-// Needs the archives above.
-#include <cereal/types/set.hpp>
-
 #include "ckpt/base/fail.h"
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, SavedStep& save) {
+  archive(save.step, save.save_id);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, RunSurvey& survey) {
+  archive(survey.start, survey.later, survey.abandoned, survey.unmarked);
+}
+
 namespace {
 
 RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> start) {
@@ -41,13 +49,7 @@ RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> 
 }  // namespace
 
 RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context) {
-  const std::string encoded = context.group().OnRoot([&] {
-    const RunSurvey found = Survey(context.fs(), run, start);
-    return Encode(found.start, found.later, found.abandoned, found.unmarked);
-  });
-  RunSurvey survey;
-  Decode(encoded, survey.start, survey.later, survey.abandoned, survey.unmarked);
-  return survey;
+  return context.group().OnRoot([&] { return Survey(context.fs(), run, start); });
 }
 
 }  // namespace shardkeep
