@@ -94,7 +94,7 @@ class RunManager {
   // save, the save abandons the later steps. A first save beyond them is taken to continue the run.
   // A save without a metric that replaces the step which the job has reached keeps that step's.
   SaveReport Save(int64_t step, const StateDict& state, SaveOptions options = {});
-  SaveHandle SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options = {});
+  SaveHandle SaveAsync(int64_t step, const StateDict& state, SaveOptions options = {});
 
   // Keeps `step` from being pruned, in place of the step that an earlier call named. A job can so
   // hold on to a step that it knows to be good until a later one has proved good too.

@@ -20,20 +20,6 @@ inline constexpr int64_t kDefaultMaxMemoryBytes = kGiB;
 // that it may talk to. Rank 0's result becomes the checkpoint's `Contents::metadata`.
 using MetadataMaker = std::function<Attributes(const Group& group)>;
 
-struct SaveOptions {
-  // Replace a checkpoint that is at the path. Other files in its directory stay.
-  bool overwrite = false;
-  // Recorded in the checkpoint, so that a resume notices a step's directory that was renamed.
-  std::optional<int64_t> step;
-  MetadataMaker metadata;
-  // Further extensions of the manifest, in which a RunManager lists the steps that the save
-  // abandons. Rank 0's count.
-  Attributes extensions;
-  // A figure such as the validation loss, by which a run finds its best steps. All ranks must give
-  // the same, or the save fails. NaN is stored, but is never the best.
-  std::optional<double> metric;
-};
-
 // What a save has written and what it has cost. The sizes are the whole job's, and the same on all
 // ranks. The times are this rank's.
 struct SaveReport {
@@ -47,6 +33,55 @@ struct SaveReport {
   // an asynchronous one it is the call, with its wait for the previous save, and later waits for a
   // background copy. A wait for the end of the save does not count.
   double stall_seconds = 0;
+};
+
+// The options of every kind of save.
+struct SaveOptions {
+  // Whether to replace a checkpoint that is at the path. Other files in its directory stay.
+  bool overwrite = false;
+
+  // If this is true, SaveAsync returns before it has copied the tensors. They must then stay as
+  // they are until SaveHandle::WaitUntilCopied returns, as weights and optimizer state do until the
+  // next optimizer step. Keep the handle, since destroying it waits for the copy. A blocking save
+  // makes no copy, so it ignores this field, `copy_at_once` and `find_changed`.
+  bool background_copy = false;
+
+  // With `background_copy`, this returns true for the tensors that change sooner, such as running
+  // statistics. SaveAsync copies them before it returns, as it always does with objects.
+  std::function<bool(const std::string& name)> copy_at_once;
+
+  // The step's number. It is recorded in the checkpoint, so that a resume notices a step's
+  // directory that was renamed.
+  std::optional<int64_t> step;
+
+  // This is called on every rank once the checkpoint is on disk, before the save counts as
+  // finished. SaveAsync calls it in the background. Give it on all ranks or on none. It must not
+  // use the Saver. If it throws on any rank, Save or SaveHandle::Wait throws on all.
+  std::function<void()> after_commit;
+
+  MetadataMaker metadata;
+
+  // Further entries for the manifest, such as the list of steps that a RunManager abandons with
+  // this save. Only those of rank 0 are stored.
+  Attributes extensions;
+
+  // With `background_copy`, the save fails if a spot check shows that a tensor on the host was
+  // changed too early. A caller that knows of such a change can fail the save too, by returning the
+  // tensor's name from this function. It is called on every rank, in the background, just before
+  // WaitUntilCopied returns.
+  std::function<std::optional<std::string>()> find_changed;
+
+  // A figure such as the validation loss, by which a run finds its best steps. All ranks must give
+  // the same value, or the save fails. NaN is stored, but is never the best.
+  std::optional<double> metric;
+
+  // This is called on every rank with the report that Save or SaveHandle::Wait is about to return.
+  // SaveAsync calls it in the background. It must neither throw nor use the Saver.
+  std::function<void(const SaveReport&)> on_saved;
+
+  // Seconds that the caller has already spent on this save, for example on describing the state.
+  // The report counts them as stall.
+  double earlier_seconds = 0;
 };
 
 // Collective. Writes what the ranks hold between them as one checkpoint, in the directory `path` on

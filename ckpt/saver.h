@@ -43,35 +43,8 @@ class SaveHandle {
   std::shared_ptr<SaveOutcome> outcome_;
 };
 
-struct AsyncSaveOptions {
-  bool overwrite = false;  // As in SaveOptions.
-
-  // Return before the copy is made. The tensors must then stay as they are until
-  // SaveHandle::WaitUntilCopied returns. Weights and moments do, up to the next optimizer step.
-  // Keep the handle: dropping it waits for the copy.
-  bool background_copy = false;
-  // With that: picks the tensors that change sooner, such as running statistics. They are copied
-  // before the return. Objects always are.
-  std::function<bool(const std::string& name)> copy_at_once;
-
-  std::optional<int64_t> step;  // As in SaveOptions.
-  // Called on every rank, in the background, once the checkpoint is on disk and before Wait
-  // returns. It must not use the Saver. If it throws, Wait does, on all ranks.
-  std::function<void()> after_commit;
-  MetadataMaker metadata;
-  Attributes extensions;  // As in SaveOptions.
-  // A background copy fails the save if a few samples of a host tensor show that it was changed too
-  // early. A caller that knows more can return the name of such a tensor from this function. It is
-  // called on every rank, in the background, just before WaitUntilCopied returns.
-  std::function<std::optional<std::string>()> find_changed;
-  std::optional<double> metric;  // As in SaveOptions.
-  // Called on every rank, in the background, with the report that Wait is about to return. It must
-  // neither throw nor use the Saver.
-  std::function<void(const SaveReport&)> on_saved;
-  // Time that the caller has already spent on this save, as in describing the state. The report
-  // counts it as stall.
-  double earlier_seconds = 0;
-};
+// The name of SaveOptions where they are given to an asynchronous save.
+using AsyncSaveOptions = SaveOptions;
 
 // Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank
 // describes the same tensors, and the snapshot's memory. One save is in flight, and the next waits
@@ -104,7 +77,7 @@ class Saver {
   // A wrong description throws here, except with a background copy: after Prepare or an earlier
   // SaveAsync, that waits for no other rank.
   SaveHandle SaveAsync(const StateDict& state, const std::string& path,
-                       const AsyncSaveOptions& options = {});
+                       const SaveOptions& options = {});
 
   // Returns once no save is in flight.
   void Wait();

@@ -194,7 +194,8 @@ class Conversion {
   void WriteTo(const std::string& directory) const {
     if (report_.format == Format::kShardkeep) {
       SaveSource(*source_, plan_, directory, context_,
-                 {options_.overwrite, options_.max_memory_bytes, extensions_});
+                 {.overwrite = options_.overwrite, .extensions = extensions_},
+                 options_.max_memory_bytes);
     } else {
       WriteExportFiles(*source_, files_, directory, options_.max_memory_bytes, context_);
     }

@@ -15,6 +15,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/native/commit.h"
+#include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/same_checkpoint.h"
 
 namespace shardkeep {
@@ -33,11 +34,19 @@ struct Report {
 
 class CheckpointWriter {
  public:
-  CheckpointWriter(const std::string& directory, WriteJob job, const Context& context)
-      : directory_(directory), job_(std::move(job)), context_(context), group_(context.group()) {
+  CheckpointWriter(const std::string& directory, WriteJob job, const Context& context,
+                   const SaveOptions& options)
+      : directory_(directory),
+        job_(std::move(job)),
+        context_(context),
+        options_(options),
+        group_(context.group()) {
     manifest_.catalog = std::move(job_.catalog);
     manifest_.metadata = std::move(job_.metadata);
-    manifest_.extensions = std::move(job_.extensions);
+    manifest_.extensions = options.extensions;
+    if (options.step)
+      manifest_.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
+    if (options.metric) StoreMetric(*options.metric, manifest_.extensions);
     manifest_.copies = std::move(job_.copies);
     manifest_.copies.rank_count = group_.size();
     manifest_.extensions["writer"] = "shardkeep " SHARDKEEP_VERSION;
@@ -99,7 +108,7 @@ class CheckpointWriter {
     for (size_t rank = 0; rank < ranks.size(); ++rank) Decode(offers[rank], ranks[rank]);
     const ObjectPlan plan = PlanObjects(ranks, job_.file_count);
     manifest_.copies.objects = plan.copies;
-    commit_ = std::make_unique<Commit>(context_, directory_, job_.overwrite);
+    commit_ = std::make_unique<Commit>(context_, directory_, options_.overwrite);
     return {commit_->save_id(), plan};
   }
 
@@ -223,6 +232,7 @@ class CheckpointWriter {
   const std::string& directory_;
   WriteJob job_;
   const Context& context_;
+  const SaveOptions& options_;
   Group group_;
   Manifest manifest_;
   std::vector<uint64_t> remainders_;                     // Per tensor.
@@ -235,8 +245,9 @@ class CheckpointWriter {
 }  // namespace
 
 std::optional<WrittenCheckpoint> WriteCheckpoint(const std::string& directory, WriteJob job,
-                                                 const Context& context) {
-  return CheckpointWriter(directory, std::move(job), context).Run();
+                                                 const Context& context,
+                                                 const SaveOptions& options) {
+  return CheckpointWriter(directory, std::move(job), context, options).Run();
 }
 
 }  // namespace shardkeep

@@ -24,11 +24,9 @@ struct OutgoingObject {
 
 // One rank's share of a checkpoint.
 struct WriteJob {
-  Catalog catalog;         // The same on all ranks, as are the next two.
-  int64_t file_count = 0;  // That the catalog refers to.
-  bool overwrite = false;
-  Attributes metadata;  // Rank 0's counts, as do its extensions.
-  Attributes extensions;
+  Catalog catalog;         // The tensors of the checkpoint. It is the same on all ranks.
+  int64_t file_count = 0;  // The number of files that the catalog refers to, on all ranks.
+  Attributes metadata;     // Only that of rank 0 is stored.
   // The tensors of the catalog that are copies, with this rank's terms of the layout.
   CopyTable copies;
   // Empty, or for each tensor the digest that it must come out with, if one is known.
@@ -55,6 +53,7 @@ struct WrittenCheckpoint {
 // Collective. Writes the shards and commits them, or throws the same Error on every rank.
 // Returns nothing if `may_commit` has prevented the commit.
 std::optional<WrittenCheckpoint> WriteCheckpoint(const std::string& directory, WriteJob job,
-                                                 const Context& context);
+                                                 const Context& context,
+                                                 const SaveOptions& options);
 
 }  // namespace shardkeep

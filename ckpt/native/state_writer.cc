@@ -8,12 +8,12 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/copy_state.h"
-#include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/shard_feed.h"
 
 namespace shardkeep {
@@ -92,10 +92,28 @@ void RequireSameMetric(std::optional<double> metric, const std::string& path, co
 
 }  // namespace
 
+void RunAfterCommit(const SaveOptions& options, const std::string& path, const Group& group) {
+  try {
+    group.OnAll([&] {
+      if (options.after_commit) options.after_commit();
+    });
+  } catch (const Error& error) {
+    FailBecause(error, "{} That was after the commit, so {} is saved.", error.message(), path);
+  }
+}
+
 StatePlan& StateWriter::Plan(const StateDict& state, const Group& group,
                              const std::exception_ptr& failure) {
   StatePlan::Update(plan_, state, group, failure);
   return *plan_;
+}
+
+StateWriter::Taken StateWriter::CaptureOwn(const StateDict& state,
+                                           std::span<const TypedPiece> pieces, Snapshot* snapshot,
+                                           const Context& context) const {
+  return {CaptureState(*plan_, state, pieces,
+                       {.snapshot = snapshot, .threads = context.thread_count()}),
+          state.objects()};
 }
 
 // A blocking save gets the terms of what it stores from the write, at no cost. So it compares only
@@ -107,14 +125,13 @@ StateWriter::Taken StateWriter::CaptureAndCompare(const StateDict& state,
   const int threads = context.thread_count();
   // The snapshot would be taken in vain if the copies then needed another plan.
   Snapshot* const first_snapshot = expects_copies_ ? nullptr : snapshot;
-  Taken taken{.is_compared = snapshot != nullptr || expects_copies_};
+  Taken taken;
   std::vector<Replica> replicas;
   std::exception_ptr failure;
   try {
     if (snapshot == nullptr && state.device()) state.device()->OrderAfterCaller();
-    taken.objects = state.objects();
-    taken.capture =
-        CaptureState(*plan_, state, pieces, {.snapshot = first_snapshot, .threads = threads});
+    taken = CaptureOwn(state, pieces, first_snapshot, context);
+    taken.is_compared = snapshot != nullptr || expects_copies_;
     replicas = ReplicasOf(*plan_, taken.capture, taken.is_compared ? kAnySize : kSmallReplicaBytes,
                           threads);
   } catch (...) {
@@ -151,11 +168,7 @@ StateWriter::Taken StateWriter::Take(const StateDict& state, std::span<const Typ
   context.group().OnAll([&] {
     // The caller goes on at once, and hears of a failure here later, as the other ranks do.
     try {
-      if (!plan_->keeps_copies()) {
-        taken.objects = state.objects();
-        taken.capture = CaptureState(*plan_, state, pieces,
-                                     {.snapshot = &snapshot, .threads = context.thread_count()});
-      }
+      if (!plan_->keeps_copies()) taken = CaptureOwn(state, pieces, &snapshot, context);
     } catch (...) {
       on_copied(false);
       throw;
@@ -171,7 +184,7 @@ std::optional<SaveReport> StateWriter::TryWrite(Taken taken, const std::string& 
   const Group group = context.group();
   const int threads = context.thread_count();
   StatePlan& plan = taken.copies.empty() ? *plan_ : *plan_with_copies_;
-  WriteJob job{.file_count = plan.file_count(), .overwrite = options.overwrite};
+  WriteJob job{.file_count = plan.file_count()};
   RequireSameMetric(options.metric, path, group);
   if (options.metadata) job.metadata = options.metadata(group);
   group.OnAll([&] {
@@ -180,9 +193,6 @@ std::optional<SaveReport> StateWriter::TryWrite(Taken taken, const std::string& 
     job.objects = OutgoingObjects(taken.objects, group);
     job.copies = std::move(taken.copies);
     job.copies.layout = plan.layout_terms();
-    job.extensions = options.extensions;
-    if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
-    if (options.metric) StoreMetric(*options.metric, job.extensions);
   });
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
     WriteStored(*writers.front(), plan, taken.capture, threads, meter);
@@ -193,7 +203,8 @@ std::optional<SaveReport> StateWriter::TryWrite(Taken taken, const std::string& 
     return ReplicasAgree(plan.catalog(), replicas, group) ||
            FindDifferingCopies(plan.catalog(), replicas, group).empty();
   };
-  const std::optional<WrittenCheckpoint> written = WriteCheckpoint(path, std::move(job), context);
+  const std::optional<WrittenCheckpoint> written =
+      WriteCheckpoint(path, std::move(job), context, options);
   if (!written) return std::nullopt;
   WarnOfNewCopies(written->copies, path, context);
   return written->sizes;
@@ -218,14 +229,23 @@ SaveReport StateWriter::Write(Taken taken, const std::string& path, const Contex
 
 SaveReport StateWriter::Save(const StateDict& state, const std::string& path,
                              const Context& context, const SaveOptions& options) {
+  const Stopwatch stopwatch;
+  SaveReport report = WriteBlocking(state, path, context, options);
+  if (options.after_commit) RunAfterCommit(options, path, context.group());
+  report.seconds = report.stall_seconds = options.earlier_seconds + stopwatch.seconds();
+  if (options.on_saved) options.on_saved(report);
+  return report;
+}
+
+SaveReport StateWriter::WriteBlocking(const StateDict& state, const std::string& path,
+                                      const Context& context, const SaveOptions& options) {
   Plan(state, context.group());
   const std::vector<TypedPiece> pieces = PiecesOf(state);
   if (!plan_->keeps_copies()) {
     Taken taken;
     context.group().OnAll([&] {
       if (state.device()) state.device()->OrderAfterCaller();
-      taken = {CaptureState(*plan_, state, pieces, {.threads = context.thread_count()}),
-               state.objects()};
+      taken = CaptureOwn(state, pieces, nullptr, context);
     });
     return Write(std::move(taken), path, context, options);
   }

@@ -20,6 +20,10 @@
 
 namespace shardkeep {
 
+// Calls `options.after_commit`, if it is set, for the checkpoint that has been committed at `path`.
+// All ranks must call this together, and all throw if it throws on any.
+void RunAfterCommit(const SaveOptions& options, const std::string& path, const Group& group);
+
 // Keeps its plans from one save to the next. All methods are collective. The reports that they
 // return have sizes, but no times.
 class StateWriter {
@@ -52,6 +56,14 @@ class StateWriter {
                   const SaveOptions& options);
 
  private:
+  // Captures this rank's share of `state`, without talking to other ranks. `snapshot` may be null.
+  Taken CaptureOwn(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot* snapshot,
+                   const Context& context) const;
+
+  // Captures and writes `state` without a snapshot. The report has sizes, but no times.
+  SaveReport WriteBlocking(const StateDict& state, const std::string& path, const Context& context,
+                           const SaveOptions& options);
+
   Taken CaptureAndCompare(const StateDict& state, std::span<const TypedPiece> pieces,
                           Snapshot* snapshot, const Context& context);
   // Returns nothing, with nothing committed, if the write showed replicas that may differ to do so.

@@ -135,20 +135,19 @@ void Feed(const Source& source, const StreamBudget& budget,
 }  // namespace
 
 void SaveSource(const Source& source, const SavePlan& plan, const std::string& path,
-                const Context& context, const SaveSourceOptions& options) {
+                const Context& context, const SaveOptions& options, int64_t max_memory_bytes) {
   const Group group = context.group();
   RequireSameSource(source, group);
   WriteJob job{.catalog = plan.catalog,
                .file_count = plan.file_ranks.size(),
-               .overwrite = options.overwrite,
-               .metadata = source.contents().metadata,
-               .extensions = options.extensions};
+
+               .metadata = source.contents().metadata};
   StreamBudget budget;
   group.OnAll([&] {
     CheckPlanFits(source, plan);
     job.shards = OwnShards(plan, group);
     if (group.rank() == 0) job.objects = OutgoingObjects(source);
-    budget = FitJob(source, options.max_memory_bytes, context.thread_count(), job);
+    budget = FitJob(source, max_memory_bytes, context.thread_count(), job);
   });
   size_t unfed = job.shards.size();
   job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
@@ -161,7 +160,7 @@ void SaveSource(const Source& source, const SavePlan& plan, const std::string& p
   for (const TensorInfo& tensor : source.tensors()) job.expected_digests.push_back(tensor.digest);
   Context bounded = context;
   bounded.threads = budget.threads;
-  WriteCheckpoint(path, std::move(job), bounded);
+  WriteCheckpoint(path, std::move(job), bounded, options);
 }
 
 }  // namespace shardkeep

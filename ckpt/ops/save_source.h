@@ -12,17 +12,10 @@
 
 namespace shardkeep {
 
-struct SaveSourceOptions {
-  bool overwrite = false;
-  int64_t max_memory_bytes = kDefaultMaxMemoryBytes;  // This process's peak resident memory.
-  // The manifest gets rank 0's extensions.
-  Attributes extensions;
-};
-
 // Collective. Writes `source` as a native checkpoint, with the guarantees of Save, in the cuts that
 // `plan` gives its tensors. The plan's ranks need not exist: its files are divided among those that
 // do, and each reads the source once for all the files that it has open.
 void SaveSource(const Source& source, const SavePlan& plan, const std::string& path,
-                const Context& context = {}, const SaveSourceOptions& options = {});
+                const Context& context, const SaveOptions& options, int64_t max_memory_bytes);
 
 }  // namespace shardkeep

@@ -16,7 +16,7 @@ namespace {
 
 // An asynchronous save, as the caller hands it over.
 struct Request {
-  AsyncSaveOptions options;
+  SaveOptions options;
   std::shared_ptr<SaveOutcome> outcome;
   const StateDict* state = nullptr;  // The caller's own if the caller waits for the copy.
   StateDict own_state;
@@ -60,7 +60,7 @@ class Saver::Engine {
   }
 
   std::shared_ptr<SaveOutcome> Start(const StateDict& state, const std::string& path,
-                                     const AsyncSaveOptions& options, double waited_seconds) {
+                                     const SaveOptions& options, double waited_seconds) {
     auto outcome = std::make_shared<SaveOutcome>(path, options.earlier_seconds + waited_seconds);
     StartBackground();
     auto request = std::make_shared<Request>(Request{options, std::move(outcome)});
@@ -172,20 +172,8 @@ class Saver::Engine {
     };
     const SaveReport sizes =
         writer_.Write(writer_.Take(*request.state, request.pieces, snapshot_, context, on_copied),
-                      request.outcome->path(), context,
-                      {.overwrite = request.options.overwrite,
-                       .step = request.options.step,
-                       .metadata = request.options.metadata,
-                       .extensions = request.options.extensions,
-                       .metric = request.options.metric});
-    try {
-      group.OnAll([&] {
-        if (request.options.after_commit) request.options.after_commit();
-      });
-    } catch (const Error& error) {
-      FailBecause(error, "{} That was after the commit, so {} is saved.", error.message(),
-                  request.outcome->path());
-    }
+                      request.outcome->path(), context, request.options);
+    RunAfterCommit(request.options, request.outcome->path(), group);
     request.outcome->MarkSaved(sizes);
     if (request.options.on_saved) request.options.on_saved(request.outcome->report());
   }
@@ -220,13 +208,13 @@ SaveReport Saver::Save(const StateDict& state, const std::string& path,
                        const SaveOptions& options) {
   const Stopwatch stopwatch;
   Wait();
-  SaveReport report = engine_->Save(state, path, options);
-  report.seconds = report.stall_seconds = stopwatch.seconds();
-  return report;
+  SaveOptions timed = options;
+  timed.earlier_seconds += stopwatch.seconds();
+  return engine_->Save(state, path, timed);
 }
 
 SaveHandle Saver::SaveAsync(const StateDict& state, const std::string& path,
-                            const AsyncSaveOptions& options) {
+                            const SaveOptions& options) {
   const Stopwatch stopwatch;
   Wait();
   const std::shared_ptr<SaveOutcome> outcome =

@@ -239,9 +239,7 @@ std::optional<Resumed> RunManager::ResumeThrough(const Ask& ask, const LoadOptio
 
 Resumed RunManager::LoadStep(int64_t step, const Ask& ask, const LoadOptions& options) {
   const std::string path = StepPath(step);
-  context_.group().OnRoot([&] {
-    RequireFinishedStep(context_.fs(), directory_, step);
-  });
+  context_.group().OnRoot([&] { RequireFinishedStep(context_.fs(), directory_, step); });
   const Request request = ask(OpenCheckpoint(path, context_));
   Loader loader(*request.state, *request.source, context_, options);
   loader.Read();
@@ -341,9 +339,8 @@ SavedSteps RunManager::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
          directory_, step_at_start_, step);
   }
   if (!overwrite && step == reached_) {
-    context_.group().OnRoot([&] {
-      RequireNothingLeftOut(context_.fs(), StepPath(step), StoredPart(extensions));
-    });
+    context_.group().OnRoot(
+        [&] { RequireNothingLeftOut(context_.fs(), StepPath(step), StoredPart(extensions)); });
   }
   SavedSteps abandoned;
   if (reached_ && step > *reached_) abandoned = left_behind_;
@@ -390,7 +387,7 @@ SaveReport RunManager::Save(int64_t step, const StateDict& state, SaveOptions op
   return report;
 }
 
-SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, AsyncSaveOptions options) {
+SaveHandle RunManager::SaveAsync(int64_t step, const StateDict& state, SaveOptions options) {
   const Stopwatch stopwatch;
   Wait();
   const std::string path = StepPath(step);
