@@ -137,7 +137,7 @@ target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
   PRIVATE Boost::filesystem $<BUILD_INTERFACE:cereal::cereal> fmt::fmt HDF5::HDF5 OpenSSL::Crypto
-    PkgConfig::ISAL ${CMAKE_DL_LIBS})
+    PkgConfig::ISAL PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
 # Another project's programs are not beside the plug-in. Ours are, and may be installed elsewhere.
 set(plugin_directory "")
 if(NOT PROJECT_IS_TOP_LEVEL)

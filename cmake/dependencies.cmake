@@ -32,15 +32,12 @@ if(SHARDKEEP_TRAINER)
   # Not find_package: oneDNN's description of itself demands OpenCL's headers.
   find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h)
   find_library(DNNL_LIBRARY dnnl)
-  pkg_check_modules(UTF8PROC IMPORTED_TARGET libutf8proc)
   # Not pkg-config, which would link SentencePiece's trainer too.
   find_path(SENTENCEPIECE_INCLUDE_DIR sentencepiece_processor.h)
   find_library(SENTENCEPIECE_LIBRARY sentencepiece)
-  if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND UTF8PROC_FOUND
-      AND SENTENCEPIECE_INCLUDE_DIR AND SENTENCEPIECE_LIBRARY)
+  if(DNNL_INCLUDE_DIR AND DNNL_LIBRARY AND SENTENCEPIECE_INCLUDE_DIR AND SENTENCEPIECE_LIBRARY)
     set(SHARDKEEP_HAS_TRAINER ON)
   else()
-    message(STATUS
-      "oneDNN, utf8proc or SentencePiece was not found, so there will be no train or eval")
+    message(STATUS "oneDNN or SentencePiece was not found, so there will be no train or eval")
   endif()
 endif()

@@ -26,6 +26,7 @@ provide(nlohmann_json::nlohmann_json)
 provide(OpenSSL::Crypto libcrypto.so)
 provide(PkgConfig::ISAL libisal.so)
 provide(PkgConfig::PCRE2 libpcre2-8.so)
+provide(PkgConfig::UTF8PROC libutf8proc.so)
 provide(PkgConfig::YAML_CPP libyaml-cpp.a)
 provide(tomlplusplus::tomlplusplus)
 provide(ZLIB::ZLIB libz.so)
@@ -34,7 +35,7 @@ target_link_libraries(HDF5::HDF5 INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The wheel gets the licence of each library that it contains.
 set(licenses ${SKBUILD_METADATA_DIR}/licenses/bundled)
-foreach(package boost-cpp cli11 fmt hdf5-static isa-l libaec nlohmann_json openssl
+foreach(package boost-cpp cli11 fmt hdf5-static isa-l libaec libutf8proc nlohmann_json openssl
     tomlplusplus yaml-cpp-static)
   file(GLOB record ${prefix}/conda-meta/${package}-[0-9]*.json)
   file(READ ${record} record)

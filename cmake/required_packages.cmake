@@ -72,10 +72,12 @@ elseif(can_search)
   # The target that yaml-cpp exports to CMake has another name in 0.8 than in 0.7.
   pkg_check_modules(YAML_CPP QUIET IMPORTED_TARGET yaml-cpp)
   pkg_check_modules(PCRE2 QUIET IMPORTED_TARGET libpcre2-8)
+  pkg_check_modules(UTF8PROC QUIET IMPORTED_TARGET libutf8proc)
 endif()
 require(ISAL_FOUND isa-l/crc64.h ISA-L libisal-dev isa-l)
 require(YAML_CPP_FOUND yaml-cpp/yaml.h yaml-cpp libyaml-cpp-dev yaml-cpp)
 require(PCRE2_FOUND pcre2.h PCRE2 libpcre2-dev pcre2)
+require(UTF8PROC_FOUND utf8proc.h utf8proc libutf8proc-dev libutf8proc)
 
 if(SKBUILD AND NOT Python_FOUND)
   note_missing("Python's headers" python3-dev)

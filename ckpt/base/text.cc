@@ -1,38 +1,32 @@
 #include "ckpt/base/text.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
 
 #include <fmt/core.h>
 
+#include "ckpt/base/bytes.h"
+
 namespace shardkeep {
 namespace {
 
 struct DecodedCharacter {
   size_t length = 0;  // 0 if it is malformed.
-  uint32_t code = 0;
+  int32_t code = 0;
 };
 
 DecodedCharacter DecodeFirst(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {.length = 1, .code = lead};
-  if (lead < 0xC2 || lead > 0xF4) return {};
-  const size_t length = 2 + size_t{lead >= 0xE0} + size_t{lead >= 0xF0};
-  if (text.size() < length) return {};
-  uint32_t code = lead & (0x7FU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<uint8_t>(text[i]);
-    if ((next & 0xC0) != 0x80) return {};
-    code = code << 6 | (next & 0x3F);
-  }
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  if (code < kSmallest[length] || code > 0x10FFFF || surrogate) return {};
-  return {.length = length, .code = code};
+  utf8proc_int32_t code = 0;
+  const utf8proc_ssize_t length = utf8proc_iterate(
+      reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
+  if (length <= 0) return {};
+  return {.length = static_cast<size_t>(length), .code = code};
 }
 
-bool IsControl(uint32_t code) {
+bool IsControl(int32_t code) {
   const bool turns_text = (code >= 0x202A && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
   return code < 0x20 || (code >= 0x7F && code < 0xA0) || turns_text;
 }
@@ -40,12 +34,36 @@ bool IsControl(uint32_t code) {
 }  // namespace
 
 bool IsUtf8(std::string_view text) {
+  constexpr uint64_t kHighBits = 0x8080808080808080;
   while (!text.empty()) {
-    const size_t length = DecodeFirst(text).length;
+    // Training data is checked too, and most of it is ASCII, which needs no call to the library.
+    const bool is_ascii =
+        text.size() >= sizeof kHighBits && (LoadScalar<uint64_t>(text.data()) & kHighBits) == 0;
+    const size_t length = is_ascii ? sizeof kHighBits : DecodeFirst(text).length;
     if (length == 0) return false;
     text.remove_prefix(length);
   }
   return true;
+}
+
+std::string_view Utf8Prefix(std::string_view text, size_t max_bytes) {
+  size_t end = 0;
+  while (end < text.size()) {
+    const size_t length = std::max<size_t>(1, DecodeFirst(text.substr(end)).length);
+    if (end + length > max_bytes) break;
+    end += length;
+  }
+  return text.substr(0, end);
+}
+
+size_t DisplayWidth(std::string_view text) {
+  size_t width = 0;
+  while (!text.empty()) {
+    const auto [length, code] = DecodeFirst(text);
+    width += length == 0 ? 1 : utf8proc_charwidth(code);
+    text.remove_prefix(std::max<size_t>(1, length));
+  }
+  return width;
 }
 
 std::string Printable(std::string_view text) {

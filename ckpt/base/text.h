@@ -10,6 +10,12 @@ namespace shardkeep {
 
 bool IsUtf8(std::string_view text);
 
+// Returns the longest start of `text` that has at most `max_bytes` and splits no UTF-8 character.
+std::string_view Utf8Prefix(std::string_view text, size_t max_bytes);
+
+// Returns the number of columns that `text` takes in a terminal.
+size_t DisplayWidth(std::string_view text);
+
 // Escapes control characters and broken UTF-8, so that text from a file cannot steer a terminal.
 std::string Printable(std::string_view text);
 

@@ -184,9 +184,7 @@ std::string FormatValue(const Value& value, size_t max_length) {
   std::string out;
   Append(value, max_length, out);
   if (out.size() <= max_length) return out;
-  size_t end = max_length;
-  while (end > 0 && (out[end] & 0xC0) == 0x80) --end;  // Not inside a character.
-  return out.substr(0, end) + "...";
+  return std::string(Utf8Prefix(out, max_length)) + "...";
 }
 
 }  // namespace shardkeep
