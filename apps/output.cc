@@ -8,19 +8,6 @@
 #include "ckpt/base/text.h"
 
 namespace shardkeep {
-namespace {
-
-// In terminal columns. East Asian scripts and emoji, from U+3000 on, take two.
-size_t Width(std::string_view text) {
-  size_t width = 0;
-  for (const char c : text) {
-    const auto byte = static_cast<uint8_t>(c);
-    if ((byte & 0xC0) != 0x80) width += byte >= 0xE3 ? 2 : 1;
-  }
-  return width;
-}
-
-}  // namespace
 
 void PrintLine(std::string_view line) {
   ClearProgressBar();
@@ -41,13 +28,13 @@ void Table::Print() const {
   std::vector<size_t> widths(rows_[0].size());
   for (const std::vector<std::string>& row : rows_) {
     for (size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::clamp(Width(row[i]), widths[i], kWidest);
+      widths[i] = std::clamp(DisplayWidth(row[i]), widths[i], kWidest);
   }
   PrintLine();
   for (const std::vector<std::string>& row : rows_) {
     std::string line;
     for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - std::min(widths[i], Width(row[i])), ' ');
+      const std::string padding(widths[i] - std::min(widths[i], DisplayWidth(row[i])), ' ');
       line += right_aligned_.contains(i) ? padding + row[i] : row[i] + padding;
       line += "  ";
     }

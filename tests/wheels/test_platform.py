@@ -74,6 +74,7 @@ def test_every_bundled_library_has_its_licence(packages):
         "libisal": "isa-l",
         "libpcre2": "pcre2",
         "libsz": "libaec",
+        "libutf8proc": "libutf8proc",
     }
     assert {path.name.partition("-")[0] for path in packages.glob("shardkeep.libs/*")} == {*owners}
     (licences,) = packages.glob("shardkeep-*.dist-info/licenses/bundled")
