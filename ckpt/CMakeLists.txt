@@ -92,6 +92,7 @@ add_library(shardkeep_ckpt
   native/tensor_samples.cc
   ops/context.cc
   ops/diff.cc
+  ops/digests.cc
   ops/element_comparison.cc
   ops/finite.cc
   ops/foreign_verify.cc
@@ -120,9 +121,11 @@ add_library(shardkeep_ckpt
   run/best_steps.cc
   run/partial_steps.cc
   run/prune.cc
+  run/retention.cc
   run/run_directory.cc
   run/run_manager.cc
   run/run_survey.cc
+  run/run_tracker.cc
   run/step_watcher.cc
   run/stop_signals.cc
   stream/budget.cc

@@ -4,7 +4,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "ckpt/context.h"
@@ -13,8 +12,6 @@ namespace shardkeep {
 
 // Whether the lowest metric is the best, or the highest.
 enum class Best : uint8_t { kMin, kMax };
-
-std::string_view BestName(Best best);  // "min"
 
 // What a job has said about the best steps. A field is empty if nothing was said about it.
 struct BestRule {
@@ -38,10 +35,6 @@ struct Retention {
 
   BestRule best_rule() const { return {keep_best, best}; }
 };
-
-// Throws Error (kInvalidArgument) for a negative number, or for `keep_every` or `keep_best`
-// without `keep_last`.
-void CheckRetention(const Retention& retention);
 
 // Which of the steps that count towards `keep_last` must first have all their bytes checked.
 enum class PruneCheck : uint8_t {

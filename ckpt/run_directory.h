@@ -1,10 +1,9 @@
 // A run directory holds one native checkpoint per saved step, as "step-<8 digits>/".
 #pragma once
 
-#include <chrono>
 #include <compare>
 #include <cstdint>
-#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -69,40 +68,11 @@ void CheckRunDirectory(FileSystem& fs, const std::string& run);
 // is not taken for a damaged one.
 std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step);
 
-// The same without reading the other steps' manifests, which `listed` has from ReadAbandonedLists.
-std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step,
-                                    const SavedSteps& listed);
-
 // All steps, in ascending order. Throws Error (kNotFound) if there is no such directory.
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
 
-// The complete steps, in ascending order, without those that a resume refuses. Empty if there is no
-// such directory. Throws Error (kIo) if a step is unreadable, since it may be complete.
-std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run);
-
 // What the run's jobs have said about its best steps, by the newest step that a job has saved.
 BestRule BestRuleOfRun(FileSystem& fs, const std::string& run);
-
-// Collective. The paths of the steps, intact or not, in ascending order. Those whose saves have not
-// finished are left out, with a note.
-std::vector<std::string> ListStepPaths(const std::string& run, const Context& context);
-
-// The newest step whose save has finished, whether it is complete, damaged or unreadable. Foreign
-// and abandoned steps do not count. Empty if there is none, or if `run` is no run.
-std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run);
-
-// The newest complete step below `before`. Each newer one that is not abandoned gets a note. Empty
-// if no save there has finished. Throws Error (kCorrupt) if some have, but none is complete. An
-// unreadable step is an error too: nothing speaks against it, and going back would lose work.
-struct StepSearch {
-  std::optional<StepInfo> found;
-  std::vector<int64_t> passed_over;
-};
-StepSearch FindCompleteStep(const std::string& run, const Context& context,
-                            std::optional<int64_t> before = {});
-
-// The path of what FindCompleteStep finds. Throws Error (kNotFound) if no save has finished.
-std::string LatestCompleteStep(const std::string& run, const Context& context);
 
 // Follows a run that another process writes. It is not collective, and serves one thread at a time.
 //
@@ -116,33 +86,17 @@ class StepWatcher {
   // Throws Error (kInvalidArgument) if `run` is a URL, a file or a checkpoint.
   explicit StepWatcher(std::string run, Context context = {},
                        std::optional<int64_t> after = std::nullopt);
+  StepWatcher(StepWatcher&&) noexcept;
+  StepWatcher& operator=(StepWatcher&&) noexcept;
+  ~StepWatcher();
 
   // Returns the next step, or nothing if none has come within `timeout`. While it waits it calls
   // Context::progress with zeros, which can end the wait by throwing.
   std::optional<int64_t> Next(Timeout timeout = Timeout::max());
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  struct Known {
-    FileInfo manifest;
-    std::set<uint64_t> save_ids;  // These saves have been returned or passed over.
-    // A step that is damaged or unreadable may still be on its way here, and is tried again.
-    std::optional<Clock::time_point> retry_at;
-    int retries = 0;
-  };
-
-  void Look();
-  // Returns whether `step` is complete, and holds a save that has not been returned.
-  bool IsNew(int64_t step);
-  std::optional<int64_t> TakePending();
-
-  std::string run_;
-  Context context_;
-  std::map<int64_t, Known> known_;
-  std::set<int64_t> pending_;  // Their manifests are new.
-  SavedSteps abandoned_;       // All that any manifest has listed.
-  Clock::time_point next_look_;
+  class Engine;
+  std::unique_ptr<Engine> engine_;
 };
 
 }  // namespace shardkeep

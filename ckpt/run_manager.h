@@ -4,7 +4,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -16,6 +15,7 @@
 
 namespace shardkeep {
 
+class RunTracker;
 class StopSignals;
 
 struct ResumeOptions {
@@ -42,6 +42,9 @@ class RunManager {
   // checkpoint, or if the run's metrics were saved with the opposite of `retention.best`.
   explicit RunManager(std::string directory, const Context& context = {},
                       const Retention& retention = {});
+
+  // Waits for the save in flight, and throws as the destructor of a Saver does.
+  ~RunManager() noexcept(false);
 
   std::string StepPath(int64_t step) const;
 
@@ -113,50 +116,17 @@ class RunManager {
   bool ShouldStop();
 
   // Gives the signals back, as the destructor does. It is not collective.
-  void ReleaseSignals() { stop_signals_.reset(); }
+  void ReleaseSignals();
 
  private:
-  using Ask = std::function<Request(const SourcePtr& step)>;
+  // Does what comes before every save, and returns the options to give the Saver.
+  SaveOptions BeginSave(int64_t step, SaveOptions options);
 
-  std::optional<int64_t> Find(std::optional<int64_t> before,
-                              std::vector<int64_t>& passed_over) const;
-  std::optional<Resumed> LoadNewest(const Ask& ask, const LoadOptions& options);
-  Resumed LoadStep(int64_t step, const Ask& ask, const LoadOptions& options);
-  // Learns what lies beyond the step that has been loaded, and adds that to `resumed`.
-  void GoOnFrom(Resumed& resumed, bool is_chosen);
-  // Throws if the job must not save `step`. Otherwise completes the options of that save, and
-  // returns the saves that it abandons.
-  SavedSteps BeforeSave(int64_t step, bool& overwrite, Attributes& extensions);
-  // Returns the complete steps that have not failed to load. Only rank 0 calls it.
-  std::vector<StepInfo> UsableSteps() const;
-  // Collective. Returns whether a save may replace `step` unasked, given that it abandons these.
-  bool MayReplace(int64_t step, const SavedSteps& abandoned) const;
-  void AfterCommit(int64_t step, const SavedSteps& abandoned);
-  void PruneUpTo(int64_t step);
-  void WarnOfLaterStep(int64_t step);
-
-  const std::string directory_;
   const Context context_;
-  const Retention retention_;
-  BestRule best_rule_;  // Rank 0 has it, completed by what the run remembers. Each save records it.
-  std::shared_ptr<StopSignals> stop_signals_;
+  std::unique_ptr<RunTracker> tracker_;
+  std::unique_ptr<StopSignals> stop_signals_;
   bool should_stop_ = false;
-  int64_t step_at_start_ = -1;  // The newest complete one.
-  // A save in flight has the rest.
-  std::optional<int64_t> reached_;  // The step that was resumed, or the highest saved since.
-  bool is_on_abandoned_step_ = false;
-  SavedSteps left_behind_;  // The first save beyond `reached_` abandons these.
-  // Abandoned saves without a marker, which each manifest has to list. Only rank 0's are up to
-  // date.
-  SavedSteps unmarked_;
-  std::set<int64_t> saved_steps_;
-  std::set<int64_t> passed_over_;    // By the last resume, and not saved since.
-  std::set<int64_t> dead_steps_;     // They are known to be abandoned.
-  std::set<int64_t> damaged_steps_;  // They look complete, but did not load.
-  std::optional<int64_t> spared_;
-  StepMetricMap known_metrics_;
-  bool has_warned_ = false;
-  Saver saver_;  // Last, so that it waits for that save while they are still there.
+  Saver saver_;  // This is destroyed first, and waits for a save that still uses `tracker_`.
 };
 
 }  // namespace shardkeep

@@ -5,11 +5,11 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/hash.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/model/per_rank.h"
 #include "ckpt/native/chosen_copies.h"
+#include "ckpt/ops/digests.h"
 #include "ckpt/plan/description.h"
 
 namespace shardkeep {

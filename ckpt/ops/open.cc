@@ -10,6 +10,7 @@
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/native_source.h"
 #include "ckpt/native/same_checkpoint.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {

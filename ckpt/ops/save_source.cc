@@ -7,9 +7,9 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
-#include "ckpt/hash.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/same_checkpoint.h"
+#include "ckpt/ops/digests.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {

@@ -6,6 +6,7 @@
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/open.h"
 #include "ckpt/ops/foreign_verify.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {

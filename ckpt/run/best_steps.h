@@ -14,6 +14,9 @@
 
 namespace shardkeep {
 
+// Returns "min" or "max".
+std::string_view BestName(Best best);
+
 // Throws Error (kInvalidArgument), which names `option`, unless `text` is "min" or "max".
 Best ParseBest(std::string_view text, std::string_view option);
 

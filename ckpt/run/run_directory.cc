@@ -4,7 +4,6 @@
 #include <array>
 #include <ranges>
 
-#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
@@ -13,9 +12,9 @@
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/manifest_file.h"
-#include "ckpt/native/same_checkpoint.h"
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run/best_steps.h"
+#include "ckpt/run/step_search.h"
 
 namespace shardkeep {
 namespace {

@@ -6,6 +6,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {

@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <chrono>
+#include <map>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -10,6 +13,7 @@
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {
@@ -32,7 +36,37 @@ std::optional<FileInfo> StatManifest(FileSystem& fs, const std::string& run, int
 
 }  // namespace
 
-StepWatcher::StepWatcher(std::string run, Context context, std::optional<int64_t> after)
+class StepWatcher::Engine {
+ public:
+  Engine(std::string run, Context context, std::optional<int64_t> after);
+
+  std::optional<int64_t> Next(Timeout timeout);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Known {
+    FileInfo manifest;
+    std::set<uint64_t> save_ids;  // These saves have been returned or passed over.
+    // A step that is damaged or unreadable may still be on its way here, and is tried again.
+    std::optional<Clock::time_point> retry_at;
+    int retries = 0;
+  };
+
+  void Look();
+  // Returns whether `step` is complete, and holds a save that has not been returned.
+  bool IsNew(int64_t step);
+  std::optional<int64_t> TakePending();
+
+  std::string run_;
+  Context context_;
+  std::map<int64_t, Known> known_;
+  std::set<int64_t> pending_;  // Their manifests are new.
+  SavedSteps abandoned_;       // All that any manifest has listed.
+  Clock::time_point next_look_;
+};
+
+StepWatcher::Engine::Engine(std::string run, Context context, std::optional<int64_t> after)
     : run_(std::move(run)), context_(std::move(context)) {
   context_.communicator = nullptr;
   CheckRunDirectory(context_.fs(), run_);
@@ -43,7 +77,7 @@ StepWatcher::StepWatcher(std::string run, Context context, std::optional<int64_t
   }
 }
 
-void StepWatcher::Look() {
+void StepWatcher::Engine::Look() {
   const Clock::time_point start = Clock::now();
   FileSystem& fs = context_.fs();
   const std::vector<int64_t> steps = ListSteps(fs, run_);
@@ -70,7 +104,7 @@ void StepWatcher::Look() {
   pending_.insert(changed.begin(), changed.end());
 }
 
-bool StepWatcher::IsNew(int64_t step) {
+bool StepWatcher::Engine::IsNew(int64_t step) {
   const auto found = known_.find(step);
   if (found == known_.end()) return false;
   const std::optional<StepInfo> info = InspectStep(context_.fs(), run_, step, abandoned_);
@@ -88,7 +122,7 @@ bool StepWatcher::IsNew(int64_t step) {
   return std::exchange(known.save_ids, info->save_ids) != info->save_ids;
 }
 
-std::optional<int64_t> StepWatcher::TakePending() {
+std::optional<int64_t> StepWatcher::Engine::TakePending() {
   while (!pending_.empty()) {
     // If it has been saved again since the last look, the job may have gone back below it.
     const auto known = known_.find(*pending_.begin());
@@ -100,7 +134,7 @@ std::optional<int64_t> StepWatcher::TakePending() {
   return std::nullopt;
 }
 
-std::optional<int64_t> StepWatcher::Next(Timeout timeout) {
+std::optional<int64_t> StepWatcher::Engine::Next(Timeout timeout) {
   constexpr Timeout kLongest = std::chrono::years(100);  // The clock's nanoseconds could overflow.
   const Clock::time_point deadline = Clock::now() + std::min(timeout, kLongest);
   for (;;) {
@@ -113,5 +147,14 @@ std::optional<int64_t> StepWatcher::Next(Timeout timeout) {
     std::this_thread::sleep_until(std::min({deadline, next_look_, Clock::now() + kBetweenLooks}));
   }
 }
+
+StepWatcher::StepWatcher(std::string run, Context context, std::optional<int64_t> after)
+    : engine_(std::make_unique<Engine>(std::move(run), std::move(context), after)) {}
+
+StepWatcher::StepWatcher(StepWatcher&&) noexcept = default;
+StepWatcher& StepWatcher::operator=(StepWatcher&&) noexcept = default;
+StepWatcher::~StepWatcher() = default;
+
+std::optional<int64_t> StepWatcher::Next(Timeout timeout) { return engine_->Next(timeout); }
 
 }  // namespace shardkeep

@@ -1,0 +1,44 @@
+// Finds the steps of a run that a reader or a resume can use.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ckpt/context.h"
+#include "ckpt/run_directory.h"
+
+namespace shardkeep {
+
+// Returns what the public InspectStep does, but does not read the other steps' manifests. `listed`
+// holds the saves that those abandon, as ReadAbandonedLists returns them.
+std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step,
+                                    const SavedSteps& listed);
+
+// Returns the complete steps of `run` in ascending order, except those that were saved under
+// another number. Returns none if there is no such directory. Throws Error (kIo) if a step is
+// unreadable, since it may be complete.
+std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run);
+
+// Returns the newest step whose save has finished, whether it is complete, damaged or unreadable.
+// Foreign and abandoned steps do not count. Returns nothing if there is none, or if `run` is not a
+// run directory.
+std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run);
+
+struct StepSearch {
+  std::optional<StepInfo> found;     // This is empty if no save has finished.
+  std::vector<int64_t> passed_over;  // The newer steps that could not be used, newest first.
+};
+
+// Finds the newest complete step below `before`, and reports a note for each newer one that is not
+// abandoned. Throws Error (kCorrupt) if some saves have finished, but no step is complete. An
+// unreadable step is an error too: it may be intact, and going back would lose work.
+StepSearch FindCompleteStep(const std::string& run, const Context& context,
+                            std::optional<int64_t> before = {});
+
+// Returns the path of the step that FindCompleteStep finds. Throws Error (kNotFound) if no save has
+// finished.
+std::string LatestCompleteStep(const std::string& run, const Context& context);
+
+}  // namespace shardkeep
