@@ -13,6 +13,7 @@
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/open.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/stream/stream.h"
 #include "convert/dcp/dcp_source.h"

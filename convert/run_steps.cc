@@ -10,6 +10,7 @@
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/run/abandoned_steps.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 #include "convert/deepspeed/deepspeed.h"
 #include "convert/directory_formats.h"
