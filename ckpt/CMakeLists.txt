@@ -61,6 +61,7 @@ add_library(shardkeep_ckpt
   model/value.cc
   model/value_codec.cc
   native/capture.cc
+  native/change_check.cc
   native/checkpoint_writer.cc
   native/chosen_copies.cc
   native/commit.cc
@@ -80,16 +81,15 @@ add_library(shardkeep_ckpt
   native/native_source.cc
   native/native_verify.cc
   native/own_copies.cc
+  native/piece_writer.cc
   native/removal.cc
   native/replica_check.cc
   native/same_checkpoint.cc
-  native/shard_feed.cc
   native/shard_scan.cc
   native/shard_writer.cc
   native/state_plan.cc
   native/state_writer.cc
   native/step_guards.cc
-  native/tensor_samples.cc
   ops/context.cc
   ops/diff.cc
   ops/digests.cc
@@ -130,9 +130,9 @@ add_library(shardkeep_ckpt
   run/stop_signals.cc
   stream/budget.cc
   stream/cast_reader.cc
+  stream/shared_reads.cc
   stream/stream.cc
   stream/tile_batches.cc
-  stream/twins.cc
 )
 add_library(shardkeep::ckpt ALIAS shardkeep_ckpt)
 target_include_directories(shardkeep_ckpt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
@@ -175,9 +175,9 @@ if(SHARDKEEP_HAS_GLOO)
     dist/gloo_link.cc
     dist/host_watch.cc
     dist/master_address.cc
-    dist/neighbor.cc
     dist/rank_tree.cc
     dist/rendezvous.cc
+    dist/tree_peer.cc
   )
   target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
   set_property(SOURCE dist/world.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_GLOO)

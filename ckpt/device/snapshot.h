@@ -18,8 +18,8 @@ struct TypedPiece {
   bool is_snapshot = false;             // It serves as its own copy.
   DeviceMemory* device = nullptr;       // Null for host memory.
   std::optional<uint64_t> device_term;  // Of a copy on the host: the DigestTerm of its original.
-  // If the piece is copied in the background: what SampleOf gave when the save was started.
-  std::optional<uint64_t> sample;
+  // If the piece is copied in the background: what SpotChecksum gave when the save was started.
+  std::optional<uint64_t> spot_checksum;
 };
 
 // The device that some of them are on, or null.

@@ -51,17 +51,17 @@ struct PipeShield {
 };
 
 // The connection to one peer, in a context of its own so that it fails alone.
-class Wire {
+class PeerConnection {
  public:
-  Wire(const GlooDevice& device, bool is_first, Timeout connect_timeout)
+  PeerConnection(const GlooDevice& device, bool is_first, Timeout connect_timeout)
       : peer_(is_first ? 1 : 0),
         context_(CreateGlooPair(device, peer_, connect_timeout)),
         // Gloo reports a broken connection only to a buffer with a transfer that has yet to begin.
         // One that spans all memory can serve every transfer, and keep such a receive posted.
         memory_(context_->createUnboundBuffer(nullptr, std::numeric_limits<size_t>::max())) {}
-  Wire(const Wire&) = delete;
-  Wire& operator=(const Wire&) = delete;
-  ~Wire() { Close(); }
+  PeerConnection(const PeerConnection&) = delete;
+  PeerConnection& operator=(const PeerConnection&) = delete;
+  ~PeerConnection() { Close(); }
 
   std::string address() const {
     const std::vector<char> bytes = context_->getPair(peer_)->address().bytes();
@@ -118,10 +118,10 @@ class Wire {
 class GlooChannel final : public PeerChannel {
  public:
   GlooChannel(std::shared_ptr<const HostWatch> watch, int rank, std::vector<int> world_ranks,
-              std::vector<std::unique_ptr<Wire>> wires)
+              std::vector<std::unique_ptr<PeerConnection>> connections)
       : PeerChannel(rank, std::move(world_ranks)),
         watch_(std::move(watch)),
-        wires_(std::move(wires)),
+        connections_(std::move(connections)),
         interrupt_on_loss_(watch_->loss_token(), [this] { Interrupt(); }) {}
 
   void Cancel() override {
@@ -131,8 +131,8 @@ class GlooChannel final : public PeerChannel {
 
  private:
   void Interrupt() {
-    for (const auto& wire : wires_) {
-      if (wire) wire->Interrupt();
+    for (const auto& connection : connections_) {
+      if (connection) connection->Interrupt();
     }
   }
 
@@ -170,9 +170,10 @@ class GlooChannel final : public PeerChannel {
     Frame* frame = frames_.data();
     for (const Incoming& receive : receives) {
       const std::span<std::byte> bytes = receive.bytes;
-      OnWire(receive.from, deadline, [&](Wire& wire) {
-        wire.Receive(kFrameSlot, frame++, sizeof(Frame));
-        if (!FitsFrame(bytes)) wire.Receive(DataSlot(bytes.size()), bytes.data(), bytes.size());
+      OnConnection(receive.from, deadline, [&](PeerConnection& connection) {
+        connection.Receive(kFrameSlot, frame++, sizeof(Frame));
+        if (!FitsFrame(bytes))
+          connection.Receive(DataSlot(bytes.size()), bytes.data(), bytes.size());
       });
     }
     for (const Outgoing& send : sends) {
@@ -180,25 +181,26 @@ class GlooChannel final : public PeerChannel {
       const size_t inside = FitsFrame(bytes) ? bytes.size() : 0;
       frame->size_bytes = bytes.size();
       std::copy_n(bytes.begin(), inside, frame->bytes.begin());
-      OnWire(send.to, deadline, [&](Wire& wire) {
-        wire.Send(kFrameSlot, frame++, offsetof(Frame, bytes) + inside);
-        if (!FitsFrame(bytes)) wire.Send(DataSlot(bytes.size()), bytes.data(), bytes.size());
+      OnConnection(send.to, deadline, [&](PeerConnection& connection) {
+        connection.Send(kFrameSlot, frame++, offsetof(Frame, bytes) + inside);
+        if (!FitsFrame(bytes)) connection.Send(DataSlot(bytes.size()), bytes.data(), bytes.size());
       });
     }
   }
 
   void Await(int peer, bool send, const Deadline& deadline) {
     bool ended = false;
-    OnWire(peer, deadline, [&](Wire& wire) { ended = wire.Await(send, deadline); });
+    OnConnection(peer, deadline,
+                 [&](PeerConnection& connection) { ended = connection.Await(send, deadline); });
     if (ended) return;
     FailIfLost(watch_->loss());
     FailCancelled();
   }
 
   template <typename Call>
-  void OnWire(int peer, const Deadline& deadline, Call call) {
+  void OnConnection(int peer, const Deadline& deadline, Call call) {
     try {
-      call(*wires_[peer]);
+      call(*connections_[peer]);
     } catch (const std::exception&) {
       if (deadline.passed()) FailLate(peer, deadline);
       FailIfLost(watch_->AwaitLoss());
@@ -207,15 +209,15 @@ class GlooChannel final : public PeerChannel {
   }
 
   void Abandon() override {
-    for (const auto& wire : wires_) {
-      if (wire) wire->Close();
+    for (const auto& connection : connections_) {
+      if (connection) connection->Close();
     }
   }
 
   std::shared_ptr<const HostWatch> watch_;
   std::atomic<bool> cancelled_ = false;
-  std::vector<Frame> frames_;                 // Of the receives, then of the sends.
-  std::vector<std::unique_ptr<Wire>> wires_;  // Null for this rank.
+  std::vector<Frame> frames_;                                 // Of the receives, then of the sends.
+  std::vector<std::unique_ptr<PeerConnection>> connections_;  // Null for this rank.
   std::stop_callback<std::function<void()>> interrupt_on_loss_;
 };
 
@@ -223,26 +225,26 @@ class GlooChannel final : public PeerChannel {
 
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
     const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
-    std::vector<int> world_ranks, const std::function<Letters(const Letters&)>& exchange,
+    std::vector<int> world_ranks, const std::function<RankMessages(const RankMessages&)>& exchange,
     const Deadline& deadline) {
-  std::vector<std::unique_ptr<Wire>> wires(world_ranks.size());
-  Letters addresses;
-  for (int peer = 0; peer < std::ssize(wires); ++peer) {
+  std::vector<std::unique_ptr<PeerConnection>> connections(world_ranks.size());
+  RankMessages addresses;
+  for (int peer = 0; peer < std::ssize(connections); ++peer) {
     if (peer == rank) continue;
-    wires[peer] = std::make_unique<Wire>(device, rank < peer, deadline.left());
-    addresses[peer] = wires[peer]->address();
+    connections[peer] = std::make_unique<PeerConnection>(device, rank < peer, deadline.left());
+    addresses[peer] = connections[peer]->address();
   }
   // Connecting waits for the other end. All go in the order of the ranks, so there is no cycle.
   for (const auto& [peer, address] : exchange(addresses)) {
     try {
-      wires[peer]->Connect(address, watch->host_timeout());
+      connections[peer]->Connect(address, watch->host_timeout());
     } catch (const std::exception& error) {
       throw Error(ErrorKind::kTimeout, watch->AwaitLoss().value_or(DescribeFailedConnect(
                                            world_ranks[rank], world_ranks[peer], error)));
     }
   }
   return std::make_unique<GlooChannel>(std::move(watch), rank, std::move(world_ranks),
-                                       std::move(wires));
+                                       std::move(connections));
 }
 
 }  // namespace shardkeep

@@ -14,10 +14,10 @@
 namespace shardkeep {
 
 // Collective. Connects every two ranks; the device's thread moves the bytes. `exchange` is called
-// once, and delivers letters between the ranks. Throws some std::exception if that fails.
+// once, and delivers messages between the ranks. Throws some std::exception if that fails.
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
     const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
-    std::vector<int> world_ranks, const std::function<Letters(const Letters&)>& exchange,
+    std::vector<int> world_ranks, const std::function<RankMessages(const RankMessages&)>& exchange,
     const Deadline& deadline);
 
 }  // namespace shardkeep

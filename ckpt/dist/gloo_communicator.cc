@@ -19,9 +19,17 @@ namespace shardkeep {
 namespace {
 
 using Parts = RankTree::Parts;
-using Exchange = std::function<Letters(const Letters&)>;
+using Exchange = std::function<RankMessages(const RankMessages&)>;
 
-enum class Call : uint8_t { kConnect, kGather, kBroadcast, kAllReduce, kSplit, kLetters, kChannel };
+enum class Call : uint8_t {
+  kConnect,
+  kGather,
+  kBroadcast,
+  kAllReduce,
+  kSplit,
+  kExchange,
+  kChannel
+};
 
 // All that the ranks of a call must agree on.
 uint64_t Tag(Call call, uint64_t argument = 0) {
@@ -131,12 +139,13 @@ class GlooCommunicator final : public Communicator {
   }
 
  private:
-  // Collective. Calls `open` with the means to send letters to the other `members`.
+  // Collective. Calls `open` with the means to send messages to the other `members`.
   template <typename Open>
   std::invoke_result_t<Open, Exchange> Connect(const std::vector<int>& members,
                                                const Deadline& deadline, Open open) {
     try {
-      return open([&](const Letters& letters) { return Deliver(letters, members, deadline); });
+      return open(
+          [&](const RankMessages& messages) { return Deliver(messages, members, deadline); });
     } catch (const Error& error) {
       tree_.Abort(std::string(error.message()), error.remedies());
     } catch (const std::exception& error) {
@@ -145,19 +154,19 @@ class GlooCommunicator final : public Communicator {
     }
   }
 
-  // Collective. Letters name ranks by their places among `members`.
-  Letters Deliver(const Letters& letters, const std::vector<int>& members,
-                  const Deadline& deadline) {
+  // Collective. RankMessages name ranks by their places among `members`.
+  RankMessages Deliver(const RankMessages& messages, const std::vector<int>& members,
+                       const Deadline& deadline) {
     Parts sent;
-    for (const auto& [to, text] : letters) {
+    for (const auto& [to, text] : messages) {
       AppendScalar(sent.emplace_back(), Envelope{PlaceAmong(members), members[to]});
       sent.back() += text;
     }
-    Letters received;
-    for (const std::string& letter :
-         tree_.Combine(Tag(Call::kLetters), std::move(sent), Concatenate, true, deadline)) {
-      const auto envelope = LoadScalar<Envelope>(letter.data());
-      if (envelope.to == rank_) received[envelope.from] = letter.substr(sizeof envelope);
+    RankMessages received;
+    for (const std::string& message :
+         tree_.Combine(Tag(Call::kExchange), std::move(sent), Concatenate, true, deadline)) {
+      const auto envelope = LoadScalar<Envelope>(message.data());
+      if (envelope.to == rank_) received[envelope.from] = message.substr(sizeof envelope);
     }
     return received;
   }
@@ -209,8 +218,8 @@ std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeo
          Quoted(Hostname()), launch.rank);
   }
   const auto watch = std::make_shared<HostWatch>(launch.host_timeout);
-  const auto exchange = [&](const Letters& letters) {
-    Letters received = rendezvous.Exchange(letters);
+  const auto exchange = [&](const RankMessages& messages) {
+    RankMessages received = rendezvous.Exchange(messages);
     if (!is_loopback) watch->Start(rendezvous.TakeConnections());
     return received;
   };

@@ -39,8 +39,8 @@ std::string LoopbackSuffix(const Launch& launch) {
 
 std::vector<Endpoint> ResolveMaster(const Launch& launch, const Deadline& deadline) {
   try {
-    return Persist(deadline.Within(kLongestObstacle),
-                   [&] { return Resolve(launch.address, launch.port); });
+    return RetryUntil(deadline.Within(kMaxRetryTime),
+                      [&] { return Resolve(launch.address, launch.port); });
   } catch (const Error& error) {
     Fail(ErrorKind::kIo, "cannot look up {}: {}. Set MASTER_ADDR to the host of rank 0.",
          Quoted(launch.address), error.what());
@@ -50,7 +50,7 @@ std::vector<Endpoint> ResolveMaster(const Launch& launch, const Deadline& deadli
 Socket Listen(const Launch& launch, const Deadline& deadline) {
   const std::vector<Endpoint> endpoints = ListeningEndpoints(launch, deadline);
   try {
-    return Persist(deadline.Within(kLongestObstacle), [&] {
+    return RetryUntil(deadline.Within(kMaxRetryTime), [&] {
       for (size_t i = 0;; ++i) {
         try {
           return Socket::Listen(endpoints[i]);
@@ -70,15 +70,15 @@ Dialer::Dialer(const Launch& launch, const Deadline& deadline)
     : launch_(launch),
       deadline_(deadline),
       give_up_(deadline),
-      is_misled_(launch.is_on_later_host && LoopbackAdvice(launch).has_value()) {
+      has_false_loopback_(launch.is_on_later_host && LoopbackAdvice(launch).has_value()) {
   // The hosts of a job that is started by hand may still be booting.
-  if (is_misled_ || launch.port_is_agent_store || launch.launcher == Launcher::kSlurm) {
+  if (has_false_loopback_ || launch.port_is_agent_store || launch.launcher == Launcher::kSlurm) {
     NoteAnswer();
   }
 }
 
 Socket Dialer::DialMaster(std::span<const Endpoint> endpoints) {
-  return Dial(endpoints, !launch_.port_is_agent_store && !is_misled_);
+  return Dial(endpoints, !launch_.port_is_agent_store && !has_false_loopback_);
 }
 
 Socket Dialer::DialPosted(std::span<const Endpoint> endpoints) {
@@ -89,7 +89,7 @@ Socket Dialer::DialPosted(std::span<const Endpoint> endpoints) {
 void Dialer::FailAfter(const Error& error) const {
   const std::string start =
       fmt::format("rank {} did not reach rank 0 at {}", launch_.rank, Where(launch_));
-  if (is_misled_) {
+  if (has_false_loopback_) {
     Fail(ErrorKind::kTimeout, "{}: {}. The launcher has put the two on different hosts.{}", start,
          error.what(), LoopbackSuffix(launch_));
   }
@@ -106,7 +106,7 @@ void Dialer::FailAfter(const Error& error) const {
 }
 
 Socket Dialer::Dial(std::span<const Endpoint> endpoints, bool may_be_refused) {
-  const Timeout limit = std::min<Timeout>(kLongestObstacle, launch_.host_timeout);
+  const Timeout limit = std::min<Timeout>(kMaxRetryTime, launch_.host_timeout);
   try {
     Socket socket = Socket::Connect(endpoints, deadline_.Within(limit));
     socket.KeepAlive(launch_.host_timeout);
@@ -123,9 +123,9 @@ void Dialer::NoteAnswer() {
   Timeout patience = launch_.host_timeout;
   // One machine may play several hosts, and then loopback does lead to rank 0. torchrun's store
   // is there before any rank, but rank 0 itself needs time to start.
-  if (is_misled_) {
+  if (has_false_loopback_) {
     patience = std::min<Timeout>(
-        patience, launch_.port_is_agent_store ? std::chrono::seconds(2) : kLongestObstacle);
+        patience, launch_.port_is_agent_store ? std::chrono::seconds(2) : kMaxRetryTime);
   }
   silence_ = Deadline(patience);
 }

@@ -18,12 +18,12 @@ namespace shardkeep {
 
 // This is time for another job to finish its own rendezvous on the port, or for a new host's name
 // to become known.
-inline constexpr Timeout kLongestObstacle = std::chrono::seconds(30);
+inline constexpr Timeout kMaxRetryTime = std::chrono::seconds(30);
 
 // Repeats `attempt` until it throws no Error. At the deadline, which `attempt` may move, throws the
 // last that tells a cause.
 template <typename Attempt>
-auto Persist(const Deadline& deadline, Attempt attempt) {
+auto RetryUntil(const Deadline& deadline, Attempt attempt) {
   std::optional<Error> cause;
   for (Timeout pause(2);; pause = std::min(2 * pause, Timeout(250))) {
     try {
@@ -71,7 +71,8 @@ class Dialer {
   const Launch& launch_;
   Deadline deadline_;
   Deadline give_up_;
-  bool is_misled_;  // Rank 0 is said to be on another host, but its address leads to this one.
+  bool has_false_loopback_;  // Rank 0 is said to be on another host, but its address leads to this
+                             // one.
   Deadline silence_{Deadline::kLongest};
 };
 

@@ -13,22 +13,22 @@ namespace {
 
 constexpr int64_t kMostChildren = 8;
 // For the reason of a failure to leave before the process may end.
-constexpr Timeout kFarewell(250);
+constexpr Timeout kFlushTime(250);
 
 // The parent, unless `rank` is 0, and then the children. A subtree is a range of ranks that starts
 // with its root, which keeps gathered messages in order and most links within one host.
-std::vector<int> NeighborsOf(int rank, int size) {
-  std::vector<int> neighbors;
+std::vector<int> TreePeersOf(int rank, int size) {
+  std::vector<int> peers;
   for (Range tree{0, size};;) {
     const int64_t first = tree.begin + 1;
     const int64_t width = CeilDiv(tree.end - first, kMostChildren);
     if (tree.begin == rank) {
       for (int64_t child = first; child < tree.end; child += width) {
-        neighbors.push_back(static_cast<int>(child));
+        peers.push_back(static_cast<int>(child));
       }
-      return neighbors;
+      return peers;
     }
-    neighbors.assign(1, static_cast<int>(tree.begin));
+    peers.assign(1, static_cast<int>(tree.begin));
     const int64_t child = first + RoundDown(rank - first, width);
     tree = {child, std::min(child + width, tree.end)};
   }
@@ -38,17 +38,18 @@ std::vector<int> NeighborsOf(int rank, int size) {
 
 RankTree::RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
                    std::span<const int> world_ranks,
-                   const std::function<Letters(const Letters&)>& exchange, const Deadline& deadline)
+                   const std::function<RankMessages(const RankMessages&)>& exchange,
+                   const Deadline& deadline)
     : world_rank_(world_ranks[rank]),
       has_parent_(rank != 0),
       watch_(watch),
       wake_on_loss_(watch.loss_token(), [this] {
-        const std::lock_guard lock(doorbell_.mutex);
-        doorbell_.rang.notify_one();
+        const std::lock_guard lock(events_.mutex);
+        events_.changed.notify_one();
       }) {
-  const std::vector<int> peers = NeighborsOf(rank, static_cast<int>(world_ranks.size()));
+  const std::vector<int> peers = TreePeersOf(rank, static_cast<int>(world_ranks.size()));
   std::map<int, std::unique_ptr<GlooLink>> links;
-  Letters addresses;
+  RankMessages addresses;
   for (const int peer : peers) {
     links[peer] = std::make_unique<GlooLink>(device, rank < peer, deadline.left());
     addresses[peer] = links[peer]->address();
@@ -61,14 +62,14 @@ RankTree::RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
       Abort(
           watch.AwaitLoss().value_or(DescribeFailedConnect(world_rank_, world_ranks[peer], error)));
     }
-    neighbors_.push_back(
-        std::make_unique<Neighbor>(world_ranks[peer], std::move(links[peer]), doorbell_));
+    peers_.push_back(
+        std::make_unique<TreePeer>(world_ranks[peer], std::move(links[peer]), events_));
   }
 }
 
 RankTree::Parts RankTree::Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
                                   const Deadline& deadline) {
-  Lock lock(doorbell_.mutex);
+  Lock lock(events_.mutex);
   if (failure_) FailBecause(*failure_, "the ranks lost touch earlier: {}", failure_->message());
   AwaitData(lock, children(), deadline);
   for (const auto& child : children()) {
@@ -85,37 +86,37 @@ RankTree::Parts RankTree::Combine(uint64_t tag, Parts parts, const Merge& merge,
   return parts;
 }
 
-void RankTree::AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline) {
+void RankTree::AwaitData(Lock& lock, TreePeers senders, const Deadline& deadline) {
   // A rank that is kept waiting tells its other neighbours for whom, so that whoever runs out of
   // time first can name the rank at fault and not merely the next in line.
   const Timeout period = std::clamp(deadline.left() / 16, Timeout(5), Timeout(1000));
-  const bool awaits_parent = has_parent_ && senders.data() == neighbors_.data();
+  const bool awaits_parent = has_parent_ && senders.data() == peers_.data();
   for (Deadline report(period);;) {
-    const auto late = std::ranges::find_if_not(senders, &Neighbor::has_data);
+    const auto late = std::ranges::find_if_not(senders, &TreePeer::has_data);
     // The parent's answer stands, even if it has ended since. A child cannot end before the answer.
     if (awaits_parent && late == senders.end()) return;
     if (const std::optional<std::string> loss = watch_.loss()) GiveUp(lock, *loss);
-    for (const auto& neighbor : neighbors_) {
-      if (const std::optional<Error>& reason = neighbor->abort_reason()) {
+    for (const auto& peer : peers_) {
+      if (const std::optional<Error>& reason = peer->abort_reason()) {
         GiveUp(lock, std::string(reason->message()), reason->remedies());
       }
     }
-    for (const auto& neighbor : neighbors_) {
-      if (neighbor->is_gone()) FailGone(lock, *neighbor);
+    for (const auto& peer : peers_) {
+      if (peer->is_gone()) FailGone(lock, *peer);
     }
     if (late == senders.end()) return;
     if (deadline.passed()) TimeOut(lock, **late, deadline);
     if (report.passed()) {
-      for (const auto& neighbor : neighbors_) {
-        if (neighbor != *late) neighbor->SayWaitingFor((*late)->suspect());
+      for (const auto& peer : peers_) {
+        if (peer != *late) peer->SayWaitingFor((*late)->suspect());
       }
       report = Deadline(period);
     }
-    doorbell_.rang.wait_until(lock, std::min(report.end(), deadline.end()));
+    events_.changed.wait_until(lock, std::min(report.end(), deadline.end()));
   }
 }
 
-RankTree::Parts RankTree::TakeData(Lock& lock, Neighbor& sender, uint64_t tag) {
+RankTree::Parts RankTree::TakeData(Lock& lock, TreePeer& sender, uint64_t tag) {
   Message message = sender.TakeData();
   if (message.tag != tag) {
     GiveUp(lock, fmt::format("ranks {} and {} are in different collective calls. Every rank must "
@@ -131,16 +132,16 @@ RankTree::Parts RankTree::SendDown(Lock& lock, uint64_t tag, Parts parts,
                                    const Deadline& deadline) {
   const auto message = std::make_shared<Message>(Message{.tag = tag, .parts = std::move(parts)});
   for (const auto& child : children()) child->Send(message);
-  const Deadline limit = deadline.left() < kFarewell ? Deadline(kFarewell) : deadline;
+  const Deadline limit = deadline.left() < kFlushTime ? Deadline(kFlushTime) : deadline;
   for (const auto& child : children()) {
     const auto is_done = [&] { return child->is_flushed() || child->is_gone() || watch_.loss(); };
-    if (!doorbell_.rang.wait_until(lock, limit.end(), is_done)) TimeOut(lock, *child, deadline);
+    if (!events_.changed.wait_until(lock, limit.end(), is_done)) TimeOut(lock, *child, deadline);
   }
-  if (std::ranges::all_of(children(), &Neighbor::is_flushed)) return std::move(message->parts);
+  if (std::ranges::all_of(children(), &TreePeer::is_flushed)) return std::move(message->parts);
   return message->parts;  // A writer still holds it.
 }
 
-void RankTree::FailGone(Lock& lock, const Neighbor& gone) {
+void RankTree::FailGone(Lock& lock, const TreePeer& gone) {
   lock.unlock();
   const std::optional<std::string> loss = watch_.AwaitLoss();
   lock.lock();
@@ -151,7 +152,7 @@ void RankTree::FailGone(Lock& lock, const Neighbor& gone) {
           gone.world_rank())));
 }
 
-void RankTree::TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline) {
+void RankTree::TimeOut(Lock& lock, const TreePeer& awaited, const Deadline& deadline) {
   // What a neighbour said before this rank came may be about this rank.
   const int suspect = awaited.suspect() == world_rank_ ? awaited.world_rank() : awaited.suspect();
   GiveUp(lock,
@@ -161,7 +162,7 @@ void RankTree::TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& dead
 }
 
 void RankTree::Abort(const std::string& reason, const std::vector<Remedy>& remedies) {
-  Lock lock(doorbell_.mutex);
+  Lock lock(events_.mutex);
   GiveUp(lock, reason, remedies);
 }
 
@@ -170,11 +171,10 @@ void RankTree::GiveUp(Lock& lock, const std::string& reason, const std::vector<R
     failure_ = Error(ErrorKind::kTimeout, reason, remedies);
     const auto message = std::make_shared<Message>(
         Message{.kind = Message::Kind::kAbort, .parts = {EncodeError(*failure_)}});
-    for (const auto& neighbor : neighbors_) neighbor->Send(message);
-    doorbell_.rang.wait_for(lock, kFarewell, [&] {
-      return std::ranges::all_of(neighbors_, [](const auto& neighbor) {
-        return neighbor->is_flushed() || neighbor->is_gone();
-      });
+    for (const auto& peer : peers_) peer->Send(message);
+    events_.changed.wait_for(lock, kFlushTime, [&] {
+      return std::ranges::all_of(
+          peers_, [](const auto& peer) { return peer->is_flushed() || peer->is_gone(); });
     });
   }
   throw Error(*failure_);

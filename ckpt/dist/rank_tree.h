@@ -11,8 +11,8 @@
 
 #include "ckpt/dist/deadline.h"
 #include "ckpt/dist/host_watch.h"
-#include "ckpt/dist/neighbor.h"
 #include "ckpt/dist/rendezvous.h"
+#include "ckpt/dist/tree_peer.h"
 
 namespace shardkeep {
 
@@ -27,9 +27,10 @@ class RankTree {
   using Merge = std::function<void(Parts& into, Parts& from)>;
 
   // Collective. Errors call the ranks by their `world_ranks`. `exchange` is called once, and
-  // delivers letters between them. `watch` must outlive the tree.
+  // delivers messages between them. `watch` must outlive the tree.
   RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
-           std::span<const int> world_ranks, const std::function<Letters(const Letters&)>& exchange,
+           std::span<const int> world_ranks,
+           const std::function<RankMessages(const RankMessages&)>& exchange,
            const Deadline& deadline);
 
   // Collective. Merges the `parts` of all ranks, in their order. Rank 0 gets the result, and the
@@ -43,25 +44,25 @@ class RankTree {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  using Neighbors = std::span<const std::unique_ptr<Neighbor>>;
+  using TreePeers = std::span<const std::unique_ptr<TreePeer>>;
 
-  Neighbors parent() const { return Neighbors(neighbors_).first(has_parent_ ? 1 : 0); }
-  Neighbors children() const { return Neighbors(neighbors_).subspan(has_parent_ ? 1 : 0); }
+  TreePeers parent() const { return TreePeers(peers_).first(has_parent_ ? 1 : 0); }
+  TreePeers children() const { return TreePeers(peers_).subspan(has_parent_ ? 1 : 0); }
 
-  void AwaitData(Lock& lock, Neighbors senders, const Deadline& deadline);
-  Parts TakeData(Lock& lock, Neighbor& sender, uint64_t tag);
+  void AwaitData(Lock& lock, TreePeers senders, const Deadline& deadline);
+  Parts TakeData(Lock& lock, TreePeer& sender, uint64_t tag);
   Parts SendDown(Lock& lock, uint64_t tag, Parts parts, const Deadline& deadline);
-  [[noreturn]] void FailGone(Lock& lock, const Neighbor& gone);
-  [[noreturn]] void TimeOut(Lock& lock, const Neighbor& awaited, const Deadline& deadline);
+  [[noreturn]] void FailGone(Lock& lock, const TreePeer& gone);
+  [[noreturn]] void TimeOut(Lock& lock, const TreePeer& awaited, const Deadline& deadline);
   [[noreturn]] void GiveUp(Lock& lock, const std::string& reason,
                            const std::vector<Remedy>& remedies = {});
 
   int world_rank_;
   bool has_parent_;
   const HostWatch& watch_;
-  Doorbell doorbell_;
+  PeerEvents events_;
   std::stop_callback<std::function<void()>> wake_on_loss_;
-  std::vector<std::unique_ptr<Neighbor>> neighbors_;  // The parent, then the children in order.
+  std::vector<std::unique_ptr<TreePeer>> peers_;  // The parent, then the children in order.
   std::optional<Error> failure_;
 };
 

@@ -122,23 +122,23 @@ std::string MissingRanks(const std::vector<RankConnection>& peers) {
   return (count == 1 ? "rank " : "ranks ") + names;
 }
 
-std::string EncodeRankMessages(const Letters& letters) {
-  std::string bytes = BytesOf<uint32_t>(letters.size());
-  for (const auto& [rank, text] : letters) {
+std::string EncodeRankMessages(const RankMessages& messages) {
+  std::string bytes = BytesOf<uint32_t>(messages.size());
+  for (const auto& [rank, text] : messages) {
     AppendScalar<int32_t>(bytes, rank);
     AppendString(bytes, text);
   }
   return bytes;
 }
 
-Letters ReadLetters(const Socket& socket, int world_size, const Deadline& deadline) {
-  Letters letters;
+RankMessages ReadRankMessages(const Socket& socket, int world_size, const Deadline& deadline) {
+  RankMessages messages;
   for (auto count = socket.ReadScalar<uint32_t>(deadline); count > 0; --count) {
     const auto rank = socket.ReadScalar<int32_t>(deadline);
     if (rank < 0 || rank >= world_size) Fail(ErrorKind::kIo, "the answer makes no sense");
-    letters[rank] = socket.ReadString(deadline);
+    messages[rank] = socket.ReadString(deadline);
   }
-  return letters;
+  return messages;
 }
 
 }  // namespace
@@ -191,7 +191,7 @@ void Rendezvous::Host() {
     with_store([&] {
       const std::vector<Endpoint> master = Resolve(launch_.address, launch_.port);
       const Deadline soon = deadline_.Within(launch_.host_timeout);
-      store.emplace(Persist(soon, [&] { return Socket::Connect(master, soon); }), deadline_);
+      store.emplace(RetryUntil(soon, [&] { return Socket::Connect(master, soon); }), deadline_);
       store->Set(StoreKey(launch_), BytesOf(Notice{token, listener.local().port()}));
     });
   }
@@ -304,7 +304,7 @@ RankConnection Rendezvous::FindHost() const {
       socket = dialer.DialPosted(Resolve(launch_.address, static_cast<int>(notice.port)));
     }
     const Deadline soon = deadline_.Within(patience);
-    patience = std::min(2 * patience, kLongestObstacle);
+    patience = std::min(2 * patience, kMaxRetryTime);
     if (socket.ReadScalar<Greeting>(soon) != expected) {
       Fail(ErrorKind::kIo, "another job has the port");
     }
@@ -315,7 +315,7 @@ RankConnection Rendezvous::FindHost() const {
     return RankConnection{std::move(socket), 0, std::move(hostname)};
   };
   try {
-    return Persist(dialer.give_up(), attempt);
+    return RetryUntil(dialer.give_up(), attempt);
   } catch (const Error& error) {
     dialer.FailAfter(error);
   }
@@ -331,22 +331,22 @@ void Rendezvous::Visit() {
   host_ = local.is_loopback() ? master : local.host();
 }
 
-Letters Rendezvous::Exchange(const Letters& letters) {
+RankMessages Rendezvous::Exchange(const RankMessages& messages) {
   if (launch_.rank != 0) {
     try {
-      peers_[0].socket.Write(EncodeRankMessages(letters), deadline_);
+      peers_[0].socket.Write(EncodeRankMessages(messages), deadline_);
     } catch (const Error&) {
       AwaitApproval();  // Rank 0 may have said why it left.
       throw;
     }
     AwaitApproval();
     return With(0, [&](const Socket& socket) {
-      return ReadLetters(socket, launch_.world_size, deadline_);
+      return ReadRankMessages(socket, launch_.world_size, deadline_);
     });
   }
   int rank = 1;
   try {
-    const std::vector<Letters> inboxes = Route(letters);
+    const std::vector<RankMessages> inboxes = Route(messages);
     for (; rank < launch_.world_size; ++rank) {
       With(rank, [&](const Socket& socket) {
         socket.Write(BytesOf(kApproved) + EncodeRankMessages(inboxes[rank]), deadline_);
@@ -354,7 +354,7 @@ Letters Rendezvous::Exchange(const Letters& letters) {
     }
     return inboxes[0];
   } catch (const Error& error) {
-    // On the ranks that have their letters, a HostWatch reads next.
+    // On the ranks that have their messages, a HostWatch reads next.
     for (int served = 1; served < rank; ++served) {
       ReportLoss(std::exchange(peers_[served].socket, {}), error.message());
     }
@@ -368,12 +368,14 @@ std::vector<RankConnection> Rendezvous::TakeConnections() {
   return std::move(peers_);
 }
 
-std::vector<Letters> Rendezvous::Route(const Letters& letters) const {
+std::vector<RankMessages> Rendezvous::Route(const RankMessages& messages) const {
   const int size = launch_.world_size;
-  std::vector<Letters> inboxes(size);
+  std::vector<RankMessages> inboxes(size);
   for (int sender = 0; sender < size; ++sender) {
-    const auto read = [&](const Socket& socket) { return ReadLetters(socket, size, deadline_); };
-    for (const auto& [receiver, text] : sender == 0 ? letters : With(sender, read)) {
+    const auto read = [&](const Socket& socket) {
+      return ReadRankMessages(socket, size, deadline_);
+    };
+    for (const auto& [receiver, text] : sender == 0 ? messages : With(sender, read)) {
       inboxes[receiver][sender] = text;
     }
   }

@@ -13,7 +13,7 @@
 namespace shardkeep {
 
 // Short messages, by the rank that each goes to or came from.
-using Letters = std::map<int, std::string>;
+using RankMessages = std::map<int, std::string>;
 
 // The first meeting of a job's ranks: each connects to rank 0 over TCP, for as long as it takes to
 // tell each other where Gloo listens. Rank 0 listens on the launch's port. If torchrun's agent has
@@ -31,8 +31,8 @@ class Rendezvous {
   // An address of this host that the other ranks can reach; loopback only if all came through it.
   const std::string& host() const { return host_; }
 
-  // Collective. Delivers every rank's letters, and returns those to this rank.
-  Letters Exchange(const Letters& letters);
+  // Collective. Delivers every rank's messages, and returns those to this rank.
+  RankMessages Exchange(const RankMessages& messages);
 
   // Ends the rendezvous, and returns its connections for a HostWatch.
   std::vector<RankConnection> TakeConnections();
@@ -43,7 +43,7 @@ class Rendezvous {
   void Visit();
   void CheckHosts() const;
   RankConnection FindHost() const;
-  std::vector<Letters> Route(const Letters& letters) const;
+  std::vector<RankMessages> Route(const RankMessages& messages) const;
   void AwaitApproval() const;
   void Dismiss(const Error& error) const;
 

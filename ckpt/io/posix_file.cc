@@ -108,9 +108,9 @@ class PosixReadableFile final : public ReadableFile {
     if (!info->is_file()) Fail(ErrorKind::kInvalidArgument, "{}: not a regular file.", path);
     info_ = *info;
     // The name may have passed to another file between the two opens.
-    const std::optional<FileInfo> twin =
+    const std::optional<FileInfo> direct_info =
         direct_.get() < 0 ? std::nullopt : StatAt(direct_.get(), "", AT_EMPTY_PATH);
-    direct_works_ = twin && twin->IsSameVersion(info_);
+    direct_works_ = direct_info && direct_info->IsSameVersion(info_);
   }
 
   const std::string& path() const override { return path_; }

@@ -5,7 +5,7 @@
 #include "ckpt/base/parallel.h"
 #include "ckpt/device/device_terms.h"
 #include "ckpt/digest/digest_term.h"
-#include "ckpt/native/tensor_samples.h"
+#include "ckpt/native/change_check.h"
 
 namespace shardkeep {
 
@@ -39,8 +39,8 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
     Capture::Stored& entry = capture.stored.emplace_back();
     entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
     // The tensor may have been changed for the time of the copy, and changed back since.
-    if (is_copied && stored[i].sample &&
-        stored[i].sample != SampleOf(stored[i].dtype, entry.piece)) {
+    if (is_copied && stored[i].spot_checksum &&
+        stored[i].spot_checksum != SpotChecksum(stored[i].dtype, entry.piece)) {
       FailChanged(WithoutCopyNumber(plan.TensorOf(plan.stored()[i]).name));
     }
     entry.is_on_device = stored[i].device != nullptr && !is_copied;

@@ -167,14 +167,14 @@ class CheckpointWriter {
         writers.push_back(std::make_unique<ShardWriter>(fs, directory_, manifest_, left.front(),
                                                         job_.segment_bytes, buffers));
       }
-      job_.feed(writers, meter);
-      for (const auto& writer : writers) FeedObjects(*writer, meter);
+      job_.write_pieces(writers, meter);
+      for (const auto& writer : writers) WriteObjects(*writer, meter);
       FinishShards(writers);
     }
     fs.SyncDirectory(directory_);
   }
 
-  void FeedObjects(ShardWriter& writer, ProgressMeter& meter) const {
+  void WriteObjects(ShardWriter& writer, ProgressMeter& meter) const {
     const int64_t step = std::min(job_.segment_bytes, kMiB);
     BufferPool buffers;
     size_t item = writer.contents().pieces.size();

@@ -38,7 +38,7 @@ struct WriteJob {
   int64_t segment_bytes = kDefaultSegmentBytes;
 
   // Puts all pieces of some of `shards`, and counts their bytes.
-  std::function<void(std::span<const std::unique_ptr<ShardWriter>>, ProgressMeter&)> feed;
+  std::function<void(std::span<const std::unique_ptr<ShardWriter>>, ProgressMeter&)> write_pieces;
 
   // If set: collective, and called once all shards are written. To prevent the commit, it
   // throws or returns false on all ranks.

@@ -14,7 +14,7 @@
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/copy_state.h"
-#include "ckpt/native/shard_feed.h"
+#include "ckpt/native/piece_writer.h"
 
 namespace shardkeep {
 namespace {
@@ -64,7 +64,7 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, i
                       .piece = &stored.piece,
                       .device = stored.is_on_device ? capture.device.get() : nullptr});
   }
-  FeedShard(writer, pieces, threads, meter);
+  WritePieces(writer, pieces, threads, meter);
   for (size_t item = 0; item < pieces.size(); ++item) {
     Capture::Stored& stored = capture.stored[item];
     stored.term = writer.TermOf(item);
@@ -108,9 +108,9 @@ StatePlan& StateWriter::Plan(const StateDict& state, const Group& group,
   return *plan_;
 }
 
-StateWriter::Taken StateWriter::CaptureOwn(const StateDict& state,
-                                           std::span<const TypedPiece> pieces, Snapshot* snapshot,
-                                           const Context& context) const {
+StateWriter::Captured StateWriter::CaptureOwn(const StateDict& state,
+                                              std::span<const TypedPiece> pieces,
+                                              Snapshot* snapshot, const Context& context) const {
   return {CaptureState(*plan_, state, pieces,
                        {.snapshot = snapshot, .threads = context.thread_count()}),
           state.objects()};
@@ -118,88 +118,89 @@ StateWriter::Taken StateWriter::CaptureOwn(const StateDict& state,
 
 // A blocking save gets the terms of what it stores from the write, at no cost. So it compares only
 // the small replicas beforehand, which is where ranks mostly differ, unless it expects more.
-StateWriter::Taken StateWriter::CaptureAndCompare(const StateDict& state,
-                                                  std::span<const TypedPiece> pieces,
-                                                  Snapshot* snapshot, const Context& context) {
+StateWriter::Captured StateWriter::CaptureAndCompare(const StateDict& state,
+                                                     std::span<const TypedPiece> pieces,
+                                                     Snapshot* snapshot, const Context& context) {
   const Group group = context.group();
   const int threads = context.thread_count();
-  // The snapshot would be taken in vain if the copies then needed another plan.
+  // The snapshot would be captured in vain if the copies then needed another plan.
   Snapshot* const first_snapshot = expects_copies_ ? nullptr : snapshot;
-  Taken taken;
+  Captured captured;
   std::vector<Replica> replicas;
   std::exception_ptr failure;
   try {
     if (snapshot == nullptr && state.device()) state.device()->OrderAfterCaller();
-    taken = CaptureOwn(state, pieces, first_snapshot, context);
-    taken.is_compared = snapshot != nullptr || expects_copies_;
-    replicas = ReplicasOf(*plan_, taken.capture, taken.is_compared ? kAnySize : kSmallReplicaBytes,
-                          threads);
+    captured = CaptureOwn(state, pieces, first_snapshot, context);
+    captured.is_compared = snapshot != nullptr || expects_copies_;
+    replicas = ReplicasOf(*plan_, captured.capture,
+                          captured.is_compared ? kAnySize : kSmallReplicaBytes, threads);
   } catch (...) {
     failure = std::current_exception();
   }
   if (!ReplicasAgree(plan_->catalog(), replicas, group, failure)) {
-    group.OnAll([&] { replicas = ReplicasOf(*plan_, taken.capture, kAnySize, threads); });
-    taken.copies = FindDifferingCopies(plan_->catalog(), replicas, group);
-    taken.is_compared = true;
+    group.OnAll([&] { replicas = ReplicasOf(*plan_, captured.capture, kAnySize, threads); });
+    captured.copies = FindDifferingCopies(plan_->catalog(), replicas, group);
+    captured.is_compared = true;
   }
-  expects_copies_ = !taken.copies.empty();
+  expects_copies_ = !captured.copies.empty();
 
   const CaptureOptions again{.snapshot = snapshot, .compares = false, .threads = threads};
   if (expects_copies_) {
     CopyState apart;
     group.OnAll([&] {
-      apart = WithCopiesApart(state, pieces, plan_->catalog(), taken.copies, group.rank());
+      apart = WithCopiesApart(state, pieces, plan_->catalog(), captured.copies, group.rank());
     });
     StatePlan::Update(plan_with_copies_, apart.state, group);
     group.OnAll([&] {
-      taken.capture = CaptureState(*plan_with_copies_, apart.state, apart.pieces, again);
+      captured.capture = CaptureState(*plan_with_copies_, apart.state, apart.pieces, again);
     });
   } else if (snapshot != first_snapshot) {
-    group.OnAll([&] { taken.capture = CaptureState(*plan_, state, pieces, again); });
+    group.OnAll([&] { captured.capture = CaptureState(*plan_, state, pieces, again); });
   }
-  return taken;
+  return captured;
 }
 
-StateWriter::Taken StateWriter::Take(const StateDict& state, std::span<const TypedPiece> pieces,
-                                     Snapshot& snapshot, const Context& context,
-                                     const std::function<void(bool is_whole)>& on_copied) {
-  Taken taken;
-  if (plan_->keeps_copies()) taken = CaptureAndCompare(state, pieces, &snapshot, context);
+StateWriter::Captured StateWriter::Take(const StateDict& state, std::span<const TypedPiece> pieces,
+                                        Snapshot& snapshot, const Context& context,
+                                        const std::function<void(bool is_whole)>& on_copied) {
+  Captured captured;
+  if (plan_->keeps_copies()) captured = CaptureAndCompare(state, pieces, &snapshot, context);
   context.group().OnAll([&] {
     // The caller goes on at once, and hears of a failure here later, as the other ranks do.
     try {
-      if (!plan_->keeps_copies()) taken = CaptureOwn(state, pieces, &snapshot, context);
+      if (!plan_->keeps_copies()) captured = CaptureOwn(state, pieces, &snapshot, context);
     } catch (...) {
       on_copied(false);
       throw;
     }
     on_copied(true);
   });
-  return taken;
+  return captured;
 }
 
-std::optional<SaveReport> StateWriter::TryWrite(Taken taken, const std::string& path,
+std::optional<SaveReport> StateWriter::TryWrite(Captured captured, const std::string& path,
                                                 const Context& context,
                                                 const SaveOptions& options) {
   const Group group = context.group();
   const int threads = context.thread_count();
-  StatePlan& plan = taken.copies.empty() ? *plan_ : *plan_with_copies_;
+  StatePlan& plan = captured.copies.empty() ? *plan_ : *plan_with_copies_;
   WriteJob job{.file_count = plan.file_count()};
   RequireSameMetric(options.metric, path, group);
   if (options.metadata) job.metadata = options.metadata(group);
   group.OnAll([&] {
     job.catalog = plan.catalog();
     job.shards = plan.Shards();
-    job.objects = OutgoingObjects(taken.objects, group);
-    job.copies = std::move(taken.copies);
+    job.objects = OutgoingObjects(captured.objects, group);
+    job.copies = std::move(captured.copies);
     job.copies.layout = plan.layout_terms();
   });
-  job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
-    WriteStored(*writers.front(), plan, taken.capture, threads, meter);
+  job.write_pieces = [&](std::span<const std::unique_ptr<ShardWriter>> writers,
+                         ProgressMeter& meter) {
+    WriteStored(*writers.front(), plan, captured.capture, threads, meter);
   };
   job.may_commit = [&] {
-    if (taken.is_compared) return true;
-    const std::vector<Replica> replicas = ReplicasOf(plan, taken.capture, kAnySize, threads);
+    if (captured.is_compared) return true;
+    const std::vector<Replica> replicas = ReplicasOf(plan, captured.capture, kAnySize, threads);
     return ReplicasAgree(plan.catalog(), replicas, group) ||
            FindDifferingCopies(plan.catalog(), replicas, group).empty();
   };
@@ -221,9 +222,9 @@ void StateWriter::WarnOfNewCopies(const CopyTable& copies, const std::string& pa
                   path, QuotedList(names), Counted(copies.rank_count, "rank")));
 }
 
-SaveReport StateWriter::Write(Taken taken, const std::string& path, const Context& context,
+SaveReport StateWriter::Write(Captured captured, const std::string& path, const Context& context,
                               const SaveOptions& options) {
-  if (const auto sizes = TryWrite(std::move(taken), path, context, options)) return *sizes;
+  if (const auto sizes = TryWrite(std::move(captured), path, context, options)) return *sizes;
   throw std::logic_error("replicas that may differ were not compared before the write");
 }
 
@@ -242,12 +243,12 @@ SaveReport StateWriter::WriteBlocking(const StateDict& state, const std::string&
   Plan(state, context.group());
   const std::vector<TypedPiece> pieces = PiecesOf(state);
   if (!plan_->keeps_copies()) {
-    Taken taken;
+    Captured captured;
     context.group().OnAll([&] {
       if (state.device()) state.device()->OrderAfterCaller();
-      taken = CaptureOwn(state, pieces, nullptr, context);
+      captured = CaptureOwn(state, pieces, nullptr, context);
     });
-    return Write(std::move(taken), path, context, options);
+    return Write(std::move(captured), path, context, options);
   }
 
   // The write may have to be repeated, and the maker of metadata is called only once.

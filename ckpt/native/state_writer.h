@@ -28,8 +28,8 @@ void RunAfterCommit(const SaveOptions& options, const std::string& path, const G
 // return have sizes, but no times.
 class StateWriter {
  public:
-  // All that a save has taken from one rank's state.
-  struct Taken {
+  // All that a save has captured from one rank's state.
+  struct Captured {
     Capture capture;
     std::map<std::string, StateDict::Object> objects;
     CopyTable copies;          // The tensors whose replicas were found to differ.
@@ -44,11 +44,11 @@ class StateWriter {
   // them, and the state's device has been ordered after the caller. It calls `on_copied` once it
   // no longer reads their memory, with false if the copy has failed, unless it throws before that
   // on all ranks. What `on_copied` throws is thrown on all ranks.
-  Taken Take(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot& snapshot,
-             const Context& context, const std::function<void(bool is_whole)>& on_copied);
+  Captured Take(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot& snapshot,
+                const Context& context, const std::function<void(bool is_whole)>& on_copied);
 
   // The second part, which has the guarantees of Save.
-  SaveReport Write(Taken taken, const std::string& path, const Context& context,
+  SaveReport Write(Captured captured, const std::string& path, const Context& context,
                    const SaveOptions& options);
 
   // A whole blocking save.
@@ -57,18 +57,18 @@ class StateWriter {
 
  private:
   // Captures this rank's share of `state`, without talking to other ranks. `snapshot` may be null.
-  Taken CaptureOwn(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot* snapshot,
-                   const Context& context) const;
+  Captured CaptureOwn(const StateDict& state, std::span<const TypedPiece> pieces,
+                      Snapshot* snapshot, const Context& context) const;
 
   // Captures and writes `state` without a snapshot. The report has sizes, but no times.
   SaveReport WriteBlocking(const StateDict& state, const std::string& path, const Context& context,
                            const SaveOptions& options);
 
-  Taken CaptureAndCompare(const StateDict& state, std::span<const TypedPiece> pieces,
-                          Snapshot* snapshot, const Context& context);
+  Captured CaptureAndCompare(const StateDict& state, std::span<const TypedPiece> pieces,
+                             Snapshot* snapshot, const Context& context);
   // Returns nothing, with nothing committed, if the write showed replicas that may differ to do so.
-  std::optional<SaveReport> TryWrite(Taken taken, const std::string& path, const Context& context,
-                                     const SaveOptions& options);
+  std::optional<SaveReport> TryWrite(Captured captured, const std::string& path,
+                                     const Context& context, const SaveOptions& options);
   void WarnOfNewCopies(const CopyTable& copies, const std::string& path, const Context& context);
 
   std::unique_ptr<StatePlan> plan_;

@@ -46,20 +46,20 @@ bool IsNumbered(std::string_view name) {
 }
 
 // Returns whether the name suggests that arrays in this file or directory are a model's.
-bool IsTelling(std::string_view name) {
+bool SuggestsModel(std::string_view name) {
   const std::string lower = AsciiLower(name);
   const auto has = [&](std::string_view word) { return lower.find(word) != lower.npos; };
   return IsNumbered(name) || std::ranges::all_of(name, IsDigit) ||
          std::ranges::any_of(Words{"checkpoint", "ckpt", "model", "weights", "state"}, has);
 }
 
-bool IsCheckpointFileName(std::string_view name, bool is_telling) {
+bool IsCheckpointFileName(std::string_view name, bool suggests_model) {
   const size_t dot = name.rfind('.');
   if (dot == name.npos && IsNumbered(name)) return true;
   const std::string_view extension = name.substr(dot + 1);
   // Some trainers put the step last, as in model.pt.10.
   if (dot != name.npos && ParseDecimal(extension) &&
-      IsCheckpointFileName(name.substr(0, dot), is_telling)) {
+      IsCheckpointFileName(name.substr(0, dot), suggests_model)) {
     return true;
   }
   const bool is_tensorflow = extension.starts_with("data-") && extension.find("-of-") != name.npos;
@@ -71,7 +71,7 @@ bool IsCheckpointFileName(std::string_view name, bool is_telling) {
          EndsWithAny(name, {".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".distcp", ".gguf",
                             ".msgpack", ".keras", ".nemo"}) ||
          // These formats hold data sets as often as weights.
-         (is_telling &&
+         (suggests_model &&
           EndsWithAny(name, {".npz", ".npy", ".h5", ".hdf5", ".pkl", ".bin", ".tar"}));
 }
 
@@ -81,23 +81,23 @@ bool HasManifest(FileSystem& fs, const std::string& directory) {
 
 // `known` holds the real paths that are left out.
 bool HoldsCheckpoint(FileSystem& fs, const std::string& path, const std::set<std::string>& known,
-                     int depth = kDeepest, bool is_in_telling_directory = false) {
+                     int depth = kDeepest, bool parent_suggests_model = false) {
   const std::string name = BaseName(path);
-  const bool is_telling = is_in_telling_directory || IsTelling(name);
+  const bool suggests_model = parent_suggests_model || SuggestsModel(name);
   const auto is_unknown = [&] { return !known.contains(fs.RealPath(path)); };
   std::vector<std::string> names;
   try {
-    if (!IsDirectory(fs, path)) return IsCheckpointFileName(name, is_telling) && is_unknown();
+    if (!IsDirectory(fs, path)) return IsCheckpointFileName(name, suggests_model) && is_unknown();
     if (depth == 0 || name.starts_with('.') || !is_unknown()) return false;
     // A native checkpoint without payload has no shard to be known by.
     if (HasManifest(fs, path) && HasNativeFiles(fs, path)) return true;
     names = fs.List(path);
   } catch (const Error& error) {
-    return is_telling && error.kind() != ErrorKind::kNotFound;
+    return suggests_model && error.kind() != ErrorKind::kNotFound;
   }
   names.resize(std::min(names.size(), kMostEntries));
   return std::ranges::any_of(names, [&](const std::string& entry) {
-    return HoldsCheckpoint(fs, JoinPath(path, entry), known, depth - 1, is_telling);
+    return HoldsCheckpoint(fs, JoinPath(path, entry), known, depth - 1, suggests_model);
   });
 }
 

@@ -17,14 +17,14 @@ namespace shardkeep {
 namespace {
 
 // Each further look needs a commit or a removal to have come in between.
-constexpr int kMostLooks = 8;
+constexpr int kMaxAttempts = 8;
 
 // Returns the checkpoint's directory and the bytes of its manifest, encoded.
 std::pair<std::string, std::string> FindManifest(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   RefuseUrl(fs, path);
   bool is_run = false;
-  for (int look = 0; look < kMostLooks; ++look) {
+  for (int look = 0; look < kMaxAttempts; ++look) {
     is_run = !HasNativeFiles(fs, path);
     if (is_run && ListSteps(fs, path).empty()) {
       Fail(ErrorKind::kNotFound, "{}: {}. Check the path.", path,

@@ -68,7 +68,7 @@ StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads,
   // Aliases are not stored.
   if (std::ranges::none_of(source.tensors(), &TensorInfo::twin_group) ||
       alone.SegmentBytes(needs.fronts) == 0)
-    alone.twins = 1;
+    alone.tensors_per_read = 1;
   for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, kMaxFilesAtOnce);;
        files = CeilDiv(files, 2)) {
     StreamBudget budget = alone;
@@ -108,8 +108,8 @@ std::vector<OutgoingObject> OutgoingObjects(const Source& source) {
   return objects;
 }
 
-void Feed(const Source& source, const StreamBudget& budget,
-          std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
+void WriteFromSource(const Source& source, const StreamBudget& budget,
+                     std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
   using Target = std::pair<ShardWriter*, size_t>;
   std::map<size_t, std::vector<Target>> by_tensor;
   for (const std::unique_ptr<ShardWriter>& writer : writers) {
@@ -149,11 +149,12 @@ void SaveSource(const Source& source, const SavePlan& plan, const std::string& p
     if (group.rank() == 0) job.objects = OutgoingObjects(source);
     budget = FitJob(source, max_memory_bytes, context.thread_count(), job);
   });
-  size_t unfed = job.shards.size();
-  job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
-    Feed(source, budget, writers, meter);
-    unfed -= writers.size();
-    if (unfed == 0) source.FinishReads(budget.read_options());
+  size_t unwritten = job.shards.size();
+  job.write_pieces = [&](std::span<const std::unique_ptr<ShardWriter>> writers,
+                         ProgressMeter& meter) {
+    WriteFromSource(source, budget, writers, meter);
+    unwritten -= writers.size();
+    if (unwritten == 0) source.FinishReads(budget.read_options());
   };
   // A bit that flips in memory between the check of a block and its new checksum shows here.
   job.expected_digests.reserve(source.tensors().size());

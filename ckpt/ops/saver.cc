@@ -7,9 +7,9 @@
 #include "ckpt/base/stopwatch.h"
 #include "ckpt/base/worker.h"
 #include "ckpt/device/device_terms.h"
+#include "ckpt/native/change_check.h"
 #include "ckpt/native/save_outcome.h"
 #include "ckpt/native/state_writer.h"
-#include "ckpt/native/tensor_samples.h"
 
 namespace shardkeep {
 namespace {
@@ -27,7 +27,7 @@ struct Request {
 
 void RequireUnchanged(const Request& request) {
   if (!request.options.background_copy) return;
-  RequireSamplesUnchanged(*request.state, request.pieces);
+  RequireSameSpotChecksums(*request.state, request.pieces);
   if (!request.options.find_changed) return;
   if (const std::optional<std::string> name = request.options.find_changed()) FailChanged(*name);
 }
@@ -115,7 +115,7 @@ class Saver::Engine {
     if (state.device()) state.device()->OrderAfterCaller();
     if (!request.options.background_copy) return;
     if (request.options.copy_at_once) CopyEarly(request);
-    TakeSamples(*request.state, request.pieces);
+    RecordSpotChecksums(*request.state, request.pieces);
   }
 
   // Whole, since only the plan will say which of the pieces this rank stores.

@@ -33,7 +33,7 @@ void serialize(Archive& archive, PrunedStep& step) {
 namespace {
 
 // Each further look needs a running job to have pruned the steps that were to stay.
-constexpr int kMostLooks = 8;
+constexpr int kMaxAttempts = 8;
 
 class Pruner {
  public:
@@ -49,7 +49,7 @@ class Pruner {
     if (!fs().Stat(run_))
       Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
     FindLinks();
-    for (int look = 0; look < kMostLooks; ++look) {
+    for (int look = 0; look < kMaxAttempts; ++look) {
       // Checks can only spare steps, so they are not worth their time if all stay anyway.
       const bool is_lazy = options_.check == PruneCheck::kNewest;
       DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
@@ -137,7 +137,7 @@ class Pruner {
     listed_ = ReadLists(steps);
     for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
     SpareBest(check);
-    if (options_.remove_abandoned && !newest_.empty()) DoomAbandoned();
+    if (options_.remove_abandoned && !newest_.empty()) ChooseAbandonedForRemoval();
     std::ranges::reverse(verdicts_);
   }
 
@@ -230,7 +230,7 @@ class Pruner {
     return !std::ranges::all_of(names, IsNativeFileName);
   }
 
-  void DoomAbandoned() {
+  void ChooseAbandonedForRemoval() {
     for (PrunedStep& verdict : verdicts_) {
       const auto found = inspected_.find(verdict.step);
       if (found == inspected_.end() || found->second.state != StepState::kAbandoned) continue;
@@ -362,7 +362,7 @@ class Pruner {
 
   // Puts the markers in place that must outlive the manifest of `doomed`. Returns a step that would
   // no longer be abandoned without that manifest.
-  std::optional<int64_t> HandOverList(const StepInfo& doomed) const {
+  std::optional<int64_t> PutMarkersOf(const StepInfo& doomed) const {
     if (doomed.abandons.empty()) return std::nullopt;
     UnlessOutOfReach([&] { fs().SyncDirectory(doomed.path); });
     for (const SavedStep& save : PutMarkers(fs(), run_, doomed.abandons)) {
@@ -384,7 +384,7 @@ class Pruner {
     const auto keep = [&](std::string reason) {
       verdict = {verdict.step, verdict.path, false, std::move(reason)};
     };
-    if (const std::optional<int64_t> step = HandOverList(info)) {
+    if (const std::optional<int64_t> step = PutMarkersOf(info)) {
       return keep(fmt::format("only its manifest says that step {} is abandoned", *step));
     }
     if (WasSavedAgain(info)) return keep("a save committed it meanwhile");

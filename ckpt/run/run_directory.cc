@@ -21,7 +21,7 @@ namespace {
 
 // Another process may change a run between two looks, so bad news counts only once it repeats.
 // Each further look needs a whole save or removal to have come in between.
-constexpr int kMostLooks = 8;
+constexpr int kMaxAttempts = 8;
 
 void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
   const auto conclude = [&](StepState state, std::string problem) {
@@ -99,12 +99,12 @@ std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t 
     } catch (const Error& error) {
       const bool is_gone =
           error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
-      if (!is_gone || look >= kMostLooks) throw;
+      if (!is_gone || look >= kMaxAttempts) throw;
       continue;
     }
     const bool is_bad = info.state == StepState::kDamaged || info.state == StepState::kForeign;
     if (!is_bad || info.problem == earlier_problem) return info;
-    if (look >= kMostLooks) {
+    if (look >= kMaxAttempts) {
       Fail(ErrorKind::kReplaced, "{}: another process keeps replacing it. Try again.", path);
     }
     earlier_problem = info.problem;
@@ -232,7 +232,7 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
     const std::vector<StepInfo> earlier = std::exchange(seen, WalkBack(context.fs(), run, before));
     const auto key = [](const StepInfo& info) { return std::pair(info.step, info.state); };
     if (std::ranges::equal(earlier, seen, {}, key, key)) break;
-    if (look >= kMostLooks) {
+    if (look >= kMaxAttempts) {
       Fail(ErrorKind::kReplaced, "{}: another process keeps changing its steps. Try again.", run);
     }
   }

@@ -22,7 +22,8 @@ constexpr int64_t kOverheadBytes = 16 * kMiB;
 constexpr int64_t kThreadOverheadBytes = kMiB;
 // A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.
 constexpr int64_t kTilesPerThread = 7;
-constexpr int64_t kMostTwins = 3;  // A weight, its master copy, and a head that is tied to it.
+constexpr int64_t kMaxTensorsPerRead =
+    3;  // A weight, its master copy, and a head that is tied to it.
 
 int64_t HeldBytes(const Source& source) {
   return ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes;
@@ -33,18 +34,19 @@ int64_t HeldBytes(const Source& source) {
 int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
   // At each front, the part that a thread is working on can leave a segment open at both its ends,
   // and so can the finished part behind them all.
-  const int64_t open_at_most =
-      std::max<int64_t>(1, fronts) * (twins > 1 ? twins + 1 : 1) * (2 * threads + 2);
+  const int64_t open_at_most = std::max<int64_t>(1, fronts) *
+                               (tensors_per_read > 1 ? tensors_per_read + 1 : 1) *
+                               (2 * threads + 2);
   const int64_t size = std::min(kDefaultSegmentBytes, FloorPowerOfTwo(write_bytes / open_at_most));
   return size < kMinSegmentBytes ? 0 : size;
 }
 
 void StreamBudget::AllowTwinsOf(const Source& source) {
-  const auto has_twin = [](const TensorInfo& tensor) {
+  const auto shares_reads = [](const TensorInfo& tensor) {
     return tensor.alias_of || tensor.twin_group != 0;
   };
-  twins = std::ranges::any_of(source.tensors(), has_twin) ? kMostTwins : 1;
-  while (twins > 1 && SegmentBytes(1) == 0) --twins;
+  tensors_per_read = std::ranges::any_of(source.tensors(), shares_reads) ? kMaxTensorsPerRead : 1;
+  while (tensors_per_read > 1 && SegmentBytes(1) == 0) --tensors_per_read;
 }
 
 int64_t ResidentBytes() {

@@ -11,15 +11,15 @@ struct StreamBudget {
   int threads = 1;
   int64_t tile_bytes = 4 * kMiB;     // A power of two.
   int64_t write_bytes = 512 * kMiB;  // For all segments that are being filled or written.
-  // So many aliases or twins may be streamed side by side, each being a front of its own. The
-  // segments that they leave half filled count as one more.
-  int64_t twins = 1;
+  // So many aliases or tensors_per_read may be streamed side by side, each being a front of its
+  // own. The segments that they leave half filled count as one more.
+  int64_t tensors_per_read = 1;
 
   // The largest segment size at which `write_bytes` is enough, when the output is being filled at
   // `fronts` places at once; 0 if that would be too small for a disk.
   int64_t SegmentBytes(int64_t fronts) const;
 
-  // Sets `twins`, as far as `write_bytes` has room for their fronts.
+  // Sets `tensors_per_read`, as far as `write_bytes` has room for their fronts.
   void AllowTwinsOf(const Source& source);
 
   ReadOptions read_options() const { return {.threads = threads, .buffer_bytes = tile_bytes}; }

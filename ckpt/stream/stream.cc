@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ckpt/memory/buffer_pool.h"
+#include "ckpt/stream/shared_reads.h"
 #include "ckpt/stream/tile_batches.h"
-#include "ckpt/stream/twins.h"
 
 namespace shardkeep {
 namespace {
@@ -44,14 +44,14 @@ struct Batch {
 void Stream(const Source& source, std::span<const StreamRequest> requests,
             const StreamBudget& budget, const std::function<void(const StreamChunk&)>& sink,
             bool bypass_cache) {
-  const std::vector<std::vector<size_t>> groups = GroupTwins(source, requests, budget);
+  const std::vector<std::vector<size_t>> groups = GroupSharedReads(source, requests, budget);
   std::vector<TileJob> jobs;
   jobs.reserve(groups.size());
   for (const std::vector<size_t>& group : groups) {
     TileJob& job = jobs.emplace_back(
         JobFor(source.tensors()[requests[group[0]].tensor], requests[group[0]].boxes));
-    for (const size_t twin : std::span(group).subspan(1))
-      job.bits += BitsPerElement(source.tensors()[requests[twin].tensor].dtype);
+    for (const size_t other : std::span(group).subspan(1))
+      job.bits += BitsPerElement(source.tensors()[requests[other].tensor].dtype);
   }
   BufferPool buffers;
   ForEachTileBatch(jobs, budget.tile_bytes, budget.threads, [&](std::span<const Tile> tiles) {

@@ -12,13 +12,13 @@ namespace shardkeep {
 
 // Returns a checksum of a few bytes at up to 16 places of a piece on the host, among them its two
 // ends. It does not depend on the strides. An update of all elements shows as soon as it has begun.
-uint64_t SampleOf(DType dtype, const Piece& piece);
+uint64_t SpotChecksum(DType dtype, const Piece& piece);
 
 // Sets the samples of those `pieces` that are still the host memory of `state`, and not copies.
-void TakeSamples(const StateDict& state, std::span<TypedPiece> pieces);
+void RecordSpotChecksums(const StateDict& state, std::span<TypedPiece> pieces);
 
 // Calls FailChanged for a tensor whose memory no longer gives its sample.
-void RequireSamplesUnchanged(const StateDict& state, std::span<const TypedPiece> pieces);
+void RequireSameSpotChecksums(const StateDict& state, std::span<const TypedPiece> pieces);
 
 // Throws Error (kInvalidArgument).
 [[noreturn]] void FailChanged(std::string_view tensor);

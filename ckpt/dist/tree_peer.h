@@ -28,20 +28,20 @@ struct Message {
 };
 
 // What the neighbours of one rank share, so that it can wait for any of them.
-struct Doorbell {
+struct PeerEvents {
   std::mutex mutex;
-  std::condition_variable rang;
+  std::condition_variable changed;
 };
 
 // The mail to and from one rank. Two threads carry it, because a wait in Gloo watches only one
-// connection and destroys it on a time-out. Once started, use it only with the doorbell's mutex
+// connection and destroys it on a time-out. Once started, use it only with the events's mutex
 // held, and destroy it without; every change rings the bell.
-class Neighbor {
+class TreePeer {
  public:
-  Neighbor(int world_rank, std::unique_ptr<GlooLink> link, Doorbell& doorbell);
-  Neighbor(const Neighbor&) = delete;
-  Neighbor& operator=(const Neighbor&) = delete;
-  ~Neighbor();  // Drops what has not been sent.
+  TreePeer(int world_rank, std::unique_ptr<GlooLink> link, PeerEvents& events);
+  TreePeer(const TreePeer&) = delete;
+  TreePeer& operator=(const TreePeer&) = delete;
+  ~TreePeer();  // Drops what has not been sent.
 
   int world_rank() const { return world_rank_; }
   bool is_gone() const { return is_gone_; }
@@ -66,7 +66,7 @@ class Neighbor {
 
   int world_rank_;
   std::unique_ptr<GlooLink> link_;
-  Doorbell& doorbell_;
+  PeerEvents& events_;
   std::condition_variable has_work_;
   std::deque<Message> inbox_;
   std::deque<std::shared_ptr<const Message>> outbox_;  // The first may be on its way.

@@ -1,4 +1,4 @@
-#include "ckpt/dist/neighbor.h"
+#include "ckpt/dist/tree_peer.h"
 
 #include <new>
 #include <utility>
@@ -43,8 +43,8 @@ void WriteMessage(GlooLink& link, const Message& message) {
 
 }  // namespace
 
-Neighbor::Neighbor(int world_rank, std::unique_ptr<GlooLink> link, Doorbell& doorbell)
-    : world_rank_(world_rank), link_(std::move(link)), doorbell_(doorbell), suspect_(world_rank) {
+TreePeer::TreePeer(int world_rank, std::unique_ptr<GlooLink> link, PeerEvents& events)
+    : world_rank_(world_rank), link_(std::move(link)), events_(events), suspect_(world_rank) {
   const SignalShield shield;
   try {
     reader_ = std::thread([this] { ReadAll(); });
@@ -55,11 +55,11 @@ Neighbor::Neighbor(int world_rank, std::unique_ptr<GlooLink> link, Doorbell& doo
   }
 }
 
-Neighbor::~Neighbor() { Stop(); }
+TreePeer::~TreePeer() { Stop(); }
 
-void Neighbor::Stop() {
+void TreePeer::Stop() {
   {
-    const std::lock_guard lock(doorbell_.mutex);
+    const std::lock_guard lock(events_.mutex);
     stopping_ = true;
   }
   has_work_.notify_one();
@@ -68,30 +68,30 @@ void Neighbor::Stop() {
   if (writer_.joinable()) writer_.join();
 }
 
-Message Neighbor::TakeData() {
+Message TreePeer::TakeData() {
   Message message = std::move(inbox_.front());
   inbox_.pop_front();
   return message;
 }
 
-void Neighbor::Send(std::shared_ptr<const Message> message) {
+void TreePeer::Send(std::shared_ptr<const Message> message) {
   said_waiting_for_.reset();
   outbox_.push_back(std::move(message));
   has_work_.notify_one();
 }
 
-void Neighbor::SayWaitingFor(int rank) {
+void TreePeer::SayWaitingFor(int rank) {
   if (said_waiting_for_ == rank) return;
   Send(std::make_shared<Message>(
       Message{.kind = Message::Kind::kWaiting, .tag = static_cast<uint64_t>(rank)}));
   said_waiting_for_ = rank;
 }
 
-void Neighbor::ReadAll() {
+void TreePeer::ReadAll() {
   try {
     for (;;) {
       Message message = ReadMessage(*link_);
-      const std::lock_guard lock(doorbell_.mutex);
+      const std::lock_guard lock(events_.mutex);
       switch (message.kind) {
         case Message::Kind::kData:
           suspect_ = world_rank_;
@@ -104,22 +104,22 @@ void Neighbor::ReadAll() {
           abort_reason_ = DecodeError(message.parts.at(0));
           break;
       }
-      doorbell_.rang.notify_one();
+      events_.changed.notify_one();
     }
   } catch (const std::exception& error) {
     const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    const std::lock_guard lock(doorbell_.mutex);
+    const std::lock_guard lock(events_.mutex);
     if (lacks_memory) {
       abort_reason_ = Error(ErrorKind::kTimeout, "no memory for a message from rank " +
                                                      std::to_string(world_rank_) + ".");
     }
     is_gone_ = true;
-    doorbell_.rang.notify_one();
+    events_.changed.notify_one();
   }
 }
 
-void Neighbor::WriteAll() {
-  std::unique_lock lock(doorbell_.mutex);
+void TreePeer::WriteAll() {
+  std::unique_lock lock(events_.mutex);
   for (;;) {
     has_work_.wait(lock, [&] { return stopping_ || !outbox_.empty(); });
     if (stopping_) return;
@@ -132,7 +132,7 @@ void Neighbor::WriteAll() {
     }
     lock.lock();
     outbox_.pop_front();
-    doorbell_.rang.notify_one();
+    events_.changed.notify_one();
   }
 }
 

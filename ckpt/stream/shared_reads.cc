@@ -1,4 +1,4 @@
-#include "ckpt/stream/twins.h"
+#include "ckpt/stream/shared_reads.h"
 
 #include <algorithm>
 #include <map>
@@ -22,8 +22,8 @@ std::vector<size_t> FindLeaders(const Source& source, std::span<const StreamRequ
     const TensorInfo& tensor = source.tensors()[requests[i].tensor];
     const int64_t stored =
         tensor.alias_of ? source.TensorIndex(*tensor.alias_of) : requests[i].tensor;
-    const int64_t twins = source.tensors()[stored].twin_group;
-    Group& group = groups[{twins != 0 ? -twins : stored, requests[i].boxes}];
+    const int64_t shared = source.tensors()[stored].twin_group;
+    Group& group = groups[{shared != 0 ? -shared : stored, requests[i].boxes}];
     if (group.size++ % most == 0) group.leader = i;
     leaders[i] = group.leader;
   }
@@ -60,10 +60,10 @@ std::vector<Stretch> FindStretches(const Source& source, std::span<const StreamR
 
 }  // namespace
 
-std::vector<std::vector<size_t>> GroupTwins(const Source& source,
-                                            std::span<const StreamRequest> requests,
-                                            const StreamBudget& budget) {
-  std::vector<size_t> leaders = FindLeaders(source, requests, budget.twins);
+std::vector<std::vector<size_t>> GroupSharedReads(const Source& source,
+                                                  std::span<const StreamRequest> requests,
+                                                  const StreamBudget& budget) {
+  std::vector<size_t> leaders = FindLeaders(source, requests, budget.tensors_per_read);
   const std::vector<Stretch> stretches = FindStretches(source, requests, leaders);
   // For each leader, the request whose turn it shares.
   std::vector<size_t> turns(requests.size());

@@ -1,4 +1,4 @@
-#include "ckpt/native/tensor_samples.h"
+#include "ckpt/native/change_check.h"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@
 
 namespace shardkeep {
 
-uint64_t SampleOf(DType dtype, const Piece& piece) {
+uint64_t SpotChecksum(DType dtype, const Piece& piece) {
   constexpr int64_t kMostPlaces = 16;
   constexpr int64_t kBytesPerPlace = 16;
   const RunMap map(dtype, piece.box.shape, piece.strides, RowMajorStrides(piece.box.shape));
@@ -34,23 +34,24 @@ uint64_t SampleOf(DType dtype, const Piece& piece) {
   return Crc64(bytes);
 }
 
-void TakeSamples(const StateDict& state, std::span<TypedPiece> pieces) {
+void RecordSpotChecksums(const StateDict& state, std::span<TypedPiece> pieces) {
   size_t place = 0;
   for (const auto& [name, tensor] : state.tensors()) {
     for (const Piece& piece : tensor.pieces) {
       TypedPiece& typed = pieces[place++];
       if (typed.piece != &piece || tensor.is_on_device || tensor.is_snapshot) continue;
-      typed.sample = SampleOf(typed.dtype, piece);
+      typed.spot_checksum = SpotChecksum(typed.dtype, piece);
     }
   }
 }
 
-void RequireSamplesUnchanged(const StateDict& state, std::span<const TypedPiece> pieces) {
+void RequireSameSpotChecksums(const StateDict& state, std::span<const TypedPiece> pieces) {
   size_t place = 0;
   for (const auto& [name, tensor] : state.tensors()) {
     for (const Piece& piece : tensor.pieces) {
       const TypedPiece& typed = pieces[place++];
-      if (typed.sample && typed.sample != SampleOf(typed.dtype, piece)) FailChanged(name);
+      if (typed.spot_checksum && typed.spot_checksum != SpotChecksum(typed.dtype, piece))
+        FailChanged(name);
     }
   }
 }

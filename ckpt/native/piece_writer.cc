@@ -1,4 +1,4 @@
-#include "ckpt/native/shard_feed.h"
+#include "ckpt/native/piece_writer.h"
 
 #include <algorithm>
 #include <atomic>
@@ -40,9 +40,9 @@ std::vector<SegmentParts> PartsBySegment(const ShardWriter& writer, size_t items
   return segments;
 }
 
-class SegmentFeeder {
+class PieceWriter {
  public:
-  SegmentFeeder(ShardWriter& writer, std::span<const TypedPiece> pieces, ProgressMeter& meter)
+  PieceWriter(ShardWriter& writer, std::span<const TypedPiece> pieces, ProgressMeter& meter)
       : writer_(writer),
         pieces_(pieces),
         meter_(meter),
@@ -112,14 +112,15 @@ class SegmentFeeder {
 
 }  // namespace
 
-void FeedShard(ShardWriter& writer, std::span<const TypedPiece> pieces, int threads,
-               ProgressMeter& meter) {
-  SegmentFeeder feeder(writer, pieces, meter);
+void WritePieces(ShardWriter& writer, std::span<const TypedPiece> pieces, int threads,
+                 ProgressMeter& meter) {
+  PieceWriter piece_writer(writer, pieces, meter);
   if (DeviceMemory* const device = DeviceOf(pieces)) {
-    ParallelFor(std::min<int64_t>(threads, feeder.size()), threads,
-                [&](int64_t) { feeder.PutStaged(*device); });
+    ParallelFor(std::min<int64_t>(threads, piece_writer.size()), threads,
+                [&](int64_t) { piece_writer.PutStaged(*device); });
   } else {
-    ParallelFor(feeder.size(), threads, [&](int64_t segment) { feeder.Put(segment, nullptr); });
+    ParallelFor(piece_writer.size(), threads,
+                [&](int64_t segment) { piece_writer.Put(segment, nullptr); });
   }
 }
 
