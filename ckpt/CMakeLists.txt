@@ -36,7 +36,7 @@ add_library(shardkeep_ckpt
   io/path.cc
   io/posix_file.cc
   io/segment_writer.cc
-  io/stage.cc
+  io/staging_directory.cc
   io/transfer_reader.cc
   io/url.cc
   memory/buffer_pool.cc

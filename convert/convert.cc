@@ -6,7 +6,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/path.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/same_checkpoint.h"
@@ -144,7 +144,7 @@ class Conversion {
         RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
       if (target.action != Target::Action::kSaveInPlace) return "";
       // A killed change of format can leave a stage beside a native checkpoint.
-      if (!options_.dry_run) RemoveStages(context_.fs(), path_);
+      if (!options_.dry_run) RemoveStagingDirectories(context_.fs(), path_);
       return "in place";
     });
     if (options_.dry_run) return std::move(report_);

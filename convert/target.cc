@@ -7,7 +7,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/io/url.h"
 #include "ckpt/native/commit.h"
 #include "ckpt/native/format/file_names.h"
@@ -141,10 +141,10 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   target.action = Action::kReplaceDirectory;
 }
 
-void PublishOverDebris(Stage& stage, const std::string& path, FileSystem& fs) {
+void PublishOverDebris(StagingDirectory& stage, const std::string& path, FileSystem& fs) {
   try {
     if (HasNativeFiles(fs, path) && IsUnfinishedSave(fs, path))
-      RemoveSaves(fs, path, Removal::kDebris);
+      RemoveSaves(fs, path, Removal::kUncommittedSaves);
     stage.PublishDirectory();
   } catch (const Error& error) {
     // A save that is stopped removes the directory that it made.
@@ -153,7 +153,7 @@ void PublishOverDebris(Stage& stage, const std::string& path, FileSystem& fs) {
   }
 }
 
-void Publish(Stage& stage, const Target& target, FileSystem& fs) {
+void Publish(StagingDirectory& stage, const Target& target, FileSystem& fs) {
   if (target.action == Action::kPublishFile) {
     stage.PublishFile(kStagedFileName, target.overwrite);
   } else if (target.action == Action::kPublishDirectory) {
@@ -218,10 +218,10 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
 void WriteThroughStage(const Target& target, const Context& context,
                        const std::function<void(const std::string&)>& write) {
   const Group group = context.group();
-  std::unique_ptr<Stage> stage;
+  std::unique_ptr<StagingDirectory> stage;
   try {
     write(group.OnRoot([&] {
-      stage = std::make_unique<Stage>(context.fs(), target.path);
+      stage = std::make_unique<StagingDirectory>(context.fs(), target.path);
       if (target.action == Action::kReplaceDirectory) stage->CheckCanReplaceDirectory();
       return stage->directory();
     }));

@@ -8,12 +8,12 @@
 
 namespace shardkeep {
 
-KeptFiles::KeptFiles(FileSystem& fs, std::string target, std::string stage)
-    : fs_(fs), target_(std::move(target)), stage_(std::move(stage)) {}
+KeptFiles::KeptFiles(FileSystem& fs, std::string target, std::string staging)
+    : fs_(fs), target_(std::move(target)), staging_(std::move(staging)) {}
 
 void KeptFiles::Mirror(const std::string& name) {
   const std::string original = JoinPath(target_, name);
-  const std::string mirror = JoinPath(stage_, name);
+  const std::string mirror = JoinPath(staging_, name);
   const std::optional<FileInfo> info = fs_.StatLink(original);
   if (!info) return;
   try {
@@ -34,7 +34,7 @@ void KeptFiles::Mirror(const std::string& name) {
 }
 
 void KeptFiles::PutBack(const std::string& name) {
-  const std::string original = JoinPath(stage_, name);
+  const std::string original = JoinPath(staging_, name);
   const std::optional<FileInfo> info = fs_.StatLink(original);
   if (!info || !info->is_directory() || !IsMirrored(name, *info)) return;
   // Moving a directory takes the right to write to it. Without that, the mirror serves.
@@ -47,7 +47,7 @@ bool KeptFiles::IsMirrored(const std::string& name, const FileInfo& info) const 
 }
 
 bool KeptFiles::Rescue(const std::string& name) {
-  const std::string from = JoinPath(stage_, name);
+  const std::string from = JoinPath(staging_, name);
   const std::string to = JoinPath(target_, name);
   const std::optional<FileInfo> leaving = fs_.StatLink(from);
   if (!leaving || (!leaving->is_directory() && IsMirrored(name, *leaving))) return false;

@@ -12,7 +12,7 @@ namespace shardkeep {
 // stage, while other programs may be writing there. Names are relative to the two directories.
 class KeptFiles {
  public:
-  KeptFiles(FileSystem& fs, std::string target, std::string stage);
+  KeptFiles(FileSystem& fs, std::string target, std::string staging);
 
   // Before the exchange: mirrors an entry into the stage with hard links, durably but for the
   // stage's own directory. The target then has it at every moment.
@@ -31,7 +31,7 @@ class KeptFiles {
 
   FileSystem& fs_;
   std::string target_;
-  std::string stage_;
+  std::string staging_;
   std::map<std::string, uint64_t> inodes_;  // Of the files as they were linked; 0 for a directory.
 };
 

@@ -35,7 +35,7 @@ struct TensorInfo {
 
   // A hint. Tensors of a Source that share a number other than 0 are made from the same stored
   // elements, as a weight can be from its master copy, so that one read can serve them all.
-  int64_t twin_group = 0;
+  int64_t read_group = 0;
 
   int64_t size_bytes() const { return ByteCount(dtype, ElementCount(shape)); }
 };

@@ -47,13 +47,13 @@ void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal) 
         fs.Remove(JoinPath(directory, name));
       } else {
         has_tombstone =
-            Retire(fs, JoinPath(directory, name), tombstone, removal != Removal::kDebris);
+            Retire(fs, JoinPath(directory, name), tombstone, removal != Removal::kUncommittedSaves);
       }
     }
     RemoveOrphanedShards(fs, directory);
     fs.SyncDirectory(directory);
     fs.Remove(tombstone);
-    if (removal != Removal::kDebris) RemoveIfEmpty(fs, directory);
+    if (removal != Removal::kUncommittedSaves) RemoveIfEmpty(fs, directory);
   } catch (const Error& error) {
     // Another process has removed it meanwhile.
     if (error.kind() != ErrorKind::kNotFound) throw;

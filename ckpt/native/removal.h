@@ -8,9 +8,9 @@
 namespace shardkeep {
 
 enum class Removal : uint8_t {
-  kDebris,          // Saves that have not committed. A checkpoint stays, however new.
-  kUnfinishedStep,  // Also the directory, unless it holds other files.
-  kStep,            // Also the checkpoint.
+  kUncommittedSaves,  // Saves that have not committed. A checkpoint stays, however new.
+  kUnfinishedStep,    // Also the directory, unless it holds other files.
+  kStep,              // Also the checkpoint.
 };
 
 // Stops the saves that are under way in `directory`, and removes what `removal` says. Wherever this

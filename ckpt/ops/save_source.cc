@@ -66,7 +66,7 @@ StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads,
   const ShardNeeds needs = NeedsOf(source, job);
   StreamBudget alone = FitBudget(source, max_memory_bytes, threads, needs.memory_bytes);
   // Aliases are not stored.
-  if (std::ranges::none_of(source.tensors(), &TensorInfo::twin_group) ||
+  if (std::ranges::none_of(source.tensors(), &TensorInfo::read_group) ||
       alone.SegmentBytes(needs.fronts) == 0)
     alone.tensors_per_read = 1;
   for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, kMaxFilesAtOnce);;

@@ -5,7 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/format/view_image.h"
 #include "ckpt/native/manifest_file.h"
@@ -57,9 +57,9 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
   }
   const std::string image =
       BuildViewImage(native->manifest(), PathFromView(fs, path, checkpoint.path()));
-  Stage stage(fs, path);
-  WriteFile(fs, JoinPath(stage.directory(), "view"), AsBytes(image));
-  stage.PublishFile("view", overwrite);
+  StagingDirectory staging(fs, path);
+  WriteFile(fs, JoinPath(staging.directory(), "view"), AsBytes(image));
+  staging.PublishFile("view", overwrite);
 }
 
 }  // namespace shardkeep

@@ -41,9 +41,9 @@ int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
   return size < kMinSegmentBytes ? 0 : size;
 }
 
-void StreamBudget::AllowTwinsOf(const Source& source) {
+void StreamBudget::AllowSharedReads(const Source& source) {
   const auto shares_reads = [](const TensorInfo& tensor) {
-    return tensor.alias_of || tensor.twin_group != 0;
+    return tensor.alias_of || tensor.read_group != 0;
   };
   tensors_per_read = std::ranges::any_of(source.tensors(), shares_reads) ? kMaxTensorsPerRead : 1;
   while (tensors_per_read > 1 && SegmentBytes(1) == 0) --tensors_per_read;
@@ -81,7 +81,7 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   budget.tile_bytes = std::min(budget.tile_bytes, FloorPowerOfTwo(per_thread / kTilesPerThread));
   budget.write_bytes =
       room - budget.threads * (kTilesPerThread * budget.tile_bytes + kThreadOverheadBytes);
-  budget.AllowTwinsOf(source);
+  budget.AllowSharedReads(source);
   return budget;
 }
 

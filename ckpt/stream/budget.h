@@ -20,7 +20,7 @@ struct StreamBudget {
   int64_t SegmentBytes(int64_t fronts) const;
 
   // Sets `tensors_per_read`, as far as `write_bytes` has room for their fronts.
-  void AllowTwinsOf(const Source& source);
+  void AllowSharedReads(const Source& source);
 
   ReadOptions read_options() const { return {.threads = threads, .buffer_bytes = tile_bytes}; }
 };

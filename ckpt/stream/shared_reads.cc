@@ -22,7 +22,7 @@ std::vector<size_t> FindLeaders(const Source& source, std::span<const StreamRequ
     const TensorInfo& tensor = source.tensors()[requests[i].tensor];
     const int64_t stored =
         tensor.alias_of ? source.TensorIndex(*tensor.alias_of) : requests[i].tensor;
-    const int64_t shared = source.tensors()[stored].twin_group;
+    const int64_t shared = source.tensors()[stored].read_group;
     Group& group = groups[{shared != 0 ? -shared : stored, requests[i].boxes}];
     if (group.size++ % most == 0) group.leader = i;
     leaders[i] = group.leader;

@@ -65,10 +65,10 @@ SourcePtr WithScalarsAsVectors(const SourcePtr& source) {
 SourcePtr WithMasterCopies(const SourcePtr& source) {
   Derivation derivation(source);
   int64_t groups = 0;
-  for (const TensorInfo& tensor : source->tensors()) groups = std::max(groups, tensor.twin_group);
+  for (const TensorInfo& tensor : source->tensors()) groups = std::max(groups, tensor.read_group);
   for (size_t i = 0; i < source->tensors().size(); ++i) {
     TensorInfo& info = derivation.tensors[i].info;
-    if (info.twin_group == 0) info.twin_group = ++groups;
+    if (info.read_group == 0) info.read_group = ++groups;
     Derivation::Tensor copy = derivation.tensors[i];
     info.name.insert(0, "model ");
     copy.info.name.insert(0, "optimizer ");
@@ -159,7 +159,7 @@ class UniversalPlanner {
           {JoinPath(tag_, name), {PlanTorchArchive(*doubled_, root, TrustedClasses())}});
     };
     add(ModelFileName(0), model);
-    const auto group_of = [&](size_t tensor) { return doubled_->tensors()[tensor].twin_group; };
+    const auto group_of = [&](size_t tensor) { return doubled_->tensors()[tensor].read_group; };
     std::map<int64_t, int64_t> places;
     for (const ZipPlan::Entry& entry : plans[0].archives[0].entries()) {
       if (entry.item.tensor) places.emplace(group_of(*entry.item.tensor), entry.data_offset);
@@ -185,7 +185,7 @@ class UniversalPlanner {
     for (const auto& [key, tensor] : optimized.tensors) {
       CheckFileName(*source_, key + ".pt", key == "fp32");
       const TensorInfo& info = source_->tensors()[tensor];
-      if (key == kMasterStateKey && info.twin_group != 0 && info.dtype == DType::kF32) {
+      if (key == kMasterStateKey && info.read_group != 0 && info.dtype == DType::kF32) {
         twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), tensor);
       } else {
         add(key == kMasterStateKey ? "fp32" : key, vectors_, tensor);

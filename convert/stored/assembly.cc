@@ -86,7 +86,7 @@ int64_t TwinGroup(Parts& parts, const TensorInfo& tensor, const StoredArray& fir
   const auto known =
       parts.tensors.find(parts.first_chunks.emplace(first_chunk, tensor.name).first->second);
   if (known == parts.tensors.end() || known->second.info.shape != tensor.shape) return 0;
-  int64_t& group = known->second.info.twin_group;
+  int64_t& group = known->second.info.read_group;
   if (group == 0) group = ++parts.twin_groups;
   return group;
 }
@@ -163,7 +163,7 @@ void Assembly::AddTensor(std::string name, DType dtype, Dims shape, std::vector<
     array.record->NameAfter(name);
   }
   Parts::Tensor tensor{{std::move(name), stored, std::move(shape)}, dtype};
-  if (!chunks.empty()) tensor.info.twin_group = TwinGroup(*parts_, tensor.info, chunks[0].array);
+  if (!chunks.empty()) tensor.info.read_group = TwinGroup(*parts_, tensor.info, chunks[0].array);
   AddChunks(*parts_, std::move(tensor), std::move(chunks));
 }
 

@@ -68,8 +68,8 @@ class BandCache final : public Source {
   bool IsLaterTwin(const TensorRead& a, const TensorRead& b) const {
     const TensorInfo& first = tensors()[a.tensor];
     const TensorInfo& second = tensors()[b.tensor];
-    return a.tensor < b.tensor && is_banded_[b.tensor] && first.twin_group != 0 &&
-           first.twin_group == second.twin_group && first.shape == second.shape &&
+    return a.tensor < b.tensor && is_banded_[b.tensor] && first.read_group != 0 &&
+           first.read_group == second.read_group && first.shape == second.shape &&
            a.piece.box == b.piece.box;
   }
 

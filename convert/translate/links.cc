@@ -126,7 +126,7 @@ std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, si
 Dims OriginsOf(const Source& source, const std::vector<size_t>& parts) {
   Dims origins;
   for (const size_t part : parts) {
-    const int64_t group = source.tensors()[part].twin_group;
+    const int64_t group = source.tensors()[part].read_group;
     origins.push_back(group != 0 ? -group : static_cast<int64_t>(part));
   }
   return origins;
@@ -158,7 +158,7 @@ void AddLinked(const std::vector<Link>& links, const SlotTable& table, const Slo
   for (const Link& link : links) by_target[link.to.name].push_back(link);
   int64_t last_twin_group = 0;
   for (const TensorInfo& tensor : derivation.base->tensors())
-    last_twin_group = std::max(last_twin_group, tensor.twin_group);
+    last_twin_group = std::max(last_twin_group, tensor.read_group);
   for (auto& [name, group] : by_target) {
     const Links shared = std::make_shared<const std::vector<Link>>(std::move(group));
     std::map<Dims, size_t> by_origin;
@@ -170,7 +170,7 @@ void AddLinked(const std::vector<Link>& links, const SlotTable& table, const Slo
       const auto [twin, is_first] =
           by_origin.emplace(OriginsOf(*derivation.base, parts), derivation.tensors.size() - 1);
       if (is_first) continue;
-      derivation.tensors.back().info.twin_group = derivation.tensors[twin->second].info.twin_group =
+      derivation.tensors.back().info.read_group = derivation.tensors[twin->second].info.read_group =
           last_twin_group + 1 + static_cast<int64_t>(twin->second);
     }
   }

@@ -80,7 +80,7 @@ SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table) {
     const TensorInfo& a = source->tensors()[master];
     const TensorInfo& b = source->tensors()[weight->second];
     const bool is_one_array = a.alias_of.value_or(a.name) == b.alias_of.value_or(b.name) ||
-                              (a.twin_group != 0 && a.twin_group == b.twin_group);
+                              (a.read_group != 0 && a.read_group == b.read_group);
     const bool is_comparable =
         a.shape == b.shape && a.dtype == DType::kF32 &&
         (b.dtype == DType::kBF16 || b.dtype == DType::kF16 || b.dtype == DType::kF32);

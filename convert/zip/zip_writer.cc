@@ -212,7 +212,7 @@ int64_t SizeOf(const ZipFilePlan& file) {
 
 void WriteFiles(const Source& source, std::span<const ZipFilePlan> files, FileSystem& fs,
                 const std::string& prefix, StreamBudget budget, ProgressMeter& meter) {
-  budget.AllowTwinsOf(source);
+  budget.AllowSharedReads(source);
   BufferPool buffers;
   std::deque<Output> outputs;
   Pass pass(source);

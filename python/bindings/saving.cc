@@ -8,7 +8,7 @@
 
 #include "ckpt/base/stopwatch.h"
 #include "ckpt/dist/distinct.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/io/url.h"
 #include "ckpt/native/exit_wait.h"
 #include "ckpt/native/removal.h"

@@ -6,7 +6,7 @@
 
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/native/commit.h"
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
@@ -190,7 +190,9 @@ TEST(TwoJobsTest, StageIsNotRemovedBeforeItsExchangeIsDurable) {
   const Operation late_exchange = [&](const Context& context) {
     context.fs().Rename(JoinPath("/out", stage), "/out/model", RenameMode::kExchange);
   };
-  const Operation clear = [](const Context& context) { RemoveStages(context.fs(), "/out/model"); };
+  const Operation clear = [](const Context& context) {
+    RemoveStagingDirectories(context.fs(), "/out/model");
+  };
   PowerCutCheck cut_power("/out/model", {"A", "Y"});
   Report(ForEachInterleaving(start, clear, late_exchange, Turns::kThree, std::ref(cut_power)), 10);
 }

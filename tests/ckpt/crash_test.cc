@@ -432,11 +432,12 @@ TEST(DroppedSyncTest, PruneHasToSyncWhatItReliesOnAndEachStageOfARemoval) {
 
 TEST(DroppedSyncTest, NewExportNeedsEverySync) {
   for (const int ranks : {1, 3}) {
-    ExpectSyncs(NewFile(), {InStage("/export"), "/out", "/"}, {}, ranks);  // Stage::PublishFile
+    ExpectSyncs(NewFile(), {InStage("/export"), "/out", "/"}, {},
+                ranks);  // StagingDirectory::PublishFile
     ExpectSyncs(NewHf(),
                 {InStage("/config.json"),  // WriteFile
                  InStage("/vocab.txt"),    // ObjectFile
-                 InStage(""),              // Stage::PublishDirectory, as are the rest.
+                 InStage(""),              // StagingDirectory::PublishDirectory, as are the rest.
                  "/out", "/"},
                 {}, ranks);
   }
@@ -445,10 +446,10 @@ TEST(DroppedSyncTest, NewExportNeedsEverySync) {
 TEST(DroppedSyncTest, ExchangeNeedsEverySyncButOfDurableAncestors) {
   ExpectSyncs(HfOverHf(),
               {InStage("/logs"),  // KeptFiles::Mirror
-               InStage(""),       // Stage::ReplaceDirectory, as are the rest.
+               InStage(""),       // StagingDirectory::ReplaceDirectory, as are the rest.
                kModel, "/out"},
               {"/"});
-  ExpectSyncs(HfAfterUnsyncedExchange(), {"/out", kModel}, {"/"});  // RemoveStages
+  ExpectSyncs(HfAfterUnsyncedExchange(), {"/out", kModel}, {"/"});  // RemoveStagingDirectories
   // KeptFiles::Rescue syncs "logs" too, in case it had to create "a" there.
   ExpectSyncs(HfBesideAWriter(), {"/out/model/logs/a"}, {"/out/model/logs", "/"});
 }

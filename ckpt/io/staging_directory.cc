@@ -1,4 +1,4 @@
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 
 #include <algorithm>
 #include <exception>
@@ -25,12 +25,12 @@ std::string Resolve(FileSystem& fs, const std::string& target) {
 }
 
 // Of the names of all stages for a resolved target.
-std::string StagePrefix(const std::string& target) {
+std::string StagingPrefix(const std::string& target) {
   return fmt::format(".shardkeep-stage-{}-", Hex(Crc64(AsBytes(BaseName(target)))));
 }
 
-std::string NewStagePath(const std::string& target) {
-  return JoinPath(ParentPath(target), StagePrefix(target) + Hex(RandomId()));
+std::string NewStagingPath(const std::string& target) {
+  return JoinPath(ParentPath(target), StagingPrefix(target) + Hex(RandomId()));
 }
 
 [[noreturn]] void FailTakenOver(const std::string& target) {
@@ -40,7 +40,8 @@ std::string NewStagePath(const std::string& target) {
        target);
 }
 
-// Returns the entries at and below `inner` in `directory` that Stage::ReplaceDirectory keeps.
+// Returns the entries at and below `inner` in `directory` that StagingDirectory::ReplaceDirectory
+// keeps.
 std::vector<std::string> KeptEntries(FileSystem& fs, const std::string& directory,
                                      const std::string& inner,
                                      const std::function<bool(const std::string&)>& is_replaced,
@@ -61,16 +62,16 @@ std::vector<std::string> KeptEntries(FileSystem& fs, const std::string& director
 
 }  // namespace
 
-void RemoveStages(FileSystem& fs, const std::string& target) {
+void RemoveStagingDirectories(FileSystem& fs, const std::string& target) {
   const std::string resolved = Resolve(fs, target);
   const std::string parent = ParentPath(resolved);
-  const std::string prefix = StagePrefix(resolved);
+  const std::string prefix = StagingPrefix(resolved);
   std::vector<std::string> names;
   UnlessOutOfReach([&] { names = fs.List(parent); });
   for (const std::string& name : names) {
     if (!name.starts_with(prefix)) continue;
     // Renamed first, or its owner might publish it half removed.
-    const std::string doomed = NewStagePath(resolved);
+    const std::string doomed = NewStagingPath(resolved);
     UnlessOutOfReach([&] { fs.Rename(JoinPath(parent, name), doomed, RenameMode::kReplace); });
     // It may be the old half of exchanges that are not durable yet.
     fs.SyncDirectory(parent);
@@ -79,8 +80,8 @@ void RemoveStages(FileSystem& fs, const std::string& target) {
   }
 }
 
-Stage::Stage(FileSystem& fs, const std::string& target)
-    : fs_(fs), target_(Resolve(fs, target)), directory_(NewStagePath(target_)) {
+StagingDirectory::StagingDirectory(FileSystem& fs, const std::string& target)
+    : fs_(fs), target_(Resolve(fs, target)), directory_(NewStagingPath(target_)) {
   const std::string parent = ParentPath(target_);
   fs_.CreateDirectories(parent);
   const std::optional<FileInfo> existing = fs_.Stat(target_);
@@ -89,18 +90,18 @@ Stage::Stage(FileSystem& fs, const std::string& target)
     Fail(ErrorKind::kUnsupported,
          "{}: a mount point cannot be replaced. Write to a path inside it.", target);
   }
-  RemoveStages(fs_, target_);
+  RemoveStagingDirectories(fs_, target_);
   fs_.CreateDirectories(directory_);
 }
 
-Stage::~Stage() {
+StagingDirectory::~StagingDirectory() {
   try {
     if (remove_at_end_) RemoveTree(fs_, directory_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next export tries again.
   }
 }
 
-void Stage::CheckCanReplaceDirectory() {
+void StagingDirectory::CheckCanReplaceDirectory() {
   const std::string a = JoinPath(directory_, "a");
   const std::string b = JoinPath(directory_, "b");
   fs_.CreateDirectories(a);
@@ -119,11 +120,11 @@ void Stage::CheckCanReplaceDirectory() {
   fs_.Remove(b);
 }
 
-void Stage::CheckNotTakenOver() const {
+void StagingDirectory::CheckNotTakenOver() const {
   if (!fs_.StatLink(directory_)) FailTakenOver(target_);
 }
 
-void Stage::MoveIntoPlace(const std::string& staged, RenameMode mode) {
+void StagingDirectory::MoveIntoPlace(const std::string& staged, RenameMode mode) {
   const std::optional<FileInfo> ours = fs_.StatLink(staged);
   if (!ours) FailTakenOver(target_);
   try {
@@ -153,14 +154,14 @@ void Stage::MoveIntoPlace(const std::string& staged, RenameMode mode) {
   }
 }
 
-void Stage::PublishFile(const std::string& name, bool replace) {
+void StagingDirectory::PublishFile(const std::string& name, bool replace) {
   const std::string staged = JoinPath(directory_, name);
   if (replace && IsFile(fs_, target_)) fs_.CopyPermissions(target_, staged);
   MoveIntoPlace(staged, replace ? RenameMode::kReplace : RenameMode::kNoReplace);
   SyncDirectoryAndAncestors(fs_, ParentPath(target_));
 }
 
-void Stage::PublishDirectory() {
+void StagingDirectory::PublishDirectory() {
   if (IsDirectory(fs_, target_)) fs_.CopyPermissions(target_, directory_);
   fs_.SyncDirectory(directory_);
   // A directory can replace only an empty one, so this loses nothing that appeared meanwhile.
@@ -168,8 +169,8 @@ void Stage::PublishDirectory() {
   SyncDirectoryAndAncestors(fs_, ParentPath(target_));
 }
 
-void Stage::ReplaceDirectory(const std::function<bool(const std::string&)>& is_replaced,
-                             const std::set<std::string>& merged) {
+void StagingDirectory::ReplaceDirectory(const std::function<bool(const std::string&)>& is_replaced,
+                                        const std::set<std::string>& merged) {
   const std::vector<std::string> exported = fs_.List(directory_);
   const auto others_in = [&](const std::string& directory) {
     return KeptEntries(fs_, directory, "", is_replaced, merged);

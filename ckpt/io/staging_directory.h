@@ -9,16 +9,17 @@
 namespace shardkeep {
 
 // A hidden directory beside a target, in which an export is written before one rename puts it in
-// place. After a kill or a power cut the target is whole, old or new, and the next Stage for that
-// target removes what was left. That also stops an export still running there from publishing.
+// place. After a kill or a power cut the target is whole, old or new, and the next StagingDirectory
+// for that target removes what was left. That also stops an export still running there from
+// publishing.
 //
 // Callers sync the files that they write. One of the three methods below ends the export.
-class Stage {
+class StagingDirectory {
  public:
-  Stage(FileSystem& fs, const std::string& target);
-  Stage(const Stage&) = delete;
-  Stage& operator=(const Stage&) = delete;
-  ~Stage();
+  StagingDirectory(FileSystem& fs, const std::string& target);
+  StagingDirectory(const StagingDirectory&) = delete;
+  StagingDirectory& operator=(const StagingDirectory&) = delete;
+  ~StagingDirectory();
 
   const std::string& directory() const { return directory_; }
 
@@ -54,6 +55,6 @@ class Stage {
 void ReplaceFileByDirectory(FileSystem& fs, const std::string& file, const std::string& directory);
 
 // Removes the stages of earlier exports to `target`.
-void RemoveStages(FileSystem& fs, const std::string& target);
+void RemoveStagingDirectories(FileSystem& fs, const std::string& target);
 
 }  // namespace shardkeep
