@@ -30,6 +30,7 @@ if(SHARDKEEP_SANITIZE)
 endif()
 
 add_executable(shardkeep_tests
+  ckpt/advice_test.cc
   ckpt/best_steps_test.cc
   ckpt/commit_test.cc
   ckpt/concurrency_test.cc
