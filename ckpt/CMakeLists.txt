@@ -15,6 +15,7 @@ add_library(shardkeep_ckpt
   digest/digest_term.cc
   digest/sha256.cc
   dist/distinct.cc
+  dist/error_codec.cc
   dist/group.cc
   dist/launcher.cc
   dist/loopback.cc
@@ -35,7 +36,7 @@ add_library(shardkeep_ckpt
   io/path.cc
   io/posix_file.cc
   io/segment_writer.cc
-  io/stage.cc
+  io/staging_directory.cc
   io/transfer_reader.cc
   io/url.cc
   memory/buffer_pool.cc
@@ -60,6 +61,7 @@ add_library(shardkeep_ckpt
   model/value.cc
   model/value_codec.cc
   native/capture.cc
+  native/change_check.cc
   native/checkpoint_writer.cc
   native/chosen_copies.cc
   native/commit.cc
@@ -79,18 +81,18 @@ add_library(shardkeep_ckpt
   native/native_source.cc
   native/native_verify.cc
   native/own_copies.cc
+  native/piece_writer.cc
   native/removal.cc
   native/replica_check.cc
   native/same_checkpoint.cc
-  native/shard_feed.cc
   native/shard_scan.cc
   native/shard_writer.cc
   native/state_plan.cc
   native/state_writer.cc
   native/step_guards.cc
-  native/tensor_samples.cc
   ops/context.cc
   ops/diff.cc
+  ops/digests.cc
   ops/element_comparison.cc
   ops/finite.cc
   ops/foreign_verify.cc
@@ -119,16 +121,18 @@ add_library(shardkeep_ckpt
   run/best_steps.cc
   run/partial_steps.cc
   run/prune.cc
+  run/retention.cc
   run/run_directory.cc
   run/run_manager.cc
   run/run_survey.cc
+  run/run_tracker.cc
   run/step_watcher.cc
   run/stop_signals.cc
   stream/budget.cc
   stream/cast_reader.cc
+  stream/shared_reads.cc
   stream/stream.cc
   stream/tile_batches.cc
-  stream/twins.cc
 )
 add_library(shardkeep::ckpt ALIAS shardkeep_ckpt)
 target_include_directories(shardkeep_ckpt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
@@ -136,7 +140,7 @@ target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
   PRIVATE Boost::filesystem $<BUILD_INTERFACE:cereal::cereal> fmt::fmt HDF5::HDF5 OpenSSL::Crypto
-    PkgConfig::ISAL ${CMAKE_DL_LIBS})
+    PkgConfig::ISAL PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
 # Another project's programs are not beside the plug-in. Ours are, and may be installed elsewhere.
 set(plugin_directory "")
 if(NOT PROJECT_IS_TOP_LEVEL)
@@ -171,9 +175,9 @@ if(SHARDKEEP_HAS_GLOO)
     dist/gloo_link.cc
     dist/host_watch.cc
     dist/master_address.cc
-    dist/neighbor.cc
     dist/rank_tree.cc
     dist/rendezvous.cc
+    dist/tree_peer.cc
   )
   target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
   set_property(SOURCE dist/world.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_GLOO)

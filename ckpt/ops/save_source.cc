@@ -7,9 +7,9 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
-#include "ckpt/hash.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/same_checkpoint.h"
+#include "ckpt/ops/digests.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {
@@ -66,9 +66,9 @@ StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads,
   const ShardNeeds needs = NeedsOf(source, job);
   StreamBudget alone = FitBudget(source, max_memory_bytes, threads, needs.memory_bytes);
   // Aliases are not stored.
-  if (std::ranges::none_of(source.tensors(), &TensorInfo::twin_group) ||
+  if (std::ranges::none_of(source.tensors(), &TensorInfo::read_group) ||
       alone.SegmentBytes(needs.fronts) == 0)
-    alone.twins = 1;
+    alone.tensors_per_read = 1;
   for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, kMaxFilesAtOnce);;
        files = CeilDiv(files, 2)) {
     StreamBudget budget = alone;
@@ -78,9 +78,9 @@ StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads,
     if (job.segment_bytes >= kGoodSegmentBytes || (files == 1 && job.segment_bytes > 0))
       return budget;
     if (files == 1) {
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: a memory limit of {} is too low for files with {} of one tensor. Raise it.",
-           source.path(), FormatBytes(max_memory_bytes), Counted(needs.fronts, "piece"));
+      Fail(ErrorKind::kInvalidArgument, {{"To allow more", {Set(Option::kMaxMemory)}}},
+           "{}: a memory limit of {} is too low for files with {} of one tensor.", source.path(),
+           FormatBytes(max_memory_bytes), Counted(needs.fronts, "piece"));
     }
   }
 }
@@ -108,8 +108,8 @@ std::vector<OutgoingObject> OutgoingObjects(const Source& source) {
   return objects;
 }
 
-void Feed(const Source& source, const StreamBudget& budget,
-          std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
+void WriteFromSource(const Source& source, const StreamBudget& budget,
+                     std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
   using Target = std::pair<ShardWriter*, size_t>;
   std::map<size_t, std::vector<Target>> by_tensor;
   for (const std::unique_ptr<ShardWriter>& writer : writers) {
@@ -135,33 +135,33 @@ void Feed(const Source& source, const StreamBudget& budget,
 }  // namespace
 
 void SaveSource(const Source& source, const SavePlan& plan, const std::string& path,
-                const Context& context, const SaveSourceOptions& options) {
+                const Context& context, const SaveOptions& options, int64_t max_memory_bytes) {
   const Group group = context.group();
   RequireSameSource(source, group);
   WriteJob job{.catalog = plan.catalog,
                .file_count = plan.file_ranks.size(),
-               .overwrite = options.overwrite,
-               .metadata = source.contents().metadata,
-               .extensions = options.extensions};
+
+               .metadata = source.contents().metadata};
   StreamBudget budget;
   group.OnAll([&] {
     CheckPlanFits(source, plan);
     job.shards = OwnShards(plan, group);
     if (group.rank() == 0) job.objects = OutgoingObjects(source);
-    budget = FitJob(source, options.max_memory_bytes, context.thread_count(), job);
+    budget = FitJob(source, max_memory_bytes, context.thread_count(), job);
   });
-  size_t unfed = job.shards.size();
-  job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
-    Feed(source, budget, writers, meter);
-    unfed -= writers.size();
-    if (unfed == 0) source.FinishReads(budget.read_options());
+  size_t unwritten = job.shards.size();
+  job.write_pieces = [&](std::span<const std::unique_ptr<ShardWriter>> writers,
+                         ProgressMeter& meter) {
+    WriteFromSource(source, budget, writers, meter);
+    unwritten -= writers.size();
+    if (unwritten == 0) source.FinishReads(budget.read_options());
   };
   // A bit that flips in memory between the check of a block and its new checksum shows here.
   job.expected_digests.reserve(source.tensors().size());
   for (const TensorInfo& tensor : source.tensors()) job.expected_digests.push_back(tensor.digest);
   Context bounded = context;
   bounded.threads = budget.threads;
-  WriteCheckpoint(path, std::move(job), bounded);
+  WriteCheckpoint(path, std::move(job), bounded, options);
 }
 
 }  // namespace shardkeep

@@ -5,7 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/format/view_image.h"
 #include "ckpt/native/manifest_file.h"
@@ -41,10 +41,15 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
          "convert' first.",
          checkpoint.path(), checkpoint.contents().format);
   }
-  if (fs.Stat(path) && !(overwrite && IsView(fs, path))) {
-    Fail(ErrorKind::kAlreadyExists, "{}: this exists already{}.", path,
-         overwrite ? ", and is no view. Choose another path"
-                   : ". Choose another path, or add --overwrite");
+  if (fs.Stat(path)) {
+    if (!IsView(fs, path)) {
+      Fail(ErrorKind::kAlreadyExists,
+           "{}: this exists already, and is no view. Choose another path.", path);
+    }
+    if (!overwrite) {
+      Fail(ErrorKind::kAlreadyExists, {{"To replace it", {Set(Option::kOverwrite)}}},
+           "{}: this exists already. Choose another path.", path);
+    }
   }
   if (const auto problem = FindMissingShard(fs, checkpoint.path(), native->manifest())) {
     native->CheckNotReplaced();
@@ -52,9 +57,9 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
   }
   const std::string image =
       BuildViewImage(native->manifest(), PathFromView(fs, path, checkpoint.path()));
-  Stage stage(fs, path);
-  WriteFile(fs, JoinPath(stage.directory(), "view"), AsBytes(image));
-  stage.PublishFile("view", overwrite);
+  StagingDirectory staging(fs, path);
+  WriteFile(fs, JoinPath(staging.directory(), "view"), AsBytes(image));
+  staging.PublishFile("view", overwrite);
 }
 
 }  // namespace shardkeep

@@ -18,14 +18,22 @@
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run/best_steps.h"
 #include "ckpt/run/partial_steps.h"
+#include "ckpt/run/retention.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/verify.h"
 
 namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, PrunedStep& step) {
+  archive(step.step, step.path, step.removed, step.reason, step.freed_bytes);
+}
+
 namespace {
 
 // Each further look needs a running job to have pruned the steps that were to stay.
-constexpr int kMostLooks = 8;
+constexpr int kMaxAttempts = 8;
 
 class Pruner {
  public:
@@ -41,7 +49,7 @@ class Pruner {
     if (!fs().Stat(run_))
       Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
     FindLinks();
-    for (int look = 0; look < kMostLooks; ++look) {
+    for (int look = 0; look < kMaxAttempts; ++look) {
       // Checks can only spare steps, so they are not worth their time if all stay anyway.
       const bool is_lazy = options_.check == PruneCheck::kNewest;
       DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
@@ -129,7 +137,7 @@ class Pruner {
     listed_ = ReadLists(steps);
     for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
     SpareBest(check);
-    if (options_.remove_abandoned && !newest_.empty()) DoomAbandoned();
+    if (options_.remove_abandoned && !newest_.empty()) ChooseAbandonedForRemoval();
     std::ranges::reverse(verdicts_);
   }
 
@@ -222,7 +230,7 @@ class Pruner {
     return !std::ranges::all_of(names, IsNativeFileName);
   }
 
-  void DoomAbandoned() {
+  void ChooseAbandonedForRemoval() {
     for (PrunedStep& verdict : verdicts_) {
       const auto found = inspected_.find(verdict.step);
       if (found == inspected_.end() || found->second.state != StepState::kAbandoned) continue;
@@ -354,7 +362,7 @@ class Pruner {
 
   // Puts the markers in place that must outlive the manifest of `doomed`. Returns a step that would
   // no longer be abandoned without that manifest.
-  std::optional<int64_t> HandOverList(const StepInfo& doomed) const {
+  std::optional<int64_t> PutMarkersOf(const StepInfo& doomed) const {
     if (doomed.abandons.empty()) return std::nullopt;
     UnlessOutOfReach([&] { fs().SyncDirectory(doomed.path); });
     for (const SavedStep& save : PutMarkers(fs(), run_, doomed.abandons)) {
@@ -376,7 +384,7 @@ class Pruner {
     const auto keep = [&](std::string reason) {
       verdict = {verdict.step, verdict.path, false, std::move(reason)};
     };
-    if (const std::optional<int64_t> step = HandOverList(info)) {
+    if (const std::optional<int64_t> step = PutMarkersOf(info)) {
       return keep(fmt::format("only its manifest says that step {} is abandoned", *step));
     }
     if (WasSavedAgain(info)) return keep("a save committed it meanwhile");
@@ -407,7 +415,7 @@ class Pruner {
       }
     }
     if (failure) {
-      Fail(failure->kind(), "{} The steps that are to stay are unharmed.", failure->what());
+      FailBecause(*failure, "{} The steps that are to stay are unharmed.", failure->message());
     }
   }
 
@@ -427,34 +435,11 @@ class Pruner {
 
 }  // namespace
 
-void CheckRetention(const Retention& retention) {
-  if (retention.keep_last < 0 || retention.keep_every < 0) {
-    Fail(ErrorKind::kInvalidArgument, "keep_last is {} and keep_every {}; neither may be negative.",
-         retention.keep_last, retention.keep_every);
-  }
-  if (retention.keep_last == 0 && retention.keep_every > 0) {
-    Fail(ErrorKind::kInvalidArgument,
-         "keep_every has no effect while all steps are kept. Set keep_last to 1 or more.");
-  }
-  if (retention.keep_best.value_or(0) < 0) {
-    Fail(ErrorKind::kInvalidArgument, "keep_best is {}, but may not be negative.",
-         retention.keep_best.value_or(0));
-  }
-  if (retention.keep_last == 0 && retention.keep_best.value_or(0) > 0) {
-    Fail(ErrorKind::kInvalidArgument,
-         "keep_best has no effect while all steps are kept. Also say how many of the newest steps "
-         "to keep, which is at least 1.");
-  }
-}
-
 std::vector<PrunedStep> Prune(const std::string& run, const Retention& retention,
                               const Context& context, const PruneOptions& options) {
   const Group group = context.group();
   RequireSamePath(run, group);
-  std::vector<PrunedStep> steps;
-  Decode(group.OnRoot([&] { return Encode(Pruner(run, retention, context, options).Run()); }),
-         steps);
-  return steps;
+  return group.OnRoot([&] { return Pruner(run, retention, context, options).Run(); });
 }
 
 }  // namespace shardkeep

@@ -7,7 +7,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/path.h"
-#include "ckpt/io/stage.h"
+#include "ckpt/io/staging_directory.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/native/chosen_copies.h"
 #include "ckpt/native/same_checkpoint.h"
@@ -87,7 +87,7 @@ class Conversion {
     const SourcePtr original =
         ChooseCopies(given, {.take_first = options.take_first,
                              .covers_per_rank = traits.objects != ObjectSupport::kAll,
-                             .advice = CopyAdvice("--take-first")});
+                             .advice = CopyAdvice});
     if (options.layout && traits.cutting == Cutting::kNone) {
       Fail(ErrorKind::kInvalidArgument, {{"To write it uncut", {Unset(Option::kLayout)}}},
            "{}: the {} format holds whole tensors. A layout needs the format {}.", path,
@@ -125,7 +125,7 @@ class Conversion {
         RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
       if (target.action != Target::Action::kSaveInPlace) return false;
       // A killed change of format can leave a staging directory beside a native checkpoint.
-      if (!options_.dry_run) RemoveStages(context_.fs(), path_);
+      if (!options_.dry_run) RemoveStagingDirectories(context_.fs(), path_);
       return true;
     });
     if (options_.dry_run) return std::move(report_);

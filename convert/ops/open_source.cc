@@ -14,6 +14,7 @@
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/open.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 #include "ckpt/stream/stream.h"
 #include "convert/containers/signatures.h"

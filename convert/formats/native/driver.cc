@@ -40,7 +40,7 @@ class Driver final : public FormatDriver {
             const std::string& directory) {
           const ConvertOptions& options = request.options;
           SaveSource(*request.source, request.cuts, directory, request.context,
-                     {options.overwrite, options.max_memory_bytes, extensions});
+                     {.overwrite = options.overwrite, .extensions = extensions}, options.max_memory_bytes);
         };
     return {.shards = PlannedShards(request.cuts), .write = write};
   }
