@@ -22,7 +22,7 @@ SAVE_EVERY = 10
 
 
 class Place:
-    """An epoch has another number of batches on other ranks, so the step alone would not do."""
+    """The position in the data. The step is not enough, as an epoch's length depends on ranks."""
 
     step = epoch = batch = 0
 

@@ -3,7 +3,7 @@
 torchrun --nproc-per-node 4 examples/fsdp2_resume.py run --steps 20
 torchrun --nproc-per-node 3 examples/fsdp2_resume.py run --steps 40
 
-After SIGTERM or SIGUSR1 it saves the step that it is at, and ends.
+After SIGTERM or SIGUSR1 it saves its current step, and exits.
 """
 
 import argparse

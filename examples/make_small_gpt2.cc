@@ -32,7 +32,7 @@ constexpr const char* kConfig = R"({
 }
 )";
 
-// One token for each byte, under the printable name that GPT-2 has for it.
+// Returns a tokenizer with one token for each byte, under the printable name that GPT-2 gives it.
 std::string ByteTokenizer() {
   std::string vocabulary;
   for (int byte = 0, renamed = 0; byte < 256; ++byte) {

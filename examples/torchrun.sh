@@ -4,7 +4,7 @@
 #   RANKS=4 examples/torchrun.sh run.toml --set parallel.layout=tp=2
 #   NODES=2 RANKS=8 FIRST_NODE=node1 examples/torchrun.sh run.toml      # on each of the nodes
 #
-# RANKS is for each node. checkpoint.dir must be on a file system that all nodes share.
+# RANKS is the number on each node. checkpoint.dir must be on a file system that all nodes share.
 set -euo pipefail
 
 if ((${NODES:-1} > 1)); then

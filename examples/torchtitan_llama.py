@@ -62,7 +62,7 @@ def use_older_torch(config: Any) -> None:
 
 def use_cpus(config: Any) -> None:
     """Makes torchtitan compute on CPUs and talk over Gloo, which it has no option for."""
-    # torchtitan asks its device for these, and torch.cpu lacks most of them.
+    # torchtitan calls these functions on its device module, and torch.cpu lacks most of them.
     cpu = types.SimpleNamespace(
         set_device=lambda _: None,
         current_device=lambda: 0,
