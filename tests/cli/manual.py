@@ -4,16 +4,26 @@ import re
 
 from harness import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TUTORIAL = ROOT / "docs/tutorial.md"
+PAGES = {"README.md": ROOT / "README.md"} | {
+    "index" if path.name == "README.md" else path.name: path
+    for path in sorted(ROOT.glob("docs/*.md"))
+}
+
+
+def blocks(page):
+    """Returns the language and the text of each fenced block of a page."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def samples(*languages):
-    """By ids like "cli.md-2": the text of each fenced block in one of those languages."""
+    """Returns the text of each block in one of those languages, by ids like "cli.md-2".
+
+    The tutorial is left out: its blocks build on each other, so test_tutorial.py runs them.
+    """
     return {
         f"{name}-{number}": text
         for name, page in PAGES.items()
-        for number, (language, text) in enumerate(
-            re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-        )
-        if language in languages
+        for number, (language, text) in enumerate(blocks(page))
+        if language in languages and page != TUTORIAL
     }

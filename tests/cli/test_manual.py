@@ -36,8 +36,13 @@ def test_links_and_named_files_exist(name):
         assert (ROOT / file).exists() or file.startswith("examples/runs"), file
 
 
+def test_index_lists_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)\)", PAGES["index"].read_text()))
+    assert linked == PAGES.keys() - {"README.md", "index"}
+
+
 def scripts():
-    """By id, the words that tell which kind of run is meant, and the commands."""
+    """Returns, by id, the words that tell which kind of run is meant, and the commands."""
     found = {}
     for name, text in samples("sh", "console").items():
         lines = [line.removeprefix("$ ") for line in text.splitlines()]
@@ -101,7 +106,7 @@ def provide(name, aim, made):
     conversions |= {"model.weights.h5": [], "run/step-00001000": []}
     if name == "last.ckpt" and aim.startswith("readme"):
         shardkeep("convert", made / "gpt2", name, "--rename", "=state_dict.net.")
-    elif name == "checkpoint-500" or (name == "model" and "prove that export" in aim):
+    elif name == "checkpoint-500" or (name == "model" and "prove that an export" in aim):
         writable_copy(made / "gpt2", name)
     elif name in cases:
         writable_copy(fixture(cases[name]), name)
