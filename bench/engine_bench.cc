@@ -140,7 +140,6 @@ class Benchmark {
       Print(fmt::format(
           "inspect: {:.1f} ms, {:.2f} x the {:.1f} ms of --version (target: at most 5 x)",
           1e3 * Median(inspect), Median(inspect) / Median(version), 1e3 * Median(version)));
-      return "";
     });
   }
 

@@ -90,7 +90,7 @@ std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const 
     }
   });
   if (!group.AllEqual(dataset->fingerprint())) {
-    group.OnRoot([&]() -> std::string {
+    group.OnRoot([&] {
       Fail(ErrorKind::kInvalidArgument,
            "{}: other ranks find different data than this. Give every machine the same copy.",
            options.path);

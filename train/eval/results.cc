@@ -39,11 +39,11 @@ void RequireRoomForResults(const std::string& path, const std::string& batch_pat
            "{}: eval writes safetensors. End the name in .safetensors.", path);
     }
     const std::optional<FileInfo> info = context.fs().Stat(path);
-    if (!info) return "";
+    if (!info) return;
     const bool is_batch =
         !batch_path.empty() && context.fs().RealPath(batch_path) == context.fs().RealPath(path);
     if (info->is_file() && !is_batch && (info->size_bytes == 0 || HoldsResults(path, context)))
-      return "";
+      return;
     Fail(ErrorKind::kAlreadyExists,
          "{}: this exists, and is not an earlier result of eval. Choose another name.", path);
   });

@@ -53,7 +53,7 @@ bool IsOursOrEmpty(std::string_view start) {
 
 MetricsLog::MetricsLog(const std::string& directory, const Context& context)
     : path_(JoinPath(directory, "metrics.jsonl")), context_(context) {
-  OnRoot([&] { OpenAndLock(); });
+  context_.group().OnRoot([&] { OpenAndLock(); });
 }
 
 MetricsLog::~MetricsLog() {
@@ -62,13 +62,6 @@ MetricsLog::~MetricsLog() {
   if (is_unused) unlink(path_.c_str());
   close(file_);
   if (is_unused && made_directory_) rmdir(ParentPath(path_).c_str());
-}
-
-void MetricsLog::OnRoot(const std::function<void()>& action) const {
-  context_.group().OnRoot([&] {
-    action();
-    return "";
-  });
 }
 
 void MetricsLog::FailTo(const char* verb) const {
@@ -101,7 +94,7 @@ void MetricsLog::OpenAndLock() {
 
 void MetricsLog::ContinueAfter(int64_t step, bool goes_back) {
   is_going_back_ = goes_back;
-  OnRoot([&] {
+  context_.group().OnRoot([&] {
     if (step == 0 && !IsOursOrEmpty(ReadStart(*context_.fs().OpenForRead(path_)))) {
       Fail(ErrorKind::kAlreadyExists,
            "{}: another program wrote this. Move it away, or choose another checkpoint.dir.",
@@ -127,7 +120,7 @@ void MetricsLog::ContinueAfter(int64_t step, bool goes_back) {
 }
 
 void MetricsLog::FinishGoingBack() {
-  OnRoot([&] { MoveAbandonedLines(); });
+  context_.group().OnRoot([&] { MoveAbandonedLines(); });
   is_going_back_ = false;
   OnStepEnd({.is_saved = true});
 }
@@ -154,7 +147,7 @@ void MetricsLog::OnMetrics(const StepMetrics& metrics) {
 
 void MetricsLog::OnStepEnd(const StepEnd& end) {
   if (is_going_back_) return;
-  OnRoot([&] {
+  context_.group().OnRoot([&] {
     while (!unwritten_.empty()) {
       const ssize_t written = write(file_, unwritten_.data(), unwritten_.size());
       if (written < 0 && errno != EINTR) FailTo("write");

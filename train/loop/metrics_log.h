@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 
 #include "ckpt/context.h"
@@ -34,7 +33,6 @@ class MetricsLog final : public Callback {
   void OnStepEnd(const StepEnd& end) override;
 
  private:
-  void OnRoot(const std::function<void()>& action) const;
   void OpenAndLock();
   void MoveAbandonedLines() const;
   [[noreturn]] void FailTo(const char* verb) const;

@@ -44,14 +44,15 @@ int ShareOfCores(const Group& group) {
     AppendScalar(place, allowed);
     return place;
   });
-  const std::string counts = group.OnRoot([&] {
+  const std::vector<int> counts = group.OnRoot([&] {
     std::map<std::string, int> ranks_at;
     for (const std::string& place : places) ++ranks_at[place];
-    std::string by_rank;
-    for (const std::string& place : places) AppendScalar(by_rank, ranks_at[place]);
+    std::vector<int> by_rank;
+    by_rank.reserve(places.size());
+    for (const std::string& place : places) by_rank.push_back(ranks_at[place]);
     return by_rank;
   });
-  const int sharers = LoadScalar<int>(&counts[group.rank() * sizeof(int)]);
+  const int sharers = counts[group.rank()];
   return static_cast<int>(std::max<int64_t>(1, std::min(cores, CoresOfQuota()) / sharers));
 }
 
@@ -62,7 +63,7 @@ int ChooseGpu(const Group& group) {
     for (const GpuInfo& gpu : LoadCudaPlugin().ListGpus()) gpus.emplace_back(gpu.id, gpu.problem);
     return Encode(gpus);
   });
-  const std::string ordinals = group.OnRoot([&] {
+  const std::vector<int> ordinals = group.OnRoot([&] {
     std::vector<std::vector<GpuInfo>> visible;
     for (const std::string& list : lists) {
       std::vector<std::pair<std::string, std::string>> gpus;
@@ -71,11 +72,9 @@ int ChooseGpu(const Group& group) {
       for (const auto& [id, problem] : gpus)
         visible.back().push_back({.id = id, .problem = problem});
     }
-    std::string by_rank;
-    for (const int ordinal : AssignGpus(visible)) AppendScalar(by_rank, ordinal);
-    return by_rank;
+    return AssignGpus(visible);
   });
-  return LoadScalar<int>(&ordinals[group.rank() * sizeof(int)]);
+  return ordinals[group.rank()];
 }
 
 // Collective.

@@ -90,7 +90,6 @@ void Session::RequireResumable(const Source& step) const {
                       "another checkpoint.dir.",
                       config_.model.from, config_.checkpoint.dir));
     }
-    return "";
   });
 }
 

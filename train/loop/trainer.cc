@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/load.h"
 #include "ckpt/run_directory.h"
@@ -26,11 +27,10 @@ bool IsMultiple(int64_t step, int64_t every) { return every > 0 && step % every 
 // Collective. Returns whether retention keeps the best steps, which a run remembers.
 bool KeepsBest(const Config& config, const Context& context) {
   if (const auto given = config.checkpoint.retention.keep_best) return *given > 0;
-  const std::string answer = context.group().OnRoot([&] {
+  return context.group().OnRoot([&] {
     const BestRule rule = BestRuleOfRun(context.fs(), config.checkpoint.dir);
-    return rule.keep_best.value_or(0) > 0 ? "yes" : "";
+    return rule.keep_best.value_or(0) > 0;
   });
-  return !answer.empty();
 }
 
 }  // namespace
