@@ -273,6 +273,8 @@ def test_mistake_in_the_file_names_its_line():
     refused(*train_arguments(), saying=["run.toml:14", "'checkpoint.keep'"])
     Path("run.toml").write_text(RUN.replace('"run"', "run"))
     refused(*train_arguments(), saying=["run.toml:12", "TOML"])
+    Path("run.toml").write_text(RUN, encoding="utf-16")
+    refused(*train_arguments(), saying=["run.toml:1", "Save the file as UTF-8"])
 
 
 @pytest.mark.parametrize(

@@ -176,15 +176,13 @@ std::string Setting::OneOf(std::span<const std::string> names) const {
 
 std::vector<Setting> ParseSettings(std::string_view text, const std::string& path,
                                    std::span<const std::string> changes) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    Fail(ErrorKind::kInvalidArgument, "{}: this is UTF-16. Save it as UTF-8.", path);
-  }
   std::vector<Setting> settings;
   try {
     Flatten(toml::parse(text, path), "", path, settings);
   } catch (const toml::parse_error& error) {
-    Fail(ErrorKind::kInvalidArgument, "{}:{}: this is not valid TOML. {}.", path,
-         error.source().begin.line, Printable(AsClause(error.description())));
+    Fail(ErrorKind::kInvalidArgument, "{}:{}: this is not valid TOML. {}.{}", path,
+         error.source().begin.line, Printable(AsClause(error.description())),
+         IsUtf8(text) ? "" : " Save the file as UTF-8.");
   }
   for (const std::string& change : changes) {
     Setting setting = ParseChange(change);

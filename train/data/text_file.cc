@@ -28,10 +28,6 @@ constexpr std::string_view kTable =
     "this is a Parquet or Arrow table. Write its text column to a plain text file.";
 
 constexpr auto kSignatures = std::to_array<Signature>({
-    {{"\xFF\xFE\0\0", 4}, "the text is in UTF-32. Convert it: iconv -f UTF-32 -t UTF-8."},
-    {{"\0\0\xFE\xFF", 4}, "the text is in UTF-32. Convert it: iconv -f UTF-32 -t UTF-8."},
-    {"\xFF\xFE", "the text is in UTF-16. Convert it: iconv -f UTF-16 -t UTF-8."},
-    {"\xFE\xFF", "the text is in UTF-16. Convert it: iconv -f UTF-16 -t UTF-8."},
     {"\x1F\x8B", "the file is compressed with gzip twice. Unpack it first."},
     {"\x28\xB5\x2F\xFD", "the file is compressed with zstd. Unpack it first."},
     {"\xFD\x37zXZ", "the file is compressed with xz. Unpack it first."},
@@ -56,7 +52,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
 size_t SettledLength(std::string_view part) {
   for (size_t back = 1; back <= std::min<size_t>(4, part.size()); ++back) {
     const size_t last = part.size() - back;
-    if (!IsContinuation(part[last])) return part[last] == '\n' ? last + 1 : last;
+    if (CharacterBytes(part[last]) > 0) return part[last] == '\n' ? last + 1 : last;
   }
   return part.size();
 }
@@ -73,19 +69,12 @@ void UnifyLineEnds(std::string& text) {
 }
 
 [[noreturn]] void FailEncoding(const std::string& path, int64_t line, std::string_view text) {
-  for (size_t length = 1; length <= 4;) {
-    if (!IsUtf8(text.substr(0, length))) {
-      ++length;
-      continue;
-    }
+  for (; CodePoint(text) != kNoCodePoint; text.remove_prefix(CharacterBytes(text[0]))) {
     line += int{text[0] == '\n'};
-    text.remove_prefix(length);
-    length = 1;
   }
   Fail(ErrorKind::kInvalidArgument,
-       "{}: line {} is not valid UTF-8, at the byte 0x{:02X}. Convert the file from its encoding, "
-       "as with: iconv -f WINDOWS-1252 -t UTF-8",
-       path, line, static_cast<uint8_t>(text[0]));
+       "{}: line {} is not valid UTF-8, at the byte 0x{:02X}. Save the file as UTF-8.", path, line,
+       static_cast<uint8_t>(text[0]));
 }
 
 }  // namespace
@@ -97,10 +86,10 @@ std::string ReadTextStart(const ReadableFile& file) {
     if (start.starts_with(magic)) RefuseFile(file, description);
   }
   if (start.find('\0') != std::string::npos) {
-    RefuseFile(
-        file,
-        "the file has NUL bytes, so it is binary, or text in UTF-16. Save text as UTF-8, and "
-        "token ids with numpy.save.");
+    RefuseFile(file,
+               "the file has NUL bytes, so it is binary, or text in another encoding. Save text as "
+               "UTF-8, and "
+               "token ids with numpy.save.");
   }
   return start;
 }

@@ -1,33 +1,39 @@
-// Steps through text that is known to be UTF-8.
+// Steps through UTF-8 text by characters, with utf8proc.
 #pragma once
 
+#include <utf8proc.h>
+
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
 
 namespace shardkeep::train {
 
-constexpr bool IsContinuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
+inline constexpr char32_t kNoCodePoint = 0xFFFFFFFF;
 
-// Where the character before offset `at` begins; 0 if there is none.
-constexpr size_t PreviousCharacter(std::string_view text, size_t at) {
+// Returns the size in bytes of a character that begins with `byte`, or 0 if none can begin so.
+inline size_t CharacterBytes(char byte) {
+  return static_cast<uint8_t>(utf8proc_utf8class[static_cast<uint8_t>(byte)]);
+}
+
+// Returns the offset at which the character before offset `at` begins, or 0 if there is none.
+inline size_t PreviousCharacter(std::string_view text, size_t at) {
   if (at > 0) --at;
-  while (at > 0 && IsContinuation(text[at])) --at;
+  while (at > 0 && CharacterBytes(text[at]) == 0) --at;
   return at;
 }
 
-// The character that begins at offset `at`.
-constexpr std::string_view CharacterAt(std::string_view text, size_t at) {
-  size_t end = at + 1;
-  while (end < text.size() && IsContinuation(text[end])) ++end;
-  return text.substr(at, end - at);
+// Returns the character that begins at offset `at` of `text`. The result is never empty.
+inline std::string_view CharacterAt(std::string_view text, size_t at) {
+  return text.substr(at, std::max<size_t>(CharacterBytes(text[at]), 1));
 }
 
-constexpr char32_t CodePoint(std::string_view character) {
-  char32_t code = static_cast<uint8_t>(character[0]);
-  if (character.size() > 1) code &= 0x7FU >> character.size();
-  for (const char byte : character.substr(1)) code = code << 6 | (byte & 0x3F);
-  return code;
+// Returns the code point that `text` begins with, or kNoCodePoint if it begins with invalid UTF-8.
+inline char32_t CodePoint(std::string_view text) {
+  utf8proc_int32_t code = 0;
+  const auto* const bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+  return utf8proc_iterate(bytes, std::ssize(text), &code) > 0 ? code : kNoCodePoint;
 }
 
 }  // namespace shardkeep::train

@@ -82,8 +82,9 @@ TEST_F(TextTest, SaysWhatAFileIsIfNotText) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "empty"},
       {"\uFEFF", "empty"},
-      {"\xFF\xFEx\0"s, "iconv -f UTF-16"},
-      {"x\0y\0"s, "UTF-16"},
+      {"\xFF\xFEx\0"s, "Save text as UTF-8"},
+      {"\xFF\xFE\x2D\x4E", "line 1 is not valid UTF-8"},
+      {"x\0y\0"s, "Save text as UTF-8"},
       {"\x28\xB5\x2F\xFD", "zstd"},
       {"PK\x03\x04", ".npz"},
       {"PAR1\x15\x04", "Parquet"},

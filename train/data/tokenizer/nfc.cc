@@ -88,7 +88,7 @@ std::string ToNfc(std::string_view text) {
   std::vector<utf8proc_int32_t> codes;
   for (size_t at = 0; at < text.size();) {
     const std::string_view character = CharacterAt(text, at);
-    const char32_t code = CodePoint(character);
+    const char32_t code = is_ascii(at) ? static_cast<uint8_t>(text[at]) : CodePoint(character);
     if ((is_ascii(at) && is_ascii(at + 1)) || IsInert(code)) {
       Compose(codes, out);
       out += character;

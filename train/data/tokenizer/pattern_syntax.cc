@@ -8,6 +8,7 @@
 
 #include "ckpt/base/text.h"
 #include "train/data/tokenizer/spec.h"
+#include "train/data/utf8.h"
 
 namespace shardkeep::train {
 namespace {
@@ -89,7 +90,8 @@ class Translator {
 
  private:
   [[noreturn]] void Refuse(size_t length) const {
-    while (length < rest_.size() && !IsUtf8(rest_.substr(0, length))) ++length;
+    const size_t last = PreviousCharacter(rest_, std::min(length, rest_.size()));
+    length = last + CharacterAt(rest_, last).size();
     RefuseTokenizer(origin_, fmt::format("{} in the pattern {}", Quoted(rest_.substr(0, length)),
                                          Quoted(source_)));
   }
