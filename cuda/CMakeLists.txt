@@ -27,7 +27,12 @@ list(TRANSFORM host_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(SHARDKEEP_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
 
 # All that a plug-in needs of the engine. Linking the library would bring HDF5 and MPI along.
-add_library(shardkeep_cuda_base STATIC ../ckpt/base/text.cc ../ckpt/model/dtype.cc)
+add_library(shardkeep_cuda_base STATIC
+  ../ckpt/base/advice.cc
+  ../ckpt/base/error.cc
+  ../ckpt/base/text.cc
+  ../ckpt/model/dtype.cc
+)
 target_include_directories(shardkeep_cuda_base PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(shardkeep_cuda_base
   SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})

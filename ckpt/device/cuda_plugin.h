@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/device/device_memory.h"
 
 namespace shardkeep {
@@ -26,7 +27,7 @@ struct CudaSettings {
   bool nccl_for_one_rank = false;
   // Grids are sized as for one multiprocessor, so that small tests go past one grid.
   bool small_grids = false;
-  std::function<void(const std::string&)> on_note;
+  std::function<void(const Note&)> on_note;
 };
 
 class CudaPlugin {
@@ -43,7 +44,7 @@ class CudaPlugin {
 
 // The plug-in's one symbol, `const CudaPlugin* ()`. Raise the number when anything that crosses the
 // border changes, train/device/ included.
-#define SHARDKEEP_CUDA_ENTRY ShardkeepCudaPlugin1
+#define SHARDKEEP_CUDA_ENTRY ShardkeepCudaPlugin2
 
 inline constexpr const char* kCudaPluginVariable = "SHARDKEEP_CUDA_PLUGIN";
 

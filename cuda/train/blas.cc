@@ -118,10 +118,10 @@ void Blas::NoteRefusal(const train::Product& product, const Matrix& out) const {
   const bool is_aligned =
       std::min({AlignmentOf(product.a), AlignmentOf(product.b), AlignmentOf(out)}) >= 16;
   if (!on_note_ || (!is_aligned && out.size() * depth < kCostlyTerms)) return;
-  on_note_(fmt::format(
-      "warning: cuBLASLt has no algorithm for a {} product of {} x {} and {} x {}, so it "
-      "runs far slower. Sizes that are multiples of 8 suit it best.",
-      DTypeName(product.a.dtype), out.rows, depth, depth, out.columns));
+  on_note_({NoteLevel::kWarning,
+            fmt::format("cuBLASLt has no algorithm for a {} product of {} x {} and {} x {}, so it "
+                        "runs far slower. Sizes that are multiples of 8 suit it best.",
+                        DTypeName(product.a.dtype), out.rows, depth, depth, out.columns)});
 }
 
 void Blas::MatMul(const train::Product& product, const Matrix& out) {

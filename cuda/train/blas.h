@@ -8,7 +8,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <string>
 
 #include "ckpt/device/cuda_plugin.h"
 #include "cuda/runtime/queue.h"
@@ -46,7 +45,7 @@ class Blas {
 
   Queue& queue_;
   bool tf32_;
-  std::function<void(const std::string&)> on_note_;
+  std::function<void(const Note&)> on_note_;
   DeviceBytes workspace_;
   std::unique_ptr<cublasLtContext, Releaser<cublasLtDestroy>> handle_;
   std::map<Key, Plan> plans_;

@@ -132,10 +132,10 @@ class CudaOps final : public train::Ops {
       const bool agree = TensorCoresAgree(queue_, ring_, head_size);
       trusts_tensor_cores_[head_size] = agree;
       if (!agree && on_note_) {
-        on_note_(
-            fmt::format("warning: on GPU {}, attention on tensor cores is wrong for heads of "
-                        "{}, so it runs in FP32, which is slower. Test the GPU.",
-                        queue_.ordinal(), head_size));
+        on_note_({NoteLevel::kWarning,
+                  fmt::format("on GPU {}, attention on tensor cores is wrong for heads of "
+                              "{}, so it runs in FP32, which is slower. Test the GPU.",
+                              queue_.ordinal(), head_size)});
       }
     }
     return trusts_tensor_cores_[head_size] ? AttentionMath::kTensorCores : AttentionMath::kFp32;
@@ -143,7 +143,7 @@ class CudaOps final : public train::Ops {
 
   Queue& queue_;
   HostRing& ring_;
-  std::function<void(const std::string&)> on_note_;
+  std::function<void(const Note&)> on_note_;
   Blas blas_;
   std::map<int64_t, bool> trusts_tensor_cores_;  // By head size.
 };

@@ -136,7 +136,8 @@ TEST_F(EmulatorDeviceTest, TensorCoresThatFailTheirTrialAreLeftOut) {
   const auto device = OpenGpu({.on_note = [&](const std::string& note) { notes.push_back(note); }});
   EXPECT_EQ(AttendOn(*device, 64, Bench::Layout::kAligned).values,
             AttendOn(*device, 64, Bench::Layout::kAskew).values);
-  EXPECT_THAT(notes, ElementsAre(HasSubstr("tensor cores is wrong for heads of 64")));
+  EXPECT_THAT(notes, ElementsAre(::testing::StartsWith(
+                         "warning: on GPU 0, attention on tensor cores is wrong for heads of 64")));
 }
 
 TEST_F(CudaDeviceTest, HeadsTooWideForSharedMemoryAreRefused) {

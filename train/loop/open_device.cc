@@ -130,8 +130,8 @@ std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Con
     alone.communicator = nullptr;
     context.group().OnAll([&] {
       device = LoadCudaPlugin().OpenDevice(
-          {.ordinal = *ordinal, .tf32 = tf32, .on_note = [alone](const std::string& note) {
-             alone.Note(note);
+          {.ordinal = *ordinal, .tf32 = tf32, .on_note = [alone](const Note& note) {
+             alone.Report(note);
            }});
     });
     return device;
