@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "ckpt/base/advice.h"
 #include "ckpt/context.h"
 
 namespace shardkeep {
@@ -34,6 +35,8 @@ struct Command {
   bool is_collective = false;  // Under mpirun, the ranks share the work.
   bool handles_signals = false;
   std::string memory_advice = "For a conversion, lower --max-memory.";
+  // The command's own words for a remedy. Where it is not set or returns nothing, flags are used.
+  Wording wording;
   std::function<int(const Context&)> run;
 };
 

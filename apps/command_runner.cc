@@ -119,7 +119,8 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
   const bool speaks = world == nullptr || world->rank() == 0;
   ProgressBar bar(command.name, speaks);
   const Wording wording = [&](const Remedy& remedy) {
-    return FlagWording(remedy, command.arguments);
+    const std::optional<std::string> own = command.wording ? command.wording(remedy) : std::nullopt;
+    return own ? own : FlagWording(remedy, command.arguments);
   };
   const Context context{.communicator = world,
                         .threads = options.threads,

@@ -39,6 +39,8 @@ train::EvalOptions Resolve(const Options& options) {
   eval.seq_len = ParseDecimal(options.seq_len.value_or("")).value_or(0);
   eval.dtype = train::ParseModelDType(options.dtype.value_or("f32"), "--dtype");
   eval.device = options.device.value_or(eval.device);
+  eval.seq_len_origin = "--seq-len";
+  eval.layout_origin = "--layout";
   require(eval.batch.empty() != eval.text.empty(), "give either --batch or --text");
   require(!eval.grads || !eval.out.empty(), "--grads needs --out, to have somewhere to go");
   require(!options.seq_len || eval.seq_len > 0, "--seq-len must be a positive whole number");

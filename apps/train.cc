@@ -7,9 +7,10 @@
 #include <memory>
 #include <tuple>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "apps/command.h"
+#include "apps/flag_wording.h"
 #include "apps/output.h"
 #include "apps/progress_bar.h"
 #include "ckpt/base/text.h"
@@ -24,6 +25,38 @@ struct Options {
   std::string path;
   std::vector<std::string> changes;
 };
+
+// Returns the key of the configuration that stands for `option`, or "" if there is none.
+std::string_view KeyOf(Option option) {
+  switch (option) {
+    case Option::kBest:
+      return "checkpoint.best";
+    case Option::kConfig:
+      return "model.config";
+    case Option::kResumeStep:
+      return "checkpoint.resume_step";
+    case Option::kTokenizer:
+      return "data.tokenizer";
+    default:
+      return "";
+  }
+}
+
+// Words `remedy` with the keys of the configuration, or returns nothing if a key is lacking.
+std::optional<std::string> KeyWording(const Remedy& remedy) {
+  if (remedy.needs_conversion) {
+    return FlagWording(remedy, {}).value_or("") + ", and give the result as model.from";
+  }
+  std::vector<std::string> actions;
+  for (const auto& [option, is_set, values] : remedy.changes) {
+    if (KeyOf(option).empty()) return std::nullopt;
+    // A path is left to the user, since the configuration's paths are relative to its file.
+    const bool is_path = option == Option::kConfig || option == Option::kTokenizer;
+    const std::string value = is_set && !is_path && values.size() == 1 ? "=" + values[0] : "";
+    actions.push_back(fmt::format("{} {}{}", is_set ? "set" : "leave out", KeyOf(option), value));
+  }
+  return fmt::to_string(fmt::join(actions, " and "));
+}
 
 std::atomic<bool> announces_stop = false;
 std::atomic<bool> has_launcher = false;
@@ -148,7 +181,8 @@ std::string Outcome(const train::Trainer& trainer, int64_t first_step, bool is_s
 int Run(const Options& options, const Context& context) {
   // Until there is something to save, the others end the process as they do any.
   StopSignals& early = StopOn({SIGUSR1});
-  train::Trainer trainer(train::ReadConfig(options.path, options.changes, context), context);
+  train::Trainer trainer(train::ReadConfig(options.path, options.changes, context, "--set"),
+                         context);
   const bool speaks = context.group().rank() == 0;
   announces_stop = speaks;
   has_launcher = context.communicator != nullptr;
@@ -186,6 +220,7 @@ Command TrainCommand() {
       .is_collective = true,
       .handles_signals = true,
       .memory_advice = "Lower train.micro_batch, set model.recompute, or use more ranks.",
+      .wording = KeyWording,
       .run = [options](const Context& context) { return Run(*options, context); }};
 }
 

@@ -50,7 +50,7 @@ class Stopwatch final : public Callback {
 // With several ranks it only reports the memory.
 void Run(const std::string& path, const std::vector<std::string>& changes) {
   const std::unique_ptr<Communicator> world = JoinWorld();
-  const Context context{.communicator = world.get(), .on_note = [](const std::string&) {}};
+  const Context context{.communicator = world.get(), .on_note = [](const Note&) {}};
   Trainer trainer(ReadConfig(path, changes, context), context);
   if (context.group().rank() != 0) return;
   const Session& session = trainer.session();

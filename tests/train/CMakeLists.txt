@@ -29,6 +29,7 @@ add_executable(shardkeep_train_tests
   ops/matmul_test.cc
   ops/normalize_test.cc
   ops/vocabulary_test.cc
+  state/conversion_advice_test.cc
   state/fresh_weights_test.cc
   state/precision_test.cc
   state/training_state_test.cc

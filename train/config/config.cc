@@ -150,7 +150,7 @@ Keys KeysOf(Config& config) {
          try {
            ParseJobLayout(config.parallel.layout);
          } catch (const Error& error) {
-           Fail(error.kind(), "{}: {}", s.origin, error.what());
+           FailBecause(error, "{}: {}", s.origin, error.message());
          }
        }},
       {"parallel.sequence_parallel", flag(config.parallel.sequence_parallel)},
@@ -232,7 +232,7 @@ DType ParseModelDType(const std::string& text, const std::string& origin) {
 }
 
 Config ReadConfig(const std::string& path, std::span<const std::string> changes,
-                  const Context& context) {
+                  const Context& context, const std::string& changes_origin) {
   Config config{.origin = path, .checkpoint = {.dir = RelativeTo(path, "run")}};
   uint64_t digest = 0;
   const Group group = context.group();
@@ -244,7 +244,7 @@ Config ReadConfig(const std::string& path, std::span<const std::string> changes,
     digest = Crc64(AsBytes(text));
     for (const std::string& change : changes) digest = Crc64(AsBytes(change), digest);
     const Keys keys = KeysOf(config);
-    for (const Setting& setting : ParseSettings(text, path, changes)) {
+    for (const Setting& setting : ParseSettings(text, path, changes, changes_origin)) {
       if (!keys.contains(setting.key)) setting.FailUnknown(ConfigKeys());
       keys.at(setting.key)(setting);
     }
@@ -252,7 +252,8 @@ Config ReadConfig(const std::string& path, std::span<const std::string> changes,
   });
   if (!group.AllEqual(digest)) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: the ranks have different configurations. Give all the same file and --set.", path);
+         "{}: the ranks have different configurations. Give all the same file and {}.", path,
+         changes_origin);
   }
   return config;
 }

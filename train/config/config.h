@@ -93,7 +93,7 @@ struct Config {
 // Collective. Reads a TOML file, with `changes` of the form KEY=VALUE. Paths are taken as relative
 // to the file. Throws Error on all ranks, also if their configurations differ.
 Config ReadConfig(const std::string& path, std::span<const std::string> changes,
-                  const Context& context);
+                  const Context& context, const std::string& changes_origin = "changes");
 
 // All that a file may have.
 std::vector<std::string> ConfigKeys();

@@ -46,14 +46,14 @@ void Flatten(const toml::table& table, const std::string& prefix, const std::str
   }
 }
 
-Setting ParseChange(const std::string& change) {
+Setting ParseChange(const std::string& change, const std::string& origin) {
   const size_t equals = change.find('=');
   if (equals == std::string::npos || !IsUtf8(change)) {
-    Fail(ErrorKind::kInvalidArgument, "--set {}: write it as KEY=VALUE, like train.steps=100.",
+    Fail(ErrorKind::kInvalidArgument, "{} {}: write it as KEY=VALUE, like train.steps=100.", origin,
          Quoted(change));
   }
   const std::string text = change.substr(equals + 1);
-  Setting setting{std::string(Trimmed(change.substr(0, equals))), "--set", text, text};
+  Setting setting{std::string(Trimmed(change.substr(0, equals))), origin, text, text};
   try {
     // People write .5, and TOML does not.
     const toml::table parsed = toml::parse((text.starts_with('.') ? "value=0" : "value=") + text);
@@ -175,7 +175,8 @@ std::string Setting::OneOf(std::span<const std::string> names) const {
 }
 
 std::vector<Setting> ParseSettings(std::string_view text, const std::string& path,
-                                   std::span<const std::string> changes) {
+                                   std::span<const std::string> changes,
+                                   const std::string& changes_origin) {
   std::vector<Setting> settings;
   try {
     Flatten(toml::parse(text, path), "", path, settings);
@@ -185,7 +186,7 @@ std::vector<Setting> ParseSettings(std::string_view text, const std::string& pat
          IsUtf8(text) ? "" : " Save the file as UTF-8.");
   }
   for (const std::string& change : changes) {
-    Setting setting = ParseChange(change);
+    Setting setting = ParseChange(change, changes_origin);
     std::erase_if(settings, [&](const Setting& old) { return old.key == setting.key; });
     settings.push_back(std::move(setting));
   }

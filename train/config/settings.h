@@ -47,6 +47,7 @@ struct Setting {
 
 // `changes` are KEY=VALUE, and replace what the text has. Throws Error (kInvalidArgument).
 std::vector<Setting> ParseSettings(std::string_view text, const std::string& path,
-                                   std::span<const std::string> changes);
+                                   std::span<const std::string> changes,
+                                   const std::string& changes_origin);
 
 }  // namespace shardkeep::train

@@ -16,10 +16,10 @@ namespace {
 const TokenizerFile& TokenizerFor(const DatasetOptions& options) {
   const bool takes_pieces = options.task.kind == Task::Kind::kSourceToTarget;
   if (options.tokenizer && (takes_pieces || options.tokenizer->is_json)) return *options.tokenizer;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: this is text, and the model came without a {}tokenizer.json. Give one as "
-       "data.tokenizer, or to eval as --tokenizer; or give token ids.",
-       options.path, takes_pieces ? "spiece.model or a " : "");
+  Fail(
+      ErrorKind::kInvalidArgument, {{"To give a tokenizer", {Set(Option::kTokenizer)}}},
+      "{}: this is text, and the model came without a {}tokenizer.json. Token ids would need none.",
+      options.path, takes_pieces ? "spiece.model or a " : "");
 }
 
 // Also one whose first line is broken. Neither that nor a table must pass for prose.

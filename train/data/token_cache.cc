@@ -178,9 +178,9 @@ std::string EnsureTokenCache(const ReadableFile& text, const Encoding& encoding,
   RemoveLeftovers(fs, options.cache_directory, name);
   if (options.tokenizer && std::cmp_greater_equal(footer->largest_id, options.vocab_size)) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: {} gives token ids up to {}, but the model's ids end at {}. Set data.tokenizer to "
-         "the model's own tokenizer.json.",
-         text.path(), options.tokenizer->origin, footer->largest_id, options.vocab_size - 1);
+         {{"To give the model's own tokenizer", {Set(Option::kTokenizer)}}},
+         "{}: {} gives token ids up to {}, but the model's ids end at {}.", text.path(),
+         options.tokenizer->origin, footer->largest_id, options.vocab_size - 1);
   }
   return path;
 }

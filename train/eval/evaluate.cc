@@ -28,11 +28,12 @@ std::vector<Sample> ReadSamples(const EvalOptions& options, const ModelFiles& fi
     context.group().OnAll([&] { samples = ReadBatch(*file, architecture); });
     return samples;
   }
-  const DatasetOptions text = {.path = options.text,
-                               .seq_len = FitLength(options.seq_len, architecture, "--seq-len"),
-                               .vocab_size = architecture.limits().vocab_size,
-                               .tokenizer = files.tokenizer(),
-                               .task = architecture.task()};
+  const DatasetOptions text = {
+      .path = options.text,
+      .seq_len = FitLength(options.seq_len, architecture, options.seq_len_origin),
+      .vocab_size = architecture.limits().vocab_size,
+      .tokenizer = files.tokenizer(),
+      .task = architecture.task()};
   context.group().OnAll([&] { samples = ReadTextSamples(text, context); });
   return samples;
 }
@@ -72,11 +73,11 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
   const Layout layout = ParseJobLayout(options.layout);
   if (!options.out.empty()) RequireRoomForResults(options.out, options.batch, context);
   const SourcePtr source = OpenModel(options.path, options.config, context);
-  const ModelFiles files(source.get(), {options.config, options.tokenizer, "--config"}, context);
+  const ModelFiles files(source.get(), {options.config, options.tokenizer}, context);
   const std::unique_ptr<Architecture> architecture =
       ReadArchitecture(files.config(), files.config_origin(), source.get(), std::nullopt, context);
   const Parallelism sizes = FitLayout(layout, options.sequence_parallel, context.group().size(),
-                                      *architecture, "--layout");
+                                      *architecture, options.layout_origin);
   const Task task = architecture->task();
   std::vector<Sample> samples = ReadSamples(options, files, *architecture, context);
   if (!options.out.empty()) PadAlike(samples, task.pad_id);

@@ -22,6 +22,9 @@ struct EvalOptions {
   std::string device = "auto";
   std::string out;
   bool grads = false;
+  // What messages call `seq_len` and `layout`. A front end gives its own names for them.
+  std::string seq_len_origin = "seq_len";
+  std::string layout_origin = "layout";
 };
 
 struct EvalReport {

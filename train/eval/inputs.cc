@@ -182,14 +182,12 @@ std::vector<Sample> ReadBatch(const Source& file, const Architecture& architectu
 std::vector<Sample> ReadTextSamples(DatasetOptions options, Context context) {
   if (options.task.kind == Task::Kind::kNextToken) {
     if (!options.tokenizer || !options.tokenizer->is_json) {
-      Fail(
-          ErrorKind::kNotFound,
-          "{}: no tokenizer.json came with the model to read this with. Give one with --tokenizer.",
-          options.path);
+      Fail(ErrorKind::kNotFound, {{"To give one", {Set(Option::kTokenizer)}}},
+           "{}: no tokenizer.json came with the model to read this with.", options.path);
     }
     return CutIntoWindows(TokenizeFile(options.path, *options.tokenizer, context), options);
   }
-  if (context.group().rank() != 0) context.on_note = [](const std::string&) {};
+  if (context.group().rank() != 0) context.on_note = [](const Note&) {};
   context.communicator = nullptr;
   const char* temporary = std::getenv("TMPDIR");
   options.cache_directory = JoinPath(temporary != nullptr && *temporary != 0 ? temporary : "/tmp",

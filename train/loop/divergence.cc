@@ -50,7 +50,7 @@ std::string DivergenceWatch::Explain(const std::string& good_path) const {
   } else {
     rest = fmt::format(
         "This job has not made one update from {}, which it resumed. Check the data, or go back to "
-        "an earlier step with --set checkpoint.resume_step=STEP.",
+        "an earlier step by setting checkpoint.resume_step.",
         good_path);
   }
   return fmt::format("training has diverged: {}. {}", cause_, rest);

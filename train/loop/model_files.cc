@@ -89,9 +89,9 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
   const std::string beside_config = take(given.config, kConfig);
   if (!beside_config.empty() && !tokenizer()) take_all(beside_config, IsLoadedWithModel);
   if (!files_.contains(kConfig)) {
-    Fail(ErrorKind::kNotFound,
-         "{}: no config.json came with this checkpoint to say what the model is. Give one as {}.",
-         checkpoint != nullptr ? checkpoint->path() : "the model", given.config_option);
+    Fail(ErrorKind::kNotFound, {{"To give one", {Set(Option::kConfig)}}},
+         "{}: no config.json came with this checkpoint to say what the model is.",
+         checkpoint != nullptr ? checkpoint->path() : "the model");
   }
   const std::string tokenizer_name =
       given.tokenizer.empty() ? kTokenizer : TokenizerNameAt(fs, given.tokenizer);

@@ -21,8 +21,7 @@ class ModelFiles {
   struct Given {
     std::string config;
     std::string tokenizer;
-    std::string config_option;  // How the user names one, for messages.
-    bool may_be_gone = false;   // If so, the checkpoint's copy serves.
+    bool may_be_gone = false;  // If so, the checkpoint's copy serves.
   };
 
   // Collective. `checkpoint` may be null. If it has no tokenizer, one beside the given

@@ -88,9 +88,10 @@ std::optional<int> GpuFor(const std::string& kind, const Context& context) {
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
     if (kind == "cuda") {
-      Fail(error.kind(), "the device is 'cuda', but {} Or use the device 'cpu'.", error.what());
+      FailBecause(error, "the device is 'cuda', but {} Or use the device 'cpu'.", error.message());
     }
-    context.Warn(fmt::format("the device 'auto' is the CPU, since {}", error.what()));
+    context.Warn(fmt::format("the device 'auto' is the CPU, since {}", error.message()),
+                 error.remedies());
     return std::nullopt;
   }
 }

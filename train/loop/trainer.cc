@@ -128,8 +128,8 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   }
   if (watch_.has_diverged()) FailDiverged();
   if (bad_data_) {
-    Fail(bad_data_->kind(), "{} The run is saved as {}.", bad_data_->what(),
-         StepPath(session_->step()));
+    FailBecause(*bad_data_, "{} The run is saved as {}.", bad_data_->message(),
+                StepPath(session_->step()));
   }
 }
 
@@ -166,7 +166,7 @@ void Trainer::FailDiverged() {
     run_.Wait();
     if (good && !run_.AbandonAfter(*good).empty()) message += " What was saved later is abandoned.";
   } catch (const Error& error) {
-    Fail(error.kind(), "{}: {} But then: {}", config_.checkpoint.dir, message, error.what());
+    FailBecause(error, "{}: {} But then: {}", config_.checkpoint.dir, message, error.message());
   }
   Fail(ErrorKind::kInvalidArgument, "{}: {}", config_.checkpoint.dir, message);
 }

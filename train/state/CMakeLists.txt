@@ -1,5 +1,6 @@
 add_library(shardkeep_train_state
   carried.cc
+  conversion_advice.cc
   fresh_weights.cc
   precision.cc
   stored_adam.cc

@@ -10,6 +10,7 @@
 #include "ckpt/memory/cast.h"
 #include "convert/model/small_reads.h"
 #include "convert/pickle/python.h"
+#include "train/state/conversion_advice.h"
 
 namespace shardkeep::train {
 namespace {
@@ -17,8 +18,9 @@ namespace {
 constexpr std::string_view kWayOut =
     "To train from the weights alone, set optimizer.load_state = false.";
 
-[[noreturn]] void Refuse(const Source& source, ErrorKind kind, const std::string& problem) {
-  Fail(kind, "{}: {}. {}", source.path(), problem, kWayOut);
+[[noreturn]] void Refuse(const Source& source, ErrorKind kind, const std::string& problem,
+                         std::vector<Remedy> remedies = {}) {
+  Fail(kind, std::move(remedies), "{}: {}. {}", source.path(), problem, kWayOut);
 }
 
 std::optional<std::string_view> PrefixFor(std::string_view key) {
@@ -39,7 +41,7 @@ OptimizerState ReadOptimizer(const ModelView& view, const ModelWeights& model,
     return view.Optimizer(model, context, order);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument) throw;
-    Fail(error.kind(), "{} That is an option of 'shardkeep convert'. {}", error.what(), kWayOut);
+    Fail(error.kind(), ForTrainer(error.remedies()), "{} {}", error.message(), kWayOut);
   }
 }
 
@@ -188,9 +190,10 @@ class AdamFinder {
     if (steps_.empty()) AddGroupSteps();
     if (steps_.empty()) {
       Refuse(source_, ErrorKind::kInvalidArgument,
-             "Adam's moments are stored without the step count that its bias correction needs. If "
-             "an entry such as 'step' counts the optimizer's updates, start from the result of "
-             "'shardkeep convert --rename step=optimizer.step'");
+             "Adam's moments are stored without the step count that its bias correction needs",
+             {{.purpose = "If an entry such as 'step' counts the optimizer's updates",
+               .changes = {Set(Option::kRename, {"step=optimizer.step"})},
+               .needs_conversion = true}});
     }
     if (steps_.size() > 1) {
       Refuse(source_, ErrorKind::kUnsupported,

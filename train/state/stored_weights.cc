@@ -14,17 +14,19 @@
 #include "convert/model/quantization.h"
 #include "convert/model/small_reads.h"
 #include "convert/rules/rules.h"
+#include "train/state/conversion_advice.h"
 
 namespace shardkeep::train {
 namespace {
 
-constexpr std::string_view kCheckConfig =
-    "Give the checkpoint's own config.json as model.config, or check model.from.";
+[[noreturn]] void FailOtherModel(const Source& source, const std::string& problem) {
+  Fail(ErrorKind::kInvalidArgument, {{"To give its own config.json", {Set(Option::kConfig)}}},
+       "{}: {}. Check that this is the right checkpoint.", source.path(), problem);
+}
 
 [[noreturn]] void FailQuantized(const Source& source, const std::string& sign) {
   Fail(ErrorKind::kUnsupported,
-       "{}: {}, and quantized weights cannot be trained. Give the model in BF16, F16 or F32 as "
-       "model.from.",
+       "{}: {}, and quantized weights cannot be trained. Start from the model in BF16, F16 or F32.",
        source.path(), sign);
 }
 
@@ -34,7 +36,7 @@ void RefuseOtherKinds(const ModelView& view) {
   if (HasModelParallelSlices(source)) {
     Fail(ErrorKind::kUnsupported,
          "{}: the tensors are the slices of model-parallel ranks. Join them with DeepSpeed's "
-         "ds_to_universal, and give the result as model.from.",
+         "ds_to_universal, and start from the result.",
          source.path());
   }
   for (const TensorInfo& tensor : source.tensors()) {
@@ -42,7 +44,7 @@ void RefuseOtherKinds(const ModelView& view) {
       continue;
     Fail(ErrorKind::kUnsupported,
          "{}: tensor {} belongs to a LoRA adapter. Merge that into the weights, as PEFT's "
-         "merge_and_unload() does, and give the result as model.from.",
+         "merge_and_unload() does, and start from the result.",
          source.path(), Quoted(tensor.name));
   }
   for (const QuantizedWeight& weight : FindQuantizedWeights(source.tensors())) {
@@ -59,7 +61,7 @@ void RefuseAdapterBeside(const Source& source, FileSystem& fs) {
   Fail(
       ErrorKind::kUnsupported,
       "{}: this adapter belongs to the weights beside it, and a run cannot apply it. Merge it into "
-      "them, as PEFT's merge_and_unload() does, and give the result as model.from.",
+      "them, as PEFT's merge_and_unload() does, and start from the result.",
       adapter);
 }
 
@@ -83,8 +85,7 @@ class WeightFinder {
     RequireAll();
     for (const WeightInfo& weight : inventory_.weights) CheckShape(weight);
     if (!extra_.empty()) {
-      Fail(ErrorKind::kInvalidArgument, "{}: the configured model has no place for {}. {}",
-           source_.path(), QuotedList(extra_), kCheckConfig);
+      FailOtherModel(source_, "the configured model has no place for " + QuotedList(extra_));
     }
     RefuseStrays();
     if (context_.group().rank() == 0) CompareCopies();
@@ -108,9 +109,10 @@ class WeightFinder {
     names.reserve(model_.strays.size());
     for (const size_t index : model_.strays) names.push_back(source_.tensors()[index].name);
     Fail(ErrorKind::kInvalidArgument,
-         "{}: the model was trained together with {}, for which the configured model has no place. "
-         "To train without them, leave them out with 'shardkeep convert --exclude', and give the "
-         "result as model.from.",
+         {{.purpose = "To go on without them",
+           .changes = {Set(Option::kExclude)},
+           .needs_conversion = true}},
+         "{}: the model was trained together with {}, for which the configured model has no place.",
          source_.path(), QuotedList(names));
   }
 
@@ -130,26 +132,26 @@ class WeightFinder {
       if (!found_.contains(weight.name)) missing.push_back(model_.wrapper + weight.name);
     }
     if (missing.empty()) return;
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: the configured model needs {}, which {} not stored{}. {}", source_.path(),
-         QuotedList(missing), missing.size() == 1 ? "is" : "are",
-         extra_.empty() ? "" : ", and has no place for " + QuotedList(extra_), kCheckConfig);
+    FailOtherModel(
+        source_, fmt::format("the configured model needs {}, which {} not stored{}",
+                             QuotedList(missing), missing.size() == 1 ? "is" : "are",
+                             extra_.empty() ? "" : ", and has no place for " + QuotedList(extra_)));
   }
 
   void CheckShape(const WeightInfo& weight) const {
     const TensorInfo& tensor = source_.tensors()[found_.at(weight.name)];
     if (tensor.shape == weight.shape) return;
-    Fail(ErrorKind::kInvalidArgument, "{}: tensor {} is {}, but the configured model needs {}. {}",
-         source_.path(), Quoted(tensor.name), FormatShape(tensor.shape), FormatShape(weight.shape),
-         kCheckConfig);
+    FailOtherModel(source_, fmt::format("tensor {} is {}, but the configured model needs {}",
+                                        Quoted(tensor.name), FormatShape(tensor.shape),
+                                        FormatShape(weight.shape)));
   }
 
   void CompareCopies() const {
     for (const auto& [name, copy] : copies_) {
       if (AreSameTensor(source_, found_.at(name), copy)) continue;
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: {} and {} differ, but are one weight in the configured model. To train them apart, "
-           "give a config.json with \"tie_word_embeddings\": false as model.config.",
+      Fail(ErrorKind::kInvalidArgument, {{"To give another config.json", {Set(Option::kConfig)}}},
+           "{}: {} and {} differ, but are one weight in the configured model. They stay apart if "
+           "its config.json has \"tie_word_embeddings\": false.",
            source_.path(), Quoted(source_.tensors()[found_.at(name)].name),
            Quoted(source_.tensors()[copy].name));
     }
@@ -198,9 +200,7 @@ ModelWeights FindModel(const ModelView& view, std::function<bool(const std::stri
   try {
     return view.Weights({.is_expected = std::move(is_expected)});
   } catch (const Error& error) {
-    Fail(error.kind(),
-         "{} That is an option of 'shardkeep convert'; give its result as model.from.",
-         error.what());
+    Fail(error.kind(), ForTrainer(error.remedies()), "{}", error.message());
   }
 }
 

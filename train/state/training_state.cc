@@ -9,6 +9,7 @@
 #include "convert/prepare.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/translate.h"
+#include "train/state/conversion_advice.h"
 #include "train/state/starting_point.h"
 #include "train/state/stored_adam.h"
 #include "train/state/stored_weights.h"
@@ -22,7 +23,7 @@ SourcePtr WithBucketsNamed(const SourcePtr& source, const Context& context) {
     return NameOptimizerBuckets(source, context);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
-    context.Note(error.what());
+    context.Note(std::string(error.message()), ForTrainer(error.remedies()));
     return source;
   }
 }
@@ -36,11 +37,10 @@ SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& 
   try {
     return ToHfNames(named, rules ? &*rules : nullptr, {}, context);
   } catch (const Error& error) {
-    if (std::string_view(error.what()).find(" --") == std::string_view::npos) throw;
-    Fail(error.kind(),
-         "{} The options are those of 'shardkeep convert --names hf'; a run has model.config for "
-         "--config.",
-         error.what());
+    // The advised conversion must translate as this call does, or a rule file would have no effect.
+    std::vector<OptionChange> translation = {Set(Option::kNaming, {"hf"})};
+    if (config) translation.push_back(Set(Option::kConfig));
+    Fail(error.kind(), ForTrainer(error.remedies(), true, translation), "{}", error.message());
   }
 }
 

@@ -105,9 +105,10 @@ TEST_F(TextTest, SaysWhatAFileIsIfNotText) {
 TEST_F(TextTest, NeedsTheModelsTokenizer) {
   options.vocab_size = 'z';
   EXPECT_TRUE(Says(ErrorOf([&] { Labels(); }), ErrorKind::kInvalidArgument,
-                   {options.path, "up to 122", "end at 121", "data.tokenizer"}));
+                   {options.path, "up to 122", "end at 121", "the option `tokenizer`"}));
   options.tokenizer.reset();
-  EXPECT_TRUE(Says(ErrorOf([&] { Labels(); }), ErrorKind::kInvalidArgument, {"data.tokenizer"}));
+  EXPECT_TRUE(
+      Says(ErrorOf([&] { Labels(); }), ErrorKind::kInvalidArgument, {"the option `tokenizer`"}));
 }
 
 TEST_F(TextTest, TokenizesOnceForEachTextAndTokenizer) {

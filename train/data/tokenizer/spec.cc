@@ -63,9 +63,8 @@ class SpecReader {
 
   [[noreturn]] void Malformed(std::string_view cause) const {
     Fail(ErrorKind::kCorrupt,
-         "{}: not a valid tokenizer.json: {}. Set data.tokenizer to the one that came with the "
-         "model.",
-         origin_, cause);
+         {{"To give the one that came with the model", {Set(Option::kTokenizer)}}},
+         "{}: not a valid tokenizer.json: {}.", origin_, cause);
   }
 
  private:

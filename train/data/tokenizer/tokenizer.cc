@@ -42,10 +42,11 @@ std::vector<int32_t> Tokenizer::Write(std::string_view text, bool is_last) {
   try {
     stages_.back()->Write(text, is_last);
   } catch (const Error& error) {
-    Fail(error.kind(),
-         "{}: {}. Break that up with spaces or punctuation, or tokenize the text with transformers "
-         "and give the ids as .npy.",
-         text_origin_, error.what());
+    FailBecause(
+        error,
+        "{}: {}. Break that up with spaces or punctuation, or tokenize the text with transformers "
+        "and give the ids as .npy.",
+        text_origin_, error.message());
   }
   if (is_last) ids_.insert(ids_.end(), ids_after_.begin(), ids_after_.end());
   return std::exchange(ids_, {});

@@ -1,0 +1,20 @@
+// Adapts the converter's advice for the trainer, which opens checkpoints with the converter's code
+// but has few of its options.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ckpt/base/error.h"
+
+namespace shardkeep::train {
+
+// Returns those of the converter's `remedies` that a user of the trainer can follow. A remedy that
+// selects, renames, translates or casts tensors becomes advice to convert the checkpoint first,
+// with the options `also` added. Every other remedy is left out, since it would not lead to a model
+// that can be trained, except that one which only gives a configuration stays if `takes_config` is
+// set.
+std::vector<Remedy> ForTrainer(std::span<const Remedy> remedies, bool takes_config = false,
+                               std::span<const OptionChange> also = {});
+
+}  // namespace shardkeep::train
