@@ -140,7 +140,7 @@ void SayStart(const train::Trainer& trainer) {
   const train::Config& config = trainer.config();
   const train::Session& session = trainer.session();
   int64_t parameters = 0;
-  for (const train::WeightInfo& weight : session.architecture().inventory().weights) {
+  for (const train::WeightInfo& weight : session.architecture().schema().weights) {
     parameters += ElementCount(weight.shape);
   }
   const train::GradientBuckets& buckets = session.strategy().buckets();

@@ -83,7 +83,7 @@ class Rank {
         state_bytes_(strategy_.memory_bytes()) {
     StateDict weights;
     strategy_.buckets().DescribeWeights(kWeightPrefix, weights);
-    Load(weights, *FreshWeights(architecture_->inventory(), 1), context);
+    Load(weights, *FreshWeights(architecture_->schema(), 1), context);
   }
 
   // Returns the loss. The rate is 0, so that each step has the same weights.

@@ -38,6 +38,7 @@ add_library(shardkeep_train
   model/esm.cc
   model/families.cc
   model/gpt2.cc
+  model/layer_environment.cc
   model/llama.cc
   model/parts.cc
   model/projection.cc
@@ -48,7 +49,6 @@ add_library(shardkeep_train
   model/tokens.cc
   model/transformer.cc
   model/weight_split.cc
-  model/workshop.cc
   optim/bucket_layout.cc
   optim/distributed_adam.cc
   optim/gradient_buckets.cc

@@ -36,7 +36,7 @@ class SegmentCursor {
 // In FP64, where the square of no finite FP32 overflows or vanishes.
 __global__ void SumSquaresKernel(Chunks chunks, Rows x, SegmentCursor weights, double* by_block) {
   double sum = 0;
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     const Chunk values = x.Load(at);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {

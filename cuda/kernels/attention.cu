@@ -20,16 +20,16 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   const Block block(job);
   if (block.is_empty()) return;
   const auto* const queries = block.FillOwn(0, job.q);
-  const auto stage_of = [&](int turn) { return block.StageOf(turn, turn * Block::kOthers); };
+  const auto buffer_of = [&](int turn) { return block.BufferOf(turn, turn * Block::kOthers); };
   typename Block::Sums out;
   float largest[2] = {-INFINITY, -INFINITY};
   float totals[2] = {};  // Of this lane's columns.
   Overlapped(
       block.other_tiles(),
-      [&](int turn) { block.Fill(stage_of(turn), job.k, job.v, block.head()); },
+      [&](int turn) { block.Fill(buffer_of(turn), job.k, job.v, block.head()); },
       [&](int turn) {
-        const auto stage = stage_of(turn);
-        auto p = block.ScoresOf(queries, stage, block.head());
+        const auto buffer = buffer_of(turn);
+        auto p = block.ScoresOf(queries, buffer, block.head());
         float shifts[2] = {largest[0], largest[1]};
         p.ForEach([&](int b, int i, int half, int) {
           shifts[half] = fmaxf(shifts[half], p.values[b][i]);
@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
           totals[half] += p.values[b][i];
         });
         out.ForEach([&](int b, int i, int half, int) { out.values[b][i] *= rescales[half]; });
-        block.Drop(stage, p);
-        block.AddRows(p, stage.b, out);
+        block.Drop(buffer, p);
+        block.AddRows(p, buffer.b, out);
       });
 
   float inverses[2];
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
 __device__ __forceinline__ float MeanGradOf(const AttentionJob& job, int64_t token, int head) {
   float sum = 0;
   if (token >= 0) {
-    ForChunksOfRow<kQuad>(token, job.head_size, [&](Spot in_head) {
-      const Spot at = in_head.Shifted(int64_t{head} * job.head_size);
+    ForChunksOfRow<kQuad>(token, job.head_size, [&](ChunkPlace in_head) {
+      const ChunkPlace at = in_head.Shifted(int64_t{head} * job.head_size);
       sum += SumOf(job.out.Load(at) * job.dout.Load(at));
     });
   }
@@ -97,22 +97,22 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
     if (block.is_first_slice() && Lane() % kQuad == 0) job.mean_grads[at] = mean_grads[half];
   }
 
-  const auto stage_of = [&](int turn) { return block.StageOf(turn, turn * Block::kOthers); };
+  const auto buffer_of = [&](int turn) { return block.BufferOf(turn, turn * Block::kOthers); };
   typename Block::Sums dq;
   Overlapped(
       block.other_tiles(),
-      [&](int turn) { block.Fill(stage_of(turn), job.k, job.v, block.head()); },
+      [&](int turn) { block.Fill(buffer_of(turn), job.k, job.v, block.head()); },
       [&](int turn) {
-        const auto stage = stage_of(turn);
-        const auto scores = block.ScoresOf(queries, stage, block.head());
-        auto grads = block.Dots(out_grads, stage.b);
-        block.Drop(stage, grads);
+        const auto buffer = buffer_of(turn);
+        const auto scores = block.ScoresOf(queries, buffer, block.head());
+        auto grads = block.Dots(out_grads, buffer.b);
+        block.Drop(buffer, grads);
         grads.ForEach([&](int b, int i, int half, int) {
           grads.values[b][i] =
               exp2f(scores.values[b][i] - log_sums[half]) * (grads.values[b][i] - mean_grads[half]);
         });
-        block.AddBiasTerms(stage, grads);
-        block.AddRows(grads, stage.a, dq);
+        block.AddBiasTerms(buffer, grads);
+        block.AddRows(grads, buffer.a, dq);
       });
   block.Store(dq, {job.scale, job.scale}, job.dq);
 }
@@ -127,8 +127,8 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   const auto* const keys = block.FillOwn(0, job.k);
   const auto* const values = block.FillOwn(1, job.v);
   const int tiles = block.other_tiles();
-  const auto stage_of = [&](int turn) {
-    return block.StageOf(turn, block.others_begin() + turn % tiles * Block::kOthers);
+  const auto buffer_of = [&](int turn) {
+    return block.BufferOf(turn, block.others_begin() + turn % tiles * Block::kOthers);
   };
   const auto head_of = [&](int turn) { return block.head() * job.group + turn / tiles; };
   typename Block::Sums dk;
@@ -136,27 +136,27 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   Overlapped(
       tiles * job.group,
       [&](int turn) {
-        const auto stage = stage_of(turn);
+        const auto buffer = buffer_of(turn);
         const int head = head_of(turn);
-        block.Fill(stage, job.q, job.dout, head);
+        block.Fill(buffer, job.q, job.dout, head);
         for (int i = threadIdx.x; i < Block::kOthers; i += blockDim.x) {
-          const int64_t token = block.TokenAt(Side::kQueries, stage.first + i);
-          stage.log_sums[i] = token < 0 ? 0 : job.log_sums[token * job.heads + head];
-          stage.mean_grads[i] = token < 0 ? 0 : job.mean_grads[token * job.heads + head];
+          const int64_t token = block.TokenAt(Side::kQueries, buffer.first + i);
+          buffer.log_sums[i] = token < 0 ? 0 : job.log_sums[token * job.heads + head];
+          buffer.mean_grads[i] = token < 0 ? 0 : job.mean_grads[token * job.heads + head];
         }
       },
       [&](int turn) {
-        const auto stage = stage_of(turn);
-        auto p = block.ScoresOf(keys, stage, head_of(turn));
-        auto grads = block.Dots(values, stage.b);
-        block.Drop(stage, grads);
+        const auto buffer = buffer_of(turn);
+        auto p = block.ScoresOf(keys, buffer, head_of(turn));
+        auto grads = block.Dots(values, buffer.b);
+        block.Drop(buffer, grads);
         p.ForEach([&](int b, int i, int, int query) {
-          p.values[b][i] = exp2f(p.values[b][i] - stage.log_sums[query]);
-          grads.values[b][i] = p.values[b][i] * (grads.values[b][i] - stage.mean_grads[query]);
+          p.values[b][i] = exp2f(p.values[b][i] - buffer.log_sums[query]);
+          grads.values[b][i] = p.values[b][i] * (grads.values[b][i] - buffer.mean_grads[query]);
         });
-        block.AddRows(grads, stage.a, dk);
-        block.Drop(stage, p);
-        block.AddRows(p, stage.b, dv);
+        block.AddRows(grads, buffer.a, dk);
+        block.Drop(buffer, p);
+        block.AddRows(p, buffer.b, dv);
       });
   block.Store(dk, {job.scale, job.scale}, job.dk);
   block.Store(dv, {1, 1}, job.dv);

@@ -64,7 +64,7 @@ struct Fp32Math {
       const int at = i % chunks * kChunk;
       Chunk x;
       if (from.Has(row, at)) {
-        x = from.matrix.Load(SpotAt(from.first_row + row, at, from.size).Shifted(from.column));
+        x = from.matrix.Load(ChunkAt(from.first_row + row, at, from.size).Shifted(from.column));
       }
       auto* const to = reinterpret_cast<float4*>(tile + row * Stride(from.size) + at);
       to[0] = {x[0], x[1], x[2], x[3]};

@@ -46,11 +46,11 @@ struct TileMemory {
   static constexpr int RowBytes(int head_size) {
     return Math::Stride(head_size) * static_cast<int>(sizeof(typename Math::Element));
   }
-  static constexpr int StageBytes(int head_size) {
+  static constexpr int BufferBytes(int head_size) {
     return 2 * Math::kOthers * (RowBytes(head_size) + static_cast<int>(sizeof(float))) + kKeptBytes;
   }
   static constexpr int Bytes(int head_size, int own_rows) {
-    return own_rows * RowBytes(head_size) + 2 * StageBytes(head_size);
+    return own_rows * RowBytes(head_size) + 2 * BufferBytes(head_size);
   }
 };
 
@@ -65,7 +65,7 @@ class AttentionBlock {
   static constexpr Side kOther = kOwn == Side::kQueries ? Side::kKeys : Side::kQueries;
 
   // A tile of the other side, from row `first` of the sequence.
-  struct Stage {
+  struct TileBuffer {
     int first;
     Element* a;  // Keys, or queries.
     Element* b;  // Values, or the output's gradients.
@@ -118,10 +118,10 @@ class AttentionBlock {
     return tile + Warp() * kWarpRows * Math::Stride(job_.head_size);
   }
 
-  __device__ __forceinline__ Stage StageOf(int turn, int first) const {
+  __device__ __forceinline__ TileBuffer BufferOf(int turn, int first) const {
     const int stride = Math::Stride(job_.head_size);
     auto* const a = reinterpret_cast<Element*>(
-        Shared<std::byte>() + turn % 2 * TileMemory<Math>::StageBytes(job_.head_size));
+        Shared<std::byte>() + turn % 2 * TileMemory<Math>::BufferBytes(job_.head_size));
     auto* const numbers = reinterpret_cast<float*>(a + 2 * kOthers * stride);
     return {first,
             a,
@@ -132,35 +132,35 @@ class AttentionBlock {
   }
 
   // Starts to fill a stage's tiles, and draws its dropout mask meanwhile.
-  __device__ __forceinline__ void Fill(const Stage& stage, const Rows& a, const Rows& b,
+  __device__ __forceinline__ void Fill(const TileBuffer& buffer, const Rows& a, const Rows& b,
                                        int query_head) const {
     const int head = kOther == Side::kKeys ? query_head / job_.group : query_head;
-    Math::Fill(stage.a, kOthers, RowsOf(a, stage.first, head, kOther));
-    Math::Fill(stage.b, kOthers, RowsOf(b, stage.first, head, kOther));
+    Math::Fill(buffer.a, kOthers, RowsOf(a, buffer.first, head, kOther));
+    Math::Fill(buffer.b, kOthers, RowsOf(b, buffer.first, head, kOther));
     if (!job_.drop.drops()) return;
-    const Pair origin = PairOf(first_, stage.first);
+    const Pair origin = PairOf(first_, buffer.first);
     const int blocks = PairOf(rows(), kOthers).key / 8;
     for (int i = threadIdx.x; i < rows() * kOthers / 8; i += blockDim.x) {
       const int64_t token = TokenAt(Side::kQueries, origin.query + i / blocks);
-      stage.kept[i] = token < 0 ? 0
+      buffer.kept[i] = token < 0 ? 0
                                 : job_.drop.KeptBits(token, job_.first_head + query_head,
                                                      origin.key / 8 + i % blocks);
     }
   }
 
   // In powers of 2, and -inf where the query does not see the key.
-  __device__ __forceinline__ Scores ScoresOf(const Element* own, const Stage& stage,
+  __device__ __forceinline__ Scores ScoresOf(const Element* own, const TileBuffer& buffer,
                                              int query_head) const {
     constexpr float kLog2OfE = 1.44269504F;
-    Scores scores = Dots(own, stage.a);
+    Scores scores = Dots(own, buffer.a);
     const float factor = job_.scale * kLog2OfE;
     scores.ForEach([&](int block, int i, int, int) { scores.values[block][i] *= factor; });
-    const Pair first = PairOf(first_, stage.first);
-    const Pair last = PairOf(first_ + rows() - 1, stage.first + kOthers - 1);
+    const Pair first = PairOf(first_, buffer.first);
+    const Pair last = PairOf(first_ + rows() - 1, buffer.first + kOthers - 1);
     if (job_.bias != nullptr) {
       const float* const middle = job_.bias + MiddleOfBias(query_head);
       scores.ForEach([&](int block, int i, int half, int column) {
-        const int distance = DistanceOf(stage, half, column);
+        const int distance = DistanceOf(buffer, half, column);
         scores.values[block][i] +=
             kLog2OfE * middle[Least(-Least(-distance, job_.reach), job_.reach)];
       });
@@ -170,7 +170,7 @@ class AttentionBlock {
       return scores;
     }
     scores.ForEach([&](int block, int i, int half, int column) {
-      const auto [query, key] = PairOf(first_ + OwnRow(half), stage.first + column);
+      const auto [query, key] = PairOf(first_ + OwnRow(half), buffer.first + column);
       const bool sees = query < length_.query && key < length_.key &&
                         (!job_.causal || key <= PositionOf(query)) &&
                         (job_.key_mask == nullptr || job_.key_mask[start_.key + key] != 0);
@@ -181,7 +181,7 @@ class AttentionBlock {
 
   // For a block of queries, from the gradients of the scores. Within the reach, a query meets each
   // distance once. What lies beyond is summed by one lane of its quad.
-  __device__ __forceinline__ void AddBiasTerms(const Stage& stage, const Scores& grads) const {
+  __device__ __forceinline__ void AddBiasTerms(const TileBuffer& buffer, const Scores& grads) const {
     if (job_.bias_terms == nullptr || !is_first_slice()) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -192,7 +192,7 @@ class AttentionBlock {
       float after = 0;
       grads.ForEach([&](int block, int i, int half, int column) {
         if (half != row || !is_query) return;
-        const int distance = DistanceOf(stage, half, column);
+        const int distance = DistanceOf(buffer, half, column);
         if (distance <= -job_.reach) {
           before += grads.values[block][i];
         } else if (distance >= job_.reach) {
@@ -209,12 +209,12 @@ class AttentionBlock {
     }
   }
 
-  __device__ __forceinline__ void Drop(const Stage& stage, Scores& x) const {
+  __device__ __forceinline__ void Drop(const TileBuffer& buffer, Scores& x) const {
     if (!job_.drop.drops()) return;
     const int blocks = PairOf(rows(), kOthers).key / 8;
     x.ForEach([&](int block, int i, int half, int column) {
       const auto [query, key] = PairOf(OwnRow(half), column);
-      x.values[block][i] *= job_.drop.Factor(stage.kept[query * blocks + key / 8], key % 8);
+      x.values[block][i] *= job_.drop.Factor(buffer.kept[query * blocks + key / 8], key % 8);
     });
   }
 
@@ -276,8 +276,8 @@ class AttentionBlock {
     return begin;
   }
 
-  __device__ __forceinline__ int DistanceOf(const Stage& stage, int half, int column) const {
-    const auto [query, key] = PairOf(first_ + OwnRow(half), stage.first + column);
+  __device__ __forceinline__ int DistanceOf(const TileBuffer& buffer, int half, int column) const {
+    const auto [query, key] = PairOf(first_ + OwnRow(half), buffer.first + column);
     return key - PositionOf(query);
   }
 

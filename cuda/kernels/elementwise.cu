@@ -8,23 +8,23 @@ namespace {
 using train::Nonlinearity;
 
 __global__ void ConvertKernel(Chunks chunks, Rows from, Rows to) {
-  chunks.ForEach([&](Spot at) { to.Store<true>(at, from.Load(at)); });
+  chunks.ForEach([&](ChunkPlace at) { to.Store<true>(at, from.Load(at)); });
 }
 
-struct Tangent {
+struct ValueAndSlope {
   float value;
   float slope;
 };
 
 // x · sigmoid(z), where `dz` is the slope of z.
-__device__ __forceinline__ Tangent TimesSigmoid(float x, float z, float dz) {
+__device__ __forceinline__ ValueAndSlope TimesSigmoid(float x, float z, float dz) {
   const float sigmoid = __fdividef(1, 1 + __expf(-z));
   const float value = x * sigmoid;
   return {value, value * (1 - sigmoid) * dz + sigmoid};
 }
 
 template <Nonlinearity kFunction>
-__device__ __forceinline__ Tangent TangentAt(float x) {
+__device__ __forceinline__ ValueAndSlope ValueAndSlopeAt(float x) {
   if constexpr (kFunction == Nonlinearity::kGelu) {
     constexpr float kRootOfHalf = 0.707106781F;
     constexpr float kDensityAtZero = 0.398942280F;
@@ -46,9 +46,9 @@ template <Nonlinearity kFunction>
 __device__ __forceinline__ void Apply(const Chunk& x, Chunk& values, Chunk& slopes) {
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    const Tangent tangent = TangentAt<kFunction>(x[i]);
-    values[i] = tangent.value;
-    slopes[i] = tangent.slope;
+    const ValueAndSlope result = ValueAndSlopeAt<kFunction>(x[i]);
+    values[i] = result.value;
+    slopes[i] = result.slope;
   }
 }
 
@@ -67,7 +67,7 @@ __device__ __forceinline__ void Apply(Nonlinearity function, const Chunk& x, Chu
 }
 
 __global__ void ActivateKernel(Chunks chunks, train::Activation activation, Rows x, Rows y) {
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     Chunk values;
     Chunk slopes;
     Apply(activation.function, x.Load(at), values, slopes);
@@ -77,13 +77,13 @@ __global__ void ActivateKernel(Chunks chunks, train::Activation activation, Rows
 
 __global__ void ActivateBackwardKernel(Chunks chunks, train::Activation activation, Rows x, Rows dy,
                                        Rows dx) {
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     Chunk values;
     Chunk slopes;
     Chunk grad = dy.Load(at);
     Apply(activation.function, x.Load(at), values, slopes);
     if (activation.gated) {
-      const Spot up = at.Shifted(chunks.columns);
+      const ChunkPlace up = at.Shifted(chunks.columns);
       const Chunk factors = x.Load(up);
       dx.Store(up, grad * values);
       grad = grad * factors;
@@ -94,7 +94,7 @@ __global__ void ActivateBackwardKernel(Chunks chunks, train::Activation activati
 
 __global__ void DropAndAddKernel(Chunks chunks, Rows x, Rows bias, DropMask mask,
                                  int64_t first_column, Rows residual, Rows y) {
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     Chunk values = x.Load(at);
     if (bias) values = values + bias.Load(at.InRow(0));
     if (mask.drops()) {
@@ -111,7 +111,7 @@ __global__ void DropAndAddKernel(Chunks chunks, Rows x, Rows bias, DropMask mask
 }
 
 __global__ void ScaleKernel(Chunks chunks, Rows x, float factor, const float* row_factors) {
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     const float own = row_factors != nullptr ? factor * row_factors[at.row] : factor;
     Chunk values = x.Load(at);
 #pragma unroll
@@ -123,11 +123,11 @@ __global__ void ScaleKernel(Chunks chunks, Rows x, float factor, const float* ro
 // A row of `halves` is the first half of one head.
 __global__ void RotateKernel(Chunks halves, int64_t heads, Rows x, const int32_t* positions,
                              Rows table, float sign) {
-  halves.ForEach([&](Spot in_half) {
+  halves.ForEach([&](ChunkPlace in_half) {
     const int64_t half = halves.columns;
     const int64_t row = in_half.row / heads;
-    const Spot angle = in_half.InRow(positions[row]);
-    const Spot at = in_half.InRow(row).Shifted(in_half.row % heads * 2 * half);
+    const ChunkPlace angle = in_half.InRow(positions[row]);
+    const ChunkPlace at = in_half.InRow(row).Shifted(in_half.row % heads * 2 * half);
     const Chunk cosines = table.Load(angle);
     const Chunk sines = table.Load(angle.Shifted(half));
     Chunk a = x.Load(at);

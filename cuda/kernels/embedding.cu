@@ -24,7 +24,7 @@ struct Table {
 };
 
 __global__ void EmbedKernel(Chunks chunks, Table table, bool accumulate, Rows out) {
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     const int64_t row = table.RowOf(at.row);
     if (row < 0 && accumulate) return;
     const Chunk values = row < 0 ? Chunk() : table.values.Load(at.InRow(row));
@@ -60,7 +60,7 @@ __global__ void SortUsesKernel(const int32_t* ids, int64_t tokens, Use* uses) {
 
 // An id's first use does them all.
 __global__ void EmbedBackwardKernel(Chunks chunks, Table grad, const Use* uses, Rows dout) {
-  chunks.ForEach([&](Spot at) {
+  chunks.ForEach([&](ChunkPlace at) {
     const Use first = uses[at.row];
     const int64_t row = grad.RowOf(first.token);
     if (first.count == 0 || row < 0) return;

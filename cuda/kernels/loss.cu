@@ -37,7 +37,7 @@ __global__ void SummarizeKernel(Logits logits, float* statistics) {
   for (int64_t row = blockIdx.x; row < logits.rows; row += gridDim.x) {
     float largest = -INFINITY;
     float sum = 0;
-    ForChunksOfRow<kThreads>(row, logits.real_columns, [&](Spot at) {
+    ForChunksOfRow<kThreads>(row, logits.real_columns, [&](ChunkPlace at) {
       Chunk x = logits.values.Load(at);
       const float before = largest;
 #pragma unroll
@@ -108,9 +108,9 @@ __global__ void LossGradientKernel(Logits logits, AllShards shards) {
     const int64_t end = logits.labels[row] == kNoLabel ? 0 : logits.real_columns;
     const Softmax softmax = shards.Merge(row, logits.rows);
     const float inverse = 1 / static_cast<float>(softmax.sum);
-    ForChunksOfRow<kThreads>(row, logits.columns, [&](Spot at) {
+    ForChunksOfRow<kThreads>(row, logits.columns, [&](ChunkPlace at) {
       Chunk x = logits.values.Load(at);
-      const int real = SpotAt(row, Least(at.column, end), end).count;
+      const int real = ChunkAt(row, Least(at.column, end), end).count;
       const int hit = label >= at.column && label < at.column + kChunk
                           ? static_cast<int>(label - at.column)
                           : -1;

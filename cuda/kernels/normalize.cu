@@ -23,7 +23,8 @@ struct NormedRows {
 };
 
 // Zero beyond the row's end.
-__device__ __forceinline__ Chunk LoadNormal(const Rows& x, Spot at, float mean, float inverse) {
+__device__ __forceinline__ Chunk LoadNormal(const Rows& x, ChunkPlace at, float mean,
+                                            float inverse) {
   Chunk values = x.Load(at);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] = i < at.count ? (values[i] - mean) * inverse : 0;
@@ -35,11 +36,12 @@ __global__ void NormalizeKernel(NormedRows norm, float epsilon, Rows bias, Rows 
   for (int64_t row = GridWarp(); row < norm.rows; row += GridWarps()) {
     float mean = 0;
     if (norm.is_centered) {
-      ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) { mean += SumOf(norm.x.Load(at)); });
+      ForChunksOfRow<kLanes>(row, norm.columns,
+                             [&](ChunkPlace at) { mean += SumOf(norm.x.Load(at)); });
       mean = ReduceLanes(mean, Plus()) / count;
     }
     float squares = 0;
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk centered = LoadNormal(norm.x, at, mean, 1);
       squares += SumOf(centered * centered);
     });
@@ -48,7 +50,7 @@ __global__ void NormalizeKernel(NormedRows norm, float epsilon, Rows bias, Rows 
       norm.statistics[2 * row] = mean;
       norm.statistics[2 * row + 1] = inverse;
     }
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk scaled = LoadNormal(norm.x, at, mean, inverse) * norm.weight.Load(at.InRow(0));
       y.Store(at, bias ? scaled + bias.Load(at.InRow(0)) : scaled);
     });
@@ -62,14 +64,14 @@ __global__ void NormalizeBackwardKernel(NormedRows norm, Rows dy, Rows dx) {
     const float inverse = norm.statistics[2 * row + 1];
     float through_mean = 0;
     float through_variance = 0;
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk grad = dy.Load(at) * norm.weight.Load(at.InRow(0));
       through_mean += SumOf(grad);
       through_variance += SumOf(grad * LoadNormal(norm.x, at, mean, inverse));
     });
     through_mean = norm.is_centered ? ReduceLanes(through_mean, Plus()) / count : 0;
     through_variance = ReduceLanes(through_variance, Plus()) / count;
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk grad = dy.Load(at) * norm.weight.Load(at.InRow(0));
       const Chunk normal = LoadNormal(norm.x, at, mean, inverse);
       Chunk sum = dx.Load(at);
@@ -107,12 +109,12 @@ __global__ void SumColumnsKernel(ColumnSums job) {
   const int64_t group = blockIdx.x / strips;
   const int64_t first_column = blockIdx.x % strips * kStripColumns;
   const int64_t end = Least(job.rows, (group + 1) * job.group_rows);
-  const Spot columns = SpotAt(0, first_column + Lane() * kChunk, job.columns);
+  const ChunkPlace columns = ChunkAt(0, first_column + Lane() * kChunk, job.columns);
   Chunk plain;
   Chunk weighted;
   for (int64_t row = group * job.group_rows + Warp(); row < end && columns.count > 0;
        row += kWarps) {
-    const Spot at = columns.InRow(row);
+    const ChunkPlace at = columns.InRow(row);
     const Chunk values = job.values.Load(at);
     plain = plain + values;
     if (!job.weighted) continue;

@@ -22,16 +22,16 @@ struct Chunk {
 };
 
 // At most kChunk elements of one row.
-struct Spot {
+struct ChunkPlace {
   int64_t row;
   int64_t column;
   int count;
 
-  __device__ Spot InRow(int64_t other) const { return {other, column, count}; }
-  __device__ Spot Shifted(int64_t columns) const { return {row, column + columns, count}; }
+  __device__ ChunkPlace InRow(int64_t other) const { return {other, column, count}; }
+  __device__ ChunkPlace Shifted(int64_t columns) const { return {row, column + columns, count}; }
 };
 
-__device__ __forceinline__ Spot SpotAt(int64_t row, int64_t column, int64_t columns) {
+__device__ __forceinline__ ChunkPlace ChunkAt(int64_t row, int64_t column, int64_t columns) {
   return {row, column, static_cast<int>(Least<int64_t>(kChunk, columns - column))};
 }
 
@@ -69,7 +69,7 @@ class Rows {
   }
 
   // The rest of the chunk is zero.
-  __device__ __forceinline__ Chunk Load(Spot at) const {
+  __device__ __forceinline__ Chunk Load(ChunkPlace at) const {
     if (!IsVector(at)) {
       Chunk chunk;
 #pragma unroll
@@ -91,7 +91,7 @@ class Rows {
 
   // With kAsOnHost, BF16 gets the host's bits for a NaN too, and not the hardware's own.
   template <bool kAsOnHost = false>
-  __device__ __forceinline__ void Store(Spot at, const Chunk& x) const {
+  __device__ __forceinline__ void Store(ChunkPlace at, const Chunk& x) const {
     if (!IsVector(at)) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
@@ -116,7 +116,7 @@ class Rows {
                      : PackBf16(low, high);
   }
 
-  __device__ __forceinline__ bool IsVector(Spot at) const {
+  __device__ __forceinline__ bool IsVector(ChunkPlace at) const {
     const int64_t offset = (at.row * stride_ + at.column) * (is_bf16_ ? 2 : 4);
     return at.count == kChunk && (reinterpret_cast<uintptr_t>(data_) + offset) % 16 == 0;
   }
@@ -161,16 +161,16 @@ struct Chunks {
     const int64_t per_row = CeilDiv(columns, kChunk);
     for (int64_t i = GridThread(); i < rows * per_row; i += GridThreads()) {
       const int64_t row = i / per_row;
-      body(SpotAt(row, (i - row * per_row) * kChunk, columns));
+      body(ChunkAt(row, (i - row * per_row) * kChunk, columns));
     }
   }
 };
 
 // This thread's chunks of a row that kTeam threads share: a warp, or a block.
-template <int kTeam, typename Body>
+template <int kRowThreads, typename Body>
 __device__ __forceinline__ void ForChunksOfRow(int64_t row, int64_t columns, Body body) {
-  for (int64_t column = threadIdx.x % kTeam * kChunk; column < columns; column += kTeam * kChunk) {
-    body(SpotAt(row, column, columns));
+  for (int64_t column = threadIdx.x % kRowThreads * kChunk; column < columns; column += kRowThreads * kChunk) {
+    body(ChunkAt(row, column, columns));
   }
 }
 

@@ -9,7 +9,7 @@
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/shardkeep.h"
 #include "tests/cuda/gpus.h"
-#include "tests/cuda/mirror.h"
+#include "tests/cuda/state_on_device.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_tensors.h"
@@ -37,12 +37,12 @@ void ExpectStored(const std::string& path, const std::vector<TestTensor>& tensor
 }
 
 void ExpectDeviceTerms(train::Device& device, const StateDict& host) {
-  const Mirror mirror(device, host);
+  const StateOnDevice on_device(device, host);
   std::vector<DeviceDigest> boxes;
   std::vector<uint64_t> expected;
   for (const auto& [name, tensor] : host.tensors()) {
     for (size_t i = 0; i < tensor.pieces.size(); ++i) {
-      boxes.push_back(DeviceDigestOf(tensor.info, mirror.dict.tensors().at(name).pieces[i]));
+      boxes.push_back(DeviceDigestOf(tensor.info, on_device.dict.tensors().at(name).pieces[i]));
       expected.push_back(DigestTermOf(tensor.info, tensor.pieces[i]));
     }
   }
@@ -95,18 +95,18 @@ TEST_F(CudaCheckpointTest, AnyCutSavesInEveryWayAndLoadsAsAnyOther) {
     RunRanks(3, [&](const Context& context, int rank) {
       const auto device = OpenGpu();
       const int way = seed % 5;
-      Mirror mirror(*device, saving[rank].dict, {.is_snapshot = way == 4});
+      StateOnDevice on_device(*device, saving[rank].dict, {.is_snapshot = way == 4});
       if (way == 0) {
-        Save(mirror.dict, directory.path(), context);
+        Save(on_device.dict, directory.path(), context);
         return;
       }
       Saver saver(context);
       const SaveHandle handle = saver.SaveAsync(
-          mirror.dict, directory.path(),
+          on_device.dict, directory.path(),
           {.background_copy = way == 2 || way == 3,
            .copy_at_once = [&](const std::string& name) { return way == 3 && name == "a"; }});
       handle.WaitUntilCopied();
-      if (way != 4) mirror.Zero();
+      if (way != 4) on_device.Zero();
       handle.Wait();
     });
     ExpectStored(directory.path(), tensors);
@@ -114,9 +114,9 @@ TEST_F(CudaCheckpointTest, AnyCutSavesInEveryWayAndLoadsAsAnyOther) {
     std::vector<TestState> loading = Distribute(random, tensors, 2, false);
     RunRanks(2, [&](const Context& context, int rank) {
       const auto device = OpenGpu();
-      Mirror mirror(*device, loading[rank].dict);
-      Load(mirror.dict, directory.path(), context);
-      mirror.CopyBack();
+      StateOnDevice on_device(*device, loading[rank].dict);
+      Load(on_device.dict, directory.path(), context);
+      on_device.CopyBack();
       EXPECT_TRUE(loading[rank].IsAsExpected());
     });
   }
@@ -140,18 +140,18 @@ TEST_F(CudaCheckpointTest, LargeStateStreamsThroughTheStagingBuffers) {
     state.Add(Whole("again", {rows * width}), DType::kU8, &memory[rows * width + 1024]);
     return state;
   };
-  Save(Mirror(*device, describe(bytes)).dict, directory / "device", {.threads = 2});
+  Save(StateOnDevice(*device, describe(bytes)).dict, directory / "device", {.threads = 2});
   Save(describe(bytes), directory / "host");
   EXPECT_THAT(
       Diff(*OpenCheckpoint(directory / "device"), *OpenCheckpoint(directory / "host")).differences,
       ::testing::IsEmpty());
 
   std::string loaded(bytes.size(), 0);
-  Mirror mirror(*device, describe(loaded));
+  StateOnDevice on_device(*device, describe(loaded));
   std::vector<int64_t> progress;
-  Load(mirror.dict, directory / "host",
+  Load(on_device.dict, directory / "host",
        {.progress = [&](int64_t done, int64_t total) { progress.push_back(total - done); }});
-  mirror.CopyBack();
+  on_device.CopyBack();
   Save(describe(loaded), directory / "loaded");
   EXPECT_THAT(
       Diff(*OpenCheckpoint(directory / "loaded"), *OpenCheckpoint(directory / "host")).differences,
@@ -171,9 +171,9 @@ TEST_F(CudaCheckpointTest, LoadCastsOnTheWay) {
   StateDict wanted;
   wanted.Add(Whole("w", {3}), DType::kBF16, narrow.data());
   const auto device = OpenGpu();
-  Mirror mirror(*device, wanted);
-  Load(mirror.dict, directory.path(), {}, {.cast = true});
-  mirror.CopyBack();
+  StateOnDevice on_device(*device, wanted);
+  Load(on_device.dict, directory.path(), {}, {.cast = true});
+  on_device.CopyBack();
   EXPECT_THAT(narrow, ::testing::ElementsAre(0x3f80, 0xc020, train::RoundToBf16(0.1F)));
 }
 
@@ -188,7 +188,7 @@ TEST_F(CudaCheckpointTest, ReplicasAreComparedWhereTheyLie) {
       StateDict state;
       state.Add(Whole("w", {std::ssize(mine)}), DType::kU8, mine.data());
       const auto device = OpenGpu();
-      Save(Mirror(*device, state).dict, directory / std::to_string(changed_rank), context);
+      Save(StateOnDevice(*device, state).dict, directory / std::to_string(changed_rank), context);
     });
   };
   if (Emulator() != nullptr) Emulator()->TakeBytesToHost();
@@ -222,17 +222,17 @@ TEST_F(EmulatorCheckpointTest, BitThatFlipsOnTheBusFailsTheSaveAndKeepsTheOldOne
   const std::vector<TestTensor> tensors = {MakeTensor(random, "w", DType::kF32, {40, 50})};
   const TestState state = WholeState(random, tensors, true);
   const auto device = OpenGpu();
-  const Mirror mirror(*device, state.dict);
+  const StateOnDevice on_device(*device, state.dict);
   Saver saver;
-  saver.Save(mirror.dict, directory.path());
+  saver.Save(on_device.dict, directory.path());
   Emulator()->Set({.large_downloads_flip_a_bit = true});
   const auto complains = IsError(ErrorKind::kDevice, "are not those on the device");
-  EXPECT_THAT(ErrorOf([&] { saver.Save(mirror.dict, directory.path(), {.overwrite = true}); }),
+  EXPECT_THAT(ErrorOf([&] { saver.Save(on_device.dict, directory.path(), {.overwrite = true}); }),
               complains);
   for (const AsyncSaveOptions& options : {AsyncSaveOptions{true},
                                           {true, true},
                                           {true, true, [](const std::string&) { return true; }}}) {
-    EXPECT_THAT(ErrorOf([&] { saver.SaveAsync(mirror.dict, directory.path(), options).Wait(); }),
+    EXPECT_THAT(ErrorOf([&] { saver.SaveAsync(on_device.dict, directory.path(), options).Wait(); }),
                 complains);
   }
   ExpectStored(directory.path(), tensors);
@@ -242,9 +242,9 @@ TEST_F(EmulatorCheckpointTest, SnapshotThatCannotBePinnedSaysWhatToDo) {
   Random random(7);
   const TestState state = WholeState(random, {MakeTensor(random, "w", DType::kF32, {900})}, true);
   const auto device = OpenGpu();
-  const Mirror mirror(*device, state.dict);
+  const StateOnDevice on_device(*device, state.dict);
   Emulator()->Set({.largest_allocation = 1000});
-  EXPECT_THAT(ErrorOf([&] { Saver().Prepare(mirror.dict); }),
+  EXPECT_THAT(ErrorOf([&] { Saver().Prepare(on_device.dict); }),
               IsError(ErrorKind::kDevice, "blocking save"));
 }
 

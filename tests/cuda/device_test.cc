@@ -125,7 +125,7 @@ TEST_F(CudaDeviceTest, AlignedHeadsUseTheTensorCores) {
   const auto device = OpenGpu({.on_note = [&](const std::string& note) { notes.push_back(note); }});
   for (const int64_t size : {64, 128}) {
     EXPECT_NE(AttendOn(*device, size, Bench::Layout::kAligned).values,
-              AttendOn(*device, size, Bench::Layout::kAskew).values);
+              AttendOn(*device, size, Bench::Layout::kUnaligned).values);
   }
   EXPECT_THAT(notes, ::testing::IsEmpty());
 }
@@ -135,7 +135,7 @@ TEST_F(EmulatorDeviceTest, TensorCoresThatFailTheirTrialAreLeftOut) {
   std::vector<std::string> notes;
   const auto device = OpenGpu({.on_note = [&](const std::string& note) { notes.push_back(note); }});
   EXPECT_EQ(AttendOn(*device, 64, Bench::Layout::kAligned).values,
-            AttendOn(*device, 64, Bench::Layout::kAskew).values);
+            AttendOn(*device, 64, Bench::Layout::kUnaligned).values);
   EXPECT_THAT(notes, ElementsAre(::testing::StartsWith(
                          "warning: on GPU 0, attention on tensor cores is wrong for heads of 64")));
 }

@@ -3,7 +3,7 @@
 
 #include "ckpt/shardkeep.h"
 #include "tests/cuda/gpus.h"
-#include "tests/cuda/mirror.h"
+#include "tests/cuda/state_on_device.h"
 #include "tests/support/files.h"
 #include "tests/support/random_tensors.h"
 #include "tests/support/thread_ranks.h"
@@ -62,9 +62,9 @@ std::string Outcome() {
     std::string bytes = testing::Random(1).Bytes(3000);
     StateDict state;
     state.Add(Whole("w", {3000}), DType::kU8, bytes.data());
-    Save(testing::Mirror(*device, state).dict, directory.path(), context);
+    Save(testing::StateOnDevice(*device, state).dict, directory.path(), context);
     bytes.assign(3000, 0);
-    testing::Mirror loaded(*device, state);
+    testing::StateOnDevice loaded(*device, state);
     Load(loaded.dict, directory.path(), context);
     loaded.CopyBack();
     records[rank] += bytes;

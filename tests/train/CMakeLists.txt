@@ -2,8 +2,8 @@ add_executable(shardkeep_train_tests
   ../cuda/checkpoint_test.cc
   ../cuda/device_test.cc
   ../cuda/gpus.cc
-  ../cuda/mirror.cc
   ../cuda/network_test.cc
+  ../cuda/state_on_device.cc
   ../cuda/training_test.cc
   ../cuda/waits_test.cc
   ../fuzz/replay_test.cc

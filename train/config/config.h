@@ -11,7 +11,7 @@
 #include "ckpt/prune.h"
 #include "train/device/ops.h"
 #include "train/optim/schedule.h"
-#include "train/state/inventory.h"
+#include "train/state/model_schema.h"
 
 namespace shardkeep::train {
 

@@ -84,12 +84,12 @@ StrategyOptions FitStrategy(const Config& config, const Architecture& architectu
           .distributed_size = static_cast<int>(distributed)};
 }
 
-std::map<std::string, float> DecayByName(const Config& config, const Inventory& inventory) {
+std::map<std::string, float> DecayByName(const Config& config, const ModelSchema& schema) {
   std::map<std::string, float> decay;
   for (const DecayGroup& group : config.optimizer.groups) {
     for (const std::string& pattern : group.names) {
       bool has_match = false;
-      for (const WeightInfo& weight : inventory.weights) {
+      for (const WeightInfo& weight : schema.weights) {
         if (!MatchesGlob(pattern, weight.name)) continue;
         has_match = true;
         decay.emplace(weight.name, group.weight_decay);
@@ -97,10 +97,10 @@ std::map<std::string, float> DecayByName(const Config& config, const Inventory& 
       if (has_match) continue;
       Fail(ErrorKind::kInvalidArgument,
            "{}: the pattern {} of optimizer.groups matches no weight. Their names are like {}.",
-           config.origin, Quoted(pattern), Quoted(inventory.weights.front().name));
+           config.origin, Quoted(pattern), Quoted(schema.weights.front().name));
     }
   }
-  for (const WeightInfo& weight : inventory.weights) {
+  for (const WeightInfo& weight : schema.weights) {
     decay.emplace(weight.name, weight.shape.size() > 1 ? config.optimizer.weight_decay : 0);
   }
   return decay;

@@ -23,6 +23,6 @@ StrategyOptions FitStrategy(const Config& config, const Architecture& architectu
 
 // The decay of each weight: that of the first group with a pattern for it; failing that, the
 // optimizer's for a matrix, and none for a bias or a norm.
-std::map<std::string, float> DecayByName(const Config& config, const Inventory& inventory);
+std::map<std::string, float> DecayByName(const Config& config, const ModelSchema& schema);
 
 }  // namespace shardkeep::train

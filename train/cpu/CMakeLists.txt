@@ -8,7 +8,7 @@ add_library(shardkeep_train_cpu
   normalize.cc
   onednn.cc
   rows.cc
-  team.cc
+  thread_pool.cc
   tiling.cc
   vocabulary.cc
 )

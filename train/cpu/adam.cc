@@ -32,7 +32,7 @@ T* ElementIf(const Matrix& vector, DType dtype, int64_t index) {
 void CpuOps::AddSquares(const Matrix& x, const Segments& weights, const Matrix& sum) {
   const int64_t chunks = CeilDiv(x.size(), kChunk);
   auto* sums = Shared().Take<double>(chunks);
-  team_.ForEach(chunks, kChunk, [&](int64_t chunk, Scratch& scratch) {
+  pool_.ForEach(chunks, kChunk, [&](int64_t chunk, Scratch& scratch) {
     sums[chunk] = 0;
     ForSegments(weights, NthRun(chunk, kChunk, x.size()), [&](Range range, float weight) {
       if (weight == 0) return;
@@ -55,7 +55,7 @@ void CpuOps::Adam(const AdamOptions& options, float lr, const AdamScalars* scala
   if (scalars->skipped != 0) return;
   const int64_t size = shard.weights.size();
   const Matrix& master = shard.weights.dtype == DType::kF32 ? shard.weights : shard.master;
-  team_.ForEach(CeilDiv(size, kChunk), kChunk, [&](int64_t chunk, Scratch&) {
+  pool_.ForEach(CeilDiv(size, kChunk), kChunk, [&](int64_t chunk, Scratch&) {
     ForSegments(shard.weight_decay, NthRun(chunk, kChunk, size), [&](Range range, float decay) {
       const int64_t at = range.begin;
       kernels_.adam(options, *scalars,

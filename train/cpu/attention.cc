@@ -65,7 +65,7 @@ class HeadTask {
         }
         AddToResult(values_, keys, scores_);
       }
-      TurnResult(queries);
+      TransposeResult(queries);
       for (int64_t query = 0; query < queries.size(); ++query) {
         const bool blind = sums[query] == 0;
         kernels_.scale(result_[query], blind ? 0 : 1 / sums[query], size_, result_[query]);
@@ -97,7 +97,7 @@ class HeadTask {
         BeginQueries(head, queries);
         kernels_.transpose({queries_t_.data, DType::kF32, size_, count, kTileQueries},
                            scaled_queries.data, padded);
-        LoadTurned(Part(dout, head, queries), out_grads_t);
+        LoadTransposed(Part(dout, head, queries), out_grads_t);
         ReadAll(kernels_, Part(dout, head, queries), out_grads.data, padded);
         ReadAll(kernels_, Part(out, head, queries), result_.data, size_);
         float log_sums[kTileQueries] = {};
@@ -124,7 +124,7 @@ class HeadTask {
                    key_grads.From(keys.begin), true);
           AddToResult(keys_, keys, score_grads);
         }
-        TurnResult(queries);
+        TransposeResult(queries);
         kernels_.scale(result_.data, attention_.scale, count * size_, result_.data);
         WriteAll(kernels_, result_.data, size_, Part(dq, head, queries));
       }
@@ -204,13 +204,13 @@ class HeadTask {
     return rows;
   }
 
-  void LoadTurned(const Matrix& rows, Block to) const {
+  void LoadTransposed(const Matrix& rows, Block to) const {
     if (rows.rows < kTileQueries) std::fill_n(to.data, size_ * kTileQueries, 0.0F);
     kernels_.transpose(rows, to.data, kTileQueries);
   }
 
   void BeginQueries(int64_t head, Range queries) {
-    LoadTurned(Part(attention_.q, head, queries), queries_t_);
+    LoadTransposed(Part(attention_.q, head, queries), queries_t_);
     kernels_.scale(queries_t_.data, attention_.scale, size_ * kTileQueries, queries_t_.data);
     std::fill_n(result_t_.data, size_ * kTileQueries, 0.0F);
     if (factors_.data == nullptr) return;
@@ -263,7 +263,7 @@ class HeadTask {
                        result_t_.data, kTileQueries});
   }
 
-  void TurnResult(Range queries) const {
+  void TransposeResult(Range queries) const {
     kernels_.transpose({result_t_.data, DType::kF32, size_, queries.size(), kTileQueries},
                        result_.data, size_);
   }
@@ -298,7 +298,7 @@ void CpuOps::Attend(const Attention& attention, const Matrix& out) {
   const int64_t heads = attention.q.columns / attention.head_size;
   const int64_t group = attention.q.columns / attention.k.columns;
   const int64_t tasks = (attention.offsets.size() - 1) * heads;
-  team_.ForEach(tasks, HeadCost(attention), [&](int64_t i, Scratch& scratch) {
+  pool_.ForEach(tasks, HeadCost(attention), [&](int64_t i, Scratch& scratch) {
     const FlushDenormals flush;
     HeadTask(kernels_, attention, i / heads, i % heads / group, scratch).Forward(i % heads, out);
   });
@@ -311,7 +311,7 @@ void CpuOps::AttendBackward(const Attention& attention, const Matrix& out, const
   const int64_t sequences = attention.offsets.size() - 1;
   const int64_t bias_size = attention.bias_grad.size();
   float* by_sequence = bias_size > 0 ? Shared().TakeZeros(sequences * bias_size) : nullptr;
-  team_.ForEach(sequences * kv_heads, 2 * HeadCost(attention), [&](int64_t i, Scratch& scratch) {
+  pool_.ForEach(sequences * kv_heads, 2 * HeadCost(attention), [&](int64_t i, Scratch& scratch) {
     const FlushDenormals flush;
     HeadTask(kernels_, attention, i / kv_heads, i % kv_heads, scratch)
         .Backward(out, dout, dq, dk, dv,

@@ -5,7 +5,7 @@
 #include "train/cpu/kernels.h"
 #include "train/cpu/memory.h"
 #include "train/cpu/rows.h"
-#include "train/cpu/team.h"
+#include "train/cpu/thread_pool.h"
 #include "train/device/ops.h"
 
 namespace shardkeep::train {
@@ -18,7 +18,7 @@ class CpuOps final : public Ops {
  public:
   // `onednn` is optional, and takes the products that are large enough.
   CpuOps(int threads, const Kernels& kernels, const OneDnn* onednn)
-      : kernels_(kernels), onednn_(onednn), team_(threads) {}
+      : kernels_(kernels), onednn_(onednn), pool_(threads) {}
 
   // elementwise.cc
   void Zero(const Matrix& x) override;
@@ -68,7 +68,7 @@ class CpuOps final : public Ops {
 
   const Kernels& kernels_;
   const OneDnn* onednn_;
-  Team team_;
+  ThreadPool pool_;
   Scratch shared_;
 };
 

@@ -13,9 +13,9 @@ constexpr int64_t kPieceBytes = 256 * kKiB;
 
 // Calls body(piece, scratch) for pieces of at most `size` that cover a matrix shaped like `x`.
 template <typename Body>
-void ForPieces(Team& team, const Matrix& x, int64_t size, const Body& body) {
+void ForPieces(ThreadPool& pool, const Matrix& x, int64_t size, const Body& body) {
   const int64_t per_row = CeilDiv(x.columns, size);
-  team.ForEach(x.rows * per_row, std::min(size, x.columns), [&](int64_t i, Scratch& scratch) {
+  pool.ForEach(x.rows * per_row, std::min(size, x.columns), [&](int64_t i, Scratch& scratch) {
     body(RowPiece{i / per_row, NthRun(i % per_row, size, x.columns)}, scratch);
   });
 }
@@ -35,7 +35,7 @@ RowPiece UpOf(RowPiece gate, int64_t width) {
 
 void CpuOps::Zero(const Matrix& x) {
   const Matrix bytes = AsBytes(x.is_dense() ? AsOneRow(x) : x);
-  ForPieces(team_, bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
+  ForPieces(pool_, bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
     std::memset(RowOf<char>(bytes, piece.row) + piece.columns.begin, 0, piece.columns.size());
   });
 }
@@ -47,13 +47,13 @@ void CpuOps::Copy(const Matrix& from, const Matrix& to) {
   if (in.dtype == out.dtype) {
     const Matrix in_bytes = AsBytes(in);
     const Matrix out_bytes = AsBytes(out);
-    ForPieces(team_, out_bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
+    ForPieces(pool_, out_bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
       std::memcpy(RowOf<char>(out_bytes, piece.row) + piece.columns.begin,
                   RowOf<char>(in_bytes, piece.row) + piece.columns.begin, piece.columns.size());
     });
     return;
   }
-  ForPieces(team_, out, kPieceColumns, [&](RowPiece piece, Scratch&) {
+  ForPieces(pool_, out, kPieceColumns, [&](RowPiece piece, Scratch&) {
     const auto [row, columns] = piece;
     if (in.dtype == DType::kF32) {
       WriteBack(kernels_, RowOf<float>(in, row) + columns.begin, out, piece);
@@ -65,7 +65,7 @@ void CpuOps::Copy(const Matrix& from, const Matrix& to) {
 }
 
 void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
-  ForPieces(team_, y, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, y, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     const FlushDenormals flush;
     const float* up =
         activation.gated ? Read(kernels_, x, UpOf(piece, y.columns), scratch) : nullptr;
@@ -78,7 +78,7 @@ void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
 
 void CpuOps::ActivateBackward(Activation activation, const Matrix& x, const Matrix& dy,
                               const Matrix& dx) {
-  ForPieces(team_, dy, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, dy, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     const FlushDenormals flush;
     const RowPiece up_piece = UpOf(piece, dy.columns);
     const float* up = activation.gated ? Read(kernels_, x, up_piece, scratch) : nullptr;
@@ -97,7 +97,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
                         const Matrix& residual, const Matrix& y) {
   const float* biases = Read(kernels_, bias, Shared());
   const int64_t count = y.columns;
-  ForPieces(team_, y, std::max<int64_t>(count, 1), [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, y, std::max<int64_t>(count, 1), [&](RowPiece piece, Scratch& scratch) {
     const float* values = Read(kernels_, x, piece, scratch);
     float* out = Overwrite(y, piece, scratch);
     if (biases != nullptr) {
@@ -130,7 +130,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
 }
 
 void CpuOps::Scale(const Matrix& x, float factor, const Matrix& row_factors) {
-  ForPieces(team_, x, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, x, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     float* values = Read(kernels_, x, piece, scratch);
     kernels_.scale(values, row_factors ? factor * RowOf<float>(row_factors)[piece.row] : factor,
                    piece.columns.size(), values);
@@ -140,7 +140,7 @@ void CpuOps::Scale(const Matrix& x, float factor, const Matrix& row_factors) {
 
 void CpuOps::Rotate(const Matrix& x, const Matrix& positions, const Matrix& table, bool back) {
   const int64_t half = table.columns / 2;
-  ForPieces(team_, x, std::max<int64_t>(x.columns, 1), [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, x, std::max<int64_t>(x.columns, 1), [&](RowPiece piece, Scratch& scratch) {
     const float* cosines = RowOf<float>(table, RowOf<int32_t>(positions)[piece.row]);
     float* values = Read(kernels_, x, piece, scratch);
     for (int64_t head = 0; head < x.columns; head += table.columns) {

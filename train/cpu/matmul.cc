@@ -132,11 +132,11 @@ void CpuOps::MatMul(const Product& product, const Matrix& out) {
     WriteAll(kernels_, bias != nullptr ? bias : shared.TakeZeros(out.columns), 0, out);
     return;
   }
-  if (onednn_ != nullptr && onednn_->Multiply(product, bias, out, kernels_, team_)) return;
+  if (onednn_ != nullptr && onednn_->Multiply(product, bias, out, kernels_, pool_)) return;
 
   const Tiling tiles({out.rows, kStripRows, kMostRows},
-                     {out.columns, kernels_.panel_columns, kMostColumns}, depth, team_.threads());
-  team_.ForEach(tiles.size(), tiles.cost(), [&](int64_t i, Scratch& scratch) {
+                     {out.columns, kernels_.panel_columns, kMostColumns}, depth, pool_.threads());
+  pool_.ForEach(tiles.size(), tiles.cost(), [&](int64_t i, Scratch& scratch) {
     const FlushDenormals flush;
     TileProduct(kernels_, product, bias, out, tiles.Rows(i), tiles.Columns(i), depth).Run(scratch);
   });

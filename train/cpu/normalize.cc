@@ -7,10 +7,10 @@ namespace {
 constexpr int64_t kGroupRows = 32;
 
 // Adds the rows of the F32 `sums` to the vector `grad`.
-void AddGroups(const Kernels& kernels, Team& team, const Matrix& sums, const Matrix& grad) {
+void AddGroups(const Kernels& kernels, ThreadPool& pool, const Matrix& sums, const Matrix& grad) {
   constexpr int64_t kColumns = 1024;
   if (!grad || sums.rows == 0) return;
-  team.ForEach(CeilDiv(sums.columns, kColumns), sums.rows * kColumns,
+  pool.ForEach(CeilDiv(sums.columns, kColumns), sums.rows * kColumns,
                [&](int64_t i, Scratch& scratch) {
                  const Range columns = NthRun(i, kColumns, sums.columns);
                  float* total = RowOf<float>(sums) + columns.begin;
@@ -33,7 +33,7 @@ Matrix TakeGroups(Scratch& scratch, const Matrix& x) {
 void CpuOps::BiasBackward(const Matrix& dy, const Matrix& bias_grad) {
   if (dy.size() == 0) return;
   const Matrix sums = TakeGroups(Shared(), dy);
-  team_.ForEach(sums.rows, kGroupRows * dy.columns, [&](int64_t group, Scratch& scratch) {
+  pool_.ForEach(sums.rows, kGroupRows * dy.columns, [&](int64_t group, Scratch& scratch) {
     const Range rows = NthRun(group, kGroupRows, dy.rows);
     float* sum = RowOf<float>(sums, group);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -41,7 +41,7 @@ void CpuOps::BiasBackward(const Matrix& dy, const Matrix& bias_grad) {
       kernels_.add(sum, Read(kernels_, dy, {row, {0, dy.columns}}, scratch), dy.columns, sum);
     }
   });
-  AddGroups(kernels_, team_, sums, bias_grad);
+  AddGroups(kernels_, pool_, sums, bias_grad);
 }
 
 void CpuOps::Normalize(const Normalization& norm, const Matrix& y) {
@@ -49,7 +49,7 @@ void CpuOps::Normalize(const Normalization& norm, const Matrix& y) {
   Scratch& shared = Shared();
   const float* weight = Read(kernels_, norm.weight, shared);
   const float* bias = Read(kernels_, norm.bias, shared);
-  team_.ForEach(y.rows, y.columns, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(y.rows, y.columns, [&](int64_t row, Scratch& scratch) {
     const RowPiece piece = {row, {0, y.columns}};
     float* out = Overwrite(y, piece, scratch);
     kernels_.normalize(
@@ -67,7 +67,7 @@ void CpuOps::NormalizeBackward(const Normalization& norm, const Matrix& dy, cons
   const Matrix weight_sums = TakeGroups(shared, dy);
   const Matrix bias_sums = TakeGroups(shared, dy);
   const float* weight = Read(kernels_, norm.weight, shared);
-  team_.ForEach(weight_sums.rows, kGroupRows * dy.columns, [&](int64_t group, Scratch& scratch) {
+  pool_.ForEach(weight_sums.rows, kGroupRows * dy.columns, [&](int64_t group, Scratch& scratch) {
     const Range rows = NthRun(group, kGroupRows, dy.rows);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       scratch.Reset();
@@ -81,8 +81,8 @@ void CpuOps::NormalizeBackward(const Normalization& norm, const Matrix& dy, cons
       WriteBack(kernels_, in_grad, dx, piece);
     }
   });
-  AddGroups(kernels_, team_, weight_sums, weight_grad);
-  AddGroups(kernels_, team_, bias_sums, bias_grad);
+  AddGroups(kernels_, pool_, weight_sums, weight_grad);
+  AddGroups(kernels_, pool_, bias_sums, bias_grad);
 }
 
 }  // namespace shardkeep::train

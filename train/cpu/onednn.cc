@@ -213,15 +213,15 @@ bool OneDnn::NeedsWidening(DType dtype) const {
 }
 
 bool OneDnn::Multiply(const Product& product, const float* bias, const Matrix& out,
-                      const Kernels& kernels, Team& team) const {
+                      const Kernels& kernels, ThreadPool& pool) const {
   const int64_t depth = product.transpose_a ? product.a.rows : product.a.columns;
   if (out.size() < kLeastProducts / depth) return false;
   const bool widen = NeedsWidening(product.a.dtype);
   const int64_t step = widen ? std::min(depth, kWidenedDepth) : depth;
   const Tiling tiles({out.rows, kTileUnit, kLargestTile}, {out.columns, kTileUnit, kLargestTile},
-                     depth, team.threads());
+                     depth, pool.threads());
 
-  team.ForEach(tiles.size(), tiles.cost(), [&](int64_t i, Scratch& scratch) {
+  pool.ForEach(tiles.size(), tiles.cost(), [&](int64_t i, Scratch& scratch) {
     const FlushDenormals flush;
     const Range rows = tiles.Rows(i);
     const Range columns = tiles.Columns(i);

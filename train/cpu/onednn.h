@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "train/cpu/kernels.h"
-#include "train/cpu/team.h"
+#include "train/cpu/thread_pool.h"
 #include "train/device/ops.h"
 
 namespace shardkeep::train {
@@ -20,7 +20,7 @@ class OneDnn {
   // As Ops::MatMul, with the bias widened. Returns false, having done nothing, if the product is
   // too small to repay oneDNN's generation of code.
   bool Multiply(const Product& product, const float* bias, const Matrix& out,
-                const Kernels& kernels, Team& team) const;
+                const Kernels& kernels, ThreadPool& pool) const;
 
  private:
   struct Library;

@@ -43,7 +43,7 @@ RowSoftmax MergeShards(const Matrix& statistics, int64_t rows, int64_t row) {
 void CpuOps::Embed(const Lookup& lookup, bool accumulate, const Matrix& out) {
   if (out.size() == 0) return;
   const Range columns = {0, out.columns};
-  team_.ForEach(out.rows, out.columns, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(out.rows, out.columns, [&](int64_t row, Scratch& scratch) {
     const int64_t index = LocalIndex(lookup.ids, row, lookup.first_id, lookup.table.rows);
     if (index < 0 && accumulate) return;
     const float* values = index < 0 ? scratch.TakeZeros(out.columns)
@@ -69,7 +69,7 @@ void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
   std::sort(uses, uses + count);
 
   const Range columns = {0, dout.columns};
-  team_.ForEach(count, dout.columns, [&](int64_t first, Scratch& scratch) {
+  pool_.ForEach(count, dout.columns, [&](int64_t first, Scratch& scratch) {
     const int64_t index = uses[first].first;
     if (first > 0 && uses[first - 1].first == index) return;  // An id's first use does them all.
     float* sum = scratch.TakeZeros(dout.columns);
@@ -85,7 +85,7 @@ void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
 
 void CpuOps::SummarizeLogits(const LogitShard& shard, const Matrix& statistics) {
   const int64_t count = shard.real_columns;
-  team_.ForEach(shard.logits.rows, count, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(shard.logits.rows, count, [&](int64_t row, Scratch& scratch) {
     const FlushDenormals flush;
     const float* logits = Read(kernels_, shard.logits, {row, {0, count}}, scratch);
     const int64_t label = LocalIndex(shard.labels, row, shard.first_id, count);
@@ -109,7 +109,7 @@ void CpuOps::CrossEntropy(const LogitShard& shard, const Matrix& statistics, con
   }
   if (!gradient || logits.size() == 0) return;
 
-  team_.ForEach(logits.rows, logits.columns, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(logits.rows, logits.columns, [&](int64_t row, Scratch& scratch) {
     const FlushDenormals flush;
     const RowPiece piece = {row, {0, logits.columns}};
     float* values = Read(kernels_, logits, piece, scratch);

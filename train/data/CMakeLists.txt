@@ -21,7 +21,7 @@ add_library(shardkeep_train_data
   tokenizer/pre_tokenizer.cc
   tokenizer/sentence_piece.cc
   tokenizer/spec.cc
-  tokenizer/stage.cc
+  tokenizer/step.cc
   tokenizer/tokenizer.cc
   tokenizer/unigram_json.cc
   zig_zag.cc

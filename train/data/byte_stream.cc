@@ -11,14 +11,14 @@
 
 namespace shardkeep::train {
 
-struct ByteStream::Inflation {
-  Inflation() {
+struct ByteStream::Inflater {
+  Inflater() {
     constexpr int kWithGzipHeader = 16;
     if (inflateInit2(&stream, MAX_WBITS + kWithGzipHeader) != Z_OK) throw std::bad_alloc();
   }
-  Inflation(const Inflation&) = delete;
-  Inflation& operator=(const Inflation&) = delete;
-  ~Inflation() { inflateEnd(&stream); }
+  Inflater(const Inflater&) = delete;
+  Inflater& operator=(const Inflater&) = delete;
+  ~Inflater() { inflateEnd(&stream); }
 
   z_stream stream = {};
   std::string input;
@@ -27,7 +27,7 @@ struct ByteStream::Inflation {
 };
 
 ByteStream::ByteStream(const ReadableFile& file) : file_(file) {
-  if (ReadStart(file).starts_with("\x1F\x8B")) inflation_ = std::make_unique<Inflation>();
+  if (ReadStart(file).starts_with("\x1F\x8B")) inflater_ = std::make_unique<Inflater>();
 }
 
 ByteStream::~ByteStream() = default;
@@ -41,8 +41,8 @@ std::string ByteStream::ReadStored(int64_t size_bytes) {
 }
 
 std::string ByteStream::Read(int64_t size_bytes) {
-  if (!inflation_) return ReadStored(size_bytes);
-  auto& [stream, input, is_between_members] = *inflation_;
+  if (!inflater_) return ReadStored(size_bytes);
+  auto& [stream, input, is_between_members] = *inflater_;
   const auto fail = [&](std::string_view problem) {
     Fail(ErrorKind::kCorrupt, "{}: this gzip file is {}. Download or copy it again.", file_.path(),
          problem);

@@ -23,14 +23,14 @@ class ByteStream {
   uint64_t crc() const { return crc_; }
 
  private:
-  struct Inflation;
+  struct Inflater;
 
   std::string ReadStored(int64_t size_bytes);
 
   const ReadableFile& file_;
   int64_t offset_bytes_ = 0;
   uint64_t crc_ = 0;
-  std::unique_ptr<Inflation> inflation_;
+  std::unique_ptr<Inflater> inflater_;
 };
 
 }  // namespace shardkeep::train

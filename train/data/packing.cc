@@ -25,8 +25,8 @@ void Append(std::span<const int32_t> ids, std::span<const int32_t> labels,
 
 }  // namespace
 
-MicroBatch Pack(std::span<const Sample> samples, int64_t first_sample, SampleSize room) {
-  MicroBatch batch{first_sample, {.room = room.ids}, {.room = room.source}};
+MicroBatch Pack(std::span<const Sample> samples, int64_t first_sample, SampleSize capacity) {
+  MicroBatch batch{first_sample, {.capacity = capacity.ids}, {.capacity = capacity.source}};
   for (const Sample& sample : samples) {
     Append(sample.ids, sample.labels, sample.mask, batch.tokens);
     Append(sample.source, {}, sample.source_mask, batch.source);

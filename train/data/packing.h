@@ -17,7 +17,7 @@ struct TokenPack {
   std::vector<int32_t> labels;
   std::vector<int32_t> positions;
   // What packs like this one have at most, as a rule. It sizes memory, and 0 is allowed.
-  int64_t room = 0;
+  int64_t capacity = 0;
 
   // The rest describes whole sequences, however they are split.
   // 0, and then the running sums of their lengths: as they are, and with the split's padding.
@@ -37,7 +37,7 @@ struct MicroBatch {
   TokenPack source;  // Has no tokens unless the samples have sources.
 };
 
-MicroBatch Pack(std::span<const Sample> samples, int64_t first_sample, SampleSize room = {});
+MicroBatch Pack(std::span<const Sample> samples, int64_t first_sample, SampleSize capacity = {});
 
 // The first sample of each of up to `count` packs, and then the end of the last. Each takes the
 // next of `samples` for as long as they fit the budget, which none exceeds alone.

@@ -19,7 +19,7 @@ TokenPack ZigZag::Shard(TokenPack whole, int rank, int32_t pad_id) const {
   const std::vector<int32_t> labels = std::exchange(whole.labels, {});
   TokenPack shard = std::move(whole);
   shard.positions.clear();
-  shard.room = Padded(shard.room) / ranks_;
+  shard.capacity = Padded(shard.capacity) / ranks_;
   for (int64_t i = 0; i < shard.sequences(); ++i) {
     const int64_t start = shard.cu_seqlens[i];
     const int64_t length = shard.cu_seqlens[i + 1] - start;

@@ -19,9 +19,9 @@ void Memory::FreeSpare() {
 }
 
 Buffer Memory::Take(DType dtype, Extent rows, int64_t columns) {
-  if (rows.rows > rows.room) throw std::logic_error("a buffer has more rows than room");
+  if (rows.rows > rows.capacity) throw std::logic_error("a buffer has more rows than its capacity");
   Matrix matrix = Matrix::Dense(nullptr, dtype, rows.rows, columns);
-  const int64_t block_bytes = ByteCount(dtype, rows.room * columns);
+  const int64_t block_bytes = ByteCount(dtype, rows.capacity * columns);
   std::vector<void*>& spare = spare_[block_bytes];
   if (spare.empty()) {
     matrix.data = device_.Allocate(block_bytes);
@@ -30,7 +30,7 @@ Buffer Memory::Take(DType dtype, Extent rows, int64_t columns) {
     matrix.data = spare.back();
     spare.pop_back();
   }
-  return {matrix, rows.room, this, block_bytes};
+  return {matrix, rows.capacity, this, block_bytes};
 }
 
 Buffer Memory::Zeros(DType dtype, int64_t rows, int64_t columns) {

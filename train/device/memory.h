@@ -16,12 +16,12 @@ class Memory;
 // taken for the latter, so that all batches can reuse it.
 struct Extent {
   int64_t rows = 0;
-  int64_t room = 0;
+  int64_t capacity = 0;
 
-  Extent operator+(Extent other) const { return {rows + other.rows, room + other.room}; }
-  Extent operator-(Extent other) const { return {rows - other.rows, room - other.room}; }
-  Extent operator*(int64_t factor) const { return {rows * factor, room * factor}; }
-  Extent operator/(int64_t divisor) const { return {rows / divisor, room / divisor}; }
+  Extent operator+(Extent other) const { return {rows + other.rows, capacity + other.capacity}; }
+  Extent operator-(Extent other) const { return {rows - other.rows, capacity - other.capacity}; }
+  Extent operator*(int64_t factor) const { return {rows * factor, capacity * factor}; }
+  Extent operator/(int64_t divisor) const { return {rows / divisor, capacity / divisor}; }
 };
 
 // A dense Matrix that gives its memory back to the pool when it goes. The compute stream runs in
@@ -38,23 +38,23 @@ class Buffer : public Matrix {
 
   // One that owns nothing.
   static Buffer Borrow(const Matrix& matrix) { return {matrix, matrix.rows, nullptr, 0}; }
-  static Buffer Borrow(const Buffer& owner) { return {owner, owner.room_rows_, nullptr, 0}; }
+  static Buffer Borrow(const Buffer& owner) { return {owner, owner.capacity_rows_, nullptr, 0}; }
 
-  Extent extent() const { return {rows, room_rows_}; }
+  Extent extent() const { return {rows, capacity_rows_}; }
 
  private:
   friend class Memory;
-  Buffer(const Matrix& matrix, int64_t room_rows, Memory* pool, int64_t block_bytes)
-      : Matrix(matrix), room_rows_(room_rows), pool_(pool), block_bytes_(block_bytes) {}
+  Buffer(const Matrix& matrix, int64_t capacity_rows, Memory* pool, int64_t block_bytes)
+      : Matrix(matrix), capacity_rows_(capacity_rows), pool_(pool), block_bytes_(block_bytes) {}
 
   void Swap(Buffer& other) noexcept {
     std::swap<Matrix>(*this, other);
-    std::swap(room_rows_, other.room_rows_);
+    std::swap(capacity_rows_, other.capacity_rows_);
     std::swap(pool_, other.pool_);
     std::swap(block_bytes_, other.block_bytes_);
   }
 
-  int64_t room_rows_ = 0;
+  int64_t capacity_rows_ = 0;
   Memory* pool_ = nullptr;
   int64_t block_bytes_ = 0;
 };
@@ -88,8 +88,8 @@ class Memory {
 
   // A vector, in memory for `room` elements.
   template <typename T>
-  Buffer UploadVarying(DType dtype, const std::vector<T>& values, int64_t room) {
-    Buffer buffer = Take(dtype, 1, room);
+  Buffer UploadVarying(DType dtype, const std::vector<T>& values, int64_t capacity) {
+    Buffer buffer = Take(dtype, 1, capacity);
     buffer.columns = buffer.stride = std::ssize(values);
     device_.Upload(values.data(), buffer);
     return buffer;

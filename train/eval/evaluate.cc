@@ -83,8 +83,8 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
   if (!options.out.empty()) PadAlike(samples, task.pad_id);
   const SampleSize largest = LargestOf(samples);
 
-  const SourcePtr weights = InPrecision(
-      AsTrainingState(source, architecture->inventory(), false, context), {options.dtype});
+  const SourcePtr weights =
+      InPrecision(AsTrainingState(source, architecture->schema(), false, context), {options.dtype});
   const std::unique_ptr<Device> device = OpenDevice(options.device, false, context);
   Strategy strategy(
       *architecture,
@@ -98,8 +98,8 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
 
   const DeviceMesh& mesh = strategy.topology().mesh();
   const std::vector<MicroBatch> micro_batches =
-      ShardForContext(DealMicroBatches(Rows::OfOneEach({0, std::ssize(samples)}, largest), 1, mesh,
-                                       [&](int64_t i) { return samples[i]; }),
+      ShardForContext(AssignMicroBatches(Rows::OfOneEach({0, std::ssize(samples)}, largest), 1,
+                                         mesh, [&](int64_t i) { return samples[i]; }),
                       mesh, task.pad_id);
   Results results({std::ssize(samples), largest.ids, architecture->limits().vocab_size},
                   micro_batches, strategy, *device);

@@ -9,15 +9,15 @@
 
 namespace shardkeep::train {
 
-Rows Rows::OfOneEach(Range samples, SampleSize room) {
-  Rows rows{std::vector<int64_t>(samples.size() + 1), room};
+Rows Rows::OfOneEach(Range samples, SampleSize capacity) {
+  Rows rows{std::vector<int64_t>(samples.size() + 1), capacity};
   std::iota(rows.cuts.begin(), rows.cuts.end(), samples.begin);
   return rows;
 }
 
-std::vector<MicroBatch> DealMicroBatches(const Rows& rows, int64_t micro_batch,
-                                         const DeviceMesh& mesh,
-                                         const std::function<Sample(int64_t)>& read) {
+std::vector<MicroBatch> AssignMicroBatches(const Rows& rows, int64_t micro_batch,
+                                           const DeviceMesh& mesh,
+                                           const std::function<Sample(int64_t)>& read) {
   const int64_t count = std::ssize(rows.cuts) - 1;
   const auto cut = [&](int64_t row) { return rows.cuts[std::min(row, count)]; };
   std::vector<MicroBatch> batches;
@@ -27,8 +27,8 @@ std::vector<MicroBatch> DealMicroBatches(const Rows& rows, int64_t micro_batch,
     for (int64_t i = cut(row); i < cut(row + micro_batch); ++i) samples.push_back(read(i));
     if (samples.empty())
       std::ranges::fill(samples.emplace_back(read(cut(count) - 1)).labels, kNoLabel);
-    batches.push_back(
-        Pack(samples, cut(row), {micro_batch * rows.room.ids, micro_batch * rows.room.source}));
+    batches.push_back(Pack(samples, cut(row),
+                           {micro_batch * rows.capacity.ids, micro_batch * rows.capacity.source}));
   }
   return batches;
 }

@@ -48,9 +48,9 @@ Loader::Loader(const Config& config, DatasetOptions options, int64_t token_budge
 }
 
 // Each rank finds the packs for itself, which takes only the samples' lengths.
-GlobalBatch Loader::Deal(const Dataset& dataset, Range available, uint64_t seed,
-                         const std::function<int64_t(int64_t)>& index_of,
-                         const DeviceMesh& mesh) const {
+GlobalBatch Loader::MakeBatch(const Dataset& dataset, Range available, uint64_t seed,
+                              const std::function<int64_t(int64_t)>& index_of,
+                              const DeviceMesh& mesh) const {
   GlobalBatch batch;
   context_.group().OnAll([&] {
     const int64_t count = config_.train.global_batch;
@@ -69,7 +69,7 @@ GlobalBatch Loader::Deal(const Dataset& dataset, Range available, uint64_t seed,
       batch.cropped += size.is_cropped ? 1 : 0;
     }
     batch.micro_batches =
-        DealMicroBatches(rows, config_.train.micro_batch, mesh, [&](int64_t number) {
+        AssignMicroBatches(rows, config_.train.micro_batch, mesh, [&](int64_t number) {
           return dataset.Get(index_of(number), DeriveKey(seed, RandomUse::kCorruption, number));
         });
   });
@@ -81,13 +81,13 @@ GlobalBatch Loader::Next(const DeviceMesh& mesh) const {
     return config_.data.shuffle ? ShuffledIndex(config_.train.seed, size(), number)
                                 : number % size();
   };
-  return Deal(*training_, {consumed_, std::numeric_limits<int64_t>::max()}, config_.train.seed,
-              index_of, mesh);
+  return MakeBatch(*training_, {consumed_, std::numeric_limits<int64_t>::max()}, config_.train.seed,
+                   index_of, mesh);
 }
 
 GlobalBatch Loader::Validation(int64_t first_sample, const DeviceMesh& mesh) const {
-  return Deal(*validation_, {first_sample, validation_size()}, kEvaluationSeed, std::identity(),
-              mesh);
+  return MakeBatch(*validation_, {first_sample, validation_size()}, kEvaluationSeed,
+                   std::identity(), mesh);
 }
 
 Value Loader::State() const {

@@ -52,8 +52,9 @@ class Loader {
 
  private:
   // The dataset has sample number n at index_of(n).
-  GlobalBatch Deal(const Dataset& dataset, Range available, uint64_t seed,
-                   const std::function<int64_t(int64_t)>& index_of, const DeviceMesh& mesh) const;
+  GlobalBatch MakeBatch(const Dataset& dataset, Range available, uint64_t seed,
+                        const std::function<int64_t(int64_t)>& index_of,
+                        const DeviceMesh& mesh) const;
 
   const Config& config_;
   Context context_;

@@ -8,7 +8,7 @@
 #include "train/config/fit_model.h"
 #include "train/loop/open_device.h"
 #include "train/model/families.h"
-#include "train/state/carried.h"
+#include "train/state/untrained_tensors.h"
 
 namespace shardkeep::train {
 namespace {
@@ -16,14 +16,14 @@ namespace {
 constexpr const char* kStepObject = "step";
 constexpr const char* kLoaderObject = "loader";
 
-bool HasWeightsOf(const Source& step, const Inventory& inventory) {
+bool HasWeightsOf(const Source& step, const ModelSchema& schema) {
   std::map<std::string, Dims> stored;
   for (const TensorInfo& tensor : step.tensors()) {
     if (tensor.name.starts_with(kWeightPrefix))
       stored[tensor.name.substr(kWeightPrefix.size())] = tensor.shape;
   }
   std::map<std::string, Dims> wanted;
-  for (const WeightInfo& weight : inventory.weights) wanted[weight.name] = weight.shape;
+  for (const WeightInfo& weight : schema.weights) wanted[weight.name] = weight.shape;
   return stored == wanted;
 }
 
@@ -39,7 +39,7 @@ Session::Session(const Config& config, const Source* checkpoint, bool resumes,
       seq_len_(FitLength(config.data.seq_len, *architecture_, config.origin + ": data.seq_len")),
       token_budget_(FitTask(config, architecture_->task(), seq_len_)),
       options_(FitStrategy(config, *architecture_, seq_len_, context.group().size())),
-      decay_(DecayByName(config, architecture_->inventory())),
+      decay_(DecayByName(config, architecture_->schema())),
       device_(OpenDevice(config.train.device, config.train.tf32, context)),
       loader_(config,
               {.seq_len = seq_len_,
@@ -55,7 +55,7 @@ Session::Session(const Config& config, const Source* checkpoint, bool resumes,
           strategy_.buckets(), config.optimizer.adam, config.precision().master,
           [&](const std::string& name) { return decay_.at(name); }, *device_, strategy_.memory()),
       file_objects_(files_.AsObjects(config.model.dtype)) {
-  for (const auto& [name, bytes] : architecture_->inventory().files) {
+  for (const auto& [name, bytes] : architecture_->schema().files) {
     file_objects_.emplace(std::string(kFilePrefix) + name, Value::Bytes(bytes));
   }
 }
@@ -69,7 +69,7 @@ void Session::RequireResumable(const Source& step) const {
         "a new checkpoint.dir.",
         step.path());
   }
-  if (!HasWeightsOf(step, architecture_->inventory())) {
+  if (!HasWeightsOf(step, architecture_->schema())) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: this run's weights are not those of the model in {}. For a new run, choose another "
          "checkpoint.dir.",
@@ -122,7 +122,7 @@ void Session::Restore(const StateDict& loaded) {
 
 StateDict Session::State() const {
   StateDict state = Tensors(true);
-  DescribeCarried(architecture_->inventory(), state);
+  DescribeUntrained(architecture_->schema(), state);
   state.SetObject(std::string(kAdamStepObject), optimizer_.ReadStepCount());
   state.SetObject(kStepObject, step_);
   state.SetObject(kLoaderObject, loader_.State());

@@ -10,8 +10,8 @@
 #include "ckpt/load.h"
 #include "ckpt/run_directory.h"
 #include "train/device/philox.h"
-#include "train/state/carried.h"
 #include "train/state/starting_point.h"
+#include "train/state/untrained_tensors.h"
 
 namespace shardkeep::train {
 namespace {
@@ -49,7 +49,7 @@ Trainer::Trainer(Config config, const Context& context)
   StateDict request;
   const auto ask = [&](const SourcePtr& step) -> RunManager::Request {
     if (!session_) session_ = std::make_unique<Session>(config_, step.get(), true, context_);
-    const SourcePtr trained = WithoutCarried(step, session_->architecture().inventory());
+    const SourcePtr trained = WithoutUntrained(step, session_->architecture().schema());
     session_->RequireResumable(*trained);
     request = session_->Request(*trained, true);
     return {&request, InPrecision(trained, config_.precision())};
@@ -70,9 +70,9 @@ Trainer::Trainer(Config config, const Context& context)
       source = OpenModel(config_.model.from, config_.model.config, context_);
     }
     session_ = std::make_unique<Session>(config_, source.get(), false, context_);
-    const Inventory& inventory = session_->architecture().inventory();
-    source = source ? AsTrainingState(source, inventory, config_.optimizer.load_state, context_)
-                    : FreshWeights(inventory, config_.train.seed);
+    const ModelSchema& schema = session_->architecture().schema();
+    source = source ? AsTrainingState(source, schema, config_.optimizer.load_state, context_)
+                    : FreshWeights(schema, config_.train.seed);
     request = session_->Request(*source, false);
     Load(request, *InPrecision(source, config_.precision()), context);
   }

@@ -8,8 +8,8 @@
 namespace shardkeep::train {
 namespace {
 
-const BlockSpec& SpecAt(const Workshop& workshop, BlockPlace place) {
-  return workshop.spec.stacks[place.stack].blocks[place.block];
+const BlockSpec& SpecAt(const LayerEnvironment& env, BlockPlace place) {
+  return env.spec.stacks[place.stack].blocks[place.block];
 }
 
 // Of activations inside a region, where a rank has all tokens.
@@ -27,27 +27,27 @@ class AttentionLayer : public Sublayer {
     Matrix kv;
   };
 
-  AttentionLayer(Workshop& workshop, BlockPlace place, const SublayerSpec& spec,
+  AttentionLayer(LayerEnvironment& env, BlockPlace place, const SublayerSpec& spec,
                  std::span<const Affine> inputs, Site probabilities, Site after)
-      : Sublayer(workshop, spec, inputs, place.NumberOf(after, workshop.spec)),
-        scale_(SpecAt(workshop, place).attention_scale),
-        site_(place.NumberOf(probabilities, workshop.spec)) {}
+      : Sublayer(env, spec, inputs, place.NumberOf(after, env.spec)),
+        scale_(SpecAt(env, place).attention_scale),
+        site_(place.NumberOf(probabilities, env.spec)) {}
 
   // `how` has `causal` and the bias; `keys` are the tokens that `x.kv` is of.
   void Attend(const Attention& how, const Call& call, const Tokens& keys, Parts x,
               Saved& saved) const {
-    saved.log_sums = workshop().memory.Take(DType::kF32, saved.inner.extent(), heads());
-    const Buffer kv = workshop().context.Gather(keys, x.kv);
-    workshop().ops.Attend(Completed(how, call, keys, {x.q, kv}, saved), saved.inner);
+    saved.log_sums = env().memory.Take(DType::kF32, saved.inner.extent(), heads());
+    const Buffer kv = env().context.Gather(keys, x.kv);
+    env().ops.Attend(Completed(how, call, keys, {x.q, kv}, saved), saved.inner);
   }
 
   void AttendBackward(const Attention& how, const Call& call, const Tokens& keys, Parts x,
                       const Saved& saved, const Matrix& dinner, Parts dx) const {
-    const ContextParallel& context = workshop().context;
+    const ContextParallel& context = env().context;
     Buffer kv = context.Gather(keys, x.kv);
     const Buffer dkv = context.NewGrad(keys, dx.kv);
-    workshop().ops.AttendBackward(Completed(how, call, keys, {x.q, kv}, saved), saved.inner, dinner,
-                                  dx.q, HalfOf(dkv, 0), HalfOf(dkv, 1));
+    env().ops.AttendBackward(Completed(how, call, keys, {x.q, kv}, saved), saved.inner, dinner,
+                             dx.q, HalfOf(dkv, 0), HalfOf(dkv, 1));
     kv = {};  // Its memory serves again.
     context.Scatter(keys, dkv, dx.kv);
   }
@@ -57,28 +57,29 @@ class AttentionLayer : public Sublayer {
     return x.Columns(half * x.columns / 2, x.columns / 2);
   }
 
-  int64_t heads() const { return inner_width() / workshop().spec.head_size; }
+  int64_t heads() const { return inner_width() / env().spec.head_size; }
 
   Attention Completed(const Attention& how, const Call& call, const Tokens& keys, Parts x,
                       const Saved& saved) const {
-    const Workshop& shop = workshop();
-    return {.q = x.q,
-            .k = HalfOf(x.kv, 0),
-            .v = HalfOf(x.kv, 1),
-            .head_size = shop.spec.head_size,
-            .scale = scale_,
-            .causal = how.causal,
-            .offsets = call.tokens.offsets,
-            .max_length = call.tokens.max_length,
-            .key_offsets = keys.key_offsets,
-            .max_key_length = keys.max_keys,
-            .positions = shop.context.splits_sequences() ? Matrix(call.tokens.positions) : Matrix(),
-            .bias = how.bias,
-            .bias_grad = how.bias_grad,
-            .key_mask = keys.key_mask,
-            .dropout = DropoutInside(shop.spec.dropout.attention, site_, call),
-            .first_head = shop.tensor.ranks().rank() * heads(),
-            .log_sums = saved.log_sums};
+    const LayerEnvironment& shared = env();
+    return {
+        .q = x.q,
+        .k = HalfOf(x.kv, 0),
+        .v = HalfOf(x.kv, 1),
+        .head_size = shared.spec.head_size,
+        .scale = scale_,
+        .causal = how.causal,
+        .offsets = call.tokens.offsets,
+        .max_length = call.tokens.max_length,
+        .key_offsets = keys.key_offsets,
+        .max_key_length = keys.max_keys,
+        .positions = shared.context.splits_sequences() ? Matrix(call.tokens.positions) : Matrix(),
+        .bias = how.bias,
+        .bias_grad = how.bias_grad,
+        .key_mask = keys.key_mask,
+        .dropout = DropoutInside(shared.spec.dropout.attention, site_, call),
+        .first_head = shared.tensor.ranks().rank() * heads(),
+        .log_sums = saved.log_sums};
   }
 
   float scale_;
@@ -87,12 +88,11 @@ class AttentionLayer : public Sublayer {
 
 class SelfAttention final : public AttentionLayer {
  public:
-  SelfAttention(Workshop& workshop, BlockPlace place, const SublayerSpec& spec)
-      : AttentionLayer(workshop, place, spec, spec.inputs, Site::kProbabilities,
-                       Site::kAfterAttention),
-        causal_(workshop.spec.stacks[place.stack].causal) {
-    const StackSpec& stack = workshop.spec.stacks[place.stack];
-    if (!stack.relative_table.empty()) bias_.emplace(workshop, stack);
+  SelfAttention(LayerEnvironment& env, BlockPlace place, const SublayerSpec& spec)
+      : AttentionLayer(env, place, spec, spec.inputs, Site::kProbabilities, Site::kAfterAttention),
+        causal_(env.spec.stacks[place.stack].causal) {
+    const StackSpec& stack = env.spec.stacks[place.stack];
+    if (!stack.relative_table.empty()) bias_.emplace(env, stack);
   }
 
  private:
@@ -103,9 +103,9 @@ class SelfAttention final : public AttentionLayer {
   }
 
   Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const override {
-    Buffer grad = workshop().memory.TakeLike(saved.projected);
+    Buffer grad = env().memory.TakeLike(saved.projected);
     const Buffer bias = bias_ ? bias_->Forward() : Buffer();
-    const Buffer bias_grad = bias_ ? workshop().memory.ZerosLike(bias) : Buffer();
+    const Buffer bias_grad = bias_ ? env().memory.ZerosLike(bias) : Buffer();
     AttendBackward({.causal = causal_, .bias = bias, .bias_grad = bias_grad}, call, call.tokens,
                    PartsOf(saved.projected), saved, dinner, PartsOf(grad));
     if (bias_) bias_->Backward(bias_grad);
@@ -118,9 +118,9 @@ class SelfAttention final : public AttentionLayer {
   }
 
   void Rotate(const Call& call, const Matrix& qkv, bool back) const {
-    if (!workshop().rotary_table) return;
-    workshop().ops.Rotate(qkv.Columns(0, inner_width() + PartsOf(qkv).kv.columns / 2),
-                          call.tokens.positions, workshop().rotary_table, back);
+    if (!env().rotary_table) return;
+    env().ops.Rotate(qkv.Columns(0, inner_width() + PartsOf(qkv).kv.columns / 2),
+                     call.tokens.positions, env().rotary_table, back);
   }
 
   bool causal_;
@@ -129,10 +129,10 @@ class SelfAttention final : public AttentionLayer {
 
 class CrossAttention final : public AttentionLayer {
  public:
-  CrossAttention(Workshop& workshop, BlockPlace place, const SublayerSpec& spec)
-      : AttentionLayer(workshop, place, spec, std::span(spec.inputs).first(1),
-                       Site::kCrossProbabilities, Site::kAfterCrossAttention),
-        source_(workshop, std::span(spec.inputs).subspan(1), workshop.spec.inputs_first) {}
+  CrossAttention(LayerEnvironment& env, BlockPlace place, const SublayerSpec& spec)
+      : AttentionLayer(env, place, spec, std::span(spec.inputs).first(1), Site::kCrossProbabilities,
+                       Site::kAfterCrossAttention),
+        source_(env, std::span(spec.inputs).subspan(1), env.spec.inputs_first) {}
 
  private:
   void Core(const Call& call, Saved& saved) const override {
@@ -141,12 +141,12 @@ class CrossAttention final : public AttentionLayer {
   }
 
   Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const override {
-    Buffer dq = workshop().memory.TakeLike(saved.projected);
-    const Buffer dkv = workshop().memory.TakeLike(saved.projected_source);
+    Buffer dq = env().memory.TakeLike(saved.projected);
+    const Buffer dkv = env().memory.TakeLike(saved.projected_source);
     AttendBackward({.causal = false}, call, call.source, {saved.projected, saved.projected_source},
                    saved, dinner, {dq, dkv});
-    workshop().ops.DropAndAdd(call.encoded_grad, {}, {}, source_.Backward(call.encoded, dkv),
-                              call.encoded_grad);
+    env().ops.DropAndAdd(call.encoded_grad, {}, {}, source_.Backward(call.encoded, dkv),
+                         call.encoded_grad);
     return dq;
   }
 
@@ -155,28 +155,26 @@ class CrossAttention final : public AttentionLayer {
 
 class FeedForward final : public Sublayer {
  public:
-  FeedForward(Workshop& workshop, BlockPlace place, const SublayerSpec& spec)
-      : Sublayer(workshop, spec, spec.inputs,
-                 place.NumberOf(Site::kAfterFeedForward, workshop.spec)),
-        site_(place.NumberOf(Site::kActivation, workshop.spec)) {}
+  FeedForward(LayerEnvironment& env, BlockPlace place, const SublayerSpec& spec)
+      : Sublayer(env, spec, spec.inputs, place.NumberOf(Site::kAfterFeedForward, env.spec)),
+        site_(place.NumberOf(Site::kActivation, env.spec)) {}
 
  private:
   void Core(const Call& call, Saved& saved) const override {
-    workshop().ops.Activate(workshop().spec.activation, saved.projected, saved.inner);
+    env().ops.Activate(env().spec.activation, saved.projected, saved.inner);
     Drop(call, saved.inner);
   }
 
   Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const override {
     Drop(call, dinner);
-    workshop().ops.ActivateBackward(workshop().spec.activation, saved.projected, dinner,
-                                    saved.projected);
+    env().ops.ActivateBackward(env().spec.activation, saved.projected, dinner, saved.projected);
     return std::move(saved.projected);
   }
 
   void Drop(const Call& call, const Matrix& inner) const {
-    Dropout dropout = DropoutInside(workshop().spec.dropout.activation, site_, call);
-    dropout.first_column = workshop().tensor.ranks().rank() * inner.columns;
-    if (dropout.rate > 0) workshop().ops.DropAndAdd(inner, {}, dropout, {}, inner);
+    Dropout dropout = DropoutInside(env().spec.dropout.activation, site_, call);
+    dropout.first_column = env().tensor.ranks().rank() * inner.columns;
+    if (dropout.rate > 0) env().ops.DropAndAdd(inner, {}, dropout, {}, inner);
   }
 
   uint16_t site_;
@@ -191,17 +189,17 @@ uint16_t BlockPlace::NumberOf(Site site, const TransformerSpec& spec) const {
   return static_cast<uint16_t>(kind / 4 * 0x8000 + 3 * (earlier + block) + kind % 4);
 }
 
-std::unique_ptr<Layer> MakeAttention(Workshop& workshop, BlockPlace place) {
-  return std::make_unique<SelfAttention>(workshop, place, SpecAt(workshop, place).attention);
+std::unique_ptr<Layer> MakeAttention(LayerEnvironment& env, BlockPlace place) {
+  return std::make_unique<SelfAttention>(env, place, SpecAt(env, place).attention);
 }
 
-std::unique_ptr<Layer> MakeCrossAttention(Workshop& workshop, BlockPlace place,
+std::unique_ptr<Layer> MakeCrossAttention(LayerEnvironment& env, BlockPlace place,
                                           const SublayerSpec& spec) {
-  return std::make_unique<CrossAttention>(workshop, place, spec);
+  return std::make_unique<CrossAttention>(env, place, spec);
 }
 
-std::unique_ptr<Layer> MakeFeedForward(Workshop& workshop, BlockPlace place) {
-  return std::make_unique<FeedForward>(workshop, place, SpecAt(workshop, place).feed_forward);
+std::unique_ptr<Layer> MakeFeedForward(LayerEnvironment& env, BlockPlace place) {
+  return std::make_unique<FeedForward>(env, place, SpecAt(env, place).feed_forward);
 }
 
 }  // namespace shardkeep::train

@@ -48,7 +48,7 @@ class ContextParallel {
   }
   Buffer TakeForKeys(const Tokens& tokens, const Matrix& like) const {
     return memory_.Take(like.dtype,
-                        Extent{tokens.token_of_key.size(), tokens.extent.room * ranks_.size()},
+                        Extent{tokens.token_of_key.size(), tokens.extent.capacity * ranks_.size()},
                         like.columns);
   }
   Matrix Mine(const Matrix& by_rank) const {

@@ -4,7 +4,7 @@
 
 #include "train/data/proteins.h"
 #include "train/model/spec.h"
-#include "train/state/carried.h"
+#include "train/state/untrained_tensors.h"
 
 namespace shardkeep::train {
 namespace {
@@ -27,24 +27,24 @@ void RequireEsm2(ConfigReader& config, int64_t vocab_size) {
 // Some versions of transformers save this module's weights under TensorFlow's names.
 Affine AddEsmNorm(TransformerSpec& spec, const std::string& prefix) {
   Affine norm = spec.AddNorm(prefix + "LayerNorm");
-  spec.inventory.tied[prefix + "LayerNorm.gamma"] = norm.weight;
-  spec.inventory.tied[prefix + "LayerNorm.beta"] = norm.bias;
+  spec.schema.tied[prefix + "LayerNorm.gamma"] = norm.weight;
+  spec.schema.tied[prefix + "LayerNorm.beta"] = norm.bias;
   return norm;
 }
 
 // The published models were trained with frequencies rounded to FP16, and store them so. The
 // contact head is fitted afterwards, and has no part in the loss.
-void AddCarried(TransformerSpec& spec, double theta, const Source* checkpoint) {
+void AddUntrained(TransformerSpec& spec, double theta, const Source* checkpoint) {
   std::vector<float> frequencies;
   for (int64_t i = 0; i < spec.head_size; i += 2) {
     frequencies.push_back(1 / std::pow(static_cast<float>(theta),
                                        static_cast<float>(i) / static_cast<float>(spec.head_size)));
   }
   const int64_t layers = std::ssize(spec.stacks.front().blocks);
-  std::vector<CarriedTensor>& carried = spec.inventory.carried;
+  std::vector<UntrainedTensor>& untrained = spec.schema.untrained;
   // One for each layer is the form that both transformers 4 and 5 read.
   for (int64_t i = 0; i < layers; ++i) {
-    carried.push_back(
+    untrained.push_back(
         {fmt::format("esm.encoder.layer.{}.attention.self.rotary_embeddings.inv_freq", i),
          {std::ssize(frequencies)},
          "*rotary_embeddings.inv_freq",
@@ -54,10 +54,10 @@ void AddCarried(TransformerSpec& spec, double theta, const Source* checkpoint) {
   for (const auto& [part, shape] :
        {std::pair{"weight", Dims{1, layers * spec.heads}}, std::pair{"bias", Dims{1}}}) {
     const std::string name = fmt::format("contact_head.regression.{}", part);
-    carried.push_back({"esm." + name, shape, "*" + name, std::vector<float>(shape.back())});
+    untrained.push_back({"esm." + name, shape, "*" + name, std::vector<float>(shape.back())});
   }
-  if (checkpoint != nullptr) ReadCarried(*checkpoint, spec.inventory);
-  spec.rotary_frequencies = spec.inventory.carried.front().values;
+  if (checkpoint != nullptr) ReadUntrained(*checkpoint, spec.schema);
+  spec.rotary_frequencies = spec.schema.untrained.front().values;
 }
 
 }  // namespace
@@ -107,20 +107,20 @@ TransformerSpec DescribeEsm(ConfigReader& config, const Source* checkpoint) {
   }
   stack.final_norm = spec.AddNorm("esm.encoder.emb_layer_norm_after");
   spec.head.bias = "lm_head.bias";
-  spec.inventory.weights.push_back({spec.head.bias, {vocab_size}});
+  spec.schema.weights.push_back({spec.head.bias, {vocab_size}});
   spec.transform = linear("lm_head.dense", hidden, hidden);
   spec.transform_norm = spec.AddNorm("lm_head.layer_norm");
   spec.AddHead("lm_head.decoder", config.Flag("tie_word_embeddings", true), deviation);
   spec.fp32_grads = {spec.token_embedding};
 
   // The published checkpoints have a table of positions, which no rotary model reads.
-  Inventory& inventory = spec.inventory;
-  inventory.buffers = {"*contact_head.regression.*", "*embeddings.position_embeddings.weight"};
-  inventory.buffers.insert(inventory.buffers.end(),
-                           {"*rotary_embeddings.inv_freq", "*embeddings.position_ids"});
-  inventory.files = {{"vocab.txt", ProteinVocabularyFile()},
-                     {"tokenizer_config.json", "{\"tokenizer_class\": \"EsmTokenizer\"}\n"}};
-  AddCarried(spec, config.Number("rope_theta", 10000), checkpoint);
+  ModelSchema& schema = spec.schema;
+  schema.buffers = {"*contact_head.regression.*", "*embeddings.position_embeddings.weight"};
+  schema.buffers.insert(schema.buffers.end(),
+                        {"*rotary_embeddings.inv_freq", "*embeddings.position_ids"});
+  schema.files = {{"vocab.txt", ProteinVocabularyFile()},
+                  {"tokenizer_config.json", "{\"tokenizer_class\": \"EsmTokenizer\"}\n"}};
+  AddUntrained(spec, config.Number("rope_theta", 10000), checkpoint);
   return spec;
 }
 

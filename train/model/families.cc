@@ -104,7 +104,7 @@ std::unique_ptr<Architecture> ReadArchitecture(std::string_view config_text,
     TransformerSpec spec;
     context.group().OnAll([&] { spec = family.describe(config, checkpoint); });
     CheckShape(config, spec);
-    spec.inventory.rules = &rules;
+    spec.schema.rules = &rules;
     if (const std::vector<std::string> unknown = config.UnknownKeys(); !unknown.empty()) {
       context.Warn(fmt::format("{}: these are no options of {}, and have no effect: {}", origin,
                                Quoted(parsed.model_type), QuotedList(unknown)));

@@ -55,7 +55,7 @@ TransformerSpec DescribeGpt2(ConfigReader& config, const Source*) {
   }
   stack.final_norm = spec.AddNorm("transformer.ln_f");
   spec.AddHead("lm_head", config.Flag("tie_word_embeddings", true), deviation);
-  spec.inventory.buffers = {"*.attn.bias", "*.attn.masked_bias"};
+  spec.schema.buffers = {"*.attn.bias", "*.attn.masked_bias"};
 
   // A frequent token or position sums many small terms into one row, and BF16 would lose them.
   spec.fp32_grads = {spec.token_embedding, stack.position_embedding};

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "train/model/layer_environment.h"
 #include "train/model/tokens.h"
-#include "train/model/workshop.h"
 
 namespace shardkeep::train {
 
@@ -61,17 +61,17 @@ struct BlockPlace {
 };
 
 // From token ids.
-std::unique_ptr<Layer> MakeEmbedding(Workshop& workshop, size_t stack);
+std::unique_ptr<Layer> MakeEmbedding(LayerEnvironment& env, size_t stack);
 
 // The parts of a block.
-std::unique_ptr<Layer> MakeAttention(Workshop& workshop, BlockPlace place);
-std::unique_ptr<Layer> MakeCrossAttention(Workshop& workshop, BlockPlace place,
+std::unique_ptr<Layer> MakeAttention(LayerEnvironment& env, BlockPlace place);
+std::unique_ptr<Layer> MakeCrossAttention(LayerEnvironment& env, BlockPlace place,
                                           const SublayerSpec& spec);
-std::unique_ptr<Layer> MakeFeedForward(Workshop& workshop, BlockPlace place);
+std::unique_ptr<Layer> MakeFeedForward(LayerEnvironment& env, BlockPlace place);
 
-std::unique_ptr<Layer> MakeFinalNorm(Workshop& workshop, size_t stack);
-std::unique_ptr<Layer> MakeTransform(Workshop& workshop);
+std::unique_ptr<Layer> MakeFinalNorm(LayerEnvironment& env, size_t stack);
+std::unique_ptr<Layer> MakeTransform(LayerEnvironment& env);
 // To this rank's columns of the logits.
-std::unique_ptr<Layer> MakeHead(Workshop& workshop);
+std::unique_ptr<Layer> MakeHead(LayerEnvironment& env);
 
 }  // namespace shardkeep::train

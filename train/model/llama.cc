@@ -123,7 +123,7 @@ TransformerSpec DescribeLlama(ConfigReader& config, const Source*) {
   }
   stack.final_norm = spec.AddNorm("model.norm");
   spec.AddHead("lm_head", config.Flag("tie_word_embeddings", false), deviation);
-  spec.inventory.buffers = {"*rotary_emb.inv_freq"};
+  spec.schema.buffers = {"*rotary_emb.inv_freq"};
   spec.fp32_grads = {spec.token_embedding};
   return spec;
 }

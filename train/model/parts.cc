@@ -23,10 +23,10 @@ std::vector<int64_t> PartsByStack(const TransformerSpec& spec, int64_t count) {
 
 }  // namespace
 
-std::vector<std::vector<Stretch>> CutIntoParts(const TransformerSpec& spec, int64_t count) {
+std::vector<std::vector<BlockRange>> CutIntoParts(const TransformerSpec& spec, int64_t count) {
   const std::vector<int64_t> by_stack =
       count == 1 ? std::vector<int64_t>(spec.stacks.size(), 1) : PartsByStack(spec, count);
-  std::vector<std::vector<Stretch>> parts;
+  std::vector<std::vector<BlockRange>> parts;
   for (size_t stack = 0; stack < by_stack.size(); ++stack) {
     const int64_t size = std::ssize(spec.stacks[stack].blocks) / by_stack[stack];
     for (int64_t i = 0; i < by_stack[stack]; ++i) {
@@ -41,9 +41,10 @@ std::map<std::string, std::set<int>> WeightsTiedAcrossStages(const TransformerSp
                                                              const Parallelism& sizes) {
   std::map<std::string, std::set<int>> stages = {{spec.head.weight, {sizes.pp - 1}}};
   int part = 0;
-  for (const std::vector<Stretch>& stretches : CutIntoParts(spec, int64_t{sizes.pp} * sizes.vpp)) {
+  for (const std::vector<BlockRange>& block_ranges :
+       CutIntoParts(spec, int64_t{sizes.pp} * sizes.vpp)) {
     const int stage = part++ % sizes.pp;
-    for (const auto& [stack, blocks] : stretches) {
+    for (const auto& [stack, blocks] : block_ranges) {
       if (blocks.begin == 0) stages[spec.token_embedding].insert(stage);
       stages[spec.stacks[stack].relative_table].insert(stage);
     }

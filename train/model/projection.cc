@@ -23,32 +23,30 @@ void Linear::AddParameterGrads(Ops& ops, const Matrix& x, const Matrix& dy) cons
   if (bias != nullptr) ops.BiasBackward(dy, bias->grad);
 }
 
-Norm::Norm(Workshop& workshop, const Affine& names)
-    : workshop_(workshop),
-      weight_(workshop.Declare({names.weight})),
-      bias_(workshop.Declare({names.bias})) {}
+Norm::Norm(LayerEnvironment& env, const Affine& names)
+    : env_(env), weight_(env.Declare({names.weight})), bias_(env.Declare({names.bias})) {}
 
 Normalization Norm::OperandsOf(const Matrix& x, const Matrix& statistics) const {
-  const TransformerSpec& spec = workshop_.spec;
+  const TransformerSpec& spec = env_.spec;
   return {spec.norm, spec.norm_epsilon, x, weight_->weight, WeightOf(bias_), statistics};
 }
 
 Buffer Norm::Forward(const Buffer& x, Buffer& statistics) const {
-  statistics = workshop_.memory.Take(DType::kF32, x.extent(), 2);
-  Buffer y = workshop_.memory.TakeLike(x);
-  workshop_.ops.Normalize(OperandsOf(x, statistics), y);
+  statistics = env_.memory.Take(DType::kF32, x.extent(), 2);
+  Buffer y = env_.memory.TakeLike(x);
+  env_.ops.Normalize(OperandsOf(x, statistics), y);
   return y;
 }
 
 void Norm::Backward(const Matrix& x, const Matrix& statistics, const Matrix& dy,
                     const Matrix& dx) const {
-  workshop_.ops.NormalizeBackward(OperandsOf(x, statistics), dy, dx, weight_->grad, GradOf(bias_));
+  env_.ops.NormalizeBackward(OperandsOf(x, statistics), dy, dx, weight_->grad, GradOf(bias_));
 }
 
-Projection::Projection(Workshop& workshop, std::span<const Affine> maps, bool inputs_first)
-    : workshop_(workshop) {
+Projection::Projection(LayerEnvironment& env, std::span<const Affine> maps, bool inputs_first)
+    : env_(env) {
   const auto kind_of = [&](const Affine& map) {
-    return std::pair(workshop.split.SharersOf(map.weight), map.bias.empty());
+    return std::pair(env.split.SharersOf(map.weight), map.bias.empty());
   };
   for (auto map = maps.begin(); map != maps.end();) {
     std::vector<std::string> weights;
@@ -59,39 +57,39 @@ Projection::Projection(Workshop& workshop, std::span<const Affine> maps, bool in
       biases.push_back(map->bias);
       ++map;
     } while (map != maps.end() && !inputs_first && kind_of(*map) == kind);
-    linears_.push_back({workshop.Declare(weights), workshop.Declare(biases), inputs_first});
+    linears_.push_back({env.Declare(weights), env.Declare(biases), inputs_first});
   }
 }
 
 Buffer Projection::Forward(const Buffer& x) const {
-  const Buffer input = workshop_.tensor.Enter(x);
+  const Buffer input = env_.tensor.Enter(x);
   int64_t width = 0;
   for (const Linear& linear : linears_) width += linear.outputs();
-  Buffer y = workshop_.Take(input.extent(), width);
+  Buffer y = env_.Take(input.extent(), width);
   int64_t column = 0;
   for (const Linear& linear : linears_) {
-    linear.Forward(workshop_.ops, input, y.Columns(column, linear.outputs()));
+    linear.Forward(env_.ops, input, y.Columns(column, linear.outputs()));
     column += linear.outputs();
   }
   return y;
 }
 
 Buffer Projection::Backward(const Buffer& x, const Matrix& dy) const {
-  Ops& ops = workshop_.ops;
-  const Buffer input = workshop_.tensor.Enter(x);
-  Buffer term = workshop_.memory.TakeLike(input);
+  Ops& ops = env_.ops;
+  const Buffer input = env_.tensor.Enter(x);
+  Buffer term = env_.memory.TakeLike(input);
   int64_t column = 0;
   for (const Linear& linear : linears_) {
     linear.InputGrad(ops, dy.Columns(column, linear.outputs()), column > 0, term);
     column += linear.outputs();
   }
-  TensorParallel::Leaving leaving = workshop_.tensor.StartLeaving(std::move(term));
+  TensorParallel::Leaving leaving = env_.tensor.StartLeaving(std::move(term));
   column = 0;
   for (const Linear& linear : linears_) {
     linear.AddParameterGrads(ops, input, dy.Columns(column, linear.outputs()));
     column += linear.outputs();
   }
-  return workshop_.tensor.FinishLeaving(std::move(leaving));
+  return env_.tensor.FinishLeaving(std::move(leaving));
 }
 
 }  // namespace shardkeep::train

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "train/model/workshop.h"
+#include "train/model/layer_environment.h"
 
 namespace shardkeep::train {
 
@@ -25,7 +25,7 @@ struct Linear {
 // Of activations outside the tensor-parallel regions.
 class Norm {
  public:
-  Norm(Workshop& workshop, const Affine& names);
+  Norm(LayerEnvironment& env, const Affine& names);
 
   // Sets `statistics`, for the backward pass.
   Buffer Forward(const Buffer& x, Buffer& statistics) const;
@@ -36,7 +36,7 @@ class Norm {
  private:
   Normalization OperandsOf(const Matrix& x, const Matrix& statistics) const;
 
-  const Workshop& workshop_;
+  const LayerEnvironment& env_;
   Parameter* weight_;
   Parameter* bias_;
 };
@@ -46,14 +46,14 @@ class Norm {
 class Projection {
  public:
   // Neighbours among `maps` are fused into one product where they can be.
-  Projection(Workshop& workshop, std::span<const Affine> maps, bool inputs_first);
+  Projection(LayerEnvironment& env, std::span<const Affine> maps, bool inputs_first);
 
   Buffer Forward(const Buffer& x) const;
   // Returns the gradient of `x`.
   Buffer Backward(const Buffer& x, const Matrix& dy) const;
 
  private:
-  const Workshop& workshop_;
+  const LayerEnvironment& env_;
   std::vector<Linear> linears_;
 };
 

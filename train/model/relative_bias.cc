@@ -7,9 +7,9 @@
 namespace shardkeep::train {
 namespace {
 
-Buffer UploadChoices(const Workshop& workshop, bool causal) {
-  const TransformerSpec& spec = workshop.spec;
-  const int64_t reach = std::min(spec.relative_max_distance, workshop.options.max_length);
+Buffer UploadChoices(const LayerEnvironment& env, bool causal) {
+  const TransformerSpec& spec = env.spec;
+  const int64_t reach = std::min(spec.relative_max_distance, env.options.max_length);
   const int64_t distances = 2 * reach + 1;
   std::vector<float> choices(spec.relative_buckets * distances);
   for (int64_t i = 0; i < distances; ++i) {
@@ -17,7 +17,7 @@ Buffer UploadChoices(const Workshop& workshop, bool causal) {
                 distances +
             i] = 1;
   }
-  return workshop.memory.Upload(DType::kF32, choices, distances);
+  return env.memory.Upload(DType::kF32, choices, distances);
 }
 
 }  // namespace
@@ -36,24 +36,24 @@ int64_t RelativeBucket(int64_t distance, bool causal, int64_t buckets, int64_t m
   return first + std::min(exact + static_cast<int64_t>(steps), buckets - 1);
 }
 
-RelativeBias::RelativeBias(Workshop& workshop, const StackSpec& stack)
-    : workshop_(workshop),
-      table_(*workshop.Declare({stack.relative_table})),
-      wide_choices_(UploadChoices(workshop, stack.causal)),
-      choices_(workshop.Take(wide_choices_.extent(), wide_choices_.columns)) {
-  workshop.ops.Copy(wide_choices_, choices_);
+RelativeBias::RelativeBias(LayerEnvironment& env, const StackSpec& stack)
+    : env_(env),
+      table_(*env.Declare({stack.relative_table})),
+      wide_choices_(UploadChoices(env, stack.causal)),
+      choices_(env.Take(wide_choices_.extent(), wide_choices_.columns)) {
+  env.ops.Copy(wide_choices_, choices_);
 }
 
 Buffer RelativeBias::Forward() const {
-  Buffer bias = workshop_.memory.Take(DType::kF32, table_.weight.columns, choices_.columns);
-  workshop_.ops.MatMul({.a = table_.weight, .b = choices_, .transpose_a = true}, bias);
+  Buffer bias = env_.memory.Take(DType::kF32, table_.weight.columns, choices_.columns);
+  env_.ops.MatMul({.a = table_.weight, .b = choices_, .transpose_a = true}, bias);
   return bias;
 }
 
 // The table is declared with an FP32 gradient.
 void RelativeBias::Backward(const Matrix& bias_grad) const {
-  workshop_.ops.MatMul(
-      {.a = wide_choices_, .b = bias_grad, .transpose_b = true, .accumulate = true}, table_.grad);
+  env_.ops.MatMul({.a = wide_choices_, .b = bias_grad, .transpose_b = true, .accumulate = true},
+                  table_.grad);
 }
 
 }  // namespace shardkeep::train

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "train/model/workshop.h"
+#include "train/model/layer_environment.h"
 
 namespace shardkeep::train {
 
@@ -13,7 +13,7 @@ int64_t RelativeBucket(int64_t distance, bool causal, int64_t buckets, int64_t m
 
 class RelativeBias {
  public:
-  RelativeBias(Workshop& workshop, const StackSpec& stack);
+  RelativeBias(LayerEnvironment& env, const StackSpec& stack);
 
   // As Attention::bias, for this rank's heads.
   Buffer Forward() const;
@@ -21,7 +21,7 @@ class RelativeBias {
   void Backward(const Matrix& bias_grad) const;
 
  private:
-  const Workshop& workshop_;
+  const LayerEnvironment& env_;
   Parameter& table_;
   // [buckets, distances], with a one in each column: in F32, and in the dtype of the weights.
   Buffer wide_choices_;

@@ -5,29 +5,29 @@
 namespace shardkeep::train {
 
 std::string TransformerSpec::AddTable(const std::string& module, int64_t rows, float deviation) {
-  inventory.weights.push_back({module + ".weight", {rows, hidden}, 0, deviation});
-  return inventory.weights.back().name;
+  schema.weights.push_back({module + ".weight", {rows, hidden}, 0, deviation});
+  return schema.weights.back().name;
 }
 
 Affine TransformerSpec::AddNorm(const std::string& module) {
   Affine names{module + ".weight", norm == NormKind::kLayer ? module + ".bias" : ""};
-  inventory.weights.push_back({names.weight, {hidden}, 1});
-  if (!names.bias.empty()) inventory.weights.push_back({names.bias, {hidden}});
+  schema.weights.push_back({names.weight, {hidden}, 1});
+  if (!names.bias.empty()) schema.weights.push_back({names.bias, {hidden}});
   return names;
 }
 
 Affine TransformerSpec::AddLinear(const std::string& module, int64_t inputs, int64_t outputs,
                                   bool bias, float deviation) {
   Affine names{module + ".weight", bias ? module + ".bias" : ""};
-  inventory.weights.push_back(
+  schema.weights.push_back(
       {names.weight, inputs_first ? Dims{inputs, outputs} : Dims{outputs, inputs}, 0, deviation});
-  if (bias) inventory.weights.push_back({names.bias, {outputs}});
+  if (bias) schema.weights.push_back({names.bias, {outputs}});
   return names;
 }
 
 void TransformerSpec::AddHead(const std::string& module, bool tied, float deviation) {
   head.weight = tied ? token_embedding : AddTable(module, limits.vocab_size, deviation);
-  if (tied) inventory.tied[module + ".weight"] = head.weight;
+  if (tied) schema.tied[module + ".weight"] = head.weight;
 }
 
 int64_t ReadLayerCount(ConfigReader& config, ConfigReader::Keys keys,

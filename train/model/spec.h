@@ -57,7 +57,7 @@ struct DropoutRates {
 };
 
 struct TransformerSpec {
-  Inventory inventory;
+  ModelSchema schema;
   Architecture::Limits limits;
   Task task;
 

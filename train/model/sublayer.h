@@ -12,14 +12,14 @@ namespace shardkeep::train {
 class Sublayer : public Layer {
  public:
   // `inputs` are those of `spec` that take x.
-  Sublayer(Workshop& workshop, const SublayerSpec& spec, std::span<const Affine> inputs,
+  Sublayer(LayerEnvironment& env, const SublayerSpec& spec, std::span<const Affine> inputs,
            uint16_t site);
 
   Buffer Forward(const Call& call, Buffer x, Saved& saved) const final;
   Buffer Backward(const Call& call, Saved saved, Buffer dy) const final;
 
  protected:
-  const Workshop& workshop() const { return workshop_; }
+  const LayerEnvironment& env() const { return env_; }
   int64_t inner_width() const { return output_.inputs(); }
 
  private:
@@ -31,7 +31,7 @@ class Sublayer : public Layer {
   void ComputeInner(const Call& call, Saved& saved) const;
   Dropout DropoutOf(const Call& call) const;
 
-  const Workshop& workshop_;
+  const LayerEnvironment& env_;
   Norm norm_;
   Projection inputs_;
   Linear output_;

@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "train/model/spec.h"
-#include "train/state/carried.h"
+#include "train/state/untrained_tensors.h"
 
 namespace shardkeep::train {
 namespace {
@@ -56,7 +56,7 @@ void AddT5Stack(TransformerSpec& spec, bool is_decoder, int64_t layers, int64_t 
     block.attention = attention(part(0) + "SelfAttention.");
     if (i == 0) {
       stack.relative_table = part(0) + "SelfAttention.relative_attention_bias.weight";
-      spec.inventory.weights.push_back(
+      spec.schema.weights.push_back(
           {stack.relative_table, {spec.relative_buckets, spec.heads}, 0, over_root_of(hidden)});
     }
     block.attention.norm = spec.AddNorm(part(0) + "layer_norm");
@@ -74,7 +74,7 @@ void AddT5Stack(TransformerSpec& spec, bool is_decoder, int64_t layers, int64_t 
     block.feed_forward.norm = spec.AddNorm(last + "layer_norm");
   }
   stack.final_norm = spec.AddNorm(name + ".final_layer_norm");
-  spec.inventory.tied[name + ".embed_tokens.weight"] = spec.token_embedding;
+  spec.schema.tied[name + ".embed_tokens.weight"] = spec.token_embedding;
   // Each element of the table sums the terms of very many scores.
   spec.fp32_grads.insert(stack.relative_table);
   spec.stacks.push_back(std::move(stack));
@@ -129,7 +129,7 @@ TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint) {
                             "decoder.embed_tokens.weight"};
   spec.AddHead("lm_head", says_tied && std::ranges::none_of(names, is_apart), factor);
   // The first checkpoints have this, and no model has ever used it.
-  spec.inventory.buffers = {"*EncDecAttention.relative_attention_bias.weight"};
+  spec.schema.buffers = {"*EncDecAttention.relative_attention_bias.weight"};
   return spec;
 }
 

@@ -33,21 +33,21 @@ int64_t TokenUploader::RowsFor(const TokenPack& pack) const {
   constexpr int64_t kShapes = 32;
   const int64_t tokens = std::ssize(pack.ids);
   const auto step =
-      static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(pack.room / kShapes, 1)));
+      static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(pack.capacity / kShapes, 1)));
   const int64_t rounded = RoundUp(tokens, step);
-  return RoundUp(tokens <= pack.room ? std::min(rounded, pack.room) : rounded, row_unit_);
+  return RoundUp(tokens <= pack.capacity ? std::min(rounded, pack.capacity) : rounded, row_unit_);
 }
 
-void TokenUploader::MakeRoomFor(const TokenPack& pack) {
+void TokenUploader::ReserveFor(const TokenPack& pack) {
   const int64_t rows = RowsFor(pack);
-  if (std::max(rows, pack.room) <= room_) return;
+  if (std::max(rows, pack.capacity) <= capacity_) return;
   if (rows * cp_ > std::numeric_limits<int32_t>::max()) {
     Fail(ErrorKind::kInvalidArgument, "a micro-batch has {}. Make it smaller.",
          Counted(rows * cp_, "token"));
   }
   // Context parallelism's padding may take a pack past the budget, and the next one further.
-  const bool is_past_budget = cp_ > 1 && std::ssize(pack.ids) > pack.room;
-  room_ = RoundUp(std::max(pack.room, is_past_budget ? rows + rows / 16 : rows), row_unit_);
+  const bool is_past_budget = cp_ > 1 && std::ssize(pack.ids) > pack.capacity;
+  capacity_ = RoundUp(std::max(pack.capacity, is_past_budget ? rows + rows / 16 : rows), row_unit_);
   memory_.FreeSpare();
 }
 
@@ -85,15 +85,15 @@ void TokenUploader::UploadKeyOrder(const TokenPack& pack, Tokens& tokens) const 
       }
     }
   }
-  tokens.token_of_key = memory_.UploadVarying(DType::kI32, token_of_key, cp_ * room_);
-  tokens.key_of_token = memory_.UploadVarying(DType::kI32, key_of_token, cp_ * room_);
+  tokens.token_of_key = memory_.UploadVarying(DType::kI32, token_of_key, cp_ * capacity_);
+  tokens.key_of_token = memory_.UploadVarying(DType::kI32, key_of_token, cp_ * capacity_);
 }
 
 Tokens TokenUploader::Upload(const TokenPack& pack, int64_t first_sample) const {
   const int64_t rows = RowsFor(pack);
   const auto per_token = [&](std::vector<int32_t> values, int32_t filler) {
     values.resize(rows, filler);
-    return memory_.UploadVarying(DType::kI32, values, room_);
+    return memory_.UploadVarying(DType::kI32, values, capacity_);
   };
   std::vector<int32_t> samples;
   std::vector<int32_t> offsets = {0};
@@ -106,9 +106,9 @@ Tokens TokenUploader::Upload(const TokenPack& pack, int64_t first_sample) const 
   std::vector<int32_t> key_offsets = pack.cu_seqlens;
   key_offsets.push_back(cp_ > 1 ? key_offsets.back() : offsets.back());
   // No sequence but the filler is empty.
-  const int64_t most_offsets = room_ + 2;
+  const int64_t most_offsets = capacity_ + 2;
 
-  Tokens tokens{.extent = {rows, room_},
+  Tokens tokens{.extent = {rows, capacity_},
                 .ids = per_token(pack.ids, spec_.task.pad_id),
                 .labels = per_token(pack.labels, kNoLabel),
                 .positions = per_token(pack.positions, 0),
@@ -120,12 +120,12 @@ Tokens TokenUploader::Upload(const TokenPack& pack, int64_t first_sample) const 
   if (spec_.task.kind == Task::Kind::kMaskedResidues) {
     std::vector<float> scales = EmbeddingScales(pack);
     scales.resize(rows);
-    tokens.scales = memory_.UploadVarying(DType::kF32, scales, room_);
+    tokens.scales = memory_.UploadVarying(DType::kF32, scales, capacity_);
   }
   if (!pack.mask.empty()) {
     std::vector<int32_t> mask = pack.mask;
     mask.resize(key_offsets.back(), 1);
-    tokens.key_mask = memory_.UploadVarying(DType::kI32, mask, cp_ * room_);
+    tokens.key_mask = memory_.UploadVarying(DType::kI32, mask, cp_ * capacity_);
   }
   if (cp_ > 1) UploadKeyOrder(pack, tokens);
   return tokens;

@@ -43,7 +43,7 @@ class TokenUploader {
 
   // Before Upload. If the pack outgrows the room so far, the pool's spare memory is freed. The room
   // has no bearing on any result.
-  void MakeRoomFor(const TokenPack& pack);
+  void ReserveFor(const TokenPack& pack);
 
   Tokens Upload(const TokenPack& pack, int64_t first_sample) const;
 
@@ -56,7 +56,7 @@ class TokenUploader {
   Memory& memory_;
   int cp_;
   int64_t row_unit_;  // Sequence parallelism divides the rows.
-  int64_t room_ = 0;
+  int64_t capacity_ = 0;
 };
 
 }  // namespace shardkeep::train

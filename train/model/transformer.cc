@@ -16,36 +16,37 @@ class TransformerModel final : public Model {
  public:
   TransformerModel(const TransformerSpec& spec, const ModelOptions& options, Topology& topology,
                    Device& device, Memory& memory)
-      : workshop_(spec, options, topology, device, memory),
+      : env_(spec, options, topology, device, memory),
         uploader_(spec, topology, memory),
         source_uploader_(spec, topology, memory) {
     const Parallelism& sizes = topology.sizes();
-    const std::vector<std::vector<Stretch>> parts =
+    const std::vector<std::vector<BlockRange>> parts =
         CutIntoParts(spec, int64_t{sizes.pp} * sizes.vpp);
     for (size_t part = topology.rank(Axis::kPp); part < parts.size(); part += sizes.pp) {
-      std::vector<Link>& chunk = chunks_.emplace_back();
-      for (const Stretch& stretch : parts[part]) AddLayers(stretch, chunk);
+      std::vector<PlacedLayer>& chunk = chunks_.emplace_back();
+      for (const BlockRange& range : parts[part]) AddLayers(range, chunk);
     }
   }
 
   std::vector<Parameter*> parameters() override {
     std::vector<Parameter*> all;
-    for (const std::vector<Link>& chunk : chunks_) {
-      for (const Link& link : chunk) all.insert(all.end(), link.own.begin(), link.own.end());
+    for (const std::vector<PlacedLayer>& chunk : chunks_) {
+      for (const PlacedLayer& placed : chunk)
+        all.insert(all.end(), placed.own.begin(), placed.own.end());
     }
     return all;
   }
 
   std::vector<std::unique_ptr<Batch>> DataStep(std::span<const MicroBatch> micro_batches) override {
     for (const MicroBatch& micro_batch : micro_batches) {
-      uploader_.MakeRoomFor(micro_batch.tokens);
-      source_uploader_.MakeRoomFor(micro_batch.source);
+      uploader_.ReserveFor(micro_batch.tokens);
+      source_uploader_.ReserveFor(micro_batch.source);
     }
     std::vector<std::unique_ptr<Batch>> batches;
     for (const auto& [first_sample, tokens, source] : micro_batches) {
       auto batch = std::make_unique<Uploaded>();
       batch->tokens = uploader_.Upload(tokens, first_sample);
-      if (workshop_.spec.stacks.size() > 1)
+      if (env_.spec.stacks.size() > 1)
         batch->source = source_uploader_.Upload(source, first_sample);
       batches.push_back(std::move(batch));
     }
@@ -56,80 +57,81 @@ class TransformerModel final : public Model {
   // gradients. The former have no rows before the decoder's embedding.
   Buffer NewInput(const Unit& unit, const Batch& batch) override {
     const auto& uploaded = static_cast<const Uploaded&>(batch);
-    const Link& link = unit.backward ? chunks_[unit.chunk].back() : chunks_[unit.chunk].front();
-    const bool has_own = unit.backward || !link.embeds;
-    const Extent rows = (has_own ? uploaded.Of(link).extent : Extent()) +
-                        (link.side == Side::kDecoder ? uploaded.source.extent : Extent());
-    return workshop_.Take(workshop_.tensor.Outside(rows), workshop_.spec.hidden);
+    const PlacedLayer& placed =
+        unit.backward ? chunks_[unit.chunk].back() : chunks_[unit.chunk].front();
+    const bool has_own = unit.backward || !placed.embeds;
+    const Extent rows = (has_own ? uploaded.Of(placed).extent : Extent()) +
+                        (placed.side == Side::kDecoder ? uploaded.source.extent : Extent());
+    return env_.Take(env_.tensor.Outside(rows), env_.spec.hidden);
   }
 
   Buffer Forward(int chunk, const Batch& batch, const Pass& pass, Buffer x,
                  std::unique_ptr<Tape>& tape) override {
     const auto& uploaded = static_cast<const Uploaded&>(batch);
-    const std::vector<Link>& links = chunks_[chunk];
+    const std::vector<PlacedLayer>& chunk_layers = chunks_[chunk];
     auto kept = std::make_unique<ChunkTape>();
     const Buffer no_grad;
-    if (links.front().takes_joined()) kept->encoded = SplitOff(uploaded.source, x);
-    for (const Link& link : links) {
-      if (link.side == Side::kDecoder && link.embeds) kept->encoded = std::exchange(x, {});
+    if (chunk_layers.front().takes_joined()) kept->encoded = SplitOff(uploaded.source, x);
+    for (const PlacedLayer& placed : chunk_layers) {
+      if (placed.side == Side::kDecoder && placed.embeds) kept->encoded = std::exchange(x, {});
       Layer::Saved saved;
-      x = link.layer->Forward({pass, uploaded.Of(link), uploaded.source, kept->encoded, no_grad},
-                              std::move(x), saved);
+      x = placed.layer->Forward(
+          {pass, uploaded.Of(placed), uploaded.source, kept->encoded, no_grad}, std::move(x),
+          saved);
       if (pass.with_backward) kept->layers.push_back(std::move(saved));
     }
-    if (links.back().gives_joined()) x = Joined(x, kept->encoded);
+    if (chunk_layers.back().gives_joined()) x = Joined(x, kept->encoded);
     if (pass.with_backward) tape = std::move(kept);
     return x;
   }
 
   void ReduceLoss(const Batch& batch, const Pass& pass, const Buffer& output,
                   const Matrix& totals) override {
-    Collectives& ranks = workshop_.tensor.ranks();
+    Collectives& ranks = env_.tensor.ranks();
     const int64_t first_id = ranks.rank() * output.columns;
     const LogitShard shard{
         output, first_id,
-        std::clamp<int64_t>(workshop_.spec.limits.vocab_size - first_id, 0, output.columns),
+        std::clamp<int64_t>(env_.spec.limits.vocab_size - first_id, 0, output.columns),
         static_cast<const Uploaded&>(batch).tokens.labels};
     const Buffer statistics =
-        workshop_.memory.Take(DType::kF32, output.extent() * ranks.size(), kSoftmaxStatistics);
+        env_.memory.Take(DType::kF32, output.extent() * ranks.size(), kSoftmaxStatistics);
     const Matrix mine = statistics.Rows(ranks.rank() * output.rows, output.rows);
-    workshop_.ops.SummarizeLogits(shard, mine);
+    env_.ops.SummarizeLogits(shard, mine);
     ranks.Await(ranks.AllGather(mine, statistics));
-    workshop_.ops.CrossEntropy(shard, statistics, ranks.rank() == 0 ? totals : Matrix(),
-                               pass.with_backward);
+    env_.ops.CrossEntropy(shard, statistics, ranks.rank() == 0 ? totals : Matrix(),
+                          pass.with_backward);
   }
 
   Buffer Backward(int chunk, const Batch& batch, const Pass& pass, Tape& tape, Buffer dy,
                   const OnDone& on_done) override {
     const auto& uploaded = static_cast<const Uploaded&>(batch);
-    const std::vector<Link>& links = chunks_[chunk];
+    const std::vector<PlacedLayer>& chunk_layers = chunks_[chunk];
     auto& kept = static_cast<ChunkTape&>(tape);
     Buffer encoded_grad;
     if (kept.encoded) {
-      encoded_grad = links.back().gives_joined() ? SplitOff(uploaded.source, dy)
-                                                 : workshop_.memory.ZerosLike(kept.encoded);
+      encoded_grad = chunk_layers.back().gives_joined() ? SplitOff(uploaded.source, dy)
+                                                        : env_.memory.ZerosLike(kept.encoded);
     }
-    for (size_t i = links.size(); i-- > 0;) {
-      const Link& link = links[i];
-      dy = link.layer->Backward(
-          {pass, uploaded.Of(link), uploaded.source, kept.encoded, encoded_grad},
+    for (size_t i = chunk_layers.size(); i-- > 0;) {
+      const PlacedLayer& placed = chunk_layers[i];
+      dy = placed.layer->Backward(
+          {pass, uploaded.Of(placed), uploaded.source, kept.encoded, encoded_grad},
           std::move(kept.layers[i]), std::move(dy));
-      if (link.side == Side::kDecoder && link.embeds) dy = std::exchange(encoded_grad, {});
-      for (const Parameter* parameter : link.own) on_done(*parameter);
+      if (placed.side == Side::kDecoder && placed.embeds) dy = std::exchange(encoded_grad, {});
+      for (const Parameter* parameter : placed.own) on_done(*parameter);
     }
-    return links.front().takes_joined() ? Joined(dy, encoded_grad) : std::move(dy);
+    return chunk_layers.front().takes_joined() ? Joined(dy, encoded_grad) : std::move(dy);
   }
 
   Sharding ShardOutput(Sharding whole) const override {
     const int last = static_cast<int>(whole.local_shape.size()) - 1;
-    return workshop_.split.PartOfVocabulary(std::move(whole), last,
-                                            workshop_.tensor.ranks().rank());
+    return env_.split.PartOfVocabulary(std::move(whole), last, env_.tensor.ranks().rank());
   }
 
  private:
   enum class Side : uint8_t { kOnlyStack, kEncoder, kDecoder };
 
-  struct Link {
+  struct PlacedLayer {
     std::unique_ptr<Layer> layer;
     std::vector<Parameter*> own;  // No earlier layer of this rank uses them.
     Side side = Side::kOnlyStack;
@@ -145,8 +147,8 @@ class TransformerModel final : public Model {
     Tokens tokens;
     Tokens source;
 
-    const Tokens& Of(const Link& link) const {
-      return link.side == Side::kEncoder ? source : tokens;
+    const Tokens& Of(const PlacedLayer& placed) const {
+      return placed.side == Side::kEncoder ? source : tokens;
     }
   };
 
@@ -155,57 +157,57 @@ class TransformerModel final : public Model {
     Buffer encoded;
   };
 
-  void AddLayers(const Stretch& stretch, std::vector<Link>& chunk) {
-    const TransformerSpec& spec = workshop_.spec;
-    const std::vector<BlockSpec>& blocks = spec.stacks[stretch.stack].blocks;
-    Side side = stretch.stack == 0 ? Side::kEncoder : Side::kDecoder;
+  void AddLayers(const BlockRange& range, std::vector<PlacedLayer>& chunk) {
+    const TransformerSpec& spec = env_.spec;
+    const std::vector<BlockSpec>& blocks = spec.stacks[range.stack].blocks;
+    Side side = range.stack == 0 ? Side::kEncoder : Side::kDecoder;
     if (spec.stacks.size() == 1) side = Side::kOnlyStack;
-    const auto add = [&](std::unique_ptr<Layer> layer) -> Link& {
-      return chunk.emplace_back(Link{std::move(layer), workshop_.TakeDeclared(), side});
+    const auto add = [&](std::unique_ptr<Layer> layer) -> PlacedLayer& {
+      return chunk.emplace_back(PlacedLayer{std::move(layer), env_.TakeDeclared(), side});
     };
-    if (stretch.blocks.begin == 0) add(MakeEmbedding(workshop_, stretch.stack)).embeds = true;
-    for (int64_t block = stretch.blocks.begin; block < stretch.blocks.end; ++block) {
-      const BlockPlace place = {stretch.stack, block};
-      add(MakeAttention(workshop_, place));
+    if (range.blocks.begin == 0) add(MakeEmbedding(env_, range.stack)).embeds = true;
+    for (int64_t block = range.blocks.begin; block < range.blocks.end; ++block) {
+      const BlockPlace place = {range.stack, block};
+      add(MakeAttention(env_, place));
       if (const auto& cross = blocks[block].cross_attention)
-        add(MakeCrossAttention(workshop_, place, *cross));
-      add(MakeFeedForward(workshop_, place));
+        add(MakeCrossAttention(env_, place, *cross));
+      add(MakeFeedForward(env_, place));
     }
-    if (stretch.blocks.end < std::ssize(blocks)) return;
-    add(MakeFinalNorm(workshop_, stretch.stack));
+    if (range.blocks.end < std::ssize(blocks)) return;
+    add(MakeFinalNorm(env_, range.stack));
     if (side == Side::kEncoder) return;
-    if (!spec.transform.weight.empty()) add(MakeTransform(workshop_));
-    add(MakeHead(workshop_)).is_head = true;
+    if (!spec.transform.weight.empty()) add(MakeTransform(env_));
+    add(MakeHead(env_)).is_head = true;
   }
 
   Buffer Joined(const Buffer& first, const Buffer& second) const {
-    Buffer both = workshop_.Take(first.extent() + second.extent(), first.columns);
-    workshop_.ops.Copy(first, both.Rows(0, first.rows));
-    workshop_.ops.Copy(second, both.Rows(first.rows, second.rows));
+    Buffer both = env_.Take(first.extent() + second.extent(), first.columns);
+    env_.ops.Copy(first, both.Rows(0, first.rows));
+    env_.ops.Copy(second, both.Rows(first.rows, second.rows));
     return both;
   }
 
   // Leaves the first of what Joined has made, and returns the second.
   Buffer SplitOff(const Tokens& source, Buffer& both) const {
-    Buffer second = workshop_.Take(workshop_.tensor.Outside(source.extent), both.columns);
-    Buffer first = workshop_.Take(both.extent() - second.extent(), both.columns);
-    workshop_.ops.Copy(both.Rows(0, first.rows), first);
-    workshop_.ops.Copy(both.Rows(first.rows, second.rows), second);
+    Buffer second = env_.Take(env_.tensor.Outside(source.extent), both.columns);
+    Buffer first = env_.Take(both.extent() - second.extent(), both.columns);
+    env_.ops.Copy(both.Rows(0, first.rows), first);
+    env_.ops.Copy(both.Rows(first.rows, second.rows), second);
     both = std::move(first);
     return second;
   }
 
-  Workshop workshop_;
+  LayerEnvironment env_;
   TokenUploader uploader_;
   TokenUploader source_uploader_;
-  std::vector<std::vector<Link>> chunks_;
+  std::vector<std::vector<PlacedLayer>> chunks_;
 };
 
 class Transformer final : public Architecture {
  public:
   explicit Transformer(TransformerSpec spec) : spec_(std::move(spec)) {}
 
-  const Inventory& inventory() const override { return spec_.inventory; }
+  const ModelSchema& schema() const override { return spec_.schema; }
   Limits limits() const override { return spec_.limits; }
   Task task() const override { return spec_.task; }
 

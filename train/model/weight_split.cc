@@ -12,8 +12,8 @@ namespace shardkeep::train {
 
 WeightSplit::WeightSplit(const TransformerSpec& spec, int64_t tp) : spec_(spec), tp_(tp) {
   const std::map<std::string, int64_t> units = {{"heads", spec.heads}, {"kv_heads", spec.kv_heads}};
-  for (const WeightInfo& info : spec.inventory.weights) {
-    const std::optional<RuleMatch> match = spec.inventory.rules->Match(info.name);
+  for (const WeightInfo& info : spec.schema.weights) {
+    const std::optional<RuleMatch> match = spec.schema.rules->Match(info.name);
     if (!match) throw std::logic_error("the rule file does not cover " + info.name);
     Weight& weight = weights_[info.name];
     weight.shape = info.shape;
@@ -28,7 +28,7 @@ WeightSplit::WeightSplit(const TransformerSpec& spec, int64_t tp) : spec_(spec),
 }
 
 std::string WeightSplit::NotDivided() const {
-  for (const WeightInfo& info : spec_.inventory.weights) {
+  for (const WeightInfo& info : spec_.schema.weights) {
     const auto& [shape, split, units, is_vocabulary] = weights_.at(info.name);
     if (split == nullptr || is_vocabulary || units % tp_ == 0) continue;
     if (split->shared && tp_ % units == 0) continue;

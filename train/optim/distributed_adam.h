@@ -8,7 +8,7 @@
 #include "ckpt/model/state_dict.h"
 #include "train/device/memory.h"
 #include "train/optim/gradient_buckets.h"
-#include "train/state/inventory.h"
+#include "train/state/model_schema.h"
 
 namespace shardkeep::train {
 

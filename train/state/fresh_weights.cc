@@ -120,10 +120,10 @@ class NormalValues {
 
 }  // namespace
 
-SourcePtr FreshWeights(const Inventory& inventory, uint64_t seed) {
+SourcePtr FreshWeights(const ModelSchema& schema, uint64_t seed) {
   std::vector<Formula> formulas;
-  formulas.reserve(inventory.weights.size());
-  for (const WeightInfo& weight : inventory.weights) {
+  formulas.reserve(schema.weights.size());
+  for (const WeightInfo& weight : schema.weights) {
     formulas.push_back({.name = std::string(kWeightPrefix) + weight.name,
                         .shape = weight.shape,
                         .compute = NormalValues(weight, seed)});

@@ -8,12 +8,12 @@
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
-#include "train/state/inventory.h"
+#include "train/state/model_schema.h"
 
 namespace shardkeep::train {
 
 // F32 weights, each element of which depends only on the seed, the name and its index.
-SourcePtr FreshWeights(const Inventory& inventory, uint64_t seed);
+SourcePtr FreshWeights(const ModelSchema& schema, uint64_t seed);
 
 // Collective. `source` with a Megatron checkpoint's names translated, which also gives it a
 // configuration. Any other is returned as it is. `config` is the text of a config.json that the
@@ -28,7 +28,7 @@ SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
 //
 // What is left out unasked gets a note. Throws the same Error on all ranks if a weight is missing
 // or has another shape, or if the checkpoint has weights that the model would silently do without.
-SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, bool optimizer,
+SourcePtr AsTrainingState(const SourcePtr& source, const ModelSchema& schema, bool optimizer,
                           const Context& context);
 
 // `state`, which is a run's own checkpoint or comes from one of the functions above, with the

@@ -15,12 +15,12 @@
 namespace shardkeep::train {
 namespace {
 
-constexpr std::string_view kWayOut =
+constexpr std::string_view kWeightsAloneAdvice =
     "To train from the weights alone, set optimizer.load_state = false.";
 
 [[noreturn]] void Refuse(const Source& source, ErrorKind kind, const std::string& problem,
                          std::vector<Remedy> remedies = {}) {
-  Fail(kind, std::move(remedies), "{}: {}. {}", source.path(), problem, kWayOut);
+  Fail(kind, std::move(remedies), "{}: {}. {}", source.path(), problem, kWeightsAloneAdvice);
 }
 
 std::optional<std::string_view> PrefixFor(std::string_view key) {
@@ -32,27 +32,24 @@ std::optional<std::string_view> PrefixFor(std::string_view key) {
 }
 
 OptimizerState ReadOptimizer(const ModelView& view, const ModelWeights& model,
-                             const Inventory& inventory, const StoredWeights& weights,
+                             const ModelSchema& schema, const StoredWeights& weights,
                              const Context& context) {
   std::vector<size_t> order;
-  order.reserve(inventory.weights.size());
-  for (const WeightInfo& weight : inventory.weights) order.push_back(weights.at(weight.name));
+  order.reserve(schema.weights.size());
+  for (const WeightInfo& weight : schema.weights) order.push_back(weights.at(weight.name));
   try {
     return view.Optimizer(model, context, order);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument) throw;
-    Fail(error.kind(), ForTrainer(error.remedies()), "{} {}", error.message(), kWayOut);
+    Fail(error.kind(), ForTrainer(error.remedies()), "{} {}", error.message(), kWeightsAloneAdvice);
   }
 }
 
 class AdamFinder {
  public:
-  AdamFinder(const Source& source, const Inventory& inventory, OptimizerState optimizer,
+  AdamFinder(const Source& source, const ModelSchema& schema, OptimizerState optimizer,
              const Context& context)
-      : source_(source),
-        inventory_(inventory),
-        context_(context),
-        optimizer_(std::move(optimizer)) {}
+      : source_(source), schema_(schema), context_(context), optimizer_(std::move(optimizer)) {}
 
   StoredAdam Run() && {
     RefuseUnreadableState();
@@ -101,7 +98,7 @@ class AdamFinder {
   }
 
   void SortParameters() {
-    const WeightNames known(inventory_);
+    const WeightNames known(schema_);
     for (const auto& [parameter, entries] : optimizer_.parameters) {
       const WeightInfo* weight = known.Find(parameter);
       for (const auto& [key, entry] : entries) {
@@ -143,7 +140,7 @@ class AdamFinder {
     std::vector<std::string> lacking;
     bool has_first = false;
     bool has_second = false;
-    for (const WeightInfo& weight : inventory_.weights) {
+    for (const WeightInfo& weight : schema_.weights) {
       const bool first = adam_.tensors.contains(std::string(kExpAvgPrefix) + weight.name);
       const bool second = adam_.tensors.contains(std::string(kExpAvgSqPrefix) + weight.name);
       if (!first || !second) lacking.push_back(weight.name);
@@ -205,7 +202,7 @@ class AdamFinder {
   }
 
   const Source& source_;
-  const Inventory& inventory_;
+  const ModelSchema& schema_;
   const Context& context_;
   OptimizerState optimizer_;
   StoredAdam adam_;
@@ -215,10 +212,10 @@ class AdamFinder {
 
 }  // namespace
 
-StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const Inventory& inventory,
+StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const ModelSchema& schema,
                     const StoredWeights& weights, const Context& context) {
-  OptimizerState optimizer = ReadOptimizer(view, model, inventory, weights, context);
-  return AdamFinder(view.source(), inventory, std::move(optimizer), context).Run();
+  OptimizerState optimizer = ReadOptimizer(view, model, schema, weights, context);
+  return AdamFinder(view.source(), schema, std::move(optimizer), context).Run();
 }
 
 }  // namespace shardkeep::train

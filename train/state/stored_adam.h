@@ -19,7 +19,7 @@ struct StoredAdam {
 // `model` and `weights` are what FindModel and FindWeights have given. Only rank 0 compares copies,
 // so call this in a step of the group. Throws Error (kInvalidArgument or kUnsupported) for state
 // that Adam cannot go on with exactly.
-StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const Inventory& inventory,
+StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const ModelSchema& schema,
                     const StoredWeights& weights, const Context& context);
 
 }  // namespace shardkeep::train

@@ -71,19 +71,15 @@ bool LooksLikeWeight(const TensorInfo& tensor) {
 
 class WeightFinder {
  public:
-  WeightFinder(const Source& source, const ModelWeights& model, const Inventory& inventory,
+  WeightFinder(const Source& source, const ModelWeights& model, const ModelSchema& schema,
                const Context& context)
-      : source_(source),
-        model_(model),
-        inventory_(inventory),
-        context_(context),
-        names_(inventory) {}
+      : source_(source), model_(model), schema_(schema), context_(context), names_(schema) {}
 
   StoredWeights Run() && {
     for (const auto& [name, index] : model_.tensors) Sort(name, index);
     for (const size_t index : model_.others) others_.push_back(source_.tensors()[index].name);
     RequireAll();
-    for (const WeightInfo& weight : inventory_.weights) CheckShape(weight);
+    for (const WeightInfo& weight : schema_.weights) CheckShape(weight);
     if (!extra_.empty()) {
       FailOtherModel(source_, "the configured model has no place for " + QuotedList(extra_));
     }
@@ -97,7 +93,7 @@ class WeightFinder {
   void Sort(const std::string& name, size_t index) {
     const TensorInfo& tensor = source_.tensors()[index];
     if (const WeightInfo* weight = names_.Find(name)) {
-      Take(*weight, index, inventory_.tied.contains(name));
+      Take(*weight, index, schema_.tied.contains(name));
     } else if (!names_.IsBuffer(name) && !name.ends_with("._extra_state")) {
       (names_.IsInModel(name) || LooksLikeWeight(tensor) ? extra_ : others_).push_back(tensor.name);
     }
@@ -128,7 +124,7 @@ class WeightFinder {
 
   void RequireAll() const {
     std::vector<std::string> missing;
-    for (const WeightInfo& weight : inventory_.weights) {
+    for (const WeightInfo& weight : schema_.weights) {
       if (!found_.contains(weight.name)) missing.push_back(model_.wrapper + weight.name);
     }
     if (missing.empty()) return;
@@ -159,7 +155,7 @@ class WeightFinder {
 
   const Source& source_;
   const ModelWeights& model_;
-  const Inventory& inventory_;
+  const ModelSchema& schema_;
   const Context& context_;
   WeightNames names_;
   StoredWeights found_;
@@ -170,11 +166,11 @@ class WeightFinder {
 
 }  // namespace
 
-WeightNames::WeightNames(const Inventory& inventory)
-    : inventory_(inventory),
-      base_prefix_(inventory.rules != nullptr ? inventory.rules->base_prefix + "." : "") {
-  for (const WeightInfo& weight : inventory.weights) weights_.emplace(weight.name, &weight);
-  for (const auto& [name, target] : inventory.tied) weights_.emplace(name, weights_.at(target));
+WeightNames::WeightNames(const ModelSchema& schema)
+    : schema_(schema),
+      base_prefix_(schema.rules != nullptr ? schema.rules->base_prefix + "." : "") {
+  for (const WeightInfo& weight : schema.weights) weights_.emplace(weight.name, &weight);
+  for (const auto& [name, target] : schema.tied) weights_.emplace(name, weights_.at(target));
   for (const auto& [name, weight] : std::map(weights_)) {
     if (name.starts_with(base_prefix_)) weights_.emplace(name.substr(base_prefix_.size()), weight);
   }
@@ -186,8 +182,8 @@ const WeightInfo* WeightNames::Find(std::string_view name) const {
 }
 
 bool WeightNames::IsBuffer(const std::string& name) const {
-  return MatchesAnyGlob(inventory_.buffers, name) ||
-         MatchesAnyGlob(inventory_.buffers, base_prefix_ + name);
+  return MatchesAnyGlob(schema_.buffers, name) ||
+         MatchesAnyGlob(schema_.buffers, base_prefix_ + name);
 }
 
 bool WeightNames::IsInModel(std::string_view name) const {
@@ -204,16 +200,16 @@ ModelWeights FindModel(const ModelView& view, std::function<bool(const std::stri
   }
 }
 
-ModelWeights FindModel(const ModelView& view, const Inventory& inventory) {
+ModelWeights FindModel(const ModelView& view, const ModelSchema& schema) {
   RefuseOtherKinds(view);
-  const WeightNames names(inventory);
+  const WeightNames names(schema);
   return FindModel(view, [&](const std::string& name) { return names.Find(name) != nullptr; });
 }
 
 StoredWeights FindWeights(const Source& source, const ModelWeights& model,
-                          const Inventory& inventory, const Context& context) {
+                          const ModelSchema& schema, const Context& context) {
   RefuseAdapterBeside(source, context.fs());
-  return WeightFinder(source, model, inventory, context).Run();
+  return WeightFinder(source, model, schema, context).Run();
 }
 
 }  // namespace shardkeep::train

@@ -11,14 +11,14 @@
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 #include "convert/model/model_view.h"
-#include "train/state/inventory.h"
+#include "train/state/model_schema.h"
 
 namespace shardkeep::train {
 
 // The names by which a checkpoint may know the weights, once the prefixes of wrappers are gone.
 class WeightNames {
  public:
-  explicit WeightNames(const Inventory& inventory);
+  explicit WeightNames(const ModelSchema& schema);
 
   // For a tied name too, and for one without the base model's prefix. Null for any other.
   const WeightInfo* Find(std::string_view name) const;
@@ -27,7 +27,7 @@ class WeightNames {
   bool IsInModel(std::string_view name) const;
 
  private:
-  const Inventory& inventory_;
+  const ModelSchema& schema_;
   std::string base_prefix_;  // With its dot.
   std::map<std::string, const WeightInfo*, std::less<>> weights_;
 };
@@ -38,7 +38,7 @@ ModelWeights FindModel(const ModelView& view, std::function<bool(const std::stri
 
 // Does the same for the model of `inventory`. It also throws Error (kUnsupported) for a kind of
 // model that cannot be trained, such as a quantized one.
-ModelWeights FindModel(const ModelView& view, const Inventory& inventory);
+ModelWeights FindModel(const ModelView& view, const ModelSchema& schema);
 
 // From the name of each weight to its place in the source.
 using StoredWeights = std::map<std::string, size_t>;
@@ -46,6 +46,6 @@ using StoredWeights = std::map<std::string, size_t>;
 // Notes what it leaves out. Only rank 0 compares the copies of a tied weight, so call this in a
 // step of the group. Throws Error (kInvalidArgument or kUnsupported).
 StoredWeights FindWeights(const Source& source, const ModelWeights& model,
-                          const Inventory& inventory, const Context& context);
+                          const ModelSchema& schema, const Context& context);
 
 }  // namespace shardkeep::train

@@ -89,17 +89,16 @@ SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
   return result;
 }
 
-SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, bool optimizer,
+SourcePtr AsTrainingState(const SourcePtr& source, const ModelSchema& schema, bool optimizer,
                           const Context& context) {
   SourcePtr result;
   context.group().OnAll([&] {
     const ModelView view(*source);
-    const ModelWeights model = FindModel(view, inventory);
-    const StoredWeights weights = FindWeights(*source, model, inventory, context);
+    const ModelWeights model = FindModel(view, schema);
+    const StoredWeights weights = FindWeights(*source, model, schema, context);
     if (optimizer) RefuseOptimizerBeside(*source, context);
-    result =
-        Selected(source, weights,
-                 optimizer ? FindAdam(view, model, inventory, weights, context) : StoredAdam());
+    result = Selected(source, weights,
+                      optimizer ? FindAdam(view, model, schema, weights, context) : StoredAdam());
   });
   return result;
 }

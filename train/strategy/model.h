@@ -11,7 +11,7 @@
 #include "train/data/packing.h"
 #include "train/device/memory.h"
 #include "train/optim/parameter.h"
-#include "train/state/inventory.h"
+#include "train/state/model_schema.h"
 #include "train/strategy/pipeline_schedule.h"
 #include "train/strategy/topology.h"
 
@@ -84,7 +84,7 @@ class Architecture {
 
   virtual ~Architecture() = default;
 
-  virtual const Inventory& inventory() const = 0;
+  virtual const ModelSchema& schema() const = 0;
   virtual Limits limits() const = 0;
   virtual Task task() const = 0;
 

@@ -24,7 +24,7 @@ struct Transfer {
 }  // namespace
 
 // The micro-batches of one Run.
-struct Strategy::Flight {
+struct Strategy::InFlight {
   std::vector<std::unique_ptr<Model::Batch>> batches;
   std::map<std::pair<int, int>, std::unique_ptr<Model::Tape>> tapes;  // By micro-batch and chunk.
   std::map<Unit, Transfer> inputs;
@@ -57,14 +57,14 @@ const std::vector<Action>& Strategy::PlanFor(int micro_batches) {
 }
 
 void Strategy::Run(std::span<const MicroBatch> micro_batches) {
-  Flight flight{.batches = model_->DataStep(micro_batches)};
+  InFlight in_flight{.batches = model_->DataStep(micro_batches)};
   Collectives& pipeline = topology_.pipeline();
   std::deque<Transfer> sends;
   Buffer result;
   for (const auto& [kind, unit, peer] : PlanFor(static_cast<int>(micro_batches.size()))) {
     if (kind == Action::Kind::kReceive) {
-      Transfer& input = flight.inputs[unit];
-      input.buffer = model_->NewInput(unit, *flight.batches[unit.micro_batch]);
+      Transfer& input = in_flight.inputs[unit];
+      input.buffer = model_->NewInput(unit, *in_flight.batches[unit.micro_batch]);
       input.ticket = pipeline.Receive(input.buffer, peer);
     } else if (kind == Action::Kind::kSend) {
       const Collectives::Ticket ticket = pipeline.Send(result, peer);
@@ -73,11 +73,11 @@ void Strategy::Run(std::span<const MicroBatch> micro_batches) {
       for (; sends.size() > kMostSendsInFlight; sends.pop_front()) {
         pipeline.Await(sends.front().ticket);
       }
-      Transfer input = std::move(flight.inputs[unit]);
-      flight.inputs.erase(unit);
+      Transfer input = std::move(in_flight.inputs[unit]);
+      in_flight.inputs.erase(unit);
       pipeline.Await(input.ticket);
       Notify(&Callback::OnMicroBatchStart, unit);
-      result = Compute(unit, std::move(input.buffer), flight);
+      result = Compute(unit, std::move(input.buffer), in_flight);
       Notify(&Callback::OnMicroBatchEnd, unit);
     }
   }
@@ -86,11 +86,11 @@ void Strategy::Run(std::span<const MicroBatch> micro_batches) {
 }
 
 // Returns what goes to another stage, if anything.
-Buffer Strategy::Compute(const Unit& unit, Buffer input, Flight& flight) {
-  const Model::Batch& batch = *flight.batches[unit.micro_batch];
-  std::unique_ptr<Model::Tape>& tape = flight.tapes[{unit.micro_batch, unit.chunk}];
+Buffer Strategy::Compute(const Unit& unit, Buffer input, InFlight& in_flight) {
+  const Model::Batch& batch = *in_flight.batches[unit.micro_batch];
+  std::unique_ptr<Model::Tape>& tape = in_flight.tapes[{unit.micro_batch, unit.chunk}];
   if (unit.backward) {
-    const bool is_last = unit.micro_batch + 1 == std::ssize(flight.batches);
+    const bool is_last = unit.micro_batch + 1 == std::ssize(in_flight.batches);
     Buffer grad = model_->Backward(unit.chunk, batch, pass_, *tape, std::move(input),
                                    [&](const Parameter& parameter) {
                                      if (is_last) buckets_.MarkDone(parameter);
@@ -105,7 +105,7 @@ Buffer Strategy::Compute(const Unit& unit, Buffer input, Flight& flight) {
   Notify(&Callback::OnOutput, unit.micro_batch, output);
   model_->ReduceLoss(batch, pass_, output, totals_.Columns(0, 2));
   if (pass_.with_backward) {
-    flight.inputs[{unit.micro_batch, unit.chunk, true}].buffer = std::move(output);
+    in_flight.inputs[{unit.micro_batch, unit.chunk, true}].buffer = std::move(output);
   }
   return {};
 }

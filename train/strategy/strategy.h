@@ -76,10 +76,10 @@ class Strategy {
   int64_t memory_bytes() const { return memory_.size_bytes(); }
 
  private:
-  struct Flight;
+  struct InFlight;
 
   const std::vector<Action>& PlanFor(int micro_batches);
-  Buffer Compute(const Unit& unit, Buffer input, Flight& flight);
+  Buffer Compute(const Unit& unit, Buffer input, InFlight& in_flight);
 
   Device& device_;
   Memory memory_;  // Before the topology, whose collectives may still be using it.

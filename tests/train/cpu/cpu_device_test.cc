@@ -13,7 +13,7 @@
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/error.h"
 #include "tests/train/ops/comparison.h"
-#include "train/cpu/team.h"
+#include "train/cpu/thread_pool.h"
 #include "train/cpu/tiling.h"
 
 namespace shardkeep::train {
@@ -76,18 +76,18 @@ TEST(TilingTest, GivesAnyNumberOfThreadsNearlyEqualWork) {
 
 // Each call waits for the others, so each has a thread of its own.
 template <typename Body>
-void OnAllThreads(Team& team, const Body& body) {
+void OnAllThreads(ThreadPool& pool, const Body& body) {
   std::atomic<int> arrived = 0;
   const std::thread::id caller = std::this_thread::get_id();
-  team.ForEach(team.threads(), kGiB, [&](int64_t, Scratch&) {
-    for (++arrived; arrived < team.threads();) std::this_thread::yield();
+  pool.ForEach(pool.threads(), kGiB, [&](int64_t, Scratch&) {
+    for (++arrived; arrived < pool.threads();) std::this_thread::yield();
     body(std::this_thread::get_id() != caller);
   });
 }
 
 TEST(TeamTest, OnlyTheCallerTakesSignals) {
-  Team team(3);
-  OnAllThreads(team, [](bool is_worker) {
+  ThreadPool pool(3);
+  OnAllThreads(pool, [](bool is_worker) {
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
     EXPECT_EQ(sigismember(&blocked, SIGTERM) == 1, is_worker);
@@ -95,14 +95,14 @@ TEST(TeamTest, OnlyTheCallerTakesSignals) {
 }
 
 TEST(TeamTest, WorkersFailureReachesTheCallerAndTheTeamGoesOn) {
-  Team team(3);
+  ThreadPool pool(3);
   const auto fail = [](bool is_worker) {
     if (is_worker) throw std::bad_alloc();
   };
-  EXPECT_THROW(OnAllThreads(team, fail), std::bad_alloc);
+  EXPECT_THROW(OnAllThreads(pool, fail), std::bad_alloc);
   std::vector<int> calls(1001);
   for (int round = 0; round < 200; ++round) {
-    team.ForEach(1001, 1000, [&](int64_t i, Scratch&) { ++calls[i]; });
+    pool.ForEach(1001, 1000, [&](int64_t i, Scratch&) { ++calls[i]; });
   }
   EXPECT_EQ(calls, std::vector<int>(1001, 200));
 }

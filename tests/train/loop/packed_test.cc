@@ -28,7 +28,7 @@ Totals TotalsOf(const std::string& model, const std::vector<Sample>& samples, in
         *device, strategy.memory());
     StateDict weights;
     strategy.buckets().DescribeWeights(kWeightPrefix, weights);
-    Load(weights, *FreshWeights(architecture->inventory(), 1), context);
+    Load(weights, *FreshWeights(architecture->schema(), 1), context);
     strategy.Begin({.with_backward = true, .with_dropout = true});
     strategy.Run(ShardForContext({Pack(samples, 0)}, strategy.topology().mesh(), 1));
     strategy.FinishWithUpdate(adam, 0);

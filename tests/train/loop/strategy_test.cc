@@ -95,8 +95,8 @@ struct Rank {
                     .source = std::vector<int32_t>(9 - length, 3)};
     };
     strategy.Begin({.with_backward = true, .with_dropout = true});
-    strategy.Run(
-        ShardForContext(DealMicroBatches(Rows::OfOneEach({0, 8}, {8, 8}), 1, mesh, read), mesh, 0));
+    strategy.Run(ShardForContext(AssignMicroBatches(Rows::OfOneEach({0, 8}, {8, 8}), 1, mesh, read),
+                                 mesh, 0));
     strategy.FinishWithUpdate(adam, 0.1F);
   }
 
@@ -211,8 +211,8 @@ TEST(StrategyTest, SamplesAreDealtAsByMegatronsSampler) {
     const Rank rank(TinyLlama(2, 2, 1), {.dp = 2}, context);
     std::vector<int32_t> labels;
     for (const MicroBatch& batch :
-         DealMicroBatches(Rows::OfOneEach({16, 22}, {1}), 2, rank.strategy.topology().mesh(),
-                          [](int64_t i) { return Sample{{0}, {static_cast<int32_t>(i)}}; })) {
+         AssignMicroBatches(Rows::OfOneEach({16, 22}, {1}), 2, rank.strategy.topology().mesh(),
+                            [](int64_t i) { return Sample{{0}, {static_cast<int32_t>(i)}}; })) {
       labels.insert(labels.end(), batch.tokens.labels.begin(), batch.tokens.labels.end());
     }
     EXPECT_EQ(labels,

@@ -19,14 +19,14 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 void OnCuda(const std::function<void(Bench&)>& test) {
   SHARDKEEP_NEEDS_GPUS(1);
   emulator::Control* const emulator = testing::Emulator();
-  for (const Bench::Layout layout : {Bench::Layout::kAskew, Bench::Layout::kAligned}) {
+  for (const Bench::Layout layout : {Bench::Layout::kUnaligned, Bench::Layout::kAligned}) {
     // A back end that turns away from its fast path would pass unnoticed.
     const auto device =
-        testing::OpenGpu({.small_grids = layout == Bench::Layout::kAskew,
+        testing::OpenGpu({.small_grids = layout == Bench::Layout::kUnaligned,
                           .on_note = [](const std::string& note) { ADD_FAILURE() << note; }});
     for (const DType dtype : {DType::kF32, DType::kBF16}) {
       SCOPED_TRACE(std::string(DTypeName(dtype)) +
-                   (layout == Bench::Layout::kAskew ? ", askew" : ", aligned"));
+                   (layout == Bench::Layout::kUnaligned ? ", askew" : ", aligned"));
       std::vector<std::string> records;
       for (const bool is_reversed : {false, true}) {
         if (emulator != nullptr) emulator->Set({.is_reversed = is_reversed});
@@ -71,7 +71,7 @@ void Bench::Download(const Matrix& x, void* to) {
 
 Operand Bench::Place(Table table, DType dtype) {
   const int64_t stride =
-      layout_ == Layout::kAskew ? table.columns + kGap : RoundUp(table.columns + 1, 8);
+      layout_ == Layout::kUnaligned ? table.columns + kGap : RoundUp(table.columns + 1, 8);
   std::vector<float> wide(table.rows * stride, kNan);
   std::vector<uint16_t> narrow(wide.size(), RoundToBf16(kNan));
   for (int64_t row = 0; row < table.rows; ++row) {

@@ -43,9 +43,9 @@ struct DropoutCase {
 class Bench {
  public:
   // Whether rows start at any element, or at multiples of 16 bytes as a GPU's fast paths need.
-  enum class Layout : uint8_t { kAskew, kAligned };
+  enum class Layout : uint8_t { kUnaligned, kAligned };
 
-  Bench(Device& device, DType dtype, Layout layout = Layout::kAskew)
+  Bench(Device& device, DType dtype, Layout layout = Layout::kUnaligned)
       : device_(device), dtype_(dtype), layout_(layout) {}
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;

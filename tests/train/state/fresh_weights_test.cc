@@ -12,17 +12,17 @@ using FreshWeightsTest = StoredStateTest;
 using train::FreshWeights;
 
 TEST_F(FreshWeightsTest, DependOnSeedAndNameButNotOnTheCutOrOtherWeights) {
-  const train::Inventory inventory{
+  const train::ModelSchema schema{
       .weights = {{"a", {37, 3, 11}, 0, 1}, {"b", {37, 3, 11}, 0, 1}, {"ones", {5}, 1, 0}}};
-  const SourcePtr fresh = FreshWeights(inventory, 7);
+  const SourcePtr fresh = FreshWeights(schema, 7);
   std::vector<TestTensor> whole;
   for (const TensorInfo& tensor : fresh->tensors())
     whole.push_back({tensor.name, DType::kF32, tensor.shape, ReadWhole(*fresh, tensor.name)});
   for (int round = 0; round < 10; ++round) ExpectHolds(fresh, whole);
 
   EXPECT_NE(whole[0].bytes, whole[1].bytes);
-  EXPECT_NE(ReadWhole(*FreshWeights(inventory, 8), "model.a"), whole[0].bytes);
-  EXPECT_EQ(ReadWhole(*FreshWeights({.weights = {inventory.weights[1]}}, 7), "model.b"),
+  EXPECT_NE(ReadWhole(*FreshWeights(schema, 8), "model.a"), whole[0].bytes);
+  EXPECT_EQ(ReadWhole(*FreshWeights({.weights = {schema.weights[1]}}, 7), "model.b"),
             whole[1].bytes);
   EXPECT_EQ(ValuesOf<float>(*fresh, "model.ones"), std::vector<float>(5, 1));
 }

@@ -24,7 +24,7 @@ Tensors operator+(Tensors a, const Tensors& b) {
 class TrainingStateTest : public StoredStateTest {
  protected:
   TrainingStateTest() {
-    for (const train::WeightInfo& weight : inventory.weights) {
+    for (const train::WeightInfo& weight : schema.weights) {
       for (const char* prefix : {"model.", "optimizer.exp_avg.", "optimizer.exp_avg_sq."})
         own.push_back(MakeTensor(random, prefix + weight.name, DType::kF32, weight.shape));
     }
@@ -37,9 +37,9 @@ class TrainingStateTest : public StoredStateTest {
 
   Tensors Slot(size_t slot, const std::string& pattern) const {
     Tensors tensors;
-    for (size_t i = 0; i < inventory.weights.size(); ++i) {
+    for (size_t i = 0; i < schema.weights.size(); ++i) {
       tensors.push_back(own[3 * i + slot]);
-      tensors.back().name = Name(pattern, inventory.weights[i].name, i);
+      tensors.back().name = Name(pattern, schema.weights[i].name, i);
     }
     return tensors;
   }
@@ -68,7 +68,7 @@ class TrainingStateTest : public StoredStateTest {
   SourcePtr State(const Tensors& tensors, const Objects& objects = {}, bool optimizer = true) {
     notes.clear();
     const Context context{.on_note = [&](const std::string& note) { notes += note + "\n"; }};
-    return train::AsTrainingState(train::WithHfNames(Stored(tensors, objects), context), inventory,
+    return train::AsTrainingState(train::WithHfNames(Stored(tensors, objects), context), schema,
                                   optimizer, context);
   }
 
@@ -83,7 +83,7 @@ class TrainingStateTest : public StoredStateTest {
   std::string Refusal(const Tensors& tensors, const Objects& objects = {}) {
     const SourcePtr source = Stored(tensors, objects);
     const Error error = RanksError(2, [&](const Context& context, int) {
-      train::AsTrainingState(source, inventory, true, context);
+      train::AsTrainingState(source, schema, true, context);
     });
     EXPECT_THAT(error.what(), HasSubstr(source->path()));
     return error.what();
@@ -97,13 +97,13 @@ class TrainingStateTest : public StoredStateTest {
     return message;
   }
 
-  train::Inventory inventory{.rules = &*std::ranges::find(BuiltinRules(), "gpt2", &Rules::name),
-                             .weights = {{"transformer.wte.weight", {7, 4}},
-                                         {"transformer.h.0.ln_1.weight", {4}},
-                                         {"transformer.h.0.attn.c_proj.weight", {4, 4}},
-                                         {"transformer.ln_f.weight", {4}}},
-                             .tied = {{"lm_head.weight", "transformer.wte.weight"}},
-                             .buffers = {"transformer.h.*.attn.bias"}};
+  train::ModelSchema schema{.rules = &*std::ranges::find(BuiltinRules(), "gpt2", &Rules::name),
+                            .weights = {{"transformer.wte.weight", {7, 4}},
+                                        {"transformer.h.0.ln_1.weight", {4}},
+                                        {"transformer.h.0.attn.c_proj.weight", {4, 4}},
+                                        {"transformer.ln_f.weight", {4}}},
+                            .tied = {{"lm_head.weight", "transformer.wte.weight"}},
+                            .buffers = {"transformer.h.*.attn.bias"}};
   Tensors own;  // Under the names of a run: each weight, and then its two moments.
   std::string notes;
 };
@@ -150,7 +150,7 @@ TEST_F(TrainingStateTest, NumberedStateFollowsStoredNamesOrTheOnlyOrder) {
   doubtful["optimizer.param_groups.2.params"] = Value::List({3});
   EXPECT_THAT(OptimizerRefusal(Moments(pattern) + Steps(pattern), doubtful),
               HasSubstr("only numbers"));
-  const auto name = [&](size_t i) { return Value(inventory.weights[i].name); };
+  const auto name = [&](size_t i) { return Value(schema.weights[i].name); };
   doubtful["optimizer.param_groups.0.param_names"] = Value::List({name(0), name(2)});
   doubtful["optimizer.param_groups.1.param_names"] = Value::List({name(1)});
   doubtful["optimizer.param_groups.2.param_names"] = Value::List({name(3)});

@@ -8,13 +8,13 @@
 
 namespace shardkeep::train::SHARDKEEP_ISA {
 
-struct Tangent {
+struct ValueAndSlope {
   Floats value;
   Floats slope;
 };
 
 // x times the normal distribution function.
-SHARDKEEP_INLINE inline Tangent Gelu(Floats x) {
+SHARDKEEP_INLINE inline ValueAndSlope Gelu(Floats x) {
   // The tail beyond |x| is exp(-x² / 2) · t · P(t). P is a least-squares fit of the relative error,
   // which is 2e-7 for |x| <= 13.5.
   constexpr float kTail[] = {0.0364374295F, -0.160266578F, 0.211428985F, -0.0581639856F,
@@ -28,14 +28,14 @@ SHARDKEEP_INLINE inline Tangent Gelu(Floats x) {
 }
 
 // x · sigmoid(z), where `dz` is the slope of z.
-SHARDKEEP_INLINE inline Tangent TimesSigmoid(Floats x, Floats z, Floats dz) {
+SHARDKEEP_INLINE inline ValueAndSlope TimesSigmoid(Floats x, Floats z, Floats dz) {
   const Floats sigmoid = 1 / (1 + Exp(-z));
   const Floats value = x * sigmoid;
   return {value, MulAdd(value * (1 - sigmoid), dz, sigmoid)};
 }
 
 // (1 + tanh u) / 2 is sigmoid(2u), which does not cancel where u is negative.
-SHARDKEEP_INLINE inline Tangent GeluTanh(Floats x) {
+SHARDKEEP_INLINE inline ValueAndSlope GeluTanh(Floats x) {
   constexpr float kLinear = 1.59576912F;  // 2 · sqrt(2 / pi)
   constexpr float kCubic = kLinear * 0.044715F;
   const Floats square = x * x;
@@ -43,13 +43,13 @@ SHARDKEEP_INLINE inline Tangent GeluTanh(Floats x) {
                       MulAdd(square, Splat(3 * kCubic), Splat(kLinear)));
 }
 
-SHARDKEEP_INLINE inline Tangent Silu(Floats x) { return TimesSigmoid(x, x, Splat(1)); }
+SHARDKEEP_INLINE inline ValueAndSlope Silu(Floats x) { return TimesSigmoid(x, x, Splat(1)); }
 
-SHARDKEEP_INLINE inline Tangent Relu(Floats x) {
+SHARDKEEP_INLINE inline ValueAndSlope Relu(Floats x) {
   return {Max(Floats{}, x), x <= 0 ? Floats{} : Splat(1)};
 }
 
-template <Tangent (*kFunction)(Floats)>
+template <ValueAndSlope (*kFunction)(Floats)>
 void Forward(const float* x, const float* up, int64_t count, float* y) {
   ForVectors(count, [=](int64_t i, int64_t n) SHARDKEEP_INLINE {
     const Floats value = kFunction(Load(x + i, n)).value;
@@ -57,7 +57,7 @@ void Forward(const float* x, const float* up, int64_t count, float* y) {
   });
 }
 
-template <Tangent (*kFunction)(Floats)>
+template <ValueAndSlope (*kFunction)(Floats)>
 void Backward(const float* x, const float* up, const float* dy, int64_t count, float* dx,
               float* dup) {
   ForVectors(count, [=](int64_t i, int64_t n) SHARDKEEP_INLINE {

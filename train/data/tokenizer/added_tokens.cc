@@ -15,9 +15,9 @@ constexpr std::string_view kWordCharacter =
     R"([\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}\x{200C}\x{200D}\x{24B6}-\x{24E9})"
     R"(\x{1F130}-\x{1F149}\x{1F150}-\x{1F169}\x{1F170}-\x{1F189}])";
 
-class AddedTokenStage final : public Stage {
+class AddedTokenStep final : public TokenizerStep {
  public:
-  AddedTokenStage(std::vector<AddedToken> tokens, Stage& next, std::vector<int32_t>& ids)
+  AddedTokenStep(std::vector<AddedToken> tokens, TokenizerStep& next, std::vector<int32_t>& ids)
       : tokens_(std::move(tokens)), next_(next), ids_(ids) {
     std::ranges::sort(tokens_, {}, &AddedToken::content);
     for (const AddedToken& token : tokens_) {
@@ -118,15 +118,15 @@ class AddedTokenStage final : public Stage {
   // Offsets into the text that Consume gets.
   size_t searched_ = 0;
   size_t passed_ = 0;
-  Stage& next_;
+  TokenizerStep& next_;
   std::vector<int32_t>& ids_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stage> MakeAddedTokenStage(std::vector<AddedToken> tokens, Stage& next,
-                                           std::vector<int32_t>& ids) {
-  return std::make_unique<AddedTokenStage>(std::move(tokens), next, ids);
+std::unique_ptr<TokenizerStep> MakeAddedTokenStep(std::vector<AddedToken> tokens,
+                                                  TokenizerStep& next, std::vector<int32_t>& ids) {
+  return std::make_unique<AddedTokenStep>(std::move(tokens), next, ids);
 }
 
 }  // namespace shardkeep::train

@@ -23,9 +23,9 @@ struct alignas(64) RememberedWord {
   std::array<int32_t, 8> ids;
 };
 
-class BpeStage final : public Stage {
+class BpeStep final : public TokenizerStep {
  public:
-  BpeStage(BpeSpec spec, std::vector<int32_t>& ids) : spec_(std::move(spec)), ids_(ids) {
+  BpeStep(BpeSpec spec, std::vector<int32_t>& ids) : spec_(std::move(spec)), ids_(ids) {
     byte_ids_.fill(kNone);
     for (const auto& [bytes, id] : spec_.vocabulary) {
       if (bytes.size() == 1) byte_ids_[static_cast<uint8_t>(bytes[0])] = id;
@@ -132,8 +132,8 @@ class BpeStage final : public Stage {
 
 }  // namespace
 
-std::unique_ptr<Stage> MakeBpeStage(BpeSpec spec, std::vector<int32_t>& ids) {
-  return std::make_unique<BpeStage>(std::move(spec), ids);
+std::unique_ptr<TokenizerStep> MakeBpeStep(BpeSpec spec, std::vector<int32_t>& ids) {
+  return std::make_unique<BpeStep>(std::move(spec), ids);
 }
 
 }  // namespace shardkeep::train

@@ -5,12 +5,12 @@
 #include <vector>
 
 #include "train/data/tokenizer/spec.h"
-#include "train/data/tokenizer/stage.h"
+#include "train/data/tokenizer/step.h"
 
 namespace shardkeep::train {
 
 // Takes each piece as a word, and appends its tokens to `ids`, which it borrows. A word of n bytes
 // takes time in proportion to n log n.
-std::unique_ptr<Stage> MakeBpeStage(BpeSpec spec, std::vector<int32_t>& ids);
+std::unique_ptr<TokenizerStep> MakeBpeStep(BpeSpec spec, std::vector<int32_t>& ids);
 
 }  // namespace shardkeep::train

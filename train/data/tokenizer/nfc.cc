@@ -59,9 +59,9 @@ void Compose(std::vector<utf8proc_int32_t>& codes, std::string& out) {
   codes.clear();
 }
 
-class NfcStage final : public Stage {
+class NfcStep final : public TokenizerStep {
  public:
-  explicit NfcStage(Stage& next) : next_(next) {}
+  explicit NfcStep(TokenizerStep& next) : next_(next) {}
 
  private:
   size_t Consume(std::string_view text, bool ends_piece) override {
@@ -75,7 +75,7 @@ class NfcStage final : public Stage {
     return end;
   }
 
-  Stage& next_;
+  TokenizerStep& next_;
 };
 
 }  // namespace
@@ -105,6 +105,8 @@ std::string ToNfc(std::string_view text) {
   return out;
 }
 
-std::unique_ptr<Stage> MakeNfcStage(Stage& next) { return std::make_unique<NfcStage>(next); }
+std::unique_ptr<TokenizerStep> MakeNfcStep(TokenizerStep& next) {
+  return std::make_unique<NfcStep>(next);
+}
 
 }  // namespace shardkeep::train

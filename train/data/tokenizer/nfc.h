@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "train/data/tokenizer/stage.h"
+#include "train/data/tokenizer/step.h"
 
 namespace shardkeep::train {
 
@@ -12,6 +12,6 @@ namespace shardkeep::train {
 std::string ToNfc(std::string_view text);
 
 // Borrows `next`.
-std::unique_ptr<Stage> MakeNfcStage(Stage& next);
+std::unique_ptr<TokenizerStep> MakeNfcStep(TokenizerStep& next);
 
 }  // namespace shardkeep::train

@@ -5,9 +5,9 @@
 namespace shardkeep::train {
 namespace {
 
-class Splitter final : public Stage {
+class Splitter final : public TokenizerStep {
  public:
-  Splitter(const PreTokenizerStep& step, const std::string& origin, Stage& next)
+  Splitter(const PreTokenizerStep& step, const std::string& origin, TokenizerStep& next)
       : pattern_(step.pattern, origin),
         keeps_gaps_(step.kind == PreTokenizerStep::Kind::kIsolateMatches),
         next_(next) {}
@@ -35,12 +35,12 @@ class Splitter final : public Stage {
   Pattern pattern_;
   bool keeps_gaps_;
   bool in_gap_ = false;
-  Stage& next_;
+  TokenizerStep& next_;
 };
 
-class PrefixSpace final : public Stage {
+class PrefixSpace final : public TokenizerStep {
  public:
-  explicit PrefixSpace(Stage& next) : next_(next) {}
+  explicit PrefixSpace(TokenizerStep& next) : next_(next) {}
 
  private:
   size_t Consume(std::string_view text, bool ends_piece) override {
@@ -51,13 +51,13 @@ class PrefixSpace final : public Stage {
   }
 
   bool at_start_ = true;
-  Stage& next_;
+  TokenizerStep& next_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stage> MakePreTokenizer(const PreTokenizerStep& step, const std::string& origin,
-                                        Stage& next) {
+std::unique_ptr<TokenizerStep> MakePreTokenizer(const PreTokenizerStep& step,
+                                                const std::string& origin, TokenizerStep& next) {
   if (step.kind == PreTokenizerStep::Kind::kAddPrefixSpace) {
     return std::make_unique<PrefixSpace>(next);
   }

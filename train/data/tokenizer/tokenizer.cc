@@ -26,21 +26,21 @@ Tokenizer::Tokenizer(std::string_view json, const std::string& json_origin, std:
     (token.normalized ? normalized : raw).push_back(std::move(token));
   }
 
-  stages_.push_back(MakeBpeStage(std::move(spec.bpe), ids_));
+  steps_.push_back(MakeBpeStep(std::move(spec.bpe), ids_));
   std::ranges::reverse(spec.steps);
   for (const PreTokenizerStep& step : spec.steps) {
-    stages_.push_back(MakePreTokenizer(step, json_origin, *stages_.back()));
+    steps_.push_back(MakePreTokenizer(step, json_origin, *steps_.back()));
   }
   if (!normalized.empty()) {
-    stages_.push_back(MakeAddedTokenStage(std::move(normalized), *stages_.back(), ids_));
+    steps_.push_back(MakeAddedTokenStep(std::move(normalized), *steps_.back(), ids_));
   }
-  if (spec.nfc) stages_.push_back(MakeNfcStage(*stages_.back()));
-  if (!raw.empty()) stages_.push_back(MakeAddedTokenStage(std::move(raw), *stages_.back(), ids_));
+  if (spec.nfc) steps_.push_back(MakeNfcStep(*steps_.back()));
+  if (!raw.empty()) steps_.push_back(MakeAddedTokenStep(std::move(raw), *steps_.back(), ids_));
 }
 
 std::vector<int32_t> Tokenizer::Write(std::string_view text, bool is_last) {
   try {
-    stages_.back()->Write(text, is_last);
+    steps_.back()->Write(text, is_last);
   } catch (const Error& error) {
     FailBecause(
         error,

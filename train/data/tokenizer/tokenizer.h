@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "train/data/tokenizer/stage.h"
+#include "train/data/tokenizer/step.h"
 
 namespace shardkeep::train {
 
@@ -34,7 +34,7 @@ class Tokenizer {
   int32_t largest_id_ = 0;
   std::vector<int32_t> ids_;
   std::vector<int32_t> ids_after_;
-  std::vector<std::unique_ptr<Stage>> stages_;  // Each writes to the one before it.
+  std::vector<std::unique_ptr<TokenizerStep>> steps_;  // Each writes to the one before it.
 };
 
 }  // namespace shardkeep::train

@@ -1,4 +1,4 @@
-#include "train/cpu/team.h"
+#include "train/cpu/thread_pool.h"
 
 #include <pthread.h>
 
@@ -23,17 +23,17 @@ constexpr int64_t kLeastShare = 32768;
 constexpr int64_t kMostShare = 16 * kLeastShare;
 constexpr int64_t kSharesPerThread = 16;
 // Bridges the gap between two operations of a step.
-constexpr std::chrono::microseconds kPatience{50};
+constexpr std::chrono::microseconds kPollTime{50};
 
 template <typename Condition>
 void PollBriefly(const Condition& condition) {
-  const auto end = std::chrono::steady_clock::now() + kPatience;
+  const auto end = std::chrono::steady_clock::now() + kPollTime;
   while (!condition() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
 }
 
 }  // namespace
 
-class Team::Crew {
+class ThreadPool::Workers {
  public:
   struct Loop {
     int64_t count;
@@ -44,7 +44,7 @@ class Team::Crew {
     std::exception_ptr error;
   };
 
-  ~Crew() {
+  ~Workers() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
@@ -130,11 +130,11 @@ class Team::Crew {
   std::vector<std::thread> threads_;
 };
 
-Team::Team(int threads) : threads_(threads) {}
+ThreadPool::ThreadPool(int threads) : threads_(threads) {}
 
-Team::~Team() = default;
+ThreadPool::~ThreadPool() = default;
 
-void Team::Run(int64_t count, int64_t cost, const void* context, Call call) {
+void ThreadPool::Run(int64_t count, int64_t cost, const void* context, Call call) {
   cost = std::max<int64_t>(cost, 1);
   const int64_t share = std::clamp(count / (threads_ * kSharesPerThread),
                                    CeilDiv(kLeastShare, cost), CeilDiv(kMostShare, cost));
@@ -145,12 +145,12 @@ void Team::Run(int64_t count, int64_t cost, const void* context, Call call) {
     }
     return;
   }
-  if (!crew_) {
-    crew_ = std::make_unique<Crew>();
-    crew_->Start(threads_ - 1);
+  if (!workers_) {
+    workers_ = std::make_unique<Workers>();
+    workers_->Start(threads_ - 1);
   }
-  Crew::Loop loop{count, share, context, call};
-  crew_->Share(loop, scratch_);
+  Workers::Loop loop{count, share, context, call};
+  workers_->Share(loop, scratch_);
   if (loop.error) std::rethrow_exception(loop.error);
 }
 

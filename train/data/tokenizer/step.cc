@@ -1,4 +1,4 @@
-#include "train/data/tokenizer/stage.h"
+#include "train/data/tokenizer/step.h"
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -6,7 +6,7 @@
 
 namespace shardkeep::train {
 
-void Stage::Write(std::string_view text, bool ends_piece) {
+void TokenizerStep::Write(std::string_view text, bool ends_piece) {
   if (held_.empty()) {
     const size_t used = Consume(text, ends_piece);
     if (used == text.size()) return;
@@ -21,7 +21,7 @@ void Stage::Write(std::string_view text, bool ends_piece) {
   retry_at_ = 2 * held_.size();
 }
 
-void Stage::RequireShort(std::string_view word) {
+void TokenizerStep::RequireShort(std::string_view word) {
   if (word.size() <= kMaxWordBytes) return;
   Fail(ErrorKind::kUnsupported, "the word that begins with {} is longer than {}",
        Quoted(word.substr(0, PreviousCharacter(word, 21))), FormatBytes(kMaxWordBytes));

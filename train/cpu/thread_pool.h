@@ -8,10 +8,10 @@
 namespace shardkeep::train {
 
 // Threads that share loops with their one caller, and sleep in between. They take no signals.
-class Team {
+class ThreadPool {
  public:
-  explicit Team(int threads);  // The caller's among them.
-  ~Team();
+  explicit ThreadPool(int threads);  // The caller's among them.
+  ~ThreadPool();
 
   int threads() const { return threads_; }
 
@@ -27,13 +27,13 @@ class Team {
 
  private:
   using Call = void (*)(const void* context, int64_t i, Scratch& scratch);
-  class Crew;
+  class Workers;
 
   void Run(int64_t count, int64_t cost, const void* context, Call call);
 
   int threads_;
   Scratch scratch_;
-  std::unique_ptr<Crew> crew_;  // Started by the first loop that is worth it.
+  std::unique_ptr<Workers> workers_;  // Started by the first loop that is worth it.
 };
 
 }  // namespace shardkeep::train

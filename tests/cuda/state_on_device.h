@@ -9,13 +9,13 @@ namespace shardkeep::testing {
 
 // A state again in a device's memory, with the same strides and padding. The uploads are only
 // queued, so whatever does not wait for the compute stream finds zeros.
-class Mirror {
+class StateOnDevice {
  public:
   // Names that start with "host" stay where they are.
-  Mirror(train::Device& device, const StateDict& host, TensorOptions options = {});
-  Mirror(const Mirror&) = delete;
-  Mirror& operator=(const Mirror&) = delete;
-  ~Mirror();
+  StateOnDevice(train::Device& device, const StateDict& host, TensorOptions options = {});
+  StateOnDevice(const StateOnDevice&) = delete;
+  StateOnDevice& operator=(const StateOnDevice&) = delete;
+  ~StateOnDevice();
 
   // Over the host's memory, padding included.
   void CopyBack();

@@ -14,11 +14,11 @@
 namespace shardkeep::train {
 
 // What the layers of one rank's model share, and where they declare their parameters.
-class Workshop {
+class LayerEnvironment {
  public:
   // Collective. All arguments but `options` are borrowed.
-  Workshop(const TransformerSpec& spec, const ModelOptions& options, Topology& topology,
-           Device& device, Memory& memory);
+  LayerEnvironment(const TransformerSpec& spec, const ModelOptions& options, Topology& topology,
+                   Device& device, Memory& memory);
 
   // This rank's parts of the named weights, one after the other. They have equally many
   // sharers. Null if the names are empty, as those of absent biases are. Names that the rank has

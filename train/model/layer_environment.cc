@@ -1,4 +1,4 @@
-#include "train/model/workshop.h"
+#include "train/model/layer_environment.h"
 
 #include <cmath>
 
@@ -40,8 +40,8 @@ Buffer RotaryTable(const std::vector<float>& frequencies, int64_t length, Memory
 
 }  // namespace
 
-Workshop::Workshop(const TransformerSpec& its_spec, const ModelOptions& its_options,
-                   Topology& topology, Device& device, Memory& its_memory)
+LayerEnvironment::LayerEnvironment(const TransformerSpec& its_spec, const ModelOptions& its_options,
+                                   Topology& topology, Device& device, Memory& its_memory)
     : spec(its_spec),
       options(its_options),
       ops(device.ops()),
@@ -54,7 +54,7 @@ Workshop::Workshop(const TransformerSpec& its_spec, const ModelOptions& its_opti
       tied_stages_(ConnectTiedStages(spec, topology)),
       kv_sharers_(ConnectKvSharers(spec, topology)) {}
 
-Parameter* Workshop::Declare(const std::vector<std::string>& names) {
+Parameter* LayerEnvironment::Declare(const std::vector<std::string>& names) {
   const std::string& first = names.front();
   if (first.empty()) return nullptr;
   const int rank = tensor.ranks().rank();
@@ -82,8 +82,8 @@ Parameter* Workshop::Declare(const std::vector<std::string>& names) {
   return &parameter;
 }
 
-Dropout Workshop::DropoutOutside(float rate, uint16_t site, const Tokens& tokens,
-                                 const Pass& pass) const {
+Dropout LayerEnvironment::DropoutOutside(float rate, uint16_t site, const Tokens& tokens,
+                                         const Pass& pass) const {
   return {pass.with_dropout ? rate : 0, pass.dropout_key, site, tensor.Outside(tokens.samples),
           tensor.Outside(tokens.positions)};
 }

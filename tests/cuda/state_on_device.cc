@@ -1,10 +1,10 @@
-#include "tests/cuda/mirror.h"
+#include "tests/cuda/state_on_device.h"
 
 #include <utility>
 
 namespace shardkeep::testing {
 
-Mirror::Mirror(train::Device& device, const StateDict& host, TensorOptions options)
+StateOnDevice::StateOnDevice(train::Device& device, const StateDict& host, TensorOptions options)
     : device_(device) {
   for (const auto& [name, tensor] : host.tensors()) {
     std::vector<Piece> pieces = tensor.pieces;
@@ -29,15 +29,15 @@ Mirror::Mirror(train::Device& device, const StateDict& host, TensorOptions optio
   }
 }
 
-Mirror::~Mirror() {
+StateOnDevice::~StateOnDevice() {
   for (const Span& span : spans_) device_.Free(span.bytes.data, span.bytes.size());
 }
 
-void Mirror::CopyBack() {
+void StateOnDevice::CopyBack() {
   for (const Span& span : spans_) device_.WaitFor(device_.Download(span.bytes, span.host));
 }
 
-void Mirror::Zero() {
+void StateOnDevice::Zero() {
   for (const Span& span : spans_) device_.ops().Zero(span.bytes);
   device_.WaitFor(device_.Download({}, nullptr));
 }

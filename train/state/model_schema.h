@@ -33,7 +33,7 @@ struct WeightInfo {
 };
 
 // A tensor that is not trained, and goes from checkpoint to checkpoint in F32.
-struct CarriedTensor {
+struct UntrainedTensor {
   std::string name;
   Dims shape;
   std::string pattern;  // For fnmatch: what another program's checkpoint may call it.
@@ -41,14 +41,14 @@ struct CarriedTensor {
   bool is_derived = false;  // The configuration gives its values, where a checkpoint lacks them.
 };
 
-struct Inventory {
+struct ModelSchema {
   const Rules* rules = nullptr;
   std::vector<WeightInfo> weights;
   // Second names, such as "lm_head.weight", and the weight that each stands for.
   std::map<std::string, std::string> tied;
   // fnmatch patterns for buffers that a checkpoint may hold, and that the model computes itself.
   std::vector<std::string> buffers;
-  std::vector<CarriedTensor> carried;  // `buffers` covers these too.
+  std::vector<UntrainedTensor> untrained;  // `buffers` covers these too.
   // Tokenizer files by name, for a model whose vocabulary is fixed and that comes without them.
   std::map<std::string, std::string> files;
 };

@@ -11,9 +11,9 @@ namespace shardkeep::train {
 // BPE needs a word whole, and about 30 bytes of memory for each of its own.
 inline constexpr size_t kMaxWordBytes = size_t{16} << 20;
 
-class Stage {
+class TokenizerStep {
  public:
-  virtual ~Stage() = default;
+  virtual ~TokenizerStep() = default;
 
   // `text` is whole characters of UTF-8, maybe none. Throws Error, with a clause for a message, if
   // more than kMaxWordBytes would have to be held back.
