@@ -71,8 +71,9 @@ void AnnounceStop(int number) {
   }
 }
 
-// Leaves alone the signals that the process was started to ignore. The others stay caught until it
-// has gone, so that one which comes during the last save does not change its status.
+// Starts to catch `signals`, except those that the process was started to ignore. They stay caught
+// until the process ends, so that one which comes during the last save does not change its exit
+// status.
 StopSignals& StopOn(std::vector<int> signals) {
   std::erase_if(signals, [](int number) {
     struct sigaction action = {};
@@ -83,7 +84,7 @@ StopSignals& StopOn(std::vector<int> signals) {
   return kept->emplace_back(std::move(signals), AnnounceStop);
 }
 
-// A job's log is read while it runs.
+// Prints `line` and flushes it, since a job's log is read while the job runs.
 void Say(const std::string& line) {
   PrintLine(line);
   std::fflush(stdout);
@@ -129,8 +130,8 @@ class ProgressLines final : public train::Callback {
  private:
   const train::Trainer& trainer_;
   int64_t skipped_ = 0;
-  double pace_ = 0;  // Seconds for a step, lately.
-  // Since the last line.
+  double pace_ = 0;  // A moving average of the seconds for one step.
+  // These are sums over the steps since the last printed line.
   int64_t tokens_ = 0;
   int64_t cropped_ = 0;
   double seconds_ = 0;
@@ -179,14 +180,16 @@ std::string Outcome(const train::Trainer& trainer, int64_t first_step, bool is_s
 }
 
 int Run(const Options& options, const Context& context) {
-  // Until there is something to save, the others end the process as they do any.
+  // Only SIGUSR1 is caught from the start. Until there is something to save, the other signals end
+  // the process as usual.
   StopSignals& early = StopOn({SIGUSR1});
   train::Trainer trainer(train::ReadConfig(options.path, options.changes, context, "--set"),
                          context);
   const bool speaks = context.group().rank() == 0;
   announces_stop = speaks;
   has_launcher = context.communicator != nullptr;
-  // In a pipeline, the reader of the log may die of a Ctrl-C before the step is saved.
+  // SIGPIPE is caught too, since in a shell's pipeline the reader of the log may die of a Ctrl-C
+  // before the step is saved.
   StopSignals& later = StopOn({SIGTERM, SIGINT, SIGPIPE});
   const auto should_stop = [&] { return early.Received() || later.Received(); };
   ProgressLines lines(trainer);

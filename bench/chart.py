@@ -41,7 +41,7 @@ def draw(axes: Axes, race: dict[str, Any]) -> None:
     axes.set_title(race["row"], fontsize="medium", loc="left")
     axes.set(xscale="log", yticks=[], ylim=(len(COLORS) - 0.4, -0.6))
     low, high = axes.get_xlim()
-    axes.set_xlim(low, high * (high / low) ** 0.2)  # Room for the labels.
+    axes.set_xlim(low, high * (high / low) ** 0.2)  # This leaves room for the labels.
     axes.xaxis.set_major_formatter("{x:g} s")
     axes.xaxis.set_minor_locator(NullLocator())
     axes.spines[["top", "right", "left"]].set_visible(False)

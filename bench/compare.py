@@ -30,7 +30,7 @@ from race import OURS, Results, Sample, race, report
 from states import RANKS, Shapes, State
 
 SHAPES = ["usual", "tiny", "large", "tenfold"]
-RESERVED_BYTES = 5 << 30  # For the kernel, the ranks' Python and the blocks of `memcpy`.
+RESERVED_BYTES = 5 << 30  # The kernel, the ranks' Python and the `memcpy` blocks need this.
 
 Entries: TypeAlias = dict[str, Callable[[], Sample]]
 
@@ -42,7 +42,7 @@ def _status_mib(key: str) -> float:
 
 
 def timed(call: Callable[[], Any]) -> Sample:
-    """Of the slower rank, and by how much the peak of resident memory rose on a rank.
+    """Returns the slower rank's time for `call`, and the most that a rank's peak memory rose.
 
     If `call` returns a function, that is the rest of its work, which is not timed.
     """
@@ -81,12 +81,12 @@ class Races:
     def cut(self, matrix_dim: int) -> None:
         self.state = State({"": (2, 8)})
         for contender in self.contenders:
-            contender.prepare(self.state)  # So that the last state is freed first.
+            contender.prepare(self.state)  # A tiny state lets the last one be freed first.
         self.state = State(self.shapes, matrix_dim)
         for contender in self.contenders:
             contender.prepare(self.state)
         gc.collect()
-        gc.freeze()  # As in a long run, where these objects are old.
+        gc.freeze()  # In a long run these objects are old too, and the collector skips them.
 
     def run(self, row: str, entries: Entries, limit: str | None) -> None:
         results = race(entries, self.rounds)
@@ -94,7 +94,7 @@ class Races:
             report(self.title, row, results, limit)
 
     def memcpy(self) -> Entries:
-        """Of a rank's share, in blocks that are far larger than any cache."""
+        """Returns an entry that copies a rank's share, in blocks far larger than any cache."""
         blocks = torch.ones(2, min(self.state.size_bytes, 512 << 20), dtype=torch.uint8)
 
         def copy() -> None:
@@ -127,7 +127,7 @@ class Races:
         self.run("cold load", self._cold_loads(), "O_DIRECT")
 
     def save_and_cold_load_one_at_a_time(self) -> None:
-        """For a state of which the disk has room for only one checkpoint."""
+        """Times saves and cold loads of a state so large that the disk holds one checkpoint."""
         saves, loads = self._saves(), self._cold_loads()
         loaded: Results = {name: [] for name in loads}
 
@@ -159,7 +159,7 @@ class Races:
         self.run(row, entries, "memcpy")
 
     def conversion(self) -> None:
-        """By rank 0, which has imported all that either needs."""
+        """Times a DCP checkpoint's conversion on rank 0, where both tools are imported already."""
 
         def convert(call: Callable[[str, str], object]) -> Sample:
             if dist.get_rank() != 0:
@@ -176,7 +176,8 @@ def run_shape(shape: str, rounds: int) -> None:
 
     usual = states.gpt2()
     if shape == "tenfold":
-        # It fits in memory only once: no snapshot, no warm load, and not Orbax, which loads a copy.
+        # The state fits in memory only once. That rules out snapshots, warm loads and Orbax,
+        # which loads a copy.
         shapes = states.gpt2_of_about(10 * states.size_bytes(usual))
         peers = [Dcp(), torch_save(), safetensors_files()]
         Races("Ten times", shapes, rounds, peers).save_and_cold_load_one_at_a_time()
@@ -193,7 +194,7 @@ def run_shape(shape: str, rounds: int) -> None:
     races.save_and_cold_load()
     races.warm_load()
     races.conversion()
-    # To cut anew, Orbax takes more than three times the state, and the kernel would kill it.
+    # To reshard, Orbax takes more than three times the state, and the kernel would kill it.
     orbax.can_reshard = shape != "large"
     races.resharded_load()
     races.stall(orbax, "stall, tensors left alone", background_copy=True)
@@ -202,7 +203,7 @@ def run_shape(shape: str, rounds: int) -> None:
 
 def run_rank(rank: int, shape: str, rounds: int) -> None:
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)  # As under torchrun.
+    torch.set_num_threads(1)  # torchrun gives each rank one thread too.
     store = Path(f"{shape}.store").absolute().as_uri()
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
     run_shape(shape, rounds)

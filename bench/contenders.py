@@ -19,19 +19,19 @@ from states import State
 
 
 class Contender:
-    """Works in the directory that has its name, which the caller makes."""
+    """A tool to time. It works in the directory that has its name, which the caller makes."""
 
     name: str
     can_reshard = True
 
     def prepare(self, state: State) -> None:
-        """Before the others get this state. It is not timed."""
+        """Gets ready for `state`, before any other method is called with it. It is not timed."""
 
     def save(self, state: State) -> None:
         raise NotImplementedError
 
     def load(self, state: State) -> Callable[[], object] | None:
-        """May leave to its result whatever a user of the tool would not have to do."""
+        """Loads `state`. It may return untimed work that a user of the tool would not need."""
         raise NotImplementedError
 
 
@@ -54,7 +54,7 @@ class Dcp(Contender):
     def __init__(self) -> None:
         options = StagingOptions(
             use_pinned_memory=False,
-            use_shared_memory=False,  # That would keep a file open for each tensor.
+            use_shared_memory=False,  # Shared memory keeps a file open for each tensor.
             use_async_staging=False,
             use_non_blocking_copy=False,
         )
@@ -67,7 +67,7 @@ class Dcp(Contender):
         dcp_load(state.nested, checkpoint_id=self.name)
 
     def start(self, state: State) -> Callable[[], object]:
-        """With the stager that reuses its memory, which is DCP's fastest way."""
+        """Starts a save with the stager that reuses its memory, which is DCP's fastest way."""
         future: Any = dcp_async_save(
             state.nested, checkpoint_id=self.name, async_stager=self._stager
         )
@@ -75,7 +75,7 @@ class Dcp(Contender):
 
 
 class FilePerRank(Contender):
-    """It is given the local shards ready in a flat dict, and keeps nothing of their places."""
+    """A tool that saves each rank's local shards as a flat dict, without their offsets."""
 
     can_reshard = False
 

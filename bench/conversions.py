@@ -37,7 +37,7 @@ def run(*command: str | Path) -> Sample:
 
 
 def durable_copy(source: Path) -> Sample:
-    """From the page cache to the disk, past the cache, as fast as plain system calls go."""
+    """Times a copy of the cached `source` to the disk, by plain system calls with O_DIRECT."""
     start = time.perf_counter()
     reader = os.open(source, os.O_RDONLY)
     write_direct(Path("out"), source.stat().st_size, lambda to, at: os.preadv(reader, [to], at))
@@ -59,7 +59,7 @@ def cleaning_up(contender: Callable[[], Sample]) -> Callable[[], Sample]:
 def race_conversion(
     title: str, ours: Sequence[str], peer: str, theirs: Sequence[str], rounds: int
 ) -> None:
-    """`ours` is a command whose third word is the source. Both write to "out"."""
+    """Times two commands that both write to "out". The third word of `ours` is the source."""
     run(*ours)
     copied = Path("out").rename("copied")
     warm(copied)

@@ -1,4 +1,4 @@
-"""What the disk can do, by plain system calls: four requests of 4 MiB in flight, on huge pages."""
+"""Reads and writes at the disk's limit, with four 4 MiB requests in flight on huge pages."""
 
 import mmap
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 BLOCK_BYTES = 4 << 20
 IN_FLIGHT = 4
 
-_NOISE = os.urandom(BLOCK_BYTES)  # So that a disk cannot compress it.
+_NOISE = os.urandom(BLOCK_BYTES)  # A disk cannot compress random bytes.
 
 
 def _in_flight(size_bytes: int, request: Callable[[mmap.mmap, int], object]) -> None:
@@ -54,7 +54,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def warm(path: Path) -> None:
-    """The kernel may drop the start of a large file while the end is read, so this reads again."""
+    """Reads `path` into the page cache, again if the kernel has dropped part of it meanwhile."""
     for _ in range(5):
         blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         for file in _files(path):

@@ -1,7 +1,7 @@
 // Measures the engine beside the machine's limits. Run it through bench/run.
 //
-// Machines are noisy, so every figure is a ratio of two times taken one after the other, in an
-// order that alternates, and the median of several rounds.
+// Machines are noisy, so every figure is the median over several rounds of a ratio of two times.
+// The two are taken one after the other, in an order that alternates.
 #include <algorithm>
 #include <cstdio>
 
@@ -17,7 +17,7 @@
 namespace shardkeep::bench {
 namespace {
 
-// What is timed, and what happens untimed before and after it.
+// An action to time, and the actions that run untimed before and after it.
 struct Contender {
   Action timed;
   Action before = [] {};
@@ -97,7 +97,8 @@ class Benchmark {
       const Action copy = [&] {
         std::memcpy(target_.memory().data(), rows_.memory().data(), rows_.memory().size());
       };
-      rows_.Clear();  // So that the check at the end would notice a stale snapshot.
+      // The first save is of zeros, so that the check at the end would notice a stale snapshot.
+      rows_.Clear();
       const double first = Stall([&] {
         save();
         handle.WaitUntilCopied();
@@ -163,7 +164,7 @@ class Benchmark {
             [&] { Require(state.IsFilled()); }};
   }
 
-  // Until the slowest rank is done.
+  // Returns the seconds until the slowest rank has finished the contender's timed action.
   double Seconds(const Contender& contender) const {
     const Group group = context_.group();
     group.OnAll(contender.before);
@@ -175,8 +176,8 @@ class Benchmark {
     return seconds;
   }
 
-  // The longest that any rank spends in `action`. A barrier after it would not be part of a stall,
-  // and would wait for a core that the save has taken.
+  // Returns the longest time that any rank spends in `action`. No barrier is timed, since it is no
+  // part of a stall, and would wait for a core that the save has taken.
   double Stall(const Action& action) const {
     context_.group().OnAll([] {});
     uint64_t inverted = ~static_cast<uint64_t>(1e9 * SecondsOf(action));
@@ -210,7 +211,7 @@ class Benchmark {
   int rounds_;
   std::string path_;
   std::string plain_path_;
-  std::string shard_path_;  // This rank's.
+  std::string shard_path_;  // The path of this rank's shard.
   Gpt2State rows_;
   Gpt2State target_;
   Gpt2State columns_;
@@ -240,6 +241,6 @@ int main(int argc, char** argv) {
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    std::_Exit(2);  // An orderly end of MPI would wait for ranks that know nothing of this.
+    std::_Exit(2);  // An orderly end of MPI would wait for ranks that know nothing of this error.
   }
 }

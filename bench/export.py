@@ -59,7 +59,7 @@ def status_mib(key: str) -> float:
 
 
 def measure(call: Callable[[], object]) -> list[float]:
-    """Returns the seconds and the added MiB, each of the worst rank."""
+    """Returns the seconds taken and the MiB of memory added, each the most of any rank."""
     Path("/proc/self/clear_refs").write_text("5")
     before = status_mib("VmRSS")
     dist.barrier()

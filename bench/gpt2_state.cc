@@ -27,7 +27,8 @@ std::vector<std::pair<std::string, Dims>> Parameters() {
   return all;
 }
 
-// Calls `visit` with each pair of bytes in memory, and the value that belongs there.
+// Calls visit(word, value) with each 16-bit word in the memory of `dict`, and the value that
+// belongs there.
 template <typename Visitor>
 void ForEachWord(const StateDict& dict, Visitor visit) {
   uint64_t seed = 0;
@@ -40,7 +41,7 @@ void ForEachWord(const StateDict& dict, Visitor visit) {
       for (int64_t row = 0; row < ElementCount(piece.box.shape) / piece.box.shape.back(); ++row) {
         const uint64_t start = seed + (first + row * tensor.info.shape.back()) * words;
         for (int64_t i = 0; i < piece.box.shape.back() * words; ++i) {
-          // Scrambled, so that a disk cannot compress it.
+          // The values are scrambled, so that a disk cannot compress them.
           const uint64_t mixed = (start + i) * 0x9E3779B97F4A7C15;
           visit(*next++, static_cast<uint16_t>((mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 >> 48));
         }

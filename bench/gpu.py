@@ -45,11 +45,11 @@ FULL = Sizes("cuda", {}, batch=16, length=1024, rounds=5, steps_per_save=100)
 TINY = {"vocab_size": 64, "n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 8}
 REHEARSAL = Sizes("cpu", TINY, batch=1, length=8, rounds=1, steps_per_save=2)
 
-Timing = tuple[float, int]  # Seconds, and the bytes that moved.
+Timing = tuple[float, int]  # The seconds taken, and the bytes that moved.
 
 
 def seconds_each(work: Callable[[], object], repeats: int, sizes: Sizes) -> float:
-    """With one wait for the device, at the end."""
+    """Returns the mean time of `repeats` calls of `work`, waiting once for the device."""
     wait = torch.cuda.synchronize if sizes.device == "cuda" else torch.cpu.synchronize
     wait()
     start = time.perf_counter()
@@ -121,7 +121,7 @@ def measure_memory(programs: Path, directory: Path, count: int, sizes: Sizes) ->
 def our_steps(
     programs: Path, directory: Path, sizes: Sizes, settings: dict[str, float]
 ) -> list[dict[str, float]]:
-    """The log of a run of the real command."""
+    """Runs `shardkeep train` with `settings`, and returns the lines of its metrics.jsonl."""
     settings = settings | {
         "data.seq_len": sizes.length,
         "train.global_batch": sizes.batch,
@@ -137,7 +137,7 @@ def our_steps(
 
 
 def peer_step(directory: Path, dropout: float, ids: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """transformers in pure bf16, without torch.compile, with SDPA and the fused AdamW."""
+    """Returns a step of transformers in pure bf16, with SDPA and fused AdamW, and not compiled."""
     rates = {f"{site}_pdrop": dropout for site in ["embd", "attn", "resid"]}
     model = transformers.AutoModelForCausalLM.from_pretrained(
         directory / "model", dtype=torch.bfloat16, use_cache=False, **rates

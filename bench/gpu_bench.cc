@@ -1,5 +1,5 @@
-// Times one thing on GPU 0 for each line of standard input, so that gpu.py can let PyTorch take
-// turns with it, and prints the seconds and the bytes that moved as JSON.
+// Times one operation on GPU 0 for each line of standard input, so that gpu.py can let PyTorch take
+// turns with it. It prints the seconds and the bytes that moved as JSON.
 #include <cstdio>
 #include <iostream>
 #include <map>
@@ -23,8 +23,8 @@ namespace {
 using train::Buffer;
 using train::Matrix;
 
-constexpr int kRepeats = 20;       // Of what takes a millisecond.
-constexpr int64_t kTensors = 148;  // As in GPT-2.
+constexpr int kRepeats = 20;  // An operation that takes about a millisecond is repeated this often.
+constexpr int64_t kTensors = 148;  // GPT-2 has this many tensors.
 
 struct Figure {
   double seconds = 0;
@@ -43,7 +43,8 @@ class GpuBench {
     device_->Upload(scalars.data(), scalars_);
   }
 
-  // The bytes that are read and written.
+  // Times one Adam step on weights of `dtype`. The figure counts the bytes that are read and
+  // written.
   Figure Adam(DType dtype) {
     const Buffer weights = Values(dtype);
     const Buffer grads = Values(dtype);
@@ -65,7 +66,7 @@ class GpuBench {
     return {SecondsOnDevice([&] { device_->ops().Copy(from, to); }), 2 * from.size_bytes()};
   }
 
-  // The stall of an asynchronous save of three FP32 values for each parameter.
+  // Times the stall of an asynchronous save of three FP32 values for each parameter.
   Figure Snapshot() {
     const Buffer all = State();
     const int64_t each = all.size() / kTensors;
@@ -82,7 +83,8 @@ class GpuBench {
     return {seconds, all.size_bytes()};
   }
 
-  // One cudaMemcpyAsync of as many bytes, into pinned memory of the same kind.
+  // Times one cudaMemcpyAsync of as many bytes as Snapshot saves, into pinned memory of the same
+  // kind.
   Figure PinnedCopy() {
     const Buffer all = State();
     DoubleBuffer pinned(*device_->memory(), all.size_bytes());
@@ -118,7 +120,8 @@ class GpuBench {
            kRepeats;
   }
 
-  // Ordinary numbers: dividing zeros takes another path, and a table look-up of zeros is faster.
+  // Fills `x` with ordinary numbers. Zeros would mislead, since dividing them takes another path,
+  // and a table look-up of zeros is faster.
   void Fill(const Matrix& x) {
     std::vector<float> values(std::min<int64_t>(x.size(), 1 << 20));
     for (size_t i = 0; i < values.size(); ++i)

@@ -57,7 +57,8 @@ int64_t StatusBytes(const std::string& key) {
 
 void WriteDirect(const std::string& path, int64_t size_bytes, ByteSpan pattern) {
   const Descriptor file = Open(path, O_WRONLY | O_CREAT | O_EXCL | O_DIRECT);
-  fallocate(file.get(), 0, 0, RoundUp(size_bytes, kDirectAlignment));  // Not every file system can.
+  // A failure is ignored, since not every file system can allocate ahead.
+  fallocate(file.get(), 0, 0, RoundUp(size_bytes, kDirectAlignment));
   InFlight(size_bytes, pattern, [&](std::byte* buffer, int64_t size, int64_t at) {
     if (Check(pwrite(file.get(), buffer, size, at), "write", path) < size) {
       throw std::runtime_error(path + ": a write was cut short");

@@ -1,4 +1,4 @@
-"""Orbax over both ranks, on JAX arrays that share their memory with a State's shards."""
+"""Runs Orbax over both ranks, on JAX arrays that share their memory with a State's shards."""
 
 import socket
 from collections.abc import Callable
@@ -17,7 +17,10 @@ from states import RANKS, State
 
 
 def connect() -> None:
-    """Collective. Orbax needs only barriers, which JAX's coordinator gives it over loopback."""
+    """Starts JAX's coordinator on loopback, which gives Orbax the barriers that it needs.
+
+    All ranks must call this together.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = [f"127.0.0.1:{probe.getsockname()[1]}"]
     dist.broadcast_object_list(address)
@@ -51,7 +54,7 @@ class Orbax(Contender):
                 )
 
     def start(self, state: State) -> Callable[[], object]:
-        """It copies nothing, since JAX's arrays never change."""
+        """Starts an asynchronous save. It copies nothing, since JAX's arrays never change."""
         self._checkpointer.save(self._path, self._arrays)
         return lambda: self._checkpointer.wait_until_finished()
 
@@ -59,7 +62,7 @@ class Orbax(Contender):
         self.start(state)()
 
     def load(self, state: State) -> Callable[[], object]:
-        """It makes new arrays, with which a JAX program would go on."""
+        """Restores new arrays, as a JAX program would. The result copies them into `state`."""
         loaded = self._checkpointer.restore(self._path, self._arrays)
         return lambda: [
             target.copy_(from_dlpack(loaded.pop(name).addressable_data(0)))

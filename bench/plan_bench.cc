@@ -27,7 +27,8 @@ struct Cost {
   size_t tensors = 0;
 };
 
-// With a step and, as real jobs have, a generator's state for each rank.
+// Returns the encoded manifest of a save. Its objects are a step and, as real jobs have, a random
+// generator's state for each rank.
 std::string ManifestOf(const StatePlan& plan, const SavePlan& whole, int ranks) {
   std::vector<RankObjects> offers(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
@@ -57,12 +58,12 @@ Cost MeasureOnce(const SimulatedJob& job, const Gathered& gathered) {
     received.pattern_fingerprints[0] = FingerprintOf(own.pattern);
     const SavePlan whole = SavePlan::Parse(PlanJob(std::move(received).Unpack()).Serialize());
     StatePlan plan(whole, state, 0, job.ranks);
-    plan.Shards();  // Lays out the skeleton.
+    plan.Shards();  // This call lays out the HDF5 skeleton of the shard.
     manifest = ManifestOf(plan, whole, job.ranks);
   });
   cost.memory_bytes = PeakMemory() - resident_bytes;
   cost.manifest_bytes = std::ssize(manifest);
-  // A reader's checks, of coverage too.
+  // Decoding runs a reader's checks on the manifest, including that the shards cover each tensor.
   cost.tensors = DecodeManifest(manifest, "manifest").catalog.tensors.size();
   return cost;
 }
@@ -102,7 +103,8 @@ void Conclude(const std::string& line, bool is_met) {
   std::fflush(stdout);
 }
 
-// Of a case, of ten times its tensors, and of ten times its ranks.
+// Measures the job `base`, one with ten times its `tensors` and one with ten times its `ranks`, and
+// prints how the cost grows.
 void MeasureGrowth(const std::string& name, int rounds, SimulatedJob base, SimulatedJob tensors,
                    SimulatedJob ranks) {
   const std::vector<Cost> costs = Measure({{name, std::move(base)},

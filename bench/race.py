@@ -1,4 +1,4 @@
-"""Contenders that take turns, and the table of their medians, spreads and ratios."""
+"""Times several tools in turns, and prints a table of their medians, spreads and ratios."""
 
 import json
 import statistics
@@ -24,7 +24,7 @@ Results: TypeAlias = dict[str, list[Sample]]
 
 
 def race(contenders: Mapping[str, Callable[[], Sample]], rounds: int) -> Results:
-    """Each gets `rounds` samples after a first, which pays for whatever is set up once."""
+    """Returns each contender's samples: a first that pays for set-up, and then `rounds` more."""
     results: Results = {name: [] for name in contenders}
     names = list(contenders)
     for number in range(rounds + 1):
@@ -41,7 +41,7 @@ def counted(samples: list[Sample]) -> list[float]:
 
 
 def ratios(a: list[Sample], b: list[Sample]) -> list[float]:
-    """Of times, round by round. One that ran only once stands for all rounds."""
+    """Returns the times of `a` over those of `b`, by round. A single run stands for all rounds."""
     first, second = counted(a), counted(b)
     rounds = range(max(len(first), len(second)))
     return [first[i % len(first)] / second[i % len(second)] for i in rounds]

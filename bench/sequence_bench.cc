@@ -1,4 +1,5 @@
-// What packing gains, and what context parallelism saves, for ESM-2 8M on protein-like lengths.
+// Measures what packing gains, and what context parallelism saves, for ESM-2 8M on protein-like
+// lengths.
 //
 //   sequence_bench packing [ROUNDS]
 //   mpirun -n 4 sequence_bench memory
@@ -32,7 +33,8 @@ constexpr const char* kModel = R"({
 constexpr int64_t kLongest = 1024;
 constexpr int64_t kBudget = 8 * kLongest;
 
-// A median of 290 residues and a mean of 360 are about those of Swiss-Prot.
+// Returns `count` random proteins. Their median of 290 residues and mean of 360 are about those of
+// Swiss-Prot.
 std::vector<Sample> DrawProteins(int count, int seed) {
   std::mt19937 random(seed);
   std::lognormal_distribution<double> residues(std::log(290), 0.66);
@@ -57,7 +59,8 @@ std::vector<MicroBatch> Packed(std::span<const Sample> proteins) {
   return batches;
 }
 
-// As many as always fit the budget, padded only to the longest among them.
+// Returns micro-batches without packing. Each has as many proteins as always fit the budget, padded
+// only to the longest among them.
 std::vector<MicroBatch> Padded(const std::vector<Sample>& proteins) {
   constexpr int64_t kTogether = kBudget / kLongest;
   std::vector<MicroBatch> batches;
@@ -86,7 +89,8 @@ class Rank {
     Load(weights, *FreshWeights(architecture_->schema(), 1), context);
   }
 
-  // Returns the loss. The rate is 0, so that each step has the same weights.
+  // Takes one training step, and returns the loss. The learning rate is 0, so that each step has
+  // the same weights.
   double Step(std::vector<MicroBatch> whole) {
     strategy_.Begin({.with_backward = true});
     strategy_.Run(ShardForContext(std::move(whole), strategy_.topology().mesh(), kProteinPad));
@@ -95,7 +99,8 @@ class Rank {
   }
 
   std::string device() const { return device_->description(); }
-  // All that the steps so far have taken beside weights, gradients and optimizer state.
+  // Returns the device memory that the steps so far have taken beside weights, gradients and
+  // optimizer state.
   double activation_mib() const {
     return static_cast<double>(strategy_.memory_bytes() - state_bytes_) / kMiB;
   }
@@ -128,7 +133,8 @@ void ComparePacking(int rounds, const Context& context) {
              bench::Median(ratios), std::ranges::min(ratios), std::ranges::max(ratios));
 }
 
-// A pack that its padding takes past the budget is the worst case.
+// Prints the memory of the activations for each cp. It uses the worst case, a full pack that its
+// padding takes past the budget.
 void CompareMemory(const Context& context) {
   std::vector<Sample> proteins = DrawProteins(64, 0);
   const TokenPack first = Packed(proteins).front().tokens;

@@ -23,7 +23,8 @@ struct Parameter {
   int tp_dim = kUncut;
 };
 
-// In the order of the model. The first and the last stages have one layer less where need be.
+// Returns the parameters of pipeline stage `stage`, in the order of the model. The first and the
+// last stages have one layer less where need be.
 std::vector<Parameter> LlamaStage(int layers, int stage, int stages) {
   std::vector<Parameter> all;
   if (stage == 0) all.push_back({"embed_tokens.weight", {kVocabulary, kHidden}, 0});
@@ -53,7 +54,7 @@ std::vector<Parameter> LlamaStage(int layers, int stage, int stages) {
 constexpr std::array kPrefixes = {"model.", "optimizer.exp_avg.", "optimizer.exp_avg_sq.",
                                   "optimizer.master."};
 
-// Sorted by name.
+// Returns the weights, moments and master weights of `parameters`, sorted by name.
 std::vector<TensorInfo> WithAdam(std::vector<Parameter> parameters) {
   std::ranges::sort(parameters, {}, &Parameter::name);
   std::vector<TensorInfo> tensors;
@@ -98,7 +99,8 @@ Box TensorParallelBox(const Parameter& parameter, int tp, int tp_rank) {
   return box;
 }
 
-// Buckets fill from the last parameter to the first, and close at 128 million elements.
+// Returns the boxes of each of `shards` that `dp_rank` holds. Buckets fill from the last parameter
+// to the first, and close at 128 million elements.
 std::vector<std::vector<Box>> InWholeTensorBuckets(const std::vector<Box>& shards, int dp,
                                                    int dp_rank) {
   constexpr int64_t kBucketElements = 128'000'000;
@@ -229,7 +231,8 @@ Gathered Gather(const SimulatedJob& job) {
     PackedDescription packed = Pack(packer, {});
     const auto [schema, is_new_stage] = schema_fingerprints.try_emplace(job.stage_of(rank));
     if (is_new_stage) {
-      // The first rank of a stage goes the whole way, which also checks the short cut of the rest.
+      // The first rank of each stage is packed from a real StateDict, which also checks the short
+      // cut that the other ranks take.
       const PackedDescription whole = Pack(StateOf(job, rank), rank, job.ranks);
       if (whole.pattern != packed.pattern || whole.boxes != packed.boxes) {
         throw std::logic_error("a simulated rank differs from a real one");

@@ -21,7 +21,7 @@ Shapes: TypeAlias = dict[str, Sequence[int]]
 
 
 def gpt2(layers: int = 12) -> Shapes:
-    """With 12 layers, that of 124 million parameters. JAX can cut only an even vocabulary."""
+    """Returns GPT-2's shapes, 124M with 12 layers. The vocabulary is even so JAX can cut it."""
     width = 768
     shapes: Shapes = {"wte.weight": (50258, width), "wpe.weight": (1024, width)}
     matrices = {"c_attn": (1, 3), "attn_proj": (1, 1), "c_fc": (1, 4), "mlp_proj": (4, 1)}
@@ -48,12 +48,12 @@ def memory_bytes() -> int:
 
 
 def tiny() -> Shapes:
-    """50,000 tensors of 256 elements."""
+    """Returns the shapes for a state of 50,000 tensors of 256 elements."""
     return {f"experts.{number}.weight": (16, 16) for number in range(50_000 // len(KINDS))}
 
 
 class State:
-    """Matrices are cut along `matrix_dim`. The values are the same however they are cut."""
+    """A training state whose matrices are cut along `matrix_dim`. Any cut has the same values."""
 
     def __init__(self, shapes: Shapes, matrix_dim: int = 0) -> None:
         mesh = init_device_mesh("cpu", (RANKS,))

@@ -1,3 +1,4 @@
+// Helpers that time an action and summarize the times.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // Takes one training step for each line of standard input, so that training.py can let PyTorch take
-// turns with it, and prints what the step cost as JSON.
+// turns with it. It prints what each step cost as JSON.
 #include <chrono>
 #include <cstdio>
 #include <iostream>
@@ -28,7 +28,7 @@ class Stopwatch final : public Callback {
  public:
   void OnStepStart(int64_t) override {
     std::string line;
-    // Leaving this way saves nothing.
+    // Ending the run by an exception keeps the trainer from saving a checkpoint.
     if (!std::getline(std::cin, line)) throw Error(ErrorKind::kCancelled, "no more input");
     start_ = Clock::now();
   }
@@ -47,7 +47,8 @@ class Stopwatch final : public Callback {
   Clock::time_point update_start_;
 };
 
-// With several ranks it only reports the memory.
+// Runs the configuration at `path` with `changes`. With several ranks it only reports the memory,
+// and takes no step.
 void Run(const std::string& path, const std::vector<std::string>& changes) {
   const std::unique_ptr<Communicator> world = JoinWorld();
   const Context context{.communicator = world.get(), .on_note = [](const Note&) {}};

@@ -27,7 +27,7 @@ TOKENS = 32
 
 
 class Stopwatch(_library.TrainerCallback):  # type: ignore[misc]
-    """It also makes two Trainers take turns, each on a thread of its own."""
+    """Times a Trainer's stalls, and makes two Trainers take turns, each on its own thread."""
 
     def __init__(self, trainer: Any, turns: tuple[threading.Semaphore, ...], ours: bool) -> None:
         self.stalls: list[float] = []

@@ -54,7 +54,7 @@ CASES = [
 
 
 class Peer:
-    """transformers without torch.compile, with its default attention and the fused AdamW."""
+    """Trains with transformers, its default attention and fused AdamW, without torch.compile."""
 
     def __init__(self, directory: Path, case: Case) -> None:
         rates = {f"{site}_pdrop": case.dropout for site in ["embd", "attn", "resid"]}

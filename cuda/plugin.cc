@@ -9,12 +9,12 @@
 namespace shardkeep::cuda {
 namespace {
 
-// BF16 products on tensor cores and asynchronous copies begin here.
+// This is the first compute capability with BF16 tensor cores and asynchronous copies.
 constexpr int kOldestArchitecture = 8;
 
 int CountGpus() {
   int count = 0;
-  // After an error the count may be left as it was.
+  // After an error, CUDA may leave `count` as it was.
   const cudaError_t error = cudaGetDeviceCount(&count);
   if (error == cudaErrorInsufficientDriver || error == cudaErrorStubLibrary) {
     Fail(ErrorKind::kUnsupported,

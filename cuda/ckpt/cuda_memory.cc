@@ -14,8 +14,8 @@
 namespace shardkeep::cuda {
 namespace {
 
-// Strided bytes pass through so much device memory at a time. Gathering them there takes a small
-// part of the time that they need to cross the bus.
+// Strided bytes pass through a device buffer of this size. Gathering them there takes a small part
+// of the time that they need to cross the bus.
 constexpr int64_t kGatherBytes = 16 * kMiB;
 
 void ForGathers(Range positions, const std::function<void(Range)>& body) {
@@ -24,7 +24,8 @@ void ForGathers(Range positions, const std::function<void(Range)>& body) {
   }
 }
 
-// All that is on a queue when this is made.
+// Stands for all the work that is on a queue when this object is made. Wait calls `deliver` once
+// that work has finished.
 class QueuedWork final : public DeviceMemory::Work {
  public:
   QueuedWork(const Queue& queue, std::function<void()> deliver)
@@ -118,7 +119,8 @@ class CudaMemory final : public DeviceMemory {
       enqueue();
       return std::make_unique<QueuedWork>(queue, std::move(deliver));
     } catch (...) {
-      // The caller may free the memory that the first part of the work uses.
+      // Work that was queued before the failure must end first, since the caller may free the
+      // memory that it uses.
       cudaStreamSynchronize(queue.stream());
       throw;
     }
@@ -161,7 +163,8 @@ class CudaMemory final : public DeviceMemory {
     });
   }
 
-  // They are kept for later saves, since freeing them would wait for the caller's stream.
+  // Returns buffers for `count` checksum terms. They are kept for later saves, since freeing them
+  // would wait for the caller's stream.
   std::shared_ptr<Terms> TakeTerms(int64_t count) {
     const std::lock_guard lock(mutex_);
     for (const std::shared_ptr<Terms>& terms : terms_) {

@@ -1,3 +1,4 @@
+// Gives saves and loads access to tensors in a GPU's memory.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,7 +9,8 @@
 
 namespace shardkeep::cuda {
 
-// Copies run on one stream of their own and checksums on another, both beside `caller`.
+// Returns the DeviceMemory of GPU `ordinal`. Copies run on one stream of their own and checksums on
+// another, both beside the caller's stream `caller`. `small_grids` is as in CudaSettings.
 std::shared_ptr<DeviceMemory> MakeCudaMemory(int ordinal, cudaStream_t caller,
                                              bool small_grids = false);
 

@@ -12,7 +12,7 @@ namespace {
 using train::AdamOptions;
 using train::AdamScalars;
 
-// Follows a train::Segments along ascending indices.
+// Looks up the values of a train::Segments, for indices that never decrease.
 class SegmentCursor {
  public:
   explicit SegmentCursor(const train::Segments& segments)
@@ -33,7 +33,8 @@ class SegmentCursor {
   float value_ = 0;
 };
 
-// In FP64, where the square of no finite FP32 overflows or vanishes.
+// Writes each block's weighted sum of squares to `by_block`. It sums in FP64, where the square of
+// no finite FP32 overflows or vanishes.
 __global__ void SumSquaresKernel(Chunks chunks, Rows x, SegmentCursor weights, double* by_block) {
   double sum = 0;
   chunks.ForEach([&](ChunkPlace at) {
@@ -60,7 +61,8 @@ __global__ void PrepareAdamKernel(AdamOptions options, const double* squares, co
   *scalars = train::NextAdamScalars(options, scalars->step, sqrt(*squares), *divisor);
 }
 
-// Four elements make one access of 128 bits in FP32, with no gaps between a warp's threads.
+// A thread updates four elements at a time, which make one access of 128 bits in FP32, with no gaps
+// between a warp's threads.
 constexpr int kAdamWidth = 4;
 
 template <typename T, int kWidth>
@@ -75,11 +77,11 @@ struct AdamJob {
   float lr;
   const AdamScalars* scalars;
   int64_t size;
-  int64_t packed_size;  // The elements that go kAdamWidth at a time.
+  int64_t packed_size;  // The number of elements that are updated kAdamWidth at a time.
   void* grads;
   float* exp_avg;
   float* exp_avg_sq;
-  float* wide;  // F32 weights or master weights.
+  float* wide;  // The F32 weights or master weights.
   uint16_t* narrow;
   int16_t* remainders;
 };
@@ -88,7 +90,8 @@ __device__ __forceinline__ float Lerp(float beta, float x, float y) {
   return fmaf(beta, y, fmaf(-beta, x, x));
 }
 
-// The intrinsics keep the compiler from fusing what Ops::Adam rounds apart.
+// Updates one weight `p` and its moments. The intrinsics keep the compiler from fusing operations
+// that Ops::Adam rounds separately.
 __device__ __forceinline__ void Update(const AdamJob& job, const AdamScalars& scalars, float decay,
                                        float grad, float& p, float& m, float& v) {
   const AdamOptions& options = job.options;
@@ -107,7 +110,7 @@ __device__ __forceinline__ Pack<T, kWidth>& PackAt(T* vector, int64_t index) {
   return *reinterpret_cast<Pack<T, kWidth>*>(vector + index);
 }
 
-// All loads are issued before any is used.
+// Updates kWidth elements from index `at` on. All loads are issued before any is used.
 template <Master kMaster, typename Grad, int kWidth>
 __device__ __forceinline__ void UpdatePack(const AdamJob& job, const AdamScalars& scalars,
                                            SegmentCursor& decay, int64_t at) {

@@ -1,5 +1,5 @@
 // Tiled attention with an online softmax. The backward pass computes the scores twice, once by
-// queries and once by keys, so that each output has one owner and no atomics are needed.
+// queries and once by keys, so that one thread writes each output and no atomics are needed.
 #include <string>
 
 #include "ckpt/base/error.h"
@@ -10,7 +10,8 @@ namespace shardkeep::cuda {
 namespace {
 
 constexpr int kMostAttentionThreads = kMostAttentionWarps * kLanes;
-// On a multiprocessor. Left to itself, the compiler spills registers to fit more.
+// The number of blocks that must fit on a multiprocessor. Left to itself, the compiler spills
+// registers to fit more.
 constexpr int kLeastAttentionBlocks = 2;
 
 template <typename Math>
@@ -23,7 +24,7 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   const auto buffer_of = [&](int turn) { return block.BufferOf(turn, turn * Block::kOthers); };
   typename Block::Sums out;
   float largest[2] = {-INFINITY, -INFINITY};
-  float totals[2] = {};  // Of this lane's columns.
+  float totals[2] = {};  // The softmax's denominators, summed over this lane's columns only.
   Overlapped(
       block.other_tiles(),
       [&](int turn) { block.Fill(buffer_of(turn), job.k, job.v, block.head()); },
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   block.Store(out, inverses, job.out);
 }
 
-// out · dout for one token's head, which the lanes of a quad share.
+// Returns out · dout for one head of `token`, or 0 if `token` is negative. The lanes of a quad
+// compute it together.
 __device__ __forceinline__ float MeanGradOf(const AttentionJob& job, int64_t token, int head) {
   float sum = 0;
   if (token >= 0) {
@@ -76,7 +78,7 @@ __device__ __forceinline__ float MeanGradOf(const AttentionJob& job, int64_t tok
   return ReduceLanes<kQuad>(sum, Plus());
 }
 
-// Also leaves the mean gradients for the next kernel.
+// Computes the gradient of the queries, and writes `job.mean_grads` for KeyGradKernel.
 template <typename Math>
 __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
     QueryGradKernel(const __grid_constant__ AttentionJob job) {
@@ -117,7 +119,8 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   block.Store(dq, {job.scale, job.scale}, job.dq);
 }
 
-// Its turns go through the tiles of each query head that uses the block's keys.
+// Computes the gradients of the keys and values. A block goes through the tiles of each query head
+// that uses its keys.
 template <typename Math>
 __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
     KeyGradKernel(const __grid_constant__ AttentionJob job) {
@@ -185,7 +188,8 @@ AttentionJob JobOf(const train::Attention& attention, const Matrix& out) {
   return job;
 }
 
-// With as many warps in a block as its shared memory has tiles for.
+// Launches `kernel` with a block for each tile of `side`. A block gets as many warps as its shared
+// memory has room for, given `own_tiles` tiles for each.
 template <typename Math>
 void LaunchTiles(Queue& queue, void (*kernel)(AttentionJob), AttentionJob job,
                  const train::Attention& attention, Side side, int own_tiles) {

@@ -1,7 +1,8 @@
-// The two products of tiled attention, in FP32 and on tensor cores.
+// The two matrix products of tiled attention, each in FP32 and on tensor cores.
 //
 // A warp owns 16 rows of one side, queries or keys, and meets kOthers rows of the other side at a
-// time. Both sides are tiles in shared memory, with a head in each row, padded with zeros.
+// time. Both sides are tiles in shared memory, with one token's head in each row, padded with
+// zeros.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +12,10 @@
 namespace shardkeep::cuda {
 
 inline constexpr int kWarpRows = 16;
-inline constexpr int kQuad = 4;  // The lanes that share a row.
+inline constexpr int kQuad = 4;  // A quad is this many lanes, which share a row.
 
-// 16 x kColumns values in a warp's registers, laid out as the tensor cores leave them. Of every 8
-// columns, lane 4g + t has columns 2t and 2t + 1, in rows g and g + 8.
+// A matrix of 16 x kColumns values in a warp's registers, laid out as the tensor cores leave them.
+// In every 8 columns, lane 4g + t has columns 2t and 2t + 1 of rows g and g + 8.
 template <int kColumns>
 struct Fragment {
   float values[kColumns / 8][4] = {};
@@ -22,7 +23,8 @@ struct Fragment {
   static __device__ __forceinline__ int RowOf(int half) { return Lane() / kQuad + 8 * half; }
   static __device__ __forceinline__ int FirstColumn() { return Lane() % kQuad * 2; }
 
-  // Calls body(block, i, half, column) for the lane's values[block][i], which lies in RowOf(half).
+  // Calls body(block, i, half, column) for each of this lane's values[block][i], which lies in row
+  // RowOf(half).
   template <typename Body>
   static __device__ __forceinline__ void ForEach(Body body) {
 #pragma unroll
@@ -33,28 +35,30 @@ struct Fragment {
   }
 };
 
-// One head of some consecutive tokens.
+// The source of a tile: one head of some consecutive tokens in a matrix.
 struct HeadRows {
   Rows matrix;
   int64_t first_row;
-  int count;  // A tile's later rows are zeros.
+  int count;  // The number of tokens. The tile's later rows are zeros.
   int64_t column;
   int size;
-  const int32_t* mask;  // Optional. So are the rows where it is 0, whatever they hold.
+  // An optional mask. A row where it is 0 is read as zeros, whatever it holds.
+  const int32_t* mask;
 
   __device__ __forceinline__ bool Has(int row, int at) const {
     return row < count && at < size && (mask == nullptr || mask[first_row + row] != 0);
   }
 };
 
-// For any dtype, alignment and head size. Heads that are wider than kOutputs take several blocks,
-// each of which computes all scores.
+// The products in plain FP32, for any dtype, alignment and head size. Heads that are wider than
+// kOutputs take several blocks, each of which computes all scores.
 struct Fp32Math {
   using Element = float;
   static constexpr int kOthers = 16;
   static constexpr int kOutputs = 64;
 
-  // The padding puts the rows that a warp reads together into different banks.
+  // Returns the stride of a tile's rows. Its padding puts the rows that a warp reads together into
+  // different banks.
   static constexpr int Stride(int head_size) { return (head_size + 7) / 8 * 8 + 4; }
 
   static __device__ __forceinline__ void Fill(float* tile, int rows, const HeadRows& from) {
@@ -72,7 +76,7 @@ struct Fp32Math {
     }
   }
 
-  // own · otherᵀ
+  // Returns own · otherᵀ.
   static __device__ __forceinline__ Fragment<kOthers> Dots(const float* own, const float* other,
                                                            int head_size) {
     const int stride = Stride(head_size);
@@ -88,7 +92,7 @@ struct Fp32Math {
     return dots;
   }
 
-  // Adds weights · other, for the columns from `first` on.
+  // Adds weights · other to `sums`, for the columns of `other` from `first` on.
   static __device__ __forceinline__ void AddRows(const Fragment<kOthers>& weights,
                                                  const float* other, int head_size, int first,
                                                  Fragment<kOutputs>& sums) {
@@ -118,11 +122,12 @@ struct Fp32Math {
   }
 };
 
-// For operands that SuitsTensorCores, with heads of at most kHead. Weights are rounded to BF16.
+// The products on tensor cores, for operands that SuitsTensorCores accepts and heads of at most
+// kHead elements. AddRows rounds its weights to BF16.
 template <int kHead>
 struct TensorCoreMath {
   using Element = uint16_t;
-  static constexpr int kOthers = kHead > 64 ? 32 : 64;  // What the registers have room for.
+  static constexpr int kOthers = kHead > 64 ? 32 : 64;  // The registers have room for no more.
   static constexpr int kOutputs = kHead;
   static constexpr int kStride = kHead + 8;
 

@@ -1,4 +1,5 @@
-// What the three kernels of attention share: where a block works, its shared memory, and the masks.
+// The code that the three attention kernels share: the place where a block works, its shared
+// memory, and the masks.
 #pragma once
 
 #include <cmath>
@@ -12,33 +13,37 @@ namespace shardkeep::cuda {
 
 inline constexpr int kMostAttentionWarps = 4;
 
+// The argument of an attention kernel. Most fields are those of train::Attention.
 struct AttentionJob {
   Rows q, k, v, out, dout, dq, dk, dv;
-  // [tokens, heads]: log2 of the sum of 2^score, and the dot product of `out` and `dout`.
+  // These have [tokens, heads] elements. The first is log2 of the sum of 2^score, and the second is
+  // the dot product of `out` and `dout`.
   float* log_sums = nullptr;
   float* mean_grads = nullptr;
   const int32_t* offsets = nullptr;
   const int32_t* key_offsets = nullptr;
-  const int32_t* positions = nullptr;  // Optional, as are the next three.
+  // `positions`, `key_mask`, `bias` and `bias_terms` may be null.
+  const int32_t* positions = nullptr;
   const int32_t* key_mask = nullptr;
   const float* bias = nullptr;
-  float* bias_terms =
-      nullptr;  // [tokens, the bias's size], zeroed: each query's part of its gradient.
+  // Each query's part of the bias's gradient, as [tokens, the bias's size]. It starts zeroed.
+  float* bias_terms = nullptr;
   int reach = 0;
   DropMask drop;
   int first_head = 0;
   int heads = 0;
-  int group = 0;  // The query heads for each key/value head.
+  int group = 0;  // The number of query heads for each key/value head.
   int head_size = 0;
   float scale = 1;
   bool causal = false;
-  int tiles = 0;   // The blocks along the longest sequence.
-  int slices = 0;  // Those along a head.
+  int tiles = 0;   // The number of blocks along the longest sequence.
+  int slices = 0;  // The number of blocks along one head's elements.
 };
 
 enum class Side : uint8_t { kQueries, kKeys };
 
-// The sizes of a block's shared memory: its own tiles, and two stages for those of the other side.
+// Computes the size of a block's shared memory, which holds its own tiles and two buffers for tiles
+// of the other side.
 template <typename Math>
 struct TileMemory {
   static constexpr int kKeptBytes = kMostAttentionWarps * kWarpRows * Math::kOthers / 8;
@@ -54,7 +59,8 @@ struct TileMemory {
   }
 };
 
-// A block owns a tile of one side's rows, in one head of one sequence.
+// One thread block's view of the work. A block owns a tile of the rows of side kOwn, in one head of
+// one sequence.
 template <typename Math, Side kOwn>
 class AttentionBlock {
  public:
@@ -64,14 +70,15 @@ class AttentionBlock {
   static constexpr int kOthers = Math::kOthers;
   static constexpr Side kOther = kOwn == Side::kQueries ? Side::kKeys : Side::kQueries;
 
-  // A tile of the other side, from row `first` of the sequence.
+  // A buffer in shared memory that holds a tile of the other side, from row `first` of the
+  // sequence.
   struct TileBuffer {
     int first;
-    Element* a;  // Keys, or queries.
-    Element* b;  // Values, or the output's gradients.
+    Element* a;  // The keys, or the queries.
+    Element* b;  // The values, or the output's gradients.
     float* log_sums;
     float* mean_grads;
-    uint8_t* kept;  // By query, and then by 8 keys.
+    uint8_t* kept;  // The dropout mask, with one byte for each query and 8 keys.
   };
 
   __device__ __forceinline__ explicit AttentionBlock(const AttentionJob& job) : job_(job) {
@@ -85,7 +92,8 @@ class AttentionBlock {
     start_ = {job.offsets[sequence], job.key_offsets[sequence]};
     length_ = {job.offsets[sequence + 1] - start_.query,
                job.key_offsets[sequence + 1] - start_.key};
-    // Under a causal mask the last queries and the first keys have the most to do, so they start.
+    // Under a causal mask the last queries and the first keys have the most to do, so their blocks
+    // start first.
     first_ = (kOwn == Side::kQueries ? job.tiles - 1 - tile : tile) * rows();
     others_begin_ = kOwn == Side::kKeys && job.causal ? FirstQueryFrom(first_) : 0;
   }
@@ -94,7 +102,8 @@ class AttentionBlock {
   __device__ __forceinline__ int head() const { return head_; }
   __device__ __forceinline__ bool is_first_slice() const { return first_output_ == 0; }
 
-  // The rows of the other side that any of the block's rows meets: [begin, end).
+  // The block's rows meet the rows of the other side in other_tiles() tiles, from row
+  // others_begin() on.
   __device__ __forceinline__ int others_begin() const { return others_begin_; }
   __device__ __forceinline__ int other_tiles() const {
     int end = length_.Of(kOther);
@@ -103,7 +112,7 @@ class AttentionBlock {
     return (end - others_begin() + kOthers - 1) / kOthers;
   }
 
-  // The token of one of the lane's two rows, or -1 beyond the sequence.
+  // Returns the token of one of this lane's two rows, or -1 if the row is beyond the sequence.
   __device__ __forceinline__ int64_t TokenOf(int half) const {
     return TokenAt(kOwn, first_ + OwnRow(half));
   }
@@ -111,7 +120,8 @@ class AttentionBlock {
     return row < length_.Of(side) ? start_.Of(side) + row : -1;
   }
 
-  // Starts to fill one of the block's own tiles, and returns the warp's part of it.
+  // Starts to fill the block's own tile number `index` with rows of `from`, and returns this warp's
+  // part of the tile.
   __device__ __forceinline__ const Element* FillOwn(int index, const Rows& from) const {
     Element* const tile = OwnTile(index);
     Math::Fill(tile, rows(), RowsOf(from, first_, head_, kOwn));
@@ -131,7 +141,7 @@ class AttentionBlock {
             reinterpret_cast<uint8_t*>(numbers + 2 * kOthers)};
   }
 
-  // Starts to fill a stage's tiles, and draws its dropout mask meanwhile.
+  // Starts to fill `buffer` with rows of `a` and `b`, and draws its dropout mask meanwhile.
   __device__ __forceinline__ void Fill(const TileBuffer& buffer, const Rows& a, const Rows& b,
                                        int query_head) const {
     const int head = kOther == Side::kKeys ? query_head / job_.group : query_head;
@@ -143,12 +153,13 @@ class AttentionBlock {
     for (int i = threadIdx.x; i < rows() * kOthers / 8; i += blockDim.x) {
       const int64_t token = TokenAt(Side::kQueries, origin.query + i / blocks);
       buffer.kept[i] = token < 0 ? 0
-                                : job_.drop.KeptBits(token, job_.first_head + query_head,
-                                                     origin.key / 8 + i % blocks);
+                                 : job_.drop.KeptBits(token, job_.first_head + query_head,
+                                                      origin.key / 8 + i % blocks);
     }
   }
 
-  // In powers of 2, and -inf where the query does not see the key.
+  // Returns the scaled scores times log2(e), so that exp2 applies to them. A score is -inf where
+  // the query does not see the key.
   __device__ __forceinline__ Scores ScoresOf(const Element* own, const TileBuffer& buffer,
                                              int query_head) const {
     constexpr float kLog2OfE = 1.44269504F;
@@ -179,9 +190,11 @@ class AttentionBlock {
     return scores;
   }
 
-  // For a block of queries, from the gradients of the scores. Within the reach, a query meets each
-  // distance once. What lies beyond is summed by one lane of its quad.
-  __device__ __forceinline__ void AddBiasTerms(const TileBuffer& buffer, const Scores& grads) const {
+  // Adds `grads`, the gradients of the scores, to `job.bias_terms`, in a block that owns queries.
+  // Within the bias's reach, a query meets each distance once. The terms beyond it are summed by
+  // one lane of the query's quad.
+  __device__ __forceinline__ void AddBiasTerms(const TileBuffer& buffer,
+                                               const Scores& grads) const {
     if (job_.bias_terms == nullptr || !is_first_slice()) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -227,7 +240,7 @@ class AttentionBlock {
     Math::AddRows(weights, other, job_.head_size, first_output_, sums);
   }
 
-  // Each of the lane's two rows times its factor.
+  // Stores this lane's two rows of `sums` in `to`, each multiplied by its element of `factors`.
   __device__ __forceinline__ void Store(const Sums& sums, const float (&factors)[2],
                                         const Rows& to) const {
     sums.ForEach([&](int block, int i, int half, int column) {
@@ -257,7 +270,8 @@ class AttentionBlock {
     return Warp() * kWarpRows + Scores::RowOf(half);
   }
 
-  // Beyond the sequence, which has queries, it is the last one's.
+  // Returns the position of `query` among the keys. A query beyond the sequence, which must not be
+  // empty, gets the position of the last one.
   __device__ __forceinline__ int PositionOf(int query) const {
     query = Least(query, length_.query - 1);
     return job_.positions != nullptr ? job_.positions[start_.query + query] : query;
@@ -300,20 +314,21 @@ class AttentionBlock {
   }
 
   const AttentionJob& job_;
-  Pair start_;  // Of the sequence, among the rows.
+  Pair start_;  // The sequence's first row among all queries and among all keys.
   Pair length_;
   int others_begin_;
-  int first_;  // Of the block's rows, in the sequence.
+  int first_;  // The block's first row, counted from the start of the sequence.
   int head_;
   int first_output_;
 };
 
-// Uses each turn's stage while the next is being filled. The barrier says both that a stage is
-// full, and that all warps are done with the one before it.
+// Calls use(turn) for each of `turns`, while fill(turn + 1) loads the other buffer. The one barrier
+// ensures both that a buffer is full, and that all warps are done with the one before it.
 template <typename Fill, typename Use>
 __device__ __forceinline__ void Overlapped(int turns, Fill fill, Use use) {
   if (turns > 0) fill(0);
-  // With no turn, the copies into the block's own tiles must still end before the block does.
+  // The loop runs even with no turns, since the copies into the block's own tiles must end before
+  // the block does.
   for (int turn = 0; turn == 0 || turn < turns; ++turn) {
     AwaitSharedCopies();
     __syncthreads();

@@ -1,8 +1,8 @@
-// A box's term of its tensor's CRC-64; ckpt/digest/crc64.h has the algebra.
+// Computes a box's term of its tensor's CRC-64. ckpt/digest/crc64.h explains the algebra.
 //
 // A word of 8 bytes contributes itself times x^(8d), where d is the distance from its start to the
 // tensor's end. A warp takes a tile of one run in lines of 512 bytes. Each lane keeps two sums by
-// Horner's rule, so the only product in the loop is by x^(8 · 512), which is eight look-ups.
+// Horner's rule, so the only product in the loop is by x^(8 · 512), which takes eight look-ups.
 #include "ckpt/device/device_memory.h"
 #include "ckpt/digest/polynomial.h"
 #include "cuda/kernels/checkpoint.h"
@@ -20,9 +20,10 @@ constexpr int kLookUps = 8 * 256;
 }  // namespace
 
 struct CrcTables {
-  uint64_t past_line[kLookUps];     // For each byte of a sum, and each value of it.
-  uint64_t past_words[2 * kLanes];  // x^(64 (i + 1))
-  uint64_t past_bytes[2 * kLanes];  // x^(8 · 2^i)
+  // The product with x^(8 · 512) of each value of each byte of a sum.
+  uint64_t past_line[kLookUps];
+  uint64_t past_words[2 * kLanes];  // Element i is x^(64 (i + 1)).
+  uint64_t past_bytes[2 * kLanes];  // Element i is x^(8 · 2^i).
 };
 
 namespace {
@@ -48,7 +49,8 @@ __device__ __forceinline__ uint64_t PastLine(const uint64_t* table, uint64_t sum
   return product;
 }
 
-// The 16 bytes from `at` on, with zeros for those before the tile.
+// Returns the 16 bytes of `tile` from offset `at` on. `at` may be negative, and the bytes before
+// the tile are then zeros.
 __device__ __forceinline__ ulonglong2 LoadWords(const std::byte* tile, int at) {
   if (at >= 0 && IsAligned(tile + at, 16)) return *reinterpret_cast<const ulonglong2*>(tile + at);
   ulonglong2 words = {0, 0};
@@ -60,7 +62,8 @@ __device__ __forceinline__ ulonglong2 LoadWords(const std::byte* tile, int at) {
   return words;
 }
 
-// Lines count from the tile's end, since zeros in front change nothing.
+// Returns the CRC remainder of the `size` bytes at `tile`. Lines are counted from the tile's end,
+// since zeros in front change nothing.
 __device__ __forceinline__ uint64_t RemainderOf(const CrcTables* tables, const std::byte* tile,
                                                 int size) {
   const uint64_t* const table = Shared<uint64_t>();
@@ -76,7 +79,8 @@ __device__ __forceinline__ uint64_t RemainderOf(const CrcTables* tables, const s
                      [](uint64_t a, uint64_t b) { return a ^ b; });
 }
 
-// x^(8 · bytes), for which each lane brings the factors of two bits.
+// Returns x^(8 · bytes). The whole warp computes it, and each lane contributes the factors for two
+// bits of `bytes`.
 __device__ __forceinline__ uint64_t PastBytes(const CrcTables* tables, int64_t bytes) {
   const auto factor = [&](int bit) {
     return (bytes >> bit & 1) != 0 ? tables->past_bytes[bit] : polynomial::kOne;
@@ -89,7 +93,7 @@ struct CrcJob {
   const CrcTables* tables;
   const std::byte* dense;
   Range positions;
-  Range tiles;  // Numbered through all runs of the box.
+  Range tiles;  // The tiles to process, numbered through all runs of the box.
   int64_t tiles_per_run;
   int64_t bytes_to_end;
 };
@@ -113,7 +117,7 @@ __global__ void DigestTermKernel(const __grid_constant__ RunOffsets in_tensor, C
     const int64_t end_in_tensor = in_tensor.Of(run) + (bytes.end - run_start);
     sum ^= MultiplyByBits(remainder, PastBytes(job.tables, job.bytes_to_end - end_in_tensor));
   }
-  // Unlike a sum of floats, this does not depend on the order.
+  // An atomic is safe here, since XOR does not depend on the order as a sum of floats does.
   if (Lane() == 0 && sum != 0) atomicXor(term, sum);
 }
 

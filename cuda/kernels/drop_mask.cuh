@@ -1,3 +1,4 @@
+// Draws dropout masks inside a kernel.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace shardkeep::cuda {
 
-// A train::Dropout as kernels use it.
+// A train::Dropout in the form that a kernel takes as an argument.
 class DropMask {
  public:
   DropMask() = default;
@@ -23,7 +24,8 @@ class DropMask {
 
   __device__ bool drops() const { return drops_; }
 
-  // Bit i is IsKept for column 8 · block + i.
+  // Returns 8 bits of the mask of `row` and `head`. Bit i is what IsKept gives for column 8 · block
+  // + i.
   __device__ __forceinline__ uint32_t KeptBits(int64_t row, int head, int64_t block) const {
     const train::PhiloxWords words = train::Philox(
         key_,

@@ -16,7 +16,7 @@ struct ValueAndSlope {
   float slope;
 };
 
-// x · sigmoid(z), where `dz` is the slope of z.
+// Returns x · sigmoid(z) and its slope in x, where `dz` is the slope of z.
 __device__ __forceinline__ ValueAndSlope TimesSigmoid(float x, float z, float dz) {
   const float sigmoid = __fdividef(1, 1 + __expf(-z));
   const float value = x * sigmoid;
@@ -31,8 +31,8 @@ __device__ __forceinline__ ValueAndSlope ValueAndSlopeAt(float x) {
     const float below = 0.5F * erfcf(-x * kRootOfHalf);
     return {x * below, x * kDensityAtZero * __expf(-0.5F * x * x) + below};
   } else if constexpr (kFunction == Nonlinearity::kGeluTanh) {
-    // (1 + tanh u) / 2 is sigmoid(2u), which does not cancel where u is negative.
-    constexpr float kLinear = 1.59576912F;  // 2 · sqrt(2 / pi)
+    // This computes (1 + tanh u) / 2 as sigmoid(2u), which loses no precision where u is negative.
+    constexpr float kLinear = 1.59576912F;  // This is 2 · sqrt(2 / pi).
     constexpr float kCubic = kLinear * 0.044715F;
     return TimesSigmoid(x, x * (kCubic * x * x + kLinear), 3 * kCubic * x * x + kLinear);
   } else if constexpr (kFunction == Nonlinearity::kSilu) {
@@ -120,7 +120,7 @@ __global__ void ScaleKernel(Chunks chunks, Rows x, float factor, const float* ro
   });
 }
 
-// A row of `halves` is the first half of one head.
+// Implements Ops::Rotate. Each row of `halves` stands for the first half of one head of one token.
 __global__ void RotateKernel(Chunks halves, int64_t heads, Rows x, const int32_t* positions,
                              Rows table, float sign) {
   halves.ForEach([&](ChunkPlace in_half) {

@@ -11,7 +11,7 @@ struct Table {
         first_id(lookup.first_id),
         rows(lookup.table.rows) {}
 
-  // -1 if the token's id is not here.
+  // Returns the table's row for the id of `token`, or -1 if the table does not have that id.
   __device__ int64_t RowOf(int64_t token) const {
     const int64_t row = ids[token] - first_id;
     return row >= 0 && row < rows ? row : -1;
@@ -34,11 +34,12 @@ __global__ void EmbedKernel(Chunks chunks, Table table, bool accumulate, Rows ou
 
 struct Use {
   int32_t token;
-  int32_t count;  // Of all uses of its id if it is the first, and otherwise 0.
+  int32_t count;  // The number of all uses of the token's id if this is the first, and otherwise 0.
 };
 
-// Sorts the tokens by id and then by place: a warp counts those that come before its own. That is
-// quadratic, but needs no atomics, and at 65,536 tokens it is 2^27 steps of a warp.
+// Sorts the tokens by id and then by position, into `uses`. A warp counts the tokens that come
+// before its own. That is quadratic, but needs no atomics, and at 65,536 tokens it is 2^27 steps of
+// a warp.
 __global__ void SortUsesKernel(const int32_t* ids, int64_t tokens, Use* uses) {
   for (int64_t token = GridWarp(); token < tokens; token += GridWarps()) {
     const int32_t id = ids[token];
@@ -58,7 +59,7 @@ __global__ void SortUsesKernel(const int32_t* ids, int64_t tokens, Use* uses) {
   }
 }
 
-// An id's first use does them all.
+// Adds `dout` to the table's gradient. The threads of an id's first use sum all its uses.
 __global__ void EmbedBackwardKernel(Chunks chunks, Table grad, const Use* uses, Rows dout) {
   chunks.ForEach([&](ChunkPlace at) {
     const Use first = uses[at.row];

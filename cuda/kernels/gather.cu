@@ -37,7 +37,8 @@ __global__ void MoveRunsKernel(const __grid_constant__ RunOffsets runs, Range po
   }
 }
 
-// A thread moves the most bytes that all addresses are aligned to.
+// Launches a gather or a scatter. Each thread moves the largest unit, of up to 16 bytes, that all
+// addresses are aligned to.
 void MoveRuns(Queue& queue, const ByteLayout& layout, Range positions, const std::byte* from,
               std::byte* to, bool gathers) {
   int64_t bits = 16 | layout.run_bytes | positions.begin | positions.end |

@@ -1,4 +1,4 @@
-// Launching kernels, and how their threads share work. Grids have one dimension.
+// Helpers that launch kernels, and that let their threads share work. All grids have one dimension.
 #pragma once
 
 #include <algorithm>
@@ -22,13 +22,15 @@ struct Grid {
   int threads = kThreads;
 };
 
-// For a kernel that loops over its items, of which a block takes `per_block` at a time.
+// Returns the grid for a kernel that loops over `items` items, of which a block takes `per_block`
+// at a time.
 inline Grid GridFor(const Queue& queue, int64_t items, int per_block, int64_t shared_bytes = 0) {
   constexpr int64_t kBlocksPerMultiprocessor = 16;
   return {std::min(CeilDiv(items, per_block), queue.multiprocessors() * kBlocksPerMultiprocessor),
           shared_bytes};
 }
 
+// Queues `kernel` on `queue`. `doing` describes the launch in an error, as for Check.
 template <typename... Parameters, typename... Arguments>
 void Launch(const Queue& queue, Grid grid, const char* doing, void (*kernel)(Parameters...),
             const Arguments&... arguments) {
@@ -73,12 +75,13 @@ struct Plus {
   }
 };
 
-// Passes over NaN.
+// A function object that returns the larger of two floats, ignoring NaN.
 struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Over each kWidth lanes in a row. All of them get the same bits.
+// Combines `value` with `join` over each group of kWidth consecutive lanes. All lanes of a group
+// get the same bits.
 template <int kWidth = kLanes, typename T, typename Join>
 __device__ __forceinline__ T ReduceLanes(T value, Join join) {
 #pragma unroll
@@ -90,7 +93,8 @@ __device__ __forceinline__ T ReduceLanes(T value, Join join) {
 
 inline constexpr int64_t kReductionBytes = kWarps * sizeof(double);
 
-// Over a block of kThreads, through kReductionBytes of shared memory.
+// Combines `value` with `join` over a block of kThreads threads, which needs kReductionBytes of
+// shared memory. All threads get the result.
 template <typename T, typename Join>
 __device__ __forceinline__ T ReduceBlock(T value, Join join) {
   T* const by_warp = Shared<T>();

@@ -1,5 +1,5 @@
-// Cross-entropy over logits that may be cut by columns. It reads them twice and writes them once,
-// and keeps no probabilities.
+// Cross-entropy over logits whose columns may be split over ranks. The kernels read the logits
+// twice and write them once, and keep no probabilities.
 #include <cmath>
 
 #include "cuda/kernels/rows.cuh"
@@ -28,7 +28,8 @@ struct Logits {
   int64_t real_columns;
 };
 
-// What to subtract before exp. With no logit so far, -inf would make NaN.
+// Returns what to subtract from the logits before exp. That is `largest`, unless there has been no
+// logit so far, where -inf would make NaN.
 __device__ __forceinline__ float ShiftFor(float largest) {
   return largest == -INFINITY ? 0 : largest;
 }
@@ -85,7 +86,8 @@ struct AllShards {
   }
 };
 
-// One block, so that the sum has one order.
+// Adds the loss and the count of labels to `totals`. It runs as one block, so that the sum has a
+// fixed order.
 __global__ void AddLossKernel(Logits logits, AllShards shards, double* totals) {
   double loss = 0;
   double count = 0;

@@ -1,4 +1,4 @@
-// All that only nvcc can compile. The tests' emulator has its own version of this file.
+// All the code that only nvcc can compile. The tests' emulator has its own version of this file.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -20,13 +20,13 @@ cudaError_t StartKernel(void (*kernel)(Parameters...), const cudaLaunchConfig_t&
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// The block's dynamic shared memory, aligned to 16 bytes.
+// Returns the block's dynamic shared memory, which is aligned to 16 bytes.
 __device__ __forceinline__ void* SharedBytes() {
   extern __shared__ uint4 shared[];
   return shared;
 }
 
-// Rounds both to bf16, to nearest even.
+// Rounds `low` and `high` to BF16, to nearest even, and returns them as the two halves of one word.
 __device__ __forceinline__ uint32_t PackBf16(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -37,20 +37,22 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-// Starts to fill 16 bytes of shared memory, with zeros unless `is_read`.
+// Starts an asynchronous copy of 16 bytes from `global` to `shared`. If `is_read` is false, it
+// writes zeros instead.
 __device__ __forceinline__ void StartSharedCopy(void* shared, const void* global, bool is_read) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
                "l"(__cvta_generic_to_global(global)), "r"(is_read ? 16 : 0)
                : "memory");
 }
 
-// For this thread's own copies.
+// Waits for the copies that this thread has started with StartSharedCopy.
 __device__ __forceinline__ void AwaitSharedCopies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// A warp loads four 8 x 8 matrices of bf16; lane 8m + r points to row r of matrix m. Lane 4g + t
-// gets elements 2t and 2t + 1 of row g of each, or with kTransposed, of column g.
+// Loads four 8 x 8 matrices of BF16 with the whole warp. In lane 8m + r, `row` points to row r of
+// matrix m. Lane 4g + t gets elements 2t and 2t + 1 of row g of each matrix, or of column g if
+// kTransposed is set.
 template <bool kTransposed>
 __device__ __forceinline__ uint4 LoadMatrices(const uint16_t* row) {
   uint4 m;
@@ -68,7 +70,8 @@ __device__ __forceinline__ uint4 LoadMatrices(const uint16_t* row) {
   return m;
 }
 
-// A warp adds a 16 x 16 times a 16 x 8 matrix of bf16 to `sum`, in PTX's layouts for m16n8k16.
+// Adds the product of a 16 x 16 and a 16 x 8 matrix of BF16 to `sum`, with the whole warp. The
+// operands are in PTX's layouts for m16n8k16.
 __device__ __forceinline__ void MultiplyMatrices(uint4 a, uint32_t b0, uint32_t b1,
                                                  float (&sum)[4]) {
   asm volatile(

@@ -1,4 +1,5 @@
-// A warp takes a row, and finds it in the cache on each pass after the first.
+// LayerNorm, RMSNorm and the sums of columns that their gradients need. A warp normalizes one row,
+// and finds it in the cache on each pass after the first.
 #include "cuda/kernels/rows.cuh"
 #include "cuda/kernels/training.h"
 
@@ -22,7 +23,8 @@ struct NormedRows {
   bool is_centered;
 };
 
-// Zero beyond the row's end.
+// Returns the chunk of `x` at `at`, normalized by `mean` and `inverse`. Elements beyond the row's
+// end are zero.
 __device__ __forceinline__ Chunk LoadNormal(const Rows& x, ChunkPlace at, float mean,
                                             float inverse) {
   Chunk values = x.Load(at);
@@ -84,8 +86,8 @@ __global__ void NormalizeBackwardKernel(NormedRows norm, Rows dy, Rows dx) {
   }
 }
 
-// Rows are summed in groups, and then the groups. The size does not depend on the GPU, so ranks
-// that repeat a sum get the same bits.
+// Rows are summed in groups of this many, and then the groups are summed. The size does not depend
+// on the GPU, so ranks that repeat a sum get the same bits.
 constexpr int64_t kGroupRows = 128;
 constexpr int kStripColumns = kLanes * kChunk;
 static_assert(kStripColumns == kThreads);
@@ -95,15 +97,16 @@ struct ColumnSums {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t group_rows = 0;
-  // Each is optional, and has a row for each group.
+  // These two outputs are optional, and have a row for each group. `plain` gets the sums of the
+  // values.
   Rows plain;
-  Rows weighted;  // Of the values times the normalized `x`.
+  Rows weighted;  // The sums of the values times the normalized `x`.
   bool accumulate = false;
   Rows x;
   const float* statistics = nullptr;
 };
 
-// A block takes a strip of one group, and its warps take turns at the rows.
+// Each block sums kStripColumns columns of one group of rows, and its warps take turns at the rows.
 __global__ void SumColumnsKernel(ColumnSums job) {
   const int64_t strips = CeilDiv(job.columns, kStripColumns);
   const int64_t group = blockIdx.x / strips;
@@ -142,7 +145,8 @@ void SumColumns(Queue& queue, const ColumnSums& job) {
   Launch(queue, grid, "starting a sum of rows", SumColumnsKernel, job);
 }
 
-// Adds the sums of all rows to two optional vectors.
+// Adds the sum of all rows of `values` to the vector `plain`, and the sum of those rows times the
+// normalized `norm.x` to `weighted`. Either vector may be absent.
 void AddColumnSums(Queue& queue, const Matrix& values, const Matrix& plain, const Matrix& weighted,
                    const train::Normalization& norm) {
   if (values.size() == 0) return;

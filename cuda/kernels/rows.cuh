@@ -1,5 +1,6 @@
-// How kernels read and write matrices. The dtype is a value, not a template argument: the branch is
-// the same for all threads, and one kernel serves every mixture of F32 and BF16.
+// Helpers with which kernels read and write matrices. The dtype is a value, not a template
+// argument: the branch is the same for all threads, and one kernel serves every mixture of F32 and
+// BF16.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,8 @@
 
 namespace shardkeep::cuda {
 
-// So many elements of a row are one 128-bit access in BF16, and one block of Philox.
+// The number of elements in a chunk, which is one 128-bit access in BF16, and one Philox block of a
+// dropout mask.
 inline constexpr int kChunk = 8;
 
 struct Chunk {
@@ -21,7 +23,7 @@ struct Chunk {
   __device__ float operator[](int i) const { return values[i]; }
 };
 
-// At most kChunk elements of one row.
+// The place of a chunk in a matrix: `count` elements of one row, at most kChunk.
 struct ChunkPlace {
   int64_t row;
   int64_t column;
@@ -40,6 +42,8 @@ __device__ __forceinline__ float HighBf16(uint32_t pair) {
   return __uint_as_float(pair & 0xffff0000);
 }
 
+// A train::Matrix of F32 or BF16 as a kernel's argument. Its elements are read and written as
+// floats.
 class Rows {
  public:
   Rows() = default;
@@ -68,7 +72,7 @@ class Rows {
     }
   }
 
-  // The rest of the chunk is zero.
+  // Returns the elements at `at`. The rest of the chunk is zero.
   __device__ __forceinline__ Chunk Load(ChunkPlace at) const {
     if (!IsVector(at)) {
       Chunk chunk;
@@ -89,7 +93,8 @@ class Rows {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
-  // With kAsOnHost, BF16 gets the host's bits for a NaN too, and not the hardware's own.
+  // Stores `x` at `at`. If kAsOnHost is set, a NaN gets the same BF16 bits as on the host, and not
+  // the hardware's own.
   template <bool kAsOnHost = false>
   __device__ __forceinline__ void Store(ChunkPlace at, const Chunk& x) const {
     if (!IsVector(at)) {
@@ -98,7 +103,8 @@ class Rows {
         if (i < at.count) Set<kAsOnHost>(at.row, at.column + i, x[i]);
       }
     } else if (is_bf16_) {
-      // Without the intrinsic, the compiler merges these stores with the narrow ones above.
+      // Without the intrinsic, the compiler merges these wide stores with the narrow ones of the
+      // first branch.
       __stwb(reinterpret_cast<uint4*>(At<uint16_t>(at.row, at.column)),
              uint4{Pack<kAsOnHost>(x[0], x[1]), Pack<kAsOnHost>(x[2], x[3]),
                    Pack<kAsOnHost>(x[4], x[5]), Pack<kAsOnHost>(x[6], x[7])});
@@ -147,7 +153,7 @@ T* DataOf(const train::Matrix& x) {
   return static_cast<T*>(x.data);
 }
 
-// A thread for each chunk of a matrix.
+// Spreads a matrix of this shape over a grid, with one thread for each chunk.
 struct Chunks {
   int64_t rows;
   int64_t columns;
@@ -166,10 +172,12 @@ struct Chunks {
   }
 };
 
-// This thread's chunks of a row that kTeam threads share: a warp, or a block.
+// Calls `body` with each of this thread's chunks of `row`. kRowThreads threads share the row, and
+// are a warp or a block.
 template <int kRowThreads, typename Body>
 __device__ __forceinline__ void ForChunksOfRow(int64_t row, int64_t columns, Body body) {
-  for (int64_t column = threadIdx.x % kRowThreads * kChunk; column < columns; column += kRowThreads * kChunk) {
+  for (int64_t column = threadIdx.x % kRowThreads * kChunk; column < columns;
+       column += kRowThreads * kChunk) {
     body(ChunkAt(row, column, columns));
   }
 }

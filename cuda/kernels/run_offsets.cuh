@@ -1,3 +1,4 @@
+// Lets a kernel find the contiguous runs of bytes in a strided box.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,8 @@
 
 namespace shardkeep::cuda {
 
-// A ByteLayout as a kernel's argument. Make that a __grid_constant__, or each thread copies it.
+// A ByteLayout as a kernel's argument, whose method Of returns the offset of a run. Declare the
+// argument __grid_constant__, or each thread copies it.
 struct RunOffsets {
   explicit RunOffsets(const ByteLayout& layout) : run_bytes(layout.run_bytes) {
     for (const ByteLayout::Loop& loop : layout.loops) loops[depth++] = loop;

@@ -25,7 +25,8 @@ std::byte* Queue::ScratchBytes(int64_t size_bytes, Area area) {
   if (size_bytes > room_bytes) {
     if (bytes) Check(cudaStreamSynchronize(stream()), "running queued work");
     UseDevice(ordinal_);
-    // Packed batches vary, and should not each be a little larger than the room.
+    // A quarter is added because packed batches vary, and each slightly larger one would allocate
+    // again.
     const int64_t wanted = size_bytes + size_bytes / 4;
     bytes = NewDeviceBytes(wanted);
     room_bytes = wanted;

@@ -1,3 +1,4 @@
+// The CUDA stream that kernels are launched on.
 #pragma once
 
 #include <array>
@@ -9,15 +10,16 @@
 
 namespace shardkeep::cuda {
 
-// A stream, and what a launch on it needs to know. For one thread at a time.
+// A stream, with the device's limits and the scratch memory that a launch on it needs. One thread
+// at a time may use it.
 class Queue {
  public:
-  Queue(int ordinal, bool small_grids);  // As in CudaSettings.
+  Queue(int ordinal, bool small_grids);  // The arguments mean what they do in CudaSettings.
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
-  // Also makes the device this thread's current one.
+  // Returns the stream, and makes its device this thread's current one.
   cudaStream_t stream() const {
     UseDevice(ordinal_);
     return stream_.get();
@@ -25,13 +27,15 @@ class Queue {
 
   int ordinal() const { return ordinal_; }
   int multiprocessors() const { return multiprocessors_; }
-  int max_shared_bytes() const { return max_shared_bytes_; }  // Of one block.
+  // Returns the most shared memory that one block can have.
+  int max_shared_bytes() const { return max_shared_bytes_; }
 
-  // The second is for a launcher that calls another.
+  // There are two areas of scratch memory. The second is for a launcher that calls another
+  // launcher.
   enum class Area : uint8_t { kFirst, kSecond };
 
-  // Device memory for the work that is queued up to the next call for that area. Only growing it
-  // allocates.
+  // Returns device memory for `count` elements. It is valid for the work that is queued up to the
+  // next call for the same `area`. The call allocates only if the area has to grow.
   template <typename T>
   T* Scratch(int64_t count, Area area = Area::kFirst) {
     return reinterpret_cast<T*>(ScratchBytes(count * static_cast<int64_t>(sizeof(T)), area));
@@ -44,7 +48,8 @@ class Queue {
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   Stream stream_;
-  std::array<std::pair<DeviceBytes, int64_t>, 2> scratch_;  // With their sizes.
+  // The two areas, each with its size in bytes.
+  std::array<std::pair<DeviceBytes, int64_t>, 2> scratch_;
 };
 
 }  // namespace shardkeep::cuda

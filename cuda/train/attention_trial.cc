@@ -11,7 +11,8 @@
 namespace shardkeep::cuda {
 namespace {
 
-// Past one tile. The parts are q, k, v and dout, and then out, dq, dk and dv.
+// The trial has more tokens than one tile. Its eight matrices are q, k, v and dout, and then out,
+// dq, dk and dv.
 constexpr int32_t kTrialTokens = 67;
 constexpr int64_t kTrialParts = 8;
 

@@ -1,5 +1,6 @@
-// cuBLAS reads a row-major matrix as its transpose, so out = a · b is asked for as outᵀ = bᵀ · aᵀ:
-// its A is our b. The bias, one value for each of its rows, is then one for each of our columns.
+// cuBLAS reads a row-major matrix as its transpose, so out = a · b is asked for as outᵀ = bᵀ · aᵀ,
+// and its A is our b. The bias, which has one value for each of its rows, then has one for each of
+// our columns.
 #include "cuda/train/blas.h"
 
 #include <algorithm>
@@ -11,7 +12,7 @@
 namespace shardkeep::cuda {
 namespace {
 
-// What NVIDIA recommends for Hopper.
+// NVIDIA recommends a workspace of this size for Hopper.
 constexpr uint64_t kWorkspaceBytes = 32 * kMiB;
 
 void CheckBlas(cublasStatus_t status, const char* doing) {
@@ -24,7 +25,8 @@ void CheckBlas(cublasStatus_t status, const char* doing) {
 
 int64_t LeadingDimension(const Matrix& x) { return std::max(x.stride, x.columns); }
 
-// Of every row, up to the 256 bytes that the library assumes unless it is told.
+// Returns the alignment in bytes that every row of `x` has, up to the 256 that the library assumes
+// unless it is told.
 uint32_t AlignmentOf(const Matrix& x) {
   const int64_t bits =
       256 | reinterpret_cast<intptr_t>(x.data) | ByteCount(x.dtype, LeadingDimension(x));
@@ -83,7 +85,8 @@ Blas::Plan Blas::MakePlan(const train::Product& product, const Matrix& out) cons
   Set(operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (product.bias) {
     Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);  // For its alignment.
+    // The heuristic needs the pointer for its alignment.
+    Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   }
 
   cublasLtMatmulPreference_t preference = nullptr;
@@ -91,7 +94,8 @@ Blas::Plan Blas::MakePlan(const train::Product& product, const Matrix& out) cons
   const std::unique_ptr<cublasLtMatmulPreferenceOpaque_t, Releaser<cublasLtMatmulPreferenceDestroy>>
       owner(preference);
   Set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
-  // The other schemes round partial sums to the output's dtype.
+  // Only this reduction scheme is allowed, since the others round partial sums to the output's
+  // dtype.
   Set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentOf(product.b));
@@ -111,7 +115,8 @@ Blas::Plan Blas::MakePlan(const train::Product& product, const Matrix& out) cons
   return plan;
 }
 
-// Refusing a small product at odd addresses is neither a surprise nor costly.
+// Warns that cuBLASLt has no algorithm for `product`, unless the product is small and misaligned.
+// That case is neither a surprise nor costly.
 void Blas::NoteRefusal(const train::Product& product, const Matrix& out) const {
   constexpr int64_t kCostlyTerms = int64_t{1} << 27;
   const int64_t depth = product.a.size() / out.rows;
@@ -126,7 +131,7 @@ void Blas::NoteRefusal(const train::Product& product, const Matrix& out) const {
 
 void Blas::MatMul(const train::Product& product, const Matrix& out) {
   if (out.size() == 0) return;
-  // The library's bias has the output's dtype.
+  // The library cannot take an empty product, or a bias with another dtype than the output's.
   if (product.a.size() == 0 || (product.bias && product.bias.dtype != out.dtype)) {
     PlainMatMul(queue_, product, out);
     return;

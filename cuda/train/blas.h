@@ -1,3 +1,4 @@
+// Matrix products on the GPU, through cuBLASLt.
 #pragma once
 
 #include <cublasLt.h>
@@ -15,8 +16,8 @@
 
 namespace shardkeep::cuda {
 
-// Ops::MatMul through cuBLASLt. The algorithm for each kind of product is chosen once, by the
-// library's heuristic and not by timing, so that a resumed run makes the same choice.
+// Implements Ops::MatMul. The algorithm for each kind of product is chosen once, by the library's
+// heuristic and not by timing, so that a resumed run makes the same choice.
 class Blas {
  public:
   Blas(Queue& queue, const CudaSettings& settings);
@@ -35,8 +36,8 @@ class Blas {
     std::optional<cublasLtMatmulAlgo_t> algorithm;
   };
 
-  // For each of a, b, bias and out: dtype, rows, columns, stride and alignment. Then the
-  // transposes.
+  // Identifies a kind of product. It has the dtype, rows, columns, stride and alignment of each of
+  // a, b, bias and out, and then the transposes.
   using Key = std::array<std::array<int64_t, 5>, 5>;
 
   static Layout LayoutOf(const train::Matrix& x);

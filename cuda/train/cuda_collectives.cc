@@ -20,7 +20,7 @@ ncclDataType_t SummedType(const Matrix& x) {
   }
 }
 
-// No calls are grouped. The ranks issue their transfers in one order, so none needs to be.
+// This class needs no ncclGroupStart, since the ranks issue their transfers in one order.
 class NcclCollectives final : public train::Collectives {
  public:
   NcclCollectives(Network& network, Communicator& group, Timeout timeout)

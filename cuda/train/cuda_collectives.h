@@ -1,3 +1,4 @@
+// Collectives between ranks that train on GPUs.
 #pragma once
 
 #include <memory>
@@ -9,11 +10,12 @@
 
 namespace shardkeep::cuda {
 
-// Collective over `group`. It borrows the network.
+// Returns NCCL collectives for the ranks of `group`, which borrow `network`. All ranks of the group
+// must call this together.
 std::unique_ptr<train::Collectives> ConnectNccl(Network& network, Communicator& group,
                                                 Timeout timeout);
 
-// For a group of one rank, which needs no more than a copy now and then.
+// Returns collectives for a group of one rank, which need no NCCL and at most copy through `ops`.
 std::unique_ptr<train::Collectives> ConnectAlone(train::Ops& ops);
 
 }  // namespace shardkeep::cuda

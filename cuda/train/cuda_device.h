@@ -1,3 +1,4 @@
+// The back end that trains on a GPU.
 #pragma once
 
 #include <memory>
@@ -8,6 +9,7 @@
 
 namespace shardkeep::cuda {
 
+// Opens the GPU that `settings` choose. `name` is the GPU's name in the device's description.
 std::unique_ptr<train::Device> MakeCudaDevice(const CudaSettings& settings,
                                               const std::string& name);
 

@@ -145,7 +145,8 @@ class CudaOps final : public train::Ops {
   HostRing& ring_;
   std::function<void(const Note&)> on_note_;
   Blas blas_;
-  std::map<int64_t, bool> trusts_tensor_cores_;  // By head size.
+  // The result of TensorCoresAgree for each head size so far.
+  std::map<int64_t, bool> trusts_tensor_cores_;
 };
 
 }  // namespace

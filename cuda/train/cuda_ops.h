@@ -1,3 +1,4 @@
+// The GPU's implementation of the operations in train/device/ops.h.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 
 namespace shardkeep::cuda {
 
-// It borrows the queue and the ring.
+// Returns operations that queue their work on `queue`. They borrow `queue` and `ring`.
 std::unique_ptr<train::Ops> MakeCudaOps(Queue& queue, HostRing& ring, const CudaSettings& settings);
 
 }  // namespace shardkeep::cuda

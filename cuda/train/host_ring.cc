@@ -9,7 +9,8 @@
 namespace shardkeep::cuda {
 namespace {
 
-// A token takes 20 bytes, so this holds two steps of over a million tokens on each rank.
+// A token takes 20 bytes, so a ring of this size holds two steps of over a million tokens on each
+// rank.
 constexpr int64_t kRingBytes = 64 * kMiB;
 constexpr int64_t kMostTransferBytes = kRingBytes / 8;
 

@@ -1,3 +1,4 @@
+// Copies between the host and a GPU without making the host wait.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +12,9 @@
 
 namespace shardkeep::cuda {
 
-// Device::Upload and Download, through a ring of pinned memory. A copy from or to ordinary memory
-// would make the host wait for the stream; these do so only when the ring is full.
+// Implements Device::Upload and Download through a ring buffer of pinned memory. A copy from or to
+// ordinary memory would make the host wait for the stream. These copies do so only when the ring is
+// full.
 class HostRing {
  public:
   using Mark = train::Device::Mark;
@@ -26,8 +28,8 @@ class HostRing {
 
  private:
   struct Transfer {
-    Range place;              // Counted through all turns of the ring.
-    std::byte* to = nullptr;  // Of a download.
+    Range place;              // Its bytes in the ring, counted on through every wrap-around.
+    std::byte* to = nullptr;  // The destination of a download, or null for an upload.
     Event end;
   };
 
@@ -40,7 +42,8 @@ class HostRing {
   PinnedBytes ring_;
   int64_t end_ = 0;
   Mark retired_ = 0;
-  std::deque<Transfer> transfers_;  // Their marks go on from `retired_`.
+  // The unfinished transfers. The first has the mark `retired_` + 1.
+  std::deque<Transfer> transfers_;
   std::vector<Event> spare_events_;
 };
 

@@ -18,7 +18,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kWatchInterval(50);
 constexpr std::chrono::minutes kLongestAbort(1);
-// Unlike a socket, NVLink does not report that a peer is gone, so no wait may be without an end.
+// This time-out replaces an endless one. Unlike a socket, NVLink does not report that a peer is
+// gone.
 constexpr Timeout kTimeoutInsteadOfNone = std::chrono::minutes(30);
 
 ncclResult_t StateOf(ncclComm_t ranks) {
@@ -27,7 +28,8 @@ ncclResult_t StateOf(ncclComm_t ranks) {
   return asked == ncclSuccess ? state : asked;
 }
 
-// Rank 0 sends nothing if it has no id.
+// Returns the NCCL id that rank 0 creates and broadcasts. If it cannot create one it sends an empty
+// message, so that all ranks fail.
 ncclUniqueId ShareId(Communicator& group, Timeout timeout) {
   ncclUniqueId id = {};
   const bool has_id = group.rank() == 0 && ncclGetUniqueId(&id) == ncclSuccess;
@@ -61,7 +63,7 @@ Network::~Network() {
 }
 
 Network::Link& Network::Join(Communicator& group, Timeout timeout) {
-  const SignalShield shield;  // For NCCL's threads.
+  const SignalShield shield;  // The threads that NCCL starts inherit the blocked signals.
   UseDevice(compute_.ordinal());
   const ncclUniqueId id = ShareId(group, timeout);
   Stream stream = NewStream(Priority::kUrgent);
@@ -94,7 +96,8 @@ void Network::Leave(Link& link) noexcept {
   AbortAll("NCCL was stopped after an earlier error.");
 }
 
-// Calls that queue work stay outside the mutex: they block while a stuck stream has no more room.
+// CUDA calls that queue work are made without the mutex, since they block while a stuck stream has
+// no more room.
 Network::Ticket Network::Issue(Link& link, const char* name, const Call& call) {
   cudaStream_t stream = link.stream_.get();
   Check(cudaEventRecord(compute_place_.get(), compute_.stream()), "marking the stream");
@@ -119,7 +122,8 @@ void Network::Await(Link& link, Ticket ticket) {
   std::unique_lock lock(mutex_);
   if (failure_) throw Error(*failure_);
   if (ticket <= link.retired_) return;
-  // It may be retired meanwhile, but only this thread would use it again.
+  // The watchdog may retire the event once the mutex is released, but only this thread would reuse
+  // it.
   cudaEvent_t end = link.issued_[ticket - link.retired_ - 1].end.get();
   lock.unlock();
   Check(cudaStreamWaitEvent(compute_.stream(), end, 0), "ordering streams");
@@ -127,12 +131,14 @@ void Network::Await(Link& link, Ticket ticket) {
 
 void Network::ThrowIfFailed() {
   const std::lock_guard lock(mutex_);
-  // A kernel of NCCL's that meets an error may end before the watchdog has seen that.
+  // The links are inspected here too, since an NCCL kernel that meets an error may end before the
+  // watchdog has seen the error.
   for (Link& link : links_) Inspect(link);
   if (failure_) throw Error(*failure_);
 }
 
-// Until a call has left ncclInProgress, its kernel may not be on the stream yet.
+// Makes `call`, and polls until it is no longer ncclInProgress. Until then its kernel may not be on
+// the stream yet.
 void Network::Complete(Link& link, const char* name, const std::function<ncclResult_t()>& call) {
   constexpr int kPollsBeforeSleeping = 1000;
   const Deadline deadline(link.timeout_);
@@ -205,7 +211,8 @@ void Network::AbortForTimeout(const char* name, const Deadline& deadline) {
                   deadline.seconds(), name, compute_.ordinal()));
 }
 
-// All at once: an abort waits for its communicator's kernels, which may be queued behind another's.
+// The communicators are aborted in parallel, since an abort waits for its communicator's kernels,
+// which may be queued behind another's.
 void Network::AbortAll(const std::string& message) {
   if (!failure_) failure_.emplace(ErrorKind::kDevice, message);
   std::vector<std::future<ncclResult_t>> aborts;
@@ -217,7 +224,8 @@ void Network::AbortAll(const std::string& message) {
   const Deadline deadline(kLongestAbort);
   for (const std::future<ncclResult_t>& abort : aborts) {
     if (abort.wait_until(deadline.end()) == std::future_status::ready) continue;
-    // The caller's thread is stuck in the driver, so no exception could reach it.
+    // The process must end here. The caller's thread is stuck in the driver, so no exception could
+    // reach it.
     fmt::print(stderr, "shardkeep: error: {} NCCL cannot be aborted, so the process ends.\n",
                failure_->what());
     std::_Exit(2);

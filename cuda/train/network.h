@@ -1,3 +1,4 @@
+// Manages a GPU's NCCL communicators, and ends them safely when a rank fails or hangs.
 #pragma once
 
 #include <nccl.h>
@@ -20,33 +21,35 @@
 
 namespace shardkeep::cuda {
 
-// All NCCL communicators of one GPU. Each has a stream of its own, so that a tensor-parallel sum
-// does not queue behind a bucket or a receive. One thread issues all calls, in an order that the
-// ranks share, so they would not deadlock even if the GPU ran them one at a time.
+// Owns all NCCL communicators of one GPU. Each has a stream of its own, so that a tensor-parallel
+// sum does not queue behind a bucket or a receive. One thread issues all calls, in an order that
+// the ranks share, so they would not deadlock even if the GPU ran them one at a time.
 //
-// Another thread watches them. After an asynchronous error or a time-out it aborts them all, which
-// frees whatever waits for their streams, and every later call throws Error (kDevice). The
-// communicators do not block, since one may not be aborted while a thread is inside a call on it.
+// A watchdog thread checks the communicators. After an asynchronous error or a time-out it aborts
+// them all, which frees whatever waits for their streams, and every later call throws Error
+// (kDevice). The communicators are non-blocking, since one may not be aborted while a thread is
+// inside a call on it.
 class Network {
  public:
   using Ticket = int64_t;
   using Call = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
 
-  // One communicator.
+  // One NCCL communicator, with its stream and its unfinished calls.
   class Link {
     friend class Network;
 
     struct Issued {
       const char* name = nullptr;
       Event end;
-      std::optional<Deadline> deadline;  // From when it is the oldest.
+      // The deadline is set when this call becomes the oldest unfinished one.
+      std::optional<Deadline> deadline;
     };
 
-    ncclComm_t ranks_ = nullptr;  // Null again once it is aborted.
+    ncclComm_t ranks_ = nullptr;  // The communicator, which is null again once it is aborted.
     Timeout timeout_{};
     Stream stream_;
     Ticket retired_ = 0;
-    std::deque<Issued> issued_;  // Their tickets go on from `retired_`.
+    std::deque<Issued> issued_;  // The unfinished calls. The first has the ticket `retired_` + 1.
   };
 
   explicit Network(const Queue& compute);
@@ -54,24 +57,27 @@ class Network {
   Network& operator=(const Network&) = delete;
   ~Network();
 
-  // Both are collective. Leaving waits for what is queued, unless an exception is on its way.
+  // Join creates a communicator for the ranks of `group`, and Leave ends it. All ranks of the group
+  // must call each together. Leave waits for the queued calls, unless an exception is propagating.
   Link& Join(Communicator& group, Timeout timeout);
   void Leave(Link& link) noexcept;
 
-  // Runs `call` after the compute work so far. `name` is for messages, and outlives this.
+  // Queues `call` on the link's stream, after the compute work so far, and returns its ticket.
+  // `name` is for messages, and must outlive the network.
   Ticket Issue(Link& link, const char* name, const Call& call);
 
-  // Compute work that is queued from now on runs after that call.
+  // Makes compute work that is queued from now on run after the call with `ticket`.
   void Await(Link& link, Ticket ticket);
 
-  // What aborted calls leave in memory is garbage. So ask this after each wait for the device.
+  // Throws Error (kDevice) if the communicators have been aborted. Call this after each wait for
+  // the device, since aborted calls leave garbage in memory.
   void ThrowIfFailed();
 
  private:
   void Complete(Link& link, const char* name, const std::function<ncclResult_t()>& call);
   void Watch();
 
-  // These need the mutex.
+  // The caller of any of these five must hold `mutex_`.
   void Inspect(Link& link);
   void Retire(Link& link);
   void AbortAll(const std::string& message);

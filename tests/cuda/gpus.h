@@ -1,5 +1,5 @@
-// The GPUs that tests run on. SHARDKEEP_TEST_DEVICE says which: "gpu" for real ones, "emulated" for
-// those of the emulated plug-in beside the program, or nothing for the CPU alone.
+// Opens the GPUs that tests run on. SHARDKEEP_TEST_DEVICE says which: "gpu" for real ones,
+// "emulated" for those of the emulated plug-in beside the program, or nothing for the CPU alone.
 #pragma once
 
 #include <memory>
@@ -17,22 +17,24 @@ std::string BesideProgram(const std::string& relative_path);
 
 bool TestsCuda();
 
-// Null on real GPUs.
+// Returns the control of the emulated plug-in, or null on real GPUs.
 emulator::Control* Emulator();
 
-// Why a test that needs so many cannot run, or empty.
+// Returns why a test that needs `count` GPUs cannot run, or an empty string if it can.
 std::string LackOfGpus(int count);
 
 std::unique_ptr<train::Device> OpenGpu(const CudaSettings& settings = {});
 
-// Needs a GPU, and fails if a call has broken a stand-in's contract.
+// A fixture for tests that need a GPU. It fails a test in which a call has broken the contract of
+// an emulated library.
 class CudaTest : public ::testing::Test {
  protected:
   void SetUp() override;
   void TearDown() override;
 };
 
-// For what only the emulator can show or make happen. These tests have no `gpu` twin.
+// A fixture for what only the emulator can show or make happen. These tests do not run on real
+// GPUs.
 class EmulatorTest : public CudaTest {
  protected:
   void SetUp() override;

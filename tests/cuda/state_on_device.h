@@ -1,3 +1,4 @@
+// Copies a test's StateDict to a device, to test saves and loads of device memory.
 #pragma once
 
 #include <vector>
@@ -7,17 +8,17 @@
 
 namespace shardkeep::testing {
 
-// A state again in a device's memory, with the same strides and padding. The uploads are only
-// queued, so whatever does not wait for the compute stream finds zeros.
+// A copy of a state in a device's memory, with the same strides and padding. The uploads are only
+// queued, so code that does not wait for the compute stream finds zeros.
 class StateOnDevice {
  public:
-  // Names that start with "host" stay where they are.
+  // Copies the tensors of `host` to `device`. Those whose names start with "host" stay on the host.
   StateOnDevice(train::Device& device, const StateDict& host, TensorOptions options = {});
   StateOnDevice(const StateOnDevice&) = delete;
   StateOnDevice& operator=(const StateOnDevice&) = delete;
   ~StateOnDevice();
 
-  // Over the host's memory, padding included.
+  // Overwrites the host's memory with the device's, including the padding.
   void CopyBack();
   void Zero();
 

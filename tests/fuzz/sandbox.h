@@ -1,3 +1,4 @@
+// The in-memory file system and the helpers that the fuzz targets run with.
 #pragma once
 
 #include <functional>
@@ -10,13 +11,14 @@
 
 namespace shardkeep::fuzz {
 
-// False if `action` throws Error.
+// Runs `action`, and returns false if it throws Error.
 bool Try(const std::function<void()>& action);
 
-// Throws what is no Error, and so makes a finding.
+// Throws an exception other than Error unless `holds` is true, so that the fuzzer reports the
+// input.
 void Require(bool holds, std::string_view what);
 
-// Files in memory, and one thread to read them.
+// Holds files in memory, and a Context that reads them with one thread.
 class Sandbox {
  public:
   explicit Sandbox(testing::MemoryDisk disk = {});
@@ -26,11 +28,12 @@ class Sandbox {
 
   void Put(const std::string& path, std::string_view bytes);
 
-  // Opens a checkpoint and does with it what the commands do, as far as its size allows. Throws
-  // Error if any of that is refused.
+  // Opens the checkpoint at `path` and does with it what the commands do, as far as its size
+  // allows. Throws Error if any of that is refused.
   void Use(const std::string& path);
 
-  // Whatever a conversion writes must be sound.
+  // Converts `source` with `options`, and requires that whatever the conversion writes passes
+  // verification.
   void ConvertAndVerify(const SourcePtr& source, ConvertOptions options);
 
  private:

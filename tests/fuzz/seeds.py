@@ -10,14 +10,14 @@ import sys
 import zipfile
 from pathlib import Path
 
-SEPARATOR = b"\n--part--\n"  # As in targets.h.
+SEPARATOR = b"\n--part--\n"  # It must equal kSeparator in targets.h.
 MOST_BYTES = 48 << 10
 TEXT = "It's 12,345 o'clock:  naïve\tcafé \n\n<|endoftext|> 权重 <extra_id_0>!".encode()
 LAYOUTS = ["tp=2,pp=2,dp=4", "dp=3", " TP = 2 , cp=2,", "pp=2,vpp=1,ep=1", "tp=3"]
 
 
 def without_checksums(archive):
-    """As PyTorch can write it. Otherwise every change inside a record would end at its CRC."""
+    """Returns `archive` without CRCs, as PyTorch can write it, so that mutations get past them."""
     for entry in zipfile.ZipFile(io.BytesIO(archive)).infolist():
         if entry.CRC:
             archive = archive.replace(struct.pack("<I", entry.CRC), bytes(4))

@@ -1,4 +1,5 @@
-// What the fuzzer and the replay of its findings do with an input: one target for each parser.
+// The fuzz targets, one for each parser. The fuzzer and the test that replays its findings both run
+// them.
 #pragma once
 
 #include <map>
@@ -6,24 +7,28 @@
 
 namespace shardkeep::fuzz {
 
-// Returns if the input is accepted, and throws Error if it is refused. Anything else is a finding.
+// A target returns if `input` is accepted, and throws Error if it is refused. Any other outcome is
+// a finding.
 using Target = void (*)(std::string_view input);
 
 const std::map<std::string_view, Target>& Targets();
 
-// False if the target refuses the input.
+// Runs `target` on `input`, and returns false if it refuses the input.
 bool Accepts(Target target, std::string_view input);
 
-// Stands between the parts of an input that has two. seeds.py writes it too.
+// This text separates the parts of an input that has two. seeds.py writes it too.
 inline constexpr std::string_view kSeparator = "\n--part--\n";
 
-// A fuzzer cannot guess a checksum, so these two take the bytes that one covers, and add it.
+// A fuzzer cannot guess a checksum, so these two targets take the bytes that a checksum covers, and
+// add the checksum.
 void Manifest(std::string_view body);
-void ShardIndex(std::string_view body);  // Of the second shard of tests/data/format-v1.
+// It replaces the index of the second shard of tests/data/format-v1.
+void ShardIndex(std::string_view body);
 
 void Safetensors(std::string_view file);
 void Zip(std::string_view file);
-void Pickle(std::string_view file);  // Also as a legacy torch file, and as DCP's metadata.
+// It also reads `file` as a legacy torch file, and as DCP's metadata.
+void Pickle(std::string_view file);
 void RuleFile(std::string_view text);
 void Layout(std::string_view text);
 void Npy(std::string_view file);

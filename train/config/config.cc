@@ -18,7 +18,7 @@
 namespace shardkeep::train {
 namespace {
 
-// Token counts of a micro-batch are 32-bit on the device.
+// These limits exist because the device counts the tokens of a micro-batch in 32 bits.
 constexpr int64_t kMostSamples = int64_t{1} << 24;
 constexpr int64_t kMostTokens = int64_t{1} << 24;
 
@@ -55,7 +55,7 @@ void ReadBetas(const Setting& setting, AdamOptions& adam) {
   adam.beta2 = static_cast<float>(items[1].Number(1));
 }
 
-// Each key with what it does to `config`.
+// A map from each key to the function that stores its value in a Config.
 using Keys = std::map<std::string, std::function<void(const Setting&)>>;
 
 Keys KeysOf(Config& config) {
@@ -167,7 +167,7 @@ Keys KeysOf(Config& config) {
   };
 }
 
-// A value that would be ignored is as much a mistake as one that is missing.
+// Throws Error if a required key is missing, or if a key would have no effect beside the others.
 void CheckCombination(const Config& config) {
   const auto require = [&](bool holds, std::string_view problem) {
     if (!holds) Fail(ErrorKind::kInvalidArgument, "{}: {}.", config.origin, problem);

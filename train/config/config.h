@@ -1,4 +1,5 @@
-// A training run as its user describes it. docs/training.md says what each key means.
+// The configuration of a training run, as its user writes it in a TOML file. docs/training.md says
+// what each key means.
 #pragma once
 
 #include <cstdint>
@@ -15,12 +16,15 @@
 
 namespace shardkeep::train {
 
+// One entry of `optimizer.groups`: the weight decay of the weights whose names match.
 struct DecayGroup {
-  std::vector<std::string> names;  // fnmatch patterns.
+  std::vector<std::string> names;  // The fnmatch patterns for the weights' names.
   float weight_decay = 0;
 };
 
+// The values of all keys. Each nested struct is one section of the file.
 struct Config {
+  // The path of the file, which messages name.
   std::string origin = "the configuration";
 
   struct Model {
@@ -33,8 +37,8 @@ struct Config {
 
   struct Data {
     std::string path;
-    int64_t seq_len = 0;       // 0 chooses by the model.
-    int64_t token_budget = 0;  // 0 is seq_len.
+    int64_t seq_len = 0;       // The tokens in a sample, or 0 to let the model decide.
+    int64_t token_budget = 0;  // The most tokens in a pack, or 0 for `seq_len`.
     std::optional<double> mask_rate;
     std::optional<double> mean_span;
     std::string tokenizer;
@@ -69,7 +73,8 @@ struct Config {
     bool load_state = true;
   } optimizer;
 
-  Schedule schedule;  // A `decay_steps` of 0 means all steps.
+  // The learning rate's schedule. A `decay_steps` of 0 means all steps of the run.
+  Schedule schedule;
 
   struct Parallel {
     std::string layout;
@@ -81,7 +86,7 @@ struct Config {
     int64_t every = 100;
     Retention retention;
     bool async = true;
-    int64_t resume_step = 0;  // 0 is the newest.
+    int64_t resume_step = 0;  // The step to resume, or 0 for the newest.
   } checkpoint;
 
   Precision precision() const {
@@ -90,15 +95,18 @@ struct Config {
   }
 };
 
-// Collective. Reads a TOML file, with `changes` of the form KEY=VALUE. Paths are taken as relative
-// to the file. Throws Error on all ranks, also if their configurations differ.
+// Reads the TOML file at `path`, and applies `changes`, each of the form KEY=VALUE. Relative paths
+// in either are taken as relative to the file. Messages say that a changed value comes from
+// `changes_origin`, such as a front end's flag. All ranks must call this together. Throws the same
+// Error on all ranks if a key or a value is wrong, or if their configurations differ.
 Config ReadConfig(const std::string& path, std::span<const std::string> changes,
                   const Context& context, const std::string& changes_origin = "changes");
 
-// All that a file may have.
+// Returns every key that a configuration file may have, such as "optimizer.lr".
 std::vector<std::string> ConfigKeys();
 
-// "f32", "bf16", or another usual name for one of them. Throws Error, naming `origin`.
+// Returns the dtype that `text` names: "f32", "bf16", or another usual name for one of them. Throws
+// Error, naming `origin`, for any other text.
 DType ParseModelDType(const std::string& text, const std::string& origin);
 
 }  // namespace shardkeep::train

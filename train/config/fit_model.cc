@@ -11,7 +11,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Adding to a BF16 sum of n terms rounds away up to n / 256 of the new one.
+// Gradients of more micro-batches than this are summed in FP32 by default. Adding to a BF16 sum of
+// n terms rounds away up to n / 256 of the new term.
 constexpr int64_t kMostBf16Terms = 32;
 
 int64_t NearestMultiple(int64_t value, int64_t unit) {

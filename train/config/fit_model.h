@@ -1,5 +1,6 @@
-// What a configuration means for one model. All throw Error (kInvalidArgument) where the two do not
-// fit, with the nearest value that would.
+// Checks a run's configuration against its model, and derives the settings that depend on both.
+// Each function throws Error (kInvalidArgument) if the two do not fit, and names the nearest value
+// that would.
 #pragma once
 
 #include <cstdint>
@@ -11,18 +12,21 @@
 
 namespace shardkeep::train {
 
-// `wanted`, or for 0 the model's context up to 1,024 tokens. `origin` names the option.
+// Returns the sequence length to use: `wanted`, or if that is 0, the model's context length up to
+// 1,024 tokens. `origin` is the option's name in messages.
 int64_t FitLength(int64_t wanted, const Architecture& architecture, const std::string& origin);
 
-// Refuses the keys of other tasks. Returns the token budget of a pack, or 0 if the task's samples
-// are not packed.
+// Returns the token budget of a pack, or 0 if the samples of `task` are not packed. Throws Error if
+// `config` sets a key that only another task uses.
 int64_t FitTask(const Config& config, const Task& task, int64_t seq_len);
 
+// Returns the parallel layout and the bucket settings for a job of `ranks` ranks.
 StrategyOptions FitStrategy(const Config& config, const Architecture& architecture, int64_t seq_len,
                             int ranks);
 
-// The decay of each weight: that of the first group with a pattern for it; failing that, the
-// optimizer's for a matrix, and none for a bias or a norm.
+// Returns the weight decay of each weight, by its name. A weight takes the decay of the first group
+// with a pattern that matches it. Without one, a matrix takes the optimizer's decay, and a bias or
+// a norm has none.
 std::map<std::string, float> DecayByName(const Config& config, const ModelSchema& schema);
 
 }  // namespace shardkeep::train

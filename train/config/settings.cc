@@ -55,7 +55,7 @@ Setting ParseChange(const std::string& change, const std::string& origin) {
   const std::string text = change.substr(equals + 1);
   Setting setting{std::string(Trimmed(change.substr(0, equals))), origin, text, text};
   try {
-    // People write .5, and TOML does not.
+    // People write .5, but TOML accepts only 0.5.
     const toml::table parsed = toml::parse((text.starts_with('.') ? "value=0" : "value=") + text);
     setting.value = ValueOf(*parsed.get("value"));
   } catch (const toml::parse_error&) {
@@ -77,7 +77,7 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// What other trainers call these.
+// Returns our name for a key that other trainers call `name`, or else `name` itself.
 std::string UsualName(const std::string& name) {
   const std::map<std::string, std::string> names = {{"learning_rate", "lr"},
                                                     {"max_steps", "steps"},
@@ -104,7 +104,7 @@ void Setting::FailExpected(std::string_view expected) const {
 void Setting::FailUnknown(std::span<const std::string> keys) const {
   const auto name_of = [](const std::string& full) { return full.substr(full.rfind('.') + 1); };
   const std::string lower = AsciiLower(key);
-  // The right name in the wrong section is nearer than any misspelling.
+  // The right name in the wrong section counts as nearer than any misspelling.
   const std::string& nearest = *std::ranges::min_element(keys, {}, [&](const std::string& known) {
     return std::pair(name_of(known) != UsualName(name_of(lower)), EditDistance(lower, known));
   });
@@ -141,7 +141,7 @@ double Setting::Number(double limit) const {
   if (value.kind() == Kind::kInt) number = static_cast<double>(value.AsInt());
   if (value.kind() == Kind::kFloat) number = value.AsFloat();
   if (!(number >= 0)) FailExpected("a number that is not negative");
-  // The arithmetic is FP32, where a number just below the limit may reach it.
+  // Training computes in FP32, where a number just below the limit may round up to it.
   if (number >= limit || static_cast<float>(number) >= limit) {
     FailExpected(fmt::format("less than {:g}", limit));
   }

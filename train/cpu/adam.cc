@@ -9,7 +9,8 @@ namespace {
 
 constexpr int64_t kChunk = 8192;
 
-// Calls body(range, value) for each part of `range` that one segment covers.
+// Calls body(part, value) for each part of `range` that lies in one of the `segments`, with that
+// segment's value.
 template <typename Body>
 void ForSegments(const Segments& segments, Range range, const Body& body) {
   const int64_t* ends = RowOf<int64_t>(segments.ends);
@@ -21,7 +22,8 @@ void ForSegments(const Segments& segments, Range range, const Body& body) {
   }
 }
 
-// Null unless `vector` is there and has that dtype.
+// Returns a pointer to element `index` of `vector`, or null if `vector` is absent or does not have
+// the given `dtype`.
 template <typename T>
 T* ElementIf(const Matrix& vector, DType dtype, int64_t index) {
   return vector && vector.dtype == dtype ? RowOf<T>(vector) + index : nullptr;

@@ -1,5 +1,6 @@
-// Attention a tile of scores at a time. The scores are transposed, k · qᵀ, so that keys and values
-// are used as they lie, and only a tile's queries are turned.
+// Attention on the CPU, computed one tile of scores at a time. The scores are stored transposed, as
+// k · qᵀ, so that keys and values are used as they lie in memory, and only a tile's queries have to
+// be transposed.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -11,10 +12,11 @@ namespace shardkeep::train {
 namespace {
 
 constexpr int64_t kTileQueries = 32;
-constexpr int64_t kTileKeys = 96;  // Whole strips, and whole blocks of Philox.
+// This is a multiple of kStripRows, and of the 8 columns in a Philox block.
+constexpr int64_t kTileKeys = 96;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
-// Rows of floats.
+// A view of rows of floats that lie `stride` elements apart.
 struct Block {
   float* data = nullptr;
   int64_t stride = 0;
@@ -27,8 +29,8 @@ Range RowsOf(const Matrix& offsets, int64_t sequence) {
   return {RowOf<int32_t>(offsets)[sequence], RowOf<int32_t>(offsets)[sequence + 1]};
 }
 
-// One key/value head of one sequence, and the queries that attend to it. Keys and queries are
-// counted from the start of the sequence.
+// Computes attention for one key/value head of one sequence, and the queries that attend to it.
+// Keys and queries are counted from the start of the sequence.
 class HeadTask {
  public:
   HeadTask(const Kernels& kernels, const Attention& attention, int64_t sequence, int64_t kv_head,
@@ -75,8 +77,9 @@ class HeadTask {
     }
   }
 
-  // For all of the group's query heads, since their gradients of keys and values are summed.
-  // Adds to `bias_grad`, which is shaped like the bias, or null.
+  // Runs the backward pass for all query heads that share this key/value head, since their
+  // gradients of the keys and values are summed. Adds the bias's gradient to `bias_grad`, which is
+  // shaped like the bias, unless it is null.
   void Backward(const Matrix& out, const Matrix& dout, const Matrix& dq, const Matrix& dk,
                 const Matrix& dv, float* bias_grad) {
     const int64_t padded = RoundUp(size_, kernels_.panel_columns);
@@ -155,8 +158,8 @@ class HeadTask {
                                 : query;
   }
 
-  // A head's bias is spread along a line, by position - key, so that the terms of one key and
-  // consecutive queries lie side by side.
+  // Returns the size of `bias_line_`, which holds one head's bias indexed by position - key. So the
+  // terms of one key and consecutive queries lie side by side.
   int64_t line_size() const {
     return query_rows_.empty() ? 0 : key_rows_.size() + PositionOf(query_rows_.size() - 1);
   }
@@ -173,7 +176,8 @@ class HeadTask {
     }
   }
 
-  // Calls body(index in the tile, index in the line, size) for stretches that cover a tile.
+  // Covers the tile of `keys` and `queries` with runs that are contiguous both in the tile and in
+  // `bias_line_`, and calls body(index in the tile, index in the line, size) for each run.
   template <typename Body>
   void ForDiagonals(Range keys, Range queries, const Body& body) const {
     for (int64_t first = queries.begin, end = first; first < queries.end; first = end) {
@@ -194,7 +198,8 @@ class HeadTask {
     return attention_.key_mask && RowOf<int32_t>(attention_.key_mask)[key_rows_.begin + key] == 0;
   }
 
-  // A masked row may hold anything, and 0 · NaN is not 0.
+  // Returns a copy of this head's rows of `x`, with zeros in the rows of masked keys. A masked row
+  // may hold anything, and 0 · NaN is not 0.
   Block LoadVisible(const Matrix& x) {
     const Block rows = Take(key_rows_.size(), size_);
     ReadAll(kernels_, KeyPart(x), rows.data, size_);
@@ -224,7 +229,7 @@ class HeadTask {
     return {before.end, attention_.causal ? std::min(end, PositionOf(queries.end - 1) + 1) : end};
   }
 
-  // out = a · b, or out += a · b.
+  // Computes out = a · b, or out += a · b if `accumulate` is set.
   void Multiply(int64_t rows, int64_t columns, int64_t depth, Block a, Block b, Block out,
                 bool accumulate) const {
     kernels_.multiply({rows, columns, depth, a.data, a.stride, 1, b.data, b.stride,
@@ -232,7 +237,8 @@ class HeadTask {
                        out.data, out.stride});
   }
 
-  // Fills `scores_`, and `factors_` if there is dropout.
+  // Computes the masked scores of one tile into `scores_`, and the dropout factors into `factors_`
+  // if there is dropout.
   ScoreTile Score(int64_t head, Range keys, Range queries) const {
     Multiply(keys.size(), kTileQueries, size_, keys_.From(keys.begin), queries_t_, scores_, false);
     if (attention_.bias) {
@@ -240,7 +246,8 @@ class HeadTask {
         kernels_.add(scores_.data + in_tile, bias_line_ + in_line, size, scores_.data + in_tile);
       });
     }
-    int64_t earlier = 0;  // The queries that stand before the key. The last does not.
+    // The number of queries that stand before the key. The last query never does.
+    int64_t earlier = 0;
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       while (attention_.causal && PositionOf(queries.begin + earlier) < key) ++earlier;
       std::fill_n(scores_[key - keys.begin], IsMasked(key) ? kTileQueries : earlier, kHidden);
@@ -256,7 +263,7 @@ class HeadTask {
     return tile;
   }
 
-  // result_t_ += x[keys]ᵀ · weights
+  // Computes result_t_ += x[keys]ᵀ · weights.
   void AddToResult(Block x, Range keys, Block weights) const {
     kernels_.multiply({size_, kTileQueries, keys.size(), x[keys.begin], 1, x.stride, weights.data,
                        weights.stride, kernels_.panel_columns, result_t_.data, kTileQueries,
@@ -277,8 +284,8 @@ class HeadTask {
   const int64_t size_;
   const Block keys_;
   const Block values_;
-  const Block queries_t_;  // Scaled and transposed.
-  const Block result_t_;   // The output, or the queries' gradient, transposed.
+  const Block queries_t_;  // The tile's queries, scaled and transposed.
+  const Block result_t_;   // The output or the queries' gradient, transposed.
   const Block result_;
   const Block scores_;
   const Block factors_;

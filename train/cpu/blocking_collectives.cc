@@ -13,11 +13,13 @@ using Bytes = BlockingCollectives::Bytes;
 
 constexpr int64_t kScratchBytes = 4 * kMiB;
 constexpr int64_t kSmallestPiece = 4 * kKiB;
-constexpr int64_t kLargestPiece = kMiB;  // It is still in the cache when it is added.
-// If a rank receives no more than this, a second round of messages costs more than it saves.
+// A piece of this size is still in the cache when it is added.
+constexpr int64_t kLargestPiece = kMiB;
+// An all-reduce takes one round of messages if a rank then receives no more bytes than this. A
+// second round would cost more than it saves.
 constexpr size_t kOneRoundBytes = 64 * kKiB;
 
-// As much of [at, at + count) as there is.
+// Returns the part of the range [at, at + count) that lies within `bytes`.
 Bytes Slice(Bytes bytes, size_t at, size_t count) {
   at = std::min(at, bytes.size());
   return bytes.subspan(at, std::min(count, bytes.size() - at));
@@ -35,7 +37,7 @@ BlockingCollectives::BlockingCollectives(std::unique_ptr<PeerChannel> channel, T
       terms_(size_) {}
 
 void BlockingCollectives::AllReduce(DType dtype, Bytes x) {
-  // For two ranks, one round moves no more bytes than two.
+  // With two ranks, one round of messages moves no more bytes than two rounds do.
   if (size_ == 2 || x.size() * (size_ - 1) <= kOneRoundBytes) {
     for (size_t at = 0; at < x.size(); at += piece_bytes_) {
       const Bytes piece = Slice(x, at, piece_bytes_);
@@ -100,7 +102,7 @@ void BlockingCollectives::Share(Bytes mine, const PieceOf& piece_of) {
 void BlockingCollectives::Exchange(const PieceOf& sent_to, const PieceOf& received_from) {
   sends_.clear();
   receives_.clear();
-  // Each rank starts with another peer, so that none is sent to by all at once.
+  // Each rank starts with a different peer, so that all ranks do not send to one of them at once.
   for (size_t step = 1; step < size_; ++step) {
     const auto to = static_cast<int>((rank_ + step) % size_);
     const auto from = static_cast<int>((rank_ + size_ - step) % size_);

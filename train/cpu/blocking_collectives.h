@@ -1,3 +1,4 @@
+// The algorithms of the CPU's collectives, as calls that return only when they are done.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +12,10 @@
 
 namespace shardkeep::train {
 
-// The algorithms behind ConnectHosts, for two or more ranks and operands that have been checked.
-// Terms go straight to the rank that adds them up. That moves as many bytes as a ring, and keeps
-// the order of a sum from depending on where the element lies. Used by one thread at a time.
+// Carries out the collectives of ConnectHosts, for two or more ranks and operands that the caller
+// has checked. Each term of a sum goes straight to the rank that adds it up. That moves as many
+// bytes as a ring does, and keeps the order of a sum from depending on where the element lies. One
+// thread at a time may use it.
 class BlockingCollectives {
  public:
   using Bytes = std::span<std::byte>;
@@ -26,14 +28,15 @@ class BlockingCollectives {
   void Send(Bytes x, int to);
   void Receive(Bytes x, int from);
 
-  void Cancel() { channel_->Cancel(); }  // From any thread.
+  // Makes the running call, or else the next one, throw. Any thread may call this.
+  void Cancel() { channel_->Cancel(); }
 
  private:
   using PieceOf = std::function<Bytes(int rank)>;
 
-  // Gives each rank its piece, and adds up those for this rank.
+  // Sends piece_of(rank) to each other rank, and adds up the pieces for this rank into `sum`.
   void Reduce(DType dtype, const PieceOf& piece_of, Bytes sum);
-  // Gives all ranks `mine`, and fills their pieces with theirs.
+  // Sends `mine` to all other ranks, and receives what each of them sends into piece_of(rank).
   void Share(Bytes mine, const PieceOf& piece_of);
   void Exchange(const PieceOf& sent_to, const PieceOf& received_from);
 
@@ -41,7 +44,7 @@ class BlockingCollectives {
   Timeout timeout_;
   size_t rank_;
   size_t size_;
-  size_t piece_bytes_;  // The most that Reduce takes from one rank.
+  size_t piece_bytes_;  // The most bytes that Reduce takes from one rank at a time.
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> terms_;
   std::vector<Outgoing> sends_;

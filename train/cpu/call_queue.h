@@ -1,3 +1,5 @@
+// A queue that runs blocking calls in the background, which is how the CPU's collectives overlap
+// with computation.
 #pragma once
 
 #include <condition_variable>
@@ -10,18 +12,20 @@
 
 namespace shardkeep::train {
 
-// Runs calls one at a time, in order: on a thread of its own that takes no signals, or on the
-// thread that awaits them if that comes first. None runs after one has thrown.
+// Runs calls one at a time, in order. A call runs on the queue's own thread, which takes no
+// signals, or on the thread that awaits it if that thread comes first. No call runs after one has
+// thrown.
 class CallQueue {
  public:
-  // `interrupt` makes a running call end soon. It is called when calls are given up.
+  // `interrupt` must make a running call end soon. The destructor calls it if any call is
+  // unfinished.
   explicit CallQueue(std::function<void()> interrupt);
-  ~CallQueue();  // Gives up the calls that have not ended. None runs afterwards.
+  ~CallQueue();  // Abandons the calls that have not ended. No call runs afterwards.
 
-  // Tickets count from 1.
+  // Queues `call`, and returns its ticket for Await. Tickets count from 1.
   int64_t Push(std::function<void()> call);
 
-  // Throws what this call threw, or one before it.
+  // Waits until the call with `ticket` has run. Rethrows what it or an earlier call threw.
   void Await(int64_t ticket);
 
  private:
@@ -35,7 +39,7 @@ class CallQueue {
   std::mutex mutex_;
   std::condition_variable has_work_;
   std::condition_variable call_ended_;
-  std::deque<std::function<void()>> calls_;  // Not started.
+  std::deque<std::function<void()>> calls_;  // The calls that have not started.
   int64_t pushed_ = 0;
   int64_t finished_ = 0;
   bool is_running_ = false;

@@ -56,7 +56,7 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-// Where AVX2 is the widest there is, the kernels' own product is faster than oneDNN's.
+// On a processor with AVX2 but not AVX-512, our own matrix product is faster than oneDNN's.
 CpuPaths CpuPaths::Fastest() {
   const bool avx2 = Avx2Kernels() != nullptr;
   return {.avx2 = avx2, .onednn = !avx2 || HasAvx512()};

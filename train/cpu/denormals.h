@@ -1,9 +1,11 @@
+// A guard that turns off denormal numbers on the calling thread.
 #pragma once
 
 namespace shardkeep::train {
 
-// While it lives, this thread's arithmetic takes numbers below 1.2e-38 for zero. The tails of a
-// softmax are full of them, and some x86 processors take a hundred cycles over each.
+// While this object lives, the thread's arithmetic treats numbers below 1.2e-38 as zero. The tails
+// of a softmax are full of them, and some x86 processors take a hundred cycles over each. It does
+// nothing on other processors.
 class FlushDenormals {
  public:
 #if defined(__x86_64__)

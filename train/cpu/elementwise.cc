@@ -7,11 +7,13 @@
 namespace shardkeep::train {
 namespace {
 
-// The buffers of a few pieces fit the first-level cache.
+// Rows are processed in pieces of this many columns, so that the buffers of a few pieces fit the
+// first-level cache.
 constexpr int64_t kPieceColumns = 2048;
 constexpr int64_t kPieceBytes = 256 * kKiB;
 
-// Calls body(piece, scratch) for pieces of at most `size` that cover a matrix shaped like `x`.
+// Covers a matrix shaped like `x` with pieces of at most `size` columns of one row, and calls
+// body(piece, scratch) for each on the threads of `pool`.
 template <typename Body>
 void ForPieces(ThreadPool& pool, const Matrix& x, int64_t size, const Body& body) {
   const int64_t per_row = CeilDiv(x.columns, size);
@@ -26,7 +28,7 @@ Matrix AsBytes(const Matrix& x) {
   return {x.data, DType::kU8, x.rows, ByteCount(x.dtype, x.columns), ByteCount(x.dtype, x.stride)};
 }
 
-// Where a gated activation has the factors for `gate`.
+// Returns the piece of a gated activation's input that holds the `up` factors for the piece `gate`.
 RowPiece UpOf(RowPiece gate, int64_t width) {
   return {gate.row, {gate.columns.begin + width, gate.columns.end + width}};
 }
@@ -109,7 +111,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
                             .site = dropout.site,
                             .sample = RowOf<uint32_t>(dropout.samples)[piece.row],
                             .position = RowOf<uint32_t>(dropout.positions)[piece.row]};
-      // The kernel starts with a whole block of Philox.
+      // The kernel must start at a whole Philox block of 8 columns, so `lead` zeros go in front.
       const int64_t lead = dropout.first_column % 8;
       float* dropped = out;
       if (lead > 0) {

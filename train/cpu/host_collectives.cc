@@ -107,7 +107,8 @@ class HostCollectives final : public Collectives {
 
   int rank_;
   int size_;
-  // Both are absent for one rank. The queue goes first, since its calls use `ranks_`.
+  // Both members are absent for one rank. The queue is destroyed first, since its calls use
+  // `ranks_`.
   std::optional<BlockingCollectives> ranks_;
   std::optional<CallQueue> queue_;
 };

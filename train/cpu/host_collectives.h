@@ -1,3 +1,4 @@
+// Collectives between ranks that train on CPUs.
 #pragma once
 
 #include <memory>
@@ -7,8 +8,9 @@
 
 namespace shardkeep::train {
 
-// Collective. Collectives over host memory, carried out by a thread of their own. Sums are formed
-// in FP32, or FP64 for F64, in the order of the ranks, and rounded once.
+// Returns collectives over host memory for the ranks of `group`, which a thread of their own
+// carries out. Sums are formed in FP32, or in FP64 for F64, in the order of the ranks, and are
+// rounded once. All ranks must call this together.
 std::unique_ptr<Collectives> ConnectHosts(Communicator& group, Timeout timeout);
 
 }  // namespace shardkeep::train

@@ -1,5 +1,6 @@
 // The inner loops of the CPU back end, which simd/ compiles once for each instruction set. They run
-// on one thread, and on FP32 unless they say otherwise. An output may be the same as an input.
+// on one thread, and on FP32 unless they say otherwise. An output may be the same array as an
+// input.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +10,11 @@
 
 namespace shardkeep::train {
 
-// The products work on strips of this many rows, and on panels of Kernels::panel_columns.
+// A matrix product works on strips of this many rows of `a`, and on panels of
+// Kernels::panel_columns columns of `b`.
 inline constexpr int64_t kStripRows = 6;
 
-// out = start + a · b, for operands that are in the cache.
+// The operands of out = start + a · b, for blocks that are small enough to be in the cache.
 struct BlockProduct {
   int64_t rows = 0;
   int64_t columns = 0;
@@ -20,37 +22,39 @@ struct BlockProduct {
   const float* a = nullptr;
   int64_t a_row_stride = 0;
   int64_t a_depth_stride = 0;
-  const float* b = nullptr;  // Its last panel is read whole.
+  const float* b = nullptr;  // The kernel reads the last panel of `b` whole, even beyond `columns`.
   int64_t b_depth_stride = 0;
   int64_t b_panel_stride = 0;
-  const float* start = nullptr;  // Optional.
+  const float* start = nullptr;  // The values to add the product to, or null for zeros.
   int64_t start_stride = 0;
   float* out = nullptr;
   int64_t out_stride = 0;
-  // Optional: memory to bring into the cache meanwhile, a step for each unit of depth of each
-  // panel.
+  // Memory to prefetch during the product, or null. The kernel advances through it by
+  // `upcoming_step_bytes` for each unit of depth of each panel.
   const float* upcoming = nullptr;
   int64_t upcoming_step_bytes = 0;
 };
 
-// Scores of attention with a row for each key and a column for each query, so that nothing is
-// summed across the lanes of a vector. `width` is whole panels, and the size of every array that
-// has a value for each query.
+// A tile of attention scores, with a row for each key and a column for each query, so that nothing
+// is summed across the lanes of a vector. `width` is a whole number of panels, and is also the size
+// of every array that has a value for each query.
 struct ScoreTile {
   float* scores = nullptr;
   int64_t keys = 0;
   int64_t width = 0;
 };
 
-// Dropout's mask for a ScoreTile.
+// The inputs that decide the dropout mask of a ScoreTile.
 struct TileMask {
-  MaskRow row;  // Its sample and position are those below.
+  MaskRow row;  // Its sample and position are unused: each query has its own in the two arrays.
   const uint32_t* samples = nullptr;
   const uint32_t* positions = nullptr;
-  int64_t first_key = 0;  // A multiple of 8.
+  // The index of the tile's first key in its sequence, which is a multiple of 8.
+  int64_t first_key = 0;
 };
 
-// Dropout's rate, as the kernels use it.
+// A dropout rate as the kernels use it. An element whose 16 random bits are less than `threshold`
+// is dropped, and any other is multiplied by `factor`.
 struct Keep {
   uint32_t threshold = 0;
   float factor = 1;
@@ -58,6 +62,8 @@ struct Keep {
   static Keep AtRate(float rate) { return {DropThreshold(rate), 1 / (1 - rate)}; }
 };
 
+// One row of a LayerNorm, or of an RMSNorm if `centered` is false. `statistics` holds the row's
+// mean and 1 / deviation.
 struct NormRow {
   int64_t count = 0;
   bool centered = true;
@@ -66,30 +72,32 @@ struct NormRow {
   float* statistics = nullptr;
 };
 
-// A stretch of an AdamShard with one decay. Of the pointers to one thing, those not in use are
-// null.
+// A run of an AdamShard's elements that have one weight decay. Where a value has a pointer for each
+// dtype, the pointer that is not in use is null.
 struct AdamRun {
   int64_t count = 0;
   float lr = 0;
   float decay = 0;
   const float* grads = nullptr;
   const uint16_t* bf16_grads = nullptr;
-  float* weights = nullptr;  // The master weights, if `bf16_weights` is there too.
+  // The F32 weights, which are the master weights if `bf16_weights` is set too.
+  float* weights = nullptr;
   uint16_t* bf16_weights = nullptr;
   uint16_t* remainders = nullptr;
   float* exp_avg = nullptr;
   float* exp_avg_sq = nullptr;
 };
 
+// The table of inner loops for one instruction set.
 struct Kernels {
   const char* name;
   int64_t panel_columns;
 
   void (*multiply)(const BlockProduct& product);
-  // From F32 or BF16 to [panel][row][column], with zeros after the last column. A panel is
-  // kStripRows or panel_columns wide.
+  // Copies an F32 or BF16 matrix to the layout [panel][row][column], with zeros after the last
+  // column. Each panel is `width` columns wide, which is kStripRows or panel_columns.
   void (*pack)(const Matrix& from, int64_t width, float* to);
-  // From F32 or BF16.
+  // Writes the transpose of an F32 or BF16 matrix as floats.
   void (*transpose)(const Matrix& from, float* to, int64_t to_stride);
 
   void (*widen)(const uint16_t* from, int64_t count, float* to);
@@ -99,36 +107,40 @@ struct Kernels {
   float (*dot)(const float* a, const float* b, int64_t count);
   double (*sum_squares)(const float* x, int64_t count);
   void (*rotate)(const float* cosines, const float* sines, float sign, int64_t half, float* head);
-  // `first_column` is a multiple of 8.
+  // Applies dropout to `count` elements of a row, from column `first_column` of the mask, which
+  // must be a multiple of 8.
   void (*drop)(const MaskRow& row, int64_t first_column, Keep keep, const float* x, int64_t count,
                float* y);
 
-  // `bias` is optional.
+  // Writes the normalized row to `y`, and sets `row.statistics`. `bias` may be null.
   void (*normalize)(const NormRow& row, float epsilon, const float* bias, float* y);
-  // Adds to all three.
+  // Adds the row's gradients to `dx`, `weight_grad` and `bias_grad`.
   void (*normalize_backward)(const NormRow& row, const float* dy, float* dx, float* weight_grad,
                              float* bias_grad);
 
-  // `up` and `dup` are null without a gate.
+  // These compute y = function(x) · up and its gradients. Without a gate, `up` and `dup` are null.
   void (*activate)(Nonlinearity function, const float* x, const float* up, int64_t count, float* y);
   void (*activate_backward)(Nonlinearity function, const float* x, const float* up, const float* dy,
                             int64_t count, float* dx, float* dup);
 
-  // Passes over NaN.
+  // Returns the largest element of `x`, ignoring NaN.
   float (*largest)(const float* x, int64_t count);
-  // Of exp(x - shift).
+  // Returns the sum of exp(x - shift).
   float (*sum_exp)(const float* x, float shift, int64_t count);
   void (*scaled_exp)(const float* x, float shift, float factor, int64_t count, float* y);
 
-  // Raises `largest` to cover the tile, replaces the scores by exp(score - largest) and adds these
-  // to `sums`. What `sums` and the `out_rows` rows of `out` hold is rescaled to the new `largest`.
+  // Takes one step of an online softmax. It raises `largest` to cover the tile, replaces the scores
+  // by exp(score - largest), and adds these to `sums`. What `sums` and the `out_rows` rows of `out`
+  // held before is rescaled to the new `largest`.
   void (*softmax_step)(const ScoreTile& tile, float* largest, float* sums, float* out,
                        int64_t out_rows);
-  // Sets `factors`, shaped like the tile, to 0 or keep.factor.
+  // Sets each element of `factors`, which is shaped like the tile, to 0 if dropout drops it, and
+  // otherwise to keep.factor.
   void (*draw_mask)(const ScoreTile& tile, const TileMask& mask, Keep keep, float* factors);
   void (*multiply_elements)(const float* a, const float* b, int64_t count, float* product);
-  // Replaces the scores by the probabilities after dropout, and their gradients `grads` by those of
-  // the scores. `dots` is out · dout for each query. `factors` is optional.
+  // Replaces the tile's scores by the probabilities after dropout, and the probabilities' gradients
+  // in `grads` by those of the scores. `dots` is out · dout for each query. `factors` is null if
+  // there is no dropout.
   void (*softmax_backward)(const ScoreTile& tile, const float* log_sums, const float* dots,
                            const float* factors, float* grads);
 
@@ -139,7 +151,7 @@ namespace portable {
 extern const Kernels kKernels;
 }
 
-// With FMA. On x86-64 only.
+// These kernels need AVX2 and FMA, and exist only on x86-64.
 namespace avx2 {
 extern const Kernels kKernels;
 }

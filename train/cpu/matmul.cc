@@ -1,6 +1,7 @@
-// The product as Goto and van de Geijn cut it. A thread packs its tile's part of `a` into strips,
-// and runs them past one packed block of `b` after another, each of which fits its second-level
-// cache. Packing also transposes and widens. An element's sum has one order, whatever the tiles.
+// The CPU's own matrix product, blocked as Goto and van de Geijn describe. A thread packs its
+// tile's part of `a` into strips, and multiplies them by one packed block of `b` after another,
+// each of which fits its second-level cache. Packing also transposes, and widens BF16 to FP32. An
+// element's terms are summed in the same order however the output is tiled.
 #include <algorithm>
 
 #include "train/cpu/cpu_ops.h"
@@ -13,11 +14,12 @@ namespace {
 
 constexpr int64_t kBlockDepth = 768;
 constexpr int64_t kBlockColumns = 64;
-// These bound a thread's strips, and its FP32 sums of a BF16 output.
+// These limits on a tile bound the memory of a thread's strips, and of its FP32 sums for a BF16
+// output.
 constexpr int64_t kMostRows = 1056;
 constexpr int64_t kMostColumns = 3072;
 
-// The product for one tile of the output.
+// Computes the product for one tile of the output, on one thread.
 class TileProduct {
  public:
   TileProduct(const Kernels& kernels, const Product& whole, const float* bias, const Matrix& out,
@@ -117,7 +119,9 @@ class TileProduct {
   const int64_t depth_;
   float* strips_ = nullptr;
   float* panels_ = nullptr;
-  float* sums_ = nullptr;  // Of a BF16 output: one strip's, unless they outlast a block.
+  // The FP32 sums of a BF16 output: one strip's, or the whole tile's if the depth takes several
+  // blocks.
+  float* sums_ = nullptr;
 };
 
 }  // namespace

@@ -49,10 +49,10 @@ void* Scratch::TakeBytes(int64_t size_bytes) {
   Block& block = blocks_[taken_++];
   if (block.data == nullptr || block.size_bytes < size_bytes) {
     FreeHost(block.data, block.size_bytes);
-    block = {};  // The next line may throw.
+    block = {};  // The allocation may throw, and the destructor must not free the old block again.
     block = {AllocateHost(size_bytes), size_bytes};
   }
-  // An overrun must not hide in what an earlier, larger use has left.
+  // Poisoning lets the sanitizer see an overrun into memory that an earlier, larger use has left.
   ASAN_POISON_MEMORY_REGION(block.data, std::min(block.size_bytes, size_bytes + 4 * kKiB));
   ASAN_UNPOISON_MEMORY_REGION(block.data, size_bytes);
   return block.data;

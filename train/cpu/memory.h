@@ -1,3 +1,4 @@
+// Host memory for the CPU back end: its allocator, and scratch space for temporary arrays.
 #pragma once
 
 #include <cstddef>
@@ -6,11 +7,13 @@
 
 namespace shardkeep::train {
 
-// As Device::Allocate and Device::Free. Large blocks are on huge pages, where the system has them.
+// These implement Device::Allocate and Device::Free for the host. Large blocks are on huge pages,
+// where the system has them.
 void* AllocateHost(int64_t size_bytes);
 void FreeHost(void* data, int64_t size_bytes);
 
-// Temporary arrays whose memory is kept from one use to the next. For one thread at a time.
+// A source of temporary arrays whose memory is kept from one use to the next. One thread at a time
+// may use it.
 class Scratch {
  public:
   Scratch() = default;
@@ -18,7 +21,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
 
-  // Holds anything, and lasts until Reset.
+  // Returns an array of `count` elements with unspecified contents, which is valid until Reset.
   template <typename T = float>
   T* Take(int64_t count) {
     return static_cast<T*>(TakeBytes(count * int64_t{sizeof(T)}));

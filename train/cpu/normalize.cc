@@ -3,7 +3,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Rows are summed in groups of this many, and then the groups in their order.
+// Rows are summed in groups of this many, and then the groups are summed in order. So the result
+// does not depend on the number of threads.
 constexpr int64_t kGroupRows = 32;
 
 // Adds the rows of the F32 `sums` to the vector `grad`.

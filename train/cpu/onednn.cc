@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kLeastProducts = int64_t{1} << 22;
 constexpr int64_t kLargestTile = 2048;
 constexpr int64_t kTileUnit = 32;
-// Bounds the copies of BF16 operands.
+// BF16 operands are widened this much depth at a time, which bounds the size of the copies.
 constexpr int64_t kWidenedDepth = 1024;
 
 void* OpenLibrary() {
@@ -43,7 +43,7 @@ void* Find(void* library, const char* name) {
   return symbol;
 }
 
-// Null until oneDNN fills it in.
+// Owns one of oneDNN's handles, which is null until oneDNN fills it in.
 template <typename Handle>
 struct Owned {
   explicit Owned(dnnl_status_t (*destroy_handle)(Handle)) : destroy(destroy_handle) {}
@@ -57,7 +57,8 @@ struct Owned {
   Handle handle = nullptr;
 };
 
-// Elsewhere oneDNN has no product of BF16, or one that is slower than that of F32.
+// Returns whether the processor has BF16 instructions. Without them oneDNN has no BF16 product, or
+// one that is slower than its F32 product.
 bool HasBf16Units() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512bf16");
@@ -75,7 +76,8 @@ bool HasBf16Units() {
 
 struct OneDnn::Library {
   void* handle = OpenLibrary();
-  // Null if it was built without OpenMP. The number of threads is a setting of the calling thread.
+  // These two are null if oneDNN was built without OpenMP. The number of threads is a setting of
+  // the calling thread.
   int (*get_threads)() = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_max_threads"));
   void (*set_threads)(int) = reinterpret_cast<void (*)(int)>(dlsym(handle, "omp_set_num_threads"));
 
@@ -120,7 +122,8 @@ struct OneDnn::Library {
            memory_create(&memory.handle, &layout, engine, x.data) == dnnl_success;
   }
 
-  // oneDNN keeps the code that it has generated for a shape, and finds it again.
+  // Returns false if oneDNN fails. Creating the primitive each time is cheap, since oneDNN caches
+  // the code that it has generated for a shape.
   bool Multiply(const Product& tile, const Matrix& sums) const {
     dnnl_memory_desc_t layouts[3];
     Owned a(memory_destroy);
@@ -147,7 +150,8 @@ struct OneDnn::Library {
 };
 
 const OneDnn& OneDnn::Get() {
-  // Never destroyed: another thread may still be multiplying when the process exits.
+  // The instance is never destroyed, since another thread may still be multiplying when the process
+  // exits.
   static const OneDnn* const instance = new OneDnn;
   return *instance;
 }
@@ -164,8 +168,9 @@ bool OneDnn::TryTile(const Product& tile, const Matrix& sums) const {
   return done;
 }
 
-// oneDNN picks its code by the processor and the layout, so each form is tried here before use.
-// Small integers are exact in BF16, and their sums in any order.
+// Tests oneDNN on a small product of `dtype`. It picks its code by the processor and the layout, so
+// each combination of transposes, strides and accumulation is tried. The operands are small
+// integers, which are exact in BF16, and whose sums are exact in any order.
 bool OneDnn::MultipliesRightly(DType dtype) const {
   constexpr int64_t kSize = 67;
   std::vector<float> wide(4 * kSize * kSize);

@@ -1,3 +1,4 @@
+// Large matrix products on the CPU, through the oneDNN library.
 #pragma once
 
 #include <memory>
@@ -8,17 +9,18 @@
 
 namespace shardkeep::train {
 
-// Matrix products by oneDNN, which has code for vector and matrix units that Kernels does not use.
-// Each thread of a Team calls it for a tile, and it starts no threads of its own. Safe from any
-// thread.
+// Multiplies matrices with oneDNN, which has code for vector and matrix units that Kernels does not
+// use. Each thread of a ThreadPool calls the library for one tile, and the library starts no
+// threads of its own. Any thread may use this class.
 class OneDnn {
  public:
-  // Loads the library on the first call, since linking it would slow every start of the program.
-  // Throws Error (kUnsupported).
+  // Returns the one instance. The first call loads the library, since linking it would slow every
+  // start of the program. Throws Error (kUnsupported) if it cannot be loaded.
   static const OneDnn& Get();
 
-  // As Ops::MatMul, with the bias widened. Returns false, having done nothing, if the product is
-  // too small to repay oneDNN's generation of code.
+  // Computes what Ops::MatMul does, with the product's bias given as floats in `bias`, which may be
+  // null. Returns false, having done nothing, if the product is too small to repay the time that
+  // oneDNN takes to generate code.
   bool Multiply(const Product& product, const float* bias, const Matrix& out,
                 const Kernels& kernels, ThreadPool& pool) const;
 
@@ -27,10 +29,12 @@ class OneDnn {
 
   OneDnn();
 
-  // sums += op(a) · op(b), or sums = that, for F32 `sums`. False if oneDNN cannot.
+  // Computes the product of `tile` into the F32 matrix `sums`, or adds it if `tile.accumulate` is
+  // set. Returns false if oneDNN cannot compute it.
   bool TryTile(const Product& tile, const Matrix& sums) const;
   bool MultipliesRightly(DType dtype) const;
-  // Throws Error (kUnsupported) if not even F32 can be relied on.
+  // Returns whether operands of `dtype` must be widened to F32 first. Throws Error (kUnsupported)
+  // if oneDNN gets even F32 products wrong on this processor.
   bool NeedsWidening(DType dtype) const;
 
   std::unique_ptr<const Library> library_;

@@ -9,7 +9,8 @@
 namespace shardkeep::train {
 namespace {
 
-constexpr size_t kBlock = 512;  // Its partial sums stay in the first cache.
+// The partial sums of this many elements stay in the first-level cache.
+constexpr size_t kBlock = 512;
 
 float Widen(uint16_t value) { return WidenBf16(value); }
 float Widen(float value) { return value; }

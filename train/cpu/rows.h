@@ -1,5 +1,6 @@
-// Rows of F32 or BF16 matrices as arrays of floats, so that each kernel exists for FP32 alone. F32
-// is used where it lies; BF16 passes through a buffer that stays in the cache.
+// Presents rows of F32 or BF16 matrices as arrays of floats, so that each kernel is needed only for
+// FP32. An F32 row is used where it lies, and a BF16 row passes through a buffer that stays in the
+// cache.
 #pragma once
 
 #include <cstdint>
@@ -11,46 +12,50 @@
 
 namespace shardkeep::train {
 
+// Returns a pointer to the first element of a row of `x`, whose elements have type T.
 template <typename T>
 T* RowOf(const Matrix& x, int64_t row = 0) {
   return static_cast<T*>(x.data) + row * x.stride;
 }
 
-// Of F32 or BF16.
+// Returns a view of the given `rows` and `columns` of an F32 or BF16 matrix.
 inline Matrix BlockOf(const Matrix& x, Range rows, Range columns) {
   const int64_t first = rows.begin * x.stride + columns.begin;
   return {static_cast<char*>(x.data) + first * (x.dtype == DType::kF32 ? 4 : 2), x.dtype,
           rows.size(), columns.size(), x.stride};
 }
 
-// The `index`th run of `size` in [0, count).
+// Cuts [0, count) into runs of `size` elements, and returns run number `index`. The last run may be
+// shorter.
 inline Range NthRun(int64_t index, int64_t size, int64_t count) {
   return Intersect({index * size, (index + 1) * size}, {0, count});
 }
 
-// Some columns of one row.
+// A range of columns in one row of a matrix.
 struct RowPiece {
   int64_t row = 0;
   Range columns;
 };
 
-// The next three take the buffer that they need from `scratch`.
-
-// Null if `x` is absent. If it is changed, WriteBack must follow.
+// Returns `piece` of `x` as floats, or null if `x` is absent. A BF16 piece is widened into a buffer
+// from `scratch`, so a caller that changes the values must then call WriteBack.
 float* Read(const Kernels& kernels, const Matrix& x, RowPiece piece, Scratch& scratch);
 
-// Room for new values, which WriteBack must follow.
+// Returns an array for the new values of `piece` of `x`, which comes from `scratch` if `x` is BF16.
+// The caller fills it, and then calls WriteBack.
 float* Overwrite(const Matrix& x, RowPiece piece, Scratch& scratch);
 
-// A whole vector.
+// Returns the whole of `vector` as floats, or null if it is absent. A BF16 vector is widened into a
+// buffer from `scratch`.
 inline float* Read(const Kernels& kernels, const Matrix& vector, Scratch& scratch) {
   return Read(kernels, vector, {0, {0, vector.columns}}, scratch);
 }
 
-// `values` may be anywhere.
+// Stores `values` in `piece` of `x`, rounding them if `x` is BF16. `values` need not come from Read
+// or Overwrite.
 void WriteBack(const Kernels& kernels, const float* values, const Matrix& x, RowPiece piece);
 
-// Between a whole matrix and rows of floats that lie `stride` apart.
+// These copy the whole matrix `x` to or from rows of floats that lie `stride` elements apart.
 void ReadAll(const Kernels& kernels, const Matrix& x, float* to, int64_t stride);
 void WriteAll(const Kernels& kernels, const float* from, int64_t stride, const Matrix& x);
 

@@ -17,12 +17,15 @@
 namespace shardkeep::train {
 namespace {
 
-// About what waking a thread costs.
+// A thread takes a share of at least this many elements, whose work costs about as much as waking
+// it.
 constexpr int64_t kLeastShare = 32768;
-// Longer shares read memory in longer runs, but leave the other threads idle at the end.
+// A share has at most this many elements. Longer shares read memory in longer runs, but leave the
+// other threads idle at the end.
 constexpr int64_t kMostShare = 16 * kLeastShare;
 constexpr int64_t kSharesPerThread = 16;
-// Bridges the gap between two operations of a step.
+// A thread polls for this long before it sleeps, which bridges the gap between two operations of a
+// step.
 constexpr std::chrono::microseconds kPollTime{50};
 
 template <typename Condition>
@@ -55,7 +58,7 @@ class ThreadPool::Workers {
   }
 
   void Start(int threads) {
-    // A new thread inherits the mask.
+    // Signals are blocked while the threads start, since a new thread inherits the mask.
     struct BlockedSignals {
       BlockedSignals() {
         sigset_t all;
@@ -68,7 +71,8 @@ class ThreadPool::Workers {
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
   }
 
-  // Waits only for the threads that have joined in, so one that wakes late costs nothing.
+  // Runs `loop` on the calling thread and on the workers. It waits only for the workers that have
+  // joined in, so one that wakes late costs nothing.
   void Share(Loop& loop, Scratch& scratch) {
     std::unique_lock lock(mutex_);
     loop_ = &loop;
@@ -120,7 +124,8 @@ class ThreadPool::Workers {
     }
   }
 
-  std::mutex mutex_;  // For every change to what follows. The atomics are also polled without it.
+  // This guards every change to the members below. The atomics are also polled without it.
+  std::mutex mutex_;
   std::condition_variable posted_;
   std::condition_variable finished_;
   Loop* loop_ = nullptr;

@@ -1,3 +1,4 @@
+// The threads over which the CPU back end spreads its loops.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +8,19 @@
 
 namespace shardkeep::train {
 
-// Threads that share loops with their one caller, and sleep in between. They take no signals.
+// Runs parallel loops for one calling thread, which takes part in the work. The other threads sleep
+// between loops, and take no signals.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);  // The caller's among them.
+  explicit ThreadPool(int threads);  // `threads` includes the calling thread.
   ~ThreadPool();
 
   int threads() const { return threads_; }
 
-  // Calls body(i, scratch) for each i in [0, count), with the thread's own Scratch, just reset.
-  // `cost` is roughly the elements that one call handles: a cheap loop wakes no thread. An
-  // exception is rethrown here.
+  // Calls body(i, scratch) for each i in [0, count), and returns when all calls have ended.
+  // `scratch` is the running thread's own, and has just been reset. `cost` is roughly the number of
+  // elements that one call handles: a cheap loop wakes no thread. Rethrows an exception that `body`
+  // throws.
   template <typename Body>
   void ForEach(int64_t count, int64_t cost, const Body& body) {
     Run(count, cost, &body, [](const void* context, int64_t i, Scratch& scratch) {
@@ -33,7 +36,8 @@ class ThreadPool {
 
   int threads_;
   Scratch scratch_;
-  std::unique_ptr<Workers> workers_;  // Started by the first loop that is worth it.
+  // The other threads, which the first loop that is large enough starts.
+  std::unique_ptr<Workers> workers_;
 };
 
 }  // namespace shardkeep::train

@@ -10,7 +10,7 @@ namespace {
 
 // Packing an element takes about as long as this many multiplications.
 constexpr int64_t kPackingCost = 16;
-// Fewer multiplications are not worth a thread.
+// Fewer multiplications than this are not worth a thread of their own.
 constexpr int64_t kLeastPerThread = int64_t{1} << 19;
 
 }  // namespace

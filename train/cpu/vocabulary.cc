@@ -1,4 +1,4 @@
-// The two ends of a model: the embedding and the loss.
+// The CPU's operations that involve the vocabulary: the embedding and the loss.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -12,7 +12,8 @@ namespace {
 
 constexpr float kNoLogit = -std::numeric_limits<float>::infinity();
 
-// The place of ids[i] among `count` ids from `first_id` on, or -1.
+// Returns the index of ids[i] among the `count` ids from `first_id` on, or -1 if it is not one of
+// them.
 int64_t LocalIndex(const Matrix& ids, int64_t i, int64_t first_id, int64_t count) {
   const int64_t index = RowOf<int32_t>(ids)[i] - first_id;
   return index >= 0 && index < count ? index : -1;
@@ -59,7 +60,8 @@ void CpuOps::Embed(const Lookup& lookup, bool accumulate, const Matrix& out) {
 
 void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
   if (dout.size() == 0) return;
-  using Use = std::pair<int64_t, int64_t>;  // A row of the table, and one of `dout`.
+  // A row of the table, and a row of `dout` that looked it up.
+  using Use = std::pair<int64_t, int64_t>;
   Use* uses = Shared().Take<Use>(dout.rows);
   int64_t count = 0;
   for (int64_t row = 0; row < dout.rows; ++row) {
@@ -71,7 +73,8 @@ void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
   const Range columns = {0, dout.columns};
   pool_.ForEach(count, dout.columns, [&](int64_t first, Scratch& scratch) {
     const int64_t index = uses[first].first;
-    if (first > 0 && uses[first - 1].first == index) return;  // An id's first use does them all.
+    // The task of an id's first use sums all its uses.
+    if (first > 0 && uses[first - 1].first == index) return;
     float* sum = scratch.TakeZeros(dout.columns);
     float* values = scratch.Take(dout.columns);
     for (int64_t i = first; i < count && uses[i].first == index; ++i) {

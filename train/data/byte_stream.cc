@@ -22,7 +22,8 @@ struct ByteStream::Inflater {
 
   z_stream stream = {};
   std::string input;
-  // bgzip and cat both make files of several members, and tapes pad them with zeros.
+  // Whether a gzip member has just ended. bgzip and cat both make files of several members, and
+  // tapes pad them with zeros.
   bool is_between_members = false;
 };
 

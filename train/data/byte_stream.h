@@ -1,4 +1,4 @@
-// A file's bytes from start to end, unpacked if it is compressed with gzip.
+// Reads a file from start to end, and decompresses it on the way if it is compressed with gzip.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +11,15 @@ namespace shardkeep::train {
 
 class ByteStream {
  public:
-  // `file` is borrowed.
+  // The stream borrows `file`, which must outlive it.
   explicit ByteStream(const ReadableFile& file);
   ~ByteStream();
 
-  // Shorter than `size_bytes` only at the end. Throws Error (kCorrupt) for a damaged archive.
+  // Returns the next `size_bytes` bytes, or fewer at the end of the file. Throws Error (kCorrupt)
+  // if the gzip data is damaged.
   std::string Read(int64_t size_bytes);
 
-  // How much of the file has been read, and the CRC of that.
+  // These return how many of the file's stored bytes have been read, and the CRC-64 of those bytes.
   int64_t offset_bytes() const { return offset_bytes_; }
   uint64_t crc() const { return crc_; }
 

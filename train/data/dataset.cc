@@ -26,7 +26,8 @@ std::unique_ptr<ReadableFile> OpenRegularFile(FileSystem& fs, const std::string&
   return fs.OpenForRead(path);
 }
 
-// Megatron's .bin has no magic, so only its name tells it.
+// Returns the prefix of Megatron's .bin and .idx if `path` is that prefix or one of the two files.
+// The .bin has no magic number, so only its name identifies it.
 std::optional<std::string> MegatronPrefix(FileSystem& fs, const std::string& path) {
   if (!IsFile(fs, path)) {
     const bool is_prefix = IsFile(fs, path + ".idx") || IsFile(fs, path + ".bin");
@@ -37,7 +38,8 @@ std::optional<std::string> MegatronPrefix(FileSystem& fs, const std::string& pat
   return path.substr(0, path.size() - 4);
 }
 
-// Has no file if the data is text, which `text` then receives.
+// Opens the token ids at `options.path`. If the data is text, it puts the open file into `text`,
+// and returns a TokenFile with no file.
 TokenFile OpenTokens(const DatasetOptions& options, FileSystem& fs,
                      std::unique_ptr<ReadableFile>& text) {
   if (const std::optional<std::string> prefix = MegatronPrefix(fs, options.path)) {

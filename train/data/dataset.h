@@ -1,3 +1,4 @@
+// The samples that a model trains on, and how to open them from a file of text or token ids.
 #pragma once
 
 #include <cstdint>
@@ -11,76 +12,85 @@
 
 namespace shardkeep::train {
 
-// labels[i] is what the model should predict at ids[i], or kNoLabel.
+// One sequence to train on. labels[i] is what the model should predict at ids[i], or kNoLabel.
 struct Sample {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
-  std::vector<int32_t> mask;  // 0 where no token may attend. Empty if there is no such place.
-  // What an encoder reads, if the above are a decoder's. The mask is like the other.
+  // The attention mask: 0 for a token that none may attend to. It is empty if there is no such
+  // token.
+  std::vector<int32_t> mask;
+  // The encoder's input and its attention mask, in a model whose decoder reads `ids`.
   std::vector<int32_t> source;
   std::vector<int32_t> source_mask;
 };
 
-// Evaluation and validation derive their samples' keys from this, and training from the run's seed.
+// Evaluation and validation derive their samples' random keys from this seed. Training derives them
+// from the run's seed.
 inline constexpr uint64_t kEvaluationSeed = UINT64_MAX;
 
+// The number of tokens in a Sample's `ids` and `source`.
 struct SampleSize {
   int64_t ids = 0;
   int64_t source = 0;
-  bool is_cropped = false;  // The data has more.
+  bool is_cropped = false;  // Whether the data has more tokens than the sample keeps.
 };
 
-// Numbered samples, read from their files on demand.
+// A numbered series of samples, which are read from their files on demand.
 class Dataset {
  public:
   virtual ~Dataset() = default;
 
   virtual int64_t size() const = 0;
-  // What a sample is, such as "pair".
+  // Returns what messages call one sample, such as "pair".
   virtual std::string noun() const = 0;
 
-  // `key` decides which tokens are hidden, where any are. Throws Error, naming the file and the
-  // place, for an id outside the vocabulary or a file that has changed.
+  // Returns sample `index`. The random `key` decides which tokens are masked, in the tasks that
+  // mask any. Throws Error, naming the file and the place, for an id outside the vocabulary or a
+  // file that has changed.
   virtual Sample Get(int64_t index, uint64_t key) const = 0;
 
-  // Of what Get gives, whatever the key.
+  // Returns the size of the sample that Get gives for `index`, which does not depend on the key.
   virtual SampleSize Measure(int64_t /*index*/) const { return largest(); }
-  // What the options allow a sample to have.
+  // Returns the largest size that the options allow a sample to have.
   virtual SampleSize largest() const = 0;
 
-  // Differs, as far as can be told quickly, if the samples do. It ignores the files' paths and
-  // times.
+  // Returns a hash that differs if the samples do, as far as that can be told quickly. It ignores
+  // the files' paths and times.
   virtual uint64_t fingerprint() const = 0;
 };
 
 struct TokenizerFile {
-  std::string text;    // Of a tokenizer.json, or of SentencePiece's own file.
-  std::string origin;  // For messages.
+  std::string text;    // The contents of a tokenizer.json, or else of SentencePiece's own file.
+  std::string origin;  // The file's name in messages.
   bool is_json = true;
 };
 
 struct DatasetOptions {
-  // Text, FASTA, JSON Lines, .npy, or a Megatron .bin/.idx prefix or either of its files.
+  // The path of a file of text, FASTA, JSON Lines or .npy, or the prefix of Megatron's .bin and
+  // .idx, or either of those two.
   std::string path;
   int64_t seq_len = 0;
   int64_t vocab_size = 0;
-  std::optional<TokenizerFile> tokenizer;  // Needed for text.
-  // Text is tokenized once, into a file here that all ranks see. It is created if need be.
+  std::optional<TokenizerFile> tokenizer;  // The tokenizer, which text needs.
+  // The directory for the file that text is tokenized into once. All ranks must see it. It is
+  // created if need be.
   std::string cache_directory;
   Task task;
   double mask_rate = 0.15;  // The share of the tokens that is to be predicted from the rest.
-  double mean_span = 3;     // Their runs' length, for kSourceToTarget.
+  double mean_span = 3;     // The mean length of a masked span, for kSourceToTarget.
 };
 
-// Collective. docs/training-data.md says what samples each task makes of each kind of file. Throws
-// the same Error on all ranks, also if there is not one sample.
+// Opens the data at `options.path`. docs/training-data.md says what samples each task makes of each
+// kind of file. All ranks must call this together. Throws the same Error on all ranks if the data
+// is unusable or too short for one sample.
 std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const Context& context);
 
-// Samples [begin, end) of `dataset`.
+// Returns a dataset of the samples [begin, end) of `dataset`.
 std::shared_ptr<const Dataset> Subset(std::shared_ptr<const Dataset> dataset, int64_t begin,
                                       int64_t end);
 
-// All ids of a text file, as transformers' tokenizer(text) gives them. Not collective.
+// Returns all token ids of the text file at `path`, as transformers' tokenizer(text) gives them.
+// One rank may call this alone.
 std::vector<int32_t> TokenizeFile(const std::string& path, const TokenizerFile& tokenizer,
                                   const Context& context);
 

@@ -22,7 +22,9 @@ const TokenizerFile& TokenizerFor(const DatasetOptions& options) {
       options.path, takes_pieces ? "spiece.model or a " : "");
 }
 
-// Also one whose first line is broken. Neither that nor a table must pass for prose.
+// Returns whether the file at `path`, which begins with `start`, is meant to hold pairs as JSON,
+// even if its first line is broken. Throws Error for a CSV or TSV table. Neither kind must be
+// learnt as prose.
 bool HoldsPairs(const std::string& path, std::string_view start) {
   std::string name = AsciiLower(path);
   if (name.ends_with(".gz")) name.resize(name.size() - 3);
@@ -51,7 +53,8 @@ uint64_t ParseWithPieces(const ReadableFile& file, SentencePiece& tokenizer, Tok
   sink.ExpectUpTo(tokenizer.largest_id());
   std::string unfinished;
   const uint64_t crc = ReadText(file, context.progress, [&](std::string_view part) {
-    const size_t end = part.find_last_of(" \n") + 1;  // 0 if there is none.
+    // This is 0 if the part has no space or line end.
+    const size_t end = part.find_last_of(" \n") + 1;
     if (end > 0) {
       sink.Add(tokenizer.Encode(unfinished.append(part.substr(0, end))));
       unfinished.clear();
@@ -77,7 +80,7 @@ Encoding ChooseEncoding(const ReadableFile& file, const DatasetOptions& options,
   if (options.task.kind == Task::Kind::kNextToken) {
     return {"bpe", [&](TokenSink& sink) { return ParseWithBpe(file, tokenizer, sink, context); }};
   }
-  // The vocabulary's size may decide the sentinels' ids.
+  // The encoding's name includes the vocabulary's size, since that may decide the sentinels' ids.
   return {fmt::format("{} {}", has_pairs ? "pairs" : "pieces", options.vocab_size),
           [&, has_pairs](TokenSink& sink) {
             SentencePiece pieces(tokenizer, options.vocab_size);
@@ -97,7 +100,7 @@ std::vector<int32_t> SentinelsOf(const DatasetOptions& options) {
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
   }
-  // T5's own vocabulary has 28 unused rows after them.
+  // T5's own vocabulary has 28 unused rows after the sentinels.
   const int64_t end = options.vocab_size == 32128 ? 32100 : options.vocab_size;
   for (int64_t id = end - 1; id >= std::max<int64_t>(end - 100, 0); --id)
     ids.push_back(static_cast<int32_t>(id));

@@ -1,4 +1,4 @@
-// How each task reads a file of text.
+// Chooses how each task turns a text file into token ids.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,14 @@
 
 namespace shardkeep::train {
 
-// As prose, FASTA or pairs. It borrows all its arguments. Throws Error, saying what the file is, if
-// the task cannot use it.
+// Returns the way to tokenize `file` for the task in `options`: as prose, FASTA or pairs. The
+// result borrows all three arguments. Throws Error, saying what the file is, if the task cannot use
+// it.
 Encoding ChooseEncoding(const ReadableFile& file, const DatasetOptions& options,
                         const Context& context);
 
-// The tokenizer's <extra_id_0> and so on, as far as the model has them. Without a tokenizer that
-// names them, the last 100 ids, downwards.
+// Returns the ids of T5's sentinels, <extra_id_0> and so on, as far as they lie in the model's
+// vocabulary. Without a tokenizer that names them, they are the last 100 ids in descending order.
 std::vector<int32_t> SentinelsOf(const DatasetOptions& options);
 
 }  // namespace shardkeep::train

@@ -9,9 +9,9 @@
 namespace shardkeep::train {
 namespace {
 
-// The magic, a version (u64), a dtype (u8), and the counts of sequences and documents (u64). Then
-// come each sequence's length (i32), each one's offset (i64), each document's first sequence (i64)
-// and, in multimodal data, each sequence's mode (i8).
+// The header of an .idx has the magic, a version (u64), a dtype (u8), and the counts of sequences
+// and documents (u64). Then come each sequence's length (i32), each one's offset (i64), each
+// document's first sequence (i64) and, in multimodal data, each sequence's mode (i8).
 constexpr int64_t kHeaderBytes = 34;
 
 template <typename T>
@@ -70,8 +70,8 @@ uint64_t CountSequences(const ReadableFile& index) {
   return sequences;
 }
 
-// The builder leaves no gaps, so the last sequence tells where the data ends. The entries between
-// are never used, and may be billions.
+// Returns the size that the .bin must have. The builder leaves no gaps, so the last sequence tells
+// where the data ends. The other entries, which may be billions, are never used.
 int64_t DataBytes(const ReadableFile& index, IdType type) {
   const auto sequences = static_cast<int64_t>(CountSequences(index));
   if (sequences == 0) return 0;

@@ -1,4 +1,4 @@
-// The .bin and .idx that Megatron's IndexedDatasetBuilder writes.
+// Reads token ids from the .bin and .idx that Megatron's IndexedDatasetBuilder writes.
 #pragma once
 
 #include <string>
@@ -10,7 +10,8 @@ namespace shardkeep::train {
 
 inline constexpr std::string_view kMegatronIndexMagic{"MMIDIDX\0\0", 9};
 
-// All sequences, end to end. Throws Error if either file is missing, or they do not fit together.
+// Opens `prefix`.bin as one stream of all its sequences, end to end. Throws Error if that file or
+// `prefix`.idx is missing, or if they do not fit together.
 TokenFile OpenMegatronTokens(FileSystem& fs, const std::string& prefix);
 
 }  // namespace shardkeep::train

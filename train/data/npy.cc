@@ -12,7 +12,7 @@
 namespace shardkeep::train {
 namespace {
 
-// NumPy itself reads no more than 10,000.
+// NumPy itself reads no header of more than 10,000 bytes.
 constexpr int64_t kMaxHeaderBytes = 64 * kKiB;
 
 [[noreturn]] void FailHeader(const std::string& path) {
@@ -20,7 +20,7 @@ constexpr int64_t kMaxHeaderBytes = 64 * kKiB;
        "{}: the .npy header is damaged. Copy the file again, or write it with numpy.save.", path);
 }
 
-// Where the text of the header lies.
+// Returns the range of bytes that holds the text of the file's header.
 Range FindHeader(const ReadableFile& file) {
   const std::string start = ReadRange(file, {0, 12});
   const int version = static_cast<uint8_t>(start[6]);
@@ -40,7 +40,8 @@ Range FindHeader(const ReadableFile& file) {
   return header;
 }
 
-// The text from a key's value on, in a Python dictionary. Empty if the key is not there.
+// Returns the rest of `header`, a Python dictionary, from the value of `key` on. The result is
+// empty if the key is not there.
 std::string_view ValueOf(std::string_view header, std::string_view key) {
   for (const char quote : {'\'', '"'}) {
     const size_t at = header.find(fmt::format("{0}{1}{0}", quote, key));
@@ -77,7 +78,7 @@ std::vector<int64_t> ParseShape(std::string_view value, const std::string& path)
   for (std::string_view rest = Trimmed(value.substr(1, close - 1)); !rest.empty();) {
     const size_t comma = rest.find(',');
     std::string_view number = Trimmed(rest.substr(0, comma));
-    if (number.ends_with('L')) number.remove_suffix(1);  // Python 2 wrote that.
+    if (number.ends_with('L')) number.remove_suffix(1);  // Python 2 wrote long integers so.
     const std::optional<int64_t> length = ParseDecimal(number);
     if (!length) FailHeader(path);
     shape.push_back(*length);

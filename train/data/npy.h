@@ -1,3 +1,4 @@
+// Reads token ids from a NumPy .npy file.
 #pragma once
 
 #include <memory>
@@ -9,8 +10,8 @@ namespace shardkeep::train {
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
-// The ids in a file that starts with kNpyMagic. Throws Error unless it holds exactly one array of
-// integers, with one or two dimensions, in C order.
+// Returns the token ids in `file`, which starts with kNpyMagic. Throws Error unless it holds
+// exactly one array of integers, with one or two dimensions, in C order.
 TokenFile OpenNpy(std::unique_ptr<ReadableFile> file);
 
 }  // namespace shardkeep::train

@@ -1,4 +1,4 @@
-// Sequences end to end, with no padding between them: the layout that is known as THD.
+// Packs sequences end to end, with no padding between them. This layout is known as THD.
 #pragma once
 
 #include <cstdint>
@@ -11,36 +11,44 @@
 
 namespace shardkeep::train {
 
+// Several sequences end to end, or one context-parallel rank's share of them.
 struct TokenPack {
-  // For each token that this rank has. A position counts from the start of the sequence.
+  // These three have an element for each token that this rank has. A position counts from the start
+  // of the token's sequence.
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
   std::vector<int32_t> positions;
-  // What packs like this one have at most, as a rule. It sizes memory, and 0 is allowed.
+  // The most tokens that packs like this one usually have, or 0 if that is unknown. It only decides
+  // how much memory is reserved.
   int64_t capacity = 0;
 
-  // The rest describes whole sequences, however they are split.
-  // 0, and then the running sums of their lengths: as they are, and with the split's padding.
+  // The remaining fields describe whole sequences, however they are split over ranks. These two
+  // hold 0 and then the running sums of the sequences' lengths: without and with the padding that
+  // context parallelism adds.
   std::vector<int32_t> cu_seqlens = {0};
   std::vector<int32_t> cu_seqlens_padded = {0};
-  std::vector<int32_t> mask;  // As a Sample's, by `cu_seqlens`.
-  // For each sequence, its kMaskedResidue tokens over those that may be attended to.
+  std::vector<int32_t> mask;  // The attention mask as in a Sample, laid out by `cu_seqlens`.
+  // For each sequence, this holds its number of kMaskedResidue tokens divided by its number of
+  // tokens that may be attended to.
   std::vector<float> masked_shares;
 
   int64_t sequences() const { return std::ssize(cu_seqlens) - 1; }
 };
 
-// Consecutive samples, which a data-parallel rank takes through the model together.
+// Consecutive samples that a data-parallel rank takes through the model together.
 struct MicroBatch {
-  int64_t first_sample = 0;  // Its number in the run.
+  int64_t first_sample = 0;  // The number of the first sample, counted through the whole run.
   TokenPack tokens;
-  TokenPack source;  // Has no tokens unless the samples have sources.
+  // The encoder's tokens, of which there are none unless the samples have sources.
+  TokenPack source;
 };
 
+// Joins `samples` into one micro-batch, whose packs get the given `capacity`.
 MicroBatch Pack(std::span<const Sample> samples, int64_t first_sample, SampleSize capacity = {});
 
-// The first sample of each of up to `count` packs, and then the end of the last. Each takes the
-// next of `samples` for as long as they fit the budget, which none exceeds alone.
+// Divides the start of `samples` into up to `count` packs. Returns the first sample of each pack,
+// and then the end of the last. A pack takes the next samples for as long as their lengths fit in
+// `budget` tokens, which no single sample may exceed.
 std::vector<int64_t> CutIntoPacks(Range samples, int64_t count, int64_t budget,
                                   const std::function<int64_t(int64_t)>& length_of);
 

@@ -14,7 +14,8 @@ namespace {
 
 using PairKeys = std::array<const char*, 2>;
 
-// Those that the file's first line has count for all lines.
+// The keys that may name a source and its target. Those that the file's first line has are used for
+// all lines.
 constexpr auto kPairKeys = std::to_array<PairKeys>({{"source", "target"},
                                                     {"input", "target"},
                                                     {"inputs", "targets"},
@@ -45,13 +46,14 @@ Json ParseLine(const ReadableFile& file, int64_t number, std::string_view line) 
     problem = "a number is out of range";
   }
   try {
-    return ParseJsonObject(line, file.path());  // Which takes Python's NaN too.
+    return ParseJsonObject(line, file.path());  // This parser accepts Python's NaN too.
   } catch (const Error&) {
     RefuseLine(file, number, problem);
   }
 }
 
-// A key such as "source" may as well say where a line came from, so there must be no choice.
+// Returns the one entry of kPairKeys that `object` has. It refuses an object with several, since a
+// key such as "source" may as well say where the line came from.
 PairKeys KeysIn(const Json& object, const ReadableFile& file, int64_t number) {
   std::vector<PairKeys> found;
   for (const PairKeys& keys : kPairKeys) {
@@ -67,7 +69,7 @@ PairKeys KeysIn(const Json& object, const ReadableFile& file, int64_t number) {
                "this is no pair; to learn from its 'text', extract that with jq -r .text");
   }
   const PairKeys keys = found.empty() ? kPairKeys.front() : found.front();
-  // Beside this key, the input is only a part of the source, and mostly empty.
+  // Beside an "instruction", the input is only a part of the source, and is mostly empty.
   if (object.contains("instruction") && std::string_view(keys[0]).starts_with("input")) {
     RefuseLine(file, number, "the 'instruction' would be lost; join it with the input");
   }

@@ -18,7 +18,7 @@ class FastaParser {
 
   void Take(int64_t number, std::string_view line) {
     line = Trimmed(line);
-    // Joining files puts their byte-order marks in the middle.
+    // A file that was joined from several may have their byte-order marks in the middle.
     if (line.starts_with("\xEF\xBB\xBF")) line.remove_prefix(3);
     if (line.empty() || line.starts_with(';') || line.starts_with('#')) return;
     if (line.starts_with('>')) {
@@ -63,7 +63,7 @@ class FastaParser {
   }
 
   void EndRecord() {
-    while (letters_.ends_with('*')) letters_.pop_back();  // The stop codon.
+    while (letters_.ends_with('*')) letters_.pop_back();  // A '*' stands for the stop codon.
     if (letters_.empty()) {
       Refuse(header_line_, fmt::format("the record {} has no sequence. Add one, or remove the line",
                                        Quoted(name_)));

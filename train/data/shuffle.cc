@@ -9,12 +9,12 @@
 namespace shardkeep::train {
 namespace {
 
-// A resumed run sees the right samples only while everything here stays as it is.
+// A resumed run sees the right samples only if the permutation in this file never changes.
 constexpr uint32_t kRounds = 10;
-// A Feistel network over fewer bits favours some permutations.
+// A Feistel network over fewer bits than this favours some permutations.
 constexpr int kLeastHalfBits = 3;
 
-// A permutation of the numbers of 2 · half_bits bits.
+// Maps `value` through a permutation, chosen by `key`, of the numbers with 2 · half_bits bits.
 uint64_t Feistel(uint64_t key, int half_bits, uint64_t value) {
   const uint64_t mask = (uint64_t{1} << half_bits) - 1;
   uint64_t left = value >> half_bits;
@@ -34,7 +34,7 @@ int64_t ShuffledIndex(uint64_t seed, int64_t size, int64_t consumed) {
   const uint64_t key = DeriveKey(seed, RandomUse::kShuffle, consumed / size);
   const auto last = static_cast<uint64_t>(size - 1);
   const int half_bits = std::max(kLeastHalfBits, (static_cast<int>(std::bit_width(last)) + 1) / 2);
-  // Following the cycle until it is back in range keeps this a permutation.
+  // Applying the permutation again until the index is in range gives a permutation of [0, size).
   uint64_t index = consumed % size;
   do {
     index = Feistel(key, half_bits, index);

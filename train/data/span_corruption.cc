@@ -12,7 +12,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Positive lengths that add up to `total`, by selection sampling of the gaps to cut at.
+// Returns `count` random positive lengths that add up to `total`. The places to cut at are chosen
+// by selection sampling.
 std::vector<int64_t> RandomLengths(int64_t total, int64_t count, uint64_t key, uint32_t stream) {
   std::vector<int64_t> lengths = {1};
   for (int64_t gaps = total - 1; gaps > 0; --gaps) {
@@ -25,7 +26,8 @@ std::vector<int64_t> RandomLengths(int64_t total, int64_t count, uint64_t key, u
 
 }  // namespace
 
-// Halves go to the even neighbour, as in T5's own code.
+// Returns how many tokens and spans of `window` are masked. Halves are rounded to the even
+// neighbour, as in T5's own code.
 SpanCorruption::Counts SpanCorruption::CountsFor(int64_t window, const DatasetOptions& options) {
   const int64_t hidden = std::clamp<int64_t>(
       std::llrint(static_cast<double>(window) * options.mask_rate), 1, window - 1);

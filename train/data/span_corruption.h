@@ -1,5 +1,5 @@
-// T5's way to learn from plain text: spans leave the source, each for a sentinel, and the target
-// lists them after their sentinels.
+// Span corruption, which is how T5 learns from plain text. Each masked span is replaced by a
+// sentinel token in the source, and the target lists the spans, each after its sentinel.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +12,16 @@ namespace shardkeep::train {
 
 class SpanCorruption {
  public:
-  // Takes the longest window of at most `tokens` whose source and target both fit seq_len.
-  // `sentinels` are in the order of their use. Throws Error (kInvalidArgument) if there are too
-  // few, or if no window fits.
+  // Chooses the longest window, of at most `tokens` tokens, whose source and target both fit in
+  // `options.seq_len`. `sentinels` are in the order of their use. Throws Error (kInvalidArgument)
+  // if there are too few sentinels, or if no window fits.
   SpanCorruption(const DatasetOptions& options, int64_t tokens, std::vector<int32_t> sentinels);
 
   int64_t window() const { return counts_.window; }
   SampleSize size() const { return counts_.size(); }
 
-  // Every way to place the spans is equally likely. As in T5, the window ends with one.
+  // Returns the sample for `ids`, which are one window, with spans that the random `key` chooses.
+  // Every way to place the spans is equally likely. As in T5, the window ends with a masked span.
   Sample Apply(std::span<const int32_t> ids, uint64_t key) const;
 
  private:

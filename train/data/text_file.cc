@@ -48,7 +48,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
   Fail(ErrorKind::kInvalidArgument, "{}: {}", file.path(), description);
 }
 
-// How much of `part` is sure not to end inside a character or a CRLF.
+// Returns the length of a prefix of `part` that is sure not to end inside a character or a CRLF.
 size_t SettledLength(std::string_view part) {
   for (size_t back = 1; back <= std::min<size_t>(4, part.size()); ++back) {
     const size_t last = part.size() - back;
@@ -115,7 +115,8 @@ void RequirePlainText(const ReadableFile& file) {
                "this is JSON or JSON Lines, and the model would learn its syntax. Extract the text "
                "first, as with: jq -r .text");
   }
-  // A long file of markup is a corpus, not an error page.
+  // Only a short file can be a failed download. A long file of markup is a corpus, not an error
+  // page.
   if (start.size() + kByteOrderMark.size() >= kPartBytes) return;
   if (const std::optional<std::string> other = DescribeImpostor(start)) RefuseFile(file, *other);
 }

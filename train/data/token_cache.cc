@@ -16,19 +16,21 @@
 namespace shardkeep::train {
 namespace {
 
-// The number must grow whenever the layout changes, or the same input gives other ids.
+// The number in this extension must grow whenever the file's layout changes, or the same input
+// gives other ids.
 constexpr std::string_view kExtension = ".tokens1";
 constexpr std::string_view kPartial = ".partial-";
-// A live writer adds to its file many times a second.
+// A partial file that is unchanged for this long is abandoned, since a live writer adds to its file
+// many times a second.
 constexpr std::chrono::minutes kAbandonedAfter{10};
 
-// Follows the ids, and the ends of their records.
+// The last bytes of a cache file. Before them come the ids, and then the end of each record.
 struct Footer {
   uint64_t id_bytes = 0;
   uint64_t largest_id = 0;
   uint64_t records = 0;
-  uint64_t crc = 0;   // Of all that comes before the footer.
-  uint64_t seal = 0;  // Ties the other fields to the file's name.
+  uint64_t crc = 0;   // The CRC of all bytes before the footer.
+  uint64_t seal = 0;  // A checksum of the other fields and the file's name.
 
   uint64_t SealFor(const std::string& path) const {
     return Crc64(
@@ -64,7 +66,8 @@ std::optional<Footer> FooterIfIntact(FileSystem& fs, const std::string& path) {
   return footer && footer->crc == CrcOfStart(*file, BodyEnd(*file)) ? footer : std::nullopt;
 }
 
-// Removes the partial files that are abandoned, and those for `finished`, which nobody needs.
+// Removes the partial files in `directory` that are abandoned, and those for the cache file named
+// `finished`, which nobody needs any more.
 void RemoveLeftovers(FileSystem& fs, const std::string& directory, std::string_view finished = {}) {
   const std::string marker = fmt::format("{}{}", kExtension, kPartial);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -132,7 +135,8 @@ class CacheWriter final : public TokenSink {
   std::deque<int64_t> ends_;
 };
 
-// The directory is not synced: a cache that a power cut loses is built again.
+// Tokenizes `text` into a new cache file at `path`. The directory is not synced, since a cache that
+// a power cut loses is built again.
 Footer Build(const ReadableFile& text, uint64_t text_crc, const Encoding& encoding,
              const std::string& path, const DatasetOptions& options, const Context& context) {
   FileSystem& fs = context.fs();
@@ -151,7 +155,7 @@ Footer Build(const ReadableFile& text, uint64_t text_crc, const Encoding& encodi
     return footer;
   } catch (const Error&) {
     UnlessOutOfReach([&] { fs.Remove(partial); });
-    // Another job may have finished first, and taken our partial file for a leftover.
+    // Another job may have finished the same file first, and removed our partial one as a leftover.
     if (const std::optional<Footer> footer = FooterIfIntact(fs, path)) return *footer;
     throw;
   }

@@ -1,4 +1,5 @@
-// Text, tokenized once into a file that is named for its contents and the way of reading it.
+// A cache that saves tokenizing a text again. Each file of token ids is named for the text's
+// contents and the way that it was tokenized.
 #pragma once
 
 #include <cstdint>
@@ -11,18 +12,21 @@
 
 namespace shardkeep::train {
 
+// One way to turn a text file into token ids.
 struct Encoding {
-  std::string name;                           // With the tokenizer, it decides what `parse` gives.
-  std::function<uint64_t(TokenSink&)> parse;  // Returns the CRC of the text's file.
+  std::string name;  // A name that, together with the tokenizer, decides what `parse` gives.
+  // Gives the text's ids to a sink, and returns the CRC of the text's file.
+  std::function<uint64_t(TokenSink&)> parse;
 };
 
-// Returns the path of the token file for `text`, having checked every byte of it, or written it.
-// A kill leaves at most a partial file under another name, which a later call removes. Several
-// processes may do this at once. Not collective.
+// Returns the path of the cache file for `text`. It checks every byte of an existing file, and
+// writes the file if it is missing or damaged. A kill leaves at most a partial file under another
+// name, which a later call removes. Several processes may do this at once, and one rank may call it
+// alone.
 std::string EnsureTokenCache(const ReadableFile& text, const Encoding& encoding,
                              const DatasetOptions& options, const Context& context);
 
-// Opens what EnsureTokenCache has returned, maybe to another rank.
+// Opens the cache file at `path`, which EnsureTokenCache has returned on this rank or another.
 TokenFile OpenTokenCache(FileSystem& fs, const std::string& path);
 
 }  // namespace shardkeep::train

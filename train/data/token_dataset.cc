@@ -16,7 +16,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Checkpoints record fingerprints, so how they are computed must stay as it is.
+// A fingerprint reads this many places of the file, and at most kProbeTokens at each. Checkpoints
+// record fingerprints, so the way that they are computed must not change.
 constexpr int64_t kProbes = 64;
 constexpr int64_t kProbeTokens = 16384;
 
@@ -85,8 +86,8 @@ class Windows final : public Dataset {
   }
 
  private:
-  // Covers a small file wholly, and a large one evenly. On the way it finds the ids of another
-  // tokenizer before any step is taken.
+  // Returns the fingerprint, for which it reads all of a small file, and evenly spaced parts of a
+  // large one. Reading them also finds ids from another tokenizer before any step is taken.
   uint64_t Probe() const {
     uint64_t crc = Mix(tokens_.checksum, {size_, seq_len_, stride_});
     const int64_t used = (size_ - 1) * stride_ + span_;
@@ -106,8 +107,8 @@ class Windows final : public Dataset {
   Task::Kind kind_;
   double mask_rate_;
   std::optional<SpanCorruption> corruption_;
-  int64_t stride_ = 0;  // Tokens from one sample to the next.
-  int64_t span_ = 0;    // Tokens that a sample reads.
+  int64_t stride_ = 0;  // The distance in tokens from one sample to the next.
+  int64_t span_ = 0;    // The number of tokens that a sample reads.
   int64_t size_ = 0;
   uint64_t fingerprint_ = 0;
 };
@@ -185,8 +186,8 @@ class Records final : public Dataset {
   Task task_;
   double mask_rate_;
   bool has_pairs_;
-  int64_t per_sample_;      // Records.
-  int64_t special_tokens_;  // That a record gets.
+  int64_t per_sample_;      // The number of records in one sample.
+  int64_t special_tokens_;  // The number of special tokens that are added to a record.
 };
 
 class DatasetPart final : public Dataset {

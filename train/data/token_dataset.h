@@ -1,5 +1,5 @@
-// The samples that each task makes of a file of ids. All borrow `fs`, and throw Error, naming
-// `options.path`, if there is not one sample.
+// Makes each task's samples from a file of token ids. Both datasets borrow the file system. Both
+// functions throw Error, naming `options.path`, if there is not one sample.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,13 @@
 
 namespace shardkeep::train {
 
-// Of a file without records, cut into windows. `sentinels` are for kSourceToTarget.
+// Returns a dataset that cuts `tokens`, a file without records, into windows of equal length. Only
+// kSourceToTarget uses `sentinels`.
 std::shared_ptr<const Dataset> MakeWindows(TokenFile tokens, const DatasetOptions& options,
                                            std::vector<int32_t> sentinels, FileSystem& fs);
 
-// Of a record for each protein, or two for each pair. What is too long is cropped.
+// Returns a dataset over `tokens`, a file with one record for each protein, or two for each pair.
+// It crops a record that is too long.
 std::shared_ptr<const Dataset> MakeRecords(TokenFile tokens, const DatasetOptions& options,
                                            const Context& context);
 

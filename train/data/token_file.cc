@@ -10,7 +10,8 @@
 namespace shardkeep::train {
 namespace {
 
-// A negative id comes back in two's complement, and so lies beyond any vocabulary.
+// Returns the id that `bytes` hold. A negative id comes back in two's complement, and so lies
+// beyond any vocabulary.
 uint64_t Decode(const char* bytes, IdType type) {
   uint64_t value = 0;
   for (int i = 0; i < type.size_bytes; ++i) {
@@ -73,7 +74,8 @@ std::vector<Range> TokenFile::Locate(Range some_records) const {
   return places;
 }
 
-// A file that was removed, or replaced by another, stays as it was for whoever has it open.
+// Only a change to the same inode counts. A file that was removed, or replaced by another, stays as
+// it was for whoever has it open.
 void TokenFile::RequireUnwritten(FileSystem& fs) const {
   const FileInfo& opened = file->info();
   const std::optional<FileInfo> now = fs.Stat(file->path());

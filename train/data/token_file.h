@@ -1,3 +1,4 @@
+// Reads token ids from a file in which they lie one after another.
 #pragma once
 
 #include <cstdint>
@@ -8,26 +9,30 @@
 
 namespace shardkeep::train {
 
+// The integer type in which a file stores its token ids.
 struct IdType {
-  int size_bytes = 4;  // 1, 2, 4 or 8.
+  int size_bytes = 4;  // The size of one id: 1, 2, 4 or 8.
   bool is_signed = true;
   bool is_big_endian = false;
 };
 
-// Token ids that lie one after another in a file, which is what every format comes down to.
+// An open file with `count` token ids from `offset_bytes` on. Every data format is opened as one of
+// these.
 struct TokenFile {
   std::unique_ptr<ReadableFile> file;
   IdType type;
   int64_t offset_bytes = 0;
   int64_t count = 0;
-  int64_t row_length = 0;  // 0 unless the ids form a matrix.
-  uint64_t checksum = 0;   // Of all ids, where the format has one.
-  // Where the ids are divided into records, they are followed by the end of each, in 8 bytes.
+  int64_t row_length = 0;  // The length of a row if the ids form a matrix, and otherwise 0.
+  uint64_t checksum = 0;   // A checksum of all ids if the format has one, and otherwise 0.
+  // The number of records that the ids are divided into, or 0. In the file, the ids are then
+  // followed by the end of each record, in 8 bytes.
   int64_t records = 0;
 
-  // Throws Error (kInvalidArgument) for an id outside the vocabulary. Safe from any thread.
+  // Returns the ids at the positions `tokens`. Throws Error (kInvalidArgument) for an id outside
+  // the vocabulary. Any thread may call this.
   std::vector<int32_t> Read(Range tokens, int64_t vocab_size) const;
-  // The places of the ids of some records.
+  // Returns the range of token positions that each of `some_records` covers.
   std::vector<Range> Locate(Range some_records) const;
 
   // Throws Error (kReplaced) if the file has been written to since it was opened.

@@ -1,5 +1,6 @@
-// How context parallelism divides a sequence. It is padded and cut into 2 · cp slices, of which
-// rank r takes slice r and slice 2 · cp - 1 - r, so that causal attention costs all ranks the same.
+// How context parallelism divides a sequence. The sequence is padded and cut into 2 · cp slices, of
+// which rank r takes slice r and slice 2 · cp - 1 - r, so that causal attention costs all ranks the
+// same.
 #pragma once
 
 #include <array>
@@ -14,13 +15,16 @@ class ZigZag {
  public:
   explicit ZigZag(int ranks) : ranks_(ranks) {}
 
-  // A single rank pads nothing.
+  // Returns `length` rounded up to a whole number of slices. With a single rank there is no
+  // padding.
   int64_t Padded(int64_t length) const { return ranks_ > 1 ? RoundUp(length, 2 * ranks_) : length; }
 
-  // The positions that a rank has of a sequence, in their order. Some may be padding.
+  // Returns the two ranges of positions that `rank` has of a sequence of `length` tokens, in
+  // ascending order. Some positions may be padding.
   std::array<Range, 2> SlicesOf(int64_t length, int rank) const;
 
-  // A rank's share of a pack that is whole. Padding has `pad_id` and no label.
+  // These return the share that `rank` has of the unsplit `whole`. Padding has the id `pad_id` and
+  // no label.
   TokenPack Shard(TokenPack whole, int rank, int32_t pad_id) const;
   MicroBatch Shard(MicroBatch whole, int rank, int32_t pad_id) const;
 

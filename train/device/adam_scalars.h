@@ -1,3 +1,4 @@
+// Computes the scalars of an Adam step, with code that the CPU and the GPU both run.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,8 @@
 
 namespace shardkeep::train {
 
-// By squaring: the last bit of pow differs between a host's library and a GPU's.
+// Returns base^exponent, by repeated squaring. std::pow would not do, since its last bit differs
+// between a host's library and a GPU's.
 constexpr double WholePower(double base, int64_t exponent) {
   double power = 1;
   for (; exponent > 0; exponent /= 2, base *= base) {
@@ -16,7 +18,8 @@ constexpr double WholePower(double base, int64_t exponent) {
   return power;
 }
 
-// What Ops::PrepareAdam sets after `steps` updates, where `root` is sqrt(squares).
+// Returns the scalars that Ops::PrepareAdam sets when `steps` updates have been made, where `root`
+// is sqrt(squares).
 constexpr AdamScalars NextAdamScalars(const AdamOptions& options, int64_t steps, double root,
                                       double divisor) {
   const double count = divisor < 1 ? 1 : divisor;

@@ -1,3 +1,4 @@
+// The view of device memory that all operations of the trainer take.
 #pragma once
 
 #include <cstddef>
@@ -7,14 +8,14 @@
 
 namespace shardkeep::train {
 
-// A borrowed, row-major view of device memory, which the host never reads or writes. A vector is
-// one row. One made with no arguments stands for an operand that is absent.
+// A borrowed, row-major view of device memory, which the host must not read or write directly. A
+// vector is a matrix of one row. A default-constructed Matrix stands for an operand that is absent.
 struct Matrix {
   void* data = nullptr;
   DType dtype = DType::kF32;
   int64_t rows = 0;
   int64_t columns = 0;
-  int64_t stride = 0;  // Elements from one row to the next.
+  int64_t stride = 0;  // The distance in elements from one row to the next.
 
   static Matrix Dense(void* data, DType dtype, int64_t rows, int64_t columns) {
     return {data, dtype, rows, columns, columns};

@@ -1,3 +1,4 @@
+// A pool of device memory, and the buffers that are taken from it.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +13,8 @@ namespace shardkeep::train {
 
 class Memory;
 
-// A number of rows that varies between batches, and the most that it is expected to be. Memory is
-// taken for the latter, so that all batches can reuse it.
+// A number of `rows` that varies between batches, and the `capacity` that it is expected not to
+// exceed. Memory is taken for the capacity, so that all batches can reuse the same blocks.
 struct Extent {
   int64_t rows = 0;
   int64_t capacity = 0;
@@ -24,8 +25,9 @@ struct Extent {
   Extent operator/(int64_t divisor) const { return {rows / divisor, capacity / divisor}; }
 };
 
-// A dense Matrix that gives its memory back to the pool when it goes. The compute stream runs in
-// order, so that is safe with work still queued there, but not with a collective outstanding.
+// A dense Matrix that returns its memory to the pool when it is destroyed. That is safe while work
+// on it is still queued, since the compute stream runs in order, but not while a collective is
+// using it.
 class Buffer : public Matrix {
  public:
   Buffer() = default;
@@ -36,7 +38,7 @@ class Buffer : public Matrix {
   }
   ~Buffer();
 
-  // One that owns nothing.
+  // These return a Buffer that refers to the given memory and does not own it.
   static Buffer Borrow(const Matrix& matrix) { return {matrix, matrix.rows, nullptr, 0}; }
   static Buffer Borrow(const Buffer& owner) { return {owner, owner.capacity_rows_, nullptr, 0}; }
 
@@ -59,8 +61,8 @@ class Buffer : public Matrix {
   int64_t block_bytes_ = 0;
 };
 
-// A device's memory, kept for reuse until the pool goes. Steps ask for the same sizes again and
-// again, so only the first one allocates.
+// A pool of a device's memory, which keeps returned blocks for reuse until it is destroyed.
+// Training steps ask for the same sizes again and again, so only the first step allocates.
 class Memory {
  public:
   explicit Memory(Device& device) : device_(device) {}
@@ -68,7 +70,7 @@ class Memory {
   Memory& operator=(const Memory&) = delete;
   ~Memory();
 
-  // Its contents are unspecified.
+  // These return a buffer whose contents are unspecified.
   Buffer Take(DType dtype, Extent rows, int64_t columns);
   Buffer Take(DType dtype, int64_t rows, int64_t columns) {
     return Take(dtype, Extent{rows, rows}, columns);
@@ -77,7 +79,8 @@ class Memory {
   Buffer Zeros(DType dtype, int64_t rows, int64_t columns);
   Buffer ZerosLike(const Buffer& x);
 
-  // `values` are of `dtype`, in rows of `columns`, or else in one.
+  // Returns a buffer with a copy of `values`, which have the given `dtype`. It has rows of
+  // `columns` elements, or one row if `columns` is 0.
   template <typename T>
   Buffer Upload(DType dtype, const std::vector<T>& values, int64_t columns = 0) {
     const int64_t size = std::ssize(values);
@@ -86,7 +89,8 @@ class Memory {
     return buffer;
   }
 
-  // A vector, in memory for `room` elements.
+  // Returns a vector with a copy of `values`, in a block that is large enough for `capacity`
+  // elements.
   template <typename T>
   Buffer UploadVarying(DType dtype, const std::vector<T>& values, int64_t capacity) {
     Buffer buffer = Take(dtype, 1, capacity);
@@ -95,17 +99,18 @@ class Memory {
     return buffer;
   }
 
-  // For when the sizes have changed for good. May wait for the device.
+  // Frees the blocks that are not in use. Call it when the sizes in use have changed for good. It
+  // may wait for the device.
   void FreeSpare();
 
-  // All that has been allocated, in use or not.
+  // Returns the bytes that the pool holds on the device, whether they are in use or not.
   int64_t size_bytes() const { return size_bytes_; }
 
  private:
   friend class Buffer;
 
   Device& device_;
-  std::map<int64_t, std::vector<void*>> spare_;  // By size.
+  std::map<int64_t, std::vector<void*>> spare_;  // The blocks that are not in use, by their size.
   int64_t size_bytes_ = 0;
 };
 

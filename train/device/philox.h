@@ -1,5 +1,5 @@
-// Counter-based randomness. A value depends on what it is for, and never on which rank, thread or
-// back end computes it, so there is no generator state to save.
+// Counter-based random numbers. A value depends on what it is for, and never on which rank, thread
+// or back end computes it, so there is no generator state to save.
 #pragma once
 
 #include <array>
@@ -13,9 +13,9 @@ inline constexpr int kPhiloxRounds = 10;
 inline constexpr std::array<uint32_t, 2> kPhiloxMultipliers = {0xD2511F53, 0xCD9E8D57};
 inline constexpr std::array<uint32_t, 2> kPhiloxKeySteps = {0x9E3779B9, 0xBB67AE85};
 
-// Philox4x32-10.
+// Returns the four random words that the generator Philox4x32-10 gives for `key` and `counter`.
 constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
-  // Device code cannot refer to the arrays themselves.
+  // These are local copies, since CUDA device code cannot refer to the global arrays.
   constexpr std::array<uint32_t, 2> kMultipliers = kPhiloxMultipliers;
   constexpr std::array<uint32_t, 2> kKeySteps = kPhiloxKeySteps;
   auto key_low = static_cast<uint32_t>(key);
@@ -32,10 +32,11 @@ constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
   return counter;
 }
 
-// The numbers are part of what makes a resumed run repeat an unbroken one.
+// What a random key is for. The values must never change, or a resumed run would not repeat an
+// unbroken one.
 enum class RandomUse : uint8_t { kWeights = 1, kShuffle = 2, kDropout = 3, kCorruption = 4 };
 
-// A key of its own for each use of a seed and each `index`, such as a step or an epoch.
+// Returns a separate key for each `use` of a `seed` and each `index`, such as a step or an epoch.
 constexpr uint64_t DeriveKey(uint64_t seed, RandomUse use, uint64_t index) {
   const PhiloxWords words =
       Philox(seed, {static_cast<uint32_t>(index), static_cast<uint32_t>(index >> 32),
@@ -43,7 +44,8 @@ constexpr uint64_t DeriveKey(uint64_t seed, RandomUse use, uint64_t index) {
   return uint64_t{words[1]} << 32 | words[0];
 }
 
-// One row of a dropout mask. In attention, `position` is the query's and the columns are keys.
+// Identifies one row of a dropout mask. `site` numbers the dropouts of a model. In attention,
+// `position` is the query's and the mask's columns are keys.
 struct MaskRow {
   uint64_t key = 0;
   uint16_t site = 0;
@@ -52,10 +54,12 @@ struct MaskRow {
   uint32_t position = 0;
 };
 
-// An element is dropped if its 16 random bits are less than this.
+// Returns the threshold for a dropout `rate`. An element is dropped if its 16 random bits are less
+// than the threshold.
 constexpr uint32_t DropThreshold(float rate) { return static_cast<uint32_t>(rate * 65536.0F); }
 
-// The definition that every back end's dropout equals. Eight columns share one Philox block.
+// Returns whether dropout keeps `column` of `row`. Every back end's dropout must agree with this
+// definition. Eight columns share one Philox block.
 constexpr bool IsKept(const MaskRow& row, uint32_t column, float rate) {
   const PhiloxWords words =
       Philox(row.key, {column / 8, row.position, uint32_t{row.site} << 16 | row.head, row.sample});

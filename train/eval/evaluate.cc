@@ -38,7 +38,8 @@ std::vector<Sample> ReadSamples(const EvalOptions& options, const ModelFiles& fi
   return samples;
 }
 
-// The batch that a text has become, under transformers' names.
+// Adds the `samples` that a text has become to `results`, under the names that transformers gives a
+// batch's tensors.
 void AddInputs(const std::vector<Sample>& samples, Task::Kind kind, Results& results) {
   const auto add = [&](const char* name, std::vector<int32_t> Sample::* member) {
     std::vector<int64_t> all;
@@ -54,7 +55,8 @@ void AddInputs(const std::vector<Sample>& samples, Task::Kind kind, Results& res
   if (kind != Task::Kind::kNextToken) add("labels", &Sample::labels);
 }
 
-// The context's progress callback is how a process that is alone gets to cancel.
+// Calls the context's progress callback before each micro-batch, so that a process that runs alone
+// can cancel by throwing from it.
 class Cancellation final : public Callback {
  public:
   explicit Cancellation(const Context& context) : context_(context) {}

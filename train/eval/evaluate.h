@@ -1,3 +1,4 @@
+// Computes a model's loss, logits and gradients on a batch or a text, as `shardkeep eval` does.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,8 @@
 
 namespace shardkeep::train {
 
-// As the options of `shardkeep eval`. Exactly one of `batch` and `text` is a path.
+// The options of `shardkeep eval`, under the same names. Exactly one of `batch` and `text` must be
+// set.
 struct EvalOptions {
   std::string path;
   std::string config;
@@ -28,12 +30,14 @@ struct EvalOptions {
 };
 
 struct EvalReport {
-  double loss = 0;     // NaN if there is no label.
-  int64_t labels = 0;  // The tokens that it is the mean over.
+  double loss = 0;     // The mean loss, or NaN if no token has a label.
+  int64_t labels = 0;  // The number of labelled tokens, which the loss is the mean over.
   std::string device;
 };
 
-// Collective. Runs a model without dropout. Errors in what it is given are the same on all ranks.
+// Runs the model at `options.path` without dropout, writes the results to `options.out` if that is
+// set, and returns the loss. All ranks must call this together. A mistake in the options or the
+// files throws the same Error on all ranks.
 EvalReport Evaluate(const EvalOptions& options, const Context& context);
 
 }  // namespace shardkeep::train

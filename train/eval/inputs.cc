@@ -26,7 +26,8 @@ std::vector<int64_t> ReadAs(const Source& file, size_t index) {
   return {values.begin(), values.end()};
 }
 
-// Empty if the file has none of that name.
+// Returns the elements of the tensor `name`, or nothing if `file` has no such tensor. Throws Error
+// unless it holds integers of the given `shape`.
 std::vector<int64_t> ReadIntegers(const Source& file, const std::string& name, const Dims& shape) {
   const std::optional<size_t> index = file.FindTensor(name);
   if (!index) return {};
@@ -54,10 +55,10 @@ int32_t CheckedId(int64_t id, std::string_view what, int64_t vocab_size,
       origin, what, id, vocab_size - 1);
 }
 
-// The tensors of a batch that have one shape, [samples, tokens] or [tokens].
+// Reads those tensors of a batch file that share one shape, which is [samples, tokens] or [tokens].
 class BatchColumns {
  public:
-  // `first` gives the shape.
+  // The tensor named `first` decides the shape.
   BatchColumns(const Source& file, const std::string& first, const Architecture::Limits& limits)
       : file_(file), vocab_size_(limits.vocab_size) {
     if (const std::optional<size_t> index = file.FindTensor(first))
@@ -75,7 +76,8 @@ class BatchColumns {
 
   int64_t samples() const { return ElementCount(shape_) / shape_.back(); }
 
-  // These give each sample its row, unless the file lacks the tensor.
+  // ReadIds and ReadMask put each row of the tensor `name` into this member of its sample. They do
+  // nothing if the file lacks the tensor.
   using Member = std::vector<int32_t> Sample::*;
   void ReadIds(const std::string& name, Member member, std::vector<Sample>& samples) const {
     Read(name, member, samples, [&](int64_t id) {

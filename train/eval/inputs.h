@@ -1,4 +1,5 @@
-// What an evaluation runs on.
+// Reads the samples that an evaluation runs on. Both readers return at least one sample, and throw
+// Error, naming the file, if it is unusable.
 #pragma once
 
 #include <cstdint>
@@ -10,20 +11,19 @@
 
 namespace shardkeep::train {
 
-// Both give at least one sample. They throw Error, naming the file.
-
-// The rows of `input_ids`, with the other tensors as transformers means them for the model's task.
-// Where a position predicts the next one's label and there are no labels, the ids that are not
-// masked serve.
+// Returns a sample for each row of the tensor `input_ids` in `file`, and reads the other tensors as
+// transformers means them for the model's task. If the model predicts the next token and the file
+// has no `labels`, the ids that are not masked serve as labels.
 std::vector<Sample> ReadBatch(const Source& file, const Architecture& architecture);
 
-// A text's ids in windows of at most seq_len, so that each but the first is predicted once. For
-// the other tasks, the samples that a run would validate on. Not collective.
+// Returns the samples of the text at `options.path`. For next-token prediction, they are windows of
+// at most `seq_len` ids, so that each id but the first is predicted once. For the other tasks, they
+// are the samples that a run would validate on. One rank may call this alone.
 std::vector<Sample> ReadTextSamples(DatasetOptions options, Context context);
 
 SampleSize LargestOf(const std::vector<Sample>& samples);
 
-// Pads them all to one length, and gives them masks.
+// Pads all `samples` to one length with `pad_id`, and gives them attention masks.
 void PadAlike(std::vector<Sample>& samples, int32_t pad_id);
 
 }  // namespace shardkeep::train

@@ -101,7 +101,7 @@ void Results::AddIntegers(const std::string& name, const Dims& shape, std::vecto
   state_.Add(Whole(name, shape), DType::kI64, integers_.emplace_back(std::move(values)).data());
 }
 
-// The engine joins the ranks' parts, by way of a checkpoint beside the file.
+// The ranks save their parts as a temporary checkpoint beside `path`, which is then converted.
 void Results::Write(const std::string& path, const Context& context) const {
   const Group group = context.group();
   const std::string parts = group.OnRoot([&] { return path + ".parts-" + Hex(RandomId()); });

@@ -1,3 +1,4 @@
+// Collects the logits, loss and gradients of an evaluation, and writes them to a file.
 #pragma once
 
 #include <cstdint>
@@ -12,26 +13,29 @@
 
 namespace shardkeep::train {
 
-// Collective. Throws Error (kAlreadyExists) unless `path` is free, or holds earlier results and is
-// not `batch_path`.
+// Throws Error (kAlreadyExists) unless `path` is free, or holds earlier results and is not
+// `batch_path`. All ranks must call this together.
 void RequireRoomForResults(const std::string& path, const std::string& batch_path,
                            const Context& context);
 
-// Keeps this rank's part of what an evaluation gives, on the host and in F32.
+// Keeps this rank's part of an evaluation's results on the host, with floats in F32. As a callback
+// of the strategy, it receives the logits.
 class Results final : public Callback {
  public:
-  // `shape` is that of the logits. Each micro-batch is this rank's shard of one sample.
+  // `shape` is the shape of the whole logits. Each of `micro_batches` is this rank's shard of one
+  // sample.
   Results(Dims shape, std::span<const MicroBatch> micro_batches, Strategy& strategy,
           Device& device);
 
   void OnOutput(int micro_batch, const Matrix& output) override;
 
-  // After the strategy has finished.
+  // Adds the gradients, divided by `divisor`. Call this after Strategy::Finish.
   void AddGrads(double divisor);
   void AddLoss(double loss);
   void AddIntegers(const std::string& name, const Dims& shape, std::vector<int64_t> values);
 
-  // Collective. As one safetensors file. No rank needs room for more than its own part.
+  // Writes all ranks' parts to `path` as one safetensors file. No rank needs memory for more than
+  // its own part. All ranks must call this together.
   void Write(const std::string& path, const Context& context) const;
 
  private:

@@ -1,3 +1,4 @@
+// Divides a global batch into the micro-batches of the data-parallel and context-parallel ranks.
 #pragma once
 
 #include <cstdint>
@@ -10,23 +11,26 @@
 
 namespace shardkeep::train {
 
-// A row is what a batch's size counts: one sample, or a pack of them.
+// The rows of a global batch. A row is the unit that a batch's size counts: one sample, or one pack
+// of samples.
 struct Rows {
   std::vector<int64_t>
-      cuts;             // The number of each row's first sample, and then the end of the last.
-  SampleSize capacity;  // The most that a row has.
+      cuts;             // The number of each row's first sample, and then the end of the last row.
+  SampleSize capacity;  // The most tokens that a row has.
 
   static Rows OfOneEach(Range samples, SampleSize capacity);
   Range samples() const { return {cuts.front(), cuts.back()}; }
 };
 
-// This data-parallel rank's micro-batches, whole. They go to the ranks in turn, as in Megatron's
-// sampler. A rank for which the last turn has nothing gets a sample without labels.
+// Returns this data-parallel rank's micro-batches, each of `micro_batch` rows, before any split for
+// context parallelism. They go to the ranks in turn, as in Megatron's sampler. A rank for which the
+// last turn has nothing gets one sample without labels. `read` returns the sample with a given
+// number.
 std::vector<MicroBatch> AssignMicroBatches(const Rows& rows, int64_t micro_batch,
                                            const DeviceMesh& mesh,
                                            const std::function<Sample(int64_t)>& read);
 
-// This context-parallel rank's shards of them.
+// Returns this context-parallel rank's shard of each of the micro-batches in `whole`.
 std::vector<MicroBatch> ShardForContext(std::vector<MicroBatch> whole, const DeviceMesh& mesh,
                                         int32_t pad_id);
 

@@ -25,7 +25,8 @@ void Checkpointer::OnOptimizerStep() {
 
 void Checkpointer::OnStepEnd(const StepEnd& end) {
   if (in_flight_) {
-    // A save that has failed ends the job now, and not a whole interval of lost work later.
+    // Checking after every step lets a failed save end the job now, and not a whole interval of
+    // lost work later.
     uint64_t is_done = in_flight_->IsDone() ? 1 : 0;
     group_.AllReduce({&is_done, 1}, Reduction::kMin);
     if (is_done != 0) std::exchange(in_flight_, std::nullopt)->Wait();
@@ -33,7 +34,7 @@ void Checkpointer::OnStepEnd(const StepEnd& end) {
   if (!end.is_saved) return;
   Timed([&] {
     run_.Spare(spared_);
-    // After the last step there is nothing for a copy to overlap with.
+    // The last step is saved synchronously, since there is nothing for a copy to overlap with.
     if (async_ && !end.is_last) {
       in_flight_ =
           run_.SaveAsync(end.step, describe_(), {.background_copy = true, .metric = metric_});

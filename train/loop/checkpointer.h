@@ -1,3 +1,4 @@
+// The callback that saves a run's checkpoints.
 #pragma once
 
 #include <cstdint>
@@ -10,24 +11,26 @@
 
 namespace shardkeep::train {
 
-// Saves the steps that are to be saved. An asynchronous save copies the state during the next
-// forward and backward pass, and writes it during the steps after that.
+// Saves each step whose StepEnd has `is_saved` set. An asynchronous save copies the state during
+// the next forward and backward pass, and writes it during the steps after that.
 class Checkpointer final : public Callback {
  public:
-  // `run` is borrowed.
+  // The checkpointer borrows `run`. It calls `describe` to get the state to save.
   Checkpointer(RunManager& run, bool async, std::function<StateDict()> describe,
                const Context& context);
 
-  // Collective. Plans, so that the first save stalls no longer than later ones.
+  // Plans the asynchronous saves ahead, so that the first stalls no longer than later ones. All
+  // ranks must call this together.
   void Prepare();
 
-  // Names a step that the saves from now on must not prune.
+  // Names a `step` that the saves from now on must not prune, or none.
   void Spare(std::optional<int64_t> step) { spared_ = step; }
 
   void OnOptimizerStep() override;
   void OnStepEnd(const StepEnd& end) override;
   void OnMetrics(const StepMetrics& metrics) override { metric_ = metrics.validation_loss; }
 
+  // Returns the seconds that this job has spent waiting for saves.
   double lost_seconds() const { return lost_seconds_; }
 
  private:
@@ -39,7 +42,8 @@ class Checkpointer final : public Callback {
   Group group_;
   std::optional<SaveHandle> in_flight_;
   std::optional<int64_t> spared_;
-  std::optional<double> metric_;  // The newest step that was reported has this metric.
+  // The validation loss of the newest step that was reported, if it has one.
+  std::optional<double> metric_;
   double lost_seconds_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// Gives each context-parallel rank its share of a Loader's batches.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +9,12 @@
 
 namespace shardkeep::train {
 
-// Adds to a Loader what context parallelism needs: each sequence's padding, and the zig-zag split.
-// It has no position of its own and reads nothing ahead. The ranks of a context-parallel group
-// each read their group's samples, which come out the same, so nothing is sent between them.
+// Wraps a Loader, pads each sequence, and splits it as ZigZag describes. It has no position of its
+// own and reads nothing ahead. The ranks of a context-parallel group each read their group's
+// samples, which come out the same, so nothing is sent between them.
 class ContextLoader {
  public:
-  // Both are borrowed.
+  // The loader borrows `packed` and `mesh`.
   ContextLoader(const Loader& packed, const DeviceMesh& mesh, int32_t pad_id)
       : packed_(packed), mesh_(mesh), pad_id_(pad_id) {}
 

@@ -11,7 +11,7 @@ DivergenceWatch::DivergenceWatch(int64_t resumed_step) : step_(resumed_step) {
 }
 
 bool DivergenceWatch::OnStep(const StepMetrics& metrics) {
-  // Some ranks learn of a step later than others, so the verdict has to stand.
+  // Some ranks learn of a step later than others, so later steps must not undo a divergence.
   if (has_diverged()) return false;
   step_ = metrics.step;
   if (metrics.skipped || !std::isfinite(metrics.loss)) {

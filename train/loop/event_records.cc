@@ -23,7 +23,7 @@ constexpr char kValueTag = 1 << 3 | 2;
 constexpr char kValueSimple = 2 << 3 | 5;
 constexpr char kStatusStart = 1;
 
-// Each of our events begins with the time and the step.
+// The offset of the step within an event. Each of our events begins with the time and the step.
 constexpr size_t kStepOffset = 1 + sizeof(double) + 1;
 constexpr uint64_t kMostEventBytes = 1 << 16;
 

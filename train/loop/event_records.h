@@ -1,4 +1,5 @@
-// TensorBoard's event files: records with checksums, each of which holds an Event message.
+// Writes and reads TensorBoard's event files. Such a file is a series of records with checksums,
+// each of which holds an Event message.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@ namespace shardkeep::train {
 
 struct NamedScalar {
   std::string_view tag;
-  double value = 0;  // It is stored as a float.
+  double value = 0;  // The value, which is stored as a float.
 };
 
 // The next three functions return whole records, which carry the present time.
@@ -26,11 +27,12 @@ std::string ScalarsRecord(int64_t step, std::span<const NamedScalar> scalars);
 
 struct RecordsPrefix {
   int64_t size_bytes = 0;
-  int64_t last_step = 0;  // It is 0 if none of the records belongs to a step.
+  int64_t last_step = 0;  // The step of the last record, or 0 if none belongs to a step.
 };
 
-// Reads records that the functions above have made. Returns those that come before the first one
-// that is cut off, is damaged, or belongs to a later step than `step`.
+// Reads from `file` records that VersionRecord, RestartRecord and ScalarsRecord have made. Returns
+// the extent of those before the first record that is cut off, is damaged, or belongs to a later
+// step than `step`.
 RecordsPrefix RecordsUpTo(int64_t step, std::istream& file);
 
 }  // namespace shardkeep::train

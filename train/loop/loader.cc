@@ -47,7 +47,7 @@ Loader::Loader(const Config& config, DatasetOptions options, int64_t token_budge
   }
 }
 
-// Each rank finds the packs for itself, which takes only the samples' lengths.
+// Each rank works out all packs for itself, which takes only the samples' lengths.
 GlobalBatch Loader::MakeBatch(const Dataset& dataset, Range available, uint64_t seed,
                               const std::function<int64_t(int64_t)>& index_of,
                               const DeviceMesh& mesh) const {

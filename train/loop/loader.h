@@ -1,3 +1,4 @@
+// The trainer's data loader, which turns a dataset into global batches and remembers its position.
 #pragma once
 
 #include <cstdint>
@@ -15,20 +16,22 @@
 
 namespace shardkeep::train {
 
+// The samples of one optimizer step, which `samples` numbers through the whole run.
 struct GlobalBatch {
   Range samples;
-  int64_t tokens = 0;                     // Of all ranks, sources included.
-  int64_t cropped = 0;                    // Samples, likewise.
-  std::vector<MicroBatch> micro_batches;  // This rank's.
+  int64_t tokens = 0;   // The number of tokens on all ranks, including the encoder's.
+  int64_t cropped = 0;  // The number of samples on all ranks that were cropped.
+  std::vector<MicroBatch> micro_batches;  // This rank's micro-batches.
 };
 
-// A run's samples, packed. Its position is a count, and packs depend on nothing but the samples, so
-// every layout sees the same global batches. The constructor and the methods that give those are
-// collective.
+// Gives a run's samples as packed batches. Its position is a count of samples, and packs depend on
+// nothing but the samples, so every layout sees the same global batches. All ranks must call the
+// constructor, Next and Validation together.
 class Loader {
  public:
-  // `config` is borrowed. `options` lack only the path. With a `token_budget`, each row of a batch
-  // is a pack of as many samples as fit that.
+  // The loader borrows `config`, which gives the data's paths, and takes all else about the data
+  // from `options`. If `token_budget` is positive, each row of a batch is a pack of as many samples
+  // as fit in that many tokens.
   Loader(const Config& config, DatasetOptions options, int64_t token_budget,
          const Context& context);
 
@@ -38,20 +41,24 @@ class Loader {
   int64_t validation_size() const { return validation_ ? validation_->size() : 0; }
   int64_t token_budget() const { return token_budget_; }
 
-  // Reading a batch does not consume it, so a saved position is never ahead of the training.
+  // Returns the next training batch. The position moves only when the batch is passed to Consume,
+  // so a saved position is never ahead of the training.
   GlobalBatch Next(const DeviceMesh& mesh) const;
   void Consume(const GlobalBatch& batch) { consumed_ = batch.samples.end; }
 
-  // The same samples always have the same tokens hidden.
+  // Returns the validation batch that begins at `first_sample`. A sample has the same tokens masked
+  // every time.
   GlobalBatch Validation(int64_t first_sample, const DeviceMesh& mesh) const;
 
-  // The position, and what decides the order of the samples.
+  // Returns the value to save: the position, and the settings that decide the order of the samples.
   Value State() const;
-  // Whatever of the latter has changed since gets a note.
+  // Takes the position from `state`, which State has returned. It warns of each setting that has
+  // changed since.
   void Restore(const Value& state);
 
  private:
-  // The dataset has sample number n at index_of(n).
+  // Returns a batch from the start of the sample numbers `available`. Sample number n is at
+  // index_of(n) in `dataset`, and `seed` decides its masking.
   GlobalBatch MakeBatch(const Dataset& dataset, Range available, uint64_t seed,
                         const std::function<int64_t(int64_t)>& index_of,
                         const DeviceMesh& mesh) const;
@@ -60,7 +67,7 @@ class Loader {
   Context context_;
   int64_t seq_len_;
   int64_t token_budget_;
-  std::string masking_;  // Empty if the task hides no tokens.
+  std::string masking_;  // The masking settings as text, or empty if the task masks no tokens.
   std::shared_ptr<const Dataset> training_;
   std::shared_ptr<const Dataset> validation_;
   int64_t consumed_ = 0;

@@ -24,10 +24,12 @@
 namespace shardkeep::train {
 namespace {
 
-// The ranks of a job whose launcher was killed take a moment to notice.
+// A new job waits this long for the lock, since the ranks of a job whose launcher was killed take a
+// moment to notice.
 constexpr std::chrono::seconds kLongestWaitForLock(20);
 
-// JSON has no NaN or infinity. Other numbers read back as the same double.
+// Returns `value` as JSON, which has null in place of NaN and infinity. Any other number reads back
+// as the same double.
 std::string Number(double value) {
   return std::isfinite(value) ? fmt::format("{}", value) : "null";
 }
@@ -40,7 +42,8 @@ std::optional<int64_t> StepOf(std::string_view line) {
   return ParseDecimal(Trimmed(line.substr(0, line.find_first_of(",}"))));
 }
 
-// After a kill the first line may be cut off, and after a power cut it may be zeros.
+// Returns whether a log that begins with `start` is empty or was written by this trainer. After a
+// kill the first line may be cut off, and after a power cut it may be zeros.
 bool IsOursOrEmpty(std::string_view start) {
   constexpr std::string_view kOpening = R"({"step": 1, "loss": )";
   if (start.empty() || start[0] == '\0' || start.find("consumed_samples") != std::string_view::npos)
@@ -81,9 +84,9 @@ void MetricsLog::OpenAndLock() {
     made_directory_ = context_.fs().CreateDirectories(directory);
     file_ = open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC | O_CREAT, 0666);
     if (file_ < 0) FailTo("open");
-    // Where the file system has no locks, the job goes on without one.
+    // If the file system has no locks, the job goes on without one.
     const bool is_free = flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
-    // The job before may have removed the file in the meantime.
+    // The previous job may have removed the file since it was opened here.
     if (struct stat info = {}; is_free && fstat(file_, &info) == 0 && info.st_nlink > 0) return;
     close(std::exchange(file_, -1));
     std::this_thread::sleep_for(std::chrono::milliseconds(20));

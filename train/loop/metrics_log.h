@@ -1,3 +1,4 @@
+// The callback that writes a run's metrics.jsonl, and locks the run's directory.
 #pragma once
 
 #include <cstdint>
@@ -8,25 +9,28 @@
 
 namespace shardkeep::train {
 
-// A run's metrics.jsonl, which rank 0 writes, with one line for each step. Whoever has it open has
-// locked the run, so that two jobs do not train in one directory. FileSystem cannot append or lock,
-// so this uses the operating system's files. All but OnMetrics is collective.
+// Writes one line of metrics.jsonl for each step, on rank 0. Holding the file open locks the run,
+// so that two jobs do not train in one directory. FileSystem cannot append or lock, so this class
+// uses the operating system's files. All ranks must call the constructor, ContinueAfter,
+// FinishGoingBack and OnStepEnd together.
 class MetricsLog final : public Callback {
  public:
-  // Creates the directory and the log if need be. If the log is still empty at the end, both go.
+  // Creates `directory` and the log if need be. If the log is still empty at the end, the
+  // destructor removes what was created.
   MetricsLog(const std::string& directory, const Context& context);
   MetricsLog(const MetricsLog&) = delete;
   MetricsLog& operator=(const MetricsLog&) = delete;
   ~MetricsLog() override;
 
-  // Drops the lines of later steps, which will be taken again, and one that a kill has cut off.
-  // A job that `goes_back` leaves the log alone until it calls FinishGoingBack.
+  // Drops the lines of steps after `step`, which will be taken again, and a line that a kill has
+  // cut off. A job that `goes_back` to an earlier step leaves the log alone until it calls
+  // FinishGoingBack.
   void ContinueAfter(int64_t step, bool goes_back);
 
   bool is_going_back() const { return is_going_back_; }
 
-  // Collective. Call it once the save that abandons the later steps has committed. It moves their
-  // lines to metrics.abandoned.jsonl, and writes the lines that were held back.
+  // Moves the lines of the abandoned steps to metrics.abandoned.jsonl, and writes the lines that
+  // were held back. Call it once the save that abandons those steps has committed.
   void FinishGoingBack();
 
   void OnMetrics(const StepMetrics& metrics) override;

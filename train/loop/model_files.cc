@@ -19,7 +19,8 @@ constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kPieces = "spiece.model";
 
-// An adapter belongs to the weights that training starts from, and not to those that it saves.
+// Returns whether the side file `name` is taken along with a given configuration. An adapter is
+// not, since it belongs to the weights that training starts from, and not to those that it saves.
 bool IsLoadedWithModel(const std::string& name) {
   return RoleOfFile(name) != FileRole::kOther && RoleOfFile(name) != FileRole::kAdapter;
 }
@@ -28,7 +29,7 @@ std::string FileAt(FileSystem& fs, const std::string& place, const std::string& 
   return IsDirectory(fs, place) ? JoinPath(place, name) : place;
 }
 
-// The name under which a given tokenizer travels with the model.
+// Returns the name of the side file that the tokenizer at `place` is saved as.
 const char* TokenizerNameAt(FileSystem& fs, const std::string& place) {
   if (!IsDirectory(fs, place))
     return place.ends_with(".model") || place.ends_with(".spm") ? kPieces : kTokenizer;
@@ -66,7 +67,8 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
                       checkpoint->path() + ": " + name};
     }
   }
-  // Reads the named file, and returns its directory if it differs from the one that it replaces.
+  // Reads the file `name` from `place`, if that is given. Returns the file's directory if the file
+  // is the configuration or differs from the one that it replaces, and otherwise "".
   const auto take = [&](const std::string& place, const std::string& name) -> std::string {
     const bool has_copy = name == kConfig ? files_.contains(name) : tokenizer().has_value();
     if (place.empty() || (given.may_be_gone && has_copy && !fs.Stat(place))) return "";
@@ -85,7 +87,7 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     }
   };
 
-  // A tokenizer's files belong together, and all come from one place.
+  // A tokenizer's files belong together, so all of them must come from one place.
   const std::string beside_config = take(given.config, kConfig);
   if (!beside_config.empty() && !tokenizer()) take_all(beside_config, IsLoadedWithModel);
   if (!files_.contains(kConfig)) {
@@ -99,7 +101,8 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     std::erase_if(files_, [&](const auto& file) {
       return IsTokenizerFile(file.first) && file.first != tokenizer_name;
     });
-    // Beside a file with another name, they may well be another tokenizer's.
+    // The neighbours of a file with an unusual name are not taken, since they may well be another
+    // tokenizer's.
     if (BaseName(files_[tokenizer_name].origin) == tokenizer_name)
       take_all(directory, IsTokenizerFile);
   }
@@ -110,7 +113,7 @@ const std::string& ModelFiles::config() const { return files_.at(kConfig).bytes;
 const std::string& ModelFiles::config_origin() const { return files_.at(kConfig).origin; }
 
 std::optional<TokenizerFile> ModelFiles::tokenizer() const {
-  // The first knows the tokens that were added later.
+  // tokenizer.json is preferred, since it knows the tokens that were added later.
   for (const char* name : {kTokenizer, kPieces}) {
     const auto found = files_.find(name);
     if (found != files_.end())

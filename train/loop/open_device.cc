@@ -23,7 +23,8 @@
 namespace shardkeep::train {
 namespace {
 
-// A container may see all of a host's cores, and have time for only a few.
+// Returns the number of cores that the cgroup's CPU quota amounts to. A container may see all of a
+// host's cores, and have time for only a few.
 int64_t CoresOfQuota() {
   int64_t quota = 0;
   int64_t period = 0;
@@ -31,7 +32,8 @@ int64_t CoresOfQuota() {
   return quota > 0 && period > 0 ? CeilDiv(quota, period) : std::numeric_limits<int>::max();
 }
 
-// Collective. Ranks share cores if they are on one host and have the same affinity.
+// Returns the number of threads that this rank should use. Ranks share cores if they are on one
+// host and have the same affinity. All ranks must call this together.
 int ShareOfCores(const Group& group) {
   cpu_set_t allowed = {};
   const int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
@@ -56,7 +58,8 @@ int ShareOfCores(const Group& group) {
   return static_cast<int>(std::max<int64_t>(1, std::min(cores, CoresOfQuota()) / sharers));
 }
 
-// Collective. Throws Error (kUnsupported) unless each rank can have a GPU of its own.
+// Returns the ordinal of this rank's GPU. Throws Error (kUnsupported) unless each rank can have a
+// GPU of its own. All ranks must call this together.
 int ChooseGpu(const Group& group) {
   const std::vector<std::string> lists = group.Collect([] {
     std::vector<std::pair<std::string, std::string>> gpus;
@@ -77,7 +80,8 @@ int ChooseGpu(const Group& group) {
   return ordinals[group.rank()];
 }
 
-// Collective.
+// Returns the ordinal of this rank's GPU for a device of `kind`, or nothing if the CPU is to be
+// used. All ranks must call this together.
 std::optional<int> GpuFor(const std::string& kind, const Context& context) {
   if (kind == "cpu") return std::nullopt;
   uint64_t may_have_cuda = kind == "cuda" || MayHaveCuda() ? 1 : 0;
@@ -127,7 +131,8 @@ std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Con
   }
   std::unique_ptr<Device> device;
   if (const std::optional<int> ordinal = GpuFor(kind, context)) {
-    Context alone = context;  // A GPU's notes are its own, so any rank may speak.
+    // A GPU's notes concern only its own rank, so every rank reports them.
+    Context alone = context;
     alone.communicator = nullptr;
     context.group().OnAll([&] {
       device = LoadCudaPlugin().OpenDevice(

@@ -1,3 +1,4 @@
+// Chooses and opens the device that each rank trains on.
 #pragma once
 
 #include <memory>
@@ -10,14 +11,15 @@
 
 namespace shardkeep::train {
 
-// Collective. `kind` is "auto", "cpu" or "cuda". The CPU gets the context's threads, or else this
-// rank's share of the cores that it may use. "auto" is CUDA if each rank can have a GPU; where
-// there is a driver but they cannot, a note says why.
+// Opens this rank's device, whose `kind` is "auto", "cpu" or "cuda". The CPU gets the context's
+// threads, or else this rank's share of the cores that it may use. "auto" is CUDA if each rank can
+// have a GPU. If there is a driver but they cannot, a warning says why. `tf32` lets a GPU's F32
+// products use TF32. All ranks must call this together.
 std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Context& context);
 
-// From the GPUs that each rank sees, the ordinal of the first that no earlier rank has. That suits
-// launchers that show a rank all GPUs of its host, and those that show it one. Throws Error
-// (kUnsupported) if a rank is left without.
+// Returns a GPU's ordinal for each rank, given the GPUs that each rank sees. A rank gets its first
+// usable GPU that no earlier rank has. That suits launchers that show a rank all GPUs of its host,
+// and those that show it one. Throws Error (kUnsupported) if a rank is left without.
 std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible);
 
 }  // namespace shardkeep::train

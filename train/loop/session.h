@@ -1,3 +1,4 @@
+// The live training state of one rank, and its mapping to and from a checkpoint.
 #pragma once
 
 #include <cstdint>
@@ -15,23 +16,26 @@
 
 namespace shardkeep::train {
 
-// One rank's part of everything that a run's checkpoint holds: model, optimizer, step and data
-// position. The schedule and all randomness follow from the last two.
+// Holds one rank's part of everything in a run's checkpoint: the model, the optimizer, the step and
+// the position in the data. The learning rate and all randomness follow from the last two.
 class Session {
  public:
-  // Collective. `checkpoint`, which may be null, gives the model's files; nothing is loaded yet.
-  // `config` is borrowed.
+  // Builds the model, the optimizer and the loader, but loads no state yet. `checkpoint`, which may
+  // be null, gives the model's side files, and `resumes` says that it is a step of this run. The
+  // session borrows `config`. All ranks must call this together.
   Session(const Config& config, const Source* checkpoint, bool resumes, const Context& context);
 
-  // Throws Error (kInvalidArgument) unless the trainer has saved it, from a model of this shape.
+  // Throws Error (kInvalidArgument) unless the trainer saved `step`, from a model with weights of
+  // these shapes. All ranks must call this together.
   void RequireResumable(const Source& step) const;
 
-  // Loading has three steps: Request, Load from InPrecision(source), and Restore. The position in
-  // the run is taken only with `resumes`.
+  // Loading takes three calls: Request returns the state to ask `source` for, Load fills that from
+  // InPrecision(source), and Restore takes over its objects. The step and the position in the data
+  // are requested only if `resumes` is set.
   StateDict Request(const Source& source, bool resumes) const;
   void Restore(const StateDict& loaded);
 
-  // To save. Makes the host wait for the device.
+  // Returns the state to save. This call makes the host wait for the device.
   StateDict State() const;
 
   int64_t step() const { return step_; }

@@ -84,15 +84,16 @@ void TensorBoardLog::FinishGoingBack() {
   OnStepEnd({.is_saved = true});
 }
 
-// The restart record is not enough, since TensorBoard's default loader ignores it. That loader
-// drops a tag's later points only when the tag has a new one, and validations are rare.
+// The files are cut short because the restart record is not enough: TensorBoard's default loader
+// ignores it. That loader drops a tag's later points only when the tag has a new one, and
+// validations are rare.
 void TensorBoardLog::RemoveLaterPoints() {
   for (const auto& [number, path] : OwnFiles(directory_)) {
     std::ifstream file(path, std::ios::binary);
     if (!file) ThrowErrno();
     const RecordsPrefix kept = RecordsUpTo(resumed_step_, file);
     if (file.bad()) ThrowErrno();
-    // The file stays, since a running TensorBoard may be watching it.
+    // The file is shortened and not removed, since a running TensorBoard may be watching it.
     if (std::cmp_less(kept.size_bytes, fs::file_size(path))) fs::resize_file(path, kept.size_bytes);
     // The job that wrote this file has removed the later points from the earlier files.
     if (kept.last_step > 0) return;
@@ -131,7 +132,7 @@ void TensorBoardLog::OnSavingDone(const StepEnd& end, double lost_seconds) {
 
 void TensorBoardLog::Open() {
   fs::create_directories(directory_);
-  // The number is the time, unless the clock is behind that of an earlier job.
+  // The file's number is the present time, unless the clock is behind that of an earlier job.
   const auto files = OwnFiles(directory_);
   const int64_t number =
       std::max<int64_t>(std::time(nullptr), files.empty() ? 0 : files.begin()->first + 1);

@@ -1,3 +1,4 @@
+// The callback that logs a run's metrics for TensorBoard.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +11,13 @@
 
 namespace shardkeep::train {
 
-// A run's scalars for TensorBoard. Rank 0 writes them into <run>/tensorboard, with one file for
-// each job. The caller holds the run's lock. No method is collective, and none throws when the
-// files cannot be written: the first failure is a note, and each later step tries again.
+// Writes a run's scalars into <run>/tensorboard on rank 0, with one file for each job. The caller
+// must hold the run's lock. No method is collective, and none throws when the files cannot be
+// written: the first failure is a note, and each later step tries again.
 class TensorBoardLog final : public Callback {
  public:
-  // Without `is_enabled` it writes no points, but still removes those that no longer hold.
+  // If `is_enabled` is false, the log writes no points, but still removes those of steps that the
+  // job takes again.
   TensorBoardLog(const std::string& run, bool is_enabled, Context context);
   TensorBoardLog(const TensorBoardLog&) = delete;
   TensorBoardLog& operator=(const TensorBoardLog&) = delete;

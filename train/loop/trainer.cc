@@ -16,7 +16,8 @@
 namespace shardkeep::train {
 namespace {
 
-// A save's progress would be reported from the background, in the middle of the training's.
+// Returns `context` without its progress callback. A save would otherwise report progress from the
+// background, in the middle of the training's output.
 Context WithoutProgress(Context context) {
   context.progress = nullptr;
   return context;
@@ -24,7 +25,8 @@ Context WithoutProgress(Context context) {
 
 bool IsMultiple(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
-// Collective. Returns whether retention keeps the best steps, which a run remembers.
+// Returns whether retention keeps the best steps, as configured now or as the run remembers from an
+// earlier job. All ranks must call this together.
 bool KeepsBest(const Config& config, const Context& context) {
   if (const auto given = config.checkpoint.retention.keep_best) return *given > 0;
   return context.group().OnRoot([&] {
@@ -45,7 +47,8 @@ Trainer::Trainer(Config config, const Context& context)
           run_, config_.checkpoint.async, [this] { return session_->State(); }, context_) {
   if (config_.schedule.decay_steps == 0) config_.schedule.decay_steps = config_.train.steps;
 
-  // A run's own checkpoint says what the model is, so the one that it came from may be gone.
+  // A run's own checkpoint says what the model is, so the checkpoint that the run started from need
+  // not exist any more.
   StateDict request;
   const auto ask = [&](const SourcePtr& step) -> RunManager::Request {
     if (!session_) session_ = std::make_unique<Session>(config_, step.get(), true, context_);
@@ -93,7 +96,8 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   if (stops()) return;
   const bool keeps_best = KeepsBest(config_, context_);
 
-  // The logs come first, so that a step's line is on disk before its checkpoint can be.
+  // The logs are added before the checkpointer, so that a step's line is on disk before its
+  // checkpoint can be.
   AddCallback(log_);
   AddCallback(tensorboard_);
   AddCallback(checkpointer_);
@@ -133,13 +137,15 @@ void Trainer::Fit(const std::function<bool()>& should_stop) {
   }
 }
 
-// All steps have been reported, so the ranks decide alike.
+// Sets whether `end.step` is saved, and whether the job ends with it. All steps have been reported
+// by now, so the ranks decide alike.
 void Trainer::DecideOnSave(StepEnd& end) {
   if (end.is_last) watch_.OnEnd();
   end.is_saved = !watch_.has_diverged() && (end.is_last || !watch_.is_in_doubt());
-  // The step's own figures are those of the weights before its update.
+  // The new weights are tested, since the step's own metrics are those of the weights before its
+  // update.
   if (end.is_saved && good_batch_ && !CanTrainOn(*good_batch_)) {
-    // Unless the job ends here, the next steps show whether that lasts.
+    // Unless the job ends here, the next steps show whether the weights stay broken.
     end.is_saved = false;
     if (end.is_last) watch_.OnBrokenWeights();
   }
@@ -171,12 +177,13 @@ void Trainer::FailDiverged() {
   Fail(ErrorKind::kInvalidArgument, "{}: {}", config_.checkpoint.dir, message);
 }
 
-// Data that cannot be read leaves the state sound, so the step is saved before the job fails.
+// Runs `read`, and keeps its error for later. Data that cannot be read leaves the state sound, so
+// the step is saved before the job fails.
 void Trainer::ReadingData(const std::function<void()>& read) {
   try {
     read();
   } catch (const Error& error) {
-    // The other ranks do not share these.
+    // The other ranks do not get these errors, so they could not save together with this one.
     if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kDevice) throw;
     bad_data_ = error;
   }
@@ -206,8 +213,9 @@ void Trainer::QueueStep(const GlobalBatch& batch) {
   pending.mark = session_->device().Download(session_->optimizer().scalars(), &pending.scalars);
 }
 
-// Unless `all` is set, the newest step is left for later if the device is still at it. The host so
-// runs ahead by one step, and the device is never idle.
+// Reports the metrics of the pending steps, and validates after the newest if `validate` is set.
+// Unless `all` is set, the newest step is left for later if the device is still working on it. So
+// the host runs ahead by one step, and the device is never idle.
 void Trainer::Report(bool all, bool validate) {
   Device& device = session_->device();
   for (; !pending_.empty(); pending_.pop_front()) {

@@ -1,3 +1,4 @@
+// The training loop, which `shardkeep train` runs.
 #pragma once
 
 #include <chrono>
@@ -20,19 +21,21 @@
 
 namespace shardkeep::train {
 
-// A training run on this job's ranks. The constructor and Fit are collective. Errors in the
-// configuration, the data and checkpoints are the same on all ranks.
+// Trains one run on this job's ranks. All ranks must call the constructor and Fit together. A
+// mistake in the configuration, the data or a checkpoint throws the same Error on all ranks.
 class Trainer {
  public:
   // Resumes the configured step, or the newest intact one in the run's directory, or else starts
-  // from the configured model. What does not fit is refused before weights or data are read.
+  // from the configured model. A configuration that does not fit the model or the job is refused
+  // before weights or data are read.
   Trainer(Config config, const Context& context);
 
-  // Borrowed. Its hooks are called before those that log and save.
+  // Adds `callback`, which the trainer borrows. Its hooks are called before those that log and
+  // save.
   void AddCallback(Callback& callback) { session_->strategy().AddCallback(callback); }
 
-  // Trains up to the last step, `stop_after`, or the end of a step during which `should_stop` has
-  // become true on any rank. That step is on disk on return. Call it once.
+  // Trains up to the last step, to `stop_after`, or to the end of a step during which `should_stop`
+  // has become true on any rank. That step is on disk when this returns. Call it only once.
   //
   // Throws Error (kInvalidArgument) if the run diverges. Its last good step is then its newest.
   void Fit(const std::function<bool()>& should_stop = {});
@@ -40,13 +43,13 @@ class Trainer {
   const Config& config() const { return config_; }
   const Session& session() const { return *session_; }
   std::string StepPath(int64_t step) const { return run_.StepPath(step); }
-  // That training has waited for saves in this job.
+  // Returns the seconds that this job has spent waiting for saves.
   double checkpoint_seconds() const { return checkpointer_.lost_seconds(); }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  // A step whose figures are on their way from the device.
+  // A step whose metrics are still being downloaded from the device.
   struct Pending {
     StepMetrics metrics;
     Totals totals;
@@ -69,13 +72,15 @@ class Trainer {
   TensorBoardLog tensorboard_;
   std::deque<Pending> pending_;
   std::unique_ptr<Session> session_;
-  // After the session, whose memory a save may still be copying.
+  // This is declared after the session so that it is destroyed first, since a save may still be
+  // copying the session's memory.
   RunManager run_;
   Checkpointer checkpointer_;
   Clock::time_point last_report_;
   std::optional<Error> bad_data_;
   DivergenceWatch watch_;
-  std::optional<MicroBatch> good_batch_;  // From the newest step that was not bad.
+  // A micro-batch from the newest step that was not bad, on which weights are tested before a save.
+  std::optional<MicroBatch> good_batch_;
 };
 
 }  // namespace shardkeep::train

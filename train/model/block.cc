@@ -1,4 +1,5 @@
-// The sublayers of a transformer block.
+// The sublayers of a transformer block: self-attention, cross-attention and the feed-forward
+// network.
 #include <optional>
 #include <utility>
 
@@ -12,16 +13,16 @@ const BlockSpec& SpecAt(const LayerEnvironment& env, BlockPlace place) {
   return env.spec.stacks[place.stack].blocks[place.block];
 }
 
-// Of activations inside a region, where a rank has all tokens.
+// Returns the dropout for activations inside a tensor-parallel region, where a rank has all tokens.
 Dropout DropoutInside(float rate, uint16_t site, const Call& call) {
   return {call.pass.with_dropout ? rate : 0, call.pass.dropout_key, site, call.tokens.samples,
           call.tokens.positions};
 }
 
-// What self-attention and cross-attention have in common.
+// The base class with what self-attention and cross-attention have in common.
 class AttentionLayer : public Sublayer {
  protected:
-  // Queries, and keys beside values; or their gradients.
+  // The queries in `q`, and the keys beside the values in `kv`. It also holds their gradients.
   struct Parts {
     Matrix q;
     Matrix kv;
@@ -33,7 +34,8 @@ class AttentionLayer : public Sublayer {
         scale_(SpecAt(env, place).attention_scale),
         site_(place.NumberOf(probabilities, env.spec)) {}
 
-  // `how` has `causal` and the bias; `keys` are the tokens that `x.kv` is of.
+  // Computes attention over `x` into `saved.inner`. `how` gives only `causal` and the bias. `keys`
+  // are the tokens that `x.kv` was computed from.
   void Attend(const Attention& how, const Call& call, const Tokens& keys, Parts x,
               Saved& saved) const {
     saved.log_sums = env().memory.Take(DType::kF32, saved.inner.extent(), heads());
@@ -48,7 +50,7 @@ class AttentionLayer : public Sublayer {
     const Buffer dkv = context.NewGrad(keys, dx.kv);
     env().ops.AttendBackward(Completed(how, call, keys, {x.q, kv}, saved), saved.inner, dinner,
                              dx.q, HalfOf(dkv, 0), HalfOf(dkv, 1));
-    kv = {};  // Its memory serves again.
+    kv = {};  // This lets Scatter reuse the memory.
     context.Scatter(keys, dkv, dx.kv);
   }
 
@@ -182,7 +184,8 @@ class FeedForward final : public Sublayer {
 
 }  // namespace
 
-// Blocks are counted through both stacks, and each has three numbers in either half of the range.
+// Blocks are counted through both stacks. Each has three numbers below 0x8000 for the sites up to
+// 3, and three above it for the others.
 uint16_t BlockPlace::NumberOf(Site site, const TransformerSpec& spec) const {
   const int64_t earlier = stack > 0 ? std::ssize(spec.stacks.front().blocks) + 1 : 0;
   const auto kind = static_cast<int64_t>(site);

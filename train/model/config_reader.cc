@@ -9,7 +9,8 @@ namespace {
 
 using Kind = Value::Kind;
 
-// Far above any model's, and small enough that the product of two cannot overflow.
+// This limit is far above any model's sizes, and small enough that the product of two sizes cannot
+// overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 24;
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Reads the options of a model's config.json, and checks their types.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +13,9 @@
 
 namespace shardkeep::train {
 
-// The options of a config.json, or of an object inside it. A key that is null counts as absent.
-// Throws Error, naming the file and the key, for a value of the wrong kind or one not supported.
+// The options of a config.json, or of an object inside it. A key whose value is null counts as
+// absent. The accessors throw Error, naming the file and the key, for a value of the wrong kind or
+// one that is not supported.
 class ConfigReader {
  public:
   using Keys = std::initializer_list<std::string_view>;
@@ -21,30 +23,33 @@ class ConfigReader {
   ConfigReader(Variables values, std::string origin, std::string prefix = "");
 
   bool Has(std::string_view key) { return Find(key) != nullptr; }
-  // Where null does not mean the default.
+  // Returns whether `key` is present and null, for the keys where that does not mean the default.
   bool IsNull(std::string_view key) { return values_.contains(key) && !Has(key); }
 
-  // Positive. The first of `keys` that is present counts. Without a fallback, one must be.
+  // Returns the positive integer under the first of `keys` that is present, or else `fallback`.
+  // Throws Error if there is neither.
   int64_t Size(Keys keys, std::optional<int64_t> fallback = {});
   std::optional<int64_t> Integer(std::string_view key);
-  // Not negative.
+  // Returns the number under `key`, which must not be negative, or else `fallback`. Throws Error if
+  // there is neither.
   double Number(std::string_view key, std::optional<double> fallback = {});
-  // Less than 1.
+  // Returns the number under `key`, which must be at least 0 and less than 1, or else `fallback`.
   float Rate(std::string_view key, float fallback);
   bool Flag(std::string_view key, bool fallback);
   std::string Text(std::string_view key, std::string_view fallback);
   std::vector<std::string> Texts(std::string_view key);
   ConfigReader Section(std::string_view key);
 
-  // Refuses each of `keys` that is anything but absent, false or empty.
+  // Throws Error if any of `keys` is anything but absent, false or empty.
   void RequireOff(Keys keys);
-  // Declares keys to have no bearing on training.
+  // Marks `keys` as having no bearing on training, so that UnknownKeys leaves them out.
   void Ignore(Keys keys);
 
-  // `supported` ends the sentence "The trainer supports ...".
+  // Throws Error (kUnsupported) for the value of `key`. `supported` ends the sentence "The trainer
+  // supports ...".
   [[noreturn]] void Refuse(std::string_view key, std::string_view supported) const;
 
-  // Those that were neither asked for nor ignored.
+  // Returns the keys that are present, and were neither asked for nor ignored.
   std::vector<std::string> UnknownKeys() const;
 
  private:

@@ -1,3 +1,4 @@
+// The communication that attention needs under context parallelism.
 #pragma once
 
 #include "train/device/collectives.h"
@@ -7,9 +8,10 @@
 
 namespace shardkeep::train {
 
-// Attention over sequences that are split between ranks. Each keeps its queries, and gathers all
-// keys and values for as long as one layer takes, and again for its backward pass. A query so meets
-// its keys in the order that a single rank has them in, and no softmax has to be merged.
+// Exchanges keys and values for sequences that are split between ranks. Each rank keeps its
+// queries, and gathers all keys and values for as long as one layer takes, and again for its
+// backward pass. So a query meets its keys in the same order as on a single rank, and no softmax
+// has to be merged.
 class ContextParallel {
  public:
   ContextParallel(Collectives& ranks, Ops& ops, Memory& memory)
@@ -17,7 +19,8 @@ class ContextParallel {
 
   bool splits_sequences() const { return ranks_.size() > 1; }
 
-  // From a row for each of `tokens` to one for each of their keys. The result may borrow `own`.
+  // Takes `own`, with a row for each of this rank's `tokens`, and returns the rows of all ranks in
+  // the order of the keys. The result may borrow `own`.
   Buffer Gather(const Tokens& tokens, const Matrix& own) const {
     if (!splits_sequences()) return Buffer::Borrow(own);
     const Buffer by_rank = TakeForAll(tokens, own);
@@ -28,12 +31,13 @@ class ContextParallel {
     return keys;
   }
 
-  // Room for the gradient of what Gather gives. It may borrow `own_grad`.
+  // Returns a buffer for the gradient of what Gather returns. The buffer may borrow `own_grad`.
   Buffer NewGrad(const Tokens& tokens, const Matrix& own_grad) const {
     return splits_sequences() ? TakeForKeys(tokens, own_grad) : Buffer::Borrow(own_grad);
   }
 
-  // Sets `own_grad` to its rows of the sum of all ranks' `grad`.
+  // Sums `grad`, which NewGrad returned, over the ranks, and writes this rank's rows of the sum to
+  // `own_grad`.
   void Scatter(const Tokens& tokens, const Matrix& grad, const Matrix& own_grad) const {
     if (!splits_sequences()) return;
     const Buffer by_rank = TakeForAll(tokens, own_grad);

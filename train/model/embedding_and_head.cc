@@ -1,4 +1,4 @@
-// The layers before and after a stack's blocks.
+// The layers before and after a stack's blocks: the embedding, the final norm and the head.
 #include <algorithm>
 #include <utility>
 
@@ -101,7 +101,8 @@ class FinalNorm final : public Layer {
   uint16_t site_;
 };
 
-// Every tensor-parallel rank has all of its weights.
+// The linear map, activation and norm that ESM-2 has before its head. Every tensor-parallel rank
+// has all of its weights.
 class Transform final : public Layer {
  public:
   explicit Transform(LayerEnvironment& env)
@@ -136,7 +137,8 @@ class Transform final : public Layer {
 
 class Head final : public Layer {
  public:
-  // Its weight lies as an embedding does, whichever way the blocks' do.
+  // The head's weight is [vocabulary, hidden] like an embedding, whichever way the blocks' weights
+  // lie.
   explicit Head(LayerEnvironment& env) : projection_(env, {&env.spec.head, 1}, false) {}
 
   Buffer Forward(const Call&, Buffer x, Saved& saved) const override {

@@ -24,7 +24,8 @@ void RequireEsm2(ConfigReader& config, int64_t vocab_size) {
   config.Ignore({"classifier_dropout", "esmfold_config", "vocab_list"});
 }
 
-// Some versions of transformers save this module's weights under TensorFlow's names.
+// Adds a LayerNorm under `prefix`. Some versions of transformers save its weights under
+// TensorFlow's names, gamma and beta.
 Affine AddEsmNorm(TransformerSpec& spec, const std::string& prefix) {
   Affine norm = spec.AddNorm(prefix + "LayerNorm");
   spec.schema.tied[prefix + "LayerNorm.gamma"] = norm.weight;
@@ -32,8 +33,9 @@ Affine AddEsmNorm(TransformerSpec& spec, const std::string& prefix) {
   return norm;
 }
 
-// The published models were trained with frequencies rounded to FP16, and store them so. The
-// contact head is fitted afterwards, and has no part in the loss.
+// Adds the tensors that ESM-2 stores and does not train. The rotary frequencies come from
+// `checkpoint` if it has them, since the published models were trained with frequencies rounded to
+// FP16. The contact head is fitted after training, and has no part in the loss.
 void AddUntrained(TransformerSpec& spec, double theta, const Source* checkpoint) {
   std::vector<float> frequencies;
   for (int64_t i = 0; i < spec.head_size; i += 2) {
@@ -42,7 +44,7 @@ void AddUntrained(TransformerSpec& spec, double theta, const Source* checkpoint)
   }
   const int64_t layers = std::ssize(spec.stacks.front().blocks);
   std::vector<UntrainedTensor>& untrained = spec.schema.untrained;
-  // One for each layer is the form that both transformers 4 and 5 read.
+  // Each layer gets its own copy, since that is the form that both transformers 4 and 5 read.
   for (int64_t i = 0; i < layers; ++i) {
     untrained.push_back(
         {fmt::format("esm.encoder.layer.{}.attention.self.rotary_embeddings.inv_freq", i),
@@ -62,7 +64,7 @@ void AddUntrained(TransformerSpec& spec, double theta, const Source* checkpoint)
 
 }  // namespace
 
-// The defaults are those of transformers' EsmConfig.
+// Keys that are absent get the defaults of transformers' EsmConfig.
 TransformerSpec DescribeEsm(ConfigReader& config, const Source* checkpoint) {
   TransformerSpec spec;
   const int64_t vocab_size = config.Size({"vocab_size"}, kProteinTokens);

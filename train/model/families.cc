@@ -15,9 +15,10 @@ namespace shardkeep::train {
 namespace {
 
 struct Family {
-  std::string_view rules;  // The built-in rule file, which lists the model types.
+  // The name of the built-in rule file, which lists the family's model types.
+  std::string_view rules;
   TransformerSpec (*describe)(ConfigReader&, const Source*);
-  std::string_view task;  // How the names of transformers' classes for it end.
+  std::string_view task;  // The ending of the names of transformers' classes for the family's task.
   std::array<std::string_view, 3> dropout_keys;
 };
 
@@ -46,7 +47,7 @@ void CheckCommonOptions(ConfigReader& config, const Family& family) {
       config.Refuse("auto_map", "only models that transformers has built in");
     }
   }
-  // What describes the file, a tokenizer, generation, or a task with another head.
+  // These keys describe the file, a tokenizer, generation, or a task with another head.
   config.Ignore({"_name_or_path",
                  "_attn_implementation_autoset",
                  "transformers_version",
@@ -69,7 +70,8 @@ void CheckCommonOptions(ConfigReader& config, const Family& family) {
                  "_num_labels"});
 }
 
-// Keys of every configuration, which must agree with what the family has made of the others.
+// Checks that two keys which any configuration may have agree with the `spec` that the family has
+// made of the other keys.
 void CheckShape(ConfigReader& config, const TransformerSpec& spec) {
   const bool has_encoder = spec.stacks.size() > 1;
   if (config.Flag("is_encoder_decoder", has_encoder) != has_encoder) {

@@ -1,3 +1,4 @@
+// Turns a config.json into an Architecture, for the model families that the trainer supports.
 #pragma once
 
 #include <memory>
@@ -11,9 +12,10 @@
 
 namespace shardkeep::train {
 
-// Collective. The model that the text of a config.json describes, and its `checkpoint`, which may
-// be null. `dropout` replaces each rate that its family has. Throws Error, naming `origin`, for a
-// family or an option that is not supported. Keys that are not known get a note.
+// Returns the model that `config_text`, the contents of a config.json, describes. `checkpoint` is
+// the model's checkpoint, or null. If `dropout` is given, it replaces each of the model's dropout
+// rates. Throws Error, naming `origin`, for a family or an option that is not supported, and warns
+// of keys that it does not know. All ranks must call this together.
 std::unique_ptr<Architecture> ReadArchitecture(std::string_view config_text,
                                                const std::string& origin, const Source* checkpoint,
                                                std::optional<float> dropout,

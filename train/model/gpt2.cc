@@ -6,7 +6,7 @@
 
 namespace shardkeep::train {
 
-// The defaults are those of transformers' GPT2Config.
+// Keys that are absent get the defaults of transformers' GPT2Config.
 TransformerSpec DescribeGpt2(ConfigReader& config, const Source*) {
   TransformerSpec spec;
   const int64_t positions = config.Size({"max_position_embeddings", "n_positions"}, 1024);
@@ -23,7 +23,7 @@ TransformerSpec DescribeGpt2(ConfigReader& config, const Source*) {
   spec.dropout = {config.Rate("embd_pdrop", 0.1F), config.Rate("attn_pdrop", 0.1F),
                   config.Rate("resid_pdrop", 0.1F)};
   spec.inputs_first = true;
-  // Attention is always computed in FP32, which is what the first of these asks for.
+  // Attention is always computed in FP32, which is what "reorder_and_upcast_attn" asks for.
   config.Ignore({"reorder_and_upcast_attn", "n_ctx", "n_special", "predict_special_tokens",
                  "summary_activation", "summary_first_dropout", "summary_proj_to_labels",
                  "summary_type", "summary_use_proj"});
@@ -57,7 +57,8 @@ TransformerSpec DescribeGpt2(ConfigReader& config, const Source*) {
   spec.AddHead("lm_head", config.Flag("tie_word_embeddings", true), deviation);
   spec.schema.buffers = {"*.attn.bias", "*.attn.masked_bias"};
 
-  // A frequent token or position sums many small terms into one row, and BF16 would lose them.
+  // The embeddings keep FP32 gradients. A frequent token or position sums many small terms into one
+  // row, and BF16 would lose them.
   spec.fp32_grads = {spec.token_embedding, stack.position_embedding};
   return spec;
 }

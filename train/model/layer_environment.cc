@@ -29,7 +29,7 @@ Buffer RotaryTable(const std::vector<float>& frequencies, int64_t length, Memory
   for (int64_t position = 0; position < length; ++position) {
     for (const bool is_sine : {false, true}) {
       for (const float frequency : frequencies) {
-        // Rounded to FP32 first, as it was when the weights were trained.
+        // The angle is rounded to FP32 first, as it was when published weights were trained.
         const float angle = static_cast<float>(position) * frequency;
         table.push_back(is_sine ? std::sin(angle) : std::cos(angle));
       }
@@ -74,7 +74,8 @@ Parameter* LayerEnvironment::Declare(const std::vector<std::string>& names) {
     parameter.partial_over = tied->second;
     parameter.is_copy = tied->second->rank() != 0;
   } else if (!split.IsInside(first)) {
-    // With all tokens, each rank computes the whole gradient for itself.
+    // Without sequence parallelism, each rank has all tokens, and computes the whole gradient
+    // itself.
     parameter.partial_over = tensor.splits_tokens() ? &tensor.ranks() : nullptr;
   } else if (split.SharersOf(first) > 1) {
     parameter.partial_over = kv_sharers_;

@@ -1,3 +1,4 @@
+// The context in which the layers of a transformer are built and run.
 #pragma once
 
 #include <map>
@@ -13,25 +14,26 @@
 
 namespace shardkeep::train {
 
-// What the layers of one rank's model share, and where they declare their parameters.
+// Holds what all layers of one rank's model share, such as the device's operations and the parallel
+// groups. It also owns the parameters that the layers declare.
 class LayerEnvironment {
  public:
-  // Collective. All arguments but `options` are borrowed.
+  // The environment borrows all arguments but `options`. All ranks must call this together.
   LayerEnvironment(const TransformerSpec& spec, const ModelOptions& options, Topology& topology,
                    Device& device, Memory& memory);
 
-  // This rank's parts of the named weights, one after the other. They have equally many
-  // sharers. Null if the names are empty, as those of absent biases are. Names that the rank has
-  // already give the same parameter again.
+  // Returns one parameter that holds this rank's parts of the weights `names`, one after the other.
+  // The weights must be shared by equally many ranks. Returns null if the first name is empty, as
+  // that of an absent bias is. Declaring the same names again returns the same parameter.
   Parameter* Declare(const std::vector<std::string>& names);
-  // Those that have been declared since the last call.
+  // Returns the parameters that have been declared since the last call.
   std::vector<Parameter*> TakeDeclared() { return std::exchange(declared_, {}); }
 
   Buffer Take(Extent rows, int64_t columns) const {
     return memory.Take(options.dtype, rows, columns);
   }
 
-  // Of activations outside the tensor-parallel regions.
+  // Returns the dropout for activations outside the tensor-parallel regions.
   Dropout DropoutOutside(float rate, uint16_t site, const Tokens& tokens, const Pass& pass) const;
 
   const TransformerSpec& spec;
@@ -44,14 +46,16 @@ class LayerEnvironment {
   const Buffer rotary_table;
 
  private:
-  // The stages that use a weight, for those that several do.
+  // The group of pipeline stages that use a weight, for each weight that several stages use.
   std::map<std::string, Collectives*> tied_stages_;
-  Collectives* kv_sharers_;  // The ranks with this rank's key/value head, if there are others.
-  std::map<std::string, Parameter> parameters_;  // By their first names.
+  // The ranks with this rank's key/value head, or null if no other rank has it.
+  Collectives* kv_sharers_;
+  // The parameters, each under the name of its first weight.
+  std::map<std::string, Parameter> parameters_;
   std::vector<Parameter*> declared_;
 };
 
-// For one that may be null.
+// These return the weight or the gradient of `parameter`, or an absent Matrix if it is null.
 inline Matrix WeightOf(const Parameter* parameter) {
   return parameter != nullptr ? parameter->weight : Matrix();
 }

@@ -1,5 +1,5 @@
-// The pieces that a chunk of a transformer is a list of. Each declares its parameters as it is
-// made.
+// The layers that a transformer is built from. Each declares its parameters to the LayerEnvironment
+// when it is made.
 #pragma once
 
 #include <cstddef>
@@ -11,12 +11,12 @@
 
 namespace shardkeep::train {
 
-// One pass of one micro-batch, as a layer sees it.
+// The inputs that all layers get in one forward or backward pass of one micro-batch.
 struct Call {
   const Pass& pass;
-  const Tokens& tokens;  // Of the layer's stack.
-  // For a decoder that follows an encoder: that one's tokens, its output, and the sum of the
-  // output's gradients so far.
+  const Tokens& tokens;  // The tokens that the layer's own stack works on.
+  // A decoder that follows an encoder also gets the encoder's tokens, the encoder's output, and the
+  // sum of that output's gradients so far.
   const Tokens& source;
   const Buffer& encoded;
   const Buffer& encoded_grad;
@@ -24,7 +24,8 @@ struct Call {
 
 class Layer {
  public:
-  // What a forward pass leaves for the backward pass. A layer uses the parts that it needs.
+  // The activations that a forward pass keeps for the backward pass. A layer uses only the fields
+  // that it needs.
   struct Saved {
     Buffer input;
     Buffer statistics;
@@ -41,7 +42,8 @@ class Layer {
   virtual Buffer Backward(const Call& call, Saved saved, Buffer dy) const = 0;
 };
 
-// Where dropout draws a mask. A resumed run must number these as it did before.
+// The places in a model at which dropout draws a mask. The values must never change, or a resumed
+// run would draw other masks.
 enum class Site : uint8_t {
   kEmbedding = 0,
   kProbabilities = 1,
@@ -55,23 +57,26 @@ enum class Site : uint8_t {
 
 struct BlockPlace {
   size_t stack = 0;
-  int64_t block = 0;  // 0 for what a stack has only once.
+  // The block's index in its stack, or 0 for a layer that a stack has only once.
+  int64_t block = 0;
 
+  // Returns the number that identifies the dropout at `site` of this block in the whole model.
   uint16_t NumberOf(Site site, const TransformerSpec& spec) const;
 };
 
-// From token ids.
+// Returns the layer that embeds the token ids of `stack`.
 std::unique_ptr<Layer> MakeEmbedding(LayerEnvironment& env, size_t stack);
 
-// The parts of a block.
+// These return the three sublayers of the block at `place`.
 std::unique_ptr<Layer> MakeAttention(LayerEnvironment& env, BlockPlace place);
 std::unique_ptr<Layer> MakeCrossAttention(LayerEnvironment& env, BlockPlace place,
                                           const SublayerSpec& spec);
 std::unique_ptr<Layer> MakeFeedForward(LayerEnvironment& env, BlockPlace place);
 
 std::unique_ptr<Layer> MakeFinalNorm(LayerEnvironment& env, size_t stack);
+// Returns the layer that applies TransformerSpec::transform before the head.
 std::unique_ptr<Layer> MakeTransform(LayerEnvironment& env);
-// To this rank's columns of the logits.
+// Returns the layer that computes this rank's columns of the logits.
 std::unique_ptr<Layer> MakeHead(LayerEnvironment& env);
 
 }  // namespace shardkeep::train

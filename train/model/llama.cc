@@ -9,7 +9,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Long waves are stretched by the factor, short ones stay, and those between are blended.
+// Returns a rotary `frequency` after Llama 3's scaling. Long waves are stretched by the factor,
+// short ones stay, and those between are blended.
 double Llama3Frequency(double frequency, ConfigReader& rope, int64_t context) {
   const double low = rope.Number("low_freq_factor");
   const double high = rope.Number("high_freq_factor");
@@ -21,7 +22,8 @@ double Llama3Frequency(double frequency, ConfigReader& rope, int64_t context) {
 }
 
 std::vector<float> RotaryFrequencies(ConfigReader& config, int64_t head_size, int64_t context) {
-  // transformers 4 has "rope_scaling" beside "rope_theta"; 5 has both in "rope_parameters".
+  // transformers 4 has "rope_scaling" beside "rope_theta", and version 5 has both in
+  // "rope_parameters".
   config.Ignore({"rope_parameters"});
   ConfigReader rope =
       config.Section(config.Has("rope_scaling") ? "rope_scaling" : "rope_parameters");
@@ -49,7 +51,8 @@ std::vector<float> RotaryFrequencies(ConfigReader& config, int64_t head_size, in
   return frequencies;
 }
 
-// A sliding window makes no difference to samples that fit in it.
+// Returns the longest sample that the model can take. The trainer has no sliding window, which
+// makes no difference to samples that fit in the window.
 int64_t LongestSample(ConfigReader& config, const std::string& family) {
   config.Ignore({"sliding_window", "max_window_layers"});
   const std::vector<std::string> layers = config.Texts("layer_types");
@@ -65,7 +68,7 @@ int64_t LongestSample(ConfigReader& config, const std::string& family) {
 
 }  // namespace
 
-// A size is required where the families' defaults differ.
+// A size has no default here if the defaults of Llama, Mistral and Qwen2 differ.
 TransformerSpec DescribeLlama(ConfigReader& config, const Source*) {
   const std::string family = config.Text("model_type", "");
   const bool is_llama = family == "llama";

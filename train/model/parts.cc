@@ -5,7 +5,8 @@
 namespace shardkeep::train {
 namespace {
 
-// How many parts each stack gets. The decoder's blocks are the heavier, so a tie goes to it.
+// Returns how many of the `count` parts each stack gets, or nothing if they cannot divide the
+// model. The decoder's blocks are the heavier, so in a tie it gets more parts.
 std::vector<int64_t> PartsByStack(const TransformerSpec& spec, int64_t count) {
   const int64_t first = std::ssize(spec.stacks.front().blocks);
   const int64_t last = std::ssize(spec.stacks.back().blocks);

@@ -1,4 +1,4 @@
-// How a pipeline cuts a transformer. Pure planning.
+// Plans how pipeline parallelism cuts a transformer into parts. Nothing here touches a device.
 #pragma once
 
 #include <cstddef>
@@ -13,17 +13,19 @@
 
 namespace shardkeep::train {
 
-// Blocks of one stack. Its embedding comes with the first block, and its norm with the last.
+// Consecutive blocks of one stack. The stack's embedding goes with its first block, and its final
+// norm with its last.
 struct BlockRange {
   size_t stack = 0;
   Range blocks;
 };
 
-// The stretches of each of `count` parts, or no parts if that many do not divide the model. Unless
-// there is one part, an encoder and a decoder each have parts of their own, as evenly as can be.
+// Cuts the model into `count` parts, and returns the blocks of each. Returns no parts if `count`
+// does not divide the model. Unless there is only one part, an encoder and a decoder each have
+// parts of their own, which are as even as they can be.
 std::vector<std::vector<BlockRange>> CutIntoParts(const TransformerSpec& spec, int64_t count);
 
-// The weights that more than one of a pipeline's stages uses, and those stages.
+// Returns each weight that more than one pipeline stage uses, with the stages that use it.
 std::map<std::string, std::set<int>> WeightsTiedAcrossStages(const TransformerSpec& spec,
                                                              const Parallelism& sizes);
 

@@ -1,3 +1,4 @@
+// The linear maps and norms that the layers are built from, with their backward passes.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +9,11 @@
 
 namespace shardkeep::train {
 
-// x · W + b, with this rank's part of W.
+// Computes x · W + b, with this rank's part of the weight W. If `inputs_first` is set, W is stored
+// as [inputs, outputs].
 struct Linear {
   Parameter* weight = nullptr;
-  Parameter* bias = nullptr;  // Or null.
+  Parameter* bias = nullptr;  // The bias, or null if there is none.
   bool inputs_first = false;
 
   int64_t inputs() const { return weight->sharding.local_shape[inputs_first ? 0 : 1]; }
@@ -22,14 +24,14 @@ struct Linear {
   void AddParameterGrads(Ops& ops, const Matrix& x, const Matrix& dy) const;
 };
 
-// Of activations outside the tensor-parallel regions.
+// A LayerNorm or an RMSNorm of activations outside the tensor-parallel regions.
 class Norm {
  public:
   Norm(LayerEnvironment& env, const Affine& names);
 
-  // Sets `statistics`, for the backward pass.
+  // Returns the normalized `x`, and sets `statistics` for the backward pass.
   Buffer Forward(const Buffer& x, Buffer& statistics) const;
-  // Adds to `dx`.
+  // Adds the gradient of `x` to `dx`, and adds to the gradients of the norm's parameters.
   void Backward(const Matrix& x, const Matrix& statistics, const Matrix& dy,
                 const Matrix& dx) const;
 
@@ -41,15 +43,17 @@ class Norm {
   Parameter* bias_;
 };
 
-// The way into a tensor-parallel region: linear maps whose outputs are split over the ranks and lie
-// side by side. `x` has the tokens that the rank has outside; both passes gather the rest.
+// The column-parallel linear maps at the start of a tensor-parallel region. Their outputs are split
+// over the ranks, and lie side by side. The input `x` has only the tokens that the rank has outside
+// the region, and both passes gather the rest.
 class Projection {
  public:
-  // Neighbours among `maps` are fused into one product where they can be.
+  // Declares the parameters of `maps`. Neighbouring maps are fused into one product where they can
+  // be.
   Projection(LayerEnvironment& env, std::span<const Affine> maps, bool inputs_first);
 
   Buffer Forward(const Buffer& x) const;
-  // Returns the gradient of `x`.
+  // Adds to the parameters' gradients, and returns the gradient of `x`.
   Buffer Backward(const Buffer& x, const Matrix& dy) const;
 
  private:

@@ -28,7 +28,8 @@ int64_t RelativeBucket(int64_t distance, bool causal, int64_t buckets, int64_t m
   distance = causal ? std::max<int64_t>(-distance, 0) : std::abs(distance);
   const int64_t exact = buckets / 2;
   if (distance < exact) return first + distance;
-  // In FP32 and in this order, or a distance on the border of two buckets might get the other.
+  // This must be computed in FP32 and in this order, as transformers does. Otherwise a distance on
+  // the border of two buckets might get the wrong one.
   const auto range =
       static_cast<float>(std::log(static_cast<double>(max_distance) / static_cast<double>(exact)));
   const float steps = std::log(static_cast<float>(distance) / static_cast<float>(exact)) / range *
@@ -50,7 +51,7 @@ Buffer RelativeBias::Forward() const {
   return bias;
 }
 
-// The table is declared with an FP32 gradient.
+// The product can be in F32 because the table is declared with an FP32 gradient.
 void RelativeBias::Backward(const Matrix& bias_grad) const {
   env_.ops.MatMul({.a = wide_choices_, .b = bias_grad, .transpose_b = true, .accumulate = true},
                   table_.grad);

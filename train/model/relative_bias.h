@@ -1,4 +1,5 @@
-// T5's positions: a learned term of each attention score, by head and by a bucket of distances.
+// T5's relative position bias: a learned term of each attention score, which depends on the head
+// and on the bucket of the distance between query and key.
 #pragma once
 
 #include <cstdint>
@@ -7,23 +8,25 @@
 
 namespace shardkeep::train {
 
-// `distance` is the key's position less the query's. Near distances have a bucket each, and far
-// ones share ever wider buckets. Unless `causal`, later keys have the second half of the buckets.
+// Returns the bucket of `distance`, which is the key's position less the query's. Near distances
+// have a bucket each, and far ones share ever wider buckets. Unless `causal` is set, later keys
+// have the second half of the buckets.
 int64_t RelativeBucket(int64_t distance, bool causal, int64_t buckets, int64_t max_distance);
 
 class RelativeBias {
  public:
   RelativeBias(LayerEnvironment& env, const StackSpec& stack);
 
-  // As Attention::bias, for this rank's heads.
+  // Returns the bias of this rank's heads, in the form that Attention::bias takes.
   Buffer Forward() const;
-  // Adds to the table's gradient.
+  // Adds to the table's gradient, given the gradient of what Forward returns.
   void Backward(const Matrix& bias_grad) const;
 
  private:
   const LayerEnvironment& env_;
   Parameter& table_;
-  // [buckets, distances], with a one in each column: in F32, and in the dtype of the weights.
+  // These are one-hot matrices of [buckets, distances] that give each distance its bucket. The
+  // first is in F32, and the second in the dtype of the weights.
   Buffer wide_choices_;
   Buffer choices_;
 };

@@ -1,5 +1,5 @@
-// A transformer, as data. A model family is a function that fills this in from a
-// config.json.
+// Describes a transformer as plain data. A model family is a function that fills this description
+// in from a config.json.
 #pragma once
 
 #include <cstdint>
@@ -16,34 +16,38 @@
 
 namespace shardkeep::train {
 
-// The limit of a model that has no table of positions.
+// The longest sample of a model that has no table of positions, and so no limit.
 inline constexpr int64_t kAnyLength = INT32_MAX;
 
-// Names in the inventory. `bias` is empty where there is none.
+// The names in the ModelSchema of a module's weight and bias. `bias` is empty if there is none.
 struct Affine {
   std::string weight;
   std::string bias;
 };
 
-// norm, `inputs` side by side, attention or a nonlinearity, `output`, and the residual connection.
+// The weights of one sublayer. It applies `norm`, then the `inputs` side by side, then attention or
+// a nonlinearity, then `output`, and adds the residual connection.
 struct SublayerSpec {
   Affine norm;
-  std::vector<Affine> inputs;  // Query, key and value; or gate and up. One may hold several.
+  // The query, key and value maps, or the gate and up maps. One entry may hold several, fused.
+  std::vector<Affine> inputs;
   Affine output;
 };
 
 struct BlockSpec {
   SublayerSpec attention;
-  std::optional<SublayerSpec> cross_attention;  // Keys and values come from the stack before.
+  // A decoder's attention to the output of the stack before it.
+  std::optional<SublayerSpec> cross_attention;
   SublayerSpec feed_forward;
   float attention_scale = 1;
 };
 
-// An embedding, blocks and a norm.
+// An encoder or a decoder, which consists of an embedding, blocks and a final norm.
 struct StackSpec {
   bool causal = true;
-  std::string position_embedding;  // Or empty.
-  std::string relative_table;      // Or empty. [buckets, heads]: a bias for all its self-attention.
+  std::string position_embedding;  // The name of the table of learned positions, or empty.
+  // The name of the [buckets, heads] bias for all the stack's self-attention, or empty.
+  std::string relative_table;
   std::vector<BlockSpec> blocks;
   Affine final_norm;
 };
@@ -52,7 +56,7 @@ struct DropoutRates {
   float embedding = 0;
   float attention = 0;
   float residual = 0;
-  float activation = 0;  // Inside the feed-forward network.
+  float activation = 0;  // The rate inside the feed-forward network.
   float final_norm = 0;
 };
 
@@ -69,47 +73,57 @@ struct TransformerSpec {
   float norm_epsilon = 0;
   Activation activation;
   DropoutRates dropout;
-  bool inputs_first = false;  // The blocks' matrices are [inputs, outputs], and not the reverse.
-  std::vector<float> rotary_frequencies;  // Empty, or head_size / 2 angles per position.
-  std::optional<int64_t> padding_id;      // Its embedding gets no gradient from the lookup.
+  // If true, the blocks' matrices are [inputs, outputs], and not the reverse.
+  bool inputs_first = false;
+  // The head_size / 2 rotary angles per position, or empty if positions are not rotary.
+  std::vector<float> rotary_frequencies;
+  std::optional<int64_t> padding_id;  // The token whose embedding gets no gradient from the lookup.
   int64_t relative_buckets = 0;
-  int64_t relative_max_distance = 0;  // From which on all distances share a bucket.
-  // ESM's: masked residues are embedded as zeros, and the others scaled to make up for them.
+  int64_t relative_max_distance = 0;  // All distances from this one on share a bucket.
+  // If true, masked residues are embedded as zeros, and the others are scaled to make up for them,
+  // as in ESM.
   bool token_dropout = false;
 
   std::string token_embedding;
-  // One, or an encoder and a decoder. All have the same token embedding.
+  // The model's one stack, or its encoder and its decoder. All use the same token embedding.
   std::vector<StackSpec> stacks;
-  float output_scale = 1;  // After the last stack's norm.
-  // Optional, before the head: a linear map, the activation and another norm.
+  float output_scale = 1;  // The factor that is applied after the last stack's norm.
+  // The weights of an optional layer before the head, which applies a linear map, the activation
+  // and another norm.
   Affine transform;
   Affine transform_norm;
-  Affine head;  // Its weight is the token embedding, if the two are tied.
+  Affine head;  // The output layer. Its weight is the token embedding if the two are tied.
 
+  // The names of the weights whose gradients are kept in FP32, even in a BF16 model.
   std::set<std::string> fp32_grads;
 
-  // These add to the inventory, and return what they have added.
+  // These add the weights of `module` to `schema`, and return their names. `deviation` is the
+  // standard deviation of a weight's fresh values.
   std::string AddTable(const std::string& module, int64_t rows, float deviation);
   Affine AddNorm(const std::string& module);
   Affine AddLinear(const std::string& module, int64_t inputs, int64_t outputs, bool bias,
                    float deviation);
-  // Sets the weight of `head`.
+  // Sets the weight of `head` to the token embedding if `tied` is set, and otherwise to a new
+  // weight of `module`.
   void AddHead(const std::string& module, bool tied, float deviation);
 };
 
-// Within the limit that the numbering of dropout's sites sets.
+// Reads a number of layers as ConfigReader::Size does. It refuses more than 10,000, a limit that
+// the numbering of dropout's sites sets.
 int64_t ReadLayerCount(ConfigReader& config, ConfigReader::Keys keys,
                        std::optional<int64_t> fallback = {});
 
-// By one of transformers' names for it.
+// Returns the activation function that transformers calls `name`, or nothing if it is not
+// supported.
 std::optional<Nonlinearity> FindNonlinearity(const std::string& name);
 Nonlinearity ReadNonlinearity(ConfigReader& config, std::string_view key,
                               std::string_view fallback);
 
-// The model's checkpoint, if it has one, may say more than its configuration.
+// Each of these describes a model of one family from its `config`. `checkpoint` is the model's
+// checkpoint or null, and may say more than the configuration does.
 TransformerSpec DescribeGpt2(ConfigReader& config, const Source* checkpoint);
 TransformerSpec DescribeLlama(ConfigReader& config,
-                              const Source* checkpoint);  // Also Mistral and Qwen2.
+                              const Source* checkpoint);  // It also describes Mistral and Qwen2.
 TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint);
 TransformerSpec DescribeEsm(ConfigReader& config, const Source* checkpoint);
 

@@ -1,3 +1,4 @@
+// The frame that the attention and feed-forward sublayers share.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +9,12 @@
 
 namespace shardkeep::train {
 
-// y = x + dropout(output(core(inputs(norm(x))))), as one tensor-parallel region.
+// Computes y = x + dropout(output(core(inputs(norm(x))))) as one tensor-parallel region. A subclass
+// provides the core, which is attention or an activation.
 class Sublayer : public Layer {
  public:
-  // `inputs` are those of `spec` that take x.
+  // `inputs` are those of `spec.inputs` that are applied to x. `site` is the number of the dropout
+  // after the output.
   Sublayer(LayerEnvironment& env, const SublayerSpec& spec, std::span<const Affine> inputs,
            uint16_t site);
 
@@ -23,9 +26,10 @@ class Sublayer : public Layer {
   int64_t inner_width() const { return output_.inputs(); }
 
  private:
-  // From `saved.projected` to `saved.inner`.
+  // Computes `saved.inner` from `saved.projected`.
   virtual void Core(const Call& call, Saved& saved) const = 0;
-  // Returns the gradient of `saved.projected`. May overwrite `dinner`.
+  // Returns the gradient of `saved.projected`, given `dinner`, the gradient of `saved.inner`. It
+  // may overwrite `dinner`.
   virtual Buffer CoreBackward(const Call& call, Saved& saved, const Matrix& dinner) const = 0;
 
   void ComputeInner(const Call& call, Saved& saved) const;
@@ -35,7 +39,8 @@ class Sublayer : public Layer {
   Norm norm_;
   Projection inputs_;
   Linear output_;
-  Parameter* output_bias_;  // Added after the ranks' terms have been summed.
+  // The output's bias, which is added after the ranks' terms have been summed.
+  Parameter* output_bias_;
   uint16_t site_;
 };
 

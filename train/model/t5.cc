@@ -17,7 +17,8 @@ Activation ReadT5Activation(ConfigReader& config) {
   if (gated) name = name == "gated-gelu" ? "gelu_new" : name.substr(kGated.size());
   if (!FindNonlinearity(name))
     config.Refuse("feed_forward_proj", "relu, gelu and silu, gated or not");
-  // transformers derives these two from the above, and then lets stored ones overrule it.
+  // transformers derives these two keys from "feed_forward_proj", and then lets stored values
+  // overrule that.
   return {ReadNonlinearity(config, "dense_act_fn", name), config.Flag("is_gated_act", gated)};
 }
 
@@ -28,7 +29,8 @@ int32_t ReadTokenId(ConfigReader& config, std::string_view key, int64_t fallback
   return static_cast<int32_t>(id);
 }
 
-// With Mesh TensorFlow's initial weights, which make up for the scores' not being scaled.
+// Adds an encoder or a decoder to `spec`. Its fresh weights are Mesh TensorFlow's, which make up
+// for the attention scores not being scaled.
 void AddT5Stack(TransformerSpec& spec, bool is_decoder, int64_t layers, int64_t inner,
                 float factor) {
   const int64_t hidden = spec.hidden;
@@ -75,14 +77,15 @@ void AddT5Stack(TransformerSpec& spec, bool is_decoder, int64_t layers, int64_t 
   }
   stack.final_norm = spec.AddNorm(name + ".final_layer_norm");
   spec.schema.tied[name + ".embed_tokens.weight"] = spec.token_embedding;
-  // Each element of the table sums the terms of very many scores.
+  // The table keeps an FP32 gradient, since each of its elements sums the terms of very many
+  // scores.
   spec.fp32_grads.insert(stack.relative_table);
   spec.stacks.push_back(std::move(stack));
 }
 
 }  // namespace
 
-// The defaults are those of transformers' T5Config.
+// Keys that are absent get the defaults of transformers' T5Config.
 TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint) {
   TransformerSpec spec;
   const int64_t vocab_size = config.Size({"vocab_size"}, 32128);
@@ -108,8 +111,8 @@ TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint) {
   config.RequireOff({"is_decoder"});
   config.Ignore({"classifier_dropout"});
 
-  // transformers 4 scales exactly if the head is tied. Version 5 has a key for that, calls every
-  // head tied, and leaves it apart where the checkpoint has it so.
+  // transformers 4 scales the decoder's output exactly if the head is tied. Version 5 has a key for
+  // the scaling, calls every head tied, and keeps the head separate if the checkpoint stores it so.
   const bool says_tied = config.Flag("tie_word_embeddings", true);
   if (config.Flag("scale_decoder_outputs", says_tied)) {
     spec.output_scale = 1 / std::sqrt(static_cast<float>(spec.hidden));
@@ -128,7 +131,7 @@ TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint) {
   const std::array names = {"shared.weight", "encoder.embed_tokens.weight",
                             "decoder.embed_tokens.weight"};
   spec.AddHead("lm_head", says_tied && std::ranges::none_of(names, is_apart), factor);
-  // The first checkpoints have this, and no model has ever used it.
+  // The first T5 checkpoints have this tensor, and no model has ever used it.
   spec.schema.buffers = {"*EncDecAttention.relative_attention_bias.weight"};
   return spec;
 }

@@ -1,3 +1,4 @@
+// The communication of tensor parallelism and sequence parallelism.
 #pragma once
 
 #include <utility>
@@ -7,9 +8,9 @@
 
 namespace shardkeep::train {
 
-// The borders of a tensor-parallel region. Inside, each rank has all tokens and some of the
-// features. Outside it has all features, of all tokens or, under sequence parallelism, of its
-// share. Entering is the backward pass of leaving, and the reverse.
+// Moves activations into and out of a tensor-parallel region. Inside a region, each rank has all
+// tokens and some of the features. Outside it has all features, of all tokens or, under sequence
+// parallelism, of its share of them. Enter is the backward pass of Leave, and Leave that of Enter.
 class TensorParallel {
  public:
   struct Leaving {
@@ -24,7 +25,8 @@ class TensorParallel {
   Collectives& ranks() const { return ranks_; }
   bool splits_tokens() const { return splits_tokens_; }
 
-  // Of a vector with an element for each token, the part for those that this rank has outside.
+  // Takes a vector with an element for each token, and returns the part for the tokens that this
+  // rank has outside a region.
   Matrix Outside(const Matrix& per_token) const {
     if (!splits_tokens_) return per_token;
     const int64_t share = per_token.columns / ranks_.size();
@@ -33,7 +35,8 @@ class TensorParallel {
 
   Extent Outside(Extent tokens) const { return splits_tokens_ ? tokens / ranks_.size() : tokens; }
 
-  // The result may borrow `x`.
+  // Returns `x` with the rows of all tokens, which it gathers under sequence parallelism. The
+  // result may borrow `x`.
   Buffer Enter(const Buffer& x) const {
     if (!splits_tokens_) return Buffer::Borrow(x);
     Buffer all = memory_.Take(x.dtype, x.extent() * ranks_.size(), x.columns);
@@ -41,7 +44,8 @@ class TensorParallel {
     return all;
   }
 
-  // Sums the ranks' terms. Work that is queued between the two halves overlaps with that.
+  // Starts to sum `term` over the ranks. FinishLeaving returns this rank's rows of the sum, and
+  // work that is queued between the two calls overlaps with the communication.
   Leaving StartLeaving(Buffer term) const {
     Leaving leaving{std::move(term)};
     const Buffer& x = leaving.term;

@@ -28,7 +28,8 @@ TokenUploader::TokenUploader(const TransformerSpec& spec, const Topology& topolo
       cp_(topology.sizes().cp),
       row_unit_(topology.sizes().sequence_parallel ? topology.sizes().tp : 1) {}
 
-// The libraries choose or generate code for each shape of a product, so there should be few.
+// Returns the number of tokens in `pack`, rounded up to one of a few sizes. The libraries choose or
+// generate code for each shape of a product, so there should be few shapes.
 int64_t TokenUploader::RowsFor(const TokenPack& pack) const {
   constexpr int64_t kShapes = 32;
   const int64_t tokens = std::ssize(pack.ids);
@@ -45,14 +46,15 @@ void TokenUploader::ReserveFor(const TokenPack& pack) {
     Fail(ErrorKind::kInvalidArgument, "a micro-batch has {}. Make it smaller.",
          Counted(rows * cp_, "token"));
   }
-  // Context parallelism's padding may take a pack past the budget, and the next one further.
+  // Context parallelism's padding may take a pack past the budget, and the next one further, so
+  // some spare capacity is added.
   const bool is_past_budget = cp_ > 1 && std::ssize(pack.ids) > pack.capacity;
   capacity_ = RoundUp(std::max(pack.capacity, is_past_budget ? rows + rows / 16 : rows), row_unit_);
   memory_.FreeSpare();
 }
 
 std::vector<float> TokenUploader::EmbeddingScales(const TokenPack& pack) const {
-  constexpr float kMaskedInTraining = 0.15F * 0.8F;  // transformers has it fixed too.
+  constexpr float kMaskedInTraining = 0.15F * 0.8F;  // transformers has this value fixed too.
   std::vector<float> scales;
   for (int64_t i = 0; i < pack.sequences(); ++i) {
     const float scale =
@@ -102,10 +104,11 @@ Tokens TokenUploader::Upload(const TokenPack& pack, int64_t first_sample) const 
     samples.resize(offsets.back(), static_cast<int32_t>(first_sample + i));
   }
   offsets.push_back(static_cast<int32_t>(rows));
-  // Alone, the filler attends to itself. The keys that ranks exchange leave it out.
+  // On one rank, the filler sequence attends to itself. The keys that several ranks exchange leave
+  // it out.
   std::vector<int32_t> key_offsets = pack.cu_seqlens;
   key_offsets.push_back(cp_ > 1 ? key_offsets.back() : offsets.back());
-  // No sequence but the filler is empty.
+  // No sequence but the filler is empty, which bounds the number of offsets.
   const int64_t most_offsets = capacity_ + 2;
 
   Tokens tokens{.extent = {rows, capacity_},

@@ -1,4 +1,5 @@
-// A rank's shard of a pack, on the device.
+// Uploads a rank's shard of a pack of tokens to the device, with the index arrays that the layers
+// need.
 #pragma once
 
 #include <cstdint>
@@ -11,38 +12,38 @@
 
 namespace shardkeep::train {
 
-// All are vectors, and I32 but for `scales`. The last sequence is a filler without labels, which
-// may be empty.
+// A rank's tokens on the device. All buffers are vectors, and all but `scales` are I32. After the
+// real sequences comes a filler sequence without labels, which pads the rows and may be empty.
 struct Tokens {
   Extent extent;
-  // For each token.
+  // The next five vectors have an element for each token.
   Buffer ids;
   Buffer labels;
   Buffer positions;
-  Buffer samples;  // The number of its sample in the run.
-  Buffer scales;   // Optional: of its embedding.
-  Buffer offsets;  // Of each sequence's first token, and then the number of tokens.
+  Buffer samples;  // The number in the run of each token's sample.
+  Buffer scales;   // The factor for each token's embedding, which is optional.
+  Buffer offsets;  // The index of each sequence's first token, and then the number of tokens.
   int64_t max_length = 0;
 
-  // The same for the keys that attention sees: under context parallelism, all ranks' tokens in
-  // their order and without padding.
+  // These are like `offsets` and `max_length`, but for the keys that attention sees. Under context
+  // parallelism, the keys are all ranks' tokens, in their order and without padding.
   Buffer key_offsets;
   int64_t max_keys = 0;
-  Buffer key_mask;  // Absent if every key may be attended to.
-  // Under context parallelism: between the keys and the ranks' tokens, one rank after the other.
-  // Padding has the key -1.
+  Buffer key_mask;  // The attention mask of the keys. It is absent if every key may be attended to.
+  // Under context parallelism, these map between the keys and the tokens of all ranks, which are
+  // numbered one rank after the other. A padding token has the key -1.
   Buffer token_of_key;
   Buffer key_of_token;
 };
 
-// Takes packs to the device, in memory that all of them can reuse.
+// Uploads packs to the device, in blocks of one size so that all packs can reuse them.
 class TokenUploader {
  public:
-  // All are borrowed.
+  // The uploader borrows all three arguments.
   TokenUploader(const TransformerSpec& spec, const Topology& topology, Memory& memory);
 
-  // Before Upload. If the pack outgrows the room so far, the pool's spare memory is freed. The room
-  // has no bearing on any result.
+  // Makes the capacity large enough for `pack`, and must be called before Upload. If the capacity
+  // has to grow, the pool's spare memory is freed. The capacity has no bearing on any result.
   void ReserveFor(const TokenPack& pack);
 
   Tokens Upload(const TokenPack& pack, int64_t first_sample) const;
@@ -55,7 +56,8 @@ class TokenUploader {
   const TransformerSpec& spec_;
   Memory& memory_;
   int cp_;
-  int64_t row_unit_;  // Sequence parallelism divides the rows.
+  // The rows are a multiple of this, so that sequence parallelism can divide them.
+  int64_t row_unit_;
   int64_t capacity_ = 0;
 };
 

@@ -53,8 +53,8 @@ class TransformerModel final : public Model {
     return batches;
   }
 
-  // Between a decoder's chunks pass its activations and then the encoder's output, or their
-  // gradients. The former have no rows before the decoder's embedding.
+  // A decoder's chunks pass on their activations followed by the encoder's output, or the gradients
+  // of both. The chunk with the decoder's embedding gets no rows of activations.
   Buffer NewInput(const Unit& unit, const Batch& batch) override {
     const auto& uploaded = static_cast<const Uploaded&>(batch);
     const PlacedLayer& placed =
@@ -133,12 +133,14 @@ class TransformerModel final : public Model {
 
   struct PlacedLayer {
     std::unique_ptr<Layer> layer;
-    std::vector<Parameter*> own;  // No earlier layer of this rank uses them.
+    // The parameters that this layer is the first on this rank to use.
+    std::vector<Parameter*> own;
     Side side = Side::kOnlyStack;
     bool embeds = false;
     bool is_head = false;
 
-    // At the ends of a chunk: whether the encoder's output travels with the activations.
+    // These return whether the encoder's output is joined to the activations when this layer is the
+    // first or the last of its chunk.
     bool takes_joined() const { return side == Side::kDecoder && !embeds; }
     bool gives_joined() const { return side == Side::kDecoder && !is_head; }
   };
@@ -187,7 +189,8 @@ class TransformerModel final : public Model {
     return both;
   }
 
-  // Leaves the first of what Joined has made, and returns the second.
+  // Undoes Joined. It leaves the first matrix in `both`, and returns the second, which has the rows
+  // of `source`.
   Buffer SplitOff(const Tokens& source, Buffer& both) const {
     Buffer second = env_.Take(env_.tensor.Outside(source.extent), both.columns);
     Buffer first = env_.Take(both.extent() - second.extent(), both.columns);
@@ -212,7 +215,8 @@ class Transformer final : public Architecture {
   Task task() const override { return spec_.task; }
 
   std::string NotDividedByRanks(int64_t tp) const override {
-    // Known without the rules, which a search for the nearest tp should not ask a million times.
+    // This check needs no rules, which a search for the nearest tp should not match a million
+    // times.
     if (spec_.heads % tp != 0) return "the " + Counted(spec_.heads, "head");
     return WeightSplit(spec_, tp).NotDivided();
   }

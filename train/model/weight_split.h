@@ -1,4 +1,4 @@
-// How tensor parallelism cuts a model's weights. That stands in the architecture's rule file.
+// Plans how tensor parallelism cuts a model's weights, by what the architecture's rule file says.
 #pragma once
 
 #include <cstdint>
@@ -13,30 +13,32 @@ namespace shardkeep::train {
 
 class WeightSplit {
  public:
-  // `spec` is borrowed.
+  // The split borrows `spec`. `tp` is the number of tensor-parallel ranks.
   WeightSplit(const TransformerSpec& spec, int64_t tp);
 
-  // As Architecture::NotDividedByRanks. The rest is for a split that divides the model.
+  // Returns what `tp` does not divide, as Architecture::NotDividedByRanks does. The other methods
+  // may be used only if the result is empty.
   std::string NotDivided() const;
 
-  // Whether a weight is used inside a tensor-parallel region.
+  // Returns whether the weight `name` is used inside a tensor-parallel region.
   bool IsInside(const std::string& name) const { return weights_.at(name).split != nullptr; }
 
-  // How many neighbouring ranks hold the same part of a weight.
+  // Returns how many neighbouring ranks hold the same part of the weight `name`.
   int64_t SharersOf(const std::string& name) const;
 
   Sharding PartOf(const std::string& name, int64_t rank) const;
 
-  // A rank's share of a dimension that has one place for each token id. Padding makes the shares
-  // equal, and aligns the rows of the logits.
+  // Returns the size of each rank's share of the vocabulary. Padding makes the shares equal, and
+  // aligns the rows of the logits.
   int64_t VocabularyPerRank() const;
   Sharding PartOfVocabulary(Sharding whole, int dim, int64_t rank) const;
 
  private:
   struct Weight {
     Dims shape;
-    const TensorRule::TensorSplit* split = nullptr;  // Null if every rank has all of it.
-    int64_t units = 0;                               // What the ranks must divide.
+    // The rule's cut, or null if every rank has the whole weight.
+    const TensorRule::TensorSplit* split = nullptr;
+    int64_t units = 0;  // The number of heads or columns that the ranks must divide.
     bool is_vocabulary = false;
   };
 

@@ -1,3 +1,4 @@
+// Plans where parameters and gradient buckets lie in one flat array.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +9,16 @@
 
 namespace shardkeep::train {
 
-// Places in one flat array, in elements. Parameters start at multiples of 128 bytes, and run on
-// from one bucket into the next. Each bucket is one equal shard for each rank.
+// Ranges of elements in one flat array. Parameters start at multiples of 128 bytes, and may run on
+// from one bucket into the next. Each bucket consists of one equal shard for each rank.
 struct BucketLayout {
   std::vector<Range> parameters;
-  std::vector<Range> buckets;  // Without gaps.
+  std::vector<Range> buckets;  // The buckets, which follow each other without gaps.
 };
 
-// As apex's DistributedFusedAdam lays them out, except that the last bucket is no larger than it
-// needs to be.
+// Returns the layout for parameters of the given `sizes`, in buckets of about `bucket_bytes` that
+// are sharded over `ranks`. It is that of apex's DistributedFusedAdam, except that the last bucket
+// is no larger than it needs to be.
 BucketLayout LayOutBuckets(std::span<const int64_t> sizes, int64_t element_bytes,
                            int64_t bucket_bytes, int ranks);
 

@@ -32,7 +32,8 @@ DistributedAdam::DistributedAdam(const GradientBuckets& buckets, const AdamOptio
   }
 }
 
-// Gaps and padding are zero whatever their value, and so join the segment before them.
+// Returns the value that `value_of` gives each element of the bucket's shard. Gaps and padding hold
+// zeros, so their value does not matter, and they join the segment before them.
 DistributedAdam::SegmentTable DistributedAdam::Tabulate(const GradientBuckets::Bucket& bucket,
                                                         const ValueOf& value_of, Memory& memory) {
   std::map<int64_t, float> from = {{0, 0}};

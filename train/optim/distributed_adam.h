@@ -1,3 +1,4 @@
+// The trainer's optimizer.
 #pragma once
 
 #include <cstdint>
@@ -12,29 +13,33 @@
 
 namespace shardkeep::train {
 
-// Adam and AdamW with sharded state: each rank updates its shard of each bucket, and the ranks
-// gather the new weights. The host never learns within a step whether it is clipped or skipped.
+// Adam and AdamW with sharded optimizer state. Each rank updates its shard of each bucket, and the
+// ranks then gather the new weights. Clipping and skipping are decided on the device, so the host
+// need not wait within a step.
 class DistributedAdam {
  public:
   using DecayOf = std::function<float(const std::string& name)>;
 
-  // The moments start at zero. Master weights have no value until the state is loaded.
+  // Allocates the optimizer state for `buckets`. `decay_of` gives a weight's decay by its name. The
+  // moments start at zero, and master weights have no valid value until the state is loaded.
   DistributedAdam(const GradientBuckets& buckets, const AdamOptions& options, MasterWeights master,
                   const DecayOf& decay_of, Device& device, Memory& memory);
 
-  // Adds this rank's share of the reduced gradients' sum of squares to an F64 scalar. Over all
-  // ranks, each weight counts once.
+  // Adds this rank's share of the reduced gradients' sum of squares to the F64 scalar `squares`.
+  // Over all ranks, each weight counts once.
   void AddSquares(const Matrix& squares);
 
-  // `squares` is the sum of those shares, and the gradients are divided by `divisor`.
+  // Updates the weights, and gathers them on all ranks. `squares` is the sum over all ranks of what
+  // AddSquares gave, and the gradients are divided by the F64 scalar `divisor`.
   void Step(float lr, const Matrix& squares, const Matrix& divisor);
 
-  // The AdamScalars of the last step, as bytes.
+  // Returns the AdamScalars of the last step, as bytes on the device.
   const Matrix& scalars() const { return scalars_; }
   void SetStepCount(int64_t count);
-  int64_t ReadStepCount() const;  // Makes the host wait for the device.
+  int64_t ReadStepCount() const;  // This call makes the host wait for the device.
 
-  // These add the state where it lies, in the shards.
+  // These add this rank's shards of the moments, or of the master weights or remainders, to
+  // `state`. They copy nothing.
   void DescribeMoments(StateDict& state) const;
   void DescribeMasters(StateDict& state) const;
 

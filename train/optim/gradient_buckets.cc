@@ -24,7 +24,8 @@ GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
                                  const BucketOptions& options, const DataParallelGroups& groups,
                                  Device& device, Memory& memory)
     : groups_(groups), device_(device) {
-  // In the order of the backward pass, so that the bucket that fills last is the short one.
+  // Parameters are laid out in the order of the backward pass, so that the bucket that fills last
+  // is the short one.
   for (Parameter* parameter : std::views::reverse(parameters)) {
     const DType dtype =
         parameter->fp32_grad || options.all_fp32_grads ? DType::kF32 : options.dtype;
@@ -36,7 +37,8 @@ GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
   }
   for (Pool& pool : pools_) Place(pool, options, memory);
 
-  // Groups may overlap, and their ranks meet the pools in different orders. Names give them one.
+  // Groups may overlap, and their ranks meet the pools in different orders. Sorting the pools by
+  // name gives all ranks one order.
   for (const Pool& pool : pools_) {
     if (pool.partial_over == nullptr) continue;
     const auto name_of = [](const Parameter* each) { return each->sharding.tensors.front().name; };
@@ -62,7 +64,7 @@ void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& me
   }
 
   const bool may_start_early = options.overlap && pool.partial_over == nullptr;
-  size_t first = 0;  // Of the parameters that reach into the bucket.
+  size_t first = 0;  // The index of the first parameter that reaches into the bucket.
   for (const Range& range : layout.buckets) {
     const Range shard = ShardOf(range, ranks.size(), ranks.rank());
     Bucket bucket{PartOf(pool.weights, range), PartOf(pool.grads, range),

@@ -1,3 +1,5 @@
+// The flat buffers that hold a rank's weights and gradients, and the reduction of the gradients
+// over data-parallel ranks.
 #pragma once
 
 #include <cstdint>
@@ -15,42 +17,48 @@
 
 namespace shardkeep::train {
 
-// The ranks with the same weights, as a grid. Reduced gradients and optimizer state are sharded
-// over `distributed`, and repeated over `redundant`.
+// The ranks that have the same weights, arranged as a grid. Reduced gradients and optimizer state
+// are sharded over `distributed`, and replicated over `redundant`.
 struct DataParallelGroups {
   Collectives* distributed = nullptr;
   Collectives* redundant = nullptr;
 };
 
 struct BucketOptions {
-  DType dtype = DType::kF32;  // Of the weights, and of gradients that are not declared FP32.
+  // The dtype of the weights, and of the gradients that are not declared FP32.
+  DType dtype = DType::kF32;
   bool with_grads = true;
   bool all_fp32_grads = false;
   int64_t bucket_bytes = 100 * kMiB;
-  bool overlap = true;  // Reduce a bucket as soon as the backward pass has filled it.
+  bool overlap = true;  // If true, a bucket is reduced as soon as the backward pass has filled it.
 };
 
-// The memory of a rank's weights and gradients, and their data-parallel traffic. Parameters lie
-// side by side in flat arrays, so a bucket is reduced and gathered in place.
+// Owns the memory of a rank's weights and gradients, and reduces the gradients over the
+// data-parallel ranks. Parameters lie side by side in flat arrays, so a bucket is reduced and
+// gathered in place.
 class GradientBuckets {
  public:
-  // Part of a flattened parameter, which starts at `offset` in a shard.
+  // The `elements` of a flattened parameter that lie in a shard, from `offset` in that shard on.
   struct Fragment {
     const Parameter* parameter = nullptr;
     Range elements;
     int64_t offset = 0;
   };
 
-  // All are vectors. A shard is this rank's part.
+  // The vectors of one bucket. `weight_shard` and `grad_shard` are this rank's parts of `weights`
+  // and `grads`.
   struct Bucket {
     Matrix weights;
     Matrix grads;
     Matrix weight_shard;
     Matrix grad_shard;
-    std::vector<Fragment> fragments;  // Of the shard, ascending. The gaps between them are zero.
+    // The parameters' parts in this rank's shard, in ascending order. The gaps between them hold
+    // zeros.
+    std::vector<Fragment> fragments;
   };
 
-  // Gives each parameter its memory, zeroed. `parameters` are in the order of the forward pass.
+  // Gives each of `parameters` its zeroed weights and gradient. They must be in the order of the
+  // forward pass.
   GradientBuckets(std::span<Parameter* const> parameters, const BucketOptions& options,
                   const DataParallelGroups& groups, Device& device, Memory& memory);
 
@@ -60,22 +68,25 @@ class GradientBuckets {
   int64_t weight_bytes() const;
   int64_t grad_bytes() const;
 
-  // A step calls ZeroGrads, then perhaps MarkDone for parameters whose gradients have all their
-  // terms, then FinishReduction. After that each `grad_shard` is the sum over all ranks.
+  // A training step calls ZeroGrads, may then call MarkDone for each parameter whose gradient is
+  // complete, and then calls FinishReduction. After that, each `grad_shard` holds the sum over all
+  // ranks.
   void ZeroGrads();
   void MarkDone(const Parameter& parameter);
   void FinishReduction();
 
-  // Adds the weights, each name with `prefix` in front.
+  // Adds the weights to `state`, with `prefix` in front of each name.
   void DescribeWeights(std::string_view prefix, StateDict& state) const;
 
-  // The same for values that are laid out like the shards, such as a moment. `shard_of` gives
-  // those of a bucket, in the memory of `device`, or else of the host.
+  // Adds values that are laid out like this rank's shards, such as a moment, to `state`, with
+  // `prefix` in front of each name. `shard_of` returns the values for a bucket's index. They are in
+  // the memory of `device`, or of the host if that is null.
   void DescribeShards(std::string_view prefix, const std::function<Matrix(size_t)>& shard_of,
                       const std::shared_ptr<DeviceMemory>& device, StateDict& state) const;
 
  private:
-  // The parameters that share a gradient dtype and a group to be summed over.
+  // The parameters that share a gradient dtype and a `partial_over` group, and so one pair of flat
+  // arrays.
   struct Pool {
     DType grad_dtype = DType::kF32;
     Collectives* partial_over = nullptr;
@@ -86,7 +97,7 @@ class GradientBuckets {
 
   struct Reduction {
     int parameters = 0;
-    int awaited = 0;  // Those of them that are not done.
+    int awaited = 0;  // The number of the bucket's parameters whose gradients are not complete.
     bool is_started = false;
     Collectives::Ticket ticket = 0;
   };
@@ -99,8 +110,9 @@ class GradientBuckets {
   std::vector<Pool> pools_;
   std::map<std::string, const Pool*> partial_pools_;
   std::vector<Bucket> buckets_;
-  std::vector<Reduction> reductions_;  // One for each bucket.
-  // The buckets of the parameters whose reduction may start early.
+  std::vector<Reduction> reductions_;  // The state of each bucket's reduction.
+  // The buckets that each parameter lies in, for the parameters whose reduction may start during
+  // the backward pass.
   std::map<const Parameter*, std::vector<size_t>> early_buckets_;
 };
 

@@ -1,3 +1,4 @@
+// The description of one trainable array, which a model gives to the strategy and the optimizer.
 #pragma once
 
 #include "ckpt/model/sharding.h"
@@ -6,21 +7,24 @@
 
 namespace shardkeep::train {
 
-// One rank's array of weights, as a model declares it. This is all that the strategy and the
-// optimizer know of a model's weights.
+// One rank's array of weights, as a model declares it. The strategy and the optimizer know nothing
+// else about a model's weights.
 struct Parameter {
-  // Of a vector or a matrix, in terms of the inventory's names. Weights with different names are
-  // fused along the first dimension only.
+  // Where this vector or matrix lies in the whole weights, under the names of the ModelSchema.
+  // Weights with different names may be fused along the first dimension only.
   Sharding sharding;
-  // Keep its gradient in FP32, even beside BF16 weights.
+  // If true, the gradient is kept in FP32, even beside BF16 weights.
   bool fp32_grad = false;
-  // If set, the gradient is only a term, to be summed over this group before the data-parallel
-  // reduction. All ranks of a group declare the same such parameters, in one order.
+  // If this is set, each rank computes only a part of the gradient, which is summed over this group
+  // before the data-parallel reduction. All ranks of the group must declare the same such
+  // parameters, in one order.
   Collectives* partial_over = nullptr;
-  // Another rank of this model replica has the same weights, and counts them in the norm.
+  // If true, another rank of this model replica has the same weights, and counts them in the
+  // gradient's norm.
   bool is_copy = false;
 
-  // GradientBuckets sets these.
+  // The weights and their gradient on the device. GradientBuckets allocates them and sets these
+  // fields.
   Matrix weight;
   Matrix grad;
 };

@@ -17,13 +17,14 @@
 namespace shardkeep::train {
 namespace {
 
-// Values are made in aligned batches, by loops that the compiler vectorises.
+// Random values are made in aligned batches of this many pairs, by loops that the compiler
+// vectorises.
 constexpr int kPairs = 32;
 constexpr int64_t kBatchElements = 2 * kPairs;
 using Batch = std::array<float, kBatchElements>;
 
-// These series are good to about 1e-7. The C library's functions would take most of the time, and
-// their last bit depends on the processor.
+// Returns ln(value). This series and those of Sine and Cosine are good to about 1e-7. The C
+// library's functions would take most of the time, and their last bit depends on the processor.
 float Logarithm(float value) {
   constexpr auto kLeast = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
   const int32_t exponent = (std::bit_cast<int32_t>(value) - kLeast) >> 23;
@@ -34,7 +35,7 @@ float Logarithm(float value) {
          x * (2 + y * (2.0F / 3 + y * (2.0F / 5 + y * (2.0F / 7))));
 }
 
-// For angles within a quarter turn of 0.
+// Sine and Cosine are accurate only for angles within a quarter turn of 0.
 float Sine(float x) {
   const float y = -x * x;
   const float tail = 1.0F / 5040 + y * (1.0F / 362880 + y * (1.0F / 39916800));
@@ -47,7 +48,8 @@ float Cosine(float x) {
   return 1 + y * (1.0F / 2 + y * (1.0F / 24 + y * (1.0F / 720 + y * tail)));
 }
 
-// Box-Muller.
+// Returns batch number `batch` of the standard normal values for `key`, by the Box-Muller
+// transform.
 Batch StandardNormals(uint64_t key, int64_t batch) {
   std::array<uint32_t, kBatchElements> words;
   for (uint32_t block = 0; block < kBatchElements / 4; ++block) {
@@ -91,7 +93,7 @@ class NormalValues {
         strides_(RowMajorStrides(weight.shape)) {}
 
   void operator()(const Box& box, std::span<const std::byte* const>, std::byte* out) const {
-    // With one byte for each element, the offsets of runs count elements.
+    // The dtype is given as one byte wide, so that the offsets of runs count elements.
     const RunMap runs(DType::kU8, box.shape, strides_, RowMajorStrides(box.shape));
     const int64_t first = Distance(Dims(box.offset.size()), box.offset, strides_);
     runs.ForEachRun({0, runs.size_bytes()}, [&](int64_t from, int64_t to, int64_t count) {
@@ -128,7 +130,7 @@ SourcePtr FreshWeights(const ModelSchema& schema, uint64_t seed) {
                         .shape = weight.shape,
                         .compute = NormalValues(weight, seed)});
   }
-  // Load compares the ranks' paths, so it finds out if their seeds differ.
+  // The path names the seed. Load compares the ranks' paths, so it finds out if their seeds differ.
   return WithComputed(std::make_shared<EmptySource>(fmt::format("fresh weights of seed {}", seed)),
                       std::move(formulas), {});
 }

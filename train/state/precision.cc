@@ -14,7 +14,8 @@ namespace {
 
 bool IsWeight(const TensorInfo& tensor) { return tensor.name.starts_with(kWeightPrefix); }
 
-// What is stored of one weight.
+// The indices in a source of one weight, and of its master weight and its remainder if those are
+// stored.
 struct Parts {
   Parts(const Source& state, size_t index)
       : name(state.tensors()[index].name.substr(kWeightPrefix.size())),
@@ -46,14 +47,16 @@ void Check(const Source& state, const Parts& parts) {
   }
 }
 
-// Weights that are wider than a whole master have only been cast since.
+// Returns the index of the more precise of the weight and its master weight. A weight that is wider
+// than an F32 master weight has only been cast since.
 size_t MostPrecise(const Source& state, const Parts& parts) {
   const auto bits = [&](size_t index) { return BitsPerElement(state.tensors()[index].dtype); };
   const bool has_better = parts.master && bits(*parts.master) >= std::min(32, bits(parts.weight));
   return has_better ? *parts.master : parts.weight;
 }
 
-// Gives each name the stored tensor that it is to be cast or split from.
+// Returns `state` with each weight and master weight replaced by the stored tensor that it is to be
+// cast or split from.
 SourcePtr WithOriginsChosen(const SourcePtr& state, DType dtype, MasterWeights master) {
   Derivation derivation(state);
   derivation.tensors.clear();

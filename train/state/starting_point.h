@@ -1,5 +1,6 @@
-// Lazy Sources that a run can load its first state from. Each has a "model.<name>" for every weight
-// of the inventory, and no tensors but those that inventory.h has prefixes for.
+// The sources that a run can load its first state from. They read and compute lazily. Each has a
+// "model.<name>" for every weight of the schema, and no tensors but those that model_schema.h has
+// prefixes for.
 #pragma once
 
 #include <cstdint>
@@ -12,29 +13,33 @@
 
 namespace shardkeep::train {
 
-// F32 weights, each element of which depends only on the seed, the name and its index.
+// Returns random F32 weights for `schema`. Each element depends only on `seed`, the weight's name
+// and the element's index.
 SourcePtr FreshWeights(const ModelSchema& schema, uint64_t seed);
 
-// Collective. `source` with a Megatron checkpoint's names translated, which also gives it a
-// configuration. Any other is returned as it is. `config` is the text of a config.json that the
-// user has named: it says where the vocabulary's padding starts, and must agree with the arguments.
+// Returns `source` with Megatron's names translated to those of transformers, which also gives it a
+// configuration. Any other checkpoint is returned as it is. `config` is the text of a config.json
+// that the user has named: it says where the vocabulary's padding starts, and must agree with
+// Megatron's stored arguments. All ranks must call this together.
 SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
                       const std::optional<std::string>& config = std::nullopt);
 
-// Collective. The model in a checkpoint that WithHfNames has given, whatever program wrote it and
-// under whatever wrappers' prefixes. With `optimizer` it also has what is stored of master weights
-// or remainders, and Adam's moments and step count: those for all weights or for none, and
-// kAdamStepObject as an integer exactly if there are moments.
+// Returns the model in `source`, a result of WithHfNames, whatever program wrote it and whatever
+// wrappers' prefixes it has. If `optimizer` is set, the result also has the stored master weights
+// or remainders, and Adam's moments and step count. It has moments for all weights or for none, and
+// has kAdamStepObject, an integer, exactly if it has moments.
 //
-// What is left out unasked gets a note. Throws the same Error on all ranks if a weight is missing
-// or has another shape, or if the checkpoint has weights that the model would silently do without.
+// A note names what is left out unasked. All ranks must call this together. Throws the same Error
+// on all ranks if a weight is missing or has another shape, or if the checkpoint has weights that
+// the model would silently do without.
 SourcePtr AsTrainingState(const SourcePtr& source, const ModelSchema& schema, bool optimizer,
                           const Context& context);
 
-// `state`, which is a run's own checkpoint or comes from one of the functions above, with the
-// weights in the given dtype, F32 moments, and exactly the masters or remainders that `precision`
-// asks for. They are made from the most precise values that are stored. What is stored in the right
-// form already is passed through, as are all objects.
+// Returns `state`, which is a run's own checkpoint or comes from FreshWeights or AsTrainingState,
+// in the given `precision`. The result has weights of that dtype, F32 moments, and exactly the
+// master weights or remainders that `precision` asks for. They are made from the most precise
+// values that are stored. Tensors that are in the right form already are passed through, as are all
+// objects.
 SourcePtr InPrecision(const SourcePtr& state, const Precision& precision);
 
 }  // namespace shardkeep::train

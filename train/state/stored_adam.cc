@@ -56,7 +56,8 @@ class AdamFinder {
     SortParameters();
     std::ranges::copy_if(optimizer_.unknown, std::back_inserter(left_out_),
                          [&](const std::string& name) { return HasManyElements(name); });
-    // DeepSpeed's reader gathers the scalars of all parameters.
+    // "mu_product" is state of NAdam. It is among the settings because DeepSpeed's reader gathers
+    // the scalars of all parameters there.
     if (optimizer_.settings.contains("mu_product")) RefuseKey(optimizer_.settings.at("mu_product"));
     if (HasMoments()) {
       adam_.step = Step();
@@ -135,7 +136,7 @@ class AdamFinder {
                        Quoted(source_.tensors()[first->second].name), Quoted(entry)));
   }
 
-  // Throws if there are only some.
+  // Returns whether all weights have both moments. Throws Error if only some moments are stored.
   bool HasMoments() const {
     std::vector<std::string> lacking;
     bool has_first = false;
@@ -174,7 +175,7 @@ class AdamFinder {
     for (const auto& [parameter, step] : value.entries()) add(CountIn(step));
   }
 
-  // The fused optimizers count by group.
+  // Reads the step counts of the parameter groups, where the fused optimizers keep them.
   void AddGroupSteps() {
     for (const Value& group : optimizer_.groups) {
       const Value* step = FindField(group, "step");

@@ -1,4 +1,5 @@
-// Finds what Adam keeps for an inventory's weights among the entries of any checkpoint.
+// Finds Adam's state for a model's weights among the entries of a checkpoint that any program
+// wrote.
 #pragma once
 
 #include <cstddef>
@@ -12,13 +13,15 @@
 namespace shardkeep::train {
 
 struct StoredAdam {
-  std::map<std::string, size_t> tensors;  // From the names in inventory.h to places in the source.
-  std::optional<int64_t> step;            // Exactly if there are moments.
+  // The index in the source of each tensor, by its name with a prefix of model_schema.h.
+  std::map<std::string, size_t> tensors;
+  std::optional<int64_t> step;  // Adam's step count, which is set exactly if there are moments.
 };
 
-// `model` and `weights` are what FindModel and FindWeights have given. Only rank 0 compares copies,
-// so call this in a step of the group. Throws Error (kInvalidArgument or kUnsupported) for state
-// that Adam cannot go on with exactly.
+// Returns Adam's state in `view`. `model` and `weights` are what FindModel and FindWeights have
+// returned. Only rank 0 compares the copies of a tied weight's state, so call this inside
+// Group::OnAll. Throws Error (kInvalidArgument or kUnsupported) for state that Adam cannot go on
+// with exactly.
 StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const ModelSchema& schema,
                     const StoredWeights& weights, const Context& context);
 

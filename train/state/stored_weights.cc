@@ -30,7 +30,8 @@ namespace {
        source.path(), sign);
 }
 
-// These would otherwise be reported as weights that are missing.
+// Throws Error for model-parallel slices, LoRA adapters and quantized weights, which would
+// otherwise be reported as missing weights.
 void RefuseOtherKinds(const ModelView& view) {
   const Source& source = view.source();
   if (HasModelParallelSlices(source)) {
@@ -54,7 +55,8 @@ void RefuseOtherKinds(const ModelView& view) {
   }
 }
 
-// transformers applies such an adapter when it loads the directory.
+// Throws Error if a PEFT adapter lies beside the weights, since transformers would apply it when it
+// loads the directory.
 void RefuseAdapterBeside(const Source& source, FileSystem& fs) {
   const std::string adapter = JoinPath(source.path(), "adapter_config.json");
   if (source.contents().format != "hf" || !IsFile(fs, adapter)) return;
@@ -159,8 +161,9 @@ class WeightFinder {
   const Context& context_;
   WeightNames names_;
   StoredWeights found_;
-  std::vector<std::pair<std::string, size_t>> copies_;  // Of weights in `found_`.
-  std::vector<std::string> extra_;                      // Parts of the stored model.
+  // Further tensors for weights in `found_`, which must equal them.
+  std::vector<std::pair<std::string, size_t>> copies_;
+  std::vector<std::string> extra_;  // Tensors of the stored model that the schema has no place for.
   std::vector<std::string> others_;
 };
 

@@ -1,4 +1,4 @@
-// Finds an inventory's weights among the tensors of any checkpoint.
+// Finds a model's weights among the tensors of a checkpoint that any program wrote.
 #pragma once
 
 #include <cstddef>
@@ -15,20 +15,22 @@
 
 namespace shardkeep::train {
 
-// The names by which a checkpoint may know the weights, once the prefixes of wrappers are gone.
+// Recognizes the names that a checkpoint may give a schema's weights, once the prefixes of wrappers
+// are gone.
 class WeightNames {
  public:
   explicit WeightNames(const ModelSchema& schema);
 
-  // For a tied name too, and for one without the base model's prefix. Null for any other.
+  // Returns the weight that `name` stands for, or null. `name` may be a tied name, and may lack the
+  // base model's prefix.
   const WeightInfo* Find(std::string_view name) const;
   bool IsBuffer(const std::string& name) const;
-  // Whether it lies inside one of the model's modules.
+  // Returns whether `name` lies inside one of the model's top-level modules.
   bool IsInModel(std::string_view name) const;
 
  private:
   const ModelSchema& schema_;
-  std::string base_prefix_;  // With its dot.
+  std::string base_prefix_;  // The base model's prefix with its dot, such as "transformer.".
   std::map<std::string, const WeightInfo*, std::less<>> weights_;
 };
 
@@ -36,15 +38,18 @@ class WeightNames {
 // (kInvalidArgument) if the checkpoint has several such models.
 ModelWeights FindModel(const ModelView& view, std::function<bool(const std::string&)> is_expected);
 
-// Does the same for the model of `inventory`. It also throws Error (kUnsupported) for a kind of
-// model that cannot be trained, such as a quantized one.
+// Returns the tensors of the model that `schema` describes. Throws Error: kInvalidArgument if the
+// checkpoint has several such models, and kUnsupported for a kind of model that cannot be trained,
+// such as a quantized one.
 ModelWeights FindModel(const ModelView& view, const ModelSchema& schema);
 
-// From the name of each weight to its place in the source.
+// A map from the name of each weight to the index of its tensor in the source.
 using StoredWeights = std::map<std::string, size_t>;
 
-// Notes what it leaves out. Only rank 0 compares the copies of a tied weight, so call this in a
-// step of the group. Throws Error (kInvalidArgument or kUnsupported).
+// Matches each weight of `schema` with a tensor of `model`, and names the tensors that it leaves
+// out in a note. Only rank 0 compares the copies of a tied weight, so call this inside
+// Group::OnAll. Throws Error (kInvalidArgument or kUnsupported) if the tensors do not fit the
+// schema.
 StoredWeights FindWeights(const Source& source, const ModelWeights& model,
                           const ModelSchema& schema, const Context& context);
 

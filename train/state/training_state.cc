@@ -17,7 +17,9 @@
 namespace shardkeep::train {
 namespace {
 
-// Buckets without names are an error only for a run that wants the optimizer's state.
+// Gives parameter names to the state in Megatron's optimizer buckets. If that cannot be done it
+// only leaves a note, since buckets without names are an error only for a run that wants the
+// optimizer state.
 SourcePtr WithBucketsNamed(const SourcePtr& source, const Context& context) {
   try {
     return NameOptimizerBuckets(source, context);
@@ -44,7 +46,8 @@ SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& 
   }
 }
 
-// transformers' Trainer keeps it in files that are no part of the model's checkpoint.
+// Throws Error if the directory has optimizer state from transformers' Trainer, which keeps it in
+// files that are no part of the model's checkpoint.
 void RefuseOptimizerBeside(const Source& source, const Context& context) {
   if (source.contents().format != "hf") return;
   for (const std::string& name : context.fs().List(source.path())) {
@@ -66,7 +69,7 @@ SourcePtr Selected(const SourcePtr& source, const StoredWeights& weights, const 
   const auto add = [&](std::string name, size_t index) {
     TensorInfo info = source->tensors()[index];
     info.name = std::move(name);
-    info.alias_of.reset();  // A model that does not tie them trains them apart.
+    info.alias_of.reset();  // A model that does not tie two weights trains them separately.
     derivation.tensors.push_back({std::move(info), index});
   };
   for (const auto& [name, index] : weights) add(std::string(kWeightPrefix) + name, index);

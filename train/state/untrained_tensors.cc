@@ -48,7 +48,7 @@ void ReadUntrained(const Source& checkpoint, ModelSchema& schema) {
 
 void DescribeUntrained(const ModelSchema& schema, StateDict& state) {
   for (const UntrainedTensor& untrained : schema.untrained) {
-    // A save only reads.
+    // The cast is safe, since a save only reads the values.
     state.Add(Whole(std::string(kWeightPrefix) + untrained.name, untrained.shape), DType::kF32,
               const_cast<float*>(untrained.values.data()));
   }

@@ -1,4 +1,5 @@
-// What a checkpoint says about its model, beyond config.json and the weights' values.
+// Reads and saves the tensors that a model stores but does not train. It also finds out whether a
+// checkpoint ties two weights.
 #pragma once
 
 #include <string>
@@ -9,17 +10,20 @@
 
 namespace shardkeep::train {
 
-// Gives the inventory's carried tensors their stored values. One that is not stored is dropped,
-// unless it is derived. Throws Error if one has another shape.
+// Gives each of `schema.untrained` its values from `checkpoint`. One that is not stored is removed
+// from the schema, unless it is derived. Throws Error if a stored one has another shape.
 void ReadUntrained(const Source& checkpoint, ModelSchema& schema);
 
-// Adds them under kWeightPrefix. `inventory` is borrowed.
+// Adds each of `schema.untrained` to `state`, under kWeightPrefix. The state borrows their values
+// from `schema`.
 void DescribeUntrained(const ModelSchema& schema, StateDict& state);
 
-// A run's own checkpoint, with only what is to be loaded into the device.
+// Returns `step`, a run's own checkpoint, without the untrained tensors, which are not loaded into
+// the device.
 SourcePtr WithoutUntrained(const SourcePtr& step, const ModelSchema& schema);
 
-// Returns whether the checkpoint's model has both of these weights, and they differ.
+// Returns whether the checkpoint's model has both of the weights `first` and `second`, and they
+// differ.
 bool StoresApart(const Source& checkpoint, const std::string& first, const std::string& second);
 
 }  // namespace shardkeep::train

@@ -61,7 +61,8 @@ Parallelism FitLayout(const Layout& layout, bool sequence_parallel, int ranks,
         layout.dp > 0 ? fmt::format(",dp={}", dp) : "", layout.dp > 0 ? "" : "a multiple of ",
         Counted(layout.dp > 0 ? replica * dp : replica, "rank"), ranks, replica * dp));
   }
-  // Without other stages or ranks to share with, chunks and split sequences change nothing.
+  // vpp has no effect with one stage, nor sequence parallelism with one tensor-parallel rank, so
+  // they are turned off there.
   return {.tp = static_cast<int>(layout.tp),
           .cp = static_cast<int>(layout.cp),
           .pp = static_cast<int>(layout.pp),

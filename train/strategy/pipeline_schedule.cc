@@ -9,8 +9,8 @@
 namespace shardkeep::train {
 namespace {
 
-// How many micro-batches pass through a chunk before the next chunk's turn. A last group that is
-// smaller than the pipeline would leave stages waiting for each other.
+// Returns how many micro-batches pass through a chunk before the next chunk's turn. It avoids a
+// last group that is smaller than the pipeline, which would leave stages waiting for each other.
 int GroupSize(const PipelineShape& shape) {
   for (int size = shape.stages; size < shape.micro_batches; ++size) {
     const int rest = shape.micro_batches % size;
@@ -26,7 +26,8 @@ struct Place {
   friend auto operator<=>(const Place&, const Place&) = default;
 };
 
-// The same micro-batch `distance` parts of the model further along its direction, if there is one.
+// Returns the place of the same micro-batch `distance` parts of the model further along its
+// direction, or nothing if that is beyond the model.
 std::optional<Place> Along(const PipelineShape& shape, Place place, int distance) {
   const int part =
       place.unit.chunk * shape.stages + place.stage + (place.unit.backward ? -distance : distance);
@@ -36,7 +37,8 @@ std::optional<Place> Along(const PipelineShape& shape, Place place, int distance
   return place;
 }
 
-// When each unit would end if a backward pass took twice as long as a forward pass.
+// Returns the time at which each unit would end if a backward pass took twice as long as a forward
+// pass.
 std::map<Place, int64_t> SimulateEnds(const PipelineShape& shape) {
   struct Stage {
     std::vector<Unit> units;
@@ -93,8 +95,8 @@ std::vector<Unit> OrderOfUnits(const PipelineShape& shape, int stage) {
 }
 
 std::vector<Action> PlanStage(const PipelineShape& shape, int stage) {
-  // By the time that a unit ends, and then by the sender. So a receive is posted before the
-  // computation during which its data is due.
+  // Actions are sorted by the time that their unit ends, and then by the sender. So a receive is
+  // posted before the computation during which its data is due.
   constexpr int kBeforeTransfers = -1;
   std::map<std::pair<int64_t, int>, Action> timeline;
   for (const auto& [place, end] : SimulateEnds(shape)) {

@@ -6,7 +6,8 @@ namespace shardkeep::train {
 namespace {
 
 constexpr int64_t kTotalCount = sizeof(Totals) / sizeof(double);
-// A stage that only sends, as the first does in evaluation, would otherwise keep every output.
+// Sends in flight are limited, since a stage that only sends, as the first does in evaluation,
+// would otherwise keep every output.
 constexpr size_t kMostSendsInFlight = 2;
 
 DataParallelGroups ConnectReplicas(Topology& topology, int distributed_size) {
@@ -23,10 +24,11 @@ struct Transfer {
 
 }  // namespace
 
-// The micro-batches of one Run.
+// The state of the micro-batches during one call of Run.
 struct Strategy::InFlight {
   std::vector<std::unique_ptr<Model::Batch>> batches;
-  std::map<std::pair<int, int>, std::unique_ptr<Model::Tape>> tapes;  // By micro-batch and chunk.
+  // The tapes, by micro-batch and chunk.
+  std::map<std::pair<int, int>, std::unique_ptr<Model::Tape>> tapes;
   std::map<Unit, Transfer> inputs;
 };
 
@@ -85,7 +87,8 @@ void Strategy::Run(std::span<const MicroBatch> micro_batches) {
   if (pass_.with_backward) buckets_.FinishReduction();
 }
 
-// Returns what goes to another stage, if anything.
+// Runs the forward or backward pass of `unit`, and returns what must be sent to another stage, if
+// anything.
 Buffer Strategy::Compute(const Unit& unit, Buffer input, InFlight& in_flight) {
   const Model::Batch& batch = *in_flight.batches[unit.micro_batch];
   std::unique_ptr<Model::Tape>& tape = in_flight.tapes[{unit.micro_batch, unit.chunk}];

@@ -1,3 +1,4 @@
+// Runs micro-batches through a model under tensor, context, pipeline and data parallelism.
 #pragma once
 
 #include <cstdint>
@@ -20,11 +21,12 @@ struct StrategyOptions {
   Parallelism parallelism;
   ModelOptions model;
   BucketOptions buckets;
-  int distributed_size =
-      0;  // Of the dp · cp ranks, those that share one copy of the state; 0 is all.
+  // The number of the dp · cp ranks that one copy of the optimizer state is sharded over, or 0 for
+  // all of them.
+  int distributed_size = 0;
 };
 
-// Sums over all ranks, as they lie on the device.
+// The sums of one step over all ranks, in the layout that they have on the device.
 struct Totals {
   double loss = 0;
   double labels = 0;
@@ -33,40 +35,44 @@ struct Totals {
   double mean_loss() const { return labels > 0 ? loss / labels : 0; }
 };
 
-// One rank's share of a parallel model, and the way that batches pass through it. Its constructor,
-// Run and the two ways to finish are collective. After an exception it is good only to destroy.
+// Owns one rank's share of a parallel model, and passes batches through it. All ranks must call the
+// constructor, Run, Finish and FinishWithUpdate together. After an exception, it may only be
+// destroyed.
 class Strategy {
  public:
-  // `architecture` and `device` are borrowed.
+  // The strategy borrows `architecture` and `device`.
   Strategy(const Architecture& architecture, const StrategyOptions& options, Device& device,
            const Context& context);
 
   void AddCallback(Callback& callback) { callbacks_.push_back(&callback); }
 
-  // Calls a hook of every callback.
+  // Calls `hook` on every callback, with the given `arguments`.
   template <typename... Parameters, typename... Arguments>
   void Notify(void (Callback::*hook)(Parameters...), const Arguments&... arguments) {
     for (Callback* callback : callbacks_) (callback->*hook)(arguments...);
   }
 
-  // Starts new totals, and new gradients if the pass has a backward half.
+  // Starts a pass. It zeroes the totals, and the gradients too if `pass.with_backward` is set.
   void Begin(const Pass& pass);
 
-  // Every rank has equally many micro-batches. With a backward half, call it once for each Begin:
-  // it leaves the gradients of the summed loss reduced in the buckets' shards.
+  // Runs `micro_batches`, of which every rank must have equally many. If the pass has a backward
+  // half, call this only once for each Begin, since it leaves the gradients of the summed loss
+  // reduced in the buckets' shards.
   void Run(std::span<const MicroBatch> micro_batches);
 
-  // Both sum the totals over the ranks. The second also updates the weights.
+  // Both end a pass by summing the totals over the ranks. FinishWithUpdate also has `optimizer`
+  // update the weights.
   void Finish();
   void FinishWithUpdate(DistributedAdam& optimizer, float lr);
 
-  // Collective. Returns the totals of a forward and a backward pass, without dropout or hooks. It
-  // changes only the gradients, and makes the host wait for the device.
+  // Returns the totals of a forward and a backward pass over `batch`, without dropout or hooks. It
+  // changes only the gradients, and makes the host wait for the device. All ranks must call this
+  // together.
   Totals Try(const MicroBatch& batch, DistributedAdam& optimizer);
 
-  // A Totals, on the device.
+  // Returns the device's copy of the Totals, as a vector of F64.
   const Matrix& totals() const { return totals_; }
-  // Makes the host wait for the device.
+  // Downloads and returns the totals. This call makes the host wait for the device.
   Totals ReadTotals();
 
   const Topology& topology() const { return topology_; }
@@ -82,7 +88,8 @@ class Strategy {
   Buffer Compute(const Unit& unit, Buffer input, InFlight& in_flight);
 
   Device& device_;
-  Memory memory_;  // Before the topology, whose collectives may still be using it.
+  // This is declared before the topology, whose collectives may use it until they are destroyed.
+  Memory memory_;
   Topology topology_;
   std::unique_ptr<Model> model_;
   GradientBuckets buckets_;

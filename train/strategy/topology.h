@@ -1,3 +1,4 @@
+// The sizes of the parallel dimensions, and the groups of ranks along each.
 #pragma once
 
 #include <memory>
@@ -9,21 +10,24 @@
 
 namespace shardkeep::train {
 
+// The number of ranks for tensor, context, pipeline and data parallelism.
 struct Parallelism {
   int tp = 1;
   int cp = 1;
   int pp = 1;
-  int vpp = 1;  // The chunks of the model that each stage has.
+  int vpp = 1;  // The number of chunks of the model that each pipeline stage has.
   int dp = 1;
-  // Outside attention and the feed-forward network, each tensor-parallel rank has only its share of
-  // the tokens.
+  // If true, each tensor-parallel rank has only its share of the tokens outside attention and the
+  // feed-forward network.
   bool sequence_parallel = false;
 };
 
-// One rank's place in the mesh, and its device's links to the others.
+// Holds one rank's place in the device mesh, and the collectives that connect its device to the
+// others.
 class Topology {
  public:
-  // Collective. The sizes fit the context's ranks.
+  // Connects the groups of `sizes`, which must fit the context's number of ranks. All ranks must
+  // call this together.
   Topology(const Parallelism& sizes, Device& device, const Context& context);
 
   const Parallelism& sizes() const { return sizes_; }
@@ -35,8 +39,9 @@ class Topology {
   Collectives& context() const { return *context_; }
   Collectives& pipeline() const { return *pipeline_; }
 
-  // Collective over all ranks. Of this rank's group along `axis`, those that give the same `color`,
-  // which is less than the group's size. Lives as long as the topology.
+  // Returns collectives among those ranks of this rank's group along `axis` that give the same
+  // `color`, which must be less than the group's size. The result lives as long as the topology.
+  // All ranks of the job must call this together.
   Collectives& Subgroup(Axis axis, int color);
 
  private:

@@ -1,5 +1,5 @@
 // Runs a kernel's blocks one at a time, with a fiber for each thread. A warp goes on until all its
-// lanes are at a barrier, and only then does the next one start.
+// lanes are at a barrier, and only then does the next warp start.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -19,21 +19,24 @@ namespace shardkeep::emulator {
 
 cudaError_t QueueKernel(const cudaLaunchConfig_t& config, std::function<void()> thread);
 
-// The rest is for a kernel's threads. What would be undefined on a GPU ends the process.
+// Ends the process, for something that would be undefined on a GPU. Only a kernel's threads call
+// this function and those below.
 
 [[noreturn]] void Trap(const char* what);
 
-// Of exactly the launch's size, and NaN at the start of each block.
+// Returns the block's shared memory. It has exactly the launch's size, and is filled with NaN at
+// the start of each block.
 void* BlockMemory();
 bool IsInBlockMemory(const void* data, int64_t size_bytes);
 
 void Barrier(int wait);
 
-// The copy happens when its thread waits.
+// Starts a copy of 16 bytes to `shared`, which happens only when the thread calls AwaitCopies.
 void StartCopyOf16(void* shared, const void* global);
 void AwaitCopies(int wait);
 
-// All 32 lanes give a value, and each sees those of all until its next call.
+// A value for ShareWithWarp. All 32 lanes give one, and each gets the values of all lanes, which
+// are valid until its next call.
 using LaneValue = std::array<uint64_t, 3>;
 const LaneValue* ShareWithWarp(const LaneValue& mine);
 

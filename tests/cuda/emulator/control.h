@@ -1,6 +1,7 @@
-// What tests may ask of the emulated plug-in: cuda/ itself, compiled for the host against fibers
-// and stand-ins for the runtime, cuBLASLt and NCCL. Queued work runs only when something waits for
-// it, and then no more of it than must, so a missing wait gives a wrong result.
+// The interface through which tests control the emulated plug-in. That plug-in is cuda/ itself,
+// compiled for the host against fibers and stand-ins for the runtime, cuBLASLt and NCCL. Queued
+// work runs only when something waits for it, and then no more of it than must, so a missing wait
+// gives a wrong result.
 #pragma once
 
 #include <cstdint>
@@ -13,23 +14,23 @@ struct Settings {
   int gpus = 4;
   bool has_driver = true;
   int architecture = 9;
-  int shared_bytes = 99 << 10;  // The least of the supported GPUs.
+  int shared_bytes = 99 << 10;  // The default is the least that a supported GPU has.
   int64_t largest_allocation = int64_t{1} << 32;
 
-  bool is_reversed = false;  // Blocks, warps and lanes run from the last to the first.
-  std::string skipped_wait;  // One of Control::Waits, which then does nothing.
+  bool is_reversed = false;  // If true, blocks, warps and lanes run from the last to the first.
+  std::string skipped_wait;  // The entry of Control::Waits that is made to do nothing.
 
   bool tensor_cores_are_wrong = false;
   bool blas_has_algorithms = true;
-  bool large_downloads_flip_a_bit = false;  // Those of 1 KiB or more.
+  bool large_downloads_flip_a_bit = false;  // This affects downloads of 1 KiB or more.
   bool network_is_down = false;
 };
 
-// Of the calls that one thread has made.
+// The numbers of calls of each kind that one thread has made.
 struct Counts {
-  int64_t allocations = 0;  // Of device or pinned memory; frees count too.
+  int64_t allocations = 0;  // The allocations and frees of device or pinned memory.
   int64_t waits = 0;
-  int64_t drains = 0;  // Waits that leave the stream with nothing to do.
+  int64_t drains = 0;  // The waits that leave the stream with nothing to do.
   int64_t kernels = 0;
   int64_t blas_calls = 0;
   int64_t nccl_calls = 0;
@@ -39,22 +40,22 @@ class Control {
  public:
   virtual void Set(const Settings& settings) = 0;
 
-  // Both start again from nothing.
+  // These two return their counts, and reset them to zero.
   virtual Counts TakeCounts() = 0;
-  virtual int64_t TakeBytesToHost() = 0;  // That copies have moved, for any thread.
+  virtual int64_t TakeBytesToHost() = 0;  // Counts what any thread's copies have moved.
 
-  // The calls that have broken a library's contract since the last time.
+  // Returns the calls that have broken a library's contract since the last call of this method.
   virtual std::vector<std::string> TakeViolations() = 0;
 
-  // Every barrier, wait for copies to shared memory and wait of one stream for another in cuda/, as
-  // "file:line".
+  // Returns, as "file:line", every barrier, wait for copies to shared memory and wait of one stream
+  // for another in cuda/.
   virtual std::vector<std::string> Waits() = 0;
 
  protected:
   ~Control() = default;
 };
 
-// Of type `Control* ()`.
+// The name of the plug-in's function of type `Control* ()`.
 inline constexpr const char* kControlSymbol = "ShardkeepEmulatorControl";
 
 }  // namespace shardkeep::emulator

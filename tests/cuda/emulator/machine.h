@@ -1,4 +1,5 @@
-// The state that the stand-ins share. One lock guards it, and is held while queued work runs.
+// The state that the stand-ins for CUDA's libraries share. One lock guards it, and is held while
+// queued work runs.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -17,11 +18,13 @@
 
 namespace shardkeep::emulator {
 
-inline constexpr int kMultiprocessors = 1;  // So that small tests go past one grid.
-inline constexpr int kPinned = -1;          // Where an allocation is, instead of a device.
+// With only one, even small tests have more work than one grid.
+inline constexpr int kMultiprocessors = 1;
+inline constexpr int kPinned = -1;  // The value of Allocation::where for pinned host memory.
 
 struct Stream {
-  // False if it cannot run yet, as when another rank has not come.
+  // A piece of queued work. It returns false if it cannot run yet, as when another rank has not
+  // come.
   using Task = std::function<bool()>;
 
   int device = 0;
@@ -63,20 +66,23 @@ int& CurrentDevice();
 using Lock = std::unique_lock<std::mutex>;
 inline Lock LockMachine() { return Lock(TheMachine().mutex); }
 
-// All below need the lock.
+// The caller of any function below must hold the lock of LockMachine.
 
-// Records a violation unless `holds`, and returns that.
+// Records `what` as a violation unless `holds` is true, and returns `holds`.
 bool Require(bool holds, const char* what);
 
 bool IsAllocated(const void* data, int64_t size_bytes, int where);
 
-// Null, with a violation, unless it is a stream of the current device.
+// Returns the stream for `handle`. Unless that is a stream of the current device, it records a
+// violation and returns null.
 std::shared_ptr<Stream> FindStream(cudaStream_t handle);
 
 void Enqueue(Stream& stream, Stream::Task task);
-void EnqueueWork(Stream& stream, std::function<void()> work);  // A kernel, a copy or a fill.
+// `work` is a kernel, a copy or a fill.
+void EnqueueWork(Stream& stream, std::function<void()> work);
 
-// Runs what is before the place, if it can. Wait sleeps until it can.
+// Advance runs the stream's tasks before `place`, and returns false if one cannot run yet. Wait
+// sleeps until all have run.
 bool Advance(const Place& place);
 void Wait(Lock& lock, const Place& place);
 void WaitForDevice(Lock& lock, int device);

@@ -1,5 +1,5 @@
-// PTX's ldmatrix.x4 and mma.m16n8k16 for BF16. Which lane has which element is taken from the
-// tables that NVIDIA's CuTe has for these instructions, and so shares nothing with the kernels.
+// Emulates PTX's ldmatrix.x4 and mma.m16n8k16 for BF16. Which lane has which element is taken from
+// the tables that NVIDIA's CuTe has for these instructions, and so shares nothing with the kernels.
 #pragma once
 
 #include <cuda_runtime_api.h>

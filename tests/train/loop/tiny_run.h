@@ -1,4 +1,4 @@
-// Training runs of very small models, with threads as ranks.
+// Runs the trainer on very small models for tests, with threads as ranks.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,11 @@
 
 namespace shardkeep::train {
 
-// The text of a config.json, with dropout everywhere. Weights are large enough for attention and
-// the nonlinearities to matter.
+// These return the text of a config.json, with dropout everywhere. Fresh weights are large enough
+// for attention and the nonlinearities to matter.
 std::string TinyGpt2(int heads, int layers, bool tied = true);
 std::string TinyLlama(int heads, int kv_heads, int layers, bool tied = false);
-// The first version, or v1.1 with its gated network and its own head.
+// Returns the config.json of the first T5, or of v1.1 with its gated network and its own head.
 std::string TinyT5(int heads, int encoder_layers, int decoder_layers, bool is_v1_1 = false);
 std::string TinyEsm(int heads, int layers);
 
@@ -23,16 +23,18 @@ class TinyRun {
  public:
   using Changes = std::vector<std::string>;
 
-  // The data is random ids, or for ESM-2 proteins of 1 to 30 residues.
+  // Prepares runs of `model`, the text of a config.json. The data is random ids, or for ESM-2
+  // proteins of 1 to 30 residues.
   explicit TinyRun(const std::string& model, uint32_t tokens = 24 * 50);
 
   std::string Path(const std::string& name) const { return directory_ / name; }
 
-  // Makes a Trainer on each rank, in the run directory `name`.
+  // Makes a Trainer on each of `ranks` ranks, in the run directory `name`, and calls `body` with
+  // it.
   void With(int ranks, const std::string& name, Changes changes,
             const std::function<void(Trainer&, const Context&)>& body) const;
 
-  // The steps that this job takes.
+  // Trains in the run directory `name`, and returns the metrics of the steps that this job takes.
   std::vector<StepMetrics> Train(int ranks, const std::string& name, Changes changes = {}) const;
 
   const std::vector<std::string>& notes() const { return notes_; }
@@ -48,10 +50,11 @@ inline TinyRun::Changes operator+(TinyRun::Changes a, const TinyRun::Changes& b)
   return a;
 }
 
-// The names of what differs between two checkpoints or runs.
+// Returns the names of the entries that differ between the checkpoints or runs at `a` and `b`.
 std::vector<std::string> Differences(const std::string& a, const std::string& b);
 
-// `steps` may start anywhere in `curve`.
+// Expects each of `steps` to match the same step of `curve` within `tolerance`. `steps` may start
+// anywhere in `curve`.
 void ExpectOnCurve(const std::vector<StepMetrics>& steps, const std::vector<StepMetrics>& curve,
                    double tolerance);
 

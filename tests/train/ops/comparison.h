@@ -13,7 +13,7 @@
 
 namespace shardkeep::train {
 
-// A matrix on the host.
+// A matrix of doubles on the host, which holds inputs and expected results.
 struct Table {
   int64_t rows = 0;
   int64_t columns = 0;
@@ -30,7 +30,7 @@ struct Operand : Matrix {
   double operator()(int64_t row, int64_t column) const { return host(row, column); }
 };
 
-// Dropout on the device, and its definition on the host.
+// A dropout for the device, with what the host needs to compute the same mask from its definition.
 struct DropoutCase {
   Dropout dropout;
   std::vector<int32_t> samples;
@@ -39,7 +39,8 @@ struct DropoutCase {
   double Factor(int64_t row, int64_t column, int64_t head = 0) const;
 };
 
-// Owns what it makes. The same calls make the same values.
+// Makes operands on a device and checks results. It owns what it makes, and the same calls make the
+// same values.
 class Bench {
  public:
   // Whether rows start at any element, or at multiples of 16 bytes as a GPU's fast paths need.
@@ -55,16 +56,18 @@ class Bench {
   DType dtype() const { return dtype_; }
   Layout layout() const { return layout_; }
 
-  // Rounded to F32 or BF16. Between its rows is a gap of NaN, which Fetch expects to find again.
+  // Uploads `table`, rounded to F32 or BF16. Between its rows is a gap of NaN, which Fetch expects
+  // to find again.
   Operand Place(Table table, DType dtype);
   Operand Place(Table table) { return Place(std::move(table), dtype_); }
   Table Draw(int64_t rows, int64_t columns, double bound = 1);
   Operand Random(int64_t rows, int64_t columns, double bound = 1) {
     return Place(Draw(rows, columns, bound));
   }
-  // All NaN, so that it shows if an output is read or left out.
+  // Returns a matrix that is all NaN, so that it shows if an operation reads its output or leaves
+  // part of it unwritten.
   Operand Output(int64_t rows, int64_t columns);
-  Matrix DenseOutput(int64_t rows, int64_t columns);  // F32.
+  Matrix DenseOutput(int64_t rows, int64_t columns);  // Its dtype is F32.
   DropoutCase MakeDropout(int64_t rows, float rate);
 
   template <typename T>
@@ -72,7 +75,7 @@ class Bench {
     return Upload(values.data(), dtype, 1, static_cast<int64_t>(values.size()));
   }
 
-  // Of a dense matrix.
+  // Downloads and returns the elements of `x`, which must be dense.
   template <typename T>
   std::vector<T> Elements(const Matrix& x) {
     std::vector<T> values(x.size_bytes() / sizeof(T));
@@ -82,12 +85,12 @@ class Bench {
 
   Table Fetch(const Matrix& x);
 
-  // Allows one rounding to the dtype of `x`, and FP32's errors in terms as large as `scale`. Each
-  // element of `slack` allows that much more.
+  // Expects `x` to equal `expected`. It allows one rounding to the dtype of `x`, and FP32's errors
+  // in terms as large as `scale`. Each element of `slack` allows that much more.
   void Expect(const char* what, const Matrix& x, const Table& expected, double scale = 1,
               const Table& slack = {});
 
-  // All that has been downloaded.
+  // Returns all bytes that have been downloaded, so that two runs can be compared.
   const std::string& record() const { return record_; }
 
  private:
@@ -104,9 +107,10 @@ class Bench {
 
 enum class Subject : uint8_t { kMatMul, kOther };
 
-// Runs `test` in F32 and BF16 on each back end, with 1 and with 3 threads, and expects the same
-// bits from both where Ops promises them. When CUDA is tested (tests/cuda/gpus.h) it runs there
-// instead, in both layouts, and twice: under the emulator, with the warps in either order.
+// Runs `test` in F32 and BF16 on each CPU back end, with 1 and with 3 threads, and expects the same
+// bits from both where Ops promises them. When CUDA is tested (tests/cuda/gpus.h), it runs there
+// instead, in both layouts and twice. Under the emulator, the two runs have the warps in opposite
+// orders.
 void OnEveryDevice(const std::function<void(Bench&)>& test, Subject subject = Subject::kOther);
 
 }  // namespace shardkeep::train

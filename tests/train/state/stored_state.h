@@ -1,4 +1,4 @@
-// Checkpoints for the tests of a run's starting point.
+// Makes checkpoints for the tests of a run's starting point.
 #pragma once
 
 #include <cstring>
@@ -41,7 +41,7 @@ class StoredStateTest : public ::testing::Test {
     return OpenCheckpoint(path);
   }
 
-  // Loads it in random cuts, into random strides.
+  // Expects `source` to hold exactly `tensors`. It loads them in random cuts, into random strides.
   void ExpectHolds(const SourcePtr& source, const std::vector<TestTensor>& tensors) {
     ASSERT_EQ(source->tensors().size(), tensors.size());
     for (int round = 0; round < 3; ++round) {

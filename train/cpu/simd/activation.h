@@ -1,3 +1,4 @@
+// The activation functions and their derivatives, on vectors.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +14,10 @@ struct ValueAndSlope {
   Floats slope;
 };
 
-// x times the normal distribution function.
+// Returns the exact GELU, which is x times the normal distribution function, and its slope.
 SHARDKEEP_INLINE inline ValueAndSlope Gelu(Floats x) {
-  // The tail beyond |x| is exp(-x² / 2) · t · P(t). P is a least-squares fit of the relative error,
-  // which is 2e-7 for |x| <= 13.5.
+  // The distribution's tail beyond |x| is exp(-x² / 2) · t · P(t), with these coefficients of P.
+  // They are a least-squares fit of the relative error, which is 2e-7 for |x| <= 13.5.
   constexpr float kTail[] = {0.0364374295F, -0.160266578F, 0.211428985F, -0.0581639856F,
                              0.13082996F,   0.0992567092F, 0.120854452F, 0.119623035F};
   constexpr float kDensityAtZero = 0.398942280F;
@@ -27,16 +28,17 @@ SHARDKEEP_INLINE inline ValueAndSlope Gelu(Floats x) {
   return {x * below, MulAdd(x * kDensityAtZero, bell, below)};
 }
 
-// x · sigmoid(z), where `dz` is the slope of z.
+// Returns x · sigmoid(z) and its slope in x, where `dz` is the slope of z.
 SHARDKEEP_INLINE inline ValueAndSlope TimesSigmoid(Floats x, Floats z, Floats dz) {
   const Floats sigmoid = 1 / (1 + Exp(-z));
   const Floats value = x * sigmoid;
   return {value, MulAdd(value * (1 - sigmoid), dz, sigmoid)};
 }
 
-// (1 + tanh u) / 2 is sigmoid(2u), which does not cancel where u is negative.
+// Returns GELU's tanh approximation and its slope. It computes (1 + tanh u) / 2 as sigmoid(2u),
+// which loses no precision where u is negative.
 SHARDKEEP_INLINE inline ValueAndSlope GeluTanh(Floats x) {
-  constexpr float kLinear = 1.59576912F;  // 2 · sqrt(2 / pi)
+  constexpr float kLinear = 1.59576912F;  // This is 2 · sqrt(2 / pi).
   constexpr float kCubic = kLinear * 0.044715F;
   const Floats square = x * x;
   return TimesSigmoid(x, x * MulAdd(square, Splat(kCubic), Splat(kLinear)),

@@ -1,4 +1,5 @@
-// The optimizer's loops. They rely on -ffp-contract=off.
+// The optimizer's inner loops. They must be compiled with -ffp-contract=off, so that they round as
+// Ops::Adam specifies.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,12 @@
 
 namespace shardkeep::train::SHARDKEEP_ISA {
 
-// In FP64, where the square of no finite FP32 overflows or vanishes.
+// Returns the sum of the squares of `x`. It is formed in FP64, where the square of no finite FP32
+// overflows or vanishes.
 inline double SumSquares(const float* x, int64_t count) {
   using Doubles [[gnu::vector_size(4 * kLanes)]] = double;
   constexpr int64_t kHalf = kLanes / 2;
-  constexpr int kSums = 4;  // Enough to hide the latency of an addition.
+  constexpr int kSums = 4;  // So many independent sums hide the latency of an addition.
   Doubles sums[kSums] = {};
   int64_t first = 0;
   for (; first + kSums * kHalf <= count; first += kSums * kHalf) {
@@ -55,7 +57,7 @@ SHARDKEEP_INLINE inline void StoreMaster(Floats master, const AdamRun& run, int6
 
 inline void Adam(const AdamOptions& adam_options, const AdamScalars& adam_scalars,
                  const AdamRun& adam_run) {
-  // Copies, which no store can change, stay in registers.
+  // No store can alias these local copies, so the compiler keeps them in registers.
   const AdamOptions options = adam_options;
   const AdamScalars scalars = adam_scalars;
   const AdamRun run = adam_run;

@@ -1,4 +1,5 @@
-// IsKept of philox.h, for a vector of Philox blocks at once.
+// Dropout on vectors. It makes the same decisions as IsKept in train/device/philox.h, for several
+// Philox blocks at once.
 #pragma once
 
 #include <cstdint>
@@ -36,7 +37,7 @@ inline Floats Factors(Words draws, Keep keep) {
   return Ints(draws) < static_cast<int32_t>(keep.threshold) ? Floats{} : Splat(keep.factor);
 }
 
-// A lane for each block of one row.
+// Implements Kernels::drop. Each lane draws one Philox block of the row.
 inline void Drop(const MaskRow& row, int64_t first_column, Keep keep, const float* x, int64_t count,
                  float* y) {
   constexpr int64_t kColumns = kLanes * kBlockColumns;
@@ -58,7 +59,7 @@ inline void Drop(const MaskRow& row, int64_t first_column, Keep keep, const floa
   }
 }
 
-// A lane for each query.
+// Implements Kernels::draw_mask. Each lane draws the Philox block of one query.
 inline void DrawMask(const ScoreTile& tile, const TileMask& mask, Keep keep, float* factors) {
   const auto [scores, keys, width] = tile;
   for (int64_t key = 0; key < keys; key += kBlockColumns) {

@@ -1,3 +1,4 @@
+// The exponential function on vectors.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +7,7 @@
 
 namespace shardkeep::train::SHARDKEEP_ISA {
 
-// The highest power comes first.
+// Evaluates a polynomial at `x`. The coefficient of the highest power comes first.
 template <size_t kCount>
 SHARDKEEP_INLINE inline Floats Polynomial(const float (&coefficients)[kCount], Floats x) {
   Floats sum = Splat(coefficients[0]);
@@ -15,15 +16,18 @@ SHARDKEEP_INLINE inline Floats Polynomial(const float (&coefficients)[kCount], F
   return sum;
 }
 
-// Within 2e-7 of the true value. 0 below -87.7 and infinite above 88.4; a NaN stays one.
+// Returns exp(x) with a relative error of at most 2e-7. The result is 0 below -87.7, infinite above
+// 88.4, and NaN for NaN.
 SHARDKEEP_INLINE inline Floats Exp(Floats x) {
-  // Adding this rounds to an integer n, and leaves the biased exponent of 2^n in the low bits.
+  // Adding this constant rounds a float to an integer n, and leaves the biased exponent of 2^n in
+  // the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
   constexpr float kLog2E = 1.44269504F;
-  // The first part of ln 2 is short enough for its product with n to be exact.
+  // ln 2 is split into two parts. The first has so few bits that its product with n is exact.
   constexpr float kLn2High = 0x1.62ep-1F;
   constexpr float kLn2Low = 3.19461849e-5F;
-  // A least-squares fit of the relative error, for |r| <= ln 2 / 2.
+  // These coefficients of exp(r) are a least-squares fit of the relative error, for |r| <= ln 2 /
+  // 2.
   constexpr float kExp[] = {
       0.00137513143F, 0.00836894475F, 0.0416695364F, 0.166665182F, 0.499999881F, 1, 1};
 

@@ -1,4 +1,5 @@
-// Compiled once for each instruction set, which SHARDKEEP_ISA names.
+// Fills the table of kernels. This file is compiled once for each instruction set, which
+// SHARDKEEP_ISA names.
 #include "train/cpu/kernels.h"
 
 #include "train/cpu/simd/activation.h"

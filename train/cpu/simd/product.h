@@ -1,4 +1,4 @@
-// Products of blocks, and the packing of their operands.
+// The inner loop of the matrix product, and the packing and transposing of its operands.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,12 @@
 
 namespace shardkeep::train::SHARDKEEP_ISA {
 
-// A strip's sums, two vectors of b and one element of a take 15 of the 16 registers.
+// A panel is two vectors wide, so that a strip's sums, two vectors of b and one element of a take
+// 15 of the 16 registers.
 inline constexpr int64_t kPanelColumns = 2 * kLanes;
 
-// Adds a strip's last `columns`, which are less than a panel.
+// Writes out = start + sums for the last `columns` of a row, which are fewer than a panel. `start`
+// may be null.
 [[gnu::noinline]] inline void FinishEdge(const float* sums, const float* start, int64_t columns,
                                          float* out) {
   for (int64_t i = 0; i < columns; ++i) out[i] = start != nullptr ? start[i] + sums[i] : sums[i];
@@ -92,8 +94,8 @@ inline float Widened(uint16_t bf16) { return __builtin_bit_cast(float, uint32_t{
 
 template <int64_t kWidth, typename T>
 void PackPanels(const Matrix& from, float* to) {
-  // Panels lie a multiple of 4 KiB apart, in one set of the cache, so each gets whole lines at
-  // once.
+  // Panels lie a multiple of 4 KiB apart, and so compete for one set of the cache. Packing this
+  // many rows at once gives each panel whole cache lines.
   constexpr int64_t kRowsAtOnce = 8;
   constexpr int64_t kLoaded = (kWidth + kLanes - 1) / kLanes * kLanes;
   const auto [data, dtype, rows, columns, stride] = from;

@@ -1,4 +1,4 @@
-// Plain arithmetic on rows, and their normalization.
+// Elementwise arithmetic on rows, and their normalization.
 #pragma once
 
 #include <cstdint>

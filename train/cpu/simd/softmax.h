@@ -1,4 +1,5 @@
-// The softmax of the loss, along a row, and that of attention, down the columns of a tile.
+// Two softmaxes: that of the loss, which runs along a row, and that of attention, which runs down
+// the columns of a tile.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,8 @@ inline float Largest(const float* x, int64_t count) {
 }
 
 inline float SumExp(const float* x, float shift, int64_t count) {
-  // In FP32, a long tail of small terms would be lost beside the largest.
+  // Runs of this many terms are summed in FP32, and the runs in FP64. In FP32 alone, a long tail of
+  // small terms would be lost beside the largest.
   constexpr int64_t kRun = 256;
   double total = 0;
   for (int64_t first = 0; first < count; first += kRun) {
@@ -48,7 +50,7 @@ inline void SoftmaxStep(const ScoreTile& tile, float* largest, float* sums, floa
     for (int64_t key = 0; key < keys; ++key) after = Max(Load(scores + key * width + query), after);
     Store(after, largest + query);
 
-    // While a query has seen no key, -inf - -inf would be NaN.
+    // A query that has seen no key yet is shifted by 0, since -inf - -inf would be NaN.
     const Floats shift = after == -kInfinity ? Floats{} : after;
     Floats sum = {};
     for (int64_t key = 0; key < keys; ++key) {

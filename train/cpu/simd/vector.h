@@ -1,7 +1,8 @@
-// Vectors as wide as the instruction set that this file is compiled for.
+// Vector types as wide as the instruction set that this file is compiled for, and their basic
+// operations.
 //
 // Everything in simd/ is in a namespace named for that set, and calls no inline function from
-// outside: the linker keeps one copy of such a function, and might keep the one that needs AVX2.
+// outside it. The linker keeps one copy of such a function, and might keep the one that needs AVX2.
 #pragma once
 
 #if defined(__AVX2__)
@@ -32,10 +33,11 @@ constexpr int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
 inline Words Bits(Floats x) { return __builtin_bit_cast(Words, x); }
 inline Floats FromBits(Words x) { return __builtin_bit_cast(Floats, x); }
 
-// Subtracting zero keeps every value, -0 too, so it compiles to nothing.
+// Returns a vector with `x` in every lane. Subtracting zero keeps every value, even -0, so it
+// compiles to nothing.
 inline Floats Splat(float x) { return x - Floats{}; }
 
-// Both give `b` if either is NaN.
+// Max and Min both return `b` in a lane where either argument is NaN.
 inline Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats Min(Floats a, Floats b) { return a < b ? a : b; }
 
@@ -47,7 +49,7 @@ inline Floats Sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 
 inline Words Extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 
-// Of lanes that fit.
+// Narrows each lane of `x` to 16 bits. Every value must fit.
 inline Halves Shorten(Words x) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
                                  _mm256_extracti128_si256(__m256i(x), 1)));
@@ -82,13 +84,13 @@ SHARDKEEP_INLINE inline void Transpose(Floats (&rows)[kLanes]) {
 
 #else
 
-// Rounds once, however slow that is.
+// Returns a · b + c, rounded once, however slow that is on this processor.
 inline Floats Fma(Floats a, Floats b, Floats c) {
   for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
 
-// Rounds once or twice, whichever is faster.
+// Returns a · b + c, rounded once or twice, whichever is faster.
 inline Floats MulAdd(Floats a, Floats b, Floats c) { return a * b + c; }
 
 inline Floats Sqrt(Floats x) {
@@ -111,7 +113,7 @@ inline void Transpose(Floats (&rows)[kLanes]) {
 
 #endif
 
-// The first `count` lanes, with zeros in the rest.
+// Loads `count` elements into the first lanes of a vector, and zeros into the rest.
 template <typename Vector, typename T>
 SHARDKEEP_INLINE inline Vector LoadAs(const T* from, int64_t count = kLanes) {
   Vector x = {};
@@ -133,14 +135,14 @@ SHARDKEEP_INLINE inline Floats Load(const uint16_t* bf16, int64_t count = kLanes
   return FromBits(Extend(LoadAs<Halves>(bf16, count)) << 16);
 }
 
-// As RoundToBf16.
+// Rounds each lane of `x` to BF16, exactly as RoundToBf16 does.
 inline Halves Narrow(Floats x) {
   const Words bits = Bits(x);
   const Ints is_nan = Ints(bits & 0x7fffffff) > 0x7f800000;
   return Shorten((is_nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-// `x` in the first `count` lanes, and `rest` in the others.
+// Returns `x` in the first `count` lanes, and `rest` in the others.
 SHARDKEEP_INLINE inline Floats First(int64_t count, Floats x, float rest = 0) {
   for (int64_t i = count; i < kLanes; ++i) x[i] = rest;
   return x;
@@ -153,8 +155,8 @@ inline float Sum(Floats x) {
   return sum;
 }
 
-// Calls body(first, lanes) for each vector of `count` elements. The last, partial one goes through
-// the same arithmetic, so an element's bits do not depend on where it lies.
+// Covers `count` elements with vectors, and calls body(first, lanes) for each. The last, partial
+// vector goes through the same arithmetic, so an element's result does not depend on where it lies.
 template <typename Body>
 SHARDKEEP_INLINE inline void ForVectors(int64_t count, const Body& body) {
   int64_t first = 0;

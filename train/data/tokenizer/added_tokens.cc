@@ -10,7 +10,7 @@
 namespace shardkeep::train {
 namespace {
 
-// \w as Rust has it.
+// The characters that \w matches in Rust, which the tokenizers library is written in.
 constexpr std::string_view kWordCharacter =
     R"([\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}\x{200C}\x{200D}\x{24B6}-\x{24E9})"
     R"(\x{1F130}-\x{1F149}\x{1F150}-\x{1F169}\x{1F170}-\x{1F189}])";
@@ -29,7 +29,8 @@ class AddedTokenStep final : public TokenizerStep {
 
  private:
   size_t Consume(std::string_view text, bool ends_piece) override {
-    // Before this, a token would be in sight with the character that follows it.
+    // A token that begins before `limit` is wholly in sight, together with the character that
+    // follows it.
     const size_t limit = text.size() - (ends_piece ? 0 : std::min(text.size(), longest_));
     while (searched_ < limit) {
       const AddedToken* token = LongestAt(text.substr(searched_));
@@ -49,14 +50,16 @@ class AddedTokenStep final : public TokenizerStep {
       next_.Write(text.substr(passed_, settled - passed_), false);
       passed_ = settled;
     }
-    // One character stays, for single_word to look back at.
+    // One character is held back, so that a `single_word` token can look at the character before
+    // it.
     const size_t used = PreviousCharacter(text, std::min(searched_, passed_));
     searched_ -= used;
     passed_ -= used;
     return used;
   }
 
-  // Deals with the token that stands at `searched_`. False if that needs more text.
+  // Emits `token`, which stands at `searched_`, unless it is a `single_word` inside a word. Returns
+  // false if more text is needed to tell where it ends.
   bool Take(const AddedToken& token, std::string_view text, bool ends_piece) {
     const size_t end = searched_ + token.content.size();
     const bool is_in_word =
@@ -79,7 +82,8 @@ class AddedTokenStep final : public TokenizerStep {
 
   const AddedToken* LongestAt(std::string_view text) const {
     if (!may_begin_[static_cast<uint8_t>(text[0])]) return nullptr;
-    // The last token that sorts before the text is its longest prefix, or shares that prefix.
+    // The last token that sorts before the text is its longest prefix, or else shares that prefix,
+    // so the search goes on with the part that they share.
     while (!text.empty()) {
       const auto after = std::ranges::upper_bound(tokens_, text, {}, [](const AddedToken& token) {
         return std::string_view(token.content);
@@ -96,7 +100,8 @@ class AddedTokenStep final : public TokenizerStep {
     return kind.Find(CharacterAt(text, at), 0, false).found;
   }
 
-  // Where the white space that ends at `at` begins, among the text not yet passed on.
+  // Returns the offset at which the white space that ends at `at` begins, within the text that has
+  // not been passed on.
   size_t SpaceBefore(std::string_view text, size_t at) {
     while (at > passed_ && Is(space_, text, PreviousCharacter(text, at))) {
       at = PreviousCharacter(text, at);
@@ -109,13 +114,14 @@ class AddedTokenStep final : public TokenizerStep {
     return at;
   }
 
-  std::vector<AddedToken> tokens_;  // Sorted.
+  std::vector<AddedToken> tokens_;  // The tokens, sorted by their content.
   std::array<bool, 256> may_begin_{};
   size_t longest_ = 0;
   bool any_lstrip_ = false;
   Pattern word_{kWordCharacter, ""};
   Pattern space_{R"(\s)", ""};
-  // Offsets into the text that Consume gets.
+  // These are offsets into the text that Consume gets: how far it has been searched for tokens, and
+  // how far it has been passed on.
   size_t searched_ = 0;
   size_t passed_ = 0;
   TokenizerStep& next_;

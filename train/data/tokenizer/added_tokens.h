@@ -1,3 +1,4 @@
+// The tokenizer's step that finds added tokens, such as "<|endoftext|>", in the text.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,9 @@
 
 namespace shardkeep::train {
 
-// Appends the id of each of `tokens` in the text to `ids`, the leftmost and then the longest, and
-// passes on the pieces between them. Borrows `next` and `ids`.
+// Returns a step that appends to `ids` the id of each of `tokens` in the text, preferring the
+// leftmost and then the longest match. It passes the pieces between them on to `next`. The step
+// borrows `next` and `ids`.
 std::unique_ptr<TokenizerStep> MakeAddedTokenStep(std::vector<AddedToken> tokens,
                                                   TokenizerStep& next, std::vector<int32_t>& ids);
 

@@ -15,7 +15,8 @@ constexpr size_t kRememberedWords = size_t{1} << 16;
 
 uint64_t Pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
-// The tokens of a short word that came before. Most words of a text are such.
+// One entry of a cache of short words and their tokens. Most words of a text are short and have
+// come before.
 struct alignas(64) RememberedWord {
   std::array<char, 30> bytes;
   uint8_t size_bytes = 0;
@@ -39,7 +40,7 @@ class BpeStep final : public TokenizerStep {
 
  private:
   struct Symbol {
-    int32_t id;  // kNone once it is merged into the one before.
+    int32_t id;  // The token's id, or kNone once it is merged into the symbol before it.
     int32_t previous;
     int32_t next;
   };
@@ -97,7 +98,7 @@ class BpeStep final : public TokenizerStep {
     if (!symbols_.empty()) symbols_.back().next = kNone;
   }
 
-  // Queues the merge of a symbol with the next, if there is one.
+  // Queues the merge of the symbol at `at` with the next one, if the tokenizer has such a merge.
   void Offer(int32_t at) {
     if (at == kNone || symbols_[at].next == kNone) return;
     const auto rank = ranks_.find(Pack(symbols_[at].id, symbols_[symbols_[at].next].id));
@@ -106,7 +107,8 @@ class BpeStep final : public TokenizerStep {
     std::ranges::push_heap(queue_, std::greater());
   }
 
-  // Does nothing if another merge has taken either symbol since this one was queued.
+  // Applies `merge` to the symbol at `at` and the next one. It does nothing if another merge has
+  // taken either symbol since this one was queued.
   void Apply(const Merge& merge, int32_t at) {
     Symbol& left = symbols_[at];
     if (left.id != merge.left || left.next == kNone) return;
@@ -126,7 +128,8 @@ class BpeStep final : public TokenizerStep {
   std::unordered_map<uint64_t, int32_t> ranks_;
   std::vector<RememberedWord> remembered_{kRememberedWords};
   std::vector<Symbol> symbols_;
-  std::vector<uint64_t> queue_;  // A heap of rank and position: the lowest rank, then the leftmost.
+  // A heap of merges as (rank, position), which gives the lowest rank first, and then the leftmost.
+  std::vector<uint64_t> queue_;
   std::vector<int32_t>& ids_;
 };
 

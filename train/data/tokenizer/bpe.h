@@ -1,3 +1,4 @@
+// The tokenizer's last step, which turns words into ids by byte-pair encoding.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,8 @@
 
 namespace shardkeep::train {
 
-// Takes each piece as a word, and appends its tokens to `ids`, which it borrows. A word of n bytes
-// takes time in proportion to n log n.
+// Returns a step that takes each piece of text as one word, and appends its tokens to `ids`, which
+// it borrows. A word of n bytes takes time in proportion to n log n.
 std::unique_ptr<TokenizerStep> MakeBpeStep(BpeSpec spec, std::vector<int32_t>& ids);
 
 }  // namespace shardkeep::train

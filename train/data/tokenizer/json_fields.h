@@ -1,4 +1,5 @@
-// The parts of a tokenizer.json. All throw Json::exception for a value of the wrong kind.
+// Helpers that read the fields of a tokenizer.json. Each throws Json::exception for a value of the
+// wrong kind.
 #pragma once
 
 #include <string>
@@ -8,7 +9,7 @@
 
 namespace shardkeep::train {
 
-// Null if it is not there.
+// Returns the value of `key` in `object`, or JSON's null if it is not there.
 inline const Json& Field(const Json& object, const char* key) {
   static const Json kNull;
   const auto found = object.find(key);
@@ -25,7 +26,8 @@ inline std::string Text(const Json& object, const char* key) {
   return value.is_null() ? "" : value.get<std::string>();
 }
 
-// The parts of a Sequence, however nested, or the one part that is not a Sequence.
+// Returns the components that `part` lists under `list_key` if it is a "Sequence", however deeply
+// they are nested. Otherwise it returns `part` alone, or nothing for null.
 inline std::vector<const Json*> Flatten(const Json& part, const char* list_key) {
   if (part.is_null()) return {};
   if (Text(part, "type") != "Sequence") return {&part};

@@ -16,8 +16,9 @@ struct CodeRange {
   char32_t last;
 };
 
-// Characters that must not move or combine, though utf8proc would have them do so: those that came
-// after Unicode 9, and U+11A7, which some of its versions take for a final consonant of Hangul.
+// These characters must not move or combine, though utf8proc would have them do so. They are those
+// that came after Unicode 9, and U+11A7, which some versions of utf8proc take for a final consonant
+// of Hangul.
 constexpr auto kInert = std::to_array<CodeRange>({
     {0x7FD, 0x7FD},     {0x897, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
     {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
@@ -34,7 +35,7 @@ bool IsInert(char32_t code) {
 
 int CombiningClass(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
-// Whether a character may combine with what stands before it, or move past that.
+// Returns whether the character `code` may combine with what stands before it, or move past that.
 bool MayJoin(char32_t code) {
   if (code < 0x300) return false;
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
@@ -42,7 +43,8 @@ bool MayJoin(char32_t code) {
          (code >= 0x1160 && code <= 0x11FF);
 }
 
-// Moves decomposed characters to `out`. utf8proc_map would sort a run of marks in quadratic time.
+// Composes the decomposed characters in `codes`, appends them to `out`, and clears `codes`. It does
+// not use utf8proc_map, which would sort a run of marks in quadratic time.
 void Compose(std::vector<utf8proc_int32_t>& codes, std::string& out) {
   if (codes.empty()) return;
   const auto is_mark = [](utf8proc_int32_t code) { return CombiningClass(code) != 0; };
@@ -52,7 +54,7 @@ void Compose(std::vector<utf8proc_int32_t>& codes, std::string& out) {
     if (at - marks > 1) std::ranges::stable_sort(marks, at, {}, CombiningClass);
   }
   const auto count = std::ssize(codes);
-  codes.push_back(0);  // Room for the terminator that is written.
+  codes.push_back(0);  // utf8proc_reencode needs room for a terminator.
   const utf8proc_ssize_t size_bytes = utf8proc_reencode(
       codes.data(), count, static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE));
   out.append(reinterpret_cast<const char*>(codes.data()), size_bytes);
@@ -93,7 +95,7 @@ std::string ToNfc(std::string_view text) {
       Compose(codes, out);
       out += character;
     } else {
-      std::array<utf8proc_int32_t, 4> parts{};  // No canonical decomposition is longer.
+      std::array<utf8proc_int32_t, 4> parts{};  // No canonical decomposition has more than 4 parts.
       const utf8proc_ssize_t count =
           utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), parts.data(), parts.size(),
                                   UTF8PROC_DECOMPOSE, nullptr);

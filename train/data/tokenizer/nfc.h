@@ -1,3 +1,4 @@
+// The tokenizer's step that normalizes Unicode text.
 #pragma once
 
 #include <memory>
@@ -8,10 +9,11 @@
 
 namespace shardkeep::train {
 
-// Normalization Form C as the tokenizers library computes it, which is with Unicode 9's tables.
+// Returns `text` in Normalization Form C as the tokenizers library computes it, which is with
+// Unicode 9's tables.
 std::string ToNfc(std::string_view text);
 
-// Borrows `next`.
+// Returns a step that normalizes text with ToNfc and passes it on to `next`, which it borrows.
 std::unique_ptr<TokenizerStep> MakeNfcStep(TokenizerStep& next);
 
 }  // namespace shardkeep::train

@@ -1,3 +1,4 @@
+// Runs the regular expressions by which a tokenizer splits text.
 #pragma once
 
 #include <cstddef>
@@ -7,21 +8,26 @@
 
 namespace shardkeep::train {
 
-// A regular expression of a tokenizer.json, which is written for Oniguruma, run by PCRE2.
+// A regular expression from a tokenizer.json. It is written for Oniguruma, and is translated and
+// run by PCRE2.
 class Pattern {
  public:
   struct Match {
-    size_t begin = 0;  // The size of the text if nothing is found.
+    // The match's first offset, or the size of the text if not even a partial match is found.
+    size_t begin = 0;
     size_t end = 0;
-    bool found = false;  // If not, a match may still begin at `begin` once more text has come.
+    // If this is false, a match may still begin at `begin` once more text has come.
+    bool found = false;
   };
 
-  // Throws Error (kUnsupported), naming `origin`, unless both libraries are sure to agree on the
-  // pattern, it never looks back, and it matches no empty text.
+  // Compiles the pattern `source`. Throws Error (kUnsupported), naming `origin`, unless both
+  // libraries are sure to agree on the pattern, it never looks back, and it matches no empty text.
   Pattern(std::string_view source, const std::string& origin);
   ~Pattern();
 
-  // The first match from offset `from` on. `text` is valid UTF-8. For one thread at a time.
+  // Returns the first match in `text`, which is valid UTF-8, from offset `from` on. If
+  // `more_may_follow`, a match that more text could change does not count as found. One thread at a
+  // time may call this.
   Match Find(std::string_view text, size_t from, bool more_may_follow);
 
  private:

@@ -13,7 +13,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Unicode's White_Space, and all the rest. PCRE2's own \s takes U+180E too.
+// These are the code points with and without Unicode's White_Space property. PCRE2's own \s would
+// match U+180E too.
 constexpr std::string_view kSpace = "9-D 20 85 A0 1680 2000-200A 2028-2029 202F 205F 3000";
 constexpr std::string_view kNotSpace =
     "0-8 E-1F 21-84 86-9F A1-167F 1681-1FFF 200B-2027 202A-202E 2030-205E 2060-2FFF 3001-10FFFF";
@@ -23,8 +24,9 @@ struct Additions {
   std::string_view ranges;
 };
 
-// What Unicode 16, which the tokenizers library knows, has beyond Unicode 14, which PCRE2 10.42
-// knows. These categories and their first letters are the properties that a pattern may use.
+// This table has the code points of each category that Unicode 16, which the tokenizers library
+// knows, has beyond Unicode 14, which PCRE2 10.42 knows. A pattern may use only these categories
+// and their first letters as properties.
 constexpr auto kAdditions = std::to_array<Additions>({
     {"Lu", "1C89 A7CB-A7CC A7DA A7DC 10D50-10D65"},
     {"Ll", "1C8A A7CD A7DB 10D70-10D85 1DF25-1DF2A"},
@@ -55,7 +57,8 @@ constexpr auto kAdditions = std::to_array<Additions>({
     {"Z", ""},
 });
 
-// "9-D 20" as the inside of a character class.
+// Turns hexadecimal `ranges` such as "9-D 20" into the text between the brackets of a character
+// class.
 std::string ClassMembers(std::string_view ranges) {
   if (ranges.empty()) return "";
   std::string members = "\\x{";
@@ -77,7 +80,7 @@ class Translator {
       if (rest_[0] == '\\') {
         Escape();
       } else if (in_class_) {
-        // Oniguruma nests and intersects classes.
+        // Oniguruma nests and intersects character classes, and PCRE2 does not.
         if (rest_[0] == '[' || rest_.starts_with("&&")) Refuse(2);
         in_class_ = rest_[0] != ']';
         Copy(1);
@@ -101,7 +104,7 @@ class Translator {
     rest_.remove_prefix(std::min(length, rest_.size()));
   }
 
-  // Up to and with the next `close`.
+  // Returns the length of the rest of the pattern up to and including the next `close`.
   size_t LengthThrough(char close) const {
     const size_t at = rest_.find(close);
     if (at == std::string_view::npos) Refuse(1);
@@ -161,7 +164,8 @@ class Translator {
     Copy(1);
   }
 
-  // To Oniguruma, {,n} is an interval, and {n,m}+ and {n}? are repeats of a repeat.
+  // Copies a repeat count such as {1,3}. It refuses the forms that Oniguruma reads differently:
+  // there, {,n} is a count, and {n,m}+ and {n}? are repeats of a repeat.
   void Interval() {
     const size_t length = LengthThrough('}');
     if (!IsOneOf(rest_[1], "0123456789") ||
@@ -172,7 +176,8 @@ class Translator {
     Copy(length);
   }
 
-  // Enough for English contractions. Only Oniguruma lets "ss" match "ß", or "fi" its ligature.
+  // Copies a (?i:...) group of ASCII letters, which is enough for English contractions. It refuses
+  // pairs such as "ss" and "fi", which only Oniguruma lets match "ß" or a ligature.
   void CaselessGroup() {
     const size_t length = LengthThrough(')');
     const std::string body = AsciiLower(rest_.substr(4, length - 5));

@@ -1,3 +1,4 @@
+// Translates regular expressions from Oniguruma's syntax to PCRE2's.
 #pragma once
 
 #include <string>
@@ -5,8 +6,8 @@
 
 namespace shardkeep::train {
 
-// Rewrites a pattern of Oniguruma's so that PCRE2 finds the same matches. Throws Error
-// (kUnsupported), naming `origin`, for all syntax but that on which they are known to agree.
+// Rewrites `source`, a pattern for Oniguruma, so that PCRE2 finds the same matches. Throws Error
+// (kUnsupported), naming `origin`, for any syntax on which the two are not known to agree.
 std::string TranslatePattern(std::string_view source, const std::string& origin);
 
 }  // namespace shardkeep::train

@@ -1,3 +1,4 @@
+// The tokenizer's steps that split text into words, or put a space in front of it.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,8 @@
 
 namespace shardkeep::train {
 
-// Borrows `next`. Throws Error (kUnsupported), naming `origin`, for a pattern that it cannot run.
+// Returns the step that `step` describes. It writes to `next`, which it borrows. Throws Error
+// (kUnsupported), naming `origin`, for a pattern that it cannot run.
 std::unique_ptr<TokenizerStep> MakePreTokenizer(const PreTokenizerStep& step,
                                                 const std::string& origin, TokenizerStep& next);
 

@@ -32,7 +32,7 @@ SentencePiece::SentencePiece(const TokenizerFile& file, int64_t vocab_size)
   const int pieces = processor_->GetPieceSize();
   if (!file.is_json) {
     for (int id = 0; id < pieces; ++id) {
-      // mT5's file does have the sentinels, each as a word.
+      // mT5's file does have the sentinels, each as a piece with a leading word marker.
       const std::string& piece = processor_->IdToPiece(id);
       if (const size_t at = piece.find("<extra_id_"); at != std::string::npos) {
         added_[piece.substr(at)] = id;
@@ -57,14 +57,14 @@ std::vector<int32_t> SentencePiece::sentinels() const {
   return ids;
 }
 
-// Word by word, as transformers does it. Over a long text, the FP32 sums of the pieces' scores
-// would be too coarse to choose between close ones.
+// The text is encoded word by word, as transformers does it. Over a long text, the FP32 sums of the
+// pieces' scores would be too coarse to choose between close ones.
 std::vector<int32_t> SentencePiece::Encode(std::string_view text) {
   std::vector<int32_t> ids;
   size_t word = 0;
   for (size_t at = 0; at < text.size();) {
     auto token = added_.end();
-    // Of those that stand here, the last in their order is the longest.
+    // Among the added tokens that match here, the last in sorted order is the longest.
     for (auto each = added_.lower_bound(text.substr(at, 1));
          each != added_.end() && each->first[0] == text[at]; ++each) {
       if (text.substr(at).starts_with(each->first)) token = each;

@@ -1,3 +1,4 @@
+// Tokenizes text for T5 with the SentencePiece library.
 #pragma once
 
 #include <cstdint>
@@ -17,20 +18,21 @@ class SentencePieceProcessor;
 
 namespace shardkeep::train {
 
-// T5's tokenizer, with the ids that transformers gives before it adds the end token.
+// T5's tokenizer. It gives the ids that transformers gives before it adds the end token.
 class SentencePiece {
  public:
-  // From SentencePiece's own file, or a tokenizer.json that was made of one. The former has no
-  // sentinels, so up to 100 follow its pieces, as far as `vocab_size` goes. Throws Error: kCorrupt
-  // for a malformed file, and kUnsupported for another kind of tokenizer.
+  // Loads SentencePiece's own file, or a tokenizer.json that was made from one. If SentencePiece's
+  // file has no sentinels, up to 100 are added after its pieces, as far as `vocab_size` allows.
+  // Throws Error: kCorrupt for a malformed file, and kUnsupported for another kind of tokenizer.
   SentencePiece(const TokenizerFile& file, int64_t vocab_size);
   ~SentencePiece();
 
   int32_t largest_id() const { return largest_id_; }
-  // <extra_id_0>, <extra_id_1> and so on.
+  // Returns the ids of <extra_id_0>, <extra_id_1> and so on.
   std::vector<int32_t> sentinels() const;
 
-  // A text may be cut at any space or line end, and gives the same ids.
+  // Returns the ids of `text`. A long text may be encoded in parts that are cut at any space or
+  // line end, and gives the same ids.
   std::vector<int32_t> Encode(std::string_view text);
 
  private:
@@ -38,7 +40,8 @@ class SentencePiece {
 
   std::string origin_;
   std::unique_ptr<sentencepiece::SentencePieceProcessor> processor_;
-  std::map<std::string, int32_t, std::less<>> added_;  // Tokens that are found before any others.
+  // The added tokens, which are found in the text before any others.
+  std::map<std::string, int32_t, std::less<>> added_;
   int32_t largest_id_ = 0;
   std::unordered_map<std::string, std::vector<int>> known_words_;
 };

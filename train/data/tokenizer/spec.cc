@@ -17,11 +17,13 @@ using Kind = PreTokenizerStep::Kind;
 
 constexpr const char* kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-// Digits goes by Rust's tables, which have these numerals of Unicode 17 beyond Oniguruma's.
+// The pattern for the "Digits" pre-tokenizer. That goes by Rust's tables, which have these numerals
+// of Unicode 17 beyond Oniguruma's.
 constexpr const char* kNumeralPattern = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 
-// ByteLevel writes a visible byte as itself, and numbers the others from U+0100. Gives nothing for
-// a token with other characters, which no text can reach.
+// Returns the bytes that `token` stands for. ByteLevel writes a visible byte as itself, and numbers
+// the others from U+0100. Returns nothing for a token with other characters, which no text can
+// produce.
 std::optional<std::string> FromByteAlphabet(std::string_view token) {
   std::string bytes;
   for (size_t at = 0; at < token.size();) {
@@ -43,7 +45,8 @@ class SpecReader {
  public:
   explicit SpecReader(const std::string& origin) : origin_(origin) {}
 
-  // Truncation and padding are passed over, as transformers turns them off unless asked.
+  // Truncation and padding are ignored, since transformers turns them off unless it is asked for
+  // them.
   TokenizerSpec Read(const Json& root) {
     const Json& model = Field(root, "model");
     if (!model.is_object()) Malformed("it has no \"model\"");
@@ -85,7 +88,7 @@ class SpecReader {
   }
 
   void CheckModel(const Json& model) const {
-    // Early files name no type.
+    // Early files do not name the model's type.
     const std::string type = Text(model, "type");
     if (type.empty() && !model.contains("merges")) Refuse("a model other than BPE");
     if (!type.empty() && type != "BPE") Refuse("the model " + Quoted(type));
@@ -139,7 +142,7 @@ class SpecReader {
     }
     spec_.bpe.ignore_merges = Flag(model, "ignore_merges");
     spec_.bpe.fuse_unknown = Flag(model, "fuse_unk");
-    // It need not be in the vocabulary if no byte is unknown.
+    // The unknown token need not be in the vocabulary if every byte has a token.
     const auto is_byte = [](const VocabularyEntry& entry) { return entry.bytes.size() == 1; };
     if (!Field(model, "unk_token").is_null() &&
         std::ranges::count_if(spec_.bpe.vocabulary, is_byte) < 256) {
@@ -190,7 +193,7 @@ class SpecReader {
     bool has_template = false;
     for (const Json* part : parts) {
       const std::string type = Text(*part, "type");
-      if (type == "ByteLevel") continue;  // It only trims offsets.
+      if (type == "ByteLevel") continue;  // As a post-processor, ByteLevel only trims offsets.
       if (std::exchange(has_template, true)) Refuse("a second post-processor that adds tokens");
       if (type == "TemplateProcessing") {
         ReadTemplate(*part);
@@ -219,14 +222,16 @@ class SpecReader {
   }
 
   const std::string& origin_;
-  std::unordered_map<std::string_view, int32_t> ids_;  // The keys lie in the parsed file.
+  // The vocabulary, whose keys point into the parsed file.
+  std::unordered_map<std::string_view, int32_t> ids_;
   TokenizerSpec spec_;
 };
 
 }  // namespace
 
 TokenizerSpec ParseTokenizerJson(std::string_view text, const std::string& origin) {
-  // Protocol Buffers: the first piece, and the text of that piece.
+  // SentencePiece's file is a Protocol Buffers message. These bytes are the tags of its first piece
+  // and of that piece's text.
   if (text.size() > 4 && text[0] == '\n' && text[2] == '\n' && text.substr(4).starts_with('<')) {
     RefuseTokenizer(origin, "a SentencePiece model");
   }

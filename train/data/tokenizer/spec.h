@@ -1,4 +1,4 @@
-// What a tokenizer.json says, as far as it bears on the ids.
+// Parses a tokenizer.json for byte-level BPE into plain data, keeping all that affects the ids.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,8 @@
 namespace shardkeep::train {
 
 struct VocabularyEntry {
-  std::string bytes;  // As they stand in the text, not in ByteLevel's alphabet.
+  // The token's bytes as they stand in the text, and not in ByteLevel's alphabet.
+  std::string bytes;
   int32_t id = 0;
 };
 
@@ -22,9 +23,10 @@ struct Merge {
 
 struct BpeSpec {
   std::vector<VocabularyEntry> vocabulary;
-  std::vector<Merge> merges;          // The first has the highest priority.
-  bool ignore_merges = false;         // A word that is in the vocabulary is taken whole.
-  std::optional<int32_t> unknown_id;  // Without one, a byte that has no token is dropped.
+  std::vector<Merge> merges;   // The merges, with the one of the highest priority first.
+  bool ignore_merges = false;  // If true, a word that is in the vocabulary is taken whole.
+  // The id for a byte that has no token. If it is absent, such a byte is dropped.
+  std::optional<int32_t> unknown_id;
   bool fuse_unknown = false;
 };
 
@@ -41,7 +43,7 @@ struct PreTokenizerStep {
   enum class Kind : uint8_t { kIsolateMatches, kKeepOnlyMatches, kAddPrefixSpace };
 
   Kind kind = Kind::kIsolateMatches;
-  std::string pattern;  // In Oniguruma's syntax.
+  std::string pattern;  // The regular expression, in Oniguruma's syntax.
 };
 
 struct TokenizerSpec {
@@ -49,16 +51,19 @@ struct TokenizerSpec {
   bool nfc = false;
   std::vector<PreTokenizerStep> steps;
   BpeSpec bpe;
-  std::vector<int32_t> ids_before;  // Around the whole text.
+  // These two hold the special tokens before and after the whole text.
+  std::vector<int32_t> ids_before;
   std::vector<int32_t> ids_after;
   int32_t largest_id = 0;
 };
 
-// Throws Error, naming `origin`: kCorrupt for a malformed file, and kUnsupported for anything that
-// would change the ids and has no place in a TokenizerSpec.
+// Parses `text`, the contents of a tokenizer.json. Throws Error, naming `origin`: kCorrupt for a
+// malformed file, and kUnsupported for any feature that would change the ids and that a
+// TokenizerSpec cannot express.
 TokenizerSpec ParseTokenizerJson(std::string_view text, const std::string& origin);
 
-// Throws Error (kUnsupported), with the advice to tokenize elsewhere.
+// Throws Error (kUnsupported), saying that the tokenizer at `origin` uses `feature`, and advising
+// to tokenize the text with transformers.
 [[noreturn]] void RefuseTokenizer(const std::string& origin, std::string_view feature);
 
 }  // namespace shardkeep::train

@@ -17,7 +17,7 @@ void TokenizerStep::Write(std::string_view text, bool ends_piece) {
     held_.erase(0, Consume(held_, ends_piece));
   }
   RequireShort(held_);
-  // Looking again only after a doubling keeps the time for a huge word linear.
+  // Held text is tried again only when it has doubled, which keeps the time for a huge word linear.
   retry_at_ = 2 * held_.size();
 }
 

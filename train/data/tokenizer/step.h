@@ -1,5 +1,5 @@
-// The tokenizer is a chain of stages. Each gets a series of pieces of text, and passes on finer
-// ones; the last turns words into ids. A piece may arrive in any number of parts.
+// The tokenizer is a chain of steps. Each gets a series of pieces of text, and passes on finer
+// ones, and the last turns words into ids. A piece may arrive in any number of parts.
 #pragma once
 
 #include <cstddef>
@@ -8,20 +8,23 @@
 
 namespace shardkeep::train {
 
-// BPE needs a word whole, and about 30 bytes of memory for each of its own.
+// The longest word that can be tokenized. BPE needs a word whole, and takes about 30 bytes of
+// memory for each of its bytes.
 inline constexpr size_t kMaxWordBytes = size_t{16} << 20;
 
 class TokenizerStep {
  public:
   virtual ~TokenizerStep() = default;
 
-  // `text` is whole characters of UTF-8, maybe none. Throws Error, with a clause for a message, if
-  // more than kMaxWordBytes would have to be held back.
+  // Takes the next part of the current piece, which is its last part if `ends_piece` is set. `text`
+  // consists of whole UTF-8 characters, and may be empty. Throws Error if more than kMaxWordBytes
+  // would have to be held back. Its message is a clause, which the caller completes.
   void Write(std::string_view text, bool ends_piece);
 
  protected:
-  // Deals with as much of `text` as no later text can affect, which is all if `ends_piece`, and
-  // returns its length. The rest comes again, at the start of the next call's `text`.
+  // Processes as much of `text` as no later text can affect, which is all of it if `ends_piece` is
+  // set, and returns the number of bytes processed. The rest comes again at the start of the next
+  // call's `text`.
   virtual size_t Consume(std::string_view text, bool ends_piece) = 0;
 
   static void RequireShort(std::string_view word);

@@ -12,7 +12,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Of sentencepiece_model.proto: each field's number times 8, plus its wire type.
+// These are tags from sentencepiece_model.proto. Each is a field's number times 8, plus its wire
+// type.
 constexpr char kPiecesTag = 1 * 8 + 2;
 constexpr char kNormalizerTag = 3 * 8 + 2;
 constexpr char kPieceTextTag = 1 * 8 + 2;
@@ -51,7 +52,8 @@ std::string FromBase64(const std::string& text, const std::string& origin) {
   return bytes;
 }
 
-// What only trims and joins spaces is part of what SentencePiece does anyway.
+// Returns the serialized NormalizerSpec for the tokenizer.json at `root`. Steps that only trim and
+// join spaces are skipped, since SentencePiece does that anyway.
 std::string NormalizerOf(const Json& root, const std::string& origin) {
   std::string normalizer;
   for (const Json* step : Flatten(Field(root, "normalizer"), "normalizers")) {
@@ -74,7 +76,8 @@ std::string NormalizerOf(const Json& root, const std::string& origin) {
 
 UnigramJson Rebuild(const Json& root, const std::string& origin) {
   const Json& model = root.at("model");
-  // Early files do not name the type, and only this one lists its vocabulary.
+  // Early files do not name the model's type, but only a Unigram model stores its vocabulary as an
+  // array.
   if (!Field(model, "vocab").is_array())
     RefuseStep(origin, "the model " + Quoted(Text(model, "type")));
   if (Flag(model, "byte_fallback")) RefuseStep(origin, "byte_fallback");

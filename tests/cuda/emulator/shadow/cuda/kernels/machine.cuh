@@ -1,4 +1,4 @@
-// Stands in for the file of this name in cuda/, and for what nvcc has built in.
+// Stands in for cuda/kernels/machine.cuh, and for what nvcc has built in.
 #pragma once
 
 #include <math.h>  // NOLINT(modernize-deprecated-headers): kernels use the global names.
@@ -28,7 +28,7 @@ namespace shardkeep::cuda {
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
-// This file is compiled with -ffp-contract=off.
+// These round as the intrinsics do, because this file is compiled with -ffp-contract=off.
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
