@@ -46,16 +46,16 @@ void Flatten(const toml::table& table, const std::string& prefix, const std::str
   }
 }
 
-Setting ParseChange(const std::string& change) {
+Setting ParseChange(const std::string& change, const std::string& origin) {
   const size_t equals = change.find('=');
   if (equals == std::string::npos || !IsUtf8(change)) {
-    Fail(ErrorKind::kInvalidArgument, "--set {}: write it as KEY=VALUE, like train.steps=100.",
+    Fail(ErrorKind::kInvalidArgument, "{} {}: write it as KEY=VALUE, like train.steps=100.", origin,
          Quoted(change));
   }
   const std::string text = change.substr(equals + 1);
-  Setting setting{std::string(Trimmed(change.substr(0, equals))), "--set", text, text};
+  Setting setting{std::string(Trimmed(change.substr(0, equals))), origin, text, text};
   try {
-    // People write .5, and TOML does not.
+    // People write .5, but TOML accepts only 0.5.
     const toml::table parsed = toml::parse((text.starts_with('.') ? "value=0" : "value=") + text);
     setting.value = ValueOf(*parsed.get("value"));
   } catch (const toml::parse_error&) {
@@ -77,7 +77,7 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// What other trainers call these.
+// Returns our name for a key that other trainers call `name`, or else `name` itself.
 std::string UsualName(const std::string& name) {
   const std::map<std::string, std::string> names = {{"learning_rate", "lr"},
                                                     {"max_steps", "steps"},
@@ -104,7 +104,7 @@ void Setting::FailExpected(std::string_view expected) const {
 void Setting::FailUnknown(std::span<const std::string> keys) const {
   const auto name_of = [](const std::string& full) { return full.substr(full.rfind('.') + 1); };
   const std::string lower = AsciiLower(key);
-  // The right name in the wrong section is nearer than any misspelling.
+  // The right name in the wrong section counts as nearer than any misspelling.
   const std::string& nearest = *std::ranges::min_element(keys, {}, [&](const std::string& known) {
     return std::pair(name_of(known) != UsualName(name_of(lower)), EditDistance(lower, known));
   });
@@ -141,7 +141,7 @@ double Setting::Number(double limit) const {
   if (value.kind() == Kind::kInt) number = static_cast<double>(value.AsInt());
   if (value.kind() == Kind::kFloat) number = value.AsFloat();
   if (!(number >= 0)) FailExpected("a number that is not negative");
-  // The arithmetic is FP32, where a number just below the limit may reach it.
+  // Training computes in FP32, where a number just below the limit may round up to it.
   if (number >= limit || static_cast<float>(number) >= limit) {
     FailExpected(fmt::format("less than {:g}", limit));
   }
@@ -175,19 +175,18 @@ std::string Setting::OneOf(std::span<const std::string> names) const {
 }
 
 std::vector<Setting> ParseSettings(std::string_view text, const std::string& path,
-                                   std::span<const std::string> changes) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    Fail(ErrorKind::kInvalidArgument, "{}: this is UTF-16. Save it as UTF-8.", path);
-  }
+                                   std::span<const std::string> changes,
+                                   const std::string& changes_origin) {
   std::vector<Setting> settings;
   try {
     Flatten(toml::parse(text, path), "", path, settings);
   } catch (const toml::parse_error& error) {
-    Fail(ErrorKind::kInvalidArgument, "{}:{}: this is not valid TOML. {}.", path,
-         error.source().begin.line, Printable(AsClause(error.description())));
+    Fail(ErrorKind::kInvalidArgument, "{}:{}: this is not valid TOML. {}.{}", path,
+         error.source().begin.line, Printable(AsClause(error.description())),
+         IsUtf8(text) ? "" : " Save the file as UTF-8.");
   }
   for (const std::string& change : changes) {
-    Setting setting = ParseChange(change);
+    Setting setting = ParseChange(change, changes_origin);
     std::erase_if(settings, [&](const Setting& old) { return old.key == setting.key; });
     settings.push_back(std::move(setting));
   }

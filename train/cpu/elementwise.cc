@@ -7,15 +7,17 @@
 namespace shardkeep::train {
 namespace {
 
-// The buffers of a few pieces fit the first-level cache.
+// Rows are processed in pieces of this many columns, so that the buffers of a few pieces fit the
+// first-level cache.
 constexpr int64_t kPieceColumns = 2048;
 constexpr int64_t kPieceBytes = 256 * kKiB;
 
-// Calls body(piece, scratch) for pieces of at most `size` that cover a matrix shaped like `x`.
+// Covers a matrix shaped like `x` with pieces of at most `size` columns of one row, and calls
+// body(piece, scratch) for each on the threads of `pool`.
 template <typename Body>
-void ForPieces(Team& team, const Matrix& x, int64_t size, const Body& body) {
+void ForPieces(ThreadPool& pool, const Matrix& x, int64_t size, const Body& body) {
   const int64_t per_row = CeilDiv(x.columns, size);
-  team.ForEach(x.rows * per_row, std::min(size, x.columns), [&](int64_t i, Scratch& scratch) {
+  pool.ForEach(x.rows * per_row, std::min(size, x.columns), [&](int64_t i, Scratch& scratch) {
     body(RowPiece{i / per_row, NthRun(i % per_row, size, x.columns)}, scratch);
   });
 }
@@ -26,7 +28,7 @@ Matrix AsBytes(const Matrix& x) {
   return {x.data, DType::kU8, x.rows, ByteCount(x.dtype, x.columns), ByteCount(x.dtype, x.stride)};
 }
 
-// Where a gated activation has the factors for `gate`.
+// Returns the piece of a gated activation's input that holds the `up` factors for the piece `gate`.
 RowPiece UpOf(RowPiece gate, int64_t width) {
   return {gate.row, {gate.columns.begin + width, gate.columns.end + width}};
 }
@@ -35,7 +37,7 @@ RowPiece UpOf(RowPiece gate, int64_t width) {
 
 void CpuOps::Zero(const Matrix& x) {
   const Matrix bytes = AsBytes(x.is_dense() ? AsOneRow(x) : x);
-  ForPieces(team_, bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
+  ForPieces(pool_, bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
     std::memset(RowOf<char>(bytes, piece.row) + piece.columns.begin, 0, piece.columns.size());
   });
 }
@@ -47,13 +49,13 @@ void CpuOps::Copy(const Matrix& from, const Matrix& to) {
   if (in.dtype == out.dtype) {
     const Matrix in_bytes = AsBytes(in);
     const Matrix out_bytes = AsBytes(out);
-    ForPieces(team_, out_bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
+    ForPieces(pool_, out_bytes, kPieceBytes, [&](RowPiece piece, Scratch&) {
       std::memcpy(RowOf<char>(out_bytes, piece.row) + piece.columns.begin,
                   RowOf<char>(in_bytes, piece.row) + piece.columns.begin, piece.columns.size());
     });
     return;
   }
-  ForPieces(team_, out, kPieceColumns, [&](RowPiece piece, Scratch&) {
+  ForPieces(pool_, out, kPieceColumns, [&](RowPiece piece, Scratch&) {
     const auto [row, columns] = piece;
     if (in.dtype == DType::kF32) {
       WriteBack(kernels_, RowOf<float>(in, row) + columns.begin, out, piece);
@@ -65,7 +67,7 @@ void CpuOps::Copy(const Matrix& from, const Matrix& to) {
 }
 
 void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
-  ForPieces(team_, y, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, y, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     const FlushDenormals flush;
     const float* up =
         activation.gated ? Read(kernels_, x, UpOf(piece, y.columns), scratch) : nullptr;
@@ -78,7 +80,7 @@ void CpuOps::Activate(Activation activation, const Matrix& x, const Matrix& y) {
 
 void CpuOps::ActivateBackward(Activation activation, const Matrix& x, const Matrix& dy,
                               const Matrix& dx) {
-  ForPieces(team_, dy, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, dy, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     const FlushDenormals flush;
     const RowPiece up_piece = UpOf(piece, dy.columns);
     const float* up = activation.gated ? Read(kernels_, x, up_piece, scratch) : nullptr;
@@ -97,7 +99,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
                         const Matrix& residual, const Matrix& y) {
   const float* biases = Read(kernels_, bias, Shared());
   const int64_t count = y.columns;
-  ForPieces(team_, y, std::max<int64_t>(count, 1), [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, y, std::max<int64_t>(count, 1), [&](RowPiece piece, Scratch& scratch) {
     const float* values = Read(kernels_, x, piece, scratch);
     float* out = Overwrite(y, piece, scratch);
     if (biases != nullptr) {
@@ -109,7 +111,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
                             .site = dropout.site,
                             .sample = RowOf<uint32_t>(dropout.samples)[piece.row],
                             .position = RowOf<uint32_t>(dropout.positions)[piece.row]};
-      // The kernel starts with a whole block of Philox.
+      // The kernel must start at a whole Philox block of 8 columns, so `lead` zeros go in front.
       const int64_t lead = dropout.first_column % 8;
       float* dropped = out;
       if (lead > 0) {
@@ -130,7 +132,7 @@ void CpuOps::DropAndAdd(const Matrix& x, const Matrix& bias, const Dropout& drop
 }
 
 void CpuOps::Scale(const Matrix& x, float factor, const Matrix& row_factors) {
-  ForPieces(team_, x, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, x, kPieceColumns, [&](RowPiece piece, Scratch& scratch) {
     float* values = Read(kernels_, x, piece, scratch);
     kernels_.scale(values, row_factors ? factor * RowOf<float>(row_factors)[piece.row] : factor,
                    piece.columns.size(), values);
@@ -140,7 +142,7 @@ void CpuOps::Scale(const Matrix& x, float factor, const Matrix& row_factors) {
 
 void CpuOps::Rotate(const Matrix& x, const Matrix& positions, const Matrix& table, bool back) {
   const int64_t half = table.columns / 2;
-  ForPieces(team_, x, std::max<int64_t>(x.columns, 1), [&](RowPiece piece, Scratch& scratch) {
+  ForPieces(pool_, x, std::max<int64_t>(x.columns, 1), [&](RowPiece piece, Scratch& scratch) {
     const float* cosines = RowOf<float>(table, RowOf<int32_t>(positions)[piece.row]);
     float* values = Read(kernels_, x, piece, scratch);
     for (int64_t head = 0; head < x.columns; head += table.columns) {

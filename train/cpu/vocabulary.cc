@@ -1,4 +1,4 @@
-// The two ends of a model: the embedding and the loss.
+// The CPU's operations that involve the vocabulary: the embedding and the loss.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -12,7 +12,8 @@ namespace {
 
 constexpr float kNoLogit = -std::numeric_limits<float>::infinity();
 
-// The place of ids[i] among `count` ids from `first_id` on, or -1.
+// Returns the index of ids[i] among the `count` ids from `first_id` on, or -1 if it is not one of
+// them.
 int64_t LocalIndex(const Matrix& ids, int64_t i, int64_t first_id, int64_t count) {
   const int64_t index = RowOf<int32_t>(ids)[i] - first_id;
   return index >= 0 && index < count ? index : -1;
@@ -43,7 +44,7 @@ RowSoftmax MergeShards(const Matrix& statistics, int64_t rows, int64_t row) {
 void CpuOps::Embed(const Lookup& lookup, bool accumulate, const Matrix& out) {
   if (out.size() == 0) return;
   const Range columns = {0, out.columns};
-  team_.ForEach(out.rows, out.columns, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(out.rows, out.columns, [&](int64_t row, Scratch& scratch) {
     const int64_t index = LocalIndex(lookup.ids, row, lookup.first_id, lookup.table.rows);
     if (index < 0 && accumulate) return;
     const float* values = index < 0 ? scratch.TakeZeros(out.columns)
@@ -59,7 +60,8 @@ void CpuOps::Embed(const Lookup& lookup, bool accumulate, const Matrix& out) {
 
 void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
   if (dout.size() == 0) return;
-  using Use = std::pair<int64_t, int64_t>;  // A row of the table, and one of `dout`.
+  // A row of the table, and a row of `dout` that looked it up.
+  using Use = std::pair<int64_t, int64_t>;
   Use* uses = Shared().Take<Use>(dout.rows);
   int64_t count = 0;
   for (int64_t row = 0; row < dout.rows; ++row) {
@@ -69,9 +71,10 @@ void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
   std::sort(uses, uses + count);
 
   const Range columns = {0, dout.columns};
-  team_.ForEach(count, dout.columns, [&](int64_t first, Scratch& scratch) {
+  pool_.ForEach(count, dout.columns, [&](int64_t first, Scratch& scratch) {
     const int64_t index = uses[first].first;
-    if (first > 0 && uses[first - 1].first == index) return;  // An id's first use does them all.
+    // The task of an id's first use sums all its uses.
+    if (first > 0 && uses[first - 1].first == index) return;
     float* sum = scratch.TakeZeros(dout.columns);
     float* values = scratch.Take(dout.columns);
     for (int64_t i = first; i < count && uses[i].first == index; ++i) {
@@ -85,7 +88,7 @@ void CpuOps::EmbedBackward(const Lookup& lookup, const Matrix& dout) {
 
 void CpuOps::SummarizeLogits(const LogitShard& shard, const Matrix& statistics) {
   const int64_t count = shard.real_columns;
-  team_.ForEach(shard.logits.rows, count, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(shard.logits.rows, count, [&](int64_t row, Scratch& scratch) {
     const FlushDenormals flush;
     const float* logits = Read(kernels_, shard.logits, {row, {0, count}}, scratch);
     const int64_t label = LocalIndex(shard.labels, row, shard.first_id, count);
@@ -109,7 +112,7 @@ void CpuOps::CrossEntropy(const LogitShard& shard, const Matrix& statistics, con
   }
   if (!gradient || logits.size() == 0) return;
 
-  team_.ForEach(logits.rows, logits.columns, [&](int64_t row, Scratch& scratch) {
+  pool_.ForEach(logits.rows, logits.columns, [&](int64_t row, Scratch& scratch) {
     const FlushDenormals flush;
     const RowPiece piece = {row, {0, logits.columns}};
     float* values = Read(kernels_, logits, piece, scratch);

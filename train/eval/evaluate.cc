@@ -28,16 +28,18 @@ std::vector<Sample> ReadSamples(const EvalOptions& options, const ModelFiles& fi
     context.group().OnAll([&] { samples = ReadBatch(*file, architecture); });
     return samples;
   }
-  const DatasetOptions text = {.path = options.text,
-                               .seq_len = FitLength(options.seq_len, architecture, "--seq-len"),
-                               .vocab_size = architecture.limits().vocab_size,
-                               .tokenizer = files.tokenizer(),
-                               .task = architecture.task()};
+  const DatasetOptions text = {
+      .path = options.text,
+      .seq_len = FitLength(options.seq_len, architecture, options.seq_len_origin),
+      .vocab_size = architecture.limits().vocab_size,
+      .tokenizer = files.tokenizer(),
+      .task = architecture.task()};
   context.group().OnAll([&] { samples = ReadTextSamples(text, context); });
   return samples;
 }
 
-// The batch that a text has become, under transformers' names.
+// Adds the `samples` that a text has become to `results`, under the names that transformers gives a
+// batch's tensors.
 void AddInputs(const std::vector<Sample>& samples, Task::Kind kind, Results& results) {
   const auto add = [&](const char* name, std::vector<int32_t> Sample::* member) {
     std::vector<int64_t> all;
@@ -53,7 +55,8 @@ void AddInputs(const std::vector<Sample>& samples, Task::Kind kind, Results& res
   if (kind != Task::Kind::kNextToken) add("labels", &Sample::labels);
 }
 
-// The context's progress callback is how a process that is alone gets to cancel.
+// Calls the context's progress callback before each micro-batch, so that a process that runs alone
+// can cancel by throwing from it.
 class Cancellation final : public Callback {
  public:
   explicit Cancellation(const Context& context) : context_(context) {}
@@ -72,18 +75,18 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
   const Layout layout = ParseJobLayout(options.layout);
   if (!options.out.empty()) RequireRoomForResults(options.out, options.batch, context);
   const SourcePtr source = OpenModel(options.path, options.config, context);
-  const ModelFiles files(source.get(), {options.config, options.tokenizer, "--config"}, context);
+  const ModelFiles files(source.get(), {options.config, options.tokenizer}, context);
   const std::unique_ptr<Architecture> architecture =
       ReadArchitecture(files.config(), files.config_origin(), source.get(), std::nullopt, context);
   const Parallelism sizes = FitLayout(layout, options.sequence_parallel, context.group().size(),
-                                      *architecture, "--layout");
+                                      *architecture, options.layout_origin);
   const Task task = architecture->task();
   std::vector<Sample> samples = ReadSamples(options, files, *architecture, context);
   if (!options.out.empty()) PadAlike(samples, task.pad_id);
   const SampleSize largest = LargestOf(samples);
 
-  const SourcePtr weights = InPrecision(
-      AsTrainingState(source, architecture->inventory(), false, context), {options.dtype});
+  const SourcePtr weights =
+      InPrecision(AsTrainingState(source, architecture->schema(), false, context), {options.dtype});
   const std::unique_ptr<Device> device = OpenDevice(options.device, false, context);
   Strategy strategy(
       *architecture,
@@ -97,8 +100,8 @@ EvalReport Evaluate(const EvalOptions& options, const Context& context) {
 
   const DeviceMesh& mesh = strategy.topology().mesh();
   const std::vector<MicroBatch> micro_batches =
-      ShardForContext(DealMicroBatches(Rows::OfOneEach({0, std::ssize(samples)}, largest), 1, mesh,
-                                       [&](int64_t i) { return samples[i]; }),
+      ShardForContext(AssignMicroBatches(Rows::OfOneEach({0, std::ssize(samples)}, largest), 1,
+                                         mesh, [&](int64_t i) { return samples[i]; }),
                       mesh, task.pad_id);
   Results results({std::ssize(samples), largest.ids, architecture->limits().vocab_size},
                   micro_batches, strategy, *device);

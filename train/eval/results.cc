@@ -40,11 +40,11 @@ void RequireRoomForResults(const std::string& path, const std::string& batch_pat
            "{}: eval writes safetensors. End the name in .safetensors.", path);
     }
     const std::optional<FileInfo> info = context.fs().Stat(path);
-    if (!info) return "";
+    if (!info) return;
     const bool is_batch =
         !batch_path.empty() && context.fs().RealPath(batch_path) == context.fs().RealPath(path);
     if (info->is_file() && !is_batch && (info->size_bytes == 0 || HoldsResults(path, context)))
-      return "";
+      return;
     Fail(ErrorKind::kAlreadyExists,
          "{}: this exists, and is not an earlier result of eval. Choose another name.", path);
   });
@@ -102,7 +102,7 @@ void Results::AddIntegers(const std::string& name, const Dims& shape, std::vecto
   state_.Add(Whole(name, shape), DType::kI64, integers_.emplace_back(std::move(values)).data());
 }
 
-// The engine joins the ranks' parts, by way of a checkpoint beside the file.
+// The ranks save their parts as a temporary checkpoint beside `path`, which is then converted.
 void Results::Write(const std::string& path, const Context& context) const {
   const Group group = context.group();
   const std::string parts = group.OnRoot([&] { return path + ".parts-" + Hex(RandomId()); });

@@ -1,4 +1,4 @@
-#include "train/model/workshop.h"
+#include "train/model/layer_environment.h"
 
 #include <cmath>
 
@@ -29,7 +29,7 @@ Buffer RotaryTable(const std::vector<float>& frequencies, int64_t length, Memory
   for (int64_t position = 0; position < length; ++position) {
     for (const bool is_sine : {false, true}) {
       for (const float frequency : frequencies) {
-        // Rounded to FP32 first, as it was when the weights were trained.
+        // The angle is rounded to FP32 first, as it was when published weights were trained.
         const float angle = static_cast<float>(position) * frequency;
         table.push_back(is_sine ? std::sin(angle) : std::cos(angle));
       }
@@ -40,8 +40,8 @@ Buffer RotaryTable(const std::vector<float>& frequencies, int64_t length, Memory
 
 }  // namespace
 
-Workshop::Workshop(const TransformerSpec& its_spec, const ModelOptions& its_options,
-                   Topology& topology, Device& device, Memory& its_memory)
+LayerEnvironment::LayerEnvironment(const TransformerSpec& its_spec, const ModelOptions& its_options,
+                                   Topology& topology, Device& device, Memory& its_memory)
     : spec(its_spec),
       options(its_options),
       ops(device.ops()),
@@ -54,7 +54,7 @@ Workshop::Workshop(const TransformerSpec& its_spec, const ModelOptions& its_opti
       tied_stages_(ConnectTiedStages(spec, topology)),
       kv_sharers_(ConnectKvSharers(spec, topology)) {}
 
-Parameter* Workshop::Declare(const std::vector<std::string>& names) {
+Parameter* LayerEnvironment::Declare(const std::vector<std::string>& names) {
   const std::string& first = names.front();
   if (first.empty()) return nullptr;
   const int rank = tensor.ranks().rank();
@@ -74,7 +74,8 @@ Parameter* Workshop::Declare(const std::vector<std::string>& names) {
     parameter.partial_over = tied->second;
     parameter.is_copy = tied->second->rank() != 0;
   } else if (!split.IsInside(first)) {
-    // With all tokens, each rank computes the whole gradient for itself.
+    // Without sequence parallelism, each rank has all tokens, and computes the whole gradient
+    // itself.
     parameter.partial_over = tensor.splits_tokens() ? &tensor.ranks() : nullptr;
   } else if (split.SharersOf(first) > 1) {
     parameter.partial_over = kv_sharers_;
@@ -82,8 +83,8 @@ Parameter* Workshop::Declare(const std::vector<std::string>& names) {
   return &parameter;
 }
 
-Dropout Workshop::DropoutOutside(float rate, uint16_t site, const Tokens& tokens,
-                                 const Pass& pass) const {
+Dropout LayerEnvironment::DropoutOutside(float rate, uint16_t site, const Tokens& tokens,
+                                         const Pass& pass) const {
   return {pass.with_dropout ? rate : 0, pass.dropout_key, site, tensor.Outside(tokens.samples),
           tensor.Outside(tokens.positions)};
 }

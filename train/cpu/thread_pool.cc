@@ -1,4 +1,4 @@
-#include "train/cpu/team.h"
+#include "train/cpu/thread_pool.h"
 
 #include <pthread.h>
 
@@ -17,23 +17,26 @@
 namespace shardkeep::train {
 namespace {
 
-// About what waking a thread costs.
+// A thread takes a share of at least this many elements, whose work costs about as much as waking
+// it.
 constexpr int64_t kLeastShare = 32768;
-// Longer shares read memory in longer runs, but leave the other threads idle at the end.
+// A share has at most this many elements. Longer shares read memory in longer runs, but leave the
+// other threads idle at the end.
 constexpr int64_t kMostShare = 16 * kLeastShare;
 constexpr int64_t kSharesPerThread = 16;
-// Bridges the gap between two operations of a step.
-constexpr std::chrono::microseconds kPatience{50};
+// A thread polls for this long before it sleeps, which bridges the gap between two operations of a
+// step.
+constexpr std::chrono::microseconds kPollTime{50};
 
 template <typename Condition>
 void PollBriefly(const Condition& condition) {
-  const auto end = std::chrono::steady_clock::now() + kPatience;
+  const auto end = std::chrono::steady_clock::now() + kPollTime;
   while (!condition() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
 }
 
 }  // namespace
 
-class Team::Crew {
+class ThreadPool::Workers {
  public:
   struct Loop {
     int64_t count;
@@ -44,7 +47,7 @@ class Team::Crew {
     std::exception_ptr error;
   };
 
-  ~Crew() {
+  ~Workers() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
@@ -55,7 +58,7 @@ class Team::Crew {
   }
 
   void Start(int threads) {
-    // A new thread inherits the mask.
+    // Signals are blocked while the threads start, since a new thread inherits the mask.
     struct BlockedSignals {
       BlockedSignals() {
         sigset_t all;
@@ -68,7 +71,8 @@ class Team::Crew {
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Serve(); });
   }
 
-  // Waits only for the threads that have joined in, so one that wakes late costs nothing.
+  // Runs `loop` on the calling thread and on the workers. It waits only for the workers that have
+  // joined in, so one that wakes late costs nothing.
   void Share(Loop& loop, Scratch& scratch) {
     std::unique_lock lock(mutex_);
     loop_ = &loop;
@@ -120,7 +124,8 @@ class Team::Crew {
     }
   }
 
-  std::mutex mutex_;  // For every change to what follows. The atomics are also polled without it.
+  // This guards every change to the members below. The atomics are also polled without it.
+  std::mutex mutex_;
   std::condition_variable posted_;
   std::condition_variable finished_;
   Loop* loop_ = nullptr;
@@ -130,11 +135,11 @@ class Team::Crew {
   std::vector<std::thread> threads_;
 };
 
-Team::Team(int threads) : threads_(threads) {}
+ThreadPool::ThreadPool(int threads) : threads_(threads) {}
 
-Team::~Team() = default;
+ThreadPool::~ThreadPool() = default;
 
-void Team::Run(int64_t count, int64_t cost, const void* context, Call call) {
+void ThreadPool::Run(int64_t count, int64_t cost, const void* context, Call call) {
   cost = std::max<int64_t>(cost, 1);
   const int64_t share = std::clamp(count / (threads_ * kSharesPerThread),
                                    CeilDiv(kLeastShare, cost), CeilDiv(kMostShare, cost));
@@ -145,12 +150,12 @@ void Team::Run(int64_t count, int64_t cost, const void* context, Call call) {
     }
     return;
   }
-  if (!crew_) {
-    crew_ = std::make_unique<Crew>();
-    crew_->Start(threads_ - 1);
+  if (!workers_) {
+    workers_ = std::make_unique<Workers>();
+    workers_->Start(threads_ - 1);
   }
-  Crew::Loop loop{count, share, context, call};
-  crew_->Share(loop, scratch_);
+  Workers::Loop loop{count, share, context, call};
+  workers_->Share(loop, scratch_);
   if (loop.error) std::rethrow_exception(loop.error);
 }
 
