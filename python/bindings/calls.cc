@@ -3,7 +3,9 @@
 #include <chrono>
 #include <exception>
 #include <utility>
+#include <vector>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 
 namespace shardkeep::python {
@@ -28,6 +30,44 @@ void KeepForTheCaller() {
   if (current_call != nullptr && !current_call->raised) {
     current_call->raised = std::current_exception();
   }
+}
+
+// Returns the option that OptionName calls `name`.
+Option OptionNamed(std::string_view name) {
+  for (int number = 0; number <= UINT8_MAX; ++number) {
+    if (OptionName(static_cast<Option>(number)) == name) return static_cast<Option>(number);
+  }
+  Fail(ErrorKind::kInvalidArgument, "there is no option named {}.", Quoted(name));
+}
+
+// Returns `remedies` in the plain form that the package's _remedies.py describes.
+nb::list FromRemedies(const std::vector<Remedy>& remedies) {
+  nb::list all;
+  for (const Remedy& remedy : remedies) {
+    nb::list changes;
+    for (const OptionChange& change : remedy.changes) {
+      nb::list values;
+      for (const std::string& value : change.values) values.append(ToText(value));
+      changes.append(nb::make_tuple(ToText(OptionName(change.option)), change.is_set, values));
+    }
+    all.append(nb::make_tuple(ToText(remedy.purpose), changes, remedy.needs_conversion));
+  }
+  return all;
+}
+
+// Returns the remedies that `plain` has in the form that FromRemedies gives.
+std::vector<Remedy> ToRemedies(nb::handle plain) {
+  std::vector<Remedy> remedies;
+  for (const nb::handle each : plain) {
+    Remedy remedy{.purpose = FromText(each[0]), .needs_conversion = nb::cast<bool>(each[2])};
+    for (const nb::handle given : nb::object(each[1])) {
+      OptionChange change{OptionNamed(FromText(given[0])), nb::cast<bool>(given[1]), {}};
+      for (const nb::handle value : nb::object(given[2])) change.values.push_back(FromText(value));
+      remedy.changes.push_back(std::move(change));
+    }
+    remedies.push_back(std::move(remedy));
+  }
+  return remedies;
 }
 
 }  // namespace
@@ -55,7 +95,8 @@ void CallPython(ErrorKind otherwise, const std::function<void()>& call) {
   } catch (const nb::python_error& error) {
     const nb::object parts = ErrorsModule().attr("to_engine")(error.value());
     const std::string message = FromBytes(nb::bytes(parts[1]));
-    if (!parts[0].is_none()) throw Error(static_cast<ErrorKind>(nb::cast<int>(parts[0])), message);
+    if (!parts[0].is_none())
+      throw Error(static_cast<ErrorKind>(nb::cast<int>(parts[0])), message, ToRemedies(parts[2]));
     KeepForTheCaller();
     throw Error(otherwise, message);
   }
@@ -79,11 +120,13 @@ void CheckSignals(int64_t done_bytes, int64_t total_bytes) {
     throw Error(ErrorKind::kCancelled, "interrupted by a signal or by the progress callback.");
 }
 
-void LogNote(const std::string& message) {
+void LogNote(const Note& note) {
   const nb::gil_scoped_acquire gil;
   if (!gil.is_valid()) return;
   try {
-    ErrorsModule().attr("note")(ToText(Printable(message)));
+    nb::module_::import_("shardkeep._notes")
+        .attr("from_engine")(note.level == NoteLevel::kWarning, ToText(Printable(note.message)),
+                             FromRemedies(note.remedies));
   } catch (const nb::python_error&) {
     KeepForTheCaller();
   }
@@ -94,8 +137,8 @@ void RegisterErrors() {
     try {
       std::rethrow_exception(thrown);
     } catch (const Error& error) {
-      const nb::object raised =
-          ErrorsModule().attr("from_engine")(static_cast<int>(error.kind()), ToBytes(error.what()));
+      const nb::object raised = ErrorsModule().attr("from_engine")(
+          static_cast<int>(error.kind()), ToBytes(error.message()), FromRemedies(error.remedies()));
       PyErr_SetObject(raised.type().ptr(), raised.ptr());
     }
   });

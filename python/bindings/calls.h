@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <string>
 
 #include "ckpt/base/error.h"
 #include "python/bindings/casters.h"
@@ -26,7 +25,7 @@ void CallPython(ErrorKind otherwise, const std::function<void()>& call);
 void CheckSignals(int64_t done_bytes, int64_t total_bytes);
 
 // Logs through the package. Never throws.
-void LogNote(const std::string& message);
+void LogNote(const Note& note);
 
 void RegisterErrors();
 

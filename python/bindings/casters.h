@@ -28,4 +28,11 @@ inline nb::str ToText(std::string_view text) {
   return nb::steal<nb::str>(decoded);
 }
 
+// Returns the bytes of the str `text`. This undoes ToText.
+inline std::string FromText(nb::handle text) {
+  PyObject* encoded = PyUnicode_EncodeFSDefault(text.ptr());
+  if (encoded == nullptr) throw nb::python_error();
+  return FromBytes(nb::steal<nb::bytes>(encoded));
+}
+
 }  // namespace shardkeep::python

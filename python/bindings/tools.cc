@@ -63,7 +63,7 @@ nb::tuple DiffPaths(const Session& session, const nb::bytes& a, const nb::bytes&
     differences.append(nb::make_tuple(ToText(each.name), DifferenceKindName(each.kind),
                                       ToText(each.detail), each.count, each.max_difference));
   }
-  for (const std::string& note : report.notes) LogNote(note);
+  for (const std::string& note : report.notes) LogNote({.message = note});
   return nb::make_tuple(differences, report.tensors_compared, report.objects_compared, not_compared,
                         ToText(comparison.a), ToText(comparison.b));
 }
@@ -75,7 +75,7 @@ nb::tuple ConvertPath(const Session& session, const nb::bytes& source, const nb:
   Released([&, from = FromBytes(source), to = FromBytes(target)] {
     report = Convert(OpenSource(from, session.context()), to, session.context(), options);
   });
-  if (!report.unchecked.empty()) LogNote(report.unchecked);
+  if (!report.unchecked.empty()) LogNote({.message = report.unchecked});
   return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
                         report.contents.objects.size(), report.contents.TensorBytes());
 }

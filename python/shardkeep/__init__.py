@@ -24,6 +24,7 @@ from shardkeep._export import export
 from shardkeep._generators import Rng
 from shardkeep._load import LoadReport, load
 from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
+from shardkeep._remedies import OptionChange, Remedy
 from shardkeep._report import SaveReport
 from shardkeep._run import Run
 from shardkeep._save import async_save, save
@@ -77,9 +78,11 @@ __all__ = [
     "NotCompared",
     "NotFoundError",
     "Opaque",
+    "OptionChange",
     "PerRank",
     "PermissionDeniedError",
     "RankTimeoutError",
+    "Remedy",
     "ReplacedError",
     "Rng",
     "Run",

@@ -6,8 +6,8 @@ import re
 import shutil
 import uuid
 
-from shardkeep import _errors
 from shardkeep._errors import AlreadyExistsError, InvalidArgumentError
+from shardkeep._notes import note
 
 _LAST_WRITTEN = "random_states_0.pkl"  # Accelerate writes it after the models and the optimizers.
 _STAGE = ".shardkeep-hooks-"
@@ -111,7 +111,7 @@ def newest(run: str) -> str:
     for path in _numbered(run):
         if _is_finished(path):
             return path
-        _errors.note(f"{path}: this save did not finish, so the resume passes over it.")
+        note(f"{path}: this save did not finish, so the resume passes over it.")
     raise InvalidArgumentError(
         f"{run}: there is no finished checkpoint here. Correct project_dir. If no save of this "
         "run has ever finished, start it without load_state()."

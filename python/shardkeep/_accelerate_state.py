@@ -24,6 +24,7 @@ from shardkeep._load import load
 from shardkeep._markers import ALONE, PerRank
 from shardkeep._modules import is_module, is_optimizer
 from shardkeep._positions import Position
+from shardkeep._remedies import NO_KEYWORDS, Wording, worded_by
 
 _REMEDY = "give load_state() restart_loaders=True"
 # The hooks leave a model's weights as they are, change them, or take them off the list.
@@ -164,7 +165,8 @@ class AcceleratorState:
     def load(self, path: str, restart: bool, strict: bool = True, cast: bool = False) -> None:
         accelerator = self._accelerator
         about: dict[str, Any] = dict.fromkeys(("step", "is_alone", "customs", "frozen", "hooks"))
-        load(about, path)
+        with worded_by(NO_KEYWORDS):
+            load(about, path)
         if about["customs"] != (registered := len(accelerator._custom_objects)):
             raise InvalidArgumentError(
                 f"{path}: it holds {about['customs']} objects from register_for_checkpointing(), "
@@ -190,6 +192,7 @@ class AcceleratorState:
             for number, model in enumerate(accelerator._models)
         }
 
+    @worded_by(Wording(["strict", "cast"]))
     def _load_models(
         self, models: dict[str, Any], frozen: list[Any], path: str, strict: bool, cast: bool
     ) -> None:
@@ -205,6 +208,7 @@ class AcceleratorState:
         if wanted:
             load(wanted, path, strict=strict, cast=cast, exclude=exclude, take_first=buffers)
 
+    @worded_by(Wording(["cast"]))
     def _load_training_state(self, models: dict[str, Any], path: str, cast: bool) -> None:
         customs = _numbered("custom", self._accelerator._custom_objects)
         whole = {key: each for key, each in customs.items() if not _loads_in_place(each)}
@@ -220,6 +224,7 @@ class AcceleratorState:
         for key, each in whole.items():
             each.load_state_dict(_in_dicts_like(each.state_dict(), state[key]))
 
+    @worded_by(NO_KEYWORDS)
     def _load_positions(self, path: str, restart: bool, is_alone: bool) -> None:
         stored: PerRank[Any] = PerRank(None)
         load({"positions": stored}, path, take_first="positions*")

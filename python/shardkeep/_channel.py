@@ -20,7 +20,7 @@ import torch.distributed as dist
 from shardkeep import _core, _loopback
 from shardkeep._blocking import POLL_SECONDS, BlockingCall
 from shardkeep._errors import RankTimeoutError, UnsupportedError
-from shardkeep._meeting import STORE_ANSWER_SECONDS, first_line, meet
+from shardkeep._meeting import STORE_ANSWER_SECONDS, meet
 
 _T = TypeVar("_T")
 
@@ -74,7 +74,7 @@ class Channel:
             raise self._give_up(
                 _ask(store, _reason_in)
                 or _ask(store, _loopback.explanation)
-                or f"rank {self.rank} cannot connect to the others over Gloo ({first_line(error)})."
+                or f"rank {self.rank} cannot connect to the others over Gloo ({error})."
                 " If they are running, name a network interface in GLOO_SOCKET_IFNAME."
             ) from None
         except BaseException as error:
@@ -177,7 +177,7 @@ class Channel:
             raise self._give_up(
                 _ask(self._store, _reason_in)
                 or f"another rank has gone, or did not come within {self.timeout:g} s "
-                f"({first_line(error)}). Look at its output; every rank must make this call."
+                f"({error}). Look at its output; every rank must make this call."
             ) from None
         except BaseException as error:
             self._give_up(f"rank {self.rank} stopped waiting, on {type(error).__name__}.")

@@ -1,17 +1,31 @@
-"""The exceptions, one for each of the engine's kinds of error, and the log."""
+"""The exceptions, one for each of the engine's kinds of error."""
 
 import errno
-import logging
-import re
 import traceback
+from collections.abc import Iterable
+from typing import Any
 
-_log = logging.getLogger("shardkeep")
+from shardkeep import _remedies
+from shardkeep._remedies import Remedy
 
 
 class Error(Exception):
-    """The base of all that Shardkeep raises. A collective call raises one kind on all ranks."""
+    """The base of all that Shardkeep raises. A collective call raises one kind on all ranks.
+
+    Its text is `message`, followed by those of the `remedies` that the failed call has keywords
+    for. A program should branch on the class and on `remedies`, since the wording may change.
+
+    Attributes:
+        message: What went wrong, without the remedies.
+        remedies: A tuple of `Remedy`, with the ways past the error that involve an option.
+    """
 
     __module__ = "shardkeep"
+
+    def __init__(self, message: object = "", *, remedies: Iterable[Remedy] = ()) -> None:
+        self.message = str(message)
+        self.remedies = tuple(remedies)
+        super().__init__(_remedies.current_wording().with_advice(self.message, self.remedies))
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
@@ -91,43 +105,28 @@ _KINDS = (
 )
 
 
-# The engine's advice, as it is spelled here. An option that loses state is named with its cost.
-_ADVICE = {
-    "Correct, rename or exclude them, or turn strict loading off": (
-        "Correct or rename them. Only if they are meant to stay unloaded, exclude them or give "
-        "strict=False"
-    ),
-    "Correct it, or turn strict loading off": "Correct it",
-    "Exclude it, or read it as a list": (
-        "Resume on as many ranks as saved it. Or exclude it, and set it from the list of all "
-        "ranks' values that load(path) gives"
-    ),
-    "Give its global shape, not that of a shard; or exclude it": (
-        "Give its global shape, not that of a shard. Exclude it only if it should stay unloaded"
-    ),
-    "ask to overwrite it": "give overwrite=True",
-    "allow a cast": "give cast=True, which rounds the values if the requested dtype is narrower",
-}
-_ADVICE_PATTERN = re.compile(f"({'|'.join(_ADVICE)})(?=[.,])")
+def from_engine(kind: int | None, message: bytes, remedies: Iterable[Any]) -> Error:
+    """Returns the exception for the three parts that the engine or `to_engine` gives.
 
-
-def from_engine(kind: int | None, message: bytes) -> Error:
-    """Without a kind, it stands for an exception of the user's on another rank."""
+    Without a `kind`, it stands for an exception that the user's code has raised on another rank.
+    """
     text = message.decode(errors="backslashreplace")
-    if kind is None:
-        return Error(text)
-    return _KINDS[kind](_ADVICE_PATTERN.sub(lambda match: _ADVICE[match[1]], text))
+    return (Error if kind is None else _KINDS[kind])(text, remedies=_remedies.from_plain(remedies))
 
 
-def to_engine(error: BaseException) -> tuple[int | None, bytes]:
+def to_engine(error: BaseException) -> tuple[int | None, bytes, list[Any]]:
+    """Returns the kind, the message and the remedies of `error`, for the engine or another rank.
+
+    The kind is None unless `error` is one of the subclasses of `Error`.
+    """
     kind = next((i for i, known in enumerate(_KINDS) if isinstance(error, known)), None)
-    text = str(error) if kind is not None else traceback.format_exception_only(error)[0].strip()
-    return kind, text.encode(errors="backslashreplace")
+    if isinstance(error, Error) and kind is not None:
+        text, remedies = error.message, error.remedies
+    else:
+        text, remedies = traceback.format_exception_only(error)[0].strip(), ()
+    return kind, text.encode(errors="backslashreplace"), _remedies.to_plain(remedies)
 
 
 def about(name: str, error: Error) -> Error:
-    return type(error)(f"{name!r}: {error}")
-
-
-def note(message: str) -> None:
-    _log.warning("shardkeep: %s", message.removeprefix("warning: "))
+    """Returns a copy of `error` whose message starts with `name`, the value that it concerns."""
+    return type(error)(f"{name!r}: {error.message}", remedies=error.remedies)

@@ -1,7 +1,6 @@
 """Writing a live model's Hugging Face directory. docs/exporting.md explains it."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,30 +8,31 @@ import numpy as np
 
 from shardkeep import _arguments, _core, _pretrained, _session, _tools, _writer
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import Error, InvalidArgumentError, UnsupportedError
+from shardkeep._errors import InvalidArgumentError, UnsupportedError
 from shardkeep._export_share import Share, Stages
 from shardkeep._pretrained import Facts, Pretrained
+from shardkeep._remedies import Remedy, Wording, advises_own_keywords, changes_in
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._tools import ConvertReport
 
 if TYPE_CHECKING:
     from shardkeep._channel import Channel
 
-# The engine's advice names the flags of the command, and this function has no command.
-_KEYWORDS = {
-    "--overwrite": "overwrite=True",
-    "--allow-incomplete": "allow_incomplete=True",
-    "'shardkeep inspect'": "The model's state_dict()",
-    "--to hf": 'to="hf"',
-    "--to safetensors": 'to="safetensors"',
-    **{
-        f"--{flag}": flag.replace("-", "_") + "="
-        for flag in ("config", "dtype", "exclude", "keep-dtype", "rename", "rules", "take-first")
-    },
-}
-_FLAG = re.compile(rf"(?<= )({'|'.join(_KEYWORDS)})(?=[ .,])")
+# Each value of `to` writes either a directory for transformers, or a single file.
+_WRITES_DIRECTORY = {"hf": True, "safetensors": False}
 
 
+class _ExportWording(Wording):
+    """Leaves out the remedies that need a stored checkpoint, or a format that `export` lacks."""
+
+    def action(self, remedy: Remedy) -> str | None:
+        formats = {value for change in changes_in([remedy], "to") for value in change.values}
+        if remedy.needs_conversion or not formats <= _WRITES_DIRECTORY.keys():
+            return None
+        return super().action(remedy)
+
+
+@advises_own_keywords(_ExportWording)
 def export(
     model: Any,
     path: PathLike,
@@ -74,7 +74,7 @@ def export(
     session = _session.of(process_group, timeout, threads)
 
     def describe() -> tuple[bytes, dict[str, Any], Share, Facts]:
-        if to not in ("hf", "safetensors"):
+        if (is_directory := _WRITES_DIRECTORY.get(to)) is None:
             raise UnsupportedError(
                 f"export writes 'hf' or 'safetensors', not {to!r}. For another format, call "
                 "shardkeep.save, and then shardkeep.convert."
@@ -98,19 +98,19 @@ def export(
             dry_run=dry_run,
         )
         _core.check_convert_options(options)
-        _check_savers(config_object, tokenizer, options)
+        _check_savers(config_object, tokenizer, options, is_directory)
 
-        stages = Stages(model, for_transformers=to == "hf")
+        stages = Stages(model, for_transformers=is_directory)
         weights, facts, pretrained = stages.weights, Facts(), None
         if stages.pretrained is not None:
             pretrained = Pretrained(stages.pretrained, config_object)
-        if pretrained is not None and to == "hf":
+        if pretrained is not None and is_directory:
             weights = pretrained.as_in_files(weights)
             # A config.json that is given replaces the model's, and may describe other weights.
             if not os.path.isfile(config_path):
                 facts = pretrained.expectations()
         if session.rank == 0:
-            facts.files = _files(pretrained, config_object, tokenizer, options)
+            facts.files = _files(pretrained, config_object, tokenizer, options, is_directory)
         share = Share(stages, weights, options)
         share.offer_kept(facts.tied)
         given = {"config": config_object, "tokenizer": tokenizer}
@@ -130,21 +130,18 @@ def export(
         session.together(lambda: share.settle(lists, speaks=session.rank == 0))
         _writer.await_saves_to(target)
         transport = _Transport(session.channel)
-        try:
-            report = _core.export(session.core, share, facts, transport, target, options)
-        except Error as error:
-            raise type(error)(_FLAG.sub(lambda flag: _KEYWORDS[flag[1]], str(error))) from None
+        report = _core.export(session.core, share, facts, transport, target, options)
     return ConvertReport(*report)
 
 
-def _check_savers(config: Any, tokenizer: Any, options: dict[str, Any]) -> None:
+def _check_savers(config: Any, tokenizer: Any, options: dict[str, Any], is_directory: bool) -> None:
     for keyword, value in ("config", config), ("tokenizer", tokenizer):
         if value is not None and not hasattr(value, "save_pretrained"):
             raise InvalidArgumentError(
                 f"{keyword} is a {type(value).__name__}, which has no save_pretrained. Give an "
                 "object of transformers, or a model's directory as config."
             )
-    if tokenizer is not None and options["to"] != "hf":
+    if tokenizer is not None and not is_directory:
         raise InvalidArgumentError('one file has no room for a tokenizer. Give to="hf".')
     if tokenizer is not None and os.path.isdir(options["config"]):
         raise InvalidArgumentError(
@@ -154,7 +151,11 @@ def _check_savers(config: Any, tokenizer: Any, options: dict[str, Any]) -> None:
 
 
 def _files(
-    pretrained: Pretrained | None, config: Any, tokenizer: Any, options: dict[str, Any]
+    pretrained: Pretrained | None,
+    config: Any,
+    tokenizer: Any,
+    options: dict[str, Any],
+    is_directory: bool,
 ) -> dict[str, bytes]:
     """A single file holds none of them, but a cast goes by the configuration."""
     savers = [] if tokenizer is None else [tokenizer.save_pretrained]
@@ -162,7 +163,7 @@ def _files(
         savers.append(pretrained.save_files)
     elif config is not None:
         savers.append(config.save_pretrained)
-    elif options["to"] == "hf" and not options["config"]:
+    elif is_directory and not options["config"]:
         raise InvalidArgumentError(
             "the model is not one of transformers', so it has no config.json. Give config=, give "
             'the transformers model that it contains, or export with to="safetensors".'

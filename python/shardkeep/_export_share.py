@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arrays, _copies, _core, _errors, _pretrained
+from shardkeep import _arrays, _copies, _core, _pretrained
 from shardkeep._errors import Error, InvalidArgumentError, UnsupportedError, about
 from shardkeep._layout import Dims, box_at
 from shardkeep._modules import ModuleState, is_module
+from shardkeep._notes import note, quoted_list
 from shardkeep._pieces import Piece, Weight
 from shardkeep._selection import exactly
 
@@ -176,9 +177,9 @@ class Share:
         for option in ("include", "exclude", "take_first"):
             for pattern in options[option]:
                 if pattern not in lists.get(option, ()) and not pattern.startswith("files/"):
-                    _errors.note(f"no name matches {pattern!r}")
+                    note(f"no name matches {pattern!r}")
         if others := [n for n in lists["others"] if not _core.matches_any(options["exclude"], n)]:
-            _errors.note(f"these entries are no tensors, so they are left out: {others}")
+            note(f"these entries are no tensors, so they are left out: {quoted_list(others)}")
 
     def fetch(self, name: str, piece: int, offset: Dims, shape: Dims) -> np.ndarray[Any, Any]:
         """Returns the row-major bytes of a small box of a piece. The engine's threads call this."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shardkeep import _core, _session
-from shardkeep._report import log
+from shardkeep._notes import log
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._writer import SaveHandle
 

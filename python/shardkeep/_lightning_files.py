@@ -23,8 +23,9 @@ from shardkeep._errors import (
     InvalidArgumentError,
     IoError,
     UnsupportedError,
-    note,
 )
+from shardkeep._notes import note
+from shardkeep._remedies import NO_KEYWORDS, worded_by
 from shardkeep._save import async_save, save
 from shardkeep._syncing import sync
 
@@ -238,6 +239,7 @@ def when_done(tell: Callable[[BaseException | None], None]) -> None:
         _backlog.when_done(tell)
 
 
+@worded_by(NO_KEYWORDS)
 def write(
     make_state: Callable[[], Any], path: PathLike, process_group: Any, asynchronous: bool
 ) -> None:

@@ -6,11 +6,13 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _checkpoint, _lightning_files, _lightning_values, _lightning_waiting
+from shardkeep import _checkpoint, _core, _lightning_files, _lightning_values, _lightning_waiting
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import CorruptError, Error, InvalidArgumentError, note
+from shardkeep._errors import CorruptError, Error, InvalidArgumentError
 from shardkeep._lightning_values import MODEL, OPTIMIZERS, ORDERED, PICKLES, RANKS
 from shardkeep._load import load
+from shardkeep._notes import note
+from shardkeep._remedies import NO_KEYWORDS, changes_in, worded_by
 from shardkeep._selection import exactly
 from shardkeep._tools import verify
 
@@ -20,6 +22,17 @@ _Result = TypeVar("_Result")
 
 def _differing(stored: _checkpoint.Checkpoint) -> list[str]:
     return [name.removesuffix(_FIRST_COPY) for name in stored if name.endswith(_FIRST_COPY)]
+
+
+def _refuses_copies_of(names: list[str], error: Error) -> bool:
+    """Returns whether `error` says that the ranks cannot each get their own copy of `names`."""
+    if changes_in(error.remedies, "strict"):
+        return False
+    return any(
+        not change.values or _core.matches_any(change.values, name)
+        for change in changes_in(error.remedies, "take_first", "exclude")
+        for name in names
+    )
 
 
 def with_first_copies(
@@ -34,8 +47,8 @@ def with_first_copies(
     first = [f"{MODEL}.*", *map(exactly, sorted({*differing} - {*states}))]
     try:
         return attempt(first)
-    except Error as error:
-        if not any(repr(name) in str(error) for name in states):
+    except InvalidArgumentError as error:
+        if not _refuses_copies_of(states, error):
             raise
     drifted = {*differing}
     for name in states:
@@ -80,6 +93,7 @@ def _refuse_later_save(stored: _checkpoint.Checkpoint, path: str) -> None:
         )
 
 
+@worded_by(NO_KEYWORDS)
 def read(
     path: PathLike,
     map_location: Any,

@@ -25,6 +25,7 @@ from shardkeep._load import load
 from shardkeep._markers import Sharded
 from shardkeep._modules import Modules, ModuleState
 from shardkeep._parameter_names import ParameterNames
+from shardkeep._remedies import NO_KEYWORDS, worded_by
 
 
 def model_state(strategy: Any) -> dict[str, Any]:
@@ -82,6 +83,7 @@ def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous
     _lightning_files.write(make_state, path, None, asynchronous)
 
 
+@worded_by(NO_KEYWORDS)
 def restore(strategy: Any, path: PathLike, weights_only: bool | None, is_fsdp: bool) -> Any:
     """Loads the model and the optimizers in place, and returns the rest. It is collective."""
     stored, module = _checkpoint.open(path), strategy.lightning_module

@@ -1,11 +1,12 @@
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 from shardkeep import _arguments, _collector, _core, _session
 from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import Error, InvalidArgumentError
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._progress import Progress
+from shardkeep._remedies import Remedy, Wording, advises_own_keywords, changes_in
 from shardkeep._request import Options, Request
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._stored import Stored
@@ -19,6 +20,21 @@ class LoadReport(NamedTuple):
 
     missing: list[str]  # Requested by some rank, but not stored.
     unexpected: list[str]  # Stored under a requested top-level key, but requested by no rank.
+
+
+class LoadWording(Wording):
+    """Also names the usual causes when a strict load finds names that nobody has requested."""
+
+    def sentences(self, remedies: Sequence[Remedy]) -> list[str]:
+        sentences = super().sentences(remedies)
+        # Only that error can be passed both by excluding names and by a load that is not strict.
+        if changes_in(remedies, "exclude") and changes_in(remedies, "strict"):
+            sentences.append(
+                "For an optimizer, put the object itself in the state, and not its state_dict(). "
+                "For anything else that gains tensors, exclude it, and give its load_state_dict() "
+                "what load(path, include=...) returns."
+            )
+        return sentences
 
 
 @overload
@@ -52,6 +68,7 @@ def load(
 ) -> LoadReport: ...
 
 
+@advises_own_keywords(LoadWording)
 def load(  # type: ignore[misc]
     state: Any = None,
     path: PathLike | None = None,
@@ -123,8 +140,7 @@ def _load_into(
                 contextlib.closing(Request(state, source, options, session.rank, session.size))
             )
         )
-        with explaining_mismatches():
-            missing, unexpected = _core.load(request.description.core, source, options)
+        missing, unexpected = _core.load(request.description.core, source, options)
         return finish(session, request, missing, unexpected)
 
 
@@ -139,21 +155,6 @@ def finish(
 
 
 _FRAMEWORKS = {None: None, "torch": True, "numpy": False}
-
-
-@contextlib.contextmanager
-def explaining_mismatches() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        if "Stored but not requested" in str(error):
-            error.args = (
-                f"{error}\n"
-                "For an optimizer, put the object itself in the state, and not its state_dict(). "
-                "For anything else that gains tensors, exclude it, and give its load_state_dict() "
-                "what load(path, include=...) returns.",
-            )
-        raise
 
 
 def load_options(

@@ -11,6 +11,7 @@ from typing import Any
 from shardkeep import _generators
 from shardkeep._errors import Error, InvalidArgumentError
 from shardkeep._nesting import ROOT_NAME, Name, child
+from shardkeep._remedies import setting
 
 # A position that is stored under the usual names has the job's size beside them.
 RANKS_KEY = "_saved_on_ranks"
@@ -52,12 +53,13 @@ def positions_among(names: Collection[str]) -> set[Name]:
     }
 
 
-def other_ranks_error(path: str, name: Name, saved_on: int, here: int, remedy: str) -> Error:
+def other_ranks_error(path: str, name: Name, saved_on: int, here: int) -> Error:
     """Returns the error for a value that belongs to the number of ranks that saved it."""
     return InvalidArgumentError(
         f"{path}: {name or ROOT_NAME!r} was saved per rank by {saved_on} "
         f"rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "
-        f"Resume on {saved_on}. To start it anew, {remedy}."
+        f"Resume on {saved_on}.",
+        remedies=[setting("To start it anew", "exclude", child(name, "*"))],
     )
 
 

@@ -36,7 +36,7 @@ def meet(store: Any, rank: int, size: int, timeout: float) -> int:
         number = call.take_result()
     except RuntimeError as error:
         raise RankTimeoutError(
-            f"lost the process group's store ({first_line(error)}). Look at the output of rank 0."
+            f"lost the process group's store ({error}). Look at the output of rank 0."
         ) from None
     if number is None:
         raise RankTimeoutError(
@@ -88,8 +88,3 @@ class _Attendance:
         """Sleeps longer the longer it has waited. Returns whether the rank is still to wait."""
         waited = time.monotonic() - self._started
         return waited < self._timeout and not self.given_up.wait(min(0.001 + waited / 4, 0.25))
-
-
-def first_line(error: Exception) -> str:
-    """Returns the first sentence of an error of torch or Gloo, without its source location."""
-    return str(error).partition("\n")[0].rpartition("] ")[2].split(". ")[0]

@@ -11,6 +11,7 @@ from shardkeep._optimizers import LISTS, PLAIN_FIELDS_KEY, parameters_of
 from shardkeep._parameter_matching import match
 from shardkeep._parameter_names import given_names, names_before_rename
 from shardkeep._refitting import refitted
+from shardkeep._remedies import setting
 from shardkeep._stored import Entry
 from shardkeep._stored_optimizers import StoredParameter, group_names, read_object
 from shardkeep._subclass_request import ask_new_composite, is_stored_composite
@@ -23,6 +24,9 @@ _ELEMENTWISE = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"),
     *("grad_avg", "acc_delta", "sum", "ax", "prev", "step_size", "variance"),
 }
+_WITHOUT_SETTINGS = (
+    "To load only the parameters' state, and none of the stored learning rates and other settings"
+)
 _SCOPE = Scope(in_stateful=True)
 
 
@@ -163,9 +167,8 @@ class OptimizerRequest:
             if loads_groups and isinstance(each, StoredParameter) and each.group != group:
                 raise InvalidArgumentError(
                     f"{self._where}: {each.given_name or each.key!r} was in parameter group "
-                    f"{each.group}, but is in group {group} now. Restore the groups. To load only "
-                    "the parameters' state, and none of the stored learning rates and other "
-                    f"settings, give exclude={self._groups_name + '.*'!r}."
+                    f"{each.group}, but is in group {group} now. Restore the groups.",
+                    remedies=[setting(_WITHOUT_SETTINGS, "exclude", f"{self._groups_name}.*")],
                 )
         return matched
 

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from shardkeep import _core
-from shardkeep._errors import InvalidArgumentError, note
+from shardkeep._errors import InvalidArgumentError
+from shardkeep._notes import note
 from shardkeep._parameter_names import Place, names_in_state
+from shardkeep._remedies import setting
 from shardkeep._stored_optimizers import StoredParameter
 
 Naming: TypeAlias = list[str | None]
@@ -95,10 +97,12 @@ def refuse_shifted_names(
         and any(name and number not in taken for number, name in enumerate(stored))
     )
     if have_shifted:
+        purpose = "To state each layer's old and new name instead, with the model in the state too"
         raise InvalidArgumentError(
             f"{where}: some parameters have other names than when they were saved, and others have "
-            "changed places, so it is not known whose state is whose. Put the model in the state, "
-            "and give each layer's old and new name in rename=."
+            "changed places, so it is not known whose state is whose. Build the model with the "
+            "names that it was saved with.",
+            remedies=[setting(purpose, "rename")],
         )
 
 

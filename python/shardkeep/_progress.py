@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._report import format_bytes, log
+from shardkeep._notes import log
+from shardkeep._report import format_bytes
 
 Progress: TypeAlias = Callable[[int, int], object] | None
 

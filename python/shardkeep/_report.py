@@ -1,9 +1,8 @@
 """What a save has cost, as a value and as a line in the log."""
 
-import logging
 from typing import NamedTuple
 
-log = logging.getLogger("shardkeep")
+from shardkeep._notes import log
 
 
 class SaveReport(NamedTuple):

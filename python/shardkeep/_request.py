@@ -25,7 +25,9 @@ from shardkeep._markers import PerRank
 from shardkeep._module_request import ModuleRequest
 from shardkeep._modules import Modules, is_module
 from shardkeep._nesting import LAYOUT_KEY, LOCAL_KEY, Name, Scope, child
+from shardkeep._notes import quoted_list
 from shardkeep._parameter_names import ParameterNames
+from shardkeep._remedies import setting
 from shardkeep._stateful_request import ask_all_of, ask_stateful, check_ranks, is_partly_selected
 from shardkeep._stored import Names, Stored, TensorRecord
 from shardkeep._subclass_request import ask_composite, forget_derived_values
@@ -86,12 +88,11 @@ class Request:
         """Reports these names, or raises if the load is strict."""
         if self.options.strict and (missing or unexpected):
             parts = ("Requested but not stored", missing), ("Stored but not taken", unexpected)
-            listed = " ".join(
-                f"{what}: {', '.join(map(repr, names))}." for what, names in parts if names
-            )
+            listed = " ".join(f"{what}: {quoted_list(names)}." for what, names in parts if names)
             raise (NotFoundError if missing else InvalidArgumentError)(
                 f"{self.stored.path}: the checkpoint does not match the module. {listed} Build the "
-                "module as it was saved, or give rename= for names that have changed."
+                "module as it was saved.",
+                remedies=[setting("If names have changed", "rename")],
             )
         self._mismatches["missing"] += missing
         self._mismatches["unexpected"] += unexpected

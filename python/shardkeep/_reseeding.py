@@ -13,11 +13,13 @@ from shardkeep._checkpoint import open as open_checkpoint
 from shardkeep._generators import Rng
 from shardkeep._load import load
 from shardkeep._loaders import job_size
+from shardkeep._remedies import NO_KEYWORDS, worded_by
 
 _KINDS = ("python", "numpy", "torch", "cuda")
 _SEED_BYTES = 8  # The state of torch's generator begins with the seed that it was given.
 
 
+@worded_by(NO_KEYWORDS)
 def restore(path: str, replica: int) -> None:
     """Loads the checkpoint's "rng", or seeds anew if other ranks saved it. It is collective.
 

@@ -8,8 +8,9 @@ from typing import Any, Literal, SupportsFloat
 from shardkeep import _arguments, _core, _loader_workers, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._load import LoadReport, explaining_mismatches, finish, load_options
+from shardkeep._load import LoadReport, LoadWording, finish, load_options
 from shardkeep._progress import Progress
+from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
 from shardkeep._request import Request
 from shardkeep._save import describe
@@ -33,6 +34,7 @@ class Run:
             job had it, or "min". A run that has metrics refuses the opposite.
     """
 
+    @advises_own_keywords()
     def __init__(
         self,
         directory: PathLike,
@@ -67,6 +69,7 @@ class Run:
         _core.refuse_link_to_step(os.fsencode(self.path(step)))
         return operator.index(step)
 
+    @advises_own_keywords(step="Run.resume()", best="Run()", timeout="Run()")
     def save(
         self,
         step: int,
@@ -112,6 +115,7 @@ class Run:
                 step, description, overwrite, path=path, started=started, progress=progress
             )
 
+    @advises_own_keywords(step="Run.resume()", best="Run()", timeout="Run()")
     def async_save(
         self,
         step: int,
@@ -143,6 +147,7 @@ class Run:
                 step, path, description, overwrite, background_copy, started=started
             )
 
+    @advises_own_keywords(LoadWording, best="Run()", timeout="Run()")
     def resume(
         self,
         state: Any,
@@ -189,8 +194,7 @@ class Run:
             await_saves_to(self._directory)
             chosen = session.together(lambda: None if step is None else operator.index(step))
             with session.reporting("resuming", self._directory, progress):
-                with explaining_mismatches():
-                    resumed = self._core.resume(request_from, options, chosen)
+                resumed = self._core.resume(request_from, options, chosen)
                 if resumed is None or request is None:
                     return None
                 self.report = finish(session, request, *resumed[1:])

@@ -9,6 +9,7 @@ from shardkeep._description import Description
 from shardkeep._errors import AlreadyExistsError, Error
 from shardkeep._flatten import Flattener
 from shardkeep._progress import Progress
+from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
 from shardkeep._selection import Selection, mark_of_part
 from shardkeep._session import DEFAULT_TIMEOUT, Session
@@ -17,6 +18,7 @@ from shardkeep._writer import SaveHandle
 _Target = TypeVar("_Target")
 
 
+@advises_own_keywords()
 def save(
     state: Any,
     path: PathLike,
@@ -67,6 +69,7 @@ def save(
         return target.save(description, overwrite, started, progress)
 
 
+@advises_own_keywords()
 def async_save(
     state: Any,
     path: PathLike,

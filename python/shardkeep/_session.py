@@ -117,10 +117,11 @@ class Session:
     def _share_failure(
         self, channel: "Channel", rank: int, error: BaseException | None
     ) -> _errors.Error:
-        kind, message = _errors.to_engine(error) if error else (None, b"")
-        shared = channel.broadcast(bytes([0 if kind is None else kind + 1]) + message, rank)
-        kind = shared[0] - 1 if shared[0] else None
-        return _errors.from_engine(kind, b"rank %d: %s" % (rank, shared[1:]))
+        kind, message, remedies = _errors.to_engine(error) if error else (None, b"", [])
+        mine = json.dumps([kind, remedies]).encode() + b"\n" + message
+        header, _, message = channel.broadcast(mine, rank).partition(b"\n")
+        kind, remedies = json.loads(header)
+        return _errors.from_engine(kind, b"rank %d: %s" % (rank, message), remedies)
 
     def reporting(
         self, activity: str, path: bytes, given: _progress.Progress

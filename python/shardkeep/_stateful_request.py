@@ -72,8 +72,7 @@ def check_ranks(request: "Request", name: Name) -> None:
         return
     saved_on, here = _ranks_then_and_now(request, name, selected)
     if saved_on != here:
-        remedy = f"give exclude={child(name, '*')!r}"
-        raise _loaders.other_ranks_error(request.stored.path, name, saved_on, here, remedy)
+        raise _loaders.other_ranks_error(request.stored.path, name, saved_on, here)
 
 
 def is_partly_selected(request: "Request", name: Name) -> bool:

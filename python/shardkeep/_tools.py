@@ -11,6 +11,7 @@ from shardkeep import _arguments, _core, _session, _writer
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._markers import ALONE
 from shardkeep._progress import Progress
+from shardkeep._remedies import advises_own_keywords
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 
 
@@ -96,6 +97,7 @@ def _session_for(process_group: Any, timeout: float, threads: int) -> Session:
     return _session.of(process_group, timeout, threads)
 
 
+@advises_own_keywords()
 def verify(
     path: PathLike,
     *,
@@ -131,6 +133,7 @@ def verify(
     )
 
 
+@advises_own_keywords()
 def diff(
     a: PathLike,
     b: PathLike,
@@ -172,6 +175,7 @@ def diff(
     )
 
 
+@advises_own_keywords()
 def convert(
     source: PathLike,
     target: PathLike,

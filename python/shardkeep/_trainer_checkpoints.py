@@ -18,9 +18,12 @@ from shardkeep._load import load
 from shardkeep._loaders import job_size
 from shardkeep._markers import PerRank
 from shardkeep._positions import Position
+from shardkeep._remedies import NO_KEYWORDS, Wording, worded_by
 from shardkeep._save import async_save
 from shardkeep._trainer_directory import STATE_FILE
 from shardkeep._trainer_progress import Plan, Progress
+
+_LOADING = Wording(elsewhere=dict.fromkeys(("strict", "cast"), "shardkeep.transformers.enable()"))
 
 
 class Save:
@@ -68,6 +71,7 @@ class Saves:
         together(prepare)
         return save
 
+    @worded_by(NO_KEYWORDS)
     def finish(self, trainer: Any, save: Save, plan: Plan | None, is_epoch_over: bool) -> None:
         """Returns once the state is copied."""
         args, handle = trainer.args, None
@@ -131,13 +135,15 @@ class Stored:
         self.is_native = bool(from_first_rank(lambda: "yes" * _trainer_directory.is_native(path)))
         self.has_restored_generators = False
 
+    @worded_by(_LOADING)
     def _load(self, state: dict[str, Any], **options: Any) -> dict[str, Any]:
         try:
             load(state, self.path, **options)
         except CorruptError as error:
             raise CorruptError(
-                f"{error} To go on from an earlier checkpoint, give its path as "
-                "resume_from_checkpoint, and move this one out of the output directory."
+                f"{error.message} To go on from an earlier checkpoint, give its path as "
+                "resume_from_checkpoint, and move this one out of the output directory.",
+                remedies=error.remedies,
             ) from None
         return state
 

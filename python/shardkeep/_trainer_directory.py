@@ -11,8 +11,8 @@ import os
 import re
 import shutil
 
-from shardkeep import _errors
 from shardkeep._errors import InvalidArgumentError
+from shardkeep._notes import note
 from shardkeep._syncing import sync
 
 STATE_FILE = "trainer_state.json"
@@ -95,7 +95,7 @@ def newest(run: str) -> str:
         if os.path.isdir(path := os.path.join(run, match[0])):
             if _is_finished(path):
                 return path
-            _errors.note(f"{path}: this save did not finish, so the resume passes over it.")
+            note(f"{path}: this save did not finish, so the resume passes over it.")
     raise InvalidArgumentError(
         f"No valid checkpoint found in output directory ({run}). Correct output_dir. If no save "
         "of this run has ever finished, call train() without resume_from_checkpoint."

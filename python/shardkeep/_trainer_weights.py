@@ -15,6 +15,7 @@ from shardkeep._follow_up import together
 from shardkeep._frozen import Digests, has_adapter
 from shardkeep._load import load
 from shardkeep._modules import ModuleState
+from shardkeep._remedies import NO_KEYWORDS, worded_by
 from shardkeep._selection import exactly
 from shardkeep._tools import convert
 
@@ -77,6 +78,7 @@ def _is_saved_as_it_is(model: Any, entries: dict[str, Any]) -> bool:
     )
 
 
+@worded_by(NO_KEYWORDS)
 def _write(model: Any, directory: str) -> None:
     """Reads only the structure of `model`, which is being trained meanwhile."""
     stored = open_checkpoint(directory)

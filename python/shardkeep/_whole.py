@@ -6,8 +6,9 @@ import numpy as np
 
 from shardkeep import _arrays, _core, _nesting
 from shardkeep._description import Description
-from shardkeep._errors import InvalidArgumentError, note
+from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import whole
+from shardkeep._notes import note
 from shardkeep._stored import Entry, Stored
 
 

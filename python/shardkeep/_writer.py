@@ -14,7 +14,9 @@ from shardkeep import _core, _progress
 from shardkeep._blocking import BlockingCall
 from shardkeep._description import Description
 from shardkeep._errors import Error, InvalidArgumentError
-from shardkeep._report import SaveReport, log, log_save
+from shardkeep._notes import log
+from shardkeep._remedies import current_wording, worded_by
+from shardkeep._report import SaveReport, log_save
 
 if TYPE_CHECKING:
     from shardkeep._channel import Channel
@@ -49,6 +51,7 @@ class SaveHandle:
         self._is_copied = is_copied
         self._process = os.getpid()
         self._report = report
+        self._wording = current_wording()  # An error advises the call that started the save.
 
     def wait(self, timeout: float | None = None) -> SaveReport:
         """Returns a report once the checkpoint is on disk, or raises the error of every rank.
@@ -58,7 +61,8 @@ class SaveHandle:
         if not self._ends_within(timeout):
             raise TimeoutError(f"the save to {self.path} is still under way.")
         self._release()
-        return self._report or SaveReport(*self._core.wait())
+        with worded_by(self._wording):
+            return self._report or SaveReport(*self._core.wait())
 
     result = wait  # As on the future that torch.distributed.checkpoint.async_save returns.
 
@@ -110,11 +114,13 @@ class Writer(Generic[_Target]):
 
     def settle(self) -> None:
         """Waits for the save in flight. All ranks raise its error, if any has not heard of it."""
+        wording = current_wording() if self._last is None else self._last._wording
         if self._last is not None:
             self._last._ends_within()
             self._last._release()
             self._last = None
-        self._core.wait()
+        with worded_by(wording):
+            self._core.wait()
 
     def save(
         self,

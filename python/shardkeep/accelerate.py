@@ -12,12 +12,14 @@ from typing import Any
 from accelerate import Accelerator
 
 from shardkeep import _accelerate_directory as _directory
-from shardkeep import _accelerators, _arrays, _errors, _file_guard, _loaders
+from shardkeep import _accelerators, _arrays, _file_guard, _loaders
 from shardkeep._accelerate_state import AcceleratorState
 from shardkeep._callers import Callers
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._follow_up import FollowUp, from_first_rank, together
 from shardkeep._markers import ALONE
+from shardkeep._notes import note
+from shardkeep._remedies import NO_KEYWORDS, worded_by
 from shardkeep._save import async_save
 
 __all__ = ["enable", "wait"]
@@ -109,7 +111,7 @@ class _Hooks(Accelerator):  # type: ignore[misc]
             return None
         if self.is_main_process and not adapter.has_saved_alone:
             adapter.has_saved_alone = True
-            _errors.note(
+            note(
                 f"{path}: not all ranks have called save_state(), so rank 0 saves alone, and "
                 "without the others' generators. Call it on all ranks for an exact resume."
             )
@@ -144,7 +146,8 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         for_hooks = os.path.join(directory, staged) if staged else directory
         state, exclude = self._shardkeep.state.to_save(for_hooks, group)
         state["hooks"] = staged
-        handle = async_save(state, path, overwrite=True, exclude=exclude, process_group=group)
+        with worded_by(NO_KEYWORDS):
+            handle = async_save(state, path, overwrite=True, exclude=exclude, process_group=group)
 
         def tidy() -> None:
             _directory.remove_unchanged(path, older)

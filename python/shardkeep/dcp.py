@@ -38,9 +38,24 @@ from shardkeep._errors import Error, InvalidArgumentError, ReplacedError, Unsupp
 from shardkeep._layout import Local, box_at
 from shardkeep._load import load_options
 from shardkeep._markers import ALONE
+from shardkeep._remedies import Remedy, Wording, worded_by
 from shardkeep._stored import Stored
 
 __all__ = ["StorageReader", "StorageWriter"]
+
+
+class _ReaderWording(Wording):
+    """DCP has no patterns, so a name is excluded by leaving it out of the state."""
+
+    def action(self, remedy: Remedy) -> str | None:
+        is_exclusion = [change[:2] for change in remedy.changes] == [("exclude", True)]
+        if is_exclusion and not remedy.needs_conversion:
+            return "leave it out of the state"
+        return super().action(remedy)
+
+
+_WRITING = Wording(elsewhere=dict.fromkeys(("overwrite", "timeout"), "StorageWriter()"))
+_READING = _ReaderWording(elsewhere=dict.fromkeys(("take_first", "timeout"), "StorageReader()"))
 
 
 def _finished(value: Any) -> Future[Any]:
@@ -104,8 +119,7 @@ def _check_positions(stored: Stored, requested: set[str]) -> None:
         marker = stored.hidden.get(_nesting.child(home, _loaders.RANKS_KEY))
         saved_on = stored.read(marker) if marker else _loaders.ranks_of_dcp(stored.path) or here
         if saved_on != here:
-            remedy = "leave it out of the state"
-            raise _loaders.other_ranks_error(stored.path, home, saved_on, here, remedy)
+            raise _loaders.other_ranks_error(stored.path, home, saved_on, here)
 
 
 class StorageWriter(storage.StorageWriter):
@@ -151,6 +165,7 @@ class StorageWriter(storage.StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
+    @worded_by(_WRITING)
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
         session = _session_of(self, plan.storage_data, *self._ranks)
         with session.exclusive():
@@ -247,6 +262,7 @@ class StorageReader(storage.StorageReader):
             self._failure = error
             return Metadata({})
 
+    @worded_by(_READING)
     def _open(self) -> Metadata:
         source = _session.alone(self._threads).open(_path_of(self._path))
         self._stored = stored = Stored(source, use_torch=True)
@@ -269,6 +285,7 @@ class StorageReader(storage.StorageReader):
         if self._failure is not None:
             raise self._failure
 
+    @worded_by(_READING)
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._stored is not None
         _check_positions(self._stored, {item.storage_index.fqn for item in plan.items})
@@ -283,6 +300,7 @@ class StorageReader(storage.StorageReader):
             )
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
+    @worded_by(_READING)
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._stored is not None
         source = self._stored.source

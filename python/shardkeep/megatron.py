@@ -17,10 +17,12 @@ from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_uti
 from shardkeep import _arguments, _arrays, _core, _progress, _session
 from shardkeep._arguments import PathLike, Patterns
 from shardkeep._description import Description
-from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
+from shardkeep._errors import InvalidArgumentError, UnsupportedError
 from shardkeep._layout import Dims, Local, box_at
 from shardkeep._load import load_options
+from shardkeep._notes import note, quoted_list
 from shardkeep._progress import Progress
+from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
 from shardkeep._selection import Selection, mark_of_part
 from shardkeep._session import DEFAULT_TIMEOUT, Session
@@ -32,6 +34,7 @@ __all__ = ["async_save", "load", "load_common", "save"]
 _FILES = "files/"
 
 
+@advises_own_keywords()
 def save(
     sharded_state_dict: dict[str, Any],
     path: PathLike,
@@ -57,6 +60,7 @@ def save(
         )
 
 
+@advises_own_keywords()
 def async_save(
     sharded_state_dict: dict[str, Any],
     path: PathLike,
@@ -79,6 +83,7 @@ def async_save(
         return session.writer.start(target, target, description, overwrite, False, started=started)
 
 
+@advises_own_keywords()
 def load(
     sharded_state_dict: dict[str, Any],
     path: PathLike,
@@ -105,7 +110,8 @@ def load(
             missing, unexpected = _core.load(description.core, source, options)
             if (missing or unexpected) and session.rank == 0:
                 note(
-                    f"{source.path}: not stored: {missing}. Stored but not requested: {unexpected}."
+                    f"{source.path}: not stored: {quoted_list(missing) or 'nothing'}. Stored but "
+                    f"not requested: {quoted_list(unexpected) or 'nothing'}."
                 )
             return session.together(finish)
 

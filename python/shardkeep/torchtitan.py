@@ -5,17 +5,18 @@ Add `--override.imports shardkeep.torchtitan.checkpointer` to its command line.
 
 import contextlib
 import dataclasses
-import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torchtitan
 
 import shardkeep
 from shardkeep import InvalidArgumentError, UnsupportedError
+from shardkeep._notes import warnings_only
+from shardkeep._remedies import Remedy, Wording, changes_in, worded_by
 
 # The hooks of torchtitan's checkpoint manager are private, and each release has changed them.
 if not torchtitan.__version__.startswith("0.3."):
@@ -54,35 +55,22 @@ _OTHER_MODEL = (
     "copy it with 'shardkeep convert --exclude', and give the copy as "
     "--checkpoint.initial_load_path with a new --checkpoint.folder."
 )
-# From the sentence that has one of these on, the library's advice cannot be followed in torchtitan.
-_ADVICE = {
-    r"Correct or rename|strict=False": _OTHER_MODEL,
-    r"overwrite=True|to overwrite|Resume first|To go back, resume": (
-        "Choose another --checkpoint.folder, or go back with --checkpoint.load_step."
-    ),
-    r"shardkeep train": (
-        "Choose another --checkpoint.folder. To go on from a checkpoint in this one, give it as "
-        "--checkpoint.initial_load_path there."
-    ),
-    r"take_first": "Resume on the ranks that saved it, in the same layout.",
-}
 
 
-@contextlib.contextmanager
-def _in_torchtitans_terms() -> Iterator[None]:
-    try:
-        yield
-    except shardkeep.Error as error:
-        sentences = re.split(r"(?<=\.)\s+", str(error))
-        for index, sentence in enumerate(sentences[1:], 1):
-            if advice := [text for words, text in _ADVICE.items() if re.search(words, sentence)]:
-                error.args = (" ".join([*sentences[:index], advice[0]]),)
-                break
-        raise
+class _TitanWording(Wording):
+    """Advises torchtitan's own keys, since its users cannot give Shardkeep's keywords."""
+
+    def sentences(self, remedies: Sequence[Remedy]) -> list[str]:
+        if changes_in(remedies, "strict", "rename"):
+            return [_OTHER_MODEL]
+        if changes_in(remedies, "overwrite", "step"):
+            return ["Choose another --checkpoint.folder, or go back with --checkpoint.load_step."]
+        if changes_in(remedies, "take_first"):
+            return ["Resume on the ranks that saved it, in the same layout."]
+        return super().sentences(remedies)
 
 
-def _is_not_about_a_fresh_start(record: logging.LogRecord) -> bool:
-    return "starts from the beginning" not in record.getMessage()
+_WORDING = _TitanWording()
 
 
 class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
@@ -121,7 +109,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
     @structured_logger.log_trace_span("checkpoint_save")  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    @_in_torchtitans_terms()
+    @worded_by(_WORDING)
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         if not self._should_save(curr_step, last_step):
             return False
@@ -178,7 +166,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         if self.save_future is not None:
             self.save_future.wait_until_copied()
 
-    @_in_torchtitans_terms()
+    @worded_by(_WORDING)
     def _wait_for_saving(self) -> None:
         handle, self.save_future = self.save_future, None
         if handle is not None:
@@ -190,7 +178,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
     @structured_logger.log_trace_span("checkpoint_load")  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    @_in_torchtitans_terms()
+    @worded_by(_WORDING)
     def _load(self, step: int = -1) -> bool:
         self.maybe_wait_for_saving()
         self._dcp_steps = self._find_dcp_steps()
@@ -198,11 +186,16 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             if step in self._dcp_steps and step not in self._run.steps():
                 return self._resume_dcp_step(step)
             return self._resume(step, is_chosen=True)
+        return self._resume_newest()
+
+    @contextlib.contextmanager
+    def _advising_dcp_step(self) -> Iterator[None]:
+        """Offers torchtitan's own newest step, if the block finds Shardkeep's steps damaged."""
         try:
-            return self._resume_newest()
+            yield
         except shardkeep.CorruptError as error:
             newest_dcp = max(self._dcp_steps, default=None)
-            if newest_dcp is None or self._dcp_steps[newest_dcp] in str(error):
+            if newest_dcp is None:
                 raise
             raise shardkeep.CorruptError(
                 f"{self.folder}: none of Shardkeep's steps is intact. Restore one from a copy. To "
@@ -211,18 +204,12 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             ) from error
 
     def _resume_newest(self) -> bool:
-        newest, newest_dcp = self._run.latest(), max(self._dcp_steps, default=-1)
+        with self._advising_dcp_step():
+            newest, newest_dcp = self._run.latest(), max(self._dcp_steps, default=-1)
         if newest is None and self._dcp_steps:
             return self._resume_dcp_step(newest_dcp)
         if newest is None:
-            # torchtitan may yet load initial weights, and says itself what it starts from.
-            log = logging.getLogger("shardkeep")
-            log.addFilter(_is_not_about_a_fresh_start)
-            try:
-                # This raises if the folder holds checkpoints that a fresh start would pass over.
-                self._run.resume({})
-            finally:
-                log.removeFilter(_is_not_about_a_fresh_start)
+            self._refuse_other_checkpoints()
             return bool(super()._load())
         if newest_dcp > newest:
             raise InvalidArgumentError(
@@ -230,7 +217,20 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
                 f"{self._run.path(newest)}, and either may be the one to go on from. Choose with "
                 "--checkpoint.load_step for one start, or move torchtitan's later steps away."
             )
-        return self._resume(newest, is_chosen=False)
+        with self._advising_dcp_step():
+            return self._resume(newest, is_chosen=False)
+
+    def _refuse_other_checkpoints(self) -> None:
+        """Raises if the folder, which has no step, has checkpoints that a new run would ignore."""
+        try:
+            # torchtitan may yet load initial weights, and says itself what it starts from.
+            with warnings_only():
+                self._run.resume({})
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"{error.message} In torchtitan, choose another --checkpoint.folder. To go on from "
+                "a checkpoint in this one, give it as --checkpoint.initial_load_path there."
+            ) from None
 
     def _resume(self, step: int, is_chosen: bool) -> bool:
         self._refuse_counting_anew(step)

@@ -15,9 +15,10 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from shardkeep import _accelerators, _errors, _peers, _trainer_directory, _trainer_weights
+from shardkeep import _accelerators, _peers, _trainer_directory, _trainer_weights
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._follow_up import from_first_rank, together, united
+from shardkeep._notes import note
 from shardkeep._trainer_checkpoints import Save, Saves, Stored
 from shardkeep._trainer_progress import Plan
 
@@ -148,7 +149,7 @@ class _Adapter:
         readers = united(lambda: {"": [r] if (r := self.reader(trainer)) else []})[""]
         if readers and trainer.args.should_save and not self.has_said_why_it_waits:
             self.has_said_why_it_waits = True
-            _errors.note(
+            note(
                 f"training waits for each save, since {readers[0]} may read it. If that touches "
                 "none of the checkpoint's files, give enable() wait_for_callbacks=False."
             )
