@@ -19,6 +19,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/module.cc
   bindings/saving.cc
   bindings/session.cc
+  bindings/source_traits.cc
   bindings/state.cc
   bindings/tools.cc
   bindings/values.cc

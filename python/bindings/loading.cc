@@ -13,6 +13,7 @@
 #include "convert/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/opened.h"
+#include "python/bindings/source_traits.h"
 #include "python/bindings/state.h"
 #include "python/bindings/values.h"
 
@@ -119,6 +120,7 @@ void BindLoading(nb::module_& module) {
   nb::class_<Opened>(module, "Source")
       .def_prop_ro("path", [](const Opened& opened) { return ToText(opened.source->path()); })
       .def_prop_ro("format", [](const Opened& opened) { return opened.source->contents().format; })
+      .def_prop_ro("traits", [](const Opened& opened) { return TraitsOf(*opened.source); })
       .def_prop_ro("has_copies",
                    [](const Opened& opened) { return !CopyTableOf(*opened.source).empty(); })
       .def("for_load", ForLoad)

@@ -8,6 +8,7 @@
 #include "python/bindings/loading.h"
 #include "python/bindings/saving.h"
 #include "python/bindings/session.h"
+#include "python/bindings/source_traits.h"
 #include "python/bindings/state.h"
 #include "python/bindings/tools.h"
 #include "python/bindings/watching.h"
@@ -27,6 +28,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("take_progress", &Session::TakeProgress);
   BindState(module);
   BindDigests(module);
+  BindSourceTraits(module);
   BindLoading(module);
   BindSaving(module);
   BindTools(module);

@@ -138,6 +138,11 @@ class Checkpoint(Mapping[str, Any]):
         return f"Checkpoint({self.path!r}, format={self.format!r}, {len(self)} names)"
 
 
+def traits_of(checkpoint: Checkpoint) -> _core.SourceTraits:
+    """Returns what the format of `checkpoint` keeps and loses."""
+    return checkpoint._stored.traits
+
+
 def open(path: PathLike, *, threads: int = 0) -> Checkpoint:
     """Opens a checkpoint of any supported format, and reads only its index. Not collective."""
     return Checkpoint(_session.alone(threads).open(_arguments.absolute(path)))

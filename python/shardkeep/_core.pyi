@@ -31,11 +31,24 @@ class State:
     def set_object(self, name: str, value: Any, per_rank: bool, take_first: bool) -> None: ...
     def object(self, name: str, use_torch: bool, /) -> Any: ...
 
+# python/bindings/source_traits.h explains the attributes.
+class SourceTraits:
+    is_native: bool
+    is_torch_loadable: bool
+    keeps_key_order: bool
+    records_array_types: bool
+    stringifies_keys: bool
+    drops_empty_dicts: bool
+    drops_ties: bool
+    has_file_per_rank: bool
+
 class Source:
     @property
     def path(self) -> str: ...
     @property
     def format(self) -> str: ...
+    @property
+    def traits(self) -> SourceTraits: ...
     @property
     def has_copies(self) -> bool: ...
     def for_load(self, session: Session, options: LoadOptions, /) -> Source: ...

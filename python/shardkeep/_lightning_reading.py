@@ -70,7 +70,7 @@ def with_first_copies(
 def _refuse_later_save(stored: _checkpoint.Checkpoint, path: str) -> None:
     """Lightning alone, asked to save over a directory, puts its checkpoint inside it."""
     step = stored.get("global_step")
-    if stored.format != "shardkeep" or not isinstance(step, int):
+    if not _checkpoint.traits_of(stored).is_native or not isinstance(step, int):
         return
     found = []
     for name in _lightning_files.other_files(path):
@@ -161,6 +161,6 @@ def _is_lightnings_file(path: PathLike) -> bool:
         stored = _checkpoint.open(path)
     except Error:
         return False  # The read says what is wrong with it.
-    return stored.format == "torch" and not any(
+    return _checkpoint.traits_of(stored).is_torch_loadable and not any(
         n.startswith((PICKLES, RANKS, ORDERED)) for n in stored
     )

@@ -222,8 +222,8 @@ class OptimizerRequest:
                 # Groups that shared a tensor, such as their learning rate, share one again.
                 if (entry := self._stored.find(child(names[0], key))) and entry.tensor:
                     target: Hashable = entry.tensor.alias_of or entry.stored_name
-                    if self._request.stored.source.format == "dcp" and key in own:
-                        target = id(own[key]), repr(group[key].tolist())  # DCP records no ties.
+                    if self._request.stored.traits.drops_ties and key in own:
+                        target = id(own[key]), repr(group[key].tolist())
                     group[key] = self._tied_settings.setdefault(target, group[key])
             return group
 

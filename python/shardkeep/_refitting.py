@@ -42,13 +42,13 @@ def refitted(request: "Request", name: str, value: Any, scope: Scope) -> Any:
     if type(value) not in (dict, OrderedDict, list, tuple) and not is_named_tuple:
         return value
     keys = {str(key): key for key in own}
-    if stored.source.format == "dcp" and isinstance(value, dict) and isinstance(node, dict):
+    if stored.traits.stringifies_keys and isinstance(value, dict) and isinstance(node, dict):
         node = with_keys_like(value, node)
     stored_keys = [keys.get(str(key), key) for key, _ in _nesting.entries(node)]
     parts = {key: refitted(request, child(name, key), own.get(key), scope) for key in stored_keys}
     # DCP drops empty dicts, so their absence says nothing.
     hollow = {key: item for key, item in own.items() if key not in parts and is_hollow(item)}
-    if hollow and stored.source.format == "dcp":
+    if hollow and stored.traits.drops_empty_dicts:
         parts = {key: None for key in own if key in parts or key in hollow} | parts | hollow
         return parts if isinstance(value, dict) else [parts[key] for key in sorted(parts)]
     if is_named_tuple:
@@ -64,7 +64,7 @@ def _refitted_tensor(request: "Request", name: str, value: Any, tensor: TensorRe
     if stored.was_numpy(name) and is_plain_tensor(value):
         return None
     if isinstance(value, np.ndarray) and not stored.was_numpy(name):
-        return None if stored.source.format == "shardkeep" else value
+        return None if stored.traits.records_array_types else value
     if is_plain_tensor(value) and value.shape != tensor.shape:
         dtype = _arrays.torch_side().dtype_of(tensor.dtype)
         return value.detach().new_empty(tensor.shape, dtype=dtype)

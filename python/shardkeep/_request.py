@@ -295,14 +295,14 @@ class Request:
         if name is not None and names.find(name):
             return self._take(name, value, scope)
         below = (names if scope.per_rank else self.stored.any_rank).below(name)
-        is_dcp = self.stored.source.format == "dcp"
+        drops_empty_dicts = self.stored.traits.drops_empty_dicts
         if below and name is not None and self._is_placeholder(name, value, scope, below):
             taken = self.take_below(name, scope)
-            if is_dcp:
+            if drops_empty_dicts:
                 return lambda: self._filler.replaced(value, with_hollow_dicts(value, taken()))
             return lambda: self._filler.replaced(value, taken())
         parent = (name or "").rpartition(".")[0]
-        if is_hollow(value) and not below and parent and (is_dcp or names.below(parent)):
+        if is_hollow(value) and not below and parent and (drops_empty_dicts or names.below(parent)):
             return lambda: value  # PyTorch's distributed checkpoints drop empty dicts.
         if self.has_parts(name, value, scope) or (name is None and value):
             return self.ask_parts(name, value, scope)

@@ -94,7 +94,7 @@ def _ranks_then_and_now(request: "Request", name: Name, one_name: str) -> tuple[
         return stored.read(marker), in_job
     if sizes := {size for places in stored.by_rank.values() for _, size in places}:
         return max(sizes), request.size
-    if stored.source.format == "dcp":
+    if stored.traits.has_file_per_rank:
         return _loaders.ranks_of_dcp(stored.path) or in_job, in_job
     return in_job, in_job
 

@@ -62,7 +62,7 @@ class Stored:
         """`place` is this rank and the number of ranks."""
         self.source = source
         self.path = source.path
-        self._keeps_order = source.format in ("shardkeep", "torch")
+        self.traits = source.traits
         self._use_torch = use_torch
         self._renamed = renamed
         self._place = place
@@ -144,7 +144,7 @@ class Stored:
 
     def key_order(self, name: Name) -> list[str]:
         """Returns the keys of the dict under `name`, if the format keeps their order."""
-        node = self.own_node(name) if self._keeps_order else None
+        node = self.own_node(name) if self.traits.keeps_key_order else None
         return list(map(str, node)) if isinstance(node, dict) else []
 
     def was_numpy(self, name: str) -> bool:
