@@ -1,12 +1,12 @@
 import contextlib
 import operator
 import os
-import time
 from collections.abc import Mapping
 from typing import Any, Literal, SupportsFloat
 
 from shardkeep import _arguments, _core, _loader_workers, _session
 from shardkeep._arguments import PathLike, Patterns
+from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._load import LoadReport, LoadWording, finish, load_options
 from shardkeep._progress import Progress
@@ -14,6 +14,7 @@ from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
 from shardkeep._request import Request
 from shardkeep._save import describe
+from shardkeep._save_options import SaveOptions
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._signals import Signals
 from shardkeep._writer import SaveHandle, Writer, await_copies, await_saves_to
@@ -97,23 +98,16 @@ class Run:
                 step. The ranks that give one must give the same. NaN is never the best. If the
                 step that the job has reached is saved again without one, it keeps its metric.
         """
-        started = time.monotonic()
+        options = SaveOptions(
+            overwrite=overwrite,
+            include=include,
+            exclude=exclude,
+            take_first=take_first,
+            metric=metric,
+            progress=progress,
+        )
         with self._session.exclusive():
-            self._writer.settle()
-            step, description = describe(
-                self._session,
-                lambda: self._checked_step(step),
-                state,
-                include,
-                exclude,
-                take_first,
-                metric=metric,
-                progress=progress,
-            )
-            path = os.fsencode(self.path(step))
-            return self._writer.save(
-                step, description, overwrite, path=path, started=started, progress=progress
-            )
+            return self._writer.save(*self._describe(step, state, options), options)
 
     @advises_own_keywords(step="Run.resume()", best="Run()", timeout="Run()")
     def async_save(
@@ -129,23 +123,26 @@ class Run:
         background_copy: bool = False,
     ) -> SaveHandle:
         """As `save`, in the way of `shardkeep.async_save`."""
-        started = time.monotonic()
+        options = SaveOptions(
+            overwrite=overwrite,
+            include=include,
+            exclude=exclude,
+            take_first=take_first,
+            metric=metric,
+            background_copy=background_copy,
+        )
         with self._session.exclusive():
-            self._writer.settle()
-            step, description = describe(
-                self._session,
-                lambda: self._checked_step(step),
-                state,
-                include,
-                exclude,
-                take_first,
-                background_copy,
-                metric,
-            )
-            path = os.fsencode(self.path(step))
-            return self._writer.start(
-                step, path, description, overwrite, background_copy, started=started
-            )
+            return self._writer.start(*self._describe(step, state, options), options)
+
+    def _describe(
+        self, step: int, state: Any, options: SaveOptions
+    ) -> tuple[int, bytes, Description]:
+        """Waits for the save in flight, and returns the step, its path and what to save there."""
+        self._writer.settle()
+        step, description = describe(
+            self._session, lambda: self._checked_step(step), state, options
+        )
+        return step, os.fsencode(self.path(step)), description
 
     @advises_own_keywords(LoadWording, best="Run()", timeout="Run()")
     def resume(

@@ -1,5 +1,4 @@
 import os
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from shardkeep._flatten import Flattener
 from shardkeep._progress import Progress
 from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
+from shardkeep._save_options import SaveOptions
 from shardkeep._selection import Selection, mark_of_part
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._writer import SaveHandle
@@ -53,20 +53,20 @@ def save(
         timeout: The longest wait for another rank, in seconds.
         threads: For copying and writing; 0 chooses.
     """
-    started = time.monotonic()
+    options = SaveOptions(
+        overwrite=overwrite,
+        include=include,
+        exclude=exclude,
+        take_first=take_first,
+        progress=progress,
+    )
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         session.writer.settle()
         target, description = describe(
-            session,
-            lambda: _Destination(session, path, overwrite),
-            state,
-            include,
-            exclude,
-            take_first,
-            progress=progress,
+            session, lambda: _Destination(session, path, overwrite), state, options
         )
-        return target.save(description, overwrite, started, progress)
+        return target.save(description, options)
 
 
 @advises_own_keywords()
@@ -94,25 +94,23 @@ def async_save(
             modules that are given as objects. A torch optimizer waits by itself before it steps.
             A tensor that is seen to have changed too early fails the save.
     """
-    started = time.monotonic()
+    options = SaveOptions(
+        overwrite=overwrite,
+        include=include,
+        exclude=exclude,
+        take_first=take_first,
+        background_copy=background_copy,
+    )
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         session.writer.settle()
         target, description = describe(
-            session,
-            lambda: _Destination(session, path, overwrite),
-            state,
-            include,
-            exclude,
-            take_first,
-            background_copy,
+            session, lambda: _Destination(session, path, overwrite), state, options
         )
         if target.is_file:
-            report = target.save(description, overwrite, started, None)
+            report = target.save(description, options)
             return SaveHandle(_core.Handle(), target.path, None, True, report)
-        return session.writer.start(
-            target.directory, target.path, description, overwrite, background_copy, started=started
-        )
+        return session.writer.start(target.directory, target.path, description, options)
 
 
 class _Destination:
@@ -135,19 +133,10 @@ class _Destination:
                     "does not open as one. Remove it, or choose another path."
                 ) from error
 
-    def save(
-        self, description: Description, overwrite: bool, started: float, progress: Progress
-    ) -> SaveReport:
-        """Collective, and blocking."""
-        return self._session.writer.save(
-            self.directory,
-            description,
-            overwrite,
-            path=self.path,
-            started=started,
-            progress=progress,
-            then=self._replace_file,
-        )
+    def save(self, description: Description, options: SaveOptions) -> SaveReport:
+        """Saves, and returns once the checkpoint is at `path`. This call is collective."""
+        writer = self._session.writer
+        return writer.save(self.directory, self.path, description, options, then=self._replace_file)
 
     def _replace_file(self) -> None:
         def step() -> None:
@@ -159,25 +148,18 @@ class _Destination:
 
 
 def describe(
-    session: Session,
-    target: Callable[[], _Target],
-    state: Any,
-    include: Patterns | None,
-    exclude: Patterns,
-    take_first: Patterns,
-    background_copy: bool = False,
-    metric: Any = None,
-    progress: Progress = None,
+    session: Session, target: Callable[[], _Target], state: Any, options: SaveOptions
 ) -> tuple[_Target, Description]:
     """Collective, so that one rank's bad argument or state is an error on all."""
 
     def step() -> tuple[_Target, dict[str, list[str]], Flattener]:
-        _progress.check(progress)
-        selection, first = Selection(include, exclude), _arguments.patterns(take_first)
+        _progress.check(options.progress)
+        selection = Selection(options.include, options.exclude)
+        first, in_background = _arguments.patterns(options.take_first), options.background_copy
         return (
             target(),
-            _metric.offer(metric),
-            Flattener(state, selection, first, session.members, lists_buffers=background_copy),
+            _metric.offer(options.metric),
+            Flattener(state, selection, first, session.members, lists_buffers=in_background),
         )
 
     (where, _, flattener), lists = session.together_with_lists(

@@ -17,6 +17,7 @@ from shardkeep._errors import Error, InvalidArgumentError
 from shardkeep._notes import log
 from shardkeep._remedies import current_wording, worded_by
 from shardkeep._report import SaveReport, log_save
+from shardkeep._save_options import SaveOptions
 
 if TYPE_CHECKING:
     from shardkeep._channel import Channel
@@ -125,57 +126,45 @@ class Writer(Generic[_Target]):
     def save(
         self,
         target: _Target,
+        path: bytes,
         description: Description,
-        overwrite: bool,
-        *,
-        path: bytes | None = None,
-        started: float | None = None,
-        progress: _progress.Progress = None,
+        options: SaveOptions,
         then: Callable[[], None] | None = None,
     ) -> SaveReport:
-        """Saves, and logs that.
+        """Saves `description` to `target`, and logs that. This call is collective.
 
         Args:
-            path: Names the checkpoint in the log, if `target` does not.
-            started: The time.monotonic() at which the user's call began.
+            target: A directory, or the number of a run's step.
+            path: The name of the checkpoint in the log.
             then: The last part of the save, which follows the commit.
         """
-        started = time.monotonic() if started is None else started
-        shown = os.fsdecode(target if path is None and isinstance(target, bytes) else path or b"")
-        with _progress.reporting(self._session, self._rank, f"saving {shown}", progress):
+        shown = os.fsdecode(path)
+        with _progress.reporting(self._session, self._rank, f"saving {shown}", options.progress):
             sizes = self._core.save(
                 target,
                 description.core,
                 description.tree,
-                overwrite,
+                options.overwrite,
                 description.metric,
                 description.part,
             )
             if then is not None:
                 then()
-        seconds = time.monotonic() - started
+        seconds = time.monotonic() - options.started
         report = SaveReport(sizes[0], sizes[1], seconds, seconds)
         if self._rank == 0:
             log_save(shown, report)
         return report
 
     def start(
-        self,
-        target: _Target,
-        path: bytes,
-        description: Description,
-        overwrite: bool,
-        background_copy: bool,
-        *,
-        started: float | None = None,
+        self, target: _Target, path: bytes, description: Description, options: SaveOptions
     ) -> SaveHandle:
-        """Starts a save. Its own thread logs it, so nobody has to wait."""
-        started = time.monotonic() if started is None else started
+        """Starts what `save` does, in the background. The save's own thread writes the log line."""
         if self._rank == 0 and log.isEnabledFor(logging.INFO):
             description.on_saved = lambda report: log_save(os.fsdecode(path), SaveReport(*report))
-        at_once = description.changing if background_copy else None
+        at_once = description.changing if options.background_copy else None
         watch = description.watch or None
-        if background_copy and "torch" in sys.modules:
+        if options.background_copy and "torch" in sys.modules:
             _make_optimizers_wait()
         if self._channel is not None and self._background is not None:
             self._background.timeout = self._channel.timeout
@@ -184,20 +173,20 @@ class Writer(Generic[_Target]):
                 target,
                 description.core,
                 description.tree,
-                overwrite,
+                options.overwrite,
                 description.metric,
                 description.part,
                 at_once,
                 watch,
                 description.on_saved,
-                time.monotonic() - started,
+                time.monotonic() - options.started,
             )
         finally:
             if self._channel is not None and self._background is None:
                 self._background = self._channel.take_duplicate()
             # A Ctrl-C during the copy is raised on return, with the save under way.
             if (handle := self._core.take_handle()) is not None:
-                self._last = SaveHandle(handle, path, description, not background_copy)
+                self._last = SaveHandle(handle, path, description, not options.background_copy)
                 _unsettled[self._last] = self
         assert self._last is not None
         return self._last

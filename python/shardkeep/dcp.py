@@ -39,6 +39,7 @@ from shardkeep._layout import Local, box_at
 from shardkeep._load import load_options
 from shardkeep._markers import ALONE
 from shardkeep._remedies import Remedy, Wording, worded_by
+from shardkeep._save_options import SaveOptions
 from shardkeep._stored import Stored
 
 __all__ = ["StorageReader", "StorageWriter"]
@@ -170,7 +171,8 @@ class StorageWriter(storage.StorageWriter):
         session = _session_of(self, plan.storage_data, *self._ranks)
         with session.exclusive():
             description, results = session.together(lambda: self._describe(plan, planner))
-            session.writer.save(_path_of(self._path), description, self._overwrite)
+            path = _path_of(self._path)
+            session.writer.save(path, path, description, SaveOptions(overwrite=self._overwrite))
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:

@@ -7,7 +7,6 @@ The names are those under which Shardkeep reads Megatron's own checkpoints. So `
 too, and `shardkeep convert` takes what `save` writes to Megatron's format or Hugging Face's.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +23,7 @@ from shardkeep._notes import note, quoted_list
 from shardkeep._progress import Progress
 from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
+from shardkeep._save_options import SaveOptions
 from shardkeep._selection import Selection, mark_of_part
 from shardkeep._session import DEFAULT_TIMEOUT, Session
 from shardkeep._stored import Stored
@@ -49,15 +49,13 @@ def save(
     threads: int = 0,
 ) -> SaveReport:
     """As `shardkeep.save`. Only main replicas are read, and the first rank's common state."""
-    started = time.monotonic()
+    options = SaveOptions(overwrite=overwrite, include=include, exclude=exclude, progress=progress)
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
-            session, sharded_state_dict, path, include, exclude, content_metadata, progress
+            session, sharded_state_dict, path, content_metadata, options
         )
-        return session.writer.save(
-            target, description, overwrite, started=started, progress=progress
-        )
+        return session.writer.save(target, target, description, options)
 
 
 @advises_own_keywords()
@@ -74,13 +72,13 @@ def async_save(
     threads: int = 0,
 ) -> SaveHandle:
     """As `save`, in the way of `shardkeep.async_save`."""
-    started = time.monotonic()
+    options = SaveOptions(overwrite=overwrite, include=include, exclude=exclude)
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
-            session, sharded_state_dict, path, include, exclude, content_metadata
+            session, sharded_state_dict, path, content_metadata, options
         )
-        return session.writer.start(target, target, description, overwrite, False, started=started)
+        return session.writer.start(target, target, description, options)
 
 
 @advises_own_keywords()
@@ -144,17 +142,11 @@ def _local_of(sharded: Any, shape: Dims) -> Local:
 
 
 def _describe(
-    session: Session,
-    state: Any,
-    path: PathLike,
-    include: Patterns | None,
-    exclude: Patterns,
-    content_metadata: Any,
-    progress: Progress = None,
+    session: Session, state: Any, path: PathLike, content_metadata: Any, options: SaveOptions
 ) -> tuple[bytes, Description]:
     def step() -> tuple[bytes, Description, Selection]:
-        _progress.check(progress)
-        selection = Selection(include, exclude)
+        _progress.check(options.progress)
+        selection = Selection(options.include, options.exclude)
         sharded, common = state_dict_utils.save_preprocess(_copied(state), False)
         description = Description(loading=False)
         for leaf in dict_utils.nested_values(sharded):
