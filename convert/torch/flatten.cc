@@ -21,10 +21,10 @@ bool IsPlainKey(const Value& key) { return key.kind() == kString || key.kind() =
 
 // Of a value without tensors. A large table, such as a vocabulary, is of more use in one piece.
 bool IsTakenApart(const Value& value) {
-  constexpr size_t kMostEntries = 1000;
   if (value.kind() == kList)
-    return std::ranges::any_of(value.items(), IsTakenApart) && value.items().size() <= kMostEntries;
-  if (value.kind() != kDict || value.entries().size() > kMostEntries) return false;
+    return std::ranges::any_of(value.items(), IsTakenApart) &&
+           value.items().size() <= kMostEntriesTakenApart;
+  if (value.kind() != kDict || value.entries().size() > kMostEntriesTakenApart) return false;
   std::set<std::string> names;
   return !value.entries().empty() && std::ranges::all_of(value.entries(), [&](const auto& entry) {
     return IsPlainKey(entry.first) && names.insert(ChildName(nullptr, entry.first)).second;

@@ -38,7 +38,7 @@ Json ToJson(const Nesting& nesting) {
 // Keeps of a stored nesting what leads to names that are `unplaced`, and takes those from there.
 std::optional<Nesting> Restore(const Json& json, const std::string* name,
                                std::set<std::string>& unplaced, int depth) {
-  if (!json.is_array() || json.empty() || depth > kMaxValueDepth / 2) {
+  if (!json.is_array() || json.empty() || depth > kMaxNestingDepth) {
     return unplaced.erase(name != nullptr ? *name : std::string(kRootName)) > 0
                ? std::optional(Nesting{.is_array = json == 1})
                : std::nullopt;
@@ -154,7 +154,7 @@ Nesting Gather(const std::vector<const Value::Items*>& paths, size_t depth) {
   std::map<std::string, size_t> places;
   std::vector<std::vector<const Value::Items*>> groups;
   for (const Value::Items* path : paths) {
-    if (depth >= path->size() || depth > kMaxValueDepth / 2) continue;
+    if (depth >= path->size() || depth > kMaxNestingDepth) continue;
     const Value& key = (*path)[depth];
     if (key.kind() != Value::Kind::kString && key.kind() != Value::Kind::kInt) continue;
     nesting.kind = key.kind() == Value::Kind::kInt ? kList : kDict;

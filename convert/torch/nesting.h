@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ckpt/model/limits.h"
 #include "ckpt/model/source.h"
 #include "convert/names.h"
 #include "convert/torch/module_versions.h"
@@ -34,6 +35,13 @@ std::string ChildName(const std::string* parent, const Value& key);
 
 // The name of a root that is no container.
 inline constexpr std::string_view kRootName = "value";
+
+// A container without tensors stays one object if it has more entries than this. The Python package
+// takes this limit and the next from here, so that a save gives the names that a torch file has.
+inline constexpr size_t kMostEntriesTakenApart = 1000;
+
+// The record of a nesting holds containers up to this depth.
+inline constexpr int kMaxNestingDepth = kMaxValueDepth / 2;
 
 // From the keys that lead to each leaf, of which integers are places in lists.
 Nesting NestingOfPaths(const std::vector<Value::Items>& paths);
