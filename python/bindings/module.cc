@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "convert/names.h"
+#include "convert/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/digests.h"
 #include "python/bindings/exporting.h"
@@ -20,6 +21,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // See `leak`.
   RegisterErrors();
   module.attr("version") = SHARDKEEP_VERSION;
+  module.attr("root_name") = ToText(shardkeep::kRootName);
+  module.attr("most_entries_taken_apart") = shardkeep::kMostEntriesTakenApart;
+  module.attr("max_nesting_depth") = shardkeep::kMaxNestingDepth;
   nb::list wrappers;
   for (const std::string_view each : shardkeep::kTorchWrappers) wrappers.append(each.data());
   module.attr("torch_wrappers") = nb::tuple(wrappers);

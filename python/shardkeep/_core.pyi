@@ -9,6 +9,9 @@ _Report: TypeAlias = tuple[int, int, float, float]
 
 version: str
 export_round_bytes: int
+root_name: str
+most_entries_taken_apart: int
+max_nesting_depth: int
 torch_wrappers: tuple[str, ...]
 
 class Session:

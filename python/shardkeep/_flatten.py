@@ -26,7 +26,6 @@ from shardkeep._optimizer_order import state_with_names
 from shardkeep._parameter_names import ParameterNames
 from shardkeep._selection import Selection
 
-_DEEPEST = 100  # That a checkpoint's record of its nesting can hold.
 # A state_dict() does not say which tensors are buffers. Running statistics are no larger than this.
 _LIKELY_BUFFER_BYTES = 64 << 10
 _LEFT_OUT = object()  # It is the part of the tree for a value that the patterns do not take.
@@ -239,9 +238,9 @@ class Flattener:
 
     def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
         self._depth += 1
-        if self._depth > _DEEPEST:
+        if self._depth > (limit := _core.max_nesting_depth):
             raise InvalidArgumentError(
-                f"{str(name)[:60]!r}: it holds itself, or is nested more than {_DEEPEST} deep."
+                f"{str(name)[:60]!r}: it holds itself, or is nested more than {limit} deep."
             )
         if name in self._buffers:  # A tensor subclass is stored as the tensors inside it.
             self._buffers.update(

@@ -4,17 +4,16 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from shardkeep import _arrays, _dataclasses
+from shardkeep import _arrays, _core, _dataclasses
 from shardkeep._markers import PerRank
 
 Name: TypeAlias = str | None  # None for the root.
 
-ROOT_NAME = "value"  # Of a root that is no container.
+ROOT_NAME = _core.root_name  # Of a root that is no container.
 # Under PerRank, a DTensor is stored as a dict with these keys.
 LOCAL_KEY, LAYOUT_KEY = "local", "__layout__"
 # In an optimizer, this key lists the names that the patterns of the save left out.
 LEFT_OUT_KEY = "__left_out__"
-_MOST_ENTRIES = 1000
 _SCALARS = (int, float, str, bool, bytes, type(None))
 
 
@@ -94,11 +93,13 @@ def has_plain_keys(container: Any) -> bool:
 def _is_a_table_of_settings(value: object) -> bool:
     """A large table, such as a vocabulary, is of more use in one piece. So is a Counter."""
     if isinstance(value, list):
-        return len(value) <= _MOST_ENTRIES and any(map(_is_a_table_of_settings, value))
+        return len(value) <= _core.most_entries_taken_apart and any(
+            map(_is_a_table_of_settings, value)
+        )
     return (
         isinstance(value, Mapping)
         and not isinstance(value, Counter)
-        and 0 < len(value) <= _MOST_ENTRIES
+        and 0 < len(value) <= _core.most_entries_taken_apart
         and has_plain_keys(value)
         and len(set(map(str, value))) == len(value)
     )
