@@ -1,7 +1,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from shardkeep._channel import Channel
 from shardkeep._layout import Dims, Part
 
 _Target = TypeVar("_Target")
@@ -15,7 +14,7 @@ max_nesting_depth: int
 torch_wrappers: tuple[str, ...]
 
 class Session:
-    def __init__(self, channel: Channel | None, timeout: float, threads: int) -> None: ...
+    def __init__(self, channel: object, timeout: float, threads: int) -> None: ...
     def take_progress(self) -> tuple[int, int]: ...
 
 class State:

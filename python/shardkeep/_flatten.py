@@ -21,8 +21,8 @@ from shardkeep._holders import Outline
 from shardkeep._layout import Local
 from shardkeep._markers import PerRank
 from shardkeep._modules import Modules, is_module, is_optimizer
-from shardkeep._nesting import Name
-from shardkeep._optimizer_order import state_with_names
+from shardkeep._names import LEFT_OUT_KEY, ROOT_NAME, Name, child
+from shardkeep._optimizers import state_with_names
 from shardkeep._parameter_names import ParameterNames
 from shardkeep._selection import Selection
 
@@ -101,7 +101,7 @@ class Flattener:
     def _add_own(self, name: Name, state: dict[Any, Any]) -> Any:
         """Stores each entry of `state` whole, as this rank's own."""
         for key, item in state.items():
-            if self._takes(own := self._claim(_nesting.child(name, key))):
+            if self._takes(own := self._claim(child(name, key))):
                 self.description.set_object(own, item, per_rank=True)
         return dict.fromkeys(state, False)
 
@@ -164,7 +164,7 @@ class Flattener:
     def _add_in_parts(self, name: Name, tensor: Any, per_rank: bool) -> Any:
         """Adds a tensor that is stored as several names, of which none is of use alone."""
         selection, outer = self.selection, self._whole
-        whole = _nesting.ROOT_NAME if name is None else name
+        whole = ROOT_NAME if name is None else name
         if selection.excludes(whole) or self._skips(name):
             return _LEFT_OUT
         taken, left_out = len(selection.taken), len(selection.left_out)
@@ -197,8 +197,8 @@ class Flattener:
         # Without this record, a load would take state that is left out for state not yet made.
         if left_out := selection.left_out[before:]:
             record, start = (
-                _nesting.child(name, _nesting.LEFT_OUT_KEY),
-                len(_nesting.child(name, "")),
+                child(name, LEFT_OUT_KEY),
+                len(child(name, "")),
             )
             self.shared_lists[self._claim(record)] = [each[start:] for each in left_out]
         return tree
@@ -212,7 +212,7 @@ class Flattener:
         self._in_optimizer = outer
         if selection.taken[taken:] and selection.left_out[left_out:]:
             raise InvalidArgumentError(
-                f"{name or _nesting.ROOT_NAME!r} is an optimizer inside PerRank, and the patterns "
+                f"{name or ROOT_NAME!r} is an optimizer inside PerRank, and the patterns "
                 f"take {selection.taken[taken]!r} but not {selection.left_out[left_out]!r}. "
                 "Include or exclude the whole optimizer."
             )
@@ -243,11 +243,9 @@ class Flattener:
                 f"{str(name)[:60]!r}: it holds itself, or is nested more than {limit} deep."
             )
         if name in self._buffers:  # A tensor subclass is stored as the tensors inside it.
-            self._buffers.update(
-                _nesting.child(name, key) for key, _ in _nesting.entries(container)
-            )
+            self._buffers.update(child(name, key) for key, _ in _nesting.entries(container))
         parts = {
-            key: self._add(_nesting.child(name, key), item, per_rank)
+            key: self._add(child(name, key), item, per_rank)
             for key, item in _nesting.entries(container)
         }
         self._depth -= 1
@@ -267,10 +265,10 @@ class Flattener:
     def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:
         state = self._modules.state_of(module)
         if self._lists_buffers:
-            self._buffers.update(_nesting.child(name, key) for key in state.buffer_names())
+            self._buffers.update(child(name, key) for key in state.buffer_names())
         everywhere, others = state.replicated_buffers()
-        self._from_first_rank.update(_nesting.child(name, key) for key in everywhere)
-        self._places.update((_nesting.child(name, key), place) for key, place in others.items())
+        self._from_first_rank.update(child(name, key) for key in everywhere)
+        self._places.update((child(name, key), place) for key, place in others.items())
         return self._add(name, state.entries, per_rank)
 
     def _add_tensor(self, name: str, value: Any, per_rank: bool) -> Local:
@@ -313,7 +311,7 @@ class Flattener:
         )
 
     def _claim(self, name: Name) -> str:
-        name = _nesting.ROOT_NAME if name is None else name
+        name = ROOT_NAME if name is None else name
         if name in self._names:
             raise InvalidArgumentError(
                 f"two paths of the state both give the name {name!r}. Rename a key of one."
@@ -324,9 +322,9 @@ class Flattener:
 
 def _leaf_names(name: Name, value: Any) -> list[str]:
     if not _nesting.is_taken_apart(value, False):
-        return [_nesting.ROOT_NAME if name is None else name]
+        return [ROOT_NAME if name is None else name]
     parts = _nesting.entries(value)
-    return [leaf for key, item in parts for leaf in _leaf_names(_nesting.child(name, key), item)]
+    return [leaf for key, item in parts for leaf in _leaf_names(child(name, key), item)]
 
 
 def _is_root(value: object) -> bool:

@@ -8,16 +8,14 @@ save in which keys differ also stores the object `RECORD`.
 import hashlib
 import json
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _nesting
+from shardkeep._description import Description
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import Dims
-from shardkeep._nesting import ROOT_NAME, Name
-
-if TYPE_CHECKING:
-    from shardkeep._description import Description
-    from shardkeep._session import Session
+from shardkeep._names import ROOT_NAME, Name
+from shardkeep._session import Session
 
 # It is {"ranks": n, "containers": {name: [[ranks, keys], ...]}}. The root has the name "", and the
 # keys are None for ranks that had None in the container's place.
@@ -55,7 +53,7 @@ class Outline:
         return {_OFFER: [digest]}
 
     def compare(
-        self, session: "Session", united: dict[str, list[str]], description: "Description"
+        self, session: Session, united: dict[str, list[str]], description: Description
     ) -> None:
         """Adds the record to `description` if keys differ. It is collective only if anything does.
 
@@ -80,7 +78,7 @@ class Outline:
             description.set_object(RECORD, {"ranks": session.size, "containers": containers})
 
 
-def _unite(session: "Session", lists: dict[str, list[str]]) -> dict[str, list[str]]:
+def _unite(session: Session, lists: dict[str, list[str]]) -> dict[str, list[str]]:
     return session.together_with_lists(lambda: lists, lambda own: own)[1]
 
 

@@ -16,6 +16,7 @@ from shardkeep._errors import InvalidArgumentError
 from shardkeep._generators import Rng
 from shardkeep._lightning_job import job_of
 from shardkeep._lightning_values import RANKS, Keys, find, put
+from shardkeep._names import child
 
 _TRAIN_LOADERS = ("loops", "fit_loop", "state_dict", "combined_loader")
 _BATCHES = ("loops", "fit_loop", "epoch_loop.batch_progress")
@@ -230,7 +231,7 @@ def take_own(
     if has_begun and not were_exhausted and resized_loaders == "refuse":
         name = None
         for key in positions[0][0]:
-            name = _nesting.child(name, key)
+            name = child(name, key)
         raise InvalidArgumentError(
             f"{path}: {name!r} is a data loader's position before the end of its data on "
             f"{saved_on} rank{'s' * (saved_on != 1)}, and does not say how {here} should go on. "

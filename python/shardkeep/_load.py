@@ -7,8 +7,9 @@ from shardkeep._arguments import PathLike, Patterns
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._progress import Progress
 from shardkeep._remedies import Remedy, Wording, advises_own_keywords, changes_in
-from shardkeep._request import Options, Request
+from shardkeep._request import Options
 from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep._state_request import StateRequest
 from shardkeep._stored import Stored
 from shardkeep._whole import read_whole
 
@@ -137,7 +138,7 @@ def _load_into(
     with contextlib.ExitStack() as stack:
         request = session.together(
             lambda: stack.enter_context(
-                contextlib.closing(Request(state, source, options, session.rank, session.size))
+                contextlib.closing(StateRequest(state, source, options, session.rank, session.size))
             )
         )
         missing, unexpected = _core.load(request.description.core, source, options)
@@ -145,7 +146,7 @@ def _load_into(
 
 
 def finish(
-    session: _session.Session, request: Request, missing: list[str], unexpected: list[str]
+    session: _session.Session, request: StateRequest, missing: list[str], unexpected: list[str]
 ) -> LoadReport:
     """Fills the state on all ranks, and adds what the modules' hooks found to the report."""
     _, found = session.together_with_lists(request.finish, lambda lists: lists)

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkeep import _generators
 from shardkeep._errors import Error, InvalidArgumentError
-from shardkeep._nesting import ROOT_NAME, Name, child
+from shardkeep._names import ROOT_NAME, Name, child
 from shardkeep._remedies import setting
 
 # A position that is stored under the usual names has the job's size beside them.

@@ -1,17 +1,16 @@
 """What a module asks for in a load, and how it is handed what was loaded."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._filling import Finish
 from shardkeep._modules import is_plain_tensor
-from shardkeep._nesting import Name, Scope, child
+from shardkeep._names import Name, child
+from shardkeep._nesting import Scope
 from shardkeep._refitting import refitted
-
-if TYPE_CHECKING:
-    from shardkeep._request import Request
+from shardkeep._request import Request
 
 _EXTRA_STATE = "_extra_state"
 _MODEL_FILES = "files/"  # A model's directory has these objects beside its weights.
@@ -21,7 +20,7 @@ class ModuleRequest:
     """The tensors are filled in place, except below a submodule whose hooks have to translate."""
 
     def __init__(
-        self, request: "Request", name: Name, module: Any, scope: Scope, stage_of: Sequence[Any]
+        self, request: Request, name: Name, module: Any, scope: Scope, stage_of: Sequence[Any]
     ) -> None:
         """`stage_of` is the list of modules in which this one stands, if there is one."""
         self._request, self._name, self._scope = request, name, scope

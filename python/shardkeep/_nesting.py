@@ -2,18 +2,11 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 from shardkeep import _arrays, _core, _dataclasses
 from shardkeep._markers import PerRank
 
-Name: TypeAlias = str | None  # None for the root.
-
-ROOT_NAME = _core.root_name  # Of a root that is no container.
-# Under PerRank, a DTensor is stored as a dict with these keys.
-LOCAL_KEY, LAYOUT_KEY = "local", "__layout__"
-# In an optimizer, this key lists the names that the patterns of the save left out.
-LEFT_OUT_KEY = "__left_out__"
 _SCALARS = (int, float, str, bool, bytes, type(None))
 
 
@@ -50,10 +43,6 @@ def with_versions(items: dict[Any, Any], versions: dict[str, int]) -> dict[Any, 
     state: Any = OrderedDict(items)
     state._metadata = {name: {"version": version} for name, version in versions.items()}
     return cast("dict[Any, Any]", state)
-
-
-def child(parent: Name, key: object) -> str:
-    return str(key) if parent is None else f"{parent}.{key}"
 
 
 def is_stateful(value: object) -> bool:

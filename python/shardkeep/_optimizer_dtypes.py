@@ -6,20 +6,18 @@ iterate over, which garbles a string and drops the bound of a deque.
 
 import contextlib
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _arrays
 from shardkeep._modules import is_optimizer
-from shardkeep._nesting import LAYOUT_KEY, LOCAL_KEY
-from shardkeep._optimizer_order import NAMES_KEY, in_own_order
-from shardkeep._optimizers import is_torchs_own, parameters_of
+from shardkeep._names import LAYOUT_KEY, LOCAL_KEY
+from shardkeep._optimizer_order import in_own_order
+from shardkeep._optimizers import NAMES_KEY, is_torchs_own, parameters_of
+from shardkeep._request import Request
 from shardkeep._stored import Stored
 
-if TYPE_CHECKING:
-    from shardkeep._request import Request
 
-
-def load_state_dict(request: "Request", stateful: Any, state: Any, *, is_matched: bool) -> None:
+def load_state_dict(request: Request, stateful: Any, state: Any, *, is_matched: bool) -> None:
     """Calls `stateful.load_state_dict(state)`, and undoes what torch does to optimizer state.
 
     `is_matched` says that `state` has the optimizer's own names and order already.
@@ -51,7 +49,7 @@ def _optimizers_in(stateful: Any) -> list[Any]:
 
 class _Keeper:
     def __init__(
-        self, request: "Request", names: list[str | None] | None, renamed: Stored | None
+        self, request: Request, names: list[str | None] | None, renamed: Stored | None
     ) -> None:
         self._request = request
         self._names = names

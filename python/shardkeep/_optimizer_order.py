@@ -3,31 +3,10 @@
 from typing import Any
 
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._optimizers import numbers_in, parameters_of
-from shardkeep._parameter_matching import refuse_shifted_names
-from shardkeep._parameter_names import (
-    ParameterNames,
-    given_names,
-    names_before_rename,
-    names_in_state,
-)
+from shardkeep._optimizers import names_of, parameters_of
+from shardkeep._parameter_matching import names_before_rename, refuse_shifted_names
+from shardkeep._parameter_names import ParameterNames, given_names
 from shardkeep._stored import Stored
-
-NAMES_KEY = "parameter_names"  # It stands beside "state" and "param_groups".
-
-
-def _names(optimizer: Any, parameters: ParameterNames) -> list[str | None]:
-    places = list(map(parameters.place_of, parameters_of(optimizer)))
-    return names_in_state(places, given_names(optimizer))
-
-
-def state_with_names(optimizer: Any, parameters: ParameterNames) -> Any:
-    """Returns the optimizer's state_dict(), with the names that the state gives its parameters."""
-    packed = optimizer.state_dict()
-    if not numbers_in(packed, optimizer):
-        return packed
-    names = _names(optimizer, parameters)
-    return packed | {NAMES_KEY: names} if names != given_names(optimizer) else packed
 
 
 def in_own_order(
@@ -48,9 +27,9 @@ def in_own_order(
     if stored is None:
         stored = [name for group in groups for name in group.get("param_names", ())]
         if stored and not any(own):
-            own = _names(optimizer, parameters)
+            own = names_of(optimizer, parameters)
     else:
-        own = _names(optimizer, parameters)
+        own = names_of(optimizer, parameters)
     if renamed is not None:
         places = list(map(parameters.place_of, parameters_of(optimizer)))
         own = names_before_rename(renamed, places, stored) or own

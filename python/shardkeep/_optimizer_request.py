@@ -1,23 +1,22 @@
 """Asking for an optimizer's stored state, in tensors that are made for it. No step is run."""
 
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _arrays, _nesting, _optimizers, _sharded_optimizers, _stored_optimizers
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._filling import Finish, unshared
-from shardkeep._nesting import ROOT_NAME, Name, Scope, child
+from shardkeep._names import LEFT_OUT_KEY, ROOT_NAME, Name, child
+from shardkeep._nesting import Scope
 from shardkeep._optimizers import LISTS, PLAIN_FIELDS_KEY, parameters_of
-from shardkeep._parameter_matching import match
-from shardkeep._parameter_names import given_names, names_before_rename
+from shardkeep._parameter_matching import match, names_before_rename
+from shardkeep._parameter_names import given_names
 from shardkeep._refitting import refitted
 from shardkeep._remedies import setting
+from shardkeep._request import Request
 from shardkeep._stored import Entry
 from shardkeep._stored_optimizers import StoredParameter, group_names, read_object
 from shardkeep._subclass_request import ask_new_composite, is_stored_composite
-
-if TYPE_CHECKING:
-    from shardkeep._request import Request
 
 # In torch's own optimizers, these have their parameter's shape.
 _ELEMENTWISE = {
@@ -31,7 +30,7 @@ _SCOPE = Scope(in_stateful=True)
 
 
 class OptimizerRequest:
-    def __init__(self, request: "Request", name: Name, optimizer: Any) -> None:
+    def __init__(self, request: Request, name: Name, optimizer: Any) -> None:
         self._request, self._name, self._optimizer = request, name, optimizer
         self._stored = request.stored.common
         self._left_out: set[str] = set()  # By the patterns of the save.
@@ -91,7 +90,7 @@ class OptimizerRequest:
         """The engine reports these names as missing, unless the load leaves them out too."""
         stored = self._request.stored
         for home in homes:
-            if record := stored.hidden.get(child(home, _nesting.LEFT_OUT_KEY)):
+            if record := stored.hidden.get(child(home, LEFT_OUT_KEY)):
                 names = (child(home, rest) for rest in stored.read(record))
                 self._left_out.update(name for name in names if not self._stored.holds(name))
         for name in self._left_out:

@@ -9,13 +9,14 @@ from collections.abc import Set
 from typing import Any
 
 from shardkeep import _arrays, _sharded_optimizers
-from shardkeep._nesting import ROOT_NAME, Name, child
-from shardkeep._parameter_matching import UNNAMED
-from shardkeep._parameter_names import ParameterNames, given_names, names_in_state
+from shardkeep._names import ROOT_NAME, Name, child
+from shardkeep._parameter_names import UNNAMED, ParameterNames, given_names, names_in_state
 
 LISTS = ("params", "param_names")
 # It lists the fields of the state that are ordinary tensors although their parameter is a DTensor.
 PLAIN_FIELDS_KEY = "__plain_fields__"
+# Under PerRank, this key lists the names of the parameters, beside "state" and "param_groups".
+NAMES_KEY = "parameter_names"
 
 
 class ParameterList(list[str]):
@@ -74,6 +75,20 @@ def named_state(name: Name, optimizer: Any, names: ParameterNames, members: Set[
         packed = _with_param_names(packed, name_of)
     block = optimizer.block_size if hasattr(optimizer, "_subclass_zeros") else None
     return packed | {"state": _without_subclasses(child(name, "state"), packed["state"], block)}
+
+
+def names_of(optimizer: Any, parameters: ParameterNames) -> list[str | None]:
+    places = list(map(parameters.place_of, parameters_of(optimizer)))
+    return names_in_state(places, given_names(optimizer))
+
+
+def state_with_names(optimizer: Any, parameters: ParameterNames) -> Any:
+    """Returns the optimizer's state_dict(), with the names that the state gives its parameters."""
+    packed = optimizer.state_dict()
+    if not numbers_in(packed, optimizer):
+        return packed
+    names = names_of(optimizer, parameters)
+    return packed | {NAMES_KEY: names} if names != given_names(optimizer) else packed
 
 
 def bookkeeping_names(name: Name, packed: Any) -> list[str]:

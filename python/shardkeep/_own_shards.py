@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardkeep import _tensors
 from shardkeep._errors import Error, InvalidArgumentError, about
-from shardkeep._nesting import LAYOUT_KEY, LOCAL_KEY, ROOT_NAME, Name
+from shardkeep._names import LAYOUT_KEY, LOCAL_KEY, ROOT_NAME, Name
 
 
 def stored_form(name: Name, tensor: Any) -> dict[str, Any]:

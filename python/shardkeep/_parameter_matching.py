@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 from shardkeep import _core
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._notes import note
-from shardkeep._parameter_names import Place, names_in_state
+from shardkeep._parameter_names import UNNAMED, Place, names_in_state
 from shardkeep._remedies import setting
+from shardkeep._stored import Stored
 from shardkeep._stored_optimizers import StoredParameter
 
 Naming: TypeAlias = list[str | None]
 
-UNNAMED = "unnamed_parameter_"  # With a number, it is the key of a parameter that has no name.
 _UNNAMED = re.compile(UNNAMED + r"\d+")
 
 
@@ -104,6 +104,30 @@ def refuse_shifted_names(
             "names that it was saved with.",
             remedies=[setting(purpose, "rename")],
         )
+
+
+def names_before_rename(
+    stored: Stored, places: list[Place | None], listed: list[str | None]
+) -> list[str | None] | None:
+    """Returns which name in `listed` each parameter had, or None if its present name will do.
+
+    A rename does not reach the names that are stored as values, as `param_names` are. One of them
+    may since have become another parameter's name.
+    """
+    paths = [stored.name_before_rename(place.path) if place else "" for place in places]
+    moved = [(at, path) for at, path in zip(places, paths, strict=True) if at and at.path != path]
+    if not moved:
+        return None
+    known = set(listed)
+    names: list[str | None] = []
+    for path in paths:
+        while path and path not in known:
+            path = path.partition(".")[2]
+        names.append(path or None)
+    if not any(names) and all(f".{path}".endswith(f".{at.key}") for at, path in moved):
+        return None
+    counts = Counter(names)
+    return [name if counts[name] == 1 else None for name in names]
 
 
 def _key_name(parameter: StoredParameter) -> str | None:

@@ -1,14 +1,14 @@
 """The names that a state gives to the parameters of its optimizers."""
 
 import functools
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from shardkeep import _arrays, _dataclasses, _nesting
 from shardkeep._modules import Modules, is_module
-from shardkeep._nesting import Name, child
-from shardkeep._stored import Stored
+from shardkeep._names import Name, child
+
+UNNAMED = "unnamed_parameter_"  # With a number, it is the key of a parameter that has no name.
 
 
 class Place(NamedTuple):
@@ -111,27 +111,3 @@ def names_in_state(places: list[Place | None], given: list[str | None]) -> list[
             names[number] = name
             taken.add(name)
     return names
-
-
-def names_before_rename(
-    stored: Stored, places: list[Place | None], listed: list[str | None]
-) -> list[str | None] | None:
-    """Returns which name in `listed` each parameter had, or None if its present name will do.
-
-    A rename does not reach the names that are stored as values, as `param_names` are. One of them
-    may since have become another parameter's name.
-    """
-    paths = [stored.name_before_rename(place.path) if place else "" for place in places]
-    moved = [(at, path) for at, path in zip(places, paths, strict=True) if at and at.path != path]
-    if not moved:
-        return None
-    known = set(listed)
-    names: list[str | None] = []
-    for path in paths:
-        while path and path not in known:
-            path = path.partition(".")[2]
-        names.append(path or None)
-    if not any(names) and all(f".{path}".endswith(f".{at.key}") for at, path in moved):
-        return None
-    counts = Counter(names)
-    return [name if counts[name] == 1 else None for name in names]

@@ -4,21 +4,20 @@ Their owner's load_state_dict takes them, so they need not be filled in place.
 """
 
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shardkeep import _arrays, _dataclasses, _nesting
 from shardkeep._filling import is_hollow, with_keys_like
 from shardkeep._modules import is_plain_tensor
-from shardkeep._nesting import Scope, child
+from shardkeep._names import child
+from shardkeep._nesting import Scope
+from shardkeep._request import Request
 from shardkeep._stored import TensorRecord
 
-if TYPE_CHECKING:
-    from shardkeep._request import Request
 
-
-def refitted(request: "Request", name: str, value: Any, scope: Scope) -> Any:
+def refitted(request: Request, name: str, value: Any, scope: Scope) -> Any:
     """Returns what to ask with in place of `value`, to get the stored keys and shapes."""
     stored, names = request.stored, request.names(scope)
     if entry := names.find(name):
@@ -59,7 +58,7 @@ def refitted(request: "Request", name: str, value: Any, scope: Scope) -> Any:
     return parts if isinstance(node, dict) else type(node)(parts.values())
 
 
-def _refitted_tensor(request: "Request", name: str, value: Any, tensor: TensorRecord) -> Any:
+def _refitted_tensor(request: Request, name: str, value: Any, tensor: TensorRecord) -> Any:
     stored = request.stored
     if stored.was_numpy(name) and is_plain_tensor(value):
         return None

@@ -12,11 +12,11 @@ from shardkeep._load import LoadReport, LoadWording, finish, load_options
 from shardkeep._progress import Progress
 from shardkeep._remedies import advises_own_keywords
 from shardkeep._report import SaveReport
-from shardkeep._request import Request
 from shardkeep._save import describe
 from shardkeep._save_options import SaveOptions
 from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._signals import Signals
+from shardkeep._state_request import StateRequest
 from shardkeep._writer import SaveHandle, Writer, await_copies, await_saves_to
 
 
@@ -170,14 +170,16 @@ class Run:
                 After a resume of an abandoned step, the job can save only into a new Run.
         """
         session = self._session
-        request: Request | None = None
+        request: StateRequest | None = None
 
         def request_from(source: _core.Source) -> _core.State:
             nonlocal request
             stack.close()  # An earlier attempt's memory goes first.
             request = session.together(
                 lambda: stack.enter_context(
-                    contextlib.closing(Request(state, source, options, session.rank, session.size))
+                    contextlib.closing(
+                        StateRequest(state, source, options, session.rank, session.size)
+                    )
                 )
             )
             return request.description.core

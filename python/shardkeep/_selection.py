@@ -5,14 +5,11 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from shardkeep import _arguments, _core
 from shardkeep._arguments import Patterns
 from shardkeep._errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from shardkeep._session import Session
+from shardkeep._session import Session
 
 _SPECIAL = re.compile(r"[*?[\\]")
 # These keys of the lists that the ranks unite are no stored names.
@@ -129,7 +126,7 @@ class Selection:
         idle = [each for each in idle if not each.startswith(insides)]
         return _unmatched(idle, [*self._skipped, *insides])
 
-    def check(self, session: "Session", united: dict[str, list[str]]) -> None:
+    def check(self, session: Session, united: dict[str, list[str]]) -> None:
         """Raises for a pattern that matches on no rank. Collective only if one is idle on any."""
         if _SAVES_ANY not in united:
             return

@@ -1,17 +1,16 @@
 """What an object with state_dict() and load_state_dict() asks for, unless it is a module."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _generators, _loaders
 from shardkeep._filling import Finish, after, unshared
 from shardkeep._modules import is_optimizer
-from shardkeep._nesting import ROOT_NAME, Name, Scope, child
+from shardkeep._names import ROOT_NAME, Name, child
+from shardkeep._nesting import Scope
 from shardkeep._optimizer_dtypes import load_state_dict
 from shardkeep._optimizer_request import OptimizerRequest
 from shardkeep._refitting import refitted
-
-if TYPE_CHECKING:
-    from shardkeep._request import Request
+from shardkeep._request import Request
 
 # These keys were added to torch's classes over time, or are settings that the constructor has made.
 # An object keeps its own value for one that the checkpoint lacks.
@@ -29,7 +28,7 @@ _OPTIONAL_KEYS = {
 }
 
 
-def ask_stateful(request: "Request", name: Name, value: Any, scope: Scope) -> Finish:
+def ask_stateful(request: Request, name: Name, value: Any, scope: Scope) -> Finish:
     is_rng = isinstance(value, _generators.Rng)
     is_own = is_rng or _loaders.is_loader(value) or name in request.stored.positions
     if is_own and (own := _ask_own(request, name, value, scope)):
@@ -50,7 +49,7 @@ def ask_stateful(request: "Request", name: Name, value: Any, scope: Scope) -> Fi
     return after(value, lambda: load_state_dict(request, value, state(), is_matched=is_matched))
 
 
-def ask_all_of(request: "Request", name: Name, scope: Scope) -> Finish | None:
+def ask_all_of(request: Request, name: Name, scope: Scope) -> Finish | None:
     """Asks for all that is stored of a data loader's position or an Rng, as it is.
 
     Returns None if the patterns select none of it.
@@ -65,7 +64,7 @@ def ask_all_of(request: "Request", name: Name, scope: Scope) -> Finish | None:
     return request.take_below(name, scope)
 
 
-def check_ranks(request: "Request", name: Name) -> None:
+def check_ranks(request: Request, name: Name) -> None:
     """Raises if the patterns select any of `name`, and another number of ranks has saved it."""
     selected = next(filter(request.options.selects, _stored_names(request, name)), None)
     if selected is None:
@@ -75,17 +74,17 @@ def check_ranks(request: "Request", name: Name) -> None:
         raise _loaders.other_ranks_error(request.stored.path, name, saved_on, here)
 
 
-def is_partly_selected(request: "Request", name: Name) -> bool:
+def is_partly_selected(request: Request, name: Name) -> bool:
     return len(set(map(request.options.selects, _stored_names(request, name)))) > 1
 
 
-def _stored_names(request: "Request", name: Name) -> list[str]:
+def _stored_names(request: Request, name: Name) -> list[str]:
     names = request.stored.any_rank
     own = [name] if name is not None and names.find(name) else []
     return [child(name, rest) for rest in names.below(name)] + own
 
 
-def _ranks_then_and_now(request: "Request", name: Name, one_name: str) -> tuple[int, int]:
+def _ranks_then_and_now(request: Request, name: Name, one_name: str) -> tuple[int, int]:
     """Returns equal numbers if the checkpoint does not tell how many ranks saved `name`."""
     stored, in_job = request.stored, _loaders.job_size()
     if places := stored.by_rank.get(one_name):
@@ -99,7 +98,7 @@ def _ranks_then_and_now(request: "Request", name: Name, one_name: str) -> tuple[
     return in_job, in_job
 
 
-def _ask_own(request: "Request", name: Name, value: Any, scope: Scope) -> Finish | None:
+def _ask_own(request: Request, name: Name, value: Any, scope: Scope) -> Finish | None:
     """Asks without the object's state_dict(), for which a fresh loader would start an iterator.
 
     Returns None if nothing is stored, or if the patterns select only a part of a loader.
@@ -120,7 +119,7 @@ def _ask_own(request: "Request", name: Name, value: Any, scope: Scope) -> Finish
     return finish
 
 
-def _ask_known_keys(request: "Request", name: Name, owner: Any, state: Any, scope: Scope) -> Finish:
+def _ask_known_keys(request: Request, name: Name, owner: Any, state: Any, scope: Scope) -> Finish:
     """Leaves out the keys that an older torch did not store for an object such as `owner`."""
     names, kept = request.names(scope), {}
     for kind in type(owner).__mro__ if isinstance(state, dict) and names.below(name) else ():
@@ -131,7 +130,7 @@ def _ask_known_keys(request: "Request", name: Name, owner: Any, state: Any, scop
     return (lambda: asked() | kept) if kept else asked
 
 
-def _ask_state(request: "Request", name: Name, state: Any, scope: Scope) -> Finish:
+def _ask_state(request: Request, name: Name, state: Any, scope: Scope) -> Finish:
     """A fresh object may lack values that it gains later. load_state_dict judges them.
 
     Tensors count only if they are this rank's own, since nothing says how others are to be cut.

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from shardkeep import _arrays, _core, _holders, _loaders, _nesting
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._layout import Dims
-from shardkeep._nesting import Name
+from shardkeep._names import LEFT_OUT_KEY, Name, child
 
 _PER_RANK = re.compile(r"(.*)@rank(\d+)of(\d+)", re.DOTALL | re.ASCII)
-_RECORD_KEYS = (_loaders.RANKS_KEY, _nesting.LEFT_OUT_KEY)
+_RECORD_KEYS = (_loaders.RANKS_KEY, LEFT_OUT_KEY)
 
 
 class TensorRecord(NamedTuple):
@@ -44,7 +44,7 @@ class Names:
         return name in self.entries or bool(self.below(name))
 
     def has_tensors(self, name: Name) -> bool:
-        return any(self.entries[_nesting.child(name, rest)].tensor for rest in self.below(name))
+        return any(self.entries[child(name, rest)].tensor for rest in self.below(name))
 
     @functools.cached_property
     def _sorted(self) -> list[str]:
@@ -131,8 +131,7 @@ class Stored:
         """A key that is given without its '.*' would be loaded all the same."""
         for pattern in options.exclude:
             if not self.any_rank.find(pattern) and any(
-                options.selects(_nesting.child(pattern, rest))
-                for rest in self.any_rank.below(pattern)
+                options.selects(child(pattern, rest)) for rest in self.any_rank.below(pattern)
             ):
                 raise InvalidArgumentError(
                     f"{self.path}: exclude={pattern!r} leaves nothing out. The names below that "
@@ -176,7 +175,7 @@ class Stored:
             is_held = None if name is None else uneven.get(self._renamed(name))
             if isinstance(node, str) or is_held or keys.get(name, ()) is None:
                 return None if is_held is False else name or node
-            parts = {k: prune(_nesting.child(name, k), v) for k, v in _nesting.entries(node)}
+            parts = {k: prune(child(name, k), v) for k, v in _nesting.entries(node)}
             own = keys.get(name, parts) or ()
             parts = {k: parts[k] for k in own if parts.get(k) is not None}
             if not parts and name not in keys:
@@ -204,9 +203,7 @@ class Stored:
         if isinstance(node, str):
             return self._renamed(node)
         parts = {
-            k: self._renamed(v)
-            if type(v) is str
-            else self._visit(_nesting.child(name, k), v, nodes)
+            k: self._renamed(v) if type(v) is str else self._visit(child(name, k), v, nodes)
             for k, v in _nesting.entries(node)
         }
         if isinstance(node, dict):

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from shardkeep import _core
-from shardkeep._nesting import Name, child
+from shardkeep._names import Name, child
 from shardkeep._stored import Stored
 
 

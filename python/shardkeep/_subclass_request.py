@@ -1,16 +1,15 @@
 """Loading the tensors inside a tensor subclass. `_subclasses` describes how they are stored."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkeep import _arrays, _core
 from shardkeep._errors import Error, InvalidArgumentError, NotFoundError, about
 from shardkeep._filling import Finish, after
-from shardkeep._nesting import ROOT_NAME, Name, Scope, child
+from shardkeep._names import ROOT_NAME, Name, child
+from shardkeep._nesting import Scope
+from shardkeep._request import Request
 from shardkeep._stored import Names
-
-if TYPE_CHECKING:
-    from shardkeep._request import Request
 
 
 def is_stored_composite(names: Names, name: Name) -> bool:
@@ -21,9 +20,7 @@ def is_stored_composite(names: Names, name: Name) -> bool:
     )
 
 
-def ask_composite(
-    request: "Request", name: Name, tensor: Any, scope: Scope, names: Names
-) -> Finish:
+def ask_composite(request: Request, name: Name, tensor: Any, scope: Scope, names: Names) -> Finish:
     """Asks for the tensors inside `tensor`, which are filled in place."""
     subclasses = _arrays.subclasses()
     try:
@@ -46,7 +43,7 @@ def ask_composite(
     return after(tensor, *(request.ask(child(place, k), part, scope) for k, part in parts.items()))
 
 
-def ask_new_composite(request: "Request", name: str, parameter: Any, scope: Scope) -> Finish | None:
+def ask_new_composite(request: Request, name: str, parameter: Any, scope: Scope) -> Finish | None:
     """Asks for the state of `parameter` in a new tensor, or returns None if it is excluded."""
     names = request.stored.common
     try:
@@ -58,14 +55,14 @@ def ask_new_composite(request: "Request", name: str, parameter: Any, scope: Scop
     return ask_composite(request, name, tensor, scope, names)
 
 
-def forget_derived_values(request: "Request") -> None:
+def forget_derived_values(request: Request) -> None:
     """After a load, drops what tensor subclasses had derived from their old values."""
     if "torchao.float8" in sys.modules:
         for module in request.parameters.modules():
             _arrays.subclasses().forget_precomputed_scales(module)
 
 
-def _rebuilt(request: "Request", name: str, parameter: Any) -> Any:
+def _rebuilt(request: Request, name: str, parameter: Any) -> Any:
     names, subclasses = request.stored.common, _arrays.subclasses()
     shard = _own_shard(names, name, parameter)
 

@@ -16,7 +16,7 @@ from shardkeep import _subclass_attributes, _tensors
 from shardkeep._errors import Error, InvalidArgumentError, UnsupportedError, about
 from shardkeep._layout import Dims
 from shardkeep._markers import Sharded
-from shardkeep._nesting import ROOT_NAME, Name
+from shardkeep._names import ROOT_NAME, Name
 
 RECORD = "__subclass__"
 _PLAIN = "values"  # The key of a shard that is an ordinary tensor, while other shards are not.

@@ -38,6 +38,7 @@ from shardkeep._errors import Error, InvalidArgumentError, ReplacedError, Unsupp
 from shardkeep._layout import Local, box_at
 from shardkeep._load import load_options
 from shardkeep._markers import ALONE
+from shardkeep._names import child
 from shardkeep._remedies import Remedy, Wording, worded_by
 from shardkeep._save_options import SaveOptions
 from shardkeep._stored import Stored
@@ -117,7 +118,7 @@ def _check_positions(stored: Stored, requested: set[str]) -> None:
     """Raises if a data loader's position is requested on another number of ranks than saved it."""
     here = _loaders.job_size()
     for home in stored.positions & _loaders.positions_among(requested):
-        marker = stored.hidden.get(_nesting.child(home, _loaders.RANKS_KEY))
+        marker = stored.hidden.get(child(home, _loaders.RANKS_KEY))
         saved_on = stored.read(marker) if marker else _loaders.ranks_of_dcp(stored.path) or here
         if saved_on != here:
             raise _loaders.other_ranks_error(stored.path, home, saved_on, here)
@@ -197,7 +198,7 @@ class StorageWriter(storage.StorageWriter):
         assigned = {item.index for item in plan.items}
         items = self._with_replicas(plan, planner)
         for home in _loaders.positions_among({item.index.fqn for item in items}):
-            description.set_object(_nesting.child(home, _loaders.RANKS_KEY), _loaders.job_size())
+            description.set_object(child(home, _loaders.RANKS_KEY), _loaders.job_size())
         for item in items:
             name, size_bytes = item.index.fqn, 0
             if item.tensor_data is not None:
