@@ -16,8 +16,8 @@ from shardkeep import (
     _positions,
     _reseeding,
 )
+from shardkeep._collectives import from_first_rank, together
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._follow_up import from_first_rank, together
 from shardkeep._frozen import FrozenWeights
 from shardkeep._generators import Rng
 from shardkeep._load import load

@@ -4,36 +4,10 @@ import atexit
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
 
-from shardkeep import _core, _session
+from shardkeep import _core
 from shardkeep._notes import log
-from shardkeep._session import DEFAULT_TIMEOUT
 from shardkeep._writer import SaveHandle
-
-_T = TypeVar("_T")
-
-
-def together(step: Callable[[], _T], process_group: Any = None) -> _T:
-    """Runs `step` on all ranks. If it raises on any, it raises on all."""
-    session = _session.of(process_group, DEFAULT_TIMEOUT, 0)
-    with session.exclusive():
-        return session.together(step)
-
-
-def united(
-    lists: Callable[[], dict[str, list[str]]], process_group: Any = None
-) -> dict[str, list[str]]:
-    """Returns the distinct items that the ranks have under each key, the lowest rank's first."""
-    session = _session.of(process_group, DEFAULT_TIMEOUT, 0)
-    with session.exclusive():
-        return session.together_with_lists(lists, lambda mine: mine)[1]
-
-
-def from_first_rank(step: Callable[[], str], process_group: Any = None) -> str:
-    """Runs `step` on rank 0 alone, so that all ranks act on one view of the file system."""
-    is_first = _session.of(process_group, DEFAULT_TIMEOUT, 0).rank == 0
-    return united(lambda: {"answer": [step()] if is_first else []}, process_group)["answer"][0]
 
 
 class FollowUp:

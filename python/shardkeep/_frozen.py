@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from shardkeep import _core
+from shardkeep._collectives import together, united
 from shardkeep._errors import InvalidArgumentError
 from shardkeep._flatten import Flattener
-from shardkeep._follow_up import together, united
 from shardkeep._modules import ModuleState
 from shardkeep._selection import Selection, exactly
 

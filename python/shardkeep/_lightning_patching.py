@@ -7,14 +7,14 @@ A plug-in is told of no Trainer and no strategy, so the hooks in `_lightning_hoo
 import functools
 import importlib
 import inspect
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from shardkeep import _peers
 from shardkeep._errors import UnsupportedError
 
-_LEAST_VERSION, _FIRST_UNKNOWN_VERSION = (2, 6), (3, 0)
+_OLDEST_VERSION = (2, 6)
 FABRIC = ("lightning.fabric", "lightning_fabric")
 TRAINER = ("lightning.pytorch", "pytorch_lightning")
 MODEL_PARALLEL = "strategies.model_parallel:ModelParallelStrategy"
@@ -44,7 +44,9 @@ def install(plugin_class: type) -> None:
     for packages, hooks in _hooks.items():
         for package in packages:
             if package in sys.modules and package not in _installed:
-                _check_version(package)
+                _peers.require_version(
+                    package, _version(package), _OLDEST_VERSION, "Install such a version."
+                )
                 for (owner, name), function in [
                     (_find(package, at), function) for at, function in hooks
                 ]:
@@ -55,15 +57,6 @@ def install(plugin_class: type) -> None:
 
 def _version(package: str) -> str:
     return str(getattr(sys.modules[package.partition(".")[0]], "__version__", "unknown"))
-
-
-def _check_version(package: str) -> None:
-    version = tuple(map(int, re.findall(r"\d+", _version(package))[:2]))
-    if not _LEAST_VERSION <= version < _FIRST_UNKNOWN_VERSION:
-        raise UnsupportedError(
-            f"shardkeep.lightning needs Lightning 2.6 or a later 2.x, but {package} is version "
-            f"{_version(package)}. Install such a version."
-        )
 
 
 def _find(package: str, place: str) -> tuple[Any, str]:

@@ -2,10 +2,20 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
 from shardkeep._errors import UnsupportedError
+
+
+def require_version(name: str, version: str, oldest: tuple[int, int], advice: str) -> None:
+    """Raises unless `version` of the library `name` is `oldest` or a later minor version of it."""
+    if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) < (oldest[0] + 1, 0):
+        raise UnsupportedError(
+            f"Shardkeep's adapter needs {name} {oldest[0]}.{oldest[1]} or a later "
+            f"{oldest[0]}.x, and this is version {version}. {advice}"
+        )
 
 
 def require(
@@ -20,12 +30,7 @@ def require(
     """
     name, version = library.__name__, str(library.__version__)
     advice = f"Install {name}=={tested}, with which Shardkeep is tested."
-    major, minor = (int(part) for part in version.split(".")[:2])
-    if major != oldest[0] or minor < oldest[1]:
-        raise UnsupportedError(
-            f"Shardkeep's adapter needs {name} {oldest[0]}.{oldest[1]} or a later "
-            f"{oldest[0]}.x, and this is {version}. {advice}"
-        )
+    require_version(name, version, oldest, advice)
     for path, parameters in functions.items():
         found: object = library
         for part in path.split("."):

@@ -10,8 +10,9 @@ from transformers import TrainerState
 from transformers.trainer_utils import rotate_checkpoints
 
 from shardkeep import _accelerators, _core, _frozen, _reseeding, _trainer_directory
+from shardkeep._collectives import from_first_rank, together
 from shardkeep._errors import CorruptError
-from shardkeep._follow_up import FollowUp, from_first_rank, together
+from shardkeep._follow_up import FollowUp
 from shardkeep._frozen import Digests, FrozenWeights
 from shardkeep._generators import Rng
 from shardkeep._load import load

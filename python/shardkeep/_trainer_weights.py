@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from shardkeep import _arrays
 from shardkeep._checkpoint import open as open_checkpoint
-from shardkeep._follow_up import together
+from shardkeep._collectives import together
 from shardkeep._frozen import Digests, has_adapter
 from shardkeep._load import load
 from shardkeep._modules import ModuleState

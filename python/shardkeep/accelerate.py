@@ -15,8 +15,9 @@ from shardkeep import _accelerate_directory as _directory
 from shardkeep import _accelerators, _arrays, _file_guard, _loaders
 from shardkeep._accelerate_state import AcceleratorState
 from shardkeep._callers import Callers
+from shardkeep._collectives import from_first_rank, together
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._follow_up import FollowUp, from_first_rank, together
+from shardkeep._follow_up import FollowUp
 from shardkeep._markers import ALONE
 from shardkeep._notes import note
 from shardkeep._remedies import NO_KEYWORDS, worded_by

@@ -16,8 +16,8 @@ from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from shardkeep import _accelerators, _peers, _trainer_directory, _trainer_weights
+from shardkeep._collectives import from_first_rank, together, united
 from shardkeep._errors import InvalidArgumentError
-from shardkeep._follow_up import from_first_rank, together, united
 from shardkeep._notes import note
 from shardkeep._trainer_checkpoints import Save, Saves, Stored
 from shardkeep._trainer_progress import Plan
