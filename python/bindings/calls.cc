@@ -24,7 +24,7 @@ struct Call {
 
 thread_local Call* current_call = nullptr;
 
-nb::module_ ErrorsModule() { return nb::module_::import_("shardkeep._errors"); }
+nb::module_ ErrorsModule() { return nb::module_::import_("shardkeep._base._errors"); }
 
 void KeepForTheCaller() {
   if (current_call != nullptr && !current_call->raised) {
@@ -109,7 +109,7 @@ void CheckSignals(int64_t done_bytes, int64_t total_bytes) {
     try {
       if (gil.is_valid() && PyErr_CheckSignals() != 0) throw nb::python_error();
       if (gil.is_valid() && total_bytes > 0) {
-        nb::module_::import_("shardkeep._progress").attr("report")(done_bytes, total_bytes);
+        nb::module_::import_("shardkeep._base._progress").attr("report")(done_bytes, total_bytes);
       }
     } catch (const nb::python_error&) {
       KeepForTheCaller();
@@ -124,7 +124,7 @@ void LogNote(const Note& note) {
   const nb::gil_scoped_acquire gil;
   if (!gil.is_valid()) return;
   try {
-    nb::module_::import_("shardkeep._notes")
+    nb::module_::import_("shardkeep._base._notes")
         .attr("from_engine")(note.level == NoteLevel::kWarning, ToText(Printable(note.message)),
                              FromRemedies(note.remedies));
   } catch (const nb::python_error&) {

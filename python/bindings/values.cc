@@ -8,7 +8,7 @@
 namespace shardkeep::python {
 namespace {
 
-nb::module_ ValuesModule() { return nb::module_::import_("shardkeep._values"); }
+nb::module_ ValuesModule() { return nb::module_::import_("shardkeep._state._values"); }
 
 Value Encoded(nb::handle object, int depth);
 

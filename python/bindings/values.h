@@ -1,5 +1,5 @@
 // Python's objects as Values, and back. The plain kinds are converted here, and all that is tagged
-// by shardkeep._values.
+// by shardkeep._state._values.
 #pragma once
 
 #include "ckpt/model/value.h"

@@ -4,8 +4,7 @@ import importlib
 from types import ModuleType
 
 from shardkeep import _core
-from shardkeep._checkpoint import Checkpoint, LazyTensor, open
-from shardkeep._errors import (
+from shardkeep._base._errors import (
     AlreadyExistsError,
     CancelledError,
     CorruptError,
@@ -20,11 +19,12 @@ from shardkeep._errors import (
     ReplacedError,
     UnsupportedError,
 )
+from shardkeep._base._remedies import OptionChange, Remedy
+from shardkeep._checkpoint import Checkpoint, LazyTensor, open
 from shardkeep._export import export
 from shardkeep._generators import Rng
 from shardkeep._load import LoadReport, load
 from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
-from shardkeep._remedies import OptionChange, Remedy
 from shardkeep._report import SaveReport
 from shardkeep._run import Run
 from shardkeep._save import async_save, save

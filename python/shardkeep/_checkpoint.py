@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arguments, _core, _dtypes, _session
-from shardkeep._arguments import PathLike
-from shardkeep._description import Description
-from shardkeep._errors import UnsupportedError
-from shardkeep._layout import Dims, Local, box_at
-from shardkeep._stored import Entry, Stored, TensorRecord
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike
+from shardkeep._base._errors import UnsupportedError
+from shardkeep._loading._stored import Entry, Stored, TensorRecord
+from shardkeep._ranks import _session
+from shardkeep._state import _dtypes
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Dims, Local, box_at
 
 
 class LazyTensor:

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from shardkeep._layout import Dims, Part
+from shardkeep._state._layout import Dims, Part
 
 _Target = TypeVar("_Target")
 _Report: TypeAlias = tuple[int, int, float, float]

@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardkeep import _arguments, _core, _pretrained, _session, _tools, _writer
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import InvalidArgumentError, UnsupportedError
-from shardkeep._export_share import Share, Stages
-from shardkeep._pretrained import Facts, Pretrained
-from shardkeep._remedies import Remedy, Wording, advises_own_keywords, changes_in
-from shardkeep._session import DEFAULT_TIMEOUT
+from shardkeep import _core, _tools, _writer
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._base._remedies import Remedy, Wording, advises_own_keywords, changes_in
+from shardkeep._exporting import _pretrained
+from shardkeep._exporting._local_weights import Share, Stages
+from shardkeep._exporting._pretrained import Facts, Pretrained
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT
 from shardkeep._tools import ConvertReport
 
 if TYPE_CHECKING:
-    from shardkeep._channel import Channel
+    from shardkeep._ranks._channel import Channel
 
 # Each value of `to` writes either a directory for transformers, or a single file.
 _WRITES_DIRECTORY = {"hf": True, "safetensors": False}

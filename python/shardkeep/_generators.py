@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep._errors import InvalidArgumentError
+from shardkeep._base._errors import InvalidArgumentError
 
 _PYTHON, _TORCH = "random.Random", "torch._C.Generator"
 _NUMPY, _LEGACY, _BITS = (f"numpy.random.{n}" for n in ("Generator", "RandomState", "BitGenerator"))

@@ -2,16 +2,18 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
-from shardkeep import _arguments, _collector, _core, _session
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import InvalidArgumentError
-from shardkeep._progress import Progress
-from shardkeep._remedies import Remedy, Wording, advises_own_keywords, changes_in
-from shardkeep._request import Options
-from shardkeep._session import DEFAULT_TIMEOUT
-from shardkeep._state_request import StateRequest
-from shardkeep._stored import Stored
-from shardkeep._whole import read_whole
+from shardkeep import _core
+from shardkeep._base import _arguments, _collector
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import Remedy, Wording, advises_own_keywords, changes_in
+from shardkeep._loading._request import Options
+from shardkeep._loading._state_request import StateRequest
+from shardkeep._loading._stored import Stored
+from shardkeep._loading._whole import read_whole
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT
 
 _Framework = Literal["torch", "numpy"]
 

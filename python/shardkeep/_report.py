@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardkeep._notes import log
+from shardkeep._base._notes import log
 
 
 class SaveReport(NamedTuple):

@@ -4,19 +4,22 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, SupportsFloat
 
-from shardkeep import _arguments, _core, _loader_workers, _session
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._description import Description
-from shardkeep._errors import InvalidArgumentError
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
 from shardkeep._load import LoadReport, LoadWording, finish, load_options
-from shardkeep._progress import Progress
-from shardkeep._remedies import advises_own_keywords
+from shardkeep._loading._state_request import StateRequest
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT
 from shardkeep._report import SaveReport
 from shardkeep._save import describe
-from shardkeep._save_options import SaveOptions
-from shardkeep._session import DEFAULT_TIMEOUT
-from shardkeep._signals import Signals
-from shardkeep._state_request import StateRequest
+from shardkeep._saving import _loader_workers
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._saving._signals import Signals
+from shardkeep._state._description import Description
 from shardkeep._writer import SaveHandle, Writer, await_copies, await_saves_to
 
 

@@ -2,17 +2,21 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardkeep import _arguments, _copies, _core, _metric, _progress, _session
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._description import Description
-from shardkeep._errors import AlreadyExistsError, Error
-from shardkeep._flatten import Flattener
-from shardkeep._progress import Progress
-from shardkeep._remedies import advises_own_keywords
+from shardkeep import _core
+from shardkeep._base import _arguments, _progress
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import AlreadyExistsError, Error
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 from shardkeep._report import SaveReport
-from shardkeep._save_options import SaveOptions
-from shardkeep._selection import Selection, mark_of_part
-from shardkeep._session import DEFAULT_TIMEOUT, Session
+from shardkeep._saving import _metric
+from shardkeep._saving._flatten import Flattener
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._saving._selection import Selection, mark_of_part
+from shardkeep._state import _copies
+from shardkeep._state._description import Description
 from shardkeep._writer import SaveHandle
 
 _Target = TypeVar("_Target")

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkeep import _arguments, _core, _session, _writer
-from shardkeep._arguments import PathLike, Patterns
+from shardkeep import _core, _writer
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
 from shardkeep._markers import ALONE
-from shardkeep._progress import Progress
-from shardkeep._remedies import advises_own_keywords
-from shardkeep._session import DEFAULT_TIMEOUT, Session
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 
 
 class Damage(NamedTuple):

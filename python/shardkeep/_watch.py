@@ -3,9 +3,11 @@
 import operator
 from collections.abc import Iterator
 
-from shardkeep import _arguments, _core, _session
-from shardkeep._arguments import PathLike
-from shardkeep._errors import InvalidArgumentError
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._ranks import _session
 
 _LONGEST_SECONDS = 1e9
 

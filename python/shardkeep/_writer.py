@@ -10,17 +10,18 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from shardkeep import _core, _progress
-from shardkeep._blocking import BlockingCall
-from shardkeep._description import Description
-from shardkeep._errors import Error, InvalidArgumentError
-from shardkeep._notes import log
-from shardkeep._remedies import current_wording, worded_by
+from shardkeep import _core
+from shardkeep._base import _progress
+from shardkeep._base._blocking import BlockingCall
+from shardkeep._base._errors import Error, InvalidArgumentError
+from shardkeep._base._notes import log
+from shardkeep._base._remedies import current_wording, worded_by
 from shardkeep._report import SaveReport, log_save
-from shardkeep._save_options import SaveOptions
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._state._description import Description
 
 if TYPE_CHECKING:
-    from shardkeep._channel import Channel
+    from shardkeep._ranks._channel import Channel
 
 _Target = TypeVar("_Target", bytes, int)
 
@@ -259,7 +260,7 @@ def _at_exit(at_once: bool = False) -> None:
         os._exit(1)
     if has_failed:
         _core.fail_at_exit()
-    if channels := sys.modules.get("shardkeep._channel"):
+    if channels := sys.modules.get("shardkeep._ranks._channel"):
         channels.close_all()
 
 

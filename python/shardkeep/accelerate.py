@@ -11,17 +11,18 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from shardkeep import _accelerate_directory as _directory
-from shardkeep import _accelerators, _arrays, _file_guard, _loaders
-from shardkeep._accelerate_state import AcceleratorState
-from shardkeep._callers import Callers
-from shardkeep._collectives import from_first_rank, together
-from shardkeep._errors import InvalidArgumentError
-from shardkeep._follow_up import FollowUp
+from shardkeep._adapters._accelerate import _directory, _file_guard
+from shardkeep._adapters._accelerate._callers import Callers
+from shardkeep._adapters._accelerate._state import AcceleratorState
+from shardkeep._adapters._hugging_face import _accelerators
+from shardkeep._adapters._pending_save import FollowUp
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._notes import note
+from shardkeep._base._remedies import NO_KEYWORDS, worded_by
 from shardkeep._markers import ALONE
-from shardkeep._notes import note
-from shardkeep._remedies import NO_KEYWORDS, worded_by
+from shardkeep._ranks._collectives import from_first_rank, together
 from shardkeep._save import async_save
+from shardkeep._state import _arrays, _loaders
 
 __all__ = ["enable", "wait"]
 

@@ -31,17 +31,20 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.futures import Future
 
-from shardkeep import _arguments, _arrays, _core, _loaders, _nesting, _session, _tensors
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._description import Description
-from shardkeep._errors import Error, InvalidArgumentError, ReplacedError, UnsupportedError
-from shardkeep._layout import Local, box_at
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import Error, InvalidArgumentError, ReplacedError, UnsupportedError
+from shardkeep._base._remedies import Remedy, Wording, worded_by
 from shardkeep._load import load_options
+from shardkeep._loading._stored import Stored
 from shardkeep._markers import ALONE
-from shardkeep._names import child
-from shardkeep._remedies import Remedy, Wording, worded_by
-from shardkeep._save_options import SaveOptions
-from shardkeep._stored import Stored
+from shardkeep._ranks import _session
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._state import _arrays, _loaders, _nesting, _tensors
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Local, box_at
+from shardkeep._state._names import child
 
 __all__ = ["StorageReader", "StorageWriter"]
 

@@ -9,17 +9,17 @@ plug-in read such checkpoints.
 import sys
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardkeep import (
-    _lightning_files,
-    _lightning_hooks,  # noqa: F401 - It registers hooks.
-    _lightning_patching,
-    _lightning_reading,
-    _lightning_resuming,  # noqa: F401 - It registers hooks.
-    _lightning_values,
-    _lightning_waiting,
+from shardkeep._adapters._lightning import (
+    _files,
+    _hooks,  # noqa: F401 - It registers hooks.
+    _packing,
+    _patching,
+    _reading,
+    _resuming,  # noqa: F401 - It registers hooks.
+    _waiting,
 )
-from shardkeep._arguments import PathLike
-from shardkeep._errors import InvalidArgumentError
+from shardkeep._base._arguments import PathLike
+from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._markers import ALONE
 
 # Lightning comes under two names. The hooks make the plug-in a subclass under the other one too.
@@ -70,21 +70,19 @@ class CheckpointIO(_Base):
             )
         self.asynchronous = asynchronous
         self.resized_loaders = resized_loaders
-        _lightning_patching.install(CheckpointIO)
+        _patching.install(CheckpointIO)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that Lightning spawns gets a copy of the plug-in, and needs the hooks too."""
         vars(self).update(state)
-        _lightning_patching.install(CheckpointIO)
+        _patching.install(CheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         """Saves the whole `checkpoint` from this process alone."""
-        _lightning_files.refuse_options(storage_options)
-        _lightning_files.write(
-            lambda: _lightning_values.pack(checkpoint), path, ALONE, self.asynchronous
-        )
+        _files.refuse_options(storage_options)
+        _files.write(lambda: _packing.pack(checkpoint), path, ALONE, self.asynchronous)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -98,20 +96,20 @@ class CheckpointIO(_Base):
             location: Any = map_location or "cpu"
             return _LightningsOwn().load_checkpoint(path, location, weights_only)  # type: ignore[arg-type]
 
-        return _lightning_reading.read_any(path, map_location, weights_only, by_lightning)
+        return _reading.read_any(path, map_location, weights_only, by_lightning)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        _lightning_files.remove(path)
+        _files.remove(path)
 
     def wait(self) -> None:
         """Returns once the last save is on disk, with its name and its links.
 
         Any rank may call it, with the others or alone. On rank 0 it also waits for removals.
         """
-        _lightning_waiting.wait()
+        _waiting.wait()
 
     def teardown(self) -> None:
-        _lightning_files.wait()  # After an exception, rank 0 may never answer.
+        _files.wait()  # After an exception, rank 0 may never answer.
 
 
-_lightning_patching.install(CheckpointIO)
+_patching.install(CheckpointIO)

@@ -13,20 +13,23 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
 
-from shardkeep import _arguments, _arrays, _core, _progress, _session
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._description import Description
-from shardkeep._errors import InvalidArgumentError, UnsupportedError
-from shardkeep._layout import Dims, Local, box_at
+from shardkeep import _core
+from shardkeep._base import _arguments, _progress
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._base._notes import note, quoted_list
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
 from shardkeep._load import load_options
-from shardkeep._notes import note, quoted_list
-from shardkeep._progress import Progress
-from shardkeep._remedies import advises_own_keywords
+from shardkeep._loading._stored import Stored
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 from shardkeep._report import SaveReport
-from shardkeep._save_options import SaveOptions
-from shardkeep._selection import Selection, mark_of_part
-from shardkeep._session import DEFAULT_TIMEOUT, Session
-from shardkeep._stored import Stored
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._saving._selection import Selection, mark_of_part
+from shardkeep._state import _arrays
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Dims, Local, box_at
 from shardkeep._writer import SaveHandle
 
 __all__ = ["async_save", "load", "load_common", "save"]

@@ -15,8 +15,8 @@ import torchtitan
 
 import shardkeep
 from shardkeep import InvalidArgumentError, UnsupportedError
-from shardkeep._notes import warnings_only
-from shardkeep._remedies import Remedy, Wording, changes_in, worded_by
+from shardkeep._base._notes import warnings_only
+from shardkeep._base._remedies import Remedy, Wording, changes_in, worded_by
 
 # The hooks of torchtitan's checkpoint manager are private, and each release has changed them.
 if not torchtitan.__version__.startswith("0.3."):

@@ -15,12 +15,14 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from shardkeep import _accelerators, _peers, _trainer_directory, _trainer_weights
-from shardkeep._collectives import from_first_rank, together, united
-from shardkeep._errors import InvalidArgumentError
-from shardkeep._notes import note
-from shardkeep._trainer_checkpoints import Save, Saves, Stored
-from shardkeep._trainer_progress import Plan
+from shardkeep._adapters import _libraries
+from shardkeep._adapters._hugging_face import _accelerators
+from shardkeep._adapters._trainer import _directory, _weights
+from shardkeep._adapters._trainer._checkpoints import Save, Saves, Stored
+from shardkeep._adapters._trainer._plan import Plan
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._notes import note
+from shardkeep._ranks._collectives import from_first_rank, together, united
 
 __all__ = ["enable", "wait"]
 
@@ -75,7 +77,7 @@ def enable(
     if not isinstance(trainer, _Trainer):
         raise InvalidArgumentError(f"enable() takes a Trainer, not a {type(trainer).__name__}.")
     functions = {f"Trainer.{name}": parameters for name, parameters in _OVERRIDDEN.items()}
-    _peers.require(transformers, (5, 5), "5.17.0", functions)
+    _libraries.require(transformers, (5, 5), "5.17.0", functions)
     _accelerators.check(trainer.accelerator, trainer.args.save_on_each_node)
     if not isinstance(trainer, _Hooks):
         kind = type(trainer)
@@ -179,9 +181,9 @@ class _Hooks(_Trainer):  # type: ignore[misc]
         adapter, path, run = self._shardkeep, resume_from_checkpoint, self.args.output_dir
         adapter.saves.wait()
         if path:
-            together(lambda: _trainer_directory.clear(run) if self.args.should_save else None)
+            together(lambda: _directory.clear(run) if self.args.should_save else None)
         if path is True:
-            path = from_first_rank(lambda: _trainer_directory.newest(os.fspath(run)))
+            path = from_first_rank(lambda: _directory.newest(os.fspath(run)))
         adapter.resumed = Stored(os.fspath(path), adapter.load_options) if path else None
         # Ranks get SIGTERM at different moments, and would each save at another point of the step.
         callbacks = self.callback_handler.callbacks
@@ -277,10 +279,8 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             names = "save_model", "_save"
             has_own = bool(adapter.overriding(*names) or vars(self).keys() & names)
             bare = _accelerators.bare_model(self.accelerator, self.model)
-            save.write_weights = _trainer_weights.begin(
-                self, bare, save.staged, save.frozen, has_own
-            )
-            with _peers.replaced(self, "save_model", lambda *_, **__: None):
+            save.write_weights = _weights.begin(self, bare, save.staged, save.frozen, has_own)
+            with _libraries.replaced(self, "save_model", lambda *_, **__: None):
                 super()._save_checkpoint(model, trial)
             self._note_best_checkpoint(save)
 
@@ -288,10 +288,10 @@ class _Hooks(_Trainer):  # type: ignore[misc]
         """Trainer has looked for the best step among the staged ones."""
         state = self.state
         if state.best_global_step and self.args.save_strategy != "no":
-            best = os.path.join(save.run, _trainer_directory.name_of(state.best_global_step))
+            best = os.path.join(save.run, _directory.name_of(state.best_global_step))
             if best == save.path or from_first_rank(lambda: "yes" * os.path.exists(best)):
                 state.best_model_checkpoint = best
-        path = os.path.join(save.staged, _trainer_directory.STATE_FILE)
+        path = os.path.join(save.staged, _directory.STATE_FILE)
         together(lambda: state.save_to_json(path) if self.args.should_save else None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -333,7 +333,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             stored.load_training_state(self)
         elif self.args.device.type == "cpu":
             # With several ranks, Trainer would map the optimizer to "cpu:0", which torch refuses.
-            with _peers.replaced(self.args, "distributed_state", None):
+            with _libraries.replaced(self.args, "distributed_state", None):
                 super()._load_optimizer_and_scheduler(checkpoint)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)

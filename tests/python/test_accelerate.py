@@ -315,7 +315,7 @@ def test_programs_own_renames_copies_and_removals_wait_for_the_save(tmp_path):
 
 def save_on_some_ranks(rank, folder):
     job = Job(folder)
-    shardkeep._callers._PATIENCE_SECONDS = 0.1
+    shardkeep._adapters._accelerate._callers._PATIENCE_SECONDS = 0.1
     for batch in itertools.islice(job.loader, 2):
         job.accelerator.backward(job.model(**batch).loss)
         job.optimizer.step()

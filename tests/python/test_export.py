@@ -23,7 +23,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
 from jobs import on_ranks
-from shardkeep import InvalidArgumentError, _pieces
+from shardkeep import InvalidArgumentError
+from shardkeep._exporting import _pieces
 
 pytestmark = pytest.mark.peer
 
@@ -303,7 +304,7 @@ def fail_in_turn(rank):
     refused("different plans", model, config="base", dtype=["bf16", "f16"][rank])
 
     # Rank 1 finds no file where rank 0 has created one, as on a disk of its own host.
-    exchange = shardkeep._channel.Channel.all_to_all
+    exchange = shardkeep._ranks._channel.Channel.all_to_all
 
     def hide_files(*args):
         exchange(*args)
@@ -311,7 +312,7 @@ def fail_in_turn(rank):
             path.unlink()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shardkeep._channel.Channel, "all_to_all", hide_files)
+        patch.setattr(shardkeep._ranks._channel.Channel, "all_to_all", hide_files)
         refused(
             "storage that all ranks share", model, config="base", kind=shardkeep.IoError, timeout=10
         )
@@ -328,7 +329,9 @@ def fail_in_turn(rank):
     assert not list(Path().glob(".shardkeep-stage-*"))
 
     if rank == 1:
-        shardkeep._channel.Channel.all_to_all = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        shardkeep._ranks._channel.Channel.all_to_all = lambda *_: os.kill(
+            os.getpid(), signal.SIGKILL
+        )
     with pytest.raises(shardkeep.RankTimeoutError):
         shardkeep.export(model, "model", config="base", overwrite=True, dtype="bf16")
     assert contents("model") == before
@@ -431,7 +434,7 @@ def test_configurations_tokenizers_and_other_files():
 def test_every_conversion_of_transformers_works_on_pieces(seed):
     from transformers import core_model_loading as loading
 
-    from shardkeep._respelling import respelled
+    from shardkeep._exporting._weight_conversion import respelled
 
     def converter(source, target, *operations):
         return loading.WeightConverter(source, target, list(operations))
@@ -506,13 +509,13 @@ def test_memory_that_is_out_of_reach_is_fetched_in_small_parts(device, monkeypat
             torch.cuda._sleep(10**9)
             for name, tensor in given.items():
                 tensor.copy_(sources[name])
-    sizes, fetch = [], shardkeep._export_share.Share.fetch
+    sizes, fetch = [], shardkeep._exporting._local_weights.Share.fetch
 
     def counted(*args):
         sizes.append((part := fetch(*args)).nbytes)
         return part
 
-    monkeypatch.setattr(shardkeep._export_share.Share, "fetch", counted)
+    monkeypatch.setattr(shardkeep._exporting._local_weights.Share, "fetch", counted)
     shardkeep.export(given, "plain.safetensors", to="safetensors")
     assert_file_holds("plain.safetensors", values)
     shardkeep.export(given, "cast.safetensors", to="safetensors", dtype="bf16")

@@ -29,7 +29,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import harness
 import shardkeep
 from jobs import script
-from shardkeep import _lightning_files, _lightning_patching
+from shardkeep._adapters._lightning import _files, _patching
 from shardkeep.lightning import CheckpointIO
 from states import exact
 
@@ -356,7 +356,7 @@ def test_two_jobs_in_one_directory_leave_lightnings_names(options):
 
 
 def test_links_and_removals_wait_for_the_save_and_training_does_not(monkeypatch):
-    may_publish, publish = threading.Event(), _lightning_files._Destination.publish
+    may_publish, publish = threading.Event(), _files._Destination.publish
     may_publish.set()
     seen = {}
 
@@ -373,7 +373,7 @@ def test_links_and_removals_wait_for_the_save_and_training_does_not(monkeypatch)
                 seen.update({path.name: path.resolve().name for path in Path("run").glob("*.ckpt")})
                 may_publish.set()
 
-    monkeypatch.setattr(_lightning_files._Destination, "publish", held)
+    monkeypatch.setattr(_files._Destination, "publish", held)
     callbacks = [Watcher(), ModelCheckpoint("run", "{epoch}", save_last="link")]
     trainer(CheckpointIO(asynchronous=True), callbacks=callbacks, max_epochs=3).fit(Task())
     assert seen == {"epoch=0.ckpt": "epoch=0.ckpt", "last.ckpt": "epoch=0.ckpt"}
@@ -384,7 +384,7 @@ def test_failed_save_removes_nothing(monkeypatch):
     plugin = CheckpointIO(asynchronous=True)
     plugin.save_checkpoint({"global_step": 1}, "run/old.ckpt")
     plugin.wait()
-    monkeypatch.setattr(_lightning_files._Destination, "publish", lambda _: os.rmdir("nowhere"))
+    monkeypatch.setattr(_files._Destination, "publish", lambda _: os.rmdir("nowhere"))
     plugin.save_checkpoint({"global_step": 2}, "run/new.ckpt")
     plugin.remove_checkpoint("run/old.ckpt")
     with pytest.raises(shardkeep.IoError, match=r"new\.ckpt"):
@@ -393,7 +393,7 @@ def test_failed_save_removes_nothing(monkeypatch):
 
 
 def test_save_spares_the_unfinished_save_of_a_job_that_lives():
-    other = _lightning_files._Destination(os.path.abspath("run/other.ckpt"))
+    other = _files._Destination(os.path.abspath("run/other.ckpt"))
     shardkeep.save({"global_step": 1}, other.directory)
     CheckpointIO().save_checkpoint({"global_step": 2}, "run/own.ckpt")
     other.publish()
@@ -615,7 +615,7 @@ def test_what_cannot_work_is_refused_before_training(monkeypatch):
     with pytest.raises(shardkeep.UnsupportedError, match="Remove the plug-in"):
         strategy.connect(Task())
 
-    monkeypatch.setattr(_lightning_patching, "_installed", {"lightning.fabric"})
+    monkeypatch.setattr(_patching, "_installed", {"lightning.fabric"})
     monkeypatch.delattr(ModelCheckpoint, "_link_checkpoint")
     with pytest.raises(shardkeep.UnsupportedError, match="_link_checkpoint, which Lightning"):
         CheckpointIO()

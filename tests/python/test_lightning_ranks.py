@@ -24,7 +24,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep
 from jobs import on_ranks
-from shardkeep import _lightning_files
+from shardkeep._adapters._lightning import _files
 from shardkeep.lightning import CheckpointIO
 from states import exact
 
@@ -212,12 +212,10 @@ class Reader(lightning.Callback):
 
 
 def save_special_cases(root):
-    publish = _lightning_files._Destination.publish
+    publish = _files._Destination.publish
     with pytest.MonkeyPatch.context() as patch:
         # Rank 0 is slow to give a save its name.
-        patch.setattr(
-            _lightning_files._Destination, "publish", lambda each: (time.sleep(0.1), publish(each))
-        )
+        patch.setattr(_files._Destination, "publish", lambda each: (time.sleep(0.1), publish(each)))
         trainer = make_trainer("ddp", root / "limited", Reader(), limit=1)
         trainer.fit(Model(), StatefulDataLoader(SAMPLES, batch_size=4))
         trainer, model = make_trainer("fsdp2", root / "drifting", Reader(), limit=1), Drifting()

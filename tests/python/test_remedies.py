@@ -8,8 +8,9 @@ import pytest
 
 import shardkeep
 from jobs import on_ranks
-from shardkeep import OptionChange, Remedy, _notes, _remedies
-from shardkeep._remedies import NO_KEYWORDS, Wording, setting, worded_by
+from shardkeep import OptionChange, Remedy
+from shardkeep._base import _notes, _remedies
+from shardkeep._base._remedies import NO_KEYWORDS, Wording, setting, worded_by
 
 KEYWORDS = ["overwrite", "strict", "exclude", "rename", "to", "config", "dtype"]
 CONVERSION = Remedy("So", (OptionChange("to", True, ("hf",)), OptionChange("dtype", False)), True)

@@ -12,8 +12,8 @@ import torch
 
 import shardkeep
 from jobs import on_ranks, script
-from shardkeep import _progress
-from shardkeep._description import ChangeWatch
+from shardkeep._base import _progress
+from shardkeep._state._description import ChangeWatch
 
 
 def size_on_disk(path):
@@ -119,7 +119,7 @@ def test_a_long_call_logs_its_progress_and_a_callback_can_end_it(monkeypatch, ca
     run = shardkeep.Run("run")
     run.save(1, state)
     Path(run.path(2)).mkdir()
-    monkeypatch.setattr(shardkeep._notes, "note", lambda *_: time.sleep(0.15))
+    monkeypatch.setattr(shardkeep._base._notes, "note", lambda *_: time.sleep(0.15))
     monkeypatch.setattr(_progress, "SECONDS_BETWEEN_LINES", 0)
     with caplog.at_level(logging.INFO, "shardkeep"):
         run.resume(state)

@@ -12,7 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
 from jobs import on_ranks
-from shardkeep import PerRank, Sharded, _channel
+from shardkeep import PerRank, Sharded
+from shardkeep._ranks import _channel
 from states import exact
 
 

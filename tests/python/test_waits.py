@@ -18,7 +18,7 @@ import harness
 import shardkeep
 from interrupts import interrupted_soon
 from jobs import on_ranks, script
-from shardkeep import _channel, _meeting
+from shardkeep._ranks import _channel, _rendezvous
 
 STATE = {"w": np.arange(6)}
 
@@ -66,15 +66,15 @@ def test_timeout_and_ctrl_c_hold_while_the_host_of_the_store_is_frozen():
     on_ranks(2, beside_a_frozen_store)
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, _meeting._CLOSED + 2])
+@pytest.mark.parametrize("count", [0, 1, 2, _rendezvous._CLOSED + 2])
 def test_ranks_meet_whatever_a_killed_attempt_left_in_the_store(count):
     store = dist.HashStore()
-    store.add(_meeting._NEWEST, 7)
+    store.add(_rendezvous._NEWEST, 7)
     store.add("ranks-at/7", count)
     numbers = []
 
     def attend(rank):
-        numbers.append(_meeting.meet(store, rank, 3, harness.HANG_SECONDS))
+        numbers.append(_rendezvous.meet(store, rank, 3, harness.HANG_SECONDS))
 
     followers = [threading.Thread(target=attend, args=[rank]) for rank in (1, 2)]
     for follower in followers:

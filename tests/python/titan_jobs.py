@@ -129,7 +129,7 @@ def _watch(path, rank):
 
 def _kill_once_written(step, scratch):
     """Kills all ranks when this one has written to `step`, before it can tell rank 0 of that."""
-    from shardkeep._channel import Channel
+    from shardkeep._ranks._channel import Channel
 
     run = Channel._run
 

@@ -47,7 +47,7 @@ def resume(_rank, layout):
 
 
 def test_this_is_the_oldest_supported_torch():
-    from shardkeep._tensors import _LEAST_TORCH
+    from shardkeep._state._tensors import _LEAST_TORCH
 
     assert torch.__version__.startswith("{}.{}.".format(*_LEAST_TORCH))
 

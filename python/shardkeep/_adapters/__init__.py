@@ -1,0 +1,1 @@
+"""The parts of the adapters for other libraries, and what several adapters share."""

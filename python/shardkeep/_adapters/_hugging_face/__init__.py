@@ -1,0 +1,1 @@
+"""What the adapters for Accelerate and for transformers' Trainer share."""

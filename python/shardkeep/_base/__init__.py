@@ -1,0 +1,1 @@
+"""Errors, notes and other helpers that know nothing of states or ranks."""

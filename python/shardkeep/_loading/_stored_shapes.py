@@ -1,0 +1,92 @@
+"""Values whose keys and shapes may have changed in training, such as a module's extra state.
+
+Their owner's load_state_dict takes them, so they need not be filled in place.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from shardkeep._loading._filling import is_hollow, with_keys_like
+from shardkeep._loading._request import Request
+from shardkeep._loading._stored import TensorRecord
+from shardkeep._state import _arrays, _dataclasses, _nesting
+from shardkeep._state._modules import is_plain_tensor
+from shardkeep._state._names import child
+from shardkeep._state._nesting import Scope
+
+
+def refitted(request: Request, name: str, value: Any, scope: Scope) -> Any:
+    """Returns what to ask with in place of `value`, to get the stored keys and shapes."""
+    stored, names = request.stored, request.names(scope)
+    if entry := names.find(name):
+        if not request.options.selects(name):
+            return value
+        if entry.tensor is not None:
+            return _refitted_tensor(request, name, value, entry.tensor)
+        if not _is_replaceable(value, scope):
+            return value
+        if hasattr(value, "_make"):
+            return value._make(None if _nesting.is_live(item) else item for item in value)
+        return None if _nesting.is_live(value) else value
+    node, below = stored.own_node(name), names.below(name)
+    is_selected = all(request.options.selects(child(name, rest)) for rest in below)
+    if node is None or not below or not is_selected:
+        return value
+    if not _nesting.is_container(value) and not _dataclasses.is_instance(value):
+        return None if _is_unsharded(value) else value
+    own = {} if _dataclasses.is_instance(value) else dict(_nesting.entries(value))
+    is_named_tuple = hasattr(value, "_make") and type(node) is tuple and len(node) == len(value)
+    if type(value) not in (dict, OrderedDict, list, tuple) and not is_named_tuple:
+        return value
+    keys = {str(key): key for key in own}
+    if stored.traits.stringifies_keys and isinstance(value, dict) and isinstance(node, dict):
+        node = with_keys_like(value, node)
+    stored_keys = [keys.get(str(key), key) for key, _ in _nesting.entries(node)]
+    parts = {key: refitted(request, child(name, key), own.get(key), scope) for key in stored_keys}
+    # DCP drops empty dicts, so their absence says nothing.
+    hollow = {key: item for key, item in own.items() if key not in parts and is_hollow(item)}
+    if hollow and stored.traits.drops_empty_dicts:
+        parts = {key: None for key in own if key in parts or key in hollow} | parts | hollow
+        return parts if isinstance(value, dict) else [parts[key] for key in sorted(parts)]
+    if is_named_tuple:
+        return value._make(parts.values())
+    is_plain = not any(_nesting.is_live(part) or _keeps_its_form(part) for part in parts.values())
+    if is_plain and names.has_tensors(name):
+        return None
+    return parts if isinstance(node, dict) else type(node)(parts.values())
+
+
+def _refitted_tensor(request: Request, name: str, value: Any, tensor: TensorRecord) -> Any:
+    stored = request.stored
+    if stored.was_numpy(name) and is_plain_tensor(value):
+        return None
+    if isinstance(value, np.ndarray) and not stored.was_numpy(name):
+        return None if stored.traits.records_array_types else value
+    if is_plain_tensor(value) and value.shape != tensor.shape:
+        dtype = _arrays.torch_side().dtype_of(tensor.dtype)
+        return value.detach().new_empty(tensor.shape, dtype=dtype)
+    fits = _arrays.is_array(value) and getattr(value, "shape", None) == tensor.shape
+    return None if not fits and _is_unsharded(value) else value
+
+
+def _keeps_its_form(value: Any) -> bool:
+    """Whether it holds a named tuple or an empty dict, which a load into None may not give."""
+    if not _nesting.is_container(value):
+        return False
+    inside = (item for _, item in _nesting.entries(value))
+    return hasattr(value, "_make") or is_hollow(value) or any(map(_keeps_its_form, inside))
+
+
+def _is_replaceable(value: Any, scope: Scope) -> bool:
+    """Whether a stored object may take its place. Under PerRank, a shard is a rank's own."""
+    if _nesting.is_container(value):
+        return all(_is_replaceable(item, scope) for _, item in _nesting.entries(value))
+    return _is_unsharded(value) or (scope.per_rank and _arrays.is_array(value))
+
+
+def _is_unsharded(value: Any) -> bool:
+    if _nesting.is_container(value):
+        return all(_is_unsharded(item) for _, item in _nesting.entries(value))
+    return not _nesting.is_live(value) or is_plain_tensor(value) or isinstance(value, np.ndarray)

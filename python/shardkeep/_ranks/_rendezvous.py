@@ -1,0 +1,90 @@
+"""How the ranks find each other in torch's store before they connect.
+
+Rank 0 opens a meeting under a new number, the others count themselves in, and rank 0 closes it when
+all are there. torchrun's store can outlive an attempt, with meetings that ended at any point. Those
+do no harm: a rank ignores one that was closed before it came, and nobody closes the others.
+"""
+
+import threading
+import time
+from typing import Any
+
+from shardkeep._base._blocking import BlockingCall
+from shardkeep._base._errors import RankTimeoutError
+
+STORE_ANSWER_SECONDS = 1.0  # A wait that has failed goes on this long, to hear from the store.
+
+_NEWEST = "newest-meeting"
+_CLOSED = 1 << 40  # Rank 0 adds this to a meeting's count of ranks.
+
+
+def meet(store: Any, rank: int, size: int, timeout: float) -> int:
+    """Waits for all ranks, and returns a number that no earlier meeting in `store` has had."""
+    attendance = _Attendance(store, size, timeout)
+    call = BlockingCall(attendance.lead if rank == 0 else attendance.follow)
+    try:
+        call.ends_within(timeout)
+    finally:
+        attendance.given_up.set()
+        has_ended = call.ends_within(STORE_ANSWER_SECONDS)
+    if not has_ended:
+        raise RankTimeoutError(
+            f"the ranks could not meet within {timeout:g} s, because the process group's store "
+            "does not answer. Look at its host, which is usually that of rank 0."
+        )
+    try:
+        number = call.take_result()
+    except RuntimeError as error:
+        raise RankTimeoutError(
+            f"lost the process group's store ({error}). Look at the output of rank 0."
+        ) from None
+    if number is None:
+        raise RankTimeoutError(
+            f"{attendance.absent} did not come within {timeout:g} s. Every rank must make this "
+            "call; for one by itself, give process_group=shardkeep.ALONE."
+        )
+    return number
+
+
+class _Attendance:
+    """One rank's part. `lead` and `follow` return the meeting's number, or None if it gave up."""
+
+    def __init__(self, store: Any, size: int, timeout: float) -> None:
+        self.given_up = threading.Event()
+        self.absent = f"some of the {size} ranks"
+        self._store, self._size, self._timeout = store, size, timeout
+        self._started = time.monotonic()
+
+    def lead(self) -> int | None:
+        number: int = self._store.add(_NEWEST, 1)
+        while (count := self._add(number, 0) + 1) < self._size:
+            self.absent = f"{self._size - count} of {self._size} ranks"
+            if not self._pause():
+                return None
+        self._add(number, _CLOSED)
+        return number
+
+    def follow(self) -> int | None:
+        seen = joined = 0
+        while True:
+            newest = self._store.add(_NEWEST, 0)
+            if joined and self._add(joined, 0) >= _CLOSED:
+                return joined
+            if newest != seen:
+                seen = newest
+                joined = newest if self._add(newest, 1) < _CLOSED else 0
+            if not self._pause():
+                if joined:
+                    self._add(joined, -1)
+                else:
+                    self.absent = f"rank 0 of {self._size}"
+                return None
+
+    def _add(self, meeting: int, amount: int) -> int:
+        count: int = self._store.add(f"ranks-at/{meeting}", amount)
+        return count
+
+    def _pause(self) -> bool:
+        """Sleeps longer the longer it has waited. Returns whether the rank is still to wait."""
+        waited = time.monotonic() - self._started
+        return waited < self._timeout and not self.given_up.wait(min(0.001 + waited / 4, 0.25))

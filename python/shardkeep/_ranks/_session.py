@@ -1,0 +1,213 @@
+"""The ranks of a call, and the steps that succeed or fail on all of them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shardkeep import _core, _writer
+from shardkeep._base import _collector, _errors, _progress
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._markers import ALONE
+
+if TYPE_CHECKING:
+    from shardkeep._ranks._channel import Channel
+
+_T = TypeVar("_T")
+
+DEFAULT_TIMEOUT = 1800.0
+_LONGEST_TIMEOUT = 1e9
+
+
+class _Shared:
+    """What the calls for one process group and purpose share, whatever their options."""
+
+    def __init__(self, channel: "Channel | None") -> None:
+        self.channel = channel
+        self.members: frozenset[int] = frozenset()  # The global ranks, unless it is alone.
+        self.process = os.getpid()
+        self.lock = threading.RLock()
+        self.is_busy = False
+        self.writer: _writer.Writer[bytes] | None = None  # It has the plan and the snapshot.
+        self.writer_threads = 0
+
+
+class Session:
+    """The ranks of a call, with its `timeout` and `threads`."""
+
+    def __init__(self, shared: _Shared, timeout: float, threads: int) -> None:
+        self.channel = channel = shared.channel
+        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
+        self.members = shared.members
+        self.core = _core.Session(channel, timeout, threads)
+        self._shared, self._timeout, self._threads = shared, timeout, threads
+
+    @property
+    def writer(self) -> _writer.Writer[bytes]:
+        """The writer that all saves share. It may be used only under `exclusive`."""
+        shared = self._shared
+        # The engine's writer has a fixed number of threads, so it gives way with its snapshot.
+        if shared.writer is not None and shared.writer_threads != self._threads:
+            shared.writer.settle()
+            shared.writer = None
+        if shared.writer is None:
+            shared.writer = _writer.Writer(_core.Saver(self.core), self.core, self.channel)
+            shared.writer_threads = self._threads
+        return shared.writer
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        shared = self._shared
+        if shared.process != os.getpid():
+            raise InvalidArgumentError(
+                f"this Run belongs to process {shared.process}, and cannot be used in a process "
+                "that was forked from it. Use it in the parent, or make a new Run here."
+            )
+        with shared.lock:
+            if shared.is_busy:
+                raise InvalidArgumentError(
+                    "Shardkeep was called while one of its calls was under way, as from a signal "
+                    "handler. Set a flag there, and save from the training loop."
+                )
+            shared.is_busy = True
+            try:
+                if self.channel is not None:
+                    self.channel.timeout = self._timeout
+                yield
+            finally:
+                shared.is_busy = False
+
+    def together(self, step: Callable[[], _T]) -> _T:
+        return self.together_with_lists(step, lambda _: {})[0]
+
+    def together_with_lists(
+        self, step: Callable[[], _T], lists_of: Callable[[_T], dict[str, list[str]]]
+    ) -> tuple[_T, dict[str, list[str]]]:
+        """Runs `step`. If it raises anywhere, all ranks raise for the lowest such rank.
+
+        Also unites the lists that the ranks have under each name, at no cost if those are equal.
+        """
+        step = _collector.paused()(step)
+        if self.channel is None:
+            result = step()
+            return result, lists_of(result)
+        try:
+            result = step()
+        except BaseException as error:
+            first = self.channel.least(self.rank, 0, 0)[0]
+            if first == self.rank or not isinstance(error, Exception):
+                self._share_failure(self.channel, first, error)
+                raise
+            # An exception that is kept in a variable would form a cycle with its traceback.
+            raise self._share_failure(self.channel, first, error) from error
+        lists = lists_of(result)
+        text = json.dumps(lists).encode()
+        mark = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "big")
+        first, lowest, negated_highest = self.channel.least(self.size, mark, 2**56 - mark)
+        if first < self.size:
+            raise self._share_failure(self.channel, first, None)
+        if lowest + negated_highest != 2**56:
+            lists = json.loads(self.channel.broadcast(_united(self.channel.gather(text)), 0))
+        return result, lists
+
+    def _share_failure(
+        self, channel: "Channel", rank: int, error: BaseException | None
+    ) -> _errors.Error:
+        kind, message, remedies = _errors.to_engine(error) if error else (None, b"", [])
+        mine = json.dumps([kind, remedies]).encode() + b"\n" + message
+        header, _, message = channel.broadcast(mine, rank).partition(b"\n")
+        kind, remedies = json.loads(header)
+        return _errors.from_engine(kind, b"rank %d: %s" % (rank, message), remedies)
+
+    def reporting(
+        self, activity: str, path: bytes, given: _progress.Progress
+    ) -> contextlib.AbstractContextManager[None]:
+        """Collective. Returns a block in which the engine's progress on `path` is reported."""
+        self.together(lambda: _progress.check(given))
+        return _progress.reporting(self.core, self.rank, f"{activity} {os.fsdecode(path)}", given)
+
+    def open(self, path: bytes) -> _core.Source:
+        _writer.await_copies()  # The load may be into the tensors that are being copied.
+        _writer.await_saves_to(path)
+        return _core.open(self.core, path)
+
+
+def _united(messages: list[bytes]) -> bytes:
+    united: dict[str, dict[str, None]] = {}
+    for message in dict.fromkeys(messages):
+        for name, items in json.loads(message).items():
+            united.setdefault(name, {}).update(dict.fromkeys(items))
+    return json.dumps({name: list(items) for name, items in united.items()}).encode()
+
+
+# Each keeps its connections, its plan and its snapshot, for as long as the process group lives.
+_of_groups: "weakref.WeakKeyDictionary[Any, dict[str, _Shared]]" = weakref.WeakKeyDictionary()
+_of_this_process: dict[str, _Shared] = {}
+
+
+def alone(threads: int = 0) -> Session:
+    """One that no other call waits for."""
+    _check_options(DEFAULT_TIMEOUT, threads)
+    return Session(_Shared(None), DEFAULT_TIMEOUT, threads)
+
+
+def _check_options(timeout: float, threads: int) -> None:
+    if not timeout > 0 or not 0 <= threads <= 64:
+        raise InvalidArgumentError("timeout must be above 0, and threads from 0 to 64.")
+
+
+def _group_of(process_group: Any) -> Any | None:
+    """None for a rank that is by itself."""
+    dist = sys.modules.get("torch.distributed")
+    if process_group is ALONE:
+        return None
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        if process_group is not None:
+            raise InvalidArgumentError("torch.distributed is not initialised, or is no longer.")
+        return None
+    group = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(group, dist.ProcessGroup):
+        raise InvalidArgumentError(
+            f"process_group is {group!r}, not a group of which this rank is a member."
+        )
+    return group if group.size() > 1 else None
+
+
+def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> Session:
+    """Collective. Calls for different purposes may come from different threads."""
+    group = _group_of(process_group)
+    _check_options(timeout, threads)
+    timeout = min(timeout, _LONGEST_TIMEOUT)
+    by_purpose = _of_this_process if group is None else _of_groups.setdefault(group, {})
+    shared = by_purpose.get(purpose)
+    if shared and shared.channel and shared.channel.has_failed:
+        del by_purpose[purpose]
+        if shared.writer is not None:
+            shared.writer.settle()
+        shared = None
+    if shared is None:
+        shared = _Shared(None)
+        if group is not None:
+            from shardkeep._ranks._channel import join
+
+            shared.channel = join(group, purpose, timeout)
+            ranks = sys.modules["torch.distributed"].get_process_group_ranks(group)
+            shared.members = frozenset(ranks)
+        _writer.watch_exit()
+        shared = by_purpose.setdefault(purpose, shared)
+    return Session(shared, timeout, threads)
+
+
+def _forget_all() -> None:
+    """A forked child has none of their threads."""
+    _core.leak([*_of_groups.values()])
+    _of_groups.clear()
+    _of_this_process.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)

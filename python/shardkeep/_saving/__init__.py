@@ -1,0 +1,1 @@
+"""The parts of a save, and of stopping a run in time for one."""

@@ -1,0 +1,114 @@
+"""Which keys each rank held, of the containers whose keys differ by rank.
+
+A checkpoint has the keys of all ranks, as pipeline stages need. But a load may ask for whatever is
+stored in a container, and on the same ranks each must then get only the keys that it saved. So a
+save in which keys differ also stores the object `RECORD`.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._ranks._session import Session
+from shardkeep._state import _nesting
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Dims
+from shardkeep._state._names import ROOT_NAME, Name
+
+# It is {"ranks": n, "containers": {name: [[ranks, keys], ...]}}. The root has the name "", and the
+# keys are None for ranks that had None in the container's place.
+RECORD = "__keys_by_rank__"
+# The "keys" of this container are the names of the optimizer states that a rank did not have.
+STATELESS = "__stateless__"
+_PLAIN = "a plain value"
+_OFFER = "\1outline"  # This key of the lists that the ranks unite is no stored name.
+
+
+class Outline:
+    """One rank's containers and values, without those that a module or an optimizer names."""
+
+    def __init__(self) -> None:
+        # Each is a container's keys, a dict with a tensor's shape, None for None, or else _PLAIN.
+        self._forms: dict[str, Any] = {}
+
+    def add_container(self, name: Name, keys: Iterable[Any]) -> None:
+        self._forms[name or ""] = list(keys)
+
+    def add_stateless(self, names: Iterable[str]) -> None:
+        self._forms.setdefault(STATELESS, []).extend(names)
+
+    def add_object(self, name: str, value: object) -> None:
+        is_empty = _nesting.is_container(value) and not value
+        self._forms[name] = [] if is_empty else None if value is None else _PLAIN
+
+    def add_tensor(self, name: str, shape: Dims) -> None:
+        self._forms[name] = {"shape": shape}
+
+    def offer(self) -> dict[str, list[str]]:
+        """Returns what the ranks have to unite before `compare`."""
+        text = json.dumps(self._forms, check_circular=False)
+        digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        return {_OFFER: [digest]}
+
+    def compare(
+        self, session: Session, united: dict[str, list[str]], description: Description
+    ) -> None:
+        """Adds the record to `description` if keys differ. It is collective only if anything does.
+
+        It raises if the ranks have values under one name that cannot be stored under one name.
+        """
+        if len(united[_OFFER]) == 1:
+            return
+        (digest,), text = self.offer()[_OFFER], json.dumps(self._forms)
+        ranks = _unite(session, {digest: [str(session.rank)]})
+        is_first = int(ranks[digest][0]) == session.rank
+        texts = _unite(session, {digest: [text]} if is_first else {})
+        holders: dict[str, list[tuple[list[int], Any]]] = {}
+        for each, listed in ranks.items():
+            for name, form in json.loads(texts[each][0]).items():
+                holders.setdefault(name, []).append((list(map(int, listed)), form))
+        containers = {
+            name: forms
+            for name, forms in holders.items()
+            if any(form != forms[0][1] for _, form in forms) and _are_containers(name, forms)
+        }
+        if containers and session.rank == 0:
+            description.set_object(RECORD, {"ranks": session.size, "containers": containers})
+
+
+def _unite(session: Session, lists: dict[str, list[str]]) -> dict[str, list[str]]:
+    return session.together_with_lists(lambda: lists, lambda own: own)[1]
+
+
+def _are_containers(name: str, forms: list[tuple[list[int], Any]]) -> bool:
+    """Returns False if all are stored as objects, and raises if they are of different kinds."""
+    if all(form is None or isinstance(form, list) for _, form in forms):
+        return any(form for _, form in forms)
+    kinds: dict[str, int] = {}
+    for ranks, form in forms:
+        kind = "a container" if form and isinstance(form, list) else _PLAIN
+        if isinstance(form, dict):
+            kind = f"a tensor of shape {form['shape']}"
+        kinds.setdefault(kind, ranks[0])
+    if len(kinds) == 1:
+        return False
+    (one, here), (other, there), *_ = kinds.items()
+    raise InvalidArgumentError(
+        f"{name or ROOT_NAME!r} is {one} on rank {here}, but {other} on rank {there}. If it is "
+        "each rank's own, wrap it in PerRank, or the whole object that holds it. If these are "
+        "pieces of one tensor, give each as Sharded."
+    )
+
+
+def own_keys(record: Any, rank: int, size: int) -> dict[Name, list[Any] | None]:
+    """Returns this rank's keys in each container on record, by the container's stored name."""
+    if record["ranks"] != size:
+        return {}
+    return {
+        name or None: keys
+        for name, forms in record["containers"].items()
+        for ranks, keys in forms
+        if rank in ranks
+    }

@@ -1,0 +1,42 @@
+"""The figure by which a run ranks a step."""
+
+from typing import Any
+
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._state import _arrays
+
+_OFFER = "\1metric"  # This key of the lists that the ranks unite is no stored name.
+
+
+def offer(metric: Any) -> dict[str, list[str]]:
+    """Returns what the ranks have to unite before `agreed`."""
+    return {} if metric is None else {_OFFER: [repr(_number(metric) + 0.0)]}  # -0.0 becomes 0.0.
+
+
+def agreed(united: dict[str, list[str]]) -> float | None:
+    """Returns the metric of the ranks that gave one, as only a pipeline's last stage may."""
+    given = united.get(_OFFER, [])
+    if len(given) > 1:
+        raise InvalidArgumentError(
+            f"the ranks gave different metrics, such as {given[0]} and {given[1]}, so nothing was "
+            "saved. Reduce the metric over the ranks first, or give it on one rank only."
+        )
+    return float(given[0]) if given else None
+
+
+def _number(metric: Any) -> float:
+    if _arrays.is_distributed(metric) and not all(
+        placement.is_replicate() for placement in metric.placements
+    ):
+        raise InvalidArgumentError(
+            "the metric is a DTensor of which each rank has only a part. Give its full_tensor()."
+        )
+    try:
+        value = metric.item() if hasattr(metric, "item") else metric
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InvalidArgumentError(
+        f"the metric must be one number, and this {type(metric).__name__} is not."
+    )

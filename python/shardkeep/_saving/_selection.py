@@ -1,0 +1,180 @@
+"""Which names a save takes, by its `include` and `exclude`."""
+
+import bisect
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import Patterns
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._ranks._session import Session
+
+_SPECIAL = re.compile(r"[*?[\\]")
+# These keys of the lists that the ranks unite are no stored names.
+_IDLE_INCLUDES, _IDLE_EXCLUDES, _SAVES_ANY = "\1include", "\1exclude", "\1saves any"
+_PART = "\1part"
+
+
+def exactly(name: str) -> str:
+    """Returns the pattern that matches `name` alone."""
+    return _SPECIAL.sub(r"\\\g<0>", name)
+
+
+def _literal_start(pattern: str) -> str:
+    special = _SPECIAL.search(pattern)
+    return pattern[: special.start()] if special else pattern
+
+
+class PatternSet:
+    """fnmatch patterns, of which any number of exact names cost one look-up."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.patterns = list(patterns)
+        if wrong := [each for each in self.patterns if not isinstance(each, str)]:
+            raise InvalidArgumentError(f"a pattern must be a string, and {wrong[0]!r} is not.")
+        self._globs = [each for each in self.patterns if _SPECIAL.search(each)]
+        self._exact = set(self.patterns).difference(self._globs)
+        self._starts = tuple(map(_literal_start, self._globs))
+        self._sorted = sorted(self.patterns)
+        pairs = zip(self._globs, self._starts, strict=True)
+        self._subtrees = tuple(start for glob, start in pairs if glob == f"{start}*")
+
+    def matches(self, name: str) -> bool:
+        return name in self._exact or (
+            name.startswith(self._starts) and _core.matches_any(self._globs, name)
+        )
+
+    def matches_all_below(self, name: str) -> bool:
+        return f"{name}.".startswith(self._subtrees)
+
+    def may_match_at_or_below(self, name: str) -> bool:
+        prefix = f"{name}."
+        return name in self._exact or prefix.startswith(self._starts) or self._has_start(prefix)
+
+    def _has_start(self, prefix: str) -> bool:
+        at = bisect.bisect_left(self._sorted, prefix)
+        return at < len(self._sorted) and self._sorted[at].startswith(prefix)
+
+
+class Selection:
+    """One rank's patterns, and the names to which it has applied them."""
+
+    def __init__(self, include: Patterns | None = None, exclude: Patterns = ()) -> None:
+        """An empty `include` takes nothing, as a pipeline stage without trained weights needs."""
+        self._includes_all = include is None
+        self._include = PatternSet(() if include is None else _arguments.patterns(include))
+        self._exclude = PatternSet(_arguments.patterns(exclude))
+        self.is_all = self._includes_all and not self._exclude.patterns
+        self.taken: list[str] = []
+        self.left_out: list[str] = []
+        self._skipped: list[str] = []  # Nothing has been looked at below these.
+
+    def takes(self, name: str, whole: str | None = None) -> bool:
+        """`whole` names the tensor that `name` is a part of, which `include` may match instead."""
+        if self.is_all:
+            return True
+        names = [name] if whole is None else [name, whole]
+        is_included = self._includes_all or any(map(self._include.matches, names))
+        is_taken = is_included and not self._exclude.matches(name)
+        (self.taken if is_taken else self.left_out).extend(names)
+        return is_taken
+
+    def takes_any(self, names: list[str]) -> bool:
+        """Returns whether one of `names` is taken. All of them count as seen."""
+        before = len(self.taken)
+        for name in names:
+            self.takes(name)
+        return len(self.taken) > before
+
+    def excludes(self, name: str) -> bool:
+        """Returns whether `exclude` names a tensor that is stored in parts."""
+        if is_excluded := self._exclude.matches(name):
+            self.left_out.append(name)
+            self._skipped.append(name)
+        return is_excluded
+
+    def skips(self, name: str) -> bool:
+        """Returns whether nothing in the object `name` can be taken, whatever it holds."""
+        include = self._include
+        is_skipped = self._exclude.matches_all_below(name) or (
+            not self._includes_all and not include.may_match_at_or_below(name)
+        )
+        if is_skipped:
+            self._skipped.append(name)
+        return is_skipped
+
+    def offer(self) -> dict[str, list[str]]:
+        """Returns what the ranks have to unite before `check`."""
+        if self.is_all:
+            return {}
+        return {
+            _IDLE_INCLUDES: _unmatched(self._include.patterns, self.taken),
+            _IDLE_EXCLUDES: self._idle_excludes(self._exclude.patterns),
+            _SAVES_ANY: ["yes"] if self.taken else [],
+            _PART: [self._digest()] if self.left_out or self._skipped else [],
+        }
+
+    def _digest(self) -> str:
+        return _digest_of([sorted(set(each.patterns)) for each in (self._include, self._exclude)])
+
+    def _idle_excludes(self, patterns: list[str]) -> list[str]:
+        """A pattern that is aimed at an object which was skipped counts as a match."""
+        idle = _unmatched(patterns, self.taken + self.left_out)
+        insides = tuple(f"{name}." for name in self._skipped)
+        idle = [each for each in idle if not each.startswith(insides)]
+        return _unmatched(idle, [*self._skipped, *insides])
+
+    def check(self, session: Session, united: dict[str, list[str]]) -> None:
+        """Raises for a pattern that matches on no rank. Collective only if one is idle on any."""
+        if _SAVES_ANY not in united:
+            return
+        idle = {key: united[key] for key in (_IDLE_INCLUDES, _IDLE_EXCLUDES)}
+        if any(idle.values()):
+            _, used = session.together_with_lists(lambda: self._used_here(idle), lambda own: own)
+            idle = {key: sorted(set(idle[key]).difference(used[key])) for key in idle}
+        for key, problem in (
+            (_IDLE_INCLUDES, "selects nothing"),
+            (_IDLE_EXCLUDES, "matches nothing"),
+        ):
+            if idle[key]:
+                more = f", nor do {len(idle[key]) - 1} more" if len(idle[key]) > 1 else ""
+                raise InvalidArgumentError(
+                    f"{key[1:]}={idle[key][0]!r} {problem} in the state{more}, so nothing was "
+                    "saved. Correct or remove it; the names below a key are 'key.*'."
+                )
+        if not united[_SAVES_ANY]:
+            raise InvalidArgumentError(
+                "include and exclude leave nothing to save. Narrow exclude, and give include some "
+                "patterns, or None for all names."
+            )
+
+    def _used_here(self, idle: dict[str, list[str]]) -> dict[str, list[str]]:
+        here = {
+            _IDLE_INCLUDES: _unmatched(idle[_IDLE_INCLUDES], self.taken),
+            _IDLE_EXCLUDES: self._idle_excludes(idle[_IDLE_EXCLUDES]),
+        }
+        return {key: sorted(set(idle[key]).difference(here[key])) for key in idle}
+
+
+def mark_of_part(united: dict[str, list[str]]) -> str:
+    """Returns what tells the ranks' patterns from others, or "" if they leave nothing out."""
+    digests = sorted(united.get(_PART, []))
+    return _digest_of(digests) if digests else ""
+
+
+def _digest_of(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
+
+
+def _unmatched(patterns: list[str], names: list[str]) -> list[str]:
+    exact = set(names)
+
+    def matches(pattern: str) -> bool:
+        if not _SPECIAL.search(pattern):
+            return pattern in exact
+        return any(map(PatternSet([pattern]).matches, names))
+
+    return [each for each in patterns if not matches(each)]

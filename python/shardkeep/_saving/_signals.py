@@ -1,0 +1,54 @@
+"""Giving back the signals that a Run has caught, without losing a save or a traceback."""
+
+import os
+import signal
+import sys
+import traceback
+
+from shardkeep import _core, _writer
+from shardkeep._base._blocking import BlockingCall
+
+
+class Signals:
+    """The engine sends a signal again that nobody has asked about. That must come last."""
+
+    def __init__(self, run: _core.Run) -> None:
+        self._run = run
+        self._process = os.getpid()
+        self._witnesses: dict[int, _core.SignalWitness] = {}
+        self._is_heeded = False
+
+    def should_stop(self) -> bool:
+        if not self._witnesses:
+            numbers = signal.SIGTERM, signal.SIGUSR1
+            self._witnesses = {number: _core.SignalWitness(number) for number in numbers}
+        self._is_heeded = self._run.should_stop()
+        return self._is_heeded
+
+    def release(self, error: BaseException | None = None) -> None:
+        """`error` is the exception that is on its way up, and that a signal would cut short."""
+        try:
+            if self._ends_process():
+                if error is not None and not isinstance(error, SystemExit):
+                    traceback.print_exception(error)
+                _writer.finish_saves()
+                sys.stdout.flush()
+                sys.stderr.flush()
+        finally:
+            self._witnesses = {}
+            self._run.release_signals()
+
+    def __del__(self) -> None:
+        # The engine's Run outlives the package's for as long as nobody has waited for its save.
+        if self._ends_process() and _writer.is_saving():
+            BlockingCall(self.release)  # The collector may be running on that save's own thread.
+        elif self._witnesses:
+            self.release()
+
+    def _ends_process(self) -> bool:
+        if not self._witnesses or self._is_heeded or self._process != os.getpid():
+            return False
+        return any(
+            witness.has_come() and signal.getsignal(number) == signal.SIG_DFL
+            for number, witness in self._witnesses.items()
+        )

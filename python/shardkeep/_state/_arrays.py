@@ -1,0 +1,150 @@
+"""NumPy's and torch's arrays behind one set of functions. torch is imported only if one is met."""
+
+import functools
+import importlib.util
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from shardkeep._base._errors import Error, InvalidArgumentError, UnsupportedError, about
+from shardkeep._markers import Sharded
+from shardkeep._state import _dtypes
+from shardkeep._state._layout import Dims, Local, box_at, whole
+
+
+@functools.cache
+def torch_side() -> ModuleType:
+    return importlib.import_module("shardkeep._state._tensors")
+
+
+def has_torch() -> bool:
+    return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
+
+
+# Looking for an attribute that a class lacks takes longer than looking the answer up.
+_has: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
+
+
+def is_array(value: object) -> bool:
+    """Whether it is stored as a tensor."""
+    if _has(type(value), "__dlpack__"):
+        return not isinstance(value, np.generic)  # Recent NumPy's scalars have the method too.
+    return isinstance(value, Sharded)
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_composite(value: object) -> bool:
+    """Returns whether `value` is of a tensor subclass that is stored as the tensors inside it."""
+    return _has(type(value), "__tensor_flatten__") and torch_side().is_composite(value)
+
+
+@functools.cache
+def subclasses() -> ModuleType:
+    return importlib.import_module("shardkeep._state._subclasses")
+
+
+def is_distributed(value: object) -> bool:
+    return is_torch(value) and torch_side().is_distributed(value)
+
+
+@functools.cache
+def own_shards() -> ModuleType:
+    return importlib.import_module("shardkeep._state._own_shards")
+
+
+def locate(name: str, value: Any) -> Local:
+    try:
+        return _locate(value)
+    except Error as error:
+        raise about(name, error) from None
+
+
+def _locate(value: Any) -> Local:
+    if isinstance(value, Sharded):
+        return _locate_sharded(value)
+    if is_torch(value):
+        local: Local = torch_side().locate(value)
+        return local
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise UnsupportedError("a masked array would lose its mask. Give its data and mask.")
+        return whole(value)
+    try:
+        return whole(np.from_dlpack(value))
+    except (BufferError, RuntimeError) as error:
+        raise UnsupportedError(f"NumPy cannot view this {type(value).__name__}: {error}") from None
+
+
+def _locate_sharded(piece: Sharded) -> Local:
+    if not is_array(piece.local) or (local := _locate(piece.local)).shape != local.array.shape:
+        raise InvalidArgumentError("the local part of a Sharded must be a plain tensor or array.")
+    shape = tuple(map(operator.index, piece.global_shape))
+    offset = tuple(map(operator.index, piece.offset))
+    if not len(shape) == len(offset) == len(local.shape):
+        raise InvalidArgumentError(
+            f"the local shape {local.shape}, the global shape {shape} and the offset {offset} "
+            "must have the same number of dimensions."
+        )
+    return Local(local.array, shape, box_at(offset, local.shape))
+
+
+def identity(value: Any, local: Local) -> Hashable:
+    """Equal for two names of one tensor, and alike on the ranks that hold none of it."""
+    array = local.array
+    if not local.parts and (isinstance(value, Sharded) or isinstance(array, np.ndarray)):
+        return id(value)
+    if isinstance(array, np.ndarray):
+        memory = array.__array_interface__["data"][0], array.strides, array.dtype
+    else:
+        memory = torch_side().identity(array)
+    return memory, local.shape, local.parts
+
+
+def dtype_name(array: Any) -> str:
+    if isinstance(array, np.ndarray):
+        return _dtypes.name_of(array.dtype)
+    name: str = torch_side().dtype_name(array)
+    return name
+
+
+def export(array: Any, writable: bool) -> Any | None:
+    """The memory itself, for DLPack. None if the engine cannot use it as it lies."""
+    if not isinstance(array, np.ndarray):
+        return torch_side().export(array)
+    if writable and not array.flags.writeable:
+        raise InvalidArgumentError("the array is read-only. Load into a copy of it.")
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        return None
+    return array.view(f"u{array.itemsize}", np.ndarray)
+
+
+def stage(array: Any, fill: bool) -> Any:
+    """Host memory that can stand in for `array`. A device may not have filled it yet."""
+    if not isinstance(array, np.ndarray):
+        return torch_side().stage(array, fill)
+    dtype = array.dtype.newbyteorder("=")
+    return np.array(array, dtype, order="C") if fill else np.empty(array.shape, dtype)
+
+
+def assign(array: Any, where: tuple[Any, ...], values: Any) -> None:
+    """A device may not have read `values` yet on return."""
+    if not isinstance(array, np.ndarray):
+        torch_side().assign(array, where, values)
+    else:
+        array[where] = torch_side().to_numpy(values) if is_torch(values) else values
+
+
+def empty(dtype: str, shape: Dims, use_torch: bool) -> Any | None:
+    """None if the library has no such dtype."""
+    if use_torch:
+        return torch_side().empty(dtype, shape)
+    known = _dtypes.numpy_dtype(dtype)
+    return None if known is None else np.empty(shape, known)

@@ -1,0 +1,101 @@
+"""Which containers of a state become flat names, by the rule of convert/torch/flatten.cc."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, cast
+
+from shardkeep import _core
+from shardkeep._markers import PerRank
+from shardkeep._state import _arrays, _dataclasses
+
+_SCALARS = (int, float, str, bool, bytes, type(None))
+
+
+class Scope(NamedTuple):
+    """What encloses a value."""
+
+    per_rank: bool = False
+    in_stateful: bool = False
+
+
+class Versioned(dict[Any, Any]):
+    """A node of a tree that stands for a module's state_dict(), with the versions noted on that."""
+
+    def __init__(self, items: Mapping[Any, Any], versions: dict[str, int]) -> None:
+        super().__init__(items)
+        self.versions = versions
+
+
+def versions_of(container: Any) -> dict[str, int]:
+    noted = getattr(container, "_metadata", None) if isinstance(container, dict) else None
+    if not isinstance(noted, dict):
+        return {}
+    return {
+        name: each["version"]
+        for name, each in noted.items()
+        if type(name) is str and isinstance(each, dict) and type(each.get("version")) is int
+    }
+
+
+def with_versions(items: dict[Any, Any], versions: dict[str, int]) -> dict[Any, Any]:
+    """Without them, load_state_dict takes each module for its oldest version."""
+    if not versions:
+        return items
+    state: Any = OrderedDict(items)
+    state._metadata = {name: {"version": version} for name, version in versions.items()}
+    return cast("dict[Any, Any]", state)
+
+
+def is_stateful(value: object) -> bool:
+    return (
+        type(value) not in _SCALARS
+        and not isinstance(value, type)
+        and callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
+    )
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, dict | list | tuple | Mapping)
+
+
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(container) if isinstance(container, list | tuple) else container.items()
+
+
+def is_live(value: object) -> bool:
+    """Whether it is, or holds, more than a plain value: something that loads in place."""
+    if type(value) in _SCALARS:
+        return False
+    if _arrays.is_array(value) or isinstance(value, PerRank) or is_stateful(value):
+        return True
+    if _dataclasses.is_instance(value):
+        value = _dataclasses.attributes(value)
+    return is_container(value) and any(is_live(item) for _, item in entries(value))
+
+
+def has_plain_keys(container: Any) -> bool:
+    return isinstance(container, list | tuple) or all(
+        type(key) is str or (type(key) is int and -(2**63) <= key < 2**63) for key in container
+    )
+
+
+def _is_a_table_of_settings(value: object) -> bool:
+    """A large table, such as a vocabulary, is of more use in one piece. So is a Counter."""
+    if isinstance(value, list):
+        return len(value) <= _core.most_entries_taken_apart and any(
+            map(_is_a_table_of_settings, value)
+        )
+    return (
+        isinstance(value, Mapping)
+        and not isinstance(value, Counter)
+        and 0 < len(value) <= _core.most_entries_taken_apart
+        and has_plain_keys(value)
+        and len(set(map(str, value))) == len(value)
+    )
+
+
+def is_taken_apart(value: object, per_rank: bool) -> bool:
+    if not is_container(value) or not has_plain_keys(value):
+        return False
+    return (not per_rank and _is_a_table_of_settings(value)) or is_live(value)
