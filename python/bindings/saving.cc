@@ -276,7 +276,7 @@ void BindSaving(nb::module_& module) {
       .def("resume", Resume, nb::arg("describe"), nb::arg("options"), nb::arg("step").none());
 
   // It only tells whether its signal has come, and never sends it again.
-  nb::class_<StopSignals>(module, "SignalWitness")
+  nb::class_<StopSignals>(module, "SignalFlag")
       .def("__init__",
            [](StopSignals* self, int number) {
              (new (self) StopSignals(std::vector{number}))->MarkHandled();

@@ -12,8 +12,8 @@ from shardkeep._base._arguments import PathLike, Patterns
 from shardkeep._base._errors import InvalidArgumentError, UnsupportedError
 from shardkeep._base._remedies import Remedy, Wording, advises_own_keywords, changes_in
 from shardkeep._exporting import _pretrained
-from shardkeep._exporting._local_weights import Share, Stages
-from shardkeep._exporting._pretrained import Facts, Pretrained
+from shardkeep._exporting._local_weights import LocalWeights, Stages
+from shardkeep._exporting._pretrained import ModelFacts, Pretrained
 from shardkeep._ranks import _session
 from shardkeep._ranks._session import DEFAULT_TIMEOUT
 from shardkeep._tools import ConvertReport
@@ -76,7 +76,7 @@ def export(
     """
     session = _session.of(process_group, timeout, threads)
 
-    def describe() -> tuple[bytes, dict[str, Any], Share, Facts]:
+    def describe() -> tuple[bytes, dict[str, Any], LocalWeights, ModelFacts]:
         if (is_directory := _WRITES_DIRECTORY.get(to)) is None:
             raise UnsupportedError(
                 f"export writes 'hf' or 'safetensors', not {to!r}. For another format, call "
@@ -104,7 +104,7 @@ def export(
         _check_savers(config_object, tokenizer, options, is_directory)
 
         stages = Stages(model, for_transformers=is_directory)
-        weights, facts, pretrained = stages.weights, Facts(), None
+        weights, facts, pretrained = stages.weights, ModelFacts(), None
         if stages.pretrained is not None:
             pretrained = Pretrained(stages.pretrained, config_object)
         if pretrained is not None and is_directory:
@@ -114,8 +114,8 @@ def export(
                 facts = pretrained.expectations()
         if session.rank == 0:
             facts.files = _files(pretrained, config_object, tokenizer, options, is_directory)
-        share = Share(stages, weights, options)
-        share.offer_kept(facts.tied)
+        share = LocalWeights(stages, weights, options)
+        share.list_kept_dtypes(facts.tied)
         given = {"config": config_object, "tokenizer": tokenizer}
         share.lists["savers"] = [keyword for keyword, value in given.items() if value is not None]
         share.lists["savers of rank 0"] = share.lists["savers"] if session.rank == 0 else []
@@ -130,7 +130,7 @@ def export(
                 f"{os.fsdecode(target)}: rank 0 writes the files of {unused[0]}=, but only other "
                 "ranks were given it. Give it on rank 0 too."
             )
-        session.together(lambda: share.settle(lists, speaks=session.rank == 0))
+        session.together(lambda: share.check(lists, logs_notes=session.rank == 0))
         _writer.await_saves_to(target)
         transport = _Transport(session.channel)
         report = _core.export(session.core, share, facts, transport, target, options)

@@ -141,7 +141,7 @@ class Run:
         self, step: int, state: Any, options: SaveOptions
     ) -> tuple[int, bytes, Description]:
         """Waits for the save in flight, and returns the step, its path and what to save there."""
-        self._writer.settle()
+        self._writer.finish_last_save()
         step, description = describe(
             self._session, lambda: self._checked_step(step), state, options
         )
@@ -188,7 +188,7 @@ class Run:
             return request.description.core
 
         with session.exclusive(), contextlib.ExitStack() as stack:
-            self._writer.settle()
+            self._writer.finish_last_save()
             options = session.together(
                 lambda: load_options(strict, include, exclude, rename, cast, take_first)
             )
@@ -210,13 +210,13 @@ class Run:
     def steps(self) -> list[int]:
         """Waits for the save in flight, and returns the complete steps that are not abandoned."""
         with self._session.exclusive():
-            self._writer.settle()
+            self._writer.finish_last_save()
             return self._core.steps()
 
     def best(self) -> int | None:
         """Returns the one of `steps` with the best metric, and of equal ones the earliest."""
         with self._session.exclusive():
-            self._writer.settle()
+            self._writer.finish_last_save()
             return self._core.best()
 
     def should_stop(self) -> bool:
@@ -234,7 +234,7 @@ class Run:
     def wait(self) -> None:
         """Returns once no save is in flight, or raises an error that no handle has raised."""
         with self._session.exclusive():
-            self._writer.settle()
+            self._writer.finish_last_save()
 
     def __enter__(self) -> "Run":
         return self

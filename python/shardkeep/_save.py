@@ -14,7 +14,7 @@ from shardkeep._report import SaveReport
 from shardkeep._saving import _metric
 from shardkeep._saving._flatten import Flattener
 from shardkeep._saving._save_options import SaveOptions
-from shardkeep._saving._selection import Selection, mark_of_part
+from shardkeep._saving._selection import Selection, partial_save_id
 from shardkeep._state import _copies
 from shardkeep._state._description import Description
 from shardkeep._writer import SaveHandle
@@ -66,7 +66,7 @@ def save(
     )
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
-        session.writer.settle()
+        session.writer.finish_last_save()
         target, description = describe(
             session, lambda: _Destination(session, path, overwrite), state, options
         )
@@ -107,7 +107,7 @@ def async_save(
     )
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
-        session.writer.settle()
+        session.writer.finish_last_save()
         target, description = describe(
             session, lambda: _Destination(session, path, overwrite), state, options
         )
@@ -162,7 +162,7 @@ def describe(
         first, in_background = _arguments.patterns(options.take_first), options.background_copy
         return (
             target(),
-            _metric.offer(options.metric),
+            _metric.lists_to_merge(options.metric),
             Flattener(state, selection, first, session.members, lists_buffers=in_background),
         )
 
@@ -170,9 +170,9 @@ def describe(
         step, lambda got: got[1] | got[2].lists()
     )
     flattener.description.metric = _metric.agreed(lists)
-    flattener.description.part = mark_of_part(lists)
+    flattener.description.part = partial_save_id(lists)
     flattener.selection.check(session, lists)
-    flattener.outline.compare(session, lists, flattener.description)
+    flattener.keys_by_rank.compare(session, lists, flattener.description)
     if any(key.startswith(_copies.KEY_PREFIX) for key in lists):
         session.together(lambda: flattener.add_copies(lists))
     for name in flattener.shared_lists:

@@ -28,7 +28,7 @@ _Target = TypeVar("_Target", bytes, int)
 _POLL_MS = 100  # Python handles signals only between waits.
 
 # Those that are in flight, or whose outcome nobody has asked for.
-_unsettled: dict["SaveHandle", "Writer[Any]"] = {}
+_pending: dict["SaveHandle", "Writer[Any]"] = {}
 _watched_process = 0
 
 
@@ -100,7 +100,7 @@ class SaveHandle:
 
     def _release(self) -> None:
         self._description = None
-        _unsettled.pop(self, None)
+        _pending.pop(self, None)
 
 
 class Writer(Generic[_Target]):
@@ -114,7 +114,7 @@ class Writer(Generic[_Target]):
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
 
-    def settle(self) -> None:
+    def finish_last_save(self) -> None:
         """Waits for the save in flight. All ranks raise its error, if any has not heard of it."""
         wording = current_wording() if self._last is None else self._last._wording
         if self._last is not None:
@@ -188,14 +188,14 @@ class Writer(Generic[_Target]):
             # A Ctrl-C during the copy is raised on return, with the save under way.
             if (handle := self._core.take_handle()) is not None:
                 self._last = SaveHandle(handle, path, description, not options.background_copy)
-                _unsettled[self._last] = self
+                _pending[self._last] = self
         assert self._last is not None
         return self._last
 
 
 def await_copies() -> None:
     """Returns once no save of this process is copying tensors in the background."""
-    for handle in list(_unsettled):
+    for handle in list(_pending):
         handle.wait_until_copied()
 
 
@@ -206,7 +206,7 @@ def _make_optimizers_wait() -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     def before_step(*_: object) -> None:
-        if _unsettled:
+        if _pending:
             uncompiled()
 
     # Unlike torch.compiler.disable, this imports the compiler only once an optimizer has done so.
@@ -216,7 +216,7 @@ def _make_optimizers_wait() -> None:
 
 def await_saves_to(path: bytes) -> None:
     """So that what a process has saved is what it reads next, from a step or from its run."""
-    for handle in list(_unsettled):
+    for handle in list(_pending):
         if not handle.done():
             target = os.path.realpath(handle.path)
             if os.path.realpath(os.fsdecode(path)) in (target, os.path.dirname(target)):
@@ -235,13 +235,13 @@ def watch_exit() -> None:
 
 
 def is_saving() -> bool:
-    return not all(handle.done() for handle in list(_unsettled))
+    return not all(handle.done() for handle in list(_pending))
 
 
 def finish_saves() -> tuple[bool, bool]:
     """Waits for all saves, and prints their errors. Returns if any failed, and if Ctrl-C came."""
     has_failed = was_interrupted = False
-    for handle in list(_unsettled):
+    for handle in list(_pending):
         try:
             handle.wait(0 if was_interrupted else None)
         except (Error, KeyboardInterrupt, TimeoutError) as error:
@@ -265,8 +265,8 @@ def _at_exit(at_once: bool = False) -> None:
 
 
 def _forget_all() -> None:
-    _core.leak(dict(_unsettled))
-    _unsettled.clear()
+    _core.leak(dict(_pending))
+    _pending.clear()
 
 
 atexit.register(_at_exit)

@@ -15,7 +15,7 @@ from shardkeep._adapters._accelerate import _directory, _file_guard
 from shardkeep._adapters._accelerate._callers import Callers
 from shardkeep._adapters._accelerate._state import AcceleratorState
 from shardkeep._adapters._hugging_face import _accelerators
-from shardkeep._adapters._pending_save import FollowUp
+from shardkeep._adapters._pending_save import PendingSave
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._base._notes import note
 from shardkeep._base._remedies import NO_KEYWORDS, worded_by
@@ -64,7 +64,7 @@ class _Adapter:
         self.state = AcceleratorState(accelerator)
         self.callers = Callers()
         self.has_saved_alone = False
-        self.in_flight: FollowUp | None = None
+        self.in_flight: PendingSave | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"in_flight": None}
@@ -142,7 +142,9 @@ class _Hooks(Accelerator):  # type: ignore[misc]
                 _directory.refuse_taken(path)
             os.makedirs(path, exist_ok=True)
             older.update(_directory.own_files(path))
-            return _directory.stage_for_hooks(path) if self._save_model_state_pre_hook else ""
+            return (
+                _directory.make_staging_for_hooks(path) if self._save_model_state_pre_hook else ""
+            )
 
         staged = from_first_rank(prepare_directory, group)
         for_hooks = os.path.join(directory, staged) if staged else directory
@@ -154,11 +156,13 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         def tidy() -> None:
             _directory.remove_unchanged(path, older)
             _directory.publish_hooks_files(path, staged)
-            _directory.remove_stages(path)
+            _directory.remove_staging(path)
             if is_automatic and limit is not None:
                 _directory.rotate(path, limit)
 
-        self._shardkeep.in_flight = FollowUp(path, handle, tidy if self.is_main_process else None)
+        self._shardkeep.in_flight = PendingSave(
+            path, handle, tidy if self.is_main_process else None
+        )
         _file_guard.guard(path, self._shardkeep.in_flight)
 
     def load_state(

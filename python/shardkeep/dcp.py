@@ -120,11 +120,11 @@ def _paths_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, tupl
 def _check_positions(stored: Stored, requested: set[str]) -> None:
     """Raises if a data loader's position is requested on another number of ranks than saved it."""
     here = _loaders.job_size()
-    for home in stored.positions & _loaders.positions_among(requested):
-        marker = stored.hidden.get(child(home, _loaders.RANKS_KEY))
+    for parent in stored.positions & _loaders.positions_among(requested):
+        marker = stored.hidden.get(child(parent, _loaders.RANKS_KEY))
         saved_on = stored.read(marker) if marker else _loaders.ranks_of_dcp(stored.path) or here
         if saved_on != here:
-            raise _loaders.other_ranks_error(stored.path, home, saved_on, here)
+            raise _loaders.other_ranks_error(stored.path, parent, saved_on, here)
 
 
 class StorageWriter(storage.StorageWriter):
@@ -200,8 +200,8 @@ class StorageWriter(storage.StorageWriter):
         results = []
         assigned = {item.index for item in plan.items}
         items = self._with_replicas(plan, planner)
-        for home in _loaders.positions_among({item.index.fqn for item in items}):
-            description.set_object(child(home, _loaders.RANKS_KEY), _loaders.job_size())
+        for parent in _loaders.positions_among({item.index.fqn for item in items}):
+            description.set_object(child(parent, _loaders.RANKS_KEY), _loaders.job_size())
         for item in items:
             name, size_bytes = item.index.fqn, 0
             if item.tensor_data is not None:

@@ -26,7 +26,7 @@ from shardkeep._ranks import _session
 from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 from shardkeep._report import SaveReport
 from shardkeep._saving._save_options import SaveOptions
-from shardkeep._saving._selection import Selection, mark_of_part
+from shardkeep._saving._selection import Selection, partial_save_id
 from shardkeep._state import _arrays
 from shardkeep._state._description import Description
 from shardkeep._state._layout import Dims, Local, box_at
@@ -169,12 +169,12 @@ def _describe(
         description.await_devices()
         return _arguments.target(path), description, selection
 
-    session.writer.settle()
+    session.writer.finish_last_save()
     (target, description, selection), lists = session.together_with_lists(
-        step, lambda got: got[2].offer()
+        step, lambda got: got[2].lists_to_merge()
     )
     selection.check(session, lists)
-    description.part = mark_of_part(lists)
+    description.part = partial_save_id(lists)
     return target, description
 
 

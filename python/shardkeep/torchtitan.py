@@ -149,9 +149,11 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
     def _whole(self) -> dict[str, Any]:
         generators = {"layout": self._layout(), "ranks": shardkeep.Rng()}
-        return self._disguised(self._flattened_model_states_sd()) | {_GENERATORS: generators}
+        return self._with_classes_hidden(self._flattened_model_states_sd()) | {
+            _GENERATORS: generators
+        }
 
-    def _disguised(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_classes_hidden(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {
             key: _Component(value) if hasattr(value, "load_state_dict") else value
             for key, value in state.items()
@@ -235,7 +237,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
     def _resume(self, step: int, is_chosen: bool) -> bool:
         self._refuse_counting_anew(step)
         # Step 0 is a seed checkpoint, which holds only the model.
-        state = self._disguised(self._states_to_load(model_only=step == 0))
+        state = self._with_classes_hidden(self._states_to_load(model_only=step == 0))
         # The resume passes over a step that does not open, or says what is wrong with it.
         with contextlib.suppress(shardkeep.CorruptError, shardkeep.NotFoundError):
             self._check_fit(state, self._run.path(step))
@@ -260,7 +262,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         if from_hf:
             super().dcp_load(state_dict, checkpoint_id, from_hf, from_quantized)
             return
-        state = self._disguised(state_dict)
+        state = self._with_classes_hidden(state_dict)
         self._check_fit(state, checkpoint_id)
         shardkeep.load(state, checkpoint_id, cast=True, take_first=_TOKEN_COUNT)
         self._finish_load(state, checkpoint_id)

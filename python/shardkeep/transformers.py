@@ -22,7 +22,7 @@ from shardkeep._adapters._trainer._checkpoints import Save, Saves, Stored
 from shardkeep._adapters._trainer._plan import Plan
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._base._notes import note
-from shardkeep._ranks._collectives import from_first_rank, together, united
+from shardkeep._ranks._collectives import from_first_rank, merge_lists, together
 
 __all__ = ["enable", "wait"]
 
@@ -148,7 +148,7 @@ class _Adapter:
             self.save = None
         self.saves.finish(trainer, save, self.plan, self.is_epoch_over)
         # Callbacks such as a logger's may be on one rank only.
-        readers = united(lambda: {"": [r] if (r := self.reader(trainer)) else []})[""]
+        readers = merge_lists(lambda: {"": [r] if (r := self.reader(trainer)) else []})[""]
         if readers and trainer.args.should_save and not self.has_said_why_it_waits:
             self.has_said_why_it_waits = True
             note(
@@ -249,7 +249,9 @@ class _Hooks(_Trainer):  # type: ignore[misc]
         adapter.last_step = step
         managers = [each for each in adapter.jit_managers.values() if each is not None]
         is_stopping = bool(managers) and bool(
-            united(lambda: {"": ["stop" for each in managers if each.is_checkpoint_requested]})[""]
+            merge_lists(
+                lambda: {"": ["stop" for each in managers if each.is_checkpoint_requested]}
+            )[""]
         )
         adapter.is_in_loop = True
         try:

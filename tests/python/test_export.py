@@ -434,7 +434,7 @@ def test_configurations_tokenizers_and_other_files():
 def test_every_conversion_of_transformers_works_on_pieces(seed):
     from transformers import core_model_loading as loading
 
-    from shardkeep._exporting._weight_conversion import respelled
+    from shardkeep._exporting._weight_conversion import converted_for_files
 
     def converter(source, target, *operations):
         return loading.WeightConverter(source, target, list(operations))
@@ -471,7 +471,7 @@ def test_every_conversion_of_transformers_works_on_pieces(seed):
         weights[name] = weight
 
     expected = loading.revert_weight_conversion(model, whole)
-    got = respelled(model, weights)
+    got = converted_for_files(model, weights)
     assert sorted(got) == sorted(expected)
     assert not got.keys() & whole.keys()
     storages = {tensor.untyped_storage().data_ptr() for tensor in whole.values()}
@@ -509,13 +509,13 @@ def test_memory_that_is_out_of_reach_is_fetched_in_small_parts(device, monkeypat
             torch.cuda._sleep(10**9)
             for name, tensor in given.items():
                 tensor.copy_(sources[name])
-    sizes, fetch = [], shardkeep._exporting._local_weights.Share.fetch
+    sizes, fetch = [], shardkeep._exporting._local_weights.LocalWeights.fetch
 
     def counted(*args):
         sizes.append((part := fetch(*args)).nbytes)
         return part
 
-    monkeypatch.setattr(shardkeep._exporting._local_weights.Share, "fetch", counted)
+    monkeypatch.setattr(shardkeep._exporting._local_weights.LocalWeights, "fetch", counted)
     shardkeep.export(given, "plain.safetensors", to="safetensors")
     assert_file_holds("plain.safetensors", values)
     shardkeep.export(given, "cast.safetensors", to="safetensors", dtype="bf16")

@@ -74,7 +74,7 @@ def test_ranks_meet_whatever_a_killed_attempt_left_in_the_store(count):
     numbers = []
 
     def attend(rank):
-        numbers.append(_rendezvous.meet(store, rank, 3, harness.HANG_SECONDS))
+        numbers.append(_rendezvous.rendezvous(store, rank, 3, harness.HANG_SECONDS))
 
     followers = [threading.Thread(target=attend, args=[rank]) for rank in (1, 2)]
     for follower in followers:

@@ -10,7 +10,7 @@ from shardkeep._base._notes import log
 from shardkeep._writer import SaveHandle
 
 
-class FollowUp:
+class PendingSave:
     """A save in flight, and the work after its commit. The process ends only after both."""
 
     def __init__(self, path: str, save: SaveHandle | None, work: Callable[[], None] | None) -> None:
@@ -55,7 +55,7 @@ class FollowUp:
             raise self._error
 
 
-_failed: set[FollowUp] = set()  # Nobody has asked for their outcome.
+_failed: set[PendingSave] = set()  # Nobody has asked for their outcome.
 
 
 @atexit.register

@@ -63,8 +63,8 @@ class Stages:
             return
         if getattr(value, "is_meta", False):
             self.on_meta.add(name)
-            blank = Weight(tuple(value.shape), _arrays.dtype_name(value), [], frozenset([name]))
-            self.weights.setdefault(name, blank)
+            unloaded = Weight(tuple(value.shape), _arrays.dtype_name(value), [], frozenset([name]))
+            self.weights.setdefault(name, unloaded)
             return
         if _arrays.is_composite(value):
             kind = type(_arrays.torch_side().local_of(value)).__name__
@@ -100,13 +100,13 @@ def _are_equal(a: Weight, b: Weight) -> bool:
     return alike and all(map(same, a.pieces, b.pieces))
 
 
-class Share:
+class LocalWeights:
     """What this rank gives the engine. A pattern matches a weight's name or one of its origins."""
 
     def __init__(self, stages: Stages, weights: dict[str, Weight], options: dict[str, Any]) -> None:
         self.core = _core.State()
         self.fetched: dict[str, Weight] = {}  # The weights whose memory the engine cannot reach.
-        # What the ranks must unite before `settle`. Stages have different names.
+        # What the ranks must merge before `check`. Stages have different names.
         self.lists: dict[str, list[str]] = {"others": stages.others, "meta": [], "held": []}
         self._options = options
         self._weights = {}
@@ -143,14 +143,14 @@ class Share:
         memories = [_arrays.export(array, False) for _, array in weight.pieces]
         if any(memory is None for memory in memories):
             self.fetched[name] = weight
-            memories = [_stand_in(array) for _, array in weight.pieces]
+            memories = [_placeholder(array) for _, array in weight.pieces]
         add = self.core.add_tensor
         add(name, weight.dtype, weight.shape, None, (), False, take_first, False)
         for (offset, array), memory in zip(weight.pieces, memories, strict=True):
             parts = box_at(offset, tuple(array.shape))
             add(name, weight.dtype, weight.shape, memory, parts, False, take_first, False)
 
-    def offer_kept(self, tied: dict[str, str]) -> None:
+    def list_kept_dtypes(self, tied: dict[str, str]) -> None:
         """Lists the files' names of the weights that `keep_dtype` knows by other names."""
         for pattern in self._options["keep_dtype"]:
             kept = self.lists[f"keep {pattern}"] = []
@@ -160,13 +160,13 @@ class Share:
                 elif any(_core.matches_any([pattern], each) for each in weight.origins):
                     kept.append(exactly(name))
 
-    def settle(self, lists: dict[str, list[str]], speaks: bool) -> None:
+    def check(self, lists: dict[str, list[str]], logs_notes: bool) -> None:
         """Judges all ranks' lists. They are the same on every rank, and so is any error."""
         held, options = set(lists["held"]), self._options
-        if blank := [name for name in lists["meta"] if name not in held]:
+        if unloaded := [name for name in lists["meta"] if name not in held]:
             raise InvalidArgumentError(
-                f"{blank[0]!r} is on the meta device, and no rank has its values; that is so for "
-                f"{len(blank)} of the weights. Load the model before the export. If it is "
+                f"{unloaded[0]!r} is on the meta device, and no rank has its values; that is so for "
+                f"{len(unloaded)} of the weights. Load the model before the export. If it is "
                 "offloaded to a disk or the CPU by hooks, call its save_pretrained."
             )
         options["keep_dtype"] = [
@@ -174,7 +174,7 @@ class Share:
             for pattern in options["keep_dtype"]
             for each in dict.fromkeys(lists[f"keep {pattern}"] or [pattern])
         ]
-        if not speaks:
+        if not logs_notes:
             return
         for option in ("include", "exclude", "take_first"):
             for pattern in options[option]:
@@ -197,7 +197,7 @@ class Share:
         return host.reshape(-1).view(torch.uint8).numpy()  # type: ignore[no-any-return]
 
 
-def _stand_in(array: Any) -> np.ndarray[Any, Any]:
+def _placeholder(array: Any) -> np.ndarray[Any, Any]:
     """Returns host memory of the array's shape, which is never touched and so costs nothing."""
     shape = tuple(array.shape)
     return np.broadcast_to(np.empty(shape[-1:], f"u{array.itemsize}"), shape)

@@ -16,7 +16,7 @@ from shardkeep._state._modules import ModuleState
 
 
 @dataclass
-class Facts:
+class ModelFacts:
     """The engine's ModelFacts."""
 
     files: dict[str, bytes] = field(default_factory=dict)
@@ -70,26 +70,28 @@ class Pretrained:
         self._quantizer = getattr(model, "hf_quantizer", None)
 
     @functools.cached_property
-    def _blank(self) -> Any | None:
+    def _meta_model(self) -> Any | None:
         """The model that from_pretrained would fill, on the meta device."""
         if self._quantizer:
             return None
         torch = sys.modules["torch"]
         try:
             with torch.random.fork_rng(devices=[]), torch.device("meta"):
-                blank = self._class(copy.deepcopy(self._config))
+                model = self._class(copy.deepcopy(self._config))
         except Exception:
             return None  # A class may need further arguments. The engine's own checks remain.
-        blank._weight_conversions = getattr(self._model, "_weight_conversions", None)
-        return blank
+        model._weight_conversions = getattr(self._model, "_weight_conversions", None)
+        return model
 
     def as_in_files(self, weights: dict[str, Weight]) -> dict[str, Weight]:
-        from shardkeep._exporting._weight_conversion import respelled
+        from shardkeep._exporting._weight_conversion import converted_for_files
 
         self._refuse_own_format()
         unsaved = self._model._keys_to_ignore_on_save or ()
         saved = {name: weight for name, weight in weights.items() if name not in unsaved}
-        return respelled(self._model if self._blank is None else self._blank, saved)
+        return converted_for_files(
+            self._model if self._meta_model is None else self._meta_model, saved
+        )
 
     def _refuse_own_format(self) -> None:
         if not self._quantizer:
@@ -105,14 +107,14 @@ class Pretrained:
                 "as they lie in memory. Call the model's save_pretrained."
             )
 
-    def expectations(self) -> Facts:
+    def expectations(self) -> ModelFacts:
         """Returns which weights the class has with this configuration, as its files name them."""
-        if self._blank is None:
-            return Facts()
+        if self._meta_model is None:
+            return ModelFacts()
         weights = self.as_in_files(
             {
                 name: Weight(tuple(each.shape), _arrays.dtype_name(each), [], frozenset([name]))
-                for name, each in self._blank.state_dict().items()
+                for name, each in self._meta_model.state_dict().items()
                 if _arrays.is_torch(each)
             }
         )
@@ -120,12 +122,12 @@ class Pretrained:
         for name, weight in weights.items():
             made.setdefault(weight.origins, []).append(name)
         tied = {}
-        for pair in getattr(self._blank, "all_tied_weights_keys", {}).items():
+        for pair in getattr(self._meta_model, "all_tied_weights_keys", {}).items():
             copies, originals = (made.get(frozenset([name]), []) for name in pair)
             if len(copies) == len(originals) == 1:
                 tied[copies[0]] = originals[0]
         types = {name: (weight.dtype, weight.shape) for name, weight in weights.items()}
-        return Facts(architecture=self._class.__name__, weights=types, tied=tied)
+        return ModelFacts(architecture=self._class.__name__, weights=types, tied=tied)
 
     def save_files(self, directory: str) -> None:
         """Writes what save_pretrained writes beside the weights."""

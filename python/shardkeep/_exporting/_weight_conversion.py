@@ -85,7 +85,7 @@ def _apply(operator: str, given: dict[str, Any], shapes: list[tuple[int, ...]]) 
     )
 
 
-def respelled(model: Any, weights: dict[str, Weight]) -> dict[str, Weight]:
+def converted_for_files(model: Any, weights: dict[str, Weight]) -> dict[str, Weight]:
     """Returns `weights` as the files of `model` have them. Only its structure is used."""
     # Before version 5, transformers fuses nothing, and loads the names of its modules.
     if importlib.util.find_spec(_CONVERSIONS) is None:

@@ -55,24 +55,26 @@ def with_keys_like(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
     return new
 
 
-def is_hollow(value: Any) -> bool:
+def has_only_empty_dicts(value: Any) -> bool:
     """Whether it is made of empty dicts only, in dicts or lists. DCP does not store these."""
     if isinstance(value, list):
-        return bool(value) and all(map(is_hollow, value))
-    return isinstance(value, dict) and all(map(is_hollow, value.values()))
+        return bool(value) and all(map(has_only_empty_dicts, value))
+    return isinstance(value, dict) and all(map(has_only_empty_dicts, value.values()))
 
 
-def with_hollow_dicts(old: Any, new: Any) -> Any:
-    """Returns `new`, which DCP has stored, with the hollow dicts that `old` has at any depth."""
+def with_empty_dicts(old: Any, new: Any) -> Any:
+    """Returns `new`, which DCP has stored, with the empty dicts that `old` has at any depth."""
     if not (isinstance(old, dict | list) and isinstance(new, dict | list)):
         return new
     own = dict(_nesting.entries(old))
     stored = with_keys_like(own, new) if isinstance(new, dict) else dict(enumerate(new))
-    items = {key: with_hollow_dicts(own.get(key), item) for key, item in stored.items()}
+    items = {key: with_empty_dicts(own.get(key), item) for key, item in stored.items()}
     if isinstance(new, list):
         return list(items.values())
-    if hollow := {key: item for key, item in own.items() if key not in items and is_hollow(item)}:
-        items = {key: None for key in own if key in items or key in hollow} | items | hollow
+    if empty := {
+        key: item for key, item in own.items() if key not in items and has_only_empty_dicts(item)
+    }:
+        items = {key: None for key in own if key in items or key in empty} | items | empty
     return items
 
 
@@ -151,7 +153,7 @@ class Filler:
 
     def adopted(self, where: str, value: Any, stored: Any) -> Finish:
         """Checks that `stored` fits `value`, into whose tensors the result then copies it."""
-        if not _nesting.is_live(value):
+        if not _nesting.loads_in_place(value):
             return lambda: self._inner(value, stored)
         if _dataclasses.is_instance(value) and (fields := _stored_attributes(value, stored)):
             inner = self.adopted(where, _dataclasses.attributes(value), fields)

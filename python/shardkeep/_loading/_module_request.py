@@ -6,7 +6,7 @@ from typing import Any
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._loading._filling import Finish
 from shardkeep._loading._request import Request
-from shardkeep._loading._stored_shapes import refitted
+from shardkeep._loading._stored_shapes import with_stored_shapes
 from shardkeep._state import _nesting
 from shardkeep._state._modules import is_plain_tensor
 from shardkeep._state._names import Name, child
@@ -28,7 +28,7 @@ class ModuleRequest:
         self._stage_of = stage_of
         self._state = request.modules.state_of(module)
         self._state.keep_wrappers_if(lambda key: self._names.find(child(name, key)))
-        self._homes: dict[str, Name] = {}  # Of the keys that were saved by another stage.
+        self._parents: dict[str, Name] = {}  # Of the keys that were saved by another stage.
         self._stages: list[Name] = []  # The names of all stages, if others had to be searched.
         self._translated: list[str] = []  # The submodules whose hooks get other keys or shapes.
 
@@ -41,22 +41,22 @@ class ModuleRequest:
         absent = [k for k in absent if k not in own and not self._is_stored(self._name, k)]
         self._find_in_other_stages(absent)
         versions = self._other_versions()
-        self._translate(wanted, [k for k in absent if k not in self._homes], versions)
+        self._translate(wanted, [k for k in absent if k not in self._parents], versions)
         asked = {}
         try:
             for key, value in wanted.items():
-                name = child(self._homes.get(key, self._name), key)
+                name = child(self._parents.get(key, self._name), key)
                 if key.endswith(_EXTRA_STATE) and selects(name):
-                    value = refitted(request, name, value, self._scope)
+                    value = with_stored_shapes(request, name, value, self._scope)
                 scope = self._scope._replace(per_rank=True) if key in own else self._scope
                 asked[key] = request.ask(name, value, scope)
         except InvalidArgumentError:
             state.refuse_meta()
             raise
-        if self._name is None or not wanted or self._homes:
+        if self._name is None or not wanted or self._parents:
             request.expect_all_below(self._name)
-        for home in [self._name, *([] if self._stage_of else self._stages)]:
-            request.ask_if_empty(home, self._scope)
+        for parent in [self._name, *([] if self._stage_of else self._stages)]:
+            request.ask_if_empty(parent, self._scope)
         if self._name is None:
             request.add_mismatches([], self._stray_values(wanted))
 
@@ -93,8 +93,8 @@ class ModuleRequest:
             and request.options.selects(name)
         ]
 
-    def _is_stored(self, home: Name, key: str) -> bool:
-        return self._names.holds(child(home, key))
+    def _is_stored(self, parent: Name, key: str) -> bool:
+        return self._names.holds(child(parent, key))
 
     def _is_per_rank(self, key: str) -> bool:
         """Whether it is a buffer of which each rank has stored its own copy."""
@@ -110,18 +110,18 @@ class ModuleRequest:
             whole = str(self._name).rpartition(".")[0] or None
         node = request.stored.node(whole)
         if isinstance(node, list | tuple):
-            homes: list[Name] = [child(whole, number) for number in range(len(node))]
+            parents: list[Name] = [child(whole, number) for number in range(len(node))]
         elif self._stage_of:
-            homes = [whole]
+            parents = [whole]
         else:
             return
-        self._stages = homes
+        self._stages = parents
         stages = [request.modules.state_of(each).entries for each in self._stage_of]
         for key in absent:
-            found = [home for home in homes if self._is_stored(home, key)]
+            found = [parent for parent in parents if self._is_stored(parent, key)]
             # Where stages number their layers anew, a key does not say which layer it is.
             if len(found) == 1 and sum(key in stage for stage in stages) <= 1:
-                self._homes[key] = found[0]
+                self._parents[key] = found[0]
 
     def _other_versions(self) -> dict[str, int]:
         """Returns those of the loaded submodules that another version of their class has saved."""
@@ -132,9 +132,9 @@ class ModuleRequest:
 
         return {
             key: version
-            for home in dict.fromkeys([*self._homes.values(), self._name])
-            for key, version in _nesting.versions_of(self._request.stored.node(home)).items()
-            if version != own.get(key) and is_loaded(child(home, key) if key else home)
+            for parent in dict.fromkeys([*self._parents.values(), self._name])
+            for key, version in _nesting.versions_of(self._request.stored.node(parent)).items()
+            if version != own.get(key) and is_loaded(child(parent, key) if key else parent)
         }
 
     def _translate(

@@ -28,11 +28,11 @@ def load_state_dict(request: Request, stateful: Any, state: Any, *, is_matched: 
         names = state.pop(NAMES_KEY, None)
     with contextlib.ExitStack() as hooks:
         for optimizer in _optimizers_in(stateful):
-            keeper = _Keeper(request, names, renamed)
+            preserver = _StatePreserver(request, names, renamed)
             # Between these two hooks runs only torch's own code, and none of the user's hooks.
-            before = optimizer.register_load_state_dict_pre_hook(keeper.remember)
+            before = optimizer.register_load_state_dict_pre_hook(preserver.remember)
             hooks.callback(before.remove)
-            after = optimizer.register_load_state_dict_post_hook(keeper.restore, prepend=True)
+            after = optimizer.register_load_state_dict_post_hook(preserver.restore, prepend=True)
             hooks.callback(after.remove)
         stateful.load_state_dict(state)
 
@@ -47,7 +47,7 @@ def _optimizers_in(stateful: Any) -> list[Any]:
     return list(found.values())
 
 
-class _Keeper:
+class _StatePreserver:
     def __init__(
         self, request: Request, names: list[str | None] | None, renamed: Stored | None
     ) -> None:
@@ -103,7 +103,7 @@ def _with_tensors(where: str, state: Any, parameter: Any) -> Any:
     if LAYOUT_KEY in state:
         model = _arrays.torch_side().local_of(parameter)
         local = _with_tensors(where, state[LOCAL_KEY], model).to(model.device)
-        return _arrays.own_shards().rebuilt(where, state[LAYOUT_KEY], local, parameter)
+        return _arrays.per_rank_shards().rebuilt(where, state[LAYOUT_KEY], local, parameter)
     parts = {key: _with_tensors(where, item, parameter) for key, item in state.items()}
     is_composite = _arrays.subclasses().RECORD in parts
     return _arrays.subclasses().from_parts(parts, parameter) if is_composite else parts

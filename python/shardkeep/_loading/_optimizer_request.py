@@ -11,7 +11,7 @@ from shardkeep._loading._parameter_matching import match, names_before_rename
 from shardkeep._loading._request import Request
 from shardkeep._loading._stored import Entry
 from shardkeep._loading._stored_optimizers import StoredParameter, group_names, read_object
-from shardkeep._loading._stored_shapes import refitted
+from shardkeep._loading._stored_shapes import with_stored_shapes
 from shardkeep._loading._subclass_request import ask_new_composite, is_stored_composite
 from shardkeep._state import _arrays, _nesting, _optimizers, _sharded_optimizers
 from shardkeep._state._names import LEFT_OUT_KEY, ROOT_NAME, Name, child
@@ -53,17 +53,17 @@ class OptimizerRequest:
         stored = self._stored_parameters()
         if not stored:
             return None
-        if not any(map(self._is_selected, {each.home for each in stored})):
+        if not any(map(self._is_selected, {each.parent for each in stored})):
             return lambda: packed
-        self._ask_left_out({each.home for each in stored})
+        self._ask_left_out({each.parent for each in stored})
         _sharded_optimizers.refuse_flat_shards(
             self._name or ROOT_NAME, parameters_of(self._optimizer), request.parameters
         )
         has_groups = stored[0].group >= 0
         matched = self._match(stored, has_groups)
         groups = self._ask_groups(packed["param_groups"], None if has_groups else matched)
-        for home in {each.home for each in matched if not isinstance(each, str)}:
-            if self._stored.find(name := child(home, PLAIN_FIELDS_KEY)):
+        for parent in {each.parent for each in matched if not isinstance(each, str)}:
+            if self._stored.find(name := child(parent, PLAIN_FIELDS_KEY)):
                 self._ask_shared(name, None)
                 self._plain_fields.update(read_object(request.stored, name))
         states = self._ask_states(packed["state"], numbers, matched, stored)
@@ -87,12 +87,12 @@ class OptimizerRequest:
     def _selects(self, name: str) -> bool:
         return name not in self._left_out and self._request.options.selects(name)
 
-    def _ask_left_out(self, homes: set[Name]) -> None:
+    def _ask_left_out(self, parents: set[Name]) -> None:
         """The engine reports these names as missing, unless the load leaves them out too."""
         stored = self._request.stored
-        for home in homes:
-            if record := stored.hidden.get(child(home, LEFT_OUT_KEY)):
-                names = (child(home, rest) for rest in stored.read(record))
+        for parent in parents:
+            if record := stored.hidden.get(child(parent, LEFT_OUT_KEY)):
+                names = (child(parent, rest) for rest in stored.read(record))
                 self._left_out.update(name for name in names if not self._stored.holds(name))
         for name in self._left_out:
             self._request.description.set_object(name)
@@ -103,7 +103,7 @@ class OptimizerRequest:
     def _ask_other(self, name: str, value: Any) -> Finish:
         """Asks for what the optimizer keeps beside its state and groups, which may have grown."""
         if not any(map(_arrays.is_distributed, parameters_of(self._optimizer))):
-            value = refitted(self._request, name, value, _SCOPE)
+            value = with_stored_shapes(self._request, name, value, _SCOPE)
         return self._ask(name, value)
 
     def _ask_shared(self, name: str, value: Any) -> Finish:
@@ -131,7 +131,7 @@ class OptimizerRequest:
             return own
         places = map(request.parameters.place_of, parameters_of(self._optimizer))
         keys = {place.key if place and place.is_in_module else None for place in places}
-        has_moved = any(each.key in keys and each.home != self._name for each in stages)
+        has_moved = any(each.key in keys and each.parent != self._name for each in stages)
         return stages if has_moved and None not in keys else own
 
     def _match(
@@ -184,8 +184,8 @@ class OptimizerRequest:
                 names = [each.settings for each in matched[start:end] if not isinstance(each, str)]
             asked.append(self._ask_group(group, list(dict.fromkeys(names))))
             start = end
-        for home in {each.home for each in matched or () if not isinstance(each, str)}:
-            for name in group_names(self._request.stored, home):
+        for parent in {each.parent for each in matched or () if not isinstance(each, str)}:
+            for name in group_names(self._request.stored, parent):
                 if not read_object(self._request.stored, f"{name}.params"):
                     self._ask_group({}, [name])  # No parameter leads to an empty group.
         return asked
@@ -267,9 +267,9 @@ class OptimizerRequest:
             if id(parameter) in held and (is_new or name not in asked):
                 state = self._ask_parameter(name, parameter, live.get(number, {}), is_new)
                 asked[name] = number, state
-        for home in {self._name, *(each.home for each in matched if not isinstance(each, str))}:
-            if self._stored.find(child(home, "state")):
-                self._ask_shared(child(home, "state"), None)  # That optimizer had not stepped.
+        for parent in {self._name, *(each.parent for each in matched if not isinstance(each, str))}:
+            if self._stored.find(child(parent, "state")):
+                self._ask_shared(child(parent, "state"), None)  # That optimizer had not stepped.
         # Some optimizers keep values beside their parameters'.
         known = {each.state for each in stored} | asked.keys()
         node = self._request.stored.node(self._state_name)

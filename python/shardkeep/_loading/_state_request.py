@@ -14,12 +14,12 @@ from shardkeep._loading._filling import (
     Filler,
     Finish,
     after,
-    is_hollow,
+    has_only_empty_dicts,
     is_same,
     reordered,
     unshared,
     updated,
-    with_hollow_dicts,
+    with_empty_dicts,
 )
 from shardkeep._loading._module_request import ModuleRequest
 from shardkeep._loading._request import Options, Request
@@ -65,7 +65,7 @@ class StateRequest(Request):
         self.last_steps: list[Finish] = []
         self._mismatches: dict[str, list[str]] = {"missing": [], "unexpected": []}
         is_mutable = isinstance(state, MutableMapping | list) or _dataclasses.is_instance(state)
-        if not (is_mutable or _generators.tag_of(state) or _nesting.is_live(state)):
+        if not (is_mutable or _generators.tag_of(state) or _nesting.loads_in_place(state)):
             raise InvalidArgumentError(
                 f"a {type(state).__name__} cannot be loaded into. Put it in a dict, or take what "
                 "load(path) returns."
@@ -154,7 +154,7 @@ class StateRequest(Request):
             # It stands in a second place, which may be stored with other values.
             copy = self.ask(name, unshared(value, scalars=False), scope)
             return lambda: value if is_same(value, loaded := copy()) else loaded
-        if not _nesting.is_live(value):
+        if not _nesting.loads_in_place(value):
             return self.ask_plain(name, value, scope)
         if self.is_object(name, scope) or not _nesting.has_plain_keys(value):
             return self._ask_inside_object(_leaf(name), value, scope)
@@ -215,7 +215,7 @@ class StateRequest(Request):
         return ModuleRequest(self, name, module, scope, stage_of).ask()
 
     def _ask_dataclass(self, name: Name, value: Any, scope: Scope) -> Finish:
-        if not _nesting.is_live(value) and not self.names(scope).below(name):
+        if not _nesting.loads_in_place(value) and not self.names(scope).below(name):
             return self._ask_object(_leaf(name), value, scope)
         own = _dataclasses.attributes(value)
         parts = self.ask_parts(name, own, scope._replace(in_stateful=True))
@@ -223,7 +223,7 @@ class StateRequest(Request):
 
     def _ask_own_shard(self, name: Name, tensor: Any, layout: Any, scope: Scope) -> Finish:
         if self.options.selects(child(name, LOCAL_KEY)):
-            _arrays.own_shards().check_layout(f"{self.stored.path}: {name!r}", layout, tensor)
+            _arrays.per_rank_shards().check_layout(f"{self.stored.path}: {name!r}", layout, tensor)
         self._ask_object(child(name, LAYOUT_KEY), None, scope)
         local = _arrays.torch_side().local_of(tensor)
         return after(tensor, self.ask(child(name, LOCAL_KEY), local, scope))
@@ -299,10 +299,15 @@ class StateRequest(Request):
         if below and name is not None and self._is_placeholder(name, value, scope, below):
             taken = self.take_below(name, scope)
             if drops_empty_dicts:
-                return lambda: self._filler.replaced(value, with_hollow_dicts(value, taken()))
+                return lambda: self._filler.replaced(value, with_empty_dicts(value, taken()))
             return lambda: self._filler.replaced(value, taken())
         parent = (name or "").rpartition(".")[0]
-        if is_hollow(value) and not below and parent and (drops_empty_dicts or names.below(parent)):
+        if (
+            has_only_empty_dicts(value)
+            and not below
+            and parent
+            and (drops_empty_dicts or names.below(parent))
+        ):
             return lambda: value  # PyTorch's distributed checkpoints drop empty dicts.
         if self.has_parts(name, value, scope) or (name is None and value):
             return self.ask_parts(name, value, scope)

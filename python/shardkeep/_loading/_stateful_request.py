@@ -7,7 +7,7 @@ from shardkeep._loading._filling import Finish, after, unshared
 from shardkeep._loading._optimizer_dtypes import load_state_dict
 from shardkeep._loading._optimizer_request import OptimizerRequest
 from shardkeep._loading._request import Request
-from shardkeep._loading._stored_shapes import refitted
+from shardkeep._loading._stored_shapes import with_stored_shapes
 from shardkeep._state import _loaders
 from shardkeep._state._modules import is_optimizer
 from shardkeep._state._names import ROOT_NAME, Name, child
@@ -142,11 +142,13 @@ def _ask_state(request: Request, name: Name, state: Any, scope: Scope) -> Finish
         or request.is_object(name, scope)
     ):
         if scope.per_rank:
-            state = refitted(request, name or ROOT_NAME, state, scope)
+            state = with_stored_shapes(request, name or ROOT_NAME, state, scope)
         return request.ask(name, state, scope)
     names, node, own = request.names(scope), request.stored.own_node(name), set(map(str, state))
     if scope.per_rank:
-        state.update({k: refitted(request, child(name, k), v, scope) for k, v in state.items()})
+        state.update(
+            {k: with_stored_shapes(request, child(name, k), v, scope) for k, v in state.items()}
+        )
 
     def is_gained(key: Any) -> bool:
         new = child(name, key)

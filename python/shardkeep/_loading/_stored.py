@@ -82,13 +82,13 @@ class Stored:
         )
         self._own_keys = _keys_by_rank.own_keys(holders, *place) if holders else {}
         # Where a container is another rank's None or empty container, there is an object too.
-        stand_ins = {_keys_by_rank.RECORD, *holders.get("containers", ())}
+        records = {_keys_by_rank.RECORD, *holders.get("containers", ())}
         common: dict[str, Entry] = {}
         for name, entry in self.entries.items():
             if "@" in name and (match := _PER_RANK.fullmatch(name)):
                 name = match[1]
                 self.by_rank.setdefault(renamed(name), {})[int(match[2]), int(match[3])] = entry
-            elif not entry.tensor and (name in stand_ins or name.endswith(_RECORD_KEYS)):
+            elif not entry.tensor and (name in records or name.endswith(_RECORD_KEYS)):
                 is_own_none = self._own_keys.get(name, ()) is None
                 (common if is_own_none else self.hidden)[renamed(name)] = entry
                 continue

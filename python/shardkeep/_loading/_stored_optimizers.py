@@ -11,12 +11,12 @@ class StoredParameter(NamedTuple):
     key: Any  # Its key in the optimizer's state, which is a name or a number.
     group: int  # This is -1 where the groups' numbers mean nothing.
     given_name: str | None  # Its entry in `param_names`.
-    home: Name  # The name of the optimizer that it is stored in.
+    parent: Name  # The name of the optimizer that it is stored in.
     settings: str  # The name below which its learning rate and other settings are stored.
 
     @property
     def state(self) -> str:
-        return f"{child(self.home, 'state')}.{self.key}"
+        return f"{child(self.parent, 'state')}.{self.key}"
 
 
 def read_object(stored: Stored, name: str) -> Any:
@@ -25,29 +25,31 @@ def read_object(stored: Stored, name: str) -> Any:
     return stored.read(entry) if entry and not entry.tensor else None
 
 
-def group_names(stored: Stored, home: Name) -> list[str]:
+def group_names(stored: Stored, parent: Name) -> list[str]:
     """Returns the names of the optimizer's groups. A flattened optimizer has none."""
     names: list[str] = []
-    while stored.common.find((name := child(home, f"param_groups.{len(names)}")) + ".params"):
+    while stored.common.find((name := child(parent, f"param_groups.{len(names)}")) + ".params"):
         names.append(name)
     return names
 
 
-def renamed_key(options: _core.LoadOptions, home: Name, key: Any) -> Any:
+def renamed_key(options: _core.LoadOptions, parent: Name, key: Any) -> Any:
     if not isinstance(key, str):
         return key
-    prefix = child(home, "state.")
+    prefix = child(parent, "state.")
     renamed = options.renamed(f"{prefix}{key}.")
     return renamed[len(prefix) : -1] if renamed.startswith(prefix) else key
 
 
-def parameters_in(stored: Stored, options: _core.LoadOptions, home: Name) -> list[StoredParameter]:
-    """Returns the parameters of the optimizer that is stored as `home`."""
-    groups = group_names(stored, home)
+def parameters_in(
+    stored: Stored, options: _core.LoadOptions, parent: Name
+) -> list[StoredParameter]:
+    """Returns the parameters of the optimizer that is stored as `parent`."""
+    groups = group_names(stored, parent)
     if not groups:  # The flattened form has `param_groups.<parameter's name>.<setting>`.
-        prefix = child(home, "param_groups")
+        prefix = child(parent, "param_groups")
         keys = dict.fromkeys(rest.rpartition(".")[0] for rest in stored.common.below(prefix))
-        return [StoredParameter(key, -1, None, home, child(prefix, key)) for key in keys]
+        return [StoredParameter(key, -1, None, parent, child(prefix, key)) for key in keys]
     parameters = []
     for number, group in enumerate(groups):
         listed = read_object(stored, f"{group}.params")
@@ -55,7 +57,7 @@ def parameters_in(stored: Stored, options: _core.LoadOptions, home: Name) -> lis
         if len(names) != len(listed):
             names = [None] * len(listed)
         parameters += [
-            StoredParameter(renamed_key(options, home, key), number, name, home, group)
+            StoredParameter(renamed_key(options, parent, key), number, name, parent, group)
             for key, name in zip(listed, names, strict=True)
         ]
     return parameters
@@ -69,12 +71,14 @@ def parameters_in_stages(
     The result is empty unless each parameter has a name that no other has.
     """
     whole, _, last = (name or "").rpartition(".")
-    homes: list[Name] = []
+    parents: list[Name] = []
     for each in (name, whole or None) if last.isdecimal() else (name,):
         if isinstance(node := stored.node(each), list | tuple):
-            homes += (child(each, number) for number in range(len(node)))
+            parents += (child(each, number) for number in range(len(node)))
         elif each != name:
-            homes.append(each)
-    found = [p._replace(group=-1) for home in homes for p in parameters_in(stored, options, home)]
+            parents.append(each)
+    found = [
+        p._replace(group=-1) for parent in parents for p in parameters_in(stored, options, parent)
+    ]
     names = {each.key for each in found if isinstance(each.key, str)}
     return found if len(names) == len(found) else []

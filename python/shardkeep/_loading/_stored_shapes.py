@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep._loading._filling import is_hollow, with_keys_like
+from shardkeep._loading._filling import has_only_empty_dicts, with_keys_like
 from shardkeep._loading._request import Request
 from shardkeep._loading._stored import TensorRecord
 from shardkeep._state import _arrays, _dataclasses, _nesting
@@ -17,19 +17,19 @@ from shardkeep._state._names import child
 from shardkeep._state._nesting import Scope
 
 
-def refitted(request: Request, name: str, value: Any, scope: Scope) -> Any:
+def with_stored_shapes(request: Request, name: str, value: Any, scope: Scope) -> Any:
     """Returns what to ask with in place of `value`, to get the stored keys and shapes."""
     stored, names = request.stored, request.names(scope)
     if entry := names.find(name):
         if not request.options.selects(name):
             return value
         if entry.tensor is not None:
-            return _refitted_tensor(request, name, value, entry.tensor)
+            return _tensor_with_stored_shape(request, name, value, entry.tensor)
         if not _is_replaceable(value, scope):
             return value
         if hasattr(value, "_make"):
-            return value._make(None if _nesting.is_live(item) else item for item in value)
-        return None if _nesting.is_live(value) else value
+            return value._make(None if _nesting.loads_in_place(item) else item for item in value)
+        return None if _nesting.loads_in_place(value) else value
     node, below = stored.own_node(name), names.below(name)
     is_selected = all(request.options.selects(child(name, rest)) for rest in below)
     if node is None or not below or not is_selected:
@@ -44,21 +44,28 @@ def refitted(request: Request, name: str, value: Any, scope: Scope) -> Any:
     if stored.traits.stringifies_keys and isinstance(value, dict) and isinstance(node, dict):
         node = with_keys_like(value, node)
     stored_keys = [keys.get(str(key), key) for key, _ in _nesting.entries(node)]
-    parts = {key: refitted(request, child(name, key), own.get(key), scope) for key in stored_keys}
+    parts = {
+        key: with_stored_shapes(request, child(name, key), own.get(key), scope)
+        for key in stored_keys
+    }
     # DCP drops empty dicts, so their absence says nothing.
-    hollow = {key: item for key, item in own.items() if key not in parts and is_hollow(item)}
-    if hollow and stored.traits.drops_empty_dicts:
-        parts = {key: None for key in own if key in parts or key in hollow} | parts | hollow
+    empty = {
+        key: item for key, item in own.items() if key not in parts and has_only_empty_dicts(item)
+    }
+    if empty and stored.traits.drops_empty_dicts:
+        parts = {key: None for key in own if key in parts or key in empty} | parts | empty
         return parts if isinstance(value, dict) else [parts[key] for key in sorted(parts)]
     if is_named_tuple:
         return value._make(parts.values())
-    is_plain = not any(_nesting.is_live(part) or _keeps_its_form(part) for part in parts.values())
+    is_plain = not any(
+        _nesting.loads_in_place(part) or _keeps_its_form(part) for part in parts.values()
+    )
     if is_plain and names.has_tensors(name):
         return None
     return parts if isinstance(node, dict) else type(node)(parts.values())
 
 
-def _refitted_tensor(request: Request, name: str, value: Any, tensor: TensorRecord) -> Any:
+def _tensor_with_stored_shape(request: Request, name: str, value: Any, tensor: TensorRecord) -> Any:
     stored = request.stored
     if stored.was_numpy(name) and is_plain_tensor(value):
         return None
@@ -76,7 +83,9 @@ def _keeps_its_form(value: Any) -> bool:
     if not _nesting.is_container(value):
         return False
     inside = (item for _, item in _nesting.entries(value))
-    return hasattr(value, "_make") or is_hollow(value) or any(map(_keeps_its_form, inside))
+    return (
+        hasattr(value, "_make") or has_only_empty_dicts(value) or any(map(_keeps_its_form, inside))
+    )
 
 
 def _is_replaceable(value: Any, scope: Scope) -> bool:
@@ -89,4 +98,8 @@ def _is_replaceable(value: Any, scope: Scope) -> bool:
 def _is_unsharded(value: Any) -> bool:
     if _nesting.is_container(value):
         return all(_is_unsharded(item) for _, item in _nesting.entries(value))
-    return not _nesting.is_live(value) or is_plain_tensor(value) or isinstance(value, np.ndarray)
+    return (
+        not _nesting.loads_in_place(value)
+        or is_plain_tensor(value)
+        or isinstance(value, np.ndarray)
+    )

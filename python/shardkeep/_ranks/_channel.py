@@ -21,7 +21,7 @@ from shardkeep import _core
 from shardkeep._base._blocking import POLL_SECONDS, BlockingCall
 from shardkeep._base._errors import RankTimeoutError, UnsupportedError
 from shardkeep._ranks import _loopback
-from shardkeep._ranks._rendezvous import STORE_ANSWER_SECONDS, meet
+from shardkeep._ranks._rendezvous import STORE_ANSWER_SECONDS, rendezvous
 
 _T = TypeVar("_T")
 
@@ -252,8 +252,8 @@ def join(group: Any, purpose: str, timeout: float) -> Channel:
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     prefix = f"shardkeep/{size}/{purpose}"
     store = _c10d.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
-    meeting = meet(store, rank, size, timeout)
-    return Channel(_c10d.PrefixStore(str(meeting), store), "main", rank, size, timeout, None)
+    number = rendezvous(store, rank, size, timeout)
+    return Channel(_c10d.PrefixStore(str(number), store), "main", rank, size, timeout, None)
 
 
 def close_all() -> None:

@@ -16,7 +16,7 @@ def together(step: Callable[[], _T], process_group: Any = None) -> _T:
         return session.together(step)
 
 
-def united(
+def merge_lists(
     lists: Callable[[], dict[str, list[str]]], process_group: Any = None
 ) -> dict[str, list[str]]:
     """Returns the distinct items that the ranks have under each key, the lowest rank's first."""
@@ -28,4 +28,4 @@ def united(
 def from_first_rank(step: Callable[[], str], process_group: Any = None) -> str:
     """Runs `step` on rank 0 alone, so that all ranks act on one view of the file system."""
     is_first = _session.of(process_group, DEFAULT_TIMEOUT, 0).rank == 0
-    return united(lambda: {"answer": [step()] if is_first else []}, process_group)["answer"][0]
+    return merge_lists(lambda: {"answer": [step()] if is_first else []}, process_group)["answer"][0]

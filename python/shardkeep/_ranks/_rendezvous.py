@@ -1,6 +1,6 @@
 """How the ranks find each other in torch's store before they connect.
 
-Rank 0 opens a meeting under a new number, the others count themselves in, and rank 0 closes it when
+Rank 0 opens a number under a new number, the others count themselves in, and rank 0 closes it when
 all are there. torchrun's store can outlive an attempt, with meetings that ended at any point. Those
 do no harm: a rank ignores one that was closed before it came, and nobody closes the others.
 """
@@ -14,18 +14,18 @@ from shardkeep._base._errors import RankTimeoutError
 
 STORE_ANSWER_SECONDS = 1.0  # A wait that has failed goes on this long, to hear from the store.
 
-_NEWEST = "newest-meeting"
-_CLOSED = 1 << 40  # Rank 0 adds this to a meeting's count of ranks.
+_NEWEST = "newest-rendezvous"
+_CLOSED = 1 << 40  # Rank 0 adds this to a number's count of ranks.
 
 
-def meet(store: Any, rank: int, size: int, timeout: float) -> int:
-    """Waits for all ranks, and returns a number that no earlier meeting in `store` has had."""
-    attendance = _Attendance(store, size, timeout)
-    call = BlockingCall(attendance.lead if rank == 0 else attendance.follow)
+def rendezvous(store: Any, rank: int, size: int, timeout: float) -> int:
+    """Waits for all ranks, and returns a number that no earlier number in `store` has had."""
+    participant = _Participant(store, size, timeout)
+    call = BlockingCall(participant.lead if rank == 0 else participant.follow)
     try:
         call.ends_within(timeout)
     finally:
-        attendance.given_up.set()
+        participant.given_up.set()
         has_ended = call.ends_within(STORE_ANSWER_SECONDS)
     if not has_ended:
         raise RankTimeoutError(
@@ -40,14 +40,14 @@ def meet(store: Any, rank: int, size: int, timeout: float) -> int:
         ) from None
     if number is None:
         raise RankTimeoutError(
-            f"{attendance.absent} did not come within {timeout:g} s. Every rank must make this "
+            f"{participant.absent} did not come within {timeout:g} s. Every rank must make this "
             "call; for one by itself, give process_group=shardkeep.ALONE."
         )
     return number
 
 
-class _Attendance:
-    """One rank's part. `lead` and `follow` return the meeting's number, or None if it gave up."""
+class _Participant:
+    """One rank's part. `lead` and `follow` return the number's number, or None if it gave up."""
 
     def __init__(self, store: Any, size: int, timeout: float) -> None:
         self.given_up = threading.Event()
@@ -80,8 +80,8 @@ class _Attendance:
                     self.absent = f"rank 0 of {self._size}"
                 return None
 
-    def _add(self, meeting: int, amount: int) -> int:
-        count: int = self._store.add(f"ranks-at/{meeting}", amount)
+    def _add(self, number: int, amount: int) -> int:
+        count: int = self._store.add(f"ranks-at/{number}", amount)
         return count
 
     def _pause(self) -> bool:

@@ -53,7 +53,7 @@ class Session:
         shared = self._shared
         # The engine's writer has a fixed number of threads, so it gives way with its snapshot.
         if shared.writer is not None and shared.writer_threads != self._threads:
-            shared.writer.settle()
+            shared.writer.finish_last_save()
             shared.writer = None
         if shared.writer is None:
             shared.writer = _writer.Writer(_core.Saver(self.core), self.core, self.channel)
@@ -107,12 +107,12 @@ class Session:
             raise self._share_failure(self.channel, first, error) from error
         lists = lists_of(result)
         text = json.dumps(lists).encode()
-        mark = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "big")
-        first, lowest, negated_highest = self.channel.least(self.size, mark, 2**56 - mark)
+        digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "big")
+        first, lowest, negated_highest = self.channel.least(self.size, digest, 2**56 - digest)
         if first < self.size:
             raise self._share_failure(self.channel, first, None)
         if lowest + negated_highest != 2**56:
-            lists = json.loads(self.channel.broadcast(_united(self.channel.gather(text)), 0))
+            lists = json.loads(self.channel.broadcast(_merged(self.channel.gather(text)), 0))
         return result, lists
 
     def _share_failure(
@@ -137,12 +137,12 @@ class Session:
         return _core.open(self.core, path)
 
 
-def _united(messages: list[bytes]) -> bytes:
-    united: dict[str, dict[str, None]] = {}
+def _merged(messages: list[bytes]) -> bytes:
+    merged: dict[str, dict[str, None]] = {}
     for message in dict.fromkeys(messages):
         for name, items in json.loads(message).items():
-            united.setdefault(name, {}).update(dict.fromkeys(items))
-    return json.dumps({name: list(items) for name, items in united.items()}).encode()
+            merged.setdefault(name, {}).update(dict.fromkeys(items))
+    return json.dumps({name: list(items) for name, items in merged.items()}).encode()
 
 
 # Each keeps its connections, its plan and its snapshot, for as long as the process group lives.
@@ -188,7 +188,7 @@ def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> S
     if shared and shared.channel and shared.channel.has_failed:
         del by_purpose[purpose]
         if shared.writer is not None:
-            shared.writer.settle()
+            shared.writer.finish_last_save()
         shared = None
     if shared is None:
         shared = _Shared(None)

@@ -8,7 +8,7 @@ import numpy as np
 from shardkeep import _core, _generators
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._markers import PerRank
-from shardkeep._saving._keys_by_rank import Outline
+from shardkeep._saving._keys_by_rank import KeysByRank
 from shardkeep._saving._selection import Selection
 from shardkeep._state import _arrays, _copies, _dataclasses, _loaders, _nesting, _optimizers
 from shardkeep._state._description import Description
@@ -37,7 +37,7 @@ class Flattener:
         # Lists of which each pipeline stage has a part. They are not in the description yet.
         self.shared_lists: dict[str, list[str]] = {}
         # What this rank tells the others about values that may be its own. See `add_copies`.
-        self.offers: dict[str, list[str]] = {}
+        self.summaries: dict[str, list[str]] = {}
         self._undecided: dict[str, Any] = {}
         self._places: dict[str, _copies.Place] = {}
         self._rngs: list[tuple[Name, _generators.Rng]] = []
@@ -57,8 +57,8 @@ class Flattener:
         self._buffers: set[str] = set()
         self._depth = 0
         self._in_stateful = False
-        self.outline = Outline()
-        self._outlines = self._size > 1
+        self.keys_by_rank = KeysByRank()
+        self._records_keys = self._size > 1
         tree = self._add(None, state, False)
         self.description.tree = {} if tree is _LEFT_OUT else tree
         # These come last, since another object's state_dict() may draw random numbers.
@@ -67,18 +67,23 @@ class Flattener:
         self.description.await_devices()
 
     def lists(self) -> dict[str, list[str]]:
-        """Returns all that the ranks have to unite before the description is complete."""
-        return self.shared_lists | self.offers | self.outline.offer() | self.selection.offer()
+        """Returns all that the ranks have to merge before the description is complete."""
+        return (
+            self.shared_lists
+            | self.summaries
+            | self.keys_by_rank.lists_to_merge()
+            | self.selection.lists_to_merge()
+        )
 
-    def add_copies(self, united: dict[str, list[str]]) -> None:
-        """Adds the values in `offers`, given all ranks' offers."""
+    def add_copies(self, merged: dict[str, list[str]]) -> None:
+        """Adds the values in `summaries`, given all ranks' summaries."""
         for name, value in self._undecided.items():
             key = _copies.KEY_PREFIX + name
-            deciding = _copies.deciding(united[key])
+            deciding = _copies.deciding(merged[key])
             differ = _copies.differ(deciding)
             if not _arrays.is_array(value):
                 self.description.set_object(name, value, per_rank=differ, take_first=not differ)
-            elif differ or self.offers[key][0] in deciding:
+            elif differ or self.summaries[key][0] in deciding:
                 self._add_tensor(name, value, False)
         self.description.await_devices()
 
@@ -87,7 +92,7 @@ class Flattener:
         if self._size == 1 or self._takes_first(name):
             return False
         self._undecided[name] = value
-        self.offers[_copies.KEY_PREFIX + name] = [_copies.offer(value, self._places.get(name))]
+        self.summaries[_copies.KEY_PREFIX + name] = [_copies.summary(value, self._places.get(name))]
         return True
 
     def _add_own(self, name: Name, state: dict[Any, Any]) -> Any:
@@ -115,8 +120,8 @@ class Flattener:
             if name in self._places and not per_rank and self._defer(name, value):
                 return False
             local = self._add_tensor(name, value, per_rank)
-            if self._outlines and not per_rank:
-                self.outline.add_tensor(name, local.shape)
+            if self._records_keys and not per_rank:
+                self.keys_by_rank.add_tensor(name, local.shape)
             return isinstance(local.array, np.ndarray)
         if isinstance(value, PerRank):
             return self._add(name, value.value, True)
@@ -130,7 +135,7 @@ class Flattener:
             return self._add_own_optimizer(name, value)
         if _nesting.is_stateful(value):
             return self._add_stateful(name, value, per_rank)
-        if _dataclasses.is_instance(value) and (name is None or _nesting.is_live(value)):
+        if _dataclasses.is_instance(value) and (name is None or _nesting.loads_in_place(value)):
             return self._add_parts(name, _dataclasses.attributes(value), per_rank)
         if self._in_stateful and not per_rank and self._size > 1 and _loaders.is_position(value):
             return self._add_own(name, value)
@@ -146,8 +151,8 @@ class Flattener:
             name = self._claim(name)
             if not self._takes(name):
                 return _LEFT_OUT
-            if self._outlines and not per_rank and not self._takes_first(name):
-                self.outline.add_object(name, value)
+            if self._records_keys and not per_rank and not self._takes_first(name):
+                self.keys_by_rank.add_object(name, value)
             if per_rank or not _generators.tag_of(value) or not self._defer(name, value):
                 first = self._takes_first(name)
                 self.description.set_object(name, value, per_rank=per_rank, take_first=first)
@@ -162,10 +167,10 @@ class Flattener:
         taken, left_out = len(selection.taken), len(selection.left_out)
         self._whole = outer or whole
         if per_rank and _arrays.is_distributed(tensor):
-            tree = self._add_parts(name, _arrays.own_shards().stored_form(name, tensor), True)
+            tree = self._add_parts(name, _arrays.per_rank_shards().stored_form(name, tensor), True)
         else:
             form = _arrays.subclasses().stored_form(name, tensor)
-            tree = self._add_without_outline(name, form, per_rank)
+            tree = self._add_without_recording_keys(name, form, per_rank)
         self._whole = outer
         if selection.taken[taken:] and selection.left_out[left_out:]:
             raise InvalidArgumentError(
@@ -182,9 +187,9 @@ class Flattener:
                 return _LEFT_OUT
             self._always_taken.update(_optimizers.bookkeeping_names(name, state))
         if self._size > 1:
-            self.outline.add_stateless(_optimizers.stateless_names(name, optimizer, state))
+            self.keys_by_rank.add_stateless(_optimizers.stateless_names(name, optimizer, state))
         before, self._in_optimizer = len(selection.left_out), True
-        tree = self._add_without_outline(name, state, False)
+        tree = self._add_without_recording_keys(name, state, False)
         self._in_optimizer = False
         # Without this record, a load would take state that is left out for state not yet made.
         if left_out := selection.left_out[before:]:
@@ -221,11 +226,11 @@ class Flattener:
         self._in_stateful = outer
         return tree
 
-    def _add_without_outline(self, name: Name, state: Any, per_rank: bool) -> Any:
+    def _add_without_recording_keys(self, name: Name, state: Any, per_rank: bool) -> Any:
         """An optimizer or a tensor subclass asks for its names, whichever other ranks have."""
-        outer, self._outlines = self._outlines, False
+        outer, self._records_keys = self._records_keys, False
         tree = self._add(name, state, per_rank)
-        self._outlines = outer
+        self._records_keys = outer
         return tree
 
     def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
@@ -247,8 +252,8 @@ class Flattener:
             if parts and not kept:
                 return _LEFT_OUT
         versions = _nesting.versions_of(container)
-        if self._outlines and not versions and (name is not None or self._in_stateful):
-            self.outline.add_container(name, kept)
+        if self._records_keys and not versions and (name is not None or self._in_stateful):
+            self.keys_by_rank.add_container(name, kept)
         if isinstance(container, list | tuple):
             items = [kept.get(key, False) for key in parts]  # The others keep their numbers.
             return items if isinstance(container, list) else tuple(items)
@@ -275,10 +280,10 @@ class Flattener:
                 self.description.watch.pop(first, None)
         else:
             take_first = self._takes_first(name)
-            is_live = self.description.add_tensor(
+            is_own_memory = self.description.add_tensor(
                 name, local, per_rank=per_rank, take_first=take_first
             )
-            if self._lists_buffers and is_live:
+            if self._lists_buffers and is_own_memory:
                 self._plan_background_copy(name, value, local.array)
         return local
 

@@ -23,10 +23,10 @@ RECORD = "__keys_by_rank__"
 # The "keys" of this container are the names of the optimizer states that a rank did not have.
 STATELESS = "__stateless__"
 _PLAIN = "a plain value"
-_OFFER = "\1outline"  # This key of the lists that the ranks unite is no stored name.
+_LIST_KEY = "\1outline"  # This key of the lists that the ranks merge is no stored name.
 
 
-class Outline:
+class KeysByRank:
     """One rank's containers and values, without those that a module or an optimizer names."""
 
     def __init__(self) -> None:
@@ -46,25 +46,25 @@ class Outline:
     def add_tensor(self, name: str, shape: Dims) -> None:
         self._forms[name] = {"shape": shape}
 
-    def offer(self) -> dict[str, list[str]]:
-        """Returns what the ranks have to unite before `compare`."""
+    def lists_to_merge(self) -> dict[str, list[str]]:
+        """Returns what the ranks have to merge before `compare`."""
         text = json.dumps(self._forms, check_circular=False)
         digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-        return {_OFFER: [digest]}
+        return {_LIST_KEY: [digest]}
 
     def compare(
-        self, session: Session, united: dict[str, list[str]], description: Description
+        self, session: Session, merged: dict[str, list[str]], description: Description
     ) -> None:
         """Adds the record to `description` if keys differ. It is collective only if anything does.
 
         It raises if the ranks have values under one name that cannot be stored under one name.
         """
-        if len(united[_OFFER]) == 1:
+        if len(merged[_LIST_KEY]) == 1:
             return
-        (digest,), text = self.offer()[_OFFER], json.dumps(self._forms)
-        ranks = _unite(session, {digest: [str(session.rank)]})
+        (digest,), text = self.lists_to_merge()[_LIST_KEY], json.dumps(self._forms)
+        ranks = _merge(session, {digest: [str(session.rank)]})
         is_first = int(ranks[digest][0]) == session.rank
-        texts = _unite(session, {digest: [text]} if is_first else {})
+        texts = _merge(session, {digest: [text]} if is_first else {})
         holders: dict[str, list[tuple[list[int], Any]]] = {}
         for each, listed in ranks.items():
             for name, form in json.loads(texts[each][0]).items():
@@ -78,7 +78,7 @@ class Outline:
             description.set_object(RECORD, {"ranks": session.size, "containers": containers})
 
 
-def _unite(session: Session, lists: dict[str, list[str]]) -> dict[str, list[str]]:
+def _merge(session: Session, lists: dict[str, list[str]]) -> dict[str, list[str]]:
     return session.together_with_lists(lambda: lists, lambda own: own)[1]
 
 

@@ -5,17 +5,17 @@ from typing import Any
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._state import _arrays
 
-_OFFER = "\1metric"  # This key of the lists that the ranks unite is no stored name.
+_LIST_KEY = "\1metric"  # This key of the lists that the ranks merge is no stored name.
 
 
-def offer(metric: Any) -> dict[str, list[str]]:
-    """Returns what the ranks have to unite before `agreed`."""
-    return {} if metric is None else {_OFFER: [repr(_number(metric) + 0.0)]}  # -0.0 becomes 0.0.
+def lists_to_merge(metric: Any) -> dict[str, list[str]]:
+    """Returns what the ranks have to merge before `agreed`."""
+    return {} if metric is None else {_LIST_KEY: [repr(_number(metric) + 0.0)]}  # -0.0 becomes 0.0.
 
 
-def agreed(united: dict[str, list[str]]) -> float | None:
+def agreed(merged: dict[str, list[str]]) -> float | None:
     """Returns the metric of the ranks that gave one, as only a pipeline's last stage may."""
-    given = united.get(_OFFER, [])
+    given = merged.get(_LIST_KEY, [])
     if len(given) > 1:
         raise InvalidArgumentError(
             f"the ranks gave different metrics, such as {given[0]} and {given[1]}, so nothing was "

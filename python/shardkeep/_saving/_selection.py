@@ -13,8 +13,8 @@ from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._ranks._session import Session
 
 _SPECIAL = re.compile(r"[*?[\\]")
-# These keys of the lists that the ranks unite are no stored names.
-_IDLE_INCLUDES, _IDLE_EXCLUDES, _SAVES_ANY = "\1include", "\1exclude", "\1saves any"
+# These keys of the lists that the ranks merge are no stored names.
+_UNUSED_INCLUDES, _UNUSED_EXCLUDES, _SAVES_ANY = "\1include", "\1exclude", "\1saves any"
 _PART = "\1part"
 
 
@@ -106,13 +106,13 @@ class Selection:
             self._skipped.append(name)
         return is_skipped
 
-    def offer(self) -> dict[str, list[str]]:
-        """Returns what the ranks have to unite before `check`."""
+    def lists_to_merge(self) -> dict[str, list[str]]:
+        """Returns what the ranks have to merge before `check`."""
         if self.is_all:
             return {}
         return {
-            _IDLE_INCLUDES: _unmatched(self._include.patterns, self.taken),
-            _IDLE_EXCLUDES: self._idle_excludes(self._exclude.patterns),
+            _UNUSED_INCLUDES: _unmatched(self._include.patterns, self.taken),
+            _UNUSED_EXCLUDES: self._unused_excludes(self._exclude.patterns),
             _SAVES_ANY: ["yes"] if self.taken else [],
             _PART: [self._digest()] if self.left_out or self._skipped else [],
         }
@@ -120,48 +120,48 @@ class Selection:
     def _digest(self) -> str:
         return _digest_of([sorted(set(each.patterns)) for each in (self._include, self._exclude)])
 
-    def _idle_excludes(self, patterns: list[str]) -> list[str]:
+    def _unused_excludes(self, patterns: list[str]) -> list[str]:
         """A pattern that is aimed at an object which was skipped counts as a match."""
-        idle = _unmatched(patterns, self.taken + self.left_out)
+        unused = _unmatched(patterns, self.taken + self.left_out)
         insides = tuple(f"{name}." for name in self._skipped)
-        idle = [each for each in idle if not each.startswith(insides)]
-        return _unmatched(idle, [*self._skipped, *insides])
+        unused = [each for each in unused if not each.startswith(insides)]
+        return _unmatched(unused, [*self._skipped, *insides])
 
-    def check(self, session: Session, united: dict[str, list[str]]) -> None:
-        """Raises for a pattern that matches on no rank. Collective only if one is idle on any."""
-        if _SAVES_ANY not in united:
+    def check(self, session: Session, merged: dict[str, list[str]]) -> None:
+        """Raises for a pattern that matches on no rank. Collective only if one is unused on any."""
+        if _SAVES_ANY not in merged:
             return
-        idle = {key: united[key] for key in (_IDLE_INCLUDES, _IDLE_EXCLUDES)}
-        if any(idle.values()):
-            _, used = session.together_with_lists(lambda: self._used_here(idle), lambda own: own)
-            idle = {key: sorted(set(idle[key]).difference(used[key])) for key in idle}
+        unused = {key: merged[key] for key in (_UNUSED_INCLUDES, _UNUSED_EXCLUDES)}
+        if any(unused.values()):
+            _, used = session.together_with_lists(lambda: self._used_here(unused), lambda own: own)
+            unused = {key: sorted(set(unused[key]).difference(used[key])) for key in unused}
         for key, problem in (
-            (_IDLE_INCLUDES, "selects nothing"),
-            (_IDLE_EXCLUDES, "matches nothing"),
+            (_UNUSED_INCLUDES, "selects nothing"),
+            (_UNUSED_EXCLUDES, "matches nothing"),
         ):
-            if idle[key]:
-                more = f", nor do {len(idle[key]) - 1} more" if len(idle[key]) > 1 else ""
+            if unused[key]:
+                more = f", nor do {len(unused[key]) - 1} more" if len(unused[key]) > 1 else ""
                 raise InvalidArgumentError(
-                    f"{key[1:]}={idle[key][0]!r} {problem} in the state{more}, so nothing was "
+                    f"{key[1:]}={unused[key][0]!r} {problem} in the state{more}, so nothing was "
                     "saved. Correct or remove it; the names below a key are 'key.*'."
                 )
-        if not united[_SAVES_ANY]:
+        if not merged[_SAVES_ANY]:
             raise InvalidArgumentError(
                 "include and exclude leave nothing to save. Narrow exclude, and give include some "
                 "patterns, or None for all names."
             )
 
-    def _used_here(self, idle: dict[str, list[str]]) -> dict[str, list[str]]:
+    def _used_here(self, unused: dict[str, list[str]]) -> dict[str, list[str]]:
         here = {
-            _IDLE_INCLUDES: _unmatched(idle[_IDLE_INCLUDES], self.taken),
-            _IDLE_EXCLUDES: self._idle_excludes(idle[_IDLE_EXCLUDES]),
+            _UNUSED_INCLUDES: _unmatched(unused[_UNUSED_INCLUDES], self.taken),
+            _UNUSED_EXCLUDES: self._unused_excludes(unused[_UNUSED_EXCLUDES]),
         }
-        return {key: sorted(set(idle[key]).difference(here[key])) for key in idle}
+        return {key: sorted(set(unused[key]).difference(here[key])) for key in unused}
 
 
-def mark_of_part(united: dict[str, list[str]]) -> str:
+def partial_save_id(merged: dict[str, list[str]]) -> str:
     """Returns what tells the ranks' patterns from others, or "" if they leave nothing out."""
-    digests = sorted(united.get(_PART, []))
+    digests = sorted(merged.get(_PART, []))
     return _digest_of(digests) if digests else ""
 
 

@@ -15,15 +15,15 @@ class Signals:
     def __init__(self, run: _core.Run) -> None:
         self._run = run
         self._process = os.getpid()
-        self._witnesses: dict[int, _core.SignalWitness] = {}
-        self._is_heeded = False
+        self._flags: dict[int, _core.SignalFlag] = {}
+        self._has_returned_true = False
 
     def should_stop(self) -> bool:
-        if not self._witnesses:
+        if not self._flags:
             numbers = signal.SIGTERM, signal.SIGUSR1
-            self._witnesses = {number: _core.SignalWitness(number) for number in numbers}
-        self._is_heeded = self._run.should_stop()
-        return self._is_heeded
+            self._flags = {number: _core.SignalFlag(number) for number in numbers}
+        self._has_returned_true = self._run.should_stop()
+        return self._has_returned_true
 
     def release(self, error: BaseException | None = None) -> None:
         """`error` is the exception that is on its way up, and that a signal would cut short."""
@@ -35,20 +35,20 @@ class Signals:
                 sys.stdout.flush()
                 sys.stderr.flush()
         finally:
-            self._witnesses = {}
+            self._flags = {}
             self._run.release_signals()
 
     def __del__(self) -> None:
         # The engine's Run outlives the package's for as long as nobody has waited for its save.
         if self._ends_process() and _writer.is_saving():
             BlockingCall(self.release)  # The collector may be running on that save's own thread.
-        elif self._witnesses:
+        elif self._flags:
             self.release()
 
     def _ends_process(self) -> bool:
-        if not self._witnesses or self._is_heeded or self._process != os.getpid():
+        if not self._flags or self._has_returned_true or self._process != os.getpid():
             return False
         return any(
-            witness.has_come() and signal.getsignal(number) == signal.SIG_DFL
-            for number, witness in self._witnesses.items()
+            flag.has_come() and signal.getsignal(number) == signal.SIG_DFL
+            for number, flag in self._flags.items()
         )

@@ -56,8 +56,8 @@ def is_distributed(value: object) -> bool:
 
 
 @functools.cache
-def own_shards() -> ModuleType:
-    return importlib.import_module("shardkeep._state._own_shards")
+def per_rank_shards() -> ModuleType:
+    return importlib.import_module("shardkeep._state._per_rank_shards")
 
 
 def locate(name: str, value: Any) -> Local:
@@ -126,10 +126,10 @@ def export(array: Any, writable: bool) -> Any | None:
     return array.view(f"u{array.itemsize}", np.ndarray)
 
 
-def stage(array: Any, fill: bool) -> Any:
+def staging_buffer(array: Any, fill: bool) -> Any:
     """Host memory that can stand in for `array`. A device may not have filled it yet."""
     if not isinstance(array, np.ndarray):
-        return torch_side().stage(array, fill)
+        return torch_side().staging_buffer(array, fill)
     dtype = array.dtype.newbyteorder("=")
     return np.array(array, dtype, order="C") if fill else np.empty(array.shape, dtype)
 

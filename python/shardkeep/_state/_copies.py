@@ -13,7 +13,7 @@ import numpy as np
 from shardkeep import _generators
 from shardkeep._state import _arrays
 
-# The offers travel with the lists that the ranks unite, under keys that are no stored name.
+# The summaries travel with the lists that the ranks merge, under keys that are no stored name.
 KEY_PREFIX = "\0"
 
 
@@ -24,24 +24,24 @@ class Place(NamedTuple):
     rank: int
 
 
-def offer(value: Any, place: Place | None) -> str:
+def summary(value: Any, place: Place | None) -> str:
     """Returns what this rank tells the others about its copy."""
     digest = checksum(value if _arrays.is_array(value) else _generators.content_of(value))
     return digest if place is None else f"{digest} {place.group} {place.rank}"
 
 
-def deciding(offers: list[str]) -> list[str]:
-    """Drops the offers of copies that DDP will overwrite with that of a lower rank."""
+def deciding(summaries: list[str]) -> list[str]:
+    """Drops the summaries of copies that DDP will overwrite with that of a lower rank."""
     firsts: dict[str, tuple[int, str]] = {}
-    for each in offers:
+    for each in summaries:
         _, *place = each.split()
         group, entry = (place[0], (int(place[1]), each)) if place else (f"-{each}", (0, each))
         firsts[group] = min(firsts.get(group, entry), entry)
     return [each for _, each in firsts.values()]
 
 
-def differ(offers: list[str]) -> bool:
-    return len({each.split()[0] for each in offers}) > 1
+def differ(summaries: list[str]) -> bool:
+    return len({each.split()[0] for each in summaries}) > 1
 
 
 def _hash(*parts: Any) -> str:

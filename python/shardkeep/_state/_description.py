@@ -48,7 +48,7 @@ class Description:
         try:
             dtype = _arrays.dtype_name(local.array)
             if local.parts and (memory := _arrays.export(local.array, self._loading)) is None:
-                host = _arrays.stage(local.array, fill=not self._loading)
+                host = _arrays.staging_buffer(local.array, fill=not self._loading)
                 memory, is_staged = _arrays.export(host, self._loading), True
                 self._staged.append((local, host))
         except Error as error:

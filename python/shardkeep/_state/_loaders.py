@@ -44,12 +44,12 @@ def is_position(value: object) -> bool:
 def positions_among(names: Collection[str]) -> set[Name]:
     """Returns the names below which `names` have the parts of a loader's position."""
     return {
-        home
+        parent
         for first, second in POSITION_KEYS
         for name in names
         if name.endswith(first)
-        if child(home := name.rpartition(".")[0] or None, first) == name
-        if any(f"{other}.".startswith(f"{child(home, second)}.") for other in names)
+        if child(parent := name.rpartition(".")[0] or None, first) == name
+        if any(f"{other}.".startswith(f"{child(parent, second)}.") for other in names)
     }
 
 

@@ -117,11 +117,11 @@ class ModuleState:
             if method is base._load_from_state_dict and not hooks:
                 continue
             code = [getattr(hook, "hook", hook) for hook in hooks.values()]
-            homes = {str(getattr(f, "__module__", None)) for f in (method, *code)}
-            homes = {home for home in homes if not home.startswith(_NO_TRANSLATION)}
-            if homes == {"torch.nn.modules.batchnorm"}:
+            packages = {str(getattr(f, "__module__", None)) for f in (method, *code)}
+            packages = {package for package in packages if not package.startswith(_NO_TRANSLATION)}
+            if packages == {"torch.nn.modules.batchnorm"}:
                 found.setdefault(self._entry_name(name), "num_batches_tracked")
-            elif homes:
+            elif packages:
                 found[self._entry_name(name)] = None
         if strict and type(self.module).load_state_dict is not base.load_state_dict:
             found[""] = None

@@ -63,7 +63,7 @@ def entries(container: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(container) if isinstance(container, list | tuple) else container.items()
 
 
-def is_live(value: object) -> bool:
+def loads_in_place(value: object) -> bool:
     """Whether it is, or holds, more than a plain value: something that loads in place."""
     if type(value) in _SCALARS:
         return False
@@ -71,7 +71,7 @@ def is_live(value: object) -> bool:
         return True
     if _dataclasses.is_instance(value):
         value = _dataclasses.attributes(value)
-    return is_container(value) and any(is_live(item) for _, item in entries(value))
+    return is_container(value) and any(loads_in_place(item) for _, item in entries(value))
 
 
 def has_plain_keys(container: Any) -> bool:
@@ -80,12 +80,10 @@ def has_plain_keys(container: Any) -> bool:
     )
 
 
-def _is_a_table_of_settings(value: object) -> bool:
+def _is_small_table(value: object) -> bool:
     """A large table, such as a vocabulary, is of more use in one piece. So is a Counter."""
     if isinstance(value, list):
-        return len(value) <= _core.most_entries_taken_apart and any(
-            map(_is_a_table_of_settings, value)
-        )
+        return len(value) <= _core.most_entries_taken_apart and any(map(_is_small_table, value))
     return (
         isinstance(value, Mapping)
         and not isinstance(value, Counter)
@@ -98,4 +96,4 @@ def _is_a_table_of_settings(value: object) -> bool:
 def is_taken_apart(value: object, per_rank: bool) -> bool:
     if not is_container(value) or not has_plain_keys(value):
         return False
-    return (not per_rank and _is_a_table_of_settings(value)) or is_live(value)
+    return (not per_rank and _is_small_table(value)) or loads_in_place(value)

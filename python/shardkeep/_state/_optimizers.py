@@ -30,9 +30,10 @@ def parameters_of(optimizer: Any) -> list[Any]:
 def is_torchs_own(optimizer: Any) -> bool:
     """Returns whether `optimizer` is, or derives from, one of the algorithms in torch.optim."""
     kind = type(_sharded_optimizers.local_optimizer(optimizer) or optimizer)
-    homes = (base.__module__ for base in kind.__mro__)
+    packages = (base.__module__ for base in kind.__mro__)
     return any(
-        home.startswith("torch.optim.") and home != "torch.optim.optimizer" for home in homes
+        package.startswith("torch.optim.") and package != "torch.optim.optimizer"
+        for package in packages
     )
 
 

@@ -68,7 +68,7 @@ def _leaves(name: Name, value: Any) -> Iterator[tuple[Name, Any, Any]]:
         value = _dataclasses.attributes(value)
     if not _nesting.is_container(value):
         yield None, None, value
-    elif _nesting.is_live(value):
+    elif _nesting.loads_in_place(value):
         for key, item in _nesting.entries(value):
             if _nesting.is_container(item) or _is_record(item):
                 yield from _leaves(child(name, key), item)

@@ -113,13 +113,13 @@ def parts_of(tensor: Any) -> tuple[Part, ...]:
     """Returns where this rank's share of a DTensor lies in the whole tensor."""
     local, spec = tensor._local_tensor, tensor._spec
     shape = tuple(spec.shape)
-    readings = _readings(shape, spec.placements, _is_nested(spec), *_place_in(spec.mesh))
-    for local_shape, parts in readings:
+    layouts = _possible_layouts(shape, spec.placements, _is_nested(spec), *_place_in(spec.mesh))
+    for local_shape, parts in layouts:
         if local_shape in (local.shape, None) or not (parts or local.numel()):
             return parts
     raise InvalidArgumentError(
         f"its local shape is {tuple(local.shape)}, but {tensor.placements} of {shape} gives "
-        f"this rank {readings[0][0]}. Give DTensor.from_local the true shape and stride."
+        f"this rank {layouts[0][0]}. Give DTensor.from_local the true shape and stride."
     )
 
 
@@ -181,7 +181,7 @@ def _place_in(mesh: Any) -> tuple[Dims, Dims | None]:
 
 
 @functools.lru_cache(4096)
-def _readings(
+def _possible_layouts(
     shape: Dims,
     placements: tuple[Any, ...],
     is_nested: bool,
@@ -253,7 +253,7 @@ def export(tensor: torch.Tensor) -> Any | None:
     return to_dlpack(tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor)
 
 
-def stage(tensor: torch.Tensor, fill: bool) -> torch.Tensor:
+def staging_buffer(tensor: torch.Tensor, fill: bool) -> torch.Tensor:
     """torch keeps freed pinned memory, so later saves reuse it."""
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
     return host.copy_(tensor.detach(), non_blocking=tensor.is_cuda) if fill else host

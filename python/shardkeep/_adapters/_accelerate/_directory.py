@@ -10,7 +10,7 @@ from shardkeep._base._errors import AlreadyExistsError, InvalidArgumentError
 from shardkeep._base._notes import note
 
 _LAST_WRITTEN = "random_states_0.pkl"  # Accelerate writes it after the models and the optimizers.
-_STAGE = ".shardkeep-hooks-"
+_STAGING_PREFIX = ".shardkeep-hooks-"
 _NUMBERED = re.compile(r"checkpoint_(\d+)", re.ASCII)
 _ACCELERATES_OWN = re.compile(
     r"model(_\d+)?\.safetensors|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl"
@@ -60,14 +60,14 @@ def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
             (shutil.rmtree if os.path.isdir(entry) else os.remove)(entry)
 
 
-def stage_for_hooks(path: str) -> str:
+def make_staging_for_hooks(path: str) -> str:
     """Returns where in `path` the hooks write, or nothing if they cannot spoil a checkpoint there.
 
     The new checkpoint records that place, so its commit decides which of their files count.
     """
     if not _is_finished(path):
         return ""
-    staged = os.path.join(_STAGE + uuid.uuid4().hex, os.path.basename(path))
+    staged = os.path.join(_STAGING_PREFIX + uuid.uuid4().hex, os.path.basename(path))
     os.makedirs(os.path.join(path, staged))
     return staged
 
@@ -75,7 +75,7 @@ def stage_for_hooks(path: str) -> str:
 def publish_hooks_files(path: str, staged: str) -> None:
     """Moves them into `path`. It may be stopped and run again."""
     root = os.path.join(path, staged)
-    if not os.path.realpath(root).startswith(os.path.join(os.path.realpath(path), _STAGE)):
+    if not os.path.realpath(root).startswith(os.path.join(os.path.realpath(path), _STAGING_PREFIX)):
         return
     for directory, _, files in os.walk(root):
         os.makedirs(target := os.path.join(path, os.path.relpath(directory, root)), exist_ok=True)
@@ -83,8 +83,8 @@ def publish_hooks_files(path: str, staged: str) -> None:
             os.replace(os.path.join(directory, name), os.path.join(target, name))
 
 
-def remove_stages(path: str) -> None:
-    for name in fnmatch.filter(os.listdir(path), f"{_STAGE}*"):
+def remove_staging(path: str) -> None:
+    for name in fnmatch.filter(os.listdir(path), f"{_STAGING_PREFIX}*"):
         shutil.rmtree(os.path.join(path, name))
 
 

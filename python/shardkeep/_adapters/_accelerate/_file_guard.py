@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any
 
-from shardkeep._adapters._pending_save import FollowUp
+from shardkeep._adapters._pending_save import PendingSave
 
 # These may lose a checkpoint, wherever they act beside the new one. Each has so many paths first.
 _CHANGES = {
@@ -26,16 +26,16 @@ _COMMANDS = ("os.system", "subprocess.Popen")
 _EVENTS = frozenset((*_CHANGES, *_LISTINGS, *_COMMANDS))
 _PATH = str, bytes, os.PathLike
 
-_guarded: dict[FollowUp, str] = {}
+_guarded: dict[PendingSave, str] = {}
 
 
-def guard(path: str, save: FollowUp) -> None:
+def guard(path: str, save: PendingSave) -> None:
     """It holds until `release`. If `save` fails, each call that would change files raises."""
     _install()
     _guarded[save] = os.path.realpath(path)
 
 
-def release(save: FollowUp) -> None:
+def release(save: PendingSave) -> None:
     _guarded.pop(save, None)
 
 

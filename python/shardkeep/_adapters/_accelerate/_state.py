@@ -24,7 +24,7 @@ from shardkeep._ranks._collectives import from_first_rank, together
 from shardkeep._state import _arrays, _loaders, _nesting
 from shardkeep._state._modules import is_module, is_optimizer
 
-_REMEDY = "give load_state() restart_loaders=True"
+_RESTART_ADVICE = "give load_state() restart_loaders=True"
 # The hooks leave a model's weights as they are, change them, or take them off the list.
 _KEPT, _CHANGED, _TAKEN = "k", "c", "t"
 
@@ -42,7 +42,7 @@ def _all_of(keys: Any) -> list[str]:
     return [pattern for key in keys for pattern in (key, f"{key}.*")]
 
 
-def _loads_in_place(value: Any) -> bool:
+def _is_passed_as_object(value: Any) -> bool:
     """Any other registered object gets what is stored, whatever its state_dict() has now."""
 
     def is_sharded(part: Any) -> bool:
@@ -102,21 +102,21 @@ class AcceleratorState:
     def to_save(self, hook_directory: str, group: Any) -> tuple[dict[str, Any], list[str]]:
         """Runs the hooks, and returns the state with the patterns that its save leaves out."""
         accelerator = self._accelerator
-        fates, changed = together(lambda: self._run_save_hooks(hook_directory), group)
+        outcomes, changed = together(lambda: self._run_save_hooks(hook_directory), group)
         # Programs let only the first rank's hook take a model, since only its files are written.
-        fates = from_first_rank(lambda: fates, group)
+        outcomes = from_first_rank(lambda: outcomes, group)
         state: dict[str, Any] = {"frozen": []}
         exclude: list[str] = []
-        for number, (model, fate) in enumerate(zip(accelerator._models, fates, strict=True)):
+        for number, (model, outcome) in enumerate(zip(accelerator._models, outcomes, strict=True)):
             key, weights = _key("model", number), self._frozen_of(model)
-            state["frozen"].append(weights.unchanged(group) if weights and fate == _KEPT else [])
+            state["frozen"].append(weights.unchanged(group) if weights and outcome == _KEPT else [])
             exclude += _frozen.patterns(key, state["frozen"][-1])
-            if fate == _KEPT:
+            if outcome == _KEPT:
                 state[key] = model
                 continue
             state[_key("hooked", number)] = model  # It only names the optimizers' parameters.
             exclude.append(f"{_key('hooked', number)}.*")
-            if fate == _CHANGED and accelerator.is_main_process:
+            if outcome == _CHANGED and accelerator.is_main_process:
                 state[key] = changed[number]
         return state | self._training_state() | self._rest(group is ALONE), exclude
 
@@ -134,13 +134,13 @@ class AcceleratorState:
         free = (number for number in range(len(given)) if number not in left)
         left |= dict(zip(free, (each for each in weights if id(each) not in numbers), strict=False))
 
-        def fate(number: int) -> str:
+        def outcome(number: int) -> str:
             if number not in left:
                 return _TAKEN
             old, new = ({k: id(v) for k, v in d.items()} for d in (before[number], left[number]))
             return _KEPT if old == new else _CHANGED
 
-        return "".join(map(fate, range(len(given)))), left
+        return "".join(map(outcome, range(len(given)))), left
 
     def _rest(self, is_alone: bool) -> dict[str, Any]:
         accelerator = self._accelerator
@@ -151,7 +151,9 @@ class AcceleratorState:
             "is_alone": is_alone,
             "rng": Rng(),
             "customs": len(customs),
-            **_numbered("custom", [c if _loads_in_place(c) else c.state_dict() for c in customs]),
+            **_numbered(
+                "custom", [c if _is_passed_as_object(c) else c.state_dict() for c in customs]
+            ),
             "positions": PerRank([each and vars(each.position()) for each in trackers]),
             **{
                 _key("loader", number): loader
@@ -209,7 +211,7 @@ class AcceleratorState:
     @worded_by(Wording(["cast"]))
     def _load_training_state(self, models: dict[str, Any], path: str, cast: bool) -> None:
         customs = _numbered("custom", self._accelerator._custom_objects)
-        whole = {key: each for key, each in customs.items() if not _loads_in_place(each)}
+        whole = {key: each for key, each in customs.items() if not _is_passed_as_object(each)}
         state = self._training_state() | customs | dict.fromkeys(whole)
         if "scaler" in state and not _accelerators.has_scaler(path):
             del state["scaler"]
@@ -237,12 +239,12 @@ class AcceleratorState:
                 loader.load_state_dict({})  # It drops the iterator of an epoch that has begun.
                 is_same = position.batching == _batches.batching_of(loader)
                 if position.is_inside_epoch and not is_same:
-                    _positions.check_can_move(position, loader, path, _REMEDY)
+                    _positions.check_can_move(position, loader, path, _RESTART_ADVICE)
                 elif position.is_inside_epoch or (
                     is_same and not restart and _batches.is_stream(loader)
                 ):
                     load({_key("loader", number): loader}, path)
-            tracker.resume(position, path, _REMEDY)
+            tracker.resume(position, path, _RESTART_ADVICE)
 
     def after_own_load(self, path: str, restart: bool) -> None:
         """Accelerate's own checkpoint does not say where other ranks should go on in an epoch."""
@@ -255,4 +257,4 @@ class AcceleratorState:
             if restart and getattr(loader, "use_stateful_dataloader", False):
                 loader.load_state_dict({})
             if has_moved and not restart and (tracker := _positions.follow(loader)):
-                tracker.resume(Position((ranks, None), None, batches=1), path, _REMEDY)
+                tracker.resume(Position((ranks, None), None, batches=1), path, _RESTART_ADVICE)

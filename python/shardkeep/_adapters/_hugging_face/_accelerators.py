@@ -62,9 +62,9 @@ def has_scaler(path: str) -> bool:
     return any(name.startswith("scaler.") for name in open_checkpoint(path))
 
 
-def buffer_patterns(home: str, model: Any) -> list[str]:
+def buffer_patterns(parent: str, model: Any) -> list[str]:
     """Other ranks take the first rank's copy of these, which is all that the trainers keep."""
-    return [exactly(f"{home}.{name}") for name in ModuleState(model).buffer_names()]
+    return [exactly(f"{parent}.{name}") for name in ModuleState(model).buffer_names()]
 
 
 def replica_of(accelerator: Any) -> int:

@@ -11,7 +11,7 @@ import torch
 
 from shardkeep import _core
 from shardkeep._base._errors import InvalidArgumentError
-from shardkeep._ranks._collectives import together, united
+from shardkeep._ranks._collectives import merge_lists, together
 from shardkeep._saving._flatten import Flattener
 from shardkeep._saving._selection import Selection, exactly
 from shardkeep._state._modules import ModuleState
@@ -28,9 +28,11 @@ def has_adapter(model: Any) -> bool:
     return is_wrapped or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def patterns(home: str, digests: Digests) -> list[str]:
-    """Returns the patterns that leave these weights out of the model that is stored as `home`."""
-    return [exactly(f"{home}.{key}") + ("*" if _PARTS in digest else "") for key, digest in digests]
+def patterns(parent: str, digests: Digests) -> list[str]:
+    """Returns the patterns that leave these weights out of the model that is stored as `parent`."""
+    return [
+        exactly(f"{parent}.{key}") + ("*" if _PARTS in digest else "") for key, digest in digests
+    ]
 
 
 class FrozenWeights:
@@ -40,24 +42,28 @@ class FrozenWeights:
         """`model` is without DDP's and torch.compile's wrappers, and nothing is loaded into it."""
         self.model = model
         self._digests: dict[str, str] = {}
-        self._marks: dict[str, list[int]] = {}
+        self._checksums: dict[str, list[int]] = {}
         if has_adapter(model):
             keys, entries = together(lambda: _frozen_keys(model)), ModuleState(model).entries
             self._digests = _digests({key: entries[key] for key in keys})
-            self._marks = {key: _mark(entries[key]) for key in keys}
+            self._checksums = {key: _checksum(entries[key]) for key in keys}
 
     def unchanged(self, process_group: Any = None) -> Digests:
         """Returns those that a save may leave out. Merging an adapter, for one, changes them."""
-        if not self._marks:
+        if not self._checksums:
             return []
 
         def find() -> dict[str, list[str]]:
             entries = ModuleState(self.model).entries
-            same = {k for k in self._marks if k in entries and _mark(entries[k]) == self._marks[k]}
-            return {"changed": [key for key in self._marks if key not in same]}
+            same = {
+                k
+                for k in self._checksums
+                if k in entries and _checksum(entries[k]) == self._checksums[k]
+            }
+            return {"changed": [key for key in self._checksums if key not in same]}
 
-        changed = set(united(find, process_group)["changed"])
-        return [(key, self._digests[key]) for key in self._marks if key not in changed]
+        changed = set(merge_lists(find, process_group)["changed"])
+        return [(key, self._digests[key]) for key in self._checksums if key not in changed]
 
     def check(self, path: str, recorded: Digests) -> None:
         """Raises unless the model has the weights that the checkpoint at `path` has left out."""
@@ -110,7 +116,7 @@ def _digests(tensors: dict[str, Any]) -> dict[str, str]:
             ]
         return found
 
-    return {key: _combined(all_shares) for key, all_shares in united(shares).items()}
+    return {key: _combined(all_shares) for key, all_shares in merge_lists(shares).items()}
 
 
 def _combined(shares: list[str]) -> str:
@@ -125,14 +131,14 @@ def _combined(shares: list[str]) -> str:
     )
 
 
-def _mark(tensor: Any) -> list[int]:
+def _checksum(tensor: Any) -> list[int]:
     """Sums the words of this rank's share where it lies, which takes far less than a digest."""
-    marks = []
+    sums = []
     for plain in _plain_tensors(tensor):
         data = plain.detach().contiguous().flatten().view(torch.uint8)
         is_aligned = data.numel() % 8 == 0 and data.storage_offset() % 8 == 0
-        marks.append(int((data.view(torch.int64) if is_aligned and len(data) else data).sum()))
-    return marks
+        sums.append(int((data.view(torch.int64) if is_aligned and len(data) else data).sum()))
+    return sums
 
 
 def _plain_tensors(tensor: Any) -> Iterator[Any]:

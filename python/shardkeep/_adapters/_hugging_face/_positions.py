@@ -86,7 +86,7 @@ def _as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def check_can_move(position: Position, loader: Any, path: str, remedy: str) -> None:
+def check_can_move(position: Position, loader: Any, path: str, advice: str) -> None:
     """Raises unless `loader` can go on after the samples of `position`, in other batches."""
     order = _batches.order_of(loader)
     if order is None:
@@ -104,7 +104,7 @@ def check_can_move(position: Position, loader: Any, path: str, remedy: str) -> N
         f"{path}: it was saved inside an epoch, on {ranks} rank{'s' * (ranks != 1)}. The "
         f"{'size of a batch' if ranks == now else 'number of ranks'} has changed, and the samples "
         f"that are left cannot be found, since {cause}. Resume with the ranks and batch sizes that "
-        f"saved it. To begin the epoch again, and so repeat its samples, {remedy}."
+        f"saved it. To begin the epoch again, and so repeat its samples, {advice}."
     )
 
 
@@ -125,10 +125,10 @@ class Tracker:
             position.generator_at_start = bytes(state.numpy())
         return position
 
-    def resume(self, position: Position, path: str, remedy: str) -> None:
-        """`path` and `remedy` are for the errors of the next iteration."""
+    def resume(self, position: Position, path: str, advice: str) -> None:
+        """`path` and `advice` are for the errors of the next iteration."""
         loader: Any = self._loader()
-        self._position, self._resumed = position, (path, remedy)
+        self._position, self._resumed = position, (path, advice)
         loader.iteration = position.iteration + position.is_finished
         _set_state(_batches.generator_of(loader), position.generator)
         if isinstance(sampler := _batches.sampler_of(loader), _batches.RememberingSampler):
@@ -176,7 +176,7 @@ class Tracker:
             draws_at_start=_draws(),
         )
 
-    def _goes_on(self, loader: Any, skip: int, path: str, remedy: str) -> bool:
+    def _goes_on(self, loader: Any, skip: int, path: str, advice: str) -> bool:
         """Returns whether the program asks for the rest of the saved epoch."""
         position, batching = self._position, _batches.batching_of(loader)
         if not position.is_inside_epoch:
@@ -190,7 +190,7 @@ class Tracker:
         elif not skip and not position.is_running and not loader.use_stateful_dataloader:
             return False
         else:
-            check_can_move(position, loader, path, remedy)
+            check_can_move(position, loader, path, advice)
             if skip in (0, position.batches, position.samples // (batching[1] or 1)):
                 position.first_sample, position.batching = position.samples, batching
                 position.first_batch = position.batches = skip

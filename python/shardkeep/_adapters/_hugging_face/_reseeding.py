@@ -34,7 +34,7 @@ def restore(path: str, replica: int) -> None:
 
 
 def reseed(saved: Mapping[str, list[str]], replica: int) -> None:
-    """Seeds the generators from marks of the saved ranks' states, so that no draws repeat.
+    """Seeds the generators from digests of the saved ranks' states, so that no draws repeat.
 
     A program may count on its ranks to draw alike, as when they choose one task for a step. So
     generators stay equal between ranks if they are equal now and were so at the save.
@@ -42,9 +42,9 @@ def reseed(saved: Mapping[str, list[str]], replica: int) -> None:
     now = Rng().state_dict()
     seeds = {}
     for kind in _KINDS:
-        marks = saved[kind]
-        own = replica if len(set(marks)) > 1 else 0
-        text = f"{marks[0]} {_digest(kind, now[kind])} {own}"
+        digests = saved[kind]
+        own = replica if len(set(digests)) > 1 else 0
+        text = f"{digests[0]} {_digest(kind, now[kind])} {own}"
         seeds[kind] = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
     random.seed(seeds["python"])
     np.random.seed(divmod(seeds["numpy"], 2**32))

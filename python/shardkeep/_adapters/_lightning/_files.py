@@ -170,7 +170,7 @@ def _remove_lightnings_shards(directory: str) -> None:
         os.remove(os.path.join(directory, LIGHTNINGS_STATE))
 
 
-class _Backlog:
+class _SaveQueue:
     """An asynchronous save, and the steps that follow it. A step that fails cancels the rest.
 
     It stands among the writer's handles, so a read of its path and the end of the process wait for
@@ -203,22 +203,22 @@ class _Backlog:
         return bool(concurrent.futures.wait([self._last], timeout).done)
 
     def wait(self, timeout: float | None = None) -> None:
-        global _backlog
+        global _queue
         if not self._ends_within(timeout):
             raise TimeoutError(f"the save to {self.path} is still under way.")
-        _backlog = None
+        _queue = None
         _handles.pop(self, None)
         self._thread.shutdown()
-        with _as_ours(self.path):
+        with _as_io_error(self.path):
             self._last.result()
 
 
-_handles: dict[Any, Any] = _writer._unsettled
-_backlog: _Backlog | None = None
+_handles: dict[Any, Any] = _writer._pending
+_queue: _SaveQueue | None = None
 
 
 @contextlib.contextmanager
-def _as_ours(path: str) -> Iterator[None]:
+def _as_io_error(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -229,16 +229,16 @@ def _as_ours(path: str) -> Iterator[None]:
 
 def wait() -> None:
     """Returns once all that this process has asked for is done, or raises what stopped it."""
-    if _backlog is not None:
-        _backlog.wait()
+    if _queue is not None:
+        _queue.wait()
 
 
 def when_done(tell: Callable[[BaseException | None], None]) -> None:
     """Calls `tell` once `wait` would end, with the error that it would raise."""
-    if _backlog is None:
+    if _queue is None:
         tell(None)
     else:
-        _backlog.when_done(tell)
+        _queue.when_done(tell)
 
 
 @worded_by(NO_KEYWORDS)
@@ -246,7 +246,7 @@ def write(
     make_state: Callable[[], Any], path: PathLike, process_group: Any, asynchronous: bool
 ) -> None:
     """Saves what `make_state` returns to rank 0's `path`. It is collective in `process_group`."""
-    global _backlog
+    global _queue
     session = _session.of(process_group, _session.DEFAULT_TIMEOUT, 0)
     with contextlib.ExitStack() as stack:
 
@@ -277,26 +277,26 @@ def write(
             if destination is not None:
                 destination.publish()
 
-    _backlog = _Backlog(shared["path"][0], finish)
-    _handles[_backlog] = None
+    _queue = _SaveQueue(shared["path"][0], finish)
+    _handles[_queue] = None
 
 
-def _in_turn(path: str, exists: bool, step: Callable[[], None]) -> None:
-    if _backlog is None:
+def _enqueue(path: str, exists: bool, step: Callable[[], None]) -> None:
+    if _queue is None:
         step()
     else:
-        _backlog.exists[os.path.normpath(path)] = exists
-        _backlog.add(step)
+        _queue.exists[os.path.normpath(path)] = exists
+        _queue.add(step)
 
 
 def will_exist(path: PathLike) -> bool | None:
     """Returns None unless a step that may not have run yet makes or removes `path`."""
-    return None if _backlog is None else _backlog.exists.get(os.path.abspath(local(path)))
+    return None if _queue is None else _queue.exists.get(os.path.abspath(local(path)))
 
 
 def remove(path: PathLike) -> None:
     where = _absolute(path)
-    _in_turn(where, False, lambda: _remove_now(where))
+    _enqueue(where, False, lambda: _remove_now(where))
 
 
 def _remove_now(path: str) -> None:
@@ -337,7 +337,7 @@ def link(target: PathLike, path: PathLike) -> None:
             os.replace(temporary, where)
 
     if os.path.normpath(source) != os.path.normpath(where):
-        _in_turn(where, True, step)
+        _enqueue(where, True, step)
 
 
 def _copy(source: str, path: str) -> None:
@@ -348,8 +348,8 @@ def _copy(source: str, path: str) -> None:
 
 def _forget() -> None:
     """A forked child has none of its parent's threads."""
-    global _backlog
-    _backlog = None
+    global _queue
+    _queue = None
 
 
 os.register_at_fork(after_in_child=_forget)

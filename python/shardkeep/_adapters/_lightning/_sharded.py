@@ -144,7 +144,7 @@ def _restore_fsdp(
             return
         world: Any = torch.distributed.group.WORLD
         mesh = DeviceMesh.from_group(world, strategy.root_device.type)
-        states = [_room_for_optimizer(stored, index, mesh) for index in range(len(optimizers))]
+        states = [_empty_optimizer_state(stored, index, mesh) for index in range(len(optimizers))]
         load({OPTIMIZERS: states}, path, take_first=options["take_first"])
         for optimizer, state in zip(optimizers, states, strict=True):
             if any(isinstance(key, int) for key in state["param_groups"][0]["params"]):
@@ -175,7 +175,7 @@ def _name_parameters(state: dict[str, Any], model: Any, optimizer: Any, path: st
     state["state"] = {name_of[number]: each for number, each in state["state"].items()}
 
 
-def _room_for_optimizer(stored: _checkpoint.Checkpoint, index: int, mesh: Any) -> dict[str, Any]:
+def _empty_optimizer_state(stored: _checkpoint.Checkpoint, index: int, mesh: Any) -> dict[str, Any]:
     """Returns the state dict to load into, in which each rank holds some rows of each tensor."""
     from torch.distributed import tensor as distributed
 
@@ -184,11 +184,13 @@ def _room_for_optimizer(stored: _checkpoint.Checkpoint, index: int, mesh: Any) -
     for name in stored:
         if name.startswith(prefix):
             parameter, _, field = name.removeprefix(prefix).rpartition(".")
-            value, room = stored[name], None
+            value, memory = stored[name], None
             if isinstance(value, _checkpoint.LazyTensor) and value.ndim:
                 dtype = _arrays.torch_side().dtype_of(value.stored_dtype)
-                room = distributed.empty(
+                memory = distributed.empty(
                     value.shape, dtype=dtype, device_mesh=mesh, placements=[distributed.Shard(0)]
                 )
-            state.setdefault(int(parameter) if parameter.isdigit() else parameter, {})[field] = room
+            state.setdefault(int(parameter) if parameter.isdigit() else parameter, {})[field] = (
+                memory
+            )
     return {"state": state or None, "param_groups": None}

@@ -13,7 +13,7 @@ from shardkeep import _core
 from shardkeep._adapters._hugging_face import _accelerators, _frozen, _reseeding
 from shardkeep._adapters._hugging_face._frozen import Digests, FrozenWeights
 from shardkeep._adapters._hugging_face._positions import Position
-from shardkeep._adapters._pending_save import FollowUp
+from shardkeep._adapters._pending_save import PendingSave
 from shardkeep._adapters._trainer import _directory
 from shardkeep._adapters._trainer._directory import STATE_FILE
 from shardkeep._adapters._trainer._plan import Plan, Progress
@@ -41,7 +41,7 @@ class Save:
 
 class Saves:
     def __init__(self) -> None:
-        self._in_flight: FollowUp | None = None
+        self._in_flight: PendingSave | None = None
         self._frozen: FrozenWeights | None = None
 
     def frozen(self, trainer: Any) -> FrozenWeights:
@@ -99,7 +99,7 @@ class Saves:
             _directory.publish(run, save.name)
             rotate_checkpoints(run, limit, best, use_mtime=True)
 
-        self._in_flight = FollowUp(save.path, handle, publish if args.should_save else None)
+        self._in_flight = PendingSave(save.path, handle, publish if args.should_save else None)
 
 
 def _training_state(trainer: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from shardkeep._adapters._hugging_face._positions import Position, Tracker
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._state._loaders import job_size
 
-REMEDY = "set ignore_data_skip=True"
+_RESTART_ADVICE = "set ignore_data_skip=True"
 
 
 @dataclasses.dataclass
@@ -61,7 +61,7 @@ class Plan:
                     f"{path}: the number of ranks, the size of a batch or the accumulation has "
                     f"changed from {saved.step_size} to {self._step_size}, and this data loader "
                     "does not say which samples are left. Resume with those that saved it. To "
-                    f"begin an epoch again, and so repeat its samples, {REMEDY}."
+                    f"begin an epoch again, and so repeat its samples, {_RESTART_ADVICE}."
                 )
             return
         has_moved = saved.step_size != self._step_size
@@ -93,7 +93,7 @@ class Plan:
             self._extra_steps, self._origin = saved.step - done, (saved.step, saved.schedule_step)
         else:
             self._extra_steps, self._origin = saved.extra_steps, saved.schedule_origin
-        self.tracker.resume(position, path, REMEDY)
+        self.tracker.resume(position, path, _RESTART_ADVICE)
 
     def _is_sized(self) -> bool:
         return bool(has_length(self._loader))
@@ -104,7 +104,7 @@ class Plan:
 
     def _moved(self, position: Position, path: str) -> Position:
         """Numbers the batches that are left so that the last step of the epoch takes the last."""
-        _positions.check_can_move(position, self._loader, path, REMEDY)
+        _positions.check_can_move(position, self._loader, path, _RESTART_ADVICE)
         moved = dataclasses.replace(position.at_start(), first_sample=position.samples)
         moved.batching = _batches.batching_of(self._loader)
         if moved.batching[0] != position.batching[0]:
