@@ -1,13 +1,15 @@
 // shardkeep._core: the engine as the package calls it. _core.pyi has the signatures.
 #include <cstdlib>
 
-#include "convert/containers/tensor_names.h"
+#include "convert/names.h"
+#include "convert/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/digests.h"
 #include "python/bindings/exporting.h"
 #include "python/bindings/loading.h"
 #include "python/bindings/saving.h"
 #include "python/bindings/session.h"
+#include "python/bindings/source_traits.h"
 #include "python/bindings/state.h"
 #include "python/bindings/tools.h"
 #include "python/bindings/watching.h"
@@ -19,6 +21,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // See `leak`.
   RegisterErrors();
   module.attr("version") = SHARDKEEP_VERSION;
+  module.attr("root_name") = ToText(shardkeep::kRootName);
+  module.attr("most_entries_taken_apart") = shardkeep::kMostEntriesTakenApart;
+  module.attr("max_nesting_depth") = shardkeep::kMaxNestingDepth;
   nb::list wrappers;
   for (const std::string_view each : shardkeep::kTorchWrappers) wrappers.append(each.data());
   module.attr("torch_wrappers") = nb::tuple(wrappers);
@@ -27,6 +32,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def("take_progress", &Session::TakeProgress);
   BindState(module);
   BindDigests(module);
+  BindSourceTraits(module);
   BindLoading(module);
   BindSaving(module);
   BindTools(module);

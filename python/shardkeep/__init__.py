@@ -4,8 +4,7 @@ import importlib
 from types import ModuleType
 
 from shardkeep import _core
-from shardkeep._checkpoint import Checkpoint, LazyTensor, open
-from shardkeep._errors import (
+from shardkeep._base._errors import (
     AlreadyExistsError,
     CancelledError,
     CorruptError,
@@ -20,6 +19,8 @@ from shardkeep._errors import (
     ReplacedError,
     UnsupportedError,
 )
+from shardkeep._base._remedies import OptionChange, Remedy
+from shardkeep._checkpoint import Checkpoint, LazyTensor, open
 from shardkeep._export import export
 from shardkeep._generators import Rng
 from shardkeep._load import LoadReport, load
@@ -77,9 +78,11 @@ __all__ = [
     "NotCompared",
     "NotFoundError",
     "Opaque",
+    "OptionChange",
     "PerRank",
     "PermissionDeniedError",
     "RankTimeoutError",
+    "Remedy",
     "ReplacedError",
     "Rng",
     "Run",

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkeep import _arguments, _core, _session, _writer
-from shardkeep._arguments import PathLike, Patterns
+from shardkeep import _core, _writer
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
 from shardkeep._markers import ALONE
-from shardkeep._progress import Progress
-from shardkeep._session import DEFAULT_TIMEOUT, Session
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 
 
 class Damage(NamedTuple):
@@ -96,6 +99,7 @@ def _session_for(process_group: Any, timeout: float, threads: int) -> Session:
     return _session.of(process_group, timeout, threads)
 
 
+@advises_own_keywords()
 def verify(
     path: PathLike,
     *,
@@ -131,6 +135,7 @@ def verify(
     )
 
 
+@advises_own_keywords()
 def diff(
     a: PathLike,
     b: PathLike,
@@ -172,6 +177,7 @@ def diff(
     )
 
 
+@advises_own_keywords()
 def convert(
     source: PathLike,
     target: PathLike,

@@ -31,16 +31,36 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.futures import Future
 
-from shardkeep import _arguments, _arrays, _core, _loaders, _nesting, _session, _tensors
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._description import Description
-from shardkeep._errors import Error, InvalidArgumentError, ReplacedError, UnsupportedError
-from shardkeep._layout import Local, box_at
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import Error, InvalidArgumentError, ReplacedError, UnsupportedError
+from shardkeep._base._remedies import Remedy, Wording, worded_by
 from shardkeep._load import load_options
+from shardkeep._loading._stored import Stored
 from shardkeep._markers import ALONE
-from shardkeep._stored import Stored
+from shardkeep._ranks import _session
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._state import _arrays, _loaders, _nesting, _tensors
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Local, box_at
+from shardkeep._state._names import child
 
 __all__ = ["StorageReader", "StorageWriter"]
+
+
+class _ReaderWording(Wording):
+    """DCP has no patterns, so a name is excluded by leaving it out of the state."""
+
+    def action(self, remedy: Remedy) -> str | None:
+        is_exclusion = [change[:2] for change in remedy.changes] == [("exclude", True)]
+        if is_exclusion and not remedy.needs_conversion:
+            return "leave it out of the state"
+        return super().action(remedy)
+
+
+_WRITING = Wording(elsewhere=dict.fromkeys(("overwrite", "timeout"), "StorageWriter()"))
+_READING = _ReaderWording(elsewhere=dict.fromkeys(("take_first", "timeout"), "StorageReader()"))
 
 
 def _finished(value: Any) -> Future[Any]:
@@ -100,12 +120,11 @@ def _paths_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, tupl
 def _check_positions(stored: Stored, requested: set[str]) -> None:
     """Raises if a data loader's position is requested on another number of ranks than saved it."""
     here = _loaders.job_size()
-    for home in stored.positions & _loaders.positions_among(requested):
-        marker = stored.hidden.get(_nesting.child(home, _loaders.RANKS_KEY))
+    for parent in stored.positions & _loaders.positions_among(requested):
+        marker = stored.hidden.get(child(parent, _loaders.RANKS_KEY))
         saved_on = stored.read(marker) if marker else _loaders.ranks_of_dcp(stored.path) or here
         if saved_on != here:
-            remedy = "leave it out of the state"
-            raise _loaders.other_ranks_error(stored.path, home, saved_on, here, remedy)
+            raise _loaders.other_ranks_error(stored.path, parent, saved_on, here)
 
 
 class StorageWriter(storage.StorageWriter):
@@ -151,11 +170,13 @@ class StorageWriter(storage.StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
+    @worded_by(_WRITING)
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
         session = _session_of(self, plan.storage_data, *self._ranks)
         with session.exclusive():
             description, results = session.together(lambda: self._describe(plan, planner))
-            session.writer.save(_path_of(self._path), description, self._overwrite)
+            path = _path_of(self._path)
+            session.writer.save(path, path, description, SaveOptions(overwrite=self._overwrite))
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
@@ -179,8 +200,8 @@ class StorageWriter(storage.StorageWriter):
         results = []
         assigned = {item.index for item in plan.items}
         items = self._with_replicas(plan, planner)
-        for home in _loaders.positions_among({item.index.fqn for item in items}):
-            description.set_object(_nesting.child(home, _loaders.RANKS_KEY), _loaders.job_size())
+        for parent in _loaders.positions_among({item.index.fqn for item in items}):
+            description.set_object(child(parent, _loaders.RANKS_KEY), _loaders.job_size())
         for item in items:
             name, size_bytes = item.index.fqn, 0
             if item.tensor_data is not None:
@@ -247,6 +268,7 @@ class StorageReader(storage.StorageReader):
             self._failure = error
             return Metadata({})
 
+    @worded_by(_READING)
     def _open(self) -> Metadata:
         source = _session.alone(self._threads).open(_path_of(self._path))
         self._stored = stored = Stored(source, use_torch=True)
@@ -269,6 +291,7 @@ class StorageReader(storage.StorageReader):
         if self._failure is not None:
             raise self._failure
 
+    @worded_by(_READING)
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         assert self._stored is not None
         _check_positions(self._stored, {item.storage_index.fqn for item in plan.items})
@@ -283,6 +306,7 @@ class StorageReader(storage.StorageReader):
             )
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
+    @worded_by(_READING)
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._stored is not None
         source = self._stored.source

@@ -7,24 +7,29 @@ The names are those under which Shardkeep reads Megatron's own checkpoints. So `
 too, and `shardkeep convert` takes what `save` writes to Megatron's format or Hugging Face's.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
 
-from shardkeep import _arguments, _arrays, _core, _progress, _session
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._description import Description
-from shardkeep._errors import InvalidArgumentError, UnsupportedError, note
-from shardkeep._layout import Dims, Local, box_at
+from shardkeep import _core
+from shardkeep._base import _arguments, _progress
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._base._notes import note, quoted_list
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
 from shardkeep._load import load_options
-from shardkeep._progress import Progress
+from shardkeep._loading._stored import Stored
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 from shardkeep._report import SaveReport
-from shardkeep._selection import Selection, mark_of_part
-from shardkeep._session import DEFAULT_TIMEOUT, Session
-from shardkeep._stored import Stored
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._saving._selection import Selection, partial_save_id
+from shardkeep._state import _arrays
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Dims, Local, box_at
 from shardkeep._writer import SaveHandle
 
 __all__ = ["async_save", "load", "load_common", "save"]
@@ -32,6 +37,7 @@ __all__ = ["async_save", "load", "load_common", "save"]
 _FILES = "files/"
 
 
+@advises_own_keywords()
 def save(
     sharded_state_dict: dict[str, Any],
     path: PathLike,
@@ -46,17 +52,16 @@ def save(
     threads: int = 0,
 ) -> SaveReport:
     """As `shardkeep.save`. Only main replicas are read, and the first rank's common state."""
-    started = time.monotonic()
+    options = SaveOptions(overwrite=overwrite, include=include, exclude=exclude, progress=progress)
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
-            session, sharded_state_dict, path, include, exclude, content_metadata, progress
+            session, sharded_state_dict, path, content_metadata, options
         )
-        return session.writer.save(
-            target, description, overwrite, started=started, progress=progress
-        )
+        return session.writer.save(target, target, description, options)
 
 
+@advises_own_keywords()
 def async_save(
     sharded_state_dict: dict[str, Any],
     path: PathLike,
@@ -70,15 +75,16 @@ def async_save(
     threads: int = 0,
 ) -> SaveHandle:
     """As `save`, in the way of `shardkeep.async_save`."""
-    started = time.monotonic()
+    options = SaveOptions(overwrite=overwrite, include=include, exclude=exclude)
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         target, description = _describe(
-            session, sharded_state_dict, path, include, exclude, content_metadata
+            session, sharded_state_dict, path, content_metadata, options
         )
-        return session.writer.start(target, target, description, overwrite, False, started=started)
+        return session.writer.start(target, target, description, options)
 
 
+@advises_own_keywords()
 def load(
     sharded_state_dict: dict[str, Any],
     path: PathLike,
@@ -105,7 +111,8 @@ def load(
             missing, unexpected = _core.load(description.core, source, options)
             if (missing or unexpected) and session.rank == 0:
                 note(
-                    f"{source.path}: not stored: {missing}. Stored but not requested: {unexpected}."
+                    f"{source.path}: not stored: {quoted_list(missing) or 'nothing'}. Stored but "
+                    f"not requested: {quoted_list(unexpected) or 'nothing'}."
                 )
             return session.together(finish)
 
@@ -138,17 +145,11 @@ def _local_of(sharded: Any, shape: Dims) -> Local:
 
 
 def _describe(
-    session: Session,
-    state: Any,
-    path: PathLike,
-    include: Patterns | None,
-    exclude: Patterns,
-    content_metadata: Any,
-    progress: Progress = None,
+    session: Session, state: Any, path: PathLike, content_metadata: Any, options: SaveOptions
 ) -> tuple[bytes, Description]:
     def step() -> tuple[bytes, Description, Selection]:
-        _progress.check(progress)
-        selection = Selection(include, exclude)
+        _progress.check(options.progress)
+        selection = Selection(options.include, options.exclude)
         sharded, common = state_dict_utils.save_preprocess(_copied(state), False)
         description = Description(loading=False)
         for leaf in dict_utils.nested_values(sharded):
@@ -168,12 +169,12 @@ def _describe(
         description.await_devices()
         return _arguments.target(path), description, selection
 
-    session.writer.settle()
+    session.writer.finish_last_save()
     (target, description, selection), lists = session.together_with_lists(
-        step, lambda got: got[2].offer()
+        step, lambda got: got[2].lists_to_merge()
     )
     selection.check(session, lists)
-    description.part = mark_of_part(lists)
+    description.part = partial_save_id(lists)
     return target, description
 
 
