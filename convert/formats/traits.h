@@ -67,6 +67,9 @@ struct FormatTraits {
   bool is_model_directory = false;
   // If true, the model's configuration and tokenizer lie at the top of the checkpoint's directory.
   bool has_side_files_at_top = false;
+  // If true, the first files of a plan are all its safetensors files, so that the ranks of a
+  // running job can write them together from their memory.
+  bool is_live_exportable = false;
 
   // The remaining fields describe the Sources that the driver opens.
 
@@ -80,8 +83,12 @@ struct FormatTraits {
   // If true, Python's dicts come back with their keys in the order in which they were saved.
   bool keeps_key_order = false;
   // If true, the format's own writer stores only the leaves of nested containers. So empty
-  // containers are lost, and keys turn into strings.
+  // containers and ties are lost, and keys turn into strings.
   bool flattens_containers = false;
+  // If true, each rank that saved has a file of its own, so the files show how many there were.
+  bool has_file_per_rank = false;
+  // If true, torch.load reads a checkpoint.
+  bool is_torch_loadable = false;
   // A name in `Contents::left_out` that contains this text only describes a tensor, so a conversion
   // may go on without it.
   std::string_view attribute_separator;

@@ -77,6 +77,12 @@ class LiveExport {
              const Context& context, const ConvertOptions& options)
       : path_(path), context_(context), options_(options) {
     const Format format = report_.format = options.format.value();
+    if (!TraitsOf(format).is_live_exportable) {
+      Fail(ErrorKind::kUnsupported,
+           "{}: ranks cannot write the {} format from their memory. Save a checkpoint, and convert "
+           "that.",
+           path_, FormatName(format));
+    }
     const bool is_model_directory = TraitsOf(format).is_model_directory;
     if (is_model_directory && ModelView(*live).HasMegatronNames()) {
       Fail(ErrorKind::kUnsupported,
@@ -150,12 +156,6 @@ class LiveExport {
     for (const ExportFile& file : files_) {
       if (!file.safetensors) break;
       weights_.push_back(*file.safetensors);
-    }
-    if (weights_.empty()) {
-      Fail(ErrorKind::kUnsupported,
-           "{}: ranks cannot write the {} format from their memory. Save a checkpoint, and convert "
-           "that.",
-           path_, FormatName(report_.format));
     }
     rounds_ = PlanBlocks(*source_, weights_, context_.group().rank(), context_.group().size());
   }

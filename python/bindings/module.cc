@@ -1,8 +1,8 @@
 // shardkeep._core: the engine as the package calls it. _core.pyi has the signatures.
 #include <cstdlib>
 
-#include "convert/names.h"
-#include "convert/torch/nesting.h"
+#include "convert/containers/tensor_names.h"
+#include "convert/containers/torch/nesting.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/digests.h"
 #include "python/bindings/exporting.h"

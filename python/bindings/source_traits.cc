@@ -1,22 +1,19 @@
 #include "python/bindings/source_traits.h"
 
-#include <string>
+#include "convert/formats/table.h"
 
 namespace shardkeep::python {
 
 SourceTraits TraitsOf(const Source& source) {
-  const std::string& format = source.contents().format;
-  const bool is_native = format == "shardkeep";
-  const bool is_torch = format == "torch";
-  const bool is_dcp = format == "dcp";
-  return {.is_native = is_native,
-          .is_torch_loadable = is_torch,
-          .keeps_key_order = is_native || is_torch,
-          .records_array_types = is_native,
-          .stringifies_keys = is_dcp,
-          .drops_empty_dicts = is_dcp,
-          .drops_ties = is_dcp,
-          .has_file_per_rank = is_dcp};
+  const FormatTraits& format = shardkeep::TraitsOf(source.contents());
+  return {.is_native = format.is_native,
+          .is_torch_loadable = format.is_torch_loadable,
+          .keeps_key_order = format.keeps_key_order,
+          .records_array_types = format.is_native,
+          .stringifies_keys = format.flattens_containers,
+          .drops_empty_dicts = format.flattens_containers,
+          .drops_ties = format.flattens_containers,
+          .has_file_per_rank = format.has_file_per_rank};
 }
 
 void BindSourceTraits(nb::module_& module) {

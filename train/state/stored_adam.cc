@@ -10,7 +10,6 @@
 #include "ckpt/memory/cast.h"
 #include "convert/containers/pickle/python.h"
 #include "convert/model/small_reads.h"
-#include "convert/pickle/python.h"
 #include "train/state/conversion_advice.h"
 
 namespace shardkeep::train {

@@ -62,6 +62,7 @@ const FormatDriver& DcpDriver() {
       .may_have_checksums = true,
       .lists_all_files = true,
       .flattens_containers = true,
+      .has_file_per_rank = true,
   });
   return driver;
 }

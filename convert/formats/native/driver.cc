@@ -40,7 +40,8 @@ class Driver final : public FormatDriver {
             const std::string& directory) {
           const ConvertOptions& options = request.options;
           SaveSource(*request.source, request.cuts, directory, request.context,
-                     {.overwrite = options.overwrite, .extensions = extensions}, options.max_memory_bytes);
+                     {.overwrite = options.overwrite, .extensions = extensions},
+                     options.max_memory_bytes);
         };
     return {.shards = PlannedShards(request.cuts), .write = write};
   }

@@ -40,6 +40,7 @@ const FormatDriver& SafetensorsDriver() {
       .is_single_file = true,
       .extensions = {".safetensors", ".safetensor"},
       .holds_metadata = true,
+      .is_live_exportable = true,
   });
   return driver;
 }

@@ -48,6 +48,7 @@ const FormatDriver& TorchDriver() {
       .holds_metadata = true,
       .may_have_checksums = true,
       .keeps_key_order = true,
+      .is_torch_loadable = true,
   });
   return driver;
 }
