@@ -1,0 +1,61 @@
+"""The format that docs/contributing.md adds, built from the page's own text."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from checkpoints import tensor, write_safetensors
+from harness import BIN, ROOT, call, need_tool, shardkeep
+from manual import PAGES, blocks
+
+pytestmark = pytest.mark.large
+
+# The table is compiled again with one more row. All else comes from the libraries as they are.
+PROJECT = """
+cmake_minimum_required(VERSION 3.25)
+project(toy CXX)
+find_package(shardkeep REQUIRED)
+file(GLOB table convert/formats/*.cc convert/formats/toy/*.cc)
+add_executable(toy main.cc ${table})
+target_include_directories(toy PRIVATE . ${SOURCES})
+target_link_libraries(toy PRIVATE shardkeep::convert)
+"""
+MAIN = """
+#include <iostream>
+#include "convert/convert.h"
+#include "convert/open_source.h"
+int main(int, char** argv) try {
+  const auto source = shardkeep::OpenSource(argv[1]);
+  const auto report = shardkeep::Convert(source, argv[2]);
+  std::cout << source->contents().format << " to " << FormatName(report.format);
+} catch (const shardkeep::Error& error) {
+  std::cout << (error.kind() == shardkeep::ErrorKind::kCorrupt ? "damaged" : error.what());
+}
+"""
+
+
+def test_toy_format_is_one_folder_and_one_line():
+    driver, row = (text for language, text in blocks(PAGES["contributing.md"]) if language == "c++")
+    formats = Path("project/convert/formats")
+    (formats / "toy").mkdir(parents=True)
+    for source in (ROOT / "convert/formats").glob("*.cc"):
+        shutil.copy(source, formats)
+    (formats / "toy/driver.cc").write_text(driver)
+    table = (ROOT / "convert/formats/format.h").read_text()
+    last = table.rindex("  ROW(k")
+    (formats / "format.h").write_text(table[:last] + row + table[last:])
+    Path("project/CMakeLists.txt").write_text(PROJECT)
+    Path("project/main.cc").write_text(MAIN)
+    call(need_tool("cmake"), "--install", BIN.parent, "--prefix", "installed")
+    found_by = [f"-DCMAKE_PREFIX_PATH={Path('installed').absolute()}", f"-DSOURCES={ROOT}"]
+    call("cmake", "-GNinja", "-S", "project", "-B", "built", *found_by)
+    call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": os.getcwd()})
+
+    write_safetensors("a.safetensors", {"w": tensor([2, 3]), "b": tensor([5])})
+    assert call("built/toy", "a.safetensors", "b.toy") == "safetensors to toy"
+    assert call("built/toy", "b.toy", "c.pt") == "toy to torch"
+    assert shardkeep("diff", "a.safetensors", "c.pt").stdout.startswith("Equal")
+    Path("cut.toy").write_bytes(Path("b.toy").read_bytes()[:-1])
+    assert call("built/toy", "cut.toy", "d.pt") == "damaged"
