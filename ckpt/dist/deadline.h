@@ -4,13 +4,15 @@
 #include <chrono>
 #include <vector>
 
-#include "ckpt/base/fail.h"
+#include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
 
 namespace shardkeep {
 
 // Returns the remedies of an error in which another rank may merely be slow.
-inline std::vector<Remedy> WaitLonger() { return {{"To wait longer", {Set(Option::kTimeout)}}}; }
+inline std::vector<Remedy> WaitLonger() {
+  return {{"To wait longer", {OptionChange{.option = Option::kTimeout}}}};
+}
 
 // The moment at which a time-out that starts now runs out.
 class Deadline {

@@ -33,13 +33,13 @@ void Require(bool holds, const std::string& otherwise) {
 }
 
 void RequireNoDebris(FileSystem& fs, const std::string& path, Names expected = {}) {
-  Require(fs.List(ParentPath(path)) == Names{BaseName(path)}, "debris remains beside " + path);
+  Require(fs.List(ParentPath(path)) == Names{BaseName(path)}, "files are left over beside " + path);
   if (!IsDirectory(fs, path)) return;
   const SourcePtr source = OpenSource(path, QuietContext(fs));
   for (const StoredFile& file : source->contents().files) expected.push_back(file.path);
   std::set<std::string> entries;
   for (const std::string& name : expected) entries.insert(name.substr(0, name.find('/')));
-  Require(fs.List(path).size() == entries.size(), "debris remains in " + path);
+  Require(fs.List(path).size() == entries.size(), "files are left over in " + path);
 }
 
 // Saves N as the only step of a run.
