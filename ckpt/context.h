@@ -1,3 +1,4 @@
+// The ranks, the file system and the callbacks with which an operation runs.
 #pragma once
 
 #include <chrono>
@@ -13,25 +14,30 @@
 
 namespace shardkeep {
 
-// Where and with what an operation runs. The default is one process on the local file system.
+// Every operation takes a Context. The default is one process on the local file system. A call that
+// is "collective" must be made by all ranks of the communicator, in the same order.
 struct Context {
-  Communicator* communicator = nullptr;  // Borrowed. Null means this process alone.
-  FileSystem* file_system = nullptr;     // Borrowed, by a Source for as long as it lives.
-  int threads = 0;                       // Per rank; 0 chooses.
-  // The longest that a rank waits for the others, who may still be writing.
+  // The ranks of the job, or null for this process alone. It is borrowed.
+  Communicator* communicator = nullptr;
+  // The file system, or null for the local one. It is borrowed, and must outlive every Source that
+  // is opened with it.
+  FileSystem* file_system = nullptr;
+  int threads = 0;  // The number of threads on each rank, or 0 for a default.
+  // The longest time that a rank waits for the others, which may still be writing.
   Timeout timeout = std::chrono::minutes(30);
   ProgressCallback progress;
-  // Gets what the user should know although nothing failed. By default it goes to standard error.
+  // This receives notes and warnings. If it is empty, they go to standard error.
   std::function<void(const shardkeep::Note&)> on_note;
 
   FileSystem& fs() const { return file_system != nullptr ? *file_system : LocalFileSystem(); }
   Group group() const {
     return {communicator != nullptr ? *communicator : SingleProcess(), timeout};
   }
+  // Returns `threads`, or the default if that is 0.
   int thread_count() const;
 
-  // These pass a note to `on_note`. They do so on rank 0 alone, so that a note that all ranks reach
-  // appears once.
+  // Report, Note and Warn pass a note to `on_note`. They do so only on rank 0, so that a note that
+  // all ranks reach appears once.
   void Report(const shardkeep::Note& note) const;
   void Note(std::string message, std::vector<Remedy> remedies = {}) const;
   void Warn(std::string message, std::vector<Remedy> remedies = {}) const;

@@ -1,3 +1,4 @@
+// Compares the tensors and objects of two checkpoints.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +19,14 @@ struct Tolerance {
 };
 
 struct DiffOptions {
-  // Compare digests, not bytes. A side that stores none is read to compute them.
+  // Whether to compare digests in place of bytes. A checkpoint that stores no digests is read to
+  // compute them.
   bool quick = false;
-  // Compare values, not bits, and across floating-point dtypes too.
+  // If this is set, values are compared in place of bits, even between different floating-point
+  // dtypes. It cannot be combined with `quick`.
   std::optional<Tolerance> tolerance;
-  // If set, asked about small objects that differ; true lets them pass, with a note.
+  // If this is set, it is called for each object of up to 1 MiB that differs. If it returns true,
+  // the difference becomes a note.
   std::function<bool(const std::string& name, const Value& a, const Value& b)> objects_equivalent;
 };
 
@@ -41,25 +45,27 @@ struct Difference {
   std::string name;
   bool is_object = false;
   Kind kind = Kind::kValues;
-  std::string detail;  // For people.
+  std::string detail;  // A description of the difference, for people.
 
-  // For the values of a tensor: how many differ, and by how much at most. That is infinite where
-  // only one side is NaN, and zero where only the bits differ, as between 0 and -0.
+  // Where the values of a tensor differ, these are the number that differ and the largest
+  // difference. The latter is infinite where only one side is NaN, and zero where only the bits
+  // differ, as between 0 and -0.
   int64_t count = 0;
   double max_difference = 0;
 };
 
-// "only_in_a", "values" and so on.
+// Returns the name of `kind`, such as "only_in_a" or "values".
 const char* DifferenceKindName(Difference::Kind kind);
 
 // Something that was given, but could not be compared. It does not count as a difference.
 struct NotCompared {
   std::string name;
-  std::string reason;  // A clause.
+  std::string reason;  // A clause such as "the npz format cannot hold it".
 };
 
 struct DiffReport {
-  std::vector<Difference> differences;  // Tensors by name, then objects by name.
+  // The tensors that differ, sorted by name, and then the objects.
+  std::vector<Difference> differences;
   std::vector<NotCompared> not_compared;
   std::vector<std::string> notes;  // Sentences on how the comparison was made.
   int64_t tensors_compared = 0;
@@ -69,8 +75,9 @@ struct DiffReport {
   bool equal() const { return differences.empty(); }
 };
 
-// Compares two checkpoints of any formats and layouts, in bounded memory. Objects that the other
-// side's format cannot hold do not count. Not collective.
+// Compares the checkpoints `a` and `b`, which may have any formats and layouts, in bounded memory.
+// An object that the other side's format cannot hold is not a difference. This call is not
+// collective.
 DiffReport Diff(const Source& a, const Source& b, const Context& context = {},
                 const DiffOptions& options = {});
 

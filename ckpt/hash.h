@@ -11,11 +11,13 @@
 namespace shardkeep {
 
 struct TensorHashes {
+  // The CRC-64/XZ of the row-major bytes. It detects accidents, but not tampering.
   uint64_t digest = 0;
-  std::string sha256;  // In hex.
+  std::string sha256;  // The SHA-256 of the row-major bytes, in hexadecimal.
 };
 
-// Reads every tensor. Throws Error (kCorrupt) if a stored digest proves wrong. Not collective.
+// Reads every tensor of `source`, and returns their hashes in the order of `source.tensors()`.
+// Throws Error (kCorrupt) if a stored digest proves wrong. This call is not collective.
 std::vector<TensorHashes> HashTensors(const Source& source, const Context& context = {});
 
 }  // namespace shardkeep

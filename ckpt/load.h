@@ -1,3 +1,4 @@
+// Loads a checkpoint into the memory that each rank describes, in any layout.
 #pragma once
 
 #include <string>
@@ -10,44 +11,47 @@
 namespace shardkeep {
 
 struct LoadOptions {
-  // Whether missing and unexpected names are an error. If not, they are returned, and the memory of
-  // missing tensors is left as it is.
+  // Whether missing and unexpected names are an error. If this is false, they are returned in the
+  // LoadReport, and the memory of missing tensors is left as it is.
   bool strict = true;
 
-  // Loads a subset: fnmatch patterns over the state's names. A name is selected if `include` is
-  // empty or has a match, and `exclude` has none. Any other is left as it is, and is neither
-  // missing nor unexpected. With `strict`, each pattern of `include` must load something.
+  // `include` and `exclude` select a subset, by fnmatch patterns over the state's names. A name is
+  // selected if `include` is empty or matches it, and `exclude` does not. Any other name is left as
+  // it is, and is neither missing nor unexpected. With `strict`, each pattern of `include` must
+  // load something.
   std::vector<std::string> include;
   std::vector<std::string> exclude;
 
-  // From stored names to the state's. Each name gets the first change whose prefix it has.
+  // Prefix changes that turn stored names into the state's names. Each name gets the first change
+  // whose prefix it has.
   std::vector<PrefixChange> rename;
 
-  // Lets F16, BF16, F32 and F64 load into each other, rounding to nearest even. Tensors in which a
-  // finite value becomes infinite get a note.
+  // Whether F16, BF16, F32 and F64 may load into each other, rounding to nearest even. A warning
+  // names the tensors in which a finite value becomes infinite.
   bool cast = false;
 
-  // Patterns over the state's names, for values that differed between the ranks that saved them.
-  // Where the ranks cannot each get their own copy back, because their number or the layout has
-  // changed, all get the lowest rank's. Without a matching pattern that is an error.
+  // Patterns over the state's names, for values that differed between the ranks that saved them. If
+  // the number of ranks or the layout has changed, the ranks cannot each get their own copy back.
+  // They then all get the lowest rank's copy if a pattern matches, and an error otherwise.
   std::vector<std::string> take_first;
 
-  // By `include` and `exclude`.
+  // Returns whether `include` and `exclude` select `name`.
   bool Selects(const std::string& name) const;
 };
 
-// The same on all ranks. The lists are sorted.
+// The names that a load could not match. The report is the same on all ranks, and its lists are
+// sorted.
 struct LoadReport {
-  // Requested by some rank, but not stored.
+  // The names that some rank requested, but that are not stored.
   std::vector<std::string> missing;
-  // Stored but requested by no rank, although another name with the same first component is. So
-  // asking for "model.*" alone leaves "optimizer.*" out of account, but no weight is forgotten.
-  // These are named as stored.
+  // The stored names that no rank requested, although another name with the same first component
+  // was requested. So asking only for "model.*" ignores "optimizer.*", but no weight is forgotten.
+  // The names are given as stored, before `rename`.
   std::vector<std::string> unexpected;
 };
 
-// Collective. Fills the pieces and objects that `state` describes, however the checkpoint was cut
-// and on whatever number of ranks. Memory that no piece describes is not touched.
+// Fills the tensors and objects that `state` describes from `source`, whatever layout and number of
+// ranks saved it. Memory that no piece describes is not touched. All ranks must call this together.
 //
 // Names, dtypes and shapes are checked on all ranks before any memory is written. Every byte from a
 // native checkpoint is checked against its checksum. A failure throws the same Error on all ranks;
@@ -56,14 +60,17 @@ struct LoadReport {
 LoadReport Load(StateDict& state, const Source& source, const Context& context = {},
                 const LoadOptions& options = {});
 
-// The same for what OpenCheckpoint finds at `path`.
+// Loads `state` from the checkpoint that OpenCheckpoint finds at `path`, with the guarantees of the
+// other overload. All ranks must call this together.
 LoadReport Load(StateDict& state, const std::string& path, const Context& context = {},
                 const LoadOptions& options = {});
 
-// The values that all saving ranks gave a per-rank object, by rank. Not collective.
+// Returns the values that the saving ranks gave the per-rank object `name`, in the order of the
+// ranks. Throws Error (kNotFound) unless all of them saved it. This call is not collective.
 std::vector<Value> ReadPerRankObject(const Source& source, const std::string& name);
 
-// The places in `source.tensors()` of all saving ranks' versions of a per-rank tensor, by rank.
+// Returns the index in `source.tensors()` of each saving rank's version of the per-rank tensor
+// `name`, in the order of the ranks. Throws Error (kNotFound) unless all of them saved it.
 std::vector<size_t> FindPerRankTensor(const Source& source, const std::string& name);
 
 }  // namespace shardkeep

@@ -1,3 +1,5 @@
+// Opens a native checkpoint, which is one in Shardkeep's own format. convert/open_source.h opens
+// the other formats too.
 #pragma once
 
 #include <optional>
@@ -8,20 +10,24 @@
 
 namespace shardkeep {
 
-// True if `path` is a native checkpoint, even a damaged or unfinished one, or a run directory.
+// Returns whether `path` is a native checkpoint, even a damaged or unfinished one, or a run
+// directory.
 bool IsNativePath(FileSystem& fs, const std::string& path);
 
-// Collective. Opens a native checkpoint, or the latest complete one of a run directory. Rank 0
-// reads the manifest for all, so that every rank sees the same save. Throws Error: kNotFound if
-// there is no checkpoint, or only an unfinished save; kCorrupt if its manifest is lost or damaged;
-// kInvalidArgument if the ranks give different paths. A value of which the saving ranks held
-// different copies is listed under its own name, but only Load and Convert can choose a copy to
-// read.
+// Opens the native checkpoint at `path`, or the latest complete step if `path` is a run directory.
+// All ranks must call this together. Rank 0 reads the manifest for all, so that every rank sees the
+// same save.
+//
+// If the saving ranks held different copies of a value, it is listed once, under its own name, and
+// only Load and Convert can choose a copy to read.
+//
+// Throws Error: kNotFound if there is no checkpoint, or only an unfinished save; kCorrupt if its
+// manifest is lost or damaged; kInvalidArgument if the ranks give different paths.
 SourcePtr OpenCheckpoint(const std::string& path, const Context& context = {});
 
-// Opening looks at no shard. This says what is wrong with the first that is not there at its size,
-// if `source` is a native checkpoint. Throws Error (kReplaced) if that has been overwritten or
-// removed.
+// Returns a sentence about the first shard of `source` that is missing or has the wrong size, which
+// opening does not check. Returns nothing if there is none, or if `source` is not a native
+// checkpoint. Throws Error (kReplaced) if the checkpoint has been overwritten or removed.
 std::optional<std::string> FindMissingFile(const Source& source);
 
 }  // namespace shardkeep

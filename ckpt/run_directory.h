@@ -1,4 +1,5 @@
-// A run directory holds one native checkpoint per saved step, as "step-<8 digits>/".
+// Lists, inspects and follows the steps of a run directory. Such a directory holds one native
+// checkpoint for each saved step, named "step-<8 digits>".
 #pragma once
 
 #include <compare>
@@ -16,7 +17,7 @@
 
 namespace shardkeep {
 
-// One save at one step of a run. The next save at that step has another id.
+// Identifies one save at one step of a run. A later save at the same step has another id.
 struct SavedStep {
   int64_t step = 0;
   uint64_t save_id = 0;
@@ -26,64 +27,72 @@ struct SavedStep {
 
 using SavedSteps = std::set<SavedStep>;
 
-// Judged by contents alone, never by file times. Only Verify finds damage inside a shard.
+// The state of a step. It is judged by the directory's contents, never by file times. Only Verify
+// finds damage inside a shard.
 enum class StepState : uint8_t {
   kComplete,    // Its manifest is valid, and all its shards are there at their sizes.
   kUnfinished,  // A save or a removal is under way, or was killed.
   kDamaged,     // A file is missing or cut off, or the manifest is not valid.
-  kUnreadable,  // It could not be judged: no permission, a failing disk or a later format.
-  kForeign,     // None of what is there is Shardkeep's.
-  kAbandoned,   // A job went back to an earlier step, and on from there. It may be damaged too.
+  // The step cannot be judged, for lack of permission, a failing disk or a later format.
+  kUnreadable,
+  kForeign,  // The directory holds nothing that Shardkeep wrote.
+  // A job went back to an earlier step, and continued from there. The step may be damaged too.
+  kAbandoned,
 };
 
-std::string_view StepStateName(StepState state);  // "complete"
+// Returns the name of `state`, such as "complete".
+std::string_view StepStateName(StepState state);
 
 struct StepInfo {
   int64_t step = 0;
   std::string path;
   StepState state = StepState::kComplete;
-  std::string problem;     // A sentence, unless the step is complete.
-  int64_t size_bytes = 0;  // Of the checkpoint's files.
-  // Pending files, and shards that belong to no checkpoint.
+  std::string problem;     // A sentence that says what is wrong. It is empty for a complete step.
+  int64_t size_bytes = 0;  // The size of the checkpoint's files.
+  // The files that belong to no checkpoint: the pending files and shards of other saves.
   std::vector<StoredFile> leftovers;
-  // The step that it was saved as, if a RunManager saved it.
+  // The number that the step was saved under, if the save recorded one, as a RunManager's does.
   std::optional<int64_t> stored_step;
-  // The id of its save. If the manifest is lost, the ids that its shards have.
+  // The id of the step's save. If the manifest is lost, these are the ids in the shards' names.
   std::set<uint64_t> save_ids;
-  SavedSteps abandons;  // The saves that its manifest lists as abandoned.
+  SavedSteps abandons;  // The saves that the step's manifest lists as abandoned.
   std::optional<double> metric;
   BestRule best_rule;  // The job that saved the step had this rule.
 
+  // Returns whether the step was saved under another number than its directory has.
   bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };
 
-// The steps that have a directory in `run`, complete or not, in ascending order.
+// Returns the steps that have a directory in `run`, complete or not, in ascending order.
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run);
 
 // Throws Error (kInvalidArgument) if `run` is a URL, a file or a single checkpoint. It need not
 // exist.
 void CheckRunDirectory(FileSystem& fs, const std::string& run);
 
-// Empty if the step is not there. Safe beside saves and pruning: a step that they change meanwhile
-// is not taken for a damaged one.
+// Returns the state of `step` in `run`, or nothing if it is not there. It is safe to call during
+// saves and pruning: a step that they change meanwhile is not reported as damaged.
 std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step);
 
-// All steps, in ascending order. Throws Error (kNotFound) if there is no such directory.
+// Returns the state of every step of `run`, in ascending order. Throws Error (kNotFound) if there
+// is no such directory.
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run);
 
-// What the run's jobs have said about its best steps, by the newest step that a job has saved.
+// Returns the rule for the best steps that `run` remembers, which the newest step that a job saved
+// has recorded.
 BestRule BestRuleOfRun(FileSystem& fs, const std::string& run);
 
-// Follows a run that another process writes. It is not collective, and serves one thread at a time.
+// Follows a run that another process writes. No method is collective, and only one thread may use
+// it at a time.
 //
 // It returns each complete step once: first those that are there, and then each as it commits. A
-// number comes again if it is saved again, and numbers fall if the job goes back. A step that is
-// pruned or abandoned before its turn is passed over. A look at the run lists it and asks for the
-// status of each manifest, and reads only the manifests that are new.
+// number comes again if that step is saved again, and numbers fall if the job goes back. A step
+// that is pruned or abandoned before its turn is skipped. Each poll lists the run and asks for the
+// status of each manifest, but reads only the manifests that are new.
 class StepWatcher {
  public:
-  // `run` need not exist yet. Steps up to `after` are passed over if they are there already.
-  // Throws Error (kInvalidArgument) if `run` is a URL, a file or a checkpoint.
+  // `run` need not exist yet. Steps up to `after` are skipped if they are there already. Throws
+  // Error (kInvalidArgument) if `run` is a URL, a file or a checkpoint.
   explicit StepWatcher(std::string run, Context context = {},
                        std::optional<int64_t> after = std::nullopt);
   StepWatcher(StepWatcher&&) noexcept;

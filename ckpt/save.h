@@ -1,3 +1,5 @@
+// Saves a training state as a native checkpoint, and waits until it is on disk. ckpt/saver.h has
+// asynchronous saves.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +15,12 @@
 
 namespace shardkeep {
 
-// Of a process that converts a checkpoint.
+// The default limit on the memory of a process that converts a checkpoint.
 inline constexpr int64_t kDefaultMaxMemoryBytes = kGiB;
 
-// Collective: called once on every rank, in the background for an asynchronous save, with ranks
-// that it may talk to. Rank 0's result becomes the checkpoint's `Contents::metadata`.
+// Makes a checkpoint's `Contents::metadata`, which is the result of rank 0. A save calls it once on
+// every rank, and an asynchronous save does so in the background. It may make collective calls
+// through `group`.
 using MetadataMaker = std::function<Attributes(const Group& group)>;
 
 // What a save has written and what it has cost. The sizes are the whole job's, and the same on all
@@ -29,9 +32,9 @@ struct SaveReport {
   int64_t bytes_written = 0;
   // The time from the call until the checkpoint was on disk and a run's old steps were removed.
   double seconds = 0;
-  // The part of `seconds` in which the caller could not go on. That is all of a blocking save. Of
-  // an asynchronous one it is the call, with its wait for the previous save, and later waits for a
-  // background copy. A wait for the end of the save does not count.
+  // The part of `seconds` in which the caller could not continue. For a blocking save that is the
+  // whole time. For an asynchronous one it is the call itself, including its wait for the previous
+  // save, and later waits for a background copy. A wait for the end of the save does not count.
   double stall_seconds = 0;
 };
 
@@ -84,11 +87,12 @@ struct SaveOptions {
   double earlier_seconds = 0;
 };
 
-// Collective. Writes what the ranks hold between them as one checkpoint, in the directory `path` on
-// storage that all of them see and name alike. Their pieces must cover every tensor exactly once,
-// apart from replicas: equal boxes on different ranks, which are compared and stored once.
+// Writes the `state` of all ranks as one checkpoint, in the directory `path`. All ranks must call
+// this together. They must all see that storage under the same path. Their pieces must cover every
+// tensor exactly once, apart from replicas. Those are equal boxes on different ranks, which are
+// compared and stored once.
 //
-// On return the checkpoint is on disk. If a rank fails, or is killed, or the power goes, the path
+// On return the checkpoint is on disk. If a rank fails or is killed, or the power fails, the path
 // holds the whole old checkpoint or the whole new one. A failure throws the same Error on all
 // ranks. Tensors are not copied, and must not change during the call. Each thread needs a buffer of
 // 4 MiB.

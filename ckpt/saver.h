@@ -1,3 +1,5 @@
+// Repeated and asynchronous saves. An asynchronous save copies the tensors into host memory, the
+// snapshot, and writes that copy while training continues.
 #pragma once
 
 #include <cstdint>
@@ -15,25 +17,26 @@ namespace shardkeep {
 
 class SaveOutcome;
 
-// An asynchronous save. Copies refer to the same save, and may outlive its Saver. No method is
-// collective, and all are safe from any thread. One made without a save counts as finished.
+// Refers to an asynchronous save. Copies of a handle refer to the same save, and may outlive its
+// Saver. No method is collective, and all are safe from any thread. A default-constructed handle
+// counts as finished.
 //
-// The last copy to go calls WaitUntilCopied. So a handle that is declared after the tensors keeps
-// an exception from freeing them under a background copy.
+// Destroying the last copy calls WaitUntilCopied. So declare the handle after the tensors, and an
+// exception cannot free them during a background copy.
 class SaveHandle {
  public:
   SaveHandle() = default;
 
   // Returns once the save no longer reads the tensors. It never throws, even if the save has
-  // failed: the ranks would hear of that at different points.
+  // failed, because the ranks would then throw at different points.
   void WaitUntilCopied() const;
 
   // Returns once the checkpoint is on disk, or throws the Error that every rank gets. Each call
   // returns the same report.
   SaveReport Wait() const;
 
-  // Whether Wait would return or throw at once, after waiting for that up to `timeout`. Ranks may
-  // get different answers.
+  // Waits up to `timeout` for the save to end, and returns whether Wait would now return or throw
+  // at once. Ranks may get different answers.
   bool IsDone(Timeout timeout = {}) const;
 
  private:
@@ -46,36 +49,39 @@ class SaveHandle {
 // The name of SaveOptions where they are given to an asynchronous save.
 using AsyncSaveOptions = SaveOptions;
 
-// Saves again and again. It keeps the plan and the shard's skeleton for as long as every rank
-// describes the same tensors, and the snapshot's memory. One save is in flight, and the next waits
-// for it. An error that no SaveHandle::Wait has thrown is thrown by the next call, which then does
-// nothing else, or by the destructor.
+// Saves a state repeatedly. It reuses the plan and the shard's HDF5 layout for as long as every
+// rank describes the same tensors, and it keeps the snapshot's memory. At most one save is in
+// flight, and the next waits for it. If a save fails and no SaveHandle::Wait has thrown its error,
+// then the next call throws it and does nothing else, or the destructor throws it.
 //
-// All methods are collective, and for one thread at a time. What `context` borrows must outlive
-// the Saver, and its callbacks are called from the background.
+// All methods are collective, and only one thread may use a Saver at a time. What `context` borrows
+// must outlive the Saver, and its callbacks are called from a background thread.
 class Saver {
  public:
   explicit Saver(const Context& context = {});
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
 
-  // Waits for the save in flight. While another exception unwinds the stack, an error becomes a
-  // note. Where a destructor must not throw, as in a unique_ptr, call Wait first.
+  // Waits for the save in flight, and throws its error if no call has done so. While another
+  // exception unwinds the stack, the error becomes a warning. Where a destructor must not throw, as
+  // in a unique_ptr, call Wait first.
   ~Saver() noexcept(false);
 
-  // Optional. Plans, and faults the snapshot in, so that the first SaveAsync stalls no longer than
-  // later ones, and a wrong description shows at the start of a job.
+  // Plans for saves of `state`, and allocates the snapshot and touches its pages. The call is
+  // optional. With it, the first SaveAsync stalls no longer than later ones, and a wrong
+  // description throws at the start of the job.
   void Prepare(const StateDict& state);
 
-  // As the function Save.
+  // Saves `state` at `path` and waits for that, with the guarantees of the free function Save.
   SaveReport Save(const StateDict& state, const std::string& path, const SaveOptions& options = {});
 
-  // Copies what this rank stores into the snapshot, and returns. A thread then writes and commits
-  // it with the guarantees of Save, over a duplicate of the communicator, and needs no further
-  // call. `state` itself may change or go at once.
+  // Copies this rank's share of `state` into the snapshot, and returns. A background thread then
+  // writes and commits it at `path`, with the guarantees of Save. That thread uses a duplicate of
+  // the communicator, and needs no further call. The StateDict itself may be changed or destroyed
+  // at once.
   //
-  // A wrong description throws here, except with a background copy: after Prepare or an earlier
-  // SaveAsync, that waits for no other rank.
+  // A wrong description throws here, except with `options.background_copy`. With that, and after
+  // Prepare or an earlier SaveAsync, the call waits for no other rank, and the error comes later.
   SaveHandle SaveAsync(const StateDict& state, const std::string& path,
                        const SaveOptions& options = {});
 

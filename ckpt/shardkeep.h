@@ -1,4 +1,4 @@
-// All that a training program needs.
+// Includes all that a training program needs.
 #pragma once
 
 #include "ckpt/base/error.h"

@@ -1,3 +1,4 @@
+// Checks a checkpoint for damaged bytes, and for NaNs and infinities.
 #pragma once
 
 #include <cstdint>
@@ -10,51 +11,54 @@
 namespace shardkeep {
 
 struct VerifyOptions {
-  bool quick = false;  // Only the manifest, the sizes and the indexes.
+  bool quick = false;  // Whether to check only the manifest, the files' sizes and the indexes.
 };
 
-// How much could be checked.
+// How much of a checkpoint a verification has checked.
 enum class VerifyDepth : uint8_t {
-  kStructure,    // The format has no checksums: it is well formed, and its bytes can be read.
-  kIndexes,      // Manifest, sizes and indexes.
-  kChecksums,    // Every byte of every file, and every digest.
-  kRecords,      // The structure, and the CRC-32 of every record of its zip archives.
-  kSomeRecords,  // Likewise, but some records have none.
+  // The format has no checksums, but the files are well formed and their bytes can be read.
+  kStructure,
+  kIndexes,      // The manifest, the files' sizes and the indexes were checked.
+  kChecksums,    // Every byte of every file and every digest were checked.
+  kRecords,      // The structure and the CRC-32 of every record of the zip archives were checked.
+  kSomeRecords,  // The structure and the records' CRC-32s were checked, but some records have none.
 };
 
 struct Damage {
   std::string file;
-  std::string name;     // Of the tensor or object, if the damage is in one.
-  std::string message;  // Complete in itself.
+  std::string name;     // The name of the tensor or object, if the damage is in one.
+  std::string message;  // A complete description, which names the file.
 };
 
 struct VerifyReport {
   VerifyDepth depth = VerifyDepth::kStructure;
-  std::vector<Damage> damage;  // One entry per damaged file, or per tensor in it.
+  std::vector<Damage> damage;  // One entry for each damaged file, or for each damaged tensor in it.
 
   bool ok() const { return damage.empty(); }
 };
 
-// Collective: the ranks share the reading, and all get the whole report. Reads from the disk, not
-// the page cache. Damage is reported; other failures, such as a lack of permission, are thrown.
+// Checks the files of `source`, reading from the disk and not from the page cache. Damage is
+// returned in the report. Other failures, such as a lack of permission, are thrown. All ranks must
+// call this together. They share the reading, and each gets the whole report.
 VerifyReport Verify(const Source& source, const Context& context = {},
                     const VerifyOptions& options = {});
 
-// The same for the native checkpoint at `path`, or the newest finished step of a run. A damaged
-// manifest is reported too.
+// Verifies the native checkpoint at `path`, or the newest finished step if `path` is a run. A
+// damaged manifest is returned in the report too. All ranks must call this together.
 VerifyReport Verify(const std::string& path, const Context& context = {},
                     const VerifyOptions& options = {});
 
-// A complex value counts once for each of its two parts.
+// The NaNs and infinities of one tensor. A complex value counts once for each of its two parts.
 struct NonFinite {
   std::string tensor;
   int64_t nans = 0;
   int64_t infinities = 0;
-  Dims first;  // The position of the first of them.
+  Dims first;  // The position of the first NaN or infinity.
 };
 
-// Collective: the ranks share the reading, and all get the whole list, in the order of the names.
-// An alias is reported under its target's name alone.
+// Returns the tensors of `source` that hold NaNs or infinities, sorted by name. An alias is
+// reported only under its target's name. All ranks must call this together. They share the reading,
+// and each gets the whole list.
 std::vector<NonFinite> FindNonFinite(const Source& source, const Context& context = {});
 
 }  // namespace shardkeep

@@ -23,7 +23,7 @@ std::string WithAdvice(std::string_view message, std::span<const Remedy> remedie
 // Returns the whole text of `note`. That of a warning starts with "warning: ".
 std::string NoteText(const Note& note, const Wording& wording);
 
-// The wording for C++ callers, such as "set the option `overwrite`".
+// Returns the wording of `remedy` for C++ callers, such as "set the option `overwrite`".
 std::string LibraryWording(const Remedy& remedy);
 
 }  // namespace shardkeep

@@ -11,7 +11,7 @@
 
 #define CEREAL_FUTURE_EXPERIMENTAL
 #include <cereal/archives/portable_binary.hpp>
-// Needs the archive above.
+// This header needs the archive that is included above.
 #include <cereal/archives/adapters.hpp>
 #include <cereal/types/map.hpp>
 #include <cereal/types/optional.hpp>
@@ -47,7 +47,8 @@ std::string Encode(const T&... values) {
   return std::move(out).str();
 }
 
-// Throws Error (kCorrupt) unless `bytes` hold exactly these values.
+// Fills `values` from `bytes`, which Encode has made. Throws Error (kCorrupt) unless `bytes` hold
+// exactly these values.
 template <typename... T>
 void Decode(std::string_view bytes, T&... values) {
   struct Buffer : std::streambuf {
@@ -65,7 +66,7 @@ void Decode(std::string_view bytes, T&... values) {
   if (buffer.in_avail() > 0) throw Error(ErrorKind::kCorrupt, "bytes follow the last field");
 }
 
-// How Group::OnRoot sends a value of type T to the other ranks.
+// Encodes a value of type T for Group::OnRoot, which sends it to the other ranks.
 template <typename T>
 struct Archived {
   static std::string Write(const T& value) { return Encode(value); }

@@ -1,3 +1,4 @@
+// Spans of bytes, units of size, integer rounding and ranges.
 #pragma once
 
 #include <bit>
@@ -38,14 +39,14 @@ void AppendScalar(std::string& to, T value) {
   to.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-// For value >= 0 and unit > 0.
+// CeilDiv, RoundUp and RoundDown require `value` >= 0 and `unit` > 0.
 constexpr int64_t CeilDiv(int64_t value, int64_t unit) {
   return value / unit + (value % unit != 0 ? 1 : 0);
 }
 constexpr int64_t RoundUp(int64_t value, int64_t unit) { return CeilDiv(value, unit) * unit; }
 constexpr int64_t RoundDown(int64_t value, int64_t unit) { return value / unit * unit; }
 
-// The largest power of two that is at most `value`; 0 if there is none.
+// Returns the largest power of two that is at most `value`, or 0 if there is none.
 constexpr int64_t FloorPowerOfTwo(int64_t value) {
   return value <= 0 ? 0 : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(value)));
 }
@@ -64,8 +65,8 @@ constexpr Range Intersect(Range a, Range b) {
   return {a.begin > b.begin ? a.begin : b.begin, a.end < b.end ? a.end : b.end};
 }
 
-// Told how many of this process's bytes are done. Called from worker threads, one at a time. An
-// exception thrown here stops the operation as any failure would.
+// Receives the number of this process's bytes that are done. Worker threads call it, one at a time.
+// If it throws, the operation stops as it would for any failure.
 using ProgressCallback = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
 
 }  // namespace shardkeep

@@ -14,16 +14,16 @@ namespace shardkeep {
 
 enum class ErrorKind : uint8_t {
   kInvalidArgument,   // The request cannot be met as it stands.
-  kNotFound,          // No such path, tensor or object.
+  kNotFound,          // There is no such path, tensor or object.
   kAlreadyExists,     // The target is taken.
-  kPermissionDenied,  // Access refused, or a read-only file system.
+  kPermissionDenied,  // Access was refused, or the file system is read-only.
   kCorrupt,           // Stored data is damaged or incomplete.
-  kUnsupported,       // Valid, but beyond this version or this file system.
+  kUnsupported,       // The request is valid, but beyond this version or this file system.
   kReplaced,          // Another process replaced what was being read or written.
   kNoSpace,           // The disk or the quota is full.
-  kIo,                // Any other failure of the operating system.
+  kIo,                // The operating system has failed in any other way.
   kTimeout,           // Another rank did not show up in time.
-  kCancelled,         // For a progress callback to throw.
+  kCancelled,         // The caller stopped the operation, as a progress callback can.
   kDevice,            // A GPU, its driver or one of its libraries has failed.
 };
 

@@ -1,3 +1,4 @@
+// Throws an Error with a formatted message, and builds its remedies.
 #pragma once
 
 #include <string>
@@ -16,7 +17,7 @@ template <typename... Args>
   throw Error(kind, fmt::format(format, std::forward<Args>(args)...));
 }
 
-// The same, with ways to get past the error. The message itself names no flag or keyword:
+// Throws an Error with ways to get past it. The message itself names no flag or keyword:
 //
 //   Fail(ErrorKind::kAlreadyExists, {{"To replace it", {Set(Option::kOverwrite)}}},
 //        "{}: this exists already.", path);

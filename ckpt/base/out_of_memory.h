@@ -1,3 +1,4 @@
+// The exception for memory that has run out, on the host or on a device.
 #pragma once
 
 #include <new>
@@ -14,7 +15,7 @@ class OutOfMemory : public std::bad_alloc {
   const char* what() const noexcept override { return message_.what(); }
 
  private:
-  std::runtime_error message_;  // Unlike a string, it is copied without throwing.
+  std::runtime_error message_;  // Unlike a string, a runtime_error is copied without throwing.
 };
 
 }  // namespace shardkeep

@@ -33,7 +33,7 @@ void ParallelFor(int64_t count, int threads, const std::function<void(int64_t)>&
       try {
         helpers.emplace_back(work);
       } catch (const std::system_error&) {
-        break;  // At the limit on threads: those that started share the work.
+        break;  // The system allows no more threads, so those that started share the work.
       }
     }
     work();

@@ -1,3 +1,4 @@
+// Runs a loop on several threads.
 #pragma once
 
 #include <cstdint>
@@ -5,8 +6,8 @@
 
 namespace shardkeep {
 
-// `requested` if positive. Otherwise enough threads to keep a disk's queue full, even on a machine
-// with fewer cores than that.
+// Returns `requested` if it is positive. Otherwise returns enough threads to keep a disk's queue
+// full, even on a machine with fewer cores than that.
 int ResolveThreads(int requested);
 
 // Calls `task(i)` for each i in [0, count), started in ascending order on up to `threads` threads,

@@ -1,3 +1,4 @@
+// Reports the progress of an operation that runs on several threads.
 #pragma once
 
 #include <cstdint>

@@ -1,10 +1,11 @@
+// Measures elapsed time.
 #pragma once
 
 #include <chrono>
 
 namespace shardkeep {
 
-// Measures the time since it was made.
+// A stopwatch starts when it is constructed.
 class Stopwatch {
  public:
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }

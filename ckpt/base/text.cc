@@ -14,7 +14,7 @@ namespace shardkeep {
 namespace {
 
 struct DecodedCharacter {
-  size_t length = 0;  // 0 if it is malformed.
+  size_t length = 0;  // The length in bytes, or 0 if the character is malformed.
   int32_t code = 0;
 };
 

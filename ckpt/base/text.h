@@ -1,3 +1,4 @@
+// Checks UTF-8, and formats names and numbers for messages.
 #pragma once
 
 #include <cstdint>
@@ -16,38 +17,41 @@ std::string_view Utf8Prefix(std::string_view text, size_t max_bytes);
 // Returns the number of columns that `text` takes in a terminal.
 size_t DisplayWidth(std::string_view text);
 
-// Escapes control characters and broken UTF-8, so that text from a file cannot steer a terminal.
+// Returns `text` with control characters and broken UTF-8 escaped, so that text from a file cannot
+// steer a terminal.
 std::string Printable(std::string_view text);
 
-// Printable, in single quotes.
+// Returns Printable(text) in single quotes.
 std::string Quoted(std::string_view text);
 
 inline constexpr size_t kMaxListedNames = 6;
 
-// "'a', 'b', 'c' and 9 more".
+// Returns up to kMaxListedNames of `names` and a count of the rest, such as "'a', 'b', 'c' and 9
+// more".
 std::string QuotedList(std::span<const std::string> names);
 
-// "1 tensor", "1,024 tensors".
+// Returns `count` with `noun` in the right number, such as "1 tensor" or "1,024 tensors".
 std::string Counted(int64_t count, std::string_view noun);
 
-// "512 B", "1.50 GiB".
+// Returns a size for people, such as "512 B" or "1.50 GiB".
 std::string FormatBytes(int64_t bytes);
 
-// 16 lower-case hex digits.
+// Returns `value` as 16 lower-case hexadecimal digits.
 std::string Hex(uint64_t value);
 
-// The value of a string of decimal digits and nothing else, if it fits.
+// Returns the value of `text` if it consists only of decimal digits and fits, and nothing
+// otherwise.
 std::optional<int64_t> ParseDecimal(std::string_view text);
 
-// A sentence without its full stop, to stand inside another.
+// Returns `sentence` without its full stop, so that it can stand inside another sentence.
 std::string_view AsClause(std::string_view sentence);
 
-// As people sort names: "layer.2" before "layer.10".
+// Returns whether `a` comes before `b` as people sort names, with "layer.2" before "layer.10".
 bool NaturalLess(std::string_view a, std::string_view b);
 
 std::string AsciiLower(std::string_view text);
 
-// Without the white space at both ends.
+// Returns `text` without the white space at both ends.
 std::string_view Trimmed(std::string_view text);
 
 }  // namespace shardkeep

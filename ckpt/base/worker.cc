@@ -8,8 +8,8 @@
 namespace shardkeep {
 
 Worker::Worker() : thread_([this] { Loop(); }) {
-  // The same share of the processor as any thread, but no preemption on waking. Its own threads
-  // inherit this.
+  // SCHED_BATCH gives the thread the same share of the processor as any other, but it does not
+  // preempt others when it wakes. The threads that it starts inherit this.
   const sched_param parameters = {};
   pthread_setschedparam(thread_.native_handle(), SCHED_BATCH, &parameters);
   pthread_setname_np(thread_.native_handle(), "shardkeep");

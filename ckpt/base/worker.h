@@ -1,3 +1,4 @@
+// The background thread of asynchronous saves.
 #pragma once
 
 #include <condition_variable>
@@ -7,14 +8,14 @@
 
 namespace shardkeep {
 
-// A thread for work in the background. Where the system allows, it does not take the processor
-// from the thread that gives it work.
+// Runs one task at a time on a thread of its own. Where the system allows, that thread does not
+// preempt the thread that gives it work.
 class Worker {
  public:
   Worker();
-  ~Worker();  // Waits for the task.
+  ~Worker();  // The destructor waits for the task.
 
-  // The task before must have started. `task` must not throw.
+  // Hands `task`, which must not throw, to the thread. The previous task must have started.
   void Start(std::function<void()> task);
 
  private:

@@ -1,3 +1,4 @@
+// Saves and loads tensors that are in GPU memory.
 #pragma once
 
 #include <memory>
@@ -6,11 +7,12 @@ namespace shardkeep {
 
 class DeviceMemory;
 
-// For TensorOptions::device: the memory of the CUDA device `ordinal`. Saves and loads run after the
-// work that is queued on `stream`, a cudaStream_t that outlives them; null is the default stream.
-// They make that device the thread's current one.
+// Returns the memory of the CUDA device `ordinal`, as a value for TensorOptions::device. Saves and
+// loads run after the work that is queued on `stream`, and make that device the thread's current
+// one. `stream` is a cudaStream_t that outlives them, or null for the default stream.
 //
-// Loads the CUDA plug-in. Throws Error (kUnsupported), saying what is missing, if it cannot.
+// This call loads the CUDA plug-in. If it cannot, it throws Error (kUnsupported), which says what
+// is missing.
 std::shared_ptr<DeviceMemory> OpenCudaMemory(int ordinal, void* stream = nullptr);
 
 }  // namespace shardkeep

@@ -1,4 +1,5 @@
-// What the engine needs of an accelerator to save and load its memory. It all counts bytes.
+// What the engine needs of an accelerator to save and load its memory. All sizes, strides and
+// positions here count bytes.
 #pragma once
 
 #include <cstddef>
@@ -11,18 +12,21 @@
 
 namespace shardkeep {
 
-// Where a box's bytes lie in an array, in their row-major order, counted from the first of them.
+// Where the bytes of a box lie in a strided array. They are taken in row-major order, and offsets
+// count from the box's first byte.
 struct ByteLayout {
   struct Loop {
     int64_t count = 0;
     int64_t stride = 0;
   };
 
-  int64_t run_bytes = 0;    // So many follow each other.
-  std::vector<Loop> loops;  // From run to run, innermost first. At most kMaxDimensions.
+  int64_t run_bytes = 0;  // The length of each contiguous run.
+  // The loops that lead from run to run, innermost first. There are at most kMaxDimensions.
+  std::vector<Loop> loops;
 };
 
-// Some bytes of a box in device memory, and pinned host memory that has them without gaps.
+// A copy between the bytes at `positions` of a box in device memory, and pinned host memory that
+// holds them without gaps.
 struct DeviceCopy {
   std::byte* data = nullptr;
   ByteLayout layout;
@@ -36,16 +40,17 @@ struct DeviceDigest {
   ByteLayout layout;
   int64_t size_bytes = 0;
   ByteLayout in_tensor;
-  int64_t bytes_to_end = 0;  // From the box's first byte to the end of the tensor.
+  int64_t bytes_to_end = 0;  // The distance from the box's first byte to the end of the tensor.
 };
 
-// One device, and the stream on which the caller works with it. Safe from any thread. Failures are
-// Error (kDevice).
+// One device, and the stream on which the caller works with it. All methods are safe from any
+// thread, and throw Error (kDevice) on failure.
 class DeviceMemory {
  public:
   enum class Direction : uint8_t { kToHost, kToDevice };
 
-  // Work that runs beside the caller's. Destroying it waits too, but reports nothing.
+  // Work that runs on the device beside the caller's. Destroying it waits as Wait does, but reports
+  // no error.
   class Work {
    public:
     virtual ~Work() = default;
@@ -54,16 +59,18 @@ class DeviceMemory {
 
   virtual ~DeviceMemory() = default;
 
-  // Work that is started from now on runs after all that the caller has queued so far.
+  // Makes the work that is started from now on run after all that the caller has queued so far.
   virtual void OrderAfterCaller() = 0;
 
-  // Pins whole pages for as long as the result lives, which may be longer than this does.
+  // Pins `host`, which is whole pages, for as long as the result lives. The result may outlive this
+  // object.
   virtual std::shared_ptr<void> Pin(MutableByteSpan host) = 0;
 
   virtual std::unique_ptr<Work> StartCopies(Direction direction,
                                             std::span<const DeviceCopy> copies) = 0;
 
-  // Wait fills `terms`, one for each box. No bytes of the boxes leave the device.
+  // Starts to compute the DigestTerm of each of `boxes`. The result's Wait writes them to `terms`.
+  // No bytes of the boxes leave the device.
   virtual std::unique_ptr<Work> StartDigests(std::span<const DeviceDigest> boxes,
                                              std::span<uint64_t> terms) = 0;
 };

@@ -1,4 +1,4 @@
-// Pieces in the terms of DeviceMemory.
+// Describes a Piece in the form that DeviceMemory takes.
 #pragma once
 
 #include "ckpt/device/device_memory.h"
@@ -6,7 +6,7 @@
 
 namespace shardkeep {
 
-// Between the bytes at `positions` of a piece in device memory, and `host`.
+// Returns a copy between `host` and the bytes at `positions` of `piece`, which is in device memory.
 DeviceCopy DeviceCopyOf(DType dtype, const Piece& piece, Range positions, std::byte* host);
 
 DeviceDigest DeviceDigestOf(const TensorInfo& tensor, const Piece& piece);

@@ -11,14 +11,15 @@
 namespace shardkeep {
 namespace {
 
-// Enough to keep all threads of a read busy for most of its time.
+// The size of a staging buffer. It is enough to keep all threads of a read busy for most of its
+// time.
 constexpr int64_t kStagedBytes = 64 * kMiB;
 constexpr int64_t kStagedAlignment = 256;
 
 struct StagedTile {
   size_t read = 0;
   Box box;
-  Range place;  // In the buffer.
+  Range place;  // The tile's bytes in the staging buffer.
 };
 
 std::vector<std::vector<StagedTile>> PlanTurns(std::span<const TensorRead> reads,

@@ -1,3 +1,4 @@
+// Loads tensors into device memory.
 #pragma once
 
 #include <cstddef>
@@ -9,11 +10,11 @@
 
 namespace shardkeep {
 
-// Fills pieces in host memory, which has these dtypes.
+// A function that fills pieces in host memory, each in the dtype that is given for it.
 using HostReader = std::function<void(std::span<const TensorRead>, std::span<const DType>)>;
 
-// Fills pieces in device memory, after the caller's work on it, through two pinned buffers: `read`
-// fills one while the other is copied.
+// Fills `reads`, which are in device memory, after the caller's queued work. It uses two pinned
+// buffers: `read` fills one while the other is copied to the device.
 void ReadToDevice(DeviceMemory& device, std::span<const TensorRead> reads,
                   std::span<const DType> dtypes, const HostReader& read);
 

@@ -1,3 +1,4 @@
+// Checksums pieces that are in device memory.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +13,11 @@
 
 namespace shardkeep {
 
-// The DigestTerms of pieces in device memory, which the device computes while the caller goes on.
+// Has the device compute the DigestTerms of pieces while the caller continues. Call Add for each
+// piece, and then Start, Wait and Of.
 class DeviceTerms {
  public:
-  // Passes over a piece on the host.
+  // Adds `typed`, a piece of `tensor`. It does nothing for a piece on the host.
   void Add(const TensorInfo& tensor, const TypedPiece& typed) {
     if (typed.device == nullptr) return;
     device_ = typed.device;
@@ -32,7 +34,8 @@ class DeviceTerms {
     if (work_) work_->Wait();
   }
 
-  // After Wait. None for a piece that has never been on a device.
+  // Returns the term of `typed`, or nothing if that piece has never been on a device. Call it after
+  // Wait.
   std::optional<uint64_t> Of(const TypedPiece& typed) const {
     return typed.device != nullptr ? terms_[places_.at(typed.piece)] : typed.device_term;
   }

@@ -1,3 +1,4 @@
+// Staging buffers for copies between a device and the host.
 #pragma once
 
 #include <array>
@@ -11,7 +12,7 @@
 namespace shardkeep {
 
 // Two pinned buffers, so that the host can work on one while the device copies the other. Turn t
-// uses the buffer that turn t - 2 did. For one thread.
+// uses the buffer that turn t - 2 did. Only one thread may use it.
 class DoubleBuffer {
  public:
   DoubleBuffer(DeviceMemory& device, int64_t size_bytes)
@@ -20,7 +21,7 @@ class DoubleBuffer {
         memory_(2 * size_bytes_),
         pin_(device.Pin({memory_.data(), static_cast<size_t>(memory_.size())})) {}
 
-  // The turn's buffer, once the device is done with it.
+  // Waits until the device is done with the buffer of `turn`, and returns that buffer.
   std::byte* Await(int64_t turn) {
     if (const std::unique_ptr<DeviceMemory::Work> work = std::move(work_[turn % 2])) work->Wait();
     return memory_.data() + turn % 2 * size_bytes_;

@@ -20,7 +20,8 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kTaskBytes = 4 * kMiB;
-// A smaller snapshot stays in the processor's cache until it is written.
+// A snapshot of this size or more is copied past the processor's cache. A smaller one stays in the
+// cache until it is written.
 constexpr int64_t kStreamingFromBytes = 8 * kMiB;
 constexpr int64_t kShortestStreamedRun = kKiB;
 
@@ -28,7 +29,7 @@ int64_t SizeOf(const TypedPiece& typed) {
   return typed.is_snapshot ? 0 : ByteCount(typed.dtype, ElementCount(typed.piece->box.shape));
 }
 
-// Where each piece starts, and then the end.
+// Returns the offset of each piece in the snapshot, followed by the total size.
 std::vector<int64_t> OffsetsOf(std::span<const TypedPiece> pieces) {
   std::vector<int64_t> offsets = {0};
   for (const TypedPiece& typed : pieces) {
@@ -50,7 +51,7 @@ void CopyPart(const TypedPiece& typed, const Piece& copy, Range positions, bool 
   }
 }
 
-// As CopyPart, and returns what these positions contribute to the piece's DigestTerm.
+// Copies as CopyPart does, and returns what `positions` contribute to the piece's DigestTerm.
 uint64_t CopyPartWithTerm(const TypedPiece& typed, const TensorInfo& tensor, const Piece& copy,
                           Range positions, bool streaming) {
   constexpr int64_t kStepBytes = 128 * kKiB;  // A step stays in the cache for its second reading.
@@ -103,7 +104,7 @@ void Snapshot::Resize(int64_t size_bytes) {
          "out of memory for a snapshot of {}. A blocking save needs none, so use that.",
          FormatBytes(size_bytes));
   }
-  // Otherwise each fork, as of a data loader's workers, would make every page fault again.
+  // Without this, each fork, as of a data loader's workers, would make every page fault again.
   if (size_bytes > 0) madvise(buffer_.data(), size_bytes, MADV_DONTFORK);
 }
 

@@ -1,3 +1,4 @@
+// The snapshot: the copy in host memory from which an asynchronous save writes.
 #pragma once
 
 #include <cstdint>
@@ -12,35 +13,37 @@
 
 namespace shardkeep {
 
+// A piece, with what a save has to know about its memory.
 struct TypedPiece {
   DType dtype = DType::kF32;
   const Piece* piece = nullptr;
-  bool is_snapshot = false;             // It serves as its own copy.
-  DeviceMemory* device = nullptr;       // Null for host memory.
-  std::optional<uint64_t> device_term;  // Of a copy on the host: the DigestTerm of its original.
-  // If the piece is copied in the background: what SpotChecksum gave when the save was started.
+  bool is_snapshot = false;  // Whether the memory is a copy already, so that it needs no other.
+  DeviceMemory* device = nullptr;  // The device that holds the memory, or null for the host.
+  // If the piece is a copy of device memory, this is the DigestTerm of the original.
+  std::optional<uint64_t> device_term;
+  // If the piece is copied in the background, this is its SpotChecksum at the start of the save.
   std::optional<uint64_t> spot_checksum;
 };
 
-// The device that some of them are on, or null.
+// Returns the device that holds some of `pieces`, or null if all are on the host.
 DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces);
 
-// Copies of pieces, in memory that serves again and again: faulting in new pages takes several
-// times as long as the copy. It is pinned if a piece is on a device. Both methods throw Error (kIo)
-// if the memory is not to be had.
+// Holds copies of pieces. Its memory is reused from save to save, because faulting in new pages
+// takes several times as long as the copy. The memory is pinned if a piece is on a device. Reserve
+// and Take throw Error (kIo) if it cannot be allocated.
 class Snapshot {
  public:
-  // Makes room for these pieces, and faults it in.
+  // Allocates room for `pieces`, and faults its pages in.
   void Reserve(std::span<const TypedPiece> pieces, int threads);
 
-  // The DigestTerm of a piece on the host, which the copy can find in the same pass.
+  // The DigestTerm of a piece on the host, which Take can compute while it copies.
   struct Term {
     const TensorInfo* tensor = nullptr;  // The piece's tensor, or null if no term is wanted.
     uint64_t value = 0;
   };
 
-  // Returns the copies, which last until the next call. `terms` is empty, or has one for each
-  // piece.
+  // Copies `pieces` and returns the copies, which are valid until the next call. `terms` is empty,
+  // or has one entry for each piece.
   std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads,
                           std::span<Term> terms = {});
 

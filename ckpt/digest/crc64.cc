@@ -19,7 +19,7 @@ using polynomial::kOne;
 using polynomial::MultiplyByBits;
 using polynomial::TimesX;
 
-// x^(8 * 2^i): what appending 2^i zero bytes multiplies a remainder by.
+// Entry i is x^(8 * 2^i), by which appending 2^i zero bytes multiplies a remainder.
 constexpr auto kPowers = [] {
   std::array<uint64_t, 63> powers = {kOne >> 8};
   for (size_t i = 1; i < powers.size(); ++i)
@@ -29,7 +29,7 @@ constexpr auto kPowers = [] {
 
 #if defined(__x86_64__)
 
-// x^128 divided by the polynomial, without its leading term, for Barrett reduction.
+// The quotient of x^128 by the polynomial, without its leading term, for Barrett reduction.
 constexpr uint64_t kReciprocal = [] {
   uint64_t quotient = 0;
   uint64_t rest = kModulus;
@@ -37,7 +37,7 @@ constexpr uint64_t kReciprocal = [] {
   return quotient;
 }();
 
-// The terms of a * b from x^64 up, and those below.
+// Returns the terms of a * b from x^64 up, and then those below.
 [[gnu::target("pclmul")]] inline std::pair<uint64_t, uint64_t> WideProduct(uint64_t a, uint64_t b) {
   const __m128i product = _mm_clmulepi64_si128(_mm_cvtsi64_si128(static_cast<int64_t>(a)),
                                                _mm_cvtsi64_si128(static_cast<int64_t>(b)), 0);

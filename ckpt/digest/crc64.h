@@ -11,25 +11,26 @@
 
 namespace shardkeep {
 
-// Pass the CRC of what came before to continue it.
+// Returns the CRC of `data`. To continue a CRC, pass that of the preceding bytes as `before`.
 uint64_t Crc64(ByteSpan data, uint64_t before = 0);
 
 uint64_t CrcRemainder(ByteSpan data);
 
-// The remainder of the same bytes followed by `zero_bytes` zeros.
+// Returns the remainder of some bytes followed by `zero_bytes` zeros, given the `remainder` of
+// those bytes.
 uint64_t ShiftRemainder(uint64_t remainder, int64_t zero_bytes);
 
-// The CRC of a message of this size and remainder.
+// Returns the CRC of a message that has this `remainder` and size.
 uint64_t CrcFromRemainder(uint64_t remainder, int64_t size_bytes);
 
-// Sums parts of one message that come in ascending order, with or without gaps between them.
-// Costs a few nanoseconds a part while the distances between parts repeat.
+// Sums the remainders of parts of one message, which come in ascending order, with or without gaps
+// between them. Each part costs a few nanoseconds while the distances between parts repeat.
 class RemainderSum {
  public:
   // Adds a part that ends at byte `end` of the message.
   void Add(uint64_t remainder, int64_t end);
 
-  // What the parts contribute to the remainder of a message of `size_bytes`.
+  // Returns what the parts contribute to the remainder of a message of `size_bytes`.
   uint64_t Total(int64_t size_bytes) const;
 
  private:
@@ -40,7 +41,7 @@ class RemainderSum {
 
   uint64_t sum_ = 0;
   int64_t end_ = 0;
-  std::array<Factor, 2> factors_;  // The most recent first.
+  std::array<Factor, 2> factors_;  // The factors for the last two distances, the most recent first.
 };
 
 }  // namespace shardkeep

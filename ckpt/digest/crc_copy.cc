@@ -53,9 +53,10 @@ struct Folded {
           Fold(sum.d, next + 96)};
 }
 
-// To whole cache lines, and all loads first. On Intel's Ice Lake a load stalls if a line that is
-// only partly streamed has its offset within a page, and then the copy runs at a twentieth of its
-// speed. A large block from malloc, 16 bytes ahead of the file, would meet that at every load.
+// Copies one stride with non-temporal stores to whole cache lines, and does all loads first. On
+// Intel's Ice Lake a load stalls if a line that is only partly streamed has its offset within a
+// page, and then the copy runs at a twentieth of its speed. A large block from malloc, 16 bytes
+// ahead of the file, would meet that at every load.
 [[gnu::target("avx2")]] inline void StreamStride(ByteCopy& copy) {
   const Folded bytes = {Load(copy.from), Load(copy.from + 32), Load(copy.from + 64),
                         Load(copy.from + 96)};
@@ -67,7 +68,8 @@ struct Folded {
   copy = {copy.from + kStride, copy.to + kStride, copy.size - kStride};
 }
 
-// For the ends of a copy. Where the next one goes on, they still fill whole lines between them.
+// Copies the `size` bytes at one end of a copy, 16 at a time. Where the next copy continues this
+// one, the two ends still fill whole cache lines between them.
 [[gnu::target("avx2")]] inline void StreamOut(ByteCopy& copy, int64_t size) {
   for (int64_t at = 0; at < size; at += 16) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(copy.to + at),

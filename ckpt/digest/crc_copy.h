@@ -10,7 +10,8 @@
 
 namespace shardkeep {
 
-// Whether the processor can run the kernel, and whether it beats ISA-L even with nothing to copy.
+// HasWideCrc returns whether the processor can run the kernel. PrefersWideCrc returns whether the
+// kernel beats ISA-L even with nothing to copy.
 bool HasWideCrc();
 bool PrefersWideCrc();
 
@@ -20,9 +21,9 @@ struct ByteCopy {
   int64_t size = 0;
 };
 
-// Returns Crc64(data, before), and makes the copies out of `data` meanwhile: the checksum keeps the
-// multiplier busy while they wait for memory. They go past the cache, and other threads see them
-// only after FinishCopies. Needs HasWideCrc().
+// Returns Crc64(data, before), and meanwhile carries out `copies`, whose sources lie in `data`. The
+// checksum keeps the multiplier busy while the copies wait for memory. They bypass the cache, and
+// other threads see them only after FinishCopies. It requires HasWideCrc().
 uint64_t WideCrc64(ByteSpan data, uint64_t before, std::span<const ByteCopy> copies = {});
 
 void FinishCopies();

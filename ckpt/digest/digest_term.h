@@ -1,3 +1,4 @@
+// Computes a tensor's digest from pieces that are checksummed separately, on any rank.
 #pragma once
 
 #include <cstdint>
@@ -10,17 +11,19 @@
 namespace shardkeep {
 
 // What some bytes of one box contribute to a tensor's digest, the CRC-64/XZ of its row-major bytes.
-// The XOR of terms that cover the tensor exactly once is its remainder (see crc64.h), however it
-// was cut. Zeros contribute nothing and duplicates cancel, so a digest says nothing about coverage.
+// The XOR of terms that cover the tensor exactly once is the tensor's CRC remainder (see crc64.h),
+// however it was cut. Zeros contribute nothing and duplicates cancel, so a digest says nothing
+// about coverage.
 class DigestTerm {
  public:
   DigestTerm(const TensorInfo& tensor, const Box& box);
 
-  // For the stored form of an object.
+  // Starts a term for the stored form of an object of `size_bytes`.
   explicit DigestTerm(int64_t size_bytes);
 
-  // Adds the bytes at `position` of the box's own row-major order, after any added before. A caller
-  // that has their remainder can pass it, which saves a second pass if the box is contiguous.
+  // Adds `data`, the bytes at `position` in the box's own row-major order. They must come after any
+  // that were added before. A caller that knows their `remainder` can pass it, which saves a second
+  // pass if the box is contiguous.
   void Add(int64_t position, ByteSpan data, std::optional<uint64_t> remainder = std::nullopt);
 
   uint64_t value() const { return sum_.Total(tensor_bytes_); }
@@ -32,7 +35,7 @@ class DigestTerm {
   RemainderSum sum_;
 };
 
-// The term of a whole piece in strided memory.
+// Returns the term of the whole of `piece`, which may be in strided memory.
 uint64_t DigestTermOf(const TensorInfo& tensor, const Piece& piece);
 
 }  // namespace shardkeep

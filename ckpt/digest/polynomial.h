@@ -6,7 +6,7 @@
 
 namespace shardkeep::polynomial {
 
-inline constexpr uint64_t kModulus = 0xC96C5795D7870F42;  // Without its term x^64.
+inline constexpr uint64_t kModulus = 0xC96C5795D7870F42;  // The polynomial without its term x^64.
 inline constexpr uint64_t kOne = uint64_t{1} << 63;
 
 constexpr uint64_t TimesX(uint64_t value) { return (value >> 1) ^ ((value & 1) * kModulus); }

@@ -1,3 +1,4 @@
+// SHA-256, through OpenSSL.
 #pragma once
 
 #include <memory>
@@ -9,13 +10,13 @@ struct evp_md_ctx_st;
 
 namespace shardkeep {
 
-// Throws Error (kUnsupported) if OpenSSL refuses.
+// Hashes the bytes that are added. Methods throw Error (kUnsupported) if OpenSSL refuses.
 class Sha256 {
  public:
   Sha256();
 
   void Add(ByteSpan data);
-  std::string Finish();  // In hex.
+  std::string Finish();  // Returns the hash in hexadecimal.
 
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> state_;

@@ -7,7 +7,7 @@
 namespace shardkeep {
 namespace {
 
-// The numbers of torch/csrc/distributed/c10d/TCPStoreBackend.hpp.
+// These numbers are those of torch/csrc/distributed/c10d/TCPStoreBackend.hpp.
 constexpr uint32_t kValidationMagic = 0x3C85F7CE;
 enum class Query : uint8_t { kValidate = 0, kSet = 1, kCompareSet = 2, kWait = 6, kDeleteKey = 8 };
 
@@ -43,8 +43,8 @@ std::string AgentStore::Await(std::string_view key) const {
   socket_.Write(wait, deadline_);
   socket_.ReadScalar<uint8_t>(deadline_);
 
-  // The store takes a plain read of an absent key for a fault. An exchange that cannot match gives
-  // the value, or else what was expected.
+  // The store treats a plain read of an absent key as a fault. A compare-and-set that cannot match
+  // returns the value, or the expected value if the key is absent.
   constexpr std::string_view kAbsent = "absent";
   socket_.Write(Request(Query::kCompareSet, {key, kAbsent, kAbsent}), deadline_);
   const std::string value = socket_.ReadString(deadline_);

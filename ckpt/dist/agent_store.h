@@ -1,3 +1,4 @@
+// Talks to torchrun's agent, so that rank 0 can tell the others on which port it listens.
 #pragma once
 
 #include <string>
@@ -9,7 +10,7 @@
 namespace shardkeep {
 
 // A client of the key-value store (c10d's TCPStore) that torchrun's agent keeps on MASTER_PORT. The
-// store outlives restarts of the workers, and so do its keys. Throws as Socket does.
+// store outlives restarts of the workers, and so do its keys. Methods throw as those of Socket do.
 class AgentStore {
  public:
   AgentStore(Socket socket, const Deadline& deadline);
@@ -17,7 +18,8 @@ class AgentStore {
   void Set(std::string_view key, std::string_view value) const;
   void Delete(std::string_view key) const;
 
-  // Waits until the key is there. Empty if it is deleted just then.
+  // Waits until `key` exists, and returns its value. Returns an empty string if the key is deleted
+  // just then.
   std::string Await(std::string_view key) const;
 
  private:

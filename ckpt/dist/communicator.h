@@ -1,3 +1,5 @@
+// The interface through which the ranks of a job talk. JoinWorld returns one, and a program that
+// has its own transport can implement it.
 #pragma once
 
 #include <chrono>
@@ -9,15 +11,17 @@
 
 namespace shardkeep {
 
-class PeerChannel;  // In ckpt/dist/peer_channel.h.
+class PeerChannel;  // It is defined in ckpt/dist/peer_channel.h.
 
 using Timeout = std::chrono::milliseconds;
 
-enum class Reduction : uint8_t { kSum, kMin, kOr, kXor };  // Unsigned; sums wrap.
+// How AllReduce combines values. They are unsigned, and sums wrap around.
+enum class Reduction : uint8_t { kSum, kMin, kOr, kXor };
 
-// How the ranks of a job exchange descriptions and results. A checkpoint's tensors never pass
-// through it. Every rank makes the same calls in the same order, one at a time. A call throws Error
-// (kTimeout) if the others do not join it in time, and the communicator is of no use after that.
+// Carries descriptions and results between the ranks of a job. A checkpoint's tensors never pass
+// through it. Every rank must make the same calls in the same order, one at a time. A call throws
+// Error (kTimeout) if the other ranks do not join it in time, and the communicator cannot be used
+// after that.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -25,31 +29,35 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Rank 0 gets every rank's message, in order; the others get none.
+  // Returns every rank's `message` on rank 0, in the order of the ranks, and an empty list
+  // elsewhere.
   virtual std::vector<std::string> Gather(std::string message, Timeout timeout) = 0;
 
-  // Every rank gets the message of `root`.
+  // Returns the `message` of rank `root` on every rank.
   virtual std::string Broadcast(std::string message, int root, Timeout timeout) = 0;
 
+  // Replaces each of `values` by its reduction over all ranks.
   virtual void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout timeout) = 0;
 
-  // Collective. The ranks that give one `color`, which is not negative, get a communicator among
-  // themselves, in the order of `key` and then of their ranks here. Its calls never mix with this
-  // one's. The default throws Error (kUnsupported) unless there is only one rank.
+  // Returns a communicator among the ranks that give the same `color`, which must not be negative.
+  // They are ordered by `key`, and then by their ranks here. Its calls never mix with this
+  // communicator's. The default throws Error (kUnsupported) unless there is only one rank. All
+  // ranks must call this together.
   virtual std::unique_ptr<Communicator> Split(int color, int key, Timeout timeout);
 
-  // Collective. The same ranks again, for another thread to use while this one is in use. Throws
-  // Error (kUnsupported) if that is not safe.
+  // Returns a communicator of the same ranks, which another thread can use while this one is in
+  // use. Throws Error (kUnsupported) if that is not safe. All ranks must call this together.
   virtual std::unique_ptr<Communicator> Duplicate(Timeout timeout) {
     return Split(0, rank(), timeout);
   }
 
-  // Collective. Transfers between pairs of these ranks, for any thread to use. Throws Error
-  // (kUnsupported) if that is not safe, as the default does unless there is only one rank.
+  // Returns a channel for transfers between pairs of these ranks, which any thread can use. Throws
+  // Error (kUnsupported) if that is not safe, as the default does unless there is only one rank.
+  // All ranks must call this together.
   virtual std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout);
 };
 
-// A job of one rank.
+// Returns the communicator of a job that has one rank.
 Communicator& SingleProcess();
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Time-outs for waits on other ranks.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +20,7 @@ class Deadline {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // As good as for ever, and still within the range of the clock.
+  // A time-out that is as good as endless, and still within the range of the clock.
   static constexpr Timeout kLongest = std::chrono::years(100);
 
   explicit Deadline(Timeout timeout)
@@ -32,7 +33,7 @@ class Deadline {
   }
   double seconds() const { return std::chrono::duration<double>(timeout_).count(); }
 
-  // This deadline, or `limit` from now if that is sooner.
+  // Returns this deadline, or `limit` from now if that is sooner.
   Deadline Within(Timeout limit) const { return limit < left() ? Deadline(limit) : *this; }
 
  private:

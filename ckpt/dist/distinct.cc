@@ -10,7 +10,7 @@
 namespace shardkeep {
 
 std::string FingerprintOf(std::string_view message) {
-  // Not a CRC: a collision would silently give one rank another's message.
+  // A CRC would not do, because a collision would silently give one rank another's message.
   Sha256 sha256;
   sha256.Add(AsBytes(message));
   return sha256.Finish();

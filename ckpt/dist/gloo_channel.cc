@@ -1,5 +1,6 @@
 // A transfer begins with a frame that holds its size. Each message costs Gloo three writes, so a
-// few bytes ride in that frame. More go straight between the caller's memory and the socket.
+// small transfer is sent within that frame. A larger one goes straight between the caller's memory
+// and the socket.
 #include "ckpt/dist/gloo_channel.h"
 
 #include <gloo/transport/context.h>
@@ -32,12 +33,13 @@ struct Frame {
 bool FitsFrame(std::span<const std::byte> bytes) { return bytes.size() <= sizeof Frame::bytes; }
 
 // Gloo ends the process if more arrives than was asked for, and says nothing if less does. So each
-// size has a slot of its own, and the wrong number of bytes never leaves.
+// size has a slot of its own, and a send of the wrong size finds no receive.
 uint64_t DataSlot(size_t size_bytes) { return kFrameSlot + size_bytes; }
 
 size_t AddressOf(const void* memory) { return reinterpret_cast<uintptr_t>(memory); }
 
-// Gloo writes from the calling thread too, whose SIGPIPE must not be left to strike later.
+// Gloo also writes from the calling thread. This blocks the SIGPIPE of such a write, and consumes
+// it so that it is not delivered later.
 struct PipeShield {
   ~PipeShield() {
     sigset_t pipe;
@@ -82,7 +84,7 @@ class PeerConnection {
     memory_->recv(peer_, slot, AddressOf(bytes), size_bytes);
   }
 
-  // For one more send or receive to end. False if interrupted.
+  // Waits for one more send or receive to end. Returns false if it was interrupted.
   bool Await(bool send, const Deadline& deadline) {
     const auto wait = [&](Timeout time) {
       return send ? memory_->waitSend(time) : memory_->waitRecv(time);
@@ -90,12 +92,13 @@ class PeerConnection {
     try {
       return wait(deadline.left());
     } catch (const std::exception&) {
-      // News of the end can overtake a transfer that is whole. If there is none, this throws again.
+      // Gloo can report the closed connection before a transfer that is complete. If there is no
+      // such transfer, this throws again.
       return wait(Timeout(1));
     }
   }
 
-  // From any thread.
+  // Makes Await return. Any thread may call it.
   void Interrupt() {
     memory_->abortWaitRecv();
     memory_->abortWaitSend();
@@ -216,8 +219,9 @@ class GlooChannel final : public PeerChannel {
 
   std::shared_ptr<const HostWatch> watch_;
   std::atomic<bool> cancelled_ = false;
-  std::vector<Frame> frames_;                                 // Of the receives, then of the sends.
-  std::vector<std::unique_ptr<PeerConnection>> connections_;  // Null for this rank.
+  std::vector<Frame> frames_;  // The frames of the receives, and then those of the sends.
+  // The entry for this rank itself is null.
+  std::vector<std::unique_ptr<PeerConnection>> connections_;
   std::stop_callback<std::function<void()>> interrupt_on_loss_;
 };
 
@@ -234,7 +238,8 @@ std::unique_ptr<PeerChannel> ConnectGlooChannel(
     connections[peer] = std::make_unique<PeerConnection>(device, rank < peer, deadline.left());
     addresses[peer] = connections[peer]->address();
   }
-  // Connecting waits for the other end. All go in the order of the ranks, so there is no cycle.
+  // Connecting waits for the other end. All ranks connect in the order of the ranks, so there is no
+  // cycle.
   for (const auto& [peer, address] : exchange(addresses)) {
     try {
       connections[peer]->Connect(address, watch->host_timeout());

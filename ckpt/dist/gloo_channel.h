@@ -1,4 +1,4 @@
-// Present when Shardkeep is built with Gloo.
+// A PeerChannel over Gloo. It is compiled only when Shardkeep is built with Gloo.
 #pragma once
 
 #include <functional>
@@ -13,8 +13,9 @@
 
 namespace shardkeep {
 
-// Collective. Connects every two ranks; the device's thread moves the bytes. `exchange` is called
-// once, and delivers messages between the ranks. Throws some std::exception if that fails.
+// Connects every two ranks, and returns the channel. The thread of `device` moves the bytes.
+// `exchange` is called once, to deliver the ranks' addresses to each other. Throws a std::exception
+// if connecting fails. All ranks must call this together.
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
     const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
     std::vector<int> world_ranks, const std::function<RankMessages(const RankMessages&)>& exchange,

@@ -31,14 +31,14 @@ enum class Call : uint8_t {
   kChannel
 };
 
-// All that the ranks of a call must agree on.
+// Returns a number that holds all that the ranks of a call must agree on.
 uint64_t Tag(Call call, uint64_t argument = 0) {
   return argument << 8 | static_cast<uint64_t>(call);
 }
 
 void Concatenate(Parts& into, Parts& from) { std::ranges::move(from, std::back_inserter(into)); }
 
-// Unlike a list in braces, this does not copy.
+// Returns a list of one part. Unlike a list in braces, this does not copy it.
 Parts OnePart(std::string part) {
   Parts parts;
   parts.push_back(std::move(part));
@@ -65,8 +65,8 @@ struct Choice {
 };
 
 struct Envelope {
-  int from = 0;  // In the new communicator.
-  int to = 0;    // In the one that is split.
+  int from = 0;  // The sender's rank in the new communicator.
+  int to = 0;    // The receiver's rank in the communicator that is being split.
 };
 
 class GlooCommunicator final : public Communicator {
@@ -129,7 +129,7 @@ class GlooCommunicator final : public Communicator {
 
   std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override {
     const Deadline deadline(timeout);
-    // Nothing listens before all ranks are here.
+    // This is a barrier, so that no rank listens before all are here.
     tree_.Combine(Tag(Call::kChannel), {}, Concatenate, false, deadline);
     std::vector<int> members(size());
     std::iota(members.begin(), members.end(), 0);
@@ -139,7 +139,8 @@ class GlooCommunicator final : public Communicator {
   }
 
  private:
-  // Collective. Calls `open` with the means to send messages to the other `members`.
+  // Calls `open` with the means to send messages to the other `members`. All ranks must call this
+  // together.
   template <typename Open>
   std::invoke_result_t<Open, Exchange> Connect(const std::vector<int>& members,
                                                const Deadline& deadline, Open open) {
@@ -154,7 +155,8 @@ class GlooCommunicator final : public Communicator {
     }
   }
 
-  // Collective. RankMessages name ranks by their places among `members`.
+  // Sends `messages`, and returns those for this rank. Both name ranks by their indices in
+  // `members`. All ranks must call this together.
   RankMessages Deliver(const RankMessages& messages, const std::vector<int>& members,
                        const Deadline& deadline) {
     Parts sent;
@@ -175,7 +177,8 @@ class GlooCommunicator final : public Communicator {
     return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
   }
 
-  // Collective. The ranks that chose this color, in their new order.
+  // Returns the ranks that chose the color of `mine`, in their new order. All ranks must call this
+  // together.
   std::vector<int> MembersOf(Choice mine, const Deadline& deadline) {
     Parts parts(1);
     AppendScalar(parts[0], mine);

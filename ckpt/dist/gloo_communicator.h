@@ -1,4 +1,5 @@
-// Present when Shardkeep is built with Gloo.
+// A Communicator over Gloo, for jobs under torchrun or srun. It is compiled only when Shardkeep is
+// built with Gloo.
 #pragma once
 
 #include <memory>
@@ -8,8 +9,8 @@
 
 namespace shardkeep {
 
-// Collective. Connects the ranks of `launch`, which has an address and a port unless there is only
-// one rank. Throws Error (kTimeout) if some do not come in time.
+// Connects the ranks of `launch`, which has an address and a port unless there is only one rank.
+// Throws Error (kTimeout) if some do not come in time. All ranks must call this together.
 //
 // When a rank exits or hangs, the others' calls throw Error (kTimeout) and name it, by its rank in
 // `launch`. What Split, Duplicate and OpenChannel return has connections of its own: it may be used

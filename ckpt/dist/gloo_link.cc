@@ -24,7 +24,8 @@ constexpr size_t kFrameBytes = 256 * kKiB;
 constexpr size_t kHeaderBytes = sizeof(uint64_t);
 constexpr uint64_t kDataSlot = 0;
 constexpr uint64_t kSilentSlot = 1;
-// By then all ranks are known to be there, so only a firewall or a death takes longer.
+// When links connect, all ranks are known to be there, so only a firewall or a dead rank takes
+// longer than this.
 constexpr Timeout kLongestConnect = std::chrono::minutes(2);
 
 // Linking Gloo would make every start of a program load it, with its InfiniBand and Redis
@@ -71,7 +72,8 @@ std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& devic
 void ConnectGlooPair(gloo::transport::Pair& pair, std::string_view address,
                      std::chrono::seconds host_timeout) {
   pair.connect({address.begin(), address.end()});
-  // Gloo neither asks for TCP's probes nor shows its socket. Its address starts with the socket's.
+  // Gloo neither turns on TCP keep-alive nor exposes its socket. But its address starts with the
+  // socket's address, by which the socket can be found.
   const std::vector<char> bytes = pair.address().bytes();
   Endpoint local{.length = sizeof local.address};
   std::memcpy(&local.address, bytes.data(), std::min(bytes.size(), sizeof local.address));
@@ -95,7 +97,8 @@ GlooLink::GlooLink(const GlooDevice& device, bool is_first, Timeout connect_time
   out_.at = kHeaderBytes;
 }
 
-// The pair goes before the memory that it may be filling. Its close() would drop unsent bytes.
+// The pair is destroyed before the memory that it may be filling. Calling its close() would drop
+// unsent bytes.
 GlooLink::~GlooLink() { context_->getPair(peer_).reset(); }
 
 std::string GlooLink::address() const {
@@ -110,7 +113,7 @@ void GlooLink::Connect(std::string_view address, std::chrono::seconds host_timeo
 void GlooLink::ReceiveFrame() {
   if (!watches_for_close_) {
     // Gloo tells a buffer that the connection has closed only if a transfer into it has yet to
-    // begin. This one never begins, so the news also comes in the middle of a frame.
+    // begin. This one never begins, so a close is reported even in the middle of a frame.
     in_.buffer->recv(peer_, kSilentSlot, 0, 0);
     watches_for_close_ = true;
   }
@@ -119,7 +122,8 @@ void GlooLink::ReceiveFrame() {
   try {
     arrived = in_.buffer->waitRecv(Deadline::kLongest);
   } catch (const std::exception&) {
-    // That news can overtake a last frame that is whole. If there is none, this throws again.
+    // Gloo can report the closed connection before a last frame that is complete. If there is no
+    // such frame, this throws again.
     arrived = in_.buffer->waitRecv(Timeout(1));
   }
   if (!arrived) FailInterrupted();

@@ -1,5 +1,5 @@
-// Connections through Gloo's TCP transport. Present when Shardkeep is built with Gloo. Failures are
-// thrown as some std::exception.
+// Connections through Gloo's TCP transport. They are compiled only when Shardkeep is built with
+// Gloo. Failures are thrown as any kind of std::exception.
 #pragma once
 
 #include <chrono>
@@ -27,11 +27,12 @@ using GlooDevice = std::shared_ptr<gloo::transport::Device>;
 // Loads Gloo, if that has not happened yet. Throws Error (kUnsupported) if it is not installed.
 void LoadGloo();
 
-// Links will listen on `interface` if that is not empty, and else on the address `host`.
+// Starts Gloo's event thread. Links will listen on `interface` if that is not empty, and otherwise
+// on the address `host`.
 GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface);
 
-// A context of two ranks, whose one pair listens for `peer`, 0 or 1. The pairs of a larger context
-// would share a lock and their failures.
+// Returns a Gloo context of two ranks, whose one pair listens for `peer`, which is 0 or 1. The
+// pairs of a larger context would share a lock and their failures.
 std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& device, int peer,
                                                          Timeout connect_timeout);
 
@@ -44,25 +45,26 @@ void ConnectGlooPair(gloo::transport::Pair& pair, std::string_view address,
 std::string DescribeFailedConnect(int rank, int peer, const std::exception& error);
 
 // A stream of bytes in each direction between two ranks. One thread may read while another writes;
-// both need a SignalShield.
+// both must hold a SignalShield.
 class GlooLink {
  public:
-  // Starts to listen. Of the two ends, one `is_first`.
+  // Starts to listen. Exactly one of the two ends must pass true for `is_first`.
   GlooLink(const GlooDevice& device, bool is_first, Timeout connect_timeout);
   GlooLink(const GlooLink&) = delete;
   GlooLink& operator=(const GlooLink&) = delete;
-  ~GlooLink();  // Does not wait for the other end. What was flushed still arrives.
+  ~GlooLink();  // The destructor does not wait for the other end. What was flushed still arrives.
 
-  // Each end connects to the address of the other.
+  // Each end must pass the address() of the other to Connect.
   std::string address() const;
   void Connect(std::string_view address, std::chrono::seconds host_timeout);
 
-  // These wait until they are done or interrupted. Read also throws once the other end has gone.
+  // Read, Write and Flush wait until they are done or interrupted. Read also throws once the other
+  // end has gone.
   void Read(std::span<char> bytes);
   void Write(std::string_view bytes);
   void Flush();
 
-  // From any thread. Makes the reader and the writer throw.
+  // Makes the reading and the writing thread throw. Any thread may call it.
   void Interrupt();
 
  private:

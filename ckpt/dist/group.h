@@ -1,3 +1,4 @@
+// Runs a step of an operation on all ranks or on rank 0, and shares its result or its error.
 #pragma once
 
 #include <functional>
@@ -13,8 +14,9 @@ namespace shardkeep {
 template <typename T>
 struct Archived;  // It is defined in ckpt/base/archive.h.
 
-// Collective steps that succeed on every rank or fail with the same Error on every rank. Whatever
-// can throw belongs inside a step, or one rank would leave the others waiting. Steps do not nest.
+// Each method is collective, and either succeeds on every rank or fails with the same Error on
+// every rank. Whatever can throw belongs inside a step, or one rank would leave the others waiting.
+// Steps do not nest.
 class Group {
  public:
   Group(Communicator& communicator, Timeout timeout)
@@ -23,7 +25,8 @@ class Group {
   int rank() const { return communicator_.rank(); }
   int size() const { return communicator_.size(); }
 
-  // Runs `step` everywhere. If it throws anywhere, all ranks get the lowest such rank's error.
+  // Runs `step` on every rank. If it throws on any, all ranks throw the error of the lowest such
+  // rank.
   void OnAll(const std::function<void()>& step) const;
 
   // Runs `step` on rank 0, and gives all ranks its result, if it has one. A result other than a
@@ -43,14 +46,15 @@ class Group {
     }
   }
 
-  // Runs `step` everywhere, and gives rank 0 all results.
+  // Runs `step` on every rank. Returns all results on rank 0, in the order of the ranks, and an
+  // empty list elsewhere.
   std::vector<std::string> Collect(const std::function<std::string()>& step) const;
 
   void AllReduce(std::span<uint64_t> values, Reduction reduction) const {
     communicator_.AllReduce(values, reduction, timeout_);
   }
 
-  // True if every rank passed the same value.
+  // Returns whether every rank passed the same value.
   bool AllEqual(uint64_t value) const;
 
  private:

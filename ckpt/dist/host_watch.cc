@@ -63,7 +63,8 @@ std::optional<std::string> HostWatch::AwaitLoss() const {
     std::condition_variable_any().wait_for(lock, loss_token(), time, [] { return false; });
   };
   wait(kNewsDelay);
-  // Nobody reports the loss of rank 0's host, and the ranks' own probes are not in step.
+  // No rank reports the loss of rank 0's host. Each finds it by its own probes, which may lag
+  // behind those of the rank that has gone.
   if (connections_[0].rank == 0 && connections_[0].socket.HasUnansweredProbes()) {
     wait(2 * ProbeInterval(host_timeout_));
   }
@@ -78,7 +79,7 @@ void HostWatch::Watch() {
     return;  // Rank 0 left in the middle of its message, which Gloo reports too.
   }
   if (!verdict || stopping_) return;
-  // The others hear first, because this process may end as soon as it knows.
+  // The other ranks are told first, because this process may end as soon as it knows.
   for (const RankConnection& connection : connections_) {
     if (connection.rank != 0) ReportLoss(connection.socket, *verdict);
   }
@@ -86,7 +87,8 @@ void HostWatch::Watch() {
   lost_.request_stop();
 }
 
-// Returns nothing once all connections have been closed in good order.
+// Waits until a host is lost, and returns the message. Returns nothing once all connections have
+// been closed in good order.
 std::optional<std::string> HostWatch::AwaitVerdict() const {
   std::vector<const RankConnection*> open;
   open.reserve(connections_.size());

@@ -1,3 +1,4 @@
+// Detects the loss of a whole host in a job that runs over Gloo.
 #pragma once
 
 #include <atomic>
@@ -37,7 +38,7 @@ class HostWatch {
   explicit HostWatch(std::chrono::seconds host_timeout) : host_timeout_(host_timeout) {}
   HostWatch(const HostWatch&) = delete;
   HostWatch& operator=(const HostWatch&) = delete;
-  ~HostWatch();  // The other ranks do not take this for a loss.
+  ~HostWatch();  // The other ranks do not take the destruction for a lost host.
 
   // Starts to watch `connections`, on which Socket::KeepAlive has been called. Call it at most
   // once, before another thread uses the watch.
@@ -48,7 +49,7 @@ class HostWatch {
   // Returns the error message once a host is lost. A loss is final.
   std::optional<std::string> loss() const;
 
-  // Stop is requested of this token when a host is lost.
+  // Returns a token whose stop is requested when a host is lost.
   std::stop_token loss_token() const { return lost_.get_token(); }
 
   // Returns `loss()`, after a short wait for news that may be on its way. Call it when another rank

@@ -25,14 +25,14 @@ class Variables {
   std::string_view Text(std::string_view name) const {
     const auto found = environment_.find(name);
     if (found == environment_.end()) return {};
-    // Training scripts write this for "not distributed".
+    // Training scripts set these variables to -1 to mean "not distributed".
     const bool may_be_off = name == "RANK" || name == "LOCAL_RANK" || name == "WORLD_SIZE";
     return may_be_off && found->second == "-1" ? std::string_view() : found->second;
   }
   bool Has(std::string_view name) const { return !Text(name).empty(); }
   bool HasAny(Names names) const { return Has(FirstOf(names)); }
 
-  // The first of `names` that is set, or else the first.
+  // Returns the first of `names` that is set, or the first of all if none is.
   std::string_view FirstOf(Names names) const {
     const auto* found = std::ranges::find_if(names, [&](auto name) { return Has(name); });
     return found == names.end() ? *names.begin() : *found;
@@ -70,7 +70,7 @@ class Variables {
 
 Launch Place(const Variables& variables, Launcher launcher, std::string_view launcher_name,
              std::string_view rank, std::string_view size, std::string_view local_rank) {
-  // The only rank needs no number.
+  // In a job of one rank, the variable for the rank may be missing.
   if (variables.Text(size) != "1") variables.Require(launcher_name, {rank, size});
   Launch launch{.launcher = launcher,
                 .rank = variables.NumberOr(rank, 0),
@@ -92,7 +92,8 @@ std::string MasterAddress(const Variables& variables) {
   return std::string(address);
 }
 
-// Like PyTorch, this may be a list. One interface is enough for descriptions.
+// As in PyTorch, GLOO_SOCKET_IFNAME may be a list. The first interface is enough for our small
+// messages.
 std::string ChosenInterface(const Variables& variables) {
   const std::string_view list = variables.Text("GLOO_SOCKET_IFNAME");
   return std::string(list.substr(0, list.find(',')));
@@ -132,7 +133,8 @@ Launch FromTorchrun(const Variables& variables) {
   return launch;
 }
 
-// "rack[2-3]-gpu[007,010-012],login" starts with "rack2-gpu007".
+// Returns the first host of a Slurm host list. That of "rack[2-3]-gpu[007,010-012],login" is
+// "rack2-gpu007".
 std::string FirstHost(std::string_view list) {
   std::string host;
   std::string_view rest = list;
@@ -176,7 +178,8 @@ bool IsSrunTask(const Variables& variables) {
          variables.NumberOr("SLURM_PROCID", 0) > 0;
 }
 
-// Below the ports that Linux hands out, and different for neighbouring jobs and steps.
+// Returns a port below those that Linux hands out, which differs between neighbouring jobs and
+// steps.
 int PortOfStep(std::string_view job, std::string_view step) {
   constexpr int64_t kFirst = 20'000;
   constexpr int64_t kCount = 9'000;
@@ -190,7 +193,7 @@ Launch FromSrun(const Variables& variables) {
   launch.offers_mpi = variables.HasAny({"PMIX_RANK", "PMI_RANK"});
   if (launch.world_size == 1) return launch;
 
-  // Not SLURM_LAUNCH_NODE_IPADDR: srun itself may run on a login node.
+  // SLURM_LAUNCH_NODE_IPADDR would not do, because srun itself may run on a login node.
   const std::string_view host = variables.FirstOf({"MASTER_ADDR", "SLURM_STEP_NODELIST"});
   const std::string_view port = variables.FirstOf({"SHARDKEEP_PORT", "MASTER_PORT"});
   const std::string_view job = variables.FirstOf({"SLURM_JOB_ID", "SLURM_JOBID"});
@@ -216,7 +219,7 @@ std::optional<Launch> FromMpiLauncher(const Variables& variables) {
     launch = Place(variables, Launcher::kMpi, "mpirun", "OMPI_COMM_WORLD_RANK",
                    "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
   } else if (variables.Has("PMI_RANK") && variables.Has("MPI_LOCALRANKID")) {
-    // MPICH's mpiexec, whatever it runs within.
+    // This is MPICH's mpiexec, even if it runs within another launcher.
     launch = Place(variables, Launcher::kMpi, "mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
   } else if (variables.Has("PMIX_RANK")) {
     const std::string_view space = variables.Text("PMIX_NAMESPACE");
@@ -262,7 +265,7 @@ Launch DiscoverLaunch(const Environment& environment) {
   const bool has_mark = variables.Has("TORCHELASTIC_RUN_ID");
   if (has_mark && variables.Text("WORLD_SIZE") != "1") return FromTorchrun(variables);
 
-  // Job scripts and container images export RANK and WORLD_SIZE too, so without torchrun's mark
+  // Job scripts and container images export RANK and WORLD_SIZE too, so without TORCHELASTIC_RUN_ID
   // they give way to a launcher that accounts for as many ranks.
   const std::optional<Launch> mpi = FromMpiLauncher(variables);
   const bool is_srun = IsSrunTask(variables) && (!mpi || mpi->job.starts_with("slurm/"));

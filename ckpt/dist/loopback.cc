@@ -15,7 +15,7 @@ std::optional<std::string> LoopbackAdvice(const Launch& launch) {
   try {
     endpoints = Resolve(launch.address, launch.port);
   } catch (const Error&) {
-    return std::nullopt;  // The rendezvous reports this.
+    return std::nullopt;  // The rendezvous will report that the name is unknown.
   }
   if (!std::ranges::all_of(endpoints, &Endpoint::is_loopback)) return std::nullopt;
   const std::string numeric = endpoints[0].host();

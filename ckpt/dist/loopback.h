@@ -1,3 +1,4 @@
+// Explains a job whose ranks were given a loopback address for rank 0.
 #pragma once
 
 #include <optional>

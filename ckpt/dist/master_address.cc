@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Where rank 0 may listen, best first.
+// Returns the addresses on which rank 0 may listen, the best first.
 std::vector<Endpoint> ListeningEndpoints(const Launch& launch, const Deadline& deadline) {
   const int port = launch.port_is_agent_store ? 0 : launch.port;
   const std::vector<Endpoint> master = ResolveMaster(launch, deadline);
@@ -55,7 +55,8 @@ Socket Listen(const Launch& launch, const Deadline& deadline) {
         try {
           return Socket::Listen(endpoints[i]);
         } catch (const Error& error) {
-          // The next address helps where IPv6 is off, but ranks would not find it behind a rival.
+          // The next address helps where IPv6 is off. It does not help if the port is taken,
+          // because the ranks would reach the program that has it.
           if (error.kind() == ErrorKind::kAlreadyExists || i + 1 == endpoints.size()) throw;
         }
       }
@@ -71,7 +72,8 @@ Dialer::Dialer(const Launch& launch, const Deadline& deadline)
       deadline_(deadline),
       give_up_(deadline),
       has_false_loopback_(launch.is_on_later_host && LoopbackAdvice(launch).has_value()) {
-  // The hosts of a job that is started by hand may still be booting.
+  // These launches start the host's time-out at once. In a job that is started by hand it starts
+  // only at the first answer, since the hosts may still be booting.
   if (has_false_loopback_ || launch.port_is_agent_store || launch.launcher == Launcher::kSlurm) {
     NoteAnswer();
   }

@@ -16,12 +16,12 @@
 
 namespace shardkeep {
 
-// This is time for another job to finish its own rendezvous on the port, or for a new host's name
-// to become known.
+// How long to retry listening or looking up a name. It leaves time for another job to finish its
+// own rendezvous on the port, or for a new host's name to become known.
 inline constexpr Timeout kMaxRetryTime = std::chrono::seconds(30);
 
-// Repeats `attempt` until it throws no Error. At the deadline, which `attempt` may move, throws the
-// last that tells a cause.
+// Calls `attempt` until it throws no Error, and returns its result. At `deadline`, which `attempt`
+// may move, it throws the last error that was not a time-out, or else the first.
 template <typename Attempt>
 auto RetryUntil(const Deadline& deadline, Attempt attempt) {
   std::optional<Error> cause;
@@ -39,15 +39,16 @@ auto RetryUntil(const Deadline& deadline, Attempt attempt) {
 // Returns the address and the port, for a message.
 std::string Where(const Launch& launch);
 
-// Returns LoopbackAdvice with a space before it, or nothing.
+// Returns LoopbackAdvice with a space before it, or an empty string if there is none.
 std::string LoopbackSuffix(const Launch& launch);
 
-// These two try for a while, and then throw Error (kIo).
+// ResolveMaster looks up rank 0's address, and Listen opens rank 0's socket. Both retry for up to
+// kMaxRetryTime, and then throw Error (kIo).
 std::vector<Endpoint> ResolveMaster(const Launch& launch, const Deadline& deadline);
 Socket Listen(const Launch& launch, const Deadline& deadline);
 
-// Connects a rank to rank 0's host, and knows when that has failed for too long. Rank 0 may be late
-// by any time, but meanwhile its host refuses connections, and torchrun's store accepts them.
+// Connects a rank to rank 0's host, and decides when to give up. Rank 0 may start arbitrarily late,
+// but its host still answers meanwhile: it refuses connections, or torchrun's store accepts them.
 class Dialer {
  public:
   Dialer(const Launch& launch, const Deadline& deadline);
@@ -55,10 +56,11 @@ class Dialer {
   // Connects to the launch's own port.
   Socket DialMaster(std::span<const Endpoint> endpoints);
 
-  // Connects to a port that has just been read from the store, and may be an earlier attempt's.
+  // Connects to a port that has just been read from torchrun's store. An earlier attempt of the job
+  // may have left that port there.
   Socket DialPosted(std::span<const Endpoint> endpoints);
 
-  // This is the end of the attempts. It comes forward when the host counts as lost.
+  // Returns the deadline for the attempts. It moves forward when the host counts as lost.
   const Deadline& give_up() const { return give_up_; }
 
   // Throws Error (kTimeout), which explains why the attempts have ended with `error`.
@@ -71,8 +73,8 @@ class Dialer {
   const Launch& launch_;
   Deadline deadline_;
   Deadline give_up_;
-  bool has_false_loopback_;  // Rank 0 is said to be on another host, but its address leads to this
-                             // one.
+  // Whether rank 0 is said to be on another host, although its address leads to this one.
+  bool has_false_loopback_;
   Deadline silence_{Deadline::kLongest};
 };
 

@@ -14,7 +14,7 @@ constexpr Axis kExpertAxes = Axis::kExpertTp | Axis::kEp | Axis::kExpertDp | Axi
 
 bool Includes(Axis all, Axis some) { return (all | some) == all; }
 
-// What is left of the world after the three other axes of a grid.
+// Returns the size of a grid's fourth axis, given the `sizes` of the other three.
 int Remaining(int world_size, std::string_view names, const std::array<int, 3>& sizes) {
   int remaining = world_size;
   for (const int size : sizes) {
@@ -29,7 +29,7 @@ int Remaining(int world_size, std::string_view names, const std::array<int, 3>& 
   return remaining;
 }
 
-// Collective. Throws on all ranks unless all give the same `text`.
+// Throws on all ranks unless all give the same `text`. All ranks must call this together.
 void CheckAllSay(Communicator& world, const std::string& text, std::string_view what,
                  Timeout timeout) {
   const std::string first = world.Broadcast(text, 0, timeout);
@@ -100,7 +100,8 @@ int MeshLayout::size(Axis axes) const {
   return product;
 }
 
-// The number that the coordinates of `rank` make along `axes`, or along the `others`.
+// Returns the index that the coordinates of `rank` make along `axes`, or along the remaining axes
+// if `others` is true.
 int MeshLayout::IndexAlong(Axis axes, bool others, int rank) const {
   if (rank < 0 || rank >= world_size_) {
     Fail(ErrorKind::kInvalidArgument, "there is no rank {} in a mesh of {}.", rank,

@@ -17,8 +17,8 @@
 
 namespace shardkeep {
 
-// One axis, or several of one grid joined by `|`. Weights are replicated over kDp | kCp, while
-// samples are divided over kDp alone.
+// One axis, or several of one grid joined by `|`. For example, weights are replicated over kDp |
+// kCp, while samples are divided over kDp alone.
 enum class Axis : uint8_t {
   kTp = 1,
   kCp = 2,
@@ -33,21 +33,23 @@ constexpr Axis operator|(Axis a, Axis b) {
   return static_cast<Axis>(static_cast<uint8_t>(a) | static_cast<uint8_t>(b));
 }
 
-// Such as "tp" or "cp-dp".
+// Returns the name of `axes`, such as "tp" or "cp-dp".
 std::string AxisName(Axis axes);
 
+// The number of ranks along each axis: tensor, context, expert, data and pipeline parallelism.
 struct MeshSizes {
   int tp = 1;
   int cp = 1;
   int ep = 1;
-  int dp = 0;  // 0 takes the ranks that remain, as the experts' dp always does.
+  int dp = 0;  // With 0, dp takes the ranks that remain, as the experts' dp always does.
   int pp = 1;
-  int expert_tp = 0;  // 0 means the same as tp.
+  int expert_tp = 0;  // With 0, the experts' tp is the same as `tp`.
 };
 
-// The arithmetic alone. The group of a rank along some axes is the ranks that differ from it only
-// there. Throws Error (kInvalidArgument) for sizes that do not fit the world, axes of both grids at
-// once, or a rank outside the world. Safe from any thread.
+// Computes the groups of a mesh, without any communication. The group of a rank along some axes
+// consists of the ranks that differ from it only along those. Methods are safe from any thread.
+// They throw Error (kInvalidArgument) for sizes that do not fit the world, axes of both grids at
+// once, or a rank outside the world.
 class MeshLayout {
  public:
   MeshLayout(const MeshSizes& sizes, int world_size);
@@ -55,11 +57,13 @@ class MeshLayout {
   int world_size() const { return world_size_; }
   int size(Axis axes) const;
 
-  // The ranks of the group of `rank`, ascending, and the place of `rank` among them.
+  // Members returns the ranks in the group of `rank`, in ascending order. LocalRank returns the
+  // index of `rank` among them.
   std::vector<int> Members(Axis axes, int rank) const;
   int LocalRank(Axis axes, int rank) const;
 
-  // Which of the world_size() / size(axes) groups has `rank`, counted by their first members.
+  // Returns which of the world_size() / size(axes) groups contains `rank`. The groups are ordered
+  // by their first members.
   int GroupIndex(Axis axes, int rank) const;
 
  private:
@@ -77,11 +81,13 @@ class MeshLayout {
   Grid experts_;
 };
 
-// One rank's place in a layout, and the communicators of its groups. Used by one thread at a time.
+// One rank's place in a layout, and the communicators of its groups. Only one thread may use it at
+// a time.
 class DeviceMesh {
  public:
-  // Collective. `world` is borrowed; null means this process alone. Throws Error
-  // (kInvalidArgument) on every rank if the sizes do not fit, or differ between ranks.
+  // Lays out the ranks of `world`, which is borrowed, or is null for this process alone. Throws
+  // Error (kInvalidArgument) on every rank if the sizes do not fit, or differ between ranks. All
+  // ranks must call this together.
   DeviceMesh(Communicator* world, const MeshSizes& sizes,
              Timeout timeout = std::chrono::minutes(30));
 
@@ -90,8 +96,9 @@ class DeviceMesh {
   int local_rank(Axis axes) const { return layout_.LocalRank(axes, world_->rank()); }
   std::vector<int> members(Axis axes) const { return layout_.Members(axes, world_->rank()); }
 
-  // The ranks of members(axes), in that order, for as long as the mesh lives. The first call for
-  // each `axes` is collective over the whole world, so make it where all ranks pass.
+  // Returns a communicator of the ranks members(axes), in that order. It is valid as long as the
+  // mesh lives. The first call for each `axes` is collective over the whole world, so make it in
+  // code that all ranks run.
   Communicator& Group(Axis axes);
 
  private:

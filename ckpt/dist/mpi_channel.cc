@@ -21,18 +21,19 @@ using Clock = Deadline::Clock;
 using mpi::Check;
 using std::chrono::microseconds;
 
-constexpr int kOfferTag = 0;  // The sender's size.
-constexpr int kReadyTag = 1;  // The receiver's.
+constexpr int kOfferTag = 0;  // This message holds the size that the sender offers.
+constexpr int kReadyTag = 1;  // This message holds the size that the receiver expects.
 constexpr int kDataTag = 2;
-constexpr int kFarewellTag = 3;  // From a rank that gives up: the transfers that it has finished.
+// A rank that gives up sends this farewell, with the number of transfers that it has finished.
+constexpr int kFarewellTag = 3;
 
-constexpr size_t kPartBytes = kGiB;  // MPI counts in int.
+constexpr size_t kPartBytes = kGiB;  // MPI counts bytes in an int, so larger transfers go in parts.
 constexpr microseconds kSpin(100);
 constexpr microseconds kShortestNap(20);
 constexpr microseconds kLongestNap(1000);
 // A transfer that is slower than this, in bytes per microsecond, gains nothing from a busy core.
 constexpr size_t kSlowestRate = 200;
-// For transfers that are under way to end after a failure.
+// The time that transfers which are under way get to end after a failure.
 constexpr Timeout kDrainTime(1000);
 
 int RankIn(MPI_Comm ranks) {
@@ -86,7 +87,7 @@ class MpiChannel final : public PeerChannel {
     const std::byte* source = nullptr;
     uint64_t size_bytes = 0;
     uint64_t peer_bytes = 0;
-    bool has_met = false;  // `peer_bytes` has come.
+    bool has_met = false;  // Whether `peer_bytes` has arrived.
     bool has_begun = false;
     int open_requests = 0;
   };
@@ -162,7 +163,7 @@ class MpiChannel final : public PeerChannel {
   }
 
   // MPI has no wait that times out or frees the core, so this polls: without a pause while data
-  // flows and for a moment after any news, and then with naps that grow with the wait.
+  // flows and for a moment after any progress, and then with sleeps that grow with the wait.
   void Finish(const Deadline& deadline) {
     for (Clock::time_point busy_until = Clock::now() + kSpin;;) {
       const bool has_news = Poll();
@@ -208,7 +209,8 @@ class MpiChannel final : public PeerChannel {
     return count > 0;
   }
 
-  // Returns the bytes of the transfers that are under way.
+  // Starts the transfers whose sizes have arrived, and returns the bytes of those that are under
+  // way.
   size_t BeginLegs() {
     size_t flowing_bytes = 0;
     // Sends to one peer must start in order, even if MPI reports their sizes out of it.
@@ -228,7 +230,7 @@ class MpiChannel final : public PeerChannel {
       if (leg.is_send) FailSizes(rank(), leg.size_bytes, leg.peer, leg.peer_bytes);
       FailSizes(leg.peer, leg.peer_bytes, rank(), leg.size_bytes);
     }
-    if (leg.is_send) CheckPresent(leg.peer);  // Or else its receive has been withdrawn.
+    if (leg.is_send) CheckPresent(leg.peer);  // A peer that has given up has withdrawn its receive.
     leg.has_begun = true;
     for (size_t at = 0; leg.is_send && at < leg.size_bytes; at += kPartBytes) {
       Check(MPI_Isend(leg.source + at, PartAt(leg, at), MPI_BYTE, leg.peer, kDataTag, ranks_,
@@ -255,12 +257,14 @@ class MpiChannel final : public PeerChannel {
     if (mpi::stranded || !Withdraw()) {
       mpi::lost_touch = true;
       mpi::stranded = true;
-      std::ignore = notes_.release();  // Requests go on pointing into them.
+      // MPI's requests still point into this memory, so it must leak.
+      std::ignore = notes_.release();
     }
     notes_.reset();
   }
 
-  // Says farewell. False if some request has not ended.
+  // Cancels the receives, and sends each peer a farewell. Returns false if some request has not
+  // ended.
   bool Withdraw() {
     for (size_t i = 0; i < requests_.size(); ++i) {
       if (requests_[i] == MPI_REQUEST_NULL || purposes_[i].role == Role::kSend) continue;
@@ -284,8 +288,9 @@ class MpiChannel final : public PeerChannel {
   std::shared_ptr<void> owner_;
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::atomic<bool> cancelled_ = false;
-  std::unique_ptr<Notes> notes_ = std::make_unique<Notes>();  // Null once abandoned.
-  // The first request stays from one call to the next.
+  // This is null once the channel is abandoned.
+  std::unique_ptr<Notes> notes_ = std::make_unique<Notes>();
+  // The first request receives farewells, and stays from one call to the next.
   std::vector<MPI_Request> requests_ = {MPI_REQUEST_NULL};
   std::vector<Purpose> purposes_ = {{.role = Role::kReceiveFarewell}};
   std::vector<int> done_;

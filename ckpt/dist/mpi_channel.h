@@ -1,4 +1,4 @@
-// Present when Shardkeep is built with MPI.
+// A PeerChannel over MPI. It is compiled only when Shardkeep is built with MPI.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,8 @@
 
 namespace shardkeep {
 
-// Takes over `ranks`, and holds on to `owner`, which keeps MPI running.
+// Returns a channel that takes ownership of `ranks`. It keeps a reference to `owner`, which keeps
+// MPI running.
 std::unique_ptr<PeerChannel> MakeMpiChannel(MPI_Comm ranks, std::shared_ptr<void> owner);
 
 }  // namespace shardkeep

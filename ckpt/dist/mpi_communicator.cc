@@ -152,7 +152,8 @@ class MpiCommunicator final : public Communicator {
   }
 
  private:
-  // Collective.
+  // Throws on all ranks unless MPI may be called from several threads on each. All ranks must call
+  // this together.
   void RequireThreads(const char* user, const char* alternative, Timeout timeout) {
     int level = MPI_THREAD_SINGLE;
     MPI_Query_thread(&level);
@@ -164,7 +165,8 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  // Collective, so all ranks are there for a blocking call that follows.
+  // Returns the lowest rank on which `condition` is true. It is collective, so all ranks are there
+  // for a blocking call that follows.
   std::optional<int> FirstRankWith(bool condition, Timeout timeout) {
     uint64_t first = condition ? rank_ : size_;
     AllReduce({&first, 1}, Reduction::kMin, timeout);

@@ -10,12 +10,12 @@
 
 namespace shardkeep::mpi {
 
-// Set by a time-out on any communicator. Freeing one or ending MPI could then wait for the rank
-// that is missing, whereas leaving without either ends the job.
+// This is set by a time-out on any communicator. Freeing a communicator or finalizing MPI could
+// then wait for the rank that is missing, whereas exiting without either ends the job.
 inline std::atomic<bool> lost_touch = false;
 
-// Set when a transfer could be neither finished nor withdrawn. Any call that lets MPI make progress
-// could then take it up again, in memory that has been freed.
+// This is set when a transfer could be neither finished nor cancelled. Any call that lets MPI make
+// progress could then resume that transfer, in memory that has been freed.
 inline std::atomic<bool> stranded = false;
 
 inline void Check(int code, const char* what) {

@@ -18,7 +18,7 @@ std::ifstream OpenProcFile(int64_t pid, std::string_view name) {
   return std::ifstream(fmt::format("/proc/{}/{}", pid, name));
 }
 
-// Returns 0 if the parent is not known.
+// Returns the process id of the parent of `pid`, or 0 if it is not known.
 int64_t ParentOf(int64_t pid) {
   constexpr std::string_view kField = "PPid:";
   std::ifstream status = OpenProcFile(pid, "status");

@@ -1,4 +1,4 @@
-// Whether a launcher started this process, or a program that is itself the rank did.
+// Finds out whether this process was started by a launcher, or by a program that is itself a rank.
 #pragma once
 
 #include <optional>
@@ -14,8 +14,8 @@ struct ParentRank {
 };
 
 // Returns an ancestor of this process that was started as the same rank of the same job, and has
-// loaded Python, PyTorch, Gloo or MPI, as a shell or a profiler has not. One with MPI is preferred.
-// Returns nothing as well if /proc does not tell.
+// loaded Python, PyTorch, Gloo or MPI, which a shell or a profiler has not. An ancestor with MPI is
+// preferred. Returns nothing if there is none, or if /proc does not tell.
 std::optional<ParentRank> FindParentRank(const Launch& launch);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Point-to-point transfers of bytes between ranks, which the trainer uses for its collectives.
 #pragma once
 
 #include <cstddef>
@@ -23,9 +24,9 @@ struct Incoming {
   std::span<std::byte> bytes;
 };
 
-// Transfers between pairs of ranks, from Communicator::OpenChannel. It may outlive its
-// communicator, and be used beside it by any one thread at a time. Destroying it does not wait for
-// other ranks.
+// Communicator::OpenChannel returns a channel. It may outlive its communicator, and any one thread
+// at a time may use it while the communicator is in use. Destroying it does not wait for other
+// ranks.
 class PeerChannel {
  public:
   PeerChannel(const PeerChannel&) = delete;
@@ -35,27 +36,28 @@ class PeerChannel {
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(job_ranks_.size()); }
 
-  // Carries out all these transfers at once; only the ranks that they name take part. The n-th send
-  // from one rank to another goes to the n-th receive there, and may wait for it.
+  // Carries out all `sends` and `receives` at once; only the ranks that they name take part. The
+  // n-th send from one rank to another goes to the n-th receive there, and may wait for it.
   //
   // Throws Error: kInvalidArgument for a peer that is not another rank; kTimeout if a peer has
-  // gone, does not come in time or gives another size; kCancelled after Cancel. The last two are
-  // final, and make the peers' transfers with this rank fail too. However the call ends, the memory
-  // is the caller's again.
+  // gone, does not come in time or gives another size; kCancelled after Cancel. The last two kinds
+  // are final, and make the peers' transfers with this rank fail too. However the call ends, the
+  // memory is the caller's again.
   void Exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                 Timeout timeout);
 
-  // From any thread. Makes the call that is under way, or else the next one, throw.
+  // Makes the Exchange that is under way throw, or else the next one. Any thread may call it.
   virtual void Cancel() = 0;
 
  protected:
-  // Errors call the ranks by their `job_ranks`.
+  // Error messages name each rank by its entry in `job_ranks`.
   PeerChannel(int rank, std::vector<int> job_ranks);
 
   virtual void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                         const Deadline& deadline) = 0;
 
-  // Called once, if Transfer throws. Lets go of its memory, and tells the peers.
+  // Stops using the memory of the transfers, and tells the peers. It is called once, if Transfer
+  // throws.
   virtual void Abandon() = 0;
 
   [[noreturn]] void FailLate(int peer, const Deadline& deadline) const;

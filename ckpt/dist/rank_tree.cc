@@ -12,11 +12,13 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kMostChildren = 8;
-// For the reason of a failure to leave before the process may end.
+// The time that a last message gets to leave, such as the reason for a failure, before the process
+// may end.
 constexpr Timeout kFlushTime(250);
 
-// The parent, unless `rank` is 0, and then the children. A subtree is a range of ranks that starts
-// with its root, which keeps gathered messages in order and most links within one host.
+// Returns the parent of `rank`, unless that is rank 0, and then its children. A subtree is a range
+// of ranks that starts with its root, which keeps gathered messages in order and most links within
+// one host.
 std::vector<int> TreePeersOf(int rank, int size) {
   std::vector<int> peers;
   for (Range tree{0, size};;) {
@@ -87,13 +89,14 @@ RankTree::Parts RankTree::Combine(uint64_t tag, Parts parts, const Merge& merge,
 }
 
 void RankTree::AwaitData(Lock& lock, TreePeers senders, const Deadline& deadline) {
-  // A rank that is kept waiting tells its other neighbours for whom, so that whoever runs out of
-  // time first can name the rank at fault and not merely the next in line.
+  // A rank that is kept waiting tells its other peers which rank it waits for, so that the one that
+  // runs out of time first can name the rank at fault and not merely the next in line.
   const Timeout period = std::clamp(deadline.left() / 16, Timeout(5), Timeout(1000));
   const bool awaits_parent = has_parent_ && senders.data() == peers_.data();
   for (Deadline report(period);;) {
     const auto late = std::ranges::find_if_not(senders, &TreePeer::has_data);
-    // The parent's answer stands, even if it has ended since. A child cannot end before the answer.
+    // The parent's answer counts even if the parent has exited since. A child cannot exit before it
+    // has the answer.
     if (awaits_parent && late == senders.end()) return;
     if (const std::optional<std::string> loss = watch_.loss()) GiveUp(lock, *loss);
     for (const auto& peer : peers_) {
@@ -138,7 +141,7 @@ RankTree::Parts RankTree::SendDown(Lock& lock, uint64_t tag, Parts parts,
     if (!events_.changed.wait_until(lock, limit.end(), is_done)) TimeOut(lock, *child, deadline);
   }
   if (std::ranges::all_of(children(), &TreePeer::is_flushed)) return std::move(message->parts);
-  return message->parts;  // A writer still holds it.
+  return message->parts;  // A writing thread still uses the message, so this must copy it.
 }
 
 void RankTree::FailGone(Lock& lock, const TreePeer& gone) {
@@ -153,7 +156,7 @@ void RankTree::FailGone(Lock& lock, const TreePeer& gone) {
 }
 
 void RankTree::TimeOut(Lock& lock, const TreePeer& awaited, const Deadline& deadline) {
-  // What a neighbour said before this rank came may be about this rank.
+  // What a peer reported before this rank joined the call may name this rank itself.
   const int suspect = awaited.suspect() == world_rank_ ? awaited.world_rank() : awaited.suspect();
   GiveUp(lock,
          fmt::format("rank {} is stuck or slow: rank {} waited {:g} s for it. Look at its output.",

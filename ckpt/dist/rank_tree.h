@@ -1,3 +1,4 @@
+// The tree of connections over which the Gloo communicator runs its collectives.
 #pragma once
 
 #include <cstdint>
@@ -17,29 +18,31 @@
 namespace shardkeep {
 
 // A rank's links to its parent and at most eight children, in a tree whose root is rank 0. N ranks
-// need N - 1 connections, where Gloo's own collectives connect every two. Used by one thread at a
-// time.
+// need N - 1 connections, where Gloo's own collectives connect every two. Only one thread may use
+// it at a time.
 //
-// A failure is thrown as Error (kTimeout), is passed on to the neighbours, and is final.
+// A failure is thrown as Error (kTimeout), is passed on to the parent and the children, and is
+// final.
 class RankTree {
  public:
   using Parts = std::vector<std::string>;
   using Merge = std::function<void(Parts& into, Parts& from)>;
 
-  // Collective. Errors call the ranks by their `world_ranks`. `exchange` is called once, and
-  // delivers messages between them. `watch` must outlive the tree.
+  // Connects the tree. Error messages name each rank by its entry in `world_ranks`. `exchange` is
+  // called once, to deliver the ranks' addresses to each other. `watch` must outlive the tree. All
+  // ranks must call this together.
   RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
            std::span<const int> world_ranks,
            const std::function<RankMessages(const RankMessages&)>& exchange,
            const Deadline& deadline);
 
-  // Collective. Merges the `parts` of all ranks, in their order. Rank 0 gets the result, and the
-  // others get it if `share` is set, or else nothing. Nobody returns before all have come, and all
-  // must give the same `tag`.
+  // Merges the `parts` of all ranks, in their order. Rank 0 gets the result, and the others get it
+  // if `share` is set, or else nothing. No rank returns before all have made the call, and all must
+  // give the same `tag`. All ranks must call this together.
   Parts Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
                 const Deadline& deadline);
 
-  // Fails for a cause of this rank's own.
+  // Tells the other ranks that this one has failed for `reason`, and throws Error (kTimeout).
   [[noreturn]] void Abort(const std::string& reason, const std::vector<Remedy>& remedies = {});
 
  private:
@@ -62,7 +65,7 @@ class RankTree {
   const HostWatch& watch_;
   PeerEvents events_;
   std::stop_callback<std::function<void()>> wake_on_loss_;
-  std::vector<std::unique_ptr<TreePeer>> peers_;  // The parent, then the children in order.
+  std::vector<std::unique_ptr<TreePeer>> peers_;  // The parent, and then the children in order.
   std::optional<Error> failure_;
 };
 

@@ -22,8 +22,8 @@ namespace {
 
 using std::chrono::seconds;
 
-constexpr uint64_t kMagic = 0x32'5a'56'44'52'4b'48'53;  // "SHKRDVZ2"
-// For rank 0's account of a time-out to arrive.
+constexpr uint64_t kMagic = 0x32'5a'56'44'52'4b'48'53;  // These bytes spell "SHKRDVZ2".
+// The extra time that a rank waits, so that rank 0's explanation of a time-out can arrive.
 constexpr Timeout kGrace(500);
 constexpr uint8_t kApproved = 0xff;
 constexpr uint8_t kRefused = 0;  // An encoded Error follows this byte.
@@ -43,7 +43,7 @@ std::string Unpack(const PackedName& name) { return {name.begin(), std::ranges::
 // hostname follows.
 struct Greeting {
   uint64_t magic = kMagic;
-  uint64_t token = 0;  // Stands for the job.
+  uint64_t token = 0;  // A number that identifies the job.
   friend bool operator==(const Greeting&, const Greeting&) = default;
 };
 
@@ -69,14 +69,14 @@ std::string BytesOf(const T& value) {
   return bytes;
 }
 
-// Someone who has connected to rank 0, and has yet to say who it is.
+// A process that has connected to rank 0, and has yet to say which rank it is.
 struct Caller {
   Socket socket;
   bool greeted = false;
   std::string hello;
 
-  // Goes as far as it can without waiting. False if the caller has gone, as another job's rank
-  // does.
+  // Greets the caller and reads its hello, as far as that needs no waiting. Returns false if the
+  // caller has gone, as a rank of another job does.
   bool Converse(const Greeting& greeting, const Deadline& deadline) {
     try {
       if (!std::exchange(greeted, true)) {
@@ -90,7 +90,7 @@ struct Caller {
   }
 };
 
-// FNV-1a.
+// Returns the FNV-1a hash of the job's name.
 uint64_t TokenOf(const Launch& launch) {
   uint64_t hash = 0xcbf29ce484222325;
   for (const unsigned char byte : launch.job) hash = (hash ^ byte) * 0x100000001b3;
@@ -196,7 +196,8 @@ void Rendezvous::Host() {
     });
   }
   Admit(listener, token);
-  // Before anyone goes on, or the job's next rendezvous could find this one.
+  // The listener closes before any rank continues, or the job's next rendezvous could find this
+  // one.
   listener = {};
   if (store) with_store([&] { store->Delete(StoreKey(launch_)); });
 
@@ -217,7 +218,8 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
   std::list<Caller> callers;
   int missing = launch_.world_size - 1;
   peers_.resize(launch_.world_size);
-  // That of the rank that gives up first, so that it learns who is missing.
+  // This becomes the deadline of the rank that gives up first, so that it learns which ranks are
+  // missing.
   Deadline deadline = deadline_;
 
   const auto admit = [&](Socket socket, const Hello& hello) {
@@ -233,7 +235,7 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
       deadline = deadline.Within(Timeout(hello.patience_ms));
       return;
     }
-    peers_.push_back(std::move(connection));  // So that it hears why.
+    peers_.push_back(std::move(connection));  // Dismiss can then tell this rank why it is refused.
     Fail(ErrorKind::kInvalidArgument,
          "{} came to {}, where rank 0 of {} is waiting. Check the launcher's variables, and give "
          "each job a port of its own.",
@@ -250,7 +252,7 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
     }
   };
 
-  // To poll all who have come, each time that one more comes, would take quadratic time.
+  // Checking all ranks that have joined, each time that one more joins, would take quadratic time.
   constexpr seconds kCheckPeriod(1);
   for (Deadline check(kCheckPeriod); missing > 0;) {
     if (check.passed()) {

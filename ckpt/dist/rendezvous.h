@@ -1,3 +1,4 @@
+// Lets the ranks of a job find each other, before Gloo can connect them.
 #pragma once
 
 #include <map>
@@ -12,26 +13,28 @@
 
 namespace shardkeep {
 
-// Short messages, by the rank that each goes to or came from.
+// Short messages, keyed by the rank that each goes to or came from.
 using RankMessages = std::map<int, std::string>;
 
 // The first meeting of a job's ranks: each connects to rank 0 over TCP, for as long as it takes to
 // tell each other where Gloo listens. Rank 0 listens on the launch's port. If torchrun's agent has
-// that, it takes a free one and posts it in the agent's store. The ranks of another job are told
-// apart, but nobody is authenticated.
+// that port, rank 0 takes a free one and posts it in the agent's store. The ranks of another job
+// are told apart, but nobody is authenticated.
 //
 // Throws Error: kTimeout if a rank is missing, leaves or loses its host, kInvalidArgument if the
-// ranks contradict each other, kIo if rank 0 cannot listen. Rank 0 passes its error on to those who
-// have come.
+// ranks contradict each other, kIo if rank 0 cannot listen. Rank 0 passes its error on to the ranks
+// that have joined.
 class Rendezvous {
  public:
-  // Collective. Returns when all ranks have come.
+  // Returns when all ranks have joined. All ranks must call this together.
   Rendezvous(Launch launch, const Deadline& deadline);
 
-  // An address of this host that the other ranks can reach; loopback only if all came through it.
+  // Returns an address of this host that the other ranks can reach. It is a loopback address only
+  // if all ranks connected through loopback.
   const std::string& host() const { return host_; }
 
-  // Collective. Delivers every rank's messages, and returns those to this rank.
+  // Delivers every rank's `messages`, and returns those that are addressed to this rank. All ranks
+  // must call this together.
   RankMessages Exchange(const RankMessages& messages);
 
   // Ends the rendezvous, and returns its connections for a HostWatch.
@@ -53,7 +56,8 @@ class Rendezvous {
 
   Launch launch_;
   Deadline deadline_;
-  // These are indexed by rank. Rank 0 has one to each other rank, and they have one to rank 0.
+  // The connections, indexed by rank. Rank 0 has one to each other rank, and each of those has one
+  // to rank 0.
   std::vector<RankConnection> peers_;
   std::string host_;
 };

@@ -1,12 +1,13 @@
+// Keeps signals away from the threads that move bytes between ranks.
 #pragma once
 
 #include <csignal>
 
 namespace shardkeep {
 
-// This thread takes no signals while this lives, and threads that it starts meanwhile never do.
-// Gloo raises SIGPIPE when it writes to a rank that has gone, and other signals are the program's
-// own business.
+// Blocks all signals in the calling thread while it lives. Threads that are started meanwhile
+// inherit that for good. Gloo raises SIGPIPE when it writes to a rank that has gone, and other
+// signals are for the program to handle.
 class SignalShield {
  public:
   SignalShield() {

@@ -57,7 +57,7 @@ const sockaddr* AddressOf(const Endpoint& endpoint) {
   return reinterpret_cast<const sockaddr*>(&endpoint.address);
 }
 
-// False if the deadline passed first.
+// Waits for an event on one of `sockets`. Returns false if the deadline passed first.
 bool Poll(std::span<pollfd> sockets, const Deadline& deadline) {
   do {
     const Timeout wait = std::min<Timeout>(deadline.left(), std::chrono::hours(1));
@@ -149,7 +149,7 @@ Socket Socket::Connect(std::span<const Endpoint> endpoints, const Deadline& dead
     const auto untried = static_cast<int64_t>(endpoints.size() - i);
     try {
       Socket socket(::socket(endpoint.address.ss_family, SOCK_STREAM | kSocketFlags, 0));
-      // Or the port that this end is given could keep a listener from starting.
+      // Without this, the port that this end is given could keep a listener from starting.
       SetOption(socket.fd_, SOL_SOCKET, SO_REUSEADDR, 1);
       if (connect(socket.fd_, AddressOf(endpoint), endpoint.length) != 0) {
         if (errno != EINPROGRESS) FailWith(errno);

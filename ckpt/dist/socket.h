@@ -22,13 +22,14 @@ struct Endpoint {
   sockaddr_storage address = {};
   socklen_t length = 0;
 
-  std::string host() const;  // In digits; an IPv4 address that is mapped into IPv6 as IPv4.
+  // Returns the numeric address. An IPv4 address that is mapped into IPv6 is given as IPv4.
+  std::string host() const;
   int port() const;
   bool is_loopback() const;
 };
 
-// At least one endpoint. Throws Error (kIo) if the name is not known. Only the resolver's own
-// time-outs apply.
+// Looks up `host`, and returns at least one endpoint. Throws Error (kIo) if the name is not known.
+// Only the resolver's own time-outs apply.
 std::vector<Endpoint> Resolve(const std::string& host, int port);
 
 // Returns the name of this host.
@@ -41,8 +42,8 @@ std::chrono::seconds ProbeInterval(std::chrono::seconds limit);
 // each once its other host has been silent for about `limit`. Does nothing without /proc.
 void ProbeConnectionsFrom(const Endpoint& local, std::chrono::seconds limit);
 
-// Calls throw Error with a bare cause: kTimeout when the deadline passes, kNotFound if the other
-// host is silent or cannot be reached, and kIo otherwise.
+// A TCP socket. Methods throw an Error whose message is only the cause: kTimeout when the deadline
+// passes, kNotFound if the other host is silent or cannot be reached, and kIo otherwise.
 class Socket {
  public:
   enum class State : uint8_t {
@@ -61,10 +62,11 @@ class Socket {
   }
   ~Socket();
 
-  // Tries each of `endpoints` once.
+  // Tries each of `endpoints` once, and returns the first connection that succeeds.
   static Socket Connect(std::span<const Endpoint> endpoints, const Deadline& deadline);
 
-  // Port 0 takes a free one. Throws Error (kAlreadyExists) if the port is taken.
+  // Listens on `endpoint`, or on a free port if its port is 0. Throws Error (kAlreadyExists) if the
+  // port is taken.
   static Socket Listen(const Endpoint& endpoint);
 
   // Returns when one of `sockets` can be read or accept a connection, or the deadline passes.
@@ -81,12 +83,13 @@ class Socket {
   // Ends the connection, and wakes any thread that waits for it.
   void Shutdown() const;
 
-  // These do not wait.
-  State TakeState() const;  // After kReset or kSilent, the state is kClosed.
+  // The next five methods do not wait.
+  State TakeState() const;  // After TakeState has returned kReset or kSilent, the state is kClosed.
   void WriteIfPossible(std::string_view bytes) const;
   std::optional<Socket> Accept() const;
   bool PeerHasClosed() const;
-  void ReadAvailable(std::string& into, size_t size_bytes) const;  // Until `into` has that size.
+  // Appends the bytes that have arrived to `into`, until it has `size_bytes`.
+  void ReadAvailable(std::string& into, size_t size_bytes) const;
 
   void Write(std::string_view bytes, const Deadline& deadline) const;
   std::string Read(size_t size_bytes, const Deadline& deadline) const;
@@ -94,7 +97,8 @@ class Socket {
   T ReadScalar(const Deadline& deadline) const {
     return LoadScalar<T>(Read(sizeof(T), deadline).data());
   }
-  std::string ReadString(const Deadline& deadline) const;  // What AppendString made, to 64 KiB.
+  // Reads a string of up to 64 KiB that AppendString has encoded.
+  std::string ReadString(const Deadline& deadline) const;
 
  private:
   explicit Socket(int fd);
@@ -102,7 +106,7 @@ class Socket {
   int fd_ = -1;
 };
 
-// Appends the length in 64 bits, then the bytes.
+// Appends to `to` the length of `bytes` in 64 bits, and then the bytes.
 inline void AppendString(std::string& to, std::string_view bytes) {
   AppendScalar<uint64_t>(to, bytes.size());
   to += bytes;

@@ -128,7 +128,8 @@ void TreePeer::WriteAll() {
     try {
       WriteMessage(*link_, message);
     } catch (const std::exception&) {
-      return;  // The reader reports it, after all that the other rank still said.
+      // The reading thread reports the failure, after the messages that the other rank still sent.
+      return;
     }
     lock.lock();
     outbox_.pop_front();

@@ -29,7 +29,7 @@ namespace {
        parent->name, launch.rank);
 }
 
-// These two give null if the launcher or this build does not allow it.
+// TryMpi and TryGloo return null if the launcher or this build does not allow that transport.
 
 std::unique_ptr<Communicator> TryMpi([[maybe_unused]] const Launch& launch) {
 #ifdef SHARDKEEP_WITH_MPI

@@ -1,3 +1,4 @@
+// Connects the ranks that mpirun, srun or torchrun has started.
 #pragma once
 
 #include <chrono>
@@ -8,24 +9,26 @@
 namespace shardkeep {
 
 inline constexpr Timeout kDefaultJoinTimeout = std::chrono::minutes(30);
-// A program that is itself a rank, such as a training script, often starts a command on one rank
-// only.
+// The time-out for a process whose parent is itself a rank, such as a training script. It is short,
+// because such a parent often starts a command on one rank only.
 inline constexpr Timeout kChildJoinTimeout = std::chrono::seconds(30);
 
-// Returns kChildJoinTimeout if such a program has started this process, and kDefaultJoinTimeout
-// otherwise. Throws as JoinWorld does for half an environment.
+// Returns kChildJoinTimeout if a program that is itself a rank has started this process, and
+// kDefaultJoinTimeout otherwise. Throws as JoinWorld does if the launcher's variables are
+// incomplete.
 Timeout DefaultJoinTimeout();
 
-// Collective. All ranks of the job if a launcher started several: through MPI under mpirun and srun
-// with PMIx, and through Gloo under torchrun and any other srun. Otherwise null, which a Context
-// takes as one process, and neither is started at all. A rank's child inherits the launcher's
-// variables, and sets SHARDKEEP_ALONE=1 to stay out of the job.
+// Returns a communicator of all ranks of the job, if a launcher started several. All ranks must
+// call this together. It uses MPI under mpirun and under srun with PMIx, and Gloo under torchrun
+// and any other srun. For one process it starts neither and returns null, which a Context takes as
+// one process. A rank's child process inherits the launcher's variables, and sets SHARDKEEP_ALONE=1
+// to stay out of the job.
 //
-// Throws Error: kInvalidArgument for half an environment or for the child of an MPI rank, and
-// kUnsupported if this build cannot connect the ranks, since each copy would take itself for the
-// whole job; kTimeout if a rank does not come in time. MPI's own start cannot time out, and is left
-// to its launcher to end.
+// Throws Error (kInvalidArgument) if the launcher's variables are incomplete, or in the child of an
+// MPI rank. Throws kUnsupported if this build cannot connect the ranks, since each process would
+// take itself for the whole job. Throws kTimeout if a rank does not join within `timeout`. MPI's
+// own start cannot time out, so its launcher has to end it.
 std::unique_ptr<Communicator> JoinWorld(Timeout timeout);
-std::unique_ptr<Communicator> JoinWorld();  // With DefaultJoinTimeout().
+std::unique_ptr<Communicator> JoinWorld();  // Calls JoinWorld(DefaultJoinTimeout()).
 
 }  // namespace shardkeep

@@ -1,4 +1,5 @@
-// Takes bytes that have been read to where they are wanted, and checks them on the way.
+// Copies bytes that have been read into the caller's memory, and verifies their checksums on the
+// way.
 #pragma once
 
 #include <cstddef>
@@ -11,27 +12,29 @@
 
 namespace shardkeep {
 
-// Whole blocks of one window.
+// A range of the file that consists of whole blocks of one window.
 struct ReadStep {
   const ReadWindow* window = nullptr;
   Range bytes;
 };
 
-// Where the caller wants all of `bytes`, just as they lie in the file; null if nowhere.
+// Returns the address at which the caller wants all of `bytes`, contiguous as in the file, or null
+// if there is none.
 std::byte* FinalPlaceOf(const ReadWindow& window, Range bytes);
 
-// Serves one thread. The bytes are in place once it is destroyed.
+// Delivers the steps of one thread. The bytes are certain to be in place only once it is destroyed.
 class Delivery {
  public:
-  // With `fused`, which needs HasWideCrc(), checking and copying are one pass that spares the
-  // cache.
+  // With `fused`, which requires HasWideCrc(), checking and copying are one pass that bypasses the
+  // processor's cache.
   Delivery(const std::string& path, bool fused) : path_(path), fused_(fused) {}
   Delivery(const Delivery&) = delete;
   Delivery& operator=(const Delivery&) = delete;
   ~Delivery() { FinishCopies(); }
 
-  // `data` holds the step's bytes, and may be their final place. Throws Error (kCorrupt), naming
-  // the file and the tensor, if a checksum does not match.
+  // Checks the bytes of `step`, which are at `data`, and copies them to where they are wanted,
+  // unless they are there already. Throws Error (kCorrupt), naming the file and the tensor, if a
+  // checksum does not match.
   void Deliver(const ReadStep& step, const std::byte* data);
 
  private:
@@ -42,7 +45,7 @@ class Delivery {
   std::vector<ByteCopy> copies_;
 };
 
-// The message for a block of `name` whose checksum does not match.
+// Returns the message for a block of `name` whose checksum does not match.
 std::string DescribeBadBlock(const std::string& path, std::string_view name, Range block);
 
 }  // namespace shardkeep

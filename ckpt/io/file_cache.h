@@ -1,3 +1,4 @@
+// Limits the number of files that a reader has open.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +13,7 @@
 namespace shardkeep {
 
 // Opens numbered files on demand and keeps the most recent few open, so that a checkpoint of
-// thousands of files can be read within a small limit on descriptors. Safe from any thread.
+// thousands of files can be read within a small limit on descriptors. It is safe from any thread.
 class FileCache {
  public:
   using Opener = std::function<std::unique_ptr<ReadableFile>(size_t file)>;
@@ -24,7 +25,8 @@ class FileCache {
  private:
   Opener open_;
   std::mutex mutex_;
-  std::list<std::pair<size_t, std::shared_ptr<const ReadableFile>>> recent_;  // Newest first.
+  // The open files, the most recently used first.
+  std::list<std::pair<size_t, std::shared_ptr<const ReadableFile>>> recent_;
 };
 
 }  // namespace shardkeep

@@ -91,7 +91,7 @@ void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory) {
     try {
       fs.SyncDirectory(path);
     } catch (const Error& error) {
-      // What we may not even read, no save of ours has changed.
+      // A directory that we may not even read cannot have been changed by a save of ours.
       if (error.kind() != ErrorKind::kPermissionDenied) throw;
     }
   }

@@ -8,11 +8,11 @@
 
 namespace shardkeep {
 
-// Throws Error if the file ends too soon: kReplaced if it has changed since it was opened, and
-// otherwise kCorrupt.
+// Fills `out` from `offset` on. Throws Error if the file ends too soon: kReplaced if it has changed
+// since it was opened, and otherwise kCorrupt.
 void ReadExactly(const ReadableFile& file, int64_t offset, MutableByteSpan out);
 
-// What a direct read of `range` has to ask for.
+// Returns `range` widened to multiples of kDirectAlignment, as a direct read needs.
 Range AlignedRange(Range range);
 
 // Reads AlignedRange(range) past the page cache into `buffer`, which is aligned too, and returns
@@ -21,11 +21,12 @@ std::byte* ReadDirectRange(const ReadableFile& file, Range range, std::byte* buf
 
 std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache = false);
 
-// The first `max_bytes`, or all of a shorter file. The default is enough to tell a file's format.
+// Returns the first `max_bytes` of `file`, or all of a shorter file. The default is enough to tell
+// a file's format.
 std::string ReadStart(const ReadableFile& file, int64_t max_bytes = 256);
 
-// Throws Error (kUnsupported) if the file has more than `max_bytes`, and kReplaced if it is written
-// meanwhile.
+// Returns the contents of the file at `path`. Throws Error (kUnsupported) if the file has more than
+// `max_bytes`, and kReplaced if it is written meanwhile.
 std::string ReadFile(FileSystem& fs, const std::string& path, int64_t max_bytes);
 
 // Creates, writes and syncs a file, but not its directory.
@@ -37,11 +38,12 @@ bool IsDirectory(FileSystem& fs, const std::string& path);
 // Makes the whole path to `directory` durable: a killed process may have created any part of it.
 void SyncDirectoryAndAncestors(FileSystem& fs, const std::string& directory);
 
-// Runs `action`, and passes over a file that is gone already or is not ours to touch.
+// Runs `action`, and ignores an Error that says that a file is gone (kNotFound) or forbidden
+// (kPermissionDenied).
 void UnlessOutOfReach(const std::function<void()>& action);
 
-// Read-only directories go too, but what only another user may remove stays. Does not follow
-// symbolic links.
+// Removes `path` with all that it holds, including read-only directories. What only another user
+// may remove stays. It does not follow symbolic links.
 void RemoveTree(FileSystem& fs, const std::string& path);
 
 }  // namespace shardkeep

@@ -28,7 +28,7 @@ void KeptFiles::Mirror(const std::string& name) {
     fs_.CopyPermissions(original, mirror);
     fs_.SyncDirectory(mirror);
   } catch (const Error& error) {
-    // Its owner has just removed it. If it comes back, Rescue finds it.
+    // The entry's owner has just removed it. If it comes back, Rescue finds it.
     if (error.kind() != ErrorKind::kNotFound) throw;
   }
 }
@@ -37,7 +37,8 @@ void KeptFiles::PutBack(const std::string& name) {
   const std::string original = JoinPath(staging_, name);
   const std::optional<FileInfo> info = fs_.StatLink(original);
   if (!info || !info->is_directory() || !IsMirrored(name, *info)) return;
-  // Moving a directory takes the right to write to it. Without that, the mirror serves.
+  // Moving a directory needs permission to write to it. Without that, the mirror stays in its
+  // place.
   UnlessOutOfReach([&] { fs_.Rename(original, JoinPath(target_, name), RenameMode::kExchange); });
 }
 
@@ -58,7 +59,7 @@ bool KeptFiles::Rescue(const std::string& name) {
     if (moved) fs_.SyncDirectory(to);
     return moved;
   }
-  // Where both sides have a new file of one name, the later stays.
+  // If both directories have a new file of this name, the later one stays.
   if (staying && !IsMirrored(name, *staying) && staying->modified_ns >= leaving->modified_ns) {
     return false;
   }

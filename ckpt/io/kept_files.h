@@ -1,3 +1,4 @@
+// Preserves a user's own files, such as logs, in a directory that an export replaces.
 #pragma once
 
 #include <cstdint>
@@ -8,22 +9,26 @@
 
 namespace shardkeep {
 
-// Carries the entries of a directory that are no part of its checkpoint through the exchange with a
-// stage, while other programs may be writing there. Names are relative to the two directories.
+// Carries the entries of `target` that are no part of its checkpoint through the exchange with a
+// staging directory, while other programs may be writing there. Names are relative to the two
+// directories.
 class KeptFiles {
  public:
   KeptFiles(FileSystem& fs, std::string target, std::string staging);
 
-  // Before the exchange: mirrors an entry into the stage with hard links, durably but for the
-  // stage's own directory. The target then has it at every moment.
+  // Mirrors the entry `name` into the staging directory with hard links, so that the target has it
+  // at every moment. Call it before the exchange. The mirror is durable once the caller has synced
+  // the staging directory itself.
   void Mirror(const std::string& name);
 
-  // After the exchange, when the stage holds the old entries. A subdirectory takes its mirror's
-  // place again, so that whoever has it open can go on using it.
+  // If `name` is a subdirectory, swaps the original back with its mirror, so that whoever has it
+  // open can go on using it. Call it after the exchange, when the staging directory holds the old
+  // entries.
   void PutBack(const std::string& name);
 
-  // After PutBack: moves into the target whatever was written to the side that is now in the stage.
-  // That is durable but for the target's own directory. Returns whether anything moved.
+  // Moves into the target whatever was written meanwhile to the side of `name` that is now in the
+  // staging directory. Returns whether anything moved. Call it after PutBack. The moves are durable
+  // once the caller has synced the target itself.
   bool Rescue(const std::string& name);
 
  private:
@@ -32,7 +37,8 @@ class KeptFiles {
   FileSystem& fs_;
   std::string target_;
   std::string staging_;
-  std::map<std::string, uint64_t> inodes_;  // Of the files as they were linked; 0 for a directory.
+  // The inode of each file as it was linked, or 0 for a directory.
+  std::map<std::string, uint64_t> inodes_;
 };
 
 }  // namespace shardkeep

@@ -26,7 +26,8 @@ bool IsRefusal(int error_number) {
   return error_number == EINVAL || error_number == ENOSYS || error_number == EOPNOTSUPP;
 }
 
-// The file is another user's, or its file system keeps no modes.
+// Returns whether the error means that the file is another user's, or that its file system keeps no
+// modes.
 bool IsModeRefusal(int error_number) { return error_number == EPERM || IsRefusal(error_number); }
 
 std::optional<FileInfo> StatPath(const std::string& path, int flags) {
@@ -37,14 +38,15 @@ std::optional<FileInfo> StatPath(const std::string& path, int flags) {
   return info;
 }
 
-// For file systems, such as NFS, whose rename takes no flags.
+// Emulates RENAME_NOREPLACE on file systems, such as NFS, whose rename takes no flags.
 void RenameWithoutReplacing(const std::string& from, const std::string& to) {
   if (link(from.c_str(), to.c_str()) == 0) {
     unlink(from.c_str());  // If this fails, the old name is a leftover that the next save removes.
     return;
   }
   if (errno != EPERM && !IsRefusal(errno)) FailWithErrno(errno, "create", to);
-  // A directory, or a file system without hard links. Looking first is the best that is left.
+  // `from` is a directory, or the file system has no hard links. Checking before the rename is not
+  // atomic, but is the best that is left.
   if (StatPath(to, AT_SYMLINK_NOFOLLOW)) FailWithErrno(EEXIST, "create", to);
   if (rename(from.c_str(), to.c_str()) != 0) FailWithErrno(errno, "create", to);
 }
@@ -152,16 +154,17 @@ class Local final : public FileSystem {
 
   std::string RealPath(const std::string& path) override {
     boost::system::error_code error;
-    bfs::path rest;  // That does not exist.
+    bfs::path rest;  // The end of the path, which does not exist.
     bfs::path real = path;
-    // Only if needed: an export may have replaced the working directory.
+    // This asks for the working directory only if it must, because an export may have replaced it.
     if (real.is_relative()) real = bfs::current_path(error) / real;
     Check(error, "resolve", path);
     bfs::path existing;
     for (; real.has_parent_path(); rest = real.filename() / rest, real = real.parent_path()) {
       if (!bfs::exists(real, error)) continue;
       existing = bfs::canonical(real, "/", error);
-      // Another process may have removed it since the look, as a job prunes its steps.
+      // Another process may have removed the path since the check above, as when a job prunes its
+      // steps.
       if (error != boost::system::errc::no_such_file_or_directory) break;
     }
     if (!real.has_parent_path()) existing = bfs::canonical(real, "/", error);

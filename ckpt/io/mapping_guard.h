@@ -15,7 +15,8 @@ class MappingGuard {
   MappingGuard& operator=(const MappingGuard&) = delete;
   ~MappingGuard();
 
-  // False if the program has since set a handler of its own. The mapping is then not safe to read.
+  // Returns false if the program has set a SIGBUS handler of its own since the first guard. The
+  // mapping is then not safe to read.
   bool is_active() const { return is_active_; }
 
  private:

@@ -1,5 +1,5 @@
-// Living with a network file system, where each call takes a round trip and other hosts' files show
-// late.
+// Helpers for network file systems, where each call takes a round trip and other hosts' files
+// appear late.
 #pragma once
 
 #include <chrono>
@@ -9,7 +9,7 @@
 namespace shardkeep {
 
 // Calls `task(i)` for each i in [0, file_count), as ParallelFor does. Many files get several
-// threads, so that the round trips overlap; a few are taken in order by the caller's.
+// threads, so that the round trips overlap; a few are handled in order by the caller's thread.
 void ForEachFile(int64_t file_count, const std::function<void(int64_t)>& task);
 
 // Repeats `look`, with growing pauses, until it returns true. Gives up and returns false after two

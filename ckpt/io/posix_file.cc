@@ -40,10 +40,12 @@ int OpenForReading(const std::string& path) {
   return OpenOrFail(path, kReadFlags & ~O_NONBLOCK, "open");
 }
 
-// A read-only mapping of some bytes of a file; null if the kernel refuses it.
+// A read-only mapping of some bytes of a file. If the kernel refuses the mapping, Populate returns
+// null.
 class Mapping {
  public:
-  // Its ends are rounded to huge pages, each of which the kernel can then map in one step.
+  // The mapping's ends are rounded to huge pages, each of which the kernel can then map in one
+  // step.
   Mapping(int fd, Range bytes)
       : bytes_(bytes),
         mapped_{RoundDown(bytes.begin, kHugePage), RoundUp(bytes.end, kHugePage)},
@@ -54,17 +56,18 @@ class Mapping {
     if (start_ != MAP_FAILED) munmap(start_, mapped_.size());
   }
 
-  // Of the first page. Unlike a trial read, this starts no I/O. True if it cannot tell.
+  // Returns whether the first page is in the page cache, or true if it cannot tell. Unlike a trial
+  // read, this starts no I/O.
   bool IsResident() const {
     unsigned char resident = 1;
     if (start_ != MAP_FAILED) mincore(At(FirstPage()), 1, &resident);
     return (resident & 1) != 0;
   }
 
-  // Brings all pages in at once, so that a failing disk or a short file is a null here, and not a
-  // SIGBUS later. Kernels before 5.14 cannot, and give null too.
+  // Reads all pages in at once, and returns the bytes. A failing disk or a short file then gives
+  // null here, and not a SIGBUS later. Kernels before 5.14 cannot do this, and give null too.
   const std::byte* Populate() const {
-    constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
+    constexpr int kPopulateRead = 22;  // This is MADV_POPULATE_READ, which older headers lack.
     if (start_ == MAP_FAILED ||
         madvise(At(FirstPage()), bytes_.end - FirstPage(), kPopulateRead) != 0) {
       return nullptr;
@@ -87,7 +90,8 @@ class Mapping {
   void* start_;
 };
 
-// Elsewhere, another host that removes the file can take mapped pages away.
+// Returns whether `fd` is on a local file system. On any other, another host that removes the file
+// can take mapped pages away.
 bool IsOnLocalDisk(int fd) {
   constexpr std::array<uint32_t, 5> kLocal = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
                                               TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
@@ -141,7 +145,7 @@ class PosixReadableFile final : public ReadableFile {
         FailWithErrno(errno, "read", path_);
       }
     }
-    // The next best thing: drop what is cached, so that the read reaches the disk.
+    // Direct I/O does not work here, so drop what is cached, which makes the read reach the disk.
     posix_fadvise(buffered_.get(), offset + done, std::ssize(out) - done, POSIX_FADV_DONTNEED);
     return done + Read(offset + done, out.subspan(done));
   }
@@ -181,11 +185,11 @@ class PosixWritableFile final : public WritableFile {
       : path_(path),
         fd_(OpenOrFail(path, O_WRONLY | O_CLOEXEC | (is_new ? O_CREAT | O_EXCL : 0),
                        is_new ? "create" : "open")),
-        // Not given to open, which can create the file and then refuse the flag.
+        // O_DIRECT is not given to open, which can create the file and then refuse the flag.
         began_direct_(mode == WriteMode::kDirect && fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0) {}
 
-  // This also lets ext4 and XFS run direct writes side by side: those that extend a file take
-  // turns.
+  // Reserving also lets ext4 and XFS run direct writes side by side, whereas writes that extend a
+  // file take turns.
   void Reserve(int64_t size_bytes) override {
     if (TEMP_FAILURE_RETRY(fallocate(fd_.get(), 0, 0, size_bytes)) == 0) return;
     if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) FailWithErrno(errno, "write", path_);

@@ -1,4 +1,4 @@
-// Open files of the local file system.
+// Files of the local file system, through POSIX calls.
 #pragma once
 
 #include <sys/stat.h>
@@ -11,10 +11,11 @@
 
 namespace shardkeep {
 
-// Throws the Error that fits `error_number`: "<path>: cannot <action>: <cause>. <advice>"
+// Throws the Error that fits `error_number`, with the message "<path>: cannot <action>: <cause>.
+// <advice>".
 [[noreturn]] void FailWithErrno(int error_number, std::string_view action, const std::string& path);
 
-// Owns a file descriptor; -1 is none.
+// Owns a file descriptor, where -1 stands for none.
 class Descriptor {
  public:
   explicit Descriptor(int fd) : fd_(fd) {}
@@ -23,13 +24,13 @@ class Descriptor {
   ~Descriptor() { Close(); }
 
   int get() const { return fd_; }
-  int Close();  // Returns what close(2) did.
+  int Close();  // Returns the result of close(2).
 
  private:
   int fd_;
 };
 
-// statx(2). Empty, with errno set, if that fails.
+// Returns the result of statx(2). If that fails, it returns nothing and leaves errno set.
 std::optional<FileInfo> StatAt(int directory_fd, const char* path, int flags);
 
 std::unique_ptr<ReadableFile> OpenPosixFile(const std::string& path);

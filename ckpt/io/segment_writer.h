@@ -1,3 +1,4 @@
+// Writes a file with direct I/O from several threads.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,8 @@
 
 namespace shardkeep {
 
-// Large enough for a disk to reach its speed, small enough to stay in the processor's cache.
+// This size is large enough for a disk to reach its speed, and small enough to stay in the
+// processor's cache.
 inline constexpr int64_t kDefaultSegmentBytes = 4 * kMiB;
 
 // Writes a new file of known size with direct I/O, from unaligned parts that come in any order and
@@ -21,13 +23,14 @@ inline constexpr int64_t kDefaultSegmentBytes = 4 * kMiB;
 // is one buffer per incomplete segment: callers bound it by filling roughly in order.
 class SegmentWriter {
  public:
-  // `segment_bytes` is a multiple of kDirectAlignment.
+  // Creates the file at `path`. `segment_bytes` must be a multiple of kDirectAlignment.
   SegmentWriter(FileSystem& fs, const std::string& path, int64_t size_bytes, int64_t segment_bytes,
                 BufferPool& buffers);
 
   using Filler = std::function<void(int64_t offset, MutableByteSpan out)>;
 
-  // Has `fill` produce the bytes of `range`, in ascending parts. Each byte is given exactly once.
+  // Calls `fill` to produce the bytes of `range`, in ascending parts. Over all calls, each byte of
+  // the file must be given exactly once.
   void Fill(Range range, const Filler& fill);
   void Write(int64_t offset, ByteSpan data);
 

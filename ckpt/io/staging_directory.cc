@@ -16,15 +16,16 @@
 namespace shardkeep {
 namespace {
 
-// A link to a directory is followed. One to a file is replaced, as mv would: in the Hugging Face
-// cache, its target is shared with other models.
+// Returns the real path of `target`. A link to a directory is followed. A link to a file is
+// replaced, as mv would do, because in the Hugging Face cache its target is shared with other
+// models.
 std::string Resolve(FileSystem& fs, const std::string& target) {
   RefuseUrl(fs, target);
   if (IsDirectory(fs, target)) return fs.RealPath(target);
   return JoinPath(fs.RealPath(ParentPath(target)), BaseName(target));
 }
 
-// Of the names of all stages for a resolved target.
+// Returns the prefix of the names of all staging directories for the resolved `target`.
 std::string StagingPrefix(const std::string& target) {
   return fmt::format(".shardkeep-stage-{}-", Hex(Crc64(AsBytes(BaseName(target)))));
 }
@@ -70,10 +71,10 @@ void RemoveStagingDirectories(FileSystem& fs, const std::string& target) {
   UnlessOutOfReach([&] { names = fs.List(parent); });
   for (const std::string& name : names) {
     if (!name.starts_with(prefix)) continue;
-    // Renamed first, or its owner might publish it half removed.
+    // The directory is renamed first, or its owner might publish it half removed.
     const std::string doomed = NewStagingPath(resolved);
     UnlessOutOfReach([&] { fs.Rename(JoinPath(parent, name), doomed, RenameMode::kReplace); });
-    // It may be the old half of exchanges that are not durable yet.
+    // The directory may hold the old files of an exchange that is not durable yet.
     fs.SyncDirectory(parent);
     if (IsDirectory(fs, resolved)) fs.SyncDirectory(resolved);
     UnlessOutOfReach([&] { RemoveTree(fs, doomed); });
@@ -135,7 +136,8 @@ void StagingDirectory::MoveIntoPlace(const std::string& staged, RenameMode mode)
       const std::optional<FileInfo> found = fs_.StatLink(path);
       return found && found->inode == ours->inode;
     };
-    // Unless that is ruled out, the stage may hold the only durable copy of the old files.
+    // Unless the rename is known not to have happened, the staging directory may hold the only
+    // durable copy of the old files.
     remove_at_end_ = false;
     try {
       remove_at_end_ = is_ours(staged);
@@ -186,7 +188,8 @@ void StagingDirectory::ReplaceDirectory(const std::function<bool(const std::stri
     }
     kept.Mirror(name);
   }
-  // If a later export took the stage away, mirroring a subdirectory has made an empty one anew.
+  // If a later export has removed the staging directory, mirroring a subdirectory has created an
+  // empty one in its place.
   if (!std::ranges::includes(fs_.List(directory_), exported)) FailTakenOver(target_);
   for (const std::string& name : merged) {
     fs_.CopyPermissions(JoinPath(target_, name), JoinPath(directory_, name));
@@ -196,7 +199,7 @@ void StagingDirectory::ReplaceDirectory(const std::function<bool(const std::stri
   fs_.SyncDirectory(directory_);
   MoveIntoPlace(directory_, RenameMode::kExchange);
 
-  // The stage now holds the old files, which must stay until the exchange is durable.
+  // The staging directory now holds the old files, which must stay until the exchange is durable.
   remove_at_end_ = false;
   try {
     const std::vector<std::string> others = others_in(directory_);

@@ -1,3 +1,4 @@
+// Makes an export appear at its path all at once.
 #pragma once
 
 #include <functional>
@@ -13,7 +14,8 @@ namespace shardkeep {
 // for that target removes what was left. That also stops an export still running there from
 // publishing.
 //
-// Callers sync the files that they write. One of the three methods below ends the export.
+// Callers sync the files that they write. PublishFile, PublishDirectory or ReplaceDirectory ends
+// the export.
 class StagingDirectory {
  public:
   StagingDirectory(FileSystem& fs, const std::string& target);
@@ -23,21 +25,22 @@ class StagingDirectory {
 
   const std::string& directory() const { return directory_; }
 
-  // Fails now if ReplaceDirectory would fail for what this file system lacks.
+  // Throws Error (kUnsupported) now if this file system cannot do what ReplaceDirectory needs.
   void CheckCanReplaceDirectory();
 
-  // Throws Error (kReplaced) if a later export has removed this stage.
+  // Throws Error (kReplaced) if a later export has removed this staging directory.
   void CheckNotTakenOver() const;
 
-  // The file `name` of the stage becomes the target.
+  // Renames the file `name` in the staging directory to the target. An existing target is an error
+  // unless `replace` is true.
   void PublishFile(const std::string& name, bool replace);
 
-  // The stage becomes the target, which is absent or an empty directory.
+  // Renames the staging directory to the target, which must be absent or an empty directory.
   void PublishDirectory();
 
-  // The stage and the target directory are exchanged. The target's entries stay, even those
-  // written meanwhile, except those for which `is_replaced` is true. In the subdirectories `merged`
-  // each entry is judged likewise, by its path from the target.
+  // Exchanges the staging directory with the target directory. The target's entries stay, even
+  // those that are written meanwhile, unless `is_replaced` returns true for them. The entries of
+  // the subdirectories `merged` are judged one by one too, by their paths from the target.
   void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced,
                         const std::set<std::string>& merged = {});
 
@@ -50,11 +53,11 @@ class StagingDirectory {
   bool remove_at_end_ = true;
 };
 
-// In one step, `directory` takes the name of `file`, which stands beside it. Throws Error
-// (kUnsupported), and leaves both, where the file system cannot do that.
+// Replaces `file` by `directory`, which stands beside it, in one step. If the file system cannot do
+// that, it leaves both and throws Error (kUnsupported).
 void ReplaceFileByDirectory(FileSystem& fs, const std::string& file, const std::string& directory);
 
-// Removes the stages of earlier exports to `target`.
+// Removes the staging directories of earlier exports to `target`.
 void RemoveStagingDirectories(FileSystem& fs, const std::string& target);
 
 }  // namespace shardkeep

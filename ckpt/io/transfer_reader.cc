@@ -41,8 +41,9 @@ bool IsMostlyNeeded(std::span<const ReadStep> steps) {
   return 2 * needed >= HullOf(steps).size();
 }
 
-// How many of `steps` one system call should fetch. A disk is worth asking for much at once, even
-// with unwanted bytes in between; from the page cache only small steps are worth joining.
+// Returns how many of `steps` one system call should fetch. A disk is worth asking for much at
+// once, even with unwanted bytes in between; from the page cache only small steps are worth
+// joining.
 size_t StepsInOneRead(std::span<const ReadStep> steps, bool cached, int64_t buffer_bytes) {
   constexpr int64_t kSmallStep = 16 * kKiB;
   const int64_t max_gap = cached ? 4 * kKiB : 32 * kKiB;
@@ -59,10 +60,10 @@ size_t StepsInOneRead(std::span<const ReadStep> steps, bool cached, int64_t buff
   return count;
 }
 
-// Whether the kernel should copy cached bytes straight to `place`.
+// Returns whether the kernel should copy cached bytes straight to `place`.
 bool SuitsKernelCopy(const std::byte* place, int64_t offset) {
-  // On AMD's Zen 3 and 4, its copy runs at a third of its speed if the target is slightly ahead of
-  // the source within a page. Large blocks from malloc are 16 bytes ahead.
+  // On AMD's Zen 3 and 4, the kernel's copy runs at a third of its speed if the target is slightly
+  // ahead of the source within a page. Large blocks from malloc are 16 bytes ahead.
   const uintptr_t ahead = (reinterpret_cast<uintptr_t>(place) - offset) % 4096;
   return place != nullptr && (ahead == 0 || ahead >= 32);
 }
@@ -71,7 +72,8 @@ bool SuitsKernelCopy(const std::byte* place, int64_t offset) {
 const std::byte* Fetch(const ReadableFile& file, std::span<const ReadStep> steps, bool cached,
                        bool fused, std::byte* buffer) {
   const Range bytes = HullOf(steps);
-  // Never to the caller's memory: on small pages, a direct read can be three times as slow.
+  // A direct read never goes to the caller's memory, because on small pages it can be three times
+  // as slow.
   if (!cached) return ReadDirectRange(file, bytes, buffer);
   std::byte* place = fused ? nullptr : FinalPlaceOf(*steps.front().window, bytes);
   if (!SuitsKernelCopy(place, bytes.begin)) place = buffer;
@@ -94,8 +96,9 @@ void RunTask(const ReadableFile& file, const ReadTask& task, bool bypass_cache, 
       delivery.Deliver(step, bytes.data());
     }
   };
-  // Straight from the page cache, the fused pass is the only one. Only checked bytes are taken this
-  // way: a file that was cut short within its last page shows zeros there.
+  // Mapping the page cache makes the fused check and copy the only pass over the bytes. Only
+  // checksummed bytes are read this way, because a file that was cut short within its last page
+  // shows zeros there.
   if (cached && fused && IsMostlyNeeded(all) &&
       file.WithMapped(HullOf(all), [&](const std::byte* data) { deliver(all, data); })) {
     return;
@@ -122,14 +125,15 @@ void TransferReader::Run(std::span<const Transfer> transfers, const ReadOptions&
   int64_t total_bytes = 0;
   for (const Transfer& transfer : transfers) total_bytes += transfer.map.size_bytes();
   const bool is_large = total_bytes > kLargeLoadBytes;
-  // Ending a mapping interrupts all other threads, so they take several buffers' worth at a time.
+  // Unmapping interrupts all other threads, so with several threads each task is several buffers
+  // long.
   const int64_t task_bytes = buffer_bytes * (is_large && options.threads > 1 ? 4 : 1);
   const std::vector<ReadTask> tasks = PlanReads(transfers, task_bytes);
   int64_t longest = 0;
   for (const ReadTask& task : tasks) {
     longest = std::max(longest, task.back().bytes.end - task.front().bytes.begin);
   }
-  // A whole buffer lies on huge pages.
+  // A buffer of the full size lies on huge pages, which a shorter one may not.
   if (longest > kStepBytes) longest = buffer_bytes;
   ProgressMeter meter(options.progress, total_bytes);
   ParallelFor(std::ssize(tasks), options.threads, [&](int64_t i) {

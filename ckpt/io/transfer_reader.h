@@ -1,3 +1,4 @@
+// Reads pieces of tensors from files, as ckpt/plan/read_plan.h plans it.
 #pragma once
 
 #include <span>
@@ -12,18 +13,18 @@ namespace shardkeep {
 
 // Carries out transfers for any format that stores row-major pieces in files. Cached bytes come
 // from the page cache, and others by direct I/O. Every block that is touched is checked, if its
-// extent has checksums. Safe from any thread.
+// extent has checksums. It is safe from any thread.
 class TransferReader {
  public:
-  // Is shown, on any thread, each stretch of an extent that is read, and where in the file it is.
-  // Spot checks are not shown.
+  // A function that is called, on any thread, with each range of an extent that is read and with
+  // its offset in the file. It is not called for reads with ReadOptions::is_spot_check.
   using Observer = std::function<void(const Extent&, int64_t offset, ByteSpan data)>;
 
   explicit TransferReader(FileCache::Opener open, Observer observe = {})
       : files_(std::move(open)), observe_(std::move(observe)) {}
 
-  // Throws Error (kCorrupt), naming the file and the tensor, if a checksum does not match, and
-  // kReplaced if a file has been written since it was opened.
+  // Carries out `transfers`. Throws Error (kCorrupt), naming the file and the tensor, if a checksum
+  // does not match, and kReplaced if a file has been written since it was opened.
   void Run(std::span<const Transfer> transfers, const ReadOptions& options);
 
   FileCache& files() { return files_; }

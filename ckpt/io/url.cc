@@ -15,7 +15,7 @@ constexpr auto kKnownSchemes = std::to_array<std::string_view>(
     {"s3",    "s3a", "s3n", "gs",   "gcs", "az",   "abfs",  "abfss", "adl",  "wasb",
      "wasbs", "oss", "r2",  "hdfs", "hf",  "http", "https", "ftp",   "sftp", "file"});
 
-// `word` is in lower case.
+// Returns whether `word`, which is in lower case, has the form of a URL's scheme.
 bool IsScheme(std::string_view word) {
   return word.size() > 1 && word[0] >= 'a' && word[0] <= 'z' &&
          word.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+.-") == word.npos;

@@ -1,3 +1,4 @@
+// Refuses URLs where a path on a file system is needed.
 #pragma once
 
 #include <string>

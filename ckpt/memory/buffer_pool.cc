@@ -36,7 +36,7 @@ BufferPool::Lease BufferPool::Take(int64_t size_bytes) {
   {
     const std::lock_guard lock(mutex_);
     if (idle_.empty()) {
-      idle_.reserve(++created_);  // So that giving it back cannot throw.
+      idle_.reserve(++created_);  // With this room, returning the buffer cannot throw.
     } else {
       buffer = std::move(idle_.back());
       idle_.pop_back();

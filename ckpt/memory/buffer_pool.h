@@ -1,3 +1,4 @@
+// Aligned buffers for I/O, and a pool that reuses them.
 #pragma once
 
 #include <cstddef>
@@ -10,11 +11,13 @@
 namespace shardkeep {
 
 // Page-aligned memory straight from the kernel, fit for direct I/O. It becomes resident as it is
-// touched and is gone when destroyed, so limits on memory do not depend on the allocator's habits.
+// touched and is returned to the kernel when destroyed, so limits on memory do not depend on the
+// allocator's habits.
 class AlignedBuffer {
  public:
   AlignedBuffer() = default;
-  explicit AlignedBuffer(int64_t size_bytes);  // Zeros. Throws std::bad_alloc.
+  // Allocates `size_bytes` of zeros. Throws std::bad_alloc.
+  explicit AlignedBuffer(int64_t size_bytes);
   AlignedBuffer(AlignedBuffer&& other) noexcept;
   AlignedBuffer& operator=(AlignedBuffer&& other) noexcept;
   ~AlignedBuffer();
@@ -27,7 +30,7 @@ class AlignedBuffer {
 };
 
 // Lends buffers and takes them back, so that streaming pays for page faults once. It holds no more
-// buffers than were ever out together. Safe from any thread; must outlive its leases.
+// buffers than were ever out together. It is safe from any thread, and must outlive its leases.
 class BufferPool {
  public:
   class Lease {
@@ -46,7 +49,7 @@ class BufferPool {
     AlignedBuffer buffer_;
   };
 
-  // At least `size_bytes`, with unspecified contents.
+  // Lends a buffer of at least `size_bytes`, with unspecified contents.
   Lease Take(int64_t size_bytes);
 
  private:

@@ -14,7 +14,8 @@
 namespace shardkeep {
 namespace {
 
-// Halfway between the largest finite value and the next power of two.
+// Returns the smallest magnitude that rounds to infinity in `dtype`. It lies halfway between the
+// largest finite value and the next power of two.
 double OverflowFrom(DType dtype) {
   if (dtype == DType::kF16) return 0x1.ffep15;
   if (dtype == DType::kBF16) return 0x1.ffp127;
@@ -32,7 +33,7 @@ bool HasVectorCasts() {
          (c & bit_F16C) != 0;
 }
 
-// Eight elements as floats, which hold all three dtypes exactly.
+// Loads eight elements as floats, which hold F16, BF16 and F32 exactly.
 [[gnu::target("avx2,f16c")]] inline __m256 Widen(DType dtype, const std::byte* from) {
   if (dtype == DType::kF32) return _mm256_loadu_ps(reinterpret_cast<const float*>(from));
   const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
@@ -84,7 +85,7 @@ bool HasVectorCasts() {
 
 #endif
 
-// Returns how many of the first elements it converted.
+// Converts as many of the first elements as vector instructions can, and returns their number.
 int64_t CastVectors([[maybe_unused]] DType from_dtype, [[maybe_unused]] const std::byte* from,
                     [[maybe_unused]] DType to_dtype, [[maybe_unused]] std::byte* to,
                     [[maybe_unused]] int64_t count, [[maybe_unused]] bool& overflowed) {

@@ -1,3 +1,4 @@
+// Converts arrays between floating-point dtypes.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +8,7 @@
 
 namespace shardkeep {
 
-// True for F16, BF16, F32 and F64.
+// Returns whether `dtype` is F16, BF16, F32 or F64.
 bool IsCastable(DType dtype);
 
 // Converts `count` contiguous elements between castable dtypes, rounding once, to nearest even. A

@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// Which bit patterns are not numbers.
+// Says which bit patterns of a format are infinities or NaNs.
 enum class Specials : uint8_t { kIeee, kNanAtTop, kNanAtNegativeZero, kNone };
 
 struct SmallFloat {

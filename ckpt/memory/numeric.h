@@ -1,4 +1,5 @@
-// What the bits of each dtype mean, one element at a time. The reference for the vector casts.
+// Decodes and rounds one element of any dtype at a time. The vectorized casts are tested against
+// these functions.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +9,14 @@
 
 namespace shardkeep {
 
-// The bits of element `index`. Packed dtypes fill each byte from its lowest bit.
+// Returns the bits of element `index` of `data`. Packed dtypes fill each byte from its lowest bit.
 uint64_t ElementBits(DType dtype, const std::byte* data, int64_t index);
 
-// The exact value of those bits, for any dtype but C64.
+// Returns the exact value that `bits` stand for, in any dtype but C64.
 long double ValueOfBits(DType dtype, uint64_t bits);
 
-// Rounds to F16, BF16, F32 or F64: to nearest, ties to even, and to infinity on overflow.
+// Returns the bits of `value` in `dtype`, which is F16, BF16, F32 or F64. It rounds to nearest,
+// with ties to even, and to infinity on overflow.
 uint64_t RoundToBits(DType dtype, double value);
 
 }  // namespace shardkeep

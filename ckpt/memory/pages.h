@@ -1,4 +1,4 @@
-// Memory straight from the kernel.
+// Allocates memory straight from the kernel.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +10,9 @@ namespace shardkeep {
 
 inline constexpr int64_t kHugePageBytes = 2 * kMiB;
 
-// Zeros, which become resident as they are touched. From kHugePageBytes on they lie on huge pages,
-// so a request reaches the disk whole, not as hundreds of 4 KiB segments. Throws std::bad_alloc.
+// Returns `size_bytes` of zeros, which become resident as they are touched. From kHugePageBytes on
+// they lie on huge pages, so that a request reaches the disk whole, and not as hundreds of 4 KiB
+// segments. Throws std::bad_alloc.
 std::byte* MapPages(int64_t size_bytes);
 void UnmapPages(void* data, int64_t size_bytes);
 

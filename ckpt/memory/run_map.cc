@@ -11,7 +11,8 @@ struct Panel {
   int64_t columns, from_stride, to_stride;
 };
 
-// Single elements, as in a transposition. Square tiles keep both sides' cache lines in use.
+// Copies a panel whose runs are single elements, as in a transposition. Square tiles keep both
+// sides' cache lines in use.
 template <size_t kSize>
 void CopyElements(const Panel& p, const std::byte* from, std::byte* to) {
   constexpr int64_t kTile = 16;
@@ -104,7 +105,7 @@ int64_t RunMap::ToOffset(int64_t position) const {
 int64_t RunMap::PositionAt(int64_t from_offset) const {
   if (from_offset <= 0) return 0;
   int64_t position = 0;
-  int64_t bytes = size_bytes_;  // In one turn of the enclosing loop.
+  int64_t bytes = size_bytes_;  // The bytes in one iteration of the enclosing loop.
   for (size_t i = loops_.size(); i-- > 0;) {
     const int64_t index = from_offset / loops_[i].from_stride;
     if (index >= loops_[i].count) return position + bytes;

@@ -1,3 +1,4 @@
+// Copies a box between two strided arrays.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +31,8 @@ class RunMap {
 
   int64_t size_bytes() const { return size_bytes_; }
   int64_t run_bytes() const { return run_bytes_; }
-  const std::vector<Loop>& loops() const { return loops_; }  // Innermost first.
+  // Returns the loops that lead from run to run, innermost first.
+  const std::vector<Loop>& loops() const { return loops_; }
   bool is_contiguous() const { return loops_.empty(); }
 
   // Calls `visit(from_offset, to_offset, size)` for the runs, or parts of them, at `positions`.
@@ -45,29 +47,32 @@ class RunMap {
     }
   }
 
-  // Copies `positions`. Each pointer addresses the byte at `positions.begin` in its array.
+  // Copies the bytes at `positions`. `from` and `to` each address the byte at `positions.begin` in
+  // their array.
   void Copy(Range positions, const std::byte* from, std::byte* to) const;
 
   int64_t FromOffset(int64_t position) const;
   int64_t ToOffset(int64_t position) const;
 
-  // These two need "from" to be row-major, though it may be larger than the box.
-  // The number of positions whose offset in "from" is below `from_offset`.
+  // Returns the number of positions whose offset in "from" is below `from_offset`. "from" must be
+  // row-major, though it may be larger than the box.
   int64_t PositionAt(int64_t from_offset) const;
-  // The most bytes of "from" between one run and the next.
+  // Returns the largest number of bytes of "from" between one run and the next. "from" must be
+  // row-major.
   int64_t LargestGap() const;
 
  private:
   struct Cursor {
     std::array<int64_t, kMaxDimensions> index;
-    int64_t from;  // Where the current run starts.
+    int64_t from;  // The offsets at which the current run starts are `from` and `to`.
     int64_t to;
-    int64_t skip;  // How far into it the cursor is.
+    int64_t skip;  // The cursor's distance from the start of the current run.
   };
 
   Cursor Seek(int64_t position) const;
 
-  // Moves to the start of a later run by `steps` turns of a loop, at most to that loop's end.
+  // Moves `at` to the start of a later run, by `steps` iterations of the loop numbered `loop`. They
+  // must not go past that loop's end.
   void Advance(Cursor& at, size_t loop, int64_t steps) const {
     at.skip = 0;
     for (; loop < loops_.size(); ++loop, steps = 1) {

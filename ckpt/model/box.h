@@ -13,7 +13,8 @@ namespace shardkeep {
 // One number per dimension: a shape, a position or strides. A scalar has none.
 using Dims = std::vector<int64_t>;
 
-// The elements from `offset` up to `offset + shape`.
+// A rectangular part of a tensor: the elements from `offset` up to, but not including, `offset +
+// shape`.
 struct Box {
   Dims offset;
   Dims shape;
@@ -27,38 +28,41 @@ int64_t ElementCount(const Dims& shape);
 
 Dims RowMajorStrides(const Dims& shape);
 
-// How far `position` lies from `origin` in an array with these strides.
+// Returns how many elements `position` lies from `origin`, in an array with these `strides`.
 int64_t Distance(const Dims& origin, const Dims& position, const Dims& strides);
 
-// The row-major index of `position` among the elements of `box`.
+// Returns the row-major index of `position` among the elements of `box`.
 int64_t FlatIndex(const Box& box, const Dims& position);
 
-// The reverse.
+// Returns the position of the element of `box` that has the row-major `index`.
 Dims PositionAt(const Box& box, int64_t index);
 
-// True if `box` has the dimensions of `shape` and lies inside it. Safe on unchecked boxes.
+// Returns whether `box` has the dimensions of `shape` and lies inside it. It is safe to call on a
+// box that has not been checked.
 bool FitsIn(const Box& box, const Dims& shape);
 
-// The common elements, if there are any.
+// Returns the elements that `a` and `b` have in common, if there are any.
 std::optional<Box> Intersect(const Box& a, const Box& b);
 
-// For boxes that are not empty: whether Intersect would find any, without its allocations.
+// Returns whether `a` and `b`, which must not be empty, have an element in common. Unlike
+// Intersect, it does not allocate.
 bool Overlap(const Box& a, const Box& b);
 
-// The smallest box that holds both.
+// Returns the smallest box that holds both `a` and `b`.
 Box Hull(const Box& a, const Box& b);
 
-// True if the elements of `inner` follow each other in the row-major order of `outer`.
+// Returns whether the elements of `inner` follow each other in the row-major order of `outer`.
 bool IsContiguousIn(const Box& inner, const Box& outer);
 
-// The elements `range` of `box` in row-major order, as at most 2 * ndim - 1 boxes in that order.
-// Each is the largest that starts where the last ended. The file format relies on this choice.
+// Returns the elements of `box` whose row-major indices are `range`, as at most 2 * ndim - 1 boxes
+// in that order. Each box is the largest that starts where the last ended. The file format relies
+// on this choice.
 std::vector<Box> FlatRangeBoxes(const Box& box, Range range);
 
-// "[768, 2304]"
+// Returns text such as "[768, 2304]".
 std::string FormatShape(const Dims& shape);
 
-// "[0:768, 1152:2304]"
+// Returns text such as "[0:768, 1152:2304]".
 std::string FormatBox(const Box& box);
 
 }  // namespace shardkeep

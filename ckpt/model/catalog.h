@@ -1,3 +1,4 @@
+// The part of a manifest, or of a save's plan, that lists the tensors.
 #pragma once
 
 #include <algorithm>
@@ -14,15 +15,16 @@ namespace shardkeep {
 // The tensors of a native checkpoint, and where their pieces are. Tensors that are cut alike share
 // their tables. An alias has those of its target.
 struct Catalog {
-  std::vector<TensorInfo> tensors;                  // Sorted by name; each has a cut.
-  std::vector<std::shared_ptr<const Runs>> owners;  // Per tensor: the file number of each cell.
+  std::vector<TensorInfo> tensors;  // The tensors, sorted by name. Each has a cut.
+  // For each tensor, the number of the file that holds each of its cells.
+  std::vector<std::shared_ptr<const Runs>> owners;
 
-  // The place of a tensor that is known to be there.
+  // Returns the index of the tensor `name`, which must exist.
   size_t IndexOf(const std::string& name) const {
     return std::ranges::lower_bound(tensors, name, {}, &TensorInfo::name) - tensors.begin();
   }
 
-  // Calls `visit(tensor, piece, file)` for each stored piece, so not for those of aliases.
+  // Calls `visit(tensor, piece, file)` for each stored piece. Aliases have none.
   template <typename Visitor>
   void ForEachStoredPiece(Visitor visit) const {
     for (size_t i = 0; i < tensors.size(); ++i) {

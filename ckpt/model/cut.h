@@ -1,3 +1,4 @@
+// Describes how a tensor is divided between files.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +22,9 @@ struct Cut {
     friend auto operator<=>(const Region&, const Region&) = default;
   };
 
-  // A grid has bounds from 0 to the extent in each dimension, and cells of one piece in row-major
-  // order. Any other cut is a list of regions; that of an empty tensor has none.
+  // If `is_grid` is true, `grid` has the cells' bounds in each dimension, from 0 to the extent. The
+  // cells are then in row-major order, and each is one piece. Any other cut is a list of `regions`,
+  // which is empty for an empty tensor.
   bool is_grid = false;
   std::vector<Runs> grid;
   std::vector<Region> regions;
@@ -32,7 +34,8 @@ struct Cut {
 
   using Visitor = std::function<void(int64_t cell, const Box& piece)>;
 
-  // Visits, whole, each piece that has an element in `within`, a box inside the tensor.
+  // Calls `visit` with each piece that has an element in `within`, a box inside the tensor. The
+  // pieces are given whole, and not clipped to `within`.
   void ForEachPiece(const Box& within, const Visitor& visit) const;
 
   friend auto operator<=>(const Cut&, const Cut&) = default;

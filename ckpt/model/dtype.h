@@ -1,3 +1,4 @@
+// The element types of tensors, and their sizes.
 #pragma once
 
 #include <cstdint>
@@ -34,22 +35,22 @@ enum class DType : uint8_t {
 
 inline constexpr int kDTypeCount = 22;
 
-// As safetensors spells it: "BF16", "F8_E4M3".
+// Returns the name of `dtype` as safetensors spells it, such as "BF16" or "F8_E4M3".
 std::string_view DTypeName(DType dtype);
 
-// The reverse of DTypeName, in any letter case.
+// Returns the dtype whose DTypeName is `name`, in any letter case, or nothing if there is none.
 std::optional<DType> ParseDType(std::string_view name);
 
 int BitsPerElement(DType dtype);
 
-// True for real floating-point types of any width.
+// Returns whether `dtype` is a real floating-point type, of any width.
 bool IsFloat(DType dtype);
 
-// The fewest elements that fill whole bytes: 2 for F4, 4 for F6, otherwise 1.
+// Returns the fewest elements that fill whole bytes: 2 for F4, 4 for F6, otherwise 1.
 int64_t ElementsPerPack(DType dtype);
 
-// The bytes in `elements`, which may be negative, as a stride can.
-// Throws Error (kInvalidArgument) if they are not a whole number.
+// Returns the number of bytes in `elements` elements. That count may be negative, as a stride can.
+// Throws Error (kInvalidArgument) if they do not fill whole bytes.
 int64_t ByteCount(DType dtype, int64_t elements);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Says where stored bytes lie in a file.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +15,14 @@ inline constexpr int64_t kMaxBlockBytes = 64 * kKiB;
 struct Extent {
   int64_t offset = 0;
   int64_t size_bytes = 0;
-  // The unit that is read and checked: a power of two, or 1 where there is nothing to check.
+  // The size of the blocks in which the extent is read and checked. It is a power of two, or 1
+  // where there is nothing to check.
   int64_t block_bytes = 1;
-  std::vector<uint64_t> block_crcs;  // The last block may be short.
+  std::vector<uint64_t> block_crcs;  // The CRC of each block. The last block may be short.
 
   Range range() const { return {offset, offset + size_bytes}; }
 
-  // The smallest range of the file, made of whole blocks, that holds `bytes` of the file.
+  // Returns the smallest range of the file, made of whole blocks, that holds `bytes` of the file.
   Range WholeBlocks(Range bytes) const {
     return Intersect(range(), {offset + RoundDown(bytes.begin - offset, block_bytes),
                                offset + RoundUp(bytes.end - offset, block_bytes)});

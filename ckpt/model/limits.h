@@ -7,10 +7,11 @@
 
 namespace shardkeep {
 
-inline constexpr size_t kMaxDimensions = 32;  // HDF5's own limit.
+inline constexpr size_t kMaxDimensions = 32;  // This is HDF5's own limit.
 inline constexpr size_t kMaxNameBytes = 16'000;
-inline constexpr int64_t kMaxElements = int64_t{1} << 56;  // So that counts of bits fit 63 bits.
-inline constexpr int64_t kMaxCells = int64_t{1} << 24;     // Per tensor.
+// Below this, a count of bits fits in 63 bits.
+inline constexpr int64_t kMaxElements = int64_t{1} << 56;
+inline constexpr int64_t kMaxCells = int64_t{1} << 24;  // The limit on the cells of one tensor.
 inline constexpr int kMaxValueDepth = 200;
 inline constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 

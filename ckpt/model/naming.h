@@ -1,4 +1,4 @@
-// Choosing and changing the names of tensors and objects.
+// Selects and changes the names of tensors and objects.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace shardkeep {
 
-// As fnmatch, where '*' also matches dots and slashes.
+// Returns whether `name` matches the fnmatch `pattern`, in which '*' also matches dots and slashes.
 bool MatchesGlob(const std::string& pattern, const std::string& name);
 bool MatchesAnyGlob(std::span<const std::string> patterns, const std::string& name);
 
@@ -17,7 +17,7 @@ bool MatchesAnyGlob(std::span<const std::string> patterns, const std::string& na
 // Returns none if there are more names than a message should list.
 std::vector<std::string> ExactPatterns(std::span<const std::string> names);
 
-// Applies the first change whose prefix the name has.
+// Returns `name` after the first of `changes` whose prefix it has.
 std::string WithChangedPrefix(std::string name, std::span<const PrefixChange> changes);
 
 }  // namespace shardkeep

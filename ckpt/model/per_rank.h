@@ -1,4 +1,4 @@
-// Recognising the names that PerRankName gives.
+// Recognises the names under which per-rank values are stored, such as "rng@rank2of8".
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 
 namespace shardkeep {
 
-// The number of ranks that saved `name` per rank, if any did. `entries` are sorted by name.
+// Returns the number of ranks that saved `name` per rank, if any did. `entries` must be sorted by
+// name.
 template <typename Entry>
 std::optional<int64_t> SavingRanks(const std::vector<Entry>& entries, const std::string& name) {
   const std::string start = name + '@';
@@ -22,7 +23,7 @@ std::optional<int64_t> SavingRanks(const std::vector<Entry>& entries, const std:
   return std::nullopt;
 }
 
-// "rng" for "rng@rank2of8". Any other name stays as it is.
+// Returns "rng" for "rng@rank2of8". Any other name stays as it is.
 inline std::string WithoutRank(const std::string& stored) {
   const std::string name = stored.substr(0, stored.rfind('@'));
   return PerRankCount(stored, name) ? name : stored;

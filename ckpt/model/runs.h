@@ -1,3 +1,4 @@
+// A compact list of integers, for the bounds and owners of cells.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +21,8 @@ class Runs {
 
   Runs() = default;
 
-  // From stored runs. Throws Error (kCorrupt) unless the values lie in [0, kMaxElements] and number
-  // at most kMaxCells + 1.
+  // Builds the sequence from stored `runs`. Throws Error (kCorrupt) unless the values lie in [0,
+  // kMaxElements] and number at most kMaxCells + 1.
   explicit Runs(std::vector<Run> runs);
 
   static Runs Of(const std::vector<int64_t>& values);
@@ -34,7 +35,8 @@ class Runs {
 
   bool IsStrictlyAscending() const;
 
-  // For an ascending sequence: the index of the last value that is at most `value`, or -1.
+  // Returns the index of the last value that is at most `value`, or -1 if there is none. The
+  // sequence must be ascending.
   int64_t Floor(int64_t value) const;
 
   friend auto operator<=>(const Runs&, const Runs&) = default;

@@ -1,4 +1,5 @@
-// How cereal writes the model's types. These field orders are part of the file format.
+// Tells cereal how to write the types of ckpt/model/. The order of the fields is part of the file
+// format.
 #pragma once
 
 #include <vector>

@@ -28,7 +28,8 @@ struct Sharding {
     Dims steps;
   };
 
-  // Stays listed when no part of it is left, so that a rank with nothing still declares it.
+  // A tensor stays listed even when no part of it is left, so that a rank that holds none of it
+  // still declares it.
   struct Tensor {
     std::string name;
     Dims shape;
@@ -38,17 +39,17 @@ struct Sharding {
   Dims local_shape;
   std::vector<Tensor> tensors;
 
-  // The elements that the local array has, padding included.
+  // Returns the number of elements of the local array, including padding.
   int64_t size() const { return ElementCount(local_shape); }
 };
 
-// The local array is the entire tensor.
+// Describes a local array that is the entire tensor `name`.
 Sharding Whole(std::string name, const Dims& shape);
 
-// The local array is `box` of the tensor.
+// Describes a local array that is `box` of the tensor `name`, whose global shape is `shape`.
 Sharding Slice(std::string name, const Dims& shape, const Box& box);
 
-// Keeps [begin, end) along `dim`.
+// Keeps the indices [begin, end) of the local array along `dim`.
 Sharding Narrow(Sharding from, int dim, int64_t begin, int64_t end);
 
 // Keeps chunk `index` of `count` along `dim`, as torch.chunk cuts them: the size is rounded up, so
@@ -58,11 +59,11 @@ Sharding EvenSplit(Sharding from, int dim, int64_t count, int64_t index);
 // Keeps chunk `index` of chunks with the given sizes, which add up to the extent of `dim`.
 Sharding UnevenSplit(Sharding from, int dim, const Dims& sizes, int64_t index);
 
-// Lays arrays one after the other along `dim`, as in a fused SwiGLU or a gradient bucket.
+// Concatenates the arrays `members` along `dim`, as in a fused SwiGLU or a gradient bucket.
 Sharding Fused(int dim, const std::vector<Sharding>& members);
 
-// Divides each array into `groups` equal parts along `dim`, and lays them group by group, as in
-// Megatron's QKV: q0 k0 v0 q1 k1 v1.
+// Divides each of `members` into `groups` equal parts along `dim`, and concatenates them group by
+// group, as in Megatron's QKV: q0 k0 v0 q1 k1 v1.
 Sharding Interleaved(int dim, int64_t groups, const std::vector<Sharding>& members);
 
 // Swaps two dimensions of the local array.
@@ -71,16 +72,18 @@ Sharding Transposed(Sharding from, int dim_a = 0, int dim_b = 1);
 // Lengthens `dim` to `extent`. Padding is never stored, and a load leaves it untouched.
 Sharding Padded(Sharding from, int dim, int64_t extent);
 
-// The local array in row-major order, as one dimension.
+// Flattens the local array into one dimension, in row-major order.
 Sharding Flattened(Sharding from);
 
-// Elements [begin, end) of the flattened array. Whatever lies past its end is padding.
+// Flattens the local array, and keeps its elements [begin, end). Whatever lies past the array's end
+// is padding.
 Sharding FlatRange(Sharding from, int64_t begin, int64_t end);
 
-// The same, for tensors whose names have `prefix` in front: a parameter's optimizer state.
+// Puts `prefix` in front of every tensor's name. This describes optimizer state that is sharded as
+// its parameter is.
 Sharding Prefixed(Sharding from, const std::string& prefix);
 
-// The range that EvenSplit keeps of `extent` places.
+// Returns the indices that EvenSplit keeps of a dimension of length `extent`.
 Range ChunkRange(int64_t extent, int64_t count, int64_t index);
 
 }  // namespace shardkeep

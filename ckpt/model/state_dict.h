@@ -1,3 +1,4 @@
+// Describes one rank's training state to Save and Load.
 #pragma once
 
 #include <cstdint>
@@ -14,12 +15,13 @@
 
 namespace shardkeep {
 
-class DeviceMemory;  // In ckpt/device/device_memory.h.
+class DeviceMemory;  // It is defined in ckpt/device/device_memory.h.
 
 // What a save does when several ranks hold the same box of a tensor, or the same object.
 enum class Replicas : uint8_t {
-  kCompare,    // They must be equal, or the save fails.
-  kTakeFirst,  // The lowest rank's is stored. For values that differ by design, as in BatchNorm.
+  kCompare,  // The replicas must be equal, or the save fails.
+  // The lowest rank's replica is stored. This suits values that differ by design, as in BatchNorm.
+  kTakeFirst,
   // Each distinct copy is stored, with the ranks that hold it. A load by the same ranks in the same
   // layout gives each its own, and any other reader must choose with LoadOptions::take_first.
   kKeepAll,
@@ -28,15 +30,17 @@ enum class Replicas : uint8_t {
 struct TensorOptions {
   Attributes attributes;
   Replicas replicas = Replicas::kCompare;
-  // Each rank has its own tensor of this name, which loads only on the same number of ranks.
+  // Whether each rank has its own tensor of this name. Such a tensor loads only on the same number
+  // of ranks.
   bool per_rank = false;
-  // Of the local array, in elements. Empty means row-major with no gaps.
+  // The strides of the local array, in elements. If this is empty, the array is row-major with no
+  // gaps.
   Dims strides;
-  // The memory is a copy that stays as it is until the save has ended, such as one staged from a
-  // device. An asynchronous save then makes no second copy.
+  // Whether the memory is a copy that stays unchanged until the save has ended, such as a staging
+  // buffer that was filled from a device. An asynchronous save then makes no second copy.
   bool is_snapshot = false;
-  // If set, the memory is this device's; see OpenCudaMemory. A state has at most one device, and a
-  // tensor's pieces are all there or all on the host.
+  // The device that holds the memory, from OpenCudaMemory, or null for the host. A state has at
+  // most one device, and a tensor's pieces are either all there or all on the host.
   std::shared_ptr<DeviceMemory> device;
 };
 
@@ -47,11 +51,11 @@ class StateDict {
  public:
   struct Tensor {
     TensorInfo info;
-    std::vector<Piece> pieces;  // None is empty.
+    std::vector<Piece> pieces;  // The pieces that this rank holds. None of them is empty.
     Replicas replicas = Replicas::kCompare;
     bool per_rank = false;
     bool read_only = false;
-    bool is_snapshot = false;  // Of all its pieces.
+    bool is_snapshot = false;  // Whether all pieces were added with TensorOptions::is_snapshot.
     bool is_on_device = false;
   };
 
@@ -65,30 +69,34 @@ class StateDict {
   // added again with further parts, as when it spans several buckets.
   void Add(const Sharding& sharding, DType dtype, void* data, const TensorOptions& options = {});
 
-  // The same for memory that can be saved but not loaded into.
+  // Adds tensors as the other overload does, in memory that can be saved but not loaded into.
   void Add(const Sharding& sharding, DType dtype, const void* data,
            const TensorOptions& options = {});
 
-  // Adds pieces given by hand.
+  // Adds `pieces` of the tensor `name`, whose global shape is `shape`, for a caller that computes
+  // its own boxes and strides.
   void AddPieces(const std::string& name, DType dtype, const Dims& shape, std::vector<Piece> pieces,
                  const TensorOptions& options = {});
 
   // Makes `name` a second name for the tensor `target`, which some rank must add.
   void AddAlias(const std::string& name, const std::string& target);
 
-  // Sets a value to save, or asks Load for the stored one.
+  // Sets the object `name` to `value`, for a save. Before a load, call it without a value to ask
+  // for the stored one.
   void SetObject(const std::string& name, Value value = {}, Replicas replicas = Replicas::kCompare);
 
-  // The same for a value that differs by rank, such as a random generator's state.
+  // Sets or asks for an object as SetObject does, but one that differs by rank, such as a random
+  // generator's state.
   void SetPerRankObject(const std::string& name, Value value = {});
 
-  // Throws Error (kNotFound).
+  // Returns the value of the object `name`. Throws Error (kNotFound) if the state has none.
   const Value& object(const std::string& name) const;
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
   const std::map<std::string, Object>& objects() const { return objects_; }
-  const std::shared_ptr<DeviceMemory>& device() const { return device_; }  // May be null.
+  // Returns the state's device, or null if all tensors are on the host.
+  const std::shared_ptr<DeviceMemory>& device() const { return device_; }
 
  private:
   std::map<std::string, Tensor> tensors_;
@@ -97,10 +105,10 @@ class StateDict {
   std::shared_ptr<DeviceMemory> device_;
 };
 
-// The name under which a per-rank tensor or object is stored: "rng@rank2of8".
+// Returns the name under which a per-rank tensor or object is stored, such as "rng@rank2of8".
 std::string PerRankName(std::string_view name, int rank, int rank_count);
 
-// If `stored` is PerRankName(name, ...), the number of ranks that saved it.
+// Returns the number of ranks that saved `stored`, if it is a PerRankName of `name`.
 std::optional<int64_t> PerRankCount(std::string_view stored, std::string_view name);
 
 }  // namespace shardkeep

@@ -11,8 +11,8 @@
 namespace shardkeep {
 namespace {
 
-// True if each stretch of elements that is contiguous under `strides` starts and ends a whole
-// number of packs from the first.
+// Returns whether each stretch of elements that is contiguous under `strides` starts and ends a
+// whole number of packs from the first.
 bool RunsAreWholePacks(const Dims& shape, const Dims& strides, int64_t pack) {
   int64_t run = 1;
   size_t d = shape.size();

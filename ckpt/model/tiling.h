@@ -1,3 +1,4 @@
+// Divides a box into parts of bounded size.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,7 @@ class Tiling {
  private:
   Box box_;
   size_t dim_ = 0;    // Tiles have extent 1 before this dimension, and are whole after it.
-  int64_t step_ = 1;  // Their extent along it.
+  int64_t step_ = 1;  // The tiles' extent along `dim_`.
   int64_t size_ = 0;
 };
 

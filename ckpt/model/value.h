@@ -1,3 +1,4 @@
+// The values that a checkpoint stores beside its tensors.
 #pragma once
 
 #include <concepts>
@@ -9,8 +10,8 @@
 
 namespace shardkeep {
 
-// Any part of a training state that is not a tensor: a step count, a scheduler's fields, a file.
-// Immutable, so copies share their contents and cost nothing, even of gigabytes.
+// Holds any part of a training state that is not a tensor, such as a step count, a scheduler's
+// fields or a file. A Value is immutable, so copies share their contents and are cheap at any size.
 class Value {
  public:
   // The numbers are part of the file format.
@@ -45,30 +46,30 @@ class Value {
   static Value Bytes(std::string bytes);
   static Value List(Items items);
   static Value Tuple(Items items);
-  // Keys are any values, and keep their order.
+  // Returns a dict. Its keys may be any values, and keep their order.
   static Value Dict(Entries entries);
-  // Plain data that stands for something of the named type, such as a set or an instance of a
-  // class. The engine keeps it and never interprets it.
+  // Returns plain data, `content`, that stands for something of the type named `tag`, such as a set
+  // or an instance of a class. The engine stores it and never interprets it.
   static Value Tagged(std::string tag, Value content);
 
   Kind kind() const { return kind_; }
 
-  // Each throws Error (kInvalidArgument) for a value of another kind.
+  // Each accessor throws Error (kInvalidArgument) for a value of another kind.
   bool AsBool() const;
   int64_t AsInt() const;
   uint64_t AsUnsigned() const;
   double AsFloat() const;
   const std::string& AsString() const;
   const std::string& AsBytes() const;
-  const Items& items() const;  // Of a list or a tuple.
+  const Items& items() const;  // This serves both lists and tuples.
   const Entries& entries() const;
   const std::string& tag() const;
   const Value& content() const;
 
-  // The entry of a dict. Throws Error (kNotFound) if there is none.
+  // Returns the entry `key` of a dict. Throws Error (kNotFound) if there is none.
   const Value& at(const Value& key) const;
 
-  // Exact: kinds and order count, and floats are compared by their bits.
+  // The comparison is exact: kinds and order count, and floats are compared by their bits.
   bool operator==(const Value& other) const;
 
  private:
@@ -82,7 +83,8 @@ class Value {
   std::shared_ptr<const Contents> contents_;
 };
 
-// On one line, much as Python would print it, shortened to about `max_length` bytes.
+// Returns `value` on one line, much as Python would print it, shortened to about `max_length`
+// bytes.
 std::string FormatValue(const Value& value, size_t max_length = 80);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Turns a Value into the bytes that a checkpoint stores, and back.
 #pragma once
 
 #include <string>
@@ -7,10 +8,11 @@
 
 namespace shardkeep {
 
-// Equal values give equal bytes. Throws Error (kInvalidArgument) past kMaxValueDepth.
+// Returns the stored form of `value`. Equal values give equal bytes. Throws Error
+// (kInvalidArgument) if it is nested deeper than kMaxValueDepth.
 std::string EncodeValue(const Value& value);
 
-// Throws Error (kCorrupt).
+// Returns the value that `bytes` encode. Throws Error (kCorrupt) if they encode none.
 Value DecodeValue(std::string_view bytes);
 
 }  // namespace shardkeep

@@ -25,7 +25,8 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
   std::vector<Snapshot::Term> terms(stored.size());
   std::vector<Piece> copies;
   if (options.snapshot != nullptr) {
-    // These are compared before the tensors may change, and the copy reads them anyway.
+    // Replicas are compared before the tensors may change. The copy reads them anyway, so it
+    // computes their terms too.
     for (size_t i = 0; i < stored.size() && options.compares && plan.keeps_copies(); ++i) {
       const StatePlan::Held& held = plan.stored()[i];
       const bool is_host_copy = stored[i].device == nullptr && !stored[i].is_snapshot;

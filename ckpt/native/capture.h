@@ -1,4 +1,5 @@
-// What a save takes from one rank's memory. It does not talk to other ranks.
+// Collects what a save needs from one rank's memory: the pieces that the rank writes, and the
+// checksums of its replicas. Nothing here talks to other ranks.
 #pragma once
 
 #include <cstdint>
@@ -15,25 +16,28 @@ struct Capture {
   struct Stored {
     Piece piece;
     bool is_on_device = false;
-    // The DigestTerm that the device has found, which the written bytes must have too.
+    // The DigestTerm that the device has computed, which the written bytes must have too.
     std::optional<uint64_t> device_term;
     std::optional<uint64_t> term;  // The DigestTerm, if it is known before the piece is written.
   };
 
-  std::vector<Stored> stored;  // One for each of StatePlan::stored().
+  std::vector<Stored> stored;  // One entry for each piece of StatePlan::stored().
   // The DigestTerm of each of StatePlan::compared(). It is empty if none were asked for.
   std::vector<uint64_t> compared;
   std::shared_ptr<DeviceMemory> device;
 };
 
 struct CaptureOptions {
-  Snapshot* snapshot = nullptr;  // With one, the capture does not depend on the tensors' memory.
-  bool compares = true;          // Whether to read the replicas that another rank stores.
+  // If this is set, the pieces are copied into it, so that the capture does not depend on the
+  // tensors' memory.
+  Snapshot* snapshot = nullptr;
+  bool compares = true;  // Whether to read the replicas that another rank stores.
   int threads = 1;
 };
 
-// `pieces` are those of `state`, or copies of them. Replicas that another rank stores are never
-// copied. The state's device has been ordered after the caller.
+// Captures `pieces`, which are those of `state` or copies of them. Replicas that another rank
+// stores are checksummed, but never copied. If the state has a device, OrderAfterCaller must have
+// been called on it.
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, const CaptureOptions& options);
 

@@ -26,7 +26,8 @@ uint64_t SpotChecksum(DType dtype, const Piece& piece) {
     const int64_t at = place + 1 == places ? last : distance * place;
     std::byte* to = &bytes.at(place * kBytesPerPlace);
     if (map.is_contiguous() && size == kBytesPerPlace) {
-      std::memcpy(to, data + at, kBytesPerPlace);  // Without a call, the cache misses overlap.
+      // With a constant size the copy is inlined, so the cache misses overlap.
+      std::memcpy(to, data + at, kBytesPerPlace);
     } else {
       map.Copy({at, at + size}, data + map.FromOffset(at), to);
     }

@@ -1,4 +1,4 @@
-// Noticing that a tensor was changed while a save copied it in the background.
+// Detects that a tensor was changed while a save copied it in the background.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +14,13 @@ namespace shardkeep {
 // ends. It does not depend on the strides. An update of all elements shows as soon as it has begun.
 uint64_t SpotChecksum(DType dtype, const Piece& piece);
 
-// Sets the samples of those `pieces` that are still the host memory of `state`, and not copies.
+// Sets `spot_checksum` in those `pieces` that are still the host memory of `state`, and not copies.
 void RecordSpotChecksums(const StateDict& state, std::span<TypedPiece> pieces);
 
-// Calls FailChanged for a tensor whose memory no longer gives its sample.
+// Calls FailChanged for a tensor whose memory no longer gives the spot checksum that was recorded.
 void RequireSameSpotChecksums(const StateDict& state, std::span<const TypedPiece> pieces);
 
-// Throws Error (kInvalidArgument).
+// Throws Error (kInvalidArgument), which says that `tensor` was changed before its copy had ended.
 [[noreturn]] void FailChanged(std::string_view tensor);
 
 }  // namespace shardkeep

@@ -158,7 +158,8 @@ class CheckpointWriter {
   void WriteShards() {
     if (job_.shards.empty()) return;
     FileSystem& fs = context_.fs();
-    fs.CreateDirectories(directory_);  // Rank 0 made it, but that may not show here yet.
+    // Rank 0 made the directory, but it may not show on this host yet.
+    fs.CreateDirectories(directory_);
     ProgressMeter meter(context_.progress, OwnBytes());
     BufferPool buffers;
     for (std::span<const ShardContents> left = job_.shards; !left.empty();) {
@@ -235,11 +236,12 @@ class CheckpointWriter {
   const SaveOptions& options_;
   Group group_;
   Manifest manifest_;
-  std::vector<uint64_t> remainders_;                     // Per tensor.
-  std::map<size_t, const OutgoingObject*> own_objects_;  // By their places in the manifest.
+  std::vector<uint64_t> remainders_;  // The CRC remainder of each tensor.
+  // The objects that this rank supplies, by their indices in the manifest.
+  std::map<size_t, const OutgoingObject*> own_objects_;
   bool has_copies_of_objects_ = false;
   Report report_;
-  std::unique_ptr<Commit> commit_;  // On rank 0.
+  std::unique_ptr<Commit> commit_;  // Only rank 0 has a commit.
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ namespace shardkeep {
 
 struct OutgoingObject {
   ObjectOffer offer;
-  SegmentWriter::Filler read;  // Gives its stored form. Safe from any thread.
+  SegmentWriter::Filler read;  // Reads the object's stored form. It is safe from any thread.
 };
 
 // One rank's share of a checkpoint.
@@ -27,31 +27,33 @@ struct WriteJob {
   Catalog catalog;         // The tensors of the checkpoint. It is the same on all ranks.
   int64_t file_count = 0;  // The number of files that the catalog refers to, on all ranks.
   Attributes metadata;     // Only that of rank 0 is stored.
-  // The tensors of the catalog that are copies, with this rank's terms of the layout.
+  // The tensors of the catalog that are copies of differing replicas. Its `layout` holds only this
+  // rank's terms.
   CopyTable copies;
-  // Empty, or for each tensor the digest that it must come out with, if one is known.
+  // The digest that each tensor must turn out to have, where one is known. The list may be empty.
   std::vector<std::optional<uint64_t>> expected_digests;
 
-  std::vector<ShardContents> shards;    // That this rank writes, without their objects.
-  std::vector<OutgoingObject> objects;  // Sorted by name.
+  std::vector<ShardContents> shards;    // The shards that this rank writes, without their objects.
+  std::vector<OutgoingObject> objects;  // This rank's objects, sorted by name.
   int64_t files_at_once = 1;
   int64_t segment_bytes = kDefaultSegmentBytes;
 
-  // Puts all pieces of some of `shards`, and counts their bytes.
+  // Gives all their pieces to the writers of some of `shards`, and adds the bytes to the meter.
   std::function<void(std::span<const std::unique_ptr<ShardWriter>>, ProgressMeter&)> write_pieces;
 
-  // If set: collective, and called once all shards are written. To prevent the commit, it
-  // throws or returns false on all ranks.
+  // If this is set, every rank calls it once all shards are written, so it may be collective. To
+  // prevent the commit, it must throw or return false on all ranks.
   std::function<bool()> may_commit;
 };
 
 struct WrittenCheckpoint {
   CopyTable copies;  // On rank 0, the tensors and objects that were stored in several copies.
-  SaveReport sizes;  // It has no times.
+  SaveReport sizes;  // The sizes of the save. The times are left at zero.
 };
 
-// Collective. Writes the shards and commits them, or throws the same Error on every rank.
-// Returns nothing if `may_commit` has prevented the commit.
+// Writes the shards into `directory` and commits them, or throws the same Error on every rank.
+// Returns nothing if `job.may_commit` has prevented the commit. It uses `overwrite`, `step`,
+// `extensions` and `metric` of `options`. All ranks must call this together.
 std::optional<WrittenCheckpoint> WriteCheckpoint(const std::string& directory, WriteJob job,
                                                  const Context& context,
                                                  const SaveOptions& options);

@@ -29,8 +29,9 @@ bool GivesWayToFirstRank(const CopyChoice& choice, const std::string& stored) {
          TakesFirst(choice, name);
 }
 
-// Calls `show(entry, place)` for each name under which a reader sees the entries at `places`. Of a
-// value that gives way to its first rank's, those are the names that the reading ranks ask for.
+// Calls `show(entry, index)` for each name under which a reader sees `entries`, except those in
+// `hidden`. For a per-rank value of which all readers get the first rank's, those are the names
+// that the reading ranks ask for.
 template <typename Entry, typename Show>
 void ShowEntries(const std::vector<Entry>& entries, const std::set<std::string>& hidden,
                  const CopyChoice& choice, Show show) {

@@ -1,4 +1,4 @@
-// Reading a checkpoint in which values differ between the ranks that saved it.
+// Reads a checkpoint in which values differ between the ranks that saved it.
 #pragma once
 
 #include <functional>
@@ -16,11 +16,11 @@ namespace shardkeep {
 
 // Says which copy a reader gets.
 struct CopyChoice {
-  // The reader's place among the ranks that load. A count of 0 means that it has no copy of its
-  // own.
+  // The reader's rank, and the number of ranks that load. A count of 0 means that the reader has no
+  // copy of its own.
   int rank = 0;
   int rank_count = 0;
-  // Patterns of the names for which the lowest rank's copy serves where the reader has no own. They
+  // Patterns of the names for which a reader without a copy of its own gets the lowest rank's. They
   // are matched after `rename`.
   std::vector<std::string> take_first;
   std::vector<PrefixChange> rename;
@@ -37,18 +37,19 @@ struct CopyChoice {
   std::function<Advice(const Source& source, std::span<const std::string> names)> advice;
 };
 
-// Shows each value that has several copies under its own name. Reading one for which the choice has
-// no copy throws Error (kInvalidArgument).
+// A Source that shows each value that has several copies once, under its own name. Reading a value
+// for which the choice gives no copy throws Error (kInvalidArgument).
 class ChosenCopies final : public Source {
  public:
-  // `stored` shows every copy under its stored name.
+  // `stored` must show every copy under its stored name.
   ChosenCopies(SourcePtr stored, CopyChoice choice);
 
   const SourcePtr& stored() const { return stored_; }
   const CopyChoice& choice() const { return choice_; }
   const CopyTable& table() const { return table_; }
 
-  // Return whether this rank held exactly the differing boxes that `boxes` touch, and the object.
+  // HeldExactly returns whether `boxes` are exactly those differing boxes of `tensor` that this
+  // rank held in the save. Held returns whether it held a copy of `object`.
   bool HeldExactly(const std::string& tensor, std::span<const Box> boxes) const;
   bool Held(const std::string& object) const;
 
@@ -79,14 +80,14 @@ class ChosenCopies final : public Source {
   CopyChoice choice_;
   const CopyTable& table_;
   std::set<std::string> first_names_;  // The names in the table that `take_first` matches.
-  // The place in `stored_` of each tensor or of its first copy, and of each object that can be
+  // The index in `stored_` of each tensor or of its first copy, and of each object that can be
   // read.
   std::vector<size_t> tensor_places_;
   std::vector<std::optional<size_t>> object_places_;
 };
 
-// Returns `source` with that choice in place of any earlier one, whose advice stays unless there is
-// a new one. If there is nothing to choose, the result is no ChosenCopies.
+// Returns `source` with `choice` in place of any earlier choice. The earlier `advice` stays unless
+// `choice` has one. If there is nothing to choose, the result is not a ChosenCopies.
 SourcePtr ChooseCopies(const SourcePtr& source, CopyChoice choice);
 
 // Returns `source` without a choice, so that every copy is a tensor or an object of its own.

@@ -94,11 +94,12 @@ Commit::~Commit() {
 
 void Commit::Begin() {
   created_directory_ = fs_.CreateDirectories(directory_);
-  // Listed before ours exists, so that of two saves that start together at most one is stopped.
+  // The directory is listed before our pending file exists, so that of two saves that start
+  // together at most one is stopped.
   const std::vector<std::string> names = fs_.List(directory_);
   pending_ = fs_.Create(pending_path_, WriteMode::kBuffered);
-  // Otherwise a power cut could leave shards without any pending file, and they would pass for a
-  // checkpoint that has lost its manifest.
+  // Without this sync, a power cut could leave shards without any pending file, and they would pass
+  // for a checkpoint that has lost its manifest.
   fs_.SyncDirectory(directory_);
   for (const std::string& name : names) {
     if (ParsePendingName(name)) fs_.Remove(JoinPath(directory_, name));
@@ -112,7 +113,8 @@ void Commit::Withdraw() noexcept {
     // Some pending file has to outlast the shards, on disk too.
     std::string marker = pending_path_;
     if (may_have_renamed_) {
-      // Under another name it cannot commit this save, and clean-up can tell whether it has.
+      // Under another name the pending file cannot commit this save any more, and clean-up can tell
+      // whether it has done so.
       marker = JoinPath(directory_, PendingName(RandomId()));
       UnlessOutOfReach([&] { fs_.Rename(pending_path_, marker, RenameMode::kReplace); });
     } else {
@@ -135,7 +137,8 @@ void Commit::RemoveDirectory() const {
     fs_.Remove(directory_);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kAlreadyExists) throw;
-    // It holds shards of other ranks that do not show here yet, so mark them as unfinished again.
+    // The directory holds shards of other ranks that do not show here yet, so mark them as
+    // unfinished again.
     fs_.Create(JoinPath(directory_, PendingName(RandomId())), WriteMode::kBuffered)->Close();
   }
 }
@@ -179,7 +182,8 @@ void Commit::MoveManifestIntoPlace() {
           error.message());
     }
     if (current && current->save_id == save_id_) return;
-    // That is a refusal, whereas a request that timed out may still be on its way.
+    // A full disk means that the rename was refused, whereas a request that timed out may still be
+    // on its way.
     if (error.kind() == ErrorKind::kNoSpace) may_have_renamed_ = false;
     if (error.kind() == ErrorKind::kAlreadyExists) FailExists(directory_);
     CheckNotFenced();
@@ -190,7 +194,8 @@ void Commit::MoveManifestIntoPlace() {
 int64_t Commit::Publish(const Manifest& manifest) {
   AwaitShards(manifest);
   const std::string encoded = EncodeManifest(manifest);
-  // Through the descriptor from the start: creating the file again would undo a fence.
+  // This writes through the descriptor that Begin opened. Creating the file again would revive a
+  // save that a later one has stopped by removing it.
   pending_->Write(0, AsBytes(encoded));
   pending_->Sync();
   pending_->Close();
@@ -213,9 +218,9 @@ int64_t Commit::Publish(const Manifest& manifest) {
 }
 
 void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
-  // The order of the three looks matters. A pending file is older than its shards, and vanishes
-  // only by becoming the manifest or for good. So if it is gone after the shards were listed, the
-  // manifest read after that is the last that can name them.
+  // The order of the three reads of the directory matters. A pending file is older than its shards,
+  // and vanishes only by becoming the manifest or for good. So if it is gone after the shards were
+  // listed, the manifest read after that is the last that can name them.
   std::map<uint64_t, std::vector<std::string>> shards;
   for (const std::string& name : fs.List(directory)) {
     if (const auto save_id = ParseShardName(name)) shards[*save_id].push_back(name);
@@ -232,7 +237,7 @@ void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
     throw;
   }
   if (shards.empty()) return;
-  // Otherwise a power cut could bring back an older manifest, without its shards.
+  // Without this sync, a power cut could bring back an older manifest, without its shards.
   fs.SyncDirectory(directory);
   for (const auto& [save_id, names] : shards) RemoveFiles(fs, directory, names);
 }

@@ -21,17 +21,18 @@ class Commit {
   Commit(const Commit&) = delete;
   Commit& operator=(const Commit&) = delete;
 
-  // Unless published, withdraws the save and removes its shards as far as it can.
+  // Unless Publish has succeeded, the destructor withdraws the save and removes its shards as far
+  // as it can.
   ~Commit();
 
   uint64_t save_id() const { return save_id_; }
 
-  // Ranks that are out of touch may still write shards. Withdrawing then leaves the pending file,
-  // without which those would pass for a damaged checkpoint.
+  // Records that ranks which have timed out may still write shards. Withdrawing then leaves the
+  // pending file, without which those shards would pass for a damaged checkpoint.
   void ExpectStragglers() { expects_stragglers_ = true; }
 
-  // The writers have synced their shards and the directory. On return the checkpoint is durable,
-  // and the one that it replaced is gone. Returns the size of the manifest's file.
+  // Commits `manifest`, and returns the size of its file. The ranks must have synced their shards
+  // and the directory. On return the checkpoint is durable, and the one that it replaced is gone.
   int64_t Publish(const Manifest& manifest);
 
  private:
@@ -59,8 +60,8 @@ class Commit {
 void CheckNotRunDirectory(const std::string& directory, std::span<const std::string> names);
 
 // Deletes the shards that no save can commit any more, and that the manifest does not name, with
-// the markers that abandoned them. Safe beside any number of saves. Deletes nothing if there is a
-// manifest that cannot be read.
+// the markers that abandoned them. It is safe to call during any number of saves. It deletes
+// nothing if there is a manifest that cannot be read.
 void RemoveOrphanedShards(FileSystem& fs, const std::string& directory);
 
 }  // namespace shardkeep

@@ -28,7 +28,8 @@ std::string FreeCopyName(const Catalog& catalog, const std::string& name, size_t
 CopyState WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
                           const Catalog& catalog, const CopyTable& copies, int rank) {
   StateDict apart;
-  std::map<std::string, std::vector<TypedPiece>> originals;  // By the names in `apart`.
+  // The pieces as they were given, by their tensors' names in `apart`.
+  std::map<std::string, std::vector<TypedPiece>> originals;
   for (const auto& entry : state.tensors()) {
     const std::string& name = entry.first;
     const StateDict::Tensor& tensor = entry.second;
@@ -54,7 +55,8 @@ CopyState WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pi
         const std::string copy = FreeCopyName(catalog, name, number);
         apart.AddPieces(copy, tensor.info.dtype, box.shape,
                         {{WholeBox(box.shape), own.at(place).data, own[place].strides}}, options);
-        // A term depends on the place of a box in its tensor.
+        // A DigestTerm depends on the position of a box in its tensor, so the old one is wrong for
+        // the copy.
         originals[copy].emplace_back(typed[place]).device_term.reset();
       });
     }

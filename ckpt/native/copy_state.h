@@ -1,3 +1,4 @@
+// Turns a state whose replicas differ into one in which each distinct copy is a tensor of its own.
 #pragma once
 
 #include <span>
@@ -10,10 +11,11 @@
 
 namespace shardkeep {
 
-// Moving it keeps `pieces` valid, and copying it does not.
+// A state and its pieces. Moving the struct keeps `pieces` valid, but copying it does not.
 struct CopyState {
   StateDict state;
-  std::vector<TypedPiece> pieces;  // As PiecesOf(state), with what was known of each piece before.
+  // The pieces in the order of PiecesOf(state), with what was known of each before.
+  std::vector<TypedPiece> pieces;
 };
 
 // Returns the tensors and aliases of `state` as `rank` saves them when the replicas in `copies`

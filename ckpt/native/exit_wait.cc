@@ -13,12 +13,14 @@ namespace shardkeep {
 namespace {
 
 std::atomic<bool> waits_at_exit = true;
-// The destructor of a static object may still save then.
+// This is set once the thread's ThreadSaves is destroyed. The destructor of a static object may
+// still save after that.
 thread_local bool is_thread_ending = false;
 
 // A save is dropped from here once its Saver and its handles have let go of it.
 struct StartedSaves {
-  pid_t process = getpid();  // A forked child has none of their threads.
+  // The process that started the saves. A forked child has none of their threads.
+  pid_t process = getpid();
   std::vector<std::weak_ptr<SaveOutcome>> saves;
 };
 
@@ -42,7 +44,8 @@ void FinishSaves(int status, void* argument) {
 }
 
 // std::exit destroys the thread's variables first, and then runs the handlers from the newest to
-// the oldest. So one that is registered here runs before libhdf5 and static objects are torn down.
+// the oldest. So a handler that is registered here runs before libhdf5 and static objects are torn
+// down.
 struct ThreadSaves {
   ThreadSaves() = default;
   ThreadSaves(const ThreadSaves&) = delete;

@@ -7,12 +7,13 @@
 
 namespace shardkeep {
 
-// If the calling thread ends the process with status 0 before anyone has the outcome of `save`,
-// the process first waits for it. If it failed, the error is printed and the status becomes 1.
-// With another status the process ends at once, since the other ranks may never join the save.
+// If the calling thread ends the process with status 0 before anyone has collected the outcome of
+// `save`, the process first waits for it. If it failed, the error is printed and the status becomes
+// 1. With another status the process ends at once, since the other ranks may never join the save.
 void WaitAtExit(const std::shared_ptr<SaveOutcome>& save);
 
-// Turns that off, for a host program whose saves cannot go on once it has begun to exit.
+// Makes WaitAtExit do nothing. It is for a host program whose saves cannot continue once it has
+// begun to exit.
 void NeverWaitAtExit();
 
 }  // namespace shardkeep

@@ -68,7 +68,7 @@ std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& 
   try {
     file = fs.OpenForRead(path);
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kNotFound) return std::nullopt;  // Pruned just now.
+    if (error.kind() == ErrorKind::kNotFound) return std::nullopt;  // The step was pruned just now.
     throw;
   }
   if (file->info().size_bytes > kMaxManifestBytes) {

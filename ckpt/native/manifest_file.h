@@ -1,4 +1,4 @@
-// The manifest as a file in a checkpoint's directory.
+// Reads the manifest in a checkpoint's directory, and checks that the shards it lists are there.
 #pragma once
 
 #include <optional>
@@ -9,26 +9,28 @@
 
 namespace shardkeep {
 
-// True if Shardkeep wrote here: there is a manifest, even a damaged one, a shard or a pending file.
-// Some other program's file that happens to be called "manifest" does not count.
+// Returns whether Shardkeep has written in `directory`: it has a shard, a pending file or a
+// manifest, even a damaged one. Another program's file that happens to be called "manifest" does
+// not count.
 bool HasNativeFiles(FileSystem& fs, const std::string& directory);
 
-// True if the directory is empty, or has a pending file and no manifest: a first save there is
-// under way, or was killed. Shards without a pending file are not that: they have lost their
-// manifest. A marker that has outlived its checkpoint counts as nothing.
+// Returns whether `directory` is empty, or has a pending file and no manifest. A first save there
+// is then under way, or was killed. Shards without a pending file do not count as unfinished, since
+// they have lost their manifest. Markers of abandoned steps are ignored.
 bool IsUnfinishedSave(FileSystem& fs, const std::string& directory);
 
-// Empty if there is no manifest.
+// Returns the bytes of the manifest in `directory`, or nothing if there is none.
 std::optional<std::string> ReadManifestBytes(FileSystem& fs, const std::string& directory,
                                              bool bypass_cache = false);
 
-// Empty if there is no manifest. Throws as DecodeManifest does.
+// Returns the manifest in `directory`, or nothing if there is none. Throws as DecodeManifest does.
 std::optional<Manifest> ReadManifest(FileSystem& fs, const std::string& directory);
 
 std::string ManifestPath(const std::string& directory);
 std::string ShardPath(const std::string& directory, const Manifest& manifest, int64_t file);
 
-// What is wrong with a shard that has this size, or none because it is missing; empty if nothing.
+// Returns a sentence on what is wrong with shard number `file`, given its status `found`, which is
+// empty for a missing file. Returns nothing if the shard has its recorded size.
 std::optional<std::string> ShardSizeProblem(const std::string& directory, const Manifest& manifest,
                                             int64_t file, const std::optional<FileInfo>& found);
 
@@ -37,11 +39,12 @@ struct MissingShard {
   std::string problem;
 };
 
-// The first shard from number `first` on that is not there at its size.
+// Returns the first shard from number `first` on that is missing or has the wrong size.
 std::optional<MissingShard> FirstMissingShard(FileSystem& fs, const std::string& directory,
                                               const Manifest& manifest, int64_t first);
 
-// The problem with the first of all shards that is not there at its size.
+// Returns a sentence on the first shard that is missing or has the wrong size, or nothing if all
+// are there.
 std::optional<std::string> FindMissingShard(FileSystem& fs, const std::string& directory,
                                             const Manifest& manifest);
 

@@ -75,7 +75,8 @@ std::unique_ptr<ReadableFile> NativeSource::OpenShard(size_t file) const {
 ShardIndex NativeSource::ReadIndex(size_t file, bool bypass_cache) const {
   const std::shared_ptr<const ReadableFile> shard = Shard(file);
   const Range tail = TailRange(manifest_.shards[file]);
-  // A cold read through the cache would read ahead, and leave the file looking warm.
+  // If the bytes are not cached, a read through the cache would read ahead, and make the file look
+  // cached to later reads.
   bypass_cache = bypass_cache || !shard->IsCached(tail.begin);
   return DecodeShardTail(ReadRange(*shard, tail, bypass_cache), manifest_,
                          static_cast<int64_t>(file), shard->path());

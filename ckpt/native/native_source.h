@@ -1,3 +1,4 @@
+// Reads a native checkpoint as a Source.
 #pragma once
 
 #include <memory>
@@ -12,8 +13,8 @@
 
 namespace shardkeep {
 
-// A native checkpoint. Shards are opened when first needed, and every byte read is checked along
-// the chain from the manifest through the shard's index to the block's checksum.
+// Shards are opened when first needed, and every byte read is checked along the chain from the
+// manifest through the shard's index to the block's checksum.
 class NativeSource final : public Source {
  public:
   NativeSource(FileSystem& fs, const std::string& directory, Manifest manifest);
@@ -23,14 +24,14 @@ class NativeSource final : public Source {
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override;
 
-  // These throw Error: kCorrupt, or kReplaced if the checkpoint was overwritten or removed since it
-  // was opened.
+  // Returns shard number `file`, opened. Throws Error: kCorrupt, or kReplaced if the checkpoint was
+  // overwritten or removed since it was opened.
   std::shared_ptr<const ReadableFile> Shard(size_t file) const { return reader_.files().Get(file); }
-  // Reads the index anew.
+  // Reads the index of shard number `file` afresh. It throws as Shard does.
   ShardIndex ReadIndex(size_t file, bool bypass_cache) const;
 
-  // Throws Error (kReplaced) if the path no longer holds this save. Whatever finds a file missing
-  // asks this before it reports damage.
+  // Throws Error (kReplaced) if the path no longer holds this save. Code that finds a file missing
+  // must call this before it reports damage.
   void CheckNotReplaced() const;
 
  private:

@@ -78,14 +78,15 @@ class Verifier {
     return ShardPath(source_.path(), manifest_, static_cast<int64_t>(file));
   }
 
-  // How far to scan each file. One of another size than recorded gets a single look, which reports
-  // it, so that a manifest cannot make work without end.
+  // Returns how far to scan each file. A file of another size than recorded gets a single stretch,
+  // which reports it, so that a manifest cannot cause endless work.
   std::vector<int64_t> SizesToScan() const {
     std::vector<int64_t> sizes(shards_.size(), 1);
     bool any_missing = false;
     for (size_t file = 0; file < sizes.size() && !quick_; ++file) {
       const std::optional<FileInfo> found = source_.fs().Stat(PathOf(file));
-      // If the source still has it open, that single look would not notice that it has gone.
+      // If the source still has the file open, that single stretch would not notice that it has
+      // gone.
       if (!found && !std::exchange(any_missing, true)) source_.CheckNotReplaced();
       if (found && found->size_bytes == manifest_.shards[file].size_bytes) {
         sizes[file] = found->size_bytes;
@@ -176,7 +177,7 @@ class Verifier {
            PathOf(file) + ": the HDF5 structure or the padding between tensors does not match "
                           "its checksum. Shardkeep does not need those bytes to load; h5py does."});
     }
-    // Whatever else is damaged would show here again.
+    // Any damage that was found already would show again in the digests.
     if (log.empty()) CompareWithManifest(log);
     std::vector<Damage> damage;
     for (const auto& [place, entry] : log) damage.push_back(entry.second);
@@ -218,10 +219,12 @@ class Verifier {
   bool quick_;
   std::vector<Shard> shards_;
 
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // This guards the fields below.
   std::vector<uint64_t> tensor_sums_;
   std::vector<uint64_t> object_sums_;
-  std::vector<uint64_t> skeleton_sums_;  // Zero when found and expected are both in, and agree.
+  // Each entry is zero once the found and the expected remainder have both been added, if they
+  // agree.
+  std::vector<uint64_t> skeleton_sums_;
   uint64_t payload_bytes_ = 0;
   DamageLog log_;
 };
@@ -230,7 +233,8 @@ class Verifier {
 
 VerifyReport VerifyNative(const NativeSource& source, const Context& context,
                           const VerifyOptions& options) {
-  // The copy that was opened may have come from the page cache.
+  // The manifest is read again from the disk, because the one that was opened may have come from
+  // the page cache.
   context.group().OnRoot([&] {
     if (const auto bytes = ReadManifestBytes(source.fs(), source.path(), true)) {
       DecodeManifest(*bytes, ManifestPath(source.path()));

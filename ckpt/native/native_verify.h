@@ -1,3 +1,4 @@
+// Verifies every byte of a native checkpoint.
 #pragma once
 
 #include "ckpt/context.h"
@@ -7,7 +8,8 @@
 
 namespace shardkeep {
 
-// Collective. Each rank checks an equal share of the bytes, and all get the whole report.
+// Does the work of Verify for a native checkpoint. All ranks must call this together. Each checks
+// an equal share of the bytes, and all get the whole report.
 VerifyReport VerifyNative(const NativeSource& source, const Context& context,
                           const VerifyOptions& options);
 

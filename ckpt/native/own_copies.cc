@@ -6,12 +6,13 @@
 namespace shardkeep {
 namespace {
 
-// What some rank does about a value that has several copies.
+// These flags say what some rank does about a value that has several copies.
 constexpr uint64_t kRequested = 1;
 constexpr uint64_t kAsksForAnother = 2;
 constexpr uint64_t kLeavesOwnOut = 4;
 
-// Collective. Returns whether each requested tensor is cut over the ranks as it was when saved.
+// Returns whether each requested tensor is cut over the ranks as it was when saved. All ranks must
+// call this together.
 bool IsLayoutAsSaved(const ChosenCopies& source, std::span<const TensorRead> reads,
                      const Group& group) {
   const size_t count = source.tensors().size();

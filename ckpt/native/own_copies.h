@@ -1,4 +1,4 @@
-// Deciding whether the ranks of a load each get their own copy of a value back.
+// Decides whether the ranks of a load each get their own copy of a value back.
 #pragma once
 
 #include <set>
@@ -14,12 +14,15 @@ namespace shardkeep {
 // Returns the choice with which this rank of `group` starts a load.
 CopyChoice ChoiceForLoad(const LoadOptions& options, const Group& group);
 
-// Collective. A load gives each rank its own copy of a value only in the layout that saved it:
-// every rank asks for the boxes that it held, of this tensor and of all others that are requested.
-// This returns the requested names for which that fails, and for which all ranks therefore get the
-// first copy. It throws Error (kInvalidArgument) if the choice does not allow that, or if the load
-// is strict and a rank leaves its copy of a requested value out. `reads` and `objects` are what
-// this rank asks of `source`.
+// Returns the requested names of which not every rank can get its own copy, so that all get the
+// first copy. `reads` and `objects` are what this rank asks of `source`. All ranks must call this
+// together.
+//
+// A load gives each rank its own copy of a value only in the layout that saved it: every rank asks
+// for the boxes that it held, of this tensor and of all others that are requested.
+//
+// Throws Error (kInvalidArgument) if `take_first` does not cover such a name, or if the load is
+// strict and a rank leaves out its copy of a requested value.
 std::set<std::string> NamesWithoutOwnCopies(const ChosenCopies& source,
                                             std::span<const TensorRead> reads,
                                             const std::set<std::string>& objects, bool is_strict,

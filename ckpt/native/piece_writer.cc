@@ -19,7 +19,7 @@ namespace {
 struct SegmentPart {
   size_t item = 0;
   Range positions;
-  int64_t offset = 0;  // In the segment.
+  int64_t offset = 0;  // The offset of the bytes in the segment.
 };
 using SegmentParts = std::vector<SegmentPart>;
 
@@ -50,7 +50,8 @@ class PieceWriter {
 
   int64_t size() const { return std::ssize(segments_); }
 
-  // `staged` has those of the segment's parts that are in device memory.
+  // Gives the writer the parts of `segment`. `staged` is the staging buffer that holds those of
+  // them that are in device memory, or null.
   void Put(int64_t segment, const std::byte* staged) {
     for (const auto& [item, positions, offset] : segments_[segment]) {
       if (staged != nullptr && pieces_[item].device != nullptr) {

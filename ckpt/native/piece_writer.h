@@ -1,3 +1,4 @@
+// Writes the pieces of a state from memory into a shard.
 #pragma once
 
 #include <span>
@@ -8,8 +9,8 @@
 
 namespace shardkeep {
 
-// Gives the writer all its pieces. Each thread fills one segment of the file at a time, and writes
-// it. What is in device memory passes through two pinned segments for each thread.
+// Gives `writer` all its `pieces`. Each thread fills one segment of the file at a time, and writes
+// it. Bytes in device memory pass through two pinned segments for each thread.
 void WritePieces(ShardWriter& writer, std::span<const TypedPiece> pieces, int threads,
                  ProgressMeter& meter);
 

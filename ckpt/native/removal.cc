@@ -9,7 +9,8 @@
 namespace shardkeep {
 namespace {
 
-// False if there is no tombstone afterwards.
+// Renames `path` to `tombstone`. If the disk is too full for that and `must_free_space` is true, it
+// removes `path` instead. Returns whether the tombstone exists afterwards.
 bool Retire(FileSystem& fs, const std::string& path, const std::string& tombstone,
             bool must_free_space) {
   try {

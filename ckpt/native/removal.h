@@ -1,3 +1,4 @@
+// Removes a checkpoint, or what unfinished saves have left, safely against crashes.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +9,10 @@
 namespace shardkeep {
 
 enum class Removal : uint8_t {
-  kUncommittedSaves,  // Saves that have not committed. A checkpoint stays, however new.
-  kUnfinishedStep,    // Also the directory, unless it holds other files.
-  kStep,              // Also the checkpoint.
+  kUncommittedSaves,  // Removes saves that have not committed. A checkpoint stays, however new.
+  kUnfinishedStep,    // Removes uncommitted saves, and the directory unless it holds other files.
+  // Removes the checkpoint, uncommitted saves, and the directory unless it holds other files.
+  kStep,
 };
 
 // Stops the saves that are under way in `directory`, and removes what `removal` says. Wherever this

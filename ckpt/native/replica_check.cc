@@ -15,7 +15,8 @@
 namespace shardkeep {
 namespace {
 
-// The stored copy counts against all others, so that the balances of equal copies add up to zero.
+// Returns a number that sums to zero over the holders of a piece if their copies are equal. For
+// that, the stored copy is weighted against all the others.
 uint64_t BalanceOf(const Catalog& catalog, const Replica& replica) {
   const auto& [tensor, box] = replica.piece;
   const uint64_t place = FlatIndex(WholeBox(catalog.tensors[tensor].shape), box.offset);
@@ -102,7 +103,8 @@ CopyTable FindDifferingCopies(const Catalog& catalog, std::span<const Replica> m
   std::vector<Replica> suspects;
   std::ranges::copy_if(mine, std::back_inserter(suspects),
                        [&](const Replica& replica) { return balances[replica.piece.tensor] != 0; });
-  // In one order, so that ranks with equal copies send one report between them.
+  // The report is sorted, so that ranks with equal copies have equal reports, of which only one is
+  // sent.
   std::ranges::sort(suspects, {}, &Replica::piece);
   std::vector<ReportedReplica> report;
   report.reserve(suspects.size());

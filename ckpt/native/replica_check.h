@@ -1,3 +1,4 @@
+// Compares the replicas that several ranks hold of a piece, by their checksums.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +15,13 @@ namespace shardkeep {
 struct Replica {
   StoredPiece piece;
   int64_t holder_count = 0;
-  bool is_stored = false;   // True on exactly one of the holders.
-  bool may_differ = false;  // True if its tensor has Replicas::kKeepAll.
-  uint64_t term = 0;        // Its DigestTerm.
+  bool is_stored = false;   // This is true on exactly one of the ranks that hold the piece.
+  bool may_differ = false;  // Whether the piece's tensor has Replicas::kKeepAll.
+  uint64_t term = 0;        // The DigestTerm of this rank's copy.
 };
 
-// Both functions are collective. For each piece, all of its holders pass their replica or none
-// does.
+// ReplicasAgree and FindDifferingCopies are collective. For each piece, either all ranks that hold
+// it pass their replica in `mine`, or none does.
 
 // Returns whether all copies are equal, which costs one all-reduce of two words. If a rank gives a
 // `failure` instead, all ranks throw that.

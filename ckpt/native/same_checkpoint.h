@@ -1,4 +1,4 @@
-// Checks that all ranks mean the same checkpoint. Rank 0 acts for the others, who would otherwise
+// Checks that all ranks mean the same checkpoint. Rank 0 acts for the others, which would otherwise
 // get its answer to a question that they did not ask.
 #pragma once
 
@@ -9,9 +9,10 @@
 
 namespace shardkeep {
 
-// Both are collective, cost one small all-reduce, and throw Error (kInvalidArgument) on every rank.
+// RequireSamePath and RequireSameSource are collective, and cost one small all-reduce. If the ranks
+// differ, they throw Error (kInvalidArgument) on every rank.
 
-// Paths count as written, apart from "." and spare slashes.
+// Compares `path` as it is written, apart from "." and redundant slashes.
 void RequireSamePath(const std::string& path, const Group& group);
 
 // Compares names, types and stored digests, so copies of one checkpoint pass. Without digests, the

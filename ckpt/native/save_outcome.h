@@ -1,3 +1,4 @@
+// The state that an asynchronous save's thread shares with its handles.
 #pragma once
 
 #include <algorithm>
@@ -16,16 +17,17 @@
 
 namespace shardkeep {
 
-// How far an asynchronous save has come. Its thread reports here, and any other may wait.
+// Records how far an asynchronous save has come. The save's thread reports here, and any other
+// thread may wait.
 class SaveOutcome {
  public:
-  // The caller counts as stalled from the start, at which it had already spent `earlier_seconds`.
+  // The caller counts as stalled from now on, and has already spent `earlier_seconds` on the save.
   SaveOutcome(std::string path, double earlier_seconds)
       : path_(std::move(path)), earlier_seconds_(earlier_seconds) {}
 
   const std::string& path() const { return path_; }
 
-  // Notes that the caller goes on before the copy is made.
+  // Records that the caller continues before the copy is made.
   void MarkReturned() {
     const std::lock_guard lock(mutex_);
     EndStall();
@@ -44,7 +46,7 @@ class SaveOutcome {
     report_ = {sizes.bytes, sizes.bytes_written, Seconds(), report_.stall_seconds};
   }
 
-  // It is valid after MarkSaved.
+  // Returns the report, which is valid after MarkSaved.
   const SaveReport& report() const { return report_; }
 
   void End(std::optional<Error> error) {
@@ -54,7 +56,8 @@ class SaveOutcome {
     changed_.notify_all();
   }
 
-  // False if the save ended before it came to the copy, which it then did on all ranks.
+  // Waits until the tensors are copied, and returns true. Returns false if the save ended before it
+  // came to the copy, which then happened on all ranks.
   bool AwaitCopy() {
     std::unique_lock lock(mutex_);
     if (!copied_ && !stalled_since_) stalled_since_ = Seconds();
@@ -74,7 +77,7 @@ class SaveOutcome {
     return changed_.wait_for(lock, std::min(timeout, kLongest), [&] { return ended_; });
   }
 
-  // Notes that the caller is being told of the error. True the first time.
+  // Records that the caller is being told of the error. Returns true only the first time.
   bool Collect() { return !collected_.exchange(true); }
 
  private:

@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-// The piece that starts at `first_element`, if there is one and `file` holds it.
+// Returns the piece that starts at `first_element`, if there is one and `file` holds it.
 std::optional<Box> PieceAt(const TensorInfo& tensor, const Runs& owners, int64_t first_element,
                            int64_t file) {
   if (tensor.alias_of || first_element < 0 || first_element >= ElementCount(tensor.shape)) {

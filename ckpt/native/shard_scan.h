@@ -1,3 +1,4 @@
+// Verifies the bytes of one shard file.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,8 @@
 
 namespace shardkeep {
 
-// One shard's index, matched against the manifest, and the means to check the file's bytes in any
-// number of independent stretches.
+// Holds one shard's index, matched against the manifest, and checks the file's bytes in any number
+// of independent stretches.
 class ShardScan {
  public:
   struct Findings {
@@ -20,7 +21,8 @@ class ShardScan {
     };
 
     std::vector<BadBlock> bad_blocks;
-    std::vector<std::pair<PieceKey, uint64_t>> terms;  // Towards the digests.
+    // What the stretch contributes to each digest.
+    std::vector<std::pair<PieceKey, uint64_t>> terms;
     uint64_t skeleton_remainder = 0;
   };
 
@@ -28,13 +30,13 @@ class ShardScan {
   // size, or if the index is damaged or lists a piece that the manifest does not place here.
   ShardScan(const NativeSource& source, size_t file);
 
-  // The remainder that the findings of the whole file must add up to.
+  // Returns the value to which the `skeleton_remainder`s of the whole file must add up.
   uint64_t expected_skeleton_remainder() const;
 
   int64_t payload_bytes() const;
 
-  // Checks the blocks and the skeleton bytes that end in `stretch`. `buffer` is aligned, and longer
-  // than the stretch by kScanSlackBytes. Safe from any thread.
+  // Checks the blocks and the skeleton bytes that end in `stretch`. `buffer` must be aligned, and
+  // longer than the stretch by kScanSlackBytes. It is safe from any thread.
   Findings Scan(Range stretch, std::byte* buffer) const;
 
   static constexpr int64_t kScanSlackBytes = kMaxBlockBytes + 2 * kDirectAlignment;
@@ -42,7 +44,7 @@ class ShardScan {
  private:
   struct Item {
     const IndexEntry* entry;
-    std::optional<Box> box;  // None for an object.
+    std::optional<Box> box;  // The piece's box. It is empty for an object.
   };
 
   Item Match(const IndexEntry& entry) const;
@@ -54,7 +56,7 @@ class ShardScan {
   size_t file_;
   ShardIndex index_;
   int64_t index_offset_;
-  std::vector<Item> items_;  // In file order.
+  std::vector<Item> items_;  // The entries of the index, in the order of the file.
 };
 
 }  // namespace shardkeep

@@ -43,7 +43,7 @@ ShardWriter::ShardWriter(FileSystem& fs, const std::string& directory, const Man
       out_(fs, JoinPath(directory, ShardName(manifest.save_id, contents.file)), LayOut(),
            segment_bytes, buffers) {}
 
-// Returns the size of the file.
+// Builds the index, apart from its checksums, and returns the size of the file.
 int64_t ShardWriter::LayOut() {
   skeleton_ =
       contents_.skeleton
@@ -85,7 +85,8 @@ void ShardWriter::WriteSkeleton(Range range) {
 void ShardWriter::Put(size_t item, Range positions, const SegmentWriter::Filler& fill) {
   if (positions.empty()) return;
   Extent& extent = index_.entries[item].extent;
-  // With the item, so that the file fills in the caller's order and few segments stay open.
+  // The skeleton bytes before an item are written with it, so that the file fills in the caller's
+  // order and few segments stay open.
   if (positions.begin == 0) WriteSkeleton({gap_begins_[item], extent.offset});
 
   const StoredPiece* piece = item < contents_.pieces.size() ? &contents_.pieces[item] : nullptr;

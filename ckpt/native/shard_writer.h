@@ -1,3 +1,4 @@
+// Writes one shard file of a native checkpoint.
 #pragma once
 
 #include <cstdint>
@@ -15,12 +16,13 @@ namespace shardkeep {
 // What goes into one shard file. Its "items" are the pieces, then the objects.
 struct ShardContents {
   int64_t file = 0;
-  std::vector<StoredPiece> pieces;           // Sorted.
-  std::vector<size_t> objects;               // Places in the manifest, ascending.
-  std::shared_ptr<const Skeleton> skeleton;  // Of the pieces, if it is known already.
+  std::vector<StoredPiece> pieces;  // The pieces, sorted.
+  std::vector<size_t> objects;      // The objects' indices in the manifest, in ascending order.
+  // The skeleton for `pieces`, or null if it has not been built yet.
+  std::shared_ptr<const Skeleton> skeleton;
 };
 
-// About how large the index of a shard with this much payload can get.
+// Returns roughly how large the index of a shard with `payload_bytes` can get.
 int64_t IndexBytesAtMost(int64_t payload_bytes);
 
 // Writes one shard: skeleton, payload and index. Payload is copied into the write buffers a block
@@ -34,15 +36,16 @@ class ShardWriter {
 
   const ShardContents& contents() const { return contents_; }
 
-  // Where an item lies in the file.
+  // Returns where `item` lies in the file.
   Range RangeOf(size_t item) const { return index_.entries[item].extent.range(); }
 
-  // Has `fill` produce the bytes at `positions` of an item; its offsets count from the item's
-  // start. Safe from any thread, in any order. Each byte must be given exactly once.
+  // Calls `fill` to produce the bytes at `positions` of `item`. The offsets that `fill` gets count
+  // from the item's start. Any thread may call this, in any order, but each byte must be given
+  // exactly once.
   void Put(size_t item, Range positions, const SegmentWriter::Filler& fill);
   void Put(size_t item, int64_t position, ByteSpan data);
 
-  // What a complete item contributes to the digest of its tensor or object.
+  // Returns what `item`, which must be complete, contributes to the digest of its tensor or object.
   uint64_t TermOf(size_t item) const { return terms_[item]; }
 
   // Writes the index and syncs the file, but not its directory.
@@ -55,8 +58,10 @@ class ShardWriter {
   const Manifest& manifest_;
   const ShardContents& contents_;
   std::shared_ptr<const Skeleton> skeleton_;
-  ShardIndex index_;  // Until Finish, its checksums are remainders that parts are added to.
-  std::vector<int64_t> gap_begins_;  // Per item: where the skeleton just before it starts.
+  // Until Finish, the index's checksums are CRC remainders, to which parts are added.
+  ShardIndex index_;
+  // For each item, the offset at which the skeleton bytes just before it start.
+  std::vector<int64_t> gap_begins_;
   int64_t last_gap_begin_ = 0;
   int64_t index_offset_ = 0;
   std::vector<uint64_t> terms_;

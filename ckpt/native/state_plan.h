@@ -1,3 +1,4 @@
+// One rank's share of the plan for saving a StateDict.
 #pragma once
 
 #include <cstddef>
@@ -16,25 +17,26 @@
 
 namespace shardkeep {
 
-// All pieces of a state, in the order of its tensors.
+// Returns all pieces of `state`, in the order of its tensors.
 std::vector<TypedPiece> PiecesOf(const StateDict& state);
 
-// What a save asks of one rank. It depends on the ranks' descriptions of their tensors, not on
-// memory or objects, and so serves for as long as those stay the same.
+// Says which pieces one rank writes, and which it compares. It depends on the ranks' descriptions
+// of their tensors, and not on memory or objects, so it can be reused while those descriptions stay
+// the same.
 class StatePlan {
  public:
   struct Held {
     Replica replica;
-    size_t piece = 0;  // Its place in PiecesOf.
+    size_t piece = 0;  // The piece's index in the result of PiecesOf.
   };
 
-  // Collective. Leaves `plan` as it is if it fits the state on every rank, which costs one small
-  // all-reduce. Otherwise plans anew, and throws as SavePlanner does.
-  // If a rank gives a `failure` instead of a usable state, all throw that.
+  // Leaves `plan` as it is if it fits the state on every rank, which costs one small all-reduce.
+  // Otherwise it plans anew, and throws as SavePlanner does. If a rank gives a `failure` instead of
+  // a usable state, all ranks throw that. All ranks must call this together.
   static void Update(std::unique_ptr<StatePlan>& plan, const StateDict& state, const Group& group,
                      const std::exception_ptr& failure = nullptr);
 
-  // This rank's share of `plan`.
+  // Extracts the share of `rank` from `plan`.
   StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count);
 
   const Catalog& catalog() const { return plan_.catalog; }
@@ -50,21 +52,23 @@ class StatePlan {
     return catalog().tensors[held.replica.piece.tensor];
   }
 
-  // The pieces that this rank writes, in the order of its shard, and those that it only compares.
+  // `stored` returns the pieces that this rank writes, in the order of its shard. `compared`
+  // returns those that it only compares.
   const std::vector<Held>& stored() const { return stored_; }
   const std::vector<Held>& compared() const { return compared_; }
 
-  // Of all `pieces`, those that are stored.
+  // Returns those of `pieces`, the result of PiecesOf, that this rank writes.
   std::vector<TypedPiece> SelectStored(std::span<const TypedPiece> pieces) const;
 
-  // None if this rank stores nothing. The first call lays out the skeleton.
+  // Returns this rank's shard, or none if it stores nothing. The first call lays out the skeleton.
   std::vector<ShardContents> Shards();
 
  private:
   bool Fits(const StateDict& state) const;
 
   SavePlan plan_;
-  StateDict planned_;  // Only its descriptions count.
+  // The state that was planned for. Only its descriptions are used, never its memory.
+  StateDict planned_;
   std::vector<Held> stored_;
   std::vector<Held> compared_;
   std::vector<uint64_t> layout_terms_;

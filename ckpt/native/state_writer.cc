@@ -51,7 +51,7 @@ std::vector<OutgoingObject> OutgoingObjects(const std::map<std::string, StateDic
   return objects;
 }
 
-// Also gives `capture` the terms of the pieces.
+// Writes the pieces that this rank stores, and records their DigestTerms in `capture`.
 void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, int threads,
                  ProgressMeter& meter) {
   const auto tensor_of = [&](size_t item) -> const TensorInfo& {
@@ -78,7 +78,7 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, i
 }
 
 void RequireSameMetric(std::optional<double> metric, const std::string& path, const Group& group) {
-  // These two are the bits of different NaNs, and so of no other metric.
+  // These two values are the bits of different NaNs, so no other metric has them.
   constexpr uint64_t kNoMetric = ~uint64_t{0};
   constexpr uint64_t kAnyNan = kNoMetric - 1;
   uint64_t bits = kNoMetric;
@@ -116,14 +116,15 @@ StateWriter::Captured StateWriter::CaptureOwn(const StateDict& state,
           state.objects()};
 }
 
-// A blocking save gets the terms of what it stores from the write, at no cost. So it compares only
-// the small replicas beforehand, which is where ranks mostly differ, unless it expects more.
+// A blocking save gets the DigestTerms of what it stores from the write, at no cost. So it compares
+// only the small replicas beforehand, which is where ranks mostly differ. It compares all if they
+// differed in the last save.
 StateWriter::Captured StateWriter::CaptureAndCompare(const StateDict& state,
                                                      std::span<const TypedPiece> pieces,
                                                      Snapshot* snapshot, const Context& context) {
   const Group group = context.group();
   const int threads = context.thread_count();
-  // The snapshot would be captured in vain if the copies then needed another plan.
+  // The snapshot would be taken in vain if the copies then needed another plan.
   Snapshot* const first_snapshot = expects_copies_ ? nullptr : snapshot;
   Captured captured;
   std::vector<Replica> replicas;

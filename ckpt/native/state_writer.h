@@ -1,4 +1,5 @@
-// Writing a native checkpoint from memory, in the two parts between which training may go on.
+// Writes a StateDict as a native checkpoint. An asynchronous save does that in two parts, Take and
+// Write, between which training may continue.
 #pragma once
 
 #include <cstdint>
@@ -24,8 +25,7 @@ namespace shardkeep {
 // All ranks must call this together, and all throw if it throws on any.
 void RunAfterCommit(const SaveOptions& options, const std::string& path, const Group& group);
 
-// Keeps its plans from one save to the next. All methods are collective. The reports that they
-// return have sizes, but no times.
+// Keeps its plans from one save to the next. All public methods are collective.
 class StateWriter {
  public:
   // All that a save has captured from one rank's state.
@@ -40,18 +40,23 @@ class StateWriter {
   StatePlan& Plan(const StateDict& state, const Group& group,
                   const std::exception_ptr& failure = nullptr);
 
-  // The first part of an asynchronous save, after Plan. `pieces` are those of `state`, or copies of
-  // them, and the state's device has been ordered after the caller. It calls `on_copied` once it
-  // no longer reads their memory, with false if the copy has failed, unless it throws before that
-  // on all ranks. What `on_copied` throws is thrown on all ranks.
+  // Copies this rank's share of `pieces` into `snapshot`. This is the first part of an asynchronous
+  // save, after Plan. `pieces` are those of `state`, or copies of them. If the state has a device,
+  // OrderAfterCaller must have been called on it.
+  //
+  // It calls `on_copied` once it no longer reads the pieces' memory, with false if the copy has
+  // failed. It may instead throw before that, on all ranks. What `on_copied` throws is thrown on
+  // all ranks.
   Captured Take(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot& snapshot,
                 const Context& context, const std::function<void(bool is_whole)>& on_copied);
 
-  // The second part, which has the guarantees of Save.
+  // Writes and commits `captured`, with the guarantees of Save. This is the second part of an
+  // asynchronous save. The report has sizes, but no times, and the callbacks `after_commit` and
+  // `on_saved` are left to the caller.
   SaveReport Write(Captured captured, const std::string& path, const Context& context,
                    const SaveOptions& options);
 
-  // A whole blocking save.
+  // Does a whole blocking save, including its callbacks, and returns the complete report.
   SaveReport Save(const StateDict& state, const std::string& path, const Context& context,
                   const SaveOptions& options);
 
@@ -66,14 +71,16 @@ class StateWriter {
 
   Captured CaptureAndCompare(const StateDict& state, std::span<const TypedPiece> pieces,
                              Snapshot* snapshot, const Context& context);
-  // Returns nothing, with nothing committed, if the write showed replicas that may differ to do so.
+  // Writes and commits `captured`. Returns nothing, with nothing committed, if the write shows that
+  // replicas with Replicas::kKeepAll differ. The caller must then capture their copies and try
+  // again.
   std::optional<SaveReport> TryWrite(Captured captured, const std::string& path,
                                      const Context& context, const SaveOptions& options);
   void WarnOfNewCopies(const CopyTable& copies, const std::string& path, const Context& context);
 
   std::unique_ptr<StatePlan> plan_;
   std::unique_ptr<StatePlan> plan_with_copies_;
-  bool expects_copies_ = false;  // True if replicas of tensors differed in the last save.
+  bool expects_copies_ = false;  // Whether replicas of tensors differed in the last save.
   std::set<std::string> warned_names_;
 };
 

@@ -19,7 +19,7 @@ namespace {
 
 using Words = std::initializer_list<std::string_view>;
 
-constexpr int kMostLinks = 40;  // Linux follows no more.
+constexpr int kMostLinks = 40;  // Linux follows no more links than this.
 constexpr int kDeepest = 3;
 // A run may hold a data set, so only so many entries of a subdirectory are looked at.
 constexpr size_t kMostEntries = 1000;
@@ -30,7 +30,8 @@ bool EndsWithAny(std::string_view name, Words endings) {
   return std::ranges::any_of(endings, [&](std::string_view end) { return name.ends_with(end); });
 }
 
-// Trainers number their checkpoints so: step-500, checkpoint-500, iter_0000500, global_step500.
+// Returns whether `name` is numbered as trainers number their checkpoints, such as step-500,
+// checkpoint-500, iter_0000500 or global_step500.
 bool IsNumbered(std::string_view name) {
   const std::string lower = AsciiLower(name);
   for (const std::string_view word :
@@ -79,7 +80,8 @@ bool HasManifest(FileSystem& fs, const std::string& directory) {
   return fs.Stat(ManifestPath(directory)).has_value();
 }
 
-// `known` holds the real paths that are left out.
+// Returns whether `path` looks like a checkpoint or holds one, down to `depth` levels. The real
+// paths in `known` are ignored.
 bool HoldsCheckpoint(FileSystem& fs, const std::string& path, const std::set<std::string>& known,
                      int depth = kDeepest, bool parent_suggests_model = false) {
   const std::string name = BaseName(path);
@@ -101,7 +103,8 @@ bool HoldsCheckpoint(FileSystem& fs, const std::string& path, const std::set<std
   });
 }
 
-// A step may be linked ahead of time to a directory of its name on another disk.
+// Returns whether `link` is a step that was linked ahead of time to a directory of its name, as on
+// another disk, which holds no checkpoint yet.
 bool IsPreparedStep(FileSystem& fs, const std::string& link, const std::string& target) {
   if (BaseName(link) != BaseName(target)) return false;
   return !fs.Stat(target) || IsUnfinishedSave(fs, target) ||

@@ -13,7 +13,7 @@ namespace shardkeep {
 // numbered step, such as "step-00000500" or "checkpoint-500".
 bool IsLinkToStep(FileSystem& fs, const std::string& path);
 
-// Throws Error (kAlreadyExists) if IsLinkToStep.
+// Throws Error (kAlreadyExists) if IsLinkToStep is true of `path`.
 void RefuseLinkToStep(FileSystem& fs, const std::string& path);
 
 // Throws Error (kInvalidArgument) if `run` has no finished step to resume, but holds what looks

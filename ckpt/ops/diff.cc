@@ -127,7 +127,7 @@ class Differ {
     }
   }
 
-  // Returns the bytes of A that it compared.
+  // Compares `tiles`, and returns the number of bytes that they have in the first checkpoint.
   int64_t CompareTiles(std::span<const Tile> tiles) {
     const auto size_in = [](const Source& source, size_t tensor, const Tile& tile) {
       return ByteCount(source.tensors()[tensor].dtype, ElementCount(tile.box.shape));
@@ -229,7 +229,7 @@ class Differ {
   const DiffOptions& options_;
   DiffReport report_;
   BufferPool buffers_;
-  std::mutex mutex_;  // Guards the mismatches.
+  std::mutex mutex_;  // This guards the `mismatches` of `pairs_`.
   std::vector<Pair> pairs_;
 };
 

@@ -13,10 +13,10 @@ namespace {
 
 constexpr int64_t kStretch = 1024;
 
-// In long double, so that 64-bit integers are exact.
+// The difference of two elements. It is in long double, so that 64-bit integers are exact.
 struct Gap {
   long double size;
-  long double reference;  // |b|
+  long double reference;  // The magnitude of b, to which a relative tolerance applies.
 };
 
 Gap RealGap(DType a_dtype, uint64_t a_bits, DType b_dtype, uint64_t b_bits) {
@@ -51,7 +51,8 @@ Mismatches CompareOne(Side a, Side b, int64_t i, const std::optional<Tolerance>&
   return {1, static_cast<double>(gap.size)};
 }
 
-// The same for the dtypes of nearly all weights, many times faster.
+// Compares `count` elements as CompareOne does, but many times faster. It serves F16, BF16 and F32,
+// the dtypes of nearly all weights.
 Mismatches CompareFloats(Side a, Side b, int64_t count, const std::optional<Tolerance>& tolerance) {
   std::array<float, kStretch> x;
   std::array<float, kStretch> y;

@@ -1,3 +1,4 @@
+// Compares two arrays element by element, for Diff.
 #pragma once
 
 #include <cstddef>
@@ -11,13 +12,13 @@ namespace shardkeep {
 
 struct Mismatches {
   int64_t count = 0;
-  double max_difference = 0;  // Infinite where only one side is NaN.
+  double max_difference = 0;  // The largest difference. It is infinite where only one side is NaN.
 
   Mismatches& operator+=(const Mismatches& other);
 };
 
-// Compares `count` contiguous elements: their bits, or with a tolerance their values. The dtypes
-// may differ only with a tolerance, and only if both are floats.
+// Compares `count` contiguous elements of `a` and `b` by their bits, or by their values if there is
+// a `tolerance`. The dtypes may differ only with a tolerance, and only if both are floats.
 Mismatches CompareElements(DType a_dtype, const std::byte* a, DType b_dtype, const std::byte* b,
                            int64_t count, const std::optional<Tolerance>& tolerance);
 

@@ -18,7 +18,7 @@ constexpr uint64_t kNowhere = std::numeric_limits<uint64_t>::max();
 struct Tally {
   uint64_t nans = 0;
   uint64_t infinities = 0;
-  uint64_t first = kNowhere;  // In bytes.
+  uint64_t first = kNowhere;  // The offset in bytes of the first NaN or infinity.
 
   void Add(bool is_nan, size_t place) {
     ++(is_nan ? nans : infinities);
@@ -37,7 +37,8 @@ Tally Scan(ByteSpan data, Bits infinity) {
       return LoadScalar<Bits>(&data[begin + at]) & kMagnitude;
     };
     const size_t size = std::min(kBlockBytes, data.size() - begin);
-    // Adding carries into the sign's place. With a fixed count, this is done with vectors.
+    // For a NaN or an infinity, the addition carries into the sign bit. With a fixed count, the
+    // compiler vectorizes the loop.
     Bits carries = size == kBlockBytes ? 0 : kMagnitude + 1;
     if (size == kBlockBytes) {
       for (size_t at = 0; at < kBlockBytes; at += sizeof(Bits))

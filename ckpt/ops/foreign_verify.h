@@ -1,3 +1,4 @@
+// Verifies a checkpoint in another tool's format.
 #pragma once
 
 #include "ckpt/context.h"
@@ -6,7 +7,8 @@
 
 namespace shardkeep {
 
-// Verify, for a source of another tool's format. Damage that stops it is thrown, not reported.
+// Does the work of Verify for a source that is not native. Damage that stops the verification is
+// thrown, and not returned in the report. All ranks must call this together.
 VerifyReport VerifyForeign(const Source& source, const Context& context,
                            const VerifyOptions& options);
 

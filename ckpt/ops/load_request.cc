@@ -91,7 +91,8 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
   if (options.strict) RequireNothingLeftOut();
 }
 
-// A request that takes whatever is stored, as an optimizer's does, would not miss these.
+// Throws if the request covers values that the source cannot read. A request that takes whatever is
+// stored, as an optimizer's does, would otherwise never notice them.
 void LoadRequest::RequireNothingLeftOut() const {
   std::vector<std::string> names;
   for (const std::string& stored : source_.contents().left_out) {
@@ -204,7 +205,8 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
   const std::optional<size_t> target_number = NumberOf(tensor_entries_, target);
   const std::optional<size_t> number = NumberOf(tensor_entries_, name);
   if (!target_number) missing_.insert(target);
-  components_.emplace(FirstComponent(target));  // So that some rank must ask for the target.
+  // This makes the target unexpected unless some rank asks for it.
+  components_.emplace(FirstComponent(target));
   if (!number || !target_number || !options_.Selects(name)) return;
   Claim(tensor_entries_, name, false);
   const TensorInfo& a = source_.tensors()[*number];
@@ -218,7 +220,8 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
   }
 }
 
-// Nothing is forgotten when a tensor is loaded under one of its names.
+// Returns whether the entry `number` is an alias whose target is requested. Nothing is forgotten
+// when a tensor is loaded under one of its names.
 bool LoadRequest::IsCoveredByTarget(size_t number) const {
   if (number >= source_.tensors().size()) return false;
   const std::optional<std::string>& target = source_.tensors()[number].alias_of;

@@ -1,3 +1,4 @@
+// Matches the names, dtypes and shapes that a load asks for with those that are stored.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,7 @@
 
 namespace shardkeep {
 
-// One rank's request, matched with what is stored. All arguments are borrowed.
+// One rank's request, matched with what is stored. The constructor's arguments are borrowed.
 class LoadRequest {
  public:
   struct Object {
@@ -25,10 +26,10 @@ class LoadRequest {
 
   struct Reads {
     std::vector<TensorRead> pieces;
-    std::vector<DType> dtypes;  // Of each one's memory.
+    std::vector<DType> dtypes;  // The dtype of each piece's memory.
   };
 
-  // What the ranks ask between them.
+  // What the requests of all ranks amount to.
   struct Combined {
     bool any_strict = false;
     bool any_missing = false;
@@ -41,11 +42,11 @@ class LoadRequest {
   LoadRequest(const StateDict& state, const Source& source, const LoadOptions& options, int rank,
               int rank_count);
 
-  // Collective.
+  // Combines this rank's request with those of the others. All ranks must call this together.
   Combined Combine(const Group& group);
 
-  // After Combine. Throws Error (kNotFound) for an `include` pattern by which no rank loads
-  // anything.
+  // Throws Error (kNotFound) for an `include` pattern by which no rank loads anything. Call it
+  // after Combine.
   void RequireEachPatternUsed() const;
 
   const std::set<std::string>& missing() const { return missing_; }
@@ -55,12 +56,13 @@ class LoadRequest {
   const std::vector<Object>& objects() const { return objects_; }
 
  private:
-  // A stored tensor or object, as renamed. Tensors are numbered first, then objects.
+  // A stored tensor or object, under its name after `rename`. Tensors are numbered first, and then
+  // objects.
   struct Entry {
     std::string name;
     size_t number = 0;
   };
-  using Entries = std::vector<Entry>;  // Sorted by name.
+  using Entries = std::vector<Entry>;  // Entries are sorted by name.
 
   void ListEntries();
   void RequireNothingLeftOut() const;
@@ -77,7 +79,8 @@ class LoadRequest {
   size_t stored_count_;
   Entries tensor_entries_;
   Entries object_entries_;
-  // These two have a flag for each stored entry. After Combine, they cover all ranks.
+  // `is_requested_` and `is_expected_` have a flag for each stored entry. After Combine, they cover
+  // all ranks.
   std::vector<bool> is_requested_;
   std::vector<bool> is_expected_;  // A strict load fails unless some rank requests the entry.
   std::set<std::string, std::less<>> components_;

@@ -21,7 +21,9 @@
 namespace shardkeep {
 namespace {
 
-// Collective. With a wrong prefix all ranks miss all their names, and mostly the same.
+// Returns the sorted union of every rank's names. Equal lists travel once, since with a wrong
+// prefix all ranks miss all their names, which are mostly the same. All ranks must call this
+// together.
 std::vector<std::string> Unite(const std::set<std::string>& mine, const Group& group) {
   std::vector<std::string> names(mine.begin(), mine.end());
   const Distinct lists = GatherDistinct(Encode(names), group);
@@ -140,7 +142,7 @@ void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
     return;
   }
 
-  // There are many calls, and each would report its own progress from zero.
+  // This load takes many reads, and each would report its own progress from zero.
   ProgressMeter meter(
       std::exchange(options.progress, nullptr),
       BytesOf(to_host.pieces, to_host.dtypes) + BytesOf(to_device.pieces, to_device.dtypes));

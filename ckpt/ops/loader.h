@@ -1,3 +1,5 @@
+// Does the work of Load in two parts, so that a resume can look at the names before memory is
+// written.
 #pragma once
 
 #include "ckpt/context.h"
@@ -8,7 +10,7 @@
 
 namespace shardkeep {
 
-// Load in its two collective parts. All arguments are borrowed.
+// The constructor and Read are collective. The constructor's arguments are borrowed.
 class Loader {
  public:
   // Checks names, dtypes and shapes, and writes no memory.
@@ -26,7 +28,8 @@ class Loader {
 
   StateDict& state_;
   SourcePtr requested_;  // The caller's source, with this rank's own copies where they differ.
-  SourcePtr source_;     // The same, but with the first copies where not all ranks have their own.
+  // `requested_`, but with the first copy of each value of which not all ranks have their own.
+  SourcePtr source_;
   const Context& context_;
   std::optional<LoadRequest> request_;
   LoadReport report_;

@@ -16,10 +16,10 @@
 namespace shardkeep {
 namespace {
 
-// Each further look needs a commit or a removal to have come in between.
+// Each further attempt means that a commit or a removal has come in between.
 constexpr int kMaxAttempts = 8;
 
-// Returns the checkpoint's directory and the bytes of its manifest, encoded.
+// Returns the checkpoint's directory and the bytes of its manifest.
 std::pair<std::string, std::string> FindManifest(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   RefuseUrl(fs, path);

@@ -4,7 +4,8 @@
 
 namespace shardkeep {
 
-// The handles have a count of their own, apart from the Saver's.
+// The handles share a reference count of their own, apart from the Saver's, so that the last handle
+// to be destroyed waits for the copy.
 SaveHandle::SaveHandle(const std::shared_ptr<SaveOutcome>& outcome)
     : outcome_(outcome.get(), [outcome](SaveOutcome*) { outcome->AwaitCopy(); }) {
   WaitAtExit(outcome);

@@ -18,7 +18,8 @@ namespace {
 constexpr int64_t kMaxFilesAtOnce = 64;
 constexpr int64_t kGoodSegmentBytes = 256 * kKiB;
 
-// Neighbouring files hold neighbouring columns, so they stay with one rank, which reads those once.
+// Returns the shards of `plan` that this rank writes. Neighbouring files hold neighbouring columns,
+// so they go to the same rank, which then reads those columns once.
 std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
   const int64_t count = plan.file_ranks.size();
   const Range own{CeilDiv(count * group.rank(), group.size()),
@@ -35,8 +36,10 @@ std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
 
 // What an open shard needs at worst.
 struct ShardNeeds {
-  int64_t memory_bytes = 0;  // For its skeleton and index.
-  int64_t fronts = 1;        // Places where it is being filled at once: pieces of one tensor.
+  int64_t memory_bytes = 0;  // The memory for the shard's skeleton and index.
+  // The number of places at which the shard is filled at once, which is the most pieces that it has
+  // of one tensor.
+  int64_t fronts = 1;
 };
 
 ShardNeeds NeedsOf(const Source& source, const WriteJob& job) {
@@ -54,18 +57,19 @@ ShardNeeds NeedsOf(const Source& source, const WriteJob& job) {
       memory_bytes += kBytesPerPiece + 4 * std::ssize(tensor.name);
       needs.fronts = std::max(needs.fronts, ++fronts[number]);
     }
-    // The index stands in memory, and twice more while it is being encoded.
+    // The index is in memory once, and twice more while it is being encoded.
     needs.memory_bytes =
         std::max(needs.memory_bytes, memory_bytes + 3 * IndexBytesAtMost(payload_bytes));
   }
   return needs;
 }
 
-// Opens as many files at once as the memory allows.
+// Sets `job` to open as many files at once as the memory allows, and returns the budget for
+// reading.
 StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads, WriteJob& job) {
   const ShardNeeds needs = NeedsOf(source, job);
   StreamBudget alone = FitBudget(source, max_memory_bytes, threads, needs.memory_bytes);
-  // Aliases are not stored.
+  // Aliases are not stored, so here only a read group can share reads.
   if (std::ranges::none_of(source.tensors(), &TensorInfo::read_group) ||
       alone.SegmentBytes(needs.fronts) == 0)
     alone.tensors_per_read = 1;

@@ -1,3 +1,4 @@
+// Writes any Source as a native checkpoint, for conversions.
 #pragma once
 
 #include <cstddef>
@@ -12,9 +13,13 @@
 
 namespace shardkeep {
 
-// Collective. Writes `source` as a native checkpoint, with the guarantees of Save, in the cuts that
-// `plan` gives its tensors. The plan's ranks need not exist: its files are divided among those that
-// do, and each reads the source once for all the files that it has open.
+// Writes `source` as a native checkpoint at `path`, with the guarantees of Save, and cuts its
+// tensors as `plan` does. All ranks must call this together. The plan's ranks need not exist: its
+// files are divided among the ranks that do, and each reads the source once for all the files that
+// it has open.
+//
+// `max_memory_bytes` limits this process's peak resident memory. It uses `overwrite`, `step`,
+// `extensions` and `metric` of `options`, and takes the metadata from `source`.
 void SaveSource(const Source& source, const SavePlan& plan, const std::string& path,
                 const Context& context, const SaveOptions& options, int64_t max_memory_bytes);
 

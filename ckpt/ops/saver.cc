@@ -18,11 +18,12 @@ namespace {
 struct Request {
   SaveOptions options;
   std::shared_ptr<SaveOutcome> outcome;
-  const StateDict* state = nullptr;  // The caller's own if the caller waits for the copy.
+  // This is the caller's own state if the caller waits for the copy, and `own_state` otherwise.
+  const StateDict* state = nullptr;
   StateDict own_state;
   std::vector<TypedPiece> pieces;
   std::vector<Piece> early_copies;
-  std::exception_ptr failure;  // Of the handover, for all ranks to hear of.
+  std::exception_ptr failure;  // What HandOver threw. The worker throws it on all ranks.
 };
 
 void RequireUnchanged(const Request& request) {
@@ -75,7 +76,8 @@ class Saver::Engine {
     return last_;
   }
 
-  // Collective if the last save failed: all ranks throw if any has not heard of it.
+  // Waits for the last save. If that failed, the call is collective: all ranks throw if any has not
+  // been given the error yet.
   void Settle() {
     const std::shared_ptr<SaveOutcome> last = std::exchange(last_, nullptr);
     if (!last) return;
@@ -118,7 +120,8 @@ class Saver::Engine {
     RecordSpotChecksums(*request.state, request.pieces);
   }
 
-  // Whole, since only the plan will say which of the pieces this rank stores.
+  // Copies the tensors that `copy_at_once` selects. It copies all their pieces, since only the plan
+  // will say which of them this rank stores.
   void CopyEarly(Request& request) {
     std::vector<size_t> places;
     std::vector<TypedPiece> early;
@@ -179,8 +182,8 @@ class Saver::Engine {
   }
 
   const Context context_;
-  std::unique_ptr<Communicator> communicator_;  // The worker's.
-  // The worker has these three while a save is in flight, and the caller otherwise.
+  std::unique_ptr<Communicator> communicator_;  // The duplicate that the worker uses.
+  // The worker uses these three fields while a save is in flight, and the caller does otherwise.
   StateWriter writer_;
   Snapshot snapshot_;
   Snapshot early_snapshot_;

@@ -14,14 +14,16 @@
 namespace shardkeep {
 namespace {
 
-// The mark is an attribute of the root group, whose header is at the start of the file.
+// Returns whether `path` is a view. A view has an attribute on its root group, whose header is at
+// the start of the file.
 bool IsView(FileSystem& fs, const std::string& path) {
   if (!IsFile(fs, path)) return false;
   const std::string start = ReadStart(*fs.OpenForRead(path), 16 * kKiB);
   return start.starts_with("\x89HDF") && start.find(kViewAttribute) != std::string::npos;
 }
 
-// Relative where the view lies beside or above the checkpoint, so that the two can move together.
+// Returns the path by which `view` refers to `checkpoint`. It is relative if the view lies beside
+// or above the checkpoint, so that the two can move together.
 std::string PathFromView(FileSystem& fs, const std::string& view, const std::string& checkpoint) {
   const std::string base = fs.RealPath(ParentPath(view));
   const std::string directory = fs.RealPath(checkpoint);

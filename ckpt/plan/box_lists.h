@@ -1,4 +1,5 @@
-// Boxes as plain numbers. Rank 0 holds those of all ranks, and a Box costs two allocations.
+// Stores boxes as plain numbers. Rank 0 holds the boxes of all ranks, and each Box would cost two
+// allocations.
 #pragma once
 
 #include <cstddef>
@@ -12,14 +13,14 @@
 
 namespace shardkeep {
 
-// A box's offset, then its shape. These sort as boxes do.
+// A box's offset, followed by its shape. FlatBoxes sort as Boxes do.
 using FlatBox = std::span<const int64_t>;
 
 Box ToBox(FlatBox box);
 
 // Numbered lists of boxes. List 0 is the empty one.
 struct BoxLists {
-  // Each list is a count, then that many boxes.
+  // Each list is stored as a count, followed by that many boxes.
   std::vector<int64_t> numbers = {0};
   std::vector<uint64_t> starts = {0};
 
@@ -38,14 +39,15 @@ struct BoxLists {
 };
 
 // Collects the boxes that one rank holds of each of its tensors. Layers repeat, so each distinct
-// list stands once.
+// list is stored once.
 class BoxPacker {
  public:
-  // For the next tensor.
+  // Adds the `boxes` of the next tensor.
   void Add(std::span<const Box> boxes);
 
   const BoxLists& lists() const { return lists_; }
-  const std::vector<uint32_t>& pattern() const { return pattern_; }  // The list of each tensor.
+  // Returns the number of each tensor's list.
+  const std::vector<uint32_t>& pattern() const { return pattern_; }
 
  private:
   BoxLists lists_;

@@ -1,3 +1,4 @@
+// Checks that boxes cover a tensor exactly once.
 #pragma once
 
 #include <cstddef>
@@ -11,11 +12,12 @@ namespace shardkeep {
 
 struct CoverageFlaw {
   Box region;
-  std::vector<size_t> boxes;  // None for a gap; for an overlap, the indices of two that share it.
+  // The indices of two boxes that overlap in `region`. It is empty for a gap.
+  std::vector<size_t> boxes;
 };
 
-// Finds the first gap or overlap, if `boxes` do not cover `shape` exactly once. They must be
-// non-empty and inside it. Takes O(n log n) for grids and flat ranges.
+// Returns the first gap or overlap, or nothing if `boxes` cover `shape` exactly once. They must be
+// non-empty and inside it. It takes O(n log n) time for grids and flat ranges.
 std::optional<CoverageFlaw> FindCoverageFlaw(const Dims& shape, std::span<const Box> boxes);
 
 }  // namespace shardkeep

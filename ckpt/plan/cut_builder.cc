@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Where some box begins along `dim`, and the extent.
+// Returns the indices along `dim` at which some box begins, followed by the extent.
 Dims AllEdges(const Dims& shape, std::span<const FlatBox> boxes, size_t dim) {
   // The sorted cells of a grid show each edge for the first time in ascending order.
   Dims edges = {0};
@@ -19,7 +19,7 @@ Dims AllEdges(const Dims& shape, std::span<const FlatBox> boxes, size_t dim) {
   return edges;
 }
 
-// The places along `dim` where a box begins and none crosses, and the extent.
+// Returns the indices along `dim` at which a box begins and none crosses, followed by the extent.
 Dims CleanEdges(const Dims& shape, std::span<const Box> boxes, size_t dim) {
   std::vector<Range> spans;
   spans.reserve(boxes.size());
@@ -52,7 +52,8 @@ std::optional<BuiltCut> BuildGrid(const Dims& shape, std::span<const Box> boxes,
   return built;
 }
 
-// Tensor parallelism cuts columns, and flat ranges cut the strips that result.
+// Groups the boxes into column strips. Tensor parallelism cuts columns, and flat ranges then cut
+// the strips that result.
 std::map<Box, std::vector<size_t>> SortIntoStrips(const Dims& shape, std::span<const Box> boxes,
                                                   std::span<const size_t> order) {
   std::vector<Dims> edges(shape.size());
@@ -70,7 +71,8 @@ std::map<Box, std::vector<size_t>> SortIntoStrips(const Dims& shape, std::span<c
   return strips;
 }
 
-// `members` are sorted, and each contiguous in `strip`.
+// Adds `strip` to `built` as a region. `members` are the indices of its boxes, which must be
+// sorted, and each contiguous in `strip`.
 void AddFlatRegion(const Box& strip, const std::vector<size_t>& members, std::span<const Box> boxes,
                    std::span<const size_t> labels, BuiltCut& built) {
   const auto start_of = [&](size_t at) {

@@ -1,3 +1,4 @@
+// Finds a compact description of the boxes into which ranks have divided a tensor.
 #pragma once
 
 #include <cstddef>
@@ -11,14 +12,15 @@
 
 namespace shardkeep {
 
-// The grid whose cells are `boxes` in this order, if there is one. They then cover `shape` exactly
-// once. Takes linear time.
+// Returns the grid whose cells are `boxes` in this order, if there is one. The boxes then cover
+// `shape` exactly once. It takes linear time.
 std::optional<Cut> AsGrid(const Dims& shape, std::span<const FlatBox> boxes);
 
 struct BuiltCut {
   Cut cut;
-  std::vector<size_t> first_box;  // Per cell: the index of its first piece among the given boxes.
-  std::vector<int64_t> elements;  // Per cell.
+  // For each cell, the index of its first piece among the given boxes.
+  std::vector<size_t> first_box;
+  std::vector<int64_t> elements;  // The number of elements of each cell.
 };
 
 // Finds a compact Cut whose pieces are exactly `boxes`, which cover `shape` exactly once: a grid if

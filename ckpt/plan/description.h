@@ -1,3 +1,4 @@
+// Describes a rank's tensors to the planner of a save.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +12,17 @@
 
 namespace shardkeep {
 
-// What one rank offers to a save, without the memory. Layers repeat, so each distinct list of boxes
-// stands once.
+// The names, types and boxes of one rank's tensors, without their memory. Layers repeat, so each
+// distinct list of boxes is stored once.
 class RankDescription {
  public:
   struct Entry {
-    TensorInfo info;  // Of an alias, only the two names count.
+    TensorInfo info;  // For an alias, only `name` and `alias_of` are used.
     Replicas replicas = Replicas::kCompare;
     uint64_t box_list = 0;
   };
 
-  // The boxes are non-empty and have passed CheckBox.
+  // Adds a tensor. Its `boxes` must be non-empty and have passed CheckBox.
   void Add(TensorInfo info, std::vector<Box> boxes, Replicas replicas = Replicas::kCompare);
 
   const std::vector<Entry>& entries() const { return entries_; }
@@ -36,7 +37,7 @@ class RankDescription {
   std::map<std::vector<Box>, uint64_t> list_numbers_;
 };
 
-// The name under which this rank stores, or finds, an entry of its state.
+// Returns the name under which `rank` stores or finds the entry `name` of its state.
 std::string StoredName(const std::string& name, bool per_rank, int rank, int rank_count);
 
 RankDescription Describe(const StateDict& state, int rank, int rank_count);

@@ -14,9 +14,9 @@ namespace shardkeep {
 namespace {
 
 struct DistinctBoxes {
-  std::vector<FlatBox> flat;  // Sorted.
+  std::vector<FlatBox> flat;  // The distinct boxes, sorted.
   std::vector<std::span<const int>> holders;
-  std::vector<Box> boxes;  // The same as `flat`, once needed.
+  std::vector<Box> boxes;  // The boxes of `flat` as Box objects. This is filled only when needed.
 
   std::string Describe(size_t i) const {
     return fmt::format("{} on {}", FormatBox(boxes[i]), FormatRanks(holders[i]));
@@ -28,7 +28,7 @@ bool Precedes(const OfferedBox& a, const OfferedBox& b) {
   return left == a.box.end() ? a.rank < b.rank : *left < *right;
 }
 
-// The result points into `ranks`.
+// Merges equal boxes from different ranks. The result's holders point into `ranks`.
 DistinctBoxes MergeReplicas(const TensorInfo& tensor, std::vector<OfferedBox>& offers,
                             std::vector<int>& ranks) {
   if (!std::ranges::is_sorted(offers, Precedes)) std::ranges::stable_sort(offers, Precedes);
@@ -58,7 +58,8 @@ int64_t ElementsOf(FlatBox box) {
   return count;
 }
 
-// Even numbers stand for single ranks, and odd ones for sets of them.
+// Returns a label for each box, which is equal for boxes with the same holders. Even numbers stand
+// for single ranks, and odd ones for sets of ranks.
 std::vector<size_t> LabelByHolders(const DistinctBoxes& distinct) {
   std::map<std::vector<int>, size_t> sets;
   std::vector<size_t> labels;

@@ -1,4 +1,5 @@
-// Objects are planned apart from tensors, because their sizes change from one save to the next.
+// Decides where a save stores each object. Objects are planned apart from tensors, because their
+// sizes change from one save to the next.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +35,7 @@ struct ObjectOffer {
 
 struct RankObjects {
   std::vector<ObjectOffer> offers;
-  int64_t file = kNoFile;  // One that this rank writes in any case.
+  int64_t file = kNoFile;  // A file that this rank writes in any case, or kNoFile.
 
   template <typename Archive>
   void serialize(Archive& archive) {
@@ -44,10 +45,10 @@ struct RankObjects {
 
 struct PlacedObject {
   ObjectOffer object;
-  int rank = 0;            // Supplies the bytes.
-  int64_t file = kNoFile;  // kNoFile means in the manifest.
-  std::optional<std::string>
-      copy_of;  // If it is one of several copies, the name that `rank` offered it by.
+  int rank = 0;            // The rank that supplies the bytes.
+  int64_t file = kNoFile;  // The file that holds the object, or kNoFile for the manifest.
+  // If the object is one of several copies, this is the name under which `rank` offered it.
+  std::optional<std::string> copy_of;
 
   template <typename Archive>
   void serialize(Archive& archive) {
@@ -56,9 +57,11 @@ struct PlacedObject {
 };
 
 struct ObjectPlan {
-  std::vector<PlacedObject> objects;          // Sorted by name.
-  int64_t file_count = 0;                     // With those added for ranks that write only objects.
-  std::map<std::string, CopyHolders> copies;  // Only rank 0 needs this, so it is not serialized.
+  std::vector<PlacedObject> objects;  // The objects, sorted by name.
+  // The number of files, including those added for ranks that write only objects.
+  int64_t file_count = 0;
+  // The objects that differ between ranks. Only rank 0 needs this, so it is not serialized.
+  std::map<std::string, CopyHolders> copies;
 
   template <typename Archive>
   void serialize(Archive& archive) {
@@ -66,9 +69,10 @@ struct ObjectPlan {
   }
 };
 
-// Small common objects go into the manifest, and the rest into the file of their lowest rank.
-// Each distinct copy of an object with Replicas::kKeepAll is placed under its CopyName.
-// Throws Error (kInvalidArgument) if two ranks give one name different values, and may not.
+// Places the objects that `ranks` offer. Small objects that all ranks share go into the manifest,
+// and the rest into the file of their lowest rank. Each distinct copy of an object with
+// Replicas::kKeepAll is placed under its CopyName. Throws Error (kInvalidArgument) if two ranks
+// give one name different values, unless its Replicas setting allows that.
 ObjectPlan PlanObjects(std::span<const RankObjects> ranks, int64_t file_count);
 
 }  // namespace shardkeep

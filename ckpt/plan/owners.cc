@@ -13,7 +13,8 @@ int Holder(const Cell& cell, size_t choice) {
   return cell.ranks[choice < cell.ranks.size() ? choice : choice % cell.ranks.size()];
 }
 
-// The largest cell that has replicas, which stands for the tensor when balancing; null if none has.
+// Returns the largest cell that has replicas, or null if none has. That cell stands for the tensor
+// when balancing.
 const Cell* LeadingReplica(const Holdings& holdings) {
   const Cell* leading = nullptr;
   for (const Cell& cell : holdings.cells) {
@@ -24,7 +25,8 @@ const Cell* LeadingReplica(const Holdings& holdings) {
   return leading;
 }
 
-// Which holder writes each request. Adds to each rank's `bytes`.
+// Returns, for each request, which of its cells' holders writes it. Adds the sizes to each rank's
+// entry in `bytes`.
 std::vector<size_t> Balance(std::span<const OwnerRequest> requests, std::vector<int64_t>& bytes) {
   const auto size_of = [&](size_t i, const Cell& cell) {
     return cell.elements * requests[i].bits_per_element / 8;
@@ -36,7 +38,8 @@ std::vector<size_t> Balance(std::span<const OwnerRequest> requests, std::vector<
     }
   };
 
-  // What has no choice comes first, and in one pass for all tensors that are cut alike.
+  // Tensors that leave no choice of writer are assigned first, in one pass for all that are cut
+  // alike.
   struct Shared {
     const Cell* leading = nullptr;
     int64_t fixed_bits = 0;
@@ -54,7 +57,7 @@ std::vector<size_t> Balance(std::span<const OwnerRequest> requests, std::vector<
   }
   for (const auto& [holdings, sums] : shared) assign(*holdings, 0, sums.fixed_bits);
 
-  // The rest follows, from large to small.
+  // The other tensors follow, from large to small.
   std::ranges::stable_sort(open, std::greater(),
                            [&](const auto& entry) { return size_of(entry.first, *entry.second); });
   for (const auto& [i, leading] : open) {

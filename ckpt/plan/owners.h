@@ -1,3 +1,4 @@
+// Chooses which of the ranks that hold a replica writes it.
 #pragma once
 
 #include <memory>
@@ -16,8 +17,8 @@ struct OwnerRequest {
 };
 
 struct Owners {
-  std::vector<std::shared_ptr<const Runs>> files;  // Per request: the file of each cell.
-  Runs file_ranks;                                 // Ranks with nothing to write get no file.
+  std::vector<std::shared_ptr<const Runs>> files;  // For each request, the file of each cell.
+  Runs file_ranks;  // The rank that writes each file. A rank with nothing to write gets no file.
 };
 
 // Picks a writer for every cell, balancing bytes. All cells of a tensor go to their n-th holder for

@@ -1,6 +1,6 @@
-// How descriptions travel to rank 0. Names are most of a description, and ranks have them in
-// common, so they go apart from what differs. Rank 0's work then grows with the sum of ranks and
-// tensors, not with their product.
+// Sends the ranks' descriptions to rank 0 compactly. Names are most of a description, and ranks
+// have them in common, so they travel apart from what differs. Rank 0's work then grows with the
+// sum of ranks and tensors, and not with their product.
 #pragma once
 
 #include <string>
@@ -14,14 +14,15 @@
 namespace shardkeep {
 
 struct PackedDescription {
-  std::string schema;   // Names, types and options. The ranks of a pipeline stage share it.
+  std::string schema;   // The names, types and options. The ranks of a pipeline stage share them.
   std::string pattern;  // Which tensors have the same boxes on this rank. Most ranks share it.
   std::string boxes;    // This holds the boxes, and the tensors that only this rank names.
 };
 
 PackedDescription Pack(const StateDict& state, int rank, int rank_count);
 
-// The same without the schema, from the boxes of its entries.
+// Packs only `pattern` and `boxes`, given the boxes of a schema's entries and the tensors that only
+// this rank names.
 PackedDescription Pack(const BoxPacker& boxes, const RankDescription& per_rank);
 
 // What rank 0 gathers.
@@ -31,7 +32,7 @@ struct PackedJob {
   std::vector<std::string> boxes;
 };
 
-// Throws as SavePlanner does.
+// Plans a save from the descriptions of all ranks. It throws as SavePlanner does.
 SavePlan PlanJob(PackedJob job);
 
 }  // namespace shardkeep

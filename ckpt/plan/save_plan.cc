@@ -130,7 +130,7 @@ Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
     chain.push_back(&offers_[at]);
   }
   std::vector<OfferedBox> boxes;
-  // In the order of the ranks, which is often that of the boxes too.
+  // This goes in the order of the ranks, which is often that of the boxes too.
   for (const Offer* offer : std::views::reverse(chain)) {
     for (const Member& member : roles_[offer->role]) {
       member.boxes.ForEachBox(offer->list, tensor.info.shape.size(),

@@ -1,3 +1,4 @@
+// Plans a save: checks the ranks' descriptions, and decides which rank writes each piece.
 #pragma once
 
 #include <cstdint>
@@ -14,22 +15,24 @@
 
 namespace shardkeep {
 
-// Which rank writes what. Its size grows with the number of distinct cuts, not of ranks.
+// Says which rank writes what. Its size grows with the number of distinct cuts, and not with the
+// number of ranks.
 struct SavePlan {
   Catalog catalog;
-  Runs file_ranks;  // The rank that writes each file, ascending.
+  Runs file_ranks;  // The rank that writes each file, in ascending order.
 
-  // Per cell, how many ranks hold replicas to compare; 1 if there is nothing to compare.
+  // Each table says, for each cell, how many ranks hold replicas to compare, or 1 if there is
+  // nothing to compare.
   std::vector<Runs> replica_tables;
-  std::vector<uint64_t> replica_table_of;  // Per tensor.
-  bool keeps_copies = false;               // True if a tensor with Replicas::kKeepAll has replicas.
+  std::vector<uint64_t> replica_table_of;  // The index of each tensor's table in `replica_tables`.
+  bool keeps_copies = false;  // Whether some tensor with Replicas::kKeepAll has replicas.
 
   std::string Serialize() const;
   static SavePlan Parse(std::string_view bytes);
 };
 
-// Checks the descriptions of all ranks against each other, and gives each piece one writer. Pure
-// and deterministic. Tensors that every rank cuts alike are analysed once. Throws Error
+// Checks the descriptions of all ranks against each other, and gives each piece one writer. It does
+// no I/O, and is deterministic. Tensors that every rank cuts alike are analysed once. Throws Error
 // (kInvalidArgument) for a gap, an overlap, or ranks that disagree about a tensor.
 class SavePlanner {
   struct Tensor;
@@ -38,21 +41,23 @@ class SavePlanner {
   SavePlanner() = default;
   SavePlanner(SavePlanner&&) = default;
 
-  // A rank may be added again, with other tensors.
+  // Adds the tensors of `rank`. A rank may be added again, with other tensors.
   void Add(int rank, const RankDescription& description);
 
-  // The same in three steps, of which ranks can share the first two. A role says which of a rank's
+  // Declare, AddRole and AddRank do the work of Add in three steps, of which ranks can share the
+  // first two. A schema is a list of tensors without their boxes. A role says which of a rank's
   // lists of boxes belongs to each tensor of a schema; the boxes themselves differ by rank.
   using Schema = std::vector<Tensor*>;
   Schema Declare(int rank, const RankDescription& names);
   size_t AddRole(const Schema& schema, std::span<const uint32_t> lists);
   void AddRank(int rank, size_t role, BoxLists boxes);
 
-  // Replicas go to the ranks with the fewest bytes to write.
+  // Returns the plan. Each replica is written by the holder with the fewest bytes to write.
   SavePlan Finish() const;
 
  private:
-  // A link in a chain of offers. Tensors with the same chain are cut alike.
+  // One link in a tensor's chain of offers, which says that the ranks of `role` hold their boxes
+  // numbered `list`. Tensors with the same chain are cut alike.
   struct Offer {
     size_t previous = 0;
     size_t role = 0;
@@ -76,7 +81,7 @@ class SavePlanner {
   Holdings HoldingsOf(const Tensor& tensor) const;
 
   std::unordered_map<std::string, Tensor> tensors_;
-  std::vector<Offer> offers_ = {Offer{}};  // The first is the empty chain.
+  std::vector<Offer> offers_ = {Offer{}};  // The first entry stands for the empty chain.
   std::vector<std::vector<Member>> roles_;
   int rank_count_ = 0;
 };

@@ -21,7 +21,7 @@ void ListAsAbandoned(const SavedSteps& saves, Attributes& extensions);
 // Returns the saves that a manifest with these `extensions` abandons.
 SavedSteps ListedAsAbandoned(const Attributes& extensions);
 
-// What to do when the disk fails to give a manifest.
+// What to do when reading a manifest fails with an I/O error.
 enum class OnIoError : uint8_t { kThrow, kPassOver };
 
 // Returns the saves that the manifests of `steps` abandon. A manifest that is missing, damaged,

@@ -17,7 +17,8 @@ namespace shardkeep {
 // Returns "min" or "max".
 std::string_view BestName(Best best);
 
-// Throws Error (kInvalidArgument), which names `option`, unless `text` is "min" or "max".
+// Returns the direction that `text` names. Throws Error (kInvalidArgument), which names `option`,
+// unless `text` is "min" or "max".
 Best ParseBest(std::string_view text, std::string_view option);
 
 // Returns `given`, with what it leaves open taken from `stored`. Where steps are to be kept and
@@ -28,8 +29,8 @@ BestRule CompleteRule(const BestRule& given, const BestRule& stored, const std::
 void StoreRule(const BestRule& rule, Attributes& extensions);
 BestRule StoredRule(const Attributes& extensions);
 
-// Returns the steps that have a metric other than NaN, the best first. Of equal ones the earlier
-// step is the better.
+// Returns the steps that have a metric other than NaN, the best first. If two metrics are equal,
+// the earlier step comes first.
 std::vector<int64_t> RankSteps(const StepMetricMap& metrics, Best best);
 
 }  // namespace shardkeep

@@ -32,7 +32,7 @@ void serialize(Archive& archive, PrunedStep& step) {
 
 namespace {
 
-// Each further look needs a running job to have pruned the steps that were to stay.
+// Each further attempt means that a running job has pruned the steps that were to stay.
 constexpr int kMaxAttempts = 8;
 
 class Pruner {
@@ -88,7 +88,8 @@ class Pruner {
                                  [&](const std::string& newer) { return CoversPart(newer, part); });
   }
 
-  // Returns nothing if the mark is lost, or if enough whole steps make it of no account.
+  // Returns the mark that says which part of the state the step holds. Returns nothing if the mark
+  // is lost, or if enough newer steps hold everything, so that it does not matter.
   std::optional<std::string> PartOf(const StepInfo& info) const {
     const bool has_manifest =
         info.state == StepState::kComplete || info.state == StepState::kDamaged;
@@ -96,7 +97,8 @@ class Pruner {
     return PartOfStep(fs(), info.path);
   }
 
-  // Why an old step would stay, if it is or was a checkpoint.
+  // Returns the reason that an old step stays if it is or was a checkpoint, or nothing if there is
+  // none.
   std::optional<std::string> Exemption(int64_t step, const std::string& path) const {
     if (retention_.keep_last == 0) return "all steps are kept";
     if (retention_.keep_every > 0 && step % retention_.keep_every == 0) {
@@ -116,7 +118,8 @@ class Pruner {
     return ReadAbandonedLists(fs(), run_, steps, OnIoError::kThrow);
   }
 
-  // A job may have gone back while the steps were being checked.
+  // Returns whether one of the steps that count has been abandoned, as by a job that went back
+  // while they were being checked.
   bool NewestAreAbandoned() const {
     const SavedSteps listed = ReadLists(ListSteps(fs(), run_));
     return std::ranges::any_of(newest_, [&](int64_t step) {
@@ -141,7 +144,8 @@ class Pruner {
     std::ranges::reverse(verdicts_);
   }
 
-  // The newest step that says anything about the best steps speaks for the run.
+  // Returns the rule for the best steps. The newest step that records one gives what `retention_`
+  // leaves open.
   BestRule RuleForBest() const {
     BestRule stored;
     for (const auto& [step, info] : inspected_) {
@@ -150,7 +154,7 @@ class Pruner {
     return CompleteRule(retention_.best_rule(), stored, run_);
   }
 
-  // Returns null if the step has gone.
+  // Returns what is known of `step`, or null if it has gone.
   StepInfo* Inspected(int64_t step) {
     if (const auto found = inspected_.find(step); found != inspected_.end()) return &found->second;
     std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
@@ -245,7 +249,7 @@ class Pruner {
     }
   }
 
-  // Steps come from the newest to the oldest.
+  // Adds the verdict for `step`. It must be called for the steps from the newest to the oldest.
   void Decide(int64_t step, PruneCheck check) {
     const std::string path = JoinPath(run_, StepName(step));
     const auto keep = [&](std::string reason) {
@@ -254,7 +258,8 @@ class Pruner {
     if (options_.last_step && step > *options_.last_step) return keep("after the step just saved");
     if (links_.contains(path)) return keep("a symbolic link");
     const std::optional<std::string> exemption = Exemption(step, path);
-    // A long run has many of these, and looking at all their shards would slow every save.
+    // A long run has many steps that stay anyway, and looking at all their shards would slow every
+    // save.
     const bool is_settled =
         IsEnough(std::ssize(newest_)) || (retention_.keep_last == 0 && !newest_.empty());
     if (exemption && is_settled && !options_.remove_abandoned && HasManifest(path)) {
@@ -328,7 +333,8 @@ class Pruner {
     if (!info.problem.empty()) info.state = StepState::kDamaged;
   }
 
-  // A save that was killed just after its commit has not synced it. False if a step has gone.
+  // Makes the steps that count durable, since a save that was killed just after its commit has not
+  // synced it. Returns false if one of them has gone.
   bool SyncNewest() const {
     try {
       for (const int64_t step : newest_) fs().SyncDirectory(inspected_.at(step).path);
@@ -372,7 +378,8 @@ class Pruner {
     return std::nullopt;
   }
 
-  // A job that went back saves over the numbers of old steps.
+  // Returns whether the step has been saved again since `before`. A job that went back saves over
+  // the numbers of old steps.
   bool WasSavedAgain(const StepInfo& before) const {
     const std::optional<StepInfo> now = InspectStep(fs(), run_, before.step, {});
     return now && now->state == StepState::kComplete && now->save_ids != before.save_ids;
@@ -392,7 +399,8 @@ class Pruner {
     RemoveSaves(fs(), verdict.path,
                 info.state == StepState::kUnfinished ? Removal::kUnfinishedStep : Removal::kStep);
     const std::optional<StepInfo> rest = InspectStep(fs(), run_, verdict.step, {});
-    // An unfinished rest is another process's removal, or a save that has only just begun.
+    // If what remains is unfinished, it is another process's removal, or a save that has only just
+    // begun.
     if (!rest || rest->state == StepState::kUnfinished) return;
     if (rest->state == StepState::kForeign) {
       verdict.reason += "; its directory stays, with files that Shardkeep did not write";
@@ -425,9 +433,9 @@ class Pruner {
   Context context_;
   std::set<std::string> links_;
   std::set<std::string> link_targets_;
-  SavedSteps listed_;                      // What the manifests list as abandoned.
+  SavedSteps listed_;                      // The saves that the manifests list as abandoned.
   std::vector<int64_t> newest_;            // The complete steps that count towards `keep_last`.
-  std::vector<std::string> newest_parts_;  // Their marks.
+  std::vector<std::string> newest_parts_;  // The mark of the part that each of `newest_` holds.
   std::map<int64_t, StepInfo> inspected_;
   std::set<int64_t> verified_;
   std::vector<PrunedStep> verdicts_;

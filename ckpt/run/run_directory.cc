@@ -19,8 +19,8 @@
 namespace shardkeep {
 namespace {
 
-// Another process may change a run between two looks, so bad news counts only once it repeats.
-// Each further look needs a whole save or removal to have come in between.
+// Another process may change a run while it is read, so a step counts as damaged or foreign only if
+// two attempts agree. Each further attempt means that a whole save or removal has come in between.
 constexpr int kMaxAttempts = 8;
 
 void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
@@ -84,7 +84,7 @@ void JudgeAbandonment(FileSystem& fs, const std::string& run, StepInfo& info,
   info.problem = "a job went back to an earlier step, and went on from there." + damage;
 }
 
-// As InspectStep, but throws where that reports kUnreadable.
+// Inspects a step as InspectStep does, but throws where that reports kUnreadable.
 std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t step,
                                 const SavedSteps& listed) {
   const std::string path = JoinPath(run, StepName(step));
@@ -112,7 +112,7 @@ std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t 
   return std::nullopt;
 }
 
-// From the newest step below `before` down to the first that is complete.
+// Returns the steps from the newest below `before` down to the first that is complete.
 std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
                                std::optional<int64_t> before) {
   std::vector<StepInfo> seen;
@@ -120,7 +120,7 @@ std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
   const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kThrow);
   for (const int64_t step : std::views::reverse(steps)) {
     if (before && step >= *before) continue;
-    // One that has vanished since the listing still shows that the run is changing.
+    // A step that has vanished since the listing still shows that the run is changing.
     seen.push_back(Examine(fs, run, step, listed)
                        .value_or(StepInfo{step, JoinPath(run, StepName(step)),
                                           StepState::kUnfinished, "it was removed."}));

@@ -22,8 +22,9 @@ struct RunSurvey {
   SavedSteps unmarked;
 };
 
-// Collective. Surveys the run from `start` on, or else from its newest complete step. With `start`,
-// throws Error (kIo) if a later step cannot be judged, since a save could not abandon it.
+// Surveys the run from `start` on, or else from its newest complete step. With `start`, throws
+// Error (kIo) if a later step cannot be judged, since a save could not abandon it. All ranks must
+// call this together.
 RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context);
 
 }  // namespace shardkeep

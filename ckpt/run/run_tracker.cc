@@ -59,7 +59,8 @@ void RequireOwnNumber(const StepInfo& info) {
        info.path, *info.stored_step, StepName(*info.stored_step));
 }
 
-// Opening the step reports damage, and why it is unreadable.
+// Throws unless the save of `step` has finished, under that number. A damaged or unreadable step
+// passes, because opening it reports the cause.
 void RequireFinishedStep(FileSystem& fs, const std::string& run, int64_t step) {
   const std::optional<StepInfo> info = InspectStep(fs, run, step, {});
   if (info && info->state != StepState::kUnfinished && info->state != StepState::kForeign) {
@@ -71,7 +72,7 @@ void RequireFinishedStep(FileSystem& fs, const std::string& run, int64_t step) {
 }
 
 // Throws if `step` is a link to a checkpoint, which may not be this run's to replace. With
-// `honours_links_to_it`, also if a link in the run keeps it, as "best" does.
+// `honours_links_to_it`, it also throws if a link in the run keeps it, as "best" does.
 void RequireNoLink(FileSystem& fs, const std::string& run, int64_t step, bool honours_links_to_it) {
   const std::string path = JoinPath(run, StepName(step));
   if (!IsDirectory(fs, path) || IsUnfinishedSave(fs, path)) return;
@@ -97,7 +98,8 @@ std::vector<int64_t> StepsOf(const SavedSteps& saves) {
   return {steps.begin(), steps.end()};
 }
 
-// The direction may change for as long as it has ranked no step.
+// Returns `given`, completed by the run's own rule. A job may reverse the direction as long as no
+// step has a metric.
 BestRule RuleToGoOnWith(FileSystem& fs, const std::string& run, const BestRule& given) {
   BestRule stored = BestRuleOfRun(fs, run);
   const auto has_metric = [](const StepInfo& info) { return info.metric.has_value(); };
@@ -247,7 +249,8 @@ void RunTracker::GoOnFrom(Resumed& resumed, bool is_chosen) {
 std::optional<Resumed> RunTracker::LoadNewest(const Ask& ask, const LoadOptions& options) {
   std::set<int64_t, std::greater<>> passed_over;
   std::optional<int64_t> before;
-  std::optional<std::vector<std::string>> untouched;  // By the attempts that have failed.
+  // The names that all failed attempts have left unwritten.
+  std::optional<std::vector<std::string>> untouched;
   for (int restarts = 0;;) {
     std::vector<int64_t> incomplete;
     const std::optional<int64_t> step = Find(before, incomplete);
@@ -280,7 +283,7 @@ std::optional<Resumed> RunTracker::LoadNewest(const Ask& ask, const LoadOptions&
       return Resumed{*step, loader.report(), {passed_over.begin(), passed_over.end()}};
     } catch (const Error& error) {
       const bool is_damage = error.kind() == ErrorKind::kCorrupt;
-      // It was complete a moment ago, so if it does not open it has changed since.
+      // The step was complete a moment ago, so if it does not open, it has changed since.
       const bool has_changed = error.kind() == ErrorKind::kReplaced ||
                                (!source && (is_damage || error.kind() == ErrorKind::kNotFound));
       if (has_changed && ++restarts <= kMostRestarts) continue;
@@ -333,7 +336,8 @@ SavedSteps RunTracker::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   std::erase_if(listed, [&](const SavedStep& save) { return save.step == step; });
   ListAsAbandoned(listed, extensions);
   StoreRule(best_rule_, extensions);
-  // A job that stops often saves its last step once more. A metric of its own replaces this one.
+  // A job that stops often saves its last step once more, so the old metric is kept. A metric in
+  // the save's options replaces it.
   if (step == reached_ && context_.group().rank() == 0) {
     const std::optional<StepInfo> info = InspectStep(context_.fs(), directory_, step, {});
     if (info && info->metric) StoreMetric(*info->metric, extensions);
@@ -410,8 +414,8 @@ void RunTracker::WarnOfLaterStep(int64_t step) {
 
 void RunTracker::Spare(std::optional<int64_t> step) {
   const std::optional<int64_t> before = std::exchange(spared_, step);
-  // With a larger `keep_last`, the step before the newest stays anyway. With this one it has to go
-  // now, or the next save would need room for a third step.
+  // With a larger `keep_last`, the step before the newest stays anyway. With a `keep_last` of 1 it
+  // has to go now, or the next save would need room for a third step.
   if (!before || before == step || saved_steps_.empty() || retention_.keep_last != 1) return;
   context_.group().OnRoot([&] {
     if (reached_ && saved_steps_.contains(*reached_)) PruneUpTo(*reached_);

@@ -13,9 +13,9 @@
 
 namespace shardkeep {
 
-// The constructor and all public methods but StepPath are collective. A method without a comment
-// does what the RunManager's of the same name does. While a save is in flight, only its thread may
-// call any but the const methods.
+// The constructor and all public methods except StepPath and AfterCommit are collective. A method
+// without a comment does what the RunManager's of the same name does. While a save is in flight,
+// the caller's thread may call only StepPath and Latest.
 class RunTracker {
  public:
   using Ask = std::function<RunManager::Request(const SourcePtr& step)>;

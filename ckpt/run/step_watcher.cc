@@ -20,7 +20,8 @@ namespace shardkeep {
 namespace {
 
 constexpr std::chrono::milliseconds kBetweenLooks(200);
-// A long run on a slow file system is looked at less often.
+// The pause between polls is at least this many times as long as a poll, so that a long run on a
+// slow file system is polled less often.
 constexpr int kPauseToLookRatio = 20;
 constexpr int kMostRetryDoublings = 8;
 
@@ -47,8 +48,8 @@ class StepWatcher::Engine {
 
   struct Known {
     FileInfo manifest;
-    std::set<uint64_t> save_ids;  // These saves have been returned or passed over.
-    // A step that is damaged or unreadable may still be on its way here, and is tried again.
+    std::set<uint64_t> save_ids;  // The saves of this step that have been returned or skipped.
+    // When to try a damaged or unreadable step again, since its files may still be arriving.
     std::optional<Clock::time_point> retry_at;
     int retries = 0;
   };
@@ -61,8 +62,8 @@ class StepWatcher::Engine {
   std::string run_;
   Context context_;
   std::map<int64_t, Known> known_;
-  std::set<int64_t> pending_;  // Their manifests are new.
-  SavedSteps abandoned_;       // All that any manifest has listed.
+  std::set<int64_t> pending_;  // The steps whose manifests are new.
+  SavedSteps abandoned_;       // All saves that any manifest has listed as abandoned.
   Clock::time_point next_look_;
 };
 
@@ -124,7 +125,7 @@ bool StepWatcher::Engine::IsNew(int64_t step) {
 
 std::optional<int64_t> StepWatcher::Engine::TakePending() {
   while (!pending_.empty()) {
-    // If it has been saved again since the last look, the job may have gone back below it.
+    // If the step has been saved again since the last poll, the job may have gone back below it.
     const auto known = known_.find(*pending_.begin());
     const std::optional<FileInfo> now = StatManifest(context_.fs(), run_, *pending_.begin());
     if (now && known != known_.end() && !IsSameManifest(known->second.manifest, *now)) Look();

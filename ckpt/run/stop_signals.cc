@@ -21,10 +21,12 @@ struct CaughtSignal {
   std::atomic<bool> is_in_earlier_handler = false;
 };
 
-// The mutex guards what is not atomic. The handler reads `earlier`, which is set before it is.
+// The mutex guards what is not atomic. The handler reads `earlier`, which is set before the handler
+// is installed.
 std::mutex stop_mutex;
 std::array<CaughtSignal, NSIG> caught_signals;
-std::atomic<pid_t> stop_process = 0;  // A forked child has its parent's here.
+// The process that listens. In a forked child, this is still the parent's id.
+std::atomic<pid_t> stop_process = 0;
 // This is in memory that forked children share. It is `stop_process` while that listens, or 0.
 std::atomic<std::atomic<pid_t>*> shared_listener = nullptr;
 std::atomic<void (*)(int)> stop_announcer = nullptr;
@@ -35,7 +37,7 @@ bool IsHandlerFunction(const struct sigaction& action) {
 
 void CallEarlierHandler(int number, siginfo_t* info, void* context) {
   CaughtSignal& caught = caught_signals[number];
-  // That handler may itself pass the signal on to the one that it found, which may be ours.
+  // The earlier handler may itself pass the signal on to the one that it found, which may be ours.
   if (!IsHandlerFunction(caught.earlier) || caught.is_in_earlier_handler.exchange(true)) return;
   if ((caught.earlier.sa_flags & SA_SIGINFO) != 0) {
     caught.earlier.sa_sigaction(number, info, context);
@@ -153,7 +155,7 @@ void StopSignals::ExpectChildren() {
   TakeOverProcess();
 }
 
-// It takes no lock, which a thread of the parent may have held at the fork.
+// This function takes no lock, because a thread of the parent may have held it at the fork.
 void StopSignals::ShieldChild() {
   for (const int number : {SIGTERM, SIGUSR1}) CatchSignal(number);
 }

@@ -1,3 +1,4 @@
+// Turns signals such as SIGTERM into a request to save and stop.
 #pragma once
 
 #include <sys/types.h>
@@ -8,10 +9,10 @@
 
 namespace shardkeep {
 
-// While one of these lives, its signals ask the process to stop instead of ending it. A handler
-// that the program has for one of them still runs, and has the signal back afterwards. A second
-// SIGINT ends the process at once; other signals may come twice, from a scheduler and a launcher.
-// Each object serves one thread at a time, which need not be the main one.
+// While a StopSignals lives, its signals ask the process to stop instead of ending it. A handler
+// that the program has for one of them still runs, and is restored afterwards. A second SIGINT ends
+// the process at once; other signals may come twice, from a scheduler and a launcher. Each object
+// serves one thread at a time, which need not be the main one.
 //
 // Launchers signal a rank's children too. For as long as the rank listens, a forked child therefore
 // ignores these signals unless the rank itself sends them.
@@ -23,8 +24,8 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
-  // A signal that came after the last call of Received, and that would have ended the process
-  // without this object, does so now.
+  // If a signal came after the last call of Received, and would have ended the process without this
+  // object, the destructor lets it do so.
   ~StopSignals();
 
   // Returns whether one of the signals has come. It also catches a signal again for which the
@@ -34,9 +35,9 @@ class StopSignals {
   // Counts the signals as handled, as when the job stops because another rank has received one.
   void MarkHandled() { is_handled_ = true; }
 
-  // These two serve a forked child that sets handlers of its own, as a worker of torch's data
-  // loader does. The parent calls ExpectChildren before the fork, and need not listen yet. The
-  // child calls ShieldChild once it has set its handlers.
+  // ExpectChildren and ShieldChild serve a forked child that sets handlers of its own, as a worker
+  // of torch's data loader does. The parent calls ExpectChildren before the fork, and need not
+  // listen yet. The child calls ShieldChild once it has set its handlers.
   static void ExpectChildren();
   static void ShieldChild();
 

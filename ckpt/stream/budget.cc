@@ -17,13 +17,13 @@ namespace {
 constexpr int64_t kMinTileBytes = 256 * kKiB;
 constexpr int64_t kMinSegmentBytes = 64 * kKiB;
 constexpr int64_t kMinBufferBytes = 8 * kMiB;
-// Code that is not paged in yet, libhdf5's cache and the allocator's slack.
+// This allows for code that is not paged in yet, libhdf5's cache and the allocator's slack.
 constexpr int64_t kOverheadBytes = 16 * kMiB;
 constexpr int64_t kThreadOverheadBytes = kMiB;
 // A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.
 constexpr int64_t kTilesPerThread = 7;
-constexpr int64_t kMaxTensorsPerRead =
-    3;  // A weight, its master copy, and a head that is tied to it.
+// This allows for a weight, its master weights, and a head that is tied to it.
+constexpr int64_t kMaxTensorsPerRead = 3;
 
 int64_t HeldBytes(const Source& source) {
   return ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes;
@@ -32,8 +32,8 @@ int64_t HeldBytes(const Source& source) {
 }  // namespace
 
 int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
-  // At each front, the part that a thread is working on can leave a segment open at both its ends,
-  // and so can the finished part behind them all.
+  // At each place where the output is being filled, the part that a thread is working on can leave
+  // a segment open at both its ends, and so can the finished part behind them all.
   const int64_t open_at_most = std::max<int64_t>(1, fronts) *
                                (tensors_per_read > 1 ? tensors_per_read + 1 : 1) *
                                (2 * threads + 2);

@@ -11,7 +11,8 @@
 namespace shardkeep {
 namespace {
 
-// From contiguous elements into strided memory. Returns whether a finite value became infinite.
+// Casts the contiguous elements at `from` into the strided piece `to`. Returns whether a finite
+// value became infinite.
 bool CastInto(DType from_dtype, const std::byte* from, DType to_dtype, const Piece& to) {
   const RunMap map(to_dtype, to.box.shape, RowMajorStrides(to.box.shape), to.strides);
   auto* target = static_cast<std::byte*>(to.data);
@@ -74,7 +75,8 @@ void ReadCasting(const Source& source, std::span<const TensorRead> reads,
     }
     meter.Add(bytes);
   };
-  // A buffer's worth of results is one batch even from F64, so its pieces still share their reads.
+  // A batch is four buffers of stored bytes, so that it yields a buffer's worth of results even
+  // from F64, and its pieces still share their reads.
   ForEachTileBatch(jobs, 4 * options.buffer_bytes, options.threads, read_tiles);
 }
 

@@ -1,3 +1,4 @@
+// Reads tensors into memory of another floating-point dtype.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +10,9 @@
 
 namespace shardkeep {
 
-// As Source::Read, into memory that has `dtypes`, one for each read. Each is the stored dtype, or
-// both are castable. `on_overflow` hears, from any thread, of the reads in which a finite value
-// has become infinite.
+// Reads as Source::Read does, into memory that has `dtypes`, one for each of `reads`. Each must be
+// the stored dtype, or both must be castable. It calls `on_overflow`, from any thread, with the
+// index of each read in which a finite value has become infinite.
 void ReadCasting(const Source& source, std::span<const TensorRead> reads,
                  std::span<const DType> dtypes, const ReadOptions& options, BufferPool& buffers,
                  const std::function<void(size_t read)>& on_overflow);

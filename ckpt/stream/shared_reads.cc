@@ -8,7 +8,8 @@
 namespace shardkeep {
 namespace {
 
-// For each request, the first of its group, were there no limit on stretches.
+// Returns the leader of each request, which is the first request of its group. It ignores the limit
+// on how many stretches are served early.
 std::vector<size_t> FindLeaders(const Source& source, std::span<const StreamRequest> requests,
                                 int64_t most) {
   struct Group {
@@ -36,8 +37,8 @@ struct Stretch {
   int64_t size_bytes = 0;
 };
 
-// Runs of requests that follow leaders, and would be served in their own order. Requests that stand
-// alone between two of them belong to the run. Largest first.
+// Returns the stretches of requests that follow leaders and would be served in their own order, the
+// largest first. A request that stands alone between two of them belongs to the stretch.
 std::vector<Stretch> FindStretches(const Source& source, std::span<const StreamRequest> requests,
                                    std::span<const size_t> leaders) {
   std::vector<bool> is_followed(requests.size());

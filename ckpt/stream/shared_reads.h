@@ -1,3 +1,4 @@
+// Orders a stream's requests so that tensors made from the same stored elements are read only once.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +9,14 @@
 
 namespace shardkeep {
 
-// Puts each request in a group. Those of one group want the same boxes of aliases or
-// tensors_per_read, and are read together, when the turn of the first has come. The groups are in
-// that order, except that a request which stands alone between two that are served early is served
-// between them.
+// Returns groups of indices into `requests`, in the order in which to read them. The requests of a
+// group want the same boxes of aliases, or of tensors with one TensorInfo::read_group. They are
+// read together, at the turn of the first. A request that stands alone between two that are served
+// early is served early too, between them.
 //
 // Requests are in the order of the output, so each stretch of them that is served ahead of its turn
-// leaves a segment half filled at both ends. Only the largest few stretches are.
+// leaves a segment half filled at both ends. Only the largest few stretches are therefore served
+// early.
 std::vector<std::vector<size_t>> GroupSharedReads(const Source& source,
                                                   std::span<const StreamRequest> requests,
                                                   const StreamBudget& budget);

@@ -1,3 +1,4 @@
+// Reads the tensors and objects of a Source in chunks, in bounded memory.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,7 @@
 
 namespace shardkeep {
 
-// Disjoint boxes of `Source::tensors()[tensor]`.
+// A request for disjoint boxes of `Source::tensors()[tensor]`.
 struct StreamRequest {
   size_t tensor = 0;
   std::vector<Box> boxes;
@@ -34,7 +35,8 @@ void Stream(const Source& source, std::span<const StreamRequest> requests,
 
 StreamRequest WholeTensor(const Source& source, size_t tensor);
 
-// For small reads: the row-major bytes of a box, and those of its elements `range`.
+// ReadBox returns the row-major bytes of `box`, and ReadFlat those of its elements `range`. Both
+// are meant for small reads.
 std::string ReadBox(const Source& source, size_t tensor, const Box& box);
 std::string ReadFlat(const Source& source, size_t tensor, const Box& box, Range range,
                      const ReadOptions& options = {});

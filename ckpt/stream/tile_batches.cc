@@ -17,7 +17,7 @@ class Batcher {
   Batcher(std::span<const TileJob> jobs, int64_t batch_bytes)
       : jobs_(jobs), batch_bytes_(batch_bytes) {}
 
-  // Empty at the end.
+  // Returns the next batch, or an empty one at the end.
   std::vector<Tile> Next() {
     constexpr size_t kMaxTiles = 1024;
     const std::lock_guard lock(mutex_);

@@ -1,3 +1,4 @@
+// Divides boxes into batches of work for several threads.
 #pragma once
 
 #include <cstddef>
@@ -12,8 +13,8 @@ namespace shardkeep {
 
 struct TileJob {
   Box box;
-  DType dtype = DType::kU8;  // Tiles hold whole bytes of it.
-  int bits = 8;              // Of memory that each element takes.
+  DType dtype = DType::kU8;  // Each tile holds whole bytes of this dtype.
+  int bits = 8;              // The bits of memory that each element takes.
 };
 
 struct Tile {

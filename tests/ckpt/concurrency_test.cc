@@ -182,7 +182,7 @@ TEST(TwoJobsTest, ExportThatMayNotOverwriteSparesASaveThatCommitsMeanwhile) {
       500);
 }
 
-// The other export exchanges its stage with the target, and is killed before it syncs.
+// The other export exchanges its staging directory with the target, and is killed before it syncs.
 TEST(TwoJobsTest, StageIsNotRemovedBeforeItsExchangeIsDurable) {
   const MemoryDisk start =
       KilledAfter(Settled(After({}, ExportHf('A'))), ExportHf('Y'), "sync_directory", "");

@@ -107,7 +107,7 @@ Scenario Pruning(MemoryDisk start) {
               }};
 }
 
-// The first step has the debris of a killed overwrite, and before it is one that never finished.
+// The first step has the leftovers of a killed overwrite, and before it is one that never finished.
 MemoryDisk TwoSteps() {
   MemoryDisk disk = KilledAfter({}, SaveMarked('K', "/run/step-00000000", false), "close", ".h5");
   disk = After(disk, SaveMarked('A', "/run/step-00000001", false), 2);
@@ -226,7 +226,7 @@ Scenario HfAfterKilledFirstSave() {
   return scenario;
 }
 
-// The killed export's stage holds the old checkpoint, and the mirror of "logs".
+// The killed export's staging directory holds the old checkpoint, and the mirror of "logs".
 Scenario HfAfterUnsyncedExchange() {
   Scenario scenario = HfOverHf();
   scenario.start = KilledAfter(scenario.start, ExportMarked('K', kModel, Format::kHf, true, false),

@@ -15,10 +15,10 @@
 
 namespace shardkeep::testing {
 
-// Collective.
+// An operation on a disk. All ranks of a job call it together.
 using Operation = std::function<void(const Context&)>;
 
-// One rank with one thread, which keeps its notes to itself.
+// Returns the context of one rank with one thread, which discards its notes.
 Context QuietContext(FileSystem& fs);
 
 struct JobOptions {
@@ -27,8 +27,8 @@ struct JobOptions {
   std::function<Fault(int rank, const Call&)> hook;
 };
 
-// Gives each rank a view of its own, and one thread, so that a rank's calls always come in the same
-// order. Returns the Error that all ranks threw, if any.
+// Runs `operation` on `disk`. Each rank gets a view of its own, and one thread, so that a rank's
+// calls always come in the same order. Returns the Error that all ranks threw, if any.
 std::optional<Error> RunJob(SharedDisk& disk, const Operation& operation,
                             const JobOptions& options = {});
 
@@ -37,20 +37,21 @@ struct Scenario {
   Operation operation;
   // Names the state that a reader finds. Throws if it is not whole.
   std::function<std::string(FileSystem&)> observe;
-  std::set<std::string> old_states;  // Allowed only until the operation has returned.
+  // The states that are allowed only until the operation has returned.
+  std::set<std::string> old_states;
   std::set<std::string> new_states;
-  // Does the operation's work on whatever it left, on one rank. Throws if debris remains.
+  // Does the operation's work on whatever it left, on one rank. It throws if leftover files remain.
   Operation recover;
-  // If set, runs before each call of rank 0, as another program on the same disk.
+  // If this is set, it runs before each call of rank 0, as another program on the same disk would.
   std::function<void(const Call&, FileSystem&)> bystander;
 };
 
 struct Findings {
-  std::string violation;  // The first, and how it came about; empty if there is none.
-  int64_t calls = 0;      // Of all ranks, when nothing fails.
-  int64_t faults = 0;     // Runs with a fault.
+  std::string violation;  // The first violation and how it came about, or empty if there is none.
+  int64_t calls = 0;      // The calls that all ranks make when nothing fails.
+  int64_t faults = 0;     // The number of runs with a fault.
   int64_t power_cuts = 0;
-  int64_t disks = 0;  // The different ones that all those left.
+  int64_t disks = 0;  // The number of different disks that the faults and power cuts left.
   std::set<std::string> states;
 };
 
@@ -64,8 +65,8 @@ Findings CheckEveryRecovery(const Scenario& scenario);
 // The syncs of the operation, named by their path without ids: "/run/step-00000010", or with "#2"
 // for a rank's second sync of it. The ranks' syncs of one name count as one.
 struct SyncVerdicts {
-  std::vector<std::string>
-      needed;  // Without it, some power cut leaves a state that is not allowed.
+  // The syncs without which some power cut leaves a state that is not allowed.
+  std::vector<std::string> needed;
   std::vector<std::string> spare;
 };
 SyncVerdicts DropEachSync(const Scenario& scenario, int ranks);

@@ -1,3 +1,4 @@
+// A file system in memory that fails at the calls that a test chooses.
 #pragma once
 
 #include <atomic>
@@ -24,7 +25,8 @@ class SharedDisk {
     return disk_;
   }
 
-  // If set, sees the disk after each call that may have changed it, before any other call.
+  // If this is set, it is shown the disk after each call that may have changed it, before any other
+  // call.
   std::function<void(const MemoryDisk&)> watcher;
 
  private:
@@ -42,7 +44,8 @@ class FaultyFileSystem final : public FileSystem {
   // as in the directory cache of a network file system. Changes still go to the disk at once.
   explicit FaultyFileSystem(SharedDisk& shared, int lag = 0);
 
-  // Asked before each call, with no lock held, so it may wait or use the disk itself.
+  // Returns the fault for a call. It is asked before each call, with no lock held, so it may wait
+  // or use the disk itself.
   std::function<Fault(const Call&)> hook;
 
   std::unique_ptr<ReadableFile> OpenForRead(const std::string& path) override;
@@ -68,7 +71,7 @@ class FaultyFileSystem final : public FileSystem {
   void Perform(std::string_view name, const std::string& path,
                const std::function<void(Fault)>& effect);
 
-  // These need the lock.
+  // The caller of the next five methods must hold the disk's lock.
   Inode See(Inode directory, const std::string& name) const;
   Inode Resolve(const std::string& path) const;
   Inode Require(const std::string& path) const;
@@ -79,9 +82,10 @@ class FaultyFileSystem final : public FileSystem {
   MemoryDisk& disk_;
   std::atomic<int64_t> calls_ = 0;
   std::atomic<Fault> lasting_ = Fault::kNone;
-  // The disk's count of changes at each of the latest calls. Those before the first are visible.
+  // The disk's count of changes at each of the latest calls. Changes before the first entry are
+  // visible.
   std::deque<size_t> horizons_;
-  std::set<Inode> known_directories_;  // That mkdir has found to exist.
+  std::set<Inode> known_directories_;  // The directories that mkdir has found to exist.
 };
 
 }  // namespace shardkeep::testing

@@ -1,3 +1,4 @@
+// Temporary directories and small helpers for real files.
 #pragma once
 
 #include <cstdint>
@@ -22,15 +23,16 @@ class TempDir {
   std::string path_;
 };
 
-// Of a file or directory in tests/data.
+// Returns the path of the file or directory `name` in tests/data.
 std::string DataPath(std::string_view name);
 
 std::string Slurp(const std::string& path);
 void Spill(const std::string& path, std::string_view bytes);
 void FlipBit(const std::string& path, int64_t bit);
 
-// Sorted; none if there is no such directory.
+// Returns the sorted names in `directory`, or none if there is no such directory.
 std::vector<std::string> NamesIn(const std::string& directory);
-std::vector<std::string> ShardsIn(const std::string& directory);  // As paths.
+// Returns the paths of the shard files in `directory`.
+std::vector<std::string> ShardsIn(const std::string& directory);
 
 }  // namespace shardkeep::testing

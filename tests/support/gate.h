@@ -1,3 +1,4 @@
+// Lets a test stop another thread at a chosen point.
 #pragma once
 
 #include <condition_variable>

@@ -1,3 +1,4 @@
+// Lets a test watch, count and fail the calls to real files.
 #pragma once
 
 #include <atomic>
@@ -13,11 +14,13 @@ namespace shardkeep::testing {
 // observe and which would take most of the time.
 class HookedFileSystem final : public FileSystem {
  public:
-  // May throw, and is called from any thread. "renamed" comes after a rename that succeeded.
+  // This is called before each call, from any thread, and may throw. It is also called with
+  // "renamed" after a rename that succeeded.
   std::function<void(std::string_view call, const std::string& path)> hook;
-  bool looks_cold = false;  // IsCached is false, so reads take the direct path.
-  bool real_direct = true;  // If not, direct reads come from the page cache.
-  bool can_map = false;     // If so, cached bytes may be mapped, and are then not counted.
+  // If this is true, IsCached returns false, so reads take the direct path.
+  bool looks_cold = false;
+  bool real_direct = true;  // If this is false, direct reads come from the page cache.
+  bool can_map = false;  // If this is true, cached bytes may be mapped, and are then not counted.
   std::atomic<int64_t> bytes_read = 0;
   std::atomic<int64_t> reads = 0;
 

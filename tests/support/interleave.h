@@ -1,4 +1,4 @@
-// Two processes on one disk, taking turns at chosen calls.
+// Runs two processes on one disk, which take turns at chosen calls.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +14,16 @@ struct Interleaving {
   std::optional<Error> first_error;
   std::optional<Error> second_error;
   MemoryDisk end;
-  std::vector<MemoryDisk> moments;  // After each call that may have changed the disk.
+  std::vector<MemoryDisk> moments;  // The disk after each call that may have changed it.
 };
 
 enum class Turns : uint8_t {
-  kThree,  // The first runs for i calls, the second to its end, and the first to its end.
+  kThree,  // The first runs for i calls, the second to its end, and then the first to its end.
   // The first runs for i calls, the second for j, and then each in turn to its end. Calls of the
   // second on its open files are not counted, since the first cannot tell them apart.
   kFour,
-  // The same for a first that only reads, so only the second's changes of names are counted.
+  // The turns are those of kFour, but the first only reads, so only the second's changes of names
+  // are counted.
   kFourWithReader,
 };
 

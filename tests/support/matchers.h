@@ -1,3 +1,4 @@
+// Assertions about an Error's kind and message.
 #pragma once
 
 #include <ostream>
@@ -25,7 +26,7 @@ inline ::testing::AssertionResult Says(const Error& error, ErrorKind kind,
          << "kind " << static_cast<int>(error.kind()) << ": " << message;
 }
 
-// The same as a matcher, for one part.
+// Returns a matcher for an Error of `kind` whose message holds `part`.
 inline ::testing::Matcher<const Error&> IsError(ErrorKind kind, const char* part) {
   return ::testing::AllOf(::testing::Property(&Error::kind, kind),
                           ::testing::Property(&Error::what, ::testing::HasSubstr(part)));

@@ -1,3 +1,4 @@
+// A model of a disk that knows which changes a power cut would lose.
 #pragma once
 
 #include <cstdint>
@@ -25,12 +26,13 @@ class MemoryDisk {
 
   struct Contents {
     std::shared_ptr<const std::string> bytes = std::make_shared<const std::string>();
-    int64_t version = 0;  // Grows with each change, and depends on nothing but their sizes.
+    // A number that grows with each change, and depends only on the changes' sizes.
+    int64_t version = 0;
   };
 
   struct Node {
     bool is_directory = false;
-    size_t birth = 0;  // Its place in the history.
+    size_t birth = 0;  // The number of changes in the disk's history when the node was made.
     Contents contents;
     Contents durable;
     std::map<std::string, Inode> entries;
@@ -41,7 +43,7 @@ class MemoryDisk {
     Inode directory = kNone;
     std::string name;
     Inode after = kNone;
-    Inode before = kNone;  // Filled in by Apply.
+    Inode before = kNone;  // The node that had the name before. Apply fills it in.
 
     bool HasSameName(const Edit& other) const {
       return directory == other.directory && name == other.name;
@@ -63,18 +65,18 @@ class MemoryDisk {
 
   size_t change_count() const { return history_.size(); }
   const Change& change(size_t number) const { return *history_.at(number); }
-  // Numbers of changes, ascending.
+  // Returns the numbers of the changes that are not durable, in ascending order.
   const std::vector<size_t>& unsynced_changes() const { return unsynced_; }
   bool HasUnsyncedData() const;
 
-  // The next change should give it a name.
+  // Returns a new node without a name. The next change should give it one.
   Inode NewNode(bool is_directory);
   void Apply(Change change);
   void SetBytes(Inode file, std::string bytes, int64_t bytes_changed);
   void SyncFile(Inode file);
   void SyncDirectory(Inode directory);
 
-  // The sum of the sizes of the files that have a name.
+  // Returns the sum of the sizes of the files that have a name.
   int64_t UsedBytes() const;
   int64_t capacity_bytes = std::numeric_limits<int64_t>::max();
 
@@ -86,13 +88,13 @@ class MemoryDisk {
     kTorn,   // The size is new, and so is the first half.
   };
 
-  // The disk after a power cut. `keep` has a flag for each unsynced change. One that follows a
-  // dropped change to the same name is dropped too.
+  // Returns the disk after a power cut. `keep` has a flag for each unsynced change. A change that
+  // follows a dropped change to the same name is dropped too.
   MemoryDisk AfterPowerCut(const std::vector<bool>& keep, const std::function<Data()>& data) const;
 
-  // Every path with its file's origin, size and version, and all that is unsynced. Random ids are
-  // numbered in the order of their first use, so two runs of one operation that leave the same
-  // state give the same text.
+  // Returns a text that lists every path with its file's origin, size and version, and all that is
+  // unsynced. Random ids are numbered in the order of their first use, so two runs of one operation
+  // that leave the same state give the same text.
   std::string Describe() const;
 
  private:
@@ -105,7 +107,7 @@ class MemoryDisk {
   std::vector<size_t> unsynced_;
 };
 
-// `name` with each id of 16 hexadecimal digits replaced by what `replace` gives for it.
+// Returns `name` with each id of 16 hexadecimal digits replaced by what `replace` gives for it.
 std::string ReplaceIds(const std::string& name,
                        const std::function<std::string(const std::string& id)>& replace);
 

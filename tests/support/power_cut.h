@@ -1,3 +1,4 @@
+// Enumerates what a power cut could leave of a MemoryDisk.
 #pragma once
 
 #include <functional>
@@ -6,12 +7,13 @@
 
 namespace shardkeep::testing {
 
-// The disk with nothing that was not synced.
+// Returns `disk` without anything that was not synced.
 MemoryDisk OnlySynced(const MemoryDisk& disk);
 
-// Visits what a power cut could leave of `disk`, some outcomes more than once. Of a few unsynced
-// changes of names it tries every subset; of more, none, all, each alone, all but each, and seeded
-// subsets. Each goes with the unsynced bytes lost, kept, zeroed and torn.
+// Calls `visit` with what a power cut could leave of `disk`, with some outcomes more than once. If
+// there are only a few unsynced changes of names, it tries every subset. Otherwise it tries none,
+// all, each alone, all but each, and seeded subsets. It tries each subset with the unsynced bytes
+// lost, kept, zeroed and torn.
 void ForEachPowerCut(const MemoryDisk& disk, const std::function<void(const MemoryDisk&)>& visit);
 
 }  // namespace shardkeep::testing

@@ -13,7 +13,8 @@
 
 namespace shardkeep::testing {
 
-// Uses only the generator's raw output, which is the same in every standard library.
+// A random generator. It uses only the raw output of std::mt19937_64, which is the same in every
+// standard library.
 class Random {
  public:
   explicit Random(uint64_t seed) : engine_(seed) {}
@@ -32,22 +33,23 @@ struct TestTensor {
   std::string name;
   DType dtype = DType::kU8;
   Dims shape;
-  std::string bytes;  // Row-major.
+  std::string bytes;  // The elements in row-major order.
 
-  // The row-major bytes of a box.
+  // Returns the row-major bytes of `box`.
   std::string BytesOf(const Box& box) const;
 };
 
 TestTensor MakeTensor(Random& random, std::string name, DType dtype, Dims shape);
 
-// Of any dtype, with up to four dimensions and about `max_elements`; sometimes a scalar or empty.
+// Returns a tensor of any dtype, with up to four dimensions and about `max_elements` elements. It
+// is sometimes a scalar or empty.
 TestTensor RandomTensor(Random& random, std::string name, int64_t max_elements);
 
-// Boxes that cover the tensor exactly once, in groups that belong on one rank: the cells of a grid,
-// flat ranges of column strips, or what repeated halving leaves.
+// Returns boxes that cover the tensor exactly once, in groups that belong on one rank: the cells of
+// a grid, flat ranges of column strips, or what repeated halving leaves.
 std::vector<std::vector<Box>> RandomCut(Random& random, const TestTensor& tensor);
 
-// CRC-64/XZ, one bit at a time.
+// Returns the CRC-64/XZ of `bytes`, computed one bit at a time.
 uint64_t PlainCrc(std::string_view bytes);
 
 std::string ReadWhole(const Source& source, const std::string& name);
@@ -61,7 +63,7 @@ class TestState {
   // tensor's values if `filled`, and otherwise only a filler.
   void Add(Random& random, const TestTensor& tensor, const std::vector<Box>& boxes, bool filled);
 
-  // True if every piece holds its tensor's values, and all padding its filler.
+  // Returns whether every piece holds its tensor's values, and all padding its filler.
   bool IsAsExpected() const;
 
  private:

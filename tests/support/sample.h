@@ -13,8 +13,9 @@ namespace shardkeep::testing {
 std::vector<TestTensor> SampleTensors();
 std::map<std::string, Value> SampleObjects();
 
-// From three ranks. It also has "tied", an alias of "grid", an attribute on "dtype.F8_E4M3", and a
-// per-rank object "rng" and tensor "noise", both holding the rank.
+// Saves the sample tensors and objects from three ranks. The checkpoint also has "tied", an alias
+// of "grid", an attribute on "dtype.F8_E4M3", and a per-rank object "rng" and tensor "noise", both
+// holding the rank.
 void WriteSample(const std::string& directory);
 
 }  // namespace shardkeep::testing

@@ -1,3 +1,4 @@
+// Runs a job of several ranks as threads of the test's process.
 #pragma once
 
 #include <functional>
@@ -15,10 +16,10 @@ using RankBody = std::function<void(const Context& context, int rank)>;
 // Throws std::logic_error if they did not all end alike, or one was left waiting for the others.
 std::optional<Error> TryRanks(int count, const RankBody& body, const Context& base = {});
 
-// The same, but throws that Error.
+// Runs `body` as TryRanks does, but throws the ranks' Error.
 void RunRanks(int count, const RankBody& body, const Context& base = {});
 
-// The Error that the ranks, or `body`, must throw.
+// These return the Error that the ranks, or `body`, must throw.
 Error RanksError(int count, const RankBody& body, const Context& base = {});
 Error ErrorOf(const std::function<void()>& body);
 

@@ -16,7 +16,8 @@ constexpr std::string_view kMarkerPrefix = "abandoned-";
 constexpr std::string_view kStepPrefix = "step-";
 constexpr size_t kIdDigits = 16;
 
-// Lenient: callers make the name again from the id, and compare.
+// Returns the hexadecimal id after `prefix` in `name`. It checks nothing, because callers build the
+// name again from the id and compare.
 uint64_t IdAfter(std::string_view prefix, std::string_view name) {
   uint64_t id = 0;
   if (name.starts_with(prefix)) {

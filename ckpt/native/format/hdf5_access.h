@@ -1,4 +1,4 @@
-// What a reader of other tools' HDF5 files shares with the writer of ours.
+// Access to libhdf5, which the reader of other tools' HDF5 files shares with the writer of ours.
 #pragma once
 
 #include <cstdint>
@@ -10,17 +10,18 @@
 
 namespace shardkeep {
 
-// Held during all use of libhdf5, which need not be thread-safe. fork() waits for it.
+// Returns the mutex that must be held during all use of libhdf5, which need not be thread-safe.
+// fork() waits for it.
 std::mutex& Hdf5Mutex();
 
-// A file as libhdf5 gets to see it.
+// A file that libhdf5 reads through a callback.
 struct Hdf5Input {
   int64_t size_bytes = 0;
-  // Gives zeros past the end, and does not throw.
+  // Fills `out` from `offset` on, with zeros past the end of the file. It must not throw.
   std::function<void(int64_t offset, MutableByteSpan out)> read;
 };
 
-// Opens `input`, which is borrowed, for reading. The caller holds the mutex.
+// Opens `input`, which is borrowed, for reading. The caller must hold Hdf5Mutex().
 Hdf5Id OpenHdf5Input(const Hdf5Input& input);
 
 }  // namespace shardkeep

@@ -20,7 +20,7 @@ Hdf5Id MakeHalfFloat(size_t exponent_bits) {
   return type;
 }
 
-// These two are what h5py reads as NumPy's bool and complex64.
+// MakeBool and MakeComplex return the types that h5py reads as NumPy's bool and complex64.
 Hdf5Id MakeBool() {
   Hdf5Id type(H5Tenum_create(H5T_STD_I8LE));
   for (const int8_t value : {int8_t{0}, int8_t{1}}) {

@@ -1,4 +1,5 @@
-// How tensors appear in HDF5, in shards and views alike. Use within BuildHdf5Image only.
+// Maps tensors to HDF5 datasets, in shards and views alike. Call these functions only within
+// BuildHdf5Image.
 #pragma once
 
 #include <string>
@@ -9,24 +10,28 @@
 
 namespace shardkeep {
 
-// Percent-escapes '/', '%', '@' and control characters, and the names "" and ".".
+// Returns `tensor_name` as the name of a dataset. It percent-escapes '/', '%', '@' and control
+// characters, and the names "" and ".".
 std::string DatasetName(std::string_view tensor_name);
 
-// In a shard with several pieces of the tensor, the offset follows: "name@0,768".
+// Returns the name of the dataset for `piece`. If a shard has several pieces of the tensor, the
+// piece's offset follows the name, as in "name@0,768".
 std::string PieceDatasetName(const TensorInfo& tensor, const Box& piece, bool is_only_piece);
 
 Hdf5Id MakeType(DType dtype);
 
-// The box in elements of MakeType. For packed dtypes these are bytes, and trailing dimensions are
-// merged until a row is a whole number of them.
+// Returns `box` in elements of the HDF5 type that MakeType gives. For packed dtypes those are
+// bytes, and trailing dimensions are merged until a row is a whole number of bytes.
 Box DatasetBox(const TensorInfo& tensor, const Box& box);
 
 Hdf5Id MakeSpace(const Dims& shape);
 
-// For a dataset that gets its place in the file at once, and that HDF5 never writes.
+// Returns the creation properties of a dataset that gets its place in the file at once, and whose
+// data HDF5 never writes.
 Hdf5Id ContiguousProperties();
 
-// A dataset for `box`, with the attributes `name`, `dtype`, `global_shape` and `offset`.
+// Creates a dataset for `box` of `tensor`, with the attributes `name`, `dtype`, `global_shape` and
+// `offset`.
 Hdf5Id CreateDataset(hid_t file, const std::string& name, const TensorInfo& tensor, const Box& box,
                      hid_t creation_properties);
 

@@ -18,7 +18,7 @@
 namespace shardkeep {
 namespace {
 
-// What is written or what is read.
+// The image that the driver writes, or the input that it reads.
 struct Backing {
   SparseImage* image = nullptr;
   const Hdf5Input* input = nullptr;
@@ -36,7 +36,8 @@ H5FD_t* Open(const char*, unsigned, hid_t access, haddr_t) {
   return new (std::nothrow) ImageFile{{}, *static_cast<const Backing*>(H5Pget_driver_info(access))};
 }
 
-// libhdf5's own alignment would hand the gaps to later datasets, out of order.
+// Allocates space in the file, and aligns large datasets. libhdf5's own alignment would hand the
+// gaps to later datasets, out of order.
 haddr_t Allot(H5FD_t* file, H5FD_mem_t type, hid_t, hsize_t size) {
   constexpr hsize_t kAlignFrom = 64 * kKiB;
   haddr_t address = FileOf(file).allotted;
@@ -61,7 +62,7 @@ H5FD_class_t ImageDriver() {
   H5FD_class_t driver = {.fl_map = H5FD_FLMAP_DICHOTOMY};
 #if H5_VERSION_GE(1, 13, 2)
   driver.version = H5FD_CLASS_VERSION;
-  driver.value = 511;  // The last of the numbers set aside for private drivers.
+  driver.value = 511;  // This is the last of the numbers that are set aside for private drivers.
 #endif
   driver.name = "shardkeep_image";
   driver.maxaddr = std::numeric_limits<int64_t>::max();
@@ -135,7 +136,8 @@ constinit std::mutex library_mutex;
 void LockLibrary() { library_mutex.lock(); }
 void UnlockLibrary() { library_mutex.unlock(); }
 
-// Otherwise a child that is forked beside a save would hang in libhdf5's exit handler.
+// Without these handlers, a child that is forked during a save would hang in libhdf5's exit
+// handler.
 [[maybe_unused]] const int kForkHandlers =
     pthread_atfork(LockLibrary, UnlockLibrary, UnlockLibrary);
 
@@ -158,9 +160,10 @@ SparseImage BuildHdf5Image(int64_t dataset_count, const std::function<void(hid_t
   SparseImage image;
   {
     const Hdf5Id access = AccessThrough(ImageDriver(), {.image = &image});
-    // Pinned, so that files stay readable by HDF5 1.10 whichever version wrote them.
+    // The format versions are fixed, so that files stay readable by HDF5 1.10 whichever version
+    // wrote them.
     CheckHdf5(H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V110));
-    // Keeps the headers together, and so the small tensors too.
+    // Large metadata blocks keep the headers together, and so the small tensors too.
     CheckHdf5(
         H5Pset_meta_block_size(access, std::clamp(512 * dataset_count, 2 * kKiB, 256 * kKiB)));
     const Hdf5Id creation(H5Pcreate(H5P_FILE_CREATE));

@@ -18,7 +18,8 @@ constexpr size_t kLengthAt = 16;
 constexpr size_t kBodyAt = 24;
 constexpr size_t kEnvelopeBytes = kBodyAt + sizeof(uint64_t);
 
-// A reader that passed over the table of copies would take a copy for a value of its own.
+// This feature bit stops older readers. One that ignored the table of copies would take a copy for
+// a value of its own.
 constexpr uint32_t kCopiesFeature = 1;
 constexpr std::string_view kCopiesExtension = "copies";
 

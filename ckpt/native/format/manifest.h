@@ -1,4 +1,5 @@
-// The file that lists a checkpoint's contents. docs/format.md gives its bytes.
+// The manifest, which is the file that lists a checkpoint's contents. docs/format.md gives its
+// bytes.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +35,8 @@ struct ObjectRecord {
   int64_t size_bytes = 0;
   uint64_t digest = 0;
   int64_t file = kNoFile;
-  std::string stored;  // The object itself, if it is in no file.
+  // The object's stored form, if it is kept in the manifest and not in a shard.
+  std::string stored;
 
   template <typename Archive>
   void serialize(Archive& archive) {
@@ -46,14 +48,16 @@ struct Manifest {
   uint64_t save_id = 0;
   std::vector<ShardRecord> shards;
   Catalog catalog;
-  std::vector<ObjectRecord> objects;  // Sorted by name.
+  std::vector<ObjectRecord> objects;  // The objects, sorted by name.
   Attributes metadata;
-  // Room for later versions to add what older readers may safely pass over.
+  // Entries by which later versions can add what older readers may safely ignore.
   std::map<std::string, std::string> extensions;
-  // It is stored as an extension, and needs a feature bit unless it is empty.
+  // The replicas that differed. The table is stored as an extension, and needs a feature bit unless
+  // it is empty.
   CopyTable copies;
 
-  int64_t encoded_bytes = 0;  // Set by DecodeManifest; not stored.
+  // The size of the manifest's file. DecodeManifest sets it, and it is not stored.
+  int64_t encoded_bytes = 0;
 };
 
 // The extension that records, in decimal, which step of a run this was saved as.
@@ -61,11 +65,12 @@ inline constexpr std::string_view kStepExtension = "step";
 
 std::optional<int64_t> StoredStep(const Manifest& manifest);
 
-// Throws Error (kUnsupported) past kMaxManifestBytes.
+// Returns the bytes of the manifest's file. Throws Error (kUnsupported) if they exceed
+// kMaxManifestBytes.
 std::string EncodeManifest(const Manifest& manifest);
 
-// The result has passed CheckManifest. Throws Error, naming `path`: kCorrupt, or kUnsupported for
-// an intact manifest from a later version.
+// Returns the manifest in `bytes`, after CheckManifest has passed it. Throws an Error that names
+// `path`: kCorrupt for damage, or kUnsupported for an intact manifest from a later version.
 Manifest DecodeManifest(std::string_view bytes, const std::string& path);
 
 }  // namespace shardkeep

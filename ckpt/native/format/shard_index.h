@@ -1,4 +1,5 @@
-// The end of a shard file: where its pieces are, and their checksums. See docs/format.md.
+// The index at the end of a shard file, which says where the pieces are and holds their checksums.
+// docs/format.md gives its bytes.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +20,9 @@ struct PieceKey {
   static constexpr uint8_t kObject = 1;
 
   uint8_t kind = kTensor;
-  uint64_t item = 0;          // Its place in the manifest's list of that kind.
-  int64_t first_element = 0;  // In the whole tensor's row-major order.
+  uint64_t item = 0;  // The index in the manifest's list of tensors or of objects.
+  // The row-major index of the piece's first element in the whole tensor.
+  int64_t first_element = 0;
 
   friend auto operator<=>(const PieceKey&, const PieceKey&) = default;
 };
@@ -35,27 +37,28 @@ struct IndexEntry {
 struct ShardIndex {
   uint64_t save_id = 0;
   int64_t file = 0;
-  // Of all bytes before the index, with zeros in place of the extents.
+  // The CRC of all bytes before the index, with zeros in place of the extents.
   uint64_t skeleton_crc = 0;
-  std::vector<IndexEntry> entries;  // Sorted by key.
+  std::vector<IndexEntry> entries;  // The entries, sorted by key.
 
   const IndexEntry* Find(const PieceKey& key) const;
 
-  // The numbers of the entries, by their offset in the file.
+  // Returns the indices of the entries, in the order of their offsets in the file.
   std::vector<size_t> FileOrder() const;
 };
 
-// The index and the footer after it. Their size does not depend on the checksums' values.
+// Returns the shard's tail: the index and the footer after it. Its size does not depend on the
+// checksums' values.
 std::string EncodeShardTail(const ShardIndex& index);
 
-// What the manifest says of a shard that has this tail at `offset`.
+// Returns the manifest's record of a shard that has this `tail` at `offset`.
 ShardRecord RecordOf(std::string_view tail, int64_t offset);
 
-// Where the tail lies in the file.
+// Returns where the tail lies in the shard that `record` describes.
 Range TailRange(const ShardRecord& record);
 
-// Checks `tail` against the manifest, and that its extents are disjoint and inside the file.
-// Throws Error (kCorrupt), naming `path`.
+// Returns the index in `tail`, after checking it against the manifest, and checking that its
+// extents are disjoint and inside the file. Throws Error (kCorrupt), which names `path`.
 ShardIndex DecodeShardTail(std::string_view tail, const Manifest& manifest, int64_t file,
                            const std::string& path);
 

@@ -1,3 +1,5 @@
+// Lays out a shard as an HDF5 file before any tensor is written. That layout is the shard's
+// skeleton.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +13,7 @@
 namespace shardkeep {
 
 struct StoredPiece {
-  size_t tensor = 0;  // Its place in the catalog.
+  size_t tensor = 0;  // The tensor's index in the catalog.
   Box box;
 
   friend auto operator<=>(const StoredPiece&, const StoredPiece&) = default;
@@ -20,10 +22,11 @@ struct StoredPiece {
 // The HDF5 file of a shard, with holes where the payload goes.
 struct Skeleton {
   SparseImage image;
-  std::vector<int64_t> offsets;  // Of each piece.
+  std::vector<int64_t> offsets;  // The offset of each piece in the file.
 };
 
-// `pieces` are sorted. The result depends on nothing else, so it can serve many saves.
+// Returns the skeleton of a shard that holds `pieces`, which must be sorted. It does not depend on
+// the tensors' values, so it can serve many saves.
 Skeleton BuildSkeleton(const Catalog& catalog, std::span<const StoredPiece> pieces);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Holds a shard's HDF5 structure in memory, without its payload.
 #pragma once
 
 #include <array>
@@ -21,7 +22,8 @@ class SparseImage {
  private:
   static constexpr int64_t kPageBytes = 1024;
 
-  std::map<int64_t, std::array<std::byte, kPageBytes>> pages_;  // By offset.
+  // The pages that have been written, by their offsets.
+  std::map<int64_t, std::array<std::byte, kPageBytes>> pages_;
   int64_t size_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// A step's metric is an extension of its manifest, so it is committed with the step.
+// Stores a step's metric as an extension of its manifest, so that it is committed with the step.
 #pragma once
 
 #include <optional>

@@ -1,3 +1,4 @@
+// Builds the HDF5 file that WriteView writes.
 #pragma once
 
 #include <string>
@@ -9,7 +10,8 @@ namespace shardkeep {
 // The attribute of the root group that marks a view, and names its checkpoint.
 inline constexpr const char* kViewAttribute = "shardkeep_view_of";
 
-// The bytes of an HDF5 file with one virtual dataset per tensor, over the shards in `directory`.
+// Returns the bytes of an HDF5 file with one virtual dataset per tensor, over the shards in
+// `directory`.
 std::string BuildViewImage(const Manifest& manifest, const std::string& directory);
 
 }  // namespace shardkeep
