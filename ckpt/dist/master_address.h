@@ -60,7 +60,7 @@ class Dialer {
   // may have left that port there.
   Socket DialPosted(std::span<const Endpoint> endpoints);
 
-  // Returns the deadline for the attempts. It moves forward when the host counts as lost.
+  // Returns the deadline for the attempts. It is shortened when the host counts as lost.
   const Deadline& give_up() const { return give_up_; }
 
   // Throws Error (kTimeout), which explains why the attempts have ended with `error`.
