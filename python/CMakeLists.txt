@@ -19,6 +19,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/module.cc
   bindings/saving.cc
   bindings/session.cc
+  bindings/source_traits.cc
   bindings/state.cc
   bindings/tools.cc
   bindings/values.cc
@@ -46,10 +47,16 @@ endif()
 # With PYTHONPATH=build/release/python, the package runs from its sources.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/shardkeep)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-file(GLOB stale ${package}/*.py)
-file(REMOVE ${stale} ${package}/__init__.py)
-file(MAKE_DIRECTORY ${package})
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep shardkeep/*.py)
+# All but the extension module is linked anew, so that no link to a moved source stays.
+file(GLOB stale RELATIVE ${package} ${package}/*)
+list(FILTER stale EXCLUDE REGEX "\\.so$")
+foreach(entry IN LISTS stale)
+  file(REMOVE_RECURSE ${package}/${entry})
+endforeach()
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep
+  shardkeep/*.py)
 foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH directory)
+  file(MAKE_DIRECTORY ${package}/${directory})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep/${source} ${package}/${source} SYMBOLIC)
 endforeach()

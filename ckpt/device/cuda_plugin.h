@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/device/device_memory.h"
 
 namespace shardkeep {
@@ -27,7 +28,7 @@ struct CudaSettings {
   // Whether to size kernel grids as for one multiprocessor, so that even small tests need more than
   // one pass of the grid.
   bool small_grids = false;
-  std::function<void(const std::string&)> on_note;
+  std::function<void(const Note&)> on_note;
 };
 
 class CudaPlugin {
@@ -44,7 +45,7 @@ class CudaPlugin {
 
 // The plug-in's one symbol, `const CudaPlugin* ()`. Raise the number when anything that crosses the
 // interface changes, train/device/ included.
-#define SHARDKEEP_CUDA_ENTRY ShardkeepCudaPlugin1
+#define SHARDKEEP_CUDA_ENTRY ShardkeepCudaPlugin2
 
 inline constexpr const char* kCudaPluginVariable = "SHARDKEEP_CUDA_PLUGIN";
 

@@ -1,4 +1,5 @@
-// A warp takes a row, and finds it in the cache on each pass after the first.
+// LayerNorm, RMSNorm and the sums of columns that their gradients need. A warp normalizes one row,
+// and finds it in the cache on each pass after the first.
 #include "cuda/kernels/rows.cuh"
 #include "cuda/kernels/training.h"
 
@@ -22,8 +23,10 @@ struct NormedRows {
   bool is_centered;
 };
 
-// Zero beyond the row's end.
-__device__ __forceinline__ Chunk LoadNormal(const Rows& x, Spot at, float mean, float inverse) {
+// Returns the chunk of `x` at `at`, normalized by `mean` and `inverse`. Elements beyond the row's
+// end are zero.
+__device__ __forceinline__ Chunk LoadNormal(const Rows& x, ChunkPlace at, float mean,
+                                            float inverse) {
   Chunk values = x.Load(at);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] = i < at.count ? (values[i] - mean) * inverse : 0;
@@ -35,11 +38,12 @@ __global__ void NormalizeKernel(NormedRows norm, float epsilon, Rows bias, Rows 
   for (int64_t row = GridWarp(); row < norm.rows; row += GridWarps()) {
     float mean = 0;
     if (norm.is_centered) {
-      ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) { mean += SumOf(norm.x.Load(at)); });
+      ForChunksOfRow<kLanes>(row, norm.columns,
+                             [&](ChunkPlace at) { mean += SumOf(norm.x.Load(at)); });
       mean = ReduceLanes(mean, Plus()) / count;
     }
     float squares = 0;
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk centered = LoadNormal(norm.x, at, mean, 1);
       squares += SumOf(centered * centered);
     });
@@ -48,7 +52,7 @@ __global__ void NormalizeKernel(NormedRows norm, float epsilon, Rows bias, Rows 
       norm.statistics[2 * row] = mean;
       norm.statistics[2 * row + 1] = inverse;
     }
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk scaled = LoadNormal(norm.x, at, mean, inverse) * norm.weight.Load(at.InRow(0));
       y.Store(at, bias ? scaled + bias.Load(at.InRow(0)) : scaled);
     });
@@ -62,14 +66,14 @@ __global__ void NormalizeBackwardKernel(NormedRows norm, Rows dy, Rows dx) {
     const float inverse = norm.statistics[2 * row + 1];
     float through_mean = 0;
     float through_variance = 0;
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk grad = dy.Load(at) * norm.weight.Load(at.InRow(0));
       through_mean += SumOf(grad);
       through_variance += SumOf(grad * LoadNormal(norm.x, at, mean, inverse));
     });
     through_mean = norm.is_centered ? ReduceLanes(through_mean, Plus()) / count : 0;
     through_variance = ReduceLanes(through_variance, Plus()) / count;
-    ForChunksOfRow<kLanes>(row, norm.columns, [&](Spot at) {
+    ForChunksOfRow<kLanes>(row, norm.columns, [&](ChunkPlace at) {
       const Chunk grad = dy.Load(at) * norm.weight.Load(at.InRow(0));
       const Chunk normal = LoadNormal(norm.x, at, mean, inverse);
       Chunk sum = dx.Load(at);
@@ -82,8 +86,8 @@ __global__ void NormalizeBackwardKernel(NormedRows norm, Rows dy, Rows dx) {
   }
 }
 
-// Rows are summed in groups, and then the groups. The size does not depend on the GPU, so ranks
-// that repeat a sum get the same bits.
+// Rows are summed in groups of this many, and then the groups are summed. The size does not depend
+// on the GPU, so ranks that repeat a sum get the same bits.
 constexpr int64_t kGroupRows = 128;
 constexpr int kStripColumns = kLanes * kChunk;
 static_assert(kStripColumns == kThreads);
@@ -93,26 +97,27 @@ struct ColumnSums {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t group_rows = 0;
-  // Each is optional, and has a row for each group.
+  // These two outputs are optional, and have a row for each group. `plain` gets the sums of the
+  // values.
   Rows plain;
-  Rows weighted;  // Of the values times the normalized `x`.
+  Rows weighted;  // The sums of the values times the normalized `x`.
   bool accumulate = false;
   Rows x;
   const float* statistics = nullptr;
 };
 
-// A block takes a strip of one group, and its warps take turns at the rows.
+// Each block sums kStripColumns columns of one group of rows, and its warps take turns at the rows.
 __global__ void SumColumnsKernel(ColumnSums job) {
   const int64_t strips = CeilDiv(job.columns, kStripColumns);
   const int64_t group = blockIdx.x / strips;
   const int64_t first_column = blockIdx.x % strips * kStripColumns;
   const int64_t end = Least(job.rows, (group + 1) * job.group_rows);
-  const Spot columns = SpotAt(0, first_column + Lane() * kChunk, job.columns);
+  const ChunkPlace columns = ChunkAt(0, first_column + Lane() * kChunk, job.columns);
   Chunk plain;
   Chunk weighted;
   for (int64_t row = group * job.group_rows + Warp(); row < end && columns.count > 0;
        row += kWarps) {
-    const Spot at = columns.InRow(row);
+    const ChunkPlace at = columns.InRow(row);
     const Chunk values = job.values.Load(at);
     plain = plain + values;
     if (!job.weighted) continue;
@@ -140,7 +145,8 @@ void SumColumns(Queue& queue, const ColumnSums& job) {
   Launch(queue, grid, "starting a sum of rows", SumColumnsKernel, job);
 }
 
-// Adds the sums of all rows to two optional vectors.
+// Adds the sum of all rows of `values` to the vector `plain`, and the sum of those rows times the
+// normalized `norm.x` to `weighted`. Either vector may be absent.
 void AddColumnSums(Queue& queue, const Matrix& values, const Matrix& plain, const Matrix& weighted,
                    const train::Normalization& norm) {
   if (values.size() == 0) return;

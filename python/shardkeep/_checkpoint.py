@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep import _arguments, _core, _dtypes, _session
-from shardkeep._arguments import PathLike
-from shardkeep._description import Description
-from shardkeep._errors import UnsupportedError
-from shardkeep._layout import Dims, Local, box_at
-from shardkeep._stored import Entry, Stored, TensorRecord
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike
+from shardkeep._base._errors import UnsupportedError
+from shardkeep._loading._stored import Entry, Stored, TensorRecord
+from shardkeep._ranks import _session
+from shardkeep._state import _dtypes
+from shardkeep._state._description import Description
+from shardkeep._state._layout import Dims, Local, box_at
 
 
 class LazyTensor:
@@ -136,6 +139,11 @@ class Checkpoint(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, format={self.format!r}, {len(self)} names)"
+
+
+def traits_of(checkpoint: Checkpoint) -> _core.SourceTraits:
+    """Returns what the format of `checkpoint` keeps and loses."""
+    return checkpoint._stored.traits
 
 
 def open(path: PathLike, *, threads: int = 0) -> Checkpoint:

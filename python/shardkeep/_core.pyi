@@ -1,18 +1,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from shardkeep._channel import Channel
-from shardkeep._layout import Dims, Part
+from shardkeep._state._layout import Dims, Part
 
 _Target = TypeVar("_Target")
 _Report: TypeAlias = tuple[int, int, float, float]
 
 version: str
 export_round_bytes: int
+root_name: str
+most_entries_taken_apart: int
+max_nesting_depth: int
 torch_wrappers: tuple[str, ...]
 
 class Session:
-    def __init__(self, channel: Channel | None, timeout: float, threads: int) -> None: ...
+    def __init__(self, channel: object, timeout: float, threads: int) -> None: ...
     def take_progress(self) -> tuple[int, int]: ...
 
 class State:
@@ -31,11 +33,24 @@ class State:
     def set_object(self, name: str, value: Any, per_rank: bool, take_first: bool) -> None: ...
     def object(self, name: str, use_torch: bool, /) -> Any: ...
 
+# python/bindings/source_traits.h explains the attributes.
+class SourceTraits:
+    is_native: bool
+    is_torch_loadable: bool
+    keeps_key_order: bool
+    records_array_types: bool
+    stringifies_keys: bool
+    drops_empty_dicts: bool
+    drops_ties: bool
+    has_file_per_rank: bool
+
 class Source:
     @property
     def path(self) -> str: ...
     @property
     def format(self) -> str: ...
+    @property
+    def traits(self) -> SourceTraits: ...
     @property
     def has_copies(self) -> bool: ...
     def for_load(self, session: Session, options: LoadOptions, /) -> Source: ...
@@ -98,7 +113,7 @@ class _Writer(Generic[_Target]):
 class Saver(_Writer[bytes]):
     def __init__(self, session: Session, /) -> None: ...
 
-class SignalWitness:
+class SignalFlag:
     def __init__(self, number: int, /) -> None: ...
     def has_come(self) -> bool: ...
 

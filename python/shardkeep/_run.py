@@ -1,20 +1,25 @@
 import contextlib
 import operator
 import os
-import time
 from collections.abc import Mapping
 from typing import Any, Literal, SupportsFloat
 
-from shardkeep import _arguments, _core, _loader_workers, _session
-from shardkeep._arguments import PathLike, Patterns
-from shardkeep._errors import InvalidArgumentError
-from shardkeep._load import LoadReport, explaining_mismatches, finish, load_options
-from shardkeep._progress import Progress
+from shardkeep import _core
+from shardkeep._base import _arguments
+from shardkeep._base._arguments import PathLike, Patterns
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._progress import Progress
+from shardkeep._base._remedies import advises_own_keywords
+from shardkeep._load import LoadReport, LoadWording, finish, load_options
+from shardkeep._loading._state_request import StateRequest
+from shardkeep._ranks import _session
+from shardkeep._ranks._session import DEFAULT_TIMEOUT
 from shardkeep._report import SaveReport
-from shardkeep._request import Request
 from shardkeep._save import describe
-from shardkeep._session import DEFAULT_TIMEOUT
-from shardkeep._signals import Signals
+from shardkeep._saving import _loader_workers
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._saving._signals import Signals
+from shardkeep._state._description import Description
 from shardkeep._writer import SaveHandle, Writer, await_copies, await_saves_to
 
 
@@ -33,6 +38,7 @@ class Run:
             job had it, or "min". A run that has metrics refuses the opposite.
     """
 
+    @advises_own_keywords()
     def __init__(
         self,
         directory: PathLike,
@@ -67,6 +73,7 @@ class Run:
         _core.refuse_link_to_step(os.fsencode(self.path(step)))
         return operator.index(step)
 
+    @advises_own_keywords(step="Run.resume()", best="Run()", timeout="Run()")
     def save(
         self,
         step: int,
@@ -94,24 +101,18 @@ class Run:
                 step. The ranks that give one must give the same. NaN is never the best. If the
                 step that the job has reached is saved again without one, it keeps its metric.
         """
-        started = time.monotonic()
+        options = SaveOptions(
+            overwrite=overwrite,
+            include=include,
+            exclude=exclude,
+            take_first=take_first,
+            metric=metric,
+            progress=progress,
+        )
         with self._session.exclusive():
-            self._writer.settle()
-            step, description = describe(
-                self._session,
-                lambda: self._checked_step(step),
-                state,
-                include,
-                exclude,
-                take_first,
-                metric=metric,
-                progress=progress,
-            )
-            path = os.fsencode(self.path(step))
-            return self._writer.save(
-                step, description, overwrite, path=path, started=started, progress=progress
-            )
+            return self._writer.save(*self._describe(step, state, options), options)
 
+    @advises_own_keywords(step="Run.resume()", best="Run()", timeout="Run()")
     def async_save(
         self,
         step: int,
@@ -125,24 +126,28 @@ class Run:
         background_copy: bool = False,
     ) -> SaveHandle:
         """As `save`, in the way of `shardkeep.async_save`."""
-        started = time.monotonic()
+        options = SaveOptions(
+            overwrite=overwrite,
+            include=include,
+            exclude=exclude,
+            take_first=take_first,
+            metric=metric,
+            background_copy=background_copy,
+        )
         with self._session.exclusive():
-            self._writer.settle()
-            step, description = describe(
-                self._session,
-                lambda: self._checked_step(step),
-                state,
-                include,
-                exclude,
-                take_first,
-                background_copy,
-                metric,
-            )
-            path = os.fsencode(self.path(step))
-            return self._writer.start(
-                step, path, description, overwrite, background_copy, started=started
-            )
+            return self._writer.start(*self._describe(step, state, options), options)
 
+    def _describe(
+        self, step: int, state: Any, options: SaveOptions
+    ) -> tuple[int, bytes, Description]:
+        """Waits for the save in flight, and returns the step, its path and what to save there."""
+        self._writer.finish_last_save()
+        step, description = describe(
+            self._session, lambda: self._checked_step(step), state, options
+        )
+        return step, os.fsencode(self.path(step)), description
+
+    @advises_own_keywords(LoadWording, best="Run()", timeout="Run()")
     def resume(
         self,
         state: Any,
@@ -168,20 +173,22 @@ class Run:
                 After a resume of an abandoned step, the job can save only into a new Run.
         """
         session = self._session
-        request: Request | None = None
+        request: StateRequest | None = None
 
         def request_from(source: _core.Source) -> _core.State:
             nonlocal request
             stack.close()  # An earlier attempt's memory goes first.
             request = session.together(
                 lambda: stack.enter_context(
-                    contextlib.closing(Request(state, source, options, session.rank, session.size))
+                    contextlib.closing(
+                        StateRequest(state, source, options, session.rank, session.size)
+                    )
                 )
             )
             return request.description.core
 
         with session.exclusive(), contextlib.ExitStack() as stack:
-            self._writer.settle()
+            self._writer.finish_last_save()
             options = session.together(
                 lambda: load_options(strict, include, exclude, rename, cast, take_first)
             )
@@ -189,8 +196,7 @@ class Run:
             await_saves_to(self._directory)
             chosen = session.together(lambda: None if step is None else operator.index(step))
             with session.reporting("resuming", self._directory, progress):
-                with explaining_mismatches():
-                    resumed = self._core.resume(request_from, options, chosen)
+                resumed = self._core.resume(request_from, options, chosen)
                 if resumed is None or request is None:
                     return None
                 self.report = finish(session, request, *resumed[1:])
@@ -204,13 +210,13 @@ class Run:
     def steps(self) -> list[int]:
         """Waits for the save in flight, and returns the complete steps that are not abandoned."""
         with self._session.exclusive():
-            self._writer.settle()
+            self._writer.finish_last_save()
             return self._core.steps()
 
     def best(self) -> int | None:
         """Returns the one of `steps` with the best metric, and of equal ones the earliest."""
         with self._session.exclusive():
-            self._writer.settle()
+            self._writer.finish_last_save()
             return self._core.best()
 
     def should_stop(self) -> bool:
@@ -228,7 +234,7 @@ class Run:
     def wait(self) -> None:
         """Returns once no save is in flight, or raises an error that no handle has raised."""
         with self._session.exclusive():
-            self._writer.settle()
+            self._writer.finish_last_save()
 
     def __enter__(self) -> "Run":
         return self

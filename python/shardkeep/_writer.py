@@ -10,21 +10,25 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from shardkeep import _core, _progress
-from shardkeep._blocking import BlockingCall
-from shardkeep._description import Description
-from shardkeep._errors import Error, InvalidArgumentError
-from shardkeep._report import SaveReport, log, log_save
+from shardkeep import _core
+from shardkeep._base import _progress
+from shardkeep._base._blocking import BlockingCall
+from shardkeep._base._errors import Error, InvalidArgumentError
+from shardkeep._base._notes import log
+from shardkeep._base._remedies import current_wording, worded_by
+from shardkeep._report import SaveReport, log_save
+from shardkeep._saving._save_options import SaveOptions
+from shardkeep._state._description import Description
 
 if TYPE_CHECKING:
-    from shardkeep._channel import Channel
+    from shardkeep._ranks._channel import Channel
 
 _Target = TypeVar("_Target", bytes, int)
 
 _POLL_MS = 100  # Python handles signals only between waits.
 
 # Those that are in flight, or whose outcome nobody has asked for.
-_unsettled: dict["SaveHandle", "Writer[Any]"] = {}
+_pending: dict["SaveHandle", "Writer[Any]"] = {}
 _watched_process = 0
 
 
@@ -49,6 +53,7 @@ class SaveHandle:
         self._is_copied = is_copied
         self._process = os.getpid()
         self._report = report
+        self._wording = current_wording()  # An error advises the call that started the save.
 
     def wait(self, timeout: float | None = None) -> SaveReport:
         """Returns a report once the checkpoint is on disk, or raises the error of every rank.
@@ -58,7 +63,8 @@ class SaveHandle:
         if not self._ends_within(timeout):
             raise TimeoutError(f"the save to {self.path} is still under way.")
         self._release()
-        return self._report or SaveReport(*self._core.wait())
+        with worded_by(self._wording):
+            return self._report or SaveReport(*self._core.wait())
 
     result = wait  # As on the future that torch.distributed.checkpoint.async_save returns.
 
@@ -94,7 +100,7 @@ class SaveHandle:
 
     def _release(self) -> None:
         self._description = None
-        _unsettled.pop(self, None)
+        _pending.pop(self, None)
 
 
 class Writer(Generic[_Target]):
@@ -108,68 +114,58 @@ class Writer(Generic[_Target]):
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
 
-    def settle(self) -> None:
+    def finish_last_save(self) -> None:
         """Waits for the save in flight. All ranks raise its error, if any has not heard of it."""
+        wording = current_wording() if self._last is None else self._last._wording
         if self._last is not None:
             self._last._ends_within()
             self._last._release()
             self._last = None
-        self._core.wait()
+        with worded_by(wording):
+            self._core.wait()
 
     def save(
         self,
         target: _Target,
+        path: bytes,
         description: Description,
-        overwrite: bool,
-        *,
-        path: bytes | None = None,
-        started: float | None = None,
-        progress: _progress.Progress = None,
+        options: SaveOptions,
         then: Callable[[], None] | None = None,
     ) -> SaveReport:
-        """Saves, and logs that.
+        """Saves `description` to `target`, and logs that. This call is collective.
 
         Args:
-            path: Names the checkpoint in the log, if `target` does not.
-            started: The time.monotonic() at which the user's call began.
+            target: A directory, or the number of a run's step.
+            path: The name of the checkpoint in the log.
             then: The last part of the save, which follows the commit.
         """
-        started = time.monotonic() if started is None else started
-        shown = os.fsdecode(target if path is None and isinstance(target, bytes) else path or b"")
-        with _progress.reporting(self._session, self._rank, f"saving {shown}", progress):
+        shown = os.fsdecode(path)
+        with _progress.reporting(self._session, self._rank, f"saving {shown}", options.progress):
             sizes = self._core.save(
                 target,
                 description.core,
                 description.tree,
-                overwrite,
+                options.overwrite,
                 description.metric,
                 description.part,
             )
             if then is not None:
                 then()
-        seconds = time.monotonic() - started
+        seconds = time.monotonic() - options.started
         report = SaveReport(sizes[0], sizes[1], seconds, seconds)
         if self._rank == 0:
             log_save(shown, report)
         return report
 
     def start(
-        self,
-        target: _Target,
-        path: bytes,
-        description: Description,
-        overwrite: bool,
-        background_copy: bool,
-        *,
-        started: float | None = None,
+        self, target: _Target, path: bytes, description: Description, options: SaveOptions
     ) -> SaveHandle:
-        """Starts a save. Its own thread logs it, so nobody has to wait."""
-        started = time.monotonic() if started is None else started
+        """Starts what `save` does, in the background. The save's own thread writes the log line."""
         if self._rank == 0 and log.isEnabledFor(logging.INFO):
             description.on_saved = lambda report: log_save(os.fsdecode(path), SaveReport(*report))
-        at_once = description.changing if background_copy else None
+        at_once = description.changing if options.background_copy else None
         watch = description.watch or None
-        if background_copy and "torch" in sys.modules:
+        if options.background_copy and "torch" in sys.modules:
             _make_optimizers_wait()
         if self._channel is not None and self._background is not None:
             self._background.timeout = self._channel.timeout
@@ -178,28 +174,28 @@ class Writer(Generic[_Target]):
                 target,
                 description.core,
                 description.tree,
-                overwrite,
+                options.overwrite,
                 description.metric,
                 description.part,
                 at_once,
                 watch,
                 description.on_saved,
-                time.monotonic() - started,
+                time.monotonic() - options.started,
             )
         finally:
             if self._channel is not None and self._background is None:
                 self._background = self._channel.take_duplicate()
             # A Ctrl-C during the copy is raised on return, with the save under way.
             if (handle := self._core.take_handle()) is not None:
-                self._last = SaveHandle(handle, path, description, not background_copy)
-                _unsettled[self._last] = self
+                self._last = SaveHandle(handle, path, description, not options.background_copy)
+                _pending[self._last] = self
         assert self._last is not None
         return self._last
 
 
 def await_copies() -> None:
     """Returns once no save of this process is copying tensors in the background."""
-    for handle in list(_unsettled):
+    for handle in list(_pending):
         handle.wait_until_copied()
 
 
@@ -210,7 +206,7 @@ def _make_optimizers_wait() -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     def before_step(*_: object) -> None:
-        if _unsettled:
+        if _pending:
             uncompiled()
 
     # Unlike torch.compiler.disable, this imports the compiler only once an optimizer has done so.
@@ -220,7 +216,7 @@ def _make_optimizers_wait() -> None:
 
 def await_saves_to(path: bytes) -> None:
     """So that what a process has saved is what it reads next, from a step or from its run."""
-    for handle in list(_unsettled):
+    for handle in list(_pending):
         if not handle.done():
             target = os.path.realpath(handle.path)
             if os.path.realpath(os.fsdecode(path)) in (target, os.path.dirname(target)):
@@ -239,13 +235,13 @@ def watch_exit() -> None:
 
 
 def is_saving() -> bool:
-    return not all(handle.done() for handle in list(_unsettled))
+    return not all(handle.done() for handle in list(_pending))
 
 
 def finish_saves() -> tuple[bool, bool]:
     """Waits for all saves, and prints their errors. Returns if any failed, and if Ctrl-C came."""
     has_failed = was_interrupted = False
-    for handle in list(_unsettled):
+    for handle in list(_pending):
         try:
             handle.wait(0 if was_interrupted else None)
         except (Error, KeyboardInterrupt, TimeoutError) as error:
@@ -264,13 +260,13 @@ def _at_exit(at_once: bool = False) -> None:
         os._exit(1)
     if has_failed:
         _core.fail_at_exit()
-    if channels := sys.modules.get("shardkeep._channel"):
+    if channels := sys.modules.get("shardkeep._ranks._channel"):
         channels.close_all()
 
 
 def _forget_all() -> None:
-    _core.leak(dict(_unsettled))
-    _unsettled.clear()
+    _core.leak(dict(_pending))
+    _pending.clear()
 
 
 atexit.register(_at_exit)

@@ -11,14 +11,18 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from shardkeep import _accelerate_directory as _directory
-from shardkeep import _accelerators, _arrays, _errors, _file_guard, _loaders
-from shardkeep._accelerate_state import AcceleratorState
-from shardkeep._callers import Callers
-from shardkeep._errors import InvalidArgumentError
-from shardkeep._follow_up import FollowUp, from_first_rank, together
+from shardkeep._adapters._accelerate import _directory, _file_guard
+from shardkeep._adapters._accelerate._callers import Callers
+from shardkeep._adapters._accelerate._state import AcceleratorState
+from shardkeep._adapters._hugging_face import _accelerators
+from shardkeep._adapters._pending_save import PendingSave
+from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._notes import note
+from shardkeep._base._remedies import NO_KEYWORDS, worded_by
 from shardkeep._markers import ALONE
+from shardkeep._ranks._collectives import from_first_rank, together
 from shardkeep._save import async_save
+from shardkeep._state import _arrays, _loaders
 
 __all__ = ["enable", "wait"]
 
@@ -60,7 +64,7 @@ class _Adapter:
         self.state = AcceleratorState(accelerator)
         self.callers = Callers()
         self.has_saved_alone = False
-        self.in_flight: FollowUp | None = None
+        self.in_flight: PendingSave | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"in_flight": None}
@@ -109,7 +113,7 @@ class _Hooks(Accelerator):  # type: ignore[misc]
             return None
         if self.is_main_process and not adapter.has_saved_alone:
             adapter.has_saved_alone = True
-            _errors.note(
+            note(
                 f"{path}: not all ranks have called save_state(), so rank 0 saves alone, and "
                 "without the others' generators. Call it on all ranks for an exact resume."
             )
@@ -138,22 +142,27 @@ class _Hooks(Accelerator):  # type: ignore[misc]
                 _directory.refuse_taken(path)
             os.makedirs(path, exist_ok=True)
             older.update(_directory.own_files(path))
-            return _directory.stage_for_hooks(path) if self._save_model_state_pre_hook else ""
+            return (
+                _directory.make_staging_for_hooks(path) if self._save_model_state_pre_hook else ""
+            )
 
         staged = from_first_rank(prepare_directory, group)
         for_hooks = os.path.join(directory, staged) if staged else directory
         state, exclude = self._shardkeep.state.to_save(for_hooks, group)
         state["hooks"] = staged
-        handle = async_save(state, path, overwrite=True, exclude=exclude, process_group=group)
+        with worded_by(NO_KEYWORDS):
+            handle = async_save(state, path, overwrite=True, exclude=exclude, process_group=group)
 
         def tidy() -> None:
             _directory.remove_unchanged(path, older)
             _directory.publish_hooks_files(path, staged)
-            _directory.remove_stages(path)
+            _directory.remove_staging(path)
             if is_automatic and limit is not None:
                 _directory.rotate(path, limit)
 
-        self._shardkeep.in_flight = FollowUp(path, handle, tidy if self.is_main_process else None)
+        self._shardkeep.in_flight = PendingSave(
+            path, handle, tidy if self.is_main_process else None
+        )
         _file_guard.guard(path, self._shardkeep.in_flight)
 
     def load_state(

@@ -18,7 +18,7 @@
 namespace shardkeep::train {
 namespace {
 
-// Token counts of a micro-batch are 32-bit on the device.
+// These limits exist because the device counts the tokens of a micro-batch in 32 bits.
 constexpr int64_t kMostSamples = int64_t{1} << 24;
 constexpr int64_t kMostTokens = int64_t{1} << 24;
 
@@ -55,7 +55,7 @@ void ReadBetas(const Setting& setting, AdamOptions& adam) {
   adam.beta2 = static_cast<float>(items[1].Number(1));
 }
 
-// Each key with what it does to `config`.
+// A map from each key to the function that stores its value in a Config.
 using Keys = std::map<std::string, std::function<void(const Setting&)>>;
 
 Keys KeysOf(Config& config) {
@@ -150,7 +150,7 @@ Keys KeysOf(Config& config) {
          try {
            ParseJobLayout(config.parallel.layout);
          } catch (const Error& error) {
-           Fail(error.kind(), "{}: {}", s.origin, error.what());
+           FailBecause(error, "{}: {}", s.origin, error.message());
          }
        }},
       {"parallel.sequence_parallel", flag(config.parallel.sequence_parallel)},
@@ -167,7 +167,7 @@ Keys KeysOf(Config& config) {
   };
 }
 
-// A value that would be ignored is as much a mistake as one that is missing.
+// Throws Error if a required key is missing, or if a key would have no effect beside the others.
 void CheckCombination(const Config& config) {
   const auto require = [&](bool holds, std::string_view problem) {
     if (!holds) Fail(ErrorKind::kInvalidArgument, "{}: {}.", config.origin, problem);
@@ -232,7 +232,7 @@ DType ParseModelDType(const std::string& text, const std::string& origin) {
 }
 
 Config ReadConfig(const std::string& path, std::span<const std::string> changes,
-                  const Context& context) {
+                  const Context& context, const std::string& changes_origin) {
   Config config{.origin = path, .checkpoint = {.dir = RelativeTo(path, "run")}};
   uint64_t digest = 0;
   const Group group = context.group();
@@ -244,7 +244,7 @@ Config ReadConfig(const std::string& path, std::span<const std::string> changes,
     digest = Crc64(AsBytes(text));
     for (const std::string& change : changes) digest = Crc64(AsBytes(change), digest);
     const Keys keys = KeysOf(config);
-    for (const Setting& setting : ParseSettings(text, path, changes)) {
+    for (const Setting& setting : ParseSettings(text, path, changes, changes_origin)) {
       if (!keys.contains(setting.key)) setting.FailUnknown(ConfigKeys());
       keys.at(setting.key)(setting);
     }
@@ -252,7 +252,8 @@ Config ReadConfig(const std::string& path, std::span<const std::string> changes,
   });
   if (!group.AllEqual(digest)) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: the ranks have different configurations. Give all the same file and --set.", path);
+         "{}: the ranks have different configurations. Give all the same file and {}.", path,
+         changes_origin);
   }
   return config;
 }

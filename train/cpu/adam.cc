@@ -9,7 +9,8 @@ namespace {
 
 constexpr int64_t kChunk = 8192;
 
-// Calls body(range, value) for each part of `range` that one segment covers.
+// Calls body(part, value) for each part of `range` that lies in one of the `segments`, with that
+// segment's value.
 template <typename Body>
 void ForSegments(const Segments& segments, Range range, const Body& body) {
   const int64_t* ends = RowOf<int64_t>(segments.ends);
@@ -21,7 +22,8 @@ void ForSegments(const Segments& segments, Range range, const Body& body) {
   }
 }
 
-// Null unless `vector` is there and has that dtype.
+// Returns a pointer to element `index` of `vector`, or null if `vector` is absent or does not have
+// the given `dtype`.
 template <typename T>
 T* ElementIf(const Matrix& vector, DType dtype, int64_t index) {
   return vector && vector.dtype == dtype ? RowOf<T>(vector) + index : nullptr;
@@ -32,7 +34,7 @@ T* ElementIf(const Matrix& vector, DType dtype, int64_t index) {
 void CpuOps::AddSquares(const Matrix& x, const Segments& weights, const Matrix& sum) {
   const int64_t chunks = CeilDiv(x.size(), kChunk);
   auto* sums = Shared().Take<double>(chunks);
-  team_.ForEach(chunks, kChunk, [&](int64_t chunk, Scratch& scratch) {
+  pool_.ForEach(chunks, kChunk, [&](int64_t chunk, Scratch& scratch) {
     sums[chunk] = 0;
     ForSegments(weights, NthRun(chunk, kChunk, x.size()), [&](Range range, float weight) {
       if (weight == 0) return;
@@ -55,7 +57,7 @@ void CpuOps::Adam(const AdamOptions& options, float lr, const AdamScalars* scala
   if (scalars->skipped != 0) return;
   const int64_t size = shard.weights.size();
   const Matrix& master = shard.weights.dtype == DType::kF32 ? shard.weights : shard.master;
-  team_.ForEach(CeilDiv(size, kChunk), kChunk, [&](int64_t chunk, Scratch&) {
+  pool_.ForEach(CeilDiv(size, kChunk), kChunk, [&](int64_t chunk, Scratch&) {
     ForSegments(shard.weight_decay, NthRun(chunk, kChunk, size), [&](Range range, float decay) {
       const int64_t at = range.begin;
       kernels_.adam(options, *scalars,

@@ -11,7 +11,7 @@ DivergenceWatch::DivergenceWatch(int64_t resumed_step) : step_(resumed_step) {
 }
 
 bool DivergenceWatch::OnStep(const StepMetrics& metrics) {
-  // Some ranks learn of a step later than others, so the verdict has to stand.
+  // Some ranks learn of a step later than others, so later steps must not undo a divergence.
   if (has_diverged()) return false;
   step_ = metrics.step;
   if (metrics.skipped || !std::isfinite(metrics.loss)) {
@@ -50,7 +50,7 @@ std::string DivergenceWatch::Explain(const std::string& good_path) const {
   } else {
     rest = fmt::format(
         "This job has not made one update from {}, which it resumed. Check the data, or go back to "
-        "an earlier step with --set checkpoint.resume_step=STEP.",
+        "an earlier step by setting checkpoint.resume_step.",
         good_path);
   }
   return fmt::format("training has diverged: {}. {}", cause_, rest);

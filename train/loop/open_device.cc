@@ -23,7 +23,8 @@
 namespace shardkeep::train {
 namespace {
 
-// A container may see all of a host's cores, and have time for only a few.
+// Returns the number of cores that the cgroup's CPU quota amounts to. A container may see all of a
+// host's cores, and have time for only a few.
 int64_t CoresOfQuota() {
   int64_t quota = 0;
   int64_t period = 0;
@@ -31,7 +32,8 @@ int64_t CoresOfQuota() {
   return quota > 0 && period > 0 ? CeilDiv(quota, period) : std::numeric_limits<int>::max();
 }
 
-// Collective. Ranks share cores if they are on one host and have the same affinity.
+// Returns the number of threads that this rank should use. Ranks share cores if they are on one
+// host and have the same affinity. All ranks must call this together.
 int ShareOfCores(const Group& group) {
   cpu_set_t allowed = {};
   const int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
@@ -44,25 +46,27 @@ int ShareOfCores(const Group& group) {
     AppendScalar(place, allowed);
     return place;
   });
-  const std::string counts = group.OnRoot([&] {
+  const std::vector<int> counts = group.OnRoot([&] {
     std::map<std::string, int> ranks_at;
     for (const std::string& place : places) ++ranks_at[place];
-    std::string by_rank;
-    for (const std::string& place : places) AppendScalar(by_rank, ranks_at[place]);
+    std::vector<int> by_rank;
+    by_rank.reserve(places.size());
+    for (const std::string& place : places) by_rank.push_back(ranks_at[place]);
     return by_rank;
   });
-  const int sharers = LoadScalar<int>(&counts[group.rank() * sizeof(int)]);
+  const int sharers = counts[group.rank()];
   return static_cast<int>(std::max<int64_t>(1, std::min(cores, CoresOfQuota()) / sharers));
 }
 
-// Collective. Throws Error (kUnsupported) unless each rank can have a GPU of its own.
+// Returns the ordinal of this rank's GPU. Throws Error (kUnsupported) unless each rank can have a
+// GPU of its own. All ranks must call this together.
 int ChooseGpu(const Group& group) {
   const std::vector<std::string> lists = group.Collect([] {
     std::vector<std::pair<std::string, std::string>> gpus;
     for (const GpuInfo& gpu : LoadCudaPlugin().ListGpus()) gpus.emplace_back(gpu.id, gpu.problem);
     return Encode(gpus);
   });
-  const std::string ordinals = group.OnRoot([&] {
+  const std::vector<int> ordinals = group.OnRoot([&] {
     std::vector<std::vector<GpuInfo>> visible;
     for (const std::string& list : lists) {
       std::vector<std::pair<std::string, std::string>> gpus;
@@ -71,14 +75,13 @@ int ChooseGpu(const Group& group) {
       for (const auto& [id, problem] : gpus)
         visible.back().push_back({.id = id, .problem = problem});
     }
-    std::string by_rank;
-    for (const int ordinal : AssignGpus(visible)) AppendScalar(by_rank, ordinal);
-    return by_rank;
+    return AssignGpus(visible);
   });
-  return LoadScalar<int>(&ordinals[group.rank() * sizeof(int)]);
+  return ordinals[group.rank()];
 }
 
-// Collective.
+// Returns the ordinal of this rank's GPU for a device of `kind`, or nothing if the CPU is to be
+// used. All ranks must call this together.
 std::optional<int> GpuFor(const std::string& kind, const Context& context) {
   if (kind == "cpu") return std::nullopt;
   uint64_t may_have_cuda = kind == "cuda" || MayHaveCuda() ? 1 : 0;
@@ -89,9 +92,10 @@ std::optional<int> GpuFor(const std::string& kind, const Context& context) {
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
     if (kind == "cuda") {
-      Fail(error.kind(), "the device is 'cuda', but {} Or use the device 'cpu'.", error.what());
+      FailBecause(error, "the device is 'cuda', but {} Or use the device 'cpu'.", error.message());
     }
-    context.Warn(fmt::format("the device 'auto' is the CPU, since {}", error.what()));
+    context.Warn(fmt::format("the device 'auto' is the CPU, since {}", error.message()),
+                 error.remedies());
     return std::nullopt;
   }
 }
@@ -127,12 +131,13 @@ std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Con
   }
   std::unique_ptr<Device> device;
   if (const std::optional<int> ordinal = GpuFor(kind, context)) {
-    Context alone = context;  // A GPU's notes are its own, so any rank may speak.
+    // A GPU's notes concern only its own rank, so every rank reports them.
+    Context alone = context;
     alone.communicator = nullptr;
     context.group().OnAll([&] {
       device = LoadCudaPlugin().OpenDevice(
-          {.ordinal = *ordinal, .tf32 = tf32, .on_note = [alone](const std::string& note) {
-             alone.Note(note);
+          {.ordinal = *ordinal, .tf32 = tf32, .on_note = [alone](const Note& note) {
+             alone.Report(note);
            }});
     });
     return device;

@@ -10,31 +10,35 @@
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/naming.h"
-#include "convert/deepspeed/deepspeed.h"
+#include "convert/formats/table.h"
+#include "convert/model/deepspeed_state.h"
 #include "convert/model/quantization.h"
 #include "convert/model/small_reads.h"
 #include "convert/rules/rules.h"
+#include "train/state/conversion_advice.h"
 
 namespace shardkeep::train {
 namespace {
 
-constexpr std::string_view kCheckConfig =
-    "Give the checkpoint's own config.json as model.config, or check model.from.";
+[[noreturn]] void FailOtherModel(const Source& source, const std::string& problem) {
+  Fail(ErrorKind::kInvalidArgument, {{"To give its own config.json", {Set(Option::kConfig)}}},
+       "{}: {}. Check that this is the right checkpoint.", source.path(), problem);
+}
 
 [[noreturn]] void FailQuantized(const Source& source, const std::string& sign) {
   Fail(ErrorKind::kUnsupported,
-       "{}: {}, and quantized weights cannot be trained. Give the model in BF16, F16 or F32 as "
-       "model.from.",
+       "{}: {}, and quantized weights cannot be trained. Start from the model in BF16, F16 or F32.",
        source.path(), sign);
 }
 
-// These would otherwise be reported as weights that are missing.
+// Throws Error for model-parallel slices, LoRA adapters and quantized weights, which would
+// otherwise be reported as missing weights.
 void RefuseOtherKinds(const ModelView& view) {
   const Source& source = view.source();
   if (HasModelParallelSlices(source)) {
     Fail(ErrorKind::kUnsupported,
          "{}: the tensors are the slices of model-parallel ranks. Join them with DeepSpeed's "
-         "ds_to_universal, and give the result as model.from.",
+         "ds_to_universal, and start from the result.",
          source.path());
   }
   for (const TensorInfo& tensor : source.tensors()) {
@@ -42,7 +46,7 @@ void RefuseOtherKinds(const ModelView& view) {
       continue;
     Fail(ErrorKind::kUnsupported,
          "{}: tensor {} belongs to a LoRA adapter. Merge that into the weights, as PEFT's "
-         "merge_and_unload() does, and give the result as model.from.",
+         "merge_and_unload() does, and start from the result.",
          source.path(), Quoted(tensor.name));
   }
   for (const QuantizedWeight& weight : FindQuantizedWeights(source.tensors())) {
@@ -52,14 +56,15 @@ void RefuseOtherKinds(const ModelView& view) {
   }
 }
 
-// transformers applies such an adapter when it loads the directory.
+// Throws Error if a PEFT adapter lies beside the weights, since transformers would apply it when it
+// loads the directory.
 void RefuseAdapterBeside(const Source& source, FileSystem& fs) {
   const std::string adapter = JoinPath(source.path(), "adapter_config.json");
-  if (source.contents().format != "hf" || !IsFile(fs, adapter)) return;
+  if (!TraitsOf(source.contents()).is_model_directory || !IsFile(fs, adapter)) return;
   Fail(
       ErrorKind::kUnsupported,
       "{}: this adapter belongs to the weights beside it, and a run cannot apply it. Merge it into "
-      "them, as PEFT's merge_and_unload() does, and give the result as model.from.",
+      "them, as PEFT's merge_and_unload() does, and start from the result.",
       adapter);
 }
 
@@ -69,22 +74,17 @@ bool LooksLikeWeight(const TensorInfo& tensor) {
 
 class WeightFinder {
  public:
-  WeightFinder(const Source& source, const ModelWeights& model, const Inventory& inventory,
+  WeightFinder(const Source& source, const ModelWeights& model, const ModelSchema& schema,
                const Context& context)
-      : source_(source),
-        model_(model),
-        inventory_(inventory),
-        context_(context),
-        names_(inventory) {}
+      : source_(source), model_(model), schema_(schema), context_(context), names_(schema) {}
 
   StoredWeights Run() && {
     for (const auto& [name, index] : model_.tensors) Sort(name, index);
     for (const size_t index : model_.others) others_.push_back(source_.tensors()[index].name);
     RequireAll();
-    for (const WeightInfo& weight : inventory_.weights) CheckShape(weight);
+    for (const WeightInfo& weight : schema_.weights) CheckShape(weight);
     if (!extra_.empty()) {
-      Fail(ErrorKind::kInvalidArgument, "{}: the configured model has no place for {}. {}",
-           source_.path(), QuotedList(extra_), kCheckConfig);
+      FailOtherModel(source_, "the configured model has no place for " + QuotedList(extra_));
     }
     RefuseStrays();
     if (context_.group().rank() == 0) CompareCopies();
@@ -96,7 +96,7 @@ class WeightFinder {
   void Sort(const std::string& name, size_t index) {
     const TensorInfo& tensor = source_.tensors()[index];
     if (const WeightInfo* weight = names_.Find(name)) {
-      Take(*weight, index, inventory_.tied.contains(name));
+      Take(*weight, index, schema_.tied.contains(name));
     } else if (!names_.IsBuffer(name) && !name.ends_with("._extra_state")) {
       (names_.IsInModel(name) || LooksLikeWeight(tensor) ? extra_ : others_).push_back(tensor.name);
     }
@@ -108,9 +108,10 @@ class WeightFinder {
     names.reserve(model_.strays.size());
     for (const size_t index : model_.strays) names.push_back(source_.tensors()[index].name);
     Fail(ErrorKind::kInvalidArgument,
-         "{}: the model was trained together with {}, for which the configured model has no place. "
-         "To train without them, leave them out with 'shardkeep convert --exclude', and give the "
-         "result as model.from.",
+         {{.purpose = "To go on without them",
+           .changes = {Set(Option::kExclude)},
+           .needs_conversion = true}},
+         "{}: the model was trained together with {}, for which the configured model has no place.",
          source_.path(), QuotedList(names));
   }
 
@@ -126,30 +127,30 @@ class WeightFinder {
 
   void RequireAll() const {
     std::vector<std::string> missing;
-    for (const WeightInfo& weight : inventory_.weights) {
+    for (const WeightInfo& weight : schema_.weights) {
       if (!found_.contains(weight.name)) missing.push_back(model_.wrapper + weight.name);
     }
     if (missing.empty()) return;
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: the configured model needs {}, which {} not stored{}. {}", source_.path(),
-         QuotedList(missing), missing.size() == 1 ? "is" : "are",
-         extra_.empty() ? "" : ", and has no place for " + QuotedList(extra_), kCheckConfig);
+    FailOtherModel(
+        source_, fmt::format("the configured model needs {}, which {} not stored{}",
+                             QuotedList(missing), missing.size() == 1 ? "is" : "are",
+                             extra_.empty() ? "" : ", and has no place for " + QuotedList(extra_)));
   }
 
   void CheckShape(const WeightInfo& weight) const {
     const TensorInfo& tensor = source_.tensors()[found_.at(weight.name)];
     if (tensor.shape == weight.shape) return;
-    Fail(ErrorKind::kInvalidArgument, "{}: tensor {} is {}, but the configured model needs {}. {}",
-         source_.path(), Quoted(tensor.name), FormatShape(tensor.shape), FormatShape(weight.shape),
-         kCheckConfig);
+    FailOtherModel(source_, fmt::format("tensor {} is {}, but the configured model needs {}",
+                                        Quoted(tensor.name), FormatShape(tensor.shape),
+                                        FormatShape(weight.shape)));
   }
 
   void CompareCopies() const {
     for (const auto& [name, copy] : copies_) {
       if (AreSameTensor(source_, found_.at(name), copy)) continue;
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: {} and {} differ, but are one weight in the configured model. To train them apart, "
-           "give a config.json with \"tie_word_embeddings\": false as model.config.",
+      Fail(ErrorKind::kInvalidArgument, {{"To give another config.json", {Set(Option::kConfig)}}},
+           "{}: {} and {} differ, but are one weight in the configured model. They stay apart if "
+           "its config.json has \"tie_word_embeddings\": false.",
            source_.path(), Quoted(source_.tensors()[found_.at(name)].name),
            Quoted(source_.tensors()[copy].name));
     }
@@ -157,22 +158,23 @@ class WeightFinder {
 
   const Source& source_;
   const ModelWeights& model_;
-  const Inventory& inventory_;
+  const ModelSchema& schema_;
   const Context& context_;
   WeightNames names_;
   StoredWeights found_;
-  std::vector<std::pair<std::string, size_t>> copies_;  // Of weights in `found_`.
-  std::vector<std::string> extra_;                      // Parts of the stored model.
+  // Further tensors for weights in `found_`, which must equal them.
+  std::vector<std::pair<std::string, size_t>> copies_;
+  std::vector<std::string> extra_;  // Tensors of the stored model that the schema has no place for.
   std::vector<std::string> others_;
 };
 
 }  // namespace
 
-WeightNames::WeightNames(const Inventory& inventory)
-    : inventory_(inventory),
-      base_prefix_(inventory.rules != nullptr ? inventory.rules->base_prefix + "." : "") {
-  for (const WeightInfo& weight : inventory.weights) weights_.emplace(weight.name, &weight);
-  for (const auto& [name, target] : inventory.tied) weights_.emplace(name, weights_.at(target));
+WeightNames::WeightNames(const ModelSchema& schema)
+    : schema_(schema),
+      base_prefix_(schema.rules != nullptr ? schema.rules->base_prefix + "." : "") {
+  for (const WeightInfo& weight : schema.weights) weights_.emplace(weight.name, &weight);
+  for (const auto& [name, target] : schema.tied) weights_.emplace(name, weights_.at(target));
   for (const auto& [name, weight] : std::map(weights_)) {
     if (name.starts_with(base_prefix_)) weights_.emplace(name.substr(base_prefix_.size()), weight);
   }
@@ -184,8 +186,8 @@ const WeightInfo* WeightNames::Find(std::string_view name) const {
 }
 
 bool WeightNames::IsBuffer(const std::string& name) const {
-  return MatchesAnyGlob(inventory_.buffers, name) ||
-         MatchesAnyGlob(inventory_.buffers, base_prefix_ + name);
+  return MatchesAnyGlob(schema_.buffers, name) ||
+         MatchesAnyGlob(schema_.buffers, base_prefix_ + name);
 }
 
 bool WeightNames::IsInModel(std::string_view name) const {
@@ -198,22 +200,20 @@ ModelWeights FindModel(const ModelView& view, std::function<bool(const std::stri
   try {
     return view.Weights({.is_expected = std::move(is_expected)});
   } catch (const Error& error) {
-    Fail(error.kind(),
-         "{} That is an option of 'shardkeep convert'; give its result as model.from.",
-         error.what());
+    Fail(error.kind(), ForTrainer(error.remedies()), "{}", error.message());
   }
 }
 
-ModelWeights FindModel(const ModelView& view, const Inventory& inventory) {
+ModelWeights FindModel(const ModelView& view, const ModelSchema& schema) {
   RefuseOtherKinds(view);
-  const WeightNames names(inventory);
+  const WeightNames names(schema);
   return FindModel(view, [&](const std::string& name) { return names.Find(name) != nullptr; });
 }
 
 StoredWeights FindWeights(const Source& source, const ModelWeights& model,
-                          const Inventory& inventory, const Context& context) {
+                          const ModelSchema& schema, const Context& context) {
   RefuseAdapterBeside(source, context.fs());
-  return WeightFinder(source, model, inventory, context).Run();
+  return WeightFinder(source, model, schema, context).Run();
 }
 
 }  // namespace shardkeep::train

@@ -4,11 +4,13 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/same_checkpoint.h"
-#include "convert/hf/config.h"
-#include "convert/megatron/megatron.h"
-#include "convert/prepare.h"
+#include "convert/formats/table.h"
+#include "convert/model/config.h"
+#include "convert/model/megatron/state.h"
+#include "convert/ops/prepare.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/translate.h"
+#include "train/state/conversion_advice.h"
 #include "train/state/starting_point.h"
 #include "train/state/stored_adam.h"
 #include "train/state/stored_weights.h"
@@ -16,13 +18,15 @@
 namespace shardkeep::train {
 namespace {
 
-// Buckets without names are an error only for a run that wants the optimizer's state.
+// Gives parameter names to the state in Megatron's optimizer buckets. If that cannot be done it
+// only leaves a note, since buckets without names are an error only for a run that wants the
+// optimizer state.
 SourcePtr WithBucketsNamed(const SourcePtr& source, const Context& context) {
   try {
     return NameOptimizerBuckets(source, context);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
-    context.Note(error.what());
+    context.Note(std::string(error.message()), ForTrainer(error.remedies()));
     return source;
   }
 }
@@ -36,17 +40,17 @@ SourcePtr Translated(const SourcePtr& source, const std::optional<std::string>& 
   try {
     return ToHfNames(named, rules ? &*rules : nullptr, {}, context);
   } catch (const Error& error) {
-    if (std::string_view(error.what()).find(" --") == std::string_view::npos) throw;
-    Fail(error.kind(),
-         "{} The options are those of 'shardkeep convert --names hf'; a run has model.config for "
-         "--config.",
-         error.what());
+    // The advised conversion must translate as this call does, or a rule file would have no effect.
+    std::vector<OptionChange> translation = {Set(Option::kNaming, {"hf"})};
+    if (config) translation.push_back(Set(Option::kConfig));
+    Fail(error.kind(), ForTrainer(error.remedies(), true, translation), "{}", error.message());
   }
 }
 
-// transformers' Trainer keeps it in files that are no part of the model's checkpoint.
+// Throws Error if the directory has optimizer state from transformers' Trainer, which keeps it in
+// files that are no part of the model's checkpoint.
 void RefuseOptimizerBeside(const Source& source, const Context& context) {
-  if (source.contents().format != "hf") return;
+  if (!TraitsOf(source.contents()).is_model_directory) return;
   for (const std::string& name : context.fs().List(source.path())) {
     const bool is_deepspeed = name.starts_with("global_step");
     if (!is_deepspeed && name != "optimizer.pt" && name != "optimizer.bin" && name != "optimizer_0")
@@ -66,7 +70,7 @@ SourcePtr Selected(const SourcePtr& source, const StoredWeights& weights, const 
   const auto add = [&](std::string name, size_t index) {
     TensorInfo info = source->tensors()[index];
     info.name = std::move(name);
-    info.alias_of.reset();  // A model that does not tie them trains them apart.
+    info.alias_of.reset();  // A model that does not tie two weights trains them separately.
     derivation.tensors.push_back({std::move(info), index});
   };
   for (const auto& [name, index] : weights) add(std::string(kWeightPrefix) + name, index);
@@ -89,17 +93,16 @@ SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
   return result;
 }
 
-SourcePtr AsTrainingState(const SourcePtr& source, const Inventory& inventory, bool optimizer,
+SourcePtr AsTrainingState(const SourcePtr& source, const ModelSchema& schema, bool optimizer,
                           const Context& context) {
   SourcePtr result;
   context.group().OnAll([&] {
     const ModelView view(*source);
-    const ModelWeights model = FindModel(view, inventory);
-    const StoredWeights weights = FindWeights(*source, model, inventory, context);
+    const ModelWeights model = FindModel(view, schema);
+    const StoredWeights weights = FindWeights(*source, model, schema, context);
     if (optimizer) RefuseOptimizerBeside(*source, context);
-    result =
-        Selected(source, weights,
-                 optimizer ? FindAdam(view, model, inventory, weights, context) : StoredAdam());
+    result = Selected(source, weights,
+                      optimizer ? FindAdam(view, model, schema, weights, context) : StoredAdam());
   });
   return result;
 }

@@ -1,3 +1,4 @@
+// The activation functions and their derivatives, on vectors.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +9,15 @@
 
 namespace shardkeep::train::SHARDKEEP_ISA {
 
-struct Tangent {
+struct ValueAndSlope {
   Floats value;
   Floats slope;
 };
 
-// x times the normal distribution function.
-SHARDKEEP_INLINE inline Tangent Gelu(Floats x) {
-  // The tail beyond |x| is exp(-x² / 2) · t · P(t). P is a least-squares fit of the relative error,
-  // which is 2e-7 for |x| <= 13.5.
+// Returns the exact GELU, which is x times the normal distribution function, and its slope.
+SHARDKEEP_INLINE inline ValueAndSlope Gelu(Floats x) {
+  // The distribution's tail beyond |x| is exp(-x² / 2) · t · P(t), with these coefficients of P.
+  // They are a least-squares fit of the relative error, which is 2e-7 for |x| <= 13.5.
   constexpr float kTail[] = {0.0364374295F, -0.160266578F, 0.211428985F, -0.0581639856F,
                              0.13082996F,   0.0992567092F, 0.120854452F, 0.119623035F};
   constexpr float kDensityAtZero = 0.398942280F;
@@ -27,29 +28,30 @@ SHARDKEEP_INLINE inline Tangent Gelu(Floats x) {
   return {x * below, MulAdd(x * kDensityAtZero, bell, below)};
 }
 
-// x · sigmoid(z), where `dz` is the slope of z.
-SHARDKEEP_INLINE inline Tangent TimesSigmoid(Floats x, Floats z, Floats dz) {
+// Returns x · sigmoid(z) and its slope in x, where `dz` is the slope of z.
+SHARDKEEP_INLINE inline ValueAndSlope TimesSigmoid(Floats x, Floats z, Floats dz) {
   const Floats sigmoid = 1 / (1 + Exp(-z));
   const Floats value = x * sigmoid;
   return {value, MulAdd(value * (1 - sigmoid), dz, sigmoid)};
 }
 
-// (1 + tanh u) / 2 is sigmoid(2u), which does not cancel where u is negative.
-SHARDKEEP_INLINE inline Tangent GeluTanh(Floats x) {
-  constexpr float kLinear = 1.59576912F;  // 2 · sqrt(2 / pi)
+// Returns GELU's tanh approximation and its slope. It computes (1 + tanh u) / 2 as sigmoid(2u),
+// which loses no precision where u is negative.
+SHARDKEEP_INLINE inline ValueAndSlope GeluTanh(Floats x) {
+  constexpr float kLinear = 1.59576912F;  // This is 2 · sqrt(2 / pi).
   constexpr float kCubic = kLinear * 0.044715F;
   const Floats square = x * x;
   return TimesSigmoid(x, x * MulAdd(square, Splat(kCubic), Splat(kLinear)),
                       MulAdd(square, Splat(3 * kCubic), Splat(kLinear)));
 }
 
-SHARDKEEP_INLINE inline Tangent Silu(Floats x) { return TimesSigmoid(x, x, Splat(1)); }
+SHARDKEEP_INLINE inline ValueAndSlope Silu(Floats x) { return TimesSigmoid(x, x, Splat(1)); }
 
-SHARDKEEP_INLINE inline Tangent Relu(Floats x) {
+SHARDKEEP_INLINE inline ValueAndSlope Relu(Floats x) {
   return {Max(Floats{}, x), x <= 0 ? Floats{} : Splat(1)};
 }
 
-template <Tangent (*kFunction)(Floats)>
+template <ValueAndSlope (*kFunction)(Floats)>
 void Forward(const float* x, const float* up, int64_t count, float* y) {
   ForVectors(count, [=](int64_t i, int64_t n) SHARDKEEP_INLINE {
     const Floats value = kFunction(Load(x + i, n)).value;
@@ -57,7 +59,7 @@ void Forward(const float* x, const float* up, int64_t count, float* y) {
   });
 }
 
-template <Tangent (*kFunction)(Floats)>
+template <ValueAndSlope (*kFunction)(Floats)>
 void Backward(const float* x, const float* up, const float* dy, int64_t count, float* dx,
               float* dup) {
   ForVectors(count, [=](int64_t i, int64_t n) SHARDKEEP_INLINE {

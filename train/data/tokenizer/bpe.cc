@@ -15,7 +15,8 @@ constexpr size_t kRememberedWords = size_t{1} << 16;
 
 uint64_t Pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
-// The tokens of a short word that came before. Most words of a text are such.
+// One entry of a cache of short words and their tokens. Most words of a text are short and have
+// come before.
 struct alignas(64) RememberedWord {
   std::array<char, 30> bytes;
   uint8_t size_bytes = 0;
@@ -23,9 +24,9 @@ struct alignas(64) RememberedWord {
   std::array<int32_t, 8> ids;
 };
 
-class BpeStage final : public Stage {
+class BpeStep final : public TokenizerStep {
  public:
-  BpeStage(BpeSpec spec, std::vector<int32_t>& ids) : spec_(std::move(spec)), ids_(ids) {
+  BpeStep(BpeSpec spec, std::vector<int32_t>& ids) : spec_(std::move(spec)), ids_(ids) {
     byte_ids_.fill(kNone);
     for (const auto& [bytes, id] : spec_.vocabulary) {
       if (bytes.size() == 1) byte_ids_[static_cast<uint8_t>(bytes[0])] = id;
@@ -39,7 +40,7 @@ class BpeStage final : public Stage {
 
  private:
   struct Symbol {
-    int32_t id;  // kNone once it is merged into the one before.
+    int32_t id;  // The token's id, or kNone once it is merged into the symbol before it.
     int32_t previous;
     int32_t next;
   };
@@ -97,7 +98,7 @@ class BpeStage final : public Stage {
     if (!symbols_.empty()) symbols_.back().next = kNone;
   }
 
-  // Queues the merge of a symbol with the next, if there is one.
+  // Queues the merge of the symbol at `at` with the next one, if the tokenizer has such a merge.
   void Offer(int32_t at) {
     if (at == kNone || symbols_[at].next == kNone) return;
     const auto rank = ranks_.find(Pack(symbols_[at].id, symbols_[symbols_[at].next].id));
@@ -106,7 +107,8 @@ class BpeStage final : public Stage {
     std::ranges::push_heap(queue_, std::greater());
   }
 
-  // Does nothing if another merge has taken either symbol since this one was queued.
+  // Applies `merge` to the symbol at `at` and the next one. It does nothing if another merge has
+  // taken either symbol since this one was queued.
   void Apply(const Merge& merge, int32_t at) {
     Symbol& left = symbols_[at];
     if (left.id != merge.left || left.next == kNone) return;
@@ -126,14 +128,15 @@ class BpeStage final : public Stage {
   std::unordered_map<uint64_t, int32_t> ranks_;
   std::vector<RememberedWord> remembered_{kRememberedWords};
   std::vector<Symbol> symbols_;
-  std::vector<uint64_t> queue_;  // A heap of rank and position: the lowest rank, then the leftmost.
+  // A heap of merges as (rank, position), which gives the lowest rank first, and then the leftmost.
+  std::vector<uint64_t> queue_;
   std::vector<int32_t>& ids_;
 };
 
 }  // namespace
 
-std::unique_ptr<Stage> MakeBpeStage(BpeSpec spec, std::vector<int32_t>& ids) {
-  return std::make_unique<BpeStage>(std::move(spec), ids);
+std::unique_ptr<TokenizerStep> MakeBpeStep(BpeSpec spec, std::vector<int32_t>& ids) {
+  return std::make_unique<BpeStep>(std::move(spec), ids);
 }
 
 }  // namespace shardkeep::train
