@@ -1,23 +1,26 @@
+// Time-outs for waits on other ranks.
 #pragma once
 
 #include <algorithm>
 #include <chrono>
 #include <vector>
 
-#include "ckpt/base/fail.h"
+#include "ckpt/base/error.h"
 #include "ckpt/dist/communicator.h"
 
 namespace shardkeep {
 
 // Returns the remedies of an error in which another rank may merely be slow.
-inline std::vector<Remedy> WaitLonger() { return {{"To wait longer", {Set(Option::kTimeout)}}}; }
+inline std::vector<Remedy> WaitLonger() {
+  return {{"To wait longer", {OptionChange{.option = Option::kTimeout}}}};
+}
 
 // The moment at which a time-out that starts now runs out.
 class Deadline {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // As good as for ever, and still within the range of the clock.
+  // A time-out that is as good as endless, and still within the range of the clock.
   static constexpr Timeout kLongest = std::chrono::years(100);
 
   explicit Deadline(Timeout timeout)
@@ -30,7 +33,7 @@ class Deadline {
   }
   double seconds() const { return std::chrono::duration<double>(timeout_).count(); }
 
-  // This deadline, or `limit` from now if that is sooner.
+  // Returns this deadline, or `limit` from now if that is sooner.
   Deadline Within(Timeout limit) const { return limit < left() ? Deadline(limit) : *this; }
 
  private:

@@ -33,13 +33,13 @@ void Require(bool holds, const std::string& otherwise) {
 }
 
 void RequireNoDebris(FileSystem& fs, const std::string& path, Names expected = {}) {
-  Require(fs.List(ParentPath(path)) == Names{BaseName(path)}, "debris remains beside " + path);
+  Require(fs.List(ParentPath(path)) == Names{BaseName(path)}, "files are left over beside " + path);
   if (!IsDirectory(fs, path)) return;
   const SourcePtr source = OpenSource(path, QuietContext(fs));
   for (const StoredFile& file : source->contents().files) expected.push_back(file.path);
   std::set<std::string> entries;
   for (const std::string& name : expected) entries.insert(name.substr(0, name.find('/')));
-  Require(fs.List(path).size() == entries.size(), "debris remains in " + path);
+  Require(fs.List(path).size() == entries.size(), "files are left over in " + path);
 }
 
 // Saves N as the only step of a run.
@@ -107,7 +107,7 @@ Scenario Pruning(MemoryDisk start) {
               }};
 }
 
-// The first step has the debris of a killed overwrite, and before it is one that never finished.
+// The first step has the leftovers of a killed overwrite, and before it is one that never finished.
 MemoryDisk TwoSteps() {
   MemoryDisk disk = KilledAfter({}, SaveMarked('K', "/run/step-00000000", false), "close", ".h5");
   disk = After(disk, SaveMarked('A', "/run/step-00000001", false), 2);
@@ -226,7 +226,7 @@ Scenario HfAfterKilledFirstSave() {
   return scenario;
 }
 
-// The killed export's stage holds the old checkpoint, and the mirror of "logs".
+// The killed export's staging directory holds the old checkpoint, and the mirror of "logs".
 Scenario HfAfterUnsyncedExchange() {
   Scenario scenario = HfOverHf();
   scenario.start = KilledAfter(scenario.start, ExportMarked('K', kModel, Format::kHf, true, false),
