@@ -36,7 +36,7 @@ add_library(shardkeep_cuda_base STATIC
 target_include_directories(shardkeep_cuda_base PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(shardkeep_cuda_base
   SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
-target_link_libraries(shardkeep_cuda_base PUBLIC fmt::fmt Threads::Threads)
+target_link_libraries(shardkeep_cuda_base PUBLIC fmt::fmt PkgConfig::UTF8PROC Threads::Threads)
 
 function(make_plugin target)
   target_link_libraries(${target} PRIVATE shardkeep_cuda_base)
