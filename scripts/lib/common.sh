@@ -1,10 +1,14 @@
 # shellcheck shell=bash
-# Paths and messages for every script. Source this first.
+# This file defines the paths and the messages that every script uses. Source it first.
 
 ROOT=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd -P)
 DEPS=$ROOT/.deps
-# shellcheck disable=SC2034  # Read by the files that are sourced after this one.
-PREFIX=$DEPS/root VENV=$DEPS/venv CUDA=$DEPS/cuda
+# shellcheck disable=SC2034  # The files that are sourced after this one read these.
+PREFIX=$DEPS/root VENV=${SHARDKEEP_VENV:-$DEPS/venv} CUDA=$DEPS/cuda
+# All of a user's clones share this directory. Deleting it costs only time.
+CACHE=${XDG_CACHE_HOME:-${HOME-}/.cache}/shardkeep
+# shellcheck disable=SC2034  # The scripts read it.
+[[ -w ${HOME-} ]] || CACHE=$DEPS/cache
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -26,7 +30,8 @@ show() {
   "$@"
 }
 
-# help_if_asked ARG: for -h or --help, prints the comment that opens the script and exits.
+# help_if_asked ARGUMENT
+# If ARGUMENT is -h or --help, prints the comment that opens the script and exits.
 help_if_asked() {
   [[ $1 == -h || $1 == --help ]] || return 0
   sed -n '1d; /^#/!q; s/^# \?//p' "$0"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Which Debian packages are needed, and the choice of a way to get the missing ones.
+# This file lists the Debian packages that we need, and installs or unpacks the missing ones.
 
 # shellcheck source=scripts/lib/unpack.sh
 source "$ROOT/scripts/lib/unpack.sh"
@@ -19,7 +19,7 @@ packages_of() {
         zsh iproute2 "$(packages_of wheel)" "$(packages_of package)"
       ;;
     package) echo dpkg-dev file patchelf ;;
-    lint) echo clang-format-19 clang-tidy-22 shellcheck git python3 python3-venv ;;
+    lint) echo clang-format-19 clang-tidy-22 clang-tools-22 shellcheck git python3 python3-venv ;;
     fuzz) echo clang-22 libclang-rt-22-dev llvm-22 ;;
     *) die "unknown group '$1'; 'scripts/setup --help' lists the groups" ;;
   esac
@@ -33,13 +33,15 @@ is_installed() {
   [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]
 }
 
-# Asks for a password only on a terminal, and only of someone who is likely to be allowed.
+# Succeeds if sudo works. It asks for a password only on a terminal, and only of a member of the
+# group sudo.
 can_sudo() {
   [[ -z ${SHARDKEEP_NO_SUDO-} ]] && have sudo || return 1
   sudo -n true 2>/dev/null || { [[ -t 0 && " $(id -Gn) " == *" sudo "* ]] && sudo -v; }
 }
 
 # install_system_wide PACKAGE...
+# Installs the packages with apt-get, through sudo unless we are root.
 install_system_wide() {
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
   ((EUID == 0)) || apt=(sudo "${apt[@]}")
@@ -51,6 +53,7 @@ install_system_wide() {
 }
 
 # ensure_packages PACKAGE...
+# Installs the missing packages if we have the privileges, and otherwise unpacks them into $PREFIX.
 ensure_packages() {
   local package missing=()
   if ! is_debian_12; then
