@@ -1,6 +1,10 @@
 # Finds the Python that the bindings are for.
-if(NOT SKBUILD AND EXISTS ${PROJECT_SOURCE_DIR}/.deps/venv/bin/python)
-  set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.deps/venv/bin/python)
+set(venv "$ENV{SHARDKEEP_VENV}")
+if(NOT venv)
+  set(venv ${PROJECT_SOURCE_DIR}/.deps/venv)
+endif()
+if(NOT SKBUILD AND EXISTS ${venv}/bin/python)
+  set(Python_EXECUTABLE ${venv}/bin/python)
 endif()
 # Headers that were unpacked without root are not where the interpreter expects them.
 find_package(Python 3.10 QUIET COMPONENTS Interpreter)
