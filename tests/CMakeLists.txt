@@ -51,8 +51,10 @@ add_executable(shardkeep_tests
   ckpt/saver_test.cc
   ckpt/supervision_test.cc
   convert/convert_test.cc
+  convert/file_names_test.cc
   convert/quantization_test.cc
   convert/model_view_test.cc
+  convert/spellings_test.cc
   convert/transform_test.cc
 )
 target_link_libraries(shardkeep_tests

@@ -104,8 +104,8 @@ def test_diff_compares_the_settings_of_weights_that_are_no_model(weights, settin
     shardkeep("diff", "a", "b", "--exclude", settings)
 
 
-@pytest.mark.parametrize("name", ["pytorch_model_head.bin", "sampler_weights.bin"])
-def test_head_travels_although_its_name_starts_like_one_that_does_not(name):
+def test_head_travels_although_its_name_starts_like_one_that_does_not():
+    name = "pytorch_model_head.bin"
     model("in", {name: "a head"})
     shardkeep("convert", "in", "out", "--to", "hf")
     assert Path("out", name).read_text() == "a head"
