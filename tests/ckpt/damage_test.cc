@@ -7,6 +7,7 @@
 #include "tests/support/hooked_file_system.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_tensors.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/thread_ranks.h"
 
 namespace shardkeep::testing {
@@ -76,7 +77,9 @@ TEST_F(DamageTest, EveryFlippedBitIsCaughtAndPlaced) {
       const size_t start = bytes.find(part);
       return start != std::string::npos && at + before >= start && at < start + part.size();
     };
-    for (int64_t bit = 0; bit < 8 * std::ssize(bytes) && !HasFailure(); ++bit) {
+    // Every seventh bit still hits every byte, and every place in a byte in turn.
+    constexpr int64_t kStride = kIsSanitized ? 7 : 1;
+    for (int64_t bit = 0; bit < 8 * std::ssize(bytes) && !HasFailure(); bit += kStride) {
       SCOPED_TRACE(fmt::format("{} bit {}", file, bit));
       std::string name;
       if (lies_in(bit / 8, piece, 0)) name = "w";

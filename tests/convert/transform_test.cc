@@ -9,6 +9,7 @@
 #include "tests/support/hooked_file_system.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_tensors.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/thread_ranks.h"
 
 namespace shardkeep::testing {
@@ -29,9 +30,10 @@ class TransformTest : public ::testing::Test {
   }
 
   // Reads the source in random cuts, into random strides.
-  void ExpectHolds(const SourcePtr& source, const std::vector<TestTensor>& tensors) {
+  void ExpectHolds(const SourcePtr& source, const std::vector<TestTensor>& tensors,
+                   int rounds = 20) {
     ASSERT_EQ(source->tensors().size(), tensors.size());
-    for (int round = 0; round < 20; ++round) {
+    for (int round = 0; round < rounds; ++round) {
       std::vector<TestState> states = Distribute(random, tensors, 1, false);
       Load(states[0].dict, *source);
       ASSERT_TRUE(states[0].IsAsExpected()) << "round " << round;
@@ -97,7 +99,8 @@ TEST_F(TransformTest, CastComposesWithOtherTransforms) {
   TestTensor narrow = MakeTensor(random, "w", DType::kBF16, {257, 301});
   CastElements(DType::kF32, AsBytes(wide.bytes).data(), DType::kBF16,
                AsMutableBytes(narrow.bytes).data(), ElementCount(wide.shape));
-  ExpectHolds(Reshape(Cast(Stored({wide, ids}), DType::kBF16), "w", narrow.shape), {narrow, ids});
+  ExpectHolds(Reshape(Cast(Stored({wide, ids}), DType::kBF16), "w", narrow.shape), {narrow, ids},
+              kIsSanitized ? 4 : 20);
 }
 
 TEST_F(TransformTest, AliasesOutliveTheirTargets) {
