@@ -11,9 +11,11 @@ from harness import (  # noqa: E402
     BIN,
     GPT2_FILES,
     GPT2_REVISION,
+    call,
     download,
     environment,
     need_module,
+    need_tool,
     shardkeep,
 )
 from launching import need_gloo  # noqa: E402
@@ -57,6 +59,14 @@ def load_file(torch):
 @pytest.fixture(scope="session")
 def gpt2():
     return download("openai-community/gpt2", GPT2_REVISION, GPT2_FILES)
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """The prefix into which `cmake --install` has put the build."""
+    prefix = tmp_path_factory.mktemp("installed")
+    call(need_tool("cmake"), "--install", BIN.parent, "--prefix", prefix)
+    return prefix
 
 
 @pytest.fixture

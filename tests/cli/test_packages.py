@@ -43,13 +43,6 @@ def search_paths(prefix):
     return {call("patchelf", "--print-rpath", file).strip() for file in files}
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    prefix = tmp_path_factory.mktemp("installed")
-    call(need_tool("cmake"), "--install", BUILD, "--prefix", prefix)
-    return prefix
-
-
 def test_installed_command_does_the_main_job(installed):
     do_the_main_job(installed, **({} if IS_UNPACKED else BARE))
 
@@ -86,9 +79,14 @@ def test_archive_runs_anywhere_on_its_own_libraries(start):
     assert "OK" in outputs(start(by_hand(2), "verify", "cut", program=command))[0]
 
 
-def build_project(way, source, *options):
-    """Of a program and the manual's lines for that way to find Shardkeep."""
+def cmake_lines(way):
+    """Returns the manual's lines for that way to find Shardkeep."""
     (lines,) = (text for text in samples("cmake").values() if way in text)
+    return lines
+
+
+def build_project(lines, source, *options):
+    """Builds the C++ `source` in a project with those `lines` of CMake, and returns the program."""
     Path("project").mkdir()
     Path("project/main.cc").write_text(source)
     Path("project/CMakeLists.txt").write_text(
@@ -97,8 +95,8 @@ def build_project(way, source, *options):
         "target_link_libraries(my_trainer PRIVATE ${ALSO})\n"
     )
     call(need_tool("cmake"), "-GNinja", "-S", "project", "-B", "built", *options)
-    # Below this base, ccache knows the files from the last run.
-    call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": os.getcwd()})
+    # The installed headers are below this base too, so ccache knows all files from the last run.
+    call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": str(Path.cwd().parent)})
     return Path("built/my_trainer").absolute()
 
 
@@ -109,7 +107,7 @@ def test_separate_project_saves_and_loads(way, installed):
         "FetchContent": lambda: [f"-DSHARDKEEP_URL={git_url()}", "-DSHARDKEEP_CUDA=OFF"],
     }
     source = (ROOT / "examples/save_and_load.cc").read_text()
-    program = build_project(way, source, *found_by[way]())
+    program = build_project(cmake_lines(way), source, *found_by[way]())
     mpirun, options = need_tool("mpirun"), {"env": os.environ | MPI_ENVIRONMENT}
     call(mpirun, "-n", 2, program, "save", "checkpoint", **options)
     assert call(mpirun, "-n", 3, program, "load", "checkpoint", **options).count("correct") == 3
@@ -146,20 +144,27 @@ void OptimizerStep() {}
 """
 
 
-def test_samples_of_the_manual_compile_and_run_with_the_installed_headers(installed):
+def run_samples(texts, installed):
+    """Builds the C++ samples in `texts`, by id, into one program, and runs it."""
     headers = installed / "include/shardkeep"
     source = "".join(f'#include "{h.relative_to(headers)}"\n' for h in sorted(headers.rglob("*.h")))
     source += AROUND_THE_SAMPLES
     calls = ""
-    for number, (name, text) in enumerate(samples("cpp").items()):
+    for number, (name, text) in enumerate(texts.items()):
         source += SAMPLE.format(number=number, text=text, uses_run='"run' in text)
         # Those need a GPU, or many ranks.
         if not name.startswith(("gpu.md", "launchers.md")):
             calls += f"Sample{number}();"
     options = [f"-DCMAKE_PREFIX_PATH={installed}", "-DALSO=shardkeep::convert"]
-    program = build_project("find_package", f"{source}int main() {{ {calls} }}", *options)
+    program = build_project(
+        cmake_lines("find_package"), f"{source}int main() {{ {calls} }}", *options
+    )
     write_safetensors("gpt2", {"model.w": tensor([1])})
     shardkeep("convert", "gpt2", "pretrained", "--rename", "model.=module.")
     call(program)
     assert "OK" in shardkeep("verify", "run/step-00000200").stdout
+
+
+def test_samples_of_the_manual_compile_and_run_with_the_installed_headers(installed):
+    run_samples(samples("cpp"), installed)
     assert "step-00000150: OK" in shardkeep("verify", "experiment").stdout
