@@ -1,13 +1,14 @@
 # shellcheck shell=bash
-# Environments from conda-forge, which need no privileges and no particular distribution.
+# This file creates environments from conda-forge, which work without root on any distribution.
 
 CONDA_HOME=$ROOT/build/manylinux
 
-# ensure_conda_environment NAME PACKAGE...: creates $CONDA_HOME/NAME, unless it has these packages.
+# ensure_conda_environment NAME PACKAGE...
+# Creates the environment $CONDA_HOME/NAME, unless it exists with exactly these packages.
 ensure_conda_environment() {
   local prefix=$CONDA_HOME/$1 manager
   shift
-  # An environment records its own path, so this also notices a moved checkout.
+  # The list starts with the path, so the environment is created again after the checkout has moved.
   if grep -qsxF -- "$prefix $*" "$prefix/packages.txt"; then return; fi
   manager=$(type -P micromamba mamba conda | sed -n 1p) || true
   [[ -n $manager ]] || die "this needs micromamba, mamba or conda on PATH, to install a compiler," \
@@ -21,7 +22,8 @@ ensure_conda_environment() {
   echo "$prefix $*" >"$prefix/packages.txt"
 }
 
-# Modules of a cluster, an active conda environment and scripts/env all set some of these.
+# Unsets the variables through which a compiler or Python would find the host's own libraries. A
+# cluster's modules, an active conda environment and scripts/env all set some of them.
 forget_search_paths() {
   unset CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_LIBRARY_PATH CMAKE_PREFIX_PATH \
     PKG_CONFIG_PATH CFLAGS CPPFLAGS CXXFLAGS LDFLAGS CMAKE_ARGS PYTHONHOME PYTHONPATH

@@ -1,14 +1,15 @@
 # shellcheck shell=bash
-# The variables that make the contents of .deps/ usable.
+# This file sets the environment variables through which programs find what is under .deps/.
 
-# prepend VARIABLE DIR...: puts the directories, in order, at the front of a search path.
+# prepend VARIABLE DIRECTORY...
+# Puts the directories, in order, at the front of the search path in VARIABLE.
 prepend() {
   local variable=$1 IFS=:
   shift
   [[ :${!variable-}: == *":$*:"* ]] || export "$variable=$*${!variable:+:${!variable}}"
 }
 
-# Debian's name for this architecture's directories, such as x86_64-linux-gnu.
+# Prints Debian's name for this architecture's directories, such as x86_64-linux-gnu.
 multiarch() { echo "$(uname -m)-linux-gnu"; }
 
 use_unpacked_compiler_paths() {
@@ -45,7 +46,8 @@ use_unpacked_packages() {
   if [[ -f $certificates ]]; then export CURL_CA_BUNDLE=${CURL_CA_BUNDLE:-$certificates}; fi
 }
 
-# Any number of ranks on this host alone, however few its cores, as root or in a container too.
+# Lets mpirun start any number of ranks on this host alone, however few cores it has, and also as
+# root or in a container.
 use_local_mpi() {
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   export OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_mpi_yield_when_idle=1
@@ -56,8 +58,8 @@ use_local_mpi() {
 
 use_venv() {
   prepend PATH "$VENV/bin"
-  # Container images often set this. pip leaves the compiling to the first import, so with it every
-  # process would compile torch again.
+  # Container images often set this variable. We leave byte-compiling to the first import, so with
+  # it every process would compile torch again.
   unset PYTHONDONTWRITEBYTECODE
 }
 
@@ -66,17 +68,18 @@ use_ccache() {
   export CMAKE_C_COMPILER_LAUNCHER=${CMAKE_C_COMPILER_LAUNCHER-ccache}
   export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
   export CMAKE_CUDA_COMPILER_LAUNCHER=${CMAKE_CUDA_COMPILER_LAUNCHER-ccache}
-  # CMake's own choice. pip's build would call it by another name, and share no results.
+  # CMake calls the compiler c++. pip's build would call it by another name, and so miss the cache.
   if have c++; then export CXX=${CXX:-c++}; fi
   # Keeping the checkout's path out of the hash lets clones share results.
   export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1
-  # Without the first, ccache passes over precompiled headers. With the second, a miss does not
-  # cost an extra run of the preprocessor.
+  # CCACHE_SLOPPINESS lets ccache handle files that use precompiled headers. With CCACHE_DEPEND, a
+  # miss does not cost an extra run of the preprocessor.
   export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1
   [[ -w ${HOME-} ]] || export CCACHE_DIR=${CCACHE_DIR:-$DEPS/ccache}
 }
 
-# One job per core, but no more than one per 2 GiB: a compiler can need that much.
+# Prints the number of jobs to run at once: one per core, but no more than one per 2 GiB of
+# available memory, because a compiler can need that much.
 parallel_jobs() {
   local cores bytes limit file jobs
   # nproc obeys OpenMP's variables, which are often 1 on a cluster.
@@ -91,7 +94,7 @@ parallel_jobs() {
   echo $((jobs < 1 ? 1 : jobs < cores ? jobs : cores))
 }
 
-# Call again after installing anything.
+# Sets the variables for all that is installed. Call it again after installing more.
 use_environment() {
   if [[ -d $PREFIX ]]; then use_unpacked_packages; fi
   if [[ -d $VENV ]]; then use_venv; fi

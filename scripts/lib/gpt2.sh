@@ -1,12 +1,13 @@
 # shellcheck shell=bash
-# Finding or downloading the GPT-2 of the quick start.
+# This file finds or downloads the GPT-2 that the quick start uses.
 
 GPT2_REPOSITORY=openai-community/gpt2
 GPT2_REVISION=607a30d783dfa663caf39e06633721c8d4cfcd7e
-# The files of that revision. A copy counts as whole only if it matches these.
+# This list has the SHA-256 of each file of the revision. A copy is used only if it matches.
 GPT2_SUMS=$ROOT/scripts/lib/gpt2.sha256
 
 # has_sha256 FILE SUM
+# Succeeds if FILE exists and its SHA-256 is SUM.
 has_sha256() { [[ -f $1 && $(sha256sum <"$1") == "$2 "* ]]; }
 
 # Prints the directory of a whole copy in the Hugging Face hub cache; fails if there is none.
@@ -16,7 +17,8 @@ find_cached_gpt2() {
   (cd -- "$snapshot" && sha256sum --check --status "$GPT2_SUMS" && pwd) 2>/dev/null
 }
 
-# download_gpt2 DIR: fetches the files that DIR lacks; fails at the first that cannot be had.
+# download_gpt2 DIRECTORY
+# Downloads the files that DIRECTORY lacks. It fails at the first file that it cannot get.
 download_gpt2() {
   local endpoint=${HF_ENDPOINT:-https://huggingface.co} progress=--silent sum name file
   [[ ! -t 2 ]] || progress=--progress-bar

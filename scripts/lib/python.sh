@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The Python environment of the tests and linters.
+# This file creates the Python environment of the tests and linters.
 
 create_venv() {
   local python wheels=("$PREFIX"/usr/share/python-wheels/pip-*.whl)
@@ -16,19 +16,20 @@ create_venv() {
   fi
 }
 
-# ensure_requirements FILE: installs tests/FILE, unless that was done with the same pins.
+# ensure_requirements FILE
+# Installs the packages that tests/FILE lists, unless that has been done with the same pins.
 ensure_requirements() {
   local requirements=$ROOT/tests/$1 stamp=$VENV/$1.sha256 pins
   local constraints=$ROOT/tests/requirements-constraints.txt
-  # pip's first line holds the path of the environment, so this also notices a moved checkout.
+  # pip's first line holds the path of the environment, so a moved one is created again.
   if [[ ! -x $VENV/bin/python ]] || ! grep -qsF "$VENV/bin/python" "$VENV/bin/pip"; then
     create_venv
   fi
   pins=$(cat "$requirements" "$constraints" | sha256sum)
   if grep -qsxF "$pins" "$stamp"; then return; fi
   say "Installing tests/$1 into $VENV"
-  # The tests import a small part of torch; compiling all of it would take longer.
-  # deepspeed comes as source, and is built in isolation, where only the variable carries the pins.
+  # The tests import a small part of torch, so pip does not byte-compile all of it.
+  # pip builds deepspeed from source in an isolated environment, which only PIP_CONSTRAINT can pin.
   PIP_CONSTRAINT=file://${constraints// /%20} "$VENV/bin/python" -m pip install --quiet \
     --disable-pip-version-check --no-compile --use-pep517 --requirement "$requirements" ||
     die "pip could not install tests/$1. Check the network and the free disk space."

@@ -1,7 +1,9 @@
 # shellcheck shell=bash
-# What unpacked packages need in order to work from $PREFIX. Every step can be repeated.
+# This file repairs the links and paths in unpacked packages, so that they work from $PREFIX. Every
+# step is safe to repeat.
 
-# link_alternative LINK TARGET: what update-alternatives would do, if TARGET was unpacked.
+# link_alternative LINK TARGET
+# Makes LINK point to TARGET under $PREFIX, as update-alternatives would, if TARGET was unpacked.
 link_alternative() {
   if [[ -e $PREFIX$2 || -L $PREFIX$2 ]]; then ln -sfn "$PREFIX$2" "$PREFIX$1"; fi
 }
@@ -17,7 +19,7 @@ link_alternatives() {
   link_alternative "$lib/pkgconfig/hdf5.pc" "$lib/pkgconfig/hdf5-serial.pc"
 }
 
-# Points each link at the unpacked copy of its target, or else at the system's.
+# Points each absolute or broken link at the unpacked copy of its target, or else at the system's.
 repair_links() {
   local link target
   find "$PREFIX" -type l \( -lname '/*' -o -xtype l \) -printf '%p\0%l\0' |
@@ -32,7 +34,8 @@ repair_links() {
     done
 }
 
-# repair_paths FILE...: does the same for the paths under /usr that text files name.
+# repair_paths FILE...
+# Rewrites each path under /usr in these text files to its unpacked copy, if there is one.
 repair_paths() {
   local file path
   for file; do

@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# Getting Debian packages without privileges: they are downloaded and unpacked under $PREFIX.
+# This file gets Debian packages without privileges, by downloading and unpacking them into $PREFIX.
 
 # shellcheck source=scripts/lib/relocate.sh
 source "$ROOT/scripts/lib/relocate.sh"
 
 APT_DIR=$DEPS/apt
-# Written last, so that an interrupted run is done again.
+# Packages enter this list last, so that the next run repeats the work of an interrupted one.
 UNPACKED_LIST=$PREFIX/unpacked-packages
 # Open MPI finds all its parts under one root, so they are unpacked together or not at all.
 OPEN_MPI=(libopenmpi-dev libopenmpi3 openmpi-bin openmpi-common)
@@ -14,13 +14,15 @@ is_open_mpi() { [[ " ${OPEN_MPI[*]} " == *" $1 "* ]]; }
 
 is_unpacked() { grep -qsxF -- "$1" "$UNPACKED_LIST"; }
 
-# apt-get with the system's sources and list of installed packages, and its other state private.
+# Runs apt-get with the system's sources and list of installed packages, but keeps the package lists
+# and the downloads in $APT_DIR.
 private_apt_get() {
   apt-get -qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$APT_DIR/lists" \
     -o "Dir::Cache=$APT_DIR/cache" "$@"
 }
 
-# unpack_packages PACKAGE...: unpacks them and whatever they need that the system lacks.
+# unpack_packages PACKAGE...
+# Unpacks the packages, and those of their dependencies that the system lacks.
 unpack_packages() {
   local archive package wanted=("$@") unpacked=()
   [[ $PREFIX =~ ^[[:alnum:]_./@+-]+$ ]] ||
