@@ -1,6 +1,7 @@
 """Running a function on several ranks over Gloo, and a script in a process of its own."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import pickle
@@ -34,6 +35,7 @@ _context.set_forkserver_preload(
 def _be_rank(rank, size, store, answer, function, args):
     import torch.distributed as dist
 
+    gc.freeze()  # Otherwise this rank's collections would copy all of the server's pages.
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
     try:

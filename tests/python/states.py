@@ -34,7 +34,10 @@ def bits(array):
     if isinstance(array, np.ndarray):
         return array.astype(array.dtype.newbyteorder("=")).tobytes()
     plain = array.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-    return bytes(plain.untyped_storage()[: plain.nbytes].tolist()) if plain.numel() else b""
+    if not plain.numel():
+        return b""
+    stored = torch.empty(0, dtype=torch.uint8).set_(plain.untyped_storage().cpu())
+    return stored[: plain.nbytes].numpy().tobytes()
 
 
 def exact(value):

@@ -44,14 +44,21 @@ BESIDE_PEERS = """
         assert [dataset[:].tolist() for dataset in file.values()] == [[1.0, 2.0]]
 """
 
+# pip puts nanobind into a temporary directory. With a random name there, ccache would never know
+# the bindings, so Python numbers such directories while pip runs.
+NUMBERED_NAMES = "import itertools, tempfile; tempfile._name_sequence = map(str, itertools.count())"
+
 
 def environment_with(requirement, **variables):
     call(sys.executable, "-m", "venv", "--without-pip", "venv")
     python = Path("venv/bin/python").absolute()
+    (packages,) = Path("venv").glob("lib/*/site-packages")
+    (packages / "numbered_names.pth").write_text(NUMBERED_NAMES)
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
     pins = (ROOT / "tests/requirements-wheel.txt").as_uri()
     building = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     call(*pip, requirement, env=building | {"PIP_CONSTRAINT": pins} | variables)
+    (packages / "numbered_names.pth").unlink()
     return python
 
 
