@@ -89,7 +89,7 @@ def configuration_for(source_format):
 
 def assert_holds_the_model(path, its_format, tensor_count):
     assert report("inspect", path)["format"] == its_format
-    # A model that has been through Megatron's names also has its tied head.
+    # A universal checkpoint that is made from Megatron's has the tied head as one more tensor.
     compared = report("diff", "--weights", "model", path)["tensors_compared"]
     assert compared in (tensor_count, tensor_count + 1)
 
