@@ -53,6 +53,7 @@ add_executable(shardkeep_tests
   ckpt/supervision_test.cc
   convert/convert_test.cc
   convert/file_names_test.cc
+  convert/format_table_test.cc
   convert/quantization_test.cc
   convert/model_view_test.cc
   convert/spellings_test.cc

@@ -72,7 +72,7 @@ def test_tab_completes_commands_options_values_and_files(kind):
 
 def test_offered_formats_are_those_that_an_error_lists():
     offered = re.search(r"'convert --to'\) choices='(.*)'", shardkeep("completion", "bash").stdout)
-    listed = refused("convert", "a", "b", "--to", "gguf", saying=[]).partition("--to ")[2]
+    listed = refused("convert", "a", "b", "--to", "gguf", saying=[]).partition("Choose ")[2]
     assert offered[1].split() == re.split(", | or ", listed.rstrip("."))
 
 

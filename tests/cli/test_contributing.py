@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from checkpoints import tensor, write_safetensors
-from harness import BIN, ROOT, call, need_tool, shardkeep
+from harness import ROOT, call, need_tool, shardkeep
 from manual import PAGES, blocks
 
 pytestmark = pytest.mark.large
@@ -19,7 +19,7 @@ project(toy CXX)
 find_package(shardkeep REQUIRED)
 file(GLOB table convert/formats/*.cc convert/formats/toy/*.cc)
 add_executable(toy main.cc ${table})
-target_include_directories(toy PRIVATE . ${SOURCES})
+target_include_directories(toy PRIVATE . ../sources)
 target_link_libraries(toy PRIVATE shardkeep::convert)
 """
 MAIN = """
@@ -36,7 +36,7 @@ int main(int, char** argv) try {
 """
 
 
-def test_toy_format_is_one_folder_and_one_line():
+def test_toy_format_is_one_folder_and_one_line(installed):
     driver, row = (text for language, text in blocks(PAGES["contributing.md"]) if language == "c++")
     formats = Path("project/convert/formats")
     (formats / "toy").mkdir(parents=True)
@@ -46,12 +46,14 @@ def test_toy_format_is_one_folder_and_one_line():
     table = (ROOT / "convert/formats/format.h").read_text()
     last = table.rindex("  ROW(k")
     (formats / "format.h").write_text(table[:last] + row + table[last:])
+    # Below the base of ccache, the headers have the same paths in every clone.
+    for folder in ("ckpt", "convert"):
+        shutil.copytree(ROOT / folder, f"sources/{folder}")
     Path("project/CMakeLists.txt").write_text(PROJECT)
     Path("project/main.cc").write_text(MAIN)
-    call(need_tool("cmake"), "--install", BIN.parent, "--prefix", "installed")
-    found_by = [f"-DCMAKE_PREFIX_PATH={Path('installed').absolute()}", f"-DSOURCES={ROOT}"]
-    call("cmake", "-GNinja", "-S", "project", "-B", "built", *found_by)
-    call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": os.getcwd()})
+    found_by = f"-DCMAKE_PREFIX_PATH={installed}"
+    call(need_tool("cmake"), "-GNinja", "-S", "project", "-B", "built", found_by)
+    call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": str(Path.cwd().parent)})
 
     write_safetensors("a.safetensors", {"w": tensor([2, 3]), "b": tensor([5])})
     assert call("built/toy", "a.safetensors", "b.toy") == "safetensors to toy"

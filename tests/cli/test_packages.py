@@ -47,6 +47,20 @@ def test_installed_command_does_the_main_job(installed):
     do_the_main_job(installed, **({} if IS_UNPACKED else BARE))
 
 
+def test_few_headers_are_installed_and_each_compiles_alone(installed):
+    include = installed / "include/shardkeep"
+    headers = sorted(path.relative_to(include) for path in include.rglob("*.h"))
+    assert Path("ckpt/shardkeep.h") in headers
+    assert len(headers) <= 40
+    # Relative paths let ccache serve the headers that have not changed since the last run.
+    Path("include").symlink_to(include)
+    launcher = os.environ.get("CMAKE_CXX_COMPILER_LAUNCHER", "").split()
+    mpi = call(need_tool("mpicxx"), "--showme:compile").split()
+    for header in headers:
+        Path("one.cc").write_text(f'#include "{header}"\n')
+        call(*launcher, "c++", "-std=c++20", "-Iinclude", *mpi, "-c", "one.cc")
+
+
 def test_debian_package_names_what_it_needs():
     need_tool("dpkg-shlibdeps")
     if IS_UNPACKED:

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "ckpt/context.h"
-#include "convert/companions.h"
-#include "convert/format.h"
-#include "convert/numbered_name.h"
+#include "convert/formats/table.h"
+#include "convert/paths/numbered_name.h"
+#include "convert/side_files/names.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "tests/support/thread_ranks.h"
@@ -78,7 +78,7 @@ TEST(FileNamesTest, SideFilesTravelWithTheWeights) {
         "2_Dense/model.safetensors", "original/tokenizer.model", "original/params.json",
         // These only start like names that do not travel.
         "pytorch_model_head.bin", "sampler_weights.bin", "logs", "latest.txt"}) {
-    EXPECT_TRUE(IsHfCompanionName(name)) << name;
+    EXPECT_TRUE(IsSideFileName(name)) << name;
   }
 }
 
@@ -95,7 +95,7 @@ TEST(FileNamesTest, WeightsTrainingStateLogsAndUnsafePathsAreNoSideFiles) {
        "shardkeep-files/a", std::string(256, 'x')},
   };
   for (const std::vector<std::string>& group : groups) {
-    for (const std::string& name : group) EXPECT_FALSE(IsHfCompanionName(name)) << name;
+    for (const std::string& name : group) EXPECT_FALSE(IsSideFileName(name)) << name;
   }
 }
 

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "convert/layout/layout.h"
-#include "convert/names.h"
+#include "convert/containers/tensor_names.h"
+#include "convert/convert.h"
 #include "convert/option_text.h"
 #include "tests/support/matchers.h"
 #include "tests/support/thread_ranks.h"

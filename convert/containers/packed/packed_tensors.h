@@ -1,0 +1,30 @@
+// Reads and writes the simplest kind of file: a header, and then the row-major bytes of one tensor
+// after another. A safetensors file is of this kind.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "convert/containers/export_file.h"
+#include "convert/containers/stored/file_set.h"
+
+namespace shardkeep {
+
+// Creates and syncs the file at `path` with `header` and these `tensors` of `source`, and counts
+// its bytes on `meter`. An alias gets a copy of its target's bytes.
+void WritePackedTensors(std::string_view header, const Source& source,
+                        std::span<const size_t> tensors, FileSystem& fs, const std::string& path,
+                        const StreamBudget& budget, ProgressMeter& meter);
+
+// Returns a file of an export that is written in that way. `source` is borrowed.
+ExportFile PackedTensorFile(std::string name, std::string header, const Source& source,
+                            std::vector<size_t> tensors);
+
+// Returns the array for `tensor`, whose bytes start at `offset` in the file number `file` of
+// `files`. Throws Error (kCorrupt) if the tensor's name or shape is not valid, or if the file is
+// too short.
+StoredArray PackedArray(FileSet& files, size_t file, int64_t offset, const TensorInfo& tensor);
+
+}  // namespace shardkeep
