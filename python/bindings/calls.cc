@@ -13,7 +13,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Taking the GIL from a busy thread costs 5 ms.
+// Signals are checked only this often, since taking the GIL from a busy thread costs 5 ms.
 constexpr std::chrono::milliseconds kBetweenChecks(100);
 
 // A call from Python that is under way on this thread.
@@ -26,6 +26,7 @@ thread_local Call* current_call = nullptr;
 
 nb::module_ ErrorsModule() { return nb::module_::import_("shardkeep._base._errors"); }
 
+// Keeps the current exception for Released to throw, unless an earlier one is kept already.
 void KeepForTheCaller() {
   if (current_call != nullptr && !current_call->raised) {
     current_call->raised = std::current_exception();

@@ -1,4 +1,4 @@
-// Crossing between Python and the engine: the GIL, signals and exceptions.
+// Carries calls between Python and the engine, and takes care of the GIL, signals and exceptions.
 #pragma once
 
 #include <cstdint>
@@ -9,24 +9,27 @@
 
 namespace shardkeep::python {
 
-// Runs `work` without the GIL. If Python raised an exception of its own under it, such as
-// KeyboardInterrupt, that is what leaves here.
+// Runs `work` without the GIL. If Python raised an exception that is not Shardkeep's during it,
+// such as KeyboardInterrupt, this throws that exception in place of the engine's.
 void Released(const std::function<void()>& work);
 
-// The rest are for the engine's callbacks, on any thread and without the GIL.
+// The next three functions are for the engine's callbacks. They may be called on any thread, and
+// without the GIL.
 
-// Runs `call` with the GIL. An exception of the package becomes the Error of its kind. Any other
-// becomes one of kind `otherwise`, so that the engine cleans up and tells the other ranks.
+// Runs `call` with the GIL. If it raises one of the package's exceptions, this throws the Error of
+// the same kind, with its remedies. Any other exception becomes an Error of the kind `otherwise`,
+// so that the engine cleans up and tells the other ranks.
 void CallPython(ErrorKind otherwise, const std::function<void()>& call);
 
-// Lets Python's signal handlers run now and then, and throws Error (kCancelled) if one raises. Does
-// nothing on the engine's own threads, so Ctrl-C never stops a save in the background.
-// At the same times it passes these figures on to the package's report of progress.
+// Lets Python's signal handlers run now and then, and passes `done_bytes` and `total_bytes` to the
+// package's report of progress at the same times. Throws Error (kCancelled) if either raises. It
+// does nothing on the engine's own threads, so Ctrl-C never stops a save in the background.
 void CheckSignals(int64_t done_bytes, int64_t total_bytes);
 
-// Logs through the package. Never throws.
+// Passes `note`, with its level and remedies, to the package's logger. It never throws.
 void LogNote(const Note& note);
 
+// Makes an Error that leaves the module arrive in Python as the package's exception of its kind.
 void RegisterErrors();
 
 }  // namespace shardkeep::python

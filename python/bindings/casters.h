@@ -1,4 +1,5 @@
-// nanobind with the conversions that the module uses. All of its files must see the same ones.
+// Includes nanobind with the conversions that the module uses. All of its files must see the same
+// ones.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -20,7 +21,7 @@ inline std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), by
 
 inline nb::bytes ToBytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-// For text that may hold a path, which need not be UTF-8.
+// Returns `text` as a str. It may hold a path, which need not be UTF-8.
 inline nb::str ToText(std::string_view text) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the size.
   PyObject* decoded = PyUnicode_DecodeFSDefaultAndSize(text.data(), std::ssize(text));

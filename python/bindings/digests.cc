@@ -15,9 +15,9 @@
 namespace shardkeep::python {
 namespace {
 
-// A tensor's name, the boxes that this rank holds, their term, and the digest of as many zeros as
-// the tensor has bytes. The XOR of that digest with the terms of all distinct boxes is the
-// tensor's.
+// This rank's share of one tensor's digest. It has the tensor's name, the offsets and shapes of the
+// boxes that this rank holds, their term, and the digest of as many zeros as the tensor has bytes.
+// The XOR of that digest with the terms of all distinct boxes is the tensor's digest.
 using Share = std::tuple<std::string, std::vector<Dims>, uint64_t, uint64_t>;
 
 std::vector<Share> DigestShares(const State& state) {

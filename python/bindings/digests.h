@@ -1,9 +1,11 @@
+// Computes the digests of tensors in memory, as a checkpoint would store them.
 #pragma once
 
 #include "python/bindings/casters.h"
 
 namespace shardkeep::python {
 
+// Adds the function digest_shares to `module`.
 void BindDigests(nb::module_& module);
 
 }  // namespace shardkeep::python

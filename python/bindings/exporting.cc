@@ -17,7 +17,8 @@ namespace {
 
 using Bytes = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
 
-// `share` is a Share of _export_share.py, which the caller keeps alive.
+// Returns the tensors of `share`, a LocalWeights of the package's _local_weights.py. The caller
+// keeps it alive.
 LiveTensors ToLiveTensors(nb::handle share) {
   const StateDict& state = nb::cast<const State&>(share.attr("core")).dict;
   LiveTensors live{.state = &state};
@@ -36,7 +37,7 @@ LiveTensors ToLiveTensors(nb::handle share) {
   return live;
 }
 
-// `given` is a Facts of _pretrained.py.
+// Returns a copy of `given`, a ModelFacts of the package's _pretrained.py.
 ModelFacts ToModelFacts(nb::handle given) {
   ModelFacts facts{.architecture = nb::cast<std::string>(given.attr("architecture")),
                    .tied = nb::cast<std::map<std::string, std::string>>(given.attr("tied"))};
@@ -50,7 +51,8 @@ ModelFacts ToModelFacts(nb::handle given) {
   return facts;
 }
 
-// `given` is a _Transport of _export.py, which the caller keeps alive.
+// Returns a transport over `given`, a _Transport of the package's _export.py. The caller keeps it
+// alive.
 BlockTransport ToTransport(nb::handle given) {
   const auto box = [&](const char* name) {
     const auto bytes = nb::cast<Bytes>(given.attr(name), /*convert=*/false);

@@ -24,8 +24,8 @@ using Names = std::vector<std::string>;
 
 constexpr const char* kTakeFirstKeyword = "take_first=";
 
-// The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
-// that would pass for whole tensors.
+// Opens the checkpoint at `path`. If it is only a part of a checkpoint, that gets a note. Throws
+// Error (kInvalidArgument) if such a part has slices that would pass for whole tensors.
 SourcePtr OpenForReading(const std::string& path, const Context& context) {
   SourcePtr source = OpenSource(path, context, {.accept_older_step = true});
   const std::optional<Partiality>& part = source->contents().partiality;
@@ -53,7 +53,8 @@ nb::list ListObjects(const Opened& opened) {
   return objects;
 }
 
-// The containers, with each leaf's name in its place, and the names that were NumPy's arrays.
+// Returns the containers that hold `names`, with each name as a leaf, and the names that were NumPy
+// arrays.
 nb::tuple Nest(const Opened& opened, const Names& names) {
   const Nesting nesting = NestNames(*opened.source, names);
   const Value tree =
@@ -71,6 +72,7 @@ ReadOptions ReadOptionsOf(const Context& context) {
   return {.threads = context.thread_count(), .progress = context.progress};
 }
 
+// Performs `reads` without the GIL, and completes the checks of what they have read.
 void ReadChecked(const Opened& opened, std::span<const TensorRead> reads) {
   const ReadOptions options = ReadOptionsOf(opened.session.context());
   Released([&] {
@@ -79,7 +81,8 @@ void ReadChecked(const Opened& opened, std::span<const TensorRead> reads) {
   });
 }
 
-// Unlike Load it is not collective, and its cost does not grow with the names that it leaves.
+// Fills the tensors of `state`. Unlike Load, it is not collective, and its cost does not grow with
+// the number of stored names that it leaves out.
 void ReadTensors(const Opened& opened, const State& state) {
   std::vector<TensorRead> reads;
   for (const auto& [name, tensor] : state.dict.tensors()) {

@@ -1,3 +1,4 @@
+// Opens checkpoints, reads from them, and loads them into a State.
 #pragma once
 
 #include "ckpt/load.h"
@@ -6,11 +7,10 @@
 
 namespace shardkeep::python {
 
-// Opening a checkpoint, reading from it, and Load.
-// Returns what this rank sees of a checkpoint when the ranks of `session` load it: its own copy of
-// each value that differs.
 Opened ForLoad(const Opened& opened, const Session& session, const LoadOptions& options);
 
+// Adds the classes Source and LoadOptions, and the functions open, load and matches_any, to
+// `module`.
 void BindLoading(nb::module_& module);
 
 }  // namespace shardkeep::python

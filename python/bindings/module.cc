@@ -1,4 +1,4 @@
-// shardkeep._core: the engine as the package calls it. _core.pyi has the signatures.
+// Defines shardkeep._core, the engine as the Python package calls it. _core.pyi has the signatures.
 #include <cstdlib>
 
 #include "convert/names.h"
@@ -18,7 +18,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace shardkeep::python;
   using namespace nb::literals;
 
-  nb::set_leak_warnings(false);  // See `leak`.
+  nb::set_leak_warnings(false);  // The function `leak` below keeps objects on purpose.
   RegisterErrors();
   module.attr("version") = SHARDKEEP_VERSION;
   module.attr("root_name") = ToText(shardkeep::kRootName);
@@ -39,8 +39,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindWatching(module);
   BindExporting(module);
 
-  // For an object whose destructor would wait for a thread that is stuck, or gone after a fork.
+  // This keeps an object for ever, if its destructor would wait for a thread that is stuck, or gone
+  // after a fork.
   module.def("leak", [](nb::handle object) { object.inc_ref(); });
-  // An atexit handler cannot change the exit status. This does, once Python has shut down.
+  // This makes the exit status 1 once Python has shut down, which an atexit handler cannot do.
   module.def("fail_at_exit", [] { Py_AtExit([] { std::exit(EXIT_FAILURE); }); });
 }

@@ -1,3 +1,4 @@
+// Declares what the bindings for loading, saving and converting share.
 #pragma once
 
 #include <string>
@@ -10,12 +11,13 @@
 
 namespace shardkeep::python {
 
-// A Source, with the ranks that opened it.
+// A Source, with the ranks that opened it. Python knows it as Source.
 struct Opened {
   Session session;
   SourcePtr source;
 };
 
+// The argument `rename`, as pairs of an old prefix and a new one.
 using Renames = std::vector<std::pair<std::string, std::string>>;
 
 inline std::vector<PrefixChange> PrefixChanges(const Renames& renames) {

@@ -28,7 +28,7 @@
 namespace shardkeep::python {
 namespace {
 
-// From containers whose leaves say whether they were NumPy's arrays.
+// Returns the Nesting of `tree`, whose leaves are bools that say whether they were NumPy arrays.
 Nesting ToNesting(nb::handle tree) {
   if (PyBool_Check(tree.ptr())) return {.is_array = tree.ptr() == Py_True};
   Nesting nesting{nb::isinstance<nb::dict>(tree)   ? Nesting::Kind::kDict
@@ -48,7 +48,8 @@ Nesting ToNesting(nb::handle tree) {
   return nesting;
 }
 
-// Pipeline stages hold different names, so the checkpoint's nesting is that of all ranks together.
+// Returns what records the nesting in the checkpoint. It merges the `tree` of all ranks, since
+// pipeline stages hold different names.
 MetadataMaker NestingMetadata(nb::handle tree) {
   if (tree.is_none()) return {};
   return [mine = std::make_shared<const Nesting>(ToNesting(tree))](const Group& group) {
@@ -63,7 +64,8 @@ nb::tuple ToTuple(const SaveReport& report) {
   return nb::make_tuple(report.bytes, report.bytes_written, report.seconds, report.stall_seconds);
 }
 
-// The caller keeps the two functions alive until the save has ended. Either may be None.
+// The options that only an asynchronous save has. The caller keeps the two functions alive until
+// the save has ended, and either may be None.
 struct Background {
   // If set, all other tensors are copied in the background.
   std::optional<std::vector<std::string>> copy_at_once;
@@ -106,7 +108,7 @@ class Writer {
     Released([&] { engine_ = make(session_.context()); });
   }
 
-  // A forked child has the engine, but not its thread.
+  // Waits for the last save. A forked child leaks the engine instead, since it lacks its thread.
   ~Writer() {
     if (getpid() != owner_) {
       std::ignore = engine_.release();
@@ -148,6 +150,7 @@ class Writer {
     has_new_handle_ = true;
   }
 
+  // Returns the handle of a save that has started since the last call, if one has.
   std::optional<SaveHandle> TakeHandle() {
     return std::exchange(has_new_handle_, false) ? std::optional(last_) : std::nullopt;
   }
@@ -208,7 +211,8 @@ auto AskRun(Writer<RunManager>& run) {
   return answer;
 }
 
-// `describe` gives the State for a step's Source, and keeps it alive.
+// Resumes the run, and returns the step with its missing and unexpected names, or None. `describe`
+// returns the State to load a step's Source into, and keeps it alive.
 nb::object Resume(Writer<RunManager>& run, const nb::callable& describe, const LoadOptions& options,
                   std::optional<int64_t> step) {
   const auto request_for = [&](const SourcePtr& source) {
@@ -275,7 +279,7 @@ void BindSaving(nb::module_& module) {
       .def("release_signals", [](Run& run) { run.engine().ReleaseSignals(); })
       .def("resume", Resume, nb::arg("describe"), nb::arg("options"), nb::arg("step").none());
 
-  // It only tells whether its signal has come, and never sends it again.
+  // A SignalFlag only tells whether its signal has come, and never sends it again.
   nb::class_<StopSignals>(module, "SignalFlag")
       .def("__init__",
            [](StopSignals* self, int number) {

@@ -9,7 +9,8 @@
 namespace shardkeep::python {
 namespace {
 
-// The channel has the time-out.
+// Runs the engine's collective calls on a Python Channel. It ignores the timeouts that it is given,
+// since the channel has its own.
 class ChannelCommunicator final : public Communicator {
  public:
   explicit ChannelCommunicator(nb::object channel)
@@ -56,16 +57,18 @@ class ChannelCommunicator final : public Communicator {
   }
 
  private:
-  // After any exception the channel is of no further use, which is what kTimeout says.
+  // Runs `call` with the GIL. Any exception leaves the channel unusable, which is what kTimeout
+  // says.
   static void Talk(const std::function<void()>& call) { CallPython(ErrorKind::kTimeout, call); }
 
   int rank_;
   int size_;
-  nb::handle channel_;  // Owned.
+  nb::handle channel_;  // This object owns one reference to it.
 };
 
 }  // namespace
 
+// The last report of progress, which any of the engine's threads may make.
 struct Session::Progress {
   std::mutex mutex;
   std::pair<int64_t, int64_t> last;

@@ -12,13 +12,14 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr int kPinnedHostDevice = 3;  // DLPack's kDLCUDAHost.
+constexpr int kPinnedHostDevice = 3;  // This is DLPack's kDLCUDAHost.
 
 Replicas ReplicasFor(bool take_first) {
   return take_first ? Replicas::kTakeFirst : Replicas::kKeepAll;
 }
 
-// The whole array, counted in elements of `dtype`. Python counts F4 in pairs, as torch does.
+// Returns all of `array` as a Piece, counted in elements of `dtype`. Python counts F4 in pairs, as
+// torch does. Throws Error if the array is not host memory of that dtype.
 Piece WholeArray(const std::string& name, DType dtype, const HostArray& array) {
   const Dims shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
   Dims strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
@@ -39,6 +40,9 @@ Piece WholeArray(const std::string& name, DType dtype, const HostArray& array) {
   return {WholeBox(FromTorchDims(dtype, shape)), const_cast<void*>(array.data()), strides};
 }
 
+// Adds the tensor `name` of the whole `shape`. Each of `parts` is a Part of the package's
+// _layout.py, which places a box of `array` in the tensor. Without an array, this rank holds none
+// of it.
 void AddTensor(State& state, const std::string& name, const std::string& dtype_name,
                const Dims& shape, const std::optional<HostArray>& array, const nb::tuple& parts,
                bool per_rank, bool take_first, bool is_snapshot) {

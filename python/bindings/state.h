@@ -1,3 +1,4 @@
+// Lets Python list the tensors and objects of a save or a load.
 #pragma once
 
 #include <vector>
@@ -15,6 +16,7 @@ struct State {
   std::vector<HostArray> arrays;
 };
 
+// Adds the class State to `module`.
 void BindState(nb::module_& module);
 
 }  // namespace shardkeep::python

@@ -106,7 +106,8 @@ ConvertOptions ToConvertOptions(const nb::dict& given) {
   if (const auto size = text("max_shard_size")) {
     options.max_shard_bytes = ParseSize(*size, "max_shard_size");
   }
-  options.max_memory_bytes += ResidentBytes();  // A training process holds any amount.
+  // The limit is on top of what the process holds already, which may be any amount.
+  options.max_memory_bytes += ResidentBytes();
   return options;
 }
 

@@ -1,3 +1,4 @@
+// Does for Python what the commands verify, diff and convert do.
 #pragma once
 
 #include "convert/convert_options.h"
@@ -5,10 +6,11 @@
 
 namespace shardkeep::python {
 
-// What the commands verify, diff and convert do.
-// Reads the keywords of `convert`, as _tools.py passes them.
+// Returns the options in `given`, which has the keywords of `convert` as _tools.py passes them.
+// Throws Error (kInvalidArgument) for a value that it cannot parse.
 ConvertOptions ToConvertOptions(const nb::dict& given);
 
+// Adds the functions verify, diff and convert to `module`.
 void BindTools(nb::module_& module);
 
 }  // namespace shardkeep::python

@@ -50,7 +50,7 @@ _ADAPTERS = ("accelerate", "dcp", "lightning", "megatron", "torchtitan", "transf
 
 
 def __getattr__(name: str) -> ModuleType:
-    """An adapter imports its library, so it is imported only when it is named."""
+    """Imports an adapter when it is first named, since that also imports its library."""
     if name not in _ADAPTERS:
         raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
     return importlib.import_module(f"shardkeep.{name}")

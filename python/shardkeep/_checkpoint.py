@@ -1,4 +1,4 @@
-"""Reading a checkpoint without a state to load into."""
+"""`open`, which reads a checkpoint name by name, without a state to load into."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,9 @@ class LazyTensor:
         self._source = source
         self.name = entry.stored_name
         self.shape: Dims = record.shape
-        self.stored_dtype = record.dtype  # As safetensors spells it.
+        # The dtype's name as safetensors spells it, such as "BF16".
+        self.stored_dtype = record.dtype
+        # The name of the tensor that this one is tied to, or None.
         self.alias_of = record.alias_of
         self.digest = entry.digest  # The CRC-64/XZ of the row-major bytes, if the format has one.
 
@@ -37,6 +39,7 @@ class LazyTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype. It raises UnsupportedError if NumPy has none for this tensor."""
         dtype = _dtypes.numpy_dtype(self.stored_dtype)
         if dtype is None:
             raise UnsupportedError(
@@ -45,7 +48,7 @@ class LazyTensor:
         return dtype
 
     def tobytes(self) -> bytes:
-        """All of it, row-major and little-endian."""
+        """Returns the bytes of the whole tensor, in row-major order and little-endian."""
         return bytes(self._source.read_bytes(self.name))
 
     def __len__(self) -> int:
@@ -69,7 +72,7 @@ class LazyTensor:
 
 
 def _select(shape: Dims, index: tuple[Any, ...]) -> tuple[Dims, Dims, tuple[Any, ...]]:
-    """The smallest box that holds the selection, and the index within that."""
+    """Returns the offset and shape of the smallest box around `index`, and the index within it."""
     ellipses = sum(item is ... for item in index)
     left_whole = len(shape) - sum(item is not None for item in index) + ellipses
     if left_whole < 0 or ellipses > 1:
@@ -98,22 +101,24 @@ def _select(shape: Dims, index: tuple[Any, ...]) -> tuple[Dims, Dims, tuple[Any,
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Flat names, each to a LazyTensor or to an object's value. It is safe from any thread.
+    """A mapping from each flat name to a LazyTensor or to an object's value. It is thread-safe.
 
     The copies of a value that differed between ranks have names of their own, such as "loss@copy1".
     """
 
     def __init__(self, source: _core.Source) -> None:
         self._stored = Stored(source.with_every_copy(), use_torch=False)
-        self.path = source.path  # Of the step, if a run was given.
+        self.path = source.path  # If a run was opened, this is the path of its step.
         self.format = source.format
 
     @property
     def tensors(self) -> list[str]:
+        """The names of the stored tensors."""
         return [name for name, entry in self._stored.entries.items() if entry.tensor]
 
     @property
     def objects(self) -> list[str]:
+        """The names of the stored values that are not tensors."""
         return [name for name, entry in self._stored.entries.items() if not entry.tensor]
 
     def __getitem__(self, name: str) -> Any:
@@ -135,7 +140,7 @@ class Checkpoint(Mapping[str, Any]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Its files close when the last reference to it or to its tensors goes."""
+        """Does nothing. The files close when the checkpoint and its tensors are all freed."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, format={self.format!r}, {len(self)} names)"
@@ -147,5 +152,8 @@ def traits_of(checkpoint: Checkpoint) -> _core.SourceTraits:
 
 
 def open(path: PathLike, *, threads: int = 0) -> Checkpoint:
-    """Opens a checkpoint of any supported format, and reads only its index. Not collective."""
+    """Opens a checkpoint of any supported format, and reads only its index.
+
+    This call is not collective.
+    """
     return Checkpoint(_session.alone(threads).open(_arguments.absolute(path)))

@@ -1,3 +1,5 @@
+"""The signatures of the extension module, whose sources in python/bindings explain them."""
+
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 

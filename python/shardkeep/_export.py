@@ -1,4 +1,4 @@
-"""Writing a live model's Hugging Face directory. docs/exporting.md explains it."""
+"""`export`, which writes a live model as a Hugging Face directory."""
 
 import os
 from collections.abc import Mapping
@@ -61,8 +61,9 @@ def export(
     """Writes the model that the ranks hold between them for transformers, without gathering it.
 
     On return it is on disk. After any failure, `path` holds all that it held or the whole new
-    model. Collective when torch.distributed is initialised. The keywords that are not listed below
-    are those of `convert`. It never replaces a native checkpoint, nor writes into a run's step.
+    model. When torch.distributed is initialised, all ranks must call this together. The keywords
+    that are not listed below are those of `convert`. It never replaces a native checkpoint, nor
+    writes into a run's step.
 
     Args:
         model: A module in any layout, its state dict, or a list of this rank's pipeline stages.
@@ -77,6 +78,7 @@ def export(
     session = _session.of(process_group, timeout, threads)
 
     def describe() -> tuple[bytes, dict[str, Any], LocalWeights, ModelFacts]:
+        """Checks this rank's arguments, and returns what the engine needs from this rank."""
         if (is_directory := _WRITES_DIRECTORY.get(to)) is None:
             raise UnsupportedError(
                 f"export writes 'hf' or 'safetensors', not {to!r}. For another format, call "
@@ -138,6 +140,7 @@ def export(
 
 
 def _check_savers(config: Any, tokenizer: Any, options: dict[str, Any], is_directory: bool) -> None:
+    """Raises unless the files of the `config` and `tokenizer` objects can be written."""
     for keyword, value in ("config", config), ("tokenizer", tokenizer):
         if value is not None and not hasattr(value, "save_pretrained"):
             raise InvalidArgumentError(
@@ -160,7 +163,10 @@ def _files(
     options: dict[str, Any],
     is_directory: bool,
 ) -> dict[str, bytes]:
-    """A single file holds none of them, but a cast goes by the configuration."""
+    """Returns the side files of the export, such as config.json, by name.
+
+    An export to a single file writes none of them, but its cast depends on the configuration.
+    """
     savers = [] if tokenizer is None else [tokenizer.save_pretrained]
     if pretrained is not None:
         savers.append(pretrained.save_files)
@@ -178,7 +184,10 @@ def _files(
 
 
 class _Transport:
-    """The engine's BlockTransport. Gloo keeps these buffers alive for as long as it uses them."""
+    """The buffers through which the engine exchanges blocks of tensors between the ranks.
+
+    They are NumPy's, so that Gloo can keep them alive for as long as it uses them.
+    """
 
     def __init__(self, channel: "Channel | None") -> None:
         self._channel = channel
@@ -186,5 +195,6 @@ class _Transport:
         self.inbox = np.empty(_core.export_round_bytes, np.uint8)
 
     def all_to_all(self, sent: list[int], received: list[int]) -> None:
+        """Exchanges the outbox for the inbox. The lists have a size in bytes for each rank."""
         assert self._channel is not None
         self._channel.all_to_all(self.outbox, sent, self.inbox, received)

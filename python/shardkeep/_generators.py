@@ -1,4 +1,4 @@
-"""The random generators of Python, NumPy and torch: single ones, and the global ones."""
+"""The states of the random generators of Python, NumPy and torch, both single and global."""
 
 import contextlib
 import random
@@ -76,6 +76,7 @@ def restore(generator: Any, stored: Any) -> None:
 
 
 def _kind(value: Any) -> str:
+    """Describes a generator so that two with equal descriptions can take each other's state."""
     if (tag := tag_of(value)) is None:
         return type(value).__name__
     if tag == _TORCH:
@@ -84,6 +85,7 @@ def _kind(value: Any) -> str:
 
 
 def _set(generator: Any, content: Any) -> None:
+    """Gives `generator` the state in `content`, which `content_of` has returned."""
     tag, state = tag_of(generator), content["state"]
     if tag == _PYTHON:
         generator.setstate(state)
@@ -107,6 +109,7 @@ class Rng:
     """
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the present states of the global generators."""
         torch = sys.modules.get("torch")
         cuda = None
         if torch is not None and torch.cuda.is_initialized():
@@ -133,6 +136,9 @@ class Rng:
 
 
 def _set_cuda(current: int, states: list[Any]) -> None:
+    """Sets the generators of the CUDA devices. `current` is the device that the saving rank
+    used.
+    """
     import torch
 
     if torch.cuda.is_available():

@@ -1,3 +1,5 @@
+"""`load`, which fills a state from a checkpoint, or returns the whole stored state."""
+
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
@@ -19,10 +21,13 @@ _Framework = Literal["torch", "numpy"]
 
 
 class LoadReport(NamedTuple):
-    """The same on all ranks. Both lists are empty after a strict load."""
+    """The names that did not match in a load.
 
-    missing: list[str]  # Requested by some rank, but not stored.
-    unexpected: list[str]  # Stored under a requested top-level key, but requested by no rank.
+    It is the same on all ranks, and both lists are empty after a strict load.
+    """
+
+    missing: list[str]  # The names that some rank has requested, but that are not stored.
+    unexpected: list[str]  # The names below a requested top-level key that no rank has requested.
 
 
 class LoadWording(Wording):
@@ -71,8 +76,8 @@ def load(
 ) -> LoadReport: ...
 
 
-@advises_own_keywords(LoadWording)
-def load(  # type: ignore[misc]
+@advises_own_keywords(LoadWording)  # type: ignore[misc]
+def load(
     state: Any = None,
     path: PathLike | None = None,
     *,
@@ -103,7 +108,7 @@ def load(  # type: ignore[misc]
         take_first: Patterns of names whose values differed between the ranks that saved them. If
             the ranks cannot each get their own back, because their number or the layout has
             changed, all get the lowest rank's. Without a matching pattern that is an error.
-        progress: As in `save`.
+        progress: A function that is given the bytes done and their total, as in `save`.
         framework: Whose tensors `load(path)` returns; by default torch's, if it is installed.
     """
     if state is None or path is None:
@@ -136,7 +141,10 @@ def load(  # type: ignore[misc]
 def _load_into(
     state: Any, source: _core.Source, options: Options, session: _session.Session
 ) -> LoadReport:
-    """The request is gone on return, so the collector never gets to see its objects."""
+    """Loads `source` into `state`. This call is collective.
+
+    The request is freed before this returns, so the cycle collector never has to visit its objects.
+    """
     with contextlib.ExitStack() as stack:
         request = session.together(
             lambda: stack.enter_context(
@@ -157,6 +165,7 @@ def finish(
     )
 
 
+# For each value of `framework`, whether tensors become torch's. None means if torch is installed.
 _FRAMEWORKS = {None: None, "torch": True, "numpy": False}
 
 
@@ -168,6 +177,7 @@ def load_options(
     cast: bool = False,
     take_first: Patterns = (),
 ) -> Options:
+    """Returns the keywords of `load` in the form that the engine takes."""
     selection = _arguments.patterns(include), _arguments.patterns(exclude)
     options = Options(
         bool(strict),

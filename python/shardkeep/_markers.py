@@ -1,4 +1,7 @@
-"""What a state may hold besides tensors and plain values."""
+"""The classes with which a user marks values in a state, and `ALONE`.
+
+Pickles in Lightning checkpoints can name these classes, so this module must keep its path.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -19,14 +22,14 @@ class Sharded:
 
 @dataclass
 class PerRank(Generic[_T]):
-    """A value that differs by rank. It loads, into `value`, only on the same number of ranks."""
+    """Marks a value that differs by rank. It loads, into `value`, only on as many ranks."""
 
     value: _T
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """The data of an instance from a pickle, whose class was not run. It can be saved again."""
+    """The data of a pickled instance whose class was not run. It can be saved again."""
 
     type: str
     data: Any
@@ -36,6 +39,8 @@ class Opaque:
 
 
 class Alone(enum.Enum):
+    """The type of `ALONE`."""
+
     ALONE = enum.auto()
 
 

@@ -1,4 +1,4 @@
-"""What a save has cost, as a value and as a line in the log."""
+"""The report of what a save has cost, and its line in the log."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from shardkeep._base._notes import log
 
 
 class SaveReport(NamedTuple):
-    """The sizes are the whole job's, and the same on all ranks. The times are this rank's.
+    """The cost of a save. The sizes are the whole job's, and the times are this rank's.
 
     Attributes:
         bytes: The size of the stored tensors and objects. Replicas and tied names count once.
@@ -26,7 +26,7 @@ class SaveReport(NamedTuple):
 
 
 def format_bytes(size: float) -> str:
-    """Returns the form that the command prints, such as "512 B" or "1.50 GiB"."""
+    """Returns `size` as the command prints it, such as "512 B" or "1.50 GiB"."""
     units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]
     while size >= 1024 and len(units) > 1:
         size, units = size / 1024, units[1:]

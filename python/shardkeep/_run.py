@@ -1,3 +1,5 @@
+"""`Run`, which saves, resumes and prunes the numbered checkpoints of one training run."""
+
 import contextlib
 import operator
 import os
@@ -31,9 +33,9 @@ class Run:
 
     Args:
         keep: How many of the newest steps stay after a save. By default all do.
-        keep_every: With `keep`, also each step that is a multiple of this.
-        keep_best: With `keep`, also so many steps with the best metrics. By default as many as the
-            run's last job kept, or none.
+        keep_every: With `keep`, each step that is a multiple of this stays too.
+        keep_best: With `keep`, this many steps with the best metrics stay too. By default it is as
+            many as the run's last job kept, or none.
         best: Whether the lowest metric is the best or the highest. By default as the run's last
             job had it, or "min". A run that has metrics refuses the opposite.
     """
@@ -64,12 +66,14 @@ class Run:
         self._directory = path
         self._writer = Writer(self._core, session.core, session.channel)
         self._signals = Signals(self._core)
-        self.report = LoadReport([], [])  # Of the last resume.
+        self.report = LoadReport([], [])  # The names that did not match in the last resume.
 
     def path(self, step: int) -> str:
+        """Returns the path of the checkpoint of `step`, whether or not it exists."""
         return self._core.step_path(operator.index(step))
 
     def _checked_step(self, step: int) -> int:
+        """Returns `step` as an int. Raises if its path is a link to another step."""
         _core.refuse_link_to_step(os.fsencode(self.path(step)))
         return operator.index(step)
 
@@ -125,7 +129,7 @@ class Run:
         take_first: Patterns = (),
         background_copy: bool = False,
     ) -> SaveHandle:
-        """As `save`, in the way of `shardkeep.async_save`."""
+        """Saves as `save` does, but writes in the background as `shardkeep.async_save` does."""
         options = SaveOptions(
             overwrite=overwrite,
             include=include,
@@ -177,7 +181,7 @@ class Run:
 
         def request_from(source: _core.Source) -> _core.State:
             nonlocal request
-            stack.close()  # An earlier attempt's memory goes first.
+            stack.close()  # This frees the memory of an attempt at a later step.
             request = session.together(
                 lambda: stack.enter_context(
                     contextlib.closing(
@@ -203,7 +207,7 @@ class Run:
         return resumed[0]
 
     def latest(self) -> int | None:
-        """The newest complete step that is not abandoned, without reading its tensors."""
+        """Returns the newest complete step that is not abandoned, or None. It reads no tensor."""
         with self._session.exclusive():
             return self._core.latest()
 
@@ -214,7 +218,7 @@ class Run:
             return self._core.steps()
 
     def best(self) -> int | None:
-        """Returns the one of `steps` with the best metric, and of equal ones the earliest."""
+        """Returns the one of `steps` with the best metric. Of equal ones, the earliest wins."""
         with self._session.exclusive():
             self._writer.finish_last_save()
             return self._core.best()
@@ -253,6 +257,7 @@ class Run:
 def _retention(
     keep: Any, keep_every: Any, keep_best: Any, best: Any
 ) -> tuple[int, int, int | None, str | None]:
+    """Returns the keywords that say which steps stay, in the form that the engine takes."""
     if best not in (None, "min", "max"):
         raise InvalidArgumentError(f"best is {best!r}. Give 'min' or 'max'.")
     return _count(keep) or 0, _count(keep_every) or 0, _count(keep_best), best

@@ -1,3 +1,5 @@
+"""`save` and `async_save`, which write a nested state as a native checkpoint."""
+
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,7 +41,7 @@ def save(
     """Writes what the ranks hold between them as one checkpoint, in the directory `path`.
 
     On return it is on disk. After any failure, `path` holds the whole old checkpoint or the whole
-    new one. Collective when torch.distributed is initialised.
+    new one. When torch.distributed is initialised, all ranks must call this together.
 
     Args:
         state: Nested dicts, lists and tuples of tensors, DTensors, NumPy arrays, plain values,
@@ -55,7 +57,7 @@ def save(
             ten times a second and at the end. Without one, a long call logs a line now and then.
         process_group: The ranks that take part; by default all. See also `ALONE`.
         timeout: The longest wait for another rank, in seconds.
-        threads: For copying and writing; 0 chooses.
+        threads: The number of threads that copy and write. With 0, Shardkeep chooses.
     """
     options = SaveOptions(
         overwrite=overwrite,
@@ -87,7 +89,7 @@ def async_save(
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
 ) -> SaveHandle:
-    """As `save`, but returns once the state is copied, and writes it in the background.
+    """Saves as `save` does, but returns once the state is copied, and writes in the background.
 
     One save is in flight, and the next waits for it. An error that no `wait` has raised is raised
     by the next save, or reported when the process ends, which it does only after the save.
@@ -118,7 +120,12 @@ def async_save(
 
 
 class _Destination:
-    """A checkpoint in one file, as torch.save's, gives way to a directory written beside it."""
+    """Where a save is written.
+
+    That is `path` itself, unless the save overwrites a checkpoint in one file, such as
+    torch.save's. It is then written to a directory beside the file, which takes the file's place
+    afterwards.
+    """
 
     def __init__(self, session: Session, path: PathLike, overwrite: bool) -> None:
         self._session = session
@@ -154,7 +161,10 @@ class _Destination:
 def describe(
     session: Session, target: Callable[[], _Target], state: Any, options: SaveOptions
 ) -> tuple[_Target, Description]:
-    """Collective, so that one rank's bad argument or state is an error on all."""
+    """Returns what `target()` returns, and the description of what this rank saves of `state`.
+
+    This call is collective, so that one rank's bad argument or state is an error on all ranks.
+    """
 
     def step() -> tuple[_Target, dict[str, list[str]], Flattener]:
         _progress.check(options.progress)

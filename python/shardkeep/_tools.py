@@ -1,4 +1,4 @@
-"""What the commands verify, diff and convert do. docs/cli.md explains their options."""
+"""`verify`, `diff` and `convert`, which do what the commands of the same names do."""
 
 import os
 from collections.abc import Mapping
@@ -18,29 +18,35 @@ from shardkeep._ranks._session import DEFAULT_TIMEOUT, Session
 
 
 class Damage(NamedTuple):
+    """One piece of damage that `verify` has found."""
+
     file: str
-    name: str  # Of the tensor or object, if the damage is in one.
+    name: str  # The name of the damaged tensor or object, if the damage is in one.
     message: str
 
 
 class NotChecked(NamedTuple):
+    """Something that `verify` could not check."""
+
     file: str
-    name: str  # Of the tensor or object, or empty if this is about the file as a whole.
+    name: str  # The name of the tensor or object, or empty if this is about the whole file.
     reason: str
 
 
 class NonFinite(NamedTuple):
-    name: str  # A tensor of one of the other checkpoints is named "<path>:<name>".
+    """A tensor in which `verify(finite=True)` has found NaN or inf, with their counts."""
+
+    name: str  # A tensor of one of the report's `others` is named "<path>:<name>".
     nans: int
     infinities: int
 
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """True if nothing was found."""
+    """The result of `verify`. It is true if there is no damage, and no NaN or inf was found."""
 
     path: str
-    checked: str  # How much the format allowed, such as "structure only".
+    checked: str  # How much the format allowed to be checked, such as "structure only".
     damage: list[Damage]
     non_finite: list[NonFinite]
     not_checked: list[NotChecked]
@@ -55,21 +61,25 @@ class VerifyReport:
 
 
 class Difference(NamedTuple):
+    """One name whose values differ between the two checkpoints of `diff`."""
+
     name: str
-    kind: str  # As in `shardkeep diff --json`.
+    kind: str  # The kind of difference, as `shardkeep diff --json` names it.
     detail: str
-    elements: int  # How many differ.
+    elements: int  # The number of elements that differ.
     max_difference: float
 
 
 class NotCompared(NamedTuple):
+    """A name that `diff` could not compare."""
+
     name: str
     reason: str
 
 
 @dataclass(frozen=True)
 class DiffReport:
-    """It has no truth value, since that could mean either "equal" or "they differ"."""
+    """The result of `diff`. It has no truth value, which could mean "equal" or "they differ"."""
 
     differences: list[Difference]
     tensors_compared: int
@@ -87,6 +97,8 @@ class DiffReport:
 
 
 class ConvertReport(NamedTuple):
+    """The format that `convert` or `export` has written, and how much it holds."""
+
     format: str
     tensors: int
     objects: int
@@ -94,6 +106,7 @@ class ConvertReport(NamedTuple):
 
 
 def _session_for(process_group: Any, timeout: float, threads: int) -> Session:
+    """Returns the session for `process_group`. With ALONE, it blocks no other thread's calls."""
     if process_group is ALONE:
         return _session.alone(threads)
     return _session.of(process_group, timeout, threads)
@@ -282,4 +295,5 @@ def convert_options(
 
 
 def _text(value: object) -> str | None:
+    """Returns a size or a dtype as the command would take it, or None for None."""
     return None if value is None else str(value).removeprefix("torch.")

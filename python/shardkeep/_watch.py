@@ -1,4 +1,4 @@
-"""Following a run from another process."""
+"""`watch`, which follows the steps of a run from another process."""
 
 import operator
 from collections.abc import Iterator

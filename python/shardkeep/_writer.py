@@ -1,4 +1,4 @@
-"""Saves in flight: their handles, and what becomes of them when the process ends."""
+"""Starts saves, keeps their handles, and waits for them when the process ends."""
 
 import atexit
 import functools
@@ -27,7 +27,7 @@ _Target = TypeVar("_Target", bytes, int)
 
 _POLL_MS = 100  # Python handles signals only between waits.
 
-# Those that are in flight, or whose outcome nobody has asked for.
+# The saves that are in flight, or whose outcome nobody has asked for.
 _pending: dict["SaveHandle", "Writer[Any]"] = {}
 _watched_process = 0
 
@@ -46,10 +46,10 @@ class SaveHandle:
         is_copied: bool,
         report: SaveReport | None = None,
     ) -> None:
-        """`report` is that of a save which has ended already."""
+        """Wraps the engine's handle. `report` is given for a save that has ended already."""
         self.path = os.fsdecode(path)
         self._core = core
-        self._description = description  # Its memory may still be read.
+        self._description = description  # This keeps alive the memory that the save may still read.
         self._is_copied = is_copied
         self._process = os.getpid()
         self._report = report
@@ -66,17 +66,20 @@ class SaveHandle:
         with worded_by(self._wording):
             return self._report or SaveReport(*self._core.wait())
 
-    result = wait  # As on the future that torch.distributed.checkpoint.async_save returns.
+    result = wait  # The future of torch.distributed.checkpoint.async_save has this name for it.
 
     def done(self) -> bool:
-        """Whether `wait` would return or raise at once. Ranks may get different answers."""
+        """Returns whether `wait` would end at once. Ranks may get different answers."""
         is_done = self._ends_within(0)
         if is_done:
             self._description = None
         return is_done
 
     def wait_until_copied(self) -> None:
-        """With `background_copy`: returns once the tensors may change, even if the save failed."""
+        """Returns once the tensors may change, even if the save has failed.
+
+        It has to wait only for a save with `background_copy`.
+        """
         self._check_process()
         if not self._is_copied and not self._core.is_done(0):
             # The copy may be waiting for another rank, and the engine's wait ignores Ctrl-C.
@@ -91,6 +94,7 @@ class SaveHandle:
             )
 
     def _ends_within(self, timeout: float | None = None) -> bool:
+        """Waits up to `timeout` seconds, and returns whether the save has ended, well or not."""
         self._check_process()
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self._core.is_done(int(min(_POLL_MS, (deadline - time.monotonic()) * 1000))):
@@ -99,23 +103,30 @@ class SaveHandle:
         return True
 
     def _release(self) -> None:
+        """Frees the save's memory, and notes that its outcome has been asked for."""
         self._description = None
         _pending.pop(self, None)
 
 
 class Writer(Generic[_Target]):
+    """Runs the saves of one engine Saver or Run, of which at most one is in flight."""
+
     def __init__(
         self, core: "_core._Writer[_Target]", session: _core.Session, channel: "Channel | None"
     ) -> None:
-        self._session = session  # It is the one that `core` was made with.
+        self._session = session  # This is the session that `core` was made with.
         self._rank = channel.rank if channel else 0
         self._channel = channel
-        self._background: Channel | None = None  # The engine makes it for its first such save.
+        # The channel of asynchronous saves, which the engine makes for the first one.
+        self._background: Channel | None = None
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
 
     def finish_last_save(self) -> None:
-        """Waits for the save in flight. All ranks raise its error, if any has not heard of it."""
+        """Waits for the save in flight. This call is collective.
+
+        All ranks raise the save's error, unless each has had it from its handle already.
+        """
         wording = current_wording() if self._last is None else self._last._wording
         if self._last is not None:
             self._last._ends_within()
@@ -201,7 +212,10 @@ def await_copies() -> None:
 
 @functools.cache
 def _make_optimizers_wait() -> None:
-    """The hook is on all optimizers, since a state may hold only the state_dict() of one."""
+    """Makes every torch optimizer wait for background copies before it steps.
+
+    The hook is on all optimizers, since a state may hold only the state_dict() of one.
+    """
     from torch._compile import _disable_dynamo
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -215,7 +229,10 @@ def _make_optimizers_wait() -> None:
 
 
 def await_saves_to(path: bytes) -> None:
-    """So that what a process has saved is what it reads next, from a step or from its run."""
+    """Waits for this process's saves to `path`, or to a step of the run at `path`.
+
+    A process thus reads what it has just saved.
+    """
     for handle in list(_pending):
         if not handle.done():
             target = os.path.realpath(handle.path)
@@ -224,7 +241,7 @@ def await_saves_to(path: bytes) -> None:
 
 
 def watch_exit() -> None:
-    """A child that multiprocessing forks leaves without atexit's handlers."""
+    """Makes a child of multiprocessing wait for its saves, since it skips atexit's handlers."""
     global _watched_process
     process = sys.modules.get("multiprocessing.process")
     if _watched_process != os.getpid() and process and process.parent_process():
@@ -235,11 +252,15 @@ def watch_exit() -> None:
 
 
 def is_saving() -> bool:
+    """Returns whether any save of this process is in flight."""
     return not all(handle.done() for handle in list(_pending))
 
 
 def finish_saves() -> tuple[bool, bool]:
-    """Waits for all saves, and prints their errors. Returns if any failed, and if Ctrl-C came."""
+    """Waits for all saves, and prints their errors.
+
+    Returns whether any save has failed, and whether Ctrl-C has cut the wait short.
+    """
     has_failed = was_interrupted = False
     for handle in list(_pending):
         try:
@@ -253,6 +274,10 @@ def finish_saves() -> tuple[bool, bool]:
 
 
 def _at_exit(at_once: bool = False) -> None:
+    """Waits for all saves, and makes the exit status 1 if any has failed.
+
+    With `at_once`, a failure ends the process here, since Python's own shutdown will not run.
+    """
     has_failed, was_interrupted = finish_saves()
     if was_interrupted or (has_failed and at_once):
         sys.stdout.flush()
@@ -265,6 +290,7 @@ def _at_exit(at_once: bool = False) -> None:
 
 
 def _forget_all() -> None:
+    """Drops the parent's saves in a forked child, which has none of their threads."""
     _core.leak(dict(_pending))
     _pending.clear()
 

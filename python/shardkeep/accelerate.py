@@ -1,4 +1,4 @@
-"""Shardkeep under Accelerate.
+"""Makes Accelerate's save_state() and load_state() use Shardkeep.
 
 shardkeep.accelerate.enable(accelerator)
 accelerator.save_state(path)
@@ -70,6 +70,7 @@ class _Adapter:
         return vars(self) | {"in_flight": None}
 
     def wait(self) -> None:
+        """Waits for this rank's part of the save in flight, and raises its error."""
         in_flight, self.in_flight = self.in_flight, None
         if in_flight is not None:
             _file_guard.release(in_flight)
@@ -77,6 +78,8 @@ class _Adapter:
 
 
 class _Hooks(Accelerator):  # type: ignore[misc]
+    """The overrides that `enable` puts into the class of an Accelerator."""
+
     _shardkeep: _Adapter
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +101,9 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         super().end_training()
 
     def _automatic_run(self, call: str, directory: Any) -> str | None:
+        """Returns the directory of automatically named checkpoints, or None if that naming is
+        off.
+        """
         config = self.project_configuration
         if config.automatic_checkpoint_naming:
             return os.path.join(config.project_dir, "checkpoints")
@@ -106,6 +112,7 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         return None
 
     def _saving_group(self, path: str) -> Any:
+        """Returns the `process_group` of a save: None if all ranks have called, and else ALONE."""
         adapter = self._shardkeep
         parameters = (each for model in self._models for each in model.parameters())
         needs_all = self.is_fsdp2 or any(map(_arrays.is_distributed, parameters))
@@ -134,6 +141,7 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         return Path(output_dir)
 
     def _start_save(self, directory: str, group: Any, is_automatic: bool) -> None:
+        """Starts the save, after which rank 0 moves the hooks' files in and removes older saves."""
         path, limit = os.path.abspath(directory), self.project_configuration.total_limit
         older: dict[str, int | None] = {}
 
@@ -173,7 +181,9 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         restart_loaders: bool = False,
         **options: Any,
     ) -> None:
-        """`options` may have `strict`, for the models, and `cast`.
+        """Loads a checkpoint of either tool.
+
+        `options` may have `strict`, for the models, and `cast`.
 
         With `restart_loaders`, the data loaders begin their epoch again.
         """

@@ -1,4 +1,4 @@
-"""Shardkeep as the storage of torch.distributed.checkpoint.
+"""Makes Shardkeep the storage of torch.distributed.checkpoint (DCP).
 
 dcp.save(state, storage_writer=shardkeep.dcp.StorageWriter(path))
 dcp.load(state, storage_reader=shardkeep.dcp.StorageReader(path))
@@ -64,6 +64,7 @@ _READING = _ReaderWording(elsewhere=dict.fromkeys(("take_first", "timeout"), "St
 
 
 def _finished(value: Any) -> Future[Any]:
+    """Returns a future that has the result `value` already."""
     future: Future[Any] = Future()
     future.set_result(value)
     return future
@@ -87,12 +88,13 @@ def _session_of(
 
 
 def _piece(name: str, tensor: torch.Tensor, shape: Any, offset: Any) -> Local:
+    """Returns `tensor` as the box at `offset` of a whole tensor of `shape`."""
     local = _arrays.locate(name, tensor)
     return Local(local.array, tuple(shape), box_at(tuple(offset), local.shape))
 
 
 def _tree_of(paths: Mapping[str, tuple[Any, ...]]) -> Any:
-    """In DCP's paths, an integer is a place in a list."""
+    """Returns the containers that DCP's `paths` lead through. An integer is a place in a list."""
     root: dict[Any, Any] = {}
     for path in paths.values():
         node = root
@@ -103,6 +105,7 @@ def _tree_of(paths: Mapping[str, tuple[Any, ...]]) -> Any:
 
 
 def _with_lists(node: Any) -> Any:
+    """Returns `node` with a list for each dict whose keys are 0, 1, 2 and so on."""
     if not node:
         return node
     parts = {key: _with_lists(item) for key, item in node.items()}
@@ -110,6 +113,7 @@ def _with_lists(node: Any) -> Any:
 
 
 def _paths_in(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Yields each stored name in `node`, with the keys that lead to it as DCP spells them."""
     if isinstance(node, str):
         yield node, path or (node,)
         return
@@ -180,7 +184,7 @@ class StorageWriter(storage.StorageWriter):
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
-        """The checkpoint has been committed by then."""
+        """Does nothing, since `write_data` has committed the checkpoint."""
 
     def _with_replicas(self, plan: SavePlan, planner: Any) -> list[WriteItem]:
         """Returns the items of `plan`, and this rank's replicas that DCP has left to other ranks.
@@ -195,6 +199,9 @@ class StorageWriter(storage.StorageWriter):
     def _describe(
         self, plan: SavePlan, planner: Any
     ) -> tuple[Description, list[storage.WriteResult]]:
+        """Returns what this rank saves, and DCP's results for the items that it has given this
+        rank.
+        """
         _core.refuse_link_to_step(_path_of(self._path))
         description = Description(loading=False)
         results = []
@@ -270,6 +277,7 @@ class StorageReader(storage.StorageReader):
 
     @worded_by(_READING)
     def _open(self) -> Metadata:
+        """Opens the checkpoint, and returns its index as DCP's metadata."""
         source = _session.alone(self._threads).open(_path_of(self._path))
         self._stored = stored = Stored(source, use_torch=True)
         entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
@@ -287,7 +295,7 @@ class StorageReader(storage.StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        """`read_metadata` has opened the checkpoint, or has left its error to be raised here."""
+        """Raises the error that `read_metadata` has left, if it could not open the checkpoint."""
         if self._failure is not None:
             raise self._failure
 
@@ -308,6 +316,7 @@ class StorageReader(storage.StorageReader):
 
     @worded_by(_READING)
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Loads the items of `plan`, and hands each to the planner."""
         assert self._stored is not None
         source = self._stored.source
         session = _session.alone(self._threads)

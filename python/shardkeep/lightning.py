@@ -1,4 +1,4 @@
-"""Shardkeep as Lightning's checkpoint plug-in.
+"""Provides Shardkeep as Lightning's checkpoint plug-in.
 
 Trainer(plugins=[shardkeep.lightning.CheckpointIO()])
 
@@ -73,7 +73,7 @@ class CheckpointIO(_Base):
         _patching.install(CheckpointIO)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A process that Lightning spawns gets a copy of the plug-in, and needs the hooks too."""
+        """Installs the hooks in a process that Lightning has spawned with a copy of the plug-in."""
         vars(self).update(state)
         _patching.install(CheckpointIO)
 
@@ -99,6 +99,7 @@ class CheckpointIO(_Base):
         return _reading.read_any(path, map_location, weights_only, by_lightning)
 
     def remove_checkpoint(self, path: PathLike) -> None:
+        """Removes the checkpoint at `path`, once the save in flight is on disk."""
         _files.remove(path)
 
     def wait(self) -> None:

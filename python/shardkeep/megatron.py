@@ -1,4 +1,4 @@
-"""Megatron-Core's sharded state dicts, in the manner of megatron.core.dist_checkpointing.
+"""Saves and loads Megatron-Core's sharded state dicts, as its dist_checkpointing does.
 
 shardkeep.megatron.save(model.sharded_state_dict(), path)
 model.load_state_dict(shardkeep.megatron.load(model.sharded_state_dict(), path))
@@ -51,7 +51,7 @@ def save(
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
 ) -> SaveReport:
-    """As `shardkeep.save`. Only main replicas are read, and the first rank's common state."""
+    """Saves as `shardkeep.save` does. It takes main replicas, and the first rank's common state."""
     options = SaveOptions(overwrite=overwrite, include=include, exclude=exclude, progress=progress)
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
@@ -74,7 +74,7 @@ def async_save(
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
 ) -> SaveHandle:
-    """As `save`, in the way of `shardkeep.async_save`."""
+    """Saves as `save` does, but writes in the background as `shardkeep.async_save` does."""
     options = SaveOptions(overwrite=overwrite, include=include, exclude=exclude)
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
@@ -118,16 +118,17 @@ def load(
 
 
 def load_common(path: PathLike) -> dict[str, Any]:
-    """All that is not sharded, such as `args` and `iteration`. Not collective."""
+    """Returns all that is not sharded, such as `args` and `iteration`. It is not collective."""
     return _common_state(Stored(_session.alone().open(_arguments.absolute(path))))
 
 
 def _copied(state: Any) -> Any:
+    """Returns `state` in new containers, with the same leaves."""
     return dict_utils.dict_list_map_outplace(lambda leaf: leaf, state)
 
 
 def _local_of(sharded: Any, shape: Dims) -> Local:
-    """What lies beyond `shape` is padding."""
+    """Returns where a ShardedTensor lies in a tensor of `shape`. What lies beyond is padding."""
     if getattr(sharded, "flattened_range", None) is not None:
         raise UnsupportedError(
             f"{sharded.key!r} has a flattened_range. Use the optimizer's fully_reshardable format."
@@ -147,6 +148,8 @@ def _local_of(sharded: Any, shape: Dims) -> Local:
 def _describe(
     session: Session, state: Any, path: PathLike, content_metadata: Any, options: SaveOptions
 ) -> tuple[bytes, Description]:
+    """Returns the absolute path, and what this rank saves of `state`. This call is collective."""
+
     def step() -> tuple[bytes, Description, Selection]:
         _progress.check(options.progress)
         selection = Selection(options.include, options.exclude)
@@ -179,6 +182,7 @@ def _describe(
 
 
 def _common_state(stored: Stored) -> dict[str, Any]:
+    """Returns the stored objects that are neither shards of a ShardedObject nor side files."""
     return {
         name: stored.read(entry)
         for name, entry in stored.entries.items()
@@ -187,6 +191,7 @@ def _common_state(stored: Stored) -> dict[str, Any]:
 
 
 def _ask(state: Any, stored: Stored, description: Description) -> Callable[[], dict[str, Any]]:
+    """Adds the leaves of `state` to `description`, and returns what gives the loaded state dict."""
     sharded, kept, factories = state_dict_utils.load_preprocess(state)
     sharded, _ = utils.extract_sharded_base(sharded)
     common = _common_state(stored)
@@ -231,7 +236,7 @@ def _ask(state: Any, stored: Stored, description: Description) -> Callable[[], d
 
 
 def _zero_padding(local: Local) -> None:
-    """As Megatron does: the memory of optimizer state may never have been written."""
+    """Zeroes the padding as Megatron does, since optimizer state may never have written it."""
     extents = local.parts[0].shape if local.parts else (0,) * local.array.ndim
     for dim, extent in enumerate(extents):
         local.array.narrow(dim, extent, local.array.shape[dim] - extent).zero_()

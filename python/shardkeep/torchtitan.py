@@ -1,4 +1,4 @@
-"""Checkpoints for torchtitan's trainer.
+"""Makes torchtitan's trainer keep its checkpoints with Shardkeep.
 
 Add `--override.imports shardkeep.torchtitan.checkpointer` to its command line.
 """
@@ -82,6 +82,8 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(titan.CheckpointManager.Config):  # type: ignore[misc]
+        """torchtitan's settings for checkpoints, and one of Shardkeep's."""
+
         keep_every: int = 0
         """Multiples of this step stay, beside the newest keep_latest_k."""
 
@@ -111,6 +113,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
     @torch.no_grad()
     @worded_by(_WORDING)
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        """Saves if a save is due at `curr_step`, and returns whether it was."""
         if not self._should_save(curr_step, last_step):
             return False
         structured_logger.add_step_tag("checkpoint_save")
@@ -140,6 +143,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         return True
 
     def _weights(self) -> dict[str, Any]:
+        """Returns the model's weights in the dtype of a last step that holds only the model."""
         return {
             name: value.to(self.export_dtype)
             if isinstance(value, torch.Tensor) and value.is_floating_point()
@@ -148,6 +152,9 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         }
 
     def _whole(self) -> dict[str, Any]:
+        """Returns the whole training state, with the generators and the layout that they belong
+        to.
+        """
         generators = {"layout": self._layout(), "ranks": shardkeep.Rng()}
         return self._with_classes_hidden(self._flattened_model_states_sd()) | {
             _GENERATORS: generators
@@ -160,6 +167,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         }
 
     def _layout(self) -> str:
+        """Returns the size of each axis of parallelism, as text."""
         sizes = getattr(self.states.get(TRAIN_STATE), "parallel_dims", None)
         axes = "world_size", "pp", "dp_replicate", "dp_shard", "cp", "tp", "ep"
         return ",".join(f"{axis}={getattr(sizes, axis, dist.get_world_size())}" for axis in axes)
@@ -206,6 +214,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             ) from error
 
     def _resume_newest(self) -> bool:
+        """Resumes the newest step of either tool. Without one, torchtitan decides how to start."""
         with self._advising_dcp_step():
             newest, newest_dcp = self._run.latest(), max(self._dcp_steps, default=-1)
         if newest is None and self._dcp_steps:
@@ -235,6 +244,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             ) from None
 
     def _resume(self, step: int, is_chosen: bool) -> bool:
+        """Resumes one of Shardkeep's steps. Unless it `is_chosen`, a damaged one is passed over."""
         self._refuse_counting_anew(step)
         # Step 0 is a seed checkpoint, which holds only the model.
         state = self._with_classes_hidden(self._states_to_load(model_only=step == 0))
@@ -268,6 +278,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         self._finish_load(state, checkpoint_id)
 
     def _finish_load(self, state: dict[str, Any], path: str) -> None:
+        """Gives the loaded weights to the model, and restores the generators in the same layout."""
         self._refuse_unknown_modules(state, path)
         # Some weights are copies that a hook has made, such as the parts of a fused projection.
         self.states[MODEL].load_state_dict(state)
@@ -278,7 +289,10 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             shardkeep.load({_GENERATORS: {"layout": None, "ranks": shardkeep.Rng()}}, path)
 
     def _refuse_unknown_modules(self, state: Mapping[str, Any], path: str) -> None:
-        """A load checks only below the state's own keys, and the model's names are such keys."""
+        """Raises if the checkpoint has tensors under a top-level key that no rank's state has.
+
+        A load checks only below the state's own keys, and the model's names are such keys.
+        """
         parts = {*self.states, OPTIMIZER, LR_SCHEDULER, DATALOADER, TRAIN_STATE, _GENERATORS}
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, {name.partition(".")[0] for name in state})
@@ -293,6 +307,7 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
         return dict(super()._states_to_load(model_only))
 
     def _refuse_counting_anew(self, step: int) -> None:
+        """Raises if the job would count from step 1 again in a folder that has reached `step`."""
         if step > 0 and TRAIN_STATE in self.exclude_from_loading and not self.load_only:
             raise InvalidArgumentError(
                 f"{self.folder}: without {TRAIN_STATE} the job would count from step 1 again, in a "
@@ -302,7 +317,10 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
             )
 
     def _check_fit(self, state: Mapping[str, Any], path: str) -> None:
-        """Raises, with advice in torchtitan's terms, before any tensor is read."""
+        """Raises if the checkpoint has no training state, or has its loader for other ranks.
+
+        This comes before any tensor is read, and its advice is in torchtitan's terms.
+        """
         if TRAIN_STATE not in state and DATALOADER not in state:
             return
         stored = _peek(path, _STEP, _LOADER_RANKS)

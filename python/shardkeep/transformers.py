@@ -1,4 +1,4 @@
-"""Shardkeep under transformers' Trainer and its subclasses.
+"""Makes transformers' Trainer and its subclasses save and resume with Shardkeep.
 
 shardkeep.transformers.enable(trainer)
 trainer.train(resume_from_checkpoint=True)
@@ -72,7 +72,7 @@ def enable(
         wait_for_callbacks: Whether a save must be on disk before a callback's `on_save` runs, or a
             subclass's `_save_checkpoint` goes on. Turn it off if none of yours touches the files.
         strict: As for `shardkeep.load`, when a checkpoint is loaded.
-        cast: Likewise.
+        cast: As for `shardkeep.load`, when a checkpoint is loaded.
     """
     if not isinstance(trainer, _Trainer):
         raise InvalidArgumentError(f"enable() takes a Trainer, not a {type(trainer).__name__}.")
@@ -102,7 +102,7 @@ class _Adapter:
         self.waits_for_callbacks = True
         self.load_options: dict[str, Any] = {}
         self.saves = Saves()
-        self.save: Save | None = None  # It is being staged.
+        self.save: Save | None = None  # The save whose files are being staged, if any.
         self.resumed: Stored | None = None
         self.plan: Plan | None = None
         self.last_step = -1  # The loop asks twice at this step whether to save, if an epoch ends.
@@ -112,6 +112,7 @@ class _Adapter:
         self.jit_managers: dict[Any, Any] = {}
 
     def overriding(self, *names: str) -> list[type]:
+        """Returns the user's subclasses of Trainer that define one of the methods `names`."""
         return [each for each in self.subclasses if vars(each).keys() & names]
 
     def unknown_saver(self) -> type | None:
@@ -164,10 +165,14 @@ class _Adapter:
 
 
 class _Outermost(_Trainer):  # type: ignore[misc]
+    """The override that `enable` puts around those of the user's subclass."""
+
     _shardkeep: _Adapter
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        """TRL's trainers write files of their own into the checkpoint, which belong to the save."""
+        """Begins the save early, so that it includes the files which TRL's trainers write into
+        it.
+        """
         adapter = self._shardkeep
         is_known = adapter.unknown_saver() is None
         with adapter.saving(self, trial) if is_known else contextlib.nullcontext():
@@ -175,9 +180,12 @@ class _Outermost(_Trainer):  # type: ignore[misc]
 
 
 class _Hooks(_Trainer):  # type: ignore[misc]
+    """The overrides that `enable` puts between Trainer and the user's subclass."""
+
     _shardkeep: _Adapter
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Finds the checkpoint to resume from, and then trains as Trainer does."""
         adapter, path, run = self._shardkeep, resume_from_checkpoint, self.args.output_dir
         adapter.saves.wait()
         if path:
@@ -200,6 +208,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             adapter.saves.join()  # After an exception, the program may go on with a new Trainer.
 
     def _return_jit_managers(self) -> None:
+        """Gives the just-in-time checkpoint callbacks back the managers that `train` has taken."""
         for callback, manager in self._shardkeep.jit_managers.items():
             callback.jit_manager = manager
 
@@ -242,6 +251,7 @@ class _Hooks(_Trainer):  # type: ignore[misc]
         super()._run_epoch(**options)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Runs Trainer's work after a step, and saves and stops if any rank has had SIGTERM."""
         adapter, step = self._shardkeep, self.state.global_step
         # A job that stops inside an epoch also calls on_epoch_end.
         is_cut_short = self.control.should_training_stop and self.state.epoch % 1 != 0
@@ -287,7 +297,9 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             self._note_best_checkpoint(save)
 
     def _note_best_checkpoint(self, save: Save) -> None:
-        """Trainer has looked for the best step among the staged ones."""
+        """Corrects the path of the best checkpoint, which Trainer has sought among the staged
+        ones.
+        """
         state = self.state
         if state.best_global_step and self.args.save_strategy != "no":
             best = os.path.join(save.run, _directory.name_of(state.best_global_step))
@@ -318,6 +330,9 @@ class _Hooks(_Trainer):  # type: ignore[misc]
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _stored(self, path: str) -> Stored:
+        """Returns the checkpoint at `path`, which is the one being resumed if the paths are
+        equal.
+        """
         adapter = self._shardkeep
         if adapter.resumed is not None and adapter.resumed.path == os.fspath(path):
             return adapter.resumed

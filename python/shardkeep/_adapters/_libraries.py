@@ -1,4 +1,6 @@
-"""Reaching into another library where it has no hook, and checking that this can still be done."""
+"""Checks that another library has what an adapter relies on, and patches it where it has no
+hook.
+"""
 
 import contextlib
 import inspect
@@ -46,7 +48,7 @@ def require(
 
 @contextlib.contextmanager
 def replaced(owner: object, attribute: str, value: object) -> Iterator[None]:
-    """Gives one object another attribute or method for a while."""
+    """Sets `attribute` of the one object `owner` to `value` during the block."""
     own = {name: each for name, each in vars(owner).items() if name == attribute}
     vars(owner)[attribute] = value
     try:

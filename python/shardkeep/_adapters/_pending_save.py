@@ -1,4 +1,4 @@
-"""What a trainer's adapter does on rank 0 once an asynchronous save is on disk."""
+"""Runs an adapter's remaining work on rank 0 once an asynchronous save is on disk."""
 
 import atexit
 import os
@@ -14,7 +14,7 @@ class PendingSave:
     """A save in flight, and the work after its commit. The process ends only after both."""
 
     def __init__(self, path: str, save: SaveHandle | None, work: Callable[[], None] | None) -> None:
-        """`work` is None on all ranks but one, and does not run if the save fails."""
+        """Runs `work` on a thread once `save` has succeeded. It is None on all ranks but one."""
         self._save = save
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None
@@ -34,6 +34,7 @@ class PendingSave:
             _failed.add(self)
 
     def is_own_thread(self) -> bool:
+        """Returns whether the caller is the thread that runs the work."""
         return threading.current_thread() is self._thread
 
     def join(self) -> None:
@@ -55,7 +56,7 @@ class PendingSave:
             raise self._error
 
 
-_failed: set[PendingSave] = set()  # Nobody has asked for their outcome.
+_failed: set[PendingSave] = set()  # The failed saves whose error nobody has asked for.
 
 
 @atexit.register

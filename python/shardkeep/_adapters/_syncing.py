@@ -4,6 +4,7 @@ import os
 
 
 def sync(path: str) -> None:
+    """Calls fsync on the file or directory at `path`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

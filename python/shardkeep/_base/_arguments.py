@@ -1,4 +1,4 @@
-"""The forms in which the public functions take paths and patterns."""
+"""Checks the paths and patterns that the public functions take, and gives them one form."""
 
 import os
 from collections.abc import Iterable
@@ -16,7 +16,10 @@ def is_path(value: object) -> bool:
 
 
 def absolute(path: PathLike) -> bytes:
-    """Saves and lazy reads go on after the call, when the working directory may have changed."""
+    """Returns `path` as absolute bytes. Raises for a URL, or for what is no path.
+
+    Saves and lazy reads go on after the call, when the working directory may have changed.
+    """
     if not is_path(path):
         raise InvalidArgumentError(
             f"a path was expected, not a {type(path).__name__}. The state comes first, and the "
@@ -30,11 +33,12 @@ def absolute(path: PathLike) -> bytes:
 
 
 def target(path: PathLike) -> bytes:
-    """Returns the absolute form of a path that is to be written."""
+    """Returns the absolute form of a path to be written. Raises if it is a link to a run's step."""
     where = absolute(path)
     _core.refuse_link_to_step(where)
     return where
 
 
 def patterns(given: Patterns) -> list[str]:
+    """Returns a list, whether one pattern is given or several."""
     return [given] if isinstance(given, str) else list(given)

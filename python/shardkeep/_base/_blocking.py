@@ -1,4 +1,4 @@
-"""Calls that may block without end, made on a thread so that a timeout and Ctrl-C still hold."""
+"""Runs a call that may block for ever on a thread, so that a timeout and Ctrl-C still work."""
 
 import threading
 import time
@@ -11,7 +11,10 @@ POLL_SECONDS = 0.1  # A signal that another thread receives is handled only betw
 
 
 class BlockingCall(Generic[_T]):
-    """Starts `function` at once. A call that never returns does not keep the process alive."""
+    """A call of `function` on a daemon thread, which starts at once.
+
+    A call that never returns does not keep the process alive.
+    """
 
     def __init__(self, function: Callable[[], _T]) -> None:
         self._ended = threading.Event()
@@ -33,6 +36,7 @@ class BlockingCall(Generic[_T]):
             self._ended.set()
 
     def ends_within(self, seconds: float) -> bool:
+        """Waits up to `seconds`, and returns whether the call has ended."""
         deadline = time.monotonic() + seconds
         while not self._ended.wait(min(POLL_SECONDS, deadline - time.monotonic())):
             if time.monotonic() >= deadline:

@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector out of a walk over a state."""
+"""Keeps Python's cycle collector from running during a walk over a state."""
 
 import contextlib
 import gc
@@ -10,9 +10,12 @@ _is_paused = False
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """A walk makes a few objects for each tensor, which live until the call ends. The collector
-    would go over those, and now and then over all of the program's, in vain: with 50,000 tensors,
-    for half of the time."""
+    """Turns the cycle collector off for the block.
+
+    A walk makes a few objects for each tensor, which live until the call ends. The collector would
+    visit those, and now and then all of the program's, in vain. With 50,000 tensors that takes half
+    of the time.
+    """
     global _is_paused
     if not gc.isenabled():
         yield

@@ -37,13 +37,13 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error, FileNotFoundError):
-    """No such path, tensor or object."""
+    """A path, a tensor or an object does not exist."""
 
     errno = errno.ENOENT
 
 
 class AlreadyExistsError(Error, FileExistsError):
-    """The target is taken."""
+    """Something is at the target's path already."""
 
     errno = errno.EEXIST
 
@@ -59,7 +59,7 @@ class CorruptError(Error):
 
 
 class UnsupportedError(Error):
-    """Valid, but beyond this version or this file system."""
+    """The request is valid, but this version or this file system cannot meet it."""
 
 
 class ReplacedError(Error):
@@ -73,7 +73,7 @@ class NoSpaceError(Error, OSError):
 
 
 class IoError(Error, OSError):
-    """Any other failure of the operating system."""
+    """The operating system has failed in a way that no other class covers."""
 
 
 class RankTimeoutError(Error, TimeoutError):
@@ -88,7 +88,7 @@ class DeviceError(Error):
     """A GPU, its driver or one of its libraries has failed."""
 
 
-# In the order of ErrorKind.
+# These are in the order of the engine's ErrorKind, whose numbers index them.
 _KINDS = (
     InvalidArgumentError,
     NotFoundError,

@@ -1,4 +1,4 @@
-"""The progress of a blocking call, for the caller's function or else for the log."""
+"""Reports the progress of a blocking call to the caller's function, or else to the log."""
 
 import contextlib
 import threading
@@ -19,12 +19,16 @@ _this_thread = threading.local()
 
 
 def report(done: int, total: int) -> None:
-    """The engine calls this on the thread that called it, up to ten times a second."""
+    """Passes the bytes done and their total on to the observer of this thread's call.
+
+    The engine calls this on the thread that called it, up to ten times a second.
+    """
     if (observer := getattr(_this_thread, "observer", None)) is not None:
         observer(done, total)
 
 
 def check(given: object) -> None:
+    """Raises unless `given` can be the argument `progress`."""
     if given is not None and not callable(given):
         raise InvalidArgumentError(
             f"progress is a {type(given).__name__}, which cannot be called. Give a function of the "
@@ -33,6 +37,7 @@ def check(given: object) -> None:
 
 
 def _lines(activity: str) -> Callable[[int, int], None]:
+    """Returns an observer that logs a line about `activity` every `SECONDS_BETWEEN_LINES`."""
     start = last_line = time.monotonic()
 
     def write_if_due(done: int, total: int) -> None:
@@ -62,4 +67,5 @@ def reporting(session: _core.Session, rank: int, activity: str, given: Progress)
         _this_thread.observer = outer
     done, total = session.take_progress()
     if given is not None:
-        given(*((done, total) if total else (1, 1)))  # Functions divide by the total.
+        # The total is never 0, since callers divide by it.
+        given(*((done, total) if total else (1, 1)))

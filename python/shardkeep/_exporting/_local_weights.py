@@ -1,4 +1,4 @@
-"""From a live model to this rank's share of its export."""
+"""Collects the weights that this rank holds of a live model, and hands them to the engine."""
 
 import sys
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class Stages:
         self.pretrained: Any | None = None  # The first stage that is a transformers model.
         self.on_meta: set[str] = set()
         self.broadcast: set[str] = set()  # The buffers that DDP overwrites with the first rank's.
-        self.others: list[str] = []  # The entries that are no tensors.
+        self.others: list[str] = []  # The names of the entries that are not tensors.
         for stage in model if isinstance(model, list | tuple) else [model]:
             if is_module(stage):
                 self._add_module(stage, for_transformers)
@@ -58,6 +58,7 @@ class Stages:
             self._add(name, value, is_overwritten=False)
 
     def _add(self, name: str, value: Any, is_overwritten: bool) -> None:
+        """Adds one entry. A buffer that `is_overwritten` by DDP is listed without its memory."""
         if not _arrays.is_array(value):
             self.others.append(name)
             return
@@ -91,6 +92,8 @@ class Stages:
 
 
 def _are_equal(a: Weight, b: Weight) -> bool:
+    """Returns whether two weights have the same pieces, with the same values."""
+
     def same(x: Piece, y: Piece) -> bool:
         if _arrays.is_torch(x.array) and _arrays.is_torch(y.array):
             return x.offset == y.offset and x.array.equal(y.array.to(x.array.device))
@@ -101,12 +104,16 @@ def _are_equal(a: Weight, b: Weight) -> bool:
 
 
 class LocalWeights:
-    """What this rank gives the engine. A pattern matches a weight's name or one of its origins."""
+    """The weights that this rank gives the engine, after `include` and `exclude`.
+
+    A pattern matches a weight by its name in the files, or by a name that it has in the model.
+    """
 
     def __init__(self, stages: Stages, weights: dict[str, Weight], options: dict[str, Any]) -> None:
         self.core = _core.State()
         self.fetched: dict[str, Weight] = {}  # The weights whose memory the engine cannot reach.
-        # What the ranks must merge before `check`. Stages have different names.
+        # The lists that the ranks have to merge before `check`, since pipeline stages have
+        # different names.
         self.lists: dict[str, list[str]] = {"others": stages.others, "meta": [], "held": []}
         self._options = options
         self._weights = {}
@@ -131,6 +138,9 @@ class LocalWeights:
                 sys.modules["torch"].get_device_module(device).synchronize(device)
 
     def _matches(self, option: str, name: str, weight: Weight) -> bool:
+        """Returns whether a pattern of `option` matches the weight, and lists those that do as
+        used.
+        """
         found = [
             pattern
             for pattern in self._options[option]
@@ -151,7 +161,7 @@ class LocalWeights:
             add(name, weight.dtype, weight.shape, memory, parts, False, take_first, False)
 
     def list_kept_dtypes(self, tied: dict[str, str]) -> None:
-        """Lists the files' names of the weights that `keep_dtype` knows by other names."""
+        """Turns each pattern of `keep_dtype` into patterns for the names that the files have."""
         for pattern in self._options["keep_dtype"]:
             kept = self.lists[f"keep {pattern}"] = []
             for name, weight in self._weights.items():
@@ -161,12 +171,16 @@ class LocalWeights:
                     kept.append(exactly(name))
 
     def check(self, lists: dict[str, list[str]], logs_notes: bool) -> None:
-        """Judges all ranks' lists. They are the same on every rank, and so is any error."""
+        """Checks the merged `lists`, and completes `keep_dtype` from them.
+
+        They are the same on every rank, and so is any error. Only a rank that `logs_notes` writes
+        notes.
+        """
         held, options = set(lists["held"]), self._options
         if unloaded := [name for name in lists["meta"] if name not in held]:
             raise InvalidArgumentError(
-                f"{unloaded[0]!r} is on the meta device, and no rank has its values; that is so for "
-                f"{len(unloaded)} of the weights. Load the model before the export. If it is "
+                f"{unloaded[0]!r} is on the meta device, and no rank has its values; that is so "
+                f"for {len(unloaded)} of the weights. Load the model before the export. If it is "
                 "offloaded to a disk or the CPU by hooks, call its save_pretrained."
             )
         options["keep_dtype"] = [

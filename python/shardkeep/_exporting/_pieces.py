@@ -1,4 +1,4 @@
-"""A tensor of which this rank holds pieces, and rearrangements of it that copy nothing."""
+"""Rearranges a tensor of which this rank holds pieces, without copying any of them."""
 
 import itertools
 import math
@@ -9,22 +9,28 @@ from shardkeep._state._layout import Dims
 
 
 class Piece(NamedTuple):
-    offset: Dims  # In the whole tensor.
+    """A box of a tensor that this rank holds."""
+
+    offset: Dims  # The index of its first element in the whole tensor.
     array: Any  # A view of the model's own memory. It is not empty.
 
 
 class Weight(NamedTuple):
+    """A whole tensor, with the pieces of it that this rank holds."""
+
     shape: Dims
-    dtype: str  # The engine's name for it.
+    dtype: str  # The engine's name of the dtype.
     pieces: list[Piece]
     origins: frozenset[str]  # The names in the model's state_dict() that it is made from.
 
 
 def _replaced(dims: Dims, begin: int, end: int, *values: int) -> Dims:
+    """Returns `dims` with `values` in place of `dims[begin:end]`."""
     return (*dims[:begin], *values, *dims[end:])
 
 
 def narrowed(weight: Weight, dim: int, start: int, length: int) -> Weight:
+    """Returns what torch.narrow would make of `weight`."""
     pieces = []
     for offset, array in weight.pieces:
         begin = max(start, offset[dim])
@@ -36,6 +42,8 @@ def narrowed(weight: Weight, dim: int, start: int, length: int) -> Weight:
 
 
 def permuted(weight: Weight, order: Sequence[int]) -> Weight:
+    """Returns what torch.permute would make of `weight`."""
+
     def reordered(dims: Dims) -> Dims:
         return tuple(dims[dim] for dim in order)
 
@@ -44,7 +52,7 @@ def permuted(weight: Weight, order: Sequence[int]) -> Weight:
 
 
 def joined(weights: Sequence[Weight], dim: int) -> Weight:
-    """The weights have one dtype."""
+    """Returns what torch.cat would make of `weights`, which have one dtype."""
     pieces, extent = [], 0
     for weight in weights:
         for offset, array in weight.pieces:
@@ -56,7 +64,7 @@ def joined(weights: Sequence[Weight], dim: int) -> Weight:
 
 
 def reshaped(weight: Weight, shape: Dims) -> Weight:
-    """Returns the same elements in the same row-major order."""
+    """Returns `weight` in a new `shape`, with the same elements in the same row-major order."""
     if not weight.pieces:
         return weight._replace(shape=shape)
     # Dimensions of extent 1 are taken out first, and put in last.

@@ -1,4 +1,4 @@
-"""What a live transformers model says about its export: its files, its weights and its ties."""
+"""Asks a live transformers model which files, weights and ties its export must have."""
 
 import copy
 import functools
@@ -17,7 +17,11 @@ from shardkeep._state._modules import ModuleState
 
 @dataclass
 class ModelFacts:
-    """The engine's ModelFacts."""
+    """What the engine is told about the model. The bindings copy it into their ModelFacts.
+
+    It has the side files by name, the name of the class, the dtype and shape of each expected
+    weight, and for each tied weight the one that it is tied to.
+    """
 
     files: dict[str, bytes] = field(default_factory=dict)
     architecture: str = ""
@@ -26,6 +30,7 @@ class ModelFacts:
 
 
 def refuse_adapters(module: Any) -> None:
+    """Raises if `module` has a PEFT adapter that is not merged."""
     peft = sys.modules.get("peft")
     kinds = (peft.PeftModel, peft.tuners.tuners_utils.BaseTunerLayer) if peft else ()
     if any(isinstance(each, kinds) for each in module.modules()):
@@ -47,7 +52,7 @@ def find(state: ModuleState) -> Any | None:
 
 
 def files_of(*savers: Any) -> dict[str, bytes]:
-    """Returns the files that the functions write into a directory that they are given."""
+    """Calls each of `savers` with a temporary directory, and returns the files that they write."""
     with tempfile.TemporaryDirectory() as directory:
         for save in savers:
             save(directory)
@@ -71,7 +76,9 @@ class Pretrained:
 
     @functools.cached_property
     def _meta_model(self) -> Any | None:
-        """The model that from_pretrained would fill, on the meta device."""
+        """The model that from_pretrained would fill, on the meta device, or None if none can be
+        built.
+        """
         if self._quantizer:
             return None
         torch = sys.modules["torch"]
@@ -84,6 +91,7 @@ class Pretrained:
         return model
 
     def as_in_files(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+        """Returns `weights` with the names and shapes that save_pretrained would give them."""
         from shardkeep._exporting._weight_conversion import converted_for_files
 
         self._refuse_own_format()
@@ -94,6 +102,7 @@ class Pretrained:
         )
 
     def _refuse_own_format(self) -> None:
+        """Raises if the model's quantizer writes other tensors than the model holds."""
         if not self._quantizer:
             return
         base = sys.modules["transformers.quantizers.base"].HfQuantizer

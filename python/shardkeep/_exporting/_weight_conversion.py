@@ -23,6 +23,8 @@ _RESHAPES = frozenset(
 
 
 class _Traced(torch.Tensor):
+    """A tensor without memory, which applies each torch operator to the pieces of its `weight`."""
+
     weight: Weight
 
     @staticmethod

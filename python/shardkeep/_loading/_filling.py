@@ -1,4 +1,4 @@
-"""Putting loaded values into the caller's containers."""
+"""Puts loaded values into the caller's own containers."""
 
 import contextlib
 import copy
@@ -17,7 +17,8 @@ from shardkeep._markers import Opaque
 from shardkeep._state import _arrays, _copies, _dataclasses, _nesting
 from shardkeep._state._layout import Local
 
-# Called after the engine's load. It gives the value that takes the place of the one asked with.
+# A function that runs after the engine's load. It returns the value that takes the place of the one
+# in the state.
 Finish: TypeAlias = Callable[[], Any]
 
 MUTABLE = (dict, list, set, deque)
@@ -25,6 +26,8 @@ _INTEGER = re.compile(r"-?[0-9]+")
 
 
 def after(value: Any, *steps: Callable[[], Any]) -> Finish:
+    """Returns a `Finish` that runs `steps`, and then returns `value`."""
+
     def finish() -> Any:
         for step in steps:
             step()
@@ -34,7 +37,7 @@ def after(value: Any, *steps: Callable[[], Any]) -> Finish:
 
 
 def updated(container: Any, items: dict[Any, Any]) -> Any:
-    """In place, where the container allows that."""
+    """Returns `container` with `items` set. It is changed in place if it is mutable."""
     old = dict(_nesting.entries(container))
     changed = {key: item for key, item in items.items() if key not in old or item is not old[key]}
     if isinstance(container, MutableMapping | list):
@@ -49,14 +52,14 @@ def updated(container: Any, items: dict[Any, Any]) -> Any:
 
 
 def with_keys_like(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
-    """PyTorch's distributed checkpoints turn integer keys into strings, and this undoes that."""
+    """Returns `new` with integer keys if `old` has those. DCP turns them into strings."""
     if set(map(type, old)) == {int} and all(_INTEGER.fullmatch(str(key)) for key in new):
         return {int(key): item for key, item in new.items()}
     return new
 
 
 def has_only_empty_dicts(value: Any) -> bool:
-    """Whether it is made of empty dicts only, in dicts or lists. DCP does not store these."""
+    """Returns whether `value` is only empty dicts, nested in dicts or lists. DCP drops these."""
     if isinstance(value, list):
         return bool(value) and all(map(has_only_empty_dicts, value))
     return isinstance(value, dict) and all(map(has_only_empty_dicts, value.values()))
@@ -91,13 +94,16 @@ class Filler:
         self._arrays: dict[Hashable, tuple[str, str]] = {}
 
     def claim(self, container: Any) -> bool:
-        """Returns False if an earlier place has claimed `container`."""
+        """Notes that `container` is being filled, and returns False if an earlier place has it."""
         is_first = id(container) not in self._containers
         self._containers[id(container)] = container
         return is_first
 
     def replaced(self, old: Any, new: Any) -> Any:
-        """Returns `new`, in the containers of `old` where those match, as a Counter needs."""
+        """Returns the loaded value `new`, put into the containers of `old` where those match.
+
+        So a Counter stays a Counter, and other references to a container see the loaded values.
+        """
         if old is new:
             return old
         if isinstance(old, MUTABLE):
@@ -125,6 +131,7 @@ class Filler:
         return old if _is_reference_to(new, old) else new
 
     def _refilled(self, old: Any, new: Any) -> Any:
+        """Gives the container `old` the items of `new`, or returns `new` if their kinds differ."""
         if isinstance(old, dict) and isinstance(new, dict):
             new = with_keys_like(old, new)
             parts = {key: self._inner(old.get(key), item) for key, item in new.items()}
@@ -143,6 +150,9 @@ class Filler:
         return old
 
     def _inner(self, old: Any, new: Any) -> Any:
+        """Does what `replaced` does, but leaves alone a container that an earlier place has
+        claimed.
+        """
         is_record = _dataclasses.is_instance(old)
         if not (is_record or isinstance(old, MUTABLE)):
             return self.replaced(old, new)
@@ -152,7 +162,9 @@ class Filler:
         return old if id(old) in self._filled and is_same(old, loaded) else loaded
 
     def adopted(self, where: str, value: Any, stored: Any) -> Finish:
-        """Checks that `stored` fits `value`, into whose tensors the result then copies it."""
+        """Checks that the object `stored` fits `value`, and returns what copies it into its
+        tensors.
+        """
         if not _nesting.loads_in_place(value):
             return lambda: self._inner(value, stored)
         if _dataclasses.is_instance(value) and (fields := _stored_attributes(value, stored)):
@@ -190,6 +202,7 @@ class Filler:
         )
 
     def _claim_array(self, where: str, identity: Hashable, stored: Any) -> None:
+        """Raises if another name with the same memory is stored with other values than `stored`."""
         checksum = _copies.checksum(stored)
         first, known = self._arrays.setdefault(identity, (where, checksum))
         if known != checksum:
@@ -246,7 +259,7 @@ def reordered(container: Any, order: list[str]) -> Any:
 
 
 def unshared(state: Any, *, scalars: bool = True) -> Any:
-    """With containers and scalar tensors of its own.
+    """Returns `state` with its containers copied, and with `scalars` also its scalar tensors.
 
     A fresh object may have one of them in two places, which are stored with different values.
     """
@@ -260,7 +273,7 @@ def unshared(state: Any, *, scalars: bool = True) -> Any:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """False where that is not plain to see."""
+    """Returns whether `a` and `b` are one object or equal plain values. In doubt it is False."""
     if a is b or type(a) is not type(b):
         return a is b
     if not _nesting.is_container(a):
@@ -271,6 +284,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def _can_hold(array: Any, number: float) -> bool:
+    """Returns whether the dtype of `array` can hold `number`. A floating-point one always can."""
     dtype = _arrays.dtype_name(array)
     if dtype == "BOOL":
         return number in (0, 1)
@@ -281,5 +295,6 @@ def _can_hold(array: Any, number: float) -> bool:
 
 
 def _copy_parts(whole: Any, local: Local) -> None:
+    """Copies this rank's parts of the tensor `whole` into `local`."""
     for part in local.parts:
         _arrays.assign(local.array, part.local_slices(), whole[part.global_slices()])

@@ -1,4 +1,4 @@
-"""What a module asks for in a load, and how it is handed what was loaded."""
+"""Asks for a module's values in a load, and hands them to its load_state_dict()."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,22 +17,32 @@ _MODEL_FILES = "files/"  # A model's directory has these objects beside its weig
 
 
 class ModuleRequest:
-    """The tensors are filled in place, except below a submodule whose hooks have to translate."""
+    """The part of a load that concerns one module.
+
+    Its tensors are filled in place, except below a submodule whose load hooks have to translate the
+    stored keys or shapes.
+    """
 
     def __init__(
         self, request: Request, name: Name, module: Any, scope: Scope, stage_of: Sequence[Any]
     ) -> None:
-        """`stage_of` is the list of modules in which this one stands, if there is one."""
+        """Reads the state_dict() of `module`. `stage_of` is its list of pipeline stages, or
+        empty.
+        """
         self._request, self._name, self._scope = request, name, scope
         self._names = request.names(scope)
         self._stage_of = stage_of
         self._state = request.modules.state_of(module)
         self._state.keep_wrappers_if(lambda key: self._names.find(child(name, key)))
-        self._parents: dict[str, Name] = {}  # Of the keys that were saved by another stage.
+        # For each key that another stage has saved, that stage's name.
+        self._parents: dict[str, Name] = {}
         self._stages: list[Name] = []  # The names of all stages, if others had to be searched.
         self._translated: list[str] = []  # The submodules whose hooks get other keys or shapes.
 
     def ask(self) -> Finish:
+        """Asks for the module's values, and returns what gives them to the module after the
+        load.
+        """
         request, state = self._request, self._state
         find, selects = self._names.find, request.options.selects
         wanted = dict(state.entries)
@@ -72,7 +82,7 @@ class ModuleRequest:
         return finish
 
     def _stray_values(self, wanted: dict[str, Any]) -> list[str]:
-        """Returns what a root module does not take, under the top-level keys that have no tensor.
+        """Returns the stored names that a root module does not take and the engine does not check.
 
         The engine checks the other keys, since it knows what the other ranks take.
         """
@@ -97,12 +107,12 @@ class ModuleRequest:
         return self._names.holds(child(parent, key))
 
     def _is_per_rank(self, key: str) -> bool:
-        """Whether it is a buffer of which each rank has stored its own copy."""
+        """Returns whether `key` is a buffer of which each rank has stored its own copy."""
         is_stored_so = child(self._name, key) in self._request.stored.by_rank
         return is_stored_so and is_plain_tensor(self._state.entries[key])
 
     def _find_in_other_stages(self, absent: list[str]) -> None:
-        """A pipeline may have been saved as a list of stages that were split elsewhere."""
+        """Looks for the `absent` keys in the other stages, since a pipeline may be split anew."""
         if not absent:
             return
         request, whole = self._request, self._name
@@ -124,7 +134,9 @@ class ModuleRequest:
                 self._parents[key] = found[0]
 
     def _other_versions(self) -> dict[str, int]:
-        """Returns those of the loaded submodules that another version of their class has saved."""
+        """Returns the stored version of each loaded submodule whose class has another version
+        now.
+        """
         own, selects = _nesting.versions_of(self._state.entries), self._request.options.selects
 
         def is_loaded(prefix: Name) -> bool:
@@ -185,6 +197,7 @@ class ModuleRequest:
             self._state.refuse_meta()
 
     def _has_other_shape(self, key: str, value: Any) -> bool:
+        """Returns whether the tensor `value` is to be loaded, and is stored with another shape."""
         entry = self._names.find(name := child(self._name, key))
         return (
             entry is not None
@@ -197,12 +210,13 @@ class ModuleRequest:
 
 
 def _below(prefix: str, keys: Iterable[str]) -> list[str]:
+    """Returns the `keys` that belong to the submodule `prefix`."""
     start = f"{prefix}." if prefix else ""
     return [key for key in keys if key.startswith(start)]
 
 
 def _is_within(name: str, keys: dict[str, Any]) -> bool:
-    """Whether `name` is one of `keys`, or a part of one, as the tensors in a subclass are."""
+    """Returns whether `name` is one of `keys` or lies below one, as a subclass's tensors do."""
     while name and name not in keys:
         name = name.rpartition(".")[0]
     return bool(name)

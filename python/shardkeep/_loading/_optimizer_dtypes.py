@@ -1,4 +1,4 @@
-"""Keeping an optimizer's state as it was stored, through torch's load_state_dict.
+"""Keeps an optimizer's state as it was stored, through torch's load_state_dict.
 
 That method casts all tensors but `step` to their parameter's dtype, and rebuilds whatever it can
 iterate over, which garbles a string and drops the bound of a deque.
@@ -48,6 +48,8 @@ def _optimizers_in(stateful: Any) -> list[Any]:
 
 
 class _StatePreserver:
+    """The hooks before and after torch's load_state_dict of one optimizer."""
+
     def __init__(
         self, request: Request, names: list[str | None] | None, renamed: Stored | None
     ) -> None:
@@ -58,7 +60,7 @@ class _StatePreserver:
         self._settings: list[dict[str, Any]] = []
 
     def remember(self, optimizer: Any, state: Any) -> Any:
-        """Returns the state that torch is to load."""
+        """Notes the loaded `state`, and returns it in the order in which torch is to load it."""
         state = in_own_order(optimizer, state, self._names, self._request.parameters, self._renamed)
         keys = [key for group in state["param_groups"] for key in group["params"]]
         where = f"{self._request.stored.path}: the state of this {type(optimizer).__name__}"
@@ -73,6 +75,7 @@ class _StatePreserver:
         return state
 
     def restore(self, optimizer: Any) -> None:
+        """Gives the optimizer's state the dtypes and types that `remember` has noted."""
         for parameter, stored in zip(parameters_of(optimizer), self._states, strict=True):
             if stored is not None and parameter in optimizer.state:
                 follows = self._follows_cast(optimizer, parameter)
@@ -95,7 +98,10 @@ class _StatePreserver:
 
 
 def _with_tensors(where: str, state: Any, parameter: Any) -> Any:
-    """Under PerRank, a fresh optimizer gets DTensors and subclasses in parts. This joins them."""
+    """Returns `state` with the DTensors and subclasses in it made from their stored parts.
+
+    Under PerRank, a fresh optimizer gets them as dicts.
+    """
     if type(state) is list:
         return [_with_tensors(where, item, parameter) for item in state]
     if type(state) is not dict:

@@ -1,4 +1,7 @@
-"""Matching by name for an optimizer that is stored as its own state_dict(), as under PerRank."""
+"""Matches parameters by name for an optimizer that is stored as its own state_dict().
+
+An optimizer under PerRank is stored so.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Asking for an optimizer's stored state, in tensors that are made for it. No step is run."""
+"""Asks for an optimizer's stored state, in tensors that are made for it. No step is run."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -31,10 +31,12 @@ _SCOPE = Scope(in_stateful=True)
 
 
 class OptimizerRequest:
+    """The part of a load that concerns one optimizer, which need not have any state yet."""
+
     def __init__(self, request: Request, name: Name, optimizer: Any) -> None:
         self._request, self._name, self._optimizer = request, name, optimizer
         self._stored = request.stored.common
-        self._left_out: set[str] = set()  # By the patterns of the save.
+        self._left_out: set[str] = set()  # The names that the patterns of the save have left out.
         self._local = _sharded_optimizers.local_optimizer(optimizer)
         self._is_torchs_own = _optimizers.is_torchs_own(optimizer)
         self._state_name = child(name, "state")
@@ -44,7 +46,11 @@ class OptimizerRequest:
         self._where = f"{request.stored.path}: {name or ROOT_NAME!r}"
 
     def ask(self) -> Finish | None:
-        """Returns what gives the argument of load_state_dict, or None for an unusual form."""
+        """Asks for the state, and returns what gives the argument of load_state_dict.
+
+        Returns None if the optimizer's state_dict() or the stored one does not have torch's usual
+        form.
+        """
         request = self._request
         packed = _optimizers.own_state_dict(self._optimizer)
         numbers = _optimizers.numbers_in(packed, self._optimizer)
@@ -75,7 +81,7 @@ class OptimizerRequest:
 
         def finish() -> Any:
             if self._local is not None:
-                self._local.state.clear()  # Its load_state_dict only adds.
+                self._local.state.clear()  # ZeRO's load_state_dict only adds state.
             values = ((key, state()) for key, state in states.items())
             return {
                 "state": {key: value for key, value in values if not _optimizers.is_empty(value)},
@@ -88,7 +94,11 @@ class OptimizerRequest:
         return name not in self._left_out and self._request.options.selects(name)
 
     def _ask_left_out(self, parents: set[Name]) -> None:
-        """The engine reports these names as missing, unless the load leaves them out too."""
+        """Asks for the names that the save has left out, so that the engine reports them as
+        missing.
+
+        It does not if the load leaves them out too.
+        """
         stored = self._request.stored
         for parent in parents:
             if record := stored.hidden.get(child(parent, LEFT_OUT_KEY)):
@@ -121,7 +131,9 @@ class OptimizerRequest:
         return dict.fromkeys(rest.partition(".")[0] for rest in self._stored.below(name))
 
     def _stored_parameters(self) -> list[StoredParameter]:
-        """Returns those of this optimizer, or of all stages if a pipeline is split anew."""
+        """Returns this optimizer's stored parameters, or all stages' if a pipeline is split
+        anew.
+        """
         request = self._request
         own = _stored_optimizers.parameters_in(request.stored, request.options, self._name)
         stages = _stored_optimizers.parameters_in_stages(
@@ -137,6 +149,11 @@ class OptimizerRequest:
     def _match(
         self, stored: list[StoredParameter], has_groups: bool
     ) -> list[StoredParameter | str]:
+        """Returns the stored parameter for each of the optimizer's, or the name of one that is new.
+
+        It raises if the groups are not as they were saved. `has_groups` is false for the flattened
+        form.
+        """
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         groups = [number for number, size in enumerate(sizes) for _ in range(size)]
         places = list(map(self._request.parameters.place_of, parameters_of(self._optimizer)))
@@ -175,7 +192,11 @@ class OptimizerRequest:
     def _ask_groups(
         self, groups: list[dict[str, Any]], matched: list[StoredParameter | str] | None
     ) -> list[Finish]:
-        """With `matched`, a group gets its parameters' settings, and not those of its number."""
+        """Asks for the settings of each parameter group.
+
+        With `matched`, a group gets the settings that its parameters were saved with, and not those
+        of the stored group of its number.
+        """
         asked, start = [], 0
         for number, group in enumerate(groups):
             end = start + len(group["params"])
@@ -191,7 +212,10 @@ class OptimizerRequest:
         return asked
 
     def _ask_group(self, own: dict[str, Any], names: list[str]) -> Finish:
-        """Only stored settings are asked for. load_state_dict supplies those that are newer."""
+        """Asks for the settings of the group `own`, which are stored alike below each of `names`.
+
+        Only stored settings are asked for. load_state_dict supplies those that are newer.
+        """
         copies = [
             {
                 key: self._ask_shared(
@@ -230,6 +254,7 @@ class OptimizerRequest:
         return finish
 
     def _check_same_settings(self, first: str, other: str, keys: Iterable[str]) -> None:
+        """Raises unless the stored groups `first` and `other` agree in the settings `keys`."""
         for key in keys:
             names = child(first, key), child(other, key)
             values = [read_object(self._request.stored, name) for name in names]
@@ -283,6 +308,7 @@ class OptimizerRequest:
         return dict(asked[name] for name in names if name in asked)
 
     def _ask_parameter(self, name: str, parameter: Any, live: Any, is_new: bool) -> Finish:
+        """Asks for one parameter's state. `live` is the state that the optimizer has for it now."""
         if self._is_anothers(name, parameter):
             return lambda: {} if self._selects(f"{name}.step") else live
         if self._stored.find(name) or self._stored.below(name):
@@ -335,7 +361,10 @@ class OptimizerRequest:
         return finish if any(asked.values()) else None
 
     def _memory_for(self, name: str, field: Any, parameter: Any, live: Any) -> Any:
-        """Returns None to ask for whatever is stored, whole and on the host."""
+        """Returns the tensor that the `field` of a parameter's state is loaded into.
+
+        Returns None to ask for whatever is stored, whole and on the host.
+        """
         entry = self._stored.find(name)
         if entry is None or (tensor := entry.tensor) is None or field == "step":
             return None

@@ -1,4 +1,4 @@
-"""Which stored parameter's state each parameter of an optimizer gets.
+"""Decides which stored parameter's state each parameter of an optimizer gets.
 
 Parameters are matched by name wherever both sides have one. The rest of a group is matched by
 order, as torch matches all.
@@ -135,6 +135,7 @@ def _key_name(parameter: StoredParameter) -> str | None:
 
 
 def _real_name(key: Any) -> str | None:
+    """Returns `key` if it is a name, and None if it is a number or was made up by the save."""
     return key if isinstance(key, str) and not _UNNAMED.fullmatch(key) else None
 
 
@@ -174,7 +175,7 @@ def _spellings(
 
 
 def _unique(names: Naming) -> Naming:
-    """A name that two parameters have tells neither from the other."""
+    """Returns `names` with None for each one that occurs twice, since it identifies nothing."""
     counts = Counter(names)
     return [name if counts[name] == 1 else None for name in names]
 
@@ -185,6 +186,7 @@ def _without_wrappers(names: Naming) -> Naming:
 
 
 def _without_common_prefix(names: Naming) -> Naming:
+    """Returns `names` without wrappers, and without the leading parts that all of them share."""
     names = _without_wrappers(names)
     levels = zip(*(name.split(".")[:-1] for name in names if name), strict=False)
     shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))

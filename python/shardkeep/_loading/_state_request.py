@@ -1,4 +1,4 @@
-"""From a nested state to the description of a load, and back into the state afterwards."""
+"""Walks a nested state to describe a load, and puts the loaded values back into the state."""
 
 from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from typing import Any
@@ -42,7 +42,10 @@ from shardkeep._state._parameter_names import ParameterNames
 
 
 class StateRequest(Request):
-    """Nothing in the state changes before the engine has checked the request and loaded it."""
+    """One rank's walk over the state, which the constructor makes.
+
+    Nothing in the state changes before the engine has checked the request and loaded it.
+    """
 
     def __init__(
         self, state: Any, source: _core.Source, options: Options, rank: int, size: int
@@ -57,7 +60,7 @@ class StateRequest(Request):
         self.modules = Modules()
         self.parameters = ParameterNames(state, self.modules)
         self.optimizer_settings: dict[str, Finish] = {}  # Several optimizers may ask for each.
-        self._generators: set[int] = set()  # The ids of those that the load sets.
+        self._generators: set[int] = set()  # The ids of the random generators that the load sets.
         self._claimed: set[str] = set()
         self._filler = Filler()
         self._tied: dict[Hashable, list[tuple[str, Local]]] = {}
@@ -116,7 +119,7 @@ class StateRequest(Request):
                 self.description.core.add_alias(f"{top}.<any other name>", stored)
 
     def ask_if_empty(self, name: Name, scope: Scope) -> None:
-        """A module without state is stored as an empty dict, which some rank has to ask for."""
+        """Asks for the empty dict of a module without state, since some rank has to request it."""
         entry = None if name is None or name in self._claimed else self.names(scope).find(name)
         if name is not None and entry and not entry.tensor and self.stored.read(entry) == {}:
             self._ask_object(name, None, scope)
@@ -164,20 +167,27 @@ class StateRequest(Request):
         return self.stored.own if scope.per_rank else self.stored.common
 
     def is_object(self, name: Name, scope: Scope) -> bool:
-        """The root counts only if all of the checkpoint is that one object."""
+        """Returns whether `name` is stored as one object.
+
+        The root is so only if nothing else is stored.
+        """
         entry = self.names(scope).find(_leaf(name))
         if entry is None or entry.tensor is not None:
             return False
         return name is not None or isinstance(self.stored.node(None), str)
 
     def has_parts(self, name: Name, value: Any, scope: Scope) -> bool:
-        """A per-rank container is stored in parts if it holds a tensor, as a fresh one may not."""
+        """Returns whether the items of `value` are asked for under names of their own.
+
+        A per-rank container is stored in parts if it held a tensor, which a fresh one may not hold
+        yet.
+        """
         if scope.per_rank and _nesting.is_container(value) and self.stored.own.below(name):
             return _nesting.has_plain_keys(value)
         return _nesting.is_taken_apart(value, scope.per_rank)
 
     def _claim(self, name: str) -> bool:
-        """False if the patterns leave it out."""
+        """Returns whether the patterns select `name`. Raises if the state has that name twice."""
         if name in self._claimed:
             raise InvalidArgumentError(
                 f"two paths of the state both give the name {name!r}. Rename a key of one."
@@ -222,6 +232,7 @@ class StateRequest(Request):
         return lambda: _dataclasses.with_attributes(value, parts(), in_place=name is None)
 
     def _ask_own_shard(self, name: Name, tensor: Any, layout: Any, scope: Scope) -> Finish:
+        """Asks for this rank's shard of a DTensor that was saved under PerRank with `layout`."""
         if self.options.selects(child(name, LOCAL_KEY)):
             _arrays.per_rank_shards().check_layout(f"{self.stored.path}: {name!r}", layout, tensor)
         self._ask_object(child(name, LAYOUT_KEY), None, scope)
@@ -229,6 +240,7 @@ class StateRequest(Request):
         return after(tensor, self.ask(child(name, LOCAL_KEY), local, scope))
 
     def _ask_tensor(self, name: str, value: Any, scope: Scope) -> Finish:
+        """Asks for the tensor `name` to be loaded into the memory of `value`."""
         if self.is_object(name, scope):
             return self._ask_inside_object(name, value, scope)
         if self._claim(name):
@@ -254,6 +266,7 @@ class StateRequest(Request):
         self.description.add_tensor(name, local, per_rank=scope.per_rank)
 
     def _add_tied(self) -> None:
+        """Adds the tensors that `_ask_tensor` has collected, with aliases for tied names."""
         scope = Scope()
         for group in self._tied.values():
             if len(group) > 1:
@@ -265,7 +278,7 @@ class StateRequest(Request):
                 self.description.core.add_alias(name, target)
 
     def _ask_hidden(self) -> None:
-        """A strict load wants every name under a requested key, also those that hold no value."""
+        """Asks for Shardkeep's own records below the requested keys, as a strict load must."""
         if self.stored.hidden:
             tops = {name.partition(".")[0] for name in self._claimed}
             for name in self.stored.hidden:
@@ -318,7 +331,7 @@ class StateRequest(Request):
         return self._ask_object(name, value, scope)
 
     def _is_placeholder(self, name: str, value: Any, scope: Scope, below: list[str]) -> bool:
-        """Whether all that is stored below `name` takes the place of this plain value."""
+        """Returns whether all that is stored below `name` takes the place of the plain `value`."""
         if not _nesting.is_container(value):
             return value is None
         node = self.stored.own_node(name)
@@ -342,7 +355,7 @@ class StateRequest(Request):
         return self._take(node, None, scope)
 
     def _take(self, node: Any, value: Any, scope: Scope) -> Finish:
-        """Asks for stored names as they are, in new memory."""
+        """Asks for the stored name `node`, or for all names in that container, in new memory."""
         if not isinstance(node, str):
             names = self.stored.own if scope.per_rank else self.stored.any_rank
             parts = {
@@ -369,7 +382,10 @@ class StateRequest(Request):
         return lambda: array
 
     def _ask_inside_object(self, name: str, value: Any, scope: Scope) -> Finish:
-        """Other formats keep NumPy's arrays, and some small tensors, as parts of objects."""
+        """Asks for the object `name`, whose arrays are then copied into those of `value`.
+
+        Other formats keep NumPy's arrays, and some small tensors, as parts of objects.
+        """
         self._ask_object(name, None, scope)
         entry = self.names(scope).find(name)
         if entry is None or entry.tensor or not self.options.selects(name):
@@ -382,10 +398,12 @@ def _leaf(name: Name) -> str:
 
 
 def _has_grown(stored: TensorRecord, local: Local) -> bool:
+    """Returns whether a per-rank tensor has another shape now than it was saved with."""
     return stored.shape != local.shape and stored.dtype != "F4"  # torch packs F4 in pairs.
 
 
 def _refuse_foreign(name: str, value: Any) -> None:
+    """Raises for another library's array, such as JAX's, which must not be written to."""
     array = getattr(value, "local", value)
     if not isinstance(array, np.ndarray):
         raise UnsupportedError(

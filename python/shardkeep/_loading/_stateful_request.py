@@ -1,4 +1,4 @@
-"""What an object with state_dict() and load_state_dict() asks for, unless it is a module."""
+"""Asks for the state of an object with state_dict() and load_state_dict() that is no module."""
 
 from typing import Any
 
@@ -30,6 +30,7 @@ _OPTIONAL_KEYS = {
 
 
 def ask_stateful(request: Request, name: Name, value: Any, scope: Scope) -> Finish:
+    """Asks for the state of `value`, and returns what calls its load_state_dict()."""
     is_rng = isinstance(value, _generators.Rng)
     is_own = is_rng or _loaders.is_loader(value) or name in request.stored.positions
     if is_own and (own := _ask_own(request, name, value, scope)):
@@ -76,6 +77,7 @@ def check_ranks(request: Request, name: Name) -> None:
 
 
 def is_partly_selected(request: Request, name: Name) -> bool:
+    """Returns whether the patterns select some of the names at or below `name`, but not all."""
     return len(set(map(request.options.selects, _stored_names(request, name)))) > 1
 
 
@@ -86,7 +88,11 @@ def _stored_names(request: Request, name: Name) -> list[str]:
 
 
 def _ranks_then_and_now(request: Request, name: Name, one_name: str) -> tuple[int, int]:
-    """Returns equal numbers if the checkpoint does not tell how many ranks saved `name`."""
+    """Returns how many ranks saved `name`, and how many load it.
+
+    The two are equal if the checkpoint does not tell. `one_name` is any stored name at or below
+    `name`.
+    """
     stored, in_job = request.stored, _loaders.job_size()
     if places := stored.by_rank.get(one_name):
         return next(iter(places))[1], request.size
@@ -100,7 +106,9 @@ def _ranks_then_and_now(request: Request, name: Name, one_name: str) -> tuple[in
 
 
 def _ask_own(request: Request, name: Name, value: Any, scope: Scope) -> Finish | None:
-    """Asks without the object's state_dict(), for which a fresh loader would start an iterator.
+    """Asks for a loader's position or an Rng, without calling the object's state_dict().
+
+    That call would make a fresh loader start an iterator.
 
     Returns None if nothing is stored, or if the patterns select only a part of a loader.
     """
@@ -121,7 +129,7 @@ def _ask_own(request: Request, name: Name, value: Any, scope: Scope) -> Finish |
 
 
 def _ask_known_keys(request: Request, name: Name, owner: Any, state: Any, scope: Scope) -> Finish:
-    """Leaves out the keys that an older torch did not store for an object such as `owner`."""
+    """Asks for `state`, without the keys that an older torch did not store for `owner`."""
     names, kept = request.names(scope), {}
     for kind in type(owner).__mro__ if isinstance(state, dict) and names.below(name) else ():
         for key in _OPTIONAL_KEYS.get(kind.__module__, ()):
@@ -132,7 +140,7 @@ def _ask_known_keys(request: Request, name: Name, owner: Any, state: Any, scope:
 
 
 def _ask_state(request: Request, name: Name, state: Any, scope: Scope) -> Finish:
-    """A fresh object may lack values that it gains later. load_state_dict judges them.
+    """Asks for `state`, and for stored keys that the fresh object does not have yet.
 
     Tensors count only if they are this rank's own, since nothing says how others are to be cut.
     """

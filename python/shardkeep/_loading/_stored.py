@@ -1,4 +1,4 @@
-"""What a checkpoint holds, under the names by which one rank asks for it."""
+"""The index of a checkpoint, under the names by which one rank asks for its values."""
 
 import bisect
 import functools
@@ -18,34 +18,41 @@ _RECORD_KEYS = (_loaders.RANKS_KEY, LEFT_OUT_KEY)
 
 
 class TensorRecord(NamedTuple):
+    """The dtype and whole shape of a stored tensor, and the name that it is tied to, if any."""
+
     dtype: str
     shape: Dims
     alias_of: str | None
 
 
 class Entry(NamedTuple):
+    """One stored tensor or object."""
+
     stored_name: str
-    tensor: TensorRecord | None  # None for an object.
+    tensor: TensorRecord | None  # This is None for an object.
     digest: int | None
 
 
 class Names:
+    """A set of stored entries, which can be searched by name and by prefix."""
+
     def __init__(self, entries: dict[str, Entry]) -> None:
         self.entries = entries
         self.find = entries.get
 
     def below(self, name: Name) -> list[str]:
-        """What follows `name` and a dot, in all the names that start so."""
+        """Returns what follows `name` and a dot, for each name that starts so."""
         if name is None:
             return self._sorted
         first, last = (bisect.bisect_left(self._sorted, name + end) for end in "./")
         return [each[len(name) + 1 :] for each in self._sorted[first:last]]
 
     def holds(self, name: str) -> bool:
-        """Whether anything is stored under `name` or below it."""
+        """Returns whether anything is stored under `name` or below it."""
         return name in self.entries or bool(self.below(name))
 
     def has_tensors(self, name: Name) -> bool:
+        """Returns whether any tensor is stored below `name`."""
         return any(self.entries[child(name, rest)].tensor for rest in self.below(name))
 
     @functools.cached_property
@@ -54,6 +61,13 @@ class Names:
 
 
 class Stored:
+    """What a checkpoint holds, as one rank sees it.
+
+    `entries` has all that is stored, under the stored names. The rest has the names after renaming:
+    `common` for the values that are not per rank, and `by_rank` for the others, by rank and number
+    of ranks.
+    """
+
     def __init__(
         self,
         source: _core.Source,
@@ -61,7 +75,11 @@ class Stored:
         renamed: Callable[[str], str] = str,
         place: tuple[int, int] = (0, 1),
     ) -> None:
-        """`place` is this rank and the number of ranks."""
+        """Reads the index of `source`.
+
+        `use_torch` says whether tensors become torch's, by default if it is installed. `renamed`
+        maps a stored name to the state's. `place` is this rank and the number of ranks.
+        """
         self.source = source
         self.path = source.path
         self.traits = source.traits
@@ -73,7 +91,8 @@ class Stored:
         entries += [Entry(name, None, digest) for name, digest in source.objects()]
         self.entries = {entry.stored_name: entry for entry in entries}
         self.by_rank: dict[str, dict[tuple[int, int], Entry]] = {}
-        self.hidden: dict[str, Entry] = {}  # These objects say something about the other names.
+        # Shardkeep's own records about other names, which no state holds.
+        self.hidden: dict[str, Entry] = {}
         self._plain_names: dict[str, None] = {}
         holders = (
             source.read_object(_keys_by_rank.RECORD, False)
@@ -127,12 +146,15 @@ class Stored:
         return _loaders.positions_among(self.any_rank.entries)
 
     def name_before_rename(self, name: str) -> str:
+        """Returns the stored name that the state's `name` comes from, without a rank's suffix."""
         entry = self.any_rank.find(name)
         stored = entry.stored_name if entry else name
         return match[1] if (match := _PER_RANK.fullmatch(stored)) else stored
 
     def check_exclusions(self, options: _core.LoadOptions) -> None:
-        """A key that is given without its '.*' would be loaded all the same."""
+        """Raises if an exclusion names a key without its '.*', which would be loaded all the
+        same.
+        """
         for pattern in options.exclude:
             if not self.any_rank.find(pattern) and any(
                 options.selects(child(pattern, rest)) for rest in self.any_rank.below(pattern)
@@ -143,6 +165,7 @@ class Stored:
                 )
 
     def read(self, entry: Entry) -> Any:
+        """Returns the value of a stored object."""
         return self.source.read_object(entry.stored_name, self.use_torch)
 
     def key_order(self, name: Name) -> list[str]:
@@ -151,18 +174,20 @@ class Stored:
         return list(map(str, node)) if isinstance(node, dict) else []
 
     def was_numpy(self, name: str) -> bool:
+        """Returns whether the tensor `name` was saved from a NumPy array."""
         return name in self._tree[1]
 
     def node(self, name: Name) -> Any | None:
-        """The container that is on record under `name`, with names for leaves."""
+        """Returns the container that was saved as `name`, with names for its leaves, or None."""
         return self._tree[0].get(name)
 
     def own_node(self, name: Name) -> Any | None:
-        """As `node`, but on the ranks that saved it, with only the keys that this rank held."""
+        """Returns what `node` does, but on the ranks that saved it with only this rank's keys."""
         return self._own_nodes.get(name)
 
     @functools.cached_property
     def _own_nodes(self) -> dict[Name, Any]:
+        """The result of `own_node` for each name."""
         keys, size = self._own_keys, self._place[1]
         uneven = {
             name: self._place in places
@@ -197,6 +222,7 @@ class Stored:
 
     @functools.cached_property
     def _tree(self) -> tuple[dict[Name, Any], set[str]]:
+        """The result of `node` for each name, and the names that were NumPy arrays."""
         nodes: dict[Name, Any] = {}
         root, arrays = self.source.nest(list(self._plain_names))
         nodes[None] = self._visit(None, root, nodes)

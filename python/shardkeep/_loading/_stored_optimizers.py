@@ -1,4 +1,4 @@
-"""The parameters that a checkpoint lists for an optimizer, in torch's form or flattened."""
+"""Lists the parameters that a checkpoint has for an optimizer, in torch's form or flattened."""
 
 from typing import Any, NamedTuple
 
@@ -8,14 +8,17 @@ from shardkeep._state._names import Name, child
 
 
 class StoredParameter(NamedTuple):
+    """One parameter of a stored optimizer."""
+
     key: Any  # Its key in the optimizer's state, which is a name or a number.
-    group: int  # This is -1 where the groups' numbers mean nothing.
+    group: int  # The number of its group, or -1 where those numbers mean nothing.
     given_name: str | None  # Its entry in `param_names`.
     parent: Name  # The name of the optimizer that it is stored in.
     settings: str  # The name below which its learning rate and other settings are stored.
 
     @property
     def state(self) -> str:
+        """The name below which this parameter's state is stored."""
         return f"{child(self.parent, 'state')}.{self.key}"
 
 
@@ -34,6 +37,7 @@ def group_names(stored: Stored, parent: Name) -> list[str]:
 
 
 def renamed_key(options: _core.LoadOptions, parent: Name, key: Any) -> Any:
+    """Returns a parameter's `key` in the optimizer `parent` as the load's `rename` changes it."""
     if not isinstance(key, str):
         return key
     prefix = child(parent, "state.")
@@ -44,7 +48,7 @@ def renamed_key(options: _core.LoadOptions, parent: Name, key: Any) -> Any:
 def parameters_in(
     stored: Stored, options: _core.LoadOptions, parent: Name
 ) -> list[StoredParameter]:
-    """Returns the parameters of the optimizer that is stored as `parent`."""
+    """Returns the parameters of the optimizer that is stored under the name `parent`."""
     groups = group_names(stored, parent)
     if not groups:  # The flattened form has `param_groups.<parameter's name>.<setting>`.
         prefix = child(parent, "param_groups")

@@ -1,4 +1,4 @@
-"""Values whose keys and shapes may have changed in training, such as a module's extra state.
+"""Adapts values whose keys and shapes may have changed in training, such as extra state.
 
 Their owner's load_state_dict takes them, so they need not be filled in place.
 """
@@ -18,7 +18,10 @@ from shardkeep._state._nesting import Scope
 
 
 def with_stored_shapes(request: Request, name: str, value: Any, scope: Scope) -> Any:
-    """Returns what to ask with in place of `value`, to get the stored keys and shapes."""
+    """Returns what to ask with in place of `value`, so as to get the stored keys and shapes.
+
+    A None in the result asks for whatever is stored there.
+    """
     stored, names = request.stored, request.names(scope)
     if entry := names.find(name):
         if not request.options.selects(name):
@@ -66,6 +69,7 @@ def with_stored_shapes(request: Request, name: str, value: Any, scope: Scope) ->
 
 
 def _tensor_with_stored_shape(request: Request, name: str, value: Any, tensor: TensorRecord) -> Any:
+    """Does what `with_stored_shapes` does, for a name that is stored as `tensor`."""
     stored = request.stored
     if stored.was_numpy(name) and is_plain_tensor(value):
         return None
@@ -79,7 +83,9 @@ def _tensor_with_stored_shape(request: Request, name: str, value: Any, tensor: T
 
 
 def _keeps_its_form(value: Any) -> bool:
-    """Whether it holds a named tuple or an empty dict, which a load into None may not give."""
+    """Returns whether `value` holds a named tuple or an empty dict, which a load into None
+    loses.
+    """
     if not _nesting.is_container(value):
         return False
     inside = (item for _, item in _nesting.entries(value))
@@ -89,13 +95,14 @@ def _keeps_its_form(value: Any) -> bool:
 
 
 def _is_replaceable(value: Any, scope: Scope) -> bool:
-    """Whether a stored object may take its place. Under PerRank, a shard is a rank's own."""
+    """Returns whether a stored object may replace `value`. Under PerRank, even a shard may go."""
     if _nesting.is_container(value):
         return all(_is_replaceable(item, scope) for _, item in _nesting.entries(value))
     return _is_unsharded(value) or (scope.per_rank and _arrays.is_array(value))
 
 
 def _is_unsharded(value: Any) -> bool:
+    """Returns whether `value` holds only plain values, whole tensors and NumPy arrays."""
     if _nesting.is_container(value):
         return all(_is_unsharded(item) for _, item in _nesting.entries(value))
     return (

@@ -1,4 +1,4 @@
-"""Loading the tensors inside a tensor subclass. `_subclasses` describes how they are stored."""
+"""Asks for the tensors inside a tensor subclass. `_subclasses` describes how they are stored."""
 
 import sys
 from typing import Any
@@ -14,6 +14,7 @@ from shardkeep._state._nesting import Scope
 
 
 def is_stored_composite(names: Names, name: Name) -> bool:
+    """Returns whether `name` is stored as a tensor subclass, whole or shard by shard."""
     record = _arrays.subclasses().RECORD
     return any(
         rest == record or (rest.startswith("shard_") and rest.partition(".")[2] == record)
@@ -64,6 +65,7 @@ def forget_derived_values(request: Request) -> None:
 
 
 def _rebuilt(request: Request, name: str, parameter: Any) -> Any:
+    """Returns a new tensor of the subclass that is stored as `name`, sharded as `parameter` is."""
     names, subclasses = request.stored.common, _arrays.subclasses()
     shard = _own_shard(names, name, parameter)
 
@@ -93,7 +95,10 @@ def _own_shard(names: Names, name: Name, tensor: Any) -> str | None:
 
 
 def _is_selected(options: _core.LoadOptions, name: Name, names: Names) -> bool:
-    """Patterns must take or leave all of a subclass, since its parts mean nothing apart."""
+    """Returns whether the patterns take the subclass `name`.
+
+    It raises if they take only some of its parts, which mean nothing apart.
+    """
     below = names.below(name) or [_arrays.subclasses().RECORD]
     verdicts = {options.selects(child(name, rest)) for rest in below}
     if name is not None and names.find(name):

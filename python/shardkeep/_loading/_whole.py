@@ -1,4 +1,4 @@
-"""A checkpoint as the nested state that was saved."""
+"""Reads a checkpoint as the nested state that was saved, for `load(path)`."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ from shardkeep._state._layout import whole
 
 
 def read_whole(stored: Stored, options: _core.LoadOptions, patterns: list[str]) -> Any:
-    """The nested state. A per-rank value becomes a list by rank, and tied names share a tensor."""
+    """Returns the nested state. Raises if one of the `patterns` to include selects nothing.
+
+    A per-rank value becomes a list by rank, and tied names share one tensor.
+    """
     for pattern in patterns:
         if not any(
             _core.matches_any([pattern], name) for name in (*stored.common.entries, *stored.by_rank)
@@ -40,6 +43,7 @@ class _Builder:
         self._arrays: dict[str, Any] = {}
 
     def build(self, node: Any) -> Any:
+        """Returns the value for `node`, which is a stored name or a container of those."""
         if isinstance(node, str):
             if entry := self._stored.common.find(node):
                 return self._read(node, entry)
@@ -60,6 +64,7 @@ class _Builder:
         return any(self._is_wanted(item) for _, item in _nesting.entries(node))
 
     def _read(self, name: str, entry: Entry) -> Any:
+        """Returns an object's value, or an empty tensor that is listed to be read."""
         stored = self._stored
         if entry.tensor is None:
             return stored.read(entry)

@@ -1,4 +1,4 @@
-"""The ranks of a process group, connected again by a Gloo group that only Shardkeep uses.
+"""Connects the ranks of a process group again, by a Gloo group that only Shardkeep uses.
 
 torch.distributed does not know of that group. So its calls never mix with the training's, whatever
 their backend, and a save in flight outlives destroy_process_group().
@@ -29,7 +29,7 @@ _LONGEST_BETWEEN_LOOKS_SECONDS = 10.0
 _FIRST_ROUND_BYTES = 1024
 _MOST_AT_ROOT_BYTES = 4 << 20
 _GAVE_UP = "gave-up"
-# In the order of the engine's Reduction.
+# These are in the order of the engine's Reduction, each as NumPy's and as Gloo's operation.
 _REDUCTIONS: list[tuple[np.ufunc, Any]] = [
     (np.add, dist.ReduceOp.SUM),
     (np.minimum, dist.ReduceOp.MIN),
@@ -43,7 +43,11 @@ _open_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 class Channel:
-    """For one thread at a time. A failure is final, for its duplicates too."""
+    """A connection between the ranks, on which the engine runs its collective calls.
+
+    Only one thread may use it at a time. After a failure it stays unusable, and so do its
+    duplicates.
+    """
 
     def __init__(
         self, store: Any, name: str, rank: int, size: int, timeout: float, parent: "Channel | None"
@@ -59,6 +63,10 @@ class Channel:
         _open_channels.add(self)
 
     def _connect(self, is_first: bool) -> None:
+        """Makes the Gloo group.
+
+        If that fails, it raises RankTimeoutError with the best known cause.
+        """
         store, timeout = self._store, timedelta(seconds=self.timeout)
 
         def connect() -> Any:
@@ -87,6 +95,7 @@ class Channel:
         return bool(self._failures)
 
     def duplicate(self) -> "Channel":
+        """Returns a second connection, for a background thread. This call is collective."""
         name = f"copy{next(self._duplicates)}/{self._name}"
         self._new_duplicate = Channel(self._store, name, self.rank, self.size, self.timeout, self)
         return self._new_duplicate
@@ -97,9 +106,10 @@ class Channel:
         return duplicate
 
     def all_reduce(self, words: bytes, reduction: int) -> bytes:
-        """Of unsigned 64-bit words."""
+        """Reduces `words`, which are unsigned 64-bit integers, by `_REDUCTIONS[reduction]`."""
         at_root, in_ring = _REDUCTIONS[reduction]
-        # Gloo's own passes every rank in turn, which pays only for what is too large for one.
+        # Gloo's all-reduce passes through every rank in turn, which pays only if the data is too
+        # large to gather on one.
         if len(words) * self.size <= _MOST_AT_ROOT_BYTES:
             rows = self._gather_equal(words).view(np.uint64)
             return self._spread(at_root.reduce(rows).tobytes() if len(rows) else b"", len(words), 0)
@@ -111,11 +121,12 @@ class Channel:
         return bytes((values ^ flip).data)
 
     def least(self, *values: int) -> list[int]:
+        """Returns the minimum of each of `values` over all ranks."""
         words = self.all_reduce(np.array(values, np.uint64).tobytes(), _MIN)
         return [int(word) for word in np.frombuffer(words, np.uint64)]
 
     def broadcast(self, message: bytes, root: int) -> bytes:
-        """A short message takes one round."""
+        """Returns the `message` of the rank `root`. A short message takes one round."""
         framed = _framed(message) if self.rank == root else b""
         got = self._spread(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES, root)
         if (left := 8 + int.from_bytes(got[:8], "big") - len(got)) > 0:
@@ -123,7 +134,7 @@ class Channel:
         return _unframed(got)
 
     def gather(self, message: bytes) -> list[bytes]:
-        """Only rank 0 gets the messages."""
+        """Returns all ranks' messages on rank 0, and an empty list on the others."""
         framed = _framed(message)
         longest = 2**63 - self.least(2**63 - len(framed))[0]
         return [_unframed(row.tobytes()) for row in self._gather_equal(framed.ljust(longest))]
@@ -135,12 +146,16 @@ class Channel:
         inbox: np.ndarray[Any, Any],
         received: list[int],
     ) -> None:
-        """The messages lie end to end in the arrays, with a size in the lists for each rank."""
+        """Sends each rank its part of `outbox`, and receives each rank's part into `inbox`.
+
+        The parts lie end to end, and `sent` and `received` have their sizes in bytes.
+        """
         given = torch.from_numpy(outbox[: sum(sent)])
         wanted = torch.from_numpy(inbox[: sum(received)])
         self._run("alltoall_base", _c10d.AllToAllOptions(), wanted, given, received, sent)
 
     def _spread(self, message: bytes, size: int, root: int) -> bytes:
+        """Broadcasts `message` from `root`, padded to `size` bytes, which all ranks must know."""
         data = np.frombuffer(bytearray(message.ljust(size)), np.uint8)
         options = _c10d.BroadcastOptions()
         options.rootRank = root
@@ -148,6 +163,9 @@ class Channel:
         return data.tobytes()
 
     def _gather_equal(self, message: bytes) -> np.ndarray[Any, Any]:
+        """Gathers messages of equal length as the rows of an array, which is empty except on rank
+        0.
+        """
         mine = torch.from_numpy(np.frombuffer(bytearray(message), np.uint8))
         rows = np.empty((self.size if self.rank == 0 else 0, len(message)), np.uint8)
         outputs = [torch.from_numpy(rows).unbind()] if self.rank == 0 else []
@@ -161,6 +179,7 @@ class Channel:
         self._store = None
 
     def _run(self, collective: str, options: Any, *tensors: Any) -> None:
+        """Runs the Gloo method `collective`, and raises RankTimeoutError if it fails."""
         if self._failures or self._backend is None:
             raise self._give_up("the connection to the other ranks has been closed.")
         options.timeout = timedelta(seconds=max(self.timeout, 0.001))
@@ -189,7 +208,10 @@ class Channel:
                 self._backend = None
 
     def _await(self, ends_within: Callable[[float], bool]) -> None:
-        """Raises RuntimeError, as Gloo does, if another rank gives up or the time runs out."""
+        """Waits until `ends_within` returns True, and now and then asks the store for failures.
+
+        It raises RuntimeError, as Gloo does, if another rank gives up or the time runs out.
+        """
         pause = 1.0
         next_look = time.monotonic() + pause
         # Gloo's own timeout comes first where it works, since that also frees Gloo's thread.
@@ -207,7 +229,11 @@ class Channel:
                 look = _start_asking(self._store, _reason_in)
 
     def _give_up(self, reason: str) -> RankTimeoutError:
-        """Tells the others, of whom only Gloo's neighbours would notice."""
+        """Marks the channel as failed, and returns the error to raise.
+
+        The reason goes into the store, since otherwise only this rank's neighbours in Gloo would
+        notice.
+        """
         if not self._failures:
             self._failures.append(reason)
             _ask(self._store, lambda store: store.compare_set(_GAVE_UP, "", reason))
@@ -220,7 +246,7 @@ def _reason_in(store: Any) -> str | None:
 
 
 def _start_asking(store: Any, question: Callable[[Any], _T | None]) -> BlockingCall[_T | None]:
-    """torch's store ignores its own timeout when its host freezes, so it is asked on a thread."""
+    """Runs `question(store)` on a thread, as the store ignores its timeout if its host freezes."""
 
     def ask() -> _T | None:
         # The store may have gone with the rank that served it.
@@ -232,12 +258,13 @@ def _start_asking(store: Any, question: Callable[[Any], _T | None]) -> BlockingC
 
 
 def _ask(store: Any, question: Callable[[Any], _T | None]) -> _T | None:
-    """Returns None if the store does not answer soon."""
+    """Returns `question(store)`, or None if the store does not answer soon."""
     call = _start_asking(store, question)
     return call.take_result() if call.ends_within(STORE_ANSWER_SECONDS) else None
 
 
 def _framed(message: bytes) -> bytes:
+    """Returns `message` after its length, so that `_unframed` can remove any padding."""
     return len(message).to_bytes(8, "big") + message
 
 
@@ -246,7 +273,7 @@ def _unframed(padded: bytes) -> bytes:
 
 
 def join(group: Any, purpose: str, timeout: float) -> Channel:
-    """Collective."""
+    """Returns a new channel between the ranks of `group`. This call is collective."""
     if not dist.is_gloo_available():
         raise UnsupportedError("this build of torch has no Gloo, by which the ranks would talk.")
     rank, size = dist.get_rank(group), dist.get_world_size(group)
@@ -257,12 +284,16 @@ def join(group: Any, purpose: str, timeout: float) -> Channel:
 
 
 def close_all() -> None:
-    """Gloo's threads need the interpreter to let go of a tensor, so they must end before it."""
+    """Closes all channels.
+
+    Gloo's threads need the interpreter to free a tensor, so they must end before it does.
+    """
     for channel in list(_open_channels):
         channel.close()
 
 
 def _forget_all() -> None:
+    """Drops the parent's channels in a forked child, without waiting for threads that it lacks."""
     for channel in list(_open_channels):
         _core.leak((channel._backend, channel._store))
         channel.close()

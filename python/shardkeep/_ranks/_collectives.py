@@ -19,13 +19,19 @@ def together(step: Callable[[], _T], process_group: Any = None) -> _T:
 def merge_lists(
     lists: Callable[[], dict[str, list[str]]], process_group: Any = None
 ) -> dict[str, list[str]]:
-    """Returns the distinct items that the ranks have under each key, the lowest rank's first."""
+    """Calls `lists` on all ranks, and returns the distinct items that they have under each key.
+
+    The lowest rank's items come first.
+    """
     session = _session.of(process_group, DEFAULT_TIMEOUT, 0)
     with session.exclusive():
         return session.together_with_lists(lists, lambda mine: mine)[1]
 
 
 def from_first_rank(step: Callable[[], str], process_group: Any = None) -> str:
-    """Runs `step` on rank 0 alone, so that all ranks act on one view of the file system."""
+    """Returns on all ranks what `step` returns on rank 0, which alone runs it.
+
+    All ranks thus act on one view of the file system.
+    """
     is_first = _session.of(process_group, DEFAULT_TIMEOUT, 0).rank == 0
     return merge_lists(lambda: {"answer": [step()] if is_first else []}, process_group)["answer"][0]

@@ -1,4 +1,4 @@
-"""Finding out that the ranks cannot connect because one of them listens on a loopback address.
+"""Explains a failure to connect that is due to a rank listening on a loopback address.
 
 Gloo listens where the hostname resolves to, and many systems map that to 127.0.1.1. The connection
 then fails on another host, so the rank that knows the cause leaves it in the store beforehand.
@@ -37,6 +37,7 @@ def explanation(store: Any) -> str | None:
 
 
 def _cause() -> str | None:
+    """Returns why Gloo would listen on a loopback address here, or None if it would not."""
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         return "its GLOO_SOCKET_IFNAME names 'lo'" if "lo" in interfaces.split(",") else None
     host = socket.gethostname()

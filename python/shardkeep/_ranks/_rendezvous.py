@@ -1,8 +1,9 @@
-"""How the ranks find each other in torch's store before they connect.
+"""Lets the ranks find each other in torch's store before they connect.
 
-Rank 0 opens a number under a new number, the others count themselves in, and rank 0 closes it when
-all are there. torchrun's store can outlive an attempt, with meetings that ended at any point. Those
-do no harm: a rank ignores one that was closed before it came, and nobody closes the others.
+Rank 0 opens a rendezvous under a new number, the others count themselves in, and rank 0 closes it
+when all are there. torchrun's store can outlive an attempt, with a rendezvous that ended at any
+point. That does no harm: a rank ignores one that was closed before it came, and nobody closes the
+others.
 """
 
 import threading
@@ -15,11 +16,11 @@ from shardkeep._base._errors import RankTimeoutError
 STORE_ANSWER_SECONDS = 1.0  # A wait that has failed goes on this long, to hear from the store.
 
 _NEWEST = "newest-rendezvous"
-_CLOSED = 1 << 40  # Rank 0 adds this to a number's count of ranks.
+_CLOSED = 1 << 40  # Rank 0 closes a rendezvous by adding this to its count of ranks.
 
 
 def rendezvous(store: Any, rank: int, size: int, timeout: float) -> int:
-    """Waits for all ranks, and returns a number that no earlier number in `store` has had."""
+    """Waits for all ranks, and returns a number that no earlier rendezvous in `store` has had."""
     participant = _Participant(store, size, timeout)
     call = BlockingCall(participant.lead if rank == 0 else participant.follow)
     try:
@@ -47,7 +48,11 @@ def rendezvous(store: Any, rank: int, size: int, timeout: float) -> int:
 
 
 class _Participant:
-    """One rank's part. `lead` and `follow` return the number's number, or None if it gave up."""
+    """One rank's part in a rendezvous.
+
+    Rank 0 calls `lead`, and the others call `follow`. Both return the number of the rendezvous, or
+    None if the rank has given up.
+    """
 
     def __init__(self, store: Any, size: int, timeout: float) -> None:
         self.given_up = threading.Event()
@@ -81,6 +86,9 @@ class _Participant:
                 return None
 
     def _add(self, number: int, amount: int) -> int:
+        """Adds `amount` to the count of ranks at the rendezvous `number`, and returns the new
+        count.
+        """
         count: int = self._store.add(f"ranks-at/{number}", amount)
         return count
 

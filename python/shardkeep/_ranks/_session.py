@@ -1,4 +1,4 @@
-"""The ranks of a call, and the steps that succeed or fail on all of them."""
+"""Finds the ranks of a call, and runs steps that succeed or fail on all of them together."""
 
 import contextlib
 import hashlib
@@ -29,11 +29,13 @@ class _Shared:
 
     def __init__(self, channel: "Channel | None") -> None:
         self.channel = channel
-        self.members: frozenset[int] = frozenset()  # The global ranks, unless it is alone.
+        # The global ranks of the group, or none for a single process.
+        self.members: frozenset[int] = frozenset()
         self.process = os.getpid()
         self.lock = threading.RLock()
         self.is_busy = False
-        self.writer: _writer.Writer[bytes] | None = None  # It has the plan and the snapshot.
+        # It keeps the plan and the snapshot between saves.
+        self.writer: _writer.Writer[bytes] | None = None
         self.writer_threads = 0
 
 
@@ -62,6 +64,10 @@ class Session:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
+        """Keeps other threads' calls on these ranks out of the block.
+
+        It raises in a forked child, and if this thread is inside such a block already.
+        """
         shared = self._shared
         if shared.process != os.getpid():
             raise InvalidArgumentError(
@@ -83,14 +89,21 @@ class Session:
                 shared.is_busy = False
 
     def together(self, step: Callable[[], _T]) -> _T:
+        """Returns `step()`. If that raises on any rank, all ranks raise. This call is
+        collective.
+        """
         return self.together_with_lists(step, lambda _: {})[0]
 
     def together_with_lists(
         self, step: Callable[[], _T], lists_of: Callable[[_T], dict[str, list[str]]]
     ) -> tuple[_T, dict[str, list[str]]]:
-        """Runs `step`. If it raises anywhere, all ranks raise for the lowest such rank.
+        """Runs `step` on all ranks.
 
-        Also unites the lists that the ranks have under each name, at no cost if those are equal.
+        If it raises anywhere, all raise the error of the lowest such rank.
+
+        Returns the result, and the lists that `lists_of` gives for it, merged over the ranks. Under
+        each key, the merged list has every rank's distinct items. Merging is free if all ranks'
+        lists are equal.
         """
         step = _collector.paused()(step)
         if self.channel is None:
@@ -118,6 +131,7 @@ class Session:
     def _share_failure(
         self, channel: "Channel", rank: int, error: BaseException | None
     ) -> _errors.Error:
+        """Broadcasts the `error` of `rank`, and returns it as an exception that names that rank."""
         kind, message, remedies = _errors.to_engine(error) if error else (None, b"", [])
         mine = json.dumps([kind, remedies]).encode() + b"\n" + message
         header, _, message = channel.broadcast(mine, rank).partition(b"\n")
@@ -127,17 +141,19 @@ class Session:
     def reporting(
         self, activity: str, path: bytes, given: _progress.Progress
     ) -> contextlib.AbstractContextManager[None]:
-        """Collective. Returns a block in which the engine's progress on `path` is reported."""
+        """Returns a block that reports the engine's progress on `path`. This call is collective."""
         self.together(lambda: _progress.check(given))
         return _progress.reporting(self.core, self.rank, f"{activity} {os.fsdecode(path)}", given)
 
     def open(self, path: bytes) -> _core.Source:
+        """Opens the checkpoint at `path`, once this process's own saves to it have ended."""
         _writer.await_copies()  # The load may be into the tensors that are being copied.
         _writer.await_saves_to(path)
         return _core.open(self.core, path)
 
 
 def _merged(messages: list[bytes]) -> bytes:
+    """Merges the ranks' lists, which each of `messages` has as JSON, and returns them as JSON."""
     merged: dict[str, dict[str, None]] = {}
     for message in dict.fromkeys(messages):
         for name, items in json.loads(message).items():
@@ -145,13 +161,14 @@ def _merged(messages: list[bytes]) -> bytes:
     return json.dumps({name: list(items) for name, items in merged.items()}).encode()
 
 
-# Each keeps its connections, its plan and its snapshot, for as long as the process group lives.
+# The shared state of each process group, by purpose. It keeps the connections, the plan and the
+# snapshot for as long as the group lives.
 _of_groups: "weakref.WeakKeyDictionary[Any, dict[str, _Shared]]" = weakref.WeakKeyDictionary()
 _of_this_process: dict[str, _Shared] = {}
 
 
 def alone(threads: int = 0) -> Session:
-    """One that no other call waits for."""
+    """Returns a new session of this process by itself, which no other call waits for."""
     _check_options(DEFAULT_TIMEOUT, threads)
     return Session(_Shared(None), DEFAULT_TIMEOUT, threads)
 
@@ -162,7 +179,7 @@ def _check_options(timeout: float, threads: int) -> None:
 
 
 def _group_of(process_group: Any) -> Any | None:
-    """None for a rank that is by itself."""
+    """Returns the group that the argument `process_group` means, or None for a single process."""
     dist = sys.modules.get("torch.distributed")
     if process_group is ALONE:
         return None
@@ -179,7 +196,10 @@ def _group_of(process_group: Any) -> Any | None:
 
 
 def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> Session:
-    """Collective. Calls for different purposes may come from different threads."""
+    """Returns the session of `process_group`, and connects its ranks if they are not connected.
+
+    This call is collective. Calls for different purposes may come from different threads.
+    """
     group = _group_of(process_group)
     _check_options(timeout, threads)
     timeout = min(timeout, _LONGEST_TIMEOUT)
@@ -204,7 +224,7 @@ def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> S
 
 
 def _forget_all() -> None:
-    """A forked child has none of their threads."""
+    """Drops the parent's sessions in a forked child, which has none of their threads."""
     _core.leak([*_of_groups.values()])
     _of_groups.clear()
     _of_this_process.clear()

@@ -1,4 +1,4 @@
-"""From a nested state to the description of a save."""
+"""Walks a nested state, and describes the tensors and objects that this rank saves of it."""
 
 from collections.abc import Hashable, Mapping, Set
 from typing import Any
@@ -20,10 +20,16 @@ from shardkeep._state._parameter_names import ParameterNames
 
 # A state_dict() does not say which tensors are buffers. Running statistics are no larger than this.
 _LIKELY_BUFFER_BYTES = 64 << 10
-_LEFT_OUT = object()  # It is the part of the tree for a value that the patterns do not take.
+_LEFT_OUT = object()  # This stands in the tree for a value that the patterns leave out.
 
 
 class Flattener:
+    """One rank's walk over a state, which the constructor makes.
+
+    It fills `description`, except for what depends on the other ranks; see `lists`. Each `_add`
+    method that returns something returns the value's part of the tree of containers.
+    """
+
     def __init__(
         self,
         state: object,
@@ -33,6 +39,11 @@ class Flattener:
         *,
         lists_buffers: bool,
     ) -> None:
+        """Walks `state`.
+
+        `take_first` has the patterns of that option, and `members` the global ranks of the save.
+        With `lists_buffers`, it also works out which tensors cannot be left to a background copy.
+        """
         self.description = Description(loading=False)
         # Lists of which each pipeline stage has a part. They are not in the description yet.
         self.shared_lists: dict[str, list[str]] = {}
@@ -67,7 +78,7 @@ class Flattener:
         self.description.await_devices()
 
     def lists(self) -> dict[str, list[str]]:
-        """Returns all that the ranks have to merge before the description is complete."""
+        """Returns the lists that the ranks have to merge before the description is complete."""
         return (
             self.shared_lists
             | self.summaries
@@ -76,7 +87,7 @@ class Flattener:
         )
 
     def add_copies(self, merged: dict[str, list[str]]) -> None:
-        """Adds the values in `summaries`, given all ranks' summaries."""
+        """Adds the values that `_defer` has put off. `merged` has all ranks' summaries of them."""
         for name, value in self._undecided.items():
             key = _copies.KEY_PREFIX + name
             deciding = _copies.deciding(merged[key])
@@ -88,7 +99,9 @@ class Flattener:
         self.description.await_devices()
 
     def _defer(self, name: str, value: Any) -> bool:
-        """Leaves `value` to `add_copies`, unless it is known already which copy is stored."""
+        """Leaves `value` to `add_copies`, and returns True, unless it is known which copy is
+        stored.
+        """
         if self._size == 1 or self._takes_first(name):
             return False
         self._undecided[name] = value
@@ -103,6 +116,7 @@ class Flattener:
         return dict.fromkeys(state, False)
 
     def _add_loader(self, name: Name, state: Any) -> Any:
+        """Adds a data loader's `state`, which is stored per rank if there are several."""
         if not isinstance(state, dict) or not state or not _nesting.has_plain_keys(state):
             return self._add(name, state, self._size > 1)
         if self._size > 1:
@@ -110,7 +124,7 @@ class Flattener:
         return self._add_parts(name, state | {_loaders.RANKS_KEY: _loaders.job_size()}, False)
 
     def _add(self, name: Name, value: Any, per_rank: bool) -> Any:
-        """Returns its part of the tree."""
+        """Adds `value` under `name`, in the way that its kind needs."""
         if _arrays.is_array(value):
             if (per_rank and _arrays.is_distributed(value)) or _arrays.is_composite(value):
                 return self._add_in_parts(name, value, per_rank)
@@ -180,6 +194,7 @@ class Flattener:
         return tree
 
     def _add_optimizer(self, name: Name, optimizer: Any) -> Any:
+        """Adds an optimizer's state under the names of its parameters."""
         state = _optimizers.named_state(name, optimizer, self._parameters, self._members)
         selection = self.selection
         if not selection.is_all:
@@ -201,7 +216,10 @@ class Flattener:
         return tree
 
     def _add_own_optimizer(self, name: Name, optimizer: Any) -> Any:
-        """It is loaded as it is stored, so a part that is left out would pass for not yet made."""
+        """Adds an optimizer that is inside PerRank, and refuses to leave out a part of it.
+
+        It is loaded as it is stored, so a missing part would pass for state that is not yet made.
+        """
         selection = self.selection
         taken, left_out = len(selection.taken), len(selection.left_out)
         outer, self._in_optimizer = self._in_optimizer, True
@@ -227,13 +245,17 @@ class Flattener:
         return tree
 
     def _add_without_recording_keys(self, name: Name, state: Any, per_rank: bool) -> Any:
-        """An optimizer or a tensor subclass asks for its names, whichever other ranks have."""
+        """Adds `state` without noting which keys this rank held.
+
+        An optimizer or a tensor subclass asks for its own names, whichever names other ranks have.
+        """
         outer, self._records_keys = self._records_keys, False
         tree = self._add(name, state, per_rank)
         self._records_keys = outer
         return tree
 
     def _add_parts(self, name: Name, container: Any, per_rank: bool) -> Any:
+        """Adds each item of `container` under a name of its own."""
         self._depth += 1
         if self._depth > (limit := _core.max_nesting_depth):
             raise InvalidArgumentError(
@@ -269,6 +291,7 @@ class Flattener:
         return self._add(name, state.entries, per_rank)
 
     def _add_tensor(self, name: str, value: Any, per_rank: bool) -> Local:
+        """Adds a tensor, or an alias if the same memory has been added under another name."""
         local = _arrays.locate(name, value)
         first = name
         if not per_rank:
@@ -288,6 +311,7 @@ class Flattener:
         return local
 
     def _plan_background_copy(self, name: str, value: Any, local: Any) -> None:
+        """Lists the tensor to be copied at once if it may be a buffer, and else to be watched."""
         if local.nbytes <= _LIKELY_BUFFER_BYTES or name in self._buffers:
             self.description.changing.append(name)
         elif not isinstance(local, np.ndarray):
@@ -297,17 +321,24 @@ class Flattener:
         return name in self._always_taken or self.selection.takes(name, self._whole)
 
     def _skips(self, name: Name) -> bool:
-        """An optimizer lists each name that it leaves out, and the parts of a tensor stay whole."""
+        """Returns whether the patterns take nothing at or below `name`, so that it need not be
+        walked.
+
+        Nothing is skipped in an optimizer, which lists each name that it leaves out, or in a
+        tensor's parts.
+        """
         if name is None or self._in_optimizer or self._whole is not None:
             return False
         return self.selection.skips(name)
 
     def _takes_first(self, name: str) -> bool:
+        """Returns whether only the lowest rank's copy of `name` is stored."""
         return name in self._from_first_rank or (
             bool(self._take_first) and _core.matches_any(self._take_first, name)
         )
 
     def _claim(self, name: Name) -> str:
+        """Returns `name` as it is stored. Raises if another value of the state has it already."""
         name = ROOT_NAME if name is None else name
         if name in self._names:
             raise InvalidArgumentError(
@@ -318,6 +349,7 @@ class Flattener:
 
 
 def _leaf_names(name: Name, value: Any) -> list[str]:
+    """Returns the flat names that `value` would be stored under."""
     if not _nesting.is_taken_apart(value, False):
         return [ROOT_NAME if name is None else name]
     parts = _nesting.entries(value)
@@ -325,4 +357,5 @@ def _leaf_names(name: Name, value: Any) -> list[str]:
 
 
 def _is_root(value: object) -> bool:
+    """Returns whether `value`, as the root of a state, is taken apart whatever it holds."""
     return isinstance(value, Mapping) and _nesting.has_plain_keys(value)

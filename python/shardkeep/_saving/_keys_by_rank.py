@@ -1,4 +1,4 @@
-"""Which keys each rank held, of the containers whose keys differ by rank.
+"""Records which keys each rank held, for the containers whose keys differ by rank.
 
 A checkpoint has the keys of all ranks, as pipeline stages need. But a load may ask for whatever is
 stored in a container, and on the same ranks each must then get only the keys that it saved. So a
@@ -17,26 +17,28 @@ from shardkeep._state._description import Description
 from shardkeep._state._layout import Dims
 from shardkeep._state._names import ROOT_NAME, Name
 
-# It is {"ranks": n, "containers": {name: [[ranks, keys], ...]}}. The root has the name "", and the
-# keys are None for ranks that had None in the container's place.
+# The record is {"ranks": n, "containers": {name: [[ranks, keys], ...]}}. The root has the name "",
+# and the keys are None for ranks that had None in the container's place.
 RECORD = "__keys_by_rank__"
 # The "keys" of this container are the names of the optimizer states that a rank did not have.
 STATELESS = "__stateless__"
 _PLAIN = "a plain value"
-_LIST_KEY = "\1outline"  # This key of the lists that the ranks merge is no stored name.
+_LIST_KEY = "\1outline"  # No stored name can equal this key of the lists that the ranks merge.
 
 
 class KeysByRank:
-    """One rank's containers and values, without those that a module or an optimizer names."""
+    """The structure of one rank's state, without the names that a module or an optimizer gives."""
 
     def __init__(self) -> None:
-        # Each is a container's keys, a dict with a tensor's shape, None for None, or else _PLAIN.
+        # For each name, this has a container's keys, a dict with a tensor's shape, None for None,
+        # or else _PLAIN.
         self._forms: dict[str, Any] = {}
 
     def add_container(self, name: Name, keys: Iterable[Any]) -> None:
         self._forms[name or ""] = list(keys)
 
     def add_stateless(self, names: Iterable[str]) -> None:
+        """Notes the names of optimizer states that this rank does not have."""
         self._forms.setdefault(STATELESS, []).extend(names)
 
     def add_object(self, name: str, value: object) -> None:
@@ -47,7 +49,7 @@ class KeysByRank:
         self._forms[name] = {"shape": shape}
 
     def lists_to_merge(self) -> dict[str, list[str]]:
-        """Returns what the ranks have to merge before `compare`."""
+        """Returns a digest of the structure, which the ranks have to merge before `compare`."""
         text = json.dumps(self._forms, check_circular=False)
         digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
         return {_LIST_KEY: [digest]}
@@ -55,7 +57,9 @@ class KeysByRank:
     def compare(
         self, session: Session, merged: dict[str, list[str]], description: Description
     ) -> None:
-        """Adds the record to `description` if keys differ. It is collective only if anything does.
+        """Adds the record to `description` if the ranks' keys differ.
+
+        The ranks talk to each other only if their digests differ.
 
         It raises if the ranks have values under one name that cannot be stored under one name.
         """
@@ -79,11 +83,15 @@ class KeysByRank:
 
 
 def _merge(session: Session, lists: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Returns the `lists` of all ranks, merged. This call is collective."""
     return session.together_with_lists(lambda: lists, lambda own: own)[1]
 
 
 def _are_containers(name: str, forms: list[tuple[list[int], Any]]) -> bool:
-    """Returns False if all are stored as objects, and raises if they are of different kinds."""
+    """Returns whether the ranks' values under `name` are containers, of which some have keys.
+
+    It raises if they are of different kinds, or are tensors of different shapes.
+    """
     if all(form is None or isinstance(form, list) for _, form in forms):
         return any(form for _, form in forms)
     kinds: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Keeping a data loader's workers alive while their rank stops in good order.
+"""Keeps a data loader's workers alive while their rank saves and stops after a signal.
 
 torchrun and SLURM signal all processes of a rank. A worker that died of it would make torch raise
 in the rank, before that has saved. Each worker sets its own handler for SIGTERM as it starts, and
@@ -16,7 +16,7 @@ _expected_by = 0  # The id of the process that has made a Run.
 
 
 def expect() -> None:
-    """Covers the workers that are forked from now on."""
+    """Protects the workers that are forked from now on from the signals that stop a run."""
     global _expected_by
     _core.expect_children()
     _expected_by = os.getpid()

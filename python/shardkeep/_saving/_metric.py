@@ -1,20 +1,23 @@
-"""The figure by which a run ranks a step."""
+"""Makes the ranks agree on the metric by which a run ranks a step."""
 
 from typing import Any
 
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._state import _arrays
 
-_LIST_KEY = "\1metric"  # This key of the lists that the ranks merge is no stored name.
+_LIST_KEY = "\1metric"  # No stored name can equal this key of the lists that the ranks merge.
 
 
 def lists_to_merge(metric: Any) -> dict[str, list[str]]:
-    """Returns what the ranks have to merge before `agreed`."""
+    """Returns this rank's metric as the lists that the ranks have to merge before `agreed`."""
     return {} if metric is None else {_LIST_KEY: [repr(_number(metric) + 0.0)]}  # -0.0 becomes 0.0.
 
 
 def agreed(merged: dict[str, list[str]]) -> float | None:
-    """Returns the metric of the ranks that gave one, as only a pipeline's last stage may."""
+    """Returns the metric, or None if no rank gave one. Raises if two ranks gave different ones.
+
+    Ranks may leave it out, since only a pipeline's last stage knows the loss.
+    """
     given = merged.get(_LIST_KEY, [])
     if len(given) > 1:
         raise InvalidArgumentError(
@@ -25,6 +28,7 @@ def agreed(merged: dict[str, list[str]]) -> float | None:
 
 
 def _number(metric: Any) -> float:
+    """Returns `metric`, a number or a tensor of one element, as a float."""
     if _arrays.is_distributed(metric) and not all(
         placement.is_replicate() for placement in metric.placements
     ):

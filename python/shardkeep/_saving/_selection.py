@@ -1,4 +1,4 @@
-"""Which names a save takes, by its `include` and `exclude`."""
+"""Decides which names a save takes, by its `include` and `exclude`."""
 
 import bisect
 import hashlib
@@ -13,7 +13,7 @@ from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._ranks._session import Session
 
 _SPECIAL = re.compile(r"[*?[\\]")
-# These keys of the lists that the ranks merge are no stored names.
+# No stored name can equal these keys of the lists that the ranks merge.
 _UNUSED_INCLUDES, _UNUSED_EXCLUDES, _SAVES_ANY = "\1include", "\1exclude", "\1saves any"
 _PART = "\1part"
 
@@ -24,12 +24,13 @@ def exactly(name: str) -> str:
 
 
 def _literal_start(pattern: str) -> str:
+    """Returns the part of `pattern` before its first wildcard or escape."""
     special = _SPECIAL.search(pattern)
     return pattern[: special.start()] if special else pattern
 
 
 class PatternSet:
-    """fnmatch patterns, of which any number of exact names cost one look-up."""
+    """A set of fnmatch patterns, in which any number of exact names cost one look-up."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns = list(patterns)
@@ -48,9 +49,11 @@ class PatternSet:
         )
 
     def matches_all_below(self, name: str) -> bool:
+        """Returns whether a pattern such as "a.*" is sure to match every name below `name`."""
         return f"{name}.".startswith(self._subtrees)
 
     def may_match_at_or_below(self, name: str) -> bool:
+        """Returns False only if no pattern can match `name` or a name below it."""
         prefix = f"{name}."
         return name in self._exact or prefix.startswith(self._starts) or self._has_start(prefix)
 
@@ -63,7 +66,12 @@ class Selection:
     """One rank's patterns, and the names to which it has applied them."""
 
     def __init__(self, include: Patterns | None = None, exclude: Patterns = ()) -> None:
-        """An empty `include` takes nothing, as a pipeline stage without trained weights needs."""
+        """Checks the patterns. An `include` of None takes all names.
+
+        An empty one takes nothing, as a pipeline stage without trained weights needs.
+
+        An empty one takes nothing, as a pipeline stage without trained weights needs.
+        """
         self._includes_all = include is None
         self._include = PatternSet(() if include is None else _arguments.patterns(include))
         self._exclude = PatternSet(_arguments.patterns(exclude))
@@ -73,7 +81,11 @@ class Selection:
         self._skipped: list[str] = []  # Nothing has been looked at below these.
 
     def takes(self, name: str, whole: str | None = None) -> bool:
-        """`whole` names the tensor that `name` is a part of, which `include` may match instead."""
+        """Returns whether `name` is saved, and notes it.
+
+        If `name` is a part of a tensor, `whole` names that tensor, which `include` may match
+        instead.
+        """
         if self.is_all:
             return True
         names = [name] if whole is None else [name, whole]
@@ -107,7 +119,7 @@ class Selection:
         return is_skipped
 
     def lists_to_merge(self) -> dict[str, list[str]]:
-        """Returns what the ranks have to merge before `check`."""
+        """Returns the lists that the ranks have to merge before `check`."""
         if self.is_all:
             return {}
         return {
@@ -121,14 +133,17 @@ class Selection:
         return _digest_of([sorted(set(each.patterns)) for each in (self._include, self._exclude)])
 
     def _unused_excludes(self, patterns: list[str]) -> list[str]:
-        """A pattern that is aimed at an object which was skipped counts as a match."""
+        """Returns the `patterns` that match nothing here. One aimed at a skipped object is used."""
         unused = _unmatched(patterns, self.taken + self.left_out)
         insides = tuple(f"{name}." for name in self._skipped)
         unused = [each for each in unused if not each.startswith(insides)]
         return _unmatched(unused, [*self._skipped, *insides])
 
     def check(self, session: Session, merged: dict[str, list[str]]) -> None:
-        """Raises for a pattern that matches on no rank. Collective only if one is unused on any."""
+        """Raises if a pattern matches on no rank, or if nothing is left to save.
+
+        All ranks must call this together. They talk only if a pattern is unused on some rank.
+        """
         if _SAVES_ANY not in merged:
             return
         unused = {key: merged[key] for key in (_UNUSED_INCLUDES, _UNUSED_EXCLUDES)}
@@ -152,6 +167,7 @@ class Selection:
             )
 
     def _used_here(self, unused: dict[str, list[str]]) -> dict[str, list[str]]:
+        """Returns those of the patterns that are `unused` on some rank which match on this one."""
         here = {
             _UNUSED_INCLUDES: _unmatched(unused[_UNUSED_INCLUDES], self.taken),
             _UNUSED_EXCLUDES: self._unused_excludes(unused[_UNUSED_EXCLUDES]),
@@ -160,7 +176,10 @@ class Selection:
 
 
 def partial_save_id(merged: dict[str, list[str]]) -> str:
-    """Returns what tells the ranks' patterns from others, or "" if they leave nothing out."""
+    """Returns a digest of all ranks' patterns, or "" if they leave nothing out.
+
+    A run lets a partial save take the place only of one with the same id.
+    """
     digests = sorted(merged.get(_PART, []))
     return _digest_of(digests) if digests else ""
 
@@ -170,6 +189,7 @@ def _digest_of(value: object) -> str:
 
 
 def _unmatched(patterns: list[str], names: list[str]) -> list[str]:
+    """Returns the `patterns` that match none of `names`."""
     exact = set(names)
 
     def matches(pattern: str) -> bool:

@@ -1,4 +1,4 @@
-"""Giving back the signals that a Run has caught, without losing a save or a traceback."""
+"""Gives back the signals that a Run has caught, without losing a save or a traceback."""
 
 import os
 import signal
@@ -10,7 +10,11 @@ from shardkeep._base._blocking import BlockingCall
 
 
 class Signals:
-    """The engine sends a signal again that nobody has asked about. That must come last."""
+    """The signals that one Run catches.
+
+    When the engine gives them back, it sends again any that `should_stop` has not reported. That
+    may end the process, so saves and output must be finished first.
+    """
 
     def __init__(self, run: _core.Run) -> None:
         self._run = run
@@ -26,7 +30,10 @@ class Signals:
         return self._has_returned_true
 
     def release(self, error: BaseException | None = None) -> None:
-        """`error` is the exception that is on its way up, and that a signal would cut short."""
+        """Gives the signals back.
+
+        `error`, the exception under way, is printed if one ends the process.
+        """
         try:
             if self._ends_process():
                 if error is not None and not isinstance(error, SystemExit):
@@ -46,6 +53,7 @@ class Signals:
             self.release()
 
     def _ends_process(self) -> bool:
+        """Returns whether giving the signals back would end the process."""
         if not self._flags or self._has_returned_true or self._process != os.getpid():
             return False
         return any(

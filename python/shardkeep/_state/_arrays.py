@@ -1,4 +1,7 @@
-"""NumPy's and torch's arrays behind one set of functions. torch is imported only if one is met."""
+"""One set of functions for NumPy's arrays and torch's tensors.
+
+torch is imported only once one of its tensors is met or asked for.
+"""
 
 import functools
 import importlib.util
@@ -18,19 +21,21 @@ from shardkeep._state._layout import Dims, Local, box_at, whole
 
 @functools.cache
 def torch_side() -> ModuleType:
+    """Returns the module `_tensors`, which imports torch."""
     return importlib.import_module("shardkeep._state._tensors")
 
 
 def has_torch() -> bool:
+    """Returns whether torch is installed, without importing it."""
     return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
 
 
-# Looking for an attribute that a class lacks takes longer than looking the answer up.
+# hasattr is cached, since it is slow for an attribute that a class lacks.
 _has: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
 
 
 def is_array(value: object) -> bool:
-    """Whether it is stored as a tensor."""
+    """Returns whether `value` is stored as a tensor."""
     if _has(type(value), "__dlpack__"):
         return not isinstance(value, np.generic)  # Recent NumPy's scalars have the method too.
     return isinstance(value, Sharded)
@@ -48,19 +53,26 @@ def is_composite(value: object) -> bool:
 
 @functools.cache
 def subclasses() -> ModuleType:
+    """Returns the module `_subclasses`, which imports torch."""
     return importlib.import_module("shardkeep._state._subclasses")
 
 
 def is_distributed(value: object) -> bool:
+    """Returns whether `value` is a DTensor."""
     return is_torch(value) and torch_side().is_distributed(value)
 
 
 @functools.cache
 def per_rank_shards() -> ModuleType:
+    """Returns the module `_per_rank_shards`, which imports torch."""
     return importlib.import_module("shardkeep._state._per_rank_shards")
 
 
 def locate(name: str, value: Any) -> Local:
+    """Returns this rank's memory of the tensor `value`, and where it lies in the whole tensor.
+
+    `name` is for the error that is raised if the tensor cannot be stored.
+    """
     try:
         return _locate(value)
     except Error as error:
@@ -97,7 +109,10 @@ def _locate_sharded(piece: Sharded) -> Local:
 
 
 def identity(value: Any, local: Local) -> Hashable:
-    """Equal for two names of one tensor, and alike on the ranks that hold none of it."""
+    """Returns a key that is equal for two names of one tensor, such as tied weights.
+
+    That also holds on a rank that has no element of the tensor.
+    """
     array = local.array
     if not local.parts and (isinstance(value, Sharded) or isinstance(array, np.ndarray)):
         return id(value)
@@ -109,6 +124,7 @@ def identity(value: Any, local: Local) -> Hashable:
 
 
 def dtype_name(array: Any) -> str:
+    """Returns the engine's name for the dtype of `array`, such as "BF16"."""
     if isinstance(array, np.ndarray):
         return _dtypes.name_of(array.dtype)
     name: str = torch_side().dtype_name(array)
@@ -116,7 +132,7 @@ def dtype_name(array: Any) -> str:
 
 
 def export(array: Any, writable: bool) -> Any | None:
-    """The memory itself, for DLPack. None if the engine cannot use it as it lies."""
+    """Returns the array's own memory for DLPack, or None if the engine needs a staging buffer."""
     if not isinstance(array, np.ndarray):
         return torch_side().export(array)
     if writable and not array.flags.writeable:
@@ -127,7 +143,10 @@ def export(array: Any, writable: bool) -> Any | None:
 
 
 def staging_buffer(array: Any, fill: bool) -> Any:
-    """Host memory that can stand in for `array`. A device may not have filled it yet."""
+    """Returns host memory of the shape of `array`, which is a copy of it if `fill` is true.
+
+    A copy from a device may still be under way on return.
+    """
     if not isinstance(array, np.ndarray):
         return torch_side().staging_buffer(array, fill)
     dtype = array.dtype.newbyteorder("=")
@@ -135,7 +154,7 @@ def staging_buffer(array: Any, fill: bool) -> Any:
 
 
 def assign(array: Any, where: tuple[Any, ...], values: Any) -> None:
-    """A device may not have read `values` yet on return."""
+    """Sets `array[where]` to `values`. A copy to a device may still be under way on return."""
     if not isinstance(array, np.ndarray):
         torch_side().assign(array, where, values)
     else:
@@ -143,7 +162,7 @@ def assign(array: Any, where: tuple[Any, ...], values: Any) -> None:
 
 
 def empty(dtype: str, shape: Dims, use_torch: bool) -> Any | None:
-    """None if the library has no such dtype."""
+    """Returns a new torch tensor or NumPy array, or None if that library lacks `dtype`."""
     if use_torch:
         return torch_side().empty(dtype, shape)
     known = _dtypes.numpy_dtype(dtype)

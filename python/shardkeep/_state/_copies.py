@@ -1,4 +1,4 @@
-"""Values whose copies can count as equal although their bytes are not.
+"""Compares the ranks' copies of values that can count as equal although their bytes differ.
 
 Generators may be on different devices, and DDP overwrites a buffer with that of the first rank in
 its group. So the ranks compare hashes of what matters before the save. A value whose copies are
@@ -13,7 +13,8 @@ import numpy as np
 from shardkeep import _generators
 from shardkeep._state import _arrays
 
-# The summaries travel with the lists that the ranks merge, under keys that are no stored name.
+# Summaries travel in the lists that the ranks merge, under keys with this prefix, which no stored
+# name has.
 KEY_PREFIX = "\0"
 
 
@@ -25,13 +26,15 @@ class Place(NamedTuple):
 
 
 def summary(value: Any, place: Place | None) -> str:
-    """Returns what this rank tells the others about its copy."""
+    """Returns what this rank tells the others about its copy: a checksum, and its `place` if
+    any.
+    """
     digest = checksum(value if _arrays.is_array(value) else _generators.content_of(value))
     return digest if place is None else f"{digest} {place.group} {place.rank}"
 
 
 def deciding(summaries: list[str]) -> list[str]:
-    """Drops the summaries of copies that DDP will overwrite with that of a lower rank."""
+    """Returns the summaries without those of copies that DDP will overwrite from a lower rank."""
     firsts: dict[str, tuple[int, str]] = {}
     for each in summaries:
         _, *place = each.split()
@@ -41,6 +44,7 @@ def deciding(summaries: list[str]) -> list[str]:
 
 
 def differ(summaries: list[str]) -> bool:
+    """Returns whether the summaries have more than one checksum."""
     return len({each.split()[0] for each in summaries}) > 1
 
 
@@ -52,6 +56,7 @@ def _hash(*parts: Any) -> str:
 
 
 def checksum(value: Any) -> str:
+    """Returns a hash of an array, or of the state of a random generator."""
     if _arrays.is_torch(value):
         value = _arrays.torch_side().to_numpy(value.detach().cpu())
     if isinstance(value, np.ndarray):

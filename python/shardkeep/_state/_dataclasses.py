@@ -1,4 +1,4 @@
-"""Instances of dataclasses as their attributes. No constructor is run to load one."""
+"""Saves and loads an instance of a dataclass as its attributes, without running a constructor."""
 
 import copy
 import dataclasses
@@ -9,6 +9,7 @@ from shardkeep._markers import Opaque, PerRank, Sharded
 
 
 def is_instance(value: object) -> bool:
+    """Returns whether `value` is of a dataclass, other than a container or one of our markers."""
     return hasattr(type(value), "__dataclass_fields__") and not isinstance(
         value, Opaque | PerRank | Sharded | Mapping | list | tuple
     )
@@ -33,7 +34,10 @@ def with_attributes(value: Any, items: dict[str, Any], *, in_place: bool = False
 
 
 def make(kind: Any, items: dict[str, Any]) -> Any | None:
-    """Returns an instance of `kind`, or None unless that is a dataclass which `items` fill."""
+    """Returns an instance of `kind` with the attributes `items`.
+
+    Returns None if `kind` is no dataclass or has a finalizer, or if `items` lack one of its fields.
+    """
     if not isinstance(kind, type) or not dataclasses.is_dataclass(kind) or hasattr(kind, "__del__"):
         return None
     if any(field.init and field.name not in items for field in dataclasses.fields(kind)):

@@ -1,4 +1,4 @@
-"""Flat names with their memory, as the engine takes them."""
+"""What one rank saves or loads, as flat names with their memory, in the form the engine takes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,16 @@ from shardkeep._state._layout import Local
 
 
 class ChangeWatch(dict[str, tuple[Any, Any, int]]):
-    """By name, torch's tensors with their counts of changes in place."""
+    """Finds torch tensors that were changed in place while a background copy was due.
+
+    It maps each name to the local tensor, the value in the state, and their count of changes.
+    """
 
     def add(self, name: str, local: Any, given: Any) -> None:
-        """`given` is the value in the state. A DTensor counts changes apart from its shard."""
+        """Starts to watch `local`, this rank's memory of the tensor `given`.
+
+        Both are watched, since a DTensor counts its changes apart from its shard's.
+        """
         if not local.is_inference():
             self[name] = local, given, local._version + getattr(given, "_version", 0)
 
@@ -26,16 +32,22 @@ class ChangeWatch(dict[str, tuple[Any, Any, int]]):
 
 
 class Description:
-    """What one rank saves or loads. Memory that the engine cannot reach is staged on the host."""
+    """The tensors and objects that one rank saves or loads.
+
+    Memory that the engine cannot reach, such as a GPU's, goes through a staging buffer on the host.
+    """
 
     def __init__(self, *, loading: bool) -> None:
         self.core = _core.State()
-        self.tree: Any = None  # The state's containers; a leaf is True for a NumPy array.
-        self.changing: list[str] = []  # Tensors that a forward pass may write to.
-        self.watch = ChangeWatch()  # Tensors that are left to a background copy.
+        # The containers of the state. A leaf is True for a NumPy array, and else False.
+        self.tree: Any = None
+        # The tensors that a forward pass may change, which are copied at once.
+        self.changing: list[str] = []
+        self.watch = ChangeWatch()  # The tensors that are left to a background copy.
         self.metric: float | None = None
-        self.part = ""  # The mark of a save that leaves something out.
-        self.on_saved: Callable[[Any], None] | None = None  # The engine only borrows it.
+        self.part = ""  # The id of the patterns of a partial save, or empty for a whole one.
+        # The engine calls this after the commit, but does not keep it alive.
+        self.on_saved: Callable[[Any], None] | None = None
         self._loading = loading
         self._arrays: list[Any] = []
         self._staged: list[tuple[Local, Any]] = []
@@ -43,7 +55,9 @@ class Description:
     def add_tensor(
         self, name: str, local: Local, *, per_rank: bool = False, take_first: bool = False
     ) -> bool:
-        """Returns whether the engine gets the tensor's own memory, and not a staged copy."""
+        """Adds a tensor, and returns whether the engine gets its own memory and no staging
+        buffer.
+        """
         memory, is_staged = None, False
         try:
             dtype = _arrays.dtype_name(local.array)
@@ -62,17 +76,19 @@ class Description:
     def set_object(
         self, name: str, value: object = None, *, per_rank: bool = False, take_first: bool = False
     ) -> None:
+        """Adds a value that is not a tensor. A load gives only its name."""
         try:
             self.core.set_object(name, value, per_rank, take_first)
         except Error as error:
             raise about(name, error) from None
 
     def await_devices(self) -> None:
+        """Waits for the copies between devices and staging buffers."""
         if tensors := [local.array for local, _ in self._staged if _arrays.is_torch(local.array)]:
             _arrays.torch_side().await_copies(tensors)
 
     def deliver(self) -> None:
-        """After a load: moves what was staged to where it belongs."""
+        """Copies the staging buffers into their tensors after a load, and tells autograd."""
         for local, host in self._staged:
             for part in local.parts:
                 _arrays.assign(local.array, part.local_slices(), host[part.local_slices()])

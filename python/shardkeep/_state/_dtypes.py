@@ -1,8 +1,8 @@
-"""The engine's dtypes, as NumPy and torch name them."""
+"""Translates between the engine's names of dtypes and those of NumPy and torch."""
 
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the names of bfloat16 and the 8-bit floats.
+import ml_dtypes  # noqa: F401  It teaches NumPy the names of bfloat16 and the 8-bit floats.
 import numpy as np
 
 from shardkeep._base._errors import UnsupportedError
@@ -34,6 +34,7 @@ _OF_NUMPY = {dtype: name for name, dtype in _NUMPY.items()}
 
 
 def unsupported(dtype: object) -> UnsupportedError:
+    """Returns the error for a dtype that cannot be stored."""
     return UnsupportedError(
         f"Shardkeep has no dtype for {dtype}. Put a view of its memory in the state, such as one "
         "of real numbers or of bytes, or make it a list."
@@ -41,6 +42,7 @@ def unsupported(dtype: object) -> UnsupportedError:
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
+    """Returns the engine's name for a NumPy dtype of either byte order."""
     name = _OF_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
     if name is None:
         raise unsupported(dtype)
@@ -48,5 +50,5 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
-    """None for the dtypes that are narrower than a byte."""
+    """Returns NumPy's dtype for the engine's `name`, or None if it is narrower than a byte."""
     return _NUMPY.get(name)

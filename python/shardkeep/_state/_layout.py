@@ -1,4 +1,4 @@
-"""Where the elements of a rank's local array lie in the whole tensor."""
+"""Works out where the elements of a rank's local array lie in the whole tensor."""
 
 import functools
 import itertools
@@ -11,27 +11,35 @@ _Span: TypeAlias = tuple[int, int]  # A start and a length.
 
 
 class Part(NamedTuple):
-    origin: Dims  # In the local array.
-    offset: Dims  # In the whole tensor.
+    """A box of elements that is contiguous both in the local array and in the whole tensor."""
+
+    origin: Dims  # The index of its first element in the local array.
+    offset: Dims  # The index of its first element in the whole tensor.
     shape: Dims
 
     def local_slices(self) -> tuple[Any, ...]:
+        """Returns the index that selects this part from the local array."""
         return _slices(self.origin, self.shape)
 
     def global_slices(self) -> tuple[Any, ...]:
+        """Returns the index that selects this part from the whole tensor."""
         return _slices(self.offset, self.shape)
 
 
 class Local(NamedTuple):
-    """A rank's share of a tensor. Elements of `array` that no part describes are padding."""
+    """A rank's shard of a tensor. Elements of `array` that no part covers are padding."""
 
-    array: Any  # NumPy's or torch's, on any device.
-    shape: Dims  # Of the whole tensor.
+    array: Any  # A NumPy array, or a torch tensor on any device.
+    shape: Dims  # The shape of the whole tensor.
     parts: tuple[Part, ...]
 
 
 class Cut(NamedTuple):
-    """One of `chunks` along `dim`, taken from each of `groups` chunks of that dimension."""
+    """One step of sharding, which splits `dim` into `chunks` and keeps the one numbered `chunk`.
+
+    With several `groups`, as in a strided shard, the dimension is first split into so many groups,
+    and that chunk of each is kept.
+    """
 
     dim: int
     chunks: int
@@ -46,17 +54,21 @@ def _slices(start: Dims, shape: Dims) -> tuple[Any, ...]:
 
 @functools.lru_cache(4096)
 def box_at(offset: Dims, shape: Dims) -> tuple[Part, ...]:
-    """The parts of a local array that is one box of the tensor."""
+    """Returns the parts of a local array of `shape` that lies at `offset` in the whole tensor."""
     return () if 0 in shape else (Part((0,) * len(shape), offset, shape),)
 
 
 def whole(array: Any) -> Local:
+    """Returns the layout of an array that is the whole tensor."""
     shape = tuple(array.shape)
     return Local(array, shape, box_at((0,) * len(shape), shape))
 
 
 def _chunk(spans: Sequence[_Span], count: int, index: int) -> list[_Span]:
-    """As torch.chunk cuts the spans when they lie end to end. The last chunks may be empty."""
+    """Lays `spans` end to end, splits them as torch.chunk does, and returns chunk `index`.
+
+    The last of the `count` chunks may be empty.
+    """
     size = -(-sum(length for _, length in spans) // count)
     begin, kept = size * index, []
     for start, length in spans:
@@ -68,6 +80,7 @@ def _chunk(spans: Sequence[_Span], count: int, index: int) -> list[_Span]:
 
 
 def _joined(spans: Sequence[_Span]) -> list[_Span]:
+    """Returns `spans` with adjacent ones joined."""
     joined: list[_Span] = []
     for start, length in spans:
         if joined and sum(joined[-1]) == start:
@@ -94,7 +107,7 @@ def in_nested_order(cuts: Sequence[Cut]) -> list[Cut] | None:
 
 
 def after_cuts(shape: Dims, cuts: Sequence[Cut]) -> tuple[Dims, tuple[Part, ...]]:
-    """The local shape and the parts that are left of a tensor."""
+    """Returns the local shape and the parts that `cuts` leave of a tensor of `shape`."""
     spans = [[(0, extent)] if extent else [] for extent in shape]
     for dim, chunks, chunk, groups in cuts:
         grouped = (_chunk(spans[dim], groups, group) for group in range(groups))

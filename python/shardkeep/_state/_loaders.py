@@ -1,4 +1,7 @@
-"""Data loaders, whose position counts one rank's batches and so belongs to a number of ranks."""
+"""Recognises the positions of data loaders, and resumes torchdata's loaders exactly.
+
+A position counts one rank's batches, so it fits only the number of ranks that saved it.
+"""
 
 import contextlib
 import os
@@ -13,7 +16,7 @@ from shardkeep._base._errors import Error, InvalidArgumentError
 from shardkeep._base._remedies import setting
 from shardkeep._state._names import ROOT_NAME, Name, child
 
-# A position that is stored under the usual names has the job's size beside them.
+# A position that is not stored per rank has the job's number of ranks under this key.
 RANKS_KEY = "_saved_on_ranks"
 # The state_dict() of each of torchdata's loaders has one of these pairs of keys.
 POSITION_KEYS = (
@@ -26,7 +29,7 @@ _DCP_FILE = re.compile(r"__(\d+)_\d+\.distcp", re.ASCII)
 
 
 def is_loader(value: object) -> bool:
-    """Whether `value`, which has a state_dict(), is a DataLoader or one of torchdata's samplers."""
+    """Returns whether the stateful `value` is a DataLoader or one of torchdata's samplers."""
     data = sys.modules.get("torch.utils.data")
     if data is None:
         return False
@@ -88,7 +91,7 @@ def resuming_exactly(restored: Container[int]) -> Iterator[None]:
         loader._get_iterator = _FirstStart(loader, id(loader.generator) in restored)
 
     def drop_iterator(loader: Any) -> None:
-        """It would prefer the iterator that its state_dict() has started to the loaded state."""
+        """Stops the loader from preferring the iterator that its state_dict() has started."""
         loader._iter_for_state_dict = False
 
     with (
@@ -100,6 +103,7 @@ def resuming_exactly(restored: Container[int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _after_each_load(module: str, name: str, step: Callable[[Any], None]) -> Iterator[None]:
+    """Runs `step` after each load_state_dict() of the class `name`, during the block."""
     kind: Any = getattr(sys.modules.get(module), name, None)
     if kind is None:
         yield
@@ -149,7 +153,9 @@ class _FirstStart:
 
 
 def _is_rewound_by_sampler(loader: Any) -> bool:
-    """torchdata's random sampler has its generator in the loader's state."""
+    """Returns whether the loader's state holds its generator, as with torchdata's random
+    sampler.
+    """
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     kind = sys.modules["torchdata.stateful_dataloader.sampler"].RandomSampler
     return isinstance(sampler, kind) and sampler.generator is loader.generator

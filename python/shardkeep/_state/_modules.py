@@ -1,4 +1,4 @@
-"""The torch modules of a state, under names that do not depend on their wrappers."""
+"""Gives the values of a torch module names that do not depend on wrappers such as DDP."""
 
 import functools
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._base._errors import InvalidArgumentError
+from shardkeep._base._notes import quoted_list
 from shardkeep._state import _nesting
 from shardkeep._state._copies import Place
 
@@ -25,12 +26,14 @@ def is_optimizer(value: object) -> bool:
 
 
 def is_plain_tensor(value: object) -> bool:
-    """Whether it is a whole torch tensor, and no DTensor or other subclass."""
+    """Returns whether `value` is a whole torch tensor, and no DTensor or other subclass."""
     torch = sys.modules.get("torch")
     return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
 class ModuleState:
+    """A module's state_dict(), which `entries` has under names without the wrappers' prefixes."""
+
     def __init__(self, module: Any) -> None:
         self.module = module
         self._own = module.state_dict()
@@ -38,7 +41,7 @@ class ModuleState:
         parallel = sys.modules["torch"].nn.parallel
         kinds = parallel.DistributedDataParallel, parallel.DataParallel
         self._submodules: dict[str, Any] = dict(module.named_modules())
-        # By the name of the module that each wraps.
+        # The data-parallel wrappers, each by the name of the module that it wraps.
         self._parallel = {
             f"{name}.module".lstrip("."): each
             for name, each in self._submodules.items()
@@ -51,6 +54,7 @@ class ModuleState:
         self.entries = _nesting.with_versions(entries, versions)
 
     def plain_name(self, name: str) -> str:
+        """Returns `name` without the parts that DDP, FSDP, torch.compile and their like add."""
         for wrapped in reversed(self._parallel):
             if f"{name}.".startswith(f"{wrapped}."):
                 name = (wrapped.removesuffix("module") + name[len(wrapped) + 1 :]).rstrip(".")
@@ -59,7 +63,7 @@ class ModuleState:
         return ".".join(part for part in name.split(".") if part not in _core.torch_wrappers)
 
     def keep_wrappers_if(self, is_stored: Callable[[str], object]) -> None:
-        """torch.save keeps their prefixes."""
+        """Uses the wrappers' prefixes after all if the checkpoint has them, as torch.save's may."""
         name, key = next(((n, k) for n, k in self._keys.items() if n != k), ("", ""))
         if key and is_stored(key) and not is_stored(name):
             self._keys = {key: key for key in self._own}
@@ -106,7 +110,7 @@ class ModuleState:
         return {name: group for group in names.values() if len(group) > 1 for name in group}
 
     def translators(self, strict: bool) -> dict[str, str | None]:
-        """Returns the submodules with code of their own that may take other keys or shapes.
+        """Returns the submodules whose own load hooks may accept other keys or shapes.
 
         The value is the one key that the submodule can do without, where that is known.
         """
@@ -132,7 +136,7 @@ class ModuleState:
         if not any(getattr(value, "is_meta", False) for value in self.entries.values()):
             return
         unsaved = [
-            repr(self.plain_name(f"{name}.{key}".lstrip(".")))
+            self.plain_name(f"{name}.{key}".lstrip("."))
             for name, each in self._submodules.items()
             for key, value in (each._buffers | vars(each)).items()
             if key in each._non_persistent_buffers_set or key not in each._buffers
@@ -142,8 +146,8 @@ class ModuleState:
         if unsaved:
             advice += (
                 " No checkpoint fills the following tensors, which are not in its state_dict(), so "
-                f"compute them again after to_empty(): {', '.join(unsaved)}. Or build the module "
-                "on a real device."
+                f"compute them again after to_empty(): {quoted_list(unsaved)}. Or build the "
+                "module on a real device."
             )
         raise InvalidArgumentError(
             f"the {type(self.module).__name__} is on the meta device, and has no memory. {advice}"
@@ -194,6 +198,7 @@ class ModuleState:
         return missing, [key for key in unexpected if key.startswith(starts)]
 
     def _entry_name(self, key: str) -> str:
+        """Returns the name that `entries` has for a key of the module's own state_dict()."""
         return key if self._keeps_wrappers else self.plain_name(key)
 
     def _wrapped_key(self, name: str) -> str:
@@ -215,6 +220,8 @@ class ModuleState:
 
 
 class Modules:
+    """A cache, so that each module's state_dict() is called once in a save or a load."""
+
     def __init__(self) -> None:
         self._states: dict[int, ModuleState] = {}
 

@@ -1,4 +1,8 @@
-"""Which containers of a state become flat names, by the rule of convert/torch/flatten.cc."""
+"""Decides which containers of a state are taken apart into flat names.
+
+convert/torch/flatten.cc applies the same rule to torch's files, and tests/python/test_flattening.py
+checks both against one table.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
@@ -12,14 +16,14 @@ _SCALARS = (int, float, str, bool, bytes, type(None))
 
 
 class Scope(NamedTuple):
-    """What encloses a value."""
+    """Says whether a value lies inside PerRank, and inside an object with a state_dict()."""
 
     per_rank: bool = False
     in_stateful: bool = False
 
 
 class Versioned(dict[Any, Any]):
-    """A node of a tree that stands for a module's state_dict(), with the versions noted on that."""
+    """A dict in the tree of a save that stands for a module's state_dict(), with its versions."""
 
     def __init__(self, items: Mapping[Any, Any], versions: dict[str, int]) -> None:
         super().__init__(items)
@@ -27,6 +31,7 @@ class Versioned(dict[Any, Any]):
 
 
 def versions_of(container: Any) -> dict[str, int]:
+    """Returns the version of each submodule, which torch notes in a state_dict's `_metadata`."""
     noted = getattr(container, "_metadata", None) if isinstance(container, dict) else None
     if not isinstance(noted, dict):
         return {}
@@ -38,7 +43,10 @@ def versions_of(container: Any) -> dict[str, int]:
 
 
 def with_versions(items: dict[Any, Any], versions: dict[str, int]) -> dict[Any, Any]:
-    """Without them, load_state_dict takes each module for its oldest version."""
+    """Returns `items` with `versions` noted on it as torch notes them.
+
+    Without them, load_state_dict takes each module for its oldest version.
+    """
     if not versions:
         return items
     state: Any = OrderedDict(items)
@@ -47,6 +55,7 @@ def with_versions(items: dict[Any, Any], versions: dict[str, int]) -> dict[Any, 
 
 
 def is_stateful(value: object) -> bool:
+    """Returns whether `value` is an object with state_dict() and load_state_dict()."""
     return (
         type(value) not in _SCALARS
         and not isinstance(value, type)
@@ -60,11 +69,12 @@ def is_container(value: object) -> bool:
 
 
 def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    """Returns the keys and items of a mapping, or the indexes and items of a list or tuple."""
     return enumerate(container) if isinstance(container, list | tuple) else container.items()
 
 
 def loads_in_place(value: object) -> bool:
-    """Whether it is, or holds, more than a plain value: something that loads in place."""
+    """Returns whether `value` is or holds a tensor, a PerRank or an object with state_dict()."""
     if type(value) in _SCALARS:
         return False
     if _arrays.is_array(value) or isinstance(value, PerRank) or is_stateful(value):
@@ -75,13 +85,17 @@ def loads_in_place(value: object) -> bool:
 
 
 def has_plain_keys(container: Any) -> bool:
+    """Returns whether all keys are strings or 64-bit integers, which can be parts of names."""
     return isinstance(container, list | tuple) or all(
         type(key) is str or (type(key) is int and -(2**63) <= key < 2**63) for key in container
     )
 
 
 def _is_small_table(value: object) -> bool:
-    """A large table, such as a vocabulary, is of more use in one piece. So is a Counter."""
+    """Returns whether `value` is a small dict of settings, or a short list that holds one.
+
+    A large table, such as a vocabulary, is of more use in one piece, and so is a Counter.
+    """
     if isinstance(value, list):
         return len(value) <= _core.most_entries_taken_apart and any(map(_is_small_table, value))
     return (
@@ -94,6 +108,7 @@ def _is_small_table(value: object) -> bool:
 
 
 def is_taken_apart(value: object, per_rank: bool) -> bool:
+    """Returns whether each item of `value` gets a name, or else `value` is stored as a whole."""
     if not is_container(value) or not has_plain_keys(value):
         return False
     return (not per_rank and _is_small_table(value)) or loads_in_place(value)

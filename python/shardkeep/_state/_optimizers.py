@@ -1,4 +1,4 @@
-"""A torch optimizer's state under its parameters' names, so that it does not depend on their order.
+"""Stores a torch optimizer's state under its parameters' names, so that their order is free.
 
 The names are those of torch.distributed.checkpoint.state_dict.get_state_dict.
 """
@@ -12,15 +12,17 @@ from shardkeep._state import _arrays, _sharded_optimizers
 from shardkeep._state._names import ROOT_NAME, Name, child
 from shardkeep._state._parameter_names import UNNAMED, ParameterNames, given_names, names_in_state
 
+# These keys of a parameter group list its parameters. All others are settings.
 LISTS = ("params", "param_names")
-# It lists the fields of the state that are ordinary tensors although their parameter is a DTensor.
+# This key lists the fields of the state that are ordinary tensors although their parameter is a
+# DTensor.
 PLAIN_FIELDS_KEY = "__plain_fields__"
 # Under PerRank, this key lists the names of the parameters, beside "state" and "param_groups".
 NAMES_KEY = "parameter_names"
 
 
 class ParameterList(list[str]):
-    """A list of names, as in a parameter group, of which other ranks may have more."""
+    """A list of names, as in a parameter group, that is merged with the other ranks' lists."""
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -38,7 +40,7 @@ def is_torchs_own(optimizer: Any) -> bool:
 
 
 def own_state_dict(optimizer: Any) -> Any:
-    """Returns the optimizer's state_dict(), with no more than this rank has."""
+    """Returns the optimizer's state_dict(). A ZeRO optimizer gives only this rank's part."""
     if (local := _sharded_optimizers.local_optimizer(optimizer)) is None:
         return optimizer.state_dict()
     numbered = enumerate(parameters_of(optimizer))
@@ -79,6 +81,7 @@ def named_state(name: Name, optimizer: Any, names: ParameterNames, members: Set[
 
 
 def names_of(optimizer: Any, parameters: ParameterNames) -> list[str | None]:
+    """Returns the name of each of the optimizer's parameters, or None where it has none."""
     places = list(map(parameters.place_of, parameters_of(optimizer)))
     return names_in_state(places, given_names(optimizer))
 
@@ -109,7 +112,10 @@ def stateless_names(name: Name, optimizer: Any, packed: Any) -> list[str]:
 
 
 def _plain_fields(state: dict[Any, Any], parameters: dict[int, Any]) -> list[str]:
-    """A load makes a DTensor for each field of such a parameter, unless this names the field."""
+    """Returns the fields of `state` that are ordinary tensors for a DTensor parameter.
+
+    A load would otherwise make a DTensor for each of them.
+    """
     plain: set[str] = set()
 
     def visit(container: Any) -> None:
@@ -128,15 +134,18 @@ def _plain_fields(state: dict[Any, Any], parameters: dict[int, Any]) -> list[str
 
 
 def is_empty(state: Any) -> bool:
+    """Returns whether one parameter's `state` is absent, as it is before the first step."""
     return state is None or (isinstance(state, dict) and not state)
 
 
 def _filled(name_of: dict[int, str | None]) -> dict[int, str]:
+    """Returns `name_of` with a made-up name for each parameter that has none."""
     count = itertools.count()
     return {number: name or f"{UNNAMED}{next(count)}" for number, name in name_of.items()}
 
 
 def _by_name(packed: dict[str, Any], name_of: dict[int, str | None]) -> dict[str, Any]:
+    """Returns the state_dict `packed` with names in place of the parameters' numbers."""
     keys, groups = _filled(name_of), []
     for group in packed["param_groups"]:
         listed = ParameterList(keys[number] for number in group["params"])
@@ -146,7 +155,7 @@ def _by_name(packed: dict[str, Any], name_of: dict[int, str | None]) -> dict[str
 
 
 def _with_param_names(packed: dict[str, Any], name_of: dict[int, str | None]) -> dict[str, Any]:
-    """Without a module, the state keeps torch's numbers, beside names where torch puts them."""
+    """Adds `param_names` to each group, and keeps the numbers. This serves without a module."""
     keys = _filled(name_of)
     groups = [
         group | {"param_names": [keys[number] for number in group["params"]]}

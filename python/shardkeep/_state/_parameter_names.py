@@ -1,4 +1,4 @@
-"""The names that a state gives to the parameters of its optimizers."""
+"""Finds the names that a state gives to the parameters of its optimizers."""
 
 import functools
 from collections.abc import Hashable, Iterator
@@ -12,6 +12,8 @@ UNNAMED = "unnamed_parameter_"  # With a number, it is the key of a parameter th
 
 
 class Place(NamedTuple):
+    """Where a state holds a parameter."""
+
     holder: Name  # The name of the module or dict that holds the parameter.
     key: str
     is_in_module: bool
@@ -22,6 +24,8 @@ class Place(NamedTuple):
 
 
 class ParameterNames:
+    """Looks parameters up in the modules and tensors of one state."""
+
     def __init__(self, state: object, modules: Modules) -> None:
         self._root = state
         self._modules = modules
@@ -31,14 +35,17 @@ class ParameterNames:
         return self._in_modules.get(id(parameter)) or self._as_tensors.get(_memory(parameter))
 
     def modules(self) -> list[Any]:
+        """Returns the modules that the state holds."""
         return [value for _, _, value in _leaves(None, self._root) if is_module(value)]
 
     @functools.cached_property
     def _in_modules(self) -> dict[int, Place]:
+        """The place of each module's parameters, by their id()."""
         held: list[tuple[Name, dict[int, str]]] = []
         for holder, key, value in _leaves(None, self._root):
             if is_module(value):
-                # After state_dict(), which makes FSDP2 show the shards that an optimizer has.
+                # This calls state_dict() first, which makes FSDP2 show the shards that an optimizer
+                # has.
                 plain = self._modules.state_of(value).plain_name
                 keys = {id(each): plain(k) for k, each in value.named_parameters()}
                 held.append((None if key is None else child(holder, key), keys))
@@ -48,7 +55,9 @@ class ParameterNames:
 
     @functools.cached_property
     def _as_tensors(self) -> dict[Hashable, Place]:
-        """These are found by their memory, since a state_dict() holds detached parameters."""
+        """The place of each bare tensor, by its memory, since a state_dict() detaches
+        parameters.
+        """
         places: dict[Hashable, Place] = {}
         for holder, key, value in _leaves(None, self._root):
             if key is not None and _arrays.is_torch(value):
@@ -77,12 +86,14 @@ def _leaves(name: Name, value: Any) -> Iterator[tuple[Name, Any, Any]]:
 
 
 def _is_record(value: object) -> bool:
+    """Returns whether `value` is of a dataclass that is stored as its attributes."""
     return _dataclasses.is_instance(value) and not (
         _nesting.is_stateful(value) or _arrays.is_array(value)
     )
 
 
 def _memory(tensor: Any) -> Hashable:
+    """Returns a key that is equal for a tensor and its detached views of the same layout."""
     local = _arrays.torch_side().local_of(tensor)
     try:
         return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride()

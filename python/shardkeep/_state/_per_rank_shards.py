@@ -1,4 +1,4 @@
-"""A DTensor under PerRank: this rank's shard, beside a record of where it lies."""
+"""Stores a DTensor under PerRank as this rank's shard, beside a record of where that lies."""
 
 from typing import Any
 
@@ -49,6 +49,9 @@ def rebuilt(where: str, layout: dict[str, Any], local: Any, parameter: Any) -> A
 
 
 def _place(tensor: Any) -> dict[str, Any]:
+    """Returns the whole shape of `tensor` and the boxes of it that this rank holds, as plain
+    data.
+    """
     whole = [[[0] * tensor.ndim, list(tensor.shape)]] if tensor.numel() else []
     if not _tensors.is_distributed(tensor):
         return {"shape": list(tensor.shape), "boxes": whole}

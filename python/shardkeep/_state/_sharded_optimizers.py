@@ -1,4 +1,4 @@
-"""Optimizers whose state is spread over the ranks without DTensors: those of ZeRO and FSDP1."""
+"""Handles the optimizers of ZeRO and FSDP1, which shard their state without DTensors."""
 
 import sys
 from collections.abc import Set
@@ -51,6 +51,7 @@ def consolidated_state(where: str, optimizer: Any) -> Any:
 
 
 def _last_step(state: dict[Any, Any]) -> float | None:
+    """Returns the highest step count in an optimizer's `state`, or None if it has none."""
     return max((float(each["step"]) for each in state.values() if "step" in each), default=None)
 
 

@@ -1,4 +1,4 @@
-"""The attributes that a tensor subclass gives beside its tensors, as data that JSON can hold.
+"""Turns the attributes of a tensor subclass into data that JSON can hold, and back.
 
 Any attribute can be described, so that a load can compare it. Only plain ones can be made again.
 """

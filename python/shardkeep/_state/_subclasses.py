@@ -1,4 +1,4 @@
-"""A tensor subclass, such as a quantized weight, as the tensors that __tensor_flatten__ lists.
+"""Stores a tensor subclass, such as a quantized weight, as the tensors inside it.
 
 The tensors are stored below its name, beside a record of its class and attributes. Inside a DTensor
 they are joined across the ranks where their shapes show how. Otherwise each shard is stored below a
@@ -19,7 +19,7 @@ from shardkeep._state._layout import Dims
 from shardkeep._state._names import ROOT_NAME, Name
 
 RECORD = "__subclass__"
-_PLAIN = "values"  # The key of a shard that is an ordinary tensor, while other shards are not.
+_PLAIN = "values"  # The key of a shard that is an ordinary tensor, while other ranks' are not.
 _LEAST_QUANTIZED = 4096  # torchao's optimizers keep smaller shards as ordinary tensors.
 
 
@@ -50,22 +50,31 @@ def is_partly_quantized(moment: Any, block: int) -> bool:
 
 
 def _are_all_quantized(moment: Any, block: int) -> bool:
+    """Returns whether a torchao optimizer treats all ranks' shards of `moment` alike.
+
+    That is so if their sizes are equal, or if it quantizes each of them.
+    """
     sizes = set(map(math.prod, _tensors.local_shapes(moment)))
     return len(sizes) == 1 or all(size >= _LEAST_QUANTIZED and size % block == 0 for size in sizes)
 
 
 def _has_flat_blocks(kind: type) -> bool:
-    """torchao's optimizers scale blocks of the flattened shard, and all ranks share `qmap`."""
+    """Returns whether `kind` is one of the quantized classes of torchao's optimizers.
+
+    These scale blocks of the flattened shard, and all ranks share their `qmap`.
+    """
     return kind.__module__.startswith("torchao.optim.")
 
 
 def _inner(local: Any) -> dict[str, Any]:
+    """Returns the tensors that __tensor_flatten__ lists, by name, or else `local` itself."""
     if not _tensors.is_composite(local):
         return {_PLAIN: local}
     return {name: getattr(local, name) for name in local.__tensor_flatten__()[0]}
 
 
 def _record(tensor: Any) -> dict[str, Any]:
+    """Returns the class, shape and attributes of `tensor`, which are stored as `RECORD`."""
     local = _tensors.local_of(tensor)
     is_composite = _tensors.is_composite(local)
     attributes = local.__tensor_flatten__()[1] if is_composite else None
@@ -111,7 +120,10 @@ def joined(tensor: Any) -> dict[str, Any] | None:
 
 
 def _box_along(dims: set[int], inner: Any, tensor: Any, offset: Dims) -> Sharded | None:
-    """An inner tensor is cut like the outer one if it is as long in each dimension that is cut."""
+    """Returns `inner` as a shard that is cut along `dims` like the outer `tensor`.
+
+    Returns None unless it is as long as the outer shard in each of those dimensions.
+    """
     local_shape = tensor._local_tensor.shape
     if not all(dim < inner.ndim and inner.shape[dim] == local_shape[dim] for dim in dims):
         return None
@@ -120,6 +132,7 @@ def _box_along(dims: set[int], inner: Any, tensor: Any, offset: Dims) -> Sharded
 
 
 def _box_of_blocks(key: str, inner: Any, tensor: Any, offset: Dims) -> Any | None:
+    """Returns a torchao optimizer's `inner` tensor as a shard of rows, or None if it is uneven."""
     if key == "qmap":
         return inner
     rows = tensor._local_tensor.shape[0]
@@ -140,6 +153,7 @@ def forget_precomputed_scales(module: Any) -> None:
 
 
 def other_cut() -> Error:
+    """Returns the error for a subclass that is sharded in another way than at the save."""
     return InvalidArgumentError(
         "the tensors inside it cannot be cut as it is cut here. Load it on as many ranks, and in "
         "the same layout, as it was saved with."
@@ -209,7 +223,7 @@ def _local_size(kind: Any, key: str, size: Dims, parameter: Any) -> Dims:
 
 
 def _imported_class(module: str, name: str) -> Any:
-    """Only tensor classes that the program has defined are considered. Nothing is imported."""
+    """Returns the tensor class `name` if the program has defined it. Nothing is imported."""
 
     def below(kind: Any) -> Iterator[Any]:
         for each in kind.__subclasses__():

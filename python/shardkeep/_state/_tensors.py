@@ -1,4 +1,4 @@
-"""The half of `_arrays` that needs torch."""
+"""The half of `_arrays` that needs torch. Functions of the same name are explained there."""
 
 import functools
 import itertools
@@ -32,6 +32,7 @@ _DTYPES: dict[str, torch.dtype] = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+# The result of `_place_in` for each live device mesh, by its id().
 _places: dict[int, tuple[Dims, Dims | None]] = {}
 
 
@@ -83,10 +84,12 @@ def is_composite(tensor: Any) -> bool:
 
 
 def _wraps_others(tensor: Any) -> bool:
+    """Returns whether `tensor` is of a subclass that has its own __torch_dispatch__."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _plain(tensor: Any) -> Any:
+    """Returns `tensor` if it is dense and has memory of its own, and otherwise raises."""
     kind = type(tensor)
     if kind not in _ORDINARY and _wraps_others(tensor) and not tensor.is_nested:
         if kind.__name__ == "ShardedTensor":
@@ -124,7 +127,10 @@ def parts_of(tensor: Any) -> tuple[Part, ...]:
 
 
 def _is_nested(spec: Any) -> bool:
-    """torch turns this off where a strided shard comes from a view, and not from FSDP2."""
+    """Returns whether the strided shards in a DTensor's `spec` stand for an order of cuts.
+
+    torch turns this off where a strided shard comes from a view, and not from FSDP2.
+    """
     return getattr(spec, "use_strided_shard_as_shard_order", True) is not False
 
 
@@ -171,7 +177,10 @@ def empty_beside(parameter: Any, dtype: torch.dtype, shape: Dims | None = None) 
 
 
 def _place_in(mesh: Any) -> tuple[Dims, Dims | None]:
-    """Asking a mesh takes as long as all else that is done for a tensor."""
+    """Returns the shape of `mesh`, and this rank's coordinate in it or None.
+
+    The answer is cached, since asking a mesh takes as long as all else that is done for a tensor.
+    """
     place = _places.get(id(mesh))
     if place is None:
         coordinate = mesh.get_coordinate()
@@ -201,6 +210,7 @@ def _possible_layouts(
 
 
 def _cuts(placements: tuple[Any, ...], mesh_shape: Dims, coordinate: Dims | None) -> list[Cut]:
+    """Returns the cut that each sharded placement makes for the rank at `coordinate`."""
     cuts = []
     for axis, placement in enumerate(placements):
         if placement.is_partial():
@@ -233,11 +243,14 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def dtype_of(name: str) -> torch.dtype | None:
+    """Returns torch's dtype for the engine's `name`, or None if this torch lacks it."""
     return _DTYPES.get(name)
 
 
 def shape_of(dtype: str, shape: Dims) -> Dims:
-    """One element of torch's F4 is two of the engine's."""
+    """Returns torch's shape for the engine's `shape`. torch packs two F4 values into one
+    element.
+    """
     return (*shape[:-1], shape[-1] // 2) if dtype == "F4" else shape
 
 
@@ -254,7 +267,7 @@ def export(tensor: torch.Tensor) -> Any | None:
 
 
 def staging_buffer(tensor: torch.Tensor, fill: bool) -> torch.Tensor:
-    """torch keeps freed pinned memory, so later saves reuse it."""
+    """Returns host memory for `tensor`. It is pinned for CUDA, and torch reuses it once freed."""
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
     return host.copy_(tensor.detach(), non_blocking=tensor.is_cuda) if fill else host
 
@@ -267,13 +280,13 @@ def assign(tensor: torch.Tensor, where: tuple[Any, ...], values: Any) -> None:
 
 
 def await_copies(tensors: Iterable[torch.Tensor]) -> None:
-    """They were queued on each device's current stream, behind the caller's own work."""
+    """Waits for the copies of `tensors`, which were queued on each device's current stream."""
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
 
 
 def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
-    """So that autograd refuses a backward pass that needs their old values."""
+    """Makes autograd refuse a backward pass that needs the old values of `tensors`."""
     torch.autograd.graph.increment_version([each for each in tensors if not each.is_inference()])
 
 

@@ -1,4 +1,6 @@
-"""Values that are not plain data, as a tag and plain data. convert/pickle/python.h has the tags.
+"""Turns a value that is not plain data into a tag and plain data, and back.
+
+The tags are those of the C++ reader of pickles.
 
 Nothing is pickled, and nothing that a checkpoint names is imported or called.
 """
@@ -46,11 +48,15 @@ _MADE_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
 
 
 def _call(tag: str, *arguments: object) -> tuple[str, Any]:
+    """Returns the tag and content of a value that is made by calling its class with `arguments`."""
     return tag, {"call": arguments}
 
 
 def take_apart(value: Any) -> tuple[str | None, Any]:
-    """A tag and its content; or None and a plainer value that stands for this one."""
+    """Returns a tag and its content, or None and a plainer value that stands for `value`.
+
+    The bindings call this for each value that they cannot convert themselves.
+    """
     kind = type(value)
     torch = sys.modules.get("torch")
     match value:
@@ -111,7 +117,10 @@ def take_apart(value: Any) -> tuple[str | None, Any]:
 
 
 def as_data(value: Any, above: tuple[int, ...] = ()) -> Any:
-    """With an `Opaque` for each class, function and instance that could not be saved otherwise."""
+    """Returns `value` with an `Opaque` for each class, function or instance that cannot be saved.
+
+    `above` has the ids of the enclosing values, by which a cycle is found.
+    """
     if id(value) in above:
         return Opaque("cycle", None)
     above = (*above, id(value))
@@ -136,6 +145,7 @@ def as_data(value: Any, above: tuple[int, ...] = ()) -> Any:
 
 
 def _inline(value: Any) -> tuple[str, Any]:
+    """Returns the tag and content of a tensor that is stored inside an object."""
     local = _arrays.locate(type(value).__name__, value)
     if local.shape != local.array.shape:
         raise UnsupportedError("only strings and integers can be keys above a sharded tensor.")
@@ -149,6 +159,10 @@ def _inline(value: Any) -> tuple[str, Any]:
 
 
 def put_together(tag: str, content: Any, use_torch: bool) -> Any:
+    """Returns the value for a `tag` and its `content`, or an `Opaque` if none can be made safely.
+
+    The bindings call this. `use_torch` says whether the result may be of torch's types.
+    """
     # Content that does not fit its tag is still data, and is handed over as that.
     with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError, RuntimeError):
         if tag in _MADE_FROM_CONTENT:
@@ -178,6 +192,7 @@ def put_together(tag: str, content: Any, use_torch: bool) -> Any:
 
 
 def _torch_value(tag: str, content: Any) -> Any | None:
+    """Returns the torch dtype, Size or device that `tag` stands for, or None for any other tag."""
     if not (content if tag == "global" else tag).startswith("torch."):
         return None
     import torch
@@ -190,6 +205,7 @@ def _torch_value(tag: str, content: Any) -> Any | None:
 
 
 def _already_imported(name: str) -> object:
+    """Returns what the dotted `name` refers to, or None if its module is not imported."""
     owner, _, last = name.rpartition(".")
     holder = sys.modules.get(owner) or (_already_imported(owner) if owner else None)
     return None if holder is None else vars(holder).get(last)

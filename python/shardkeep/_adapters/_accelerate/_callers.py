@@ -19,14 +19,16 @@ _POLL_SECONDS = 0.002
 
 
 class Callers:
-    """The first rank decides each round, through torch's store."""
+    """Counts the ranks that make a call. Rank 0 decides each round, through torch's store."""
 
     def __init__(self) -> None:
         self._calls: Counter[str] = Counter()
         self._last_round: int | None = None
 
     def are_all(self, call: str) -> bool:
-        """Returns the same on all ranks that make `call`, however late they come."""
+        """Returns whether all ranks make `call`. Each gets the same answer, however late it
+        comes.
+        """
         c10d: Any = dist.distributed_c10d
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = c10d.PrefixStore(f"shardkeep/callers/{attempt}", c10d._get_default_store())
@@ -47,7 +49,10 @@ class Callers:
         return bool(store.get(f"verdict/{number}"))
 
     def _decide(self, store: Any, number: int, decided: str) -> bool:
-        """It waits a while for the others, unless some never came to the last round."""
+        """Decides the round `number` on rank 0.
+
+        It waits a while for the other ranks, unless some never came to the last round.
+        """
 
         def have_come(to_round: int) -> bool:
             return bool(store.add(f"arrived/{to_round}", 0) >= dist.get_world_size() - 1)

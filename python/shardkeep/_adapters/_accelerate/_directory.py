@@ -1,4 +1,4 @@
-"""The directories of Accelerator.save_state(), which may be Shardkeep's or Accelerate's own."""
+"""Manages the directories of Accelerator.save_state(), which may be Shardkeep's or Accelerate's."""
 
 import fnmatch
 import os
@@ -21,6 +21,7 @@ _ACCELERATES_OWN = re.compile(
 
 
 def _written_at(path: str, name: str) -> int | None:
+    """Returns when the entry `name` in `path` was last changed, or None if there is none."""
     try:
         return os.stat(os.path.join(path, name)).st_mtime_ns
     except FileNotFoundError:
@@ -28,12 +29,16 @@ def _written_at(path: str, name: str) -> int | None:
 
 
 def is_accelerates_own(path: str) -> bool:
-    """Either tool may have saved over the other's checkpoint, and the later one counts."""
+    """Returns whether the checkpoint at `path` is Accelerate's own.
+
+    Either tool may have saved over the other's checkpoint, and the later one counts.
+    """
     theirs = _written_at(path, _LAST_WRITTEN)
     return theirs is not None and theirs > (_written_at(path, "manifest") or 0)
 
 
 def ranks_of_own(path: str) -> int:
+    """Returns how many ranks saved a checkpoint of Accelerate's own."""
     return len(fnmatch.filter(os.listdir(path), "random_states_*.pkl"))
 
 
@@ -53,7 +58,9 @@ def own_files(path: str) -> dict[str, int | None]:
 
 
 def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
-    """Removes those of `own_files` that no hook has written since. They are an older save's."""
+    """Removes the `files` that `own_files` found of an older save, unless a hook has rewritten
+    them.
+    """
     for name, time in files.items():
         if _written_at(path, name) == time:
             entry = os.path.join(path, name)
@@ -61,9 +68,10 @@ def remove_unchanged(path: str, files: dict[str, int | None]) -> None:
 
 
 def make_staging_for_hooks(path: str) -> str:
-    """Returns where in `path` the hooks write, or nothing if they cannot spoil a checkpoint there.
+    """Makes a staging directory for the save hooks' files, and returns its path within `path`.
 
-    The new checkpoint records that place, so its commit decides which of their files count.
+    Returns "" if `path` holds no checkpoint that the hooks could spoil. The new checkpoint records
+    the staging directory, so its commit decides which of their files count.
     """
     if not _is_finished(path):
         return ""
@@ -73,7 +81,7 @@ def make_staging_for_hooks(path: str) -> str:
 
 
 def publish_hooks_files(path: str, staged: str) -> None:
-    """Moves them into `path`. It may be stopped and run again."""
+    """Moves the hooks' files from `staged` into `path`. It may be stopped and run again."""
     root = os.path.join(path, staged)
     if not os.path.realpath(root).startswith(os.path.join(os.path.realpath(path), _STAGING_PREFIX)):
         return
@@ -84,11 +92,13 @@ def publish_hooks_files(path: str, staged: str) -> None:
 
 
 def remove_staging(path: str) -> None:
+    """Removes all staging directories in `path`, also those of saves that were killed."""
     for name in fnmatch.filter(os.listdir(path), f"{_STAGING_PREFIX}*"):
         shutil.rmtree(os.path.join(path, name))
 
 
 def number_of(path: str) -> int | None:
+    """Returns the number of an automatically named checkpoint, or None for another name."""
     match = _NUMBERED.fullmatch(os.path.basename(os.path.normpath(path)))
     return int(match[1]) if match else None
 
@@ -100,6 +110,7 @@ def _numbered(run: str) -> list[str]:
 
 
 def refuse_taken(path: str) -> None:
+    """Raises if `path` holds a finished checkpoint."""
     if _is_finished(path):
         raise AlreadyExistsError(
             f"{path}: there is a checkpoint here already. Load it with load_state(), or set "
@@ -108,6 +119,7 @@ def refuse_taken(path: str) -> None:
 
 
 def newest(run: str) -> str:
+    """Returns the finished checkpoint in `run` with the highest number. Raises if there is none."""
     for path in _numbered(run):
         if _is_finished(path):
             return path

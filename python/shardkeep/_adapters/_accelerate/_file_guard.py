@@ -12,7 +12,8 @@ from typing import Any
 
 from shardkeep._adapters._pending_save import PendingSave
 
-# These may lose a checkpoint, wherever they act beside the new one. Each has so many paths first.
+# These audit events may lose a checkpoint if they act beside the new one. Each comes with the
+# number of paths that its arguments start with.
 _CHANGES = {
     "os.remove": 1,
     "os.rename": 2,
@@ -30,7 +31,10 @@ _guarded: dict[PendingSave, str] = {}
 
 
 def guard(path: str, save: PendingSave) -> None:
-    """It holds until `release`. If `save` fails, each call that would change files raises."""
+    """Makes calls that touch `path` or its neighbours wait for `save`, until `release`.
+
+    If `save` fails, each call that would change files raises.
+    """
     _install()
     _guarded[save] = os.path.realpath(path)
 
@@ -46,6 +50,7 @@ def _install() -> None:
 
 
 def _before(event: str, arguments: tuple[Any, ...]) -> None:
+    """Waits for each guarded save that the audited call could disturb. This is the audit hook."""
     if event not in _EVENTS or not _guarded:
         return
     # A finalizer may remove files on one of the engine's threads, which must not wait for itself.
@@ -65,4 +70,5 @@ def _before(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _are_nested(first: str, second: str) -> bool:
+    """Returns whether the two paths are equal, or one lies inside the other."""
     return os.path.commonpath((first, second)) in (first, second)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of an Accelerator, and how it is put back."""
+"""Collects what a checkpoint holds of an Accelerator, and puts it back."""
 
 import copy
 from typing import Any
@@ -30,7 +30,9 @@ _KEPT, _CHANGED, _TAKEN = "k", "c", "t"
 
 
 def _key(kind: str, number: int) -> str:
-    """The first of a kind has no number, as in Accelerate's file names."""
+    """Returns the key of an object. The first of a `kind` has no number, as in Accelerate's
+    files.
+    """
     return f"{kind}_{number}" if number else kind
 
 
@@ -39,11 +41,15 @@ def _numbered(kind: str, values: list[Any]) -> dict[str, Any]:
 
 
 def _all_of(keys: Any) -> list[str]:
+    """Returns the patterns that match each of `keys` and all below it."""
     return [pattern for key in keys for pattern in (key, f"{key}.*")]
 
 
 def _is_passed_as_object(value: Any) -> bool:
-    """Any other registered object gets what is stored, whatever its state_dict() has now."""
+    """Returns whether a registered object goes into the state itself, to be loaded in place.
+
+    Any other object gets what is stored, whatever its state_dict() has now.
+    """
 
     def is_sharded(part: Any) -> bool:
         if _nesting.is_container(part):
@@ -66,13 +72,17 @@ def _in_dicts_like(own: Any, loaded: Any) -> Any:
 
 
 class AcceleratorState:
-    """All methods are collective, among the ranks of `group` where they take one."""
+    """Saves and loads what one Accelerator trains.
+
+    Its methods are collective, among the ranks of `group` where they take one.
+    """
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
         self._frozen: list[FrozenWeights] = []
 
     def follow_loaders(self) -> None:
+        """Starts to track the positions of the prepared data loaders."""
         for loader in self._accelerator._dataloaders:
             _positions.follow(loader)
 
@@ -90,6 +100,7 @@ class AcceleratorState:
         return next((each for each in self._frozen if each.model is bare), None)
 
     def _training_state(self) -> dict[str, Any]:
+        """Returns the optimizers, the schedulers and the scaler, without Accelerate's wrappers."""
         accelerator = self._accelerator
         optimizers = list(map(_accelerators.bare_optimizer, accelerator._optimizers))
         schedulers = [
@@ -121,6 +132,11 @@ class AcceleratorState:
         return state | self._training_state() | self._rest(group is ALONE), exclude
 
     def _run_save_hooks(self, directory: str) -> tuple[str, dict[int, Any]]:
+        """Runs the user's save hooks, which write into `directory`.
+
+        Returns a letter for each model that says what they did with its weights, and the weights
+        that they have left, by the model's number.
+        """
         accelerator = self._accelerator
         models, hooks = accelerator._models, accelerator._save_model_state_pre_hook.values()
         given = [] if accelerator.is_fsdp2 or not hooks else [m.state_dict() for m in models]
@@ -143,6 +159,7 @@ class AcceleratorState:
         return "".join(map(outcome, range(len(given)))), left
 
     def _rest(self, is_alone: bool) -> dict[str, Any]:
+        """Returns the step, the generators, the registered objects and the loaders' positions."""
         accelerator = self._accelerator
         loaders, customs = accelerator._dataloaders, accelerator._custom_objects
         trackers = list(map(_positions.follow, loaders))
@@ -163,6 +180,10 @@ class AcceleratorState:
         }
 
     def load(self, path: str, restart: bool, strict: bool = True, cast: bool = False) -> None:
+        """Loads Shardkeep's checkpoint at `path`.
+
+        With `restart`, the loaders begin their epoch again.
+        """
         accelerator = self._accelerator
         about: dict[str, Any] = dict.fromkeys(("step", "is_alone", "customs", "frozen", "hooks"))
         with worded_by(NO_KEYWORDS):
@@ -182,7 +203,10 @@ class AcceleratorState:
         _reseeding.restore(path, _accelerators.replica_of(accelerator))
 
     def _run_load_hooks(self, path: str) -> dict[str, Any]:
-        """Returns all models, of which those that a hook has loaded are under "hooked"."""
+        """Runs the user's load hooks, and returns all models by key.
+
+        A model that a hook has loaded has a key that starts with "hooked".
+        """
         accelerator = self._accelerator
         left = [] if accelerator.is_fsdp2 else list(accelerator._models)
         for hook in accelerator._load_model_state_pre_hook.values():
@@ -226,6 +250,9 @@ class AcceleratorState:
 
     @worded_by(NO_KEYWORDS)
     def _load_positions(self, path: str, restart: bool, is_alone: bool) -> None:
+        """Makes each prepared loader go on from its stored position, or with `restart` from its
+        start.
+        """
         stored: PerRank[Any] = PerRank(None)
         load({"positions": stored}, path, take_first="positions*")
         pairs = zip(self._accelerator._dataloaders, stored.value, strict=False)
@@ -247,7 +274,10 @@ class AcceleratorState:
             tracker.resume(position, path, _RESTART_ADVICE)
 
     def after_own_load(self, path: str, restart: bool) -> None:
-        """Accelerate's own checkpoint does not say where other ranks should go on in an epoch."""
+        """Adapts the generators and loaders after Accelerate has loaded a checkpoint of its own.
+
+        That does not say where another number of ranks should go on in an epoch.
+        """
         accelerator = self._accelerator
         ranks = int(from_first_rank(lambda: str(_directory.ranks_of_own(path))))
         has_moved = ranks not in (1, _loaders.job_size())  # The first of any number may save alone.

@@ -1,4 +1,4 @@
-"""What the adapters for Accelerate and for transformers' Trainer both need of an Accelerator."""
+"""Inspects an Accelerator, for the adapters of both Accelerate and transformers' Trainer."""
 
 from typing import Any
 
@@ -48,22 +48,30 @@ def check(accelerator: Any, saves_on_each_node: bool = False) -> None:
 
 
 def bare_optimizer(optimizer: Any) -> Any:
+    """Returns `optimizer` without Accelerate's wrappers."""
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def bare_model(accelerator: Any, model: Any) -> Any:
+    """Returns `model` without the wrappers of DDP and torch.compile."""
     return accelerator.unwrap_model(model, keep_torch_compile=False)
 
 
 def has_scaler(path: str) -> bool:
-    """A run that changes to float16 begins with a new scaler, as it does under the trainers."""
+    """Returns whether the checkpoint at `path` has a gradient scaler.
+
+    A run that changes to float16 begins with a new scaler, as it does under the trainers.
+    """
     return any(name.startswith("scaler.") for name in open_checkpoint(path))
 
 
 def buffer_patterns(parent: str, model: Any) -> list[str]:
-    """Other ranks take the first rank's copy of these, which is all that the trainers keep."""
+    """Returns `take_first` patterns for the buffers of the model that is stored as `parent`.
+
+    The first rank's copy of a buffer is all that the trainers keep in their own checkpoints.
+    """
     return [exactly(f"{parent}.{name}") for name in ModuleState(model).buffer_names()]
 
 

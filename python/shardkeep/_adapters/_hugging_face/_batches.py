@@ -1,4 +1,4 @@
-"""How one of Accelerate's data loaders forms its batches, and how it is made to start later."""
+"""Finds out how one of Accelerate's data loaders forms its batches, and makes it start later."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ class RememberingSampler(RandomSampler):
 
 
 def make_repeatable(loader: Any) -> None:
-    """Sees to it that each epoch's order is decided while the loader is watched."""
+    """Makes the loader decide each epoch's order where `_positions` can record it."""
     sampler = sampler_of(loader)
     if type(sampler) is RandomSampler and sampler.generator is None:
         sampler.__class__ = RememberingSampler
@@ -37,6 +37,7 @@ def make_repeatable(loader: Any) -> None:
 
 
 def is_stream(loader: Any) -> bool:
+    """Returns whether the loader reads an IterableDataset."""
     return isinstance(loader.dataset, IterableDataset)
 
 
@@ -49,6 +50,7 @@ def batch_samplers(loader: Any) -> list[Any]:
 
 
 def sampler_of(loader: Any) -> Any:
+    """Returns the sampler that chooses the loader's samples, or None."""
     return getattr(batch_samplers(loader)[-1], "sampler", None)
 
 
@@ -59,7 +61,10 @@ def generator_of(loader: Any) -> Any:
 
 
 def _fetches_per_batch(loader: Any) -> int:
-    """A dispatcher's first rank fetches a batch for each rank, and then deals them out."""
+    """Returns how many batches the loader fetches for each that it yields.
+
+    A dispatcher's first rank fetches a batch for each rank, and then deals them out.
+    """
     deals = isinstance(loader, DataLoaderDispatcher) and not loader.split_batches
     return int(loader.state.num_processes) if deals and not loader.submesh_tp else 1
 
@@ -73,7 +78,10 @@ def samples_per_batch(loader: Any) -> int | None:
 
 
 def batching_of(loader: Any) -> tuple[int, int | None]:
-    """A count of batches means the same samples only in loaders for which this is equal."""
+    """Returns the number of ranks, and the number of samples that they take for one batch.
+
+    A count of batches means the same samples only in loaders for which this is equal.
+    """
     return job_size(), samples_per_batch(loader)
 
 

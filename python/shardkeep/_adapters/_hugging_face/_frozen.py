@@ -1,4 +1,4 @@
-"""The base model under a PEFT adapter, of which a checkpoint holds only the digests."""
+"""Lets a checkpoint hold only digests of the frozen base model under a PEFT adapter."""
 
 import functools
 import operator
@@ -29,7 +29,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def patterns(parent: str, digests: Digests) -> list[str]:
-    """Returns the patterns that leave these weights out of the model that is stored as `parent`."""
+    """Returns the patterns that leave these weights out of the model stored as `parent`."""
     return [
         exactly(f"{parent}.{key}") + ("*" if _PARTS in digest else "") for key, digest in digests
     ]
@@ -39,7 +39,7 @@ class FrozenWeights:
     """The weights that a model was built with and does not train. All methods are collective."""
 
     def __init__(self, model: Any) -> None:
-        """`model` is without DDP's and torch.compile's wrappers, and nothing is loaded into it."""
+        """Notes the frozen weights of `model`, which is unwrapped and has not been loaded into."""
         self.model = model
         self._digests: dict[str, str] = {}
         self._checksums: dict[str, list[int]] = {}
@@ -49,7 +49,10 @@ class FrozenWeights:
             self._checksums = {key: _checksum(entries[key]) for key in keys}
 
     def unchanged(self, process_group: Any = None) -> Digests:
-        """Returns those that a save may leave out. Merging an adapter, for one, changes them."""
+        """Returns the digests of the weights that are still as they were, which a save leaves out.
+
+        Merging an adapter, for one, changes them.
+        """
         if not self._checksums:
             return []
 
@@ -81,7 +84,10 @@ class FrozenWeights:
 
 
 def _frozen_keys(model: Any) -> list[str]:
-    """Adapters are always stored, and so are the embeddings that PEFT stores with them."""
+    """Returns the keys of the model's state_dict() that need not be stored.
+
+    Adapters are always stored, and so are the embeddings that PEFT stores with them.
+    """
     from peft import get_peft_model_state_dict
 
     state = ModuleState(model)
@@ -104,11 +110,12 @@ def _frozen_keys(model: Any) -> list[str]:
 
 
 def _digests(tensors: dict[str, Any]) -> dict[str, str]:
-    """Returns the digests that a checkpoint would have, in any layout. It is collective."""
+    """Returns the digests that a checkpoint would have in any layout. This call is collective."""
 
     def shares() -> dict[str, list[str]]:
         found = {}
-        for key, tensor in tensors.items():  # One at a time, since a device's are staged.
+        # One at a time is enough, and a GPU's tensors each need a staging buffer.
+        for key, tensor in tensors.items():
             flat = Flattener({"": tensor}, Selection(), [], frozenset(), lists_buffers=False)
             found[key] = [
                 f"{part}|{boxes}|{term}|{zeros}"
@@ -120,7 +127,10 @@ def _digests(tensors: dict[str, Any]) -> dict[str, str]:
 
 
 def _combined(shares: list[str]) -> str:
-    """Of replicas the lowest rank's counts, which is the one that DDP hands to the others."""
+    """Returns one tensor's digest, from the ranks' `shares` of it.
+
+    Among replicas the lowest rank's counts, which is the one that DDP hands to the others.
+    """
     terms: dict[str, dict[str, int]] = {}
     for part, boxes, term, zeros in (share.rsplit("|", 3) for share in shares):
         terms.setdefault(part, {"zeros": int(zeros)}).setdefault(boxes, int(term))
@@ -132,7 +142,10 @@ def _combined(shares: list[str]) -> str:
 
 
 def _checksum(tensor: Any) -> list[int]:
-    """Sums the words of this rank's share where it lies, which takes far less than a digest."""
+    """Returns sums of the words of this rank's shard, by which a change is noticed.
+
+    They are computed on the tensor's device, which takes far less time than a digest.
+    """
     sums = []
     for plain in _plain_tensors(tensor):
         data = plain.detach().contiguous().flatten().view(torch.uint8)
@@ -142,6 +155,7 @@ def _checksum(tensor: Any) -> list[int]:
 
 
 def _plain_tensors(tensor: Any) -> Iterator[Any]:
+    """Yields `tensor`, or the ordinary tensors inside it if it is a DTensor or another subclass."""
     if not hasattr(tensor, "__tensor_flatten__"):
         yield tensor
         return

@@ -32,15 +32,16 @@ class Position:
 
     batching: tuple[int, int | None]
     order: str | None
-    iteration: int = 0  # It is Accelerate's number of the epoch.
+    iteration: int = 0  # Accelerate's number of the epoch.
     epochs_begun: int = 0
-    batches: int = 0  # The program counts this many as taken in the epoch.
+    batches: int = 0  # The batches that the program has taken in this epoch.
     # After a resume with other batches, the batch `first_batch` begins at this sample.
     first_sample: int = 0
     first_batch: int = 0
     is_finished: bool = False
     is_running: bool = False
-    # These are states of the loader's own generator, and of the host's global ones.
+    # The states of the loader's own generator, now and at the start of the epoch. The two `draws`
+    # are states of the global generators, at the start and before the last batch was fetched.
     generator: Any = None
     generator_at_start: Any = None
     draws_at_start: Any = None
@@ -52,9 +53,11 @@ class Position:
 
     @property
     def samples(self) -> int:
+        """The number of samples that all ranks together have taken in this epoch."""
         return self.first_sample + (self.batches - self.first_batch) * (self.batching[1] or 0)
 
     def at_start(self) -> "Position":
+        """Returns the position at the start of the same epoch."""
         return dataclasses.replace(
             self, batches=0, first_sample=0, first_batch=0, is_finished=False, is_running=False
         )
@@ -68,6 +71,7 @@ def _draws() -> tuple[Any, ...]:
 
 
 def _set_draws(draws: tuple[Any, ...]) -> None:
+    """Sets the host's global generators to the states that `_draws` has returned."""
     random.setstate(draws[0])
     np.random.set_state(draws[1])
     _set_state(torch.default_generator, draws[2])
@@ -87,7 +91,10 @@ def _as_tensor(state: bytes) -> torch.Tensor:
 
 
 def check_can_move(position: Position, loader: Any, path: str, advice: str) -> None:
-    """Raises unless `loader` can go on after the samples of `position`, in other batches."""
+    """Raises unless `loader` can go on after the samples of `position` with other batches.
+
+    `advice` says how the user can restart the epoch instead.
+    """
     order = _batches.order_of(loader)
     if order is None:
         cause = "this loader's order of samples may depend on that"
@@ -109,15 +116,17 @@ def check_can_move(position: Position, loader: Any, path: str, advice: str) -> N
 
 
 class Tracker:
-    """The position of one loader, and of those that skip_first_batches() makes of it."""
+    """Follows the position of one loader, and of those that skip_first_batches() makes of it."""
 
     def __init__(self, loader: Any) -> None:
         _batches.make_repeatable(loader)
         self._loader = weakref.ref(loader)
         self._position = Position(_batches.batching_of(loader), _batches.order_of(loader))
-        self._resumed: tuple[str, str] | None = None  # It holds until the next iteration begins.
+        # The path and the advice of a resume, until the next iteration begins.
+        self._resumed: tuple[str, str] | None = None
 
     def position(self) -> Position:
+        """Returns a copy of the present position, for a save."""
         loader: Any = self._loader()
         generator = _state_of(_batches.generator_of(loader))
         position = dataclasses.replace(self._position, generator=generator)
@@ -126,7 +135,9 @@ class Tracker:
         return position
 
     def resume(self, position: Position, path: str, advice: str) -> None:
-        """`path` and `advice` are for the errors of the next iteration."""
+        """Makes the next iteration go on from `position`. `path` and `advice` are for its
+        errors.
+        """
         loader: Any = self._loader()
         self._position, self._resumed = position, (path, advice)
         loader.iteration = position.iteration + position.is_finished
@@ -137,7 +148,7 @@ class Tracker:
             position.draws_at_start = position.draws_at_last_fetch = None
 
     def iterate(self, loader: Any, iterate: _Iterate) -> Iterator[Any]:
-        """Stands in for `iterate(loader)`."""
+        """Yields the batches of `iterate(loader)`, from the resumed position if there is one."""
         resumed, self._resumed = self._resumed, None
         skip = _batches.skip_of(loader)
         if resumed and self._position.is_finished and skip and skip == self._position.batches:
@@ -204,7 +215,11 @@ class Tracker:
         )
 
     def _keep_seed_from_global_generator(self, loader: Any, stack: contextlib.ExitStack) -> None:
-        """Persistent workers draw their seed in a run's first epoch, and never again."""
+        """Keeps persistent workers that start in a later epoch from drawing from the global
+        generator.
+
+        In an unbroken run they draw their seed in the first epoch, and never again.
+        """
         base, epochs = loader.base_dataloader, self._position.epochs_begun
         if base.persistent_workers and base._iterator is None and epochs > 1:
             seed = (torch.initial_seed() + epochs) % 2**63
@@ -247,7 +262,7 @@ _trackers: "weakref.WeakKeyDictionary[Any, Tracker]" = weakref.WeakKeyDictionary
 
 
 def follow(loader: Any) -> Tracker | None:
-    """Returns the loader's tracker, or None for a loader that Accelerate has not prepared."""
+    """Returns the loader's tracker, which it makes if need be, or None for an unprepared loader."""
     if not isinstance(loader, DataLoaderShard | DataLoaderDispatcher):
         return None
     _wrap_iteration()
@@ -257,6 +272,7 @@ def follow(loader: Any) -> Tracker | None:
 
 
 def _tracker_of(loader: Any) -> Tracker | None:
+    """Returns the tracker of `loader`, or of the one that skip_first_batches() has made it from."""
     if loader in _trackers:
         return _trackers[loader]
     innermost = _batches.batch_samplers(loader)[-1]
@@ -271,6 +287,8 @@ def _tracker_of(loader: Any) -> Tracker | None:
 
 @functools.cache
 def _wrap_iteration() -> None:
+    """Makes Accelerate's loaders iterate through their trackers."""
+
     def wrapped(iterate: _Iterate) -> _Iterate:
         @functools.wraps(iterate)
         def followed(loader: Any) -> Iterator[Any]:

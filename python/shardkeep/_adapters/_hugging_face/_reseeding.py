@@ -1,4 +1,4 @@
-"""The global generators of a job that resumes, on the ranks that saved them or on others."""
+"""Sets the global generators of a job that resumes, on the ranks that saved them or on others."""
 
 import hashlib
 import os
@@ -57,12 +57,15 @@ def reseed(saved: Mapping[str, list[str]], replica: int) -> None:
 
 
 def reseed_anew(path: str, replica: int) -> None:
-    """Does so for another tool's checkpoint, whose ranks are taken to have differed."""
+    """Seeds the generators for another tool's checkpoint, whose ranks are taken to have
+    differed.
+    """
     name = os.path.basename(os.path.normpath(path))
     reseed({kind: [name, f"another rank of {name}"] for kind in _KINDS}, replica)
 
 
 def _digest(kind: str, state: Any) -> str:
+    """Returns a hash of the `state` of the generator `kind`."""
     if kind == "cuda" and state is not None:
         state = state[1][state[0]]
     if kind == "numpy":

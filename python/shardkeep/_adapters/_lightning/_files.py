@@ -43,6 +43,7 @@ def local(path: PathLike) -> str:
 
 
 def _names_in(path: Any) -> list[str]:
+    """Returns the entries of the directory `path`, or none if it is not a directory."""
     return (
         os.listdir(local(path)) if _arguments.is_path(path) and os.path.isdir(local(path)) else []
     )
@@ -100,6 +101,7 @@ class _Destination:
             os.rename(name, os.path.join(self._hidden, _LOCK))
 
     def publish(self) -> None:
+        """Gives the finished save its name, in place of whatever had that name."""
         if self._hidden is None:
             _remove_lightnings_shards(self.path)
             return
@@ -114,6 +116,7 @@ class _Destination:
         sync(os.path.dirname(self.path))
 
     def close(self) -> None:
+        """Removes the hidden directory, with anything that is left in it."""
         if self._hidden is not None:
             os.close(self._lock)
             shutil.rmtree(self._hidden, ignore_errors=True)
@@ -142,7 +145,10 @@ def replace_by_file(path: PathLike, write_file: Callable[[str], None]) -> None:
 
 
 def _move_other_files(directory: str) -> None:
-    """They would keep a checkpoint's name in use, and they are not Shardkeep's to delete."""
+    """Moves the files that no save has made out of `directory`, into a new one beside it.
+
+    They would keep a checkpoint's name in use, and they are not Shardkeep's to delete.
+    """
     if names := other_files(directory):
         kept = tempfile.mkdtemp(prefix="other-files-", dir=os.path.dirname(directory))
         shutil.copymode(directory, kept)
@@ -152,7 +158,7 @@ def _move_other_files(directory: str) -> None:
 
 
 def _remove_killed_saves(parent: str) -> None:
-    """Other jobs may be saving into `parent` too, and they hold their locks."""
+    """Removes the hidden directories in `parent`, except those that a live job holds locked."""
     for name in os.listdir(parent):
         if name.startswith(_HIDDEN):
             with contextlib.suppress(OSError):
@@ -162,6 +168,7 @@ def _remove_killed_saves(parent: str) -> None:
 
 
 def _remove_lightnings_shards(directory: str) -> None:
+    """Removes the files of a sharded checkpoint of Lightning's own from `directory`."""
     names = os.listdir(directory)
     if LIGHTNINGS_STATE in names:
         for name in names:
@@ -179,7 +186,8 @@ class _SaveQueue:
 
     def __init__(self, path: str, first: Callable[[], None]) -> None:
         self.path = path
-        self.exists = {os.path.normpath(path): True}  # Once all steps have run.
+        # Whether each path will exist once all steps have run.
+        self.exists = {os.path.normpath(path): True}
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "shardkeep-lightning")
         self._last = self._thread.submit(first)
 
@@ -197,7 +205,7 @@ class _SaveQueue:
         return self._last.done()
 
     def wait_until_copied(self) -> None:
-        """The state was copied before the save returned."""
+        """Does nothing, since the state was copied before the save returned."""
 
     def _ends_within(self, timeout: float | None = None) -> bool:
         return bool(concurrent.futures.wait([self._last], timeout).done)
@@ -219,6 +227,7 @@ _queue: _SaveQueue | None = None
 
 @contextlib.contextmanager
 def _as_io_error(path: str) -> Iterator[None]:
+    """Turns an OSError in the block into an IoError about the save to `path`."""
     try:
         yield
     except OSError as error:
@@ -282,6 +291,9 @@ def write(
 
 
 def _enqueue(path: str, exists: bool, step: Callable[[], None]) -> None:
+    """Runs `step` after the save in flight, or now. `exists` says whether `path` exists after
+    it.
+    """
     if _queue is None:
         step()
     else:
@@ -290,11 +302,12 @@ def _enqueue(path: str, exists: bool, step: Callable[[], None]) -> None:
 
 
 def will_exist(path: PathLike) -> bool | None:
-    """Returns None unless a step that may not have run yet makes or removes `path`."""
+    """Returns whether `path` will exist after the queued steps, or None if none concerns it."""
     return None if _queue is None else _queue.exists.get(os.path.abspath(local(path)))
 
 
 def remove(path: PathLike) -> None:
+    """Removes the checkpoint or link at `path`, after the save in flight."""
     where = _absolute(path)
     _enqueue(where, False, lambda: _remove_now(where))
 
@@ -347,7 +360,7 @@ def _copy(source: str, path: str) -> None:
 
 
 def _forget() -> None:
-    """A forked child has none of its parent's threads."""
+    """Drops the queue in a forked child, which has none of its parent's threads."""
     global _queue
     _queue = None
 

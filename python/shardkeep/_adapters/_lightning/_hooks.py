@@ -1,4 +1,4 @@
-"""The places where Lightning reads or writes without asking its checkpoint plug-in.
+"""Hooks the places where Lightning reads or writes without asking its checkpoint plug-in.
 
 A hook that writes acts only for a Trainer that has the plug-in, or over one of Shardkeep's
 checkpoints. One that reads acts only for those. All else goes to the original.
@@ -40,6 +40,7 @@ _CALLBACK = "callbacks.model_checkpoint:ModelCheckpoint"
 
 @hook(TRAINER, "strategies.strategy:Strategy.connect")
 def _connect(original: Hook, strategy: Any, model: Any) -> None:
+    """Refuses a wrapper, a strategy or a logger that cannot work with the plug-in."""
     if wraps_plugin(strategy):
         raise UnsupportedError(
             f"{type(strategy._checkpoint_io).__name__} hides Shardkeep's CheckpointIO, which could "
@@ -63,6 +64,7 @@ def _connect(original: Hook, strategy: Any, model: Any) -> None:
 
 @hook(TRAINER, f"{_CALLBACK}.setup")
 def _set_up(original: Hook, callback: Any, trainer: Any, pl_module: Any, stage: str) -> None:
+    """Refuses a ModelCheckpoint that would save to a URL."""
     original(callback, trainer, pl_module, stage)
     will_save = stage == "fit" and (callback.save_top_k or callback.save_last)
     if not will_save or not plugin_of(trainer.strategy):
@@ -77,6 +79,7 @@ def _set_up(original: Hook, callback: Any, trainer: Any, pl_module: Any, stage: 
 
 @hook(TRAINER, "core.saving:_load_state")
 def _load_state(original: Hook, cls: Any, checkpoint: Any, /, *rest: Any, **given: Any) -> Any:
+    """Refuses to build a module from a hyperparameter that is stored only as data."""
     settings = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY)
     if type(settings) is dict:
         for keys, _ in _packing.find(settings, _packing.is_opaque):
@@ -96,6 +99,7 @@ def _load_state(original: Hook, cls: Any, checkpoint: Any, /, *rest: Any, **give
 def _load_for_class(
     original: Hook, path: Any, map_location: Any = None, weights_only: bool | None = None
 ) -> Any:
+    """Reads a native checkpoint for load_from_checkpoint."""
     _waiting.wait()
     if not _files.is_native(path):
         return original(path, map_location=map_location, weights_only=weights_only)
@@ -108,6 +112,7 @@ def _load_for_class(
 def _load_without_plugin(
     original: Hook, path: Any, map_location: Any = None, weights_only: bool | None = None
 ) -> Any:
+    """Reads a native checkpoint for a Trainer or a Fabric that has no plug-in."""
     if not _files.is_native(path):
         return original(path, map_location=map_location, weights_only=weights_only)
     return _reading.read(path, map_location, weights_only, is_for_resume=True)
@@ -115,7 +120,10 @@ def _load_without_plugin(
 
 @hook(TRAINER, "cli:LightningCLI._parse_ckpt_path")
 def _parse_ckpt_path(original: Hook, cli: Any) -> None:
-    """Lightning would pass over a directory, and build the model with the default settings."""
+    """Gives LightningCLI the hyperparameters of a native checkpoint.
+
+    Lightning would pass over a directory, and build the model with the default settings.
+    """
     command = cli.config.get("subcommand")
     path = command and cli.config[command].get("ckpt_path")
     _files.wait()
@@ -138,6 +146,7 @@ def _parse_ckpt_path(original: Hook, cli: Any) -> None:
 
 
 def _with_ranks(strategy: Any, checkpoint: dict[str, Any], is_sharded: bool) -> dict[str, Any]:
+    """Returns `checkpoint` with each rank's generators and positions, if a Trainer saves it."""
     trainer = getattr(strategy.lightning_module, "_trainer", None)
     if trainer is None:
         return checkpoint
@@ -147,6 +156,7 @@ def _with_ranks(strategy: Any, checkpoint: dict[str, Any], is_sharded: bool) -> 
 
 @hook(TRAINER, "trainer.trainer:Trainer.save_checkpoint")
 def _save_from_trainer(original: Hook, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+    """Saves, tells the other ranks how to wait for that, and runs a requeue that was put off."""
     if not (plugin := plugin_of(trainer.strategy)):
         original(trainer, *arguments, **keywords)
         return
@@ -172,7 +182,10 @@ def _save_in_fabric(original: Hook, fabric: Any, *arguments: Any, **keywords: An
 
 @hook(FABRIC, "plugins.io.torch_io:_atomic_save")
 def _save_without_plugin(original: Hook, checkpoint: Any, filepath: Any) -> None:
-    """Lightning would put its file inside the directory, which would then still be the old step."""
+    """Replaces a native checkpoint by Lightning's file.
+
+    Lightning would put its file inside the directory, which would then still be the old step.
+    """
     if _files.has_shards(filepath):
         _files.replace_by_file(filepath, lambda path: original(checkpoint, path))
     else:
@@ -181,7 +194,10 @@ def _save_without_plugin(original: Hook, checkpoint: Any, filepath: Any) -> None
 
 @hook(TRAINER, "trainer.connectors.signal_connector:_SignalConnector._slurm_sigusr_handler_fn")
 def _requeue(original: Hook, connector: Any, *arguments: Any) -> None:
-    """SLURM ends the job as soon as this has run, and a save cannot begin within another."""
+    """Handles SLURM's signal with a blocking save, or puts that off during another save.
+
+    SLURM ends the job as soon as the handler has run.
+    """
     job = job_of(connector.trainer)
 
     def run() -> None:
@@ -207,6 +223,7 @@ def _save_whole(
 def _save_sharded(
     original: Hook, strategy: Any, checkpoint: Any, filepath: Any, storage_options: Any = None
 ) -> None:
+    """Saves under a sharded strategy. Without the plug-in, it replaces a native checkpoint."""
     if plugin := plugin_of(strategy):
         _files.refuse_options(storage_options)
         checkpoint = _with_ranks(strategy, checkpoint, is_sharded=True)
@@ -244,6 +261,7 @@ def _optimizer_state(original: Hook, strategy: Any, optimizer: Any) -> Any:
 
 @hook(TRAINER, f"{FSDP}.lightning_module_state_dict", f"{FSDP}.optimizer_state")
 def _fsdp_state(original: Hook, strategy: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Makes FSDP give sharded state dicts if the plug-in saves them."""
     kind = "sharded" if plugin_of(strategy) else strategy._state_dict_type
     with replaced(strategy, "_state_dict_type", kind):
         return original(strategy, *arguments, **keywords)
@@ -251,7 +269,7 @@ def _fsdp_state(original: Hook, strategy: Any, *arguments: Any, **keywords: Any)
 
 @hook(TRAINER, "trainer.trainer:Trainer._teardown")
 def _teardown(original: Hook, trainer: Any) -> None:
-    """The sharded strategies do not tear their plug-in down."""
+    """Waits for the last save, since the sharded strategies do not tear their plug-in down."""
     try:
         if plugin_of(trainer.strategy) and trainer.interrupted:
             _files.wait()  # The other ranks may never come.
@@ -263,7 +281,7 @@ def _teardown(original: Hook, trainer: Any) -> None:
 
 @hook(TRAINER, "loops.fit_loop:_FitLoop.on_run_end")
 def _end_training(original: Hook, loop: Any) -> None:
-    """An `on_train_end` hook may read or upload the best checkpoint."""
+    """Waits for the last save, since an `on_train_end` hook may read or upload it."""
     if plugin_of(loop.trainer.strategy):
         _waiting.on_all_ranks(loop.trainer.strategy)
         job_of(loop.trainer).last_positions = _rank_state.trained_positions(loop.trainer)
@@ -294,7 +312,10 @@ def _link(original: Hook, trainer: Any, filepath: str, linkpath: str) -> None:
 
 @hook(TRAINER, f"{_CALLBACK}._remove_checkpoint")
 def _remove(original: Hook, callback: Any, trainer: Any, filepath: str) -> None:
-    """Lightning moves the link only after it has removed what the link points to."""
+    """Moves the link to the last checkpoint before an older one is removed.
+
+    Lightning itself moves the link only after it has removed what the link points to.
+    """
     link, newest = callback.last_model_path, callback._last_checkpoint_saved
     is_linked = callback.save_last == "link" and link and newest and filepath not in (link, newest)
     if is_linked and plugin_of(trainer.strategy) and trainer.is_global_zero:

@@ -1,4 +1,4 @@
-"""Lightning's checkpoint, which may hold anything that pickles, as a state and back.
+"""Turns Lightning's checkpoint, which may hold anything that pickles, into a state and back.
 
 A value that is not plain data is stored twice. In its place stands its data, which every reader
 gets and which runs nothing. Under `PICKLES` is what torch.save makes of it, which only `unpack`
@@ -22,14 +22,16 @@ from shardkeep._base._errors import Error
 from shardkeep._markers import Opaque, Sharded
 from shardkeep._state import _arrays, _dataclasses, _nesting, _values
 
-Keys = tuple[Any, ...]  # They lead from the top of a checkpoint to a value.
+Keys = tuple[Any, ...]  # The keys that lead from the top of a checkpoint to a value.
 
 MODEL, OPTIMIZERS = "state_dict", "optimizer_states"
 PICKLES = "shardkeep_pickles"
-RANKS = "shardkeep_ranks"  # The list of what each rank has of its own.
-ORDERED = "shardkeep_ordered"  # The keys of each OrderedDict, whose data is a dict.
-DEVICE = "shardkeep_device"  # What torch.save makes of a tensor on the device of the weights.
-# They hold whatever a constructor was given, and a Trainer that resumes does not read them.
+RANKS = "shardkeep_ranks"  # This key lists each rank's own generators and positions.
+# This key lists the Keys of each OrderedDict, which is stored as a dict.
+ORDERED = "shardkeep_ordered"
+# This key has what torch.save makes of a tensor on the weights' device.
+DEVICE = "shardkeep_device"
+# These keys hold whatever a constructor was given, and a Trainer that resumes does not read them.
 SETTINGS = (
     "hyper_parameters",
     "hparams_type",
@@ -144,6 +146,7 @@ def put(container: Any, keys: Keys, value: Any) -> Any:
 
 
 def is_opaque(value: Any) -> bool:
+    """Returns whether `value` is an `Opaque`, or an argparse namespace that holds one."""
     if type(value).__module__ == "argparse":
         return any(find(vars(value), is_opaque))
     return isinstance(value, Opaque)
@@ -164,6 +167,7 @@ def _is_plain(value: Any, is_weight: bool = False) -> bool:
 
 
 def _needs_pickle(value: Any) -> bool:
+    """Returns whether a load would give `value` back as another type."""
     return type(value) is collections.OrderedDict or not (_is_container(value) or _is_plain(value))
 
 
@@ -204,7 +208,10 @@ def pack(checkpoint: dict[str, Any], as_they_are: Collection[str] = ()) -> dict[
         return data
 
     def settings(key: str, value: Any) -> Any:
-        """They are pickled together, since two of them may share an object."""
+        """Returns the data of a set of hyperparameters.
+
+        They are pickled together, since two of them may share an object.
+        """
         if not _kept_whole(value) and not any(find(value, _needs_pickle)):
             return value
         # If they do not pickle, their data still tells load_from_checkpoint what to ask for.

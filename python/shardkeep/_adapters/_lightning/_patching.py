@@ -1,7 +1,7 @@
 """Wraps methods of Lightning's classes, under either of its package names.
 
-A plug-in is told of no Trainer and no strategy, so the hooks in `_lightning_hooks` and
-`_lightning_resuming` are put around Lightning's own code.
+A plug-in is told of no Trainer and no strategy, so the functions in `_hooks` and `_resuming` are
+put around Lightning's own code.
 """
 
 import functools
@@ -60,6 +60,7 @@ def _version(package: str) -> str:
 
 
 def _find(package: str, place: str) -> tuple[Any, str]:
+    """Returns the owner and the name of the function at `place`. Raises if Lightning lacks it."""
     module, _, path = place.partition(":")
     *owners, name = path.split(".")
     try:
@@ -74,6 +75,7 @@ def _find(package: str, place: str) -> tuple[Any, str]:
 
 
 def _wrap(owner: Any, name: str, function: Hook) -> None:
+    """Replaces the function `name` of `owner` by the hook `function`, which gets the original."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

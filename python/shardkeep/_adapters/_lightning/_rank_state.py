@@ -1,4 +1,4 @@
-"""What each rank has of its own in a Trainer: random generators and the positions of loaders.
+"""Saves and restores each rank's own random generators and positions of loaders in a Trainer.
 
 Lightning saves no generator, and gives rank 0's positions to all ranks, however many there are.
 """
@@ -23,18 +23,24 @@ from shardkeep._state._names import child
 _TRAIN_LOADERS = ("loops", "fit_loop", "state_dict", "combined_loader")
 _BATCHES = ("loops", "fit_loop", "epoch_loop.batch_progress")
 
+# For each of `_wrappers`, the generators' states from which it drew this epoch's order.
 _drawn_from: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+# The wrappers that must draw a saved epoch's order again.
 _redrawing: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _at(value: Any, keys: Keys) -> Any:
+    """Returns the value that `keys` lead to in nested dicts, or None."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def _positions(checkpoint: dict[str, Any]) -> list[tuple[Keys, Any]]:
-    """Returns those that Lightning has collected, and torchdata's in any other state."""
+    """Returns the loaders' positions in `checkpoint`, each with the keys that lead to it.
+
+    They are those that Lightning has collected, and torchdata's in any other state.
+    """
     collected = _at(checkpoint, _TRAIN_LOADERS)
     others = {key: item for key, item in checkpoint.items() if key not in ("loops", RANKS)}
     return [(_TRAIN_LOADERS, collected)] * bool(collected) + [*find(others, _loaders.is_position)]
@@ -52,7 +58,7 @@ def _samplers(trainer: Any) -> list[Any]:
 
 
 def _wrappers(trainer: Any) -> list[Any]:
-    """Lightning distributes a sampler that it does not know as a data set of its indices."""
+    """Returns the data sets of indices by which Lightning distributes samplers it does not know."""
     datasets = (getattr(sampler, "dataset", None) for sampler in _samplers(trainer))
     return [each for each in datasets if type(each).__name__ == "_DatasetSamplerWrapper"]
 
@@ -63,6 +69,7 @@ def _generators_of(owners: list[Any]) -> list[torch.Generator]:
 
 
 def _states(owners: list[Any]) -> dict[str, Any]:
+    """Returns the states of the global generators, and of the generators of `owners`."""
     own = [each.get_state() for each in _generators_of(owners)]
     return {"global": Rng().state_dict(), "own": own}
 
@@ -75,6 +82,7 @@ def _set_states(owners: list[Any], states: dict[str, Any]) -> None:
 
 
 def _generator_owners(trainer: Any) -> list[Any]:
+    """Returns the training loaders and their samplers, which may each have a generator."""
     wrapped = [each._sampler for each in _wrappers(trainer)]
     return [*train_loaders(trainer), *_samplers(trainer), *wrapped]
 
@@ -85,7 +93,10 @@ def generators(trainer: Any) -> dict[str, Any]:
 
 
 def before_wrapper_draws(wrapper: Any) -> None:
-    """Notes what the order is drawn from. A loader that resumes draws it again, several times."""
+    """Notes the generators from which `wrapper` draws its order, or sets them during a resume.
+
+    A loader that resumes draws its order again, several times.
+    """
     if wrapper in _redrawing:
         _set_states([wrapper._sampler], _drawn_from[wrapper])
     else:
@@ -123,6 +134,7 @@ def drawing_from(states: dict[str, Any] | None, trainer: Any) -> Iterator[None]:
 
 
 def _before_unused_batch(trainer: Any) -> tuple[list[Any], dict[str, Any]] | None:
+    """Returns the positions and generators from before a batch that was read ahead, if one was."""
     is_ahead = getattr(trainer.fit_loop._data_fetcher, "batches", None)
     return job_of(trainer).before_fetch if is_ahead else None
 
@@ -138,7 +150,10 @@ def trained_positions(trainer: Any) -> list[Any]:
 
 
 def _is_exhausted(trainer: Any) -> bool:
-    """An epoch may also end at `limit_train_batches`, or with the end of another loader."""
+    """Returns whether the training loaders have given all of their data.
+
+    An epoch may also end at `limit_train_batches`, or with the end of another loader.
+    """
     loaders = train_loaders(trainer)
     if len(loaders) == 1 and job_of(trainer).has_run_dry:
         return True
@@ -196,6 +211,7 @@ def with_ranks(checkpoint: dict[str, Any], trainer: Any, *, in_step: bool) -> di
 
 
 def _ranks_of_older_checkpoint(path: str) -> int | None:
+    """Returns how many ranks saved a checkpoint that has no record per rank, or None if unknown."""
     if not _files.is_native(path):
         return _loaders.ranks_of_dcp(path)
     stored = _checkpoint.open(path)
@@ -247,6 +263,7 @@ def take_own(
 
 
 def _were_exhausted(checkpoint: dict[str, Any], ranks: list[Any] | None, trainer: Any) -> bool:
+    """Returns whether the loaders of all `ranks` had given all of their data at the save."""
     if ranks and all(each and "is_exhausted" in each for each in ranks):
         return all(each["is_exhausted"] for each in ranks)
     # Lightning's own flag is also set where a limit ends the epoch.

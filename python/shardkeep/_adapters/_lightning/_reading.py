@@ -1,4 +1,4 @@
-"""Reading a checkpoint whole, in the form that Lightning's own loader returns."""
+"""Reads a checkpoint whole, in the form that Lightning's own loader returns."""
 
 import contextlib
 import os
@@ -22,6 +22,7 @@ _Result = TypeVar("_Result")
 
 
 def _differing(stored: _checkpoint.Checkpoint) -> list[str]:
+    """Returns the names whose values differed between the ranks that saved them."""
     return [name.removesuffix(_FIRST_COPY) for name in stored if name.endswith(_FIRST_COPY)]
 
 
@@ -39,7 +40,7 @@ def _refuses_copies_of(names: list[str], error: Error) -> bool:
 def with_first_copies(
     stored: _checkpoint.Checkpoint, attempt: Callable[[list[str]], _Result]
 ) -> _Result:
-    """Calls `attempt` with the `take_first` of a resume, which is as in Lightning's own files.
+    """Calls `attempt` with the `take_first` that gives rank 0's values, as Lightning's files do.
 
     Rank 0's optimizer state serves only for a parameter of which rank 0's copy is taken too.
     """
@@ -69,7 +70,10 @@ def with_first_copies(
 
 
 def _refuse_later_save(stored: _checkpoint.Checkpoint, path: str) -> None:
-    """Lightning alone, asked to save over a directory, puts its checkpoint inside it."""
+    """Raises if Lightning has saved a later checkpoint into the directory of this one.
+
+    It does that when it is asked to save over a directory without the plug-in.
+    """
     step = stored.get("global_step")
     if not _checkpoint.traits_of(stored).is_native or not isinstance(step, int):
         return
@@ -136,7 +140,7 @@ def read_any(
     weights_only: bool | None,
     by_lightning: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
-    """As `read`, but leaves a URL and a file that Lightning has written to `by_lightning`."""
+    """Reads as `read` does, but leaves a URL and Lightning's own file to `by_lightning`."""
     _waiting.wait()
     path = _files.local(path)
     if "://" in path:

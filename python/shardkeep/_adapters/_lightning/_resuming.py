@@ -19,7 +19,7 @@ _trainers: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 @hook(TRAINER, "loops.fit_loop:_select_data_fetcher")
 def _make_fetcher(original: Hook, trainer: Any, stage: Any) -> Any:
-    """A resume reads nothing ahead until it knows whether the loaders start a new epoch."""
+    """Keeps a resume from reading ahead until it knows whether the loaders start a new epoch."""
     fetcher, job = original(trainer, stage), job_of(trainer)
     job.before_fetch, job.last_positions, job.owes_batch = None, None, False
     if plugin_of(trainer.strategy):
@@ -31,7 +31,10 @@ def _make_fetcher(original: Hook, trainer: Any, stage: Any) -> Any:
 
 @hook(TRAINER, "loops.fetchers:_DataFetcher.__next__")
 def _fetch(original: Hook, fetcher: Any) -> Any:
-    """Lightning reads one batch ahead in a loader without a length, and no save may count that."""
+    """Notes the positions before Lightning reads a batch ahead, which no save may count.
+
+    It does that in a loader without a length.
+    """
     trainer = _trainers[fetcher]() if fetcher in _trainers else None
     if trainer is None:
         return original(fetcher)
@@ -48,6 +51,7 @@ def _fetch(original: Hook, fetcher: Any) -> Any:
 
 @hook(TRAINER, "loops.fit_loop:_FitLoop.on_save_checkpoint")
 def _save_positions(original: Hook, loop: Any) -> Any:
+    """Makes Lightning save the positions after the last batch that was trained on."""
     if not plugin_of(loop.trainer.strategy) or loop._combined_loader is None:
         return original(loop)
     positions = _rank_state.trained_positions(loop.trainer)
@@ -59,6 +63,7 @@ def _save_positions(original: Hook, loop: Any) -> Any:
 def _resume_start(
     original: Hook, connector: Any, checkpoint_path: Any = None, weights_only: bool | None = None
 ) -> None:
+    """Takes this rank's own positions and generators from the checkpoint that was read."""
     trainer = connector.trainer
     plugin, job = plugin_of(trainer.strategy), job_of(trainer)
     job.own = job.was_exhausted = None
@@ -74,7 +79,7 @@ def _resume_start(
 
 @hook(TRAINER, f"{_CONNECTOR}.restore")
 def _restore_after_tuning(original: Hook, connector: Any, *arguments: Any, **keywords: Any) -> None:
-    """The tuner puts the weights back, and the job goes on with the generators as they are."""
+    """Keeps the generators as they are when the tuner puts the weights back."""
     original(connector, *arguments, **keywords)
     job = job_of(connector.trainer)
     job.own = job.was_exhausted = None
@@ -82,7 +87,7 @@ def _restore_after_tuning(original: Hook, connector: Any, *arguments: Any, **key
 
 @hook(TRAINER, "loops.fit_loop:_FitLoop._load_combined_loader_states")
 def _load_positions(original: Hook, loop: Any) -> None:
-    """A loader draws its epoch's order again, and so needs the epoch and the generators of then."""
+    """Sets the saved epoch and its generators, from which a loader draws its order again."""
     trainer, job = loop.trainer, job_of(loop.trainer)
     if job.own is not None:
         _rank_state.rewind(job.own, trainer)
@@ -105,7 +110,7 @@ def _draw_order(original: Hook, wrapper: Any) -> None:
 
 @hook(TRAINER, "loops.fit_loop:_FitLoop.on_advance_start")
 def _start_epoch(original: Hook, loop: Any) -> None:
-    """By now the Trainer has drawn all that it draws at the start of a job."""
+    """Restores the generators, now that the Trainer has drawn all that it draws at its start."""
     job = job_of(loop.trainer)
     job.is_resumed_epoch, job.was_exhausted = job.was_exhausted is not None, None
     own, job.own = job.own, None
@@ -117,7 +122,7 @@ def _start_epoch(original: Hook, loop: Any) -> None:
 
 @hook(TRAINER, "loops.training_epoch_loop:_TrainingEpochLoop.on_run_start")
 def _start_batches(original: Hook, loop: Any, data_fetcher: Any) -> None:
-    """An unbroken run makes an epoch's iterator here, with a seed from the generators."""
+    """Makes a resumed epoch start its iterator as an unbroken run does, with the same seed."""
     trainer, job = loop.trainer, job_of(loop.trainer)
     progress, owed, job.owes_batch = loop.batch_progress, job.owes_batch, False
     if owed:

@@ -1,4 +1,4 @@
-"""Saves and loads for the strategies whose ranks each hold a share: model-parallel and FSDP.
+"""Saves and loads under the strategies whose ranks each hold a shard: model-parallel and FSDP.
 
 The checkpoint has the keys of Lightning's whole files, so it also loads under any other strategy.
 """
@@ -27,7 +27,10 @@ def model_state(strategy: Any) -> dict[str, Any]:
 
 
 def optimizer_state(strategy: Any, optimizer: Any) -> Any:
-    """Lightning's own method would step an optimizer that has no state yet."""
+    """Returns this rank's state of `optimizer`, by name.
+
+    Lightning's own method would step an optimizer that has no state yet.
+    """
     names = ParameterNames({MODEL: strategy.model}, Modules())
     optimizer = getattr(optimizer, "_optimizer", optimizer)  # It may be a LightningOptimizer.
     return _optimizers.named_state(OPTIMIZERS, optimizer, names, set(range(strategy.world_size)))
@@ -39,7 +42,10 @@ def _is_sharded_tensor(value: Any) -> bool:
 
 
 def _as_box(_: object, value: Any) -> Any:
-    """FSDP gives a rank one piece of each tensor, or none."""
+    """Returns FSDP's ShardedTensor as a `Sharded`, and any other value as it is.
+
+    FSDP gives a rank one piece of each tensor, or none.
+    """
     if not _is_sharded_tensor(value):
         return value
     shape = tuple(value.size())
@@ -65,7 +71,10 @@ def _without_wrappers(name: str) -> str:
 
 
 def save(strategy: Any, checkpoint: dict[str, Any], path: PathLike, asynchronous: bool) -> None:
-    """Collective. Beside the model and the optimizers, rank 0's values count, as in Lightning."""
+    """Saves each rank's shards. This call is collective.
+
+    Of the values beside the model and the optimizers, rank 0's are saved, as in Lightning.
+    """
 
     def make_state() -> dict[str, Any]:
         state: dict[str, Any] = mapped(checkpoint, _as_box)
@@ -107,7 +116,9 @@ def restore(strategy: Any, path: PathLike, weights_only: bool | None, is_fsdp: b
 def _refuse_unknown_order(
     model: Any, optimizers: list[Any], stored: _checkpoint.Checkpoint
 ) -> None:
-    """Lightning numbers parameters as the optimizer lists them, or else as the model does.
+    """Raises if an optimizer is stored by number, and the numbers could mean two orders.
+
+    Lightning numbers parameters as the optimizer lists them, or else as the model does.
 
     Where the two orders differ, a checkpoint that does not say who wrote it cannot be matched.
     """
@@ -126,7 +137,10 @@ def _refuse_unknown_order(
 def _restore_fsdp(
     strategy: Any, optimizers: list[Any], stored: _checkpoint.Checkpoint, options: dict[str, Any]
 ) -> None:
-    """FSDP's parameters are flat, so both states go through its sharded state dicts."""
+    """Loads the model and the optimizers through FSDP's sharded state dicts.
+
+    Its flat parameters cannot be loaded in place.
+    """
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import DeviceMesh
 

@@ -14,7 +14,7 @@ from shardkeep._adapters._lightning._patching import plugin_of
 from shardkeep._base._errors import IoError
 from shardkeep._state import _loaders
 
-_awaited: list[tuple[Any, str]] = []  # It has the store and the key of the latest announcement.
+_awaited: list[tuple[Any, str]] = []  # The store and the key of the latest announcement, if any.
 os.register_at_fork(after_in_child=_awaited.clear)
 
 
@@ -49,7 +49,7 @@ def wait() -> None:
 
 
 def on_all_ranks(strategy: Any) -> None:
-    """As `wait`, but it is collective, and rank 0 may leave afterwards."""
+    """Waits as `wait` does, but on all ranks together, so that rank 0 may leave afterwards."""
     _files.wait()
     if _is_asynchronous(strategy):
         strategy.barrier("shardkeep")

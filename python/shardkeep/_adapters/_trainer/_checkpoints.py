@@ -1,4 +1,4 @@
-"""The saves and loads of one transformers Trainer. All methods are collective."""
+"""Saves and loads the checkpoints of one transformers Trainer. The methods are collective."""
 
 import dataclasses
 import fnmatch
@@ -40,12 +40,14 @@ class Save:
 
 
 class Saves:
+    """The saves of one Trainer, of which at most one is in flight."""
+
     def __init__(self) -> None:
         self._in_flight: PendingSave | None = None
         self._frozen: FrozenWeights | None = None
 
     def frozen(self, trainer: Any) -> FrozenWeights:
-        """The first call for a model must come before it is trained or loaded into."""
+        """Returns the model's frozen weights. The first call must precede any training or load."""
         model = _accelerators.bare_model(trainer.accelerator, trainer.model)
         if self._frozen is None or self._frozen.model is not model:
             self._frozen = FrozenWeights(model)
@@ -63,6 +65,7 @@ class Saves:
             self._in_flight.join()
 
     def begin(self, trainer: Any, run: str) -> Save:
+        """Waits for the last save, and makes the staging directory for the next."""
         self.wait()
         save = Save(run, trainer.state.global_step, self.frozen(trainer).unchanged())
 
@@ -76,7 +79,10 @@ class Saves:
 
     @worded_by(NO_KEYWORDS)
     def finish(self, trainer: Any, save: Save, plan: Plan | None, is_epoch_over: bool) -> None:
-        """Returns once the state is copied."""
+        """Starts to write the state, and returns once it is copied.
+
+        Rank 0 then moves the checkpoint into its place in the background, and removes older ones.
+        """
         args, handle = trainer.args, None
         state: dict[str, Any] = {"model": trainer.model_wrapped}
         if not args.save_only_model:
@@ -103,6 +109,9 @@ class Saves:
 
 
 def _training_state(trainer: Any) -> dict[str, Any]:
+    """Returns the optimizer, the scheduler, and the scaler and further parameters if there are
+    any.
+    """
     state = {
         "optimizer": _accelerators.bare_optimizer(trainer.optimizer),
         "scheduler": trainer.lr_scheduler,
@@ -113,7 +122,7 @@ def _training_state(trainer: Any) -> dict[str, Any]:
 
 
 def _trained_beside_model(trainer: Any) -> list[Any]:
-    """A loss may have weights of its own, which only the optimizer knows."""
+    """Returns the optimizer's parameters that are not the model's, such as those of a loss."""
     trainer.model_wrapped.state_dict()  # FSDP2 then shows the shards that an optimizer has.
     inside = set(map(id, trainer.model_wrapped.parameters()))
     groups = getattr(trainer.optimizer, "param_groups", ())
@@ -121,6 +130,7 @@ def _trained_beside_model(trainer: Any) -> list[Any]:
 
 
 def _place(plan: Plan | None, step: int, is_epoch_over: bool) -> dict[str, Any]:
+    """Returns the entries that say where in its data and its schedule the run is at `step`."""
     if plan is None:
         return {"progress": None, "position": PerRank(None)}
     position = plan.position(step)
@@ -151,7 +161,9 @@ class Stored:
         return state
 
     def load_model(self, model: Any, frozen: FrozenWeights | None) -> None:
-        """With `frozen`, it first checks the weights that are not stored."""
+        """Loads the weights into `model`. With `frozen`, it first checks those that are not
+        stored.
+        """
         left_out = self._load({"frozen": None})["frozen"]
         if frozen is not None:
             frozen.check(self.path, left_out)
@@ -175,6 +187,8 @@ class Stored:
         )
 
     def _ranks_of_trainers_own(self) -> int:
+        """Returns how many ranks saved a checkpoint of Trainer's own, or else the job's number."""
+
         def count() -> str:
             names = os.listdir(self.path)
             return str(
@@ -184,6 +198,7 @@ class Stored:
         return int(from_first_rank(count)) or job_size()
 
     def resume(self, plan: Plan) -> None:
+        """Makes `plan` go on from this checkpoint's place in the data."""
         if not self.is_native:
             state = TrainerState.load_from_json(os.path.join(self.path, STATE_FILE))
             plan.resume_from_state(state, self._ranks_of_trainers_own(), self.path)
@@ -194,7 +209,7 @@ class Stored:
             plan.resume(Progress(**place["progress"]), position and Position(**position), self.path)
 
     def restore_generators(self, trainer: Any) -> bool:
-        """Returns False if that is left to Trainer."""
+        """Sets the global generators, or returns False if that is left to Trainer."""
         replica = _accelerators.replica_of(trainer.accelerator)
         if self.has_restored_generators:
             return True

@@ -1,4 +1,4 @@
-"""The directories `checkpoint-<step>` of transformers' Trainer, which appear whole or not at all.
+"""Makes the directories `checkpoint-<step>` of transformers' Trainer appear whole or not at all.
 
 A save is made under `_shardkeep/` and then renamed, since scripts take the highest number that they
 find for the last checkpoint. Trainer uploads no name that begins with an underscore.
@@ -33,11 +33,15 @@ def name_of(step: int) -> str:
 
 
 def staging(run: str) -> str:
+    """Returns the staging directory, in which the checkpoints of `run` are written."""
     return os.path.join(run, _WORK)
 
 
 def is_native(path: str) -> bool:
-    """A checkpoint that has lost its manifest counts, so that the load reports the damage."""
+    """Returns whether the checkpoint at `path` is Shardkeep's.
+
+    One that has lost its manifest counts, so that the load reports the damage.
+    """
     names = os.listdir(path) if os.path.isdir(path) else []
     if {"manifest", "optimizer.pt"} <= set(names):
         # Trainer has saved over it, or else a subclass has added that file before the commit.
@@ -79,7 +83,9 @@ def publish(run: str, name: str) -> None:
 
 
 def _is_finished(path: str) -> bool:
-    """Trainer writes its state last, so a save of its own that was killed has none."""
+    """Returns whether the save at `path` has finished. Trainer's own write their state file
+    last.
+    """
     try:
         with open(os.path.join(path, STATE_FILE), "rb") as file:
             json.load(file)

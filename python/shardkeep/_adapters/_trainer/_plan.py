@@ -1,4 +1,4 @@
-"""Where a Trainer is in its data and its schedule, when the size of a step may have changed.
+"""Finds a Trainer's place in its data and its schedule, even if the size of a step has changed.
 
 Trainer finds the epoch and the batch by dividing the step. That holds only while each step has had
 the same number of samples, so a checkpoint records them instead.
@@ -21,7 +21,7 @@ _RESTART_ADVICE = "set ignore_data_skip=True"
 
 @dataclasses.dataclass
 class Progress:
-    """It is the same on all ranks. A checkpoint holds it as a dict."""
+    """How far the training has come. It is the same on all ranks, and is stored as a dict."""
 
     step: int
     epoch: int
@@ -38,10 +38,10 @@ class Progress:
 
 
 class Plan:
-    """The epochs and steps of one call of train(). All ranks come to the same."""
+    """The epochs and steps of one call of train(). All ranks compute the same plan."""
 
     def __init__(self, trainer: Any, loader: Any, values: tuple[Any, ...]) -> None:
-        """`values` are what Trainer's set_initial_training_values() returns."""
+        """Makes the plan from `values`, which Trainer's set_initial_training_values() returns."""
         self._args, self._loader, self._values = trainer.args, loader, values
         self._accumulation: int = trainer.args.gradient_accumulation_steps
         self._steps_per_epoch: int = values[1]
@@ -55,6 +55,9 @@ class Plan:
         self._epoch = self._first_step = self._first_batch = 0
 
     def resume(self, saved: Progress, position: Position | None, path: str) -> None:
+        """Goes on from the `saved` progress and the loader's `position`, of the checkpoint at
+        `path`.
+        """
         if position is None or self.tracker is None:
             if saved.step_size != self._step_size and not self._args.ignore_data_skip:
                 raise InvalidArgumentError(
@@ -99,11 +102,15 @@ class Plan:
         return bool(has_length(self._loader))
 
     def _batches_from(self, position: Position) -> int:
+        """Returns how many batches are left after the samples that `position` has taken."""
         with _batches.starting_at(self._loader, position.first_sample, 0):
             return len(self._loader)
 
     def _moved(self, position: Position, path: str) -> Position:
-        """Numbers the batches that are left so that the last step of the epoch takes the last."""
+        """Returns `position` for batches of the present size.
+
+        The batches that are left are numbered so that the epoch's last step takes the last of them.
+        """
         _positions.check_can_move(position, self._loader, path, _RESTART_ADVICE)
         moved = dataclasses.replace(position.at_start(), first_sample=position.samples)
         moved.batching = _batches.batching_of(self._loader)
@@ -134,16 +141,22 @@ class Plan:
         return math.ceil(float(self._args.num_train_epochs) * self._schedule_steps_per_epoch)
 
     def _schedule_step(self, step: int) -> float:
-        """Spreads what is left of the schedule over the steps that are left."""
+        """Returns the schedule's step at `step`. What is left of it is spread over the steps
+        left.
+        """
         if (length := self.schedule_steps) is None:
             return step
         first, at = self._origin
         return at + (step - first) * (length - at) / max(self._max_steps - first, 1)
 
     def stretched(self, factor: Callable[[Any], float]) -> Callable[[int], float]:
+        """Returns the learning-rate `factor` as a function of the job's step, and not the
+        schedule's.
+        """
         return lambda step: factor(max(self._schedule_step(step), 0))
 
     def begin_epoch(self, epoch: int, step: int, batch: int) -> None:
+        """Notes that `epoch` begins, or goes on, at `step` and `batch`."""
         self._epoch, self._first_step, self._first_batch = epoch, step, batch
 
     def progress(self, step: int, is_epoch_over: bool) -> Progress:
@@ -160,7 +173,10 @@ class Plan:
         )
 
     def position(self, step: int) -> Position | None:
-        """A callback may save inside a step, whose batches are fetched but not trained on."""
+        """Returns the loader's position after the batches that were trained on up to `step`.
+
+        A callback may save inside a step, whose batches are fetched but not trained on.
+        """
         if self.tracker is None:
             return None
         position = self.tracker.position()

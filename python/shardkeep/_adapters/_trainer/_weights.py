@@ -1,4 +1,4 @@
-"""The files in a Trainer's checkpoint that from_pretrained() reads."""
+"""Writes the files in a Trainer's checkpoint that from_pretrained() reads."""
 
 import os
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _WEIGHTS = "model.safetensors"
 def begin(
     trainer: Any, model: Any, directory: str, frozen: Digests, has_own_save: bool
 ) -> Callable[[], None] | None:
-    """Writes all but a whole model's weights. It is collective.
+    """Writes the model's files, except for a whole model's weights. This call is collective.
 
     Returns the function that writes those from the native checkpoint in `directory`, if there are
     any left to write. `has_own_save` says that a subclass decides how the model is saved.
@@ -80,7 +80,10 @@ def _is_saved_as_it_is(model: Any, entries: dict[str, Any]) -> bool:
 
 @worded_by(NO_KEYWORDS)
 def _write(model: Any, directory: str) -> None:
-    """Reads only the structure of `model`, which is being trained meanwhile."""
+    """Writes model.safetensors from the native checkpoint in `directory`.
+
+    It reads only the structure of `model`, which is being trained meanwhile.
+    """
     stored = open_checkpoint(directory)
     tensors = {
         name.removeprefix("model."): stored[listed]
@@ -104,6 +107,7 @@ def _write(model: Any, directory: str) -> None:
 
 
 def _is_left_out(model: Any, key: str, tensors: dict[str, Any]) -> bool:
+    """Returns whether save_pretrained() leaves the weight `key` out, as it does a tied one."""
     if key in (getattr(model, "_keys_to_ignore_on_save", None) or ()):
         return True
     source = getattr(model, "all_tied_weights_keys", {}).get(key)
@@ -114,7 +118,7 @@ def _is_left_out(model: Any, key: str, tensors: dict[str, Any]) -> bool:
 
 
 def _as_in_files(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
-    """Some models have other names in their files than in their modules, or unfused experts."""
+    """Returns `weights` as the model's files have them, with other names or unfused experts."""
     return (
         revert_weight_conversion(model, weights) if isinstance(model, PreTrainedModel) else weights
     )
