@@ -7,6 +7,8 @@
 
 namespace shardkeep::python {
 
+// Returns what this rank sees of a checkpoint when the ranks of `session` load it: its own copy of
+// each value that differs.
 Opened ForLoad(const Opened& opened, const Session& session, const LoadOptions& options);
 
 // Adds the classes Source and LoadOptions, and the functions open, load and matches_any, to

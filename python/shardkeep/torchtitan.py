@@ -63,6 +63,10 @@ class _TitanWording(Wording):
     def sentences(self, remedies: Sequence[Remedy]) -> list[str]:
         if changes_in(remedies, "strict", "rename"):
             return [_OTHER_MODEL]
+        for change in changes_in(remedies, "step"):
+            if change.values:
+                step = change.values[0]
+                return [f"To resume from step {step}, give --checkpoint.load_step {step}."]
         if changes_in(remedies, "overwrite", "step"):
             return ["Choose another --checkpoint.folder, or go back with --checkpoint.load_step."]
         if changes_in(remedies, "take_first"):
