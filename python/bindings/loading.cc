@@ -24,8 +24,8 @@ using Names = std::vector<std::string>;
 
 constexpr const char* kTakeFirstKeyword = "take_first=";
 
-// Opens the checkpoint at `path`. If it is only a part of a checkpoint, that gets a note. Throws
-// Error (kInvalidArgument) if such a part has slices that would pass for whole tensors.
+// The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
+// that would pass for whole tensors.
 SourcePtr OpenForReading(const std::string& path, const Context& context) {
   SourcePtr source = OpenSource(path, context, {.accept_older_step = true});
   const std::optional<Partiality>& part = source->contents().partiality;
