@@ -7,9 +7,10 @@
 #include <memory>
 #include <tuple>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "apps/command.h"
+#include "apps/flag_wording.h"
 #include "apps/output.h"
 #include "apps/progress_bar.h"
 #include "ckpt/base/text.h"
@@ -25,6 +26,38 @@ struct Options {
   std::vector<std::string> changes;
 };
 
+// Returns the key of the configuration that stands for `option`, or "" if there is none.
+std::string_view KeyOf(Option option) {
+  switch (option) {
+    case Option::kBest:
+      return "checkpoint.best";
+    case Option::kConfig:
+      return "model.config";
+    case Option::kResumeStep:
+      return "checkpoint.resume_step";
+    case Option::kTokenizer:
+      return "data.tokenizer";
+    default:
+      return "";
+  }
+}
+
+// Words `remedy` with the keys of the configuration, or returns nothing if a key is lacking.
+std::optional<std::string> KeyWording(const Remedy& remedy) {
+  if (remedy.needs_conversion) {
+    return FlagWording(remedy, {}).value_or("") + ", and give the result as model.from";
+  }
+  std::vector<std::string> actions;
+  for (const auto& [option, is_set, values] : remedy.changes) {
+    if (KeyOf(option).empty()) return std::nullopt;
+    // A path is left to the user, since the configuration's paths are relative to its file.
+    const bool is_path = option == Option::kConfig || option == Option::kTokenizer;
+    const std::string value = is_set && !is_path && values.size() == 1 ? "=" + values[0] : "";
+    actions.push_back(fmt::format("{} {}{}", is_set ? "set" : "leave out", KeyOf(option), value));
+  }
+  return fmt::to_string(fmt::join(actions, " and "));
+}
+
 std::atomic<bool> announces_stop = false;
 std::atomic<bool> has_launcher = false;
 
@@ -38,8 +71,9 @@ void AnnounceStop(int number) {
   }
 }
 
-// Leaves alone the signals that the process was started to ignore. The others stay caught until it
-// has gone, so that one which comes during the last save does not change its status.
+// Starts to catch `signals`, except those that the process was started to ignore. They stay caught
+// until the process ends, so that one which comes during the last save does not change its exit
+// status.
 StopSignals& StopOn(std::vector<int> signals) {
   std::erase_if(signals, [](int number) {
     struct sigaction action = {};
@@ -50,7 +84,7 @@ StopSignals& StopOn(std::vector<int> signals) {
   return kept->emplace_back(std::move(signals), AnnounceStop);
 }
 
-// A job's log is read while it runs.
+// Prints `line` and flushes it, since a job's log is read while the job runs.
 void Say(const std::string& line) {
   PrintLine(line);
   std::fflush(stdout);
@@ -96,8 +130,8 @@ class ProgressLines final : public train::Callback {
  private:
   const train::Trainer& trainer_;
   int64_t skipped_ = 0;
-  double pace_ = 0;  // Seconds for a step, lately.
-  // Since the last line.
+  double pace_ = 0;  // A moving average of the seconds for one step.
+  // These are sums over the steps since the last printed line.
   int64_t tokens_ = 0;
   int64_t cropped_ = 0;
   double seconds_ = 0;
@@ -107,7 +141,7 @@ void SayStart(const train::Trainer& trainer) {
   const train::Config& config = trainer.config();
   const train::Session& session = trainer.session();
   int64_t parameters = 0;
-  for (const train::WeightInfo& weight : session.architecture().inventory().weights) {
+  for (const train::WeightInfo& weight : session.architecture().schema().weights) {
     parameters += ElementCount(weight.shape);
   }
   const train::GradientBuckets& buckets = session.strategy().buckets();
@@ -146,13 +180,16 @@ std::string Outcome(const train::Trainer& trainer, int64_t first_step, bool is_s
 }
 
 int Run(const Options& options, const Context& context) {
-  // Until there is something to save, the others end the process as they do any.
+  // Only SIGUSR1 is caught from the start. Until there is something to save, the other signals end
+  // the process as usual.
   StopSignals& early = StopOn({SIGUSR1});
-  train::Trainer trainer(train::ReadConfig(options.path, options.changes, context), context);
+  train::Trainer trainer(train::ReadConfig(options.path, options.changes, context, "--set"),
+                         context);
   const bool speaks = context.group().rank() == 0;
   announces_stop = speaks;
   has_launcher = context.communicator != nullptr;
-  // In a pipeline, the reader of the log may die of a Ctrl-C before the step is saved.
+  // SIGPIPE is caught too, since in a shell's pipeline the reader of the log may die of a Ctrl-C
+  // before the step is saved.
   StopSignals& later = StopOn({SIGTERM, SIGINT, SIGPIPE});
   const auto should_stop = [&] { return early.Received() || later.Received(); };
   ProgressLines lines(trainer);
@@ -186,6 +223,7 @@ Command TrainCommand() {
       .is_collective = true,
       .handles_signals = true,
       .memory_advice = "Lower train.micro_batch, set model.recompute, or use more ranks.",
+      .wording = KeyWording,
       .run = [options](const Context& context) { return Run(*options, context); }};
 }
 

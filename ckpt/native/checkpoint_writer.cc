@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include <cereal/types/optional.hpp>
@@ -14,6 +15,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/native/commit.h"
+#include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/same_checkpoint.h"
 
 namespace shardkeep {
@@ -32,11 +34,19 @@ struct Report {
 
 class CheckpointWriter {
  public:
-  CheckpointWriter(const std::string& directory, WriteJob job, const Context& context)
-      : directory_(directory), job_(std::move(job)), context_(context), group_(context.group()) {
+  CheckpointWriter(const std::string& directory, WriteJob job, const Context& context,
+                   const SaveOptions& options)
+      : directory_(directory),
+        job_(std::move(job)),
+        context_(context),
+        options_(options),
+        group_(context.group()) {
     manifest_.catalog = std::move(job_.catalog);
     manifest_.metadata = std::move(job_.metadata);
-    manifest_.extensions = std::move(job_.extensions);
+    manifest_.extensions = options.extensions;
+    if (options.step)
+      manifest_.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
+    if (options.metric) StoreMetric(*options.metric, manifest_.extensions);
     manifest_.copies = std::move(job_.copies);
     manifest_.copies.rank_count = group_.size();
     manifest_.extensions["writer"] = "shardkeep " SHARDKEEP_VERSION;
@@ -52,15 +62,13 @@ class CheckpointWriter {
     if (has_copies_of_objects_ || !manifest_.copies.empty()) {
       group_.AllReduce(manifest_.copies.layout, Reduction::kSum);
     }
-    const std::string sizes = group_.OnRoot([&] {
+    const auto [content_bytes, written_bytes] = group_.OnRoot([&] {
       CompleteManifest(reports);
       int64_t file_bytes = commit_->Publish(manifest_);
       for (const ShardRecord& shard : manifest_.shards) file_bytes += shard.size_bytes;
-      return Encode(ContentBytes(), file_bytes);
+      return std::pair(ContentBytes(), file_bytes);
     });
-    WrittenCheckpoint written{std::move(manifest_.copies)};
-    Decode(sizes, written.sizes.bytes, written.sizes.bytes_written);
-    return written;
+    return WrittenCheckpoint{std::move(manifest_.copies), {content_bytes, written_bytes}};
   }
 
  private:
@@ -75,9 +83,10 @@ class CheckpointWriter {
 
   std::vector<std::string> BeginAndWrite(const std::vector<std::string>& offers) {
     try {
-      const std::string start = group_.OnRoot([&] { return Begin(offers); });
+      ObjectPlan plan;
+      std::tie(manifest_.save_id, plan) = group_.OnRoot([&] { return Begin(offers); });
       return group_.Collect([&] {
-        TakeAssignments(start);
+        TakeAssignments(plan);
         WriteShards();
         return Encode(report_);
       });
@@ -93,13 +102,14 @@ class CheckpointWriter {
     return Encode(mine);
   }
 
-  std::string Begin(const std::vector<std::string>& offers) {
+  // Starts the commit. Returns the save's id, and the plan of where the objects go.
+  std::pair<uint64_t, ObjectPlan> Begin(const std::vector<std::string>& offers) {
     std::vector<RankObjects> ranks(offers.size());
     for (size_t rank = 0; rank < ranks.size(); ++rank) Decode(offers[rank], ranks[rank]);
     const ObjectPlan plan = PlanObjects(ranks, job_.file_count);
     manifest_.copies.objects = plan.copies;
-    commit_ = std::make_unique<Commit>(context_, directory_, job_.overwrite);
-    return Encode(commit_->save_id(), plan);
+    commit_ = std::make_unique<Commit>(context_, directory_, options_.overwrite);
+    return {commit_->save_id(), plan};
   }
 
   const OutgoingObject& OwnObject(const std::string& name) const {
@@ -107,9 +117,7 @@ class CheckpointWriter {
         job_.objects, [&](const OutgoingObject& object) { return object.offer.name < name; });
   }
 
-  void TakeAssignments(const std::string& start) {
-    ObjectPlan plan;
-    Decode(start, manifest_.save_id, plan);
+  void TakeAssignments(const ObjectPlan& plan) {
     manifest_.shards.resize(plan.file_count);
     for (const auto& [object, rank, file, copy_of] : plan.objects) {
       const size_t number = manifest_.objects.size();
@@ -159,14 +167,14 @@ class CheckpointWriter {
         writers.push_back(std::make_unique<ShardWriter>(fs, directory_, manifest_, left.front(),
                                                         job_.segment_bytes, buffers));
       }
-      job_.feed(writers, meter);
-      for (const auto& writer : writers) FeedObjects(*writer, meter);
+      job_.write_pieces(writers, meter);
+      for (const auto& writer : writers) WriteObjects(*writer, meter);
       FinishShards(writers);
     }
     fs.SyncDirectory(directory_);
   }
 
-  void FeedObjects(ShardWriter& writer, ProgressMeter& meter) const {
+  void WriteObjects(ShardWriter& writer, ProgressMeter& meter) const {
     const int64_t step = std::min(job_.segment_bytes, kMiB);
     BufferPool buffers;
     size_t item = writer.contents().pieces.size();
@@ -224,6 +232,7 @@ class CheckpointWriter {
   const std::string& directory_;
   WriteJob job_;
   const Context& context_;
+  const SaveOptions& options_;
   Group group_;
   Manifest manifest_;
   std::vector<uint64_t> remainders_;                     // Per tensor.
@@ -236,8 +245,9 @@ class CheckpointWriter {
 }  // namespace
 
 std::optional<WrittenCheckpoint> WriteCheckpoint(const std::string& directory, WriteJob job,
-                                                 const Context& context) {
-  return CheckpointWriter(directory, std::move(job), context).Run();
+                                                 const Context& context,
+                                                 const SaveOptions& options) {
+  return CheckpointWriter(directory, std::move(job), context, options).Run();
 }
 
 }  // namespace shardkeep

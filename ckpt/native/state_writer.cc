@@ -8,13 +8,13 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
+#include "ckpt/base/stopwatch.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/model/value_codec.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/copy_state.h"
-#include "ckpt/native/format/step_metric.h"
-#include "ckpt/native/shard_feed.h"
+#include "ckpt/native/piece_writer.h"
 
 namespace shardkeep {
 namespace {
@@ -29,7 +29,7 @@ OutgoingObject Outgoing(std::string name, const StateDict::Object& object) {
   try {
     if (!is_bytes) stored = Value::Bytes(EncodeValue(object.value));
   } catch (const Error& error) {
-    Fail(error.kind(), "object {}: {}", Quoted(name), error.what());
+    FailBecause(error, "object {}: {}", Quoted(name), error.message());
   }
   const ByteSpan bytes = AsBytes(stored.AsBytes());
   return {{std::move(name), is_bytes, object.per_rank, std::ssize(bytes), Crc64(bytes),
@@ -64,7 +64,7 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, i
                       .piece = &stored.piece,
                       .device = stored.is_on_device ? capture.device.get() : nullptr});
   }
-  FeedShard(writer, pieces, threads, meter);
+  WritePieces(writer, pieces, threads, meter);
   for (size_t item = 0; item < pieces.size(); ++item) {
     Capture::Stored& stored = capture.stored[item];
     stored.term = writer.TermOf(item);
@@ -92,108 +92,120 @@ void RequireSameMetric(std::optional<double> metric, const std::string& path, co
 
 }  // namespace
 
+void RunAfterCommit(const SaveOptions& options, const std::string& path, const Group& group) {
+  try {
+    group.OnAll([&] {
+      if (options.after_commit) options.after_commit();
+    });
+  } catch (const Error& error) {
+    FailBecause(error, "{} That was after the commit, so {} is saved.", error.message(), path);
+  }
+}
+
 StatePlan& StateWriter::Plan(const StateDict& state, const Group& group,
                              const std::exception_ptr& failure) {
   StatePlan::Update(plan_, state, group, failure);
   return *plan_;
 }
 
+StateWriter::Captured StateWriter::CaptureOwn(const StateDict& state,
+                                              std::span<const TypedPiece> pieces,
+                                              Snapshot* snapshot, const Context& context) const {
+  return {CaptureState(*plan_, state, pieces,
+                       {.snapshot = snapshot, .threads = context.thread_count()}),
+          state.objects()};
+}
+
 // A blocking save gets the terms of what it stores from the write, at no cost. So it compares only
 // the small replicas beforehand, which is where ranks mostly differ, unless it expects more.
-StateWriter::Taken StateWriter::CaptureAndCompare(const StateDict& state,
-                                                  std::span<const TypedPiece> pieces,
-                                                  Snapshot* snapshot, const Context& context) {
+StateWriter::Captured StateWriter::CaptureAndCompare(const StateDict& state,
+                                                     std::span<const TypedPiece> pieces,
+                                                     Snapshot* snapshot, const Context& context) {
   const Group group = context.group();
   const int threads = context.thread_count();
-  // The snapshot would be taken in vain if the copies then needed another plan.
+  // The snapshot would be captured in vain if the copies then needed another plan.
   Snapshot* const first_snapshot = expects_copies_ ? nullptr : snapshot;
-  Taken taken{.is_compared = snapshot != nullptr || expects_copies_};
+  Captured captured;
   std::vector<Replica> replicas;
   std::exception_ptr failure;
   try {
     if (snapshot == nullptr && state.device()) state.device()->OrderAfterCaller();
-    taken.objects = state.objects();
-    taken.capture =
-        CaptureState(*plan_, state, pieces, {.snapshot = first_snapshot, .threads = threads});
-    replicas = ReplicasOf(*plan_, taken.capture, taken.is_compared ? kAnySize : kSmallReplicaBytes,
-                          threads);
+    captured = CaptureOwn(state, pieces, first_snapshot, context);
+    captured.is_compared = snapshot != nullptr || expects_copies_;
+    replicas = ReplicasOf(*plan_, captured.capture,
+                          captured.is_compared ? kAnySize : kSmallReplicaBytes, threads);
   } catch (...) {
     failure = std::current_exception();
   }
   if (!ReplicasAgree(plan_->catalog(), replicas, group, failure)) {
-    group.OnAll([&] { replicas = ReplicasOf(*plan_, taken.capture, kAnySize, threads); });
-    taken.copies = FindDifferingCopies(plan_->catalog(), replicas, group);
-    taken.is_compared = true;
+    group.OnAll([&] { replicas = ReplicasOf(*plan_, captured.capture, kAnySize, threads); });
+    captured.copies = FindDifferingCopies(plan_->catalog(), replicas, group);
+    captured.is_compared = true;
   }
-  expects_copies_ = !taken.copies.empty();
+  expects_copies_ = !captured.copies.empty();
 
   const CaptureOptions again{.snapshot = snapshot, .compares = false, .threads = threads};
   if (expects_copies_) {
     CopyState apart;
     group.OnAll([&] {
-      apart = WithCopiesApart(state, pieces, plan_->catalog(), taken.copies, group.rank());
+      apart = WithCopiesApart(state, pieces, plan_->catalog(), captured.copies, group.rank());
     });
     StatePlan::Update(plan_with_copies_, apart.state, group);
     group.OnAll([&] {
-      taken.capture = CaptureState(*plan_with_copies_, apart.state, apart.pieces, again);
+      captured.capture = CaptureState(*plan_with_copies_, apart.state, apart.pieces, again);
     });
   } else if (snapshot != first_snapshot) {
-    group.OnAll([&] { taken.capture = CaptureState(*plan_, state, pieces, again); });
+    group.OnAll([&] { captured.capture = CaptureState(*plan_, state, pieces, again); });
   }
-  return taken;
+  return captured;
 }
 
-StateWriter::Taken StateWriter::Take(const StateDict& state, std::span<const TypedPiece> pieces,
-                                     Snapshot& snapshot, const Context& context,
-                                     const std::function<void(bool is_whole)>& on_copied) {
-  Taken taken;
-  if (plan_->keeps_copies()) taken = CaptureAndCompare(state, pieces, &snapshot, context);
+StateWriter::Captured StateWriter::Take(const StateDict& state, std::span<const TypedPiece> pieces,
+                                        Snapshot& snapshot, const Context& context,
+                                        const std::function<void(bool is_whole)>& on_copied) {
+  Captured captured;
+  if (plan_->keeps_copies()) captured = CaptureAndCompare(state, pieces, &snapshot, context);
   context.group().OnAll([&] {
     // The caller goes on at once, and hears of a failure here later, as the other ranks do.
     try {
-      if (!plan_->keeps_copies()) {
-        taken.objects = state.objects();
-        taken.capture = CaptureState(*plan_, state, pieces,
-                                     {.snapshot = &snapshot, .threads = context.thread_count()});
-      }
+      if (!plan_->keeps_copies()) captured = CaptureOwn(state, pieces, &snapshot, context);
     } catch (...) {
       on_copied(false);
       throw;
     }
     on_copied(true);
   });
-  return taken;
+  return captured;
 }
 
-std::optional<SaveReport> StateWriter::TryWrite(Taken taken, const std::string& path,
+std::optional<SaveReport> StateWriter::TryWrite(Captured captured, const std::string& path,
                                                 const Context& context,
                                                 const SaveOptions& options) {
   const Group group = context.group();
   const int threads = context.thread_count();
-  StatePlan& plan = taken.copies.empty() ? *plan_ : *plan_with_copies_;
-  WriteJob job{.file_count = plan.file_count(), .overwrite = options.overwrite};
+  StatePlan& plan = captured.copies.empty() ? *plan_ : *plan_with_copies_;
+  WriteJob job{.file_count = plan.file_count()};
   RequireSameMetric(options.metric, path, group);
   if (options.metadata) job.metadata = options.metadata(group);
   group.OnAll([&] {
     job.catalog = plan.catalog();
     job.shards = plan.Shards();
-    job.objects = OutgoingObjects(taken.objects, group);
-    job.copies = std::move(taken.copies);
+    job.objects = OutgoingObjects(captured.objects, group);
+    job.copies = std::move(captured.copies);
     job.copies.layout = plan.layout_terms();
-    job.extensions = options.extensions;
-    if (options.step) job.extensions[std::string(kStepExtension)] = std::to_string(*options.step);
-    if (options.metric) StoreMetric(*options.metric, job.extensions);
   });
-  job.feed = [&](std::span<const std::unique_ptr<ShardWriter>> writers, ProgressMeter& meter) {
-    WriteStored(*writers.front(), plan, taken.capture, threads, meter);
+  job.write_pieces = [&](std::span<const std::unique_ptr<ShardWriter>> writers,
+                         ProgressMeter& meter) {
+    WriteStored(*writers.front(), plan, captured.capture, threads, meter);
   };
   job.may_commit = [&] {
-    if (taken.is_compared) return true;
-    const std::vector<Replica> replicas = ReplicasOf(plan, taken.capture, kAnySize, threads);
+    if (captured.is_compared) return true;
+    const std::vector<Replica> replicas = ReplicasOf(plan, captured.capture, kAnySize, threads);
     return ReplicasAgree(plan.catalog(), replicas, group) ||
            FindDifferingCopies(plan.catalog(), replicas, group).empty();
   };
-  const std::optional<WrittenCheckpoint> written = WriteCheckpoint(path, std::move(job), context);
+  const std::optional<WrittenCheckpoint> written =
+      WriteCheckpoint(path, std::move(job), context, options);
   if (!written) return std::nullopt;
   WarnOfNewCopies(written->copies, path, context);
   return written->sizes;
@@ -210,24 +222,33 @@ void StateWriter::WarnOfNewCopies(const CopyTable& copies, const std::string& pa
                   path, QuotedList(names), Counted(copies.rank_count, "rank")));
 }
 
-SaveReport StateWriter::Write(Taken taken, const std::string& path, const Context& context,
+SaveReport StateWriter::Write(Captured captured, const std::string& path, const Context& context,
                               const SaveOptions& options) {
-  if (const auto sizes = TryWrite(std::move(taken), path, context, options)) return *sizes;
+  if (const auto sizes = TryWrite(std::move(captured), path, context, options)) return *sizes;
   throw std::logic_error("replicas that may differ were not compared before the write");
 }
 
 SaveReport StateWriter::Save(const StateDict& state, const std::string& path,
                              const Context& context, const SaveOptions& options) {
+  const Stopwatch stopwatch;
+  SaveReport report = WriteBlocking(state, path, context, options);
+  if (options.after_commit) RunAfterCommit(options, path, context.group());
+  report.seconds = report.stall_seconds = options.earlier_seconds + stopwatch.seconds();
+  if (options.on_saved) options.on_saved(report);
+  return report;
+}
+
+SaveReport StateWriter::WriteBlocking(const StateDict& state, const std::string& path,
+                                      const Context& context, const SaveOptions& options) {
   Plan(state, context.group());
   const std::vector<TypedPiece> pieces = PiecesOf(state);
   if (!plan_->keeps_copies()) {
-    Taken taken;
+    Captured captured;
     context.group().OnAll([&] {
       if (state.device()) state.device()->OrderAfterCaller();
-      taken = {CaptureState(*plan_, state, pieces, {.threads = context.thread_count()}),
-               state.objects()};
+      captured = CaptureOwn(state, pieces, nullptr, context);
     });
-    return Write(std::move(taken), path, context, options);
+    return Write(std::move(captured), path, context, options);
   }
 
   // The write may have to be repeated, and the maker of metadata is called only once.

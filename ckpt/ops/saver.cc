@@ -7,16 +7,16 @@
 #include "ckpt/base/stopwatch.h"
 #include "ckpt/base/worker.h"
 #include "ckpt/device/device_terms.h"
+#include "ckpt/native/change_check.h"
 #include "ckpt/native/save_outcome.h"
 #include "ckpt/native/state_writer.h"
-#include "ckpt/native/tensor_samples.h"
 
 namespace shardkeep {
 namespace {
 
 // An asynchronous save, as the caller hands it over.
 struct Request {
-  AsyncSaveOptions options;
+  SaveOptions options;
   std::shared_ptr<SaveOutcome> outcome;
   const StateDict* state = nullptr;  // The caller's own if the caller waits for the copy.
   StateDict own_state;
@@ -27,14 +27,15 @@ struct Request {
 
 void RequireUnchanged(const Request& request) {
   if (!request.options.background_copy) return;
-  RequireSamplesUnchanged(*request.state, request.pieces);
+  RequireSameSpotChecksums(*request.state, request.pieces);
   if (!request.options.find_changed) return;
   if (const std::optional<std::string> name = request.options.find_changed()) FailChanged(*name);
 }
 
 Error Unheard(const SaveOutcome& outcome, const Error& error) {
   return {error.kind(),
-          fmt::format("the asynchronous save to {} failed: {}", outcome.path(), error.what())};
+          fmt::format("the asynchronous save to {} failed: {}", outcome.path(), error.message()),
+          error.remedies()};
 }
 
 }  // namespace
@@ -59,7 +60,7 @@ class Saver::Engine {
   }
 
   std::shared_ptr<SaveOutcome> Start(const StateDict& state, const std::string& path,
-                                     const AsyncSaveOptions& options, double waited_seconds) {
+                                     const SaveOptions& options, double waited_seconds) {
     auto outcome = std::make_shared<SaveOutcome>(path, options.earlier_seconds + waited_seconds);
     StartBackground();
     auto request = std::make_shared<Request>(Request{options, std::move(outcome)});
@@ -114,7 +115,7 @@ class Saver::Engine {
     if (state.device()) state.device()->OrderAfterCaller();
     if (!request.options.background_copy) return;
     if (request.options.copy_at_once) CopyEarly(request);
-    TakeSamples(*request.state, request.pieces);
+    RecordSpotChecksums(*request.state, request.pieces);
   }
 
   // Whole, since only the plan will say which of the pieces this rank stores.
@@ -171,20 +172,8 @@ class Saver::Engine {
     };
     const SaveReport sizes =
         writer_.Write(writer_.Take(*request.state, request.pieces, snapshot_, context, on_copied),
-                      request.outcome->path(), context,
-                      {.overwrite = request.options.overwrite,
-                       .step = request.options.step,
-                       .metadata = request.options.metadata,
-                       .extensions = request.options.extensions,
-                       .metric = request.options.metric});
-    try {
-      group.OnAll([&] {
-        if (request.options.after_commit) request.options.after_commit();
-      });
-    } catch (const Error& error) {
-      Fail(error.kind(), "{} That was after the commit, so {} is saved.", error.what(),
-           request.outcome->path());
-    }
+                      request.outcome->path(), context, request.options);
+    RunAfterCommit(request.options, request.outcome->path(), group);
     request.outcome->MarkSaved(sizes);
     if (request.options.on_saved) request.options.on_saved(request.outcome->report());
   }
@@ -207,7 +196,7 @@ Saver::~Saver() noexcept(false) {
   const std::optional<Error> error = engine_->Finish();
   if (!error) return;
   if (std::uncaught_exceptions() <= exceptions_at_start_) throw Error(*error);
-  engine_->context().Note(error->what());
+  engine_->context().Warn(std::string(error->message()), error->remedies());
 }
 
 void Saver::Prepare(const StateDict& state) {
@@ -219,13 +208,13 @@ SaveReport Saver::Save(const StateDict& state, const std::string& path,
                        const SaveOptions& options) {
   const Stopwatch stopwatch;
   Wait();
-  SaveReport report = engine_->Save(state, path, options);
-  report.seconds = report.stall_seconds = stopwatch.seconds();
-  return report;
+  SaveOptions timed = options;
+  timed.earlier_seconds += stopwatch.seconds();
+  return engine_->Save(state, path, timed);
 }
 
 SaveHandle Saver::SaveAsync(const StateDict& state, const std::string& path,
-                            const AsyncSaveOptions& options) {
+                            const SaveOptions& options) {
   const Stopwatch stopwatch;
   Wait();
   const std::shared_ptr<SaveOutcome> outcome =

@@ -6,6 +6,7 @@
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/open.h"
 #include "ckpt/ops/foreign_verify.h"
+#include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {
@@ -17,7 +18,7 @@ VerifyReport ReportingDamage(const std::string& path, Check check) {
     return check();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    return {.damage = {{path, "", error.what()}}};
+    return {.damage = {{path, "", std::string(error.message())}}};
   }
 }
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <ranges>
 
-#include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
@@ -13,16 +12,16 @@
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/format/step_metric.h"
 #include "ckpt/native/manifest_file.h"
-#include "ckpt/native/same_checkpoint.h"
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run/best_steps.h"
+#include "ckpt/run/step_search.h"
 
 namespace shardkeep {
 namespace {
 
 // Another process may change a run between two looks, so bad news counts only once it repeats.
 // Each further look needs a whole save or removal to have come in between.
-constexpr int kMostLooks = 8;
+constexpr int kMaxAttempts = 8;
 
 void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
   const auto conclude = [&](StepState state, std::string problem) {
@@ -50,7 +49,7 @@ void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
     for (const ShardRecord& shard : manifest->shards) info.size_bytes += shard.size_bytes;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    conclude(StepState::kDamaged, error.what());
+    conclude(StepState::kDamaged, std::string(error.message()));
   }
 }
 
@@ -100,12 +99,12 @@ std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t 
     } catch (const Error& error) {
       const bool is_gone =
           error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
-      if (!is_gone || look >= kMostLooks) throw;
+      if (!is_gone || look >= kMaxAttempts) throw;
       continue;
     }
     const bool is_bad = info.state == StepState::kDamaged || info.state == StepState::kForeign;
     if (!is_bad || info.problem == earlier_problem) return info;
-    if (look >= kMostLooks) {
+    if (look >= kMaxAttempts) {
       Fail(ErrorKind::kReplaced, "{}: another process keeps replacing it. Try again.", path);
     }
     earlier_problem = info.problem;
@@ -168,7 +167,8 @@ std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int6
   try {
     return Examine(fs, run, step, listed);
   } catch (const Error& error) {
-    return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable, error.what()};
+    return StepInfo{step, JoinPath(run, StepName(step)), StepState::kUnreadable,
+                    std::string(error.message())};
   }
 }
 
@@ -209,25 +209,6 @@ BestRule BestRuleOfRun(FileSystem& fs, const std::string& run) {
   return {};
 }
 
-std::vector<std::string> ListStepPaths(const std::string& run, const Context& context) {
-  RequireSamePath(run, context.group());
-  std::vector<std::string> paths;
-  const std::string found = context.group().OnRoot([&] {
-    for (const int64_t step : ListSteps(context.fs(), run)) {
-      const std::optional<StepInfo> info = InspectStep(context.fs(), run, step, {});
-      if (!info) continue;
-      if (info->state == StepState::kUnfinished) {
-        context.Note(fmt::format("passed over {}: {}", info->path, info->problem));
-      } else {
-        paths.push_back(info->path);
-      }
-    }
-    return Encode(paths);
-  });
-  Decode(found, paths);
-  return paths;
-}
-
 std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run) {
   if (HasNativeFiles(fs, run)) return std::nullopt;
   const std::vector<int64_t> steps = ListSteps(fs, run);
@@ -251,7 +232,7 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
     const std::vector<StepInfo> earlier = std::exchange(seen, WalkBack(context.fs(), run, before));
     const auto key = [](const StepInfo& info) { return std::pair(info.step, info.state); };
     if (std::ranges::equal(earlier, seen, {}, key, key)) break;
-    if (look >= kMostLooks) {
+    if (look >= kMaxAttempts) {
       Fail(ErrorKind::kReplaced, "{}: another process keeps changing its steps. Try again.", run);
     }
   }
@@ -268,7 +249,8 @@ StepSearch FindCompleteStep(const std::string& run, const Context& context,
       any_abandoned = true;
       continue;
     }
-    context.Note(fmt::format("passed over {}: {}", info.path, info.problem));
+    context.Report({info.state == StepState::kDamaged ? NoteLevel::kWarning : NoteLevel::kInfo,
+                    fmt::format("passed over {}: {}", info.path, info.problem)});
     search.passed_over.push_back(info.step);
     any_finished = any_finished || info.state != StepState::kUnfinished;
   }

@@ -22,7 +22,8 @@ constexpr int64_t kOverheadBytes = 16 * kMiB;
 constexpr int64_t kThreadOverheadBytes = kMiB;
 // A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.
 constexpr int64_t kTilesPerThread = 7;
-constexpr int64_t kMostTwins = 3;  // A weight, its master copy, and a head that is tied to it.
+constexpr int64_t kMaxTensorsPerRead =
+    3;  // A weight, its master copy, and a head that is tied to it.
 
 int64_t HeldBytes(const Source& source) {
   return ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes;
@@ -33,18 +34,19 @@ int64_t HeldBytes(const Source& source) {
 int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
   // At each front, the part that a thread is working on can leave a segment open at both its ends,
   // and so can the finished part behind them all.
-  const int64_t open_at_most =
-      std::max<int64_t>(1, fronts) * (twins > 1 ? twins + 1 : 1) * (2 * threads + 2);
+  const int64_t open_at_most = std::max<int64_t>(1, fronts) *
+                               (tensors_per_read > 1 ? tensors_per_read + 1 : 1) *
+                               (2 * threads + 2);
   const int64_t size = std::min(kDefaultSegmentBytes, FloorPowerOfTwo(write_bytes / open_at_most));
   return size < kMinSegmentBytes ? 0 : size;
 }
 
-void StreamBudget::AllowTwinsOf(const Source& source) {
-  const auto has_twin = [](const TensorInfo& tensor) {
-    return tensor.alias_of || tensor.twin_group != 0;
+void StreamBudget::AllowSharedReads(const Source& source) {
+  const auto shares_reads = [](const TensorInfo& tensor) {
+    return tensor.alias_of || tensor.read_group != 0;
   };
-  twins = std::ranges::any_of(source.tensors(), has_twin) ? kMostTwins : 1;
-  while (twins > 1 && SegmentBytes(1) == 0) --twins;
+  tensors_per_read = std::ranges::any_of(source.tensors(), shares_reads) ? kMaxTensorsPerRead : 1;
+  while (tensors_per_read > 1 && SegmentBytes(1) == 0) --tensors_per_read;
 }
 
 int64_t ResidentBytes() {
@@ -67,9 +69,10 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   const int64_t fixed = HeldBytes(source) + reserved_bytes;
   const int64_t room = max_memory_bytes - fixed;
   if (room < kMinBufferBytes) {
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: a memory limit of {} is too low for this conversion. Allow at least {}MiB.",
-         source.path(), FormatBytes(max_memory_bytes), CeilDiv(fixed + kMinBufferBytes, kMiB) + 2);
+    const std::string needed = fmt::format("{}MiB", CeilDiv(fixed + kMinBufferBytes, kMiB) + 2);
+    Fail(ErrorKind::kInvalidArgument, {{"To allow that", {Set(Option::kMaxMemory, {needed})}}},
+         "{}: a memory limit of {} is too low for this conversion, which needs at least {}.",
+         source.path(), FormatBytes(max_memory_bytes), needed);
   }
   StreamBudget budget;
   budget.threads = static_cast<int>(std::min<int64_t>(
@@ -78,7 +81,7 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   budget.tile_bytes = std::min(budget.tile_bytes, FloorPowerOfTwo(per_thread / kTilesPerThread));
   budget.write_bytes =
       room - budget.threads * (kTilesPerThread * budget.tile_bytes + kThreadOverheadBytes);
-  budget.AllowTwinsOf(source);
+  budget.AllowSharedReads(source);
   return budget;
 }
 

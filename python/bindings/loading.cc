@@ -7,10 +7,10 @@
 #include "ckpt/load.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/native/own_copies.h"
+#include "convert/containers/torch/nesting.h"
 #include "convert/model/copy_advice.h"
 #include "convert/open_source.h"
-#include "convert/partiality.h"
-#include "convert/torch/nesting.h"
+#include "convert/paths/partiality.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/opened.h"
 #include "python/bindings/source_traits.h"
@@ -21,8 +21,6 @@ namespace shardkeep::python {
 namespace {
 
 using Names = std::vector<std::string>;
-
-constexpr const char* kTakeFirstKeyword = "take_first=";
 
 // The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
 // that would pass for whole tensors.
@@ -115,7 +113,7 @@ void InitLoadOptions(LoadOptions* options, bool strict, Names include, Names exc
 
 Opened ForLoad(const Opened& opened, const Session& session, const LoadOptions& options) {
   CopyChoice choice = ChoiceForLoad(options, session.context().group());
-  choice.advice = CopyAdvice(kTakeFirstKeyword);
+  choice.advice = CopyAdvice;
   return {session, ChooseCopies(opened.source, std::move(choice))};
 }
 
@@ -130,8 +128,8 @@ void BindLoading(nb::module_& module) {
       .def("with_first_copies",
            [](const Opened& opened, Names patterns) {
              return Opened{opened.session,
-                           ChooseCopies(opened.source, {.take_first = std::move(patterns),
-                                                        .advice = CopyAdvice(kTakeFirstKeyword)})};
+                           ChooseCopies(opened.source,
+                                        {.take_first = std::move(patterns), .advice = CopyAdvice})};
            })
       .def(
           "with_every_copy",

@@ -1,7 +1,7 @@
 // Does for Python what the commands verify, diff and convert do.
 #pragma once
 
-#include "convert/convert_options.h"
+#include "convert/convert.h"
 #include "python/bindings/casters.h"
 
 namespace shardkeep::python {

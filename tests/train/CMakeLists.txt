@@ -2,8 +2,8 @@ add_executable(shardkeep_train_tests
   ../cuda/checkpoint_test.cc
   ../cuda/device_test.cc
   ../cuda/gpus.cc
-  ../cuda/mirror.cc
   ../cuda/network_test.cc
+  ../cuda/state_on_device.cc
   ../cuda/training_test.cc
   ../cuda/waits_test.cc
   ../fuzz/replay_test.cc
@@ -29,6 +29,7 @@ add_executable(shardkeep_train_tests
   ops/matmul_test.cc
   ops/normalize_test.cc
   ops/vocabulary_test.cc
+  state/conversion_advice_test.cc
   state/fresh_weights_test.cc
   state/precision_test.cc
   state/training_state_test.cc

@@ -7,7 +7,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "convert/recognize.h"
+#include "convert/containers/signatures.h"
 #include "train/data/byte_stream.h"
 #include "train/data/megatron_index.h"
 #include "train/data/npy.h"
@@ -28,10 +28,6 @@ constexpr std::string_view kTable =
     "this is a Parquet or Arrow table. Write its text column to a plain text file.";
 
 constexpr auto kSignatures = std::to_array<Signature>({
-    {{"\xFF\xFE\0\0", 4}, "the text is in UTF-32. Convert it: iconv -f UTF-32 -t UTF-8."},
-    {{"\0\0\xFE\xFF", 4}, "the text is in UTF-32. Convert it: iconv -f UTF-32 -t UTF-8."},
-    {"\xFF\xFE", "the text is in UTF-16. Convert it: iconv -f UTF-16 -t UTF-8."},
-    {"\xFE\xFF", "the text is in UTF-16. Convert it: iconv -f UTF-16 -t UTF-8."},
     {"\x1F\x8B", "the file is compressed with gzip twice. Unpack it first."},
     {"\x28\xB5\x2F\xFD", "the file is compressed with zstd. Unpack it first."},
     {"\xFD\x37zXZ", "the file is compressed with xz. Unpack it first."},
@@ -52,11 +48,11 @@ constexpr auto kSignatures = std::to_array<Signature>({
   Fail(ErrorKind::kInvalidArgument, "{}: {}", file.path(), description);
 }
 
-// How much of `part` is sure not to end inside a character or a CRLF.
+// Returns the length of a prefix of `part` that is sure not to end inside a character or a CRLF.
 size_t SettledLength(std::string_view part) {
   for (size_t back = 1; back <= std::min<size_t>(4, part.size()); ++back) {
     const size_t last = part.size() - back;
-    if (!IsContinuation(part[last])) return part[last] == '\n' ? last + 1 : last;
+    if (CharacterBytes(part[last]) > 0) return part[last] == '\n' ? last + 1 : last;
   }
   return part.size();
 }
@@ -73,19 +69,12 @@ void UnifyLineEnds(std::string& text) {
 }
 
 [[noreturn]] void FailEncoding(const std::string& path, int64_t line, std::string_view text) {
-  for (size_t length = 1; length <= 4;) {
-    if (!IsUtf8(text.substr(0, length))) {
-      ++length;
-      continue;
-    }
+  for (; CodePoint(text) != kNoCodePoint; text.remove_prefix(CharacterBytes(text[0]))) {
     line += int{text[0] == '\n'};
-    text.remove_prefix(length);
-    length = 1;
   }
   Fail(ErrorKind::kInvalidArgument,
-       "{}: line {} is not valid UTF-8, at the byte 0x{:02X}. Convert the file from its encoding, "
-       "as with: iconv -f WINDOWS-1252 -t UTF-8",
-       path, line, static_cast<uint8_t>(text[0]));
+       "{}: line {} is not valid UTF-8, at the byte 0x{:02X}. Save the file as UTF-8.", path, line,
+       static_cast<uint8_t>(text[0]));
 }
 
 }  // namespace
@@ -97,10 +86,10 @@ std::string ReadTextStart(const ReadableFile& file) {
     if (start.starts_with(magic)) RefuseFile(file, description);
   }
   if (start.find('\0') != std::string::npos) {
-    RefuseFile(
-        file,
-        "the file has NUL bytes, so it is binary, or text in UTF-16. Save text as UTF-8, and "
-        "token ids with numpy.save.");
+    RefuseFile(file,
+               "the file has NUL bytes, so it is binary, or text in another encoding. Save text as "
+               "UTF-8, and "
+               "token ids with numpy.save.");
   }
   return start;
 }
@@ -126,9 +115,11 @@ void RequirePlainText(const ReadableFile& file) {
                "this is JSON or JSON Lines, and the model would learn its syntax. Extract the text "
                "first, as with: jq -r .text");
   }
-  // A long file of markup is a corpus, not an error page.
+  // Only a short file can be a failed download. A long file of markup is a corpus, not an error
+  // page.
   if (start.size() + kByteOrderMark.size() >= kPartBytes) return;
-  if (const std::optional<std::string> other = DescribeImpostor(start)) RefuseFile(file, *other);
+  if (const std::optional<std::string> other = DescribeFailedDownload(start))
+    RefuseFile(file, *other);
 }
 
 uint64_t ReadText(const ReadableFile& file, const ProgressCallback& progress,

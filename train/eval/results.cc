@@ -10,6 +10,7 @@
 #include "ckpt/open.h"
 #include "ckpt/save.h"
 #include "convert/convert.h"
+#include "convert/formats/table.h"
 #include "convert/open_source.h"
 #include "train/data/zig_zag.h"
 
@@ -34,16 +35,16 @@ void RequireRoomForResults(const std::string& path, const std::string& batch_pat
   RequireSamePath(path, context.group());
   context.group().OnRoot([&] {
     if (const Format format = FormatForPath(path);
-        format == Format::kTorch || format == Format::kHdf5) {
+        TraitsOf(format).is_single_file && format != PlainTensorFormat()) {
       Fail(ErrorKind::kInvalidArgument,
            "{}: eval writes safetensors. End the name in .safetensors.", path);
     }
     const std::optional<FileInfo> info = context.fs().Stat(path);
-    if (!info) return "";
+    if (!info) return;
     const bool is_batch =
         !batch_path.empty() && context.fs().RealPath(batch_path) == context.fs().RealPath(path);
     if (info->is_file() && !is_batch && (info->size_bytes == 0 || HoldsResults(path, context)))
-      return "";
+      return;
     Fail(ErrorKind::kAlreadyExists,
          "{}: this exists, and is not an earlier result of eval. Choose another name.", path);
   });
@@ -101,7 +102,7 @@ void Results::AddIntegers(const std::string& name, const Dims& shape, std::vecto
   state_.Add(Whole(name, shape), DType::kI64, integers_.emplace_back(std::move(values)).data());
 }
 
-// The engine joins the ranks' parts, by way of a checkpoint beside the file.
+// The ranks save their parts as a temporary checkpoint beside `path`, which is then converted.
 void Results::Write(const std::string& path, const Context& context) const {
   const Group group = context.group();
   const std::string parts = group.OnRoot([&] { return path + ".parts-" + Hex(RandomId()); });
@@ -112,7 +113,7 @@ void Results::Write(const std::string& path, const Context& context) const {
     Save(state_, parts, context,
          {.metadata = [](const Group&) { return Attributes{{kResultMark, "1"}}; }});
     Convert(OpenCheckpoint(parts, context), path, context,
-            {.format = Format::kSafetensors, .overwrite = true});
+            {.format = PlainTensorFormat(), .overwrite = true});
   } catch (const Error&) {
     remove_parts();
     throw;

@@ -6,10 +6,10 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "convert/companion_search.h"
-#include "convert/hf/config.h"
-#include "convert/hf/file_names.h"
+#include "convert/model/config.h"
 #include "convert/open_source.h"
+#include "convert/side_files/names.h"
+#include "convert/side_files/search.h"
 #include "train/state/starting_point.h"
 
 namespace shardkeep::train {
@@ -19,7 +19,8 @@ constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kPieces = "spiece.model";
 
-// An adapter belongs to the weights that training starts from, and not to those that it saves.
+// Returns whether the side file `name` is taken along with a given configuration. An adapter is
+// not, since it belongs to the weights that training starts from, and not to those that it saves.
 bool IsLoadedWithModel(const std::string& name) {
   return RoleOfFile(name) != FileRole::kOther && RoleOfFile(name) != FileRole::kAdapter;
 }
@@ -28,7 +29,7 @@ std::string FileAt(FileSystem& fs, const std::string& place, const std::string& 
   return IsDirectory(fs, place) ? JoinPath(place, name) : place;
 }
 
-// The name under which a given tokenizer travels with the model.
+// Returns the name of the side file that the tokenizer at `place` is saved as.
 const char* TokenizerNameAt(FileSystem& fs, const std::string& place) {
   if (!IsDirectory(fs, place))
     return place.ends_with(".model") || place.ends_with(".spm") ? kPieces : kTokenizer;
@@ -57,7 +58,7 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     for (const ObjectInfo& object : checkpoint->objects()) {
       if (!IsFileObject(object)) continue;
       const std::string name = object.name.substr(kFilePrefix.size());
-      if (RoleOfFile(name) == FileRole::kAdapter || object.size_bytes > kMaxCompanionBytes) {
+      if (RoleOfFile(name) == FileRole::kAdapter || object.size_bytes > kMaxSideFileBytes) {
         context.Note(fmt::format("{}: the file {} is not used, and is not saved with the steps.",
                                  checkpoint->path(), Quoted(name)));
         continue;
@@ -66,32 +67,33 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
                       checkpoint->path() + ": " + name};
     }
   }
-  // Reads the named file, and returns its directory if it differs from the one that it replaces.
+  // Reads the file `name` from `place`, if that is given. Returns the file's directory if the file
+  // is the configuration or differs from the one that it replaces, and otherwise "".
   const auto take = [&](const std::string& place, const std::string& name) -> std::string {
     const bool has_copy = name == kConfig ? files_.contains(name) : tokenizer().has_value();
     if (place.empty() || (given.may_be_gone && has_copy && !fs.Stat(place))) return "";
     const std::string path = FileAt(fs, place, name);
-    std::string bytes = ReadFile(fs, path, kMaxCompanionBytes);
+    std::string bytes = ReadFile(fs, path, kMaxSideFileBytes);
     const bool differs = !files_.contains(name) || files_[name].bytes != bytes;
     files_[name] = {std::move(bytes), path};
     return differs || name == kConfig ? ParentPath(path) : "";
   };
   const auto take_all = [&](const std::string& directory, bool (*is_wanted)(const std::string&)) {
-    for (const std::string& name : FindCompanions(fs, directory, DirectoryKind::kGiven)) {
+    for (const std::string& name : FindSideFiles(fs, directory, DirectoryKind::kGiven)) {
       const std::string path = JoinPath(directory, name);
       if (is_wanted(name) && !files_.contains(name) && IsFile(fs, path)) {
-        files_[name] = {ReadFile(fs, path, kMaxCompanionBytes), path};
+        files_[name] = {ReadFile(fs, path, kMaxSideFileBytes), path};
       }
     }
   };
 
-  // A tokenizer's files belong together, and all come from one place.
+  // A tokenizer's files belong together, so all of them must come from one place.
   const std::string beside_config = take(given.config, kConfig);
   if (!beside_config.empty() && !tokenizer()) take_all(beside_config, IsLoadedWithModel);
   if (!files_.contains(kConfig)) {
-    Fail(ErrorKind::kNotFound,
-         "{}: no config.json came with this checkpoint to say what the model is. Give one as {}.",
-         checkpoint != nullptr ? checkpoint->path() : "the model", given.config_option);
+    Fail(ErrorKind::kNotFound, {{"To give one", {Set(Option::kConfig)}}},
+         "{}: no config.json came with this checkpoint to say what the model is.",
+         checkpoint != nullptr ? checkpoint->path() : "the model");
   }
   const std::string tokenizer_name =
       given.tokenizer.empty() ? kTokenizer : TokenizerNameAt(fs, given.tokenizer);
@@ -99,7 +101,8 @@ void ModelFiles::Read(const Source* checkpoint, const Given& given, const Contex
     std::erase_if(files_, [&](const auto& file) {
       return IsTokenizerFile(file.first) && file.first != tokenizer_name;
     });
-    // Beside a file with another name, they may well be another tokenizer's.
+    // The neighbours of a file with an unusual name are not taken, since they may well be another
+    // tokenizer's.
     if (BaseName(files_[tokenizer_name].origin) == tokenizer_name)
       take_all(directory, IsTokenizerFile);
   }
@@ -110,7 +113,7 @@ const std::string& ModelFiles::config() const { return files_.at(kConfig).bytes;
 const std::string& ModelFiles::config_origin() const { return files_.at(kConfig).origin; }
 
 std::optional<TokenizerFile> ModelFiles::tokenizer() const {
-  // The first knows the tokens that were added later.
+  // tokenizer.json is preferred, since it knows the tokens that were added later.
   for (const char* name : {kTokenizer, kPieces}) {
     const auto found = files_.find(name);
     if (found != files_.end())

@@ -3,12 +3,12 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
-#include "convert/hf/config.h"
-#include "convert/hf/file_names.h"
+#include "convert/model/config.h"
+#include "convert/side_files/names.h"
 #include "train/config/fit_model.h"
 #include "train/loop/open_device.h"
 #include "train/model/families.h"
-#include "train/state/carried.h"
+#include "train/state/untrained_tensors.h"
 
 namespace shardkeep::train {
 namespace {
@@ -16,14 +16,14 @@ namespace {
 constexpr const char* kStepObject = "step";
 constexpr const char* kLoaderObject = "loader";
 
-bool HasWeightsOf(const Source& step, const Inventory& inventory) {
+bool HasWeightsOf(const Source& step, const ModelSchema& schema) {
   std::map<std::string, Dims> stored;
   for (const TensorInfo& tensor : step.tensors()) {
     if (tensor.name.starts_with(kWeightPrefix))
       stored[tensor.name.substr(kWeightPrefix.size())] = tensor.shape;
   }
   std::map<std::string, Dims> wanted;
-  for (const WeightInfo& weight : inventory.weights) wanted[weight.name] = weight.shape;
+  for (const WeightInfo& weight : schema.weights) wanted[weight.name] = weight.shape;
   return stored == wanted;
 }
 
@@ -33,14 +33,13 @@ Session::Session(const Config& config, const Source* checkpoint, bool resumes,
                  const Context& context)
     : config_(config),
       context_(context),
-      files_(checkpoint, {config.model.config, config.data.tokenizer, "model.config", resumes},
-             context),
+      files_(checkpoint, {config.model.config, config.data.tokenizer, resumes}, context),
       architecture_(ReadArchitecture(files_.config(), files_.config_origin(), checkpoint,
                                      config.model.dropout, context)),
       seq_len_(FitLength(config.data.seq_len, *architecture_, config.origin + ": data.seq_len")),
       token_budget_(FitTask(config, architecture_->task(), seq_len_)),
       options_(FitStrategy(config, *architecture_, seq_len_, context.group().size())),
-      decay_(DecayByName(config, architecture_->inventory())),
+      decay_(DecayByName(config, architecture_->schema())),
       device_(OpenDevice(config.train.device, config.train.tf32, context)),
       loader_(config,
               {.seq_len = seq_len_,
@@ -56,7 +55,7 @@ Session::Session(const Config& config, const Source* checkpoint, bool resumes,
           strategy_.buckets(), config.optimizer.adam, config.precision().master,
           [&](const std::string& name) { return decay_.at(name); }, *device_, strategy_.memory()),
       file_objects_(files_.AsObjects(config.model.dtype)) {
-  for (const auto& [name, bytes] : architecture_->inventory().files) {
+  for (const auto& [name, bytes] : architecture_->schema().files) {
     file_objects_.emplace(std::string(kFilePrefix) + name, Value::Bytes(bytes));
   }
 }
@@ -70,7 +69,7 @@ void Session::RequireResumable(const Source& step) const {
         "a new checkpoint.dir.",
         step.path());
   }
-  if (!HasWeightsOf(step, architecture_->inventory())) {
+  if (!HasWeightsOf(step, architecture_->schema())) {
     Fail(ErrorKind::kInvalidArgument,
          "{}: this run's weights are not those of the model in {}. For a new run, choose another "
          "checkpoint.dir.",
@@ -90,7 +89,6 @@ void Session::RequireResumable(const Source& step) const {
                       "another checkpoint.dir.",
                       config_.model.from, config_.checkpoint.dir));
     }
-    return "";
   });
 }
 
@@ -124,7 +122,7 @@ void Session::Restore(const StateDict& loaded) {
 
 StateDict Session::State() const {
   StateDict state = Tensors(true);
-  DescribeCarried(architecture_->inventory(), state);
+  DescribeUntrained(architecture_->schema(), state);
   state.SetObject(std::string(kAdamStepObject), optimizer_.ReadStepCount());
   state.SetObject(kStepObject, step_);
   state.SetObject(kLoaderObject, loader_.State());

@@ -5,7 +5,8 @@
 namespace shardkeep::train {
 namespace {
 
-// How many parts each stack gets. The decoder's blocks are the heavier, so a tie goes to it.
+// Returns how many of the `count` parts each stack gets, or nothing if they cannot divide the
+// model. The decoder's blocks are the heavier, so in a tie it gets more parts.
 std::vector<int64_t> PartsByStack(const TransformerSpec& spec, int64_t count) {
   const int64_t first = std::ssize(spec.stacks.front().blocks);
   const int64_t last = std::ssize(spec.stacks.back().blocks);
@@ -23,10 +24,10 @@ std::vector<int64_t> PartsByStack(const TransformerSpec& spec, int64_t count) {
 
 }  // namespace
 
-std::vector<std::vector<Stretch>> CutIntoParts(const TransformerSpec& spec, int64_t count) {
+std::vector<std::vector<BlockRange>> CutIntoParts(const TransformerSpec& spec, int64_t count) {
   const std::vector<int64_t> by_stack =
       count == 1 ? std::vector<int64_t>(spec.stacks.size(), 1) : PartsByStack(spec, count);
-  std::vector<std::vector<Stretch>> parts;
+  std::vector<std::vector<BlockRange>> parts;
   for (size_t stack = 0; stack < by_stack.size(); ++stack) {
     const int64_t size = std::ssize(spec.stacks[stack].blocks) / by_stack[stack];
     for (int64_t i = 0; i < by_stack[stack]; ++i) {
@@ -41,9 +42,10 @@ std::map<std::string, std::set<int>> WeightsTiedAcrossStages(const TransformerSp
                                                              const Parallelism& sizes) {
   std::map<std::string, std::set<int>> stages = {{spec.head.weight, {sizes.pp - 1}}};
   int part = 0;
-  for (const std::vector<Stretch>& stretches : CutIntoParts(spec, int64_t{sizes.pp} * sizes.vpp)) {
+  for (const std::vector<BlockRange>& block_ranges :
+       CutIntoParts(spec, int64_t{sizes.pp} * sizes.vpp)) {
     const int stage = part++ % sizes.pp;
-    for (const auto& [stack, blocks] : stretches) {
+    for (const auto& [stack, blocks] : block_ranges) {
       if (blocks.begin == 0) stages[spec.token_embedding].insert(stage);
       stages[spec.stacks[stack].relative_table].insert(stage);
     }

@@ -8,17 +8,19 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
+#include "convert/containers/pickle/python.h"
 #include "convert/model/small_reads.h"
-#include "convert/pickle/python.h"
+#include "train/state/conversion_advice.h"
 
 namespace shardkeep::train {
 namespace {
 
-constexpr std::string_view kWayOut =
+constexpr std::string_view kWeightsAloneAdvice =
     "To train from the weights alone, set optimizer.load_state = false.";
 
-[[noreturn]] void Refuse(const Source& source, ErrorKind kind, const std::string& problem) {
-  Fail(kind, "{}: {}. {}", source.path(), problem, kWayOut);
+[[noreturn]] void Refuse(const Source& source, ErrorKind kind, const std::string& problem,
+                         std::vector<Remedy> remedies = {}) {
+  Fail(kind, std::move(remedies), "{}: {}. {}", source.path(), problem, kWeightsAloneAdvice);
 }
 
 std::optional<std::string_view> PrefixFor(std::string_view key) {
@@ -30,34 +32,32 @@ std::optional<std::string_view> PrefixFor(std::string_view key) {
 }
 
 OptimizerState ReadOptimizer(const ModelView& view, const ModelWeights& model,
-                             const Inventory& inventory, const StoredWeights& weights,
+                             const ModelSchema& schema, const StoredWeights& weights,
                              const Context& context) {
   std::vector<size_t> order;
-  order.reserve(inventory.weights.size());
-  for (const WeightInfo& weight : inventory.weights) order.push_back(weights.at(weight.name));
+  order.reserve(schema.weights.size());
+  for (const WeightInfo& weight : schema.weights) order.push_back(weights.at(weight.name));
   try {
     return view.Optimizer(model, context, order);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument) throw;
-    Fail(error.kind(), "{} That is an option of 'shardkeep convert'. {}", error.what(), kWayOut);
+    Fail(error.kind(), ForTrainer(error.remedies()), "{} {}", error.message(), kWeightsAloneAdvice);
   }
 }
 
 class AdamFinder {
  public:
-  AdamFinder(const Source& source, const Inventory& inventory, OptimizerState optimizer,
+  AdamFinder(const Source& source, const ModelSchema& schema, OptimizerState optimizer,
              const Context& context)
-      : source_(source),
-        inventory_(inventory),
-        context_(context),
-        optimizer_(std::move(optimizer)) {}
+      : source_(source), schema_(schema), context_(context), optimizer_(std::move(optimizer)) {}
 
   StoredAdam Run() && {
     RefuseUnreadableState();
     SortParameters();
     std::ranges::copy_if(optimizer_.unknown, std::back_inserter(left_out_),
                          [&](const std::string& name) { return HasManyElements(name); });
-    // DeepSpeed's reader gathers the scalars of all parameters.
+    // "mu_product" is state of NAdam. It is among the settings because DeepSpeed's reader gathers
+    // the scalars of all parameters there.
     if (optimizer_.settings.contains("mu_product")) RefuseKey(optimizer_.settings.at("mu_product"));
     if (HasMoments()) {
       adam_.step = Step();
@@ -99,7 +99,7 @@ class AdamFinder {
   }
 
   void SortParameters() {
-    const WeightNames known(inventory_);
+    const WeightNames known(schema_);
     for (const auto& [parameter, entries] : optimizer_.parameters) {
       const WeightInfo* weight = known.Find(parameter);
       for (const auto& [key, entry] : entries) {
@@ -136,12 +136,12 @@ class AdamFinder {
                        Quoted(source_.tensors()[first->second].name), Quoted(entry)));
   }
 
-  // Throws if there are only some.
+  // Returns whether all weights have both moments. Throws Error if only some moments are stored.
   bool HasMoments() const {
     std::vector<std::string> lacking;
     bool has_first = false;
     bool has_second = false;
-    for (const WeightInfo& weight : inventory_.weights) {
+    for (const WeightInfo& weight : schema_.weights) {
       const bool first = adam_.tensors.contains(std::string(kExpAvgPrefix) + weight.name);
       const bool second = adam_.tensors.contains(std::string(kExpAvgSqPrefix) + weight.name);
       if (!first || !second) lacking.push_back(weight.name);
@@ -175,7 +175,7 @@ class AdamFinder {
     for (const auto& [parameter, step] : value.entries()) add(CountIn(step));
   }
 
-  // The fused optimizers count by group.
+  // Reads the step counts of the parameter groups, where the fused optimizers keep them.
   void AddGroupSteps() {
     for (const Value& group : optimizer_.groups) {
       const Value* step = FindField(group, "step");
@@ -188,9 +188,10 @@ class AdamFinder {
     if (steps_.empty()) AddGroupSteps();
     if (steps_.empty()) {
       Refuse(source_, ErrorKind::kInvalidArgument,
-             "Adam's moments are stored without the step count that its bias correction needs. If "
-             "an entry such as 'step' counts the optimizer's updates, start from the result of "
-             "'shardkeep convert --rename step=optimizer.step'");
+             "Adam's moments are stored without the step count that its bias correction needs",
+             {{.purpose = "If an entry such as 'step' counts the optimizer's updates",
+               .changes = {Set(Option::kRename, {"step=optimizer.step"})},
+               .needs_conversion = true}});
     }
     if (steps_.size() > 1) {
       Refuse(source_, ErrorKind::kUnsupported,
@@ -202,7 +203,7 @@ class AdamFinder {
   }
 
   const Source& source_;
-  const Inventory& inventory_;
+  const ModelSchema& schema_;
   const Context& context_;
   OptimizerState optimizer_;
   StoredAdam adam_;
@@ -212,10 +213,10 @@ class AdamFinder {
 
 }  // namespace
 
-StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const Inventory& inventory,
+StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const ModelSchema& schema,
                     const StoredWeights& weights, const Context& context) {
-  OptimizerState optimizer = ReadOptimizer(view, model, inventory, weights, context);
-  return AdamFinder(view.source(), inventory, std::move(optimizer), context).Run();
+  OptimizerState optimizer = ReadOptimizer(view, model, schema, weights, context);
+  return AdamFinder(view.source(), schema, std::move(optimizer), context).Run();
 }
 
 }  // namespace shardkeep::train

@@ -1,7 +1,7 @@
 """Decides which containers of a state are taken apart into flat names.
 
-convert/torch/flatten.cc applies the same rule to torch's files, and tests/python/test_flattening.py
-checks both against one table.
+convert/formats/torch/flatten.cc applies the same rule to torch's files, and
+tests/python/test_flattening.py checks both against one table.
 """
 
 from collections import Counter, OrderedDict

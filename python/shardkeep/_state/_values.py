@@ -1,6 +1,6 @@
 """Turns a value that is not plain data into a tag and plain data, and back.
 
-The tags are those of the C++ reader of pickles.
+convert/containers/pickle/python.h lists the tags.
 
 Nothing is pickled, and nothing that a checkpoint names is imported or called.
 """

@@ -1,0 +1,26 @@
+// Noticing that a tensor was changed while a save copied it in the background.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "ckpt/device/snapshot.h"
+#include "ckpt/model/state_dict.h"
+
+namespace shardkeep {
+
+// Returns a checksum of a few bytes at up to 16 places of a piece on the host, among them its two
+// ends. It does not depend on the strides. An update of all elements shows as soon as it has begun.
+uint64_t SpotChecksum(DType dtype, const Piece& piece);
+
+// Sets the samples of those `pieces` that are still the host memory of `state`, and not copies.
+void RecordSpotChecksums(const StateDict& state, std::span<TypedPiece> pieces);
+
+// Calls FailChanged for a tensor whose memory no longer gives its sample.
+void RequireSameSpotChecksums(const StateDict& state, std::span<const TypedPiece> pieces);
+
+// Throws Error (kInvalidArgument).
+[[noreturn]] void FailChanged(std::string_view tensor);
+
+}  // namespace shardkeep
