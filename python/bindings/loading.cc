@@ -51,7 +51,8 @@ nb::list ListObjects(const Opened& opened) {
   return objects;
 }
 
-// The containers, with each leaf's name in its place, and the names that were NumPy's arrays.
+// Returns the containers that hold `names`, with each name as a leaf, and the names that were NumPy
+// arrays.
 nb::tuple Nest(const Opened& opened, const Names& names) {
   const Nesting nesting = NestNames(*opened.source, names);
   const Value tree =
@@ -69,6 +70,7 @@ ReadOptions ReadOptionsOf(const Context& context) {
   return {.threads = context.thread_count(), .progress = context.progress};
 }
 
+// Performs `reads` without the GIL, and completes the checks of what they have read.
 void ReadChecked(const Opened& opened, std::span<const TensorRead> reads) {
   const ReadOptions options = ReadOptionsOf(opened.session.context());
   Released([&] {
@@ -77,7 +79,8 @@ void ReadChecked(const Opened& opened, std::span<const TensorRead> reads) {
   });
 }
 
-// Unlike Load it is not collective, and its cost does not grow with the names that it leaves.
+// Fills the tensors of `state`. Unlike Load, it is not collective, and its cost does not grow with
+// the number of stored names that it leaves out.
 void ReadTensors(const Opened& opened, const State& state) {
   std::vector<TensorRead> reads;
   for (const auto& [name, tensor] : state.dict.tensors()) {
