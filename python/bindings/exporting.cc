@@ -6,6 +6,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/memory/run_map.h"
 #include "convert/containers/torch/rebuild.h"
+#include "convert/formats/table.h"
 #include "convert/live/live_export.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/session.h"
@@ -83,6 +84,13 @@ nb::tuple Export(const Session& session, nb::handle share, nb::handle facts, nb:
 
 void BindExporting(nb::module_& module) {
   module.attr("export_round_bytes") = kExportRoundBytes;
+  nb::dict formats;
+  for (const FormatDriver* driver : Drivers()) {
+    const FormatTraits& traits = driver->traits();
+    if (traits.is_live_exportable)
+      formats[std::string(traits.name).c_str()] = traits.is_model_directory;
+  }
+  module.attr("export_formats") = formats;
   module.def("export", Export);
   // One rank's bad option must be an error before any rank enters the export.
   module.def("check_convert_options", [](const nb::dict& given) { ToConvertOptions(given); });

@@ -10,6 +10,8 @@ _Report: TypeAlias = tuple[int, int, float, float]
 
 version: str
 export_round_bytes: int
+# The formats that `export` writes, and for each whether it is a directory for transformers.
+export_formats: dict[str, bool]
 root_name: str
 most_entries_taken_apart: int
 max_nesting_depth: int

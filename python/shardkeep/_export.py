@@ -21,16 +21,13 @@ from shardkeep._tools import ConvertReport
 if TYPE_CHECKING:
     from shardkeep._ranks._channel import Channel
 
-# Each value of `to` writes either a directory for transformers, or a single file.
-_WRITES_DIRECTORY = {"hf": True, "safetensors": False}
-
 
 class _ExportWording(Wording):
     """Leaves out the remedies that need a stored checkpoint, or a format that `export` lacks."""
 
     def action(self, remedy: Remedy) -> str | None:
         formats = {value for change in changes_in([remedy], "to") for value in change.values}
-        if remedy.needs_conversion or not formats <= _WRITES_DIRECTORY.keys():
+        if remedy.needs_conversion or not formats <= _core.export_formats.keys():
             return None
         return super().action(remedy)
 
@@ -79,9 +76,10 @@ def export(
 
     def describe() -> tuple[bytes, dict[str, Any], LocalWeights, ModelFacts]:
         """Checks this rank's arguments, and returns what the engine needs from this rank."""
-        if (is_directory := _WRITES_DIRECTORY.get(to)) is None:
+        if (is_directory := _core.export_formats.get(to)) is None:
+            choices = " or ".join(map(repr, _core.export_formats))
             raise UnsupportedError(
-                f"export writes 'hf' or 'safetensors', not {to!r}. For another format, call "
+                f"export writes {choices}, not {to!r}. For another format, call "
                 "shardkeep.save, and then shardkeep.convert."
             )
         target = _arguments.target(path)
