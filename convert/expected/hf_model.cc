@@ -10,6 +10,7 @@
 #include "ckpt/memory/cast.h"
 #include "convert/containers/pickle/python.h"
 #include "convert/expected/vocabulary_rows.h"
+#include "convert/formats/table.h"
 #include "convert/model/quantization.h"
 #include "convert/model/small_reads.h"
 #include "convert/model/vocabulary_size.h"
@@ -53,9 +54,9 @@ void RequireRowsForAllTokens(const FoundModel& model, int64_t rows) {
     reason = fmt::format("config.json sets {} to {}", key, id);
   }
   if (needed <= rows) return;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: the embedding has {} rows, but {}. Give the configuration and the tokenizer that the "
-       "model was trained with as --config.",
+  Fail(ErrorKind::kInvalidArgument, {{"To give those", {Set(Option::kConfig)}}},
+       "{}: the embedding has {} rows, but {}. The configuration and the tokenizer must be those "
+       "that the model was trained with.",
        model.weights->path(), rows, reason);
 }
 
@@ -106,24 +107,29 @@ void FollowWeights(FoundModel& model, const Expectations& expectations,
 
 std::optional<ModelFlaw> StrayWeights(const FoundModel& model) {
   if (model.strays.empty()) return std::nullopt;
-  return ModelFlaw{model.strays[0],
-                   fmt::format("the model under {} has no place for what stands beside it: {}",
-                               Quoted(model.wrapper), QuotedList(model.strays)),
-                   "To export the model without those, leave them out with --exclude."};
+  return ModelFlaw{
+      .name = model.strays[0],
+      .problem = fmt::format("the model under {} has no place for what stands beside it: {}",
+                             Quoted(model.wrapper), QuotedList(model.strays)),
+      .remedies = {{"To export the model without those", {Set(Option::kExclude)}}}};
 }
 
 [[noreturn]] void RefuseModel(const std::string& path, const std::vector<ModelFlaw>& flaws) {
   std::string problems;
   std::string advice;
+  std::vector<Remedy> remedies = {{"To give another configuration", {Set(Option::kConfig)}}};
   for (const ModelFlaw& flaw : flaws) {
     problems += (problems.empty() ? "" : "; ") + flaw.problem;
     if (!flaw.advice.empty()) advice += " " + flaw.advice;
+    remedies.insert(remedies.end(), flaw.remedies.begin(), flaw.remedies.end());
   }
-  if (std::ranges::all_of(flaws, &ModelFlaw::is_absence))
-    advice += " To export only a part of a model on purpose, add --allow-incomplete.";
-  Fail(ErrorKind::kInvalidArgument,
+  if (std::ranges::all_of(flaws, &ModelFlaw::is_absence)) {
+    remedies.push_back(
+        {"To export only a part of a model on purpose", {Set(Option::kAllowIncomplete)}});
+  }
+  Fail(ErrorKind::kInvalidArgument, std::move(remedies),
        "{}: this is not the model that its configuration describes: {}. Check that the checkpoint "
-       "is whole, and that --config gives the configuration that it was trained with.{}",
+       "is whole, and that the configuration is the one that it was trained with.{}",
        path, problems, advice);
 }
 
@@ -133,8 +139,10 @@ HfModel ExportableModel(const SourcePtr& source, const Expectations& expectation
                         const HfModelOptions& options, const Context& context) {
   if (!ReadConfigText(*source)) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: no config.json came with this checkpoint, and transformers needs one. Give it with "
-         "--config, or export with --to safetensors.",
+         {{"To give one", {Set(Option::kConfig)}},
+          {"To export without one",
+           {Set(Option::kFormat, {std::string(FormatName(PlainTensorFormat()))})}}},
+         "{}: no config.json came with this checkpoint, and transformers needs one.",
          source->path());
   }
   FoundModel model = FindModel(source, expectations);
@@ -175,8 +183,8 @@ WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules) {
     check.flaws.push_back(
         {wrapped->second,
          fmt::format("the weights are still wrapped, so transformers would not find {} in {}. "
-                     "'shardkeep convert --to hf' takes the wrappers off",
-                     Quoted(wrapped->first), Quoted(wrapped->second))});
+                     "'shardkeep convert' takes the wrappers off when it writes the {} format",
+                     Quoted(wrapped->first), Quoted(wrapped->second), ModelDirectoryFormatName())});
   }
   return check;
 }

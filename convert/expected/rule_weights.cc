@@ -23,8 +23,9 @@ std::optional<int64_t> SizeBy(const std::string& expression, const Variables& va
 
 // Replaces each name that has `placeholder` by one for each number. Returns false if there are such
 // names and the count is not known.
-bool Expand(std::vector<std::string>& names, std::string_view placeholder,
-            std::optional<int64_t> count, const std::string& path) {
+bool Expand(std::vector<std::string>& names, std::string_view noun, std::optional<int64_t> count,
+            const std::string& path) {
+  const std::string placeholder = fmt::format("{{{}}}", noun);
   for (const std::string& name : std::exchange(names, {})) {
     const size_t at = name.find(placeholder);
     if (at == std::string::npos) {
@@ -34,9 +35,9 @@ bool Expand(std::vector<std::string>& names, std::string_view placeholder,
     if (!count) return false;
     if (*count > kMostExpectedWeights - std::ssize(names)) {
       Fail(ErrorKind::kInvalidArgument,
-           "{}: config.json describes more than {} named like {}. Correct its counts of layers and "
+           "{}: config.json describes {}, and so more than {}. Correct its counts of layers and "
            "experts.",
-           path, Counted(kMostExpectedWeights, "weight"), Quoted(name));
+           path, Counted(*count, noun), Counted(kMostExpectedWeights, "weight"));
     }
     for (int64_t i = 0; i < *count; ++i)
       names.push_back(std::string(name).replace(at, placeholder.size(), std::to_string(i)));
@@ -68,8 +69,8 @@ std::optional<WeightList> WeightsOfClass(const Rules& rules, Variables variables
       if (!size) return std::nullopt;
       shape.push_back(*size);
     }
-    if (!Expand(names, "{layer}", SizeBy(weight.layers, variables), path) ||
-        !Expand(names, "{expert}", SizeBy("experts", variables), path)) {
+    if (!Expand(names, "layer", SizeBy(weight.layers, variables), path) ||
+        !Expand(names, "expert", SizeBy("experts", variables), path)) {
       return std::nullopt;
     }
     const bool is_optional = Holds(weight.optional, variables);

@@ -7,6 +7,7 @@
 
 #include <fmt/core.h>
 
+#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/expected/common_checks.h"
 #include "convert/expected/module_names.h"
@@ -41,10 +42,11 @@ class ListCheck {
       : model_(model), list_(list), library_(library), actual_(model.weights->tensors()) {
     // A quantized reference has the same codes and scales. Any other list has plain weights.
     const auto has_codes = [&](const TensorInfo& weight) {
-      return library.Bare(weight.name) == library.Bare(actual_[quantized[0].side_files.at(0)].name);
+      return library.Bare(weight.name) ==
+             library.Bare(actual_[quantized[0].auxiliaries.at(0)].name);
     };
     if (!quantized.empty() &&
-        (quantized[0].side_files.empty() || std::ranges::none_of(list.weights, has_codes))) {
+        (quantized[0].auxiliaries.empty() || std::ranges::none_of(list.weights, has_codes))) {
       CountAsPlain(quantized);
     }
     for (const TensorInfo& weight : actual_) {
@@ -81,7 +83,7 @@ class ListCheck {
   void CountAsPlain(const std::vector<QuantizedWeight>& quantized) {
     std::set<std::string> scales;
     for (const QuantizedWeight& weight : quantized) {
-      for (const size_t side_file : weight.side_files) scales.insert(actual_[side_file].name);
+      for (const size_t auxiliary : weight.auxiliaries) scales.insert(actual_[auxiliary].name);
       actual_[weight.codes].name = weight.name;
       coded_.insert(weight.name);
     }
@@ -242,11 +244,15 @@ class ListCheck {
     }
     if (surplus.empty()) return;
     // Leaving out a misnamed weight would only hide it.
-    result_.flaws.push_back(
-        {surplus[0],
-         fmt::format("by {}, the model has no place for {}", list_.origin, QuotedList(surplus)),
-         missing.empty() ? "If those are no part of the model, leave them out with --exclude."
-                         : "If those are the missing weights, correct their names with --rename."});
+    const Remedy remedy = missing.empty()
+                              ? Remedy{"To leave those out, if they are no part of the model",
+                                       {Set(Option::kExclude)}}
+                              : Remedy{"To correct their names, if those are the missing weights",
+                                       {Set(Option::kRename)}};
+    result_.flaws.push_back({.name = surplus[0],
+                             .problem = fmt::format("by {}, the model has no place for {}",
+                                                    list_.origin, QuotedList(surplus)),
+                             .remedies = {remedy}});
   }
 
   void CheckShapes(const WeightPairs& pairs) {
@@ -294,7 +300,7 @@ class ListCheck {
 std::optional<ModelFlaw> CheckQuantization(const FoundModel& model,
                                            const std::vector<QuantizedWeight>& quantized) {
   const std::vector<TensorInfo>& tensors = model.weights->tensors();
-  const auto has_scales = [](const QuantizedWeight& weight) { return !weight.side_files.empty(); };
+  const auto has_scales = [](const QuantizedWeight& weight) { return !weight.auxiliaries.empty(); };
   const auto scaled = std::ranges::find_if(quantized, has_scales);
   const auto unscaled = std::ranges::find_if_not(quantized, has_scales);
   if (scaled != quantized.end() && unscaled != quantized.end()) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/base/error.h"
 #include "ckpt/model/source.h"
 
 namespace shardkeep {
@@ -21,10 +22,11 @@ struct WeightList {
 
 // Something that keeps a set of weights from being the model that its configuration describes.
 struct ModelFlaw {
-  std::string name;         // The name of the first tensor that it is about, if any.
-  std::string problem;      // A clause.
-  std::string advice;       // Sentences, for a conversion.
-  bool is_absence = false;  // A part of a model has such flaws and no others.
+  std::string name;              // The name of the first tensor that it is about, if any.
+  std::string problem;           // A clause.
+  std::string advice;            // Sentences, for a conversion.
+  bool is_absence = false;       // A part of a model has such flaws and no others.
+  std::vector<Remedy> remedies;  // The options with which a conversion gets past the flaw.
 };
 
 }  // namespace shardkeep

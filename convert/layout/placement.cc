@@ -54,10 +54,10 @@ class Placer {
       (!any_match || IsWeight(tensor) ? weights : others).push_back(tensor.name);
     }
     if (!weights.empty()) {
-      Refuse(
-          fmt::format("the {} rules do not cover {}. Give a rule file that does with --rules, or "
-                      "use dp alone",
-                      Quoted(rules_.name), QuotedList(weights)));
+      Fail(ErrorKind::kInvalidArgument,
+           {{"To give a rule file that covers them", {Set(Option::kRules)}}},
+           "{}: the {} rules do not cover {}. A layout with dp alone needs no rules.",
+           source_.path(), Quoted(rules_.name), QuotedList(weights));
     }
     if (!others.empty()) {
       context.Note("no rule covers these, so only dp cuts them: " + QuotedList(others));

@@ -1,6 +1,7 @@
 #include "convert/model/find_rules.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -37,13 +38,15 @@ std::optional<Rules> FindRules(const Source& source, const std::string& rules_pa
 
 void FailWithoutRules(const Source& source) {
   const std::optional<ModelConfig> config = ReadModelConfig(source);
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: tp, pp, vpp and ep follow an architecture's rule file, and {}. Give {}a file or one of "
-       "{} with --rules, or use dp alone.",
+  std::vector<Remedy> remedies;
+  if (!config) remedies.push_back({"To give a config.json", {Set(Option::kConfig)}});
+  remedies.push_back({"To give a rule file, or one of " + BuiltinNames(), {Set(Option::kRules)}});
+  Fail(ErrorKind::kInvalidArgument, std::move(remedies),
+       "{}: tp, pp, vpp and ep follow an architecture's rule file, and {}. A layout with dp alone "
+       "needs no rules.",
        source.path(),
        config ? "there is none for the model type " + Quoted(config->model_type)
-              : "no config.json came with this checkpoint to say which",
-       config ? "" : "one with --config, give ", BuiltinNames());
+              : "no config.json came with this checkpoint to say which");
 }
 
 }  // namespace shardkeep

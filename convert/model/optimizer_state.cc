@@ -85,8 +85,9 @@ void RequireOneOptimizer(const Source& source, const StateEntries& entries) {
   }
   if (roots.size() <= 1) return;
   Fail(ErrorKind::kInvalidArgument,
-       "{}: there are several optimizers, under {}. Leave all but one out with --exclude.",
-       source.path(), QuotedList(std::vector(roots.begin(), roots.end())));
+       {{"To leave the others out, and give up their state", {Set(Option::kExclude)}}},
+       "{}: there are several optimizers, under {}. Only one can be converted.", source.path(),
+       QuotedList(std::vector(roots.begin(), roots.end())));
 }
 
 // An optimizer may know the weights under other wrappers than the state dict does. Returns the

@@ -100,8 +100,9 @@ std::optional<NamesByNumber> NamesOfNumbers(const Source& source, const StateEnt
   const auto has_name = [&](const auto& entry) { return names->contains(entry.first); };
   if (!names || !std::ranges::all_of(optimizer.parameters, has_name)) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"To give up the optimizer's state instead", {Set(Option::kExclude)}}},
          "{}: the optimizer only numbers its parameters, and their order and shapes do not settle "
-         "which weights they are. Save it with names, or leave its state out with --exclude.",
+         "which weights they are. Save it with names.",
          source.path());
   }
   if (by_order) {

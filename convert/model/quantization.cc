@@ -142,10 +142,10 @@ class QuantizationFinder {
     return std::ranges::any_of(others, [&](size_t i) { return IsScaleOf(tensors_[i], codes); });
   }
 
-  void Take(const std::vector<size_t>& side_files, QuantizedWeight& weight) {
-    for (const size_t i : side_files) {
+  void Take(const std::vector<size_t>& auxiliaries, QuantizedWeight& weight) {
+    for (const size_t i : auxiliaries) {
       is_taken_[i] = true;
-      weight.side_files.push_back(i);
+      weight.auxiliaries.push_back(i);
     }
   }
 
@@ -170,7 +170,7 @@ class QuantizationFinder {
         std::erase_if(siblings, [&](size_t i) { return is_taken_[i]; });
         Take(std::exchange(siblings, {}), weight);
       }
-      std::ranges::sort(weight.side_files);
+      std::ranges::sort(weight.auxiliaries);
       found_.push_back(std::move(weight));
     }
   }

@@ -23,7 +23,7 @@ struct QuantizedWeight {
   bool is_packed_in_floats = false;
 
   // The indices of its scales, zero points, tables and settings. A layer's bias is not among them.
-  std::vector<size_t> side_files;
+  std::vector<size_t> auxiliaries;
 };
 
 // Returns the quantized weights among `tensors`, which are sorted by name as in a Source. No tensor

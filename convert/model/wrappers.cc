@@ -32,8 +32,9 @@ bool IsMegatronLoopState(std::string_view name) {
 void AddWeight(const Source& source, std::string name, size_t index, ModelWeights& weights) {
   const auto [first, is_new] = weights.tensors.emplace(std::move(name), index);
   if (is_new) return;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: {} and {} are the same weight under different wrappers. Leave one out with --exclude.",
+  Fail(ErrorKind::kInvalidArgument, {{"To leave the other out", {Set(Option::kExclude)}}},
+       "{}: {} and {} are the same weight under different wrappers. The model has room for only "
+       "one of them.",
        source.path(), Quoted(source.tensors()[first->second].name),
        Quoted(source.tensors()[index].name));
 }
@@ -81,8 +82,8 @@ class WrapperFinder {
       return UnusualWords(wrapper.substr(common.size())) > 0;
     });
     if (usual.size() == 1) return usual[0];
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: there are several models, under {}. Choose one with --include.", source_.path(),
+    Fail(ErrorKind::kInvalidArgument, {{"To choose it", {Set(Option::kInclude)}}},
+         "{}: there are several models, under {}. Only one can be taken.", source_.path(),
          QuotedList(wrappers));
   }
 
@@ -222,12 +223,16 @@ class WrapperFinder {
       return wrapper;
     }
     if (!IsTrainingState() || (is_settled && base.empty())) return wrapper;
+    const auto rename_to = [&](const std::string& prefix) {
+      return Set(Option::kRename, {Printable(wrapper + *child + "=" + prefix)});
+    };
     Fail(ErrorKind::kInvalidArgument,
-         "{0}: all weights stand under {1}, and nothing tells whether {2} is a wrapper's prefix or "
-         "the model's own. Give a directory that holds such a model's weights with --config. Or "
-         "add --rename {3}{4}={3} to take it off, or --rename {3}{4}={3}{4} to keep it.",
-         source_.path(), Quoted(wrapper + *child), Quoted(*child), Printable(wrapper),
-         Printable(*child));
+         {{"To give a directory that holds such a model's weights", {Set(Option::kConfig)}},
+          {"To take the prefix off", {rename_to(wrapper)}},
+          {"To keep it", {rename_to(wrapper + *child)}}},
+         "{}: all weights stand under {}, and nothing tells whether {} is a wrapper's prefix or "
+         "the model's own.",
+         source_.path(), Quoted(wrapper + *child), Quoted(*child));
   }
 
   // Returns the prefix inside `wrapper` that has the most of a base model's modules as children.

@@ -15,7 +15,7 @@
 #include "convert/model/model_view.h"
 #include "convert/model/quantization.h"
 #include "convert/precision/library_dtypes.h"
-#include "convert/transform/cast.h"
+#include "convert/transform/cast_each.h"
 #include "convert/transform/derivation.h"
 #include "convert/translate/weight_links.h"
 
@@ -61,7 +61,7 @@ class CastPlanner {
     const std::vector<TensorInfo>& tensors = source_.tensors();
     const auto is_spared = [&](size_t index) { return IsSpared(tensors[index]); };
     for (const QuantizedWeight& weight : FindQuantizedWeights(tensors)) {
-      if (is_spared(weight.codes) && std::ranges::all_of(weight.side_files, is_spared)) continue;
+      if (is_spared(weight.codes) && std::ranges::all_of(weight.auxiliaries, is_spared)) continue;
       FailQuantized(tensors[weight.codes], "holds a quantized weight");
     }
     if (!IsCalledQuantized()) return;
@@ -89,8 +89,9 @@ class CastPlanner {
     }
     if (has_match) return;
     Fail(ErrorKind::kInvalidArgument,
-         "{}: no tensor matches --keep-dtype {}. The pattern must match a whole name, as it is "
-         "after any renaming and translation. 'shardkeep inspect' lists the names.",
+         "{}: no tensor matches {}, a pattern for tensors that keep their dtype. It must match a "
+         "whole name, as it is after any renaming and translation. 'shardkeep inspect' lists the "
+         "names.",
          source_.path(), Quoted(pattern));
   }
 
@@ -107,9 +108,10 @@ class CastPlanner {
 
   [[noreturn]] void FailQuantized(const TensorInfo& tensor, std::string_view evidence) const {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: tensor {} is {} and {}. A cast would not apply its scales, and could round them. "
-         "Convert without --dtype, or give --keep-dtype patterns that cover all tensors of the "
-         "quantized layers.",
+         {{"To keep all dtypes", {Unset(Option::kDType)}},
+          {"To cast the rest, with patterns that spare all tensors of the quantized layers",
+           {Set(Option::kKeepDType)}}},
+         "{}: tensor {} is {} and {}. A cast would not apply its scales, and could round them.",
          source_.path(), Quoted(tensor.name), DTypeName(tensor.dtype), evidence);
   }
 
@@ -154,8 +156,9 @@ SourcePtr WithWeightsCast(const SourcePtr& source, DType dtype,
   planner.RefuseQuantizedWeights();
   const auto fail_on_overflow = [path = source->path()](const TensorInfo& tensor) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"To leave this tensor as it is", {Set(Option::kKeepDType)}}},
          "{}: tensor {} has values that are too large for {}, and would become infinite. Choose a "
-         "dtype with a wider range, or leave this tensor as it is with --keep-dtype.",
+         "dtype with a wider range.",
          path, Quoted(tensor.name), DTypeName(tensor.dtype));
   };
   const auto choose = [&](const TensorInfo& tensor) { return planner.Choose(tensor); };

@@ -261,11 +261,17 @@ bool Holds(std::string_view condition, const Variables& variables) {
 std::string DescribeNames(std::string_view expression, const Variables& variables) {
   Evaluator evaluator(expression, variables);
   evaluator.Run();
+  return DescribeValues(evaluator.names(), variables);
+}
+
+std::string DescribeValues(std::span<const std::string> names, const Variables& variables) {
   std::string text;
-  for (const std::string& name : evaluator.names()) {
-    text += fmt::format("{}{} is {}", text.empty() ? "" : ", ", name,
-                        FormatValue(Evaluate(name, variables)));
+  for (size_t i = 0; i < std::min(names.size(), kMaxListedNames); ++i) {
+    if (i > 0) text += i + 1 == names.size() ? " and " : ", ";
+    text += fmt::format("{} is {}", names[i], FormatValue(Evaluate(names[i], variables)));
   }
+  if (names.size() > kMaxListedNames)
+    text += fmt::format(", and so on for {} more", names.size() - kMaxListedNames);
   return text;
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -25,5 +26,9 @@ bool Holds(std::string_view condition, const Variables& variables);
 
 // "a is 1, b is None", of the names in `expression`.
 std::string DescribeNames(std::string_view expression, const Variables& variables);
+
+// Returns a clause that gives the values of the variables `names`, such as "a is 1 and b is None".
+// If there are many, it gives a few and counts the rest.
+std::string DescribeValues(std::span<const std::string> names, const Variables& variables);
 
 }  // namespace shardkeep

@@ -15,9 +15,13 @@
 namespace shardkeep {
 namespace {
 
+std::string FileAndLine(const toml::source_region& where) {
+  return fmt::format("{}:{}", where.path ? *where.path : "rules", where.begin.line);
+}
+
 [[noreturn]] void Refuse(const toml::source_region& where, std::string_view problem) {
-  Fail(ErrorKind::kInvalidArgument, "{}:{}: {}. docs/rules.md describes rule files.",
-       where.path ? *where.path : "rules", where.begin.line, Printable(problem));
+  Fail(ErrorKind::kInvalidArgument, "{}: {}. docs/rules.md describes rule files.",
+       FileAndLine(where), Printable(problem));
 }
 
 const toml::table& TableOf(const toml::node& node) {
@@ -29,7 +33,7 @@ std::string CheckedExpression(std::string text, const toml::node& node) {
   try {
     Evaluate(text, {});
   } catch (const Error& error) {
-    Refuse(node.source(), error.what());
+    Refuse(node.source(), error.message());
   }
   return text;
 }
@@ -214,6 +218,10 @@ std::pair<std::string, std::string> ParseNeed(const toml::node& node) {
   return {section.Expression("when", "True"), section.Text("text")};
 }
 
+Requirement ParseRequirement(const toml::node& node) {
+  return {ExpressionOf(node), FileAndLine(node.source())};
+}
+
 SettingsClasses ParseSettingsClasses(const toml::node& node) {
   const Section section(node, {"names", "stated"});
   SettingsClasses classes{.names = Strings(section.Required("names"))};
@@ -230,8 +238,8 @@ void ParseTranslation(const toml::node& node, Translation& into) {
   if (const toml::node* names = section.Find("understands"))
     Prepend(into.understands, Strings(*names));
   if (const toml::node* names = section.Find("carried")) Prepend(into.carried, Patterns(*names));
-  Prepend(into.args_must, section.Each("args_must", ExpressionOf));
-  Prepend(into.config_must, section.Each("config_must", ExpressionOf));
+  Prepend(into.args_must, section.Each("args_must", ParseRequirement));
+  Prepend(into.config_must, section.Each("config_must", ParseRequirement));
   Assign(into.args, section.Find("args"));
   Assign(into.config, section.Find("config"));
   Assign(into.hints, section.Find("hints"));

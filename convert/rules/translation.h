@@ -35,12 +35,18 @@ struct SettingsClasses {
   std::vector<std::string> stated;  // Settings whose default depends on the class.
 };
 
+// A condition that a model must meet for the rules to translate it.
+struct Requirement {
+  std::string condition;
+  std::string origin;  // The rule file and the line that state it, such as "llama.toml:12".
+};
+
 struct Translation {
   std::string when;  // The arguments for which this is the architecture. Empty if there is none.
   std::vector<std::string> understands;  // Arguments that need not have their neutral value.
-  std::vector<std::string> args_must;
-  std::vector<std::string> config_must;
-  Assignments args;    // From the configuration.
+  std::vector<Requirement> args_must;    // What Megatron's arguments must meet.
+  std::vector<Requirement> config_must;  // What config.json must meet.
+  Assignments args;                      // From the configuration.
   Assignments config;  // From the arguments. A configuration that is given must agree with them.
   Assignments hints;   // Likewise, but it need not.
   // What a Megatron job needs beyond its flags, by the condition on the arguments.

@@ -56,8 +56,8 @@ class BandCache final : public Source {
       if (!is_banded_[reads[0].tensor]) {
         direct.push_back(reads[0]);
       } else {
-        while (count < reads.size() && IsLaterTwin(reads[count - 1], reads[count])) ++count;
-        ReadTwins(reads.first(count), options, direct);
+        while (count < reads.size() && IsNextInGroup(reads[count - 1], reads[count])) ++count;
+        ReadGroup(reads.first(count), options, direct);
       }
       reads = reads.subspan(count);
     }
@@ -65,7 +65,7 @@ class BandCache final : public Source {
   }
 
   // Bands are locked in the order of their tensors.
-  bool IsLaterTwin(const TensorRead& a, const TensorRead& b) const {
+  bool IsNextInGroup(const TensorRead& a, const TensorRead& b) const {
     const TensorInfo& first = tensors()[a.tensor];
     const TensorInfo& second = tensors()[b.tensor];
     return a.tensor < b.tensor && is_banded_[b.tensor] && first.read_group != 0 &&
@@ -74,20 +74,20 @@ class BandCache final : public Source {
   }
 
   // Adds to `direct` what no band serves.
-  void ReadTwins(std::span<const TensorRead> twins, const ReadOptions& options,
+  void ReadGroup(std::span<const TensorRead> group, const ReadOptions& options,
                  std::vector<TensorRead>& direct) const {
-    const TensorInfo& tensor = tensors()[twins[0].tensor];
+    const TensorInfo& tensor = tensors()[group[0].tensor];
     int64_t bits = BitsPerElement(tensor.dtype);
-    for (const TensorRead& twin : twins.subspan(1))
-      bits += BitsPerElement(tensors()[twin.tensor].dtype);
+    for (const TensorRead& read : group.subspan(1))
+      bits += BitsPerElement(tensors()[read.tensor].dtype);
     const Tiling bands(WholeBox(tensor.shape), tensor.dtype,
                        std::min(capacity_bytes_ / 2 * BitsPerElement(tensor.dtype) / bits,
                                 UsefulBandBytes(tensor)));
     for (int64_t i = 0; i < bands.size(); ++i) {
-      const std::optional<Box> common = Intersect(bands[i], twins[0].piece.box);
+      const std::optional<Box> common = Intersect(bands[i], group[0].piece.box);
       if (!common) continue;
       std::vector<Use> uses;
-      for (const auto& [number, piece] : twins) {
+      for (const auto& [number, piece] : group) {
         Piece wanted = SubPiece(piece, tensors()[number].dtype, *common);
         std::shared_ptr<Band> band = common == bands[i] ? nullptr : Find(number, bands[i]);
         band ? uses.push_back({std::move(band), std::move(wanted)})

@@ -1,30 +1,22 @@
+// A transform that changes the dtype of a Source's floating-point tensors.
 #pragma once
 
 #include <functional>
-#include <optional>
 
 #include "ckpt/model/source.h"
 
 namespace shardkeep {
 
-// Returns the dtype that a floating-point tensor is to have, or nothing to leave it as it is.
-using DTypeChoice = std::function<std::optional<DType>(const TensorInfo&)>;
-
-using TensorCallback = std::function<void(const TensorInfo&)>;
-
-// Returns a lazy cast of each floating-point tensor to the dtype that `choose` gives it: F16, BF16,
-// F32 or F64, rounding to nearest even. Aliases follow their targets. Throws Error
-// (kInvalidArgument) for a tensor of 8 bits or fewer, because a cast would ignore its scales.
+// Returns a Source in which the floating-point tensors of `source` have `dtype`, which must be F16,
+// BF16, F32 or F64. If `applies` is given, only the tensors for which it returns true are cast. An
+// alias is cast whenever its target is. All other tensors and all objects stay as they are.
 //
-// A read calls `on_overflow`, from any thread, with each tensor in which a finite value has become
-// infinite. If the callback throws, the read fails with that exception.
-SourcePtr CastEach(SourcePtr source, const DTypeChoice& choose, TensorCallback on_overflow = {});
-
-// Does the same with one dtype, for the tensors that `applies` accepts, or else for all.
+// Values are converted only when the result is read. They round to nearest even, and a value that
+// is too large for `dtype` becomes infinite.
+//
+// Throws Error (kInvalidArgument) if `dtype` is none of those four. Also throws it if a tensor to
+// be cast has 8 bits or fewer, as FP8 has, because the cast would ignore that tensor's scales.
 SourcePtr Cast(SourcePtr source, DType dtype,
                const std::function<bool(const TensorInfo&)>& applies = {});
-
-// Throws Error (kInvalidArgument) unless tensors can be cast to `dtype`.
-void CheckCastTarget(DType dtype);
 
 }  // namespace shardkeep

@@ -20,34 +20,31 @@ std::vector<std::string> StringsIn(const Value& list) {
   return strings;
 }
 
-// A rule file may break a long condition over several lines.
-std::string OnOneLine(std::string text) {
-  std::ranges::replace(text, '\n', ' ');
-  const auto rest = std::ranges::unique(text, [](char a, char b) { return a == ' ' && b == ' '; });
-  text.erase(rest.begin(), rest.end());
-  return text;
-}
-
-std::optional<std::string> FirstUnmet(const std::vector<std::string>& conditions,
+// Returns a clause about the first requirement that `variables` do not meet, or nothing if they
+// meet all. It names the settings at fault with their values, and the line that refuses them.
+std::optional<std::string> FirstUnmet(const std::vector<Requirement>& requirements,
                                       const Variables& variables) {
-  for (const std::string& condition : conditions) {
+  for (const auto& [condition, origin] : requirements) {
     if (Holds(condition, variables)) continue;
-    return fmt::format("they need `{}`, but {}", Printable(OnOneLine(condition)),
-                       DescribeNames(condition, variables));
+    const std::string settings = DescribeNames(condition, variables);
+    return fmt::format("{} refuses {}", Printable(origin),
+                       settings.empty() ? "every model" : "a model in which " + settings);
   }
   return std::nullopt;
 }
 
+// Returns a clause that says why `translation` cannot express a model with these arguments, or
+// nothing if it can.
 std::optional<std::string> Obstacle(const Translation& translation, const Variables& args) {
   const Translation& common = MegatronRules().megatron;
   std::vector<std::string> changed;
   for (const auto& [name, neutral] : common.neutral) {
     const Value value = Evaluate(name, args);
     if (IsNeutral(name, value) || std::ranges::count(translation.understands, name) > 0) continue;
-    changed.push_back(fmt::format("{} is {}", name, FormatValue(value)));
+    changed.push_back(name);
   }
   if (!changed.empty())
-    return fmt::format("{}, which changes what the model computes", fmt::join(changed, " and "));
+    return DescribeValues(changed, args) + ", which changes what the model computes";
   const Variables variables = WithDerived(args, translation);
   if (auto unmet = FirstUnmet(translation.args_must, variables)) return unmet;
   return FirstUnmet(common.args_must, variables);
@@ -60,8 +57,8 @@ bool IsMeantFor(const Rules& rules, const Variables& args) {
 
 void RequireTranslation(const Rules& rules, const std::string& path) {
   if (!rules.megatron.weights.empty()) return;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: the {} rules do not say what Megatron calls the weights. Give a rule file with "
+  Fail(ErrorKind::kInvalidArgument, {{"To give one", {Set(Option::kRules)}}},
+       "{}: the {} rules do not say what Megatron calls the weights. That takes a rule file with "
        "[[megatron.weights]], as docs/rules.md describes.",
        path, Quoted(rules.name));
 }
@@ -129,8 +126,9 @@ const Rules& ChooseRules(const Variables& args, const std::string& path) {
   for (const Rules& rules : BuiltinRules()) {
     if (IsMeantFor(rules, args)) CheckArgs(rules, args, path);
   }
-  Fail(ErrorKind::kUnsupported,
-       "{}: no built-in architecture has these stored arguments. Give a rule file with --rules.",
+  Fail(ErrorKind::kUnsupported, {{"To give one", {Set(Option::kRules)}}},
+       "{}: no built-in architecture has these stored arguments. It takes a rule file to translate "
+       "them.",
        path);
 }
 
@@ -139,8 +137,8 @@ void CheckArgs(const Rules& rules, const Variables& args, const std::string& pat
   const std::optional<std::string> obstacle = Obstacle(rules.megatron, args);
   if (!obstacle) return;
   Fail(ErrorKind::kUnsupported,
-       "{}: the {} rules cannot express this model: {}. Give a rule file that can with --rules, or "
-       "convert to a format that keeps the names.",
+       {{"To give a rule file that can express it", {Set(Option::kRules)}}},
+       "{}: the {} rules cannot express this model: {}. Convert to a format that keeps the names.",
        path, Quoted(rules.name), *obstacle);
 }
 
@@ -157,8 +155,9 @@ Variables ArgsFromConfig(const Rules& rules, const ModelConfig& config, const Sp
       variables[name] = value;
     if (const std::optional<std::string> unmet = FirstUnmet(translation->config_must, variables)) {
       Fail(ErrorKind::kUnsupported,
-           "{}: the {} rules have no Megatron arguments for this config.json: {}. Give a rule file "
-           "that has with --rules, or convert to a format that keeps the names.",
+           {{"To give a rule file that has such arguments", {Set(Option::kRules)}}},
+           "{}: the {} rules have no Megatron arguments for this config.json: {}. Convert to a "
+           "format that keeps the names.",
            path, Quoted(rules.name), *unmet);
     }
   }
@@ -177,9 +176,9 @@ Variables ConfigFromArgs(const Rules& rules, const Variables& args) {
 void CheckModelType(const Rules& rules, const ModelConfig& config, const std::string& path) {
   RequireTranslation(rules, path);
   if (std::ranges::count(rules.model_types, AsciiLower(config.model_type)) > 0) return;
-  Fail(ErrorKind::kUnsupported,
+  Fail(ErrorKind::kUnsupported, {{"To give one", {Set(Option::kRules)}}},
        "{}: config.json has {}, which the {} rules do not list, so it may have settings that they "
-       "do not know. Give a rule file that is written for it and lists it under model_types.",
+       "do not know. It takes a rule file that is written for it and lists it under model_types.",
        path,
        config.model_type.empty() ? "no model_type" : "the model_type " + Quoted(config.model_type),
        Quoted(rules.name));
@@ -191,10 +190,10 @@ void CheckNotInDoubt(const Rules& rules, const Variables& args, const std::strin
     const Variables other = AsConfig(rules, reading);
     const std::optional<std::string> key = FirstDifference(stored, other);
     if (!key) continue;
-    Fail(ErrorKind::kInvalidArgument,
+    Fail(ErrorKind::kInvalidArgument, {{"To give one", {Set(Option::kConfig)}}},
          "{}: {} is {} by the stored arguments, but {} if the job's model builder ignored the "
-         "argument {}, as Megatron-LM's own can. Give a config.json with the value that the job "
-         "used with --config.",
+         "argument {}, as Megatron-LM's own can. Only a config.json with the value that the job "
+         "used can settle that.",
          path, Printable(*key), FormatValue(stored.at(*key), 200), FormatValue(other.at(*key), 200),
          FirstDifference(args, reading).value_or(*key));
   }
@@ -208,9 +207,9 @@ Variables ReadingThatAgrees(const Rules& rules, const Variables& stored,
   }
   const Variables own = AsConfig(rules, stored);
   const std::string key = FirstDifference(own, given).value_or("");
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: {} is {} by config.json, but {} by {}. Give this model's configuration with --config, "
-       "or none, to have one built.",
+  Fail(ErrorKind::kInvalidArgument, {{"To give its own", {Set(Option::kConfig)}}},
+       "{}: {} is {} by config.json, but {} by {}. Give this model's own configuration, or none, "
+       "to have one built.",
        path, Printable(key), FormatValue(given.at(key), 200), FormatValue(own.at(key), 200),
        OriginOf(stored));
 }

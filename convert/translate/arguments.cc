@@ -72,10 +72,13 @@ int64_t SizeOf(std::string_view expression, const Variables& variables, int64_t 
   const Value size = Evaluate(expression, variables);
   if (size.kind() == Value::Kind::kInt && size.AsInt() >= 1 && size.AsInt() <= most)
     return size.AsInt();
+  const std::string settings = DescribeNames(expression, variables);
   Fail(ErrorKind::kInvalidArgument,
-       "{}: {} must be a number from 1 to {}, but in Megatron's terms {}. Check that the "
+       "{}: one of the model's sizes is {}, and must be a number from 1 to {}. {}. Check that the "
        "configuration or the stored arguments are complete.",
-       path, Quoted(expression), most, DescribeNames(expression, variables));
+       path, FormatValue(size), most,
+       settings.empty() ? "The rule file gives it as " + Quoted(expression)
+                        : "In Megatron's terms, " + settings);
 }
 
 int64_t PaddedVocabulary(int64_t size, const Variables& args, int64_t tp, const std::string& path) {

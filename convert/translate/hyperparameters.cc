@@ -17,9 +17,10 @@ namespace {
 
 [[noreturn]] void RefuseOptimizer(const Source& source, const std::string& problem) {
   Fail(ErrorKind::kUnsupported,
-       "{}: {}, so training could not resume as it was. To translate the weights alone, leave the "
-       "optimizer out with --exclude, such as --exclude '*optim*'.",
-       source.path(), problem);
+       {{"To translate the weights alone and give up the optimizer's state, if its names have "
+         "'optim' in them",
+         {Set(Option::kExclude, {"*optim*"})}}},
+       "{}: {}, so training could not resume as it was.", source.path(), problem);
 }
 
 // The count is a tensor, a number, or a dict of numbers by parameter.

@@ -75,11 +75,12 @@ void CheckPart(const Source& source, const TensorInfo& part, const Link& link,
          source.path(), Quoted(part.name), FormatType(part));
   }
   if (part.dtype != first.dtype) {
-    Fail(
-        ErrorKind::kInvalidArgument,
-        "{}: tensor {} is {} and {} is {}, but they become one tensor. Convert with --dtype first.",
-        source.path(), Quoted(part.name), DTypeName(part.dtype), Quoted(first.name),
-        DTypeName(first.dtype));
+    Fail(ErrorKind::kInvalidArgument,
+         {{.purpose = "To give them one dtype",
+           .changes = {Set(Option::kDType)},
+           .needs_conversion = true}},
+         "{}: tensor {} is {} and {} is {}, but they become one tensor.", source.path(),
+         Quoted(part.name), DTypeName(part.dtype), Quoted(first.name), DTypeName(first.dtype));
   }
 }
 
@@ -105,10 +106,12 @@ std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, si
   if (bases.empty()) return bases;
   if (!missing.empty()) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"To leave the whole optimizer out, if these weights were frozen and so have no "
+           "optimizer state",
+           {Set(Option::kExclude)}}},
          "{}: tensor {} cannot be made, since there is nothing for {}. Check that the "
-         "configuration belongs to this model. Even with --allow-incomplete, Megatron's tensors "
-         "need all of their parts or none. If these weights were frozen and so have no optimizer "
-         "state, leave the whole optimizer out with --exclude.",
+         "configuration belongs to this model. Even in an incomplete model, Megatron's tensors "
+         "need all of their parts or none.",
          source.path(), Quoted(name), QuotedList(missing));
   }
   const DType dtype = source.tensors()[bases.front()].dtype;
@@ -156,9 +159,9 @@ void AddLinked(const std::vector<Link>& links, const SlotTable& table, const Slo
                Derivation& derivation) {
   std::map<std::string, std::vector<Link>> by_target;
   for (const Link& link : links) by_target[link.to.name].push_back(link);
-  int64_t last_twin_group = 0;
+  int64_t last_read_group = 0;
   for (const TensorInfo& tensor : derivation.base->tensors())
-    last_twin_group = std::max(last_twin_group, tensor.read_group);
+    last_read_group = std::max(last_read_group, tensor.read_group);
   for (auto& [name, group] : by_target) {
     const Links shared = std::make_shared<const std::vector<Link>>(std::move(group));
     std::map<Dims, size_t> by_origin;
@@ -167,11 +170,12 @@ void AddLinked(const std::vector<Link>& links, const SlotTable& table, const Slo
           AddTensor(shared, table[slot], namer(slot, name), derivation);
       if (parts.empty()) continue;
       // A weight that serves as its own master, or is rounded from it, need be read only once.
-      const auto [twin, is_first] =
+      const auto [earlier, is_first] =
           by_origin.emplace(OriginsOf(*derivation.base, parts), derivation.tensors.size() - 1);
       if (is_first) continue;
-      derivation.tensors.back().info.read_group = derivation.tensors[twin->second].info.read_group =
-          last_twin_group + 1 + static_cast<int64_t>(twin->second);
+      derivation.tensors.back().info.read_group =
+          derivation.tensors[earlier->second].info.read_group =
+              last_read_group + 1 + static_cast<int64_t>(earlier->second);
     }
   }
 }

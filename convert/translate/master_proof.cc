@@ -39,9 +39,10 @@ void RequireRoundings(const Source& source, size_t master, size_t weight, Elemen
                       Elements weights) {
   if (AreRoundings(masters, weights)) return;
   Fail(ErrorKind::kUnsupported,
+       {{"To convert the weights as they are, and give up the optimizer's state",
+         {Set(Option::kExclude), Unset(Option::kMasterWeights)}}},
        "{}: the master weights {} do not round to {}. They are stale, or remainders of an "
-       "optimizer that is not recorded as precision-aware. To convert the weights as they are, "
-       "leave the optimizer out with --exclude, and do not give --master-weights.",
+       "optimizer that is not recorded as precision-aware.",
        source.path(), Quoted(source.tensors()[master].name), Quoted(source.tensors()[weight].name));
 }
 

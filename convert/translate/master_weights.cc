@@ -32,17 +32,16 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
     const TensorInfo& weight = source.tensors()[found->second];
     if (master.shape != weight.shape || !IsFloat(master.dtype)) {
       Fail(ErrorKind::kUnsupported,
-           "{}: tensor {} is {}, which is no whole copy of {}, which is {}. Convert without "
-           "--master-weights.",
-           source.path(), Quoted(master.name), FormatType(master), Quoted(weight.name),
-           FormatType(weight));
+           {{"To convert the weights as they are", {Unset(Option::kMasterWeights)}}},
+           "{}: tensor {} is {}, which is no whole copy of {}, which is {}.", source.path(),
+           Quoted(master.name), FormatType(master), Quoted(weight.name), FormatType(weight));
     }
     masters.emplace(StoredIndex(source, found->second), index);
   }
   if (masters.empty()) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: there are no master weights, such as 'optimizer.master.<name>' for 'model.<name>'. "
-         "Convert without --master-weights.",
+         {{"To convert the weights as they are", {Unset(Option::kMasterWeights)}}},
+         "{}: there are no master weights, such as 'optimizer.master.<name>' for 'model.<name>'.",
          source.path());
   }
   return masters;

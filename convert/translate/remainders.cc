@@ -58,9 +58,10 @@ Formula::Function WideHalvesJoiner(const Source& source, size_t tensor) {
       const auto remainder = ElementAt<float>(inputs[1], i);
       if (!IsRemainder(remainder)) {
         Fail(ErrorKind::kUnsupported,
-             "{}: tensor {} should hold remainders of 16 bits, but has the value {}. Leave the "
-             "optimizer out with --exclude, and do not give --master-weights.",
-             path, Quoted(name), remainder);
+             {{"To convert the weights as they are, and give up the optimizer's state",
+               {Set(Option::kExclude), Unset(Option::kMasterWeights)}}},
+             "{}: tensor {} should hold remainders of 16 bits, but has the value {}.", path,
+             Quoted(name), remainder);
       }
       const uint32_t master =
           JoinMaster({ElementAt<uint16_t>(inputs[0], i), static_cast<int16_t>(remainder)});

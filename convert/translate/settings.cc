@@ -93,9 +93,9 @@ void CheckClass(const std::string& name, const SettingsFile& file,
                          [&](const std::string& key) { return !IsStated(key, file.model); });
   }
   if (!is_known) {
-    Fail(ErrorKind::kUnsupported,
+    Fail(ErrorKind::kUnsupported, {{"To give that file", {Set(Option::kRules)}}},
          "{}: the _target_ in {} is {}, a class that may compute more than its settings say. If it "
-         "does not, list it under [[megatron.classes]] in a rule file, and give that with --rules.",
+         "does not, list it under [[megatron.classes]] in a rule file.",
          path, file.name, Quoted(name));
   }
   if (missing.empty()) return;

@@ -44,10 +44,10 @@ bool IsFiltered(const ConvertOptions& options) {
 [[noreturn]] void FailWithoutTranslation(const Source& source) {
   const std::optional<ModelConfig> config = ReadModelConfig(source);
   Fail(ErrorKind::kInvalidArgument,
+       {{"To give one", {Set(config ? Option::kRules : Option::kConfig)}}},
        "{}: Megatron's names follow an architecture's rule file, and {}.", source.path(),
-       config ? fmt::format("there is none for the model type {}. Give one with --rules",
-                            Quoted(config->model_type))
-              : "no config.json came with this checkpoint to say which. Give it with --config");
+       config ? "there is none for the model type " + Quoted(config->model_type)
+              : "no config.json came with this checkpoint to say which");
 }
 
 SourcePtr WithoutObjects(SourcePtr source) {
@@ -156,9 +156,8 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
   if (TraitsOf(format).is_model_directory || kept == 0) {
     if (!options.master_weights &&
         std::ranges::count(filtered->tensors(), DType::kBF16, &TensorInfo::dtype) > 0) {
-      context.Note(
-          "the weights' remainders are left out, so they have the precision of BF16. Add "
-          "--master-weights for their exact FP32 values.");
+      context.Note("the weights' remainders are left out, so they have the precision of BF16.",
+                   {{"To get their exact FP32 values", {Set(Option::kMasterWeights)}}});
     }
     return filtered;
   }
@@ -171,9 +170,9 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
   const std::vector<std::string> stray = RemainderNames(*joined);
   if (!stray.empty()) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"To give the remainders up instead", {Set(Option::kExclude)}}},
          "{}: the remainders {} mean something only beside the BF16 weights that they were saved "
-         "with, and those were not found. Convert them with those weights, or leave them out with "
-         "--exclude.",
+         "with, and those were not found. Convert them with those weights.",
          joined->path(), QuotedList(stray));
   }
   context.Note("the remainders were joined with their weights to FP32 master weights");
@@ -203,7 +202,9 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
   if (is_megatron && naming == Naming::kMegatron)
     return KeptUnderMegatronNames(std::move(source), format, options, context);
   if (!is_megatron && naming == Naming::kHf) {
-    if (options.naming) context.Note("the names are not Megatron's, so --names hf changes nothing");
+    if (options.naming)
+      context.Note(
+          "the names are not Megatron's, so asking for those of transformers changes nothing");
     return source;
   }
   const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
@@ -243,7 +244,8 @@ std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const Sourc
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument && error.kind() != ErrorKind::kUnsupported)
       throw;
-    context.Note(fmt::format("the names are compared untranslated: {}", error.what()));
+    context.Note(fmt::format("the names are compared untranslated: {}", error.message()),
+                 error.remedies());
     return {a, b};
   }
 }

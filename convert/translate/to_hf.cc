@@ -61,15 +61,15 @@ Model DescribeModel(const Source& source, const Rules* rules, const Context& con
   const std::optional<ModelConfig> config = ReadModelConfig(source);
   if (config && rules != nullptr) return ModelFromConfig(source, *rules, *config, args, context);
   if (config) {
-    Fail(ErrorKind::kInvalidArgument,
+    Fail(ErrorKind::kInvalidArgument, {{"To give a rule file that does", {Set(Option::kRules)}}},
          "{}: the tensors have Megatron's names, and there are no rules that translate them for "
-         "the model type {}. Give a rule file with --rules.",
+         "the model type {}.",
          source.path(), Quoted(config->model_type));
   }
   if (args) return ModelFromArgs(source, rules, *args, context);
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: the tensors have Megatron's names, but its arguments were not stored with them. Give "
-       "the model's config.json with --config.",
+  Fail(ErrorKind::kInvalidArgument, {{"To give it", {Set(Option::kConfig)}}},
+       "{}: the tensors have Megatron's names, but its arguments were not stored with them. The "
+       "translation needs the model's config.json in their place.",
        source.path());
 }
 
@@ -178,9 +178,10 @@ class Translator {
       const std::optional<size_t> weight = WeightAt(link);
       if (!weight || IsAllZero(source_, *weight)) continue;
       Fail(ErrorKind::kUnsupported,
-           "{}: tensor {} is not zero, and transformers' {} has no such weight. To accept other "
-           "results, leave it out with --exclude.",
-           source_.path(), Quoted(link.from.name), Quoted(model_.rules->name));
+           {{"To leave it out, and accept that the model computes other results",
+             {Set(Option::kExclude)}}},
+           "{}: tensor {} is not zero, and transformers' {} has no such weight.", source_.path(),
+           Quoted(link.from.name), Quoted(model_.rules->name));
     }
   }
 
@@ -190,9 +191,8 @@ class Translator {
       const std::optional<size_t> copy = WeightAt(links[i]);
       const std::optional<size_t> original = WeightAt(originals[i]);
       if (copy && original ? AreSameTensor(source_, *copy, *original) : !copy) continue;
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: {} and {} are two names for one weight, but they differ. Leave the stale one out "
-           "with --exclude.",
+      Fail(ErrorKind::kInvalidArgument, {{"To leave that one out", {Set(Option::kExclude)}}},
+           "{}: {} and {} are two names for one weight, but they differ. One of them is stale.",
            source_.path(), Quoted(originals[i].from.name), Quoted(links[i].from.name));
     }
   }

@@ -164,7 +164,7 @@ class Translator {
         done.insert(rule.names.front());
         missing.erase(rule.names.front());
       } else {
-        missing.emplace(rule.names.front(), rule.hf.front());
+        missing.emplace(rule.names.front(), WithWildcards(rule.hf.front()));
       }
     }
     std::vector<std::string> names;
@@ -209,10 +209,9 @@ class Translator {
 
   void LeaveOutOthers() const {
     if (!weights_.strays.empty()) {
-      Fail(ErrorKind::kUnsupported,
-           "{}: Megatron's model has no place for {}, which were trained with it. To give them up, "
-           "leave them out with --exclude.",
-           source_.path(), QuotedList(NamesOf(weights_.strays)));
+      Fail(ErrorKind::kUnsupported, {{"To give them up", {Set(Option::kExclude)}}},
+           "{}: Megatron's model has no place for {}, which were trained with it.", source_.path(),
+           QuotedList(NamesOf(weights_.strays)));
     }
     if (!weights_.others.empty())
       context_.Note("left out what is no part of the model: " +
@@ -255,9 +254,9 @@ SourcePtr ToMegatronNames(const SourcePtr& source, const Rules& rules,
                           const ToMegatronOptions& options, const Context& context) {
   const std::optional<ModelConfig> config = ReadModelConfig(*source);
   if (!config) {
-    Fail(ErrorKind::kInvalidArgument,
+    Fail(ErrorKind::kInvalidArgument, {{"To give one", {Set(Option::kConfig)}}},
          "{}: Megatron's layout depends on the model's sizes, and no config.json came with this "
-         "checkpoint. Give it with --config.",
+         "checkpoint.",
          source->path());
   }
   return WithDTypeInArgs(Translator(source, rules, options, context).Run(*config));

@@ -37,20 +37,19 @@ int64_t TokensOf(const Source& source, const Variables& args, std::optional<int6
     return configured.value_or(stored.value_or(rows.value_or(0)));
   const TokenizerSize tokenizer = ReadTokenizerSize(source);
   if (tokenizer.tokens > *rows) {
-    Fail(ErrorKind::kInvalidArgument,
+    Fail(ErrorKind::kInvalidArgument, {{"To give its directory", {Set(Option::kConfig)}}},
          "{}: the tokenizer has {}, but the embedding has only {}, so vocab_size cannot fit both. "
-         "Give the directory of the tokenizer that the job used with --config.",
+         "The tokenizer must be the one that the job used.",
          source.path(), Counted(tokenizer.tokens, "token"), Counted(*rows, "row"));
   }
   if (configured > rows) configured.reset();
   const int64_t tokens = std::max({stored.value_or(0), configured.value_or(0), tokenizer.tokens});
   if (stored || tokens == *rows) return tokens;
   if ((configured || tokenizer.is_exact) && IsPaddedTo(tokens, *rows, args)) return tokens;
-  context.Note(
-      fmt::format("nothing tells for certain which of the embedding's {} are tokens, so the "
-                  "vocabulary keeps its padding, as it has in Megatron. To trim it, give the job's "
-                  "configuration and tokenizer with --config.",
-                  Counted(*rows, "row")));
+  context.Note(fmt::format("nothing tells for certain which of the embedding's {} are tokens, so "
+                           "the vocabulary keeps its padding, as it has in Megatron.",
+                           Counted(*rows, "row")),
+               {{"To trim it by the job's configuration and tokenizer", {Set(Option::kConfig)}}});
   return *rows;
 }
 

@@ -74,7 +74,8 @@ class RowLayout {
           rotated_head_ % 2 != 0) {
         Fail(ErrorKind::kInvalidArgument,
              "{}: the {} rows of {} do not divide into {} of whole heads. Check the configuration.",
-             path, rows_.back(), Quoted(rule.names.front()), Counted(groups_, "group"));
+             path, rows_.back(), Quoted(MegatronForms(rule.names.front()).front()),
+             Counted(groups_, "group"));
       }
     }
     total_ = std::accumulate(rows_.begin(), rows_.end(), int64_t{0});
@@ -147,6 +148,10 @@ std::vector<std::string> MegatronForms(const std::string& pattern) {
   return forms;
 }
 
+std::string WithWildcards(const std::string& pattern) {
+  return Replaced(Replaced(pattern, kLayer, "*"), kExpert, "*");
+}
+
 std::vector<Link> LinksOf(const WeightRule& rule, const std::string& form,
                           const Variables& variables, const std::string& path) {
   const RowLayout layout(rule, variables, path);
@@ -185,9 +190,10 @@ void CheckComplete(const Source& source, const Rules& rules, const SlotTable& ta
   }
   if (!uncovered.empty()) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: for a model with these settings, the {} rules do not cover {}. Give a rule file that "
-         "does with --rules, or leave them out with --exclude.",
-         source.path(), Quoted(rules.name), QuotedList(uncovered));
+         {{"To give a rule file that does", {Set(Option::kRules)}},
+          {"To give those tensors up", {Set(Option::kExclude)}}},
+         "{}: for a model with these settings, the {} rules do not cover {}.", source.path(),
+         Quoted(rules.name), QuotedList(uncovered));
   }
   if (missing.empty()) return;
   if (!may_be_partial) FailMissing(source, missing);
@@ -196,9 +202,9 @@ void CheckComplete(const Source& source, const Rules& rules, const SlotTable& ta
 
 void FailMissing(const Source& source, const std::vector<std::string>& missing) {
   Fail(ErrorKind::kInvalidArgument,
+       {{"To convert a part of a model on purpose", {Set(Option::kAllowIncomplete)}}},
        "{}: a model with these settings needs {}, which the checkpoint lacks. Check that the "
-       "configuration belongs to it. To convert a part of a model on purpose, add "
-       "--allow-incomplete.",
+       "configuration belongs to it.",
        source.path(), QuotedList(missing));
 }
 

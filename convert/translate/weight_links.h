@@ -18,6 +18,9 @@ std::vector<WeightRule> ActiveRules(const Rules& rules, const Spelling& spelling
 // stacked; in the others they are numbered.
 std::vector<std::string> MegatronForms(const std::string& pattern);
 
+// Returns a name `pattern` of the rules as a message shows it, with "*" for each layer and expert.
+std::string WithWildcards(const std::string& pattern);
+
 // From transformers' tensors to Megatron's, which are named by `form`. For a rule without any of
 // the former, the links start nowhere.
 std::vector<Link> LinksOf(const WeightRule& rule, const std::string& form,

@@ -218,7 +218,9 @@ def test_optimizer_that_names_its_parameters_shows_the_wrapper(wrapper):
 
 def test_prefix_that_may_be_a_wrapper_is_refused_with_advice_that_works():
     write_hf("in", prefixed("net.", MODEL) | {"opt.state.0.exp_avg": normal(1)})
-    refused("convert", "in", "out", "--to", "hf", saying=["--rename net.= ", "--rename net.=net."])
+    refused(
+        "convert", "in", "out", "--to", "hf", saying=["--rename 'net.='", "--rename 'net.=net.'"]
+    )
     shardkeep("convert", "in", "out", "--to", "hf", "--rename", "net.=")
     assert read_tensors("out") == MODEL
     shardkeep("convert", "in", "kept", "--to", "hf", "--rename", "net.=net.")

@@ -290,6 +290,15 @@ def test_configuration_that_does_not_fit_is_refused(case, change, saying):
     assert not Path("out").exists()
 
 
+def test_refusal_gives_the_setting_and_the_rule_line_but_no_expression():
+    source = variant("hf_llama_gqa", hidden_act="gelu")
+    message = refused("convert", source, "out", "--to", "megatron", saying=["hidden_act is 'gelu'"])
+    line = int(message.partition("llama.toml:")[2].split()[0])
+    condition = (ROOT / "convert/rules/llama.toml").read_text().splitlines()[line - 1]
+    assert "hidden_act in" in condition
+    assert "hidden_act in" not in message
+
+
 def test_weight_that_no_rule_covers_is_an_error_both_ways():
     name = "model.layers.0.self_attn.q_norm.weight"
     source = variant("hf_llama_gqa", {name: normal(8)})
@@ -436,8 +445,8 @@ def run_with_remainders(case):
 @pytest.mark.parametrize(
     ("case", "options", "saying"),
     [
-        ("hf_gpt2", "--to hf", "Add --master-weights"),
-        ("hf_gpt2", "--include model.*", "Add --master-weights"),
+        ("hf_gpt2", "--to hf", "add --master-weights"),
+        ("hf_gpt2", "--include model.*", "add --master-weights"),
         ("hf_llama_gqa", "--to hf --master-weights", ""),
         ("hf_gpt2", "--to megatron --layout tp=2", "were joined"),
         ("hf_llama_gqa", "--to megatron --layout tp=2", "were joined"),

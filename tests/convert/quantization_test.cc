@@ -18,7 +18,7 @@ std::vector<std::string> QuantizedIn(std::vector<TensorInfo> tensors) {
   for (const QuantizedWeight& weight : FindQuantizedWeights(tensors)) {
     std::string line = weight.name + " = " + tensors[weight.codes].name;
     if (weight.is_packed_in_floats) line += "*";
-    for (const size_t side_file : weight.side_files) line += " " + tensors[side_file].name;
+    for (const size_t auxiliary : weight.auxiliaries) line += " " + tensors[auxiliary].name;
     lines.push_back(line);
   }
   return lines;

@@ -190,9 +190,9 @@ std::vector<Shard> ExpectedShards(const Source& source, const Inventory& invento
 
 void FailUnproved(const Source& source, const std::string& reason) {
   Fail(ErrorKind::kUnsupported,
-       "{}: the optimizer's buckets have no parameter names, and none can be proved: {}. Leave the "
-       "optimizer out with --exclude '*optimizer*', or have Megatron save it with "
-       "--dist-ckpt-optim-fully-reshardable.",
+       {{"To give up the optimizer's state instead", {Set(Option::kExclude, {"*optimizer*"})}}},
+       "{}: the optimizer's buckets have no parameter names, and none can be proved: {}. Have "
+       "Megatron save the optimizer with --dist-ckpt-optim-fully-reshardable.",
        source.path(), reason);
 }
 
