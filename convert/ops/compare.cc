@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "convert/model/config.h"
+#include "convert/transform/name_search.h"
 #include "convert/translate/steps.h"
 
 namespace shardkeep {

@@ -26,6 +26,7 @@
 #include "convert/paths/run_steps.h"
 #include "convert/side_files/names.h"
 #include "convert/side_files/search.h"
+#include "convert/transform/name_search.h"
 
 namespace shardkeep {
 namespace {

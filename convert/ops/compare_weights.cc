@@ -10,6 +10,7 @@
 #include "convert/model/model_view.h"
 #include "convert/open_source.h"
 #include "convert/transform/derivation.h"
+#include "convert/transform/name_search.h"
 #include "convert/translate/translate.h"
 
 namespace shardkeep {

@@ -14,6 +14,7 @@
 #include "convert/precision/weight_cast.h"
 #include "convert/side_files/names.h"
 #include "convert/side_files/search.h"
+#include "convert/transform/name_search.h"
 #include "convert/transform/select.h"
 #include "convert/translate/steps.h"
 #include "convert/translate/translate.h"
