@@ -39,11 +39,11 @@ std::map<std::string_view, LayerList> FindLayerLists(const FoundModel& model) {
   return lists;
 }
 
-// The setting of the configuration that counts layers.
+// The setting of config.json that gives the number of layers, with its value.
 struct LayerCount {
   std::string key;
   int64_t layers = 0;
-  bool may_have_more = false;  // Layers for multi-token prediction may follow.
+  bool may_have_more = false;  // If true, extra layers for multi-token prediction may follow.
 };
 
 std::optional<LayerCount> ConfiguredLayers(const ModelConfig& config) {
@@ -81,9 +81,10 @@ std::optional<ModelFlaw> CheckCount(std::string_view prefix, const LayerList& li
                                      Quoted(layer(beyond->first)))};
 }
 
-// The first layer is often special, the last may share some weights, and some models mix kinds of
-// layers. But none has a single layer in the middle with only a part of what all others have, or a
-// last one without a whole block such as the MLP.
+// Returns a flaw if exactly one layer of `list` lacks weights that all the others have. The first
+// layer is often special, the last may share some weights, and some models mix kinds of layers. But
+// no real model has a single middle layer with only a part of what all others have, or a last layer
+// without a whole block such as the MLP.
 std::optional<ModelFlaw> CheckAlike(std::string_view prefix, const LayerList& list) {
   if (list.size() < 3) return std::nullopt;
   const std::set<std::string_view>& usual = list.begin()->second;
@@ -143,7 +144,8 @@ std::vector<ModelFlaw> CheckLayers(const FoundModel& model) {
   std::vector<ModelFlaw> flaws;
   if (model.library.has_other_layers || (!is_plain && lists.size() != 1)) return flaws;
 
-  // Any one list may be the one that is counted. If none fits, the largest is reported.
+  // The configuration's count may refer to any one of the lists of layers. If it fits none, the
+  // flaw of the longest list is reported.
   const std::optional<LayerCount> count = ConfiguredLayers(model.config);
   if (count) {
     size_t most = 0;
@@ -161,7 +163,8 @@ std::vector<ModelFlaw> CheckLayers(const FoundModel& model) {
     const std::string_view side = prefix.find("decoder.") != prefix.npos ? "decoder" : "encoder";
     const std::string key = fmt::format("{}_layers", side);
     const std::optional<int64_t> layers = IntOf(model.config.Find(key));
-    // Other lists, such as the stages of a head, need not have like members.
+    // Only a list that the configuration counts must have layers that are alike. The stages of a
+    // head, for example, may differ.
     const bool is_counted =
         std::ssize(list) == (count ? count->layers : 0) || std::ssize(list) == layers;
     std::optional<ModelFlaw> flaw = is_counted ? CheckAlike(prefix, list) : std::nullopt;
@@ -190,8 +193,8 @@ std::vector<ModelFlaw> CheckEnds(const FoundModel& model) {
     const auto is_there = [&, &original = original](const auto& tie) {
       return tie.second == original && weights.contains(tie.first);
     };
-    // The count of numbered heads, and the type of a composite model's parts, may be others than
-    // the table has seen.
+    // Numbered heads and the missing parts of a composite model are skipped. Their count and their
+    // types may differ from those of the model from which transformers_names.json was made.
     if (!copy.ends_with("weight") || Words(copy).HasNumber() ||
         (library.is_composite && first == weights.end()))
       continue;
@@ -250,7 +253,7 @@ std::vector<ModelFlaw> CheckHead(const FoundModel& model) {
 
 std::vector<ModelFlaw> CheckSizes(const FoundModel& model) {
   const std::optional<int64_t> width = IntOf(model.config.Find("hidden_size"));
-  // Without an embedding of tokens, a model's width may be that of no tensor.
+  // If a model has no token embedding, it is possible that no tensor has hidden_size as an extent.
   bool has_width = !width || model.library.embedding.empty() || model.library.is_composite ||
                    model.library.has_own_code;
   for (const TensorInfo& weight : model.weights->tensors()) {

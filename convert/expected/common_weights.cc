@@ -28,7 +28,8 @@ void ReadPart(const ModuleWeight& weight, const ModuleWeight::Part& part, DType 
   reads.push_back({part.tensor, std::move(piece)});
 }
 
-// One of the two results. Its base holds the model's weights as they are stored.
+// Builds one of the two Sources that CommonWeights returns, from a Source that holds the model's
+// weights as they are stored.
 class Side {
  public:
   explicit Side(const SourcePtr& weights) : derivation_(weights) {
@@ -64,8 +65,10 @@ class Side {
   std::set<std::string> names_;
 };
 
-// Returns the weight that the other side will load in the place of `weight`, which it lacks.
-// `own` and `other` select a side of each pair.
+// `weight` is in `source`, but the other checkpoint lacks it. If it is tied to a weight that both
+// have, this returns the other checkpoint's copy of that one, which transformers would load in its
+// place. Otherwise it returns null. `own` and `other` are the members of a pair that belong to
+// `source` and to the other checkpoint.
 template <typename Own, typename Other>
 const ModuleWeight* TiedStandIn(const ModuleWeight& weight, const Source& source,
                                 const WeightPairs& pairs, const LibraryNames& library, Own own,
@@ -97,7 +100,8 @@ const ModuleWeight* TiedStandIn(const ModuleWeight& weight, const Source& source
   return nullptr;
 }
 
-// Returns whether the library ignores `weight`, and `other` has nothing of its kind.
+// Returns whether transformers ignores `weight` when it loads, and `other` has no tensor that the
+// same pattern ignores.
 bool IsPassedOver(const ModuleWeight& weight, const Source& other, const LibraryNames& library) {
   return std::ranges::any_of(library.ignored, [&](const NamePattern& pattern) {
     return pattern.Search(weight.name) &&
@@ -115,7 +119,8 @@ SourcePtr WithConfigOf(const SourcePtr& source, const Source& other) {
   return std::move(derivation).Finish();
 }
 
-// Weights that were trained beside the model count too, so that an export without them differs.
+// Returns the weights of `model` together with those that were trained beside it, such as a head on
+// top. So an export that lacks the latter compares as different.
 SourcePtr WithStrays(const FoundModel& model, const SourcePtr& source) {
   if (model.weights->tensors().empty())
     Fail(ErrorKind::kInvalidArgument, "{}: there are no model weights to compare.", source->path());
@@ -136,7 +141,8 @@ SourcePtr WithStrays(const FoundModel& model, const SourcePtr& source) {
 }  // namespace
 
 WeightsToCompare CommonWeights(const SourcePtr& a, const SourcePtr& b, const Rules* rules) {
-  // The side that is more likely a bare model tells the other what its names are.
+  // The checkpoint that is more likely to be a bare model goes first, since its names are used to
+  // find the model in the other.
   const auto doubt = [](const Source& source) {
     return std::pair(ModelView(source).IsTrainingState(), !source.FindObject(kConfigObject));
   };
@@ -147,7 +153,8 @@ WeightsToCompare CommonWeights(const SourcePtr& a, const SourcePtr& b, const Rul
   }
   const SourcePtr x = WithConfigOf(a, *b);
   const SourcePtr y = WithConfigOf(b, *a);
-  // Whatever prefix stays on the first side, the second is matched to it.
+  // A prefix that might be a wrapper's may stay on the first model, since the second is matched to
+  // whatever names the first has.
   FoundModel first = FindModel(x, {.rules = rules, .is_renamed = true});
   NameOriginalsOfTies(first);
   const WeightList names{.weights = first.weights->tensors()};

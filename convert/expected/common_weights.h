@@ -1,3 +1,4 @@
+// Lines up the weights of two checkpoints, so that their models can be compared.
 #pragma once
 
 #include <set>
@@ -11,7 +12,8 @@ namespace shardkeep {
 struct WeightsToCompare {
   SourcePtr a;
   SourcePtr b;
-  std::set<std::string> others;  // The tensors of either side that are not its model's.
+  // The names of the tensors, in either checkpoint, that are not its model's.
+  std::set<std::string> others;
 };
 
 // Returns the weights of the models in two checkpoints under the same names, so that they can be

@@ -20,8 +20,8 @@ LibraryNames LibraryNamesFor(const ModelConfig& config, const Rules* rules) {
   return library;
 }
 
-// Returns whether the library would load the names as they stand. Its files may have a prefix that
-// it takes off or replaces itself, and that is no wrapper's.
+// Returns whether transformers would load the names of `source` as they stand. Files may have a
+// prefix that transformers removes or replaces itself, and that must not be taken for a wrapper's.
 bool HasLibrarysNames(const Source& source, const LibraryNames& library) {
   std::set<std::string> modules;
   size_t count = 0;

@@ -1,4 +1,5 @@
-// Finds the model of transformers in a checkpoint, with all that is known of its names.
+// Finds the transformers model in a checkpoint, using all that is known about the names that its
+// weights should have.
 #pragma once
 
 #include <map>
@@ -19,32 +20,38 @@ namespace shardkeep {
 struct Expectations {
   const Rules* rules = nullptr;
   const WeightList* reference = nullptr;
-  std::optional<bool> is_training_state;  // These two are as in NameEvidence.
+  // This and `is_renamed` are passed on to the fields of NameEvidence with the same names.
+  std::optional<bool> is_training_state;
   bool is_renamed = false;
 };
 
+// The model that FindModel has found in a source.
 struct FoundModel {
   // The weights under the model's own names, with the source's objects.
   SourcePtr weights;
-  ModelConfig config;  // Empty if the source has none.
+  ModelConfig config;  // The source's config.json, or an empty one if it has none.
   LibraryNames library;
   std::string wrapper;
-  // The source's names of the tensors that are not in `weights`, as in ModelWeights.
+  // The source's names of the tensors that are not in `weights`. ModelWeights explains `strays` and
+  // `others`.
   std::vector<std::string> optimizer_state;
   std::vector<std::string> strays;
   std::vector<std::string> others;
-  // The source's name of each weight.
+  // The name that each weight has in the source, by the model's own name for it.
   std::map<std::string, std::string> stored_names;
 };
 
-// Throws Error (kInvalidArgument) if it is not certain which tensors are the model.
+// Returns the model that `source` holds. Throws Error (kInvalidArgument) if it is not certain which
+// tensors are the model's.
 FoundModel FindModel(const SourcePtr& source, const Expectations& expectations);
 
-// A tied weight may be stored under a second name alone. This gives it its first, which is the one
-// that save_pretrained keeps and that every loader looks for.
+// Renames each tied weight of `model` that is stored under a second name alone, such as
+// "lm_head.weight". It gets the original's name, which is the one that save_pretrained keeps and
+// that every loader looks for.
 void NameOriginalsOfTies(FoundModel& model);
 
-// Returns the evidence that FindModel gives to ModelView.
+// Returns what `expectations` and the configuration of `source` tell about the model's names, in
+// the form that ModelView::Weights takes.
 NameEvidence EvidenceFor(const Source& source, const Expectations& expectations);
 
 }  // namespace shardkeep

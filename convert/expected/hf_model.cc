@@ -19,19 +19,22 @@
 namespace shardkeep {
 namespace {
 
-// Returns the dtype that most of the weights' bytes have. transformers rounds all weights to the
-// configured one as it loads them.
+// Returns the dtype that most of the weights' elements have, or nothing if the configuration's
+// dtype should stay as it is. This matters because transformers rounds all weights to the
+// configured dtype as it loads them.
 std::optional<DType> MainDType(const FoundModel& model) {
   const std::vector<TensorInfo>& weights = model.weights->tensors();
   if (model.config.is_quantized || !FindQuantizedWeights(weights).empty()) return std::nullopt;
   std::map<DType, int64_t> elements;
   for (const TensorInfo& weight : weights) {
-    // The causal masks that older versions saved can outweigh the parameters.
+    // The causal masks that older versions of transformers saved can be larger than all parameters
+    // together, so they are not counted.
     const bool is_mask = weight.shape.size() == 4 && weight.name.ends_with(".bias");
     if (IsCastable(weight.dtype) && !weight.alias_of && !is_mask)
       elements[weight.dtype] += ElementCount(weight.shape);
   }
-  // A configuration that names F32 already keeps the few matrices that were trained in it.
+  // If any matrix is F32 and the configuration names no other dtype, it is left alone, so that
+  // loading does not round that matrix.
   const auto is_wide = [](const TensorInfo& each) {
     return each.dtype == DType::kF32 && each.shape.size() == 2;
   };
@@ -60,8 +63,8 @@ void RequireRowsForAllTokens(const FoundModel& model, int64_t rows) {
        model.weights->path(), rows, reason);
 }
 
-// Returns whether the configuration ties a head whose values are its own. transformers 5 then
-// unties it, but other loaders would put the embedding in its place.
+// Returns whether the configuration ties the head to the embedding although their values differ.
+// transformers 5 then unties them, but other loaders would put the embedding in the head's place.
 bool HasUntiedHead(const FoundModel& model) {
   const LibraryNames& library = model.library;
   if (!library.ties_weights || library.tied.size() != 1 || library.is_composite) return false;
@@ -87,7 +90,7 @@ void FollowWeights(FoundModel& model, const Expectations& expectations,
   if (rows && *rows != configured) {
     if (*rows < configured) RequireRowsForAllTokens(model, *rows);
     text = WithConfigSetting(text, "vocab_size", std::to_string(*rows));
-    // Marian counts the one vocabulary of its encoder and decoder twice.
+    // Marian's configuration states the size of the shared vocabulary again for its decoder.
     if (IntOf(model.config.Find("decoder_vocab_size")) == configured)
       text = WithConfigSetting(text, "decoder_vocab_size", std::to_string(*rows));
     notes.push_back(fmt::format(
@@ -178,7 +181,7 @@ WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules) {
   WeightCheck check = CheckWeights(model, expectations);
   const auto wrapped = std::ranges::find_if(
       model.stored_names, [](const auto& names) { return names.first != names.second; });
-  // Any prefix may be the model's own if the library does not know the model.
+  // If neither transformers nor a rule file knows the model, any prefix may be the model's own.
   if (wrapped != model.stored_names.end() && (model.library.is_known || rules != nullptr)) {
     check.flaws.push_back(
         {wrapped->second,

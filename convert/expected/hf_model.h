@@ -1,5 +1,5 @@
-// A Hugging Face directory holds the whole model that its configuration describes. This makes such
-// a model of a checkpoint, and checks one.
+// A Hugging Face directory must hold the whole model that its config.json describes. These
+// functions make such a model from a checkpoint, and check an existing directory.
 #pragma once
 
 #include <string>
@@ -12,14 +12,14 @@
 namespace shardkeep {
 
 struct HfModelOptions {
-  bool allow_incomplete = false;  // Missing weights are no error.
-  bool keeps_dtype = false;       // A cast has set the configuration's dtype already.
-  bool is_config_given = false;   // The configuration did not come with the weights.
+  bool allow_incomplete = false;  // If true, missing weights get a note and are not an error.
+  bool keeps_dtype = false;       // If true, a cast has set the configuration's dtype already.
+  bool is_config_given = false;   // If true, the user gave the configuration separately.
 };
 
 struct HfModel {
   SourcePtr source;
-  std::string unchecked;  // As in WeightCheck.
+  std::string unchecked;  // A clause on what could not be checked, or an empty string.
 };
 
 // Returns the model's weights alone, under its own names, with a configuration whose dtype and
@@ -28,7 +28,8 @@ struct HfModel {
 HfModel ExportableModel(const SourcePtr& source, const Expectations& expectations,
                         const HfModelOptions& options, const Context& context);
 
-// Checks the model in a Hugging Face directory as it stands. `rules` may be null.
+// Checks the model in the Hugging Face directory `source` as it stands, and reports names that
+// still have a wrapper's prefix too. `rules` may be null.
 WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules);
 
 }  // namespace shardkeep

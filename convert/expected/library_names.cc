@@ -14,7 +14,8 @@ const Json& NamesTable() {
   return kTable;
 }
 
-// Returns null unless the fact is listed for the class or for the type.
+// Returns the value of `fact` for the class `architecture`, or else for the model `type`. Returns
+// null if the table has it for neither.
 const Json* FindFact(const char* fact, const std::string& architecture, const std::string& type) {
   for (const std::string& key : {architecture, type}) {
     if (key.empty() || key.find(' ') != std::string::npos) continue;
@@ -26,7 +27,8 @@ const Json* FindFact(const char* fact, const std::string& architecture, const st
   return nullptr;
 }
 
-// The library lets "attn.bias" match "c_attn.bias" too. These patterns start with a whole word.
+// Returns `pattern`, changed to match only from the start of a name's component. transformers
+// itself lets "attn.bias" match "c_attn.bias" too, which would hide real weights.
 NamePattern AtWordStart(const std::string& pattern) {
   return NamePattern(R"((?:^|\.|(?=\.))(?:)" + pattern + ")");
 }
@@ -88,7 +90,7 @@ LibraryNames::LibraryNames(const ModelConfig& config, const std::string& archite
   }
   for (const Json& pattern : fact("unsaved")) unsaved.push_back(AtWordStart(pattern));
   for (const Json& pattern : fact("ignored")) ignored.push_back(AtWordStart(pattern));
-  // Older versions of the library saved these buffers, in many models.
+  // Older versions of transformers saved these buffers for many models.
   for (const char* pattern : {R"(rotary_emb\.inv_freq$)", "position_ids$", "masked_bias$"})
     ignored.push_back(AtWordStart(pattern));
 
@@ -99,7 +101,8 @@ LibraryNames::LibraryNames(const ModelConfig& config, const std::string& archite
     for (const Json& rule : NamesTable().at("spellings").at(scoped[1].get<size_t>()))
       spelling.push_back(ParseSpellingRule(rule, scope));
   }
-  // A part of the model may be of another type than it is by default, such as one with experts.
+  // A nested model may be of another type than the default, such as one with experts, so the
+  // renamings of each nested type apply too.
   std::set<std::string> nested;
   for (const auto& [key, value] : config.values) AddNestedTypes(value, nested);
   is_composite = !nested.empty();

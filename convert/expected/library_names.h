@@ -29,7 +29,7 @@
 
 namespace shardkeep {
 
-// One step from the names in files to those in modules.
+// One rule by which transformers turns the names in files into those in a loaded module.
 struct SpellingRule {
   enum class How : uint8_t {
     kRename,
@@ -41,33 +41,41 @@ struct SpellingRule {
 
   How how = How::kRename;
   std::vector<NamePattern> from;
-  std::vector<std::string> to;  // In which "\1" stands for the pattern's first group.
+  // The new names. In them, "\1" stands for the pattern's first group.
+  std::vector<std::string> to;
   int dim = 0;
-  std::optional<std::string> scope;  // The part of the model to which it applies, if not to all.
+  // The submodule to which the rule applies. If unset, it applies to the whole model.
+  std::optional<std::string> scope;
 };
 
+// The facts of transformers_names.json for one model.
 struct LibraryNames {
-  // `architecture` is the model's class, or empty. Nothing but the oldest spellings is known of a
-  // type of model that the table lacks.
+  // Looks up the facts for the model that `config` describes. `architecture` is the model's class,
+  // or empty. For a model type that the table lacks, only the legacy renamings that apply to all
+  // models are known, such as that of "LayerNorm.gamma".
   LibraryNames(const ModelConfig& config, const std::string& architecture);
 
-  // Returns `name` without the base prefix, which the library adds or removes as it loads.
+  // Returns `name` without the base prefix, such as "model.", which transformers adds or removes as
+  // it loads.
   std::string_view Bare(std::string_view name) const;
 
   // Returns whether `name` lies in one of the modules of the class's head.
   bool IsInHead(const std::string& name) const;
 
   bool is_known = false;
-  bool is_composite = false;  // Its configuration nests those of other models.
-  bool has_own_code = false;  // Its directory brings code, which may have other weights.
+  bool is_composite = false;  // True if the configuration nests those of other models.
+  // True if the model comes with its own code, which may have other weights.
+  bool has_own_code = false;
   bool has_other_layers = false;
   bool ties_weights = false;
   std::string base_prefix;
   std::vector<std::string> modules;
   std::vector<std::string> head;
   std::string embedding;
-  std::map<std::string, std::string> tied;  // By second name. Both are bare.
-  std::vector<NamePattern> tied_patterns;   // For second names that are not listed one by one.
+  // For each second name of a tied weight, the original's name. Neither has the base prefix.
+  std::map<std::string, std::string> tied;
+  // Patterns for the second names that `tied` does not list one by one.
+  std::vector<NamePattern> tied_patterns;
   std::vector<NamePattern> ignored;
   std::vector<NamePattern> unsaved;
   std::vector<SpellingRule> spelling;

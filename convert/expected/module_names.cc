@@ -12,7 +12,7 @@ namespace {
 
 using How = SpellingRule::How;
 
-// A rule that applies to a name, with the text around the match.
+// A match of a SpellingRule in a name, with the text before and after the match.
 struct Application {
   const SpellingRule* rule = nullptr;
   size_t pattern = 0;
@@ -49,7 +49,8 @@ std::optional<Application> Apply(const SpellingRule& rule, std::string_view name
   return std::nullopt;
 }
 
-// All renamings apply in turn, and then the first rule that rearranges tensors.
+// Applies all renaming rules to `name` in turn. Returns the match of the first rule that then
+// stacks, joins, splits or transposes the tensor, if there is one.
 std::optional<Application> Respell(std::string& name, const LibraryNames& library) {
   for (const SpellingRule& rule : library.spelling) {
     if (rule.how != How::kRename) continue;
@@ -74,13 +75,15 @@ void SwapLastDimensions(ModuleWeight& weight) {
   weight.is_transposed = true;
 }
 
-// The tensors that one rule puts together, by their number and then by the pattern that they match.
+// The stored tensors that one rule fuses into a weight. `members` has their indices, by the number
+// in their name and then by the rule's pattern that they match.
 struct Fusion {
   const SpellingRule* rule = nullptr;
   std::map<std::pair<int64_t, size_t>, size_t> members;
 };
 
-// Returns nothing if a member is missing, or does not fit the others.
+// Returns the weight `name` that `fusion` makes, or nothing if one of its members is missing or
+// does not fit the others.
 std::optional<ModuleWeight> Fuse(const std::string& name, const Fusion& fusion,
                                  std::span<const TensorInfo> tensors) {
   const size_t kinds = fusion.rule->from.size();
@@ -125,7 +128,8 @@ void AddSplit(const ModuleWeight& whole, const Application& found, std::vector<M
   }
 }
 
-// `stored` are whole tensors under their stored names.
+// Returns the weights that a loaded module has for `stored`, which are whole tensors under their
+// stored names.
 std::vector<ModuleWeight> InModules(std::vector<ModuleWeight> stored,
                                     std::span<const TensorInfo> tensors,
                                     const LibraryNames& library) {
@@ -196,7 +200,8 @@ WeightPairs PairWeights(std::span<const TensorInfo> a, std::span<const TensorInf
   pairs.only_a = InModules(std::move(pairs.only_a), a, library);
   pairs.only_b = InModules(std::move(pairs.only_b), b, library);
   PairBy(bare, bare, pairs);
-  // A rule may spoil a name that is a module's already. The library then keeps the stored one.
+  // A renaming may spoil a name that already is the one in the module. transformers then keeps the
+  // stored name, so stored names are tried too.
   const auto stored_in = [&](std::span<const TensorInfo> tensors) -> WeightKey {
     return [&library, tensors](const ModuleWeight& each) {
       const TensorInfo& first = tensors[each.parts[0].tensor];

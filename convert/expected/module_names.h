@@ -1,5 +1,5 @@
-// transformers names and fuses some weights differently in its files and in its modules. This pairs
-// two lists of weights, whichever spelling each has.
+// transformers names and fuses some weights differently in its files and in a loaded module. These
+// functions pair two lists of weights, whichever of the two forms each list has.
 #pragma once
 
 #include <cstddef>
@@ -13,27 +13,32 @@
 
 namespace shardkeep {
 
-// A weight, and the stored tensors that it is made of.
+// A weight of a loaded module, and the stored tensors that it is made of.
 struct ModuleWeight {
   struct Part {
-    size_t tensor = 0;  // Its place in the list that was given.
-    Box box;            // The part of the weight that it fills.
-    Dims offset;        // Where that starts in the tensor, which lacks the dimension of a stack.
+    size_t tensor = 0;  // The stored tensor's index in the list that was given.
+    Box box;            // The region of the weight that this part fills.
+    // Where the part starts in the stored tensor. If the weight is a stack, this lacks the stack's
+    // dimension.
+    Dims offset;
   };
 
   std::string name;
   Dims shape;
   std::vector<Part> parts;
-  bool is_transposed = false;  // The last two dimensions are swapped in its only part.
+  // If true, the weight has one part, whose last two dimensions are swapped.
+  bool is_transposed = false;
 };
 
 struct WeightPairs {
-  std::vector<std::pair<ModuleWeight, ModuleWeight>> both;  // Their shapes may differ.
+  // The weights that both lists have. The shapes of a pair may differ.
+  std::vector<std::pair<ModuleWeight, ModuleWeight>> both;
   std::vector<ModuleWeight> only_a;
   std::vector<ModuleWeight> only_b;
 };
 
-// Pairs weights of equal names first, and then the rest as the library would load them.
+// Pairs the weights of `a` with those of `b`. Equal names are paired first, and the rest by the
+// names that they have once transformers has loaded them.
 WeightPairs PairWeights(std::span<const TensorInfo> a, std::span<const TensorInfo> b,
                         const LibraryNames& library);
 

@@ -23,7 +23,7 @@ NamePattern::NamePattern(const std::string& expression) {
 std::optional<NamePattern::Match> NamePattern::Search(std::string_view name) const {
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data(
       pcre2_match_data_create(2, nullptr), pcre2_match_data_free);
-  // A result of 0 is a match with more groups than there is room for.
+  // A result of 0 means a match that has more groups than `data` has room for.
   const int groups = pcre2_match(static_cast<const pcre2_code*>(code_.get()),
                                  reinterpret_cast<PCRE2_SPTR>(name.data()), name.size(), 0, 0,
                                  data.get(), nullptr);

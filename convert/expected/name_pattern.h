@@ -1,3 +1,4 @@
+// Matches names against the regular expressions of transformers.
 #pragma once
 
 #include <cstddef>
@@ -16,10 +17,10 @@ class NamePattern {
   struct Match {
     size_t begin = 0;
     size_t end = 0;
-    std::string_view group;  // What the first group captured, if there is one.
+    std::string_view group;  // The text that the first group captured, if there is such a group.
   };
 
-  // Throws Error (kInvalidArgument) for bad syntax.
+  // Compiles `expression`. Throws Error (kInvalidArgument) if its syntax is bad.
   explicit NamePattern(const std::string& expression);
 
   // Returns the first match anywhere in `name`.

@@ -12,7 +12,8 @@
 namespace shardkeep {
 namespace {
 
-// The counts come from a file. This bound, far above real use, limits the list that they make.
+// The counts of layers and experts come from a file. This bound, far above any real model, limits
+// the size of the list that they can make us build.
 constexpr int64_t kMostExpectedWeights = 1 << 18;
 
 std::optional<int64_t> SizeBy(const std::string& expression, const Variables& variables) {
@@ -21,8 +22,8 @@ std::optional<int64_t> SizeBy(const std::string& expression, const Variables& va
   return size.AsInt();
 }
 
-// Replaces each name that has `placeholder` by one for each number. Returns false if there are such
-// names and the count is not known.
+// Replaces each of `names` that has the placeholder for `noun`, such as "{layer}", by `count` names
+// with numbers in its place. Returns false if there are such names and `count` is not known.
 bool Expand(std::vector<std::string>& names, std::string_view noun, std::optional<int64_t> count,
             const std::string& path) {
   const std::string placeholder = fmt::format("{{{}}}", noun);
@@ -59,7 +60,7 @@ std::optional<WeightList> WeightsOfClass(const Rules& rules, Variables variables
                   .has_head = std::ranges::count(rules.expected.classes, architecture) > 0};
   std::set<std::string> listed;
   for (const ExpectedWeight& weight : rules.expected.weights) {
-    // The first entry for a name decides, so that one file can override another.
+    // The first entry for a name decides, so that a rule file can override the one that it extends.
     std::vector<std::string> names = weight.names;
     std::erase_if(names, [&](const std::string& name) { return !listed.insert(name).second; });
     if (!Holds(weight.when, variables)) continue;

@@ -1,3 +1,4 @@
+// Lists the weights that a model must have according to a rule file.
 #pragma once
 
 #include <string>

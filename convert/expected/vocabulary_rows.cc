@@ -10,7 +10,8 @@
 namespace shardkeep {
 namespace {
 
-// The usual names are tried if the library does not know the model.
+// Returns whether `weight` is a token embedding. If transformers does not know the model, the usual
+// names of embeddings are tried.
 bool IsEmbedding(const TensorInfo& weight, const LibraryNames& library) {
   const Words words(weight.name);
   if (words.size() < 2 || words.back() != "weight" || weight.shape.size() != 2) return false;
@@ -20,7 +21,8 @@ bool IsEmbedding(const TensorInfo& weight, const LibraryNames& library) {
                                              "tok_embeddings", "embed_in"});
 }
 
-// Returns whether another size in the configuration, or in one that it nests, is `size` too.
+// Returns whether the setting `key`, or any that its `value` nests, is `size` although it is
+// neither vocab_size nor a token's id.
 bool IsAnotherSize(const Value& key, const Value& value, int64_t size) {
   if (value.kind() == Value::Kind::kInt)
     return value.AsInt() == size && key != Value("vocab_size") && !KeyName(key).ends_with("_id");

@@ -1,4 +1,5 @@
-// The size of a model's vocabulary, which fine-tuning often changes without telling config.json.
+// Finds the size of a model's vocabulary, which fine-tuning often changes without updating
+// config.json.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +17,14 @@ std::optional<int64_t> ConfiguredVocabulary(const ModelConfig& config);
 // that number. `reference` may be null.
 std::optional<int64_t> VocabularyRows(const FoundModel& model, const WeightList* reference);
 
-// Returns the shapes that a weight of the reference may have in a model with so many tokens.
+// Returns the shapes that `weight`, from a reference model with `reference_rows` tokens, may have
+// in a `model` with `rows` tokens. There are two if its extent may equal the vocabulary's by
+// chance.
 std::vector<Dims> ShapesWithVocabulary(const TensorInfo& weight, int64_t reference_rows,
                                        int64_t rows, const FoundModel& model);
 
-// Returns the number of rows of the embedding among `weights`, if there is just one such number.
+// Returns the number of rows of the token embeddings among `weights`, or nothing if there is no
+// embedding or they differ in that number.
 std::optional<int64_t> EmbeddingRows(std::span<const TensorInfo> weights,
                                      const LibraryNames& library);
 

@@ -20,7 +20,8 @@
 namespace shardkeep {
 namespace {
 
-// Older versions of the library saved causal masks and rotary frequencies, which it computes.
+// Returns whether `tensor` is a causal mask or holds rotary frequencies. Older versions of
+// transformers saved those, and newer ones compute them.
 bool IsComputedBuffer(const TensorInfo& tensor) {
   const Dims& shape = tensor.shape;
   return tensor.name.ends_with("inv_freq") ||
@@ -40,7 +41,8 @@ class ListCheck {
   ListCheck(const FoundModel& model, const WeightList& list, const LibraryNames& library,
             const std::vector<QuantizedWeight>& quantized)
       : model_(model), list_(list), library_(library), actual_(model.weights->tensors()) {
-    // A quantized reference has the same codes and scales. Any other list has plain weights.
+    // If the list is quantized too, it has the same codes and scales as the model. Otherwise each
+    // quantized weight is compared with it as one plain weight.
     const auto has_codes = [&](const TensorInfo& weight) {
       return library.Bare(weight.name) ==
              library.Bare(actual_[quantized[0].auxiliaries.at(0)].name);
@@ -98,16 +100,19 @@ class ListCheck {
   bool MayBeMissing(const TensorInfo& weight) {
     if (list_.optional.contains(weight.name) || HasTiedPartner(weight)) return true;
     if (IsComputedBuffer(weight) && !weight.name.ends_with("inv_freq")) return true;
-    // Newer versions save one copy of the rotary frequencies, where older ones saved many.
+    // Newer versions of transformers save one copy of the rotary frequencies, where older ones
+    // saved one for each layer.
     const auto is_frequency = [](const TensorInfo& each) {
       return each.name.ends_with("inv_freq");
     };
     if (is_frequency(weight) && std::ranges::any_of(actual_, is_frequency)) return true;
-    // A pattern may fit real weights too, so the model must lack all that it fits.
+    // A pattern for ignored tensors may match real weights too. So it excuses a missing weight only
+    // if the model has nothing at all that matches it.
     for (const NamePattern& pattern : library_.ignored) {
       if (pattern.Search(weight.name) && !HasMatch(pattern)) return true;
     }
-    // The reference may have the head of another class than the configuration names.
+    // The reference may have the head of a different class than the one that the configuration
+    // names.
     if (IsOfAnotherHead(ModuleNameOf(weight.name, library_), library_) &&
         !HasModuleOf(actual_, weight))
       return true;
@@ -136,7 +141,7 @@ class ListCheck {
     return known->second;
   }
 
-  // Returns the names that the library gives one value together with `name`.
+  // Returns the other names that transformers ties to `name`, without the base prefix.
   std::vector<std::string> TiedWith(const std::string& name) const {
     const std::string own(library_.Bare(ModuleNameOf(name, library_)));
     const auto tie = library_.tied.find(own);
@@ -149,7 +154,8 @@ class ListCheck {
     return names;
   }
 
-  // Returns whether the library will take the missing `weight` from another that is there.
+  // Returns whether transformers will fill in the missing `weight` from a tied one that the model
+  // has.
   bool HasTiedPartner(const TensorInfo& weight) const {
     if (!library_.ties_weights) return false;
     if (MatchesAny(library_.tied_patterns, weight.name)) return true;
@@ -164,11 +170,13 @@ class ListCheck {
           partners.emplace_back(library_.Bare(other.name));
       }
     }
-    // The library unties weights whose values differ, whatever the configuration says.
+    // transformers unties weights whose values differ, whatever the configuration says. So a
+    // partner counts only if the reference, where it has values, holds the same for both.
     return std::ranges::any_of(partners, [&](const std::string& partner) {
       const auto bare = [&](const TensorInfo& each) { return library_.Bare(each.name); };
       auto listed = std::ranges::find(list_.weights, partner, bare);
-      // A partner that the reference does not store has the values of the first, the original.
+      // If the reference does not store the partner, the original that it is tied to stands in for
+      // it.
       if (listed == list_.weights.end() && library_.tied.contains(partner))
         listed = std::ranges::find(list_.weights, library_.tied.at(partner), bare);
       return by_bare_name_.contains(partner) &&
@@ -182,14 +190,14 @@ class ListCheck {
             weight.shape[0] == EmbeddingRows(list_.weights, library_));
   }
 
-  // Returns whether the library takes or passes over a weight that the list does not have.
+  // Returns whether transformers would accept or ignore `weight`, which the list does not have.
   bool IsTolerated(const TensorInfo& weight, const std::string& module_name) {
     if (IsComputedBuffer(weight) || MatchesAny(library_.ignored, weight.name) ||
         MatchesAny(library_.unsaved, weight.name) ||
         MatchesAny(library_.tied_patterns, module_name)) {
       return true;
     }
-    // Schemes of quantization add scales for activations and caches.
+    // Quantization schemes add scales for activations and caches.
     if (!coded_.empty() && Words(weight.name).back().find("scale") != std::string_view::npos)
       return true;
     // A published model may lack a module of its class, such as a new head or an unused pooler.
@@ -215,7 +223,9 @@ class ListCheck {
            });
   }
 
-  // Where the library's ties are not known, a copy of the embedding is taken for a tied head.
+  // Returns whether `weight`, which the list does not have, is a copy of a listed one that has a
+  // row for each token. Where transformers' ties are not known, such a copy is taken for a tied
+  // head.
   bool IsSecondName(const TensorInfo& weight, const WeightPairs& pairs) const {
     const Source& source = *model_.weights;
     const std::optional<size_t> index = source.FindTensor(weight.name);
@@ -243,7 +253,8 @@ class ListCheck {
                                .is_absence = true});
     }
     if (surplus.empty()) return;
-    // Leaving out a misnamed weight would only hide it.
+    // If weights are missing too, the surplus ones may be misnamed, and leaving them out would only
+    // hide that.
     const Remedy remedy = missing.empty()
                               ? Remedy{"To leave those out, if they are no part of the model",
                                        {Set(Option::kExclude)}}
@@ -290,7 +301,8 @@ class ListCheck {
   const WeightList& list_;
   const LibraryNames& library_;
   std::vector<TensorInfo> actual_;
-  std::set<std::string> coded_;  // Quantized weights, whose shapes are those of their codes.
+  // The names of the quantized weights, whose stored shapes are those of their codes.
+  std::set<std::string> coded_;
   std::map<std::string, const TensorInfo*, std::less<>> by_bare_name_;
   std::map<const NamePattern*, bool> has_match_;
   WeightCheck result_;
@@ -321,8 +333,9 @@ std::optional<ModelFlaw> CheckQuantization(const FoundModel& model,
   return std::nullopt;
 }
 
-// A configuration that names no class may be that of any. The first that fits is taken, and if none
-// does, the first is reported. Returns nothing if the rules do not describe the model.
+// Checks `model` against the weights that `rules` expect, or returns nothing if the rules do not
+// describe it. If the configuration names no class, each class of the rules is tried. The first
+// that fits is taken, and if none does, the flaws of the first are reported.
 std::optional<WeightCheck> CheckByRules(const FoundModel& model, const Rules& rules,
                                         const std::vector<QuantizedWeight>& quantized) {
   const bool has_prefix = std::ranges::any_of(
@@ -333,7 +346,8 @@ std::optional<WeightCheck> CheckByRules(const FoundModel& model, const Rules& ru
   std::optional<WeightCheck> first;
   for (const WeightList& list :
        ExpectedByRules(rules, model.config, prefix, model.weights->path())) {
-    // The base prefix shows that the model had a head.
+    // Names with the base prefix show that the model had a head, so classes without one are
+    // skipped.
     const auto is_base = [&](const TensorInfo& each) { return each.name.starts_with(prefix); };
     if (first && has_prefix && !names_class && std::ranges::all_of(list.weights, is_base)) continue;
     LibraryNames library(model.config, list.architecture);
@@ -356,14 +370,16 @@ WeightCheck CheckWeights(const FoundModel& model, const Expectations& expectatio
   if (std::ranges::any_of(result.flaws, std::not_fn(&ModelFlaw::is_absence))) return result;
 
   const auto add = [&](std::vector<ModelFlaw> flaws) {
-    // Later checks mostly find again what the earlier ones did.
+    // Later checks mostly find the same flaws again, so a flaw is added only if none of its kind is
+    // known yet.
     const bool has_absence = std::ranges::any_of(result.flaws, &ModelFlaw::is_absence);
     const bool has_other = !std::ranges::all_of(result.flaws, &ModelFlaw::is_absence);
     for (ModelFlaw& flaw : flaws) {
       if (!(flaw.is_absence ? has_absence : has_other)) result.flaws.push_back(std::move(flaw));
     }
   };
-  // Neither the code that comes with a model nor an unknown quantization need follow the rules.
+  // The rules need not hold for a model that comes with its own code, or that is quantized in an
+  // unknown way.
   std::optional<WeightCheck> by_rules;
   if (expectations.rules != nullptr && !model.library.has_own_code &&
       (!quantized.empty() || !SaysQuantized(model))) {

@@ -10,14 +10,16 @@ namespace shardkeep {
 
 struct WeightCheck {
   std::vector<ModelFlaw> flaws;
-  // Weights that the model does not list, but that are second names for one that it does.
+  // The names of weights that the model should not have, but that are only copies of one that it
+  // should, such as a tied head. An export leaves them out.
   std::vector<std::string> copies;
-  // A clause on what there was no evidence to check, or empty.
+  // A clause that says what could not be checked for lack of evidence, or an empty string.
   std::string unchecked;
 };
 
-// Compares names and shapes with the rules and with the reference, as far as there are any, and
-// checks what holds for all models. Reads tensors only to prove that two are equal.
+// Compares the names and shapes of `model` with the rules and the reference in `expectations`,
+// where those are given, and checks what holds for all models. Reads tensors only to prove that two
+// are equal.
 WeightCheck CheckWeights(const FoundModel& model, const Expectations& expectations);
 
 }  // namespace shardkeep

@@ -21,7 +21,8 @@ Sharding StageShard(const TensorInfo& tensor, const Placement& placement, const 
   return Fused(0, runs);
 }
 
-// What a rank holds before dp cuts it; nothing if another rank stores that.
+// Returns the shard of `tensor` that a model-parallel rank holds before dp cuts it further, or
+// nothing if another rank stores that shard.
 std::optional<Sharding> ModelShard(const TensorInfo& tensor, const Placement& placement,
                                    const Layout& layout, int64_t stage, int64_t tp_rank,
                                    int64_t ep_rank) {
@@ -41,7 +42,8 @@ std::optional<Sharding> ModelShard(const TensorInfo& tensor, const Placement& pl
   return Fused(placement.tp_dim, parts);
 }
 
-// As torch.chunk, with the chunk's size rounded up to whole bytes.
+// Returns the boxes of `shard` that data-parallel rank `index` of `count` holds. Rows are divided
+// as by torch.chunk, with the chunk's size rounded up to whole bytes.
 std::vector<Box> DataParallelBoxes(const TensorInfo& tensor, const Sharding& shard, int64_t count,
                                    int64_t index) {
   if (shard.size() == 0) return {};
@@ -83,7 +85,8 @@ void PlanStage(const Source& source, const Layout& layout, std::span<const Place
   }
 }
 
-// Aliases and empty tensors have no pieces to be known by.
+// Returns a planner that knows every name of `source`. Aliases and empty tensors have no pieces, so
+// the planner would not learn of them otherwise.
 SavePlanner PlannerWithNames(const Source& source) {
   RankDescription names;
   for (const TensorInfo& tensor : source.tensors()) names.Add(tensor, {});
@@ -103,7 +106,7 @@ SavePlan PlanLayout(const Source& source, const Layout& layout,
 }
 
 SavePlan PlanWholeTensors(const Source& source, int file_count) {
-  // Offered by every rank, as replicas, they are balanced by the planner.
+  // Every rank offers every tensor as a replica, so the planner balances them over the ranks.
   RankDescription all;
   for (const TensorInfo& tensor : source.tensors()) {
     const bool has_bytes = !tensor.alias_of && tensor.size_bytes() > 0;

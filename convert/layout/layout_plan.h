@@ -1,3 +1,4 @@
+// Plans which file gets which part of each tensor, when a conversion writes shards.
 #pragma once
 
 #include <span>
@@ -9,12 +10,13 @@
 
 namespace shardkeep {
 
-// The plan of the save that the ranks of `layout` would make, with one placement for each tensor.
-// Ranks are numbered with tp varying fastest, then ep, dp and pp.
+// Returns the plan of the save that the ranks of `layout` would make. `placements` has one entry
+// for each tensor of `source`. Ranks are numbered with tp varying fastest, then ep, dp and pp.
 SavePlan PlanLayout(const Source& source, const Layout& layout,
                     std::span<const Placement> placements);
 
-// Whole tensors, spread evenly over at most `file_count` files.
+// Returns a plan that keeps the tensors of `source` whole, and spreads them evenly over at most
+// `file_count` files.
 SavePlan PlanWholeTensors(const Source& source, int file_count);
 
 }  // namespace shardkeep

@@ -134,7 +134,9 @@ class Placer {
                wrappers_, [&](const std::string& wrapper) { return name.starts_with(wrapper); });
   }
 
-  // Optimizer state need not have its weight's shape: a step count has none.
+  // Returns whether dimension `dim` of `tensor` is a multiple of `divisor`. If it is not, this
+  // throws for a weight, but returns false for optimizer state, which need not have its weight's
+  // shape. A step count, for example, is a scalar.
   bool Fits(const TensorInfo& tensor, int dim, int64_t divisor) const {
     if (dim < std::ssize(tensor.shape) && tensor.shape[dim] % divisor == 0) return true;
     if (view_.IsOptimizerState(tensor.name)) return false;
@@ -158,7 +160,7 @@ class Placer {
   Rules rules_;
   const ModelConfig& config_;
   std::vector<std::optional<RuleMatch>> matches_;
-  std::set<std::string> wrappers_;  // Under which there are weights.
+  std::set<std::string> wrappers_;  // The prefixes under which weights were found.
   int64_t layers_ = 0;
   int64_t experts_ = 0;
   bool has_stacked_experts_ = false;

@@ -1,3 +1,4 @@
+// Applies a rule file to a layout, to find how each tensor is divided among ranks.
 #pragma once
 
 #include <cstdint>
@@ -12,25 +13,31 @@
 
 namespace shardkeep {
 
-// What the rules mean for one tensor in one layout.
+// How one tensor is divided among the ranks of a layout, according to a rule file.
 struct Placement {
   int64_t stage = 0;
-  bool stacks_layers = false;  // If set, its first dimension is cut over all stages instead.
+  // If true, the first dimension counts layers and is cut over all pipeline stages, and `stage` is
+  // not used.
+  bool stacks_layers = false;
 
   int tp_dim = 0;
   int64_t tp_parts = 1;
-  int64_t tp_chunks = 1;  // Divides tp. Each goes to the first of the ranks that share it.
+  // The number of tensor-parallel shards, which divides tp. Of the ranks that share a shard, the
+  // first stores it.
+  int64_t tp_chunks = 1;
 
   int64_t expert_rank = 0;
-  std::optional<int> expert_dim;  // If set, it is cut over all expert ranks instead.
+  // If set, this dimension is cut over all expert-parallel ranks, and `expert_rank` is not used.
+  std::optional<int> expert_dim;
 };
 
-// The layers of run `run`, of `runs` that are as even as they can be. Runs go to the stages in
-// turn.
+// Divides `layers` into `runs` consecutive runs that are as even as they can be, and returns the
+// layers of the one numbered `run`. Runs go to the pipeline stages in turn.
 Range LayersOfRun(int64_t layers, int64_t runs, int64_t run);
 
-// One for each tensor of the source. Throws Error (kInvalidArgument) if the layout does not fit the
-// model, or no rule covers one of its weights. Other tensors stay whole on the first stage.
+// Returns a placement for each tensor of `source`. Throws Error (kInvalidArgument) if `layout` does
+// not fit the model, or if no rule covers one of its weights. Other tensors that no rule covers
+// stay whole on the first pipeline stage.
 std::vector<Placement> PlaceTensors(const Source& source, const Layout& layout, const Rules& rules,
                                     const ModelConfig& config, const Context& context);
 

@@ -18,7 +18,7 @@ namespace {
 constexpr std::string_view kWeightsKey = "transformers_weights";
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
-// The end of the JSON string that starts at `begin`.
+// Returns the position just after the JSON string that starts at `begin`.
 size_t StringEnd(std::string_view text, size_t begin) {
   size_t at = begin + 1;
   while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
@@ -143,7 +143,8 @@ bool NamesOtherDType(const ModelConfig& config, DType dtype) {
 
 std::string WithConfigSetting(std::string_view text, std::string_view key, std::string_view json) {
   const std::string quoted_key = fmt::format("\"{}\"", key);
-  std::vector<std::string_view> path;  // The last string before each open brace or bracket.
+  // For each brace or bracket that is open, the last string before it, which is its key.
+  std::vector<std::string_view> path;
   std::string_view last;
   std::string out;
   bool is_set = false;

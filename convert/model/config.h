@@ -1,3 +1,4 @@
+// Reads and edits a model's config.json.
 #pragma once
 
 #include <cstdint>
@@ -14,16 +15,17 @@ namespace shardkeep {
 
 inline constexpr std::string_view kConfigObject = "files/config.json";
 
-// Of a configuration, a tokenizer or any other file that travels with a model.
+// The largest size that a side file may have. Side files are the configuration, the tokenizer and
+// any other file that travels with a model.
 inline constexpr int64_t kMaxSideFileBytes = 256 * kMiB;
 
 // What Shardkeep needs to know from a config.json.
 struct ModelConfig {
   std::string model_type;
-  std::string weights_file;              // "transformers_weights", or empty.
-  std::map<std::string, int64_t> sizes;  // Every top-level integer.
+  std::string weights_file;  // The file that "transformers_weights" names, or an empty string.
+  std::map<std::string, int64_t> sizes;  // The top-level settings that are integers.
   bool is_quantized = false;
-  Variables values;  // All of it.
+  Variables values;  // All top-level settings.
 
   // Returns a top-level setting, or null if there is none.
   const Value* Find(std::string_view key) const {
@@ -32,34 +34,41 @@ struct ModelConfig {
   }
 };
 
-// Throws Error (kCorrupt), naming `origin`.
+// Parses the `text` of a config.json. Throws Error (kCorrupt), naming `origin`, if it is not a JSON
+// object.
 ModelConfig ParseModelConfig(std::string_view text, const std::string& origin);
 
-// The text of a config.json that is given as a file or by its directory, once it has been parsed.
+// Returns the text of the config.json at `place`, which is the file or its directory. Throws Error
+// (kCorrupt) if it cannot be parsed.
 std::string ReadConfigAt(FileSystem& fs, const std::string& place);
 
-// Of the source's configuration file, if it has one.
+// These return the config.json of `source`, as text or parsed, or nothing if it has none.
 std::optional<std::string> ReadConfigText(const Source& source);
 std::optional<ModelConfig> ReadModelConfig(const Source& source);
 
-// As transformers writes it. Values are None, bools, numbers, strings, lists and dicts.
+// Returns `values` as the text of a config.json, laid out as transformers writes it. The values may
+// be None, bools, numbers, strings, lists and dicts.
 std::string FormatConfig(const Variables& values);
 
-// Returns whether the configuration, or that of its language model, names another dtype.
+// Returns whether `config`, or the configuration of its language model, names a floating-point
+// dtype other than `dtype`.
 bool NamesOtherDType(const ModelConfig& config, DType dtype);
 
-// These edit the text in place, and leave all else as it was typed.
-// transformers casts the weights that it loads to the dtype that the configuration names.
+// Returns the config.json `text` with each floating-point dtype that it names replaced by `dtype`.
+// All else stays as it was typed. transformers casts the weights that it loads to that dtype.
 std::string WithConfigDType(std::string_view text, DType dtype);
-// Sets a number or a truth value in the configuration and in that of its language model, wherever
-// it stands. If it stands in neither, it is added. `json` is the new value as JSON.
+// Returns the config.json `text` with the number or truth value `key` set to `json`, which is the
+// new value as JSON. The key is changed at the top level and in "text_config", and added if it
+// stands in neither. All else stays as it was typed.
 std::string WithConfigSetting(std::string_view text, std::string_view key, std::string_view json);
 
-// An export has the standard file names, whatever the source's were. It also has no byte-order
-// mark, which transformers would refuse.
+// Returns the config.json `text` as an export must have it. "transformers_weights" becomes null,
+// because an export has the standard file names. A byte-order mark is removed, because transformers
+// would refuse it.
 std::string ConfigForExport(std::string_view text);
 
-// True if the two differ by no more than an export, and if allowed a cast, would change.
+// Returns whether the config.json texts `a` and `b` differ by no more than an export would change.
+// With `allow_cast`, their dtypes may differ too.
 bool ConfigsAreEquivalent(std::string_view a, std::string_view b, bool allow_cast);
 
 }  // namespace shardkeep

@@ -1,5 +1,5 @@
-// The dicts and lists in which a checkpoint's tensors lay, as far as it records them. This is a
-// part of ModelView.
+// Tells in which nested dicts and lists a checkpoint's tensors were saved, as far as the checkpoint
+// records that. This is a part of ModelView.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,8 @@
 
 namespace shardkeep {
 
-// A container goes by the prefix that it gives to names, such as "app.model.". The root's is empty,
-// and holds all tensors of a source that records nothing.
+// A container is identified by the prefix that it gives to names, such as "app.model.". The root's
+// prefix is empty. If a source records no nesting, the root holds all its tensors.
 class Containers {
  public:
   explicit Containers(const Source& source);
@@ -20,10 +20,10 @@ class Containers {
   bool Has(const std::string& prefix) const { return all_.contains(prefix); }
   // Returns the innermost container of `Source::tensors()[tensor]`.
   const std::string& Of(size_t tensor) const { return of_tensor_[tensor]; }
-  // Returns whether the container was a module's state dict, which has dotted keys or the modules'
-  // versions.
+  // Returns whether the container was a module's state dict. It counts as one if it has dotted
+  // keys, or the module versions that PyTorch attaches to a state dict.
   bool IsStateDict(const std::string& prefix) const { return state_dicts_.contains(prefix); }
-  // Returns all tensors in the order in which they were stored.
+  // Returns the indices of all tensors, in the order in which they were stored.
   const std::vector<size_t>& order() const { return order_; }
 
  private:

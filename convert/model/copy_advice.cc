@@ -8,7 +8,8 @@
 namespace shardkeep {
 
 CopyChoice::Advice CopyAdvice(const Source& source, std::span<const std::string> names) {
-  // The view may read objects, which must not be refused in turn.
+  // A ModelView may read objects, and those reads must not be refused too. So it gets a source that
+  // takes the first copy of everything.
   const auto& chosen = dynamic_cast<const ChosenCopies&>(source);
   const SourcePtr firsts = ChooseCopies(chosen.stored(), {.take_first = {"*"}});
   const ModelView view(*firsts);

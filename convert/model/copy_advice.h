@@ -1,4 +1,4 @@
-// The advice for a reader of values that differed between the ranks that saved them.
+// Advises a user who reads values that differed between the ranks that saved them.
 #pragma once
 
 #include <span>

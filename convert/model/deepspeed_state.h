@@ -1,4 +1,4 @@
-// What a training state from DeepSpeed holds, whichever format it is stored in now.
+// Facts about a training state from DeepSpeed, whichever format it is stored in now.
 #pragma once
 
 #include <string_view>
@@ -11,7 +11,7 @@ namespace shardkeep {
 // this entry of `Contents::metadata` holds a clause that says which.
 inline constexpr std::string_view kMasterMismatchKey = "deepspeed.master_mismatch";
 
-// Returns whether the tensors are the unjoined slices of model-parallel ranks.
+// Returns whether `source` holds the slices of model-parallel ranks, which have not been joined.
 bool HasModelParallelSlices(const Source& source);
 
 }  // namespace shardkeep

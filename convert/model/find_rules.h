@@ -1,4 +1,4 @@
-// Which rule file applies to a checkpoint.
+// Finds the rule file that applies to a checkpoint.
 #pragma once
 
 #include <optional>
@@ -10,11 +10,12 @@
 
 namespace shardkeep {
 
-// Those at `rules_path`, or else the built-in ones for the model type in the source's
-// configuration.
+// Returns the rules in the file `rules_path`, or the built-in rules of that name. Throws Error
+// (kNotFound) if there are neither. If `rules_path` is empty, returns the built-in rules for the
+// model type in the configuration of `source`, or nothing if there are none.
 std::optional<Rules> FindRules(const Source& source, const std::string& rules_path, FileSystem& fs);
 
-// Throws Error (kInvalidArgument), with advice, for a layout that needs rules where there are none.
+// Throws the Error (kInvalidArgument) for a layout that needs rules when `source` has none.
 [[noreturn]] void FailWithoutRules(const Source& source);
 
 }  // namespace shardkeep

@@ -19,8 +19,9 @@
 
 namespace shardkeep {
 
-// The view borrows its source. Making one reads no tensor, and takes time in proportion to the
-// number of names, so keep it for as long as the source stays the same.
+// Sorts the names of one Source into weights, optimizer state and the rest. The view borrows its
+// source. Making one reads no tensor, and takes time in proportion to the number of names, so keep
+// it for as long as the source stays the same.
 class ModelView {
  public:
   explicit ModelView(const Source& source);
@@ -58,8 +59,9 @@ class ModelView {
   OptimizerState Optimizer(const ModelWeights& weights, const Context& context,
                            const std::vector<size_t>& usual_order = {}) const;
 
-  // Returns the weights, their master copies and Adam's moments by slot. All other tensors are in
-  // `others`. Pass an empty `optimizer` to have the weights alone.
+  // Returns the indices of the weights, their master weights and Adam's moments, each by the
+  // weight's name. All other tensors are in `SlotTable::others`. Pass an empty `optimizer` to have
+  // the weights alone.
   SlotTable Slots(const ModelWeights& weights, const OptimizerState& optimizer) const;
 
  private:

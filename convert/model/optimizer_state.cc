@@ -19,7 +19,8 @@ namespace {
 // by parameter as DCP's flatten_optimizer_state_dict leaves them.
 class GroupJoiner {
  public:
-  // Returns false if `key`, which followed "param_groups.", has none of those forms.
+  // Adds the stored `value` whose name has `key` after "param_groups.". Returns false if `key` has
+  // none of the three forms.
   bool Add(const std::string& key, const Value& value) {
     const Words words(key);
     const std::optional<int64_t> number = ParseDecimal(words[0]);
@@ -61,7 +62,8 @@ class GroupJoiner {
   std::map<std::string, Value::Entries> by_parameter_;
 };
 
-// A capturable optimizer keeps its learning rate in a tensor of one element.
+// Returns the value of the hyperparameter `name`, which is an object or a tensor of one element. A
+// capturable optimizer keeps its learning rate in such a tensor.
 std::optional<Value> ReadHyperparameter(const Source& source, const std::string& name) {
   if (source.FindObject(name)) return source.ReadObject(name);
   const std::optional<size_t> index = source.FindTensor(name);
@@ -106,12 +108,14 @@ std::string OptimizerWrapper(const OptimizerState& optimizer, const ModelWeights
   return std::ranges::max_element(counts, {}, [](const auto& each) { return each.second; })->first;
 }
 
-// `rename` gives the new name of each parameter.
+// Renames the parameters of `optimizer`, in its state and in its groups. `rename` returns the new
+// name for an old one.
 template <typename Renamer>
 void RenameParameters(OptimizerState& optimizer, const Renamer& rename) {
   for (auto& [parameter, keys] : std::exchange(optimizer.parameters, {})) {
     optimizer.parameters[rename(parameter)].merge(keys);
-    for (const auto& [key, name] : keys) optimizer.unknown.push_back(name);  // These stood twice.
+    // The keys that are left were stored twice for one parameter.
+    for (const auto& [key, name] : keys) optimizer.unknown.push_back(name);
   }
   for (Value& group : optimizer.groups) {
     Value::Entries fields = EntriesOf(&group);

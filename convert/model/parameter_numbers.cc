@@ -26,8 +26,8 @@ std::optional<NamesByNumber> StoredNames(const Value::Items& groups) {
   return names;
 }
 
-// Returns the tensors of the trained module that may be parameters, as its state dict had them. The
-// result is empty if the source does not record that.
+// Returns the indices of the trained module's tensors that may be parameters, in the order of its
+// state dict. The result is empty if the source does not record that order.
 std::vector<size_t> InModelOrder(const Source& source, const StateEntries& entries,
                                  const ModelWeights& weights) {
   const Containers containers(source);

@@ -1,4 +1,5 @@
-// PyTorch's optimizers number their parameters. This is the part of ModelView that names them.
+// PyTorch's optimizers number their parameters. This is the part of ModelView that finds the weight
+// for each number.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +12,10 @@
 
 namespace shardkeep {
 
-// Returns a name for each number in `optimizer` and its groups, or nothing if it has names already.
-// Throws Error (kInvalidArgument) unless they are certain.
+// Returns a name for each parameter number in `optimizer` and its groups, or nothing if it uses
+// names already. The names come from the groups' "param_names", or else from the model's order, for
+// which `usual_order` stands in if the source records none. Throws Error (kInvalidArgument) unless
+// they are certain.
 std::optional<std::map<std::string, std::string>> NamesOfNumbers(
     const Source& source, const StateEntries& entries, const ModelWeights& weights,
     const OptimizerState& optimizer, const std::vector<size_t>& usual_order,

@@ -7,7 +7,8 @@
 namespace shardkeep {
 namespace {
 
-// Takes each tensor that fits, from one end. Any other way to fill the group lies between the two.
+// Fills `group` greedily with each tensor that fits, from the front or, if `backward`, from the
+// back. Any other way to fill the group lies between those two, so it is unique if they agree.
 std::optional<std::vector<size_t>> Fill(const OrderProblem& problem, size_t group, bool backward) {
   const size_t count = problem.sizes.size();
   std::vector<size_t> taken;

@@ -1,4 +1,5 @@
-// Names for the parameters of an optimizer that only numbers them.
+// Works out which weights an optimizer's groups hold, from their order and sizes, if the optimizer
+// only numbers its parameters.
 #pragma once
 
 #include <cstddef>
@@ -10,15 +11,18 @@
 namespace shardkeep {
 
 struct OrderProblem {
-  // For each of the model's tensors, in the model's order, the places that it would take up: 1 in
-  // a list of parameters, or its elements in a flat buffer.
+  // For each of the model's tensors, in the model's order, how many places it would take up in a
+  // group: 1 in a list of parameters, or its number of elements in a flat buffer.
   std::vector<int64_t> sizes;
+  // The number of places in each group.
   std::vector<int64_t> group_sizes;
+  // Returns whether `tensor` may start at this `place` of `group`.
   std::function<bool(size_t tensor, size_t group, int64_t place)> fits;
 };
 
-// The tensors of each group. A group keeps the model's order but may skip any tensor, so there is
-// an answer only if each can be filled in just one way, and no two want the same tensor.
+// Returns the tensors of each group. A group keeps the model's order but may skip any tensor. So
+// the result is empty unless each group can be filled in just one way, and no two groups want the
+// same tensor.
 std::optional<std::vector<std::vector<size_t>>> FindOnlyOrder(const OrderProblem& problem);
 
 }  // namespace shardkeep

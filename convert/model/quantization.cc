@@ -18,7 +18,7 @@ std::string_view ModuleOf(std::string_view name) { return name.substr(0, name.rf
 
 std::string_view LeafOf(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
-// True if one of `words` stands in `text` between dots or underscores, in any letter case.
+// Returns whether one of `words` stands in `text` between dots or underscores, in any letter case.
 bool HasWord(std::string_view text, std::initializer_list<std::string_view> words) {
   std::string padded = "_" + AsciiLower(text) + "_";
   std::ranges::replace(padded, '.', '_');
@@ -59,7 +59,8 @@ class QuantizationFinder {
       : tensors_(tensors), is_taken_(tensors.size()) {}
 
   std::vector<QuantizedWeight> Run() && {
-    std::map<std::string_view, std::vector<size_t>> candidates;  // By module.
+    // The tensors that may hold codes, by their module.
+    std::map<std::string_view, std::vector<size_t>> candidates;
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (!MayHoldCodes(tensors_[i])) continue;
       is_taken_[i] = true;
@@ -97,11 +98,13 @@ class QuantizationFinder {
       return false;
     if (IsNarrowFloat(tensor.dtype)) return true;
     if (tensor.shape.empty() || NamesBuffer(leaf)) return false;
-    // PyTorch makes indices of 64 bits, and the state of a random generator is a vector of bytes.
+    // Indices in PyTorch have 64 bits, and the state of a random generator is a vector of bytes. So
+    // only a matrix of narrower integers counts without a telling name.
     return NamesCodes(leaf) || (tensor.shape.size() > 1 && BitsPerElement(tensor.dtype) < 64);
   }
 
-  // Returns the tensors that are named after the weight: "weight_scale", "weight.absmax".
+  // Returns the tensors whose names extend the weight's `stem`, as "weight_scale" and
+  // "weight.absmax" do.
   std::vector<size_t> NamedAfter(std::string_view stem) const {
     std::vector<size_t> found;
     for (const char separator : {'.', '_'}) {
@@ -127,8 +130,9 @@ class QuantizationFinder {
     return found;
   }
 
-  // True if `other` gives a meaning to `codes`: by its name, because the codes are called a weight,
-  // or because it has one float for each row or group of signed bytes.
+  // Returns whether `other` holds the scales of `codes`. It does if its name says so, if it is a
+  // float tensor and the codes are called a weight, or if it has one float for each row or group of
+  // signed bytes.
   static bool IsScaleOf(const TensorInfo& other, const TensorInfo& codes) {
     if (NamesScale(LeafOf(other.name))) return true;
     if (!IsFloat(other.dtype)) return false;
@@ -149,8 +153,9 @@ class QuantizationFinder {
     }
   }
 
-  // A module of experts has several weights, each with side files that are named after it. A linear
-  // layer has one, and all else in the layer but its bias describes that one.
+  // Records the quantized weights among the `candidates` of `module`. A module of experts has
+  // several weights, each with auxiliary tensors that are named after it. A linear layer has one
+  // weight, and every other tensor in the layer but its bias describes that one.
   void AddModule(std::string_view module, const std::vector<size_t>& candidates) {
     std::vector<size_t> siblings = Siblings(module);
     for (const size_t index : candidates) {
@@ -176,7 +181,8 @@ class QuantizationFinder {
   }
 
   std::span<const TensorInfo> tensors_;
-  std::vector<bool> is_taken_;  // True for possible codes, and for side files that have an owner.
+  // True for each tensor that may hold codes, or that belongs to a weight already.
+  std::vector<bool> is_taken_;
   std::vector<QuantizedWeight> found_;
 };
 

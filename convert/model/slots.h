@@ -1,4 +1,5 @@
-// A weight and the optimizer's tensors of its shape, under each framework's names for them.
+// Sorts tensors into slots. A slot is one of the four tensors that training with Adam keeps for a
+// parameter: the weight, its master weight and the two moments.
 #pragma once
 
 #include <array>
@@ -17,29 +18,34 @@ enum class Slot : uint8_t { kWeight, kMaster, kExpAvg, kExpAvgSq };
 
 inline constexpr std::array kSlots = {Slot::kWeight, Slot::kMaster, Slot::kExpAvg, Slot::kExpAvgSq};
 
-// Before the names of tensors that travel in a Megatron checkpoint, but that Megatron has no use
-// for.
+// The prefix of tensors that Megatron has no use for, but that travel in a Megatron checkpoint so
+// that a translation back can restore them.
 inline constexpr std::string_view kCarriedPrefix = "hf_extra.";
 
-// "optimizer.state.param.<key>" for a master, and the key alone for a weight.
+// Returns Megatron's name for this `slot` of the weight `key`. It is `key` itself for the weight,
+// and "optimizer.state.param.<key>" for its master weight.
 std::string MegatronName(Slot slot, std::string_view key);
 
+// Returns the prefix that `slot` has in Shardkeep's own training states.
 constexpr std::string_view TrainingPrefix(Slot slot) {
   constexpr std::array kPrefixes = {"model.", "optimizer.master.", "optimizer.exp_avg.",
                                     "optimizer.exp_avg_sq."};
   return kPrefixes.at(static_cast<size_t>(slot));
 }
+// Returns the name of this `slot` of the weight `name` in Shardkeep's own training states.
 std::string TrainingName(Slot slot, std::string_view name);
 
-// A source's tensors, sorted by what they are to the model.
+// The indices of a source's tensors, by slot. `others` has those that are in no slot.
 struct SlotTable {
-  std::array<std::map<std::string, size_t>, kSlots.size()> slots;  // By the weight's own name.
+  // For each slot, the tensors by the weight's own name.
+  std::array<std::map<std::string, size_t>, kSlots.size()> slots;
   std::vector<size_t> others;
 
   auto& operator[](Slot slot) { return slots.at(static_cast<size_t>(slot)); }
   const auto& operator[](Slot slot) const { return slots.at(static_cast<size_t>(slot)); }
 
-  bool Has(const std::string& name) const;  // In any slot.
+  // Returns whether any slot has a tensor for the weight `name`.
+  bool Has(const std::string& name) const;
   void Erase(const std::string& name);
 };
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kStepElements = 1 << 18;
 
-// The row-major bytes of the step that starts at element `begin`.
+// Returns the row-major bytes of up to kStepElements elements of `tensor`, from element `begin` on.
 std::string ReadStep(const Source& source, size_t tensor, int64_t begin) {
   const TensorInfo& info = source.tensors()[tensor];
   const Range range{begin, std::min(begin + kStepElements, ElementCount(info.shape))};

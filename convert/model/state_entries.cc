@@ -22,7 +22,8 @@ bool IsOptimizerWord(std::string_view word) {
                   "optimizer_state_dict", "optim", "optim_state", "optim_state_dict", "opt_state"});
 }
 
-// Nothing but an optimizer is known to use these keys.
+// Returns whether `word` is the key of a moment. Nothing but an optimizer is known to use these
+// keys.
 bool IsMomentKey(std::string_view word) {
   return IsAmong(word, {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg",
                         "exp_inf", "exp_avg_sq_row", "exp_avg_sq_col"});
@@ -34,7 +35,7 @@ bool IsStateKey(std::string_view word) {
                         "mu_product", "grad_avg", "row_var", "col_var", "variance"});
 }
 
-// Finds the tensor that a name of optimizer state is about.
+// Finds the weight that a piece of optimizer state belongs to.
 class Partners {
  public:
   explicit Partners(const Source& source) : source_(source) {
@@ -46,8 +47,9 @@ class Partners {
     }
   }
 
-  // Returns whether a tensor other than `state` has its shape, and the name `parameter` under some
-  // wrapper. A single word such as "weight" ends too many names to count under an unusual one.
+  // Returns whether a tensor other than `state` has the shape of `state`, and the name `parameter`
+  // under a usual wrapper such as "model.". With `under_any_wrapper`, any prefix will do, unless
+  // the name is a single word such as "weight", in which too many names end.
   bool Has(std::string_view parameter, const TensorInfo& state, bool under_any_wrapper) const {
     const std::string plain = WithoutTorchWrappers(parameter);
     const std::string_view name = WithoutUsualWrappers(plain);
@@ -113,7 +115,8 @@ class StateFinder {
     if (const size_t groups = words.Find("param_groups"); groups < words.size()) {
       AddTorchRoot(words, groups);
     } else if (words.size() > 1 && IsOptimizerWord(words[0]) && words.back() != "_extra_state") {
-      // A module's state dict holds no plain values, so this is no module of that name.
+      // A module's state dict holds no plain values, so this prefix is not a module that happens to
+      // be called "optimizer".
       owned_.emplace(words.Before(1));
     } else if (words.size() == 1 && IsOptimizerWord(words[0]) && IsContainer(words[0])) {
       // Megatron keeps the optimizer's small values in one object, and its tensors under that name.
@@ -145,7 +148,8 @@ class StateFinder {
     return is_numbered ? IsStateKey(words.back()) : Pairs(words, state + 1, tensor);
   }
 
-  // Megatron's distributed optimizer stores flat buckets, which pair with no weight.
+  // Returns whether the name is that of a flat bucket of Megatron's distributed optimizer, which
+  // pairs with no weight. `word` is the index of the word that names the optimizer.
   static bool IsBucket(const Words& words, size_t word) {
     return words.From(word + 1).starts_with("distributed.dp_group_idx_");
   }
@@ -165,7 +169,8 @@ class StateFinder {
                                std::string(words.From(first + 1))));
   }
 
-  // Handles "exp_avg.<weight>" under any root, and "<weight>.exp_avg".
+  // Records `tensor` as optimizer state if it is named like "exp_avg.<weight>" under any root, or
+  // like "<weight>.exp_avg", and that weight exists.
   void AddIfMoment(const Words& words, const TensorInfo& tensor) {
     const size_t key = words.Find(IsMomentKey);
     if (key == words.size() || words.size() == 1) return;
@@ -176,8 +181,9 @@ class StateFinder {
                              std::string(parameter), std::string(words[key])};
   }
 
-  // These have an optimizer's name and pair with nothing. They count if they were containers of
-  // their own, or if all tensors are named as state and so there are no weights to pair with.
+  // Decides about the prefixes in `doubtful_`, which have an optimizer's name but pair with no
+  // weight. They count as an optimizer's if they were containers of their own, or if all tensors
+  // are named like state, so that there are no weights to pair with.
   void FindRootsThatStandAlone() {
     std::erase_if(doubtful_, [&](const std::string& root) { return owned_.contains(root); });
     if (doubtful_.empty()) return;
@@ -204,11 +210,12 @@ class StateFinder {
     if (word + 1 < words.size() && owned_.contains(words.Before(word + 1))) {
       entries_[name] = Parse(words, word + 1, is_tensor);
     } else if (words.size() == 1 && word == 0 && !source_.FindTensor(name)) {
-      entries_[name] = {Kind::kOfOptimizer, name + "."};  // All of it is one object.
+      // The whole optimizer is stored as one object.
+      entries_[name] = {Kind::kOfOptimizer, name + "."};
     }
   }
 
-  // The words before `first` are the root.
+  // Returns the entry for a name whose words before `first` are the optimizer's root.
   StateEntry Parse(const Words& words, size_t first, bool is_tensor) {
     const std::string root(words.Before(first));
     const size_t last = words.size() - 1;
@@ -235,7 +242,8 @@ class StateFinder {
     return of_parameter(words.Between(first, key), words.From(key));
   }
 
-  // A bare model may have a module with the optimizer's name, whose weights have state themselves.
+  // Removes from the entries each tensor that has optimizer state itself, and so is a weight. That
+  // happens if a bare model has a module with a name like "optimizer".
   void SpareWeightsUnderRoots() {
     std::vector<std::string> weights;
     for (const auto& [name, entry] : entries_) {
@@ -247,9 +255,9 @@ class StateFinder {
 
   const Source& source_;
   std::optional<Partners> partners_;
-  Prefixes torch_roots_;  // Their "state" and "param_groups" are an optimizer's.
-  Prefixes owned_;        // All that is under these is an optimizer's.
-  Prefixes doubtful_;     // These have only the name of an optimizer so far.
+  Prefixes torch_roots_;  // Prefixes whose "state" and "param_groups" belong to an optimizer.
+  Prefixes owned_;        // Prefixes under which everything belongs to an optimizer.
+  Prefixes doubtful_;     // Prefixes that have an optimizer's name, but no other evidence so far.
   StateEntries entries_;
 };
 

@@ -1,4 +1,4 @@
-// Which names of a checkpoint belong to an optimizer. This is a part of ModelView.
+// Finds the names in a checkpoint that belong to an optimizer. This is a part of ModelView.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 
 namespace shardkeep {
 
+// Says what one name of a checkpoint is to its optimizer.
 struct StateEntry {
   enum class Kind : uint8_t {
     kOfParameter,  // `key` is what the optimizer keeps for `parameter`, such as "exp_avg".
@@ -20,19 +21,21 @@ struct StateEntry {
 
   Kind kind = Kind::kOfOptimizer;
   std::string root;       // The optimizer's own prefix, such as "optimizer.".
-  std::string parameter;  // Its name or its number, as the optimizer knows it.
+  std::string parameter;  // The parameter's name or number, as the optimizer knows it.
   std::string key;
 };
 
-// By the name of a tensor, an object or an entry that cannot be read.
+// All that belongs to an optimizer, by the name of the tensor, object or unreadable entry.
 using StateEntries = std::map<std::string, StateEntry, std::less<>>;
 
 // Returns whether a word of `name` is a key that optimizers give their moments, such as "exp_avg".
 bool HasMomentKey(std::string_view name);
 
-// Knows <root>.<key>.<parameter>, PyTorch's <root>.state.<parameter>.<key> and Megatron's
-// <root>.state.<key>.<parameter>. A root is an optimizer's if it has parameter groups, if it was a
-// container of its own with an optimizer's name, or if what it holds pairs with the weights.
+// Returns the entries of `source` that belong to an optimizer. It recognizes
+// <root>.<key>.<parameter>, PyTorch's <root>.state.<parameter>.<key> and Megatron's
+// <root>.state.<key>.<parameter>. A prefix counts as an optimizer's root if it has parameter
+// groups, if it was a container of its own with an optimizer's name, or if what it holds pairs with
+// the weights.
 StateEntries FindStateEntries(const Source& source);
 
 }  // namespace shardkeep

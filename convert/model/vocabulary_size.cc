@@ -25,7 +25,7 @@ std::optional<std::string> TokenizerFile(const Source& source, std::string_view 
 // tokenizer.json would take hundreds of megabytes.
 class TokenIdFinder final : public Json::json_sax_t {
  public:
-  // A flat file is one object from tokens to ids.
+  // Set `is_flat` for a file such as vocab.json, which is one object that maps tokens to ids.
   explicit TokenIdFinder(bool is_flat) : is_flat_(is_flat) {}
 
   int64_t own_tokens() const { return own_tokens_; }
@@ -48,7 +48,7 @@ class TokenIdFinder final : public Json::json_sax_t {
   }
 
   bool start_array(size_t /*size*/) override {
-    // A Unigram model has a list of pairs, whose places are the ids.
+    // A Unigram model's vocabulary is a list of pairs, in which a token's id is its position.
     if (path_.size() == 3 && IsInVocabulary()) ++own_tokens_;
     return Enter();
   }
@@ -106,8 +106,8 @@ std::optional<uint64_t> TakeVarint(std::string_view& bytes) {
   return std::nullopt;
 }
 
-// A SentencePiece model is a protocol buffer of messages, of which each in field 1 is a token.
-// Returns 0 for any other bytes.
+// Returns the number of tokens in a SentencePiece model, or 0 if `bytes` are not one. The model is
+// a protocol buffer in which each message in field 1 is a token.
 int64_t SentencePieceTokens(std::string_view bytes) {
   int64_t tokens = 0;
   while (!bytes.empty()) {
@@ -120,7 +120,8 @@ int64_t SentencePieceTokens(std::string_view bytes) {
   return tokens;
 }
 
-// Returns the size of the vocabulary proper, from the files of a tokenizer without tokenizer.json.
+// Returns the size of the vocabulary without added tokens, for a tokenizer that has no
+// tokenizer.json.
 int64_t SlowTokenizerTokens(const Source& source) {
   if (const int64_t tokens = TokenIdsIn(source, "vocab.json", true).own_tokens(); tokens > 0)
     return tokens;

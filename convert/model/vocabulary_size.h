@@ -1,4 +1,4 @@
-// The size of a model's vocabulary, by its tokenizer's files.
+// Reads the size of a model's vocabulary from its tokenizer's files.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,8 @@ struct TokenizerSize {
   bool is_exact = false;
 };
 
-// Reads the tokenizer's files that travel with `source`. A file that cannot be parsed says nothing.
+// Returns the size that the tokenizer's side files in `source` give. A file that cannot be parsed
+// is ignored.
 TokenizerSize ReadTokenizerSize(const Source& source);
 
 }  // namespace shardkeep

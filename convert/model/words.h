@@ -1,4 +1,4 @@
-// Dotted names as their words, and the words that training code is known to use.
+// Splits dotted names into their words, and knows the words that training code commonly uses.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ inline bool IsAmong(std::string_view word, std::initializer_list<std::string_vie
   return std::ranges::find(words, word) != words.end();
 }
 
-// The components of a name, which is borrowed.
+// The components of a dotted name, such as "layers", "0" and "weight". The name is borrowed.
 class Words {
  public:
   explicit Words(std::string_view name) : name_(name), words_(NameComponents(name)) {}
@@ -25,7 +25,7 @@ class Words {
   std::string_view operator[](size_t index) const { return words_[index]; }
   std::string_view back() const { return words_.back(); }
 
-  // These return the place of the first word that fits, or else size().
+  // These return the index of the first word that fits, or else size().
   size_t Find(std::string_view word) const {
     return std::ranges::find(words_, word) - words_.begin();
   }
@@ -41,7 +41,8 @@ class Words {
   // Returns the words before `index` with the dot that follows them, as a prefix.
   std::string_view Before(size_t index) const { return name_.substr(0, Start(index)); }
   std::string_view From(size_t index) const { return name_.substr(Start(index)); }
-  // Returns the words from `begin` up to `end`, which lies between `begin` and size().
+  // Returns the words from `begin` up to but not including `end`, which must be greater than
+  // `begin` and less than size().
   std::string_view Between(size_t begin, size_t end) const {
     return name_.substr(Start(begin), Start(end) - Start(begin) - 1);
   }
@@ -68,7 +69,7 @@ inline bool IsRemainderWord(std::string_view word) {
   return IsAmong(word, {"remainder", "param_remainders"});
 }
 
-// Returns `name` without the model words that it starts with.
+// Returns `name` without the leading words for which IsModelWord is true, such as "module.".
 inline std::string_view WithoutUsualWrappers(std::string_view name) {
   for (size_t dot = name.find('.'); dot != name.npos && IsModelWord(name.substr(0, dot));
        dot = name.find('.')) {

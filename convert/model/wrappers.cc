@@ -21,7 +21,7 @@ bool IsMegatronLayerName(std::string_view name) {
           name.find(".linear_fc") != std::string_view::npos);
 }
 
-// Megatron's training loop saves these beside the model.
+// Returns whether `name` is something that Megatron's training loop saves beside the model.
 bool IsMegatronLoopState(std::string_view name) {
   const std::string_view first = Words(name)[0];
   return first.starts_with("rng_state") || first.starts_with("rerun_state_machine") ||
@@ -71,7 +71,8 @@ class WrapperFinder {
 
   bool IsTrainingState() const { return evidence_.is_training_state.value_or(false); }
 
-  // Of several models, returns the one whose own keys are all usual ones, if only one is.
+  // Returns the one of `wrappers` that consists of usual keys such as "model" alone, apart from the
+  // prefix that all of them share. Throws Error (kInvalidArgument) unless there is exactly one.
   std::string ChooseModel(const std::vector<std::string>& wrappers) const {
     std::string common = wrappers[0];
     for (const std::string& wrapper : wrappers) {
@@ -87,8 +88,9 @@ class WrapperFinder {
          QuotedList(wrappers));
   }
 
-  // Each prefix under which names are expected is a model's. A model may be stored with or without
-  // its base prefix, so of two that hold the same tensors, the one that was a container wins.
+  // Returns the wrapper under which the expected names are found, or nothing if none is found. Each
+  // prefix with such names is a model's. A model may be stored with or without its base prefix, so
+  // of two prefixes that hold the same tensors, the one that was a state dict wins.
   std::optional<std::string> ByExpectedNames() {
     std::map<std::string, std::vector<size_t>> found;
     for (size_t i = 0; i < tensors_.size(); ++i) {
@@ -110,8 +112,9 @@ class WrapperFinder {
       most = std::max(most, members.size());
       const bool is_inside = std::ranges::any_of(
           models, [&](const std::string& model) { return wrapper.starts_with(model); });
-      // A model may be stored only in part, as when its frozen weights are left out. But names
-      // such as "norm.weight" also end those of other modules.
+      // A model may be stored only in part, as when its frozen weights are left out. But names such
+      // as "norm.weight" occur in other modules too, so only a matrix or a numbered name shows such
+      // a part.
       const auto is_telling = [&](size_t i) {
         return source_.tensors()[tensors_[i].index].shape.size() > 1 ||
                Words(std::string_view(tensors_[i].name).substr(wrapper.size())).HasNumber();
@@ -157,7 +160,8 @@ class WrapperFinder {
     return evidence_.is_for_transformers ? InsideTrainedModule(wrapper, is_settled) : wrapper;
   }
 
-  // A module's state dict is flat, so the keys of the dicts around it are none of its names.
+  // Returns the wrapper that the recorded containers show, or an empty string. A module's state
+  // dict is flat, so the keys of the dicts around it are not part of the model's names.
   std::string ByContainers() const {
     std::map<std::string, size_t> counts;
     for (const Tensor& tensor : tensors_) {
@@ -173,7 +177,8 @@ class WrapperFinder {
     return WithoutTorchWrappers(ChooseModel(wrappers));
   }
 
-  // An optimizer that knows its parameters by name shows where the names of its module start.
+  // Returns the wrapper that the optimizer shows, if it knows its parameters by name. That is the
+  // prefix under which all those names are found.
   std::optional<std::string> ByPairing() const {
     std::set<std::string, std::less<>> parameters;
     for (const auto& [name, entry] : state_) {
@@ -196,7 +201,9 @@ class WrapperFinder {
     return ChooseModel(wrappers);
   }
 
-  // Looks for a model of transformers in the module under `wrapper`, with no list of its names.
+  // Returns the prefix of the transformers model inside the trained module at `wrapper`, when there
+  // is no list of its names. `is_settled` says that `wrapper` is known to end where that module
+  // starts. Throws Error (kInvalidArgument) if a further prefix may or may not be the model's own.
   std::string InsideTrainedModule(std::string wrapper, bool is_settled) const {
     const std::string& base = evidence_.base_prefix;
     std::optional<std::string> before_base;
@@ -235,7 +242,8 @@ class WrapperFinder {
          source_.path(), Quoted(wrapper + *child), Quoted(*child));
   }
 
-  // Returns the prefix inside `wrapper` that has the most of a base model's modules as children.
+  // Returns the prefix, at or below `prefix`, whose children include the most of the base model's
+  // top-level modules. Returns nothing if too few are found.
   std::optional<std::string> ByModules(std::string prefix) const {
     const std::vector<std::string>& modules = evidence_.base_modules;
     std::optional<std::string> best;
@@ -254,7 +262,8 @@ class WrapperFinder {
     }
   }
 
-  // A LightningModule is no model of transformers, but has one as an attribute.
+  // Returns whether `wrapper` holds a LightningModule. That is not a transformers model itself, but
+  // has one as an attribute.
   bool IsLightnings(const std::string& wrapper) const {
     return wrapper == "state_dict." && source_.FindObject("pytorch-lightning_version");
   }
@@ -307,7 +316,8 @@ class WrapperFinder {
         beside.push_back(&tensor);
       }
     }
-    // An encoder and its decoder have like names too, so only a model's usual key can have copies.
+    // An encoder and its decoder have similar names too. So copies are looked for only if `child`
+    // is a usual key for a model.
     if (UnusualWords(child) > 0) return beside;
     std::map<std::string_view, size_t> shared;
     const auto copy_of = [&](const Tensor* tensor) -> std::optional<std::string_view> {
@@ -327,7 +337,8 @@ class WrapperFinder {
     return beside;
   }
 
-  // The class weights of a loss function are not trained, and neither is a counter.
+  // Returns whether `tensor` looks like a weight that was trained. The class weights of a loss
+  // function are not trained, and neither is a counter.
   bool IsTrainedWeight(const Tensor& tensor) const {
     const TensorInfo& info = source_.tensors()[tensor.index];
     const Words words(tensor.name);
@@ -359,7 +370,8 @@ class WrapperFinder {
     for (const auto& [name, index] : weights.tensors) placed.insert(index);
     for (const Tensor& tensor : tensors_) {
       if (placed.contains(tensor.index)) continue;
-      // A checkpoint that calls one dict its model says that the others are not.
+      // If a checkpoint keeps the model in a dict with a key such as "model", weights in its other
+      // dicts do not count as trained with it.
       const bool is_stray = (of_model.contains(containers_.Of(tensor.index)) || !is_called_model) &&
                             IsTrainedWeight(tensor) && !IsCopy(tensor, weights);
       (is_stray ? weights.strays : weights.others).push_back(tensor.index);
@@ -383,8 +395,8 @@ class WrapperFinder {
   const StateEntries& state_;
   const NameEvidence& evidence_;
   Containers containers_;
-  std::vector<Tensor> tensors_;            // All that are no optimizer state.
-  std::vector<std::string> inner_copies_;  // Prefixes of further models inside the wrapper.
+  std::vector<Tensor> tensors_;            // All tensors that are not optimizer state.
+  std::vector<std::string> inner_copies_;  // The prefixes of further models inside the wrapper.
 };
 
 }  // namespace
@@ -414,7 +426,8 @@ ModelWeights SortMegatronWeights(const Source& source, const StateEntries& state
     if (IsMegatronLoopState(name)) {
       weights.others.push_back(i);
     } else {
-      // What is outside the wrapper keeps its name, so that rules that do not cover it refuse it.
+      // A tensor outside the wrapper keeps its whole name, so that a translation refuses it unless
+      // a rule covers it.
       AddWeight(source, name.substr(name.starts_with(wrapper) ? wrapper.size() : 0), i, weights);
     }
   }

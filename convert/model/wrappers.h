@@ -1,5 +1,5 @@
-// Which prefix of a checkpoint's names belongs to the code around the model. This is a part of
-// ModelView.
+// Finds the wrapper of a checkpoint's model: the prefix that the training code around the model has
+// put before its names, such as "module." or "state_dict.net.". This is a part of ModelView.
 #pragma once
 
 #include <optional>
@@ -11,10 +11,12 @@
 
 namespace shardkeep {
 
-// Returns the wrapper around Megatron's names, such as NeMo's "module.", if the source has those.
+// Returns the prefix before Megatron's names, which may be empty, or is "module." for NeMo. Returns
+// nothing if `source` does not have Megatron's names.
 std::optional<std::string> FindMegatronWrapper(const Source& source, const StateEntries& state);
 
-// These do the work of ModelView::Weights. `evidence.is_training_state` must be set.
+// These implement ModelView::Weights, for Megatron's names and for all others.
+// `evidence.is_training_state` must be set.
 ModelWeights SortMegatronWeights(const Source& source, const StateEntries& state,
                                  const std::string& wrapper);
 ModelWeights SortWeights(const Source& source, const StateEntries& state,

@@ -24,7 +24,8 @@ namespace shardkeep {
 
 class LibraryDTypes {
  public:
-  // `config` is a parsed config.json. The models that it nests count too.
+  // Looks up the model that `config`, a parsed config.json, describes, and the models that it
+  // nests.
   explicit LibraryDTypes(const Json& config);
 
   // Returns false if transformers gives every tensor of this model the dtype that it is asked for.

@@ -22,7 +22,8 @@
 namespace shardkeep {
 namespace {
 
-// Returns a name in transformers of the weight that Megatron calls `name`, or else `name` itself.
+// Returns a name, or a name pattern, that transformers has for the weight that Megatron calls
+// `name`. Returns `name` itself if no rule covers it.
 std::string NameInTransformers(const Rules& rules, const std::string& name) {
   const auto matches = [&](const std::string& form) { return MatchesPattern(form, name); };
   for (const WeightRule& rule : rules.megatron.weights) {
@@ -115,7 +116,8 @@ class CastPlanner {
          source_.path(), Quoted(tensor.name), DTypeName(tensor.dtype), evidence);
   }
 
-  // The library's patterns match anywhere in a name, so T5's "wo" would match a wrapper "network.".
+  // Finds each weight's name without its wrapper. transformers' patterns match anywhere in a name,
+  // so T5's "wo" would otherwise match a wrapper such as "network.".
   void FindOwnNames(const Context& context) {
     const std::optional<Rules> rules = FindRules(source_, "", context.fs());
     try {
@@ -134,9 +136,10 @@ class CastPlanner {
   const Source& source_;
   ModelView view_;
   DType dtype_;
-  std::set<std::string> kept_;                    // The stored tensors that the user has named.
-  std::optional<LibraryDTypes> library_;          // Set if the source has a configuration.
-  std::map<std::string, std::string> own_names_;  // The model's names, by the source's.
+  std::set<std::string> kept_;            // The stored tensors whose dtype the user wants kept.
+  std::optional<LibraryDTypes> library_;  // This is set if the source has a configuration.
+  // The model's own name for each weight, by its name in the source.
+  std::map<std::string, std::string> own_names_;
 };
 
 }  // namespace

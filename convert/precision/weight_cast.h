@@ -1,3 +1,4 @@
+// Casts a model's weights as transformers would, and keeps its config.json in step.
 #pragma once
 
 #include <string>
@@ -8,7 +9,8 @@
 
 namespace shardkeep {
 
-// Returns `source` with a configuration that names `dtype`, if it has a configuration.
+// Returns `source` with a config.json that names `dtype`, or `source` itself if it has no
+// config.json.
 SourcePtr WithConfigSaying(SourcePtr source, DType dtype);
 
 // Returns `source` with its floating-point tensors in `dtype`, or in the dtype that transformers

@@ -9,18 +9,20 @@
 namespace shardkeep {
 
 struct ExpectedWeight {
-  std::vector<std::string> names;  // Patterns, with "{layer}" and "{expert}" for numbers.
+  std::vector<std::string> names;  // Name patterns, with "{layer}" and "{expert}" for numbers.
   std::vector<std::string> shape;
   std::string when;
-  std::string optional;  // The condition under which it may be missing.
-  std::string layers;    // Their number.
-  bool is_head = false;  // Its name does not have the base prefix.
+  std::string optional;  // The condition under which the weight may be missing.
+  std::string layers;    // The expression for the number of layers.
+  bool is_head = false;  // If true, the weight is in a head, so its name lacks the base prefix.
 };
 
 struct ExpectedWeights {
-  std::string when = "True";         // The configurations that the table describes.
-  std::vector<std::string> classes;  // Those whose heads it describes too, the most usual first.
-  std::map<std::string, std::string> sizes;  // Further variables.
+  std::string when = "True";  // The condition that a configuration must meet for the list to apply.
+  // The model classes whose heads the list describes too, the most usual first.
+  std::vector<std::string> classes;
+  // Further variables, each with the expression that computes it.
+  std::map<std::string, std::string> sizes;
   std::vector<ExpectedWeight> weights;
 };
 

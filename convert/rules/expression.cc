@@ -24,7 +24,8 @@ std::optional<double> NumberOf(const Value& value) {
   return std::nullopt;
 }
 
-// Sizes are all that rule files compute, so this is for integers alone.
+// Returns the result of an arithmetic `operation`, or None on overflow or if an operand is not an
+// integer. Rule files compute nothing but sizes.
 Value Calculate(char operation, const Value& left, const Value& right) {
   if (left.kind() != Kind::kInt || right.kind() != Kind::kInt) return {};
   const int64_t a = left.AsInt();
@@ -57,7 +58,8 @@ bool IsWordCharacter(char c) {
   return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
 }
 
-// Evaluates as it parses. Nothing has side effects, so both sides of `or` and `if` are evaluated.
+// A recursive-descent parser that evaluates as it parses. Nothing has side effects, so both sides
+// of `or` and `if` are evaluated.
 class Evaluator {
  public:
   Evaluator(std::string_view text, const Variables& variables)

@@ -1,4 +1,4 @@
-// The expressions of rule files: a small part of Python, over named values.
+// Evaluates the expressions of rule files, which are a small subset of Python over named values.
 #pragma once
 
 #include <functional>
@@ -13,18 +13,21 @@ namespace shardkeep {
 
 using Variables = std::map<std::string, Value, std::less<>>;
 
-// What is missing or makes no sense is None: an unknown name, an item that is not there, or
-// arithmetic on anything but numbers. So only bad syntax throws Error (kInvalidArgument), and it
-// does so whatever the variables.
+// Returns the value of `expression`. Whatever is missing or makes no sense evaluates to None: an
+// unknown name, an item that is not there, or arithmetic on anything but integers. So only bad
+// syntax throws Error (kInvalidArgument), and it does so whatever the variables are.
 Value Evaluate(std::string_view expression, const Variables& variables);
 
-// As Python judges them: None, 0 and empty things are false, and 1 equals 1.0 and True.
+// These judge values as Python does: None, 0 and empty containers are false, and 1 equals 1.0 and
+// True.
 bool IsTrue(const Value& value);
 bool AreEqual(const Value& a, const Value& b);
 
+// Returns whether `condition` evaluates to a true value.
 bool Holds(std::string_view condition, const Variables& variables);
 
-// "a is 1, b is None", of the names in `expression`.
+// Returns the result of DescribeValues for the variables that `expression` uses, so that a message
+// need not quote the expression. It is empty if there are none.
 std::string DescribeNames(std::string_view expression, const Variables& variables);
 
 // Returns a clause that gives the values of the variables `names`, such as "a is 1 and b is None".

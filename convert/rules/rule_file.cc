@@ -1,4 +1,4 @@
-// Reads rule files. Unknown keys are errors, so that a slip cannot pass for a default.
+// Reads rule files. Unknown keys are errors, so that a typing mistake cannot pass for a default.
 #include <algorithm>
 #include <initializer_list>
 #include <utility>
@@ -46,7 +46,7 @@ std::string ExpressionOf(const toml::node& node) {
   Refuse(node.source(), "expected an expression in a string, a whole number, true or false");
 }
 
-// A table with only the given keys.
+// A TOML table that may have only the given keys.
 class Section {
  public:
   Section(const toml::node& node, std::initializer_list<std::string_view> keys)
@@ -88,7 +88,8 @@ class Section {
     return Find(key) != nullptr ? ExpressionOf(*Find(key)) : fallback;
   }
 
-  // What `parse` makes of each item of a list.
+  // Returns the result of `parse` for each item of the list at `key`, or nothing if the key is
+  // absent.
   template <typename Parser>
   auto Each(std::string_view key, Parser parse) const {
     std::vector<decltype(parse(*table_))> items;
@@ -152,7 +153,8 @@ TensorRule ParseTensorRule(const toml::node& node, const Rules& rules) {
   return rule;
 }
 
-// A file's own entries take precedence over those of the file that it extends.
+// Puts a file's `own` entries first, so that they take precedence over those of the file that it
+// extends.
 template <typename T>
 void Prepend(std::vector<T>& inherited, const std::vector<T>& own) {
   inherited.insert(inherited.begin(), own.begin(), own.end());
@@ -180,7 +182,7 @@ WeightRule BiasOf(WeightRule rule, const std::string& condition, const toml::nod
   return rule;
 }
 
-// The weight's rule, and then its bias's if it may have one.
+// Returns the rule for a weight, followed by one for its bias if it may have one.
 std::vector<WeightRule> ParseWeightRules(const toml::node& node) {
   const Section section(node, {"names", "hf", "tied", "when", "bias", "layers", "rows", "columns",
                                "groups", "transposed", "padded", "rotary_parts"});
@@ -211,7 +213,7 @@ std::vector<WeightRule> ParseWeightRules(const toml::node& node) {
   return {rule, BiasOf(rule, section.Expression("bias", ""), node)};
 }
 
-// Returns the condition and the text.
+// Returns the condition and the text of an entry of [[megatron.warnings]].
 std::pair<std::string, std::string> ParseNeed(const toml::node& node) {
   const Section section(node, {"when", "text"});
   section.Required("text");
@@ -310,7 +312,8 @@ Rules ParseRules(std::string_view text, const std::string& origin) {
   Prepend(rules.tensors, section.Each("tensors", [&](const toml::node& node) {
     return ParseTensorRule(node, rules);
   }));
-  // A file that says nothing about its weights may have others than the one that it extends.
+  // A file without [expected] does not inherit it, since its model may have other weights than the
+  // one that it extends.
   if (const toml::node* expected = section.Find("expected")) {
     ParseExpected(*expected, rules.expected);
   } else {

@@ -9,8 +9,8 @@
 namespace shardkeep {
 namespace {
 
-// Matches the pattern against the first of `components`, and returns how many it took; 0 if it
-// fails.
+// Matches `pattern` against the start of `components`, and records layer and expert in `match`.
+// Returns how many components it took, or 0 if it does not match.
 size_t MatchStart(std::string_view pattern, std::span<const std::string_view> components,
                   bool stacks, RuleMatch& match) {
   for (size_t taken = 0; taken < components.size();) {

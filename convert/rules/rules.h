@@ -1,5 +1,5 @@
-// How an architecture's tensors are divided among ranks, and what Megatron calls them.
-// docs/rules.md describes the files.
+// The contents of a rule file, which says how an architecture's tensors are divided among ranks,
+// and what Megatron calls them. docs/rules.md describes the files.
 #pragma once
 
 #include <cstdint>
@@ -14,30 +14,36 @@
 
 namespace shardkeep {
 
+// Says how the tensors that match `names` are divided among ranks.
 struct TensorRule {
   enum class Stage : uint8_t { kFirst, kLast };
 
   struct TensorSplit {
     int dim = 0;
-    int64_t parts = 1;    // Equal tensors fused along `dim`, each of which is split.
-    std::string unit;     // The size, such as "heads", whose members must stay whole; or empty.
-    bool shared = false;  // Ranks may outnumber the units, and then share them.
+    // The number of equal tensors that are fused along `dim`. Each is split by itself.
+    int64_t parts = 1;
+    // The size, such as "heads", whose members must stay whole, or an empty string.
+    std::string unit;
+    bool shared = false;  // If true, ranks may outnumber the units, and then share them.
   };
 
-  std::vector<std::string> names;  // Patterns, with "{layer}" and "{expert}" for numbers.
-  bool is_head = false;            // Its name does not have the base prefix.
-  Stage stage = Stage::kFirst;     // Where it has no layer.
+  std::vector<std::string> names;  // Name patterns, with "{layer}" and "{expert}" for numbers.
+  bool is_head = false;  // If true, the tensor is in a head, so its name lacks the base prefix.
+  Stage stage = Stage::kFirst;  // The pipeline stage of a tensor that belongs to no layer.
   std::optional<TensorSplit> tp;
-  std::optional<int> expert_dim;  // For experts that are stacked in one tensor.
-  std::string when;               // A condition on the configuration, or empty.
+  std::optional<int> expert_dim;  // The dimension that counts experts, if one tensor stacks them.
+  // The condition on the configuration under which the rule applies, or an empty string.
+  std::string when;
 };
 
+// The rule that a tensor's name matches, and what the name says beyond it.
 struct RuleMatch {
   const TensorRule* rule = nullptr;
-  std::string wrapper;  // What stands before the model's own name, such as "optimizer.exp_avg.".
+  std::string wrapper;  // The prefix before the model's own name, such as "optimizer.exp_avg.".
   std::optional<int64_t> layer;
   std::optional<int64_t> expert;
-  // Where a number is absent. Layers come first, and the rule's dimensions count from after these.
+  // These are true if the name lacks the layer's or the expert's number, so that the tensor has a
+  // leading dimension for it. Layers come first, and the rule's dimensions count from after both.
   bool stacks_layers = false;
   bool stacks_experts = false;
 };
@@ -45,30 +51,36 @@ struct RuleMatch {
 struct Rules {
   std::string name;
   std::vector<std::string> model_types;
-  std::string base_prefix;  // The component that a model with a head puts before the rest.
+  // The component that a model with a head puts before its base model's names.
+  std::string base_prefix;
   // For each size, the keys of config.json that may hold it, in order.
   std::map<std::string, std::vector<std::string>> sizes;
   std::vector<TensorRule> tensors;
-  bool stacks = false;  // A name may lack a number, and the tensor has a leading dimension instead.
+  // If true, a name may lack a layer's or an expert's number, and the tensor then has a leading
+  // dimension for it.
+  bool stacks = false;
   ExpectedWeights expected;
   Translation megatron;
 
-  // Finds the rule for a weight under any prefix, or for its optimizer state under any suffix too.
+  // Returns the first rule for `tensor_name`, which may have any prefix, or nothing if no rule
+  // matches. The name of optimizer state may have any suffix too.
   std::optional<RuleMatch> Match(std::string_view tensor_name,
                                  bool is_optimizer_state = false) const;
 };
 
-// Throws Error (kInvalidArgument), naming `origin` and the line.
+// Parses the `text` of a rule file. Throws Error (kInvalidArgument), naming `origin` and the line,
+// if it is not valid.
 Rules ParseRules(std::string_view text, const std::string& origin);
 
-// Those that are built in.
+// These return the rules that are built into the library: parsed, or as the text of each file by
+// its name.
 const std::vector<Rules>& BuiltinRules();
 const std::map<std::string, std::string_view>& BuiltinRuleFiles();
 
-// Those for Megatron's own names, which serve any architecture.
+// Returns the built-in rules for Megatron's own names, which serve any architecture.
 const Rules& MegatronRules();
 
-// Whether `pattern`, which may have "{layer}" and "{expert}", matches all of `name`.
+// Returns whether `pattern`, which may have "{layer}" and "{expert}", matches all of `name`.
 bool MatchesPattern(std::string_view pattern, std::string_view name);
 
 }  // namespace shardkeep

@@ -14,10 +14,11 @@
 namespace shardkeep {
 namespace {
 
-// No tile is smaller, so a tensor of this size is read at once in any case.
+// No tile is smaller than this, so a tensor of this size is read at once even without a cache.
 constexpr int64_t kSmallBytes = 256 * kKiB;
 
-// A stack of matrices is transposed one by one, so more than one in a band saves nothing.
+// Returns the size beyond which a larger band of `tensor` saves no reading. The matrices of a stack
+// are transposed one by one, so a band need not hold more than one.
 int64_t UsefulBandBytes(const TensorInfo& tensor) {
   const Dims matrix(tensor.shape.end() - std::min<int64_t>(2, std::ssize(tensor.shape)),
                     tensor.shape.end());
@@ -40,7 +41,7 @@ class BandCache final : public Source {
     Box box;
     int64_t size_bytes = 0;
     int64_t unread_bytes = 0;
-    std::mutex mutex;  // Held while the buffer is being filled.
+    std::mutex mutex;  // This is held while the buffer is being filled.
     std::unique_ptr<AlignedBuffer> buffer;
   };
 
@@ -64,7 +65,8 @@ class BandCache final : public Source {
     base_->Read(direct, options);
   }
 
-  // Bands are locked in the order of their tensors.
+  // Returns whether `b` asks for the same box as `a`, in a later tensor of the same read group. The
+  // order matters because bands are locked in the order of their tensors.
   bool IsNextInGroup(const TensorRead& a, const TensorRead& b) const {
     const TensorInfo& first = tensors()[a.tensor];
     const TensorInfo& second = tensors()[b.tensor];
@@ -73,7 +75,8 @@ class BandCache final : public Source {
            a.piece.box == b.piece.box;
   }
 
-  // Adds to `direct` what no band serves.
+  // Serves `group`, whose reads ask for one box of tensors with the same `read_group`, from bands.
+  // Adds to `direct` the reads that no band serves.
   void ReadGroup(std::span<const TensorRead> group, const ReadOptions& options,
                  std::vector<TensorRead>& direct) const {
     const TensorInfo& tensor = tensors()[group[0].tensor];
@@ -102,7 +105,8 @@ class BandCache final : public Source {
     base_->ReadObjectBytes(object, offset, out);
   }
 
-  // Null if there is no room, because other threads are using all of it.
+  // Returns the band for this `box` of `tensor`, which is new and unfilled if it was not cached.
+  // Returns null if there is no room, because other threads are using all of it.
   std::shared_ptr<Band> Find(size_t tensor, const Box& box) const {
     const std::lock_guard lock(mutex_);
     for (const std::shared_ptr<Band>& band : bands_) {
@@ -124,7 +128,8 @@ class BandCache final : public Source {
     return band;
   }
 
-  // In one call, so that twins share their reads.
+  // Reads the bands of `uses` that are not filled yet. It does so in one call, so that tensors of
+  // one read group share their reads.
   void Fill(std::span<const Use> uses, const ReadOptions& options) const {
     std::vector<std::unique_lock<std::mutex>> locks;
     std::vector<std::pair<Band*, std::unique_ptr<AlignedBuffer>>> filled;
@@ -153,8 +158,8 @@ class BandCache final : public Source {
   SourcePtr base_;
   std::vector<bool> is_banded_;
   int64_t capacity_bytes_;
-  mutable std::mutex mutex_;                        // Guards the two below, and the bands' counts.
-  mutable std::list<std::shared_ptr<Band>> bands_;  // Oldest first.
+  mutable std::mutex mutex_;  // This guards `bands_`, `held_bytes_` and each band's `unread_bytes`.
+  mutable std::list<std::shared_ptr<Band>> bands_;  // The cached bands, oldest first.
   mutable int64_t held_bytes_ = 0;
 };
 

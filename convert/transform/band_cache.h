@@ -1,3 +1,4 @@
+// A cache that makes it cheap to stream tensors that are stored transposed.
 #pragma once
 
 #include <cstdint>
@@ -6,10 +7,11 @@
 
 namespace shardkeep {
 
-// For a pass that streams `source` in small tiles. A few rows of a tensor that is stored transposed
-// touch all of its stored rows, so such a tensor is read in bands of up to half of
-// `capacity_bytes`, and each band is kept until all of it has been asked for. Returns `source` if
-// it has none.
+// Returns `source` with a cache of up to `capacity_bytes`, for a pass that streams it in small
+// tiles. A few rows of a tensor that is stored transposed touch all of its stored rows. So such a
+// tensor is read in bands of rows, of up to half the capacity, and each band is kept until all of
+// it has been asked for. Returns `source` itself if it has no large tensor of that kind, or if the
+// capacity is too small to help.
 SourcePtr WithBandCache(SourcePtr source, int64_t capacity_bytes);
 
 }  // namespace shardkeep

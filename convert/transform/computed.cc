@@ -90,7 +90,7 @@ class ComputedSource final : public Source {
     return bits;
   }
 
-  // Reads all their inputs in one call. Returns the bytes of the results.
+  // Computes `tiles`, whose inputs it reads in one call. Returns the size of the results in bytes.
   int64_t ComputeTiles(std::span<const TensorRead> reads, std::span<const Tile> tiles,
                        const ReadOptions& options) const {
     const auto formula_of = [&](const Tile& tile) -> const Formula& {
@@ -135,7 +135,8 @@ class ComputedSource final : public Source {
   }
 
   SourcePtr base_;
-  std::map<size_t, Formula> formulas_;  // By the place of its tensor.
+  // The formula of each computed tensor, by the tensor's index.
+  std::map<size_t, Formula> formulas_;
   mutable BufferPool buffers_;
 };
 

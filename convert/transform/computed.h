@@ -1,4 +1,4 @@
-// Tensors whose elements are computed as they are read.
+// Adds tensors to a Source whose elements are computed as they are read.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +11,7 @@
 
 namespace shardkeep {
 
+// Describes one computed tensor.
 struct Formula {
   // Fills `out` with a box of the tensor, given the same box of each input. All are row-major, and
   // may be unaligned. Called from several threads.
@@ -18,14 +19,17 @@ struct Formula {
       std::function<void(const Box& box, std::span<const std::byte* const> inputs, std::byte* out)>;
 
   std::string name;
-  DType dtype = DType::kF32;  // It has whole bytes, as have those of the inputs.
+  // An element of this dtype, and of each input's, must have whole bytes.
+  DType dtype = DType::kF32;
   Dims shape;
-  std::vector<size_t> inputs;  // Tensors of the base with that shape, if any.
+  // The indices of the base's tensors that `compute` gets. Each has `shape`.
+  std::vector<size_t> inputs;
   Function compute;
 };
 
-// `base` without the tensors at `removed`, and with one for each formula. Memory is bounded by the
-// options of a read. Throws Error (kInvalidArgument) if a name stands twice.
+// Returns `base` without the tensors at the indices `removed`, and with a tensor for each of
+// `formulas`. The options of a read bound its memory. Throws Error (kInvalidArgument) if a name
+// stands twice.
 SourcePtr WithComputed(SourcePtr base, std::vector<Formula> formulas,
                        const std::vector<size_t>& removed);
 

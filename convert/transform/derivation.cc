@@ -48,7 +48,8 @@ class DerivedSource final : public Source {
     }
   }
 
-  Derivation derivation_;  // Its lists are in the order of the contents.
+  // The tensors and objects of this derivation are in the same order as in `contents()`.
+  Derivation derivation_;
 };
 
 void RelinkAliases(const Source& base, std::vector<Derivation::Tensor>& tensors) {

@@ -1,3 +1,4 @@
+// The means by which transforms and translations build one Source over another.
 #pragma once
 
 #include <cstddef>
@@ -14,38 +15,46 @@ namespace shardkeep {
 // Builds a Source over another by editing its lists of tensors and objects. A derived tensor moves
 // no bytes itself: it turns a wanted piece into pieces of the base's tensors over the same memory.
 struct Derivation {
+  // Fills the `wanted` piece of a derived tensor, usually by adding reads of the base's tensors to
+  // `base_reads`.
   using Mapping = std::function<void(const Piece& wanted, std::vector<TensorRead>& base_reads)>;
 
   struct Tensor {
     TensorInfo info;
-    size_t base = 0;  // The tensor that this is, perhaps renamed, unless there is a mapping.
+    // The index of the base's tensor that this is, perhaps renamed. It is not used if there is a
+    // mapping.
+    size_t base = 0;
     Mapping mapping;
-    bool is_transposed = false;  // With a mapping: the answer to Source::IsTransposed.
+    // What Source::IsTransposed returns for this tensor, if it has a mapping.
+    bool is_transposed = false;
   };
 
   struct Object {
     ObjectInfo info;
     size_t base = 0;
-    std::optional<std::string> bytes;  // If set, its contents in place of the base's.
+    // If set, these are the object's contents, and `base` is not used.
+    std::optional<std::string> bytes;
   };
 
-  // Starts as all of `source`, unchanged.
+  // Starts with all tensors and objects of `source`, unchanged.
   explicit Derivation(SourcePtr source);
 
-  // Removes a tensor from the list, and returns its place in the base. Throws Error (kNotFound).
+  // Removes the base's tensor `name` from `tensors`, and returns its index in the base. Throws
+  // Error (kNotFound) if the base has no such tensor.
   size_t Take(std::string_view name);
 
+  // Adds a tensor whose elements `mapping` supplies.
   void Add(std::string name, DType dtype, Dims shape, Mapping mapping, bool is_transposed = false);
-  // `dtype` has whole bytes.
+  // Adds a tensor that is all zeros. An element of `dtype` must have whole bytes.
   void AddZeros(std::string name, DType dtype, Dims shape);
 
   // Adds a bytes object, or replaces the one of that name.
   void SetBytes(const std::string& name, std::string bytes);
-  // Likewise for a value of any kind.
+  // Adds an object with a value of any kind, or replaces the one of that name.
   void SetValue(const std::string& name, const Value& value);
 
-  // An alias whose target is gone becomes a tensor. Throws Error (kInvalidArgument) if a name
-  // stands twice.
+  // Returns the derived Source. An alias whose target is gone becomes a tensor of its own. Throws
+  // Error (kInvalidArgument) if a name stands twice.
   SourcePtr Finish() &&;
 
   SourcePtr base;

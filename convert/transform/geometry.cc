@@ -46,7 +46,8 @@ Derivation::Mapping BandMapping(DType dtype, int dim, std::vector<Band> bands) {
       };
 }
 
-// Asks for each stretch that is contiguous both in the tensor and in the wanted memory.
+// Returns the mapping that reads the tensor `base`, at `index`, as if it had `shape`. It makes one
+// read for each stretch that is contiguous both in the tensor and in the caller's memory.
 Derivation::Mapping FlatMapping(const TensorInfo& base, size_t index, const Dims& shape) {
   return [dtype = base.dtype, whole = WholeBox(base.shape), index, shape](
              const Piece& wanted, std::vector<TensorRead>& reads) {
@@ -71,7 +72,8 @@ Dims WithFirst(int64_t first, Dims values) {
   return values;
 }
 
-// Takes the parts out of the derivation. They must be alike, except along `dim` if that is one.
+// Takes the tensors `parts` out of `derivation`, and returns their indices. They must have one
+// dtype and one shape, except along `dim`. Pass -1 for `dim` to allow no exception.
 std::vector<size_t> TakeAlike(Derivation& derivation, const std::vector<std::string>& parts,
                               int dim) {
   const Source& source = *derivation.base;
@@ -108,7 +110,7 @@ SourcePtr Transpose(SourcePtr source, const std::string& name, int dim_a, int di
   Dims shape = tensor.shape;
   std::swap(shape[dim_a], shape[dim_b]);
   const bool moves_rows = dim_a != dim_b && std::max(dim_a, dim_b) + 1 == std::ssize(shape);
-  // Only of a matrix is it certain that a second transposition undoes the first.
+  // A second transposition is certain to undo the first only if the tensor is a matrix.
   const bool was_transposed = derivation.base->IsTransposed(index);
   const bool is_transposed = moves_rows ? !was_transposed || shape.size() > 2 : was_transposed;
   const auto mapping = [=](Piece piece, std::vector<TensorRead>& reads) {

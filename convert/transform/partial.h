@@ -1,3 +1,4 @@
+// Marks a Source as only a part of a checkpoint.
 #pragma once
 
 #include <optional>
@@ -6,7 +7,8 @@
 
 namespace shardkeep {
 
-// Returns `source` with `partiality` in its contents, or `source` itself if that is empty.
+// Returns `source` marked as only a part of a checkpoint, for the reason in `partiality`. Returns
+// `source` itself if `partiality` is empty.
 SourcePtr WithPartiality(SourcePtr source, std::optional<Partiality> partiality);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Cuts a read of a transposed tensor into pieces that are cheap to read.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +9,9 @@
 
 namespace shardkeep {
 
-// What is staged a few rows at a time would each time touch all of a tensor that is stored
-// transposed. So that is asked for in strips of columns, which are whole rows where it is stored.
-// `piece` is not empty, and the strips have about `strip_elements`.
+// Cuts `piece`, which must not be empty, into strips of columns with about `strip_elements` each.
+// This is for a tensor that is stored transposed. Reading a few of its rows at a time would touch
+// all of its stored data each time, while a strip of columns is a run of whole stored rows.
 inline std::vector<Piece> ColumnStrips(const Piece& piece, DType dtype, int64_t strip_elements) {
   if (piece.box.shape.empty()) return {piece};
   std::vector<Piece> strips;

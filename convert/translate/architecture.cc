@@ -63,12 +63,13 @@ void RequireTranslation(const Rules& rules, const std::string& path) {
        path, Quoted(rules.name));
 }
 
-// Arguments of any origin go through this, so that it does not matter how they spell a value.
+// Returns the configuration that `args` stand for. Arguments are compared in this form, so that it
+// does not matter how they spell a value.
 Variables AsConfig(const Rules& rules, const Variables& args) {
   return EvaluateAll(rules.megatron.config, WithDerived(args, rules.megatron));
 }
 
-// Returns the first key of the configuration on which the two differ.
+// Returns the first key on which the configurations `a` and `b` differ, if any.
 std::optional<std::string> FirstDifference(const Variables& a, const Variables& b) {
   for (const auto& [key, value] : a) {
     if (!AreEqual(value, b.at(key))) return key;
@@ -76,7 +77,8 @@ std::optional<std::string> FirstDifference(const Variables& a, const Variables& 
   return std::nullopt;
 }
 
-// Returns the arguments as they are stored, and then with each choice of the doubtful ones ignored.
+// Returns each set of arguments that the job may really have used: first `args` as stored, and then
+// `args` with each combination of the doubtful ones ignored.
 std::vector<Variables> ReadingsOf(const Variables& args) {
   std::vector<Variables> readings = {args};
   if (!AreFromCommandLine(args)) return readings;

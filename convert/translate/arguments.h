@@ -1,4 +1,4 @@
-// Megatron's stored arguments, as the variables of rule files.
+// Makes Megatron's stored arguments available as the variables of rule files.
 #pragma once
 
 #include <cstdint>
@@ -12,42 +12,51 @@
 namespace shardkeep {
 
 inline constexpr const char* kArgsObject = "args";
-// Only arguments that Shardkeep made have one of these: the first if they come from a config.json,
-// and the second, which holds the file's name, if they come from a YAML file.
+// Arguments that Shardkeep made have one of these two. The first is set if they come from a
+// config.json. The second holds the name of the YAML file that they come from.
 inline constexpr const char* kSpellingArgument = "hf_spelling";
 inline constexpr const char* kSettingsArgument = "settings_file";
 inline constexpr const char* kWordEmbeddings = "embedding.word_embeddings.weight";
 
-// Empty unless the source has an object "args" that describes a Megatron model.
+// Returns the arguments in the object "args" of `source`, or nothing unless it has one that
+// describes a Megatron model.
 std::optional<Variables> ReadArgs(const Source& source);
+
+// Returns `args` as the argparse.Namespace that Megatron stores.
 Value ArgsObject(const Variables& args);
 
-// Whether Megatron-LM stored them as it parsed them, so that its job may have ignored some.
+// Returns whether Megatron-LM stored `args` as it parsed them from its command line. Its job may
+// then have ignored some.
 bool AreFromCommandLine(const Variables& args);
 
-// Says where the arguments come from, for a message.
+// Returns where `args` come from, for a message: a YAML file's name, or "the stored arguments".
 std::string OriginOf(const Variables& args);
 
-// Whether `value` is None or the one that [megatron.neutral] has for the argument `name`.
+// Returns whether `value` is None, or the value that [megatron.neutral] has for the argument
+// `name`. Such a value does not change what the model computes.
 bool IsNeutral(const std::string& name, const Value& value);
 
+// Returns the value of each expression in `assignments`, under its name.
 Variables EvaluateAll(const Assignments& assignments, const Variables& variables);
 
-// The arguments, and what the rules for Megatron's names and `translation` derive from them.
+// Returns `args` together with the variables that megatron.toml and `translation` derive from them.
 Variables WithDerived(Variables args, const Translation& translation = {});
 
-// What the stored tensors add to the arguments: "modules", the first parts of their names, and the
-// true "padded_vocab_size".
+// Returns `args` with what the tensors of `source` show: "modules", which lists the first
+// components of their names, and "padded_vocab_size", which is the embedding's real number of rows.
 Variables WithFactsOf(const Source& source, Variables args);
 
-// Throws Error (kInvalidArgument), naming `path`, unless it is from 1 to `most`.
+// Returns the value of `expression`, which is one of the model's sizes. Throws Error
+// (kInvalidArgument), naming `path`, unless it is an integer from 1 to `most`.
 int64_t SizeOf(std::string_view expression, const Variables& variables, int64_t most,
                const std::string& path);
 
-// The rows that Megatron gives a vocabulary of that size.
+// Returns the number of rows to which Megatron pads a vocabulary of `size` tokens, for `tp`
+// tensor-parallel ranks.
 int64_t PaddedVocabulary(int64_t size, const Variables& args, int64_t tp, const std::string& path);
 
-// The arguments in the place of a configuration, for placing Megatron's tensors.
+// Returns the stored arguments of `source` as a ModelConfig, which PlaceTensors needs to cut
+// tensors that have Megatron's names.
 ModelConfig ArgsAsConfig(const Source& source);
 
 }  // namespace shardkeep

@@ -23,7 +23,8 @@ namespace {
        "{}: {}, so training could not resume as it was.", source.path(), problem);
 }
 
-// The count is a tensor, a number, or a dict of numbers by parameter.
+// Adds the step counts in the entry `name` to `steps`. The entry is a tensor, a number, or a dict
+// of numbers by parameter.
 void AddStepsIn(const Source& source, const std::string& name, std::set<int64_t>& steps) {
   const auto add = [&](std::optional<int64_t> step) {
     if (step) steps.insert(*step);
@@ -43,7 +44,8 @@ std::optional<int64_t> StoredOptimizerStep(const Source& source, const Optimizer
   for (const auto& [parameter, entries] : optimizer.parameters) {
     if (entries.contains("step")) AddStepsIn(source, entries.at("step"), steps);
   }
-  // Fused optimizers, and so Megatron's, count in their groups. An empty group stays at 0.
+  // Fused optimizers, such as Megatron's, keep the count in their parameter groups. An empty
+  // group's count stays at 0, and is ignored.
   Value::Items groups = optimizer.groups;
   for (const Value& fields : megatron::SplitChain(megatron::ObjectOrNone(source, "optimizer"))) {
     const Value::Items& own = ItemsOf(FieldOf(FindField(fields, "optimizer"), "param_groups"));
@@ -104,7 +106,7 @@ void CheckOnlyAdamState(const Source& source, const OptimizerState& optimizer) {
     }
   }
   for (const std::string& name : optimizer.unknown) {
-    // A single number, such as a loss scale, is no state of a parameter.
+    // A single number, such as a loss scale, is not the state of a parameter.
     const std::optional<size_t> tensor = source.FindTensor(name);
     if (tensor && ElementCount(source.tensors()[*tensor].shape) > 1) names.push_back(name);
   }

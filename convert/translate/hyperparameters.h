@@ -1,4 +1,4 @@
-// Adam's step count and settings, which each framework keeps in another place.
+// Reads Adam's step count and hyperparameters, which each framework keeps in a different place.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +15,12 @@ namespace shardkeep {
 std::optional<int64_t> StoredOptimizerStep(const Source& source, const OptimizerState& optimizer);
 
 // Returns those of Megatron's arguments lr, adam_beta1, adam_beta2, adam_eps and weight_decay that
-// the parameter groups give. Throws Error (kUnsupported) if the groups differ in more than that
-// some have no decay, or ask for an update that Megatron's Adam does not make.
+// the parameter groups give. Throws Error (kUnsupported) if the groups differ, other than in that
+// some have no weight decay, or if they ask for an update that Megatron's Adam does not make.
 Variables AdamArgs(const Source& source, const OptimizerState& optimizer);
 
-// Throws Error (kUnsupported) if the optimizer has state that is not Adam's for one parameter.
+// Throws Error (kUnsupported) if `optimizer` has state other than master weights, step counts and
+// both of Adam's moments for each parameter.
 void CheckOnlyAdamState(const Source& source, const OptimizerState& optimizer);
 
 }  // namespace shardkeep

@@ -16,7 +16,8 @@
 namespace shardkeep {
 namespace {
 
-// A whole number has no fraction, since several flags take only integers.
+// Returns `value` as it is typed after a flag. A whole number is written without a fraction, since
+// several flags take only integers.
 std::string FlagValue(const Value& value) {
   if (const std::optional<int64_t> whole = CountIn(value)) return std::to_string(*whole);
   if (const std::optional<double> number = FloatOf(&value)) return fmt::format("{}", *number);
@@ -35,7 +36,8 @@ std::string FlagsOf(const Assignments& table, const Variables& variables) {
   return text;
 }
 
-// These are the flags for the layout, the dtype and the training state.
+// Returns the flags for the layout, the dtype and the training state, each with the expression for
+// its value.
 Assignments LoadingFlags() {
   return {
       {"ckpt-format", "'torch_dist'"},

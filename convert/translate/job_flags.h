@@ -8,11 +8,12 @@
 
 namespace shardkeep {
 
-// Notes the flags for a checkpoint that holds `state`. They include those of the model, unless its
-// arguments come from a Megatron-LM job, whose own flags still apply.
+// Tells the user, in a note, the flags with which Megatron-LM loads a checkpoint that holds
+// `state`. They include the flags that build the model, unless its arguments come from a
+// Megatron-LM job, whose own flags still apply.
 void NoteJobFlags(const Source& state, const Context& context);
 
-// Notes those of the translation's `needs` that apply to these arguments.
+// Gives the user a note for each of `translation.needs` whose condition holds for `variables`.
 void NoteJobNeeds(const Translation& translation, const Variables& variables,
                   const Context& context);
 

@@ -17,7 +17,8 @@ void Transpose(Piece& piece) {
     std::ranges::reverse(*dims);
 }
 
-// What `wanted` has of the matrix at `end`, with the rows first.
+// Returns the part of `wanted` that lies in the matrix at `end`, without the leading dimensions and
+// with the rows first. Returns nothing if `wanted` does not touch that matrix.
 std::optional<Piece> MatrixPiece(const Piece& wanted, DType dtype, const Link::End& end) {
   const auto leading = std::ssize(end.index);
   Box box = wanted.box;
@@ -34,7 +35,7 @@ std::optional<Piece> MatrixPiece(const Piece& wanted, DType dtype, const Link::E
   return piece;
 }
 
-// The reverse.
+// Turns a `piece` of the matrix at `end` into a piece of the whole tensor. This undoes MatrixPiece.
 Piece TensorPiece(Piece piece, const Link::End& end) {
   if (end.is_transposed) Transpose(piece);
   piece.box.offset.insert(piece.box.offset.begin(), end.index.begin(), end.index.end());
@@ -84,8 +85,8 @@ void CheckPart(const Source& source, const TensorInfo& part, const Link& link,
   }
 }
 
-// The links all end in one tensor. Returns the parts that it is made of; none if they are not
-// there.
+// Adds the tensor `name`, in which all `links` end, to `derivation`. Returns the indices of the
+// `parts` that it is made of. If none of them is there, it adds and returns nothing.
 std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, size_t>& parts,
                               std::string name, Derivation& derivation) {
   const Source& source = *derivation.base;
@@ -125,7 +126,8 @@ std::vector<size_t> AddTensor(const Links& links, const std::map<std::string, si
   return bases;
 }
 
-// Equal for parts that are made from the same stored elements.
+// Returns a key that is equal for two lists of `parts` if they are made from the same stored
+// elements.
 Dims OriginsOf(const Source& source, const std::vector<size_t>& parts) {
   Dims origins;
   for (const size_t part : parts) {
@@ -169,7 +171,8 @@ void AddLinked(const std::vector<Link>& links, const SlotTable& table, const Slo
       const std::vector<size_t> parts =
           AddTensor(shared, table[slot], namer(slot, name), derivation);
       if (parts.empty()) continue;
-      // A weight that serves as its own master, or is rounded from it, need be read only once.
+      // A weight may serve as its own master weight, or be rounded from it. The two then get the
+      // same read group, so that one read serves both.
       const auto [earlier, is_first] =
           by_origin.emplace(OriginsOf(*derivation.base, parts), derivation.tensors.size() - 1);
       if (is_first) continue;

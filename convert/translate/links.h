@@ -1,5 +1,5 @@
-// Tensors made of the rows of others. One description serves both directions, and each weight's
-// optimizer state too.
+// Builds tensors from the rows of other tensors. One list of links serves both directions of a
+// translation, and each weight's optimizer state too.
 #pragma once
 
 #include <cstdint>
@@ -13,33 +13,40 @@
 
 namespace shardkeep {
 
-// Rows of one matrix or vector that are rows of another.
+// Says which rows of the matrix or vector `from` become which rows of `to`.
 struct Link {
   struct End {
     std::string name;
-    Dims shape;                  // Of the whole tensor.
-    Dims index;                  // Of the matrix, in the leading dimensions.
-    bool is_transposed = false;  // Its rows are stored as columns.
+    Dims shape;  // The shape of the whole tensor.
+    Dims index;  // The matrix's position in the leading dimensions, if the tensor stacks several.
+    bool is_transposed = false;  // If true, the matrix's rows are stored as columns.
   };
 
+  // A run of consecutive rows that stay together.
   struct Band {
     int64_t from_row = 0;
     int64_t to_row = 0;
     int64_t rows = 0;
-    bool repeats = false;  // All are copies of one row: padding, which has no way back.
+    // If true, all rows are copies of the one at `from_row`. That is padding, which Reversed drops.
+    bool repeats = false;
   };
 
   End from;
   End to;
-  std::shared_ptr<const std::vector<Band>> bands;  // Layers share them.
+  // The runs of rows that are linked. The links of all layers share one list.
+  std::shared_ptr<const std::vector<Band>> bands;
 };
 
+// Returns `links` for the opposite direction, without their padding.
 std::vector<Link> Reversed(std::vector<Link> links);
 
+// Returns the name of the tensor in a slot, given the name of its weight.
 using SlotNamer = std::function<std::string(Slot, std::string_view)>;
 
-// Adds the tensors at the far ends of `links`, which must cover them, for each slot of `table` that
-// has their parts. Throws Error (kInvalidArgument) if it has only some, or they have other shapes.
+// Adds to `derivation` the tensors in which `links` end, for each slot of `table` that has the
+// tensors in which they start. The links must cover the new tensors, and `namer` names them. Throws
+// Error (kInvalidArgument) if a slot has only some of a tensor's parts, or if they have the wrong
+// shapes.
 void AddLinked(const std::vector<Link>& links, const SlotTable& table, const SlotNamer& namer,
                Derivation& derivation);
 

@@ -26,7 +26,8 @@ bool AreRoundings(Elements masters, Elements weights) {
     if (megatron::RoundTo(masters, trained, weights)) return true;
   }
   if (BitsPerElement(weights.dtype) != 16) return false;
-  // Optimizers that truncate, or round ties away from zero, may be off by the last place.
+  // Optimizers that truncate, or that round ties away from zero, may be off by one unit in the last
+  // place.
   const Tolerance last_place{.absolute = 0x1p-24,
                              .relative = weights.dtype == DType::kBF16 ? 0x1p-7 : 0x1p-10};
   return CompareElements(masters.dtype, AsBytes(masters.bytes).data(), weights.dtype,
@@ -61,8 +62,9 @@ void CompareEnds(const Source& source, size_t master, size_t weight) {
   }
 }
 
-// Megatron stores the weights of FP8 and FP4 training, and masters of 16 bits, in wider dtypes than
-// they had, so neither is the other's rounding.
+// Returns whether the weights should be their master weights rounded. That does not hold if
+// Megatron trained with FP8 or FP4 weights or with 16-bit master weights, which it stores in wider
+// dtypes than they had.
 bool HasRoundedWeights(const Source& source) {
   const Variables args = ReadArgs(source).value_or(Variables());
   const std::string master_dtype = FormatValue(Evaluate("main_params_dtype", args));
@@ -87,8 +89,9 @@ SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table) {
         a.shape == b.shape && a.dtype == DType::kF32 &&
         (b.dtype == DType::kBF16 || b.dtype == DType::kF16 || b.dtype == DType::kF32);
     if (is_one_array || !is_comparable) continue;
-    // DeepSpeed's reader has tied each rank's file to the weights, so a whole tensor can only be
-    // stale, which its ends show without a second pass over the model.
+    // The reader, such as DeepSpeed's, has checked each rank's file against the weights. So the
+    // only fault left is that a whole tensor is stale, which its two ends show without a second
+    // pass over the model.
     if (TraitsOf(source->contents()).compares_master_weights) {
       sampled.emplace_back(master, weight->second);
     } else {

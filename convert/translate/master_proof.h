@@ -1,3 +1,4 @@
+// Checks that master weights belong to the weights that they are stored with.
 #pragma once
 
 #include "ckpt/model/source.h"
@@ -5,8 +6,9 @@
 
 namespace shardkeep {
 
-// Returns `source` with the same tensors in the same places, but reading a master of `table` throws
-// Error (kUnsupported) unless it rounds to its weight. Some pairs are compared at once instead.
+// Returns a Source with the same tensors at the same indices as `source`. Reading one of the master
+// weights in `table` from it throws Error (kUnsupported) unless it rounds to its weight. If the
+// format's reader has compared them already, this call only compares samples, and throws at once.
 SourcePtr WithMastersProved(SourcePtr source, const SlotTable& table);
 
 }  // namespace shardkeep

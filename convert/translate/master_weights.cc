@@ -21,8 +21,8 @@ size_t StoredIndex(const Source& source, size_t index) {
   return target ? source.TensorIndex(*target) : index;
 }
 
-// From the index of a stored weight to that of its master. A tied weight has one, under any of its
-// names.
+// Returns a map from the index of each stored weight to that of its master weight. A tied weight
+// has one master weight, which may stand under any of its names.
 std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& table) {
   std::map<size_t, size_t> masters;
   for (const auto& [name, index] : table[Slot::kMaster]) {
@@ -50,7 +50,8 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
 }  // namespace
 
 SourcePtr WithMasterWeights(SourcePtr source, bool keep_masters, const Context& context) {
-  // Naming buckets proves their masters.
+  // NameOptimizerBuckets compares the master weights with the weights, so those from buckets need
+  // no second comparison.
   const bool is_proved = std::ranges::any_of(source->tensors(), IsOptimizerBucket);
   source = NameOptimizerBuckets(WithRemaindersJoined(std::move(source)), context);
   const ModelView view(*source);

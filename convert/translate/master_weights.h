@@ -1,3 +1,4 @@
+// Replaces a model's weights by the optimizer's more precise master weights.
 #pragma once
 
 #include "ckpt/context.h"
@@ -5,10 +6,13 @@
 
 namespace shardkeep {
 
-// Moves the optimizer's master copies to the names of their weights, tied names included, or with
-// `keep_masters` copies them there. Remainders are joined and buckets named first. Frozen weights
-// and buffers, which have no copy, stay as they are, with a note. Throws Error (kInvalidArgument)
-// if the source has no master copies. Reading one that does not round to its weight throws too.
+// Returns `source` with each weight replaced by the optimizer's master weight, under all its tied
+// names. The master weights lose their own names, unless `keep_masters` is set. Remainders are
+// joined and buckets are named first. Frozen weights and buffers, which have no master weight, stay
+// as they are, with a note.
+//
+// Throws Error (kInvalidArgument) if `source` has no master weights. Reading one that does not
+// round to its weight throws too.
 SourcePtr WithMasterWeights(SourcePtr source, bool keep_masters, const Context& context);
 
 }  // namespace shardkeep

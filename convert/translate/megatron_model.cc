@@ -13,8 +13,8 @@
 namespace shardkeep {
 namespace {
 
-// Takes the tensors of one rule out of `weights`. Returns those that it lacks, in the form that
-// the source uses.
+// Removes the tensors that `rule` covers from `weights`. Returns the names of those that are
+// missing, stacked or numbered as the source has the others.
 std::set<std::string> TakeRule(const WeightRule& rule, const Variables& variables,
                                const std::string& path, std::map<std::string, size_t>& weights) {
   std::set<std::string> missing = {MegatronForms(rule.names.front()).front()};

@@ -1,4 +1,4 @@
-// Steps on a source that has Megatron's names, whatever names it is to get.
+// Steps that apply to any source with Megatron's names, whether or not it is then translated.
 #pragma once
 
 #include "ckpt/context.h"
@@ -6,7 +6,8 @@
 
 namespace shardkeep {
 
-// Takes a wrapper such as NeMo's "module." off the weights, their state and their modules' objects.
+// Returns `source` without a wrapper's prefix, such as NeMo's "module.", on its weights, their
+// optimizer state and their modules' objects.
 SourcePtr WithoutMegatronWrapper(SourcePtr source, const Context& context);
 
 // Throws Error (kInvalidArgument) if the source lacks weights that its arguments call for. That can

@@ -1,4 +1,5 @@
-// Changes to a model that stays under Megatron's names, which its arguments must follow.
+// Changes to a model that keeps Megatron's names: padding its vocabulary anew, and recording a
+// cast. Each updates the stored arguments to match.
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -25,7 +26,8 @@ std::set<std::string> PaddedKeys() {
   return keys;
 }
 
-// Gives the tensors of a vocabulary that has `rows` another number of them.
+// Changes each padded tensor that has `rows` rows, and its optimizer state, to have `new_rows`.
+// Added rows repeat the last one.
 void Repad(Derivation& derivation, int64_t rows, int64_t new_rows, const Context& context) {
   const Source& source = *derivation.base;
   const ModelView view(source);
@@ -46,7 +48,8 @@ void Repad(Derivation& derivation, int64_t rows, int64_t new_rows, const Context
       if (slot.contains(key)) derivation.Take(source.tensors()[slot.at(key)].name);
     }
   }
-  // The plain optimizer has its own word for a master, so each tensor keeps the name that it had.
+  // Megatron's plain optimizer names master weights differently from the distributed one, so each
+  // tensor keeps the name that it had.
   const auto same_name = [&](Slot slot, std::string_view key) {
     const auto found = table[slot].find(std::string(key));
     return found != table[slot].end() ? source.tensors()[found->second].name : std::string();
@@ -65,7 +68,7 @@ SourcePtr WithVocabularyFor(SourcePtr source, int64_t tp, const Context& context
   }
   const Variables variables = WithDerived(WithFactsOf(*source, *args));
   const int64_t rows = SizeOf("padded_vocab_size", variables, 1 << 30, source->path());
-  // Where it is not known which rows are padding, none may go.
+  // If it is not known which rows are padding, all count as tokens, so that none is dropped.
   const int64_t tokens =
       std::max(SizeOf("true_vocab_size or padded_vocab_size", variables, rows, source->path()),
                std::min(rows, ReadTokenizerSize(*source).tokens));
@@ -74,7 +77,8 @@ SourcePtr WithVocabularyFor(SourcePtr source, int64_t tp, const Context& context
   Derivation derivation(NameOptimizerBuckets(std::move(source), context));
   Repad(derivation, rows, new_rows, context);
   (*args)["padded_vocab_size"] = new_rows;
-  // Or else a vocab_size that was in doubt could pass for the true one, with a larger tp.
+  // A vocab_size that was in doubt is cleared. With a larger tp, it could otherwise pass for the
+  // true one.
   if (!IsTrue(variables.at("true_vocab_size"))) (*args)["vocab_size"] = Value();
   derivation.SetValue(kArgsObject, ArgsObject(*args));
   return std::move(derivation).Finish();

@@ -50,7 +50,8 @@ bool IsRemainder(float value) {
   return value == std::trunc(value) && value >= INT16_MIN && value <= INT16_MAX;
 }
 
-// As JoinHalves, for the remainders that Megatron has gathered into F32 buffers.
+// Returns a function that joins BF16 weights with the remainders in `tensor`, which Megatron has
+// stored as F32. It throws if a value is not an integer of 16 bits.
 Formula::Function WideHalvesJoiner(const Source& source, size_t tensor) {
   return [path = source.path(), name = source.tensors()[tensor].name](
              const Box& box, std::span<const std::byte* const> inputs, std::byte* out) {
@@ -76,8 +77,9 @@ struct Halves {
   std::string master_name;
 };
 
-// Whether a precision-aware optimizer stores remainders depends on the version of Transformer
-// Engine, so the values decide: remainders are all small integers, and do not round to the weights.
+// Returns whether the F32 tensors that stand for the master weights of `pairs` hold remainders.
+// Whether a precision-aware optimizer stores those depends on the version of Transformer Engine, so
+// samples decide: remainders are all small integers, and do not round to the weights.
 bool LookLikeRemainders(const Source& source, const std::vector<Halves>& pairs) {
   constexpr int64_t kSampleElements = 1024;
   bool any_differs = false;
@@ -115,7 +117,8 @@ std::string MasterNameFor(std::string stored, const std::string& weight) {
                  : TrainingName(Slot::kMaster, weight);
 }
 
-// Returns the remainders that have their BF16 weights. Megatron keeps them in the masters' place.
+// Returns the remainders that have their BF16 weights. Megatron stores remainders under the names
+// of master weights, so those are looked at too.
 std::vector<Halves> FindHalves(const ModelView& view) {
   const Source& source = view.source();
   const ModelWeights weights = view.Weights();

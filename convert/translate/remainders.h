@@ -1,6 +1,7 @@
-// Master weights that are stored as a BF16 weight and the 16 bits that it lacks. The trainer keeps
-// those in the I16 "optimizer.remainder.<name>", and Megatron's precision-aware optimizer in the
-// place of its masters, as I16 or F32. Results are lazy.
+// Converts between FP32 master weights and their split form: a BF16 weight, and a remainder with
+// the 16 bits that it lacks. Our trainer keeps remainders as I16 in "optimizer.remainder.<name>".
+// Megatron's precision-aware optimizer keeps them in the place of its master weights, as I16 or
+// F32. The results are computed as they are read.
 #pragma once
 
 #include <string>
@@ -11,17 +12,19 @@
 
 namespace shardkeep {
 
-// "optimizer.remainder.<name>"
+// Returns "optimizer.remainder.<name>".
 std::string RemainderName(std::string_view name);
 
-// The names of all such tensors, whether or not their weights are there.
+// Returns the names of all remainders in `source`, whether or not their weights are there.
 std::vector<std::string> RemainderNames(const Source& source);
 
-// Replaces each remainder that has its BF16 weight by an F32 master. Weights stay as they are.
+// Returns `source` with each remainder that has its BF16 weight replaced by an F32 master weight.
+// The weights stay as they are.
 SourcePtr WithRemaindersJoined(SourcePtr source);
 
-// Replaces each F32 "optimizer.master.<name>" and its weight by the master's two halves. The stored
-// weight is never one of them, since it may have been rounded the other way.
+// Returns `source` with each F32 "optimizer.master.<name>" and its weight replaced by the master
+// weight's two halves: a BF16 weight and a remainder. The stored weight is never kept, since it may
+// have been rounded the other way.
 SourcePtr WithMastersSplit(SourcePtr source);
 
 }  // namespace shardkeep

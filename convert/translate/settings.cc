@@ -13,8 +13,9 @@
 namespace shardkeep {
 namespace {
 
-// Returns the files that describe a model. Beside stored arguments, one of such a name may be about
-// anything else.
+// Returns the YAML files of `source` that describe a model. If `source` has stored arguments, a
+// file without a model section may be about something else, and is skipped. Otherwise it is an
+// error.
 std::vector<SettingsFile> SettingsThatApply(const Source& source) {
   const std::optional<Variables> args = ReadArgs(source);
   std::vector<SettingsFile> files = ReadSettingsFiles(source);
@@ -74,7 +75,7 @@ void CheckSettingsAgree(const Variables& first, const Variables& second, const s
   }
 }
 
-// `choices` are names with " or " between them.
+// Returns whether `settings` has any of `choices`, which are names with " or " between them.
 bool IsStated(std::string_view choices, const Variables& settings) {
   constexpr std::string_view kOr = " or ";
   const size_t end = choices.find(kOr);
@@ -116,7 +117,8 @@ SourcePtr WithSettingsAsArgs(SourcePtr source) {
     Variables merged = ArgsFromSettings(file);
     if (args) {
       CheckSettingsAgree(*args, merged, source->path());
-      // Shardkeep's own arguments also know the vocabulary without its padding.
+      // Arguments that Shardkeep made from a config.json take precedence, since they also know the
+      // vocabulary without its padding.
       if (args->contains(kSpellingArgument)) merged.swap(*args);
       merged.merge(*args);
     }

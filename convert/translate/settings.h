@@ -1,5 +1,5 @@
-// The settings of Megatron-Bridge and NeMo 2, as the arguments that Megatron-LM would have stored.
-// Both functions are for a source with Megatron's names.
+// Turns the YAML settings of Megatron-Bridge and NeMo 2 into the arguments that Megatron-LM would
+// have stored. Both functions are for a source with Megatron's names.
 #pragma once
 
 #include "ckpt/model/source.h"
@@ -11,8 +11,9 @@ namespace shardkeep {
 // no such file. Throws Error (kInvalidArgument) if arguments that it has already contradict them.
 SourcePtr WithSettingsAsArgs(SourcePtr source);
 
-// Throws Error (kUnsupported) unless the YAML file, if there is one, says all about what the model
-// computes. For that, the built-in rules or `rules`, which may be null, must list its classes.
+// Throws Error (kUnsupported) unless the YAML file of `source`, if there is one, fully determines
+// what the model computes. For that, the built-in rules or `rules`, which may be null, must list
+// the classes that it names.
 void CheckSettingsAreComplete(const Source& source, const Rules* rules);
 
 }  // namespace shardkeep

@@ -15,7 +15,7 @@ namespace {
 
 // Real files have some tens of kilobytes, and yaml-cpp needs many times a file's size in memory.
 constexpr int64_t kMaxYamlBytes = 4 * kMiB;
-// Aliases let a small file stand for an endless value, so only this many nodes are visited.
+// YAML aliases let a small file stand for an endless value, so only this many nodes are visited.
 constexpr int64_t kMaxYamlNodes = 1 << 18;
 constexpr int kMaxYamlDepth = 16;
 
@@ -41,7 +41,8 @@ class YamlReader {
       Visit(entry.first, depth);
       const std::string key = entry.first.Scalar();
       if (key != "<<") {
-        fields.erase(key);  // Assigning to a node would change the document.
+        // The old entry is erased, because assigning to a YAML::Node would change the document.
+        fields.erase(key);
         fields.emplace(key, entry.second);
       } else if (entry.second.IsSequence()) {
         for (const YAML::Node& item : entry.second) merged.merge(FieldsOf(item, depth + 1));
@@ -103,7 +104,8 @@ SettingsFile ParseSettings(const std::string& text, bool is_nemo) {
   YamlFields model = reader.Section(root, is_nemo ? "config" : "model");
   SettingsFile file{.classes = {YamlReader::TargetOf(model)}};
   if (is_nemo) file.classes.push_back(YamlReader::TargetOf(root));
-  // Megatron-Bridge's GPTModelConfig holds the TransformerConfig, which a provider inherits from.
+  // Megatron-Bridge's GPTModelConfig nests the TransformerConfig under "transformer", while a model
+  // provider has the same settings as its own.
   model.merge(reader.Section(model, "transformer"));
   file.model = reader.ValuesOf(model);
   // A layer spec may have options bound to it, such as qk_l2_norm, which act as settings do.

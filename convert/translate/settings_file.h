@@ -9,17 +9,19 @@
 
 namespace shardkeep {
 
-// Values are as Python would read them, except that a mapping with a `_target_` is that name: the
-// last part alone if it is in torch, Megatron or NeMo. Another mapping is "a mapping".
+// The settings in one YAML file. Values are as Python would read them, except for mappings. One
+// with a `_target_` becomes that name, shortened to its last component if it is in torch, Megatron
+// or NeMo. Any other becomes the string "a mapping".
 struct SettingsFile {
-  std::string name;                  // Such as "run_config.yaml".
-  std::vector<std::string> classes;  // Of the configuration, and in NeMo also of the model.
-  Variables model;                   // Empty if the file has no section for a model.
+  std::string name;  // The file's name, such as "run_config.yaml".
+  // The `_target_` of the model's configuration, and for NeMo also that of the model.
+  std::vector<std::string> classes;
+  Variables model;  // The model's settings. It is empty if the file has no section for a model.
   Variables optimizer;
 };
 
-// Parses those of the two files that travel with `source`. Throws Error (kCorrupt) for one that is
-// not YAML.
+// Parses whichever of the two files `source` has among its side files. Throws Error (kCorrupt) for
+// one that is not YAML.
 std::vector<SettingsFile> ReadSettingsFiles(const Source& source);
 
 }  // namespace shardkeep

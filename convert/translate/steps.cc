@@ -88,7 +88,8 @@ SourcePtr BucketsNamedLike(const SourcePtr& source, const Source& other, const C
   return HasMoments(view, view.Weights(), context) ? NameOptimizerBuckets(source, context) : source;
 }
 
-// This comes before the filter, so that leaving out files cannot change the model.
+// Returns `source` with its YAML settings as Megatron's arguments, if the conversion needs them.
+// This comes before the filter, so that leaving out side files cannot change the model.
 SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions& options,
                            const Context& context) {
   const std::optional<Naming> naming = WantedNaming(format, options);
@@ -106,11 +107,11 @@ SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions
 SourcePtr KeptUnderMegatronNames(SourcePtr source, Format format, const ConvertOptions& options,
                                  const Context& context) {
   source = WithoutMegatronWrapper(std::move(source), context);
-  // Megatron itself will load the result, and not only read its names.
+  // If this is true, Megatron itself will load the result, so the model must be whole.
   const bool is_loaded = TraitsOf(format).requires_naming;
   if (is_loaded && !options.allow_incomplete) CheckMegatronModelIsWhole(*source);
   if (is_loaded && !source->FindObject("iteration") && source->FindObject(kNemoSettingsObject)) {
-    // NeMo counts in Lightning's way, and Megatron-LM loads no optimizer without an iteration.
+    // NeMo stores Lightning's global_step, but Megatron-LM loads no optimizer without an iteration.
     Derivation derivation(source);
     if (source->FindObject("global_step"))
       derivation.SetValue("iteration", source->ReadObject("global_step"));
@@ -130,11 +131,12 @@ bool HasTrainingWrapper(const Source& original, const ConvertOptions& options) {
 SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
                          const Context& context) {
   source = WithSettingsRead(std::move(source), format, options, context);
-  // Megatron's optimizer asks for masters, whatever the weights are.
+  // Megatron's optimizer always loads master weights, so an export for it keeps them too.
   if (options.master_weights)
     return WithMasterWeights(std::move(source), HasDistributedAdam(format), context);
-  // An export to Megatron names them itself, if its layout changes more than dp. But their keys
-  // hold the weights' dtype, and they are proved against the weights as those were saved.
+  // An export to Megatron names the buckets itself, if its layout changes more than dp. But before
+  // a cast they must be named here, since their keys hold the weights' dtype, and they are proved
+  // against the weights as those were saved.
   const bool needs_names =
       HasDistributedAdam(format)
           ? options.dtype.has_value()

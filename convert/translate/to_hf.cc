@@ -24,7 +24,8 @@ namespace {
 struct Model {
   const Rules* rules = nullptr;
   Spelling spelling;
-  Variables args;  // With the number of tokens as "vocab_size".
+  // Megatron's arguments, in which "vocab_size" is the number of tokens without padding.
+  Variables args;
   bool has_config = false;
 };
 
@@ -93,7 +94,8 @@ class Translator {
     KeepOthers();
     TakeCarried();
     std::vector<WeightRule> rules = ActiveRules(*model_.rules, model_.spelling, variables_);
-    // Of several rules for one tensor, the first applies.
+    // Of several rules for one tensor, the first applies. So those by which the model was
+    // translated to Megatron go first, to restore its names.
     std::ranges::stable_partition(rules, [&](const WeightRule& rule) {
       return !rule.hf.empty() && std::ranges::count(model_.spelling.names, rule.hf.front()) > 0;
     });
@@ -143,7 +145,7 @@ class Translator {
     }
   }
 
-  // Returns whether the source has the weight.
+  // Translates the tensors that `rule` covers, and returns whether the source has the weight.
   bool Apply(const WeightRule& rule) {
     std::vector<Link> used;
     for (const std::string& pattern : rule.names) {
@@ -207,7 +209,8 @@ class Translator {
   SourcePtr WithAliases(const SourcePtr& translated) const {
     Derivation derivation(translated);
     for (const auto& [name, target] : aliases_) {
-      if (translated->FindTensor(name)) continue;  // The head is not tied.
+      // A head that is not tied has been translated as a tensor of its own.
+      if (translated->FindTensor(name)) continue;
       Derivation::Tensor alias = derivation.tensors[translated->TensorIndex(target)];
       alias.info.name = name;
       alias.info.alias_of = target;
@@ -218,7 +221,7 @@ class Translator {
 
   void SetObjects() {
     // Extra state belongs to Megatron's modules, and holds at most the statistics of FP8 training.
-    // The configuration takes the place of the settings.
+    // The YAML settings are dropped too, since config.json takes their place.
     std::erase_if(derivation_.objects, [](const Derivation::Object& object) {
       const std::string& name = object.info.name;
       return name.find("._extra_state") != std::string::npos || name == kBridgeSettingsObject ||
@@ -234,7 +237,8 @@ class Translator {
     }
   }
 
-  // transformers rounds the weights to the configuration's dtype as it loads them.
+  // Returns `config` with the embedding's dtype, because transformers rounds the weights to the
+  // configuration's dtype as it loads them.
   std::string WithOwnDType(const std::string& config) const {
     const std::optional<size_t> embedding = source_.FindTensor(kWordEmbeddings);
     return embedding ? WithConfigDType(config, source_.tensors()[*embedding].dtype) : config;
@@ -270,7 +274,7 @@ class Translator {
   ModelView view_;
   ModelWeights weights_;
   OptimizerState optimizer_;
-  SlotTable table_;  // What has not been translated yet.
+  SlotTable table_;  // The tensors that have not been translated yet.
   Derivation derivation_;
   std::map<std::string, std::string> aliases_;
 };

@@ -21,7 +21,8 @@ namespace {
 
 constexpr int64_t kDefaultVocabularyUnit = 128;
 
-// Arguments that have come along from Megatron keep what they say about the training.
+// Returns the arguments to start from. If `source` came from Megatron and still has its arguments,
+// what they say about the training is kept.
 Variables EarlierArgs(const Source& source, const Context& context) {
   Variables args = ReadArgs(source).value_or(Variables());
   if (!args.contains("make_vocab_size_divisible_by")) {
@@ -32,8 +33,8 @@ Variables EarlierArgs(const Source& source, const Context& context) {
   for (const auto& [name, neutral] : MegatronRules().megatron.neutral) {
     if (IsTrue(Evaluate(name, args))) args[name] = Evaluate(neutral, {});
   }
-  // These would be about the job that saved them, and not about the model and the state as they
-  // are now.
+  // These arguments describe the job that saved them, and not the model and the state as they are
+  // now.
   for (const char* name :
        {kSettingsArgument, "activation_func", "no_save_optim", "use_legacy_models",
         "use_precision_aware_optimizer", "use_te_activation_func"}) {
@@ -61,7 +62,8 @@ class Translator {
     CheckModelType(rules_, config, source_.path());
     CheckOnlyAdamState(source_, optimizer_);
     derivation_.tensors.clear();
-    // Beside Megatron's names, these would pass for the settings of the new checkpoint.
+    // Beside Megatron's names, old YAML files would be taken for the settings of the new
+    // checkpoint.
     std::erase_if(derivation_.objects, [](const Derivation::Object& object) {
       return object.info.name == kBridgeSettingsObject || object.info.name == kNemoSettingsObject;
     });
@@ -92,7 +94,7 @@ class Translator {
     for (const auto& [name, value] : ArgsFromConfig(rules_, config, spelling_, path))
       args_[name] = value;
     args_["tensor_model_parallel_size"] = options_.tp;
-    // Megatron-LM's loader reads these without a default.
+    // Megatron-LM's loader reads these two arguments without a default.
     args_.emplace("pipeline_model_parallel_size", 1);
     args_.emplace("data_parallel_random_init", false);
     args_["padded_vocab_size"] =
@@ -102,7 +104,8 @@ class Translator {
     active_ = ActiveRules(rules_, spelling_, variables_);
   }
 
-  // Whatever the configuration says, transformers unties names whose values differ.
+  // Merges each second name of a tied weight into the first. If their values differ, it records
+  // that the head is untied, as transformers does whatever the configuration says.
   void MergeTiedNames() {
     const auto has_own_rule = [&](const std::string& name) {
       return std::ranges::any_of(
@@ -126,7 +129,8 @@ class Translator {
     }
   }
 
-  // Megatron's optimizer always has masters. One that had none stepped the weights themselves.
+  // Gives each weight that has moments but no master weight itself as one. Megatron's optimizer
+  // always has master weights, and an optimizer without them updated the weights directly.
   void SupplyMasters() {
     for (const auto& [name, moment] : table_[Slot::kExpAvg]) {
       if (table_[Slot::kWeight].contains(name))
@@ -151,7 +155,8 @@ class Translator {
     }
   }
 
-  // Returns the weights that the source lacks.
+  // Translates the weights by the active rules, and returns the names of those that the source
+  // lacks.
   std::vector<std::string> ApplyRules() {
     for (const WeightRule& rule : active_) {
       if (rule.hf.empty()) AddZeroWeight(rule);
@@ -218,7 +223,8 @@ class Translator {
                     QuotedList(NamesOf(weights_.others)));
   }
 
-  // PyTorch's optimizers count steps for each parameter, and Megatron's once.
+  // Carries the optimizer's hyperparameters and step count over. PyTorch's optimizers count steps
+  // for each parameter, while Megatron's keeps one count.
   void TakeAdamSettings() {
     for (const auto& [name, value] : AdamArgs(source_, optimizer_)) args_[name] = value;
     const std::optional<int64_t> step = StoredOptimizerStep(source_, optimizer_);
@@ -235,7 +241,7 @@ class Translator {
   ModelView view_;
   ModelWeights weights_;
   OptimizerState optimizer_;
-  SlotTable table_;  // What has not been translated yet.
+  SlotTable table_;  // The tensors that have not been translated yet.
   Derivation derivation_;
   Variables args_;
   Variables variables_;

@@ -1,6 +1,7 @@
-// Between Megatron's names and layouts and those of transformers, as a rule file says. Results are
-// lazy. Errors are kUnsupported for a model that the other side cannot express, and
-// kInvalidArgument for tensors, arguments and configurations that do not belong together.
+// Translates between Megatron's names and layouts and those of transformers, as a rule file says.
+// The results rearrange data only when they are read. Errors are kUnsupported for a model that the
+// other side cannot express, and kInvalidArgument for tensors, arguments and configurations that do
+// not belong together.
 #pragma once
 
 #include <cstdint>
@@ -14,41 +15,46 @@
 namespace shardkeep {
 
 struct ToHfOptions {
-  // Only the weights, under their bare names. Otherwise they are model.<name>, and their state is
-  // optimizer.{master,exp_avg,exp_avg_sq}.<name>.
+  // If true, the result has only the weights, under the model's own names. Otherwise they are named
+  // model.<name>, and their state optimizer.{master,exp_avg,exp_avg_sq}.<name>.
   bool weights_only = false;
-  bool with_tied_names = false;  // As aliases, which a module's state dict has.
-  bool may_be_partial = false;   // Missing weights are no error.
-  // The masters need not be compared with their weights, as they have been or do not matter.
+  // If true, tied weights get their second names as aliases, as in a module's state dict.
+  bool with_tied_names = false;
+  bool may_be_partial = false;  // If true, missing weights get a note and are not an error.
+  // If true, the master weights are not compared with their weights, because that has been done or
+  // does not matter.
   bool trusts_masters = false;
-  // Optimizer state that cannot be translated keeps Megatron's names, and is no error.
+  // If true, optimizer state that cannot be translated keeps Megatron's names, and is not an error.
   bool keeps_other_state = false;
 };
 
-// The source needs "args", a YAML file of settings or a configuration, and all that it has must
-// agree. The result has a configuration. Without `rules`, built-in ones are chosen by the
-// arguments.
+// Returns `source`, which has Megatron's names, under those of transformers and with a config.json.
+// `source` needs the object "args", a YAML file of settings or a config.json, and all of those that
+// it has must agree. If `rules` is null, built-in rules are chosen by the arguments.
 SourcePtr ToHfNames(SourcePtr source, const Rules* rules, const ToHfOptions& options,
                     const Context& context);
 
 struct ToMegatronOptions {
-  int64_t tp = 1;                    // For which the vocabulary is padded.
-  bool from_training_state = false;  // The weights may lie under a training state's key.
+  int64_t tp = 1;  // The number of tensor-parallel ranks for which the vocabulary is padded.
+  // If true, the weights may lie under a training state's key, such as "model.".
+  bool from_training_state = false;
   bool may_be_partial = false;
 };
 
 // Returns the weights of a source that has the names of transformers, which `rules` know.
 ModelWeights WeightsByRules(const ModelView& view, const Rules& rules, bool from_training_state);
 
-// The source needs a configuration. The result has "args", with all that ToHfNames needs to give
-// the same names and bytes back.
+// Returns `source`, which has the names of transformers and must have a config.json, under
+// Megatron's names. The result has the object "args", with all that ToHfNames needs to give the
+// same names and bytes back.
 SourcePtr ToMegatronNames(const SourcePtr& source, const Rules& rules,
                           const ToMegatronOptions& options, const Context& context);
 
-// These are for a source with Megatron's names, and leave one without "args" as it is.
-// Pads the vocabulary as Megatron would for `tp` ranks, unless it was saved by that many.
+// Returns `source`, which has Megatron's names, with its vocabulary padded as Megatron would for
+// `tp` ranks. It is returned as it is if it has no "args", or was saved by that many ranks.
 SourcePtr WithVocabularyFor(SourcePtr source, int64_t tp, const Context& context);
-// Has the arguments say which dtype the weights now have.
+// Returns `source`, which has Megatron's names, with arguments that name the dtype that its weights
+// now have. It is returned as it is if it has no "args".
 SourcePtr WithDTypeInArgs(SourcePtr source);
 
 }  // namespace shardkeep

@@ -11,7 +11,8 @@
 namespace shardkeep {
 namespace {
 
-// Returns whether Megatron could have padded so many tokens to so many rows.
+// Returns whether Megatron, with these `args`, could have padded a vocabulary of `tokens` to
+// `rows`.
 bool IsPaddedTo(int64_t tokens, int64_t rows, const Variables& args) {
   if (CountIn(Evaluate("vocab_size", args)) == tokens && !Holds("vocab_extra_ids", args) &&
       args.contains("make_vocab_size_divisible_by")) {

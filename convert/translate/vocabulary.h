@@ -1,3 +1,4 @@
+// Tells a Megatron model's real vocabulary from the padding of its embedding.
 #pragma once
 
 #include <cstdint>

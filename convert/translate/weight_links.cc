@@ -28,7 +28,8 @@ struct Axis {
   int64_t count = 0;
 };
 
-// The layers and experts that a rule has.
+// Returns the number of layers and of experts over which `rule` ranges, for those placeholders that
+// it has.
 std::vector<Axis> AxesOf(const WeightRule& rule, const Variables& variables,
                          const std::string& path) {
   std::vector<Axis> axes;
@@ -42,7 +43,8 @@ std::vector<Axis> AxesOf(const WeightRule& rule, const Variables& variables,
   return axes;
 }
 
-// Matrix number `number` of those along `axes`.
+// Returns the link end for matrix `number`, counted in row-major order over `axes`. An axis whose
+// placeholder `pattern` lacks becomes a leading dimension.
 Link::End EndOf(std::string pattern, const std::vector<Axis>& axes, int64_t number, Dims matrix,
                 bool is_transposed) {
   if (is_transposed) std::ranges::reverse(matrix);
@@ -60,7 +62,7 @@ Link::End EndOf(std::string pattern, const std::vector<Axis>& axes, int64_t numb
   return end;
 }
 
-// How the parts of a rule lie in one of Megatron's matrices.
+// Describes where the rows of a rule's parts lie in one of Megatron's matrices.
 class RowLayout {
  public:
   RowLayout(const WeightRule& rule, const Variables& variables, const std::string& path)
@@ -100,7 +102,8 @@ class RowLayout {
       const int64_t from = (IsFused() ? before : 0) + group * step;
       const int64_t to = (group * total_ + before) / groups_;
       if (!IsRotated(part)) bands.push_back({from, to, step});
-      // Megatron then rotates neighbours in a head, while transformers pairs its two halves.
+      // With rotary_interleaved, Megatron rotates neighbouring rows of a head together, while
+      // transformers pairs the head's two halves. So the rows are permuted.
       for (int64_t row = 0; IsRotated(part) && row < step; ++row) {
         const int64_t j = row % rotated_head_;
         bands.push_back({from + row - j + j / 2 + j % 2 * (rotated_head_ / 2), to + row, 1});
@@ -120,7 +123,7 @@ class RowLayout {
 
   const WeightRule& rule_;
   int64_t groups_;
-  int64_t rotated_head_ = 0;  // The size of a head, if its rows are in another order.
+  int64_t rotated_head_ = 0;  // The size of an attention head if its rows are permuted, or else 0.
   Dims rows_;
   int64_t total_ = 0;
   int64_t stored_ = 0;

@@ -39,7 +39,8 @@ std::map<BufferId, StoredBuffer> ListBuffers(const Source& source) {
   return buffers;
 }
 
-// All must have the states and dtypes of `first`.
+// Throws unless `bucket` has floating-point master weights, and flat tensors of one size with the
+// same states and dtypes as the bucket `first`.
 void CheckBucket(const Source& source, const BucketTensors& bucket, const BucketTensors& first) {
   const std::string name = Quoted(source.tensors()[bucket.begin()->second].name);
   const auto master = bucket.find(std::string(kMaster));
@@ -84,7 +85,7 @@ class ShardLister {
               ModuleStyle style)
       : source_(source), inventory_(inventory), pipeline_(pipeline), style_(style) {}
 
-  // Lists the tensor `weight` as the parameter `name`.
+  // Adds the shards of the tensor at index `weight`, as those of the parameter `name`.
   void Add(size_t weight, const std::string& name) {
     const TensorInfo& tensor = source_.tensors()[weight];
     const WeightKey key(name);
@@ -181,7 +182,7 @@ std::vector<Shard> ExpectedShards(const Source& source, const Inventory& invento
                                   const Pipeline& pipeline, ModuleStyle style) {
   ShardLister lister(source, inventory, pipeline, style);
   for (size_t i = 0; i < source.tensors().size(); ++i) lister.Add(i, source.tensors()[i].name);
-  // The last stage trains a copy of a tied embedding.
+  // The last pipeline stage trains its own copy of a tied embedding.
   const std::optional<size_t> embedding = source.FindTensor(kWordEmbeddings);
   if (embedding && inventory.sizes.pp > 1 && !source.FindTensor(kOutputWeight))
     lister.Add(*embedding, std::string(kOutputWeight));

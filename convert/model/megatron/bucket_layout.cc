@@ -14,25 +14,28 @@
 namespace shardkeep::megatron {
 namespace {
 
-constexpr int64_t kAlignment = 64;  // Of each parameter within its bucket, in elements.
+// Each parameter starts at a multiple of this many elements within its bucket.
+constexpr int64_t kAlignment = 64;
 constexpr int64_t kSampleElements = 256;
 
 int64_t SizeOf(const Shard& shard) {
   return ElementCount(shard.boxes[0].shape) * std::ssize(shard.boxes);
 }
 
-// Lays a pipeline's shards into its buffers. The buffers' sizes say where one stage ends and the
-// next begins, so uneven and interleaved pipelines need no rules of their own.
+// Tries to lay a pipeline's shards into its buffers. The buffers' sizes say where one stage ends
+// and the next begins, so uneven and interleaved pipelines need no rules of their own.
 class Walk {
  public:
   Walk(const Source& source, const Inventory& inventory, DType dtype,
        const std::vector<Shard>& shards)
       : source_(source), inventory_(inventory), dtype_(dtype), shards_(shards) {}
 
-  // False if they do not fit; `problem()` then says where.
+  // Lays the shards into the buffers of `stages`. Returns false if they do not fit, and `problem()`
+  // then says where.
   bool Run(std::map<int64_t, std::vector<Buffer>> stages) {
-    // Going back through the model means going round the stages backwards. A stage is passed over
-    // when its turn holds nothing of this kind, such as no expert.
+    // The shards are in the reverse of the model's order, so the stages are visited backwards,
+    // round and round. A stage is skipped if its next buffer does not fit, as when its layers have
+    // no experts.
     auto stage = stages.end();
     for (size_t passed = 0; passed < stages.size();) {
       stage = std::prev(stage == stages.begin() ? stages.end() : stage);
@@ -68,12 +71,13 @@ class Walk {
     int64_t origin = 0;
     for (int64_t end = 0; end < masters.shape[0];) {
       int64_t start = origin + RoundUp(end - origin, kAlignment);
-      // The bucket before a tied embedding's ends in padding.
+      // A bucket may end in padding, as the one before a tied embedding's bucket does.
       const bool may_end = start == masters.shape[0];
       if (next_ == shards_.size())
         return may_end || Stop(Quoted(masters.name) + " holds more than the known weights");
       const Shard& shard = shards_[next_];
-      // Where buckets lie end to end, a parameter that opens one follows with no gap.
+      // Where buckets are stored end to end, the first parameter of a bucket follows the previous
+      // bucket without alignment.
       const bool opens = is_coalesced && start != end && Matches(shard, bucket, end);
       const bool follows = Matches(shard, bucket, start);
       if (!opens && may_end) return true;
@@ -119,7 +123,8 @@ class Walk {
     return offset;
   }
 
-  // Of all attempts, the one that came furthest explains best.
+  // Records `problem` and returns false. The problem of the attempt that came furthest is kept,
+  // since it explains the failure best.
   bool Stop(std::string problem) {
     if (problem_.empty() || next_ > furthest_) {
       furthest_ = next_;
@@ -146,7 +151,8 @@ class Walk {
   std::string problem_;
 };
 
-// The arguments do not say reliably which modules a model was built from, so all are tried.
+// Returns where the shards of `pipeline` lie in its buckets. The arguments do not say reliably
+// which kinds of module a model was built from, so every ModuleStyle is tried.
 std::vector<PlacedBox> PlacePipeline(const Source& source, const Inventory& inventory,
                                      const Pipeline& pipeline) {
   std::vector<std::vector<Shard>> orders;

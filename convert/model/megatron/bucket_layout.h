@@ -1,4 +1,5 @@
-// Works out which parameter lies where in the distributed optimizer's buckets.
+// Works out which parameter lies where in the buckets of Megatron's distributed optimizer, which
+// are stored without names.
 #pragma once
 
 #include <cstddef>
@@ -23,13 +24,15 @@ struct PlacedBox {
 
 struct BucketLayout {
   std::vector<BucketTensors> buckets;
-  std::vector<PlacedBox> boxes;    // They cover each weight once; replicas are left out.
-  std::map<size_t, DType> dtypes;  // Per weight, the dtype that it was trained in.
+  std::vector<PlacedBox> boxes;  // The boxes cover each weight once. Replicas are left out.
+  // The dtype that each weight was trained in, by the weight's index.
+  std::map<size_t, DType> dtypes;
 };
 
-// Finds the one order of registration that fills every bucket exactly and gives, at both ends of
-// every parameter on every rank, master weights that round to the model's. Throws Error
-// (kUnsupported) if there is none, or more than one.
+// Returns where each parameter of `source` lies in the buckets. It looks for the one order of
+// parameters that fills every bucket exactly, and in which the master weights at both ends of every
+// parameter, on every rank, round to the model's weights. Throws Error (kUnsupported) if there is
+// no such order, or more than one.
 BucketLayout FindBucketLayout(const Source& source);
 
 }  // namespace shardkeep::megatron

@@ -36,7 +36,8 @@ void AddStates(Derivation& derivation, const BucketLayout& layout) {
   }
 }
 
-// With buckets each rank stores its own copy of the fields that all share, such as the step.
+// Returns, for each optimizer of the chain, the fields that all ranks share, such as the step. In a
+// checkpoint with buckets each rank stores its own copy of them, and the first rank's is taken.
 Value::Items SharedFields(const Source& source) {
   Value::Items optimizers = SplitChain(ObjectOrNone(source, "optimizer"));
   if (optimizers.empty()) optimizers.emplace_back();

@@ -1,3 +1,5 @@
+// Marks a Megatron checkpoint whose optimizer buckets have been given names. The naming itself is
+// declared in convert/model/megatron/state.h.
 #pragma once
 
 #include "ckpt/model/value.h"
@@ -5,8 +7,8 @@
 
 namespace shardkeep::megatron {
 
-// Sets the objects that tell Megatron to load optimizer state by parameter. `optimizers` has the
-// fields of each optimizer of the chain.
+// Sets the objects of `derivation` that tell Megatron to load optimizer state by parameter, and not
+// by bucket. `optimizers` has the fields of each optimizer of Megatron's ChainedOptimizer.
 void DeclareFullyReshardable(Derivation& derivation, Value::Items optimizers);
 
 }  // namespace shardkeep::megatron

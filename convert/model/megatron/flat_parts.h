@@ -1,3 +1,5 @@
+// Reads a tensor whose parts are stored flattened inside other tensors, as in an optimizer's
+// buckets.
 #pragma once
 
 #include <cstddef>
@@ -7,14 +9,16 @@
 
 namespace shardkeep::megatron {
 
-// A box of a tensor whose row-major elements run along the last dimension of a base tensor.
+// A box of a derived tensor. Its elements, in row-major order, lie one after another along the last
+// dimension of the base Source's tensor number `base`.
 struct FlatPart {
   Box box;
   size_t base = 0;
-  Dims start;  // In the base tensor.
+  Dims start;  // The position of the first element in the base tensor.
 };
 
-// For a tensor that `parts` cover. The dtype must have whole bytes.
+// Returns the mapping for a derived tensor that `parts` cover. An element of `dtype` must have
+// whole bytes.
 Derivation::Mapping FlatPartsMapping(DType dtype, std::vector<FlatPart> parts);
 
 }  // namespace shardkeep::megatron

@@ -39,7 +39,8 @@ class ComparingSource final : public Source {
     for (const TensorRead& read : reads) {
       if (!weights_.contains(read.tensor)) continue;
       masters.push_back(&read);
-      // A tile is held as masters, as weights, and rounded up to twice.
+      // An element needs room for up to four values of 32 bits: the master weight, the weight, and
+      // two roundings.
       jobs.push_back({read.piece.box, tensors()[read.tensor].dtype, 4 * 32});
     }
     ForEachTileBatch(jobs, options.buffer_bytes, options.threads, [&](std::span<const Tile> tiles) {
@@ -77,7 +78,7 @@ bool RoundTo(Elements masters, DType trained, Elements weights) {
   std::string second;
   const Elements rounded =
       Rounded(Rounded(masters, trained, count, first), weights.dtype, count, second);
-  // The second comparison lets NaNs differ in their bits.
+  // If the bytes differ, the elements are compared too, so that NaNs may differ in their bits.
   return rounded.bytes == weights.bytes ||
          CompareElements(weights.dtype, AsBytes(rounded.bytes).data(), weights.dtype,
                          AsBytes(weights.bytes).data(), count, Tolerance{})

@@ -1,3 +1,4 @@
+// Compares an optimizer's master weights with the model's weights, which should be their roundings.
 #pragma once
 
 #include <cstddef>
@@ -9,17 +10,19 @@
 
 namespace shardkeep::megatron {
 
-// Row-major elements.
+// The bytes of some elements, in row-major order.
 struct Elements {
   DType dtype = DType::kF32;
   std::string_view bytes;
 };
 
-// Whether the master weights, rounded to the dtype that the model was trained in, are `weights`.
-// Those may have been cast since. The three dtypes must be castable.
+// Returns whether `masters`, rounded to the dtype `trained` in which the model was trained, equal
+// `weights`. The weights may have been cast to another dtype since. All three dtypes must be
+// castable.
 bool RoundTo(Elements masters, DType trained, Elements weights);
 
-// One box of a tensor of masters and of its weight, which are given by their places in a source.
+// The same box of a tensor of master weights and of its weight. `master` and `weight` are their
+// indices in a Source.
 struct MasterTile {
   size_t master = 0;
   size_t weight = 0;
@@ -30,8 +33,9 @@ struct MasterTile {
 
 using MasterComparer = std::function<void(const Source&, const MasterTile&)>;
 
-// Returns `source`, but calls `compare`, from several threads, with whatever is read of a master.
-// A pass of its own would read the masters twice. `weights` has each master's weight.
+// Returns a Source with the contents of `source` that calls `compare`, from several threads, for
+// each tile of master weights that is read from it. This spares a separate pass, which would read
+// the master weights twice. `weights` maps the index of each master tensor to that of its weight.
 SourcePtr WithMastersCompared(SourcePtr source, std::map<size_t, size_t> weights,
                               MasterComparer compare);
 

@@ -1,4 +1,4 @@
-// The keys under which Megatron's optimizers store their state.
+// Parses and builds the keys under which Megatron's optimizers store their state.
 #pragma once
 
 #include <cstdint>
@@ -15,18 +15,20 @@ inline constexpr std::string_view kPlainMaster = "fp32_param";
 inline constexpr std::string_view kShardingTypeField = "param_state_sharding_type";
 inline constexpr std::string_view kFullyReshardable = "fully_reshardable";
 
-// "[chained_C.]optimizer.state.STATE.WEIGHT"
+// The key of one parameter's state, which has the form "[chained_C.]optimizer.state.STATE.WEIGHT".
 struct StateKey {
   std::string state;
   std::string weight;
 
   static std::optional<StateKey> Parse(std::string_view name);
-  std::string Name() const;  // Without the chain.
+  std::string Name() const;  // Returns the key without a "chained_C." prefix.
 };
 
-// "[chained_C.]optimizer.distributed.dp_group_idx_G.REST": of one model-parallel rank.
+// The key of something that one model-parallel rank of the distributed optimizer stores. It has the
+// form "[chained_C.]optimizer.distributed.dp_group_idx_G.REST".
 struct GroupKey {
-  std::optional<int64_t> chain;  // If there are several optimizers, as with expert parallelism.
+  // The optimizer's number, if there are several, as with expert parallelism.
+  std::optional<int64_t> chain;
   int64_t group = 0;
   std::string rest;
 
@@ -34,18 +36,22 @@ struct GroupKey {
   std::string Name() const;
 };
 
-// A REST of "gbuf_idx_B.dtype_(P, Q)[.bucket_idx_K].STATE".
+// The `GroupKey::rest` of a bucket, which has the form "gbuf_idx_B.dtype_(P,
+// Q)[.bucket_idx_K].STATE".
 struct BucketKey {
   int64_t buffer = 0;
-  std::string dtypes;             // "torch.bfloat16, torch.float32": of weights and gradients.
-  std::optional<int64_t> bucket;  // Empty where all buckets of the buffer lie end to end.
+  // The dtypes of weights and gradients, such as "torch.bfloat16, torch.float32".
+  std::string dtypes;
+  // The bucket's number, or nothing if all buckets of the buffer are stored end to end.
+  std::optional<int64_t> bucket;
   std::string state;
 
   static std::optional<BucketKey> Parse(std::string_view rest);
   std::string Name() const;
 };
 
-// The object "optimizer" is one optimizer's fields, or a dict of those by number.
+// Megatron's object "optimizer" holds the fields of one optimizer, or a dict of several by number.
+// SplitChain returns a list with the fields of each optimizer, and JoinChain does the reverse.
 Value::Items SplitChain(const Value& optimizer);
 Value JoinChain(const Value::Items& optimizers);
 

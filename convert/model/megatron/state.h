@@ -1,4 +1,5 @@
-// What a training state from Megatron holds, whichever format it is stored in now.
+// Recognizes and names the parts of a training state from Megatron, whichever format it is stored
+// in now.
 #pragma once
 
 #include "ckpt/context.h"
@@ -10,11 +11,13 @@ namespace shardkeep {
 inline constexpr const char* kBridgeSettingsObject = "files/run_config.yaml";
 inline constexpr const char* kNemoSettingsObject = "files/context/model.yaml";
 
-// Whether this is a flat buffer of the distributed optimizer, which has uninitialised padding.
+// Returns whether `tensor` is a flat bucket of Megatron's distributed optimizer. A bucket's padding
+// is not initialised.
 bool IsOptimizerBucket(const TensorInfo& tensor);
 
-// Replaces such buffers by optimizer.state.{param,exp_avg,exp_avg_sq}.<weight>, and proves the
-// names against the weights. A source without buffers is returned as it is. Throws Error
+// Returns `source` with the optimizer's buckets replaced by tensors named
+// optimizer.state.{param,exp_avg,exp_avg_sq}.<weight>. The names are proved by comparing the master
+// weights with the weights. A source without buckets is returned as it is. Throws Error
 // (kUnsupported), with the reason, if the names cannot be proved.
 SourcePtr NameOptimizerBuckets(SourcePtr source, const Context& context);
 

@@ -14,7 +14,7 @@ struct Module {
   TpCut cut = TpCut::kNone;
 };
 
-// These three lists are in the order of registration.
+// This list and the next two are in the order in which Megatron registers parameters.
 constexpr auto kModelModules = std::to_array<Module>({
     {"embedding.word_embeddings", TpCut::kRows},
     {"embedding.position_embeddings"},
@@ -120,7 +120,8 @@ std::optional<Dims> RegistrationRank(const WeightKey& key, int64_t layer, int64_
 }
 
 TpCut TpCutOf(const WeightKey& key) {
-  if (key.path == "mlp.router.expert_bias") return TpCut::kNone;  // A buffer.
+  // This is a buffer, so the lists of parameters lack it.
+  if (key.path == "mlp.router.expert_bias") return TpCut::kNone;
   const std::optional<Parameter> parameter = FindParameter(key);
   if (!parameter) return TpCut::kUnknown;
   const TpCut cut = parameter->module.cut;

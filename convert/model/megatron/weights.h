@@ -1,4 +1,5 @@
-// What Megatron's modules do with each weight: where they register it, and how ranks share it.
+// Describes what Megatron's modules do with each weight: in which order they register it, and how
+// ranks divide it.
 #pragma once
 
 #include <cstdint>
@@ -16,49 +17,59 @@ inline constexpr std::string_view kOutputWeight = "output_layer.weight";
 inline constexpr std::string_view kExpertPrefix = "mlp.experts.experts.";
 inline constexpr std::string_view kExtraState = "_extra_state";
 
-// Of layers times experts. Far above real use, it bounds the lists that a file can make us build.
+// The most layers times experts that a tensor may stack. This is far above real use, and bounds the
+// lists that a file can make us build.
 inline constexpr int64_t kMaxParameters = 1 << 18;
 
-// Which of its own dimensions the tensor-parallel ranks divide.
+// The dimension of a weight that the tensor-parallel ranks divide.
 enum class TpCut : uint8_t { kNone, kRows, kColumns, kUnknown };
 
-// A key of torch_dist, taken apart.
+// The parts of a weight's name in Megatron's torch_dist format.
 struct WeightKey {
-  std::string stack;             // "decoder" or "encoder" for a part of a layer, or else empty.
-  std::optional<int64_t> layer;  // If the layers are not stacked.
-  std::string path;              // Below the layer, if it is in one.
+  // "decoder" or "encoder" if the weight belongs to a layer, or else an empty string.
+  std::string stack;
+  std::optional<int64_t> layer;  // The layer's number, unless the tensor stacks all layers.
+  // The name within the layer, or the whole name for a weight outside the layers.
+  std::string path;
 
   explicit WeightKey(std::string_view key);
 
   bool is_stacked() const { return !stack.empty() && !layer; }
   bool is_expert() const { return !stack.empty() && path.starts_with(kExpertPrefix); }
-  // The dimensions, for layers and experts, that stand before the weight's own.
+  // Returns how many dimensions, for stacked layers and experts, stand before the weight's own.
   size_t leading_dims() const { return (is_stacked() ? 1 : 0) + (is_expert() ? 1 : 0); }
 };
 
 // The two choices that change the order in which a model registers its parameters.
 struct ModuleStyle {
-  bool fused_norms = false;      // Transformer Engine's, which lie inside the linear layers.
-  bool grouped_experts = false;  // All experts' first layers, and then all second ones.
+  // If true, the norms lie inside the linear layers, as in Transformer Engine.
+  bool fused_norms = false;
+  // If true, the first linear layers of all experts come before all second ones.
+  bool grouped_experts = false;
 };
 
-// Sorts as the parameters were registered. Empty for a tensor that is no known parameter.
+// Returns a key by which parameters sort in the order in which a model of this `style` registers
+// them. Returns nothing if `key` is not a known parameter.
 std::optional<Dims> RegistrationRank(const WeightKey& key, int64_t layer, int64_t expert,
                                      ModuleStyle style);
 
 TpCut TpCutOf(const WeightKey& key);
 
-// For a part of an MLP's first layer, the key of the second layer's weight, which has half as many
-// columns as the first has rows if the MLP is gated.
+// If `key` is the weight or the bias of an MLP's first linear layer, returns the name of the second
+// layer's weight. In a gated MLP, that has half as many columns as the first layer has rows.
 std::optional<std::string> SecondLayerKey(const std::string& key);
+
+// Returns whether the tensor `key`, of this `shape`, belongs to the first linear layer of a gated
+// MLP in `source`.
 bool IsGatedIn(const Source& source, const std::string& key, const Dims& shape);
 
-// The boxes of a tensor that make up what one rank holds of one layer and expert, which `leading`
-// gives, in the order of the rank's rows. Empty if the shape does not divide.
+// Returns the boxes of a tensor of this `shape` that tensor-parallel rank `tp_rank` of `tp` holds,
+// in the order of that rank's rows. `leading` selects one layer and expert. The result is empty if
+// the shape does not divide evenly.
 std::vector<Box> RankBoxes(const Dims& shape, const Dims& leading, TpCut cut, bool is_gated,
                            int64_t tp, int64_t tp_rank);
 
-// All positions in an array of this shape, in row-major order.
+// Returns all positions in an array of this `shape`, in row-major order.
 std::vector<Dims> Positions(const Dims& shape);
 
 }  // namespace shardkeep::megatron
