@@ -44,7 +44,8 @@ bool IsFiltered(const ConvertOptions& options) {
 [[noreturn]] void FailWithoutTranslation(const Source& source) {
   const std::optional<ModelConfig> config = ReadModelConfig(source);
   Fail(ErrorKind::kInvalidArgument,
-       {{"To give one", {Set(config ? Option::kRules : Option::kConfig)}}},
+       {config ? Remedy{"To give a rule file", {Set(Option::kRules)}}
+               : Remedy{"To give a config.json", {Set(Option::kConfig)}}},
        "{}: Megatron's names follow an architecture's rule file, and {}.", source.path(),
        config ? "there is none for the model type " + Quoted(config->model_type)
               : "no config.json came with this checkpoint to say which");
