@@ -10,6 +10,7 @@
 #include "ckpt/memory/cast.h"
 #include "convert/containers/pickle/python.h"
 #include "convert/expected/vocabulary_rows.h"
+#include "convert/formats/table.h"
 #include "convert/model/quantization.h"
 #include "convert/model/small_reads.h"
 #include "convert/model/vocabulary_size.h"
@@ -18,19 +19,22 @@
 namespace shardkeep {
 namespace {
 
-// Returns the dtype that most of the weights' bytes have. transformers rounds all weights to the
-// configured one as it loads them.
+// Returns the dtype that most of the weights' elements have, or nothing if the configuration's
+// dtype should stay as it is. This matters because transformers rounds all weights to the
+// configured dtype as it loads them.
 std::optional<DType> MainDType(const FoundModel& model) {
   const std::vector<TensorInfo>& weights = model.weights->tensors();
   if (model.config.is_quantized || !FindQuantizedWeights(weights).empty()) return std::nullopt;
   std::map<DType, int64_t> elements;
   for (const TensorInfo& weight : weights) {
-    // The causal masks that older versions saved can outweigh the parameters.
+    // The causal masks that older versions of transformers saved can be larger than all parameters
+    // together, so they are not counted.
     const bool is_mask = weight.shape.size() == 4 && weight.name.ends_with(".bias");
     if (IsCastable(weight.dtype) && !weight.alias_of && !is_mask)
       elements[weight.dtype] += ElementCount(weight.shape);
   }
-  // A configuration that names F32 already keeps the few matrices that were trained in it.
+  // If any matrix is F32 and the configuration names no other dtype, it is left alone, so that
+  // loading does not round that matrix.
   const auto is_wide = [](const TensorInfo& each) {
     return each.dtype == DType::kF32 && each.shape.size() == 2;
   };
@@ -53,14 +57,14 @@ void RequireRowsForAllTokens(const FoundModel& model, int64_t rows) {
     reason = fmt::format("config.json sets {} to {}", key, id);
   }
   if (needed <= rows) return;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: the embedding has {} rows, but {}. Give the configuration and the tokenizer that the "
-       "model was trained with as --config.",
+  Fail(ErrorKind::kInvalidArgument, {{"To give those", {Set(Option::kConfig)}}},
+       "{}: the embedding has {} rows, but {}. The configuration and the tokenizer must be those "
+       "that the model was trained with.",
        model.weights->path(), rows, reason);
 }
 
-// Returns whether the configuration ties a head whose values are its own. transformers 5 then
-// unties it, but other loaders would put the embedding in its place.
+// Returns whether the configuration ties the head to the embedding although their values differ.
+// transformers 5 then unties them, but other loaders would put the embedding in the head's place.
 bool HasUntiedHead(const FoundModel& model) {
   const LibraryNames& library = model.library;
   if (!library.ties_weights || library.tied.size() != 1 || library.is_composite) return false;
@@ -86,7 +90,7 @@ void FollowWeights(FoundModel& model, const Expectations& expectations,
   if (rows && *rows != configured) {
     if (*rows < configured) RequireRowsForAllTokens(model, *rows);
     text = WithConfigSetting(text, "vocab_size", std::to_string(*rows));
-    // Marian counts the one vocabulary of its encoder and decoder twice.
+    // Marian's configuration states the size of the shared vocabulary again for its decoder.
     if (IntOf(model.config.Find("decoder_vocab_size")) == configured)
       text = WithConfigSetting(text, "decoder_vocab_size", std::to_string(*rows));
     notes.push_back(fmt::format(
@@ -106,24 +110,29 @@ void FollowWeights(FoundModel& model, const Expectations& expectations,
 
 std::optional<ModelFlaw> StrayWeights(const FoundModel& model) {
   if (model.strays.empty()) return std::nullopt;
-  return ModelFlaw{model.strays[0],
-                   fmt::format("the model under {} has no place for what stands beside it: {}",
-                               Quoted(model.wrapper), QuotedList(model.strays)),
-                   "To export the model without those, leave them out with --exclude."};
+  return ModelFlaw{
+      .name = model.strays[0],
+      .problem = fmt::format("the model under {} has no place for what stands beside it: {}",
+                             Quoted(model.wrapper), QuotedList(model.strays)),
+      .remedies = {{"To export the model without those", {Set(Option::kExclude)}}}};
 }
 
 [[noreturn]] void RefuseModel(const std::string& path, const std::vector<ModelFlaw>& flaws) {
   std::string problems;
   std::string advice;
+  std::vector<Remedy> remedies = {{"To give another configuration", {Set(Option::kConfig)}}};
   for (const ModelFlaw& flaw : flaws) {
     problems += (problems.empty() ? "" : "; ") + flaw.problem;
     if (!flaw.advice.empty()) advice += " " + flaw.advice;
+    remedies.insert(remedies.end(), flaw.remedies.begin(), flaw.remedies.end());
   }
-  if (std::ranges::all_of(flaws, &ModelFlaw::is_absence))
-    advice += " To export only a part of a model on purpose, add --allow-incomplete.";
-  Fail(ErrorKind::kInvalidArgument,
+  if (std::ranges::all_of(flaws, &ModelFlaw::is_absence)) {
+    remedies.push_back(
+        {"To export only a part of a model on purpose", {Set(Option::kAllowIncomplete)}});
+  }
+  Fail(ErrorKind::kInvalidArgument, std::move(remedies),
        "{}: this is not the model that its configuration describes: {}. Check that the checkpoint "
-       "is whole, and that --config gives the configuration that it was trained with.{}",
+       "is whole, and that the configuration is the one that it was trained with.{}",
        path, problems, advice);
 }
 
@@ -133,8 +142,10 @@ HfModel ExportableModel(const SourcePtr& source, const Expectations& expectation
                         const HfModelOptions& options, const Context& context) {
   if (!ReadConfigText(*source)) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: no config.json came with this checkpoint, and transformers needs one. Give it with "
-         "--config, or export with --to safetensors.",
+         {{"To give one", {Set(Option::kConfig)}},
+          {"To export without one",
+           {Set(Option::kFormat, {std::string(FormatName(PlainTensorFormat()))})}}},
+         "{}: no config.json came with this checkpoint, and transformers needs one.",
          source->path());
   }
   FoundModel model = FindModel(source, expectations);
@@ -170,13 +181,13 @@ WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules) {
   WeightCheck check = CheckWeights(model, expectations);
   const auto wrapped = std::ranges::find_if(
       model.stored_names, [](const auto& names) { return names.first != names.second; });
-  // Any prefix may be the model's own if the library does not know the model.
+  // If neither transformers nor a rule file knows the model, any prefix may be the model's own.
   if (wrapped != model.stored_names.end() && (model.library.is_known || rules != nullptr)) {
     check.flaws.push_back(
         {wrapped->second,
          fmt::format("the weights are still wrapped, so transformers would not find {} in {}. "
-                     "'shardkeep convert --to hf' takes the wrappers off",
-                     Quoted(wrapped->first), Quoted(wrapped->second))});
+                     "'shardkeep convert' takes the wrappers off when it writes the {} format",
+                     Quoted(wrapped->first), Quoted(wrapped->second), ModelDirectoryFormatName())});
   }
   return check;
 }

@@ -54,10 +54,10 @@ class Placer {
       (!any_match || IsWeight(tensor) ? weights : others).push_back(tensor.name);
     }
     if (!weights.empty()) {
-      Refuse(
-          fmt::format("the {} rules do not cover {}. Give a rule file that does with --rules, or "
-                      "use dp alone",
-                      Quoted(rules_.name), QuotedList(weights)));
+      Fail(ErrorKind::kInvalidArgument,
+           {{"To give a rule file that covers them", {Set(Option::kRules)}}},
+           "{}: the {} rules do not cover {}. A layout with dp alone needs no rules.",
+           source_.path(), Quoted(rules_.name), QuotedList(weights));
     }
     if (!others.empty()) {
       context.Note("no rule covers these, so only dp cuts them: " + QuotedList(others));
@@ -134,7 +134,9 @@ class Placer {
                wrappers_, [&](const std::string& wrapper) { return name.starts_with(wrapper); });
   }
 
-  // Optimizer state need not have its weight's shape: a step count has none.
+  // Returns whether dimension `dim` of `tensor` is a multiple of `divisor`. If it is not, this
+  // throws for a weight, but returns false for optimizer state, which need not have its weight's
+  // shape. A step count, for example, is a scalar.
   bool Fits(const TensorInfo& tensor, int dim, int64_t divisor) const {
     if (dim < std::ssize(tensor.shape) && tensor.shape[dim] % divisor == 0) return true;
     if (view_.IsOptimizerState(tensor.name)) return false;
@@ -158,7 +160,7 @@ class Placer {
   Rules rules_;
   const ModelConfig& config_;
   std::vector<std::optional<RuleMatch>> matches_;
-  std::set<std::string> wrappers_;  // Under which there are weights.
+  std::set<std::string> wrappers_;  // The prefixes under which weights were found.
   int64_t layers_ = 0;
   int64_t experts_ = 0;
   bool has_stacked_experts_ = false;

@@ -26,8 +26,8 @@ std::optional<NamesByNumber> StoredNames(const Value::Items& groups) {
   return names;
 }
 
-// Returns the tensors of the trained module that may be parameters, as its state dict had them. The
-// result is empty if the source does not record that.
+// Returns the indices of the trained module's tensors that may be parameters, in the order of its
+// state dict. The result is empty if the source does not record that order.
 std::vector<size_t> InModelOrder(const Source& source, const StateEntries& entries,
                                  const ModelWeights& weights) {
   const Containers containers(source);
@@ -100,8 +100,9 @@ std::optional<NamesByNumber> NamesOfNumbers(const Source& source, const StateEnt
   const auto has_name = [&](const auto& entry) { return names->contains(entry.first); };
   if (!names || !std::ranges::all_of(optimizer.parameters, has_name)) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"To give up the optimizer's state instead", {Set(Option::kExclude)}}},
          "{}: the optimizer only numbers its parameters, and their order and shapes do not settle "
-         "which weights they are. Save it with names, or leave its state out with --exclude.",
+         "which weights they are. Save it with names.",
          source.path());
   }
   if (by_order) {

@@ -24,7 +24,8 @@ std::optional<double> NumberOf(const Value& value) {
   return std::nullopt;
 }
 
-// Sizes are all that rule files compute, so this is for integers alone.
+// Returns the result of an arithmetic `operation`, or None on overflow or if an operand is not an
+// integer. Rule files compute nothing but sizes.
 Value Calculate(char operation, const Value& left, const Value& right) {
   if (left.kind() != Kind::kInt || right.kind() != Kind::kInt) return {};
   const int64_t a = left.AsInt();
@@ -57,7 +58,8 @@ bool IsWordCharacter(char c) {
   return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_';
 }
 
-// Evaluates as it parses. Nothing has side effects, so both sides of `or` and `if` are evaluated.
+// A recursive-descent parser that evaluates as it parses. Nothing has side effects, so both sides
+// of `or` and `if` are evaluated.
 class Evaluator {
  public:
   Evaluator(std::string_view text, const Variables& variables)
@@ -261,11 +263,17 @@ bool Holds(std::string_view condition, const Variables& variables) {
 std::string DescribeNames(std::string_view expression, const Variables& variables) {
   Evaluator evaluator(expression, variables);
   evaluator.Run();
+  return DescribeValues(evaluator.names(), variables);
+}
+
+std::string DescribeValues(std::span<const std::string> names, const Variables& variables) {
   std::string text;
-  for (const std::string& name : evaluator.names()) {
-    text += fmt::format("{}{} is {}", text.empty() ? "" : ", ", name,
-                        FormatValue(Evaluate(name, variables)));
+  for (size_t i = 0; i < std::min(names.size(), kMaxListedNames); ++i) {
+    if (i > 0) text += i + 1 == names.size() ? " and " : ", ";
+    text += fmt::format("{} is {}", names[i], FormatValue(Evaluate(names[i], variables)));
   }
+  if (names.size() > kMaxListedNames)
+    text += fmt::format(", and so on for {} more", names.size() - kMaxListedNames);
   return text;
 }
 

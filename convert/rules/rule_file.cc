@@ -1,4 +1,4 @@
-// Reads rule files. Unknown keys are errors, so that a slip cannot pass for a default.
+// Reads rule files. Unknown keys are errors, so that a typing mistake cannot pass for a default.
 #include <algorithm>
 #include <initializer_list>
 #include <utility>
@@ -15,9 +15,13 @@
 namespace shardkeep {
 namespace {
 
+std::string FileAndLine(const toml::source_region& where) {
+  return fmt::format("{}:{}", where.path ? *where.path : "rules", where.begin.line);
+}
+
 [[noreturn]] void Refuse(const toml::source_region& where, std::string_view problem) {
-  Fail(ErrorKind::kInvalidArgument, "{}:{}: {}. docs/rules.md describes rule files.",
-       where.path ? *where.path : "rules", where.begin.line, Printable(problem));
+  Fail(ErrorKind::kInvalidArgument, "{}: {}. docs/rules.md describes rule files.",
+       FileAndLine(where), Printable(problem));
 }
 
 const toml::table& TableOf(const toml::node& node) {
@@ -29,7 +33,7 @@ std::string CheckedExpression(std::string text, const toml::node& node) {
   try {
     Evaluate(text, {});
   } catch (const Error& error) {
-    Refuse(node.source(), error.what());
+    Refuse(node.source(), error.message());
   }
   return text;
 }
@@ -42,7 +46,7 @@ std::string ExpressionOf(const toml::node& node) {
   Refuse(node.source(), "expected an expression in a string, a whole number, true or false");
 }
 
-// A table with only the given keys.
+// A TOML table that may have only the given keys.
 class Section {
  public:
   Section(const toml::node& node, std::initializer_list<std::string_view> keys)
@@ -84,7 +88,8 @@ class Section {
     return Find(key) != nullptr ? ExpressionOf(*Find(key)) : fallback;
   }
 
-  // What `parse` makes of each item of a list.
+  // Returns the result of `parse` for each item of the list at `key`, or nothing if the key is
+  // absent.
   template <typename Parser>
   auto Each(std::string_view key, Parser parse) const {
     std::vector<decltype(parse(*table_))> items;
@@ -148,7 +153,8 @@ TensorRule ParseTensorRule(const toml::node& node, const Rules& rules) {
   return rule;
 }
 
-// A file's own entries take precedence over those of the file that it extends.
+// Puts a file's `own` entries first, so that they take precedence over those of the file that it
+// extends.
 template <typename T>
 void Prepend(std::vector<T>& inherited, const std::vector<T>& own) {
   inherited.insert(inherited.begin(), own.begin(), own.end());
@@ -176,7 +182,7 @@ WeightRule BiasOf(WeightRule rule, const std::string& condition, const toml::nod
   return rule;
 }
 
-// The weight's rule, and then its bias's if it may have one.
+// Returns the rule for a weight, followed by one for its bias if it may have one.
 std::vector<WeightRule> ParseWeightRules(const toml::node& node) {
   const Section section(node, {"names", "hf", "tied", "when", "bias", "layers", "rows", "columns",
                                "groups", "transposed", "padded", "rotary_parts"});
@@ -207,11 +213,15 @@ std::vector<WeightRule> ParseWeightRules(const toml::node& node) {
   return {rule, BiasOf(rule, section.Expression("bias", ""), node)};
 }
 
-// Returns the condition and the text.
+// Returns the condition and the text of an entry of [[megatron.warnings]].
 std::pair<std::string, std::string> ParseNeed(const toml::node& node) {
   const Section section(node, {"when", "text"});
   section.Required("text");
   return {section.Expression("when", "True"), section.Text("text")};
+}
+
+Requirement ParseRequirement(const toml::node& node) {
+  return {ExpressionOf(node), FileAndLine(node.source())};
 }
 
 SettingsClasses ParseSettingsClasses(const toml::node& node) {
@@ -230,8 +240,8 @@ void ParseTranslation(const toml::node& node, Translation& into) {
   if (const toml::node* names = section.Find("understands"))
     Prepend(into.understands, Strings(*names));
   if (const toml::node* names = section.Find("carried")) Prepend(into.carried, Patterns(*names));
-  Prepend(into.args_must, section.Each("args_must", ExpressionOf));
-  Prepend(into.config_must, section.Each("config_must", ExpressionOf));
+  Prepend(into.args_must, section.Each("args_must", ParseRequirement));
+  Prepend(into.config_must, section.Each("config_must", ParseRequirement));
   Assign(into.args, section.Find("args"));
   Assign(into.config, section.Find("config"));
   Assign(into.hints, section.Find("hints"));
@@ -302,7 +312,8 @@ Rules ParseRules(std::string_view text, const std::string& origin) {
   Prepend(rules.tensors, section.Each("tensors", [&](const toml::node& node) {
     return ParseTensorRule(node, rules);
   }));
-  // A file that says nothing about its weights may have others than the one that it extends.
+  // A file without [expected] does not inherit it, since its model may have other weights than the
+  // one that it extends.
   if (const toml::node* expected = section.Find("expected")) {
     ParseExpected(*expected, rules.expected);
   } else {

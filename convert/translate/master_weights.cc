@@ -21,8 +21,8 @@ size_t StoredIndex(const Source& source, size_t index) {
   return target ? source.TensorIndex(*target) : index;
 }
 
-// From the index of a stored weight to that of its master. A tied weight has one, under any of its
-// names.
+// Returns a map from the index of each stored weight to that of its master weight. A tied weight
+// has one master weight, which may stand under any of its names.
 std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& table) {
   std::map<size_t, size_t> masters;
   for (const auto& [name, index] : table[Slot::kMaster]) {
@@ -32,17 +32,16 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
     const TensorInfo& weight = source.tensors()[found->second];
     if (master.shape != weight.shape || !IsFloat(master.dtype)) {
       Fail(ErrorKind::kUnsupported,
-           "{}: tensor {} is {}, which is no whole copy of {}, which is {}. Convert without "
-           "--master-weights.",
-           source.path(), Quoted(master.name), FormatType(master), Quoted(weight.name),
-           FormatType(weight));
+           {{"To convert the weights as they are", {Unset(Option::kMasterWeights)}}},
+           "{}: tensor {} is {}, which is no whole copy of {}, which is {}.", source.path(),
+           Quoted(master.name), FormatType(master), Quoted(weight.name), FormatType(weight));
     }
     masters.emplace(StoredIndex(source, found->second), index);
   }
   if (masters.empty()) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: there are no master weights, such as 'optimizer.master.<name>' for 'model.<name>'. "
-         "Convert without --master-weights.",
+         {{"To convert the weights as they are", {Unset(Option::kMasterWeights)}}},
+         "{}: there are no master weights, such as 'optimizer.master.<name>' for 'model.<name>'.",
          source.path());
   }
   return masters;
@@ -51,7 +50,8 @@ std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& tabl
 }  // namespace
 
 SourcePtr WithMasterWeights(SourcePtr source, bool keep_masters, const Context& context) {
-  // Naming buckets proves their masters.
+  // NameOptimizerBuckets compares the master weights with the weights, so those from buckets need
+  // no second comparison.
   const bool is_proved = std::ranges::any_of(source->tensors(), IsOptimizerBucket);
   source = NameOptimizerBuckets(WithRemaindersJoined(std::move(source)), context);
   const ModelView view(*source);

@@ -44,10 +44,11 @@ bool IsFiltered(const ConvertOptions& options) {
 [[noreturn]] void FailWithoutTranslation(const Source& source) {
   const std::optional<ModelConfig> config = ReadModelConfig(source);
   Fail(ErrorKind::kInvalidArgument,
+       {config ? Remedy{"To give a rule file", {Set(Option::kRules)}}
+               : Remedy{"To give a config.json", {Set(Option::kConfig)}}},
        "{}: Megatron's names follow an architecture's rule file, and {}.", source.path(),
-       config ? fmt::format("there is none for the model type {}. Give one with --rules",
-                            Quoted(config->model_type))
-              : "no config.json came with this checkpoint to say which. Give it with --config");
+       config ? "there is none for the model type " + Quoted(config->model_type)
+              : "no config.json came with this checkpoint to say which");
 }
 
 SourcePtr WithoutObjects(SourcePtr source) {
@@ -88,7 +89,8 @@ SourcePtr BucketsNamedLike(const SourcePtr& source, const Source& other, const C
   return HasMoments(view, view.Weights(), context) ? NameOptimizerBuckets(source, context) : source;
 }
 
-// This comes before the filter, so that leaving out files cannot change the model.
+// Returns `source` with its YAML settings as Megatron's arguments, if the conversion needs them.
+// This comes before the filter, so that leaving out side files cannot change the model.
 SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions& options,
                            const Context& context) {
   const std::optional<Naming> naming = WantedNaming(format, options);
@@ -106,11 +108,11 @@ SourcePtr WithSettingsRead(SourcePtr source, Format format, const ConvertOptions
 SourcePtr KeptUnderMegatronNames(SourcePtr source, Format format, const ConvertOptions& options,
                                  const Context& context) {
   source = WithoutMegatronWrapper(std::move(source), context);
-  // Megatron itself will load the result, and not only read its names.
+  // If this is true, Megatron itself will load the result, so the model must be whole.
   const bool is_loaded = TraitsOf(format).requires_naming;
   if (is_loaded && !options.allow_incomplete) CheckMegatronModelIsWhole(*source);
   if (is_loaded && !source->FindObject("iteration") && source->FindObject(kNemoSettingsObject)) {
-    // NeMo counts in Lightning's way, and Megatron-LM loads no optimizer without an iteration.
+    // NeMo stores Lightning's global_step, but Megatron-LM loads no optimizer without an iteration.
     Derivation derivation(source);
     if (source->FindObject("global_step"))
       derivation.SetValue("iteration", source->ReadObject("global_step"));
@@ -130,11 +132,12 @@ bool HasTrainingWrapper(const Source& original, const ConvertOptions& options) {
 SourcePtr WithStateNamed(SourcePtr source, Format format, const ConvertOptions& options,
                          const Context& context) {
   source = WithSettingsRead(std::move(source), format, options, context);
-  // Megatron's optimizer asks for masters, whatever the weights are.
+  // Megatron's optimizer always loads master weights, so an export for it keeps them too.
   if (options.master_weights)
     return WithMasterWeights(std::move(source), HasDistributedAdam(format), context);
-  // An export to Megatron names them itself, if its layout changes more than dp. But their keys
-  // hold the weights' dtype, and they are proved against the weights as those were saved.
+  // An export to Megatron names the buckets itself, if its layout changes more than dp. But before
+  // a cast they must be named here, since their keys hold the weights' dtype, and they are proved
+  // against the weights as those were saved.
   const bool needs_names =
       HasDistributedAdam(format)
           ? options.dtype.has_value()
@@ -156,9 +159,8 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
   if (TraitsOf(format).is_model_directory || kept == 0) {
     if (!options.master_weights &&
         std::ranges::count(filtered->tensors(), DType::kBF16, &TensorInfo::dtype) > 0) {
-      context.Note(
-          "the weights' remainders are left out, so they have the precision of BF16. Add "
-          "--master-weights for their exact FP32 values.");
+      context.Note("the weights' remainders are left out, so they have the precision of BF16.",
+                   {{"To get their exact FP32 values", {Set(Option::kMasterWeights)}}});
     }
     return filtered;
   }
@@ -171,9 +173,9 @@ SourcePtr WithRemaindersSettled(const Source& original, SourcePtr filtered, Form
   const std::vector<std::string> stray = RemainderNames(*joined);
   if (!stray.empty()) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"To give the remainders up instead", {Set(Option::kExclude)}}},
          "{}: the remainders {} mean something only beside the BF16 weights that they were saved "
-         "with, and those were not found. Convert them with those weights, or leave them out with "
-         "--exclude.",
+         "with, and those were not found. Convert them with those weights.",
          joined->path(), QuotedList(stray));
   }
   context.Note("the remainders were joined with their weights to FP32 master weights");
@@ -203,7 +205,9 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
   if (is_megatron && naming == Naming::kMegatron)
     return KeptUnderMegatronNames(std::move(source), format, options, context);
   if (!is_megatron && naming == Naming::kHf) {
-    if (options.naming) context.Note("the names are not Megatron's, so --names hf changes nothing");
+    if (options.naming)
+      context.Note(
+          "the names are not Megatron's, so asking for those of transformers changes nothing");
     return source;
   }
   const std::optional<Rules> rules = FindRules(*source, options.rules_path, context.fs());
@@ -243,7 +247,8 @@ std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const Sourc
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument && error.kind() != ErrorKind::kUnsupported)
       throw;
-    context.Note(fmt::format("the names are compared untranslated: {}", error.what()));
+    context.Note(fmt::format("the names are compared untranslated: {}", error.message()),
+                 error.remedies());
     return {a, b};
   }
 }

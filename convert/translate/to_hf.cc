@@ -24,7 +24,8 @@ namespace {
 struct Model {
   const Rules* rules = nullptr;
   Spelling spelling;
-  Variables args;  // With the number of tokens as "vocab_size".
+  // Megatron's arguments, in which "vocab_size" is the number of tokens without padding.
+  Variables args;
   bool has_config = false;
 };
 
@@ -61,15 +62,15 @@ Model DescribeModel(const Source& source, const Rules* rules, const Context& con
   const std::optional<ModelConfig> config = ReadModelConfig(source);
   if (config && rules != nullptr) return ModelFromConfig(source, *rules, *config, args, context);
   if (config) {
-    Fail(ErrorKind::kInvalidArgument,
+    Fail(ErrorKind::kInvalidArgument, {{"To give a rule file that does", {Set(Option::kRules)}}},
          "{}: the tensors have Megatron's names, and there are no rules that translate them for "
-         "the model type {}. Give a rule file with --rules.",
+         "the model type {}.",
          source.path(), Quoted(config->model_type));
   }
   if (args) return ModelFromArgs(source, rules, *args, context);
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: the tensors have Megatron's names, but its arguments were not stored with them. Give "
-       "the model's config.json with --config.",
+  Fail(ErrorKind::kInvalidArgument, {{"To give it", {Set(Option::kConfig)}}},
+       "{}: the tensors have Megatron's names, but its arguments were not stored with them. The "
+       "translation needs the model's config.json in their place.",
        source.path());
 }
 
@@ -93,7 +94,8 @@ class Translator {
     KeepOthers();
     TakeCarried();
     std::vector<WeightRule> rules = ActiveRules(*model_.rules, model_.spelling, variables_);
-    // Of several rules for one tensor, the first applies.
+    // Of several rules for one tensor, the first applies. So those by which the model was
+    // translated to Megatron go first, to restore its names.
     std::ranges::stable_partition(rules, [&](const WeightRule& rule) {
       return !rule.hf.empty() && std::ranges::count(model_.spelling.names, rule.hf.front()) > 0;
     });
@@ -143,7 +145,7 @@ class Translator {
     }
   }
 
-  // Returns whether the source has the weight.
+  // Translates the tensors that `rule` covers, and returns whether the source has the weight.
   bool Apply(const WeightRule& rule) {
     std::vector<Link> used;
     for (const std::string& pattern : rule.names) {
@@ -178,9 +180,10 @@ class Translator {
       const std::optional<size_t> weight = WeightAt(link);
       if (!weight || IsAllZero(source_, *weight)) continue;
       Fail(ErrorKind::kUnsupported,
-           "{}: tensor {} is not zero, and transformers' {} has no such weight. To accept other "
-           "results, leave it out with --exclude.",
-           source_.path(), Quoted(link.from.name), Quoted(model_.rules->name));
+           {{"To leave it out, and accept that the model computes other results",
+             {Set(Option::kExclude)}}},
+           "{}: tensor {} is not zero, and transformers' {} has no such weight.", source_.path(),
+           Quoted(link.from.name), Quoted(model_.rules->name));
     }
   }
 
@@ -190,9 +193,8 @@ class Translator {
       const std::optional<size_t> copy = WeightAt(links[i]);
       const std::optional<size_t> original = WeightAt(originals[i]);
       if (copy && original ? AreSameTensor(source_, *copy, *original) : !copy) continue;
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: {} and {} are two names for one weight, but they differ. Leave the stale one out "
-           "with --exclude.",
+      Fail(ErrorKind::kInvalidArgument, {{"To leave that one out", {Set(Option::kExclude)}}},
+           "{}: {} and {} are two names for one weight, but they differ. One of them is stale.",
            source_.path(), Quoted(originals[i].from.name), Quoted(links[i].from.name));
     }
   }
@@ -207,7 +209,8 @@ class Translator {
   SourcePtr WithAliases(const SourcePtr& translated) const {
     Derivation derivation(translated);
     for (const auto& [name, target] : aliases_) {
-      if (translated->FindTensor(name)) continue;  // The head is not tied.
+      // A head that is not tied has been translated as a tensor of its own.
+      if (translated->FindTensor(name)) continue;
       Derivation::Tensor alias = derivation.tensors[translated->TensorIndex(target)];
       alias.info.name = name;
       alias.info.alias_of = target;
@@ -218,7 +221,7 @@ class Translator {
 
   void SetObjects() {
     // Extra state belongs to Megatron's modules, and holds at most the statistics of FP8 training.
-    // The configuration takes the place of the settings.
+    // The YAML settings are dropped too, since config.json takes their place.
     std::erase_if(derivation_.objects, [](const Derivation::Object& object) {
       const std::string& name = object.info.name;
       return name.find("._extra_state") != std::string::npos || name == kBridgeSettingsObject ||
@@ -234,7 +237,8 @@ class Translator {
     }
   }
 
-  // transformers rounds the weights to the configuration's dtype as it loads them.
+  // Returns `config` with the embedding's dtype, because transformers rounds the weights to the
+  // configuration's dtype as it loads them.
   std::string WithOwnDType(const std::string& config) const {
     const std::optional<size_t> embedding = source_.FindTensor(kWordEmbeddings);
     return embedding ? WithConfigDType(config, source_.tensors()[*embedding].dtype) : config;
@@ -270,7 +274,7 @@ class Translator {
   ModelView view_;
   ModelWeights weights_;
   OptimizerState optimizer_;
-  SlotTable table_;  // What has not been translated yet.
+  SlotTable table_;  // The tensors that have not been translated yet.
   Derivation derivation_;
   std::map<std::string, std::string> aliases_;
 };
