@@ -36,8 +36,8 @@ nb::tuple VerifyPath(const Session& session, const nb::bytes& path, bool quick, 
           nb::make_tuple(ToText(prefix + found.tensor), found.nans, found.infinities));
   }
   nb::list not_checked;
-  for (const auto& [file, name, reason] : report.AllNotChecked())
-    not_checked.append(nb::make_tuple(ToText(file), ToText(name), ToText(reason)));
+  for (const NotChecked& each : report.AllNotChecked())
+    not_checked.append(nb::make_tuple(ToText(each.file), ToText(each.name), ToText(each.reason)));
   const char* checked = own == nullptr ? "each checkpoint in it" : "nothing";
   if (own != nullptr && own->contents) checked = DescribeDepth(own->report.depth);
   return nb::make_tuple(ToText(report.path), checked, damage, non_finite, not_checked, others);
