@@ -34,7 +34,7 @@ struct Command {
   std::vector<Argument> arguments;
   bool is_collective = false;  // Under mpirun, the ranks share the work.
   bool handles_signals = false;
-  std::string memory_advice = "For a conversion, lower --max-memory.";
+  std::string memory_advice;
   // The command's own words for a remedy. Where it is not set or returns nothing, flags are used.
   Wording wording;
   std::function<int(const Context&)> run;

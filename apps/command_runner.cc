@@ -74,21 +74,20 @@ void WatchJoin(const Launch& launch, Timeout timeout, const std::stop_token& joi
     const std::optional<std::string> loopback = LoopbackAdvice(launch);
     PrintNote(
         fmt::format("rank {} is waiting up to {:g} s for all ranks of the job to run this command. "
-                    "To run it in "
-                    "one process, set SHARDKEEP_ALONE=1.{}",
+                    "To run it in one process, set SHARDKEEP_ALONE=1.{}",
                     launch.rank, deadline.seconds(), loopback ? " " + *loopback : ""));
   }
   // Gloo's own error says more, so it gets time to come first.
   if (!launch.offers_mpi || !Sleep(deadline.left() + std::chrono::seconds(1), joined)) return;
-  ReportError(fmt::format(
-      "rank {} waited {:g} s for the other ranks to start MPI. Start the same command on every "
-      "rank, "
-      "or set SHARDKEEP_ALONE=1 to run it as one process. If they are just late, raise --timeout.",
-      launch.rank, deadline.seconds()));
+  ReportError(
+      fmt::format("rank {} waited {:g} s for the other ranks to start MPI. Start the same command "
+                  "on every rank, or set SHARDKEEP_ALONE=1 to run it as one process. If they are "
+                  "just late, raise --timeout.",
+                  launch.rank, deadline.seconds()));
   std::_Exit(kExitError);  // MPI_Init cannot be interrupted.
 }
 
-std::unique_ptr<Communicator> JoinAudibly(Timeout timeout) {
+std::unique_ptr<Communicator> JoinWithWatchdog(Timeout timeout) {
   const Launch launch = DiscoverLaunch(ProcessEnvironment());
   if (launch.world_size == 1) return nullptr;
   const std::jthread watcher(
@@ -105,19 +104,27 @@ void LeaveTogether(Communicator& world, Timeout timeout) {
   }
 }
 
+// Adds the number of this rank to the message of a failure that the other ranks may not share.
 std::string WithRank(const std::string& message, const Communicator* world) {
-  if (world == nullptr || message.starts_with("rank ")) return message;
-  return fmt::format("rank {}: {}", world->rank(), message);
+  if (world == nullptr) return message;
+  return fmt::format("{} (reported by rank {})", message, world->rank());
+}
+
+std::string WithMemoryAdvice(std::string_view message, const Command& command,
+                             const Wording& wording) {
+  if (!command.memory_advice.empty()) return fmt::format("{} {}", message, command.memory_advice);
+  const Remedy remedy{"To hold each process to less memory", {Set(Option::kMaxMemory)}};
+  return WithAdvice(message, {&remedy, 1}, wording);
 }
 
 struct Outcome {
   int status = kExitError;
-  bool lost_touch = false;  // Some ranks may never come to another collective call.
+  bool timed_out = false;  // Some ranks may never come to another collective call.
 };
 
 Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
-  const bool speaks = world == nullptr || world->rank() == 0;
-  ProgressBar bar(command.name, speaks);
+  const bool is_root = world == nullptr || world->rank() == 0;
+  ProgressBar bar(command.name, is_root);
   const Wording wording = [&](const Remedy& remedy) {
     const std::optional<std::string> own = command.wording ? command.wording(remedy) : std::nullopt;
     return own ? own : FlagWording(remedy, command.arguments);
@@ -143,15 +150,15 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
     const std::string text = WithAdvice(error.message(), error.remedies(), wording);
     // All ranks get the same error, except that each times out alone, and has a GPU of its own.
     if (error.kind() != ErrorKind::kDevice) {
-      const bool lost_touch = error.kind() == ErrorKind::kTimeout;
-      if (speaks || lost_touch) ReportError(text);
-      return {.lost_touch = lost_touch};
+      const bool timed_out = error.kind() == ErrorKind::kTimeout;
+      if (is_root || timed_out) ReportError(text);
+      return {.timed_out = timed_out};
     }
     ReportError(WithRank(text, world));
   } catch (const OutOfMemory& error) {
-    ReportError(WithRank(fmt::format("{} {}", error.what(), command.memory_advice), world));
+    ReportError(WithRank(WithMemoryAdvice(error.what(), command, wording), world));
   } catch (const std::bad_alloc&) {
-    ReportError("out of memory. " + command.memory_advice);
+    ReportError(WithMemoryAdvice("out of memory.", command, wording));
   } catch (const std::exception& error) {
     ReportError(fmt::format("internal error: {}. Please report this.", error.what()));
   }
@@ -164,12 +171,12 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
 int Run(const Command& command, const CommonOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
   const std::unique_ptr<Communicator> world =
-      command.is_collective ? JoinAudibly(JoinTimeoutOf(options)) : nullptr;
+      command.is_collective ? JoinWithWatchdog(JoinTimeoutOf(options)) : nullptr;
   if (!world && !command.handles_signals) StopGentlyOnSignals();
-  const auto [status, lost_touch] = RunInContext(command, options, world.get());
+  const auto [status, timed_out] = RunInContext(command, options, world.get());
   constexpr Timeout kLastWait = std::chrono::seconds(30);
   const Timeout timeout = TimeoutOf(options);
-  if (world) LeaveTogether(*world, lost_touch ? std::min(timeout, kLastWait) : timeout);
+  if (world) LeaveTogether(*world, timed_out ? std::min(timeout, kLastWait) : timeout);
   if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.
   return status;
 }

@@ -28,7 +28,9 @@ Command ConvertCommand() {
                         fmt::format("Cut a {} checkpoint like tp=2,pp=2,dp=4",
                                     Alternatives(WritableFormatNames(CanBeCut))),
                         &arguments->layout},
-                       {"--max-shard-size", "SIZE", "Largest file of weights for hf (default: 5GB)",
+                       {"--max-shard-size", "SIZE",
+                        fmt::format("Largest file of weights for {} (default: 5GB)",
+                                    ModelDirectoryFormatName()),
                         &arguments->max_shard_size}}),
       .is_collective = true,
       .run = [arguments](const Context& context) { return RunConversion(*arguments, context); }};

@@ -111,8 +111,7 @@ int Main(int argc, char** argv) {
       if (name == "train" || name == "eval") {
         return ReportError(
             "this build has no trainer. Build it again with oneDNN, PCRE2, utf8proc and "
-            "SentencePiece installed; "
-            "docs/building.md says how.");
+            "SentencePiece installed; docs/building.md says how.");
       }
       return ReportError("there is no command '" + name +
                          "'. Run 'shardkeep --help' for the list.");

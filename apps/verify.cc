@@ -25,8 +25,8 @@ struct VerifyFlags {
 
 JsonOutput NotCheckedToJson(const std::vector<NotChecked>& entries) {
   JsonOutput list = JsonOutput::array();
-  for (const auto& [file, name, reason] : entries)
-    list.push_back({{"file", file}, {"name", name}, {"reason", reason}});
+  for (const NotChecked& entry : entries)
+    list.push_back({{"file", entry.file}, {"name", entry.name}, {"reason", entry.reason}});
   return list;
 }
 
@@ -67,13 +67,22 @@ JsonOutput ReportToJson(const CheckReport& report, bool all) {
   return json;
 }
 
-// Returns a sentence after a space, or nothing if all was checked.
-std::string DescribeNotChecked(const std::vector<NotChecked>& entries) {
-  std::vector<std::pair<std::string, std::string>> left;
-  left.reserve(entries.size());
-  for (const auto& [file, name, reason] : entries)
-    left.emplace_back(name.empty() ? file : name, reason);
-  return left.empty() ? "" : fmt::format(" Not checked: {}.", ListByReason(left));
+// Prints `verdict`, and names what was not checked. A reason that is a whole message names its file
+// itself, so it gets a line of its own before the verdict.
+void PrintWithNotChecked(std::string verdict, const std::vector<NotChecked>& entries) {
+  std::vector<std::pair<std::string, std::string>> listed;
+  size_t messages = 0;
+  for (const NotChecked& entry : entries) {
+    if (!entry.is_whole_message) {
+      listed.emplace_back(entry.name.empty() ? entry.file : entry.name, entry.reason);
+    } else if (++messages <= kMaxListedNames) {
+      PrintLine("Not checked: " + entry.reason);
+    } else {
+      listed.emplace_back(entry.file, "Shardkeep cannot open it; --json says why");
+    }
+  }
+  if (!listed.empty()) verdict += fmt::format(" Not checked: {}.", ListByReason(listed));
+  PrintLine(verdict);
 }
 
 void PrintNonFinite(const std::string& path, const std::vector<NonFinite>& found) {
@@ -106,16 +115,17 @@ void PrintOutcome(const CheckOutcome& outcome, std::vector<NotChecked> passed_ov
   if (contents.partiality)
     line += fmt::format(" This is only a part of a checkpoint: {}.", contents.partiality->reason);
   passed_over.insert(passed_over.end(), outcome.not_checked.begin(), outcome.not_checked.end());
-  PrintLine(line + DescribeNotChecked(passed_over));
+  PrintWithNotChecked(std::move(line), passed_over);
 }
 
 void PrintVerdict(const CheckReport& report) {
   const auto failed = std::ranges::count(report.outcomes, false, &CheckOutcome::ok);
   const std::string checkpoints = Counted(std::ssize(report.outcomes), "checkpoint");
-  PrintLine(fmt::format("{}: {}{}", Printable(report.path),
-                        failed == 0 ? fmt::format("OK. Checked {}.", checkpoints)
-                                    : fmt::format("FAILED for {} of {}.", failed, checkpoints),
-                        DescribeNotChecked(report.passed_over)));
+  PrintWithNotChecked(
+      fmt::format("{}: {}", Printable(report.path),
+                  failed == 0 ? fmt::format("OK. Checked {}.", checkpoints)
+                              : fmt::format("FAILED for {} of {}.", failed, checkpoints)),
+      report.passed_over);
 }
 
 void PrintReport(const CheckReport& report) {
@@ -131,16 +141,16 @@ void PrintReport(const CheckReport& report) {
 }
 
 int Run(const VerifyFlags& flags, const Context& context) {
-  const bool speaks = context.group().rank() == 0;
+  const bool is_root = context.group().rank() == 0;
   CheckOptions options{.quick = flags.quick, .finite = flags.finite, .all_steps = flags.all};
-  if (speaks && flags.all && !flags.json)
+  if (is_root && flags.all && !flags.json)
     options.on_outcome = [](const CheckOutcome& outcome) { PrintOutcome(outcome); };
   const CheckReport report = CheckPath(flags.path, options, context);
-  if (speaks && flags.json) {
+  if (is_root && flags.json) {
     PrintJson(ReportToJson(report, flags.all));
-  } else if (speaks && !flags.all) {
+  } else if (is_root && !flags.all) {
     PrintReport(report);
-  } else if (speaks && (report.outcomes.size() > 1 || !report.passed_over.empty())) {
+  } else if (is_root && (report.outcomes.size() > 1 || !report.passed_over.empty())) {
     PrintVerdict(report);
   }
   return report.ok() ? kExitSuccess : kExitNo;

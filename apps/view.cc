@@ -22,10 +22,7 @@ struct ViewFlags {
 int Run(const ViewFlags& options, const Context& context) {
   const SourcePtr source = OpenSource(options.path, context);
   RequireSamePath(options.out, context.group());
-  context.group().OnRoot([&] {
-    WriteView(*source, options.out, context, options.overwrite);
-    return "";
-  });
+  context.group().OnRoot([&] { WriteView(*source, options.out, context, options.overwrite); });
   if (context.group().rank() != 0) return kExitSuccess;
   PrintLine(fmt::format("Wrote {}: a view of {} in {}.", options.out,
                         Counted(std::ssize(source->tensors()), "tensor"), source->path()));

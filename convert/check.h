@@ -13,8 +13,9 @@ namespace shardkeep {
 // Something that was given, but could not be checked. It does not count as damage.
 struct NotChecked {
   std::string file;
-  std::string name;    // The tensor's or object's name. It is empty for a whole file.
-  std::string reason;  // A clause.
+  std::string name;  // The tensor's or object's name. It is empty for a whole file.
+  std::string reason;
+  bool is_whole_message = false;
 };
 
 // What was found in one checkpoint.

@@ -60,7 +60,7 @@ struct ConvertOptions {
 };
 
 struct ConvertReport {
-  Format format = Format::kShardkeep;
+  Format format = {};
   Contents contents;  // The tensors and objects of the result, with their cuts.
   std::vector<StoredFile>
       files;  // As planned. Native shards are numbered, with their payload's size.

@@ -9,6 +9,7 @@
 #include "ckpt/io/path.h"
 #include "convert/containers/json_file.h"
 #include "convert/expected/expectations.h"
+#include "convert/formats/driver.h"
 #include "convert/formats/hf/file_names.h"
 #include "convert/formats/hf/hf_directory.h"
 #include "convert/paths/hub_cache.h"
@@ -58,7 +59,7 @@ std::optional<WeightList> ReadReference(const std::string& directory, const Sour
   if (!IsHfDirectory(fs, folder)) return std::nullopt;
   SourcePtr model;
   try {
-    model = OpenHfDirectory(folder, {.file_system = &fs, .on_note = [](const std::string&) {}});
+    model = OpenHfDirectory(folder, QuietContext(fs));
   } catch (const Error& error) {
     // The weights were not downloaded, as with Git LFS pointers, or there are several variants.
     if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;

@@ -45,7 +45,7 @@ class Scheduler {
     for (const BlockPart& part : block.parts) shares[part.holder] += part.size_bytes;
     const int writer = ChooseWriter(shares);
     shares.erase(writer);
-    BlockRound& round = rounds_[Book(writer, block.bytes.size(), shares)];
+    BlockRound& round = rounds_[ReserveRound(writer, block.bytes.size(), shares)];
     round.has_transfers |= !shares.empty();
     for (BlockPart& part : block.parts) {
       part.writer = writer;
@@ -78,7 +78,7 @@ class Scheduler {
   }
 
   // Returns the writer's first round in which it and all senders have room for the block.
-  size_t Book(int rank, int64_t block_bytes, const Shares& senders) {
+  size_t ReserveRound(int rank, int64_t block_bytes, const Shares& senders) {
     Writer& writer = writers_[rank];
     const auto has_room = [&](const auto& sender) {
       return sent_bytes_[writer.round][sender.first] + sender.second <= kExportRoundBytes;

@@ -179,7 +179,6 @@ void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
       file->Truncate(padded_bytes);
       file->Close();
     });
-    return "";
   });
 
   int64_t total_bytes = 0;
@@ -206,7 +205,6 @@ void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
       file->Sync();
       file->Close();
     });
-    return "";
   });
 }
 

@@ -13,6 +13,7 @@
 #include "convert/expected/hf_model.h"
 #include "convert/formats/reference_model.h"
 #include "convert/formats/table.h"
+#include "convert/model/find_rules.h"
 #include "convert/model/model_view.h"
 #include "convert/model/small_reads.h"
 #include "convert/ops/carried_files.h"
@@ -32,15 +33,12 @@ void serialize(Archive& archive, ModelFacts::Weight& weight) {
   archive(weight.name, weight.dtype, weight.shape);
 }
 
-namespace {
-
-ModelFacts FactsOfRankZero(ModelFacts facts, const Group& group) {
-  if (group.size() == 1) return facts;
-  const std::string bytes = group.OnRoot(
-      [&] { return Encode(facts.files, facts.architecture, facts.weights, facts.tied); });
-  group.OnAll([&] { Decode(bytes, facts.files, facts.architecture, facts.weights, facts.tied); });
-  return facts;
+template <typename Archive>
+void serialize(Archive& archive, ModelFacts& facts) {
+  archive(facts.files, facts.architecture, facts.weights, facts.tied);
 }
+
+namespace {
 
 WeightList WeightsOfClass(const ModelFacts& facts) {
   WeightList list{.origin = "the class " + facts.architecture, .architecture = facts.architecture};
@@ -119,11 +117,10 @@ class LiveExport {
       target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, files_);
       if (options_.overwrite)
         RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
-      return "";
     });
     if (!options_.dry_run) {
-      WriteThroughStage(target, context_,
-                        [&](const std::string& stage) { WriteTo(stage, transport); });
+      WriteAndPublish(target, context_,
+                      [&](const std::string& staging) { WriteTo(staging, transport); });
     }
     return std::move(report_);
   }
@@ -183,7 +180,6 @@ class LiveExport {
       alone.communicator = nullptr;
       WriteExportFiles(*source_, std::span(files_).subspan(weights_.size()), directory,
                        ResidentBytes() + kDefaultMaxMemoryBytes, alone);
-      return "";
     });
   }
 
@@ -204,7 +200,7 @@ ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std
                          const ConvertOptions& options) {
   const Group group = context.group();
   RequireSamePath(path, group);
-  facts = FactsOfRankZero(std::move(facts), group);
+  facts = group.OnRoot([&] { return std::move(facts); });
   const SourcePtr live =
       OpenLiveTensors(tensors, std::move(facts.files), "the model for " + path, context);
   std::unique_ptr<LiveExport> planned;

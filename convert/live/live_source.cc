@@ -105,7 +105,7 @@ std::string RanksIn(const Runs& runs) {
 }
 
 // Where the tensors lie, in the order of the Source's.
-struct Whereabouts {
+struct TensorLocations {
   std::vector<std::shared_ptr<const Runs>> owners;  // As in Catalog.
   std::vector<uint64_t> file_ranks;
   std::vector<std::vector<OwnPiece>> readable;  // The pieces that are this rank's to read.
@@ -114,7 +114,7 @@ struct Whereabouts {
 
 class LiveSource final : public Source {
  public:
-  LiveSource(Contents contents, const LiveTensors& live, Whereabouts where)
+  LiveSource(Contents contents, const LiveTensors& live, TensorLocations where)
       : Source(std::move(contents)), live_(live), where_(std::move(where)) {}
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override {
@@ -134,11 +134,12 @@ class LiveSource final : public Source {
     if (found == where_.differing.tensors.end()) return;
     const auto& [box, holders] = found->second.front();
     Fail(ErrorKind::kInvalidArgument,
+         {{"To take the lowest rank's copy, but only if the copies differ by design, as running "
+           "statistics do",
+           {Set(Option::kTakeFirst)}}},
          "{}: tensor {} differs at {} between {} and {}, so the ranks do not hold one model. In "
          "all, these differ: {}. If the ranks hold different parts, make those DTensors, or give "
-         "the layers of each pipeline stage the names that they have in the whole model. Only if "
-         "the copies differ by design, as running statistics do, choose the lowest rank's with "
-         "--take-first.",
+         "the layers of each pipeline stage the names that they have in the whole model.",
          path(), Quoted(name), FormatBox(box), RanksIn(holders[0]), RanksIn(holders[1]),
          QuotedList(where_.differing.Names()));
   }
@@ -165,7 +166,7 @@ class LiveSource final : public Source {
   }
 
   const LiveTensors& live_;
-  Whereabouts where_;
+  TensorLocations where_;
 };
 
 }  // namespace
@@ -186,9 +187,9 @@ SourcePtr OpenLiveTensors(const LiveTensors& tensors, std::map<std::string, std:
   group.AllReduce(remainders, Reduction::kXor);
   std::erase_if(replicas, [](const Replica& replica) { return replica.holder_count == 1; });
 
-  Whereabouts where{.owners = catalog.owners,
-                    .file_ranks = RanksOfFiles(*plan, group),
-                    .differing = FindDifferingCopies(catalog, replicas, group)};
+  TensorLocations where{.owners = catalog.owners,
+                        .file_ranks = RanksOfFiles(*plan, group),
+                        .differing = FindDifferingCopies(catalog, replicas, group)};
   SourcePtr source;
   group.OnAll([&] {
     where.readable.resize(catalog.tensors.size());

@@ -107,6 +107,8 @@ void NoteUnknownSideFiles(const Source& source, const Context& context) {
     if (RoleOfFile(name) == FileRole::kOther) entries.insert(name.substr(0, name.find('/')));
   }
   if (entries.empty()) return;
+  // The list is complete, unlike those of other messages. The user checks it for private files
+  // before publishing the result.
   std::string list;
   for (const std::string& entry : entries) list += (list.empty() ? "" : ", ") + Quoted(entry);
   context.Note(

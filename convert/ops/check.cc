@@ -5,13 +5,14 @@
 #include <set>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "ckpt/base/archive.h"
-#include "ckpt/base/fail.h"
+#include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/same_checkpoint.h"
-#include "ckpt/open.h"
 #include "convert/formats/table.h"
 #include "convert/ops/check_one.h"
 #include "convert/paths/detection.h"
@@ -22,6 +23,12 @@
 #include "convert/side_files/names.h"
 
 namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, OtherCheckpoints& others) {
+  archive(others.found, others.records, others.unlistable, others.damage);
+}
+
 namespace {
 
 // What rank 0 has found at a path, for all ranks to act on.
@@ -33,6 +40,13 @@ struct PathSurvey {
       directory;  // The path, or the snapshot that a model's folder in the hub's cache means.
   RunSteps steps;
 };
+
+template <typename Archive>
+void serialize(Archive& archive, PathSurvey& survey) {
+  RunSteps& steps = survey.steps;
+  archive(survey.kind, survey.directory, steps.newest, steps.finished, steps.unfinished,
+          steps.abandoned, steps.is_native);
+}
 
 // Walks a path, and checks each checkpoint that it comes across. All methods are collective.
 class PathChecker {
@@ -68,26 +82,19 @@ class PathChecker {
   }
 
   PathSurvey Survey(const std::string& path) const {
-    PathSurvey found;
-    const auto fields = [&](const auto& use) {
-      return use(found.kind, found.directory, found.steps.newest, found.steps.finished,
-                 found.steps.unfinished, found.steps.abandoned, found.steps.is_native);
-    };
-    const std::string encoded = context_.group().OnRoot([&] {
-      if (!path.empty() && IsDirectory(fs_, path)) {
-        found.directory = ResolveHubFolder(fs_, path);
-        if (std::optional<RunSteps> steps = FindRunSteps(fs_, found.directory)) {
-          found.kind = Kind::kRun;
-          found.steps = std::move(*steps);
-        } else {
-          const bool is_checkpoint = DetectDirectory(fs_, found.directory) != nullptr;
-          found.kind = is_checkpoint ? Kind::kCheckpointDirectory : Kind::kPlainDirectory;
-        }
+    return context_.group().OnRoot([&] {
+      PathSurvey found;
+      if (path.empty() || !IsDirectory(fs_, path)) return found;
+      found.directory = ResolveHubFolder(fs_, path);
+      if (std::optional<RunSteps> steps = FindRunSteps(fs_, found.directory)) {
+        found.kind = Kind::kRun;
+        found.steps = std::move(*steps);
+      } else {
+        const bool is_checkpoint = DetectDirectory(fs_, found.directory) != nullptr;
+        found.kind = is_checkpoint ? Kind::kCheckpointDirectory : Kind::kPlainDirectory;
       }
-      return fields([](const auto&... values) { return Encode(values...); });
+      return found;
     });
-    fields([&](auto&... values) { Decode(encoded, values...); });
-    return found;
   }
 
   // `is_given` is true for the path that the caller gave, and for the step that it stands for.
@@ -97,7 +104,7 @@ class PathChecker {
       found = Survey(path);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
-      AddDamage(path, error.what());
+      AddDamage(path, std::string(error.message()));
       return;
     }
     if (found.kind == Kind::kRun) {
@@ -134,14 +141,13 @@ class PathChecker {
       if (lacks_weights || FindOwnerOfRankFolder(fs_, directory)) {
         FailNoCheckpoint(fs_, directory);
       }
-      return "";
     });
   }
 
   // A checkpoint that does not open cannot list its files, so they are known by their names.
   Contents FilesOfDamaged(const std::string& directory) const {
-    std::vector<std::string> names;
-    Decode(context_.group().OnRoot([&] { return Encode(fs_.List(directory)); }), names);
+    const std::vector<std::string> names =
+        context_.group().OnRoot([&] { return fs_.List(directory); });
     Contents contents;
     for (const std::string& name : names) {
       if (IsUsualWeightsName(name) || IsRankFile(name) || name.starts_with("shard-")) {
@@ -160,7 +166,7 @@ class PathChecker {
       } else if (steps.is_native) {
         CheckNativeStep(step);
       } else {
-        KeepingFailure([&] { CheckForeignStep(step, false); });
+        DeferFailure([&] { CheckForeignStep(step, false); });
       }
     }
     if (is_given && report_.outcomes.empty()) return;
@@ -169,7 +175,6 @@ class PathChecker {
       for (const auto* list : {&steps.finished, &steps.unfinished}) {
         for (const std::string& step : *list) seen_.insert(fs_.RealPath(step));
       }
-      return "";
     });
     const Contents nothing;
     CheckOthers(run, &nothing, true);
@@ -220,14 +225,14 @@ class PathChecker {
   }
 
   void CheckNativeStep(const std::string& step) {
-    KeepingFailure([&] {
+    DeferFailure([&] {
       const size_t before = report_.outcomes.size();
       try {
         Check(step, false);
       } catch (const Error& error) {
         // A link to nowhere has not been pruned: its target may be on a lost disk.
-        const auto look = [&] { return fs_.StatLink(step) && !fs_.Stat(step) ? "dangling" : ""; };
-        if (!IsGone(error) || !context_.group().OnRoot(look).empty()) throw;
+        const auto is_dangling = [&] { return fs_.StatLink(step) && !fs_.Stat(step); };
+        if (!IsGone(error) || context_.group().OnRoot(is_dangling)) throw;
       }
       if (report_.outcomes.size() > before) return;
       PassOver(step, "it holds no checkpoint, or another process has just removed or replaced it");
@@ -235,18 +240,16 @@ class PathChecker {
   }
 
   void CheckOthers(const std::string& directory, const Contents* own, bool is_run = false) {
-    OtherCheckpoints others;
-    const std::string encoded = context_.group().OnRoot([&] {
-      others = FindOtherCheckpoints(fs_, directory, own, seen_);
-      if (is_run) DropLaterSteps(directory, others.found);
-      return Encode(others.found, others.closed, others.damage);
+    const OtherCheckpoints others = context_.group().OnRoot([&] {
+      OtherCheckpoints result = FindOtherCheckpoints(fs_, directory, own, seen_);
+      if (is_run) DropLaterSteps(directory, result.found);
+      return result;
     });
-    Decode(encoded, others.found, others.closed, others.damage);
     for (const auto& [path, message] : others.damage) AddDamage(path, message);
-    for (const std::string& name : others.closed)
+    for (const std::string& name : others.unlistable)
       report_.passed_over.push_back({JoinPath(directory, name), "", "it may not be listed"});
     for (const std::string& name : others.found)
-      KeepingFailure([&] { CheckOther(JoinPath(directory, name)); });
+      DeferFailure([&] { CheckOther(JoinPath(directory, name)); });
   }
 
   void CheckOther(const std::string& path) {
@@ -256,25 +259,18 @@ class PathChecker {
       if (error.kind() != ErrorKind::kUnsupported && error.kind() != ErrorKind::kInvalidArgument)
         throw;
       if (!refusal_) refusal_ = std::current_exception();
-      report_.passed_over.push_back({path, "", CauseOf(error.what(), path)});
+      report_.passed_over.push_back(
+          {.file = path, .reason = std::string(error.message()), .is_whole_message = true});
     }
   }
 
-  // Returns the first sentence of an error's message, without the path at its start.
-  static std::string CauseOf(std::string_view message, const std::string& path) {
-    const std::string start = Printable(path) + ": ";
-    if (const size_t at = message.find(start); at != std::string_view::npos)
-      message.remove_prefix(at + start.size());
-    return std::string(AsClause(message.substr(0, message.find(". "))));
-  }
-
-  void KeepingFailure(const std::function<void()>& check) {
+  void DeferFailure(const std::function<void()>& check) {
     try {
       check();
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kCancelled) throw;
       if (failure_) {
-        context_.Note(error.what());
+        context_.Note(std::string(error.message()), error.remedies());
       } else {
         failure_ = std::current_exception();
       }

@@ -5,7 +5,6 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/native/chosen_copies.h"
 #include "convert/expected/hf_model.h"
-#include "convert/formats/format.h"
 #include "convert/formats/table.h"
 #include "convert/model/find_rules.h"
 #include "convert/open_source.h"
@@ -46,7 +45,6 @@ void RequireWholeDirectory(const Source& source, const Context& context) {
   context.group().OnRoot([&] {
     if (IsDirectory(context.fs(), source.path()))
       Fail(ErrorKind::kNotFound, "{}", DescribePartiality(source));
-    return "";
   });
 }
 
@@ -61,7 +59,7 @@ void CheckModel(const SourcePtr& source, const Context& context, CheckOutcome& o
       check = CheckHfModel(source, rules ? &*rules : nullptr);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kInvalidArgument) throw;
-      check.flaws.push_back({.problem = std::string(AsClause(error.what()))});
+      check.flaws.push_back({.problem = std::string(AsClause(error.message()))});
     }
   });
   for (const ModelFlaw& flaw : check.flaws) {
@@ -99,7 +97,7 @@ CheckOutcome CheckOneCheckpoint(const std::string& path, const CheckOptions& opt
                 context, outcome);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    outcome.report.damage.push_back({outcome.path, "", error.what()});
+    outcome.report.damage.push_back({outcome.path, "", std::string(error.message())});
   }
   return outcome;
 }

@@ -9,13 +9,11 @@
 #include <utility>
 
 #include "ckpt/base/fail.h"
-#include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/file_watch.h"
 #include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/native/chosen_copies.h"
-#include "convert/formats/format.h"
 #include "convert/formats/table.h"
 #include "convert/open_source.h"
 #include "convert/ops/carried_files.h"
@@ -39,7 +37,7 @@ struct ComparedSide {
   std::map<std::string, std::string> others;  // The paths of further checkpoints, by name.
   std::set<std::string> beside_steps;         // The names of those that lie in a run, not its step.
   std::set<std::string> side_files;           // The names of those that are only a model's files.
-  std::vector<NotCompared> left;
+  std::vector<NotCompared> not_compared;
 };
 
 // Adds the files that lie beside the checkpoints `found` and that no source carries, such as an
@@ -82,16 +80,16 @@ void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Con
     side.others.emplace(name, JoinPath(directory, name));
   }
   AddLooseSideFiles(fs, directory, others.found, own != nullptr, side);
-  for (const std::string& name : others.closed)
-    side.left.push_back({JoinPath(directory, name), "it may not be listed"});
+  for (const std::string& name : others.unlistable)
+    side.not_compared.push_back({JoinPath(directory, name), "it may not be listed"});
 }
 
-void AddRunsOwn(FileSystem& fs, const std::string& run, const RunSteps& steps,
-                std::set<std::string>& seen, ComparedSide& side) {
+void AddEntriesOfRun(FileSystem& fs, const std::string& run, const RunSteps& steps,
+                     std::set<std::string>& seen, ComparedSide& side) {
   for (const std::string& step : steps.unfinished)
-    side.left.push_back({step, "its save has not finished"});
+    side.not_compared.push_back({step, "its save has not finished"});
   for (const std::string& step : steps.AfterNewest())
-    side.left.push_back({step, "the run does not stand for this step"});
+    side.not_compared.push_back({step, "the run does not stand for this step"});
   for (const auto* list : {&steps.finished, &steps.unfinished}) {
     for (const std::string& step : *list) seen.insert(fs.RealPath(step));
   }
@@ -121,7 +119,7 @@ ComparedSide OpenSide(const std::string& path, const Context& context,
   if (steps && side.path == path) side.path = steps->newest;  // DeepSpeed's source names the run.
   AddOtherCheckpoints(fs, side.path, &own, seen, side);
   side.is_run = steps.has_value();
-  if (steps) AddRunsOwn(fs, path, *steps, seen, side);
+  if (steps) AddEntriesOfRun(fs, path, *steps, seen, side);
   return side;
 }
 
@@ -210,7 +208,7 @@ class PathComparer {
     std::vector<NotCompared>& left = result.report.not_compared;
     for (const ComparedSide* side : {&a, &b}) {
       if (side == &b && path_a == path_b) break;
-      left.insert(left.end(), side->left.begin(), side->left.end());
+      left.insert(left.end(), side->not_compared.begin(), side->not_compared.end());
       // For a file that was found in a directory, the rest is compared in its turn.
       if (!are_given || !side->source) continue;
       if (const std::optional<Partiality>& part = side->source->contents().partiality)
@@ -283,7 +281,8 @@ class PathComparer {
       report.differences.push_back(
           are_files && error.kind() != ErrorKind::kCorrupt
               ? Difference{name, true, Difference::Kind::kValues, "the bytes of the files differ"}
-              : Difference{name, true, Difference::Kind::kUnreadable, error.what()});
+              : Difference{name, true, Difference::Kind::kUnreadable,
+                           std::string(error.message())});
       return;
     }
     for (Difference& difference : inner.report.differences) {

@@ -6,7 +6,6 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
-#include "ckpt/io/path.h"
 #include "ckpt/io/staging_directory.h"
 #include "ckpt/model/tiling.h"
 #include "ckpt/native/chosen_copies.h"
@@ -17,6 +16,7 @@
 #include "convert/formats/table.h"
 #include "convert/layout/layout_plan.h"
 #include "convert/model/copy_advice.h"
+#include "convert/model/find_rules.h"
 #include "convert/model/model_view.h"
 #include "convert/ops/carried_files.h"
 #include "convert/ops/export_plan.h"
@@ -28,7 +28,6 @@
 #include "convert/target/target.h"
 #include "convert/transform/band_cache.h"
 #include "convert/translate/arguments.h"
-#include "convert/translate/steps.h"
 
 namespace shardkeep {
 namespace {
@@ -130,7 +129,7 @@ class Conversion {
     });
     if (options_.dry_run) return std::move(report_);
     if (!in_place) {
-      WriteThroughStage(target, context_, [&](const std::string& stage) { WriteTo(stage); });
+      WriteAndPublish(target, context_, [&](const std::string& staging) { WriteTo(staging); });
     } else {
       WriteTo(path_);
     }

@@ -57,9 +57,9 @@ void RequireDistinctPaths(const Source& source, std::span<const ExportFile> file
   std::set<std::string> names;
   const auto refuse = [&](const std::string& name) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: two entries of the export would both be named {}. Leave one of the objects that "
-         "start with 'files/' out with --exclude.",
-         source.path(), Quoted(name));
+         {{"To leave out one of the objects whose names start with 'files/'",
+           {Set(Option::kExclude)}}},
+         "{}: two entries of the export would both be named {}.", source.path(), Quoted(name));
   };
   for (const ExportFile& file : files) {
     if (!names.insert(file.name).second) refuse(file.name);

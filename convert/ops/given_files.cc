@@ -11,7 +11,6 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
-#include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
@@ -120,8 +119,12 @@ SourcePtr WithoutReplaced(SourcePtr source, const Source& given, const Context& 
     const std::string object = std::string(kFilePrefix) + name;
     return source->ReadObject(object) == given.ReadObject(object);
   };
-  std::set<std::string> replaced =
-      ReplacedTokenizerFiles({own, names, source->path(), given.path(), is_unchanged});
+  std::set<std::string> replaced = ReplacedTokenizerFiles({.old_names = own,
+                                                           .new_names = names,
+                                                           .old_place = source->path(),
+                                                           .new_place = given.path(),
+                                                           .is_unchanged = is_unchanged,
+                                                           .is_old_in_source = true});
   std::set<std::string> entries;
   for (const std::string& name : names) entries.insert(TopEntryOf(name));
   std::vector<std::string> dropped;
@@ -181,9 +184,11 @@ void RequireSameSettings(const Source& source, const std::string& config, const 
             compare(KeyName(inner), item, FindField(*other, KeyName(inner)));
         } else if (!AreEqual(value, *other) && !MatchesAnyGlob(free, key)) {
           Fail(ErrorKind::kInvalidArgument,
+               {{"To take nothing from the directory", {Unset(Option::kConfig)}},
+                {"To give up the source's config.json",
+                 {Set(Option::kExclude, {std::string(kConfigObject)})}}},
                "{}: its config.json sets {} to {}, but the one in {} sets it to {}. To keep the "
-               "source's, leave --config out or put that config.json into the directory. To give "
-               "it up, add --exclude files/config.json.",
+               "source's, put that config.json into the directory.",
                source.path(), Quoted(key), FormatValue(value), Quoted(path), FormatValue(*other));
         }
       };

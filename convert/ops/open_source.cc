@@ -25,7 +25,6 @@
 #include "convert/paths/partiality.h"
 #include "convert/paths/path_hints.h"
 #include "convert/paths/run_steps.h"
-#include "convert/side_files/names.h"
 #include "convert/transform/partial.h"
 
 namespace shardkeep {

@@ -4,11 +4,11 @@
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
 #include "convert/convert.h"
-#include "convert/model/find_rules.h"
 
 namespace shardkeep {
 
 // `original` with the given configuration, filtered, renamed, translated and cast.
 SourcePtr Prepare(const SourcePtr& original, const std::string& target, Format format,
                   const ConvertOptions& options, const Context& context);
+
 }  // namespace shardkeep

@@ -6,6 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/model/naming.h"
 #include "convert/formats/table.h"
 #include "convert/model/deepspeed_state.h"
 #include "convert/model/model_view.h"
@@ -26,18 +27,18 @@ void RefuseUnreadableEntries(const Source& source, const Source& selected, Forma
     (view.IsOptimizerState(name) ? state : weights).push_back(name);
   }
   if (!weights.empty()) {
-    Fail(
-        ErrorKind::kUnsupported,
-        "{}: the result would lack {}, which cannot be read. Save the checkpoint again with whole, "
-        "dense tensors, or convert without these by naming them with --exclude.",
-        source.path(), QuotedList(weights));
+    Fail(ErrorKind::kUnsupported,
+         {{"To convert without them", {Set(Option::kExclude, ExactPatterns(weights))}}},
+         "{}: the result would lack {}, which cannot be read. Save the checkpoint again with "
+         "whole, dense tensors.",
+         source.path(), QuotedList(weights));
   }
   if (state.empty() || TraitsOf(format).is_model_directory) return;
-  Fail(
-      ErrorKind::kUnsupported,
-      "{}: the optimizer state {} cannot be read, so training could not resume from the result as "
-      "it left off. To convert without it, name it or all of the optimizer's state with --exclude.",
-      source.path(), QuotedList(state));
+  Fail(ErrorKind::kUnsupported,
+       {{"To convert without it, or without all of the optimizer state", {Set(Option::kExclude)}}},
+       "{}: the optimizer state {} cannot be read, so training could not resume from the result as "
+       "it left off.",
+       source.path(), QuotedList(state));
 }
 
 void RefuseMismatchedMasters(const Source& source, const Source& selected, Format format,
@@ -51,10 +52,11 @@ void RefuseMismatchedMasters(const Source& source, const Source& selected, Forma
                         std::ranges::any_of(selected.tensors(), is_state) &&
                         !std::ranges::all_of(selected.tensors(), is_state);
   if (!has_both && !options.master_weights) return;
-  Fail(ErrorKind::kInvalidArgument,
-       "{}: {}. The files may be from different runs, so copy all files of one save again. If the "
-       "job replaced its weights before it saved, convert those alone, with --exclude "
-       "'optimizer.*' and without --master-weights.",
+  Remedy remedy{"To convert the weights alone, if the job replaced them before it saved",
+                {Set(Option::kExclude, {"optimizer.*"})}};
+  if (options.master_weights) remedy.changes.push_back(Unset(Option::kMasterWeights));
+  Fail(ErrorKind::kInvalidArgument, {remedy},
+       "{}: {}. The files may be from different runs, so copy all files of one save again.",
        source.path(), mismatch->second);
 }
 

@@ -83,7 +83,7 @@ class CheckpointSearch {
     std::optional<std::vector<std::string>> names;
     UnlessOutOfReach([&] { names = fs_.List(PathOf(folder)); });
     if (!names) {
-      if (fs_.Stat(PathOf(folder))) result_.closed.push_back(folder);
+      if (fs_.Stat(PathOf(folder))) result_.unlistable.push_back(folder);
       return;
     }
     std::ranges::sort(*names, NaturalLess);
@@ -128,7 +128,7 @@ class CheckpointSearch {
       ParseJsonObject(ReadFile(fs_, path, kMaxJsonBytes), path);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kCorrupt) {
-        result_.damage[path] = error.what();
+        result_.damage[path] = error.message();
       } else if (error.kind() != ErrorKind::kUnsupported) {
         throw;
       }
@@ -153,7 +153,7 @@ class CheckpointSearch {
     const std::string path = PathOf(name);
     // A universal checkpoint has folders that its reader does not need, such as a buffer's.
     const bool is_checkpoint = !own_.contains(name) && SeemsCheckpointDirectory(fs_, path) &&
-                               !IsRankFile(JoinPath(BaseName(ParentPath(path)), BaseName(path)));
+                               !IsRankFolderName(BaseName(ParentPath(path)));
     // A link to anything else may lead to a whole data set.
     const bool is_link = !fs_.StatLink(path).value_or(FileInfo()).is_directory();
     if ((is_link && !is_checkpoint) || !seen_.insert(fs_.RealPath(path)).second) return;

@@ -20,7 +20,7 @@ struct OtherCheckpoints {
   // Files of training state that hold no tensors, such as trainer_state.json.
   std::vector<std::string> records;
   // Directories that may not be listed.
-  std::vector<std::string> closed;
+  std::vector<std::string> unlistable;
   // The paths of files that are missing, cut off or malformed, each with a message.
   std::map<std::string, std::string> damage;
 };

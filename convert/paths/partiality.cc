@@ -72,8 +72,8 @@ void RequireWholeCheckpoint(const Source& source, const std::string& target) {
       from->count == to->count) {
     return;
   }
-  Fail(ErrorKind::kInvalidArgument, "{} To convert it as it is, use --allow-incomplete.",
-       DescribePartiality(source));
+  Fail(ErrorKind::kInvalidArgument, {{"To convert it as it is", {Set(Option::kAllowIncomplete)}}},
+       "{}", DescribePartiality(source));
 }
 
 }  // namespace shardkeep

@@ -61,10 +61,12 @@ std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path
   return std::nullopt;
 }
 
+bool IsRankFolderName(const std::string& name) { return IsRankFile(name + "/file"); }
+
 std::optional<std::string> FindOwnerOfRankFolder(FileSystem& fs, const std::string& directory) {
   const std::string real = fs.RealPath(directory);
-  const bool is_rank_folder = IsRankFile(BaseName(real) + "/file") ||
-                              IsRankFile(JoinPath(BaseName(ParentPath(real)), BaseName(real)));
+  const bool is_rank_folder =
+      IsRankFolderName(BaseName(real)) || IsRankFolderName(BaseName(ParentPath(real)));
   return is_rank_folder ? FindEnclosing(fs, directory) : std::nullopt;
 }
 

@@ -17,6 +17,9 @@ bool IsTrainersTorchName(const std::string& name);
 // The directory of the checkpoint that `path` lies inside, if there is one.
 std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path);
 
+// Returns whether a format keeps the ranks' shares in folders of this name, such as "mp_rank_00".
+bool IsRankFolderName(const std::string& name);
+
 // Returns the checkpoint around `directory`, if that is a folder in which a format keeps the files
 // of one rank or one parameter.
 std::optional<std::string> FindOwnerOfRankFolder(FileSystem& fs, const std::string& directory);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ckpt/base/error.h"
-#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "convert/paths/detection.h"
 #include "convert/side_files/names.h"

@@ -125,8 +125,8 @@ void AddAffectedDirectories(Target& target, FileSystem& fs) {
   }
 }
 
-void NoteFates(const Target& target, std::span<const std::string> old, const Source& incoming,
-               const Context& context) {
+void NoteDeletedAndKeptFiles(const Target& target, std::span<const std::string> old,
+                             const Source& incoming, const Context& context) {
   std::vector<std::string> deleted;
   std::vector<std::string> staying;
   for (const std::string& name : old) {
@@ -164,9 +164,10 @@ std::set<std::string> SupersededSideFiles(const std::string& directory,
   std::erase_if(remaining, [&](const std::string& name) { return superseded.contains(name); });
   if (is_another_model && HasTokenizer(remaining)) {
     Fail(ErrorKind::kAlreadyExists,
+         {{"To bring the right tokenizer, from a directory that has it beside the new config.json",
+           {Set(Option::kConfig)}}},
          "{}: the tokenizer here was made for a model with another model_type or vocab_size, and "
-         "the new checkpoint brings none. Put the right tokenizer beside the new config.json and "
-         "give that directory as --config, or write to a new path.",
+         "the new checkpoint brings none. Write to a new path.",
          directory);
   }
 
@@ -207,7 +208,7 @@ void AddReplacedSideFiles(Target& target, bool holds_model, const Source& incomi
   if (holds_model) replaceable.insert(old.begin(), old.end());
   for (const ExportFile& file : files) MakeRoomFor(file.name, target, replaceable, incoming, fs);
   AddAffectedDirectories(target, fs);
-  NoteFates(target, old, incoming, context);
+  NoteDeletedAndKeptFiles(target, old, incoming, context);
 }
 
 }  // namespace shardkeep

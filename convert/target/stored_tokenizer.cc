@@ -29,15 +29,17 @@ void RequireTokenizerSurvives(const std::string& path, const Source& incoming,
     return MatchesAnyGlob(excluded, std::string(kFilePrefix) + name);
   });
   if (!HasTokenizer(names)) return;
-  std::string flags;
+  std::vector<std::string> objects;
   for (const std::string& name : names) {
-    if (HasTokenizer({&name, 1})) flags += " --exclude " + Quoted(std::string(kFilePrefix) + name);
+    if (HasTokenizer({&name, 1})) objects.push_back(std::string(kFilePrefix) + name);
   }
   Fail(ErrorKind::kAlreadyExists,
-       "{}: this checkpoint holds a tokenizer, which would be deleted with it, and the new one "
-       "brings none. Give a directory with config.json and the tokenizer as --config, write to a "
-       "new path, or give the tokenizer up with{}.",
-       path, flags);
+       {{"To bring one, from a directory that has config.json and the tokenizer",
+         {Set(Option::kConfig)}},
+        {"To give the tokenizer up", {Set(Option::kExclude, ExactPatterns(objects))}}},
+       "{}: this checkpoint holds a tokenizer in {}, which would be deleted with it, and the new "
+       "one brings none. Write to a new path.",
+       path, QuotedList(objects));
 }
 
 }  // namespace shardkeep

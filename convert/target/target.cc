@@ -32,8 +32,9 @@ using Action = Target::Action;
 }
 
 void RequireOverwrite(const Target& target) {
-  if (!target.overwrite)
-    Refuse(target.path, "this exists already. Choose another path, or add --overwrite.");
+  if (target.overwrite) return;
+  Fail(ErrorKind::kAlreadyExists, {{"To replace it", {Set(Option::kOverwrite)}}},
+       "{}: this exists already. Choose another path.", target.path);
 }
 
 bool HasFormat(FileSystem& fs, const std::string& path, Format format) {
@@ -51,7 +52,7 @@ void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Forma
     Refuse(
         target.path,
         fmt::format(
-            "this is no {} file, and --overwrite replaces only a checkpoint. Choose another path.",
+            "this is no {} file, and an overwrite replaces only a checkpoint. Choose another path.",
             FormatName(format)));
   }
 }
@@ -64,9 +65,9 @@ void CheckNothingIsLost(const Target& target, const Source& incoming, FileSystem
   const std::string path = fs.RealPath(target.path);
   if (source != path && (ParentPath(source) != path || !target.replaced.contains(BaseName(source))))
     return;
-  Refuse(target.path, fmt::format("converting this in place would destroy what cannot be read: {}. "
-                                  "Choose another path, or give it up with --exclude.",
-                                  QuotedList(names)));
+  Fail(ErrorKind::kAlreadyExists, {{"To give it up", {Set(Option::kExclude)}}},
+       "{}: converting this in place would destroy what cannot be read: {}. Choose another path.",
+       target.path, QuotedList(names));
 }
 
 // Returns what the run around `path` says about it, if `path` is named as one of its steps.
@@ -107,7 +108,7 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
     std::vector<Remedy> remedies;
     if (format == PlainTensorFormat())
       remedies.push_back(
-          {"For a model's directory", {Set(Option::kFormat, {ModelDirectoryFormatName()})}});
+          {"To write a model's directory", {Set(Option::kFormat, {ModelDirectoryFormatName()})}});
     Fail(ErrorKind::kAlreadyExists, std::move(remedies),
          "{}: this is a directory, and {} is one file. Give a file's name.", target.path,
          FormatName(format));
@@ -137,25 +138,25 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   target.action = Action::kReplaceDirectory;
 }
 
-void PublishOverDebris(StagingDirectory& stage, const std::string& path, FileSystem& fs) {
+void PublishOverUnfinishedSave(StagingDirectory& staging, const std::string& path, FileSystem& fs) {
   try {
     if (HasNativeFiles(fs, path) && IsUnfinishedSave(fs, path))
       RemoveSaves(fs, path, Removal::kUncommittedSaves);
-    stage.PublishDirectory();
+    staging.PublishDirectory();
   } catch (const Error& error) {
     // A save that is stopped removes the directory that it made.
     if (error.kind() != ErrorKind::kNotFound || fs.StatLink(path)) throw;
-    stage.PublishDirectory();
+    staging.PublishDirectory();
   }
 }
 
-void Publish(StagingDirectory& stage, const Target& target, FileSystem& fs) {
+void Publish(StagingDirectory& staging, const Target& target, FileSystem& fs) {
   if (target.action == Action::kPublishFile) {
-    stage.PublishFile(kStagedFileName, target.overwrite);
+    staging.PublishFile(kStagedFileName, target.overwrite);
   } else if (target.action == Action::kPublishDirectory) {
-    PublishOverDebris(stage, target.path, fs);
+    PublishOverUnfinishedSave(staging, target.path, fs);
   } else {
-    for (const std::string& name : target.unchanged) fs.Remove(JoinPath(stage.directory(), name));
+    for (const std::string& name : target.unchanged) fs.Remove(JoinPath(staging.directory(), name));
     // Weights are judged only now: another job may have put some there since the target was
     // examined.
     const auto is_replaced = [&](const std::string& name) {
@@ -163,7 +164,7 @@ void Publish(StagingDirectory& stage, const Target& target, FileSystem& fs) {
       if (name == kManifestName) return !target.has_foreign_manifest;
       return FindDriverOfEntry(name, EntryKind::kWeights) != nullptr || IsNativeFileName(name);
     };
-    stage.ReplaceDirectory(is_replaced, target.merged);
+    staging.ReplaceDirectory(is_replaced, target.merged);
   }
 }
 
@@ -212,25 +213,21 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   return target;
 }
 
-void WriteThroughStage(const Target& target, const Context& context,
-                       const std::function<void(const std::string&)>& write) {
+void WriteAndPublish(const Target& target, const Context& context,
+                     const std::function<void(const std::string&)>& write) {
   const Group group = context.group();
-  std::unique_ptr<StagingDirectory> stage;
+  std::unique_ptr<StagingDirectory> staging;
   try {
     write(group.OnRoot([&] {
-      stage = std::make_unique<StagingDirectory>(context.fs(), target.path);
-      if (target.action == Action::kReplaceDirectory) stage->CheckCanReplaceDirectory();
-      return stage->directory();
+      staging = std::make_unique<StagingDirectory>(context.fs(), target.path);
+      if (target.action == Action::kReplaceDirectory) staging->CheckCanReplaceDirectory();
+      return staging->directory();
     }));
-    group.OnRoot([&] {
-      Publish(*stage, target, context.fs());
-      return "";
-    });
+    group.OnRoot([&] { Publish(*staging, target, context.fs()); });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kNotFound) throw;
     group.OnRoot([&] {
-      if (stage) stage->CheckNotTakenOver();
-      return "";
+      if (staging) staging->CheckNotTakenOver();
     });
     throw;
   }

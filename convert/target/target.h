@@ -24,7 +24,7 @@ inline constexpr const char* kStagedFileName = "export";
 
 // Collective, for a target that only rank 0 needs to have examined. Has all ranks `write` into a
 // stage, and then puts that in place.
-void WriteThroughStage(const Target& target, const Context& context,
-                       const std::function<void(const std::string& directory)>& write);
+void WriteAndPublish(const Target& target, const Context& context,
+                     const std::function<void(const std::string& directory)>& write);
 
 }  // namespace shardkeep

@@ -65,7 +65,9 @@ def test_auto_takes_the_gpu_and_the_cpu_resumes_its_checkpoint():
 def test_failure_of_one_ranks_gpu_ends_the_job_with_its_message():
     """The stand-in for NCCL knows only its own process, so rank 1 alone fails, as it joins."""
     result = train(ranks=2, status=2)
-    assert "shardkeep: error: rank 1: NCCL failed in its start on GPU 1" in result.stderr
+    start = "shardkeep: error: NCCL failed in its start on GPU 1"
+    lines = result.stderr.splitlines()
+    assert any(start in line and "(reported by rank 1)" in line for line in lines), result.stderr
 
 
 @pytest.mark.usefixtures("_emulated")

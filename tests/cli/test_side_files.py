@@ -29,7 +29,7 @@ def test_overwrite_spares_the_tokenizer_inside_a_checkpoint(target, to):
     shardkeep("convert", "old", target)
     command = ["convert", "new", target, "--to", to, "--overwrite"]
     before = files_under(".")
-    refused(*command, saying=["tokenizer", "--exclude 'files/spiece.model'"])
+    refused(*command, saying=["tokenizer", "--exclude files/spiece.model"])
     assert files_under(".") == before
     shardkeep(*command, "--config", "old")
     shardkeep("diff", "old", target, "--include", "files/*")

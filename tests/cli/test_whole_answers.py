@@ -121,12 +121,15 @@ def test_numbered_files_must_all_be_there_unless_they_are_leftovers():
 def test_result_names_what_could_not_be_checked():
     write_hf("model", small_model())
     Path("model/small.gguf").write_bytes(b"GGUF" + bytes(99))
-    assert "'model/small.gguf' (this is a GGUF" in shardkeep("verify", "model").stdout
+    printed = shardkeep("verify", "model").stdout
+    first_line = printed.splitlines()[0]
+    assert first_line.startswith("Not checked: model/small.gguf: this is a GGUF file")
+    assert printed.count("small.gguf") == 1
     reasons = {each["reason"]: each["file"] for each in report("verify", "model")["not_checked"]}
     assert reasons == {
         "the hf format has no checksums": "model",
         "the weights' names were not checked": "model",
-        "this is a GGUF file": "model/small.gguf",
+        first_line.removeprefix("Not checked: "): "model/small.gguf",
     }
 
 
