@@ -13,18 +13,20 @@
 namespace shardkeep {
 
 inline constexpr int kExitSuccess = 0;
-inline constexpr int kExitNo = 1;  // verify found damage, or diff a difference.
+inline constexpr int kExitNo = 1;  // `verify` found damage, or `diff` found a difference.
 inline constexpr int kExitError = 2;
 
+// One positional argument or option of a command.
 struct Argument {
-  std::string name;        // "PATH" or "--flag".
-  std::string value_name;  // For the help of an option that takes a value.
+  std::string name;        // The name, such as "PATH" or "--flag".
+  std::string value_name;  // What the help calls the value of an option, or empty for a switch.
   std::string help;
-  // Into what `Command::run` owns. A plain string must be given; the others may be.
+  // Where the parsed value is stored, which `Command::run` must keep alive. An argument whose
+  // target is a plain string is required, and all others are optional.
   std::variant<bool*, int*, double*, std::string*, std::optional<std::string>*,
                std::optional<double>*, std::vector<std::string>*>
       target;
-  std::string choices;  // What a shell offers for the value, with spaces between.
+  std::string choices;  // The values that a shell's completion offers, with spaces between them.
 };
 
 struct Command {
@@ -32,11 +34,16 @@ struct Command {
   std::string summary;
   std::string examples;
   std::vector<Argument> arguments;
-  bool is_collective = false;  // Under mpirun, the ranks share the work.
+  // If true, the ranks share the work when a launcher such as mpirun starts the command.
+  bool is_collective = false;
+  // If true, the command installs its own handlers for SIGINT and SIGTERM.
   bool handles_signals = false;
+  // The sentence that follows an out-of-memory error. If it is empty, the error advises
+  // --max-memory where the command has that flag.
   std::string memory_advice;
   // The command's own words for a remedy. Where it is not set or returns nothing, flags are used.
   Wording wording;
+  // Does the command's work, and returns the exit status.
   std::function<int(const Context&)> run;
 };
 
@@ -50,7 +57,8 @@ Command PruneCommand();
 Command ViewCommand();
 Command TrainCommand();
 Command EvalCommand();
-// Describes `commands` as they are when it runs, and `common` as options of each.
+// Returns the command that prints a completion script for `commands`, each of which also takes the
+// `common` options. Both are borrowed, and are read only when the command runs.
 Command CompletionCommand(const std::vector<Command>& commands,
                           const std::vector<Argument>& common);
 

@@ -50,8 +50,8 @@ Timeout TimeoutOf(const CommonOptions& options) {
   return Timeout(static_cast<int64_t>(options.timeout_seconds * 1000));
 }
 
-// By default the work may take any time, but a rank that never starts should not be awaited as
-// long.
+// Returns how long to wait for the ranks to join. By default the work may take any time, but a rank
+// that never starts is not awaited that long.
 Timeout JoinTimeoutOf(const CommonOptions& options) {
   return TimeoutOf(options) == TimeoutOf({}) ? DefaultJoinTimeout() : TimeoutOf(options);
 }
@@ -64,8 +64,10 @@ bool Sleep(Timeout time, const std::stop_token& stop) {
   return !stop.stop_requested();
 }
 
-// Runs beside JoinWorld. A command that one rank of a training script runs would otherwise just
-// seem to hang, and under MPI it would do so for ever.
+// Runs on a thread of its own during JoinWorld, until `joined` is signaled. It tells the user that
+// this rank is waiting, and under MPI it ends the process after `timeout`. A command that only one
+// rank of a training script runs would otherwise seem to hang, and under MPI it would do so for
+// ever.
 void WatchJoin(const Launch& launch, Timeout timeout, const std::stop_token& joined) {
   constexpr std::chrono::seconds kQuietTime(5);
   const Deadline deadline(timeout);
@@ -95,7 +97,8 @@ std::unique_ptr<Communicator> JoinWithWatchdog(Timeout timeout) {
   return JoinWorld(timeout);
 }
 
-// torchrun kills all ranks when the first one fails, so none may leave before rank 0 has spoken.
+// Waits until rank 0 has reported the outcome. torchrun kills all ranks when the first one fails,
+// so none may exit before that.
 void LeaveTogether(Communicator& world, Timeout timeout) {
   try {
     world.Broadcast("", 0, timeout);
@@ -119,7 +122,7 @@ std::string WithMemoryAdvice(std::string_view message, const Command& command,
 
 struct Outcome {
   int status = kExitError;
-  bool timed_out = false;  // Some ranks may never come to another collective call.
+  bool timed_out = false;  // If true, some ranks may never come to another collective call.
 };
 
 Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
@@ -148,7 +151,8 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
     return {.status = status};
   } catch (const Error& error) {
     const std::string text = WithAdvice(error.message(), error.remedies(), wording);
-    // All ranks get the same error, except that each times out alone, and has a GPU of its own.
+    // All ranks get the same error, so rank 0 reports it. The exceptions are a timeout and a
+    // failure of a GPU, which a rank may have alone.
     if (error.kind() != ErrorKind::kDevice) {
       const bool timed_out = error.kind() == ErrorKind::kTimeout;
       if (is_root || timed_out) ReportError(text);
@@ -162,14 +166,14 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
   } catch (const std::exception& error) {
     ReportError(fmt::format("internal error: {}. Please report this.", error.what()));
   }
-  // The other ranks know nothing of this, so an orderly end of MPI would wait for ever.
+  // The other ranks know nothing of this failure, so an orderly end of MPI would wait for ever.
   std::_Exit(kExitError);
 }
 
 }  // namespace
 
 int Run(const Command& command, const CommonOptions& options) {
-  std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);  // Exceeding 'ulimit -f' then gives an error, as a full disk does.
   const std::unique_ptr<Communicator> world =
       command.is_collective ? JoinWithWatchdog(JoinTimeoutOf(options)) : nullptr;
   if (!world && !command.handles_signals) StopGentlyOnSignals();
@@ -177,7 +181,8 @@ int Run(const Command& command, const CommonOptions& options) {
   constexpr Timeout kLastWait = std::chrono::seconds(30);
   const Timeout timeout = TimeoutOf(options);
   if (world) LeaveTogether(*world, timed_out ? std::min(timeout, kLastWait) : timeout);
-  if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.
+  // Dying of the signal makes a calling script stop too.
+  if (stop_signal != 0) std::raise(stop_signal);
   return status;
 }
 

@@ -1,4 +1,4 @@
-// What every command runs inside: ranks, progress, signals, and the report of an error.
+// Runs a command: joins its ranks, shows its progress, handles signals, and reports its errors.
 #pragma once
 
 #include <string_view>
@@ -7,17 +7,19 @@
 
 namespace shardkeep {
 
+// The options that every command takes.
 struct CommonOptions {
   int threads = 0;
-  // A rank may have to wait for hours while another converts. A rank that has died, or whose host
-  // has vanished, is noticed without this.
+  // The longest wait for other ranks. By default there is no practical limit, since a rank may have
+  // to wait for hours while another converts. A rank that has died, or whose host has vanished, is
+  // noticed without a timeout.
   double timeout_seconds = 1e9;
 };
 
-// Returns the exit status.
+// Runs `command`, and returns the exit status of the process.
 int Run(const Command& command, const CommonOptions& options);
 
-// Prints the message, and returns kExitError.
+// Prints `message` as an error on standard error, and returns kExitError.
 int ReportError(std::string_view message);
 
 }  // namespace shardkeep

@@ -21,7 +21,8 @@ bool TakesPath(const Argument& argument) {
   return argument.choices.empty() && (!IsOption(argument) || argument.value_name == "FILE");
 }
 
-// Without choices, bash falls back to the names of files.
+// The template of the script for bash. Where it has no choices to offer, bash falls back to the
+// names of files.
 constexpr const char* kBash = R"(# bash completion for shardkeep
 _shardkeep() {{
   local word=$2 previous=$3 command= options choices= each
@@ -60,7 +61,7 @@ std::string BashScript(const std::vector<Command>& commands, const std::vector<A
       }
       options += " " + argument.name;
       if (!TakesValue(argument)) continue;
-      // A space offers nothing, not even files.
+      // With a space as its only choice, bash offers nothing, not even files.
       values += fmt::format("    '{} {}') choices='{}' ;;\n", name, argument.name,
                             TakesPath(argument) ? "" : argument.choices + " ");
     }
@@ -75,7 +76,7 @@ std::string BashScript(const std::vector<Command>& commands, const std::vector<A
                      fmt::arg("values", values));
 }
 
-// It works both as a file in $fpath and when it is sourced.
+// The template of the script for zsh. It works both as a file in $fpath and when it is sourced.
 constexpr const char* kZsh = R"(#compdef shardkeep
 _shardkeep() {{
   local curcontext=$curcontext state line
@@ -95,7 +96,8 @@ _shardkeep() {{
 if [[ $funcstack[1] == _shardkeep ]]; then _shardkeep "$@"; else compdef _shardkeep shardkeep; fi
 )";
 
-// For a description within single quotes, and within the brackets and colons of _arguments.
+// Escapes `text` for a description within single quotes, and within the brackets and colons of
+// zsh's _arguments.
 std::string ForZsh(std::string_view text) {
   std::string escaped;
   for (const char c : text) {

@@ -1,4 +1,4 @@
-// What `convert` and `reshard` share.
+// The options and the work that the commands `convert` and `reshard` share.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 
 namespace shardkeep {
 
-// As typed.
+// The arguments of a conversion, as the user typed them.
 struct ConversionArguments {
   std::string source;
   std::string target;
@@ -32,10 +32,12 @@ struct ConversionArguments {
   bool dry_run = false;
 };
 
-// SRC and DST, then `own`, then the options of both commands.
+// Returns the arguments of a command that converts: SRC and DST, then the command's `own`, then the
+// options that both commands have. Their values are stored in `into`.
 std::vector<Argument> ConversionOptions(ConversionArguments& into,
                                         const std::vector<Argument>& own);
 
+// Converts as `arguments` say, prints a summary, and returns the exit status.
 int RunConversion(const ConversionArguments& arguments, const Context& context);
 
 }  // namespace shardkeep

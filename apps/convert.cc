@@ -1,3 +1,4 @@
+// `shardkeep convert` writes a checkpoint in another format, dtype or layout.
 #include <memory>
 
 #include <fmt/format.h>

@@ -1,3 +1,4 @@
+// `shardkeep diff` compares two checkpoints.
 #include <memory>
 
 #include <fmt/core.h>

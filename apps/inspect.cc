@@ -1,3 +1,4 @@
+// `shardkeep inspect` lists a checkpoint's tensors and objects.
 #include <algorithm>
 #include <memory>
 #include <numeric>
@@ -26,7 +27,8 @@ struct InspectFlags {
   bool json = false;
 };
 
-// Objects that are larger, or plain bytes, are shown by their size.
+// Returns the value of `object`, or nothing if it is plain bytes or too large, and so is shown by
+// its size.
 std::optional<Value> ReadIfShown(const Source& source, const ObjectInfo& object) {
   if (object.is_bytes || object.size_bytes > 16 * kMiB) return std::nullopt;
   return source.ReadObject(object.name);

@@ -1,3 +1,4 @@
+// Prints the results of commands as JSON.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -8,16 +9,20 @@ namespace shardkeep {
 
 using JsonOutput = nlohmann::ordered_json;
 
-// Always valid JSON, in ASCII, whatever bytes its strings hold.
+// Prints `json` on standard output. The text is always valid JSON in ASCII, whatever bytes its
+// strings hold.
 void PrintJson(const JsonOutput& json);
 
-// JSON has no infinity or NaN, so they become the strings "Infinity", "-Infinity" and "NaN".
+// Returns `number` as JSON. JSON has no infinity or NaN, so those become the strings "Infinity",
+// "-Infinity" and "NaN".
 JsonOutput NumberToJson(double number);
 
-// Tuples become lists and keys strings; bytes become {"bytes": size}.
+// Returns `value` as JSON. Tuples become lists, keys become strings, and bytes become {"bytes":
+// size}.
 JsonOutput ValueToJson(const Value& value);
 
-// Appends a key that is known to be new. The usual insertion searches all earlier ones.
+// Appends a member to `object`, which must not have `key` yet. The usual insertion would search all
+// earlier keys.
 void AppendMember(JsonOutput& object, std::string key, JsonOutput value);
 
 }  // namespace shardkeep

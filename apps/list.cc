@@ -1,3 +1,4 @@
+// `shardkeep list` lists the steps of a run.
 #include <algorithm>
 #include <memory>
 

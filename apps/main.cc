@@ -1,3 +1,4 @@
+// The entry point of the `shardkeep` command, which parses the command line and runs a subcommand.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>

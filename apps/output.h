@@ -1,4 +1,4 @@
-// Results, on standard output.
+// Prints the results of commands as text, on standard output.
 #pragma once
 
 #include <cstddef>
@@ -9,17 +9,19 @@
 
 namespace shardkeep {
 
-// Control characters are escaped, so text from a file is safe here.
+// Prints `line` and a newline. Control characters are escaped, so it is safe to pass text from a
+// file.
 void PrintLine(std::string_view line = "");
 
-// Columns are padded to their widest cell; those in `right_aligned` on the left.
+// A table whose columns are padded to their widest cells. The columns whose indexes are in
+// `right_aligned` are padded on the left.
 class Table {
  public:
   explicit Table(std::vector<std::string> header, std::set<size_t> right_aligned = {});
 
   void AddRow(std::vector<std::string> cells);
 
-  // With an empty line before it. Prints nothing if there are no rows.
+  // Prints an empty line and then the table. Prints nothing if there are no rows.
   void Print() const;
 
  private:

@@ -1,3 +1,4 @@
+// Shows the progress of a command on the terminal.
 #pragma once
 
 #include <chrono>
@@ -11,6 +12,7 @@ class ProgressBar {
  public:
   ProgressBar(std::string label, bool enabled);
 
+  // Redraws the bar, at most ten times a second until the work is done.
   void Update(int64_t done_bytes, int64_t total_bytes);
 
  private:
@@ -22,10 +24,10 @@ class ProgressBar {
   Clock::time_point next_draw_ = start_;
 };
 
-// "3:07" or "1:03:07".
+// Returns a duration such as "3:07" or "1:03:07".
 std::string FormatDuration(int64_t seconds);
 
-// Call before printing anything else.
+// Erases the progress bar, if one is shown. Call this before printing anything else.
 void ClearProgressBar();
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// `shardkeep prune` removes the old steps of a run.
 #include "ckpt/prune.h"
 
 #include <memory>
@@ -41,7 +42,9 @@ PruneCheck CheckOf(const PruneFlags& options) {
   return options.quick ? PruneCheck::kNone : PruneCheck::kNewest;
 }
 
-// Collective. --best alone would keep no step, where the user evidently wants the best one.
+// Throws Error (kInvalidArgument) unless the run's last job kept some steps by their metric.
+// Without that, --best alone would keep no step, although the user evidently wants the best one.
+// All ranks must call this together.
 void RequireRememberedKeepBest(const std::string& run, const Context& context) {
   context.group().OnRoot([&] {
     CheckRunDirectory(context.fs(), run);

@@ -1,3 +1,4 @@
+// `shardkeep reshard` writes a native checkpoint that is cut for a parallel layout.
 #include <memory>
 
 #include "apps/command.h"

@@ -17,7 +17,7 @@ namespace {
 constexpr std::string_view kDigits = "0123456789";
 
 std::string DescribeBounds(const Runs& bounds) {
-  std::vector<std::pair<int64_t, int64_t>> sizes;  // And how often each repeats.
+  std::vector<std::pair<int64_t, int64_t>> sizes;  // Each pair is a size and how often it repeats.
   for (int64_t i = 1; i < bounds.size(); ++i) {
     const int64_t size = bounds[i] - bounds[i - 1];
     if (sizes.empty() || sizes.back().first != size) sizes.emplace_back(size, 0);
@@ -32,7 +32,7 @@ std::string DescribeBounds(const Runs& bounds) {
   return text;
 }
 
-// "{0..3,7}"
+// Returns `numbers` in a form such as "{0..3,7}", or the number alone if there is only one.
 std::string DescribeNumbers(std::vector<int64_t> numbers) {
   if (numbers.size() == 1) return std::to_string(numbers[0]);
   std::ranges::sort(numbers);
@@ -47,11 +47,12 @@ std::string DescribeNumbers(std::vector<int64_t> numbers) {
 
 struct Row {
   std::vector<std::string> components;
-  std::vector<std::string> columns;  // Must be equal for rows to fold.
+  std::vector<std::string> columns;  // Rows are merged only if these are equal.
   const TensorInfo* first;
   int64_t count;
 };
 
+// Merges the rows whose names differ only in a number at the component `position`.
 std::vector<Row> FoldComponent(std::vector<Row> rows, size_t position) {
   std::vector<Row> folded;
   std::map<std::pair<std::vector<std::string>, std::vector<std::string>>, size_t> places;

@@ -1,4 +1,4 @@
-// Tensors, as a person wants to read them.
+// Describes tensors and checkpoints in short texts for people to read.
 #pragma once
 
 #include <span>
@@ -10,13 +10,15 @@
 
 namespace shardkeep {
 
-// "whole", "dim 1: 6 x 384", "dim 0: 25129 + 25128", "7 flat ranges", "alias of 'wte.weight'".
+// Returns how `tensor` is cut, such as "whole", "dim 1: 6 x 384", "dim 0: 25129 + 25128", "7 flat
+// ranges" or "alias of 'wte.weight'".
 std::string DescribeCut(const TensorInfo& tensor);
 
-// One row for all tensors that differ only in a number of their name, as "h.{0..11}.ln_1.bias".
+// Prints a table of `tensors`. Those that differ only in a number in their names share one row,
+// such as "h.{0..11}.ln_1.bias".
 void PrintFoldedTensors(std::span<const TensorInfo> tensors);
 
-// "160 tensors and 7 objects, 523 MiB"
+// Returns a summary such as "160 tensors and 7 objects, 523 MiB".
 std::string Summarize(const Contents& contents);
 
 // Takes pairs of a name and a reason, and returns "'a' and 'b' (one reason); 'c' (another)".

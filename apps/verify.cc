@@ -1,3 +1,4 @@
+// `shardkeep verify` checks the checkpoints at a path, and prints what it has found.
 #include <algorithm>
 #include <memory>
 #include <optional>
@@ -30,7 +31,7 @@ JsonOutput NotCheckedToJson(const std::vector<NotChecked>& entries) {
   return list;
 }
 
-// Describes `own`, unless it is null, and lists the findings of all `outcomes`.
+// Returns JSON that describes `own`, unless that is null, and lists the findings of all `outcomes`.
 JsonOutput FindingsToJson(const std::string& path, const CheckOutcome* own,
                           std::span<const CheckOutcome> outcomes) {
   JsonOutput json = {{"path", path}, {"ok", std::ranges::all_of(outcomes, &CheckOutcome::ok)}};
@@ -93,7 +94,8 @@ void PrintNonFinite(const std::string& path, const std::vector<NonFinite>& found
   PrintLine(fmt::format("{}: NOT FINITE in {}.", path, Counted(std::ssize(found), "tensor")));
 }
 
-// `passed_over` is named too, if the outcome is sound.
+// Prints the findings and the verdict for one checkpoint. If it is sound, what was not checked is
+// named too, including `passed_over`.
 void PrintOutcome(const CheckOutcome& outcome, std::vector<NotChecked> passed_over = {}) {
   const VerifyReport& report = outcome.report;
   for (const Damage& damage : report.damage) PrintLine(damage.message);

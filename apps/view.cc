@@ -1,3 +1,5 @@
+// `shardkeep view` writes an HDF5 file through which h5py reads a native checkpoint's whole
+// tensors.
 #include "ckpt/view.h"
 
 #include <memory>

@@ -1,3 +1,4 @@
+// Compares two checkpoints, whatever their formats and layouts.
 #pragma once
 
 #include "ckpt/diff.h"
@@ -5,11 +6,13 @@
 
 namespace shardkeep {
 
-// Diff of the selected names, for checkpoints that may be conversions of each other: what Convert
-// itself changes in a config.json is noted, and does not count. A Megatron model is
-// translated to be compared with one under the names of transformers, by the rules at `rules_path`
-// or else the built-in ones. Throws Error (kInvalidArgument) if the selection leaves nothing on
-// either side, which would otherwise pass for equal.
+// Compares the tensors and objects of `a` and `b` that `selection` selects, and returns their
+// differences. This is Diff for checkpoints that may be conversions of each other. What Convert
+// itself changes in a config.json gets a note, and does not count as a difference.
+//
+// If one side has Megatron's names and the other those of transformers, the first is translated by
+// the rule file at `rules_path`, or by the built-in rules if that is empty. Throws Error
+// (kInvalidArgument) if `selection` leaves both sides empty, since they would pass for equal.
 DiffReport Compare(const SourcePtr& a, const SourcePtr& b, const Selection& selection,
                    const Context& context = {}, DiffOptions options = {},
                    const std::string& rules_path = "");

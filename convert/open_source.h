@@ -1,3 +1,4 @@
+// Opens a checkpoint of any supported format for reading.
 #pragma once
 
 #include <string>
@@ -8,17 +9,21 @@
 namespace shardkeep {
 
 struct OpenOptions {
-  // If the newest finished step of a native run is damaged, open the latest complete one, with a
-  // note.
+  // If true, and the newest finished step of a native run is damaged, the latest complete step is
+  // opened with a note. Otherwise that damage is an error.
   bool accept_older_step = false;
-  // Note a checkpoint of another format in the same directory, which is not the one that is opened.
+  // If true, the user gets a note when the directory also holds a checkpoint of another format than
+  // the one that is opened.
   bool note_other_formats = true;
 };
 
-// Collective. Opens a checkpoint of any supported format, recognised by its contents: a file, a
-// checkpoint's directory, or the newest finished step of a run. docs/converting.md lists the
-// formats. Throws Error: kCorrupt if it is one of those but damaged, and another kind, with advice,
-// if it is not. What is only a part of a checkpoint says so in `Contents::partiality`.
+// Opens the checkpoint at `path`, whose format is recognized by its contents. `path` is a file, a
+// checkpoint's directory, or a run, which stands for its newest finished step. docs/converting.md
+// lists the formats. All ranks must call this together.
+//
+// Throws Error (kCorrupt) if the checkpoint is damaged, and an Error of another kind, with advice,
+// if `path` is no checkpoint. A file that is only a part of a checkpoint opens, and says so in
+// `Contents::partiality`.
 SourcePtr OpenSource(const std::string& path, const Context& context = {},
                      const OpenOptions& options = {});
 

@@ -17,7 +17,8 @@
 namespace shardkeep {
 namespace {
 
-// A download of only the small files has the index and not the weights.
+// Returns the names of the weights from the index in `directory`, if it has one. A download of only
+// the small files has the index and not the weights.
 std::optional<WeightList> ReadIndexAlone(const std::string& directory, FileSystem& fs) {
   for (const std::string_view name : {kHfIndexName, kHfPickleIndexName}) {
     const std::string path = JoinPath(directory, name);
@@ -61,7 +62,8 @@ std::optional<WeightList> ReadReference(const std::string& directory, const Sour
   try {
     model = OpenHfDirectory(folder, QuietContext(fs));
   } catch (const Error& error) {
-    // The weights were not downloaded, as with Git LFS pointers, or there are several variants.
+    // Either the weights were not downloaded, as with Git LFS pointers, or there are several
+    // variants of them.
     if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
     return ReadIndexAlone(folder, fs);
   }

@@ -1,4 +1,5 @@
-// The weights of another model of the same configuration, as evidence of what a model must have.
+// Lists the weights of a reference model, which is another model with the same configuration. An
+// export is checked against that list for missing and misshapen weights.
 #pragma once
 
 #include <optional>
@@ -9,9 +10,9 @@
 
 namespace shardkeep {
 
-// Returns the names and shapes of the weights that lie in `directory`, or only their names if just
-// their index does. Returns nothing if it is no directory, holds neither, or holds `source` itself,
-// which proves nothing. Reads no tensor.
+// Returns the names and shapes of the weights of the Hugging Face model in `directory`, or only
+// their names if just the index is there. Returns nothing if `directory` is no such model, or if it
+// holds `source` itself, which would prove nothing. No tensor is read.
 std::optional<WeightList> ReadReference(const std::string& directory, const Source& source,
                                         const Context& context);
 

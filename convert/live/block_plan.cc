@@ -10,7 +10,8 @@
 namespace shardkeep {
 namespace {
 
-using PendingBlocks = std::map<int64_t, std::vector<BlockPart>>;  // By their number in the file.
+// The key is the block's number in the file.
+using PendingBlocks = std::map<int64_t, std::vector<BlockPart>>;
 
 // Divides the piece at `place` among the blocks that it reaches into.
 void AddParts(const TensorInfo& info, size_t tensor, int64_t tensor_offset, const PiecePlace& place,
@@ -65,7 +66,9 @@ class Scheduler {
     int64_t total_bytes = 0;
   };
 
-  // Ranks that hold about as much of each block, as with shards of columns, take turns.
+  // Returns the rank that is to write a block. Among the ranks that hold at least half as much of
+  // it as any other, it is the one with the least to write so far. So the holders of shards of
+  // columns take turns.
   int ChooseWriter(const Shares& shares) const {
     int64_t most = 0;
     for (const auto& [rank, bytes] : shares) most = std::max(most, bytes);
@@ -77,7 +80,8 @@ class Scheduler {
     return std::max(chosen, 0);
   }
 
-  // Returns the writer's first round in which it and all senders have room for the block.
+  // Reserves room for a block that `rank` writes, and returns the round. That is the writer's first
+  // round in which it and all `senders` have room for the block.
   size_t ReserveRound(int rank, int64_t block_bytes, const Shares& senders) {
     Writer& writer = writers_[rank];
     const auto has_room = [&](const auto& sender) {
@@ -101,7 +105,7 @@ class Scheduler {
 
   int rank_;
   std::vector<Writer> writers_;
-  std::vector<Shares> sent_bytes_;  // Per round.
+  std::vector<Shares> sent_bytes_;  // The bytes that each rank sends, for each round.
   std::vector<BlockRound> rounds_;
 };
 

@@ -23,29 +23,36 @@ inline constexpr int64_t kExportRoundBytes = 32 * kMiB;
 // The elements of one piece of a tensor that lie in one block.
 struct BlockPart {
   size_t tensor = 0;
-  int64_t tensor_offset = 0;  // Where the tensor starts in the file.
+  int64_t tensor_offset = 0;  // The byte offset at which the tensor starts in the file.
   Box piece;
-  Range elements;  // In the row-major order of `piece`.
+  Range elements;  // The range of elements, counted in the row-major order of `piece`.
   int64_t size_bytes = 0;
+  // The rank that has the piece in its memory.
   int holder = 0;
+  // The rank that writes the block.
   int writer = 0;
 };
 
+// A range of at most kExportBlockBytes in one file, which one rank writes.
 struct FileBlock {
   size_t file = 0;
   Range bytes;
-  std::vector<BlockPart> parts;  // They cover all of it but the file's header.
+  std::vector<BlockPart> parts;  // The parts cover all of the block but the file's header.
 };
 
 // What one rank does in one round. A sender and a writer list their common parts in one order.
 struct BlockRound {
-  bool has_transfers = false;  // This is the same on all ranks.
+  // True if any rank sends data in this round. All ranks have the same value.
+  bool has_transfers = false;
+  // The parts that this rank holds and another rank writes.
   std::vector<BlockPart> sends;
-  std::vector<FileBlock> blocks;  // Over all rounds, these are in the order of the files.
+  // The blocks that this rank writes. Over all rounds, they are in the order of the files.
+  std::vector<FileBlock> blocks;
 };
 
-// Returns the share of `rank`, in as many rounds as every other rank gets. The `file` of each of
-// the source's places is the rank that holds it. Pure and deterministic.
+// Returns the rounds in which `rank` does its share of writing `files`. Every rank gets the same
+// number of rounds. In the result of `source.PlacesOf`, `file` must be the rank that holds the
+// piece. This does no I/O, and gives the same plan wherever it runs.
 std::vector<BlockRound> PlanBlocks(const Source& source, std::span<const SafetensorsPlan> files,
                                    int rank, int rank_count);
 

@@ -17,10 +17,10 @@
 namespace shardkeep {
 namespace {
 
-// A cast stages four times this much on each thread.
+// A cast needs buffers of four times this size on each thread.
 constexpr int64_t kReadBufferBytes = 256 * kKiB;
 
-// Returns the boxes of `part` over memory at `data` that has its elements without gaps.
+// Returns the reads that lay the elements of `part` end to end in the memory at `data`.
 std::vector<TensorRead> Packed(const BlockPart& part, DType dtype, std::byte* data) {
   std::vector<TensorRead> reads;
   for (const Box& box : FlatRangeBoxes(part.piece, part.elements)) {
@@ -30,7 +30,8 @@ std::vector<TensorRead> Packed(const BlockPart& part, DType dtype, std::byte* da
   return reads;
 }
 
-// Returns where each rank's message starts in a box that holds messages of these sizes.
+// Returns where each rank's message starts in a buffer that holds messages of these `sizes` end to
+// end.
 std::vector<int64_t> Starts(const std::vector<int64_t>& sizes) {
   std::vector<int64_t> starts(sizes.size());
   std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), int64_t{0});
@@ -186,7 +187,8 @@ void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
     for (const FileBlock& block : round.blocks) total_bytes += block.bytes.size();
   }
   BlockWriter writer(source, files, paths, transport, context, total_bytes);
-  // The ranks learn of a failure before each transfer, so one step spans two rounds.
+  // The ranks must learn of any failure before a transfer. So each collective step writes the
+  // blocks of one round and packs those of the next.
   for (size_t next = 0; next <= rounds.size(); ++next) {
     std::vector<int64_t> sent;
     group.OnAll([&] {

@@ -1,4 +1,4 @@
-// Carries out a plan of blocks.
+// Writes safetensors files from the memory of several ranks, by the plan of block_plan.h.
 #pragma once
 
 #include <cstdint>
@@ -12,20 +12,22 @@
 
 namespace shardkeep {
 
-// How parts of blocks travel between ranks. One rank needs none of this.
+// The means by which parts of blocks travel between ranks. A job of one rank may leave it empty.
 struct BlockTransport {
-  // Each has kExportRoundBytes. They are the transport's, since a transfer that has failed may
-  // still be using them.
+  // The buffers for sending and receiving, of kExportRoundBytes each. The transport owns them,
+  // since a transfer that has failed may still be using them.
   MutableByteSpan outbox;
   MutableByteSpan inbox;
-  // Collective. Both lists give a size for each rank, and the messages lie end to end in the order
-  // of the ranks.
+  // Sends the messages in `outbox`, and receives the other ranks' into `inbox`. `sent` and
+  // `received` give a size in bytes for each rank, and the messages lie end to end in the order of
+  // the ranks. All ranks call it together.
   std::function<void(const std::vector<int64_t>& sent, const std::vector<int64_t>& received)>
       all_to_all;
 };
 
-// Collective. Creates, writes and syncs `files` at `paths`, but not their directory, which rank 0
-// has made. Throws Error (kIo) if a rank with blocks to write does not see that directory.
+// Creates, writes and syncs `files` at `paths`, with this rank doing its `rounds`. Rank 0 must have
+// made the directory, which is not synced here. Throws Error (kIo) if a rank does not see a file
+// that it has to write to. All ranks must call this together.
 void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
                  std::span<const std::string> paths, std::span<const BlockRound> rounds,
                  const BlockTransport& transport, const Context& context);

@@ -48,7 +48,8 @@ WeightList WeightsOfClass(const ModelFacts& facts) {
   return list;
 }
 
-// A given directory adds its files, but the live model's own are newer than those.
+// Returns `source` with the side files of `live` put back. A given directory adds its files, but
+// the live model's own are newer than those.
 SourcePtr WithOwnFiles(SourcePtr source, const Source& live) {
   Derivation derivation(std::move(source));
   for (const ObjectInfo& file : live.objects())
@@ -68,7 +69,7 @@ std::vector<std::string> TiedCopies(const Source& model, const ModelFacts& facts
   return copies;
 }
 
-// Everything that an export will do, worked out before anything is written.
+// One export. The constructor plans everything, and nothing is written before Run.
 class LiveExport {
  public:
   LiveExport(const SourcePtr& live, const ModelFacts& facts, const std::string& path,
@@ -103,7 +104,7 @@ class LiveExport {
     PlanFiles(*live);
   }
 
-  // Collective.
+  // Examines the target and writes the result. All ranks must call this together.
   ConvertReport Run(const BlockTransport& transport) {
     if (!context_.group().AllEqual(Fingerprint())) {
       Fail(ErrorKind::kInvalidArgument,
@@ -126,7 +127,8 @@ class LiveExport {
   }
 
  private:
-  // Leaves of the source only the model's weights, once they have been checked.
+  // Checks the model against its configuration, and reduces `source_` to the model's weights and
+  // side files.
   void TakeModel(const Source& live, const ModelFacts& facts) {
     RequireDownloadedFiles(*source_);
     const std::optional<Rules> rules = FindRules(*source_, options_.rules_path, context_.fs());
@@ -188,7 +190,8 @@ class LiveExport {
   const ConvertOptions& options_;
   SourcePtr source_;
   std::vector<ExportFile> files_;
-  std::vector<SafetensorsPlan> weights_;  // The layouts of the first of `files_`.
+  // The layouts of the safetensors files, which come first in `files_`.
+  std::vector<SafetensorsPlan> weights_;
   std::vector<BlockRound> rounds_;
   ConvertReport report_;
 };

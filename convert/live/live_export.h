@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-// What a live model tells about itself. All of it may be empty.
+// What a model in memory says about itself. Every field may be empty.
 struct ModelFacts {
   struct Weight {
     std::string name;
@@ -22,15 +22,16 @@ struct ModelFacts {
 
   std::map<std::string, std::string> files;  // The contents of config.json and the like, by name.
   std::string architecture;                  // The name of the model's class.
-  std::vector<Weight> weights;               // The class has these with this configuration.
-  // The weight that the class puts in the place of each of these, if the files lack it.
+  std::vector<Weight> weights;  // The weights that the model's class has with this configuration.
+  // Maps each tied weight to its original, which the class uses if the files lack the tied one.
   std::map<std::string, std::string> tied;
 };
 
-// Collective. Writes `options.format`, which must keep its weights in safetensors files, as Convert
-// does, with the same checks, and with each rank writing its share. Only rank 0's `facts` count. Of
-// `options`, those that choose among tensors or copies, translate names or bound memory have no
-// effect.
+// Writes the model in `tensors` to `path` as Convert would, with the same checks, and with each
+// rank writing its share. `options.format` must be set, and Error (kUnsupported) is thrown unless
+// that format keeps its weights in safetensors files. The options that choose among tensors or
+// copies, translate names or bound memory have no effect. Only rank 0's `facts` are used. All ranks
+// must call this together.
 ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std::string& path,
                          const BlockTransport& transport, const Context& context,
                          const ConvertOptions& options);

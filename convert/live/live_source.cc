@@ -27,11 +27,11 @@ constexpr int64_t kTileBytes = kMiB;
 struct OwnPiece {
   const TensorInfo* tensor = nullptr;
   const Piece* piece = nullptr;
-  size_t number = 0;  // Its place among this rank's pieces of the tensor.
+  size_t number = 0;  // The index among this rank's pieces of the tensor.
   bool is_fetched = false;
 };
 
-// Returns the pieces in the order of PiecesOf.
+// Returns this rank's pieces, in the order of PiecesOf.
 std::vector<OwnPiece> OwnPieces(const LiveTensors& live) {
   std::vector<OwnPiece> pieces;
   for (const auto& [name, tensor] : live.state->tensors()) {
@@ -50,6 +50,7 @@ void CopyFrom(const LiveTensors& live, const OwnPiece& own, Piece wanted) {
   live.fetch(own.tensor->name, own.number, wanted);
 }
 
+// Returns what the piece `own` contributes to the digest of its tensor.
 uint64_t TermOf(const LiveTensors& live, const OwnPiece& own, BufferPool& buffers) {
   if (!own.is_fetched) return DigestTermOf(*own.tensor, *own.piece);
   const DType dtype = own.tensor->dtype;
@@ -66,7 +67,8 @@ uint64_t TermOf(const LiveTensors& live, const OwnPiece& own, BufferPool& buffer
   return term.value();
 }
 
-// Collective. Returns the pieces that this rank stores or compares, with their digest terms.
+// Returns the pieces that this rank stores or compares, with their digest terms. All ranks must
+// call this together.
 std::vector<Replica> Checksummed(const LiveTensors& live, const StatePlan& plan,
                                  std::span<const OwnPiece> pieces, const Context& context) {
   std::vector<StatePlan::Held> held = plan.stored();
@@ -74,7 +76,8 @@ std::vector<Replica> Checksummed(const LiveTensors& live, const StatePlan& plan,
   std::vector<Replica> replicas(held.size());
   context.group().OnAll([&] {
     BufferPool buffers;
-    ProgressMeter meter(context.progress, 0);  // It counts nothing, but lets the caller cancel.
+    // The meter counts nothing, but lets the caller cancel.
+    ProgressMeter meter(context.progress, 0);
     ParallelFor(std::ssize(held), context.thread_count(), [&](int64_t i) {
       replicas[i] = held[i].replica;
       replicas[i].term = TermOf(live, pieces[held[i].piece], buffers);
@@ -84,7 +87,8 @@ std::vector<Replica> Checksummed(const LiveTensors& live, const StatePlan& plan,
   return replicas;
 }
 
-// Collective. Returns the rank that stands for each of the plan's files.
+// Returns, for each file of `plan`, the rank that would write it in a save. All ranks must call
+// this together.
 std::vector<uint64_t> RanksOfFiles(const StatePlan& plan, const Group& group) {
   std::vector<uint64_t> ranks(plan.file_count());
   if (!plan.stored().empty()) {
@@ -104,9 +108,10 @@ std::string RanksIn(const Runs& runs) {
   return FormatRanks(ranks);
 }
 
-// Where the tensors lie, in the order of the Source's.
+// Which ranks hold the tensors. `owners` and `readable` are in the order of the Source's tensors.
 struct TensorLocations {
-  std::vector<std::shared_ptr<const Runs>> owners;  // As in Catalog.
+  // The file of each piece, as in `Catalog::owners`.
+  std::vector<std::shared_ptr<const Runs>> owners;
   std::vector<uint64_t> file_ranks;
   std::vector<std::vector<OwnPiece>> readable;  // The pieces that are this rank's to read.
   CopyTable differing;
@@ -161,7 +166,7 @@ class LiveSource final : public Source {
     }
   }
 
-  // It has no objects of its own.
+  // This is never called, since a LiveSource has no objects.
   void DoReadObject(size_t /*object*/, int64_t /*offset*/, MutableByteSpan /*out*/) const override {
   }
 

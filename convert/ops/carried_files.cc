@@ -118,7 +118,8 @@ void NoteUnknownSideFiles(const Source& source, const Context& context) {
 std::string PathInside(FileSystem& fs, const std::string& directory, const std::string& other) {
   if (other.empty()) return "";
   const std::string outer = fs.RealPath(directory) + '/';
-  // The entry itself may be a link that leads out of the directory.
+  // `other` may be a link that leads out of the directory, so it is also tried without following
+  // that link.
   for (const std::string& path :
        {fs.RealPath(other), JoinPath(fs.RealPath(ParentPath(other)), BaseName(other))}) {
     if (path.starts_with(outer)) return path.substr(outer.size());

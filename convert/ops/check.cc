@@ -36,8 +36,9 @@ struct PathSurvey {
   enum class Kind : uint8_t { kOther, kCheckpointDirectory, kPlainDirectory, kRun };
 
   Kind kind = Kind::kOther;
-  std::string
-      directory;  // The path, or the snapshot that a model's folder in the hub's cache means.
+  // The surveyed directory. For a model's folder in the Hugging Face cache, it is the revision that
+  // the folder stands for.
+  std::string directory;
   RunSteps steps;
 };
 
@@ -48,7 +49,7 @@ void serialize(Archive& archive, PathSurvey& survey) {
           steps.abandoned, steps.is_native);
 }
 
-// Walks a path, and checks each checkpoint that it comes across. All methods are collective.
+// Walks a path, and checks each checkpoint that it comes across. All ranks run it together.
 class PathChecker {
  public:
   PathChecker(const CheckOptions& options, const Context& context)
@@ -59,7 +60,7 @@ class PathChecker {
     Check(path, true);
     if (failure_) std::rethrow_exception(failure_);
     if (report_.outcomes.empty() && refusal_) std::rethrow_exception(refusal_);
-    // With nothing in it to check, opening the path says why.
+    // If no checkpoint was found, opening the path throws an error that says why.
     if (report_.outcomes.empty()) Add(CheckOneCheckpoint(path, options_, context_));
     return std::move(report_);
   }
@@ -114,7 +115,8 @@ class PathChecker {
       CheckOthers(found.directory, nullptr);
     } else {
       CheckOutcome checked = CheckOneCheckpoint(path, options_, context_);
-      // The rest of a file that was found in a directory is checked in its turn.
+      // A file that was found in a directory is not reported as a mere part, since the other parts
+      // are checked in their turn.
       if (!is_given && checked.contents) checked.contents->partiality.reset();
       Add(std::move(checked));
       const CheckOutcome& outcome = report_.outcomes.back();
@@ -125,8 +127,8 @@ class PathChecker {
     }
   }
 
-  // A model's directory that has lost its weights must not pass for what its subdirectories hold,
-  // and neither must a folder of one rank.
+  // Throws Error if `directory` is a model's directory that has lost its weights, or the folder of
+  // one rank. Neither may pass the check because of the checkpoints that lie inside it.
   void RequireCheckpointsOfItsOwn(const std::string& directory) const {
     context_.group().OnRoot([&] {
       const std::vector<std::string> names = fs_.List(directory);
@@ -134,7 +136,7 @@ class PathChecker {
       const auto is_checkpoint = [&](const std::string& name) {
         return SeemsCheckpointDirectory(fs_, JoinPath(directory, name));
       };
-      // Under FSDP, a Trainer keeps the weights in a subdirectory.
+      // Under FSDP, transformers' Trainer keeps the weights in a subdirectory.
       const bool lacks_weights = has(kHfConfigName) && !has("trainer_state.json") &&
                                  std::ranges::none_of(names, HasCheckpointExtension) &&
                                  std::ranges::any_of(names, is_checkpoint);
@@ -144,7 +146,8 @@ class PathChecker {
     });
   }
 
-  // A checkpoint that does not open cannot list its files, so they are known by their names.
+  // Returns the files of the damaged checkpoint in `directory`. They are recognized by their names,
+  // since a checkpoint that does not open cannot list them.
   Contents FilesOfDamaged(const std::string& directory) const {
     const std::vector<std::string> names =
         context_.group().OnRoot([&] { return fs_.List(directory); });
@@ -180,7 +183,8 @@ class PathChecker {
     CheckOthers(run, &nothing, true);
   }
 
-  // A running job may have begun further steps since the run was surveyed, and removed them again.
+  // Removes from `names` whatever lies in a step of `run`, or no longer exists. A running job may
+  // have begun further steps since the run was surveyed, and may have removed them again.
   void DropLaterSteps(const std::string& run, std::vector<std::string>& names) const {
     const RunSteps steps = FindRunSteps(fs_, run).value_or(RunSteps());
     std::erase_if(names, [&](const std::string& name) {
@@ -193,7 +197,8 @@ class PathChecker {
     });
   }
 
-  // A running job may prune the newest step, once it has saved a later one.
+  // Checks the newest step of `run`. A running job may prune that step once it has saved a later
+  // one, and then the later one is checked and `steps` is updated.
   void CheckNewestStep(const std::string& run, RunSteps& steps, bool is_given) {
     constexpr int kMostTries = 8;
     for (int tries = 1;; ++tries) {
@@ -214,6 +219,7 @@ class PathChecker {
     return error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
   }
 
+  // Checks one step of a run that another tool has written.
   void CheckForeignStep(const std::string& step, bool is_given) {
     if (Survey(step).kind == Kind::kCheckpointDirectory) {
       Check(step, is_given);
@@ -230,7 +236,7 @@ class PathChecker {
       try {
         Check(step, false);
       } catch (const Error& error) {
-        // A link to nowhere has not been pruned: its target may be on a lost disk.
+        // A dangling link does not count as a pruned step, since its target may be on a lost disk.
         const auto is_dangling = [&] { return fs_.StatLink(step) && !fs_.Stat(step); };
         if (!IsGone(error) || context_.group().OnRoot(is_dangling)) throw;
       }
@@ -239,6 +245,8 @@ class PathChecker {
     });
   }
 
+  // Checks the checkpoints in `directory` besides `own`, which is null if the directory has none of
+  // its own.
   void CheckOthers(const std::string& directory, const Contents* own, bool is_run = false) {
     const OtherCheckpoints others = context_.group().OnRoot([&] {
       OtherCheckpoints result = FindOtherCheckpoints(fs_, directory, own, seen_);
@@ -264,6 +272,8 @@ class PathChecker {
     }
   }
 
+  // Runs `check`, and keeps its error to be thrown once everything else has been checked. Errors
+  // after the first become notes. A timeout or a cancellation is thrown at once.
   void DeferFailure(const std::function<void()>& check) {
     try {
       check();
@@ -281,7 +291,8 @@ class PathChecker {
   const Context& context_;
   FileSystem& fs_;
   CheckReport report_;
-  std::set<std::string> seen_;  // The real paths of directories. Only rank 0 keeps them.
+  // The real paths of the directories that have been searched. Only rank 0 keeps them.
+  std::set<std::string> seen_;
   std::exception_ptr failure_;  // The first error that keeps the whole check from passing.
   std::exception_ptr refusal_;  // The first error about a file that Shardkeep cannot read.
 };

@@ -14,6 +14,8 @@
 namespace shardkeep {
 namespace {
 
+// Returns the clause for `CheckOutcome::without_checksums`, which is empty if there is nothing to
+// say.
 std::string WhyNoChecksums(const Contents& contents, VerifyDepth depth, bool quick) {
   if (depth == VerifyDepth::kSomeRecords) return "some of its records have no checksums";
   if (depth != VerifyDepth::kStructure) return "";
@@ -39,7 +41,8 @@ void SearchForNonFinite(const SourcePtr& source, const Context& context, CheckOu
   }
 }
 
-// One file may be checked by itself, but a directory that may have lost files must not pass.
+// Throws Error (kNotFound) if `source` is a directory with only a part of a checkpoint, since it
+// may have lost files. A single file may be checked by itself.
 void RequireWholeDirectory(const Source& source, const Context& context) {
   if (!source.contents().partiality) return;
   context.group().OnRoot([&] {
@@ -48,7 +51,8 @@ void RequireWholeDirectory(const Source& source, const Context& context) {
   });
 }
 
-// Reports weights that are not the model that config.json describes.
+// Adds damage to `outcome` if `source` is a model's directory whose weights do not fit its
+// config.json.
 void CheckModel(const SourcePtr& source, const Context& context, CheckOutcome& outcome) {
   if (!TraitsOf(source->contents()).is_model_directory || !source->FindObject(kConfigObject))
     return;
@@ -75,7 +79,7 @@ void CheckOpened(const SourcePtr& source, const CheckOptions& options, const Con
                  CheckOutcome& outcome) {
   outcome.path = source->path();
   Contents& contents = outcome.contents.emplace(source->contents());
-  contents.integrity = nullptr;  // It would keep the files open.
+  contents.integrity = nullptr;  // This member would keep the files open.
   outcome.report = Verify(*source, context, {.quick = options.quick});
   if (!outcome.report.ok()) return;
   RequireWholeDirectory(*source, context);

@@ -1,3 +1,4 @@
+// Verifies a single checkpoint, for CheckPath.
 #pragma once
 
 #include <string>
@@ -6,8 +7,9 @@
 
 namespace shardkeep {
 
-// Collective. Checks the one checkpoint that OpenSource finds at `path`, and nothing beside it.
-// Damage is reported, also if it keeps the checkpoint from opening. Other failures are thrown.
+// Checks the one checkpoint that OpenSource finds at `path`, and nothing beside it. Damage is
+// returned in the outcome, even if it keeps the checkpoint from opening. Other failures are thrown.
+// All ranks must call this together.
 CheckOutcome CheckOneCheckpoint(const std::string& path, const CheckOptions& options,
                                 const Context& context);
 

@@ -10,7 +10,8 @@
 namespace shardkeep {
 namespace {
 
-// A translation keeps only the tensors.
+// Adds to `names` the selected objects of `original` that `comparable` lacks, because a translation
+// keeps only the tensors.
 void AddDroppedObjects(const SourcePtr& original, const Source& comparable,
                        const Selection& selection, std::set<std::string>& names) {
   const SourcePtr selected = Filter(original, selection);
@@ -19,7 +20,8 @@ void AddDroppedObjects(const SourcePtr& original, const Source& comparable,
   }
 }
 
-// Converters add and drop the keys that only describe a file, so those are not worth naming.
+// Adds to `keys` those of `here` that are missing or different in `there`. Keys that only describe
+// the file are skipped, since converters add and drop them freely.
 void AddDifferingMetadata(const Attributes& here, const Attributes& there,
                           std::set<std::string>& keys) {
   for (const auto& [key, text] : here) {

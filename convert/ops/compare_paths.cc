@@ -28,20 +28,26 @@
 namespace shardkeep {
 namespace {
 
-// All that one of the two paths stands for.
+// Everything that is compared at one of the two paths.
 struct ComparedSide {
-  std::string path;  // This is the step's path if a run was given.
-  SourcePtr source;  // Null for a directory that only holds checkpoints.
+  std::string path;  // The given path, or the path of the step if a run was given.
+  // The path's own checkpoint, or null for a directory that only holds checkpoints.
+  SourcePtr source;
   bool is_directory = false;
   bool is_run = false;
-  std::map<std::string, std::string> others;  // The paths of further checkpoints, by name.
-  std::set<std::string> beside_steps;         // The names of those that lie in a run, not its step.
-  std::set<std::string> side_files;           // The names of those that are only a model's files.
+  // The paths of the other checkpoints and the loose side files in the directory, by their names in
+  // it.
+  std::map<std::string, std::string> others;
+  // The names in `others` that lie in the run's directory, outside the step.
+  std::set<std::string> beside_steps;
+  // The names in `others` that are side files, and not checkpoints.
+  std::set<std::string> side_files;
   std::vector<NotCompared> not_compared;
 };
 
-// Adds the files that lie beside the checkpoints `found` and that no source carries, such as an
-// adapter's configuration. They decide what the weights compute.
+// Adds to `side` the side files that lie beside the checkpoints `found` and that its source does
+// not carry, such as an adapter's configuration. They count because they decide what the weights
+// compute.
 void AddLooseSideFiles(FileSystem& fs, const std::string& directory,
                        std::span<const std::string> found, bool has_own, ComparedSide& side) {
   std::set<std::string> folders;
@@ -75,7 +81,7 @@ void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Con
     others.found.insert(others.found.end(), others.records.begin(), others.records.end());
   for (const std::string& name : others.found) {
     if (own != nullptr && IsRankFile(name)) continue;
-    // A file that travels with the model is compared as one of its objects.
+    // A side file of the source is already compared as one of its objects.
     if (side.source && side.source->FindObject(std::string(kFilePrefix) + name)) continue;
     side.others.emplace(name, JoinPath(directory, name));
   }
@@ -84,6 +90,8 @@ void AddOtherCheckpoints(FileSystem& fs, const std::string& directory, const Con
     side.not_compared.push_back({JoinPath(directory, name), "it may not be listed"});
 }
 
+// Adds to `side` the checkpoints that lie in `run` beside its steps, and records the unfinished and
+// the later steps as not compared.
 void AddEntriesOfRun(FileSystem& fs, const std::string& run, const RunSteps& steps,
                      std::set<std::string>& seen, ComparedSide& side) {
   for (const std::string& step : steps.unfinished)
@@ -116,7 +124,8 @@ ComparedSide OpenSide(const std::string& path, const Context& context,
   if (side.source->contents().partiality)
     Fail(ErrorKind::kNotFound, "{}", DescribePartiality(*side.source));
   const Contents own{.files = side.source->contents().files, .objects = side.source->objects()};
-  if (steps && side.path == path) side.path = steps->newest;  // DeepSpeed's source names the run.
+  // The source of a DeepSpeed checkpoint has the path of the run, and not that of the step.
+  if (steps && side.path == path) side.path = steps->newest;
   AddOtherCheckpoints(fs, side.path, &own, seen, side);
   side.is_run = steps.has_value();
   if (steps) AddEntriesOfRun(fs, path, *steps, seen, side);
@@ -145,7 +154,8 @@ bool FilesHaveSameBytes(FileSystem& fs, const std::string& a, const std::string&
   return are_same;
 }
 
-// Equal copies are still other values if they belong to other ranks, or to other boxes.
+// Adds a difference to `report` for each value with several copies that belong to other ranks, or
+// to other boxes of the tensor, in `a` than in `b`. The bytes of the copies may well be equal.
 void CompareHolders(const SourcePtr& a, const SourcePtr& b, const Selection& selection,
                     DiffReport& report) {
   const CopyTable& in_a = CopyTableOf(*a);
@@ -176,7 +186,8 @@ class PathComparer {
                      const Selection& selection, bool are_given) {
     const ComparedSide a = OpenSide(path_a, context_, seen_in_a_);
     const ComparedSide b = OpenSide(path_b, context_, seen_in_b_);
-    // Opening a directory that is no checkpoint says what to give instead.
+    // If only one side is a checkpoint, opening the other throws an error that says what to give
+    // instead.
     if (!a.source != !b.source) OpenSource(a.source ? path_b : path_a, context_);
     PathComparison result{a.path, b.path};
     std::set<std::string> names;
@@ -209,7 +220,8 @@ class PathComparer {
     for (const ComparedSide* side : {&a, &b}) {
       if (side == &b && path_a == path_b) break;
       left.insert(left.end(), side->not_compared.begin(), side->not_compared.end());
-      // For a file that was found in a directory, the rest is compared in its turn.
+      // A file that was found in a directory is not reported as a mere part, since the other parts
+      // are compared in their turn.
       if (!are_given || !side->source) continue;
       if (const std::optional<Partiality>& part = side->source->contents().partiality)
         left.push_back({"the rest of the checkpoint of " + side->path, part->reason});
@@ -218,7 +230,8 @@ class PathComparer {
   }
 
  private:
-  // Leaves out the patterns that select only other checkpoints. Returns nothing if that is all.
+  // Returns `selection` without the `include` patterns that match only `names`, the other
+  // checkpoints in the directories. Returns nothing if that removes every such pattern.
   static std::optional<Selection> ForOwnCheckpoints(Selection selection,
                                                     const std::set<std::string>& names,
                                                     const ComparedSide& a, const ComparedSide& b) {

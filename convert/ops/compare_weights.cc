@@ -15,7 +15,8 @@
 namespace shardkeep {
 namespace {
 
-// A pattern of `include` is often about the wrappers of one side, and fits nothing on the other.
+// Filters `source` by `selection`, but ignores `include` if no tensor would be left. Such a pattern
+// often names a wrapper, like "model.*", that only the other side has.
 SourcePtr SelectedWherePossible(const SourcePtr& source, Selection selection) {
   selection.keep_files = true;
   SourcePtr selected = Filter(source, selection);

@@ -37,7 +37,9 @@ SavePlan PlanCuts(const Source& source, const std::optional<Rules>& rules,
   if (!options.layout) return PlanWholeTensors(source, context.group().size());
   std::vector<Placement> placements(source.tensors().size());
   if (options.layout->NeedsRules() && ModelView(source).HasMegatronNames()) {
-    // An architecture's rules place the names of transformers, so only others can be meant here.
+    // An architecture's rules place tensors by the names of transformers. So a given rule file is
+    // used here only if it has no translation to Megatron, and thus must be written for these
+    // names.
     const bool are_own = !options.rules_path.empty() && rules && rules->megatron.weights.empty();
     placements = PlaceTensors(source, *options.layout, are_own ? *rules : MegatronRules(),
                               ArgsAsConfig(source), context);
@@ -49,8 +51,9 @@ SavePlan PlanCuts(const Source& source, const std::optional<Rules>& rules,
   return PlanLayout(source, *options.layout, placements);
 }
 
-// The cache only saves reads, so it must never be what makes a limit too low. `original` has the
-// layers apart, which an export to Megatron stacks but still plans one by one.
+// Returns the size of the cache for WithBandCache. That cache only saves reads, so it must never be
+// the reason that a memory limit is too low. An export to Megatron stacks the layers but still
+// plans them one by one, so they are counted in `original`.
 int64_t BandBytes(const Source& source, const Source& original, int64_t max_memory_bytes) {
   const int64_t unstacked =
       std::max<int64_t>(0, std::ssize(original.tensors()) - std::ssize(source.tensors()));
@@ -59,8 +62,8 @@ int64_t BandBytes(const Source& source, const Source& original, int64_t max_memo
                   (SpareBytes(source, max_memory_bytes) - plan_bytes) / 4 * 3);
 }
 
-// Reads the start of all that is to be written, so that a value with several copies is refused in a
-// dry run too, and not after gigabytes.
+// Reads the start of each value that is to be written. A value that differs between ranks is thus
+// refused in a dry run too, and not only after gigabytes have been written.
 void TryEachValue(const Source& source, const FormatTraits& traits) {
   for (size_t i = 0; i < source.tensors().size(); ++i) {
     const TensorInfo& tensor = source.tensors()[i];
@@ -74,7 +77,7 @@ void TryEachValue(const Source& source, const FormatTraits& traits) {
   }
 }
 
-// Everything that a conversion will do, worked out before anything is written.
+// One conversion. The constructor plans everything, and nothing is written before Run.
 class Conversion {
  public:
   Conversion(const SourcePtr& given, const std::string& path, const Context& context,
@@ -108,7 +111,7 @@ class Conversion {
     plan_ = PlanExport(format, {source_, *given, path, cuts_, options, context}, report_);
   }
 
-  // Collective.
+  // Examines the target and writes the result. All ranks must call this together.
   ConvertReport Run() {
     if (context_.group().size() > 1 && !context_.group().AllEqual(Fingerprint())) {
       Fail(ErrorKind::kInvalidArgument,
@@ -137,10 +140,12 @@ class Conversion {
   }
 
  private:
-  // Leaves of the source only the model's weights, once they have been checked.
+  // Checks the model against its configuration, and reduces `source_` to the model's weights and
+  // side files.
   void TakeModel(const SourcePtr& original, const Rules* rules) {
     std::optional<WeightList> reference = ReadReference(options_.config_path, *original, context_);
-    // A model's own directory shows what a filter has taken from it.
+    // If the source is a model's directory, its unfiltered weights show which ones the filter has
+    // removed.
     const bool is_filtered = !options_.include.empty() || !options_.exclude.empty();
     const ModelView view(*original);
     if (!reference && rules == nullptr && is_filtered && options_.renames.empty() &&
@@ -161,6 +166,7 @@ class Conversion {
     report_.unchecked = std::move(model.unchecked);
   }
 
+  // Returns a checksum of the plan, by which the ranks find out whether they agree.
   uint64_t Fingerprint() const {
     std::string plan =
         fmt::format("{} {} {}", FormatName(report_.format), options_.dry_run, cuts_.Serialize());

@@ -17,6 +17,7 @@
 namespace shardkeep {
 namespace {
 
+// Removes from `contents` what a format with these `traits` cannot hold, and tells the user of it.
 void NoteLosses(Contents& contents, const FormatTraits& traits, const Context& context) {
   std::vector<std::string> objects;
   std::erase_if(contents.objects, [&](const ObjectInfo& object) {
@@ -52,7 +53,8 @@ void NoteLostMetadata(const Source& source, const FormatTraits& traits, const Co
                            traits.name, QuotedList(keys)));
 }
 
-// The names of objects are free text, so one of them may be a directory on the way to another.
+// Throws Error (kInvalidArgument) if two of `files` have the same path, or if the path of one is a
+// directory on the way to another. That can happen because the names of objects are free text.
 void RequireDistinctPaths(const Source& source, std::span<const ExportFile> files) {
   std::set<std::string> names;
   const auto refuse = [&](const std::string& name) {

@@ -28,7 +28,8 @@
 namespace shardkeep {
 namespace {
 
-// All of `base`, and the objects of `files` too. The two have no object's name in common.
+// A Source with everything in `base`, and with the objects of `files` too. The two must have no
+// object's name in common.
 class SourceWithFiles final : public Source {
  public:
   SourceWithFiles(SourcePtr base, SourcePtr files)
@@ -65,7 +66,8 @@ class SourceWithFiles final : public Source {
 
 std::string TopEntryOf(const std::string& name) { return name.substr(0, name.find('/')); }
 
-// Returns the paths of the side files in a given directory.
+// Returns the relative paths of the side files in `directory`, which the user gave as the place of
+// the configuration.
 std::vector<std::string> FindGiven(const std::string& directory, const Source& source,
                                    const Context& context) {
   FileSystem& fs = context.fs();
@@ -86,7 +88,8 @@ std::vector<std::string> FindGiven(const std::string& directory, const Source& s
   return paths;
 }
 
-// Removes the given files that belong to other weights than the source's.
+// Removes from `paths` an adapter, and the files of each module whose weights are among `own`, the
+// source's side files. Those would belong to other weights than the source's.
 void RemoveOthersWeights(std::vector<std::string>& paths, std::span<const std::string> own,
                          const std::string& directory, const Context& context) {
   std::set<std::string> own_modules;
@@ -111,7 +114,7 @@ SourcePtr OpenGiven(const std::string& directory, std::span<const std::string> p
   return std::move(assembly).Finish();
 }
 
-// Returns `source` without the files whose place those of `given` take.
+// Returns `source` without the side files that those of `given` replace.
 SourcePtr WithoutReplaced(SourcePtr source, const Source& given, const Context& context) {
   const std::vector<std::string> own = SideFileNames(*source);
   const std::vector<std::string> names = SideFileNames(given);
@@ -162,17 +165,19 @@ SourcePtr WithFilesOf(SourcePtr source, const std::string& directory, const std:
   return std::make_shared<SourceWithFiles>(std::move(source), std::move(given));
 }
 
-// A directory is given for its files and weights, so its config.json must not quietly undo what
-// training has changed in the source's, such as the base of the rotary frequencies.
+// Throws Error (kInvalidArgument) if `config`, the text of the config.json in the directory `path`,
+// contradicts the source's. A directory is given for its other files and its weights, so it must
+// not quietly undo what training has changed, such as the base of the rotary frequencies.
 void RequireSameSettings(const Source& source, const std::string& config, const std::string& path) {
   std::optional<ModelConfig> own;
   try {
     own = ReadModelConfig(source);
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kCorrupt) throw;  // A broken one may be replaced.
+    if (error.kind() != ErrorKind::kCorrupt) throw;  // A damaged config.json may be replaced.
   }
   if (!own) return;
-  // These follow the weights, or have no part in what the model computes.
+  // These keys may differ, since they follow from the weights or have no part in what the model
+  // computes.
   const std::vector<std::string> free = {"_*",         "*dtype",     "*_version",
                                          "*_token_id", "*dropout*",  "*pdrop",
                                          "use_cache",  "vocab_size", "architectures"};

@@ -121,7 +121,8 @@ std::string ForeignNewestStep(FileSystem& fs, const std::string& run) {
   return info && info->state == StepState::kForeign ? info->path : "";
 }
 
-// Enough to tell a stale copy on one host from the others, without reading it all.
+// Returns a checksum of the names, sizes and a few samples of `source`. That is enough to tell a
+// stale copy on one host from the others, without reading all of it.
 uint64_t Fingerprint(const Source& source) {
   constexpr size_t kSamples = 16;
   std::string summary;
@@ -135,7 +136,8 @@ uint64_t Fingerprint(const Source& source) {
     try {
       summary += ReadBox(source, i, tiles[0]);
     } catch (const Error& error) {
-      // Whatever needs those bytes will say so, and a verification goes on to the rest.
+      // The code that needs those bytes will report the damage, and a verification must go on to
+      // the rest.
       if (error.kind() != ErrorKind::kCorrupt) throw;
     }
   }

@@ -38,7 +38,8 @@ SourcePtr Filtered(const SourcePtr& source, const ConvertOptions& options, const
   return filtered;
 }
 
-// Under transformers' Trainer, the model's files lie beside a native checkpoint and not inside it.
+// Returns whether `source` is a native checkpoint that transformers' Trainer saved, whose side
+// files lie beside it and not inside it.
 bool LacksTrainersFiles(const Source& source, FileSystem& fs) {
   const std::string& path = source.path();
   return SideFileNames(source).empty() && IsDirectory(fs, path) && HasNativeFiles(fs, path) &&

@@ -6,9 +6,10 @@
 
 namespace shardkeep {
 
-// Throws Error (kUnsupported) if `source` has weights that cannot be read, or such optimizer state
-// while `format` holds optimizer state, unless the filters in `options` give them up. Throws Error
-// (kInvalidArgument) if the result would join parts that do not make one model.
+// Throws Error (kUnsupported) if `source` has entries that cannot be read and that the filters in
+// `options` do not leave out. Unreadable optimizer state is accepted if `format` would drop it
+// anyway. Throws Error (kInvalidArgument) if the result would join parts that do not make one
+// model, such as weights and master weights that do not match.
 void RequireWholeSource(const SourcePtr& source, Format format, const ConvertOptions& options);
 
 }  // namespace shardkeep

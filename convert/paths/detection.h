@@ -13,7 +13,8 @@ struct Detection {
   Match match = Match::kNo;
 };
 
-// Reads the start of `file`, which the result borrows.
+// Returns the facts by which drivers recognize `file`. It reads the start of the file, and the
+// result borrows `file`.
 PathFacts FactsOfFile(FileSystem& fs, const ReadableFile& file);
 
 // Returns the first driver that knows a file by its contents, or else the first that knows its

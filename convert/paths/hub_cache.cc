@@ -24,7 +24,7 @@ std::string ResolveHubFolder(FileSystem& fs, const std::string& path) {
 }
 
 bool IsInHubSnapshot(FileSystem& fs, const std::string& path) {
-  // A snapshot's files are links, which lead out of it.
+  // A snapshot's files are links that lead out of it, so a file's own link is not followed.
   std::string place = IsDirectory(fs, path)
                           ? fs.RealPath(path)
                           : JoinPath(fs.RealPath(ParentPath(path)), BaseName(path));

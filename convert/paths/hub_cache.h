@@ -1,4 +1,4 @@
-// The folders in which the Hugging Face hub's client caches models.
+// Recognizes the folders in which the client of the Hugging Face hub caches models.
 #pragma once
 
 #include <string>
@@ -7,11 +7,12 @@
 
 namespace shardkeep {
 
-// The snapshot that "refs/main" names, if `path` is a model's folder in the hub's cache; else
-// `path`.
+// If `path` is a model's folder in the hub's cache, returns the directory of the revision that
+// "refs/main" names. Otherwise returns `path`.
 std::string ResolveHubFolder(FileSystem& fs, const std::string& path);
 
-// True for one revision of a model in the hub's cache, and for any path inside one.
+// Returns whether `path` is the directory of one revision of a model in the hub's cache, or lies
+// inside one.
 bool IsInHubSnapshot(FileSystem& fs, const std::string& path);
 
 // Throws Error (kCorrupt) unless `name`, which was read from the file `named_by`, is a plain path

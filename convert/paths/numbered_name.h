@@ -9,16 +9,17 @@
 namespace shardkeep {
 
 struct NumberedName {
-  std::string stem;  // "model"
+  std::string stem;  // The start of the name, such as "model".
   int64_t number = 0;
   int64_t count = 0;
-  std::string ending;  // ".safetensors"
+  std::string ending;  // The extension with its dot, such as ".safetensors".
 
   // Returns the name of the index that lists such files: "model.safetensors.index.json".
   std::string IndexName() const;
 };
 
-// Returns nothing unless `name` has the form "<stem>-<number>-of-<count>.<extension>".
+// Splits a `name` of the form "<stem>-<number>-of-<count>.<extension>". Returns nothing for any
+// other name.
 std::optional<NumberedName> ParseNumberedName(std::string_view name);
 
 }  // namespace shardkeep

@@ -28,7 +28,8 @@ namespace {
 
 constexpr std::string_view kTrainerRecordName = "trainer_state.json";
 
-// Shardkeep reads few of these, but a check has to say that it has left them out.
+// Returns whether `name` has an extension under which other tools store weights. Shardkeep reads
+// few such files, but a verification has to say that it has left them out.
 bool HasOtherWeightsExtension(const std::string& name) {
   return std::ranges::any_of(
       std::array{".distcp", ".gguf", ".keras", ".msgpack", ".nemo", ".npz", ".onnx", ".ot",
@@ -36,7 +37,8 @@ bool HasOtherWeightsExtension(const std::string& name) {
       [&](const char* ending) { return AsciiLower(name).ends_with(ending); });
 }
 
-// The directory's own config.json is parsed when the model is opened.
+// Returns whether `name` is a known JSON or SentencePiece side file. The directory's own
+// config.json does not count, since it is parsed when the model is opened.
 bool IsSettingsOrVocabulary(const std::string& name) {
   return name != kHfConfigName && (name.ends_with(".json") || name.ends_with(".model")) &&
          RoleOfFile(BaseName(name)) != FileRole::kOther && IsSideFileName(name);
@@ -59,10 +61,11 @@ class CheckpointSearch {
 
  private:
   void AddOwnFile(const Contents& own, const std::string& path) {
-    // A file that is only carried along as bytes has not been looked into.
+    // A side file is only carried along as bytes, so it may still be a checkpoint that has to be
+    // checked.
     const std::string object = std::string(kFilePrefix) + path;
     if (std::ranges::binary_search(own.objects, object, {}, &ObjectInfo::name)) return;
-    // The files of a DeepSpeed tag may be named from the run above it.
+    // The paths of a DeepSpeed step's files may be relative to the run above it.
     const std::string tag = BaseName(fs_.RealPath(root_)) + "/";
     const bool is_from_above = path.starts_with(tag) && !fs_.StatLink(JoinPath(root_, path));
     for (std::string name = PlainPath(is_from_above ? path.substr(tag.size()) : path);
@@ -135,7 +138,8 @@ class CheckpointSearch {
     }
   }
 
-  // Python reads JSON that stricter parsers refuse, so only a missing end counts as damage.
+  // Records damage if the side file `name` is a failed download or is cut off. JSON is not parsed,
+  // since Python accepts some that stricter parsers refuse.
   void VisitSideFile(const std::string& name) {
     const std::unique_ptr<ReadableFile> file = fs_.OpenForRead(PathOf(name));
     const std::string start = ReadStart(*file);
@@ -151,10 +155,11 @@ class CheckpointSearch {
 
   void VisitDirectory(const std::string& name) {
     const std::string path = PathOf(name);
-    // A universal checkpoint has folders that its reader does not need, such as a buffer's.
+    // A folder among the ranks' files is no checkpoint of its own. For example, DeepSpeed's
+    // universal checkpoint has folders for buffers, which its reader does not list.
     const bool is_checkpoint = !own_.contains(name) && SeemsCheckpointDirectory(fs_, path) &&
                                !IsRankFolderName(BaseName(ParentPath(path)));
-    // A link to anything else may lead to a whole data set.
+    // A link is followed only to a checkpoint, since any other may lead to a whole data set.
     const bool is_link = !fs_.StatLink(path).value_or(FileInfo()).is_directory();
     if ((is_link && !is_checkpoint) || !seen_.insert(fs_.RealPath(path)).second) return;
     is_checkpoint ? result_.found.push_back(name) : Search(name);
@@ -169,7 +174,9 @@ class CheckpointSearch {
     return does;
   }
 
-  // Shards that lie beside a model without an index of their own are left from an earlier save.
+  // Records damage for each set of numbered files in `folder` that is incomplete. If the folder
+  // `has_weights` of its own, a set without an index is ignored, since it is left from an earlier
+  // save.
   void FindMissingShards(const std::string& folder, const std::vector<std::string>& names,
                          bool has_weights) {
     std::map<std::tuple<std::string, int64_t, std::string>, std::vector<std::string>> sets;
@@ -193,7 +200,8 @@ class CheckpointSearch {
     }
   }
 
-  // `first` is the place in the result of the first checkpoint that was found in `folder`.
+  // Records damage if `folder` has a model's configuration or training state, but no weights.
+  // `first` is the index in `result_.found` of the first checkpoint that was found in `folder`.
   void FindMissingWeights(const std::string& folder, const std::vector<std::string>& names,
                           size_t first) {
     const auto found = std::span(result_.found).subspan(first);

@@ -12,22 +12,22 @@
 
 namespace shardkeep {
 
-// All names are relative to the directory.
+// The result of a search. The names in its three lists are relative to the searched directory.
 struct OtherCheckpoints {
   // Files that are checkpoints by their contents or by their names, and directories that are
   // checkpoints or runs. The search does not go into those directories.
   std::vector<std::string> found;
   // Files of training state that hold no tensors, such as trainer_state.json.
   std::vector<std::string> records;
-  // Directories that may not be listed.
+  // Directories that this process has no permission to list.
   std::vector<std::string> unlistable;
   // The paths of files that are missing, cut off or malformed, each with a message.
   std::map<std::string, std::string> damage;
 };
 
-// Searches `directory` at any depth, except for hidden entries and the real paths in `seen`, to
-// which it adds those of the directories that it finds. `own` is the checkpoint that the directory
-// stands for, whose files are not listed again. It is null if there is none.
+// Searches `directory` at any depth. It skips hidden entries and the directories whose real paths
+// are in `seen`, and adds to `seen` each directory that it finds. `own` is the checkpoint that
+// `directory` itself stands for, or null if there is none. Its files are not listed again.
 OtherCheckpoints FindOtherCheckpoints(FileSystem& fs, const std::string& directory,
                                       const Contents* own, std::set<std::string>& seen);
 

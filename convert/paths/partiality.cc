@@ -35,7 +35,8 @@ std::optional<Partiality> PartOfModelParallelSet(FileSystem& fs, const Source& f
 }  // namespace
 
 std::optional<Partiality> FindPartiality(FileSystem& fs, const Source& file) {
-  // Slices come first, since other formats would take such a file for a numbered one of theirs.
+  // A format that finds unplaced slices wins, since other formats would take such a file for a
+  // numbered one of theirs.
   std::optional<Partiality> first;
   for (const FormatDriver* driver : Drivers()) {
     std::optional<Partiality> found = driver->FindPartiality(fs, file);

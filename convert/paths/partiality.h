@@ -15,11 +15,13 @@ namespace shardkeep {
 // model's weights is whole, even if optimizer state lies beside it.
 std::optional<Partiality> FindPartiality(FileSystem& fs, const Source& file);
 
-// Returns whole sentences that start with the path of `source`, which must have a partiality.
+// Returns a message that says why `source` is only a part of a checkpoint, and what to give
+// instead. `source` must have a `Contents::partiality`.
 std::string DescribePartiality(const Source& source);
 
 // Throws Error (kInvalidArgument) if `source` is only a part of a checkpoint, and converting it to
-// `target` would hide that. A target that is numbered like the source still shows it.
+// `target` would hide that. A target whose name has the source's numbers, as in "-00002-of-00005",
+// is accepted because it still shows it.
 void RequireWholeCheckpoint(const Source& source, const std::string& target);
 
 // Returns the partiality of `file` for `reason`, which is a clause. Its advice names the checkpoint

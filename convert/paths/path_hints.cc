@@ -16,6 +16,8 @@
 namespace shardkeep {
 namespace {
 
+// Adds to `found` the paths in `directory` that look like checkpoints. If there are none, it looks
+// into subdirectories, down to `levels` levels in all.
 void FindCandidates(FileSystem& fs, const std::string& directory, int levels,
                     std::vector<std::string>& found) {
   constexpr size_t kMostToTry = 200;
@@ -51,7 +53,8 @@ bool IsTrainersTorchName(const std::string& name) {
 }
 
 std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path) {
-  constexpr int kMostLevels = 3;  // As from a parameter's file in a universal checkpoint.
+  // A parameter's file in DeepSpeed's universal checkpoint lies this deep.
+  constexpr int kMostLevels = 3;
   std::string directory = PlainPath(path);
   for (int level = 0; level < kMostLevels; ++level) {
     const bool is_named = directory != "." && BaseName(directory) != "..";

@@ -1,4 +1,4 @@
-// What the user may have meant by a path that is no checkpoint.
+// Works out what the user may have meant by a path that is no checkpoint.
 #pragma once
 
 #include <optional>
@@ -11,10 +11,11 @@ namespace shardkeep {
 // Returns true for the files in which transformers' Trainer and Accelerate keep training state.
 bool IsTrainersStateName(const std::string& name);
 
-// Returns true for the ".bin" files that those libraries write with torch.save.
+// Returns true for the ".bin" files that transformers, Accelerate and PEFT write with torch.save.
 bool IsTrainersTorchName(const std::string& name);
 
-// The directory of the checkpoint that `path` lies inside, if there is one.
+// Returns the directory of the checkpoint that `path` lies inside, if there is one within three
+// levels.
 std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path);
 
 // Returns whether a format keeps the ranks' shares in folders of this name, such as "mp_rank_00".
@@ -24,7 +25,8 @@ bool IsRankFolderName(const std::string& name);
 // of one rank or one parameter.
 std::optional<std::string> FindOwnerOfRankFolder(FileSystem& fs, const std::string& directory);
 
-// Throws Error, and names the checkpoints above or below the directory.
+// Throws the Error for a `directory` that is no checkpoint. Its message names the checkpoints above
+// or below the directory, if there are any.
 [[noreturn]] void FailNoCheckpoint(FileSystem& fs, const std::string& directory);
 
 }  // namespace shardkeep

@@ -17,8 +17,9 @@
 namespace shardkeep {
 namespace {
 
-// A step that cannot be examined counts, and so does a link to nowhere, whose target may be on a
-// lost disk. Opening either says what is wrong.
+// Returns whether the directory `step` may hold a checkpoint. A step that cannot be examined
+// counts, and so does a dangling link, whose target may be on a lost disk. Opening either one says
+// what is wrong.
 bool MayHoldCheckpoint(FileSystem& fs, const std::string& step) {
   try {
     if (!fs.Stat(step)) return fs.StatLink(step).has_value();

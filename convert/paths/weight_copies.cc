@@ -10,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-// Returns null for a file that is no checkpoint, or cannot be read as one.
+// Opens the file at `path`. Returns null if it is no checkpoint, or cannot be read as one.
 SourcePtr OpenIfCheckpoint(const std::string& path, FileSystem& fs) {
   try {
     const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);

@@ -1,3 +1,4 @@
+// Keeps other copies of a model's weights from being carried along as side files.
 #pragma once
 
 #include <string>
@@ -14,7 +15,7 @@ namespace shardkeep {
 void RemoveCopiesOfWeights(std::vector<std::string>& names, const std::string& directory,
                            const Source& weights, const Context& context);
 
-// True if RemoveCopiesOfWeights would look into a file of this name.
+// Returns whether RemoveCopiesOfWeights would look into a file of this `name`.
 bool MayBeCopyOfWeights(const std::string& name);
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-// An index such as model.safetensors.index.json, read as evidence about the files beside it.
+// Reads an index such as model.safetensors.index.json, to learn about the files beside it.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,12 @@
 namespace shardkeep {
 
 struct WeightIndex {
-  std::map<std::string, std::string> files;  // The file of each tensor.
-  std::optional<int64_t> total_bytes;        // Of all tensors.
+  std::map<std::string, std::string> files;  // The file's name for each tensor's name.
+  std::optional<int64_t> total_bytes;  // The size of all tensors together, if the index gives it.
 };
 
-// Returns nothing if the file is missing, may not be read or is no valid index.
+// Reads the index at `path`. Returns nothing if the file is missing, may not be read or is no valid
+// index.
 std::optional<WeightIndex> FindWeightIndex(FileSystem& fs, const std::string& path);
 
 }  // namespace shardkeep

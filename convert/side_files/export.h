@@ -9,7 +9,7 @@
 namespace shardkeep {
 
 // Returns the side files of `source` as files of a DCP, Megatron or DeepSpeed checkpoint, with
-// `prefix` before their names. The source is borrowed.
+// `prefix` before their names. `source` must outlive the writing of the files.
 std::vector<ExportFile> ExportedSideFiles(const Source& source, const std::string& prefix = "");
 
 }  // namespace shardkeep

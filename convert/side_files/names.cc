@@ -64,13 +64,14 @@ constexpr auto kRoles = std::to_array<std::pair<const char*, FileRole>>({
     {"params.json", FileRole::kSettings},
 });
 
-// The next three lists apply at any depth.
+// The names in kLogNames, kTrainingStateNames and kForeignDirectories are never side files, at any
+// depth.
 constexpr auto kLogNames =
     std::to_array({"*.log", "*.log.[0-9]*", "*tfevents*", "nohup.out", "slurm-*.out", "slurm-*.err",
                    "trainer_log.jsonl", "log.txt"});
 
 constexpr auto kTrainingStateNames = std::to_array({
-    // transformers' Trainer and Accelerate.
+    // transformers' Trainer and Accelerate write these files.
     "optimizer*.pt",
     "optimizer*.pth",
     "optimizer*.bin",
@@ -87,7 +88,7 @@ constexpr auto kTrainingStateNames = std::to_array({
     "trainer_state.json",
     "training_args.bin",
     "pytorch_model_fsdp*",
-    // DCP, DeepSpeed and Megatron.
+    // DCP, DeepSpeed and Megatron write these files.
     "*.distcp",
     "__[0-9]*.metadata",
     "*_optim_states.pt",
@@ -101,7 +102,7 @@ constexpr auto kTrainingStateNames = std::to_array({
 });
 
 constexpr auto kForeignDirectories = std::to_array({
-    // Logs and caches.
+    // These directories hold logs and caches.
     "runs",
     "logs",
     "wandb",
@@ -111,7 +112,7 @@ constexpr auto kForeignDirectories = std::to_array({
     "__pycache__",
     "node_modules",
     "lost+found",
-    // The steps of a run.
+    // These directories are the steps of a run.
     "checkpoints",
     "checkpoint[-_][0-9]*",
     "checkpoint-last",
@@ -122,7 +123,7 @@ constexpr auto kForeignDirectories = std::to_array({
     "step[-_][0-9]*",
     "iter_[0-9]*",
     "mp_rank_*",
-    // The same weights for other runtimes.
+    // These directories hold the same weights for other runtimes.
     "onnx",
     "openvino",
     "coreml",
@@ -131,7 +132,8 @@ constexpr auto kForeignDirectories = std::to_array({
     "*.mlmodelc",
 });
 
-// These are the model's own weights only at the top. In a subdirectory they are a further module's.
+// At the top of a model's directory, files of these names are the model's own weights or copies of
+// them. In a subdirectory they are the weights of an extra module, and count as side files.
 constexpr auto kWeightCopyNames = std::to_array({
     "model.safetensors",
     "model.*.safetensors",
@@ -212,7 +214,7 @@ bool IsSideFileName(std::string_view name) {
   if (name.size() > kMaxPathBytes || Printable(name) != name) return false;
   const std::string top(name.substr(0, name.find('/')));
   if (top == kSpareDirectory || MatchesOneOf(kWeightCopyNames, top)) return false;
-  // Publishers keep the weights in their own formats in these two directories.
+  // Publishers keep copies of the weights, in their own formats, in "original" and "metal".
   if ((top == "original" || top == "metal") && HasWeightsExtension(std::string(name)) &&
       !IsTokenizerFile(std::string(name.substr(name.rfind('/') + 1)))) {
     return false;

@@ -1,5 +1,6 @@
-// The files that travel with a model's weights through every format, here called its side files.
-// This header says what can be told from their names. docs/model-files.md describes the rules.
+// Side files are the files that travel with a model's weights through every format, such as
+// config.json and the tokenizer. This header says what can be told from their names.
+// docs/model-files.md describes the rules.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +13,10 @@
 namespace shardkeep {
 
 inline constexpr std::string_view kHfConfigName = "config.json";
-// sentence-transformers lists the further modules of a model in this file.
+// sentence-transformers lists a model's extra modules, such as its pooling, in this file.
 inline constexpr std::string_view kModulesName = "modules.json";
-// Another tool's checkpoint keeps in this subdirectory the side files that cannot lie beside it.
+// An export to a training framework's format puts side files into this subdirectory if they would
+// not be found again beside the checkpoint's own files.
 inline constexpr std::string_view kSpareDirectory = "shardkeep-files";
 
 // What a library uses a file for, if it looks for the file by its name.
@@ -22,29 +24,32 @@ enum class FileRole : uint8_t {
   kOther,
   kConfig,
   kVocabulary,         // A tokenizer's tokens, such as tokenizer.json or spiece.model.
-  kTokenizerSettings,  // These name a tokenizer's class and its special tokens.
-  kTokenizerPart,      // These are of no use without a vocabulary, such as merges.txt.
+  kTokenizerSettings,  // A file that names a tokenizer's class or its special tokens.
+  kTokenizerPart,      // A file that is of no use without a vocabulary, such as merges.txt.
   kChatTemplate,
-  kProcessor,     // How images, audio or video are prepared.
+  kProcessor,     // The settings for preparing images, audio or video.
   kAdapter,       // A PEFT adapter's settings and weights.
-  kQuantization,  // How the weights beside the file are quantized.
+  kQuantization,  // The settings by which the weights beside the file are quantized.
   kSettings,      // Other settings of the model, such as generation_config.json.
 };
 
-// `name` is relative to the model's directory.
+// Returns the role of the file `name`, which is a path relative to the model's directory.
 FileRole RoleOfFile(const std::string& name);
 
-// True for every file of a tokenizer, including its chat templates.
+// Returns whether `name` is a file of a tokenizer. Chat templates count as such files.
 bool IsTokenizerFile(const std::string& name);
 
-// True if `name` has an extension under which weights are commonly stored.
+// Returns whether `name` has an extension under which weights are commonly stored, and is no file
+// of a tokenizer.
 bool HasWeightsExtension(const std::string& name);
 
-// False if `name`, a file's path relative to the model's directory, is not a plain path inside that
-// directory, or if it is known to be hidden, a log, training state or a copy of the weights.
+// Returns whether `name`, a file's path relative to the model's directory, can be a side file. It
+// cannot if it is no plain path inside that directory, or if it is known to be hidden, a log,
+// training state or a copy of the weights.
 bool IsSideFileName(std::string_view name);
 
-// True for a file object with such a name. Exports write these objects as files.
+// Returns whether `object` holds a file whose name IsSideFileName accepts. Exports write such
+// objects as files.
 bool IsSideFile(const ObjectInfo& object);
 
 // Returns the sorted names of the side files of `source`, without the prefix of file objects.

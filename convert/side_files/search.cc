@@ -42,7 +42,8 @@ bool DescribesModel(std::string_view config) {
          config.find("\"architecture") != std::string_view::npos;
 }
 
-// Returns nothing for a link that leads nowhere, or in a circle.
+// Returns the status of `path`, following a link. Returns nothing for a link that leads nowhere, or
+// in a circle.
 std::optional<FileInfo> StatThroughLink(FileSystem& fs, const std::string& path) {
   const std::optional<FileInfo> entry = fs.StatLink(path);
   if (!entry || entry->type != FileInfo::Type::kSymlink) return entry;
@@ -53,7 +54,8 @@ std::optional<FileInfo> StatThroughLink(FileSystem& fs, const std::string& path)
   }
 }
 
-// Returns the start of a text file, or nothing if there is no such file.
+// Returns up to 4 MiB of the file `name` in `directory`, or an empty string if it is missing or may
+// not be read.
 std::string TextAt(FileSystem& fs, const std::string& directory, std::string_view name) {
   const std::string path = JoinPath(directory, name);
   std::string text;
@@ -64,7 +66,8 @@ std::string TextAt(FileSystem& fs, const std::string& directory, std::string_vie
   return text;
 }
 
-// Returns the type and the sizes in a configuration, which an export of the model keeps.
+// Returns the model type and the sizes from the config.json in `directory`. An export of the model
+// keeps these, so they tell whether two directories hold the same model.
 Json ArchitectureAt(FileSystem& fs, const std::string& directory) {
   Json architecture = Json::object();
   try {
@@ -79,7 +82,8 @@ Json ArchitectureAt(FileSystem& fs, const std::string& directory) {
   return architecture;
 }
 
-// True for a name that only a training checkpoint or a Python environment has in its directory.
+// Returns whether `name` is an entry that only a training checkpoint or a Python environment has in
+// its directory.
 bool MarksForeignDirectory(const std::string& name) {
   return (name != kManifestName && IsNativeFileName(name)) || name.ends_with(".distcp") ||
          name.ends_with("_model_states.pt") || name == "latest_checkpointed_iteration.txt" ||
@@ -113,6 +117,8 @@ class SideFileSearch {
   }
 
  private:
+  // Returns whether the directory is the model's alone, so that files of unknown names are taken
+  // too.
   bool BelongsToModel() const {
     if (HasAnyOf(names_, kHomeMarkers)) return false;
     const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
@@ -152,7 +158,7 @@ class SideFileSearch {
     });
   }
 
-  // True if a library looks for this entry when it loads the model.
+  // Returns whether a library looks for the entry at `path` when it loads the model.
   bool IsLoaded(const std::string& path) const {
     return RoleOfFile(path) != FileRole::kOther || path == "additional_chat_templates" ||
            code_.contains(path) || IsInModule(path);
@@ -188,7 +194,8 @@ class SideFileSearch {
     for (const std::string& name : names) Visit(JoinPath(path, name));
   }
 
-  // True if the directory at `path` is, or encloses, one of those on the way to it.
+  // Returns whether the directory at `path` is, or encloses, one of those on the way to it, as a
+  // link can make it.
   bool LeadsBack(const std::string& path) const {
     const std::string real = fs_.RealPath(JoinPath(directory_, path));
     if (real == "/") return true;
@@ -199,7 +206,8 @@ class SideFileSearch {
     return false;
   }
 
-  // True for a training checkpoint, and for another copy of this model such as an earlier export.
+  // Returns whether the subdirectory `path`, which has the entries `names`, holds a training
+  // checkpoint or another copy of this model, such as an earlier export.
   bool HoldsAnotherCheckpoint(const std::string& path, std::span<const std::string> names) const {
     if (std::ranges::any_of(names, MarksForeignDirectory)) return true;
     // sentence-transformers numbers the directories of its modules.
@@ -210,7 +218,8 @@ class SideFileSearch {
     return inner.contains("model_type") && inner == ArchitectureAt(fs_, directory_);
   }
 
-  // An export wrote this directory, so it holds nothing but side files.
+  // Adds the files at or below `path`, which lies in kSpareDirectory. An export wrote that
+  // directory, so it holds nothing but side files.
   void AddSpareFiles(const std::string& path) {
     const std::string place = JoinPath(directory_, path);
     if (fs_.StatLink(place).value_or(FileInfo()).is_directory()) {
@@ -226,6 +235,7 @@ class SideFileSearch {
   std::vector<std::string> names_;  // The entries of the directory itself.
   std::set<std::string> modules_;
   std::set<std::string> code_;
+  // How many more entries the current subdirectory may have before it is left out.
   int64_t entries_left_ = 0;
   std::vector<std::string> found_;
 };

@@ -1,4 +1,4 @@
-// Finding the side files of a model in a directory. docs/model-files.md describes the rules.
+// Finds the side files of a model in a directory. docs/model-files.md describes the rules.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +14,9 @@ namespace shardkeep {
 
 // Why a directory is searched, which decides how much of it is taken to be the model's.
 enum class DirectoryKind : uint8_t {
-  kModel,       // It holds Hugging Face weights.
-  kGiven,       // The user named it as the place of the configuration.
-  kCheckpoint,  // It holds a checkpoint of DCP, Megatron or DeepSpeed.
+  kModel,       // The directory holds Hugging Face weights.
+  kGiven,       // The user gave the directory as the place of the configuration.
+  kCheckpoint,  // The directory holds a checkpoint of DCP, Megatron or DeepSpeed.
 };
 
 // Returns the paths of the side files in `directory` and below it, relative to it. Symbolic links
@@ -29,7 +29,8 @@ enum class DirectoryKind : uint8_t {
 std::vector<std::string> FindSideFiles(FileSystem& fs, const std::string& directory,
                                        DirectoryKind kind);
 
-// Returns the name under which the side file at `path`, a result of FindSideFiles, travels.
+// Returns the name of the side file at `path`, a result of FindSideFiles. That is `path` without a
+// leading kSpareDirectory.
 std::string SideFileNameAt(const std::string& path);
 
 // Returns, for each of `names`, the path inside a checkpoint's directory at which FindSideFiles
@@ -40,7 +41,7 @@ std::vector<std::string> PathsInCheckpoint(std::span<const std::string> names,
 // Returns the subdirectories that the modules.json in `directory` lists, if there is one.
 std::set<std::string> ModuleDirectories(FileSystem& fs, const std::string& directory);
 
-// True if `directory` has a config.json that names a model's type or architecture.
+// Returns whether `directory` has a config.json that names a model's type or architecture.
 bool HasModelConfig(FileSystem& fs, const std::string& directory);
 
 }  // namespace shardkeep

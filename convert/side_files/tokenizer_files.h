@@ -1,4 +1,5 @@
-// A tokenizer's files belong together, so all of them come from one place.
+// Keeps the files of two tokenizers from being mixed. A tokenizer's files belong together, so all
+// of them must come from one place.
 #pragma once
 
 #include <functional>
@@ -8,16 +9,20 @@
 
 namespace shardkeep {
 
-// True if the side files `names` include a tokenizer. One that works on bytes has only settings.
+// Returns whether the side files `names` include a tokenizer. Its settings alone count, since a
+// tokenizer that works on bytes has no vocabulary.
 bool HasTokenizer(std::span<const std::string> names);
 
 // The side files that are already there, and those that arrive to join or replace them.
 struct OldAndNewFiles {
   std::span<const std::string> old_names;
   std::span<const std::string> new_names;
-  std::string old_place;  // For messages.
+  // Messages give these two paths as the origins of the old and the new files.
+  std::string old_place;
   std::string new_place;
-  std::function<bool(const std::string& name)> is_unchanged;  // For a name that both sides have.
+  // Returns whether a file that both sides have has the same bytes on each.
+  std::function<bool(const std::string& name)> is_unchanged;
+  // If true, the old files are those of the conversion's source. Otherwise they lie at its target.
   bool is_old_in_source = false;
 };
 

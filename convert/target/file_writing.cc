@@ -13,7 +13,8 @@
 namespace shardkeep {
 namespace {
 
-// Each file goes to the rank with the fewest bytes so far.
+// Returns the files that this rank writes. Each file goes to the rank with the fewest bytes so far.
+// A file without a `write` function goes to the same rank as the file before it.
 std::vector<const ExportFile*> ShareOf(std::span<const ExportFile> files, const Group& group) {
   std::vector<int64_t> bytes(group.size());
   std::vector<const ExportFile*> share;
@@ -35,7 +36,8 @@ std::set<std::string> SubdirectoriesOf(std::span<const ExportFile* const> files)
   return names;
 }
 
-// On rank 0, which wrote `own` itself.
+// Waits until all `files` are visible in `directory` with their full sizes. Only rank 0 calls this,
+// and `own` are the files that it wrote itself. Throws Error if a file does not appear in time.
 void AwaitFiles(std::span<const ExportFile> files, std::span<const ExportFile* const> own,
                 const std::string& directory, const Context& context) {
   const auto is_there = [&](const ExportFile& file) {
@@ -43,7 +45,7 @@ void AwaitFiles(std::span<const ExportFile> files, std::span<const ExportFile* c
     return found && found->size_bytes == file.size_bytes;
   };
   const auto look = [&] {
-    // These cannot be late, so if they are gone there is nothing to wait for.
+    // A rank sees its own files at once, so if one is gone there is nothing to wait for.
     for (const ExportFile* file : own) {
       if (is_there(*file)) continue;
       Fail(ErrorKind::kReplaced,
@@ -70,13 +72,14 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
   const Group group = context.group();
   const std::vector<const ExportFile*> share = ShareOf(files, group);
   group.OnAll([&] {
-    constexpr int64_t kBytesPerTensor = 512;  // For its request and its checksum.
+    // This covers a tensor's read request and its checksum.
+    constexpr int64_t kBytesPerTensor = 512;
     const StreamBudget budget = FitBudget(source, max_memory_bytes, context.thread_count(),
                                           kBytesPerTensor * std::ssize(source.tensors()));
     int64_t bytes = 0;
     for (const ExportFile* file : share) bytes += file->size_bytes;
     ProgressMeter meter(context.progress, bytes);
-    // Rank 0 made it, but that may not show here yet.
+    // Rank 0 has made the directory, but a network file system may not show it on this host yet.
     if (group.rank() != 0 && !share.empty()) context.fs().CreateDirectories(directory);
     const std::set<std::string> subdirectories = SubdirectoriesOf(share);
     for (const std::string& name : subdirectories)

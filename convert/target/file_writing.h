@@ -8,7 +8,9 @@
 
 namespace shardkeep {
 
-// Collective. The ranks share the files, and write them into `directory`.
+// Writes `files`, which read from `source`, into `directory`, which rank 0 has made. Each rank
+// writes some of them within `max_memory_bytes`. Returns once rank 0 sees them all. All ranks must
+// call this together.
 void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
                       const std::string& directory, int64_t max_memory_bytes,
                       const Context& context);

@@ -21,7 +21,8 @@
 namespace shardkeep {
 namespace {
 
-// True if `incoming` has a side file `name` with the bytes of that file in `directory`.
+// Returns whether `incoming` has a side file `name` with the same bytes as that file in
+// `directory`.
 bool HasSameFile(const Source& incoming, const std::string& directory, const std::string& name,
                  FileSystem& fs) {
   const std::optional<size_t> object = incoming.FindObject(std::string(kFilePrefix) + name);
@@ -38,7 +39,8 @@ bool HasSameFile(const Source& incoming, const std::string& directory, const std
   return is_same;
 }
 
-// True if the configurations show that the old tokenizer was made for another model.
+// Returns whether the config.json in `directory` has another model type or vocabulary size than
+// that of `incoming`. The old tokenizer was then made for another model.
 bool IsAnotherModel(const std::string& directory, const Source& incoming, FileSystem& fs) {
   if (!HasModelConfig(fs, directory)) return false;
   std::optional<ModelConfig> fresh = ReadModelConfig(incoming);
@@ -54,13 +56,16 @@ bool IsAnotherModel(const std::string& directory, const Source& incoming, FileSy
   }
 }
 
-// True if a library would load this file from the directory of a further module.
+// Returns whether a library would load the file at `path` from the subdirectory of an extra module,
+// such as a sentence-transformers pooling layer.
 bool IsModuleFile(const std::string& path) {
   const std::string name = BaseName(path);
   return RoleOfFile(name) != FileRole::kOther || IsUsualWeightsName(name);
 }
 
-// Returns the subdirectories whose modules end with the old model, or are replaced by new ones.
+// Returns the subdirectories of `directory` whose modules go: those for which the new side files
+// `fresh` bring a module, and all that the old modules.json lists if `drops_list` says that it goes
+// too.
 std::set<std::string> ReplacedModules(const std::string& directory, bool drops_list,
                                       std::span<const std::string> fresh, FileSystem& fs) {
   std::set<std::string> modules;
@@ -78,7 +83,8 @@ std::set<std::string> ReplacedModules(const std::string& directory, bool drops_l
        Printable(JoinPath(target.path, name)), problem);
 }
 
-// Decides about whatever lies at the path `name` of an exported file, or on the way to it.
+// Records in `target` what happens to an old entry at the path `name` of an exported file, or on
+// the way to it. Throws Error (kAlreadyExists) if the entry is in the way and is not `replaceable`.
 void MakeRoomFor(const std::string& name, Target& target, const std::set<std::string>& replaceable,
                  const Source& incoming, FileSystem& fs) {
   for (size_t end = name.find('/');; end = name.find('/', end + 1)) {
@@ -107,7 +113,8 @@ void MakeRoomFor(const std::string& name, Target& target, const std::set<std::st
   }
 }
 
-// A subdirectory in which files are replaced is merged, or goes whole if nothing in it would stay.
+// Records in `target` each subdirectory in which files are replaced. It is merged with the new
+// files, or is deleted as a whole if nothing in it would stay.
 void AddAffectedDirectories(Target& target, FileSystem& fs) {
   std::set<std::string> affected;
   for (const std::string& name : target.replaced) {

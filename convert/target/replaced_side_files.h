@@ -1,4 +1,5 @@
-// What an overwrite does to the files beside the old weights. docs/model-files.md has the rules.
+// Decides what an overwrite does to the side files of the old model. docs/model-files.md has the
+// rules.
 #pragma once
 
 #include <set>

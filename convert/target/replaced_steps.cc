@@ -25,7 +25,8 @@ void FindUnexpected(FileSystem& fs, const std::string& directory, const std::str
     FindUnexpected(fs, directory, JoinPath(name, inner), expected, others);
 }
 
-// A step's directory is replaced as a whole, so it must hold nothing of the user's.
+// Throws Error (kAlreadyExists) if the directory of `step` holds anything but a checkpoint. It is
+// replaced as a whole, so a file of the user's would be lost.
 void RequireOnlyCheckpointFiles(const OverwriteRequest& request, const std::string& step,
                                 const RunLayout& layout) {
   FileSystem& fs = request.context.fs();

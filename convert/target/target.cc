@@ -57,7 +57,8 @@ void CheckFile(FileSystem& fs, const Target& target, const FileInfo& info, Forma
   }
 }
 
-// What could not be read has no other copy.
+// Throws Error (kAlreadyExists) if an overwrite would delete the source while some of its entries
+// could not be read, since those have no other copy.
 void CheckNothingIsLost(const Target& target, const Source& incoming, FileSystem& fs) {
   const std::vector<std::string>& names = incoming.contents().left_out;
   if (names.empty() || !target.overwrite) return;
@@ -77,7 +78,9 @@ std::optional<StepInfo> InspectAsStep(FileSystem& fs, const std::string& path) {
   return step ? InspectStep(fs, ParentPath(plain), *step) : std::nullopt;
 }
 
-// A new checkpoint has a new save id, to which no record of going back applies.
+// Throws Error (kAlreadyExists) if the conversion would make an abandoned step one that a job
+// resumes from. A run records abandoned steps by their save ids, and a converted checkpoint gets a
+// new id.
 void CheckNoStepIsRevived(const std::string& path, const Source& incoming, const Context& context) {
   FileSystem& fs = context.fs();
   const std::optional<StepInfo> source = InspectAsStep(fs, incoming.path());
@@ -128,7 +131,9 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   if (ResolveHubFolder(fs, target.path) != target.path) {
     Refuse(target.path, "this is a folder of the Hugging Face cache. Write somewhere else.");
   }
-  // An unfinished save. It may still commit, and an exchange would then drop it unasked.
+  // Without `overwrite`, only an unfinished save gets this far. It may still commit, and exchanging
+  // the directory would then drop it unasked. A native checkpoint is replaced by its own commit
+  // protocol.
   if (!target.overwrite || (TraitsOf(format).is_native && is_native)) return;
 
   target.has_foreign_manifest = !is_native && std::ranges::count(names, kManifestName) > 0;
@@ -138,6 +143,7 @@ void ExamineDirectory(Target& target, Format format, const Source& incoming,
   target.action = Action::kReplaceDirectory;
 }
 
+// Moves the staging directory to `path`, after removing the files of an unfinished save there.
 void PublishOverUnfinishedSave(StagingDirectory& staging, const std::string& path, FileSystem& fs) {
   try {
     if (HasNativeFiles(fs, path) && IsUnfinishedSave(fs, path))
@@ -157,8 +163,8 @@ void Publish(StagingDirectory& staging, const Target& target, FileSystem& fs) {
     PublishOverUnfinishedSave(staging, target.path, fs);
   } else {
     for (const std::string& name : target.unchanged) fs.Remove(JoinPath(staging.directory(), name));
-    // Weights are judged only now: another job may have put some there since the target was
-    // examined.
+    // Files of weights are recognized by their names only now, since another job may have put some
+    // there after the target was examined.
     const auto is_replaced = [&](const std::string& name) {
       if (target.replaced.contains(name)) return true;
       if (name == kManifestName) return !target.has_foreign_manifest;
@@ -184,7 +190,8 @@ Target ExamineTarget(const std::string& path, Format format, bool overwrite, con
   }
 
   const std::optional<FileInfo> info = fs.Stat(path);
-  // A new subdirectory is the only thing that cannot change what is loaded from a snapshot.
+  // In a cached revision of a hub model, only a new subdirectory leaves unchanged what is loaded
+  // from there.
   if ((info || TraitsOf(format).is_single_file) && IsInHubSnapshot(fs, path)) {
     Refuse(path,
            "this is in the Hugging Face cache, so every program that loads that model by name "

@@ -1,4 +1,4 @@
-// What may be done to whatever is already at the destination of a conversion.
+// Examines what is already at the destination of a conversion, and puts the result in its place.
 #pragma once
 
 #include <functional>
@@ -13,17 +13,18 @@
 
 namespace shardkeep {
 
-// Changes nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set,
-// or if what is there is no checkpoint that `format` can replace. An empty directory, or one with
-// only an unfinished save, is not taken. `files` are those of an export.
+// Decides how `incoming`, which will be written as `files` in `format`, gets to `path`, and changes
+// nothing. Throws Error (kAlreadyExists) if the path is taken and `overwrite` is not set, or if
+// what is there is no checkpoint that `format` can replace. An empty directory, or one with only an
+// unfinished save, does not count as taken.
 Target ExamineTarget(const std::string& path, Format format, bool overwrite, const Source& incoming,
                      const Context& context, std::span<const ExportFile> files = {});
 
-// The name under which to write a single file into the stage.
+// The name that the file of a single-file format has in the staging directory.
 inline constexpr const char* kStagedFileName = "export";
 
-// Collective, for a target that only rank 0 needs to have examined. Has all ranks `write` into a
-// stage, and then puts that in place.
+// Makes a staging directory, has every rank call `write` with its path, and then puts the result in
+// place as `target` says. All ranks must call this together, but only rank 0's `target` is used.
 void WriteAndPublish(const Target& target, const Context& context,
                      const std::function<void(const std::string& directory)>& write);
 

@@ -18,7 +18,9 @@ bool HoldsNativeCheckpoint(FileSystem& fs, const std::string& path) {
   return IsDirectory(fs, path) && HasNativeFiles(fs, path) && !IsUnfinishedSave(fs, path);
 }
 
-// The step need not exist yet. A folder of exports that are only named like steps is no run.
+// Returns whether `path` is a step of a native run, even one that does not exist yet, or a
+// Trainer's directory with a native checkpoint. A folder of exports that are merely named like
+// steps is no run.
 bool IsStepOfRunOrTrainer(FileSystem& fs, const std::string& path) {
   if (IsTrainersDirectory(fs, path) && HoldsNativeCheckpoint(fs, path)) return true;
   if (!ParseStepName(BaseName(path))) return false;

@@ -13,8 +13,8 @@ namespace shardkeep {
 // of a run or a Trainer's directory with a native checkpoint.
 void RefuseExportIntoTrainingState(FileSystem& fs, const std::string& path);
 
-// Returns whether an overwrite of `path` with `incoming` in `format` may destroy a training state,
-// so that no error may advise it.
+// Returns whether an overwrite of `path` with `incoming` in `format` may destroy a training state.
+// If it may, no error should advise the user to overwrite.
 bool MayLoseTrainingState(FileSystem& fs, const std::string& path, Format format,
                           const Source& incoming);
 
