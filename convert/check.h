@@ -40,15 +40,8 @@ struct CheckOutcome {
   bool ok() const { return report.ok() && (!non_finite || non_finite->empty()); }
 };
 
-struct CheckOptions {
-  // If true, only manifests, sizes and indexes are checked, as with `VerifyOptions::quick`.
-  bool quick = false;
-  bool finite = false;  // If true, undamaged checkpoints are also searched for NaN and inf.
-  // If true, every finished step of a run is checked, and not only the newest.
-  bool all_steps = false;
-  // If set, this function is called with each outcome as soon as that is known.
-  std::function<void(const CheckOutcome&)> on_outcome;
-};
+// Returns a phrase that says what a check of this `depth` covers, such as "structure only".
+const char* DescribeDepth(VerifyDepth depth);
 
 // The results for all checkpoints at a path.
 struct CheckReport {
@@ -67,6 +60,16 @@ struct CheckReport {
   std::vector<NotChecked> AllNotChecked() const;
 };
 
+struct CheckOptions {
+  // If true, only manifests, sizes and indexes are checked, as with `VerifyOptions::quick`.
+  bool quick = false;
+  bool finite = false;  // If true, undamaged checkpoints are also searched for NaN and inf.
+  // If true, every finished step of a run is checked, and not only the newest.
+  bool all_steps = false;
+  // If set, this function is called with each outcome as soon as that is known.
+  std::function<void(const CheckOutcome&)> on_outcome;
+};
+
 // Checks the checkpoint at `path` and every other one in its directory, at any depth. A run is
 // checked at the newest step whose save has finished. All ranks must call this together.
 //
@@ -75,8 +78,5 @@ struct CheckReport {
 // check. Any other failure is thrown as an Error, after the remaining checkpoints have been
 // checked.
 CheckReport CheckPath(const std::string& path, const CheckOptions& options, const Context& context);
-
-// Returns a phrase that says what a check of this `depth` covers, such as "structure only".
-const char* DescribeDepth(VerifyDepth depth);
 
 }  // namespace shardkeep
