@@ -50,8 +50,8 @@ Timeout TimeoutOf(const CommonOptions& options) {
   return Timeout(static_cast<int64_t>(options.timeout_seconds * 1000));
 }
 
-// By default the work may take any time, but a rank that never starts should not be awaited as
-// long.
+// Returns how long to wait for the ranks to join. By default the work may take any time, but a rank
+// that never starts is not awaited that long.
 Timeout JoinTimeoutOf(const CommonOptions& options) {
   return TimeoutOf(options) == TimeoutOf({}) ? DefaultJoinTimeout() : TimeoutOf(options);
 }
@@ -64,8 +64,10 @@ bool Sleep(Timeout time, const std::stop_token& stop) {
   return !stop.stop_requested();
 }
 
-// Runs beside JoinWorld. A command that one rank of a training script runs would otherwise just
-// seem to hang, and under MPI it would do so for ever.
+// Runs on a thread of its own during JoinWorld, until `joined` is signaled. It tells the user that
+// this rank is waiting, and under MPI it ends the process after `timeout`. A command that only one
+// rank of a training script runs would otherwise seem to hang, and under MPI it would do so for
+// ever.
 void WatchJoin(const Launch& launch, Timeout timeout, const std::stop_token& joined) {
   constexpr std::chrono::seconds kQuietTime(5);
   const Deadline deadline(timeout);
@@ -74,21 +76,20 @@ void WatchJoin(const Launch& launch, Timeout timeout, const std::stop_token& joi
     const std::optional<std::string> loopback = LoopbackAdvice(launch);
     PrintNote(
         fmt::format("rank {} is waiting up to {:g} s for all ranks of the job to run this command. "
-                    "To run it in "
-                    "one process, set SHARDKEEP_ALONE=1.{}",
+                    "To run it in one process, set SHARDKEEP_ALONE=1.{}",
                     launch.rank, deadline.seconds(), loopback ? " " + *loopback : ""));
   }
   // Gloo's own error says more, so it gets time to come first.
   if (!launch.offers_mpi || !Sleep(deadline.left() + std::chrono::seconds(1), joined)) return;
-  ReportError(fmt::format(
-      "rank {} waited {:g} s for the other ranks to start MPI. Start the same command on every "
-      "rank, "
-      "or set SHARDKEEP_ALONE=1 to run it as one process. If they are just late, raise --timeout.",
-      launch.rank, deadline.seconds()));
+  ReportError(
+      fmt::format("rank {} waited {:g} s for the other ranks to start MPI. Start the same command "
+                  "on every rank, or set SHARDKEEP_ALONE=1 to run it as one process. If they are "
+                  "just late, raise --timeout.",
+                  launch.rank, deadline.seconds()));
   std::_Exit(kExitError);  // MPI_Init cannot be interrupted.
 }
 
-std::unique_ptr<Communicator> JoinAudibly(Timeout timeout) {
+std::unique_ptr<Communicator> JoinWithWatchdog(Timeout timeout) {
   const Launch launch = DiscoverLaunch(ProcessEnvironment());
   if (launch.world_size == 1) return nullptr;
   const std::jthread watcher(
@@ -96,7 +97,8 @@ std::unique_ptr<Communicator> JoinAudibly(Timeout timeout) {
   return JoinWorld(timeout);
 }
 
-// torchrun kills all ranks when the first one fails, so none may leave before rank 0 has spoken.
+// Waits until rank 0 has reported the outcome. torchrun kills all ranks when the first one fails,
+// so none may exit before that.
 void LeaveTogether(Communicator& world, Timeout timeout) {
   try {
     world.Broadcast("", 0, timeout);
@@ -105,19 +107,27 @@ void LeaveTogether(Communicator& world, Timeout timeout) {
   }
 }
 
+// Adds the number of this rank to the message of a failure that the other ranks may not share.
 std::string WithRank(const std::string& message, const Communicator* world) {
-  if (world == nullptr || message.starts_with("rank ")) return message;
-  return fmt::format("rank {}: {}", world->rank(), message);
+  if (world == nullptr) return message;
+  return fmt::format("{} (reported by rank {})", message, world->rank());
+}
+
+std::string WithMemoryAdvice(std::string_view message, const Command& command,
+                             const Wording& wording) {
+  if (!command.memory_advice.empty()) return fmt::format("{} {}", message, command.memory_advice);
+  const Remedy remedy{"To hold each process to less memory", {Set(Option::kMaxMemory)}};
+  return WithAdvice(message, {&remedy, 1}, wording);
 }
 
 struct Outcome {
   int status = kExitError;
-  bool lost_touch = false;  // Some ranks may never come to another collective call.
+  bool timed_out = false;  // If true, some ranks may never come to another collective call.
 };
 
 Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
-  const bool speaks = world == nullptr || world->rank() == 0;
-  ProgressBar bar(command.name, speaks);
+  const bool is_root = world == nullptr || world->rank() == 0;
+  ProgressBar bar(command.name, is_root);
   const Wording wording = [&](const Remedy& remedy) {
     const std::optional<std::string> own = command.wording ? command.wording(remedy) : std::nullopt;
     return own ? own : FlagWording(remedy, command.arguments);
@@ -141,36 +151,38 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
     return {.status = status};
   } catch (const Error& error) {
     const std::string text = WithAdvice(error.message(), error.remedies(), wording);
-    // All ranks get the same error, except that each times out alone, and has a GPU of its own.
+    // All ranks get the same error, so rank 0 reports it. The exceptions are a timeout and a
+    // failure of a GPU, which a rank may have alone.
     if (error.kind() != ErrorKind::kDevice) {
-      const bool lost_touch = error.kind() == ErrorKind::kTimeout;
-      if (speaks || lost_touch) ReportError(text);
-      return {.lost_touch = lost_touch};
+      const bool timed_out = error.kind() == ErrorKind::kTimeout;
+      if (is_root || timed_out) ReportError(text);
+      return {.timed_out = timed_out};
     }
     ReportError(WithRank(text, world));
   } catch (const OutOfMemory& error) {
-    ReportError(WithRank(fmt::format("{} {}", error.what(), command.memory_advice), world));
+    ReportError(WithRank(WithMemoryAdvice(error.what(), command, wording), world));
   } catch (const std::bad_alloc&) {
-    ReportError("out of memory. " + command.memory_advice);
+    ReportError(WithMemoryAdvice("out of memory.", command, wording));
   } catch (const std::exception& error) {
     ReportError(fmt::format("internal error: {}. Please report this.", error.what()));
   }
-  // The other ranks know nothing of this, so an orderly end of MPI would wait for ever.
+  // The other ranks know nothing of this failure, so an orderly end of MPI would wait for ever.
   std::_Exit(kExitError);
 }
 
 }  // namespace
 
 int Run(const Command& command, const CommonOptions& options) {
-  std::signal(SIGXFSZ, SIG_IGN);  // Then 'ulimit -f' is an error like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);  // Exceeding 'ulimit -f' then gives an error, as a full disk does.
   const std::unique_ptr<Communicator> world =
-      command.is_collective ? JoinAudibly(JoinTimeoutOf(options)) : nullptr;
+      command.is_collective ? JoinWithWatchdog(JoinTimeoutOf(options)) : nullptr;
   if (!world && !command.handles_signals) StopGentlyOnSignals();
-  const auto [status, lost_touch] = RunInContext(command, options, world.get());
+  const auto [status, timed_out] = RunInContext(command, options, world.get());
   constexpr Timeout kLastWait = std::chrono::seconds(30);
   const Timeout timeout = TimeoutOf(options);
-  if (world) LeaveTogether(*world, lost_touch ? std::min(timeout, kLastWait) : timeout);
-  if (stop_signal != 0) std::raise(stop_signal);  // So that a calling script stops too.
+  if (world) LeaveTogether(*world, timed_out ? std::min(timeout, kLastWait) : timeout);
+  // Dying of the signal makes a calling script stop too.
+  if (stop_signal != 0) std::raise(stop_signal);
   return status;
 }
 

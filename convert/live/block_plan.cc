@@ -10,7 +10,8 @@
 namespace shardkeep {
 namespace {
 
-using PendingBlocks = std::map<int64_t, std::vector<BlockPart>>;  // By their number in the file.
+// The key is the block's number in the file.
+using PendingBlocks = std::map<int64_t, std::vector<BlockPart>>;
 
 // Divides the piece at `place` among the blocks that it reaches into.
 void AddParts(const TensorInfo& info, size_t tensor, int64_t tensor_offset, const PiecePlace& place,
@@ -45,7 +46,7 @@ class Scheduler {
     for (const BlockPart& part : block.parts) shares[part.holder] += part.size_bytes;
     const int writer = ChooseWriter(shares);
     shares.erase(writer);
-    BlockRound& round = rounds_[Book(writer, block.bytes.size(), shares)];
+    BlockRound& round = rounds_[ReserveRound(writer, block.bytes.size(), shares)];
     round.has_transfers |= !shares.empty();
     for (BlockPart& part : block.parts) {
       part.writer = writer;
@@ -65,7 +66,9 @@ class Scheduler {
     int64_t total_bytes = 0;
   };
 
-  // Ranks that hold about as much of each block, as with shards of columns, take turns.
+  // Returns the rank that is to write a block. Among the ranks that hold at least half as much of
+  // it as any other, it is the one with the least to write so far. So the holders of shards of
+  // columns take turns.
   int ChooseWriter(const Shares& shares) const {
     int64_t most = 0;
     for (const auto& [rank, bytes] : shares) most = std::max(most, bytes);
@@ -77,8 +80,9 @@ class Scheduler {
     return std::max(chosen, 0);
   }
 
-  // Returns the writer's first round in which it and all senders have room for the block.
-  size_t Book(int rank, int64_t block_bytes, const Shares& senders) {
+  // Reserves room for a block that `rank` writes, and returns the round. That is the writer's first
+  // round in which it and all `senders` have room for the block.
+  size_t ReserveRound(int rank, int64_t block_bytes, const Shares& senders) {
     Writer& writer = writers_[rank];
     const auto has_room = [&](const auto& sender) {
       return sent_bytes_[writer.round][sender.first] + sender.second <= kExportRoundBytes;
@@ -101,7 +105,7 @@ class Scheduler {
 
   int rank_;
   std::vector<Writer> writers_;
-  std::vector<Shares> sent_bytes_;  // Per round.
+  std::vector<Shares> sent_bytes_;  // The bytes that each rank sends, for each round.
   std::vector<BlockRound> rounds_;
 };
 

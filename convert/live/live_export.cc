@@ -13,6 +13,7 @@
 #include "convert/expected/hf_model.h"
 #include "convert/formats/reference_model.h"
 #include "convert/formats/table.h"
+#include "convert/model/find_rules.h"
 #include "convert/model/model_view.h"
 #include "convert/model/small_reads.h"
 #include "convert/ops/carried_files.h"
@@ -32,15 +33,12 @@ void serialize(Archive& archive, ModelFacts::Weight& weight) {
   archive(weight.name, weight.dtype, weight.shape);
 }
 
-namespace {
-
-ModelFacts FactsOfRankZero(ModelFacts facts, const Group& group) {
-  if (group.size() == 1) return facts;
-  const std::string bytes = group.OnRoot(
-      [&] { return Encode(facts.files, facts.architecture, facts.weights, facts.tied); });
-  group.OnAll([&] { Decode(bytes, facts.files, facts.architecture, facts.weights, facts.tied); });
-  return facts;
+template <typename Archive>
+void serialize(Archive& archive, ModelFacts& facts) {
+  archive(facts.files, facts.architecture, facts.weights, facts.tied);
 }
+
+namespace {
 
 WeightList WeightsOfClass(const ModelFacts& facts) {
   WeightList list{.origin = "the class " + facts.architecture, .architecture = facts.architecture};
@@ -50,7 +48,8 @@ WeightList WeightsOfClass(const ModelFacts& facts) {
   return list;
 }
 
-// A given directory adds its files, but the live model's own are newer than those.
+// Returns `source` with the side files of `live` put back. A given directory adds its files, but
+// the live model's own are newer than those.
 SourcePtr WithOwnFiles(SourcePtr source, const Source& live) {
   Derivation derivation(std::move(source));
   for (const ObjectInfo& file : live.objects())
@@ -70,7 +69,7 @@ std::vector<std::string> TiedCopies(const Source& model, const ModelFacts& facts
   return copies;
 }
 
-// Everything that an export will do, worked out before anything is written.
+// One export. The constructor plans everything, and nothing is written before Run.
 class LiveExport {
  public:
   LiveExport(const SourcePtr& live, const ModelFacts& facts, const std::string& path,
@@ -105,7 +104,7 @@ class LiveExport {
     PlanFiles(*live);
   }
 
-  // Collective.
+  // Examines the target and writes the result. All ranks must call this together.
   ConvertReport Run(const BlockTransport& transport) {
     if (!context_.group().AllEqual(Fingerprint())) {
       Fail(ErrorKind::kInvalidArgument,
@@ -119,17 +118,17 @@ class LiveExport {
       target = ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, files_);
       if (options_.overwrite)
         RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
-      return "";
     });
     if (!options_.dry_run) {
-      WriteThroughStage(target, context_,
-                        [&](const std::string& stage) { WriteTo(stage, transport); });
+      WriteAndPublish(target, context_,
+                      [&](const std::string& staging) { WriteTo(staging, transport); });
     }
     return std::move(report_);
   }
 
  private:
-  // Leaves of the source only the model's weights, once they have been checked.
+  // Checks the model against its configuration, and reduces `source_` to the model's weights and
+  // side files.
   void TakeModel(const Source& live, const ModelFacts& facts) {
     RequireDownloadedFiles(*source_);
     const std::optional<Rules> rules = FindRules(*source_, options_.rules_path, context_.fs());
@@ -183,7 +182,6 @@ class LiveExport {
       alone.communicator = nullptr;
       WriteExportFiles(*source_, std::span(files_).subspan(weights_.size()), directory,
                        ResidentBytes() + kDefaultMaxMemoryBytes, alone);
-      return "";
     });
   }
 
@@ -192,7 +190,8 @@ class LiveExport {
   const ConvertOptions& options_;
   SourcePtr source_;
   std::vector<ExportFile> files_;
-  std::vector<SafetensorsPlan> weights_;  // The layouts of the first of `files_`.
+  // The layouts of the safetensors files, which come first in `files_`.
+  std::vector<SafetensorsPlan> weights_;
   std::vector<BlockRound> rounds_;
   ConvertReport report_;
 };
@@ -204,7 +203,7 @@ ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std
                          const ConvertOptions& options) {
   const Group group = context.group();
   RequireSamePath(path, group);
-  facts = FactsOfRankZero(std::move(facts), group);
+  facts = group.OnRoot([&] { return std::move(facts); });
   const SourcePtr live =
       OpenLiveTensors(tensors, std::move(facts.files), "the model for " + path, context);
   std::unique_ptr<LiveExport> planned;

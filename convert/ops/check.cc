@@ -5,13 +5,14 @@
 #include <set>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "ckpt/base/archive.h"
-#include "ckpt/base/fail.h"
+#include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/same_checkpoint.h"
-#include "ckpt/open.h"
 #include "convert/formats/table.h"
 #include "convert/ops/check_one.h"
 #include "convert/paths/detection.h"
@@ -22,6 +23,12 @@
 #include "convert/side_files/names.h"
 
 namespace shardkeep {
+
+template <typename Archive>
+void serialize(Archive& archive, OtherCheckpoints& others) {
+  archive(others.found, others.records, others.unlistable, others.damage);
+}
+
 namespace {
 
 // What rank 0 has found at a path, for all ranks to act on.
@@ -29,12 +36,20 @@ struct PathSurvey {
   enum class Kind : uint8_t { kOther, kCheckpointDirectory, kPlainDirectory, kRun };
 
   Kind kind = Kind::kOther;
-  std::string
-      directory;  // The path, or the snapshot that a model's folder in the hub's cache means.
+  // The surveyed directory. For a model's folder in the Hugging Face cache, it is the revision that
+  // the folder stands for.
+  std::string directory;
   RunSteps steps;
 };
 
-// Walks a path, and checks each checkpoint that it comes across. All methods are collective.
+template <typename Archive>
+void serialize(Archive& archive, PathSurvey& survey) {
+  RunSteps& steps = survey.steps;
+  archive(survey.kind, survey.directory, steps.newest, steps.finished, steps.unfinished,
+          steps.abandoned, steps.is_native);
+}
+
+// Walks a path, and checks each checkpoint that it comes across. All ranks run it together.
 class PathChecker {
  public:
   PathChecker(const CheckOptions& options, const Context& context)
@@ -45,7 +60,7 @@ class PathChecker {
     Check(path, true);
     if (failure_) std::rethrow_exception(failure_);
     if (report_.outcomes.empty() && refusal_) std::rethrow_exception(refusal_);
-    // With nothing in it to check, opening the path says why.
+    // If no checkpoint was found, opening the path throws an error that says why.
     if (report_.outcomes.empty()) Add(CheckOneCheckpoint(path, options_, context_));
     return std::move(report_);
   }
@@ -68,26 +83,19 @@ class PathChecker {
   }
 
   PathSurvey Survey(const std::string& path) const {
-    PathSurvey found;
-    const auto fields = [&](const auto& use) {
-      return use(found.kind, found.directory, found.steps.newest, found.steps.finished,
-                 found.steps.unfinished, found.steps.abandoned, found.steps.is_native);
-    };
-    const std::string encoded = context_.group().OnRoot([&] {
-      if (!path.empty() && IsDirectory(fs_, path)) {
-        found.directory = ResolveHubFolder(fs_, path);
-        if (std::optional<RunSteps> steps = FindRunSteps(fs_, found.directory)) {
-          found.kind = Kind::kRun;
-          found.steps = std::move(*steps);
-        } else {
-          const bool is_checkpoint = DetectDirectory(fs_, found.directory) != nullptr;
-          found.kind = is_checkpoint ? Kind::kCheckpointDirectory : Kind::kPlainDirectory;
-        }
+    return context_.group().OnRoot([&] {
+      PathSurvey found;
+      if (path.empty() || !IsDirectory(fs_, path)) return found;
+      found.directory = ResolveHubFolder(fs_, path);
+      if (std::optional<RunSteps> steps = FindRunSteps(fs_, found.directory)) {
+        found.kind = Kind::kRun;
+        found.steps = std::move(*steps);
+      } else {
+        const bool is_checkpoint = DetectDirectory(fs_, found.directory) != nullptr;
+        found.kind = is_checkpoint ? Kind::kCheckpointDirectory : Kind::kPlainDirectory;
       }
-      return fields([](const auto&... values) { return Encode(values...); });
+      return found;
     });
-    fields([&](auto&... values) { Decode(encoded, values...); });
-    return found;
   }
 
   // `is_given` is true for the path that the caller gave, and for the step that it stands for.
@@ -97,7 +105,7 @@ class PathChecker {
       found = Survey(path);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
-      AddDamage(path, error.what());
+      AddDamage(path, std::string(error.message()));
       return;
     }
     if (found.kind == Kind::kRun) {
@@ -107,7 +115,8 @@ class PathChecker {
       CheckOthers(found.directory, nullptr);
     } else {
       CheckOutcome checked = CheckOneCheckpoint(path, options_, context_);
-      // The rest of a file that was found in a directory is checked in its turn.
+      // A file that was found in a directory is not reported as a mere part, since the other parts
+      // are checked in their turn.
       if (!is_given && checked.contents) checked.contents->partiality.reset();
       Add(std::move(checked));
       const CheckOutcome& outcome = report_.outcomes.back();
@@ -118,8 +127,8 @@ class PathChecker {
     }
   }
 
-  // A model's directory that has lost its weights must not pass for what its subdirectories hold,
-  // and neither must a folder of one rank.
+  // Throws Error if `directory` is a model's directory that has lost its weights, or the folder of
+  // one rank. Neither may pass the check because of the checkpoints that lie inside it.
   void RequireCheckpointsOfItsOwn(const std::string& directory) const {
     context_.group().OnRoot([&] {
       const std::vector<std::string> names = fs_.List(directory);
@@ -127,21 +136,21 @@ class PathChecker {
       const auto is_checkpoint = [&](const std::string& name) {
         return SeemsCheckpointDirectory(fs_, JoinPath(directory, name));
       };
-      // Under FSDP, a Trainer keeps the weights in a subdirectory.
+      // Under FSDP, transformers' Trainer keeps the weights in a subdirectory.
       const bool lacks_weights = has(kHfConfigName) && !has("trainer_state.json") &&
                                  std::ranges::none_of(names, HasCheckpointExtension) &&
                                  std::ranges::any_of(names, is_checkpoint);
       if (lacks_weights || FindOwnerOfRankFolder(fs_, directory)) {
         FailNoCheckpoint(fs_, directory);
       }
-      return "";
     });
   }
 
-  // A checkpoint that does not open cannot list its files, so they are known by their names.
+  // Returns the files of the damaged checkpoint in `directory`. They are recognized by their names,
+  // since a checkpoint that does not open cannot list them.
   Contents FilesOfDamaged(const std::string& directory) const {
-    std::vector<std::string> names;
-    Decode(context_.group().OnRoot([&] { return Encode(fs_.List(directory)); }), names);
+    const std::vector<std::string> names =
+        context_.group().OnRoot([&] { return fs_.List(directory); });
     Contents contents;
     for (const std::string& name : names) {
       if (IsUsualWeightsName(name) || IsRankFile(name) || name.starts_with("shard-")) {
@@ -160,7 +169,7 @@ class PathChecker {
       } else if (steps.is_native) {
         CheckNativeStep(step);
       } else {
-        KeepingFailure([&] { CheckForeignStep(step, false); });
+        DeferFailure([&] { CheckForeignStep(step, false); });
       }
     }
     if (is_given && report_.outcomes.empty()) return;
@@ -169,13 +178,13 @@ class PathChecker {
       for (const auto* list : {&steps.finished, &steps.unfinished}) {
         for (const std::string& step : *list) seen_.insert(fs_.RealPath(step));
       }
-      return "";
     });
     const Contents nothing;
     CheckOthers(run, &nothing, true);
   }
 
-  // A running job may have begun further steps since the run was surveyed, and removed them again.
+  // Removes from `names` whatever lies in a step of `run`, or no longer exists. A running job may
+  // have begun further steps since the run was surveyed, and may have removed them again.
   void DropLaterSteps(const std::string& run, std::vector<std::string>& names) const {
     const RunSteps steps = FindRunSteps(fs_, run).value_or(RunSteps());
     std::erase_if(names, [&](const std::string& name) {
@@ -188,7 +197,8 @@ class PathChecker {
     });
   }
 
-  // A running job may prune the newest step, once it has saved a later one.
+  // Checks the newest step of `run`. A running job may prune that step once it has saved a later
+  // one, and then the later one is checked and `steps` is updated.
   void CheckNewestStep(const std::string& run, RunSteps& steps, bool is_given) {
     constexpr int kMostTries = 8;
     for (int tries = 1;; ++tries) {
@@ -209,6 +219,7 @@ class PathChecker {
     return error.kind() == ErrorKind::kNotFound || error.kind() == ErrorKind::kReplaced;
   }
 
+  // Checks one step of a run that another tool has written.
   void CheckForeignStep(const std::string& step, bool is_given) {
     if (Survey(step).kind == Kind::kCheckpointDirectory) {
       Check(step, is_given);
@@ -220,33 +231,33 @@ class PathChecker {
   }
 
   void CheckNativeStep(const std::string& step) {
-    KeepingFailure([&] {
+    DeferFailure([&] {
       const size_t before = report_.outcomes.size();
       try {
         Check(step, false);
       } catch (const Error& error) {
-        // A link to nowhere has not been pruned: its target may be on a lost disk.
-        const auto look = [&] { return fs_.StatLink(step) && !fs_.Stat(step) ? "dangling" : ""; };
-        if (!IsGone(error) || !context_.group().OnRoot(look).empty()) throw;
+        // A dangling link does not count as a pruned step, since its target may be on a lost disk.
+        const auto is_dangling = [&] { return fs_.StatLink(step) && !fs_.Stat(step); };
+        if (!IsGone(error) || context_.group().OnRoot(is_dangling)) throw;
       }
       if (report_.outcomes.size() > before) return;
       PassOver(step, "it holds no checkpoint, or another process has just removed or replaced it");
     });
   }
 
+  // Checks the checkpoints in `directory` besides `own`, which is null if the directory has none of
+  // its own.
   void CheckOthers(const std::string& directory, const Contents* own, bool is_run = false) {
-    OtherCheckpoints others;
-    const std::string encoded = context_.group().OnRoot([&] {
-      others = FindOtherCheckpoints(fs_, directory, own, seen_);
-      if (is_run) DropLaterSteps(directory, others.found);
-      return Encode(others.found, others.closed, others.damage);
+    const OtherCheckpoints others = context_.group().OnRoot([&] {
+      OtherCheckpoints result = FindOtherCheckpoints(fs_, directory, own, seen_);
+      if (is_run) DropLaterSteps(directory, result.found);
+      return result;
     });
-    Decode(encoded, others.found, others.closed, others.damage);
     for (const auto& [path, message] : others.damage) AddDamage(path, message);
-    for (const std::string& name : others.closed)
+    for (const std::string& name : others.unlistable)
       report_.passed_over.push_back({JoinPath(directory, name), "", "it may not be listed"});
     for (const std::string& name : others.found)
-      KeepingFailure([&] { CheckOther(JoinPath(directory, name)); });
+      DeferFailure([&] { CheckOther(JoinPath(directory, name)); });
   }
 
   void CheckOther(const std::string& path) {
@@ -256,25 +267,20 @@ class PathChecker {
       if (error.kind() != ErrorKind::kUnsupported && error.kind() != ErrorKind::kInvalidArgument)
         throw;
       if (!refusal_) refusal_ = std::current_exception();
-      report_.passed_over.push_back({path, "", CauseOf(error.what(), path)});
+      report_.passed_over.push_back(
+          {.file = path, .reason = std::string(error.message()), .is_whole_message = true});
     }
   }
 
-  // Returns the first sentence of an error's message, without the path at its start.
-  static std::string CauseOf(std::string_view message, const std::string& path) {
-    const std::string start = Printable(path) + ": ";
-    if (const size_t at = message.find(start); at != std::string_view::npos)
-      message.remove_prefix(at + start.size());
-    return std::string(AsClause(message.substr(0, message.find(". "))));
-  }
-
-  void KeepingFailure(const std::function<void()>& check) {
+  // Runs `check`, and keeps its error to be thrown once everything else has been checked. Errors
+  // after the first become notes. A timeout or a cancellation is thrown at once.
+  void DeferFailure(const std::function<void()>& check) {
     try {
       check();
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kTimeout || error.kind() == ErrorKind::kCancelled) throw;
       if (failure_) {
-        context_.Note(error.what());
+        context_.Note(std::string(error.message()), error.remedies());
       } else {
         failure_ = std::current_exception();
       }
@@ -285,7 +291,8 @@ class PathChecker {
   const Context& context_;
   FileSystem& fs_;
   CheckReport report_;
-  std::set<std::string> seen_;  // The real paths of directories. Only rank 0 keeps them.
+  // The real paths of the directories that have been searched. Only rank 0 keeps them.
+  std::set<std::string> seen_;
   std::exception_ptr failure_;  // The first error that keeps the whole check from passing.
   std::exception_ptr refusal_;  // The first error about a file that Shardkeep cannot read.
 };

@@ -11,7 +11,6 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
-#include "ckpt/io/path.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
@@ -29,7 +28,8 @@
 namespace shardkeep {
 namespace {
 
-// All of `base`, and the objects of `files` too. The two have no object's name in common.
+// A Source with everything in `base`, and with the objects of `files` too. The two must have no
+// object's name in common.
 class SourceWithFiles final : public Source {
  public:
   SourceWithFiles(SourcePtr base, SourcePtr files)
@@ -66,7 +66,8 @@ class SourceWithFiles final : public Source {
 
 std::string TopEntryOf(const std::string& name) { return name.substr(0, name.find('/')); }
 
-// Returns the paths of the side files in a given directory.
+// Returns the relative paths of the side files in `directory`, which the user gave as the place of
+// the configuration.
 std::vector<std::string> FindGiven(const std::string& directory, const Source& source,
                                    const Context& context) {
   FileSystem& fs = context.fs();
@@ -87,7 +88,8 @@ std::vector<std::string> FindGiven(const std::string& directory, const Source& s
   return paths;
 }
 
-// Removes the given files that belong to other weights than the source's.
+// Removes from `paths` an adapter, and the files of each module whose weights are among `own`, the
+// source's side files. Those would belong to other weights than the source's.
 void RemoveOthersWeights(std::vector<std::string>& paths, std::span<const std::string> own,
                          const std::string& directory, const Context& context) {
   std::set<std::string> own_modules;
@@ -112,7 +114,7 @@ SourcePtr OpenGiven(const std::string& directory, std::span<const std::string> p
   return std::move(assembly).Finish();
 }
 
-// Returns `source` without the files whose place those of `given` take.
+// Returns `source` without the side files that those of `given` replace.
 SourcePtr WithoutReplaced(SourcePtr source, const Source& given, const Context& context) {
   const std::vector<std::string> own = SideFileNames(*source);
   const std::vector<std::string> names = SideFileNames(given);
@@ -120,8 +122,12 @@ SourcePtr WithoutReplaced(SourcePtr source, const Source& given, const Context& 
     const std::string object = std::string(kFilePrefix) + name;
     return source->ReadObject(object) == given.ReadObject(object);
   };
-  std::set<std::string> replaced =
-      ReplacedTokenizerFiles({own, names, source->path(), given.path(), is_unchanged});
+  std::set<std::string> replaced = ReplacedTokenizerFiles({.old_names = own,
+                                                           .new_names = names,
+                                                           .old_place = source->path(),
+                                                           .new_place = given.path(),
+                                                           .is_unchanged = is_unchanged,
+                                                           .is_old_in_source = true});
   std::set<std::string> entries;
   for (const std::string& name : names) entries.insert(TopEntryOf(name));
   std::vector<std::string> dropped;
@@ -159,17 +165,19 @@ SourcePtr WithFilesOf(SourcePtr source, const std::string& directory, const std:
   return std::make_shared<SourceWithFiles>(std::move(source), std::move(given));
 }
 
-// A directory is given for its files and weights, so its config.json must not quietly undo what
-// training has changed in the source's, such as the base of the rotary frequencies.
+// Throws Error (kInvalidArgument) if `config`, the text of the config.json in the directory `path`,
+// contradicts the source's. A directory is given for its other files and its weights, so it must
+// not quietly undo what training has changed, such as the base of the rotary frequencies.
 void RequireSameSettings(const Source& source, const std::string& config, const std::string& path) {
   std::optional<ModelConfig> own;
   try {
     own = ReadModelConfig(source);
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kCorrupt) throw;  // A broken one may be replaced.
+    if (error.kind() != ErrorKind::kCorrupt) throw;  // A damaged config.json may be replaced.
   }
   if (!own) return;
-  // These follow the weights, or have no part in what the model computes.
+  // These keys may differ, since they follow from the weights or have no part in what the model
+  // computes.
   const std::vector<std::string> free = {"_*",         "*dtype",     "*_version",
                                          "*_token_id", "*dropout*",  "*pdrop",
                                          "use_cache",  "vocab_size", "architectures"};
@@ -181,9 +189,11 @@ void RequireSameSettings(const Source& source, const std::string& config, const 
             compare(KeyName(inner), item, FindField(*other, KeyName(inner)));
         } else if (!AreEqual(value, *other) && !MatchesAnyGlob(free, key)) {
           Fail(ErrorKind::kInvalidArgument,
+               {{"To take nothing from the directory", {Unset(Option::kConfig)}},
+                {"To give up the source's config.json",
+                 {Set(Option::kExclude, {std::string(kConfigObject)})}}},
                "{}: its config.json sets {} to {}, but the one in {} sets it to {}. To keep the "
-               "source's, leave --config out or put that config.json into the directory. To give "
-               "it up, add --exclude files/config.json.",
+               "source's, put that config.json into the directory.",
                source.path(), Quoted(key), FormatValue(value), Quoted(path), FormatValue(*other));
         }
       };

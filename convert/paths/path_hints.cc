@@ -16,6 +16,8 @@
 namespace shardkeep {
 namespace {
 
+// Adds to `found` the paths in `directory` that look like checkpoints. If there are none, it looks
+// into subdirectories, down to `levels` levels in all.
 void FindCandidates(FileSystem& fs, const std::string& directory, int levels,
                     std::vector<std::string>& found) {
   constexpr size_t kMostToTry = 200;
@@ -51,7 +53,8 @@ bool IsTrainersTorchName(const std::string& name) {
 }
 
 std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path) {
-  constexpr int kMostLevels = 3;  // As from a parameter's file in a universal checkpoint.
+  // A parameter's file in DeepSpeed's universal checkpoint lies this deep.
+  constexpr int kMostLevels = 3;
   std::string directory = PlainPath(path);
   for (int level = 0; level < kMostLevels; ++level) {
     const bool is_named = directory != "." && BaseName(directory) != "..";
@@ -61,10 +64,12 @@ std::optional<std::string> FindEnclosing(FileSystem& fs, const std::string& path
   return std::nullopt;
 }
 
+bool IsRankFolderName(const std::string& name) { return IsRankFile(name + "/file"); }
+
 std::optional<std::string> FindOwnerOfRankFolder(FileSystem& fs, const std::string& directory) {
   const std::string real = fs.RealPath(directory);
-  const bool is_rank_folder = IsRankFile(BaseName(real) + "/file") ||
-                              IsRankFile(JoinPath(BaseName(ParentPath(real)), BaseName(real)));
+  const bool is_rank_folder =
+      IsRankFolderName(BaseName(real)) || IsRankFolderName(BaseName(ParentPath(real)));
   return is_rank_folder ? FindEnclosing(fs, directory) : std::nullopt;
 }
 

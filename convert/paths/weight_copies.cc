@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ckpt/base/error.h"
-#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "convert/paths/detection.h"
 #include "convert/side_files/names.h"
@@ -11,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-// Returns null for a file that is no checkpoint, or cannot be read as one.
+// Opens the file at `path`. Returns null if it is no checkpoint, or cannot be read as one.
 SourcePtr OpenIfCheckpoint(const std::string& path, FileSystem& fs) {
   try {
     const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
