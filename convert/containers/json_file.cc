@@ -1,7 +1,5 @@
 #include "convert/containers/json_file.h"
 
-#include <array>
-
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
@@ -47,15 +45,13 @@ Json ParseJsonObject(std::string_view text, const std::string& origin) {
   if (const auto failed_download = DescribeFailedDownload(text)) {
     Fail(ErrorKind::kCorrupt, "{}: {}", origin, *failed_download);
   }
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    Fail(ErrorKind::kCorrupt, "{}: the file is in UTF-16. Save it as UTF-8.", origin);
-  }
   try {
     Json json = Json::parse(WithoutNonFinite(text, origin));
     if (json.is_object()) return json;
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
-    Fail(ErrorKind::kCorrupt, "{}: not valid JSON: {}. Correct it, or copy it again.", origin,
+    Fail(ErrorKind::kCorrupt,
+         "{}: not valid JSON: {}. It must be JSON in UTF-8. Correct it, or copy it again.", origin,
          Printable(cause.substr(cause.find(']') + 2, 200)));
   }
   Fail(ErrorKind::kCorrupt, "{}: expected a JSON object, in braces.", origin);

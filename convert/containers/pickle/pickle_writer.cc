@@ -9,6 +9,7 @@
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/containers/pickle/code_points.h"
 #include "convert/containers/pickle/opcodes.h"
 #include "convert/containers/pickle/python.h"
 
@@ -150,9 +151,8 @@ class Pickler {
 
   void WriteString(std::string_view text) {
     if (!std::in_range<int32_t>(text.size())) {
-      Fail(ErrorKind::kUnsupported,
-           "an object holds a value of {}, and a pickle that torch loads holds at most 2 GiB. "
-           "Leave it out with --exclude.",
+      Fail(ErrorKind::kUnsupported, {{"To leave the object out", {Set(Option::kExclude)}}},
+           "an object holds a value of {}, and a pickle that torch loads holds at most 2 GiB.",
            FormatBytes(std::ssize(text)));
     }
     Put(Opcode::kString4, static_cast<uint32_t>(text.size()));
@@ -161,14 +161,8 @@ class Pickler {
 
   // Protocol 2 has no bytes, so Python spells them as text with a code point for each.
   void WriteBytes(std::string_view bytes) {
-    std::string text;
-    for (const char byte : bytes) {
-      const auto code = static_cast<uint8_t>(byte);
-      if (code >= 0x80) text += static_cast<char>(0xC0 | code >> 6);
-      text += static_cast<char>(code >= 0x80 ? code & 0xBF : code);
-    }
     WriteGlobal("_codecs.encode");
-    WriteString(text);
+    WriteString(TextOfLatin1(bytes));
     WriteString("latin1");
     Put(Opcode::kTuple2);
     Put(Opcode::kReduce);

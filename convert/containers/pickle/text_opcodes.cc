@@ -3,6 +3,8 @@
 #include <charconv>
 #include <cstdint>
 
+#include "convert/containers/pickle/code_points.h"
+
 namespace shardkeep {
 namespace {
 
@@ -15,13 +17,6 @@ std::optional<uint32_t> TakeHexDigits(std::string_view& text, size_t count) {
   if (result.ptr != digits.data() + digits.size()) return std::nullopt;
   text.remove_prefix(count);
   return value;
-}
-
-// Lone surrogates are encoded like any other code point, as the binary protocols do.
-void AppendCodePoint(std::string& text, uint32_t code) {
-  const int tail = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  text += static_cast<char>(tail == 0 ? code : 0xFF80 >> tail | code >> 6 * tail);
-  for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
 }
 
 }  // namespace

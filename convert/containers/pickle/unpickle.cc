@@ -7,6 +7,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/model/limits.h"
+#include "convert/containers/pickle/code_points.h"
 #include "convert/containers/pickle/numpy.h"
 #include "convert/containers/pickle/pickle_writer.h"
 #include "convert/containers/pickle/python.h"
@@ -38,16 +39,6 @@ std::string DecimalOf(std::string_view little_endian) {
   } while (std::ranges::any_of(bytes, std::identity()));
   if (is_negative) digits += '-';
   return {digits.rbegin(), digits.rend()};
-}
-
-std::optional<std::string> Latin1Of(std::string_view text) {
-  std::string bytes;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto lead = static_cast<uint8_t>(text[i]);
-    if (lead >= 0x80 && ((lead & 0xFE) != 0xC2 || i + 1 == text.size())) return std::nullopt;
-    bytes += static_cast<char>(lead < 0x80 ? lead : lead << 6 | (text[++i] & 0x3F));
-  }
-  return bytes;
 }
 
 // What the pickle writer leaves in place of a value that must not be named in a pickle.

@@ -1,0 +1,1 @@
+target_link_libraries(shardkeep_convert PRIVATE PkgConfig::UTF8PROC)
