@@ -4,11 +4,8 @@
 #include <set>
 #include <utility>
 
-#include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
 #include "ckpt/io/file_util.h"
-#include "ckpt/io/network.h"
-#include "ckpt/io/path.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {

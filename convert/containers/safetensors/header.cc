@@ -196,12 +196,13 @@ SafetensorsHeader ReadSafetensorsHeader(const ReadableFile& file) {
     return ParseFile(file);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kUnsupported) {
-      Fail(ErrorKind::kUnsupported, "{}: {}. This version of Shardkeep cannot read the file.",
-           Printable(file.path()), AsClause(error.what()));
+      FailBecause(error, "{}: {}. This version of Shardkeep cannot read the file.",
+                  Printable(file.path()), AsClause(error.message()));
     }
     if (error.kind() != ErrorKind::kCorrupt && error.kind() != ErrorKind::kInvalidArgument) throw;
-    Fail(ErrorKind::kCorrupt, "{}: not a valid safetensors file: {}. Download or copy it again.",
-         Printable(file.path()), AsClause(error.what()));
+    Fail(ErrorKind::kCorrupt, error.remedies(),
+         "{}: not a valid safetensors file: {}. Download or copy it again.", Printable(file.path()),
+         AsClause(error.message()));
   }
 }
 
@@ -215,8 +216,8 @@ std::string EncodeSafetensorsHeader(std::span<const TensorInfo* const> tensors,
   int64_t offset = 0;
   for (const TensorInfo* tensor : tensors) {
     if (tensor->name == kMetadataKey) {
-      Fail(ErrorKind::kUnsupported,
-           "safetensors reserves the name {}. Use --rename on that tensor.", Quoted(kMetadataKey));
+      Fail(ErrorKind::kUnsupported, {{"To give it another name", {Set(Option::kRename)}}},
+           "safetensors reserves the name {}, so no tensor can have it.", Quoted(kMetadataKey));
     }
     text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
                         JsonString(tensor->name), DTypeName(tensor->dtype),

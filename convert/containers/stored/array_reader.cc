@@ -75,7 +75,7 @@ void ReadRepeating(TransferReader& reader, const ArrayRead& read, const ReadOpti
   }
 }
 
-void Settle(const ArrayRead& read) {
+void ApplyPendingChanges(const ArrayRead& read) {
   const StoredArray& array = read.array;
   if (!array.big_endian && !array.conjugate && !array.negate) return;
   const RunMap map(array.dtype, array.shape, read.strides, read.strides);
@@ -102,7 +102,7 @@ void ReadArrays(TransferReader& reader, std::span<const ArrayRead> reads,
     }
   }
   reader.Run(transfers, options);
-  std::ranges::for_each(reads, Settle);
+  std::ranges::for_each(reads, ApplyPendingChanges);
 }
 
 }  // namespace shardkeep

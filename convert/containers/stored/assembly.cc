@@ -6,7 +6,6 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/tiling.h"
@@ -30,7 +29,8 @@ void BlamingFile(const std::string& path, const std::function<void()>& check) {
     check();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument) throw;
-    Fail(ErrorKind::kCorrupt, "{}: {} Copy the checkpoint again.", path, error.what());
+    Fail(ErrorKind::kCorrupt, error.remedies(), "{}: {} Copy the checkpoint again.", path,
+         error.message());
   }
 }
 
@@ -81,12 +81,12 @@ void AddChunks(Parts& parts, Parts::Tensor tensor, std::vector<AnyChunk> chunks)
 }
 
 // Tensors of one shape that start with the same array are taken to be the same throughout.
-int64_t TwinGroup(Parts& parts, const TensorInfo& tensor, const StoredArray& first_chunk) {
+int64_t ReadGroupOf(Parts& parts, const TensorInfo& tensor, const StoredArray& first_chunk) {
   const auto known =
       parts.tensors.find(parts.first_chunks.emplace(first_chunk, tensor.name).first->second);
   if (known == parts.tensors.end() || known->second.info.shape != tensor.shape) return 0;
   int64_t& group = known->second.info.read_group;
-  if (group == 0) group = ++parts.twin_groups;
+  if (group == 0) group = ++parts.read_group_count;
   return group;
 }
 
@@ -162,7 +162,7 @@ void Assembly::AddTensor(std::string name, DType dtype, Dims shape, std::vector<
     array.record->NameAfter(name);
   }
   Parts::Tensor tensor{{std::move(name), stored, std::move(shape)}, dtype};
-  if (!chunks.empty()) tensor.info.read_group = TwinGroup(*parts_, tensor.info, chunks[0].array);
+  if (!chunks.empty()) tensor.info.read_group = ReadGroupOf(*parts_, tensor.info, chunks[0].array);
   AddChunks(*parts_, std::move(tensor), std::move(chunks));
 }
 

@@ -43,7 +43,7 @@ struct Assembly::Parts {
   std::map<std::string, Object> objects;
   std::map<StoredArray, std::string> whole_arrays;
   std::map<StoredArray, std::string> first_chunks;
-  int64_t twin_groups = 0;
+  int64_t read_group_count = 0;
   ErrorKind kind_of_name_clash = ErrorKind::kCorrupt;
   std::vector<Check> checks;
   std::map<std::string, std::vector<std::string>> left_out;  // By reason.

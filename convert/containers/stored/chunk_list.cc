@@ -12,7 +12,7 @@
 namespace shardkeep {
 namespace {
 
-bool IsStretch(const Chunk& chunk, const Box& whole) {
+bool IsFlatRun(const Chunk& chunk, const Box& whole) {
   const StoredArray& array = chunk.array;
   return !array.big_endian && !array.conjugate && !array.negate && IsRowMajor(array) &&
          IsContiguousIn(chunk.box, whole);
@@ -22,21 +22,21 @@ bool IsStretch(const Chunk& chunk, const Box& whole) {
 
 ChunkList::ChunkList(const TensorInfo& tensor, std::vector<Chunk> chunks) {
   const Box whole = WholeBox(tensor.shape);
-  if (!std::ranges::all_of(chunks, [&](const Chunk& chunk) { return IsStretch(chunk, whole); })) {
+  if (!std::ranges::all_of(chunks, [&](const Chunk& chunk) { return IsFlatRun(chunk, whole); })) {
     chunks_ = std::move(chunks);
     return;
   }
   int64_t end = 0;
   int64_t stored_end = 0;
   for (const auto& [box, array] : chunks) {
-    if (stretches_.empty() || stretches_.back().record != array.record ||
+    if (flat_runs_.empty() || flat_runs_.back().record != array.record ||
         array.offset != stored_end) {
-      stretches_.push_back({0, array.offset, array.record});
+      flat_runs_.push_back({0, array.offset, array.record});
     }
-    stretches_.back().end = end += ElementCount(box.shape);
+    flat_runs_.back().end = end += ElementCount(box.shape);
     stored_end = array.offset + ElementCount(box.shape);
   }
-  stretches_.shrink_to_fit();
+  flat_runs_.shrink_to_fit();
 }
 
 ChunkList::ChunkList(const TensorInfo&, std::vector<LazyChunk> chunks) {
@@ -51,7 +51,7 @@ bool ChunkList::IsTransposed(const TensorInfo& tensor) const {
 }
 
 void ChunkList::ForEach(const TensorInfo& tensor, const Box& within, const Visitor& visit) const {
-  if (!stretches_.empty()) ForEachOfStretches(tensor, within, visit);
+  if (!flat_runs_.empty()) ForEachOfFlatRuns(tensor, within, visit);
   for (const Chunk& chunk : chunks_) {
     if (Overlap(chunk.box, within))
       visit(chunk.box, chunk.array.record->place().file, [&chunk] { return chunk.array; });
@@ -62,22 +62,22 @@ void ChunkList::ForEach(const TensorInfo& tensor, const Box& within, const Visit
   }
 }
 
-void ChunkList::ForEachOfStretches(const TensorInfo& tensor, const Box& within,
-                                   const Visitor& visit) const {
+void ChunkList::ForEachOfFlatRuns(const TensorInfo& tensor, const Box& within,
+                                  const Visitor& visit) const {
   const Box whole = WholeBox(tensor.shape);
   Dims corner = within.offset;
   for (size_t d = 0; d < corner.size(); ++d) corner[d] += within.shape[d] - 1;
   const int64_t last = FlatIndex(whole, corner);
-  auto stretch =
-      std::ranges::upper_bound(stretches_, FlatIndex(whole, within.offset), {}, &Stretch::end);
-  int64_t begin = stretch == stretches_.begin() ? 0 : std::prev(stretch)->end;
-  for (; begin <= last; begin = (stretch++)->end) {
-    for (const Box& box : FlatRangeBoxes(whole, {begin, stretch->end})) {
+  auto run =
+      std::ranges::upper_bound(flat_runs_, FlatIndex(whole, within.offset), {}, &FlatRun::end);
+  int64_t begin = run == flat_runs_.begin() ? 0 : std::prev(run)->end;
+  for (; begin <= last; begin = (run++)->end) {
+    for (const Box& box : FlatRangeBoxes(whole, {begin, run->end})) {
       if (!Overlap(box, within)) continue;
-      const StoredArray array{stretch->record, tensor.dtype,
-                              stretch->offset + FlatIndex(whole, box.offset) - begin, box.shape,
+      const StoredArray array{run->record, tensor.dtype,
+                              run->offset + FlatIndex(whole, box.offset) - begin, box.shape,
                               RowMajorStrides(box.shape)};
-      visit(box, stretch->record->place().file, [array] { return StoredArray(array); });
+      visit(box, run->record->place().file, [array] { return StoredArray(array); });
     }
   }
 }

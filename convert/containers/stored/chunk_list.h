@@ -33,7 +33,7 @@ class ChunkList {
  private:
   // Row-major elements of the tensor that follow each other in a record too. ZeRO 3 has one for
   // each rank and parameter, and as boxes those would take gigabytes.
-  struct Stretch {
+  struct FlatRun {
     int64_t end = 0;  // It begins where the one before it ends.
     int64_t offset = 0;
     std::shared_ptr<Record> record;
@@ -45,10 +45,10 @@ class ChunkList {
   };
 
   const StoredArray& Locate(const TensorInfo& tensor, const Lazy& lazy) const;
-  void ForEachOfStretches(const TensorInfo& tensor, const Box& within, const Visitor& visit) const;
+  void ForEachOfFlatRuns(const TensorInfo& tensor, const Box& within, const Visitor& visit) const;
 
   // At most one of these is not empty.
-  std::vector<Stretch> stretches_;
+  std::vector<FlatRun> flat_runs_;
   std::vector<Chunk> chunks_;
   std::vector<Lazy> lazy_;
 };

@@ -5,9 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
-#include "ckpt/model/limits.h"
 #include "convert/containers/json_file.h"
 #include "convert/containers/pickle/python.h"
 

@@ -210,9 +210,8 @@ Value RebuildCall(const TensorInfo& tensor, const std::string& key) {
   const std::optional<std::string_view> dtype = TorchDTypeName(tensor.dtype);
   const Dims shape = TorchDims(tensor.dtype, tensor.shape);
   if (!dtype || FromTorchDims(tensor.dtype, shape) != tensor.shape) {
-    Fail(ErrorKind::kUnsupported,
-         "tensor {} is {}, which PyTorch cannot hold. Leave it out with --exclude.",
-         Quoted(tensor.name), FormatType(tensor));
+    Fail(ErrorKind::kUnsupported, {{"To leave it out", {Set(Option::kExclude)}}},
+         "tensor {} is {}, which PyTorch cannot hold.", Quoted(tensor.name), FormatType(tensor));
   }
   const auto* typed = std::ranges::find(kStorageTypes, tensor.dtype, &StorageType::dtype);
   const bool is_typed = typed != kStorageTypes.end();

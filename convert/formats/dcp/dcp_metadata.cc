@@ -11,7 +11,6 @@
 #include "convert/containers/pickle/python.h"
 #include "convert/containers/pickle/unpickle.h"
 #include "convert/containers/signatures.h"
-#include "convert/containers/stored/elements.h"
 #include "convert/containers/torch/rebuild.h"
 
 namespace shardkeep {

@@ -106,10 +106,10 @@ class SliceGatherer {
                             chunks[0].box.shape.size() != chunk.box.shape.size())) {
       FailDifferent(name, chunk, chunks[0], "has another type than");
     }
-    const auto twin = std::ranges::find(chunks, chunk.box, &Chunk::box);
-    if (twin != chunks.end() && ElementCount(chunk.box.shape) > 0) {
-      if (!HaveSameBytes(*chunk.array.record, *twin->array.record))
-        FailDifferent(name, chunk, *twin, "differs from the copy");
+    const auto replica = std::ranges::find(chunks, chunk.box, &Chunk::box);
+    if (replica != chunks.end() && ElementCount(chunk.box.shape) > 0) {
+      if (!HaveSameBytes(*chunk.array.record, *replica->array.record))
+        FailDifferent(name, chunk, *replica, "differs from the copy");
       return;
     }
     SlicedTensor& tensor = save_.tensors[name];

@@ -11,9 +11,9 @@
 #include "ckpt/io/path.h"
 #include "convert/containers/signatures.h"
 #include "convert/formats/dcp/dcp_source.h"
-#include "convert/formats/deepspeed/master_check.h"
 #include "convert/formats/deepspeed/readers.h"
 #include "convert/formats/deepspeed/small_state.h"
+#include "convert/formats/driver.h"
 #include "convert/formats/hf/file_names.h"
 
 namespace shardkeep {
@@ -178,7 +178,7 @@ std::string NewestTag(const std::string& run, const std::vector<std::string>& ta
 
 bool IsUnfinished(FileSystem& fs, const std::string& run, const std::string& tag) {
   try {
-    OpenTag(run, run, tag, {.file_system = &fs, .on_note = [](const std::string&) {}});
+    OpenTag(run, run, tag, QuietContext(fs));
     return false;
   } catch (const Error& error) {
     return error.kind() == ErrorKind::kCorrupt;
@@ -209,8 +209,8 @@ SourcePtr OpenRun(const std::string& run, const Context& context) {
     const auto complete = std::ranges::find_if(
         older, [&](const std::string& tag) { return !IsUnfinished(fs, run, tag); });
     if (complete == older.end()) throw;
-    Fail(ErrorKind::kCorrupt, "{} To read the newest complete save before it, give {}.",
-         error.what(), Printable(JoinPath(run, *complete)));
+    FailBecause(error, "{} To read the newest complete save before it, give {}.", error.message(),
+                Printable(JoinPath(run, *complete)));
   }
 }
 

@@ -13,7 +13,6 @@
 #include "ckpt/ops/element_comparison.h"
 #include "ckpt/stream/stream.h"
 #include "convert/containers/stored/record.h"
-#include "convert/formats/deepspeed/small_state.h"
 #include "convert/model/deepspeed_state.h"
 
 namespace shardkeep::deepspeed {

@@ -4,7 +4,6 @@
 #include <set>
 #include <utility>
 
-#include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/limits.h"

@@ -112,7 +112,7 @@ LoadedFile Tag::Load(std::string_view name, std::string_view role) const {
     return {ReadTorchFile(files, number), number};
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kCorrupt && IsCutOff(*files.Open(number)))
-      throw Incomplete(error.what());
+      throw Incomplete(error);
     throw;
   }
 }

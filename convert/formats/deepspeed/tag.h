@@ -46,6 +46,7 @@ struct TagListing {
 class Incomplete : public Error {
  public:
   explicit Incomplete(const std::string& message) : Error(ErrorKind::kCorrupt, message) {}
+  explicit Incomplete(const Error& cause) : Error(cause) {}
 };
 
 struct LoadedFile : TorchFile {

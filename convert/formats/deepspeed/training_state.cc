@@ -63,9 +63,10 @@ class TrainingStateFinder {
     for (const TensorInfo& tensor : source_.tensors()) {
       if (!view_.MayBeUnpairedMoment(tensor.name)) continue;
       Fail(ErrorKind::kInvalidArgument,
-           "{}: {} is named like Adam's state, but there are no such weights. Make the names agree "
-           "with --rename, or leave it out with --exclude.",
-           source_.path(), Quoted(tensor.name));
+           {{"To make the names agree", {Set(Option::kRename)}},
+            {"To leave it out", {Set(Option::kExclude)}}},
+           "{}: {} is named like Adam's state, but there are no such weights.", source_.path(),
+           Quoted(tensor.name));
     }
   }
 
@@ -127,9 +128,10 @@ class TrainingStateFinder {
         (HasJobsNames() && first.find(name) != std::string::npos &&
          first.find(JobsName(name)) == std::string::npos)) {
       Fail(ErrorKind::kInvalidArgument,
-           "{}: {} is optimizer state for {}, but there are no such weights. Make the names agree "
-           "with --rename, or leave the state out with --exclude.",
-           source_.path(), Quoted(first), Quoted(state_.prefix + name));
+           {{"To make the names agree", {Set(Option::kRename)}},
+            {"To leave the state out", {Set(Option::kExclude)}}},
+           "{}: {} is optimizer state for {}, but there are no such weights.", source_.path(),
+           Quoted(first), Quoted(state_.prefix + name));
     }
     TrainingState::Optimized optimized;
     for (const auto& [key, entry] : entries) {
@@ -180,9 +182,9 @@ class TrainingStateFinder {
       (source_.FindObject(name) ? values : unplaced_).push_back(name);
     if (!unplaced_.empty()) {
       Fail(ErrorKind::kUnsupported,
+           {{"To write the weights alone, without the optimizer state", {Set(Option::kExclude)}}},
            "{}: a universal checkpoint holds a step count and one float for each element of a "
-           "weight, so training could not resume with the optimizer state {}. To write the weights "
-           "alone, leave the optimizer's state out with --exclude.",
+           "weight, so training could not resume with the optimizer state {}.",
            source_.path(), QuotedList(unplaced_));
     }
     if (!values.empty())

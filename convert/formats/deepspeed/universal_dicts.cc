@@ -103,9 +103,9 @@ class DictMaker {
       const std::set<double> steps = StepsOf(members);
       if (steps.size() <= 1) continue;
       Fail(ErrorKind::kUnsupported,
+           {{"To write the weights alone, without the optimizer state", {Set(Option::kExclude)}}},
            "{}: the parameters of one group have taken from {} to {} steps, and DeepSpeed keeps "
-           "one count for a group, so training could not resume as it was. To write the weights "
-           "alone, leave the optimizer's state out with --exclude.",
+           "one count for a group, so training could not resume as it was.",
            source_.path(), *steps.begin(), *steps.rbegin());
     }
   }
@@ -175,9 +175,10 @@ class DictMaker {
     for (const std::string& name : tensors) {
       if (name != key && !name.starts_with(key + ".")) continue;
       Fail(ErrorKind::kInvalidArgument,
-           "{}: DeepSpeed uses the name {} itself, so the tensor {} has no place. Change its name "
-           "with --rename, or leave it out with --exclude.",
-           source_.path(), Quoted(key), Quoted(name));
+           {{"To change its name", {Set(Option::kRename)}},
+            {"To leave it out", {Set(Option::kExclude)}}},
+           "{}: DeepSpeed uses the name {} itself, so the tensor {} has no place.", source_.path(),
+           Quoted(key), Quoted(name));
     }
   }
 

@@ -7,12 +7,10 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
-#include "convert/containers/pickle/pickle_writer.h"
 #include "convert/formats/deepspeed/deepspeed.h"
 #include "convert/formats/deepspeed/small_state.h"
 #include "convert/formats/deepspeed/tag.h"
 #include "convert/formats/deepspeed/universal_dicts.h"
-#include "convert/formats/hf/hf_export.h"
 #include "convert/formats/torch/torch_archive.h"
 #include "convert/formats/torch/torch_export.h"
 #include "convert/model/optimizer_state.h"
@@ -32,8 +30,10 @@ void CheckFileName(const Source& source, const std::string& name, bool is_reserv
   }
   Fail(
       ErrorKind::kInvalidArgument,
+      {{"To change the name", {Set(Option::kRename)}},
+       {"To leave the tensor out", {Set(Option::kExclude)}}},
       "{}: a universal checkpoint names its files and folders after tensors, and {} cannot be such "
-      "a name. Change it with --rename, or leave the tensor out with --exclude.",
+      "a name.",
       source.path(), Quoted(name));
 }
 
@@ -101,7 +101,7 @@ class UniversalPlanner {
     Add(PartitionedModelFileName(0, 0), source_, dicts.stage3_model);
     Add(kUniversalStateName, source_, dicts.optimizer);
     for (const auto& [name, optimized] : state_.optimized) AddParameter(name, optimized);
-    AddModelWithTwins(dicts.model);
+    AddModelAndSharedMasters(dicts.model);
     AddSideFiles();
     files_.push_back(TextFile(std::string(kLatestUniversalName), tag_));
     return std::move(files_);
@@ -132,9 +132,11 @@ class UniversalPlanner {
     }
     if (!without_step.empty()) {
       Fail(ErrorKind::kInvalidArgument,
+           {{"If an entry such as 'step' counts the optimizer's updates",
+             {Set(Option::kRename, {"step=optimizer.step"})}},
+            {"To write the weights alone, without the optimizer state", {Set(Option::kExclude)}}},
            "{}: Adam's moments for {} are stored without the step count that its bias correction "
-           "needs. If an entry such as 'step' counts the optimizer's updates, add --rename "
-           "step=optimizer.step. Otherwise leave the optimizer's state out with --exclude.",
+           "needs.",
            source_->path(), QuotedList(without_step));
     }
     const auto lacks_moments = [](const auto& entry) {
@@ -153,7 +155,7 @@ class UniversalPlanner {
   }
 
   // One pass writes them all, the masters in the order of their weights.
-  void AddModelWithTwins(const Value& model) {
+  void AddModelAndSharedMasters(const Value& model) {
     std::vector<ZipFilePlan> plans;
     const auto add = [&](std::string_view name, const Value& root) {
       plans.push_back(
@@ -165,9 +167,9 @@ class UniversalPlanner {
     for (const ZipPlan::Entry& entry : plans[0].archives[0].entries()) {
       if (entry.item.tensor) places.emplace(group_of(*entry.item.tensor), entry.data_offset);
     }
-    std::ranges::stable_sort(twin_masters_, {},
+    std::ranges::stable_sort(shared_masters_, {},
                              [&](const auto& master) { return places[group_of(master.second)]; });
-    for (const auto& [name, tensor] : twin_masters_) {
+    for (const auto& [name, tensor] : shared_masters_) {
       add(name, Value::Dict({{"param", Reference(source_->tensors().size() + tensor)}}));
     }
     std::vector<ExportFile> files = ZipFiles(*doubled_, std::move(plans));
@@ -182,12 +184,12 @@ class UniversalPlanner {
       Add(JoinPath(folder, key + ".pt"), source, Value::Dict({{"param", Reference(tensor)}}));
     };
     if (!optimized.tensors.contains(std::string(kMasterStateKey)))
-      twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), state_.weights.at(name));
+      shared_masters_.emplace_back(JoinPath(folder, "fp32.pt"), state_.weights.at(name));
     for (const auto& [key, tensor] : optimized.tensors) {
       CheckFileName(*source_, key + ".pt", key == "fp32");
       const TensorInfo& info = source_->tensors()[tensor];
       if (key == kMasterStateKey && info.read_group != 0 && info.dtype == DType::kF32) {
-        twin_masters_.emplace_back(JoinPath(folder, "fp32.pt"), tensor);
+        shared_masters_.emplace_back(JoinPath(folder, "fp32.pt"), tensor);
       } else {
         add(key == kMasterStateKey ? "fp32" : key, vectors_, tensor);
       }
@@ -220,7 +222,7 @@ class UniversalPlanner {
   std::string tag_;
   std::vector<ExportFile> files_;
   // The files of masters that are made from the same bytes as a weight, with their tensors.
-  std::vector<std::pair<std::string, size_t>> twin_masters_;
+  std::vector<std::pair<std::string, size_t>> shared_masters_;
 };
 
 }  // namespace

@@ -28,17 +28,17 @@ Attributes ToAttributes(const Value& value) {
 }
 
 Bookkeeping ToBookkeeping(const Value& value) {
-  Bookkeeping books{ToAttributes(value.at("metadata"))};
+  Bookkeeping bookkeeping{ToAttributes(value.at("metadata"))};
   for (const auto& [name, attributes] : value.at("attributes").entries())
-    books.attributes[name.AsString()] = ToAttributes(attributes);
+    bookkeeping.attributes[name.AsString()] = ToAttributes(attributes);
   int64_t room = kMaxElements;
   for (const auto& [name, object] : value.at("objects").entries()) {
     const int64_t size = object.at("size_bytes").AsInt();
     if (size < 0 || size > room) Fail(ErrorKind::kCorrupt, "an object has {} bytes", size);
     room -= size;
-    books.objects.push_back({name.AsString(), object.at("is_bytes").AsBool(), size});
+    bookkeeping.objects.push_back({name.AsString(), object.at("is_bytes").AsBool(), size});
   }
-  return books;
+  return bookkeeping;
 }
 
 }  // namespace
@@ -77,7 +77,7 @@ Bookkeeping DecodeBookkeeping(std::string_view bytes, const std::string& path) {
     if (value.at("version").AsInt() == kVersion) return ToBookkeeping(value);
   } catch (const Error& error) {
     Fail(ErrorKind::kCorrupt, "{}: the attribute {} is damaged: {}. Copy the file again.", path,
-         Quoted(kBookkeepingAttribute), AsClause(error.what()));
+         Quoted(kBookkeepingAttribute), AsClause(error.message()));
   }
   Fail(ErrorKind::kUnsupported, "{}: a newer Shardkeep wrote this file. Upgrade to read it.", path);
 }

@@ -32,11 +32,11 @@ class ChunkCache::TemporaryFile {
   }
 
   // Gives its space back when destroyed.
-  struct Stretch {
-    Stretch(const TemporaryFile& owner, Range place) : file(owner), bytes(place) {}
-    Stretch(const Stretch&) = delete;
-    Stretch& operator=(const Stretch&) = delete;
-    ~Stretch() {
+  struct Region {
+    Region(const TemporaryFile& owner, Range place) : file(owner), bytes(place) {}
+    Region(const Region&) = delete;
+    Region& operator=(const Region&) = delete;
+    ~Region() {
       fallocate(file.descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, bytes.begin,
                 bytes.size());
     }
@@ -45,13 +45,13 @@ class ChunkCache::TemporaryFile {
     Range bytes;
   };
 
-  std::shared_ptr<const Stretch> Append(ByteSpan data) {
+  std::shared_ptr<const Region> Append(ByteSpan data) {
     Create();
     const int64_t size = RoundUp(std::ssize(data), kDirectAlignment);
     const int64_t begin = end_.fetch_add(size);
-    auto stretch = std::make_shared<const Stretch>(*this, Range{begin, begin + size});
+    auto region = std::make_shared<const Region>(*this, Range{begin, begin + size});
     Transfer(pwrite, begin, data);
-    return stretch;
+    return region;
   }
 
   void Read(int64_t offset, MutableByteSpan out) const { Transfer(pread, offset, out); }
@@ -152,9 +152,9 @@ std::shared_ptr<const ChunkView> ChunkCache::Keep(ByteSpan chunk) {
         [copy](Range bytes, std::string&) { return copy->data() + bytes.begin; });
   }
   return std::make_shared<const ChunkView>(
-      [stretch = file_->Append(chunk)](Range bytes, std::string& scratch) {
+      [region = file_->Append(chunk)](Range bytes, std::string& scratch) {
         scratch.resize(bytes.size());
-        stretch->file.Read(stretch->bytes.begin + bytes.begin, AsMutableBytes(scratch));
+        region->file.Read(region->bytes.begin + bytes.begin, AsMutableBytes(scratch));
         return AsBytes(scratch).data();
       });
 }

@@ -84,7 +84,7 @@ std::string ReadChunk(const ReadableFile& file, const Hdf5Array& array, const Hd
   } catch (const Error& error) {
     Fail(ErrorKind::kCorrupt,
          "{}: the chunk {} of dataset {} is damaged: {}. Download or copy the file again.",
-         file.path(), FormatBox(array.CellBox(chunk.cell)), Quoted(array.path), error.what());
+         file.path(), FormatBox(array.CellBox(chunk.cell)), Quoted(array.path), error.message());
   }
 }
 

@@ -85,17 +85,17 @@ void Confine() {
 }
 
 // Keeps the innermost cause of each failure, since the next call clears the library's own record.
-herr_t KeepComplaint(hid_t stack, void* complaint) {
+herr_t KeepLastError(hid_t stack, void* last_error) {
   const auto keep = [](unsigned depth, const H5E_error2_t* error, void* text) -> herr_t {
     if (depth == 0 && error->desc != nullptr) *static_cast<std::string*>(text) = error->desc;
     return 0;
   };
-  return H5Ewalk2(stack, H5E_WALK_UPWARD, keep, complaint);
+  return H5Ewalk2(stack, H5E_WALK_UPWARD, keep, last_error);
 }
 
-std::string DescribeComplaint(const std::string& complaint) {
-  if (complaint.starts_with("truncated file")) return "it is cut off";
-  return "libhdf5 says " + Quoted(complaint);
+std::string DescribeLastError(const std::string& last_error) {
+  if (last_error.starts_with("truncated file")) return "it is cut off";
+  return "libhdf5 says " + Quoted(last_error);
 }
 
 // Anything else that is thrown ends the child, and must not unwind into the parent's code.
@@ -108,14 +108,15 @@ std::string DescribeComplaint(const std::string& complaint) {
   Request::Kind kind = Request::Kind::kResult;
   std::string answer;
   try {
-    CheckHdf5(H5Eset_auto2(H5E_DEFAULT, KeepComplaint, &input.complaint()));
+    CheckHdf5(H5Eset_auto2(H5E_DEFAULT, KeepLastError, &input.last_error()));
     CheckHdf5(H5PLset_loading_state(0));
     CheckHdf5(H5Lunregister(H5L_TYPE_EXTERNAL));
     answer = work(input);
   } catch (const Error& error) {
     const bool valid = error.kind() == ErrorKind::kUnsupported;
     kind = valid ? Request::Kind::kUnsupported : Request::Kind::kDamaged;
-    answer = error.kind() == ErrorKind::kIo ? DescribeComplaint(input.complaint()) : error.what();
+    answer = error.kind() == ErrorKind::kIo ? DescribeLastError(input.last_error())
+                                            : std::string(error.message());
   }
   if (Send(socket, {kind, 0, std::ssize(answer)})) Send(socket, AsBytes(answer));
   _exit(0);
@@ -179,12 +180,12 @@ void ConfinedFile::NoteProgress() const {
 
 std::optional<Range> ConfinedFile::Locate(const std::function<void(void*)>& read) {
   located_.reset();
-  read(&decoy_);
+  read(&dummy_buffer_);
   return located_;
 }
 
 void ConfinedFile::Read(int64_t offset, MutableByteSpan out) {
-  if (out.data() == &decoy_) {
+  if (out.data() == &dummy_buffer_) {
     located_ = Range{offset, offset + std::ssize(out)};
     return;
   }

@@ -23,7 +23,7 @@ class ConfinedFile {
   const Hdf5Input& input() const { return input_; }
 
   // What libhdf5 gave as the cause of its last failure.
-  std::string& complaint() { return complaint_; }
+  std::string& last_error() { return last_error_; }
 
   // The child is ended unless it calls this every few seconds of processor time.
   void NoteProgress() const;
@@ -37,8 +37,8 @@ class ConfinedFile {
   int socket_;
   std::string path_;
   Hdf5Input input_;
-  std::string complaint_;
-  std::byte decoy_{};
+  std::string last_error_;
+  std::byte dummy_buffer_{};
   std::optional<Range> located_;
 };
 

@@ -74,14 +74,14 @@ void AddObjects(hid_t file, const Source& source, Hdf5Plan& plan) {
 
 Hdf5Plan PlanHdf5(const Source& source) {
   Hdf5Plan plan;
-  const std::string books = EncodeBookkeeping(source.contents());
+  const std::string bookkeeping = EncodeBookkeeping(source.contents());
   plan.image = BuildHdf5Image(std::ssize(source.tensors()), [&](hid_t file) {
     AddTensors(file, source, plan);
     AddAliases(file, source);
     AddObjects(file, source, plan);
     // Last, since space that it frees could take the payload out of order.
-    WriteRootAttribute(file, kBookkeepingAttribute, H5T_STD_U8LE, {std::ssize(books)},
-                       books.data());
+    WriteRootAttribute(file, kBookkeepingAttribute, H5T_STD_U8LE, {std::ssize(bookkeeping)},
+                       bookkeeping.data());
   });
   return plan;
 }

@@ -126,16 +126,16 @@ class Payload final : public Integrity {
  private:
   void RequireReadable(size_t number) const {
     if (IsEndlessFill(arrays_[number])) {
-      Fail(ErrorKind::kUnsupported,
+      Fail(ErrorKind::kUnsupported, {{"To leave the dataset out", {Set(Option::kExclude)}}},
            "{}: dataset {} has the shape {}, of which a vast part was never written. The file may "
-           "be damaged. Exclude the dataset, or copy the file again.",
+           "be damaged; copy it again.",
            files_->PathOf(kOnlyFile), Quoted(arrays_[number].path),
            FormatShape(arrays_[number].shape));
     }
     if (unknown_filters_[number] == nullptr) return;
-    Fail(ErrorKind::kUnsupported,
-         "{}: dataset {} needs the {}, which Shardkeep does not have. Exclude it, or rewrite the "
-         "file with 'h5repack -f NONE'.",
+    Fail(ErrorKind::kUnsupported, {{"To leave the dataset out instead", {Set(Option::kExclude)}}},
+         "{}: dataset {} needs the {}, which Shardkeep does not have. Rewrite the file with "
+         "'h5repack -f NONE'.",
          files_->PathOf(kOnlyFile), Quoted(arrays_[number].path),
          DescribeFilter(*unknown_filters_[number]));
   }

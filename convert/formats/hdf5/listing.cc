@@ -35,8 +35,8 @@ class Lister {
       : survey_(survey), path_(path), context_(context) {}
 
   Hdf5Listing Run() && {
-    if (is_ours()) books_ = DecodeBookkeeping(survey_.bookkeeping, path_);
-    listing_.contents.metadata = books_.metadata;
+    if (is_ours()) bookkeeping_ = DecodeBookkeeping(survey_.bookkeeping, path_);
+    listing_.contents.metadata = bookkeeping_.metadata;
     for (const auto& dataset : survey_.datasets) ++uses_[Dotted(dataset.path)];
     for (const auto& object : survey_.objects) {
       if (object.attribute.empty()) ++uses_[Dotted(object.path)];
@@ -107,7 +107,8 @@ class Lister {
       Hdf5Array& array = survey_.arrays[number];
       TensorInfo& tensor = tensors.emplace_back(TypeOf(array));
       tensor.name = DatasetNameAt(path);
-      if (const auto own = books_.attributes.find(tensor.name); own != books_.attributes.end())
+      if (const auto own = bookkeeping_.attributes.find(tensor.name);
+          own != bookkeeping_.attributes.end())
         tensor.attributes = own->second;
       listing_.arrays[tensor.name] = number;
       const bool is_first = !named[number];
@@ -127,9 +128,9 @@ class Lister {
 
   void AddOwnObjects() {
     int64_t size = 0;
-    for (const ObjectInfo& object : books_.objects) size += object.size_bytes;
+    for (const ObjectInfo& object : bookkeeping_.objects) size += object.size_bytes;
     int64_t next = 0;
-    for (const ObjectInfo& object : books_.objects) {
+    for (const ObjectInfo& object : bookkeeping_.objects) {
       if (size != survey_.object_bytes.size()) {
         LeaveOut(object.name, "a tool that rewrote the file dropped it");
         continue;
@@ -162,7 +163,7 @@ class Lister {
   Hdf5Survey& survey_;
   const std::string& path_;
   const Context& context_;
-  Bookkeeping books_;
+  Bookkeeping bookkeeping_;
   Hdf5Listing listing_;
   std::map<std::string, int64_t> uses_;  // Of each name with dots.
   std::map<std::string, std::vector<std::string>> notes_;

@@ -168,8 +168,8 @@ Hdf5Survey SurveyHdf5(const ReadableFile& file) {
     return survey;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
-    Fail(ErrorKind::kCorrupt, "{}: this HDF5 file is damaged: {}. Download or copy it again.",
-         file.path(), error.what());
+    FailBecause(error, "{}: this HDF5 file is damaged: {}. Download or copy it again.", file.path(),
+                error.message());
   }
 }
 

@@ -92,7 +92,7 @@ class Walker {
       Walk();
     } catch (const Error&) {
       // From version 2 on headers have checksums, so what they say is no accident.
-      if (info.super.version < 2 || !file_.complaint().starts_with("bad version number")) throw;
+      if (info.super.version < 2 || !file_.last_error().starts_with("bad version number")) throw;
       Fail(ErrorKind::kUnsupported,
            "{}: this file needs a newer libhdf5 than {}.{}. Save it again without libver='latest'.",
            file_.path(), H5_VERS_MAJOR, H5_VERS_MINOR);
@@ -148,7 +148,7 @@ class Walker {
       Omit(link.path, "it is a link to another file");
       return;
     }
-    file_.complaint().clear();
+    file_.last_error().clear();
     const hid_t opened = Open(link);
     if (opened < 0 && link.type == H5L_TYPE_SOFT) {
       Omit(link.path, "it is a link to nothing in this file");

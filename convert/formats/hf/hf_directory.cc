@@ -9,6 +9,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "convert/containers/json_file.h"
+#include "convert/formats/driver.h"
 #include "convert/formats/hf/file_names.h"
 #include "convert/formats/safetensors/safetensors_source.h"
 #include "convert/formats/torch/flatten.h"
@@ -126,7 +127,7 @@ SourcePtr OpenSet(const SafetensorsSet& set, const Context& context) {
 }
 
 // `weights` has no side files yet.
-std::vector<std::string> CompanionsOf(const SafetensorsSet& weights, FileSystem& fs) {
+std::vector<std::string> SideFilesBeside(const SafetensorsSet& weights, FileSystem& fs) {
   std::vector<std::string> names = FindSideFiles(fs, weights.directory, DirectoryKind::kModel);
   std::erase_if(names, [&](const std::string& name) {
     return std::ranges::count(weights.weights, name) > 0 ||
@@ -134,7 +135,7 @@ std::vector<std::string> CompanionsOf(const SafetensorsSet& weights, FileSystem&
   });
   for (const std::string& name : names) RequireFile(fs, JoinPath(weights.directory, name));
   if (std::ranges::any_of(names, MayBeCopyOfWeights)) {
-    const Context quiet{.file_system = &fs, .on_note = [](const std::string&) {}};
+    const Context quiet = QuietContext(fs);
     RemoveCopiesOfWeights(names, weights.directory, *OpenSet(weights, quiet), quiet);
   }
   return names;
@@ -160,7 +161,7 @@ SourcePtr ReadDirectory(const std::string& path, const Context& context) {
     set.weights = {first};
   }
   for (const std::string& name : set.weights) RequireFile(fs, JoinPath(path, name));
-  set.side_files = CompanionsOf(set, fs);
+  set.side_files = SideFilesBeside(set, fs);
   SourcePtr source = OpenSet(set, context);
   CheckAgainstIndex(*source, weight_map);
   return source;

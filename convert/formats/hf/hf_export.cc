@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "convert/containers/json_file.h"
 #include "convert/containers/safetensors/safetensors_writer.h"
+#include "convert/formats/format.h"
 #include "convert/formats/hf/file_names.h"
 #include "convert/model/config.h"
 
@@ -29,8 +30,10 @@ std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_byt
   const std::optional<std::string> config = ReadConfigText(source);
   if (!config) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: no config.json came with this checkpoint, and transformers needs one. Give it with "
-         "--config, or export with --to safetensors.",
+         {{"To supply it", {Set(Option::kConfig)}},
+          {"To write only the tensors, in one file",
+           {Set(Option::kFormat, {std::string(FormatName(Format::kSafetensors))})}}},
+         "{}: no config.json came with this checkpoint, and transformers needs one.",
          source.path());
   }
   std::vector<ExportFile> files;

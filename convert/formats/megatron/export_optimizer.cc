@@ -44,9 +44,11 @@ int64_t StepOfForeignState(const Source& source) {
       ObjectOrNone(source, source.FindObject("optimizer.step") ? "optimizer.step" : "iteration");
   if (!IntOf(&step) && std::ranges::any_of(source.tensors(), IsMoment)) {
     Fail(ErrorKind::kInvalidArgument,
+         {{"If an entry such as 'step' counts the optimizer's updates",
+           {Set(Option::kRename, {"step=optimizer.step"})}},
+          {"To write the weights alone, without the optimizer state", {Set(Option::kExclude)}}},
          "{}: Adam's moments are stored without the step count that Megatron needs to resume from "
-         "them. If an entry such as 'step' counts the optimizer's updates, add --rename "
-         "step=optimizer.step. Otherwise leave the optimizer's state out with --exclude.",
+         "them.",
          source.path());
   }
   return IntOf(&step).value_or(0);
@@ -82,11 +84,13 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
     group = WithField(WithField(group, "max_lr", *rate), "min_lr",
                       FloatOf(FindField(args, "min_lr")).value_or(0));
   if (!missing.empty()) {
-    context.Note("the optimizer's tensors are written, but the source does not give Megatron's " +
-                 QuotedList(missing) +
-                 ". The job stops at its first step unless it sets those in its parameter groups. "
-                 "To store them, give lr, adam_beta1, adam_beta2, adam_eps and weight_decay under "
-                 "[megatron.args] in a rule file.");
+    context.Note(
+        "the optimizer's tensors are written, but the source does not give Megatron's " +
+            QuotedList(missing) +
+            ". The job stops at its first step unless it sets those in its parameter groups. "
+            "To store them, give lr, adam_beta1, adam_beta2, adam_eps and weight_decay under "
+            "[megatron.args] in a rule file.",
+        {{"To apply that file", {Set(Option::kRules)}}});
   }
   const Value undecayed = WithField(WithField(group, "wd_mult", 0.0), "weight_decay", 0.0);
   return Value::Dict(

@@ -51,9 +51,8 @@ void CheckLayoutFits(const Value& args, const Layout& layout, const std::string&
                            int64_t size) {
     const int64_t count = IntOf(FindField(args, argument)).value_or(fallback);
     if (count % size == 0) return;
-    Fail(ErrorKind::kInvalidArgument,
-         "{}: {} is {}, which {}={} does not divide. Choose another layout.", path, argument, count,
-         axis, size);
+    Fail(ErrorKind::kInvalidArgument, {{"To choose another layout", {Set(Option::kLayout)}}},
+         "{}: {} is {}, which {}={} does not divide.", path, argument, count, axis, size);
   };
   require("num_attention_heads", 0, "tp", layout.tp);
   require("ffn_hidden_size", 0, "tp", layout.tp);
@@ -66,8 +65,9 @@ void CheckLayoutFits(const Value& args, const Layout& layout, const std::string&
   // An uneven pipeline is the job's own choice, so long as each stage has a layer.
   const int64_t layers = IntOf(FindField(args, "num_layers")).value_or(layout.pp * layout.vpp);
   if (layers < layout.pp * layout.vpp) {
-    Fail(ErrorKind::kInvalidArgument, "{}: {} cannot fill pp={} and vpp={}. Choose another layout.",
-         path, Counted(layers, "layer"), layout.pp, layout.vpp);
+    Fail(ErrorKind::kInvalidArgument, {{"To choose another layout", {Set(Option::kLayout)}}},
+         "{}: {} cannot fill pp={} and vpp={}.", path, Counted(layers, "layer"), layout.pp,
+         layout.vpp);
   }
 }
 
@@ -141,8 +141,10 @@ SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
   const std::string path = source->path();
   if (!source->FindObject("args")) {
     Fail(ErrorKind::kInvalidArgument,
-         "{}: a Megatron checkpoint needs its arguments, and the object 'args' is not there. If "
-         "--include or --exclude dropped it, let it pass.",
+         {{"If you already choose which names to include", {Set(Option::kInclude, {"args"})}},
+          {"To exclude nothing", {Unset(Option::kExclude)}}},
+         "{}: a Megatron checkpoint needs its arguments, and the object 'args' is not there. If a "
+         "filter dropped it, let it pass.",
          path);
   }
   const auto arguments_of = [&](const Source& from) {

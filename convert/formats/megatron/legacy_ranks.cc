@@ -5,8 +5,6 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/io/file_util.h"
-#include "ckpt/io/path.h"
 #include "convert/formats/megatron/directory.h"
 
 namespace shardkeep::megatron {

@@ -74,9 +74,8 @@ Nesting NestPickled(const Source& source) {
   std::vector<std::string> names;
   for (const ObjectInfo& object : source.objects()) {
     if (source.FindTensor(object.name)) {
-      Fail(ErrorKind::kInvalidArgument,
-           "{}: a tensor and an object are both named {}, and a dict has room for one. Leave them "
-           "out with --exclude.",
+      Fail(ErrorKind::kInvalidArgument, {{"To leave both out", {Set(Option::kExclude)}}},
+           "{}: a tensor and an object are both named {}, and a dict has room for one.",
            source.path(), Quoted(object.name));
     }
     if (!IsSideFile(object)) names.push_back(object.name);
@@ -89,10 +88,9 @@ Value ReadForPickle(const Source& source, const std::string& name) {
   constexpr int64_t kMaxObjectBytes = kGiB;
   const int64_t size = source.objects()[source.ObjectIndex(name)].size_bytes;
   if (size <= kMaxObjectBytes) return source.ReadObject(name);
-  Fail(ErrorKind::kUnsupported,
-       "{}: object {} has {}, and a pickle that PyTorch loads has room for {}. Leave it out with "
-       "--exclude.",
-       source.path(), Quoted(name), FormatBytes(size), FormatBytes(kMaxObjectBytes));
+  Fail(ErrorKind::kUnsupported, {{"To leave it out", {Set(Option::kExclude)}}},
+       "{}: object {} has {}, and a pickle that PyTorch loads has room for {}.", source.path(),
+       Quoted(name), FormatBytes(size), FormatBytes(kMaxObjectBytes));
 }
 
 void NoteStandIns(const std::vector<std::string>& names, const Context& context) {
