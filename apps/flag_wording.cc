@@ -31,7 +31,10 @@ std::string FlagOf(Option option) {
 std::string ForShell(std::string_view word) {
   constexpr std::string_view kPlain =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./=,:@+";
-  if (!word.empty() && word.find_first_not_of(kPlain) == word.npos) return std::string(word);
+  // Quotes also keep a final '.' or '=' apart from the full stop that may follow the word.
+  if (!word.empty() && word.find_first_not_of(kPlain) == word.npos && !word.ends_with('.') &&
+      !word.ends_with('='))
+    return std::string(word);
   std::string quoted = "'";
   for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
   return quoted + "'";

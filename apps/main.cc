@@ -111,7 +111,7 @@ int Main(int argc, char** argv) {
       const std::string name = argv[1];
       if (name == "train" || name == "eval") {
         return ReportError(
-            "this build has no trainer. Build it again with oneDNN, PCRE2, utf8proc and "
+            "this build has no trainer. Build it again with oneDNN and "
             "SentencePiece installed; docs/building.md says how.");
       }
       return ReportError("there is no command '" + name +
@@ -122,7 +122,11 @@ int Main(int argc, char** argv) {
                        "--help' for the usage.");
   }
   for (const Command& command : commands) {
-    if (app.got_subcommand(command.name)) return Run(command, options);
+    if (!app.got_subcommand(command.name)) continue;
+    // Advice may name the options that all commands share too.
+    Command chosen = command;
+    chosen.arguments.insert(chosen.arguments.end(), common.begin(), common.end());
+    return Run(chosen, options);
   }
   std::fputs(app.help().c_str(), stderr);
   return kExitError;

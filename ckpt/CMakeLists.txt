@@ -39,6 +39,8 @@ add_library(shardkeep_ckpt
   io/staging_directory.cc
   io/transfer_reader.cc
   io/url.cc
+  loading/load_request.cc
+  loading/loader.cc
   memory/buffer_pool.cc
   memory/cache_flush.cc
   memory/cast.cc
@@ -98,8 +100,6 @@ add_library(shardkeep_ckpt
   ops/foreign_verify.cc
   ops/hash.cc
   ops/load.cc
-  ops/load_request.cc
-  ops/loader.cc
   ops/open.cc
   ops/save.cc
   ops/save_handle.cc

@@ -14,9 +14,9 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/delivery.h"
 #include "ckpt/model/sharding.h"
+#include "ckpt/native/damage_archive.h"
 #include "ckpt/native/manifest_file.h"
 #include "ckpt/native/shard_scan.h"
-#include "ckpt/ops/damage_archive.h"
 
 namespace shardkeep {
 

@@ -10,7 +10,7 @@
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/progress.h"
 #include "ckpt/model/integrity.h"
-#include "ckpt/ops/damage_archive.h"
+#include "ckpt/native/damage_archive.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {

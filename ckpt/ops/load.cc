@@ -2,10 +2,10 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/loading/loader.h"
 #include "ckpt/model/naming.h"
 #include "ckpt/model/per_rank.h"
 #include "ckpt/open.h"
-#include "ckpt/ops/loader.h"
 
 namespace shardkeep {
 namespace {

@@ -60,7 +60,7 @@ def tokenizers():
 @pytest.fixture(scope="module")
 def corpus():
     """Prose, code, many scripts, and random mixtures of everything awkward."""
-    files = [ROOT / "README.md", ROOT / "ckpt/ops/loader.cc"]
+    files = [ROOT / "README.md", ROOT / "ckpt/loading/loader.cc"]
     files.append(Path(sysconfig.get_path("stdlib"), "textwrap.py"))
     rng = random.Random(1)
     scripts = [unicodedata.normalize(form, line) for line in SCRIPTS for form in ["NFC", "NFD"]]

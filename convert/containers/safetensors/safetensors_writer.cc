@@ -4,8 +4,7 @@
 #include <utility>
 
 #include "ckpt/base/progress.h"
-#include "ckpt/io/segment_writer.h"
-#include "ckpt/stream/stream.h"
+#include "convert/containers/packed/packed_tensors.h"
 #include "convert/containers/safetensors/header.h"
 #include "convert/containers/tensor_names.h"
 
@@ -33,21 +32,7 @@ SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensor
 
 void WriteSafetensors(const Source& source, const SafetensorsPlan& plan, FileSystem& fs,
                       const std::string& path, const StreamBudget& budget, ProgressMeter& meter) {
-  std::vector<StreamRequest> requests;
-  std::vector<int64_t> offsets = {std::ssize(plan.header)};
-  for (const size_t i : plan.tensors) {
-    requests.push_back(WholeTensor(source, i));
-    offsets.push_back(offsets.back() + source.tensors()[i].size_bytes());
-  }
-  BufferPool buffers;
-  SegmentWriter out(fs, path, plan.size_bytes, budget.SegmentBytes(1), buffers);
-  out.Write(0, AsBytes(plan.header));
-  meter.Add(std::ssize(plan.header));
-  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
-    out.Write(offsets[chunk.request] + chunk.position, chunk.data);
-    meter.Add(std::ssize(chunk.data));
-  });
-  out.Finish();
+  WritePackedTensors(plan.header, source, plan.tensors, fs, path, budget, meter);
 }
 
 ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors,

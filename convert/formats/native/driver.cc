@@ -31,7 +31,10 @@ class Driver final : public FormatDriver {
   }
 
   SourcePtr Open(const std::string& path, const Context& context) const override {
-    return OpenCheckpoint(path, context);
+    // OpenCheckpoint is collective, but each rank calls a driver by itself.
+    Context alone = context;
+    alone.communicator = nullptr;
+    return OpenCheckpoint(path, alone);
   }
 
   ExportPlan Plan(const ExportRequest& request) const override {

@@ -1,4 +1,4 @@
-#include "ckpt/ops/loader.h"
+#include "ckpt/loading/loader.h"
 
 #include <algorithm>
 #include <atomic>

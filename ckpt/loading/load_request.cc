@@ -1,4 +1,4 @@
-#include "ckpt/ops/load_request.h"
+#include "ckpt/loading/load_request.h"
 
 #include <algorithm>
 #include <utility>

@@ -4,9 +4,9 @@
 
 #include "ckpt/context.h"
 #include "ckpt/load.h"
+#include "ckpt/loading/load_request.h"
 #include "ckpt/model/source.h"
 #include "ckpt/model/state_dict.h"
-#include "ckpt/ops/load_request.h"
 
 namespace shardkeep {
 
