@@ -15,7 +15,8 @@ size_t NonFiniteLength(std::string_view text) {
   return 0;
 }
 
-// Also bounds the nesting, since copying and comparing a parsed value are recursive.
+// Returns `text` with null in place of NaN and Infinity. Throws Error (kCorrupt) if the JSON is
+// nested too deeply, since copying and comparing a parsed value are recursive.
 std::string WithoutNonFinite(std::string_view text, const std::string& origin) {
   std::string out;
   bool in_string = false;

@@ -1,3 +1,4 @@
+// Parses and writes the JSON in checkpoints, such as config.json and the index of a model's files.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +13,14 @@ namespace shardkeep {
 
 using Json = nlohmann::json;
 
+// The size of the largest JSON file that Shardkeep reads.
 inline constexpr int64_t kMaxJsonBytes = 256 * kMiB;
 
-// Accepts a byte-order mark, and the NaN and Infinity that Python writes, which read as null.
-// Throws Error (kCorrupt), naming `origin`, unless the text is a JSON object.
+// Parses `text` as a JSON object in UTF-8. It accepts a byte-order mark, and reads as null the NaN
+// and Infinity that Python writes. Throws Error (kCorrupt), naming `origin`, for any other text.
 Json ParseJsonObject(std::string_view text, const std::string& origin);
 
-// `text` as a JSON string.
+// Returns `text` as a quoted JSON string. Bytes that are not UTF-8 become U+FFFD.
 std::string JsonString(const std::string& text);
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-// Carrying the metadata of a safetensors header through formats that have no place for it.
+// Carries the metadata of a safetensors header through formats that have no place for it.
 #pragma once
 
 #include <string>
@@ -15,7 +15,8 @@ Attributes AuthorsMetadata(const Source& source);
 // Returns `metadata` as the text of a JSON object.
 std::string EncodeMetadata(const Attributes& metadata);
 
-// Throws Error (kCorrupt), naming `origin`, unless `text` is a JSON object of strings.
+// Returns the metadata that EncodeMetadata has turned into `text`. Throws Error (kCorrupt), naming
+// `origin`, unless `text` is a JSON object of strings.
 Attributes DecodeMetadata(std::string_view text, const std::string& origin);
 
 }  // namespace shardkeep

@@ -49,7 +49,7 @@ std::optional<std::string> DescribeUnsupported(std::string_view start) {
            "save "
            "it again with torch.save.";
   }
-  // Long enough not to be a torch.save file that is cut off in its magic.
+  // A shorter file could be a torch.save file that is cut off inside its magic number.
   if (start.size() > 24 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 &&
       start[2] != '\x8a') {
     return "this is a plain pickle, not a file that torch.save wrote. Save it again with "

@@ -37,7 +37,8 @@ std::optional<DType> NumpyDType(PyNode node) {
   return std::nullopt;
 }
 
-// Little-endian, and exactly as many as `shape` has.
+// Returns the elements in `data` as little-endian bytes, or nothing unless there are exactly as
+// many as `shape` has.
 std::optional<std::string> ElementsOf(PyNode data, PyNode dtype_node, DType dtype,
                                       const Dims& shape, int64_t& copied_bytes) {
   std::optional<std::string> bytes = data.Is(kString) ? std::string(data.text()) : BytesOf(data);
@@ -53,7 +54,7 @@ std::optional<std::string> ElementsOf(PyNode data, PyNode dtype_node, DType dtyp
 std::optional<Value> Array(PyNode shape_node, PyNode dtype_node, bool is_column_major, PyNode data,
                            int64_t& copied_bytes) {
   const std::optional<DType> dtype = NumpyDType(dtype_node);
-  // Checked first, since ExtentsOf would look for NumPy's values in turn.
+  // The shape must hold plain ints, or ExtentsOf would call back into NumpyValue for its items.
   for (size_t d = 0; d < std::min(shape_node.size(), kMaxDimensions); ++d) {
     if (!shape_node[d].Is(kInt)) return std::nullopt;
   }
@@ -89,7 +90,7 @@ std::optional<Value> Scalar(PyNode dtype_node, PyNode data, int64_t& copied_byte
 
 std::optional<Value> NumpyValue(PyNode node, int64_t& copied_bytes) {
   const std::string_view name = node.type_name();
-  // The module in between is "core" or "_core", by NumPy's version.
+  // The submodule of numpy is "core" or "_core", depending on NumPy's version.
   if (!name.starts_with("numpy.")) return std::nullopt;
   const PyNode arguments = node.arguments();
   if (name.ends_with(".multiarray.scalar")) return Scalar(arguments[0], arguments[1], copied_bytes);

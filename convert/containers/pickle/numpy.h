@@ -1,3 +1,4 @@
+// Reads NumPy's arrays and scalars from the nodes of a pickle.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,9 @@
 
 namespace shardkeep {
 
-// A NumPy array of numbers as an "ndarray", or a scalar as a plain number. Empty for anything else,
-// such as an array of strings. Adds the bytes that it has copied to `copied_bytes`.
+// Returns a NumPy array of numbers as a value tagged "ndarray", and a NumPy scalar as a plain
+// number. Returns nothing for any other `node`, such as an array of strings. Adds the number of
+// bytes that it has copied to `copied_bytes`.
 std::optional<Value> NumpyValue(PyNode node, int64_t& copied_bytes);
 
 }  // namespace shardkeep

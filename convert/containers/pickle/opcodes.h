@@ -1,10 +1,12 @@
+// The opcodes of Python's pickle format, which the reader and the writer share.
 #pragma once
 
 #include <cstdint>
 
 namespace shardkeep {
 
-// The opcodes of protocols 0 to 5. Those named "text" have a line of text as their argument.
+// An opcode of protocols 0 to 5. One whose name starts with kText takes a line of text as its
+// argument.
 enum class Opcode : uint8_t {
   kMark = 0x28,
   kEmptyTuple = 0x29,

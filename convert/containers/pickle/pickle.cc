@@ -17,11 +17,12 @@ namespace shardkeep {
 
 class PickleMachine {
  public:
-  // `file` has `range`, of which the pickle holds what has been read so far.
+  // The machine reads `range` of `file` into `pickle` as it goes. `file` is null if `pickle` holds
+  // all its bytes already.
   PickleMachine(Pickle& pickle, const ReadableFile* file, Range range)
       : pickle_(pickle), file_(file), range_(range) {
     Add({});
-    // Shapes and flags make up much of a checkpoint's pickle.
+    // Small ints share their nodes, since shapes and flags make up much of a checkpoint's pickle.
     for (int value = 0; value < kSharedInts; ++value) Add({Kind::kInt, 0, value});
   }
 
@@ -55,7 +56,7 @@ class PickleMachine {
          pickle_.origin_);
   }
 
-  // Returns where the next `count` bytes are.
+  // Consumes the next `count` bytes, and returns their offset in the pickle.
   int64_t Take(uint64_t count) {
     if (std::cmp_greater(count, range_.size() - at_)) Refuse("it is cut off");
     const int64_t end = at_ + static_cast<int64_t>(count);
@@ -108,7 +109,7 @@ class PickleMachine {
     return value >= 0 && value < kSharedInts ? 1 + value : Add({Kind::kInt, 0, value});
   }
 
-  // `bytes` are at most eight, little-endian, in two's complement.
+  // Adds the integer in `bytes`, which are at most eight, little-endian, in two's complement.
   Id AddShortLong(std::string_view bytes) {
     int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
     std::memcpy(&value, bytes.data(), bytes.size());
@@ -143,7 +144,7 @@ class PickleMachine {
 
   Id AddGlobal(std::string_view module, std::string_view name) {
     if (module.size() + name.size() > 2 * kMaxNameBytes) Refuse("a name is too long");
-    // Protocol 2 spells these as Python 2 did.
+    // Protocol 2 uses Python 2's names for these two modules.
     if (module == "__builtin__") module = "builtins";
     if (module == "copy_reg") module = "copyreg";
     pickle_.names_.push_back(Printable(fmt::format("{}.{}", module, name)));
@@ -155,8 +156,9 @@ class PickleMachine {
     return AddFixed(kind, std::array<Id, 6>{type, arguments, keywords});
   }
 
-  // Before protocol 2, an instance is made by a call of this helper with its class, its built-in
-  // base, and the value of that base. Returns the node that the later protocols would give.
+  // Before protocol 2, an instance is made by calling copyreg._reconstructor with its class, its
+  // built-in base, and the value of that base. Returns the node that later protocols would give for
+  // these `arguments`.
   Id AddReconstructed(PyNode arguments) {
     const PyNode value = arguments[2];
     const bool is_argument =
@@ -204,7 +206,7 @@ class PickleMachine {
     return pickle_.fixed_[pickle_.nodes_[Top()].value + part];
   }
 
-  // Adds to the container on top of the stack, or to the object that acts as one.
+  // Adds `items` to the container on top of the stack, or to the object that acts as one.
   bool Extend(Kind kind, std::span<const Id> items) {
     if (kind == Kind::kDict && items.size() % 2 != 0) Refuse("a key has no value");
     Id target = Top();
@@ -219,7 +221,7 @@ class PickleMachine {
   }
 
   void Remember(size_t key) {
-    // Picklers count up, so a key beyond the bytes read so far is none of theirs.
+    // Picklers number their memo keys from 0, so a key above the number of bytes read is damage.
     if (std::cmp_greater(key, at_)) Refuse("a memo's key is out of range");
     if (key >= memo_.size()) memo_.resize(key + 1, kUnset);
     memo_[key] = Top();
@@ -422,7 +424,7 @@ class PickleMachine {
              "program that wrote it knows. Save it again without that, or copy it again.",
              pickle_.origin_);
       case kPop:
-        // Protocol 0 drops a mark this way too, after a tuple that holds itself.
+        // Protocol 0 also uses POP to drop a mark, after a tuple that holds itself.
         if (is_early_ && !marks_.empty() && marks_.back() == stack_.size()) {
           marks_.pop_back();
         } else {
@@ -455,9 +457,10 @@ class PickleMachine {
   const ReadableFile* file_;
   Range range_;
   int64_t at_ = 0;
-  bool is_early_ = true;  // Protocols 0 and 1 do not start with their number.
+  // True for protocols 0 and 1, whose pickles do not start with a protocol number.
+  bool is_early_ = true;
   std::vector<Id> stack_;
-  std::vector<Id> marks_;  // Sizes of the stack.
+  std::vector<Id> marks_;  // The size that the stack had at each open mark.
   std::vector<Id> memo_;
 };
 

@@ -17,28 +17,29 @@ inline constexpr size_t kMaxPickleNodes = size_t{1} << 27;
 
 class Pickle;
 
-// A value in a Pickle, which it borrows. The values form a graph that may have cycles. Asking a
-// node for what its kind lacks gives zero, nothing or None, so checks can wait for the last step.
+// A handle to one value in a Pickle, which must outlive it. The values form a graph that may have
+// cycles. An accessor that does not apply to a node's kind returns zero, empty text or the node for
+// None. So a caller can chain accessors and check only the last result.
 class PyNode {
  public:
   enum class Kind : uint8_t {
     kNone,
     kBool,
     kInt,
-    kLong,  // Past 64 bits. Its text is its bytes, little-endian, in two's complement.
+    kLong,  // An integer of over 64 bits. text() has its bytes, little-endian, in two's complement.
     kFloat,
     kString,
     kBytes,
     kByteArray,
     kTuple,
     kList,
-    kDict,  // Keys and values take turns among its items.
+    kDict,  // Its items alternate between keys and values.
     kSet,
     kFrozenSet,
-    kGlobal,        // Its text is "module.name".
+    kGlobal,        // A class or function. text() returns "module.name".
     kCall,          // The result of calling `type` with `arguments`.
-    kInstance,      // The same from `type.__new__`.
-    kPersistentId,  // Its one item is the id.
+    kInstance,      // The result of calling `type.__new__` with `arguments`.
+    kPersistentId,  // A reference to data outside the pickle. Its only item is the id.
   };
 
   PyNode(const Pickle& pickle, uint32_t id) : pickle_(&pickle), id_(id) {}
@@ -49,14 +50,16 @@ class PyNode {
   bool IsObject() const { return Is(Kind::kCall) || Is(Kind::kInstance); }
   bool IsSequence() const { return Is(Kind::kTuple) || Is(Kind::kList); }
 
-  int64_t integer() const;  // Of a bool too.
+  // Returns the value of an int, or 0 or 1 for a bool.
+  int64_t integer() const;
   double real() const;
   std::string_view text() const;
 
   size_t size() const;
   PyNode operator[](size_t index) const;
 
-  // The parts of an object. Items and entries are a list and a dict of what was added to it.
+  // The next six methods return the parts of an object. `added_items` is a list of what the pickle
+  // appended to the object, and `added_entries` is a dict of the keys that it set in it.
   PyNode type() const { return Part(0); }
   PyNode arguments() const { return Part(1); }
   PyNode keywords() const { return Part(2); }
@@ -64,10 +67,10 @@ class PyNode {
   PyNode added_items() const { return Part(4); }
   PyNode added_entries() const { return Part(5); }
 
-  // Of an object's class or function.
+  // Returns the "module.name" of the class or function that makes an object.
   std::string_view type_name() const { return type().Is(Kind::kGlobal) ? type().text() : ""; }
 
-  // The entry of a dict, or the attribute of an object.
+  // Returns the entry `name` of a dict, or the attribute `name` of an object.
   PyNode Field(std::string_view name) const;
 
  private:
@@ -77,16 +80,20 @@ class PyNode {
   uint32_t id_;
 };
 
-// Both constructors throw Error: kCorrupt for a malformed pickle, and kUnsupported past a limit or
-// for what only its writer can read. Memory grows with the bytes read, never by a stored length.
+// A parsed pickle. Both constructors throw Error: kCorrupt if the pickle is malformed, and
+// kUnsupported if it exceeds a limit or only the program that wrote it could read it. Memory use
+// grows with the bytes actually read, so a damaged length cannot cause a huge allocation.
 class Pickle {
  public:
+  // Parses `bytes`. Error messages call the pickle `origin`.
   Pickle(std::string bytes, std::string origin);
-  // The one that starts at `range.begin`, and may end before `range.end`.
+  // Parses the pickle that starts at `range.begin` of `file`. It may end before `range.end`, and
+  // size_bytes() says how long it is.
   Pickle(const ReadableFile& file, Range range);
 
   PyNode root() const { return {*this, root_}; }
-  size_t node_count() const { return nodes_.size(); }  // Their ids count from 0.
+  // Returns the number of nodes, whose ids count from 0.
+  size_t node_count() const { return nodes_.size(); }
   const std::string& origin() const { return origin_; }
   int64_t size_bytes() const { return size_bytes_; }
 
@@ -97,15 +104,15 @@ class Pickle {
   struct Node {
     PyNode::Kind kind = PyNode::Kind::kNone;
     uint32_t size = 0;
-    // A scalar's bits, or a place: in `bytes_` for text, `names_` for a global, `growing_` for a
-    // list, dict or set, and `fixed_` for all else that has items or parts. Text that had to be
-    // decoded is in `names_`, at the place ~value.
+    // The bits of a scalar, or else an index: into `bytes_` for text, `names_` for a global,
+    // `growing_` for a list, dict or set, and `fixed_` for anything else with items or parts. Text
+    // that had to be decoded has a negative value, and is `names_[~value]`.
     int64_t value = 0;
   };
 
   std::string origin_;
   std::string bytes_;
-  std::deque<Node> nodes_;  // The first is None.
+  std::deque<Node> nodes_;  // Node 0 is None.
   std::deque<uint32_t> fixed_;
   std::deque<std::vector<uint32_t>> growing_;
   std::deque<std::string> names_;

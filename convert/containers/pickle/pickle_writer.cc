@@ -18,7 +18,8 @@ namespace {
 
 using enum Value::Kind;
 
-// Two's complement, little-endian. Empty unless `text` is an integer that LONG1 can hold.
+// Returns the decimal integer `text` as little-endian bytes in two's complement. The result is
+// empty unless `text` is an integer that the opcode LONG1 can hold.
 std::string BytesOfDecimal(std::string_view text) {
   constexpr size_t kMaxDigits = 600;
   const bool is_negative = text.starts_with('-');
@@ -43,7 +44,8 @@ std::string BytesOfDecimal(std::string_view text) {
   return {bytes.begin(), bytes.end()};
 }
 
-// Python refuses a dict as a key or in a set, and a stand-in is one.
+// Returns whether Python accepts `value` as a key or in a set. It refuses a stand-in, which is a
+// dict.
 bool IsHashable(const Value& value, const std::set<std::string>& trusted) {
   if (value.kind() == kTuple) {
     return std::ranges::all_of(value.items(),
@@ -65,7 +67,7 @@ bool HasOnlyParts(const Value& instance, std::initializer_list<std::string_view>
   });
 }
 
-// Whether a tagged value can be written as what it stands for, its parts aside.
+// Returns whether the tagged `value` can be written without a stand-in. Its parts are not examined.
 bool IsWritable(const Value& value, const std::set<std::string>& trusted) {
   const std::string& tag = value.tag();
   const Value& content = value.content();
@@ -159,7 +161,7 @@ class Pickler {
     out_ += text;
   }
 
-  // Protocol 2 has no bytes, so Python spells them as text with a code point for each.
+  // Protocol 2 has no opcode for bytes, so Python writes a string with one code point per byte.
   void WriteBytes(std::string_view bytes) {
     WriteGlobal("_codecs.encode");
     WriteString(TextOfLatin1(bytes));
@@ -241,7 +243,8 @@ class Pickler {
 
   const PickleOptions& options_;
   std::string out_;
-  bool in_tensor_ = false;  // What is written there is ours, and not from a file.
+  // True while the call that rebuilds a tensor is written. That call is ours, so it is trusted.
+  bool in_tensor_ = false;
 };
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Writes Values as pickles that torch.load accepts with weights_only=True.
 #pragma once
 
 #include <functional>
@@ -9,28 +10,33 @@
 namespace shardkeep {
 
 struct PickleOptions {
-  // A class or function that is named in a pickle runs in whoever loads it. So only those that
-  // torch.load accepts with weights_only=True are written as such, and those named here. Any
-  // other tagged value is written as {"__shardkeep_type__": tag, "value": content}, which Shardkeep
-  // reads as the tagged value again.
+  // The further classes and functions, as "module.name", that the pickle may name. Whatever a
+  // pickle names runs in the process that loads it, so by default only the names that torch.load
+  // accepts with weights_only=True are written. Any other tagged value is written as a stand-in,
+  // the plain dict {"__shardkeep_type__": tag, "value": content}, which Shardkeep reads back as the
+  // tagged value.
   std::set<std::string> trusted;
 
-  // Gives the call that stands for a reference or a "tensor", or None to leave it plain data.
+  // Returns the call that rebuilds a value tagged "tensor reference" or "tensor". If it returns
+  // None, the value is written as a stand-in.
   std::function<Value(const Value&)> tensor;
 };
 
+// The key under which a stand-in dict holds the tag of the value that it replaces.
 inline constexpr std::string_view kStandInKey = "__shardkeep_type__";
-// The stand-in's tag for a dict with a key that needs one too. Its content is a list of pairs.
+// A dict cannot be a key. So a dict that has a stand-in among its keys becomes a stand-in itself,
+// with this tag and a list of pairs as its content.
 inline constexpr std::string_view kPairsTag = "dict as pairs";
 
-// Tagged with this, a tuple is written as a persistent id. No file can give a value this tag.
+// A tuple with this tag is written as a persistent id. No file can give a value this tag.
 inline constexpr std::string_view kPersistentIdTag = "persistent id";
 
-// Protocol 2, with only the opcodes that weights_only=True accepts. Throws Error (kUnsupported)
-// for a string of 2 GiB or more.
+// Returns `value` as a pickle of protocol 2, with only the opcodes that weights_only=True accepts.
+// Throws Error (kUnsupported) for a string of 2 GiB or more.
 std::string WritePickle(const Value& value, const PickleOptions& options = {});
 
-// Whether any part of `value` would be written as plain data in place of what it was.
+// Returns whether WritePickle would replace any part of `value` by a stand-in, given the names in
+// `trusted`. Tensors do not count.
 bool NeedsStandIn(const Value& value, const std::set<std::string>& trusted = {});
 
 }  // namespace shardkeep

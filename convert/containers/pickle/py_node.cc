@@ -41,7 +41,7 @@ PyNode PyNode::Part(size_t index) const {
 
 PyNode PyNode::Field(std::string_view name) const {
   const PyNode dict = IsObject() ? state() : *this;
-  // From the end, as a key that is set again has its last value.
+  // The search runs backwards, because a key that is set twice has its last value.
   for (size_t i = dict.Is(kDict) ? dict.size() : 0; i > 0; i -= 2) {
     if (dict[i - 2].Is(kString) && dict[i - 2].text() == name) return dict[i - 1];
   }

@@ -40,7 +40,7 @@ const Value* FindEntry(const Value* dict, std::string_view name) {
   return nullptr;
 }
 
-// What a call with one argument was given; any other value itself.
+// Returns the argument if `value` is a call with exactly one, and otherwise `value` itself.
 const Value* Unwrapped(const Value* value) {
   if (value == nullptr || !IsInstance(*value)) return value;
   const Value* arguments = FindEntry(&value->content(), "call");

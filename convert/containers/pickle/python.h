@@ -1,5 +1,8 @@
-// Python's values as Values. None, bool, int, float, str, bytes, list, tuple and dict (OrderedDict
-// and defaultdict too) are the kinds of those names. All else is Tagged, and inert:
+// Represents Python's values as Values, and offers helpers to inspect and build them.
+//
+// None, bool, int, float, str, bytes, list, tuple and dict (also OrderedDict and defaultdict)
+// become the Value kinds of those names. Everything else becomes a Tagged value, which is plain
+// data that never runs. These are the tags and their contents:
 //
 //   "int"                  the decimal digits of an integer that needs more than 64 bits
 //   "set", "frozenset"     a list
@@ -10,8 +13,8 @@
 //   "tensor reference"     the number of a tensor that is kept elsewhere, such as in a TorchFile
 //   "state dict"           a tuple of a dict and the `_metadata` that a torch module gave it
 //   "cycle"                None, where a value holds itself
-//   "module.Class"         a dict with those that apply of "call" or "new" (the arguments that make
-//                          it), "keywords", "state", "items" and "entries"
+//   "module.Class"         an instance: a dict that may have "call" or "new" (the arguments that
+//                          make it), "keywords", "state", "items" and "entries"
 #pragma once
 
 #include <cstddef>
@@ -35,41 +38,59 @@ inline constexpr std::string_view kStateDictTag = "state dict";
 inline constexpr std::string_view kNamespaceClass = "argparse.Namespace";
 
 bool HasTag(const Value& value, std::string_view tag);
-bool IsSequence(const Value& value);  // A list or a tuple.
+// Returns whether `value` is a list or a tuple.
+bool IsSequence(const Value& value);
+
+// Returns whether `value` is an instance of a class, with a tag of the form "module.Class".
 bool IsInstance(const Value& value);
 
-// The entry of a dict, or the attribute of an instance. Null if there is none, whatever the kind.
+// Returns the entry `name` of a dict, or the attribute `name` of an instance. Returns null if there
+// is none, or if `value` is of another kind.
 const Value* FindField(const Value& value, std::string_view name);
 
-// These are empty for null and for a value of another kind.
+// The functions whose names end in "Of" take a pointer so that calls can be chained. Each returns
+// an empty result if `value` is null or of another kind.
 const Value::Items& ItemsOf(const Value* value);
 const Value::Entries& EntriesOf(const Value* value);
 const Value* FieldOf(const Value* value, std::string_view name);
-// Of an enumeration's member too, which is pickled as a call with its value.
+// Returns an int, or the value of an enum member, which is pickled as a call with that value.
 std::optional<int64_t> IntOf(const Value* value);
-std::optional<double> FloatOf(const Value* value);  // Of an int too.
+// Returns a float, or an int converted to one.
+std::optional<double> FloatOf(const Value* value);
 std::optional<bool> BoolOf(const Value* value);
 std::optional<std::string> StringOf(const Value* value);
-std::optional<Dims> DimsOf(const Value* value);    // Of a torch.Size, or a sequence of ints.
-std::optional<DType> DTypeOf(const Value* value);  // Of a global such as torch.bfloat16.
+// Returns the numbers in a torch.Size, or in a list or tuple of ints.
+std::optional<Dims> DimsOf(const Value* value);
+// Returns the dtype that a global such as torch.bfloat16 names.
+std::optional<DType> DTypeOf(const Value* value);
+
+// Returns the number of the tensor that a "tensor reference" refers to.
 std::optional<size_t> ReferenceOf(const Value* value);
 
-// A string itself, and any other key as Python would print it.
+// Returns `key` itself if it is a string, and otherwise the text that Python would print for it.
 std::string KeyName(const Value& key);
 
-// Whether it matches, or anything in it at any depth.
+// Returns whether `matches` is true of `value`, or of anything inside it at any depth.
 bool AnyPart(const Value& value, const std::function<bool(const Value&)>& matches);
+
+// Returns a copy of `value` in which each "tensor reference" is what `replace` returns for it.
 Value WithReferencesReplaced(const Value& value, const std::function<Value(const Value&)>& replace);
 
 Value Global(std::string name);
+
+// Returns the value that stands for calling `function`, given as "module.name", with `arguments`.
 Value Call(std::string function, Value::Items arguments);
-// An instance that is made without a call of its class, and then given `state` unless that is None.
+// Returns an instance of the class `type` that is made without calling the class, and is then given
+// `state` unless that is None.
 Value Instance(std::string type, Value state);
 Value TorchSize(const Dims& shape);
 Value Reference(size_t tensor);
+
+// Returns an array that holds its row-major `data` itself. `tag` is kArrayTag or kTensorTag.
 Value InlineArray(std::string_view tag, DType dtype, const Dims& shape, std::string data);
 
-// "torch.bfloat16". Empty for F6, which PyTorch lacks. One element of torch's F4 is two of ours.
+// Returns PyTorch's name for `dtype`, such as "torch.bfloat16", or nothing for the 6-bit floats,
+// which PyTorch lacks. One element of PyTorch's 4-bit float type holds two of Shardkeep's.
 std::optional<std::string_view> TorchDTypeName(DType dtype);
 std::optional<DType> ParseTorchDType(std::string_view name);
 

@@ -1,5 +1,5 @@
-// The arguments that pickles of protocols 0 and 1 spell as lines of text. Each function takes the
-// line without its end, and returns nothing if it is malformed.
+// Parses the arguments that pickles of protocols 0 and 1 spell as lines of text. Each function
+// takes the line without its newline, and returns nothing if it is malformed.
 #pragma once
 
 #include <optional>

@@ -41,7 +41,8 @@ std::string DecimalOf(std::string_view little_endian) {
   return {digits.rbegin(), digits.rend()};
 }
 
-// What the pickle writer leaves in place of a value that must not be named in a pickle.
+// If `dict` is a stand-in, which WritePickle leaves in place of a value that a pickle must not
+// name, returns that value. Otherwise returns `dict`.
 Value WithoutStandIn(Value dict) {
   const std::optional<std::string> tag = StringOf(FindField(dict, kStandInKey));
   const Value* content = FindField(dict, "value");
@@ -79,7 +80,7 @@ class Unpickler {
     }
     const int64_t before = spent_;
     const int deepest = std::exchange(deepest_, depth_);
-    // An object takes a tag and a dict, and an array a list besides.
+    // An object nests deeper as a Value: it takes a tag and a dict, and an array also a list.
     const int levels = node.IsObject() ? 3 : 2;
     Reach(depth_ += levels);
     Spend(std::ssize(node.text()));
@@ -92,9 +93,10 @@ class Unpickler {
   }
 
  private:
-  // A value that is named twice is shared, but costs twice to whoever walks it.
+  // A node that has been converted. A second use shares the Value but pays its cost again, since
+  // code that walks the result visits it twice.
   struct Made {
-    std::optional<Value> value;  // Empty while its parts are being made.
+    std::optional<Value> value;  // It is empty while the node's parts are being converted.
     int64_t cost = 0;
     int height = 0;
   };
@@ -168,7 +170,7 @@ class Unpickler {
     const std::string_view name = node.type_name();
     const PyNode first = node.arguments()[0];
     if (name == "collections.OrderedDict" || name == "collections.defaultdict") {
-      // Python 2 gave the pairs as an argument.
+      // Python 2 passed an OrderedDict's pairs as an argument.
       Value::Entries entries;
       for (size_t i = 0; i < first.size(); ++i) AddEntry(entries, first[i][0], first[i][1]);
       return Dict(node.added_entries(), std::move(entries));
@@ -239,7 +241,7 @@ std::optional<Dims> ExtentsOf(PyNode node) {
   if (!node.IsSequence() || node.size() > kMaxDimensions) return std::nullopt;
   Dims dims(node.size());
   for (size_t d = 0; d < dims.size(); ++d) {
-    // Megatron works some offsets out with NumPy.
+    // Megatron computes some offsets with NumPy, so an item may be a NumPy scalar.
     int64_t unused = 0;
     const Value scalar =
         node[d].Is(kInt) ? node[d].integer() : NumpyValue(node[d], unused).value_or(Value());

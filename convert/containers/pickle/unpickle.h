@@ -1,4 +1,4 @@
-// From a pickle's nodes to the Values that convert/containers/pickle/python.h describes.
+// Turns a pickle's nodes into the Values that convert/containers/pickle/python.h describes.
 #pragma once
 
 #include <functional>
@@ -11,17 +11,19 @@
 
 namespace shardkeep {
 
-// Is asked first about each object and persistent id, once.
+// ToValue calls this once for each object and each persistent id. It returns the Value to use for
+// the node, or nothing to get the default.
 using NodeHook = std::function<std::optional<Value>(PyNode)>;
 
-// Throws Error (kUnsupported) for nesting that is too deep, and for a few bytes that stand for an
-// enormous value by naming the same parts over and over.
+// Returns `node` of `pickle` as a Value. Throws Error (kUnsupported) if it is nested too deeply, or
+// if a small pickle stands for an enormous value by naming the same parts over and over.
 Value ToValue(const Pickle& pickle, PyNode node, const NodeHook& hook = {});
 
-// Of bytes in any of the ways that the protocols spell them.
+// Returns the bytes that `node` stands for in any protocol, or nothing if it is not bytes.
 std::optional<std::string> BytesOf(PyNode node);
 
-// Of a torch.Size or a sequence of integers, none negative, with no more than a tensor may have.
+// Returns the numbers in a torch.Size, or in a list or tuple of integers. Returns nothing if `node`
+// is neither, if a number is negative, or if there are more than kMaxDimensions.
 std::optional<Dims> ExtentsOf(PyNode node);
 
 }  // namespace shardkeep

@@ -17,7 +17,7 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kLengthBytes = 8;
-constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The reference reader's limit.
+constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The safetensors library has this limit.
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 // Returns true for a name that a later version of the format may have added, such as "I4" or
@@ -31,7 +31,8 @@ bool IsSpelledLikeDType(std::string_view text) {
          (*bits <= 8 || std::has_single_bit(static_cast<uint64_t>(*bits)));
 }
 
-// Takes the JSON as events: a tree would hide duplicate keys, and need ten times the memory.
+// Parses the header from JSON events, because a tree would hide duplicate keys and need ten times
+// the memory.
 class HeaderParser final : public Json::json_sax_t {
  public:
   SafetensorsHeader header;
@@ -116,7 +117,8 @@ class HeaderParser final : public Json::json_sax_t {
     return field_ == "data_offsets" ? &offsets_ : nullptr;
   }
 
-  // Other fields of a tensor are passed over, as the reference reader does.
+  // Handles a value that has no place in a header. It is skipped in an unknown field of a tensor,
+  // as the safetensors library does, and anywhere else this throws Error (kCorrupt).
   bool Unexpected() {
     if (depth_ >= 2 && !InMetadata() && field_ != "dtype" && ListOfField() == nullptr) return true;
     Fail(ErrorKind::kCorrupt, "the header has a malformed entry for {}", Quoted(tensor_.name));

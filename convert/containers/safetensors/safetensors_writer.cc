@@ -13,7 +13,7 @@ namespace shardkeep {
 
 SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors,
                                 Attributes metadata) {
-  // Wide types first, which leaves each tensor aligned for readers that map the file.
+  // Wide dtypes come first, which leaves each tensor aligned for readers that map the file.
   std::ranges::sort(tensors, {}, [&](size_t i) {
     return std::pair(-BitsPerElement(source.tensors()[i].dtype), i);
   });
@@ -25,7 +25,8 @@ SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensor
   }
   metadata.insert(source.contents().metadata.begin(), source.contents().metadata.end());
   metadata.erase(std::string(kNestingKey));
-  metadata.try_emplace("format", "pt");  // Some versions of transformers refuse a file without it.
+  // Some versions of transformers refuse a file without the entry "format".
+  metadata.try_emplace("format", "pt");
   plan.header = EncodeSafetensorsHeader(infos, metadata);
   plan.size_bytes += std::ssize(plan.header);
   return plan;

@@ -1,3 +1,4 @@
+// Plans and writes safetensors files.
 #pragma once
 
 #include <cstddef>
@@ -15,21 +16,23 @@ namespace shardkeep {
 
 // One safetensors file, laid out but not written.
 struct SafetensorsPlan {
-  std::vector<size_t> tensors;  // Of the source, in file order.
+  std::vector<size_t> tensors;  // Indices into Source::tensors(), in file order.
   std::string header;
   int64_t size_bytes = 0;
 };
 
-// The format has no aliases, so each name gets its own bytes. `metadata` goes before the source's.
+// Lays out a file with the `tensors` of `source`, given as indices. The format has no aliases, so
+// each name gets its own bytes. `metadata` takes precedence over the source's own.
 SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensors,
                                 Attributes metadata);
 
-// Creates and syncs the file, but not its directory. Counts all its bytes on `meter`.
+// Writes the file of `plan` at `path`, and syncs it but not its directory. Adds all its bytes to
+// `meter`.
 void WriteSafetensors(const Source& source, const SafetensorsPlan& plan, FileSystem& fs,
                       const std::string& path, const StreamBudget& budget, ProgressMeter& meter);
 
-// Returns a safetensors file with these `tensors` of `source`, which is borrowed. `metadata` takes
-// precedence over the source's own.
+// Returns a safetensors file with these `tensors` of `source`, which must outlive the writing.
+// `metadata` takes precedence over the source's own.
 ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors,
                            Attributes metadata = {});
 

@@ -10,7 +10,7 @@
 namespace shardkeep {
 namespace {
 
-// The dimensions that have more than one element, by falling stored stride.
+// Returns the dimensions that have more than one element, from the largest stride to the smallest.
 std::vector<size_t> StoredOrder(const StoredArray& array) {
   std::vector<size_t> order;
   for (size_t d = 0; d < array.shape.size(); ++d) {
@@ -20,14 +20,15 @@ std::vector<size_t> StoredOrder(const StoredArray& array) {
   return order;
 }
 
-// From its first element to its last.
+// Returns the number of stored elements from the first element of `array` through its last.
 int64_t SpanOf(const StoredArray& array) {
   int64_t span = 1;
   for (size_t d = 0; d < array.shape.size(); ++d) span += (array.shape[d] - 1) * array.strides[d];
   return span;
 }
 
-// Empty if no order of the dimensions makes the stored elements ascend, as when some repeat.
+// Returns `read` as one transfer. Returns nothing if no order of the dimensions makes the stored
+// elements ascend, as when a stride of 0 repeats some.
 std::optional<Transfer> AsTransfer(const ArrayRead& read) {
   const StoredArray& array = read.array;
   Dims shape;
@@ -49,7 +50,8 @@ std::optional<Transfer> AsTransfer(const ArrayRead& read) {
                   RunMap(array.dtype, shape, from, to)};
 }
 
-// Halves the array until all that a half spans fits in a buffer.
+// Reads an array that AsTransfer refuses, by halving it until the bytes that a half spans fit in a
+// buffer.
 void ReadRepeating(TransferReader& reader, const ArrayRead& read, const ReadOptions& options) {
   const StoredArray& array = read.array;
   const Piece target{WholeBox(array.shape), read.data, read.strides};

@@ -1,3 +1,4 @@
+// Copies StoredArrays from their files into memory. FileSet::Read is built on this.
 #pragma once
 
 #include <span>
@@ -7,8 +8,9 @@
 
 namespace shardkeep {
 
-// Reads arrays however they are strided, in the order in which they are stored, and applies what
-// they have yet to have done to them. `reader` numbers its files as the records do their streams.
+// Fills the memory of each of `reads`. It reads an array of any strides in the order in which it is
+// stored, and then swaps, negates or conjugates the elements as the array's flags say. `reader`
+// must number its files as Record::stream() does.
 void ReadArrays(TransferReader& reader, std::span<const ArrayRead> reads,
                 const ReadOptions& options);
 

@@ -56,7 +56,7 @@ class StoredIntegrity final : public Integrity {
   Coverage coverage() const override {
     Coverage coverage{.some_checked = files().HasCheckedIndex()};
     for (const std::shared_ptr<Record>& record : files().Records()) {
-      // A configuration or a tokenizer that lies beside a checkpoint is no part of the format.
+      // A whole file without a checksum is a side file, which is no part of the format.
       const RecordPlace& place = record->place();
       if (!place.crc32 && place.bytes.size() == files().SizeOf(place.file)) continue;
       (place.crc32 ? coverage.some_checked : coverage.some_unchecked) = true;
@@ -69,7 +69,8 @@ class StoredIntegrity final : public Integrity {
 
   std::shared_ptr<const Parts> parts_;
   std::shared_ptr<std::weak_ptr<const Source>> source_;
-  std::vector<std::shared_ptr<Record>> first_records_;  // Those of lazy chunks come later.
+  // The records that existed at opening. Those of lazy chunks are added to the FileSet later.
+  std::vector<std::shared_ptr<Record>> first_records_;
 };
 
 class AssembledSource final : public Source {

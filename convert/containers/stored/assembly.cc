@@ -23,7 +23,8 @@ namespace {
 
 using Parts = Assembly::Parts;
 
-// The engine's checks blame the caller, and here the caller is a file.
+// Runs `check`, and turns its kInvalidArgument into kCorrupt. The engine's checks blame their
+// caller for bad values, but here the values come from the checkpoint at `path`.
 void BlamingFile(const std::string& path, const std::function<void()>& check) {
   try {
     check();
@@ -80,7 +81,8 @@ void AddChunks(Parts& parts, Parts::Tensor tensor, std::vector<AnyChunk> chunks)
   parts.tensors.emplace(std::move(name), std::move(tensor));
 }
 
-// Tensors of one shape that start with the same array are taken to be the same throughout.
+// Returns the TensorInfo::read_group of `tensor`. It shares a group with an earlier tensor that has
+// the same shape and the same first chunk, and otherwise the result is 0.
 int64_t ReadGroupOf(Parts& parts, const TensorInfo& tensor, const StoredArray& first_chunk) {
   const auto known =
       parts.tensors.find(parts.first_chunks.emplace(first_chunk, tensor.name).first->second);
@@ -113,7 +115,8 @@ void CompareReplica(const Source& source, const FileSet& files, const std::strin
       copy.array.record->path(), Quoted(name));
 }
 
-// Gives each tensor the dtype that it is shown with.
+// Returns `source` with each tensor cast from its stored dtype to the one that the driver asked
+// for.
 SourcePtr Rounded(SourcePtr source, const Parts& parts) {
   std::set<DType> dtypes;
   for (const auto& [name, tensor] : parts.tensors) {

@@ -1,3 +1,12 @@
+// Builds a Source from the places where a checkpoint's tensors lie in its files. This is the usual
+// way to implement FormatDriver::Open: the driver parses the format's index, and the Assembly does
+// all the reading, slicing and verifying. For a file with one row-major tensor in `bytes`:
+//
+//   Assembly assembly(context, "toy", path, ParentPath(path));
+//   const size_t file = assembly.files().Add(BaseName(path));
+//   const auto record = assembly.files().AddRecord({file, bytes}, name);
+//   assembly.AddTensor(name, {record, dtype, 0, shape, RowMajorStrides(shape)});
+//   return std::move(assembly).Finish();
 #pragma once
 
 #include <functional>
@@ -11,52 +20,74 @@
 
 namespace shardkeep {
 
-// Builds a Source from arrays in files. A format's reader says which chunks make each tensor; this
-// checks that they cover it exactly once, reads them, and verifies them. Whatever a file can get
-// wrong, such as a shape or a gap, throws Error (kCorrupt).
+// Collects the tensors and objects of a checkpoint, without reading the tensors' data. The methods
+// throw Error (kCorrupt) for what a damaged file can get wrong, such as an invalid shape, a name
+// that is used twice, or chunks that leave a gap. They do not check that an array lies inside its
+// record, which is up to the driver. One thread at a time may use an Assembly.
 class Assembly {
  public:
-  // `path` is the checkpoint's, and file names are relative to `directory`.
+  // `format` and `path` become those fields of the Source's Contents, and errors name `path`. The
+  // names of the checkpoint's files are relative to `directory`.
   Assembly(const Context& context, std::string format, std::string path, std::string directory);
   ~Assembly();
 
   const Context& context() const;
   const std::string& path() const;
-  FileSet& files() const;  // It lives as long as the Source.
+  // Returns the checkpoint's files. The FileSet lives as long as the finished Source.
+  FileSet& files() const;
 
   bool HasTensor(const std::string& name) const;
 
-  // The chunks have the tensor's dtype, or all another, from which reads round them.
+  // Adds a tensor that is stored in `chunks`, which must cover `shape` exactly once. Either all
+  // chunks have `dtype`, or all have one other floating-point dtype, which reads then cast to it.
   void AddTensor(std::string name, DType dtype, Dims shape, std::vector<Chunk> chunks);
+
+  // Adds a tensor whose `chunks` are located only when they are first needed. They must cover
+  // `shape` exactly once, and have `dtype`.
   void AddTensor(std::string name, DType dtype, Dims shape, std::vector<LazyChunk> chunks);
-  // A whole tensor. It becomes an alias if this same array was added before.
+  // Adds a tensor that is all of `array`. If this overload was given the same array before, as for
+  // tied weights, `name` becomes an alias of the earlier tensor.
   void AddTensor(std::string name, const StoredArray& array);
+
+  // Adds `name` as a second name for the tensor `target`, which must have been added already.
   void AddAlias(std::string name, const std::string& target);
 
-  // It must hold no references to tensors.
+  // Adds an object, which is any state that is not a tensor, such as a step count. `value` must
+  // hold no "tensor reference" (see convert/containers/pickle/python.h).
   void AddObject(std::string name, const Value& value);
-  // A bytes object that stays in its file until it is read.
+  // Adds an object whose value is the bytes of `record`. They stay in the file until they are read.
   void AddBytes(std::string name, std::shared_ptr<Record> record);
-  // Adds the file at `path` as the file object of the side file `name`, unless there is one.
+  // Adds the file at `path`, relative to the directory, as the side file `name`, such as
+  // "config.json". Does nothing if there is a side file of that name already.
   void AddSideFile(const std::string& name, const std::string& path);
-  // Adds the side files that lie with the checkpoint in `subdirectory`. Call it after the
-  // checkpoint's own files have been added, so that none of them is taken for a side file.
+  // Finds and adds the side files, such as a configuration and a tokenizer, in `subdirectory` of
+  // the directory. Call this after the checkpoint's own files have been added to files(), so that
+  // none of them is taken for a side file.
   void AddSideFiles(const std::string& subdirectory = "");
 
+  // Sets the entry `key` of the Source's `Contents::metadata`.
   void SetMetadata(const std::string& key, std::string text);
+
+  // Says which objects the format can hold. The default is ObjectSupport::kAll.
   void SetObjectSupport(ObjectSupport support);
-  // Declares that two entries of one name are no sign of damage, so that they throw kUnsupported. A
-  // sound pickle may hold both {"a.b": 1} and {"a": {"b": 2}}.
+  // Declares that two entries with one name are no sign of damage in this format, so that they
+  // throw kUnsupported and not kCorrupt. For example, a valid pickle may hold both of the dicts
+  // {"a.b": 1} and {"a": {"b": 2}}.
   void ExpectNameClashes();
 
-  // Another copy of a part of a tensor, which verify compares with it.
+  // Adds `copy` as a replica of a part of the tensor `name`. Reads do not use it, but a full
+  // verification compares it with the tensor.
   void AddReplica(const std::string& name, Chunk copy);
-  // Any further check for verify. It gets the finished Source, and throws Error (kCorrupt).
+  // Adds a `check` for a full verification to run. It gets the finished Source, and throws Error
+  // (kCorrupt) if it finds damage. The report names the file numbered `file` and the tensor `name`.
   void AddCheck(size_t file, std::string name, std::function<void(const Source&)> check);
 
-  // Tells the user, when the Source is finished, that `name` is not in it. `reason` is a clause.
+  // Records that the files hold `name` but the Source will not. Finish lists it in
+  // `Contents::left_out`, and tells the user in a note. `reason` is a clause, such as "it is
+  // sparse".
   void LeaveOut(std::string name, const std::string& reason);
 
+  // Returns the Source. The Assembly must not be used afterwards.
   SourcePtr Finish() &&;
 
   struct Parts;

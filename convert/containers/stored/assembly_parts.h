@@ -1,4 +1,4 @@
-// What an Assembly has gathered, and its Source goes on to share with its Integrity.
+// The state behind an Assembly, which its finished Source goes on to share with its Integrity.
 #pragma once
 
 #include <map>
@@ -14,7 +14,7 @@ namespace shardkeep {
 
 struct Assembly::Parts {
   struct Tensor {
-    TensorInfo info;  // With the stored dtype.
+    TensorInfo info;  // Its dtype is the stored one, which may differ from `shown_dtype`.
     DType shown_dtype = DType::kU8;
     ChunkList chunks;
   };
@@ -22,7 +22,7 @@ struct Assembly::Parts {
   struct Object {
     ObjectInfo info;
     std::string stored;
-    std::shared_ptr<Record> record;  // If set, it holds the stored form instead.
+    std::shared_ptr<Record> record;  // If set, the object's bytes are here, and not in `stored`.
   };
 
   struct Check {
@@ -36,7 +36,7 @@ struct Assembly::Parts {
         contents(std::move(empty)),
         files(std::make_shared<FileSet>(caller.fs(), std::move(directory))) {}
 
-  Context context;  // Of no use once it is finished.
+  Context context;  // Assembly::Finish clears this, since the caller's may not last.
   Contents contents;
   std::shared_ptr<FileSet> files;
   std::map<std::string, Tensor> tensors;
@@ -46,10 +46,12 @@ struct Assembly::Parts {
   int64_t read_group_count = 0;
   ErrorKind kind_of_name_clash = ErrorKind::kCorrupt;
   std::vector<Check> checks;
-  std::map<std::string, std::vector<std::string>> left_out;  // By reason.
+  // The names that are left out, grouped by the reason.
+  std::map<std::string, std::vector<std::string>> left_out;
 };
 
-// Tensors have their stored dtypes. `shown` is for the checks, and to be set to the final Source.
+// Returns a Source over `parts` whose tensors have their stored dtypes. The caller must set
+// `*shown` to the Source that users get, after any casts, because the checks in `parts` run on it.
 SourcePtr MakeAssembledSource(std::shared_ptr<const Assembly::Parts> parts,
                               std::shared_ptr<std::weak_ptr<const Source>> shown);
 

@@ -44,7 +44,7 @@ ChunkList::ChunkList(const TensorInfo&, std::vector<LazyChunk> chunks) {
   for (LazyChunk& chunk : chunks) lazy_.push_back({std::move(chunk)});
 }
 
-// A tensor's chunks were all cut from tensors that lay alike.
+// The first chunk speaks for all, since all were cut from tensors with the same memory layout.
 bool ChunkList::IsTransposed(const TensorInfo& tensor) const {
   if (!lazy_.empty()) return shardkeep::IsTransposed(Locate(tensor, lazy_[0]));
   return !chunks_.empty() && shardkeep::IsTransposed(chunks_[0].array);
@@ -83,7 +83,7 @@ void ChunkList::ForEachOfFlatRuns(const TensorInfo& tensor, const Box& within,
 }
 
 const StoredArray& ChunkList::Locate(const TensorInfo& tensor, const Lazy& lazy) const {
-  // A lock for each would add a tenth to the memory of millions of them.
+  // The chunks share a few locks, since one lock each would add a tenth to the memory of millions.
   static std::array<std::mutex, 61> locks;
   const std::lock_guard lock(locks[reinterpret_cast<uintptr_t>(&lazy) % locks.size()]);
   if (lazy.array.record) return lazy.array;

@@ -1,3 +1,4 @@
+// Keeps the chunks of one tensor compactly, and finds those that a read touches.
 #pragma once
 
 #include <cstddef>
@@ -10,31 +11,33 @@
 
 namespace shardkeep {
 
-// The chunks that cover one tensor. Its methods are given that tensor, and are safe from any
-// thread.
+// The chunks that cover one tensor. Each method must be given that tensor, and is safe to call from
+// any thread.
 class ChunkList {
  public:
-  // Throws Error (kCorrupt) if what it finds is not what was expected there.
+  // Returns the array of a chunk. Throws Error (kCorrupt) if a lazy chunk turns out to have another
+  // dtype or shape than expected.
   using Locator = std::function<StoredArray()>;
   using Visitor = std::function<void(const Box& box, size_t file, const Locator& locate)>;
 
   ChunkList() = default;
-  // The chunks are sorted by their boxes, and none is empty.
+  // The `chunks` must be sorted by their boxes, and none may be empty.
   ChunkList(const TensorInfo& tensor, std::vector<Chunk> chunks);
   ChunkList(const TensorInfo& tensor, std::vector<LazyChunk> chunks);
 
   size_t lazy_count() const { return lazy_.size(); }
   bool IsTransposed(const TensorInfo& tensor) const;
 
-  // Visits, whole, those that have an element in `within`. A copy of the locator lasts as long as
-  // the list and the tensor.
+  // Calls `visit` for each chunk that overlaps `within`, with the chunk's whole box. A copy of the
+  // locator stays valid as long as the list and `tensor` do.
   void ForEach(const TensorInfo& tensor, const Box& within, const Visitor& visit) const;
 
  private:
-  // Row-major elements of the tensor that follow each other in a record too. ZeRO 3 has one for
-  // each rank and parameter, and as boxes those would take gigabytes.
+  // A run of the tensor's row-major elements that are consecutive in one record too. ZeRO 3 has one
+  // for each rank and parameter, and as Chunks those would take gigabytes.
   struct FlatRun {
-    int64_t end = 0;  // It begins where the one before it ends.
+    // The index after the run's last element. A run begins where the previous one ends.
+    int64_t end = 0;
     int64_t offset = 0;
     std::shared_ptr<Record> record;
   };
@@ -47,7 +50,7 @@ class ChunkList {
   const StoredArray& Locate(const TensorInfo& tensor, const Lazy& lazy) const;
   void ForEachOfFlatRuns(const TensorInfo& tensor, const Box& within, const Visitor& visit) const;
 
-  // At most one of these is not empty.
+  // At most one of the next three lists has entries.
   std::vector<FlatRun> flat_runs_;
   std::vector<Chunk> chunks_;
   std::vector<Lazy> lazy_;

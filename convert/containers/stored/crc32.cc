@@ -45,7 +45,7 @@ void PiecewiseCrc32::Insert(Range range, uint32_t crc) {
 
 bool PiecewiseCrc32::Add(int64_t offset, ByteSpan data) {
   const Range range{offset, offset + std::ssize(data)};
-  // Outside the lock, for the usual case that all of it is new.
+  // The CRC is computed outside the lock, for the usual case that all of `data` is new.
   const uint32_t whole = Crc32(data);
   const std::lock_guard lock(mutex_);
   const std::vector<Range> gaps = GapsIn(range);

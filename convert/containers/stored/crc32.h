@@ -1,4 +1,4 @@
-// The CRC-32 of zip archives.
+// Computes the CRC-32 that zip archives use.
 #pragma once
 
 #include <cstdint>
@@ -13,19 +13,21 @@ namespace shardkeep {
 
 uint32_t Crc32(ByteSpan data);
 
-// Puts together the CRC of some bytes from parts that come in any order, and may overlap. Safe
-// from any thread.
+// Computes the CRC-32 of `size_bytes` bytes from parts that arrive in any order and may overlap. It
+// is safe to use from any thread.
 class PiecewiseCrc32 {
  public:
   explicit PiecewiseCrc32(int64_t size_bytes) : size_bytes_(size_bytes) {}
 
-  // Returns true for the one part that completes it. Once the parts are too scattered, one that
-  // touches no other is dropped, and stays among the gaps.
+  // Adds the bytes `data` at `offset`, and returns true if this call completes the CRC. To bound
+  // memory, a part that touches no other is dropped once there are too many, and remains a gap.
   bool Add(int64_t offset, ByteSpan data);
 
   bool IsStarted() const;
+  // Returns the ranges of bytes that have not been added yet.
   std::vector<Range> Gaps() const;
-  std::optional<uint32_t> Result() const;  // Empty while there are gaps.
+  // Returns the CRC, or nothing while there are gaps.
+  std::optional<uint32_t> Result() const;
 
  private:
   struct Part {
@@ -38,7 +40,7 @@ class PiecewiseCrc32 {
 
   int64_t size_bytes_;
   mutable std::mutex mutex_;
-  std::map<int64_t, Part> parts_;  // By where they begin. No two touch.
+  std::map<int64_t, Part> parts_;  // The parts by their first offset. No two of them touch.
   int64_t covered_bytes_ = 0;
 };
 

@@ -7,7 +7,7 @@
 namespace shardkeep {
 namespace {
 
-// A complex number is two of them.
+// Returns the bytes of one real number of `dtype`. A complex element has two such numbers.
 size_t NumberBytes(DType dtype) {
   return dtype == DType::kC64 ? 4 : CeilDiv(BitsPerElement(dtype), 8);
 }

@@ -1,4 +1,5 @@
-// Checks and repairs of elements as other tools store them.
+// Checks shapes that come from files, and converts elements from the ways that other tools store
+// them.
 #pragma once
 
 #include "ckpt/base/bytes.h"
@@ -7,13 +8,15 @@
 
 namespace shardkeep {
 
-// Within the limits of a tensor, so that its elements and bytes can be counted without overflow.
+// Returns whether `shape` is within the limits of a tensor, so that its elements and bytes can be
+// counted without overflow.
 bool IsPlausibleShape(const Dims& shape);
 
-// These change whole, contiguous elements in place.
+// SwapBytes, Conjugate and Negate change whole, contiguous `elements` of `dtype` in place.
 void SwapBytes(DType dtype, MutableByteSpan elements);
 void Conjugate(DType dtype, MutableByteSpan elements);
-void Negate(DType dtype, MutableByteSpan elements);  // For the dtypes that CanNegate.
+// CanNegate must be true of `dtype`.
+void Negate(DType dtype, MutableByteSpan elements);
 
 bool CanNegate(DType dtype);
 

@@ -18,7 +18,7 @@
 namespace shardkeep {
 namespace {
 
-// Streams below this are files. From here on they are deflated records, by their number.
+// A stream number below this is that of a file. A deflated record has this plus its own number.
 constexpr size_t kFirstInflatedStream = size_t{1} << 48;
 
 StoredArray BytesIn(const std::shared_ptr<Record>& record, Range range) {
@@ -62,7 +62,7 @@ struct FileSet::State {
   BufferPool buffers;
   std::atomic<bool> has_checked_index = false;
 
-  std::mutex mutex;  // Guards the three below.
+  std::mutex mutex;  // It guards `files`, `numbers` and `records`.
   std::deque<File> files;
   std::map<std::string, size_t> numbers;
   std::vector<std::shared_ptr<Record>> records;
@@ -170,7 +170,7 @@ std::string FileSet::ReadBytes(const StoredArray& array) const {
   std::string bytes(size, '\0');
   const ArrayRead read{array, bytes.data(), RowMajorStrides(array.shape)};
   Read({&read, 1});
-  // What it holds is about to be believed.
+  // The caller will act on these bytes at once, so the whole record is checked now.
   Finish(array.record, {});
   return bytes;
 }
@@ -194,7 +194,7 @@ void FileSet::Finish(const std::shared_ptr<Record>& record, const ReadOptions& o
       Read({&read, 1}, {.buffer_bytes = step, .bypass_cache = options.bypass_cache});
     });
   }
-  // Parts may have been dropped for being too scattered, but no longer are.
+  // The CRC may have dropped parts for being too scattered, so another pass fills those gaps.
   if (record->place().crc32 && !record->seen().Result()) Finish(record, {.buffer_bytes = step});
   record->Check();
 }

@@ -1,3 +1,8 @@
+// The files of a checkpoint that is being read, and the records in them.
+//
+// A record is a range of bytes in one file that holds data, and that has at most one checksum, such
+// as an entry of a zip archive. A driver adds each file, adds a record for each such range, and
+// describes its tensors as views of the records (see stored_array.h). Assembly owns a FileSet.
 #pragma once
 
 #include <cstddef>
@@ -15,61 +20,82 @@
 
 namespace shardkeep {
 
-// A stretch of a file that is checked as a whole, such as an entry of a zip archive.
+// Where a record lies, and how it is stored.
 struct RecordPlace {
+  // The number that FileSet::Add returned for the file.
   size_t file = 0;
+  // The record's bytes, counted from the start of the file.
   Range bytes;
+  // The CRC-32 of the record's uncompressed contents, if the format stores one.
   std::optional<uint32_t> crc32;
-  std::optional<int64_t> inflated_bytes;  // If it is deflated.
+  // The size of the contents if the record is compressed with raw deflate, and otherwise empty.
+  std::optional<int64_t> inflated_bytes;
 };
 
-// A box of an array, and the memory to fill with it.
+// A request to copy an array into memory.
 struct ArrayRead {
-  StoredArray array;  // Of the box's shape.
+  StoredArray array;  // The elements to read. Use Slice to read only a part of an array.
+  // The memory for the first element.
   void* data = nullptr;
+  // The strides of that memory, in elements.
   Dims strides;
 };
 
-// The files of one checkpoint, and the records in them. Each record's CRC-32 is put together from
-// the reads that pass, in any order, so checking it costs no second pass. Safe from any thread.
+// Opens and reads the files of one checkpoint. A record's CRC-32 is computed from the reads that
+// happen anyway, in any order, so checking it costs no second pass. All methods are safe to call
+// from any thread.
 class FileSet {
  public:
+  // The names of the files are relative to `directory`. `fs` must outlive the FileSet.
   FileSet(FileSystem& fs, std::string directory);
   ~FileSet();
 
   FileSystem& fs() const;
   const std::string& directory() const;
 
-  // Returns the number of a file, the same each time. `name` is relative to the directory. Throws
-  // Error (kCorrupt) if it leads outside, or the file is missing.
+  // Adds the file `name`, relative to the directory, and returns its number, by which the other
+  // methods refer to it. Adding a name again returns the same number. Throws Error (kCorrupt) if
+  // the file is missing, or if `name` leads outside the directory.
   size_t Add(const std::string& name);
 
+  // Returns the names and sizes of the files, in the order of their numbers.
   std::vector<StoredFile> List() const;
+  // Returns the path of `file` for use in messages, with control characters escaped.
   std::string PathOf(size_t file) const;
+  // Returns the size in bytes that `file` had when it was added.
   int64_t SizeOf(size_t file) const;
 
-  // Throws Error (kReplaced) if the file has changed since it was added.
+  // Returns `file` opened for reading, for example to parse its header. Throws Error (kReplaced) if
+  // the file has changed since it was added.
   std::shared_ptr<const ReadableFile> Open(size_t file) const;
 
   // Returns the function that a Source over these files has as Contents::require_unchanged.
   std::function<void()> ChangeCheck() const;
 
-  // Throws Error (kCorrupt) unless it lies inside its file. `label` is for messages.
+  // Adds and returns the record at `place`. Messages call it `label` until a tensor is found in it.
+  // Throws Error (kCorrupt) unless the record lies inside its file.
   std::shared_ptr<Record> AddRecord(const RecordPlace& place, std::string label);
-  // All that have been added, in that order.
+  // Returns all records, in the order in which they were added.
   std::vector<std::shared_ptr<Record>> Records() const;
 
-  // All three throw Error (kCorrupt) once a record has been read to its end and is damaged.
+  // Fills the memory of each of `reads`. Throws Error (kCorrupt) if that completes the reading of a
+  // record, and the record does not match its CRC-32.
   void Read(std::span<const ArrayRead> reads, const ReadOptions& options = {}) const;
-  std::string ReadBytes(const StoredArray& array) const;  // Row-major.
+  // Returns the elements of a small `array` as row-major bytes. It first checks the array's whole
+  // record, and throws Error (kCorrupt) if that is damaged. Throws Error (kUnsupported) for an
+  // array of over 1 GiB, or one of over 1 MiB that is larger than its record.
+  std::string ReadBytes(const StoredArray& array) const;
+  // Returns the contents of `record`, with the checks and limits of ReadBytes for an array.
   std::string ReadBytes(const std::shared_ptr<Record>& record) const;
 
-  // For a pickle or the like that is no record, and has been checked against a CRC-32.
+  // Records that the checkpoint's index, such as a pickle that is no record, has been checked
+  // against a CRC-32. A verification then counts the checkpoint as having checksums.
   void NoteCheckedIndex();
   bool HasCheckedIndex() const;
 
-  // Reads whatever has not been read yet of a record, and checks it. One without a CRC is read
-  // only if the options bypass the cache, as a verification's do.
+  // Reads the parts of `record` that have not been read yet, and throws Error (kCorrupt) if it does
+  // not match its CRC-32. A record without a CRC is read only if `options` bypass the cache, as a
+  // verification's do.
   void Finish(const std::shared_ptr<Record>& record, const ReadOptions& options) const;
 
  private:

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int64_t kStepBytes = 64 * kKiB;
 
-// A place in the stream from which inflating can go on.
+// A position in the stream, with the state that zlib needs to continue from there.
 class Cursor {
  public:
   Cursor() {
@@ -57,7 +57,8 @@ class Cursor {
   }
 
  private:
-  mutable z_stream stream_{};  // Copying from it takes a pointer that is not const.
+  // It is mutable because inflateCopy takes a pointer that is not const.
+  mutable z_stream stream_{};
   int64_t consumed_ = 0;
   int64_t position_ = 0;
 };
@@ -92,7 +93,8 @@ class InflatedFile final : public ReadableFile {
   }
 
  private:
-  // One that has to skip leaves a copy behind, for the thread that is about to ask for those bytes.
+  // Returns the nearest cursor at or before `offset`. A cursor that will have to skip bytes leaves
+  // a copy behind, for the thread that is about to ask for those bytes.
   Cursor& CursorBefore(int64_t offset) const {
     constexpr size_t kMostCursors = 8;
     auto best = cursors_.end();
@@ -114,7 +116,7 @@ class InflatedFile final : public ReadableFile {
   Range bytes_;
   FileInfo info_;
   mutable std::mutex mutex_;
-  mutable std::list<Cursor> cursors_;  // The most recently used first.
+  mutable std::list<Cursor> cursors_;  // The most recently used cursor comes first.
 };
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Reads data that is compressed with deflate as if it were a plain file.
 #pragma once
 
 #include <memory>
@@ -6,11 +7,12 @@
 
 namespace shardkeep {
 
-// The most that deflate can shrink anything.
+// The largest factor by which deflate can shrink any data.
 inline constexpr int64_t kMaxDeflateRatio = 1032;
 
-// The `size_bytes` that the raw deflate stream at `bytes` of `file` stands for, as a file. Reads
-// are quick if they go roughly in order, and throw Error (kCorrupt) if the stream is damaged.
+// Returns a file of `size_bytes` whose contents are the raw deflate stream at `bytes` of `file`,
+// decompressed. Its reads are quick if they go roughly in order, and throw Error (kCorrupt) if the
+// stream is damaged.
 std::unique_ptr<ReadableFile> OpenInflated(std::shared_ptr<const ReadableFile> file, Range bytes,
                                            int64_t size_bytes);
 

@@ -36,7 +36,8 @@ class Search {
         !seen_.insert(node.id()).second)
       return;
     if (const PyNode metadata = EntriesIn(node.state().Field("_metadata")); metadata.size() > 0) {
-      // Many dicts may name one table, and a small file must not fill the memory.
+      // Each table is read only once. Many dicts may name one, and a small file must not fill the
+      // memory.
       if (seen_.insert(metadata.id()).second) found_[name] = VersionsIn(metadata);
       return;
     }

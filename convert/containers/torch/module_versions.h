@@ -1,5 +1,6 @@
-// The versions that torch's modules note on their state_dict(). load_state_dict() takes a module
-// that has none for its oldest version, and may then change the values that it is given.
+// Reads and writes the versions that PyTorch's modules record on their state_dict(). They must
+// survive a conversion, because load_state_dict() takes a module without one for its oldest
+// version, and may then change the values that it is given.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +13,14 @@ namespace shardkeep {
 
 class PyNode;
 
-// By each module's name within one state dict.
+// Maps the name of each module within one state dict to its version.
 using ModuleVersions = std::map<std::string, int64_t>;
 
-// By the flat name of each state dict below `root`, whose own name is empty.
+// Returns the versions in each state dict at or below `root`, by the state dict's dotted name. The
+// name of `root` itself is empty.
 std::map<std::string, ModuleVersions> FindModuleVersions(const PyNode& root);
 
-// As the attribute `_metadata` has them.
+// Returns `versions` in the form of a state dict's attribute `_metadata`.
 Value ToMetadata(const ModuleVersions& versions);
 
 }  // namespace shardkeep

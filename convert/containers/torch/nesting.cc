@@ -14,8 +14,8 @@ namespace {
 
 using enum Nesting::Kind;
 
-// A leaf is 0, or 1 for NumPy's array. A container is the letter of its kind, and then each key
-// before its child. Modules' versions stand under the key null.
+// In the JSON, a leaf is 0, or 1 for a NumPy array. A container is an array of its kind's letter
+// and then each key followed by its child. Modules' versions stand under the key null.
 constexpr std::string_view kLetters = "-dlt";
 
 Json ToJson(const Nesting& nesting) {
@@ -33,7 +33,8 @@ Json ToJson(const Nesting& nesting) {
   return json;
 }
 
-// Keeps of a stored nesting what leads to names that are `unplaced`, and takes those from there.
+// Returns the part of the stored nesting `json` that leads to names in `unplaced`, and removes
+// those names from the set. Returns nothing if it leads to none.
 std::optional<Nesting> Restore(const Json& json, const std::string* name,
                                std::set<std::string>& unplaced, int depth) {
   if (!json.is_array() || json.empty() || depth > kMaxNestingDepth) {
@@ -97,7 +98,7 @@ void AddArrayNames(const Nesting& nesting, const std::string* name,
   }
 }
 
-// In a dict, the second of two equal keys would take the place of the first.
+// Returns whether any container has two equal keys. In a dict, the second would replace the first.
 bool HasEqualKeys(const Nesting& nesting) {
   std::set<std::string> keys;
   return std::ranges::any_of(nesting.children, [&](const Nesting& child) {
@@ -146,7 +147,7 @@ void Visit(const Nesting& nesting, const std::string* name, Value::Items& path,
   }
 }
 
-// `paths` share their first `depth` keys.
+// Returns the nesting below `paths`, all of which share their first `depth` keys.
 Nesting Gather(const std::vector<const Value::Items*>& paths, size_t depth) {
   Nesting nesting;
   std::map<std::string, size_t> places;

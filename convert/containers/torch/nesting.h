@@ -1,4 +1,5 @@
-// How the flat names of a checkpoint were nested in Python, so that an export can nest them again.
+// Records how the flat, dotted names of a checkpoint were nested in Python's dicts, lists and
+// tuples, so that an export can nest them again.
 #pragma once
 
 #include <cstdint>
@@ -16,54 +17,62 @@
 
 namespace shardkeep {
 
+// A tree of containers, in which each leaf is one tensor or object.
 struct Nesting {
   enum class Kind : uint8_t { kLeaf, kDict, kList, kTuple };
 
   Kind kind = Kind::kLeaf;
-  Value key;  // In its parent: a string or an integer.
+  Value key;  // The node's key in its parent, which is a string or an integer.
   std::vector<Nesting> children;
-  bool is_array = false;           // Of a leaf: it was NumPy's, and not torch's.
-  ModuleVersions module_versions;  // Of a dict.
+  bool is_array = false;           // True for a leaf that was a NumPy array, and not a tensor.
+  ModuleVersions module_versions;  // The modules' versions, if the node is a state dict.
 
+  // Returns whether this is a dict of leaves under string keys.
   bool IsFlat() const;
-  // Whether NestNames gives just this when there is no record.
+  // Returns whether NestNames would give this same nesting without any record of it.
   bool IsImplied() const;
 };
 
-// The name of what stands under `key` in the container `parent`, which is null for the root.
+// Returns the dotted name of the entry `key` in the container named `*parent`. `parent` is null for
+// the root.
 std::string ChildName(const std::string* parent, const Value& key);
 
-// The name of a root that is no container.
+// The name that a checkpoint's value gets if it is a single leaf, and not a container.
 inline constexpr std::string_view kRootName = "value";
 
 // A container without tensors stays one object if it has more entries than this. The Python package
 // takes this limit and the next from here, so that a save gives the names that a torch file has.
 inline constexpr size_t kMostEntriesTakenApart = 1000;
 
-// The record of a nesting holds containers up to this depth.
+// The greatest depth of containers that an encoded nesting keeps.
 inline constexpr int kMaxNestingDepth = kMaxValueDepth / 2;
 
-// From the keys that lead to each leaf, of which integers are places in lists.
+// Returns the nesting for `paths`, each of which lists the keys that lead to one leaf. An integer
+// key is taken for an index into a list.
 Nesting NestingOfPaths(const std::vector<Value::Items>& paths);
 
+// Returns `nesting` as JSON, which is stored in `Contents::metadata` under kNestingKey.
 std::string EncodeNesting(const Nesting& nesting);
 
-// Of encoded nestings, one that has the keys of all, in the order of their first appearance.
+// Merges the `encoded` nestings into one that has the keys of all, in the order of their first
+// appearance.
 std::string UniteNestings(std::span<const std::string> encoded);
 
-// The leaves that were NumPy's arrays.
+// Returns the names of the leaves that were NumPy arrays.
 std::vector<std::string> ArrayNames(const Nesting& nesting);
 
-// Nests `names` as the source's metadata says. Any that it does not know, as after a renaming,
-// stand at the top. A list that has lost items becomes a dict.
+// Returns `names` nested as the metadata of `source` says. A name that the metadata does not know,
+// as after a renaming, stands at the top. A list that has lost items becomes a dict.
 Nesting NestNames(const Source& source, const std::vector<std::string>& names);
 
-// Builds the containers, and has `leaf` give the value for each name. With `tag_state_dicts`,
-// a dict that has modules' versions becomes a "state dict" of convert/containers/pickle/python.h.
+// Returns the containers of `nesting`, filled with what `leaf` returns for each name. If
+// `tag_state_dicts` is set, a dict that has modules' versions becomes a "state dict" of
+// convert/containers/pickle/python.h.
 Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf,
                   bool tag_state_dicts = false);
 
-// Calls `visit` with each name and the keys that lead to it, of which those of dicts are strings.
+// Calls `visit` with the name of each leaf and the keys that lead to it. The keys of dicts are
+// given as strings, even if they were integers.
 void ForEachLeaf(const Nesting& nesting,
                  const std::function<void(const std::string&, const Value::Items&)>& visit);
 

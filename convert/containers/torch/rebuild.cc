@@ -46,7 +46,7 @@ constexpr auto kStorageTypes = std::to_array<StorageType>({
     {"QUInt2x4Storage", {}, 1},
 });
 
-// Old files name a GPU's storages torch.cuda.*.
+// Only the last part of `name` is compared, since old files name a GPU's storages torch.cuda.*.
 StorageType FindStorageType(std::string_view name) {
   const auto* found =
       std::ranges::find(kStorageTypes, name.substr(name.rfind('.') + 1), &StorageType::name);
@@ -59,7 +59,8 @@ StorageType FindStorageType(std::string_view name) {
 
 RebuiltTensor Unreadable(std::string problem) { return {{.problem = std::move(problem)}}; }
 
-// From elements of two values each to single values.
+// Changes `array` from counting PyTorch's pairs of 4-bit floats to counting single values. Returns
+// false if the pairs are not adjacent along its last dimension.
 bool UnpackF4(StoredArray& array) {
   if (array.shape.empty() || (array.strides.back() != 1 && array.shape.back() > 1)) return false;
   array.offset *= 2;
@@ -96,7 +97,7 @@ RebuiltTensor ParseView(PyNode arguments, bool names_dtype, const std::string& p
     return Unreadable("it has a neg bit that its dtype cannot have");
   if (dtype == DType::kF4 && !UnpackF4(array))
     return Unreadable("its 4-bit values do not lie in rows");
-  // Such as the start of a view of a storage, which only the oldest files have.
+  // In the oldest files a storage may be a view of another, and its id then gives the view's start.
   if (arguments[0][0][5].IsSequence())
     array.offset += std::clamp<int64_t>(arguments[0][0][5][1].integer(), 0, kMaxElements);
   return {{std::move(array)}, storage};

@@ -1,4 +1,4 @@
-// The calls by which PyTorch's pickles rebuild tensors from storages.
+// Parses and builds the calls by which PyTorch's pickles rebuild tensors from their storages.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +10,12 @@
 
 namespace shardkeep {
 
-// What the persistent id of a storage says.
+// A storage, as its persistent id in a pickle describes it.
 struct StorageId {
   std::string key;
   std::string type;
-  int64_t element_bytes = 0;  // 0 if the type is unknown.
-  int64_t count = 0;          // Of elements.
+  int64_t element_bytes = 0;  // It is 0 if the type is unknown.
+  int64_t count = 0;          // The number of elements in the storage.
 };
 
 // A tensor whose array does not have its record yet.
@@ -24,20 +24,24 @@ struct RebuiltTensor {
   std::optional<StorageId> storage;
 };
 
-// Empty unless `node` is a tensor or a storage. Throws Error (kCorrupt) if it is malformed.
+// Returns the tensor that `node` rebuilds, or nothing unless it is a tensor or a storage. Throws
+// Error (kCorrupt), naming `path`, if it is malformed.
 std::optional<RebuiltTensor> ParseTensor(PyNode node, const std::string& path);
 
-// Empty unless `node` is a persistent id that names a storage.
+// Returns the storage that `node` names, or nothing unless it is the persistent id of one. Throws
+// Error (kCorrupt), naming `path`, if it is malformed.
 std::optional<StorageId> ParseStorageId(PyNode node, const std::string& path);
 
-// Gives the tensor its storage's bytes. Throws Error (kCorrupt) unless it lies inside them.
+// Makes `record` the storage of `rebuilt`. Throws Error (kCorrupt) unless the tensor lies inside
+// it.
 void AttachStorage(RebuiltTensor& rebuilt, std::shared_ptr<Record> record, bool big_endian);
 
-// The reverse: the call that makes a row-major tensor from all of the storage `key`. Throws Error
-// (kUnsupported), naming the tensor, if PyTorch has no such dtype.
+// Returns the call that rebuilds `tensor`, row-major, from all of the storage `key`. Throws Error
+// (kUnsupported), naming the tensor, if PyTorch cannot hold its dtype and shape.
 Value RebuildCall(const TensorInfo& tensor, const std::string& key);
 
-// The shape as PyTorch counts it, whose F4 has two values in an element.
+// Returns `dims` as PyTorch counts them. They differ only for 4-bit floats, of which PyTorch packs
+// two into one element. FromTorchDims converts the other way.
 Dims TorchDims(DType dtype, Dims dims);
 Dims FromTorchDims(DType dtype, Dims dims);
 

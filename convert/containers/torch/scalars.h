@@ -1,4 +1,4 @@
-// The numbers in an optimizer's state, which PyTorch may keep as tensors.
+// Reads the numbers in an optimizer's state, which PyTorch may keep as tensors.
 #pragma once
 
 #include <optional>
@@ -10,13 +10,17 @@
 
 namespace shardkeep {
 
-// The elements of the tensors in `value`, counting an empty one as one.
+// Returns how many elements the tensors in `value`, a part of `file`, have in all. An empty tensor
+// counts as one, so the result is 0 only if there are no tensors.
 double ElementsIn(const Value& value, const TorchFile& file);
 
-// The value of a tensor of one element. A whole number becomes an int.
+// Returns the number in `bytes`, which are one element of `dtype`. A whole number becomes an int,
+// and a complex number None.
 Value ScalarFromBytes(DType dtype, const std::string& bytes);
 
-// One entry of an optimizer's state, if it is a plain value or a tensor that stands for a number.
+// Returns `value`, the entry `key` of an optimizer's state in `file`, as a plain value. A tensor
+// without dimensions becomes a number, and so does a "step" of shape [1]. Returns nothing if
+// `value` holds any other tensor.
 std::optional<Value> ScalarOf(const std::string& key, const Value& value, const TorchFile& file,
                               const FileSet& files);
 

@@ -17,9 +17,10 @@
 namespace shardkeep {
 namespace {
 
-// What follows the protocol's number, and from protocol 4 on a frame's length, in a legacy file.
+// A legacy file starts with this pickled number, after the protocol's number and, from protocol 4
+// on, a frame's length.
 constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-// The same number as protocols 0 and 1 spell it.
+// Protocols 0 and 1 spell the magic number of a legacy file as this text.
 constexpr std::string_view kLegacyTextMagic = "L119547037146038801333356L";
 
 bool IsLegacy(std::string_view start) {
@@ -27,7 +28,8 @@ bool IsLegacy(std::string_view start) {
   return start.starts_with('\x80') && start.substr(0, 24).find(kLegacyMagic) != start.npos;
 }
 
-// Reads the object, and then gives its tensors their storages.
+// Builds a TorchFile in two steps: it reads the saved object, and then attaches the storages to its
+// tensors.
 class Unpacker {
  public:
   explicit Unpacker(std::string path) { file_.path = std::move(path); }
@@ -63,7 +65,7 @@ class Unpacker {
   std::vector<RebuiltTensor> tensors_;
 };
 
-// The folder that torch.save puts everything in, with its slash.
+// Returns the folder of the archive in which torch.save has put everything, with its slash.
 std::string FindFolder(const ZipReader& zip, const std::string& path) {
   std::vector<std::string> names;
   std::optional<std::string> folder;
@@ -101,7 +103,8 @@ TorchFile ReadZip(FileSet& files, size_t file, Range range) {
            Quoted(entry.name));
     }
     if (!entry.name.starts_with(folder) || entry.name.ends_with('/')) {
-      zip.Locate(entry);  // So that a damaged name cannot hide an entry.
+      // This checks the entry's header, so that a damaged name cannot hide an entry.
+      zip.Locate(entry);
       continue;
     }
     const std::string name = entry.name.substr(folder.size());
@@ -121,7 +124,8 @@ TorchFile ReadZip(FileSet& files, size_t file, Range range) {
   return result;
 }
 
-// By key. A legacy file gives the length of a storage in elements, whose size only its ids tell.
+// Returns the bytes per element of each storage, by its key. A legacy file gives a storage's length
+// in elements, and only the persistent ids say how large those are.
 std::map<std::string, int64_t> ElementSizes(const Pickle& pickle) {
   std::map<std::string, int64_t> sizes;
   for (uint32_t id = 0; id < pickle.node_count(); ++id) {
@@ -139,7 +143,8 @@ TorchFile ReadLegacy(FileSet& files, size_t number, Range range) {
     range.begin += pickle.size_bytes();
     return pickle;
   };
-  // The magic, the version and facts about the machine. Storages are little-endian on all of them.
+  // The first three pickles hold the magic number, the version and facts about the machine. None is
+  // needed, since storages are little-endian whichever machine saved them.
   for (int skipped = 0; skipped < 3; ++skipped) next();
   const Pickle object = next();
   const Pickle keys = next();

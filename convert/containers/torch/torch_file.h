@@ -1,3 +1,4 @@
+// Parses the files that torch.save writes, without executing anything in them.
 #pragma once
 
 #include <cstddef>
@@ -14,32 +15,40 @@
 
 namespace shardkeep {
 
-// What torch.save wrote, as inert data. Nothing in it has been executed, and no tensor read.
+// The contents of a torch.save file. The tensors' data has not been read.
 struct TorchFile {
   struct Tensor {
     StoredArray array;
-    std::string problem;  // If set, why it cannot be read: "it is sparse".
+    // If not empty, a clause that says why the tensor cannot be read, such as "it is sparse".
+    std::string problem;
   };
 
   std::string path;
-  Value root;  // As convert/containers/pickle/python.h describes. A tensor is a reference into
-               // `tensors`.
+  // The saved object, in the form that convert/containers/pickle/python.h describes. Each tensor in
+  // it is a "tensor reference" with an index into `tensors`.
+  Value root;
   std::vector<Tensor> tensors;
-  std::map<std::string, ModuleVersions> module_versions;  // By flat name.
-  std::map<std::string, std::shared_ptr<Record>> extras;  // A zip's entries that are not torch's.
+  // The modules' versions in each state dict, by the state dict's dotted name.
+  std::map<std::string, ModuleVersions> module_versions;
+  // The entries of the zip archive that are not PyTorch's own, by name.
+  std::map<std::string, std::shared_ptr<Record>> extras;
 
-  // Null unless `value` is a tensor. Throws Error (kUnsupported) for one that cannot be read.
+  // Returns the array of the tensor that `value` refers to, or null if `value` is null or no
+  // tensor. Throws Error (kUnsupported) for a tensor that cannot be read.
   const StoredArray* ArrayOf(const Value* value) const;
 };
 
-// By the first bytes of a file. Any zip archive passes.
+// Returns whether `start`, the first bytes of a file, could be from torch.save. Any zip archive
+// passes.
 bool LooksLikeTorchFile(std::string_view start);
 
-// Reads a file, zip or legacy, or one that lies in `range` of it. Its records are added to `files`.
-// Throws Error: kCorrupt if it is cut off, damaged or something else, with the cause.
+// Parses the file numbered `file` in `files`, or only the bytes `range` of it, in the zip format or
+// the legacy one. Adds its storages to `files` as records. Throws Error with the cause: kCorrupt if
+// it is cut off, damaged or unknown, and kUnsupported for TorchScript, a plain pickle and the like.
 TorchFile ReadTorchFile(FileSet& files, size_t file, std::optional<Range> range = {});
 
-// `value` with the tensors that it refers to read into it.
+// Returns `value`, a part of `file`, with each tensor reference replaced by a "tensor" that holds
+// its data. This reads the tensors, so they must be small.
 Value WithTensorsInline(const Value& value, const TorchFile& file, const FileSet& files);
 
 }  // namespace shardkeep

@@ -13,14 +13,15 @@ inline constexpr std::string_view kZip64End = "PK\6\6";
 inline constexpr std::string_view kZip64Locator = "PK\6\7";
 inline constexpr std::string_view kZipEnd = "PK\5\6";
 
-// Without the names and extra fields that follow the headers.
+// The fixed sizes of the zip structures, without the names and extra fields that follow headers.
 inline constexpr int64_t kZipLocalHeaderBytes = 30;
 inline constexpr int64_t kZipCentralHeaderBytes = 46;
 inline constexpr int64_t kZip64EndBytes = 56;
 inline constexpr int64_t kZip64LocatorBytes = 20;
 inline constexpr int64_t kZipEndBytes = 22;
 
-// A 32-bit field with this value stands for one in the extra field of that id.
+// A 32-bit field with the value kZipSaturated has its real value in the extra field whose id is
+// kZip64ExtraId.
 inline constexpr uint32_t kZipSaturated = 0xFFFFFFFF;
 inline constexpr uint16_t kZip64ExtraId = 1;
 

@@ -59,7 +59,7 @@ std::string_view ZipReader::Fetch(int64_t offset, int64_t size) {
 }
 
 int64_t ZipReader::FindEnd() {
-  // A comment of up to 64 KiB may follow it.
+  // A comment of up to 64 KiB may follow the end record.
   for (const int64_t reach : {kWindowBytes, 64 * kKiB + kZipEndBytes}) {
     const int64_t begin = std::max<int64_t>(0, range_.size() - reach);
     const std::string_view tail = Fetch(begin, range_.size() - begin);
@@ -133,7 +133,8 @@ RecordPlace ZipReader::Locate(const Entry& entry) {
   }
   const std::string_view header =
       Fetch(entry.header_offset, kZipLocalHeaderBytes + std::ssize(entry.name));
-  // The extra field here is not the one in the directory: it has the padding that aligns the data.
+  // The local header's extra field differs from the directory's: it has padding that aligns the
+  // data.
   const int64_t begin = entry.header_offset + std::ssize(header) + FieldAt<uint16_t>(header, 28);
   const bool is_deflated = entry.method == kDeflate;
   if (!header.starts_with(kZipLocalHeader) || !header.ends_with(entry.name) ||
@@ -152,7 +153,7 @@ RecordPlace ZipReader::Locate(const Entry& entry) {
 
 std::string ZipReader::Read(const Entry& entry, int64_t max_bytes) {
   const RecordPlace place = Locate(entry);
-  // What is deflated could be a thousand times the file, so it gets less trust.
+  // A deflated entry could expand a thousandfold, so its limit also depends on its stored size.
   if (entry.size_bytes > std::min(max_bytes, 64 * kMiB + 16 * entry.stored_bytes)) {
     Fail(ErrorKind::kUnsupported,
          "{}: the entry {} has {}, which is past the limit. Save large data as tensors.",

@@ -1,3 +1,4 @@
+// Reads the directory and the entries of a zip archive.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,8 @@
 
 namespace shardkeep {
 
-// A zip archive, zip64 too, in a stretch of a file. Methods throw Error: kCorrupt for damage, and
-// kUnsupported for encryption or a compression other than deflate.
+// A zip or zip64 archive that lies in a range of a file. The methods throw Error: kCorrupt for
+// damage, and kUnsupported for encryption or a compression other than deflate.
 class ZipReader {
  public:
   struct Entry {
@@ -23,23 +24,26 @@ class ZipReader {
     uint16_t method = 0;
   };
 
-  // Reads the central directory.
+  // Reads the central directory of the archive in `range` of the file numbered `file`.
   ZipReader(const FileSet& files, size_t file, Range range);
 
   const std::vector<Entry>& entries() const { return entries_; }
 
-  // PyTorch can be told to write zeros in place of all checksums.
+  // Returns false if all CRCs are zero, which PyTorch can be told to write in place of real ones.
   bool has_checksums() const { return has_checksums_; }
 
+  // Returns where the data of `entry` lies in the file, after checking the entry's own header.
   RecordPlace Locate(const Entry& entry);
 
-  // Checked against its CRC.
+  // Returns the contents of `entry`, checked against its CRC. Throws Error (kUnsupported) if it has
+  // more than `max_bytes`, or is both large and implausibly well compressed.
   std::string Read(const Entry& entry, int64_t max_bytes);
 
  private:
   [[noreturn]] void Refuse(std::string_view problem) const;
 
-  // Offsets count from the start of the archive. The view lasts until the next call.
+  // Returns `size` bytes at `offset` from the start of the archive. The view is valid until the
+  // next call.
   std::string_view Fetch(int64_t offset, int64_t size);
   int64_t FindEnd();
   Range FindDirectory();
@@ -48,7 +52,8 @@ class ZipReader {
   std::shared_ptr<const ReadableFile> file_;
   size_t number_;
   Range range_;
-  std::string window_;  // The headers of a small archive are a few reads, not one each.
+  // The bytes last read, so that the headers of a small archive take a few reads and not one each.
+  std::string window_;
   int64_t window_offset_ = 0;
   std::vector<Entry> entries_;
   bool has_checksums_ = false;

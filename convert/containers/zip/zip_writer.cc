@@ -22,7 +22,8 @@ using Entry = ZipPlan::Entry;
 constexpr int64_t kAlignment = 64;
 constexpr uint16_t kPaddingExtraId = 0x4246;
 constexpr uint16_t kVersion = 45;
-// The CRC follows the data, so that the header can be written before it is known. Names are UTF-8.
+// These flags say that names are UTF-8, and that the CRC follows the data, so that a header can be
+// written before its CRC is known.
 constexpr uint16_t kFlags = 1 << 3 | 1 << 11;
 constexpr uint16_t kFirstOfJanuary1980 = 0x21;
 
@@ -39,7 +40,7 @@ bool IsWide(const Entry& entry) { return entry.size_bytes >= kZipSaturated; }
 
 std::string LocalHeader(const Entry& entry) {
   const std::string& name = entry.item.name;
-  // This is what tells a reader that the descriptor has 64-bit sizes.
+  // The zip64 extra field tells a reader that the descriptor has 64-bit sizes.
   std::string extra =
       IsWide(entry) ? Pack("", kZip64ExtraId, uint16_t{16}, int64_t{0}, int64_t{0}) : "";
   const int64_t end = entry.header_offset + kZipLocalHeaderBytes + name.size() + extra.size() + 4;
@@ -84,7 +85,8 @@ std::string Directory(const std::vector<Entry>& entries, std::span<const uint32_
                       uint16_t{0});
 }
 
-// A file that is open only from its first byte to its last, as one pass can fill thousands.
+// An output file that is open only from its first write to its last, since one pass can fill
+// thousands of files.
 class Output {
  public:
   Output(int64_t size_bytes, ProgressMeter& meter,
@@ -112,8 +114,8 @@ class Output {
   std::unique_ptr<SegmentWriter> file_;
 };
 
-// Each header and trailer is written along with the tensor beside it. Written ahead, they would
-// each keep a segment of the file waiting in memory.
+// Writes one archive. Each header and descriptor is written along with the tensor beside it. If
+// they were written ahead, each would keep a segment of the file waiting in memory.
 class ArchiveWriter {
  public:
   ArchiveWriter(const Source& source, const ZipPlan& plan, int64_t base, Output& out)

@@ -30,7 +30,8 @@ class DcpPlanner {
     trusted_.insert({"torch.serialization._get_layout", Trusted("metadata._MEM_FORMAT_ENCODING")});
   }
 
-  // Archives that are written whole must come before those that are streamed.
+  // Adds objects and empty tensors first, since ZipFilePlan needs the archives that are not
+  // streamed before those that are.
   void AddAll(const std::vector<std::string>& names, const Context& context) {
     std::vector<std::string> stand_ins;
     for (const std::string& name : names) {
@@ -117,7 +118,8 @@ class DcpPlanner {
         add((*catalog_.owners[number])[cell], box);
       });
     }
-    // Its dtype, layout, requires_grad, memory format and pin_memory.
+    // TensorProperties is pickled as its dtype, layout, requires_grad, memory format and
+    // pin_memory.
     const Value properties =
         Value::Tuple({Global(std::string(TorchDTypeName(tensor.dtype).value())),
                       Call("torch.serialization._get_layout", {"torch.strided"}), false,
@@ -132,7 +134,8 @@ class DcpPlanner {
   const Source& source_;
   const Catalog& catalog_;
   const DcpExportOptions& options_;
-  std::set<std::string> trusted_;  // For the metadata, which holds nothing from the source.
+  // The classes that the .metadata file may name. It holds no object from the source.
+  std::set<std::string> trusted_;
   std::vector<File> files_;
   std::map<std::string, Value> entries_;
   Value::Entries storage_;

@@ -20,7 +20,8 @@ using enum PyNode::Kind;
 
 PyNode EntriesOf(PyNode dict) { return dict.IsObject() ? dict.added_entries() : dict; }
 
-// Fields are looked for by name, as the classes have moved and grown from version to version.
+// Reads DCP's Metadata object. It looks for fields by name, since PyTorch's classes have moved and
+// grown from version to version.
 class MetadataReader {
  public:
   MetadataReader(FileSet& files, const Pickle& pickle)
@@ -82,7 +83,8 @@ class MetadataReader {
   }
 
   DcpMetadata::Item Locate(std::string_view key, const Dims& offset) {
-    // Each takes many bytes of a pickle, unless it names the same list over and over.
+    // Each chunk takes many bytes of the pickle, so there are more chunks than bytes only if the
+    // pickle names one list over and over.
     if (--allowance_ < 0) Refuse("it repeats its chunks");
     const std::map<Dims, PyNode>& known = stored_[key];
     const auto found = known.find(offset);

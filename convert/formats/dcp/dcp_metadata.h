@@ -1,4 +1,5 @@
-// The pickled index of a distributed checkpoint, in any version.
+// Reads the .metadata file, the pickled index of a DCP checkpoint, as any version of PyTorch writes
+// it.
 #pragma once
 
 #include <optional>
@@ -11,14 +12,16 @@
 namespace shardkeep {
 
 inline constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.";
-// An attribute that PyTorch ignores. Its own paths cannot tell integer keys from strings, or tuples
-// from lists.
+// The attribute of the metadata in which Shardkeep stores the encoded Nesting. PyTorch ignores it.
+// PyTorch's own paths cannot tell integer keys from strings, or tuples from lists.
 inline constexpr const char* kDcpNestingField = "shardkeep_nesting";
-// Another such attribute, with the metadata of the safetensors file that was converted.
+// The attribute in which Shardkeep stores the metadata of a safetensors file that was converted.
+// PyTorch ignores it.
 inline constexpr const char* kDcpCarriedField = "shardkeep_metadata";
 
 struct DcpMetadata {
-  // An archive as torch.save writes it, and for a tensor the box that it holds.
+  // The place of one torch.save archive in a data file. If the archive holds a chunk of a tensor,
+  // `box` says which.
   struct Item {
     Box box;
     size_t file = 0;
@@ -28,19 +31,22 @@ struct DcpMetadata {
   struct Entry {
     std::string key;
     bool is_tensor = false;
-    std::optional<DType> dtype;  // Empty if Shardkeep has none like it.
+    std::optional<DType> dtype;  // It is empty if Shardkeep has no such dtype.
     Dims shape;
-    std::vector<Item> items;  // An object has one.
+    std::vector<Item> items;  // The chunks of a tensor, or the one item of an object.
   };
 
   std::vector<Entry> entries;
-  std::vector<Value::Items> paths;  // Of the keys, before they were joined.
+  // For each entry, the keys that led to it before PyTorch joined them with dots.
+  std::vector<Value::Items> paths;
   Value mcore_data;
-  std::string nesting;  // Empty unless Shardkeep wrote it.
-  std::string carried;  // Likewise; the text of kDcpCarriedField.
+  std::string nesting;  // The text of kDcpNestingField, or empty if there is none.
+  std::string carried;  // The text of kDcpCarriedField, or empty if there is none.
 };
 
-// Adds the files that it names to `files`, and checks that they are long enough. Throws Error.
+// Reads the metadata file `name`. Adds it and the data files that it names to `files`, and checks
+// that those are long enough. Throws Error: kCorrupt for damage or a missing file, and kUnsupported
+// for a newer version or data that was written through an extension.
 DcpMetadata ReadDcpMetadata(FileSet& files, const std::string& name);
 
 }  // namespace shardkeep

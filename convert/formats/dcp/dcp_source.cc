@@ -27,7 +27,7 @@ std::vector<std::string> MetadataNames(const FileSet& files) {
   std::vector<std::string> names = files.fs().List(files.directory());
   if (std::ranges::count(names, kDcpMetadataName) > 0) return {std::string(kDcpMetadataName)};
   auto count = std::ranges::count_if(names, IsRankMetadataName);
-  // A rank whose data is there counts too, so that its metadata is missed.
+  // A rank that has a data file counts too, so that the lack of its metadata is reported.
   if (count > 0 && std::ranges::any_of(names, [&](const std::string& name) {
         return IsDcpDataName(name) &&
                ParseDecimal(std::string_view(name).substr(2, name.find('_', 2) - 2)) >= count;
@@ -74,8 +74,9 @@ bool AreSameCopies(FileSet& files, const Entry& entry, const Item& a, const Item
   return encoded(a) == encoded(b);
 }
 
-// Ranks that save without talking to each other each list their own items, replicas included.
-// Returns false if the two have different values for the same item.
+// Adds the items of `other` to `entry`, and returns false if the two have different values for the
+// same item. Ranks that save without talking to each other each list their own items, replicas
+// included.
 bool Merge(Assembly& assembly, Entry& entry, const Entry& other) {
   if (entry.is_tensor != other.is_tensor || entry.dtype != other.dtype ||
       entry.shape != other.shape) {
@@ -111,7 +112,8 @@ DcpMetadata ReadAllMetadata(Assembly& assembly) {
       }
     }
   }
-  // One rank's copy may be only its own slice, or its own random state.
+  // Entries that differ are left out, since one rank's copy may be only its slice or its random
+  // state.
   std::erase_if(all.entries, [&](const Entry& entry) { return differing.contains(entry.key); });
   for (const std::string& key : differing)
     assembly.LeaveOut(key, "the ranks saved different values under one name");
@@ -134,7 +136,8 @@ void AddTensor(Assembly& assembly, Entry entry) {
   assembly.AddTensor(std::move(entry.key), *entry.dtype, std::move(entry.shape), std::move(chunks));
 }
 
-// A small item always fits, and larger ones share `room_bytes`.
+// Returns whether the tensors of `file` can be kept in memory inside an object. Up to 1 MiB always
+// fits, and larger items use up `room_bytes`.
 bool FitsInline(const TorchFile& file, int64_t& room_bytes) {
   int64_t size_bytes = 0;
   const bool fits = !AnyPart(file.root, [&](const Value& part) {
@@ -157,7 +160,7 @@ bool IsDcpFileName(const std::string& name) {
 }
 
 bool IsDcpDirectory(FileSystem& fs, const std::string& path) {
-  // Eclipse has a directory of the metadata's name.
+  // Eclipse makes a directory named .metadata, which is no sign of a checkpoint.
   return IsDirectory(fs, path) && !IsDirectory(fs, JoinPath(path, kDcpMetadataName)) &&
          std::ranges::any_of(fs.List(path), IsDcpFileName);
 }

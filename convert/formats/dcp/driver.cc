@@ -1,4 +1,4 @@
-// PyTorch's distributed checkpoints, as torch.distributed.checkpoint saves and loads them.
+// The driver for PyTorch's distributed checkpoints, as torch.distributed.checkpoint saves them.
 #include "convert/formats/driver.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// The safetensors files of single ranks that PyTorch's HuggingFaceStorageWriter leaves.
+// The driver for the safetensors files of single ranks that PyTorch's HuggingFaceStorageWriter
+// leaves.
 #include "convert/formats/driver.h"
 
 #include "ckpt/io/path.h"

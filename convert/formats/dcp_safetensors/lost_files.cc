@@ -44,7 +44,7 @@ Sign SignInIndex(const SlicedSave& save, const WeightIndex& index) {
   if (!absent.empty())
     return fmt::format("the model's index lists {}, which no rank's file holds",
                        QuotedList(absent));
-  // A cast may lie between the index and the save, and changes the total by a power of two.
+  // The index may count exactly twice the bytes, if the weights were cast between it and the save.
   const int64_t held = TotalBytesOf(save);
   const int64_t total = index.total_bytes.value_or(held);
   if (total <= held || total == 2 * held) return std::nullopt;
@@ -52,8 +52,9 @@ Sign SignInIndex(const SlicedSave& save, const WeightIndex& index) {
                      total, held);
 }
 
-// A rank that holds slices of one tensor should hold slices of another that is cut among the same
-// ranks before it. So a file that the rank lacks altogether has probably been lost.
+// Looks for gaps in the files' names. Also, if one tensor is cut among ranks 1 to n and another
+// among more ranks, then rank n + 1 should hold a slice of the first too. If that rank lacks the
+// file for it altogether, the file has probably been lost.
 Sign SignInFileNames(const SlicedSave& save) {
   std::set<int64_t> ranks;
   std::set<int64_t> numbers;
@@ -107,7 +108,7 @@ struct EvenCut {
 // configuration. If no cut dimension has such a size, but they would with more slices, then the
 // last ranks are lost.
 Sign SignInShapes(const SlicedSave& save, const SaveEvidence& evidence) {
-  std::map<EvenCut, std::string> cuts;  // With a tensor that is cut so.
+  std::map<EvenCut, std::string> cuts;  // Each cut has the name of one tensor that is cut so.
   std::set<int64_t> whole_sizes;
   for (const auto& [name, tensor] : save.tensors) {
     for (size_t d = 0; d < tensor.shape.size(); ++d) {
@@ -135,7 +136,7 @@ Sign SignInShapes(const SlicedSave& save, const SaveEvidence& evidence) {
       if (size < held || CeilDiv(size, count) != cut.size) continue;
       std::set<int64_t>& agreeing = slice_sizes_by_lost_count[count - cut.count];
       agreeing.insert(cut.size);
-      // One such size among the tensors alone may be chance.
+      // A single match among the tensors' own sizes may be chance.
       if (sign || (agreeing.size() < 2 && !configured.contains(size))) continue;
       sign = fmt::format(
           "the slices of tensor {} add up to {} where the model's sizes suggest {}, so the files "

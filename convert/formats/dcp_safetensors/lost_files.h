@@ -16,7 +16,8 @@
 
 namespace shardkeep {
 
-// The fields of "shard-<rank>-model-<number>-of-<count>.safetensors". Both count from 1.
+// The numbers in the name "shard-<rank>-model-<number>-of-<count>.safetensors". `rank` and `number`
+// count from 1.
 struct RankFileName {
   int64_t rank = 0;
   int64_t number = 0;
@@ -26,26 +27,28 @@ struct RankFileName {
 struct SlicedTensor {
   DType dtype = DType::kU8;
   Dims shape;               // The shape of all its slices together.
-  std::vector<Box> boxes;   // Its slices, including empty ones.
+  std::vector<Box> boxes;   // The tensor's slices, including empty ones.
   std::set<int64_t> ranks;  // The ranks that hold the slices.
   int64_t number = 0;       // The number in the names of the slices' files.
 };
 
+// The files that a directory has, and the tensors that their slices add up to.
 struct SlicedSave {
   std::vector<RankFileName> files;
   std::map<std::string, SlicedTensor> tensors;
 };
 
-// What other files say about the model.
+// What the model's index and its configuration say about the model.
 struct SaveEvidence {
   std::optional<WeightIndex> index;
-  std::map<std::string, int64_t> sizes;  // From config.json, such as "hidden_size".
+  std::map<std::string, int64_t> sizes;  // Sizes from config.json, such as "hidden_size".
 };
 
 // Reads the index and the configuration from the first of `directories` that has each.
 SaveEvidence ReadSaveEvidence(FileSystem& fs, const std::vector<std::string>& directories);
 
-// Returns a clause that says what suggests a lost file, or nothing. Does no I/O.
+// Returns a clause that says why `save` seems to have lost a file, or nothing if there is no sign
+// of that. It does no I/O.
 std::optional<std::string> FindSignOfLostFile(const SlicedSave& save, const SaveEvidence& evidence);
 
 }  // namespace shardkeep

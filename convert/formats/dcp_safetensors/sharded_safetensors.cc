@@ -87,7 +87,8 @@ class SliceGatherer {
   }
 
  private:
-  // An empty slice may start anywhere beyond the end, so it counts only if there is no other.
+  // Returns the smallest shape that holds all `chunks`. An empty slice may start anywhere beyond
+  // the end, so it counts only if there is no other.
   static Dims WholeShape(const std::vector<Chunk>& chunks) {
     const auto is_empty = [](const Chunk& chunk) { return ElementCount(chunk.box.shape) == 0; };
     const bool all_empty = std::ranges::all_of(chunks, is_empty);

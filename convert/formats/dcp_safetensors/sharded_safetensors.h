@@ -16,12 +16,14 @@ inline constexpr std::string_view kRankFilesFolder = "sharded";
 // Returns true for a name like "shard-00002-model-00001-of-00003.safetensors".
 bool IsRankSafetensorsName(std::string_view name);
 
-// Returns true if such files lie in `path`, or in its subdirectory kRankFilesFolder.
+// Returns true if the ranks' safetensors files lie in `path`, or in its subdirectory
+// kRankFilesFolder.
 bool IsShardedSafetensorsDirectory(FileSystem& fs, const std::string& path);
 
-// The source has whole tensors. Throws Error (kCorrupt) if the slices leave a gap or overlap, or if
-// two copies of one differ. The files record neither the whole shapes nor the number of ranks, so
-// where something suggests that a file is lost, the source's contents have a partiality.
+// Opens the directory `path` as a Source of whole tensors. Throws Error (kCorrupt) if the slices
+// leave a gap or overlap, or if two replicas of one differ. The files record neither the whole
+// shapes nor the number of ranks, so if something suggests that a file is lost, the Source has
+// `Contents::partiality` set.
 SourcePtr OpenShardedSafetensors(const std::string& path, const Context& context);
 
 }  // namespace shardkeep

@@ -37,7 +37,8 @@ bool IsTag(FileSystem& fs, const std::string& path) {
   return is_tag;
 }
 
-// The universal checkpoint of which `path` is the folder "zero", or a parameter's folder.
+// Returns the universal checkpoint that `path` lies in, if `path` is its folder "zero" or the
+// folder of one of its parameters.
 std::optional<std::string> TagAbove(FileSystem& fs, const std::string& path) {
   const bool is_parameter = Has(fs, path, "fp32.pt");
   if (!is_parameter && !Has(fs, path, BaseName(kUniversalStateName))) return std::nullopt;
@@ -91,7 +92,7 @@ void ReadModelRanks(const Tag& tag) {
       tag.path(), count));
 }
 
-// `folder` is the tag's name in `directory`, or empty if that is the tag.
+// Opens the tag named `folder` in `directory`. `folder` is empty if `directory` is the tag itself.
 SourcePtr OpenTag(const std::string& path, const std::string& directory, const std::string& folder,
                   const Context& context) {
   FileSystem& fs = context.fs();
@@ -109,7 +110,8 @@ SourcePtr OpenTag(const std::string& path, const std::string& directory, const s
   return std::move(assembly).Finish();
 }
 
-// Hugging Face's Trainer keeps the configuration and the tokenizer beside the tag.
+// Opens the tag at `path`, with side files from the directory above it if they are there. Hugging
+// Face's Trainer keeps the configuration and the tokenizer beside the tag.
 SourcePtr OpenGivenTag(const std::string& path, const Context& context) {
   FileSystem& fs = context.fs();
   const std::string real = fs.RealPath(path);
@@ -143,13 +145,15 @@ std::optional<std::string> LatestTag(FileSystem& fs, const std::string& run) {
   return latest ? latest : ReadLatest(fs, run, kLatestUniversalName);
 }
 
-// Tags that differ only in their numbers form a series, whose order is known.
+// Returns `tag` without its digits. Tags that differ only in their numbers form a series, whose
+// order is known.
 std::string SeriesOf(std::string tag) {
   std::erase_if(tag, [](unsigned char c) { return std::isdigit(c) != 0; });
   return tag;
 }
 
-// The directories that are tags, or by their names were to become one. The newest come first.
+// Returns the directories in `run` that are tags, or that are named like the `latest` one, newest
+// first.
 std::vector<std::string> ListTags(FileSystem& fs, const std::string& run,
                                   const std::optional<std::string>& latest) {
   std::vector<std::string> tags;

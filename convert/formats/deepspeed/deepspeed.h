@@ -1,4 +1,6 @@
-// DeepSpeed's checkpoints: model.<name> and optimizer.{master,exp_avg,exp_avg_sq}.<name>.
+// Finds, reads and writes DeepSpeed's checkpoints. A tag is the directory of one save, and a run is
+// the directory that holds the tags. Tensors are named model.<name> and
+// optimizer.{master,exp_avg,exp_avg_sq}.<name>.
 #pragma once
 
 #include <optional>
@@ -9,19 +11,23 @@
 
 namespace shardkeep {
 
-// A run directory or one tag's, by the names in it, so a damaged one counts.
+// Returns whether `path` is a run, a tag, or a folder inside a universal checkpoint. It looks only
+// at the names of files, so a damaged checkpoint counts.
 bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path);
 bool IsDeepSpeedTag(FileSystem& fs, const std::string& path);
 
-// Returns the tag that the run names as its latest, or else the last of its only series of tags.
+// Returns the tag that `run` names as its latest. If it names none, returns the newest tag,
+// provided that the tags' names differ only in their numbers.
 std::optional<std::string> LatestDeepSpeedTag(FileSystem& fs, const std::string& run);
 
-// Returns the names of a run's tags, oldest first. One that is still being saved is noted instead.
+// Returns the names of the tags in `run`, oldest first. An unfinished tag that is newer than the
+// run's latest is left out, with a note.
 std::vector<std::string> ListDeepSpeedTags(const std::string& run, const Context& context);
 
+// Opens the tag at `path`, or the latest tag if `path` is a run.
 SourcePtr OpenDeepSpeed(const std::string& path, const Context& context);
 
-// The files keep what they need of the source alive.
+// Returns the files of a universal checkpoint of `source`. They keep what they need of it alive.
 std::vector<ExportFile> PlanUniversalExport(const SourcePtr& source, const Context& context);
 
 // Returns whether `name`, in a step's directory, is one that DeepSpeed or Megatron writes there.

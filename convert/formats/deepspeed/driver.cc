@@ -1,4 +1,4 @@
-// DeepSpeed's checkpoints. Its ZeRO checkpoints are read, and its universal ones are written too.
+// The driver for DeepSpeed. It reads ZeRO and universal checkpoints, and writes universal ones.
 #include "convert/formats/driver.h"
 
 #include <algorithm>

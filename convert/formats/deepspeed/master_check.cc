@@ -18,7 +18,8 @@
 namespace shardkeep::deepspeed {
 namespace {
 
-// Kernels do not all round to nearest, so the last place may differ.
+// Returns whether the `count` elements of `master` round to `weights`. Kernels do not all round to
+// nearest, so the last place may differ.
 bool RoundsTo(DType master_dtype, const std::string& master, DType dtype,
               const std::string& weights, int64_t count) {
   std::string rounded(weights.size(), '\0');
@@ -29,7 +30,8 @@ bool RoundsTo(DType master_dtype, const std::string& master, DType dtype,
   return CompareElements(dtype, AsBytes(weights).data(), dtype, data, count, last_place).count == 0;
 }
 
-// It goes round the FileSet, which would oblige a conversion to read and check the whole record.
+// Returns `count` elements of `array` from `from` on, or nothing if they are not stored plainly. It
+// bypasses FileSet::Read, which would oblige a conversion to read and check the whole record.
 std::optional<std::string> Peek(const FileSet& files, const StoredArray& array, int64_t from,
                                 int64_t count) {
   const RecordPlace& place = array.record->place();
@@ -59,7 +61,8 @@ void CompareAll(const Source& source, const std::string& weights_name,
   }
 }
 
-// These options let the weights lag behind their masters, or quantize them.
+// Returns whether `config` has an option that lets the weights lag behind the master weights, or
+// that quantizes them.
 bool MayDiffer(const Value* config) {
   return FieldOf(FieldOf(config, "zero_optimization"), "zenflow") != nullptr ||
          FieldOf(config, "quantize_training") != nullptr ||
@@ -78,8 +81,8 @@ void CheckSample(Assembly& assembly, const ModelStates& states, const Sample& sa
   if (SampleAgrees(assembly.files(), *sample.weights, at, sample.chunk->array, 0).value_or(true))
     return;
   const std::string& path = sample.chunk->array.record->path();
-  // Each alone occurs in healthy runs: after a fresh optimizer, or with averaged weights swapped
-  // in.
+  // Different steps or different weights alone occur in healthy runs: after a fresh optimizer, or
+  // with averaged weights swapped in. Only both together are an error.
   if (step && *step != engine_step) {
     FailMixed(path, states.file.path,
               fmt::format("the step is {} here and {} there, and the weights of {} differ", *step,
@@ -114,7 +117,7 @@ void CheckAgreement(Assembly& assembly, const std::string& prefix, const ModelSt
   const Value& root = states.file.root;
   const int64_t steps = IntOf(FindField(root, "global_steps")).value_or(0);
   const int64_t skipped = IntOf(FindField(root, "skipped_steps")).value_or(0);
-  // Only a step copies the masters to the weights.
+  // Only an optimizer step copies the master weights to the weights, so there must have been one.
   if (skipped < 0 || steps <= skipped || MayDiffer(FindField(root, "ds_config"))) return;
   std::map<size_t, Sample> samples;  // The largest chunk of each file.
   for (const auto& [name, master] : masters) {

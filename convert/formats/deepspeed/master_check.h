@@ -1,4 +1,5 @@
-// Weights in training precision are their masters, rounded. That ties files to each other.
+// Checks that the files of a DeepSpeed checkpoint are from one save. The weights in training
+// precision must be the master weights, rounded.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +11,15 @@
 
 namespace shardkeep::deepspeed {
 
-// Whether a few elements of `master`, from `from` on, round to those of `weights` from `at` on.
-// Both count in row-major order. Empty if they are stored in a way that is costly to sample.
+// Returns whether a few elements of `master`, starting at its element `from`, round to those of
+// `weights` starting at `at`. Both count in row-major order. Returns nothing if either array is
+// stored in a way that is costly to sample.
 std::optional<bool> SampleAgrees(const FileSet& files, const StoredArray& weights, int64_t at,
                                  const StoredArray& master, int64_t from);
 
-// Has verify compare all weights that are stored with their masters, and samples each rank's file
-// now. `step` is the optimizer's. Throws Error (kCorrupt) if the counters disagree as well.
+// Compares a sample from each rank's file of `masters` with the weights in `states`, and adds
+// checks to `assembly` by which a verification compares them all. A sample that differs gives a
+// warning. If the optimizer's `step` also differs from the model's, this throws Error (kCorrupt).
 void CheckAgreement(Assembly& assembly, const std::string& prefix, const ModelStates& states,
                     const StoredTensors& masters, std::optional<int64_t> step);
 

@@ -52,7 +52,8 @@ void CollectFragments(const TorchFile& file,
   }
 }
 
-// Keeps one rank's pickle in memory at a time.
+// Adds the frozen parameters of ZeRO stage 3 from the ranks' pieces. It keeps only one further
+// rank's pickle in memory at a time.
 void AddPartitionedFrozen(const Tag& tag, const std::string& model, const ModelStates& states,
                           int64_t ranks) {
   std::map<std::string, std::vector<StoredArray>> fragments;
@@ -66,7 +67,8 @@ void AddPartitionedFrozen(const Tag& tag, const std::string& model, const ModelS
   const Value* shapes = FindField(states.file.root, "frozen_param_shapes");
   for (const Parameter& parameter : ParseShapes(shapes, states.file)) {
     const std::vector<StoredArray>& pieces = fragments[parameter.name];
-    // A parameter that was frozen after the optimizer was made has a master too.
+    // A parameter that was frozen after the optimizer was made has been added from its master
+    // weights.
     if (tag.assembly().HasTensor(model + parameter.name)) continue;
     if (std::ssize(pieces) != ranks ||
         FindMisfit({parameter}, Partitioning::kByParameter, pieces)) {
@@ -79,7 +81,7 @@ void AddPartitionedFrozen(const Tag& tag, const std::string& model, const ModelS
   }
 }
 
-// Stage 2 stores frozen parameters a second time.
+// Adds as replicas the second copies of frozen parameters that ZeRO stage 2 stores.
 void AddWholeFrozen(Assembly& assembly, const std::string& model, const ModelStates& states) {
   std::map<std::string, std::vector<StoredArray>> fragments;
   CollectFragments(states.file, fragments);
@@ -127,8 +129,8 @@ int64_t ModelStates::ModelRankCount() const {
   const auto degree = [](const Value* value) {
     return std::clamp<int64_t>(IntOf(value).value_or(1), 1, kMaxDegree);
   };
-  // These are newer, and better: mp_world_size also counts sequence parallelism, which cuts
-  // nothing.
+  // These newer fields are preferred, since mp_world_size also counts sequence parallelism, which
+  // cuts no weights.
   const Value* degrees = FindField(file.root, "checkpoint_parallel_dimensions");
   if (degrees == nullptr) return degree(FindField(file.root, "mp_world_size"));
   return degree(FindField(*degrees, "tp_degree")) * degree(FindField(*degrees, "pp_degree"));
@@ -186,7 +188,7 @@ void AddWeights(const Tag& tag, const std::string& prefix, const ModelStates& st
     const std::string name = KeyName(key);
     if (assembly.HasTensor(model + name)) continue;
     const StoredArray* array = states.partitioned ? states.file.ArrayOf(&value) : nullptr;
-    // Old versions put one element in a placeholder.
+    // A placeholder is empty, except that old versions of DeepSpeed put one element in it.
     if (array != nullptr && (array->shape == Dims{0} || array->shape == Dims{1}) &&
         !buffers.contains(name) && !name.ends_with("_extra_state")) {
       assembly.LeaveOut(model + name, "stage 3 saved only a placeholder for it");

@@ -1,4 +1,4 @@
-// The *_model_states.pt files, which every kind of DeepSpeed checkpoint has.
+// Reads the *_model_states.pt files, which every kind of DeepSpeed checkpoint has.
 #pragma once
 
 #include <cstdint>
@@ -14,35 +14,38 @@ namespace shardkeep::deepspeed {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-// Those of one model-parallel rank.
+// The model's state on one model-parallel rank.
 struct ModelStates {
-  LoadedFile file;  // Of data-parallel rank 0.
+  LoadedFile file;  // The file that data-parallel rank 0 saved.
   int64_t model_rank = 0;
-  bool partitioned = false;             // Stage 3, whose module has placeholders for parameters.
-  std::map<std::string, Value> module;  // The entries of its state dict.
-  std::vector<Group> groups;            // Empty without ZeRO.
+  // True for ZeRO stage 3, whose module has only placeholders for its parameters.
+  bool partitioned = false;
+  std::map<std::string, Value> module;  // The entries of the module's state dict.
+  std::vector<Group> groups;  // The optimizer's parameter groups. The list is empty without ZeRO.
 
-  // Null unless the module holds all of this parameter's weights.
+  // Returns the weights of the parameter `name`, or null unless the module holds them whole, with
+  // this `shape`.
   const StoredArray* WholeWeights(const std::string& name, const Dims& shape) const;
-  // The dtype that a parameter was trained in.
+  // Returns the dtype that the parameter `name` was trained in.
   DType DTypeOf(const std::string& name) const;
-  // How many model-parallel ranks saved.
+  // Returns the number of model-parallel ranks that saved.
   int64_t ModelRankCount() const;
 };
 
 ModelStates LoadModelStates(const Tag& tag, int64_t model_rank);
 
-// Parses the entry "param_shapes" of a file. Empty if there is none.
+// Returns the groups in the entry "param_shapes" of `file`, or none if it has no such entry.
 std::vector<Group> ParseGroups(const TorchFile& file);
 
 std::set<std::string> BufferNames(const TorchFile& file);
 
-// Adds the second names of the tensors under `model` that the Assembly has so far. Weights that
-// come whole from the module need none of this, as they share a storage.
+// Adds aliases for the tied tensors that `assembly` has so far under the prefix `model`. Weights
+// that come whole from the module do not need this, since their shared storage makes them aliases.
 void AddTies(Assembly& assembly, const std::string& model, const ModelStates& states);
 
-// Adds model.<name> for each parameter and buffer. Weights that the module lacks are `masters`,
-// rounded. In stage 3 it reads the files of all `ranks`, which share the frozen parameters.
+// Adds <prefix>model.<name> for each parameter and buffer. Weights that the module lacks are
+// rounded from `masters`. In ZeRO stage 3 this reads the model files of all `ranks` data-parallel
+// ranks, since each holds a piece of the frozen parameters.
 void AddWeights(const Tag& tag, const std::string& prefix, const ModelStates& states,
                 const StoredTensors& masters, int64_t ranks);
 

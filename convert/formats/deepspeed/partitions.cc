@@ -7,7 +7,7 @@
 namespace shardkeep::deepspeed {
 namespace {
 
-// The elements of a rank's buffer, padding included.
+// Returns the number of elements in one rank's buffer, padding included.
 int64_t PartitionSize(const Group& group, Partitioning partitioning, int64_t ranks) {
   int64_t size = 0;
   for (const Parameter& parameter : group) {
@@ -18,7 +18,9 @@ int64_t PartitionSize(const Group& group, Partitioning partitioning, int64_t ran
   return partitioning == Partitioning::kByGroup ? 2 * CeilDiv(size, 2 * ranks) : size;
 }
 
-// Of a parameter that starts at `start`: in a rank's buffer of `size`, or in all of them joined.
+// Returns the chunks of a parameter with this `shape`, given `buffers` of `size` elements each. The
+// parameter starts at `start`: in each buffer for kByParameter, and in all of them joined for
+// kByGroup.
 std::vector<Chunk> ChunksOf(const Dims& shape, Partitioning partitioning,
                             std::span<const StoredArray> buffers, int64_t size, int64_t start) {
   const int64_t count = ElementCount(shape);

@@ -1,4 +1,4 @@
-// How ZeRO lays parameters out in the ranks' flat buffers. No I/O.
+// Works out where ZeRO puts each parameter in the ranks' flat buffers. Nothing here does I/O.
 #pragma once
 
 #include <cstdint>
@@ -15,31 +15,35 @@ namespace shardkeep::deepspeed {
 struct Parameter {
   std::string name;
   Dims shape;
-  int64_t padding = 0;  // Unused elements after it, in stages 1 and 2.
+  // The number of unused elements after the parameter, in ZeRO stages 1 and 2.
+  int64_t padding = 0;
 };
 
 // The parameters that share a flat buffer, in their order there. Their sizes have been checked.
 using Group = std::vector<Parameter>;
 
+// A whole tensor, and where its pieces lie.
 struct StoredTensor {
   DType dtype = DType::kF32;
   Dims shape;
-  // Made on demand: those of all parameters on thousands of ranks would take gigabytes.
+  // Returns the tensor's chunks. They are made on demand, since those of all parameters on
+  // thousands of ranks would take gigabytes.
   std::function<std::vector<Chunk>()> chunks;
 };
 
 StoredTensor WholeOf(const StoredArray& array);
 
 enum class Partitioning : uint8_t {
-  kByGroup,      // Stages 1 and 2: the parameters are joined, and then cut.
-  kByParameter,  // Stage 3: each is cut, and a rank joins its pieces.
+  kByGroup,      // ZeRO stages 1 and 2 join the parameters, and then cut the result.
+  kByParameter,  // ZeRO stage 3 cuts each parameter, and a rank joins its pieces.
 };
 
-// The first rank whose buffer cannot be its part of `group`. There is at least one buffer.
+// Returns the first rank whose buffer has the wrong dtype or size for its part of `group`, or
+// nothing if all fit. `buffers` has one array for each rank, and must not be empty.
 std::optional<size_t> FindMisfit(const Group& group, Partitioning partitioning,
                                  std::span<const StoredArray> buffers);
 
-// One tensor for each parameter, from buffers that fit.
+// Returns one tensor for each parameter of `group`. FindMisfit must have accepted `buffers`.
 std::vector<StoredTensor> JoinPartitions(const Group& group, Partitioning partitioning,
                                          std::span<const StoredArray> buffers);
 

@@ -1,4 +1,5 @@
-// One reader for each kind of tag. `prefix` stands before all the names that it adds.
+// The readers for the kinds of DeepSpeed checkpoint. Each adds the tensors and objects of `tag` to
+// the tag's Assembly, with `prefix` before their names.
 #pragma once
 
 #include <string>
@@ -8,12 +9,15 @@
 
 namespace shardkeep::deepspeed {
 
-// ZeRO 1, 2 and 3, and BF16_Optimizer: the ranks' files hold parts of flat buffers.
+// Reads a checkpoint of ZeRO stage 1, 2 or 3, or of BF16_Optimizer, in which the ranks' files hold
+// parts of flat buffers.
 void ReadZero(const Tag& tag, const std::string& prefix, ModelStates& states);
 
-// Without ZeRO, where the model's file holds the optimizer too.
+// Reads a checkpoint that was saved without ZeRO, in which the model's file holds the optimizer
+// too.
 void ReadUnpartitioned(const Tag& tag, const std::string& prefix, const ModelStates& states);
 
+// Reads a universal checkpoint, which has a folder for each parameter.
 void ReadUniversal(const Tag& tag);
 
 }  // namespace shardkeep::deepspeed

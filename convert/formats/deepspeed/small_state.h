@@ -1,4 +1,5 @@
-// What a checkpoint holds besides weights and moments.
+// Reads what a DeepSpeed checkpoint holds besides weights and moments, such as step counts,
+// parameter groups and the scheduler.
 #pragma once
 
 #include <cstdint>
@@ -19,10 +20,11 @@ namespace shardkeep::deepspeed {
 // The entry of `Contents::metadata` for the version of DeepSpeed that saved a checkpoint.
 inline constexpr std::string_view kVersionKey = "deepspeed.version";
 
-// This entry is there if the optimizer stored its step count as an integer, and not as a tensor.
+// `Contents::metadata` has this entry if the optimizer stored its step count as an integer, and not
+// as a tensor.
 inline constexpr std::string_view kIntegerStepKey = "deepspeed.integer_step";
-// An entry with this prefix says that the object optimizer.<key> is a number that the optimizer
-// keeps for each parameter, and no setting of DeepSpeed's wrapper.
+// The entry <kScalarKeyPrefix><key> of `Contents::metadata` says that the object optimizer.<key> is
+// a number that the optimizer keeps for each parameter, and not a setting of DeepSpeed's wrapper.
 inline constexpr std::string_view kScalarKeyPrefix = "deepspeed.scalar.";
 
 // The state dict of a torch.optim.Optimizer, whose parameters are numbered.
@@ -30,7 +32,8 @@ struct OptimizerDict {
   explicit OptimizerDict(const Value* dict);
 
   const Value::Entries& StateOf(int64_t parameter) const;
-  // Some optimizers count steps by group, and not by parameter.
+  // Returns the "step" of the group that `parameter` is in, or null. Some optimizers count steps by
+  // group, and not by parameter.
   const Value* GroupStepOf(int64_t parameter) const;
 
   Value::Items groups;
@@ -38,8 +41,9 @@ struct OptimizerDict {
   std::map<int64_t, Value> group_steps;
 };
 
-// Step counts and the like. Each becomes the object optimizer.<key>: one value if all parameters
-// agree, and otherwise a dict by their names.
+// Collects the numbers that an optimizer keeps for each parameter, such as step counts. AddTo makes
+// each key the object optimizer.<key>, which is one value if all parameters agree, and otherwise a
+// dict by their names.
 class Scalars {
  public:
   void Set(const std::string& key, const std::string& parameter, const Value& value);
@@ -52,28 +56,33 @@ class Scalars {
   bool has_integer_step_ = false;
 };
 
-// A parameter group with other members.
+// Returns a copy of the parameter group `group` whose entry "params" is `params`.
 Value WithParams(const Value& group, Value::Items params);
 
 // Adds optimizer.param_groups, where each number in "params" is replaced by `names[number]`.
 void AddParamGroups(Assembly& assembly, const std::string& prefix, const Value::Items& groups,
                     const std::vector<std::vector<std::string>>& names, const TorchFile& file);
 
-// Whether a key of DeepSpeed's wrapper around the optimizer holds or describes its buffers.
+// Returns whether `key`, in the state of DeepSpeed's wrapper around the optimizer, holds or
+// describes the flat buffers.
 bool IsWrapperLayoutKey(std::string_view key);
 
-// Adds as optimizer.<key> the wrapper's other entries, such as the loss scaler.
+// Adds as optimizer.<key> each entry of `wrapper` that IsWrapperLayoutKey does not match, such as
+// the loss scaler.
 void AddWrapperState(Assembly& assembly, const std::string& prefix, const Value& wrapper,
                      const TorchFile& file);
 
-// Adds one object, or tensors and objects if `value` holds any tensor.
+// Adds `value` as the object `name`, or as tensors and objects under `name` if it holds any tensor.
+// Returns how the names were nested.
 Nesting AddEntry(Assembly& assembly, const std::string& name, const Value& value,
                  const TorchFile& file);
 
-// Whether a key of a model file describes how the checkpoint is stored, and not the training.
+// Returns whether `key`, in a model file, is one that the readers interpret themselves: the module,
+// the optimizer, or a description of how the checkpoint is stored.
 bool IsLayoutKey(std::string_view key);
 
-// Adds the other entries of a model file: counters, the scheduler, and the client's state.
+// Adds the entries of the model file `file` that IsLayoutKey does not match: counters, the
+// scheduler, and the client's state.
 void AddEngineState(Assembly& assembly, const std::string& prefix, const TorchFile& file);
 
 }  // namespace shardkeep::deepspeed

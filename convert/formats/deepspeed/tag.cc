@@ -18,7 +18,8 @@ bool Consume(std::string_view& text, std::string_view prefix) {
   return true;
 }
 
-// Of "<label><digits>_".
+// Removes "<label><digits>_" from the start of `text`, and returns the number. Returns nothing if
+// `text` does not start so.
 std::optional<int64_t> ConsumeRank(std::string_view& text, std::string_view label) {
   constexpr size_t kMaxDigits = 9;
   if (!Consume(text, label)) return std::nullopt;

@@ -1,4 +1,4 @@
-// The directory of one save, which DeepSpeed calls a tag.
+// Lists and loads the files in the directory of one save, which DeepSpeed calls a tag.
 #pragma once
 
 #include <cstdint>
@@ -22,9 +22,10 @@ inline constexpr std::string_view kUniversalFolder = "zero";
 std::string ModelFileName(int64_t model_rank);
 std::string PartitionedModelFileName(int64_t rank, int64_t model_rank);
 
-// What the names in a directory say.
+// What the names of the files in a directory say about the checkpoint there.
 struct TagListing {
-  using Ranks = std::set<std::pair<int64_t, int64_t>>;  // Model-parallel, then data-parallel.
+  // Each pair is a model-parallel rank and a data-parallel rank.
+  using Ranks = std::set<std::pair<int64_t, int64_t>>;
 
   explicit TagListing(const std::vector<std::string>& names);
 
@@ -34,15 +35,16 @@ struct TagListing {
   std::string OptimizerFileName(int64_t rank, int64_t model_rank) const;
 
   Ranks models;
-  Ranks partitioned_models;  // Of stage 3.
+  Ranks partitioned_models;  // The ranks that have a model file of ZeRO stage 3.
   Ranks optimizers;
   Ranks bf16_optimizers;
   bool has_universal_folder = false;
-  std::string unsupported;  // If set, a clause that says which layout this is.
+  // If Shardkeep cannot read this kind of checkpoint, a clause that says which kind it is.
+  std::string unsupported;
 };
 
-// A file is missing or cut off, as an interrupted save or copy leaves it. The error for a run can
-// then point to an older tag.
+// The error for a file that is missing or cut off, as an interrupted save or copy leaves it. The
+// code that opens a run catches it, in order to suggest an older tag.
 class Incomplete : public Error {
  public:
   explicit Incomplete(const std::string& message) : Error(ErrorKind::kCorrupt, message) {}
@@ -50,7 +52,7 @@ class Incomplete : public Error {
 };
 
 struct LoadedFile : TorchFile {
-  size_t number = 0;  // In the FileSet.
+  size_t number = 0;  // The file's number in the FileSet.
 };
 
 // A tag that is being read into an Assembly.
@@ -63,7 +65,8 @@ class Tag {
   const TagListing& listing() const { return listing_; }
   const std::string& path() const { return path_; }
 
-  // `role` completes "the file is missing. It holds ...". Throws Incomplete.
+  // Parses the file `name` of the tag. Throws Incomplete if it is missing or cut off, and Error if
+  // it is otherwise damaged. `role` completes the message "the file is missing. It holds ...".
   LoadedFile Load(std::string_view name, std::string_view role) const;
 
  private:
@@ -73,8 +76,10 @@ class Tag {
   TagListing listing_;
 };
 
-// These throw Error (kCorrupt). `problem` and `difference` are clauses.
+// Throws Error (kCorrupt) to say that `file` is not what DeepSpeed saves. `problem` is a clause.
 [[noreturn]] void FailMalformed(const TorchFile& file, std::string_view problem);
+
+// Throws Error (kCorrupt) to say that two files are from different saves. `difference` is a clause.
 [[noreturn]] void FailMixed(const std::string& path, const std::string& other_path,
                             std::string_view difference);
 

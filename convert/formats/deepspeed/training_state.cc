@@ -45,13 +45,15 @@ class TrainingStateFinder {
     return source_.contents().metadata.contains(std::string(key));
   }
 
-  // True if the names are those that the reader has made from a job's named_parameters().
+  // Returns whether the source is a DeepSpeed checkpoint whose names come from a job's
+  // named_parameters().
   bool HasJobsNames() const {
     return source_.contents().format.starts_with("deepspeed") &&
            weights_.wrapper.starts_with(TrainingPrefix(Slot::kWeight));
   }
 
-  // DeepSpeed looks a parameter up by the job's name for it, so its own wrappers must stay on.
+  // Returns the job's own name for the weights `name`. DeepSpeed looks a parameter up by that name,
+  // so the prefixes that the job's wrappers added must stay.
   std::string JobsName(const std::string& name) const {
     const auto found = weights_.tensors.find(name);
     if (!HasJobsNames() || found == weights_.tensors.end()) return name;
@@ -154,7 +156,7 @@ class TrainingStateFinder {
         state_.groups, [&](const Value& group) { return FindField(group, key) != nullptr; });
   }
 
-  // A parameter without a count of its own gets the optimizer's, or else its group's.
+  // Gives each parameter without a step count of its own the optimizer's, or else its group's.
   void FillSteps() {
     const auto fill = [&](const std::string& name, const Value& step) {
       const auto found = state_.optimized.find(name);
@@ -169,8 +171,8 @@ class TrainingStateFinder {
       for (const Value& name : ItemsOf(FindField(group, "params")))
         fill(KeyName(name), step != nullptr ? *step : Value());
     }
-    // Only the fused optimizers have the first of these options. Of the rest, PyTorch's Adam has
-    // the second, and needs a tensor today even if an old release stored an integer.
+    // Only the fused optimizers have "bias_correction". PyTorch's Adam has "amsgrad", and needs its
+    // step as a tensor today even if an old release stored an integer.
     state_.has_integer_step =
         AnyGroupHas("bias_correction") ||
         ((has_plain_step_ || HasMetadata(kIntegerStepKey)) && !AnyGroupHas("amsgrad"));
@@ -198,7 +200,8 @@ class TrainingStateFinder {
   ModelWeights weights_;
   OptimizerState optimizer_;
   TrainingState state_;
-  bool has_plain_step_ = false;        // A parameter's step count is a number, and no tensor.
+  // True if some parameter's step count is a number, and not a tensor.
+  bool has_plain_step_ = false;
   std::vector<std::string> unplaced_;  // State that a universal checkpoint cannot hold.
 };
 

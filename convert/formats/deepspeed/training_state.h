@@ -1,4 +1,4 @@
-// Tells the parts of any Source apart as DeepSpeed needs them.
+// Sorts the tensors and objects of any Source into the parts that a universal checkpoint needs.
 #pragma once
 
 #include <cstddef>
@@ -11,26 +11,30 @@
 
 namespace shardkeep::deepspeed {
 
+// The parts of a Source. Tensors are given as indices into Source::tensors().
 struct TrainingState {
   // What the optimizer keeps for one parameter.
   struct Optimized {
-    std::map<std::string, size_t> tensors;  // Such as "master" and "exp_avg", of its shape.
+    // The tensors that have the parameter's shape, by keys such as "master" and "exp_avg".
+    std::map<std::string, size_t> tensors;
     Value step;
   };
 
-  std::string prefix;                     // Of the weights in the source.
+  std::string prefix;                     // The prefix that the weights' names have in the source.
   std::map<std::string, size_t> weights;  // Parameters and buffers, by the model's own names.
   std::map<std::string, Optimized> optimized;
-  Value::Items groups;              // Dicts of hyperparameters, whose "params" are names.
-  Value::Entries wrapper;           // The loss scaler and the like.
-  std::vector<std::string> others;  // The names of the tensors and objects that are none of these.
-  // The optimizer counts its steps in an integer, as the fused ones do, and not in a tensor.
+  Value::Items groups;  // Dicts of hyperparameters, whose "params" are names.
+  // The settings of DeepSpeed's optimizer wrapper, such as the loss scaler.
+  Value::Entries wrapper;
+  std::vector<std::string> others;  // The names of all remaining tensors and objects.
+  // True if the optimizer counts its steps in an integer, as the fused ones do, and not in a
+  // tensor.
   bool has_integer_step = false;
 };
 
-// Throws Error (kInvalidArgument) if there are no weights, or if it is not certain which of them
-// the optimizer's state belongs to, and Error (kUnsupported) for state that DeepSpeed could not
-// load.
+// Returns the parts of `source`. Throws Error (kInvalidArgument) if there are no weights, or if it
+// is not certain which of them the optimizer state belongs to. Throws Error (kUnsupported) for
+// state that DeepSpeed could not load.
 TrainingState FindTrainingState(const Source& source, const Context& context);
 
 }  // namespace shardkeep::deepspeed

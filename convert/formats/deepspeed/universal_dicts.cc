@@ -17,7 +17,8 @@
 namespace shardkeep::deepspeed {
 namespace {
 
-// The loader wants one that it can parse. This is the release that the layout was tested with.
+// DeepSpeed's loader needs a version that it can parse. This is the release that the layout was
+// tested with.
 constexpr const char* kDefaultVersion = "0.20.3";
 
 using Names = std::vector<std::string>;
@@ -58,7 +59,8 @@ class DictMaker {
                                  : state_.optimized.at(name).tensors.begin()->second];
   }
 
-  // The name under which a tied tensor has optimizer state, if it has any.
+  // Returns the name under which the tensor `name`, or one tied to it, has optimizer state. Returns
+  // `name` if there is none.
   std::string OwnerOf(const std::string& name) const {
     const auto found = owners_.find(InfoOf(name).alias_of.value_or(InfoOf(name).name));
     return found != owners_.end() && !state_.optimized.contains(name) ? found->second : name;
@@ -110,8 +112,8 @@ class DictMaker {
     }
   }
 
-  // Stage 3 gives this count to all groups. If theirs differ there is none, so that it fails to
-  // load.
+  // Returns the step count that ZeRO stage 3 gives to all groups. If their counts differ, the
+  // result has none, so that the load fails rather than resume wrongly.
   Value CommonState() const {
     std::set<double> steps;
     for (const Names& members : members_) steps.merge(StepsOf(members));
@@ -119,8 +121,9 @@ class DictMaker {
     return Value::Dict({{"step", StepValue(state_, FirstStep().value_or(0))}});
   }
 
-  // DeepSpeed takes buffers from the model files, but nothing says which tensors those are. Each
-  // that is taken for one is read again for these files, so the largest are not.
+  // Guesses which tensors are buffers. DeepSpeed takes buffers from the model files, but nothing
+  // says which tensors those are. Each guess is read once more for those files, so the largest
+  // candidates are taken for parameters.
   void ChooseLikelyBuffers() {
     std::vector<std::pair<int64_t, std::string>> by_size;
     for (const auto& [name, tensor] : state_.weights) {
@@ -150,7 +153,7 @@ class DictMaker {
     Value::Entries module;
     for (const auto& [name, tensor] : state_.weights) {
       const auto optimized = state_.optimized.find(OwnerOf(name));
-      // Weights that are their own masters can be had back from those exactly.
+      // Weights that serve as their own master weights can be restored from those exactly.
       const bool is_redundant =
           for_stage3 || (optimized != state_.optimized.end() &&
                          !optimized->second.tensors.contains(std::string(kMasterStateKey)));
@@ -169,7 +172,8 @@ class DictMaker {
     return !state_.prefix.empty() && name.starts_with(state_.prefix);
   }
 
-  // A model file of DeepSpeed's own has second copies of its frozen weights, which are no loss.
+  // Throws Error if any of `tensors` lies under `key`, a name that DeepSpeed reserves. The second
+  // copies of frozen weights in DeepSpeed's own model files are exempt, since they are no loss.
   void RefuseTensorsUnder(const std::string& key, const Names& tensors) const {
     if (key == "frozen_param_fragments") return;
     for (const std::string& name : tensors) {
@@ -209,7 +213,8 @@ class DictMaker {
     };
     supply("global_steps", global_steps);
     supply("skipped_steps", 0);
-    // A job with a scheduler fails on None. This is all that DeepSpeed's own schedulers store.
+    // A job with a scheduler fails on None, so it gets the one entry that DeepSpeed's own
+    // schedulers store.
     supply("lr_scheduler", source_.FindObject("global_steps")
                                ? Value()
                                : Value::Dict({{"last_batch_iteration", global_steps - 1}}));
@@ -244,7 +249,8 @@ class DictMaker {
     return Value::Dict(std::move(entries));
   }
 
-  // Stage 3 gives the first group's hyperparameters to all, so it gets only those that all share.
+  // Returns the hyperparameters that all groups share, because ZeRO stage 3 gives the first group's
+  // to all of them.
   Value CommonGroup() const {
     Value::Entries common = groups_.empty() ? Value::Entries() : EntriesOf(groups_.data());
     std::erase_if(common, [&](const auto& entry) {
@@ -256,8 +262,8 @@ class DictMaker {
   }
 
   Value OptimizerDictionary() const {
-    // Stages 1 and 2 silently load no group beyond the last of these, and the job may have more
-    // than the source had. It cannot have more than it has parameters.
+    // ZeRO stages 1 and 2 silently load no group beyond the last one stored, and the job may have
+    // more groups than the source had. So the list is padded to one group per parameter.
     Value::Items groups = groups_;
     groups.resize(std::max(groups.size(), state_.optimized.size()), Value::Dict({}));
     Value::Entries entries = state_.wrapper;
@@ -290,8 +296,9 @@ class DictMaker {
   const TrainingState& state_;
   bool is_fresh_;
   const Context& context_;
-  std::map<std::string, std::string> owners_;  // By the source's name of the tensor.
-  std::vector<Names> members_;                 // Of each group.
+  // Maps a stored tensor's name in the source to the parameter that has its optimizer state.
+  std::map<std::string, std::string> owners_;
+  std::vector<Names> members_;  // The names of the parameters in each group.
   Value::Items groups_;
   std::set<std::string> buffers_;
 };

@@ -33,7 +33,8 @@ class UniversalReader {
            tag_.path());
     }
     const std::vector<Group> groups = ListParameters();
-    // Only a conversion of stage 3 has this, and no other place for the step.
+    // Only a checkpoint that was converted from ZeRO stage 3 has this entry, and it keeps the step
+    // count nowhere else.
     const OptimizerDict base(FindField(common_.root, "optimizer_state_dict"));
     for (size_t group = 0; group < groups.size(); ++group) {
       const std::set<std::string> keys = KeysOf(groups[group]);
@@ -72,7 +73,8 @@ class UniversalReader {
     return IsDirectory(fs, path) ? fs.List(path) : std::vector<std::string>();
   }
 
-  // The folders cannot tell: one may be missing, and DeepSpeed makes some for buffers too.
+  // Returns the parameters that the model files list. The folders are no guide: one may be missing,
+  // and DeepSpeed makes some for buffers too.
   std::vector<Group> ListParameters() const {
     std::vector<Group> groups;
     std::set<std::string> seen;
@@ -90,7 +92,8 @@ class UniversalReader {
     return groups;
   }
 
-  // All parameters of a group have the same files, which shows when one is missing.
+  // Returns the names, without ".pt", of the files that any parameter of `group` has. Each
+  // parameter must have them all, which reveals a missing file.
   std::set<std::string> KeysOf(const Group& group) const {
     std::set<std::string> keys = {"fp32"};
     for (const Parameter& parameter : group) {
@@ -118,8 +121,8 @@ class UniversalReader {
     const StoredArray* array = file.ArrayOf(entry != nullptr ? entry : &file.root);
     if (array == nullptr) FailMalformed(file, "it holds no tensor");
     StoredTensor tensor = WholeOf(*array);
-    // The shapes in a model file are those of one model-parallel rank, and a vocabulary's is
-    // padded.
+    // The shapes in a model file are those of one model-parallel rank, and a vocabulary is padded
+    // there.
     const bool has_own_shape =
         is_cut_ || BoolOf(FindField(file.root, "vocab_tensor")).value_or(false);
     if (!has_own_shape && array->shape != parameter.shape) {
@@ -140,7 +143,8 @@ class UniversalReader {
     if (key == "fp32") masters_.emplace(parameter.name, std::move(tensor));
   }
 
-  // DeepSpeed loads the masters, whatever the module's copy says. So this compares them.
+  // Adds the weights of a model that was not cut over ranks. DeepSpeed loads the master weights
+  // whatever the module's copy says, so this compares the two.
   void AddOwnWeights() {
     // The other ranks' model files serve only for their pieces of frozen parameters.
     const bool has_frozen = !EntriesOf(FindField(states_.file.root, "frozen_param_shapes")).empty();
@@ -167,7 +171,8 @@ class UniversalReader {
   ModelStates states_;
   LoadedFile common_;
   int64_t model_ranks_;
-  bool is_cut_;  // Over model-parallel ranks, before the conversion.
+  // True if the model was cut over model-parallel ranks before it was made universal.
+  bool is_cut_;
   StoredTensors masters_;
   Scalars scalars_;
 };

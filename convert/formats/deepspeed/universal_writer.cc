@@ -37,7 +37,7 @@ void CheckFileName(const Source& source, const std::string& name, bool is_reserv
       source.path(), Quoted(name));
 }
 
-// For each tensor of `source`, one of F32 zeros with its name and shape.
+// Returns a Source that has F32 zeros with the name and shape of each tensor of `source`.
 SourcePtr ZerosLike(const SourcePtr& source) {
   Derivation derivation(source);
   derivation.tensors.clear();
@@ -46,7 +46,8 @@ SourcePtr ZerosLike(const SourcePtr& source) {
   return std::move(derivation).Finish();
 }
 
-// The loader of stages 1 and 2 fails on a tensor without dimensions.
+// Gives a scalar `tensor` the shape [1], since the loader of ZeRO stages 1 and 2 fails on a tensor
+// without dimensions.
 void MakeVector(Derivation::Tensor& tensor) {
   if (!tensor.info.shape.empty()) return;
   tensor.info = {tensor.info.name, tensor.info.dtype, {1}};
@@ -61,8 +62,9 @@ SourcePtr WithScalarsAsVectors(const SourcePtr& source) {
   return std::move(derivation).Finish();
 }
 
-// All of `source`, numbered as there, and then each tensor again as a twin that is fit for a
-// master.
+// Returns a Source with the n tensors of `source` at their old indices, and at index n + i a copy
+// of tensor i that can serve as its master weights. The two share a read group, so one read serves
+// both.
 SourcePtr WithMasterCopies(const SourcePtr& source) {
   Derivation derivation(source);
   int64_t groups = 0;
@@ -154,7 +156,8 @@ class UniversalPlanner {
     files_.push_back(std::move(file));
   }
 
-  // One pass writes them all, the masters in the order of their weights.
+  // Adds the model file and the files of `shared_masters_`. One pass writes them all, with the
+  // master weights in the order of their weights.
   void AddModelAndSharedMasters(const Value& model) {
     std::vector<ZipFilePlan> plans;
     const auto add = [&](std::string_view name, const Value& root) {
@@ -214,14 +217,15 @@ class UniversalPlanner {
   SourcePtr source_;
   const Context& context_;
   TrainingState state_;
-  bool is_fresh_;  // The source has no optimizer state.
-  // These number their tensors as the source does.
+  bool is_fresh_;  // True if the source has no optimizer state.
+  // The next three Sources keep the tensors' indices from `source_`.
   SourcePtr vectors_;
   SourcePtr doubled_;
   SourcePtr zeros_;
   std::string tag_;
   std::vector<ExportFile> files_;
-  // The files of masters that are made from the same bytes as a weight, with their tensors.
+  // The file name and tensor index of all master weights that are made from the same bytes as a
+  // weight.
   std::vector<std::pair<std::string, size_t>> shared_masters_;
 };
 

@@ -39,7 +39,8 @@ class UnpartitionedReader {
         is_flat_(FindField(optimizer, "fp32_groups_flat") != nullptr),
         base_(IsWrapped() ? FindField(optimizer, "optimizer_state_dict") : &optimizer) {}
 
-  // False, with nothing added, unless the parameters' names are certain.
+  // Adds the optimizer state under the parameters' names. Returns false, and adds nothing, unless
+  // those names are certain.
   bool Read() {
     ListWeights();
     if (!ListSlots() || !(UseStoredNames() || MatchByOrder())) return false;
@@ -59,7 +60,7 @@ class UnpartitionedReader {
  private:
   bool IsWrapped() const { return FindField(wrapper_, "optimizer_state_dict") != nullptr; }
 
-  // Those that may be parameters, each under its first name.
+  // Lists the module's tensors that may be parameters, each under its first name.
   void ListWeights() {
     const std::set<std::string> buffers = BufferNames(file_);
     std::set<StoredArray> seen;
@@ -146,7 +147,8 @@ class UnpartitionedReader {
     return true;
   }
 
-  // False unless `array` has one float for each element of the slot's parameters.
+  // Adds `array` as the state `key` of the parameters of `slot`. Returns false, and adds nothing,
+  // unless it has one float for each of their elements.
   bool AddArray(const Slot& slot, const std::string& key, const StoredArray* array) {
     if (array == nullptr || !IsCastable(array->dtype)) return false;
     std::vector<StoredTensor> tensors;
@@ -190,7 +192,7 @@ class UnpartitionedReader {
   bool is_flat_;
   OptimizerDict base_;
   std::vector<Weights> weights_;
-  std::vector<std::vector<Slot>> slots_;  // By group.
+  std::vector<std::vector<Slot>> slots_;  // The slots of each parameter group.
   Scalars scalars_;
 };
 

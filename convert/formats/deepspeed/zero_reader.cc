@@ -14,16 +14,16 @@
 namespace shardkeep::deepspeed {
 namespace {
 
-// One rank's part of a group.
+// One rank's part of the optimizer state of a parameter group.
 struct Partition {
   StoredArray master;
   std::map<std::string, StoredArray> arrays;
   std::map<std::string, Value> scalars;
   std::set<std::string> others;
-  Value stored_step;  // As the file has it: a number, or a reference to a tensor.
+  Value stored_step;  // The step count as the file has it: a number, or a reference to a tensor.
 };
 
-// All that is kept of a rank's file, as there may be thousands.
+// The little that is kept of a rank's optimizer file, since there may be thousands of ranks.
 struct RankState {
   std::string path;
   Partitioning partitioning = Partitioning::kByGroup;
@@ -146,7 +146,8 @@ std::vector<RankState> LoadRanks(const Tag& tag, const TorchFile& first, int64_t
   return ranks;
 }
 
-// The option `parameter_alignment` leaves gaps between parameters.
+// Sets the padding of each parameter in `groups`. DeepSpeed's option `parameter_alignment` leaves
+// gaps between parameters.
 void ApplyPaddings(const TorchFile& file, std::vector<Group>& groups) {
   constexpr int64_t kMaxPadding = 1 << 16;
   const Value::Items& lists = ItemsOf(FindField(WrapperOf(file), "param_alignment_paddings"));
@@ -237,7 +238,8 @@ void ReadZero(const Tag& tag, const std::string& prefix, ModelStates& states) {
   Assembly& assembly = tag.assembly();
   const LoadedFile first = tag.Load(tag.listing().OptimizerFileName(0, states.model_rank),
                                     "the optimizer state of rank 0");
-  if (states.groups.empty()) states.groups = ParseGroups(first);  // Before version 0.6.
+  // Before DeepSpeed 0.6, the parameters' shapes were in the optimizer's file.
+  if (states.groups.empty()) states.groups = ParseGroups(first);
   const std::vector<RankState> ranks = LoadRanks(tag, first, states.model_rank);
   CheckFitsModel(ranks[0], states);
   ApplyPaddings(first, states.groups);

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 
-// As bytes, since nothing requires attributes to be UTF-8.
+// Keys and values are stored as bytes, since nothing requires attributes to be UTF-8.
 Value ToValue(const Attributes& attributes) {
   Value::Entries entries;
   for (const auto& [key, text] : attributes)

@@ -17,11 +17,11 @@
 
 namespace shardkeep {
 
-// Stands in for memory, so it is not one of FileSystem's: it is private, and has no name.
+// A private file without a name. It stands in for memory, so it does not go through FileSystem.
 class ChunkCache::TemporaryFile {
  public:
   TemporaryFile() {
-    // Not /tmp, which is often memory itself.
+    // The default is not /tmp, which is often in memory itself.
     const char* chosen = std::getenv("TMPDIR");
     directory_ = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
   }
@@ -31,7 +31,7 @@ class ChunkCache::TemporaryFile {
     if (descriptor_ >= 0) close(descriptor_);
   }
 
-  // Gives its space back when destroyed.
+  // A range of the file, whose disk space is freed when the Region is destroyed.
   struct Region {
     Region(const TemporaryFile& owner, Range place) : file(owner), bytes(place) {}
     Region(const Region&) = delete;
@@ -145,7 +145,8 @@ void ChunkCache::Decode(const Request& request) {
 
 std::shared_ptr<const ChunkView> ChunkCache::Keep(ByteSpan chunk) {
   if (medium_ == Medium::kMemory) {
-    // Not from the allocator, whose arenas would each hold on to a cache's worth.
+    // The copy does not come from malloc, whose arenas would each hold on to a cache's worth of
+    // memory.
     const auto copy = std::make_shared<const AlignedBuffer>(std::ssize(chunk));
     std::memcpy(copy->data(), chunk.data(), chunk.size());
     return std::make_shared<const ChunkView>(

@@ -14,7 +14,8 @@
 namespace shardkeep {
 namespace {
 
-constexpr int64_t kStepBytes = 256 * kKiB;  // Of a chunk that is not in memory.
+// A chunk that is not in memory is read in steps of this size.
+constexpr int64_t kStepBytes = 256 * kKiB;
 constexpr int64_t kDecodingBytes = 8 * kMiB;
 constexpr int64_t kCacheEntryBytes = 384;
 
@@ -23,7 +24,7 @@ int64_t DecodingBytes(const Hdf5Array& array) { return 2 * array.ChunkBytes(); }
 
 int64_t ChunksPerBand(const Hdf5Array& array) {
   const Dims grid = array.Grid();
-  // Leading dimensions in which chunks are flat only put one band after another.
+  // A leading dimension along which chunks have size 1 only puts one band after another.
   size_t d = 0;
   while (d < grid.size() && std::min(array.shape[d], array.chunk_shape[d]) == 1) ++d;
   int64_t count = 1;
@@ -32,12 +33,13 @@ int64_t ChunksPerBand(const Hdf5Array& array) {
 }
 
 int64_t BandBytes(const Hdf5Array& array) {
-  constexpr int64_t kMostChunks = int64_t{1} << 26;  // So that nothing overflows.
+  // This limit keeps the product from overflowing.
+  constexpr int64_t kMostChunks = int64_t{1} << 26;
   return std::min(ChunksPerBand(array), kMostChunks) *
          RoundUp(array.ChunkBytes(), kDirectAlignment);
 }
 
-// The cells of the grid that `box` touches.
+// Returns the cells of the grid of chunks that `box` touches.
 Box CellsOf(const Hdf5Array& array, Box box) {
   for (size_t d = 0; d < box.shape.size(); ++d) {
     const int64_t end = CeilDiv(box.offset[d] + box.shape[d], array.chunk_shape[d]);
@@ -47,12 +49,13 @@ Box CellsOf(const Hdf5Array& array, Box box) {
   return box;
 }
 
-// The number in the grid of the nth of `cells`.
+// Returns the row-major index, in the whole grid, of cell `n` of `cells`.
 int64_t NthCell(const Hdf5Array& array, const Box& cells, int64_t n) {
   return FlatIndex(WholeBox(array.Grid()), PositionAt(cells, n));
 }
 
-// Copies `to`, which lies inside the chunk at `stored`, a step of the chunk at a time.
+// Fills `to` from the chunk that covers the box `stored`, at most kStepBytes at a time. `to` must
+// lie inside that box.
 void CopyFromChunk(DType dtype, const Box& stored, const ChunkView& view, const Piece& to) {
   const Dims strides = RowMajorStrides(stored.shape);
   const auto span_of = [&](const Box& box) {
@@ -120,8 +123,8 @@ ChunkReader::ChunkReader(const Limits& limits)
 
 void ChunkReader::Read(const ReadableFile& file, std::span<const Wanted> reads,
                        const ReadOptions& options) {
-  // Each caller in the window keeps more chunks open. They take the place of the buffer that a
-  // caller must allow for any reader, and that this one does not need.
+  // Each concurrent caller keeps more chunks open, so the caches grow by its `buffer_bytes`. The
+  // caller has budgeted that much for any reader's buffer, and this reader needs none.
   const int64_t lent = options.buffer_bytes;
   const int64_t all_lent = lent_bytes_ += lent;
   in_memory_.Grow(all_lent);
@@ -140,7 +143,8 @@ void ChunkReader::Read(const ReadableFile& file, std::span<const Wanted> reads,
     return ReadCell(file, reads[i], NthCell(*reads[i].array, cells[i], task - firsts[i]),
                     options.bypass_cache, wait);
   };
-  // Threads in one band want the same chunks. Passing over each other's, they share the decoding.
+  // Threads in one band want the same chunks. Each postpones a chunk that another is decoding, so
+  // that they share the work.
   std::mutex mutex;
   std::vector<int64_t> postponed;
   ParallelFor(firsts.back(), options.threads, [&](int64_t task) {

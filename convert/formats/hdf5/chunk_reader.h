@@ -1,3 +1,4 @@
+// Reads the chunked datasets of an HDF5 file without libhdf5.
 #pragma once
 
 #include <atomic>
@@ -12,11 +13,13 @@
 
 namespace shardkeep {
 
-// Reads chunked datasets whose filters are known, in the byte order of the file. Safe from any
-// thread. Throws Error (kCorrupt), naming the file and the dataset, at a damaged chunk.
+// Reads chunked datasets whose filters are known, and leaves the elements in the file's byte order.
+// It is safe to use from any thread. Throws Error (kCorrupt), naming the file and the dataset, at a
+// damaged chunk.
 //
-// A pass in row-major order has a band of chunks open at once: all that share its rows. Decoded
-// bands are kept in memory if they are small against the file's tensors, and otherwise on disk.
+// A pass in row-major order needs a whole band of chunks at once, which is all the chunks that
+// share the current rows. Decoded bands are kept in memory if they are small compared with the
+// file's tensors, and otherwise on disk.
 class ChunkReader {
  public:
   struct Wanted {
@@ -25,20 +28,21 @@ class ChunkReader {
   };
 
   struct Limits {
-    int64_t band_bytes = 0;  // The widest that goes to memory.
+    int64_t band_bytes = 0;  // The size of the largest band that is cached in memory.
     int64_t memory_cache_bytes = 0;
     int64_t file_cache_bytes = 0;
     int64_t decoding_bytes = 0;
-    int64_t memory_bytes = 0;  // In all.
+    int64_t memory_bytes = 0;  // The memory that the reader needs in total.
   };
 
+  // Returns limits with which one pass over `arrays` decodes each chunk once.
   static Limits LimitsFor(std::span<const Hdf5Array> arrays);
 
   explicit ChunkReader(const Limits& limits);
 
   void Read(const ReadableFile& file, std::span<const Wanted> reads, const ReadOptions& options);
 
-  // Reads and decodes each stored chunk once.
+  // Reads and decodes each stored chunk of `array` once, in order to find damage.
   void Check(const ReadableFile& file, const Hdf5Array& array, const ReadOptions& options);
 
  private:

@@ -22,10 +22,12 @@
 namespace shardkeep {
 namespace {
 
-constexpr int64_t kMemoryBytes = 2 * kGiB;  // Beyond what the parent has mapped.
+// The child may map this much memory beyond what the parent has mapped.
+constexpr int64_t kMemoryBytes = 2 * kGiB;
 constexpr int64_t kStepBytes = kMiB;
 
-// From the child. The bytes of a result or an error follow, and those of a read come back.
+// A message from the child to the parent. The bytes of a result or an error follow it, and for a
+// read the parent sends the bytes back.
 struct Request {
   // NOLINTNEXTLINE(performance-enum-size): padding would be sent uninitialised.
   enum class Kind : uint64_t { kRead, kResult, kDamaged, kUnsupported };
@@ -35,7 +37,7 @@ struct Request {
   int64_t size_bytes = 0;
 };
 
-// Both return false once the other process is gone.
+// Send and Receive return false once the other process is gone.
 bool Send(int socket, ByteSpan data) {
   while (!data.empty()) {
     const ssize_t sent = send(socket, data.data(), data.size(), MSG_NOSIGNAL);
@@ -66,7 +68,8 @@ void Lower(int resource, rlim_t value) {
 }
 
 void Confine() {
-  // A crash here is an answer, and none of the business of the parent's handlers or its user.
+  // A crash of the child only means that the file is damaged, so it must not run the parent's
+  // signal handlers or print anything.
   for (int number = 1; number < NSIG; ++number) {
     if (number != SIGPIPE) std::signal(number, SIG_DFL);
   }
@@ -79,7 +82,7 @@ void Confine() {
     Lower(RLIMIT_AS, mapped_pages * sysconf(_SC_PAGESIZE) + kMemoryBytes);
   prctl(PR_SET_DUMPABLE, 0);
   Lower(RLIMIT_CORE, 0);
-#ifndef __SANITIZE_ADDRESS__  // Beside it runs UBSan, which opens a pipe to probe memory.
+#ifndef __SANITIZE_ADDRESS__  // UBSan runs beside ASan, and opens a pipe to probe memory.
   Lower(RLIMIT_NOFILE, 0);
 #endif
 }
@@ -98,7 +101,8 @@ std::string DescribeLastError(const std::string& last_error) {
   return "libhdf5 says " + Quoted(last_error);
 }
 
-// Anything else that is thrown ends the child, and must not unwind into the parent's code.
+// Runs `work` in the child, and sends its result or its Error. Any other exception ends the child,
+// since it must not unwind into the parent's code.
 // NOLINTNEXTLINE(bugprone-exception-escape)
 [[noreturn]] void RunChild(int socket, const ReadableFile& file,
                            const std::function<std::string(ConfinedFile&)>& work) noexcept {

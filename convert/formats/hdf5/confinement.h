@@ -12,7 +12,7 @@
 
 namespace shardkeep {
 
-// The file as the child has it. Its bytes come from the parent.
+// The file as the child process sees it. Its bytes come from the parent, over a socket.
 class ConfinedFile {
  public:
   ConfinedFile(int socket, std::string path, int64_t size_bytes);
@@ -22,13 +22,14 @@ class ConfinedFile {
   const std::string& path() const { return path_; }
   const Hdf5Input& input() const { return input_; }
 
-  // What libhdf5 gave as the cause of its last failure.
+  // Returns what libhdf5 gave as the cause of its last failure.
   std::string& last_error() { return last_error_; }
 
   // The child is ended unless it calls this every few seconds of processor time.
   void NoteProgress() const;
 
-  // Which bytes `read` has libhdf5 fetch into the buffer that it is given. Nothing is fetched.
+  // Calls `read` with a dummy buffer, and returns the range of the file that libhdf5 tries to read
+  // into that buffer, if any. Those bytes are not fetched.
   std::optional<Range> Locate(const std::function<void(void* buffer)>& read);
 
  private:

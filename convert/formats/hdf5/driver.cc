@@ -1,4 +1,4 @@
-// One plain HDF5 file, with a dataset for each tensor.
+// The driver for one plain HDF5 file, with a dataset for each tensor.
 #include "convert/formats/driver.h"
 
 #include "convert/formats/hdf5/hdf5.h"

@@ -53,7 +53,7 @@ std::optional<Hdf5Element> NumberOf(hid_t type) {
   return Hdf5Element{*dtype, order == H5T_ORDER_BE && H5Tget_size(type) > 1};
 }
 
-// As in h5py: FALSE and TRUE make a bool, and any other enumeration is its integers.
+// As in h5py, an enumeration of FALSE and TRUE is a bool, and any other is read as its integers.
 std::optional<Hdf5Element> EnumerationOf(hid_t type) {
   const auto has = [&](const char* name, int8_t expected) {
     int8_t value = 0;
@@ -104,7 +104,7 @@ Value::Items ReadVariableStrings(hid_t type, int64_t count, const ElementReader&
   return items;
 }
 
-// Strings of a fixed length, and opaque elements.
+// Reads strings of a fixed length, or opaque elements.
 Value::Items ReadBlocks(hid_t type, int64_t count, const ElementReader& read) {
   const size_t size = H5Tget_size(type);
   const std::vector<char> all = ReadAll<char>(type, count * static_cast<int64_t>(size), read);
@@ -188,7 +188,7 @@ std::optional<Value> ReadValue(hid_t type, hid_t space, const std::string& path,
                                const ElementReader& read) {
   if (H5Sget_simple_extent_type(space) == H5S_NULL) return Value();
   const Dims shape = ShapeOf(space, path);
-  int64_t lists = 1;  // Even an empty array can take many.
+  int64_t lists = 1;  // Even an empty array can take many nested lists.
   for (const int64_t extent : shape) lists *= std::max<int64_t>(extent, 1);
   if (lists > kMaxValueItems || std::cmp_greater(H5Tget_size(type), kMaxValueBytes / lists))
     return std::nullopt;

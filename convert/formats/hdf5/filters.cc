@@ -16,7 +16,8 @@ constexpr int32_t kShuffle = 2;
 constexpr int32_t kFletcher32 = 3;
 constexpr int32_t kLzf = 32000;
 
-// The most that each can make of one byte, which bounds what a damaged size can have allocated.
+// The most bytes that each compression can make of one byte. This bounds the memory that a damaged
+// size can cause to be allocated.
 constexpr size_t kDeflateRatio = 1032;
 constexpr size_t kLzfRatio = 88;
 
@@ -35,7 +36,7 @@ std::string Inflate(std::string_view in, size_t max_bytes) {
   return out;
 }
 
-// A series of literal runs and of references to earlier output.
+// Decompresses LZF, which is a series of literal runs and of references to earlier output.
 std::string ExpandLzf(std::string_view in, size_t max_bytes) {
   const auto require = [](bool condition) {
     if (!condition) Fail(ErrorKind::kCorrupt, "LZF cannot decompress it");
@@ -66,7 +67,8 @@ std::string ExpandLzf(std::string_view in, size_t max_bytes) {
   return out;
 }
 
-// The first bytes of all elements come first, then the second. What is left over is in place.
+// Undoes the shuffle filter, which stores the first bytes of all elements, then the second bytes,
+// and so on. Bytes beyond the last whole element stay in place.
 std::string Unshuffle(const std::string& in, size_t element_bytes) {
   if (element_bytes == 0) Fail(ErrorKind::kCorrupt, "it is shuffled in elements of no size");
   std::string out = in;
@@ -79,7 +81,8 @@ std::string Unshuffle(const std::string& in, size_t element_bytes) {
   return out;
 }
 
-// Over big-endian words, in ones' complement: only a sum of zeros is zero.
+// Returns HDF5's Fletcher-32 checksum. It sums big-endian words in ones' complement, so only a sum
+// of zeros is zero.
 uint32_t Fletcher32(std::string_view data) {
   constexpr size_t kBytesPerFold = size_t{1} << 20;  // The sums stay far below 2^64.
   const auto fold = [](uint64_t sum) { return sum == 0 ? 0 : (sum - 1) % 65535 + 1; };

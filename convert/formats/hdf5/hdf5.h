@@ -1,4 +1,4 @@
-// Plain HDF5 files: one dataset for each tensor.
+// Reads and writes plain HDF5 files, which have one dataset for each tensor.
 #pragma once
 
 #include <string>
@@ -7,12 +7,12 @@
 
 namespace shardkeep {
 
-// By its signature, which may follow a user block.
+// Returns whether `file` has HDF5's signature, at its start or after a user block.
 bool IsHdf5File(const ReadableFile& file);
 
 SourcePtr OpenHdf5(const std::string& path, const Context& context);
 
-// The source is borrowed. The file holds all of it.
+// Returns an HDF5 file called `name` that holds all of `source`, which must outlive the writing.
 ExportFile Hdf5Export(std::string name, const Source& source);
 
 }  // namespace shardkeep

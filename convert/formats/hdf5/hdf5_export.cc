@@ -13,11 +13,12 @@
 namespace shardkeep {
 namespace {
 
-// The file, with holes where the payload goes.
+// The layout of a file. `image` has the bytes that libhdf5 wrote, with holes for the data.
 struct Hdf5Plan {
   SparseImage image;
-  std::vector<std::pair<Range, size_t>> tensors;  // Those with bytes of their own, in file order.
-  Range objects;                                  // After all of them.
+  // The place and index of each tensor that has bytes of its own, in file order.
+  std::vector<std::pair<Range, size_t>> tensors;
+  Range objects;  // The objects' bytes, which come after all tensors.
 };
 
 Range PlaceOf(hid_t dataset, int64_t size_bytes) {
@@ -65,7 +66,7 @@ void AddObjects(hid_t file, const Source& source, Hdf5Plan& plan) {
   }
   const Hdf5Id dataset(
       H5Dcreate_anon(file, H5T_STD_U8LE, MakeSpace({size}), ContiguousProperties(), H5P_DEFAULT));
-  CheckHdf5(H5Oincr_refcount(dataset));  // Or it would be deleted, for having no link.
+  CheckHdf5(H5Oincr_refcount(dataset));  // A dataset with no link would otherwise be deleted.
   plan.objects = PlaceOf(dataset, size);
   hobj_ref_t reference = 0;
   CheckHdf5(H5Rcreate(&reference, dataset, ".", H5R_OBJECT, -1));
@@ -79,7 +80,7 @@ Hdf5Plan PlanHdf5(const Source& source) {
     AddTensors(file, source, plan);
     AddAliases(file, source);
     AddObjects(file, source, plan);
-    // Last, since space that it frees could take the payload out of order.
+    // This attribute comes last, since space that writing it frees could put the data out of order.
     WriteRootAttribute(file, kBookkeepingAttribute, H5T_STD_U8LE, {std::ssize(bookkeeping)},
                        bookkeeping.data());
   });
@@ -107,7 +108,8 @@ void WriteHdf5(const Source& source, const Hdf5Plan& plan, FileSystem& fs, const
   for (const auto& [bytes, tensor] : plan.tensors) requests.push_back(WholeTensor(source, tensor));
   Stream(source, requests, budget, [&](const StreamChunk& chunk) {
     const int64_t begin = plan.tensors[chunk.request].first.begin;
-    // With the tensor that follows it, so that the file fills in order and few segments stay open.
+    // HDF5's own bytes are written with the tensor that follows them, so that the file fills in
+    // order and few segments stay open.
     if (chunk.position == 0) write_image({end_of_first(chunk.request), begin});
     write(begin + chunk.position, chunk.data);
   });

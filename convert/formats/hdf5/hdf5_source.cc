@@ -37,15 +37,15 @@ void SwapBytesOf(DType dtype, const Piece& piece) {
   });
 }
 
-// One flipped bit in the shape of a dataset that can grow would otherwise keep a reader busy for
-// days.
+// Returns whether a vast part of `array` was never written. One flipped bit in the shape of a
+// dataset that can grow would otherwise keep a reader busy for days.
 bool IsEndlessFill(const Hdf5Array& array) {
   if (array.layout != DataLayout::kChunked || ElementCount(array.shape) == 0) return false;
   const int64_t missing = ElementCount(array.Grid()) - std::ssize(array.chunks);
   return missing > std::min(int64_t{1} << 26, 1024 * kGiB / array.ChunkBytes());
 }
 
-// The payload of a surveyed file.
+// Reads and checks the data of a file whose layout SurveyHdf5 has found.
 class Payload final : public Integrity {
  public:
   Payload(std::unique_ptr<FileSet> files, std::vector<Hdf5Array> arrays, Range objects,
@@ -60,7 +60,7 @@ class Payload final : public Integrity {
     }
   }
 
-  // `arrays` gives the array of each tensor.
+  // Fills `reads`. `arrays` maps the index of each tensor of `source` to that of its array.
   void Read(const Source& source, std::span<const size_t> arrays, std::span<const TensorRead> reads,
             const ReadOptions& options) const {
     std::vector<ArrayRead> contiguous;
@@ -95,7 +95,7 @@ class Payload final : public Integrity {
     files_->Read({&read, 1});
   }
 
-  // A chunk is checked whole before any of it is given out.
+  // Nothing is left to check, since a chunk is checked whole before any of it is returned.
   void FinishReads(const ReadOptions&) const override {}
 
   std::vector<IntegrityCheck> Checks(bool quick) const override {
@@ -148,7 +148,8 @@ class Payload final : public Integrity {
 
   std::unique_ptr<FileSet> files_;
   std::vector<Hdf5Array> arrays_;
-  std::vector<std::shared_ptr<Record>> records_;  // By array; empty unless it is contiguous.
+  // One record for each array. It has no bytes unless the array is contiguous.
+  std::vector<std::shared_ptr<Record>> records_;
   std::vector<const Hdf5Filter*> unknown_filters_;
   std::shared_ptr<Record> objects_;
   mutable ChunkReader chunks_;
@@ -184,13 +185,13 @@ class Hdf5Source final : public Source {
 
   std::shared_ptr<const Payload> payload_;
   std::map<std::string, Hdf5Listing::Object> objects_;
-  std::vector<size_t> arrays_;  // By tensor.
+  std::vector<size_t> arrays_;  // The index of each tensor's array.
 };
 
 }  // namespace
 
 bool IsHdf5File(const ReadableFile& file) {
-  // A user block has a power of two of bytes, from 512 on.
+  // The size of a user block is a power of two, and at least 512.
   for (int64_t at = 0; at < file.info().size_bytes; at = std::max<int64_t>(512, 2 * at)) {
     if (HasAt(file, at, kSignature)) return true;
   }

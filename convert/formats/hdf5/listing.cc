@@ -15,7 +15,7 @@
 namespace shardkeep {
 namespace {
 
-// The reverse of DatasetName, for what that can give.
+// Returns the tensor name for which DatasetName gives `link`, or nothing if there is none.
 std::optional<std::string> TensorName(std::string_view link) {
   std::string name;
   for (size_t i = 0; i < link.size() && link != "%"; ++i) {
@@ -71,7 +71,8 @@ class Lister {
          path_, Quoted(valid.substr(0, 60)), kMaxNameBytes);
   }
 
-  // "a/b" and "a.b" would have one name, so there the path keeps its slashes.
+  // Returns the name for the dataset at `path`, with dots for slashes. If two paths would get one
+  // name, as "a/b" and "a.b" would, the slashes stay.
   std::string DatasetNameAt(const std::string& path) {
     const std::string dotted = Dotted(path);
     if (uses_.at(dotted) == 1 || path.find('/') == std::string::npos) return Valid(dotted);
@@ -79,13 +80,14 @@ class Lister {
     return Valid(path);
   }
 
-  // In a file of ours, bytes can stand for narrow floats.
+  // Returns the dtype and shape of `array`. In a file that Shardkeep wrote, bytes can stand for
+  // floats of 8 bits or fewer.
   TensorInfo TypeOf(const Hdf5Array& array) {
     const std::optional<DType> dtype = ParseDType(array.own_dtype);
     if (!dtype || !IsFloat(*dtype) || BitsPerElement(*dtype) > 8)
       return {.dtype = array.dtype, .shape = array.shape};
     if (ElementsPerPack(*dtype) == 1) return {.dtype = *dtype, .shape = array.shape};
-    // Chunks count bytes, and could not be matched with such elements.
+    // Chunks count bytes, and could not be matched with elements that are smaller than a byte.
     if (array.layout == Hdf5Array::DataLayout::kChunked && ElementCount(array.shape) > 0) {
       notes_["these were rewritten in chunks, so their packed floats are given as bytes"].push_back(
           array.path);
@@ -142,7 +144,7 @@ class Lister {
     }
   }
 
-  // An attribute gives way to whatever else has its name.
+  // Returns the dotted name for an attribute, or "path@attribute" if something else has that name.
   std::string AttributeName(const std::string& path, const std::string& attribute) {
     const std::string dotted = path.empty() ? attribute : Dotted(path) + '.' + attribute;
     return Valid(++uses_[dotted] == 1 ? dotted : path + '@' + attribute);
@@ -165,7 +167,8 @@ class Lister {
   const Context& context_;
   Bookkeeping bookkeeping_;
   Hdf5Listing listing_;
-  std::map<std::string, int64_t> uses_;  // Of each name with dots.
+  // How many datasets and objects would get each dotted name.
+  std::map<std::string, int64_t> uses_;
   std::map<std::string, std::vector<std::string>> notes_;
 };
 

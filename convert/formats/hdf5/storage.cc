@@ -12,7 +12,8 @@ namespace {
 
 using DataLayout = Hdf5Array::DataLayout;
 
-// As h5py reads it: zero, unless the file says otherwise.
+// Returns the element that fills missing chunks. As in h5py, it is zero unless the file says
+// otherwise.
 std::string FillValue(hid_t properties, hid_t type) {
   std::string value(H5Tget_size(type), '\0');
   H5D_fill_value_t status{};
@@ -48,14 +49,16 @@ class ChunkFinder {
     CheckHdf5(H5Dget_num_chunks(dataset_, space_, &count));
     const auto stored = static_cast<int64_t>(count);
     const int64_t cells = ElementCount(array_.Grid());
-    // Trying a cell takes about as long as passing 256 chunks on the way to the nth.
+    // Trying every cell is quicker unless few have chunks. One try takes about as long as libhdf5
+    // needs to pass 256 chunks on its way to the nth.
     if (stored == 0 || cells / stored <= 16 + stored / 256) {
       for (int64_t cell = 0; cell < cells && std::ssize(array_.chunks) < stored; ++cell) Try(cell);
     } else {
       for (int64_t n = 0; n < stored; ++n) Try(CellOfNth(n));
       std::ranges::sort(array_.chunks, {}, &Hdf5Chunk::cell);
     }
-    // Or a chunk that damage has hidden would pass for one that was never written.
+    // All chunks must be found, or one that damage has hidden would pass for one that was never
+    // written.
     if (std::ssize(array_.chunks) != stored) {
       Fail(ErrorKind::kCorrupt, "{} has {}, of which only {} can be found", Quoted(array_.path),
            Counted(stored, "chunk"), array_.chunks.size());
@@ -76,8 +79,9 @@ class ChunkFinder {
     return FlatIndex(WholeBox(grid), position);
   }
 
-  // The calls that give a chunk's address go through the whole index each time. A read looks it
-  // up, so this starts one and sees where it leads.
+  // Adds the chunk at `cell`, if there is one. libhdf5's calls for a chunk's address scan the whole
+  // index each time, but a read looks it up directly. So this starts a read and sees where it
+  // leads.
   void Try(int64_t cell) {
     const Box box = array_.CellBox(cell);
     const std::vector<hsize_t> offset(box.offset.begin(), box.offset.end());

@@ -12,7 +12,8 @@
 
 namespace shardkeep {
 
-// Only between the two processes, so no part of any file format.
+// These encodings only pass from the child process to its parent, and are no part of any file
+// format.
 template <typename Archive>
 void serialize(Archive& archive, Hdf5Filter& filter) {
   archive(filter.id, filter.name, filter.parameter);
@@ -55,7 +56,8 @@ namespace {
 
 using DataLayout = Hdf5Array::DataLayout;
 
-// The survey comes from a process that the file may have confused, so nothing in it is assumed.
+// Checks a survey. It comes from a process that a damaged file may have confused, so nothing in it
+// is trusted.
 class Checker {
  public:
   explicit Checker(int64_t file_bytes) : file_bytes_(file_bytes) {}
@@ -131,7 +133,7 @@ class Checker {
   }
 
   int64_t file_bytes_;
-  const std::string* path_ = nullptr;  // Of what is being checked.
+  const std::string* path_ = nullptr;  // The path of the dataset that is being checked.
   std::vector<Claimed> claims_;
 };
 

@@ -1,4 +1,4 @@
-// What an HDF5 file holds and where, so that its payload can be read without libhdf5.
+// Describes what an HDF5 file holds and where, so that its data can be read without libhdf5.
 #pragma once
 
 #include <cstdint>
@@ -14,44 +14,50 @@ namespace shardkeep {
 struct Hdf5Filter {
   int32_t id = 0;
   std::string name;
-  uint32_t parameter = 0;  // The first, if it has any.
+  uint32_t parameter = 0;  // The filter's first parameter, if it has any.
 };
 
 struct Hdf5Chunk {
-  int64_t cell = 0;  // In the row-major order of the grid.
+  int64_t cell = 0;  // The chunk's row-major index in the grid of chunks.
   Range bytes;
-  uint32_t skipped_filters = 0;  // One bit for each.
+  uint32_t skipped_filters = 0;  // Bit i is set if filter i was not applied to this chunk.
 };
 
-// The values of a dataset.
+// The type and shape of a dataset, and where its values lie.
 struct Hdf5Array {
   enum class DataLayout : uint8_t { kContiguous, kCompact, kChunked };
 
-  std::string path;    // The first by which it was reached.
-  std::string tensor;  // Its name, once it has been listed.
+  std::string path;    // The first path by which the dataset was reached.
+  std::string tensor;  // The tensor's name, which ListHdf5 sets.
   DType dtype = DType::kU8;
   bool big_endian = false;
   Dims shape;
 
   // A dataset with no storage counts as chunked, and has no chunks.
   DataLayout layout = DataLayout::kChunked;
-  Range bytes;         // If contiguous.
-  std::string values;  // All if compact. If chunked, the one that fills missing chunks.
+  Range bytes;  // The place of a contiguous dataset in the file.
+  // All elements of a compact dataset, or the one element that fills the missing chunks of a
+  // chunked one.
+  std::string values;
   Dims chunk_shape;
-  std::vector<Hdf5Filter> filters;  // In the order in which they were applied.
-  std::vector<Hdf5Chunk> chunks;    // Sorted by cell.
+  std::vector<Hdf5Filter> filters;  // The filters, in the order in which they were applied.
+  std::vector<Hdf5Chunk> chunks;    // The stored chunks, sorted by cell.
 
-  // In a file of ours, the attributes of these names.
+  // The attributes "name", "dtype" and "global_shape", in a file that Shardkeep wrote.
   std::string own_name;
   std::string own_dtype;
   Dims own_shape;
 
-  Dims Grid() const;                // The number of chunks along each dimension.
-  Box CellBox(int64_t cell) const;  // At an edge, it reaches beyond the shape.
-  int64_t ChunkBytes() const;       // Without filters.
+  // Returns the number of chunks along each dimension.
+  Dims Grid() const;
+  // Returns the box that the chunk at `cell` covers. At an edge, it reaches beyond the shape.
+  Box CellBox(int64_t cell) const;
+  // Returns the size of one chunk after its filters are undone.
+  int64_t ChunkBytes() const;
 };
 
-// Paths are the names of links, joined with slashes. That of the root is empty.
+// Everything that an HDF5 file holds. A path is the names of links, joined with slashes, and the
+// root's path is empty.
 struct Hdf5Survey {
   struct Dataset {
     std::string path;
@@ -60,30 +66,31 @@ struct Hdf5Survey {
   // An attribute, or a dataset of strings.
   struct Object {
     std::string path;
-    std::string attribute;  // Empty for a dataset.
+    std::string attribute;  // The attribute's name, or empty for a dataset.
     bool is_bytes = false;
     std::string stored;
   };
   struct Omission {
     std::string path;
-    std::string reason;  // A clause.
+    std::string reason;  // A clause that says why it cannot be read.
   };
 
   std::vector<Hdf5Array> arrays;
-  std::vector<Dataset> datasets;  // Those that need no soft link come first.
+  std::vector<Dataset> datasets;  // Datasets that are reached without a soft link come first.
   std::vector<Object> objects;
   std::vector<Omission> omissions;
 
-  // In a file of ours; see bookkeeping.h.
+  // In a file that Shardkeep wrote, the encoded Bookkeeping and the place of the objects' bytes.
+  // See bookkeeping.h.
   std::string bookkeeping;
   Range object_bytes;
 };
 
-// Throws Error (kCorrupt) unless a tensor can have this shape.
+// Throws Error (kCorrupt), naming the dataset `path`, unless a tensor can have this `shape`.
 void CheckHdf5Shape(const std::string& path, const Dims& shape);
 
-// Has libhdf5 go through the file, in a process of its own. All places in the result lie inside
-// the file, apart from each other, and agree with the shapes. Throws Error (kCorrupt) if they do
+// Returns what libhdf5, running in a child process, finds in `file`. All ranges in the result lie
+// inside the file, do not overlap, and agree with the shapes. Throws Error (kCorrupt) if they do
 // not, or if libhdf5 fails, crashes or hangs.
 Hdf5Survey SurveyHdf5(const ReadableFile& file);
 

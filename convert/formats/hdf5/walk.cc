@@ -18,7 +18,8 @@
 namespace shardkeep {
 namespace {
 
-// Groups that are linked twice, level upon level, double the names at each.
+// Links through repeated groups are limited, since groups that are linked twice at each level
+// double the number of names at each.
 constexpr int64_t kMaxRepeatedLinks = int64_t{1} << 17;
 // Each link carries its whole path, so the work grows with the square of the depth.
 constexpr size_t kMaxGroupDepth = 1000;
@@ -26,7 +27,7 @@ constexpr size_t kMaxGroupDepth = 1000;
 struct Link {
   std::string path;
   H5L_type_t type = H5L_TYPE_HARD;
-  std::vector<hobj_ref_t> groups;  // The addresses of those on the way to it.
+  std::vector<hobj_ref_t> groups;  // The addresses of the groups on the way to the link.
 };
 
 std::vector<Link> LinksIn(hid_t group) {
@@ -67,7 +68,7 @@ std::string ReadText(hid_t object, const char* name) {
   return value && value->kind() == Value::Kind::kString ? value->AsString() : "";
 }
 
-// The elements of an attribute, as they are in memory as `type`.
+// Returns the elements of `attribute` as the bytes that they have in memory as `type`.
 std::string ReadRaw(hid_t attribute, hid_t type) {
   const Dims shape = ShapeOf(Hdf5Id(H5Aget_space(attribute)), kBookkeepingAttribute);
   std::string bytes(ElementCount(shape) * H5Tget_size(type), '\0');
@@ -91,7 +92,8 @@ class Walker {
     try {
       Walk();
     } catch (const Error&) {
-      // From version 2 on headers have checksums, so what they say is no accident.
+      // From superblock version 2 on, headers have checksums, so an unknown version in one is real
+      // and not damage.
       if (info.super.version < 2 || !file_.last_error().starts_with("bad version number")) throw;
       Fail(ErrorKind::kUnsupported,
            "{}: this file needs a newer libhdf5 than {}.{}. Save it again without libver='latest'.",
@@ -136,7 +138,8 @@ class Walker {
     if (objects >= 0) survey_.object_bytes = ContiguousBytes(Hdf5Id(objects)).value_or(Range());
   }
 
-  // Starts at the link's own group. libhdf5 is slow on a long path, and follows only 16 soft links.
+  // Opens the target of `link` from the link's own group, because libhdf5 is slow on a long path
+  // and follows only 16 soft links.
   hid_t Open(const Link& link) const {
     if (link.groups.empty()) return H5Oopen(root_, "/", H5P_DEFAULT);
     const Hdf5Id group(H5Rdereference2(root_, H5P_DEFAULT, H5R_OBJECT, &link.groups.back()));
@@ -210,7 +213,8 @@ class Walker {
       survey_.datasets.push_back({path, known->second});
       return;
     }
-    // First, since even asking a virtual dataset for its shape can open its sources.
+    // This check comes first, since even asking a virtual dataset for its shape can open its
+    // sources.
     const Hdf5Id properties(H5Dget_create_plist(dataset));
     if (H5Pget_layout(properties) == H5D_VIRTUAL || H5Pget_external_count(properties) != 0) {
       Omit(path, "it is virtual, or its values are in another file");
@@ -232,7 +236,7 @@ class Walker {
     survey_.arrays.push_back(std::move(array));
   }
 
-  // A dataset that is no tensor may yet be an object.
+  // Adds a dataset that cannot be a tensor as an object if it can be one, and otherwise omits it.
   void AddOther(const std::string& path, hid_t dataset, hid_t properties, hid_t type, hid_t space) {
     const H5S_class_t extent = H5Sget_simple_extent_type(space);
     const H5T_class_t kind = H5Tget_class(type);
@@ -257,7 +261,7 @@ class Walker {
 
   static void ReadOwnAttributes(hid_t dataset, Hdf5Array& array) {
     array.own_name = ReadText(dataset, "name");
-    if (array.dtype != DType::kU8) return;  // Only bytes stand for something else.
+    if (array.dtype != DType::kU8) return;  // Only a dataset of bytes can stand for another dtype.
     array.own_dtype = ReadText(dataset, "dtype");
     const Value shape = ReadAttribute(dataset, "global_shape").value_or(Value::List({}));
     for (const Value& extent : shape.items()) array.own_shape.push_back(extent.AsInt());

@@ -1,3 +1,4 @@
+// Walks an HDF5 file with libhdf5, inside the child process of RunConfined.
 #pragma once
 
 #include "convert/formats/hdf5/confinement.h"
@@ -5,7 +6,8 @@
 
 namespace shardkeep {
 
-// Goes through all groups, datasets and attributes. The result is yet to be checked.
+// Returns all groups' datasets and attributes in `file`. The caller must still check the result, as
+// SurveyHdf5 does.
 Hdf5Survey WalkHdf5(ConfinedFile& file);
 
 }  // namespace shardkeep

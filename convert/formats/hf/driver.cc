@@ -1,4 +1,4 @@
-// A model's directory as Hugging Face's transformers saves and loads it.
+// The driver for a model's directory as Hugging Face's transformers saves and loads it.
 #include "convert/formats/driver.h"
 
 #include <algorithm>
@@ -66,7 +66,8 @@ class Driver final : public FormatDriver {
     OwnedFiles owned;
     if (IsHfDirectory(request.context.fs(), request.path))
       owned = {.replaced = OldWeights(request), .replaces_checkpoint = true};
-    // A new model.safetensors would be loaded before any of these.
+    // A new model.safetensors would be loaded before pickled weights or a variant, so those may
+    // stay.
     if (request.is_same_format) return owned;
     for (const std::string& name : request.names) {
       if (owned.replaced.contains(name) || !(IsHfPickleName(name) || IsHfVariantName(name)))

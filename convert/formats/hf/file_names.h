@@ -1,4 +1,4 @@
-// Which files of a Hugging Face directory are part of the checkpoint.
+// The names that the files of weights have in a Hugging Face directory.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +14,16 @@ inline constexpr std::string_view kHfPickleName = "pytorch_model.bin";
 inline constexpr std::string_view kHfPickleIndexName = "pytorch_model.bin.index.json";
 inline constexpr std::string_view kHfIndexName = "model.safetensors.index.json";
 
-// "model-00001-of-00003.safetensors", counting `index` from 0.
+// Returns a name such as "model-00001-of-00003.safetensors". `index` counts from 0.
 std::string HfShardName(int64_t index, int64_t count);
 
-// The single file, the index or a numbered shard.
+// Returns whether `name` is model.safetensors, its index, or one of its numbered shards.
 bool IsHfWeightsName(std::string_view name);
-// The same for weights that torch.save wrote.
+// Returns whether `name` is pytorch_model.bin, its index, or one of its numbered shards.
 bool IsHfPickleName(std::string_view name);
 
-// The single file or the index of a variant: "model.fp16.safetensors".
+// Returns whether `name` is the single file or the index of a variant of the weights, such as
+// "model.fp16.safetensors".
 bool IsHfVariantName(std::string_view name);
 
 }  // namespace shardkeep

@@ -39,7 +39,8 @@ std::string NamedWeightsFile(FileSystem& fs, const std::string& directory) {
   return name;
 }
 
-// None if there are weights under the usual names too.
+// Returns those of `names` that are variants of the weights, or none if there are weights under the
+// usual names too.
 std::vector<std::string> Variants(std::vector<std::string> names) {
   const auto is_usual = [](const std::string& name) {
     return IsHfWeightsName(name) || name.starts_with("pytorch_model");
@@ -126,7 +127,7 @@ SourcePtr OpenSet(const SafetensorsSet& set, const Context& context) {
   return is_pickled ? OpenPickledSet(set, context) : OpenSafetensorsSet(context.fs(), set);
 }
 
-// `weights` has no side files yet.
+// Returns the side files in the directory of `weights`, whose own `side_files` must still be empty.
 std::vector<std::string> SideFilesBeside(const SafetensorsSet& weights, FileSystem& fs) {
   std::vector<std::string> names = FindSideFiles(fs, weights.directory, DirectoryKind::kModel);
   std::erase_if(names, [&](const std::string& name) {
@@ -182,7 +183,8 @@ bool IsHfDirectory(FileSystem& fs, const std::string& path) {
 }
 
 SourcePtr OpenHfDirectory(const std::string& path, const Context& context) {
-  // An overwrite exchanges the directory, and the files seen before and after do not fit together.
+  // An overwrite swaps in another directory, and files seen before and after it do not fit
+  // together.
   const auto identity = [&] { return context.fs().Stat(path).value_or(FileInfo()).inode; };
   const uint64_t before = identity();
   try {

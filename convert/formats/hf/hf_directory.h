@@ -1,3 +1,4 @@
+// Reads a model's directory as Hugging Face's transformers saves it.
 #pragma once
 
 #include <string>
@@ -7,12 +8,13 @@
 
 namespace shardkeep {
 
-// True if the directory has weights under the names that transformers looks for, even in part.
+// Returns whether the directory `path` has weights, even some, under the names that transformers
+// looks for.
 bool IsHfDirectory(FileSystem& fs, const std::string& path);
 
-// Opens the weights that transformers would, or else the only variant, such as "fp16", with the
-// model's side files as objects. Follows symbolic links, but no name from the index or the
-// configuration that leads out of the directory.
+// Opens the weights that transformers would load from `path`, or else the only variant, such as
+// "fp16". The model's side files become objects. It follows symbolic links, but refuses a name in
+// the index or the configuration that leads out of the directory.
 SourcePtr OpenHfDirectory(const std::string& path, const Context& context);
 
 }  // namespace shardkeep

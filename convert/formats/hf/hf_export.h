@@ -1,3 +1,4 @@
+// Plans the files of a model's directory that Hugging Face's transformers loads.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +9,14 @@
 
 namespace shardkeep {
 
-// Returns the tensors of each file of weights. PlanHfExport lists those files first, in this order.
+// Returns the indices of the tensors in each file of weights. PlanHfExport lists those files first,
+// in this order.
 std::vector<std::vector<size_t>> DivideIntoShards(const Source& source, int64_t max_shard_bytes);
 
-// Lays out a Hugging Face directory: the tensors under their present names, in files of at most
-// `max_shard_bytes` unless one tensor is larger, with an index if there are several; and the
-// model's side files. Throws Error (kInvalidArgument) if there is no configuration.
+// Returns the files of a Hugging Face directory for `source`, which must outlive the writing. The
+// tensors keep their names, and fill files of at most `max_shard_bytes` unless one tensor is
+// larger. An index follows if there are several files, and then the side files. Throws Error
+// (kInvalidArgument) if there is no configuration.
 std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_bytes);
 
 }  // namespace shardkeep

@@ -7,7 +7,7 @@
 namespace shardkeep::megatron {
 namespace {
 
-// NumPy 2 has moved it, and keeps this name for pickles.
+// NumPy 2 has moved this function, but keeps the old name for pickles.
 constexpr const char* kReconstruct = "numpy.core.multiarray._reconstruct";
 
 Value Built(const std::string& function, Value::Items arguments, Value::Items state) {
@@ -27,8 +27,8 @@ Value NumpyKey(const Value& array) {
 
 }  // namespace
 
-// They only hold data. Classes newer than Megatron-Core 0.16 would stop its loader, and no loader
-// looks at the arguments that have them.
+// These classes only hold data. Classes newer than Megatron-Core 0.16 are not listed, since they
+// would stop its loader, and no loader looks at the arguments that have them.
 std::set<std::string> CommonClasses() {
   return {std::string(kNamespaceClass),
           "types.SimpleNamespace",

@@ -1,4 +1,4 @@
-// The Python classes that an export names, because Megatron needs them to resume.
+// The Python classes that an export's pickles may name, because Megatron needs them to resume.
 #pragma once
 
 #include <set>
@@ -8,13 +8,15 @@
 
 namespace shardkeep::megatron {
 
-// For common.pt, which Megatron loads with weights_only=True and an allowlist of its own.
+// Returns the classes for common.pt, which Megatron loads with weights_only=True and an allowlist
+// of its own.
 std::set<std::string> CommonClasses();
 
-// For sharded objects: those, and NumPy's arrays.
+// Returns the classes for sharded objects, which are CommonClasses() and those of NumPy's arrays.
 std::set<std::string> ShardedClasses();
 
-// A rank's random state, with the key of NumPy's generator as the call that builds that array.
+// Returns a rank's random `state`, with each uint32 array replaced by the call that makes NumPy
+// rebuild it. NumPy's generator keeps its key in such an array.
 Value WithNumpyKeys(const Value& state);
 
 }  // namespace shardkeep::megatron

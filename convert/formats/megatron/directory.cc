@@ -26,7 +26,8 @@ bool IsRankName(std::string_view name) {
   return name.empty();
 }
 
-// Oldest first. A release is what training starts from.
+// Returns the iterations in `run`, oldest first. "release" comes first, since training starts from
+// it.
 std::vector<std::string> Iterations(FileSystem& fs, const std::string& run) {
   std::vector<std::string> names = fs.List(run);
   std::erase_if(names, [&](const std::string& name) {
@@ -36,7 +37,8 @@ std::vector<std::string> Iterations(FileSystem& fs, const std::string& run) {
   return names;
 }
 
-// Only a legacy checkpoint's arguments say how many ranks it has, so its reader checks that.
+// Returns whether the iteration at `path` has the files of a finished save. Only a legacy
+// checkpoint's arguments say how many ranks it must have, so its reader checks that.
 bool IsFinished(FileSystem& fs, const std::string& path) {
   if (!IsDirectory(fs, path)) return false;
   const std::vector<std::string> ranks = RankDirectories(fs, path);
@@ -97,7 +99,8 @@ std::vector<std::string> RankDirectories(FileSystem& fs, const std::string& path
 }
 
 std::string RankFileName(FileSystem& fs, const std::string& path, const std::string& rank) {
-  // Early versions of the distributed optimizer kept their state out of this file, and its name.
+  // With early versions of the distributed optimizer, the file held no optimizer state and had this
+  // name.
   const std::string early = JoinPath(rank, "model_rng.pt");
   return IsFile(fs, JoinPath(path, early)) ? early : JoinPath(rank, "model_optim_rng.pt");
 }

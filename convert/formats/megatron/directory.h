@@ -1,4 +1,5 @@
-// The directories of a Megatron run, and which iteration one stands for.
+// Finds the iterations in the directory of a Megatron run, and chooses the one to read. The tracker
+// is the file latest_checkpointed_iteration.txt.
 #pragma once
 
 #include <cstdint>
@@ -17,25 +18,29 @@ inline constexpr std::string_view kReleaseName = "release";
 inline constexpr std::string_view kBackendFileName = "metadata.json";
 inline constexpr std::string_view kCommonFileName = "common.pt";
 
+// Returns the name of an iteration's directory, such as "iter_0000100".
 std::string IterationName(int64_t iteration);
 
 // Returns the name of the iteration that the run's tracker names, if there is a tracker.
 std::optional<std::string> TrackedIteration(FileSystem& fs, const std::string& run);
 
-// The mp_rank_* directories of the legacy layout, sorted.
+// Returns the sorted names of the mp_rank_* directories in `path`, which only the legacy layout
+// has.
 std::vector<std::string> RankDirectories(FileSystem& fs, const std::string& path);
 
-// The file in such a directory that has the weights, or should have.
+// Returns the file, relative to `path`, that has or should have the weights in the mp_rank_*
+// directory `rank`.
 std::string RankFileName(FileSystem& fs, const std::string& path, const std::string& rank);
 
 bool IsIterationDirectory(FileSystem& fs, const std::string& path);
 bool IsRunDirectory(FileSystem& fs, const std::string& path);
 
-// The iteration's directory that `path` is or stands for. Notes what it passes over.
+// Returns `path` if it is an iteration's directory, and otherwise the iteration to read from the
+// run at `path`. Newer iterations that it passes over get a note.
 std::string ResolveIteration(const std::string& path, const Context& context);
 
-// Returns the iterations, oldest first. Unfinished ones that are newer than the tracker's are noted
-// and left out.
+// Returns the names of the iterations in `run`, oldest first. An unfinished one that is newer than
+// the tracker's is left out, with a note.
 std::vector<std::string> SavedIterations(const std::string& run, const Context& context);
 
 }  // namespace shardkeep::megatron

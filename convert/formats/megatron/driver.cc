@@ -1,4 +1,4 @@
-// The checkpoints of Megatron-LM, and of Megatron-Bridge and NeMo 2, which are built on it.
+// The driver for Megatron-LM, and for Megatron-Bridge and NeMo 2, which are built on it.
 #include "convert/formats/driver.h"
 
 #include <utility>

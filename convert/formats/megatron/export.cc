@@ -18,13 +18,14 @@ namespace shardkeep {
 namespace megatron {
 namespace {
 
-// Loaders before 0.19 need all four keys, and later ones accept them.
+// Megatron-Core before 0.19 needs all four keys in metadata.json, and later versions accept them.
 constexpr const char* kBackendText =
     R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1, )"
     R"("common_backend": "torch", "common_backend_version": 1})";
 
-// A loader reads each chunk that it touches whole, so chunks follow what single ranks hold. The
-// source's rows are never cut, since each chunk would read them again.
+// Returns the chunks of tensor `index`, grouped by layer. A loader reads each chunk that it touches
+// whole, so chunks follow what single ranks hold. The source's rows are never cut, since each chunk
+// would read them again.
 std::vector<std::vector<Box>> ChunksByLayer(const Source& source, size_t index,
                                             const Parallelism& sizes) {
   const TensorInfo& tensor = source.tensors()[index];
@@ -60,7 +61,8 @@ std::vector<std::vector<Box>> ChunksByLayer(const Source& source, size_t index,
   return chunks;
 }
 
-// Each file gets a run of layers, as each pipeline stage would.
+// Assigns the chunks to `file_count` files. Each file gets consecutive layers, as a pipeline stage
+// would.
 SavePlan PlanChunks(const Source& source, const Parallelism& sizes, int64_t file_count) {
   std::vector<RankDescription> files(file_count);
   RankDescription names;
@@ -86,8 +88,9 @@ SavePlan PlanChunks(const Source& source, const Parallelism& sizes, int64_t file
   return planner.Finish();
 }
 
-// Every rank loads all of common.pt and merges it with what it asked for, so large objects and
-// those with the names of sharded state become items of their own.
+// Returns whether `object` goes into common.pt. Every rank loads all of that file and merges it
+// with what it asked for, so large objects and those with the names of sharded state become DCP
+// items of their own.
 bool IsCommon(const ObjectInfo& object) {
   return !IsModelKey(object.name) && object.name != "rng_state" &&
          !IsShardedObjectName(object.name) && !IsFileObject(object) &&

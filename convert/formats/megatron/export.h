@@ -11,11 +11,14 @@
 namespace shardkeep {
 
 struct MegatronExport {
-  SourcePtr state;  // What the files hold, with the arguments as they are written.
+  // The tensors and objects that the files hold, with the arguments as they are written.
+  SourcePtr state;
   std::vector<ExportFile> files;
 };
 
-// The source must have Megatron's names. The files keep what they need of it alive.
+// Returns the files of a run with one torch_dist iteration that holds `source`, which must have
+// Megatron's names. `layout` gives the parallel sizes of the job that will load it, and defaults to
+// those in the source's arguments. The files keep what they need of `source` alive.
 MegatronExport PlanMegatronExport(const SourcePtr& source, const std::optional<Layout>& layout,
                                   const Context& context);
 

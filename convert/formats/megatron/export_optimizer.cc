@@ -13,7 +13,8 @@
 namespace shardkeep::megatron {
 namespace {
 
-// Gathered buffers have lost the bounds of their buckets, without which Megatron cannot load them.
+// Returns whether `tensor` is a buffer that the distributed optimizer gathered. Such a buffer has
+// lost the bounds of its buckets, without which Megatron cannot load it.
 bool IsGathered(const TensorInfo& tensor) {
   const std::optional<GroupKey> group = GroupKey::Parse(tensor.name);
   const std::optional<BucketKey> key = group ? BucketKey::Parse(group->rest) : std::nullopt;
@@ -38,7 +39,8 @@ bool IsMoment(const TensorInfo& tensor) {
   return key && key->state == "exp_avg_sq";
 }
 
-// Without a count the export would be a release, from which Megatron loads only the weights.
+// Returns the step count of optimizer state from another framework. Moments must have one, or the
+// export would be a release, from which Megatron loads only the weights.
 int64_t StepOfForeignState(const Source& source) {
   const Value step =
       ObjectOrNone(source, source.FindObject("optimizer.step") ? "optimizer.step" : "iteration");
@@ -54,7 +56,8 @@ int64_t StepOfForeignState(const Source& source) {
   return IntOf(&step).value_or(0);
 }
 
-// For state that comes from another framework. Megatron finds a group by its first four fields.
+// Returns the object "optimizer" for state that comes from another framework, with parameter groups
+// made from the arguments. Megatron identifies a group by its first four fields.
 Value FieldsFromArguments(const Source& source, const Context& context) {
   const Value args = source.ReadObject("args");
   Value group = Value::Dict({{"wd_mult", 1.0},
@@ -79,7 +82,7 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
   const std::optional<double> first = FloatOf(FindField(args, "adam_beta1"));
   const std::optional<double> second = FloatOf(FindField(args, "adam_beta2"));
   set("betas", first && second, Value::Tuple({first.value_or(0), second.value_or(0)}));
-  // Versions after 0.19 also find a group by the bounds of its learning rate.
+  // Megatron-Core after 0.19 also identifies a group by the bounds of its learning rate.
   if (const std::optional<double> rate = FloatOf(FindField(args, "lr")))
     group = WithField(WithField(group, "max_lr", *rate), "min_lr",
                       FloatOf(FindField(args, "min_lr")).value_or(0));
@@ -97,8 +100,9 @@ Value FieldsFromArguments(const Source& source, const Context& context) {
       {{"optimizer", Value::Dict({{"param_groups", Value::List({group, undecayed})}})}});
 }
 
-// Megatron-LM wants a scheduler's state beside an optimizer's. This one is at the start of a
-// constant rate, and gives way to the job's own under --override-opt_param-scheduler.
+// Returns the state of a scheduler at the start of a constant rate, since Megatron-LM needs one
+// beside the optimizer state. Under Megatron's --override-opt_param-scheduler, the job's own
+// schedule replaces it.
 Value ConstantSchedule(const Value& args) {
   return Value::Dict({{"max_lr", FloatOf(FindField(args, "lr")).value_or(0)},
                       {"min_lr", FloatOf(FindField(args, "min_lr")).value_or(0)},
@@ -108,7 +112,8 @@ Value ConstantSchedule(const Value& args) {
                       {"num_steps", 0}});
 }
 
-// With expert parallelism the experts have an optimizer of their own, and without it they do not.
+// Returns the `chain` of optimizers with the experts' optimizer added or removed, as
+// `has_expert_optimizer` says. The experts have one of their own only with expert parallelism.
 Value::Items ChainFor(Value::Items chain, bool has_expert_optimizer) {
   const Value* groups = GroupsOf(chain.back());
   if (groups == nullptr) return chain;

@@ -1,3 +1,4 @@
+// Prepares optimizer state for an export to Megatron.
 #pragma once
 
 #include "ckpt/context.h"
@@ -5,7 +6,9 @@
 
 namespace shardkeep::megatron {
 
-// `source` with its optimizer state in a form that today's Megatron loads into a job of `sizes`.
+// Returns `source` with its optimizer state in a form that current Megatron loads into a job with
+// the parallel `sizes`. Throws Error (kInvalidArgument) if moments from another framework have no
+// step count.
 SourcePtr OptimizerForExport(SourcePtr source, const Parallelism& sizes, const Context& context);
 
 }  // namespace shardkeep::megatron

@@ -57,7 +57,7 @@ void CheckLayoutFits(const Value& args, const Layout& layout, const std::string&
   require("num_attention_heads", 0, "tp", layout.tp);
   require("ffn_hidden_size", 0, "tp", layout.tp);
   require("moe_ffn_hidden_size", 0, "tp", layout.tp);
-  // Several ranks may share one group.
+  // Several tensor-parallel ranks may share one query group.
   const int64_t groups = IntOf(FindField(args, "num_query_groups")).value_or(1);
   if (IsSet(args, "group_query_attention") && groups > 0 && layout.tp % groups != 0)
     require("num_query_groups", 0, "tp", layout.tp);
@@ -71,13 +71,15 @@ void CheckLayoutFits(const Value& args, const Layout& layout, const std::string&
   }
 }
 
-// Whether more than the numbers of a shard follow, as when another format took the object apart.
+// Returns whether `name` has more after the numbers of a sharded object's name, as when another
+// format took the object apart.
 bool IsFragment(std::string_view name) {
   return IsShardedObjectName(name) &&
          name.find_first_not_of("0123456789._", name.rfind("/shard") + 6) != name.npos;
 }
 
-// Megatron asks for the state of each rank whenever the arguments name its own sizes.
+// Drops the random and rerun state of single ranks if the parallel sizes have changed. Megatron
+// asks for each rank's state whenever the stored arguments name the job's own sizes.
 void DropRankState(Derivation& derivation, const Value& old_args, const Value& args,
                    const Context& context) {
   const auto differs = [&](std::string_view name) {
@@ -88,7 +90,7 @@ void DropRankState(Derivation& derivation, const Value& old_args, const Value& a
                            ParallelismOf(old_args, derivation.base->path()).ep !=
                                ParallelismOf(args, derivation.base->path()).ep;
   const bool world_moved = model_moved || differs("world_size");
-  // The legacy layout has each rank's part of this state inline, and only the first was read.
+  // The legacy layout keeps each rank's rerun state inline, and only the first rank's was read.
   const bool rerun_moved =
       world_moved ||
       FindField(ObjectOrNone(*derivation.base, "rerun_state_machine"), "sharded") != nullptr;
@@ -106,7 +108,8 @@ void DropRankState(Derivation& derivation, const Value& old_args, const Value& a
                QuotedList(dropped));
 }
 
-// Without the no_save flags Megatron would ask for state that is not there.
+// Returns `args` with flags that describe what is stored. Without the no_save flags, Megatron would
+// ask for state that is not there.
 Value WithTrueFlags(Value args, const Derivation& derivation) {
   if (FindField(args, "ckpt_format") != nullptr)
     args = WithField(args, "ckpt_format", "torch_dist");
@@ -123,7 +126,8 @@ Value WithTrueFlags(Value args, const Derivation& derivation) {
   return args;
 }
 
-// The arguments take the place of a YAML file, except of one that Megatron-Bridge can still use.
+// Drops the YAML files of settings, whose place the arguments take. Megatron-Bridge's file stays if
+// it is still true.
 void DropStaleSettings(Derivation& derivation, const Value& old_args, const Value& args) {
   const std::string& path = derivation.base->path();
   const bool is_stale =
@@ -160,9 +164,10 @@ SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
   Derivation derivation(source);
   DropRankState(derivation, old_args, args, context);
   derivation.SetValue("args", WithTrueFlags(args, derivation));
-  // Without it Megatron takes the checkpoint for its first version, and reorders the attention.
+  // Without checkpoint_version, Megatron assumes its first version and reorders the attention
+  // weights.
   if (!source->FindObject("checkpoint_version")) derivation.SetValue("checkpoint_version", 3.0);
-  // --use-checkpoint-args reads it even from a release.
+  // Megatron's --use-checkpoint-args reads the iteration even from a release.
   if (!source->FindObject("iteration")) derivation.SetValue("iteration", 0);
   DropStaleSettings(derivation, old_args, args);
   AddExtraStates(derivation, args);

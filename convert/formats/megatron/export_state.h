@@ -1,3 +1,4 @@
+// Prepares the arguments and the other objects of a Source for an export to Megatron.
 #pragma once
 
 #include <optional>
@@ -8,8 +9,10 @@
 
 namespace shardkeep::megatron {
 
-// `source` as a job with `layout` needs it: its optimizer state in a form that the job can load,
-// the arguments true to what is stored, and every object there that a loader asks for.
+// Returns `source` as a Megatron job with `layout` needs it. The optimizer state is in a form that
+// the job can load, the arguments describe what is stored, and every object that a loader asks for
+// is there. Throws Error (kInvalidArgument) if there are no arguments, or if `layout` does not fit
+// the model.
 SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
                          const Context& context);
 

@@ -18,7 +18,7 @@ namespace {
 
 // Returns the modules whose extra state is asked for along with the weight `name`.
 std::vector<std::string> ModulesWithState(const std::string& name, bool for_engine) {
-  // GPT drops its output layer's, and BERT, which is known by its head, does not.
+  // GPT drops its output layer's extra state. BERT, which is recognized by its head, does not.
   if (name == "lm_head.dense.weight") return {"output_layer", "lm_head.dense"};
   if (!name.ends_with(".weight") || name.starts_with("hf_extra.")) return {};
   const std::string module = name.substr(0, name.rfind('.'));
@@ -29,7 +29,7 @@ std::vector<std::string> ModulesWithState(const std::string& name, bool for_engi
   const bool is_linear = key.stack.empty() ? module == "lm_head.output_layer"
                                            : key.path.find(".linear_") != std::string::npos;
   if (!is_linear) return {};
-  // Older versions of Megatron-Core, such as 0.13, store the attention's too.
+  // Older versions of Megatron-Core, such as 0.13, store the core attention's extra state too.
   if (for_engine && module.ends_with("_attention.linear_proj"))
     return {module, module.substr(0, module.rfind('.')) + ".core_attention"};
   return {module};

@@ -11,7 +11,7 @@ const Value::Entries& EntriesOf(const Value& value, const TorchFile& file) {
        "{}: this is not the state of Megatron's distributed optimizer. Copy it again.", file.path);
 }
 
-// As Python prints the pair, without its brackets.
+// Returns the pair of dtypes in `key` as Python prints it, without the brackets.
 std::string DTypeNames(const Value& key) {
   std::string names;
   for (const Value& dtype : IsSequence(key) ? key.items() : Value::Items{key}) {
@@ -40,7 +40,7 @@ void AddGatheredState(Assembly& assembly, GroupKey group, const Value& state,
                       const TorchFile& file) {
   for (const auto& [key, by_dtype] : EntriesOf(state, file)) {
     const std::optional<int64_t> buffer = IntOf(&key);
-    if (!buffer) continue;  // Notes on the layout, such as "buckets_coalesced".
+    if (!buffer) continue;  // Other keys, such as "buckets_coalesced", only describe the layout.
     for (const auto& [dtypes, states] : EntriesOf(by_dtype, file))
       AddStates(assembly, group, {*buffer, DTypeNames(dtypes), std::nullopt, ""}, states, file);
   }

@@ -1,3 +1,5 @@
+// Reads the state that Megatron's distributed optimizer has gathered from its data-parallel ranks,
+// as in distrib_optim.pt.
 #pragma once
 
 #include "convert/containers/stored/assembly.h"
@@ -6,8 +8,8 @@
 
 namespace shardkeep::megatron {
 
-// Adds as buckets what the distributed optimizer gathered from its data-parallel ranks, as in
-// distrib_optim.pt. `state` is a part of `file`, and `group` says whose it is.
+// Adds the flat buffers in `state`, a part of `file`, to `assembly` under the names of buckets.
+// `group` says which optimizer and which model-parallel rank they belong to.
 void AddGatheredState(Assembly& assembly, GroupKey group, const Value& state,
                       const TorchFile& file);
 

@@ -10,7 +10,7 @@
 namespace shardkeep::megatron {
 namespace {
 
-// Several ranks hold most of them, and the first one counts.
+// Adds each object once. Most objects are held by several ranks, and the first rank's copy counts.
 class ObjectAdder {
  public:
   explicit ObjectAdder(Assembly& assembly) : assembly_(assembly) {}

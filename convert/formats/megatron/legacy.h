@@ -1,3 +1,4 @@
+// Reads Megatron's legacy layout, which has an mp_rank_* directory for each model-parallel rank.
 #pragma once
 
 #include <string>
@@ -7,7 +8,7 @@
 
 namespace shardkeep::megatron {
 
-// An iteration's directory of mp_rank_* directories, under the names and shapes of torch_dist.
+// Opens the iteration at `path`. Its tensors get the names and global shapes of torch_dist.
 SourcePtr OpenLegacy(const std::string& path, const Context& context);
 
 }  // namespace shardkeep::megatron

@@ -1,4 +1,4 @@
-// From the names in one rank's state dict to the keys of torch_dist.
+// Maps the names in one rank's state dict to the keys of torch_dist.
 #include <algorithm>
 #include <map>
 #include <set>
@@ -13,7 +13,8 @@
 namespace shardkeep::megatron {
 namespace {
 
-// Under Megatron-Core's name for it, with layers and experts counted within the rank.
+// An entry of a state dict under Megatron-Core's name, with layers and experts counted within the
+// rank.
 struct Item {
   WeightKey key;
   std::optional<int64_t> expert;
@@ -39,7 +40,7 @@ void AddLeaves(const Value& value, const std::string& name, ModelChunk& chunk) {
   }
 }
 
-// In the order of the model's layers.
+// Returns the virtual stages of all ranks, in the order of the model's layers.
 std::vector<ModelChunk> ListChunks(LegacyRanks& checkpoint) {
   std::vector<ModelChunk> chunks;
   for (RankFile& rank : checkpoint.ranks) {
@@ -64,7 +65,8 @@ bool AnyName(const std::vector<ModelChunk>& chunks, std::string_view part) {
 
 struct Renames {
   std::vector<PrefixChange> model;
-  std::vector<std::vector<PrefixChange>> layer;  // Applied one after the other.
+  // Lists of changes to a name within a layer, which are applied one after the other.
+  std::vector<std::vector<PrefixChange>> layer;
 };
 
 const std::vector<PrefixChange>& FusedNorms() {
@@ -74,7 +76,8 @@ const std::vector<PrefixChange>& FusedNorms() {
   return kChanges;
 }
 
-// There GPT's layers are an "encoder" too, and only its heads tell BERT from it.
+// Returns the renames for a model from before Megatron-Core. There, GPT's layers are called
+// "encoder" too, and only the heads tell BERT from GPT.
 Renames PreCoreRenames(bool is_bert) {
   const std::string stack = is_bert ? "encoder." : "decoder.";
   Renames renames;
@@ -119,7 +122,8 @@ Renames ChooseRenames(const LegacyRanks& checkpoint, const std::vector<ModelChun
   return renames;
 }
 
-// "local_experts.3.linear_fc1.weight", or Transformer Engine's "linear_fc1.weight3".
+// Removes the expert's number from `path` and returns it, or returns nothing if there is none. It
+// stands as in "local_experts.3.linear_fc1.weight", or Transformer Engine's "linear_fc1.weight3".
 std::optional<int64_t> TakeExpert(std::string& path) {
   std::optional<std::string_view> rest = After(path, "mlp.experts.");
   if (!rest) return std::nullopt;
@@ -139,7 +143,7 @@ std::optional<int64_t> TakeExpert(std::string& path) {
 void MakeItems(ModelChunk& chunk, const Renames& renames) {
   for (const auto& [name, value] : chunk.leaves) {
     const bool is_state = name.ends_with(kExtraState);
-    // Megatron drops the output layer's, and a tied weight may stand as None.
+    // Megatron drops the output layer's extra state, and a tied weight may be stored as None.
     if (is_state ? name.starts_with("output_layer.") : value.kind() == Value::Kind::kNull) continue;
     Item item{WeightKey(WithChangedPrefix(name, renames.model)), std::nullopt, value};
     if (!item.key.stack.empty()) {
@@ -157,10 +161,12 @@ void MakeItems(ModelChunk& chunk, const Renames& renames) {
   }
 }
 
-using LayerCounts = std::map<std::string, int64_t>;  // By stack.
+// The number of layers in each stack, such as "decoder".
+using LayerCounts = std::map<std::string, int64_t>;
 
-// Layer numbers start at 0 in every chunk. Counting them, and not the arguments' many ways to
-// divide a pipeline, says where each chunk begins.
+// Renumbers the layers across the whole model, and returns how many there are. Stored numbers start
+// at 0 in every chunk. Counting them is simpler than following the many arguments that can divide a
+// pipeline.
 LayerCounts NumberLayers(std::vector<ModelChunk>& chunks) {
   LayerCounts before;
   LayerCounts total;
@@ -182,7 +188,8 @@ void CheckLayerCount(const LegacyRanks& checkpoint, const LayerCounts& counts) {
        checkpoint.ranks[0].file.path, Counted(*expected, "layer"), counts.begin()->second);
 }
 
-// Megatron stacks the layers unless they can differ.
+// Returns whether all layers have the same tensors. Only then does Megatron stack them into one
+// tensor per name.
 bool AreLayersAlike(const Value& args, const std::vector<ModelChunk>& chunks,
                     const LayerCounts& counts) {
   const Value* pattern = FindField(args, "moe_layer_freq");

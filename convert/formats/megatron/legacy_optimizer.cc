@@ -23,16 +23,17 @@ Value FieldOrNone(const Value& value, std::string_view name) {
   return field != nullptr ? *field : Value();
 }
 
-// The state dict of torch's optimizer, which those with master weights wrap.
+// Returns the state dict of PyTorch's optimizer, which Megatron's optimizers with master weights
+// wrap.
 Value InnerOf(const Value& optimizer) {
   return FindField(optimizer, "param_groups") != nullptr ? optimizer
                                                          : FieldOrNone(optimizer, "optimizer");
 }
 
-// One parameter's tensors by the name of their state.
+// One parameter's optimizer state, by keys such as "exp_avg".
 using ParameterState = std::map<std::string, StoredArray>;
 
-// By group, and in each in the order of registration.
+// Returns the state of each parameter in each group, in the order in which they were registered.
 std::vector<std::vector<ParameterState>> ListStates(const Value& optimizer, const TorchFile& file) {
   const Value inner = InnerOf(optimizer);
   const Value state = FieldOrNone(inner, "state");
@@ -61,7 +62,7 @@ std::vector<std::vector<ParameterState>> ListStates(const Value& optimizer, cons
       if (master != nullptr) {
         one[std::string(kPlainMaster)] = *master;
       } else {
-        one.clear();  // Some parameters have no masters, and nothing says which.
+        one.clear();  // Some parameters have no master weights, and nothing says which.
       }
     }
   }
@@ -90,8 +91,10 @@ bool CouldBelong(const FileSet& files, const ParameterState& state, const Stored
                   {weight->dtype, ReadSample(files, *weight)}));
 }
 
-// A group's parameters are some of the rank's, in their order. The earliest choice that fits is
-// the only one if none of its parameters could be replaced by a later one.
+// Returns the index in `rank.entries` of the parameter for each of `states`, or nothing unless
+// exactly one choice fits. A group's parameters are some of the rank's, in their order. The
+// earliest choice that fits is the only one if none of its parameters could be replaced by a later
+// one.
 std::optional<std::vector<size_t>> FindParameters(const FileSet& files, const RankFile& rank,
                                                   const std::vector<ParameterState>& states) {
   const auto fits = [&](size_t state, size_t entry) {
@@ -172,7 +175,8 @@ void AddDistributedState(Assembly& assembly, const LegacyRanks& checkpoint) {
   }
 }
 
-// What torch_dist keeps in its common state: all but what belongs to single parameters.
+// Returns what torch_dist keeps of `optimizer` in its common state, which is all that does not
+// belong to single parameters.
 Value SharedFields(const Value& optimizer) {
   Value inner = InnerOf(optimizer);
   Value::Items groups = ItemsOf(FindField(inner, "param_groups"));

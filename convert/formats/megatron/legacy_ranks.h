@@ -1,4 +1,4 @@
-// The files of the legacy layout, with each entry's place in the whole model.
+// Reads the ranks' files of Megatron's legacy layout, and places each entry in the whole model.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +14,9 @@ namespace shardkeep::megatron {
 
 // A tensor or an extra state of one rank.
 struct LocalEntry {
-  std::string key;  // As in torch_dist.
-  Dims position;    // Its layer and its expert, as far as those are stacked.
-  Dims grid;        // How many of those there are.
+  std::string key;  // The entry's key, as torch_dist names it.
+  Dims position;    // The indices of the entry's layer and expert, as far as those are stacked.
+  Dims grid;        // The number of layers and experts, for each index in `position`.
   Value value;
 };
 
@@ -26,19 +26,21 @@ struct RankFile {
   int64_t ep = 0;
   std::string directory;
   TorchFile file;
-  std::vector<LocalEntry> entries;  // Of all its virtual stages, in the order of registration.
+  // The entries of all the rank's virtual stages, in the order in which they were registered.
+  std::vector<LocalEntry> entries;
 };
 
 struct LegacyRanks {
   Value args;
   Parallelism sizes;
-  std::vector<RankFile> ranks;  // The first stage's come first.
+  std::vector<RankFile> ranks;  // The ranks of the first pipeline stage come first.
 };
 
+// Parses the file of each rank in the directory of `assembly`, and leaves their `entries` empty.
 // Throws Error (kCorrupt) unless the ranks are exactly those that the arguments call for.
 LegacyRanks ReadRanks(Assembly& assembly);
 
-// Fills in the entries of every rank.
+// Fills in the `entries` of every rank of `checkpoint` from the model in its file.
 void NameEntries(LegacyRanks& checkpoint);
 
 }  // namespace shardkeep::megatron

@@ -11,7 +11,8 @@
 namespace shardkeep::megatron {
 namespace {
 
-// Empty if there can be no such tensor.
+// Returns the shape of the whole tensor of which each of `tp` ranks has a part of the shape
+// `local`, or nothing if there can be no such tensor.
 std::optional<Dims> GlobalShape(const LocalEntry& entry, Dims local, TpCut cut, int64_t tp) {
   if (tp > 1 && cut != TpCut::kNone) {
     const size_t dim = cut == TpCut::kColumns ? 1 : 0;

@@ -1,3 +1,4 @@
+// Puts the tensors of Megatron's legacy layout together from the ranks' files.
 #pragma once
 
 #include <map>
@@ -14,8 +15,9 @@ class TensorJoiner {
  public:
   TensorJoiner(Assembly& assembly, const LegacyRanks& checkpoint);
 
-  // `array` is the rank's weight `entry`, or a state of it that goes under `prefix`. A part of a
-  // weight that came before becomes a replica.
+  // Adds `array`, which holds the weight `entry` of `rank`. If `prefix` is given, `array` is
+  // optimizer state of that weight, and its name gets the prefix. A part of a weight that another
+  // rank has added already becomes a replica.
   void Add(const RankFile& rank, const LocalEntry& entry, const StoredArray& array,
            const std::string& prefix = "");
 
@@ -24,7 +26,7 @@ class TensorJoiner {
 
  private:
   struct Tensor {
-    std::string key;  // Of the weight.
+    std::string key;  // The key of the weight that the tensor is, or is optimizer state of.
     DType dtype = DType::kF32;
     Dims shape;
     std::map<Box, StoredArray> chunks;
@@ -37,7 +39,7 @@ class TensorJoiner {
   int64_t tp_;
   std::map<std::string, Dims> local_shapes_;
   std::map<std::string, Tensor> tensors_;
-  // For weights whose cut is not known, by name and position.
+  // The first copy of each weight whose cut is not known, by its name and position.
   std::map<std::pair<std::string, Dims>, StoredArray> first_copies_;
   std::set<std::string> unknown_;  // The keys that are left out.
 };

@@ -1,4 +1,5 @@
-// The settings and the tokenizer that frameworks on top of Megatron-Core save with its weights.
+// Finds the settings and the tokenizer that frameworks on top of Megatron-Core save with its
+// weights.
 #pragma once
 
 #include <string>
@@ -11,12 +12,12 @@ namespace shardkeep::megatron {
 
 inline constexpr std::string_view kNemoWeightsName = "weights";
 
-// Whether `path` is a checkpoint of NeMo 2, which has Megatron's in weights/ and usually context/
-// beside it.
+// Returns whether `path` is a checkpoint of NeMo 2, which has Megatron's checkpoint in weights/,
+// and usually context/ beside it.
 bool IsNemoDirectory(FileSystem& fs, const std::string& path);
 
-// Adds as file objects the YAML file and the tokenizer that belong to the directory `iteration`.
-// The tokenizer's files get the names that they have in a Hugging Face directory.
+// Returns `source` with the YAML file and the tokenizer that belong to the directory `iteration` as
+// side files. The tokenizer's files get the names that they have in a Hugging Face directory.
 SourcePtr WithSideFiles(SourcePtr source, const std::string& iteration, FileSystem& fs);
 
 }  // namespace shardkeep::megatron

@@ -9,7 +9,8 @@
 
 namespace shardkeep {
 
-// The stored arguments alone do not tell, since they also travel with a merged checkpoint.
+// The file's name must fit too. The stored arguments alone do not tell, since a merged checkpoint
+// keeps them.
 std::optional<Partiality> FindMegatronPart(FileSystem& fs, const Source& file) {
   const std::string name = BaseName(file.path());
   const std::string directory = ParentPath(file.path());

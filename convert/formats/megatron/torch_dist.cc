@@ -56,7 +56,7 @@ Value Unwrapped(const Value& item) {
   return IsSequence(item) && item.items().size() == 1 ? item.items()[0] : Value();
 }
 
-// As Megatron does, prefers the file to the item.
+// Returns the state that all ranks share. Like Megatron, it prefers common.pt to the DCP item.
 Value ReadCommonState(Assembly& assembly, const DcpExtras& extras) {
   FileSet& files = assembly.files();
   const auto item = extras.held_back.find(std::string(kCommonItem));
@@ -76,7 +76,8 @@ void AddCommonState(Assembly& assembly, const Value& common) {
   for (const auto& [key, value] : common.entries()) assembly.AddObject(KeyName(key), value);
 }
 
-// Of the format dp_zero_gather_scatter: one item with all the state of a model-parallel rank.
+// Returns whether `name` is an item of the format dp_zero_gather_scatter, in which one item holds
+// all the optimizer state of a model-parallel rank.
 bool IsGatheredItem(std::string_view name) {
   const std::optional<GroupKey> group = GroupKey::Parse(name);
   return group && group->rest.starts_with("param_state/");
@@ -98,7 +99,9 @@ void AddGatheredItems(Assembly& assembly, const Value& common) {
   }
 }
 
-// The stored shape is the number of blocks along each real dimension, and then a block's size.
+// Returns the shape of the blocks into which a tensor of `shape` was flattened, or nothing if
+// `stored` does not fit. The stored shape is the number of blocks along each real dimension, and
+// then a block's size.
 std::optional<Dims> BlockShape(const TensorInfo& stored, const Dims& shape) {
   if (stored.shape.size() != shape.size() + 1 || ElementsPerPack(stored.dtype) != 1 ||
       stored.size_bytes() == 0 ||
@@ -142,7 +145,7 @@ void UnflattenAll(Derivation& derivation, const Value& mcore_data) {
     const std::optional<std::string> name = StringOf(&key);
     const std::optional<Dims> shape = DimsOf(FindField(facts, "nd_reformulated_orig_global_shape"));
     if (!name || !shape || !source->FindTensor(*name)) continue;
-    // Early versions stored a flattened vector as it is.
+    // Early versions of Megatron stored a flattened vector in its real shape.
     if (source->tensors()[source->TensorIndex(*name)].shape != *shape)
       Unflatten(derivation, *name, *shape);
   }

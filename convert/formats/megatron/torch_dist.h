@@ -1,3 +1,4 @@
+// Reads torch_dist, the distributed format of Megatron-Core, which is built on DCP.
 #pragma once
 
 #include <string>
@@ -7,7 +8,8 @@
 
 namespace shardkeep::megatron {
 
-// An iteration's directory in Megatron-Core's distributed format.
+// Opens the iteration at `path`. Throws Error (kUnsupported) if it has another backend, such as
+// zarr.
 SourcePtr OpenTorchDist(const std::string& path, const Context& context);
 
 }  // namespace shardkeep::megatron

@@ -1,4 +1,4 @@
-// Shardkeep's own format, which the engine in ckpt/ reads and writes.
+// The driver for Shardkeep's own format, which the engine in ckpt/ reads and writes.
 #include "convert/formats/driver.h"
 
 #include <fmt/core.h>

@@ -1,4 +1,4 @@
-// One safetensors file.
+// The driver for a single safetensors file.
 #include "convert/formats/driver.h"
 
 #include <numeric>

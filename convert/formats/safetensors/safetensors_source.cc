@@ -20,14 +20,14 @@ struct Place {
   Extent extent;
 };
 
-// Where everything is, found by reading each header once.
+// The places of all tensors and objects, which are found by reading each header once.
 struct Survey {
   Contents contents;
   std::shared_ptr<FileWatch> watch;
   std::vector<std::string> files;
   std::map<std::string, Place> tensors;
   std::map<std::string, Place> objects;
-  bool is_from_dcp = false;  // PyTorch's distributed checkpointing wrote the weights.
+  bool is_from_dcp = false;  // True if PyTorch's distributed checkpointing wrote the weights.
 
   std::unique_ptr<ReadableFile> AddFile(FileSystem& fs, const std::string& directory,
                                         const std::string& name) {
@@ -45,7 +45,8 @@ struct Survey {
                            true};
   }
 
-  // The record of offsets is kept only if it is needed to tell that the tensors are slices.
+  // Marks the Source as partial if DCP's record of offsets in `header` shows that a tensor is a
+  // slice. Otherwise removes the record, which is needed only to tell that.
   void ExamineOffsets(SafetensorsHeader& header) {
     const std::optional<SavedOffsets> offsets = ReadSavedOffsets(header, files.back());
     if (!offsets) return;

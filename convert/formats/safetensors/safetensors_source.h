@@ -1,3 +1,4 @@
+// Opens one safetensors file, or a set of them, as a Source.
 #pragma once
 
 #include <map>
@@ -9,18 +10,23 @@
 
 namespace shardkeep {
 
-// Files that make up one checkpoint. Their names are relative to `directory`.
+// The files that make up one checkpoint. Their names are relative to `directory`. `format`, `path`
+// and `object_support` become those fields of the Source's Contents.
 struct SafetensorsSet {
   std::string format;
   std::string path;
   std::string directory;
-  std::vector<std::string> weights;     // In safetensors format.
-  std::vector<std::string> side_files;  // Each becomes a file object.
-  std::vector<StoredFile> others;       // Only listed.
+  std::vector<std::string> weights;  // The safetensors files.
+  // Files such as config.json, each of which becomes an object.
+  std::vector<std::string> side_files;
+  // Further files, such as an index, that are listed in `Contents::files` but hold no tensor or
+  // object.
+  std::vector<StoredFile> others;
   ObjectSupport object_support = ObjectSupport::kNone;
 };
 
-// Throws Error (kCorrupt) if a file is malformed, or two hold the same tensor.
+// Opens the files of `set` as one Source. Throws Error (kCorrupt) if a file is malformed, or if two
+// hold the same tensor.
 SourcePtr OpenSafetensorsSet(FileSystem& fs, const SafetensorsSet& set);
 
 SourcePtr OpenSafetensors(FileSystem& fs, const std::string& path);

@@ -19,7 +19,7 @@
 namespace shardkeep {
 namespace {
 
-// A bucket's attributes, and their names in the form that holds whole tensors.
+// Each pair is an attribute of a bucket, and its name in apex's form that holds whole tensors.
 constexpr auto kShards = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"params_shard", "param"},
     {"param_remainders_shard", "param_remainders"},
@@ -54,7 +54,8 @@ class BucketJoiner {
         parameters_, [](const auto& entry) { return entry.second.held == entry.second.size; });
   }
 
-  // Shapes are not stored, so the tensors are flat.
+  // Adds each parameter's tensors under the name `state`. They are flat, since apex stores no
+  // shapes.
   void AddTo(Assembly& assembly, const std::string& state) && {
     bool has_halves = false;
     for (auto& [number, parameter] : parameters_) {
@@ -130,7 +131,8 @@ class BucketJoiner {
   std::map<int64_t, Parameter> parameters_;
 };
 
-// Where a tensor of bytes lies in its file, if it lies there as it is.
+// Returns where a vector of bytes lies in its file, or nothing unless it is stored there contiguous
+// and uncompressed.
 std::optional<Range> PlaceOf(const StoredArray* array) {
   if (array == nullptr || array->dtype != DType::kU8 || array->shape.size() != 1 ||
       !IsRowMajor(*array) || array->record->place().inflated_bytes) {
@@ -194,7 +196,8 @@ bool AddGathered(Assembly& assembly, const std::string& name, const Value::Items
   return true;
 }
 
-// From state_dict(gather_on_root=False).
+// Adds the result of state_dict(gather_on_root=False). Returns false if it holds only one rank's
+// share.
 bool AddLocal(Assembly& assembly, const std::string& name, const Value& value,
               const TorchFile& file) {
   BucketJoiner joiner;

@@ -1,4 +1,4 @@
-// The state dicts of apex's DistributedFusedAdam, inside a torch.save file.
+// Reads the state dicts of apex's DistributedFusedAdam inside a torch.save file.
 #pragma once
 
 #include <string>
@@ -8,9 +8,10 @@
 
 namespace shardkeep {
 
-// If `value`, which stands under `name` in `file`, is such a state dict in the form that holds each
-// rank's serialised buckets, adds by parameter what can be recovered from it, and returns true.
-// The other form holds whole tensors, and needs no help.
+// Adds the optimizer state in `value` to `assembly` by parameter, and returns true, if `value` is
+// apex's state dict in the form that holds each rank's buckets. `value` stands under `name` in
+// `file`. Returns false for anything else, including buckets that cannot be joined, and apex's
+// other form, which holds whole tensors and needs no help.
 bool AddApexState(Assembly& assembly, const std::string& name, const Value& value,
                   const TorchFile& file);
 

@@ -1,4 +1,4 @@
-// One file that torch.save writes and torch.load reads.
+// The driver for a single file that torch.save writes and torch.load reads.
 #include "convert/formats/driver.h"
 
 #include "convert/containers/torch/torch_file.h"

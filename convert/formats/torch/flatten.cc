@@ -19,7 +19,8 @@ bool HoldsTensors(const Value& value) {
 
 bool IsPlainKey(const Value& key) { return key.kind() == kString || key.kind() == kInt; }
 
-// Of a value without tensors. A large table, such as a vocabulary, is of more use in one piece.
+// Returns whether `value`, which holds no tensors, is split into several objects. A large table,
+// such as a vocabulary, is of more use in one piece.
 bool IsTakenApart(const Value& value) {
   if (value.kind() == kList)
     return std::ranges::any_of(value.items(), IsTakenApart) &&
@@ -31,7 +32,8 @@ bool IsTakenApart(const Value& value) {
   });
 }
 
-// Adds what `state_dict()` would give for a pickled torch.nn.Module. False for anything else.
+// If `module` is a pickled torch.nn.Module, adds to `state` what its `state_dict()` would give, and
+// returns true.
 bool AddModuleState(const Value& module, const std::string& prefix, Value::Entries& state) {
   const auto table = [&](std::string_view name) {
     const Value* field = IsInstance(module) ? FindField(module, name) : nullptr;
@@ -54,7 +56,7 @@ bool AddModuleState(const Value& module, const std::string& prefix, Value::Entri
   return true;
 }
 
-// What is left of a tagged value without its class.
+// Returns the data of a tagged `value` without its class.
 Value Opened(const Value& value) {
   Value::Entries state;
   if (AddModuleState(value, "", state)) return Value::Dict(std::move(state));
@@ -75,7 +77,7 @@ class Flattener {
   Flattener(Assembly& assembly, const TorchFile& file, const std::set<std::string>& whole)
       : assembly_(assembly), file_(file), whole_(whole) {}
 
-  // `prefix` is null for the root.
+  // Adds `value` under the name `*prefix`, and returns its nesting. `prefix` is null for the root.
   Nesting Add(const std::string* prefix, const Value& value) {
     const std::string name = prefix != nullptr ? *prefix : std::string(kRootName);
     Spend(name);
@@ -114,7 +116,8 @@ class Flattener {
   }
 
  private:
-  // A long key above many short ones is repeated in each of their names.
+  // Throws Error if `name`, or all names so far together, are too long. A small file can have huge
+  // names, since a long key is repeated in the name of everything below it.
   void Spend(const std::string& name) {
     name_bytes_ += std::ssize(name);
     if (name.size() <= kMaxNameBytes && name_bytes_ <= 256 * kMiB) return;

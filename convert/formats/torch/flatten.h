@@ -1,3 +1,4 @@
+// Flattens the nested containers of a torch.save file into tensors and objects with dotted names.
 #pragma once
 
 #include <set>
@@ -9,10 +10,10 @@
 
 namespace shardkeep {
 
-// Adds `value`, a part of `file`, as tensors and objects. Their names are `name`, unless that is
-// empty, and the keys and indices below it, joined with dots. As in PyTorch's distributed
-// checkpoints, dicts are taken apart, and so are lists that hold tensors or dicts. The values that
-// `whole` names stay one object each. Returns how the names were nested.
+// Adds `value`, a part of `file`, to `assembly` as tensors and objects. Each is named by `name`,
+// unless that is empty, and the keys and indices below it, joined with dots. As in PyTorch's
+// distributed checkpoints, dicts are taken apart, and so are lists that hold tensors or dicts. A
+// value whose name is in `whole` stays one object. Returns how the names were nested.
 Nesting AddState(Assembly& assembly, const std::string& name, const Value& value,
                  const TorchFile& file, const std::set<std::string>& whole = {});
 

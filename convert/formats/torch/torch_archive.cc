@@ -14,7 +14,8 @@
 namespace shardkeep {
 namespace {
 
-// With no ".format_version", PyTorch looks each storage up, and assumes nothing about the layout.
+// Lays out an archive of `pickle` and `items`. It has no entry ".format_version", so PyTorch looks
+// each storage up and assumes nothing about the layout.
 ZipPlan Archive(const Source& source, std::string pickle, std::vector<ZipItem> items) {
   items.insert(items.begin(),
                {{"data.pkl", std::move(pickle)}, {"byteorder", "little"}, {"version", "3\n"}});
@@ -22,7 +23,8 @@ ZipPlan Archive(const Source& source, std::string pickle, std::vector<ZipItem> i
   return {source, std::move(items)};
 }
 
-// Empty unless it is well formed: an object of the native format can have any tag.
+// Returns the dtype and shape in the `content` of an inline tensor, or nothing if it is malformed.
+// An object from a native checkpoint can have any tag, so the tag alone proves nothing.
 std::optional<TensorInfo> DescribeInline(const Value& content) {
   const std::optional<DType> dtype = ParseDType(StringOf(FindField(content, "dtype")).value_or(""));
   const std::optional<Dims> shape = DimsOf(FindField(content, "shape"));

@@ -10,21 +10,26 @@
 
 namespace shardkeep {
 
-// `root` and `trusted` are as for TorchSaveFile. `extras` are further entries.
+// Returns the archive that torch.save would write for `root`, in which Reference(i) stands for
+// `source.tensors()[i]`. `trusted` is as in PickleOptions, and `extras` are further entries for the
+// archive.
 ZipPlan PlanTorchArchive(const Source& source, const Value& root,
                          const std::set<std::string>& trusted, std::vector<ZipItem> extras = {});
 
-// Of a bare tensor that holds `box` of one of the source's.
+// Returns the archive that torch.save would write for the part `box` of `source.tensors()[tensor]`
+// alone.
 ZipPlan PlanTensorArchive(const Source& source, size_t tensor, const Box& box);
 
-// The names of all tensors and objects, except the files that come with a model. Throws Error
-// (kInvalidArgument) if a tensor and an object share one.
+// Returns the nesting of all tensors and objects of `source`, except its side files. Throws Error
+// (kInvalidArgument) if a tensor and an object have the same name.
 Nesting NestPickled(const Source& source);
 
-// Reads an object that is to be pickled. Throws Error (kUnsupported) if it is too large for that.
+// Returns the object `name` of `source`, which is to be pickled. Throws Error (kUnsupported) if it
+// is too large for that.
 Value ReadForPickle(const Source& source, const std::string& name);
 
-// Tells the user of objects that hold more than plain data. Does nothing if there are none.
+// Gives a note that the objects `names` are written with plain dicts in place of their classes.
+// Does nothing if `names` is empty.
 void NoteStandIns(const std::vector<std::string>& names, const Context& context);
 
 }  // namespace shardkeep

@@ -1,3 +1,4 @@
+// Plans files that torch.load reads.
 #pragma once
 
 #include <set>
@@ -8,13 +9,15 @@
 
 namespace shardkeep {
 
-// A file as torch.save would write it for `root`, in which Reference(i) stands for all of
+// Returns the file that torch.save would write for `root`, in which Reference(i) stands for all of
 // `source.tensors()[i]`. Tensors are streamed, and aliases share their storage. `trusted` is as in
-// PickleOptions. The source is borrowed. Throws Error (kUnsupported) for a dtype that torch lacks.
+// PickleOptions. `source` must outlive the writing. Throws Error (kUnsupported) for a dtype that
+// PyTorch lacks.
 ExportFile TorchSaveFile(std::string name, const Source& source, const Value& root,
                          const std::set<std::string>& trusted = {});
 
-// All of `source` in one such file, nested as it once was.
+// Returns one torch.save file that holds all of `source`, nested as it was in Python. `source` must
+// outlive the writing.
 ExportFile TorchExport(std::string name, const Source& source, const Context& context);
 
 }  // namespace shardkeep

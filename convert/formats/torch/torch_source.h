@@ -1,3 +1,6 @@
+// Opens a torch.save file as a Source. Shardkeep keeps its own additions in entries of the zip
+// archive that PyTorch ignores, so that a state dict gains no keys. Each side file is such an
+// entry, under its object's name.
 #pragma once
 
 #include <string>
@@ -8,14 +11,13 @@
 
 namespace shardkeep {
 
-// Entries of the archive that PyTorch passes over, so that a state dict gains no keys. A file
-// object is one under its own name. This one lists, each followed by a zero byte, the objects that
-// would otherwise be taken apart.
+// The archive's entry that lists the objects that must not be taken apart. A zero byte follows each
+// name.
 inline constexpr std::string_view kWholeObjectsEntry = "shardkeep/objects";
-// This one holds the metadata of the safetensors file that was converted.
+// The archive's entry that holds the metadata of a safetensors file that was converted.
 inline constexpr std::string_view kCarriedMetadataEntry = "shardkeep/metadata";
 
-// One file that torch.save wrote.
+// Opens the file at `path`, which torch.save wrote, without executing anything in it.
 SourcePtr OpenTorch(const std::string& path, const Context& context);
 
 }  // namespace shardkeep
