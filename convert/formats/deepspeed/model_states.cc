@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "ckpt/base/text.h"
 #include "ckpt/memory/cast.h"
 #include "ckpt/model/limits.h"

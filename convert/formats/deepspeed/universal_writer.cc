@@ -15,6 +15,7 @@
 #include "convert/formats/torch/torch_export.h"
 #include "convert/model/optimizer_state.h"
 #include "convert/side_files/export.h"
+#include "convert/side_files/names.h"
 #include "convert/transform/cast.h"
 #include "convert/transform/derivation.h"
 
