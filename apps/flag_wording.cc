@@ -60,8 +60,10 @@ std::optional<std::string> FlagWording(const Remedy& remedy, std::span<const Arg
     }
     const auto argument = std::ranges::find(arguments, flag, &Argument::name);
     if (argument == arguments.end()) return std::nullopt;
-    const bool is_whole = !change.values.empty() || argument->value_name.empty();
-    actions.push_back(change.is_set ? (is_whole ? "add " : "use ") + WithValues(change)
+    // A flag that takes one value may already have another, so the advice does not say "add".
+    const bool is_repeatable = std::holds_alternative<std::vector<std::string>*>(argument->target);
+    const bool is_added = argument->value_name.empty() || (is_repeatable && !change.values.empty());
+    actions.push_back(change.is_set ? (is_added ? "add " : "use ") + WithValues(change)
                                     : "leave out " + flag);
   }
   return fmt::format("{}{}", remedy.needs_conversion ? "first run 'shardkeep convert' " : "",

@@ -94,7 +94,6 @@ add_library(shardkeep_ckpt
   native/step_guards.cc
   ops/context.cc
   ops/diff.cc
-  ops/digests.cc
   ops/element_comparison.cc
   ops/finite.cc
   ops/foreign_verify.cc
@@ -131,6 +130,7 @@ add_library(shardkeep_ckpt
   stream/budget.cc
   stream/cast_reader.cc
   stream/shared_reads.cc
+  stream/digests.cc
   stream/stream.cc
   stream/tile_batches.cc
 )

@@ -9,8 +9,8 @@
 #include "ckpt/model/naming.h"
 #include "ckpt/model/per_rank.h"
 #include "ckpt/native/chosen_copies.h"
-#include "ckpt/ops/digests.h"
 #include "ckpt/plan/description.h"
+#include "ckpt/stream/digests.h"
 
 namespace shardkeep {
 namespace {

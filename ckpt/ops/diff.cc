@@ -10,8 +10,8 @@
 #include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
 #include "ckpt/memory/buffer_pool.h"
-#include "ckpt/ops/digests.h"
 #include "ckpt/ops/element_comparison.h"
+#include "ckpt/stream/digests.h"
 #include "ckpt/stream/stream.h"
 #include "ckpt/stream/tile_batches.h"
 

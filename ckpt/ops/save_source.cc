@@ -9,7 +9,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/same_checkpoint.h"
-#include "ckpt/ops/digests.h"
+#include "ckpt/stream/digests.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {

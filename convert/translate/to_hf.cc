@@ -94,7 +94,7 @@ class Translator {
     KeepOthers();
     TakeCarried();
     std::vector<WeightRule> rules = ActiveRules(*model_.rules, model_.spelling, variables_);
-    // Of several rules for one tensor, the first applies. So those by which the model was
+    // If several rules fit one tensor, the first applies. So those by which the model was
     // translated to Megatron go first, to restore its names.
     std::ranges::stable_partition(rules, [&](const WeightRule& rule) {
       return !rule.hf.empty() && std::ranges::count(model_.spelling.names, rule.hf.front()) > 0;

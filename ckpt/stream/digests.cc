@@ -1,4 +1,4 @@
-#include "ckpt/ops/digests.h"
+#include "ckpt/stream/digests.h"
 
 #include <atomic>
 
