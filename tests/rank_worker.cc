@@ -30,7 +30,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kSide = 240;
-// For all that is not meant to time out, however busy the machine.
+// The time-out of every call that is not meant to time out, however busy the machine is.
 constexpr Timeout kPatience = std::chrono::minutes(2);
 
 void Expect(bool holds, std::source_location at = std::source_location::current()) {
@@ -39,7 +39,7 @@ void Expect(bool holds, std::source_location at = std::source_location::current(
   std::_Exit(3);
 }
 
-// Bytes that depend on the seed and on their place.
+// Returns `size_bytes` bytes that depend on `seed` and on their position.
 std::string Pattern(int seed, int64_t size_bytes) {
   std::string bytes(size_bytes, 0);
   for (int64_t i = 0; i < size_bytes; ++i) bytes[i] = static_cast<char>(seed + i + (i >> 16));
@@ -48,7 +48,7 @@ std::string Pattern(int seed, int64_t size_bytes) {
 
 void CheckCollectives(Communicator& ranks) {
   const int size = ranks.size();
-  // Empty for rank 0, and several frames for rank 1.
+  // Rank 0's message is empty, and rank 1's takes several frames.
   const auto message_of = [](int rank) { return Pattern(rank, rank == 1 ? 600'000 : rank); };
   const std::vector<std::string> all = ranks.Gather(message_of(ranks.rank()), kPatience);
   Expect(std::ssize(all) == (ranks.rank() == 0 ? size : 0));
@@ -173,8 +173,8 @@ class Worker {
     for (int64_t i = kBytes - 1; i >= 0; i -= kStride) Expect(all[1][i] == static_cast<char>(i));
   }
 
-  // One call on a duplicate, at which the culprit is late or missing. Waiting must leave the cores
-  // free, and all ranks must have been given the same `job`.
+  // Makes one call on a duplicate communicator, for which the culprit is late or missing. Waiting
+  // must leave the cores free, and all ranks must have been given the same `job`.
   void Meet() {
     const std::unique_ptr<Communicator> copy = world_->Duplicate(kPatience);
     Start();
@@ -200,7 +200,7 @@ class Worker {
     world_->AllReduce(values, Reduction::kSum, kPatience);
   }
 
-  // Two channels at once, one of which has outlived its communicator.
+  // Uses two channels at once, one of which has outlived its communicator.
   void Transfers() {
     constexpr Timeout kForEver = std::chrono::seconds(1'000'000'000);
     const auto all = world_->OpenChannel(kForEver);
@@ -259,7 +259,7 @@ class Worker {
     Expect(received == std::vector<std::byte>(sent.size()));
   }
 
-  // This rank's part of a matrix that depends on the step, cut along `dimension`.
+  // Returns this rank's part of a matrix that depends on `step` and is cut along `dimension`.
   std::vector<int64_t> Matrix(int dimension, int64_t step) const {
     std::array<Range, 2> box = {Range{0, kSide}, Range{0, kSide}};
     box[dimension] = ChunkRange(kSide, world_->size(), rank_);
@@ -299,7 +299,7 @@ class Worker {
     }
   }
 
-  // Uses the world from before the save can write until it has committed on all ranks.
+  // Uses the world communicator from before a save can write until it has committed on all ranks.
   void Overlap() {
     std::atomic<bool> may_write = false;
     std::atomic<bool> committed = false;

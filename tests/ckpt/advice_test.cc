@@ -1,4 +1,4 @@
-// Remedies, notes and results, as they pass between ranks and threads.
+// These tests cover remedies, notes and results as they pass between ranks and threads.
 #include <atomic>
 
 #include "ckpt/base/archive.h"
@@ -142,7 +142,8 @@ TEST(Utf8Test, BrokenTextIsFoundAtEveryPlaceAmongAscii) {
   for (size_t place = 0; place <= 20; ++place) {
     const auto with = [&](const char* text) { return std::string(20, 'a').insert(place, text); };
     EXPECT_TRUE(IsUtf8(with("\xF0\x9F\x98\x80")));
-    // These are a lone continuation, a cut character, an overlong one, a surrogate and U+110000.
+    // The bad strings are a lone continuation byte, a cut character, an overlong one, a surrogate
+    // and U+110000.
     for (const char* bad : {"\x80", "\xE2\x82", "\xC0\xAF", "\xED\xA0\x80", "\xF4\x90\x80\x80"}) {
       EXPECT_FALSE(IsUtf8(with(bad))) << place;
     }

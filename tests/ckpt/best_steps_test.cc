@@ -18,7 +18,7 @@ class BestStepsTest : public ::testing::Test {
  protected:
   BestStepsTest() { state.Add(Whole("w", {4}), DType::kI64, memory.data()); }
 
-  // A job that resumes, if it can, and saves these steps.
+  // Runs a job that resumes if it can, and then saves the steps in `metrics`.
   void Job(const Retention& retention, const StepMetricMap& metrics) {
     RunManager manager(run, context, retention);
     manager.Resume(state);
@@ -54,7 +54,7 @@ TEST_F(BestStepsTest, RetentionKeepsExactlyTheNewestTheMultiplesAndTheBest) {
     RunManager manager(run, context, retention);
     std::set<std::pair<double, int64_t>> ranked;
     for (int64_t step = 1; step <= 12; ++step) {
-      // So few values make ties common.
+      // There are few values to choose from, so that ties are common.
       const std::array<std::optional<double>, 6> choices = {std::nullopt, NAN, -0.1, 0, 1e300, 3};
       const std::optional<double> metric = choices.at(up_to(5));
       manager.Save(step, state, {.metric = metric});

@@ -13,7 +13,8 @@ namespace {
 
 class CommitTest : public ::testing::Test {
  protected:
-  // Every byte and the object are `mark`, so that a mixture of two saves shows.
+  // Saves a checkpoint in which every byte and the object are `mark`, so that a mixture of two
+  // saves shows. Returns the save's error, if any.
   std::optional<Error> TrySave(char mark, int ranks, FileSystem& through, bool overwrite = true) {
     return TryRanks(ranks,
                     [&](const Context& context, int rank) {
@@ -35,7 +36,8 @@ class CommitTest : public ::testing::Test {
         .value_or(Error(ErrorKind::kCancelled, "no error"));
   }
 
-  // The mark of the whole, intact checkpoint at the path; '-' if there is no manifest.
+  // Returns the mark of the checkpoint at `path`, which must be whole and intact, or '-' if there
+  // is no manifest.
   char Stored() {
     if (!std::filesystem::exists(path + "/manifest")) return '-';
     const SourcePtr source = OpenCheckpoint(path, {.file_system = &healthy});
@@ -45,7 +47,7 @@ class CommitTest : public ::testing::Test {
     return mark;
   }
 
-  // Runs `action` once, just before the first call of that name on a path that holds `part`.
+  // Runs `action` once, just before the first `call` on a path that contains `part`.
   void Before(const std::string& call, const std::string& part,
               const std::function<void()>& action) {
     faulty.hook = [=, done = std::make_shared<std::atomic<bool>>()](std::string_view now,
@@ -145,7 +147,8 @@ TEST_F(CommitTest, RenameThatReportsAnErrorButHappenedIsASuccess) {
 }
 
 TEST_F(CommitTest, ShardThatRankZeroCannotSeeFailsTheSave) {
-  timeout = std::chrono::seconds(4);  // Rank 0 looks for half of it, while rank 1 waits.
+  // Rank 0 looks for the shard for half of this time, while rank 1 waits.
+  timeout = std::chrono::seconds(4);
   Before("close", "00001.h5", [&] { std::filesystem::remove(ShardsIn(path).back()); });
   EXPECT_TRUE(Says(FailedSave('A', 2), ErrorKind::kIo, {"00001.h5", "all ranks share"}));
   EXPECT_EQ(Stored(), '-');

@@ -1,4 +1,5 @@
-// Jobs and readers that share a path, and ranks that see each other's changes late.
+// These tests cover jobs and readers that share a path, and ranks that see each other's changes
+// late.
 #include <algorithm>
 #include <thread>
 
@@ -50,7 +51,8 @@ void Report(int64_t runs, int64_t at_least) {
   EXPECT_GT(runs, at_least);
 }
 
-// Every moment of the runs, and every power cut then, shows one of some marks.
+// Checks that `path` holds one of `marks` at every moment of a run, also after a power cut at that
+// moment.
 class PowerCutCheck {
  public:
   PowerCutCheck(std::string path, std::set<std::string> marks)
@@ -59,7 +61,7 @@ class PowerCutCheck {
   void operator()(const Interleaving& run) {
     for (size_t i = 0; i < run.moments.size(); ++i) {
       const MemoryDisk& moment = run.moments[i];
-      // Unsynced bytes are the business of one job alone, so only changes of names count here.
+      // Unsynced bytes concern only the job that wrote them, so only changes of names count here.
       if (i > 0 && moment.change_count() == run.moments[i - 1].change_count()) continue;
       if (!moments_.insert(moment.Describe()).second) continue;
       ForEachPowerCut(moment, [&](const MemoryDisk& after) {
@@ -76,7 +78,7 @@ class PowerCutCheck {
 
 MemoryDisk SavedA() { return Settled(After({}, SaveMarked('A', kStep, false), 2)); }
 
-// The path holds the mark of a job that returned, durably.
+// Expects that `path` durably holds the mark of a job that succeeded, and returns that mark.
 std::string ExpectAWinner(const Interleaving& run, const std::string& path = kStep) {
   const std::string mark = MarkOn(run.end, path);
   EXPECT_TRUE((mark == "X" && !run.first_error) || (mark == "Y" && !run.second_error)) << mark;
@@ -209,7 +211,8 @@ TEST(TwoJobsTest, TwoPrunesInAnyOrderLeaveTheLastStep) {
          1000);
 }
 
-// Opens, loads and verifies, in every order with a writer.
+// The marks and errors that a reader sees when it opens, loads and verifies in every order with a
+// writer.
 struct Readings {
   std::set<char> marks;
   Kinds open_errors;

@@ -1,4 +1,4 @@
-// Replicas that differ between ranks, with Replicas::kKeepAll.
+// These tests cover replicas that differ between ranks and are saved with Replicas::kKeepAll.
 #include <set>
 
 #include <fmt/core.h>
@@ -25,7 +25,7 @@ struct VersionedTensor {
   };
 
   std::vector<TestTensor> versions;
-  std::vector<Holding> holdings;  // They are ordered by group of boxes, and then by rank.
+  std::vector<Holding> holdings;  // The holdings are ordered by group of boxes, and then by rank.
 
   VersionedTensor(Random& random, const std::string& name, int ranks, int64_t max_elements) {
     versions.push_back(RandomTensor(random, name, max_elements));
@@ -168,7 +168,7 @@ TEST_F(CopiesTest, EachRankGetsItsOwnBackHoweverAndWheneverTheyDiffer) {
             if (way == 0) {
               saver.Save(state.dict, path_of(save));
             } else {
-              // The memory goes while the save is in flight.
+              // The memory is freed while the save is still running.
               saver.SaveAsync(
                   state.dict, path_of(save),
                   {.background_copy = way == 2,

@@ -1,4 +1,5 @@
-// Faults and power cuts at every file-system call of a save, an export and a prune.
+// These tests inject faults and power cuts at every file-system call of a save, an export and a
+// prune.
 #include <algorithm>
 #include <stdexcept>
 
@@ -42,7 +43,7 @@ void RequireNoDebris(FileSystem& fs, const std::string& path, Names expected = {
   Require(fs.List(path).size() == entries.size(), "files are left over in " + path);
 }
 
-// Saves N as the only step of a run.
+// Returns a scenario that saves N as the only step of a run.
 Scenario Saving(MemoryDisk start, std::set<std::string> old_states) {
   const bool overwrite = old_states != std::set<std::string>{""};
   return {.start = std::move(start),
@@ -52,7 +53,7 @@ Scenario Saving(MemoryDisk start, std::set<std::string> old_states) {
           .new_states = {"N"},
           .recover =
               [](const Context& context) {
-                // What a first save left must not make the next one ask for an overwrite.
+                // The leftovers of a first save must not make the next save ask for an overwrite.
                 SaveMarked('N', kStep, IsFile(context.fs(), JoinPath(kStep, "manifest")))(context);
                 RequireNoDebris(context.fs(), kStep);
               }};
@@ -72,7 +73,7 @@ Scenario OverwriteAfterUnsyncedCommit() {
                 {"A", "K"});
 }
 
-// Here a fault strikes a save that is already being withdrawn.
+// Returns a scenario whose save is cancelled, so that faults strike while it is being withdrawn.
 Scenario CancelledFirstSave() {
   Scenario scenario = FirstSave();
   scenario.operation = [save = scenario.operation](Context context) {
@@ -89,7 +90,7 @@ Scenario CancelledFirstSave() {
   return scenario;
 }
 
-// Keeps the last of three steps.
+// Returns a scenario that prunes all but the last of three steps.
 Scenario Pruning(MemoryDisk start) {
   return {.start = std::move(start),
           .operation = KeepLast(1, kRun),
@@ -107,7 +108,8 @@ Scenario Pruning(MemoryDisk start) {
               }};
 }
 
-// The first step has the leftovers of a killed overwrite, and before it is one that never finished.
+// Returns a disk with two steps. The first has the leftovers of a killed overwrite, and before it
+// is a step that never finished.
 MemoryDisk TwoSteps() {
   MemoryDisk disk = KilledAfter({}, SaveMarked('K', "/run/step-00000000", false), "close", ".h5");
   disk = After(disk, SaveMarked('A', "/run/step-00000001", false), 2);
@@ -125,8 +127,8 @@ Scenario PruneAfterUnsyncedCommit() {
   return scenario;
 }
 
-// Where a rename cannot refuse to replace, a commit is a link and an unlink. This one was killed
-// between them.
+// Where a rename cannot refuse to replace, a commit is a link and an unlink. Returns a scenario
+// that prunes after a commit was killed between the two.
 Scenario PruneAfterHalfALink() {
   const auto link = [](const Context& context) {
     const std::string step = "/run/step-00000002";
@@ -138,13 +140,14 @@ Scenario PruneAfterHalfALink() {
 
 constexpr const char* kLeftBehind = "/run/step-00000009";
 
-// Removing the abandoned steps must leave nothing but the new one.
+// Requires that removing the abandoned steps leaves nothing but the new step, N.
 void RequireToEndOnN(const Context& context) {
   shardkeep::Prune(kRun, {.keep_last = 1}, context, {.remove_abandoned = true});
   RequireNoDebris(context.fs(), kStep);
 }
 
-// Goes back from C to A, and saves N. That prunes A, so the run must never stand for it.
+// Returns a scenario that goes back from C to A, and saves N. The save prunes A, so the run
+// directory must never stand for A.
 Scenario GoingBack() {
   MemoryDisk disk = After({}, SaveMarked('A', "/run/step-00000001", false));
   return {.start = Settled(After(disk, SaveMarked('C', kLeftBehind, false))),
@@ -185,8 +188,8 @@ bool IsIntact(FileSystem& fs, const std::string& path) {
   return IsFile(fs, path) && ReadFile(fs, path, kKiB) == "mine";
 }
 
-// Exports N. A directory that is overwritten has other files too, and its weights have other names
-// than the new ones.
+// Returns a scenario that exports N. A directory that is overwritten has other files too, and its
+// weights have other names than the new ones.
 Scenario Exporting(std::optional<Format> old, Format format) {
   const Names others =
       old && old != Format::kSafetensors ? Names{"notes.txt", "logs/train.log"} : Names{};
@@ -235,7 +238,7 @@ Scenario HfAfterUnsyncedExchange() {
   return scenario;
 }
 
-// Another program writes into the mirror of "logs", just before that leaves the target again.
+// Another program writes into the mirror of "logs", just before the mirror leaves the target again.
 Scenario HfBesideAWriter() {
   Scenario scenario = HfOverHf();
   scenario.bystander = [](const Call& call, FileSystem& fs) {
@@ -297,7 +300,7 @@ TEST_P(OneRankCrashTest, AnyFaultOrPowerCutLeavesOldOrNew) {
   ExpectNoViolation(scenario, CheckEveryCall(scenario, 1));
 }
 
-// These differ from the others only in what rank 0 does.
+// These scenarios differ from the others only in what rank 0 does, so one rank is enough.
 INSTANTIATE_TEST_SUITE_P(
     Every, OneRankCrashTest,
     ::testing::Values(Case{"SaveAfterKilledFirstSave", SaveAfterKilledFirstSave},
@@ -376,8 +379,9 @@ TEST(FullDiskTest, AnyLackOfSpaceIsReportedAndLeavesTheDiskAsItWas) {
   }
 }
 
-// Each place in the product that syncs is shown to be needed by one of the tests below, which name
-// it. A sync is spare only where another, or the starting state, has done its work already.
+// Expects that dropping any sync in `needed` breaks `scenario`. Each place in the product that
+// syncs is shown to be needed by one of the tests below, which names it. A sync is spare only where
+// another sync, or the starting state, has done its work already.
 void ExpectSyncs(const Scenario& scenario, const Names& needed, const Names& spare, int ranks = 1) {
   const SyncVerdicts verdicts = DropEachSync(scenario, ranks);
   EXPECT_THAT(verdicts.needed, IsSupersetOf(needed));
@@ -393,8 +397,8 @@ TEST(DroppedSyncTest, FirstSaveNeedsEverySync) {
   ExpectSyncs(FirstSave(),
               {InStep(""),                   // Commit::Begin
                InStep("/shard-*-00000.h5"),  // SegmentWriter::Finish
-               InStep("#2"),                 // A writer, after its shards.
-               InStep("/pending-*"),         // Commit::Publish, as are the rest.
+               InStep("#2"),                 // A writer syncs this after its shards.
+               InStep("/pending-*"),         // Commit::Publish syncs this and the rest.
                InStep("#3"), "/run", "/"},
               {});
 }
@@ -406,7 +410,8 @@ TEST(DroppedSyncTest, EachRankHasToSyncItsShard) {
 }
 
 TEST(DroppedSyncTest, SaveHasToSyncTheAncestorsThatAKilledSaveMade) {
-  // The second is the clean-up's, straight after Begin's.
+  // The second sync of the step's directory is the clean-up's, straight after that of
+  // Commit::Begin.
   ExpectSyncs(SaveAfterKilledFirstSave(), {"/run", "/"}, {InStep("#2")});
 }
 
@@ -415,8 +420,8 @@ TEST(DroppedSyncTest, WithdrawnSaveNeedsEverySync) {
 }
 
 TEST(DroppedSyncTest, OverwriteNeedsTheSyncsBeforeItsCommit) {
-  // The old manifest does for the pending file, and the ancestors are durable. After the commit,
-  // Publish and the clean-up each sync the directory.
+  // The old manifest serves in place of the pending file, and the ancestors are durable already.
+  // After the commit, Publish and the clean-up each sync the directory.
   ExpectSyncs(Overwrite(), {InStep("/shard-*-00000.h5"), InStep("#2"), InStep("/pending-*")},
               {InStep(""), InStep("#3"), "/run", "/", InStep("#4")});
 }
@@ -437,8 +442,8 @@ TEST(DroppedSyncTest, NewExportNeedsEverySync) {
     ExpectSyncs(NewHf(),
                 {InStage("/config.json"),  // WriteFile
                  InStage("/vocab.txt"),    // ObjectFile
-                 InStage(""),              // StagingDirectory::PublishDirectory, as are the rest.
-                 "/out", "/"},
+                 // StagingDirectory::PublishDirectory syncs this and the rest.
+                 InStage(""), "/out", "/"},
                 {}, ranks);
   }
 }
@@ -446,7 +451,7 @@ TEST(DroppedSyncTest, NewExportNeedsEverySync) {
 TEST(DroppedSyncTest, ExchangeNeedsEverySyncButOfDurableAncestors) {
   ExpectSyncs(HfOverHf(),
               {InStage("/logs"),  // KeptFiles::Mirror
-               InStage(""),       // StagingDirectory::ReplaceDirectory, as are the rest.
+               InStage(""),       // StagingDirectory::ReplaceDirectory syncs this and the rest.
                kModel, "/out"},
               {"/"});
   ExpectSyncs(HfAfterUnsyncedExchange(), {"/out", kModel}, {"/"});  // RemoveStagingDirectories

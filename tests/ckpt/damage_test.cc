@@ -41,7 +41,8 @@ class DamageTest : public ::testing::Test {
     return files;
   }
 
-  // Verify must name `file`. A load must fail or be right; returns whether it failed.
+  // Expects that Verify reports damage to `name` in `file`, and that a load fails or is right.
+  // Returns whether the load failed.
   bool ExpectCaught(const std::string& file, const std::string& name = "") {
     const VerifyReport report = Verify(path, base);
     EXPECT_TRUE(std::ranges::any_of(report.damage, [&](const Damage& damage) {
@@ -77,7 +78,7 @@ TEST_F(DamageTest, EveryFlippedBitIsCaughtAndPlaced) {
       const size_t start = bytes.find(part);
       return start != std::string::npos && at + before >= start && at < start + part.size();
     };
-    // Every seventh bit still hits every byte, and every place in a byte in turn.
+    // Flipping every seventh bit still hits every byte, and every place in a byte in turn.
     constexpr int64_t kStride = kIsSanitized ? 7 : 1;
     for (int64_t bit = 0; bit < 8 * std::ssize(bytes) && !HasFailure(); bit += kStride) {
       SCOPED_TRACE(fmt::format("{} bit {}", file, bit));

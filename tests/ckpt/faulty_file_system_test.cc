@@ -15,7 +15,7 @@ using ::testing::UnorderedElementsAre;
 
 class FaultyFileSystemTest : public ::testing::Test {
  protected:
-  // The files of the root, as "name=bytes ", with "_" for a zero.
+  // Returns the files of the root directory, each as "name=bytes ", with "_" for a zero byte.
   static std::string Files(const MemoryDisk& state) {
     std::string text;
     for (const auto& [name, inode] : state.node(MemoryDisk::kRoot).entries) {

@@ -33,7 +33,7 @@ void ExpectSample(const std::string& path) {
     EXPECT_EQ(FormatType(info), FormatType({tensor.name, tensor.dtype, tensor.shape}));
     EXPECT_EQ(info.digest, PlainCrc(tensor.bytes));
     EXPECT_EQ(ReadWhole(*source, tensor.name), tensor.bytes) << tensor.name;
-    // By name, so that renumbering the dtypes cannot go unnoticed.
+    // The dtypes are compared by name, so that renumbering them cannot go unnoticed.
     EXPECT_TRUE(!tensor.name.starts_with("dtype.") ||
                 tensor.name.substr(6) == DTypeName(info.dtype));
   }
@@ -53,7 +53,8 @@ void ExpectSample(const std::string& path) {
   });
 }
 
-// A manifest as a faulty or a later writer would leave it: with a checksum that matches.
+// Returns the manifest `bytes` with a checksum that matches, as a faulty or a later writer would
+// leave it.
 std::string Resealed(std::string bytes) {
   bytes.resize(bytes.size() - 8);
   AppendScalar(bytes, PlainCrc(bytes));
@@ -126,7 +127,7 @@ TEST_F(FormatTest, NonsenseUnderAValidChecksumIsAnErrorAndNoCrash) {
       ++refused;
       continue;
     }
-    // What verifies must also read.
+    // A checkpoint that passes Verify must also be readable.
     HashTensors(*OpenCheckpoint(path, context), context);
   }
   EXPECT_GT(refused, 2000);

@@ -1,4 +1,4 @@
-// Sizes past 32 bits. Each test needs about 4.3 GB of memory and of disk.
+// These tests cover sizes past 32 bits. Each needs about 4.3 GB of memory and of disk.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kTwo31 = int64_t{1} << 31;
 constexpr int64_t kTwo32 = int64_t{1} << 32;
 
-// Gives every word its own place as its value, so that nothing can move unnoticed.
+// Gives every word of `bytes` its own position as its value, so that nothing can move unnoticed.
 void Number(MutableByteSpan bytes) {
   for (uint64_t at = 0; at + 8 <= bytes.size(); at += 8) std::memcpy(&bytes[at], &at, 8);
 }
@@ -112,7 +112,7 @@ TEST(LargeTest, BytesObjectOfMoreThan4GiBSurvives) {
   EXPECT_THAT(notes, ::testing::HasSubstr("'blob'"));
   EXPECT_LT(Slurp(out / "w.safetensors").size(), 1000);
 
-  // One that has objects, but none so large, refuses.
+  // A format that has objects, but none so large, refuses the conversion.
   for (const Format format : {Format::kTorch, Format::kDcp}) {
     const auto convert = [&] {
       Convert(OpenCheckpoint(dir.path()), out / "pickled", {},

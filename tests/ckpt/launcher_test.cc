@@ -23,7 +23,8 @@ const std::string srun = sbatch +
 const std::string srun_of_one = sbatch + " SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 ";
 const std::string all = torchrun + mpirun + srun;
 
-// From words such as NAME=value, of which later ones win.
+// Returns the launch that is discovered from `assignments`, which are words such as NAME=value.
+// Later words win.
 Launch Discover(const std::string& assignments) {
   Environment environment;
   std::istringstream words(assignments);
@@ -177,7 +178,7 @@ TEST(LauncherTest, InnermostLauncherWins) {
               Place(Launcher::kMpi, 2, 4, 0));
     EXPECT_EQ(PlaceIn(outer + "PMIX_RANK=9 PMIX_NAMESPACE=prterun"),
               Place(Launcher::kMpi, 9, 0, -1));
-    // A script that starts several ranks in each task.
+    // This is the environment under a script that starts several ranks in each task.
     EXPECT_EQ(PlaceIn(outer + torchrun + "TORCHELASTIC_RUN_ID="), PlaceIn(torchrun));
   }
   EXPECT_EQ(PlaceIn(srun + "PMIX_RANK=3" + torchrun + "TORCHELASTIC_RUN_ID="), PlaceIn(torchrun));

@@ -22,7 +22,7 @@ class LoadTest : public ::testing::Test {
     Save(state, path, base, {.overwrite = true});
   }
 
-  // Bytes read for each byte of `box`, once the manifest and the index are known.
+  // Returns the bytes read for each byte of `box`, once the manifest and the index are known.
   double Amplification(const TestTensor& tensor, const Box& box) {
     StateDict state;
     state.Add(Whole(tensor.name, tensor.shape), tensor.dtype, tensor.bytes.data());
@@ -306,7 +306,7 @@ TEST_F(LoadTest, ColdReadStopsAtTheEndOfItsTarget) {
               bytes + std::string(memory.size() - bytes.size(), '\0'));
 }
 
-// Large loads have paths of their own, which go past the processor's cache.
+// Large loads have code paths of their own, which bypass the processor's cache.
 TEST_F(LoadTest, LargeLoadsAreRightOrRefusedOnEveryPath) {
   const std::vector<Dims> shapes = {{1'500'001}, {1201, 1303}, {37, 40'009}, {5, 301, 1001}};
   for (int seed = 0; seed < 12 && !HasFailure(); ++seed) {

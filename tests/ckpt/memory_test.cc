@@ -118,12 +118,13 @@ TEST(CastTest, ReportsFiniteValuesThatBecomeInfinite) {
 }
 
 TEST(CastTest, DoublesAreRoundedOnlyOnce) {
-  // Through a float, this would become a tie and go down.
+  // If it were cast through a float, this value would become a tie and be rounded down.
   EXPECT_EQ(Casted<uint16_t>(DType::kF64, std::vector{1 + 0x1p-8 + 0x1p-40}, DType::kBF16)[0],
             0x3F81);
 }
 
-// A single element takes the scalar path, and many take the vector one.
+// Expects the same results from casting `from` one element at a time, which takes the scalar path,
+// and all at once, which takes the vector path.
 template <typename To, typename From>
 void ExpectPathsAgree(DType from_dtype, const std::vector<From>& from, DType to_dtype) {
   const std::vector<To> together = Casted<To>(from_dtype, from, to_dtype);

@@ -22,8 +22,8 @@ Dims RandomShape(Random& random, int64_t least_dims) {
   return shape;
 }
 
-// What each element of the local array stands for: 1000 * tensor + its index there, or -1 for
-// padding.
+// Returns what each element of the local array stands for: 1000 * tensor + its index in that
+// tensor, or -1 for padding.
 Dims Meaning(const Sharding& sharding) {
   Dims local(sharding.size(), -1);
   StateDict state;

@@ -1,4 +1,4 @@
-// Runs under mpirun with four ranks. Every rank makes the same random choices.
+// These tests run under mpirun with four ranks. Every rank makes the same random choices.
 #include <thread>
 
 #include <fmt/core.h>

@@ -12,7 +12,7 @@
 namespace shardkeep::testing {
 namespace {
 
-// Describes the ranks with no memory behind them.
+// Returns the plan of a save on `ranks` ranks, which are described with no memory behind them.
 template <typename ShardingsOf>
 SavePlan PlanFor(int ranks, ShardingsOf shardings_of) {
   SavePlanner planner;
@@ -134,7 +134,7 @@ TEST(PlannerTest, FourTimesTheRanksSendFourTimesTheBytesAndAnOverlapIsStillFound
   const bench::Gathered small = bench::Gather(bench::RowShards(1024, 1024, 8));
   const bench::Gathered large = bench::Gather(job);
   EXPECT_LE(large.SizeBytes(), 4 * small.SizeBytes());
-  EXPECT_LT(large.SizeBytes(), 4096 * 1024);  // Less than a byte for each piece.
+  EXPECT_LT(large.SizeBytes(), 4096 * 1024);  // This is less than a byte for each piece.
   const SavePlan plan = PlanJob(bench::Gathered(large).Unpack());
   EXPECT_EQ(plan.catalog.tensors.at(1023).cut->PieceCount(), 4096);
   EXPECT_EQ(plan.Serialize().size(), PlanJob(bench::Gathered(small).Unpack()).Serialize().size());

@@ -1,5 +1,5 @@
-// Ways in which training states have come back wrong from other tools. Each element has its own
-// value, since most of these faults keep the shape and move the values.
+// These tests cover ways in which training states have come back wrong from other tools. Each
+// element has its own value, since most of these faults keep the shape and move the values.
 #include <cmath>
 #include <numeric>
 
@@ -24,7 +24,7 @@ class ReshardingTest : public ::testing::Test {
  protected:
   using Layout = std::function<Sharding(int ranks, int rank)>;
 
-  // Each rank's local array, of one byte an element.
+  // Saves `arrays`, which has each rank's local array, with one byte for each element.
   void SaveFrom(const Layout& layout, const Strings& arrays) {
     const int ranks = static_cast<int>(arrays.size());
     const auto job = [&](const Context& context, int rank) {
@@ -37,7 +37,7 @@ class ReshardingTest : public ::testing::Test {
     RunRanks(ranks, job, base);
   }
 
-  // What is not loaded is '?'.
+  // Returns each rank's local array after a load. Elements that were not loaded are '?'.
   Strings LoadInto(const Layout& layout, int ranks) {
     Strings arrays(ranks);
     const auto job = [&](const Context& context, int rank) {
@@ -59,7 +59,7 @@ class ReshardingTest : public ::testing::Test {
     return OpenSource(target);
   }
 
-  // A buffer padded to a multiple of the ranks, and cut evenly.
+  // Returns the shard of `rank` when `buffer` is padded to a multiple of `ranks` and cut evenly.
   static Sharding ZeroShard(const Sharding& buffer, int ranks, int rank) {
     const int64_t each = CeilDiv(buffer.size(), ranks);
     return FlatRange(buffer, each * rank, each * (rank + 1));
@@ -157,7 +157,8 @@ TEST_F(ReshardingTest, FusedSwigluAndItsMomentsFollowTheirLogicalTensors) {
 }
 
 TEST_F(ReshardingTest, FusedQkvIsCutByHeadsHoweverItWasStored) {
-  // A head is one row of two weights, and one bias. The biases follow the weights in the array.
+  // An attention head has one row of two weights, and one bias. The biases follow the weights in
+  // the array.
   const auto layout = [](bool by_group) -> Layout {
     return [by_group](int ranks, int rank) {
       std::vector<Sharding> fused;

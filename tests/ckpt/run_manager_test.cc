@@ -21,7 +21,7 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 namespace stdfs = std::filesystem;
 
-// A rank's share of weights and moments whose values tell the step and the place.
+// A rank's share of weights and moments, whose values encode the step and their own position.
 class Training {
  public:
   static constexpr int64_t kElements = 12;
@@ -78,7 +78,7 @@ class RunManagerTest : public ::testing::Test {
     RunRanks(2, job, base);
   }
 
-  // On three ranks, whose state must then be that of the step.
+  // Resumes on three ranks, and expects their state to be that of the resumed step.
   std::optional<Resumed> Resume() {
     std::optional<Resumed> result;
     const auto job = [&](const Context& context, int rank) {
@@ -91,7 +91,7 @@ class RunManagerTest : public ::testing::Test {
     return result;
   }
 
-  // A job on two ranks that resumes `from`, or else the newest step, and then saves `steps`.
+  // Runs a job on two ranks that resumes `from`, or else the newest step, and then saves `steps`.
   void GoOn(std::optional<int64_t> from, const std::vector<int64_t>& steps,
             const Retention& retention = {}) {
     const auto job = [&](const Context& context, int) {
@@ -126,7 +126,7 @@ class RunManagerTest : public ::testing::Test {
   std::string PathOf(int64_t step) const { return run + "/" + StepName(step); }
   std::vector<int64_t> Steps() { return ListSteps(fs, run); }
 
-  // In the second rank's last weight.
+  // Damages the last weight of the second rank in `step`.
   void DamagePayload(int64_t step) {
     const std::string shard = ShardsIn(PathOf(step)).at(1);
     std::string wanted;
@@ -135,7 +135,7 @@ class RunManagerTest : public ::testing::Test {
     FlipBit(shard, 8 * static_cast<int64_t>(Slurp(shard).find(wanted)));
   }
 
-  // What a job leaves that is killed when only rank 0 has written.
+  // Leaves `step` as a job would that is killed when only rank 0 has written.
   void LeaveUnfinished(int64_t step) {
     Train({step});
     const std::vector<std::string> shards = ShardsIn(PathOf(step));

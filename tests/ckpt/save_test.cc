@@ -43,7 +43,8 @@ class SaveTest : public ::testing::Test {
     }
   }
 
-  // Each rank adds its part with `describe`. The save must fail, and leave nothing behind.
+  // Returns the error of a save to which each rank adds its part with `describe`. The save must
+  // fail, and leave nothing behind.
   Error FailedSave(int ranks,
                    const std::function<void(StateDict&, int rank, float* memory)>& describe) {
     Error error = RanksError(

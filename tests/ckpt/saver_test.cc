@@ -48,7 +48,7 @@ class SaverTest : public ::testing::Test {
     };
   }
 
-  // The writes of one rank's shard, which has that rank's number.
+  // Runs `action` at each write to the shard of `rank`, which has that rank's number.
   void OnWrite(int rank, const std::function<void()>& action) {
     fs.hook = [rank, action](std::string_view call, const std::string& file) {
       if (call == "write" && file.ends_with(fmt::format("-{:05}.h5", rank))) action();
@@ -71,7 +71,7 @@ TEST_F(SaverTest, MemoryThatIsASnapshotAlreadyIsNotCopied) {
   StateDict state;
   state.Add(Whole("copied", {2}), DType::kU8, bytes.data());
   state.Add(Whole("w", {2}), DType::kU8, &bytes[2], {.is_snapshot = true});
-  // Called between the copy and the writing.
+  // The saver calls this function after it has taken the snapshot and before it writes.
   const auto change = [&](const Group&) {
     std::ranges::fill(bytes, 'c');
     return Attributes{{"key", "value"}};
@@ -168,7 +168,7 @@ TEST_F(SaverTest, BackgroundCopyWaitsForNoRankButTakesEarlyTensorsAtOnce) {
     if (rank == 0) tiny.state.Add(Whole("running_mean", {1}), DType::kU8, &statistic);
     Saver saver(context);
     saver.Prepare(tiny.state);
-    // No copy can start in the background before this rank has come.
+    // No copy can start in the background before rank 1 has joined the save.
     if (rank == 1) gate.Pass();
     const SaveHandle handle = saver.SaveAsync(
         tiny.state, path, {.background_copy = true, .copy_at_once = [](const std::string& name) {
@@ -188,7 +188,7 @@ TEST_F(SaverTest, TensorThatChangesBeforeItsBackgroundCopyFailsTheSave) {
     state.Add(EvenSplit(Whole("weights", {2000}), 0, 2, rank), DType::kF32, weights.data());
     Saver saver(context);
     saver.Prepare(state);
-    // No copy can start in the background before this rank has come.
+    // No copy can start in the background before rank 1 has joined the save.
     if (rank == 1) gate.Pass();
     const SaveHandle handle = saver.SaveAsync(state, path, {.background_copy = true});
     if (rank == 0) std::ranges::fill(weights, 2);
@@ -205,7 +205,7 @@ TEST_F(SaverTest, ExceptionDoesNotTakeTheTensorsFromUnderABackgroundCopy) {
     Saver saver(context);
     Tiny tiny(context, 'a');
     saver.Prepare(tiny.state);
-    // Rank 0 cannot copy before rank 1 has come.
+    // Rank 0 cannot copy before rank 1 has joined the save.
     if (rank == 1) std::this_thread::sleep_for(50ms);
     ErrorOf([&] {
       const SaveHandle handle = saver.SaveAsync(tiny.state, path, {.background_copy = true});
@@ -296,7 +296,7 @@ TEST(SnapshotTest, MemoryIsReusedAndKeptFromChildren) {
   Snapshot snapshot;
   const void* place = snapshot.Take({&typed, 1}, 1).at(0).data;
   snapshot.Reserve({&typed, 1}, 1);
-  // A child that does not get the pages cannot make them copy-on-write.
+  // A child that does not inherit the snapshot's pages cannot make them copy-on-write.
   const pid_t child = fork();
   if (child == 0) {
     unsigned char resident = 0;

@@ -1,4 +1,4 @@
-// What a job tells those who run it, and how they stop it.
+// These tests cover what a job reports to those who run it, and how they stop it.
 #include <csignal>
 #include <filesystem>
 

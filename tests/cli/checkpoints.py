@@ -1,4 +1,4 @@
-"""Making and reading checkpoints without the program under test."""
+"""Makes and reads checkpoints without the program under test."""
 
 import hashlib
 import json
@@ -31,7 +31,10 @@ class Tensor(NamedTuple):
         return f"{self.dtype}{list(self.shape)} {hashlib.sha256(self.data).hexdigest()[:12]}"
 
     def array(self):
-        """BF16 is widened to float32. Other dtypes that NumPy lacks are flat bytes."""
+        """Returns the tensor as an array.
+
+        BF16 is widened to float32, and other dtypes that NumPy lacks are flat bytes.
+        """
         if self.dtype == "BF16":
             bits = np.frombuffer(self.data, "u2").astype("u4") << 16
             return bits.view("f4").reshape(self.shape)
@@ -73,20 +76,20 @@ def every_dtype():
 
 
 def to_bf16(weights):
-    """Rounds finite F32 values to nearest even."""
+    """Rounds finite F32 `weights` to BF16, with ties going to even."""
     bits = np.frombuffer(weights.data, "u4")
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return Tensor("BF16", weights.shape, rounded.astype("u2").tobytes())
 
 
 def framed(header):
-    """The start of a safetensors file, from a header given as a dict or as bytes."""
+    """Returns the start of a safetensors file for `header`, which is a dict or bytes."""
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     return struct.pack("<Q", len(text)) + text
 
 
 def header_for(types):
-    """Lays out tensors given as name -> (dtype, shape)."""
+    """Returns a safetensors header for `types`, which maps each name to (dtype, shape)."""
     header, offset = {}, 0
     for name, (dtype, shape) in types.items():
         end = offset + math.prod(shape) * DTYPE_BITS[dtype] // 8
@@ -128,7 +131,7 @@ def read_safetensors(path):
 
 
 def read_tensors(path):
-    """All tensors of a native, safetensors or Hugging Face checkpoint."""
+    """Returns all tensors of a native, safetensors or Hugging Face checkpoint."""
     path = Path(path)
     if path.is_file():
         return read_safetensors(path)
@@ -164,7 +167,7 @@ def hashes_of(tensors):
 
 
 def stored_pieces(path):
-    """For each tensor of a native checkpoint, its boxes and the number of each one's shard."""
+    """Returns the boxes of each tensor of a native checkpoint, each with its shard's number."""
     return {
         each["name"]: {
             Box(tuple(piece["offset"]), tuple(piece["shape"])): shard_number(piece["file"])

@@ -30,13 +30,16 @@ def pytest_sessionstart():
 
 @pytest.fixture(autouse=True)
 def _in_empty_directory(tmp_path, monkeypatch):
-    """With relative paths, a message cannot match by quoting the name of the test's directory."""
+    """Runs each test in an empty directory.
+
+    With relative paths, a message cannot match by quoting the name of that directory.
+    """
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def _remove_files_afterwards(tmp_path):
-    """Large files go even after a failure."""
+    """Removes a test's files, which may be large, even after a failure."""
     yield
     shutil.rmtree(tmp_path)
 
@@ -63,7 +66,7 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
-    """The prefix into which `cmake --install` has put the build."""
+    """Returns the prefix into which `cmake --install` has put the build."""
     prefix = tmp_path_factory.mktemp("installed")
     call(need_tool("cmake"), "--install", BIN.parent, "--prefix", prefix)
     return prefix
@@ -71,13 +74,13 @@ def installed(tmp_path_factory):
 
 @pytest.fixture
 def source():
-    """A safetensors file of `small_model()`."""
+    """Returns a safetensors file of `small_model()`."""
     return write_safetensors("source.safetensors", small_model())
 
 
 @pytest.fixture
 def native(source):
-    """A native checkpoint of `small_model()` in three shards."""
+    """Returns a native checkpoint of `small_model()` in three shards."""
     shardkeep("reshard", source, "native", "--layout", "dp=3")
     return Path("native")
 

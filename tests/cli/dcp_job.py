@@ -11,7 +11,7 @@ import tempfile
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 import torch
-import torch._dynamo  # Before the fork, or each rank would spend seconds on it.
+import torch._dynamo  # It is imported before the fork, or each rank would spend seconds on it.
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file

@@ -29,11 +29,11 @@ from deepspeed.utils import zero_to_fp32  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from torch import nn  # noqa: E402
 
-# It would compile an all-reduce over shared memory.
+# DeepSpeed would otherwise compile an all-reduce over shared memory.
 importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-# The first optimizer imports this, which takes seconds on every rank.
+# The first optimizer imports this module, which would take seconds on every rank.
 importlib.import_module("torch._dynamo")
-# It asks for fast kernels, and slow ones will do.
+# DeepSpeed asks for fast FP16 kernels, but slow ones will do here.
 deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
 
 POSITIONS = 7
@@ -67,7 +67,7 @@ def parse(arguments):
 
 
 class Model(nn.Module):
-    """It has a tied weight, a frozen one, a scalar, and buffers of two dtypes."""
+    """A model with a tied weight, a frozen one, a scalar, and buffers of two dtypes."""
 
     def __init__(self, job):
         super().__init__()
@@ -131,7 +131,7 @@ def start_engine(job):
 
 
 def optimizer_state(engine, job, parameter):
-    """As DeepSpeed holds it in memory."""
+    """Returns the optimizer state of `parameter` as DeepSpeed holds it in memory."""
     moments = MOMENTS[job.optimizer]
     if job.stage > 0:
         state = {

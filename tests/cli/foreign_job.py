@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-# First, because it sets the environment that the others read.
+# This import comes first, because it sets the environment that the others read.
 import deepspeed_job  # isort: skip
 
 import deepspeed
@@ -30,7 +30,7 @@ MODELS = {"gpt2": GPT2LMHeadModel, "llama": LlamaForCausalLM}
 
 
 def adam(model, job):
-    # In two groups, as most training scripts have them.
+    # The parameters are in two groups, as most training scripts have them.
     groups = [[each for each in model.parameters() if each.ndim == ndim] for ndim in (2, 1)]
     return torch.optim.AdamW([{"params": each} for each in groups], weight_decay=0, **job.adam)
 
@@ -62,7 +62,7 @@ class Fsdp(Plain):
     def save(self, path):
         options = StateDictOptions(flatten_optimizer_state_dict=self.flatten)
         model, optimizer = get_state_dict(self.model, self.optimizer, options=options)
-        # As torchtitan does, and as PyTorch's manual does.
+        # torchtitan saves the flat form, and PyTorch's manual shows the nested one.
         flat, nested = model | {"optimizer": optimizer}, {"model": model, "optim": optimizer}
         dcp.save(flat if self.flatten else {"app": nested}, checkpoint_id=path)
 

@@ -1,4 +1,4 @@
-"""Finding and running the programs under test."""
+"""Finds and runs the programs under test."""
 
 import importlib
 import json
@@ -39,7 +39,7 @@ MEGATRON_CASES = [
     "megatron_distopt_dp_reshardable",
     "megatron013_distopt_flattened",
 ]
-# Those that the tests can read without the program.
+# The tests can read these fixtures without the program under test.
 CASES = SAFETENSORS_CASES + HF_CASES
 ALL_CASES = CASES + TORCH_CASES + DCP_CASES + DEEPSPEED_CASES + MEGATRON_CASES
 
@@ -54,7 +54,7 @@ GPT2_FILES = [
     "vocab.json",
 ]
 
-# Only turns a hang into a failure.
+# This limit only turns a hang into a failure.
 HANG_SECONDS = 600
 # The sanitizers' own exit status is 1, which would pass for "damage found".
 SANITIZER_STATUS = 99
@@ -90,7 +90,7 @@ def need_module(name):
 
 
 def download(model, revision, names):
-    """The directory with those files of a model on the Hugging Face hub."""
+    """Returns a directory with the files `names` of `model` on the Hugging Face hub."""
     hub = need_module("huggingface_hub")
     try:
         files = [hub.hf_hub_download(model, name, revision=revision) for name in names]
@@ -134,7 +134,7 @@ def call(*command, **options):
 
 
 def git_url():
-    """Of a new repository with the working tree, so that changes count before their commit."""
+    """Returns the URL of a new repository with the working tree, uncommitted changes too."""
     git = [need_tool("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
     shutil.copytree(ROOT, "repository", ignore=shutil.ignore_patterns(".git", ".deps", "build"))
     for arguments in [["init", "-b", "main"], ["add", "."], ["commit", "-mall", "--no-gpg-sign"]]:
@@ -178,7 +178,7 @@ def shardkeep(*args, **options):
 
 
 def report(*args, **options):
-    """The parsed output of a command with --json."""
+    """Runs a command with --json, and returns its parsed output."""
     __tracebackhide__ = True
     return json.loads(shardkeep(*args, "--json", **options).stdout)
 
@@ -196,5 +196,5 @@ def refused(*args, saying, **options):
 
 
 def ulimit(*limit):
-    """For `under`."""
+    """Returns a command prefix, for the `under` of `run`, that applies `ulimit` with `limit`."""
     return ["bash", "-c", f'ulimit {shlex.join(map(str, limit))} && exec "$@"', "bash"]

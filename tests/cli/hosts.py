@@ -1,4 +1,4 @@
-"""Several hosts on one machine: namespaces with their own names, addresses and /etc/hosts."""
+"""Simulates hosts as namespaces with their own names, addresses and /etc/hosts."""
 
 import subprocess
 from pathlib import Path
@@ -11,7 +11,10 @@ def address(host):
 
 
 class Hosts:
-    """Host N is called nodeN. All hang on one bridge, which leads nowhere else."""
+    """Simulated hosts, of which host N is called nodeN.
+
+    They share one bridge, which leads nowhere else.
+    """
 
     def __init__(self):
         self._holders = []
@@ -34,18 +37,18 @@ class Hosts:
         self.ip(host, "link set eth0 up")
 
     def on(self, host):
-        """The words that run a command on `host`."""
+        """Returns the command prefix that runs a program on `host`."""
         return [*self._enter(self._hosts[host], "-n", "-u", "-m"), "env", "-C", str(Path.cwd())]
 
     def ip(self, host, arguments):
         call(*self.on(host), "ip", *arguments.split())
 
     def unplug(self, host):
-        """From now on its packets are dropped, and nobody is told."""
+        """Drops all packets of `host` from now on, without telling anyone."""
         self._on_bridge(f"link set port{host} nomaster")
 
     def separate(self, *hosts):
-        """These hosts lose each other, but still reach the rest."""
+        """Cuts `hosts` off from each other. They still reach the other hosts."""
         for host in hosts:
             self._on_bridge(f"link set port{host} type bridge_slave isolated on")
 
@@ -61,7 +64,7 @@ class Hosts:
         return [need_tool("nsenter"), f"--target={pid}", "-U", "--preserve-credentials", *kinds]
 
     def _hold(self, unshare, setup):
-        """Starts a process that keeps new namespaces until it loses its input."""
+        """Starts a process that keeps new namespaces alive until its input is closed."""
         need_tool("ip")
         holder = subprocess.Popen(
             [*unshare, "sh", "-c", f"{setup} && echo ready && cat"],

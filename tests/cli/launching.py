@@ -1,4 +1,4 @@
-"""Jobs whose ranks a test starts one by one, on loopback. See also the fixture `start`."""
+"""Helps a test to start ranks one by one, on loopback. See also the fixture `start`."""
 
 import functools
 import socket
@@ -12,13 +12,13 @@ def free_port():
 
 
 def by_hand(size, port=None):
-    """The variables of each rank, as a script without torchrun's agent sets them."""
+    """Returns each rank's variables, as a script without torchrun's agent sets them."""
     shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port or free_port()}
     return [shared | {"RANK": rank} for rank in range(size)]
 
 
 def env_of(variables):
-    """For `under`."""
+    """Returns a command prefix, for the `under` of `run`, that sets `variables`."""
     return ["env", *(f"{name}={value}" for name, value in variables.items())]
 
 

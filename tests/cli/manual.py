@@ -1,4 +1,4 @@
-"""The pages of the manual, and the samples in them."""
+"""Finds the pages of the manual, and the samples in them."""
 
 import re
 
@@ -17,7 +17,7 @@ def blocks(page):
 
 
 def samples(*languages):
-    """Returns the text of each block in one of those languages, by ids like "cli.md-2".
+    """Returns the text of each block in one of `languages`, by ids like "cli.md-2".
 
     The tutorial is left out: its blocks build on each other, so test_tutorial.py runs them.
     """

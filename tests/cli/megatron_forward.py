@@ -51,7 +51,10 @@ def config_from(args):
 
 
 class BiasedAttention(torch.nn.Module):
-    """Only Transformer Engine's attention takes T5's bias. This one has no parameters either."""
+    """Attention with T5's bias, which only Transformer Engine's takes.
+
+    Like that one, it has no parameters.
+    """
 
     def __init__(self, config, **_):
         super().__init__()
@@ -73,7 +76,10 @@ def t5_stack(layer, count):
 
 
 def fill(model, tensors):
-    """Every parameter must be there, and every tensor but the carried ones must be wanted."""
+    """Fills `model` from `tensors`.
+
+    Every parameter must be there, and every tensor but the carried ones must be used.
+    """
     used = set()
     for entry in model.sharded_state_dict().values():
         for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
@@ -135,7 +141,7 @@ def main():
     torch.cuda.current_device = lambda: "cpu"
     torch.ones = on_cpu(torch.ones)
     tensor_parallel.get_cuda_rng_tracker = lambda: mock.Mock(fork=contextlib.nullcontext)
-    moe_utils.te_general_gemm = None  # Undefined without Transformer Engine.
+    moe_utils.te_general_gemm = None  # Megatron leaves it undefined without Transformer Engine.
     parallel_state.initialize_model_parallel()
     for case in map(Path, sys.argv[1:]):
         [common] = case.glob("megatron/*/common.pt")

@@ -1,4 +1,4 @@
-"""A Megatron-Core job of four CPU ranks, which saves and loads checkpoints as it is told.
+"""Runs a Megatron-Core job of four CPU ranks, which saves and loads checkpoints as it is told.
 
 Usage: megatron_job.py DIRECTORY TASKS, where TASKS is a JSON list of the fields of `Task`.
 Every task leaves NAME/live, in which Megatron itself has laid out by parameter the weights and the
@@ -43,7 +43,8 @@ ITERATION = 7
 @dataclasses.dataclass
 class Task:
     name: str
-    save: list[str] = dataclasses.field(default_factory=list)  # "legacy", or optimizer formats.
+    # Each entry is "legacy" or the name of an optimizer format.
+    save: list[str] = dataclasses.field(default_factory=list)
     load: str | None = None
     tp: int = 1
     pp: int = 1
@@ -55,7 +56,7 @@ class Task:
     ffn: int = 36
     vocabulary: int = 48
     experts: int | None = None
-    gpt2: bool = False  # Biases, LayerNorm, GELU, learned positions and a tied head.
+    gpt2: bool = False  # GPT-2 has biases, LayerNorm, GELU, learned positions and a tied head.
     engine_order: bool = False
     bucket_size: int | None = None
     distributed: bool = True
@@ -81,7 +82,7 @@ def run_on_cpu():
 
 
 def load_with_torchs_adam():
-    """Unlike the GPU optimizers it has a step in its state, which Megatron's loader trips on."""
+    """Lets Megatron load into torch's Adam, whose state has a step that the GPU optimizers lack."""
     set_states = DistributedOptimizer._set_main_param_and_optimizer_states
 
     def keeping_the_step(optimizer, parameter, tensors):
@@ -92,7 +93,10 @@ def load_with_torchs_adam():
 
 
 def register_as_transformer_engine(layer):
-    """It needs a GPU. Its first norm lies inside linear_qkv, so between the two projections."""
+    """Orders the modules of `layer` as Transformer Engine, which needs a GPU, would.
+
+    Its first norm lies inside linear_qkv, and so between the two projections.
+    """
     attention = layer.self_attention
     attention._modules = {
         "linear_proj": attention.linear_proj,
@@ -166,14 +170,14 @@ def sharded_models(models):
 
 
 def parameters(models):
-    """Each parameter with Megatron's description of its place in the checkpoint."""
+    """Yields each parameter with Megatron's description of its place in the checkpoint."""
     for sharded in nested_values(sharded_models(models)):
         if isinstance(sharded.data, torch.nn.Parameter):
             yield sharded.data, sharded
 
 
 def local_state(optimizer, parameter):
-    """This rank's range of a parameter, the master weights of that range, and their state."""
+    """Returns this rank's range of `parameter`, with its master weights and optimizer state."""
     for one in optimizer.chained_optimizers:
         if hasattr(one, "float16_groups"):
             if any(parameter is p for group in one.float16_groups for p in group):
@@ -335,7 +339,7 @@ def run_task(task, directory):
 
 def run_rank(rank, directory, tasks, run):
     torch.set_num_threads(1)
-    # Megatron would spawn a server for this queue, and import everything again in it.
+    # Megatron would spawn a server for this queue, and import everything again in that server.
     filesystem_async._results_queue = queue.Queue()
     store = torch.distributed.FileStore(str(directory / "store"), RANKS)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
@@ -348,8 +352,8 @@ def main(directory, tasks, run=run_task):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     run_on_cpu()
     load_with_torchs_adam()
-    gc.freeze()  # Megatron collects at every save.
-    # Forked, so that the imports are paid for once.
+    gc.freeze()  # Megatron collects garbage at every save.
+    # The ranks are forked, so that the imports are paid for once.
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(i, directory, tasks, run)) for i in range(RANKS)]
     for rank in ranks:

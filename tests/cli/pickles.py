@@ -1,4 +1,4 @@
-"""Files in torch.save's form, put together opcode by opcode, so that they can hold anything."""
+"""Builds files in torch.save's form opcode by opcode, so that they can hold anything."""
 
 import pickle
 import struct
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def plain(value):
-    """The opcodes that push a value, without a pickle's start and end."""
+    """Returns the opcodes that push `value`, without a pickle's start and end."""
     return pickle.dumps(value, 2)[2:-1]
 
 
@@ -53,7 +53,7 @@ def write_torch(path, opcodes, storages=(SIX_FLOATS,), compression=zipfile.ZIP_S
 
 
 def data_offset(path, entry):
-    """Where the bytes of an entry start, given the end of its name."""
+    """Returns the offset of the bytes of the zip entry whose name ends in `entry`."""
     with zipfile.ZipFile(path) as archive:
         (info,) = (each for each in archive.infolist() if each.filename.endswith(entry))
     lengths = struct.unpack_from("<HH", Path(path).read_bytes(), info.header_offset + 26)

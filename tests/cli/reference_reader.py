@@ -1,4 +1,4 @@
-"""A reader of the native format that follows docs/format.md and shares no code with the engine.
+"""Reads the native format by following docs/format.md, and shares no code with the engine.
 
 It checks everything that the page promises, and favours plainness over speed.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-# In the order of their codes.
+# The dtypes are listed in the order of their codes.
 DTYPE_BITS = {
     "BOOL": 8, "U8": 8, "I8": 8, "U16": 16, "I16": 16, "U32": 32, "I32": 32, "U64": 64, "I64": 64,
     "F16": 16, "BF16": 16, "F32": 32, "F64": 64, "C64": 64, "F8_E4M3": 8, "F8_E5M2": 8,
@@ -67,7 +67,7 @@ class StoredTensor:
     cut: int
     owners: int
     data: bytes = b""
-    pieces: list = field(default_factory=list)  # Of (Box, file number).
+    pieces: list = field(default_factory=list)  # Each piece is (Box, file number).
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Shard:
     path: Path
     data: bytes
     index_offset: int
-    entries: dict  # (kind, place, first element) -> (offset, size)
+    entries: dict  # It maps (kind, place, first element) to (offset, size).
 
 
 @dataclass

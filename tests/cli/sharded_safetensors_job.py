@@ -20,7 +20,7 @@ SHAPES = {
     "up.weight": (20, 12),
     "down.weight": (12, 20),
     "norm.weight": (12,),
-    "gate.weight": (2, 12),  # Two ranks get nothing of it.
+    "gate.weight": (2, 12),  # Two ranks get no rows of this tensor.
 }
 
 

@@ -1,4 +1,4 @@
-"""State dicts of apex's DistributedFusedAdam. It needs a GPU, so they are laid out here."""
+"""Tests state dicts of apex's DistributedFusedAdam. It needs a GPU, so the tests build them."""
 
 import dataclasses
 import io
@@ -12,15 +12,16 @@ pytestmark = pytest.mark.peer
 
 SHARD = 64
 SIZES = [40, 100, 10]
-# For two ranks: the parameter, its first and last element, the bucket, and the place in that.
-# Buckets are filled in the order of the backward pass, and fragments start at multiples of 32.
+# Each fragment of this two-rank job has the parameter, its first and last element, the bucket, and
+# the place in the bucket. Buckets are filled in the order of the backward pass, and fragments start
+# at multiples of 32.
 FRAGMENTS = [(2, 0, 10, 0, 0), (1, 0, 96, 0, 32), (1, 96, 100, 1, 0), (0, 0, 40, 1, 32)]
 GROUPS = [{"lr": 0.5, "params": [0]}, {"lr": 0.25, "params": [1, 2]}]
 PLACES = [(0, 0), (1, 0), (1, 1)]
 
 
 class DistributedFusedAdam:
-    """Its classes are nested as apex's are, which changes how they are pickled."""
+    """A stand-in whose classes are nested as apex's are, which changes how they are pickled."""
 
     @dataclasses.dataclass
     class ParameterFragment:

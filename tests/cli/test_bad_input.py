@@ -1,4 +1,4 @@
-"""Files as they arrive from downloads and editors: refused with a reason, or read correctly."""
+"""Files from downloads and editors are read correctly, or refused with a reason."""
 
 import json
 import os
@@ -136,7 +136,7 @@ def test_json_saved_by_a_windows_editor_is_read(llama):
     shardkeep("reshard", llama, "cut", "--layout", "tp=2")
     shardkeep("convert", "cut", "out", "--to", "hf")
     assert inspected_hashes("out") == expected_hashes("hf_llama_gqa")
-    # transformers reads it in this way, which refuses a byte-order mark.
+    # transformers reads config.json in this way, which refuses a byte-order mark.
     assert json.loads(Path("out/config.json").read_text("utf-8"))["model_type"] == "llama"
     shardkeep("diff", llama, "out")
 
@@ -150,7 +150,7 @@ def test_rule_file_saved_by_a_windows_editor_is_read(source):
 
 @pytest.fixture
 def hub_snapshot():
-    """A model as the hub's cache keeps it: links to blobs that other revisions may share."""
+    """Makes a model as the hub's cache keeps it: links to blobs that other revisions may share."""
     snapshot = Path("models--toy/snapshots/abc123")
     snapshot.mkdir(parents=True)
     for number, file in enumerate(sorted(write_hf("models--toy/blobs", small_model()).iterdir())):

@@ -68,7 +68,7 @@ def test_integer_buffers_and_an_8_bit_optimizer_do_not_stop_a_cast():
 
 
 def write_overflowing_model(path):
-    """Only the last of several files, and only its last element, is too large."""
+    """Writes a model in which only the last element of the last file is too large for the cast."""
     large = np.zeros((300, 1000))
     large[-1, -1] = -65520
     return write_hf(path, {"a.weight": normal(300, 1000), "z.weight": tensor(large)})

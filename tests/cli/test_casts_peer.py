@@ -39,10 +39,10 @@ MODELS = {
     "AfmoeForCausalLM": EXPERTS | {"num_experts": 4},
     "Glm4MoeForCausalLM": ROUTED,
     "Ernie4_5_MoeForCausalLM": EXPERTS | {"moe_num_experts": 4, "moe_k": 2},
-    # These two have other names in their files than in their modules.
+    # These two models have other names in their files than in their modules.
     "HYV3ForCausalLM": EXPERTS | {"num_experts": 4},
     "DeepseekV4ForCausalLM": EXPERTS | {"n_routed_experts": 4, "num_hidden_layers": 5} | INDEXER,
-    # These create tensors with a fixed dtype.
+    # These models create tensors with a fixed dtype.
     "EsmForMaskedLM": ENCODER | {"position_embedding_type": "rotary", "pad_token_id": 1},
     "DebertaModel": ENCODER,
     "XLNetModel": {"vocab_size": 40, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 8},

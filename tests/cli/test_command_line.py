@@ -1,4 +1,4 @@
-"""Help, usage errors, paths, and what goes to which stream."""
+"""Tests help, usage errors, paths, and what goes to which stream."""
 
 import os
 import pty
@@ -41,7 +41,7 @@ def on_a_terminal(*args):
         try:
             while chunk := os.read(ours, 4096):
                 received.append(chunk)
-        except OSError:  # How Linux says that the other end is closed.
+        except OSError:  # This is how Linux says that the other end is closed.
             pass
 
     reader = threading.Thread(target=drain)

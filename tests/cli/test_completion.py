@@ -1,4 +1,4 @@
-"""What a real bash and a real zsh make of the line when Tab is pressed."""
+"""Tests what a real bash and a real zsh make of the line when Tab is pressed."""
 
 import os
 import pty

@@ -1,4 +1,4 @@
-"""The format that docs/contributing.md adds, built from the page's own text."""
+"""Builds the format that docs/contributing.md adds from the page's own text, and tests it."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from manual import PAGES, blocks
 
 pytestmark = pytest.mark.large
 
-# The table is compiled again with one more row. All else comes from the libraries as they are.
+# The table of formats is compiled again with one more row. All else comes from the built libraries.
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
 project(toy CXX)
@@ -46,7 +46,7 @@ def test_toy_format_is_one_folder_and_one_line(installed):
     table = (ROOT / "convert/formats/format.h").read_text()
     last = table.rindex("  ROW(k")
     (formats / "format.h").write_text(table[:last] + row + table[last:])
-    # Below the base of ccache, the headers have the same paths in every clone.
+    # Below ccache's base directory, the headers have the same paths in every clone.
     for folder in ("ckpt", "convert"):
         shutil.copytree(ROOT / folder, f"sources/{folder}")
     Path("project/CMakeLists.txt").write_text(PROJECT)

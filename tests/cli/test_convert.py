@@ -1,4 +1,4 @@
-"""The options of convert and reshard, and what they may and may not replace."""
+"""Tests the options of convert and reshard, and what they may and may not replace."""
 
 import json
 import os

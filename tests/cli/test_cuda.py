@@ -1,4 +1,4 @@
-"""The command with the CUDA plug-in: the real one without a GPU, and the emulated one."""
+"""Tests the command with the real CUDA plug-in without a GPU, and with the emulated one."""
 
 import subprocess
 import tarfile

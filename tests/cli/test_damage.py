@@ -82,7 +82,10 @@ def assert_verify_blames(file, *options, name="", **how):
 
 
 def assert_no_wrong_bytes(pristine, must_fail):
-    """Damage to bytes that a reader does not need may go unnoticed by it."""
+    """Asserts that no reader gives wrong bytes.
+
+    A reader may miss damage to bytes that it does not need.
+    """
     allowed = [2] if must_fail else [0, 2]
     assert shardkeep("diff", "cut", pristine / "source", status=None).returncode in allowed
     status = shardkeep("convert", "cut", "out", "--to", "hf", status=None).returncode

@@ -1,4 +1,4 @@
-"""DeepSpeed's checkpoints, as far as the fixtures alone can show."""
+"""Tests DeepSpeed's checkpoints, as far as the fixtures alone can show."""
 
 import shutil
 from pathlib import Path
@@ -33,7 +33,7 @@ def run_of(case):
 
 
 def copy_of(case, name="run"):
-    """A run directory that can be changed, even if the fixtures are read-only."""
+    """Returns a writable copy of the run directory `case`, even if the fixtures are read-only."""
     shutil.copytree(run_of(case), name, copy_function=shutil.copyfile)
     for path in [Path(name), *Path(name).glob("*/")]:
         path.chmod(0o755)

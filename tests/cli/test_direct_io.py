@@ -34,7 +34,7 @@ def shard():
 
 
 def direct_transfers(calls):
-    """The reads and writes on descriptors that have O_DIRECT at the time."""
+    """Returns the reads and writes in `calls` whose descriptors had O_DIRECT at the time."""
     direct, transfers = {}, []
     for call in calls:
         descriptor = call.text.partition(",")[0]

@@ -1,4 +1,4 @@
-"""`shardkeep eval` against what transformers computed for the fixtures."""
+"""Compares `shardkeep eval` with what transformers computed for the fixtures."""
 
 from pathlib import Path
 
@@ -79,7 +79,8 @@ def test_t5_makes_the_decoders_input_of_the_labels():
 @pytest.mark.parametrize("case", [*CASES, "hf_esm_rotary"])
 def test_bf16_is_near_but_not_equal(case):
     found = evaluate(fixture(case), reference_of(case), "--grads", "--dtype", "bf16")
-    assert_close(found, results_of(case), 0.1)  # Four layers of 8-bit numbers, there and back.
+    # The tolerance allows for 8 bits of precision through four layers, forward and backward.
+    assert_close(found, results_of(case), 0.1)
     assert np.abs(found["logits"] - results_of(case)["logits"]).max() > 1e-3
 
 

@@ -150,7 +150,7 @@ def test_head_that_was_trained_apart_is_untied(torch, make, save):
 
 
 def test_head_that_the_reference_keeps_apart_is_required(torch, make, save):
-    """Flan-T5 is such a model: its configuration ties the head, and its values differ."""
+    """Flan-T5's configuration ties the head, although the head's stored values differ."""
     model = make("t5")
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     model.save_pretrained("base")

@@ -1,4 +1,4 @@
-"""transformers judges T5 and ESM-2: small ones of every kind, and the published ones."""
+"""Compares T5 and ESM-2 with transformers, on small models of every kind and published ones."""
 
 import json
 from pathlib import Path
@@ -39,7 +39,7 @@ PAIRS = [
     ("The <extra_id_0> walks in<extra_id_1> park</s>", "<extra_id_0> dog <extra_id_1> the"),
     ("na\u00efve \ufb01sh \u2014 \u6771\u4eac \U0001f642 a\u00a0b \u2460\n{x}", ""),
 ]
-# Human ubiquitin, and the two chains of human insulin.
+# These are human ubiquitin and the two chains of human insulin.
 PROTEINS = [
     "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG",
     "GIVEQCCTSICSLYQLENYCN",
@@ -54,7 +54,7 @@ def load_whole(kind, path):
 
 
 def expect_same_results(torch, model, path, *options, ranks=None):
-    """On the batch that `eval --text` has made."""
+    """Expects `eval` and `model` to give the same results on the batch that `eval --text` makes."""
     shardkeep("eval", path, *options, "--out", "out.safetensors", ranks=ranks)
     found = arrays_in("out.safetensors")
     batch = {name: torch.tensor(each) for name, each in found.items() if each.dtype.kind == "i"}
@@ -100,7 +100,7 @@ def test_options_mean_what_they_do_as_transformers_saves_them(
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained("model")
-    # Past the last bucket of T5's distances.
+    # The sequences reach past the last bucket of T5's distances.
     ids = torch.randint(0, 33, (2, 150))
     mask = torch.ones_like(ids)
     mask[0, 90:] = mask[1, :5] = 0
@@ -110,7 +110,7 @@ def test_options_mean_what_they_do_as_transformers_saves_them(
     arguments = ["--batch", "batch", "--grads", "--out", "out", "--layout", "tp=2"]
     assert shardkeep("eval", "model", *arguments, ranks=2).stderr == ""
     assert_close(arrays_in("out"), results_of(model, **batch))
-    # This keeps a shared weight under another of its names.
+    # save_model keeps a shared weight under another of its names.
     need_module("safetensors.torch").save_model(model, "one.safetensors")
     found = report("eval", "one.safetensors", "--config", "model", "--batch", "batch")
     assert found["loss"] == pytest.approx(arrays_in("out")["loss"], abs=1e-5)
@@ -152,7 +152,7 @@ def test_t5_tokenizer_reads_the_same_from_each_of_its_files(transformers):
     tokenizer.save_pretrained("saved")
     write_run(SMALL_T5 | {"vocab_size": 32128})
     train("train.steps=1")
-    # More than one part of the reader.
+    # The text is longer than the part that the reader takes at a time.
     text = "".join(each.read_text() for each in sorted((ROOT / "docs").glob("[a-f]*.md")))
     Path("pairs.jsonl").write_text(json.dumps({"source": text[:20_000], "target": "a"}))
     Path("text.txt").write_text(text)

@@ -1,4 +1,4 @@
-"""A real file system that fills up: a small tmpfs, in a mount namespace of the test's own."""
+"""Tests a real file system that fills up: a small tmpfs in the test's own mount namespace."""
 
 import os
 import subprocess
@@ -45,7 +45,10 @@ class Disk:
 
 @pytest.fixture
 def mount():
-    """Mounts a tmpfs on "disk". It lasts until the shell that holds it loses its input."""
+    """Mounts a tmpfs on "disk".
+
+    The mount lasts until the input of the shell that holds it is closed.
+    """
     holders = []
 
     def mounted(inodes):

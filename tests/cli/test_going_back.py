@@ -1,4 +1,4 @@
-"""Runs that go back to an earlier step or diverge, and paths that must not be written."""
+"""Tests runs that go back to an earlier step or diverge, and paths that must not be written."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def states():
 
 
 def go_back():
-    """Leaves steps 2 and 3, and the abandoned 4 and 6."""
+    """Makes a run that has gone back. It has steps 2 and 3, and the abandoned steps 4 and 6."""
     train(KEEP_ALL)
     first = metrics()
     train(KEEP_ALL, "checkpoint.resume_step=2", "train.stop_after=3", "optimizer.lr=1e-2")

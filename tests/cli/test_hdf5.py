@@ -35,7 +35,7 @@ def dataset_name(name):
 def assert_same_values(read, expected, name):
     read = np.asarray(read)
     assert (read.dtype, read.shape) == (expected.dtype, expected.shape), name
-    # Widening BF16, HDF5 does not keep the payload of a NaN.
+    # When HDF5 widens BF16, it does not keep the payload of a NaN.
     if read.tobytes() != expected.tobytes():
         np.testing.assert_array_equal(read, expected, err_msg=name)
 

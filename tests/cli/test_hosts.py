@@ -1,4 +1,4 @@
-"""Jobs on several hosts, which vanish, restart their ranks or take themselves for loopback."""
+"""Tests jobs whose hosts vanish, restart their ranks or resolve their own names to loopback."""
 
 import re
 import signal
@@ -66,7 +66,7 @@ def torchrun(hosts):
 
     yield start_agent
     for agent in agents:
-        agent.terminate()  # It ends its rank.
+        agent.terminate()  # The agent then ends its rank.
         agent.communicate()
 
 

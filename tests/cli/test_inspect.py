@@ -1,4 +1,4 @@
-"""What inspect and verify say about sound checkpoints."""
+"""Tests what inspect and verify say about sound checkpoints."""
 
 import hashlib
 import re

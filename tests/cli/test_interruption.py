@@ -52,7 +52,8 @@ class Save:
         for version, tensors in self.versions.items():
             write_hf(version, tensors, version=version)
         self.new = new
-        # strace numbers calls by thread, so only with one does a number always mean the same call.
+        # strace numbers calls by thread, so a number always means the same call only with one
+        # thread.
         self.command = ["convert", "new", TARGET, *FORMATS[new], "--threads", 1]
         self.command += ["--overwrite"] if old else []
         self.unrelated = UNRELATED if old in ("native", "hf") else {}
@@ -81,7 +82,7 @@ class Save:
         return sorted("shard" if "/target/shard-" in path else path for path in paths)
 
     def survivor(self):
-        """Checks that the target is whole, and says which version it is."""
+        """Checks that the target is whole, and returns which version it is."""
         shardkeep("verify", TARGET)
         for name, data in self.unrelated.items():
             assert (TARGET / name).read_bytes() == data
@@ -102,7 +103,7 @@ class Save:
         assert self.listing() == self.clean_listing
 
     def run_with(self, call, effect, **options):
-        print(f"{effect} at {call}")  # Shown after a failure.
+        print(f"{effect} at {call}")  # pytest shows this after a failure.
         self.reset()
         result, _ = traced(*self.command, calls=[call.name], inject=[call.fault(effect)], **options)
         return result
@@ -110,7 +111,7 @@ class Save:
 
 @pytest.mark.parametrize(("old", "new"), [*((None, name) for name in FORMATS), *OVERWRITES])
 def test_real_syncs_surround_the_commit(old, new):
-    """The power cuts of the C++ tests are simulated, so they cannot show this."""
+    """The C++ tests simulate their disk, so they cannot show that real syncs are made."""
     save = Save(old, new)
     _, calls = traced(*save.command, calls=["pwrite64", "fsync", *RENAMES], fd_paths=True)
 
@@ -126,7 +127,8 @@ def test_real_syncs_surround_the_commit(old, new):
     assert last_writes
     for path, i in last_writes.items():
         assert ("fsync", path) in events[i:commit]
-        if new != "safetensors" and not path.name.startswith("pending"):  # Those are renamed.
+        # The files that are left out here get renamed.
+        if new != "safetensors" and not path.name.startswith("pending"):
             assert ("fsync", path.parent) in events[i:commit]
     assert ("fsync", events[commit][1].parent) in events[commit:]
 
@@ -147,12 +149,12 @@ def test_killed_overwrite_leaves_the_old_checkpoint_or_the_new(old, new):
 def test_one_killed_rank_ends_the_job_and_leaves_the_old_checkpoint_or_the_new(new, rank):
     save = Save(new, new)
     survivors = set()
-    # Open MPI makes none of these calls for itself.
+    # Open MPI makes none of these system calls for itself.
     for call in save.rehearse(["pwrite64", "fsync", *RENAMES], ranks=2, rank=rank):
         save.run_with(call, "signal=KILL", status=128 + signal.SIGKILL, ranks=2, rank=rank)
         survivors.add(save.survivor())
         save.assert_next_save_clears_up()
-    # Rank 0 commits, and not before the other has finished.
+    # Rank 0 commits, but not before rank 1 has finished.
     assert survivors == ({"old", "new"} if rank == 0 else {"old"})
 
 

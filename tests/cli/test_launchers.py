@@ -1,4 +1,4 @@
-"""Real processes under torchrun, mpirun and the environment of srun, all on loopback."""
+"""Tests real processes under torchrun, mpirun and the environment of srun, all on loopback."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from harness import BIN, HANG_SECONDS, need_tool, refused, run, shardkeep
 from launching import by_hand, env_of, free_port, need_gloo, outputs
 
 TIMEOUT_SECONDS = 1.5
-# For a busy machine to notice a time-out and report it.
+# Seconds that a busy machine gets to notice a time-out and report it.
 SLACK_SECONDS = 1.5
 
 
@@ -33,7 +33,7 @@ def by_srun(size, **more):
 
 
 def failures(processes, kind="timeout", within=TIMEOUT_SECONDS + SLACK_SECONDS):
-    """The messages of workers that must all have caught an Error, in time."""
+    """Returns the messages of `processes`, which must all catch an Error of `kind` in time."""
     messages = []
     for text in outputs(processes, status=2):
         match = re.fullmatch(rf"rank \d+: {kind} after ([\d.]+) s: (.*)\n", text)
@@ -52,14 +52,17 @@ def lines(result):
 
 
 def torchrun(size, *options):
-    """For `under`. The agent's own address would otherwise be whatever the host is called."""
+    """Returns a command prefix, for the `under` of `run`, that starts `size` ranks with torchrun.
+
+    It sets the agent's address, which would otherwise be the host's name.
+    """
     need_gloo()
     local = ["--local-addr=127.0.0.1", "--no-python"]
     return [need_tool("torchrun"), f"--nproc-per-node={size}", *local, *options]
 
 
 def listening_addresses(process):
-    """In the kernel's hexadecimal."""
+    """Returns the addresses on which `process` listens, in the kernel's hexadecimal notation."""
     sockets = set()
     for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -98,7 +101,8 @@ def test_commands_follow_each_other_under_torchrun_and_an_error_is_printed_once(
 
 @pytest.mark.peer
 def test_torchrun_restarts_a_job_that_died_while_joining():
-    # Without the count, as between hosts, the second attempt finds what the first one posted.
+    # Without the restart count, as between hosts, the second attempt finds what the first one
+    # posted.
     script = """
         attempt=$TORCHELASTIC_RESTART_COUNT
         unset TORCHELASTIC_RESTART_COUNT
@@ -395,7 +399,7 @@ def test_two_jobs_on_one_port_do_not_mix(start, differing):
     processes = start(one[:1], "meet", "job=1")
     await_listening(processes[0])
     processes += start(two, "meet", "job=2")
-    time.sleep(0.5)  # For the wrong rank 1 to call first.
+    time.sleep(0.5)  # This lets the other job's rank 1 connect first.
     outputs(processes + start(one[1:], "meet", "job=1"))
 
 

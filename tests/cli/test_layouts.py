@@ -1,4 +1,4 @@
-"""Which box of which tensor lands in which shard."""
+"""Tests which box of which tensor lands in which shard."""
 
 import itertools
 from pathlib import Path
@@ -42,7 +42,7 @@ names = ["layers.{layer}.router"]
 
 
 def slabs(shape, dim, bounds, files):
-    """The boxes between neighbouring bounds along one dimension, each with its shard."""
+    """Returns the boxes between neighbouring `bounds` along `dim`, each with its shard."""
     pieces = {}
     for (begin, end), file in zip(itertools.pairwise(bounds), files, strict=True):
         offset, extent = [0] * len(shape), list(shape)

@@ -1,4 +1,4 @@
-"""Limits of docs/limits.md that a small file can pass: the refusal is clear and costs little."""
+"""A small file that exceeds a limit of docs/limits.md is refused clearly and cheaply."""
 
 import json
 import os
@@ -16,7 +16,8 @@ from training import train_arguments, write_run
 pytestmark = pytest.mark.slow
 
 MIB = 1 << 20
-# Seconds of processor time, which a busy machine does not use up, and KiB of writable memory.
+# The limits are seconds of processor time, which a busy machine does not use up, and KiB of
+# writable memory.
 CAPPED = {"under": ulimit("-t", 10, "-d", 200 * 1024)}
 
 
@@ -27,7 +28,7 @@ def one_byte(name="w", dimensions=1):
 
 
 def grown(path, size):
-    """With a hole, which takes no room."""
+    """Extends `path` to `size` bytes with a hole, which takes no room, and returns `path`."""
     os.truncate(path, size)
     return path
 

@@ -1,4 +1,4 @@
-"""What a run directory holds, and which of its steps stay."""
+"""Tests what a run directory holds, and which of its steps a prune keeps."""
 
 import os
 import shutil

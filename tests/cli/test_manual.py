@@ -59,7 +59,7 @@ SCRIPTS = scripts()
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """Small stand-ins for the reader's own files."""
+    """Makes small stand-ins for the files that the manual expects its reader to have."""
     here = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", here / "examples", ignore=shutil.ignore_patterns("runs"))
     config = SMALL_GPT2 | {"vocab_size": 256, "n_positions": 256, "n_head": 2, "n_layer": 2}
@@ -84,7 +84,7 @@ def made(tmp_path_factory):
 
 
 def provide(name, aim, made):
-    """Puts at `name` what the manual takes to be there."""
+    """Creates at `name` the file or directory that the manual expects to be there."""
     aim = aim.lower()
     megatron, llama = "megatron_distopt_fully_reshardable", "hf_llama_gqa"
     cases = {

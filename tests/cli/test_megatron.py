@@ -1,4 +1,4 @@
-"""Megatron's run directories, optimizer buckets and exports, on the fixtures."""
+"""Tests Megatron's run directories, optimizer buckets and exports on the fixtures."""
 
 import json
 from pathlib import Path

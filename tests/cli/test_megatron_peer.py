@@ -27,7 +27,7 @@ MODELS = {
     "plain": {"tp": 2, "pp": 2, "distributed": False, "save": ["legacy"]},
 }
 SAVED = [f"{name}/{kind}" for name, model in MODELS.items() for kind in model["save"]]
-# What is converted, and the job that then loads it.
+# Each entry names a checkpoint to convert, and gives the settings of the job that then loads it.
 LOADS = {
     "llama/dp_reshardable": {"pp": 4},
     "llama/dp_zero_gather_scatter": {"tp": 2},
@@ -37,7 +37,7 @@ LOADS = {
     "local_experts/dp_reshardable": {"experts": 2, "layers": 2, "ep": 2},
     "plain/legacy": {"pp": 4, "distributed": False},
 }
-# Written by a newer Megatron, whose own files this one cannot load.
+# A newer Megatron wrote this fixture, and the installed one cannot load its files directly.
 FIXTURE = "megatron_distopt_dp_reshardable"
 FIXTURE_LOADS = {
     "carried": ({"tp": 2, "random_state": True}, []),
@@ -129,7 +129,7 @@ def test_legacy_extra_states_have_the_keys_of_torch_dist(saved, name):
 
 
 def edited(saved, case, edit):
-    """A copy in which `edit(rank, state)` has changed the files of the legacy layout."""
+    """Returns a copy in which `edit(rank, state)` has changed the files of the legacy layout."""
     torch = need_module("torch")
     shutil.copytree(saved / case, "run")
     for path in Path("run").rglob("model_optim_rng.pt"):

@@ -44,7 +44,7 @@ def function(target):
     return {"_call_": False, "_target_": target}
 
 
-# These frameworks write the same object twice as an anchor and an alias.
+# These frameworks write an object that occurs twice as a YAML anchor and an alias.
 DTYPE = function("torch.bfloat16")
 SETTINGS = SIZES | {
     "_target_": PROVIDER,

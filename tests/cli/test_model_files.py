@@ -1,4 +1,4 @@
-"""The files beside the weights: which of them travel, and what an overwrite does to old ones."""
+"""Tests which side files a conversion copies, and what an overwrite does to old ones."""
 
 import json
 import os
@@ -60,7 +60,7 @@ def write(directory, files):
 
 
 def beside_weights(directory):
-    """The text of each file other than the weights and the configuration."""
+    """Returns the text of each file other than the weights and the configuration."""
     files = files_under(directory)
     return {
         name: data.decode()

@@ -1,4 +1,4 @@
-"""What cmake --install and cpack give, used outside the checkout as docs/install.md says."""
+"""Uses what cmake --install and cpack give outside the checkout, as docs/install.md says."""
 
 import os
 import re
@@ -94,7 +94,7 @@ def test_archive_runs_anywhere_on_its_own_libraries(start):
 
 
 def cmake_lines(way):
-    """Returns the manual's lines for that way to find Shardkeep."""
+    """Returns the manual's lines of CMake that find Shardkeep in the given `way`."""
     (lines,) = (text for text in samples("cmake").values() if way in text)
     return lines
 
@@ -109,7 +109,8 @@ def build_project(lines, source, *options):
         "target_link_libraries(my_trainer PRIVATE ${ALSO})\n"
     )
     call(need_tool("cmake"), "-GNinja", "-S", "project", "-B", "built", *options)
-    # The installed headers are below this base too, so ccache knows all files from the last run.
+    # The installed headers are below this base directory too, so ccache knows all files from the
+    # last run.
     call("cmake", "--build", "built", env=os.environ | {"CCACHE_BASEDIR": str(Path.cwd().parent)})
     return Path("built/my_trainer").absolute()
 
@@ -166,7 +167,7 @@ def run_samples(texts, installed):
     calls = ""
     for number, (name, text) in enumerate(texts.items()):
         source += SAMPLE.format(number=number, text=text, uses_run='"run' in text)
-        # Those need a GPU, or many ranks.
+        # The samples of these two pages need a GPU or many ranks, so they are only compiled.
         if not name.startswith(("gpu.md", "launchers.md")):
             calls += f"Sample{number}();"
     options = [f"-DCMAKE_PREFIX_PATH={installed}", "-DALSO=shardkeep::convert"]

@@ -110,7 +110,7 @@ def test_one_ranks_value_does_not_stand_for_those_of_all(saves):
 
 
 def write_rank(rank, **slices):
-    """`slices` gives each tensor's offsets and its values."""
+    """Writes the file of `rank`. `slices` gives each tensor's offsets and its values."""
     Path("save").mkdir(exist_ok=True)
     info = {name: {"saved_offsets": offsets} for name, (offsets, _) in slices.items()}
     header = header_for({name: each[:2] for name, (_, each) in slices.items()})

@@ -1,4 +1,4 @@
-"""Plain HDF5: Shardkeep reads what h5py writes, and h5py reads what Shardkeep writes."""
+"""Shardkeep reads the plain HDF5 that h5py writes, and h5py reads what Shardkeep writes."""
 
 import itertools
 import os
@@ -62,7 +62,7 @@ def as_tensor(array):
 
 
 def values(code, *shape):
-    """Few enough different ones to compress."""
+    """Returns an array of dtype `code` with so few different values that it compresses."""
     numbers = np.random.default_rng(len(shape)).integers(0, 5, shape) * 3
     return (numbers + 1j * (numbers + 1) if "c" in code else numbers).astype(code)
 
@@ -229,7 +229,7 @@ def test_no_other_file_is_opened_and_no_plugin_sought(h5py, monkeypatch):
         file.create_dataset("text", (1,), "S4", **options).id.write_direct_chunk((0,), b"abcd")
     monkeypatch.setenv("HDF5_PLUGIN_PATH", "elsewhere")
     under = [need_tool("strace"), "-f", "--trace=%file", "-o", "calls"]
-    traced("--version", calls=["open"])  # Skips where strace may not trace.
+    traced("--version", calls=["open"])  # This skips the test where strace may not trace.
     result = shardkeep("convert", "in.h5", "out.safetensors", "--include", "kept", under=under)
     calls = Path("calls").read_text()
     assert "in.h5" in calls
@@ -312,7 +312,8 @@ def test_file_on_which_libhdf5_loops_is_given_up(h5py):
     with h5py.File("in.h5", "w") as file:
         file.attrs["text"] = "abc"
     data = bytearray(Path("in.h5").read_bytes())
-    # In the heap of strings, an entry of no size: the library steps over it forever.
+    # This puts an entry of size zero into the heap of strings, on which the HDF5 library loops
+    # forever.
     heap = data.index(b"GCOL")
     data[heap + 16 : heap + 32] = bytes(16)
     Path("in.h5").write_bytes(data)

@@ -1,4 +1,4 @@
-"""PyTorch reads the torch.save files and distributed checkpoints that we write, and we read its."""
+"""PyTorch reads our torch.save files and distributed checkpoints, and we read PyTorch's."""
 
 import argparse
 import collections
@@ -27,7 +27,7 @@ def dcp(torch):
 
 
 def comparable(value, order=list):
-    """Tensors become their bytes, and containers keep their types and their order."""
+    """Returns `value` with its tensors as bytes. Containers keep their types and their order."""
     if hasattr(value, "untyped_storage"):
         flat = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1).clone()
         return value.dtype, value.shape, bytes(flat.untyped_storage())
@@ -320,7 +320,7 @@ def test_dcp_to_torch_agrees_with_pytorchs_own_converter(torch, dcp):
     source = fixture("dcp_2d_torch2_13")
     dcp.format_utils.dcp_to_torch_save(source, "theirs.pt")
     shardkeep("convert", source, "ours.pt")
-    # Theirs lists the keys in the order in which it loaded them.
+    # PyTorch's file lists the keys in the order in which PyTorch loaded them.
     ours, theirs = (comparable(torch.load(f"{side}.pt"), sorted) for side in ["ours", "theirs"])
     assert ours == theirs
 
@@ -348,7 +348,7 @@ def test_ranks_that_saved_without_collectives_are_joined():
 
 
 def test_dicts_that_old_versions_left_nested_are_read(torch, dcp, monkeypatch):
-    """Up to 2.3, a dict without tensors was pickled whole. PyTorch can still flatten that way."""
+    """PyTorch up to 2.3 pickled a dict without tensors whole, and can still flatten that way."""
     monkeypatch.setattr(dcp._version, "_derived_version", "2_3")
     state = {"model": {"w": torch.eye(3)}, "loader": {"epoch": 2, "seen": {"a": 5, "b": [1, 2]}}}
     dcp.save(state, checkpoint_id="old")
@@ -360,7 +360,7 @@ def test_dicts_that_old_versions_left_nested_are_read(torch, dcp, monkeypatch):
 
 
 def test_metadata_in_the_form_of_old_versions_is_read(torch, dcp):
-    """Early versions had fewer fields, and kept a tensor's properties in another module."""
+    """Early versions of PyTorch had fewer fields, and kept tensor properties in another module."""
     dcp.save({"w": torch.eye(3), "args": argparse.Namespace(), "step": 7}, checkpoint_id="old")
     metadata = pickle.loads(Path("old/.metadata").read_bytes())
     for field in ["storage_meta", "version", "planner_data"]:

@@ -1,4 +1,4 @@
-"""Several ranks under mpirun: the example program, and commands that share their work."""
+"""Tests the example program, and commands that share their work, on several ranks under mpirun."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The example of a long run, killed and started again as a cluster would."""
+"""Kills the example of a long run and starts it again, as a cluster would."""
 
 import random
 import re
@@ -60,7 +60,7 @@ def test_loop_says_that_it_passes_over_a_damaged_step_and_saves_there_again():
 
 
 def test_run_is_verified_and_pruned_while_the_loop_goes_on(start):
-    run("resumable_loop", "run", 500)  # A step that stays.
+    run("resumable_loop", "run", 500)  # This saves a step that pruning keeps.
     (loop,) = start([{}], "run", 10**9, program=LOOP)
     for _ in range(15):
         shardkeep("verify", "--all", "run")

@@ -18,7 +18,7 @@ from checkpoints import (
 )
 from harness import refused, report, shardkeep
 
-# As text, the last would sort before the second.
+# If the steps were compared as text, the last would sort before the second.
 STEPS = [10, 99_999_999, 100_000_000]
 FIRST, SECOND, LATEST = (Path(f"run/step-{step:08}") for step in STEPS)
 

@@ -1,4 +1,4 @@
-"""Sizes past 32 bits, bounded memory, more shards than open files, and thousands of ranks."""
+"""Tests sizes past 32 bits, bounded memory, more shards than open files, and thousands of ranks."""
 
 import filecmp
 import os
@@ -35,7 +35,7 @@ def need_space(size_bytes):
 
 
 def run_within(limit_mib, *args):
-    # A child of this process would start with our own peak, which torch makes large.
+    # A child of this process would start with this process's peak memory, which torch makes large.
     meter = [need_tool("time"), "--format=%M", "--output=peak_kib"]
     shardkeep(*args, "--max-memory", f"{limit_mib}MiB", under=meter)
     peak_mib = int(Path("peak_kib").read_text()) / 1024
@@ -44,7 +44,7 @@ def run_within(limit_mib, *args):
 
 
 def nonzero_bytes(path, name):
-    """Offset -> value, for a tensor of a safetensors file that is nearly all zeros."""
+    """Returns the nonzero bytes, by offset, of a safetensors tensor that is nearly all zeros."""
     header, start = read_header(path)
     begin, end = header[name]["data_offsets"]
     found = {}
@@ -156,4 +156,4 @@ def test_four_times_the_ranks_take_about_four_times_the_instructions_to_plan():
         for ranks in [1024, 4096]
     )
     assert few < many < 5 * few
-    assert many < 10**10  # A few seconds on any processor.
+    assert many < 10**10  # So many instructions take a few seconds on any processor.

@@ -1,4 +1,4 @@
-"""The files beside the weights, where they are broken, stored inside a checkpoint or unattached."""
+"""Tests side files that are broken, stored inside a checkpoint or unattached."""
 
 from pathlib import Path
 

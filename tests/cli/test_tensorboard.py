@@ -1,4 +1,4 @@
-"""The trainer's scalars, as TensorBoard reads them."""
+"""Tests the trainer's scalars as TensorBoard reads them."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def _run(_in_empty_directory):
 
 
 class Board:
-    """What `tensorboard --logdir run` shows, if it has been running since this was made."""
+    """A view of what `tensorboard --logdir run` shows, if it has run since this object was made."""
 
     def __init__(self, **options):
         from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
@@ -53,7 +53,10 @@ class Board:
 
 
 def assert_shows_the_log(running, last):
-    """A board that starts now must not need the restart records, since some loaders ignore them."""
+    """Asserts that TensorBoard shows the log.
+
+    A board that starts now must not need the restart records, since some loaders ignore them.
+    """
     points = Board(purge_orphaned_data=False).points()
     assert {tag: each for tag, each in running.points().items() if each} == points
     lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
@@ -88,7 +91,7 @@ def test_resume_drops_later_points_and_a_record_that_is_cut_short(tail):
     shutil.rmtree("run/step-00000005")
     (events,) = Path("run/tensorboard").iterdir()
     events.write_bytes(events.read_bytes()[:-7] + tail)
-    # The host of that job had a clock that was far ahead.
+    # This pretends that the earlier job's host had a clock that was far ahead.
     events.rename(events.with_name("events.out.tfevents.9000000000.shardkeep"))
     board = Board()
     assert [step for step, _ in board.points()["validation/loss"]] == [5]

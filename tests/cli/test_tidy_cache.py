@@ -56,7 +56,7 @@ def configure(clone, options=""):
 
 
 def lint(clone="clone", unit="src/unit.cc"):
-    """Returns "reused", "clean" or "finding"."""
+    """Lints `unit`, and returns "reused", "clean" or "finding"."""
     command = [sys.executable, ROOT / "scripts/lib/tidy.py", "build", "../cache", "1", unit]
     result = subprocess.run(
         command, cwd=clone, capture_output=True, text=True, timeout=HANG_SECONDS

@@ -1,4 +1,4 @@
-"""torch.save files and distributed checkpoints that are odd, damaged or hostile. Needs no torch."""
+"""Tests odd, damaged or hostile torch.save files and distributed checkpoints, without torch."""
 
 import hashlib
 import pickle
@@ -224,7 +224,7 @@ def test_flipped_bit_fails_verify_and_every_use_of_its_record():
     )
     assert "CRC-32" in report("verify", "big.pt")["checked"]
     shutil.copy("big.pt", "good.pt")
-    # Outside the view, so that reading the view alone would not show it.
+    # The flipped bit lies outside the view, so reading the view alone would not show it.
     flip_bit("big.pt", data_offset("big.pt", "data/0") + len(data) - 1)
     (damage,) = report("verify", "big.pt", status=1)["damage"]
     assert (damage["file"], damage["name"]) == ("big.pt", "head")

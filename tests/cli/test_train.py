@@ -1,4 +1,4 @@
-"""`shardkeep train` as a process: its configuration, its log, signals and launchers."""
+"""Tests `shardkeep train` as a process: its configuration, its log, signals and launchers."""
 
 import json
 import random
@@ -337,7 +337,7 @@ def test_manual_has_exactly_the_keys_that_there_are():
 
 
 def test_run_of_the_first_release_resumes_on_its_curve():
-    """So the state's names, the order of samples and the dropout masks all still mean the same."""
+    """The state's names, the order of samples and the dropout masks must still mean the same."""
     shutil.copytree(ROOT / "tests/data/run-v1", ".", dirs_exist_ok=True)
     assert "step 1/" not in train().stdout
     # In bf16, another processor's order of additions shows in the fourth digit.

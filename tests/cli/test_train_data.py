@@ -1,4 +1,4 @@
-"""The trainer's data readers, against the tools that write and tokenize such data."""
+"""Compares the trainer's data readers with the tools that write and tokenize such data."""
 
 import json
 import random
@@ -59,7 +59,7 @@ def tokenizers():
 
 @pytest.fixture(scope="module")
 def corpus():
-    """Prose, code, many scripts, and random mixtures of everything awkward."""
+    """Returns prose, code, many scripts, and random mixtures of everything awkward."""
     files = [ROOT / "README.md", ROOT / "ckpt/loading/loader.cc"]
     files.append(Path(sysconfig.get_path("stdlib"), "textwrap.py"))
     rng = random.Random(1)
@@ -81,7 +81,7 @@ def corpus():
 
 @pytest.fixture(scope="module")
 def model(tokenizers, corpus):
-    """Trained on arbitrary cuts, so that it has merges across every boundary between words."""
+    """Returns a BPE model trained on arbitrary cuts, so it merges across every word boundary."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
     trainer = tokenizers.trainers.BpeTrainer(
@@ -191,7 +191,7 @@ def test_model_that_lacks_merges_and_bytes_gives_the_same_ids(tokenizers, model,
 
 
 def test_every_recent_character_is_classed_and_normalized_alike(tokenizers, model):
-    """The libraries on the two sides know different versions of Unicode."""
+    """The trainer's library and the tokenizers library know different versions of Unicode."""
     blocks = [(0x300, 0x3400), (0xA600, 0xAC00), (0x10500, 0x12000), (0x13400, 0x13500)]
     blocks += [(0x16100, 0x16140), (0x16D40, 0x17000), (0x1CC00, 0x1CD00), (0x1DF00, 0x1E800)]
     codes = [code for block in blocks for code in range(*block)] + [0x2EBF0, 0x31350, 0x323AF]

@@ -1,4 +1,4 @@
-"""A run goes on from other programs' checkpoints as those programs do, and they from ours."""
+"""The trainer resumes other programs' checkpoints as those programs do, and they resume ours."""
 
 import importlib.util
 import json
@@ -53,7 +53,7 @@ def command(directory, run, settings):
 
 
 def train(directory, run, settings):
-    """The tensors of the last step."""
+    """Trains `run`, and returns the tensors of its last step."""
     shardkeep(*command(directory, run, settings))
     return arrays(max(Path(run).glob("step-*")))
 
@@ -80,7 +80,7 @@ def assert_continues(directory, name, settings):
 
 @pytest.fixture(scope="module")
 def peers(tmp_path_factory):
-    """The directory in which foreign_job.py has run all jobs."""
+    """Returns the directory in which foreign_job.py has run all jobs."""
     for package in ["deepspeed", "transformers"]:
         if importlib.util.find_spec(package) is None:
             unavailable(f"the Python package {package} is not installed")

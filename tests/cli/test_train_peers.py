@@ -1,4 +1,4 @@
-"""transformers and PyTorch judge the trainer's models and its optimizer."""
+"""Compares the trainer's models and its optimizer with those of transformers and PyTorch."""
 
 import json
 from pathlib import Path
@@ -37,7 +37,7 @@ VARIANTS = {
         "n_inner": 20,
     },
     "gpt2_unscaled": SMALL_GPT2 | {"scale_attn_weights": False, "activation_function": "relu"},
-    # As transformers 4 writes it.
+    # This configuration is spelled as transformers 4 writes it.
     "llama3": SMALL_LLAMA
     | {"rope_scaling": LLAMA3_ROPE, "rope_theta": 100.0, "tie_word_embeddings": True},
     "llama_biases": SMALL_LLAMA

@@ -1,4 +1,4 @@
-"""Proteins in FASTA and pairs in JSON Lines, as people have them."""
+"""Tests proteins in FASTA and pairs in JSON Lines, in the forms that people have them."""
 
 import gzip
 import json
@@ -67,7 +67,7 @@ def test_bad_fasta_is_refused_with_its_line(contents, phrases):
 
 def test_long_proteins_are_cropped_and_counted():
     write_run(SMALL_ESM)
-    # Far past one part of the reader, and of the compressed file.
+    # The input is far longer than the part that is read at a time, also when it is compressed.
     letters = np.random.default_rng(0).choice(list("ACDEFGHIKL"), 300_000)
     long = ">long\n" + "\n".join(map("".join, letters.reshape(-1, 60)))
     Path("p.gz").write_bytes(gzip.compress(f"{long}\n>fits\n{'A' * 14}\n>a\nAA\n>b\nA\n".encode()))

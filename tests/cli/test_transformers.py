@@ -1,4 +1,4 @@
-"""transformers and torch judge our exports, of the fixtures and of the real GPT-2."""
+"""Checks our exports of the fixtures and of the real GPT-2 with transformers and torch."""
 
 import hashlib
 import shutil
@@ -144,7 +144,8 @@ def test_transformers_takes_the_dtype_of_a_cast_export(torch, transformers):
 def test_cast_of_arbitrary_bit_patterns_equals_torch(torch, load_file, dtype):
     bits = random_bits("F32", 1_000_003)
     values = torch.frombuffer(bytearray(bits.data), dtype=torch.float32)
-    values[values.isfinite() & values.to(getattr(torch, dtype)).isinf()] = 1  # These are refused.
+    # A cast refuses values that overflow.
+    values[values.isfinite() & values.to(getattr(torch, dtype)).isinf()] = 1
     bits = bits._replace(data=values.numpy().tobytes())
     write_safetensors("in.safetensors", {"w": bits, "v": normal(999)})
     shardkeep("convert", "in.safetensors", "out.safetensors", "--dtype", dtype)

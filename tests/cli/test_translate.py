@@ -1,4 +1,7 @@
-"""Between the names of transformers and Megatron's. test_translate_peers.py runs the models."""
+"""Tests translation between the tensor names of transformers and those of Megatron.
+
+test_translate_peers.py runs the translated models.
+"""
 
 import itertools
 import json
@@ -45,7 +48,7 @@ def converted(source, *options):
 
 
 def variant(case, tensors=(), **changes):
-    """A fixture with other tensors or settings."""
+    """Returns a copy of the fixture `case` with other `tensors` or settings."""
     weights = read_tensors(fixture(case)) | dict(tensors)
     return write_hf("variant", weights, **config_of(fixture(case)) | changes)
 
@@ -311,7 +314,7 @@ def test_weight_that_no_rule_covers_is_an_error_both_ways():
 
 
 def test_new_architecture_is_a_rule_file():
-    """The example of the manual."""
+    """This is the example that the manual shows."""
     blocks = (ROOT / "docs/rules.md").read_text().split("```toml")
     examples = [block.split("```")[0] for block in blocks[1:]]
     Path("qwen3.toml").write_text(next(each for each in examples if "[megatron]" in each))
@@ -426,11 +429,11 @@ def test_master_weights_must_exist():
 
 
 def run_with_remainders(case):
-    """Writes "run" as the trainer would, and "whole" with masters in place of the remainders."""
+    """Writes "run" as the trainer would, and "whole" with master weights in place of remainders."""
     run, whole = {"optimizer.step": tensor(3)}, {"optimizer.step": tensor(3)}
     for name, each in read_tensors(fixture(case)).items():
         bits = np.frombuffer(each.data, "u4").reshape(each.shape).copy()
-        bits.flat[0] = 0x3F808000  # A tie, which a cast would round the other way.
+        bits.flat[0] = 0x3F808000  # This value is a tie, which a cast would round the other way.
         halves = ((bits + 0x8000) >> 16).astype("u2").tobytes()
         common = {f"model.{name}": each._replace(dtype="BF16", data=halves)}
         for seed, key in enumerate(["exp_avg", "exp_avg_sq"]):

@@ -73,7 +73,7 @@ def load_strictly(model_class, path, **options):
 
 @pytest.fixture(scope="module")
 def cases(torch, transformers, files, tmp_path_factory):
-    """For each model, its directory, a batch, and the logits that transformers gives."""
+    """Returns each model's directory, a batch, and the logits that transformers gives."""
     if importlib.util.find_spec("megatron") is None:
         unavailable("the Python package megatron-core is not installed")
     root = tmp_path_factory.mktemp("models")
@@ -110,7 +110,7 @@ def cases(torch, transformers, files, tmp_path_factory):
 def test_megatron_computes_the_logits_of_transformers(cases, torch, files, name):
     case, _, expected = cases[name]
     logits = files.load_file(case / "logits.safetensors")["logits"]
-    # Both are in fp32, but sum in other orders.
+    # Both sides compute in fp32, but they sum in different orders.
     torch.testing.assert_close(logits[..., :50], expected, atol=2e-5, rtol=0)
 
 

@@ -15,7 +15,7 @@ AS_HF = ["--to", "hf", "--config", "config.json"]
 
 @pytest.fixture
 def state(torch):
-    """A model and its optimizer, as a training loop saves them."""
+    """Returns a model and its optimizer, as a training loop saves them."""
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(3)).sum().backward()

@@ -1,4 +1,4 @@
-"""Targets whose names say another format, and sound files and runs that are out of the ordinary."""
+"""Tests targets whose names suggest another format, and sound but unusual files and runs."""
 
 import argparse
 import collections

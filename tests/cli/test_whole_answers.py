@@ -44,7 +44,7 @@ def write_state(path, first=0.0):
 
 
 def write_step(path):
-    """A model's directory with further checkpoints in it, as a trainer leaves them."""
+    """Writes a model's directory with further checkpoints in it, as a trainer leaves them."""
     path = write_hf(path, small_model())
     (path / "adapter").mkdir()
     for name in STATE_FILES:

@@ -1,4 +1,4 @@
-"""Tiny models of transformers in which every weight matters, and how they load again."""
+"""Builds tiny models of transformers in which every weight matters, and checks that they load."""
 
 SIZES = {
     "vocab_size": 96,
@@ -18,7 +18,8 @@ _SEQ2SEQ = {"decoder_start_token_id": 0}
 _VISION = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4} | {
     key: SIZES[key] for key in list(SIZES)[1:5]
 }
-# For each type of model, its Auto class and what it needs besides SIZES. The first five have rules.
+# Each type of model has its Auto class and the settings that it needs besides SIZES. The first five
+# types have rule files.
 MODELS = {
     "llama": ("CausalLM", {"attention_bias": True}),
     "mixtral": ("CausalLM", {"num_local_experts": 3}),

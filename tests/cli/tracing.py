@@ -1,4 +1,4 @@
-"""Watching a shardkeep process with strace, and making its system calls fail."""
+"""Watches a shardkeep process with strace, and makes its system calls fail."""
 
 import re
 import tempfile
@@ -11,7 +11,8 @@ from harness import need_tool, shardkeep, unavailable
 @dataclass
 class Call:
     name: str
-    number: int  # Among its thread's calls of that name, from 1: how strace counts for `when`.
+    # The call's place, from 1, among its thread's calls of that name, as strace counts for `when`.
+    number: int
     text: str
 
     def fault(self, effect):
@@ -19,7 +20,7 @@ class Call:
 
 
 def on_rank(rank, wrapper):
-    """For `under`: the other ranks of mpirun run without the wrapper."""
+    """Returns a prefix for `under` with which only `rank` of mpirun runs under `wrapper`."""
     choice = f'[[ $OMPI_COMM_WORLD_RANK == {rank} ]] || shift {len(wrapper)}; exec "$@"'
     return ["bash", "-c", choice, "bash", *wrapper]
 

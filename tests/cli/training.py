@@ -1,4 +1,4 @@
-"""Small training runs, and comparisons of their results."""
+"""Starts small training runs, and compares their results."""
 
 import json
 from pathlib import Path
@@ -86,7 +86,7 @@ def train(*changes, **options):
 
 
 def metrics(run="run"):
-    """Without the time, which no two runs share."""
+    """Returns the logged metrics of `run` without the time, which no two runs share."""
     lines = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
     return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
 
@@ -96,7 +96,7 @@ def arrays_in(path):
 
 
 def results_of(model, **batch):
-    """What `eval --grads` gives, from a model of transformers."""
+    """Returns what `eval --grads` gives, computed by a `model` of transformers."""
     output = model(**batch)
     output.loss.backward()
     results = {f"grad.{name}": weight.grad for name, weight in model.named_parameters()}
@@ -105,7 +105,9 @@ def results_of(model, **batch):
 
 
 def assert_close(found, expected, tolerance=1e-4):
-    """Within `tolerance` of each expected array's largest value."""
+    """Asserts that `found` differs by at most `tolerance` times each expected array's largest
+    value.
+    """
     __tracebackhide__ = True
     assert found.keys() == expected.keys()
     for name, values in expected.items():

@@ -26,8 +26,8 @@ TABLE = Path(__file__).parents[2] / "convert/precision/transformers_dtypes.json"
 ATTRIBUTES = {"fp32_in_f16": "_keep_in_fp32_modules", "fp32": "_keep_in_fp32_modules_strict"}
 DTYPES = {torch.float32: "F32", torch.float64: "F64", torch.bfloat16: "BF16"}
 
-# Settings under which a model has tensors that its default configuration lacks, or without which
-# it cannot be built.
+# With these settings, a model has tensors that its default configuration lacks, or can be built at
+# all.
 SETTINGS = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "esm": {"vocab_size": 33, "position_embedding_type": "rotary"},
@@ -39,7 +39,7 @@ SETTINGS = {
 
 
 def may_fix_a_dtype(source):
-    """Whether a constructor may make a stored tensor in another dtype than the default one.
+    """Returns whether a constructor in `source` may give a stored tensor a non-default dtype.
 
     Building every model would take many minutes, so this picks the files that are worth it.
     """
@@ -65,7 +65,10 @@ def may_fix_a_dtype(source):
 
 
 def import_models(name):
-    """A few files import packages, such as torchaudio, that only their forward passes use."""
+    """Imports the models of `name`.
+
+    A few files import packages, such as torchaudio, that only their forward passes use.
+    """
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -91,7 +94,10 @@ def model_classes():
 
 
 def build(cls):
-    """Builds the model as from_pretrained does for F16. Returns None if its defaults do not do."""
+    """Builds the model as from_pretrained does for F16.
+
+    Returns None if its defaults do not suffice.
+    """
     try:
         config = cls.config_class(**SETTINGS.get(cls.config_class.model_type, {}))
         for part in [config, *(getattr(config, key) for key in config.sub_configs)]:
@@ -108,7 +114,10 @@ def build(cls):
 
 
 def own_patterns(cls, model, attribute):
-    """Those of sub-models of other types are left out, because a configuration chooses them."""
+    """Returns the patterns in `attribute` of `cls` and of its sub-models of the same type.
+
+    Sub-models of other types are left out, because a configuration chooses them.
+    """
     patterns = set(getattr(cls, attribute) or [])
     for child in model.children() if model else []:
         if isinstance(child, PreTrainedModel) and type(child).__module__ == cls.__module__:
@@ -117,7 +126,7 @@ def own_patterns(cls, model, attribute):
 
 
 def widened_children(model):
-    """Patterns for the sub-models that the constructor turns into F32 as a whole."""
+    """Returns patterns for the sub-models that the constructor turns into F32 as a whole."""
     return {
         f"{name}."
         for name, child in (model.named_children() if model else [])
@@ -147,7 +156,7 @@ def matches(patterns, name):
 
 
 def endings(name):
-    """The ends of a name, shortest first, in which '#' stands for all numbers or for the first."""
+    """Yields the endings of `name`, shortest first. '#' stands for all numbers or for the first."""
     for count in (0, 1):
         parts = re.sub(r"(?<![^.])\d+(?![^.])", "#", name, count=count).split(".")
         for length in range(min(2, len(parts)), len(parts) + 1):
@@ -155,7 +164,7 @@ def endings(name):
 
 
 def shortest_endings(wanted, outcomes):
-    """For each wanted name, the shortest end that only names with the same outcome have."""
+    """Returns each wanted name's shortest ending that only names with the same outcome have."""
     by_ending = defaultdict(set)
     for name, outcome in outcomes.items() if wanted else []:
         for ending in {*endings(name), name.rpartition(".")[2]}:

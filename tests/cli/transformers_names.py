@@ -15,7 +15,8 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 
-# The keys that count layers, and the names of the lists that hold those. common_checks.cc has both.
+# These are the keys that count layers, and the names of the lists that hold layers.
+# common_checks.cc has both.
 LAYER_KEYS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers"]
 LAYER_LISTS = {"layers", "layer", "h", "blocks", "block"}
 # Some default configurations cannot be built until these are set.
@@ -49,7 +50,10 @@ def repair(config):
 
 
 def build(name):
-    """Returns None for a class that needs another package, or settings that have no default."""
+    """Builds the class `name`.
+
+    Returns None if it needs another package, or settings that have no default.
+    """
     for prepare in (lambda config: config, repair):
         try:
             kind = getattr(transformers, name)
@@ -61,7 +65,7 @@ def build(name):
 
 
 def spelling_rule(transform):
-    """Returns no rule for a conversion that Shardkeep cannot follow."""
+    """Returns the rules for `transform`, or none if Shardkeep cannot follow that conversion."""
     sources, targets = transform.source_patterns, transform.target_patterns
     steps = getattr(transform, "operations", [])
     kinds = [type(step).__name__ for step in steps if type(step).__name__ != "PermuteForRope"]
@@ -172,7 +176,10 @@ def look_up(table, fact, name, model_type):
 
 
 def tabulate(observed):
-    """A type gets the value that most of its classes have, and a class is listed if it differs."""
+    """Builds the table.
+
+    A type gets the value that most of its classes have, and a class is listed if it differs.
+    """
     by_type = defaultdict(list)
     for name, facts in observed.items():
         by_type[facts["type"]].append(name)

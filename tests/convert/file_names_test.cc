@@ -76,7 +76,7 @@ TEST(FileNamesTest, SideFilesTravelWithTheWeights) {
   for (const char* name :
        {"config.json", "tokenizer.model", "README.md", "modeling_mine.py", "1_Pooling/config.json",
         "2_Dense/model.safetensors", "original/tokenizer.model", "original/params.json",
-        // These only start like names that do not travel.
+        // These names only begin like those of files that are not side files.
         "pytorch_model_head.bin", "sampler_weights.bin", "logs", "latest.txt"}) {
     EXPECT_TRUE(IsSideFileName(name)) << name;
   }

@@ -30,8 +30,8 @@ NameList SplitWords(const std::string& text, char separator = ' ') {
   return words;
 }
 
-// A source of names alone. In `listing`, a slash stands for a dot at which a container is recorded,
-// "name:3" is a tensor of three rows and not two, and "name=" is an object.
+// A source that has only names. In `listing`, a slash stands for a dot at which a container is
+// recorded, "name:3" is a tensor of three rows instead of two, and "name=" is an object.
 class ListedSource final : public Source {
  public:
   explicit ListedSource(const std::string& listing, std::map<std::string, Value> values = {})
@@ -77,14 +77,14 @@ TEST(ModelViewTest, OptimizerStateIsKnownByStructureOrByPairing) {
     std::string state;
   };
   const std::vector<Case> cases = {
-      // Spelling alone makes nothing optimizer state.
+      // A name's spelling alone does not make a tensor optimizer state.
       {"optim.weight optimizer.weight optical_flow.state.weight head.weight", ""},
       {"optimizer.exp_avg.weight head.weight", ""},
       {"norm.exp_avg norm.weight state.0.weight opt.state.proj.weight", ""},
       {"model/optimizer.weight model/optim.state.bias", ""},
       {"a.w optimizer.exp_avg.a.w:3", ""},
       {"a.w ema.a.w args.optimizer=", ""},
-      // It pairs with a weight, and then all under its root is the optimizer's.
+      // Once a tensor pairs with a weight, everything under its root is optimizer state.
       {"model.a.w", "optimizer.exp_avg.a.w optimizer.factored.a.w:1 optimizer.step="},
       {"model.w", "optimizer.master.w"},
       {"net.a.w", "optim.state.module.a.w.exp_avg optim.state.module.a.w.step:1"},
@@ -95,7 +95,7 @@ TEST(ModelViewTest, OptimizerStateIsKnownByStructureOrByPairing) {
       {"optimizer.w", "optimizer.exp_avg.optimizer.w"},
       {"b", "optimizer.exp_avg.w optimizer.exp_avg_sq.w"},
       {"", "optimizer.master.w"},
-      // Structure shows it.
+      // In these cases the structure shows what is optimizer state.
       {"w", "sgd.state.0.anything sgd.param_groups.0.lr="},
       {"w", "state.0.anything param_groups="},
       {"w", "g.state.0.exp_avg:5"},
@@ -141,7 +141,7 @@ TEST(ModelViewTest, WrapperFollowsTheStrongestEvidence) {
   struct Case {
     std::string listing;
     const NameEvidence& evidence;
-    std::string outcome;  // The wrapper, or after a question mark what the error says.
+    std::string outcome;  // The expected wrapper, or a question mark and what the error says.
     size_t strays = 0;
   };
   const std::vector<Case> cases = {

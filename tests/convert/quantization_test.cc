@@ -10,8 +10,8 @@
 namespace shardkeep {
 namespace {
 
-// Returns one line for each quantized weight: its name, its codes, and then its side files. A star
-// marks codes that are packed in floats.
+// Returns one line for each quantized weight: its name, its codes, and then the tensors that belong
+// to it, such as scales. A star marks codes that are packed in floats.
 std::vector<std::string> QuantizedIn(std::vector<TensorInfo> tensors) {
   std::ranges::sort(tensors, {}, &TensorInfo::name);
   std::vector<std::string> lines;

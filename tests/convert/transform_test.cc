@@ -29,7 +29,7 @@ class TransformTest : public ::testing::Test {
     return OpenCheckpoint(dir.path(), {.file_system = &fs});
   }
 
-  // Reads the source in random cuts, into random strides.
+  // Expects `source` to hold `tensors`. It is read in random cuts, into memory with random strides.
   void ExpectHolds(const SourcePtr& source, const std::vector<TestTensor>& tensors,
                    int rounds = 20) {
     ASSERT_EQ(source->tensors().size(), tensors.size());

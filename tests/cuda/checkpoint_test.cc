@@ -1,4 +1,4 @@
-// Saving from device memory, and loading into it.
+// These tests save from device memory, and load into it.
 #include <algorithm>
 
 #include <fmt/core.h>
@@ -122,7 +122,8 @@ TEST_F(CudaCheckpointTest, AnyCutSavesInEveryWayAndLoadsAsAnyOther) {
   }
 }
 
-// Past both staging buffers of a load, a gather, and many segments of a file.
+// The state is larger than both staging buffers of a load, than a gather, and than many segments of
+// a file.
 TEST_F(CudaCheckpointTest, LargeStateStreamsThroughTheStagingBuffers) {
   const TempDir directory;
   const auto device = OpenGpu();

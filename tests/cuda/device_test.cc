@@ -1,4 +1,4 @@
-// What the CUDA back end has beyond the operations that tests/train/ops/ covers.
+// These tests cover what the CUDA back end has beyond the operations in tests/train/ops/.
 #include <algorithm>
 #include <cmath>
 #include <new>
@@ -105,7 +105,7 @@ TEST_F(EmulatorDeviceTest, ProductsThatCublasRefusesRunInAKernel) {
               ElementsAre(HasSubstr("no algorithm for a F32 product of 8 x 16 and 16 x 24")));
 }
 
-// The output of attention in BF16 over heads of this size.
+// Returns the output of attention in BF16 over heads of `head_size`.
 Table AttendOn(Device& device, int64_t head_size, Bench::Layout layout) {
   Bench bench(device, DType::kBF16, layout);
   const Operand out = bench.Output(20, head_size);

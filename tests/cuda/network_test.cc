@@ -1,4 +1,4 @@
-// Collectives through NCCL, and how they fail.
+// These tests cover collectives through NCCL, and how they fail.
 #include <chrono>
 #include <latch>
 
@@ -21,7 +21,8 @@ using EmulatorNetworkTest = testing::EmulatorTest;
 
 constexpr Timeout kPatient = std::chrono::minutes(2);
 
-// Small whole numbers, whose sums are exact in any order and dtype.
+// Checks the collectives on `size` ranks with small whole numbers, whose sums are exact in any
+// order and dtype.
 void ExpectCollectivesOn(int size) {
   testing::RunRanks(size, [&](const Context& context, int rank) {
     const auto device = OpenGpu({.ordinal = rank, .nccl_for_one_rank = true});
@@ -61,7 +62,8 @@ TEST_F(CudaNetworkTest, RanksSumGatherAndSend) {
   if (testing::LackOfGpus(3).empty()) ExpectCollectivesOn(3);
 }
 
-// Rank 0 waits for an all-reduce that rank 1 never joins, with one of another group behind it.
+// Returns the error of rank 0 when it waits for an all-reduce that rank 1 never joins, with an
+// all-reduce of another group queued behind it.
 Error ErrorOfLoneRank(Timeout timeout, const std::function<void()>& meanwhile) {
   std::optional<Error> error;
   std::latch has_failed(1);

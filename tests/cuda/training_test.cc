@@ -1,4 +1,4 @@
-// Whole runs on the CUDA back end, beside the CPU's and transformers'.
+// These tests compare whole runs on the CUDA back end with those of the CPU and of transformers.
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -27,7 +27,7 @@ using Changes = TinyRun::Changes;
 
 constexpr double kCpuTolerance = 1e-4;
 
-// Few samples, since the emulator is slow.
+// Returns settings with few samples, since the emulator is slow.
 const Changes& Small() {
   static const Changes changes = {"train.global_batch=4", "train.micro_batch=2"};
   return changes;
@@ -81,7 +81,7 @@ TEST_F(CudaTrainingTest, ContextParallelGpusFollowTheCpusCurve) {
                        {TinyT5(2, 2, 2)});
 }
 
-// With heads that suit the tensor cores. A real GPU gets sizes that fill it.
+// The attention heads suit the tensor cores. A real GPU gets sizes that fill it.
 TEST_F(CudaTrainingTest, Bf16FollowsTheCpusCurveWithinItsRounding) {
   const bool is_real = Emulator() == nullptr;
   const int length = is_real ? 512 : 24;
@@ -140,7 +140,8 @@ class StepCounter final : public Callback {
  public:
   void OnStepStart(int64_t step) override {
     const emulator::Counts since_update = Emulator()->TakeCounts();
-    // Steps 1 and 2 fill the pools. Then the one wait is for the figures of the step before.
+    // Steps 1 and 2 fill the pools. After that, a step waits only for the metrics of the step
+    // before.
     if (step <= 3) return;
     EXPECT_EQ(since_update.allocations, 0);
     EXPECT_LE(since_update.waits, 1);
@@ -218,9 +219,11 @@ std::vector<float> FloatsOf(const Source& source, const std::string& name) {
   return values;
 }
 
-// Logits, loss and every gradient, within 1e-4 of each tensor's largest value.
+// Expects the logits, the loss and every gradient to match those of transformers, within 1e-4 of
+// each tensor's largest value.
 void ExpectTransformersResults(int ranks, const std::string& layout) {
-  std::string fixtures = testing::BesideProgram("../fixtures");  // As scripts/gpu-check packs them.
+  // scripts/gpu-check packs the fixtures here.
+  std::string fixtures = testing::BesideProgram("../fixtures");
   if (!std::filesystem::exists(fixtures)) fixtures = testing::BesideProgram(SHARDKEEP_FIXTURES);
   for (const char* name : {"hf_gpt2", "hf_llama_gqa", "hf_t5", "hf_esm_rotary"}) {
     const std::string reference = fmt::format("{}/{}/reference.safetensors", fixtures, name);

@@ -1,4 +1,4 @@
-// That the emulator would show it if any barrier or wait in cuda/ were missing.
+// These tests check that the emulator would show it if any barrier or wait in cuda/ were missing.
 #include <array>
 
 #include "ckpt/shardkeep.h"
@@ -38,7 +38,7 @@ void UseKernels(Bench& bench) {
   bench.Fetch(statistics);
 }
 
-// All that a little of everything gives, on two ranks.
+// Runs a little of everything on two ranks, and returns all the results.
 std::string Outcome() {
   const testing::TempDir directory;
   std::array<std::string, 2> records;
@@ -58,7 +58,7 @@ std::string Outcome() {
     if (rank == 1) bench.Fetch(x);
     records[rank] = bench.record();
 
-    // A load writes what the caller's earlier work must not write over.
+    // Work that the caller queued earlier must not overwrite what a load writes.
     std::string bytes = testing::Random(1).Bytes(3000);
     StateDict state;
     state.Add(Whole("w", {3000}), DType::kU8, bytes.data());

@@ -1,4 +1,4 @@
-// The targets whose input is a checkpoint, or a part of one.
+// This file has the fuzz targets whose input is a checkpoint, or a part of one.
 #include "ckpt/base/error.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/native/format/shard_index.h"
@@ -96,7 +96,7 @@ void Pickle(std::string_view file) {
   if (pickle.root().type_name().ends_with(".Metadata")) {
     Sandbox sandbox;
     sandbox.Put("/in/.metadata", file);
-    // The shards are empty, so this ends where their bytes are first needed.
+    // The shards are empty, so the read ends where their bytes are first needed.
     for (const char* name : {"/in/__0_0.distcp", "/in/__1_0.distcp"}) sandbox.Put(name, "");
     Try([&] { sandbox.Use("/in"); });
   }

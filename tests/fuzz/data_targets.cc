@@ -1,4 +1,4 @@
-// The targets whose input is a file that the trainer reads.
+// This file has the fuzz targets whose input is a file that the trainer reads.
 #include <algorithm>
 #include <utility>
 
@@ -30,7 +30,7 @@ void ReadSamples(const Sandbox& sandbox, train::DatasetOptions options) {
   }
 }
 
-// Whole, or a character at a time.
+// Returns the ids of `text`, which is encoded whole, or a character at a time if `is_cut`.
 std::vector<int32_t> Encode(std::string_view json, std::string_view text, bool is_cut) {
   train::Tokenizer tokenizer(json, "tokenizer.json", "text");
   std::vector<int32_t> ids;
@@ -75,7 +75,7 @@ void Fasta(std::string_view file) {
 
 void Tokenizer(std::string_view json_and_text) {
   auto [json, text] = TwoParts(json_and_text);
-  if (!IsUtf8(text)) text = "";  // The reader of text files sees to that.
+  if (!IsUtf8(text)) text = "";  // The reader of text files passes on only UTF-8.
   if (json.find("Unigram") != std::string_view::npos) {
     train::SentencePiece({std::string(json), "tokenizer.json"}, 1000).Encode(text);
     return;

@@ -1,4 +1,5 @@
-// libFuzzer's entry points. scripts/fuzz runs this as `shardkeep_fuzz --target=NAME ...`.
+// This file has libFuzzer's entry points. scripts/fuzz runs the program as `shardkeep_fuzz
+// --target=NAME ...`.
 #include <cstdint>
 #include <cstdlib>
 #include <span>

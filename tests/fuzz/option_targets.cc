@@ -1,4 +1,5 @@
-// The targets whose input says how to convert. Each is applied to a small GPT-2.
+// This file has the fuzz targets whose input says how to convert. Each input is applied to a small
+// GPT-2.
 #include "ckpt/base/error.h"
 #include "ckpt/save.h"
 #include "convert/open_source.h"

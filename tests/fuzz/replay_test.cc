@@ -10,7 +10,7 @@ std::string FolderOf(std::string_view target) {
   return testing::DataPath("fuzz/" + std::string(target) + "/");
 }
 
-// Otherwise the fuzzer would never get past a target's first lines.
+// If a target refused good input, the fuzzer would never get past its first lines.
 TEST(FuzzReplayTest, EachTargetAcceptsAGoodInputAndRefusesNonsense) {
   for (const auto& [name, target] : Targets()) {
     EXPECT_NO_THROW(target(testing::Slurp(FolderOf(name) + "good"))) << name;

@@ -14,7 +14,8 @@
 namespace shardkeep::fuzz {
 namespace {
 
-// A few bytes may rightly stand for a huge tensor, as a broadcast view does.
+// Returns whether `source` is small enough to read. A few bytes may rightly stand for a huge
+// tensor, as a broadcast view does.
 bool IsSmall(const Source& source) {
   constexpr int64_t kMostBytes = 256 * kKiB;
   int64_t room = kMostBytes;
@@ -61,7 +62,8 @@ void Sandbox::Use(const std::string& path) {
   if (!IsSmall(*source)) return;
   const bool is_sound = Verify(*source, context_).ok();
   for (const ObjectInfo& object : source->objects()) source->ReadObject(object.name);
-  // One in turn, by what the fuzzer is likely to change. Only the native one holds every dtype.
+  // The tensors' size, which the fuzzer is likely to change, picks one format. Only the native
+  // format holds every dtype.
   constexpr std::array kFormats = {Format::kSafetensors, Format::kTorch, Format::kDcp,
                                    Format::kShardkeep};
   const Format format = kFormats[source->contents().TensorBytes() / 4 % 4];

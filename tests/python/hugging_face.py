@@ -1,4 +1,4 @@
-"""Small jobs for the tests of transformers' Trainer and of Accelerate."""
+"""Provides small jobs for the tests of transformers' Trainer and of Accelerate."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ VOCABULARY, LENGTH = 96, 6
 
 
 class Killed:
-    """It is equal to the exit status of a process that a signal has ended."""
+    """A value that is equal to the exit status of any process that a signal has ended."""
 
     def __eq__(self, status):
         return status < 0
@@ -33,7 +33,7 @@ def launch(rank):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     os.environ |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "HF_HUB_OFFLINE": "1"}
-    # Accelerate imports this wherever it is installed, which takes each rank seconds.
+    # Accelerate imports DeepSpeed wherever it is installed, which takes each rank seconds.
     sys.modules.setdefault("deepspeed", None)
     gc.freeze()  # Trainer collects garbage before each run, which then takes no time.
     accelerate.state.AcceleratorState._reset_state(True)
@@ -43,7 +43,7 @@ def launch(rank):
 
 
 def force_fsdp2(accelerator, **options):
-    """Accelerate turns FSDP on for GPUs only, although its code for FSDP2 also runs on CPUs."""
+    """Turns FSDP2 on. Accelerate does so for GPUs only, although its code also runs on CPUs."""
     accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", **options
     )
@@ -52,7 +52,7 @@ def force_fsdp2(accelerator, **options):
 
 @contextlib.contextmanager
 def dying():
-    """A rank that outlives the others by a moment must not clean up after them."""
+    """Keeps a rank that outlives the others by a moment from cleaning up after them."""
     try:
         yield
     finally:
@@ -60,7 +60,7 @@ def dying():
 
 
 def die_when_writing_a_shard():
-    """The kernel ends this process in the middle of its next write of more than a small file."""
+    """Has the kernel end this process in the middle of its next write of more than a small file."""
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (48 << 10, 48 << 10))
@@ -81,7 +81,7 @@ def with_lora(model, **options):
 
 
 class Samples(torch.utils.data.Dataset):
-    """A sample's first token is its number."""
+    """A data set in which each sample's first token is its number."""
 
     def __init__(self, count):
         self.tokens = torch.randint(
@@ -105,7 +105,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def masking(samples):
-    """It draws from the global generator, as the collator for masked language models does."""
+    """Collates `samples` with draws from the global generator, as masked-LM collators do."""
     batch = torch.utils.data.default_collate(samples)
     batch["input_ids"][:, 1:] *= torch.rand(len(samples), LENGTH - 1) > 0.3
     return batch
@@ -124,7 +124,7 @@ def record_samples(model):
 
 
 def digest(model, optimizer=None):
-    """It is the same in every layout. Collective."""
+    """Returns a digest of the state that is the same in every layout. This call is collective."""
     tensors = list(model.state_dict().values())
     for group in optimizer.param_groups if optimizer else ():
         for parameter in group["params"]:

@@ -1,4 +1,4 @@
-"""Ctrl-C in the middle of a call."""
+"""Simulates Ctrl-C in the middle of a call."""
 
 import contextlib
 import os

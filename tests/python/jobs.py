@@ -1,4 +1,4 @@
-"""Running a function on several ranks over Gloo, and a script in a process of its own."""
+"""Runs a function on several ranks over Gloo, or a script in a process of its own."""
 
 import contextlib
 import gc
@@ -17,7 +17,7 @@ import pytest
 from harness import HANG_SECONDS
 
 _context = multiprocessing.get_context("forkserver")
-# Each rank would spend seconds on these.
+# Each rank would otherwise spend seconds on importing these modules.
 _context.set_forkserver_preload(
     [
         "torch._dynamo",
@@ -46,7 +46,7 @@ def _be_rank(rank, size, store, answer, function, args):
 
 
 def on_ranks(size, function, *args, statuses=None):
-    """The results of `function(rank, *args)`; None for a rank that has left without one."""
+    """Returns each rank's result of `function(rank, *args)`, or None if it exited without one."""
     __tracebackhide__ = True
     results, processes, waiting = [None] * size, [], {}
     with tempfile.TemporaryDirectory() as scratch:

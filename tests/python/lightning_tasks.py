@@ -1,4 +1,4 @@
-"""A small module and a quiet Trainer, for the tests of Lightning on one rank."""
+"""Provides a small module and a quiet Trainer for the tests of Lightning on one rank."""
 
 import lightning
 import torch
@@ -14,7 +14,7 @@ def trainer(*plugins, **options):
 
 
 class Task(lightning.LightningModule):
-    """An epoch has three steps, and its score is the next of `scores`."""
+    """A module whose epochs have three steps. Each epoch's score is the next of `scores`."""
 
     scores = (3.0, 1.0, 4.0, 0.5, 5.0, 0.1)
 

@@ -1,4 +1,4 @@
-"""Four Megatron-Core ranks that save at tp=2,pp=2 and load at tp=1, in the working directory.
+"""Saves on four Megatron-Core ranks at tp=2,pp=2 and loads at tp=1, in the working directory.
 
 What was in memory is recorded by Megatron's own writer.
 """

@@ -1,4 +1,4 @@
-"""Random training set-ups, each made from a seed, that run on any number of ranks."""
+"""Makes random training set-ups, each from a seed, that run on any number of ranks."""
 
 import dataclasses
 import random
@@ -41,9 +41,9 @@ SCHEDULERS = {
         each, [lr_scheduler.LinearLR(each, 0.1), lr_scheduler.ExponentialLR(each, 0.9)], [3]
     ),
 }
-# These belong to their number of ranks, whether or not they differ.
+# These entries of the state are tied to the number of ranks, whether or not they differ by rank.
 DECLARED = ["rng", "loader", "feed", "own", "queue"]
-# These differ by rank, and nothing in the state says so.
+# These entries differ by rank, and nothing in the state says so.
 UNMARKED = ["noise", "samples", "statistics"]
 
 
@@ -84,7 +84,7 @@ def random_setup(seed):
 
 
 class Model(nn.Module):
-    """Its sizes leave some ranks short shards, and some none."""
+    """A model whose sizes leave some ranks with short shards, and some with none."""
 
     def __init__(self, features, has_norm):
         super().__init__()
@@ -106,7 +106,10 @@ class Model(nn.Module):
 
 
 def sum_in_order(_, bucket):
-    """DDP rearranges its buckets after a job's first step, which changes how Gloo rounds a sum."""
+    """Sums gradients in a fixed order.
+
+    DDP rearranges its buckets after a job's first step, which changes how Gloo rounds a sum.
+    """
     parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, bucket.buffer())
     (done := torch.futures.Future()).set_result(sum(parts))
@@ -138,7 +141,7 @@ class Feed:
 
 
 class Queue:
-    """It grows at another pace on each rank."""
+    """A queue that grows at a different pace on each rank."""
 
     def __init__(self):
         self.items = torch.zeros(0)
@@ -151,7 +154,10 @@ class Queue:
 
 
 class Job:
-    """`state` is all that a resume needs. `seed` decides the values that a load has to replace."""
+    """A training job.
+
+    `state` is all that a resume needs, and `seed` decides the values that a load has to replace.
+    """
 
     def __init__(self, setup, mesh, seed):
         self.setup, self.size = setup, dist.get_world_size()
@@ -186,7 +192,8 @@ class Job:
                 model, broadcast_buffers=broadcasts, find_unused_parameters="unused" in features
             )
             model.register_comm_hook(None, sum_in_order)
-        # The compiled wrapper stands in the state, but compiling would take too long.
+        # The state holds the compiled wrapper, but the steps bypass it, as compiling would take too
+        # long.
         self.forward = model
         self.state["model"] = torch.compile(model) if "compiled" in features else model
         self.parameters = dict(self.model.named_parameters())
@@ -237,7 +244,9 @@ class Job:
         state |= {key: value for key, value in made.items() if key in values}
 
     def _loader(self, seed):
-        """An epoch has three batches, so a save may fall before, inside or at the end of one."""
+        """Returns a loader of three batches, so a save may fall before, inside or at the end of an
+        epoch.
+        """
         features = self.setup.features
         if "shuffled" in features:
             generator = torch.Generator().manual_seed(seed) if "seeded" in features else None
@@ -305,7 +314,9 @@ class Job:
             self.feed.batches = None
 
     def snapshot(self):
-        """Returns the state by its names in a checkpoint, by torch's own means alone. Collective.
+        """Returns the state by its names in a checkpoint, using only torch.
+
+        This call is collective.
 
         It has no generator and no loader, which show in the steps that follow.
         """

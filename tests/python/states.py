@@ -1,4 +1,4 @@
-"""Objects that hold any state, and comparing nested states exactly: types, order and bits."""
+"""Provides objects that hold any state, and compares nested states by types, order and bits."""
 
 import struct
 
@@ -41,7 +41,10 @@ def bits(array):
 
 
 def exact(value):
-    """Equal only for equal states, and fit to be pickled. Collective for DTensors."""
+    """Returns a picklable value that is equal only for equal states.
+
+    If `value` has DTensors, all ranks must call this together.
+    """
     if isinstance(value, DTensor):
         value = value.full_tensor()
     if isinstance(value, np.ndarray):

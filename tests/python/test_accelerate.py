@@ -1,4 +1,4 @@
-"""Accelerator.save_state() and load_state(), in the loop that Accelerate's own examples have."""
+"""Tests Accelerator.save_state() and load_state() in the loop of Accelerate's own examples."""
 
 import collections
 import itertools
@@ -36,7 +36,7 @@ NO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="it needs thr
 
 
 class Job:
-    """`kind` is "ddp", "fsdp2" or "cuda-fsdp2", and may have "+lora"."""
+    """An Accelerate job. `kind` is "ddp", "fsdp2" or "cuda-fsdp2", and may have "+lora"."""
 
     def __init__(self, folder, kind="ddp", *, enable=True, limit=None, loader=(), **settings):
         launch(torch.distributed.get_rank())

@@ -221,7 +221,7 @@ def test_no_error_advises_the_first_copy_of_an_optimizers_state():
 
 
 class LocalMomentum(torch.optim.Optimizer):
-    """It keeps ordinary tensors for each rank's own shard."""
+    """An optimizer that keeps ordinary tensors for each rank's own shard."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {})

@@ -66,7 +66,7 @@ def test_modules_without_state_load_strictly():
 
 
 class Shifted(nn.Module):
-    """An older version called these parameters `first` and `second`."""
+    """A module whose parameters an older version called `first` and `second`."""
 
     def __init__(self, names=("second", "third")):
         super().__init__()

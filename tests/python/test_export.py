@@ -1,4 +1,4 @@
-"""shardkeep.export, judged by what transformers itself saves and loads."""
+"""Compares shardkeep.export with what transformers itself saves and loads."""
 
 import copy
 import json
@@ -68,7 +68,7 @@ def raw(tensor):
 
 
 def assert_saved_like(directory, model):
-    """It must hold what save_pretrained writes for the whole `model`."""
+    """Asserts that `directory` holds what save_pretrained writes for the whole `model`."""
     if dist.is_initialized() and dist.get_rank() != 0:
         return
     # Under torch.distributed, save_pretrained asks only whether this is rank 0.
@@ -108,13 +108,13 @@ def stage(model, layers):
 def export_fsdp2():
     for kind, settings in {
         "llama": {"tie_word_embeddings": True},
-        # Two experts leave two ranks' shards empty. Its files have a tensor for each expert.
+        # Two experts leave two ranks' shards empty. Mixtral's files have a tensor for each expert.
         "mixtral": {"num_local_experts": 2},
         "gpt_neox": {},  # Its files name the head differently, by a rule for the class's name.
     }.items():
         whole = build(kind, **settings)
         model = sharded(copy.deepcopy(whole))
-        model(TOKENS)  # This leaves the root's parameters gathered.
+        model(TOKENS)  # A forward pass leaves the root's parameters gathered.
         before = model.config.to_json_string(), torch.get_rng_state().tolist()
         shardkeep.export(model, kind, max_shard_size="20KB")
         assert (model.config.to_json_string(), torch.get_rng_state().tolist()) == before
@@ -178,7 +178,8 @@ def export_two_dimensions(mesh):
     shardkeep.export(sharded(copy.deepcopy(whole), mesh), "hsdp")
     assert_saved_like("hsdp", whole)
 
-    # Sharding the two ends apart unties them, and training then makes them differ.
+    # Sharding the embedding and the head separately unties them, and training then makes them
+    # differ.
     whole = build(tie_word_embeddings=True)
     whole.lm_head.weight = torch.nn.Parameter(whole.lm_head.weight.detach() * 2)
     model = copy.deepcopy(whole)
@@ -244,7 +245,7 @@ def export_remote_code():
 
 
 def export_in_every_layout(rank):
-    """These share one job, since each rank takes seconds to import transformers."""
+    """Runs all layouts in one job, since each rank takes seconds to import transformers."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     export_fsdp2()
     export_stages(rank)

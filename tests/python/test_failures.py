@@ -1,4 +1,4 @@
-"""Exceptions, signals and exits: every rank hears of them, and nothing is lost."""
+"""Every rank hears of exceptions, signals and exits, and nothing is lost."""
 
 import os
 import resource
@@ -162,7 +162,7 @@ def interrupted_while_waiting(rank):
 
     if rank == 0:
         with interrupted_soon():
-            save(0)  # Before the ranks have ever met.
+            save(0)  # The ranks have not met before this save.
     dist.barrier()
     save(1)
     if rank == 0:

@@ -124,7 +124,7 @@ class Growing(nn.Module):
 
 
 class Wrapping(torch.optim.SGD):
-    """Its state_dict() also has the state of the optimizer inside it."""
+    """An optimizer whose state_dict() also has the state of the optimizer inside it."""
 
     def __init__(self, parameters):
         super().__init__(parameters, 0.1, 0.9)

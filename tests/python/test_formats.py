@@ -1,4 +1,4 @@
-"""Loading what other tools wrote."""
+"""Tests loads of checkpoints that other tools wrote."""
 
 import argparse
 import hashlib

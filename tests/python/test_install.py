@@ -63,7 +63,7 @@ def environment_with(requirement, **variables):
 
 
 def use(python):
-    """With nothing of the checkout's environment."""
+    """Uses the package that is installed for `python`, with none of the checkout's environment."""
     command, bare = python.with_name("shardkeep"), {"env": {"PATH": os.defpath}}
     source = write_safetensors("source.safetensors", small_model())
     call(command, "reshard", source, "cut", "--layout", "dp=3", **bare)
@@ -91,13 +91,13 @@ def test_wheel_carries_its_libraries():
 
 def test_local_git_url(tmp_path):
     Path("scratch").mkdir()
-    # pip builds in a clone of its own. Below this base, ccache knows its files.
+    # pip builds in a clone of its own. Below this base directory, ccache knows the clone's files.
     scratch = str(tmp_path / "scratch")
     use(environment_with(f"git+{git_url()}", TMPDIR=scratch, CCACHE_BASEDIR=scratch))
 
 
 def advice(url, *defines, **variables):
-    """The packages that the one error of pip's build advises, for apt-get and for conda."""
+    """Returns the packages that the one error of pip's build advises, for apt-get and for conda."""
     pip = [
         sys.executable,
         "-m",

@@ -262,7 +262,7 @@ def test_dropout_and_shuffling_go_on_bit_for_bit(loader, options, every, step):
 
 
 class Stream(torch.utils.data.IterableDataset):
-    """It has no length, draws random numbers, and goes on where an epoch has left it."""
+    """A data set of no known length that draws random numbers and goes on where it stopped."""
 
     def __init__(self):
         self.taken = []
@@ -314,7 +314,7 @@ def test_save_after_fit_has_the_positions_at_which_it_ended():
     unbroken = run(6, 0)
     for steps in 2, 3:
         run(steps, 0)
-        run(steps, 2, ckpt_path=f"{steps}.ckpt")  # It trains nothing, and saves again.
+        run(steps, 2, ckpt_path=f"{steps}.ckpt")  # This run trains nothing, and saves again.
         assert run(6, 1, ckpt_path=f"{steps}.ckpt") == unbroken, steps
 
 

@@ -35,7 +35,7 @@ SAMPLES = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 
 
 class Launched(LightningEnvironment):
-    """The ranks are running already, and have their process group."""
+    """An environment whose ranks are running already, and have their process group."""
 
     creates_processes_externally = True
 
@@ -44,7 +44,10 @@ class Launched(LightningEnvironment):
 
 
 class FsdpOnCpus(FSDPStrategy):
-    """Lightning refuses CPUs only for the class itself, which gives FSDP no device there."""
+    """FSDP for CPUs.
+
+    Lightning refuses them only for FSDPStrategy itself, which gives FSDP no device there.
+    """
 
     def _setup_model(self, model):
         return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
@@ -178,7 +181,7 @@ def be_killed(_rank, root, kind):
 
 
 class Drifting(Model):
-    """A parameter outside fully_shard, and the extra state, differ between the ranks."""
+    """A model whose extra state, and a parameter outside fully_shard, differ between the ranks."""
 
     def __init__(self):
         super().__init__()

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:torch.dist
 
 
 class Pipeline:
-    """Its state_dict() has the loader's inside a list and a dict."""
+    """A wrapper whose state_dict() has the loader's state inside a list and a dict."""
 
     def __init__(self, loader):
         self.sources = {"train": loader}

@@ -1,4 +1,4 @@
-"""Real Megatron-Core models and optimizers on CPU ranks."""
+"""Tests real Megatron-Core models and optimizers on CPU ranks."""
 
 import subprocess
 import sys

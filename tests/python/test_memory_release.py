@@ -1,4 +1,4 @@
-"""A state and its files go with the last reference, without the cycle collector."""
+"""A state and its files are released with the last reference, without the cycle collector."""
 
 import contextlib
 import gc

@@ -1,4 +1,4 @@
-"""Modules that are passed as objects or as their state_dict(), in one process."""
+"""Tests modules that are passed as objects or as their state_dict(), in one process."""
 
 import os
 from pathlib import Path
@@ -22,7 +22,7 @@ def test_tied_parameters_are_stored_once():
     assert shardkeep.open("saved")["1.weight"].alias_of == "0.weight"
     whole = shardkeep.load("saved")
     assert whole["0.weight"] is whole["1.weight"]
-    # Whichever name an export keeps.
+    # The tied weight loads whichever of its names an export keeps.
     shardkeep.convert("saved", "head.safetensors", include="1.*")
     shardkeep.load(fresh, "head.safetensors")
     assert exact(fresh.state_dict()) == exact(model.state_dict())
@@ -52,7 +52,7 @@ def test_old_file_of_a_wrapped_model_loads_into_such_a_model(wrap):
 
 
 class Scale(torch.nn.Linear):
-    """Its first version kept half of the bias."""
+    """A module whose first version stored half of the bias."""
 
     _version = 2
 

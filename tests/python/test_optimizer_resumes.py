@@ -41,7 +41,9 @@ def moments(model, optimizer):
 
 
 class Varied(torch.optim.Optimizer):
-    """Its state has dtypes and containers that torch's load_state_dict does not keep."""
+    """An optimizer whose state has dtypes and containers that torch's load_state_dict does not
+    keep.
+    """
 
     def __init__(self, parameters, **settings):
         super().__init__(parameters, {"lr": 0.1} | settings)
@@ -249,7 +251,7 @@ def test_flattened_dcp_optimizer_gives_each_group_its_settings():
 
 
 def pipeline(split, seed=0):
-    """Returns a model, and a state with an optimizer for each of its stages."""
+    """Returns a model, and a state with an optimizer for each of its pipeline stages."""
     model = Net(seed=seed)
     stages = [nn.ModuleDict({key: model[key] for key in keys}) for keys in split.split()]
     optimizers = [

@@ -1,4 +1,4 @@
-"""Optimizers and schedulers that are passed as objects, in one process."""
+"""Tests optimizers and schedulers that are passed as objects, in one process."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Containers and tensors whose keys, kinds or shapes differ by rank."""
+"""Tests containers and tensors whose keys, kinds or shapes differ by rank."""
 
 import pytest
 import torch

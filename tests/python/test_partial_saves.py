@@ -1,4 +1,4 @@
-"""`include` and `exclude` on a save."""
+"""Tests `include` and `exclude` on a save."""
 
 import fnmatch
 import random

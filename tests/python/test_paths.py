@@ -1,4 +1,4 @@
-"""URLs, links to numbered steps, and runs that hold the checkpoints of other tools."""
+"""Tests URLs, links to numbered steps, and runs that hold the checkpoints of other tools."""
 
 import os
 from pathlib import Path

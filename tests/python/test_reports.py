@@ -1,4 +1,4 @@
-"""The report and the log line of a save, and the progress of a blocking call."""
+"""Tests the report and the log line of a save, and the progress of a blocking call."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ def size_on_disk(path):
 
 
 class Slow:
-    """Its state_dict() takes at least `SECONDS`, which a stall must therefore include."""
+    """An object whose state_dict() takes at least `SECONDS`, which a stall must include."""
 
     SECONDS = 0.05
 

@@ -16,7 +16,7 @@ from setups import DECLARED, Job, random_setup
 
 SEEDS = range(*map(int, os.environ.get("SHARDKEEP_RESUME_SEEDS", "0:30").split(":")))
 SIZES = [1, 2, 3]
-LATER_STEPS = 4  # These reach into another epoch.
+LATER_STEPS = 4  # These steps reach into another epoch.
 
 
 def sizes_of(seed):
@@ -84,7 +84,10 @@ def resume_on_the_same_ranks(rank, folder):
 
 
 def load_what_fits(job, path, refusable):
-    """Leaves out each name that an error gives, which must be in `refusable`. Returns those."""
+    """Loads `path` without each name that an error gives, and returns those names.
+
+    They must be in `refusable`.
+    """
     refused = []
     while True:
         try:

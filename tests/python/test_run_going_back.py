@@ -1,4 +1,4 @@
-"""`Run.resume(step=)`, and the steps that a run follows after it."""
+"""Tests `Run.resume(step=)`, and the steps that a run follows after it."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A run's best steps, watching it, and stopping it by a signal."""
+"""Tests a run's best steps, watching a run, and stopping it by a signal."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Pieces that several ranks hold between them."""
+"""Tests pieces that several ranks hold between them."""
 
 import random
 
@@ -149,7 +149,7 @@ def test_a_group_or_one_rank_saves_by_itself():
 
 def collectives(rank):
     channel = _channel.join(dist.group.WORLD, "test", 60)
-    for count in [3, 200_000]:  # Through rank 0, and round the ring.
+    for count in [3, 200_000]:  # Small arrays go through rank 0, and large ones round the ring.
         words = np.random.default_rng(0).integers(2**64, size=(3, count), dtype=np.uint64)
         for number, how in enumerate([np.add, np.minimum, np.bitwise_or, np.bitwise_xor]):
             assert channel.all_reduce(words[rank].tobytes(), number) == how.reduce(words).tobytes()

@@ -1,4 +1,4 @@
-"""What one process can save, and gets back."""
+"""Tests what one process can save, and what it gets back."""
 
 import argparse
 import collections

@@ -1,4 +1,4 @@
-"""Tensors that are made of other tensors, by themselves and inside DTensors."""
+"""Tests tensors that are made of other tensors, by themselves and inside DTensors."""
 
 from unittest import mock
 
@@ -19,7 +19,7 @@ from states import exact
 
 
 class Scaled(torch.Tensor):
-    """Its values are `codes * scale * gain`."""
+    """A tensor subclass whose values are `codes * scale * gain`."""
 
     def __new__(cls, codes, scale, gain):
         return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""torchtitan's own trainer with `shardkeep.torchtitan`, beside the same trainer without it."""
+"""Compares torchtitan's trainer with `shardkeep.torchtitan` to the same trainer without it."""
 
 import multiprocessing
 import os
@@ -34,7 +34,7 @@ def train():
     with ProcessPoolExecutor(1, context, titan_jobs.import_torchtitan) as launcher:
 
         def run(size, options="", *, out="out", own=False, kill_during=None, refusal=None):
-            """`own` leaves the saving and loading to torchtitan."""
+            """Runs a job on `size` ranks. With `own`, torchtitan saves and loads by itself."""
             __tracebackhide__ = True
             arguments = ["--dump_folder", str(out), *options.split(), *([] if own else SHARDKEEP)]
             job = launcher.submit(titan_jobs.launch, size, Path.cwd(), arguments, kill_during)
@@ -49,7 +49,7 @@ def train():
 
 @pytest.fixture(scope="module")
 def unbroken(train, tmp_path_factory):
-    """Six steps on two ranks without Shardkeep. `folder` has torchtitan's steps 2, 4 and 6."""
+    """Runs six steps on two ranks without Shardkeep. `folder` has torchtitan's steps 2, 4 and 6."""
     out = tmp_path_factory.mktemp("unbroken")
     options = "--checkpoint.keep_latest_k 0 --checkpoint.async_mode disabled"
     job = train(2, options, out=out, own=True)

@@ -1,4 +1,4 @@
-"""Real FSDP2, tensor-parallel and DDP training on Gloo, stopped and resumed."""
+"""Stops and resumes real FSDP2, tensor-parallel and DDP training on Gloo."""
 
 import os
 import subprocess
@@ -23,7 +23,7 @@ from states import exact
 
 
 class Model(torch.nn.Module):
-    """Its sizes leave some ranks short shards, and some none."""
+    """A model whose sizes leave some ranks with short shards, and some with none."""
 
     def __init__(self):
         super().__init__()
@@ -65,7 +65,7 @@ def train(state, steps):
 
 
 def whole(state):
-    """By torch's own means alone."""
+    """Returns the whole values of `state`, gathered with torch alone."""
     model, optimizer = getattr(state["model"], "module", state["model"]), state["optimizer"]
     return {
         "weights": exact(dict(model.state_dict())),

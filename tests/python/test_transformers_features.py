@@ -136,7 +136,9 @@ class AddsAFile(transformers.Trainer):
 
 
 class StopsTheWriter(transformers.TrainerCallback):
-    """It notes whether the step after a save can run before that checkpoint is in its place."""
+    """A callback that notes whether the step after a save can run before that checkpoint is in
+    place.
+    """
 
     def __init__(self):
         self.may_publish, self.listing = threading.Event(), None

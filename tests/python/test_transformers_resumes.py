@@ -153,7 +153,8 @@ def test_other_ranks_go_on_in_a_stream_and_refuse_an_order_that_they_cannot_know
     assert sorted(flat(each.samples for each in streams)) == list(range(8, 26))
     assert all("checkpoint-8" in each and "ignore_data_skip=True" in each for each in message)
     assert set(flat(each.samples for each in restarted)) == set(range(22))
-    assert len({each.draw for each in restarted}) == 1  # The ranks drew alike at the save.
+    # The ranks had equal generators at the save.
+    assert len({each.draw for each in restarted}) == 1
     assert list(restarted[0].rates) == [9, 10, 11, 12]
     assert "ignore_data_skip=True" in old[0]
 
@@ -179,7 +180,7 @@ def test_trainers_own_checkpoint_resumes_and_its_killed_save_is_passed_over(tmp_
 
 
 class WithWeightedLoss(transformers.Trainer):
-    """The weight of its loss is trained beside the model."""
+    """A Trainer that learns the weight of its loss beside the model."""
 
     def create_optimizer(self, model=None):
         self.weight = torch.nn.Parameter(torch.ones(()))
@@ -188,7 +189,7 @@ class WithWeightedLoss(transformers.Trainer):
         return optimizer
 
     def compute_loss(self, model, *args, **kwargs):
-        self.weight.grad = None  # Trainer clears only the model's.
+        self.weight.grad = None  # Trainer clears only the model's gradients.
         result = super().compute_loss(model, *args, **kwargs)
         return self.weight * result if model.training else result
 

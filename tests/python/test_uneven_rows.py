@@ -1,4 +1,4 @@
-"""FSDP2 over tensor parallelism, where neither cuts the rows evenly."""
+"""Tests FSDP2 over tensor parallelism, where neither cuts the rows evenly."""
 
 import functools
 
@@ -42,7 +42,7 @@ def fsdp2_over_uneven_rows():
 
 
 def strided_by_hand():
-    """The shares are those of distribute_tensor, also in a DTensor that is made from them."""
+    """Checks that the shares are those of distribute_tensor, also in a DTensor made from them."""
     tables = [torch.arange(1.0, 1 + 2 * rows).view(rows, 2) for rows in range(1, 20)]
     for sizes in [(3, 2), (2, 3)]:
         layout = mesh_of(sizes), [_StridedShard(0, split_factor=sizes[1]), Shard(0)]

@@ -1,4 +1,4 @@
-"""Jobs of torchtitan's trainer, which start at its entry point with the example's configuration.
+"""Runs torchtitan's trainer from its entry point, with the example's configuration.
 
 Importing torchtitan takes longer than a job does. So one process imports it, and forks the ranks.
 """

@@ -1,4 +1,4 @@
-"""One run of transformers' Trainer, and what was seen of it."""
+"""Runs transformers' Trainer once, and records what it did."""
 
 import dataclasses
 import os
@@ -50,7 +50,7 @@ class Watch(transformers.TrainerCallback):
 
 
 def make_trainer(folder, kind="ddp", *, enable=True, model=None, data=None, **options):
-    """`kind` is "ddp", "fsdp2" or "cuda-fsdp2", and may have "+lora"."""
+    """Returns a Trainer. `kind` is "ddp", "fsdp2" or "cuda-fsdp2", and may have "+lora"."""
     rank = torch.distributed.get_rank()
     launch(rank)
     model = language_model() if model is None else model
@@ -91,7 +91,7 @@ def train(folder, kind="ddp", *, resume=None, dies_at=None, drifts=True, **optio
     seen = Seen(samples=record_samples(trainer.model))
     trainer.add_callback(watch := Watch(seen, dies_at))
     watch.trainer = trainer
-    if drifts:  # Ranks do so when their batches have different lengths.
+    if drifts:  # Generators drift apart when the ranks' batches have different lengths.
         torch.rand(100 * trainer.args.process_index)
     trainer.train(resume_from_checkpoint=resume)
     return seen

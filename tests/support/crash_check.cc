@@ -18,11 +18,11 @@ using Hook = std::function<Fault(int rank, const Call&)>;
 
 struct Run {
   std::optional<Error> error;
-  std::vector<MemoryDisk> moments;  // After each call that may have changed the disk.
+  std::vector<MemoryDisk> moments;  // The disk after each call that may have changed it.
   MemoryDisk end;
 };
 
-// Names each rank's syncs as they come.
+// Gives a name to each rank's syncs as they happen.
 class SyncNamer {
  public:
   explicit SyncNamer(int ranks) : counts_(ranks) {}
@@ -46,7 +46,8 @@ class Checker {
 
   bool ok() const { return findings.violation.empty(); }
 
-  // The moments are kept from the first fault on: the earlier ones are those of a run without it.
+  // Runs `operation` on the disk `start`. The disk's states are kept from the first fault on, since
+  // the earlier ones are those of a run without that fault.
   Run Perform(const MemoryDisk& start, const Operation& operation, const Hook& hook,
               bool from_start) const {
     Run run;
@@ -147,8 +148,10 @@ class Checker {
   const Scenario& scenario_;
   int ranks_;
   bool recovers_;
-  std::map<bool, std::unordered_set<std::string>> cut_;  // By whether the operation had returned.
-  std::map<std::string, std::string> states_;            // By the disk's description.
+  // The disks whose power cuts have been checked, by whether the operation had returned.
+  std::map<bool, std::unordered_set<std::string>> cut_;
+  // The state that was found on each disk, by the disk's description.
+  std::map<std::string, std::string> states_;
 };
 
 std::string Story(Fault fault, int rank, const Call& call) {
@@ -253,7 +256,7 @@ SyncVerdicts DropEachSync(const Scenario& scenario, int ranks) {
     const auto drop = [&](int rank, const Call& call) {
       return call.is_sync() && again.Name(rank, call) == name ? Fault::kDoesNothing : Fault::kNone;
     };
-    Checker mutant = checker;  // It need not look at the same disks again.
+    Checker mutant = checker;  // A copy need not look at the same disks again.
     mutant.Check(mutant.Perform(scenario.start, scenario.operation, drop, false), name);
     (mutant.ok() ? verdicts.spare : verdicts.needed).push_back(name);
   }

@@ -164,7 +164,8 @@ MemoryDisk::Inode FaultyFileSystem::Require(const std::string& path) const {
   return inode;
 }
 
-// The directory as this view sees it, and in `before` what the name truly stands for.
+// Returns an edit of `path` whose directory is the one that this view sees, and whose `before` is
+// what the name truly stands for.
 MemoryDisk::Edit FaultyFileSystem::Place(const std::string& path) const {
   const std::string name = Parts(path).back();
   const Inode directory = Resolve(path.substr(0, path.rfind(name)));
@@ -249,7 +250,7 @@ void FaultyFileSystem::Rename(const std::string& from, const std::string& to, Re
       source.after = target.before;
     } else if (target.before != kNone) {
       if (mode == RenameMode::kNoReplace) refuse(EEXIST);
-      if (source.before == target.before) return;  // As POSIX has it, both names stay.
+      if (source.before == target.before) return;  // POSIX says that both names stay in this case.
       if (replaced.is_directory != disk_.node(source.before).is_directory) refuse(EISDIR);
       if (!replaced.entries.empty()) refuse(ENOTEMPTY);
     }

@@ -27,7 +27,7 @@ class Reader final : public ReadableFile {
 
   int64_t ReadDirect(int64_t offset, MutableByteSpan out) const override {
     fs_.Before("read_direct", path());
-    // The real one would fall back in silence.
+    // The real file system would silently fall back to an ordinary read.
     if ((offset | out.size() | reinterpret_cast<uintptr_t>(out.data())) % kDirectAlignment != 0) {
       throw std::logic_error("an unaligned direct read");
     }

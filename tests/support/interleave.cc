@@ -20,7 +20,7 @@ bool IsCounted(const Call& call, Turns turns) {
 // An operation on a thread of its own, which waits before one of its calls.
 class PausedJob {
  public:
-  // Returns once it has paused, or has ended without reaching that call.
+  // Returns once the operation has paused, or has ended without reaching the call to pause at.
   PausedJob(SharedDisk& disk, const Operation& operation, Turns turns, int64_t pause_at) {
     if (turns == Turns::kThree) {
       result_ = std::async(std::launch::deferred, RunJob, std::ref(disk), operation, JobOptions());

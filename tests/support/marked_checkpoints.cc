@@ -19,7 +19,8 @@ namespace {
 constexpr int64_t kElements = 6;
 constexpr const char* kTokenizer = "files/vocab.txt";
 
-// On a disk of its own, so that reading it is no call of the job that exports it.
+// Returns a source filled with `mark`. It is on a disk of its own, so that reading it does not
+// count as a call of the job that exports it.
 SourcePtr MarkedSource(char mark) {
   static SharedDisk disk;
   static FaultyFileSystem fs(disk);

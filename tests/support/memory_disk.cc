@@ -18,7 +18,7 @@ MemoryDisk::Contents Survivor(const MemoryDisk::Node& file, MemoryDisk::Data dat
   std::string bytes = *file.durable.bytes;
   bytes.resize(latest.size());
   if (data == kTorn) std::copy_n(latest.begin(), latest.size() / 2, bytes.begin());
-  // Negative, so that it differs from every version that was written.
+  // The version is negative, so that it differs from every version that was written.
   return {std::make_shared<const std::string>(std::move(bytes)),
           -2 * file.contents.version - (data == kTorn ? 1 : 0)};
 }

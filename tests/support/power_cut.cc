@@ -13,7 +13,8 @@ using Subset = std::vector<bool>;
 constexpr size_t kMostForAllSubsets = 5;
 constexpr int kSeededSubsets = 8;
 
-// With the earlier changes to the same names, without which the chosen ones cannot be kept.
+// Returns `keep` with the earlier changes to the same names, without which its changes cannot be
+// kept.
 Subset WithPredecessors(const MemoryDisk& disk, Subset keep) {
   const std::vector<size_t>& unsynced = disk.unsynced_changes();
   for (size_t later = keep.size(); later-- > 0;) {

@@ -169,7 +169,7 @@ void TestState::Add(Random& random, const TestTensor& tensor, const std::vector<
   for (const Box& box : boxes) {
     const Dims shape = InUnits(box.shape, tensor.dtype);
     const bool dense = random.OneIn(2);
-    // Innermost first. The values in a byte keep their order.
+    // The order lists the innermost dimension first. The values in a byte keep their order.
     Dims order(shape.size());
     std::iota(order.rbegin(), order.rend(), 0);
     const int64_t first_free = pack > 1 ? 1 : 0;

@@ -7,7 +7,7 @@
 namespace shardkeep::testing {
 
 bool RandomTransfersArrive(PeerChannel& channel, int seed, Timeout timeout) {
-  // Few sizes, so that messages which overtake each other would often fit.
+  // There are few sizes, so that messages which overtake each other would often still fit.
   constexpr std::array<size_t, 8> kSizes = {0, 1, 9, 9, 32'768, 32'769, 32'769, 1'100'003};
   std::mt19937 random(seed);
   bool is_right = true;

@@ -13,7 +13,7 @@
 namespace shardkeep::testing {
 
 struct Switchboard {
-  // Transfers that wait for their other half.
+  // The sends and receives that wait for their counterparts.
   struct Line {
     std::deque<std::span<const std::byte>> sends;
     std::deque<std::span<std::byte>> receives;
@@ -23,7 +23,7 @@ struct Switchboard {
       : lines(count, std::vector<Line>(count)), changed(count), is_gone(count) {}
 
   std::mutex mutex;
-  std::vector<std::vector<Line>> lines;  // By sender, then by receiver.
+  std::vector<std::vector<Line>> lines;  // The lines, indexed by sender and then by receiver.
   std::vector<std::condition_variable> changed;
   std::vector<bool> is_gone;
   std::optional<Error> failure;

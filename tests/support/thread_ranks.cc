@@ -12,7 +12,7 @@
 namespace shardkeep::testing {
 namespace {
 
-// Where all ranks hand in a message and get everyone's.
+// A meeting point at which each rank hands in a message and gets those of all ranks.
 class Meeting {
  public:
   explicit Meeting(int count) : arriving_(count) {}
@@ -46,7 +46,8 @@ class Meeting {
     changed_.notify_all();
   }
 
-  // The same for all ranks that give the same numbers.
+  // Returns a meeting of `count` ranks, the same one for all that give the same `split` and
+  // `color`.
   std::shared_ptr<Meeting> Branch(int split, int color, int count) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<Meeting>& branch = branches_[{split, color}];
@@ -54,7 +55,7 @@ class Meeting {
     return branch;
   }
 
-  // The same for all ranks that give the same number.
+  // Returns the same switchboard to all ranks that give the same `channel`.
   std::shared_ptr<Switchboard> Board(int channel) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<Switchboard>& board = boards_[channel];
@@ -137,7 +138,7 @@ class ThreadCommunicator final : public Communicator {
  private:
   std::shared_ptr<Meeting> meeting_;
   int rank_;
-  std::stop_token ended_;  // Requested when the body of this rank ends.
+  std::stop_token ended_;  // A stop is requested when this rank's body ends.
   int splits_ = 0;
   int channels_ = 0;
 };

@@ -1,4 +1,4 @@
-"""An installed wheel in one process with h5py's HDF5 and torch's libstdc++."""
+"""Tests an installed wheel in one process with h5py's HDF5 and torch's libstdc++."""
 
 import sysconfig
 

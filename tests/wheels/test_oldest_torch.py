@@ -1,4 +1,4 @@
-"""Distributed saves and loads with the oldest supported torch."""
+"""Tests distributed saves and loads with the oldest supported torch."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ def _in_empty_directory_over_loopback(tmp_path, monkeypatch):
 
 
 def step(state, seed):
-    """The gradients are random, because this torch cannot run FSDP2's forward pass on CPUs."""
+    """Steps with random gradients, because this torch cannot run FSDP2's forward pass on CPUs."""
     torch.manual_seed(seed)
     for parameter in state["model"].parameters():
         gradient = torch.randn(parameter.shape)

@@ -1,4 +1,4 @@
-"""The manylinux wheels, in the environments that scripts/check-wheels has installed them into."""
+"""Tests the manylinux wheels in the environments that scripts/check-wheels has made for them."""
 
 import platform
 import re
@@ -43,7 +43,7 @@ def packages(prefix):
 def on_old_system(*command):
     """Runs a program with the C and C++ libraries of Red Hat Enterprise Linux 8."""
     (loader,) = GLIBC.glob("ld-linux*")
-    # Python's own search path would lead to newer ones.
+    # Python's own search path would lead to newer libraries.
     variables = {"LD_PRELOAD": f"{RUNTIME}/lib/libgcc_s.so.1:{RUNTIME}/lib/libstdc++.so.6"}
     return call(loader, "--library-path", GLIBC, *command, env=variables)
 

@@ -27,7 +27,8 @@ constexpr unsigned kWarpSize = 32;
 constexpr unsigned kMostThreads = 1024;
 constexpr size_t kStackBytes = 256 << 10;
 
-// Why a thread has stopped. A barrier is its number, which is not negative.
+// These values say why a thread has stopped. At a barrier, the value is the barrier's number, which
+// is not negative.
 constexpr int kSharing = -1;
 constexpr int kEnded = -2;
 
@@ -42,12 +43,13 @@ struct Processor {
   std::array<Thread, kMostThreads> threads;
   const std::function<void()>* body = nullptr;
   std::span<std::byte> memory;
-  // Lanes write to one while the others may still read the other.
+  // Lanes write to one of these arrays while other lanes may still read the second.
   std::array<std::array<LaneValue, kWarpSize>, 2> values = {};
   unsigned round = 0;
 };
 
-// Never destroyed: that would unwind the fibers, with an exception.
+// Returns the processor. It is never destroyed, because that would unwind the fibers with an
+// exception.
 Processor& TheProcessor() {
   static auto* const processor = new Processor;
   return *processor;
@@ -160,7 +162,7 @@ void StartCopyOf16(void* shared, const void* global) {
   if (!IsInBlockMemory(shared, 16) || reinterpret_cast<uintptr_t>(global) % 16 != 0) {
     Trap("a copy to shared memory is not aligned, or not inside it");
   }
-  std::memset(shared, 0xff, 16);  // It may land at any time.
+  std::memset(shared, 0xff, 16);  // The copy may land at any time.
   TheProcessor().threads[threadIdx.x].copies.emplace_back(shared, global);
 }
 

@@ -1,5 +1,6 @@
-// Stand-ins for cuBLASLt, written from its manual: matrices are column-major, D = alpha · op(A) ·
-// op(B) + beta · C + bias, and an algorithm serves only the alignments that it was chosen for.
+// This file has stand-ins for cuBLASLt, written from its manual: matrices are column-major, D =
+// alpha · op(A) · op(B) + beta · C + bias, and an algorithm serves only the alignments that it was
+// chosen for.
 #include <cublasLt.h>
 
 #include <array>

@@ -1,4 +1,4 @@
-// The kernels' own source, for the host.
+// This file compiles the kernels' own source for the host.
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "cuda/kernels/adam.cu"
 #include "cuda/kernels/attention.cu"

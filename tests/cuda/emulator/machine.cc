@@ -99,7 +99,7 @@ void EnqueueWork(Stream& stream, std::function<void()> work) {
 bool Advance(const Place& place) {
   Stream& stream = *place.stream;
   if (stream.done >= place.tasks) return true;
-  if (std::exchange(stream.is_running, true)) return false;  // It waits for itself.
+  if (std::exchange(stream.is_running, true)) return false;  // The stream waits for itself.
   while (stream.done < place.tasks && stream.tasks.front()()) {
     stream.tasks.pop_front();
     ++stream.done;

@@ -1,6 +1,7 @@
-// Stand-ins for NCCL, for ranks that are threads of one process. They are as strict as its manual:
-// a call holds its stream until all its ranks have reached it, a send too, so transfers that would
-// need ncclGroupStart deadlock; and a call reaches its stream only after ncclInProgress has ended.
+// This file has stand-ins for NCCL, for ranks that are threads of one process. They are as strict
+// as NCCL's manual. A call, even a send, holds its stream until all its ranks have reached it, so
+// transfers that would need ncclGroupStart deadlock. A call reaches its stream only after
+// ncclInProgress has ended.
 #include <nccl.h>
 
 #include <algorithm>
@@ -32,18 +33,18 @@ struct Call {
   }
 };
 
-// The calls that make one operation: by rank, or the sender's and the receiver's.
+// The calls that make up one operation: one for each rank, or the sender's and the receiver's.
 struct Meeting {
   std::map<int, Call> calls;
   bool is_done = false;
 };
 
-using Route = std::pair<int, int>;  // Sender and receiver.
+using Route = std::pair<int, int>;  // The ranks of the sender and the receiver.
 constexpr Route kAllRanks = {-1, -1};
 
 struct Clique {
   int size = 0;
-  std::map<int, int> devices;  // By rank.
+  std::map<int, int> devices;  // The device of each rank.
   std::set<int> aborted;
   std::set<int> finalized;
   std::map<std::pair<Route, int64_t>, std::shared_ptr<Meeting>> meetings;
@@ -54,7 +55,7 @@ std::map<int64_t, std::shared_ptr<Clique>>& Cliques() {
   return *cliques;
 }
 
-// In BF16 each hop rounds, as on a ring.
+// Adds the input of `call` to `sum`. In BF16 each addition rounds, as each hop of a ring does.
 void AddTo(std::byte* sum, const Call& call, int64_t size_bytes) {
   using shardkeep::train::WidenBf16;
   const auto add = [&]<typename T>(T* to, const auto& plus) {
@@ -97,7 +98,7 @@ void Perform(const std::map<int, Call>& calls) {
 struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<Clique> clique;
   int rank = 0;
-  std::function<bool()> in_progress;  // True once it is not.
+  std::function<bool()> in_progress;  // Returns true once the pending work has ended.
   std::map<Route, int64_t> calls_so_far;
   std::vector<Place> ends;
 };

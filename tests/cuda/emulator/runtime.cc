@@ -1,4 +1,4 @@
-// Stand-ins for the calls of the CUDA runtime that cuda/ makes.
+// This file has stand-ins for the calls of the CUDA runtime that cuda/ makes.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -20,7 +20,8 @@ namespace {
 
 constexpr cudaError_t kRefused = cudaErrorInvalidValue;
 
-// Only so much of new memory is made NaN, which keeps the large rings and workspaces cheap.
+// At most this much of a new allocation is filled with NaN, which keeps the large rings and
+// workspaces cheap.
 constexpr size_t kMostPoisonedBytes = 1 << 20;
 
 cudaError_t NewMemory(void** data, size_t size, int where) {

@@ -11,8 +11,8 @@
 namespace shardkeep::emulator {
 namespace {
 
-// The element that is a lane's value number v: its index is the sum of a stride for each of
-// lane % 4, lane / 4 and the bits of v.
+// A map from a lane's value number v to an element. The element's index is the sum of a stride for
+// each of lane % 4, lane / 4 and the bits of v.
 struct LaneLayout {
   int in_quad;
   int quad;
@@ -24,10 +24,10 @@ struct LaneLayout {
   }
 };
 
-constexpr LaneLayout kA = {32, 1, {16, 8, 128}};  // m + 16k
-constexpr LaneLayout kB = {16, 1, {8, 64}};       // n + 8k
-constexpr LaneLayout kC = {32, 1, {16, 8}};       // m + 16n
-// 8 · the lane that points to the row, plus the column.
+constexpr LaneLayout kA = {32, 1, {16, 8, 128}};  // The index is m + 16k.
+constexpr LaneLayout kB = {16, 1, {8, 64}};       // The index is n + 8k.
+constexpr LaneLayout kC = {32, 1, {16, 8}};       // The index is m + 16n.
+// The index is 8 times the lane that points to the row, plus the column.
 constexpr LaneLayout kLoaded = {2, 8, {1, 64, 128}};
 constexpr LaneLayout kLoadedTransposed = {16, 1, {8, 64, 128}};
 
@@ -49,7 +49,8 @@ uint4 LoadFourMatrices(const uint16_t* row, bool is_transposed) {
 }
 
 void MultiplyAndAdd(uint4 a, uint32_t b0, uint32_t b1, float* sum) {
-  // The lane that goes on first multiplies for all. No other warp runs until they have their parts.
+  // The first lane to continue multiplies for the whole warp. No other warp runs until all lanes
+  // have their parts.
   static std::array<float, 128> product;
   const unsigned lane = threadIdx.x % 32;
   const LaneValue* const lanes =

@@ -40,7 +40,7 @@ std::string Npy(std::string_view shape, const std::vector<int32_t>& ids) {
   return file + header + BytesOf(ids);
 }
 
-// Of one document with sequences of 4 and 6 ids.
+// Returns a Megatron index of one document with sequences of 4 and 6 ids.
 std::string MegatronIndex() {
   std::string file("MMIDIDX\0\0", 9);
   AppendScalar<uint64_t>(file, 1);
@@ -166,7 +166,7 @@ TEST_F(DatasetTest, SaysWhichHalfOfAMegatronPairIsWrong) {
 
 TEST_F(DatasetTest, FingerprintFollowsTheSamplesAndNothingElse) {
   const uint64_t first = Open(Npy("10,", Counting(10)))->fingerprint();
-  EXPECT_EQ(first, 0xDDF9216882CE75FCU);  // Checkpoints of earlier releases hold it.
+  EXPECT_EQ(first, 0xDDF9216882CE75FCU);  // Checkpoints of earlier releases hold this value.
   for (int at = 0; at < 10; ++at) {
     std::vector<int32_t> ids = Counting(10);
     ++ids[at];

@@ -18,7 +18,7 @@ namespace {
 
 using ::testing::ElementsAre;
 
-// Ids count up from 10, and each is its own label.
+// Returns a pack of sequences of `lengths`. The ids count up from 10, and each is its own label.
 TokenPack PackOfLengths(const std::vector<int>& lengths) {
   std::vector<Sample> samples;
   int32_t next = 10;
@@ -30,7 +30,7 @@ TokenPack PackOfLengths(const std::vector<int>& lengths) {
   return Pack(samples, 0).tokens;
 }
 
-// BioNeMo's example.
+// The expected shards are those of BioNeMo's example.
 TEST(ZigZagTest, GivesTheKnownShards) {
   const TokenPack whole = PackOfLengths({5, 8, 3});
   const TokenPack first = ZigZag(2).Shard(whole, 0, kProteinPad);

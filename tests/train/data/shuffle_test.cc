@@ -39,7 +39,8 @@ TEST(ShuffleTest, AllOrdersOfATinyDatasetAreEquallyLikely) {
     ASSERT_EQ(std::ssize(counts), orders);
     const double expected = double{kEpochs} / orders;
     for (const auto& [order, count] : counts) {
-      EXPECT_NEAR(count, expected, 4 * std::sqrt(expected));  // Four standard deviations.
+      // The bound is four standard deviations.
+      EXPECT_NEAR(count, expected, 4 * std::sqrt(expected));
     }
   }
 }

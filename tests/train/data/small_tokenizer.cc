@@ -13,7 +13,8 @@ std::string SmallTokenizer(std::string_view members, std::string_view model_memb
     const bool is_visible = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
     vocabulary += fmt::format(R"("\u{:04x}": {},)", is_visible ? byte : 256 + invisible++, byte);
   }
-  // Merges across every kind of boundary, so that a word cut in the wrong place changes the ids.
+  // These pairs merge across every kind of boundary, so that a word cut in the wrong place changes
+  // the ids.
   const std::vector<std::pair<std::string, std::string>> pairs = {
       {"a", "a"}, {"aa", "aa"}, {"Ġ", "a"}, {"Ġ", "Ġ"}, {"Ċ", "Ċ"}, {"Ġ", "Ċ"}, {"1", "1"},
       {"'", "l"}, {"l", "l"},   {"!", "Ċ"}, {"a", "1"}, {"l", "a"}, {"!", "!"}, {"Ġ", "!"}};

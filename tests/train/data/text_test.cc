@@ -26,7 +26,7 @@ using ::testing::SizeIs;
 using testing::Spill;
 using namespace std::string_literals;
 
-constexpr size_t kPartBytes = 64 * kKiB;  // In which text is read.
+constexpr size_t kPartBytes = 64 * kKiB;  // Text is read in parts of this size.
 
 class TextTest : public ::testing::Test {
  protected:

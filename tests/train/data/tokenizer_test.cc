@@ -82,7 +82,7 @@ TEST(TokenizerTest, HoldsBackLittleOfOneEndlessLine) {
   }
 }
 
-// In quadratic time, each of these would take many minutes.
+// Each of these words would take many minutes if the tokenizer needed quadratic time.
 TEST(TokenizerTest, CopesWithHugeWords) {
   constexpr int kParts = 1 << 18;
   const std::string json = Pipelines().back();
@@ -117,7 +117,7 @@ TEST(TokenizerTest, RefusesWhatItDoesNotImplement) {
     EXPECT_TRUE(Says(ErrorOf([&] { Encode(refused.first, {}); }), ErrorKind::kUnsupported,
                      {"tokenizer.json", refused.second, ".npy"}));
   }
-  // These look back, or mean something else to PCRE2.
+  // These patterns look back, or mean something else to PCRE2.
   for (const char* pattern : {"^a", "a$", R"(\ba)", "(?<=a)b", R"(\h)", R"(\w)", "a{1,3}+", "a{,3}",
                               "[a[b]]", "[a&&b]", "(?i:ss)", "(?m:.)", R"(\p{Han})", R"(\xE9)"}) {
     EXPECT_TRUE(Says(ErrorOf([&] { Encode(SmallTokenizer(SplitAt(pattern)), {}); }),

@@ -1,4 +1,4 @@
-// Which steps a run saves and keeps when its gradients stop being finite.
+// These tests cover which steps a run saves and keeps when its gradients stop being finite.
 #include "train/loop/divergence.h"
 
 #include <limits>
@@ -39,7 +39,8 @@ class PoisonSeries final : public Callback {
 
 class DivergenceTest : public ::testing::Test {
  protected:
-  // On two pipeline stages, of which only the second sees the cause.
+  // Trains on two pipeline stages, of which only the second has infinite gradients in the steps
+  // `bad`.
   void Train(Range bad, const Changes& changes) {
     run.With(2, "run", changes + Changes{"parallel.layout=pp=2", "train.global_batch=2"},
              [&](Trainer& trainer, const Context& context) {

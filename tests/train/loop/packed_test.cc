@@ -1,4 +1,4 @@
-// That packing and splitting sequences changes nothing that a model computes.
+// These tests check that packing and splitting sequences changes nothing that a model computes.
 #include <map>
 
 #include <gmock/gmock.h>
@@ -16,7 +16,7 @@
 namespace shardkeep::train {
 namespace {
 
-// Of one micro-batch, with dropout.
+// Returns the totals of one micro-batch of `samples`, with dropout, on `cp` ranks.
 Totals TotalsOf(const std::string& model, const std::vector<Sample>& samples, int cp = 1) {
   Totals totals;
   testing::RunRanks(cp, [&](const Context& context, int rank) {
@@ -73,7 +73,7 @@ TEST(PackedTest, RankWithNoLabelsOrOnlyPaddingGivesNoNan) {
 TEST(PackedTest, RanksShareAnEpochsTokensAndMasksWhateverTheLayout) {
   const TinyRun run(TinyEsm(2, 1), 300);
   const auto batches_of = [&](int ranks, const std::string& layout) {
-    // By sample and position, from all ranks.
+    // Each rank's map is keyed by sample and position.
     std::vector<std::map<std::pair<int64_t, int32_t>, std::pair<int32_t, int32_t>>> by_rank(ranks);
     run.With(ranks, layout,
              {"parallel.layout=" + layout, "train.global_batch=36", "data.seq_len=32"},

@@ -1,4 +1,5 @@
-// The pure parts: buckets, schedules of learning rates, and the pipeline's order.
+// These tests cover the pure parts of training: buckets, learning-rate schedules, and the
+// pipeline's order.
 #include <algorithm>
 #include <deque>
 #include <set>
@@ -85,7 +86,8 @@ TEST(PipelineScheduleTest, HasMegatronsOrder) {
   }
 }
 
-// The harshest transport: a stage does nothing else until its peer has come to the same transfer.
+// Expects the pipeline to finish under the harshest transport, in which a stage does nothing else
+// until its peer has reached the same transfer.
 void ExpectToRunThrough(const PipelineShape& shape) {
   using Kind = Action::Kind;
   std::vector<std::deque<Action>> plans;

@@ -1,4 +1,4 @@
-// What a step asks of its device, and what the buckets are made of.
+// These tests cover what a step asks of its device, and what the buckets are made of.
 #include <map>
 #include <memory>
 #include <set>
@@ -85,7 +85,7 @@ struct Rank {
     return options;
   }
 
-  // Of 8 samples, whose lengths fall from 8 by `spread`.
+  // Runs a step of 8 samples, whose lengths fall from 8 by `spread`.
   void Step(int64_t spread = 0) {
     const DeviceMesh& mesh = strategy.topology().mesh();
     const auto read = [&](int64_t i) {
@@ -100,7 +100,7 @@ struct Rank {
     strategy.FinishWithUpdate(adam, 0.1F);
   }
 
-  // Of the names that have some of their gradient in an F32 bucket.
+  // Returns the parameter names that have some of their gradient in an F32 bucket.
   std::set<std::string> Fp32Grads() const {
     std::set<std::string> names;
     for (const GradientBuckets::Bucket& bucket : strategy.buckets().buckets()) {

@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kVocabulary = 150;
 
-// Buckets are so small that parameters span several. The clipping takes effect.
+// In this run, buckets are so small that parameters span several, and gradient clipping takes
+// effect.
 constexpr const char* kRun = R"(
 model.config = "config.json"
 data = { seq_len = 24, validation_fraction = 0.1 }

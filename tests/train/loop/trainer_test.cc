@@ -1,4 +1,4 @@
-// Whole runs: that neither the layout nor a resume changes what is learnt.
+// These tests check on whole runs that neither the layout nor a resume changes what is learnt.
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
@@ -172,7 +172,7 @@ TEST(TrainerTest, ResumeOnOneLayoutChangesNoBit) {
   }
 }
 
-// What the job holds once it has resumed.
+// Saves the state that `job` holds once it has resumed, and returns the checkpoint's path.
 std::string SaveLoadedState(const TinyRun& run, int ranks, const Changes& job) {
   std::string path = run.Path("loaded");
   run.With(ranks, "moved", job, [&](Trainer& trainer, const Context& context) {
@@ -184,7 +184,7 @@ std::string SaveLoadedState(const TinyRun& run, int ranks, const Changes& job) {
 TEST(TrainerTest, RunThatMovesLoadsExactlyItsStateAndStaysOnTheCurve) {
   for (const std::string& model : {TinyGpt2(4, 4), TinyLlama(4, 1, 4)}) {
     const TinyRun run(model);
-    // Past the end of an epoch.
+    // The job runs past the end of an epoch.
     const Changes job = {"train.global_batch=12", "train.steps=6"};
     const std::vector<StepMetrics> curve = run.Train(1, "alone", job);
     int stop = 0;
@@ -205,7 +205,7 @@ TEST(TrainerTest, RunThatMovesLoadsExactlyItsStateAndStaysOnTheCurve) {
   }
 }
 
-using Job = std::pair<int, std::string>;  // Ranks and layout.
+using Job = std::pair<int, std::string>;  // The number of ranks, and the layout.
 
 void ExpectToResumeAnywhere(const std::string& model, const Job& first,
                             const std::vector<Job>& others) {
@@ -251,7 +251,7 @@ TEST(TrainerTest, MasterWeightsSurviveAChangeOfTheirForm) {
 
 TEST(TrainerTest, Bf16StaysNearTheF32Curve) {
   const TinyRun run(TinyGpt2(4, 2));
-  // bf16 has 8 bits, and the loss is about 5.
+  // bf16 has 8 bits of precision, and the loss is about 5.
   ExpectOnCurve(run.Train(4, "bf16", {"model.dtype=bf16", "parallel.layout=tp=2"}),
                 run.Train(1, "f32"), 0.03);
 }

@@ -77,7 +77,8 @@ void ExpectSameBits(Bench& bench, const AdamShard& a, const AdamShard& b) {
   }
 }
 
-// Through memory, so that no compiler fuses it with what follows.
+// Returns `x` after a trip through memory, so that no compiler fuses its computation with what
+// follows.
 float Rounded(float x) {
   const volatile float stored = x;
   return stored;
@@ -95,7 +96,7 @@ void Step(const AdamOptions& options, const AdamScalars& scalars, float decay, f
   p -= Rounded(Stepper::kRate * u);
 }
 
-// Computed from the formulas of apex's DistributedFusedAdam.
+// The known vectors were computed from the formulas of apex's DistributedFusedAdam.
 TEST(AdamTest, GivesTheKnownVectorsWhereverAnElementLies) {
   constexpr int64_t kSize = 19;
   constexpr uint32_t kKnown[2][2][3] = {
@@ -130,7 +131,7 @@ void CheckSteps(Bench& bench, Weights mode, int64_t size, bool decoupled) {
   shard.weight_decay = MakeSegments(bench, {middle, middle, size}, {0.1F, 7, 0});
   for (int step = 0; step < 2; ++step) {
     Table values = bench.Draw(1, size);
-    if (size > 0) values.values.back() = 1e-18;  // Its second moment is denormal.
+    if (size > 0) values.values.back() = 1e-18;  // This gives a denormal second moment.
     // One step has gradients that start at an odd address.
     values.values.insert(values.values.begin(), step, 0);
     const Operand grads = bench.Place({1, size + step, values.values});
@@ -196,7 +197,7 @@ TEST(AdamTest, ClipsByTheNormOfTheMeanGradient) {
 TEST(AdamTest, SumsSquaresByWeightAndSkipsWhatHasNone) {
   OnEveryDevice([](Bench& bench) {
     for (const int64_t size : {0, 1, 37, 70001}) {
-      Table values = bench.Draw(1, size, 1e25);  // Their squares are beyond F32.
+      Table values = bench.Draw(1, size, 1e25);  // The squares of these values overflow F32.
       for (int64_t i = size / 3; i < size / 2; ++i) values(0, i) = NAN;
       const Operand x = bench.Place(values);
       const Matrix sum = bench.Vector<double>(DType::kF64, {1e49});
@@ -226,7 +227,8 @@ TEST(RemainderTest, GivesTheKnownVectors) {
     if (const auto value = std::bit_cast<float>(master); !std::isnan(value))
       finite.push_back(value);
   }
-  // With no gradient and no decay, a step joins each and splits it again.
+  // With no gradient and no decay, a step only joins each weight with its remainder and splits them
+  // again.
   const State state{finite};
   OnEveryDevice([&](Bench& bench) {
     AdamShard shard = state.Upload(bench, Weights::kRemainders);

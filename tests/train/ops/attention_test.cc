@@ -14,19 +14,19 @@ struct Case {
   int64_t kv_heads = 2;
   int64_t head_size = 8;
   bool causal = true;
-  int64_t masked_keys = 0;  // So many at the start are hidden, and every fifth after them.
+  int64_t masked_keys = 0;  // This many keys at the start are hidden, and every fifth after them.
   float rate = 0;
   float scale = 0.7F;
-  std::vector<int32_t> key_lengths;  // Empty if they are the queries'.
+  std::vector<int32_t> key_lengths;  // Empty if the keys have the queries' lengths.
   int32_t leap = 0;   // The positions that each half of a sequence's queries skips first.
-  int64_t reach = 0;  // Of a bias.
+  int64_t reach = 0;  // The largest distance that the bias tells apart.
 };
 
 constexpr int64_t kFirstHead = 3;
 
 struct Sums {
   Table values;
-  Table slack = values;  // What it may cost to round each term's first factor to BF16.
+  Table slack = values;  // The error that rounding each term's first factor to BF16 may cause.
 
   void Add(int64_t row, int64_t column, double term) {
     values(row, column) += term;
@@ -115,7 +115,7 @@ class AttentionCheck {
     Expect("dq", dq, dq_, scale * scale);
     Expect("dk", dk, dk_, scale * scale);
     Expect("dv", dv, dv_, 2 * scale);
-    // Its ends each sum thousands of terms.
+    // The entries at the two ends of the bias each sum thousands of terms.
     if (bias_) bench_.Expect("bias_grad", bias_grad, bias_grad_, 8 * scale);
   }
 

@@ -20,7 +20,7 @@ void OnCuda(const std::function<void(Bench&)>& test) {
   SHARDKEEP_NEEDS_GPUS(1);
   emulator::Control* const emulator = testing::Emulator();
   for (const Bench::Layout layout : {Bench::Layout::kUnaligned, Bench::Layout::kAligned}) {
-    // A back end that turns away from its fast path would pass unnoticed.
+    // A note fails the test, or a back end that leaves its fast path would pass unnoticed.
     const auto device =
         testing::OpenGpu({.small_grids = layout == Bench::Layout::kUnaligned,
                           .on_note = [](const std::string& note) { ADD_FAILURE() << note; }});

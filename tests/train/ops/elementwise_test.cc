@@ -9,7 +9,7 @@
 namespace shardkeep::train {
 namespace {
 
-// The last two are longer than a piece of a row, and enough for several threads.
+// The last two shapes are longer than a piece of a row, and large enough for several threads.
 constexpr std::pair<int64_t, int64_t> kShapes[] = {{0, 5},  {3, 0},    {1, 1},
                                                    {5, 13}, {2, 2061}, {513, 131}};
 
@@ -20,7 +20,7 @@ TEST(ElementwiseTest, CopiesConvertsAndZeroes) {
       if (rows * columns > 4) {
         values.values[0] = NAN;
         values.values[1] = -INFINITY;
-        values.values[2] = 1 + 0x1p-8;  // Ties, one to each side.
+        values.values[2] = 1 + 0x1p-8;  // These values are ties, one to each side.
         values.values[3] = 1 + 0x3p-8;
         values.values[4] = 0x1p-130;
       }
@@ -171,7 +171,7 @@ TEST(ElementwiseTest, ScalesAllRowsAndEachByItself) {
   });
 }
 
-// Random123's kat_vectors for philox4x32 with 10 rounds.
+// The known answers are Random123's kat_vectors for philox4x32 with 10 rounds.
 TEST(PhiloxTest, GivesTheKnownAnswers) {
   EXPECT_EQ(Philox(0, {}), (PhiloxWords{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8}));
   EXPECT_EQ(Philox(~uint64_t{0}, {~0U, ~0U, ~0U, ~0U}),

@@ -102,7 +102,7 @@ TEST(MatMulTest, ProductsMatchWhenThreadsShareThem) {
       Subject::kMatMul);
 }
 
-// Sanitizers would take too long.
+// This test would take too long under sanitizers.
 TEST(LargeMatMulTest, ProductsMatchWhenWideAndDeep) {
   OnEveryDevice(
       [](Bench& bench) {

@@ -54,7 +54,8 @@ struct Loss {
   std::vector<Operand> shards;
 };
 
-// The padding is NaN.
+// Runs the loss on `logits`, which are cut into `count` parts of `width` columns and padded with
+// NaN.
 Loss RunLoss(Bench& bench, const Table& logits, const std::vector<int32_t>& labels, int64_t count,
              int64_t width, bool gradient) {
   const int64_t rows = logits.rows;
@@ -102,7 +103,8 @@ void CheckLoss(Bench& bench, int64_t rows, int64_t vocabulary, int64_t shards, i
       grads[j / width](i, j % width) = std::exp(logits(i, j)) / total - (j == labels[i] ? 1 : 0);
     }
   }
-  EXPECT_NEAR(loss.totals[0], sum, 3e-7 * static_cast<double>(rows));  // The error of exp.
+  // The bound allows for the error of exp.
+  EXPECT_NEAR(loss.totals[0], sum, 3e-7 * static_cast<double>(rows));
   EXPECT_EQ(loss.totals[1], count);
   for (int64_t i = 0; i < shards; ++i) {
     bench.Expect("logits", loss.shards[i], gradient ? grads[i] : loss.shards[i].host, 0.3);

@@ -44,7 +44,7 @@ TEST_F(FreshWeightsTest, AreNormalAndUncorrelated) {
     const double below = std::erfc(-values[i] / std::numbers::sqrt2) / 2;
     distance = std::max(distance, std::abs(below - static_cast<double>(i) / kCount));
   }
-  // Kolmogorov's bound for one sample in a thousand.
+  // This is Kolmogorov's bound, which one sample in a thousand exceeds.
   EXPECT_LT(distance, 1.95 * standard_error);
 }
 

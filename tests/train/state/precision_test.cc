@@ -37,7 +37,7 @@ class PrecisionTest : public StoredStateTest {
     return wide;
   }
 
-  // The third and fourth are ties, which a cast and a split round differently.
+  // The third and fourth values are ties, which a cast and a split round differently.
   const std::vector<uint32_t> bits = {0x3F800000, 0x3F807FFF, 0x3F808000,
                                       0xBF808000, 0x3DCCCCCD, 0x3FFFFFFF};
   const TestTensor full = Words("model.w", bits);

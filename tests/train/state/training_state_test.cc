@@ -79,7 +79,7 @@ class TrainingStateTest : public StoredStateTest {
     EXPECT_EQ(state->ReadObject("optimizer.step"), Value(step));
   }
 
-  // The same on all of two ranks.
+  // Returns the message with which two ranks both refuse `tensors` and `objects`.
   std::string Refusal(const Tensors& tensors, const Objects& objects = {}) {
     const SourcePtr source = Stored(tensors, objects);
     const Error error = RanksError(2, [&](const Context& context, int) {
@@ -89,7 +89,8 @@ class TrainingStateTest : public StoredStateTest {
     return error.what();
   }
 
-  // It must also leave the way out that it names.
+  // Returns the message that refuses the optimizer state `state`. The way out that the message
+  // names must work.
   std::string OptimizerRefusal(const Tensors& state, const Objects& objects = {}) {
     ExpectHolds(State(Weights() + state, objects, false), Weights());
     std::string message = Refusal(Weights() + state, objects);
@@ -104,7 +105,7 @@ class TrainingStateTest : public StoredStateTest {
                                         {"transformer.ln_f.weight", {4}}},
                             .tied = {{"lm_head.weight", "transformer.wte.weight"}},
                             .buffers = {"transformer.h.*.attn.bias"}};
-  Tensors own;  // Under the names of a run: each weight, and then its two moments.
+  Tensors own;  // Each weight and then its two moments, under the names that a run gives them.
   std::string notes;
 };
 
