@@ -185,7 +185,7 @@ TEST(TwoJobsTest, ExportThatMayNotOverwriteSparesASaveThatCommitsMeanwhile) {
 }
 
 // The other export exchanges its staging directory with the target, and is killed before it syncs.
-TEST(TwoJobsTest, StageIsNotRemovedBeforeItsExchangeIsDurable) {
+TEST(TwoJobsTest, StagingDirectoryIsNotRemovedBeforeItsExchangeIsDurable) {
   const MemoryDisk start =
       KilledAfter(Settled(After({}, ExportHf('A'))), ExportHf('Y'), "sync_directory", "");
   const std::string stage = start.node(start.Find(MemoryDisk::kRoot, "out")).entries.begin()->first;

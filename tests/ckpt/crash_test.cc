@@ -33,7 +33,7 @@ void Require(bool holds, const std::string& otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
 }
 
-void RequireNoDebris(FileSystem& fs, const std::string& path, Names expected = {}) {
+void RequireNoLeftovers(FileSystem& fs, const std::string& path, Names expected = {}) {
   Require(fs.List(ParentPath(path)) == Names{BaseName(path)}, "files are left over beside " + path);
   if (!IsDirectory(fs, path)) return;
   const SourcePtr source = OpenSource(path, QuietContext(fs));
@@ -55,7 +55,7 @@ Scenario Saving(MemoryDisk start, std::set<std::string> old_states) {
               [](const Context& context) {
                 // The leftovers of a first save must not make the next save ask for an overwrite.
                 SaveMarked('N', kStep, IsFile(context.fs(), JoinPath(kStep, "manifest")))(context);
-                RequireNoDebris(context.fs(), kStep);
+                RequireNoLeftovers(context.fs(), kStep);
               }};
 }
 
@@ -104,7 +104,7 @@ Scenario Pruning(MemoryDisk start) {
                   SaveMarked('C', kStep, false)(context);
                 }
                 KeepLast(1, kRun)(context);
-                RequireNoDebris(context.fs(), kStep);
+                RequireNoLeftovers(context.fs(), kStep);
               }};
 }
 
@@ -143,7 +143,7 @@ constexpr const char* kLeftBehind = "/run/step-00000009";
 // Requires that removing the abandoned steps leaves nothing but the new step, N.
 void RequireToEndOnN(const Context& context) {
   shardkeep::Prune(kRun, {.keep_last = 1}, context, {.remove_abandoned = true});
-  RequireNoDebris(context.fs(), kStep);
+  RequireNoLeftovers(context.fs(), kStep);
 }
 
 // Returns a scenario that goes back from C to A, and saves N. The save prunes A, so the run
@@ -212,7 +212,7 @@ Scenario Exporting(std::optional<Format> old, Format format) {
               [=](const Context& context) {
                 const bool overwrite = context.fs().Stat(kModel).has_value();
                 ExportMarked('N', kModel, format, overwrite, false)(context);
-                RequireNoDebris(context.fs(), kModel, others);
+                RequireNoLeftovers(context.fs(), kModel, others);
               }};
 }
 
@@ -389,7 +389,7 @@ void ExpectSyncs(const Scenario& scenario, const Names& needed, const Names& spa
 }
 
 std::string InStep(std::string_view rest) { return fmt::format("{}{}", kStep, rest); }
-std::string InStage(std::string_view rest) {
+std::string InStagingDirectory(std::string_view rest) {
   return fmt::format("/out/.shardkeep-stage-*-*{}", rest);
 }
 
@@ -437,23 +437,24 @@ TEST(DroppedSyncTest, PruneHasToSyncWhatItReliesOnAndEachStageOfARemoval) {
 
 TEST(DroppedSyncTest, NewExportNeedsEverySync) {
   for (const int ranks : {1, 3}) {
-    ExpectSyncs(NewFile(), {InStage("/export"), "/out", "/"}, {},
+    ExpectSyncs(NewFile(), {InStagingDirectory("/export"), "/out", "/"}, {},
                 ranks);  // StagingDirectory::PublishFile
     ExpectSyncs(NewHf(),
-                {InStage("/config.json"),  // WriteFile
-                 InStage("/vocab.txt"),    // ObjectFile
+                {InStagingDirectory("/config.json"),  // WriteFile
+                 InStagingDirectory("/vocab.txt"),    // ObjectFile
                  // StagingDirectory::PublishDirectory syncs this and the rest.
-                 InStage(""), "/out", "/"},
+                 InStagingDirectory(""), "/out", "/"},
                 {}, ranks);
   }
 }
 
 TEST(DroppedSyncTest, ExchangeNeedsEverySyncButOfDurableAncestors) {
-  ExpectSyncs(HfOverHf(),
-              {InStage("/logs"),  // KeptFiles::Mirror
-               InStage(""),       // StagingDirectory::ReplaceDirectory syncs this and the rest.
-               kModel, "/out"},
-              {"/"});
+  ExpectSyncs(
+      HfOverHf(),
+      {InStagingDirectory("/logs"),  // KeptFiles::Mirror
+       InStagingDirectory(""),       // StagingDirectory::ReplaceDirectory syncs this and the rest.
+       kModel, "/out"},
+      {"/"});
   ExpectSyncs(HfAfterUnsyncedExchange(), {"/out", kModel}, {"/"});  // RemoveStagingDirectories
   // KeptFiles::Rescue syncs "logs" too, in case it had to create "a" there.
   ExpectSyncs(HfBesideAWriter(), {"/out/model/logs/a"}, {"/out/model/logs", "/"});
