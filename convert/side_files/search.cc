@@ -248,8 +248,9 @@ std::vector<std::string> FindSideFiles(FileSystem& fs, const std::string& direct
 }
 
 std::string SideFileNameAt(const std::string& path) {
-  const std::string spare = std::string(kSpareDirectory) + '/';
-  return path.starts_with(spare) ? path.substr(spare.size()) : path;
+  const size_t slash = path.find('/');
+  const bool is_spare = slash != std::string::npos && path.substr(0, slash) == kSpareDirectory;
+  return is_spare ? path.substr(slash + 1) : path;
 }
 
 std::vector<std::string> PathsInCheckpoint(std::span<const std::string> names,
