@@ -32,10 +32,10 @@ class FormatTableTest : public ::testing::TestWithParam<std::string> {
          {.metadata = [](const Group&) { return Attributes{{"license", "mit"}}; }});
   }
 
-  void Write(Format format, bool overwrite = false) {
+  void Write(Format target, bool overwrite = false) {
     // The sanitizers' own memory counts as resident, so the default limit is too low for them.
     Convert(OpenSource(dir / "source", context), out, context,
-            {.format = format, .max_memory_bytes = 16 * kGiB, .overwrite = overwrite});
+            {.format = target, .max_memory_bytes = 16 * kGiB, .overwrite = overwrite});
   }
 
   bool WasNoted(std::string_view name) const { return notes.find(name) != std::string::npos; }
