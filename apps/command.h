@@ -41,7 +41,7 @@ struct Command {
   // The sentence that follows an out-of-memory error. If it is empty, the error advises
   // --max-memory where the command has that flag.
   std::string memory_advice;
-  // The command's own words for a remedy. Where it is not set or returns nothing, flags are used.
+  // The command's own words for a remedy. If it is empty or returns nothing, FlagWording is used.
   Wording wording;
   // Does the command's work, and returns the exit status.
   std::function<int(const Context&)> run;

@@ -16,7 +16,9 @@ struct CommonOptions {
   double timeout_seconds = 1e9;
 };
 
-// Runs `command`, and returns the exit status of the process.
+// Runs `command`, and returns the exit status of the process. It throws if the ranks cannot join.
+// After an interrupt, or a failure that other ranks may not share, it ends the process instead of
+// returning.
 int Run(const Command& command, const CommonOptions& options);
 
 // Prints `message` as an error on standard error, and returns kExitError.

@@ -26,7 +26,7 @@ struct Options {
   std::vector<std::string> changes;
 };
 
-// Returns the key of the configuration that stands for `option`, or "" if there is none.
+// Returns the configuration key that corresponds to `option`, or "" if there is none.
 std::string_view KeyOf(Option option) {
   switch (option) {
     case Option::kBest:
@@ -42,7 +42,8 @@ std::string_view KeyOf(Option option) {
   }
 }
 
-// Words `remedy` with the keys of the configuration, or returns nothing if a key is lacking.
+// Words `remedy` with the keys of the configuration, or returns nothing if one of its options has
+// no key.
 std::optional<std::string> KeyWording(const Remedy& remedy) {
   if (remedy.needs_conversion) {
     return FlagWording(remedy, {}).value_or("") + ", and give the result as model.from";
@@ -131,7 +132,7 @@ class ProgressLines final : public train::Callback {
   const train::Trainer& trainer_;
   int64_t skipped_ = 0;
   double pace_ = 0;  // A moving average of the seconds for one step.
-  // These are sums over the steps since the last printed line.
+  // The sums over the steps since the last printed line.
   int64_t tokens_ = 0;
   int64_t cropped_ = 0;
   double seconds_ = 0;

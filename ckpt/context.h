@@ -14,8 +14,8 @@
 
 namespace shardkeep {
 
-// Every operation takes a Context. The default is one process on the local file system. A call that
-// is "collective" must be made by all ranks of the communicator, in the same order.
+// The default Context is one process on the local file system. A call that is "collective" must be
+// made by all ranks of the communicator, in the same order.
 struct Context {
   // The ranks of the job, or null for this process alone. It is borrowed.
   Communicator* communicator = nullptr;
@@ -26,7 +26,7 @@ struct Context {
   // The longest time that a rank waits for the others, which may still be writing.
   Timeout timeout = std::chrono::minutes(30);
   ProgressCallback progress;
-  // This receives notes and warnings. If it is empty, they go to standard error.
+  // The callback for notes and warnings. If it is empty, they go to standard error.
   std::function<void(const shardkeep::Note&)> on_note;
 
   FileSystem& fs() const { return file_system != nullptr ? *file_system : LocalFileSystem(); }

@@ -47,9 +47,8 @@ struct Difference {
   Kind kind = Kind::kValues;
   std::string detail;  // A description of the difference, for people.
 
-  // Where the values of a tensor differ, these are the number that differ and the largest
-  // difference. The latter is infinite where only one side is NaN, and zero where only the bits
-  // differ, as between 0 and -0.
+  // The number of a tensor's values that differ, and their largest difference. The latter is
+  // infinite where only one side is NaN, and zero where only the bits differ, as between 0 and -0.
   int64_t count = 0;
   double max_difference = 0;
 };

@@ -43,7 +43,7 @@ struct Retention {
 // steps are removed.
 enum class PruneCheck : uint8_t {
   kNone,
-  kNewest,  // Only the newest is verified, and only if a step is to be removed.
+  kNewest,  // The newest step and the best one are verified, but only if a step is to be removed.
   kAll,
 };
 
@@ -58,7 +58,7 @@ struct PruneOptions {
   std::vector<int64_t> damaged;
   // Whether to remove abandoned steps too, provided that the run has a complete step.
   bool remove_abandoned = false;
-  // A step that stays whatever its age.
+  // A step that is kept regardless of its age.
   std::optional<int64_t> spared;
   // A cache, which is borrowed. If it is set, it keeps the metrics of steps from one prune to the
   // next. No step is removed because of the cache alone.

@@ -57,13 +57,13 @@ struct StepInfo {
   std::set<uint64_t> save_ids;
   SavedSteps abandons;  // The saves that the step's manifest lists as abandoned.
   std::optional<double> metric;
-  BestRule best_rule;  // The job that saved the step had this rule.
+  BestRule best_rule;  // The rule of the job that saved the step.
 
   // Returns whether the step was saved under another number than its directory has.
   bool is_misnumbered() const { return stored_step.value_or(step) != step; }
 };
 
-// Returns the steps that have a directory in `run`, complete or not, in ascending order.
+// Returns the steps that have an entry in `run`, complete or not, in ascending order.
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run);
 
 // Throws Error (kInvalidArgument) if `run` is a URL, a file or a single checkpoint. It need not

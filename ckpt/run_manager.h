@@ -57,7 +57,8 @@ class RunManager {
   std::string StepPath(int64_t step) const;
 
   // Returns the newest complete step, without reading its tensors, or nothing if no save has
-  // finished.
+  // finished. Throws Error (kCorrupt) if saves have finished but none is complete, and also throws
+  // if a newer step is unreadable or the step was saved under another number.
   std::optional<int64_t> Latest() const;
 
   // Returns the complete steps in ascending order, after waiting for the save in flight. It leaves
@@ -123,7 +124,7 @@ class RunManager {
   // to be bad, and returns them. The job then has to resume before it saves again.
   std::vector<int64_t> AbandonAfter(int64_t step);
 
-  // Returns once no save is in flight.
+  // Returns once no save is in flight. It throws as Saver::Wait does.
   void Wait() { saver_.Wait(); }
 
   // Returns true on all ranks once any has received SIGTERM or SIGUSR1, and from then on. The first
@@ -143,7 +144,7 @@ class RunManager {
   std::unique_ptr<RunTracker> tracker_;
   std::unique_ptr<StopSignals> stop_signals_;
   bool should_stop_ = false;
-  Saver saver_;  // This is destroyed first, and waits for a save that still uses `tracker_`.
+  Saver saver_;  // The saver is destroyed first, and waits for a save that still uses `tracker_`.
 };
 
 }  // namespace shardkeep

@@ -49,23 +49,23 @@ struct SaveOptions {
   // makes no copy, so it ignores this field, `copy_at_once` and `find_changed`.
   bool background_copy = false;
 
-  // With `background_copy`, this returns true for the tensors that change sooner, such as running
-  // statistics. SaveAsync copies them before it returns, as it always does with objects.
+  // With `background_copy`, a predicate that selects the tensors that change sooner, such as
+  // running statistics. SaveAsync copies them before it returns, as it always does with objects.
   std::function<bool(const std::string& name)> copy_at_once;
 
   // The step's number. It is recorded in the checkpoint, so that a resume notices a step's
   // directory that was renamed.
   std::optional<int64_t> step;
 
-  // This is called on every rank once the checkpoint is on disk, before the save counts as
+  // A callback that runs on every rank once the checkpoint is on disk, before the save counts as
   // finished. SaveAsync calls it in the background. Give it on all ranks or on none. It must not
   // use the Saver. If it throws on any rank, Save or SaveHandle::Wait throws on all.
   std::function<void()> after_commit;
 
   MetadataMaker metadata;
 
-  // Further entries for the manifest, such as the list of steps that a RunManager abandons with
-  // this save. Only those of rank 0 are stored.
+  // Extra entries for the manifest, such as the list of steps that a RunManager abandons with this
+  // save. Only those of rank 0 are stored.
   Attributes extensions;
 
   // With `background_copy`, the save fails if a spot check shows that a tensor on the host was
@@ -78,8 +78,8 @@ struct SaveOptions {
   // the same value, or the save fails. NaN is stored, but is never the best.
   std::optional<double> metric;
 
-  // This is called on every rank with the report that Save or SaveHandle::Wait is about to return.
-  // SaveAsync calls it in the background. It must neither throw nor use the Saver.
+  // A callback that runs on every rank with the report that Save or SaveHandle::Wait is about to
+  // return. SaveAsync calls it in the background. It must neither throw nor use the Saver.
   std::function<void(const SaveReport&)> on_saved;
 
   // Seconds that the caller has already spent on this save, for example on describing the state.

@@ -85,7 +85,8 @@ class Saver {
   SaveHandle SaveAsync(const StateDict& state, const std::string& path,
                        const SaveOptions& options = {});
 
-  // Returns once no save is in flight.
+  // Returns once no save is in flight. If the last save failed, it throws that error on all ranks,
+  // unless SaveHandle::Wait has already thrown it on every rank.
   void Wait();
 
  private:

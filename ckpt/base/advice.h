@@ -1,4 +1,4 @@
-// Turns remedies into sentences, in the words of whichever front end the user has in hand.
+// Turns remedies into sentences, in the words of the front end that the user has called.
 #pragma once
 
 #include <functional>

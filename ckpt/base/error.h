@@ -13,7 +13,7 @@
 namespace shardkeep {
 
 enum class ErrorKind : uint8_t {
-  kInvalidArgument,   // The request cannot be met as it stands.
+  kInvalidArgument,   // The request is not valid.
   kNotFound,          // There is no such path, tensor or object.
   kAlreadyExists,     // The target is taken.
   kPermissionDenied,  // Access was refused, or the file system is read-only.
@@ -74,7 +74,8 @@ struct Remedy {
   bool needs_conversion = false;
 };
 
-// The one exception type. Code branches on `kind()` and `remedies()`, and people read `what()`.
+// The library's exception for all failures but a lack of memory and internal errors. Code branches
+// on `kind()` and `remedies()`, and people read `what()`.
 class Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message, std::vector<Remedy> remedies = {});

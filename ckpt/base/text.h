@@ -43,7 +43,7 @@ std::string Hex(uint64_t value);
 // otherwise.
 std::optional<int64_t> ParseDecimal(std::string_view text);
 
-// Returns `sentence` without its full stop, so that it can stand inside another sentence.
+// Returns `sentence` without its full stop, for use inside another sentence.
 std::string_view AsClause(std::string_view sentence);
 
 // Returns whether `a` comes before `b` as people sort names, with "layer.2" before "layer.10".

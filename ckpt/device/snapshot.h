@@ -19,9 +19,10 @@ struct TypedPiece {
   const Piece* piece = nullptr;
   bool is_snapshot = false;  // Whether the memory is a copy already, so that it needs no other.
   DeviceMemory* device = nullptr;  // The device that holds the memory, or null for the host.
-  // If the piece is a copy of device memory, this is the DigestTerm of the original.
+  // The DigestTerm of the original, if the piece is a copy of device memory.
   std::optional<uint64_t> device_term;
-  // If the piece is copied in the background, this is its SpotChecksum at the start of the save.
+  // The piece's SpotChecksum at the start of the save, if it is on the host and copied in the
+  // background.
   std::optional<uint64_t> spot_checksum;
 };
 
@@ -42,8 +43,8 @@ class Snapshot {
     uint64_t value = 0;
   };
 
-  // Copies `pieces` and returns the copies, which are valid until the next call. `terms` is empty,
-  // or has one entry for each piece.
+  // Copies `pieces` and returns the copies, which are valid until the next call. A piece with
+  // `is_snapshot` is returned as it is. `terms` is empty, or has one entry for each piece.
   std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads,
                           std::span<Term> terms = {});
 

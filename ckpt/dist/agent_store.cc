@@ -7,7 +7,7 @@
 namespace shardkeep {
 namespace {
 
-// These numbers are those of torch/csrc/distributed/c10d/TCPStoreBackend.hpp.
+// The numbers come from torch/csrc/distributed/c10d/TCPStoreBackend.hpp.
 constexpr uint32_t kValidationMagic = 0x3C85F7CE;
 enum class Query : uint8_t { kValidate = 0, kSet = 1, kCompareSet = 2, kWait = 6, kDeleteKey = 8 };
 

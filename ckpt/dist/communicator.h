@@ -11,7 +11,7 @@
 
 namespace shardkeep {
 
-class PeerChannel;  // It is defined in ckpt/dist/peer_channel.h.
+class PeerChannel;  // Its definition is in ckpt/dist/peer_channel.h.
 
 using Timeout = std::chrono::milliseconds;
 
@@ -51,9 +51,9 @@ class Communicator {
     return Split(0, rank(), timeout);
   }
 
-  // Returns a channel for transfers between pairs of these ranks, which any thread can use. Throws
-  // Error (kUnsupported) if that is not safe, as the default does unless there is only one rank.
-  // All ranks must call this together.
+  // Returns a channel for transfers between pairs of these ranks, which one thread at a time can
+  // use. Throws Error (kUnsupported) if that is not safe, as the default does unless there is only
+  // one rank. All ranks must call this together.
   virtual std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout);
 };
 

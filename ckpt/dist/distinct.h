@@ -20,9 +20,9 @@ struct Distinct {
 // Gathers every rank's `message`. Only rank 0 gets the result. All ranks must call this together.
 Distinct GatherDistinct(std::string message, const Group& group);
 
-// These are the two steps of GatherDistinct that need no communication. Each rank first sends the
-// fingerprint of its message. Rank 0 numbers the fingerprints, which fills all of a Distinct except
-// `messages`.
+// FingerprintOf and NumberFingerprints are the two steps of GatherDistinct that need no
+// communication. Each rank first sends the fingerprint of its message. Rank 0 numbers the
+// fingerprints, which fills all of a Distinct except `messages`.
 std::string FingerprintOf(std::string_view message);
 Distinct NumberFingerprints(std::span<const std::string> fingerprints);
 

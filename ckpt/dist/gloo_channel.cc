@@ -104,7 +104,7 @@ class PeerConnection {
     memory_->abortWaitSend();
   }
 
-  // Gloo touches no memory after this. What was sent still arrives.
+  // Closes the connection, after which Gloo touches no memory. What was sent still arrives.
   void Close() { context_->getPair(peer_).reset(); }
 
  private:

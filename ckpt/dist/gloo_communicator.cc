@@ -129,7 +129,7 @@ class GlooCommunicator final : public Communicator {
 
   std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override {
     const Deadline deadline(timeout);
-    // This is a barrier, so that no rank listens before all are here.
+    // The barrier ensures that no rank listens before all are here.
     tree_.Combine(Tag(Call::kChannel), {}, Concatenate, false, deadline);
     std::vector<int> members(size());
     std::iota(members.begin(), members.end(), 0);

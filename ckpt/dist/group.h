@@ -12,11 +12,11 @@
 namespace shardkeep {
 
 template <typename T>
-struct Archived;  // It is defined in ckpt/base/archive.h.
+struct Archived;  // Its definition is in ckpt/base/archive.h.
 
 // Each method is collective, and either succeeds on every rank or fails with the same Error on
-// every rank. Whatever can throw belongs inside a step, or one rank would leave the others waiting.
-// Steps do not nest.
+// every rank. Only a failure of the communicator, such as a time-out, may differ by rank. Whatever
+// can throw belongs inside a step, or one rank would leave the others waiting. Steps do not nest.
 class Group {
  public:
   Group(Communicator& communicator, Timeout timeout)

@@ -12,7 +12,7 @@
 namespace shardkeep {
 namespace {
 
-// This is time enough for rank 0's message to reach every rank.
+// Enough time for rank 0's message to reach every rank.
 constexpr Timeout kNewsDelay(500);
 
 std::string DescribeReset(const RankConnection& connection) {

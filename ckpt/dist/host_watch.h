@@ -62,7 +62,7 @@ class HostWatch {
 
   std::chrono::seconds host_timeout_;
   std::vector<RankConnection> connections_;
-  std::string message_;  // This is written once, before `lost_` is set.
+  std::string message_;  // The message is written once, before `lost_` is set.
   std::stop_source lost_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -219,7 +219,7 @@ std::optional<Launch> FromMpiLauncher(const Variables& variables) {
     launch = Place(variables, Launcher::kMpi, "mpirun", "OMPI_COMM_WORLD_RANK",
                    "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
   } else if (variables.Has("PMI_RANK") && variables.Has("MPI_LOCALRANKID")) {
-    // This is MPICH's mpiexec, even if it runs within another launcher.
+    // The launcher is MPICH's mpiexec, even if it runs within another launcher.
     launch = Place(variables, Launcher::kMpi, "mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
   } else if (variables.Has("PMIX_RANK")) {
     const std::string_view space = variables.Text("PMIX_NAMESPACE");

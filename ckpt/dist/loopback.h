@@ -9,7 +9,8 @@
 namespace shardkeep {
 
 // Returns sentences that name the cause and the cure if the address of rank 0 is a loopback address
-// on this host, and the job may have other hosts. Only the resolver's own time-outs apply.
+// on this host, and the job may have other hosts. Returns nothing otherwise. Only the resolver's
+// own time-outs apply.
 std::optional<std::string> LoopbackAdvice(const Launch& launch);
 
 }  // namespace shardkeep

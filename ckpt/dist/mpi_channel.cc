@@ -1,6 +1,7 @@
 // The two ends of a transfer first tell each other its size, the receiver after it has posted its
 // receive. MPI cannot withdraw a send, so none is started that a peer could take up much later,
-// when the memory has gone. The ends also learn when the data flows, and polling pays.
+// when the memory has gone. Both ends also learn when data is flowing, which is when busy polling
+// is worthwhile.
 #include "ckpt/dist/mpi_channel.h"
 
 #include <algorithm>
@@ -21,8 +22,8 @@ using Clock = Deadline::Clock;
 using mpi::Check;
 using std::chrono::microseconds;
 
-constexpr int kOfferTag = 0;  // This message holds the size that the sender offers.
-constexpr int kReadyTag = 1;  // This message holds the size that the receiver expects.
+constexpr int kOfferTag = 0;  // Tags the size that the sender offers.
+constexpr int kReadyTag = 1;  // Tags the size that the receiver expects.
 constexpr int kDataTag = 2;
 // A rank that gives up sends this farewell, with the number of transfers that it has finished.
 constexpr int kFarewellTag = 3;
@@ -288,7 +289,7 @@ class MpiChannel final : public PeerChannel {
   std::shared_ptr<void> owner_;
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::atomic<bool> cancelled_ = false;
-  // This is null once the channel is abandoned.
+  // `notes_` is null once the channel is abandoned.
   std::unique_ptr<Notes> notes_ = std::make_unique<Notes>();
   // The first request receives farewells, and stays from one call to the next.
   std::vector<MPI_Request> requests_ = {MPI_REQUEST_NULL};

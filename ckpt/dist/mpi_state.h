@@ -10,11 +10,12 @@
 
 namespace shardkeep::mpi {
 
-// This is set by a time-out on any communicator. Freeing a communicator or finalizing MPI could
-// then wait for the rank that is missing, whereas exiting without either ends the job.
+// Whether any communicator or channel has timed out or lost a peer. Freeing a communicator or
+// finalizing MPI could then wait for the rank that is missing, whereas exiting without either ends
+// the job.
 inline std::atomic<bool> lost_touch = false;
 
-// This is set when a transfer could be neither finished nor cancelled. Any call that lets MPI make
+// Whether some transfer could be neither finished nor cancelled. Any call that lets MPI make
 // progress could then resume that transfer, in memory that has been freed.
 inline std::atomic<bool> stranded = false;
 

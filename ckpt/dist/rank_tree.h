@@ -36,9 +36,9 @@ class RankTree {
            const std::function<RankMessages(const RankMessages&)>& exchange,
            const Deadline& deadline);
 
-  // Merges the `parts` of all ranks, in their order. Rank 0 gets the result, and the others get it
-  // if `share` is set, or else nothing. No rank returns before all have made the call, and all must
-  // give the same `tag`. All ranks must call this together.
+  // Merges the `parts` of all ranks, in the order of the ranks. Rank 0 gets the result, and the
+  // others get it if `share` is set, or else nothing. No rank returns before all have made the
+  // call, and all must give the same `tag`. All ranks must call this together.
   Parts Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
                 const Deadline& deadline);
 

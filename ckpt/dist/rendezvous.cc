@@ -218,8 +218,8 @@ void Rendezvous::Admit(const Socket& listener, uint64_t token) {
   std::list<Caller> callers;
   int missing = launch_.world_size - 1;
   peers_.resize(launch_.world_size);
-  // This becomes the deadline of the rank that gives up first, so that it learns which ranks are
-  // missing.
+  // The deadline shrinks to that of the rank that gives up first, which must still be told which
+  // ranks are missing.
   Deadline deadline = deadline_;
 
   const auto admit = [&](Socket socket, const Hello& hello) {

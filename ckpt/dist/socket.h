@@ -43,7 +43,8 @@ std::chrono::seconds ProbeInterval(std::chrono::seconds limit);
 void ProbeConnectionsFrom(const Endpoint& local, std::chrono::seconds limit);
 
 // A TCP socket. Methods throw an Error whose message is only the cause: kTimeout when the deadline
-// passes, kNotFound if the other host is silent or cannot be reached, and kIo otherwise.
+// passes, kNotFound if the other host is silent or cannot be reached, kAlreadyExists if the address
+// is in use, and kIo otherwise.
 class Socket {
  public:
   enum class State : uint8_t {

@@ -9,7 +9,8 @@
 namespace shardkeep {
 namespace {
 
-// Shorter runs fill too few whole cache lines to be worth sending past the cache.
+// Contiguous runs shorter than this fill too few whole cache lines to gain from non-temporal
+// stores.
 constexpr int64_t kLongRunBytes = 256;
 
 Range PositionsIn(const TransferPart& part, Range bytes) {

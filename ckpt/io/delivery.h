@@ -33,8 +33,8 @@ class Delivery {
   ~Delivery() { FinishCopies(); }
 
   // Checks the bytes of `step`, which are at `data`, and copies them to where they are wanted,
-  // unless they are there already. Throws Error (kCorrupt), naming the file and the tensor, if a
-  // checksum does not match.
+  // unless they are there already. Without checksums in the extent it only copies. Throws Error
+  // (kCorrupt), naming the file and the tensor, if a checksum does not match.
   void Deliver(const ReadStep& step, const std::byte* data);
 
  private:

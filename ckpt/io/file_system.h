@@ -52,8 +52,8 @@ class ReadableFile {
   // Reads into `out` from `offset` on. Returns the number of bytes read, which is less than asked
   // only at the end of the file.
   virtual int64_t Read(int64_t offset, MutableByteSpan out) const = 0;
-  // Reads as Read does, but bypasses the page cache. `offset` and the address and size of `out`
-  // must be aligned to kDirectAlignment.
+  // Reads as Read does, but bypasses the page cache where the file system allows. `offset` and the
+  // address and size of `out` must be aligned to kDirectAlignment.
   virtual int64_t ReadDirect(int64_t offset, MutableByteSpan out) const = 0;
 
   // Returns true if the file has been written or truncated since it was opened.
@@ -99,9 +99,9 @@ enum class RenameMode : uint8_t {
   kExchange,
 };
 
-// All file access goes through this, so that tests can substitute one that fails. Methods are safe
-// from any thread and throw Error with the path in its message. A change to a directory is durable
-// only after SyncDirectory.
+// The engine reaches files through a FileSystem, so that tests can substitute one that fails.
+// Methods are safe from any thread and throw Error with the path in its message. A change to a
+// directory is durable only after SyncDirectory.
 class FileSystem {
  public:
   virtual ~FileSystem() = default;

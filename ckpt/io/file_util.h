@@ -16,7 +16,7 @@ void ReadExactly(const ReadableFile& file, int64_t offset, MutableByteSpan out);
 Range AlignedRange(Range range);
 
 // Reads AlignedRange(range) past the page cache into `buffer`, which is aligned too, and returns
-// where `range` begins in it. Throws Error (kCorrupt) if the file ends before `range` does.
+// where `range` begins in it. It throws as ReadExactly does if the file ends before `range` does.
 std::byte* ReadDirectRange(const ReadableFile& file, Range range, std::byte* buffer);
 
 std::string ReadRange(const ReadableFile& file, Range range, bool bypass_cache = false);

@@ -32,7 +32,8 @@ void AwaitTickAfter(int64_t stamp_ns) {
   int64_t tick_ns = 1;
   if (stamp_ns % kSecondNs == 0)
     tick_ns = stamp_ns % (2 * kSecondNs) == 0 ? 2 * kSecondNs : kSecondNs;
-  // A stamp that lies further ahead is from another host's clock, which cannot be waited for.
+  // A timestamp that is more than this far in the future is from another host's clock, which cannot
+  // be waited for.
   constexpr int64_t kLongestLeadNs = 20'000'000;
   for (int64_t now = CoarseNowNs(); stamp_ns <= now + kLongestLeadNs && stamp_ns > now - tick_ns;
        now = CoarseNowNs()) {

@@ -13,7 +13,8 @@
 namespace shardkeep {
 
 // Returns false if the file was written or replaced between `before` and `now`, even if the writer
-// set its modification time back. A new hard link, owner or mode does not count.
+// set its modification time back. A new hard link, owner or mode does not count as a change, and
+// hides a write that kept the size and the modification time.
 bool IsUnchanged(const FileInfo& before, const FileInfo& now);
 
 // Throws Error (kReplaced) if `file` has been written since it was opened.
@@ -48,7 +49,7 @@ class FileWatch {
   };
 
   FileSystem& fs_;
-  mutable std::mutex mutex_;  // This guards `files_` and `unconfirmed_`.
+  mutable std::mutex mutex_;  // The mutex guards `files_` and `unconfirmed_`.
   std::vector<File> files_;
   std::set<size_t> unconfirmed_;
 };

@@ -156,7 +156,8 @@ class Local final : public FileSystem {
     boost::system::error_code error;
     bfs::path rest;  // The end of the path, which does not exist.
     bfs::path real = path;
-    // This asks for the working directory only if it must, because an export may have replaced it.
+    // The working directory is looked up only for a relative path, because an export may have
+    // replaced it.
     if (real.is_relative()) real = bfs::current_path(error) / real;
     Check(error, "resolve", path);
     bfs::path existing;

@@ -15,7 +15,7 @@ thread_local std::atomic<size_t> guarded_bytes = 0;
 struct sigaction earlier_bus_action = {};
 
 void OnBusError(int signal_number, siginfo_t* info, void* /*context*/) {
-  const bool is_fault = info->si_code > 0;  // If this is false, a process has sent the signal.
+  const bool is_fault = info->si_code > 0;  // Otherwise a process has sent the signal.
   const uintptr_t offset = reinterpret_cast<uintptr_t>(info->si_addr) -
                            reinterpret_cast<uintptr_t>(guarded_start.load());
   if (is_fault && offset < guarded_bytes &&

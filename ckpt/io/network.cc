@@ -16,7 +16,7 @@ void ForEachFile(int64_t file_count, const std::function<void(int64_t)>& task) {
 
 bool AwaitVisible(std::chrono::milliseconds timeout, const std::function<bool()>& look) {
   using std::chrono::milliseconds;
-  // This is twice the longest time that NFS caches a directory by default.
+  // Two minutes is twice the longest time that NFS caches a directory by default.
   constexpr milliseconds kLongestDelay = std::chrono::minutes(2);
   const auto deadline = std::chrono::steady_clock::now() + std::min(timeout / 2, kLongestDelay);
   for (milliseconds pause(1); !look(); pause = std::min(2 * pause, milliseconds(500))) {

@@ -13,7 +13,8 @@ namespace shardkeep {
 void ForEachFile(int64_t file_count, const std::function<void(int64_t)>& task);
 
 // Repeats `look`, with growing pauses, until it returns true. Gives up and returns false after two
-// minutes, or after half of `timeout`, so that other ranks are still waiting to hear the reason.
+// minutes, or after half of `timeout` if that is sooner, so that other ranks are still waiting to
+// hear the reason.
 bool AwaitVisible(std::chrono::milliseconds timeout, const std::function<bool()>& look);
 
 }  // namespace shardkeep

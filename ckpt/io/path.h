@@ -13,8 +13,8 @@ std::string JoinPath(std::string_view directory, std::string_view name);
 std::string ParentPath(std::string_view path);
 std::string BaseName(std::string_view path);
 
-// Returns `path` without "." and redundant slashes. ".." stays, since a symbolic link may stand
-// before it.
+// Returns `path` without "." and redundant slashes. ".." stays, since a symbolic link may precede
+// it.
 std::string PlainPath(std::string_view path);
 
 // Returns whether joining `name` to a directory cannot lead out of it: it is relative, and has no

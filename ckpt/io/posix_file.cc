@@ -67,7 +67,7 @@ class Mapping {
   // Reads all pages in at once, and returns the bytes. A failing disk or a short file then gives
   // null here, and not a SIGBUS later. Kernels before 5.14 cannot do this, and give null too.
   const std::byte* Populate() const {
-    constexpr int kPopulateRead = 22;  // This is MADV_POPULATE_READ, which older headers lack.
+    constexpr int kPopulateRead = 22;  // The value of MADV_POPULATE_READ, which older headers lack.
     if (start_ == MAP_FAILED ||
         madvise(At(FirstPage()), bytes_.end - FirstPage(), kPopulateRead) != 0) {
       return nullptr;
@@ -90,8 +90,8 @@ class Mapping {
   void* start_;
 };
 
-// Returns whether `fd` is on a local file system. On any other, another host that removes the file
-// can take mapped pages away.
+// Returns whether `fd` is on one of the common local file systems. On a network file system,
+// another host that removes the file can take mapped pages away.
 bool IsOnLocalDisk(int fd) {
   constexpr std::array<uint32_t, 5> kLocal = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
                                               TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};

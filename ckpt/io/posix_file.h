@@ -15,7 +15,7 @@ namespace shardkeep {
 // <advice>".
 [[noreturn]] void FailWithErrno(int error_number, std::string_view action, const std::string& path);
 
-// Owns a file descriptor, where -1 stands for none.
+// Owns a file descriptor, or -1 for none.
 class Descriptor {
  public:
   explicit Descriptor(int fd) : fd_(fd) {}

@@ -39,8 +39,8 @@ class StagingDirectory {
   void PublishDirectory();
 
   // Exchanges the staging directory with the target directory. The target's entries stay, even
-  // those that are written meanwhile, unless `is_replaced` returns true for them. The entries of
-  // the subdirectories `merged` are judged one by one too, by their paths from the target.
+  // those that are written meanwhile, unless `is_replaced` returns true for them. `is_replaced` is
+  // also asked about each entry of the subdirectories `merged`, by its path relative to the target.
   void ReplaceDirectory(const std::function<bool(const std::string& name)>& is_replaced,
                         const std::set<std::string>& merged = {});
 
@@ -53,8 +53,8 @@ class StagingDirectory {
   bool remove_at_end_ = true;
 };
 
-// Replaces `file` by `directory`, which stands beside it, in one step. If the file system cannot do
-// that, it leaves both and throws Error (kUnsupported).
+// Replaces `file` by `directory`, which has the same parent, in one step. If the file system cannot
+// do that, it leaves both and throws Error (kUnsupported).
 void ReplaceFileByDirectory(FileSystem& fs, const std::string& file, const std::string& directory);
 
 // Removes the staging directories of earlier exports to `target`.

@@ -16,7 +16,8 @@ namespace {
 // Bytes are checked and scattered in steps that are still in the L2 cache from being copied.
 constexpr int64_t kStepBytes = 256 * kKiB;
 
-// A load larger than this gains nothing from the processor's cache, so it is written past it.
+// A load larger than this gains nothing from the processor's cache, so its checksummed bytes are
+// copied with non-temporal stores where the processor allows.
 constexpr int64_t kLargeLoadBytes = 8 * kMiB;
 
 std::vector<ReadStep> StepsOf(const ReadTask& task) {

@@ -24,7 +24,8 @@ class TransferReader {
       : files_(std::move(open)), observe_(std::move(observe)) {}
 
   // Carries out `transfers`. Throws Error (kCorrupt), naming the file and the tensor, if a checksum
-  // does not match, and kReplaced if a file has been written since it was opened.
+  // does not match, and kReplaced if a file has been written since it was opened. Bytes that match
+  // their checksums are accepted even then.
   void Run(std::span<const Transfer> transfers, const ReadOptions& options);
 
   FileCache& files() { return files_; }

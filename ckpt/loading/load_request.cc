@@ -205,7 +205,7 @@ void LoadRequest::MatchAlias(const std::string& name, const std::string& target)
   const std::optional<size_t> target_number = NumberOf(tensor_entries_, target);
   const std::optional<size_t> number = NumberOf(tensor_entries_, name);
   if (!target_number) missing_.insert(target);
-  // This makes the target unexpected unless some rank asks for it.
+  // Adding its first component makes the target unexpected unless some rank asks for it.
   components_.emplace(FirstComponent(target));
   if (!number || !target_number || !options_.Selects(name)) return;
   Claim(tensor_entries_, name, false);

@@ -28,7 +28,7 @@ class Loader {
 
   StateDict& state_;
   SourcePtr requested_;  // The caller's source, with this rank's own copies where they differ.
-  // `requested_`, but with the first copy of each value of which not all ranks have their own.
+  // `requested_`, but with the first copy of each value for which some rank has no copy of its own.
   SourcePtr source_;
   const Context& context_;
   std::optional<LoadRequest> request_;

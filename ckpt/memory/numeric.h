@@ -12,7 +12,7 @@ namespace shardkeep {
 // Returns the bits of element `index` of `data`. Packed dtypes fill each byte from its lowest bit.
 uint64_t ElementBits(DType dtype, const std::byte* data, int64_t index);
 
-// Returns the exact value that `bits` stand for, in any dtype but C64.
+// Returns the exact value that `bits` encode, in any dtype but C64.
 long double ValueOfBits(DType dtype, uint64_t bits);
 
 // Returns the bits of `value` in `dtype`, which is F16, BF16, F32 or F64. It rounds to nearest,

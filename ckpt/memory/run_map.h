@@ -64,7 +64,7 @@ class RunMap {
  private:
   struct Cursor {
     std::array<int64_t, kMaxDimensions> index;
-    int64_t from;  // The offsets at which the current run starts are `from` and `to`.
+    int64_t from;  // `from` and `to` are the offsets at which the current run starts.
     int64_t to;
     int64_t skip;  // The cursor's distance from the start of the current run.
   };

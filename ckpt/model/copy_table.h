@@ -36,8 +36,9 @@ struct CopyTable {
   int64_t rank_count = 0;  // The number of ranks that saved.
   std::map<std::string, std::vector<DifferingBox>> tensors;
   std::map<std::string, CopyHolders> objects;
-  // Each element sums the LayoutTerms of all ranks' boxes of one tensor of the checkpoint. A whole
-  // tensor fits any layout, so only the other tensors can show that the layout has changed.
+  // Each element sums the LayoutTerms of all ranks' boxes of one tensor of the checkpoint. A tensor
+  // that ranks hold whole fits any layout, so only sharded tensors can show that the layout has
+  // changed.
   std::vector<uint64_t> layout;
 
   bool empty() const { return tensors.empty() && objects.empty(); }

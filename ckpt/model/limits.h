@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-inline constexpr size_t kMaxDimensions = 32;  // This is HDF5's own limit.
+inline constexpr size_t kMaxDimensions = 32;  // HDF5 has the same limit.
 inline constexpr size_t kMaxNameBytes = 16'000;
 // Below this, a count of bits fits in 63 bits.
 inline constexpr int64_t kMaxElements = int64_t{1} << 56;

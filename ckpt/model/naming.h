@@ -17,7 +17,7 @@ bool MatchesAnyGlob(std::span<const std::string> patterns, const std::string& na
 // Returns none if there are more names than a message should list.
 std::vector<std::string> ExactPatterns(std::span<const std::string> names);
 
-// Returns `name` after the first of `changes` whose prefix it has.
+// Returns `name` with the first matching one of `changes` applied, or unchanged if none matches.
 std::string WithChangedPrefix(std::string name, std::span<const PrefixChange> changes);
 
 }  // namespace shardkeep

@@ -79,8 +79,8 @@ Sharding Flattened(Sharding from);
 // is padding.
 Sharding FlatRange(Sharding from, int64_t begin, int64_t end);
 
-// Puts `prefix` in front of every tensor's name. This describes optimizer state that is sharded as
-// its parameter is.
+// Puts `prefix` in front of every tensor's name. Use it to describe optimizer state that is sharded
+// as its parameter is.
 Sharding Prefixed(Sharding from, const std::string& prefix);
 
 // Returns the indices that EvenSplit keeps of a dimension of length `extent`.

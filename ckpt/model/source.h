@@ -51,8 +51,7 @@ inline constexpr std::string_view kNativeFormat = "shardkeep";
 struct Partiality {
   std::string reason;  // A clause, such as "it is one of 3 files of a model".
   std::string advice;  // A sentence that says how to get the whole.
-  // Returns whether the tensors may be slices that only their format's own reader knows how to
-  // place.
+  // Whether the tensors may be slices that only their format's own reader knows how to place.
   bool has_unplaced_slices = false;
 };
 
@@ -73,7 +72,7 @@ struct Contents {
   std::shared_ptr<const Integrity> integrity;
   // The names of values that are in the files, but that Shardkeep cannot read.
   std::vector<std::string> left_out;
-  std::optional<Partiality> partiality;  // This is empty for a whole checkpoint.
+  std::optional<Partiality> partiality;  // The value is empty for a whole checkpoint.
   // If this is set, it throws Error (kReplaced) when a file has changed since the Source was
   // opened.
   std::function<void()> require_unchanged;
@@ -119,12 +118,13 @@ class Source {
   const std::vector<TensorInfo>& tensors() const { return contents_.tensors; }
   const std::vector<ObjectInfo>& objects() const { return contents_.objects; }
 
-  // These return the index of `name` in tensors() or objects(), or nothing if it is not there.
+  // FindTensor and FindObject return the index of `name` in tensors() or objects(), or nothing if
+  // it is not there.
   std::optional<size_t> FindTensor(std::string_view name) const;
   std::optional<size_t> FindObject(std::string_view name) const;
 
-  // These return the index of `name` in tensors() or objects(). They throw Error (kNotFound) if it
-  // is not there.
+  // TensorIndex and ObjectIndex return the index of `name` in tensors() or objects(). They throw
+  // Error (kNotFound) if it is not there.
   size_t TensorIndex(std::string_view name) const;
   size_t ObjectIndex(std::string_view name) const;
 
@@ -140,15 +140,16 @@ class Source {
   // one call share their I/O. After an exception their memory holds unspecified bytes.
   void Read(std::span<const TensorRead> reads, const ReadOptions& options = {}) const;
 
-  // Where a format's checksums cover more than Read was asked for, this reads and checks the rest.
-  // Call it before relying on what Read gave. Throws Error: kCorrupt, or kReplaced if a file has
-  // changed since the Source was opened.
+  // Reads and checks the rest of each record that Read has covered only in part, in formats that
+  // checksum whole records. Call it before relying on what Read gave. Throws Error: kCorrupt, or
+  // kReplaced if a file has changed since the Source was opened.
   void FinishReads(const ReadOptions& options = {}) const;
 
   // Fills `out` with the stored form of `objects()[object]`, from `offset` on.
   void ReadObjectBytes(size_t object, int64_t offset, MutableByteSpan out) const;
 
-  // Returns the object `name`, decoded. Throws Error (kNotFound) if there is none.
+  // Returns the object `name`, decoded. Throws Error: kNotFound if there is none, or kCorrupt if it
+  // is damaged.
   Value ReadObject(std::string_view name) const;
 
  protected:

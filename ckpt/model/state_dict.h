@@ -15,12 +15,12 @@
 
 namespace shardkeep {
 
-class DeviceMemory;  // It is defined in ckpt/device/device_memory.h.
+class DeviceMemory;  // Its definition is in ckpt/device/device_memory.h.
 
 // What a save does when several ranks hold the same box of a tensor, or the same object.
 enum class Replicas : uint8_t {
   kCompare,  // The replicas must be equal, or the save fails.
-  // The lowest rank's replica is stored. This suits values that differ by design, as in BatchNorm.
+  // The lowest rank's replica is stored. That suits values that differ by design, as in BatchNorm.
   kTakeFirst,
   // Each distinct copy is stored, with the ranks that hold it. A load by the same ranks in the same
   // layout gives each its own, and any other reader must choose with LoadOptions::take_first.
@@ -31,7 +31,7 @@ struct TensorOptions {
   Attributes attributes;
   Replicas replicas = Replicas::kCompare;
   // Whether each rank has its own tensor of this name. Such a tensor loads only on the same number
-  // of ranks.
+  // of ranks, unless LoadOptions::take_first covers it.
   bool per_rank = false;
   // The strides of the local array, in elements. If this is empty, the array is row-major with no
   // gaps.
@@ -66,7 +66,7 @@ class StateDict {
   };
 
   // Adds the tensors that `sharding` lists, held in the local array at `data`. A tensor may be
-  // added again with further parts, as when it spans several buckets.
+  // added again with more parts, as when it spans several buckets.
   void Add(const Sharding& sharding, DType dtype, void* data, const TensorOptions& options = {});
 
   // Adds tensors as the other overload does, in memory that can be saved but not loaded into.

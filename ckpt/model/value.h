@@ -48,7 +48,7 @@ class Value {
   static Value Tuple(Items items);
   // Returns a dict. Its keys may be any values, and keep their order.
   static Value Dict(Entries entries);
-  // Returns plain data, `content`, that stands for something of the type named `tag`, such as a set
+  // Returns plain data, `content`, that represents a value of the type named `tag`, such as a set
   // or an instance of a class. The engine stores it and never interprets it.
   static Value Tagged(std::string tag, Value content);
 
@@ -61,7 +61,7 @@ class Value {
   double AsFloat() const;
   const std::string& AsString() const;
   const std::string& AsBytes() const;
-  const Items& items() const;  // This serves both lists and tuples.
+  const Items& items() const;  // Returns the items of a list or a tuple.
   const Entries& entries() const;
   const std::string& tag() const;
   const Value& content() const;

@@ -41,8 +41,8 @@ struct CaptureOptions {
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, const CaptureOptions& options);
 
-// Returns this rank's replicas of at most `largest_bytes`, with their terms. It reads the stored
-// ones whose terms `capture` does not have yet.
+// Returns this rank's replicas of at most `largest_bytes`, with their DigestTerms. It reads the
+// stored ones whose terms `capture` does not have yet.
 std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t largest_bytes,
                                 int threads);
 

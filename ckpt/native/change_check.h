@@ -11,7 +11,8 @@
 namespace shardkeep {
 
 // Returns a checksum of a few bytes at up to 16 places of a piece on the host, among them its two
-// ends. It does not depend on the strides. An update of all elements shows as soon as it has begun.
+// ends. It does not depend on the strides. An update of all elements shows as soon as it changes
+// one of those bytes.
 uint64_t SpotChecksum(DType dtype, const Piece& piece);
 
 // Sets `spot_checksum` in those `pieces` that are still the host memory of `state`, and not copies.

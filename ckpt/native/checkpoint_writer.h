@@ -38,7 +38,8 @@ struct WriteJob {
   int64_t files_at_once = 1;
   int64_t segment_bytes = kDefaultSegmentBytes;
 
-  // Gives all their pieces to the writers of some of `shards`, and adds the bytes to the meter.
+  // Gives each of the writers all its pieces, and adds their bytes to the meter. It is called once
+  // for each batch of up to `files_at_once` shards.
   std::function<void(std::span<const std::unique_ptr<ShardWriter>>, ProgressMeter&)> write_pieces;
 
   // If this is set, every rank calls it once all shards are written, so it may be collective. To

@@ -194,8 +194,8 @@ void Commit::MoveManifestIntoPlace() {
 int64_t Commit::Publish(const Manifest& manifest) {
   AwaitShards(manifest);
   const std::string encoded = EncodeManifest(manifest);
-  // This writes through the descriptor that Begin opened. Creating the file again would revive a
-  // save that a later one has stopped by removing it.
+  // The manifest is written through the descriptor that Begin opened. Creating the file again would
+  // revive a save that a later one has stopped by removing it.
   pending_->Write(0, AsBytes(encoded));
   pending_->Sync();
   pending_->Close();

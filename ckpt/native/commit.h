@@ -14,9 +14,9 @@ namespace shardkeep {
 
 class Commit {
  public:
-  // Creates the directory and this save's pending file. Removes those of earlier saves, which can
-  // then never commit, and their shards. Throws Error (kAlreadyExists) if there is a checkpoint and
-  // `overwrite` is not set.
+  // Creates the directory and this save's pending file. Removes the pending files and shards of
+  // earlier uncommitted saves, which can then never commit. Throws Error (kAlreadyExists) if there
+  // is a checkpoint and `overwrite` is not set.
   Commit(const Context& context, std::string directory, bool overwrite);
   Commit(const Commit&) = delete;
   Commit& operator=(const Commit&) = delete;
@@ -27,12 +27,13 @@ class Commit {
 
   uint64_t save_id() const { return save_id_; }
 
-  // Records that ranks which have timed out may still write shards. Withdrawing then leaves the
-  // pending file, without which those shards would pass for a damaged checkpoint.
+  // Records that ranks which have timed out may still write shards. The destructor then leaves the
+  // pending file, so that those shards are not mistaken for a damaged checkpoint.
   void ExpectStragglers() { expects_stragglers_ = true; }
 
   // Commits `manifest`, and returns the size of its file. The ranks must have synced their shards
-  // and the directory. On return the checkpoint is durable, and the one that it replaced is gone.
+  // and the directory. On return the checkpoint is durable. The shards of the one that it replaced
+  // are removed, with a warning if that fails.
   int64_t Publish(const Manifest& manifest);
 
  private:

@@ -19,9 +19,10 @@ struct CopyState {
 };
 
 // Returns the tensors and aliases of `state` as `rank` saves them when the replicas in `copies`
-// differ: under the names of their copies, each further copy added by its lowest holder. The memory
-// is that of `pieces`, which are those of `state` or copies of them. `catalog` is that of all
-// ranks' states. Throws Error (kInvalidArgument) if the name of a copy is taken.
+// differ: under the names of their copies, with each copy after the first added by the lowest rank
+// that holds it. The memory is that of `pieces`, which are those of `state` or copies of them.
+// `catalog` is that of all ranks' states. Throws Error (kInvalidArgument) if the name of a copy is
+// taken.
 CopyState WithCopiesApart(const StateDict& state, std::span<const TypedPiece> pieces,
                           const Catalog& catalog, const CopyTable& copies, int rank);
 

@@ -13,8 +13,8 @@ namespace shardkeep {
 namespace {
 
 std::atomic<bool> waits_at_exit = true;
-// This is set once the thread's ThreadSaves is destroyed. The destructor of a static object may
-// still save after that.
+// Whether the thread's ThreadSaves has been destroyed. The destructor of a static object may still
+// save after that.
 thread_local bool is_thread_ending = false;
 
 // A save is dropped from here once its Saver and its handles have let go of it.

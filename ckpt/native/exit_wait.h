@@ -1,4 +1,4 @@
-// std::exit skips the destructors that would wait for an asynchronous save, so this waits instead.
+// Waits for asynchronous saves at exit, since std::exit skips the destructors that would do so.
 #pragma once
 
 #include <memory>

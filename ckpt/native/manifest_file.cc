@@ -16,8 +16,8 @@
 namespace shardkeep {
 namespace {
 
-// A checkpoint without payload has only its manifest to be known by, and should still be known
-// when that is cut off or has a damaged byte in its magic.
+// A checkpoint without payload can be recognised only by its manifest, so a manifest that is cut
+// off or has one damaged byte in its magic counts too.
 bool ResemblesManifest(const ReadableFile& file) {
   const std::string start = ReadStart(file, std::ssize(kManifestMagic));
   int differences = 0;

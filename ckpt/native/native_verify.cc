@@ -78,14 +78,15 @@ class Verifier {
     return ShardPath(source_.path(), manifest_, static_cast<int64_t>(file));
   }
 
-  // Returns how far to scan each file. A file of another size than recorded gets a single stretch,
-  // which reports it, so that a manifest cannot cause endless work.
+  // Returns how many bytes of each file to scan. In a quick check, or if the file's size is not the
+  // recorded one, that is one byte, which is enough to open and check the file. A wrong size in the
+  // manifest then cannot cause endless work.
   std::vector<int64_t> SizesToScan() const {
     std::vector<int64_t> sizes(shards_.size(), 1);
     bool any_missing = false;
     for (size_t file = 0; file < sizes.size() && !quick_; ++file) {
       const std::optional<FileInfo> found = source_.fs().Stat(PathOf(file));
-      // If the source still has the file open, that single stretch would not notice that it has
+      // If the source still has the file open, a scan of one byte would not notice that it has
       // gone.
       if (!found && !std::exchange(any_missing, true)) source_.CheckNotReplaced();
       if (found && found->size_bytes == manifest_.shards[file].size_bytes) {
@@ -219,7 +220,7 @@ class Verifier {
   bool quick_;
   std::vector<Shard> shards_;
 
-  std::mutex mutex_;  // This guards the fields below.
+  std::mutex mutex_;  // The mutex guards the fields below.
   std::vector<uint64_t> tensor_sums_;
   std::vector<uint64_t> object_sums_;
   // Each entry is zero once the found and the expected remainder have both been added, if they

@@ -36,8 +36,8 @@ void RemoveIfEmpty(FileSystem& fs, const std::string& directory) {
 }  // namespace
 
 void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal) {
-  // Shards alone would pass for a checkpoint that has lost its manifest. So the manifest becomes
-  // the pending file of a save that never was, and that goes last.
+  // Shards alone would pass for a checkpoint that has lost its manifest. So the manifest is renamed
+  // to a pending file with a new id, which is removed last.
   const std::string tombstone = JoinPath(directory, PendingName(RandomId()));
   try {
     bool has_tombstone = false;

@@ -15,8 +15,8 @@ enum class Removal : uint8_t {
   kStep,
 };
 
-// Stops the saves that are under way in `directory`, and removes what `removal` says. Wherever this
-// is stopped, by a power cut too, what remains is the whole checkpoint or an unfinished save.
+// Stops the saves that are under way in `directory`, and removes what `removal` says. If it is
+// interrupted, even by a power cut, what remains is the whole checkpoint or an unfinished save.
 // Removing a step needs no free space; but if the disk refuses even a rename, the step looks
 // damaged until its last shard is gone.
 void RemoveSaves(FileSystem& fs, const std::string& directory, Removal removal);

@@ -103,8 +103,8 @@ CopyTable FindDifferingCopies(const Catalog& catalog, std::span<const Replica> m
   std::vector<Replica> suspects;
   std::ranges::copy_if(mine, std::back_inserter(suspects),
                        [&](const Replica& replica) { return balances[replica.piece.tensor] != 0; });
-  // The report is sorted, so that ranks with equal copies have equal reports, of which only one is
-  // sent.
+  // The report is sorted, so that ranks with equal copies have equal reports, which GatherDistinct
+  // sends only once.
   std::ranges::sort(suspects, {}, &Replica::piece);
   std::vector<ReportedReplica> report;
   report.reserve(suspects.size());

@@ -15,7 +15,7 @@ namespace shardkeep {
 struct Replica {
   StoredPiece piece;
   int64_t holder_count = 0;
-  bool is_stored = false;   // This is true on exactly one of the ranks that hold the piece.
+  bool is_stored = false;   // Whether this rank writes the piece. Exactly one holder does.
   bool may_differ = false;  // Whether the piece's tensor has Replicas::kKeepAll.
   uint64_t term = 0;        // The DigestTerm of this rank's copy.
 };

@@ -1,5 +1,5 @@
-// Checks that all ranks mean the same checkpoint. Rank 0 acts for the others, which would otherwise
-// get its answer to a question that they did not ask.
+// Checks that all ranks mean the same checkpoint. Rank 0 acts for the others, so a rank that gave
+// another path would otherwise silently use rank 0's.
 #pragma once
 
 #include <string>

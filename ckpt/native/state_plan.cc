@@ -9,8 +9,8 @@
 namespace shardkeep {
 namespace {
 
-// Returns the plan still encoded. It can be large, so the caller decodes it within a step, where a
-// rank that runs out of memory does not leave the others waiting.
+// Returns the plan still encoded. It can be large, so the caller decodes it within Group::OnAll,
+// where a rank that runs out of memory does not leave the others waiting.
 std::string PlanTogether(const StateDict& state, const Group& group) {
   PackedDescription mine;
   PackedJob job;

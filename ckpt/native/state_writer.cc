@@ -167,7 +167,8 @@ StateWriter::Captured StateWriter::Take(const StateDict& state, std::span<const 
   Captured captured;
   if (plan_->keeps_copies()) captured = CaptureAndCompare(state, pieces, &snapshot, context);
   context.group().OnAll([&] {
-    // The caller goes on at once, and hears of a failure here later, as the other ranks do.
+    // The caller is released at once even if the copy fails. It gets the error later, as the other
+    // ranks do.
     try {
       if (!plan_->keeps_copies()) captured = CaptureOwn(state, pieces, &snapshot, context);
     } catch (...) {

@@ -40,7 +40,7 @@ class StateWriter {
   StatePlan& Plan(const StateDict& state, const Group& group,
                   const std::exception_ptr& failure = nullptr);
 
-  // Copies this rank's share of `pieces` into `snapshot`. This is the first part of an asynchronous
+  // Copies this rank's share of `pieces` into `snapshot`. Take is the first part of an asynchronous
   // save, after Plan. `pieces` are those of `state`, or copies of them. If the state has a device,
   // OrderAfterCaller must have been called on it.
   //
@@ -50,7 +50,7 @@ class StateWriter {
   Captured Take(const StateDict& state, std::span<const TypedPiece> pieces, Snapshot& snapshot,
                 const Context& context, const std::function<void(bool is_whole)>& on_copied);
 
-  // Writes and commits `captured`, with the guarantees of Save. This is the second part of an
+  // Writes and commits `captured`, with the guarantees of Save. Write is the second part of an
   // asynchronous save. The report has sizes, but no times, and the callbacks `after_commit` and
   // `on_saved` are left to the caller.
   SaveReport Write(Captured captured, const std::string& path, const Context& context,

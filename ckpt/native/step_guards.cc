@@ -21,7 +21,7 @@ using Words = std::initializer_list<std::string_view>;
 
 constexpr int kMostLinks = 40;  // Linux follows no more links than this.
 constexpr int kDeepest = 3;
-// A run may hold a data set, so only so many entries of a subdirectory are looked at.
+// The most entries of a subdirectory that are examined, since a run may hold a data set.
 constexpr size_t kMostEntries = 1000;
 
 bool IsDigit(char c) { return c >= '0' && c <= '9'; }
@@ -91,7 +91,7 @@ bool HoldsCheckpoint(FileSystem& fs, const std::string& path, const std::set<std
   try {
     if (!IsDirectory(fs, path)) return IsCheckpointFileName(name, suggests_model) && is_unknown();
     if (depth == 0 || name.starts_with('.') || !is_unknown()) return false;
-    // A native checkpoint without payload has no shard to be known by.
+    // A native checkpoint without payload has no shard by which to recognise it.
     if (HasManifest(fs, path) && HasNativeFiles(fs, path)) return true;
     names = fs.List(path);
   } catch (const Error& error) {

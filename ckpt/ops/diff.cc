@@ -229,7 +229,7 @@ class Differ {
   const DiffOptions& options_;
   DiffReport report_;
   BufferPool buffers_;
-  std::mutex mutex_;  // This guards the `mismatches` of `pairs_`.
+  std::mutex mutex_;  // The mutex guards the `mismatches` of `pairs_`.
   std::vector<Pair> pairs_;
 };
 

@@ -16,7 +16,7 @@
 namespace shardkeep {
 namespace {
 
-// Each further attempt means that a commit or a removal has come in between.
+// Each retry means that a commit or a removal has come in between.
 constexpr int kMaxAttempts = 8;
 
 // Returns the checkpoint's directory and the bytes of its manifest.

@@ -19,7 +19,7 @@ constexpr int64_t kMaxFilesAtOnce = 64;
 constexpr int64_t kGoodSegmentBytes = 256 * kKiB;
 
 // Returns the shards of `plan` that this rank writes. Neighbouring files hold neighbouring columns,
-// so they go to the same rank, which then reads those columns once.
+// so they go to the same rank, which can then read those columns together.
 std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
   const int64_t count = plan.file_ranks.size();
   const Range own{CeilDiv(count * group.rank(), group.size()),

@@ -18,7 +18,7 @@ namespace {
 struct Request {
   SaveOptions options;
   std::shared_ptr<SaveOutcome> outcome;
-  // This is the caller's own state if the caller waits for the copy, and `own_state` otherwise.
+  // The caller's own state if the caller waits for the copy, and `own_state` otherwise.
   const StateDict* state = nullptr;
   StateDict own_state;
   std::vector<TypedPiece> pieces;

@@ -22,8 +22,8 @@ bool IsView(FileSystem& fs, const std::string& path) {
   return start.starts_with("\x89HDF") && start.find(kViewAttribute) != std::string::npos;
 }
 
-// Returns the path by which `view` refers to `checkpoint`. It is relative if the view lies beside
-// or above the checkpoint, so that the two can move together.
+// Returns the path by which `view` refers to `checkpoint`. It is relative if the checkpoint is at
+// or below the view's directory, so that the two can move together.
 std::string PathFromView(FileSystem& fs, const std::string& view, const std::string& checkpoint) {
   const std::string base = fs.RealPath(ParentPath(view));
   const std::string directory = fs.RealPath(checkpoint);

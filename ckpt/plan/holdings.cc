@@ -16,7 +16,7 @@ namespace {
 struct DistinctBoxes {
   std::vector<FlatBox> flat;  // The distinct boxes, sorted.
   std::vector<std::span<const int>> holders;
-  std::vector<Box> boxes;  // The boxes of `flat` as Box objects. This is filled only when needed.
+  std::vector<Box> boxes;  // The boxes of `flat` as Box objects, filled only when needed.
 
   std::string Describe(size_t i) const {
     return fmt::format("{} on {}", FormatBox(boxes[i]), FormatRanks(holders[i]));
@@ -107,7 +107,7 @@ Holdings ResolveHoldings(const TensorInfo& tensor, std::vector<OfferedBox> offer
     Fail(ErrorKind::kInvalidArgument, "tensor {} has {} pieces; the limit is {}.",
          Quoted(tensor.name), distinct.flat.size(), kMaxCells);
   }
-  // Most cuts are grids, and need no Box made of any piece.
+  // Most cuts are grids, which can be handled without allocating a Box for each piece.
   if (std::optional<Cut> grid = AsGrid(tensor.shape, distinct.flat)) {
     holdings.cut = std::make_shared<const Cut>(std::move(*grid));
     holdings.cells.reserve(distinct.flat.size());

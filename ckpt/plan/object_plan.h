@@ -69,10 +69,11 @@ struct ObjectPlan {
   }
 };
 
-// Places the objects that `ranks` offer. Small objects that all ranks share go into the manifest,
-// and the rest into the file of their lowest rank. Each distinct copy of an object with
-// Replicas::kKeepAll is placed under its CopyName. Throws Error (kInvalidArgument) if two ranks
-// give one name different values, unless its Replicas setting allows that.
+// Places the objects that `ranks` offer. Empty objects go into the manifest, as do small ones that
+// are neither per rank nor differing copies, up to 4 MiB in all. The rest go into the file of the
+// lowest rank that offers them. Each distinct copy of an object with Replicas::kKeepAll is placed
+// under its CopyName. Throws Error (kInvalidArgument) if two ranks give one name different values,
+// unless its Replicas setting allows that.
 ObjectPlan PlanObjects(std::span<const RankObjects> ranks, int64_t file_count);
 
 }  // namespace shardkeep

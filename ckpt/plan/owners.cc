@@ -13,7 +13,7 @@ int Holder(const Cell& cell, size_t choice) {
   return cell.ranks[choice < cell.ranks.size() ? choice : choice % cell.ranks.size()];
 }
 
-// Returns the largest cell that has replicas, or null if none has. That cell stands for the tensor
+// Returns the largest cell that has replicas, or null if none has. That cell represents the tensor
 // when balancing.
 const Cell* LeadingReplica(const Holdings& holdings) {
   const Cell* leading = nullptr;

@@ -21,8 +21,9 @@ struct Owners {
   Runs file_ranks;  // The rank that writes each file. A rank with nothing to write gets no file.
 };
 
-// Picks a writer for every cell, balancing bytes. All cells of a tensor go to their n-th holder for
-// one n, which keeps the tables regular, and lets many tensors share them.
+// Picks a writer for every cell, balancing bytes. Each cell of a tensor goes to its n-th holder,
+// with the same n modulo the number of holders. That keeps the tables regular, and lets many
+// tensors share them.
 Owners ChooseOwners(std::span<const OwnerRequest> requests, int rank_count);
 
 }  // namespace shardkeep

@@ -16,7 +16,7 @@ namespace shardkeep {
 struct PackedDescription {
   std::string schema;   // The names, types and options. The ranks of a pipeline stage share them.
   std::string pattern;  // Which tensors have the same boxes on this rank. Most ranks share it.
-  std::string boxes;    // This holds the boxes, and the tensors that only this rank names.
+  std::string boxes;    // The boxes, and the tensors that only this rank names.
 };
 
 PackedDescription Pack(const StateDict& state, int rank, int rank_count);

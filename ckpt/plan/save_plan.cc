@@ -130,7 +130,8 @@ Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
     chain.push_back(&offers_[at]);
   }
   std::vector<OfferedBox> boxes;
-  // This goes in the order of the ranks, which is often that of the boxes too.
+  // The loop visits the roles in the order in which they were added, and then each role's ranks.
+  // That often yields the boxes already sorted.
   for (const Offer* offer : std::views::reverse(chain)) {
     for (const Member& member : roles_[offer->role]) {
       member.boxes.ForEachBox(offer->list, tensor.info.shape.size(),

@@ -52,7 +52,8 @@ class SavePlanner {
   size_t AddRole(const Schema& schema, std::span<const uint32_t> lists);
   void AddRank(int rank, size_t role, BoxLists boxes);
 
-  // Returns the plan. Each replica is written by the holder with the fewest bytes to write.
+  // Returns the plan. ChooseOwners picks the writers of replicas so as to balance the bytes, except
+  // that the lowest holder writes those with Replicas::kTakeFirst.
   SavePlan Finish() const;
 
  private:
@@ -81,7 +82,7 @@ class SavePlanner {
   Holdings HoldingsOf(const Tensor& tensor) const;
 
   std::unordered_map<std::string, Tensor> tensors_;
-  std::vector<Offer> offers_ = {Offer{}};  // The first entry stands for the empty chain.
+  std::vector<Offer> offers_ = {Offer{}};  // The first entry is the empty chain.
   std::vector<std::vector<Member>> roles_;
   int rank_count_ = 0;
 };

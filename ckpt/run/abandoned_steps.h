@@ -24,9 +24,9 @@ SavedSteps ListedAsAbandoned(const Attributes& extensions);
 // What to do when reading a manifest fails with an I/O error.
 enum class OnIoError : uint8_t { kThrow, kPassOver };
 
-// Returns the saves that the manifests of `steps` abandon. A manifest that is missing, damaged,
-// forbidden or of a later format lists none. Call this before looking for markers: a manifest is
-// removed only after its markers are in place.
+// Returns the saves that the manifests of `steps` abandon. A manifest that is missing, damaged, of
+// a later format or unreadable for lack of permission lists none. Call this before looking for
+// markers: a manifest is removed only after its markers are in place.
 SavedSteps ReadAbandonedLists(FileSystem& fs, const std::string& run,
                               std::span<const int64_t> steps, OnIoError on_error);
 
@@ -37,8 +37,8 @@ std::set<uint64_t> SaveIdsOfShards(FileSystem& fs, const std::string& step_path)
 // may have been moved to another disk.
 bool HasMarker(FileSystem& fs, const std::string& run, const SavedStep& save);
 
-// Returns those of `saves` that are still in the run and have no durable marker, or of which that
-// cannot be told. Their abandonment depends on a manifest that lists them.
+// Returns those of `saves` that are still in the run and have no durable marker, or that cannot be
+// checked. Their abandonment depends on a manifest that lists them.
 SavedSteps WithoutMarkers(FileSystem& fs, const std::string& run, const SavedSteps& saves);
 
 // Puts a durable marker into each of `saves`, which a durable manifest must list. Returns those

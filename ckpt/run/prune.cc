@@ -32,7 +32,7 @@ void serialize(Archive& archive, PrunedStep& step) {
 
 namespace {
 
-// Each further attempt means that a running job has pruned the steps that were to stay.
+// A retry means that a running job has pruned or abandoned the steps that were to stay.
 constexpr int kMaxAttempts = 8;
 
 class Pruner {
@@ -97,8 +97,8 @@ class Pruner {
     return PartOfStep(fs(), info.path);
   }
 
-  // Returns the reason that an old step stays if it is or was a checkpoint, or nothing if there is
-  // none.
+  // Returns why a complete or damaged step stays regardless of its age, or nothing if no rule keeps
+  // it.
   std::optional<std::string> Exemption(int64_t step, const std::string& path) const {
     if (retention_.keep_last == 0) return "all steps are kept";
     if (retention_.keep_every > 0 && step % retention_.keep_every == 0) {
@@ -367,7 +367,7 @@ class Pruner {
   }
 
   // Puts the markers in place that must outlive the manifest of `doomed`. Returns a step that would
-  // no longer be abandoned without that manifest.
+  // no longer be abandoned without that manifest, if there is one.
   std::optional<int64_t> PutMarkersOf(const StepInfo& doomed) const {
     if (doomed.abandons.empty()) return std::nullopt;
     UnlessOutOfReach([&] { fs().SyncDirectory(doomed.path); });

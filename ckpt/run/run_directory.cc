@@ -20,7 +20,7 @@ namespace shardkeep {
 namespace {
 
 // Another process may change a run while it is read, so a step counts as damaged or foreign only if
-// two attempts agree. Each further attempt means that a whole save or removal has come in between.
+// two attempts agree. Each retry means that a whole save or removal has come in between.
 constexpr int kMaxAttempts = 8;
 
 void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {

@@ -50,7 +50,7 @@ std::optional<Resumed> RunManager::ResumeThrough(
 SaveOptions RunManager::BeginSave(int64_t step, SaveOptions options) {
   const Stopwatch stopwatch;
   Wait();
-  StepPath(step);  // This throws for a negative step.
+  StepPath(step);  // StepPath throws for a negative step.
   const SavedSteps abandoned = tracker_->BeforeSave(step, options.overwrite, options.extensions);
   options.step = step;
   options.after_commit = [this, step, abandoned, then = std::move(options.after_commit)] {

@@ -1,4 +1,4 @@
-// What a job has to know about the steps that lie beyond the one from which it goes on.
+// What a job has to know about the steps that lie beyond the one from which it continues.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 struct RunSurvey {
-  // The step from which the job goes on, or -1 if there is none.
+  // The step from which the job continues, or -1 if there is none.
   int64_t start = -1;
   // The finished steps after `start`, intact or damaged, that are not abandoned yet.
   SavedSteps later;

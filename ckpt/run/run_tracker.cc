@@ -30,7 +30,7 @@ namespace shardkeep {
 namespace {
 
 constexpr int64_t kNoStep = -1;
-// How often a resume starts again because another job replaced the step under it.
+// The most times that a resume restarts because another job replaced the step that it was loading.
 constexpr int kMostRestarts = 5;
 
 Remedy ResumeFrom(int64_t step) {
@@ -336,8 +336,8 @@ SavedSteps RunTracker::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   std::erase_if(listed, [&](const SavedStep& save) { return save.step == step; });
   ListAsAbandoned(listed, extensions);
   StoreRule(best_rule_, extensions);
-  // A job that stops often saves its last step once more, so the old metric is kept. A metric in
-  // the save's options replaces it.
+  // Many jobs save their last step again when they stop, so the old metric is kept. A metric in the
+  // save's options replaces it.
   if (step == reached_ && context_.group().rank() == 0) {
     const std::optional<StepInfo> info = InspectStep(context_.fs(), directory_, step, {});
     if (info && info->metric) StoreMetric(*info->metric, extensions);

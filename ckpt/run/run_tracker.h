@@ -36,7 +36,7 @@ class RunTracker {
   SavedSteps BeforeSave(int64_t step, bool& overwrite, Attributes& extensions);
 
   // Records that `step` is committed, marks the `abandoned` saves, and prunes. Every rank calls it,
-  // but it does not talk to other ranks, so the thread of an asynchronous save may.
+  // but it does not talk to other ranks, so the thread of an asynchronous save may call it.
   void AfterCommit(int64_t step, const SavedSteps& abandoned);
 
  private:

@@ -27,7 +27,7 @@ std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run);
 std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& run);
 
 struct StepSearch {
-  std::optional<StepInfo> found;     // This is empty if no save has finished.
+  std::optional<StepInfo> found;     // The step, or nothing if no save has finished.
   std::vector<int64_t> passed_over;  // The newer steps that could not be used, newest first.
 };
 

@@ -27,7 +27,8 @@ std::mutex stop_mutex;
 std::array<CaughtSignal, NSIG> caught_signals;
 // The process that listens. In a forked child, this is still the parent's id.
 std::atomic<pid_t> stop_process = 0;
-// This is in memory that forked children share. It is `stop_process` while that listens, or 0.
+// Points into memory that forked children share. The value there is `stop_process` while that
+// process listens, and 0 otherwise.
 std::atomic<std::atomic<pid_t>*> shared_listener = nullptr;
 std::atomic<void (*)(int)> stop_announcer = nullptr;
 

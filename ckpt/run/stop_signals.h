@@ -10,9 +10,9 @@
 namespace shardkeep {
 
 // While a StopSignals lives, its signals ask the process to stop instead of ending it. A handler
-// that the program has for one of them still runs, and is restored afterwards. A second SIGINT ends
-// the process at once; other signals may come twice, from a scheduler and a launcher. Each object
-// serves one thread at a time, which need not be the main one.
+// that the program has for one of them still runs, and is restored afterwards. If SIGINT is among
+// them, a second one ends the process at once; other signals may come twice, from a scheduler and a
+// launcher. Each object serves one thread at a time, which need not be the main one.
 //
 // Launchers signal a rank's children too. For as long as the rank listens, a forked child therefore
 // ignores these signals unless the rank itself sends them.
@@ -24,8 +24,8 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
-  // If a signal came after the last call of Received, and would have ended the process without this
-  // object, the destructor lets it do so.
+  // Raises a caught signal again if it would have ended the process without this object, unless
+  // Received has returned true or MarkHandled was called.
   ~StopSignals();
 
   // Returns whether one of the signals has come. It also catches a signal again for which the

@@ -17,12 +17,12 @@ namespace {
 constexpr int64_t kMinTileBytes = 256 * kKiB;
 constexpr int64_t kMinSegmentBytes = 64 * kKiB;
 constexpr int64_t kMinBufferBytes = 8 * kMiB;
-// This allows for code that is not paged in yet, libhdf5's cache and the allocator's slack.
+// Room for code that is not paged in yet, libhdf5's cache and the allocator's slack.
 constexpr int64_t kOverheadBytes = 16 * kMiB;
 constexpr int64_t kThreadOverheadBytes = kMiB;
 // A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.
 constexpr int64_t kTilesPerThread = 7;
-// This allows for a weight, its master weights, and a head that is tied to it.
+// The limit allows for a weight, its master weights, and a head that is tied to it.
 constexpr int64_t kMaxTensorsPerRead = 3;
 
 int64_t HeldBytes(const Source& source) {
@@ -50,7 +50,8 @@ void StreamBudget::AllowSharedReads(const Source& source) {
 }
 
 int64_t ResidentBytes() {
-  // Where another allocator stands in for glibc's, the first trim sets that up, without a lock.
+  // If another allocator replaces glibc's, the first malloc_trim initializes glibc's without a
+  // lock.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   malloc_trim(0);  // Parsing an index leaves much that is free but resident.

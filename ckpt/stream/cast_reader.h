@@ -12,7 +12,8 @@ namespace shardkeep {
 
 // Reads as Source::Read does, into memory that has `dtypes`, one for each of `reads`. Each must be
 // the stored dtype, or both must be castable. It calls `on_overflow`, from any thread, with the
-// index of each read in which a finite value has become infinite.
+// index of each read in which a finite value has become infinite, possibly several times for one
+// read.
 void ReadCasting(const Source& source, std::span<const TensorRead> reads,
                  std::span<const DType> dtypes, const ReadOptions& options, BufferPool& buffers,
                  const std::function<void(size_t read)>& on_overflow);

@@ -38,7 +38,7 @@ struct Stretch {
 };
 
 // Returns the stretches of requests that follow leaders and would be served in their own order, the
-// largest first. A request that stands alone between two of them belongs to the stretch.
+// largest first. An ungrouped request between two of them belongs to the stretch.
 std::vector<Stretch> FindStretches(const Source& source, std::span<const StreamRequest> requests,
                                    std::span<const size_t> leaders) {
   std::vector<bool> is_followed(requests.size());

@@ -24,7 +24,8 @@ struct Backing {
   const Hdf5Input* input = nullptr;
 };
 
-// A file driver for libhdf5 over a SparseImage. Its "core" driver would allocate the payload too.
+// A file driver for libhdf5 over a SparseImage. libhdf5's own "core" driver would allocate the
+// payload too.
 struct ImageFile : H5FD_t, Backing {
   haddr_t allotted = 0;
 };
@@ -62,7 +63,7 @@ H5FD_class_t ImageDriver() {
   H5FD_class_t driver = {.fl_map = H5FD_FLMAP_DICHOTOMY};
 #if H5_VERSION_GE(1, 13, 2)
   driver.version = H5FD_CLASS_VERSION;
-  driver.value = 511;  // This is the last of the numbers that are set aside for private drivers.
+  driver.value = 511;  // The last of the numbers that are reserved for private drivers.
 #endif
   driver.name = "shardkeep_image";
   driver.maxaddr = std::numeric_limits<int64_t>::max();
