@@ -70,12 +70,13 @@ struct CheckOptions {
   std::function<void(const CheckOutcome&)> on_outcome;
 };
 
-// Checks the checkpoint at `path` and every other one in its directory, at any depth. A run is
-// checked at the newest step whose save has finished. All ranks must call this together.
+// Checks the checkpoint at `path` and every other one in its directory, at any depth. By default, a
+// run is checked at the newest step whose save has finished. All ranks must call this together.
 //
 // Damage is returned in the report, even if it keeps a checkpoint from opening. A file that
 // Shardkeep cannot read is passed over, unless it is `path` itself or there is nothing else to
-// check. Any other failure is thrown as an Error, after the remaining checkpoints have been
+// check. Any other failure is thrown as an Error. That happens at once for the checkpoint at
+// `path`, a timeout or a cancellation, and otherwise after the remaining checkpoints have been
 // checked.
 CheckReport CheckPath(const std::string& path, const CheckOptions& options, const Context& context);
 

@@ -67,13 +67,13 @@ struct ConvertOptions {
   // The path of the architecture's rule file, or the name of a built-in one. By default the
   // `model_type` in the model's config.json chooses the rules.
   std::string rules_path;
-  // The path of a config.json that is added to the model, or replaces its own. If this is a
+  // The path of a config.json that is added to the model, or replaces its own. If the path is a
   // directory, the tokenizer and the other side files are taken from there too, and a Hugging Face
   // export is checked against the weights there.
   std::string config_path;
   // The bound on the peak resident memory of each process.
   int64_t max_memory_bytes = kDefaultMaxMemoryBytes;
-  // The size of the largest file of weights in a Hugging Face export, unless one tensor is larger.
+  // The most bytes of tensors in one file of a Hugging Face export, unless one tensor is larger.
   int64_t max_shard_bytes = 5'000'000'000;
   // If true, a checkpoint at the path is replaced. Unrelated files in its directory stay.
   bool overwrite = false;

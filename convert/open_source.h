@@ -18,8 +18,8 @@ struct OpenOptions {
 };
 
 // Opens the checkpoint at `path`, whose format is recognized by its contents. `path` is a file, a
-// checkpoint's directory, or a run, which stands for its newest finished step. docs/converting.md
-// lists the formats. All ranks must call this together.
+// checkpoint's directory, or a run, whose latest step is then opened. docs/converting.md lists the
+// formats. All ranks must call this together.
 //
 // Throws Error (kCorrupt) if the checkpoint is damaged, and an Error of another kind, with advice,
 // if `path` is no checkpoint. A file that is only a part of a checkpoint opens, and says so in

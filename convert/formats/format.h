@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
-// This is the table of formats. Each row has a constant of `Format`, and the function that returns
-// the format's driver, which a folder beside this file defines.
+// The table of formats. Each row has a constant of `Format`, and the function that returns the
+// format's driver, which a folder beside this file defines.
 //
 // The order is that of precedence: a path is read by the first driver that recognizes it. So a
 // format comes before any other that it is built on, as Megatron's is built on DCP.
@@ -38,7 +38,7 @@ std::string_view FormatName(Format format);
 // one that can be written.
 Format ParseFormat(std::string_view name);
 
-// Returns the format that the extension of `path` stands for, or else the native format.
+// Returns the format that the extension of `path` implies, or else the native format.
 Format FormatForPath(std::string_view path);
 
 }  // namespace shardkeep

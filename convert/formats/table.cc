@@ -112,7 +112,8 @@ Format FormatForPath(std::string_view path) {
 }
 
 Format ChooseFormat(FileSystem& fs, const std::string& path, std::optional<Format> asked) {
-  // No loader takes a directory for a file, whatever its name. Lightning names its own "last.ckpt".
+  // A directory may have any extension, since no loader mistakes it for a file. For example,
+  // Lightning calls its directories "last.ckpt".
   if (asked && !TraitsOf(*asked).is_single_file) return *asked;
   const std::string name = AsciiLower(BaseName(path));
   const Format named = FormatForPath(path);

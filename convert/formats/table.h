@@ -31,15 +31,17 @@ std::string ModelDirectoryFormatName();
 // Returns the format of the files in which commands write plain tensors, such as eval's results.
 Format PlainTensorFormat();
 
-// Returns the format to write at `path`: the one that was `asked` for, or else the extension's.
-// Throws Error (kInvalidArgument) if the extension names a format that cannot be written, or if a
-// single file would get the extension by which loaders recognize another format.
+// Returns the format to write at `path`: the one that was `asked` for, or else the native format if
+// a native checkpoint is there, or else the extension's. Throws Error (kInvalidArgument) if the
+// extension names a format that cannot be written, or if a single file would get the extension by
+// which loaders recognize another format. A directory format that was asked for may have any
+// extension.
 Format ChooseFormat(FileSystem& fs, const std::string& path, std::optional<Format> asked);
 
 // Returns whether `name` ends in an extension of any format.
 bool HasCheckpointExtension(const std::string& name);
 
-// Returns the first format to which `name`, a path relative to a checkpoint's directory, is an
+// Returns the first driver for which `name`, a path relative to a checkpoint's directory, is an
 // entry of this `kind`, or null.
 const FormatDriver* FindDriverOfEntry(const std::string& name, EntryKind kind);
 

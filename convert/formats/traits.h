@@ -67,8 +67,8 @@ struct FormatTraits {
   bool is_model_directory = false;
   // If true, the model's configuration and tokenizer lie at the top of the checkpoint's directory.
   bool has_side_files_at_top = false;
-  // If true, the first files of a plan are all its safetensors files, so that the ranks of a
-  // running job can write them together from their memory.
+  // If true, a plan lists its safetensors files before all others, so that the ranks of a running
+  // job can write them together from their memory.
   bool is_live_exportable = false;
 
   // The remaining fields describe the Sources that the driver opens.
@@ -78,7 +78,8 @@ struct FormatTraits {
   // If true, `Contents::files` has every file of the checkpoint, so that a conversion can tell the
   // user which other entries of the directory it leaves behind.
   bool lists_all_files = false;
-  // If true, opening compares master weights with the weights, so a conversion only samples them.
+  // If true, opening compares a sample of each rank's master weights with the weights, so a
+  // conversion compares only the ends of each tensor.
   bool compares_master_weights = false;
   // If true, Python's dicts come back with their keys in the order in which they were saved.
   bool keeps_key_order = false;

@@ -11,8 +11,8 @@
 namespace shardkeep {
 
 // Returns `source` without the side files at or below `target`, which an earlier conversion into
-// the source's directory has left there. A note names the entries of that directory that are not
-// carried along.
+// the source's directory has left there. If the source's format lists all its files, a note names
+// the entries of that directory that are not copied.
 SourcePtr WithCarriedFiles(SourcePtr source, const std::string& target, const Context& context);
 
 // Throws Error (kInvalidArgument) if side files of `source` hold weights that the model needs, such

@@ -37,7 +37,7 @@ struct PathSurvey {
 
   Kind kind = Kind::kOther;
   // The surveyed directory. For a model's folder in the Hugging Face cache, it is the revision that
-  // the folder stands for.
+  // "refs/main" names.
   std::string directory;
   RunSteps steps;
 };
@@ -49,7 +49,7 @@ void serialize(Archive& archive, PathSurvey& survey) {
           steps.abandoned, steps.is_native);
 }
 
-// Walks a path, and checks each checkpoint that it comes across. All ranks run it together.
+// Walks a path, and checks each checkpoint that it comes across. All ranks must call Run together.
 class PathChecker {
  public:
   PathChecker(const CheckOptions& options, const Context& context)
@@ -98,7 +98,7 @@ class PathChecker {
     });
   }
 
-  // `is_given` is true for the path that the caller gave, and for the step that it stands for.
+  // `is_given` is true for the path that the caller gave, and for its newest step if it is a run.
   void Check(const std::string& path, bool is_given) {
     PathSurvey found;
     try {
@@ -184,7 +184,7 @@ class PathChecker {
   }
 
   // Removes from `names` whatever lies in a step of `run`, or no longer exists. A running job may
-  // have begun further steps since the run was surveyed, and may have removed them again.
+  // have begun new steps since the run was surveyed, and may have removed them again.
   void DropLaterSteps(const std::string& run, std::vector<std::string>& names) const {
     const RunSteps steps = FindRunSteps(fs_, run).value_or(RunSteps());
     std::erase_if(names, [&](const std::string& name) {

@@ -20,8 +20,10 @@ struct PathComparison {
 
 // Compares the checkpoints at `a` and `b` as Compare does. Then it compares the other checkpoints
 // in their directories, which are paired by their relative paths. `selection` applies to those
-// paths too. A checkpoint that only one of two directories holds is a difference. Throws Error
-// (kCorrupt) if the newest finished step of a run is damaged. This call is not collective.
+// paths too. A checkpoint that only one of two directories holds is a difference, unless the other
+// side could not be expected to have it. A spare copy of the weights, for example, is only reported
+// as not compared. Throws Error (kCorrupt) if the newest finished step of a run is damaged. This
+// call is not collective.
 PathComparison ComparePaths(const std::string& a, const std::string& b, const Selection& selection,
                             const Context& context = {}, const DiffOptions& options = {},
                             const std::string& rules_path = "");

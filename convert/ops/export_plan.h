@@ -6,8 +6,8 @@
 
 namespace shardkeep {
 
-// Has the driver of `format` lay out the files of `request`. Fills in the contents and the files of
-// `report`, without what the format cannot hold, and tells the user of each such loss.
+// Asks the driver of `format` to lay out the files of `request`. Fills in the contents and the
+// files of `report`, without what the format cannot hold, and tells the user of each such loss.
 ExportPlan PlanExport(Format format, const ExportRequest& request, ConvertReport& report);
 
 }  // namespace shardkeep

@@ -79,7 +79,7 @@ std::vector<std::string> FindGiven(const std::string& directory, const Source& s
     try {
       paths = SideFileNames(*driver->Open(directory, QuietContext(fs)));
     } catch (const Error& error) {
-      // The weights need not have been downloaded for the other files to serve.
+      // The other files are usable even if the weights have not been downloaded.
       if (error.kind() == ErrorKind::kIo) throw;
     }
   }

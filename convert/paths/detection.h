@@ -28,8 +28,8 @@ const FormatDriver* DetectDirectory(FileSystem& fs, const std::string& directory
 // DetectDirectory, this finds a model that lies beside a native checkpoint.
 const FormatDriver* DetectModelDirectory(FileSystem& fs, const std::string& directory);
 
-// Returns whether `path` is a directory in any format. This is for hints, so it returns false if
-// the path cannot be read.
+// Returns whether `path` is the directory of a checkpoint or a run, in any format. Returns false,
+// and does not throw, if the path cannot be read.
 bool SeemsCheckpointDirectory(FileSystem& fs, const std::string& path);
 
 }  // namespace shardkeep

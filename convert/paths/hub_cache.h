@@ -8,7 +8,8 @@
 namespace shardkeep {
 
 // If `path` is a model's folder in the hub's cache, returns the directory of the revision that
-// "refs/main" names. Otherwise returns `path`.
+// "refs/main" names. Otherwise returns `path`. Throws Error (kCorrupt) if "refs/main" holds no
+// plain name.
 std::string ResolveHubFolder(FileSystem& fs, const std::string& path);
 
 // Returns whether `path` is the directory of one revision of a model in the hub's cache, or lies

@@ -18,8 +18,8 @@ struct NumberedName {
   std::string IndexName() const;
 };
 
-// Splits a `name` of the form "<stem>-<number>-of-<count>.<extension>". Returns nothing for any
-// other name.
+// Splits a `name` of the form "<stem>-<number>-of-<count>.<extension>". An underscore may replace
+// the first dash. Returns nothing for any other name, or if the number is above the count.
 std::optional<NumberedName> ParseNumberedName(std::string_view name);
 
 }  // namespace shardkeep

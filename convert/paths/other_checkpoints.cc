@@ -138,8 +138,8 @@ class CheckpointSearch {
     }
   }
 
-  // Records damage if the side file `name` is a failed download or is cut off. JSON is not parsed,
-  // since Python accepts some that stricter parsers refuse.
+  // Records damage if the side file `name` is a failed download, or a JSON object without its
+  // closing brace. The JSON is not parsed, since Python accepts some that stricter parsers refuse.
   void VisitSideFile(const std::string& name) {
     const std::unique_ptr<ReadableFile> file = fs_.OpenForRead(PathOf(name));
     const std::string start = ReadStart(*file);
@@ -200,8 +200,10 @@ class CheckpointSearch {
     }
   }
 
-  // Records damage if `folder` has a model's configuration or training state, but no weights.
-  // `first` is the index in `result_.found` of the first checkpoint that was found in `folder`.
+  // Records damage if `folder` has a model's configuration or trainer_state.json, but its
+  // checkpoints are all training state. A folder with no checkpoint counts only if it is named as a
+  // Trainer's step. `first` is the index in `result_.found` of the first checkpoint that was found
+  // in `folder`.
   void FindMissingWeights(const std::string& folder, const std::vector<std::string>& names,
                           size_t first) {
     const auto found = std::span(result_.found).subspan(first);

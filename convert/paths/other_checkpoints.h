@@ -1,5 +1,5 @@
-// Finds the checkpoints in a directory besides the one that the directory itself stands for, such
-// as a Trainer's optimizer.pt, an adapter or a second set of weights.
+// Finds the checkpoints in a directory besides the directory's own, such as a Trainer's
+// optimizer.pt, an adapter or a second set of weights.
 #pragma once
 
 #include <map>
@@ -27,7 +27,7 @@ struct OtherCheckpoints {
 
 // Searches `directory` at any depth. It skips hidden entries and the directories whose real paths
 // are in `seen`, and adds to `seen` each directory that it finds. `own` is the checkpoint that
-// `directory` itself stands for, or null if there is none. Its files are not listed again.
+// opening `directory` gives, or null if there is none. Its files are not listed again.
 OtherCheckpoints FindOtherCheckpoints(FileSystem& fs, const std::string& directory,
                                       const Contents* own, std::set<std::string>& seen);
 

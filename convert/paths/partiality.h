@@ -10,9 +10,9 @@
 
 namespace shardkeep {
 
-// Returns why `file`, a source that was opened from a single file, is only a part of a checkpoint.
-// It goes by the file's contents, its name and the files around it. A file that holds all of a
-// model's weights is whole, even if optimizer state lies beside it.
+// Returns why `file`, a source that was opened from a single file, is only a part of a checkpoint,
+// or nothing if it is whole. It goes by the file's contents, its name and the files around it. A
+// file that holds all of a model's weights is whole, even if optimizer state lies beside it.
 std::optional<Partiality> FindPartiality(FileSystem& fs, const Source& file);
 
 // Returns a message that says why `source` is only a part of a checkpoint, and what to give
@@ -21,7 +21,7 @@ std::string DescribePartiality(const Source& source);
 
 // Throws Error (kInvalidArgument) if `source` is only a part of a checkpoint, and converting it to
 // `target` would hide that. A target whose name has the source's numbers, as in "-00002-of-00005",
-// is accepted because it still shows it.
+// still shows that it is a part, so it is accepted unless the source holds one rank's slices.
 void RequireWholeCheckpoint(const Source& source, const std::string& target);
 
 // Returns the partiality of `file` for `reason`, which is a clause. Its advice names the checkpoint

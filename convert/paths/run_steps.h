@@ -12,8 +12,8 @@ namespace shardkeep {
 // The steps of one run. Each is given as the path of its directory.
 struct RunSteps {
   // The step that is read when the run is opened, even if it is damaged or missing. For Megatron
-  // and DeepSpeed it is the one that the run names as its latest. It is empty if there is no such
-  // step.
+  // and DeepSpeed it is the one that the run names as its latest, if it names one. The path is
+  // empty if there is no such step.
   std::string newest;
   // The steps whose saves have finished, oldest first. They include damaged ones and `newest`.
   std::vector<std::string> finished;

@@ -18,7 +18,7 @@ void WritePackedTensors(std::string_view header, const Source& source,
                         std::span<const size_t> tensors, FileSystem& fs, const std::string& path,
                         const StreamBudget& budget, ProgressMeter& meter);
 
-// Returns a file of an export that is written in that way. `source` is borrowed.
+// Returns an ExportFile that WritePackedTensors writes. `source` must outlive the writing.
 ExportFile PackedTensorFile(std::string name, std::string header, const Source& source,
                             std::vector<size_t> tensors);
 

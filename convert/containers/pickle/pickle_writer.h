@@ -10,7 +10,7 @@
 namespace shardkeep {
 
 struct PickleOptions {
-  // The further classes and functions, as "module.name", that the pickle may name. Whatever a
+  // The additional classes and functions, as "module.name", that the pickle may name. Whatever a
   // pickle names runs in the process that loads it, so by default only the names that torch.load
   // accepts with weights_only=True are written. Any other tagged value is written as a stand-in,
   // the plain dict {"__shardkeep_type__": tag, "value": content}, which Shardkeep reads back as the

@@ -78,7 +78,7 @@ Value WithReferencesReplaced(const Value& value, const std::function<Value(const
 
 Value Global(std::string name);
 
-// Returns the value that stands for calling `function`, given as "module.name", with `arguments`.
+// Returns the value that represents a call of `function`, given as "module.name", with `arguments`.
 Value Call(std::string function, Value::Items arguments);
 // Returns an instance of the class `type` that is made without calling the class, and is then given
 // `state` unless that is None.

@@ -96,7 +96,7 @@ class Unpickler {
   // A node that has been converted. A second use shares the Value but pays its cost again, since
   // code that walks the result visits it twice.
   struct Made {
-    std::optional<Value> value;  // It is empty while the node's parts are being converted.
+    std::optional<Value> value;  // The value is empty while its parts are being converted.
     int64_t cost = 0;
     int height = 0;
   };

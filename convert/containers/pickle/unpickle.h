@@ -16,10 +16,10 @@ namespace shardkeep {
 using NodeHook = std::function<std::optional<Value>(PyNode)>;
 
 // Returns `node` of `pickle` as a Value. Throws Error (kUnsupported) if it is nested too deeply, or
-// if a small pickle stands for an enormous value by naming the same parts over and over.
+// if a small pickle expands to an enormous value by naming the same parts over and over.
 Value ToValue(const Pickle& pickle, PyNode node, const NodeHook& hook = {});
 
-// Returns the bytes that `node` stands for in any protocol, or nothing if it is not bytes.
+// Returns the bytes that `node` encodes in any protocol, or nothing if it is not bytes.
 std::optional<std::string> BytesOf(PyNode node);
 
 // Returns the numbers in a torch.Size, or in a list or tuple of integers. Returns nothing if `node`

@@ -45,8 +45,8 @@ class Assembly {
   // Adds a tensor whose `chunks` are located only when they are first needed. They must cover
   // `shape` exactly once, and have `dtype`.
   void AddTensor(std::string name, DType dtype, Dims shape, std::vector<LazyChunk> chunks);
-  // Adds a tensor that is all of `array`. If this overload was given the same array before, as for
-  // tied weights, `name` becomes an alias of the earlier tensor.
+  // Adds a tensor that is all of `array`. If this overload was given the same non-empty array
+  // before, as for tied weights, `name` becomes an alias of the earlier tensor.
   void AddTensor(std::string name, const StoredArray& array);
 
   // Adds `name` as a second name for the tensor `target`, which must have been added already.

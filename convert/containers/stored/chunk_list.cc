@@ -44,7 +44,7 @@ ChunkList::ChunkList(const TensorInfo&, std::vector<LazyChunk> chunks) {
   for (LazyChunk& chunk : chunks) lazy_.push_back({std::move(chunk)});
 }
 
-// The first chunk speaks for all, since all were cut from tensors with the same memory layout.
+// Only the first chunk is examined, since all were cut from tensors with the same memory layout.
 bool ChunkList::IsTransposed(const TensorInfo& tensor) const {
   if (!lazy_.empty()) return shardkeep::IsTransposed(Locate(tensor, lazy_[0]));
   return !chunks_.empty() && shardkeep::IsTransposed(chunks_[0].array);

@@ -33,10 +33,10 @@ class ChunkList {
   void ForEach(const TensorInfo& tensor, const Box& within, const Visitor& visit) const;
 
  private:
-  // A run of the tensor's row-major elements that are consecutive in one record too. ZeRO 3 has one
-  // for each rank and parameter, and as Chunks those would take gigabytes.
+  // A range of the tensor's row-major elements that are consecutive in one record too. ZeRO 3 has
+  // one for each rank and parameter, and as Chunks those would take gigabytes.
   struct FlatRun {
-    // The index after the run's last element. A run begins where the previous one ends.
+    // The index after the range's last element. A range begins where the previous one ends.
     int64_t end = 0;
     int64_t offset = 0;
     std::shared_ptr<Record> record;

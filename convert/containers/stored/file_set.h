@@ -42,8 +42,8 @@ struct ArrayRead {
 };
 
 // Opens and reads the files of one checkpoint. A record's CRC-32 is computed from the reads that
-// happen anyway, in any order, so checking it costs no second pass. All methods are safe to call
-// from any thread.
+// happen anyway, in any order, so checking it usually costs no second pass. All methods are safe to
+// call from any thread.
 class FileSet {
  public:
   // The names of the files are relative to `directory`. `fs` must outlive the FileSet.
@@ -81,9 +81,9 @@ class FileSet {
   // Fills the memory of each of `reads`. Throws Error (kCorrupt) if that completes the reading of a
   // record, and the record does not match its CRC-32.
   void Read(std::span<const ArrayRead> reads, const ReadOptions& options = {}) const;
-  // Returns the elements of a small `array` as row-major bytes. It first checks the array's whole
-  // record, and throws Error (kCorrupt) if that is damaged. Throws Error (kUnsupported) for an
-  // array of over 1 GiB, or one of over 1 MiB that is larger than its record.
+  // Returns the elements of a small `array` as row-major bytes. It also checks the array's whole
+  // record if that has a CRC-32, and throws Error (kCorrupt) if that is damaged. Throws Error
+  // (kUnsupported) for an array of over 1 GiB, or one of over 1 MiB that is larger than its record.
   std::string ReadBytes(const StoredArray& array) const;
   // Returns the contents of `record`, with the checks and limits of ReadBytes for an array.
   std::string ReadBytes(const std::shared_ptr<Record>& record) const;

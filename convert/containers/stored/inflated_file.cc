@@ -57,7 +57,7 @@ class Cursor {
   }
 
  private:
-  // It is mutable because inflateCopy takes a pointer that is not const.
+  // The stream is mutable because inflateCopy takes a pointer that is not const.
   mutable z_stream stream_{};
   int64_t consumed_ = 0;
   int64_t position_ = 0;

@@ -15,7 +15,7 @@ namespace {
 using enum Nesting::Kind;
 
 // In the JSON, a leaf is 0, or 1 for a NumPy array. A container is an array of its kind's letter
-// and then each key followed by its child. Modules' versions stand under the key null.
+// and then each key followed by its child. Modules' versions are stored under the key null.
 constexpr std::string_view kLetters = "-dlt";
 
 Json ToJson(const Nesting& nesting) {

@@ -62,7 +62,8 @@ std::string UniteNestings(std::span<const std::string> encoded);
 std::vector<std::string> ArrayNames(const Nesting& nesting);
 
 // Returns `names` nested as the metadata of `source` says. A name that the metadata does not know,
-// as after a renaming, stands at the top. A list that has lost items becomes a dict.
+// as after a renaming, goes at the top. A list that has lost any but its last items becomes a dict.
+// If two keys of one container would collide, the result is one flat dict of all `names`.
 Nesting NestNames(const Source& source, const std::vector<std::string>& names);
 
 // Returns the containers of `nesting`, filled with what `leaf` returns for each name. If

@@ -14,7 +14,7 @@ namespace shardkeep {
 struct StorageId {
   std::string key;
   std::string type;
-  int64_t element_bytes = 0;  // It is 0 if the type is unknown.
+  int64_t element_bytes = 0;  // The size of one element, or 0 if the type is unknown.
   int64_t count = 0;          // The number of elements in the storage.
 };
 

@@ -48,7 +48,8 @@ bool LooksLikeTorchFile(std::string_view start);
 TorchFile ReadTorchFile(FileSet& files, size_t file, std::optional<Range> range = {});
 
 // Returns `value`, a part of `file`, with each tensor reference replaced by a "tensor" that holds
-// its data. This reads the tensors, so they must be small.
+// its data. Throws Error (kUnsupported) for a tensor that cannot be read, or that is too large for
+// FileSet::ReadBytes.
 Value WithTensorsInline(const Value& value, const TorchFile& file, const FileSet& files);
 
 }  // namespace shardkeep

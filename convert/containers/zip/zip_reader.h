@@ -35,8 +35,9 @@ class ZipReader {
   // Returns where the data of `entry` lies in the file, after checking the entry's own header.
   RecordPlace Locate(const Entry& entry);
 
-  // Returns the contents of `entry`, checked against its CRC. Throws Error (kUnsupported) if it has
-  // more than `max_bytes`, or is both large and implausibly well compressed.
+  // Returns the contents of `entry`, checked against its CRC if the archive has checksums. Throws
+  // Error (kUnsupported) if it has more than `max_bytes`, or is both large and implausibly well
+  // compressed.
   std::string Read(const Entry& entry, int64_t max_bytes);
 
  private:

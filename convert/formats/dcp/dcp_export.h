@@ -14,7 +14,7 @@ struct DcpExportOptions {
   std::string prefix;  // The text before each file's name, such as "iter_0000100/".
   // The classes that objects may name, as in PickleOptions::trusted.
   std::set<std::string> trusted;
-  // Further attributes for DCP's Metadata object, such as Megatron's "mcore_data".
+  // Extra attributes for DCP's Metadata object, such as Megatron's "mcore_data".
   Value::Entries attributes;
 };
 

@@ -31,13 +31,13 @@ struct DcpMetadata {
   struct Entry {
     std::string key;
     bool is_tensor = false;
-    std::optional<DType> dtype;  // It is empty if Shardkeep has no such dtype.
+    std::optional<DType> dtype;  // The dtype, or nothing if Shardkeep lacks it.
     Dims shape;
     std::vector<Item> items;  // The chunks of a tensor, or the one item of an object.
   };
 
   std::vector<Entry> entries;
-  // For each entry, the keys that led to it before PyTorch joined them with dots.
+  // The keys that led to each entry before PyTorch joined them with dots, if it recorded them.
   std::vector<Value::Items> paths;
   Value mcore_data;
   std::string nesting;  // The text of kDcpNestingField, or empty if there is none.

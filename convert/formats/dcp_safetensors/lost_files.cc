@@ -96,7 +96,7 @@ bool HasWholeEmbedding(const SlicedSave& save, const SaveEvidence& evidence) {
          });
 }
 
-// A dimension that is cut into `count` slices of `size` each, so that further ones could follow.
+// A dimension that is cut into `count` slices of `size` each, so that more slices could follow.
 struct EvenCut {
   int64_t size = 0;
   int64_t count = 0;
@@ -104,11 +104,11 @@ struct EvenCut {
   friend auto operator<=>(const EvenCut&, const EvenCut&) = default;
 };
 
-// A model's sizes recur: what is cut in one tensor is whole in another, or stands in the
+// A model's sizes recur: what is cut in one tensor is whole in another, or appears in the
 // configuration. If no cut dimension has such a size, but they would with more slices, then the
-// last ranks are lost.
+// last ranks' files have probably been lost.
 Sign SignInShapes(const SlicedSave& save, const SaveEvidence& evidence) {
-  std::map<EvenCut, std::string> cuts;  // Each cut has the name of one tensor that is cut so.
+  std::map<EvenCut, std::string> cuts;  // Maps each cut to one tensor that has it.
   std::set<int64_t> whole_sizes;
   for (const auto& [name, tensor] : save.tensors) {
     for (size_t d = 0; d < tensor.shape.size(); ++d) {

@@ -46,7 +46,8 @@ class Driver final : public FormatDriver {
                                      .has_side_files_at_top = true,
                                      .is_checkpoint_entry = IsStepEntry});
     }
-    // The file "latest" names a ZeRO checkpoint, which is read before a universal one.
+    // An export in another format leaves DeepSpeed's checkpoint in place. A universal export leaves
+    // the file "latest", whose ZeRO checkpoint would be read in place of the new one.
     const bool has_latest = std::ranges::count(request.names, deepspeed::kLatestName) > 0;
     if (request.is_same_format ? has_latest : is_there) owned.stays = "DeepSpeed's checkpoint";
     return owned;

@@ -20,6 +20,8 @@ std::optional<bool> SampleAgrees(const FileSet& files, const StoredArray& weight
 // Compares a sample from each rank's file of `masters` with the weights in `states`, and adds
 // checks to `assembly` by which a verification compares them all. A sample that differs gives a
 // warning. If the optimizer's `step` also differs from the model's, this throws Error (kCorrupt).
+// Nothing is checked before the first optimizer step, or if the job's configuration lets the two
+// differ.
 void CheckAgreement(Assembly& assembly, const std::string& prefix, const ModelStates& states,
                     const StoredTensors& masters, std::optional<int64_t> step);
 

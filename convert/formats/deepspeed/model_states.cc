@@ -54,8 +54,8 @@ void CollectFragments(const TorchFile& file,
   }
 }
 
-// Adds the frozen parameters of ZeRO stage 3 from the ranks' pieces. It keeps only one further
-// rank's pickle in memory at a time.
+// Adds the frozen parameters of ZeRO stage 3 from the ranks' pieces. Besides rank 0's pickle, it
+// keeps only one in memory at a time.
 void AddPartitionedFrozen(const Tag& tag, const std::string& model, const ModelStates& states,
                           int64_t ranks) {
   std::map<std::string, std::vector<StoredArray>> fragments;

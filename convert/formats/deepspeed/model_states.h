@@ -34,7 +34,8 @@ struct ModelStates {
 
 ModelStates LoadModelStates(const Tag& tag, int64_t model_rank);
 
-// Returns the groups in the entry "param_shapes" of `file`, or none if it has no such entry.
+// Returns the groups in the entry "param_shapes" of `file`, or none if it has no such entry. Throws
+// Error (kCorrupt) if a shape is not valid.
 std::vector<Group> ParseGroups(const TorchFile& file);
 
 std::set<std::string> BufferNames(const TorchFile& file);
@@ -43,9 +44,10 @@ std::set<std::string> BufferNames(const TorchFile& file);
 // that come whole from the module do not need this, since their shared storage makes them aliases.
 void AddTies(Assembly& assembly, const std::string& model, const ModelStates& states);
 
-// Adds <prefix>model.<name> for each parameter and buffer. Weights that the module lacks are
-// rounded from `masters`. In ZeRO stage 3 this reads the model files of all `ranks` data-parallel
-// ranks, since each holds a piece of the frozen parameters.
+// Adds <prefix>model.<name> for each parameter and buffer. A parameter is rounded from `masters` if
+// the module lists it but does not hold it whole, if the module is empty, and always in ZeRO stage
+// 3. In that stage this reads the model files of all `ranks` data-parallel ranks, since each holds
+// a piece of the frozen parameters.
 void AddWeights(const Tag& tag, const std::string& prefix, const ModelStates& states,
                 const StoredTensors& masters, int64_t ranks);
 

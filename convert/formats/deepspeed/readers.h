@@ -1,5 +1,5 @@
 // The readers for the kinds of DeepSpeed checkpoint. Each adds the tensors and objects of `tag` to
-// the tag's Assembly, with `prefix` before their names.
+// the tag's Assembly, with any `prefix` before their names.
 #pragma once
 
 #include <string>

@@ -60,7 +60,7 @@ class TrainingStateFinder {
     return source_.tensors()[found->second].name.substr(state_.prefix.size());
   }
 
-  // Adam would start afresh without a word if its moments went in as weights or as client state.
+  // Adam would silently start afresh if its moments were written as weights or as client state.
   void RefuseUnpairedMoments() const {
     for (const TensorInfo& tensor : source_.tensors()) {
       if (!view_.MayBeUnpairedMoment(tensor.name)) continue;

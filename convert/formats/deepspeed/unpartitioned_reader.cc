@@ -20,7 +20,7 @@ struct Weights {
   const StoredArray* array = nullptr;
 };
 
-// One of the things that the optimizer updates: a parameter, or a flat buffer of a whole group's.
+// One of the things that the optimizer updates: a parameter, or the flat buffer of a whole group.
 struct Slot {
   int64_t number = 0;
   const StoredArray* master = nullptr;

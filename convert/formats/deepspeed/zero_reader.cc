@@ -23,7 +23,7 @@ struct Partition {
   Value stored_step;  // The step count as the file has it: a number, or a reference to a tensor.
 };
 
-// The little that is kept of a rank's optimizer file, since there may be thousands of ranks.
+// What is kept of a rank's optimizer file. It must be small, since there may be thousands of ranks.
 struct RankState {
   std::string path;
   Partitioning partitioning = Partitioning::kByGroup;

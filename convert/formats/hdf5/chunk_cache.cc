@@ -17,7 +17,8 @@
 
 namespace shardkeep {
 
-// A private file without a name. It stands in for memory, so it does not go through FileSystem.
+// A private file without a name. It is only a substitute for memory, so it does not go through
+// FileSystem.
 class ChunkCache::TemporaryFile {
  public:
   TemporaryFile() {

@@ -49,7 +49,7 @@ class ChunkCache {
   class TemporaryFile;
 
   struct Entry {
-    std::shared_ptr<const ChunkView> view;  // It is null while the chunk is being decoded.
+    std::shared_ptr<const ChunkView> view;  // The view is null while the chunk is being decoded.
     int64_t unread = 0;
     int64_t size_bytes = 0;
     std::list<int64_t>::iterator age;

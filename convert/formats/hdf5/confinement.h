@@ -25,7 +25,8 @@ class ConfinedFile {
   // Returns what libhdf5 gave as the cause of its last failure.
   std::string& last_error() { return last_error_; }
 
-  // The child is ended unless it calls this every few seconds of processor time.
+  // Restarts the child's timer. The child is killed if it spends too much processor time between
+  // two calls: a few seconds, or more for a large file.
   void NoteProgress() const;
 
   // Calls `read` with a dummy buffer, and returns the range of the file that libhdf5 tries to read
@@ -43,8 +44,9 @@ class ConfinedFile {
   std::optional<Range> located_;
 };
 
-// Runs `work` in a child process, and returns its result or throws its Error. If libhdf5 fails or
-// the child dies, throws Error (kCorrupt) with a clause that says so.
+// Runs `work` in a child process, and returns its result. An Error from `work` is thrown again
+// here, as kCorrupt unless it was kUnsupported. If libhdf5 fails or the child dies, throws Error
+// (kCorrupt) with a clause that says so.
 std::string RunConfined(const ReadableFile& file,
                         const std::function<std::string(ConfinedFile&)>& work);
 

@@ -80,8 +80,8 @@ class Lister {
     return Valid(path);
   }
 
-  // Returns the dtype and shape of `array`. In a file that Shardkeep wrote, bytes can stand for
-  // floats of 8 bits or fewer.
+  // Returns the dtype and shape of `array`. In a file that Shardkeep wrote, a dataset of bytes can
+  // hold floats of 8 bits or fewer.
   TensorInfo TypeOf(const Hdf5Array& array) {
     const std::optional<DType> dtype = ParseDType(array.own_dtype);
     if (!dtype || !IsFloat(*dtype) || BitsPerElement(*dtype) > 8)

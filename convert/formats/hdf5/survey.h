@@ -91,7 +91,8 @@ void CheckHdf5Shape(const std::string& path, const Dims& shape);
 
 // Returns what libhdf5, running in a child process, finds in `file`. All ranges in the result lie
 // inside the file, do not overlap, and agree with the shapes. Throws Error (kCorrupt) if they do
-// not, or if libhdf5 fails, crashes or hangs.
+// not, or if libhdf5 fails, crashes or hangs. Throws Error (kUnsupported) for a valid file that
+// cannot be read, such as one that needs a newer libhdf5.
 Hdf5Survey SurveyHdf5(const ReadableFile& file);
 
 }  // namespace shardkeep

@@ -261,7 +261,7 @@ class Walker {
 
   static void ReadOwnAttributes(hid_t dataset, Hdf5Array& array) {
     array.own_name = ReadText(dataset, "name");
-    if (array.dtype != DType::kU8) return;  // Only a dataset of bytes can stand for another dtype.
+    if (array.dtype != DType::kU8) return;  // Only a dataset of bytes can hold another dtype.
     array.own_dtype = ReadText(dataset, "dtype");
     const Value shape = ReadAttribute(dataset, "global_shape").value_or(Value::List({}));
     for (const Value& extent : shape.items()) array.own_shape.push_back(extent.AsInt());

@@ -106,7 +106,8 @@ class Driver final : public FormatDriver {
     }
     try {
       const SourcePtr old = OpenHfDirectory(request.path, QuietContext(fs));
-      // "model.old.safetensors" may as well be a backup, and is in nobody's way.
+      // A variant such as "model.old.safetensors" stays: it may be a backup, and does not hide the
+      // new weights.
       if (!in_place &&
           std::ranges::any_of(old->contents().files, IsHfVariantName, &StoredFile::path))
         return {};

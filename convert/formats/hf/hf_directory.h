@@ -8,8 +8,8 @@
 
 namespace shardkeep {
 
-// Returns whether the directory `path` has weights, even some, under the names that transformers
-// looks for.
+// Returns whether the directory `path` has any file of weights under a name that transformers looks
+// for.
 bool IsHfDirectory(FileSystem& fs, const std::string& path);
 
 // Opens the weights that transformers would load from `path`, or else the only variant, such as

@@ -14,7 +14,7 @@ namespace shardkeep {
 std::vector<std::vector<size_t>> DivideIntoShards(const Source& source, int64_t max_shard_bytes);
 
 // Returns the files of a Hugging Face directory for `source`, which must outlive the writing. The
-// tensors keep their names, and fill files of at most `max_shard_bytes` unless one tensor is
+// tensors keep their names, and a file holds at most `max_shard_bytes` of them unless one tensor is
 // larger. An index follows if there are several files, and then the side files. Throws Error
 // (kInvalidArgument) if there is no configuration.
 std::vector<ExportFile> PlanHfExport(const Source& source, int64_t max_shard_bytes);

@@ -21,7 +21,8 @@ inline constexpr std::string_view kCommonFileName = "common.pt";
 // Returns the name of an iteration's directory, such as "iter_0000100".
 std::string IterationName(int64_t iteration);
 
-// Returns the name of the iteration that the run's tracker names, if there is a tracker.
+// Returns the name of the iteration that the run's tracker names, if there is a tracker. Throws
+// Error (kCorrupt) if the tracker is malformed.
 std::optional<std::string> TrackedIteration(FileSystem& fs, const std::string& run);
 
 // Returns the sorted names of the mp_rank_* directories in `path`, which only the legacy layout
@@ -36,7 +37,8 @@ bool IsIterationDirectory(FileSystem& fs, const std::string& path);
 bool IsRunDirectory(FileSystem& fs, const std::string& path);
 
 // Returns `path` if it is an iteration's directory, and otherwise the iteration to read from the
-// run at `path`. Newer iterations that it passes over get a note.
+// run at `path`. Newer iterations that it passes over get a note. Throws Error (kCorrupt) if the
+// tracker names a missing iteration, or an unfinished one while another is finished.
 std::string ResolveIteration(const std::string& path, const Context& context);
 
 // Returns the names of the iterations in `run`, oldest first. An unfinished one that is newer than

@@ -24,8 +24,8 @@ constexpr const char* kBackendText =
     R"("common_backend": "torch", "common_backend_version": 1})";
 
 // Returns the chunks of tensor `index`, grouped by layer. A loader reads each chunk that it touches
-// whole, so chunks follow what single ranks hold. The source's rows are never cut, since each chunk
-// would read them again.
+// whole, so chunks follow what single ranks hold. No chunk splits a stored row of the source, since
+// each part would read the whole row again.
 std::vector<std::vector<Box>> ChunksByLayer(const Source& source, size_t index,
                                             const Parallelism& sizes) {
   const TensorInfo& tensor = source.tensors()[index];

@@ -14,7 +14,7 @@ namespace shardkeep::megatron {
 namespace {
 
 // Returns whether `tensor` is a buffer that the distributed optimizer gathered. Such a buffer has
-// lost the bounds of its buckets, without which Megatron cannot load it.
+// lost the bounds of its buckets, which Megatron needs to load it.
 bool IsGathered(const TensorInfo& tensor) {
   const std::optional<GroupKey> group = GroupKey::Parse(tensor.name);
   const std::optional<BucketKey> key = group ? BucketKey::Parse(group->rest) : std::nullopt;

@@ -117,13 +117,15 @@ Renames ChooseRenames(const LegacyRanks& checkpoint, const std::vector<ModelChun
     renames.model = {{std::string(kOutputWeight), std::string(kWordEmbeddings)},
                      {"lm_head.output_layer.weight", std::string(kWordEmbeddings)}};
   }
-  // Transformer Engine's spec leaves a norm that stands alone, as before experts, under its name.
+  // With Transformer Engine's spec, a norm that is not fused, such as the one before the experts,
+  // keeps its own name.
   if (!AnyName(chunks, ".layer_norm_weight")) renames.layer = {FusedNorms()};
   return renames;
 }
 
-// Removes the expert's number from `path` and returns it, or returns nothing if there is none. It
-// stands as in "local_experts.3.linear_fc1.weight", or Transformer Engine's "linear_fc1.weight3".
+// Removes the expert's number from `path` and returns it, or returns nothing if there is none. The
+// number is written as in "local_experts.3.linear_fc1.weight", or Transformer Engine's
+// "linear_fc1.weight3".
 std::optional<int64_t> TakeExpert(std::string& path) {
   std::optional<std::string_view> rest = After(path, "mlp.experts.");
   if (!rest) return std::nullopt;

@@ -9,8 +9,8 @@
 
 namespace shardkeep {
 
-// The file's name must fit too. The stored arguments alone do not tell, since a merged checkpoint
-// keeps them.
+// Only a file with one of Megatron's names counts. The stored arguments alone do not tell, since a
+// merged checkpoint keeps them.
 std::optional<Partiality> FindMegatronPart(FileSystem& fs, const Source& file) {
   const std::string name = BaseName(file.path());
   const std::string directory = ParentPath(file.path());

@@ -9,10 +9,10 @@
 
 namespace shardkeep {
 
-// Returns the manifest's extensions for a conversion of `source` to `path`. They keep the step's
-// metric and its run's rule for choosing the best step, unless `path` names another step than
-// `source` was saved as. They mark the result as a part if the source is one, or if `options`
-// filter it.
+// Returns the manifest's extensions for a conversion of `source` to `path`. They are empty unless
+// `source` is native. They keep the step's metric and its run's rule for choosing the best step,
+// unless `path` names another step than `source` was saved as. They mark the result as a part if
+// the source is one, or if `options` filter it.
 Attributes CarriedStepRecords(const Source& source, const std::string& path,
                               const ConvertOptions& options);
 

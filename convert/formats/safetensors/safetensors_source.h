@@ -19,7 +19,7 @@ struct SafetensorsSet {
   std::vector<std::string> weights;  // The safetensors files.
   // Files such as config.json, each of which becomes an object.
   std::vector<std::string> side_files;
-  // Further files, such as an index, that are listed in `Contents::files` but hold no tensor or
+  // Other files, such as an index, that are listed in `Contents::files` but hold no tensor or
   // object.
   std::vector<StoredFile> others;
   ObjectSupport object_support = ObjectSupport::kNone;

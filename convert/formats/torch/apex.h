@@ -9,9 +9,9 @@
 namespace shardkeep {
 
 // Adds the optimizer state in `value` to `assembly` by parameter, and returns true, if `value` is
-// apex's state dict in the form that holds each rank's buckets. `value` stands under `name` in
-// `file`. Returns false for anything else, including buckets that cannot be joined, and apex's
-// other form, which holds whole tensors and needs no help.
+// apex's state dict in the form that holds each rank's buckets. `name` is the name of `value` in
+// `file`. Returns false for anything else, including one rank's share, compressed buckets, and
+// apex's other form, which holds whole tensors. Throws Error (kCorrupt) if the buckets are damaged.
 bool AddApexState(Assembly& assembly, const std::string& name, const Value& value,
                   const TorchFile& file);
 

@@ -10,9 +10,9 @@
 
 namespace shardkeep {
 
-// Returns the archive that torch.save would write for `root`, in which Reference(i) stands for
-// `source.tensors()[i]`. `trusted` is as in PickleOptions, and `extras` are further entries for the
-// archive.
+// Returns the archive that torch.save would write for `root`, in which Reference(i) refers to
+// `source.tensors()[i]`. `trusted` is as in PickleOptions, and `extras` are additional entries for
+// the archive.
 ZipPlan PlanTorchArchive(const Source& source, const Value& root,
                          const std::set<std::string>& trusted, std::vector<ZipItem> extras = {});
 

@@ -9,7 +9,7 @@
 
 namespace shardkeep {
 
-// Returns the file that torch.save would write for `root`, in which Reference(i) stands for all of
+// Returns the file that torch.save would write for `root`, in which Reference(i) refers to all of
 // `source.tensors()[i]`. Tensors are streamed, and aliases share their storage. `trusted` is as in
 // PickleOptions. `source` must outlive the writing. Throws Error (kUnsupported) for a dtype that
 // PyTorch lacks.
