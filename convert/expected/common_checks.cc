@@ -21,7 +21,7 @@ bool IsAdapterWord(std::string_view word) {
                         "modules_to_save", "ia3_l"});
 }
 
-// This maps each layer's number to the names in that layer.
+// The names in each layer, by the layer's number.
 using LayerList = std::map<int64_t, std::set<std::string_view>>;
 
 // Returns the lists of layers by their prefixes, such as "model.layers.".

@@ -20,7 +20,7 @@ LibraryNames LibraryNamesFor(const ModelConfig& config, const Rules* rules) {
   return library;
 }
 
-// Returns whether transformers would load the names of `source` as they stand. Files may have a
+// Returns whether transformers would load the names of `source` unchanged. Files may have a
 // prefix that transformers removes or replaces itself, and that must not be taken for a wrapper's.
 bool HasLibrarysNames(const Source& source, const LibraryNames& library) {
   std::set<std::string> modules;

@@ -28,7 +28,7 @@ struct HfModel {
 HfModel ExportableModel(const SourcePtr& source, const Expectations& expectations,
                         const HfModelOptions& options, const Context& context);
 
-// Checks the model in the Hugging Face directory `source` as it stands, and reports names that
+// Checks the model in the Hugging Face directory `source` as it is, and reports names that
 // still have a wrapper's prefix too. `rules` may be null.
 WeightCheck CheckHfModel(const SourcePtr& source, const Rules* rules);
 

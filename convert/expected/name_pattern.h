@@ -11,7 +11,7 @@
 namespace shardkeep {
 
 // A regular expression in Python's syntax, which is how transformers describes names. Copies share
-// the compiled form. It is safe from any thread.
+// the compiled form. It is thread-safe.
 class NamePattern {
  public:
   struct Match {

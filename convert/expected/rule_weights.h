@@ -12,9 +12,9 @@ namespace shardkeep {
 
 // Returns the weights that `rules` give a model with this configuration: one list for the class
 // that it names, or if it names none, one for each class that the rules know. Names other than a
-// head's start with `prefix`. The result is empty if the rules have no such table, or the
-// configuration lacks a size that they need. Throws Error (kInvalidArgument), naming `path`, if the
-// counts are beyond any real model.
+// head's start with `prefix`. The result is empty if the rules have no [expected] table. A class
+// gets no list if the configuration fails the table's condition, or lacks a size that it needs.
+// Throws Error (kInvalidArgument), naming `path`, if the counts are beyond any real model.
 std::vector<WeightList> ExpectedByRules(const Rules& rules, const ModelConfig& config,
                                         const std::string& prefix, const std::string& path);
 

@@ -31,13 +31,13 @@ struct Placement {
   std::optional<int> expert_dim;
 };
 
-// Divides `layers` into `runs` consecutive runs that are as even as they can be, and returns the
-// layers of the one numbered `run`. Runs go to the pipeline stages in turn.
+// Divides `layers` into `runs` consecutive chunks that are as even as they can be, and returns the
+// layers of the chunk numbered `run`. Chunks go to the pipeline stages in turn.
 Range LayersOfRun(int64_t layers, int64_t runs, int64_t run);
 
 // Returns a placement for each tensor of `source`. Throws Error (kInvalidArgument) if `layout` does
 // not fit the model, or if no rule covers one of its weights. Other tensors that no rule covers
-// stay whole on the first pipeline stage.
+// go to the first pipeline stage, and only dp cuts them.
 std::vector<Placement> PlaceTensors(const Source& source, const Layout& layout, const Rules& rules,
                                     const ModelConfig& config, const Context& context);
 

@@ -80,8 +80,8 @@ class Scheduler {
     return std::max(chosen, 0);
   }
 
-  // Reserves room for a block that `rank` writes, and returns the round. That is the writer's first
-  // round in which it and all `senders` have room for the block.
+  // Reserves room for a block that `rank` writes, and returns the round. That is the first round,
+  // from the writer's latest on, in which it and all `senders` have room for the block.
   size_t ReserveRound(int rank, int64_t block_bytes, const Shares& senders) {
     Writer& writer = writers_[rank];
     const auto has_room = [&](const auto& sender) {

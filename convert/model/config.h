@@ -42,7 +42,9 @@ ModelConfig ParseModelConfig(std::string_view text, const std::string& origin);
 // (kCorrupt) if it cannot be parsed.
 std::string ReadConfigAt(FileSystem& fs, const std::string& place);
 
-// These return the config.json of `source`, as text or parsed, or nothing if it has none.
+// These return the config.json of `source`, as text or parsed, or nothing if it has none. Both
+// throw Error (kUnsupported) if it is too large, and the second throws kCorrupt if it cannot be
+// parsed.
 std::optional<std::string> ReadConfigText(const Source& source);
 std::optional<ModelConfig> ReadModelConfig(const Source& source);
 
@@ -58,8 +60,8 @@ bool NamesOtherDType(const ModelConfig& config, DType dtype);
 // All else stays as it was typed. transformers casts the weights that it loads to that dtype.
 std::string WithConfigDType(std::string_view text, DType dtype);
 // Returns the config.json `text` with the number or truth value `key` set to `json`, which is the
-// new value as JSON. The key is changed at the top level and in "text_config", and added if it
-// stands in neither. All else stays as it was typed.
+// new value as JSON. The key is changed at the top level and in "text_config", and added if neither
+// has it. All else stays as it was typed.
 std::string WithConfigSetting(std::string_view text, std::string_view key, std::string_view json);
 
 // Returns the config.json `text` as an export must have it. "transformers_weights" becomes null,

@@ -23,7 +23,8 @@ class Containers {
   // Returns whether the container was a module's state dict. It counts as one if it has dotted
   // keys, or the module versions that PyTorch attaches to a state dict.
   bool IsStateDict(const std::string& prefix) const { return state_dicts_.contains(prefix); }
-  // Returns the indices of all tensors, in the order in which they were stored.
+  // Returns the indices of all tensors, in the order in which they were stored. The list is empty
+  // if the source records no nesting.
   const std::vector<size_t>& order() const { return order_; }
 
  private:

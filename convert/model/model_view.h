@@ -53,9 +53,9 @@ class ModelView {
   ModelWeights Weights(const NameEvidence& evidence = {}) const;
 
   // Returns the optimizer's state under the names of `weights`. Parameters that the optimizer only
-  // numbers get their names from its groups, or else from the model's order, for which
-  // `usual_order` stands in if the source records none. Throws Error (kInvalidArgument) if that
-  // leaves a doubt, or if there are several optimizers other than those of one Megatron chain.
+  // numbers get their names from its groups, or else from the model's order. If the source records
+  // no order, `usual_order` is used. Throws Error (kInvalidArgument) if that leaves a doubt, or if
+  // there are several optimizers other than those of one Megatron chain.
   OptimizerState Optimizer(const ModelWeights& weights, const Context& context,
                            const std::vector<size_t>& usual_order = {}) const;
 

@@ -23,7 +23,7 @@ struct NameEvidence {
   // The top-level modules of the base model for this model type, such as "embeddings" and
   // "encoder".
   std::vector<std::string> base_modules;
-  // If true, the model is made of other models, so `base_prefix` may stand anywhere in its own
+  // If true, the model is made of other models, so `base_prefix` may occur anywhere in its own
   // names.
   bool is_composite = false;
   // If set, this overrides ModelView::IsTrainingState. That is needed once a filter has left only
@@ -35,7 +35,7 @@ struct NameEvidence {
 };
 
 // The tensors of a checkpoint, sorted by how they relate to the model. Each tensor that is not
-// optimizer state stands in one of the three lists, as its index in Source::tensors().
+// optimizer state is in one of the three lists, as its index in Source::tensors().
 struct ModelWeights {
   // The prefix before the model's own names, such as "model.". It does not include the components
   // that PyTorch's own wrappers insert, such as "_orig_mod".

@@ -93,7 +93,8 @@ void RequireOneOptimizer(const Source& source, const StateEntries& entries) {
 }
 
 // An optimizer may know the weights under other wrappers than the state dict does. Returns the
-// prefix without which the most of its names are those of weights.
+// prefix whose removal turns the most of its parameter names into names of `weights`, or the
+// weights' own wrapper if no prefix does.
 std::string OptimizerWrapper(const OptimizerState& optimizer, const ModelWeights& weights) {
   std::map<std::string, size_t> counts;
   for (const auto& [parameter, keys] : optimizer.parameters) {

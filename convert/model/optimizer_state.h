@@ -23,15 +23,15 @@ inline constexpr std::string_view kRemainderStateKey = "remainder";
 
 struct OptimizerState {
   // The name of the tensor or object that holds each piece of state, by the weight's own name and
-  // then by a key such as "exp_avg" or "step". A parameter that is none of the weights stands under
-  // the optimizer's name for it.
+  // then by a key such as "exp_avg" or "step". A parameter that is none of the weights is listed
+  // under the optimizer's name for it.
   std::map<std::string, std::map<std::string, std::string>> parameters;
   // The name of the entry that holds one step count for all parameters, if there is one.
   std::optional<std::string> step;
   // The parameter groups. Each is a dict of hyperparameters, whose "params" lists names that are
   // spelled as in `parameters`.
   Value::Items groups;
-  // The names of the optimizer's further objects, such as its loss scaler, by their keys.
+  // The names of the optimizer's other objects, such as its loss scaler, by their keys.
   std::map<std::string, std::string> settings;
   // The names of everything else that belongs to the optimizer, such as flat buckets.
   std::vector<std::string> unknown;

@@ -13,9 +13,9 @@
 namespace shardkeep {
 
 // Returns a name for each parameter number in `optimizer` and its groups, or nothing if it uses
-// names already. The names come from the groups' "param_names", or else from the model's order, for
-// which `usual_order` stands in if the source records none. Throws Error (kInvalidArgument) unless
-// they are certain.
+// names already. The names come from the groups' "param_names", or else from the model's order. If
+// the source records no order, `usual_order` is used. Throws Error (kInvalidArgument) unless the
+// names are certain.
 std::optional<std::map<std::string, std::string>> NamesOfNumbers(
     const Source& source, const StateEntries& entries, const ModelWeights& weights,
     const OptimizerState& optimizer, const std::vector<size_t>& usual_order,

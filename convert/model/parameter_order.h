@@ -21,7 +21,7 @@ struct OrderProblem {
 };
 
 // Returns the tensors of each group. A group keeps the model's order but may skip any tensor. So
-// the result is empty unless each group can be filled in just one way, and no two groups want the
+// this returns nothing unless each group can be filled in just one way, and no two groups want the
 // same tensor.
 std::optional<std::vector<std::vector<size_t>>> FindOnlyOrder(const OrderProblem& problem);
 

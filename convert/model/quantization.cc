@@ -18,7 +18,7 @@ std::string_view ModuleOf(std::string_view name) { return name.substr(0, name.rf
 
 std::string_view LeafOf(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
-// Returns whether one of `words` stands in `text` between dots or underscores, in any letter case.
+// Returns whether one of `words` occurs in `text` between dots or underscores, in any letter case.
 bool HasWord(std::string_view text, std::initializer_list<std::string_view> words) {
   std::string padded = "_" + AsciiLower(text) + "_";
   std::ranges::replace(padded, '.', '_');

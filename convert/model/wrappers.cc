@@ -203,7 +203,8 @@ class WrapperFinder {
 
   // Returns the prefix of the transformers model inside the trained module at `wrapper`, when there
   // is no list of its names. `is_settled` says that `wrapper` is known to end where that module
-  // starts. Throws Error (kInvalidArgument) if a further prefix may or may not be the model's own.
+  // starts. Throws Error (kInvalidArgument) if it cannot tell whether the next prefix is the
+  // model's own.
   std::string InsideTrainedModule(std::string wrapper, bool is_settled) const {
     const std::string& base = evidence_.base_prefix;
     std::optional<std::string> before_base;
@@ -285,7 +286,7 @@ class WrapperFinder {
     return main->first;
   }
 
-  // Appends `child` to `wrapper` if most tensors are under it.
+  // Appends `child` to `wrapper` if most tensors are under it, and returns whether it did.
   bool Enter(const std::string& child, std::string& wrapper) const {
     const std::string prefix = wrapper + child;
     const auto is_inside = [&](const Tensor& tensor) { return tensor.name.starts_with(prefix); };
@@ -303,7 +304,7 @@ class WrapperFinder {
                                 [&](const Tensor* each) { return IsTrainedWeight(*each); });
   }
 
-  // Returns the tensors under `wrapper` that stand beside its `child`, apart from second copies of
+  // Returns the tensors under `wrapper` that are outside its `child`, apart from second copies of
   // those inside it, such as a moving average.
   std::vector<const Tensor*> Beside(const std::string& wrapper, const std::string& child) const {
     const std::string prefix = wrapper + child;
@@ -396,7 +397,7 @@ class WrapperFinder {
   const NameEvidence& evidence_;
   Containers containers_;
   std::vector<Tensor> tensors_;            // All tensors that are not optimizer state.
-  std::vector<std::string> inner_copies_;  // The prefixes of further models inside the wrapper.
+  std::vector<std::string> inner_copies_;  // The prefixes of other models inside the wrapper.
 };
 
 }  // namespace

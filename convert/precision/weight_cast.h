@@ -17,8 +17,9 @@ SourcePtr WithConfigSaying(SourcePtr source, DType dtype);
 // gives them when it loads the configured model in `dtype`. Optimizer state stays as it is, and so
 // does a tensor that has a name that matches a pattern in `keep`.
 //
-// Throws Error (kInvalidArgument) for a quantized model. A read of the result throws the same if a
-// finite value would become infinite.
+// Throws Error (kInvalidArgument) if `keep` does not spare all quantized weights and their scales,
+// or if one of its patterns matches nothing. A read of the result throws the same if a finite value
+// would become infinite.
 SourcePtr WithWeightsCast(const SourcePtr& source, DType dtype,
                           const std::vector<std::string>& keep, const Context& context);
 

@@ -21,7 +21,7 @@ struct ExpectedWeights {
   std::string when = "True";  // The condition that a configuration must meet for the list to apply.
   // The model classes whose heads the list describes too, the most usual first.
   std::vector<std::string> classes;
-  // Further variables, each with the expression that computes it.
+  // Extra variables, each with the expression that computes it.
   std::map<std::string, std::string> sizes;
   std::vector<ExpectedWeight> weights;
 };

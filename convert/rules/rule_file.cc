@@ -88,8 +88,8 @@ class Section {
     return Find(key) != nullptr ? ExpressionOf(*Find(key)) : fallback;
   }
 
-  // Returns the result of `parse` for each item of the list at `key`, or nothing if the key is
-  // absent.
+  // Returns the result of `parse` for each item of the list at `key`, or an empty list if the key
+  // is absent.
   template <typename Parser>
   auto Each(std::string_view key, Parser parse) const {
     std::vector<decltype(parse(*table_))> items;

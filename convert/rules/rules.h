@@ -62,8 +62,9 @@ struct Rules {
   ExpectedWeights expected;
   Translation megatron;
 
-  // Returns the first rule for `tensor_name`, which may have any prefix, or nothing if no rule
-  // matches. The name of optimizer state may have any suffix too.
+  // Returns the rule for `tensor_name`, which may have any prefix, or nothing if no rule matches.
+  // The match with the shortest prefix wins, and then the first rule. The name of optimizer state
+  // may have any suffix too.
   std::optional<RuleMatch> Match(std::string_view tensor_name,
                                  bool is_optimizer_state = false) const;
 };

@@ -62,7 +62,7 @@ struct Translation {
   // The settings of config.json, computed from the arguments. A configuration that the user gives
   // must agree with them.
   Assignments config;
-  // Further settings of config.json, with which a given configuration need not agree.
+  // Other settings of config.json, with which a given configuration need not agree.
   Assignments hints;
   // Notes on what a Megatron job needs beyond its flags, each by the condition on the arguments
   // under which it applies.
@@ -72,7 +72,7 @@ struct Translation {
   std::vector<std::string> carried;
   std::vector<WeightRule> weights;
 
-  // Further variables, computed from the arguments and from config.json. Those in megatron.toml
+  // Extra variables, computed from the arguments and from config.json. Those in megatron.toml
   // serve all architectures, and so do the requirements in that file.
   Assignments derived;
   Assignments derived_from_config;
@@ -84,7 +84,7 @@ struct Translation {
   // For each argument that a job may have ignored, the value that it then used.
   Assignments doubtful;
   Assignments from_settings;  // The arguments, computed from the settings in a YAML file.
-  // Expressions on which stored arguments and a YAML file must agree.
+  // Expressions on which stored arguments and a YAML file must agree, where both give a value.
   std::vector<std::string> compared;
   Assignments flags;  // The flags of Megatron-LM, computed from the arguments.
 };

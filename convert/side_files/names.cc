@@ -133,7 +133,7 @@ constexpr auto kForeignDirectories = std::to_array({
 });
 
 // At the top of a model's directory, files of these names are the model's own weights or copies of
-// them. In a subdirectory they are the weights of an extra module, and count as side files.
+// them. In a subdirectory they may be the weights of an extra module, and so can be side files.
 constexpr auto kWeightCopyNames = std::to_array({
     "model.safetensors",
     "model.*.safetensors",

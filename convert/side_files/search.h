@@ -21,7 +21,7 @@ enum class DirectoryKind : uint8_t {
 
 // Returns the paths of the side files in `directory` and below it, relative to it. Symbolic links
 // are followed, except those that lead back to an enclosing directory. A link to nothing is listed
-// only if the model needs the file, so that opening it reports the damage.
+// only if it is Python code or the model needs the file, so that opening it reports the damage.
 //
 // A home folder or a software project also holds unrelated files. From such a directory, and from a
 // checkpoint's directory without a model's configuration, only the files that the model's

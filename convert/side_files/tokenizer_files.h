@@ -27,8 +27,8 @@ struct OldAndNewFiles {
 };
 
 // Returns the old tokenizer files that must go, so that the result is one tokenizer and not a mix.
-// Throws Error (kInvalidArgument) if new settings arrive without a vocabulary while there is an old
-// one, since nothing tells whether they are meant for it.
+// Throws Error (kInvalidArgument) if new or changed settings arrive without a vocabulary while
+// there is an old vocabulary, since nothing tells whether they are meant for it.
 std::set<std::string> ReplacedTokenizerFiles(const OldAndNewFiles& files);
 
 }  // namespace shardkeep

@@ -41,7 +41,7 @@ class BandCache final : public Source {
     Box box;
     int64_t size_bytes = 0;
     int64_t unread_bytes = 0;
-    std::mutex mutex;  // This is held while the buffer is being filled.
+    std::mutex mutex;  // The mutex is held while the buffer is being filled.
     std::unique_ptr<AlignedBuffer> buffer;
   };
 
@@ -158,7 +158,7 @@ class BandCache final : public Source {
   SourcePtr base_;
   std::vector<bool> is_banded_;
   int64_t capacity_bytes_;
-  mutable std::mutex mutex_;  // This guards `bands_`, `held_bytes_` and each band's `unread_bytes`.
+  mutable std::mutex mutex_;  // Guards `bands_`, `held_bytes_` and each band's `unread_bytes`.
   mutable std::list<std::shared_ptr<Band>> bands_;  // The cached bands, oldest first.
   mutable int64_t held_bytes_ = 0;
 };

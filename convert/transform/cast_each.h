@@ -14,8 +14,8 @@ using TensorCallback = std::function<void(const TensorInfo&)>;
 
 // Returns a Source that casts each floating-point tensor, as it is read, to the dtype that `choose`
 // gives it: F16, BF16, F32 or F64. Values round to nearest even, and aliases follow their targets.
-// Throws Error (kInvalidArgument) for a tensor of 8 bits or fewer, because a cast would ignore its
-// scales.
+// Throws Error (kInvalidArgument) if `choose` gives any other dtype, or changes that of a tensor of
+// 8 bits or fewer, whose scales a cast would ignore.
 //
 // A read calls `on_overflow`, from any thread, with each tensor in which a finite value has become
 // infinite. If the callback throws, the read fails with that exception.

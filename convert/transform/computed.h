@@ -29,7 +29,7 @@ struct Formula {
 
 // Returns `base` without the tensors at the indices `removed`, and with a tensor for each of
 // `formulas`. The options of a read bound its memory. Throws Error (kInvalidArgument) if a name
-// stands twice.
+// occurs twice.
 SourcePtr WithComputed(SourcePtr base, std::vector<Formula> formulas,
                        const std::vector<size_t>& removed);
 

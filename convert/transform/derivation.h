@@ -54,7 +54,7 @@ struct Derivation {
   void SetValue(const std::string& name, const Value& value);
 
   // Returns the derived Source. An alias whose target is gone becomes a tensor of its own. Throws
-  // Error (kInvalidArgument) if a name stands twice.
+  // Error (kInvalidArgument) if a name occurs twice.
   SourcePtr Finish() &&;
 
   SourcePtr base;

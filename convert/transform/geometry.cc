@@ -46,8 +46,8 @@ Derivation::Mapping BandMapping(DType dtype, int dim, std::vector<Band> bands) {
       };
 }
 
-// Returns the mapping that reads the tensor `base`, at `index`, as if it had `shape`. It makes one
-// read for each stretch that is contiguous both in the tensor and in the caller's memory.
+// Returns the mapping that reads the tensor `base`, at `index`, as if it had `shape`. Each stretch
+// that is contiguous both in the tensor and in the caller's memory is read as a few boxes.
 Derivation::Mapping FlatMapping(const TensorInfo& base, size_t index, const Dims& shape) {
   return [dtype = base.dtype, whole = WholeBox(base.shape), index, shape](
              const Piece& wanted, std::vector<TensorRead>& reads) {
@@ -73,7 +73,7 @@ Dims WithFirst(int64_t first, Dims values) {
 }
 
 // Takes the tensors `parts` out of `derivation`, and returns their indices. They must have one
-// dtype and one shape, except along `dim`. Pass -1 for `dim` to allow no exception.
+// dtype and one shape, except along `dim`. If `dim` is -1, the shapes must be equal.
 std::vector<size_t> TakeAlike(Derivation& derivation, const std::vector<std::string>& parts,
                               int dim) {
   const Source& source = *derivation.base;

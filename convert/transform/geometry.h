@@ -30,7 +30,7 @@ struct NamedExtent {
 };
 
 // Cuts the tensor `name` along `dim` into `parts`, whose extents must add up to its own, as
-// torch.split does. With more than one of `groups`, it undoes Interleave, and each extent must be a
+// torch.split does. If `groups` is more than 1, it undoes Interleave, and each extent must be a
 // multiple of `groups`.
 SourcePtr Split(SourcePtr source, const std::string& name, int dim,
                 const std::vector<NamedExtent>& parts, int64_t groups = 1);

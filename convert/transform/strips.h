@@ -11,7 +11,7 @@ namespace shardkeep {
 
 // Cuts `piece`, which must not be empty, into strips of columns with about `strip_elements` each.
 // This is for a tensor that is stored transposed. Reading a few of its rows at a time would touch
-// all of its stored data each time, while a strip of columns is a run of whole stored rows.
+// all of its stored data each time, while a strip of columns is a range of whole stored rows.
 inline std::vector<Piece> ColumnStrips(const Piece& piece, DType dtype, int64_t strip_elements) {
   if (piece.box.shape.empty()) return {piece};
   std::vector<Piece> strips;

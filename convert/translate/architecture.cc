@@ -63,7 +63,7 @@ void RequireTranslation(const Rules& rules, const std::string& path) {
        path, Quoted(rules.name));
 }
 
-// Returns the configuration that `args` stand for. Arguments are compared in this form, so that it
+// Returns the configuration that `args` describe. Arguments are compared in this form, so that it
 // does not matter how they spell a value.
 Variables AsConfig(const Rules& rules, const Variables& args) {
   return EvaluateAll(rules.megatron.config, WithDerived(args, rules.megatron));

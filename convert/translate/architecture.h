@@ -1,5 +1,6 @@
 // Chooses the rules that fit a model, and turns Megatron's arguments into a transformers
-// configuration and back. Error messages start with the argument `path`.
+// configuration and back. Error messages start with the argument `path`. CheckArgs, ArgsFromConfig
+// and CheckModelType also throw Error (kInvalidArgument) if `rules` have no [[megatron.weights]].
 #pragma once
 
 #include <string>

@@ -10,7 +10,7 @@ namespace shardkeep {
 
 // Tells the user, in a note, the flags with which Megatron-LM loads a checkpoint that holds
 // `state`. They include the flags that build the model, unless its arguments come from a
-// Megatron-LM job, whose own flags still apply.
+// Megatron-LM job, whose own flags still apply. Does nothing if `state` has no arguments.
 void NoteJobFlags(const Source& state, const Context& context);
 
 // Gives the user a note for each of `translation.needs` whose condition holds for `variables`.

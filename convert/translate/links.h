@@ -22,7 +22,7 @@ struct Link {
     bool is_transposed = false;  // If true, the matrix's rows are stored as columns.
   };
 
-  // A run of consecutive rows that stay together.
+  // A range of consecutive rows that stay together.
   struct Band {
     int64_t from_row = 0;
     int64_t to_row = 0;
@@ -33,7 +33,7 @@ struct Link {
 
   End from;
   End to;
-  // The runs of rows that are linked. The links of all layers share one list.
+  // The ranges of rows that are linked. The links of all layers share one list.
   std::shared_ptr<const std::vector<Band>> bands;
 };
 
@@ -46,7 +46,7 @@ using SlotNamer = std::function<std::string(Slot, std::string_view)>;
 // Adds to `derivation` the tensors in which `links` end, for each slot of `table` that has the
 // tensors in which they start. The links must cover the new tensors, and `namer` names them. Throws
 // Error (kInvalidArgument) if a slot has only some of a tensor's parts, or if they have the wrong
-// shapes.
+// shapes or differ in dtype. Throws kUnsupported unless they are floats of 16 bits or more.
 void AddLinked(const std::vector<Link>& links, const SlotTable& table, const SlotNamer& namer,
                Derivation& derivation);
 

@@ -22,7 +22,7 @@ size_t StoredIndex(const Source& source, size_t index) {
 }
 
 // Returns a map from the index of each stored weight to that of its master weight. A tied weight
-// has one master weight, which may stand under any of its names.
+// has one master weight, which may be stored under any of its names.
 std::map<size_t, size_t> PairMasters(const Source& source, const SlotTable& table) {
   std::map<size_t, size_t> masters;
   for (const auto& [name, index] : table[Slot::kMaster]) {

@@ -77,7 +77,7 @@ struct Halves {
   std::string master_name;
 };
 
-// Returns whether the F32 tensors that stand for the master weights of `pairs` hold remainders.
+// Returns whether the F32 tensors that are stored as the master weights of `pairs` hold remainders.
 // Whether a precision-aware optimizer stores those depends on the version of Transformer Engine, so
 // samples decide: remainders are all small integers, and do not round to the weights.
 bool LookLikeRemainders(const Source& source, const std::vector<Halves>& pairs) {

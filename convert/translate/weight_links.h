@@ -25,7 +25,8 @@ std::string WithWildcards(const std::string& pattern);
 
 // Returns the links from the tensors of transformers to Megatron's for `rule`. `form`, one of
 // MegatronForms, names Megatron's tensors. If the rule has no tensor in transformers, the links
-// start at an empty name.
+// start at an empty name. Throws Error (kInvalidArgument), naming `path`, if the model's sizes are
+// missing or do not fit each other.
 std::vector<Link> LinksOf(const WeightRule& rule, const std::string& form,
                           const Variables& variables, const std::string& path);
 

@@ -22,8 +22,8 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// The tensors of a file that is only a part of a checkpoint can be read as they lie, but not slices
-// that would pass for whole tensors.
+// Opens `path`. A file that is only a part of a checkpoint is opened with a note. Throws Error
+// (kInvalidArgument) if it has slices that would pass for whole tensors.
 SourcePtr OpenForReading(const std::string& path, const Context& context) {
   SourcePtr source = OpenSource(path, context, {.accept_older_step = true});
   const std::optional<Partiality>& part = source->contents().partiality;

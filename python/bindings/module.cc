@@ -39,9 +39,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   BindWatching(module);
   BindExporting(module);
 
-  // This keeps an object for ever, if its destructor would wait for a thread that is stuck, or gone
-  // after a fork.
+  // `leak` keeps an object alive for ever. Use it if the object's destructor would wait for a
+  // thread that is stuck, or gone after a fork.
   module.def("leak", [](nb::handle object) { object.inc_ref(); });
-  // This makes the exit status 1 once Python has shut down, which an atexit handler cannot do.
+  // `fail_at_exit` makes the exit status 1 once Python has shut down, which an atexit handler
+  // cannot do.
   module.def("fail_at_exit", [] { Py_AtExit([] { std::exit(EXIT_FAILURE); }); });
 }

@@ -48,8 +48,8 @@ Nesting ToNesting(nb::handle tree) {
   return nesting;
 }
 
-// Returns what records the nesting in the checkpoint. It merges the `tree` of all ranks, since
-// pipeline stages hold different names.
+// Returns the function that records the nesting in the checkpoint. It merges the `tree` of all
+// ranks, since pipeline stages hold different names.
 MetadataMaker NestingMetadata(nb::handle tree) {
   if (tree.is_none()) return {};
   return [mine = std::make_shared<const Nesting>(ToNesting(tree))](const Group& group) {

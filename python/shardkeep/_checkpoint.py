@@ -20,7 +20,7 @@ from shardkeep._state._layout import Dims, Local, box_at
 class LazyTensor:
     """A stored tensor. Indexing it reads and checks only what is needed, and gives a NumPy array.
 
-    Integers, slices, `...` and None are understood. Steps are read with what lies between them.
+    Integers, slices, `...` and None are understood. A slice with a step also reads what it skips.
     """
 
     def __init__(self, source: _core.Source, entry: Entry, record: TensorRecord) -> None:

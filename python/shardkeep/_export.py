@@ -55,9 +55,9 @@ def export(
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
 ) -> ConvertReport:
-    """Writes the model that the ranks hold between them for transformers, without gathering it.
+    """Writes a model, which may be sharded over the ranks, for transformers. It is not gathered.
 
-    On return it is on disk. After any failure, `path` holds all that it held or the whole new
+    On return it is on disk. After any failure, `path` is either unchanged or holds the whole new
     model. When torch.distributed is initialised, all ranks must call this together. The keywords
     that are not listed below are those of `convert`. It never replaces a native checkpoint, nor
     writes into a run's step.
@@ -66,8 +66,8 @@ def export(
         model: A module in any layout, its state dict, or a list of this rank's pipeline stages.
         to: "hf" for a directory, or "safetensors" for one file with the state dict's names.
         config: For a model that is not transformers', its configuration as an object, a config.json
-            or a directory. A directory's other files go along, also with a transformers model.
-        tokenizer: A tokenizer or a processor, whose files go along.
+            or a directory. A directory's other files are copied, also for a transformers model.
+        tokenizer: A tokenizer or a processor, whose files are written too.
         take_first: Patterns of names of which the lowest rank's copy is written. Any other weight
             whose replicas differ is an error.
         process_group: The ranks that hold the model; by default all. See also `ALONE`.

@@ -149,7 +149,7 @@ def _set_cuda(current: int, states: list[Any]) -> None:
 
 @contextlib.contextmanager
 def globals_kept() -> Iterator[None]:
-    """Undoes what the enclosed code draws from the global generators."""
+    """Undoes what the enclosed code draws from the global generators, except CUDA's."""
     before = Rng().state_dict() | {"cuda": None}
     try:
         yield

@@ -22,14 +22,14 @@ class Sharded:
 
 @dataclass
 class PerRank(Generic[_T]):
-    """Marks a value that differs by rank. It loads, into `value`, only on as many ranks."""
+    """Marks a value that differs by rank. On as many ranks, each loads its own into `value`."""
 
     value: _T
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """The data of a pickled instance whose class was not run. It can be saved again."""
+    """The data of a pickled instance whose class was not called. It can be saved again."""
 
     type: str
     data: Any

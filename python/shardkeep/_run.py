@@ -165,7 +165,7 @@ class Run:
         take_first: Patterns = (),
         progress: Progress = None,
     ) -> int | None:
-        """Loads the newest step that is complete and intact, as `load` does, and returns it.
+        """Loads the newest complete and intact step, as `load` does, and returns its number.
 
         Each step that it passes over gets a warning. None means that no save of this run has ever
         finished; if some have and none loads, it raises CorruptError. If none has, and the
@@ -218,7 +218,7 @@ class Run:
             return self._core.steps()
 
     def best(self) -> int | None:
-        """Returns the one of `steps` with the best metric. Of equal ones, the earliest wins."""
+        """Returns the one of `steps` with the best metric, or None. The earliest wins a tie."""
         with self._session.exclusive():
             self._writer.finish_last_save()
             return self._core.best()

@@ -38,7 +38,7 @@ def save(
     timeout: float = DEFAULT_TIMEOUT,
     threads: int = 0,
 ) -> SaveReport:
-    """Writes what the ranks hold between them as one checkpoint, in the directory `path`.
+    """Writes the state of all ranks as one checkpoint, in the directory `path`.
 
     On return it is on disk. After any failure, `path` holds the whole old checkpoint or the whole
     new one. When torch.distributed is initialised, all ranks must call this together.
@@ -91,12 +91,13 @@ def async_save(
 ) -> SaveHandle:
     """Saves as `save` does, but returns once the state is copied, and writes in the background.
 
-    One save is in flight, and the next waits for it. An error that no `wait` has raised is raised
-    by the next save, or reported when the process ends, which it does only after the save.
+    At most one save is in flight, and the next waits for it. An error that no `wait` has raised is
+    raised by the next save, or reported when the process ends, which it does only after the save. A
+    save that overwrites a single file, such as torch.save's, blocks until it is on disk.
 
     Args:
         background_copy: Return before the copy is made. Tensors must then stay as they are until
-            `SaveHandle.wait_until_copied` returns, but for those of up to 64 KiB and the buffers of
+            `SaveHandle.wait_until_copied` returns, except those of up to 64 KiB and the buffers of
             modules that are given as objects. A torch optimizer waits by itself before it steps.
             A tensor that is seen to have changed too early fails the save.
     """

@@ -50,7 +50,7 @@ class VerifyReport:
     damage: list[Damage]
     non_finite: list[NonFinite]
     not_checked: list[NotChecked]
-    others: list[str]  # The further checkpoints in the directory, which were checked too.
+    others: list[str]  # The other checkpoints in the directory, which were checked too.
 
     @property
     def ok(self) -> bool:
@@ -127,8 +127,8 @@ def verify(
     """Reads every byte from the disk, and reports damage. Other failures are raised.
 
     It checks every checkpoint in a directory, and the newest finished step of a run, or with `all`
-    every step. With `finite` it also looks for NaN and inf. The ranks of a `process_group` share
-    the work.
+    every step. With `quick` it does not read the tensors' data. With `finite` it also looks for NaN
+    and inf. The ranks of a `process_group` share the work.
     """
     session = _session_for(process_group, timeout, threads)
     with session.exclusive():

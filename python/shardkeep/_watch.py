@@ -15,7 +15,7 @@ _LONGEST_SECONDS = 1e9
 def watch(
     path: PathLike, *, timeout: float | None = None, after: int | None = None
 ) -> Iterator[int]:
-    """Yields the complete steps of a run, and then each further one as it commits.
+    """Yields the complete steps of a run, and then each new one as it commits.
 
     The run need not exist yet. A number comes again if it is saved again, and numbers fall if the
     job goes back. A step that is pruned or abandoned before its turn is passed over. The call is

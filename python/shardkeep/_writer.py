@@ -53,10 +53,10 @@ class SaveHandle:
         self._is_copied = is_copied
         self._process = os.getpid()
         self._report = report
-        self._wording = current_wording()  # An error advises the call that started the save.
+        self._wording = current_wording()  # Errors name the keywords of the call that saved.
 
     def wait(self, timeout: float | None = None) -> SaveReport:
-        """Returns a report once the checkpoint is on disk, or raises the error of every rank.
+        """Returns a report once the checkpoint is on disk, or raises the save's error.
 
         After `timeout` seconds it raises TimeoutError. Neither that nor Ctrl-C stops the save.
         """
@@ -114,7 +114,7 @@ class Writer(Generic[_Target]):
     def __init__(
         self, core: "_core._Writer[_Target]", session: _core.Session, channel: "Channel | None"
     ) -> None:
-        self._session = session  # This is the session that `core` was made with.
+        self._session = session  # The session that `core` was made with.
         self._rank = channel.rank if channel else 0
         self._channel = channel
         # The channel of asynchronous saves, which the engine makes for the first one.

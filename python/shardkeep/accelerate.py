@@ -127,7 +127,7 @@ class _Hooks(Accelerator):  # type: ignore[misc]
         return ALONE
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **_: Any) -> Path:
-        """Returns once the state is copied. The other arguments are for Accelerate's own files."""
+        """Saves the state, in the background by default. It ignores all but `output_dir`."""
         adapter, config = self._shardkeep, self.project_configuration
         if (run := self._automatic_run("save_state", output_dir)) is not None:
             output_dir = os.path.join(run, f"checkpoint_{config.iteration}")

@@ -189,7 +189,7 @@ class StorageWriter(storage.StorageWriter):
     def _with_replicas(self, plan: SavePlan, planner: Any) -> list[WriteItem]:
         """Returns the items of `plan`, and this rank's replicas that DCP has left to other ranks.
 
-        DCP chooses among replicas unseen, and the engine compares them.
+        DCP picks one replica without reading any, but the engine compares them.
         """
         local = self._local_plan
         if not getattr(local, "usable", True):  # The planner has kept the last save's plan.

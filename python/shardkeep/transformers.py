@@ -90,7 +90,7 @@ def enable(
 
 
 def wait(trainer: Any) -> None:
-    """Returns once the last checkpoint is in its place. It is collective, and `train` ends so."""
+    """Waits until the last checkpoint is in place, as `train` does. This call is collective."""
     trainer._shardkeep.saves.wait()
 
 

@@ -18,7 +18,8 @@ bool IsOptimizerBucket(const TensorInfo& tensor);
 // Returns `source` with the optimizer's buckets replaced by tensors named
 // optimizer.state.{param,exp_avg,exp_avg_sq}.<weight>. The names are proved by comparing the master
 // weights with the weights. A source without buckets is returned as it is. Throws Error
-// (kUnsupported), with the reason, if the names cannot be proved.
+// (kUnsupported), with the reason, if the names cannot be proved. This call compares only samples,
+// so a read of the master weights may throw the same.
 SourcePtr NameOptimizerBuckets(SourcePtr source, const Context& context);
 
 }  // namespace shardkeep

@@ -36,7 +36,7 @@ struct WeightKey {
 
   bool is_stacked() const { return !stack.empty() && !layer; }
   bool is_expert() const { return !stack.empty() && path.starts_with(kExpertPrefix); }
-  // Returns how many dimensions, for stacked layers and experts, stand before the weight's own.
+  // Returns how many dimensions, for stacked layers and experts, precede the weight's own.
   size_t leading_dims() const { return (is_stacked() ? 1 : 0) + (is_expert() ? 1 : 0); }
 };
 

@@ -48,7 +48,7 @@ def require(
 
 @contextlib.contextmanager
 def replaced(owner: object, attribute: str, value: object) -> Iterator[None]:
-    """Sets `attribute` of the one object `owner` to `value` during the block."""
+    """Sets `attribute` to `value` on the instance `owner`, not its class, during the block."""
     own = {name: each for name, each in vars(owner).items() if name == attribute}
     vars(owner)[attribute] = value
     try:

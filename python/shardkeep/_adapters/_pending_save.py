@@ -14,7 +14,7 @@ class PendingSave:
     """A save in flight, and the work after its commit. The process ends only after both."""
 
     def __init__(self, path: str, save: SaveHandle | None, work: Callable[[], None] | None) -> None:
-        """Runs `work` on a thread once `save` has succeeded. It is None on all ranks but one."""
+        """Runs `work`, which only one rank gives, on a thread once `save` has succeeded."""
         self._save = save
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None

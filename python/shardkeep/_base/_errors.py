@@ -33,7 +33,7 @@ class Error(Exception):
 
 
 class InvalidArgumentError(Error, ValueError):
-    """The request cannot be met as it stands."""
+    """The request cannot be met with the given arguments."""
 
 
 class NotFoundError(Error, FileNotFoundError):
@@ -108,7 +108,8 @@ _KINDS = (
 def from_engine(kind: int | None, message: bytes, remedies: Iterable[Any]) -> Error:
     """Returns the exception for the three parts that the engine or `to_engine` gives.
 
-    Without a `kind`, it stands for an exception that the user's code has raised on another rank.
+    Without a `kind`, the result represents an exception that the user's code has raised on another
+    rank.
     """
     text = message.decode(errors="backslashreplace")
     return (Error if kind is None else _KINDS[kind])(text, remedies=_remedies.from_plain(remedies))

@@ -86,7 +86,7 @@ def reshaped(weight: Weight, shape: Dims) -> Weight:
 
 
 def _matching_groups(old: Dims, new: Dims) -> Iterator[tuple[Dims, Dims]]:
-    """Yields the shortest runs of dimensions that have as many elements in both shapes."""
+    """Yields the shortest groups of dimensions that have as many elements in both shapes."""
     while old:
         i = j = 1
         while (difference := math.prod(old[:i]) - math.prod(new[:j])) != 0:

@@ -86,7 +86,7 @@ class Pretrained:
             with torch.random.fork_rng(devices=[]), torch.device("meta"):
                 model = self._class(copy.deepcopy(self._config))
         except Exception:
-            return None  # A class may need further arguments. The engine's own checks remain.
+            return None  # A class may need more arguments. The engine's own checks remain.
         model._weight_conversions = getattr(self._model, "_weight_conversions", None)
         return model
 

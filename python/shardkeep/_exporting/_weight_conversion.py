@@ -58,7 +58,7 @@ class _Traced(torch.Tensor):
 
 
 def _apply(operator: str, given: dict[str, Any], shapes: list[tuple[int, ...]]) -> list[Weight]:
-    """Returns the results of one of torch's operators, given its arguments and their shapes."""
+    """Applies a torch operator to the arguments `given`. `shapes` are those of its results."""
     if operator in ("cat", "stack") and len({each.dtype for each in given["tensors"]}) == 1:
         dim = given["dim"] % len(shapes[0])
         parts = [each.weight for each in given["tensors"]]

@@ -84,7 +84,7 @@ def with_empty_dicts(old: Any, new: Any) -> Any:
 class Filler:
     """Puts the stored values of one load into the caller's containers, at any depth.
 
-    A container or an array that stands in two places may be stored with two values. So only its
+    A container or an array that occurs in two places may be stored with two values. So only its
     first place fills it.
     """
 
@@ -229,14 +229,14 @@ def _as_scalar(kind: Any, number: Any) -> Any:
 
 
 def _stored_items(old: Any, new: Any) -> tuple[Any, ...] | None:
-    """Returns the items in `new`, if it stands for a named tuple such as `old`."""
+    """Returns the items in `new`, if it represents a named tuple such as `old`."""
     if isinstance(new, Opaque) and new.type.rpartition(".")[2] == type(old).__name__:
         new = new.data.get("new", new.data.get("call")) if isinstance(new.data, dict) else None
     return new if isinstance(new, tuple) and len(new) == len(old) else None
 
 
 def _stored_attributes(old: Any, new: Any) -> dict[str, Any] | None:
-    """Returns the attributes in `new`, if it stands for an instance of the dataclass of `old`."""
+    """Returns the attributes in `new`, if it represents an instance of the dataclass of `old`."""
     if type(new) is type(old):
         return _dataclasses.attributes(new)
     if isinstance(new, Opaque) and new.type.rpartition(".")[2] == type(old).__name__:

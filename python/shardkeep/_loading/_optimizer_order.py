@@ -1,6 +1,6 @@
 """Matches parameters by name for an optimizer that is stored as its own state_dict().
 
-An optimizer under PerRank is stored so.
+An optimizer under PerRank is stored in that form.
 """
 
 from typing import Any

@@ -97,7 +97,7 @@ class OptimizerRequest:
         """Asks for the names that the save has left out, so that the engine reports them as
         missing.
 
-        It does not if the load leaves them out too.
+        A name that the load leaves out too is not reported.
         """
         stored = self._request.stored
         for parent in parents:
@@ -380,7 +380,7 @@ class OptimizerRequest:
             if weight and weight.tensor and weight.tensor.shape == tensor.shape:
                 # The module's load hook gives the parameter this shape, or its load fails.
                 return tensors.empty_beside(parameter, dtype, tensor.shape)
-        # Where it must be equal and is not, the engine reports that.
+        # If the stored shape must be the parameter's and is not, the engine reports that.
         if tensor.shape == parameter.shape or (self._is_torchs_own and field in _ELEMENTWISE):
             return tensors.empty_beside(parameter, dtype)
         return tensors.empty_beside(parameter, dtype, tensor.shape) if tensor.shape else None

@@ -154,7 +154,7 @@ class StateRequest(Request):
         if _dataclasses.is_instance(value) and not self.is_object(name, scope):
             return self._ask_dataclass(name, value, scope)
         if isinstance(value, MUTABLE) and not self._filler.claim(value):
-            # It stands in a second place, which may be stored with other values.
+            # The container occurs in a second place, which may be stored with other values.
             copy = self.ask(name, unshared(value, scalars=False), scope)
             return lambda: value if is_same(value, loaded := copy()) else loaded
         if not _nesting.loads_in_place(value):
@@ -169,7 +169,7 @@ class StateRequest(Request):
     def is_object(self, name: Name, scope: Scope) -> bool:
         """Returns whether `name` is stored as one object.
 
-        The root is so only if nothing else is stored.
+        The root counts as one only if nothing else is stored.
         """
         entry = self.names(scope).find(_leaf(name))
         if entry is None or entry.tensor is not None:
@@ -341,7 +341,7 @@ class StateRequest(Request):
             return isinstance(node, list | tuple)
         if value and not (scope.in_stateful or scope.per_rank):
             return False
-        # The empty state of a fresh optimizer must not pass for one, since it may have to be cut.
+        # A fresh optimizer's empty state is no placeholder, since its tensors may be sharded.
         return scope.per_rank or not self.names(scope).has_tensors(name)
 
     def take_below(self, name: Name, scope: Scope) -> Finish:

@@ -120,7 +120,7 @@ def _ask_own(request: Request, name: Name, value: Any, scope: Scope) -> Finish |
     state = ask_all_of(request, name, scope)
 
     def finish() -> Any:
-        # It is None if the load is not strict, and has reported it as missing.
+        # The state is None if a load that is not strict has reported it as missing.
         if state is not None and (loaded := state()) is not None:
             value.load_state_dict(loaded)
         return value

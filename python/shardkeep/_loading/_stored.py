@@ -182,7 +182,7 @@ class Stored:
         return self._tree[0].get(name)
 
     def own_node(self, name: Name) -> Any | None:
-        """Returns what `node` does, but on the ranks that saved it with only this rank's keys."""
+        """Returns `node(name)`, with only this rank's keys if as many ranks load as saved."""
         return self._own_nodes.get(name)
 
     @functools.cached_property

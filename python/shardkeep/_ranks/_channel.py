@@ -286,7 +286,7 @@ def join(group: Any, purpose: str, timeout: float) -> Channel:
 def close_all() -> None:
     """Closes all channels.
 
-    Gloo's threads need the interpreter to free a tensor, so they must end before it does.
+    Gloo's threads need the interpreter to free a tensor, so they must end before it shuts down.
     """
     for channel in list(_open_channels):
         channel.close()

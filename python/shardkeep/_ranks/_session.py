@@ -34,7 +34,7 @@ class _Shared:
         self.process = os.getpid()
         self.lock = threading.RLock()
         self.is_busy = False
-        # It keeps the plan and the snapshot between saves.
+        # The writer keeps the plan and the snapshot between saves.
         self.writer: _writer.Writer[bytes] | None = None
         self.writer_threads = 0
 
@@ -53,7 +53,7 @@ class Session:
     def writer(self) -> _writer.Writer[bytes]:
         """The writer that all saves share. It may be used only under `exclusive`."""
         shared = self._shared
-        # The engine's writer has a fixed number of threads, so it gives way with its snapshot.
+        # The engine's writer has a fixed number of threads, so another number needs a new one.
         if shared.writer is not None and shared.writer_threads != self._threads:
             shared.writer.finish_last_save()
             shared.writer = None

@@ -18,9 +18,9 @@ from shardkeep._state._names import LEFT_OUT_KEY, ROOT_NAME, Name, child
 from shardkeep._state._optimizers import state_with_names
 from shardkeep._state._parameter_names import ParameterNames
 
-# A state_dict() does not say which tensors are buffers. Running statistics are no larger than this.
+# A state_dict() does not say which tensors are buffers, so all up to this size count as buffers.
 _LIKELY_BUFFER_BYTES = 64 << 10
-_LEFT_OUT = object()  # This stands in the tree for a value that the patterns leave out.
+_LEFT_OUT = object()  # The tree's marker for a value that the patterns leave out.
 
 
 class Flattener:

@@ -69,8 +69,6 @@ class Selection:
         """Checks the patterns. An `include` of None takes all names.
 
         An empty one takes nothing, as a pipeline stage without trained weights needs.
-
-        An empty one takes nothing, as a pipeline stage without trained weights needs.
         """
         self._includes_all = include is None
         self._include = PatternSet(() if include is None else _arguments.patterns(include))

@@ -32,7 +32,7 @@ class Signals:
     def release(self, error: BaseException | None = None) -> None:
         """Gives the signals back.
 
-        `error`, the exception under way, is printed if one ends the process.
+        `error`, the exception under way, is printed if a signal ends the process.
         """
         try:
             if self._ends_process():

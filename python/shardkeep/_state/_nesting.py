@@ -23,7 +23,7 @@ class Scope(NamedTuple):
 
 
 class Versioned(dict[Any, Any]):
-    """A dict in the tree of a save that stands for a module's state_dict(), with its versions."""
+    """A dict in the tree of a save that represents a module's state_dict(), with its versions."""
 
     def __init__(self, items: Mapping[Any, Any], versions: dict[str, int]) -> None:
         super().__init__(items)

@@ -96,7 +96,7 @@ def state_with_names(optimizer: Any, parameters: ParameterNames) -> Any:
 
 
 def bookkeeping_names(name: Name, packed: Any) -> list[str]:
-    """Returns the names in `packed` without which no other part of it can be loaded."""
+    """Returns the names in `packed` that a load of any other part of it needs."""
     groups = packed.get("param_groups", ()) if isinstance(packed, dict) else ()
     lists = (f"param_groups.{number}.{key}" for number in range(len(groups)) for key in LISTS)
     return [child(name, key) for key in (PLAIN_FIELDS_KEY, *lists)]
@@ -155,7 +155,7 @@ def _by_name(packed: dict[str, Any], name_of: dict[int, str | None]) -> dict[str
 
 
 def _with_param_names(packed: dict[str, Any], name_of: dict[int, str | None]) -> dict[str, Any]:
-    """Adds `param_names` to each group, and keeps the numbers. This serves without a module."""
+    """Adds `param_names` to each group and keeps the numbers, for parameters in no module."""
     keys = _filled(name_of)
     groups = [
         group | {"param_names": [keys[number] for number in group["params"]]}

@@ -24,7 +24,7 @@ def lacks_ranks(optimizer: Any, members: Set[int]) -> bool:
 
 
 def consolidated_state(where: str, optimizer: Any) -> Any:
-    """Returns the state_dict() of a whole ZeroRedundancyOptimizer, if it is surely current."""
+    """Returns a whole ZeroRedundancyOptimizer's state_dict(). Raises if it may be stale."""
     start = f"{where!r}: not all ranks of this ZeroRedundancyOptimizer take part in the save, and "
     advice = "Save on all of its ranks, which needs no consolidation"
     if not optimizer._all_state_dicts:
@@ -41,7 +41,7 @@ def consolidated_state(where: str, optimizer: Any) -> Any:
             f"{start}it has no count of steps here that would show whether its consolidated state "
             f"is current. {advice}."
         )
-    # On the host, this rank's part of the consolidated state is no copy, and moves on with it.
+    # On the host, this rank's part of the consolidated state shares memory with the live state.
     if copy.keys() != live.keys() or any((step or 0) < (own_step or 0) for step in steps):
         raise InvalidArgumentError(
             f"{start}its consolidated state is from an earlier step. {advice}, or call "

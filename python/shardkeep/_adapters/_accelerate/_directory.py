@@ -131,7 +131,7 @@ def newest(run: str) -> str:
 
 
 def rotate(saved: str, limit: int) -> None:
-    """Keeps `saved` and the finished checkpoints with the highest numbers, `limit` in all."""
+    """Keeps `saved` and the newest finished checkpoints, `limit` in all. Removes the others."""
     others = [path for path in _numbered(os.path.dirname(saved)) if path != saved]
     kept = list(filter(_is_finished, others))[: max(limit - 1, 0)]
     for path in others:

@@ -74,7 +74,7 @@ def _in_dicts_like(own: Any, loaded: Any) -> Any:
 class AcceleratorState:
     """Saves and loads what one Accelerator trains.
 
-    Its methods are collective, among the ranks of `group` where they take one.
+    Saving and loading are collective, among the ranks of `group` where a method takes one.
     """
 
     def __init__(self, accelerator: Any) -> None:
@@ -276,7 +276,7 @@ class AcceleratorState:
     def after_own_load(self, path: str, restart: bool) -> None:
         """Adapts the generators and loaders after Accelerate has loaded a checkpoint of its own.
 
-        That does not say where another number of ranks should go on in an epoch.
+        Such a checkpoint does not say where another number of ranks should go on in an epoch.
         """
         accelerator = self._accelerator
         ranks = int(from_first_rank(lambda: str(_directory.ranks_of_own(path))))

@@ -180,8 +180,8 @@ def _remove_lightnings_shards(directory: str) -> None:
 class _SaveQueue:
     """An asynchronous save, and the steps that follow it. A step that fails cancels the rest.
 
-    It stands among the writer's handles, so a read of its path and the end of the process wait for
-    it, and a failure that nobody has heard of ends the process with status 1.
+    It is registered among the writer's handles, so a read of its path and the end of the process
+    wait for it, and a failure that nobody has heard of ends the process with status 1.
     """
 
     def __init__(self, path: str, first: Callable[[], None]) -> None:
@@ -332,7 +332,7 @@ def remove_shards(directory: str) -> None:
 
 
 def link(target: PathLike, path: PathLike) -> None:
-    """Makes `path` a relative link to `target`. An earlier link gives way in one step."""
+    """Makes `path` a relative link to `target`. An earlier link is replaced atomically."""
     source, where = _absolute(target), _absolute(path)
 
     def step() -> None:

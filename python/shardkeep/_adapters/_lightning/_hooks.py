@@ -1,7 +1,7 @@
 """Hooks the places where Lightning reads or writes without asking its checkpoint plug-in.
 
 A hook that writes acts only for a Trainer that has the plug-in, or over one of Shardkeep's
-checkpoints. One that reads acts only for those. All else goes to the original.
+checkpoints. One that reads acts only for Shardkeep's checkpoints. All else goes to the original.
 """
 
 import os
@@ -161,7 +161,7 @@ def _save_from_trainer(original: Hook, trainer: Any, *arguments: Any, **keywords
         original(trainer, *arguments, **keywords)
         return
     job = job_of(trainer)
-    # Outside a run there is nothing to overlap with, and the job may be about to end.
+    # An idle Trainer has no work to overlap with, and the job may be about to end.
     overlaps = trainer.state.status == "running" and not job.is_requeuing
     with (
         replaced(job, "is_saving", True),

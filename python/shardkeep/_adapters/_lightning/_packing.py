@@ -1,8 +1,10 @@
 """Turns Lightning's checkpoint, which may hold anything that pickles, into a state and back.
 
-A value that is not plain data is stored twice. In its place stands its data, which every reader
-gets and which runs nothing. Under `PICKLES` is what torch.save makes of it, which only `unpack`
-reads, through torch.load and under the caller's `weights_only`.
+A value that is not plain data is usually stored twice. Its own place has its data, which every
+reader gets and which runs no code. Under `PICKLES` is what torch.save makes of it, which only
+`unpack` reads, through torch.load and under the caller's `weights_only`. A value that does not
+pickle is stored only as data if it is a hyperparameter or the engine takes it as it is, and is
+otherwise an error.
 """
 
 import collections
@@ -96,7 +98,7 @@ def mapped(
 ) -> Any:
     """Returns a copy of the containers in `value`, with `change(keys, leaf)` for each leaf.
 
-    A container that flat names cannot stand for is a leaf. `ordered` gets the keys of each
+    A container that flat names cannot represent is a leaf. `ordered` gets the keys of each
     OrderedDict that a load would give as a dict.
     """
     whole = _kept_whole(value)
@@ -280,5 +282,5 @@ def unpack(
 
 
 def is_enough_to_resume(checkpoint: dict[str, Any], keys: Keys) -> bool:
-    """Returns whether the data that `keys` lead to can stand for the value that was saved."""
+    """Returns whether the data that `keys` lead to can replace the value that was saved."""
     return keys[0] in SETTINGS or not any(find(_get(checkpoint, keys), is_opaque))

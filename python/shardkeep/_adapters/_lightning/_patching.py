@@ -38,7 +38,7 @@ def hook(packages: tuple[str, ...], *places: str) -> Callable[[Hook], Hook]:
 
 
 def install(plugin_class: type) -> None:
-    """Hooks each of Lightning's packages that is imported. A package is changed wholly or not."""
+    """Hooks each of Lightning's packages that is imported. A package gets all hooks or none."""
     global _plugin_class
     _plugin_class = plugin_class
     for packages, hooks in _hooks.items():

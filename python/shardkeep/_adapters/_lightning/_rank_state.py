@@ -121,7 +121,7 @@ def restore(own: dict[str, Any], trainer: Any) -> None:
 
 @contextlib.contextmanager
 def drawing_from(states: dict[str, Any] | None, trainer: Any) -> Iterator[None]:
-    """Sets the generators for a while, if `states` is given."""
+    """Sets the generators during the block, if `states` is given."""
     if states is None:
         yield
         return
@@ -185,10 +185,11 @@ def carry_over(trainer: Any, positions: list[Any], was_exhausted: bool) -> None:
 
 
 def with_ranks(checkpoint: dict[str, Any], trainer: Any, *, in_step: bool) -> dict[str, Any]:
-    """Returns `checkpoint`, with what each rank has of its own on rank 0.
+    """Returns `checkpoint` with all ranks' generators and positions, gathered on rank 0.
 
-    The call is collective if `in_step`. Otherwise the other ranks may never come, as after an
-    exception, and only their number is recorded.
+    A checkpoint without optimizer states is returned as it is. For any other, the call is
+    collective if `in_step`. Otherwise the other ranks may never come, as after an exception, and
+    only their number is recorded.
     """
     if "optimizer_states" not in checkpoint:
         return checkpoint

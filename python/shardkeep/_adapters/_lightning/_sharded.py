@@ -139,7 +139,7 @@ def _restore_fsdp(
 ) -> None:
     """Loads the model and the optimizers through FSDP's sharded state dicts.
 
-    Its flat parameters cannot be loaded in place.
+    FSDP's flat parameters cannot be loaded in place.
     """
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import DeviceMesh

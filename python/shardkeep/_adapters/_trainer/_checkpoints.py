@@ -109,9 +109,7 @@ class Saves:
 
 
 def _training_state(trainer: Any) -> dict[str, Any]:
-    """Returns the optimizer, the scheduler, and the scaler and further parameters if there are
-    any.
-    """
+    """Returns the optimizer, the scheduler, any scaler, and any parameters outside the model."""
     state = {
         "optimizer": _accelerators.bare_optimizer(trainer.optimizer),
         "scheduler": trainer.lr_scheduler,
