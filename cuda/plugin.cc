@@ -9,7 +9,7 @@
 namespace shardkeep::cuda {
 namespace {
 
-// This is the first compute capability with BF16 tensor cores and asynchronous copies.
+// The first compute capability with BF16 tensor cores and asynchronous copies.
 constexpr int kOldestArchitecture = 8;
 
 int CountGpus() {

@@ -24,7 +24,7 @@ void ForGathers(Range positions, const std::function<void(Range)>& body) {
   }
 }
 
-// Stands for all the work that is on a queue when this object is made. Wait calls `deliver` once
+// Represents all the work that is on a queue when this object is made. Wait calls `deliver` once
 // that work has finished.
 class QueuedWork final : public DeviceMemory::Work {
  public:

@@ -188,8 +188,8 @@ AttentionJob JobOf(const train::Attention& attention, const Matrix& out) {
   return job;
 }
 
-// Launches `kernel` with a block for each tile of `side`. A block gets as many warps as its shared
-// memory has room for, given `own_tiles` tiles for each.
+// Launches `kernel` over the tiles of `side`. A block gets up to kMostAttentionWarps warps, as its
+// shared memory allows, given `own_tiles` tiles for each. Throws Error if not even one fits.
 template <typename Math>
 void LaunchTiles(Queue& queue, void (*kernel)(AttentionJob), AttentionJob job,
                  const train::Attention& attention, Side side, int own_tiles) {

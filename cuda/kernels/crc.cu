@@ -1,8 +1,9 @@
 // Computes a box's term of its tensor's CRC-64. ckpt/digest/crc64.h explains the algebra.
 //
 // A word of 8 bytes contributes itself times x^(8d), where d is the distance from its start to the
-// tensor's end. A warp takes a tile of one run in lines of 512 bytes. Each lane keeps two sums by
-// Horner's rule, so the only product in the loop is by x^(8 · 512), which takes eight look-ups.
+// tensor's end. A warp takes a tile of contiguous bytes, in lines of 512 bytes. Each lane keeps two
+// sums by Horner's rule, so the only product in the loop is by x^(8 · 512), which takes eight
+// look-ups.
 #include "ckpt/device/device_memory.h"
 #include "ckpt/digest/polynomial.h"
 #include "cuda/kernels/checkpoint.h"
@@ -117,7 +118,7 @@ __global__ void DigestTermKernel(const __grid_constant__ RunOffsets in_tensor, C
     const int64_t end_in_tensor = in_tensor.Of(run) + (bytes.end - run_start);
     sum ^= MultiplyByBits(remainder, PastBytes(job.tables, job.bytes_to_end - end_in_tensor));
   }
-  // An atomic is safe here, since XOR does not depend on the order as a sum of floats does.
+  // An atomic is safe here, since XOR, unlike a sum of floats, does not depend on the order.
   if (Lane() == 0 && sum != 0) atomicXor(term, sum);
 }
 

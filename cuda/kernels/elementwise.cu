@@ -31,7 +31,7 @@ __device__ __forceinline__ ValueAndSlope ValueAndSlopeAt(float x) {
     const float below = 0.5F * erfcf(-x * kRootOfHalf);
     return {x * below, x * kDensityAtZero * __expf(-0.5F * x * x) + below};
   } else if constexpr (kFunction == Nonlinearity::kGeluTanh) {
-    // This computes (1 + tanh u) / 2 as sigmoid(2u), which loses no precision where u is negative.
+    // (1 + tanh u) / 2 is computed as sigmoid(2u), which loses no precision where u is negative.
     constexpr float kLinear = 1.59576912F;  // This is 2 · sqrt(2 / pi).
     constexpr float kCubic = kLinear * 0.044715F;
     return TimesSigmoid(x, x * (kCubic * x * x + kLinear), 3 * kCubic * x * x + kLinear);
@@ -120,7 +120,7 @@ __global__ void ScaleKernel(Chunks chunks, Rows x, float factor, const float* ro
   });
 }
 
-// Implements Ops::Rotate. Each row of `halves` stands for the first half of one head of one token.
+// Implements Ops::Rotate. Each row of `halves` is the first half of one head of one token.
 __global__ void RotateKernel(Chunks halves, int64_t heads, Rows x, const int32_t* positions,
                              Rows table, float sign) {
   halves.ForEach([&](ChunkPlace in_half) {

@@ -28,8 +28,8 @@ struct Logits {
   int64_t real_columns;
 };
 
-// Returns what to subtract from the logits before exp. That is `largest`, unless there has been no
-// logit so far, where -inf would make NaN.
+// Returns what to subtract from the logits before exp. That is `largest`, or 0 if there has been no
+// logit so far, since subtracting -inf would give NaN.
 __device__ __forceinline__ float ShiftFor(float largest) {
   return largest == -INFINITY ? 0 : largest;
 }

@@ -1,6 +1,6 @@
 // cuBLAS reads a row-major matrix as its transpose, so out = a · b is asked for as outᵀ = bᵀ · aᵀ,
-// and its A is our b. The bias, which has one value for each of its rows, then has one for each of
-// our columns.
+// and its A is our b. cuBLAS's bias has one value for each row of outᵀ, and so one for each of our
+// columns.
 #include "cuda/train/blas.h"
 
 #include <algorithm>

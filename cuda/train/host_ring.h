@@ -13,8 +13,8 @@
 namespace shardkeep::cuda {
 
 // Implements Device::Upload and Download through a ring buffer of pinned memory. A copy from or to
-// ordinary memory would make the host wait for the stream. These copies do so only when the ring is
-// full.
+// ordinary memory would make the host wait for the stream. Copies through the ring wait only when
+// it is full.
 class HostRing {
  public:
   using Mark = train::Device::Mark;

@@ -18,8 +18,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kWatchInterval(50);
 constexpr std::chrono::minutes kLongestAbort(1);
-// This time-out replaces an endless one. Unlike a socket, NVLink does not report that a peer is
-// gone.
+// This time-out replaces an endless one, or any of more than a year. Unlike a socket, NVLink does
+// not report that a peer is gone.
 constexpr Timeout kTimeoutInsteadOfNone = std::chrono::minutes(30);
 
 ncclResult_t StateOf(ncclComm_t ranks) {

@@ -167,7 +167,8 @@ Keys KeysOf(Config& config) {
   };
 }
 
-// Throws Error if a required key is missing, or if a key would have no effect beside the others.
+// Throws Error if a required key is missing, or if a key conflicts with the others or would have no
+// effect.
 void CheckCombination(const Config& config) {
   const auto require = [&](bool holds, std::string_view problem) {
     if (!holds) Fail(ErrorKind::kInvalidArgument, "{}: {}.", config.origin, problem);

@@ -96,7 +96,7 @@ struct Config {
 };
 
 // Reads the TOML file at `path`, and applies `changes`, each of the form KEY=VALUE. Relative paths
-// in either are taken as relative to the file. Messages say that a changed value comes from
+// in either start from the file's directory. Messages say that a changed value comes from
 // `changes_origin`, such as a front end's flag. All ranks must call this together. Throws the same
 // Error on all ranks if a key or a value is wrong, or if their configurations differ.
 Config ReadConfig(const std::string& path, std::span<const std::string> changes,

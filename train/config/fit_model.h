@@ -1,6 +1,6 @@
 // Checks a run's configuration against its model, and derives the settings that depend on both.
-// Each function throws Error (kInvalidArgument) if the two do not fit, and names the nearest value
-// that would.
+// Each function throws Error (kInvalidArgument) if the two do not fit, and where it can, names the
+// nearest value that would.
 #pragma once
 
 #include <cstdint>
@@ -25,8 +25,8 @@ StrategyOptions FitStrategy(const Config& config, const Architecture& architectu
                             int ranks);
 
 // Returns the weight decay of each weight, by its name. A weight takes the decay of the first group
-// with a pattern that matches it. Without one, a matrix takes the optimizer's decay, and a bias or
-// a norm has none.
+// with a pattern that matches it. If no group matches, a matrix takes the optimizer's decay, and a
+// bias or a norm has none. Throws Error if a pattern matches no weight.
 std::map<std::string, float> DecayByName(const Config& config, const ModelSchema& schema);
 
 }  // namespace shardkeep::train

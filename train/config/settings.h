@@ -40,7 +40,7 @@ struct Setting {
     for (const auto& [name, choice] : choices) names.push_back(name);
     return choices.at(OneOf(names));
   }
-  // Returns the value in lower case, which must be one of `names`.
+  // Returns the value in lower case. Throws Error unless it is one of `names`.
   std::string OneOf(std::span<const std::string> names) const;
 
   // Throws Error, saying that the value must be `expected`.

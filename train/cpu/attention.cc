@@ -12,7 +12,7 @@ namespace shardkeep::train {
 namespace {
 
 constexpr int64_t kTileQueries = 32;
-// This is a multiple of kStripRows, and of the 8 columns in a Philox block.
+// The keys in a tile are a multiple of kStripRows, and of the 8 columns in a Philox block.
 constexpr int64_t kTileKeys = 96;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
@@ -176,8 +176,8 @@ class HeadTask {
     }
   }
 
-  // Covers the tile of `keys` and `queries` with runs that are contiguous both in the tile and in
-  // `bias_line_`, and calls body(index in the tile, index in the line, size) for each run.
+  // Covers the tile of `keys` and `queries` with segments that are contiguous both in the tile and
+  // in `bias_line_`, and calls body(index in the tile, index in the line, size) for each segment.
   template <typename Body>
   void ForDiagonals(Range keys, Range queries, const Body& body) const {
     for (int64_t first = queries.begin, end = first; first < queries.end; first = end) {
@@ -246,7 +246,7 @@ class HeadTask {
         kernels_.add(scores_.data + in_tile, bias_line_ + in_line, size, scores_.data + in_tile);
       });
     }
-    // The number of queries that stand before the key. The last query never does.
+    // The number of queries whose position is before the key's. The last query's never is.
     int64_t earlier = 0;
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       while (attention_.causal && PositionOf(queries.begin + earlier) < key) ++earlier;

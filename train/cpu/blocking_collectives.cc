@@ -102,7 +102,7 @@ void BlockingCollectives::Share(Bytes mine, const PieceOf& piece_of) {
 void BlockingCollectives::Exchange(const PieceOf& sent_to, const PieceOf& received_from) {
   sends_.clear();
   receives_.clear();
-  // Each rank starts with a different peer, so that all ranks do not send to one of them at once.
+  // Each rank starts with a different peer, so that they do not all send to the same rank at once.
   for (size_t step = 1; step < size_; ++step) {
     const auto to = static_cast<int>((rank_ + step) % size_);
     const auto from = static_cast<int>((rank_ + size_ - step) % size_);

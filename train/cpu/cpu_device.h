@@ -17,9 +17,9 @@ struct CpuPaths {
 };
 
 // Returns a Device that computes on the host. Each operation finishes before its call returns, and
-// uses `threads` threads, including the caller's. Several devices may be in use at once, each from
-// its own thread. Throws Error (kUnsupported) if this processor lacks what `paths` asks for, or if
-// oneDNN is needed and cannot be loaded.
+// uses up to `threads` threads, including the caller's. Several devices may be in use at once, each
+// from its own thread. Throws Error (kUnsupported) if this processor lacks what `paths` asks for,
+// or if oneDNN is needed and cannot be loaded.
 std::unique_ptr<Device> OpenCpuDevice(int threads, CpuPaths paths = CpuPaths::Fastest());
 
 }  // namespace shardkeep::train

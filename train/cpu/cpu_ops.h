@@ -13,8 +13,8 @@ namespace shardkeep::train {
 
 class OneDnn;
 
-// Cuts each operation into tasks for a ThreadPool, and leaves the arithmetic to Kernels. The cut
-// keeps the order of every sum independent of the number of threads.
+// Cuts each operation into tasks for a ThreadPool, and leaves the arithmetic to Kernels. Except in
+// oneDNN's products, the order of every sum is independent of the number of threads.
 class CpuOps final : public Ops {
  public:
   // If `onednn` is not null, it computes the matrix products that are large enough.

@@ -4,8 +4,8 @@
 namespace shardkeep::train {
 
 // While this object lives, the thread's arithmetic treats numbers below 1.2e-38 as zero. The tails
-// of a softmax are full of them, and some x86 processors take a hundred cycles over each. It does
-// nothing on other processors.
+// of a softmax are full of them, and some x86 processors take a hundred cycles over each. The guard
+// does nothing except on x86-64.
 class FlushDenormals {
  public:
 #if defined(__x86_64__)

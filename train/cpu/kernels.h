@@ -72,8 +72,8 @@ struct NormRow {
   float* statistics = nullptr;
 };
 
-// A run of an AdamShard's elements that have one weight decay. Where a value has a pointer for each
-// dtype, the pointer that is not in use is null.
+// Consecutive elements of an AdamShard that have the same weight decay. Where a value has a pointer
+// for each dtype, the pointer that is not in use is null.
 struct AdamRun {
   int64_t count = 0;
   float lr = 0;

@@ -168,9 +168,9 @@ bool OneDnn::TryTile(const Product& tile, const Matrix& sums) const {
   return done;
 }
 
-// Tests oneDNN on a small product of `dtype`. It picks its code by the processor and the layout, so
-// each combination of transposes, strides and accumulation is tried. The operands are small
-// integers, which are exact in BF16, and whose sums are exact in any order.
+// Tests oneDNN on a small product of `dtype`. oneDNN picks its code by the processor and the
+// layout, so each combination of transposes, strides and accumulation is tried. The operands are
+// small integers, which are exact in BF16, and whose sums are exact in any order.
 bool OneDnn::MultipliesRightly(DType dtype) const {
   constexpr int64_t kSize = 67;
   std::vector<float> wide(4 * kSize * kSize);

@@ -14,13 +14,14 @@ namespace shardkeep::train {
 // threads of its own. Any thread may use this class.
 class OneDnn {
  public:
-  // Returns the one instance. The first call loads the library, since linking it would slow every
+  // Returns the singleton. The first call loads the library, since linking it would slow every
   // start of the program. Throws Error (kUnsupported) if it cannot be loaded.
   static const OneDnn& Get();
 
   // Computes what Ops::MatMul does, with the product's bias given as floats in `bias`, which may be
   // null. Returns false, having done nothing, if the product is too small to repay the time that
-  // oneDNN takes to generate code.
+  // oneDNN takes to generate code. Throws Error (kUnsupported) if oneDNN fails, or fails its
+  // self-test.
   bool Multiply(const Product& product, const float* bias, const Matrix& out,
                 const Kernels& kernels, ThreadPool& pool) const;
 

@@ -25,8 +25,8 @@ inline Matrix BlockOf(const Matrix& x, Range rows, Range columns) {
           rows.size(), columns.size(), x.stride};
 }
 
-// Cuts [0, count) into runs of `size` elements, and returns run number `index`. The last run may be
-// shorter.
+// Cuts [0, count) into ranges of `size` elements, and returns range number `index`. The last range
+// may be shorter.
 inline Range NthRun(int64_t index, int64_t size, int64_t count) {
   return Intersect({index * size, (index + 1) * size}, {0, count});
 }

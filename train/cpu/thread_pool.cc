@@ -17,11 +17,11 @@
 namespace shardkeep::train {
 namespace {
 
-// A thread takes a share of at least this many elements, whose work costs about as much as waking
-// it.
+// A thread takes a share of at least this many elements, unless fewer are left. That much work
+// costs about as much as waking the thread.
 constexpr int64_t kLeastShare = 32768;
-// A share has at most this many elements. Longer shares read memory in longer runs, but leave the
-// other threads idle at the end.
+// A share has about this many elements at most, but always whole calls. Longer shares read more
+// memory sequentially, but leave the other threads idle at the end.
 constexpr int64_t kMostShare = 16 * kLeastShare;
 constexpr int64_t kSharesPerThread = 16;
 // A thread polls for this long before it sleeps, which bridges the gap between two operations of a
@@ -124,7 +124,8 @@ class ThreadPool::Workers {
     }
   }
 
-  // This guards every change to the members below. The atomics are also polled without it.
+  // The mutex guards every change to the members below, except `threads_`. The atomics are also
+  // polled without it.
   std::mutex mutex_;
   std::condition_variable posted_;
   std::condition_variable finished_;

@@ -36,7 +36,7 @@ class ThreadPool {
 
   int threads_;
   Scratch scratch_;
-  // The other threads, which the first loop that is large enough starts.
+  // The other threads. They are started by the first loop that is large enough.
   std::unique_ptr<Workers> workers_;
 };
 

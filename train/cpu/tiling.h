@@ -15,7 +15,7 @@ class Tiling {
   // The size of the output along one dimension, and the limits on a tile there.
   struct Side {
     int64_t count = 0;  // The number of rows or columns, which is positive.
-    int64_t unit = 0;   // A tile's length is a multiple of this.
+    int64_t unit = 0;   // A tile's length is a multiple of this, except at the edge.
     int64_t most = 0;   // The longest tile, before it is rounded up to `unit`.
   };
 

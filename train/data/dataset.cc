@@ -38,8 +38,8 @@ std::optional<std::string> MegatronPrefix(FileSystem& fs, const std::string& pat
   return path.substr(0, path.size() - 4);
 }
 
-// Opens the token ids at `options.path`. If the data is text, it puts the open file into `text`,
-// and returns a TokenFile with no file.
+// Opens the token ids at `options.path`. If the data is text, puts the open file into `text`, and
+// returns an empty TokenFile.
 TokenFile OpenTokens(const DatasetOptions& options, FileSystem& fs,
                      std::unique_ptr<ReadableFile>& text) {
   if (const std::optional<std::string> prefix = MegatronPrefix(fs, options.path)) {

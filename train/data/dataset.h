@@ -66,8 +66,8 @@ struct TokenizerFile {
 };
 
 struct DatasetOptions {
-  // The path of a file of text, FASTA, JSON Lines or .npy, or the prefix of Megatron's .bin and
-  // .idx, or either of those two.
+  // The path of a text, FASTA, JSON Lines or .npy file. For Megatron's data, it is the path of the
+  // .bin or the .idx, or their common prefix.
   std::string path;
   int64_t seq_len = 0;
   int64_t vocab_size = 0;
@@ -85,12 +85,14 @@ struct DatasetOptions {
 // is unusable or too short for one sample.
 std::shared_ptr<const Dataset> OpenDataset(const DatasetOptions& options, const Context& context);
 
-// Returns a dataset of the samples [begin, end) of `dataset`.
+// Returns a dataset of the samples [begin, end) of `dataset`. Throws Error if they are out of
+// range.
 std::shared_ptr<const Dataset> Subset(std::shared_ptr<const Dataset> dataset, int64_t begin,
                                       int64_t end);
 
 // Returns all token ids of the text file at `path`, as transformers' tokenizer(text) gives them.
-// One rank may call this alone.
+// Throws Error unless the file is plain text and `tokenizer` is a byte-level BPE. One rank may call
+// this alone.
 std::vector<int32_t> TokenizeFile(const std::string& path, const TokenizerFile& tokenizer,
                                   const Context& context);
 

@@ -23,8 +23,8 @@ const TokenizerFile& TokenizerFor(const DatasetOptions& options) {
 }
 
 // Returns whether the file at `path`, which begins with `start`, is meant to hold pairs as JSON,
-// even if its first line is broken. Throws Error for a CSV or TSV table. Neither kind must be
-// learnt as prose.
+// even if its first line is broken. Throws Error for a CSV or TSV table. Pairs and tables must not
+// be learnt as prose.
 bool HoldsPairs(const std::string& path, std::string_view start) {
   std::string name = AsciiLower(path);
   if (name.ends_with(".gz")) name.resize(name.size() - 3);
@@ -53,7 +53,7 @@ uint64_t ParseWithPieces(const ReadableFile& file, SentencePiece& tokenizer, Tok
   sink.ExpectUpTo(tokenizer.largest_id());
   std::string unfinished;
   const uint64_t crc = ReadText(file, context.progress, [&](std::string_view part) {
-    // This is 0 if the part has no space or line end.
+    // `end` is 0 if the part has no space or line end.
     const size_t end = part.find_last_of(" \n") + 1;
     if (end > 0) {
       sink.Add(tokenizer.Encode(unfinished.append(part.substr(0, end))));

@@ -16,7 +16,8 @@ Encoding ChooseEncoding(const ReadableFile& file, const DatasetOptions& options,
                         const Context& context);
 
 // Returns the ids of T5's sentinels, <extra_id_0> and so on, as far as they lie in the model's
-// vocabulary. Without a tokenizer that names them, they are the last 100 ids in descending order.
+// vocabulary. If no tokenizer is given, or its kind is unsupported, they are the last 100 ids in
+// descending order, not counting the 28 unused ids at the end of T5's own vocabulary.
 std::vector<int32_t> SentinelsOf(const DatasetOptions& options);
 
 }  // namespace shardkeep::train

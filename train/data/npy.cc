@@ -78,7 +78,7 @@ std::vector<int64_t> ParseShape(std::string_view value, const std::string& path)
   for (std::string_view rest = Trimmed(value.substr(1, close - 1)); !rest.empty();) {
     const size_t comma = rest.find(',');
     std::string_view number = Trimmed(rest.substr(0, comma));
-    if (number.ends_with('L')) number.remove_suffix(1);  // Python 2 wrote long integers so.
+    if (number.ends_with('L')) number.remove_suffix(1);  // Python 2's long integers end in L.
     const std::optional<int64_t> length = ParseDecimal(number);
     if (!length) FailHeader(path);
     shape.push_back(*length);

@@ -27,9 +27,9 @@ struct TokenPack {
   // context parallelism adds.
   std::vector<int32_t> cu_seqlens = {0};
   std::vector<int32_t> cu_seqlens_padded = {0};
-  std::vector<int32_t> mask;  // The attention mask as in a Sample, laid out by `cu_seqlens`.
-  // For each sequence, this holds its number of kMaskedResidue tokens divided by its number of
-  // tokens that may be attended to.
+  std::vector<int32_t> mask;  // The attention mask, laid out by `cu_seqlens`, or empty if all 1.
+  // Each sequence's number of kMaskedResidue tokens, divided by its number of tokens that may be
+  // attended to.
   std::vector<float> masked_shares;
 
   int64_t sequences() const { return std::ssize(cu_seqlens) - 1; }

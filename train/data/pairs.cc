@@ -52,8 +52,8 @@ Json ParseLine(const ReadableFile& file, int64_t number, std::string_view line) 
   }
 }
 
-// Returns the one entry of kPairKeys that `object` has. It refuses an object with several, since a
-// key such as "source" may as well say where the line came from.
+// Returns the entry of kPairKeys that `object` has, or the first entry if it has none. Throws Error
+// if it has several, since a key such as "source" may just say where the line came from.
 PairKeys KeysIn(const Json& object, const ReadableFile& file, int64_t number) {
   std::vector<PairKeys> found;
   for (const PairKeys& keys : kPairKeys) {

@@ -12,9 +12,9 @@
 
 namespace shardkeep::train {
 
-// Gives `sink` two records for each line of `file`, the source and the target, and returns the CRC
-// of the file. Throws Error, naming the line, if a line is malformed or lacks either text, or if
-// the file is empty.
+// Gives `sink` two records for each non-blank line of `file`, the source and the target, and
+// returns the CRC of the file. Throws Error, naming the line, if a line is malformed or lacks
+// either text, or if the file is empty.
 uint64_t ParsePairs(const ReadableFile& file, SentencePiece& tokenizer, TokenSink& sink,
                     const Context& context);
 

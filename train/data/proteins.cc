@@ -63,7 +63,7 @@ class FastaParser {
   }
 
   void EndRecord() {
-    while (letters_.ends_with('*')) letters_.pop_back();  // A '*' stands for the stop codon.
+    while (letters_.ends_with('*')) letters_.pop_back();  // A '*' marks the stop codon.
     if (letters_.empty()) {
       Refuse(header_line_, fmt::format("the record {} has no sequence. Add one, or remove the line",
                                        Quoted(name_)));

@@ -1,5 +1,5 @@
-// Reads UTF-8 text files, and refuses files that are not text. Every function here decompresses a
-// file that is compressed with gzip.
+// Reads UTF-8 text files, and refuses files that are not text. Files that are compressed with gzip
+// are decompressed as they are read.
 #pragma once
 
 #include <cstdint>

@@ -22,11 +22,13 @@ struct Encoding {
 // Returns the path of the cache file for `text`. It checks every byte of an existing file, and
 // writes the file if it is missing or damaged. A kill leaves at most a partial file under another
 // name, which a later call removes. Several processes may do this at once, and one rank may call it
-// alone.
+// alone. Throws Error if the text cannot be parsed, or if the tokenizer gives ids outside the
+// model's vocabulary.
 std::string EnsureTokenCache(const ReadableFile& text, const Encoding& encoding,
                              const DatasetOptions& options, const Context& context);
 
 // Opens the cache file at `path`, which EnsureTokenCache has returned on this rank or another.
+// Throws Error if it is missing or its footer is damaged.
 TokenFile OpenTokenCache(FileSystem& fs, const std::string& path);
 
 }  // namespace shardkeep::train

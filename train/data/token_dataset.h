@@ -1,5 +1,5 @@
 // Makes each task's samples from a file of token ids. Both datasets borrow the file system. Both
-// functions throw Error, naming `options.path`, if there is not one sample.
+// functions throw Error, naming `options.path`, if no sample can be made.
 #pragma once
 
 #include <cstdint>

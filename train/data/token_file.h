@@ -25,14 +25,15 @@ struct TokenFile {
   int64_t count = 0;
   int64_t row_length = 0;  // The length of a row if the ids form a matrix, and otherwise 0.
   uint64_t checksum = 0;   // A checksum of all ids if the format has one, and otherwise 0.
-  // The number of records that the ids are divided into, or 0. In the file, the ids are then
-  // followed by the end of each record, in 8 bytes.
+  // The number of records that the ids are divided into, or 0. If there are records, the file has
+  // each one's end position after the ids, as an 8-byte integer.
   int64_t records = 0;
 
   // Returns the ids at the positions `tokens`. Throws Error (kInvalidArgument) for an id outside
   // the vocabulary. Any thread may call this.
   std::vector<int32_t> Read(Range tokens, int64_t vocab_size) const;
-  // Returns the range of token positions that each of `some_records` covers.
+  // Returns the range of token positions that each of `some_records` covers. Throws Error
+  // (kCorrupt) if the stored positions are invalid.
   std::vector<Range> Locate(Range some_records) const;
 
   // Throws Error (kReplaced) if the file has been written to since it was opened.

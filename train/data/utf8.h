@@ -12,7 +12,8 @@ namespace shardkeep::train {
 
 inline constexpr char32_t kNoCodePoint = 0xFFFFFFFF;
 
-// Returns the size in bytes of a character that begins with `byte`, or 0 if none can begin so.
+// Returns the size in bytes of a character that begins with `byte`, or 0 if no character begins
+// with it.
 inline size_t CharacterBytes(char byte) {
   // A scan over ASCII is twice as fast when its next offset does not wait for the table.
   if (static_cast<uint8_t>(byte) < 0x80) return 1;

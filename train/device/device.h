@@ -41,8 +41,8 @@ class Device {
   virtual Mark Download(const Matrix& from, void* to) = 0;
 
   virtual bool HasReached(Mark mark) = 0;
-  // Blocks until the compute stream has reached `mark`. No other call in a training step makes the
-  // host wait for the device.
+  // Blocks until the compute stream has reached `mark`. Once the first steps have allocated their
+  // memory, this is normally the only call in a step that makes the host wait for the device.
   virtual void WaitFor(Mark mark) = 0;
 
   // Returns collectives between the devices of the ranks in `group`, which is not used afterwards.

@@ -9,7 +9,7 @@
 namespace shardkeep::train {
 
 // A borrowed, row-major view of device memory, which the host must not read or write directly. A
-// vector is a matrix of one row. A default-constructed Matrix stands for an operand that is absent.
+// vector is a matrix of one row. A default-constructed Matrix means that an operand is absent.
 struct Matrix {
   void* data = nullptr;
   DType dtype = DType::kF32;

@@ -13,8 +13,8 @@ namespace shardkeep::train {
 
 class Memory;
 
-// A number of `rows` that varies between batches, and the `capacity` that it is expected not to
-// exceed. Memory is taken for the capacity, so that all batches can reuse the same blocks.
+// A number of `rows` that varies between batches, and the `capacity` that it must not exceed.
+// Memory is taken for the capacity, so that all batches can reuse the same blocks.
 struct Extent {
   int64_t rows = 0;
   int64_t capacity = 0;
@@ -61,8 +61,9 @@ class Buffer : public Matrix {
   int64_t block_bytes_ = 0;
 };
 
-// A pool of a device's memory, which keeps returned blocks for reuse until it is destroyed.
-// Training steps ask for the same sizes again and again, so only the first step allocates.
+// A pool of a device's memory, which keeps returned blocks for reuse until FreeSpare or the
+// destructor frees them. Training steps ask for the same sizes again and again, so most steps after
+// the first allocate nothing.
 class Memory {
  public:
   explicit Memory(Device& device) : device_(device) {}
@@ -70,7 +71,7 @@ class Memory {
   Memory& operator=(const Memory&) = delete;
   ~Memory();
 
-  // These return a buffer whose contents are unspecified.
+  // Take and TakeLike return a buffer whose contents are unspecified.
   Buffer Take(DType dtype, Extent rows, int64_t columns);
   Buffer Take(DType dtype, int64_t rows, int64_t columns) {
     return Take(dtype, Extent{rows, rows}, columns);

@@ -87,8 +87,8 @@ struct Attention {
   // sequence's queries.
   Matrix positions;
   // An optional relative-position bias, as dense F32 [heads, 2 · reach + 1] with a reach of at
-  // least 1. After a score has been scaled, it gets column reach + clamp(key's index - query's
-  // position, -reach, reach) added.
+  // least 1. The value in column reach + clamp(key's index - query's position, -reach, reach) is
+  // added to each scaled score.
   Matrix bias;
   Matrix bias_grad;  // The gradient of `bias`, with the same shape. The backward pass adds to it.
   Matrix key_mask;   // An optional I32 vector. No query sees a key for which it is 0.

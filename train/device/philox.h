@@ -15,7 +15,7 @@ inline constexpr std::array<uint32_t, 2> kPhiloxKeySteps = {0x9E3779B9, 0xBB67AE
 
 // Returns the four random words that the generator Philox4x32-10 gives for `key` and `counter`.
 constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
-  // These are local copies, since CUDA device code cannot refer to the global arrays.
+  // The arrays are copied, since CUDA device code cannot refer to the global arrays.
   constexpr std::array<uint32_t, 2> kMultipliers = kPhiloxMultipliers;
   constexpr std::array<uint32_t, 2> kKeySteps = kPhiloxKeySteps;
   auto key_low = static_cast<uint32_t>(key);
@@ -32,8 +32,8 @@ constexpr PhiloxWords Philox(uint64_t key, PhiloxWords counter) {
   return counter;
 }
 
-// What a random key is for. The values must never change, or a resumed run would not repeat an
-// unbroken one.
+// What a random key is for. The values must never change, or a resumed run would differ from an
+// uninterrupted one.
 enum class RandomUse : uint8_t { kWeights = 1, kShuffle = 2, kDropout = 3, kCorruption = 4 };
 
 // Returns a separate key for each `use` of a `seed` and each `index`, such as a step or an epoch.

@@ -38,8 +38,8 @@ std::vector<Sample> ReadSamples(const EvalOptions& options, const ModelFiles& fi
   return samples;
 }
 
-// Adds the `samples` that a text has become to `results`, under the names that transformers gives a
-// batch's tensors.
+// Adds the `samples` that were made from a text to `results`, under the names that transformers
+// gives a batch's tensors.
 void AddInputs(const std::vector<Sample>& samples, Task::Kind kind, Results& results) {
   const auto add = [&](const char* name, std::vector<int32_t> Sample::* member) {
     std::vector<int64_t> all;

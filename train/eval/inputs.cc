@@ -76,8 +76,8 @@ class BatchColumns {
 
   int64_t samples() const { return ElementCount(shape_) / shape_.back(); }
 
-  // ReadIds and ReadMask put each row of the tensor `name` into this member of its sample. They do
-  // nothing if the file lacks the tensor.
+  // ReadIds and ReadMask put each row of the tensor `name` into the given `member` of its sample.
+  // They do nothing if the file lacks the tensor.
   using Member = std::vector<int32_t> Sample::*;
   void ReadIds(const std::string& name, Member member, std::vector<Sample>& samples) const {
     Read(name, member, samples, [&](int64_t id) {

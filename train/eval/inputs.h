@@ -13,12 +13,12 @@ namespace shardkeep::train {
 
 // Returns a sample for each row of the tensor `input_ids` in `file`, and reads the other tensors as
 // transformers means them for the model's task. If the model predicts the next token and the file
-// has no `labels`, the ids that are not masked serve as labels.
+// has no `labels`, each token's label is the next id, unless either of the two is masked.
 std::vector<Sample> ReadBatch(const Source& file, const Architecture& architecture);
 
 // Returns the samples of the text at `options.path`. For next-token prediction, they are windows of
 // at most `seq_len` ids, so that each id but the first is predicted once. For the other tasks, they
-// are the samples that a run would validate on. One rank may call this alone.
+// are all samples of the file, masked as in validation. One rank may call this alone.
 std::vector<Sample> ReadTextSamples(DatasetOptions options, Context context);
 
 SampleSize LargestOf(const std::vector<Sample>& samples);

@@ -13,8 +13,9 @@
 
 namespace shardkeep::train {
 
-// Throws Error (kAlreadyExists) unless `path` is free, or holds earlier results and is not
-// `batch_path`. All ranks must call this together.
+// Checks that results may be written to `path`. Throws Error: kInvalidArgument if its extension
+// names another format, and kAlreadyExists if it is `batch_path`, or exists and is neither an empty
+// file nor an earlier result. All ranks must call this together.
 void RequireRoomForResults(const std::string& path, const std::string& batch_path,
                            const Context& context);
 

@@ -22,10 +22,10 @@ struct Rows {
   Range samples() const { return {cuts.front(), cuts.back()}; }
 };
 
-// Returns this data-parallel rank's micro-batches, each of `micro_batch` rows, before any split for
-// context parallelism. They go to the ranks in turn, as in Megatron's sampler. A rank for which the
-// last turn has nothing gets one sample without labels. `read` returns the sample with a given
-// number.
+// Returns this data-parallel rank's micro-batches, each of up to `micro_batch` rows, before any
+// split for context parallelism. They go to the ranks in turn, as in Megatron's sampler. If no rows
+// are left for a rank in the last round, it gets one sample without labels. `read` returns the
+// sample with a given number.
 std::vector<MicroBatch> AssignMicroBatches(const Rows& rows, int64_t micro_batch,
                                            const DeviceMesh& mesh,
                                            const std::function<Sample(int64_t)>& read);

@@ -23,7 +23,7 @@ class Checkpointer final : public Callback {
   // ranks must call this together.
   void Prepare();
 
-  // Names a `step` that the saves from now on must not prune, or none.
+  // Protects `step` from pruning by later saves, in place of the step that was protected before.
   void Spare(std::optional<int64_t> step) { spared_ = step; }
 
   void OnOptimizerStep() override;

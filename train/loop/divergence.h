@@ -9,7 +9,7 @@
 
 namespace shardkeep::train {
 
-// Tells a run that has diverged from one that skips a step now and then, and knows its last good
+// Distinguishes divergence from an occasional skipped step, and tracks the run's last good
 // checkpoint. A step is bad if its loss or its gradient is not finite. A saved step is good once a
 // later step is not bad, since only that shows that training can go on from its weights.
 //
@@ -29,8 +29,8 @@ class DivergenceWatch {
   // Records that the newest weights give a loss or a gradient that is not finite, on a batch where
   // earlier weights did not. The run has then diverged.
   void OnBrokenWeights();
-  // Records that the job ends with the newest step. The run has diverged if the job took several
-  // steps and all were bad.
+  // Records that the job ends with the newest step. If the job took several steps and all were bad,
+  // the run counts as diverged.
   void OnEnd();
 
   bool has_diverged() const { return !cause_.empty(); }

@@ -16,7 +16,8 @@
 
 namespace shardkeep::train {
 
-// The samples of one optimizer step, which `samples` numbers through the whole run.
+// The samples of one optimizer step. `samples` is the range of their numbers, which count from the
+// start of the run, or of the validation data.
 struct GlobalBatch {
   Range samples;
   int64_t tokens = 0;   // The number of tokens on all ranks, including the encoder's.
@@ -57,7 +58,7 @@ class Loader {
   void Restore(const Value& state);
 
  private:
-  // Returns a batch from the start of the sample numbers `available`. Sample number n is at
+  // Returns a batch of the first samples whose numbers are in `available`. Sample number n is at
   // index_of(n) in `dataset`, and `seed` decides its masking.
   GlobalBatch MakeBatch(const Dataset& dataset, Range available, uint64_t seed,
                         const std::function<int64_t(int64_t)>& index_of,

@@ -9,14 +9,15 @@
 
 namespace shardkeep::train {
 
-// Writes one line of metrics.jsonl for each step, on rank 0. Holding the file open locks the run,
-// so that two jobs do not train in one directory. FileSystem cannot append or lock, so this class
-// uses the operating system's files. All ranks must call the constructor, ContinueAfter,
+// Writes one line of metrics.jsonl for each step, on rank 0. It locks the file, if the file system
+// has locks, so that two jobs do not train in one directory. FileSystem cannot append or lock, so
+// this class uses the operating system's files. All ranks must call the constructor, ContinueAfter,
 // FinishGoingBack and OnStepEnd together.
 class MetricsLog final : public Callback {
  public:
   // Creates `directory` and the log if need be. If the log is still empty at the end, the
-  // destructor removes what was created.
+  // destructor removes it, and the directory too if that is new and empty. Throws Error
+  // (kAlreadyExists) if another job holds the lock.
   MetricsLog(const std::string& directory, const Context& context);
   MetricsLog(const MetricsLog&) = delete;
   MetricsLog& operator=(const MetricsLog&) = delete;
@@ -24,7 +25,8 @@ class MetricsLog final : public Callback {
 
   // Drops the lines of steps after `step`, which will be taken again, and a line that a kill has
   // cut off. A job that `goes_back` to an earlier step leaves the log alone until it calls
-  // FinishGoingBack.
+  // FinishGoingBack. Throws Error (kAlreadyExists) if `step` is 0 and another program wrote the
+  // log.
   void ContinueAfter(int64_t step, bool goes_back);
 
   bool is_going_back() const { return is_going_back_; }

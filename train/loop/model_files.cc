@@ -19,8 +19,9 @@ constexpr const char* kConfig = kHfConfigName.data();
 constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kPieces = "spiece.model";
 
-// Returns whether the side file `name` is taken along with a given configuration. An adapter is
-// not, since it belongs to the weights that training starts from, and not to those that it saves.
+// Returns whether the side file `name` is also read from a given configuration's directory. An
+// adapter is not, since it belongs to the weights that training starts from, and not to those that
+// it saves.
 bool IsLoadedWithModel(const std::string& name) {
   return RoleOfFile(name) != FileRole::kOther && RoleOfFile(name) != FileRole::kAdapter;
 }

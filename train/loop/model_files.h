@@ -29,10 +29,10 @@ class ModelFiles {
     bool may_be_gone = false;
   };
 
-  // Reads the side files of `checkpoint`, which may be null, and the `given` ones. If the
-  // checkpoint has no tokenizer, one beside the given configuration is taken. All ranks must call
-  // this together. Throws the same Error on all ranks if a file cannot be read, or if there is no
-  // configuration.
+  // Reads the side files of `checkpoint`, which may be null, and the `given` ones. The checkpoint's
+  // adapter files, and its files of more than kMaxSideFileBytes, are skipped with a note. If it has
+  // no tokenizer, one beside the given configuration is taken. All ranks must call this together.
+  // Throws the same Error on all ranks if a file cannot be read, or if there is no configuration.
   ModelFiles(const Source* checkpoint, const Given& given, const Context& context);
 
   const std::string& config() const;

@@ -23,8 +23,8 @@
 namespace shardkeep::train {
 namespace {
 
-// Returns the number of cores that the cgroup's CPU quota amounts to. A container may see all of a
-// host's cores, and have time for only a few.
+// Returns the number of cores that the cgroup's CPU quota amounts to, or INT_MAX if there is none.
+// A container may see all of a host's cores, and have time for only a few.
 int64_t CoresOfQuota() {
   int64_t quota = 0;
   int64_t period = 0;

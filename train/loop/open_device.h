@@ -14,12 +14,13 @@ namespace shardkeep::train {
 // Opens this rank's device, whose `kind` is "auto", "cpu" or "cuda". The CPU gets the context's
 // threads, or else this rank's share of the cores that it may use. "auto" is CUDA if each rank can
 // have a GPU. If there is a driver but they cannot, a warning says why. `tf32` lets a GPU's F32
-// products use TF32. All ranks must call this together.
+// products use TF32. Throws Error if `kind` is unknown, or is "cuda" and a rank cannot have a GPU.
+// All ranks must call this together.
 std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Context& context);
 
 // Returns a GPU's ordinal for each rank, given the GPUs that each rank sees. A rank gets its first
 // usable GPU that no earlier rank has. That suits launchers that show a rank all GPUs of its host,
-// and those that show it one. Throws Error (kUnsupported) if a rank is left without.
+// and those that show it one. Throws Error (kUnsupported) if no GPU is left for a rank.
 std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible);
 
 }  // namespace shardkeep::train

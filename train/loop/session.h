@@ -17,7 +17,8 @@
 namespace shardkeep::train {
 
 // Holds one rank's part of everything in a run's checkpoint: the model, the optimizer, the step and
-// the position in the data. The learning rate and all randomness follow from the last two.
+// the position in the data. The learning rate and all randomness follow from the configuration, the
+// step and that position.
 class Session {
  public:
   // Builds the model, the optimizer and the loader, but loads no state yet. `checkpoint`, which may

@@ -177,8 +177,8 @@ void Trainer::FailDiverged() {
   Fail(ErrorKind::kInvalidArgument, "{}: {}", config_.checkpoint.dir, message);
 }
 
-// Runs `read`, and keeps its error for later. Data that cannot be read leaves the state sound, so
-// the step is saved before the job fails.
+// Runs `read`, and keeps its error for later, unless that is a time-out or a device's error. Data
+// that cannot be read leaves the state sound, so the step is saved before the job fails.
 void Trainer::ReadingData(const std::function<void()>& read) {
   try {
     read();
@@ -215,7 +215,7 @@ void Trainer::QueueStep(const GlobalBatch& batch) {
 
 // Reports the metrics of the pending steps, and validates after the newest if `validate` is set.
 // Unless `all` is set, the newest step is left for later if the device is still working on it. So
-// the host runs ahead by one step, and the device is never idle.
+// the host can queue the next step while the device works.
 void Trainer::Report(bool all, bool validate) {
   Device& device = session_->device();
   for (; !pending_.empty(); pending_.pop_front()) {

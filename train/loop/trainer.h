@@ -35,9 +35,11 @@ class Trainer {
   void AddCallback(Callback& callback) { session_->strategy().AddCallback(callback); }
 
   // Trains up to the last step, to `stop_after`, or to the end of a step during which `should_stop`
-  // has become true on any rank. That step is on disk when this returns. Call it only once.
+  // has become true on any rank. The final step is saved when this returns. Call it only once.
   //
-  // Throws Error (kInvalidArgument) if the run diverges. Its last good step is then its newest.
+  // Throws Error (kInvalidArgument) if the run diverges. Steps that were saved after its last good
+  // one, if it has one, are then abandoned. If the next batch cannot be read, it saves the current
+  // step and then throws.
   void Fit(const std::function<bool()>& should_stop = {});
 
   const Config& config() const { return config_; }
@@ -72,7 +74,7 @@ class Trainer {
   TensorBoardLog tensorboard_;
   std::deque<Pending> pending_;
   std::unique_ptr<Session> session_;
-  // This is declared after the session so that it is destroyed first, since a save may still be
+  // `run_` is declared after the session so that it is destroyed first, since a save may still be
   // copying the session's memory.
   RunManager run_;
   Checkpointer checkpointer_;

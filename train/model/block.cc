@@ -22,7 +22,7 @@ Dropout DropoutInside(float rate, uint16_t site, const Call& call) {
 // The base class with what self-attention and cross-attention have in common.
 class AttentionLayer : public Sublayer {
  protected:
-  // The queries in `q`, and the keys beside the values in `kv`. It also holds their gradients.
+  // The queries in `q`, and the keys beside the values in `kv`, or else the gradients of these.
   struct Parts {
     Matrix q;
     Matrix kv;
@@ -50,7 +50,7 @@ class AttentionLayer : public Sublayer {
     const Buffer dkv = context.NewGrad(keys, dx.kv);
     env().ops.AttendBackward(Completed(how, call, keys, {x.q, kv}, saved), saved.inner, dinner,
                              dx.q, HalfOf(dkv, 0), HalfOf(dkv, 1));
-    kv = {};  // This lets Scatter reuse the memory.
+    kv = {};  // Freeing `kv` lets Scatter reuse its memory.
     context.Scatter(keys, dkv, dx.kv);
   }
 
@@ -184,8 +184,9 @@ class FeedForward final : public Sublayer {
 
 }  // namespace
 
-// Blocks are counted through both stacks. Each has three numbers below 0x8000 for the sites up to
-// 3, and three above it for the others.
+// Blocks are counted through both stacks. Each has three numbers below 0x8000 for sites 1 to 3, and
+// three above it for sites 5 to 7. Sites 0 and 4, which a stack has only once, take the number
+// before those of its first block.
 uint16_t BlockPlace::NumberOf(Site site, const TransformerSpec& spec) const {
   const int64_t earlier = stack > 0 ? std::ssize(spec.stacks.front().blocks) + 1 : 0;
   const auto kind = static_cast<int64_t>(site);

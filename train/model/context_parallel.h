@@ -9,9 +9,9 @@
 namespace shardkeep::train {
 
 // Exchanges keys and values for sequences that are split between ranks. Each rank keeps its
-// queries, and gathers all keys and values for as long as one layer takes, and again for its
-// backward pass. So a query meets its keys in the same order as on a single rank, and no softmax
-// has to be merged.
+// queries, and gathers all keys and values in each layer's forward pass, frees them, and gathers
+// them again in its backward pass. So a query meets its keys in the same order as on a single rank,
+// and no softmax has to be merged.
 class ContextParallel {
  public:
   ContextParallel(Collectives& ranks, Ops& ops, Memory& memory)

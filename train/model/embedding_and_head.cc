@@ -137,8 +137,8 @@ class Transform final : public Layer {
 
 class Head final : public Layer {
  public:
-  // The head's weight is [vocabulary, hidden] like an embedding, whichever way the blocks' weights
-  // lie.
+  // The head's weight is [vocabulary, hidden] like an embedding, whatever the layout of the blocks'
+  // weights.
   explicit Head(LayerEnvironment& env) : projection_(env, {&env.spec.head, 1}, false) {}
 
   Buffer Forward(const Call&, Buffer x, Saved& saved) const override {

@@ -23,8 +23,8 @@ class LayerEnvironment {
                    Device& device, Memory& memory);
 
   // Returns one parameter that holds this rank's parts of the weights `names`, one after the other.
-  // The weights must be shared by equally many ranks. Returns null if the first name is empty, as
-  // that of an absent bias is. Declaring the same names again returns the same parameter.
+  // WeightSplit::SharersOf must be the same for all of them. Returns null if the first name is
+  // empty, as that of an absent bias is. Declaring the same names again returns the same parameter.
   Parameter* Declare(const std::vector<std::string>& names);
   // Returns the parameters that have been declared since the last call.
   std::vector<Parameter*> TakeDeclared() { return std::exchange(declared_, {}); }

@@ -51,8 +51,8 @@ std::vector<float> RotaryFrequencies(ConfigReader& config, int64_t head_size, in
   return frequencies;
 }
 
-// Returns the longest sample that the model can take. The trainer has no sliding window, which
-// makes no difference to samples that fit in the window.
+// Returns the longest sample that the model can take. The trainer does not implement sliding-window
+// attention, so samples must fit in the window, where it equals full attention.
 int64_t LongestSample(ConfigReader& config, const std::string& family) {
   config.Ignore({"sliding_window", "max_window_layers"});
   const std::vector<std::string> layers = config.Texts("layer_types");
@@ -68,7 +68,7 @@ int64_t LongestSample(ConfigReader& config, const std::string& family) {
 
 }  // namespace
 
-// A size has no default here if the defaults of Llama, Mistral and Qwen2 differ.
+// Most sizes have no default here, since the defaults of Llama, Mistral and Qwen2 differ.
 TransformerSpec DescribeLlama(ConfigReader& config, const Source*) {
   const std::string family = config.Text("model_type", "");
   const bool is_llama = family == "llama";

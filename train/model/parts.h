@@ -22,7 +22,7 @@ struct BlockRange {
 
 // Cuts the model into `count` parts, and returns the blocks of each. Returns no parts if `count`
 // does not divide the model. Unless there is only one part, an encoder and a decoder each have
-// parts of their own, which are as even as they can be.
+// parts of their own. A stack's parts are equal, and the largest part is as small as it can be.
 std::vector<std::vector<BlockRange>> CutIntoParts(const TransformerSpec& spec, int64_t count);
 
 // Returns each weight that more than one pipeline stage uses, with the stages that use it.

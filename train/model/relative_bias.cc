@@ -28,8 +28,8 @@ int64_t RelativeBucket(int64_t distance, bool causal, int64_t buckets, int64_t m
   distance = causal ? std::max<int64_t>(-distance, 0) : std::abs(distance);
   const int64_t exact = buckets / 2;
   if (distance < exact) return first + distance;
-  // This must be computed in FP32 and in this order, as transformers does. Otherwise a distance on
-  // the border of two buckets might get the wrong one.
+  // The bucket must be computed in FP32 and in this order, as transformers does. Otherwise a
+  // distance on the border of two buckets might get the wrong one.
   const auto range =
       static_cast<float>(std::log(static_cast<double>(max_distance) / static_cast<double>(exact)));
   const float steps = std::log(static_cast<float>(distance) / static_cast<float>(exact)) / range *

@@ -25,8 +25,8 @@ class RelativeBias {
  private:
   const LayerEnvironment& env_;
   Parameter& table_;
-  // These are one-hot matrices of [buckets, distances] that give each distance its bucket. The
-  // first is in F32, and the second in the dtype of the weights.
+  // Two one-hot matrices of [buckets, distances] that give each distance its bucket. The first is
+  // in F32, and the second in the dtype of the weights.
   Buffer wide_choices_;
   Buffer choices_;
 };

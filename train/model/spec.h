@@ -108,8 +108,8 @@ struct TransformerSpec {
   void AddHead(const std::string& module, bool tied, float deviation);
 };
 
-// Reads a number of layers as ConfigReader::Size does. It refuses more than 10,000, a limit that
-// the numbering of dropout's sites sets.
+// Reads a number of layers as ConfigReader::Size does. Throws Error for more than 10,000, since
+// dropout's sites are numbered in 16 bits.
 int64_t ReadLayerCount(ConfigReader& config, ConfigReader::Keys keys,
                        std::optional<int64_t> fallback = {});
 
@@ -123,7 +123,7 @@ Nonlinearity ReadNonlinearity(ConfigReader& config, std::string_view key,
 // checkpoint or null, and may say more than the configuration does.
 TransformerSpec DescribeGpt2(ConfigReader& config, const Source* checkpoint);
 TransformerSpec DescribeLlama(ConfigReader& config,
-                              const Source* checkpoint);  // It also describes Mistral and Qwen2.
+                              const Source* checkpoint);  // Mistral and Qwen2 use this too.
 TransformerSpec DescribeT5(ConfigReader& config, const Source* checkpoint);
 TransformerSpec DescribeEsm(ConfigReader& config, const Source* checkpoint);
 

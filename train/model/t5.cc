@@ -29,8 +29,8 @@ int32_t ReadTokenId(ConfigReader& config, std::string_view key, int64_t fallback
   return static_cast<int32_t>(id);
 }
 
-// Adds an encoder or a decoder to `spec`. Its fresh weights are Mesh TensorFlow's, which make up
-// for the attention scores not being scaled.
+// Adds an encoder or a decoder to `spec`. Its weights are initialized as in Mesh TensorFlow, which
+// makes up for the unscaled attention scores.
 void AddT5Stack(TransformerSpec& spec, bool is_decoder, int64_t layers, int64_t inner,
                 float factor) {
   const int64_t hidden = spec.hidden;

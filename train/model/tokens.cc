@@ -46,8 +46,8 @@ void TokenUploader::ReserveFor(const TokenPack& pack) {
     Fail(ErrorKind::kInvalidArgument, "a micro-batch has {}. Make it smaller.",
          Counted(rows * cp_, "token"));
   }
-  // Context parallelism's padding may take a pack past the budget, and the next one further, so
-  // some spare capacity is added.
+  // Context parallelism's padding may take a pack past the budget, and a later pack by even more,
+  // so some spare capacity is added.
   const bool is_past_budget = cp_ > 1 && std::ssize(pack.ids) > pack.capacity;
   capacity_ = RoundUp(std::max(pack.capacity, is_past_budget ? rows + rows / 16 : rows), row_unit_);
   memory_.FreeSpare();

@@ -25,7 +25,7 @@ struct Tokens {
   Buffer offsets;  // The index of each sequence's first token, and then the number of tokens.
   int64_t max_length = 0;
 
-  // These are like `offsets` and `max_length`, but for the keys that attention sees. Under context
+  // The counterparts of `offsets` and `max_length` for the keys that attention sees. Under context
   // parallelism, the keys are all ranks' tokens, in their order and without padding.
   Buffer key_offsets;
   int64_t max_keys = 0;
@@ -43,7 +43,8 @@ class TokenUploader {
   TokenUploader(const TransformerSpec& spec, const Topology& topology, Memory& memory);
 
   // Makes the capacity large enough for `pack`, and must be called before Upload. If the capacity
-  // has to grow, the pool's spare memory is freed. The capacity has no bearing on any result.
+  // has to grow, the pool's spare memory is freed. Throws Error if the micro-batch has 2^31 tokens
+  // or more. The capacity has no bearing on any result.
   void ReserveFor(const TokenPack& pack);
 
   Tokens Upload(const TokenPack& pack, int64_t first_sample) const;

@@ -215,8 +215,8 @@ class Transformer final : public Architecture {
   Task task() const override { return spec_.task; }
 
   std::string NotDividedByRanks(int64_t tp) const override {
-    // This check needs no rules, which a search for the nearest tp should not match a million
-    // times.
+    // The heads are checked first, since matching the rules is slow, and a search for the nearest
+    // tp may try a million values.
     if (spec_.heads % tp != 0) return "the " + Counted(spec_.heads, "head");
     return WeightSplit(spec_, tp).NotDivided();
   }

@@ -1,4 +1,4 @@
-// The one Architecture that all model families share, which a TransformerSpec configures.
+// The Architecture that all model families share, which a TransformerSpec configures.
 #pragma once
 
 #include <memory>

@@ -9,8 +9,8 @@
 
 namespace shardkeep::train {
 
-// Ranges of elements in one flat array. Parameters start at multiples of 128 bytes, and may run on
-// from one bucket into the next. Each bucket consists of one equal shard for each rank.
+// Ranges of elements in one flat array. Parameters start at multiples of 128 bytes, and may span
+// several buckets. Each bucket consists of one equal shard for each rank.
 struct BucketLayout {
   std::vector<Range> parameters;
   std::vector<Range> buckets;  // The buckets, which follow each other without gaps.

@@ -57,8 +57,8 @@ class GradientBuckets {
     std::vector<Fragment> fragments;
   };
 
-  // Gives each of `parameters` its zeroed weights and gradient. They must be in the order of the
-  // forward pass.
+  // Gives each of `parameters` its zeroed weights and gradient. The gradient is absent unless
+  // `options.with_grads` is set. The parameters must be in the order of the forward pass.
   GradientBuckets(std::span<Parameter* const> parameters, const BucketOptions& options,
                   const DataParallelGroups& groups, Device& device, Memory& memory);
 

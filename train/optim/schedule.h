@@ -25,8 +25,8 @@ struct Schedule {
   double lr_decay = 1;
   int64_t lr_decay_rate = 500'000;
 
-  // Returns the rate for the step that follows so many `steps` and `samples`. As in transformers, a
-  // warm-up starts at 0.
+  // Returns the rate for the next step, after `steps` steps and `samples` samples. As in
+  // transformers, a warm-up starts at 0.
   double RateAfter(int64_t steps, int64_t samples) const;
 };
 

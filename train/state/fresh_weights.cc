@@ -93,7 +93,7 @@ class NormalValues {
         strides_(RowMajorStrides(weight.shape)) {}
 
   void operator()(const Box& box, std::span<const std::byte* const>, std::byte* out) const {
-    // The dtype is given as one byte wide, so that the offsets of runs count elements.
+    // The dtype is given as U8, so that the RunMap's byte offsets count elements.
     const RunMap runs(DType::kU8, box.shape, strides_, RowMajorStrides(box.shape));
     const int64_t first = Distance(Dims(box.offset.size()), box.offset, strides_);
     runs.ForEachRun({0, runs.size_bytes()}, [&](int64_t from, int64_t to, int64_t count) {

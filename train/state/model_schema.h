@@ -49,7 +49,7 @@ struct UntrainedTensor {
 struct ModelSchema {
   const Rules* rules = nullptr;
   std::vector<WeightInfo> weights;
-  // A map from each tied name, such as "lm_head.weight", to the weight that it stands for.
+  // A map from each tied name, such as "lm_head.weight", to the weight that it is an alias of.
   std::map<std::string, std::string> tied;
   // The fnmatch patterns for buffers that a checkpoint may hold, and that are not loaded as
   // weights.

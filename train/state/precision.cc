@@ -47,8 +47,8 @@ void Check(const Source& state, const Parts& parts) {
   }
 }
 
-// Returns the index of the more precise of the weight and its master weight. A weight that is wider
-// than an F32 master weight has only been cast since.
+// Returns the index of the more precise of the weight and its master weight. An F32 master weight
+// wins even over a wider weight, which can only have been cast up afterwards.
 size_t MostPrecise(const Source& state, const Parts& parts) {
   const auto bits = [&](size_t index) { return BitsPerElement(state.tensors()[index].dtype); };
   const bool has_better = parts.master && bits(*parts.master) >= std::min(32, bits(parts.weight));

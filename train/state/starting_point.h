@@ -29,9 +29,10 @@ SourcePtr WithHfNames(const SourcePtr& source, const Context& context,
 // or remainders, and Adam's moments and step count. It has moments for all weights or for none, and
 // has kAdamStepObject, an integer, exactly if it has moments.
 //
-// A note names what is left out unasked. All ranks must call this together. Throws the same Error
-// on all ranks if a weight is missing or has another shape, or if the checkpoint has weights that
-// the model would silently do without.
+// A note names stored tensors that are left out because they are no part of the model. All ranks
+// must call this together. Throws the same Error on all ranks if a weight is missing or has another
+// shape, if the checkpoint has weights that the model has no place for, or if `optimizer` is set
+// and the stored state cannot be used.
 SourcePtr AsTrainingState(const SourcePtr& source, const ModelSchema& schema, bool optimizer,
                           const Context& context);
 
@@ -39,7 +40,8 @@ SourcePtr AsTrainingState(const SourcePtr& source, const ModelSchema& schema, bo
 // in the given `precision`. The result has weights of that dtype, F32 moments, and exactly the
 // master weights or remainders that `precision` asks for. They are made from the most precise
 // values that are stored. Tensors that are in the right form already are passed through, as are all
-// objects.
+// objects. Throws Error (kInvalidArgument) if a stored master weight or remainder does not fit its
+// weight.
 SourcePtr InPrecision(const SourcePtr& state, const Precision& precision);
 
 }  // namespace shardkeep::train

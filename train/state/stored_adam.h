@@ -20,8 +20,8 @@ struct StoredAdam {
 
 // Returns Adam's state in `view`. `model` and `weights` are what FindModel and FindWeights have
 // returned. Only rank 0 compares the copies of a tied weight's state, so call this inside
-// Group::OnAll. Throws Error (kInvalidArgument or kUnsupported) for state that Adam cannot go on
-// with exactly.
+// Group::OnAll. Throws Error (kInvalidArgument or kUnsupported) for state that Adam cannot resume
+// exactly.
 StoredAdam FindAdam(const ModelView& view, const ModelWeights& model, const ModelSchema& schema,
                     const StoredWeights& weights, const Context& context);
 

@@ -162,7 +162,7 @@ class WeightFinder {
   const Context& context_;
   WeightNames names_;
   StoredWeights found_;
-  // Further tensors for weights in `found_`, which must equal them.
+  // Other stored copies of the weights in `found_`. Each must equal the one that was found.
   std::vector<std::pair<std::string, size_t>> copies_;
   std::vector<std::string> extra_;  // Tensors of the stored model that the schema has no place for.
   std::vector<std::string> others_;

@@ -21,7 +21,7 @@ class WeightNames {
  public:
   explicit WeightNames(const ModelSchema& schema);
 
-  // Returns the weight that `name` stands for, or null. `name` may be a tied name, and may lack the
+  // Returns the weight that `name` refers to, or null. `name` may be a tied name, and may lack the
   // base model's prefix.
   const WeightInfo* Find(std::string_view name) const;
   bool IsBuffer(const std::string& name) const;
@@ -47,9 +47,9 @@ ModelWeights FindModel(const ModelView& view, const ModelSchema& schema);
 using StoredWeights = std::map<std::string, size_t>;
 
 // Matches each weight of `schema` with a tensor of `model`, and names the tensors that it leaves
-// out in a note. Only rank 0 compares the copies of a tied weight, so call this inside
-// Group::OnAll. Throws Error (kInvalidArgument or kUnsupported) if the tensors do not fit the
-// schema.
+// out in a note, except known buffers. Only rank 0 compares the copies of a tied weight, so call
+// this inside Group::OnAll. Throws Error (kInvalidArgument or kUnsupported) if the tensors do not
+// fit the schema.
 StoredWeights FindWeights(const Source& source, const ModelWeights& model,
                           const ModelSchema& schema, const Context& context);
 

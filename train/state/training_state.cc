@@ -18,9 +18,9 @@
 namespace shardkeep::train {
 namespace {
 
-// Gives parameter names to the state in Megatron's optimizer buckets. If that cannot be done it
-// only leaves a note, since buckets without names are an error only for a run that wants the
-// optimizer state.
+// Gives parameter names to the state in Megatron's optimizer buckets. If their layout is
+// unsupported it only leaves a note, since buckets without names are an error only for a run that
+// wants the optimizer state.
 SourcePtr WithBucketsNamed(const SourcePtr& source, const Context& context) {
   try {
     return NameOptimizerBuckets(source, context);

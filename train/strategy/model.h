@@ -25,8 +25,8 @@ struct Pass {
   uint64_t dropout_key = 0;
 };
 
-// One rank's part of a model. A chunk is a run of consecutive layers, and a pipeline stage has one
-// or more chunks. The rank has its tensor-parallel share of the weights of each of its stage's
+// One rank's part of a model. A chunk is a series of consecutive layers, and a pipeline stage has
+// one or more chunks. The rank has its tensor-parallel share of the weights of each of its stage's
 // chunks.
 class Model {
  public:

@@ -26,8 +26,8 @@ struct Place {
   friend auto operator<=>(const Place&, const Place&) = default;
 };
 
-// Returns the place of the same micro-batch `distance` parts of the model further along its
-// direction, or nothing if that is beyond the model.
+// Returns where the same micro-batch is `distance` model parts later in its forward or backward
+// pass, or nothing if that is outside the model.
 std::optional<Place> Along(const PipelineShape& shape, Place place, int distance) {
   const int part =
       place.unit.chunk * shape.stages + place.stage + (place.unit.backward ? -distance : distance);

@@ -42,7 +42,7 @@ struct Action {
 };
 
 // Returns the units of `stage` in order, together with their sends and receives. All stages issue
-// transfers in one order, that of a simulated run, so none deadlocks even if a send waits for its
+// transfers in one order, that of a simulated step, so none deadlocks even if a send waits for its
 // receive.
 std::vector<Action> PlanStage(const PipelineShape& shape, int stage);
 

@@ -66,8 +66,8 @@ class Strategy {
   void FinishWithUpdate(DistributedAdam& optimizer, float lr);
 
   // Returns the totals of a forward and a backward pass over `batch`, without dropout or hooks. It
-  // changes only the gradients, and makes the host wait for the device. All ranks must call this
-  // together.
+  // overwrites the gradients and the totals, leaves the weights alone, and makes the host wait for
+  // the device. All ranks must call this together.
   Totals Try(const MicroBatch& batch, DistributedAdam& optimizer);
 
   // Returns the device's copy of the Totals, as a vector of F64.
@@ -88,7 +88,8 @@ class Strategy {
   Buffer Compute(const Unit& unit, Buffer input, InFlight& in_flight);
 
   Device& device_;
-  // This is declared before the topology, whose collectives may use it until they are destroyed.
+  // `memory_` is declared before the topology, whose collectives may use it until they are
+  // destroyed.
   Memory memory_;
   Topology topology_;
   std::unique_ptr<Model> model_;

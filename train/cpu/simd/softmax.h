@@ -21,8 +21,8 @@ inline float Largest(const float* x, int64_t count) {
 }
 
 inline float SumExp(const float* x, float shift, int64_t count) {
-  // Runs of this many terms are summed in FP32, and the runs in FP64. In FP32 alone, a long tail of
-  // small terms would be lost beside the largest.
+  // Groups of this many terms are summed in FP32, and the groups in FP64. In FP32 alone, a long
+  // tail of small terms would be lost beside the largest.
   constexpr int64_t kRun = 256;
   double total = 0;
   for (int64_t first = 0; first < count; first += kRun) {

@@ -29,8 +29,8 @@ class AddedTokenStep final : public TokenizerStep {
 
  private:
   size_t Consume(std::string_view text, bool ends_piece) override {
-    // A token that begins before `limit` is wholly in sight, together with the character that
-    // follows it.
+    // A token that begins before `limit` lies wholly within `text`, together with the character
+    // that follows it.
     const size_t limit = text.size() - (ends_piece ? 0 : std::min(text.size(), longest_));
     while (searched_ < limit) {
       const AddedToken* token = LongestAt(text.substr(searched_));
@@ -58,7 +58,7 @@ class AddedTokenStep final : public TokenizerStep {
     return used;
   }
 
-  // Emits `token`, which stands at `searched_`, unless it is a `single_word` inside a word. Returns
+  // Emits `token`, which begins at `searched_`, unless it is a `single_word` inside a word. Returns
   // false if more text is needed to tell where it ends.
   bool Take(const AddedToken& token, std::string_view text, bool ends_piece) {
     const size_t end = searched_ + token.content.size();
@@ -120,8 +120,8 @@ class AddedTokenStep final : public TokenizerStep {
   bool any_lstrip_ = false;
   Pattern word_{kWordCharacter, ""};
   Pattern space_{R"(\s)", ""};
-  // These are offsets into the text that Consume gets: how far it has been searched for tokens, and
-  // how far it has been passed on.
+  // Two offsets into the text that Consume gets: how far it has been searched for tokens, and how
+  // far it has been passed on.
   size_t searched_ = 0;
   size_t passed_ = 0;
   TokenizerStep& next_;

@@ -35,7 +35,8 @@ bool IsInert(char32_t code) {
 
 int CombiningClass(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
-// Returns whether the character `code` may combine with what stands before it, or move past that.
+// Returns whether the character `code` may combine with the preceding characters, or be reordered
+// with them.
 bool MayJoin(char32_t code) {
   if (code < 0x300) return false;
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
@@ -44,7 +45,7 @@ bool MayJoin(char32_t code) {
 }
 
 // Composes the decomposed characters in `codes`, appends them to `out`, and clears `codes`. It does
-// not use utf8proc_map, which would sort a run of marks in quadratic time.
+// not use utf8proc_map, which would sort a sequence of marks in quadratic time.
 void Compose(std::vector<utf8proc_int32_t>& codes, std::string& out) {
   if (codes.empty()) return;
   const auto is_mark = [](utf8proc_int32_t code) { return CombiningClass(code) != 0; };

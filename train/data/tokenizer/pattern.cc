@@ -51,7 +51,7 @@ Pattern::Pattern(std::string_view source, const std::string& origin)
   // If this compilation fails, as it does without executable memory, PCRE2's interpreter finds the
   // same matches.
   pcre2_jit_compile(compiled_->code.get(), PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
-  // The default limit is too low for backtracking out of a long run of spaces.
+  // The default limit is too low for backtracking out of a long sequence of spaces.
   pcre2_set_match_limit(compiled_->limits.get(), 1'000'000'000);
 }
 

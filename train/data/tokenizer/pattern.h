@@ -26,8 +26,9 @@ class Pattern {
   ~Pattern();
 
   // Returns the first match in `text`, which is valid UTF-8, from offset `from` on. If
-  // `more_may_follow`, a match that more text could change does not count as found. One thread at a
-  // time may call this.
+  // `more_may_follow`, a match that more text could change does not count as found. Throws Error
+  // (kUnsupported) if PCRE2 fails, as it does at its match limit. One thread at a time may call
+  // this.
   Match Find(std::string_view text, size_t from, bool more_may_follow);
 
  private:

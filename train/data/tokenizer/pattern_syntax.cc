@@ -13,8 +13,8 @@
 namespace shardkeep::train {
 namespace {
 
-// These are the code points with and without Unicode's White_Space property. PCRE2's own \s would
-// match U+180E too.
+// The code points with and without Unicode's White_Space property. PCRE2's own \s would match
+// U+180E too.
 constexpr std::string_view kSpace = "9-D 20 85 A0 1680 2000-200A 2028-2029 202F 205F 3000";
 constexpr std::string_view kNotSpace =
     "0-8 E-1F 21-84 86-9F A1-167F 1681-1FFF 200B-2027 202A-202E 2030-205E 2060-2FFF 3001-10FFFF";
@@ -24,9 +24,9 @@ struct Additions {
   std::string_view ranges;
 };
 
-// This table has the code points of each category that Unicode 16, which the tokenizers library
-// knows, has beyond Unicode 14, which PCRE2 10.42 knows. A pattern may use only these categories
-// and their first letters as properties.
+// The code points that each category gained between Unicode 14 (PCRE2 10.42) and Unicode 16 (the
+// tokenizers library). A pattern may use only these categories and their first letters as
+// properties.
 constexpr auto kAdditions = std::to_array<Additions>({
     {"Lu", "1C89 A7CB-A7CC A7DA A7DC 10D50-10D65"},
     {"Ll", "1C8A A7CD A7DB 10D70-10D85 1DF25-1DF2A"},

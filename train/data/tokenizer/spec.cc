@@ -17,11 +17,11 @@ using Kind = PreTokenizerStep::Kind;
 
 constexpr const char* kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-// The pattern for the "Digits" pre-tokenizer. That goes by Rust's tables, which have these numerals
-// of Unicode 17 beyond Oniguruma's.
+// The pattern for the "Digits" pre-tokenizer. It adds the numerals of Unicode 17, since "Digits"
+// uses Rust's tables, which are newer than Oniguruma's.
 constexpr const char* kNumeralPattern = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 
-// Returns the bytes that `token` stands for. ByteLevel writes a visible byte as itself, and numbers
+// Returns the bytes that `token` encodes. ByteLevel writes a visible byte as itself, and numbers
 // the others from U+0100. Returns nothing for a token with other characters, which no text can
 // produce.
 std::optional<std::string> FromByteAlphabet(std::string_view token) {

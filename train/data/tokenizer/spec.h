@@ -10,7 +10,7 @@
 namespace shardkeep::train {
 
 struct VocabularyEntry {
-  // The token's bytes as they stand in the text, and not in ByteLevel's alphabet.
+  // The token's bytes as they appear in the text, and not in ByteLevel's alphabet.
   std::string bytes;
   int32_t id = 0;
 };
@@ -51,7 +51,7 @@ struct TokenizerSpec {
   bool nfc = false;
   std::vector<PreTokenizerStep> steps;
   BpeSpec bpe;
-  // These two hold the special tokens before and after the whole text.
+  // The ids of the special tokens that are added before and after the whole text.
   std::vector<int32_t> ids_before;
   std::vector<int32_t> ids_after;
   int32_t largest_id = 0;

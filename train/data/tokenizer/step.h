@@ -18,7 +18,7 @@ class TokenizerStep {
 
   // Takes the next part of the current piece, which is its last part if `ends_piece` is set. `text`
   // consists of whole UTF-8 characters, and may be empty. Throws Error if more than kMaxWordBytes
-  // would have to be held back. Its message is a clause, which the caller completes.
+  // would have to be held back. The error's message is only a clause, for the caller to complete.
   void Write(std::string_view text, bool ends_piece);
 
  protected:

@@ -12,8 +12,7 @@
 namespace shardkeep::train {
 namespace {
 
-// These are tags from sentencepiece_model.proto. Each is a field's number times 8, plus its wire
-// type.
+// Tags from sentencepiece_model.proto. Each is a field's number times 8, plus its wire type.
 constexpr char kPiecesTag = 1 * 8 + 2;
 constexpr char kNormalizerTag = 3 * 8 + 2;
 constexpr char kPieceTextTag = 1 * 8 + 2;
