@@ -113,7 +113,7 @@ Command PruneCommand() {
                      &options->keep_best},
                     {"--best", "min|max",
                      "Which metric is the best, if the job did not say; min by default",
-                     &options->best},
+                     &options->best, "min max"},
                     {"--abandoned", "", "Remove the steps that a job left behind when it went back",
                      &options->abandoned},
                     {"--verify", "", "Check every byte of all N steps", &options->verify},

@@ -34,6 +34,7 @@ ExportFile TextFile(std::string name, std::string text) {
 }
 
 void KeepAlive(ExportFile& file, const SourcePtr& source) {
+  if (!file.write) return;
   file.write = [source, write = std::move(file.write)](auto&&... arguments) {
     write(arguments...);
   };

@@ -15,7 +15,7 @@ Sharding StageShard(const TensorInfo& tensor, const Placement& placement, const 
   if (!placement.stacks_layers || layout.pp == 1) return whole;
   std::vector<Sharding> runs;
   for (int64_t run = stage; run < layout.pp * layout.vpp; run += layout.pp) {
-    const Range layers = LayersOfRun(tensor.shape[0], layout.pp * layout.vpp, run);
+    const Range layers = LayersOfChunk(tensor.shape[0], layout.pp * layout.vpp, run);
     runs.push_back(Narrow(whole, 0, layers.begin, layers.end));
   }
   return Fused(0, runs);

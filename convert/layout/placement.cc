@@ -168,11 +168,11 @@ class Placer {
 
 }  // namespace
 
-Range LayersOfRun(int64_t layers, int64_t runs, int64_t run) {
+Range LayersOfChunk(int64_t layers, int64_t chunks, int64_t chunk) {
   const auto start = [&](int64_t i) {
-    return i * (layers / runs) + CeilDiv(i * (layers % runs), runs);
+    return i * (layers / chunks) + CeilDiv(i * (layers % chunks), chunks);
   };
-  return {start(run), start(run + 1)};
+  return {start(chunk), start(chunk + 1)};
 }
 
 std::vector<Placement> PlaceTensors(const Source& source, const Layout& layout, const Rules& rules,

@@ -31,9 +31,9 @@ struct Placement {
   std::optional<int> expert_dim;
 };
 
-// Divides `layers` into `runs` consecutive chunks that are as even as they can be, and returns the
-// layers of the chunk numbered `run`. Chunks go to the pipeline stages in turn.
-Range LayersOfRun(int64_t layers, int64_t runs, int64_t run);
+// Divides `layers` into `chunks` consecutive chunks that are as even as they can be, and returns
+// the layers of the chunk numbered `chunk`. Chunks go to the pipeline stages in turn.
+Range LayersOfChunk(int64_t layers, int64_t chunks, int64_t chunk);
 
 // Returns a placement for each tensor of `source`. Throws Error (kInvalidArgument) if `layout` does
 // not fit the model, or if no rule covers one of its weights. Other tensors that no rule covers
