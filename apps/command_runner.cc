@@ -125,13 +125,18 @@ struct Outcome {
   bool timed_out = false;  // If true, some ranks may never come to another collective call.
 };
 
-Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
-  const bool is_root = world == nullptr || world->rank() == 0;
-  ProgressBar bar(command.name, is_root);
-  const Wording wording = [&](const Remedy& remedy) {
+// Returns the wording of remedies for `command`, which it borrows.
+Wording WordingOf(const Command& command) {
+  return [&command](const Remedy& remedy) {
     const std::optional<std::string> own = command.wording ? command.wording(remedy) : std::nullopt;
     return own ? own : FlagWording(remedy, command.arguments);
   };
+}
+
+Outcome RunInContext(const Command& command, const CommonOptions& options, Communicator* world) {
+  const bool is_root = world == nullptr || world->rank() == 0;
+  ProgressBar bar(command.name, is_root);
+  const Wording wording = WordingOf(command);
   const Context context{.communicator = world,
                         .threads = options.threads,
                         .timeout = TimeoutOf(options),
@@ -174,8 +179,12 @@ Outcome RunInContext(const Command& command, const CommonOptions& options, Commu
 
 int Run(const Command& command, const CommonOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);  // Exceeding 'ulimit -f' then gives an error, as a full disk does.
-  const std::unique_ptr<Communicator> world =
-      command.is_collective ? JoinWithWatchdog(JoinTimeoutOf(options)) : nullptr;
+  std::unique_ptr<Communicator> world;
+  try {
+    if (command.is_collective) world = JoinWithWatchdog(JoinTimeoutOf(options));
+  } catch (const Error& error) {
+    return ReportError(WithAdvice(error.message(), error.remedies(), WordingOf(command)));
+  }
   if (!world && !command.handles_signals) StopGentlyOnSignals();
   const auto [status, timed_out] = RunInContext(command, options, world.get());
   constexpr Timeout kLastWait = std::chrono::seconds(30);

@@ -48,16 +48,27 @@ std::string WithValues(const OptionChange& change) {
   return words.empty() ? flag : fmt::to_string(fmt::join(words, " "));
 }
 
+std::string ConversionWording(const Remedy& remedy) {
+  std::vector<std::string> flags;
+  std::string without;
+  for (const OptionChange& change : remedy.changes) {
+    if (change.is_set) {
+      flags.push_back(WithValues(change));
+    } else {
+      without += " without " + FlagOf(change.option);
+    }
+  }
+  return fmt::format("first run 'shardkeep convert'{}{}{}", flags.empty() ? "" : " with ",
+                     fmt::join(flags, " and "), without);
+}
+
 }  // namespace
 
 std::optional<std::string> FlagWording(const Remedy& remedy, std::span<const Argument> arguments) {
+  if (remedy.needs_conversion) return ConversionWording(remedy);
   std::vector<std::string> actions;
   for (const OptionChange& change : remedy.changes) {
     const std::string flag = FlagOf(change.option);
-    if (remedy.needs_conversion) {
-      actions.push_back(change.is_set ? "with " + WithValues(change) : "without " + flag);
-      continue;
-    }
     const auto argument = std::ranges::find(arguments, flag, &Argument::name);
     if (argument == arguments.end()) return std::nullopt;
     // A flag that takes one value may already have another, so the advice does not say "add".
@@ -66,8 +77,7 @@ std::optional<std::string> FlagWording(const Remedy& remedy, std::span<const Arg
     actions.push_back(change.is_set ? (is_added ? "add " : "use ") + WithValues(change)
                                     : "leave out " + flag);
   }
-  return fmt::format("{}{}", remedy.needs_conversion ? "first run 'shardkeep convert' " : "",
-                     fmt::join(actions, " and "));
+  return fmt::to_string(fmt::join(actions, " and "));
 }
 
 }  // namespace shardkeep

@@ -306,7 +306,7 @@ SavedSteps RunTracker::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   }
   if (!overwrite && reached_ && step < *reached_) {
     Fail(ErrorKind::kAlreadyExists,
-         {{"To name that step in the resume", {Set(Option::kResumeStep)}},
+         {{"To choose that step", {Set(Option::kResumeStep)}},
           {"To write just this step", {Set(Option::kOverwrite)}}},
          "{}: this job has reached step {} and saves step {}, which no resume would take. To go "
          "back, resume the earlier step by its number first.",

@@ -22,10 +22,10 @@ CopyChoice::Advice CopyAdvice(const Source& source, std::span<const std::string>
   }
   // The remedy has no values, since only the user knows for which of the names it is safe.
   return {
-      "No one copy will do for what a rank needs its own copy of, such as its position in the "
-      "data.",
-      {{"To take the lowest rank's copy and drop the others, where any one copy will do, as for "
-        "weights that have drifted by rounding",
+      "A value that each rank needs for itself, such as its position in the data, cannot be "
+      "replaced by another rank's copy.",
+      {{"To name the values for which the lowest rank's copy will do, such as weights that have "
+        "drifted by rounding, and drop their other copies",
         {Set(Option::kTakeFirst)}}}};
 }
 

@@ -11,6 +11,7 @@
 #include "convert/open_source.h"
 #include "convert/transform/derivation.h"
 #include "convert/transform/name_search.h"
+#include "convert/translate/steps.h"
 #include "convert/translate/translate.h"
 
 namespace shardkeep {
@@ -35,8 +36,12 @@ SourcePtr WithNamesLike(const SourcePtr& source, const Source& other, const std:
     derivation.SetBytes(std::string(kConfigObject), std::move(*config));
   const SourcePtr configured = std::move(derivation).Finish();
   const std::optional<Rules> rules = FindRules(*configured, rules_path, context.fs());
-  return ToHfNames(configured, rules ? &*rules : nullptr,
-                   {.weights_only = true, .may_be_partial = true}, context);
+  try {
+    return ToHfNames(configured, rules ? &*rules : nullptr,
+                     {.weights_only = true, .may_be_partial = true}, context);
+  } catch (const Error& error) {
+    throw Error(error.kind(), std::string(error.message()), RemediesForComparison(error));
+  }
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ void RequireTokenizerSurvives(const std::string& path, const Source& incoming,
     if (HasTokenizer({&name, 1})) objects.push_back(std::string(kFilePrefix) + name);
   }
   Fail(ErrorKind::kAlreadyExists,
-       {{"To bring one, from a directory that has config.json and the tokenizer",
+       {{"To bring a tokenizer, from a directory that has it beside config.json",
          {Set(Option::kConfig)}},
         {"To give the tokenizer up", {Set(Option::kExclude, ExactPatterns(objects))}}},
        "{}: this checkpoint holds a tokenizer in {}, which would be deleted with it, and the new "

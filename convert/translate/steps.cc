@@ -248,9 +248,17 @@ std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const Sourc
     if (error.kind() != ErrorKind::kInvalidArgument && error.kind() != ErrorKind::kUnsupported)
       throw;
     context.Note(fmt::format("the names are compared untranslated: {}", error.message()),
-                 error.remedies());
+                 RemediesForComparison(error));
     return {a, b};
   }
+}
+
+std::vector<Remedy> RemediesForComparison(const Error& error) {
+  std::vector<Remedy> remedies = error.remedies();
+  std::erase_if(remedies, [](const Remedy& remedy) {
+    return remedy.changes.size() != 1 || remedy.changes[0].option != Option::kRules;
+  });
+  return remedies;
 }
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <utility>
+#include <vector>
 
 #include "ckpt/context.h"
 #include "ckpt/model/source.h"
@@ -45,5 +46,9 @@ SourcePtr Translated(const Source& original, SourcePtr source, Format format,
 std::pair<SourcePtr, SourcePtr> UnderCommonNames(const SourcePtr& a, const SourcePtr& b,
                                                  const std::string& rules_path,
                                                  const Context& context);
+
+// Returns those remedies of a failed translation that also help a comparison. A comparison filters
+// only after it has translated, so that leaves the choice of a rule file.
+std::vector<Remedy> RemediesForComparison(const Error& error);
 
 }  // namespace shardkeep

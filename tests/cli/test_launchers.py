@@ -142,7 +142,14 @@ def test_command_refuses_half_an_environment(native):
 def test_command_passes_its_timeout_to_the_join(native):
     need_gloo()
     first = env_of(by_hand(2)[0])
-    refused("verify", native, "--timeout", 0.2, under=first, saying=["rank 1 of 2", "0.2 s"])
+    refused(
+        "verify",
+        native,
+        "--timeout",
+        0.2,
+        under=first,
+        saying=["rank 1 of 2", "0.2 s", "use --timeout"],
+    )
 
 
 PYTHON_PARENT = [

@@ -28,10 +28,10 @@ def text_of(remedy, wording):
         ([("overwrite",)], "give overwrite=True"),
         ([("strict", False)], "give strict=False"),
         ([("dtype", False)], "leave out dtype="),
-        ([("exclude",)], "give exclude=[...]"),
-        ([("exclude", True, ("a.*", r"b\["))], r'give exclude=["a.*", "b\\["]'),
-        ([("rename", True, ("old.=",))], 'give rename={"old.": ""}'),
-        ([("to", True, ("hf",)), ("config",)], 'give to="hf" and give config='),
+        ([("exclude",)], "use exclude=[...]"),
+        ([("exclude", True, ("a.*", r"b\["))], r'add ["a.*", "b\\["] to exclude='),
+        ([("rename", True, ("old.=",))], 'add {"old.": ""} to rename='),
+        ([("to", True, ("hf",)), ("config",)], 'give to="hf" and use config='),
         ([("step", True, ("4",))], "give Run.resume() step=4"),
     ],
 )
@@ -55,7 +55,7 @@ def test_error_survives_pickling(kind):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), copy.message, copy.remedies) == (kind, "It failed.", REMEDIES)
     assert str(copy) == str(error)
-    assert 'exclude=["a.*", "é"]' in str(copy)
+    assert '["a.*", "é"] to exclude=' in str(copy)
 
 
 class Refusing:
@@ -116,4 +116,4 @@ def test_notes_of_both_levels_are_shown_by_default_and_carry_their_data(caplog):
     assert (fresh_start.levelno, fresh_start.note_level) == (logging.WARNING, "info")
     assert (warning.levelno, warning.note_level) == (logging.WARNING, "warning")
     assert warning.remedies == REMEDIES[:1]
-    assert warning.getMessage() == 'shardkeep: Beware. To skip it, give exclude=["a.*", "é"].'
+    assert warning.getMessage() == 'shardkeep: Beware. To skip it, add ["a.*", "é"] to exclude=.'

@@ -145,8 +145,9 @@ SourcePtr StateForExport(SourcePtr source, const std::optional<Layout>& layout,
   const std::string path = source->path();
   if (!source->FindObject("args")) {
     Fail(ErrorKind::kInvalidArgument,
-         {{"If you already choose which names to include", {Set(Option::kInclude, {"args"})}},
-          {"To exclude nothing", {Unset(Option::kExclude)}}},
+         {{"If you chose which names to include, and the source has it",
+           {Set(Option::kInclude, {"args"})}},
+          {"If you excluded it", {Unset(Option::kExclude)}}},
          "{}: a Megatron checkpoint needs its arguments, and the object 'args' is not there. If a "
          "filter dropped it, let it pass.",
          path);

@@ -135,8 +135,14 @@ class Wording:
 
     def _instruction(self, change: OptionChange) -> str:
         place = self._places[change.option]
-        if change.is_set or change.option in _SWITCHES:
+        if change.values and change.option in (*_PATTERN_LISTS, "rename"):
+            # The call may have values of its own for this keyword, and those must stay.
+            values = _argument(change).partition("=")[2]
+            return f"add {values} to {change.option}={f' of {place}' if place else ''}"
+        if change.option in _SWITCHES or change.values:
             return " ".join(filter(None, ["give", place, _argument(change)]))
+        if change.is_set:
+            return f"use {_argument(change)}{f' of {place}' if place else ''}"
         return f"leave {change.option}= out of {place}" if place else f"leave out {change.option}="
 
 
