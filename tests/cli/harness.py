@@ -174,7 +174,10 @@ def run(program, *args, status=0, ranks=None, under=(), **options):
 
 def shardkeep(*args, **options):
     __tracebackhide__ = True
-    return run("shardkeep", *args, **options)
+    result = run("shardkeep", *args, **options)
+    # Advice must come with the command's flags, and never in the wording for C++ callers.
+    assert " the option `" not in f"{result.stdout}{result.stderr}"
+    return result
 
 
 def report(*args, **options):
