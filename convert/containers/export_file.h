@@ -21,7 +21,8 @@ struct SafetensorsPlan;
 
 // One file that is planned but not yet written. Its `write` is called on one rank only.
 struct ExportFile {
-  // The file's path within the checkpoint, which may lead through subdirectories.
+  // The file's path within the checkpoint, which may lead through subdirectories. A conversion
+  // refuses a path that leads out of the checkpoint.
   std::string name;
   // The number of bytes that the file will have.
   int64_t size_bytes = 0;

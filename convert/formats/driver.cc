@@ -20,7 +20,11 @@ OwnedFiles FormatDriver::OwnedEntries(const OverwriteRequest& request) const {
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kCorrupt) throw;
     // Nothing tells which files belong to a damaged checkpoint, so none may be deleted.
-    return staying;
+    if (!request.is_same_format) return staying;
+    Fail(ErrorKind::kAlreadyExists,
+         "{}: the {} checkpoint here is damaged, so Shardkeep cannot tell which files are its own. "
+         "Remove it, or choose another path.",
+         request.path, traits().title);
   }
 }
 

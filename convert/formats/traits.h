@@ -65,8 +65,9 @@ struct FormatTraits {
   // If true, a checkpoint is a model as its library loads it: the weights beside a config.json. An
   // export leaves training state out, and is checked against the configuration.
   bool is_model_directory = false;
-  // If true, the model's configuration and tokenizer lie at the top of the checkpoint's directory.
-  bool has_side_files_at_top = false;
+  // If true, side files are kept in the checkpoint's own files or subdirectories. Otherwise a
+  // format that holds them has them at the top of its directory.
+  bool nests_side_files = false;
   // If true, a plan lists its safetensors files before all others, so that the ranks of a running
   // job can write them together from their memory.
   bool is_live_exportable = false;
@@ -77,7 +78,7 @@ struct FormatTraits {
   bool may_have_checksums = false;
   // If true, `Contents::files` has every file of the checkpoint, so that a conversion can tell the
   // user which other entries of the directory it leaves behind.
-  bool lists_all_files = false;
+  bool lists_all_files = true;
   // If true, opening compares a sample of each rank's master weights with the weights, so a
   // conversion compares only the ends of each tensor.
   bool compares_master_weights = false;
@@ -99,5 +100,10 @@ struct FormatTraits {
 
 // Returns whether a conversion to the format takes a layout.
 inline bool CanBeCut(const FormatTraits& traits) { return traits.cutting != Cutting::kNone; }
+
+// Returns whether a checkpoint has the model's side files at the top of its directory.
+inline bool HasSideFilesAtTop(const FormatTraits& traits) {
+  return traits.objects != ObjectSupport::kNone && !traits.nests_side_files;
+}
 
 }  // namespace shardkeep

@@ -121,10 +121,15 @@ class Conversion {
     }
     Target target;
     const bool in_place = context_.group().OnRoot([&] {
-      target =
-          ExamineTarget(path_, report_.format, options_.overwrite, *source_, context_, plan_.files);
+      // A side file that will not be written must not count as the successor of an old one.
+      const SourcePtr incoming =
+          TraitsOf(report_.format).objects == ObjectSupport::kNone
+              ? Filter(source_, {.exclude = {std::string(kFilePrefix) + "*"}})
+              : source_;
+      target = ExamineTarget(path_, report_.format, options_.overwrite, *incoming, context_,
+                             plan_.files);
       if (options_.overwrite)
-        RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
+        RequireTokenizerSurvives(path_, *incoming, options_.exclude, context_.fs());
       if (target.action != Target::Action::kSaveInPlace) return false;
       // A killed change of format can leave a staging directory beside a native checkpoint.
       if (!options_.dry_run) RemoveStagingDirectories(context_.fs(), path_);

@@ -55,7 +55,7 @@ void NoteLostMetadata(const Source& source, const FormatTraits& traits, const Co
 
 // Throws Error (kInvalidArgument) if two of `files` have the same path, or if the path of one is a
 // directory on the way to another. That can happen because the names of objects are free text.
-void RequireDistinctPaths(const Source& source, std::span<const ExportFile> files) {
+void RequireValidPaths(const Source& source, std::span<const ExportFile> files) {
   std::set<std::string> names;
   const auto refuse = [&](const std::string& name) {
     Fail(ErrorKind::kInvalidArgument,
@@ -64,6 +64,12 @@ void RequireDistinctPaths(const Source& source, std::span<const ExportFile> file
          "{}: two entries of the export would both be named {}.", source.path(), Quoted(name));
   };
   for (const ExportFile& file : files) {
+    // A format may name its files after tensors, whose names come from the input.
+    if (file.name.empty() || !StaysInside(file.name)) {
+      Fail(ErrorKind::kInvalidArgument, {{"To change the tensor's name", {Set(Option::kRename)}}},
+           "{}: the export would have a file named {}, which leads out of its directory.",
+           source.path(), Quoted(file.name));
+    }
     if (!names.insert(file.name).second) refuse(file.name);
   }
   for (const ExportFile& file : files) {
@@ -87,7 +93,7 @@ ExportPlan PlanExport(Format format, const ExportRequest& request, ConvertReport
     return plan;
   }
   if (traits.is_single_file) plan.files.at(0).name = kStagedFileName;
-  RequireDistinctPaths(source, plan.files);
+  RequireValidPaths(source, plan.files);
   NoteLostMetadata(source, traits, request.context);
   NoteLosses(report.contents, traits, request.context);
   for (const ExportFile& file : plan.files)

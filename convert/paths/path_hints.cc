@@ -99,8 +99,7 @@ void FailNoCheckpoint(FileSystem& fs, const std::string& directory) {
   Fail(
       ErrorKind::kNotFound, "{}: {}. {}", directory,
       names.empty() ? "the directory is empty"
-                    : "this is no checkpoint: it has no manifest, model.safetensors, .metadata or "
-                      "rank's files",
+                    : "this is no checkpoint in any format that Shardkeep reads",
       whole ? fmt::format("It lies inside the checkpoint {}.", Quoted(*whole)) : "Check the path.");
 }
 

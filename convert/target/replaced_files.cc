@@ -10,12 +10,15 @@
 namespace shardkeep {
 namespace {
 
-// Throws Error (kAlreadyExists) if an entry that stays has the name of one that the export brings.
+// Throws Error (kAlreadyExists) if an entry that has nothing to do with the old checkpoint has the
+// name of one that the export brings.
 void RequireRoom(const Target& target, std::span<const ExportFile> files, FileSystem& fs) {
   for (const ExportFile& file : files) {
     const std::string entry = file.name.substr(0, file.name.find('/'));
     const std::string path = JoinPath(target.path, entry);
-    if (target.replaced.contains(entry) || !fs.StatLink(path)) continue;
+    const auto below = target.replaced.lower_bound(entry + '/');
+    const bool holds_old_files = below != target.replaced.end() && below->starts_with(entry + '/');
+    if (target.replaced.contains(entry) || holds_old_files || !fs.StatLink(path)) continue;
     Fail(ErrorKind::kAlreadyExists,
          "{}: this is no part of a checkpoint that can be replaced, but the export has an entry of "
          "the same name. Move it away, or write to a new path.",
@@ -35,7 +38,7 @@ bool AddReplacedFiles(Target& target, Format format, const std::vector<std::stri
                            .files = files,
                            .context = context};
   bool replaces_checkpoint = false;
-  bool has_side_files = TraitsOf(format).has_side_files_at_top;
+  bool has_side_files = HasSideFilesAtTop(TraitsOf(format));
   bool comes_later = false;  // The driver has lower precedence than that of the new checkpoint.
   for (const FormatDriver* driver : Drivers()) {
     request.is_same_format = driver == &DriverOf(format);
@@ -48,7 +51,7 @@ bool AddReplacedFiles(Target& target, Format format, const std::vector<std::stri
     }
     target.replaced.merge(owned.replaced);
     replaces_checkpoint |= owned.replaces_checkpoint;
-    has_side_files |= owned.replaces_checkpoint && driver->traits().has_side_files_at_top;
+    has_side_files |= owned.replaces_checkpoint && HasSideFilesAtTop(driver->traits());
     request.is_hidden |= driver->Probe({fs, target.path}) == Match::kCheckpoint;
     comes_later |= request.is_same_format;
   }
@@ -59,6 +62,7 @@ bool AddReplacedFiles(Target& target, Format format, const std::vector<std::stri
     AddReplacedSideFiles(target, holds_model, incoming, files, context);
   } else {
     RequireRoom(target, files, fs);
+    MakeRoomForFiles(target, {}, incoming, files, fs);
   }
   return replaces_checkpoint;
 }

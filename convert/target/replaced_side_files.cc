@@ -199,13 +199,21 @@ std::set<std::string> SupersededSideFiles(const std::string& directory,
   return superseded;
 }
 
+void MakeRoomForFiles(Target& target, const std::set<std::string>& replaceable,
+                      const Source& incoming, std::span<const ExportFile> files, FileSystem& fs) {
+  for (const ExportFile& file : files) MakeRoomFor(file.name, target, replaceable, incoming, fs);
+  AddAffectedDirectories(target, fs);
+}
+
 void AddReplacedSideFiles(Target& target, bool holds_model, const Source& incoming,
                           std::span<const ExportFile> files, const Context& context) {
   FileSystem& fs = context.fs();
-  const std::vector<std::string> old =
+  std::vector<std::string> old =
       FindSideFiles(fs, target.path,
                     DetectModelDirectory(fs, target.path) != nullptr ? DirectoryKind::kModel
                                                                      : DirectoryKind::kCheckpoint);
+  // By their names alone, the old checkpoint's own files may pass for side files.
+  std::erase_if(old, [&](const std::string& name) { return target.replaced.contains(name); });
   for (const std::string& name : SupersededSideFiles(target.path, old, incoming, context)) {
     if (!holds_model && !HasSameFile(incoming, target.path, name, fs))
       RefuseEntry(target, name, "it would be loaded as a file of the new model");
@@ -213,8 +221,7 @@ void AddReplacedSideFiles(Target& target, bool holds_model, const Source& incomi
   }
   std::set<std::string> replaceable;
   if (holds_model) replaceable.insert(old.begin(), old.end());
-  for (const ExportFile& file : files) MakeRoomFor(file.name, target, replaceable, incoming, fs);
-  AddAffectedDirectories(target, fs);
+  MakeRoomForFiles(target, replaceable, incoming, files, fs);
   NoteDeletedAndKeptFiles(target, old, incoming, context);
 }
 

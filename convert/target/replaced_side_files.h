@@ -27,4 +27,10 @@ std::set<std::string> SupersededSideFiles(const std::string& directory,
 void AddReplacedSideFiles(Target& target, bool holds_model, const Source& incoming,
                           std::span<const ExportFile> files, const Context& context);
 
+// Decides about each entry of the target that has the name of one of `files`, and about the
+// subdirectories in which files are replaced. An entry that differs from the new file must be
+// replaced already, or be among `replaceable`. Otherwise this throws Error (kAlreadyExists).
+void MakeRoomForFiles(Target& target, const std::set<std::string>& replaceable,
+                      const Source& incoming, std::span<const ExportFile> files, FileSystem& fs);
+
 }  // namespace shardkeep

@@ -58,9 +58,7 @@ const FormatDriver& DcpDriver() {
       .objects = ObjectSupport::kAll,
       .holds_metadata = true,
       .cutting = Cutting::kPlanned,
-      .has_side_files_at_top = true,
       .may_have_checksums = true,
-      .lists_all_files = true,
       .flattens_containers = true,
       .has_file_per_rank = true,
   });

@@ -47,6 +47,7 @@ const FormatDriver& DcpSafetensorsDriver() {
       .name = "dcp-safetensors",
       .title = "sharded safetensors",
       .is_writable = false,
+      .lists_all_files = false,
   });
   return driver;
 }

@@ -88,8 +88,8 @@ const FormatDriver& DeepSpeedDriver() {
       .naming = Naming::kHf,
       .requires_tied_names = true,
       .optimizer = OptimizerForm::kByWeight,
-      .has_side_files_at_top = true,
       .may_have_checksums = true,
+      .lists_all_files = false,
       .compares_master_weights = true,
       .advice_if_hidden = "For DeepSpeed's, give its tag's directory.",
   });

@@ -132,10 +132,8 @@ const FormatDriver& HfDriver() {
       .naming = Naming::kHf,
       .requires_naming = true,
       .is_model_directory = true,
-      .has_side_files_at_top = true,
       .is_live_exportable = true,
       .may_have_checksums = true,
-      .lists_all_files = true,
   });
   return driver;
 }

@@ -102,7 +102,9 @@ const FormatDriver& MegatronDriver() {
       .naming = Naming::kMegatron,
       .requires_naming = true,
       .optimizer = OptimizerForm::kDistributedAdam,
+      .nests_side_files = true,
       .may_have_checksums = true,
+      .lists_all_files = false,
   });
   return driver;
 }

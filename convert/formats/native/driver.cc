@@ -65,6 +65,7 @@ const FormatDriver& NativeDriver() {
       .holds_attributes = true,
       .holds_metadata = true,
       .cutting = Cutting::kPlanned,
+      .nests_side_files = true,
       .may_have_checksums = true,
       .keeps_key_order = true,
   });
