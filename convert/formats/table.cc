@@ -134,7 +134,7 @@ Format ChooseFormat(FileSystem& fs, const std::string& path, std::optional<Forma
       EndsInAny(name, TraitsOf(named).shared_extensions)) {
     return *asked;
   }
-  Fail(ErrorKind::kInvalidArgument,
+  Fail(ErrorKind::kInvalidArgument, {{"To go by the extension", {Unset(Option::kFormat)}}},
        "{}: the extension says {}, but the format that was asked for is {}, so loaders would "
        "misread the file. Change one of them.",
        path, FormatName(named), FormatName(*asked));

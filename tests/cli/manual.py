@@ -13,7 +13,7 @@ PAGES = {"README.md": ROOT / "README.md"} | {
 
 def blocks(page):
     """Returns the language and the text of each fenced block of a page."""
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```([\w+]*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def samples(*languages):

@@ -22,7 +22,7 @@ ORDERLY = {
             {"ckpt/ops/load.cc": "convert/formats/format.h"},
             ["ckpt/ may not include convert/formats/format.h"],
         ),
-        ({"ckpt/io/b.h": "ckpt/loading/loader.h"}, ["a cycle"]),
+        ({"ckpt/io/b.h": "ckpt/ops/a.h"}, ["a cycle"]),
         ({"convert/formats/a/a.cc": "convert/formats/b/b.h"}, []),
         (
             {
