@@ -28,6 +28,8 @@ SCAN_DEPS = "clang-scan-deps-22"
 OPTIONS = ["--quiet", "--warnings-as-errors=*", "--extra-arg=-Wno-unknown-warning-option"]
 # These variables decide which headers count as the system's, in which nothing is reported.
 VARIABLES = ["CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"]
+# clang-tidy counts the warnings that it has suppressed, and the commands of a unit that has several.
+NO_FINDING = re.compile(r"(?m)^(\d+ warnings? generated|\[\d+/\d+\] .*Processing file .*)\.\n")
 # A verdict that no run has used for this long is deleted.
 KEEP_SECONDS = 30 * 24 * 3600
 
@@ -119,7 +121,7 @@ def run_tidy(build: Path, unit: str) -> tuple[bool, set[str]]:
         extra = [f"--extra-arg={word}" for option in listing for word in ["-Xclang", option]]
         command = [CLANG_TIDY, "-p", str(build), *OPTIONS, *extra, unit]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        text = re.sub(r"(?m)^\d+ warnings? generated\.\n", "", result.stdout + result.stderr)
+        text = NO_FINDING.sub("", result.stdout + result.stderr)
         print(text, end="", flush=True)
         return result.returncode == 0 and not text, set(headers.read().splitlines())
 

@@ -118,6 +118,15 @@ def test_changed_command_is_checked_again_and_a_finding_is_never_stored():
     assert lint() == "reused"
 
 
+def test_unit_with_two_commands_is_checked_under_both():
+    database = Path("clone/build/compile_commands.json")
+    (entry,) = json.loads(database.read_text())
+    for option, verdicts in ("-DEXTRA", ["clean", "reused"]), ("-DBAD", ["finding", "finding"]):
+        second = entry | {"command": f"{entry['command']} {option}"}
+        database.write_text(json.dumps([entry, second]))
+        assert [lint(), lint()] == verdicts
+
+
 def test_changed_tool_checks_again(monkeypatch):
     wrap_clang_tidy(monkeypatch, "true")
     assert lint() == "clean"
