@@ -28,7 +28,7 @@ SCAN_DEPS = "clang-scan-deps-22"
 OPTIONS = ["--quiet", "--warnings-as-errors=*", "--extra-arg=-Wno-unknown-warning-option"]
 # These variables decide which headers count as the system's, in which nothing is reported.
 VARIABLES = ["CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"]
-# clang-tidy counts the warnings that it has suppressed, and the commands of a unit that has several.
+# These lines only count suppressed warnings, or the commands of a unit that has several.
 NO_FINDING = re.compile(r"(?m)^(\d+ warnings? generated|\[\d+/\d+\] .*Processing file .*)\.\n")
 # A verdict that no run has used for this long is deleted.
 KEEP_SECONDS = 30 * 24 * 3600
