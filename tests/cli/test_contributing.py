@@ -95,8 +95,9 @@ def toy(installed, tmp_path_factory):
     (formats / "toy/driver.cc").write_text(driver)
     (formats / "slab").mkdir()
     (formats / "slab/driver.cc").write_text(SLAB)
+    # A contributor who follows the page has added its row already.
+    table = (ROOT / "convert/formats/format.h").read_text().replace(row, "")
     row += "  ROW(kSlab, SlabDriver) \\\n"
-    table = (ROOT / "convert/formats/format.h").read_text()
     last = table.rindex("  ROW(k")
     (formats / "format.h").write_text(table[:last] + row + table[last:])
     # Below ccache's base directory, the headers have the same paths in every clone.
