@@ -16,7 +16,7 @@ namespace shardkeep {
 // their tables. An alias has those of its target.
 struct Catalog {
   std::vector<TensorInfo> tensors;  // The tensors, sorted by name. Each has a cut.
-  // For each tensor, the number of the file that holds each of its cells.
+  // Each tensor has an entry, which gives the number of the file that holds each of its cells.
   std::vector<std::shared_ptr<const Runs>> owners;
 
   // Returns the index of the tensor `name`, which must exist.

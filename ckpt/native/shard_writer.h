@@ -60,7 +60,7 @@ class ShardWriter {
   std::shared_ptr<const Skeleton> skeleton_;
   // Until Finish, the index's checksums are CRC remainders, to which parts are added.
   ShardIndex index_;
-  // For each item, the offset at which the skeleton bytes just before it start.
+  // Each item has an entry, which is the offset at which the skeleton bytes just before it start.
   std::vector<int64_t> gap_begins_;
   int64_t last_gap_begin_ = 0;
   int64_t index_offset_ = 0;

@@ -18,7 +18,7 @@ std::optional<Cut> AsGrid(const Dims& shape, std::span<const FlatBox> boxes);
 
 struct BuiltCut {
   Cut cut;
-  // For each cell, the index of its first piece among the given boxes.
+  // Each cell has an entry, which is the index of its first piece among the given boxes.
   std::vector<size_t> first_box;
   std::vector<int64_t> elements;  // The number of elements of each cell.
 };

@@ -17,7 +17,8 @@ struct OwnerRequest {
 };
 
 struct Owners {
-  std::vector<std::shared_ptr<const Runs>> files;  // For each request, the file of each cell.
+  // Each request has an entry, which gives the file of each of its cells.
+  std::vector<std::shared_ptr<const Runs>> files;
   Runs file_ranks;  // The rank that writes each file. A rank with nothing to write gets no file.
 };
 

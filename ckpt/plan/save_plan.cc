@@ -131,7 +131,7 @@ Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
   }
   std::vector<OfferedBox> boxes;
   // The loop visits the roles in the order in which they were added, and then each role's ranks.
-  // That often yields the boxes already sorted.
+  // This order often yields the boxes already sorted.
   for (const Offer* offer : std::views::reverse(chain)) {
     for (const Member& member : roles_[offer->role]) {
       member.boxes.ForEachBox(offer->list, tensor.info.shape.size(),

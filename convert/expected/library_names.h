@@ -72,7 +72,7 @@ struct LibraryNames {
   std::vector<std::string> modules;
   std::vector<std::string> head;
   std::string embedding;
-  // For each second name of a tied weight, the original's name. Neither has the base prefix.
+  // This maps a tied weight's second name to the original's. Neither has the base prefix.
   std::map<std::string, std::string> tied;
   // Patterns for the second names that `tied` does not list one by one.
   std::vector<NamePattern> tied_patterns;

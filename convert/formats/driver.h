@@ -104,7 +104,7 @@ struct OverwriteRequest {
 // What an overwrite does to the old files of one format. An entry that no driver gives up stays.
 struct OwnedFiles {
   std::set<std::string> replaced;    // These entries are deleted.
-  bool replaces_checkpoint = false;  // Those entries were the checkpoint of the directory.
+  bool replaces_checkpoint = false;  // If true, `replaced` was the directory's checkpoint.
   // If not empty, this names what stays and would still be read, as in "Megatron's checkpoint". The
   // overwrite is refused if that would be read in place of the new checkpoint.
   std::string stays;

@@ -143,7 +143,7 @@ bool NamesOtherDType(const ModelConfig& config, DType dtype) {
 
 std::string WithConfigSetting(std::string_view text, std::string_view key, std::string_view json) {
   const std::string quoted_key = fmt::format("\"{}\"", key);
-  // For each brace or bracket that is open, the last string before it, which is its key.
+  // Each open brace or bracket has an entry: the last string before it, which is its key.
   std::vector<std::string_view> path;
   std::string_view last;
   std::string out;

@@ -11,7 +11,7 @@
 namespace shardkeep {
 
 struct OrderProblem {
-  // For each of the model's tensors, in the model's order, how many places it would take up in a
+  // This says how many places each of the model's tensors, in the model's order, would take up in a
   // group: 1 in a list of parameters, or its number of elements in a flat buffer.
   std::vector<int64_t> sizes;
   // The number of places in each group.

@@ -37,7 +37,7 @@ std::string TrainingName(Slot slot, std::string_view name);
 
 // The indices of a source's tensors, by slot. `others` has those that are in no slot.
 struct SlotTable {
-  // For each slot, the tensors by the weight's own name.
+  // Each slot maps a weight's own name to the index of the tensor.
   std::array<std::map<std::string, size_t>, kSlots.size()> slots;
   std::vector<size_t> others;
 

@@ -79,9 +79,9 @@ struct Translation {
 
   // The remaining fields are used only in megatron.toml.
 
-  // For each argument that can change what the model computes, the value that changes nothing.
+  // Each argument that can change what the model computes has its neutral value here.
   Assignments neutral;
-  // For each argument that a job may have ignored, the value that it then used.
+  // Each argument that a job may have ignored has the value here that the job then used.
   Assignments doubtful;
   Assignments from_settings;  // The arguments, computed from the settings in a YAML file.
   // Expressions on which stored arguments and a YAML file must agree, where both give a value.
