@@ -13,6 +13,7 @@ add_library(shardkeep_ckpt
   digest/crc64.cc
   digest/crc_copy.cc
   digest/digest_term.cc
+  digest/fingerprint.cc
   digest/sha256.cc
   dist/distinct.cc
   dist/error_codec.cc

@@ -101,6 +101,8 @@ class RunManager {
 
   // Plans for saves of `state` and allocates the snapshot, as Saver::Prepare does.
   void Prepare(const StateDict& state) { saver_.Prepare(state); }
+  // Takes over what `other` has prepared, as Saver::TakePreparation does.
+  void TakePreparation(Saver& other) { saver_.TakePreparation(other); }
 
   // Save and SaveAsync save `state` as `step`, and then prune the steps up to it. A failure of the
   // pruning is only a warning.

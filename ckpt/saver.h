@@ -72,6 +72,10 @@ class Saver {
   // description throws at the start of the job.
   void Prepare(const StateDict& state);
 
+  // Takes over the plan and the snapshot that Prepare has made in `other`, which must be a Saver of
+  // the same communicator, and gives it this one's in exchange. It waits for both as Wait does.
+  void TakePreparation(Saver& other);
+
   // Saves `state` at `path` and waits for that, with the guarantees of the free function Save.
   SaveReport Save(const StateDict& state, const std::string& path, const SaveOptions& options = {});
 

@@ -22,6 +22,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/source_traits.cc
   bindings/state.cc
   bindings/tools.cc
+  bindings/torch_memory.cc
   bindings/values.cc
   bindings/watching.cc
 )

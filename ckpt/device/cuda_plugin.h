@@ -45,7 +45,7 @@ class CudaPlugin {
 
 // The plug-in's one symbol, `const CudaPlugin* ()`. Raise the number when anything that crosses the
 // interface changes, train/device/ included.
-#define SHARDKEEP_CUDA_ENTRY ShardkeepCudaPlugin2
+#define SHARDKEEP_CUDA_ENTRY ShardkeepCudaPlugin3
 
 inline constexpr const char* kCudaPluginVariable = "SHARDKEEP_CUDA_PLUGIN";
 

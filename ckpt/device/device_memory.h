@@ -34,7 +34,7 @@ struct DeviceCopy {
   std::byte* host = nullptr;
 };
 
-// A box in device memory whose DigestTerm is wanted.
+// A box in device memory whose checksum is wanted.
 struct DeviceDigest {
   const std::byte* data = nullptr;
   ByteLayout layout;
@@ -59,6 +59,10 @@ class DeviceMemory {
 
   virtual ~DeviceMemory() = default;
 
+  // Returns whether StartDigests computes DigestTerms. Otherwise it computes fingerprints (see
+  // ckpt/digest/fingerprint.h), which serve to compare replicas but not to check a copy.
+  virtual bool has_digest_terms() const { return true; }
+
   // Makes the work that is started from now on run after all that the caller has queued so far.
   virtual void OrderAfterCaller() = 0;
 
@@ -69,8 +73,8 @@ class DeviceMemory {
   virtual std::unique_ptr<Work> StartCopies(Direction direction,
                                             std::span<const DeviceCopy> copies) = 0;
 
-  // Starts to compute the DigestTerm of each of `boxes`. The result's Wait writes them to `terms`.
-  // No bytes of the boxes leave the device.
+  // Starts to compute the DigestTerm or the fingerprint of each of `boxes`. The result's Wait
+  // writes them to `terms`. No bytes of the boxes leave the device.
   virtual std::unique_ptr<Work> StartDigests(std::span<const DeviceDigest> boxes,
                                              std::span<uint64_t> terms) = 0;
 };

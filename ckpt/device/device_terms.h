@@ -13,8 +13,9 @@
 
 namespace shardkeep {
 
-// Has the device compute the DigestTerms of pieces while the caller continues. Call Add for each
-// piece, and then Start, Wait and Of.
+// Has the device compute the checksums of pieces while the caller continues. They are DigestTerms
+// or fingerprints, as DeviceMemory::has_digest_terms says. Call Add for each piece, and then Start,
+// Wait and Of.
 class DeviceTerms {
  public:
   // Adds `typed`, a piece of `tensor`. It does nothing for a piece on the host.
@@ -34,10 +35,10 @@ class DeviceTerms {
     if (work_) work_->Wait();
   }
 
-  // Returns the term of `typed`, or nothing if that piece has never been on a device. Call it after
-  // Wait.
+  // Returns the checksum of `typed`, or nothing if no device has computed one. Call it after Wait.
   std::optional<uint64_t> Of(const TypedPiece& typed) const {
-    return typed.device != nullptr ? terms_[places_.at(typed.piece)] : typed.device_term;
+    const auto place = places_.find(typed.piece);
+    return place != places_.end() ? terms_[place->second] : typed.device_term;
   }
 
  private:

@@ -93,8 +93,12 @@ void Snapshot::PinFor(DeviceMemory* device) {
   pin_ = device->Pin({buffer_.data(), static_cast<size_t>(buffer_.size())});
 }
 
-void Snapshot::Resize(int64_t size_bytes) {
-  if (size_bytes <= buffer_.size() && size_bytes >= buffer_.size() / 2) return;
+void Snapshot::Resize(int64_t size_bytes, const DeviceMemory* device) {
+  // The system can neither swap pinned memory nor give it to anyone else, so little may lie idle.
+  const int64_t most_idle_bytes = device != nullptr || pin_ ? size_bytes / 100 : size_bytes;
+  if (size_bytes <= buffer_.size() && buffer_.size() - size_bytes <= most_idle_bytes) return;
+  // Pinning takes seconds, and a state that has grown once, as with a list of losses, will again.
+  if (pin_ && size_bytes > buffer_.size()) size_bytes += most_idle_bytes;
   pin_.reset();
   buffer_ = {};
   try {
@@ -109,7 +113,7 @@ void Snapshot::Resize(int64_t size_bytes) {
 }
 
 void Snapshot::Reserve(std::span<const TypedPiece> pieces, int threads) {
-  Resize(OffsetsOf(pieces).back());
+  Resize(OffsetsOf(pieces).back(), DeviceOf(pieces));
   ParallelFor(CeilDiv(buffer_.size(), kTaskBytes), threads, [&](int64_t task) {
     const int64_t end = std::min(buffer_.size(), (task + 1) * kTaskBytes);
     for (int64_t at = task * kTaskBytes; at < end; at += 4 * kKiB) buffer_.data()[at] = {};
@@ -118,10 +122,11 @@ void Snapshot::Reserve(std::span<const TypedPiece> pieces, int threads) {
 }
 
 std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int threads,
-                                  std::span<Term> terms) {
+                                  std::span<Term> terms, const std::function<void()>& meanwhile) {
   const std::vector<int64_t> offsets = OffsetsOf(pieces);
   const int64_t total_bytes = offsets.back();
-  Resize(total_bytes);
+  DeviceMemory* const device = DeviceOf(pieces);
+  Resize(total_bytes, device);
   std::vector<Piece> copies;
   copies.reserve(pieces.size());
   std::vector<DeviceCopy> downloads;
@@ -135,10 +140,10 @@ std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int thread
   }
   std::unique_ptr<DeviceMemory::Work> download;
   if (!downloads.empty()) {
-    DeviceMemory* const device = DeviceOf(pieces);
     PinFor(device);
     download = device->StartCopies(DeviceMemory::Direction::kToHost, downloads);
   }
+  if (meanwhile) meanwhile();
   ParallelFor(CeilDiv(total_bytes, kTaskBytes), threads, [&](int64_t task) {
     const Range mine{task * kTaskBytes, std::min(total_bytes, (task + 1) * kTaskBytes)};
     for (size_t i = std::ranges::upper_bound(offsets, mine.begin) - offsets.begin() - 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -30,8 +31,9 @@ struct TypedPiece {
 DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces);
 
 // Holds copies of pieces. Its memory is reused from save to save, because faulting in new pages
-// takes several times as long as the copy. The memory is pinned if a piece is on a device. Reserve
-// and Take throw Error (kIo) if it cannot be allocated.
+// takes several times as long as the copy. If a piece is on a device, the memory is pinned, and is
+// at most a hundredth larger than the copies. Reserve and Take throw Error (kIo) if it cannot be
+// allocated.
 class Snapshot {
  public:
   // Allocates room for `pieces`, and faults its pages in.
@@ -44,14 +46,15 @@ class Snapshot {
   };
 
   // Copies `pieces` and returns the copies, which are valid until the next call. A piece with
-  // `is_snapshot` is returned as it is. `terms` is empty, or has one entry for each piece.
+  // `is_snapshot` is returned as it is. `terms` is empty, or has one entry for each piece. If
+  // `meanwhile` is given, it is called as soon as the device has begun to copy.
   std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads,
-                          std::span<Term> terms = {});
+                          std::span<Term> terms = {}, const std::function<void()>& meanwhile = {});
 
   int64_t size_bytes() const { return buffer_.size(); }
 
  private:
-  void Resize(int64_t size_bytes);
+  void Resize(int64_t size_bytes, const DeviceMemory* device);
   void PinFor(DeviceMemory* device);
 
   AlignedBuffer buffer_;

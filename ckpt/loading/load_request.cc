@@ -180,13 +180,14 @@ void LoadRequest::MatchTensor(const std::string& name, const StateDict::Tensor& 
          Quoted(name));
   }
   if (info.alias_of) is_requested_[source_.TensorIndex(*info.alias_of)] = true;
-  for (const Piece& piece : tensor.pieces) {
+  for (size_t i = 0; i < tensor.pieces.size(); ++i) {
+    const Piece& piece = tensor.pieces[i];
     for (size_t d = 0; d < piece.strides.size(); ++d) {
       if (piece.strides[d] != 0 || piece.box.shape[d] == 1) continue;
       Fail(ErrorKind::kInvalidArgument, "tensor {} has a stride of 0, so it cannot be loaded into.",
            Quoted(name));
     }
-    Reads& reads = tensor.is_on_device ? to_device_ : to_host_;
+    Reads& reads = tensor.is_on_device[i] ? to_device_ : to_host_;
     reads.pieces.push_back({*number, piece});
     reads.dtypes.push_back(tensor.info.dtype);
     casts_ = casts_ || needs_cast;

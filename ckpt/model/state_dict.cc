@@ -65,21 +65,19 @@ void StateDict::AddPieces(const std::string& name, DType dtype, const Dims& shap
          Quoted(name));
   }
   if (!pieces.empty()) {
-    const bool is_on_device = options.device != nullptr;
-    if ((is_on_device && device_ && device_ != options.device) ||
-        (!tensor.pieces.empty() && tensor.is_on_device != is_on_device)) {
-      Fail(ErrorKind::kInvalidArgument,
-           "tensor {}: a state may use one device, and a tensor is all there or all on the host. "
-           "Open the device once, and give it for each part.",
-           Quoted(name));
+    if (options.device && device_ && device_ != options.device) {
+      Fail(
+          ErrorKind::kInvalidArgument,
+          "tensor {}: a state may use one device. Open the device once, and give it for each part.",
+          Quoted(name));
     }
-    if (is_on_device) device_ = options.device;
-    tensor.is_on_device = is_on_device;
+    if (options.device) device_ = options.device;
     tensor.is_snapshot = options.is_snapshot && (tensor.is_snapshot || tensor.pieces.empty());
   }
   for (Piece& piece : pieces) {
     if (ElementCount(piece.box.shape) > 0) tensor.pieces.push_back(std::move(piece));
   }
+  tensor.is_on_device.resize(tensor.pieces.size(), options.device != nullptr);
 }
 
 void StateDict::AddAlias(const std::string& name, const std::string& target) {

@@ -37,10 +37,10 @@ struct TensorOptions {
   // gaps.
   Dims strides;
   // Whether the memory is a copy that stays unchanged until the save has ended, such as a staging
-  // buffer that was filled from a device. An asynchronous save then makes no second copy.
+  // buffer that the caller has filled. An asynchronous save then makes no second copy.
   bool is_snapshot = false;
   // The device that holds the memory, from OpenCudaMemory, or null for the host. A state has at
-  // most one device, and a tensor's pieces are either all there or all on the host.
+  // most one device. A tensor may have some pieces there and others on the host.
   std::shared_ptr<DeviceMemory> device;
 };
 
@@ -56,7 +56,7 @@ class StateDict {
     bool per_rank = false;
     bool read_only = false;
     bool is_snapshot = false;  // Whether all pieces were added with TensorOptions::is_snapshot.
-    bool is_on_device = false;
+    std::vector<bool> is_on_device;  // Whether each of `pieces` is in the device's memory.
   };
 
   struct Object {

@@ -19,10 +19,12 @@ struct Capture {
     // The DigestTerm that the device has computed, which the written bytes must have too.
     std::optional<uint64_t> device_term;
     std::optional<uint64_t> term;  // The DigestTerm, if it is known before the piece is written.
+    std::optional<uint64_t> fingerprint;  // The fingerprint, if it has been computed.
   };
 
   std::vector<Stored> stored;  // One entry for each piece of StatePlan::stored().
-  // The DigestTerm of each of StatePlan::compared(). It is empty if none were asked for.
+  // The DigestTerm of each of StatePlan::compared(), or its fingerprint if the plan compares those.
+  // It is empty if none were asked for.
   std::vector<uint64_t> compared;
   std::shared_ptr<DeviceMemory> device;
 };
@@ -41,8 +43,8 @@ struct CaptureOptions {
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, const CaptureOptions& options);
 
-// Returns this rank's replicas of at most `largest_bytes`, with their DigestTerms. It reads the
-// stored ones whose terms `capture` does not have yet.
+// Returns this rank's replicas of at most `largest_bytes`, with the checksums by which the plan
+// compares them. It reads the stored ones whose checksums `capture` does not have yet.
 std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t largest_bytes,
                                 int threads);
 

@@ -40,7 +40,7 @@ void RecordSpotChecksums(const StateDict& state, std::span<TypedPiece> pieces) {
   for (const auto& [name, tensor] : state.tensors()) {
     for (const Piece& piece : tensor.pieces) {
       TypedPiece& typed = pieces[place++];
-      if (typed.piece != &piece || tensor.is_on_device || tensor.is_snapshot) continue;
+      if (typed.piece != &piece || typed.device != nullptr || tensor.is_snapshot) continue;
       typed.spot_checksum = SpotChecksum(typed.dtype, piece);
     }
   }

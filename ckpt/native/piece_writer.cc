@@ -15,6 +15,9 @@
 namespace shardkeep {
 namespace {
 
+// The most pinned memory that a blocking save takes, whatever its number of threads.
+constexpr int64_t kMostPinnedBytes = 256 * kMiB;
+
 // The bytes of one item within one segment.
 struct SegmentPart {
   size_t item = 0;
@@ -117,7 +120,8 @@ void WritePieces(ShardWriter& writer, std::span<const TypedPiece> pieces, int th
                  ProgressMeter& meter) {
   PieceWriter piece_writer(writer, pieces, meter);
   if (DeviceMemory* const device = DeviceOf(pieces)) {
-    ParallelFor(std::min<int64_t>(threads, piece_writer.size()), threads,
+    const int64_t most_threads = kMostPinnedBytes / (2 * kDefaultSegmentBytes);
+    ParallelFor(std::min({int64_t{threads}, most_threads, piece_writer.size()}), threads,
                 [&](int64_t) { piece_writer.PutStaged(*device); });
   } else {
     ParallelFor(piece_writer.size(), threads,

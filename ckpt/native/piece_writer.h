@@ -10,7 +10,8 @@
 namespace shardkeep {
 
 // Gives `writer` all its `pieces`. Each thread fills one segment of the file at a time, and writes
-// it. Bytes in device memory pass through two pinned segments for each thread.
+// it. Bytes in device memory pass through two pinned segments for each thread, which limits
+// the number of threads.
 void WritePieces(ShardWriter& writer, std::span<const TypedPiece> pieces, int threads,
                  ProgressMeter& meter);
 

@@ -17,7 +17,7 @@ struct Replica {
   int64_t holder_count = 0;
   bool is_stored = false;   // Whether this rank writes the piece. Exactly one holder does.
   bool may_differ = false;  // Whether the piece's tensor has Replicas::kKeepAll.
-  uint64_t term = 0;        // The DigestTerm of this rank's copy.
+  uint64_t term = 0;        // The DigestTerm or the fingerprint of this rank's copy.
 };
 
 // ReplicasAgree and FindDifferingCopies are collective. For each piece, either all ranks that hold

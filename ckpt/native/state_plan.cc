@@ -35,9 +35,9 @@ bool AreDescribedAlike(const StateDict::Tensor& a, const StateDict::Tensor& b) {
 std::vector<TypedPiece> PiecesOf(const StateDict& state) {
   std::vector<TypedPiece> pieces;
   for (const auto& [name, tensor] : state.tensors()) {
-    for (const Piece& piece : tensor.pieces) {
-      pieces.push_back({tensor.info.dtype, &piece, tensor.is_snapshot,
-                        tensor.is_on_device ? state.device().get() : nullptr});
+    for (size_t i = 0; i < tensor.pieces.size(); ++i) {
+      pieces.push_back({tensor.info.dtype, &tensor.pieces[i], tensor.is_snapshot,
+                        tensor.is_on_device[i] ? state.device().get() : nullptr});
     }
   }
   return pieces;
@@ -45,17 +45,22 @@ std::vector<TypedPiece> PiecesOf(const StateDict& state) {
 
 void StatePlan::Update(std::unique_ptr<StatePlan>& plan, const StateDict& state, const Group& group,
                        const std::exception_ptr& failure) {
-  uint64_t is_stale = !failure && plan && plan->Fits(state) ? 0 : 1;
-  group.AllReduce({&is_stale, 1}, Reduction::kOr);
-  if (is_stale == 0) return;
-  group.OnAll([&] {
-    if (failure) std::rethrow_exception(failure);
-  });
-  plan.reset();
-  const std::string bytes = PlanTogether(state, group);
-  group.OnAll([&] {
-    plan = std::make_unique<StatePlan>(SavePlan::Parse(bytes), state, group.rank(), group.size());
-  });
+  constexpr uint64_t kIsStale = 1;
+  constexpr uint64_t kLacksDigestTerms = 2;
+  uint64_t flags = !failure && plan && plan->Fits(state) ? 0 : kIsStale;
+  if (state.device() && !state.device()->has_digest_terms()) flags |= kLacksDigestTerms;
+  group.AllReduce({&flags, 1}, Reduction::kOr);
+  if ((flags & kIsStale) != 0) {
+    group.OnAll([&] {
+      if (failure) std::rethrow_exception(failure);
+    });
+    plan.reset();
+    const std::string bytes = PlanTogether(state, group);
+    group.OnAll([&] {
+      plan = std::make_unique<StatePlan>(SavePlan::Parse(bytes), state, group.rank(), group.size());
+    });
+  }
+  plan->compares_fingerprints_ = (flags & kLacksDigestTerms) != 0;
 }
 
 StatePlan::StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count)

@@ -45,6 +45,10 @@ class StatePlan {
   // Returns whether any rank has replicas that are all to be kept if they differ.
   bool keeps_copies() const { return plan_.keeps_copies; }
 
+  // Returns whether all ranks compare their replicas by fingerprints and not by DigestTerms. They
+  // do if, at the last Update, any rank had a device that cannot compute DigestTerms.
+  bool compares_fingerprints() const { return compares_fingerprints_; }
+
   // Returns this rank's contribution to CopyTable::layout.
   const std::vector<uint64_t>& layout_terms() const { return layout_terms_; }
 
@@ -73,6 +77,7 @@ class StatePlan {
   std::vector<Held> compared_;
   std::vector<uint64_t> layout_terms_;
   ShardContents shard_;
+  bool compares_fingerprints_ = false;
 };
 
 }  // namespace shardkeep

@@ -118,7 +118,7 @@ StateWriter::Captured StateWriter::CaptureOwn(const StateDict& state,
 
 // A blocking save gets the DigestTerms of what it stores from the write, at no cost. So it compares
 // only the small replicas beforehand, which is where ranks mostly differ. It compares all if they
-// differed in the last save.
+// differed in the last save, or if they are compared by fingerprints.
 StateWriter::Captured StateWriter::CaptureAndCompare(const StateDict& state,
                                                      std::span<const TypedPiece> pieces,
                                                      Snapshot* snapshot, const Context& context) {
@@ -132,7 +132,7 @@ StateWriter::Captured StateWriter::CaptureAndCompare(const StateDict& state,
   try {
     if (snapshot == nullptr && state.device()) state.device()->OrderAfterCaller();
     captured = CaptureOwn(state, pieces, first_snapshot, context);
-    captured.is_compared = snapshot != nullptr || expects_copies_;
+    captured.is_compared = snapshot != nullptr || expects_copies_ || plan_->compares_fingerprints();
     replicas = ReplicasOf(*plan_, captured.capture,
                           captured.is_compared ? kAnySize : kSmallReplicaBytes, threads);
   } catch (...) {

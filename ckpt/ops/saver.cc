@@ -56,6 +56,13 @@ class Saver::Engine {
     });
   }
 
+  void TakePreparation(Engine& other) {
+    std::swap(communicator_, other.communicator_);
+    std::swap(worker_, other.worker_);
+    std::swap(writer_, other.writer_);
+    std::swap(snapshot_, other.snapshot_);
+  }
+
   SaveReport Save(const StateDict& state, const std::string& path, const SaveOptions& options) {
     return writer_.Save(state, path, context_, options);
   }
@@ -133,7 +140,9 @@ class Saver::Engine {
       for (; place < end; ++place) {
         places.push_back(place);
         early.push_back(request.pieces[place]);
-        device_terms.Add(tensor.info, early.back());
+        const DeviceMemory* const device = early.back().device;
+        if (device != nullptr && device->has_digest_terms())
+          device_terms.Add(tensor.info, early.back());
       }
     }
     device_terms.Start();
@@ -205,6 +214,12 @@ Saver::~Saver() noexcept(false) {
 void Saver::Prepare(const StateDict& state) {
   Wait();
   engine_->Prepare(state);
+}
+
+void Saver::TakePreparation(Saver& other) {
+  Wait();
+  other.Wait();
+  engine_->TakePreparation(*other.engine_);
 }
 
 SaveReport Saver::Save(const StateDict& state, const std::string& path,

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <exception>
+#include <future>
 #include <utility>
 #include <vector>
 
@@ -100,6 +101,14 @@ void CallPython(ErrorKind otherwise, const std::function<void()>& call) {
       throw Error(static_cast<ErrorKind>(nb::cast<int>(parts[0])), message, ToRemedies(parts[2]));
     KeepForTheCaller();
     throw Error(otherwise, message);
+  }
+}
+
+void CallPythonUninterrupted(ErrorKind otherwise, const std::function<void()>& call) {
+  if (current_call == nullptr) {
+    CallPython(otherwise, call);
+  } else {
+    std::async(std::launch::async, [&] { CallPython(otherwise, call); }).get();
   }
 }
 

@@ -13,13 +13,17 @@ namespace shardkeep::python {
 // such as KeyboardInterrupt, this throws that exception in place of the engine's.
 void Released(const std::function<void()>& work);
 
-// The next three functions are for the engine's callbacks. They may be called on any thread, and
+// The next four functions are for the engine's callbacks. They may be called on any thread, and
 // without the GIL.
 
 // Runs `call` with the GIL. If it raises one of the package's exceptions, this throws the Error of
 // the same kind, with its remedies. Any other exception becomes an Error of the kind `otherwise`,
 // so that the engine cleans up and tells the other ranks.
 void CallPython(ErrorKind otherwise, const std::function<void()>& call);
+
+// Runs `call` as CallPython does, but on a thread that runs no signal handlers, so that it does not
+// meet KeyboardInterrupt. The caller must not hold the GIL.
+void CallPythonUninterrupted(ErrorKind otherwise, const std::function<void()>& call);
 
 // Lets Python's signal handlers run now and then, and passes `done_bytes` and `total_bytes` to the
 // package's report of progress at the same times. Throws Error (kCancelled) if either raises. It

@@ -5,7 +5,7 @@
 
 namespace shardkeep::python {
 
-// Adds the function digest_shares to `module`.
+// Adds digest_shares, fingerprints and fingerprint_keys to `module`.
 void BindDigests(nb::module_& module);
 
 }  // namespace shardkeep::python

@@ -251,6 +251,10 @@ void BindSaving(nb::module_& module) {
       });
 
   BindWriter<Saver, nb::bytes>(module, "Saver")
+      .def("prepare",
+           [](Writer<Saver>& self, const State& state) {
+             Released([&] { self.engine().Prepare(state.dict); });
+           })
       .def("__init__", [](Writer<Saver>* self, const Session& session) {
         new (self) Writer<Saver>(
             session, [](const Context& context) { return std::make_unique<Saver>(context); });
@@ -271,6 +275,10 @@ void BindSaving(nb::module_& module) {
           },
           nb::arg("session"), nb::arg("directory"), nb::arg("last"), nb::arg("every"),
           nb::arg("keep_best").none(), nb::arg("best").none())
+      .def("take_preparation",
+           [](Run& run, Writer<Saver>& other) {
+             Released([&] { run.engine().TakePreparation(other.engine()); });
+           })
       .def("step_path", [](Run& run, int64_t step) { return ToText(run.engine().StepPath(step)); })
       .def("latest", AskRun<&RunManager::Latest>)
       .def("steps", AskRun<&RunManager::Steps>)

@@ -68,6 +68,28 @@ void AddTensor(State& state, const std::string& name, const std::string& dtype_n
       {.replicas = ReplicasFor(take_first), .per_rank = per_rank, .is_snapshot = is_snapshot});
 }
 
+// Adds the tensor `name` as AddTensor does, but with its `parts` on a GPU. They are the tensors
+// that were last appended to `tensors`, the one DeviceTensors of `state`.
+void AddDeviceTensor(State& state, const std::string& name, const std::string& dtype_name,
+                     const Dims& shape, const nb::object& tensors, const nb::tuple& parts,
+                     bool per_rank, bool take_first) {
+  if (!state.device) {
+    state.device_tensors = tensors;
+    state.device = std::make_shared<TorchMemory>(tensors);
+  }
+  const DType dtype = ParseDType(dtype_name).value();
+  std::vector<Piece> pieces;
+  for (const nb::handle part : parts) {
+    const Box box{FromTorchDims(dtype, nb::cast<Dims>(part[1])),
+                  FromTorchDims(dtype, nb::cast<Dims>(part[2]))};
+    pieces.push_back(
+        DensePiece(box, state.device->Place(ByteCount(dtype, ElementCount(box.shape)))));
+  }
+  state.dict.AddPieces(
+      name, dtype, FromTorchDims(dtype, shape), std::move(pieces),
+      {.replicas = ReplicasFor(take_first), .per_rank = per_rank, .device = state.device});
+}
+
 void SetObject(State& state, const std::string& name, nb::handle value, bool per_rank,
                bool take_first) {
   per_rank ? state.dict.SetPerRankObject(name, ToValue(value))
@@ -81,6 +103,7 @@ void BindState(nb::module_& module) {
       .def(nb::init<>())
       .def("add_tensor", AddTensor, "name"_a, "dtype"_a, "shape"_a, "array"_a.noconvert().none(),
            "parts"_a, "per_rank"_a, "take_first"_a, "is_snapshot"_a)
+      .def("add_device_tensor", AddDeviceTensor)
       .def("add_alias", [](State& state, const std::string& name,
                            const std::string& target) { state.dict.AddAlias(name, target); })
       .def("set_object", SetObject, "name"_a, "value"_a.none(), "per_rank"_a, "take_first"_a)

@@ -27,7 +27,7 @@ from shardkeep._load import LoadReport, load
 from shardkeep._markers import ALONE, Opaque, PerRank, Sharded
 from shardkeep._report import SaveReport
 from shardkeep._run import Run
-from shardkeep._save import async_save, save
+from shardkeep._save import async_save, prepare, save
 from shardkeep._tools import (
     ConvertReport,
     Damage,
@@ -97,6 +97,7 @@ __all__ = [
     "export",
     "load",
     "open",
+    "prepare",
     "save",
     "verify",
     "watch",

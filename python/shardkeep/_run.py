@@ -139,7 +139,10 @@ class Run:
             background_copy=background_copy,
         )
         with self._session.exclusive():
-            return self._writer.start(*self._describe(step, state, options), options)
+            described = self._describe(step, state, options)
+            if prepared := self._session.take_prepared_writer():
+                self._writer.take_preparation(prepared)
+            return self._writer.start(*described, options)
 
     def _describe(
         self, step: int, state: Any, options: SaveOptions

@@ -1,4 +1,4 @@
-"""`save` and `async_save`, which write a nested state as a native checkpoint."""
+"""`save` and `async_save`, which write a nested state as a native checkpoint, and `prepare`."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from shardkeep import _core
 from shardkeep._base import _arguments, _progress
 from shardkeep._base._arguments import PathLike, Patterns
 from shardkeep._base._errors import AlreadyExistsError, Error
+from shardkeep._base._notes import note, quoted_list
 from shardkeep._base._progress import Progress
 from shardkeep._base._remedies import advises_own_keywords
 from shardkeep._ranks import _session
@@ -120,6 +121,40 @@ def async_save(
         return session.writer.start(target.directory, target.path, description, options)
 
 
+@advises_own_keywords()
+def prepare(
+    state: Any,
+    *,
+    include: Patterns | None = None,
+    exclude: Patterns = (),
+    take_first: Patterns = (),
+    process_group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    threads: int = 0,
+) -> None:
+    """Does the work that would make the first asynchronous save of `state` stall longer.
+
+    It plans the save, connects the ranks, and allocates the snapshot, which it pins for tensors on
+    GPUs. The next `async_save` or `Run.async_save` of these ranks takes that over. Nothing is
+    written, and a state that cannot be saved raises here. All ranks must call this together.
+
+    Call it once the optimizer has its state, after a resume or the first step. Its keywords are
+    those of `save`, and should have the values that the saves will give.
+    """
+    options = SaveOptions(include=include, exclude=exclude, take_first=take_first)
+    session = _session.of(process_group, timeout, threads)
+    with session.exclusive():
+        session.writer.finish_last_save()
+        _, flattener = _flatten(session, lambda: None, state, options)
+        session.writer.prepare(flattener.description)
+    if flattener.unstepped and session.rank == 0:
+        note(
+            f"{quoted_list(flattener.unstepped)} has no state yet, so no room was prepared for it. "
+            "If it makes some when it steps, as Adam does, call prepare after the first step.",
+            "info",
+        )
+
+
 class _Destination:
     """Where a save is written.
 
@@ -166,7 +201,13 @@ def describe(
 
     This call is collective, so that one rank's bad argument or state is an error on all ranks.
     """
+    where, flattener = _flatten(session, target, state, options)
+    return where, flattener.description
 
+
+def _flatten(
+    session: Session, target: Callable[[], _Target], state: Any, options: SaveOptions
+) -> tuple[_Target, Flattener]:
     def step() -> tuple[_Target, dict[str, list[str]], Flattener]:
         _progress.check(options.progress)
         selection = Selection(options.include, options.exclude)
@@ -188,4 +229,4 @@ def describe(
         session.together(lambda: flattener.add_copies(lists))
     for name in flattener.shared_lists:
         flattener.description.set_object(name, lists[name][:])
-    return where, flattener.description
+    return where, flattener

@@ -121,6 +121,27 @@ class Writer(Generic[_Target]):
         self._background: Channel | None = None
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
+        self.is_prepared = False  # Whether it holds a preparation that no save has used yet.
+
+    def prepare(self, description: Description) -> None:
+        """Plans for `description`, and allocates its snapshot. This call is collective."""
+        assert isinstance(self._core, _core.Saver)
+        try:
+            self._core.prepare(description.core)
+        finally:
+            self._note_background_channel()
+        self.is_prepared = True
+
+    def take_preparation(self, other: "Writer[bytes]") -> None:
+        """Takes over what `other` has prepared for the same ranks. It is of no use afterwards."""
+        assert isinstance(self._core, _core.Run)
+        assert isinstance(other._core, _core.Saver)
+        self._core.take_preparation(other._core)
+        self._background = other._background
+
+    def _note_background_channel(self) -> None:
+        if self._channel is not None and self._background is None:
+            self._background = self._channel.take_duplicate()
 
     def finish_last_save(self) -> None:
         """Waits for the save in flight. This call is collective.
@@ -174,7 +195,8 @@ class Writer(Generic[_Target]):
         """Starts what `save` does, in the background. The save's own thread writes the log line."""
         if self._rank == 0 and log.isEnabledFor(logging.INFO):
             description.on_saved = lambda report: log_save(os.fsdecode(path), SaveReport(*report))
-        at_once = description.changing if options.background_copy else None
+        self.is_prepared = False
+        at_once = description.changing_on_host() if options.background_copy else None
         watch = description.watch or None
         if options.background_copy and "torch" in sys.modules:
             _make_optimizers_wait()
@@ -194,13 +216,15 @@ class Writer(Generic[_Target]):
                 time.monotonic() - options.started,
             )
         finally:
-            if self._channel is not None and self._background is None:
-                self._background = self._channel.take_duplicate()
+            self._note_background_channel()
             # A Ctrl-C during the copy is raised on return, with the save under way.
             if (handle := self._core.take_handle()) is not None:
                 self._last = SaveHandle(handle, path, description, not options.background_copy)
                 _pending[self._last] = self
         assert self._last is not None
+        if (on_gpus := description.on_gpus) and (on_gpus.needs_wait or not options.background_copy):
+            self._last.wait_until_copied()
+            on_gpus.release()
         return self._last
 
 

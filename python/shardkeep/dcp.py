@@ -225,7 +225,6 @@ class StorageWriter(storage.StorageWriter):
                 results.append(storage.WriteResult(item.index, size_bytes, None))
         if isinstance(paths := getattr(planner, "mappings", None), dict) and paths:
             description.tree = _tree_of(paths)
-        description.await_devices()
         return description, results
 
 

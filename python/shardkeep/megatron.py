@@ -169,7 +169,6 @@ def _describe(
             common["content_metadata"] = content_metadata
         for key, value in common.items() if session.rank == 0 else ():
             description.set_object(str(key), value)
-        description.await_devices()
         return _arguments.target(path), description, selection
 
     session.writer.finish_last_save()

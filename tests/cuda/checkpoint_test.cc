@@ -203,13 +203,33 @@ TEST_F(CudaCheckpointTest, ReplicasAreComparedWhereTheyLie) {
   }
 }
 
-TEST_F(CudaCheckpointTest, StateRefusesASecondDeviceAndATensorInTwoPlaces) {
+TEST_F(CudaCheckpointTest, TensorMayLiePartlyOnTheDeviceAndPartlyOnTheHost) {
+  const TempDir directory;
+  const auto device = OpenGpu();
+  const auto with_halves = [&](std::string& bytes, int on_host, const auto& use) {
+    const auto half = [](int number) {
+      return Narrow(Whole("a", {8}), 0, 4 * number, 4 * number + 4);
+    };
+    StateDict other;
+    other.Add(half(1 - on_host), DType::kU8, &bytes[on_host == 0 ? 4 : 0]);
+    StateOnDevice on_device(*device, other);
+    on_device.dict.Add(half(on_host), DType::kU8, &bytes[on_host == 0 ? 0 : 4]);
+    use(on_device.dict);
+    on_device.CopyBack();
+  };
+  std::string saved = "abcdefgh";
+  with_halves(saved, 0,
+              [&](StateDict& state) { Saver().SaveAsync(state, directory.path()).Wait(); });
+  std::string loaded(8, '-');
+  with_halves(loaded, 1, [&](StateDict& state) { Load(state, directory.path()); });
+  EXPECT_EQ(loaded, "abcdefgh");
+}
+
+TEST_F(CudaCheckpointTest, StateRefusesASecondDevice) {
   char byte = 0;
   const auto first = OpenCudaMemory(0);
   StateDict state;
   state.Add(Narrow(Whole("a", {2}), 0, 0, 1), DType::kU8, &byte, {.device = first});
-  EXPECT_THAT(ErrorOf([&] { state.Add(Narrow(Whole("a", {2}), 0, 1, 2), DType::kU8, &byte); }),
-              IsError(ErrorKind::kInvalidArgument, "all there or all on the host"));
   EXPECT_THAT(
       ErrorOf([&] { state.Add(Whole("b", {}), DType::kU8, &byte, {.device = OpenCudaMemory(0)}); }),
       IsError(ErrorKind::kInvalidArgument, "one device"));

@@ -323,19 +323,6 @@ def test_tools_take_the_commands_options():
     assert not shardkeep.diff("saved", "cut", rtol=1e-6).equal
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_device_tensors_are_staged_in_stream_order():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        tensor = torch.zeros(4096, 4096, device="cuda")
-        torch.cuda._sleep(10**9)
-        handle = shardkeep.async_save({"t": tensor.add_(1).T}, "saved")
-        tensor.zero_()
-        handle.wait()
-        shardkeep.load({"t": tensor}, "saved")
-    assert tensor.eq(1).all()
-
-
 @pytest.mark.parametrize("enabled", [True, False])
 def test_collector_is_left_as_it_was_even_after_an_error(enabled):
     shardkeep.save({"w": torch.ones(2)}, "saved")

@@ -62,6 +62,14 @@ class Session:
             shared.writer_threads = self._threads
         return shared.writer
 
+    def take_prepared_writer(self) -> _writer.Writer[bytes] | None:
+        """Gives up the shared writer, if `prepare` has readied it and no save has used that."""
+        writer = self._shared.writer
+        if writer is None or not writer.is_prepared:
+            return None
+        self._shared.writer = None
+        return writer
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keeps other threads' calls on these ranks out of the block.

@@ -69,13 +69,15 @@ class Flattener:
         self._depth = 0
         self._in_stateful = False
         self.keys_by_rank = KeysByRank()
+        self.unstepped: list[str] = []  # The names of the optimizers that have no state.
         self._records_keys = self._size > 1
         tree = self._add(None, state, False)
         self.description.tree = {} if tree is _LEFT_OUT else tree
         # These come last, since another object's state_dict() may draw random numbers.
         for name, rng in self._rngs:
             self._add_own(name, rng.state_dict())
-        self.description.await_devices()
+        if lists_buffers:
+            self.description.guard_gpus()
 
     def lists(self) -> dict[str, list[str]]:
         """Returns the lists that the ranks have to merge before the description is complete."""
@@ -96,7 +98,8 @@ class Flattener:
                 self.description.set_object(name, value, per_rank=differ, take_first=not differ)
             elif differ or self.summaries[key][0] in deciding:
                 self._add_tensor(name, value, False)
-        self.description.await_devices()
+        if self._lists_buffers:
+            self.description.guard_gpus()
 
     def _defer(self, name: str, value: Any) -> bool:
         """Leaves `value` to `add_copies`, and returns True, unless it is known which copy is
@@ -105,7 +108,9 @@ class Flattener:
         if self._size == 1 or self._takes_first(name):
             return False
         self._undecided[name] = value
-        self.summaries[_copies.KEY_PREFIX + name] = [_copies.summary(value, self._places.get(name))]
+        self.summaries[_copies.KEY_PREFIX + name] = [
+            _copies.summary(name, value, self._places.get(name))
+        ]
         return True
 
     def _add_own(self, name: Name, state: dict[Any, Any]) -> Any:
@@ -201,6 +206,8 @@ class Flattener:
             if not selection.takes_any(_leaf_names(name, state)):
                 return _LEFT_OUT
             self._always_taken.update(_optimizers.bookkeeping_names(name, state))
+        if isinstance(state, dict) and state.get("state") == {}:
+            self.unstepped.append(name or ROOT_NAME)
         if self._size > 1:
             self.keys_by_rank.add_stateless(_optimizers.stateless_names(name, optimizer, state))
         before, self._in_optimizer = len(selection.left_out), True
@@ -299,8 +306,8 @@ class Flattener:
         if first != name:
             self.description.core.add_alias(name, first)
             if name in self._buffers:
-                self.description.changing.append(first)
-                self.description.watch.pop(first, None)
+                self.description.changing.add(first)
+                self.description.watch.discard(first)
         else:
             take_first = self._takes_first(name)
             is_own_memory = self.description.add_tensor(
@@ -313,7 +320,7 @@ class Flattener:
     def _plan_background_copy(self, name: str, value: Any, local: Any) -> None:
         """Lists the tensor to be copied at once if it may be a buffer, and else to be watched."""
         if local.nbytes <= _LIKELY_BUFFER_BYTES or name in self._buffers:
-            self.description.changing.append(name)
+            self.description.changing.add(name)
         elif not isinstance(local, np.ndarray):
             self.description.watch.add(name, local, value)
 

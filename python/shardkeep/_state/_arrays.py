@@ -25,6 +25,12 @@ def torch_side() -> ModuleType:
     return importlib.import_module("shardkeep._state._tensors")
 
 
+@functools.cache
+def device_side() -> ModuleType:
+    """Returns the module that moves tensors on GPUs, which imports torch."""
+    return importlib.import_module("shardkeep._devices._tensors")
+
+
 def has_torch() -> bool:
     """Returns whether torch is installed, without importing it."""
     return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
@@ -132,7 +138,7 @@ def dtype_name(array: Any) -> str:
 
 
 def export(array: Any, writable: bool) -> Any | None:
-    """Returns the array's own memory for DLPack, or None if the engine needs a staging buffer."""
+    """Returns the array's own memory for DLPack, or None if the engine cannot work on it."""
     if not isinstance(array, np.ndarray):
         return torch_side().export(array)
     if writable and not array.flags.writeable:
@@ -143,10 +149,7 @@ def export(array: Any, writable: bool) -> Any | None:
 
 
 def staging_buffer(array: Any, fill: bool) -> Any:
-    """Returns host memory of the shape of `array`, which is a copy of it if `fill` is true.
-
-    A copy from a device may still be under way on return.
-    """
+    """Returns host memory of the shape of `array`, which is a copy of it if `fill` is true."""
     if not isinstance(array, np.ndarray):
         return torch_side().staging_buffer(array, fill)
     dtype = array.dtype.newbyteorder("=")
@@ -154,7 +157,7 @@ def staging_buffer(array: Any, fill: bool) -> Any:
 
 
 def assign(array: Any, where: tuple[Any, ...], values: Any) -> None:
-    """Sets `array[where]` to `values`. A copy to a device may still be under way on return."""
+    """Sets `array[where]` to `values`."""
     if not isinstance(array, np.ndarray):
         torch_side().assign(array, where, values)
     else:

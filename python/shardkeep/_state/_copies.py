@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkeep import _generators
+from shardkeep import _core, _generators
 from shardkeep._state import _arrays
+from shardkeep._state._description import Description
 
 # Summaries travel in the lists that the ranks merge, under keys with this prefix, which no stored
 # name has.
@@ -25,12 +26,20 @@ class Place(NamedTuple):
     rank: int
 
 
-def summary(value: Any, place: Place | None) -> str:
+def summary(name: str, value: Any, place: Place | None) -> str:
     """Returns what this rank tells the others about its copy: a checksum, and its `place` if
     any.
     """
-    digest = checksum(value if _arrays.is_array(value) else _generators.content_of(value))
+    is_array = _arrays.is_array(value)
+    digest = _fingerprint(name, value) if is_array else checksum(_generators.content_of(value))
     return digest if place is None else f"{digest} {place.group} {place.rank}"
+
+
+def _fingerprint(name: str, array: Any) -> str:
+    """Returns a hash of this rank's share of `array`, for which no GPU's bytes go to the host."""
+    local, description = _arrays.locate(name, array), Description(loading=False)
+    description.add_tensor(name, local)
+    return _hash(repr((local.shape, _core.fingerprints(description.core, name))).encode())
 
 
 def deciding(summaries: list[str]) -> list[str]:

@@ -1,19 +1,27 @@
 """What one rank saves or loads, as flat names with their memory, in the form the engine takes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardkeep import _core
-from shardkeep._base._errors import Error, about
+from shardkeep._base._errors import Error, InvalidArgumentError, about
 from shardkeep._state import _arrays
 from shardkeep._state._layout import Local
 
+if TYPE_CHECKING:
+    from shardkeep._devices._tensors import DeviceTensors
 
-class ChangeWatch(dict[str, tuple[Any, Any, int]]):
-    """Finds torch tensors that were changed in place while a background copy was due.
 
-    It maps each name to the local tensor, the value in the state, and their count of changes.
-    """
+class ChangeWatch:
+    """Finds torch tensors that were changed in place while a background copy was due."""
+
+    def __init__(self) -> None:
+        self.on_gpus: DeviceTensors | None = None
+        # Each name has the local tensor, the value in the state, and their count of changes.
+        self._counts: dict[str, tuple[Any, Any, int]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._counts) or self.on_gpus is not None
 
     def add(self, name: str, local: Any, given: Any) -> None:
         """Starts to watch `local`, this rank's memory of the tensor `given`.
@@ -21,35 +29,48 @@ class ChangeWatch(dict[str, tuple[Any, Any, int]]):
         Both are watched, since a DTensor counts its changes apart from its shard's.
         """
         if not local.is_inference():
-            self[name] = local, given, local._version + getattr(given, "_version", 0)
+            self._counts[name] = local, given, local._version + getattr(given, "_version", 0)
+
+    def discard(self, name: str) -> None:
+        self._counts.pop(name, None)
 
     def __call__(self) -> str | None:
-        """Returns the name of a tensor that has been changed since it was added."""
-        for name, (local, given, count) in self.items():
-            if local._version + getattr(given, "_version", 0) != count:
-                return name
-        return None
+        """Returns the name of a tensor that has been changed since it was added.
+
+        The engine calls this once the copy has ended, so the tensors are let go of here.
+        """
+        try:
+            for name, (local, given, count) in self._counts.items():
+                if local._version + getattr(given, "_version", 0) != count:
+                    return name
+            return self.on_gpus.find_changed() if self.on_gpus else None
+        finally:
+            self._counts.clear()
+            if self.on_gpus:
+                self.on_gpus.release()
 
 
 class Description:
     """The tensors and objects that one rank saves or loads.
 
-    Memory that the engine cannot reach, such as a GPU's, goes through a staging buffer on the host.
+    The engine works on host memory in place, and streams that of CUDA and ROCm GPUs. Any other
+    memory, such as a big-endian array's or another accelerator's, goes through a staging buffer.
     """
 
     def __init__(self, *, loading: bool) -> None:
         self.core = _core.State()
+        self.on_gpus: DeviceTensors | None = None
         # The containers of the state. A leaf is True for a NumPy array, and else False.
         self.tree: Any = None
         # The tensors that a forward pass may change, which are copied at once.
-        self.changing: list[str] = []
+        self.changing: set[str] = set()
         self.watch = ChangeWatch()  # The tensors that are left to a background copy.
         self.metric: float | None = None
         self.part = ""  # The id of the patterns of a partial save, or empty for a whole one.
         # The engine calls this after the commit, but does not keep it alive.
         self.on_saved: Callable[[Any], None] | None = None
         self._loading = loading
-        self._arrays: list[Any] = []
+        self._loaded: list[Any] = []
         self._staged: list[tuple[Local, Any]] = []
 
     def add_tensor(
@@ -58,20 +79,41 @@ class Description:
         """Adds a tensor, and returns whether the engine gets its own memory and no staging
         buffer.
         """
-        memory, is_staged = None, False
+        array, memory, is_staged = local.array, None, False
+        if self._loading:
+            self._loaded.append(array)
         try:
-            dtype = _arrays.dtype_name(local.array)
-            if local.parts and (memory := _arrays.export(local.array, self._loading)) is None:
-                host = _arrays.staging_buffer(local.array, fill=not self._loading)
+            dtype = _arrays.dtype_name(array)
+            if local.parts and (memory := _arrays.export(array, self._loading)) is None:
+                if getattr(array, "is_cuda", False):
+                    self._add_from_gpu(name, dtype, local, per_rank, take_first)
+                    return True
+                host = _arrays.staging_buffer(array, fill=not self._loading)
                 memory, is_staged = _arrays.export(host, self._loading), True
-                self._staged.append((local, host))
+                if self._loading:
+                    self._staged.append((local, host))
         except Error as error:
             raise about(name, error) from None
-        self._arrays.append(local.array)
         self.core.add_tensor(
             name, dtype, local.shape, memory, local.parts, per_rank, take_first, is_staged
         )
         return memory is not None and not is_staged
+
+    def _add_from_gpu(
+        self, name: str, dtype: str, local: Local, per_rank: bool, take_first: bool
+    ) -> None:
+        if self._loading and any(
+            stride == 0 and extent > 1
+            for stride, extent in zip(local.array.stride(), local.array.shape, strict=True)
+        ):
+            raise InvalidArgumentError(
+                "it has a stride of 0, so it cannot be loaded into. Load into a clone of it."
+            )
+        tensors = self.on_gpus = self.on_gpus or _arrays.device_side().DeviceTensors()
+        tensors.append(name, local)
+        self.core.add_device_tensor(
+            name, dtype, local.shape, tensors, local.parts, per_rank, take_first
+        )
 
     def set_object(
         self, name: str, value: object = None, *, per_rank: bool = False, take_first: bool = False
@@ -82,16 +124,20 @@ class Description:
         except Error as error:
             raise about(name, error) from None
 
-    def await_devices(self) -> None:
-        """Waits for the copies between devices and staging buffers."""
-        if tensors := [local.array for local, _ in self._staged if _arrays.is_torch(local.array)]:
-            _arrays.torch_side().await_copies(tensors)
+    def guard_gpus(self) -> None:
+        """Readies the tensors on GPUs that have been added so far for a background copy."""
+        if self.on_gpus:
+            self.on_gpus.guard(self.changing)
+            self.watch.on_gpus = self.on_gpus
+
+    def changing_on_host(self) -> list[str]:
+        """Returns the tensors that the engine has to copy before a background copy begins."""
+        return list(self.changing.difference(self.on_gpus.names if self.on_gpus else ()))
 
     def deliver(self) -> None:
         """Copies the staging buffers into their tensors after a load, and tells autograd."""
         for local, host in self._staged:
             for part in local.parts:
                 _arrays.assign(local.array, part.local_slices(), host[part.local_slices()])
-        self.await_devices()
-        if tensors := [array for array in self._arrays if _arrays.is_torch(array)]:
+        if tensors := [array for array in self._loaded if _arrays.is_torch(array)]:
             _arrays.torch_side().mark_changed(tensors)

@@ -267,22 +267,15 @@ def export(tensor: torch.Tensor) -> Any | None:
 
 
 def staging_buffer(tensor: torch.Tensor, fill: bool) -> torch.Tensor:
-    """Returns host memory for `tensor`. It is pinned for CUDA, and torch reuses it once freed."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return host.copy_(tensor.detach(), non_blocking=tensor.is_cuda) if fill else host
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return host.copy_(tensor.detach()) if fill else host
 
 
 def assign(tensor: torch.Tensor, where: tuple[Any, ...], values: Any) -> None:
     source = values if isinstance(values, torch.Tensor) else from_numpy(np.array(values))
     # Only inference mode may write to the tensors that were made under it.
     with torch.inference_mode(tensor.is_inference()):
-        tensor.detach()[where].copy_(source, non_blocking=tensor.is_cuda)
-
-
-def await_copies(tensors: Iterable[torch.Tensor]) -> None:
-    """Waits for the copies of `tensors`, which were queued on each device's current stream."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
+        tensor.detach()[where].copy_(source)
 
 
 def mark_changed(tensors: Iterable[torch.Tensor]) -> None:

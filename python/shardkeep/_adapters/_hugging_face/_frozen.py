@@ -114,7 +114,7 @@ def _digests(tensors: dict[str, Any]) -> dict[str, str]:
 
     def shares() -> dict[str, list[str]]:
         found = {}
-        # One at a time is enough, and a GPU's tensors each need a staging buffer.
+        # They go one at a time, since on some accelerators each needs a staging buffer.
         for key, tensor in tensors.items():
             flat = Flattener({"": tensor}, Selection(), [], frozenset(), lists_buffers=False)
             found[key] = [

@@ -1,0 +1,183 @@
+"""Training on a GPU goes on beside a save, and the save holds the state at its call."""
+
+import pytest
+import torch
+
+import shardkeep
+from devices import MIB, assert_same, bits, random_bits
+from shardkeep._devices import _tensors
+
+ADAMS = {
+    "plain": {"foreach": False},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+    "capturable": {"capturable": True},
+    "fused and capturable": {"fused": True, "capturable": True},
+}
+
+
+class Model(torch.nn.Module):
+    """A model whose forward pass changes a large buffer and a small one."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(160, 130), torch.nn.Linear(130, 140)
+        self.register_buffer("mean", torch.zeros(200, 130))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, batch):
+        hidden = self.first(batch).tanh()
+        self.mean.lerp_(hidden.detach(), 0.1)
+        self.calls += 1
+        return self.second(hidden)
+
+
+class Job:
+    def __init__(self, device, seed=0, **settings):
+        torch.manual_seed(seed)
+        self.model = device.put_module(Model())
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01, **settings)
+        self.state = {"model": self.model, "optimizer": self.optimizer}
+        torch.manual_seed(100)
+        self._batches = [device.put(torch.randn(200, 160)) for _ in range(6)]
+
+    def backward(self, step):
+        self.optimizer.zero_grad()
+        self.model(self._batches[step]).square().mean().backward()
+
+    def train(self, steps):
+        for step in steps:
+            self.backward(step)
+            self.optimizer.step()
+        return self
+
+    def values(self):
+        """Returns a copy on the host of all tensors."""
+        found = dict(self.model.state_dict())
+        for name, parameter in self.model.named_parameters():
+            found |= {f"{name}/{k}": v for k, v in self.optimizer.state[parameter].items()}
+        return {name: bits(each) for name, each in found.items()}
+
+
+@pytest.mark.parametrize("background_copy", [False, True])
+@pytest.mark.parametrize("settings", ADAMS.values(), ids=ADAMS)
+def test_resume_continues_bit_for_bit(device, settings, background_copy):
+    job = Job(device, **settings)
+    with shardkeep.Run("run") as run:
+        for step in range(6):
+            device.keep_busy(0.02)
+            job.train([step])
+            if step in (1, 2):  # The first save pins, which waits for the GPU and hides faults.
+                run.async_save(step, job.state, background_copy=background_copy)
+    resumed = Job(device, seed=1, **settings)
+    assert shardkeep.Run("run").resume(resumed.state) == 2
+    assert_same(resumed.values(), Job(device, **settings).train(range(3)).values())
+    assert_same(resumed.train(range(3, 6)).values(), job.values())
+
+
+def test_load_fills_the_optimizers_own_tensors_on_which_a_cuda_graph_depends(device):
+    job = Job(device, capturable=True).train(range(2))
+    shardkeep.save(job.state, "saved")
+    expected = job.values()
+
+    def addresses():
+        return [t.data_ptr() for each in job.optimizer.state.values() for t in each.values()]
+
+    before = addresses()
+    shardkeep.load(job.train([2]).state, "saved")
+    assert addresses() == before
+    assert_same(job.values(), expected)
+
+
+def test_background_copy_waits_for_nothing_until_the_optimizer_steps(device):
+    job = Job(device, fused=True).train([0])
+    shardkeep.async_save(job.state, "warm", background_copy=True).wait()
+    job.train([1])
+    with device.holding_copies():
+        device.keep_busy(2)
+        handle = shardkeep.async_save(job.state, "saved", background_copy=True)
+        assert not torch.cuda.current_stream().query()
+        job.backward(2)
+        torch.cuda.synchronize()
+        assert not handle.done()
+    job.optimizer.step()
+    handle.wait()
+    loaded = Job(device, seed=1, fused=True)
+    shardkeep.load(loaded.state, "saved")
+    assert_same(loaded.values(), Job(device, fused=True).train(range(2)).values())
+
+
+@pytest.mark.parametrize("change", ["counted", "through data", "undone after the copy"])
+def test_change_before_the_background_copy_fails_the_save(device, monkeypatch, change):
+    values = {"a": torch.randn(300, 200), "b": torch.randn(200, 300).T}
+    state = device.put_all(values)
+    if change == "undone after the copy":
+        find_changed = _tensors.DeviceTensors.find_changed
+
+        def undo_first(tensors):
+            with torch.cuda.stream(stream := torch.cuda.Stream()):
+                state["b"].data.neg_()
+            stream.synchronize()
+            return find_changed(tensors)
+
+        monkeypatch.setattr(_tensors.DeviceTensors, "find_changed", undo_first)
+    with device.holding_copies():
+        handle = shardkeep.async_save(state, "saved", background_copy=True)
+        (state["b"] if change == "counted" else state["b"].data).neg_()
+        torch.cuda.synchronize()
+    with pytest.raises(shardkeep.InvalidArgumentError, match="'b' was changed"):
+        handle.wait()
+    with pytest.raises(shardkeep.NotFoundError):
+        shardkeep.load("saved")
+
+
+def test_background_copy_keeps_the_values_of_a_parameter_whose_data_is_replaced(device):
+    values = random_bits((300, 200))
+    parameter = torch.nn.Parameter(device.put(values))
+    with device.holding_copies():
+        handle = shardkeep.async_save({"p": parameter}, "saved", background_copy=True)
+        parameter.data = device.put(torch.zeros(300, 200))
+    handle.wait()
+    assert_same(shardkeep.load("saved"), {"p": values})
+
+
+def test_buffers_too_large_to_clone_are_copied_before_the_call_returns(device, monkeypatch):
+    monkeypatch.setattr(_tensors, "_MOST_CLONED_BYTES", MIB // 16)
+    job = Job(device).train([0])
+    expected = bits(job.model.mean)
+    with device.holding_copies(0.2):
+        handle = shardkeep.async_save(job.state, "saved", background_copy=True)
+        job.backward(1)
+        torch.cuda.synchronize()
+    handle.wait()
+    assert torch.equal(bits(shardkeep.load("saved")["model"]["mean"]), expected)
+
+
+@pytest.mark.parametrize(
+    "device_kind", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_step_in_a_cuda_graph_is_right_after_a_wait_and_is_refused_without(device):
+    job = Job(device, capturable=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        job.train(range(2))
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        job.optimizer.step()
+    expected = job.values()
+    handle = shardkeep.async_save(job.state, "saved", background_copy=True)
+    handle.wait_until_copied()
+    graph.replay()
+    handle.wait()
+    stepped = job.values()
+    shardkeep.load(job.state, "saved")
+    assert_same(job.values(), expected)
+    graph.replay()
+    assert_same(job.values(), stepped)
+
+    with device.holding_copies():
+        handle = shardkeep.async_save(job.state, "early", background_copy=True)
+        graph.replay()
+        torch.cuda.synchronize()
+    with pytest.raises(shardkeep.InvalidArgumentError, match="was changed"):
+        handle.wait()
