@@ -36,7 +36,9 @@ class Job:
     def __init__(self, device, seed=0, **settings):
         torch.manual_seed(seed)
         self.model = device.put_module(Model())
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01, **settings)
+        rate = device.put(torch.tensor(0.01)) if settings.get("capturable") else 0.01
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), rate, **settings)
+        self._counts_on = device if settings.keys() & {"fused", "capturable"} else None
         self.state = {"model": self.model, "optimizer": self.optimizer}
         torch.manual_seed(100)
         self._batches = [device.put(torch.randn(200, 160)) for _ in range(6)]
@@ -49,6 +51,10 @@ class Job:
         for step in steps:
             self.backward(step)
             self.optimizer.step()
+            # On a real GPU, torch puts the step counts of these optimizers there by itself.
+            for state in self.optimizer.state.values() if self._counts_on else ():
+                if not state["step"].is_cuda:
+                    state["step"] = self._counts_on.put(state["step"])
         return self
 
     def values(self):
@@ -81,11 +87,14 @@ def test_load_fills_the_optimizers_own_tensors_on_which_a_cuda_graph_depends(dev
     expected = job.values()
 
     def addresses():
-        return [t.data_ptr() for each in job.optimizer.state.values() for t in each.values()]
+        tensors = [t for each in job.optimizer.state.values() for t in each.values()]
+        return [each.data_ptr() for each in (*tensors, job.optimizer.param_groups[0]["lr"])]
 
     before = addresses()
+    job.optimizer.param_groups[0]["lr"].fill_(0.5)
     shardkeep.load(job.train([2]).state, "saved")
     assert addresses() == before
+    assert job.optimizer.param_groups[0]["lr"].item() == pytest.approx(0.01)
     assert_same(job.values(), expected)
 
 

@@ -8,6 +8,7 @@ import contextlib
 from collections import deque
 from typing import Any
 
+from shardkeep._loading._captured_scalars import CapturedScalars
 from shardkeep._loading._optimizer_order import in_own_order
 from shardkeep._loading._request import Request
 from shardkeep._loading._stored import Stored
@@ -58,6 +59,7 @@ class _StatePreserver:
         self._renamed = renamed
         self._states: list[Any] = []
         self._settings: list[dict[str, Any]] = []
+        self._scalars: CapturedScalars | None = None
 
     def remember(self, optimizer: Any, state: Any) -> Any:
         """Notes the loaded `state`, and returns it in the order in which torch is to load it."""
@@ -72,6 +74,7 @@ class _StatePreserver:
         state = state | {"state": state["state"] | made}
         self._states = [state["state"].get(key) for key in keys]
         self._settings = list(optimizer.param_groups)
+        self._scalars = CapturedScalars(optimizer)
         return state
 
     def restore(self, optimizer: Any) -> None:
@@ -85,6 +88,8 @@ class _StatePreserver:
             for key in optimizer.defaults:
                 if key in own:
                     group.setdefault(key, own[key])
+        if self._scalars is not None:
+            self._scalars.put_back(optimizer)
 
     def _follows_cast(self, optimizer: Any, parameter: Any) -> bool:
         """Returns whether cast=True has changed the parameter's dtype, and so that of its state."""
