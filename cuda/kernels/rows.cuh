@@ -54,6 +54,8 @@ class Rows {
 
   __device__ explicit operator bool() const { return data_ != nullptr; }
 
+  __device__ __forceinline__ int64_t stride() const { return stride_; }
+
   template <typename T>
   __device__ __forceinline__ T* At(int64_t row, int64_t column) const {
     return reinterpret_cast<T*>(data_) + (row * stride_ + column);
