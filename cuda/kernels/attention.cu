@@ -1,15 +1,16 @@
 // Tiled attention with an online softmax. The backward pass computes the scores twice, once by
 // queries and once by keys, so that one thread writes each output and no atomics are needed.
+#include <cfloat>
 #include <string>
 
 #include "ckpt/base/error.h"
+#include "cuda/kernels/attention_scores.cuh"
 #include "cuda/kernels/attention_tiles.cuh"
 #include "cuda/kernels/training.h"
 
 namespace shardkeep::cuda {
 namespace {
 
-constexpr int kMostAttentionThreads = kMostAttentionWarps * kLanes;
 // The number of blocks that must fit on a multiprocessor. Left to itself, the compiler spills
 // registers to fit more.
 constexpr int kLeastAttentionBlocks = 2;
@@ -18,64 +19,54 @@ template <typename Math>
 __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
     AttendKernel(const __grid_constant__ AttentionJob job) {
   using Block = AttentionBlock<Math, Side::kQueries>;
+  constexpr int kRows = Block::Sums::kLaneRows;
   const Block block(job);
   if (block.is_empty()) return;
-  const auto* const queries = block.FillOwn(0, job.q);
-  const auto buffer_of = [&](int turn) { return block.BufferOf(turn, turn * Block::kOthers); };
+  block.FillOwn(0, job.q);
+  block.FillFirstTile();
+  AwaitTiles();
+  const auto queries = block.Own(0);
   typename Block::Sums out;
-  float largest[2] = {-INFINITY, -INFINITY};
-  float totals[2] = {};  // The softmax's denominators, summed over this lane's columns only.
-  Overlapped(
-      block.other_tiles(),
-      [&](int turn) { block.Fill(buffer_of(turn), job.k, job.v, block.head()); },
-      [&](int turn) {
-        const auto buffer = buffer_of(turn);
-        auto p = block.ScoresOf(queries, buffer, block.head());
-        float shifts[2] = {largest[0], largest[1]};
-        p.ForEach([&](int b, int i, int half, int) {
-          shifts[half] = fmaxf(shifts[half], p.values[b][i]);
-        });
-        float rescales[2];
+  // Each row's largest scaled score. It starts finite, so that a score of -inf less it is not NaN.
+  float largest[kRows];
+  float totals[kRows] = {};  // The softmax's denominators, summed over this lane's columns only.
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const float before = largest[half];
-          largest[half] = ReduceLanes<kQuad>(shifts[half], Larger());
-          shifts[half] = largest[half] == -INFINITY ? 0 : largest[half];
-          rescales[half] = exp2f(before - shifts[half]);
-          totals[half] *= rescales[half];
-        }
-        p.ForEach([&](int b, int i, int half, int) {
-          p.values[b][i] = exp2f(p.values[b][i] - shifts[half]);
-          totals[half] += p.values[b][i];
-        });
-        out.ForEach([&](int b, int i, int half, int) { out.values[b][i] *= rescales[half]; });
-        block.Drop(buffer, p);
-        block.AddRows(p, buffer.b, out);
-      });
+  for (float& each : largest) each = -FLT_MAX;
 
-  float inverses[2];
+  block.ForEachTile([&](const auto& tile) {
+    auto p = ScoresOf(block, tile, queries);
+    const float factor = PendingFactor<Math>(job);
+    float rescales[kRows];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float total = ReduceLanes<kQuad>(totals[half], Plus());
-    inverses[half] = total == 0 ? 0 : 1 / total;
-    if (block.TokenOf(half) < 0 || !block.is_first_slice() || Lane() % kQuad != 0) continue;
-    job.log_sums[block.TokenOf(half) * job.heads + block.head()] =
-        total == 0 ? 0 : largest[half] + log2f(total);
-  }
-  block.Store(out, inverses, job.out);
-}
-
-// Returns out · dout for one head of `token`, or 0 if `token` is negative. The lanes of a quad
-// compute it together.
-__device__ __forceinline__ float MeanGradOf(const AttentionJob& job, int64_t token, int head) {
-  float sum = 0;
-  if (token >= 0) {
-    ForChunksOfRow<kQuad>(token, job.head_size, [&](ChunkPlace in_head) {
-      const ChunkPlace at = in_head.Shifted(int64_t{head} * job.head_size);
-      sum += SumOf(job.out.Load(at) * job.dout.Load(at));
+    for (int row = 0; row < kRows; ++row) {
+      float most = p(row, 0);
+#pragma unroll
+      for (int i = 1; i < Block::Scores::kLaneColumns; ++i) most = fmaxf(most, p(row, i));
+      most = fmaxf(largest[row], ReduceLanes<kQuad>(most, Larger()) * factor);
+      rescales[row] = Exp2(largest[row] - most);
+      largest[row] = most;
+    }
+    out.ForEach([&](int row, int i) { out(row, i) *= rescales[row]; });
+    ForEachWithDropout(block, tile, [&](int row, int i, float kept) {
+      const float power = Exp2(fmaf(p(row, i), factor, -largest[row]));
+      totals[row] = i == 0 ? fmaf(totals[row], rescales[row], power) : totals[row] + power;
+      p(row, i) = power * kept;
     });
+    block.AddRows(p, tile.b, out);
+  });
+
+  float inverses[kRows];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const float total = ReduceLanes<kQuad>(totals[row], Plus());
+    // If rounding has made the total 0 for a score beyond 2^30, the row becomes NaN and not zeros.
+    const bool sees_no_key = total == 0 && largest[row] == -FLT_MAX;
+    inverses[row] = sees_no_key ? 0 : 1 / total;
+    if (block.TokenOf(row) < 0 || !block.is_first_slice() || Lane() % kQuad != 0) continue;
+    job.log_sums[block.TokenOf(row) * job.heads + block.head()] =
+        sees_no_key ? 0 : largest[row] + log2f(total);
   }
-  return ReduceLanes<kQuad>(sum, Plus());
+  block.Store(out, job.out, [&](int row) { return inverses[row]; });
 }
 
 // Computes the gradient of the queries, and writes `job.mean_grads` for KeyGradKernel.
@@ -83,40 +74,44 @@ template <typename Math>
 __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
     QueryGradKernel(const __grid_constant__ AttentionJob job) {
   using Block = AttentionBlock<Math, Side::kQueries>;
+  constexpr int kRows = Block::Sums::kLaneRows;
   const Block block(job);
   if (block.is_empty()) return;
-  const auto* const queries = block.FillOwn(0, job.q);
-  const auto* const out_grads = block.FillOwn(1, job.dout);
-  float log_sums[2] = {};
-  float mean_grads[2];
+  block.FillOwn(0, job.q);
+  block.FillOwn(1, job.dout);
+  block.FillFirstTile();
+  float log_sums[kRows];
+  float mean_grads[kRows];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int64_t token = block.TokenOf(half);
-    mean_grads[half] = MeanGradOf(job, token, block.head());
-    if (token < 0) continue;
-    const int64_t at = token * job.heads + block.head();
-    log_sums[half] = job.log_sums[at];
-    if (block.is_first_slice() && Lane() % kQuad == 0) job.mean_grads[at] = mean_grads[half];
+  for (int row = 0; row < kRows; ++row) {
+    const int64_t token = block.NearestTokenOf(row);
+    log_sums[row] = job.log_sums[token * job.heads + block.head()];
+    mean_grads[row] = Math::PartOfDot(job.out, job.dout, token,
+                                      int64_t{block.head()} * job.head_size, job.head_size);
   }
-
-  const auto buffer_of = [&](int turn) { return block.BufferOf(turn, turn * Block::kOthers); };
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    mean_grads[row] = ReduceLanes<kQuad>(mean_grads[row], Plus());
+    if (block.TokenOf(row) < 0 || !block.is_first_slice() || Lane() % kQuad != 0) continue;
+    job.mean_grads[block.TokenOf(row) * job.heads + block.head()] = mean_grads[row];
+  }
+  AwaitTiles();
+  const auto queries = block.Own(0);
+  const auto out_grads = block.Own(1);
   typename Block::Sums dq;
-  Overlapped(
-      block.other_tiles(),
-      [&](int turn) { block.Fill(buffer_of(turn), job.k, job.v, block.head()); },
-      [&](int turn) {
-        const auto buffer = buffer_of(turn);
-        const auto scores = block.ScoresOf(queries, buffer, block.head());
-        auto grads = block.Dots(out_grads, buffer.b);
-        block.Drop(buffer, grads);
-        grads.ForEach([&](int b, int i, int half, int) {
-          grads.values[b][i] =
-              exp2f(scores.values[b][i] - log_sums[half]) * (grads.values[b][i] - mean_grads[half]);
-        });
-        block.AddBiasTerms(buffer, grads);
-        block.AddRows(grads, buffer.a, dq);
-      });
-  block.Store(dq, {job.scale, job.scale}, job.dq);
+
+  block.ForEachTile([&]<bool kIsPlain>(const Tile<Math, kIsPlain>& tile) {
+    const auto scores = ScoresOf(block, tile, queries);
+    auto grads = block.Dots(out_grads, tile.b);
+    const float factor = PendingFactor<Math>(job);
+    ForEachWithDropout(block, tile, [&](int row, int i, float kept) {
+      grads(row, i) = Exp2(fmaf(scores(row, i), factor, -log_sums[row])) *
+                      (grads(row, i) * kept - mean_grads[row]);
+    });
+    if constexpr (!kIsPlain) AddBiasTerms(block, tile, grads);
+    block.AddRows(grads, tile.a, dq);
+  });
+  block.Store(dq, job.dq, [&](int) { return job.scale; });
 }
 
 // Computes the gradients of the keys and values. A block goes through the tiles of each query head
@@ -127,42 +122,30 @@ __global__ void __launch_bounds__(kMostAttentionThreads, kLeastAttentionBlocks)
   using Block = AttentionBlock<Math, Side::kKeys>;
   const Block block(job);
   if (block.is_empty()) return;
-  const auto* const keys = block.FillOwn(0, job.k);
-  const auto* const values = block.FillOwn(1, job.v);
-  const int tiles = block.other_tiles();
-  const auto buffer_of = [&](int turn) {
-    return block.BufferOf(turn, block.others_begin() + turn % tiles * Block::kOthers);
-  };
-  const auto head_of = [&](int turn) { return block.head() * job.group + turn / tiles; };
+  block.FillOwn(0, job.k);
+  block.FillOwn(1, job.v);
+  block.FillFirstTile();
+  AwaitTiles();
+  const auto keys = block.Own(0);
+  const auto values = block.Own(1);
   typename Block::Sums dk;
   typename Block::Sums dv;
-  Overlapped(
-      tiles * job.group,
-      [&](int turn) {
-        const auto buffer = buffer_of(turn);
-        const int head = head_of(turn);
-        block.Fill(buffer, job.q, job.dout, head);
-        for (int i = threadIdx.x; i < Block::kOthers; i += blockDim.x) {
-          const int64_t token = block.TokenAt(Side::kQueries, buffer.first + i);
-          buffer.log_sums[i] = token < 0 ? 0 : job.log_sums[token * job.heads + head];
-          buffer.mean_grads[i] = token < 0 ? 0 : job.mean_grads[token * job.heads + head];
-        }
-      },
-      [&](int turn) {
-        const auto buffer = buffer_of(turn);
-        auto p = block.ScoresOf(keys, buffer, head_of(turn));
-        auto grads = block.Dots(values, buffer.b);
-        block.Drop(buffer, grads);
-        p.ForEach([&](int b, int i, int, int query) {
-          p.values[b][i] = exp2f(p.values[b][i] - buffer.log_sums[query]);
-          grads.values[b][i] = p.values[b][i] * (grads.values[b][i] - buffer.mean_grads[query]);
-        });
-        block.AddRows(grads, buffer.a, dk);
-        block.Drop(buffer, p);
-        block.AddRows(p, buffer.b, dv);
-      });
-  block.Store(dk, {job.scale, job.scale}, job.dk);
-  block.Store(dv, {1, 1}, job.dv);
+
+  block.ForEachTile([&](const auto& tile) {
+    auto p = ScoresOf(block, tile, keys);
+    auto grads = block.Dots(values, tile.b);
+    const float factor = PendingFactor<Math>(job);
+    ForEachWithDropout(block, tile, [&](int row, int i, float kept) {
+      const Softmax softmax = tile.softmaxes[p.ColumnOf(i)];
+      const float probability = Exp2(fmaf(p(row, i), factor, -softmax.log_sum));
+      grads(row, i) = probability * (grads(row, i) * kept - softmax.mean_grad);
+      p(row, i) = probability * kept;
+    });
+    block.AddRows(p, tile.b, dv);
+    block.AddRows(grads, tile.a, dk);
+  });
+  block.Store(dk, job.dk, [&](int) { return job.scale; });
+  block.Store(dv, job.dv, [](int) { return 1.0F; });
 }
 
 AttentionJob JobOf(const train::Attention& attention, const Matrix& out) {
@@ -185,38 +168,58 @@ AttentionJob JobOf(const train::Attention& attention, const Matrix& out) {
   job.head_size = static_cast<int>(attention.head_size);
   job.scale = attention.scale;
   job.causal = attention.causal;
+  job.folds_scale = !attention.bias && attention.scale > 0;
+  job.has_plain_tiles = job.folds_scale && !attention.key_mask && attention.dropout.rate == 0;
   return job;
 }
 
 // Launches `kernel` over the tiles of `side`. A block gets up to kMostAttentionWarps warps, as its
-// shared memory allows, given `own_tiles` tiles for each. Throws Error if not even one fits.
+// shared memory allows, given `own_tiles` tiles for each. Throws Error if too few fit.
 template <typename Math>
 void LaunchTiles(Queue& queue, void (*kernel)(AttentionJob), AttentionJob job,
                  const train::Attention& attention, Side side, int own_tiles) {
   const bool by_keys = side == Side::kKeys;
   const int heads = by_keys ? job.heads / job.group : job.heads;
   const auto bytes_for = [&](int warps) {
-    return TileMemory<Math>::Bytes(job.head_size, own_tiles * warps * kWarpRows);
+    return TileMemory<Math>::Bytes(job.head_size, own_tiles * warps * Math::kWarpRows);
   };
   int warps = kMostAttentionWarps;
-  while (warps > 0 && bytes_for(warps) > queue.max_shared_bytes()) warps /= 2;
-  if (warps == 0) {
+  while (warps >= Math::kLeastWarps && bytes_for(warps) > queue.max_shared_bytes()) warps /= 2;
+  if (warps < Math::kLeastWarps) {
     throw Error(ErrorKind::kUnsupported,
                 "heads of " + std::to_string(job.head_size) +
                     " do not fit this GPU's shared memory. Use smaller heads, or the CPU.");
   }
   job.tiles = static_cast<int>(
-      CeilDiv(by_keys ? attention.most_keys() : attention.max_length, warps * kWarpRows));
+      CeilDiv(by_keys ? attention.most_keys() : attention.max_length, warps * Math::kWarpRows));
   job.slices = static_cast<int>(CeilDiv(job.head_size, Math::kOutputs));
   const int64_t blocks = (attention.offsets.size() - 1) * heads * job.slices * job.tiles;
   Launch(queue, {blocks, bytes_for(warps), warps * kLanes}, "starting attention", kernel, job);
 }
 
+// The products that each of the three kernels uses.
+template <typename ForOut, typename ForQueries = ForOut, typename ForKeys = ForOut>
+struct KernelMaths {
+  using Forward = ForOut;
+  using QueryGrad = ForQueries;
+  using KeyGrad = ForKeys;
+};
+
+// These shapes fill the registers. A warp owns 32 rows where they fit, since each matrix that it
+// loads from shared memory then serves twice as many products.
+using NarrowHeadMaths = KernelMaths<TensorCoreMath<64, 32, 64, OwnRowsIn::kRegisters>,
+                                    TensorCoreMath<64, 32, 32, OwnRowsIn::kRegisters>,
+                                    TensorCoreMath<64, 32, 32, OwnRowsIn::kSharedMemory>>;
+using WideHeadMaths =
+    KernelMaths<TensorCoreMath<kLargestTensorCoreHead, 32, 32, OwnRowsIn::kSharedMemory>,
+                TensorCoreMath<kLargestTensorCoreHead, 16, 32, OwnRowsIn::kRegisters>,
+                TensorCoreMath<kLargestTensorCoreHead, 16, 32, OwnRowsIn::kSharedMemory>>;
+
 template <typename Body>
-void WithMath(AttentionMath math, int64_t head_size, const Body& body) {
-  if (math == AttentionMath::kFp32) return body(Fp32Math());
-  if (head_size <= 64) return body(TensorCoreMath<64>());
-  body(TensorCoreMath<kLargestTensorCoreHead>());
+void WithMaths(AttentionMath math, int64_t head_size, const Body& body) {
+  if (math == AttentionMath::kFp32) return body(KernelMaths<Fp32Math>());
+  if (head_size <= 64) return body(NarrowHeadMaths());
+  body(WideHeadMaths());
 }
 
 }  // namespace
@@ -231,7 +234,8 @@ void Attend(Queue& queue, AttentionMath math, const train::Attention& attention,
             const Matrix& out) {
   if (out.size() == 0) return;
   const AttentionJob job = JobOf(attention, out);
-  WithMath(math, attention.head_size, [&]<typename Math>(Math) {
+  WithMaths(math, attention.head_size, [&]<typename Maths>(Maths) {
+    using Math = typename Maths::Forward;
     LaunchTiles<Math>(queue, AttendKernel<Math>, job, attention, Side::kQueries, 1);
   });
 }
@@ -253,9 +257,11 @@ void AttendBackward(Queue& queue, AttentionMath math, const train::Attention& at
     terms = Matrix::Dense(job.bias_terms, DType::kF32, out.rows, bias_size);
     Check(cudaMemsetAsync(terms.data, 0, terms.size_bytes(), queue.stream()), "queuing a fill");
   }
-  WithMath(math, attention.head_size, [&]<typename Math>(Math) {
-    LaunchTiles<Math>(queue, QueryGradKernel<Math>, job, attention, Side::kQueries, 2);
-    LaunchTiles<Math>(queue, KeyGradKernel<Math>, job, attention, Side::kKeys, 2);
+  WithMaths(math, attention.head_size, [&]<typename Maths>(Maths) {
+    using ByQueries = typename Maths::QueryGrad;
+    using ByKeys = typename Maths::KeyGrad;
+    LaunchTiles<ByQueries>(queue, QueryGradKernel<ByQueries>, job, attention, Side::kQueries, 2);
+    LaunchTiles<ByKeys>(queue, KeyGradKernel<ByKeys>, job, attention, Side::kKeys, 2);
   });
   if (terms)
     BiasBackward(queue, terms, Matrix::Dense(attention.bias_grad.data, DType::kF32, 1, bias_size));

@@ -1,8 +1,7 @@
 // The code that the three attention kernels share: the place where a block works, its shared
-// memory, and the masks.
+// memory, and its loop over tiles.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -10,8 +9,6 @@
 #include "cuda/kernels/drop_mask.cuh"
 
 namespace shardkeep::cuda {
-
-inline constexpr int kMostAttentionWarps = 4;
 
 // The argument of an attention kernel. Most fields are those of train::Attention.
 struct AttentionJob {
@@ -36,58 +33,95 @@ struct AttentionJob {
   int head_size = 0;
   float scale = 1;
   bool causal = false;
-  int tiles = 0;   // The number of blocks along the longest sequence.
-  int slices = 0;  // The number of blocks along one head's elements.
+  // If true, the scale may wait for the FMA that feeds the exponential. It must be positive, or it
+  // would change the order of the scores, and there must be no bias, which is added after it.
+  bool folds_scale = false;
+  bool has_plain_tiles = false;  // If false, no tile is plain, as Tile defines that.
+  int tiles = 0;                 // The number of blocks along the longest sequence.
+  int slices = 0;                // The number of blocks along one head's elements.
 };
 
 enum class Side : uint8_t { kQueries, kKeys };
 
-// Computes the size of a block's shared memory, which holds its own tiles and two buffers for tiles
-// of the other side.
+// The number of one query and of one key, or some other figure for each side.
+struct SidePair {
+  int query;
+  int key;
+
+  __device__ __forceinline__ int Of(Side side) const {
+    return side == Side::kQueries ? query : key;
+  }
+};
+
+// One query's elements of AttentionJob's `log_sums` and `mean_grads`.
+struct Softmax {
+  float log_sum;
+  float mean_grad;
+};
+
+// A tile of the other side in shared memory. In a plain tile, every query sees every key, and there
+// is no bias and no dropout. The code for such tiles is compiled apart, and has no branches.
+template <typename Math, bool kIsPlain>
+struct Tile {
+  // The first rows of the tile and of this warp, each counted from the start of the sequence.
+  int first;
+  int first_own;
+  int query_head;
+  typename Math::Element* a;  // The keys, or the queries.
+  typename Math::Element* b;  // The values, or the output's gradients.
+  Softmax* softmaxes;         // Only a tile of queries has these.
+  // The dropout mask between the tile and the block's own rows, as [words of keys, queries].
+  typename Math::KeptWord* kept;
+};
+
+// Computes the size of a block's shared memory, which holds two buffers for tiles of the other
+// side, and then its own tiles.
 template <typename Math>
 struct TileMemory {
-  static constexpr int kKeptBytes = kMostAttentionWarps * kWarpRows * Math::kOthers / 8;
+  static constexpr int kKeptBytes = kMostAttentionWarps * Math::kWarpRows * Math::kOthers / 8;
 
   static constexpr int RowBytes(int head_size) {
     return Math::Stride(head_size) * static_cast<int>(sizeof(typename Math::Element));
   }
   static constexpr int BufferBytes(int head_size) {
-    return 2 * Math::kOthers * (RowBytes(head_size) + static_cast<int>(sizeof(float))) + kKeptBytes;
+    return Math::kOthers * (2 * RowBytes(head_size) + static_cast<int>(sizeof(Softmax))) +
+           kKeptBytes;
   }
   static constexpr int Bytes(int head_size, int own_rows) {
     return own_rows * RowBytes(head_size) + 2 * BufferBytes(head_size);
   }
 };
 
+// Waits until the tiles that the block has started to fill are full. The same barrier ensures that
+// all warps are done with the tile before.
+__device__ __forceinline__ void AwaitTiles() {
+  AwaitSharedCopies();
+  __syncthreads();
+}
+
 // One thread block's view of the work. A block owns a tile of the rows of side kOwn, in one head of
-// one sequence.
+// one sequence. A kernel calls FillOwn, FillFirstTile, AwaitTiles, Own, ForEachTile and Store, in
+// that order.
 template <typename Math, Side kOwn>
 class AttentionBlock {
  public:
   using Element = typename Math::Element;
-  using Scores = Fragment<Math::kOthers>;
-  using Sums = Fragment<Math::kOutputs>;
+  using Scores = typename Math::Scores;
+  using Sums = typename Math::Sums;
   static constexpr int kOthers = Math::kOthers;
   static constexpr Side kOther = kOwn == Side::kQueries ? Side::kKeys : Side::kQueries;
-
-  // A buffer in shared memory that holds a tile of the other side, from row `first` of the
-  // sequence.
-  struct TileBuffer {
-    int first;
-    Element* a;  // The keys, or the queries.
-    Element* b;  // The values, or the output's gradients.
-    float* log_sums;
-    float* mean_grads;
-    uint8_t* kept;  // The dropout mask, with one byte for each query and 8 keys.
-  };
+  static constexpr int kKeysPerWord = 8 * sizeof(typename Math::KeptWord);
 
   __device__ __forceinline__ explicit AttentionBlock(const AttentionJob& job) : job_(job) {
     const unsigned heads = kOwn == Side::kQueries ? job.heads : job.heads / job.group;
     const int tile = blockIdx.x % job.tiles;
     unsigned rest = blockIdx.x / job.tiles;
-    first_output_ = rest % job.slices * Math::kOutputs;
-    rest /= job.slices;
+    if constexpr (!Math::kUsesTensorCores) {
+      first_output_ = rest % job.slices * Math::kOutputs;
+      rest /= job.slices;
+    }
     head_ = rest % heads;
+    key_head_ = kOwn == Side::kQueries ? head_ / job.group : head_;
     const unsigned sequence = rest / heads;
     start_ = {job.offsets[sequence], job.key_offsets[sequence]};
     length_ = {job.offsets[sequence + 1] - start_.query,
@@ -95,179 +129,30 @@ class AttentionBlock {
     // Under a causal mask the last queries and the first keys have the most to do, so their blocks
     // start first.
     first_ = (kOwn == Side::kQueries ? job.tiles - 1 - tile : tile) * rows();
-    others_begin_ = kOwn == Side::kKeys && job.causal ? FirstQueryFrom(first_) : 0;
+    FindTiles();
   }
 
+  __device__ __forceinline__ const AttentionJob& job() const { return job_; }
   __device__ __forceinline__ bool is_empty() const { return first_ >= length_.Of(kOwn); }
   __device__ __forceinline__ int head() const { return head_; }
   __device__ __forceinline__ bool is_first_slice() const { return first_output_ == 0; }
+  __device__ __forceinline__ SidePair start() const { return start_; }
+  __device__ __forceinline__ SidePair length() const { return length_; }
 
-  // The block's rows meet the rows of the other side in other_tiles() tiles, from row
-  // others_begin() on.
-  __device__ __forceinline__ int others_begin() const { return others_begin_; }
-  __device__ __forceinline__ int other_tiles() const {
-    int end = length_.Of(kOther);
-    if (kOwn == Side::kQueries && job_.causal)
-      end = Least(end, PositionOf(first_ + rows() - 1) + 1);
-    return (end - others_begin() + kOthers - 1) / kOthers;
+  static __device__ __forceinline__ int rows() {
+    return Math::Threads() / kLanes * Math::kWarpRows;
+  }
+  static __device__ __forceinline__ SidePair PairOf(int own, int other) {
+    return kOwn == Side::kQueries ? SidePair{own, other} : SidePair{other, own};
   }
 
-  // Returns the token of one of this lane's two rows, or -1 if the row is beyond the sequence.
-  __device__ __forceinline__ int64_t TokenOf(int half) const {
-    return TokenAt(kOwn, first_ + OwnRow(half));
+  // These return the token of one of this lane's rows. If the row is beyond the sequence, the first
+  // returns -1, and the second the sequence's last token.
+  __device__ __forceinline__ int64_t TokenOf(int row) const {
+    return TokenAt(kOwn, first_of_warp() + Scores::RowOf(row));
   }
-  __device__ __forceinline__ int64_t TokenAt(Side side, int row) const {
-    return row < length_.Of(side) ? start_.Of(side) + row : -1;
-  }
-
-  // Starts to fill the block's own tile number `index` with rows of `from`, and returns this warp's
-  // part of the tile.
-  __device__ __forceinline__ const Element* FillOwn(int index, const Rows& from) const {
-    Element* const tile = OwnTile(index);
-    Math::Fill(tile, rows(), RowsOf(from, first_, head_, kOwn));
-    return tile + Warp() * kWarpRows * Math::Stride(job_.head_size);
-  }
-
-  __device__ __forceinline__ TileBuffer BufferOf(int turn, int first) const {
-    const int stride = Math::Stride(job_.head_size);
-    auto* const a = reinterpret_cast<Element*>(
-        Shared<std::byte>() + turn % 2 * TileMemory<Math>::BufferBytes(job_.head_size));
-    auto* const numbers = reinterpret_cast<float*>(a + 2 * kOthers * stride);
-    return {first,
-            a,
-            a + kOthers * stride,
-            numbers,
-            numbers + kOthers,
-            reinterpret_cast<uint8_t*>(numbers + 2 * kOthers)};
-  }
-
-  // Starts to fill `buffer` with rows of `a` and `b`, and draws its dropout mask meanwhile.
-  __device__ __forceinline__ void Fill(const TileBuffer& buffer, const Rows& a, const Rows& b,
-                                       int query_head) const {
-    const int head = kOther == Side::kKeys ? query_head / job_.group : query_head;
-    Math::Fill(buffer.a, kOthers, RowsOf(a, buffer.first, head, kOther));
-    Math::Fill(buffer.b, kOthers, RowsOf(b, buffer.first, head, kOther));
-    if (!job_.drop.drops()) return;
-    const Pair origin = PairOf(first_, buffer.first);
-    const int blocks = PairOf(rows(), kOthers).key / 8;
-    for (int i = threadIdx.x; i < rows() * kOthers / 8; i += blockDim.x) {
-      const int64_t token = TokenAt(Side::kQueries, origin.query + i / blocks);
-      buffer.kept[i] = token < 0 ? 0
-                                 : job_.drop.KeptBits(token, job_.first_head + query_head,
-                                                      origin.key / 8 + i % blocks);
-    }
-  }
-
-  // Returns the scaled scores times log2(e), so that exp2 applies to them. A score is -inf where
-  // the query does not see the key.
-  __device__ __forceinline__ Scores ScoresOf(const Element* own, const TileBuffer& buffer,
-                                             int query_head) const {
-    constexpr float kLog2OfE = 1.44269504F;
-    Scores scores = Dots(own, buffer.a);
-    const float factor = job_.scale * kLog2OfE;
-    scores.ForEach([&](int block, int i, int, int) { scores.values[block][i] *= factor; });
-    const Pair first = PairOf(first_, buffer.first);
-    const Pair last = PairOf(first_ + rows() - 1, buffer.first + kOthers - 1);
-    if (job_.bias != nullptr) {
-      const float* const middle = job_.bias + MiddleOfBias(query_head);
-      scores.ForEach([&](int block, int i, int half, int column) {
-        const int distance = DistanceOf(buffer, half, column);
-        scores.values[block][i] +=
-            kLog2OfE * middle[Least(-Least(-distance, job_.reach), job_.reach)];
-      });
-    }
-    if (job_.key_mask == nullptr && last.query < length_.query && last.key < length_.key &&
-        (!job_.causal || last.key <= PositionOf(first.query))) {
-      return scores;
-    }
-    scores.ForEach([&](int block, int i, int half, int column) {
-      const auto [query, key] = PairOf(first_ + OwnRow(half), buffer.first + column);
-      const bool sees = query < length_.query && key < length_.key &&
-                        (!job_.causal || key <= PositionOf(query)) &&
-                        (job_.key_mask == nullptr || job_.key_mask[start_.key + key] != 0);
-      if (!sees) scores.values[block][i] = -INFINITY;
-    });
-    return scores;
-  }
-
-  // Adds `grads`, the gradients of the scores, to `job.bias_terms`, in a block that owns queries.
-  // Within the bias's reach, a query meets each distance once. The terms beyond it are summed by
-  // one lane of the query's quad.
-  __device__ __forceinline__ void AddBiasTerms(const TileBuffer& buffer,
-                                               const Scores& grads) const {
-    if (job_.bias_terms == nullptr || !is_first_slice()) return;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const bool is_query = TokenOf(row) >= 0;
-      float* const middle =
-          job_.bias_terms + MiddleOfBias((is_query ? TokenOf(row) : 0) * job_.heads + head_);
-      float before = 0;
-      float after = 0;
-      grads.ForEach([&](int block, int i, int half, int column) {
-        if (half != row || !is_query) return;
-        const int distance = DistanceOf(buffer, half, column);
-        if (distance <= -job_.reach) {
-          before += grads.values[block][i];
-        } else if (distance >= job_.reach) {
-          after += grads.values[block][i];
-        } else {
-          middle[distance] = grads.values[block][i];
-        }
-      });
-      before = ReduceLanes<kQuad>(before, Plus());
-      after = ReduceLanes<kQuad>(after, Plus());
-      if (!is_query || Lane() % kQuad != 0) continue;
-      middle[-job_.reach] += before;
-      middle[job_.reach] += after;
-    }
-  }
-
-  __device__ __forceinline__ void Drop(const TileBuffer& buffer, Scores& x) const {
-    if (!job_.drop.drops()) return;
-    const int blocks = PairOf(rows(), kOthers).key / 8;
-    x.ForEach([&](int block, int i, int half, int column) {
-      const auto [query, key] = PairOf(OwnRow(half), column);
-      x.values[block][i] *= job_.drop.Factor(buffer.kept[query * blocks + key / 8], key % 8);
-    });
-  }
-
-  __device__ __forceinline__ Scores Dots(const Element* own, const Element* other) const {
-    return Math::Dots(own, other, job_.head_size);
-  }
-
-  __device__ __forceinline__ void AddRows(const Scores& weights, const Element* other,
-                                          Sums& sums) const {
-    Math::AddRows(weights, other, job_.head_size, first_output_, sums);
-  }
-
-  // Stores this lane's two rows of `sums` in `to`, each multiplied by its element of `factors`.
-  __device__ __forceinline__ void Store(const Sums& sums, const float (&factors)[2],
-                                        const Rows& to) const {
-    sums.ForEach([&](int block, int i, int half, int column) {
-      if (i % 2 != 0 || TokenOf(half) < 0) return;
-      column += first_output_;
-      Math::StorePair(to, TokenOf(half), int64_t{head_} * job_.head_size + column,
-                      job_.head_size - column, sums.values[block][i] * factors[half],
-                      sums.values[block][i | 1] * factors[half]);
-    });
-  }
-
- private:
-  struct Pair {
-    int query;
-    int key;
-
-    __device__ __forceinline__ int Of(Side side) const {
-      return side == Side::kQueries ? query : key;
-    }
-  };
-
-  static __device__ __forceinline__ Pair PairOf(int own, int other) {
-    return kOwn == Side::kQueries ? Pair{own, other} : Pair{other, own};
-  }
-  static __device__ __forceinline__ int rows() { return blockDim.x / kLanes * kWarpRows; }
-  static __device__ __forceinline__ int OwnRow(int half) {
-    return Warp() * kWarpRows + Scores::RowOf(half);
+  __device__ __forceinline__ int64_t NearestTokenOf(int row) const {
+    return start_.Of(kOwn) + Least(first_of_warp() + Scores::RowOf(row), length_.Of(kOwn) - 1);
   }
 
   // Returns the position of `query` among the keys. A query beyond the sequence, which must not be
@@ -277,7 +162,96 @@ class AttentionBlock {
     return job_.positions != nullptr ? job_.positions[start_.query + query] : query;
   }
 
+  // Starts to fill the block's own tile number `index` with rows of `from`.
+  __device__ __forceinline__ void FillOwn(int index, const Rows& from) const {
+    Math::Fill(OwnTile(index), rows(), RowsOf(from, first_, head_, kOwn));
+  }
+
+  __device__ __forceinline__ void FillFirstTile() const {
+    if (begin_ < end_) Fill(TileIn<false>(0, begin_, first_query_head()));
+  }
+
+  // Returns this warp's part of the block's own tile number `index`.
+  __device__ __forceinline__ typename Math::Own Own(int index) const {
+    return Math::OwnOf(OwnTile(index) + Warp() * Math::kWarpRows * Math::Stride(job_.head_size));
+  }
+
+  // Calls use(tile) for the tiles of the other side that this warp's rows meet, in each query head
+  // of the block, while the next tile arrives in the other buffer.
+  template <typename Use>
+  __device__ __forceinline__ void ForEachTile(Use use) const {
+    int buffer = 0;  // The offset of the buffer that is full.
+    int first = begin_;
+    int head = first_query_head();
+    while (first < end_) {
+      if constexpr (Math::kUsesTensorCores) {
+        if (job_.has_plain_tiles && first >= plain_begin_ && first < plain_end_) {
+          UsePlainTiles(buffer, first, head, use);
+        }
+      }
+      auto tile = TileIn<false>(buffer, first, head);
+      // The shuffle changes no value. It keeps the compiler from computing the masks' addresses
+      // before the loop, where they would take registers that the plain tiles need.
+      tile.first_own = __shfl_sync(kAllLanes, tile.first_own, 0);
+      buffer = OtherBuffer(buffer);
+      first += kOthers;
+      bool is_last = first >= end_;
+      if (kOwn == Side::kKeys && is_last) {
+        first = begin_;
+        is_last = ++head == first_query_head() + job_.group;
+      }
+      if (!is_last) Fill(TileIn<false>(buffer, first, head));
+      if (WarpMeets(tile)) use(tile);
+      if (is_last) return;
+      AwaitTiles();
+    }
+  }
+
+  __device__ __forceinline__ Scores Dots(const typename Math::Own& own,
+                                         const Element* other) const {
+    return Math::Dots(own, other, job_.head_size);
+  }
+
+  __device__ __forceinline__ void AddRows(const Scores& weights, const Element* other,
+                                          Sums& sums) const {
+    Math::AddRows(weights, other, job_.head_size, first_output_, sums);
+  }
+
+  // Stores each of this lane's rows of `sums` in `to`, multiplied by factor_of(row).
+  template <typename Factor>
+  __device__ __forceinline__ void Store(const Sums& sums, const Rows& to, Factor factor_of) const {
+    const int first = first_output_ + Sums::ColumnOf(0);
+    const int64_t column = int64_t{Opaque(head_)} * job_.head_size + first;
+#pragma unroll
+    for (int row = 0; row < Sums::kLaneRows; ++row) {
+      const int64_t token = TokenOf(row);
+      if (token < 0) continue;
+#pragma unroll
+      for (int i = 0; i < Sums::kLaneColumns; i += 2) {
+        const int at = Sums::StepOf(i);
+        Math::StorePair(to, token, column + at, job_.head_size - first - at,
+                        sums(row, i) * factor_of(row), sums(row, i + 1) * factor_of(row));
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void FindTiles() {
+    end_ = length_.Of(kOther);
+    // The loop over plain tiles also fills the next tile unchecked, so that must be whole too.
+    plain_end_ = end_ - 2 * kOthers + 1;
+    if (!job_.causal || is_empty()) return;
+    if constexpr (kOwn == Side::kQueries) {
+      end_ = Least(end_, PositionOf(first_ + rows() - 1) + 1);
+      plain_end_ = Least(plain_end_, PositionOf(first_) + 1 - kOthers);
+    } else {
+      begin_ = FirstQueryFrom(first_);
+      plain_begin_ = FirstQueryFrom(first_ + rows() - 1);
+    }
+  }
+
   __device__ __forceinline__ int FirstQueryFrom(int position) const {
+    if (job_.positions == nullptr) return Least(position, length_.query);
     int begin = 0;
     for (int end = length_.query; begin < end;) {
       const int middle = begin + (end - begin) / 2;
@@ -290,13 +264,104 @@ class AttentionBlock {
     return begin;
   }
 
-  __device__ __forceinline__ int DistanceOf(const TileBuffer& buffer, int half, int column) const {
-    const auto [query, key] = PairOf(first_ + OwnRow(half), buffer.first + column);
-    return key - PositionOf(query);
+  __device__ __forceinline__ int first_of_warp() const { return first_ + Warp() * Math::kWarpRows; }
+  __device__ __forceinline__ int first_query_head() const {
+    return kOwn == Side::kQueries ? head_ : head_ * job_.group;
   }
 
-  __device__ __forceinline__ int64_t MiddleOfBias(int64_t row) const {
-    return row * (2 * job_.reach + 1) + job_.reach;
+  // Uses the tiles from row `first` to plain_end_, of which there must be one, and advances
+  // `buffer` and `first` to the tile after them.
+  template <typename Use>
+  __device__ __forceinline__ void UsePlainTiles(int& buffer, int& first, int head, Use use) const {
+    typename Math::Reader a(RowsOfA(first + kOthers, head));
+    typename Math::Reader b(RowsOfB(first + kOthers, head));
+    const float* softmax =
+        kOther == Side::kQueries ? SoftmaxSource(first + kOthers, head) : nullptr;
+#pragma unroll 1
+    do {
+      const auto next = TileIn<true>(OtherBuffer(buffer), first + kOthers, head);
+      a.template Fill<true>(next.a, kOthers);
+      b.template Fill<true>(next.b, kOthers);
+      if constexpr (kOther == Side::kQueries) {
+        FillSoftmaxes(next.softmaxes, softmax, true);
+        softmax += int64_t{kOthers} * job_.heads;
+      }
+      use(TileIn<true>(buffer, first, head));
+      buffer = OtherBuffer(buffer);
+      first += kOthers;
+      AwaitTiles();
+    } while (first < plain_end_);
+  }
+
+  // Returns false if this warp has nothing to do in `tile`.
+  __device__ __forceinline__ bool WarpMeets(const Tile<Math, false>& tile) const {
+    const int first_key = PairOf(tile.first_own, tile.first).key;
+    const int end_query = PairOf(tile.first_own + Math::kWarpRows, tile.first + kOthers).query;
+    return tile.first_own < length_.Of(kOwn) &&
+           (!job_.causal || first_key <= PositionOf(end_query - 1));
+  }
+
+  __device__ __forceinline__ int OtherBuffer(int buffer) const {
+    return TileMemory<Math>::BufferBytes(job_.head_size) - buffer;
+  }
+
+  __device__ __forceinline__ int64_t TokenAt(Side side, int row) const {
+    return row < length_.Of(side) ? start_.Of(side) + row : -1;
+  }
+
+  template <bool kIsPlain>
+  __device__ __forceinline__ Tile<Math, kIsPlain> TileIn(int buffer, int first, int head) const {
+    const int size = kOthers * Math::Stride(job_.head_size);
+    auto* const a = reinterpret_cast<Element*>(Shared<std::byte>() + buffer);
+    auto* const softmaxes = reinterpret_cast<Softmax*>(a + 2 * size);
+    return {first,
+            first_of_warp(),
+            head,
+            a,
+            a + size,
+            softmaxes,
+            reinterpret_cast<typename Math::KeptWord*>(softmaxes + kOthers)};
+  }
+
+  // Starts to fill `tile`, and draws its dropout mask meanwhile.
+  __device__ __forceinline__ void Fill(const Tile<Math, false>& tile) const {
+    Math::Fill(tile.a, kOthers, RowsOfA(tile.first, tile.query_head));
+    Math::Fill(tile.b, kOthers, RowsOfB(tile.first, tile.query_head));
+    if constexpr (kOther == Side::kQueries) {
+      const bool is_read = static_cast<int>(threadIdx.x / 2) < length_.query - tile.first;
+      FillSoftmaxes(tile.softmaxes,
+                    is_read ? SoftmaxSource(tile.first, tile.query_head) : job_.log_sums, is_read);
+    }
+    if (job_.drop.drops()) DrawDropout(tile.first, tile.query_head, tile.kept);
+  }
+
+  // Returns the float that this thread copies for the tile of queries that starts at row `first`.
+  // Two threads share each Softmax.
+  __device__ __forceinline__ const float* SoftmaxSource(int first, int head) const {
+    static_assert(2 * kOthers <= Math::kLeastWarps * kLanes);
+    const int64_t token = int64_t{start_.query} + first + threadIdx.x / 2 % kOthers;
+    return (threadIdx.x % 2 == 0 ? job_.log_sums : job_.mean_grads) + (token * job_.heads + head);
+  }
+
+  static __device__ __forceinline__ void FillSoftmaxes(Softmax* to, const float* from,
+                                                       bool is_read) {
+    if (threadIdx.x < 2 * kOthers) {
+      StartSharedCopy<4>(reinterpret_cast<float*>(to) + threadIdx.x, from, is_read);
+    }
+  }
+
+  __device__ __forceinline__ void DrawDropout(int first, int query_head,
+                                              typename Math::KeptWord* kept) const {
+    const SidePair origin = PairOf(first_, first);
+    const unsigned queries = PairOf(rows(), kOthers).query;
+    const unsigned words = rows() * kOthers / kKeysPerWord;
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < words; i += Math::Threads()) {
+      const int query = Least<int>(origin.query + i % queries, length_.query - 1);
+      const unsigned block = (origin.key + i / queries * kKeysPerWord) / 8;
+      kept[i] = static_cast<typename Math::KeptWord>(job_.drop.KeptBytes<kKeysPerWord / 8>(
+          start_.query + query, job_.first_head + query_head, block));
+    }
   }
 
   __device__ __forceinline__ Element* OwnTile(int index) const {
@@ -313,28 +378,29 @@ class AttentionBlock {
             side == Side::kKeys ? job_.key_mask : nullptr};
   }
 
+  // These return the sources of a Tile's `a` and `b`.
+  __device__ __forceinline__ HeadRows RowsOfA(int first, int query_head) const {
+    return kOther == Side::kKeys ? RowsOf(job_.k, first, key_head_, kOther)
+                                 : RowsOf(job_.q, first, query_head, kOther);
+  }
+  __device__ __forceinline__ HeadRows RowsOfB(int first, int query_head) const {
+    return kOther == Side::kKeys ? RowsOf(job_.v, first, key_head_, kOther)
+                                 : RowsOf(job_.dout, first, query_head, kOther);
+  }
+
   const AttentionJob& job_;
-  Pair start_;  // The sequence's first row among all queries and among all keys.
-  Pair length_;
-  int others_begin_;
+  SidePair start_;  // The sequence's first row among all queries and among all keys.
+  SidePair length_;
   int first_;  // The block's first row, counted from the start of the sequence.
   int head_;
-  int first_output_;
+  int key_head_;
+  int first_output_ = 0;
+  // The block meets the rows [begin_, end_) of the other side. If the job has plain tiles, then a
+  // tile that starts in [plain_begin_, plain_end_) is plain, and is not the last.
+  int begin_ = 0;
+  int end_ = 0;
+  int plain_begin_ = 0;
+  int plain_end_ = 0;
 };
-
-// Calls use(turn) for each of `turns`, while fill(turn + 1) loads the other buffer. The one barrier
-// ensures both that a buffer is full, and that all warps are done with the one before it.
-template <typename Fill, typename Use>
-__device__ __forceinline__ void Overlapped(int turns, Fill fill, Use use) {
-  if (turns > 0) fill(0);
-  // The loop runs even with no turns, since the copies into the block's own tiles must end before
-  // the block does.
-  for (int turn = 0; turn == 0 || turn < turns; ++turn) {
-    AwaitSharedCopies();
-    __syncthreads();
-    if (turn + 1 < turns) fill(turn + 1);
-    if (turn < turns) use(turn);
-  }
-}
 
 }  // namespace shardkeep::cuda

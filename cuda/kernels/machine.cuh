@@ -33,16 +33,44 @@ __device__ __forceinline__ uint32_t PackBf16(float low, float high) {
   return pair;
 }
 
+// These return their argument, with no instruction, but hide from the compiler how it was computed.
+// Sums with it then stay as they are written, and are not rearranged into many invariants of a
+// loop, each of which takes a register.
+__device__ __forceinline__ int Opaque(int x) {
+  asm("" : "+r"(x));
+  return x;
+}
+template <typename T>
+__device__ __forceinline__ const T* Opaque(const T* x) {
+  asm("" : "+l"(x));
+  return x;
+}
+
+// Returns 2^x in one instruction. It differs from exp2f only in that a result below 2^-126 is 0.
+__device__ __forceinline__ float Exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 __device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-// Starts an asynchronous copy of 16 bytes from `global` to `shared`. If `is_read` is false, it
-// writes zeros instead.
+// Starts an asynchronous copy of kBytes, which is 4 or 16, from `global` to `shared`. If `is_read`
+// is false, it writes zeros instead.
+template <int kBytes>
 __device__ __forceinline__ void StartSharedCopy(void* shared, const void* global, bool is_read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
-               "l"(__cvta_generic_to_global(global)), "r"(is_read ? 16 : 0)
-               : "memory");
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+                 "l"(__cvta_generic_to_global(global)), "r"(is_read ? 16 : 0)
+                 : "memory");
+  } else {
+    static_assert(kBytes == 4);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(shared)),
+                 "l"(__cvta_generic_to_global(global)), "r"(is_read ? 4 : 0)
+                 : "memory");
+  }
 }
 
 // Waits for the copies that this thread has started with StartSharedCopy.

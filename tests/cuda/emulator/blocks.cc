@@ -32,11 +32,17 @@ constexpr size_t kStackBytes = 256 << 10;
 constexpr int kSharing = -1;
 constexpr int kEnded = -2;
 
+struct SharedCopy {
+  void* to;
+  const void* from;
+  int size_bytes;
+};
+
 struct Thread {
   boost::context::fiber self;
   boost::context::fiber scheduler;
   int state = kEnded;
-  std::vector<std::pair<void*, const void*>> copies;
+  std::vector<SharedCopy> copies;
 };
 
 struct Processor {
@@ -158,19 +164,20 @@ void Barrier(int wait) {
   if (!IsSkipped(wait)) Stop(wait);
 }
 
-void StartCopyOf16(void* shared, const void* global) {
-  if (!IsInBlockMemory(shared, 16) || reinterpret_cast<uintptr_t>(global) % 16 != 0) {
+void StartCopy(void* shared, const void* global, int size_bytes) {
+  if (!IsInBlockMemory(shared, size_bytes) ||
+      reinterpret_cast<uintptr_t>(global) % size_bytes != 0) {
     Trap("a copy to shared memory is not aligned, or not inside it");
   }
-  std::memset(shared, 0xff, 16);  // The copy may land at any time.
-  TheProcessor().threads[threadIdx.x].copies.emplace_back(shared, global);
+  std::memset(shared, 0xff, size_bytes);  // The copy may land at any time.
+  TheProcessor().threads[threadIdx.x].copies.push_back({shared, global, size_bytes});
 }
 
 void AwaitCopies(int wait) {
   auto& copies = TheProcessor().threads[threadIdx.x].copies;
   if (IsSkipped(wait)) return;
-  for (const auto& [to, from] : copies) {
-    from != nullptr ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
+  for (const auto& [to, from, size_bytes] : copies) {
+    from != nullptr ? std::memcpy(to, from, size_bytes) : std::memset(to, 0, size_bytes);
   }
   copies.clear();
 }

@@ -31,8 +31,8 @@ bool IsInBlockMemory(const void* data, int64_t size_bytes);
 
 void Barrier(int wait);
 
-// Starts a copy of 16 bytes to `shared`, which happens only when the thread calls AwaitCopies.
-void StartCopyOf16(void* shared, const void* global);
+// Starts a copy to `shared`, which happens only when the thread calls AwaitCopies.
+void StartCopy(void* shared, const void* global, int size_bytes);
 void AwaitCopies(int wait);
 
 // A value for ShareWithWarp. All 32 lanes give one, and each gets the values of all lanes, which

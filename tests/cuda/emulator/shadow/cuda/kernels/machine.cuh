@@ -37,6 +37,11 @@ inline float __fsqrt_rn(float x) { return sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __expf(float x) { return exp2f(x * 1.44269504F); }
 
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) << (shift & 31) >> 32);
+}
+
 template <typename T>
 void __stwb(T* to, T value) {
   *to = value;
@@ -76,8 +81,16 @@ inline uint32_t PackBf16(float low, float high) {
   return round(high) << 16 | round(low);
 }
 
-inline void StartSharedCopy(void* shared, const void* global, bool is_read) {
-  emulator::StartCopyOf16(shared, is_read ? global : nullptr);
+template <typename T>
+T Opaque(T x) {
+  return x;
+}
+
+inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+template <int kBytes>
+void StartSharedCopy(void* shared, const void* global, bool is_read) {
+  emulator::StartCopy(shared, is_read ? global : nullptr, kBytes);
 }
 
 template <bool kTransposed>
