@@ -1,9 +1,13 @@
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 
 #include <gtest/gtest.h>
 
+#include "tests/cuda/gpus.h"
 #include "tests/train/ops/comparison.h"
+#include "train/device/bf16.h"
 
 namespace shardkeep::train {
 namespace {
@@ -18,8 +22,9 @@ struct Case {
   float rate = 0;
   float scale = 0.7F;
   std::vector<int32_t> key_lengths;  // Empty if the keys have the queries' lengths.
-  int32_t leap = 0;   // The positions that each half of a sequence's queries skips first.
-  int64_t reach = 0;  // The largest distance that the bias tells apart.
+  int32_t leap = 0;            // The positions that each half of a sequence's queries skips first.
+  int64_t reach = 0;           // The largest distance that the bias tells apart.
+  bool ends_with_nan = false;  // If true, the last query and the last key are NaN throughout.
 };
 
 constexpr int64_t kFirstHead = 3;
@@ -54,7 +59,13 @@ class AttentionCheck {
       visible_[row] = 0;
       keys(row, 0) = values(row, 0) = NAN;
     }
-    q_ = bench.Random(tokens, test.heads * test.head_size);
+    Table queries = bench.Draw(tokens, test.heads * test.head_size);
+    if (test.ends_with_nan) {
+      for (Table* x : {&queries, &keys, &values}) {
+        std::fill(x->values.end() - x->columns, x->values.end(), NAN);
+      }
+    }
+    q_ = bench.Place(queries);
     k_ = bench.Place(keys);
     v_ = bench.Place(values);
     dout_ = bench.Random(tokens, q_.columns);
@@ -188,6 +199,20 @@ void Check(const std::vector<Case>& tests) {
   });
 }
 
+// Checks cases that are long enough for the tiles of a GPU's tensor cores, in BF16 alone. A block
+// there owns 128 or 64 rows, and meets 64 or 32 at a time. A tile is plain if it needs no mask,
+// bias or dropout, and a loop of its own takes the plain tiles that a whole tile follows.
+void CheckLong(const std::vector<Case>& tests) {
+  OnEveryDevice([&](Bench& bench) {
+    if (bench.dtype() != DType::kBF16) return;
+    if (testing::TestsCuda() && bench.layout() != Bench::Layout::kAligned) return;
+    for (size_t i = 0; i < tests.size(); ++i) {
+      SCOPED_TRACE(i);
+      AttentionCheck(bench, tests[i]).Run();
+    }
+  });
+}
+
 TEST(AttentionTest, MatchesForSequencesOfAnyLength) {
   Check({{.lengths = {}},
          {.lengths = {1}, .head_size = 1},
@@ -259,6 +284,63 @@ TEST(AttentionTest, ScoresBeyondTheRangeOfExpDoNotOverflow) {
   Check({{.lengths = {110}, .heads = 1, .kv_heads = 1, .scale = 60}});
 }
 
+TEST(AttentionTest, PlainTilesMeetTheDiagonalAndTheEnd) {
+  CheckLong({{.lengths = {3, 230}, .kv_heads = 1, .head_size = 64, .scale = 0.125F},
+             {.lengths = {192}, .heads = 1, .kv_heads = 1, .head_size = 128, .scale = 0.1F},
+             {.lengths = {96}, .head_size = 24, .causal = false, .key_lengths = {192}}});
+}
+
+TEST(AttentionTest, TileWithOneUnseenKeyIsNotPlain) {
+  // The queries 0 and 64 have the positions 62 and 126, each one short of the end of a tile.
+  CheckLong({{.lengths = {130}, .heads = 1, .kv_heads = 1, .key_lengths = {254}, .leap = 62}});
+}
+
+TEST(AttentionTest, TileThatLacksOneRowReadsNothingOfTheNextSequence) {
+  CheckLong({{.lengths = {95, 1},
+              .heads = 1,
+              .kv_heads = 1,
+              .causal = false,
+              .key_lengths = {191, 1},
+              .ends_with_nan = true},
+             {.lengths = {95, 1},
+              .heads = 1,
+              .kv_heads = 1,
+              .head_size = 72,
+              .causal = false,
+              .scale = 0.1F,
+              .ends_with_nan = true}});
+}
+
+TEST(AttentionTest, MaskBiasAndDropoutEachReachTheInnerTiles) {
+  const Case plain = {
+      .lengths = {70}, .heads = 1, .kv_heads = 1, .causal = false, .key_lengths = {135}};
+  std::vector<Case> tests(3, plain);
+  tests[0].masked_keys = 70;
+  tests[1].reach = 40;
+  tests[2].rate = 0.3F;
+  tests.push_back({.lengths = {140},
+                   .heads = 1,
+                   .kv_heads = 1,
+                   .head_size = 96,
+                   .masked_keys = 33,
+                   .rate = 0.2F,
+                   .scale = 0.1F,
+                   .reach = 50});
+  CheckLong(tests);
+}
+
+TEST(AttentionTest, ScaleMayBeLargeZeroOrNegative) {
+  for (const float scale : {60.0F, 0.0F, -0.7F}) {
+    SCOPED_TRACE(scale);
+    CheckLong({{.lengths = {70},
+                .heads = 1,
+                .kv_heads = 1,
+                .causal = false,
+                .scale = scale,
+                .key_lengths = {131}}});
+  }
+}
+
 TEST(AttentionTest, NanInAKeyReachesTheQueriesThatSeeIt) {
   OnEveryDevice([](Bench& bench) {
     const Operand ones = bench.Place({3, 1, {1, 1, 1}});
@@ -276,6 +358,53 @@ TEST(AttentionTest, NanInAKeyReachesTheQueriesThatSeeIt) {
     bench.Expect("out", out, {3, 1, {1, NAN, NAN}});
     bench.Expect("dv", dv, {3, 1, {NAN, NAN, NAN}});
   });
+}
+
+using EmulatorAttentionTest = testing::EmulatorTest;
+
+// Returns the bits of all operands and results of attention over rows that are `stride` elements
+// apart. The emulator's kernels can use any memory of the host, and only these rows take up pages.
+std::vector<uint16_t> AttendWithStride(int64_t stride) {
+  constexpr int32_t kTokens = 200;
+  constexpr int64_t kHead = 8;
+  constexpr int64_t kColumns = 8 * kHead;
+  const size_t size_bytes = kTokens * stride * sizeof(uint16_t);
+  void* const memory = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) {
+    ADD_FAILURE() << "mmap has refused " << size_bytes << " bytes";
+    return {};
+  }
+  madvise(memory, size_bytes, MADV_NOHUGEPAGE);
+  const auto row_at = [&](int64_t row) { return static_cast<uint16_t*>(memory) + row * stride; };
+  const auto part = [&](int64_t i) {
+    return Matrix::Dense(memory, DType::kBF16, kTokens, stride).Columns(i * kHead, kHead);
+  };
+  const auto device = testing::OpenGpu();
+  Bench bench(*device, DType::kBF16);
+  for (int64_t row = 0; row < kTokens; ++row) {
+    std::ranges::transform(bench.Draw(1, kColumns).values, row_at(row),
+                           [](double x) { return RoundToBf16(static_cast<float>(x)); });
+  }
+  const Attention attention = {.q = part(0),
+                               .k = part(1),
+                               .v = part(2),
+                               .head_size = kHead,
+                               .offsets = bench.Vector<int32_t>(DType::kI32, {0, kTokens}),
+                               .max_length = kTokens,
+                               .log_sums = bench.DenseOutput(kTokens, 1)};
+  bench.ops().Attend(attention, part(3));
+  bench.ops().AttendBackward(attention, part(3), part(4), part(5), part(6), part(7));
+  bench.Fetch(attention.log_sums);  // This waits for the kernels.
+  std::vector<uint16_t> bits;
+  for (int64_t row = 0; row < kTokens; ++row)
+    bits.insert(bits.end(), row_at(row), row_at(row) + kColumns);
+  munmap(memory, size_bytes);
+  return bits;
+}
+
+TEST_F(EmulatorAttentionTest, RowsBeyondFourBillionElementsGiveTheSameBits) {
+  EXPECT_TRUE(AttendWithStride(int64_t{1} << 25) == AttendWithStride(64));
 }
 
 }  // namespace
