@@ -53,6 +53,7 @@ add_library(shardkeep_train
   optim/distributed_adam.cc
   optim/gradient_buckets.cc
   optim/schedule.cc
+  optim/weight_gathers.cc
   strategy/fit.cc
   strategy/pipeline_schedule.cc
   strategy/strategy.cc

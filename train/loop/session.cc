@@ -123,6 +123,7 @@ void Session::Restore(const StateDict& loaded) {
 StateDict Session::State() const {
   StateDict state = Tensors(true);
   DescribeUntrained(architecture_->schema(), state);
+  // This wait follows the weights' all-gathers, so it throws if one of them has failed.
   state.SetObject(std::string(kAdamStepObject), optimizer_.ReadStepCount());
   state.SetObject(kStepObject, step_);
   state.SetObject(kLoaderObject, loader_.State());

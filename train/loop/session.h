@@ -36,7 +36,8 @@ class Session {
   StateDict Request(const Source& source, bool resumes) const;
   void Restore(const StateDict& loaded);
 
-  // Returns the state to save. This call makes the host wait for the device.
+  // Returns the state to save. This call makes the host wait for the device, and for the weights of
+  // the last update. All ranks must call this together.
   StateDict State() const;
 
   int64_t step() const { return step_; }

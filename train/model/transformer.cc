@@ -66,7 +66,7 @@ class TransformerModel final : public Model {
   }
 
   Buffer Forward(int chunk, const Batch& batch, const Pass& pass, Buffer x,
-                 std::unique_ptr<Tape>& tape) override {
+                 std::unique_ptr<Tape>& tape, const BeforeUse& before_use) override {
     const auto& uploaded = static_cast<const Uploaded&>(batch);
     const std::vector<PlacedLayer>& chunk_layers = chunks_[chunk];
     auto kept = std::make_unique<ChunkTape>();
@@ -74,6 +74,7 @@ class TransformerModel final : public Model {
     if (chunk_layers.front().takes_joined()) kept->encoded = SplitOff(uploaded.source, x);
     for (const PlacedLayer& placed : chunk_layers) {
       if (placed.side == Side::kDecoder && placed.embeds) kept->encoded = std::exchange(x, {});
+      before_use(placed.own);
       Layer::Saved saved;
       x = placed.layer->Forward(
           {pass, uploaded.Of(placed), uploaded.source, kept->encoded, no_grad}, std::move(x),

@@ -66,11 +66,9 @@ void DistributedAdam::AddSquares(const Matrix& squares) {
 
 void DistributedAdam::Step(float lr, const Matrix& squares, const Matrix& divisor) {
   Ops& ops = device_.ops();
-  Collectives& ranks = *buckets_.groups().distributed;
   auto* const scalars = static_cast<AdamScalars*>(scalars_.data);
   ops.PrepareAdam(options_, squares, divisor, scalars);
-  Collectives::Ticket last = 0;
-  for (size_t i = 0; i < shards_.size(); ++i) {
+  buckets_.gathers().Update([&](size_t i) {
     const GradientBuckets::Bucket& bucket = buckets_.buckets()[i];
     const Shard& shard = shards_[i];
     ops.Adam(options_, lr, scalars,
@@ -80,9 +78,7 @@ void DistributedAdam::Step(float lr, const Matrix& squares, const Matrix& diviso
               .exp_avg_sq = shard.exp_avg_sq,
               .master = shard.master,
               .weight_decay = shard.decay.view()});
-    last = ranks.AllGather(bucket.weight_shard, bucket.weights);
-  }
-  ranks.Await(last);
+  });
 }
 
 void DistributedAdam::SetStepCount(int64_t count) {

@@ -29,8 +29,9 @@ class DistributedAdam {
   // Over all ranks, each weight counts once.
   void AddSquares(const Matrix& squares);
 
-  // Updates the weights, and gathers them on all ranks. `squares` is the sum over all ranks of what
-  // AddSquares gave, and the gradients are divided by the F64 scalar `divisor`.
+  // Updates this rank's shards of the weights, and hands them to the buckets' WeightGathers.
+  // `squares` is the sum over all ranks of what AddSquares gave, and the gradients are divided by
+  // the F64 scalar `divisor`.
   void Step(float lr, const Matrix& squares, const Matrix& divisor);
 
   // Returns the AdamScalars of the last step, as bytes on the device.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <string>
+#include <utility>
 
 #include "train/optim/bucket_layout.h"
 
@@ -16,6 +17,11 @@ Matrix PartOf(const Matrix& vector, Range range) {
 Matrix Shaped(const Matrix& vector, const Dims& shape) {
   return Matrix::Dense(vector.data, vector.dtype, shape.size() == 1 ? 1 : shape.front(),
                        shape.back());
+}
+
+GatherTiming TimingOf(const BucketOptions& options, const DataParallelGroups& groups) {
+  if (!options.overlap) return GatherTiming::kWithinUpdate;
+  return groups.interleaves_with_others ? GatherTiming::kOneAhead : GatherTiming::kAllAhead;
 }
 
 }  // namespace
@@ -35,7 +41,10 @@ GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
     if (pool == pools_.end()) pool = pools_.insert(pool, {dtype, parameter->partial_over});
     pool->parameters.push_back(parameter);
   }
-  for (Pool& pool : pools_) Place(pool, options, memory);
+  std::vector<WeightGathers::Bucket> gathered;
+  for (Pool& pool : pools_) Place(pool, options, memory, gathered);
+  gathers_ = std::make_unique<WeightGathers>(std::move(gathered), parameters,
+                                             TimingOf(options, groups), *groups.distributed);
 
   // Groups may overlap, and their ranks meet the pools in different orders. Sorting the pools by
   // name gives all ranks one order.
@@ -46,7 +55,8 @@ GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
   }
 }
 
-void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& memory) {
+void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& memory,
+                            std::vector<WeightGathers::Bucket>& gathered) {
   const Collectives& ranks = *groups_.distributed;
   std::vector<int64_t> sizes;
   sizes.reserve(pool.parameters.size());
@@ -70,9 +80,11 @@ void GradientBuckets::Place(Pool& pool, const BucketOptions& options, Memory& me
     Bucket bucket{PartOf(pool.weights, range), PartOf(pool.grads, range),
                   PartOf(pool.weights, shard), PartOf(pool.grads, shard)};
     Reduction reduction;
+    gathered.push_back({bucket.weight_shard, bucket.weights});
     while (first < sizes.size() && layout.parameters[first].end <= range.begin) ++first;
     for (size_t i = first; i < sizes.size() && layout.parameters[i].begin < range.end; ++i) {
       ++reduction.parameters;
+      gathered.back().parameters.push_back(pool.parameters[i]);
       if (may_start_early) early_buckets_[pool.parameters[i]].push_back(buckets_.size());
       const int64_t start = layout.parameters[i].begin;
       const Range mine = Intersect(layout.parameters[i], shard);
@@ -134,6 +146,7 @@ void GradientBuckets::FinishReduction() {
 }
 
 void GradientBuckets::DescribeWeights(std::string_view prefix, StateDict& state) const {
+  gathers_->AwaitAll();
   for (const Pool& pool : pools_) {
     for (const Parameter* parameter : pool.parameters) {
       state.Add(Prefixed(parameter->sharding, std::string(prefix)), parameter->weight.dtype,

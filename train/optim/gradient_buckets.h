@@ -14,6 +14,7 @@
 #include "ckpt/model/state_dict.h"
 #include "train/device/memory.h"
 #include "train/optim/parameter.h"
+#include "train/optim/weight_gathers.h"
 
 namespace shardkeep::train {
 
@@ -22,6 +23,8 @@ namespace shardkeep::train {
 struct DataParallelGroups {
   Collectives* distributed = nullptr;
   Collectives* redundant = nullptr;
+  // Whether the forward pass makes calls in other groups before it has used all weights.
+  bool interleaves_with_others = false;
 };
 
 struct BucketOptions {
@@ -30,7 +33,9 @@ struct BucketOptions {
   bool with_grads = true;
   bool all_fp32_grads = false;
   int64_t bucket_bytes = 100 * kMiB;
-  bool overlap = true;  // If true, a bucket is reduced as soon as the backward pass has filled it.
+  // If true, a bucket is reduced as soon as the backward pass has filled it, and its new weights
+  // are gathered during the next forward pass.
+  bool overlap = true;
 };
 
 // Owns the memory of a rank's weights and gradients, and reduces the gradients over the
@@ -64,6 +69,9 @@ class GradientBuckets {
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   const DataParallelGroups& groups() const { return groups_; }
+  // Returns the all-gathers of the weights. After an update, whoever reads a bucket's or a
+  // parameter's weights must await them first.
+  WeightGathers& gathers() const { return *gathers_; }
 
   int64_t weight_bytes() const;
   int64_t grad_bytes() const;
@@ -75,7 +83,8 @@ class GradientBuckets {
   void MarkDone(const Parameter& parameter);
   void FinishReduction();
 
-  // Adds the weights to `state`, with `prefix` in front of each name.
+  // Adds the weights to `state`, with `prefix` in front of each name. It awaits their all-gathers,
+  // so a save or a load may use `state` until the next update. All ranks must call this together.
   void DescribeWeights(std::string_view prefix, StateDict& state) const;
 
   // Adds values that are laid out like this rank's shards, such as a moment, to `state`, with
@@ -102,7 +111,8 @@ class GradientBuckets {
     Collectives::Ticket ticket = 0;
   };
 
-  void Place(Pool& pool, const BucketOptions& options, Memory& memory);
+  void Place(Pool& pool, const BucketOptions& options, Memory& memory,
+             std::vector<WeightGathers::Bucket>& gathered);
   void StartReduction(size_t bucket);
 
   DataParallelGroups groups_;
@@ -114,6 +124,7 @@ class GradientBuckets {
   // The buckets that each parameter lies in, for the parameters whose reduction may start during
   // the backward pass.
   std::map<const Parameter*, std::vector<size_t>> early_buckets_;
+  std::unique_ptr<WeightGathers> gathers_;
 };
 
 }  // namespace shardkeep::train

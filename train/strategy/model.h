@@ -38,6 +38,7 @@ class Model {
   struct Tape {
     virtual ~Tape() = default;
   };
+  using BeforeUse = std::function<void(std::span<Parameter* const>)>;
   using OnDone = std::function<void(const Parameter&)>;
 
   virtual ~Model() = default;
@@ -56,9 +57,10 @@ class Model {
 
   // Runs the forward pass of this stage's `chunk`, and returns its output. The model's first chunk
   // gets no `input`, and its last returns the model's output. Sets `tape` if `pass.with_backward`
-  // is true.
+  // is true. Weights may still be arriving from other ranks, so it must pass each parameter to
+  // `before_use` before the first layer that reads it. Those of earlier chunks need no second call.
   virtual Buffer Forward(int chunk, const Batch& batch, const Pass& pass, Buffer input,
-                         std::unique_ptr<Tape>& tape) = 0;
+                         std::unique_ptr<Tape>& tape, const BeforeUse& before_use) = 0;
 
   // Adds two values to the F64 `totals`: this rank's share of the summed loss, and its share of the
   // count that the step's sum is to be divided by. If `pass.with_backward` is true, it also turns

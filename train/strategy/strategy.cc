@@ -14,7 +14,11 @@ DataParallelGroups ConnectReplicas(Topology& topology, int distributed_size) {
   constexpr Axis kReplicas = Axis::kCp | Axis::kDp;
   const int size = distributed_size > 0 ? distributed_size : topology.mesh().size(kReplicas);
   const int rank = topology.rank(kReplicas);
-  return {&topology.Subgroup(kReplicas, rank / size), &topology.Subgroup(kReplicas, rank % size)};
+  const Parallelism& sizes = topology.sizes();
+  // A stage with one chunk has used all its weights by the time that it first sends.
+  return {.distributed = &topology.Subgroup(kReplicas, rank / size),
+          .redundant = &topology.Subgroup(kReplicas, rank % size),
+          .interleaves_with_others = sizes.tp > 1 || sizes.cp > 1 || sizes.vpp > 1};
 }
 
 struct Transfer {
@@ -102,7 +106,9 @@ Buffer Strategy::Compute(const Unit& unit, Buffer input, InFlight& in_flight) {
     return grad;
   }
 
-  Buffer output = model_->Forward(unit.chunk, batch, pass_, std::move(input), tape);
+  Buffer output =
+      model_->Forward(unit.chunk, batch, pass_, std::move(input), tape,
+                      [&](std::span<Parameter* const> used) { buckets_.gathers().Await(used); });
   const Parallelism& sizes = topology_.sizes();
   if (unit.chunk + 1 < sizes.vpp || topology_.rank(Axis::kPp) + 1 < sizes.pp) return output;
   Notify(&Callback::OnOutput, unit.micro_batch, output);
