@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <map>
@@ -59,12 +60,16 @@ int ShareOfCores(const Group& group) {
 }
 
 // Returns the ordinal of this rank's GPU. Throws Error (kUnsupported) unless each rank can have a
-// GPU of its own. All ranks must call this together.
+// GPU. All ranks must call this together.
 int ChooseGpu(const Group& group) {
   const std::vector<std::string> lists = group.Collect([] {
     std::vector<std::pair<std::string, std::string>> gpus;
     for (const GpuInfo& gpu : LoadCudaPlugin().ListGpus()) gpus.emplace_back(gpu.id, gpu.problem);
     return Encode(gpus);
+  });
+  const std::vector<std::string> host_ids = group.Collect([] {
+    const char* const id = std::getenv("NCCL_HOSTID");
+    return std::string(id != nullptr ? id : "");
   });
   const std::vector<int> ordinals = group.OnRoot([&] {
     std::vector<std::vector<GpuInfo>> visible;
@@ -75,7 +80,7 @@ int ChooseGpu(const Group& group) {
       for (const auto& [id, problem] : gpus)
         visible.back().push_back({.id = id, .problem = problem});
     }
-    return AssignGpus(visible);
+    return AssignGpus(visible, host_ids);
   });
   return ordinals[group.rank()];
 }
@@ -102,14 +107,22 @@ std::optional<int> GpuFor(const std::string& kind, const Context& context) {
 
 }  // namespace
 
-std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible) {
-  std::set<std::string> taken;
+std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible,
+                            std::vector<std::string> host_ids) {
+  host_ids.resize(visible.size());
+  std::map<std::string, std::set<std::string>> users;  // The host ids on each GPU that is taken.
   std::vector<int> ordinals;
   for (const std::vector<GpuInfo>& gpus : visible) {
-    const auto free = std::ranges::find_if(
-        gpus, [&](const GpuInfo& gpu) { return gpu.problem.empty() && !taken.contains(gpu.id); });
+    const std::string& host_id = host_ids[ordinals.size()];
+    auto free = std::ranges::find_if(
+        gpus, [&](const GpuInfo& gpu) { return gpu.problem.empty() && !users.contains(gpu.id); });
+    if (free == gpus.end()) {
+      free = std::ranges::find_if(gpus, [&](const GpuInfo& gpu) {
+        return gpu.problem.empty() && !users.at(gpu.id).contains(host_id);
+      });
+    }
     if (free != gpus.end()) {
-      taken.insert(free->id);
+      users[free->id].insert(host_id);
       ordinals.push_back(static_cast<int>(free - gpus.begin()));
       continue;
     }

@@ -21,6 +21,10 @@ std::unique_ptr<Device> OpenDevice(const std::string& kind, bool tf32, const Con
 // Returns a GPU's ordinal for each rank, given the GPUs that each rank sees. A rank gets its first
 // usable GPU that no earlier rank has. That suits launchers that show a rank all GPUs of its host,
 // and those that show it one. Throws Error (kUnsupported) if no GPU is left for a rank.
-std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible);
+//
+// `host_ids` has each rank's NCCL_HOSTID, which may be empty or absent. NCCL takes ranks with
+// different ids for those of different hosts, so they share a GPU if no free one is left.
+std::vector<int> AssignGpus(const std::vector<std::vector<GpuInfo>>& visible,
+                            std::vector<std::string> host_ids = {});
 
 }  // namespace shardkeep::train
