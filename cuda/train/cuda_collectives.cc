@@ -1,6 +1,7 @@
 #include "cuda/train/cuda_collectives.h"
 
 #include <stdexcept>
+#include <utility>
 
 namespace shardkeep::cuda {
 namespace {
@@ -34,32 +35,33 @@ class NcclCollectives final : public train::Collectives {
   int size() const override { return size_; }
 
   Ticket AllReduce(const Matrix& x) override {
-    return Issue("an all-reduce", x, [&](ncclComm_t ranks, cudaStream_t stream) {
-      return ncclAllReduce(x.data, x.data, x.size(), SummedType(x), ncclSum, ranks, stream);
+    const ncclDataType_t type = SummedType(x);
+    return Issue("an all-reduce", x, [=](ncclComm_t ranks, cudaStream_t stream) {
+      return ncclAllReduce(x.data, x.data, x.size(), type, ncclSum, ranks, stream);
     });
   }
 
   Ticket ReduceScatter(const Matrix& whole, const Matrix& part) override {
-    return Issue("a reduce-scatter", part, [&](ncclComm_t ranks, cudaStream_t stream) {
-      return ncclReduceScatter(whole.data, part.data, part.size(), SummedType(part), ncclSum, ranks,
-                               stream);
+    const ncclDataType_t type = SummedType(part);
+    return Issue("a reduce-scatter", part, [=](ncclComm_t ranks, cudaStream_t stream) {
+      return ncclReduceScatter(whole.data, part.data, part.size(), type, ncclSum, ranks, stream);
     });
   }
 
   Ticket AllGather(const Matrix& part, const Matrix& whole) override {
-    return Issue("an all-gather", part, [&](ncclComm_t ranks, cudaStream_t stream) {
+    return Issue("an all-gather", part, [=](ncclComm_t ranks, cudaStream_t stream) {
       return ncclAllGather(part.data, whole.data, part.size_bytes(), ncclUint8, ranks, stream);
     });
   }
 
   Ticket Send(const Matrix& x, int to) override {
-    return Issue("a send", x, [&](ncclComm_t ranks, cudaStream_t stream) {
+    return Issue("a send", x, [=](ncclComm_t ranks, cudaStream_t stream) {
       return ncclSend(x.data, x.size_bytes(), ncclUint8, to, ranks, stream);
     });
   }
 
   Ticket Receive(const Matrix& x, int from) override {
-    return Issue("a receive", x, [&](ncclComm_t ranks, cudaStream_t stream) {
+    return Issue("a receive", x, [=](ncclComm_t ranks, cudaStream_t stream) {
       return ncclRecv(x.data, x.size_bytes(), ncclUint8, from, ranks, stream);
     });
   }
@@ -67,8 +69,8 @@ class NcclCollectives final : public train::Collectives {
   void Await(Ticket ticket) override { network_.Await(link_, ticket); }
 
  private:
-  Ticket Issue(const char* name, const Matrix& x, const Network::Call& call) {
-    if (x.size() > 0) last_ = network_.Issue(link_, name, call);
+  Ticket Issue(const char* name, const Matrix& x, Network::Call call) {
+    if (x.size() > 0) last_ = network_.Issue(link_, name, std::move(call));
     return last_;
   }
 

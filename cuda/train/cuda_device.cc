@@ -1,5 +1,6 @@
 #include "cuda/train/cuda_device.h"
 
+#include <functional>
 #include <optional>
 
 #include <fmt/core.h>
@@ -17,6 +18,7 @@ class CudaDevice final : public train::Device {
   CudaDevice(const CudaSettings& settings, const std::string& name)
       : description_(fmt::format("cuda:{}, {}", settings.ordinal, name)),
         nccl_for_one_rank_(settings.nccl_for_one_rank),
+        on_note_(settings.on_note),
         queue_(settings.ordinal, settings.small_grids),
         ring_(queue_),
         ops_(MakeCudaOps(queue_, ring_, settings)),
@@ -39,6 +41,8 @@ class CudaDevice final : public train::Device {
   }
 
   void Free(void* data, int64_t) override {
+    // The memory is kept for good if a call that hangs could still write to it.
+    if (network_ && network_->HasHungCall()) return;
     cudaSetDevice(queue_.ordinal());
     cudaFree(data);
   }
@@ -64,13 +68,14 @@ class CudaDevice final : public train::Device {
 
   std::unique_ptr<train::Collectives> Connect(Communicator& group, Timeout timeout) override {
     if (group.size() == 1 && !nccl_for_one_rank_) return ConnectAlone(*ops_);
-    if (!network_) network_.emplace(queue_);
+    if (!network_) network_.emplace(queue_, on_note_);
     return ConnectNccl(*network_, group, timeout);
   }
 
  private:
   std::string description_;
   bool nccl_for_one_rank_;
+  std::function<void(const Note&)> on_note_;
   Queue queue_;
   HostRing ring_;
   std::unique_ptr<train::Ops> ops_;

@@ -12,6 +12,7 @@
 #include "ckpt/dist/deadline.h"
 #include "ckpt/dist/signal_shield.h"
 #include "cuda/runtime/check.h"
+#include "cuda/train/nccl_settings.h"
 
 namespace shardkeep::cuda {
 namespace {
@@ -44,9 +45,35 @@ ncclUniqueId ShareId(Communicator& group, Timeout timeout) {
   return id;
 }
 
+// Ends the process. The training thread is or will be stuck in the driver, so no exception could
+// reach the program.
+[[noreturn]] void EndProcess(const Error& failure) {
+  fmt::print(stderr, "shardkeep: error: {} NCCL cannot be aborted, so the process ends.\n",
+             failure.what());
+  std::_Exit(2);
+}
+
 }  // namespace
 
-Network::Network(const Queue& compute) : compute_(compute) {
+// Owns a communicator, and aborts it unless it has been destroyed. A link shares its handle with
+// the call that is running, so the abort comes after that call has returned.
+struct Network::Handle {
+  explicit Handle(int its_ordinal) : ordinal(its_ordinal) {}
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    if (ranks == nullptr) return;
+    cudaSetDevice(ordinal);  // A new thread's device is GPU 0, where NCCL would create a context.
+    ncclCommAbort(ranks);
+  }
+
+  int ordinal;
+  ncclComm_t ranks = nullptr;
+};
+
+Network::Network(const Queue& compute, std::function<void(const Note&)> on_note)
+    : compute_(compute), on_note_(std::move(on_note)), calls_(compute.ordinal()) {
+  SetNcclDefaults();
   UseDevice(compute.ordinal());
   compute_place_ = NewEvent();
   const SignalShield shield;
@@ -69,14 +96,26 @@ Network::Link& Network::Join(Communicator& group, Timeout timeout) {
   Stream stream = NewStream(Priority::kUrgent);
   std::unique_lock lock(mutex_);
   Link& link = links_.emplace_back();
+  link.handle_ = std::make_shared<Handle>(compute_.ordinal());
   link.timeout_ = timeout > std::chrono::years(1) ? kTimeoutInsteadOfNone : timeout;
   link.stream_ = std::move(stream);
   lock.unlock();
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  Complete(link, "its start", [&] {
-    return ncclCommInitRankConfig(&link.ranks_, group.size(), id, group.rank(), &config);
+  Complete(link, "its start", [id, size = group.size(), rank = group.rank()](ncclComm_t& ranks) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    return ncclCommInitRankConfig(&ranks, size, id, rank, &config);
   });
+  if (&link == &links_.front()) {
+    const NcclSettings settings = ReadNcclSettings();
+    orders_launches_ = settings.orders_launches;
+    for (const Note& note : settings.notes) {
+      if (on_note_ && group.rank() == 0) on_note_(note);
+    }
+  }
+  lock.lock();
+  if (failure_) throw Error(*failure_);
+  if (!orders_launches_) link.stream_ = links_.front().stream_;
+  link.is_open_ = true;
   return link;
 }
 
@@ -85,9 +124,14 @@ void Network::Leave(Link& link) noexcept {
     if (std::uncaught_exceptions() == 0) {
       UseDevice(compute_.ordinal());
       Check(cudaStreamSynchronize(link.stream_.get()), "finishing the last collectives");
-      Complete(link, "its end", [&] { return ncclCommFinalize(link.ranks_); });
-      const std::lock_guard lock(mutex_);
-      if (link.ranks_ != nullptr) ncclCommDestroy(std::exchange(link.ranks_, nullptr));
+      {
+        const std::lock_guard lock(mutex_);
+        link.is_open_ = false;
+      }
+      Complete(link, "its end", [](ncclComm_t& ranks) {
+        const ncclResult_t result = ncclCommFinalize(ranks);
+        return result == ncclSuccess ? ncclCommDestroy(std::exchange(ranks, nullptr)) : result;
+      });
       return;
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the job is over either way.
@@ -98,22 +142,24 @@ void Network::Leave(Link& link) noexcept {
 
 // CUDA calls that queue work are made without the mutex, since they block while a stuck stream has
 // no more room.
-Network::Ticket Network::Issue(Link& link, const char* name, const Call& call) {
+Network::Ticket Network::Issue(Link& link, const char* name, Call call) {
   cudaStream_t stream = link.stream_.get();
   Check(cudaEventRecord(compute_place_.get(), compute_.stream()), "marking the stream");
   Check(cudaStreamWaitEvent(stream, compute_place_.get(), 0), "ordering streams");
-  Event end;
-  Complete(link, name, [&] {
-    Retire(link);
-    if (!spare_events_.empty()) {
-      end = std::move(spare_events_.back());
-      spare_events_.pop_back();
-    }
-    return call(link.ranks_, stream);
+  Complete(link, name, [call = std::move(call), owned = link.stream_](ncclComm_t& ranks) {
+    return call(ranks, owned.get());
   });
+  std::unique_lock lock(mutex_);
+  Retire(link);
+  Event end;
+  if (!spare_events_.empty()) {
+    end = std::move(spare_events_.back());
+    spare_events_.pop_back();
+  }
+  lock.unlock();
   if (!end) end = NewEvent();
   Check(cudaEventRecord(end.get(), stream), "marking the stream");
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   link.issued_.push_back({name, std::move(end)});
   return link.retired_ + std::ssize(link.issued_);
 }
@@ -137,27 +183,35 @@ void Network::ThrowIfFailed() {
   if (failure_) throw Error(*failure_);
 }
 
-// Makes `call`, and polls until it is no longer ncclInProgress. Until then its kernel may not be on
-// the stream yet.
-void Network::Complete(Link& link, const char* name, const std::function<ncclResult_t()>& call) {
-  constexpr int kPollsBeforeSleeping = 1000;
+// Makes `call` on the link's communicator, and waits until it returns, the link's time-out passes
+// or the watchdog finds a failure.
+void Network::Complete(Link& link, const char* name,
+                       std::function<ncclResult_t(ncclComm_t&)> call) {
   const Deadline deadline(link.timeout_);
   std::unique_lock lock(mutex_);
   if (failure_) throw Error(*failure_);
-  ncclResult_t state = call();
-  for (int64_t polls = 0; state == ncclInProgress; ++polls) {
+  called_ = &link;
+  // The call lets go of the handle before it counts as returned.
+  std::future<ncclResult_t> result =
+      calls_.Start([call = std::move(call), handle = link.handle_]() mutable {
+        return call(std::exchange(handle, nullptr)->ranks);
+      });
+  for (bool has_returned = false; !has_returned;) {
     lock.unlock();
-    if (polls < kPollsBeforeSleeping) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
+    has_returned = result.wait_for(kWatchInterval) == std::future_status::ready;
     lock.lock();
+    if (!has_returned && deadline.passed()) AbortForTimeout(name, deadline);
     if (failure_) throw Error(*failure_);
-    state = StateOf(link.ranks_);
-    if (state == ncclInProgress && deadline.passed()) AbortForTimeout(name, deadline);
   }
-  if (state != ncclSuccess) AbortFor(state, link, name);
+  called_ = nullptr;
+  const ncclResult_t state = result.get();
+  if (state == ncclInProgress) {
+    AbortAll(
+        "NCCL_COMM_BLOCKING=0 has made NCCL's calls non-blocking, but training needs blocking "
+        "ones. Set NCCL_COMM_BLOCKING=1.");
+  } else if (state != ncclSuccess) {
+    AbortFor(state, name);
+  }
   if (failure_) throw Error(*failure_);
 }
 
@@ -170,10 +224,9 @@ void Network::Watch() {
 }
 
 void Network::Inspect(Link& link) {
-  if (link.ranks_ == nullptr) return;
-  if (const ncclResult_t state = StateOf(link.ranks_);
-      state != ncclSuccess && state != ncclInProgress) {
-    AbortFor(state, link, link.issued_.empty() ? "a call" : link.issued_.front().name);
+  if (!link.is_open_) return;
+  if (const ncclResult_t state = StateOf(link.handle_->ranks); state != ncclSuccess) {
+    AbortFor(state, link.issued_.empty() ? "a call" : link.issued_.front().name);
     return;
   }
   try {
@@ -196,8 +249,8 @@ void Network::Retire(Link& link) {
   }
 }
 
-void Network::AbortFor(ncclResult_t result, const Link& link, const char* name) {
-  const std::string detail = ncclGetLastError(link.ranks_);
+void Network::AbortFor(ncclResult_t result, const char* name) {
+  const std::string detail = ncclGetLastError(nullptr);
   AbortAll(fmt::format(
       "NCCL failed in {} on GPU {}: {}{}{}. Look for an error of another rank; "
       "NCCL_DEBUG=WARN prints more. Train again to resume from the last save.",
@@ -214,21 +267,27 @@ void Network::AbortForTimeout(const char* name, const Deadline& deadline) {
 // The communicators are aborted in parallel, since an abort waits for its communicator's kernels,
 // which may be queued behind another's.
 void Network::AbortAll(const std::string& message) {
-  if (!failure_) failure_.emplace(ErrorKind::kDevice, message);
-  std::vector<std::future<ncclResult_t>> aborts;
+  if (failure_) return;
+  failure_.emplace(ErrorKind::kDevice, message);
+  const SignalShield shield;
+  std::vector<std::future<void>> aborts;
   for (Link& link : links_) {
-    if (link.ranks_ == nullptr) continue;
-    aborts.push_back(
-        std::async(std::launch::async, ncclCommAbort, std::exchange(link.ranks_, nullptr)));
+    link.is_open_ = false;
+    aborts.push_back(std::async(std::launch::async,
+                                [handle = std::move(link.handle_)]() mutable { handle.reset(); }));
   }
   const Deadline deadline(kLongestAbort);
-  for (const std::future<ncclResult_t>& abort : aborts) {
-    if (abort.wait_until(deadline.end()) == std::future_status::ready) continue;
-    // The process must end here. The caller's thread is stuck in the driver, so no exception could
-    // reach it.
-    fmt::print(stderr, "shardkeep: error: {} NCCL cannot be aborted, so the process ends.\n",
-               failure_->what());
-    std::_Exit(2);
+  for (const std::future<void>& abort : aborts) {
+    if (abort.wait_until(deadline.end()) != std::future_status::ready) EndProcess(*failure_);
+  }
+
+  // A communicator that is inside a call has not been aborted, and freeing any memory would wait
+  // for its kernels.
+  if (called_ == nullptr || called_->issued_.empty()) return;
+  const Deadline patience = deadline.Within(called_->timeout_);
+  while (cudaEventQuery(called_->issued_.back().end.get()) == cudaErrorNotReady) {
+    if (patience.passed()) EndProcess(*failure_);
+    std::this_thread::sleep_for(kWatchInterval);
   }
 }
 
