@@ -7,10 +7,12 @@ set(host_sources
   runtime/queue.cc
   train/attention_trial.cc
   train/blas.cc
+  train/call_thread.cc
   train/cuda_collectives.cc
   train/cuda_device.cc
   train/cuda_ops.cc
   train/host_ring.cc
+  train/nccl_settings.cc
   train/network.cc
 )
 set(kernel_sources
