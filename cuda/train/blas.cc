@@ -23,6 +23,13 @@ void CheckBlas(cublasStatus_t status, const char* doing) {
        cublasLtGetStatusString(status));
 }
 
+// Returns whether `status` is a failure after which `product` can be computed in another way. A
+// product with a bias overwrites its output, so it does not matter how far the library got.
+bool HasAnotherWay(cublasStatus_t status, const train::Product& product) {
+  if (status == CUBLAS_STATUS_SUCCESS || status == CUBLAS_STATUS_ALLOC_FAILED) return false;
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || static_cast<bool>(product.bias);
+}
+
 int64_t LeadingDimension(const Matrix& x) { return std::max(x.stride, x.columns); }
 
 // Returns the alignment in bytes that every row of `x` has, up to the 256 that the library assumes
@@ -109,7 +116,7 @@ Blas::Plan Blas::MakePlan(const train::Product& product, const Matrix& out) cons
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, plan.b.get(), plan.a.get(),
                                      plan.out.get(), plan.out.get(), preference, 1, &best, &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plan;
+  if (HasAnotherWay(status, product)) return plan;
   CheckBlas(status, "choosing an algorithm");
   if (found > 0) plan.algorithm = best.algo;
   return plan;
@@ -129,14 +136,7 @@ void Blas::NoteRefusal(const train::Product& product, const Matrix& out) const {
                         DTypeName(product.a.dtype), out.rows, depth, depth, out.columns)});
 }
 
-void Blas::MatMul(const train::Product& product, const Matrix& out) {
-  if (out.size() == 0) return;
-  // The library cannot take an empty product, or a bias with another dtype than the output's.
-  if (product.a.size() == 0 || (product.bias && product.bias.dtype != out.dtype)) {
-    PlainMatMul(queue_, product, out);
-    return;
-  }
-  cudaStream_t stream = queue_.stream();
+Blas::Plan& Blas::PlanFor(const train::Product& product, const Matrix& out) {
   const Key key = {KeyOf(product.a),
                    KeyOf(product.b),
                    KeyOf(product.bias),
@@ -145,21 +145,58 @@ void Blas::MatMul(const train::Product& product, const Matrix& out) {
   auto known = plans_.find(key);
   if (known == plans_.end()) {
     known = plans_.emplace(key, MakePlan(product, out)).first;
-    if (!known->second.algorithm) NoteRefusal(product, out);
+    if (!known->second.algorithm && !product.bias) NoteRefusal(product, out);
   }
-  const Plan& plan = known->second;
-  if (!plan.algorithm) {
-    PlainMatMul(queue_, product, out);
-    return;
-  }
+  return known->second;
+}
+
+// Queues `product` in the library, and returns false if it must be computed in another way. The
+// library is not asked again for that kind of product, so all steps of a run round alike.
+bool Blas::TryInLibrary(const train::Product& product, const Matrix& out) {
+  cudaStream_t stream = queue_.stream();
+  Plan& plan = PlanFor(product, out);
+  if (!plan.algorithm) return false;
   if (product.bias) Set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   const float alpha = 1;
   const float beta = product.accumulate ? 1 : 0;
-  CheckBlas(
+  const cublasStatus_t status =
       cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, product.b.data, plan.b.get(),
                      product.a.data, plan.a.get(), &beta, out.data, plan.out.get(), out.data,
-                     plan.out.get(), &*plan.algorithm, workspace_.get(), kWorkspaceBytes, stream),
-      "starting a product");
+                     plan.out.get(), &*plan.algorithm, workspace_.get(), kWorkspaceBytes, stream);
+  if (!HasAnotherWay(status, product)) {
+    CheckBlas(status, "starting a product");
+    return true;
+  }
+  plan.algorithm.reset();
+  if (!product.bias) {
+    NoteRefusal(product, out);
+  } else if (status != CUBLAS_STATUS_NOT_SUPPORTED && on_note_) {
+    // Unlike a refusal, a failure need not come again in the job that resumes this one.
+    on_note_({NoteLevel::kWarning,
+              fmt::format("on GPU {}, cuBLASLt failed in a product with a fused bias: {}. The bias "
+                          "is added separately from now on, which may change the last bits. With "
+                          "CUBLASLT_LOG_LEVEL=1 it prints the reason.",
+                          queue_.ordinal(), cublasLtGetStatusString(status))});
+  }
+  return false;
+}
+
+void Blas::MatMul(const train::Product& product, const Matrix& out) {
+  if (out.size() == 0) return;
+  // The library cannot take an empty product, or a bias with another dtype than the output's.
+  if (product.a.size() == 0 || (product.bias && product.bias.dtype != out.dtype)) {
+    PlainMatMul(queue_, product, out);
+    return;
+  }
+  if (TryInLibrary(product, out)) return;
+  if (!product.bias) {
+    PlainMatMul(queue_, product, out);
+    return;
+  }
+  // Adding the product to the bias rounds the sum once, as the epilogue does. A stride of 0 repeats
+  // the bias in every row.
+  Convert(queue_, {product.bias.data, out.dtype, out.rows, out.columns, 0}, out);
+  MatMul({product.a, product.b, product.transpose_a, product.transpose_b, {}, true}, out);
 }
 
 }  // namespace shardkeep::cuda

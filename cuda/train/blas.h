@@ -17,7 +17,9 @@
 namespace shardkeep::cuda {
 
 // Implements Ops::MatMul. The algorithm for each kind of product is chosen once, by the library's
-// heuristic and not by timing, so that a resumed run makes the same choice.
+// heuristic and not by timing, so that a resumed run makes the same choice. If the library refuses
+// or fails a product with the bias as its epilogue, the bias is copied into the output and the
+// product is added to it. What the library refuses without an epilogue runs in a slow kernel.
 class Blas {
  public:
   Blas(Queue& queue, const CudaSettings& settings);
@@ -41,7 +43,9 @@ class Blas {
   using Key = std::array<std::array<int64_t, 5>, 5>;
 
   static Layout LayoutOf(const train::Matrix& x);
+  Plan& PlanFor(const train::Product& product, const train::Matrix& out);
   Plan MakePlan(const train::Product& product, const train::Matrix& out) const;
+  bool TryInLibrary(const train::Product& product, const train::Matrix& out);
   void NoteRefusal(const train::Product& product, const train::Matrix& out) const;
 
   Queue& queue_;
