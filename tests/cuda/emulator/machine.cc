@@ -1,5 +1,6 @@
 #include "tests/cuda/emulator/machine.h"
 
+#include <chrono>
 #include <cstdio>
 #include <utility>
 
@@ -13,9 +14,20 @@ class MachineControl final : public Control {
   void Set(const Settings& settings) override {
     const Lock lock = LockMachine();
     TheMachine().settings = settings;
+    TheMachine().changed.notify_all();
   }
 
-  Counts TakeCounts() override { return std::exchange(ThreadCounts(), {}); }
+  Counts TakeCounts() override {
+    const Lock lock = LockMachine();
+    ThreadCounts().nccl_calls = std::exchange(TheMachine().nccl_calls[CurrentDevice()], 0);
+    return std::exchange(ThreadCounts(), {});
+  }
+
+  bool AwaitEndOfNccl() override {
+    Lock lock = LockMachine();
+    return TheMachine().changed.wait_for(lock, std::chrono::minutes(1),
+                                         [] { return TheMachine().nccl_communicators == 0; });
+  }
 
   int64_t TakeBytesToHost() override {
     const Lock lock = LockMachine();

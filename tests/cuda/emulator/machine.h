@@ -57,6 +57,8 @@ struct Machine {
   std::vector<std::string> violations;
   std::vector<std::string> waits;
   int64_t bytes_to_host = 0;
+  std::map<int, int64_t> nccl_calls;  // The count for each device.
+  int nccl_communicators = 0;
 };
 
 Machine& TheMachine();
