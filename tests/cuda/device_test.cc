@@ -105,6 +105,56 @@ TEST_F(EmulatorDeviceTest, ProductsThatCublasRefusesRunInAKernel) {
               ElementsAre(HasSubstr("no algorithm for a F32 product of 8 x 16 and 16 x 24")));
 }
 
+// Expects `answers` to change no bit of a product with a bias, and the library to compute it with
+// `calls` calls at first and one after that. Returns the notes.
+std::vector<std::string> ExpectSameBiasedProduct(const emulator::Settings& answers, int calls) {
+  std::vector<std::string> notes;
+  const auto device = OpenGpu({.on_note = [&](const std::string& note) { notes.push_back(note); }});
+  Bench bench(*device, DType::kBF16, Bench::Layout::kAligned);
+  const Product product{
+      .a = bench.Random(8, 16), .b = bench.Random(16, 27), .bias = bench.Random(1, 27)};
+  const auto compute = [&](Device& on) {
+    Bench outputs(on, DType::kBF16, Bench::Layout::kAligned);
+    const Operand out = outputs.Output(8, 27);
+    on.ops().MatMul(product, out);
+    return outputs.Fetch(out).values;
+  };
+  bench.Fetch(product.bias);  // This runs the uploads, which the other device's stream needs.
+  Emulator()->Set({});
+  const std::vector<double> fused = compute(*OpenGpu());
+  Emulator()->Set(answers);
+  Emulator()->TakeCounts();
+  for (const int expected_calls : {calls, 1}) {
+    EXPECT_EQ(compute(*device), fused);
+    EXPECT_EQ(Emulator()->TakeCounts().blas_calls, expected_calls);
+  }
+  return notes;
+}
+
+TEST_F(EmulatorDeviceTest, ProductWhoseEpilogueIsRefusedOrFailsRunsWithoutIt) {
+  using enum emulator::BlasAnswer;
+  using ::testing::IsEmpty;
+  EXPECT_THAT(ExpectSameBiasedProduct({.blas_heuristic_with_epilogue = kRefusal}, 1), IsEmpty());
+  EXPECT_THAT(ExpectSameBiasedProduct({.blas_heuristic_with_epilogue = kFailure}, 1), IsEmpty());
+  EXPECT_THAT(ExpectSameBiasedProduct({.blas_product_with_epilogue = kRefusal}, 2), IsEmpty());
+  EXPECT_THAT(ExpectSameBiasedProduct({.blas_product_with_epilogue = kFailure}, 2),
+              ElementsAre(HasSubstr("The bias is added separately")));
+}
+
+TEST_F(EmulatorDeviceTest, ProductWithoutAnEpilogueRunsInAKernelIfRefusedButNotIfItFails) {
+  const auto device = OpenGpu();
+  Bench bench(*device, DType::kF32);
+  const Operand a = bench.Random(3, 1);
+  const Operand one = bench.Place({1, 1, {1}});
+  const Operand out = bench.Output(3, 1);
+  Emulator()->Set({.blas_product_without_epilogue = emulator::BlasAnswer::kFailure});
+  EXPECT_THAT(testing::ErrorOf([&] { bench.ops().MatMul({a, one}, out); }),
+              IsError(ErrorKind::kDevice, "cuBLASLt failed while starting a product"));
+  Emulator()->Set({.blas_product_without_epilogue = emulator::BlasAnswer::kRefusal});
+  bench.ops().MatMul({a, one}, out);
+  bench.Expect("out", out, a.host, 0);
+}
+
 // Returns the output of attention in BF16 over heads of `head_size`.
 Table AttendOn(Device& device, int64_t head_size, Bench::Layout layout) {
   Bench bench(device, DType::kBF16, layout);
@@ -185,6 +235,15 @@ TEST(GpuAssignmentTest, EachRankTakesTheFirstFreeGpuThatItSees) {
   EXPECT_THAT(AssignGpus({gpus("!ab"), gpus("!ab")}), ElementsAre(1, 2));
   EXPECT_THAT(testing::ErrorOf([&] { AssignGpus({gpus("a"), gpus("a")}); }),
               IsError(ErrorKind::kUnsupported, "rank 1 has no GPU of its own"));
+}
+
+TEST(GpuAssignmentTest, RanksWithDifferentHostIdsShareAGpuOnlyIfNoneIsFree) {
+  const std::vector<GpuInfo> one = {{.id = "a"}};
+  const std::vector<GpuInfo> two = {{.id = "a"}, {.id = "b"}};
+  EXPECT_THAT(AssignGpus({one, one}, {"x", "y"}), ElementsAre(0, 0));
+  EXPECT_THAT(AssignGpus({two, two}, {"x", "y"}), ElementsAre(0, 1));
+  EXPECT_THAT(testing::ErrorOf([&] { AssignGpus({one, one, one}, {"x", "y", "x"}); }),
+              IsError(ErrorKind::kUnsupported, "rank 2 has no GPU of its own"));
 }
 
 }  // namespace

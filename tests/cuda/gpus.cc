@@ -60,8 +60,9 @@ void CudaTest::SetUp() { SHARDKEEP_NEEDS_GPUS(1); }
 
 void CudaTest::TearDown() {
   if (Emulator() == nullptr) return;
-  EXPECT_EQ(Emulator()->TakeViolations(), std::vector<std::string>());
   Emulator()->Set({});
+  EXPECT_TRUE(Emulator()->AwaitEndOfNccl()) << "a communicator was neither destroyed nor aborted";
+  EXPECT_EQ(Emulator()->TakeViolations(), std::vector<std::string>());
 }
 
 void EmulatorTest::SetUp() {

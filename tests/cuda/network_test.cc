@@ -1,6 +1,7 @@
 // These tests cover collectives through NCCL, and how they fail.
 #include <chrono>
 #include <latch>
+#include <thread>
 
 #include <gmock/gmock.h>
 
@@ -63,8 +64,9 @@ TEST_F(CudaNetworkTest, RanksSumGatherAndSend) {
 }
 
 // Returns the error of rank 0 when it waits for an all-reduce that rank 1 never joins, with an
-// all-reduce of another group queued behind it.
-Error ErrorOfLoneRank(Timeout timeout, const std::function<void()>& meanwhile) {
+// all-reduce of another group queued behind it. Unless the groups are connected by an earlier call,
+// the first all-reduce hangs on the host.
+Error ErrorOfLoneRank(Timeout timeout, bool are_connected, const std::function<void()>& meanwhile) {
   std::optional<Error> error;
   std::latch has_failed(1);
   testing::RunRanks(2, [&](const Context& context, int rank) {
@@ -73,6 +75,11 @@ Error ErrorOfLoneRank(Timeout timeout, const std::function<void()>& meanwhile) {
     const Operand x = bench.Random(1, 4);
     const auto first = device->Connect(*context.communicator, timeout);
     const auto second = device->Connect(*context.communicator, timeout);
+    if (are_connected) {
+      first->Await(first->AllReduce(x));
+      second->Await(second->AllReduce(x));
+      bench.Fetch(x);
+    }
     context.group().OnAll([] {});
     if (rank == 1) return has_failed.wait();
     error = ErrorOf([&] {
@@ -88,13 +95,66 @@ Error ErrorOfLoneRank(Timeout timeout, const std::function<void()>& meanwhile) {
 }
 
 TEST_F(EmulatorNetworkTest, RankThatNeverComesIsATimeOut) {
-  EXPECT_THAT(ErrorOfLoneRank(std::chrono::seconds(3), [] {}),
+  EXPECT_THAT(ErrorOfLoneRank(std::chrono::seconds(3), true, [] {}),
               IsError(ErrorKind::kDevice, "waited 3 s for other ranks in an all-reduce"));
 }
 
 TEST_F(EmulatorNetworkTest, AsynchronousErrorEndsTheWait) {
-  EXPECT_THAT(ErrorOfLoneRank(kPatient, [] { Emulator()->Set({.network_is_down = true}); }),
+  EXPECT_THAT(ErrorOfLoneRank(kPatient, true, [] { Emulator()->Set({.network_is_down = true}); }),
               IsError(ErrorKind::kDevice, "there was a network error"));
+}
+
+TEST_F(EmulatorNetworkTest, RankThatNeverConnectsIsATimeOut) {
+  EXPECT_THAT(ErrorOfLoneRank(std::chrono::seconds(2), false, [] {}),
+              IsError(ErrorKind::kDevice, "waited 2 s for other ranks in an all-reduce"));
+}
+
+TEST_F(EmulatorNetworkTest, StartThatHangsIsATimeOut) {
+  Emulator()->Set({.nccl_calls_hang = true});
+  const auto device = OpenGpu({.nccl_for_one_rank = true});
+  EXPECT_THAT(ErrorOf([&] { device->Connect(SingleProcess(), std::chrono::milliseconds(100)); }),
+              IsError(ErrorKind::kDevice, "waited 0.1 s for other ranks in its start"));
+}
+
+TEST_F(EmulatorNetworkTest, EndThatHangsIsGivenUp) {
+  const auto device = OpenGpu({.nccl_for_one_rank = true});
+  auto ranks = device->Connect(SingleProcess(), std::chrono::seconds(2));
+  Emulator()->Set({.nccl_calls_hang = true});
+  ranks.reset();
+  EXPECT_THAT(ErrorOf([&] { device->Connect(SingleProcess(), kPatient); }),
+              IsError(ErrorKind::kDevice, "in its end"));
+}
+
+// The fixture lets the call go on after the device is gone. Its operand and its stream must still
+// be valid then, and its communicator must be aborted.
+TEST_F(EmulatorNetworkTest, CallThatHangsIsLeftBehindAfterAnAsynchronousError) {
+  const auto device = OpenGpu({.nccl_for_one_rank = true});
+  Bench bench(*device, DType::kF32);
+  const auto ranks = device->Connect(SingleProcess(), kPatient);
+  Emulator()->Set({.nccl_calls_hang = true});
+  Emulator()->TakeCounts();
+  const std::jthread saboteur([] {
+    while (Emulator()->TakeCounts().nccl_calls == 0) std::this_thread::yield();
+    Emulator()->Set({.network_is_down = true, .nccl_calls_hang = true});
+  });
+  EXPECT_THAT(ErrorOf([&] { ranks->AllReduce(bench.Random(1, 4)); }),
+              IsError(ErrorKind::kDevice, "there was a network error"));
+}
+
+void HangWithAKernelInFlight() {
+  const auto device = OpenGpu({.nccl_for_one_rank = true});
+  Bench bench(*device, DType::kF32);
+  const Operand x = bench.Random(1, 4);
+  const auto ranks = device->Connect(SingleProcess(), std::chrono::seconds(2));
+  ranks->AllReduce(x);
+  Emulator()->Set({.nccl_calls_hang = true});
+  ranks->AllReduce(x);
+}
+
+TEST_F(EmulatorNetworkTest, KernelThatCannotBeAbortedEndsTheProcess) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(HangWithAKernelInFlight(), ::testing::ExitedWithCode(2),
+              "waited 2 s .* NCCL cannot be aborted");
 }
 
 TEST_F(EmulatorNetworkTest, StandInNoticesRanksThatDisagree) {

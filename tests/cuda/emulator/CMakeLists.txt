@@ -7,6 +7,7 @@ add_library(shardkeep_cuda_emulated MODULE
   kernels.cc
   machine.cc
   nccl.cc
+  nccl_environment.cc
   runtime.cc
   tensor_cores.cc
 )

@@ -5,10 +5,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 namespace shardkeep::emulator {
+
+// How a call of cuBLASLt's answers.
+enum class BlasAnswer : uint8_t { kSuccess, kRefusal, kFailure };
 
 struct Settings {
   int gpus = 4;
@@ -22,11 +26,23 @@ struct Settings {
 
   bool tensor_cores_are_wrong = false;
   bool blas_has_algorithms = true;
+  BlasAnswer blas_heuristic_with_epilogue = BlasAnswer::kSuccess;
+  BlasAnswer blas_product_with_epilogue = BlasAnswer::kSuccess;
+  BlasAnswer blas_product_without_epilogue = BlasAnswer::kSuccess;
   bool large_downloads_flip_a_bit = false;  // This affects downloads of 1 KiB or more.
   bool network_is_down = false;
+
+  int nccl_version = 22809;
+  // If true, the program has loaded and used NCCL before the plug-in, with none of the variables
+  // set that NCCL reads only once.
+  bool nccl_was_used_earlier = false;
+  std::map<std::string, std::string> nccl_config_file;  // The variables in /etc/nccl.conf.
+  // While this is true, NCCL's calls hang on the host, apart from those that query or abort.
+  bool nccl_calls_hang = false;
 };
 
-// The numbers of calls of each kind that one thread has made.
+// The numbers of calls of each kind that one thread has made. NCCL's calls are counted for the
+// thread's current device instead, since they are made on a thread of their own.
 struct Counts {
   int64_t allocations = 0;  // The allocations and frees of device or pinned memory.
   int64_t waits = 0;
@@ -43,6 +59,9 @@ class Control {
   // These two return their counts, and reset them to zero.
   virtual Counts TakeCounts() = 0;
   virtual int64_t TakeBytesToHost() = 0;  // Counts what any thread's copies have moved.
+
+  // Waits until NCCL has no communicator left, and returns false if that takes over a minute.
+  virtual bool AwaitEndOfNccl() = 0;
 
   // Returns the calls that have broken a library's contract since the last call of this method.
   virtual std::vector<std::string> TakeViolations() = 0;

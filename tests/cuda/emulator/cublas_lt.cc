@@ -5,6 +5,7 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "tests/cuda/emulator/machine.h"
@@ -73,6 +74,12 @@ struct Preference : cublasLtMatmulPreferenceOpaque_t {
 cublasStatus_t Status(bool holds, const char* what) {
   const Lock lock = LockMachine();
   return Require(holds, what) ? CUBLAS_STATUS_SUCCESS : kInvalid;
+}
+
+cublasStatus_t StatusFor(BlasAnswer answer) {
+  if (answer == BlasAnswer::kSuccess) return CUBLAS_STATUS_SUCCESS;
+  return answer == BlasAnswer::kRefusal ? CUBLAS_STATUS_NOT_SUPPORTED
+                                        : CUBLAS_STATUS_EXECUTION_FAILED;
 }
 
 template <typename T>
@@ -234,6 +241,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
     return kInvalid;
   }
   if (!TheMachine().settings.blas_has_algorithms) return CUBLAS_STATUS_NOT_SUPPORTED;
+  const BlasAnswer answer = TheMachine().settings.blas_heuristic_with_epilogue;
+  if (problem.has_bias() && answer != BlasAnswer::kSuccess) return StatusFor(answer);
   Algorithm algorithm = preference.limits;
   algorithm.bias_alignment =
       1U << std::countr_zero(16 | reinterpret_cast<uintptr_t>(problem.operation.bias));
@@ -268,18 +277,24 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                "the workspace is large enough, and aligned to 256 bytes")) {
     return kInvalid;
   }
-  EnqueueWork(*state, [=, times = *static_cast<const float*>(alpha),
-                       old_times = *static_cast<const float*>(beta)] {
-    for (int64_t j = 0; j < p.d.columns; ++j) {
-      for (int64_t i = 0; i < p.d.rows; ++i) {
-        float value = times * p.Dot(a, b, i, j);
-        if (old_times != 0) value += old_times * p.c.Get(c, i, j);
-        if (p.has_bias()) value += p.bias().Get(p.operation.bias, i, 0);
-        p.d.Set(d, i, j, value);
-      }
-    }
-  });
-  return CUBLAS_STATUS_SUCCESS;
+  const Settings& settings = TheMachine().settings;
+  const BlasAnswer answer =
+      p.has_bias() ? settings.blas_product_with_epilogue : settings.blas_product_without_epilogue;
+  if (answer == BlasAnswer::kRefusal) return StatusFor(answer);
+  // A product that fails spoils its output.
+  EnqueueWork(*state,
+              [=, times = answer == BlasAnswer::kFailure ? NAN : *static_cast<const float*>(alpha),
+               old_times = *static_cast<const float*>(beta)] {
+                for (int64_t j = 0; j < p.d.columns; ++j) {
+                  for (int64_t i = 0; i < p.d.rows; ++i) {
+                    float value = times * p.Dot(a, b, i, j);
+                    if (old_times != 0) value += old_times * p.c.Get(c, i, j);
+                    if (p.has_bias()) value += p.bias().Get(p.operation.bias, i, 0);
+                    p.d.Set(d, i, j, value);
+                  }
+                }
+              });
+  return StatusFor(answer);
 }
 
 }  // extern "C"

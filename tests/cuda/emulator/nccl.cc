@@ -1,7 +1,8 @@
 // This file has stand-ins for NCCL, for ranks that are threads of one process. They are as strict
 // as NCCL's manual. A call, even a send, holds its stream until all its ranks have reached it, so
-// transfers that would need ncclGroupStart deadlock. A call reaches its stream only after
-// ncclInProgress has ended.
+// transfers that would need ncclGroupStart deadlock. Only blocking communicators are served. Their
+// start, their end and the first call of each kind between two ranks wait for those ranks on the
+// host. The emulated host has an NVSwitch, whose sums start at another rank each time.
 #include <nccl.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include <utility>
 
 #include "tests/cuda/emulator/machine.h"
+#include "tests/cuda/emulator/nccl_environment.h"
 #include "train/device/bf16.h"
 
 using namespace shardkeep::emulator;
@@ -47,6 +49,9 @@ struct Clique {
   std::map<int, int> devices;  // The device of each rank.
   std::set<int> aborted;
   std::set<int> finalized;
+  std::map<std::pair<Route, Kind>, std::set<int>> connected;  // The ranks that have made each call.
+  bool sums_in_switch = false;
+  int sums_so_far = 0;
   std::map<std::pair<Route, int64_t>, std::shared_ptr<Meeting>> meetings;
 };
 
@@ -70,7 +75,8 @@ void AddTo(std::byte* sum, const Call& call, int64_t size_bytes) {
   });
 }
 
-void Perform(const std::map<int, Call>& calls) {
+// Carries out an operation. A sum starts with the term of `first_rank`.
+void Perform(const std::map<int, Call>& calls, int first_rank) {
   const Call& first = calls.at(0);
   const int64_t part = first.bytes();
   if (first.kind == Kind::kTransfer) {
@@ -78,10 +84,13 @@ void Perform(const std::map<int, Call>& calls) {
     return;
   }
   std::vector<std::byte> whole(first.kind == Kind::kAllReduce ? part : part * calls.size());
-  for (const auto& [rank, call] : calls) {
+  const int size = static_cast<int>(calls.size());
+  for (int i = 0; i < size; ++i) {
+    const int rank = (first_rank + i) % size;
+    const Call& call = calls.at(rank);
     if (first.kind == Kind::kAllGather) {
       std::memcpy(&whole[rank * part], call.from, part);
-    } else if (rank == 0) {
+    } else if (i == 0) {
       std::memcpy(whole.data(), call.from, whole.size());
     } else {
       AddTo(whole.data(), call, std::ssize(whole));
@@ -98,18 +107,68 @@ void Perform(const std::map<int, Call>& calls) {
 struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<Clique> clique;
   int rank = 0;
-  std::function<bool()> in_progress;  // Returns true once the pending work has ended.
+  int device = 0;
+  NcclEnvironment environment;
+  bool is_in_call = false;
   std::map<Route, int64_t> calls_so_far;
   std::vector<Place> ends;
 };
 
 namespace {
 
+// The newest call on a device.
+struct NcclLaunch {
+  const ncclComm* comm = nullptr;
+  Place start;
+};
+
+std::map<int, NcclLaunch>& NewestLaunches() {
+  static auto* const launches = new std::map<int, NcclLaunch>;
+  return *launches;
+}
+
+// Blocks the calling thread inside a call on `comm` until `is_ready` holds. It gives up if another
+// rank has aborted, but does not notice that the network is down.
+ncclResult_t BlockInCall(Lock& lock, ncclComm& comm, const std::function<bool()>& is_ready) {
+  Machine& machine = TheMachine();
+  machine.changed.notify_all();
+  comm.is_in_call = true;
+  bool has_come = false;
+  machine.changed.wait(lock, [&] {
+    if (machine.settings.nccl_calls_hang) return false;
+    has_come = is_ready();
+    return has_come || !comm.clique->aborted.empty();
+  });
+  comm.is_in_call = false;
+  return has_come ? ncclSuccess : ncclRemoteError;
+}
+
+void DeleteCommunicator(ncclComm* comm) {
+  if (NewestLaunches()[comm->device].comm == comm) NewestLaunches().erase(comm->device);
+  --TheMachine().nccl_communicators;
+  TheMachine().changed.notify_all();
+  delete comm;
+}
+
+// Orders a call of `comm` on `stream` after the device's call before it, as NCCL does if it is told
+// to. If it is not, the caller must have done so, and only a shared stream is recognized.
+void OrderLaunch(const ncclComm& comm, const std::shared_ptr<Stream>& stream) {
+  NcclLaunch& newest = NewestLaunches()[comm.device];
+  if (newest.comm != nullptr && newest.comm != &comm && newest.start.stream != stream) {
+    if (comm.environment.orders_launches) {
+      Enqueue(*stream, [start = newest.start] { return Advance(start); });
+    } else {
+      Require(newest.start.stream->done > newest.start.tasks,
+              "communicators do not run at once unless NCCL orders their launches");
+    }
+  }
+  newest = {&comm, {stream, stream->end()}};
+}
+
 bool IsUsable(ncclComm& comm) {
-  return Require(!comm.in_progress && !comm.clique->finalized.contains(comm.rank),
+  return Require(!comm.is_in_call && !comm.clique->finalized.contains(comm.rank),
                  "a communicator is ready when it is called") &&
-         Require(comm.clique->devices[comm.rank] == CurrentDevice(),
-                 "a communicator is used on its own device");
+         Require(comm.device == CurrentDevice(), "a communicator is used on its own device");
 }
 
 bool HasSoundBuffers(const ncclComm& comm, const Call& call) {
@@ -127,7 +186,7 @@ bool HasSoundBuffers(const ncclComm& comm, const Call& call) {
                  "NCCL's buffers are apart, or in place at the rank's own offset");
 }
 
-bool Attend(const Clique& clique, int rank, Meeting& meeting, size_t parties) {
+bool Attend(Clique& clique, int rank, Meeting& meeting, size_t parties) {
   if (meeting.is_done || clique.aborted.contains(rank)) return true;
   if (meeting.calls.size() < parties || !clique.aborted.empty() ||
       TheMachine().settings.network_is_down) {
@@ -136,15 +195,15 @@ bool Attend(const Clique& clique, int rank, Meeting& meeting, size_t parties) {
   for (const auto& [party, call] : meeting.calls) {
     if (!Advance(call.place)) return false;
   }
-  Perform(meeting.calls);
+  Perform(meeting.calls, clique.sums_in_switch ? clique.sums_so_far++ : 0);
   return meeting.is_done = true;
 }
 
 ncclResult_t Issue(ncclComm& comm, Call call, Route route, cudaStream_t handle) {
-  const Lock lock = LockMachine();
-  ++ThreadCounts().nccl_calls;
+  Lock lock = LockMachine();
+  ++TheMachine().nccl_calls[CurrentDevice()];
   const std::shared_ptr<Stream> stream = FindStream(handle);
-  if (!stream || !IsUsable(comm) || !HasSoundBuffers(comm, call)) return ncclInvalidArgument;
+  if (!stream || !IsUsable(comm)) return ncclInvalidArgument;
   Clique& clique = *comm.clique;
   const bool is_transfer = route != kAllRanks;
   if (is_transfer &&
@@ -153,27 +212,38 @@ ncclResult_t Issue(ncclComm& comm, Call call, Route route, cudaStream_t handle) 
                "a transfer outside a group call is between two ranks")) {
     return ncclInvalidUsage;
   }
-  comm.in_progress = [&comm, &clique, call, route, stream, is_transfer]() mutable {
-    const size_t parties = is_transfer ? 2 : clique.size;
-    const auto key = std::pair(route, comm.calls_so_far[route]++);
-    if (!clique.meetings.contains(key)) clique.meetings[key] = std::make_shared<Meeting>();
-    const std::shared_ptr<Meeting> meeting = clique.meetings[key];
-    for (const auto& [party, other] : meeting->calls) {
-      meeting->is_done |= !Require(std::tie(other.kind, other.count, other.type) ==
-                                       std::tie(call.kind, call.count, call.type),
-                                   "all ranks make the same calls in the same order");
-    }
-    call.place = {stream, stream->end()};
-    meeting->calls.emplace(is_transfer ? int{call.to != nullptr} : comm.rank, call);
-    if (meeting->calls.size() == parties) clique.meetings.erase(key);
-    stream->has_nccl = true;
-    Enqueue(*stream, [all = comm.clique, rank = comm.rank, meeting, parties] {
-      return Attend(*all, rank, *meeting, parties);
+  const size_t parties = is_transfer ? 2 : clique.size;
+  std::set<int>& connected = clique.connected[{route, call.kind}];
+  connected.insert(comm.rank);
+  // A rank that ends its communicator without having made the call closes its sockets.
+  const auto has_left = [&] {
+    return std::ranges::any_of(clique.finalized, [&](int rank) {
+      return !connected.contains(rank) &&
+             (!is_transfer || rank == route.first || rank == route.second);
     });
-    comm.ends.push_back({stream, stream->end()});
-    return true;
   };
-  return ncclInProgress;
+  BlockInCall(lock, comm, [&] { return connected.size() == parties || has_left(); });
+  if (connected.size() < parties) return ncclRemoteError;
+  if (!HasSoundBuffers(comm, call)) return ncclInvalidArgument;
+
+  const auto key = std::pair(route, comm.calls_so_far[route]++);
+  if (!clique.meetings.contains(key)) clique.meetings[key] = std::make_shared<Meeting>();
+  const std::shared_ptr<Meeting> meeting = clique.meetings[key];
+  for (const auto& [party, other] : meeting->calls) {
+    meeting->is_done |= !Require(
+        std::tie(other.kind, other.count, other.type) == std::tie(call.kind, call.count, call.type),
+        "all ranks make the same calls in the same order");
+  }
+  OrderLaunch(comm, stream);
+  call.place = {stream, stream->end()};
+  meeting->calls.emplace(is_transfer ? int{call.to != nullptr} : comm.rank, call);
+  if (meeting->calls.size() == parties) clique.meetings.erase(key);
+  stream->has_nccl = true;
+  Enqueue(*stream, [all = comm.clique, rank = comm.rank, meeting, parties] {
+    return Attend(*all, rank, *meeting, parties);
+  });
+  comm.ends.push_back({stream, stream->end()});
+  return ncclSuccess;
 }
 
 ncclResult_t Sum(ncclComm& comm, const Call& call, ncclRedOp_t op, cudaStream_t stream) {
@@ -193,6 +263,12 @@ const char* ncclGetErrorString(ncclResult_t result) {
 
 const char* ncclGetLastError(ncclComm_t) { return ""; }
 
+ncclResult_t ncclGetVersion(int* version) {
+  const Lock lock = LockMachine();
+  *version = TheMachine().settings.nccl_version;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Lock lock = LockMachine();
   const int64_t number = std::ssize(Cliques()) + 1;
@@ -203,12 +279,12 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  const Lock lock = LockMachine();
+  Lock lock = LockMachine();
   int64_t number = 0;
   std::memcpy(&number, id.internal, sizeof number);
   if (!Require(
-          Cliques().contains(number) && config->size == sizeof *config && config->blocking == 0,
-          "ranks of one process share an id, and do not block")) {
+          Cliques().contains(number) && config->size == sizeof *config && config->blocking != 0,
+          "ranks of one process share an id, and ask for blocking communicators")) {
     return ncclInvalidArgument;
   }
   const std::shared_ptr<Clique> clique = Cliques()[number];
@@ -220,44 +296,48 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   }
   clique->size = size;
   clique->devices[rank] = CurrentDevice();
-  *comm =
-      new ncclComm{clique, rank, [clique] { return std::ssize(clique->devices) == clique->size; }};
-  return ncclInProgress;
+  *comm = new ncclComm{clique, rank, CurrentDevice(), ReadNcclEnvironment()};
+  ++TheMachine().nccl_communicators;
+  clique->sums_in_switch = (*comm)->environment.sums_in_switch;
+  if (!(*comm)->environment.is_blocking) return ncclInProgress;
+  return BlockInCall(lock, **comm, [&] { return std::ssize(clique->devices) == clique->size; });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Lock lock = LockMachine();
-  if (comm->in_progress && comm->in_progress()) comm->in_progress = nullptr;
   const bool is_cut_off = !comm->clique->aborted.empty() || TheMachine().settings.network_is_down;
-  *state = is_cut_off ? ncclRemoteError : comm->in_progress ? ncclInProgress : ncclSuccess;
+  *state = is_cut_off ? ncclRemoteError : ncclSuccess;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  const Lock lock = LockMachine();
+  Lock lock = LockMachine();
   if (!IsUsable(*comm)) return ncclInvalidUsage;
   comm->clique->finalized.insert(comm->rank);
-  comm->in_progress = [comm] {
+  return BlockInCall(lock, *comm, [&] {
     return std::ssize(comm->clique->finalized) == comm->clique->size &&
            std::ranges::all_of(comm->ends, Advance);
-  };
-  return ncclInProgress;
+  });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const Lock lock = LockMachine();
-  Require(!comm->in_progress && comm->clique->finalized.contains(comm->rank),
+  Require(!comm->is_in_call && comm->clique->finalized.contains(comm->rank),
           "a communicator has been finalized when it is destroyed");
-  delete comm;
+  DeleteCommunicator(comm);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   Lock lock = LockMachine();
+  Require(comm->device == CurrentDevice(), "a communicator is aborted on its own device");
+  if (!Require(!comm->is_in_call, "no thread is inside a communicator that is aborted")) {
+    return ncclInvalidUsage;
+  }
   comm->clique->aborted.insert(comm->rank);
   TheMachine().changed.notify_all();
   for (const Place& end : comm->ends) Wait(lock, end);
-  delete comm;
+  DeleteCommunicator(comm);
   return ncclSuccess;
 }
 
