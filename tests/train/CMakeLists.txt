@@ -2,10 +2,15 @@ add_executable(shardkeep_train_tests
   ../cuda/checkpoint_test.cc
   ../cuda/device_test.cc
   ../cuda/gpus.cc
+  ../cuda/nccl_settings_test.cc
   ../cuda/network_test.cc
+  ../cuda/pipe_ranks.cc
   ../cuda/state_on_device.cc
   ../cuda/training_test.cc
+  ../cuda/two_process_test.cc
+  ../cuda/two_processes.cc
   ../cuda/waits_test.cc
+  ../cuda/weight_gathers_test.cc
   ../fuzz/replay_test.cc
   cpu/cpu_device_test.cc
   data/dataset_test.cc
@@ -40,7 +45,7 @@ target_link_libraries(shardkeep_train_tests
 file(RELATIVE_PATH fixtures ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${PROJECT_SOURCE_DIR}/../shared/fixtures)
 target_compile_definitions(shardkeep_train_tests PRIVATE SHARDKEEP_FIXTURES="${fixtures}")
 gtest_discover_tests(shardkeep_train_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  TEST_FILTER "-Large*:Cuda*:Emulator*")
+  TEST_FILTER "-Large*:Cuda*:Emulator*:TwoProcessNccl*")
 
 # The tests of the operations run on CUDA too. scripts/gpu-check reads this list.
 set(cuda_tests
@@ -55,7 +60,7 @@ if(SHARDKEEP_HAS_CUDA)
   discover_cuda_tests(emulated ${cuda_tests}:Emulator*)
 endif()
 if(NOT SHARDKEEP_SANITIZE)
-  discover_cuda_tests(gpu ${cuda_tests})
+  discover_cuda_tests(gpu ${cuda_tests}:TwoProcessNccl*)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/gpu-tests.txt CONTENT "${cuda_tests}\n")
 endif()
 
