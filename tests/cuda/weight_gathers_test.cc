@@ -90,9 +90,6 @@ struct UpdatedRank {
     Load(weights, *FreshWeights(architecture->schema(), 1), context);
     Step();
   }
-  UpdatedRank(const UpdatedRank&) = delete;
-  UpdatedRank& operator=(const UpdatedRank&) = delete;
-  ~UpdatedRank() { device.before_wait = nullptr; }
 
   void Run(bool with_backward) {
     const Sample sample{.ids = {5, 60, 100, 140}, .labels = {60, 100, 140, 7}};
@@ -193,9 +190,9 @@ TEST_F(EmulatorWeightGathersTest, LeavingOutAnyWaitChangesTheOutcome) {
 void ExpectOverlapToChangeNoBit(const std::string& model, int ranks, TinyRun::Changes changes) {
   SCOPED_TRACE(::testing::PrintToString(changes));
   const TinyRun run(model);
-  changes = changes + TinyRun::Changes{"train.global_batch=4", "train.micro_batch=1",
-                                       "train.validate_every=2", "checkpoint.every=2",
-                                       "optimizer.bucket_size=2KiB"};
+  changes = changes + TinyRun::Changes{"train.device=cuda",   "train.global_batch=4",
+                                       "train.micro_batch=1", "train.validate_every=2",
+                                       "checkpoint.every=2",  "optimizer.bucket_size=2KiB"};
   ExpectOnCurve(run.Train(ranks, "overlapped", changes),
                 run.Train(ranks, "plain", changes + TinyRun::Changes{"optimizer.overlap=false"}),
                 0);
@@ -205,20 +202,13 @@ void ExpectOverlapToChangeNoBit(const std::string& model, int ranks, TinyRun::Ch
   }
 }
 
-void ExpectOverlapToChangeNoBitOn(const std::string& device) {
-  ExpectOverlapToChangeNoBit(
-      TinyT5(2, 2, 2), 4,
-      {"train.device=" + device, "parallel.layout=pp=2,vpp=2", "model.recompute=true"});
-  ExpectOverlapToChangeNoBit(TinyGpt2(2, 1), 4,
-                             {"train.device=" + device, "parallel.layout=tp=2",
-                              "parallel.sequence_parallel=true", "model.dtype=bf16"});
-}
-
-TEST(WeightGathersTest, OverlapChangesNoBit) { ExpectOverlapToChangeNoBitOn("cpu"); }
-
 TEST_F(CudaWeightGathersTest, OverlapChangesNoBit) {
   SHARDKEEP_NEEDS_GPUS(4);
-  ExpectOverlapToChangeNoBitOn("cuda");
+  ExpectOverlapToChangeNoBit(TinyT5(2, 2, 2), 4,
+                             {"parallel.layout=pp=2,vpp=2", "model.recompute=true"});
+  ExpectOverlapToChangeNoBit(
+      TinyGpt2(2, 1), 4,
+      {"parallel.layout=tp=2", "parallel.sequence_parallel=true", "model.dtype=bf16"});
 }
 
 }  // namespace

@@ -19,8 +19,10 @@ Matrix Shaped(const Matrix& vector, const Dims& shape) {
                        shape.back());
 }
 
-GatherTiming TimingOf(const BucketOptions& options, const DataParallelGroups& groups) {
-  if (!options.overlap) return GatherTiming::kWithinUpdate;
+GatherTiming TimingOf(const BucketOptions& options, const DataParallelGroups& groups,
+                      Device& device) {
+  // On the CPU an all-gather would take the cores that the forward pass needs.
+  if (!options.overlap || device.memory() == nullptr) return GatherTiming::kWithinUpdate;
   return groups.interleaves_with_others ? GatherTiming::kOneAhead : GatherTiming::kAllAhead;
 }
 
@@ -43,8 +45,8 @@ GradientBuckets::GradientBuckets(std::span<Parameter* const> parameters,
   }
   std::vector<WeightGathers::Bucket> gathered;
   for (Pool& pool : pools_) Place(pool, options, memory, gathered);
-  gathers_ = std::make_unique<WeightGathers>(std::move(gathered), parameters,
-                                             TimingOf(options, groups), *groups.distributed);
+  gathers_ = std::make_unique<WeightGathers>(
+      std::move(gathered), parameters, TimingOf(options, groups, device), *groups.distributed);
 
   // Groups may overlap, and their ranks meet the pools in different orders. Sorting the pools by
   // name gives all ranks one order.

@@ -33,8 +33,8 @@ struct BucketOptions {
   bool with_grads = true;
   bool all_fp32_grads = false;
   int64_t bucket_bytes = 100 * kMiB;
-  // If true, a bucket is reduced as soon as the backward pass has filled it, and its new weights
-  // are gathered during the next forward pass.
+  // If true, a bucket is reduced as soon as the backward pass has filled it. On a GPU its new
+  // weights are also gathered during the next forward pass.
   bool overlap = true;
 };
 

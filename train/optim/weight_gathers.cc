@@ -1,7 +1,6 @@
 #include "train/optim/weight_gathers.h"
 
 #include <algorithm>
-#include <exception>
 #include <utility>
 
 namespace shardkeep::train {
@@ -32,14 +31,6 @@ WeightGathers::WeightGathers(std::vector<Bucket> buckets, std::span<Parameter* c
     order_[place] = first_uses[place].second;
     for (const Parameter* parameter : buckets_[order_[place]].parameters)
       needed_[parameter] = place + 1;
-  }
-}
-
-// A group that ends cancels its unfinished calls, which would fail them on the other ranks.
-WeightGathers::~WeightGathers() {
-  try {
-    if (awaited_ < started_) ranks_.Await(tickets_[started_ - 1]);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody reads these weights.
   }
 }
 

@@ -37,9 +37,6 @@ class WeightGathers {
   // `parameters` must be in the order of the forward pass.
   WeightGathers(std::vector<Bucket> buckets, std::span<Parameter* const> parameters,
                 GatherTiming timing, Collectives& ranks);
-  WeightGathers(const WeightGathers&) = delete;
-  WeightGathers& operator=(const WeightGathers&) = delete;
-  ~WeightGathers();  // Waits for the all-gathers that have started.
 
   // Calls `update_shard` with each bucket's index, and gathers the shard that it has written. Until
   // Await or AwaitAll has covered them, the weights must be neither read nor written.

@@ -197,16 +197,6 @@ TEST(StrategyTest, BucketsAreReducedDuringTheLastBackwardPass) {
   }
 }
 
-TEST(StrategyTest, RankThatEndsAfterAnUpdateStillSendsItsWeights) {
-  testing::RunRanks(2, [](const Context& context, int number) {
-    Rank rank(TinyLlama(2, 2, 2), {.dp = 2}, context, {.bucket_bytes = 256});
-    rank.Step();
-    if (number == 1) {
-      EXPECT_NO_THROW(rank.strategy.buckets().gathers().AwaitAll());
-    }
-  });
-}
-
 TEST(StrategyTest, RemaindersTakeTenBytesForEachWeightOverTheRanks) {
   testing::RunRanks(3, [](const Context& context, int) {
     const Rank rank(TinyLlama(2, 2, 2), {.dp = 3}, context);
