@@ -50,7 +50,6 @@ void ReadToDevice(DeviceMemory& device, std::span<const TensorRead> reads,
   int64_t size_bytes = 0;
   for (const auto& tiles : turns) size_bytes = std::max(size_bytes, tiles.back().place.end);
   DoubleBuffer buffers(device, size_bytes);
-  device.OrderAfterCaller();
   for (int64_t turn = 0; turn < std::ssize(turns); ++turn) {
     std::byte* const buffer = buffers.Await(turn);
     std::vector<TensorRead> staged;

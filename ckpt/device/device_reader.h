@@ -13,8 +13,8 @@ namespace shardkeep {
 // A function that fills pieces in host memory, each in the dtype that is given for it.
 using HostReader = std::function<void(std::span<const TensorRead>, std::span<const DType>)>;
 
-// Fills `reads`, which are in device memory, after the caller's queued work. It uses two pinned
-// buffers: `read` fills one while the other is copied to the device.
+// Fills `reads`, which are in device memory. It uses two pinned buffers: `read` fills one while
+// the other is copied to the device. OrderAfterCaller must have been called on `device`.
 void ReadToDevice(DeviceMemory& device, std::span<const TensorRead> reads,
                   std::span<const DType> dtypes, const HostReader& read);
 

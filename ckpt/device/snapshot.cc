@@ -95,10 +95,10 @@ void Snapshot::PinFor(DeviceMemory* device) {
 
 void Snapshot::Resize(int64_t size_bytes, const DeviceMemory* device) {
   // The system can neither swap pinned memory nor give it to anyone else, so little may lie idle.
-  const int64_t most_idle_bytes = device != nullptr || pin_ ? size_bytes / 100 : size_bytes;
+  const int64_t most_idle_bytes = device != nullptr || pin_ ? size_bytes / 64 : size_bytes;
   if (size_bytes <= buffer_.size() && buffer_.size() - size_bytes <= most_idle_bytes) return;
   // Pinning takes seconds, and a state that has grown once, as with a list of losses, will again.
-  if (pin_ && size_bytes > buffer_.size()) size_bytes += most_idle_bytes;
+  if (pin_ && size_bytes > buffer_.size()) size_bytes += size_bytes / 200;
   pin_.reset();
   buffer_ = {};
   try {

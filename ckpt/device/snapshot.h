@@ -32,7 +32,7 @@ DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces);
 
 // Holds copies of pieces. Its memory is reused from save to save, because faulting in new pages
 // takes several times as long as the copy. If a piece is on a device, the memory is pinned, and is
-// at most a hundredth larger than the copies. Reserve and Take throw Error (kIo) if it cannot be
+// at most 1.6% larger than the copies. Reserve and Take throw Error (kIo) if it cannot be
 // allocated.
 class Snapshot {
  public:

@@ -150,6 +150,7 @@ void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
     read(reads, dtypes);
     meter.Add(BytesOf(reads, dtypes));
   };
+  state_.device()->OrderAfterCaller();
   read_counting(to_host.pieces, to_host.dtypes);
   ReadToDevice(*state_.device(), to_device.pieces, to_device.dtypes, read_counting);
 }

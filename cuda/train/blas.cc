@@ -8,6 +8,7 @@
 #include "ckpt/base/bytes.h"
 #include "ckpt/base/fail.h"
 #include "cuda/kernels/training.h"
+#include "cuda/runtime/check.h"
 
 namespace shardkeep::cuda {
 namespace {
@@ -116,7 +117,10 @@ Blas::Plan Blas::MakePlan(const train::Product& product, const Matrix& out) cons
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, plan.b.get(), plan.a.get(),
                                      plan.out.get(), plan.out.get(), preference, 1, &best, &found);
-  if (HasAnotherWay(status, product)) return plan;
+  if (HasAnotherWay(status, product)) {
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) NoteFailedEpilogue(status);
+    return plan;
+  }
   CheckBlas(status, "choosing an algorithm");
   if (found > 0) plan.algorithm = best.algo;
   return plan;
@@ -134,6 +138,19 @@ void Blas::NoteRefusal(const train::Product& product, const Matrix& out) const {
             fmt::format("cuBLASLt has no algorithm for a {} product of {} x {} and {} x {}, so it "
                         "runs far slower. Sizes that are multiples of 8 suit it best.",
                         DTypeName(product.a.dtype), out.rows, depth, depth, out.columns)});
+}
+
+// Warns that cuBLASLt has failed with a fused bias. Unlike a refusal, a failure need not come again
+// on the other ranks, or in the job that resumes this one.
+void Blas::NoteFailedEpilogue(cublasStatus_t status) const {
+  // The library also reports the lasting fault of an earlier kernel, which no other way would cure.
+  Check(cudaStreamSynchronize(queue_.stream()), "running a step");
+  if (!on_note_) return;
+  on_note_({NoteLevel::kWarning,
+            fmt::format("on GPU {}, cuBLASLt failed in a product with a fused bias: {}. The bias "
+                        "is added separately from now on, so the last bits may differ from other "
+                        "ranks' and other jobs'. With CUBLASLT_LOG_LEVEL=1 it prints the reason.",
+                        queue_.ordinal(), cublasLtGetStatusString(status))});
 }
 
 Blas::Plan& Blas::PlanFor(const train::Product& product, const Matrix& out) {
@@ -170,13 +187,8 @@ bool Blas::TryInLibrary(const train::Product& product, const Matrix& out) {
   plan.algorithm.reset();
   if (!product.bias) {
     NoteRefusal(product, out);
-  } else if (status != CUBLAS_STATUS_NOT_SUPPORTED && on_note_) {
-    // Unlike a refusal, a failure need not come again in the job that resumes this one.
-    on_note_({NoteLevel::kWarning,
-              fmt::format("on GPU {}, cuBLASLt failed in a product with a fused bias: {}. The bias "
-                          "is added separately from now on, which may change the last bits. With "
-                          "CUBLASLT_LOG_LEVEL=1 it prints the reason.",
-                          queue_.ordinal(), cublasLtGetStatusString(status))});
+  } else if (status != CUBLAS_STATUS_NOT_SUPPORTED) {
+    NoteFailedEpilogue(status);
   }
   return false;
 }

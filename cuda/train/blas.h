@@ -47,6 +47,7 @@ class Blas {
   Plan MakePlan(const train::Product& product, const train::Matrix& out) const;
   bool TryInLibrary(const train::Product& product, const train::Matrix& out);
   void NoteRefusal(const train::Product& product, const train::Matrix& out) const;
+  void NoteFailedEpilogue(cublasStatus_t status) const;
 
   Queue& queue_;
   bool tf32_;

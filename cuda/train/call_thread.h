@@ -2,11 +2,11 @@
 #pragma once
 
 #include <nccl.h>
+#include <pthread.h>
 
 #include <functional>
 #include <future>
 #include <memory>
-#include <thread>
 
 namespace shardkeep::cuda {
 
@@ -32,7 +32,7 @@ class CallThread {
   struct State;
 
   std::shared_ptr<State> state_;
-  std::thread thread_;
+  pthread_t thread_ = {};
 };
 
 }  // namespace shardkeep::cuda

@@ -88,8 +88,8 @@ class CudaOps final : public train::Ops {
 
   void AttendBackward(const train::Attention& attention, const Matrix& out, const Matrix& dout,
                       const Matrix& dq, const Matrix& dk, const Matrix& dv) override {
-    const AttentionMath math =
-        MathFor(attention.head_size, {attention.q, attention.k, attention.v, dout, dq, dk, dv});
+    const AttentionMath math = MathFor(
+        attention.head_size, {attention.q, attention.k, attention.v, out, dout, dq, dk, dv});
     cuda::AttendBackward(queue_, math, attention, out, dout, dq, dk, dv);
   }
 

@@ -19,6 +19,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kWatchInterval(50);
 constexpr std::chrono::minutes kLongestAbort(1);
+constexpr std::chrono::seconds kPatienceWithCall(2);
 // This time-out replaces an endless one, or any of more than a year. Unlike a socket, NVLink does
 // not report that a peer is gone.
 constexpr Timeout kTimeoutInsteadOfNone = std::chrono::minutes(30);
@@ -219,7 +220,14 @@ void Network::Watch() {
   cudaSetDevice(compute_.ordinal());
   std::unique_lock lock(mutex_);
   while (!closing_.wait_for(lock, kWatchInterval, [&] { return is_closing_; })) {
+    if (failure_) continue;
     for (Link& link : links_) Inspect(link);
+    // A call that was running aborts its communicator when it returns. The program hears of the
+    // failure only after that, unless the call hangs, so that the abort does not race with its
+    // exit.
+    const Deadline deadline(kPatienceWithCall);
+    while (failure_ && calls_.is_busy() && !deadline.passed())
+      std::this_thread::sleep_for(kWatchInterval);
   }
 }
 

@@ -105,7 +105,8 @@ void CallPython(ErrorKind otherwise, const std::function<void()>& call) {
 }
 
 void CallPythonUninterrupted(ErrorKind otherwise, const std::function<void()>& call) {
-  if (current_call == nullptr) {
+  // While Python shuts down, no other thread can take the GIL.
+  if (current_call == nullptr || Py_IsInitialized() == 0) {
     CallPython(otherwise, call);
   } else {
     std::async(std::launch::async, [&] { CallPython(otherwise, call); }).get();

@@ -114,12 +114,14 @@ class Writer {
       std::ignore = engine_.release();
       return;
     }
-    const nb::gil_scoped_release release;
     try {
-      last_.Wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the package has reported it.
+      Released([&] { last_.Wait(); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the package has reported it.
     }
-    engine_.reset();
+    try {
+      Released([&] { engine_.reset(); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): only the handler of a note can have raised.
+    }
   }
 
   Engine& engine() { return *engine_; }

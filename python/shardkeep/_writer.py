@@ -122,6 +122,7 @@ class Writer(Generic[_Target]):
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
         self.is_prepared = False  # Whether it holds a preparation that no save has used yet.
+        self._pinned_for = 0  # The size of the state for which the snapshot was last pinned.
 
     def prepare(self, description: Description) -> None:
         """Plans for `description`, and allocates its snapshot. This call is collective."""
@@ -131,13 +132,26 @@ class Writer(Generic[_Target]):
         finally:
             self._note_background_channel()
         self.is_prepared = True
+        self._pinned_for = description.size_bytes if description.on_gpus else 0
 
     def take_preparation(self, other: "Writer[bytes]") -> None:
         """Takes over what `other` has prepared for the same ranks. It is of no use afterwards."""
         assert isinstance(self._core, _core.Run)
         assert isinstance(other._core, _core.Saver)
         self._core.take_preparation(other._core)
-        self._background = other._background
+        self._background, self._pinned_for = other._background, other._pinned_for
+
+    def _may_pin(self, description: Description) -> bool:
+        """Returns whether a save of `description` is likely to pin its snapshot, and notes that.
+
+        Pinning may wait for the whole GPU and hold up the launch of kernels. Beside a training step
+        whose NCCL kernels wait for other ranks, that could hang.
+        """
+        size_bytes = description.size_bytes if description.on_gpus else 0
+        if abs(size_bytes - self._pinned_for) <= size_bytes // 1000:
+            return False
+        self._pinned_for = size_bytes
+        return True
 
     def _note_background_channel(self) -> None:
         if self._channel is not None and self._background is None:
@@ -197,7 +211,9 @@ class Writer(Generic[_Target]):
             description.on_saved = lambda report: log_save(os.fsdecode(path), SaveReport(*report))
         self.is_prepared = False
         at_once = description.changing_on_host() if options.background_copy else None
-        watch = description.watch or None
+        watch, on_gpus = description.watch or None, description.on_gpus
+        waits = self._may_pin(description) or not options.background_copy
+        waits = waits or (on_gpus is not None and on_gpus.needs_wait)
         if options.background_copy and "torch" in sys.modules:
             _make_optimizers_wait()
         if self._channel is not None and self._background is not None:
@@ -219,12 +235,13 @@ class Writer(Generic[_Target]):
             self._note_background_channel()
             # A Ctrl-C during the copy is raised on return, with the save under way.
             if (handle := self._core.take_handle()) is not None:
-                self._last = SaveHandle(handle, path, description, not options.background_copy)
+                self._last = SaveHandle(handle, path, description, waits)
                 _pending[self._last] = self
+                if waits:
+                    handle.wait_until_copied()  # Ctrl-C must not let the tensors change earlier.
+                if waits and on_gpus:
+                    on_gpus.release()
         assert self._last is not None
-        if (on_gpus := description.on_gpus) and (on_gpus.needs_wait or not options.background_copy):
-            self._last.wait_until_copied()
-            on_gpus.release()
         return self._last
 
 

@@ -135,7 +135,8 @@ TEST_F(EmulatorDeviceTest, ProductWhoseEpilogueIsRefusedOrFailsRunsWithoutIt) {
   using enum emulator::BlasAnswer;
   using ::testing::IsEmpty;
   EXPECT_THAT(ExpectSameBiasedProduct({.blas_heuristic_with_epilogue = kRefusal}, 1), IsEmpty());
-  EXPECT_THAT(ExpectSameBiasedProduct({.blas_heuristic_with_epilogue = kFailure}, 1), IsEmpty());
+  EXPECT_THAT(ExpectSameBiasedProduct({.blas_heuristic_with_epilogue = kFailure}, 1),
+              ElementsAre(HasSubstr("The bias is added separately")));
   EXPECT_THAT(ExpectSameBiasedProduct({.blas_product_with_epilogue = kRefusal}, 2), IsEmpty());
   EXPECT_THAT(ExpectSameBiasedProduct({.blas_product_with_epilogue = kFailure}, 2),
               ElementsAre(HasSubstr("The bias is added separately")));
@@ -178,6 +179,28 @@ TEST_F(CudaDeviceTest, AlignedHeadsUseTheTensorCores) {
               AttendOn(*device, size, Bench::Layout::kUnaligned).values);
   }
   EXPECT_THAT(notes, ::testing::IsEmpty());
+}
+
+TEST_F(CudaDeviceTest, BackwardPassLeavesTheTensorCoresIfOnlyTheOutputIsMisaligned) {
+  const auto device = OpenGpu();
+  const auto query_grads = [&](Bench::Layout of_others) {
+    Bench bench(*device, DType::kBF16, of_others);
+    Bench outputs(*device, DType::kBF16, Bench::Layout::kUnaligned);
+    const Attention attention = {.q = bench.Random(20, 64),
+                                 .k = bench.Random(20, 64),
+                                 .v = bench.Random(20, 64),
+                                 .head_size = 64,
+                                 .offsets = bench.Vector<int32_t>(DType::kI32, {0, 20}),
+                                 .max_length = 20,
+                                 .log_sums = bench.DenseOutput(20, 1)};
+    const Operand out = outputs.Output(20, 64);
+    const Operand dq = bench.Output(20, 64);
+    bench.ops().Attend(attention, out);
+    bench.ops().AttendBackward(attention, out, bench.Random(20, 64), dq, bench.Output(20, 64),
+                               bench.Output(20, 64));
+    return bench.Fetch(dq).values;
+  };
+  EXPECT_EQ(query_grads(Bench::Layout::kAligned), query_grads(Bench::Layout::kUnaligned));
 }
 
 TEST_F(EmulatorDeviceTest, TensorCoresThatFailTheirTrialAreLeftOut) {

@@ -1,4 +1,6 @@
 // These tests cover collectives through NCCL, and how they fail.
+#include <pthread.h>
+
 #include <chrono>
 #include <latch>
 #include <thread>
@@ -107,6 +109,22 @@ TEST_F(EmulatorNetworkTest, AsynchronousErrorEndsTheWait) {
 TEST_F(EmulatorNetworkTest, RankThatNeverConnectsIsATimeOut) {
   EXPECT_THAT(ErrorOfLoneRank(std::chrono::seconds(2), false, [] {}),
               IsError(ErrorKind::kDevice, "waited 2 s for other ranks in an all-reduce"));
+}
+
+// New threads get a stack of 2 MiB under `ulimit -s unlimited`. The stand-in refuses to start
+// there.
+TEST_F(EmulatorNetworkTest, StartHasALargeStackWhateverTheDefault) {
+  pthread_attr_t usual;
+  pthread_attr_t small;
+  ASSERT_EQ(pthread_getattr_default_np(&usual), 0);
+  ASSERT_EQ(pthread_getattr_default_np(&small), 0);
+  pthread_attr_setstacksize(&small, 2 * kMiB);
+  ASSERT_EQ(pthread_setattr_default_np(&small), 0);
+  const auto device = OpenGpu({.nccl_for_one_rank = true});
+  EXPECT_NO_THROW(device->Connect(SingleProcess(), kPatient));
+  pthread_setattr_default_np(&usual);
+  pthread_attr_destroy(&usual);
+  pthread_attr_destroy(&small);
 }
 
 TEST_F(EmulatorNetworkTest, StartThatHangsIsATimeOut) {

@@ -10,6 +10,8 @@ from harness import BIN  # noqa: E402
 PACKAGE = BIN.parent / "python"
 sys.path.insert(0, str(PACKAGE))
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+# Ranks are forked from a server, whose imports must not start CUDA when they look for it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -40,10 +40,10 @@ def test_snapshot_follows_the_size_of_the_state(device):
     assert device.pins.peak_bytes == device.pins.bytes
 
 
-def test_state_that_grows_a_little_is_not_pinned_anew_each_time(device):
+def test_state_whose_size_varies_a_little_is_not_pinned_anew_each_time(device):
     state = device.put_all(model_like())
-    for step in range(1, 9):
-        shardkeep.async_save(state | {"losses": torch.rand(100 * step)}, f"{step}").wait()
+    for step, count in enumerate([100, 200, 100, 300, 50, 400, 500]):
+        shardkeep.async_save(state | {"losses": torch.rand(count)}, f"{step}").wait()
     assert device.pins.calls == 2
 
 
@@ -102,6 +102,7 @@ def test_prepare_refuses_what_a_save_would_and_tells_of_an_optimizer_without_sta
 def test_gpu_memory_is_let_go_once_it_is_copied(device, background_copy):
     state = device.put_all(model_like(1))
     storages = [weakref.ref(each.untyped_storage()) for each in state.values()]
+    shardkeep.prepare(state)
     gc.disable()
     try:
         handle = shardkeep.async_save(state, "saved", background_copy=background_copy)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import devices
 import shardkeep
@@ -88,6 +89,36 @@ def test_replicas_that_differ_in_one_bit_are_all_kept(tmp_path, device_kind):
         assert shardkeep.load(tmp_path / name, include="same").keys() == {"same"}
         with pytest.raises(shardkeep.InvalidArgumentError, match="'large'"):
             shardkeep.load(tmp_path / name, include="large")
+
+
+def save_distributed_tensors(rank, directory, kind):
+    with devices.opened(kind) as device:
+        mesh = init_device_mesh("cpu", (2,))
+        placements = {"rows": Shard(0), "columns": Shard(1), "whole": Replicate()}
+        values = {name: random_bits((301, 201)) for name in placements}
+
+        def share(name):
+            where = placements[name]
+            return values[name] if where.is_replicate() else values[name].chunk(2, where.dim)[rank]
+
+        def state(make):
+            whole = {"shape": (301, 201), "stride": (201, 1)}
+            return {
+                name: DTensor.from_local(device.put(make(share(name))), mesh, [where], **whole)
+                for name, where in placements.items()
+            }
+
+        for path, save in SAVES.items():
+            save(state(torch.clone), directory / path)
+            assert_same(shardkeep.load(directory / path), values)
+            shardkeep.load(targets := state(torch.zeros_like), directory / path)
+            found = {name: each._local_tensor for name, each in targets.items()}
+            assert_same(found, {name: share(name) for name in placements})
+
+
+@pytest.mark.parametrize("device_kind", ["stand-in"])  # On CUDA, the test with FSDP covers these.
+def test_uneven_shards_of_distributed_tensors_keep_their_places(tmp_path, device_kind):
+    on_ranks(2, save_distributed_tensors, tmp_path, device_kind)
 
 
 def train_and_resume(rank, directory, backend):

@@ -119,7 +119,7 @@ def test_background_copy_waits_for_nothing_until_the_optimizer_steps(device):
 @pytest.mark.parametrize("change", ["counted", "through data", "undone after the copy"])
 def test_change_before_the_background_copy_fails_the_save(device, monkeypatch, change):
     values = {"a": torch.randn(300, 200), "b": torch.randn(200, 300).T}
-    state = device.put_all(values)
+    shardkeep.prepare(state := device.put_all(values))
     if change == "undone after the copy":
         find_changed = _tensors.DeviceTensors.find_changed
 
@@ -143,6 +143,7 @@ def test_change_before_the_background_copy_fails_the_save(device, monkeypatch, c
 def test_background_copy_keeps_the_values_of_a_parameter_whose_data_is_replaced(device):
     values = random_bits((300, 200))
     parameter = torch.nn.Parameter(device.put(values))
+    shardkeep.prepare({"p": parameter})
     with device.holding_copies():
         handle = shardkeep.async_save({"p": parameter}, "saved", background_copy=True)
         parameter.data = device.put(torch.zeros(300, 200))
@@ -150,10 +151,37 @@ def test_background_copy_keeps_the_values_of_a_parameter_whose_data_is_replaced(
     assert_same(shardkeep.load("saved"), {"p": values})
 
 
+def test_background_copy_that_has_to_pin_ends_before_the_call_returns(device):
+    for step, rows in enumerate([300, 400]):
+        state = device.put_all(values := {"t": random_bits((rows, 200))})
+        with device.holding_copies(0.2):
+            handle = shardkeep.async_save(state, f"{step}", background_copy=True)
+            state["t"].zero_()
+            torch.cuda.synchronize()
+        handle.wait()
+        assert_same(shardkeep.load(f"{step}"), values)
+
+
+def test_load_gives_optimizers_that_share_a_rate_their_own_and_spares_the_callers(device):
+    def optimizers(rates, **settings):
+        weights = [torch.nn.Parameter(device.put(torch.ones(2))) for _ in rates]
+        return [torch.optim.Adam([w], r, **settings) for w, r in zip(weights, rates, strict=True)]
+
+    for capturable in (False, True):
+        rates = [device.put(torch.tensor(each)) for each in (0.25, 0.5)]
+        shardkeep.save({"o": optimizers(rates, capturable=capturable)}, "saved", overwrite=True)
+        base = device.put(torch.tensor(1.0))
+        loaded = optimizers([base, base], capturable=capturable)
+        shardkeep.load({"o": loaded}, "saved")
+        assert [each.param_groups[0]["lr"].item() for each in loaded] == [0.25, 0.5]
+        assert base.item() == (0.25 if capturable else 1)
+
+
 def test_buffers_too_large_to_clone_are_copied_before_the_call_returns(device, monkeypatch):
     monkeypatch.setattr(_tensors, "_MOST_CLONED_BYTES", MIB // 16)
     job = Job(device).train([0])
     expected = bits(job.model.mean)
+    shardkeep.prepare(job.state)
     with device.holding_copies(0.2):
         handle = shardkeep.async_save(job.state, "saved", background_copy=True)
         job.backward(1)

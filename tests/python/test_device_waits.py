@@ -54,6 +54,19 @@ def load_follows_the_callers_stream_and_ends_before_it_returns(device):
     assert_same(state, values)
 
 
+def pinned_tensors_are_used_after_the_copies_that_the_caller_has_queued(device):
+    values, other = random_bits(SHAPE), random_bits(SHAPE)
+    state = {"on_gpu": device.put(values), "offloaded": device.pinned(torch.zeros(SHAPE))}
+    shardkeep.prepare(state)
+    state["offloaded"].copy_(written_late(device, values), non_blocking=True)
+    shardkeep.async_save(state, "saved").wait()
+    assert_same(shardkeep.load("saved"), dict.fromkeys(state, values))
+    state["offloaded"].copy_(written_late(device, other), non_blocking=True)
+    shardkeep.load(state, "saved")
+    torch.cuda.synchronize()
+    assert_same(state, dict.fromkeys(state, values))
+
+
 def fingerprint_follows_the_callers_stream(device):
     values = random_bits(SHAPE)
     expected = _copies.summary("t", values, None)
@@ -84,6 +97,7 @@ def optimizer_waits_for_the_background_copy(device):
     weight = torch.nn.Parameter(device.put(values))
     weight.grad = device.put(torch.ones(SHAPE))
     optimizer = torch.optim.SGD([weight], 1)
+    shardkeep.prepare({"t": weight})
     with device.holding_copies(0.3):
         handle = shardkeep.async_save({"t": weight}, "saved", background_copy=True)
         optimizer.step()
@@ -95,6 +109,7 @@ def optimizer_waits_for_the_background_copy(device):
 def load_waits_for_the_background_copy(device):
     shardkeep.save({"t": random_bits(SHAPE)}, "other")
     state = device.put_all(values := {"t": random_bits(SHAPE)})
+    shardkeep.prepare(state)
     with device.holding_copies(0.3):
         handle = shardkeep.async_save(state, "saved", background_copy=True)
         shardkeep.load(state, "other")
@@ -105,6 +120,7 @@ def load_waits_for_the_background_copy(device):
 ON_STREAMS = [
     save_follows_the_callers_stream,
     load_follows_the_callers_stream_and_ends_before_it_returns,
+    pinned_tensors_are_used_after_the_copies_that_the_caller_has_queued,
     fingerprint_follows_the_callers_stream,
     failed_copy_ends_before_its_buffer_is_freed,
 ]

@@ -20,12 +20,17 @@ class Gpu:
         self.copies: Any = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
         self.checksums: Any = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
-    def order_after_caller(self) -> None:
-        """Makes both streams wait for what is on this thread's current stream of the GPU."""
+    def order_after_caller(self, with_host: bool) -> None:
+        """Makes both streams wait for what is on this thread's current stream of the GPU.
+
+        If `with_host` is true, this thread waits for it too.
+        """
         with torch.cuda.device(self._index):
             current = torch.cuda.current_stream()
             self.copies.wait_stream(current)
             self.checksums.wait_stream(current)
+            if with_host:
+                current.synchronize()
 
     @contextlib.contextmanager
     def queuing_on(self, stream: Any) -> Iterator[None]:
@@ -41,11 +46,16 @@ class Gpu:
                 stream.synchronize()
                 raise
 
-    def end_of_copies(self) -> Any:
-        """Returns an event behind the copies that are queued. A thread that waits for it sleeps."""
-        return self.copies.record_event(
-            torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        )
+    def end_of_copies(self) -> Callable[[], None]:
+        """Returns a function that sleeps until the copies that are queued by now have ended."""
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        self.copies.record_event(event)
+
+        def wait() -> None:
+            with torch.cuda.device(self._index):
+                event.synchronize()
+
+        return wait
 
     def pin(self, address: int, size_bytes: int, any_tensor: torch.Tensor) -> Callable[[], None]:
         """Pins exactly the given host memory, and returns the function that unpins it.

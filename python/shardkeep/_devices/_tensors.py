@@ -27,7 +27,9 @@ _MOST_CLONED_BYTES = 256 << 20
 class DeviceTensors:
     """The parts of tensors that one rank saves from GPUs or loads into them, in numbered order."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_host: Sequence[torch.Tensor]) -> None:
+        """`on_host` is the list, which may still grow, of the state's other torch tensors."""
+        self._on_host = on_host
         self.names: list[str] = []  # The name of the tensor that each is a part of.
         # Whether the caller must wait for a background copy, because too much would be cloned.
         self.needs_wait = False
@@ -73,9 +75,14 @@ class DeviceTensors:
         self._tensors, self._spot_check = [], None
 
     def order_after_caller(self) -> None:
-        """Makes the work that is started later wait for this thread's current streams."""
+        """Makes the work that is started later wait for this thread's current streams.
+
+        Those may still be copying to or from a pinned tensor of the state, as with offloading. The
+        engine works on that memory directly, so the thread itself then waits.
+        """
+        with_host = any(tensor.is_pinned() for tensor in self._on_host)
         for gpu in set(self._gpus):
-            gpu.order_after_caller()
+            gpu.order_after_caller(with_host)
 
     def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
         """Pins host memory, and returns the function that unpins it."""
@@ -129,9 +136,9 @@ class DeviceTensors:
 
     def _start(
         self, copies: Sequence[_Copy], queue: Callable[[torch.Tensor, int, int, int], None]
-    ) -> list[Any]:
-        """Has `queue` put each of `copies` on its GPU's stream. Returns the events behind them."""
-        ends: list[Any] = []
+    ) -> list[Callable[[], None]]:
+        """Has `queue` put each of `copies` on its GPU's stream. Returns what waits for each GPU."""
+        ends = []
         try:
             for gpu, own in self._by_gpu((copy[0], copy) for copy in copies).items():
                 with gpu.queuing_on(gpu.copies):
@@ -151,6 +158,6 @@ class DeviceTensors:
         return groups
 
 
-def _await(events: Iterable[Any]) -> None:
-    for event in events:
-        event.synchronize()
+def _await(ends: Iterable[Callable[[], None]]) -> None:
+    for wait in ends:
+        wait()

@@ -15,18 +15,21 @@ class CapturedScalars:
     """The scalar tensors that an optimizer has on GPUs before a load."""
 
     def __init__(self, optimizer: Any) -> None:
+        # A setting may be the caller's own tensor, which changes only if a graph can depend on it.
         self._old = [
             {key: value for key, value in each.items() if _is_scalar_on_gpu(value)}
+            if "params" not in each or each.get("capturable")
+            else {}
             for each in _dicts_of(optimizer)
         ]
 
-    def put_back(self, optimizer: Any) -> None:
+    def put_back(self, optimizer: Any, taken: set[int]) -> None:
         """Gives the old scalars the loaded values, and puts them in the place of the new ones.
 
-        Two places share a tensor afterwards only if the loaded ones do.
+        Two places share a tensor afterwards only if the loaded ones do. `taken` has the ids of the
+        old scalars that the load has put back so far, also for other optimizers.
         """
         kept: dict[int, tuple[Any, Any]] = {}  # The id of a new scalar gives it and the old one.
-        taken: set[int] = set()
         for old_values, values in zip(self._old, _dicts_of(optimizer), strict=False):
             for key, old in old_values.items():
                 new = values.get(key)

@@ -89,7 +89,7 @@ class _StatePreserver:
                 if key in own:
                     group.setdefault(key, own[key])
         if self._scalars is not None:
-            self._scalars.put_back(optimizer)
+            self._scalars.put_back(optimizer, self._request.kept_scalars)
 
     def _follows_cast(self, optimizer: Any, parameter: Any) -> bool:
         """Returns whether cast=True has changed the parameter's dtype, and so that of its state."""

@@ -38,6 +38,7 @@ class Request(abc.ABC):
     modules: Modules
     parameters: ParameterNames
     optimizer_settings: dict[str, Finish]  # By name, the values that several optimizers may need.
+    kept_scalars: set[int]  # The ids of the optimizers' scalars on GPUs that have been loaded into.
     last_steps: list[Finish]  # These run after all other values are in their places.
 
     @abc.abstractmethod

@@ -60,6 +60,7 @@ class StateRequest(Request):
         self.modules = Modules()
         self.parameters = ParameterNames(state, self.modules)
         self.optimizer_settings: dict[str, Finish] = {}  # Several optimizers may ask for each.
+        self.kept_scalars: set[int] = set()
         self._generators: set[int] = set()  # The ids of the random generators that the load sets.
         self._claimed: set[str] = set()
         self._filler = Filler()

@@ -65,12 +65,14 @@ class Description:
         # The tensors that a forward pass may change, which are copied at once.
         self.changing: set[str] = set()
         self.watch = ChangeWatch()  # The tensors that are left to a background copy.
+        self.size_bytes = 0  # The size of this rank's memory of all tensors.
         self.metric: float | None = None
         self.part = ""  # The id of the patterns of a partial save, or empty for a whole one.
         # The engine calls this after the commit, but does not keep it alive.
         self.on_saved: Callable[[Any], None] | None = None
         self._loading = loading
         self._loaded: list[Any] = []
+        self._on_host: list[Any] = []  # The torch tensors on which the engine works in place.
         self._staged: list[tuple[Local, Any]] = []
 
     def add_tensor(
@@ -84,6 +86,7 @@ class Description:
             self._loaded.append(array)
         try:
             dtype = _arrays.dtype_name(array)
+            self.size_bytes += array.nbytes
             if local.parts and (memory := _arrays.export(array, self._loading)) is None:
                 if getattr(array, "is_cuda", False):
                     self._add_from_gpu(name, dtype, local, per_rank, take_first)
@@ -97,7 +100,10 @@ class Description:
         self.core.add_tensor(
             name, dtype, local.shape, memory, local.parts, per_rank, take_first, is_staged
         )
-        return memory is not None and not is_staged
+        is_own_memory = memory is not None and not is_staged
+        if is_own_memory and _arrays.is_torch(array):
+            self._on_host.append(array)
+        return is_own_memory
 
     def _add_from_gpu(
         self, name: str, dtype: str, local: Local, per_rank: bool, take_first: bool
@@ -109,7 +115,7 @@ class Description:
             raise InvalidArgumentError(
                 "it has a stride of 0, so it cannot be loaded into. Load into a clone of it."
             )
-        tensors = self.on_gpus = self.on_gpus or _arrays.device_side().DeviceTensors()
+        tensors = self.on_gpus = self.on_gpus or _arrays.device_side().DeviceTensors(self._on_host)
         tensors.append(name, local)
         self.core.add_device_tensor(
             name, dtype, local.shape, tensors, local.parts, per_rank, take_first

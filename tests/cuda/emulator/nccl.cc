@@ -4,6 +4,7 @@
 // start, their end and the first call of each kind between two ranks wait for those ranks on the
 // host. The emulated host has an NVSwitch, whose sums start at another rank each time.
 #include <nccl.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <cstring>
@@ -287,6 +288,13 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
           "ranks of one process share an id, and ask for blocking communicators")) {
     return ncclInvalidArgument;
   }
+  pthread_attr_t thread;
+  size_t stack_bytes = 0;
+  pthread_getattr_np(pthread_self(), &thread);
+  pthread_attr_getstacksize(&thread, &stack_bytes);
+  pthread_attr_destroy(&thread);
+  if (!Require(stack_bytes >= size_t{8} << 20, "the search of the topology has 8 MiB of stack"))
+    return ncclSystemError;
   const std::shared_ptr<Clique> clique = Cliques()[number];
   for (const auto& [other, device] : clique->devices) {
     if (!Require(other != rank && device != CurrentDevice() && clique->size == size,

@@ -69,6 +69,7 @@ class Device:
     def __init__(self, machine, patch):
         self.machine = machine  # The stand-in, or None for a real device.
         self.pins = _Pins(torch.cuda.cudart())
+        self._pinned = []
         self._downloaded = 0
         self._may_copy = threading.Event()
         self._may_copy.set()
@@ -95,6 +96,15 @@ class Device:
         copy = all_bytes.to(f"cuda:{gpu % torch.cuda.device_count()}")
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
         return copy.new_empty(0, dtype=tensor.dtype).set_(copy.untyped_storage(), *place)
+
+    def pinned(self, tensor):
+        """Returns a copy of a dense host tensor in pinned memory, which `pins` does not count."""
+        if not self.machine:
+            return tensor.pin_memory()
+        copy = tensor.clone()
+        self.machine.cudaHostRegister(copy.data_ptr(), copy.nbytes, 0)
+        self._pinned.append(copy)
+        return copy
 
     def put_all(self, tensors):
         return {name: self.put(tensor) for name, tensor in tensors.items()}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # Optimizers import it, and it must meet the real `torch.cuda`.
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -44,7 +45,7 @@ class Machine:
         self.bytes_to_host = 0
         self.most_pinned_bytes = None  # Pinning more than this at once fails.
         self.misuses = []
-        # A wait is known by the two innermost lines of the package that lead to it.
+        # A wait is known by the lines of shardkeep._devices that lead to it.
         self.waits = set()
         self.skipped_wait = None
         self.pinned = {}  # The size of each pinned range, by its address.
@@ -56,8 +57,8 @@ class Machine:
     def is_wait_made(self):
         """Notes the caller's wait, and returns False if it is the one to be taken out."""
         frame, lines = sys._getframe(), []
-        while frame and len(lines) < 2:
-            if frame.f_code.co_filename.startswith(PACKAGE):
+        while frame:
+            if frame.f_code.co_filename.startswith(f"{PACKAGE}/_devices/"):
                 lines.append((frame.f_code.co_filename[len(PACKAGE) + 1 :], frame.f_lineno))
             frame = frame.f_back
         if lines:
@@ -152,6 +153,7 @@ class Machine:
             "is_cuda": property(on_gpu),
             "is_cpu": property(lambda each: each.device.type == "cpu" and not on_gpu(each)),
             "get_device": lambda each: gpu_of(each) if on_gpu(each) else -1,
+            "is_pinned": lambda each: each.data_ptr() in self.pinned,
             "cpu": cpu,
             "numpy": numpy,
             "tolist": lambda each, real=torch.Tensor.tolist: real(cpu(each)),
@@ -221,6 +223,8 @@ class _Lazy(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if FakeTensor in types:  # DTensor works out the shapes of results with these.
+            return operation(*args, **kwargs)
         if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         gpus = {gpu_of(each) for each in _leaves((args, kwargs))} - {None}
