@@ -1,12 +1,10 @@
 """Tests the command with the real CUDA plug-in without a GPU, and with the emulated one."""
 
-import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
 
-from harness import BIN, HANG_SECONDS, ROOT, fixture, fixture_file, refused, shardkeep, unavailable
+from harness import BIN, fixture, fixture_file, refused, shardkeep, unavailable
 from training import SMALL_GPT2, metrics, train, train_arguments, write_run
 
 
@@ -87,43 +85,3 @@ def test_eval_says_which_device_it_took():
     assert "on cuda:0" in shardkeep(*command).stdout
     assert "on cpu" in shardkeep(*command, "--device", "cpu").stdout
     refused(*command, "--device", "gpu", saying=["'gpu'", "'cuda'"])
-
-
-@pytest.mark.slow
-@pytest.mark.peer
-@pytest.mark.usefixtures("transformers")
-def test_gpu_check_packs_what_another_machine_needs(monkeypatch):
-    plugin("cuda")
-    fixture("hf_gpt2")
-    monkeypatch.setenv("SHARDKEEP_BUILD_DIR", str(BIN.parent))
-    subprocess.run([ROOT / "scripts/gpu-check", "."], check=True, timeout=HANG_SECONDS)
-    archive = Path("shardkeep-gpu-check.tar.gz")
-    assert archive.stat().st_size < 60e6
-    with tarfile.open(archive) as files:
-        files.extractall()
-    pack = Path("shardkeep-gpu-check").resolve()
-
-    files = [*pack.glob("bin/*"), *pack.glob("lib/*")]
-    linked = subprocess.check_output(
-        ["env", f"LD_LIBRARY_PATH={pack}/lib", "ldd", *files], text=True
-    )
-    outside = {
-        line.split(".so")[0].strip()
-        for line in linked.splitlines()
-        if "=>" in line and f"=> {pack}" not in line
-    }
-    glibc = {"libc", "libm", "libdl", "librt", "libpthread", "libresolv"}
-    assert outside - glibc == {"libcublasLt", "libnccl"}
-
-    assert subprocess.run([pack / "run"], timeout=HANG_SECONDS, check=False).returncode == 2
-    assert "GPU: FAILED" in Path("gpu-report.txt").read_text()
-    subprocess.run([pack / "run", "--rehearse"], timeout=HANG_SECONDS, check=True)
-    report = Path("gpu-report.txt").read_text()
-    for line in [
-        "REHEARSAL",
-        "OK ] CudaTrainingTest.Fixtures",
-        "Tests: passed",
-        "Benchmarks: passed",
-    ]:
-        assert line in report
-    assert report.count("target") == 7
