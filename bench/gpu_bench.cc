@@ -1,5 +1,5 @@
-// Times one operation on GPU 0 for each line of standard input, so that gpu.py can let PyTorch take
-// turns with it. It prints the seconds and the bytes that moved as JSON.
+// Times one operation on GPU 0 for each line of standard input, and prints the seconds and the
+// bytes that moved as JSON. gpu_trainer.py runs it.
 #include <cstdio>
 #include <iostream>
 #include <map>
