@@ -141,7 +141,7 @@ def measure_blocking(name: str, job: Job, path: Path, setting: Setting) -> None:
 
 
 def main(setting: Setting) -> None:
-    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")  # It has one rank.
+    warnings.simplefilter("ignore", UserWarning)  # DCP warns in each call that it has one rank.
     job = Job(setting.shape(MEDIUM), setting.device)
     size, free = sum(each.nbytes for each in job.tensors()), shutil.disk_usage(setting.storage).free
     if free < 1.1 * size:

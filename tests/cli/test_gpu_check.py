@@ -141,7 +141,7 @@ def test_rehearsal_passes_and_measures_all_that_is_compared(pack):
     for file in pack.glob("tests/python/test_device_*.py"):
         file.unlink()
     (pack / "tests/python/test_device_small.py").write_text(DEVICE_TESTS)
-    cpp = ["cpp/plug-in", "cpp/CudaNetworkTest", "memcheck/*Fixtures*", "nccl", "profile"]
+    cpp = ["cpp/plug-in", "cpp/CudaNetworkTest", "memcheck/*Fixtures*", "nccl/*Nccl*", "profile"]
     steps = ["step/bandwidth", "step/shardkeep", "step/saving"]
     output = run(pack, "--rehearse", "python", *cpp, *steps, status=0)
     assert "Summary of a REHEARSAL" in output
@@ -151,11 +151,11 @@ def test_rehearsal_passes_and_measures_all_that_is_compared(pack):
     measured = {figure["name"] for each in records for figure in each["outcome"]["figures"]}
 
     # Importing torch takes most of the time, so one process runs all the suites of a script.
-    suites = [each for part in parts_of(pack, True, Path(), Path.cwd()) for each in part.suites]
+    suites = [each for part in parts_of(pack, True, Path()) for each in part.suites]
     for script in ["gpu_saves.py", "gpu_pytorch.py"]:
         alike = [each for each in suites if each.command[1].endswith(script)]
         names = [word for each in alike for word in each.command[2:] if not word.startswith("--")]
-        options = [word for word in alike[0].command if word.startswith("--")]
+        options = [f"--programs={pack}/bin", "--storage=.", "--rehearse"]
         command = [*alike[0].command[:2], *names, *options]
         output = call(*command, env=os.environ | alike[0].variables, timeout=HANG_SECONDS)
         measured |= {figure.name for figure in figures_in(output)}

@@ -17,7 +17,7 @@ sys.path.append(str(ROOT / "scripts/lib"))
 from gpu_check.main import select
 from gpu_check.report import Report
 from gpu_check.runner import Runner
-from gpu_check.suite import JUNIT, Evidence, Part, Suite
+from gpu_check.suite import JUNIT, STORAGE, Evidence, Part, Suite
 
 PASSED = '<testcase name="good"/>'
 FAILED = '<testcase name="bad"><failure/></testcase>'
@@ -42,7 +42,7 @@ def figures(name, unit="ms", **values):
 
 def run(*suites, part="one", is_rehearsal=False, **options):
     report = Report(Path("out"), ["one", "two"], is_rehearsal, "a run")
-    Runner(report, 2, **options).run([Part(part, "", list(suites))])
+    Runner(report, 2, Path.cwd(), **options).run([Part(part, "", list(suites))])
     return report
 
 
@@ -114,9 +114,10 @@ def test_part_without_suites_fails():
     assert run().has_failure()
 
 
-def test_suite_that_ends_leaves_no_process():
-    assert not run(shell("leaver", stray("orphan"))).has_failure()
+def test_suite_that_ends_leaves_no_process_and_no_file():
+    assert not run(shell("leaver", f"{stray('orphan')}; touch {STORAGE}/large")).has_failure()
     assert not is_running("orphan")
+    assert sorted(os.listdir()) == ["orphan", "out"]
 
 
 def test_part_is_cut_off_and_says_what_never_started():
@@ -138,7 +139,8 @@ def test_run_that_is_ended_leaves_a_whole_report_and_no_process(number, fault):
 
         commands = {{"first": "true", "second": {stray("orphan") + "; sleep 1000"!r}}}
         suites = [Suite(k, ["bash", "-c", v], 1000, Evidence.NONE) for k, v in commands.items()]
-        Runner(Report(Path("out"), ["one"], False, ""), 1).run([Part("one", "", suites)])
+        report = Report(Path("out"), ["one"], False, "")
+        Runner(report, 1, Path.cwd()).run([Part("one", "", suites)])
     """
     variables = os.environ | {"PYTHONPATH": str(ROOT / "scripts/lib"), "TMPDIR": os.getcwd()}
     command = [sys.executable, "-c", textwrap.dedent(script)]

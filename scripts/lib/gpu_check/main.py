@@ -7,7 +7,7 @@ misses its target.
 
 import argparse
 import dataclasses
-import tempfile
+import os
 import time
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -62,32 +62,28 @@ def main(pack: Path, arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs must be at least 1.")
-    out, parent = options.out.resolve(), (options.storage or machine.default_storage()).resolve()
+    out, storage = options.out.resolve(), (options.storage or machine.default_storage()).resolve()
+    if not (storage.is_dir() and os.access(storage, os.W_OK)):
+        parser.error(f"{storage} is no directory that you can write. Give --storage one.")
+    parts = parts_of(pack, options.rehearse, out)
     try:
-        storage = tempfile.TemporaryDirectory(prefix="shardkeep-gpu-check-", dir=parent)
+        chosen = select(parts, options.parts)
+    except LookupError as error:
+        parser.error(str(error))
+    if options.list:
+        for part in chosen:
+            suites = (f"  {part.name}/{suite.name}" for suite in part.suites)
+            print(f"{part.name}: {part.purpose}", *suites, sep="\n")
+        return 0
+
+    commit = (pack / "commit.txt").read_text().strip()
+    now = time.strftime("%F %T UTC", time.gmtime())
+    run = f"Shardkeep {commit}, {now}\n{machine.describe(pack, storage)}"
+    try:
+        report = Report(out, [part.name for part in parts], options.rehearse, run)
     except OSError as error:
-        parser.error(f"{parent}: {error.strerror}. Give --storage a directory that you can write.")
-
-    with storage:
-        parts = parts_of(pack, options.rehearse, out, Path(storage.name))
-        try:
-            chosen = select(parts, options.parts)
-        except LookupError as error:
-            parser.error(str(error))
-        if options.list:
-            for part in chosen:
-                suites = (f"  {part.name}/{suite.name}" for suite in part.suites)
-                print(f"{part.name}: {part.purpose}", *suites, sep="\n")
-            return 0
-
-        commit = (pack / "commit.txt").read_text().strip()
-        now = time.strftime("%F %T UTC", time.gmtime())
-        run = f"Shardkeep {commit}, {now}\n{machine.describe(pack, parent)}"
-        try:
-            report = Report(out, [part.name for part in parts], options.rehearse, run)
-        except OSError as error:
-            parser.error(f"{out}: {error.strerror}. Give --out a directory that you can write.")
-        print(run, flush=True)
-        Runner(report, options.jobs or min(8, (machine.cores() + 1) // 2)).run(chosen)
+        parser.error(f"{out}: {error.strerror}. Give --out a directory that you can write.")
+    print(run, flush=True)
+    Runner(report, options.jobs or min(8, (machine.cores() + 1) // 2), storage).run(chosen)
     print(f"\n{report.summary()}\nThe report is {report.path}")
     return 1 if report.has_failure() else 3 if report.misses_target() else 0

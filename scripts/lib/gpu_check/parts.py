@@ -5,10 +5,9 @@ import importlib.util
 import os
 import subprocess
 import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from gpu_check.suite import JUNIT, SCRATCH, Evidence, Part, Suite
+from gpu_check.suite import JUNIT, SCRATCH, STORAGE, Evidence, Part, Suite
 
 _TWO_PROCESSES = "*TwoProcessNccl*"
 
@@ -48,8 +47,8 @@ def library_path() -> str:
 
 
 class _Catalogue:
-    def __init__(self, pack: Path, rehearse: bool, out: Path, storage: Path) -> None:
-        self._pack, self._rehearse, self._out, self._storage = pack, rehearse, out, storage
+    def __init__(self, pack: Path, rehearse: bool, out: Path) -> None:
+        self._pack, self._rehearse, self._out = pack, rehearse, out
         self._program = str(pack / "bin/shardkeep_train_tests")
         plugin = "libshardkeep_cuda_emulated.so" if rehearse else "libshardkeep_cuda.so"
         self._variables = {
@@ -63,11 +62,10 @@ class _Catalogue:
         }
         # A benchmark keeps the usual TMPDIR, where torch.compile's cache serves the next run.
         self._test_variables = self._variables | {"TMPDIR": SCRATCH}
-        self._tests = self._list_tests()
+        self._tests = self._list_tests((pack / "gpu-tests.txt").read_text().strip())
 
-    def _list_tests(self) -> list[str]:
-        """Returns the C++ tests that run on a GPU, or none if their program cannot list them."""
-        patterns = (self._pack / "gpu-tests.txt").read_text().strip()
+    def _list_tests(self, patterns: str) -> list[str]:
+        """Returns the C++ tests that match, or none if their program cannot list them."""
         command = [self._program, "--gtest_list_tests", f"--gtest_filter={patterns}"]
         listing = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
         tests, suite = [], ""
@@ -76,7 +74,7 @@ class _Catalogue:
                 tests.append(suite + line.split()[0])
             else:
                 suite = line.split()[0]
-        return [test for test in tests if not fnmatchcase(test, _TWO_PROCESSES)]
+        return tests
 
     def _gtest(self, pattern: str, seconds: float) -> Suite:
         command = [self._program, f"--gtest_filter={pattern}", f"--gtest_output=xml:{JUNIT}"]
@@ -85,7 +83,7 @@ class _Catalogue:
 
     def _benchmark(self, name: str, seconds: float, script: str, *arguments: object) -> Suite:
         command = [sys.executable, str(self._pack / "bench" / script), *map(str, arguments)]
-        command += [f"--programs={self._pack / 'bin'}", f"--storage={self._storage}"]
+        command += [f"--programs={self._pack / 'bin'}", f"--storage={STORAGE}"]
         command += ["--rehearse"] * self._rehearse
         return Suite(name, command, seconds, Evidence.FIGURES, variables=self._variables)
 
@@ -143,8 +141,13 @@ class _Catalogue:
         return self._sanitized(_SANITIZED, "RACECHECK SUMMARY: 0 hazards", *options)
 
     def nccl(self) -> list[Suite]:
-        evidence = Evidence.LISTED_TESTS if self._rehearse else Evidence.TESTS
-        return [dataclasses.replace(self._gtest(_TWO_PROCESSES, 300), evidence=evidence)]
+        # A fault of NCCL is usually a hang, so each test has a time limit of its own.
+        tests = self._list_tests(_TWO_PROCESSES) or [_TWO_PROCESSES]
+        suites = [self._gtest(test, 100) for test in tests]
+        if not self._rehearse:
+            return suites
+        skipping = [dataclasses.replace(each, evidence=Evidence.LISTED_TESTS) for each in suites]
+        return [*skipping, self._gtest("TwoProcessCpuTest.*", 100)]
 
     def step(self) -> list[Suite]:
         return [
@@ -160,16 +163,16 @@ class _Catalogue:
         return [dataclasses.replace(suite, evidence=Evidence.NONE) if self._rehearse else suite]
 
 
-def parts_of(pack: Path, rehearse: bool, out: Path, storage: Path) -> list[Part]:
-    """Returns all parts. They may add files to `out`, and their benchmarks save to `storage`."""
-    of = _Catalogue(pack, rehearse, out, storage)
+def parts_of(pack: Path, rehearse: bool, out: Path) -> list[Part]:
+    """Returns all parts. They may add files to the directory `out`."""
+    of = _Catalogue(pack, rehearse, out)
     return [
         Part("python", "the Python package's tests of device memory", of.python()),
         Part("saves", "Python's saves and loads beside DCP and torch.save", of.saves(), True),
         Part("cpp", "the C++ tests of kernels, checkpoints and training", of.cpp()),
         Part("memcheck", "small cases under compute-sanitizer's memcheck", of.memcheck()),
         Part("racecheck", "small cases under compute-sanitizer's racecheck", of.racecheck()),
-        Part("nccl", "NCCL between two processes on one GPU", of.nccl()),
+        Part("nccl", "NCCL between two processes on one GPU", of.nccl(), True),
         Part("step", "Adam beside a copy, and a step beside compiled PyTorch", of.step(), True),
         Part("profile", "ncu's time for each kernel of a step", of.profile(), True),
     ]

@@ -16,11 +16,19 @@ from gpu_check.suite import Outcome, Part, Suite
 PART_SECONDS = 450  # This leaves half a minute of eight to start, and to end what hangs.
 
 
-class Runner:
-    """Adds the outcomes of suites to `report`. It runs up to `jobs` untimed suites at once."""
+def _temporary(parent: Path | None = None) -> "tempfile.TemporaryDirectory[str]":
+    # The name is short, since tests make sockets below it, whose paths are limited to 107 bytes.
+    return tempfile.TemporaryDirectory(prefix="gpu-", dir=parent, ignore_cleanup_errors=True)
 
-    def __init__(self, report: Report, jobs: int, part_seconds: float = PART_SECONDS) -> None:
+
+class Runner:
+    """Adds the outcomes of suites to `report`. It runs up to `jobs` suites at once."""
+
+    def __init__(
+        self, report: Report, jobs: int, storage: Path, part_seconds: float = PART_SECONDS
+    ) -> None:
         self._report, self._jobs, self._part_seconds = report, jobs, part_seconds
+        self._storage = storage  # Each suite gets a directory in this one.
         self._is_stopped = False
 
     def run(self, parts: list[Part]) -> None:
@@ -57,13 +65,11 @@ class Runner:
                 self._report.end(part.name, suite.name, Outcome(f"{cause} before it started"), "")
                 return
             self._report.start(part.name, suite.name)
-            with tempfile.TemporaryDirectory(
-                prefix="gpu-", ignore_cleanup_errors=True
-            ) as directory:
-                outcome, output = suites.run(suite, limit, Path(directory), stop)
+            with _temporary() as directory, _temporary(self._storage) as storage:
+                outcome, output = suites.run(suite, limit, Path(directory), storage, stop)
             self._report.end(part.name, suite.name, outcome, output)
 
         if not part.suites:
             self._report.end(part.name, "all", Outcome("the pack has no suite for this part"), "")
-        with ThreadPoolExecutor(1 if part.is_timed else self._jobs) as threads:
+        with ThreadPoolExecutor(1 if part.is_serial else self._jobs) as threads:
             list(threads.map(run_suite, part.suites))

@@ -16,6 +16,7 @@ from gpu_check import supervisor
 # In a suite's command and variables, these stand for paths that are its alone.
 JUNIT = "{junit}"
 SCRATCH = "{scratch}"
+STORAGE = "{storage}"  # A benchmark saves here.
 
 
 class Evidence(enum.Enum):
@@ -41,12 +42,12 @@ class Suite:
 
 @dataclass(frozen=True)
 class Part:
-    """Suites that are cut off together. Those of a timed part have the machine to themselves."""
+    """Suites that are cut off together."""
 
     name: str
     purpose: str
     suites: list[Suite]
-    is_timed: bool = False
+    is_serial: bool = False  # Whether each suite needs the GPU to itself.
 
 
 @dataclass(frozen=True)
@@ -114,16 +115,21 @@ def _fault(suite: Suite, status: int, output: str, outcome: Outcome, limit: floa
     return f"its output lacks '{lacking[0]}'" if lacking else ""
 
 
-def run(suite: Suite, limit: float, directory: Path, stop: int) -> tuple[Outcome, str]:
+def run(
+    suite: Suite, limit: float, directory: Path, storage: str, stop: int
+) -> tuple[Outcome, str]:
     """Runs `suite` for at most `limit` seconds, and returns its outcome and its output.
 
-    `directory` is empty. `stop` is a pipe's reading end; closing the other end stops the suite.
+    `directory` and `storage` are empty directories. `stop` is a pipe's reading end, and closing the
+    other end stops the suite.
     """
     junit, log, scratch = directory / "junit.xml", directory / "output", directory / "tmp"
     scratch.mkdir()
 
     def filled(text: str) -> str:
-        return text.replace(JUNIT, str(junit)).replace(SCRATCH, str(scratch))
+        return (
+            text.replace(JUNIT, str(junit)).replace(SCRATCH, str(scratch)).replace(STORAGE, storage)
+        )
 
     start = time.monotonic()
     with log.open("ab") as file:
