@@ -53,7 +53,7 @@ def pack(tmp_path_factory):
     with zipfile.ZipFile(here / "shardkeep.whl", "w") as wheel:
         for file in [*package.glob("shardkeep/**/*.py"), *package.glob("shardkeep/*.so")]:
             wheel.write(file, file.relative_to(package))
-    variables = os.environ | {"SHARDKEEP_BUILD_DIR": str(BIN.parent)}
+    variables = os.environ | {"SHARDKEEP_BUILD_DIR": str(BIN.parent), "GZIP": "-1"}
     call(ROOT / "scripts/gpu-check", "--wheel", here / "shardkeep.whl", here, env=variables)
     call("tar", "xf", "shardkeep-gpu-check.tar.gz", cwd=here)
     yield here / "shardkeep-gpu-check"
