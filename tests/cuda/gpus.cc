@@ -45,7 +45,10 @@ std::string LackOfGpus(int count) {
   Emulator();
   try {
     const int found = static_cast<int>(LoadCudaPlugin().ListGpus().size());
-    return found >= count ? "" : fmt::format("this needs {} GPUs, and there are {}", count, found);
+    if (found >= count) return "";
+    // The runner of scripts/gpu-check tells this skip from that of a machine without a GPU.
+    ::testing::Test::RecordProperty("needs_more_gpus", count);
+    return fmt::format("this needs {} GPUs, and there are {}", count, found);
   } catch (const Error& error) {
     if (Emulator() != nullptr) throw;
     return error.what();
