@@ -110,6 +110,16 @@ def test_each_kind_of_fault_is_named_and_hides_no_other_suite():
     assert "last words" in Path("out/gpu-log.txt").read_text()
 
 
+def test_suite_for_more_gpus_neither_passes_nor_fails():
+    mark = '<properties><property name="needs_more_gpus" value="4"/></properties>'
+    for_four = SKIPPED.replace("</testcase>", f"{mark}</testcase>")
+    report = run(junit("wide", for_four))
+    assert not report.has_failure()
+    assert "0 of 1 suites passed" in report.summary()
+    assert "NOT RUN wide: it needs more GPUs" in report.summary()
+    assert run(junit("mixed", for_four + SKIPPED)).has_failure()
+
+
 def test_part_without_suites_fails():
     assert run().has_failure()
 

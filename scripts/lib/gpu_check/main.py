@@ -1,7 +1,7 @@
 """Runs Shardkeep's tests and benchmarks on GPU 0, and writes gpu-report.txt as it goes.
 
-Each part is cut off in under 8 minutes. Runs into one directory add up. The exit status is 0 if all
-suites of this run pass, 1 if any does not, 2 for wrong arguments, and 3 if all pass but a figure
+Each part is cut off in under 8 minutes. Runs into one directory add up. The exit status is 0 if no
+suite of this run fails, 1 if any does, 2 for wrong arguments, and 3 if none fails but a figure
 misses its target.
 """
 

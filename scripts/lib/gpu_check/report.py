@@ -48,7 +48,9 @@ def _figure_line(figure: Figure) -> str:
 def _status(outcome: Outcome) -> str:
     counts = {"passed": outcome.passed, "skipped": len(outcome.skipped)}
     tests = "".join(f", {count} {kind}" for kind, count in counts.items() if count)
-    verdict = f"FAILED: {outcome.fault}" if outcome.fault else "ok"
+    verdict = "NOT RUN: it needs more GPUs" if outcome.needs_more_gpus else "ok"
+    if outcome.fault:
+        verdict = f"FAILED: {outcome.fault}"
     return f"{verdict} ({outcome.seconds:.0f} s{tests})"
 
 
@@ -93,7 +95,7 @@ class _Section:
             if not records:
                 yield f"{part}: NOT RUN"
                 continue
-            passed = sum(not each.outcome.fault for each in records)
+            passed = sum(not (r.outcome.fault or r.outcome.needs_more_gpus) for r in records)
             tests = sum(each.outcome.passed for each in records)
             skipped = sum(len(each.outcome.skipped) for each in records)
             counts = f"; tests: {tests} passed, {skipped} skipped" if tests or skipped else ""
@@ -101,6 +103,8 @@ class _Section:
             for record in records:
                 if record.outcome.fault:
                     yield f"  FAILED {record.suite}: {record.outcome.fault}"
+                elif record.outcome.needs_more_gpus:
+                    yield f"  NOT RUN {record.suite}: it needs more GPUs"
                 elif self._has_failed_before(record):
                     yield f"  {record.suite} passed, but failed in an earlier run"
 

@@ -60,7 +60,9 @@ class Figure:
 
 @dataclass
 class Outcome:
-    fault: str = ""  # Why the suite has not passed, or empty if it has.
+    fault: str = ""  # Why the suite has failed, or empty if it has not.
+    # Whether all of its tests need more GPUs than the machine has. That is no fault, and no pass.
+    needs_more_gpus: bool = False
     seconds: float = 0
     passed: int = 0
     failed: list[str] = field(default_factory=list)
@@ -79,7 +81,7 @@ def figures_in(output: str) -> list[Figure]:
 def _count_tests(junit: Path, outcome: Outcome) -> None:
     """Adds the tests of a JUnit file, which both GoogleTest and pytest write as they end."""
     try:
-        cases = ElementTree.parse(junit).iter("testcase")
+        cases = list(ElementTree.parse(junit).iter("testcase"))
     except (OSError, ElementTree.ParseError):
         return
     for case in cases:
@@ -91,6 +93,8 @@ def _count_tests(junit: Path, outcome: Outcome) -> None:
             outcome.skipped.append(f"{name}: {reason}")
         elif case.get("status") != "notrun":
             outcome.passed += 1
+    marked = [case for case in cases if case.find("*/*[@name='needs_more_gpus']") is not None]
+    outcome.needs_more_gpus = 0 < len(cases) == len(marked) == len(outcome.skipped)
 
 
 def _fault(suite: Suite, status: int, output: str, outcome: Outcome, limit: float) -> str:
@@ -105,7 +109,7 @@ def _fault(suite: Suite, status: int, output: str, outcome: Outcome, limit: floa
     if status != 0:
         return f"it exited with status {status}"
     if suite.evidence is Evidence.TESTS and not outcome.passed and outcome.skipped:
-        return "it skipped all of its tests"
+        return "" if outcome.needs_more_gpus else "it skipped all of its tests"
     has_tests = outcome.passed or outcome.skipped
     if suite.evidence in (Evidence.TESTS, Evidence.LISTED_TESTS) and not has_tests:
         return "it ran no test"
