@@ -122,17 +122,19 @@ class Writer(Generic[_Target]):
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
         self.is_prepared = False  # Whether it holds a preparation that no save has used yet.
-        self._pinned_for = 0  # The size of the state for which the snapshot was last pinned.
+        # The `size_to_pin` of the description that the snapshot fits, or None if that is unknown.
+        self._pinned_for: int | None = 0
 
     def prepare(self, description: Description) -> None:
         """Plans for `description`, and allocates its snapshot. This call is collective."""
         assert isinstance(self._core, _core.Saver)
+        self._pinned_for = None
         try:
             self._core.prepare(description.core)
         finally:
             self._note_background_channel()
         self.is_prepared = True
-        self._pinned_for = description.size_bytes if description.on_gpus else 0
+        self._pinned_for = description.size_to_pin
 
     def take_preparation(self, other: "Writer[bytes]") -> None:
         """Takes over what `other` has prepared for the same ranks. It is of no use afterwards."""
@@ -140,18 +142,6 @@ class Writer(Generic[_Target]):
         assert isinstance(other._core, _core.Saver)
         self._core.take_preparation(other._core)
         self._background, self._pinned_for = other._background, other._pinned_for
-
-    def _may_pin(self, description: Description) -> bool:
-        """Returns whether a save of `description` is likely to pin its snapshot, and notes that.
-
-        Pinning may wait for the whole GPU and hold up the launch of kernels. Beside a training step
-        whose NCCL kernels wait for other ranks, that could hang.
-        """
-        size_bytes = description.size_bytes if description.on_gpus else 0
-        if abs(size_bytes - self._pinned_for) <= size_bytes // 1000:
-            return False
-        self._pinned_for = size_bytes
-        return True
 
     def _note_background_channel(self) -> None:
         if self._channel is not None and self._background is None:
@@ -212,7 +202,9 @@ class Writer(Generic[_Target]):
         self.is_prepared = False
         at_once = description.changing_on_host() if options.background_copy else None
         watch, on_gpus = description.watch or None, description.on_gpus
-        waits = self._may_pin(description) or not options.background_copy
+        # Pinning may wait for the whole GPU and hold up the launch of kernels. Beside a training
+        # step whose NCCL kernels wait for other ranks, that could hang.
+        waits = description.size_to_pin != self._pinned_for or not options.background_copy
         waits = waits or (on_gpus is not None and on_gpus.needs_wait)
         if options.background_copy and "torch" in sys.modules:
             _make_optimizers_wait()
@@ -239,8 +231,10 @@ class Writer(Generic[_Target]):
                 _pending[self._last] = self
                 if waits:
                     handle.wait_until_copied()  # Ctrl-C must not let the tensors change earlier.
+                    self._pinned_for = description.size_to_pin
                 if waits and on_gpus:
                     on_gpus.release()
+                    self._pinned_for = None if on_gpus.has_failed_to_pin else self._pinned_for
         assert self._last is not None
         return self._last
 

@@ -122,3 +122,8 @@ def test_snapshot_that_cannot_be_pinned_fails_the_save_and_a_blocking_one_works(
         shardkeep.async_save(state, "saved").wait()
     shardkeep.save(state, "saved")
     assert_same(shardkeep.load("saved"), values)
+    device.machine.most_pinned_bytes = None
+    with device.holding_copies(0.2):
+        handle = shardkeep.async_save(state, "again", background_copy=True)
+        assert device.bytes_to_host >= 2 * size_of(state), "the call waits, since it has to pin"
+    handle.wait()

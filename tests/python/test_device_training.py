@@ -152,8 +152,8 @@ def test_background_copy_keeps_the_values_of_a_parameter_whose_data_is_replaced(
 
 
 def test_background_copy_that_has_to_pin_ends_before_the_call_returns(device):
-    for step, rows in enumerate([300, 400]):
-        state = device.put_all(values := {"t": random_bits((rows, 200))})
+    for step, size in enumerate([300_000, 300_100, 400_000]):
+        state = device.put_all(values := {"t": random_bits((size,))})
         with device.holding_copies(0.2):
             handle = shardkeep.async_save(state, f"{step}", background_copy=True)
             state["t"].zero_()
@@ -175,6 +175,13 @@ def test_load_gives_optimizers_that_share_a_rate_their_own_and_spares_the_caller
         shardkeep.load({"o": loaded}, "saved")
         assert [each.param_groups[0]["lr"].item() for each in loaded] == [0.25, 0.5]
         assert base.item() == (0.25 if capturable else 1)
+
+    loaded = optimizers([base, base], capturable=True)
+    shardkeep.save({"o": loaded}, "shared")
+    base.fill_(2)
+    shardkeep.load({"o": loaded}, "shared")
+    assert all(each.param_groups[0]["lr"] is base for each in loaded)
+    assert base.item() == 0.25
 
 
 def test_buffers_too_large_to_clone_are_copied_before_the_call_returns(device, monkeypatch):

@@ -33,6 +33,7 @@ class DeviceTensors:
         self.names: list[str] = []  # The name of the tensor that each is a part of.
         # Whether the caller must wait for a background copy, because too much would be cloned.
         self.needs_wait = False
+        self.has_failed_to_pin = False
         self._tensors: list[torch.Tensor] = []
         self._gpus: list[Gpu] = []
         self._guarded = 0
@@ -86,7 +87,11 @@ class DeviceTensors:
 
     def pin(self, address: int, size_bytes: int) -> Callable[[], None]:
         """Pins host memory, and returns the function that unpins it."""
-        return self._gpus[0].pin(address, size_bytes, self._tensors[0])
+        try:
+            return self._gpus[0].pin(address, size_bytes, self._tensors[0])
+        except Exception:
+            self.has_failed_to_pin = True
+            raise
 
     def start_downloads(self, buffer: memoryview, copies: Sequence[_Copy]) -> Callable[[], None]:
         """Starts `copies` into the pinned `buffer`, and returns a function that waits for them."""

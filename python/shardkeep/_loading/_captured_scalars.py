@@ -26,19 +26,23 @@ class CapturedScalars:
     def put_back(self, optimizer: Any, taken: set[int]) -> None:
         """Gives the old scalars the loaded values, and puts them in the place of the new ones.
 
-        Two places share a tensor afterwards only if the loaded ones do. `taken` has the ids of the
-        old scalars that the load has put back so far, also for other optimizers.
+        Two places in one optimizer share a tensor afterwards only if the loaded ones do. `taken`
+        has the ids of the old scalars that the load has put back for other optimizers, and gains
+        this one's. Such a scalar stays shared if it has the value that was loaded here.
         """
         kept: dict[int, tuple[Any, Any]] = {}  # The id of a new scalar gives it and the old one.
+        own: set[int] = set()
         for old_values, values in zip(self._old, _dicts_of(optimizer), strict=False):
             for key, old in old_values.items():
                 new = values.get(key)
-                if id(new) not in kept and id(old) not in taken and _are_alike(new, old):
+                is_free = id(new) not in kept and id(old) not in own and _are_alike(new, old)
+                if is_free and (id(old) not in taken or old.equal(new)):
                     _arrays.assign(old, (...,), new)
                     kept[id(new)] = new, old
-                    taken.add(id(old))
+                    own.add(id(old))
                 if id(new) in kept:
                     values[key] = kept[id(new)][1]
+        taken |= own
 
 
 def _dicts_of(optimizer: Any) -> Iterator[dict[Any, Any]]:

@@ -65,15 +65,20 @@ class Description:
         # The tensors that a forward pass may change, which are copied at once.
         self.changing: set[str] = set()
         self.watch = ChangeWatch()  # The tensors that are left to a background copy.
-        self.size_bytes = 0  # The size of this rank's memory of all tensors.
         self.metric: float | None = None
         self.part = ""  # The id of the patterns of a partial save, or empty for a whole one.
         # The engine calls this after the commit, but does not keep it alive.
         self.on_saved: Callable[[Any], None] | None = None
         self._loading = loading
+        self._size_bytes = 0
         self._loaded: list[Any] = []
         self._on_host: list[Any] = []  # The torch tensors on which the engine works in place.
         self._staged: list[tuple[Local, Any]] = []
+
+    @property
+    def size_to_pin(self) -> int:
+        """The size of this rank's memory of all tensors if any is on a GPU, and otherwise 0."""
+        return self._size_bytes if self.on_gpus else 0
 
     def add_tensor(
         self, name: str, local: Local, *, per_rank: bool = False, take_first: bool = False
@@ -86,7 +91,7 @@ class Description:
             self._loaded.append(array)
         try:
             dtype = _arrays.dtype_name(array)
-            self.size_bytes += array.nbytes
+            self._size_bytes += array.nbytes
             if local.parts and (memory := _arrays.export(array, self._loading)) is None:
                 if getattr(array, "is_cuda", False):
                     self._add_from_gpu(name, dtype, local, per_rank, take_first)
