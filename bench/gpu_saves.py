@@ -109,8 +109,10 @@ def measure_asynchronous(name: str, job: Job, path: Path, setting: Setting) -> N
     memory = HostMemory()
     start = time.perf_counter()
     saver = _ASYNCHRONOUS[name](job, path)
-    prepared = f"after {1000 * (time.perf_counter() - start):.0f} ms of preparation"
-    print_figure(f"{name}, first stall", [_time_round(saver)[0]], "ms", prepared)
+    preparation = 1000 * (time.perf_counter() - start)
+    first = _time_round(saver)[0]
+    parts = f"{preparation:.0f} ms of preparation, and a stall of {first:.0f} ms"
+    print_figure(f"{name}, first save", [preparation + first], "ms", parts)
     rounds = []
     for _ in range(setting.rounds):
         for copy, tensor in zip(saved, job.tensors(), strict=True):

@@ -55,7 +55,7 @@ GPT2_FILES = [
 ]
 
 # This limit only turns a hang into a failure.
-HANG_SECONDS = 600
+HANG_SECONDS = int(os.environ.get("SHARDKEEP_HANG_SECONDS", "600"))
 # The sanitizers' own exit status is 1, which would pass for "damage found".
 SANITIZER_STATUS = 99
 MPI_ENVIRONMENT = {

@@ -146,7 +146,9 @@ def test_rehearsal_passes_and_measures_all_that_is_compared(pack):
     output = run(pack, "--rehearse", "python", *cpp, *steps, status=0)
     assert "Summary of a REHEARSAL" in output
     assert "python: 2 of 2 suites passed; tests: 1 passed, 0 skipped" in output
-    assert "memcheck: 1 of 1 suites passed; tests: 1 passed, 0 skipped" in output
+    assert re.search(
+        r"memcheck: 1 of \d+ suites passed, \d+ NOT RUN; tests: 1 passed, 0 sk", output
+    )
     records = map(json.loads, Path("out/gpu-results.jsonl").read_text().splitlines())
     measured = {figure["name"] for each in records for figure in each["outcome"]["figures"]}
 

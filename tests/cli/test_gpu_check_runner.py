@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -40,8 +41,8 @@ def figures(name, unit="ms", **values):
     return Suite(name, ["printf", r"%s\n", *lines], HANG_SECONDS, Evidence.FIGURES)
 
 
-def run(*suites, part="one", is_rehearsal=False, **options):
-    report = Report(Path("out"), ["one", "two"], is_rehearsal, "a run")
+def run(*suites, part="one", is_rehearsal=False, listed=(), **options):
+    report = Report(Path("out"), {"one": list(listed), "two": []}, is_rehearsal, "a run")
     Runner(report, 2, Path.cwd(), **options).run([Part(part, "", list(suites))])
     return report
 
@@ -149,7 +150,7 @@ def test_run_that_is_ended_leaves_a_whole_report_and_no_process(number, fault):
 
         commands = {{"first": "true", "second": {stray("orphan") + "; sleep 1000"!r}}}
         suites = [Suite(k, ["bash", "-c", v], 1000, Evidence.NONE) for k, v in commands.items()]
-        report = Report(Path("out"), ["one"], False, "")
+        report = Report(Path("out"), {{"one": list(commands)}}, False, "")
         Runner(report, 1, Path.cwd()).run([Part("one", "", suites)])
     """
     variables = os.environ | {"PYTHONPATH": str(ROOT / "scripts/lib"), "TMPDIR": os.getcwd()}
@@ -191,6 +192,18 @@ def test_figure_stands_beside_the_best_peer_of_any_run():
     assert report.misses_target()
     assert not report.has_failure()
     assert not run(shell("unrelated", "true")).misses_target()
+
+
+def test_summary_counts_suites_that_were_not_chosen():
+    report = run(shell("a", "true"), listed="abc")
+    assert "one: 1 of 3 suites passed, 2 NOT RUN" in report.summary()
+
+
+def test_figure_of_a_suite_that_fails_meets_no_target():
+    peer = figures("peer", **{"PyTorch's step": [100]})
+    run(shell("peer", f"{shlex.join(peer.command)}; false", Evidence.FIGURES))
+    assert "step: 90 ms; NOT COMPARED" in run(figures("ours", step=[90])).summary()
+    assert "ratio 0.900; target at most 1: met" in run(peer).summary()
 
 
 def test_rehearsal_judges_nothing_and_is_kept_apart():

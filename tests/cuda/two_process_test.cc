@@ -287,11 +287,12 @@ TEST(TwoProcessCpuTest, HangIsAFailureAndLeavesNoProcess) {
 using EmulatorTwoRanksTest = testing::EmulatorTest;
 
 TEST_F(EmulatorTwoRanksTest, BodiesOfTheTestsForRealNcclPass) {
-  for (const testing::RankBody& body :
-       {ExactCollectives("cuda", 1009), DataParallelRun("cuda"), TensorParallelRun("cuda"),
-        PipelinedRun("cuda"), RankThatStaysAway(std::chrono::seconds(2))}) {
-    testing::RunRanks(2, body, {.threads = 1, .on_note = [](const Note&) {}});
-  }
+  const Context quiet{.threads = 1, .on_note = [](const Note&) {}};
+  testing::RunRanks(2, ExactCollectives("cuda", 1009), quiet);
+  testing::RunRanks(2, DataParallelRun("cuda"), quiet);
+  testing::RunRanks(2, TensorParallelRun("cuda"), quiet);
+  testing::RunRanks(2, PipelinedRun("cuda"), quiet);
+  testing::RunRanks(2, RankThatStaysAway(std::chrono::seconds(2)), quiet);
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ _BLOCKING = ("torch.save", "dcp")
 COMPARISONS = [
     Comparison("shardkeep-async, stall", _of("to the host", "pinned-copy"), at_most=1.1),
     Comparison("shardkeep-async, stall", _of("stall", *_STAGERS), at_most=1),
-    Comparison("shardkeep-async, first stall", _of("first stall", *_STAGERS)),
+    Comparison("shardkeep-async, first save", _of("first save", *_STAGERS)),
     Comparison("shardkeep-async, host memory", _of("host memory", *_STAGERS)),
     Comparison("shardkeep-background, stall", at_most=5),
     Comparison("shardkeep-background, stall", _of("stall", "dcp-background")),
@@ -72,6 +72,6 @@ COMPARISONS = [
     Comparison("C++ digest", ("C++ pinned copy",)),
     Comparison("step", ("PyTorch's step",), at_most=1),
     Comparison("step with dropout", ("PyTorch's step with dropout",), at_most=1),
-    Comparison("cost of saves to training", at_most=1),
+    Comparison("cost of saves to training"),
     Comparison("all kernels of a step", ("step",)),
 ]

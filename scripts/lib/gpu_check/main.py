@@ -80,7 +80,8 @@ def main(pack: Path, arguments: list[str]) -> int:
     now = time.strftime("%F %T UTC", time.gmtime())
     run = f"Shardkeep {commit}, {now}\n{machine.describe(pack, storage)}"
     try:
-        report = Report(out, [part.name for part in parts], options.rehearse, run)
+        names = {part.name: [suite.name for suite in part.suites] for part in parts}
+        report = Report(out, names, options.rehearse, run)
     except OSError as error:
         parser.error(f"{out}: {error.strerror}. Give --out a directory that you can write.")
     print(run, flush=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpu_check.suite import JUNIT, SCRATCH, STORAGE, Evidence, Part, Suite
 
 _TWO_PROCESSES = "*TwoProcessNccl*"
+_DEFAULT_GROUP = "this_default_group"  # The name of the Python test that runs NCCL has this in it.
 
 # The sanitizers slow a kernel down a hundredfold or more. Together these small cases launch every
 # kernel. Each of attention's tests runs by itself, since they take the longest.
@@ -87,22 +88,29 @@ class _Catalogue:
         command += ["--rehearse"] * self._rehearse
         return Suite(name, command, seconds, Evidence.FIGURES, variables=self._variables)
 
+    def _pytest(self, name: str, seconds: float, *arguments: object) -> Suite:
+        command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
+        variables = self._test_variables | {
+            # Plug-ins that the machine happens to have would cost seconds in each process.
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            # A test that hangs must fail before its suite is ended, or no traceback is written.
+            "SHARDKEEP_HANG_SECONDS": f"{seconds / 2:.0f}",
+        }
+        return Suite(name, [*command, *map(str, arguments)], seconds, Evidence.TESTS, (), variables)
+
+    def _device_tests(self, name: str, file: Path, keywords: str) -> Suite:
+        marks = "not gpu" if self._rehearse else "gpu"
+        options = ["-v", "-m", marks, "-k", keywords, f"--junitxml={JUNIT}"]
+        return self._pytest(name, 240, *options, file)
+
     def python(self) -> list[Suite]:
         files = sorted(self._pack.glob("tests/python/test_device_*.py"))
-        pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
-        # Plug-ins that the machine happens to have would cost seconds in each process.
-        variables = self._test_variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        marks = "not gpu" if self._rehearse else "gpu"
-        command = [*pytest, "-v", "-m", marks, f"--junitxml={JUNIT}"]
-        suites = [
-            Suite(file.stem, [*command, str(file)], 240, Evidence.TESTS, variables=variables)
-            for file in files
-        ]
+        suites = [self._device_tests(file.stem, file, f"not {_DEFAULT_GROUP}") for file in files]
         if self._rehearse and files:
             # A file without a test for the GPU would fail there, so it must fail here.
-            command = [*pytest, "-q", "--collect-only", "-m", "gpu", *map(str, files)]
+            listing = self._pytest("gpu-marks", 120, "-q", "--collect-only", "-m", "gpu", *files)
             names = tuple(f"{file.name}::" for file in files)
-            suites.append(Suite("gpu-marks", command, 120, Evidence.NONE, names, variables))
+            suites.append(dataclasses.replace(listing, evidence=Evidence.NONE, phrases=names))
         return suites
 
     def saves(self) -> list[Suite]:
@@ -144,10 +152,12 @@ class _Catalogue:
         # A fault of NCCL is usually a hang, so each test has a time limit of its own.
         tests = self._list_tests(_TWO_PROCESSES) or [_TWO_PROCESSES]
         suites = [self._gtest(test, 100) for test in tests]
+        ranks = self._pack / "tests/python/test_device_ranks.py"
+        of_python = self._device_tests("python", ranks, _DEFAULT_GROUP)
         if not self._rehearse:
-            return suites
+            return [*suites, of_python]
         skipping = [dataclasses.replace(each, evidence=Evidence.LISTED_TESTS) for each in suites]
-        return [*skipping, self._gtest("TwoProcessCpuTest.*", 100)]
+        return [*skipping, self._gtest("TwoProcessCpuTest.*", 100), of_python]
 
     def step(self) -> list[Suite]:
         return [

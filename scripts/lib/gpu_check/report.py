@@ -9,7 +9,7 @@ import json
 import os
 import statistics
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,12 +57,14 @@ def _status(outcome: Outcome) -> str:
 class _Section:
     """The text for the records of all rehearsals, or for those of all runs on a GPU."""
 
-    def __init__(self, records: list[_Record], parts: list[str]) -> None:
+    def __init__(self, records: list[_Record], parts: Mapping[str, list[str]]) -> None:
         self._records, self._parts = records, parts
         self._is_rehearsal = records[0].is_rehearsal
         self._runs = list(dict.fromkeys(record.run for record in records))
         self._latest = list({(each.part, each.suite): each for each in records}.values())
-        self._figures = {f.name: f for each in self._latest for f in each.outcome.figures}
+        # A benchmark checks its result after it has printed its figures.
+        sound = [each.outcome for each in self._latest if not each.outcome.fault]
+        self._figures = {figure.name: figure for each in sound for figure in each.figures}
 
     def details(self) -> Iterator[str]:
         if self._is_rehearsal:
@@ -90,7 +92,7 @@ class _Section:
     def summary(self) -> Iterator[str]:
         yield "== Summary" + (" of a REHEARSAL, whose figures mean nothing" * self._is_rehearsal)
         yield from (line for _, line, _ in self._comparisons())
-        for part in self._parts:
+        for part, suites in self._parts.items():
             records = [each for each in self._latest if each.part == part]
             if not records:
                 yield f"{part}: NOT RUN"
@@ -99,7 +101,9 @@ class _Section:
             tests = sum(each.outcome.passed for each in records)
             skipped = sum(len(each.outcome.skipped) for each in records)
             counts = f"; tests: {tests} passed, {skipped} skipped" if tests or skipped else ""
-            yield f"{part}: {passed} of {len(records)} suites passed{counts}"
+            absent = len(set(suites) - {each.suite for each in records})
+            rest = f", {absent} NOT RUN" if absent else ""
+            yield f"{part}: {passed} of {len(records) + absent} suites passed{rest}{counts}"
             for record in records:
                 if record.outcome.fault:
                     yield f"  FAILED {record.suite}: {record.outcome.fault}"
@@ -119,7 +123,10 @@ class _Section:
 class Report:
     """The report in `directory`, to which one run adds. Any thread may call its methods."""
 
-    def __init__(self, directory: Path, parts: list[str], is_rehearsal: bool, run: str) -> None:
+    def __init__(
+        self, directory: Path, parts: Mapping[str, list[str]], is_rehearsal: bool, run: str
+    ) -> None:
+        """`parts` has the names of each part's suites, whether or not this run has chosen them."""
         directory.mkdir(parents=True, exist_ok=True)
         self.path = directory / "gpu-report.txt"
         self._results, self._log = directory / "gpu-results.jsonl", directory / "gpu-log.txt"
