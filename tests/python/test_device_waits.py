@@ -175,7 +175,12 @@ def test_taking_out_the_wait_for_the_background_copy_fails_the_scenario(scenario
     assert not run_on_stand_in(scenario)[0]
 
 
-def test_ctrl_c_during_a_load_leaves_no_copy_under_way_and_nothing_pinned(device, monkeypatch):
+def test_ctrl_c_during_a_load_leaves_no_copy_under_way_and_nothing_pinned(
+    device, monkeypatch, request
+):
+    # A job that a shell has started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     shardkeep.save({"t": random_bits(SHAPE)}, "saved")
     start_uploads, has_waited = DeviceTensors.start_uploads, []
 
