@@ -26,8 +26,8 @@ struct LoadOptions {
   // whose prefix it has.
   std::vector<PrefixChange> rename;
 
-  // Whether F16, BF16, F32 and F64 may load into each other, rounding to nearest even. A warning
-  // names the tensors in which a finite value becomes infinite.
+  // Whether F16, BF16, F32 and F64 may load into each other, rounding to nearest even. The load
+  // throws if a finite value becomes infinite, which it learns only while reading.
   bool cast = false;
 
   // Patterns over the state's names, for values that differed between the ranks that saved them. If

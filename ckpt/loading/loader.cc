@@ -165,23 +165,26 @@ void Loader::Read() {
     }
     source_->FinishReads({.threads = context_.thread_count()});
   });
+  RefuseOverflows(std::move(overflowed));
   for (size_t i = 0; i < values.size(); ++i) {
     const LoadRequest::Object& object = request_->objects()[i];
     object.per_rank ? state_.SetPerRankObject(object.name, values[i])
                     : state_.SetObject(object.name, values[i]);
   }
-  ReportOverflows(std::move(overflowed));
 }
 
-void Loader::ReportOverflows(std::vector<uint64_t> flags) {
+void Loader::RefuseOverflows(std::vector<uint64_t> flags) const {
   context_.group().AllReduce(flags, Reduction::kOr);
   std::vector<std::string> names;
   for (size_t i = 0; i < source_->tensors().size(); ++i) {
     if ((flags[i / 64] >> i % 64 & 1) != 0) names.push_back(source_->tensors()[i].name);
   }
   if (names.empty()) return;
-  context_.Warn(fmt::format("{}: the cast made finite values of {} infinite.", source_->path(),
-                            QuotedList(names)));
+  Fail(ErrorKind::kInvalidArgument,
+       "{}: some values of {} are too large for the requested dtype, and became infinite. Do not "
+       "use the tensors that this load has written. Load into a dtype with a wider range, such as "
+       "the stored one.",
+       source_->path(), QuotedList(names));
 }
 
 }  // namespace shardkeep

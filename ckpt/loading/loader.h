@@ -24,7 +24,7 @@ class Loader {
  private:
   void ChooseOwnOrFirstCopies(bool is_strict);
   void ReadTensors(std::vector<uint64_t>& overflowed);
-  void ReportOverflows(std::vector<uint64_t> flags);
+  void RefuseOverflows(std::vector<uint64_t> flags) const;
 
   StateDict& state_;
   SourcePtr requested_;  // The caller's source, with this rank's own copies where they differ.

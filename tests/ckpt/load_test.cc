@@ -169,8 +169,8 @@ TEST_F(LoadTest, CastIsOnlyOnRequestAndRoundsToNearestEven) {
     half.Add(EvenSplit(Whole("w", {2, 2}), 0, 2, rank), DType::kF16, &narrow[2 * rank]);
     Load(half, path, context, {.cast = true});
   };
-  RunRanks(2, job, base);
-  EXPECT_THAT(note, ::testing::HasSubstr("'w' infinite"));
+  // Only the second rank's part overflows.
+  EXPECT_TRUE(Says(RanksError(2, job), ErrorKind::kInvalidArgument, {path, "'w'", "infinite"}));
 }
 
 TEST_F(LoadTest, OneRanksWrongShapeStopsAllBeforeAnyWrite) {

@@ -8,6 +8,7 @@ import contextlib
 from collections import deque
 from typing import Any
 
+from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._loading._captured_scalars import CapturedScalars
 from shardkeep._loading._optimizer_order import in_own_order
 from shardkeep._loading._request import Request
@@ -65,7 +66,7 @@ class _StatePreserver:
         """Notes the loaded `state`, and returns it in the order in which torch is to load it."""
         state = in_own_order(optimizer, state, self._names, self._request.parameters, self._renamed)
         keys = [key for group in state["param_groups"] for key in group["params"]]
-        where = f"{self._request.stored.path}: the state of this {type(optimizer).__name__}"
+        where = self._where(optimizer)
         made = {
             key: _with_tensors(where, state["state"][key], parameter)
             for key, parameter in zip(keys, parameters_of(optimizer), strict=False)
@@ -79,10 +80,11 @@ class _StatePreserver:
 
     def restore(self, optimizer: Any) -> None:
         """Gives the optimizer's state the dtypes and types that `remember` has noted."""
+        where, states = self._where(optimizer), optimizer.state
         for parameter, stored in zip(parameters_of(optimizer), self._states, strict=True):
-            if stored is not None and parameter in optimizer.state:
+            if stored is not None and parameter in states:
                 follows = self._follows_cast(optimizer, parameter)
-                optimizer.state[parameter] = _restored(optimizer.state[parameter], stored, follows)
+                states[parameter] = _restored(where, states[parameter], stored, follows)
         # A setting that is newer than the checkpoint keeps its value, unless the class gave it one.
         for group, own in zip(optimizer.param_groups, self._settings, strict=True):
             for key in optimizer.defaults:
@@ -90,6 +92,9 @@ class _StatePreserver:
                     group.setdefault(key, own[key])
         if self._scalars is not None:
             self._scalars.put_back(optimizer, self._request.kept_scalars)
+
+    def _where(self, optimizer: Any) -> str:
+        return f"{self._request.stored.path}: the state of this {type(optimizer).__name__}"
 
     def _follows_cast(self, optimizer: Any, parameter: Any) -> bool:
         """Returns whether cast=True has changed the parameter's dtype, and so that of its state."""
@@ -120,24 +125,38 @@ def _with_tensors(where: str, state: Any, parameter: Any) -> Any:
     return _arrays.subclasses().from_parts(parts, parameter) if is_composite else parts
 
 
-def _restored(value: Any, stored: Any, follows_cast: bool) -> Any:
+def _restored(where: str, value: Any, stored: Any, follows_cast: bool) -> Any:
     """Returns `value`, which torch made from `stored`, with the dtypes and types of `stored`."""
     if _arrays.is_torch(stored):
         if not _arrays.is_torch(value) or value.dtype == stored.dtype:
             return value
-        if value.shape != stored.shape or (
-            follows_cast and stored.is_floating_point() and stored.ndim
-        ):
+        if value.shape != stored.shape:
+            return value
+        if follows_cast and stored.is_floating_point() and stored.ndim:
+            _refuse_overflow(where, value, stored)
             return value
         return stored.to(value.device)
     if isinstance(stored, dict) and isinstance(value, dict):
         for key in value.keys() & stored.keys():
             if key != "step":  # torch gives it the dtype and device that its kernels need.
-                value[key] = _restored(value[key], stored[key], follows_cast)
+                value[key] = _restored(where, value[key], stored[key], follows_cast)
         return value
     if type(stored) in (list, tuple) and type(value) is type(stored) and len(value) == len(stored):
         pairs = zip(value, stored, strict=True)
-        return type(stored)(_restored(item, original, follows_cast) for item, original in pairs)
+        return type(stored)(_restored(where, item, old, follows_cast) for item, old in pairs)
     if isinstance(stored, deque) and isinstance(value, deque):
-        return deque(_restored(list(value), list(stored), follows_cast), stored.maxlen)
+        return deque(_restored(where, list(value), list(stored), follows_cast), stored.maxlen)
     return stored if isinstance(stored, str) else value
+
+
+def _refuse_overflow(where: str, cast: Any, stored: Any) -> None:
+    """Raises if this rank's share of `cast` has infinities that `stored` does not have."""
+    after, before = map(_arrays.torch_side().local_of, (cast, stored))
+    if _arrays.torch_side().is_composite(stored) or after.itemsize > before.itemsize:
+        return
+    if int(after.isinf().sum()) > int(before.isinf().sum()):
+        raise InvalidArgumentError(
+            f"{where} has values that are too large for {cast.dtype}, the dtype of their "
+            "parameter, and became infinite. Do not use the tensors that this load has written. "
+            "Give the model a dtype with a wider range, or load it without the optimizer."
+        )
