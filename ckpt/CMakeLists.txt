@@ -9,6 +9,7 @@ add_library(shardkeep_ckpt
   device/cuda_plugin.cc
   device/device_piece.cc
   device/device_reader.cc
+  device/device_writer.cc
   device/snapshot.cc
   digest/crc64.cc
   digest/crc_copy.cc
@@ -21,6 +22,7 @@ add_library(shardkeep_ckpt
   dist/launcher.cc
   dist/loopback.cc
   dist/mesh.cc
+  dist/multicast.cc
   dist/parent_rank.cc
   dist/peer_channel.cc
   dist/single_process.cc
@@ -128,8 +130,14 @@ add_library(shardkeep_ckpt
   run/run_tracker.cc
   run/step_watcher.cc
   run/stop_signals.cc
+  sharing/demand.cc
+  sharing/parcels.cc
+  sharing/share_plan.cc
+  sharing/shared_load.cc
+  sharing/tile_reader.cc
   stream/budget.cc
   stream/cast_reader.cc
+  stream/joint_finish.cc
   stream/shared_reads.cc
   stream/digests.cc
   stream/stream.cc

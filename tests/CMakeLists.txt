@@ -45,11 +45,13 @@ add_executable(shardkeep_tests
   ckpt/memory_test.cc
   ckpt/mesh_test.cc
   ckpt/model_test.cc
+  ckpt/multicast_test.cc
   ckpt/plan_test.cc
   ckpt/resharding_test.cc
   ckpt/run_manager_test.cc
   ckpt/save_test.cc
   ckpt/saver_test.cc
+  ckpt/shared_load_test.cc
   ckpt/supervision_test.cc
   convert/convert_test.cc
   convert/file_names_test.cc

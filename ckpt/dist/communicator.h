@@ -18,8 +18,8 @@ using Timeout = std::chrono::milliseconds;
 // How AllReduce combines values. They are unsigned, and sums wrap around.
 enum class Reduction : uint8_t { kSum, kMin, kOr, kXor };
 
-// Carries descriptions and results between the ranks of a job. A checkpoint's tensors never pass
-// through it. Every rank must make the same calls in the same order, one at a time. A call throws
+// Carries descriptions and results between the ranks of a job. Tensors pass only through
+// its channels. Every rank must make the same calls in the same order, one at a time. A call throws
 // Error (kTimeout) if the other ranks do not join it in time, and the communicator cannot be used
 // after that.
 class Communicator {
@@ -55,6 +55,14 @@ class Communicator {
   // use. Throws Error (kUnsupported) if that is not safe, as the default does unless there is only
   // one rank. All ranks must call this together.
   virtual std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout);
+
+  // Returns a channel that reaches at least the ranks `peers`, each of which must name this rank in
+  // turn. A load passes tensors on through it, on the thread that uses this communicator. The
+  // default returns null, and then each rank reads for itself. All ranks must call this together.
+  virtual std::shared_ptr<PeerChannel> ConnectPeers(std::span<const int> /*peers*/,
+                                                    Timeout /*timeout*/) {
+    return nullptr;
+  }
 };
 
 // Returns the communicator of a job that has one rank.

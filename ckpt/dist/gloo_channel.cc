@@ -202,6 +202,8 @@ class GlooChannel final : public PeerChannel {
 
   template <typename Call>
   void OnConnection(int peer, const Deadline& deadline, Call call) {
+    if (!connections_[peer])
+      Fail(ErrorKind::kInvalidArgument, "rank {} has no connection to rank {}.", rank(), peer);
     try {
       call(*connections_[peer]);
     } catch (const std::exception&) {
@@ -220,7 +222,7 @@ class GlooChannel final : public PeerChannel {
   std::shared_ptr<const HostWatch> watch_;
   std::atomic<bool> cancelled_ = false;
   std::vector<Frame> frames_;  // The frames of the receives, and then those of the sends.
-  // The entry for this rank itself is null.
+  // The entries of this rank itself, and of ranks that are not its peers, are null.
   std::vector<std::unique_ptr<PeerConnection>> connections_;
   std::stop_callback<std::function<void()>> interrupt_on_loss_;
 };
@@ -229,12 +231,11 @@ class GlooChannel final : public PeerChannel {
 
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
     const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
-    std::vector<int> world_ranks, const std::function<RankMessages(const RankMessages&)>& exchange,
-    const Deadline& deadline) {
+    std::vector<int> world_ranks, std::span<const int> peers,
+    const std::function<RankMessages(const RankMessages&)>& exchange, const Deadline& deadline) {
   std::vector<std::unique_ptr<PeerConnection>> connections(world_ranks.size());
   RankMessages addresses;
-  for (int peer = 0; peer < std::ssize(connections); ++peer) {
-    if (peer == rank) continue;
+  for (const int peer : peers) {
     connections[peer] = std::make_unique<PeerConnection>(device, rank < peer, deadline.left());
     addresses[peer] = connections[peer]->address();
   }

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "ckpt/dist/deadline.h"
@@ -13,12 +14,12 @@
 
 namespace shardkeep {
 
-// Connects every two ranks, and returns the channel. The thread of `device` moves the bytes.
+// Connects this rank to `peers`, and returns the channel. The thread of `device` moves the bytes.
 // `exchange` is called once, to deliver the ranks' addresses to each other. Throws a std::exception
 // if connecting fails. All ranks must call this together.
 std::unique_ptr<PeerChannel> ConnectGlooChannel(
     const GlooDevice& device, std::shared_ptr<const HostWatch> watch, int rank,
-    std::vector<int> world_ranks, const std::function<RankMessages(const RankMessages&)>& exchange,
-    const Deadline& deadline);
+    std::vector<int> world_ranks, std::span<const int> peers,
+    const std::function<RankMessages(const RankMessages&)>& exchange, const Deadline& deadline);
 
 }  // namespace shardkeep

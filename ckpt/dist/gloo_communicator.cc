@@ -128,17 +128,28 @@ class GlooCommunicator final : public Communicator {
   }
 
   std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override {
+    std::vector<int> others(size());
+    std::iota(others.begin(), others.end(), 0);
+    std::erase(others, rank_);
+    return ChannelTo(others, timeout);
+  }
+
+  std::shared_ptr<PeerChannel> ConnectPeers(std::span<const int> peers, Timeout timeout) override {
+    return ChannelTo(peers, timeout);
+  }
+
+ private:
+  std::unique_ptr<PeerChannel> ChannelTo(std::span<const int> peers, Timeout timeout) {
     const Deadline deadline(timeout);
     // The barrier ensures that no rank listens before all are here.
     tree_.Combine(Tag(Call::kChannel), {}, Concatenate, false, deadline);
     std::vector<int> members(size());
     std::iota(members.begin(), members.end(), 0);
     return Connect(members, deadline, [&](const Exchange& exchange) {
-      return ConnectGlooChannel(device_, watch_, rank_, world_ranks_, exchange, deadline);
+      return ConnectGlooChannel(device_, watch_, rank_, world_ranks_, peers, exchange, deadline);
     });
   }
 
- private:
   // Calls `open` with the means to send messages to the other `members`. All ranks must call this
   // together.
   template <typename Open>

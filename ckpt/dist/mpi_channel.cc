@@ -70,7 +70,9 @@ class MpiChannel final : public PeerChannel {
   // `ranks_` is left to MPI_Finalize. A farewell may be on its way, and would be delivered to the
   // next communicator that takes its place.
   ~MpiChannel() override {
-    if (!notes_) return;
+    int finalized = 0;
+    MPI_Finalized(&finalized);
+    if (!notes_ || finalized != 0) return;
     if (cancelled_ || mpi::stranded || std::uncaught_exceptions() > exceptions_at_start_) {
       Abandon();
     } else {

@@ -151,6 +151,13 @@ class MpiCommunicator final : public Communicator {
     return MakeMpiChannel(CopyOf(ranks_), owner_);
   }
 
+  // A channel takes up one of MPI's communicators until MPI ends, so all loads use the same one.
+  std::shared_ptr<PeerChannel> ConnectPeers(std::span<const int>, Timeout timeout) override {
+    if (FirstRankWith(!peers_ || peers_->has_failed(), timeout))
+      peers_ = MakeMpiChannel(CopyOf(ranks_), owner_);
+    return peers_;
+  }
+
  private:
   // Throws on all ranks unless MPI may be called from several threads on each. All ranks must call
   // this together.
@@ -200,6 +207,7 @@ class MpiCommunicator final : public Communicator {
 
   MPI_Comm ranks_;
   std::shared_ptr<MpiOwner> owner_;
+  std::shared_ptr<PeerChannel> peers_;
   int rank_ = 0;
   int size_ = 1;
   bool timed_out_ = false;

@@ -1,4 +1,4 @@
-// Point-to-point transfers of bytes between ranks, which the trainer uses for its collectives.
+// Point-to-point transfers of bytes between ranks, for the trainer's collectives and for loads.
 #pragma once
 
 #include <cstddef>
@@ -35,6 +35,8 @@ class PeerChannel {
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(job_ranks_.size()); }
+  // Returns whether an Exchange has failed in a way that is final.
+  bool has_failed() const { return failure_.has_value(); }
 
   // Carries out all `sends` and `receives` at once; only the ranks that they name take part. The
   // n-th send from one rank to another goes to the n-th receive there, and may wait for it.

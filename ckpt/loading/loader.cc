@@ -17,6 +17,7 @@
 #include "ckpt/native/own_copies.h"
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/stream/cast_reader.h"
+#include "ckpt/stream/joint_finish.h"
 
 namespace shardkeep {
 namespace {
@@ -72,11 +73,10 @@ void RequireExactMatch(const Source& source, const LoadReport& report, bool any_
        "{} Check that the request describes the model that was saved.", message);
 }
 
-int64_t BytesOf(std::span<const TensorRead> reads, std::span<const DType> dtypes) {
+int64_t StoredBytesOf(std::span<const TensorRead> reads, const Source& source) {
   int64_t bytes = 0;
-  for (size_t i = 0; i < reads.size(); ++i) {
-    bytes += ByteCount(dtypes[i], ElementCount(reads[i].piece.box.shape));
-  }
+  for (const auto& [tensor, piece] : reads)
+    bytes += ByteCount(source.tensors()[tensor].dtype, ElementCount(piece.box.shape));
   return bytes;
 }
 
@@ -122,49 +122,75 @@ void Loader::ChooseOwnOrFirstCopies(bool is_strict) {
   if (!choice.without_own.empty()) source_ = ChooseCopies(requested_, std::move(choice));
 }
 
-void Loader::ReadTensors(std::vector<uint64_t>& overflowed) {
-  const LoadRequest::Reads& to_host = request_->to_host();
-  const LoadRequest::Reads& to_device = request_->to_device();
-  ReadOptions options{.threads = context_.thread_count(), .progress = context_.progress};
+void Loader::ReadAlone(const LoadTargets& targets, ProgressMeter& meter,
+                       const std::function<void(size_t tensor)>& on_overflow) const {
   BufferPool buffers;
   const auto read = [&](std::span<const TensorRead> reads, std::span<const DType> dtypes) {
-    if (!request_->casts()) {
+    ReadOptions options{.threads = context_.thread_count()};
+    // Each read reports its own progress from zero, and some formats report none.
+    const int64_t size_bytes = StoredBytesOf(reads, *source_);
+    int64_t reported = 0;
+    options.progress = [&](int64_t done_bytes, int64_t) {
+      const int64_t more = std::clamp(done_bytes, reported, size_bytes) - reported;
+      reported += more;
+      meter.Add(more);
+    };
+    if (request_->casts()) {
+      ReadCasting(*source_, reads, dtypes, options, buffers,
+                  [&](size_t index) { on_overflow(reads[index].tensor); });
+    } else {
       source_->Read(reads, options);
-      return;
     }
-    ReadCasting(*source_, reads, dtypes, options, buffers, [&](size_t index) {
-      const size_t tensor = reads[index].tensor;
-      std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
-    });
+    if (reported < size_bytes) meter.Add(size_bytes - reported);
   };
-  if (to_device.pieces.empty()) {
-    read(to_host.pieces, to_host.dtypes);
-    return;
-  }
+  if (targets.device == nullptr) return read(targets.pieces, targets.dtypes);
+  targets.device->OrderAfterCaller();
+  ReadToDevice(*targets.device, targets.pieces, targets.dtypes, read);
+}
 
-  // This load takes many reads, and each would report its own progress from zero.
-  ProgressMeter meter(
-      std::exchange(options.progress, nullptr),
-      BytesOf(to_host.pieces, to_host.dtypes) + BytesOf(to_device.pieces, to_device.dtypes));
-  const auto read_counting = [&](std::span<const TensorRead> reads, std::span<const DType> dtypes) {
-    read(reads, dtypes);
-    meter.Add(BytesOf(reads, dtypes));
-  };
-  state_.device()->OrderAfterCaller();
-  read_counting(to_host.pieces, to_host.dtypes);
-  ReadToDevice(*state_.device(), to_device.pieces, to_device.dtypes, read_counting);
+std::vector<LoadTargets> Loader::Targets() const {
+  const LoadRequest::Reads& to_host = request_->to_host();
+  const LoadRequest::Reads& to_device = request_->to_device();
+  std::vector<LoadTargets> targets = {{to_host.pieces, to_host.dtypes}};
+  if (!to_device.pieces.empty())
+    targets.push_back({to_device.pieces, to_device.dtypes, &*state_.device()});
+  return targets;
 }
 
 void Loader::Read() {
-  std::vector<Value> values;
+  const Group group = context_.group();
+  const std::vector<LoadTargets> targets = Targets();
+  int64_t total_bytes = 0;
+  for (const LoadTargets& each : targets) total_bytes += StoredBytesOf(each.pieces, *source_);
+  ProgressMeter meter(context_.progress, total_bytes);
   std::vector<uint64_t> overflowed(CeilDiv(std::ssize(source_->tensors()), 64));
-  context_.group().OnAll([&] {
-    ReadTensors(overflowed);
+  const std::function<void(size_t)> on_overflow = [&](size_t tensor) {
+    std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
+  };
+
+  // Where replicas differed, the ranks get different bytes for the same box.
+  const CopyTable& copies = CopyTableOf(*source_);
+  const auto may_share = [&](const TensorInfo& info) {
+    return !copies.tensors.contains(info.name);
+  };
+  SharedLoad shared(*source_, targets, may_share, context_);
+  if (shared.is_needed()) shared.Run(meter, on_overflow);
+
+  std::vector<Value> values;
+  group.OnAll([&] {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (shared.is_needed()) {
+        const UnsharedReads rest = shared.Rest(i);
+        ReadAlone({rest.pieces, rest.dtypes, targets[i].device}, meter, on_overflow);
+      } else {
+        ReadAlone(targets[i], meter, on_overflow);
+      }
+    }
     for (const LoadRequest::Object& object : request_->objects()) {
       values.push_back(source_->ReadObject(source_->objects()[object.stored].name));
     }
-    source_->FinishReads({.threads = context_.thread_count()});
   });
+  FinishReadsTogether(*source_, {.threads = context_.thread_count()}, group);
   RefuseOverflows(std::move(overflowed));
   for (size_t i = 0; i < values.size(); ++i) {
     const LoadRequest::Object& object = request_->objects()[i];

@@ -7,6 +7,7 @@
 #include "ckpt/loading/load_request.h"
 #include "ckpt/model/source.h"
 #include "ckpt/model/state_dict.h"
+#include "ckpt/sharing/shared_load.h"
 
 namespace shardkeep {
 
@@ -23,7 +24,9 @@ class Loader {
 
  private:
   void ChooseOwnOrFirstCopies(bool is_strict);
-  void ReadTensors(std::vector<uint64_t>& overflowed);
+  std::vector<LoadTargets> Targets() const;
+  void ReadAlone(const LoadTargets& targets, ProgressMeter& meter,
+                 const std::function<void(size_t tensor)>& on_overflow) const;
   void RefuseOverflows(std::vector<uint64_t> flags) const;
 
   StateDict& state_;

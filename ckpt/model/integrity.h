@@ -8,6 +8,7 @@
 
 namespace shardkeep {
 
+class Group;
 struct ReadOptions;
 
 // One independent part of a verification.
@@ -33,6 +34,11 @@ class Integrity {
   // checksum covers a whole record, so a partial read cannot be checked by itself. Throws Error
   // (kCorrupt) if a checksum fails.
   virtual void FinishReads(const ReadOptions& options) const = 0;
+
+  // Checks the records that the ranks have each read in part, so that FinishReads has nothing left
+  // to read of them. The ranks combine their parts, and divide the rest among them. All ranks must
+  // call this together.
+  virtual void CheckReadsTogether(const ReadOptions& /*options*/, const Group& /*group*/) const {}
 
   // Returns the checks, which are the same on every rank. With `quick` they read no payload, and
   // otherwise they read all of it.

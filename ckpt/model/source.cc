@@ -71,6 +71,12 @@ size_t Source::ObjectIndex(std::string_view name) const {
        path(), Quoted(name));
 }
 
+std::vector<PiecePlace> Source::PlacesIn(size_t tensor, const Box& within) const {
+  std::vector<PiecePlace> places = PlacesOf(tensor);
+  std::erase_if(places, [&](const PiecePlace& place) { return !Intersect(place.box, within); });
+  return places;
+}
+
 void Source::Read(std::span<const TensorRead> reads, const ReadOptions& options) const {
   std::vector<TensorRead> checked;
   checked.reserve(reads.size());

@@ -131,6 +131,8 @@ class Source {
   // Returns the stored pieces of `tensor` and their files. Returns none if it has no bytes, or is
   // derived from other tensors.
   virtual std::vector<PiecePlace> PlacesOf(size_t /*tensor*/) const { return {}; }
+  // Returns those of the places that overlap `within`, which must not be empty.
+  virtual std::vector<PiecePlace> PlacesIn(size_t tensor, const Box& within) const;
 
   // Returns whether the elements of a row of `tensor` lie far apart in the files, so that reading a
   // few rows at a time is costly.

@@ -215,6 +215,10 @@ std::vector<PiecePlace> ChosenCopies::PlacesOf(size_t tensor) const {
   return stored_->PlacesOf(tensor_places_.at(tensor));
 }
 
+std::vector<PiecePlace> ChosenCopies::PlacesIn(size_t tensor, const Box& within) const {
+  return stored_->PlacesIn(tensor_places_.at(tensor), within);
+}
+
 bool ChosenCopies::IsTransposed(size_t tensor) const {
   return stored_->IsTransposed(tensor_places_.at(tensor));
 }

@@ -65,6 +65,7 @@ class ChosenCopies final : public Source {
   [[noreturn]] void Refuse(const std::vector<std::string>& names) const;
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override;
+  std::vector<PiecePlace> PlacesIn(size_t tensor, const Box& within) const override;
   bool IsTransposed(size_t tensor) const override;
 
  private:

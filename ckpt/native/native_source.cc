@@ -40,9 +40,12 @@ NativeSource::NativeSource(FileSystem& fs, const std::string& directory, Manifes
       reader_([this](size_t file) { return OpenShard(file); }) {}
 
 std::vector<PiecePlace> NativeSource::PlacesOf(size_t tensor) const {
-  const TensorInfo& info = tensors().at(tensor);
+  return PlacesIn(tensor, WholeBox(tensors().at(tensor).shape));
+}
+
+std::vector<PiecePlace> NativeSource::PlacesIn(size_t tensor, const Box& within) const {
   std::vector<PiecePlace> places;
-  info.cut->ForEachPiece(WholeBox(info.shape), [&](int64_t cell, const Box& piece) {
+  tensors().at(tensor).cut->ForEachPiece(within, [&](int64_t cell, const Box& piece) {
     places.push_back({piece, static_cast<size_t>((*manifest_.catalog.owners[tensor])[cell])});
   });
   return places;

@@ -23,6 +23,7 @@ class NativeSource final : public Source {
   FileSystem& fs() const { return fs_; }
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override;
+  std::vector<PiecePlace> PlacesIn(size_t tensor, const Box& within) const override;
 
   // Returns shard number `file`, opened. Throws Error: kCorrupt, or kReplaced if the checkpoint was
   // overwritten or removed since it was opened.

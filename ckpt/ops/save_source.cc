@@ -10,6 +10,7 @@
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/stream/digests.h"
+#include "ckpt/stream/joint_finish.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {
@@ -153,12 +154,11 @@ void SaveSource(const Source& source, const SavePlan& plan, const std::string& p
     if (group.rank() == 0) job.objects = OutgoingObjects(source);
     budget = FitJob(source, max_memory_bytes, context.thread_count(), job);
   });
-  size_t unwritten = job.shards.size();
   job.write_pieces = [&](std::span<const std::unique_ptr<ShardWriter>> writers,
-                         ProgressMeter& meter) {
-    WriteFromSource(source, budget, writers, meter);
-    unwritten -= writers.size();
-    if (unwritten == 0) source.FinishReads(budget.read_options());
+                         ProgressMeter& meter) { WriteFromSource(source, budget, writers, meter); };
+  job.may_commit = [&] {
+    FinishReadsTogether(source, budget.read_options(), group);
+    return true;
   };
   // A bit that flips in memory between the check of a block and its new checksum shows here.
   job.expected_digests.reserve(source.tensors().size());

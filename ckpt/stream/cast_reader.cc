@@ -9,10 +9,7 @@
 #include "ckpt/stream/tile_batches.h"
 
 namespace shardkeep {
-namespace {
 
-// Casts the contiguous elements at `from` into the strided piece `to`. Returns whether a finite
-// value became infinite.
 bool CastInto(DType from_dtype, const std::byte* from, DType to_dtype, const Piece& to) {
   const RunMap map(to_dtype, to.box.shape, RowMajorStrides(to.box.shape), to.strides);
   auto* target = static_cast<std::byte*>(to.data);
@@ -30,8 +27,6 @@ bool CastInto(DType from_dtype, const std::byte* from, DType to_dtype, const Pie
   }
   return overflowed;
 }
-
-}  // namespace
 
 void ReadCasting(const Source& source, std::span<const TensorRead> reads,
                  std::span<const DType> dtypes, const ReadOptions& options, BufferPool& buffers,

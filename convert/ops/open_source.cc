@@ -134,7 +134,8 @@ uint64_t Fingerprint(const Source& source) {
     const Tiling tiles(WholeBox(tensor.shape), tensor.dtype, kKiB);
     if (i % (source.tensors().size() / kSamples + 1) != 0 || tiles.size() == 0) continue;
     try {
-      summary += ReadBox(source, i, tiles[0]);
+      summary +=
+          ReadFlat(source, i, tiles[0], {0, ElementCount(tiles[0].shape)}, {.is_spot_check = true});
     } catch (const Error& error) {
       // The code that needs those bytes will report the damage, and a verification must go on to
       // the rest.

@@ -8,6 +8,7 @@
 #include "ckpt/base/progress.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
+#include "ckpt/stream/joint_finish.h"
 #include "ckpt/stream/stream.h"
 
 namespace shardkeep {
@@ -71,11 +72,12 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
                       const Context& context) {
   const Group group = context.group();
   const std::vector<const ExportFile*> share = ShareOf(files, group);
+  StreamBudget budget;
   group.OnAll([&] {
     // This covers a tensor's read request and its checksum.
     constexpr int64_t kBytesPerTensor = 512;
-    const StreamBudget budget = FitBudget(source, max_memory_bytes, context.thread_count(),
-                                          kBytesPerTensor * std::ssize(source.tensors()));
+    budget = FitBudget(source, max_memory_bytes, context.thread_count(),
+                       kBytesPerTensor * std::ssize(source.tensors()));
     int64_t bytes = 0;
     for (const ExportFile* file : share) bytes += file->size_bytes;
     ProgressMeter meter(context.progress, bytes);
@@ -87,10 +89,10 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
     for (const ExportFile* file : share) {
       if (file->write) file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
     }
-    source.FinishReads(budget.read_options());
     for (const std::string& name : subdirectories)
       context.fs().SyncDirectory(JoinPath(directory, name));
   });
+  FinishReadsTogether(source, budget.read_options(), group);
   group.OnRoot([&] { AwaitFiles(files, share, directory, context); });
 }
 

@@ -109,6 +109,10 @@ class ThreadCommunicator final : public Communicator {
     return MakeThreadChannel(meeting_->Board(channels_++), rank_, ended_);
   }
 
+  std::shared_ptr<PeerChannel> ConnectPeers(std::span<const int>, Timeout timeout) override {
+    return OpenChannel(timeout);
+  }
+
   std::vector<std::string> Gather(std::string message, Timeout timeout) override {
     std::vector<std::string> all = meeting_->Exchange(rank_, std::move(message), timeout);
     if (rank_ != 0) all.clear();

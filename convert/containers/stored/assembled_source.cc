@@ -2,6 +2,7 @@
 
 #include "ckpt/model/integrity.h"
 #include "convert/containers/stored/assembly_parts.h"
+#include "convert/containers/stored/joint_check.h"
 #include "convert/containers/stored/record.h"
 
 namespace shardkeep {
@@ -21,6 +22,10 @@ class StoredIntegrity final : public Integrity {
     for (const std::shared_ptr<Record>& record : files().Records()) {
       if (record->seen().IsStarted()) files().Finish(record, options);
     }
+  }
+
+  void CheckReadsTogether(const ReadOptions& options, const Group& group) const override {
+    CheckRecordsTogether(files(), options, group);
   }
 
   std::vector<IntegrityCheck> Checks(bool quick) const override {
@@ -83,11 +88,15 @@ class AssembledSource final : public Source {
   }
 
   std::vector<PiecePlace> PlacesOf(size_t tensor) const override {
+    return PlacesIn(tensor, WholeBox(tensors()[tensor].shape));
+  }
+
+  std::vector<PiecePlace> PlacesIn(size_t tensor, const Box& within) const override {
     std::vector<PiecePlace> places;
     const Parts::Tensor& stored = *tensors_[tensor];
-    stored.chunks.ForEach(
-        stored.info, WholeBox(stored.info.shape),
-        [&](const Box& box, size_t file, const auto&) { places.push_back({box, file}); });
+    stored.chunks.ForEach(stored.info, within, [&](const Box& box, size_t file, const auto&) {
+      places.push_back({box, file});
+    });
     return places;
   }
 

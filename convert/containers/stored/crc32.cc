@@ -10,6 +10,13 @@ uint32_t Crc32(ByteSpan data) {
   return crc32_gzip_refl(0, reinterpret_cast<const unsigned char*>(data.data()), data.size());
 }
 
+uint32_t Crc32Term(uint32_t crc, Range part, int64_t size_bytes) {
+  constexpr uint32_t kOnes = 0xFFFFFFFF;
+  // A CRC starts from ones and is inverted at the end. Only what is left without those is linear.
+  const uLong remainder = crc32_combine(kOnes, crc ^ kOnes, part.size());
+  return static_cast<uint32_t>(crc32_combine(remainder, 0, size_bytes - part.end));
+}
+
 std::vector<Range> PiecewiseCrc32::GapsIn(Range range) const {
   std::vector<Range> gaps;
   auto part = parts_.upper_bound(range.begin);
@@ -69,6 +76,20 @@ std::optional<uint32_t> PiecewiseCrc32::Result() const {
   const std::lock_guard lock(mutex_);
   if (covered_bytes_ != size_bytes_) return std::nullopt;
   return parts_.empty() ? 0 : parts_.begin()->second.crc;
+}
+
+std::vector<std::pair<Range, uint32_t>> PiecewiseCrc32::Parts() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::pair<Range, uint32_t>> parts;
+  parts.reserve(parts_.size());
+  for (const auto& [begin, part] : parts_) parts.emplace_back(Range{begin, part.end}, part.crc);
+  return parts;
+}
+
+void PiecewiseCrc32::Clear() {
+  const std::lock_guard lock(mutex_);
+  parts_.clear();
+  covered_bytes_ = 0;
 }
 
 }  // namespace shardkeep

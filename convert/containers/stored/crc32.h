@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "ckpt/base/bytes.h"
@@ -12,6 +13,11 @@
 namespace shardkeep {
 
 uint32_t Crc32(ByteSpan data);
+
+// Returns what the range `part` of a message of `size_bytes` contributes to the message's CRC,
+// given the part's own `crc`. The XOR of the terms of parts that cover the message once is its own
+// term.
+uint32_t Crc32Term(uint32_t crc, Range part, int64_t size_bytes);
 
 // Computes the CRC-32 of `size_bytes` bytes from parts that arrive in any order and may overlap. It
 // is safe to use from any thread.
@@ -28,6 +34,10 @@ class PiecewiseCrc32 {
   std::vector<Range> Gaps() const;
   // Returns the CRC, or nothing while there are gaps.
   std::optional<uint32_t> Result() const;
+  // Returns the ranges that have been added, each with its own CRC.
+  std::vector<std::pair<Range, uint32_t>> Parts() const;
+
+  void Clear();
 
  private:
   struct Part {

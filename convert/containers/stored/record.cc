@@ -33,7 +33,10 @@ void Record::See(int64_t position, ByteSpan data) const {
 }
 
 void Record::Check() const {
-  if (!place_.crc32 || seen_.Result().value_or(*place_.crc32) == *place_.crc32) return;
+  if (place_.crc32 && seen_.Result().value_or(*place_.crc32) != *place_.crc32) FailDamaged();
+}
+
+void Record::FailDamaged() const {
   Fail(ErrorKind::kCorrupt,
        "{}: the record that holds {} is damaged: bytes {} to {} of the file do not match their "
        "CRC-32. Copy the file again, or use an earlier checkpoint.",

@@ -30,6 +30,10 @@ class Record : public Extent {
   void See(int64_t position, ByteSpan data) const;
   // Throws Error (kCorrupt) if all of the record has been read, and it does not match its CRC.
   void Check() const;
+  [[noreturn]] void FailDamaged() const;
+
+  // Makes the record count as unread, once what was read of it has been checked in another way.
+  void ForgetReads() const { seen_.Clear(); }
 
   const PiecewiseCrc32& seen() const { return seen_; }
 
