@@ -83,6 +83,7 @@ class Worker {
                                                              {"cancel", &Worker::Cancel},
                                                              {"save", &Worker::SaveRows},
                                                              {"overlap", &Worker::Overlap},
+                                                             {"serve", &Worker::Serve},
                                                              {"load", &Worker::LoadColumns}};
     try {
       rank_ = DiscoverLaunch(ProcessEnvironment()).rank;
@@ -329,6 +330,28 @@ class Worker {
     StateDict state = Describe(1, values);
     Load(state, options_.at("path"), {.communicator = world_.get()});
     Expect(values == expected);
+  }
+
+  // Saves a replicated tensor by rows, and loads it whole. The culprit misbehaves at its third read
+  // of a shard, by when the others depend on it for their tensor.
+  void Serve() {
+    const int64_t rows = 3 * int64_t{world_->size()};
+    const std::string saved = Pattern(0, rows * 2 * kMiB);
+    const Sharding whole = Whole("weight", {rows, 2 * kMiB});
+    StateDict own;
+    own.Add(EvenSplit(whole, 0, world_->size(), rank_), DType::kU8, &saved[rank_ * 6 * kMiB]);
+    HookedFileSystem fs;
+    Save(own, options_.at("path"), {.communicator = world_.get(), .file_system = &fs});
+    std::atomic<int> reads = 0;
+    fs.hook = [&](std::string_view call, const std::string& path) {
+      if (call.starts_with("read") && path.ends_with(".h5") && ++reads == 3) MisbehaveIfChosen();
+    };
+    std::string loaded(saved.size(), 0);
+    StateDict state;
+    state.Add(whole, DType::kU8, loaded.data());
+    Start();
+    Load(state, options_.at("path"), ContextWith(fs));
+    Expect(loaded == saved);
   }
 
   std::map<std::string, std::string> options_;

@@ -64,7 +64,7 @@ class SharedLoadTest : public ::testing::Test {
   }
 
   std::string As(Format format) {
-    if (format == Format::kNative) return native;
+    if (format == Format::kShardkeep) return native;
     std::string path = dir / FormatName(format);
     Convert(OpenCheckpoint(native), path, base, {.format = format, .overwrite = true});
     return path;
@@ -114,7 +114,7 @@ TEST_F(SharedLoadTest, RanksReadEachByteOnceInEveryFormat) {
   fs.looks_cold = true;
   fs.real_direct = false;
   for (const Format format :
-       {Format::kNative, Format::kSafetensors, Format::kTorch, Format::kDcp, Format::kHdf5}) {
+       {Format::kShardkeep, Format::kSafetensors, Format::kTorch, Format::kDcp, Format::kHdf5}) {
     const std::string path = As(format);
     for (const int ranks : {3, 8}) {
       int number = 0;
@@ -158,9 +158,9 @@ TEST_F(SharedLoadTest, DamageIsFoundWhicheverRankReadsIt) {
   MakeTensors({{1100, 1024}});
   SaveBy(1, Replica);
   const Wish ends = [](const Dims& shape, int rank, int) { return Rows(shape, 4 * rank, 5); };
-  for (const Format format : {Format::kNative, Format::kTorch}) {
+  for (const Format format : {Format::kShardkeep, Format::kTorch}) {
     const std::string path = As(format);
-    const std::string file = format == Format::kNative ? ShardsIn(path)[0] : path;
+    const std::string file = format == Format::kShardkeep ? ShardsIn(path)[0] : path;
     for (const int64_t byte : {100'000, 2'200'000, 4'400'000}) {
       SCOPED_TRACE(fmt::format("{}, byte {}", FormatName(format), byte));
       FlipBit(file, 8 * byte);

@@ -40,6 +40,11 @@ class Hosts:
         """Returns the command prefix that runs a program on `host`."""
         return [*self._enter(self._hosts[host], "-n", "-u", "-m"), "env", "-C", str(Path.cwd())]
 
+    def from_another(self, host):
+        """Returns the prefix with which a program on another host runs one on `host`."""
+        target = f"--target={self._hosts[host]}"
+        return [need_tool("nsenter"), target, "-n", "-u", "-m", "env", "-C", str(Path.cwd())]
+
     def ip(self, host, arguments):
         call(*self.on(host), "ip", *arguments.split())
 

@@ -270,6 +270,32 @@ def test_rank_in_another_branch_of_the_tree_is_named(start, fault, cause):
         assert f"rank 10 {cause}" in message
 
 
+@pytest.mark.parametrize(
+    ("fault", "culprit", "cause"),
+    [
+        ("throw", 3, "rank 3: injected failure"),
+        ("exit", 0, "rank 0 has exited"),
+        ("exit", 3, "rank 3 has exited"),
+        ("stop", 3, "rank 3(, which)? is stuck|, which is stuck, slow or waiting for another"),
+    ],
+)
+def test_rank_that_fails_while_it_serves_others_gives_them_an_error(start, fault, culprit, cause):
+    options = [f"fault={fault}", f"culprit={culprit}"]
+    if fault == "stop":  # The other faults must show without the help of a time-out.
+        options.append(f"timeout_ms={TIMEOUT_SECONDS * 1000:.0f}")
+    ranks = start(by_hand(5), "serve", "path=saved", *options)
+    if fault != "throw":
+        del ranks[culprit]
+    for message in failures(ranks, "error" if fault == "throw" else "timeout"):
+        assert re.search(cause, message)
+
+
+def test_rank_that_hangs_while_it_serves_others_ends_an_mpi_job():
+    hang = ["fault=stop", "culprit=1", "timeout_ms=500"]
+    result = run("rank_worker", "serve", "path=saved", *hang, ranks=3, status=2)
+    assert re.search("timeout.*waited 0.5 s", result.stdout)
+
+
 def test_waiting_for_a_slow_rank_leaves_the_cores_free(start):
     outputs(start(by_hand(3), "meet", "fault=sleep", "culprit=2", "sleep_ms=1000"))
 
