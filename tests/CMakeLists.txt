@@ -76,6 +76,11 @@ if(NOT SHARDKEEP_SANITIZE)
 
   add_executable(plan_once plan_once.cc)
   target_link_libraries(plan_once PRIVATE bench_support)
+
+  add_library(slow_storage MODULE slow_storage.cc)
+  target_link_libraries(slow_storage PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(slow_storage
+    PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
 add_executable(rank_worker rank_worker.cc)
