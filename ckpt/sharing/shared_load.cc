@@ -212,7 +212,7 @@ void SharedLoad::Run(ProgressMeter& meter, const std::function<void(size_t tenso
 // news on. A short collective finds the rank that is really missing.
 void SharedLoad::FailAfterLostTouch(const Error& error) const {
   if (error.kind() == ErrorKind::kCancelled) throw error;
-  const Group group(*context_.communicator, std::min(context_.timeout, Timeout(5000)));
+  const Group group(*context_.communicator, std::min(context_.timeout / 4, Timeout(5000)));
   try {
     group.OnAll([&] { throw error; });
   } catch (const Error& shared) {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, HANG_SECONDS, environment, need_tool, shardkeep
+from harness import BIN, HANG_SECONDS, MPI_ENVIRONMENT, environment, need_tool, shardkeep
 from hosts import Hosts
 from launching import need_gloo
 from slow_storage import SlowStorage
@@ -75,7 +75,7 @@ def run_all(commands):
                 processes.append(
                     subprocess.Popen(
                         list(map(str, command)),
-                        env=environment(),
+                        env=environment() | MPI_ENVIRONMENT,
                         stdin=subprocess.DEVNULL,
                         stdout=output,
                         stderr=subprocess.STDOUT,
