@@ -21,6 +21,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/session.cc
   bindings/source_traits.cc
   bindings/state.cc
+  bindings/tensor_reader.cc
   bindings/tools.cc
   bindings/torch_memory.cc
   bindings/values.cc

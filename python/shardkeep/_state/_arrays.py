@@ -52,6 +52,11 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def reader_kind(kind: type) -> int:
+    """Returns the number of a type among the kinds of python/bindings/tensor_reader.h."""
+    return torch_side().reader_kind(kind) if str(kind.__module__).split(".")[0] == "torch" else 0
+
+
 def is_composite(value: object) -> bool:
     """Returns whether `value` is of a tensor subclass that is stored as the tensors inside it."""
     return _has(type(value), "__tensor_flatten__") and torch_side().is_composite(value)
@@ -114,19 +119,19 @@ def _locate_sharded(piece: Sharded) -> Local:
     return Local(local.array, shape, box_at(offset, local.shape))
 
 
-def identity(value: Any, local: Local) -> Hashable:
-    """Returns a key that is equal for two names of one tensor, such as tied weights.
+def identity(value: Any, local: Local) -> tuple[int, Hashable]:
+    """Returns an address and a layout that are equal for two names of one tensor, as tied weights.
 
     That also holds on a rank that has no element of the tensor.
     """
     array = local.array
     if not local.parts and (isinstance(value, Sharded) or isinstance(array, np.ndarray)):
-        return id(value)
+        return id(value), None
     if isinstance(array, np.ndarray):
-        memory = array.__array_interface__["data"][0], array.strides, array.dtype
-    else:
-        memory = torch_side().identity(array)
-    return memory, local.shape, local.parts
+        address = array.__array_interface__["data"][0]
+        return address, (array.strides, array.dtype, local.shape, local.parts)
+    found: tuple[int, Hashable] = torch_side().identity(local)
+    return found
 
 
 def dtype_name(array: Any) -> str:

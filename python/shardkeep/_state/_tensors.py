@@ -6,13 +6,13 @@ import re
 import sys
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch._C import _to_dlpack as to_dlpack  # torch.utils.dlpack has it under this name.
 
-from shardkeep._base._errors import InvalidArgumentError, UnsupportedError
+from shardkeep._base._errors import Error, InvalidArgumentError, UnsupportedError
 from shardkeep._state import _dtypes
 from shardkeep._state._layout import Cut, Dims, Local, Part, after_cuts, in_nested_order, whole
 
@@ -32,6 +32,9 @@ _DTYPES: dict[str, torch.dtype] = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+# With this table of C functions, which recent versions of torch have, no capsule has to be made.
+DLPACK_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
 # The result of `_place_in` for each live device mesh, by its id().
 _places: dict[int, tuple[Dims, Dims | None]] = {}
 
@@ -48,6 +51,44 @@ def locate(tensor: Any) -> Local:
             array = _plain(unwrapped(tensor._local_tensor))
             return Local(array, tuple(tensor._spec.shape), parts_of(tensor))
     return whole(_plain(tensor))
+
+
+class Form(NamedTuple):
+    """All that describes a tensor but its address, for python/bindings/tensor_reader.h."""
+
+    dtype: str
+    shape: Dims
+    local_shape: Dims
+    strides: Dims
+    parts: tuple[Part, ...]
+    is_on_gpu: bool
+    identity: Hashable  # The second half of what `_arrays.identity` returns.
+
+
+def form_of(tensor: Any) -> Form | None:
+    """Returns the form of a tensor, or None if it is unusual or cannot be stored.
+
+    The answer is used for all tensors that are alike in what TensorReader reads of them, so it
+    must depend on nothing else.
+    """
+    try:
+        array, shape, parts = local = locate(tensor)
+        dtype = dtype_name(array)
+    except Error:
+        return None
+    if not parts or dtype == "F4" or not (array.is_cpu or array.is_cuda):
+        return None
+    local_shape, (_, layout) = tuple(array.shape), identity(local)
+    return Form(dtype, shape, local_shape, array.stride(), parts, array.is_cuda, layout)
+
+
+def reader_kind(kind: type) -> int:
+    if kind in _ORDINARY:
+        return 1
+    types = sys.modules.get("torch.distributed.tensor.placement_types")
+    known = [getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)]
+    known += [getattr(types, name, None) for name in ("Replicate", "Shard", "_StridedShard")]
+    return known.index(kind) + 2 if kind in known else 0
 
 
 def unwrapped(tensor: Any) -> Any:
@@ -229,10 +270,13 @@ def _cuts(placements: tuple[Any, ...], mesh_shape: Dims, coordinate: Dims | None
     return cuts
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
+def identity(local: Local) -> tuple[int, Hashable]:
+    tensor = local.array
+    address = tensor.data_ptr()
     # An empty shard has no address, but still has its storage.
-    start = tensor.data_ptr() or (tensor.untyped_storage()._cdata, tensor.storage_offset())
-    return start, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    start = None if address else (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    view = tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return address, (start, view, local.shape, local.parts)
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
