@@ -9,7 +9,6 @@
 #include "ckpt/model/naming.h"
 #include "ckpt/model/per_rank.h"
 #include "ckpt/native/chosen_copies.h"
-#include "ckpt/plan/description.h"
 #include "ckpt/stream/digests.h"
 
 namespace shardkeep {
@@ -41,13 +40,6 @@ void OrOverRanks(std::initializer_list<std::vector<bool>*> lists, const Group& g
 
 std::string_view FirstComponent(std::string_view name) { return name.substr(0, name.find('.')); }
 
-template <typename Entry>
-std::optional<size_t> NumberOf(const std::vector<Entry>& entries, const std::string& name) {
-  const auto found = std::ranges::lower_bound(entries, name, {}, &Entry::name);
-  if (found == entries.end() || found->name != name) return std::nullopt;
-  return found->number;
-}
-
 bool HaveSameBytes(const Source& source, size_t a, size_t b) {
   const std::string name_a = source.tensors()[a].alias_of.value_or(source.tensors()[a].name);
   const std::string name_b = source.tensors()[b].alias_of.value_or(source.tensors()[b].name);
@@ -71,6 +63,7 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
       is_requested_(stored_count_),
       is_expected_(stored_count_) {
   ListEntries();
+  to_host_.pieces.reserve(state.tensors().size());
   for (const auto& [name, tensor] : state.tensors()) {
     if (options_.Selects(name)) MatchTensor(name, tensor);
   }
@@ -81,14 +74,28 @@ LoadRequest::LoadRequest(const StateDict& state, const Source& source, const Loa
       objects_.push_back({name, object.per_rank, *number - source.tensors().size()});
     }
   }
+  MarkExpected();
+  if (options.strict) RequireNothingLeftOut();
+}
+
+// Only entries that this rank does not request are marked, since the others cannot be unexpected.
+void LoadRequest::MarkExpected() {
+  const bool has_patterns = !options_.include.empty() || !options_.exclude.empty();
   for (const Entries* entries : {&tensor_entries_, &object_entries_}) {
     for (const auto& [name, number] : *entries) {
-      if (components_.contains(FirstComponent(name)) && options_.Selects(WithoutRank(name))) {
-        is_expected_[number] = true;
-      }
+      is_expected_[number] = !is_requested_[number] && components_.contains(FirstComponent(name)) &&
+                             (!has_patterns || options_.Selects(WithoutRank(std::string(name))));
     }
   }
-  if (options.strict) RequireNothingLeftOut();
+}
+
+// A state's names come in order, so the entry after the last one is tried first.
+std::optional<size_t> LoadRequest::NumberOf(const Entries& entries, std::string_view name) {
+  if (next_entry_ >= entries.size() || entries[next_entry_].name != name) {
+    next_entry_ = std::ranges::lower_bound(entries, name, {}, &Entry::name) - entries.begin();
+    if (next_entry_ == entries.size() || entries[next_entry_].name != name) return std::nullopt;
+  }
+  return entries[next_entry_++].number;
 }
 
 // Throws if the request covers values that the source cannot read. A request that takes whatever is
@@ -109,9 +116,16 @@ void LoadRequest::RequireNothingLeftOut() const {
 }
 
 void LoadRequest::ListEntries() {
+  tensor_entries_.reserve(source_.tensors().size());
+  // The entries point into this list, so it must not grow beyond what is reserved here.
+  if (!options_.rename.empty()) new_names_.reserve(stored_count_);
   for (size_t number = 0; number < stored_count_; ++number) {
+    const std::string& name =
+        options_.rename.empty()
+            ? StoredNameOf(number)
+            : new_names_.emplace_back(WithChangedPrefix(StoredNameOf(number), options_.rename));
     (number < source_.tensors().size() ? tensor_entries_ : object_entries_)
-        .push_back({WithChangedPrefix(StoredNameOf(number), options_.rename), number});
+        .push_back({name, number});
   }
   if (options_.rename.empty()) return;
   for (Entries* entries : {&tensor_entries_, &object_entries_}) {
@@ -141,8 +155,11 @@ std::optional<size_t> LoadRequest::Claim(const Entries& entries, const std::stri
          "saved it, or read the values of all ranks as a list.",
          source_.path(), Quoted(name), Counted(*saved, "rank"), rank_count_);
   }
-  const std::string wanted = StoredName(name, per_rank, rank_, rank_count_);
-  components_.emplace(FirstComponent(wanted));
+  const std::string own_name = per_rank ? PerRankName(name, rank_, rank_count_) : std::string();
+  const std::string& wanted = per_rank ? own_name : name;
+  if (const std::string_view first = FirstComponent(wanted); !components_.contains(first)) {
+    components_.emplace(first);
+  }
   const std::optional<size_t> number = NumberOf(entries, wanted);
   if (number) {
     is_requested_[*number] = true;
@@ -249,7 +266,8 @@ LoadRequest::Combined LoadRequest::Combine(const Group& group) {
 void LoadRequest::RequireEachPatternUsed() const {
   for (const std::string& pattern : options_.include) {
     const auto is_use = [&](const Entry& entry) {
-      return is_requested_[entry.number] && MatchesGlob(pattern, WithoutRank(entry.name));
+      return is_requested_[entry.number] &&
+             MatchesGlob(pattern, WithoutRank(std::string(entry.name)));
     };
     if (std::ranges::any_of(tensor_entries_, is_use) ||
         std::ranges::any_of(object_entries_, is_use)) {

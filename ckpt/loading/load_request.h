@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ckpt/context.h"
@@ -41,6 +42,8 @@ class LoadRequest {
   // Throws Error (kInvalidArgument) for a tensor that is stored but cannot be loaded as requested.
   LoadRequest(const StateDict& state, const Source& source, const LoadOptions& options, int rank,
               int rank_count);
+  LoadRequest(const LoadRequest&) = delete;
+  LoadRequest& operator=(const LoadRequest&) = delete;
 
   // Combines this rank's request with those of the others. All ranks must call this together.
   Combined Combine(const Group& group);
@@ -59,12 +62,14 @@ class LoadRequest {
   // A stored tensor or object, under its name after `rename`. Tensors are numbered first, and then
   // objects.
   struct Entry {
-    std::string name;
+    std::string_view name;  // It lies in the source, or in `new_names_`.
     size_t number = 0;
   };
   using Entries = std::vector<Entry>;  // Entries are sorted by name.
 
   void ListEntries();
+  void MarkExpected();
+  std::optional<size_t> NumberOf(const Entries& entries, std::string_view name);
   void RequireNothingLeftOut() const;
   const std::string& StoredNameOf(size_t number) const;
   std::optional<size_t> Claim(const Entries& entries, const std::string& name, bool per_rank);
@@ -77,8 +82,10 @@ class LoadRequest {
   int rank_;
   int rank_count_;
   size_t stored_count_;
+  std::vector<std::string> new_names_;  // The names after `rename`. It is empty without one.
   Entries tensor_entries_;
   Entries object_entries_;
+  size_t next_entry_ = 0;  // The place after the entry that was found last.
   // `is_requested_` and `is_expected_` have a flag for each stored entry. After Combine, they cover
   // all ranks.
   std::vector<bool> is_requested_;

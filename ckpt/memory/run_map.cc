@@ -93,11 +93,13 @@ RunMap::Cursor RunMap::Seek(int64_t position) const {
 }
 
 int64_t RunMap::FromOffset(int64_t position) const {
+  if (is_contiguous()) return position;
   const Cursor at = Seek(position);
   return at.from + at.skip;
 }
 
 int64_t RunMap::ToOffset(int64_t position) const {
+  if (is_contiguous()) return position;
   const Cursor at = Seek(position);
   return at.to + at.skip;
 }
@@ -128,10 +130,14 @@ int64_t RunMap::LargestGap() const {
 
 void RunMap::Copy(Range positions, const std::byte* from, std::byte* to) const {
   if (positions.empty()) return;
+  if (is_contiguous()) {
+    std::memcpy(to, from, positions.size());
+    return;
+  }
   Cursor at = Seek(positions.begin);
   at.from = at.to = -at.skip;
   for (int64_t left = positions.size(); left > 0;) {
-    if (loops_.empty() || at.skip > 0 || left < run_bytes_) {
+    if (at.skip > 0 || left < run_bytes_) {
       const int64_t size = std::min(left, run_bytes_ - at.skip);
       std::memcpy(to + (at.to + at.skip), from + (at.from + at.skip), size);
       left -= size;

@@ -95,8 +95,8 @@ void save(OutputArchive& archive, const Catalog& catalog) {
 void load(InputArchive& archive, Catalog& catalog) {
   std::vector<CutRecord> cut_records;
   std::vector<Runs> owner_records;
-  std::vector<TensorRecord> records;
-  archive(cut_records, owner_records, records);
+  cereal::size_type count = 0;
+  archive(cut_records, owner_records, cereal::make_size_tag(count));
 
   std::vector<std::shared_ptr<const Cut>> cuts;
   cuts.reserve(cut_records.size());
@@ -107,18 +107,26 @@ void load(InputArchive& archive, Catalog& catalog) {
   for (Runs& record : owner_records) owners.push_back(std::make_shared<Runs>(std::move(record)));
 
   catalog = {};
-  for (const TensorRecord& record : records) {
+  catalog.tensors.reserve(count);
+  catalog.owners.reserve(count);
+  std::vector<std::pair<size_t, size_t>> aliases;
+  for (size_t i = 0; i < count; ++i) {
+    TensorRecord record;
+    archive(record);
     if (record.dtype >= kDTypeCount || record.cut >= cuts.size() ||
         record.owners >= owners.size() || record.alias_of < kNotAnAlias ||
-        record.alias_of >= std::ssize(records)) {
+        std::cmp_greater_equal(record.alias_of, count)) {
       Fail(ErrorKind::kCorrupt, "tensor {} refers to a dtype, table or tensor that does not exist",
            Quoted(record.name));
     }
-    TensorInfo& tensor = catalog.tensors.emplace_back(
-        TensorInfo{record.name, static_cast<DType>(record.dtype), record.shape, record.attributes,
-                   std::nullopt, record.digest, cuts[record.cut]});
-    if (record.alias_of != kNotAnAlias) tensor.alias_of = records[record.alias_of].name;
+    catalog.tensors.push_back({std::move(record.name), static_cast<DType>(record.dtype),
+                               std::move(record.shape), std::move(record.attributes), std::nullopt,
+                               record.digest, cuts[record.cut]});
     catalog.owners.push_back(owners[record.owners]);
+    if (record.alias_of != kNotAnAlias) aliases.emplace_back(i, record.alias_of);
+  }
+  for (const auto& [alias, target] : aliases) {
+    catalog.tensors[alias].alias_of = catalog.tensors[target].name;
   }
 }
 

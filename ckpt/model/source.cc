@@ -1,6 +1,7 @@
 #include "ckpt/model/source.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -13,7 +14,8 @@ namespace {
 
 template <typename T>
 void SortByName(std::vector<T>& entries, const std::string& path, std::string_view what) {
-  if (!std::ranges::is_sorted(entries, {}, &T::name)) std::ranges::sort(entries, {}, &T::name);
+  if (std::ranges::adjacent_find(entries, std::greater_equal(), &T::name) == entries.end()) return;
+  std::ranges::sort(entries, {}, &T::name);
   const auto twice = std::ranges::adjacent_find(entries, {}, &T::name);
   if (twice != entries.end()) {
     Fail(ErrorKind::kInvalidArgument, "{}: two {} would be named {}. Give them different names.",
@@ -72,13 +74,22 @@ size_t Source::ObjectIndex(std::string_view name) const {
 }
 
 void Source::Read(std::span<const TensorRead> reads, const ReadOptions& options) const {
-  std::vector<TensorRead> checked;
-  checked.reserve(reads.size());
+  bool can_pass_on = !reads.empty();
   for (const TensorRead& read : reads) {
     const TensorInfo& tensor = tensors().at(read.tensor);
     CheckPiece(tensor, read.piece);
+    can_pass_on = can_pass_on && !tensor.alias_of && ElementCount(read.piece.box.shape) > 0;
+  }
+  if (can_pass_on) {
+    DoRead(reads, options);
+    return;
+  }
+  std::vector<TensorRead> checked;
+  checked.reserve(reads.size());
+  for (const TensorRead& read : reads) {
     if (ElementCount(read.piece.box.shape) == 0) continue;
-    checked.push_back({tensor.alias_of ? TensorIndex(*tensor.alias_of) : read.tensor, read.piece});
+    const std::optional<std::string>& target = tensors()[read.tensor].alias_of;
+    checked.push_back({target ? TensorIndex(*target) : read.tensor, read.piece});
   }
   if (!checked.empty()) DoRead(checked, options);
 }

@@ -34,13 +34,15 @@ void SplitIntoWindows(const Transfer& transfer, int64_t window_bytes,
 
 std::vector<ReadWindow> WindowsOf(std::span<const Transfer> transfers, int64_t window_bytes) {
   std::vector<PlacedPart> parts;
+  parts.reserve(transfers.size());
   for (const Transfer& transfer : transfers) SplitIntoWindows(transfer, window_bytes, parts);
   const auto place = [](const PlacedPart& p) {
     return std::tuple(p.file, p.window_begin, reinterpret_cast<uintptr_t>(p.part.transfer->extent));
   };
-  std::ranges::sort(parts, {}, place);
+  if (!std::ranges::is_sorted(parts, {}, place)) std::ranges::sort(parts, {}, place);
 
   std::vector<ReadWindow> windows;
+  windows.reserve(parts.size());
   for (size_t i = 0; i < parts.size(); ++i) {
     const Range bytes = BlocksOf(parts[i].part);
     if (i == 0 || place(parts[i]) != place(parts[i - 1])) windows.push_back({bytes, {}});
@@ -52,10 +54,28 @@ std::vector<ReadWindow> WindowsOf(std::span<const Transfer> transfers, int64_t w
   return windows;
 }
 
+// Returns whether the memory of `piece` is row-major with no gaps.
+bool IsDense(const Piece& piece) {
+  int64_t stride = 1;
+  for (size_t d = piece.strides.size(); d-- > 0; stride *= piece.box.shape[d]) {
+    if (piece.strides[d] != stride) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Transfer MakeTransfer(const TensorInfo& tensor, const Piece& wanted, const Box& stored, size_t file,
                       const Extent& extent) {
+  // A load in the layout of the save has only such transfers, and they need no allocation.
+  if (wanted.box == stored && IsDense(wanted)) {
+    return {file,
+            &extent,
+            tensor.name,
+            extent.offset,
+            static_cast<std::byte*>(wanted.data),
+            RunMap(tensor.dtype, stored.shape, wanted.strides, wanted.strides)};
+  }
   const Box common = Intersect(wanted.box, stored).value();
   return {file,
           &extent,
@@ -99,6 +119,7 @@ std::vector<Range> NeededRanges(const ReadWindow& window) {
       if (ranges.empty() || ranges.back() != blocks) ranges.push_back(blocks);
     });
   }
+  if (ranges.size() == 1) return ranges;
   std::ranges::sort(ranges);
   std::vector<Range> merged;
   for (const Range& range : ranges) {

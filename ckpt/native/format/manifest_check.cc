@@ -61,7 +61,7 @@ void CheckStorage(const TensorInfo& tensor, const Runs& owners, int64_t file_cou
 
 void CheckTensors(const Catalog& catalog, int64_t file_count) {
   const std::vector<TensorInfo>& tensors = catalog.tensors;
-  std::set<std::tuple<const Cut*, const Runs*, DType, Dims>> checked;
+  std::set<std::tuple<const Cut*, const Runs*, DType, Dims>, std::less<>> checked;
   int64_t total_bytes = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const TensorInfo& tensor = tensors[i];
@@ -69,9 +69,12 @@ void CheckTensors(const Catalog& catalog, int64_t file_count) {
     Require(i == 0 || tensors[i - 1].name < tensor.name, tensor.name, "is out of order");
     total_bytes += tensor.size_bytes();
     Require(total_bytes <= kMaxTotalBytes, tensor.name, "is too large");
-    if (checked.emplace(tensor.cut.get(), catalog.owners[i].get(), tensor.dtype, tensor.shape)
-            .second) {
-      CheckStorage(tensor, *catalog.owners[i], file_count);
+    const Cut* const cut = tensor.cut.get();
+    const Runs* const owners = catalog.owners[i].get();
+    if (const auto storage = std::tie(cut, owners, tensor.dtype, tensor.shape);
+        !checked.contains(storage)) {
+      checked.emplace(storage);
+      CheckStorage(tensor, *owners, file_count);
     }
   }
   for (const TensorInfo& alias : tensors) {

@@ -23,6 +23,7 @@ void serialize(Archive& archive, ShardIndex& index) {
 namespace {
 
 constexpr std::string_view kFooterMagic = "SHKINDEX";
+constexpr size_t kFooterCrcAt = 8;
 
 std::string FooterFor(std::string_view index) {
   std::string footer;
@@ -57,7 +58,11 @@ void CheckEntries(const ShardIndex& index, int64_t limit) {
 }  // namespace
 
 PieceKey KeyOf(size_t tensor_number, const TensorInfo& tensor, const Box& piece) {
-  return {PieceKey::kTensor, tensor_number, FlatIndex(WholeBox(tensor.shape), piece.offset)};
+  int64_t first_element = 0;
+  for (size_t d = 0; d < piece.offset.size(); ++d) {
+    first_element = first_element * tensor.shape[d] + piece.offset[d];
+  }
+  return {PieceKey::kTensor, tensor_number, first_element};
 }
 
 const IndexEntry* ShardIndex::Find(const PieceKey& key) const {
@@ -68,7 +73,8 @@ const IndexEntry* ShardIndex::Find(const PieceKey& key) const {
 std::vector<size_t> ShardIndex::FileOrder() const {
   std::vector<size_t> order(entries.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](size_t i) { return entries[i].extent.offset; });
+  const auto offset_of = [&](size_t i) { return entries[i].extent.offset; };
+  if (!std::ranges::is_sorted(order, {}, offset_of)) std::ranges::sort(order, {}, offset_of);
   return order;
 }
 
@@ -95,7 +101,7 @@ ShardIndex DecodeShardTail(std::string_view tail, const Manifest& manifest, int6
     if (tail.substr(body.size()) != FooterFor(body)) {
       Fail(ErrorKind::kCorrupt, "it does not match its checksum");
     }
-    if (Crc64(AsBytes(body)) == record.index_crc) {
+    if (LoadScalar<uint64_t>(&tail[body.size() + kFooterCrcAt]) == record.index_crc) {
       Decode(body, index);
       CheckEntries(index, TailRange(record).begin);
       if (index.save_id == manifest.save_id && index.file == file) return index;
