@@ -13,10 +13,11 @@
 namespace shardkeep {
 namespace {
 
-Contents ContentsOf(const std::string& directory, const Manifest& manifest) {
+// Moves the tensors out of `manifest`, since they take most of an open checkpoint's memory.
+Contents TakeContents(const std::string& directory, Manifest& manifest) {
   Contents contents{.format = std::string(kNativeFormat),
                     .path = directory,
-                    .tensors = manifest.catalog.tensors,
+                    .tensors = std::exchange(manifest.catalog.tensors, {}),
                     .metadata = manifest.metadata};
   for (int64_t file = 0; file < std::ssize(manifest.shards); ++file) {
     contents.files.push_back({ShardName(manifest.save_id, file), manifest.shards[file].size_bytes});
@@ -33,7 +34,7 @@ Contents ContentsOf(const std::string& directory, const Manifest& manifest) {
 }  // namespace
 
 NativeSource::NativeSource(FileSystem& fs, const std::string& directory, Manifest manifest)
-    : Source(ContentsOf(directory, manifest)),
+    : Source(TakeContents(directory, manifest)),
       fs_(fs),
       manifest_(std::move(manifest)),
       indexes_(manifest_.shards.size()),

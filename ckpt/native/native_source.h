@@ -19,6 +19,7 @@ class NativeSource final : public Source {
  public:
   NativeSource(FileSystem& fs, const std::string& directory, Manifest manifest);
 
+  // Returns the manifest without the tensors of its catalog, which are in tensors().
   const Manifest& manifest() const { return manifest_; }
   FileSystem& fs() const { return fs_; }
 

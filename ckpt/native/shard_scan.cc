@@ -36,8 +36,8 @@ ShardScan::ShardScan(const NativeSource& source, size_t file)
 ShardScan::Item ShardScan::Match(const IndexEntry& entry) const {
   const Manifest& manifest = source_.manifest();
   const auto& [kind, item, first_element] = entry.key;
-  if (kind == PieceKey::kTensor && item < manifest.catalog.tensors.size()) {
-    const TensorInfo& tensor = manifest.catalog.tensors[item];
+  if (kind == PieceKey::kTensor && item < source_.tensors().size()) {
+    const TensorInfo& tensor = source_.tensors()[item];
     const auto box = PieceAt(tensor, *manifest.catalog.owners[item], first_element, index_.file);
     if (box && ByteCount(tensor.dtype, ElementCount(box->shape)) == entry.extent.size_bytes) {
       return {&entry, box};

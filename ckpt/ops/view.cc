@@ -57,8 +57,9 @@ void WriteView(const Source& checkpoint, const std::string& path, const Context&
     native->CheckNotReplaced();
     Fail(ErrorKind::kCorrupt, "{} Copy it again, or use an earlier checkpoint.", *problem);
   }
-  const std::string image =
-      BuildViewImage(native->manifest(), PathFromView(fs, path, checkpoint.path()));
+  Manifest manifest = native->manifest();
+  manifest.catalog.tensors = native->tensors();
+  const std::string image = BuildViewImage(manifest, PathFromView(fs, path, checkpoint.path()));
   StagingDirectory staging(fs, path);
   WriteFile(fs, JoinPath(staging.directory(), "view"), AsBytes(image));
   staging.PublishFile("view", overwrite);
