@@ -157,8 +157,8 @@ SourcePtr OpenSource(const std::string& path, const Context& context, const Open
     return true;
   });
   if (is_native) {
-    const std::string step = group.OnRoot(
-        [&] { return options.accept_older_step ? "" : ForeignNewestStep(context.fs(), path); });
+    if (options.accept_older_step) return OpenCheckpoint(path, context);
+    const std::string step = group.OnRoot([&] { return ForeignNewestStep(context.fs(), path); });
     return step.empty() ? OpenCheckpoint(path, context) : OpenSource(step, context, options);
   }
   SourcePtr source;
