@@ -196,6 +196,13 @@ std::unique_ptr<TensorForm> TensorReader::MakeForm(nb::handle value) {
   return form;
 }
 
+nb::object TensorReader::ArrayOf(nb::handle value) {
+  const Kind kind = KindOf(value);
+  if (kind != Kind::kDistributed) return kind == Kind::kPlain ? nb::borrow(value) : nb::object();
+  nb::object array = Attribute(value, torch_->local_tensor);
+  return KindOf(array) == Kind::kPlain ? std::move(array) : nb::object();
+}
+
 std::optional<LocalTensor> TensorReader::Read(nb::handle value) {
   const Kind kind = KindOf(value);
   if (kind != Kind::kPlain && kind != Kind::kDistributed) return std::nullopt;

@@ -62,6 +62,10 @@ class TensorReader {
     return kind == Kind::kPlain || kind == Kind::kDistributed;
   }
 
+  // Returns `value` if it is exactly a Tensor or a Parameter, the local tensor if it is a DTensor
+  // of one of those, and otherwise a null object.
+  nb::object ArrayOf(nb::handle value);
+
   // Returns this rank's share of `value`, which may be any object. It returns nothing for all that
   // is unusual or wrong, which the caller leaves to the package: other types, empty shares, freed
   // memory, pending conjugations and negations, 4-bit values, and devices other than the host and
