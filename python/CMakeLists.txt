@@ -15,8 +15,10 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/calls.cc
   bindings/digests.cc
   bindings/exporting.cc
+  bindings/listing.cc
   bindings/loading.cc
   bindings/module.cc
+  bindings/ordinary_tensors.cc
   bindings/saving.cc
   bindings/session.cc
   bindings/source_traits.cc

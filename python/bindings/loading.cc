@@ -12,7 +12,9 @@
 #include "convert/open_source.h"
 #include "convert/paths/partiality.h"
 #include "python/bindings/calls.h"
+#include "python/bindings/listing.h"
 #include "python/bindings/opened.h"
+#include "python/bindings/ordinary_tensors.h"
 #include "python/bindings/source_traits.h"
 #include "python/bindings/state.h"
 #include "python/bindings/values.h"
@@ -31,33 +33,6 @@ SourcePtr OpenForReading(const std::string& path, const Context& context) {
     throw Error(ErrorKind::kInvalidArgument, DescribePartiality(*source));
   if (part) context.Note(DescribePartiality(*source));
   return source;
-}
-
-nb::list ListTensors(const Opened& opened) {
-  nb::list tensors;
-  for (const TensorInfo& tensor : opened.source->tensors()) {
-    tensors.append(nb::make_tuple(tensor.name, std::string(DTypeName(tensor.dtype)),
-                                  nb::tuple(nb::cast(tensor.shape)), tensor.alias_of,
-                                  tensor.digest));
-  }
-  return tensors;
-}
-
-nb::list ListObjects(const Opened& opened) {
-  nb::list objects;
-  for (const ObjectInfo& object : opened.source->objects()) {
-    objects.append(nb::make_tuple(object.name, object.digest));
-  }
-  return objects;
-}
-
-// Returns the containers that hold `names`, with each name as a leaf, and the names that were NumPy
-// arrays.
-nb::tuple Nest(const Opened& opened, const Names& names) {
-  const Nesting nesting = NestNames(*opened.source, names);
-  const Value tree =
-      BuildNested(nesting, [](const std::string& name) { return name; }, /*tag_state_dicts=*/true);
-  return nb::make_tuple(FromValue(tree, false), ArrayNames(nesting));
 }
 
 nb::object ReadObject(const Opened& opened, const std::string& name, bool use_torch) {
@@ -131,12 +106,14 @@ void BindLoading(nb::module_& module) {
                            ChooseCopies(opened.source,
                                         {.take_first = std::move(patterns), .advice = CopyAdvice})};
            })
-      .def(
-          "with_every_copy",
-          [](const Opened& opened) { return Opened{opened.session, WithEveryCopy(opened.source)}; })
+      .def("with_every_copy",
+           [](const Opened& opened) {
+             return Opened{opened.session, WithEveryCopy(opened.source)};
+           })
       .def("tensors", ListTensors)
       .def("objects", ListObjects)
       .def("nest", Nest)
+      .def("recorded_keys", [](const Opened& opened) { return RecordedKeys(*opened.source); })
       .def("read_object", ReadObject)
       .def("read_tensors", ReadTensors)
       .def("read_bytes", ReadBytes);
@@ -149,6 +126,8 @@ void BindLoading(nb::module_& module) {
       .def("renamed", [](const LoadOptions& options, const std::string& name) {
         return WithChangedPrefix(name, options.rename);
       });
+
+  BindOrdinaryTensors(module);
 
   module.def("matches_any", [](const Names& patterns, const std::string& name) {
     return MatchesAnyGlob(patterns, name);

@@ -11,8 +11,8 @@ namespace shardkeep::python {
 // each value that differs.
 Opened ForLoad(const Opened& opened, const Session& session, const LoadOptions& options);
 
-// Adds the classes Source and LoadOptions, and the functions open, load and matches_any, to
-// `module`.
+// Adds the classes Source, LoadOptions and OrdinaryTensors, and the functions open, load and
+// matches_any, to `module`.
 void BindLoading(nb::module_& module);
 
 }  // namespace shardkeep::python

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, SupportsFloat
 
 from shardkeep import _core
-from shardkeep._base import _arguments
+from shardkeep._base import _arguments, _collector
 from shardkeep._base._arguments import PathLike, Patterns
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._base._progress import Progress
@@ -194,7 +194,7 @@ class Run:
             )
             return request.description.core
 
-        with session.exclusive(), contextlib.ExitStack() as stack:
+        with session.exclusive(), _collector.paused(), contextlib.ExitStack() as stack:
             self._writer.finish_last_save()
             options = session.together(
                 lambda: load_options(strict, include, exclude, rename, cast, take_first)

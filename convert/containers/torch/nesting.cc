@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <unordered_set>
 #include <utility>
 
 #include "ckpt/base/text.h"
@@ -13,6 +13,8 @@ namespace shardkeep {
 namespace {
 
 using enum Nesting::Kind;
+
+using NameSet = std::unordered_set<std::string_view>;
 
 // In the JSON, a leaf is 0, or 1 for a NumPy array. A container is an array of its kind's letter
 // and then each key followed by its child. Modules' versions are stored under the key null.
@@ -35,14 +37,17 @@ Json ToJson(const Nesting& nesting) {
 
 // Returns the part of the stored nesting `json` that leads to names in `unplaced`, and removes
 // those names from the set. Returns nothing if it leads to none.
-std::optional<Nesting> Restore(const Json& json, const std::string* name,
-                               std::set<std::string>& unplaced, int depth) {
+std::optional<Nesting> Restore(const Json& json, const std::string* name, NameSet& unplaced,
+                               int depth) {
   if (!json.is_array() || json.empty() || depth > kMaxNestingDepth) {
-    return unplaced.erase(name != nullptr ? *name : std::string(kRootName)) > 0
+    return unplaced.erase(name != nullptr ? *name : kRootName) > 0
                ? std::optional(Nesting{.is_array = json == 1})
                : std::nullopt;
   }
   Nesting nesting{json[0] == "l" ? kList : json[0] == "t" ? kTuple : kDict};
+  nesting.children.reserve(json.size() / 2);
+  std::string child_name = name != nullptr ? *name + '.' : std::string();
+  const size_t prefix_size = child_name.size();
   for (size_t i = 1; i + 1 < json.size(); i += 2) {
     if (json[i].is_null() && json[i + 1].is_object()) {
       for (const auto& [module, version] : json[i + 1].items()) {
@@ -50,24 +55,47 @@ std::optional<Nesting> Restore(const Json& json, const std::string* name,
       }
     }
     if (!json[i].is_string() && !json[i].is_number_integer()) continue;
-    const Value key =
+    Value key =
         json[i].is_string() ? Value(json[i].get<std::string>()) : Value(json[i].get<int64_t>());
-    const std::string child_name = ChildName(name, key);
+    child_name.resize(prefix_size);
+    child_name += json[i].is_string() ? std::string_view(key.AsString()) : ChildName(nullptr, key);
     std::optional<Nesting> child = Restore(json[i + 1], &child_name, unplaced, depth + 1);
     if (!child) continue;
     if (key != Value(nesting.children.size())) nesting.kind = kDict;
-    child->key = key;
+    child->key = std::move(key);
     nesting.children.push_back(std::move(*child));
   }
   return nesting.children.empty() ? std::nullopt : std::optional(std::move(nesting));
 }
 
-Nesting RestoreFrom(const Source& source, std::set<std::string>& unplaced) {
+// Returns the stored nesting of `source`, if it has one.
+std::optional<Json> StoredRoot(const Source& source) {
   const Attributes& metadata = source.contents().metadata;
   const auto stored = metadata.find(std::string(kNestingKey));
-  if (stored == metadata.end()) return {kDict};
-  Json json = ParseJsonObject(stored->second, source.path() + ": " + stored->first);
-  return Restore(json["root"], nullptr, unplaced, 0).value_or(Nesting{kDict});
+  if (stored == metadata.end()) return std::nullopt;
+  return std::move(ParseJsonObject(stored->second, source.path() + ": " + stored->first)["root"]);
+}
+
+Nesting RestoreFrom(const Source& source, NameSet& unplaced) {
+  const std::optional<Json> root = StoredRoot(source);
+  return root ? Restore(*root, nullptr, unplaced, 0).value_or(Nesting{kDict}) : Nesting{kDict};
+}
+
+void AddKeys(const Json& json, const std::optional<std::string>& name,
+             std::vector<std::pair<std::optional<std::string>, std::string>>& containers) {
+  std::string keys;
+  int64_t count = 0;
+  for (size_t i = 1; json.is_array() && i + 1 < json.size(); i += 2) {
+    if (!json[i].is_string() && !json[i].is_number_integer()) continue;
+    if (count++ > 0) keys += '\0';
+    const size_t start = keys.size();
+    keys += json[i].is_string() ? std::string_view(json[i].get_ref<const std::string&>())
+                                : std::to_string(json[i].get<int64_t>());
+    if (json[i + 1].is_array()) {
+      AddKeys(json[i + 1], (name ? *name + '.' : "") + keys.substr(start), containers);
+    }
+  }
+  if (std::ranges::count(keys, '\0') == count - 1) containers.emplace_back(name, std::move(keys));
 }
 
 void Unite(Json& into, Json& from) {
@@ -93,6 +121,7 @@ void AddArrayNames(const Nesting& nesting, const std::string* name,
                    std::vector<std::string>& names) {
   if (nesting.is_array) names.push_back(name != nullptr ? *name : std::string(kRootName));
   for (const Nesting& child : nesting.children) {
+    if (child.kind == kLeaf && !child.is_array) continue;
     const std::string child_name = ChildName(name, child.key);
     AddArrayNames(child, &child_name, names);
   }
@@ -100,9 +129,14 @@ void AddArrayNames(const Nesting& nesting, const std::string* name,
 
 // Returns whether any container has two equal keys. In a dict, the second would replace the first.
 bool HasEqualKeys(const Nesting& nesting) {
-  std::set<std::string> keys;
+  std::vector<std::string> numbers;
+  NameSet keys(nesting.children.size());
   return std::ranges::any_of(nesting.children, [&](const Nesting& child) {
-    return !keys.insert(ChildName(nullptr, child.key)).second || HasEqualKeys(child);
+    const bool is_number = child.key.kind() == Value::Kind::kInt;
+    if (is_number) numbers.reserve(nesting.children.size());  // `keys` points into the list.
+    const std::string& key =
+        is_number ? numbers.emplace_back(ChildName(nullptr, child.key)) : child.key.AsString();
+    return !keys.insert(key).second || (child.kind != kLeaf && HasEqualKeys(child));
   });
 }
 
@@ -219,16 +253,22 @@ std::vector<std::string> ArrayNames(const Nesting& nesting) {
 }
 
 Nesting NestNames(const Source& source, const std::vector<std::string>& names) {
-  std::set<std::string> unplaced(names.begin(), names.end());
+  NameSet unplaced(names.begin(), names.end(), names.size());
   Nesting root = RestoreFrom(source, unplaced);
   if (root.kind == kLeaf && unplaced.empty()) return root;
   if (root.kind != kLeaf) {
-    AddAtTop(root, {unplaced.begin(), unplaced.end()});
+    AddAtTop(root, std::vector<std::string>(unplaced.begin(), unplaced.end()));
     if (!HasEqualKeys(root)) return root;
   }
   Nesting flat{kDict};
   AddAtTop(flat, names);
   return flat;
+}
+
+std::vector<std::pair<std::optional<std::string>, std::string>> RecordedKeys(const Source& source) {
+  std::vector<std::pair<std::optional<std::string>, std::string>> containers;
+  if (const std::optional<Json> root = StoredRoot(source)) AddKeys(*root, std::nullopt, containers);
+  return containers;
 }
 
 Value BuildNested(const Nesting& nesting, const std::function<Value(const std::string&)>& leaf,

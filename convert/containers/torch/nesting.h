@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ckpt/model/limits.h"
@@ -65,6 +66,11 @@ std::vector<std::string> ArrayNames(const Nesting& nesting);
 // as after a renaming, goes at the top. A list that has lost any but its last items becomes a dict.
 // If two keys of one container would collide, the result is one flat dict of all `names`.
 Nesting NestNames(const Source& source, const std::vector<std::string>& names);
+
+// Returns the name of each container in the metadata of `source` with its keys, which are in their
+// order and joined with null characters. The root has no name, and a container is left out if a key
+// has such a character. This costs far less than NestNames, whose containers have a part of these.
+std::vector<std::pair<std::optional<std::string>, std::string>> RecordedKeys(const Source& source);
 
 // Returns the containers of `nesting`, filled with what `leaf` returns for each name. If
 // `tag_state_dicts` is set, a dict that has modules' versions becomes a "state dict" of

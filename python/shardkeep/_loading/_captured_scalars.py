@@ -54,7 +54,7 @@ def _dicts_of(optimizer: Any) -> Iterator[dict[Any, Any]]:
 
 
 def _is_scalar_on_gpu(value: Any) -> bool:
-    return _arrays.is_torch(value) and value.numel() == 1 and value.is_cuda
+    return getattr(value, "is_cuda", False) and _arrays.is_torch(value) and value.numel() == 1
 
 
 def _are_alike(new: Any, old: Any) -> bool:

@@ -6,6 +6,7 @@ iterate over, which garbles a string and drops the bound of a deque.
 
 import contextlib
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from shardkeep._base._errors import InvalidArgumentError
@@ -49,6 +50,20 @@ def _optimizers_in(stateful: Any) -> list[Any]:
     return list(found.values())
 
 
+class _Keys(list[Any]):
+    """The keys of a group's parameters, among which torch searches once for each tensor."""
+
+    def __init__(self, keys: Iterable[Any]) -> None:
+        super().__init__(keys)
+        self._set = frozenset(self)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._set
+
+    def __deepcopy__(self, _: object) -> list[Any]:
+        return list(self)
+
+
 class _StatePreserver:
     """The hooks before and after torch's load_state_dict of one optimizer."""
 
@@ -72,7 +87,8 @@ class _StatePreserver:
             for key, parameter in zip(keys, parameters_of(optimizer), strict=False)
             if key in state["state"]
         }
-        state = state | {"state": state["state"] | made}
+        groups = [group | {"params": _Keys(group["params"])} for group in state["param_groups"]]
+        state = state | {"state": state["state"] | made, "param_groups": groups}
         self._states = [state["state"].get(key) for key in keys]
         self._settings = list(optimizer.param_groups)
         self._scalars = CapturedScalars(optimizer)
@@ -120,13 +136,18 @@ def _with_tensors(where: str, state: Any, parameter: Any) -> Any:
         model = _arrays.torch_side().local_of(parameter)
         local = _with_tensors(where, state[LOCAL_KEY], model).to(model.device)
         return _arrays.per_rank_shards().rebuilt(where, state[LAYOUT_KEY], local, parameter)
-    parts = {key: _with_tensors(where, item, parameter) for key, item in state.items()}
+    parts = {
+        key: _with_tensors(where, item, parameter) if type(item) in (list, dict) else item
+        for key, item in state.items()
+    }
     is_composite = _arrays.subclasses().RECORD in parts
     return _arrays.subclasses().from_parts(parts, parameter) if is_composite else parts
 
 
 def _restored(where: str, value: Any, stored: Any, follows_cast: bool) -> Any:
     """Returns `value`, which torch made from `stored`, with the dtypes and types of `stored`."""
+    if value is stored:
+        return value
     if _arrays.is_torch(stored):
         if not _arrays.is_torch(value) or value.dtype == stored.dtype:
             return value

@@ -311,7 +311,7 @@ class OptimizerRequest:
         """Asks for one parameter's state. `live` is the state that the optimizer has for it now."""
         if self._is_anothers(name, parameter):
             return lambda: {} if self._selects(f"{name}.step") else live
-        if self._stored.find(name) or self._stored.below(name):
+        if self._stored.holds(name):
             return self._ask_value(name, None, parameter, live) or (lambda: live)
         if not is_new:
             return lambda: {} if self._selects(f"{name}.step") else live
@@ -336,11 +336,11 @@ class OptimizerRequest:
 
     def _ask_value(self, name: str, field: Any, parameter: Any, live: Any) -> Finish | None:
         """Asks for all that is stored at or below `name`, or returns None if it is excluded."""
-        if self._stored.find(name) or not self._stored.below(name):
+        if self._stored.find(name) or not (below := self._stored.below(name)):
             if not self._selects(name):
                 return None
             return self._ask(name, self._memory_for(name, field, parameter, live))
-        if is_stored_composite(self._stored, name):
+        if is_stored_composite(below):
             return ask_new_composite(self._request, name, parameter, _SCOPE)
         own = dict(_nesting.entries(live)) if _nesting.is_container(live) else {}
         asked = {

@@ -13,6 +13,7 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._loading._filling import Finish
 from shardkeep._loading._stored import Names, Stored
+from shardkeep._loading._tensor_requests import TensorRequests
 from shardkeep._state._description import Description
 from shardkeep._state._modules import Modules
 from shardkeep._state._names import Name
@@ -35,6 +36,7 @@ class Request(abc.ABC):
     options: Options
     size: int  # The number of ranks that take part in the load.
     stored: Stored
+    tensors: TensorRequests
     modules: Modules
     parameters: ParameterNames
     optimizer_settings: dict[str, Finish]  # By name, the values that several optimizers may need.

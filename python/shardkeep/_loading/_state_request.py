@@ -1,6 +1,6 @@
 """Walks a nested state to describe a load, and puts the loaded values back into the state."""
 
-from collections.abc import Hashable, Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from shardkeep._loading._stateful_request import (
 )
 from shardkeep._loading._stored import Names, Stored, TensorRecord
 from shardkeep._loading._subclass_request import ask_composite, forget_derived_values
+from shardkeep._loading._tensor_requests import TensorRequests, if_stored
 from shardkeep._markers import PerRank
 from shardkeep._state import _arrays, _dataclasses, _loaders, _nesting
 from shardkeep._state._description import Description
@@ -64,7 +65,7 @@ class StateRequest(Request):
         self._generators: set[int] = set()  # The ids of the random generators that the load sets.
         self._claimed: set[str] = set()
         self._filler = Filler()
-        self._tied: dict[Hashable, list[tuple[str, Local]]] = {}
+        self.tensors = TensorRequests(self.stored.common, self._claimed, options)
         self._watched: set[str] = set()
         self.last_steps: list[Finish] = []
         self._mismatches: dict[str, list[str]] = {"missing": [], "unexpected": []}
@@ -75,7 +76,7 @@ class StateRequest(Request):
                 "load(path) returns."
             )
         self._finish = self.ask(None, state, Scope())
-        self._add_tied()
+        self.tensors.describe(self.description)
         self._ask_hidden()
 
     def finish(self) -> dict[str, list[str]]:
@@ -134,6 +135,8 @@ class StateRequest(Request):
         vars(self).clear()
 
     def ask(self, name: Name, value: Any, scope: Scope) -> Finish:
+        if name is not None and not scope.per_rank and self.tensors.take(name, value):
+            return lambda: value
         if isinstance(value, PerRank):
             inner = self.ask(name, value.value, scope._replace(per_rank=True))
             return after(value, lambda: setattr(value, "value", inner()))
@@ -209,13 +212,13 @@ class StateRequest(Request):
             for key, _ in _nesting.entries(self.stored.node(name) or ()):
                 self.ask_if_empty(child(name, key), scope)
         else:
-            asked = {key: self.ask(child(name, key), item, scope) for key, item in items.items()}
-        order = (
-            self.stored.key_order(name) if isinstance(container, dict) and len(items) > 1 else []
-        )
+            others = items.items() if scope.per_rank else self.tensors.others(name, items.items())
+            asked = {key: self.ask(child(name, key), item, scope) for key, item in others}
+        has_order = isinstance(container, dict) and len(items) > 1
+        order = self.stored.key_order(name, items) if has_order else []
 
         def finish() -> Any:
-            filled = updated(container, {key: value() for key, value in asked.items()})
+            filled = updated(container, items | {key: value() for key, value in asked.items()})
             return reordered(filled, order) if order else filled
 
         return finish
@@ -256,27 +259,11 @@ class StateRequest(Request):
             if not isinstance(value, np.ndarray) and isinstance(local.array, np.ndarray):
                 _refuse_foreign(name, value)
             if scope.per_rank:
-                self._add_tensor(name, local, scope)
+                local = if_stored(self.stored.own, name, local)
+                self.description.add_tensor(name, local, per_rank=True)
             else:
-                self._tied.setdefault(_arrays.identity(value, local), []).append((name, local))
+                self.tensors.add(name, value, local)
         return lambda: value
-
-    def _add_tensor(self, name: str, local: Local, scope: Scope) -> None:
-        if not self.names(scope).find(name):
-            local = local._replace(parts=())  # It is reported, and its memory stays as it is.
-        self.description.add_tensor(name, local, per_rank=scope.per_rank)
-
-    def _add_tied(self) -> None:
-        """Adds the tensors that `_ask_tensor` has collected, with aliases for tied names."""
-        scope = Scope()
-        for group in self._tied.values():
-            if len(group) > 1:
-                # Hugging Face stores only one of the names.
-                group.sort(key=lambda each: not self.stored.common.find(each[0]))
-            target, local = group[0]
-            self._add_tensor(target, local, scope)
-            for name, _ in group[1:]:
-                self.description.core.add_alias(name, target)
 
     def _ask_hidden(self) -> None:
         """Asks for Shardkeep's own records below the requested keys, as a strict load must."""
@@ -373,13 +360,16 @@ class StateRequest(Request):
         entry = self.names(scope).find(node)
         if entry is None or (tensor := entry.tensor) is None:
             return self._ask_object(node, value, scope)
-        if not self._claim(node):
+        if not self.options.selects(node):
+            self._claim(node)
             return lambda: value
         use_torch = self.stored.use_torch and not self.stored.was_numpy(node)
         array = _arrays.empty(tensor.dtype, tensor.shape, use_torch)
         if array is None:
             raise UnsupportedError(f"{node!r}: no array here has the dtype {tensor.dtype}.")
-        self.description.add_tensor(node, whole(array), per_rank=scope.per_rank)
+        if scope.per_rank or not self.tensors.take(node, array):
+            self._claim(node)
+            self.description.add_tensor(node, whole(array), per_rank=scope.per_rank)
         return lambda: array
 
     def _ask_inside_object(self, name: str, value: Any, scope: Scope) -> Finish:

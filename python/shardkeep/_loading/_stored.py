@@ -3,7 +3,7 @@
 import bisect
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from shardkeep import _core
@@ -14,6 +14,7 @@ from shardkeep._state._layout import Dims
 from shardkeep._state._names import LEFT_OUT_KEY, Name, child
 
 _PER_RANK = re.compile(r"(.*)@rank(\d+)of(\d+)", re.DOTALL | re.ASCII)
+_ONLY_NAMES = frozenset({str})
 _RECORD_KEYS = (_loaders.RANKS_KEY, LEFT_OUT_KEY)
 
 
@@ -33,6 +34,10 @@ class Entry(NamedTuple):
     digest: int | None
 
 
+# This does what Entry._make does, but runs no Python code.
+_new_entry: Callable[[Any], Entry] = functools.partial(tuple.__new__, Entry)
+
+
 class Names:
     """A set of stored entries, which can be searched by name and by prefix."""
 
@@ -44,12 +49,17 @@ class Names:
         """Returns what follows `name` and a dot, for each name that starts so."""
         if name is None:
             return self._sorted
-        first, last = (bisect.bisect_left(self._sorted, name + end) for end in "./")
-        return [each[len(name) + 1 :] for each in self._sorted[first:last]]
+        start = len(name) + 1
+        first = bisect.bisect_left(self._sorted, name + ".")
+        last = bisect.bisect_left(self._sorted, name + "/", first)
+        return [each[start:] for each in self._sorted[first:last]]
 
     def holds(self, name: str) -> bool:
         """Returns whether anything is stored under `name` or below it."""
-        return name in self.entries or bool(self.below(name))
+        if name in self.entries:
+            return True
+        first = bisect.bisect_left(self._sorted, prefix := name + ".")
+        return first < len(self._sorted) and self._sorted[first].startswith(prefix)
 
     def has_tensors(self, name: Name) -> bool:
         """Returns whether any tensor is stored below `name`."""
@@ -86,14 +96,14 @@ class Stored:
         self._use_torch = use_torch
         self._renamed = renamed
         self._place = place
-        record = functools.cache(TensorRecord)
-        entries = [Entry(t[0], record(*t[1:4]), t[4]) for t in source.tensors()]
-        entries += [Entry(name, None, digest) for name, digest in source.objects()]
-        self.entries = {entry.stored_name: entry for entry in entries}
+        columns = source.tensors(TensorRecord)
+        names = columns[0]
+        self.entries = dict(zip(names, map(_new_entry, zip(*columns, strict=True)), strict=True))
+        objects = source.objects()
+        self.entries.update((name, Entry(name, None, digest)) for name, digest in objects)
         self.by_rank: dict[str, dict[tuple[int, int], Entry]] = {}
         # Shardkeep's own records about other names, which no state holds.
         self.hidden: dict[str, Entry] = {}
-        self._plain_names: dict[str, None] = {}
         holders = (
             source.read_object(_keys_by_rank.RECORD, False)
             if _keys_by_rank.RECORD in self.entries
@@ -102,19 +112,35 @@ class Stored:
         self._own_keys = _keys_by_rank.own_keys(holders, *place) if holders else {}
         # Where a container is another rank's None or empty container, there is an object too.
         records = {_keys_by_rank.RECORD, *holders.get("containers", ())}
-        common: dict[str, Entry] = {}
-        for name, entry in self.entries.items():
-            if "@" in name and (match := _PER_RANK.fullmatch(name)):
-                name = match[1]
-                self.by_rank.setdefault(renamed(name), {})[int(match[2]), int(match[3])] = entry
+        # The names that have no place in the tree of containers, or another name there.
+        self._in_tree_as: dict[str, str | None] = {}
+        special = [name for name in names if "@" in name] + [name for name, _ in objects]
+        apart = []
+        for name in dict.fromkeys(special):
+            entry = self.entries[name]
+            if match := _PER_RANK.fullmatch(name):
+                self.by_rank.setdefault(renamed(match[1]), {})[int(match[2]), int(match[3])] = entry
+                self._in_tree_as[name] = match[1]
+                apart.append(name)
             elif not entry.tensor and (name in records or name.endswith(_RECORD_KEYS)):
-                is_own_none = self._own_keys.get(name, ()) is None
-                (common if is_own_none else self.hidden)[renamed(name)] = entry
-                continue
-            else:
-                common[renamed(name)] = entry
-            self._plain_names[name] = None
+                self._in_tree_as[name] = None
+                if self._own_keys.get(name, ()) is not None:
+                    self.hidden[renamed(name)] = entry
+                    apart.append(name)
+        common = self.entries.copy() if apart else self.entries
+        for name in apart:
+            del common[name]
+        if renamed is not str:
+            common = {renamed(name): entry for name, entry in common.items()}
         self.common = Names(common)
+
+    @functools.cached_property
+    def _plain_names(self) -> list[str]:
+        """The leaves of the tree of containers, which are stored names without a rank's suffix."""
+        if not self._in_tree_as:
+            return list(self.entries)
+        names = dict.fromkeys(map(self._in_tree_as.get, self.entries, self.entries))
+        return [name for name in names if name is not None]
 
     @functools.cached_property
     def use_torch(self) -> bool:
@@ -168,10 +194,23 @@ class Stored:
         """Returns the value of a stored object."""
         return self.source.read_object(entry.stored_name, self.use_torch)
 
-    def key_order(self, name: Name) -> list[str]:
-        """Returns the keys of the dict under `name`, if the format keeps their order."""
-        node = self.own_node(name) if self.traits.keeps_key_order else None
+    def key_order(self, name: Name, keys: Iterable[Any]) -> list[str]:
+        """Returns the keys of the dict under `name`, if the format keeps their order.
+
+        It may return none if `keys` have that order already, which spares building the tree.
+        """
+        if not self.traits.keeps_key_order:
+            return []
+        if "\0".join(map(str, keys)) == self._recorded_keys.get(name):
+            return []
+        node = self.own_node(name)
         return list(map(str, node)) if isinstance(node, dict) else []
+
+    @functools.cached_property
+    def _recorded_keys(self) -> dict[Name, str]:
+        """The keys of each container, joined, where they are known without the tree."""
+        needs_tree = self._renamed is not str or self._own_keys or "_tree" in vars(self)
+        return {} if needs_tree else dict(self.source.recorded_keys())
 
     def was_numpy(self, name: str) -> bool:
         """Returns whether the tensor `name` was saved from a NumPy array."""
@@ -224,7 +263,7 @@ class Stored:
     def _tree(self) -> tuple[dict[Name, Any], set[str]]:
         """The result of `node` for each name, and the names that were NumPy arrays."""
         nodes: dict[Name, Any] = {}
-        root, arrays = self.source.nest(list(self._plain_names))
+        root, arrays = self.source.nest(self._plain_names)
         nodes[None] = self._visit(None, root, nodes)
         return nodes, set(map(self._renamed, arrays))
 
@@ -232,6 +271,15 @@ class Stored:
         """Returns `node` with its leaves renamed, and adds the containers in it to `nodes`."""
         if isinstance(node, str):
             return self._renamed(node)
+        if self._renamed is str:
+            if not _ONLY_NAMES.issuperset(
+                map(type, node.values() if isinstance(node, dict) else node)
+            ):
+                for key, item in _nesting.entries(node):
+                    self._visit(child(name, key), item, nodes)
+            if name is not None:
+                nodes[name] = node
+            return node
         parts = {
             k: self._renamed(v) if type(v) is str else self._visit(child(name, k), v, nodes)
             for k, v in _nesting.entries(node)

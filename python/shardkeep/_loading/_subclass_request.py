@@ -13,12 +13,11 @@ from shardkeep._state._names import ROOT_NAME, Name, child
 from shardkeep._state._nesting import Scope
 
 
-def is_stored_composite(names: Names, name: Name) -> bool:
-    """Returns whether `name` is stored as a tensor subclass, whole or shard by shard."""
+def is_stored_composite(below: list[str]) -> bool:
+    """Returns whether the names `below` one are a tensor subclass's, whole or shard by shard."""
     record = _arrays.subclasses().RECORD
-    return any(
-        rest == record or (rest.startswith("shard_") and rest.partition(".")[2] == record)
-        for rest in names.below(name)
+    return record in below or any(
+        rest.partition(".")[2] == record for rest in below if rest.startswith("shard_")
     )
 
 
@@ -86,7 +85,7 @@ def _rebuilt(request: Request, name: str, parameter: Any) -> Any:
 def _own_shard(names: Names, name: Name, tensor: Any) -> str | None:
     """Returns the name of this rank's shard, or None if the shards are not stored apart."""
     subclasses = _arrays.subclasses()
-    if names.find(child(name, subclasses.RECORD)) or not is_stored_composite(names, name):
+    if names.find(child(name, subclasses.RECORD)) or not is_stored_composite(names.below(name)):
         return None
     shard = child(name, subclasses.shard_key(tensor))
     if not names.below(shard):

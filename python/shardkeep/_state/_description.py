@@ -87,7 +87,7 @@ class Description:
         buffer.
         """
         array, memory, is_staged = local.array, None, False
-        if self._loading:
+        if self._loading and _arrays.is_torch(array):
             self._loaded.append(array)
         try:
             dtype = _arrays.dtype_name(array)
@@ -145,10 +145,15 @@ class Description:
         """Returns the tensors that the engine has to copy before a background copy begins."""
         return list(self.changing.difference(self.on_gpus.names if self.on_gpus else ()))
 
+    def add_loaded(self, tensors: list[Any]) -> None:
+        """Notes torch tensors on the host that the bindings have added to `core` for a load."""
+        self._loaded += tensors
+        self._on_host += tensors
+
     def deliver(self) -> None:
         """Copies the staging buffers into their tensors after a load, and tells autograd."""
         for local, host in self._staged:
             for part in local.parts:
                 _arrays.assign(local.array, part.local_slices(), host[part.local_slices()])
-        if tensors := [array for array in self._loaded if _arrays.is_torch(array)]:
-            _arrays.torch_side().mark_changed(tensors)
+        if self._loaded:
+            _arrays.torch_side().mark_changed(self._loaded)

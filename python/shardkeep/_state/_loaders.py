@@ -46,10 +46,12 @@ def is_position(value: object) -> bool:
 
 def positions_among(names: Collection[str]) -> set[Name]:
     """Returns the names below which `names` have the parts of a loader's position."""
+    firsts = tuple(first for first, _ in POSITION_KEYS)
+    candidates = [name for name in names if name.endswith(firsts)]
     return {
         parent
         for first, second in POSITION_KEYS
-        for name in names
+        for name in candidates
         if name.endswith(first)
         if child(parent := name.rpartition(".")[0] or None, first) == name
         if any(f"{other}.".startswith(f"{child(parent, second)}.") for other in names)

@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep import _core
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._base._notes import quoted_list
-from shardkeep._state import _nesting
+from shardkeep._state import _nesting, _self_copies
 from shardkeep._state._copies import Place
 
 # The code in these packages does not translate the keys of older checkpoints.
@@ -167,9 +167,11 @@ class ModuleState:
                 del own[key]
         for name, value in loaded.items():
             own[self._keys.get(name) or self._wrapped_key(name)] = value
-        for key in _nesting.versions_of(own):
+        for key in _nesting.versions_of(own) if versions else ():
             if (version := versions.get(key, versions.get(self.plain_name(key)))) is not None:
                 own._metadata[key]["version"] = version
+        if not translated:
+            _self_copies.drop_from(own, self.module)
         base = sys.modules["torch"].nn.Module
         is_overridden = type(self.module).load_state_dict is not base.load_state_dict
         try:
@@ -183,10 +185,10 @@ class ModuleState:
                 f"the hooks of the {type(self.module).__name__} could not make the checkpoint fit. "
                 f"Build the module as it was saved. {error}"
             ) from error
-        missing, unexpected = (
-            list(map(self._entry_name, getattr(result, part, ())))
-            for part in ("missing_keys", "unexpected_keys")
+        missing = list(
+            map(self._entry_name, getattr(result, "missing_keys", ()) if translated else ())
         )
+        unexpected = list(map(self._entry_name, getattr(result, "unexpected_keys", ())))
         starts = tuple(f"{prefix}." if prefix else "" for prefix in translated)
         if not is_overridden and (unknown := [k for k in unexpected if not k.startswith(starts)]):
             raise InvalidArgumentError(

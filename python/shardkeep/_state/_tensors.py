@@ -279,6 +279,21 @@ def identity(local: Local) -> tuple[int, Hashable]:
     return address, (start, view, local.shape, local.parts)
 
 
+def is_same_view(a: Any, b: Any) -> bool:
+    """Returns whether two ordinary tensors, or two DTensors, show the same memory in the same way.
+
+    In doubt it is False.
+    """
+    if type(a) not in _ORDINARY and type(a) is type(b) and is_distributed(a) and a.shape == b.shape:
+        a, b = a._local_tensor, b._local_tensor
+    if type(a) not in _ORDINARY or type(b) not in _ORDINARY or a.dtype != b.dtype:
+        return False
+    try:
+        return bool(a.is_set_to(b) and not (b.is_conj() or b.is_neg()))
+    except RuntimeError:  # Some devices and layouts do not have that method.
+        return False
+
+
 def dtype_name(tensor: torch.Tensor) -> str:
     name = _NAMES.get(tensor.dtype)
     if name is None:
