@@ -17,10 +17,14 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/exporting.cc
   bindings/loading.cc
   bindings/module.cc
+  bindings/name_table.cc
+  bindings/outline.cc
   bindings/saving.cc
   bindings/session.cc
   bindings/source_traits.cc
   bindings/state.cc
+  bindings/state_record.cc
+  bindings/state_walk.cc
   bindings/tensor_reader.cc
   bindings/tools.cc
   bindings/torch_memory.cc

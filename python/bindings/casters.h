@@ -29,6 +29,14 @@ inline nb::str ToText(std::string_view text) {
   return nb::steal<nb::str>(decoded);
 }
 
+// Returns the str `text` as UTF-8, which lives as long as it does.
+inline std::string_view Utf8Of(nb::handle text) {
+  Py_ssize_t size = 0;
+  const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (bytes == nullptr) throw nb::python_error();
+  return {bytes, static_cast<size_t>(size)};
+}
+
 // Returns the bytes of the str `text`. This undoes ToText.
 inline std::string FromText(nb::handle text) {
   PyObject* encoded = PyUnicode_EncodeFSDefault(text.ptr());

@@ -7,10 +7,12 @@
 #include "python/bindings/digests.h"
 #include "python/bindings/exporting.h"
 #include "python/bindings/loading.h"
+#include "python/bindings/outline.h"
 #include "python/bindings/saving.h"
 #include "python/bindings/session.h"
 #include "python/bindings/source_traits.h"
 #include "python/bindings/state.h"
+#include "python/bindings/state_walk.h"
 #include "python/bindings/tools.h"
 #include "python/bindings/watching.h"
 
@@ -31,6 +33,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
       .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a, "threads"_a)
       .def("take_progress", &Session::TakeProgress);
   BindState(module);
+  BindOutline(module);
+  BindStateWalk(module);
   BindDigests(module);
   BindSourceTraits(module);
   BindLoading(module);

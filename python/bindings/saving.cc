@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include <memory>
-#include <set>
+#include <unordered_set>
 #include <utility>
 
 #include "ckpt/base/stopwatch.h"
@@ -19,41 +19,50 @@
 #include "ckpt/run_manager.h"
 #include "ckpt/saver.h"
 #include "convert/containers/torch/nesting.h"
+#include "convert/containers/torch/nesting_encoder.h"
 #include "python/bindings/calls.h"
 #include "python/bindings/loading.h"
 #include "python/bindings/opened.h"
 #include "python/bindings/state.h"
-#include "python/bindings/values.h"
 
 namespace shardkeep::python {
 namespace {
 
-// Returns the Nesting of `tree`, whose leaves are bools that say whether they were NumPy arrays.
-Nesting ToNesting(nb::handle tree) {
-  if (PyBool_Check(tree.ptr())) return {.is_array = tree.ptr() == Py_True};
-  Nesting nesting{nb::isinstance<nb::dict>(tree)   ? Nesting::Kind::kDict
-                  : nb::isinstance<nb::list>(tree) ? Nesting::Kind::kList
-                                                   : Nesting::Kind::kTuple};
-  for (const nb::handle each : tree) {
-    const bool is_key = nesting.kind == Nesting::Kind::kDict;
-    Value key = is_key ? ToValue(each) : Value(nesting.children.size());
-    nesting.children.push_back(is_key ? ToNesting(tree[each]) : ToNesting(each));
-    nesting.children.back().key = std::move(key);
-  }
-  if (nb::hasattr(tree, "versions")) {
-    for (const auto [name, version] : nb::dict(tree.attr("versions"))) {
-      nesting.module_versions[nb::cast<std::string>(name)] = nb::cast<int64_t>(version);
+// Encodes `tree`, whose leaves are bools that say whether they were NumPy arrays.
+void EncodeTree(nb::handle tree, NestingEncoder& encoder) {
+  if (PyBool_Check(tree.ptr())) return encoder.Leaf(tree.ptr() == Py_True);
+  ModuleVersions versions;
+  if (nb::isinstance<nb::dict>(tree)) {
+    encoder.Open(Nesting::Kind::kDict);
+    for (const auto [key, child] : nb::borrow<nb::dict>(tree)) {
+      if (int64_t number = 0; PyLong_CheckExact(key.ptr()) && nb::try_cast(key, number)) {
+        encoder.Key(number);
+      } else {
+        encoder.Key(Utf8Of(nb::str(key)));
+      }
+      EncodeTree(child, encoder);
+    }
+    if (!PyDict_CheckExact(tree.ptr())) versions = nb::cast<ModuleVersions>(tree.attr("versions"));
+  } else {
+    encoder.Open(nb::isinstance<nb::list>(tree) ? Nesting::Kind::kList : Nesting::Kind::kTuple);
+    int64_t index = 0;
+    for (const nb::handle child : tree) {
+      encoder.Key(index++);
+      EncodeTree(child, encoder);
     }
   }
-  return nesting;
+  encoder.Close(versions);
 }
 
 // Returns the function that records the nesting in the checkpoint. It merges the `tree` of all
 // ranks, since pipeline stages hold different names.
 MetadataMaker NestingMetadata(nb::handle tree) {
   if (tree.is_none()) return {};
-  return [mine = std::make_shared<const Nesting>(ToNesting(tree))](const Group& group) {
-    const Distinct all = GatherDistinct(EncodeNesting(*mine), group);
+  NestingEncoder encoder;
+  EncodeTree(tree, encoder);
+  auto mine = std::make_shared<const std::string>(std::move(encoder).Finish());
+  return [mine = std::move(mine)](const Group& group) {
+    const Distinct all = GatherDistinct(*mine, group);
     Attributes metadata;
     if (group.rank() == 0) metadata[std::string(kNestingKey)] = UniteNestings(all.messages);
     return metadata;
@@ -67,8 +76,8 @@ nb::tuple ToTuple(const SaveReport& report) {
 // The options that only an asynchronous save has. The caller keeps the two functions alive until
 // the save has ended, and either may be None.
 struct Background {
-  // If set, all other tensors are copied in the background.
-  std::optional<std::vector<std::string>> copy_at_once;
+  // If set, these tensors are copied in the background, and all others at once.
+  std::optional<std::vector<std::string>> copy_later;
   nb::handle find_changed;
   nb::handle on_saved;
   double earlier_seconds = 0;
@@ -76,10 +85,10 @@ struct Background {
 
 void SetBackground(const Background& given, AsyncSaveOptions& options) {
   options.earlier_seconds = given.earlier_seconds;
-  if (const auto& early = given.copy_at_once) {
+  if (const auto& later = given.copy_later) {
     options.background_copy = true;
-    options.copy_at_once = [names = std::set(early->begin(), early->end())](
-                               const std::string& name) { return names.contains(name); };
+    options.copy_at_once = [names = std::unordered_set(later->begin(), later->end())](
+                               const std::string& name) { return !names.contains(name); };
   }
   if (!given.find_changed.is_none()) {
     options.find_changed = [find_changed = given.find_changed] {
@@ -172,27 +181,29 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
   constexpr bool kIsRun = std::is_same_v<Engine, RunManager>;
   const auto save = [](Self& self, const Target& target, const State& state, nb::handle tree,
                        bool overwrite, std::optional<double> metric, const std::string& part) {
+    const StateDict& dict = state.Finished();
     if constexpr (kIsRun) {
       return self.Save(tree, overwrite, metric, part,
-                       [&](auto& how) { return self.engine().Save(target, state.dict, how); });
+                       [&](auto& how) { return self.engine().Save(target, dict, how); });
     } else {
       return self.Save(tree, overwrite, metric, part, [&, path = FromBytes(target)](auto& how) {
-        return self.engine().Save(state.dict, path, how);
+        return self.engine().Save(dict, path, how);
       });
     }
   };
   const auto start = [](Self& self, const Target& target, const State& state, nb::handle tree,
                         bool overwrite, std::optional<double> metric, const std::string& part,
-                        std::optional<std::vector<std::string>> at_once, nb::handle find_changed,
+                        std::optional<std::vector<std::string>> later, nb::handle find_changed,
                         nb::handle on_saved, double earlier_seconds) {
-    const Background background{std::move(at_once), find_changed, on_saved, earlier_seconds};
+    const Background background{std::move(later), find_changed, on_saved, earlier_seconds};
+    const StateDict& dict = state.Finished();
     if constexpr (kIsRun) {
       self.SaveAsync(tree, overwrite, metric, part, background,
-                     [&](auto& how) { return self.engine().SaveAsync(target, state.dict, how); });
+                     [&](auto& how) { return self.engine().SaveAsync(target, dict, how); });
     } else {
       self.SaveAsync(tree, overwrite, metric, part, background,
                      [&, path = FromBytes(target)](auto& how) {
-                       return self.engine().SaveAsync(state.dict, path, how);
+                       return self.engine().SaveAsync(dict, path, how);
                      });
     }
   };
@@ -200,7 +211,7 @@ nb::class_<Writer<Engine>> BindWriter(nb::module_& module, const char* name) {
       .def("save", save, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none(),
            "part"_a)
       .def("start", start, "target"_a, "state"_a, "tree"_a.none(), "overwrite"_a, "metric"_a.none(),
-           "part"_a, "copy_at_once"_a.none(), "find_changed"_a.none(), "on_saved"_a.none(),
+           "part"_a, "copy_later"_a.none(), "find_changed"_a.none(), "on_saved"_a.none(),
            "earlier_seconds"_a)
       .def("take_handle", &Self::TakeHandle)
       .def("wait", [](Self& self) { Released([&] { self.engine().Wait(); }); });
@@ -255,7 +266,8 @@ void BindSaving(nb::module_& module) {
   BindWriter<Saver, nb::bytes>(module, "Saver")
       .def("prepare",
            [](Writer<Saver>& self, const State& state) {
-             Released([&] { self.engine().Prepare(state.dict); });
+             const StateDict& dict = state.Finished();
+             Released([&] { self.engine().Prepare(dict); });
            })
       .def("__init__", [](Writer<Saver>* self, const Session& session) {
         new (self) Writer<Saver>(

@@ -14,8 +14,16 @@ using namespace nb::literals;
 
 constexpr int kPinnedHostDevice = 3;  // This is DLPack's kDLCUDAHost.
 
-Replicas ReplicasFor(bool take_first) {
-  return take_first ? Replicas::kTakeFirst : Replicas::kKeepAll;
+// Adds the tensor `name` of the whole `shape`, which has `pieces` here.
+void AddPieces(State& state, const std::string& name, DType dtype, const Dims& shape,
+               std::vector<Piece> pieces, bool is_on_device, StateRecord::Options options) {
+  auto* const data = static_cast<std::byte*>(pieces.empty() ? nullptr : pieces[0].data);
+  StateRecord::Layout layout{dtype, FromTorchDims(dtype, shape), {}, is_on_device};
+  for (Piece& piece : pieces) {
+    layout.parts.push_back({std::move(piece.box), std::move(piece.strides),
+                            static_cast<std::byte*>(piece.data) - data});
+  }
+  state.record->AddTensor(name, state.record->AddLayout(std::move(layout)), data, options);
 }
 
 // Returns all of `array` as a Piece, counted in elements of `dtype`. Python counts F4 in pairs, as
@@ -63,9 +71,8 @@ void AddTensor(State& state, const std::string& name, const std::string& dtype_n
       pieces.back().box.offset = dims(1);
     }
   }
-  state.dict.AddPieces(
-      name, dtype, FromTorchDims(dtype, shape), std::move(pieces),
-      {.replicas = ReplicasFor(take_first), .per_rank = per_rank, .is_snapshot = is_snapshot});
+  AddPieces(state, name, dtype, shape, std::move(pieces), false,
+            {per_rank, take_first, is_snapshot});
 }
 
 // Adds the tensor `name` as AddTensor does, but with its `parts` on a GPU. They are the tensors
@@ -73,39 +80,63 @@ void AddTensor(State& state, const std::string& name, const std::string& dtype_n
 void AddDeviceTensor(State& state, const std::string& name, const std::string& dtype_name,
                      const Dims& shape, const nb::object& tensors, const nb::tuple& parts,
                      bool per_rank, bool take_first) {
-  if (!state.device) {
-    state.device_tensors = tensors;
-    state.device = std::make_shared<TorchMemory>(tensors);
-  }
+  TorchMemory& device = state.DeviceFor(tensors);
   const DType dtype = ParseDType(dtype_name).value();
   std::vector<Piece> pieces;
   for (const nb::handle part : parts) {
     const Box box{FromTorchDims(dtype, nb::cast<Dims>(part[1])),
                   FromTorchDims(dtype, nb::cast<Dims>(part[2]))};
-    pieces.push_back(
-        DensePiece(box, state.device->Place(ByteCount(dtype, ElementCount(box.shape)))));
+    pieces.push_back(DensePiece(box, device.Place(ByteCount(dtype, ElementCount(box.shape)))));
   }
-  state.dict.AddPieces(
-      name, dtype, FromTorchDims(dtype, shape), std::move(pieces),
-      {.replicas = ReplicasFor(take_first), .per_rank = per_rank, .device = state.device});
+  AddPieces(state, name, dtype, shape, std::move(pieces), true, {per_rank, take_first});
 }
 
 void SetObject(State& state, const std::string& name, nb::handle value, bool per_rank,
                bool take_first) {
-  per_rank ? state.dict.SetPerRankObject(name, ToValue(value))
-           : state.dict.SetObject(name, ToValue(value), ReplicasFor(take_first));
+  state.record->SetObject(name, ToValue(value), {per_rank, take_first});
+}
+
+// Returns all that `state` says about each name, apart from the objects' values, so that tests can
+// compare two descriptions. It ends the description.
+std::vector<std::string> Listing(const State& state) {
+  const StateDict& dict = state.Finished();
+  std::vector<std::string> lines;
+  for (const auto& [name, tensor] : dict.tensors()) {
+    lines.push_back(fmt::format("{} {} {} {} {}", name, FormatType(tensor.info), tensor.per_rank,
+                                static_cast<int>(tensor.replicas), tensor.is_snapshot));
+  }
+  for (const auto& [name, target] : dict.aliases()) lines.push_back(name + " is " + target);
+  for (const auto& [name, object] : dict.objects()) {
+    lines.push_back(
+        fmt::format("{} {} {}", name, object.per_rank, static_cast<int>(object.replicas)));
+  }
+  return lines;
 }
 
 }  // namespace
 
+TorchMemory& State::DeviceFor(const nb::object& tensors) {
+  if (!device) {
+    device_tensors = tensors;
+    device = record->OpenDevice(tensors);
+  }
+  return *device;
+}
+
 void BindState(nb::module_& module) {
+  using Kept = std::shared_ptr<StateRecord>;
+  nb::class_<Kept>(module, "StateRecord")
+      .def("__init__", [](Kept* self) { new (self) Kept(std::make_shared<StateRecord>()); })
+      .def_prop_ro("added_count", [](const Kept& self) { return self->added_count(); });
   nb::class_<State>(module, "State")
       .def(nb::init<>())
+      .def(nb::init<const Kept&>())
       .def("add_tensor", AddTensor, "name"_a, "dtype"_a, "shape"_a, "array"_a.noconvert().none(),
            "parts"_a, "per_rank"_a, "take_first"_a, "is_snapshot"_a)
+      .def("listing", Listing)
       .def("add_device_tensor", AddDeviceTensor)
       .def("add_alias", [](State& state, const std::string& name,
-                           const std::string& target) { state.dict.AddAlias(name, target); })
+                           const std::string& target) { state.record->AddAlias(name, target); })
       .def("set_object", SetObject, "name"_a, "value"_a.none(), "per_rank"_a, "take_first"_a)
       .def("object", [](const State& state, const std::string& name, bool use_torch) {
         return FromValue(state.dict.object(name), use_torch);

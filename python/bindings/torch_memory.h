@@ -23,6 +23,12 @@ class TorchMemory final : public DeviceMemory {
   // longer than a save lasts, and must not keep the tensors alive.
   explicit TorchMemory(nb::handle tensors) : tensors_(tensors) {}
 
+  // Forgets all that has been placed, and borrows other `tensors`.
+  void Restart(nb::handle tensors) {
+    tensors_ = tensors;
+    starts_ = {0};
+  }
+
   // Returns the address of the next of the DeviceTensors' tensors, which has `size_bytes`.
   std::byte* Place(int64_t size_bytes);
 

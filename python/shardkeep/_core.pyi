@@ -1,6 +1,6 @@
 """The signatures of the extension module, whose sources in python/bindings explain them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from shardkeep._state._layout import Dims, Part
@@ -22,7 +22,12 @@ class Session:
     def __init__(self, channel: object, timeout: float, threads: int) -> None: ...
     def take_progress(self) -> tuple[int, int]: ...
 
+class StateRecord:
+    @property
+    def added_count(self) -> int: ...
+
 class State:
+    def __init__(self, record: StateRecord = ..., /) -> None: ...
     def add_tensor(
         self,
         name: str,
@@ -45,9 +50,33 @@ class State:
         take_first: bool,
         /,
     ) -> None: ...
+    def listing(self) -> list[str]: ...
     def add_alias(self, name: str, target: str, /) -> None: ...
     def set_object(self, name: str, value: Any, per_rank: bool, take_first: bool) -> None: ...
     def object(self, name: str, use_torch: bool, /) -> Any: ...
+
+class Outline:
+    def add(self, name: str, form: str, /) -> None: ...
+    def add_tensor(self, name: str, shape: Dims, /) -> None: ...
+    def add_container(self, name: str, keys: Iterable[str | int], /) -> None: ...
+    def text(self) -> str: ...
+    def digest(self) -> int: ...
+
+class StateWalk:
+    def __init__(self, rules: object, /) -> None: ...
+    def claim(self, name: str, /) -> bool: ...
+    def first_name(self, name: str, identity: tuple[int, Hashable], /) -> str: ...
+    def add_items(
+        self,
+        flattener: object,
+        name: str | None,
+        entries: Iterable[tuple[Any, Any]],
+        per_rank: bool,
+        records_keys: bool,
+        depth: int,
+    ) -> dict[Any, Any]: ...
+    @property
+    def size_bytes(self) -> int: ...
 
 # python/bindings/source_traits.h explains the attributes.
 class SourceTraits:
@@ -118,7 +147,7 @@ class _Writer(Generic[_Target]):
         overwrite: bool,
         metric: float | None,
         part: str,
-        copy_at_once: Sequence[str] | None,
+        copy_later: Sequence[str] | None,
         find_changed: Callable[[], str | None] | None,
         on_saved: Callable[[_Report], None] | None,
         earlier_seconds: float,

@@ -114,6 +114,7 @@ class Run:
             progress=progress,
         )
         with self._session.exclusive():
+            self._writer.finish_last_save()
             return self._writer.save(*self._describe(step, state, options), options)
 
     @advises_own_keywords(step="Run.resume()", best="Run()", timeout="Run()")
@@ -139,18 +140,17 @@ class Run:
             background_copy=background_copy,
         )
         with self._session.exclusive():
-            described = self._describe(step, state, options)
+            self._writer.finish_last_save()
             if prepared := self._session.take_prepared_writer():
                 self._writer.take_preparation(prepared)
-            return self._writer.start(*described, options)
+            return self._writer.start(*self._describe(step, state, options), options)
 
     def _describe(
         self, step: int, state: Any, options: SaveOptions
     ) -> tuple[int, bytes, Description]:
-        """Waits for the save in flight, and returns the step, its path and what to save there."""
-        self._writer.finish_last_save()
+        """Returns the step, its path and what to save there. No save may be in flight."""
         step, description = describe(
-            self._session, lambda: self._checked_step(step), state, options
+            self._session, self._writer.record, lambda: self._checked_step(step), state, options
         )
         return step, os.fsencode(self.path(step)), description
 

@@ -71,7 +71,11 @@ def save(
     with session.exclusive():
         session.writer.finish_last_save()
         target, description = describe(
-            session, lambda: _Destination(session, path, overwrite), state, options
+            session,
+            session.writer.record,
+            lambda: _Destination(session, path, overwrite),
+            state,
+            options,
         )
         return target.save(description, options)
 
@@ -113,7 +117,11 @@ def async_save(
     with session.exclusive():
         session.writer.finish_last_save()
         target, description = describe(
-            session, lambda: _Destination(session, path, overwrite), state, options
+            session,
+            session.writer.record,
+            lambda: _Destination(session, path, overwrite),
+            state,
+            options,
         )
         if target.is_file:
             report = target.save(description, options)
@@ -145,7 +153,7 @@ def prepare(
     session = _session.of(process_group, timeout, threads)
     with session.exclusive():
         session.writer.finish_last_save()
-        _, flattener = _flatten(session, lambda: None, state, options)
+        _, flattener = _flatten(session, session.writer.record, lambda: None, state, options)
         session.writer.prepare(flattener.description)
     if flattener.unstepped and session.rank == 0:
         note(
@@ -195,18 +203,28 @@ class _Destination:
 
 
 def describe(
-    session: Session, target: Callable[[], _Target], state: Any, options: SaveOptions
+    session: Session,
+    record: _core.StateRecord,
+    target: Callable[[], _Target],
+    state: Any,
+    options: SaveOptions,
 ) -> tuple[_Target, Description]:
     """Returns what `target()` returns, and the description of what this rank saves of `state`.
 
+    `record` is that of the writer that will save it, which must have no save in flight.
+
     This call is collective, so that one rank's bad argument or state is an error on all ranks.
     """
-    where, flattener = _flatten(session, target, state, options)
+    where, flattener = _flatten(session, record, target, state, options)
     return where, flattener.description
 
 
 def _flatten(
-    session: Session, target: Callable[[], _Target], state: Any, options: SaveOptions
+    session: Session,
+    record: _core.StateRecord,
+    target: Callable[[], _Target],
+    state: Any,
+    options: SaveOptions,
 ) -> tuple[_Target, Flattener]:
     def step() -> tuple[_Target, dict[str, list[str]], Flattener]:
         _progress.check(options.progress)
@@ -215,7 +233,9 @@ def _flatten(
         return (
             target(),
             _metric.lists_to_merge(options.metric),
-            Flattener(state, selection, first, session.members, lists_buffers=in_background),
+            Flattener(
+                state, selection, first, session.members, lists_buffers=in_background, record=record
+            ),
         )
 
     (where, _, flattener), lists = session.together_with_lists(

@@ -121,6 +121,8 @@ class Writer(Generic[_Target]):
         self._background: Channel | None = None
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
+        # The description of the last save, which the next may use once `finish_last_save` returns.
+        self.record = _core.StateRecord()
         self.is_prepared = False  # Whether it holds a preparation that no save has used yet.
         # The `size_to_pin` of the description that the snapshot fits, or None if that is unknown.
         self._pinned_for: int | None = 0
@@ -142,6 +144,7 @@ class Writer(Generic[_Target]):
         assert isinstance(other._core, _core.Saver)
         self._core.take_preparation(other._core)
         self._background, self._pinned_for = other._background, other._pinned_for
+        self.record = other.record
 
     def _note_background_channel(self) -> None:
         if self._channel is not None and self._background is None:
@@ -200,7 +203,7 @@ class Writer(Generic[_Target]):
         if self._rank == 0 and log.isEnabledFor(logging.INFO):
             description.on_saved = lambda report: log_save(os.fsdecode(path), SaveReport(*report))
         self.is_prepared = False
-        at_once = description.changing_on_host() if options.background_copy else None
+        later = description.copied_later() if options.background_copy else None
         watch, on_gpus = description.watch or None, description.on_gpus
         # Pinning may wait for the whole GPU and hold up the launch of kernels. Beside a training
         # step whose NCCL kernels wait for other ranks, that could hang.
@@ -218,7 +221,7 @@ class Writer(Generic[_Target]):
                 options.overwrite,
                 description.metric,
                 description.part,
-                at_once,
+                later,
                 watch,
                 description.on_saved,
                 time.monotonic() - options.started,

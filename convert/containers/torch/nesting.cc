@@ -8,29 +8,25 @@
 #include "ckpt/base/text.h"
 #include "convert/containers/json_file.h"
 #include "convert/containers/pickle/python.h"
+#include "convert/containers/torch/nesting_encoder.h"
 
 namespace shardkeep {
 namespace {
 
 using enum Nesting::Kind;
 
-// In the JSON, a leaf is 0, or 1 for a NumPy array. A container is an array of its kind's letter
-// and then each key followed by its child. Modules' versions are stored under the key null.
-constexpr std::string_view kLetters = "-dlt";
-
-Json ToJson(const Nesting& nesting) {
-  if (nesting.kind == kLeaf) return nesting.is_array ? 1 : 0;
-  Json json = Json::array({std::string(1, kLetters[static_cast<size_t>(nesting.kind)])});
+void Encode(const Nesting& nesting, NestingEncoder& encoder) {
+  if (nesting.kind == kLeaf) return encoder.Leaf(nesting.is_array);
+  encoder.Open(nesting.kind);
   for (const Nesting& child : nesting.children) {
-    json.push_back(child.key.kind() == Value::Kind::kInt ? Json(child.key.AsInt())
-                                                         : Json(child.key.AsString()));
-    json.push_back(ToJson(child));
+    if (child.key.kind() == Value::Kind::kInt) {
+      encoder.Key(child.key.AsInt());
+    } else {
+      encoder.Key(child.key.AsString());
+    }
+    Encode(child, encoder);
   }
-  if (!nesting.module_versions.empty()) {
-    json.push_back(nullptr);
-    json.push_back(nesting.module_versions);
-  }
-  return json;
+  encoder.Close(nesting.module_versions);
 }
 
 // Returns the part of the stored nesting `json` that leads to names in `unplaced`, and removes
@@ -203,7 +199,11 @@ std::string ChildName(const std::string* parent, const Value& key) {
   return parent != nullptr ? *parent + "." + text : text;
 }
 
-std::string EncodeNesting(const Nesting& nesting) { return Json{{"root", ToJson(nesting)}}.dump(); }
+std::string EncodeNesting(const Nesting& nesting) {
+  NestingEncoder encoder;
+  Encode(nesting, encoder);
+  return std::move(encoder).Finish();
+}
 
 std::string UniteNestings(std::span<const std::string> encoded) {
   if (encoded.size() == 1) return encoded[0];

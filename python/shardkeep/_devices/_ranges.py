@@ -4,7 +4,7 @@ These functions only queue work on the current stream. Values are moved as integ
 bit is kept, also of dtypes for which torch has no kernels.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -12,11 +12,33 @@ import torch
 CHUNK_BYTES = 16 << 20
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # Keys are widths.
+# torch.cat keeps every bit of these in all versions of torch.
+_JOINED_AS_THEY_ARE = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64})
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the bits of the values of `tensor`. That is a view, unless a negation is pending."""
     return tensor.resolve_conj().resolve_neg().view(INTEGERS[tensor.itemsize])
+
+
+def clones(tensors: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Returns for each of `tensors` a new one with the same row-major bytes, in any shape.
+
+    Most share one kernel, since to launch one costs more than to copy a small tensor.
+    """
+    made: dict[int, torch.Tensor] = {}
+    groups: dict[tuple[int, torch.dtype], dict[int, torch.Tensor]] = {}
+    for number, tensor in tensors.items():
+        if tensor.dtype in _JOINED_AS_THEY_ARE and _is_dense(tensor):
+            group = groups.setdefault((tensor.get_device(), tensor.dtype), {})
+            group[number] = tensor if tensor.ndim == 1 else tensor.view(-1)
+        else:
+            made[number] = as_integers(tensor).clone()
+    for group in groups.values():
+        flat = list(group.values())
+        joined = torch.cat(flat).split_with_sizes([each.numel() for each in flat])
+        made.update(zip(group, joined, strict=True))
+    return made
 
 
 def read(tensor: torch.Tensor, begin: int, end: int) -> Iterator[torch.Tensor]:

@@ -4,6 +4,7 @@ torch counts changes in place, but not those through `.data`, by a CUDA graph or
 extension. So a few elements of each tensor are compared, as the engine does on the host.
 """
 
+import functools
 import operator
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -67,9 +68,16 @@ def _sample(tensors: Mapping[int, torch.Tensor]) -> list[_Samples]:
     """Reads evenly spaced elements on the diagonal of each tensor, whatever its strides."""
     groups: dict[tuple[int, int, int], dict[int, torch.Tensor]] = {}
     for number, tensor in tensors.items():
-        spots = min(_MOST_SPOTS, max(tensor.shape, default=1))
-        steps = [(extent - 1) // max(spots - 1, 1) for extent in tensor.shape]
-        line = tensor.as_strided((1, spots), (0, sum(map(operator.mul, steps, tensor.stride()))))
+        spots, stride = _diagonal(tensor.shape, tensor.stride())
+        line = tensor.as_strided((1, spots), (0, stride))
         group = groups.setdefault((tensor.get_device(), tensor.itemsize, spots), {})
         group[number] = _ranges.as_integers(line)
     return [_Samples(list(lines), torch.cat(list(lines.values()))) for lines in groups.values()]
+
+
+@functools.lru_cache(4096)
+def _diagonal(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """Returns how many elements of a tensor are read, and their distance in memory."""
+    spots = min(_MOST_SPOTS, max(shape, default=1))
+    steps = [(extent - 1) // max(spots - 1, 1) for extent in shape]
+    return spots, sum(map(operator.mul, steps, strides))

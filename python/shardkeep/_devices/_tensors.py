@@ -13,7 +13,7 @@ import torch
 from shardkeep._devices import _ranges, _row_sums
 from shardkeep._devices._gpu import Gpu, gpu_at
 from shardkeep._devices._spot_check import SpotCheck
-from shardkeep._state._layout import Local
+from shardkeep._state._layout import Part
 
 # The number of a tensor, the begin and the end of a range of its row-major bytes, and the offset of
 # those bytes in the host's buffer.
@@ -40,31 +40,31 @@ class DeviceTensors:
         self._cloned_bytes = 0
         self._spot_check: SpotCheck | None = None
 
-    def append(self, name: str, local: Local) -> None:
-        """Adds the parts of `local`, and keeps their memory even if its `.data` is replaced."""
-        array = local.array.detach()
-        for part in local.parts:
+    def append(self, name: str, array: torch.Tensor, parts: Sequence[Part]) -> None:
+        """Adds the `parts` of `array`, and keeps their memory even if its `.data` is replaced."""
+        array = array.detach()
+        for part in parts:
             self.names.append(name)
             self._tensors.append(array if part.shape == array.shape else array[part.local_slices()])
             self._gpus.append(gpu_at(array.get_device()))
 
-    def guard(self, changing: Set[str]) -> None:
+    def guard(self, steady: Set[str]) -> None:
         """Readies the tensors that were appended since the last call for a background copy.
 
-        Those named in `changing` are cloned on their GPUs, and the others get a spot check. Both
+        Those named in `steady` get a spot check, and the others are cloned on their GPUs. Both
         are queued on the caller's streams, so the caller does not wait.
         """
         new = range(self._guarded, len(self._tensors))
         self._guarded = new.stop
-        cloned = [number for number in new if self.names[number] in changing]
-        self._cloned_bytes += sum(self._tensors[number].nbytes for number in cloned)
+        cloned = {n: self._tensors[n] for n in new if self.names[n] not in steady}
+        self._cloned_bytes += sum(tensor.nbytes for tensor in cloned.values())
         self.needs_wait = self._cloned_bytes > _MOST_CLONED_BYTES
         if self.needs_wait:
             return
-        for number in cloned:
-            self._tensors[number] = _ranges.as_integers(self._tensors[number]).clone()
+        for number, clone in _ranges.clones(cloned).items():
+            self._tensors[number] = clone
         self._spot_check = self._spot_check or SpotCheck()
-        self._spot_check.add({n: self._tensors[n] for n in new if self.names[n] not in changing})
+        self._spot_check.add({n: self._tensors[n] for n in new if self.names[n] in steady})
 
     def find_changed(self) -> str | None:
         """Returns the name of a tensor that the spot check sees to have changed since `guard`."""

@@ -1,7 +1,7 @@
 """Walks a nested state, and describes the tensors and objects that this rank saves of it."""
 
-from collections.abc import Hashable, Mapping, Set
-from typing import Any
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +23,28 @@ _LIKELY_BUFFER_BYTES = 64 << 10
 _LEFT_OUT = object()  # The tree's marker for a value that the patterns leave out.
 
 
+class WalkRules(NamedTuple):
+    """What python/bindings/state_walk.cc shares with a Flattener. The sets and the dict grow."""
+
+    description: Description
+    outline: _core.Outline
+    buffers: set[str]
+    from_first_rank: set[str]
+    deferred: dict[str, _copies.Place]  # The tensors that it leaves to the Flattener.
+    take_first: list[str]
+    position_keys: list[str]  # It leaves a dict that has one of these keys to the Flattener.
+    left_out: object  # The tree's marker, or None if the patterns take all names.
+    small_bytes: int | None  # It reports larger tensors to `leave_to_background`.
+
+
 class Flattener:
     """One rank's walk over a state, which the constructor makes.
 
     It fills `description`, except for what depends on the other ranks; see `lists`. Each `_add`
     method that returns something returns the value's part of the tree of containers.
+
+    The loop over a container's items is `_core.StateWalk`, which adds ordinary tensors and plain
+    dicts of them by itself. It calls `add_item`, `add_alias`, `leave_to_background` and `takes`.
     """
 
     def __init__(
@@ -38,13 +55,14 @@ class Flattener:
         members: Set[int],
         *,
         lists_buffers: bool,
+        record: _core.StateRecord | None = None,
     ) -> None:
         """Walks `state`.
 
         `take_first` has the patterns of that option, and `members` the global ranks of the save.
         With `lists_buffers`, it also works out which tensors cannot be left to a background copy.
         """
-        self.description = Description(loading=False)
+        self.description = Description(loading=False, record=record)
         # Lists of which each pipeline stage has a part. They are not in the description yet.
         self.shared_lists: dict[str, list[str]] = {}
         # What this rank tells the others about values that may be its own. See `add_copies`.
@@ -59,11 +77,10 @@ class Flattener:
         self._whole: str | None = None  # The tensor whose parts are being added.
         self._always_taken: set[str] = set()
         self._lists_buffers = lists_buffers
-        self._modules = Modules()
+        self._modules = Modules(only_read=True)
         self._parameters = ParameterNames(state, self._modules)
         self._members = members
-        self._names: set[str] = set()
-        self._first_names: dict[Hashable, str] = {}
+        self._held: list[Any] = []  # A tensor's address identifies it only while it lives.
         self._from_first_rank: set[str] = set()
         self._buffers: set[str] = set()
         self._depth = 0
@@ -71,7 +88,21 @@ class Flattener:
         self.keys_by_rank = KeysByRank()
         self.unstepped: list[str] = []  # The names of the optimizers that have no state.
         self._records_keys = self._size > 1
+        self._walk = _core.StateWalk(
+            WalkRules(
+                self.description,
+                self.keys_by_rank.outline,
+                self._buffers,
+                self._from_first_rank,
+                self._places,
+                take_first,
+                [first for first, _ in _loaders.POSITION_KEYS],
+                None if selection.is_all else _LEFT_OUT,
+                _LIKELY_BUFFER_BYTES if lists_buffers else None,
+            )
+        )
         tree = self._add(None, state, False)
+        self.description.size_bytes += self._walk.size_bytes
         self.description.tree = {} if tree is _LEFT_OUT else tree
         # These come last, since another object's state_dict() may draw random numbers.
         for name, rng in self._rngs:
@@ -116,7 +147,7 @@ class Flattener:
     def _add_own(self, name: Name, state: dict[Any, Any]) -> Any:
         """Stores each entry of `state` whole, as this rank's own."""
         for key, item in state.items():
-            if self._takes(own := self._claim(child(name, key))):
+            if self.takes(own := self._claim(child(name, key))):
                 self.description.set_object(own, item, per_rank=True)
         return dict.fromkeys(state, False)
 
@@ -134,7 +165,7 @@ class Flattener:
             if (per_rank and _arrays.is_distributed(value)) or _arrays.is_composite(value):
                 return self._add_in_parts(name, value, per_rank)
             name = self._claim(name)
-            if not self._takes(name):
+            if not self.takes(name):
                 return _LEFT_OUT
             if name in self._places and not per_rank and self._defer(name, value):
                 return False
@@ -161,20 +192,20 @@ class Flattener:
         if not per_rank and _loaders.is_position(value):
             value = value | {_loaders.RANKS_KEY: _loaders.job_size()}
         if isinstance(value, _optimizers.ParameterList):
-            if not self._takes(name := self._claim(name)):
+            if not self.takes(name := self._claim(name)):
                 return _LEFT_OUT
             self.shared_lists[name] = value
         elif _nesting.is_taken_apart(value, per_rank) or (name is None and _is_root(value)):
             return self._add_parts(name, value, per_rank)
         else:
             name = self._claim(name)
-            if not self._takes(name):
+            if not self.takes(name):
                 return _LEFT_OUT
-            if self._records_keys and not per_rank and not self._takes_first(name):
-                self.keys_by_rank.add_object(name, value)
             if per_rank or not _generators.tag_of(value) or not self._defer(name, value):
                 first = self._takes_first(name)
                 self.description.set_object(name, value, per_rank=per_rank, take_first=first)
+            if self._records_keys and not per_rank and not self._takes_first(name):
+                self.keys_by_rank.add_object(name, value)
         return False
 
     def _add_in_parts(self, name: Name, tensor: Any, per_rank: bool) -> Any:
@@ -270,11 +301,9 @@ class Flattener:
             )
         if name in self._buffers:  # A tensor subclass is stored as the tensors inside it.
             self._buffers.update(child(name, key) for key, _ in _nesting.entries(container))
-        parts = {
-            key: self._add(child(name, key), item, per_rank)
-            for key, item in _nesting.entries(container)
-        }
-        self._depth -= 1
+        depth, entries = self._depth, _nesting.entries(container)
+        parts = self._walk.add_items(self, name, entries, per_rank, self._records_keys, depth)
+        self._depth = depth - 1
         kept = parts
         if not self.selection.is_all:
             kept = {key: part for key, part in parts.items() if part is not _LEFT_OUT}
@@ -287,6 +316,11 @@ class Flattener:
             items = [kept.get(key, False) for key in parts]  # The others keep their numbers.
             return items if isinstance(container, list) else tuple(items)
         return _nesting.Versioned(kept, versions) if versions else kept
+
+    def add_item(self, name: str, value: Any, per_rank: bool, depth: int) -> Any:
+        """Adds a value that lies in `depth` containers, and returns its part of the tree."""
+        self._depth = depth
+        return self._add(name, value, per_rank)
 
     def _add_module(self, name: Name, module: Any, per_rank: bool) -> Any:
         state = self._modules.state_of(module)
@@ -302,29 +336,35 @@ class Flattener:
         local = _arrays.locate(name, value)
         first = name
         if not per_rank:
-            first = self._first_names.setdefault(_arrays.identity(value, local), name)
+            first = self._walk.first_name(name, _arrays.identity(value, local))
+            self._held += value, local.array
         if first != name:
-            self.description.core.add_alias(name, first)
-            if name in self._buffers:
-                self.description.changing.add(first)
-                self.description.watch.discard(first)
+            self.add_alias(name, first)
         else:
             take_first = self._takes_first(name)
             is_own_memory = self.description.add_tensor(
                 name, local, per_rank=per_rank, take_first=take_first
             )
-            if self._lists_buffers and is_own_memory:
-                self._plan_background_copy(name, value, local.array)
+            if self._lists_buffers and is_own_memory and local.array.nbytes > _LIKELY_BUFFER_BYTES:
+                self.leave_to_background(name, value, local.array)
         return local
 
-    def _plan_background_copy(self, name: str, value: Any, local: Any) -> None:
-        """Lists the tensor to be copied at once if it may be a buffer, and else to be watched."""
-        if local.nbytes <= _LIKELY_BUFFER_BYTES or name in self._buffers:
-            self.description.changing.add(name)
-        elif not isinstance(local, np.ndarray):
-            self.description.watch.add(name, local, value)
+    def add_alias(self, name: str, first: str) -> None:
+        """Adds `name` as a second name of the tensor `first`."""
+        self.description.core.add_alias(name, first)
+        if name in self._buffers:
+            self.description.steady.discard(first)
+            self.description.watch.discard(first)
 
-    def _takes(self, name: str) -> bool:
+    def leave_to_background(self, name: str, value: Any, local: Any) -> None:
+        """Lists a large tensor to be watched and copied later, unless it is a buffer."""
+        if name not in self._buffers:
+            self.description.steady.add(name)
+            if not isinstance(local, np.ndarray):
+                self.description.watch.add(name, local, value)
+
+    def takes(self, name: str) -> bool:
+        """Returns whether the patterns take `name`."""
         return name in self._always_taken or self.selection.takes(name, self._whole)
 
     def _skips(self, name: Name) -> bool:
@@ -347,11 +387,10 @@ class Flattener:
     def _claim(self, name: Name) -> str:
         """Returns `name` as it is stored. Raises if another value of the state has it already."""
         name = ROOT_NAME if name is None else name
-        if name in self._names:
+        if not self._walk.claim(name):
             raise InvalidArgumentError(
                 f"two paths of the state both give the name {name!r}. Rename a key of one."
             )
-        self._names.add(name)
         return name
 
 

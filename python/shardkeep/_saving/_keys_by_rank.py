@@ -5,11 +5,11 @@ stored in a container, and on the same ranks each must then get only the keys th
 save in which keys differ also stores the object `RECORD`.
 """
 
-import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
+from shardkeep import _core
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._ranks._session import Session
 from shardkeep._state import _nesting
@@ -32,27 +32,27 @@ class KeysByRank:
     def __init__(self) -> None:
         # For each name, this has a container's keys, a dict with a tensor's shape, None for None,
         # or else _PLAIN.
-        self._forms: dict[str, Any] = {}
+        self.outline = _core.Outline()
+        self._stateless: list[str] = []
 
     def add_container(self, name: Name, keys: Iterable[Any]) -> None:
-        self._forms[name or ""] = list(keys)
+        self.outline.add_container(name or "", keys)
 
     def add_stateless(self, names: Iterable[str]) -> None:
         """Notes the names of optimizer states that this rank does not have."""
-        self._forms.setdefault(STATELESS, []).extend(names)
+        self._stateless += names
+        self.outline.add(STATELESS, json.dumps(self._stateless))  # The last of a name counts.
 
     def add_object(self, name: str, value: object) -> None:
         is_empty = _nesting.is_container(value) and not value
-        self._forms[name] = [] if is_empty else None if value is None else _PLAIN
+        self.outline.add(name, "[]" if is_empty else "null" if value is None else f'"{_PLAIN}"')
 
     def add_tensor(self, name: str, shape: Dims) -> None:
-        self._forms[name] = {"shape": shape}
+        self.outline.add_tensor(name, shape)
 
     def lists_to_merge(self) -> dict[str, list[str]]:
         """Returns a digest of the structure, which the ranks have to merge before `compare`."""
-        text = json.dumps(self._forms, check_circular=False)
-        digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-        return {_LIST_KEY: [digest]}
+        return {_LIST_KEY: [f"{self.outline.digest():x}"]}
 
     def compare(
         self, session: Session, merged: dict[str, list[str]], description: Description
@@ -65,7 +65,7 @@ class KeysByRank:
         """
         if len(merged[_LIST_KEY]) == 1:
             return
-        (digest,), text = self.lists_to_merge()[_LIST_KEY], json.dumps(self._forms)
+        (digest,), text = self.lists_to_merge()[_LIST_KEY], self.outline.text()
         ranks = _merge(session, {digest: [str(session.rank)]})
         is_first = int(ranks[digest][0]) == session.rank
         texts = _merge(session, {digest: [text]} if is_first else {})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardkeep import _core
 from shardkeep._base._errors import Error, InvalidArgumentError, about
 from shardkeep._state import _arrays
-from shardkeep._state._layout import Local
+from shardkeep._state._layout import Local, Part
 
 if TYPE_CHECKING:
     from shardkeep._devices._tensors import DeviceTensors
@@ -57,28 +57,29 @@ class Description:
     memory, such as a big-endian array's or another accelerator's, goes through a staging buffer.
     """
 
-    def __init__(self, *, loading: bool) -> None:
-        self.core = _core.State()
+    def __init__(self, *, loading: bool, record: _core.StateRecord | None = None) -> None:
+        """With the `record` of a save that has ended, what has not changed is not made again."""
+        self.core = _core.State() if record is None else _core.State(record)
         self.on_gpus: DeviceTensors | None = None
         # The containers of the state. A leaf is True for a NumPy array, and else False.
         self.tree: Any = None
-        # The tensors that a forward pass may change, which are copied at once.
-        self.changing: set[str] = set()
+        # The tensors that no forward pass changes. A background copy takes all others at once.
+        self.steady: set[str] = set()
         self.watch = ChangeWatch()  # The tensors that are left to a background copy.
         self.metric: float | None = None
         self.part = ""  # The id of the patterns of a partial save, or empty for a whole one.
         # The engine calls this after the commit, but does not keep it alive.
         self.on_saved: Callable[[Any], None] | None = None
+        self.size_bytes = 0  # The size of this rank's memory of all tensors.
+        self.on_host: list[Any] = []  # The torch tensors on which the engine works in place.
         self._loading = loading
-        self._size_bytes = 0
         self._loaded: list[Any] = []
-        self._on_host: list[Any] = []  # The torch tensors on which the engine works in place.
         self._staged: list[tuple[Local, Any]] = []
 
     @property
     def size_to_pin(self) -> int:
         """The size of this rank's memory of all tensors if any is on a GPU, and otherwise 0."""
-        return self._size_bytes if self.on_gpus else 0
+        return self.size_bytes if self.on_gpus else 0
 
     def add_tensor(
         self, name: str, local: Local, *, per_rank: bool = False, take_first: bool = False
@@ -91,7 +92,7 @@ class Description:
             self._loaded.append(array)
         try:
             dtype = _arrays.dtype_name(array)
-            self._size_bytes += array.nbytes
+            self.size_bytes += array.nbytes
             if local.parts and (memory := _arrays.export(array, self._loading)) is None:
                 if getattr(array, "is_cuda", False):
                     self._add_from_gpu(name, dtype, local, per_rank, take_first)
@@ -107,7 +108,7 @@ class Description:
         )
         is_own_memory = memory is not None and not is_staged
         if is_own_memory and _arrays.is_torch(array):
-            self._on_host.append(array)
+            self.on_host.append(array)
         return is_own_memory
 
     def _add_from_gpu(
@@ -120,11 +121,17 @@ class Description:
             raise InvalidArgumentError(
                 "it has a stride of 0, so it cannot be loaded into. Load into a clone of it."
             )
-        tensors = self.on_gpus = self.on_gpus or _arrays.device_side().DeviceTensors(self._on_host)
-        tensors.append(name, local)
+        tensors = self.hold_on_gpu(name, local.array, local.parts)
         self.core.add_device_tensor(
             name, dtype, local.shape, tensors, local.parts, per_rank, take_first
         )
+
+    def hold_on_gpu(self, name: str, array: Any, parts: tuple[Part, ...]) -> "DeviceTensors":
+        """Appends the `parts` of a tensor to `on_gpus`, and returns that."""
+        if self.on_gpus is None:
+            self.on_gpus = _arrays.device_side().DeviceTensors(self.on_host)
+        self.on_gpus.append(name, array, parts)
+        return self.on_gpus
 
     def set_object(
         self, name: str, value: object = None, *, per_rank: bool = False, take_first: bool = False
@@ -138,12 +145,12 @@ class Description:
     def guard_gpus(self) -> None:
         """Readies the tensors on GPUs that have been added so far for a background copy."""
         if self.on_gpus:
-            self.on_gpus.guard(self.changing)
+            self.on_gpus.guard(self.steady)
             self.watch.on_gpus = self.on_gpus
 
-    def changing_on_host(self) -> list[str]:
-        """Returns the tensors that the engine has to copy before a background copy begins."""
-        return list(self.changing.difference(self.on_gpus.names if self.on_gpus else ()))
+    def copied_later(self) -> list[str]:
+        """Returns the tensors that the engine need not copy before a background copy begins."""
+        return list(self.steady.union(self.on_gpus.names if self.on_gpus else ()))
 
     def deliver(self) -> None:
         """Copies the staging buffers into their tensors after a load, and tells autograd."""

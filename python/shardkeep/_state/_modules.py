@@ -1,18 +1,26 @@
 """Gives the values of a torch module names that do not depend on wrappers such as DDP."""
 
 import functools
+import re
 import sys
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardkeep import _core
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._base._notes import quoted_list
-from shardkeep._state import _nesting
+from shardkeep._state import _arrays, _nesting
 from shardkeep._state._copies import Place
 
 # The code in these packages does not translate the keys of older checkpoints.
 _NO_TRANSLATION = ("torch.nn.modules.module", "torch.distributed.", "torch._dynamo.")
+# The state_dict() hooks in these modules reshard parameters or rename keys, and use no value.
+_HARMLESS_HOOKS = (
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+)
+_WRAPPER = re.compile("|".join(map(re.escape, _core.torch_wrappers)))
 
 
 def is_module(value: object) -> bool:
@@ -31,34 +39,79 @@ def is_plain_tensor(value: object) -> bool:
     return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
+def _has_stock_state_dict(submodules: Iterable[Any]) -> bool:
+    """Returns whether no code but torch's own would see the tensors in a call of state_dict()."""
+    methods, kinds = ("state_dict", "_save_to_state_dict"), set()
+    for each in submodules:
+        kinds.add(type(each))
+        own = vars(each)
+        if "state_dict" in own or "_save_to_state_dict" in own:
+            return False
+        if each._state_dict_hooks or each._state_dict_pre_hooks:
+            hooks = (*each._state_dict_hooks.values(), *each._state_dict_pre_hooks.values())
+            if any(getattr(hook, "__module__", None) not in _HARMLESS_HOOKS for hook in hooks):
+                return False
+    # A function that was patched into torch has its own globals, whatever name it has taken.
+    stock = vars(sys.modules["torch.nn.modules.module"])
+    found = (getattr(kind, method) for kind in kinds for method in methods)
+    return all(getattr(function, "__globals__", None) is stock for function in found)
+
+
 class ModuleState:
     """A module's state_dict(), which `entries` has under names without the wrappers' prefixes."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, *, only_read: bool = False) -> None:
+        """With `only_read`, `entries` may have the parameters and buffers themselves.
+
+        To detach a DTensor takes several times as long as all else that a save does for it.
+        """
         self.module = module
-        self._own = module.state_dict()
         self._keeps_wrappers = False
+        self._submodules: dict[str, Any] = dict(module.named_modules()) if only_read else {}
+        self._keeps_vars = only_read and _has_stock_state_dict(self._submodules.values())
+        if self._keeps_vars:
+            self._own = module.state_dict(keep_vars=True)
+        else:
+            self._own = module.state_dict()
+            self._submodules = dict(module.named_modules())
         parallel = sys.modules["torch"].nn.parallel
         kinds = parallel.DistributedDataParallel, parallel.DataParallel
-        self._submodules: dict[str, Any] = dict(module.named_modules())
         # The data-parallel wrappers, each by the name of the module that it wraps.
         self._parallel = {
             f"{name}.module".lstrip("."): each
             for name, each in self._submodules.items()
             if isinstance(each, kinds)
         }
-        self._keys = {self.plain_name(key): key for key in self._own}
-        # A wrapper comes before the module that it wraps, whose version counts.
-        versions = {self.plain_name(k): v for k, v in _nesting.versions_of(self._own).items()}
-        entries = {name: self._own[key] for name, key in self._keys.items()}
-        self.entries = _nesting.with_versions(entries, versions)
+        is_bare = self._keeps_vars and type(self._own) is OrderedDict and not self._parallel
+        if is_bare and not _WRAPPER.search(" ".join([*self._submodules, *self._own])):
+            self.entries = self._own
+        else:
+            # A wrapper comes before the module that it wraps, whose version counts.
+            versions = {self.plain_name(k): v for k, v in _nesting.versions_of(self._own).items()}
+            entries = {name: self._own[key] for name, key in self._keys.items()}
+            self.entries = _nesting.with_versions(entries, versions)
+        if self._keeps_vars:
+            self._detach_subclasses()
+
+    def _detach_subclasses(self) -> None:
+        """Detaches the tensors whose class may make something else of them, as state_dict() does."""
+        unusual = _arrays.torch_side().unusual_keys(self.entries)
+        for key in unusual:
+            if key.rpartition(".")[2] != "_extra_state":
+                self.entries[key] = self.entries[key].detach()
+                self._keeps_vars = False
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, str]:
+        """The key in the module's own state_dict() of each name in `entries`."""
+        return {self.plain_name(key): key for key in self._own}
 
     def plain_name(self, name: str) -> str:
         """Returns `name` without the parts that DDP, FSDP, torch.compile and their like add."""
         for wrapped in reversed(self._parallel):
             if f"{name}.".startswith(f"{wrapped}."):
                 name = (wrapped.removesuffix("module") + name[len(wrapped) + 1 :]).rstrip(".")
-        if not any(wrapper in name for wrapper in _core.torch_wrappers):
+        if not _WRAPPER.search(name):
             return name
         return ".".join(part for part in name.split(".") if part not in _core.torch_wrappers)
 
@@ -71,8 +124,25 @@ class ModuleState:
             self._keeps_wrappers = True
 
     def buffer_names(self) -> list[str]:
+        if self._keeps_vars:
+            held = (each._buffers.values() for each in self._submodules.values() if each._buffers)
+            ids = {id(buffer) for buffers in held for buffer in buffers}
+            return [name for name, value in self.entries.items() if id(value) in ids] if ids else []
         buffers = self.module.named_buffers(remove_duplicate=False)
         return [self.plain_name(name) for name, _ in buffers]
+
+    def parameter_names(self) -> dict[int, str]:
+        """Returns the first name of each parameter, by its id()."""
+        plain, base = self.plain_name, sys.modules["torch"].nn.Module
+        if getattr(self.module.named_parameters, "__func__", None) is not base.named_parameters:
+            return {id(each): plain(key) for key, each in self.module.named_parameters()}
+        # This is what named_parameters() gives, without another walk over the submodules.
+        names: dict[int, str] = {}
+        for prefix, module in self._submodules.items():
+            for key, each in module._parameters.items():
+                if each is not None and id(each) not in names:
+                    names[id(each)] = plain(f"{prefix}.{key}" if prefix else key)
+        return names
 
     def replicated_buffers(self) -> tuple[list[str], dict[str, Place]]:
         """Returns the buffers that DistributedDataParallel broadcasts, in two parts.
@@ -222,10 +292,11 @@ class ModuleState:
 class Modules:
     """A cache, so that each module's state_dict() is called once in a save or a load."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_read: bool = False) -> None:
+        self._only_read = only_read
         self._states: dict[int, ModuleState] = {}
 
     def state_of(self, module: Any) -> ModuleState:
         if id(module) not in self._states:
-            self._states[id(module)] = ModuleState(module)
+            self._states[id(module)] = ModuleState(module, only_read=self._only_read)
         return self._states[id(module)]

@@ -86,7 +86,9 @@ def loads_in_place(value: object) -> bool:
 
 def has_plain_keys(container: Any) -> bool:
     """Returns whether all keys are strings or 64-bit integers, which can be parts of names."""
-    return isinstance(container, list | tuple) or all(
+    if isinstance(container, list | tuple) or {str}.issuperset(map(type, container)):
+        return True
+    return all(
         type(key) is str or (type(key) is int and -(2**63) <= key < 2**63) for key in container
     )
 

@@ -170,6 +170,8 @@ def _without_subclasses(name: str, state: Any, block: int | None) -> Any:
     `block` is the size of the blocks that a torchao optimizer quantizes.
     """
     if type(state) is dict:
+        if not block and not _arrays.torch_side().unusual_keys(state):
+            return state
         return {
             key: _without_subclasses(child(name, key), item, block)
             if isinstance(item, dict | list) or hasattr(type(item), "__tensor_flatten__")

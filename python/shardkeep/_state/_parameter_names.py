@@ -46,8 +46,7 @@ class ParameterNames:
             if is_module(value):
                 # This calls state_dict() first, which makes FSDP2 show the shards that an optimizer
                 # has.
-                plain = self._modules.state_of(value).plain_name
-                keys = {id(each): plain(k) for k, each in value.named_parameters()}
+                keys = self._modules.state_of(value).parameter_names()
                 held.append((None if key is None else child(holder, key), keys))
         # The largest module names a parameter that several hold, whatever the order of the state.
         held.sort(key=lambda each: (len(each[1]), str(each[0])))
