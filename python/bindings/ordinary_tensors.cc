@@ -82,14 +82,15 @@ class OrdinaryTensors {
     return shared;
   }
 
-  // Adds the tensors that remain to `state`, and returns their local tensors.
+  // Adds the tensors that remain to `state`, and returns their local tensors. They bypass its
+  // record, since the state of a load is never described again.
   nb::list AddTo(State& state) const {
     nb::list arrays;
     const TensorOptions options{.replicas = Replicas::kKeepAll};
     for (const Taken& each : taken_) {
       if (!each.local) continue;
       const TensorForm& form = *each.local->form;
-      state.dict.AddPieces(nb::cast<std::string>(each.name), form.dtype, form.shape,
+      state.dict.AddPieces(std::string(Utf8Of(each.name)), form.dtype, form.shape,
                            form.PiecesAt(each.local->data), options);
       arrays.append(each.local->array);
     }

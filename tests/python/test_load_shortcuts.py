@@ -49,7 +49,7 @@ def without_shortcuts():
     with (
         mock.patch.object(_core, "OrdinaryTensors", NoOrdinaryTensors),
         mock.patch.object(Stored, "_recorded_keys", {}),
-        mock.patch.object(_self_copies, "drop_from", lambda *_: None),
+        mock.patch.object(_self_copies, "drop_from"),
     ):
         yield
 

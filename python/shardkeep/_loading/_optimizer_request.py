@@ -126,6 +126,8 @@ class OptimizerRequest:
     def _keys(self, name: str) -> Iterable[Any]:
         """Returns the keys that are stored below `name`, in their order if that is on record."""
         node = self._request.stored.node(name)
+        if isinstance(node, dict):
+            return node.keys()
         if node is not None:
             return [key for key, _ in _nesting.entries(node)]
         return dict.fromkeys(rest.partition(".")[0] for rest in self._stored.below(name))

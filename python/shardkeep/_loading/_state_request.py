@@ -135,6 +135,8 @@ class StateRequest(Request):
         vars(self).clear()
 
     def ask(self, name: Name, value: Any, scope: Scope) -> Finish:
+        if value is None and name not in self.stored.positions:
+            return self.ask_plain(name, value, scope)
         if name is not None and not scope.per_rank and self.tensors.take(name, value):
             return lambda: value
         if isinstance(value, PerRank):
@@ -284,7 +286,7 @@ class StateRequest(Request):
         )
 
     def ask_plain(self, name: Name, value: Any, scope: Scope) -> Finish:
-        if _generators.tag_of(value):
+        if value is not None and _generators.tag_of(value):
             if self.options.selects(_leaf(name)):
                 self._generators.add(id(value))
             if _leaf(name) in self.stored.by_rank:

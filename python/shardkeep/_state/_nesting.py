@@ -13,6 +13,8 @@ from shardkeep._markers import PerRank
 from shardkeep._state import _arrays, _dataclasses
 
 _SCALARS = (int, float, str, bool, bytes, type(None))
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (dict, *_SEQUENCES, Mapping)
 
 
 class Scope(NamedTuple):
@@ -65,12 +67,12 @@ def is_stateful(value: object) -> bool:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, dict | list | tuple | Mapping)
+    return isinstance(value, _CONTAINERS)
 
 
 def entries(container: Any) -> Iterable[tuple[Any, Any]]:
     """Returns the keys and items of a mapping, or the indexes and items of a list or tuple."""
-    return enumerate(container) if isinstance(container, list | tuple) else container.items()
+    return enumerate(container) if isinstance(container, _SEQUENCES) else container.items()
 
 
 def loads_in_place(value: object) -> bool:
