@@ -94,7 +94,7 @@ class RandomState:
         if self.is_faulty():
             freed = whole.clone()
             freed.untyped_storage().resize_(0)
-            other = [whole.to("meta"), whole.flatten()[:1].expand(4), torch.zeros(whole.shape)]
+            other = [whole.to("meta"), whole.new_zeros(()).expand(whole.shape), torch.zeros(whole.shape)]
             return self.own.choice([*other, whole[None], None, freed])
         if kind == 2:
             return shardkeep.PerRank(whole)
