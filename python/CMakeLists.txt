@@ -41,6 +41,10 @@ target_link_options(_core PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map LINKER:--as-needed)
 set_source_files_properties(bindings/module.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
+# nanobind's assertion that the GIL is held would take a tenth of the time to read a tensor, and
+# these files never release it.
+set_source_files_properties(bindings/state_walk.cc bindings/tensor_reader.cc
+  PROPERTIES COMPILE_DEFINITIONS NDEBUG)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION shardkeep)

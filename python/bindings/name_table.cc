@@ -11,18 +11,19 @@ uint32_t NameTable::Index::FindOrAdd(uint64_t hash, IsSame is_same) {
   if (2 * size_t{count_} >= slots_.size()) Grow();
   // The product's upper half depends on all bits of an address, whose lowest are always 0.
   const auto mixed = static_cast<uint32_t>((hash * 0x9e3779b97f4a7c15) >> 32);
+  trace_->Note(&slots_[mixed & (slots_.size() - 1)]);
   for (size_t at = mixed;; ++at) {
     Slot& slot = slots_[at & (slots_.size() - 1)];
-    if (slot.end == 0)
-      slot = {mixed, ++count_};
-    else if (slot.hash != mixed || !is_same(slot.end - 1))
-      continue;
-    return slot.end - 1;
+    if (slot.end == 0) {
+      slot = {mixed, count_ + 1};
+      return count_++;
+    }
+    if (slot.hash == mixed && is_same(slot.end - 1)) return slot.end - 1;
   }
 }
 
 void NameTable::Index::Grow() {
-  std::vector<Slot> larger(std::max<size_t>(64, 4 * slots_.size()));
+  std::vector<Slot> larger(std::max<size_t>(64, 2 * slots_.size()));
   const size_t mask = larger.size() - 1;
   for (const Slot& slot : slots_) {
     if (slot.end == 0) continue;
@@ -31,6 +32,19 @@ void NameTable::Index::Grow() {
     larger[at] = slot;
   }
   slots_ = std::move(larger);
+}
+
+void NameTable::Index::Clear() {
+  std::ranges::fill(slots_, Slot());
+  count_ = 0;
+}
+
+void NameTable::Clear() {
+  names_.clear();
+  starts_.resize(1);
+  memories_.clear();
+  by_name_.Clear();
+  by_memory_.Clear();
 }
 
 std::string_view NameTable::NameAt(size_t number) const {
@@ -49,7 +63,8 @@ bool NameTable::Claim(std::string_view name) {
   return NumberOf(name) == count;
 }
 
-std::string_view NameTable::FirstName(std::string_view name, uintptr_t address, uint32_t kind) {
+std::optional<std::string_view> NameTable::EarlierName(std::string_view name, uintptr_t address,
+                                                       uint32_t kind) {
   const uint32_t number = by_memory_.FindOrAdd(address + kind, [&](uint32_t each) {
     return memories_[each].address == address && memories_[each].kind == kind;
   });
@@ -58,6 +73,7 @@ std::string_view NameTable::FirstName(std::string_view name, uintptr_t address, 
     const auto count = static_cast<uint32_t>(starts_.size() - 1);
     const bool is_last = count > 0 && NameAt(count - 1) == name;
     memories_.push_back({address, kind, is_last ? count - 1 : NumberOf(name)});
+    return std::nullopt;
   }
   return NameAt(memories_[number].name);
 }

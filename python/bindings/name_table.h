@@ -3,9 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "python/bindings/address_trace.h"
 
 namespace shardkeep::python {
 
@@ -13,17 +16,28 @@ namespace shardkeep::python {
 // allocate nothing for an entry.
 class NameTable {
  public:
+  // `trace` must outlive the table.
+  explicit NameTable(AddressTrace& trace) : by_name_(trace), by_memory_(trace) {}
+
+  // Forgets everything, but keeps the memory.
+  void Clear();
+
   // Adds `name`. Returns false if it has been added before.
   bool Claim(std::string_view name);
 
-  // Returns the first name that this method was given with the same `address` and `kind`. The
-  // result is valid until the next call of a method.
-  std::string_view FirstName(std::string_view name, uintptr_t address, uint32_t kind);
+  // Returns the first name that this method has been given with the same `address` and `kind`, if
+  // there is one. The result is valid until the next call of a method.
+  std::optional<std::string_view> EarlierName(std::string_view name, uintptr_t address,
+                                              uint32_t kind);
 
  private:
   // Finds the entries of a list by their hashes.
   class Index {
    public:
+    explicit Index(AddressTrace& trace) : trace_(&trace) {}
+
+    void Clear();
+
     // Returns the number of the entry with `hash` for which `is_same` is true. If there is none,
     // it notes the next number for it, and returns that.
     template <typename IsSame>
@@ -37,6 +51,7 @@ class NameTable {
 
     void Grow();
 
+    AddressTrace* trace_;
     std::vector<Slot> slots_;
     uint32_t count_ = 0;
   };

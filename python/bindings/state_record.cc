@@ -7,6 +7,8 @@ namespace shardkeep::python {
 
 uint64_t StateRecord::Restart() {
   layout_count_ = call_count_ = names_size_ = 0;
+  trace_.Restart();
+  claims_.Clear();
   return ++number_;
 }
 

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "ckpt/model/state_dict.h"
+#include "python/bindings/address_trace.h"
+#include "python/bindings/name_table.h"
 #include "python/bindings/torch_memory.h"
 
 namespace shardkeep::python {
@@ -68,6 +70,10 @@ class StateRecord {
   // `tensors`. Call it once, before the first tensor on a GPU is added.
   std::shared_ptr<TorchMemory> OpenDevice(nb::handle tensors);
 
+  // A walk uses these two, which are here so that it finds them allocated and filled.
+  AddressTrace& trace() { return trace_; }
+  NameTable& claims() { return claims_; }
+
   StateDict& dict() { return dict_; }
   // Returns how often a tensor has been added to a StateDict, in all descriptions together.
   int64_t added_count() const { return added_count_; }
@@ -93,6 +99,8 @@ class StateRecord {
              StateDict& dict);
 
   StateDict dict_;
+  AddressTrace trace_;
+  NameTable claims_{trace_};
   std::shared_ptr<TorchMemory> device_;
   uint64_t number_ = 0;
   int64_t added_count_ = 0;

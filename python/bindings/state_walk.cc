@@ -90,9 +90,9 @@ class StateWalk {
   nb::object FirstName(const nb::str& name, const nb::tuple& identity) {
     std::string text;
     AppendText(name, text);
-    const std::string_view first =
-        names_.FirstName(text, nb::cast<uintptr_t>(identity[0]), KindOf(identity[1]));
-    return first == text ? nb::object(name) : Text(first);
+    const std::optional<std::string_view> first =
+        names_.EarlierName(text, nb::cast<uintptr_t>(identity[0]), KindOf(identity[1]));
+    return first ? Text(*first) : nb::object(name);
   }
 
   // Adds the keys and items in `entries`, of the container `name`, which is None for the root.
@@ -139,6 +139,7 @@ class StateWalk {
       const nb::tuple pair(entry);
       const nb::handle key = pair[0];
       const nb::handle item = pair[1];
+      state_.record->trace().Note(key.ptr());
       name.resize(start);
       bool is_usual = is_text;
       if (const std::optional<int64_t> number = IntegerKey(key)) {
@@ -196,12 +197,12 @@ class StateWalk {
     }
     Known& known = KnownOf(*tensor->form);
     const auto address = reinterpret_cast<uintptr_t>(tensor->data);
-    const std::string_view first =
-        scope.per_rank ? name : names_.FirstName(name, address, known.kind);
-    if (first == name) {
-      AddMemory(scope, name, value, *tensor, known);
+    const std::optional<std::string_view> first =
+        scope.per_rank ? std::nullopt : names_.EarlierName(name, address, known.kind);
+    if (first) {
+      scope.flattener.attr("add_alias")(Text(name), Text(*first));
     } else {
-      scope.flattener.attr("add_alias")(Text(name), Text(first));
+      AddMemory(scope, name, value, *tensor, known);
     }
     if (scope.records_keys && !scope.per_rank) outline_.Add(name, known.outline);
     return nb::borrow(Py_False);
@@ -244,7 +245,8 @@ class StateWalk {
       on_host_.append(tensor.array);
       state_.storages.push_back(std::move(tensor.storage));
     }
-    const bool take_first = Has(from_first_rank_, name) || MatchesAnyGlob(take_first_, name);
+    const bool take_first =
+        Has(from_first_rank_, name) || (!take_first_.empty() && MatchesAnyGlob(take_first_, name));
     state_.record->AddTensor(name, layout, data, {scope.per_rank, take_first});
     size_bytes_ += form.size_bytes;
     if (small_bytes_ && form.size_bytes > *small_bytes_) {
@@ -267,8 +269,8 @@ class StateWalk {
   std::optional<int64_t> small_bytes_;
 
   nb::object items_ = nb::steal(PyUnicode_InternFromString("items"));
-  TensorReader reader_;
-  NameTable names_;
+  TensorReader reader_{&state_.record->trace()};
+  NameTable& names_ = state_.record->claims();
   nb::dict kinds_;
   std::vector<Known> known_;  // The index is the form's number.
   int64_t size_bytes_ = 0;

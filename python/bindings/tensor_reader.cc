@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <utility>
 
 namespace shardkeep::python {
@@ -34,9 +35,10 @@ nb::object Attribute(nb::handle object, nb::handle name) {
   return Checked(PyObject_GetAttr(object.ptr(), name.ptr()));
 }
 
-nb::object CallMethod(nb::handle object, nb::handle name) {
+// Calls `method`, which was taken from the class of `object`.
+nb::object CallMethod(nb::handle object, nb::handle method) {
   PyObject* const self = object.ptr();
-  return Checked(PyObject_VectorcallMethod(name.ptr(), &self, 1, nullptr));
+  return Checked(PyObject_Vectorcall(method.ptr(), &self, 1, nullptr));
 }
 
 int64_t ToInteger(nb::handle number) {
@@ -76,21 +78,22 @@ struct TensorReader::Torch {
   nb::object to_dlpack = package.attr("to_dlpack");
   decltype(DlExchange::export_borrowed) export_borrowed = nullptr;
 
+  nb::object is_conj = package.attr("torch").attr("Tensor").attr("is_conj");
+  nb::object is_neg = package.attr("torch").attr("Tensor").attr("is_neg");
+  nb::object untyped_storage = package.attr("torch").attr("Tensor").attr("untyped_storage");
+  nb::object nbytes = package.attr("torch").attr("UntypedStorage").attr("nbytes");
+
   nb::object dim = Interned("dim");
   nb::object dtype = Interned("dtype");
-  nb::object is_conj = Interned("is_conj");
   nb::object is_cpu = Interned("is_cpu");
-  nb::object is_neg = Interned("is_neg");
   nb::object local_tensor = Interned("_local_tensor");
   nb::object mesh = Interned("mesh");
-  nb::object nbytes = Interned("nbytes");
   nb::object placements = Interned("placements");
   nb::object shape = Interned("shape");
   nb::object spec = Interned("_spec");
   nb::object split_factor = Interned("split_factor");
   nb::object strided_order = Interned("use_strided_shard_as_shard_order");
   nb::object tensor_meta = Interned("tensor_meta");
-  nb::object untyped_storage = Interned("untyped_storage");
 };
 
 std::vector<Piece> TensorForm::PiecesAt(std::byte* data) const {
@@ -100,7 +103,7 @@ std::vector<Piece> TensorForm::PiecesAt(std::byte* data) const {
   return pieces;
 }
 
-TensorReader::TensorReader() = default;
+TensorReader::TensorReader(AddressTrace* trace) : trace_(trace) {}
 TensorReader::~TensorReader() = default;
 
 size_t TensorReader::SignatureHash::operator()(const Signature& signature) const {
@@ -120,6 +123,14 @@ TensorReader::Kind TensorReader::KindOf(nb::handle value) {
   if (kind != Kind::kOther && !torch_) torch_ = std::make_unique<Torch>();
   kinds_.emplace_back(nb::borrow(type), kind);
   return kind;
+}
+
+void TensorReader::NoteWrapper(nb::handle object) const {
+  // These objects are larger than their header, which the pointer usually follows.
+  const void* wrapped = nullptr;
+  std::memcpy(static_cast<void*>(&wrapped), object.ptr() + 1, sizeof(wrapped));
+  Note(object.ptr());
+  Note(wrapped);
 }
 
 bool TensorReader::ReadArray(LocalTensor& tensor) {
@@ -143,6 +154,9 @@ bool TensorReader::ReadArray(LocalTensor& tensor) {
   if (is_complex && CallMethod(tensor.array, torch.is_conj).is(Py_True)) return false;
   if (CallMethod(tensor.array, torch.is_neg).is(Py_True)) return false;
   tensor.storage = CallMethod(tensor.array, torch.untyped_storage);
+  NoteWrapper(tensor.array);
+  Note(raw.strides);
+  NoteWrapper(tensor.storage);
   return ToInteger(CallMethod(tensor.storage, torch.nbytes)) > 0;
 }
 
@@ -156,8 +170,13 @@ bool TensorReader::ReadSpec(nb::handle distributed) {
   const auto recent = meshes_.end() - std::min<ptrdiff_t>(std::ssize(meshes_), 8);
   if (std::none_of(recent, meshes_.end(), is_mesh)) meshes_.push_back(std::move(mesh));
 
-  const nb::object shape = Attribute(Attribute(spec, torch.tensor_meta), torch.shape);
+  const nb::object meta = Attribute(spec, torch.tensor_meta);
+  const nb::object shape = Attribute(meta, torch.shape);
   const nb::object placements = Attribute(spec, torch.placements);
+  for (const nb::handle each : {distributed, nb::handle(spec), nb::handle(meta), nb::handle(shape),
+                                nb::handle(placements)}) {
+    Note(each.ptr());
+  }
   if (!nb::isinstance<nb::tuple>(shape) || !nb::isinstance<nb::tuple>(placements)) return false;
   const auto extents = nb::borrow<nb::tuple>(shape);
   signature_.push_back(static_cast<int64_t>(extents.size()));
@@ -166,7 +185,9 @@ bool TensorReader::ReadSpec(nb::handle distributed) {
     const Kind kind = KindOf(placement);
     if (kind < Kind::kReplicate) return false;
     signature_.push_back(static_cast<int64_t>(kind));
-    if (kind != Kind::kReplicate) signature_.push_back(ToInteger(Attribute(placement, torch.dim)));
+    if (kind == Kind::kReplicate) continue;
+    signature_.push_back(ToInteger(Attribute(placement, torch.dim)));
+    NoteWrapper(placement);
     if (kind == Kind::kStridedShard) {
       signature_.push_back(ToInteger(Attribute(placement, torch.split_factor)));
       signature_.push_back(nb::getattr(spec, torch.strided_order, Py_True).is(Py_False) ? 0 : 1);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ckpt/model/tensor.h"
+#include "python/bindings/address_trace.h"
 #include "python/bindings/casters.h"
 
 namespace shardkeep::python {
@@ -53,7 +54,8 @@ struct LocalTensor {
 // need the GIL, and so does its destructor.
 class TensorReader {
  public:
-  TensorReader();
+  // `trace` may be null. It must outlive the reader.
+  explicit TensorReader(AddressTrace* trace = nullptr);
   ~TensorReader();
 
   // Returns whether the type of `value` is exactly Tensor, Parameter or DTensor.
@@ -83,6 +85,13 @@ class TensorReader {
   bool ReadSpec(nb::handle distributed);
   std::unique_ptr<TensorForm> MakeForm(nb::handle value);
 
+  void Note(const void* address) const {
+    if (trace_ != nullptr) trace_->Note(address);
+  }
+  // Notes an object of one of torch's classes, and the C++ object that it wraps.
+  void NoteWrapper(nb::handle object) const;
+
+  AddressTrace* trace_;
   std::unique_ptr<Torch> torch_;  // It is null until a tensor is met.
   std::vector<std::pair<nb::object, Kind>> kinds_;
   std::vector<nb::object> meshes_;  // Signatures have their addresses.

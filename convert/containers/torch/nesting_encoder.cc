@@ -1,5 +1,6 @@
 #include "convert/containers/torch/nesting_encoder.h"
 
+#include <array>
 #include <utility>
 
 #include "convert/containers/json_file.h"
@@ -44,10 +45,15 @@ void NestingEncoder::Close(const ModuleVersions& versions) {
 std::string NestingEncoder::Finish() && { return std::move(json_ += '}'); }
 
 void AppendJsonString(std::string_view text, std::string& json) {
-  unsigned unusual = 0;
-  for (const unsigned char byte : text) {
-    unusual |= static_cast<unsigned>(byte < ' ' || byte > '~' || byte == '"' || byte == '\\');
-  }
+  static constexpr std::array<uint8_t, 256> kIsUnusual = [] {
+    std::array<uint8_t, 256> table{};
+    for (size_t byte = 0; byte < table.size(); ++byte) {
+      table[byte] = byte < ' ' || byte > '~' || byte == '"' || byte == '\\' ? 1 : 0;
+    }
+    return table;
+  }();
+  uint8_t unusual = 0;
+  for (const unsigned char byte : text) unusual |= kIsUnusual[byte];
   if (unusual != 0) {
     json += Json(text).dump();
   } else {

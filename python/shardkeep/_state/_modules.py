@@ -68,6 +68,7 @@ class ModuleState:
         self.module = module
         self._keeps_wrappers = False
         self._submodules: dict[str, Any] = dict(module.named_modules()) if only_read else {}
+        # Whether `entries` has all parameters and buffers themselves.
         self._keeps_vars = only_read and _has_stock_state_dict(self._submodules.values())
         if self._keeps_vars:
             self._own = module.state_dict(keep_vars=True)
@@ -94,9 +95,8 @@ class ModuleState:
             self._detach_subclasses()
 
     def _detach_subclasses(self) -> None:
-        """Detaches the tensors whose class may make something else of them, as state_dict() does."""
-        unusual = _arrays.torch_side().unusual_keys(self.entries)
-        for key in unusual:
+        """Detaches the tensors of subclasses, whose detach() may return another class."""
+        for key in _arrays.torch_side().unusual_keys(self.entries.items()):
             if key.rpartition(".")[2] != "_extra_state":
                 self.entries[key] = self.entries[key].detach()
                 self._keeps_vars = False

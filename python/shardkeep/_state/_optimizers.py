@@ -77,6 +77,8 @@ def named_state(name: Name, optimizer: Any, names: ParameterNames, members: Set[
     elif any(places) and not any(given):
         packed = _with_param_names(packed, name_of)
     block = optimizer.block_size if hasattr(optimizer, "_subclass_zeros") else None
+    if not block and _has_only_ordinary_tensors(packed["state"]):
+        return packed
     return packed | {"state": _without_subclasses(child(name, "state"), packed["state"], block)}
 
 
@@ -116,19 +118,21 @@ def _plain_fields(state: dict[Any, Any], parameters: dict[int, Any]) -> list[str
 
     A load would otherwise make a DTensor for each of them.
     """
+    if (distributed := sys.modules.get("torch.distributed.tensor")) is None:
+        return []
     plain: set[str] = set()
 
     def visit(container: Any) -> None:
         for field, value in container.items() if type(container) is dict else enumerate(container):
             if type(value) is tensor:
-                if value.ndim and field != "step":
+                if field != "step" and value.ndim:
                     plain.add(str(field))
             elif type(value) in (dict, list, tuple):
                 visit(value)
 
     tensor = sys.modules["torch"].Tensor
     for number, parameter in parameters.items():
-        if _arrays.is_distributed(parameter) and type(state.get(number)) is dict:
+        if isinstance(parameter, distributed.DTensor) and type(state.get(number)) is dict:
             visit(state[number])
     return sorted(plain)
 
@@ -164,14 +168,20 @@ def _with_param_names(packed: dict[str, Any], name_of: dict[int, str | None]) ->
     return packed | {"param_groups": groups}
 
 
+def _has_only_ordinary_tensors(state: Any) -> bool:
+    """Returns whether `state` is a dict of dicts of ordinary tensors, or DTensors of such."""
+    if type(state) is not dict or not {dict}.issuperset(map(type, state.values())):
+        return False
+    fields = itertools.chain.from_iterable(map(dict.items, state.values()))
+    return not _arrays.torch_side().unusual_keys(fields)
+
+
 def _without_subclasses(name: str, state: Any, block: int | None) -> Any:
     """Returns `state` with tensor subclasses in a form from which a load can make them.
 
     `block` is the size of the blocks that a torchao optimizer quantizes.
     """
     if type(state) is dict:
-        if not block and not _arrays.torch_side().unusual_keys(state):
-            return state
         return {
             key: _without_subclasses(child(name, key), item, block)
             if isinstance(item, dict | list) or hasattr(type(item), "__tensor_flatten__")

@@ -5,7 +5,7 @@ import itertools
 import re
 import sys
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,12 +124,12 @@ def is_composite(tensor: Any) -> bool:
     return _wraps_others(local) and hasattr(local, "__tensor_flatten__") and not local.is_nested
 
 
-def unusual_keys(entries: Mapping[Any, Any]) -> list[Any]:
+def unusual_keys(entries: Iterable[tuple[Any, Any]]) -> list[Any]:
     """Returns the keys of all values but ordinary tensors, and DTensors of such."""
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return [
         key
-        for key, value in entries.items()
+        for key, value in entries
         if type(value._local_tensor if type(value) is distributed else value) not in _ORDINARY
     ]
 
