@@ -22,7 +22,7 @@ nb::object TextOfKey(nb::handle key) {
   return PyLong_CheckExact(key.ptr()) ? nb::str(key) : nb::object();
 }
 
-// Collects the torch tensors and DTensors on the host that a load asks for under the name of a
+// Collects the torch tensors and DTensors that a load asks for under the name of a
 // stored tensor. Whatever it declines or gives back is left to the package's TensorRequests, which
 // also raises all errors. It keeps the memory of the tensors alive.
 class OrdinaryTensors {
@@ -57,7 +57,7 @@ class OrdinaryTensors {
     for (size_t number = 0; number < taken_.size(); ++number) {
       std::optional<LocalTensor>& local = taken_[number].local;
       local = reader_.Read(taken_[number].value);
-      if (!local || local->form->is_on_gpu) GiveBack(number, unusual);
+      if (!local) GiveBack(number, unusual);
     }
     return unusual;
   }
@@ -82,19 +82,25 @@ class OrdinaryTensors {
     return shared;
   }
 
-  // Adds the tensors that remain to `state`, and returns their local tensors. They bypass its
-  // record, since the state of a load is never described again.
-  nb::list AddTo(State& state) const {
-    nb::list arrays;
+  // Adds the tensors that remain on the host to `state`, and returns their local tensors. They
+  // bypass its record, since the state of a load is never described again. The second result has
+  // the name, the local tensor and the Form of each that is on a GPU.
+  std::pair<nb::list, nb::list> AddTo(State& state) const {
+    nb::list on_host;
+    nb::list on_gpus;
     const TensorOptions options{.replicas = Replicas::kKeepAll};
     for (const Taken& each : taken_) {
       if (!each.local) continue;
       const TensorForm& form = *each.local->form;
+      if (form.is_on_gpu) {
+        on_gpus.append(nb::make_tuple(each.name, each.local->array, form.in_python));
+        continue;
+      }
       state.dict.AddPieces(std::string(Utf8Of(each.name)), form.dtype, form.shape,
                            form.PiecesAt(each.local->data), options);
-      arrays.append(each.local->array);
+      on_host.append(each.local->array);
     }
-    return arrays;
+    return {on_host, on_gpus};
   }
 
  private:
@@ -108,7 +114,8 @@ class OrdinaryTensors {
 
   bool IsOrdinary(nb::handle value) {
     const nb::object array = reader_.ArrayOf(value);
-    return array.is_valid() && nb::getattr(array, is_cpu_).is(Py_True);
+    // The package must meet a tensor on the meta device during the walk, to name its module.
+    return array.is_valid() && nb::getattr(array, is_meta_).is(Py_False);
   }
 
   bool Claim(nb::handle name, nb::handle value) {
@@ -134,7 +141,7 @@ class OrdinaryTensors {
   nb::dict stored_;
   nb::set claimed_;
   LoadOptions options_;
-  nb::object is_cpu_ = nb::steal(PyUnicode_InternFromString("is_cpu"));
+  nb::object is_meta_ = nb::steal(PyUnicode_InternFromString("is_meta"));
   TensorReader reader_;
   std::vector<Taken> taken_;
 };

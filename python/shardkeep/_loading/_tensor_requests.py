@@ -15,8 +15,8 @@ from shardkeep._state._names import Name, child
 class TensorRequests:
     """The tensors of one load that are not per rank.
 
-    Ordinary tensors and DTensors on the host are described by the bindings, at a small part of the
-    cost. Those give back any that is unusual or may be tied, so the rules exist only here.
+    Ordinary tensors and DTensors are described by the bindings, at a small part of the cost.
+    Those give back any that is unusual or may be tied, so the rules exist only here.
     """
 
     def __init__(self, stored: Names, claimed: set[str], options: _core.LoadOptions) -> None:
@@ -46,7 +46,10 @@ class TensorRequests:
             arrays = [local.array for *_, local in self._located]
             addresses = [array.data_ptr() for array in arrays if _arrays.is_torch(array)]
             self._locate(self._ordinary.give_back_shared(addresses))
-            description.add_loaded(self._ordinary.add_to(description.core))
+            on_host, on_gpus = self._ordinary.add_to(description.core)
+            description.add_loaded(on_host)
+            for name, array, form in on_gpus:
+                description.add_tensor(name, Local(array, form.shape, form.parts))
         tied: dict[Hashable, list[tuple[str, Local]]] = {}
         for _, name, value, local in sorted(self._located, key=operator.itemgetter(0)):
             tied.setdefault(_arrays.identity(value, local), []).append((name, local))
