@@ -94,8 +94,9 @@ class RandomState:
         if self.is_faulty():
             freed = whole.clone()
             freed.untyped_storage().resize_(0)
-            other = [whole.to("meta"), whole.new_zeros(()).expand(whole.shape), torch.zeros(whole.shape)]
-            return self.own.choice([*other, whole[None], None, freed])
+            expanded = whole.new_zeros(()).expand(whole.shape)
+            other = [whole.to("meta"), expanded, torch.zeros(whole.shape), whole[None]]
+            return self.own.choice([*other, None, freed])
         if kind == 2:
             return shardkeep.PerRank(whole)
         self.made.append(self.in_some_form(whole))
