@@ -137,6 +137,7 @@ class StateWalk {
     const size_t start = name.size();
     for (const nb::handle entry : entries) {
       const nb::tuple pair(entry);
+      if (pair.size() != 2) throw nb::value_error("items() must give pairs of a key and a value.");
       const nb::handle key = pair[0];
       const nb::handle item = pair[1];
       state_.record->trace().Note(key.ptr());

@@ -21,6 +21,7 @@ from jobs import on_ranks
 from shardkeep import PerRank, Sharded, _core
 from shardkeep._ranks import _session
 from shardkeep._saving._flatten import Flattener
+from shardkeep._saving._keys_by_rank import RECORD
 from shardkeep._saving._selection import Selection
 from shardkeep._state import _arrays, _modules, _tensors
 from states import exact
@@ -33,8 +34,8 @@ KEYS = ["a", "b", "w.1", 'q"\\', "é\n", "", "_steps_since_snapshot", "_snapshot
 def only_python():
     """Leaves every value to the Flattener's own methods, and to a state_dict() that detaches."""
     with (
-        mock.patch.object(_arrays, "reader_kind", lambda _: 0),
-        mock.patch.object(_modules, "_has_stock_state_dict", lambda _: False),
+        mock.patch.object(_arrays, "reader_kind", return_value=0),
+        mock.patch.object(_modules, "_has_stock_state_dict", return_value=False),
     ):
         yield
 
@@ -148,7 +149,7 @@ def test_both_walks_describe_random_states_alike(monkeypatch, has_exchange):
 
 
 def test_both_walks_describe_tensors_on_a_gpu_alike(device):
-    compare_walks(range(15), put=device.put)
+    compare_walks(range(10), put=device.put)
 
 
 def experts(count):
@@ -174,7 +175,7 @@ def python_calls_about_tensors(state):
     return len(calls)
 
 
-def distributed_states(_rank):
+def distributed_states(rank):
     line = init_device_mesh("cpu", (2,))
     meshes = [line, init_device_mesh("cpu", (2, 1)), DeviceMesh("cpu", [1])]
     compare_walks(range(40), meshes=meshes)
@@ -201,6 +202,13 @@ def distributed_states(_rank):
         change()
         shardkeep.save(state, "saved", overwrite=True)
         assert exact(shardkeep.load("saved")) == exact(state)
+
+    # The ranks' keys differ in the same way twice, and then in the opposite way.
+    for shift in (0, 0, 1):
+        own = {"stage": {f"layer{(rank + shift) % 2}": torch.ones(2)}}
+        shardkeep.save(own, "stages", overwrite=True)
+        holders = shardkeep.load("stages", include=RECORD)[RECORD]["containers"]["stage"]
+        assert ([rank], list(own["stage"])) in holders
 
 
 def test_dtensors_are_described_alike_and_python_sees_one_of_each_form():

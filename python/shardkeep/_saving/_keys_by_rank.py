@@ -5,9 +5,10 @@ stored in a container, and on the same ranks each must then get only the keys th
 save in which keys differ also stores the object `RECORD`.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardkeep import _core
 from shardkeep._base._errors import InvalidArgumentError
@@ -24,6 +25,12 @@ RECORD = "__keys_by_rank__"
 STATELESS = "__stateless__"
 _PLAIN = "a plain value"
 _LIST_KEY = "\1outline"  # No stored name can equal this key of the lists that the ranks merge.
+
+_Forms: TypeAlias = list[tuple[list[int], Any]]  # Each form of one name, after its ranks.
+
+# A hash of the ranks' digests in the last comparison, and its result. The ranks of a pipeline
+# differ in every save, and in the same way.
+_last_comparison: tuple[str, dict[str, _Forms]] = "", {}
 
 
 class KeysByRank:
@@ -65,19 +72,16 @@ class KeysByRank:
         """
         if len(merged[_LIST_KEY]) == 1:
             return
-        (digest,), text = self.lists_to_merge()[_LIST_KEY], self.outline.text()
-        ranks = _merge(session, {digest: [str(session.rank)]})
-        is_first = int(ranks[digest][0]) == session.rank
-        texts = _merge(session, {digest: [text]} if is_first else {})
-        holders: dict[str, list[tuple[list[int], Any]]] = {}
-        for each, listed in ranks.items():
-            for name, form in json.loads(texts[each][0]).items():
-                holders.setdefault(name, []).append((list(map(int, listed)), form))
-        containers = {
-            name: forms
-            for name, forms in holders.items()
-            if any(form != forms[0][1] for _, form in forms) and _are_containers(name, forms)
-        }
+        global _last_comparison
+        (digest,), (last, containers) = self.lists_to_merge()[_LIST_KEY], _last_comparison
+        ranks = _merge(session, {digest: [str(session.rank)], _LIST_KEY: [last]})
+        known = ranks.pop(_LIST_KEY)
+        compared = hashlib.blake2b(json.dumps(ranks).encode(), digest_size=16).hexdigest()
+        if known != [compared]:
+            is_first = int(ranks[digest][0]) == session.rank
+            texts = _merge(session, {digest: [self.outline.text()]} if is_first else {})
+            containers = _differing(ranks, texts)
+            _last_comparison = compared, containers
         if containers and session.rank == 0:
             description.set_object(RECORD, {"ranks": session.size, "containers": containers})
 
@@ -87,7 +91,21 @@ def _merge(session: Session, lists: dict[str, list[str]]) -> dict[str, list[str]
     return session.together_with_lists(lambda: lists, lambda own: own)[1]
 
 
-def _are_containers(name: str, forms: list[tuple[list[int], Any]]) -> bool:
+def _differing(ranks: dict[str, list[str]], texts: dict[str, list[str]]) -> dict[str, _Forms]:
+    """Returns the containers whose keys differ, from the ranks and the text of each digest."""
+    holders: dict[str, _Forms] = {}
+    for digest, listed in ranks.items():
+        numbers = list(map(int, listed))
+        for name, form in json.loads(texts[digest][0]).items():
+            holders.setdefault(name, []).append((numbers, form))
+    return {
+        name: forms
+        for name, forms in holders.items()
+        if any(form != forms[0][1] for _, form in forms) and _are_containers(name, forms)
+    }
+
+
+def _are_containers(name: str, forms: _Forms) -> bool:
     """Returns whether the ranks' values under `name` are containers, of which some have keys.
 
     It raises if they are of different kinds, or are tensors of different shapes.

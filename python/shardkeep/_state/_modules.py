@@ -85,7 +85,7 @@ class ModuleState:
         }
         is_bare = self._keeps_vars and type(self._own) is OrderedDict and not self._parallel
         if is_bare and not _WRAPPER.search(" ".join([*self._submodules, *self._own])):
-            self.entries = self._own
+            self.entries: dict[Any, Any] = self._own
         else:
             # A wrapper comes before the module that it wraps, whose version counts.
             versions = {self.plain_name(k): v for k, v in _nesting.versions_of(self._own).items()}
