@@ -11,7 +11,7 @@ uint32_t NameTable::Index::FindOrAdd(uint64_t hash, IsSame is_same) {
   if (2 * size_t{count_} >= slots_.size()) Grow();
   // The product's upper half depends on all bits of an address, whose lowest are always 0.
   const auto mixed = static_cast<uint32_t>((hash * 0x9e3779b97f4a7c15) >> 32);
-  trace_->Note(&slots_[mixed & (slots_.size() - 1)]);
+  if (trace_ != nullptr) trace_->Note(&slots_[mixed & (slots_.size() - 1)]);
   for (size_t at = mixed;; ++at) {
     Slot& slot = slots_[at & (slots_.size() - 1)];
     if (slot.end == 0) {

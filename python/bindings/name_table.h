@@ -16,8 +16,8 @@ namespace shardkeep::python {
 // allocate nothing for an entry.
 class NameTable {
  public:
-  // `trace` must outlive the table.
-  explicit NameTable(AddressTrace& trace) : by_name_(trace), by_memory_(trace) {}
+  // `trace` may be null. It must outlive the table.
+  explicit NameTable(AddressTrace* trace) : by_name_(trace), by_memory_(trace) {}
 
   // Forgets everything, but keeps the memory.
   void Clear();
@@ -34,7 +34,7 @@ class NameTable {
   // Finds the entries of a list by their hashes.
   class Index {
    public:
-    explicit Index(AddressTrace& trace) : trace_(&trace) {}
+    explicit Index(AddressTrace* trace) : trace_(trace) {}
 
     void Clear();
 

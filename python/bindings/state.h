@@ -34,7 +34,7 @@ struct State {
 
   std::shared_ptr<StateRecord> record;
   StateDict& dict;
-  uint64_t number;
+  uint64_t number;  // The record numbers its descriptions from 1.
   std::vector<HostArray> arrays;
   std::vector<nb::object> storages;
   // The package's DeviceTensors and the engine's view of it, if any tensor is on a GPU.

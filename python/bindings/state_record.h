@@ -70,7 +70,7 @@ class StateRecord {
   // `tensors`. Call it once, before the first tensor on a GPU is added.
   std::shared_ptr<TorchMemory> OpenDevice(nb::handle tensors);
 
-  // A walk uses these two, which are here so that it finds them allocated and filled.
+  // A walk that leaves these two here makes the next one faster.
   AddressTrace& trace() { return trace_; }
   NameTable& claims() { return claims_; }
 
@@ -100,7 +100,7 @@ class StateRecord {
 
   StateDict dict_;
   AddressTrace trace_;
-  NameTable claims_{trace_};
+  NameTable claims_{&trace_};
   std::shared_ptr<TorchMemory> device_;
   uint64_t number_ = 0;
   int64_t added_count_ = 0;

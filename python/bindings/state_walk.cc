@@ -140,7 +140,7 @@ class StateWalk {
       if (pair.size() != 2) throw nb::value_error("items() must give pairs of a key and a value.");
       const nb::handle key = pair[0];
       const nb::handle item = pair[1];
-      state_.record->trace().Note(key.ptr());
+      if (trace_ != nullptr) trace_->Note(key.ptr());
       name.resize(start);
       bool is_usual = is_text;
       if (const std::optional<int64_t> number = IntegerKey(key)) {
@@ -270,8 +270,12 @@ class StateWalk {
   std::optional<int64_t> small_bytes_;
 
   nb::object items_ = nb::steal(PyUnicode_InternFromString("items"));
-  TensorReader reader_{&state_.record->trace()};
-  NameTable& names_ = state_.record->claims();
+  // What speeds up the next walk takes 200 bytes for each tensor. It is kept only once another
+  // walk is likely, which is after a background save or any second one.
+  AddressTrace* trace_ = small_bytes_ || state_.number > 1 ? &state_.record->trace() : nullptr;
+  TensorReader reader_{trace_};
+  NameTable own_names_{nullptr};
+  NameTable& names_ = trace_ != nullptr ? state_.record->claims() : own_names_;
   nb::dict kinds_;
   std::vector<Known> known_;  // The index is the form's number.
   int64_t size_bytes_ = 0;

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -207,8 +208,9 @@ def distributed_states(rank):
     for shift in (0, 0, 1):
         own = {"stage": {f"layer{(rank + shift) % 2}": torch.ones(2)}}
         shardkeep.save(own, "stages", overwrite=True)
-        holders = shardkeep.load("stages", include=RECORD)[RECORD]["containers"]["stage"]
-        assert ([rank], list(own["stage"])) in holders
+        record = _session.alone().open(b"stages").read_object(RECORD, False)
+        assert ([rank], list(own["stage"])) in record["containers"]["stage"]
+        dist.barrier()
 
 
 def test_dtensors_are_described_alike_and_python_sees_one_of_each_form():
