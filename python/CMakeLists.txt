@@ -15,12 +15,19 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/calls.cc
   bindings/digests.cc
   bindings/exporting.cc
+  bindings/listing.cc
   bindings/loading.cc
   bindings/module.cc
+  bindings/name_table.cc
+  bindings/ordinary_tensors.cc
+  bindings/outline.cc
   bindings/saving.cc
   bindings/session.cc
   bindings/source_traits.cc
   bindings/state.cc
+  bindings/state_record.cc
+  bindings/state_walk.cc
+  bindings/tensor_reader.cc
   bindings/tools.cc
   bindings/torch_memory.cc
   bindings/values.cc
@@ -36,6 +43,10 @@ target_link_options(_core PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map LINKER:--as-needed)
 set_source_files_properties(bindings/module.cc
   PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_VERSION="${PROJECT_VERSION}")
+# nanobind's assertion that the GIL is held would take a tenth of the time to read a tensor, and
+# these files never release it.
+set_source_files_properties(bindings/state_walk.cc bindings/tensor_reader.cc
+  PROPERTIES COMPILE_DEFINITIONS NDEBUG)
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION shardkeep)

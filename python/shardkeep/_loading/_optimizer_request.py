@@ -126,6 +126,8 @@ class OptimizerRequest:
     def _keys(self, name: str) -> Iterable[Any]:
         """Returns the keys that are stored below `name`, in their order if that is on record."""
         node = self._request.stored.node(name)
+        if isinstance(node, dict):
+            return node.keys()
         if node is not None:
             return [key for key, _ in _nesting.entries(node)]
         return dict.fromkeys(rest.partition(".")[0] for rest in self._stored.below(name))
@@ -311,7 +313,7 @@ class OptimizerRequest:
         """Asks for one parameter's state. `live` is the state that the optimizer has for it now."""
         if self._is_anothers(name, parameter):
             return lambda: {} if self._selects(f"{name}.step") else live
-        if self._stored.find(name) or self._stored.below(name):
+        if self._stored.holds(name):
             return self._ask_value(name, None, parameter, live) or (lambda: live)
         if not is_new:
             return lambda: {} if self._selects(f"{name}.step") else live
@@ -336,11 +338,11 @@ class OptimizerRequest:
 
     def _ask_value(self, name: str, field: Any, parameter: Any, live: Any) -> Finish | None:
         """Asks for all that is stored at or below `name`, or returns None if it is excluded."""
-        if self._stored.find(name) or not self._stored.below(name):
+        if self._stored.find(name) or not (below := self._stored.below(name)):
             if not self._selects(name):
                 return None
             return self._ask(name, self._memory_for(name, field, parameter, live))
-        if is_stored_composite(self._stored, name):
+        if is_stored_composite(below):
             return ask_new_composite(self._request, name, parameter, _SCOPE)
         own = dict(_nesting.entries(live)) if _nesting.is_container(live) else {}
         asked = {

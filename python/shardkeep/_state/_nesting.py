@@ -13,6 +13,8 @@ from shardkeep._markers import PerRank
 from shardkeep._state import _arrays, _dataclasses
 
 _SCALARS = (int, float, str, bool, bytes, type(None))
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (dict, *_SEQUENCES, Mapping)
 
 
 class Scope(NamedTuple):
@@ -65,12 +67,12 @@ def is_stateful(value: object) -> bool:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, dict | list | tuple | Mapping)
+    return isinstance(value, _CONTAINERS)
 
 
 def entries(container: Any) -> Iterable[tuple[Any, Any]]:
     """Returns the keys and items of a mapping, or the indexes and items of a list or tuple."""
-    return enumerate(container) if isinstance(container, list | tuple) else container.items()
+    return enumerate(container) if isinstance(container, _SEQUENCES) else container.items()
 
 
 def loads_in_place(value: object) -> bool:
@@ -86,7 +88,9 @@ def loads_in_place(value: object) -> bool:
 
 def has_plain_keys(container: Any) -> bool:
     """Returns whether all keys are strings or 64-bit integers, which can be parts of names."""
-    return isinstance(container, list | tuple) or all(
+    if isinstance(container, list | tuple) or {str}.issuperset(map(type, container)):
+        return True
+    return all(
         type(key) is str or (type(key) is int and -(2**63) <= key < 2**63) for key in container
     )
 
