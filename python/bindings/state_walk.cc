@@ -123,7 +123,7 @@ class StateWalk {
   }
 
   static bool Has(const nb::set& names, std::string_view name) {
-    return names.size() > 0 && names.contains(Text(name));
+    return !names.empty() && names.contains(Text(name));
   }
 
   // Returns a number that is the same for equal `layouts`.
@@ -191,7 +191,7 @@ class StateWalk {
   nb::object AddTensor(const Scope& scope, const std::string& name, nb::handle value) {
     std::optional<LocalTensor> tensor = reader_.Read(value);
     if (!tensor || (scope.per_rank && !tensor->array.is(value))) return {};
-    if (deferred_.size() > 0 && deferred_.contains(Text(name))) return {};
+    if (!deferred_.empty() && deferred_.contains(Text(name))) return {};
     if (!names_.Claim(name)) return {};
     if (!left_out_.is_none() && !nb::cast<bool>(scope.flattener.attr("takes")(Text(name)))) {
       return left_out_;
