@@ -20,8 +20,9 @@ void AddPieces(State& state, const std::string& name, DType dtype, const Dims& s
   auto* const data = static_cast<std::byte*>(pieces.empty() ? nullptr : pieces[0].data);
   StateRecord::Layout layout{dtype, FromTorchDims(dtype, shape), {}, is_on_device};
   for (Piece& piece : pieces) {
-    layout.parts.push_back({std::move(piece.box), std::move(piece.strides),
-                            static_cast<std::byte*>(piece.data) - data});
+    layout.parts.push_back(
+        {std::move(piece.box), std::move(piece.strides),
+         reinterpret_cast<intptr_t>(piece.data) - reinterpret_cast<intptr_t>(data)});
   }
   state.record->AddTensor(name, state.record->AddLayout(std::move(layout)), data, options);
 }
@@ -105,7 +106,9 @@ std::vector<std::string> Listing(const State& state) {
     lines.push_back(fmt::format("{} {} {} {} {}", name, FormatType(tensor.info), tensor.per_rank,
                                 static_cast<int>(tensor.replicas), tensor.is_snapshot));
   }
-  for (const auto& [name, target] : dict.aliases()) lines.push_back(name + " is " + target);
+  for (const auto& [name, target] : dict.aliases()) {
+    lines.push_back(fmt::format("{} is {}", name, target));
+  }
   for (const auto& [name, object] : dict.objects()) {
     lines.push_back(
         fmt::format("{} {} {}", name, object.per_rank, static_cast<int>(object.replicas)));
