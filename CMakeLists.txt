@@ -11,6 +11,7 @@ option(SHARDKEEP_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_T
 option(SHARDKEEP_PCH "Precompile the standard headers" OFF)
 option(SHARDKEEP_UNITY "Compile a directory at a time" ON)
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
+set(SHARDKEEP_GLOO_SOURCE "" CACHE PATH "Sources of Gloo to link in, in place of the system's Gloo")
 set(SHARDKEEP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)

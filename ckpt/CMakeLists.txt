@@ -15,9 +15,11 @@ add_library(shardkeep_ckpt
   digest/digest_term.cc
   digest/fingerprint.cc
   digest/sha256.cc
+  dist/descriptors.cc
   dist/distinct.cc
   dist/error_codec.cc
   dist/group.cc
+  dist/interruption.cc
   dist/launcher.cc
   dist/loopback.cc
   dist/mesh.cc
@@ -179,13 +181,25 @@ if(SHARDKEEP_HAS_GLOO)
     dist/rank_tree.cc
     dist/rendezvous.cc
     dist/tree_peer.cc
+    dist/watch_links.cc
   )
-  target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  if(SHARDKEEP_GLOO_SOURCE)
+    # All other files are compiled as with the system's Gloo, so that ccache serves a wheel's build.
+    set_property(SOURCE dist/gloo_channel.cc dist/gloo_link.cc APPEND
+      PROPERTY COMPILE_FLAGS "-isystem \"${GLOO_INCLUDE_DIR}\"")
+  else()
+    target_include_directories(shardkeep_ckpt SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  endif()
   set_property(SOURCE dist/world.cc APPEND PROPERTY COMPILE_DEFINITIONS SHARDKEEP_WITH_GLOO)
   # Gloo is loaded on demand, so the type information that UBSan's vptr check needs is not linked.
-  file(REAL_PATH ${GLOO_LIBRARY} gloo_library)
-  set_source_files_properties(dist/gloo_link.cc PROPERTIES
-    COMPILE_DEFINITIONS SHARDKEEP_GLOO_LIBRARY="${gloo_library}" COMPILE_OPTIONS -fno-sanitize=vptr)
+  set_source_files_properties(dist/gloo_link.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
   set_source_files_properties(dist/gloo_channel.cc PROPERTIES
     COMPILE_OPTIONS -fno-sanitize=vptr SKIP_PRECOMPILE_HEADERS ON)
+  if(SHARDKEEP_GLOO_SOURCE)
+    target_sources(shardkeep_ckpt PRIVATE $<TARGET_OBJECTS:shardkeep_gloo>)
+  else()
+    file(REAL_PATH ${GLOO_LIBRARY} gloo_library)
+    set_source_files_properties(dist/gloo_link.cc PROPERTIES
+      COMPILE_DEFINITIONS SHARDKEEP_GLOO_LIBRARY="${gloo_library}")
+  endif()
 endif()

@@ -1,6 +1,7 @@
 if(SHARDKEEP_BINDINGS)
   include(cmake/python.cmake)
 endif()
+include(cmake/gloo.cmake)
 if(SHARDKEEP_MANYLINUX)
   include(cmake/manylinux.cmake)
   set(SHARDKEEP_TRAINER OFF)  # conda-forge has no static SentencePiece.
@@ -13,18 +14,6 @@ if(SHARDKEEP_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI COMPONENTS CXX)
   set(SHARDKEEP_HAS_MPI ${MPI_CXX_FOUND})
-endif()
-
-# Not find_package: Debian's description of Gloo has absolute paths, which are wrong once unpacked.
-set(SHARDKEEP_HAS_GLOO OFF)
-if(SHARDKEEP_GLOO)
-  find_path(GLOO_INCLUDE_DIR gloo/transport/tcp/device.h)
-  find_library(GLOO_LIBRARY libgloo.so)
-  if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
-    set(SHARDKEEP_HAS_GLOO ON)
-  else()
-    message(STATUS "Gloo was not found, so ranks will not connect under torchrun")
-  endif()
 endif()
 
 set(SHARDKEEP_HAS_TRAINER OFF)

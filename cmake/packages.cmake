@@ -18,7 +18,7 @@ libyaml-cpp-dev, pkg-config, zlib1g-dev")
 # The command loads these only when it needs them, so no tool can tell from its headers.
 set(recommended "")
 set(CPACK_SHARDKEEP_LOADED "")
-if(SHARDKEEP_HAS_GLOO)
+if(SHARDKEEP_HAS_GLOO AND NOT SHARDKEEP_GLOO_SOURCE)
   list(APPEND recommended libgloo0)
   list(APPEND CPACK_SHARDKEEP_LOADED ${GLOO_LIBRARY})
 endif()

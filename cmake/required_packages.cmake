@@ -83,6 +83,13 @@ if(SKBUILD AND NOT Python_FOUND)
   note_missing("Python's headers" python3-dev)
 endif()
 
+set(gloo_advice "")
+if(SKBUILD AND SHARDKEEP_GLOO AND NOT SHARDKEEP_HAS_GLOO)
+  note_missing("Gloo, which connects the ranks" libgloo-dev)
+  set(gloo_advice "\n conda-forge has no Gloo. Without the system's, run this in a checkout first:\n\
+   export SHARDKEEP_GLOO_SOURCE=$(scripts/gloo-source)")
+endif()
+
 if(missing_names)
   list(JOIN missing_names "\n   " missing_names)
   list(JOIN missing_debian " " missing_debian)
@@ -96,7 +103,7 @@ if(missing_names)
     " Or, without privileges, install the compiler and all libraries into an active conda environment:\n"
     "   conda install -c conda-forge ${conda_packages}\n"
     " Then run this again. If they are installed elsewhere, add their prefix to CMAKE_PREFIX_PATH,\n"
-    " and name the compilers in CC and CXX.")
+    " and name the compilers in CC and CXX.${gloo_advice}")
 endif()
 
 if(fmt_VERSION VERSION_GREATER_EQUAL 12)

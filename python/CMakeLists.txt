@@ -10,9 +10,16 @@ elseif(NOT nanobind_FOUND)
   return()
 endif()
 
+if(NOT SHARDKEEP_HAS_GLOO)
+  message(FATAL_ERROR "The Python package needs Gloo, which connects its ranks. Leave SHARDKEEP_GLOO "
+    "on, and install libgloo-dev or set SHARDKEEP_GLOO_SOURCE to what scripts/gloo-source prints. "
+    "To build without the package, set SHARDKEEP_BINDINGS=OFF.")
+endif()
+
 # nanobind uses the stable ABI only from Python 3.12 on.
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/calls.cc
+  bindings/channel.cc
   bindings/digests.cc
   bindings/exporting.cc
   bindings/loading.cc

@@ -14,6 +14,7 @@
 #include "ckpt/dist/host_watch.h"
 #include "ckpt/dist/rank_tree.h"
 #include "ckpt/dist/rendezvous.h"
+#include "ckpt/dist/watch_links.h"
 
 namespace shardkeep {
 namespace {
@@ -59,6 +60,13 @@ uint64_t Reduce(Reduction reduction, uint64_t a, uint64_t b) {
   return a ^ b;
 }
 
+// Returns `error`, with `rank` in its message if it is a failure of that rank's own. Every kTimeout
+// names its ranks already.
+Error Attributed(const Error& error, int rank) {
+  if (error.kind() == ErrorKind::kTimeout) return error;
+  return {error.kind(), fmt::format("rank {}: {}", rank, error.message()), error.remedies()};
+}
+
 struct Choice {
   int color = 0;
   int key = 0;
@@ -69,7 +77,7 @@ struct Envelope {
   int to = 0;    // The receiver's rank in the communicator that is being split.
 };
 
-class GlooCommunicator final : public Communicator {
+class GlooCommunicator final : public GlooRanks {
  public:
   GlooCommunicator(GlooDevice device, std::shared_ptr<const HostWatch> watch, int rank,
                    std::vector<int> world_ranks, const Exchange& exchange, const Deadline& deadline)
@@ -83,6 +91,10 @@ class GlooCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(world_ranks_.size()); }
+
+  void Abandon(const Error& reason) override {
+    tree_.Abandon(std::string(reason.message()), reason.remedies());
+  }
 
   std::vector<std::string> Gather(std::string message, Timeout timeout) override {
     return tree_.Combine(Tag(Call::kGather), OnePart(std::move(message)), Concatenate, false,
@@ -148,9 +160,9 @@ class GlooCommunicator final : public Communicator {
       return open(
           [&](const RankMessages& messages) { return Deliver(messages, members, deadline); });
     } catch (const Error& error) {
-      tree_.Abort(std::string(error.message()), error.remedies());
+      tree_.Abort(std::string(Attributed(error, world_ranks_[rank_]).message()), error.remedies());
     } catch (const std::exception& error) {
-      tree_.Abort(fmt::format("rank {} cannot open connections ({}). Check 'ulimit -n' and '-u'.",
+      tree_.Abort(fmt::format("rank {} cannot open connections ({}). Check 'ulimit -u'.",
                               world_ranks_[rank_], error.what()));
     }
   }
@@ -204,6 +216,34 @@ class GlooCommunicator final : public Communicator {
 
 }  // namespace
 
+std::unique_ptr<GlooRanks> ConnectGlooRanks(const Launch& launch, const std::string& host,
+                                            const Exchange& exchange, const Deadline& deadline) {
+  const auto watch = std::make_shared<HostWatch>(launch.host_timeout);
+  std::vector<int> ranks(launch.world_size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  bool is_listening = false;
+  const auto deliver = [&](const RankMessages& messages) {
+    is_listening = true;
+    return exchange(messages);
+  };
+  const auto deliver_and_watch = [&](const RankMessages& addresses) {
+    return ExchangeAndWatch(launch.rank, addresses, deliver, *watch, deadline);
+  };
+  try {
+    return std::make_unique<GlooCommunicator>(OpenGlooDevice(host, launch.interface), watch,
+                                              launch.rank, std::move(ranks), deliver_and_watch,
+                                              deadline);
+  } catch (const Error& error) {
+    if (is_listening) throw;
+    throw Attributed(error, launch.rank);
+  } catch (const std::exception& error) {
+    Fail(ErrorKind::kIo,
+         "rank {} cannot start Gloo ({}). Name a network interface of its host in "
+         "GLOO_SOCKET_IFNAME.",
+         launch.rank, error.what());
+  }
+}
+
 std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeout) {
   if (launch.rank < 0 || launch.rank >= launch.world_size) {
     Fail(ErrorKind::kInvalidArgument, "there is no rank {} of {}.", launch.rank, launch.world_size);
@@ -220,25 +260,14 @@ std::unique_ptr<Communicator> StartGlooWorld(const Launch& launch, Timeout timeo
          "the job's other hosts cannot reach. Unset it, or name the network that leads to them.",
          Quoted(Hostname()), launch.rank);
   }
-  const auto watch = std::make_shared<HostWatch>(launch.host_timeout);
-  const auto exchange = [&](const RankMessages& messages) {
-    RankMessages received = rendezvous.Exchange(messages);
-    if (!is_loopback) watch->Start(rendezvous.TakeConnections());
-    return received;
-  };
-  std::vector<int> ranks(launch.world_size);
-  std::iota(ranks.begin(), ranks.end(), 0);
+  Launch own = launch;
+  if (is_loopback) own.interface.clear();
   try {
-    return std::make_unique<GlooCommunicator>(
-        OpenGlooDevice(rendezvous.host(), is_loopback ? "" : launch.interface), watch, launch.rank,
-        std::move(ranks), exchange, deadline);
-  } catch (const Error&) {
+    return ConnectGlooRanks(own, rendezvous.host(),
+                            std::bind_front(&Rendezvous::Exchange, &rendezvous), deadline);
+  } catch (const Error& error) {
+    rendezvous.Withdraw(error);
     throw;
-  } catch (const std::exception& error) {
-    Fail(ErrorKind::kIo,
-         "rank {} cannot start Gloo ({}). Name a network interface of its host in "
-         "GLOO_SOCKET_IFNAME.",
-         launch.rank, error.what());
   }
 }
 

@@ -13,7 +13,8 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/shared_library.h"
 #include "ckpt/dist/deadline.h"
-#include "ckpt/dist/socket.h"
+#include "ckpt/dist/descriptors.h"
+#include "ckpt/dist/interruption.h"
 
 namespace shardkeep {
 namespace {
@@ -24,36 +25,43 @@ constexpr size_t kFrameBytes = 256 * kKiB;
 constexpr size_t kHeaderBytes = sizeof(uint64_t);
 constexpr uint64_t kDataSlot = 0;
 constexpr uint64_t kSilentSlot = 1;
-// When links connect, all ranks are known to be there, so only a firewall or a dead rank takes
-// longer than this.
-constexpr Timeout kLongestConnect = std::chrono::minutes(2);
 
-// Linking Gloo would make every start of a program load it, with its InfiniBand and Redis
-// libraries. One function is all that is needed by name; the rest is virtual.
+#ifdef SHARDKEEP_GLOO_LIBRARY
+// Linking the system's Gloo would make every start of a program load it, with its InfiniBand and
+// Redis libraries. One function is all that is needed by name; the rest is virtual.
 auto* CreateDeviceFunction() {
   static auto* const function = [] {
-    void* library = OpenSharedLibrary(SHARDKEEP_GLOO_LIBRARY);
-    void* symbol = library == nullptr
-                       ? nullptr
-                       : dlsym(library, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE");
+    const char* const name = "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE";
+    // libtorch_cpu exports the same names from another version of Gloo. If a program has made them
+    // global, our Gloo must look into itself first. That is not the default, because sanitizers
+    // refuse it. All names are bound now, so a torch that is loaded later changes nothing.
+    const bool has_rival = dlsym(RTLD_DEFAULT, name) != nullptr;
+    void* library = OpenSharedLibrary(SHARDKEEP_GLOO_LIBRARY, has_rival ? RTLD_DEEPBIND : 0);
+    void* symbol = library == nullptr ? nullptr : dlsym(library, name);
     if (symbol == nullptr) {
       Fail(ErrorKind::kUnsupported,
-           "cannot load Gloo, which connects the ranks under this launcher: {}. Install it "
-           "(libgloo0 on Debian), or use mpirun.",
+           "cannot load Gloo, which connects the ranks: {}. Install it (libgloo0 on Debian).",
            dlerror());
     }
     return reinterpret_cast<decltype(&tcp::CreateDevice)>(symbol);
   }();
   return function;
 }
+#else
+auto* CreateDeviceFunction() { return &tcp::CreateDevice; }
+#endif
 
 [[noreturn]] void FailInterrupted() { Fail(ErrorKind::kCancelled, "the link was closed."); }
 
 }  // namespace
 
-void LoadGloo() { CreateDeviceFunction(); }
+void LoadGloo() {
+  RequireDescriptors(kSpareDescriptors);
+  CreateDeviceFunction();
+}
 
 GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface) {
+  LoadGloo();
   tcp::attr attributes(host.c_str());
   attributes.iface = interface;
   const SignalShield shield;
@@ -62,6 +70,7 @@ GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface)
 
 std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& device, int peer,
                                                          Timeout connect_timeout) {
+  RequireDescriptors(kSpareDescriptors);
   std::shared_ptr<gloo::transport::Context> context = device->createContext(1 - peer, 2);
   // Gloo waits five times this long for a connection, and takes 0 for no limit.
   context->setTimeout(std::max(std::min(connect_timeout, kLongestConnect) / 5, Timeout(1)));
@@ -69,22 +78,26 @@ std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& devic
   return context;
 }
 
+// Gloo's address starts with the socket's.
+Endpoint EndpointOfGlooAddress(std::string_view address) {
+  Endpoint endpoint{.length = sizeof endpoint.address};
+  std::memcpy(&endpoint.address, address.data(), std::min(address.size(), sizeof endpoint.address));
+  return endpoint;
+}
+
 void ConnectGlooPair(gloo::transport::Pair& pair, std::string_view address,
                      std::chrono::seconds host_timeout) {
-  pair.connect({address.begin(), address.end()});
-  // Gloo neither turns on TCP keep-alive nor exposes its socket. But its address starts with the
-  // socket's address, by which the socket can be found.
+  RunInterruptibly([&] { pair.connect({address.begin(), address.end()}); }, [&] { pair.close(); });
+  // Gloo neither turns on TCP keep-alive nor exposes its socket, but the address leads to it.
   const std::vector<char> bytes = pair.address().bytes();
-  Endpoint local{.length = sizeof local.address};
-  std::memcpy(&local.address, bytes.data(), std::min(bytes.size(), sizeof local.address));
+  const Endpoint local = EndpointOfGlooAddress({bytes.data(), bytes.size()});
   if (!local.is_loopback()) ProbeConnectionsFrom(local, 3 * host_timeout);
 }
 
 std::string DescribeFailedConnect(int rank, int peer, const std::exception& error) {
   return fmt::format(
-      "rank {} cannot connect to rank {} ({}). Look at its output, at firewalls and at 'ulimit "
-      "-n', or name "
-      "the network in GLOO_SOCKET_IFNAME.",
+      "rank {} cannot connect to rank {} ({}). Look at its output and at firewalls, or name the "
+      "network in GLOO_SOCKET_IFNAME.",
       rank, peer, error.what());
 }
 

@@ -11,6 +11,7 @@
 
 #include "ckpt/dist/communicator.h"
 #include "ckpt/dist/signal_shield.h"
+#include "ckpt/dist/socket.h"
 
 namespace gloo::transport {
 class Context;
@@ -21,10 +22,15 @@ class UnboundBuffer;
 
 namespace shardkeep {
 
+// When links connect, all ranks are known to be there, so only a firewall or a dead rank takes
+// longer than this.
+inline constexpr Timeout kLongestConnect = std::chrono::minutes(2);
+
 // Gloo's event thread, which lives as long as any link uses it.
 using GlooDevice = std::shared_ptr<gloo::transport::Device>;
 
-// Loads Gloo, if that has not happened yet. Throws Error (kUnsupported) if it is not installed.
+// Loads Gloo, if that has not happened yet. Throws Error (kUnsupported) if it is not installed,
+// and as RequireDescriptors does.
 void LoadGloo();
 
 // Starts Gloo's event thread. Links will listen on `interface` if that is not empty, and otherwise
@@ -32,12 +38,17 @@ void LoadGloo();
 GlooDevice OpenGlooDevice(const std::string& host, const std::string& interface);
 
 // Returns a Gloo context of two ranks, whose one pair listens for `peer`, which is 0 or 1. The
-// pairs of a larger context would share a lock and their failures.
+// pairs of a larger context would share a lock and their failures. Throws as RequireDescriptors
+// does.
 std::shared_ptr<gloo::transport::Context> CreateGlooPair(const GlooDevice& device, int peer,
                                                          Timeout connect_timeout);
 
+// Returns the address and the port at which a pair with the Gloo address `address` listens.
+Endpoint EndpointOfGlooAddress(std::string_view address);
+
 // Connects `pair` to the one at `address`. If that host falls silent the connection breaks in the
-// end, but well after `host_timeout`, so that a HostWatch can name the host first.
+// end, but well after `host_timeout`, so that a HostWatch can name the host first. An
+// InterruptCheck can end the wait.
 void ConnectGlooPair(gloo::transport::Pair& pair, std::string_view address,
                      std::chrono::seconds host_timeout);
 

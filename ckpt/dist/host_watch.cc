@@ -1,5 +1,6 @@
 #include "ckpt/dist/host_watch.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <mutex>
 #include <utility>
@@ -12,7 +13,7 @@
 namespace shardkeep {
 namespace {
 
-// Enough time for rank 0's message to reach every rank.
+// Enough time for the news of a loss to reach every rank.
 constexpr Timeout kNewsDelay(500);
 
 std::string DescribeReset(const RankConnection& connection) {
@@ -32,12 +33,6 @@ std::string DescribeSilentHost(const RankConnection& connection,
       connection.rank, Quoted(connection.hostname), host_timeout.count());
 }
 
-void ReportLoss(const Socket& socket, std::string_view message) {
-  std::string bytes;
-  AppendString(bytes, message);
-  socket.WriteIfPossible(bytes);
-}
-
 HostWatch::~HostWatch() {
   stopping_ = true;
   for (const RankConnection& connection : connections_) connection.socket.Shutdown();
@@ -46,6 +41,7 @@ HostWatch::~HostWatch() {
 
 void HostWatch::Start(std::vector<RankConnection> connections) {
   connections_ = std::move(connections);
+  for (const RankConnection& connection : connections_) connection.socket.KeepAlive(host_timeout_);
   const SignalShield shield;
   thread_ = std::thread([this] { Watch(); });
 }
@@ -63,11 +59,12 @@ std::optional<std::string> HostWatch::AwaitLoss() const {
     std::condition_variable_any().wait_for(lock, loss_token(), time, [] { return false; });
   };
   wait(kNewsDelay);
-  // No rank reports the loss of rank 0's host. Each finds it by its own probes, which may lag
-  // behind those of the rank that has gone.
-  if (connections_[0].rank == 0 && connections_[0].socket.HasUnansweredProbes()) {
-    wait(2 * ProbeInterval(host_timeout_));
-  }
+  // No news crosses a lost host. Each of its neighbours finds the loss by its own probes, which may
+  // lag behind those of the rank that has gone.
+  const auto is_in_doubt = [](const RankConnection& each) {
+    return each.socket.HasUnansweredProbes();
+  };
+  if (std::ranges::any_of(connections_, is_in_doubt)) wait(2 * ProbeInterval(host_timeout_));
   return loss();
 }
 
@@ -76,13 +73,13 @@ void HostWatch::Watch() {
   try {
     verdict = AwaitVerdict();
   } catch (const std::exception&) {
-    return;  // Rank 0 left in the middle of its message, which Gloo reports too.
+    return;  // The other rank left in the middle of its message, which Gloo reports too.
   }
   if (!verdict || stopping_) return;
   // The other ranks are told first, because this process may end as soon as it knows.
-  for (const RankConnection& connection : connections_) {
-    if (connection.rank != 0) ReportLoss(connection.socket, *verdict);
-  }
+  std::string news;
+  AppendString(news, *verdict);
+  for (const RankConnection& connection : connections_) connection.socket.WriteIfPossible(news);
   message_ = std::move(*verdict);
   lost_.request_stop();
 }

@@ -14,7 +14,7 @@
 
 namespace shardkeep {
 
-// A connection between rank 0 and another rank, and who is at its other end.
+// A connection between two ranks, and who is at its other end.
 struct RankConnection {
   Socket socket;
   int rank = 0;
@@ -24,15 +24,13 @@ struct RankConnection {
 // Returns the error message for a connection whose other host has been silent for `host_timeout`.
 std::string DescribeSilentHost(const RankConnection& connection, std::chrono::seconds host_timeout);
 
-// Makes the HostWatch at the other end of `socket` report `message` as its loss.
-void ReportLoss(const Socket& socket, std::string_view message);
-
 // Notices that a host of the job has vanished without closing its connections.
 //
-// It keeps the connections of the rendezvous open and idle, and has the kernel probe them. The
-// other host's kernel answers, so a rank that is busy or stopped is never taken for lost. Rank 0
-// tells all ranks what it finds, and each of them watches rank 0's host. Gloo's own connections
-// would not do, because TCP sends no probes while data is under way.
+// It keeps idle connections to the rank's parent and children in the tree, and has the kernel probe
+// them. The other host's kernel answers, so a rank that is busy or stopped is never taken for lost.
+// A rank passes what it finds or hears on to its other connections, so the news reaches all ranks
+// on its side of the lost host. Gloo's own connections would not do, because TCP sends no probes
+// while data is under way.
 class HostWatch {
  public:
   explicit HostWatch(std::chrono::seconds host_timeout) : host_timeout_(host_timeout) {}
@@ -40,8 +38,7 @@ class HostWatch {
   HostWatch& operator=(const HostWatch&) = delete;
   ~HostWatch();  // The other ranks do not take the destruction for a lost host.
 
-  // Starts to watch `connections`, on which Socket::KeepAlive has been called. Call it at most
-  // once, before another thread uses the watch.
+  // Starts to watch `connections`. Call it at most once, before another thread uses the watch.
   void Start(std::vector<RankConnection> connections);
 
   std::chrono::seconds host_timeout() const { return host_timeout_; }

@@ -287,6 +287,12 @@ Launch DiscoverLaunch(const Environment& environment) {
   return {};
 }
 
+void ReadGlooVariables(const Environment& environment, Launch& launch) {
+  const Variables variables(environment);
+  launch.interface = ChosenInterface(variables);
+  ReadHostTimeout(variables, launch);
+}
+
 Environment ProcessEnvironment() {
   Environment environment;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {

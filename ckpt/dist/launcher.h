@@ -47,6 +47,10 @@ struct Launch {
 // incomplete, malformed or contradict each other.
 Launch DiscoverLaunch(const Environment& environment);
 
+// Sets the `interface` and the `host_timeout` of `launch` as DiscoverLaunch does, for ranks that
+// find each other in another way. Throws Error (kInvalidArgument) if a variable is malformed.
+void ReadGlooVariables(const Environment& environment, Launch& launch);
+
 // Returns a copy of this process's environment variables.
 Environment ProcessEnvironment();
 

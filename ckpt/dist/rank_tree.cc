@@ -72,6 +72,7 @@ RankTree::RankTree(const GlooDevice& device, const HostWatch& watch, int rank,
 RankTree::Parts RankTree::Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
                                   const Deadline& deadline) {
   Lock lock(events_.mutex);
+  interrupts_ = {};
   if (failure_) FailBecause(*failure_, "the ranks lost touch earlier: {}", failure_->message());
   AwaitData(lock, children(), deadline);
   for (const auto& child : children()) {
@@ -115,8 +116,20 @@ void RankTree::AwaitData(Lock& lock, TreePeers senders, const Deadline& deadline
       }
       report = Deadline(period);
     }
-    events_.changed.wait_until(lock, std::min(report.end(), deadline.end()));
+    AwaitChange(lock, std::min(report.end(), deadline.end()));
   }
+}
+
+void RankTree::AwaitChange(Lock& lock, Deadline::Clock::time_point end) {
+  events_.changed.wait_until(lock, std::min(end, interrupts_.next().end()));
+  if (!interrupts_.next().passed()) return;
+  lock.unlock();
+  try {
+    interrupts_.CheckIfDue();
+  } catch (const Error& error) {
+    Abort(fmt::format("rank {} stopped waiting: {}", world_rank_, error.message()));
+  }
+  lock.lock();
 }
 
 RankTree::Parts RankTree::TakeData(Lock& lock, TreePeer& sender, uint64_t tag) {
@@ -137,8 +150,10 @@ RankTree::Parts RankTree::SendDown(Lock& lock, uint64_t tag, Parts parts,
   for (const auto& child : children()) child->Send(message);
   const Deadline limit = deadline.left() < kFlushTime ? Deadline(kFlushTime) : deadline;
   for (const auto& child : children()) {
-    const auto is_done = [&] { return child->is_flushed() || child->is_gone() || watch_.loss(); };
-    if (!events_.changed.wait_until(lock, limit.end(), is_done)) TimeOut(lock, *child, deadline);
+    while (!child->is_flushed() && !child->is_gone() && !watch_.loss()) {
+      if (limit.passed()) TimeOut(lock, *child, deadline);
+      AwaitChange(lock, limit.end());
+    }
   }
   if (std::ranges::all_of(children(), &TreePeer::is_flushed)) return std::move(message->parts);
   return message->parts;  // A writing thread still uses the message, so this must copy it.
@@ -164,12 +179,23 @@ void RankTree::TimeOut(Lock& lock, const TreePeer& awaited, const Deadline& dead
          WaitLonger());
 }
 
+void RankTree::Abandon(const std::string& reason, const std::vector<Remedy>& remedies) {
+  Lock lock(events_.mutex);
+  NoteFailure(lock, reason, remedies);
+}
+
 void RankTree::Abort(const std::string& reason, const std::vector<Remedy>& remedies) {
   Lock lock(events_.mutex);
   GiveUp(lock, reason, remedies);
 }
 
 void RankTree::GiveUp(Lock& lock, const std::string& reason, const std::vector<Remedy>& remedies) {
+  throw Error(NoteFailure(lock, reason, remedies));
+}
+
+// Returns the first failure, which is the one that the peers are told of.
+const Error& RankTree::NoteFailure(Lock& lock, const std::string& reason,
+                                   const std::vector<Remedy>& remedies) {
   if (!failure_) {
     failure_ = Error(ErrorKind::kTimeout, reason, remedies);
     const auto message = std::make_shared<Message>(
@@ -180,7 +206,7 @@ void RankTree::GiveUp(Lock& lock, const std::string& reason, const std::vector<R
           peers_, [](const auto& peer) { return peer->is_flushed() || peer->is_gone(); });
     });
   }
-  throw Error(*failure_);
+  return *failure_;
 }
 
 }  // namespace shardkeep

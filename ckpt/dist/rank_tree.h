@@ -12,6 +12,7 @@
 
 #include "ckpt/dist/deadline.h"
 #include "ckpt/dist/host_watch.h"
+#include "ckpt/dist/interruption.h"
 #include "ckpt/dist/rendezvous.h"
 #include "ckpt/dist/tree_peer.h"
 
@@ -22,7 +23,7 @@ namespace shardkeep {
 // it at a time.
 //
 // A failure is thrown as Error (kTimeout), is passed on to the parent and the children, and is
-// final.
+// final. An InterruptCheck that throws during a wait is such a failure.
 class RankTree {
  public:
   using Parts = std::vector<std::string>;
@@ -42,7 +43,9 @@ class RankTree {
   Parts Combine(uint64_t tag, Parts parts, const Merge& merge, bool share,
                 const Deadline& deadline);
 
-  // Tells the other ranks that this one has failed for `reason`, and throws Error (kTimeout).
+  // Both tell the other ranks that this one has failed for `reason`. Abort then throws Error
+  // (kTimeout).
+  void Abandon(const std::string& reason, const std::vector<Remedy>& remedies);
   [[noreturn]] void Abort(const std::string& reason, const std::vector<Remedy>& remedies = {});
 
  private:
@@ -53,10 +56,13 @@ class RankTree {
   TreePeers children() const { return TreePeers(peers_).subspan(has_parent_ ? 1 : 0); }
 
   void AwaitData(Lock& lock, TreePeers senders, const Deadline& deadline);
+  void AwaitChange(Lock& lock, Deadline::Clock::time_point end);
   Parts TakeData(Lock& lock, TreePeer& sender, uint64_t tag);
   Parts SendDown(Lock& lock, uint64_t tag, Parts parts, const Deadline& deadline);
   [[noreturn]] void FailGone(Lock& lock, const TreePeer& gone);
   [[noreturn]] void TimeOut(Lock& lock, const TreePeer& awaited, const Deadline& deadline);
+  const Error& NoteFailure(Lock& lock, const std::string& reason,
+                           const std::vector<Remedy>& remedies);
   [[noreturn]] void GiveUp(Lock& lock, const std::string& reason,
                            const std::vector<Remedy>& remedies = {});
 
@@ -66,6 +72,7 @@ class RankTree {
   PeerEvents events_;
   std::stop_callback<std::function<void()>> wake_on_loss_;
   std::vector<std::unique_ptr<TreePeer>> peers_;  // The parent, and then the children in order.
+  InterruptTimer interrupts_;                     // The timer of the call that is under way.
   std::optional<Error> failure_;
 };
 

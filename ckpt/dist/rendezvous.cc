@@ -1,7 +1,5 @@
 #include "ckpt/dist/rendezvous.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <array>
 #include <climits>
@@ -14,6 +12,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/dist/agent_store.h"
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/descriptors.h"
 #include "ckpt/dist/error_codec.h"
 #include "ckpt/dist/master_address.h"
 
@@ -22,7 +21,7 @@ namespace {
 
 using std::chrono::seconds;
 
-constexpr uint64_t kMagic = 0x32'5a'56'44'52'4b'48'53;  // These bytes spell "SHKRDVZ2".
+constexpr uint64_t kMagic = 0x33'5a'56'44'52'4b'48'53;  // These bytes spell "SHKRDVZ3".
 // The extra time that a rank waits, so that rank 0's explanation of a time-out can arrive.
 constexpr Timeout kGrace(500);
 constexpr uint8_t kApproved = 0xff;
@@ -99,15 +98,10 @@ uint64_t TokenOf(const Launch& launch) {
 
 std::string StoreKey(const Launch& launch) { return "/shardkeep/" + launch.job; }
 
-void AllowSockets(int count) {
-  constexpr rlim_t kForOtherFiles = 1024;
-  rlimit limit = {};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  const rlim_t wanted = std::min(count + kForOtherFiles, limit.rlim_max);
-  // A small job fits into any usual limit, and need not touch it.
-  if (limit.rlim_cur >= std::min<rlim_t>(wanted, rlim_t{8} * count)) return;
-  limit.rlim_cur = wanted;
-  setrlimit(RLIMIT_NOFILE, &limit);
+std::string Refusal(const Error& error) {
+  std::string verdict = BytesOf(kRefused);
+  AppendString(verdict, EncodeError(error));
+  return verdict;
 }
 
 std::string MissingRanks(const std::vector<RankConnection>& peers) {
@@ -173,7 +167,6 @@ Rendezvous::Rendezvous(Launch launch, const Deadline& deadline)
 }
 
 void Rendezvous::Host() {
-  AllowSockets(launch_.world_size);
   Socket listener = Listen(launch_, deadline_);
   std::optional<AgentStore> store;
   const auto with_store = [&](const auto& use) {
@@ -195,6 +188,15 @@ void Rendezvous::Host() {
       store->Set(StoreKey(launch_), BytesOf(Notice{token, listener.local().port()}));
     });
   }
+  try {
+    RequireDescriptors(launch_.world_size + kSpareDescriptors);
+  } catch (const Error& cause) {
+    const Error error(cause.kind(), fmt::format("rank 0 needs a socket for each of the {} ranks "
+                                                "while they join, but {}",
+                                                launch_.world_size, cause.message()));
+    RefuseAll(listener, token, error);
+    throw Error(error);
+  }
   Admit(listener, token);
   // The listener closes before any rank continues, or the job's next rendezvous could find this
   // one.
@@ -210,6 +212,24 @@ void Rendezvous::Host() {
   AppendString(approval, host_);
   for (int rank = 1; rank < launch_.world_size; ++rank) {
     With(rank, [&](const Socket& socket) { socket.Write(approval, deadline_); });
+  }
+}
+
+// Tells the ranks that come soon of `error`, one at a time, so that they do not wait in vain.
+void Rendezvous::RefuseAll(const Socket& listener, uint64_t token, const Error& error) const {
+  const Deadline deadline = deadline_.Within(kMaxRetryTime);
+  for (int told = 1; told < launch_.world_size && !deadline.passed();) {
+    Socket::AwaitAny(std::array{&listener}, deadline);
+    try {
+      const std::optional<Socket> caller = listener.Accept();
+      if (!caller) continue;
+      caller->Write(BytesOf(Greeting{.token = token}) + BytesOf(PackedHostname()), deadline);
+      caller->ReadScalar<Hello>(deadline.Within(seconds(5)));
+      caller->WriteIfPossible(Refusal(error));
+      ++told;
+    } catch (const Error&) {
+      continue;  // The caller has gone, as a rank of another job does.
+    }
   }
 }
 
@@ -326,7 +346,7 @@ RankConnection Rendezvous::FindHost() const {
 void Rendezvous::Visit() {
   peers_.push_back(FindHost());
   deadline_ = Deadline(deadline_.left() + kGrace);
-  AwaitApproval();
+  AwaitApproval(0);
   const std::string master =
       With(0, [&](const Socket& socket) { return socket.ReadString(deadline_); });
   const Endpoint local = peers_[0].socket.local();
@@ -334,40 +354,38 @@ void Rendezvous::Visit() {
 }
 
 RankMessages Rendezvous::Exchange(const RankMessages& messages) {
+  has_exchanged_ = true;
   if (launch_.rank != 0) {
     try {
-      peers_[0].socket.Write(EncodeRankMessages(messages), deadline_);
+      With(0, [&](const Socket& socket) {
+        socket.Write(BytesOf(kApproved) + EncodeRankMessages(messages), deadline_);
+      });
     } catch (const Error&) {
-      AwaitApproval();  // Rank 0 may have said why it left.
+      AwaitApproval(0);  // Rank 0 may have said why it left.
       throw;
     }
-    AwaitApproval();
+    AwaitApproval(0);
     return With(0, [&](const Socket& socket) {
       return ReadRankMessages(socket, launch_.world_size, deadline_);
     });
   }
-  int rank = 1;
   try {
     const std::vector<RankMessages> inboxes = Route(messages);
-    for (; rank < launch_.world_size; ++rank) {
+    for (int rank = 1; rank < launch_.world_size; ++rank) {
       With(rank, [&](const Socket& socket) {
         socket.Write(BytesOf(kApproved) + EncodeRankMessages(inboxes[rank]), deadline_);
       });
+      peers_[rank].socket = {};
     }
     return inboxes[0];
   } catch (const Error& error) {
-    // On the ranks that have their messages, a HostWatch reads next.
-    for (int served = 1; served < rank; ++served) {
-      ReportLoss(std::exchange(peers_[served].socket, {}), error.message());
-    }
     Dismiss(error);
     throw;
   }
 }
 
-std::vector<RankConnection> Rendezvous::TakeConnections() {
-  std::erase_if(peers_, [](const RankConnection& peer) { return !peer.socket.is_open(); });
-  return std::move(peers_);
+void Rendezvous::Withdraw(const Error& error) const {
+  if (!has_exchanged_) Dismiss(error);
 }
 
 std::vector<RankMessages> Rendezvous::Route(const RankMessages& messages) const {
@@ -377,6 +395,7 @@ std::vector<RankMessages> Rendezvous::Route(const RankMessages& messages) const 
     const auto read = [&](const Socket& socket) {
       return ReadRankMessages(socket, size, deadline_);
     };
+    if (sender != 0) AwaitApproval(sender);
     for (const auto& [receiver, text] : sender == 0 ? messages : With(sender, read)) {
       inboxes[receiver][sender] = text;
     }
@@ -384,16 +403,16 @@ std::vector<RankMessages> Rendezvous::Route(const RankMessages& messages) const 
   return inboxes;
 }
 
-void Rendezvous::AwaitApproval() const {
+// Reads whether `rank` goes on, and throws its error if it does not.
+void Rendezvous::AwaitApproval(int rank) const {
   const auto verdict =
-      With(0, [&](const Socket& socket) { return socket.ReadScalar<uint8_t>(deadline_); });
+      With(rank, [&](const Socket& socket) { return socket.ReadScalar<uint8_t>(deadline_); });
   if (verdict == kApproved) return;
-  throw DecodeError(With(0, [&](const Socket& socket) { return socket.ReadString(deadline_); }));
+  throw DecodeError(With(rank, [&](const Socket& socket) { return socket.ReadString(deadline_); }));
 }
 
 void Rendezvous::Dismiss(const Error& error) const {
-  std::string verdict = BytesOf(kRefused);
-  AppendString(verdict, EncodeError(error));
+  const std::string verdict = Refusal(error);
   for (const RankConnection& peer : peers_) {
     if (peer.socket.is_open()) peer.socket.WriteIfPossible(verdict);
   }

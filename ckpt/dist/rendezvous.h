@@ -22,8 +22,8 @@ using RankMessages = std::map<int, std::string>;
 // are told apart, but nobody is authenticated.
 //
 // Throws Error: kTimeout if a rank is missing, leaves or loses its host, kInvalidArgument if the
-// ranks contradict each other, kIo if rank 0 cannot listen. Rank 0 passes its error on to the ranks
-// that have joined.
+// ranks contradict each other, kIo if rank 0 cannot listen or may not open a socket for each rank.
+// Rank 0 passes its error on to the ranks that have joined.
 class Rendezvous {
  public:
   // Returns when all ranks have joined. All ranks must call this together.
@@ -37,17 +37,18 @@ class Rendezvous {
   // must call this together.
   RankMessages Exchange(const RankMessages& messages);
 
-  // Ends the rendezvous, and returns its connections for a HostWatch.
-  std::vector<RankConnection> TakeConnections();
+  // Makes the other ranks' Exchange throw `error`, unless this rank has called Exchange already.
+  void Withdraw(const Error& error) const;
 
  private:
   void Host();
+  void RefuseAll(const Socket& listener, uint64_t token, const Error& error) const;
   void Admit(const Socket& listener, uint64_t token);
   void Visit();
   void CheckHosts() const;
   RankConnection FindHost() const;
   std::vector<RankMessages> Route(const RankMessages& messages) const;
-  void AwaitApproval() const;
+  void AwaitApproval(int rank) const;
   void Dismiss(const Error& error) const;
 
   // Calls `talk` with the socket that leads to `rank`, and blames that rank if it throws.
@@ -60,6 +61,7 @@ class Rendezvous {
   // to rank 0.
   std::vector<RankConnection> peers_;
   std::string host_;
+  bool has_exchanged_ = false;
 };
 
 }  // namespace shardkeep

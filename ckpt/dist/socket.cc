@@ -18,6 +18,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/dist/deadline.h"
+#include "ckpt/dist/interruption.h"
 
 namespace shardkeep {
 namespace {
@@ -59,8 +60,11 @@ const sockaddr* AddressOf(const Endpoint& endpoint) {
 
 // Waits for an event on one of `sockets`. Returns false if the deadline passed first.
 bool Poll(std::span<pollfd> sockets, const Deadline& deadline) {
+  InterruptTimer timer;
   do {
-    const Timeout wait = std::min<Timeout>(deadline.left(), std::chrono::hours(1));
+    timer.CheckIfDue();
+    const Timeout wait =
+        std::min<Timeout>({deadline.left(), timer.next().left(), std::chrono::hours(1)});
     const int ready = poll(sockets.data(), sockets.size(), static_cast<int>(wait.count()));
     if (ready > 0) return true;
     if (ready < 0 && errno != EINTR) FailWith(errno);

@@ -1,4 +1,5 @@
-// TCP for the rendezvous. Nothing here waits past its deadline, or raises SIGPIPE.
+// TCP for the rendezvous and the HostWatch. Nothing here waits past its deadline, or raises
+// SIGPIPE. An InterruptCheck can end any wait.
 #pragma once
 
 #include <sys/socket.h>

@@ -4,11 +4,14 @@
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/progress.h"
+#include "ckpt/dist/interruption.h"
+#include "ckpt/dist/peer_channel.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/posix_file.h"
 #include "ckpt/memory/buffer_pool.h"
@@ -38,24 +41,36 @@ std::vector<int64_t> Starts(const std::vector<int64_t>& sizes) {
   return starts;
 }
 
+// Returns the transfers of the messages that are not empty, in such a buffer at `data`.
+template <typename Transfer>
+std::vector<Transfer> Messages(std::byte* data, const std::vector<int64_t>& sizes) {
+  std::vector<Transfer> transfers;
+  for (int rank = 0; rank < std::ssize(sizes); data += sizes[rank++]) {
+    if (sizes[rank] > 0) transfers.push_back({rank, MutableByteSpan(data, sizes[rank])});
+  }
+  return transfers;
+}
+
 class BlockWriter {
  public:
   BlockWriter(const Source& source, std::span<const SafetensorsPlan> files,
-              std::span<const std::string> paths, const BlockTransport& transport,
-              const Context& context, int64_t total_bytes)
+              std::span<const std::string> paths, PeerChannel* channel, const Context& context,
+              int64_t total_bytes)
       : source_(source),
         files_(files),
         paths_(paths),
-        transport_(transport),
+        channel_(channel),
         context_(context),
         group_(context.group()),
-        meter_(context.progress, total_bytes) {}
+        meter_(context.progress, total_bytes) {
+    if (channel_ == nullptr) return;
+    outbox_ = std::make_unique_for_overwrite<std::byte[]>(kExportRoundBytes);
+    inbox_ = std::make_unique_for_overwrite<std::byte[]>(kExportRoundBytes);
+  }
 
-  // Fills the outbox, and returns the size of the message to each rank.
-  std::vector<int64_t> Pack(const BlockRound& round) {
-    std::vector<int64_t> sizes(group_.size());
-    for (const BlockPart& part : round.sends) sizes[part.writer] += part.size_bytes;
-    std::vector<int64_t> next = Starts(sizes);
+  // Fills the outbox with the messages to the other ranks.
+  void Pack(const BlockRound& round) {
+    std::vector<int64_t> next = Starts(SentSizes(round));
     std::vector<int64_t> offsets;
     offsets.reserve(round.sends.size());
     for (const BlockPart& part : round.sends) {
@@ -64,9 +79,23 @@ class BlockWriter {
     }
     ParallelFor(std::ssize(offsets), context_.thread_count(), [&](int64_t i) {
       const BlockPart& part = round.sends[i];
-      source_.Read(Packed(part, InfoOf(part).dtype, &transport_.outbox[offsets[i]]),
+      source_.Read(Packed(part, InfoOf(part).dtype, &outbox_[offsets[i]]),
                    {.buffer_bytes = kReadBufferBytes});
     });
+  }
+
+  // Sends the messages that Pack has made, and receives the other ranks' into the inbox.
+  void Transfer(const BlockRound& round) {
+    if (!round.has_transfers) return;
+    const auto sends = Messages<Outgoing>(outbox_.get(), SentSizes(round));
+    const auto receives = Messages<Incoming>(inbox_.get(), ReceivedSizes(round));
+    RunInterruptibly([&] { channel_->Exchange(sends, receives, context_.timeout); },
+                     [&] { channel_->Cancel(); });
+  }
+
+  std::vector<int64_t> SentSizes(const BlockRound& round) const {
+    std::vector<int64_t> sizes(group_.size());
+    for (const BlockPart& part : round.sends) sizes[part.writer] += part.size_bytes;
     return sizes;
   }
 
@@ -142,7 +171,7 @@ class BlockWriter {
           own.push_back({part.tensor, in_block(box)});
         continue;
       }
-      for (const TensorRead& sent : Packed(part, info.dtype, &transport_.inbox[inbox_offsets[i]]))
+      for (const TensorRead& sent : Packed(part, info.dtype, &inbox_[inbox_offsets[i]]))
         CopyPiece(info.dtype, sent.piece, in_block(sent.piece.box));
     }
     source_.Read(own, {.buffer_bytes = kReadBufferBytes});
@@ -156,7 +185,9 @@ class BlockWriter {
   const Source& source_;
   std::span<const SafetensorsPlan> files_;
   std::span<const std::string> paths_;
-  const BlockTransport& transport_;
+  PeerChannel* channel_;  // It is null if no round has transfers, and so are the two buffers.
+  std::unique_ptr<std::byte[]> outbox_;
+  std::unique_ptr<std::byte[]> inbox_;
   const Context& context_;
   Group group_;
   ProgressMeter meter_;
@@ -169,8 +200,11 @@ class BlockWriter {
 
 void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
                  std::span<const std::string> paths, std::span<const BlockRound> rounds,
-                 const BlockTransport& transport, const Context& context) {
+                 const Context& context) {
   const Group group = context.group();
+  std::unique_ptr<PeerChannel> channel;
+  if (std::ranges::any_of(rounds, &BlockRound::has_transfers))
+    channel = context.communicator->OpenChannel(context.timeout);
   // The files have their full size from the start, so that no host's write extends one.
   group.OnRoot([&] {
     ForEachFile(std::ssize(files), [&](int64_t i) {
@@ -186,18 +220,20 @@ void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
   for (const BlockRound& round : rounds) {
     for (const FileBlock& block : round.blocks) total_bytes += block.bytes.size();
   }
-  BlockWriter writer(source, files, paths, transport, context, total_bytes);
-  // The ranks must learn of any failure before a transfer. So each collective step writes the
-  // blocks of one round and packs those of the next.
+  std::optional<BlockWriter> writer;
+  // The ranks must learn of any failure before a transfer. So each collective step transfers and
+  // writes the blocks of one round, and packs those of the next.
   for (size_t next = 0; next <= rounds.size(); ++next) {
-    std::vector<int64_t> sent;
     group.OnAll([&] {
-      if (next > 0) writer.Write(rounds[next - 1]);
-      if (next == rounds.size()) return writer.Close();
-      sent = writer.Pack(rounds[next]);
+      if (next == 0) {
+        writer.emplace(source, files, paths, channel.get(), context, total_bytes);
+      } else {
+        writer->Transfer(rounds[next - 1]);
+        writer->Write(rounds[next - 1]);
+      }
+      if (next == rounds.size()) return writer->Close();
+      writer->Pack(rounds[next]);
     });
-    if (next < rounds.size() && rounds[next].has_transfers)
-      transport.all_to_all(sent, writer.ReceivedSizes(rounds[next]));
   }
 
   group.OnRoot([&] {

@@ -13,6 +13,7 @@
 #include "convert/expected/hf_model.h"
 #include "convert/formats/reference_model.h"
 #include "convert/formats/table.h"
+#include "convert/live/block_writer.h"
 #include "convert/model/find_rules.h"
 #include "convert/model/model_view.h"
 #include "convert/model/small_reads.h"
@@ -105,7 +106,7 @@ class LiveExport {
   }
 
   // Examines the target and writes the result. All ranks must call this together.
-  ConvertReport Run(const BlockTransport& transport) {
+  ConvertReport Run() {
     if (!context_.group().AllEqual(Fingerprint())) {
       Fail(ErrorKind::kInvalidArgument,
            "{}: the ranks arrived at different plans. Give them all the same options, and the same "
@@ -120,8 +121,7 @@ class LiveExport {
         RequireTokenizerSurvives(path_, *source_, options_.exclude, context_.fs());
     });
     if (!options_.dry_run) {
-      WriteAndPublish(target, context_,
-                      [&](const std::string& staging) { WriteTo(staging, transport); });
+      WriteAndPublish(target, context_, [&](const std::string& staging) { WriteTo(staging); });
     }
     return std::move(report_);
   }
@@ -171,12 +171,12 @@ class LiveExport {
     return sum;
   }
 
-  void WriteTo(const std::string& directory, const BlockTransport& transport) const {
+  void WriteTo(const std::string& directory) const {
     std::vector<std::string> paths;
     paths.reserve(weights_.size());
     for (size_t i = 0; i < weights_.size(); ++i)
       paths.push_back(JoinPath(directory, files_[i].name));
-    WriteBlocks(*source_, weights_, paths, rounds_, transport, context_);
+    WriteBlocks(*source_, weights_, paths, rounds_, context_);
     context_.group().OnRoot([&] {
       Context alone = context_;
       alone.communicator = nullptr;
@@ -199,8 +199,7 @@ class LiveExport {
 }  // namespace
 
 ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std::string& path,
-                         const BlockTransport& transport, const Context& context,
-                         const ConvertOptions& options) {
+                         const Context& context, const ConvertOptions& options) {
   const Group group = context.group();
   RequireSamePath(path, group);
   facts = group.OnRoot([&] { return std::move(facts); });
@@ -208,7 +207,7 @@ ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std
       OpenLiveTensors(tensors, std::move(facts.files), "the model for " + path, context);
   std::unique_ptr<LiveExport> planned;
   group.OnAll([&] { planned = std::make_unique<LiveExport>(live, facts, path, context, options); });
-  return planned->Run(transport);
+  return planned->Run();
 }
 
 }  // namespace shardkeep

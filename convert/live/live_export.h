@@ -7,7 +7,6 @@
 
 #include "ckpt/context.h"
 #include "convert/convert.h"
-#include "convert/live/block_writer.h"
 #include "convert/live/live_source.h"
 
 namespace shardkeep {
@@ -33,7 +32,6 @@ struct ModelFacts {
 // copies, translate names or bound memory have no effect. Only rank 0's `facts` are used. All ranks
 // must call this together.
 ConvertReport ExportLive(const LiveTensors& tensors, ModelFacts facts, const std::string& path,
-                         const BlockTransport& transport, const Context& context,
-                         const ConvertOptions& options);
+                         const Context& context, const ConvertOptions& options);
 
 }  // namespace shardkeep

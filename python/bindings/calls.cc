@@ -8,6 +8,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/dist/interruption.h"
 
 namespace shardkeep::python {
 namespace {
@@ -79,6 +80,7 @@ void Released(const std::function<void()>& work) {
   Call* const outer = std::exchange(current_call, &call);
   std::exception_ptr failure;
   try {
+    const InterruptCheck check(CheckSignalsInWait);
     const nb::gil_scoped_release release;
     work();
   } catch (...) {
@@ -129,6 +131,16 @@ void CheckSignals(int64_t done_bytes, int64_t total_bytes) {
   }
   if (current_call->raised)
     throw Error(ErrorKind::kCancelled, "interrupted by a signal or by the progress callback.");
+}
+
+void CheckSignalsInWait() {
+  const nb::gil_scoped_acquire gil;
+  try {
+    if (gil.is_valid() && PyErr_CheckSignals() != 0) throw nb::python_error();
+  } catch (const nb::python_error&) {
+    KeepForTheCaller();
+    throw Error(ErrorKind::kCancelled, "it was interrupted by a signal.");
+  }
 }
 
 void LogNote(const Note& note) {

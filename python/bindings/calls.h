@@ -13,7 +13,7 @@ namespace shardkeep::python {
 // such as KeyboardInterrupt, this throws that exception in place of the engine's.
 void Released(const std::function<void()>& work);
 
-// The next four functions are for the engine's callbacks. They may be called on any thread, and
+// The next five functions are for the engine's callbacks. They may be called on any thread, and
 // without the GIL.
 
 // Runs `call` with the GIL. If it raises one of the package's exceptions, this throws the Error of
@@ -29,6 +29,11 @@ void CallPythonUninterrupted(ErrorKind otherwise, const std::function<void()>& c
 // package's report of progress at the same times. Throws Error (kCancelled) if either raises. It
 // does nothing on the engine's own threads, so Ctrl-C never stops a save in the background.
 void CheckSignals(int64_t done_bytes, int64_t total_bytes);
+
+// Lets Python's signal handlers run during a wait for other ranks, and throws Error (kCancelled) if
+// one raises. An earlier exception does not count, since the ranks still have to clean up together.
+// Released makes it the thread's InterruptCheck.
+void CheckSignalsInWait();
 
 // Passes `note`, with its level and remedies, to the package's logger. It never throws.
 void LogNote(const Note& note);

@@ -52,28 +52,14 @@ ModelFacts ToModelFacts(nb::handle given) {
   return facts;
 }
 
-// Returns a transport over `given`, a _Transport of the package's _export.py. The caller keeps it
-// alive.
-BlockTransport ToTransport(nb::handle given) {
-  const auto box = [&](const char* name) {
-    const auto bytes = nb::cast<Bytes>(given.attr(name), /*convert=*/false);
-    return std::as_writable_bytes(std::span(bytes.data(), bytes.size()));
-  };
-  return {box("outbox"), box("inbox"),
-          [given](const std::vector<int64_t>& sent, const std::vector<int64_t>& received) {
-            CallPython(ErrorKind::kTimeout, [&] { given.attr("all_to_all")(sent, received); });
-          }};
-}
-
-nb::tuple Export(const Session& session, nb::handle share, nb::handle facts, nb::handle transport,
-                 const nb::bytes& path, const nb::dict& given) {
+nb::tuple Export(const Session& session, nb::handle share, nb::handle facts, const nb::bytes& path,
+                 const nb::dict& given) {
   const ConvertOptions options = ToConvertOptions(given);
   const LiveTensors tensors = ToLiveTensors(share);
-  const BlockTransport blocks = ToTransport(transport);
   ModelFacts known = ToModelFacts(facts);
   ConvertReport report;
   Released([&, where = FromBytes(path)] {
-    report = ExportLive(tensors, std::move(known), where, blocks, session.context(), options);
+    report = ExportLive(tensors, std::move(known), where, session.context(), options);
   });
   if (!report.unchecked.empty()) session.context().Note(report.unchecked);
   return nb::make_tuple(std::string(FormatName(report.format)), report.contents.tensors.size(),
@@ -83,7 +69,6 @@ nb::tuple Export(const Session& session, nb::handle share, nb::handle facts, nb:
 }  // namespace
 
 void BindExporting(nb::module_& module) {
-  module.attr("export_round_bytes") = kExportRoundBytes;
   nb::dict formats;
   for (const FormatDriver* driver : Drivers()) {
     const FormatTraits& traits = driver->traits();

@@ -4,6 +4,7 @@
 #include "convert/containers/tensor_names.h"
 #include "convert/containers/torch/nesting.h"
 #include "python/bindings/calls.h"
+#include "python/bindings/channel.h"
 #include "python/bindings/digests.h"
 #include "python/bindings/exporting.h"
 #include "python/bindings/loading.h"
@@ -30,6 +31,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::class_<Session>(module, "Session")
       .def(nb::init<const nb::object&, double, int>(), "channel"_a.none(), "timeout"_a, "threads"_a)
       .def("take_progress", &Session::TakeProgress);
+  BindChannel(module);
   BindState(module);
   BindDigests(module);
   BindSourceTraits(module);

@@ -10,8 +10,8 @@
 
 namespace shardkeep::python {
 
-// A Context whose ranks talk through `channel`, a Channel of the package's _channel.py, or None for
-// one process. Its notes go to Python's logging, and Ctrl-C stops its work. Copies share the ranks.
+// A Context whose ranks talk through `channel`, a Channel, or None for one process.
+// Its notes go to Python's logging, and Ctrl-C stops its work. Copies share the ranks.
 class Session {
  public:
   Session(const nb::object& channel, double timeout_seconds, int threads);

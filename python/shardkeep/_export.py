@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from shardkeep import _core, _tools, _writer
 from shardkeep._base import _arguments
@@ -17,9 +15,6 @@ from shardkeep._exporting._pretrained import ModelFacts, Pretrained
 from shardkeep._ranks import _session
 from shardkeep._ranks._session import DEFAULT_TIMEOUT
 from shardkeep._tools import ConvertReport
-
-if TYPE_CHECKING:
-    from shardkeep._ranks._channel import Channel
 
 
 class _ExportWording(Wording):
@@ -132,8 +127,7 @@ def export(
             )
         session.together(lambda: share.check(lists, logs_notes=session.rank == 0))
         _writer.await_saves_to(target)
-        transport = _Transport(session.channel)
-        report = _core.export(session.core, share, facts, transport, target, options)
+        report = _core.export(session.core, share, facts, target, options)
     return ConvertReport(*report)
 
 
@@ -179,20 +173,3 @@ def _files(
     dropped = [pattern for pattern in options["exclude"] if pattern.startswith("files/")]
     files = _pretrained.files_of(*savers) if savers else {}
     return {n: data for n, data in files.items() if not _core.matches_any(dropped, f"files/{n}")}
-
-
-class _Transport:
-    """The buffers through which the engine exchanges blocks of tensors between the ranks.
-
-    They are NumPy's, so that Gloo can keep them alive for as long as it uses them.
-    """
-
-    def __init__(self, channel: "Channel | None") -> None:
-        self._channel = channel
-        self.outbox = np.empty(_core.export_round_bytes, np.uint8)
-        self.inbox = np.empty(_core.export_round_bytes, np.uint8)
-
-    def all_to_all(self, sent: list[int], received: list[int]) -> None:
-        """Exchanges the outbox for the inbox. The lists have a size in bytes for each rank."""
-        assert self._channel is not None
-        self._channel.all_to_all(self.outbox, sent, self.inbox, received)

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from shardkeep import _core
 from shardkeep._base import _progress
@@ -19,9 +19,6 @@ from shardkeep._base._remedies import current_wording, worded_by
 from shardkeep._report import SaveReport, log_save
 from shardkeep._saving._save_options import SaveOptions
 from shardkeep._state._description import Description
-
-if TYPE_CHECKING:
-    from shardkeep._ranks._channel import Channel
 
 _Target = TypeVar("_Target", bytes, int)
 
@@ -112,13 +109,13 @@ class Writer(Generic[_Target]):
     """Runs the saves of one engine Saver or Run, of which at most one is in flight."""
 
     def __init__(
-        self, core: "_core._Writer[_Target]", session: _core.Session, channel: "Channel | None"
+        self, core: "_core._Writer[_Target]", session: _core.Session, channel: _core.Channel | None
     ) -> None:
         self._session = session  # The session that `core` was made with.
         self._rank = channel.rank if channel else 0
         self._channel = channel
         # The channel of asynchronous saves, which the engine makes for the first one.
-        self._background: Channel | None = None
+        self._background: _core.Channel | None = None
         self._core: _core._Writer[_Target] = core
         self._last: SaveHandle | None = None
         self.is_prepared = False  # Whether it holds a preparation that no save has used yet.
@@ -320,8 +317,6 @@ def _at_exit(at_once: bool = False) -> None:
         os._exit(1)
     if has_failed:
         _core.fail_at_exit()
-    if channels := sys.modules.get("shardkeep._ranks._channel"):
-        channels.close_all()
 
 
 def _forget_all() -> None:

@@ -163,8 +163,18 @@ def test_hosts_that_lose_only_each_other_give_up(hosts, launch):
     # TCP probes only a connection that is idle.
     await_true(lambda: "unacked" not in connections(hosts, 1))
     hosts.separate(1, 2)
-    for text in outputs(ranks, status=2):
-        assert "rank 10 has exited, or its connection broke" in text
+    assert_lost(ranks, "10 on host 'node2'")
+
+
+@pytest.mark.parametrize("size", [5, 30])
+def test_no_rank_keeps_a_socket_for_each_other_one(hosts, launch, size):
+    add_hosts(hosts, 2)
+    ranks = launch([0] + [1] * (size - 1), "meet", "fault=stop", "culprit=0")
+    await_stop(ranks[0])
+    descriptors = Path(f"/proc/{ranks[0].pid}/fd").iterdir()
+    count = sum(each.readlink().name.startswith("socket:") for each in descriptors)
+    # It has two communicators and the watch, each with a connection to every child.
+    assert count == 3 * min(size - 1, 8)
 
 
 def test_ranks_that_are_late_or_stopped_outlast_the_host_timeout(hosts, launch):

@@ -392,6 +392,23 @@ def test_ranks_that_contradict_each_other_are_refused(start):
         assert "a second rank 1" in message
 
 
+def limited(start, ranks, culprit, limit):
+    """Starts `ranks`, of which `culprit` runs under `ulimit` with the arguments `limit`."""
+    script = f'[ $RANK != {culprit} ] || ulimit {limit}; exec "$0" meet'
+    return start(ranks, "-c", script, BIN / "rank_worker", program="bash")
+
+
+# These run out while the ranks join, when the first tree is made, and when it is duplicated.
+@pytest.mark.parametrize(("size", "culprit", "limit"), [(9, 0, 14), (3, 2, 8), (9, 0, 21)])
+def test_limit_on_descriptors_is_named_by_all(start, size, culprit, limit):
+    for text in outputs(limited(start, by_hand(size), culprit, f"-n {limit}"), status=2):
+        assert re.search(f"rank {culprit}.*the limit of {limit} open files.*'ulimit -n \\d+'", text)
+
+
+def test_soft_limit_on_descriptors_is_raised(start):
+    outputs(limited(start, by_hand(9), 0, "-S -n 14"))
+
+
 def test_port_that_is_taken_is_an_error(start):
     with socket.create_server(("127.0.0.1", 0)) as rival:
         ranks = start(by_hand(2, rival.getsockname()[1]), "meet", "join_ms=300")

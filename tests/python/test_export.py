@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
+from interrupts import kill_at_next_large_write
 from jobs import on_ranks
 from shardkeep import InvalidArgumentError
 from shardkeep._exporting import _pieces
@@ -305,18 +306,12 @@ def fail_in_turn(rank):
     refused("different plans", model, config="base", dtype=["bf16", "f16"][rank])
 
     # Rank 1 finds no file where rank 0 has created one, as on a disk of its own host.
-    exchange = shardkeep._ranks._channel.Channel.all_to_all
-
-    def hide_files(*args):
-        exchange(*args)
-        for path in Path().glob(".shardkeep-stage-*/*.safetensors") if rank == 1 else ():
-            path.unlink()
-
+    Path(f"disk{rank}").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shardkeep._ranks._channel.Channel, "all_to_all", hide_files)
-        refused(
-            "storage that all ranks share", model, config="base", kind=shardkeep.IoError, timeout=10
-        )
+        config = Path("base").absolute()
+        patch.chdir(f"disk{rank}")
+        with pytest.raises(shardkeep.IoError, match="storage that all ranks share"):
+            shardkeep.export(model, "/proc/self/cwd/model", config=config, timeout=4)
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -330,9 +325,7 @@ def fail_in_turn(rank):
     assert not list(Path().glob(".shardkeep-stage-*"))
 
     if rank == 1:
-        shardkeep._ranks._channel.Channel.all_to_all = lambda *_: os.kill(
-            os.getpid(), signal.SIGKILL
-        )
+        kill_at_next_large_write(1 << 20)
     with pytest.raises(shardkeep.RankTimeoutError):
         shardkeep.export(model, "model", config="base", overwrite=True, dtype="bf16")
     assert contents("model") == before
@@ -341,7 +334,7 @@ def fail_in_turn(rank):
 
 def test_a_rank_that_fails_or_is_killed_leaves_the_old_model():
     build(hidden_size=256, vocab_size=4000).save_pretrained("base")
-    on_ranks(2, fail_in_turn, statuses=[0, -signal.SIGKILL])
+    on_ranks(2, fail_in_turn, statuses=[0, -signal.SIGXFSZ])
 
 
 def test_what_is_not_the_whole_model_is_refused():

@@ -135,7 +135,7 @@ def one_leaves(rank):
     shardkeep.save(piece(rank), "saved")
     if rank == 2:
         os._exit(3)
-    with pytest.raises(shardkeep.RankTimeoutError, match="has gone"):
+    with pytest.raises(shardkeep.RankTimeoutError, match="rank 2 has exited"):
         shardkeep.save(piece(rank, 2), "saved", overwrite=True)
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from checkpoints import small_model, write_safetensors
-from harness import ROOT, call, git_url
+from harness import HANG_SECONDS, ROOT, call, git_url
 from jobs import script
+from launching import by_hand
 
 pytestmark = pytest.mark.large
 
@@ -42,6 +43,15 @@ BESIDE_PEERS = """
     shardkeep.save(state, "ours", overwrite=True)
     with h5py.File(*glob.glob("ours/shard-*.h5")) as file:
         assert [dataset[:].tolist() for dataset in file.values()] == [[1.0, 2.0]]
+
+    import os, tempfile
+    store, rank = tempfile.mkdtemp(dir="."), int(os.fork() == 0)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.FileStore(store + "/file", 2), rank=rank, world_size=2
+    )
+    shardkeep.async_save(state, "shared", overwrite=True).wait()
+    assert rank == 1 or os.wait()[1] == 0
 """
 
 # pip puts nanobind into a temporary directory. With a random name there, ccache would never know
@@ -67,7 +77,11 @@ def use(python):
     command, bare = python.with_name("shardkeep"), {"env": {"PATH": os.defpath}}
     source = write_safetensors("source.safetensors", small_model())
     call(command, "reshard", source, "cut", "--layout", "dp=3", **bare)
-    call(command, "verify", "cut", **bare)
+    ranks = [
+        subprocess.Popen([command, "verify", "cut"], env={k: str(v) for k, v in each.items()})
+        for each in by_hand(2)
+    ]
+    assert [rank.wait(HANG_SECONDS) for rank in ranks] == [0, 0]
     version = script(MAIN_JOB, python=python, **bare).stdout
     call(command, "convert", "run", "back.safetensors", **bare)
     assert call(command, "diff", source, "back.safetensors", **bare).startswith("Equal")
@@ -86,6 +100,8 @@ def test_wheel_carries_its_libraries():
     (module,) = Path("venv").glob("lib/*/site-packages/shardkeep/_core*.so")
     found = [line.split() for line in call("ldd", module).splitlines() if "=>" in line]
     from_system = {name.partition(".")[0] for name, _, path, *_ in found if "venv/" not in path}
+    assert list(module.parents[1].glob("shardkeep-*.dist-info/licenses/bundled/gloo/LICENSE"))
+    assert b"libgloo.so" not in module.read_bytes()
     assert from_system <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "libresolv"}
 
 
@@ -128,4 +144,4 @@ def test_one_error_names_all_that_is_missing(tmp_path):
 
     no_headers = [f"CMAKE_FIND_ROOT_PATH={tmp_path}", "CMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
     debian, _ = advice(url, *no_headers, "CMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON", CXX="/absent")
-    assert {"g++", "pkg-config", "libhdf5-dev", "libisal-dev"} < set(debian.split())
+    assert {"g++", "pkg-config", "libgloo-dev", "libhdf5-dev", "libisal-dev"} < set(debian.split())

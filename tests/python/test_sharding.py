@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import shardkeep
 from jobs import on_ranks
 from shardkeep import PerRank, Sharded
-from shardkeep._ranks import _channel
+from shardkeep._ranks import _joining
 from states import exact
 
 
@@ -148,12 +148,9 @@ def test_a_group_or_one_rank_saves_by_itself():
 
 
 def collectives(rank):
-    channel = _channel.join(dist.group.WORLD, "test", 60)
-    for count in [3, 200_000]:  # Small arrays go through rank 0, and large ones round the ring.
-        words = np.random.default_rng(0).integers(2**64, size=(3, count), dtype=np.uint64)
-        for number, how in enumerate([np.add, np.minimum, np.bitwise_or, np.bitwise_xor]):
-            assert channel.all_reduce(words[rank].tobytes(), number) == how.reduce(words).tobytes()
-    messages = [random.Random(size).randbytes(size) for size in (0, 1016, 1017)]
+    channel = _joining.join(dist.group.WORLD, "test", 60)
+    assert channel.least(rank, 2**64 - 1 - rank) == [0, 2**64 - 3]
+    messages = [random.Random(size).randbytes(size) for size in (0, 1, 300_000)]
     assert channel.gather(messages[rank]) == (messages if rank == 0 else [])
     assert [channel.broadcast(messages[rank], root) for root in range(3)] == messages
 

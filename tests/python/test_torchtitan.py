@@ -71,6 +71,7 @@ def assert_goes_on_as(job, unbroken, steps):
 def test_job_that_is_killed_in_a_save_resumes_exactly_on_two_ranks_and_on_three(train, unbroken):
     train(2, kill_during=FOLDER / "step-00000004")
     assert steps_in() == ["00000002", "00000004"]
+    assert list(FOLDER.glob("step-00000004/shard-*"))
     assert not (FOLDER / "step-00000004/manifest").exists()
     shutil.copytree("out", "three")
 

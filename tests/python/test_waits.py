@@ -18,7 +18,7 @@ import harness
 import shardkeep
 from interrupts import interrupted_soon
 from jobs import on_ranks, script
-from shardkeep._ranks import _channel, _rendezvous
+from shardkeep._ranks import _rendezvous, _session
 
 STATE = {"w": np.arange(6)}
 
@@ -51,7 +51,7 @@ def beside_a_frozen_store(rank):
     dist.barrier()
     if rank == 1:
         with frozen(process):
-            with pytest.raises(shardkeep.RankTimeoutError, match=r"within 0\.2 s"):
+            with pytest.raises(shardkeep.RankTimeoutError, match=r"rank 0 is stuck.* 0\.2 s"):
                 shardkeep.load(STATE, "first", timeout=0.2)
             with pytest.raises(shardkeep.RankTimeoutError, match="store does not answer"):
                 shardkeep.Run("run", timeout=0.2)
@@ -95,9 +95,11 @@ def with_changing_options(rank):
     shardkeep.load({"w": np.zeros(6, int)}, "saved3", threads=3)
     shardkeep.async_save(STATE, "last", timeout=700, threads=1).wait()
     # One connection serves the calls, and one the single writer with its snapshot.
-    assert [channel.timeout for channel in _channel._open_channels] == [700, 700]
+    session = _session.of(None, 700, 1)
+    assert [session.channel.timeout, session.writer._background.timeout] == [700, 700]
     run.async_save(1, STATE).wait()
-    assert sorted(channel.timeout for channel in _channel._open_channels) == [500, 500, 700]
+    channels = [session.channel, run._writer._background, session.writer._background]
+    assert [channel.timeout for channel in channels] == [500, 500, 700]
 
 
 def test_calls_share_one_writer_whatever_their_options_and_restart_counts():

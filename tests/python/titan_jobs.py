@@ -3,6 +3,7 @@
 Importing torchtitan takes longer than a job does. So one process imports it, and forks the ranks.
 """
 
+import fcntl
 import gc
 import hashlib
 import importlib
@@ -77,12 +78,11 @@ def _be_rank(variables, scratch, directory, arguments, kill_during):
     output = os.open(scratch / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    (scratch / f"pid-{rank}").write_text(str(os.getpid()))
     random.seed(rank)
     np.random.seed(rank)
     _watch(scratch / f"seen-{rank}", rank)
-    if kill_during and rank == 1:
-        _kill_once_written(Path(kill_during), scratch)
+    if kill_during:
+        _kill_once_written(Path(kill_during))
     sys.argv[1:] = [*EXAMPLE, *arguments]
     runpy.run_module("torchtitan.train", run_name="__main__")
 
@@ -127,16 +127,18 @@ def _watch(path, rank):
     Trainer.train_step = watched_step
 
 
-def _kill_once_written(step, scratch):
-    """Kills all ranks when this one has written to `step`, before it can tell rank 0 of that."""
-    from shardkeep._ranks._channel import Channel
+def _kill_once_written(step):
+    """Has the kernel kill this rank as soon as any rank writes to a file in `step`."""
+    from torchtitan.trainer import Trainer
 
-    run = Channel._run
+    train_step = Trainer.train_step
 
-    def run_or_kill(*arguments):
-        if any(file.stat().st_size for file in step.glob("shard-*-00001.*")):
-            for file in sorted(scratch.glob("pid-*")):
-                os.kill(int(file.read_text()), signal.SIGKILL)
-        run(*arguments)
+    def arming_step(trainer, batches):
+        if trainer.step == int(step.name.removeprefix("step-")):
+            step.mkdir(parents=True, exist_ok=True)
+            directory = os.open(step, os.O_RDONLY)
+            fcntl.fcntl(directory, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(directory, fcntl.F_NOTIFY, fcntl.DN_MODIFY)
+        train_step(trainer, batches)
 
-    Channel._run = run_or_kill
+    Trainer.train_step = arming_step

@@ -64,7 +64,7 @@ def test_module_shares_no_symbol_with_other_libraries(packages):
     (module,) = packages.glob("shardkeep/_core*.so")
     symbols = [need_tool("nm"), "--dynamic", "--format=just-symbols", module]
     assert call(*symbols, "--defined-only").split() == ["PyInit__core"]
-    assert not re.findall(r"^H5.*|.*@(?:GLIBCXX|CXXABI).*", call(*symbols), re.MULTILINE)
+    assert not re.findall(r"^H5.*|.*gloo.*|.*@(?:GLIBCXX|CXXABI).*", call(*symbols), re.MULTILINE)
 
 
 def test_every_bundled_library_has_its_licence(packages):
@@ -78,6 +78,6 @@ def test_every_bundled_library_has_its_licence(packages):
     }
     assert {path.name.partition("-")[0] for path in packages.glob("shardkeep.libs/*")} == {*owners}
     (licences,) = packages.glob("shardkeep-*.dist-info/licenses/bundled")
-    linked_in = "cereal cli11 fmt hdf5-static nlohmann_json tomlplusplus yaml-cpp-static"
+    linked_in = "cereal cli11 fmt gloo hdf5-static nlohmann_json tomlplusplus yaml-cpp-static"
     for package in [*owners.values(), *linked_in.split()]:
         assert max(file.stat().st_size for file in (licences / package).iterdir()) > 500, package

@@ -1,7 +1,8 @@
-"""Explains a failure to connect that is due to a rank listening on a loopback address.
+"""Chooses the address on which a rank listens, and explains a failure that is due to loopback.
 
-Gloo listens where the hostname resolves to, and many systems map that to 127.0.1.1. The connection
-then fails on another host, so the rank that knows the cause leaves it in the store beforehand.
+As under torch's Gloo, a rank listens where its hostname resolves to, and many systems map that to
+127.0.1.1. The connection then fails on another host, so the rank that knows the cause leaves it in
+the store beforehand.
 """
 
 import contextlib
@@ -15,10 +16,15 @@ from typing import Any
 _KEY = "loopback"
 
 
-def publish(store: Any, rank: int) -> None:
-    """Notes in `store` why this rank listens on a loopback address, if it does."""
-    if cause := _cause():
+def choose_address(store: Any, rank: int) -> str:
+    """Returns the address to listen on, unless GLOO_SOCKET_IFNAME names an interface.
+
+    If this rank will listen on a loopback address, it notes the cause in `store`.
+    """
+    address, cause = _address_and_cause()
+    if cause:
         store.append(_KEY, json.dumps([_network(), rank, cause]) + "\n")
+    return address
 
 
 def explanation(store: Any) -> str | None:
@@ -36,22 +42,22 @@ def explanation(store: Any) -> str | None:
     return None
 
 
-def _cause() -> str | None:
-    """Returns why Gloo would listen on a loopback address here, or None if it would not."""
-    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        return "its GLOO_SOCKET_IFNAME names 'lo'" if "lo" in interfaces.split(",") else None
+def _address_and_cause() -> tuple[str, str | None]:
+    """Returns the address to listen on, and the reason if this rank will listen on loopback."""
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return "", "its GLOO_SOCKET_IFNAME names 'lo'" if interface == "lo" else None
     host = socket.gethostname()
     try:
         addresses = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         addresses = []
-    # Gloo takes the first address that it can bind, and falls back to loopback.
     for family, kind, _, _, address in addresses:
         with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
             probe.bind(address)
+            numeric = socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]  # It has the scope.
             is_loopback = ipaddress.ip_address(address[0]).is_loopback
-            return f"its hostname {host!r} resolves to {address[0]}" if is_loopback else None
-    return f"its hostname {host!r} resolves to no address of that host"
+            return numeric, f"its hostname {host!r} resolves to {numeric}" if is_loopback else None
+    return "127.0.0.1", f"its hostname {host!r} resolves to no address of that host"
 
 
 def _network() -> str:

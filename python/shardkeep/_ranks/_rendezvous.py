@@ -10,8 +10,9 @@ import threading
 import time
 from typing import Any
 
+from shardkeep import _core
 from shardkeep._base._blocking import BlockingCall
-from shardkeep._base._errors import RankTimeoutError
+from shardkeep._base._errors import Error, RankTimeoutError
 
 STORE_ANSWER_SECONDS = 1.0  # A wait that has failed goes on this long, to hear from the store.
 
@@ -36,15 +37,29 @@ def rendezvous(store: Any, rank: int, size: int, timeout: float) -> int:
     try:
         number = call.take_result()
     except RuntimeError as error:
-        raise RankTimeoutError(
-            f"lost the process group's store ({error}). Look at the output of rank 0."
-        ) from None
+        raise lost_store(error, rank) from None
     if number is None:
         raise RankTimeoutError(
             f"{participant.absent} did not come within {timeout:g} s. Every rank must make this "
             "call; for one by itself, give process_group=shardkeep.ALONE."
         )
     return number
+
+
+def lost_store(error: RuntimeError, rank: int) -> RankTimeoutError:
+    """Returns the exception for a call to the store that has failed with `error`."""
+    try:
+        _core.require_descriptors(rank)  # A store in a file opens that for each call.
+    except Error as cause:
+        return RankTimeoutError(str(cause))
+    return RankTimeoutError(
+        f"lost the process group's store ({error}). Look at the output of rank 0."
+    )
+
+
+def pause_after(waited: float) -> float:
+    """Returns the seconds until a rank that has waited for `waited` asks the store again."""
+    return min(0.001 + waited / 4, 0.25)
 
 
 class _Participant:
@@ -95,4 +110,4 @@ class _Participant:
     def _pause(self) -> bool:
         """Sleeps longer the longer it has waited. Returns whether the rank is still to wait."""
         waited = time.monotonic() - self._started
-        return waited < self._timeout and not self.given_up.wait(min(0.001 + waited / 4, 0.25))
+        return waited < self._timeout and not self.given_up.wait(pause_after(waited))

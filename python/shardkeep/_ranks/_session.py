@@ -8,15 +8,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from shardkeep import _core, _writer
 from shardkeep._base import _collector, _errors, _progress
 from shardkeep._base._errors import InvalidArgumentError
 from shardkeep._markers import ALONE
-
-if TYPE_CHECKING:
-    from shardkeep._ranks._channel import Channel
+from shardkeep._ranks._joining import join
 
 _T = TypeVar("_T")
 
@@ -27,7 +25,7 @@ _LONGEST_TIMEOUT = 1e9
 class _Shared:
     """What the calls for one process group and purpose share, whatever their options."""
 
-    def __init__(self, channel: "Channel | None") -> None:
+    def __init__(self, channel: _core.Channel | None) -> None:
         self.channel = channel
         # The global ranks of the group, or none for a single process.
         self.members: frozenset[int] = frozenset()
@@ -137,7 +135,7 @@ class Session:
         return result, lists
 
     def _share_failure(
-        self, channel: "Channel", rank: int, error: BaseException | None
+        self, channel: _core.Channel, rank: int, error: BaseException | None
     ) -> _errors.Error:
         """Broadcasts the `error` of `rank`, and returns it as an exception that names that rank."""
         kind, message, remedies = _errors.to_engine(error) if error else (None, b"", [])
@@ -215,14 +213,14 @@ def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> S
     shared = by_purpose.get(purpose)
     if shared and shared.channel and shared.channel.has_failed:
         del by_purpose[purpose]
+        with shared.lock:
+            shared.channel.share_failure()  # The other ranks must connect anew as well.
         if shared.writer is not None:
             shared.writer.finish_last_save()
         shared = None
     if shared is None:
         shared = _Shared(None)
         if group is not None:
-            from shardkeep._ranks._channel import join
-
             shared.channel = join(group, purpose, timeout)
             ranks = sys.modules["torch.distributed"].get_process_group_ranks(group)
             shared.members = frozenset(ranks)
