@@ -1,5 +1,6 @@
 """Compares shardkeep.export with what transformers itself saves and loads."""
 
+import contextlib
 import copy
 import json
 import os
@@ -22,10 +23,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
-from interrupts import kill_at_next_large_write
 from jobs import on_ranks
 from shardkeep import InvalidArgumentError
-from shardkeep._exporting import _pieces
+from shardkeep._exporting import _local_weights, _pieces
 
 pytestmark = pytest.mark.peer
 
@@ -292,6 +292,21 @@ def test_no_export_takes_the_place_of_a_training_state_or_is_advised_to():
     assert sorted(Path().rglob("*")) == before
 
 
+def once_files_are_created(patch, act):
+    """Makes this rank call `act` on the staged files, as it reads the parts that it must send."""
+    fetch = _local_weights.LocalWeights.fetch
+
+    def act_and_fetch(*args):
+        for path in Path().glob(".shardkeep-stage-*/*.safetensors"):
+            with contextlib.suppress(FileNotFoundError):  # Several threads fetch at once.
+                act(path)
+        return fetch(*args)
+
+    # The engine then asks for each part, as it does for a tensor on a GPU.
+    patch.setattr(_local_weights._arrays, "export", lambda *_: None)
+    patch.setattr(_local_weights.LocalWeights, "fetch", act_and_fetch)
+
+
 def fail_in_turn(rank):
     mesh = init_device_mesh("cpu", (2,))
     whole = load_file("base/model.safetensors")
@@ -306,12 +321,12 @@ def fail_in_turn(rank):
     refused("different plans", model, config="base", dtype=["bf16", "f16"][rank])
 
     # Rank 1 finds no file where rank 0 has created one, as on a disk of its own host.
-    Path(f"disk{rank}").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        config = Path("base").absolute()
-        patch.chdir(f"disk{rank}")
-        with pytest.raises(shardkeep.IoError, match="storage that all ranks share"):
-            shardkeep.export(model, "/proc/self/cwd/model", config=config, timeout=4)
+        if rank == 1:
+            once_files_are_created(patch, Path.unlink)
+        refused(
+            "storage that all ranks share", model, config="base", kind=shardkeep.IoError, timeout=10
+        )
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -325,7 +340,7 @@ def fail_in_turn(rank):
     assert not list(Path().glob(".shardkeep-stage-*"))
 
     if rank == 1:
-        kill_at_next_large_write(1 << 20)
+        once_files_are_created(pytest.MonkeyPatch(), lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(shardkeep.RankTimeoutError):
         shardkeep.export(model, "model", config="base", overwrite=True, dtype="bf16")
     assert contents("model") == before
@@ -334,7 +349,7 @@ def fail_in_turn(rank):
 
 def test_a_rank_that_fails_or_is_killed_leaves_the_old_model():
     build(hidden_size=256, vocab_size=4000).save_pretrained("base")
-    on_ranks(2, fail_in_turn, statuses=[0, -signal.SIGXFSZ])
+    on_ranks(2, fail_in_turn, statuses=[0, -signal.SIGKILL])
 
 
 def test_what_is_not_the_whole_model_is_refused():
