@@ -5,12 +5,12 @@
 #include <memory>
 #include <numeric>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/progress.h"
-#include "ckpt/dist/interruption.h"
 #include "ckpt/dist/peer_channel.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/posix_file.h"
@@ -51,6 +51,25 @@ std::vector<Transfer> Messages(std::byte* data, const std::vector<int64_t>& size
   return transfers;
 }
 
+// Returns a channel to the ranks that this one sends parts to or gets parts from, or null if no
+// rank sends any. All ranks must call this together.
+std::shared_ptr<PeerChannel> ConnectPartners(std::span<const BlockRound> rounds,
+                                             const Context& context) {
+  if (std::ranges::none_of(rounds, &BlockRound::has_transfers)) return nullptr;
+  std::set<int> partners;
+  for (const BlockRound& round : rounds) {
+    for (const BlockPart& part : round.sends) partners.insert(part.writer);
+    for (const FileBlock& block : round.blocks) {
+      for (const BlockPart& part : block.parts) partners.insert(part.holder);
+    }
+  }
+  Communicator& ranks = *context.communicator;
+  partners.erase(ranks.rank());
+  std::shared_ptr<PeerChannel> channel =
+      ranks.ConnectPeers(std::vector(partners.begin(), partners.end()), context.timeout);
+  return channel ? channel : ranks.OpenChannel(context.timeout);
+}
+
 class BlockWriter {
  public:
   BlockWriter(const Source& source, std::span<const SafetensorsPlan> files,
@@ -89,8 +108,7 @@ class BlockWriter {
     if (!round.has_transfers) return;
     const auto sends = Messages<Outgoing>(outbox_.get(), SentSizes(round));
     const auto receives = Messages<Incoming>(inbox_.get(), ReceivedSizes(round));
-    RunInterruptibly([&] { channel_->Exchange(sends, receives, context_.timeout); },
-                     [&] { channel_->Cancel(); });
+    channel_->Exchange(sends, receives, context_.timeout);
   }
 
   std::vector<int64_t> SentSizes(const BlockRound& round) const {
@@ -202,9 +220,7 @@ void WriteBlocks(const Source& source, std::span<const SafetensorsPlan> files,
                  std::span<const std::string> paths, std::span<const BlockRound> rounds,
                  const Context& context) {
   const Group group = context.group();
-  std::unique_ptr<PeerChannel> channel;
-  if (std::ranges::any_of(rounds, &BlockRound::has_transfers))
-    channel = context.communicator->OpenChannel(context.timeout);
+  const std::shared_ptr<PeerChannel> channel = ConnectPartners(rounds, context);
   // The files have their full size from the start, so that no host's write extends one.
   group.OnRoot([&] {
     ForEachFile(std::ssize(files), [&](int64_t i) {

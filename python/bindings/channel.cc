@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <mutex>
@@ -37,6 +38,45 @@ class FirstFailure {
   std::optional<Error> error_;
 };
 
+// Lets Ctrl-C end the transfers of another channel, whose waits in Gloo cannot wake up to check.
+class InterruptibleChannel final : public PeerChannel {
+ public:
+  // Only `inner` names ranks in messages, so the list here merely has the right size.
+  InterruptibleChannel(std::shared_ptr<PeerChannel> inner, Channel ranks)
+      : PeerChannel(inner->rank(), std::vector<int>(inner->size())),
+        inner_(std::move(inner)),
+        ranks_(std::move(ranks)) {}
+
+  void Cancel() override { inner_->Cancel(); }
+
+ private:
+  void Transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                const Deadline& deadline) override {
+    const auto stop = [&] {
+      // This rank will skip the collective calls in which the others look for the cause.
+      ranks_.Abandon(
+          {ErrorKind::kTimeout,
+           fmt::format("rank {} stopped waiting: it was interrupted by a signal.", rank())});
+      Cancel();
+    };
+    RunInterruptibly([&] { inner_->Exchange(sends, receives, deadline.left()); }, stop);
+  }
+
+  // A transfer may have ended just before it was cancelled. The next one fails, and tells the
+  // peers.
+  void Abandon() override {
+    Cancel();
+    try {
+      inner_->Exchange({}, {}, {});
+    } catch (const Error&) {
+      return;
+    }
+  }
+
+  std::shared_ptr<PeerChannel> inner_;
+  Channel ranks_;
+};
+
 Timeout FromSeconds(double seconds) {
   return std::chrono::ceil<Timeout>(std::chrono::duration<double>(seconds));
 }
@@ -64,10 +104,11 @@ struct Channel::Connection {
 };
 
 template <typename Call>
-auto Channel::Talk(Call call) {
+auto Channel::Talk(Timeout given, Call call) {
   ShareFailure();
+  const Timeout own = connection_->timeout;
   try {
-    return call(*connection_->communicator, connection_->timeout.load());
+    return call(*connection_->communicator, given < context_timeout_ ? std::min(given, own) : own);
   } catch (const Error& error) {
     connection_->failure->Note(error);
     throw;
@@ -81,33 +122,42 @@ int Channel::rank() const { return connection_->communicator->rank(); }
 
 int Channel::size() const { return connection_->communicator->size(); }
 
-std::vector<std::string> Channel::Gather(std::string message, Timeout) {
-  return Talk([&](Communicator& ranks, Timeout timeout) {
+std::vector<std::string> Channel::Gather(std::string message, Timeout given) {
+  return Talk(given, [&](Communicator& ranks, Timeout timeout) {
     return ranks.Gather(std::move(message), timeout);
   });
 }
 
-std::string Channel::Broadcast(std::string message, int root, Timeout) {
-  return Talk([&](Communicator& ranks, Timeout timeout) {
+std::string Channel::Broadcast(std::string message, int root, Timeout given) {
+  return Talk(given, [&](Communicator& ranks, Timeout timeout) {
     return ranks.Broadcast(std::move(message), root, timeout);
   });
 }
 
-void Channel::AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout) {
-  Talk([&](Communicator& ranks, Timeout timeout) { ranks.AllReduce(values, reduction, timeout); });
+void Channel::AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout given) {
+  Talk(given,
+       [&](Communicator& ranks, Timeout timeout) { ranks.AllReduce(values, reduction, timeout); });
 }
 
-std::unique_ptr<Communicator> Channel::Duplicate(Timeout) {
-  return Talk([&](Communicator& ranks, Timeout timeout) {
+std::unique_ptr<Communicator> Channel::Duplicate(Timeout given) {
+  return Talk(given, [&](Communicator& ranks, Timeout timeout) {
     auto copy =
         std::make_shared<Connection>(ranks.Duplicate(timeout), timeout, connection_->failure);
     connection_->new_duplicate = copy;
-    return std::make_unique<Channel>(std::move(copy));
+    return std::make_unique<Channel>(std::move(copy), context_timeout_);
   });
 }
 
-std::unique_ptr<PeerChannel> Channel::OpenChannel(Timeout) {
-  return Talk([](Communicator& ranks, Timeout timeout) { return ranks.OpenChannel(timeout); });
+std::unique_ptr<PeerChannel> Channel::OpenChannel(Timeout given) {
+  return Talk(given, [&](Communicator& ranks, Timeout timeout) {
+    return std::make_unique<InterruptibleChannel>(ranks.OpenChannel(timeout), *this);
+  });
+}
+
+std::shared_ptr<PeerChannel> Channel::ConnectPeers(std::span<const int> peers, Timeout given) {
+  return Talk(given, [&](Communicator& ranks, Timeout timeout) {
+    return std::make_shared<InterruptibleChannel>(ranks.ConnectPeers(peers, timeout), *this);
+  });
 }
 
 double Channel::timeout_seconds() const {
@@ -122,6 +172,11 @@ void Channel::ShareFailure() {
   if (connection_->first == nullptr) return;
   if (const std::optional<Error> error = connection_->failure->error())
     connection_->first->Abandon(*error);
+}
+
+void Channel::Abandon(const Error& reason) {
+  connection_->failure->Note(reason);
+  ShareFailure();
 }
 
 std::optional<Channel> Channel::TakeDuplicate() {

@@ -29,13 +29,14 @@ std::pair<int64_t, int64_t> Session::TakeProgress() const {
 
 Session::Session(const nb::object& channel, double timeout_seconds, int threads)
     : progress_(std::make_shared<Progress>()),
-      communicator_(channel.is_none()
-                        ? nullptr
-                        : std::make_shared<Channel>(nb::cast<const Channel&>(channel))),
-      context_{.communicator = communicator_.get(),
-               .threads = threads,
+      context_{.threads = threads,
                .timeout = Timeout(static_cast<int64_t>(timeout_seconds * 1000)),
                .progress = std::bind_front(&Progress::Report, progress_),
-               .on_note = LogNote} {}
+               .on_note = LogNote} {
+  if (channel.is_none()) return;
+  communicator_ =
+      std::make_shared<Channel>(nb::cast<const Channel&>(channel).ForContext(context_.timeout));
+  context_.communicator = communicator_.get();
+}
 
 }  // namespace shardkeep::python
