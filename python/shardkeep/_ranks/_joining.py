@@ -25,12 +25,13 @@ _GAVE_UP = "gave-up"
 def join(group: Any, purpose: str, timeout: float) -> _core.Channel:
     """Returns a new channel between the ranks of `group`. This call is collective."""
     import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
 
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     prefix = f"shardkeep/{size}/{purpose}"
-    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
+    store = PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
     number = rendezvous(store, rank, size, timeout)
-    return _Joiner(dist.PrefixStore(str(number), store), rank, timeout).connect(size)
+    return _Joiner(PrefixStore(str(number), store), rank, timeout).connect(size)
 
 
 class _Joiner:
