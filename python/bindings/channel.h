@@ -35,12 +35,12 @@ class Channel final : public Communicator {
 
   int rank() const override;
   int size() const override;
-  std::vector<std::string> Gather(std::string message, Timeout timeout) override;
-  std::string Broadcast(std::string message, int root, Timeout timeout) override;
-  void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout timeout) override;
-  std::unique_ptr<Communicator> Duplicate(Timeout timeout) override;
-  std::unique_ptr<PeerChannel> OpenChannel(Timeout timeout) override;
-  std::shared_ptr<PeerChannel> ConnectPeers(std::span<const int> peers, Timeout timeout) override;
+  std::vector<std::string> Gather(std::string message, Timeout given) override;
+  std::string Broadcast(std::string message, int root, Timeout given) override;
+  void AllReduce(std::span<uint64_t> values, Reduction reduction, Timeout given) override;
+  std::unique_ptr<Communicator> Duplicate(Timeout given) override;
+  std::unique_ptr<PeerChannel> OpenChannel(Timeout given) override;
+  std::shared_ptr<PeerChannel> ConnectPeers(std::span<const int> peers, Timeout given) override;
 
   double timeout_seconds() const;
   void set_timeout_seconds(double seconds);
