@@ -1,5 +1,6 @@
 """Compares shardkeep.export with what transformers itself saves and loads."""
 
+import contextlib
 import copy
 import json
 import os
@@ -24,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardkeep
 from jobs import on_ranks
 from shardkeep import InvalidArgumentError
-from shardkeep._exporting import _pieces
+from shardkeep._exporting import _local_weights, _pieces
 
 pytestmark = pytest.mark.peer
 
@@ -291,6 +292,21 @@ def test_no_export_takes_the_place_of_a_training_state_or_is_advised_to():
     assert sorted(Path().rglob("*")) == before
 
 
+def once_files_are_created(patch, act):
+    """Makes this rank call `act` on the staged files, as it reads the parts that it must send."""
+    fetch = _local_weights.LocalWeights.fetch
+
+    def act_and_fetch(*args):
+        for path in Path().glob(".shardkeep-stage-*/*.safetensors"):
+            with contextlib.suppress(FileNotFoundError):  # Several threads fetch at once.
+                act(path)
+        return fetch(*args)
+
+    # The engine then asks for each part, as it does for a tensor on a GPU.
+    patch.setattr(_local_weights._arrays, "export", lambda *_: None)
+    patch.setattr(_local_weights.LocalWeights, "fetch", act_and_fetch)
+
+
 def fail_in_turn(rank):
     mesh = init_device_mesh("cpu", (2,))
     whole = load_file("base/model.safetensors")
@@ -305,15 +321,9 @@ def fail_in_turn(rank):
     refused("different plans", model, config="base", dtype=["bf16", "f16"][rank])
 
     # Rank 1 finds no file where rank 0 has created one, as on a disk of its own host.
-    exchange = shardkeep._ranks._channel.Channel.all_to_all
-
-    def hide_files(*args):
-        exchange(*args)
-        for path in Path().glob(".shardkeep-stage-*/*.safetensors") if rank == 1 else ():
-            path.unlink()
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shardkeep._ranks._channel.Channel, "all_to_all", hide_files)
+        if rank == 1:
+            once_files_are_created(patch, Path.unlink)
         refused(
             "storage that all ranks share", model, config="base", kind=shardkeep.IoError, timeout=10
         )
@@ -330,9 +340,7 @@ def fail_in_turn(rank):
     assert not list(Path().glob(".shardkeep-stage-*"))
 
     if rank == 1:
-        shardkeep._ranks._channel.Channel.all_to_all = lambda *_: os.kill(
-            os.getpid(), signal.SIGKILL
-        )
+        once_files_are_created(pytest.MonkeyPatch(), lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(shardkeep.RankTimeoutError):
         shardkeep.export(model, "model", config="base", overwrite=True, dtype="bf16")
     assert contents("model") == before
