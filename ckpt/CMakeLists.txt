@@ -72,12 +72,15 @@ add_library(shardkeep_ckpt
   native/exit_wait.cc
   native/format/file_names.cc
   native/format/hdf5_dataset.cc
-  native/format/hdf5_image.cc
+  native/format/hdf5_encoding.cc
+  native/format/hdf5_heap.cc
+  native/format/hdf5_layout.cc
+  native/format/hdf5_messages.cc
+  native/format/hdf5_tree.cc
   native/format/manifest.cc
   native/format/manifest_check.cc
   native/format/shard_index.cc
   native/format/skeleton.cc
-  native/format/sparse_image.cc
   native/format/step_metric.cc
   native/format/view_image.cc
   native/manifest_file.cc
@@ -140,7 +143,7 @@ target_include_directories(shardkeep_ckpt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOU
 target_compile_features(shardkeep_ckpt PUBLIC cxx_std_20)
 target_link_libraries(shardkeep_ckpt
   PUBLIC Threads::Threads
-  PRIVATE Boost::filesystem $<BUILD_INTERFACE:cereal::cereal> fmt::fmt HDF5::HDF5 OpenSSL::Crypto
+  PRIVATE Boost::filesystem $<BUILD_INTERFACE:cereal::cereal> fmt::fmt OpenSSL::Crypto
     PkgConfig::ISAL PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
 # Another project's programs are not beside the plug-in. Ours are, and may be installed elsewhere.
 set(plugin_directory "")

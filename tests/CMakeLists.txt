@@ -40,6 +40,7 @@ add_executable(shardkeep_tests
   ckpt/faulty_file_system_test.cc
   ckpt/file_watch_test.cc
   ckpt/format_test.cc
+  ckpt/hdf5_layout_test.cc
   ckpt/launcher_test.cc
   ckpt/load_test.cc
   ckpt/memory_test.cc

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
+#include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
@@ -58,11 +60,15 @@ template <typename T, typename Record = T>
 struct Table {
   std::vector<Record> records;
   std::map<std::reference_wrapper<const T>, uint64_t, std::less<T>> numbers;
+  // Most tensors share their value with others, which spares the comparison of its contents.
+  std::unordered_map<const T*, uint64_t> by_address;
 
   uint64_t NumberOf(const T& value) {
+    const auto [known, is_unseen] = by_address.try_emplace(&value);
+    if (!is_unseen) return known->second;
     const auto [entry, is_new] = numbers.try_emplace(value, records.size());
     if (is_new) records.push_back(Record{value});
-    return entry->second;
+    return known->second = entry->second;
   }
 };
 
@@ -79,17 +85,20 @@ void load(InputArchive& archive, Runs& runs) {
 void save(OutputArchive& archive, const Catalog& catalog) {
   Table<Cut, CutRecord> cuts;
   Table<Runs> owners;
-  std::vector<TensorRecord> records;
-  records.reserve(catalog.tensors.size());
+  std::vector<std::pair<uint64_t, uint64_t>> numbers;
+  numbers.reserve(catalog.tensors.size());
+  for (size_t i = 0; i < catalog.tensors.size(); ++i) {
+    numbers.emplace_back(cuts.NumberOf(*catalog.tensors[i].cut),
+                         owners.NumberOf(*catalog.owners[i]));
+  }
+  archive(cuts.records, owners.records, uint64_t{catalog.tensors.size()});
   for (size_t i = 0; i < catalog.tensors.size(); ++i) {
     const TensorInfo& tensor = catalog.tensors[i];
     const int64_t alias_of =
         tensor.alias_of ? static_cast<int64_t>(catalog.IndexOf(*tensor.alias_of)) : kNotAnAlias;
-    records.push_back({tensor.name, static_cast<uint8_t>(tensor.dtype), tensor.shape,
-                       tensor.attributes, tensor.digest.value_or(0), alias_of,
-                       cuts.NumberOf(*tensor.cut), owners.NumberOf(*catalog.owners[i])});
+    archive(tensor.name, static_cast<uint8_t>(tensor.dtype), tensor.shape, tensor.attributes,
+            tensor.digest.value_or(0), alias_of, numbers[i].first, numbers[i].second);
   }
-  archive(cuts.records, owners.records, records);
 }
 
 void load(InputArchive& archive, Catalog& catalog) {

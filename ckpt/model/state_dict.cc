@@ -1,5 +1,7 @@
 #include "ckpt/model/state_dict.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -17,6 +19,23 @@ Piece PieceOf(const Sharding::Part& part, const Dims& local_strides, DType dtype
 }
 
 }  // namespace
+
+const std::map<std::string, StateDict::Tensor>& StateDict::tensors() const {
+  // This is never destroyed, since a save may still run while the process exits.
+  static const auto* const kNone = new std::map<std::string, Tensor>();
+  return tensors_ ? *tensors_ : *kNone;
+}
+
+std::map<std::string, StateDict::Tensor>& StateDict::OwnTensors() {
+  if (tensors_.use_count() == 1) {
+    // Unlike reading the count, releasing a reference synchronizes with the threads that have
+    // released theirs, which may have read the tensors until then.
+    shared_tensors().reset();
+  } else {
+    tensors_ = std::make_shared<std::map<std::string, Tensor>>(tensors());
+  }
+  return *tensors_;
+}
 
 void StateDict::Add(const Sharding& sharding, DType dtype, void* data,
                     const TensorOptions& options) {
@@ -40,22 +59,24 @@ void StateDict::Add(const Sharding& sharding, DType dtype, const void* data,
                     const TensorOptions& options) {
   Add(sharding, dtype, const_cast<void*>(data), options);
   for (const Sharding::Tensor& tensor : sharding.tensors) {
-    if (!tensor.parts.empty()) tensors_.at(tensor.name).read_only = true;
+    if (!tensor.parts.empty()) OwnTensors().at(tensor.name).read_only = true;
   }
 }
 
 void StateDict::AddPieces(const std::string& name, DType dtype, const Dims& shape,
                           std::vector<Piece> pieces, const TensorOptions& options) {
-  const TensorInfo info{name, dtype, shape, options.attributes};
+  TensorInfo info{name, dtype, shape, options.attributes};
   CheckTensor(info);
   for (const Piece& piece : pieces) CheckPiece(info, piece);
   if (aliases_.contains(name)) {
     Fail(ErrorKind::kInvalidArgument, "{} is already an alias, and cannot be a tensor too.",
          Quoted(name));
   }
-  Tensor& tensor = tensors_.try_emplace(name, Tensor{info, {}, options.replicas, options.per_rank})
-                       .first->second;
-  if (tensor.info.dtype != dtype || tensor.info.shape != shape) {
+  const auto [entry, is_new] = OwnTensors().try_emplace(name);
+  Tensor& tensor = entry->second;
+  if (is_new) {
+    tensor = {std::move(info), {}, options.replicas, options.per_rank};
+  } else if (tensor.info.dtype != dtype || tensor.info.shape != shape) {
     Fail(ErrorKind::kInvalidArgument, "tensor {} was added as {} and now as {}.", Quoted(name),
          FormatType(tensor.info), FormatType(info));
   }
@@ -74,15 +95,18 @@ void StateDict::AddPieces(const std::string& name, DType dtype, const Dims& shap
     if (options.device) device_ = options.device;
     tensor.is_snapshot = options.is_snapshot && (tensor.is_snapshot || tensor.pieces.empty());
   }
-  for (Piece& piece : pieces) {
-    if (ElementCount(piece.box.shape) > 0) tensor.pieces.push_back(std::move(piece));
+  std::erase_if(pieces, [](const Piece& piece) { return ElementCount(piece.box.shape) == 0; });
+  if (tensor.pieces.empty()) {
+    tensor.pieces = std::move(pieces);
+  } else {
+    std::ranges::move(pieces, std::back_inserter(tensor.pieces));
   }
   tensor.is_on_device.resize(tensor.pieces.size(), options.device != nullptr);
 }
 
 void StateDict::AddAlias(const std::string& name, const std::string& target) {
   CheckName(name);
-  if (name == target || tensors_.contains(name) ||
+  if (name == target || tensors().contains(name) ||
       aliases_.try_emplace(name, target).first->second != target) {
     Fail(ErrorKind::kInvalidArgument, "{} cannot be an alias of {}: the name is taken.",
          Quoted(name), Quoted(target));

@@ -47,6 +47,7 @@ struct TensorOptions {
 // One rank's view of a training state: which parts of which tensors it holds, and where. The same
 // description serves Save and Load. Tensor memory is borrowed and must outlive those calls.
 // Methods throw Error (kInvalidArgument) for a description that contradicts itself.
+// Copies of a state share one list of tensors until either adds a tensor, so a copy is cheap.
 class StateDict {
  public:
   struct Tensor {
@@ -92,14 +93,21 @@ class StateDict {
   // Returns the value of the object `name`. Throws Error (kNotFound) if the state has none.
   const Value& object(const std::string& name) const;
 
-  const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+  // Returns the tensors by name. Adding a tensor invalidates all references into the result.
+  const std::map<std::string, Tensor>& tensors() const;
+  // Returns the tensors as they are now, whatever becomes of this state. It is null if there are
+  // none.
+  std::shared_ptr<const std::map<std::string, Tensor>> shared_tensors() const { return tensors_; }
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
   const std::map<std::string, Object>& objects() const { return objects_; }
   // Returns the state's device, or null if all tensors are on the host.
   const std::shared_ptr<DeviceMemory>& device() const { return device_; }
 
  private:
-  std::map<std::string, Tensor> tensors_;
+  // Returns the tensors for a change, after copying them if they are shared.
+  std::map<std::string, Tensor>& OwnTensors();
+
+  std::shared_ptr<std::map<std::string, Tensor>> tensors_;
   std::map<std::string, std::string> aliases_;
   std::map<std::string, Object> objects_;
   std::shared_ptr<DeviceMemory> device_;

@@ -22,7 +22,9 @@ uint64_t ReplicaChecksum(const StatePlan& plan, const StatePlan::Held& held, con
 
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, const CaptureOptions& options) {
-  Capture capture{.device = state.device()};
+  Capture capture;
+  capture.device = state.device();
+  capture.tensors = state.shared_tensors();
   const auto compared =
       std::span(plan.compared()).first(options.compares ? plan.compared().size() : 0);
   const bool has_terms = !plan.compares_fingerprints();
@@ -37,7 +39,6 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
 
   const std::vector<TypedPiece> stored = plan.SelectStored(pieces);
   std::vector<Snapshot::Term> terms(stored.size());
-  std::vector<Piece> copies;
   if (options.snapshot != nullptr) {
     // Replicas are compared before the tensors may change. The copy reads them anyway, so it
     // computes their terms too.
@@ -47,18 +48,20 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
       const bool is_host_copy = stored[i].device == nullptr && !stored[i].is_snapshot;
       if (is_host_copy && held.replica.holder_count > 1) terms[i].tensor = &plan.TensorOf(held);
     }
-    copies = options.snapshot->Take(stored, options.threads, terms, [&] { device_terms.Start(); });
+    capture.copies =
+        options.snapshot->Take(stored, options.threads, terms, [&] { device_terms.Start(); });
   } else {
     device_terms.Start();
   }
   device_terms.Wait();
+  capture.stored.reserve(stored.size());
   for (size_t i = 0; i < stored.size(); ++i) {
     const bool is_copied = options.snapshot != nullptr && !stored[i].is_snapshot;
     Capture::Stored& entry = capture.stored.emplace_back();
-    entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
+    entry.piece = options.snapshot != nullptr ? &capture.copies[i] : stored[i].piece;
     // The tensor may have been changed for the time of the copy, and changed back since.
     if (is_copied && stored[i].spot_checksum &&
-        stored[i].spot_checksum != SpotChecksum(stored[i].dtype, entry.piece)) {
+        stored[i].spot_checksum != SpotChecksum(stored[i].dtype, *entry.piece)) {
       FailChanged(WithoutCopyNumber(plan.TensorOf(plan.stored()[i]).name));
     }
     entry.is_on_device = stored[i].device != nullptr && !is_copied;
@@ -78,7 +81,7 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
 std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t largest_bytes,
                                 int threads) {
   const auto is_wanted = [&](const StatePlan::Held& held) {
-    const int64_t elements = ElementCount(held.replica.piece.box.shape);
+    const int64_t elements = ElementCount(held.replica.piece.box->shape);
     return held.replica.holder_count > 1 &&
            ByteCount(plan.TensorOf(held).dtype, elements) <= largest_bytes;
   };
@@ -90,7 +93,7 @@ std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t
   }
   ParallelFor(std::ssize(unread), threads, [&](int64_t i) {
     Capture::Stored& stored = capture.stored[unread[i]];
-    stored.*checksum = ReplicaChecksum(plan, plan.stored()[unread[i]], stored.piece);
+    stored.*checksum = ReplicaChecksum(plan, plan.stored()[unread[i]], *stored.piece);
   });
 
   std::vector<Replica> replicas;

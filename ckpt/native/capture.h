@@ -14,7 +14,7 @@ namespace shardkeep {
 
 struct Capture {
   struct Stored {
-    Piece piece;
+    const Piece* piece = nullptr;  // The piece is among `copies`, or else the caller's own.
     bool is_on_device = false;
     // The DigestTerm that the device has computed, which the written bytes must have too.
     std::optional<uint64_t> device_term;
@@ -22,6 +22,13 @@ struct Capture {
     std::optional<uint64_t> fingerprint;  // The fingerprint, if it has been computed.
   };
 
+  Capture() = default;
+  Capture(Capture&&) = default;
+  Capture& operator=(Capture&&) = default;
+
+  std::vector<Piece> copies;  // The pieces as the snapshot holds them, if there is one.
+  // The tensors that were captured. Without a snapshot, `stored` points into them.
+  std::shared_ptr<const void> tensors;
   std::vector<Stored> stored;  // One entry for each piece of StatePlan::stored().
   // The DigestTerm of each of StatePlan::compared(), or its fingerprint if the plan compares those.
   // It is empty if none were asked for.

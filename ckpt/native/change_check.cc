@@ -18,7 +18,7 @@ uint64_t SpotChecksum(DType dtype, const Piece& piece) {
   // Each place costs the caller a cache miss, which adds up over many small tensors.
   const int64_t places = std::min(kMostPlaces, 2 + map.size_bytes() / (64 * kKiB));
   const int64_t size = std::min(kBytesPerPlace, map.size_bytes());
-  std::array<std::byte, kMostPlaces * kBytesPerPlace> bytes = {};
+  std::array<std::byte, kMostPlaces* kBytesPerPlace> bytes = {};
   const auto* data = static_cast<const std::byte*>(piece.data);
   const int64_t last = map.size_bytes() - size;
   const int64_t distance = last / (places - 1);
@@ -32,17 +32,13 @@ uint64_t SpotChecksum(DType dtype, const Piece& piece) {
       map.Copy({at, at + size}, data + map.FromOffset(at), to);
     }
   }
-  return Crc64(bytes);
+  return Crc64(std::span(bytes).first(places * kBytesPerPlace));
 }
 
-void RecordSpotChecksums(const StateDict& state, std::span<TypedPiece> pieces) {
-  size_t place = 0;
-  for (const auto& [name, tensor] : state.tensors()) {
-    for (const Piece& piece : tensor.pieces) {
-      TypedPiece& typed = pieces[place++];
-      if (typed.piece != &piece || typed.device != nullptr || tensor.is_snapshot) continue;
-      typed.spot_checksum = SpotChecksum(typed.dtype, piece);
-    }
+void RecordSpotChecksums(std::span<TypedPiece> pieces) {
+  for (TypedPiece& typed : pieces) {
+    if (typed.device != nullptr || typed.is_snapshot) continue;
+    typed.spot_checksum = SpotChecksum(typed.dtype, *typed.piece);
   }
 }
 

@@ -41,7 +41,6 @@ class CheckpointWriter {
         context_(context),
         options_(options),
         group_(context.group()) {
-    manifest_.catalog = std::move(job_.catalog);
     manifest_.metadata = std::move(job_.metadata);
     manifest_.extensions = options.extensions;
     if (options.step)
@@ -50,7 +49,7 @@ class CheckpointWriter {
     manifest_.copies = std::move(job_.copies);
     manifest_.copies.rank_count = group_.size();
     manifest_.extensions["writer"] = "shardkeep " SHARDKEEP_VERSION;
-    remainders_.resize(manifest_.catalog.tensors.size());
+    remainders_.resize(job_.catalog->tensors.size());
   }
 
   std::optional<WrittenCheckpoint> Run() {
@@ -147,9 +146,7 @@ class CheckpointWriter {
   int64_t OwnBytes() const {
     int64_t bytes = 0;
     for (const ShardContents& shard : job_.shards) {
-      for (const auto& [tensor, box] : shard.pieces) {
-        bytes += ByteCount(manifest_.catalog.tensors[tensor].dtype, ElementCount(box.shape));
-      }
+      bytes += shard.PieceBytes(*job_.catalog);
       for (const size_t object : shard.objects) bytes += manifest_.objects[object].size_bytes;
     }
     return bytes;
@@ -165,8 +162,8 @@ class CheckpointWriter {
     for (std::span<const ShardContents> left = job_.shards; !left.empty();) {
       std::vector<std::unique_ptr<ShardWriter>> writers;
       for (; !left.empty() && std::ssize(writers) < job_.files_at_once; left = left.subspan(1)) {
-        writers.push_back(std::make_unique<ShardWriter>(fs, directory_, manifest_, left.front(),
-                                                        job_.segment_bytes, buffers));
+        writers.push_back(std::make_unique<ShardWriter>(fs, directory_, *job_.catalog, manifest_,
+                                                        left.front(), job_.segment_bytes, buffers));
       }
       job_.write_pieces(writers, meter);
       for (const auto& writer : writers) WriteObjects(*writer, meter);
@@ -215,10 +212,11 @@ class CheckpointWriter {
         manifest_.objects.at(number).stored = std::move(stored);
       }
     }
+    manifest_.catalog = *job_.catalog;
     std::vector<TensorInfo>& tensors = manifest_.catalog.tensors;
     for (size_t i = 0; i < tensors.size(); ++i) {
       TensorInfo& tensor = tensors[i];
-      const size_t stored = manifest_.catalog.IndexOf(tensor.alias_of.value_or(tensor.name));
+      const size_t stored = tensor.alias_of ? manifest_.catalog.IndexOf(*tensor.alias_of) : i;
       tensor.digest = CrcFromRemainder(remainders_[stored], tensor.size_bytes());
       if (i < job_.expected_digests.size() && job_.expected_digests[i] &&
           job_.expected_digests[i] != tensor.digest) {
@@ -235,7 +233,7 @@ class CheckpointWriter {
   const Context& context_;
   const SaveOptions& options_;
   Group group_;
-  Manifest manifest_;
+  Manifest manifest_;                 // Only rank 0 fills its catalog, once the shards are written.
   std::vector<uint64_t> remainders_;  // The CRC remainder of each tensor.
   // The objects that this rank supplies, by their indices in the manifest.
   std::map<size_t, const OutgoingObject*> own_objects_;

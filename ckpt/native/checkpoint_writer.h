@@ -24,7 +24,8 @@ struct OutgoingObject {
 
 // One rank's share of a checkpoint.
 struct WriteJob {
-  Catalog catalog;         // The tensors of the checkpoint. It is the same on all ranks.
+  // The tensors of the checkpoint. The catalog is borrowed, and is the same on all ranks.
+  const Catalog* catalog = nullptr;
   int64_t file_count = 0;  // The number of files that the catalog refers to, on all ranks.
   Attributes metadata;     // Only that of rank 0 is stored.
   // The tensors of the catalog that are copies of differing replicas. Its `layout` holds only this

@@ -44,8 +44,7 @@ void FinishSaves(int status, void* argument) {
 }
 
 // std::exit destroys the thread's variables first, and then runs the handlers from the newest to
-// the oldest. So a handler that is registered here runs before libhdf5 and static objects are torn
-// down.
+// the oldest. So a handler that is registered here runs before static objects are torn down.
 struct ThreadSaves {
   ThreadSaves() = default;
   ThreadSaves(const ThreadSaves&) = delete;

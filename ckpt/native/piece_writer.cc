@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
+#include <utility>
 #include <vector>
 
 #include "ckpt/base/parallel.h"
@@ -27,19 +27,18 @@ struct SegmentPart {
 using SegmentParts = std::vector<SegmentPart>;
 
 std::vector<SegmentParts> PartsBySegment(const ShardWriter& writer, size_t items) {
-  std::map<int64_t, SegmentParts> by_start;
+  const int64_t segment_bytes = writer.segment_bytes();
+  std::vector<SegmentParts> segments;
+  int64_t last_start = -1;
   for (size_t item = 0; item < items; ++item) {
     const Range whole = writer.RangeOf(item);
-    for (int64_t at = RoundDown(whole.begin, kDefaultSegmentBytes); at < whole.end;
-         at += kDefaultSegmentBytes) {
-      const Range part = Intersect(whole, {at, at + kDefaultSegmentBytes});
-      by_start[at].push_back(
+    for (int64_t at = RoundDown(whole.begin, segment_bytes); at < whole.end; at += segment_bytes) {
+      if (std::exchange(last_start, at) != at) segments.emplace_back();
+      const Range part = Intersect(whole, {at, at + segment_bytes});
+      segments.back().push_back(
           {item, {part.begin - whole.begin, part.end - whole.begin}, part.begin - at});
     }
   }
-  std::vector<SegmentParts> segments;
-  segments.reserve(by_start.size());
-  for (auto& [start, parts] : by_start) segments.push_back(std::move(parts));
   return segments;
 }
 
@@ -69,7 +68,7 @@ class PieceWriter {
   // Takes segments until none is left, and fetches each while it writes the one before.
   void PutStaged(DeviceMemory& device) {
     try {
-      DoubleBuffer buffers(device, kDefaultSegmentBytes);
+      DoubleBuffer buffers(device, writer_.segment_bytes());
       int64_t segment = Fetch(buffers, 0);
       for (int64_t turn = 0; segment < size(); ++turn) {
         const int64_t next = Fetch(buffers, turn + 1);
@@ -120,7 +119,7 @@ void WritePieces(ShardWriter& writer, std::span<const TypedPiece> pieces, int th
                  ProgressMeter& meter) {
   PieceWriter piece_writer(writer, pieces, meter);
   if (DeviceMemory* const device = DeviceOf(pieces)) {
-    const int64_t most_threads = kMostPinnedBytes / (2 * kDefaultSegmentBytes);
+    const int64_t most_threads = kMostPinnedBytes / (2 * writer.segment_bytes());
     ParallelFor(std::min({int64_t{threads}, most_threads, piece_writer.size()}), threads,
                 [&](int64_t) { piece_writer.PutStaged(*device); });
   } else {

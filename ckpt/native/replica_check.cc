@@ -19,7 +19,7 @@ namespace {
 // that, the stored copy is weighted against all the others.
 uint64_t BalanceOf(const Catalog& catalog, const Replica& replica) {
   const auto& [tensor, box] = replica.piece;
-  const uint64_t place = FlatIndex(WholeBox(catalog.tensors[tensor].shape), box.offset);
+  const uint64_t place = FlatIndex(WholeBox(catalog.tensors[tensor].shape), box->offset);
   const uint64_t weight = replica.is_stored ? 1 - replica.holder_count : 1;
   return weight * MixBits(replica.term + MixBits(place + MixBits(tensor)));
 }
@@ -48,7 +48,7 @@ CopyTable TableOf(const Catalog& catalog, const Distinct& reports) {
   std::map<StoredPiece, ReportedBox> boxes;
   for (int rank = 0; rank < std::ssize(reports.of_rank); ++rank) {
     for (const ReportedReplica& replica : decoded[reports.of_rank[rank]]) {
-      ReportedBox& reported = boxes[{replica.tensor, replica.box}];
+      ReportedBox& reported = boxes[{replica.tensor, &replica.box}];
       reported.ranks_by_term[replica.term].push_back(rank);
       reported.may_differ = replica.may_differ;
     }
@@ -66,9 +66,9 @@ CopyTable TableOf(const Catalog& catalog, const Distinct& reports) {
       Fail(ErrorKind::kInvalidArgument,
            "tensor {} has replicas that differ at {}, between {} and {}. If they are different "
            "parts, correct their offsets; if they differ by design, ask to keep all of them.",
-           Quoted(name), FormatBox(piece.box), FormatRanks(copies[0]), FormatRanks(copies[1]));
+           Quoted(name), FormatBox(*piece.box), FormatRanks(copies[0]), FormatRanks(copies[1]));
     }
-    CopyHolders& holders = table.tensors[name].emplace_back(DifferingBox{piece.box}).holders;
+    CopyHolders& holders = table.tensors[name].emplace_back(DifferingBox{*piece.box}).holders;
     for (const std::vector<int>& ranks : copies) {
       holders.push_back(Runs::Of({ranks.begin(), ranks.end()}));
     }
@@ -105,11 +105,11 @@ CopyTable FindDifferingCopies(const Catalog& catalog, std::span<const Replica> m
                        [&](const Replica& replica) { return balances[replica.piece.tensor] != 0; });
   // The report is sorted, so that ranks with equal copies have equal reports, which GatherDistinct
   // sends only once.
-  std::ranges::sort(suspects, {}, &Replica::piece);
+  std::ranges::sort(suspects, std::less(), &Replica::piece);
   std::vector<ReportedReplica> report;
   report.reserve(suspects.size());
   for (const Replica& replica : suspects) {
-    report.push_back({replica.piece.tensor, replica.piece.box, replica.term, replica.may_differ});
+    report.push_back({replica.piece.tensor, *replica.piece.box, replica.term, replica.may_differ});
   }
   const Distinct reports = GatherDistinct(Encode(report), group);
   return group.OnRoot([&] { return TableOf(catalog, reports); });

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <utility>
+#include <functional>
 
 #include "ckpt/digest/digest_term.h"
 #include "ckpt/io/path.h"
@@ -29,15 +29,26 @@ void AddRemainder(uint64_t& sum, uint64_t remainder) {
 
 }  // namespace
 
+int64_t ShardContents::PieceBytes(const Catalog& catalog) const {
+  int64_t bytes = 0;
+  for (const auto& [tensor, box] : pieces) {
+    bytes += ByteCount(catalog.tensors[tensor].dtype, ElementCount(box->shape));
+  }
+  return bytes;
+}
+
 int64_t IndexBytesAtMost(int64_t payload_bytes) {
   return 8 * std::max(payload_bytes / kMaxBlockBytes,
                       std::min(payload_bytes / kMinBlockBytes, 2 * kBlocksPerShard));
 }
 
-ShardWriter::ShardWriter(FileSystem& fs, const std::string& directory, const Manifest& manifest,
-                         const ShardContents& contents, int64_t segment_bytes, BufferPool& buffers)
-    : manifest_(manifest),
+ShardWriter::ShardWriter(FileSystem& fs, const std::string& directory, const Catalog& catalog,
+                         const Manifest& manifest, const ShardContents& contents,
+                         int64_t segment_bytes, BufferPool& buffers)
+    : catalog_(catalog),
+      manifest_(manifest),
       contents_(contents),
+      segment_bytes_(segment_bytes),
       index_{manifest.save_id, contents.file},
       terms_(contents.pieces.size() + contents.objects.size()),
       out_(fs, JoinPath(directory, ShardName(manifest.save_id, contents.file)), LayOut(),
@@ -45,11 +56,9 @@ ShardWriter::ShardWriter(FileSystem& fs, const std::string& directory, const Man
 
 // Builds the index, apart from its checksums, and returns the size of the file.
 int64_t ShardWriter::LayOut() {
-  skeleton_ =
-      contents_.skeleton
-          ? contents_.skeleton
-          : std::make_shared<const Skeleton>(BuildSkeleton(manifest_.catalog, contents_.pieces));
-  index_offset_ = skeleton_->image.size();
+  skeleton_ = contents_.skeleton ? contents_.skeleton : BuildSkeleton(catalog_, contents_.pieces);
+  index_offset_ = skeleton_->size();
+  index_.entries.reserve(terms_.size());
   const auto add = [&](PieceKey key, int64_t offset, int64_t size, int64_t rows) {
     const int64_t block = ChooseBlockBytes(size, rows, index_offset_);
     index_.entries.push_back(
@@ -57,26 +66,24 @@ int64_t ShardWriter::LayOut() {
   };
   for (size_t i = 0; i < contents_.pieces.size(); ++i) {
     const auto& [number, box] = contents_.pieces[i];
-    const TensorInfo& tensor = manifest_.catalog.tensors[number];
-    const int64_t elements = ElementCount(box.shape);
-    add(KeyOf(number, tensor, box), skeleton_->offsets[i], ByteCount(tensor.dtype, elements),
-        box.shape.empty() ? 1 : elements / box.shape.back());
+    const Range place = skeleton_->DataOf(i);
+    add(KeyOf(number, catalog_.tensors[number], *box), place.begin, place.size(),
+        box->shape.empty() ? 1 : ElementCount(box->shape) / box->shape.back());
   }
   for (const size_t number : contents_.objects) {
     const int64_t size = manifest_.objects[number].size_bytes;
     index_offset_ += size;
     add({PieceKey::kObject, number}, index_offset_ - size, size, 1);
   }
-  gap_begins_.resize(index_.entries.size());
-  for (const size_t item : index_.FileOrder()) {
-    gap_begins_[item] = std::exchange(last_gap_begin_, RangeOf(item).end);
-  }
-  return index_offset_ + std::ssize(EncodeShardTail(index_));
+  return index_offset_ + ShardTailBytes(index_);
 }
 
-void ShardWriter::WriteSkeleton(Range range) {
+void ShardWriter::WriteGapBefore(size_t item) {
+  const Range range{item == 0 ? 0 : RangeOf(item - 1).end,
+                    item == index_.entries.size() ? index_offset_ : RangeOf(item).begin};
+  if (range.empty()) return;
   out_.Fill(range, [&](int64_t offset, MutableByteSpan out) {
-    skeleton_->image.Read(offset, out);
+    skeleton_->Read(offset, out);
     AddRemainder(index_.skeleton_crc,
                  ShiftRemainder(CrcRemainder(out), index_offset_ - offset - std::ssize(out)));
   });
@@ -87,12 +94,11 @@ void ShardWriter::Put(size_t item, Range positions, const SegmentWriter::Filler&
   Extent& extent = index_.entries[item].extent;
   // The skeleton bytes before an item are written with it, so that the file fills in the caller's
   // order and few segments stay open.
-  if (positions.begin == 0) WriteSkeleton({gap_begins_[item], extent.offset});
+  if (positions.begin == 0) WriteGapBefore(item);
 
   const StoredPiece* piece = item < contents_.pieces.size() ? &contents_.pieces[item] : nullptr;
-  DigestTerm term = piece != nullptr
-                        ? DigestTerm(manifest_.catalog.tensors[piece->tensor], piece->box)
-                        : DigestTerm(extent.size_bytes);
+  DigestTerm term = piece != nullptr ? DigestTerm(catalog_.tensors[piece->tensor], *piece->box)
+                                     : DigestTerm(extent.size_bytes);
   const auto fill_blocks = [&](int64_t offset, MutableByteSpan out) {
     for (int64_t position = offset - extent.offset; !out.empty();) {
       const int64_t block = position / extent.block_bytes;
@@ -108,7 +114,8 @@ void ShardWriter::Put(size_t item, Range positions, const SegmentWriter::Filler&
       out = out.subspan(part.size());
     }
   };
-  out_.Fill({extent.offset + positions.begin, extent.offset + positions.end}, fill_blocks);
+  out_.Fill({extent.offset + positions.begin, extent.offset + positions.end},
+            std::cref(fill_blocks));
   AddRemainder(terms_[item], term.value());
 }
 
@@ -119,7 +126,7 @@ void ShardWriter::Put(size_t item, int64_t position, ByteSpan data) {
 }
 
 ShardRecord ShardWriter::Finish() {
-  WriteSkeleton({last_gap_begin_, index_offset_});
+  WriteGapBefore(index_.entries.size());
   index_.skeleton_crc = CrcFromRemainder(index_.skeleton_crc, index_offset_);
   for (IndexEntry& entry : index_.entries) {
     int64_t left = entry.extent.size_bytes;

@@ -19,7 +19,10 @@ struct ShardContents {
   std::vector<StoredPiece> pieces;  // The pieces, sorted.
   std::vector<size_t> objects;      // The objects' indices in the manifest, in ascending order.
   // The skeleton for `pieces`, or null if it has not been built yet.
-  std::shared_ptr<const Skeleton> skeleton;
+  std::shared_ptr<const Hdf5Layout> skeleton;
+
+  // Returns the size of all `pieces` together, which are those of tensors in `catalog`.
+  int64_t PieceBytes(const Catalog& catalog) const;
 };
 
 // Returns roughly how large the index of a shard with `payload_bytes` can get.
@@ -29,14 +32,16 @@ int64_t IndexBytesAtMost(int64_t payload_bytes);
 // at a time, and checksummed while that block is still in the cache.
 class ShardWriter {
  public:
-  // Creates the file. `manifest`, which needs no digests or shard records yet, and `contents` are
-  // borrowed.
-  ShardWriter(FileSystem& fs, const std::string& directory, const Manifest& manifest,
-              const ShardContents& contents, int64_t segment_bytes, BufferPool& buffers);
+  // Creates the file. `catalog`, `manifest` and `contents` are borrowed. The manifest needs only
+  // its save id and its objects.
+  ShardWriter(FileSystem& fs, const std::string& directory, const Catalog& catalog,
+              const Manifest& manifest, const ShardContents& contents, int64_t segment_bytes,
+              BufferPool& buffers);
 
   const ShardContents& contents() const { return contents_; }
+  int64_t segment_bytes() const { return segment_bytes_; }
 
-  // Returns where `item` lies in the file.
+  // Returns where `item` lies in the file. The items lie in the order of their numbers.
   Range RangeOf(size_t item) const { return index_.entries[item].extent.range(); }
 
   // Calls `fill` to produce the bytes at `positions` of `item`. The offsets that `fill` gets count
@@ -53,16 +58,16 @@ class ShardWriter {
 
  private:
   int64_t LayOut();
-  void WriteSkeleton(Range range);
+  // Writes the skeleton's bytes between `item` and the one before it, or after the last item.
+  void WriteGapBefore(size_t item);
 
+  const Catalog& catalog_;
   const Manifest& manifest_;
   const ShardContents& contents_;
-  std::shared_ptr<const Skeleton> skeleton_;
+  const int64_t segment_bytes_;
+  std::shared_ptr<const Hdf5Layout> skeleton_;
   // Until Finish, the index's checksums are CRC remainders, to which parts are added.
   ShardIndex index_;
-  // Each item has an entry, which is the offset at which the skeleton bytes just before it start.
-  std::vector<int64_t> gap_begins_;
-  int64_t last_gap_begin_ = 0;
   int64_t index_offset_ = 0;
   std::vector<uint64_t> terms_;
   SegmentWriter out_;

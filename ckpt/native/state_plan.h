@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ckpt/device/snapshot.h"
@@ -38,6 +40,8 @@ class StatePlan {
 
   // Extracts the share of `rank` from `plan`.
   StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count);
+  StatePlan(const StatePlan&) = delete;
+  StatePlan& operator=(const StatePlan&) = delete;
 
   const Catalog& catalog() const { return plan_.catalog; }
   int64_t file_count() const { return plan_.file_ranks.size(); }
@@ -65,14 +69,18 @@ class StatePlan {
   std::vector<TypedPiece> SelectStored(std::span<const TypedPiece> pieces) const;
 
   // Returns this rank's shard, or none if it stores nothing. The first call lays out the skeleton.
+  // The result borrows from the plan.
   std::vector<ShardContents> Shards();
 
  private:
   bool Fits(const StateDict& state) const;
 
   SavePlan plan_;
-  // The state that was planned for. Only its descriptions are used, never its memory.
-  StateDict planned_;
+  // These two are those of the last state that the plan fitted. Only its descriptions are used,
+  // never its memory.
+  std::shared_ptr<const std::map<std::string, StateDict::Tensor>> tensors_;
+  std::map<std::string, std::string> aliases_;
+  BoxPool boxes_;
   std::vector<Held> stored_;
   std::vector<Held> compared_;
   std::vector<uint64_t> layout_terms_;

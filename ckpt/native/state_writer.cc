@@ -51,6 +51,17 @@ std::vector<OutgoingObject> OutgoingObjects(const std::map<std::string, StateDic
   return objects;
 }
 
+// Small pieces cost more time to gather than to write. Large segments then gain no speed, but take
+// memory and leave threads idle.
+int64_t SegmentBytesFor(const Catalog& catalog, std::span<const ShardContents> shards) {
+  constexpr int64_t kSmallPieceBytes = 4 * kKiB;
+  constexpr size_t kManyPieces = 1024;
+  if (shards.empty() || shards.front().pieces.size() < kManyPieces) return kDefaultSegmentBytes;
+  const ShardContents& shard = shards.front();
+  const bool are_small = shard.PieceBytes(catalog) < kSmallPieceBytes * std::ssize(shard.pieces);
+  return are_small ? kMiB : kDefaultSegmentBytes;
+}
+
 // Writes the pieces that this rank stores, and records their DigestTerms in `capture`.
 void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, int threads,
                  ProgressMeter& meter) {
@@ -61,7 +72,7 @@ void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, i
   pieces.reserve(capture.stored.size());
   for (const Capture::Stored& stored : capture.stored) {
     pieces.push_back({.dtype = tensor_of(pieces.size()).dtype,
-                      .piece = &stored.piece,
+                      .piece = stored.piece,
                       .device = stored.is_on_device ? capture.device.get() : nullptr});
   }
   WritePieces(writer, pieces, threads, meter);
@@ -186,13 +197,13 @@ std::optional<SaveReport> StateWriter::TryWrite(Captured captured, const std::st
   const Group group = context.group();
   const int threads = context.thread_count();
   StatePlan& plan = captured.copies.empty() ? *plan_ : *plan_with_copies_;
-  WriteJob job{.file_count = plan.file_count()};
+  WriteJob job{.catalog = &plan.catalog(), .file_count = plan.file_count()};
   RequireSameMetric(options.metric, path, group);
   if (options.metadata) job.metadata = options.metadata(group);
   group.OnAll([&] {
-    job.catalog = plan.catalog();
     job.shards = plan.Shards();
     job.objects = OutgoingObjects(captured.objects, group);
+    job.segment_bytes = SegmentBytesFor(plan.catalog(), job.shards);
     job.copies = std::move(captured.copies);
     job.copies.layout = plan.layout_terms();
   });

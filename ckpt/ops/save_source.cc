@@ -20,7 +20,7 @@ constexpr int64_t kGoodSegmentBytes = 256 * kKiB;
 
 // Returns the shards of `plan` that this rank writes. Neighbouring files hold neighbouring columns,
 // so they go to the same rank, which can then read those columns together.
-std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
+std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group, BoxPool& boxes) {
   const int64_t count = plan.file_ranks.size();
   const Range own{CeilDiv(count * group.rank(), group.size()),
                   CeilDiv(count * (group.rank() + 1), group.size())};
@@ -28,9 +28,9 @@ std::vector<ShardContents> OwnShards(const SavePlan& plan, const Group& group) {
   for (int64_t file = own.begin; file < own.end; ++file) shards.push_back({.file = file});
   plan.catalog.ForEachStoredPiece([&](size_t tensor, const Box& piece, int64_t file) {
     if (file < own.begin || file >= own.end) return;
-    shards[file - own.begin].pieces.push_back({tensor, piece});
+    shards[file - own.begin].pieces.push_back({tensor, boxes.Keep(piece)});
   });
-  for (ShardContents& shard : shards) std::ranges::sort(shard.pieces);
+  for (ShardContents& shard : shards) std::ranges::sort(shard.pieces, std::less());
   return shards;
 }
 
@@ -52,8 +52,8 @@ ShardNeeds NeedsOf(const Source& source, const WriteJob& job) {
     int64_t memory_bytes = 0;
     std::map<size_t, int64_t> fronts;
     for (const auto& [number, box] : shard.pieces) {
-      const TensorInfo& tensor = job.catalog.tensors[number];
-      payload_bytes += ByteCount(tensor.dtype, ElementCount(box.shape));
+      const TensorInfo& tensor = job.catalog->tensors[number];
+      payload_bytes += ByteCount(tensor.dtype, ElementCount(box->shape));
       memory_bytes += kBytesPerPiece + 4 * std::ssize(tensor.name);
       needs.fronts = std::max(needs.fronts, ++fronts[number]);
     }
@@ -126,7 +126,7 @@ void WriteFromSource(const Source& source, const StreamBudget& budget,
   for (const auto& [tensor, targets] : by_tensor) {
     StreamRequest& request = requests.emplace_back(StreamRequest{tensor, {}});
     for (const auto& [writer, item] : targets) {
-      request.boxes.push_back(writer->contents().pieces[item].box);
+      request.boxes.push_back(*writer->contents().pieces[item].box);
     }
   }
   Stream(source, requests, budget, [&](const StreamChunk& chunk) {
@@ -142,14 +142,14 @@ void SaveSource(const Source& source, const SavePlan& plan, const std::string& p
                 const Context& context, const SaveOptions& options, int64_t max_memory_bytes) {
   const Group group = context.group();
   RequireSameSource(source, group);
-  WriteJob job{.catalog = plan.catalog,
+  WriteJob job{.catalog = &plan.catalog,
                .file_count = plan.file_ranks.size(),
-
                .metadata = source.contents().metadata};
   StreamBudget budget;
+  BoxPool boxes;
   group.OnAll([&] {
     CheckPlanFits(source, plan);
-    job.shards = OwnShards(plan, group);
+    job.shards = OwnShards(plan, group, boxes);
     if (group.rank() == 0) job.objects = OutgoingObjects(source);
     budget = FitJob(source, max_memory_bytes, context.thread_count(), job);
   });

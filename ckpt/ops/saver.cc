@@ -123,12 +123,13 @@ class Saver::Engine {
     request.pieces = PiecesOf(*request.state);
     if (state.device()) state.device()->OrderAfterCaller();
     if (!request.options.background_copy) return;
+    RecordSpotChecksums(request.pieces);
     if (request.options.copy_at_once) CopyEarly(request);
-    RecordSpotChecksums(*request.state, request.pieces);
   }
 
   // Copies the tensors that `copy_at_once` selects. It copies all their pieces, since only the plan
-  // will say which of them this rank stores.
+  // will say which of them this rank stores. The copies replace them in `request.pieces`, and have
+  // no spot checksums.
   void CopyEarly(Request& request) {
     std::vector<size_t> places;
     std::vector<TypedPiece> early;

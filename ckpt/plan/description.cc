@@ -34,21 +34,4 @@ std::string StoredName(const std::string& name, bool per_rank, int rank, int ran
   return per_rank ? PerRankName(name, rank, rank_count) : name;
 }
 
-RankDescription Describe(const StateDict& state, int rank, int rank_count) {
-  RankDescription description;
-  for (const auto& [name, tensor] : state.tensors()) {
-    TensorInfo info = tensor.info;
-    info.name = StoredName(name, tensor.per_rank, rank, rank_count);
-    CheckName(info.name);
-    std::vector<Box> boxes;
-    boxes.reserve(tensor.pieces.size());
-    for (const Piece& piece : tensor.pieces) boxes.push_back(piece.box);
-    description.Add(std::move(info), std::move(boxes), tensor.replicas);
-  }
-  for (const auto& [name, target] : state.aliases()) {
-    description.Add({.name = name, .alias_of = target}, {});
-  }
-  return description;
-}
-
 }  // namespace shardkeep

@@ -40,6 +40,4 @@ class RankDescription {
 // Returns the name under which `rank` stores or finds the entry `name` of its state.
 std::string StoredName(const std::string& name, bool per_rank, int rank, int rank_count);
 
-RankDescription Describe(const StateDict& state, int rank, int rank_count);
-
 }  // namespace shardkeep

@@ -43,13 +43,14 @@ SavePlan SavePlan::Parse(std::string_view bytes) {
   return plan;
 }
 
-SavePlanner::Tensor& SavePlanner::DeclareOne(int rank, const RankDescription::Entry& entry) {
-  const TensorInfo& info = entry.info;
-  const auto found = tensors_.find(info.name);
-  if (found == tensors_.end()) {
-    return tensors_.emplace(info.name, Tensor{info, entry.replicas, rank}).first->second;
+SavePlanner::Tensor* SavePlanner::Declare(int rank, TensorInfo info, Replicas replicas) {
+  const auto found = by_name_.find(info.name);
+  if (found == by_name_.end()) {
+    Tensor& added = tensors_.emplace_back(Tensor{std::move(info), replicas, rank});
+    by_name_.emplace(added.info.name, &added);
+    return &added;
   }
-  Tensor& known = found->second;
+  Tensor& known = *found->second;
   if (info.alias_of.has_value() != known.info.alias_of.has_value()) {
     Fail(ErrorKind::kInvalidArgument,
          "tensor {} is {} on rank {} but {} on rank {}. Two names must share their memory on all "
@@ -63,22 +64,13 @@ SavePlanner::Tensor& SavePlanner::DeclareOne(int rank, const RankDescription::En
          "global shape alike.",
          Quoted(info.name), Summary(known.info), known.first_rank, Summary(info), rank);
   }
-  if (info.attributes != known.info.attributes || entry.replicas != known.replicas) {
+  if (info.attributes != known.info.attributes || replicas != known.replicas) {
     Fail(ErrorKind::kInvalidArgument,
          "tensor {} has other attributes or another rule for replicas on rank {} than on rank {}. "
          "All ranks must give the same options.",
          Quoted(info.name), rank, known.first_rank);
   }
-  return known;
-}
-
-SavePlanner::Schema SavePlanner::Declare(int rank, const RankDescription& names) {
-  Schema schema;
-  schema.reserve(names.entries().size());
-  for (const RankDescription::Entry& entry : names.entries()) {
-    schema.push_back(&DeclareOne(rank, entry));
-  }
-  return schema;
+  return &known;
 }
 
 size_t SavePlanner::AddRole(const Schema& schema, std::span<const uint32_t> lists) {
@@ -103,23 +95,25 @@ void SavePlanner::AddRank(int rank, size_t role, BoxLists boxes) {
 
 void SavePlanner::Add(int rank, const RankDescription& description) {
   BoxPacker packer;
+  Schema schema;
   for (const RankDescription::Entry& entry : description.entries()) {
+    schema.push_back(Declare(rank, entry.info, entry.replicas));
     packer.Add(description.box_lists().at(entry.box_list));
   }
-  AddRank(rank, AddRole(Declare(rank, description), packer.pattern()), packer.lists());
+  AddRank(rank, AddRole(schema, packer.pattern()), packer.lists());
 }
 
-const SavePlanner::Tensor& SavePlanner::TargetOf(const Tensor& alias) const {
-  const Tensor* target = &alias;
+SavePlanner::Tensor& SavePlanner::TargetOf(Tensor& alias) {
+  Tensor* target = &alias;
   for (size_t hops = 0; target->info.alias_of; ++hops) {
-    const auto found = tensors_.find(*target->info.alias_of);
-    if (found == tensors_.end() || hops == tensors_.size()) {
+    const auto found = by_name_.find(*target->info.alias_of);
+    if (found == by_name_.end() || hops == tensors_.size()) {
       Fail(ErrorKind::kInvalidArgument,
            "{} is {} on rank {}, but no rank holds a tensor of that name. Add it, or drop the "
            "alias.",
            Quoted(alias.info.name), Summary(alias.info), alias.first_rank);
     }
-    target = &found->second;
+    target = found->second;
   }
   return *target;
 }
@@ -134,35 +128,33 @@ Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
   // This order often yields the boxes already sorted.
   for (const Offer* offer : std::views::reverse(chain)) {
     for (const Member& member : roles_[offer->role]) {
-      member.boxes.ForEachBox(offer->list, tensor.info.shape.size(),
-                              [&](FlatBox box) { boxes.push_back({box, member.rank}); });
+      member.boxes.ForEachBox(offer->list, tensor.info.shape.size(), [&](FlatBox box) {
+        boxes.push_back({box, member.rank});
+      });
     }
   }
   return ResolveHoldings(tensor.info, std::move(boxes));
 }
 
-SavePlan SavePlanner::Finish() const {
-  std::vector<const Tensor*> sorted;
+SavePlan SavePlanner::Finish() && {
+  std::vector<Tensor*> sorted;
   sorted.reserve(tensors_.size());
-  for (const auto& [name, tensor] : tensors_) sorted.push_back(&tensor);
-  std::ranges::sort(sorted, [](auto* a, auto* b) { return a->info.name < b->info.name; });
+  for (Tensor& tensor : tensors_) sorted.push_back(&tensor);
+  // Each schema comes in order but for its aliases, which suits a merge sort.
+  std::ranges::stable_sort(sorted, [](auto* a, auto* b) { return a->info.name < b->info.name; });
 
   SavePlan plan;
   std::map<std::pair<size_t, Dims>, Holdings> analysed;
   std::map<std::pair<const Holdings*, Replicas>, uint64_t> replica_tables;
   std::vector<OwnerRequest> requests;
-  std::unordered_map<const Tensor*, size_t> request_of;
-  for (const Tensor* named : sorted) {
-    const Tensor& tensor = TargetOf(*named);
+  for (Tensor* named : sorted) {
+    Tensor& tensor = TargetOf(*named);
+    named->target = &tensor;
     const auto [entry, is_new_cut] = analysed.try_emplace({tensor.last_offer, tensor.info.shape});
     if (is_new_cut) entry->second = HoldingsOf(tensor);
     const Holdings& holdings = entry->second;
-
-    TensorInfo& info = plan.catalog.tensors.emplace_back(tensor.info);
-    info.name = named->info.name;
-    info.digest.reset();
-    info.cut = holdings.cut;
-    if (named != &tensor) info.alias_of = tensor.info.name;
+    tensor.info.digest.reset();
+    tensor.info.cut = holdings.cut;
 
     const auto [table, is_new_table] =
         replica_tables.try_emplace({&holdings, tensor.replicas}, plan.replica_tables.size());
@@ -171,15 +163,26 @@ SavePlan SavePlanner::Finish() const {
       if (tensor.replicas == Replicas::kKeepAll && HasReplicas(holdings)) plan.keeps_copies = true;
     }
     plan.replica_table_of.push_back(table->second);
-    if (request_of.try_emplace(&tensor, requests.size()).second) {
+    if (!tensor.request) {
+      tensor.request = requests.size();
       requests.push_back(
-          {&holdings, BitsPerElement(info.dtype), tensor.replicas == Replicas::kTakeFirst});
+          {&holdings, BitsPerElement(tensor.info.dtype), tensor.replicas == Replicas::kTakeFirst});
     }
   }
 
+  by_name_.clear();
+  for (Tensor* named : sorted) {
+    if (named == named->target) continue;
+    TensorInfo alias = named->target->info;
+    alias.alias_of = std::exchange(alias.name, std::move(named->info.name));
+    named->info = std::move(alias);
+  }
   Owners owners = ChooseOwners(requests, rank_count_);
-  for (const Tensor* named : sorted) {
-    plan.catalog.owners.push_back(owners.files[request_of.at(&TargetOf(*named))]);
+  plan.catalog.tensors.reserve(sorted.size());
+  plan.catalog.owners.reserve(sorted.size());
+  for (Tensor* named : sorted) {
+    plan.catalog.tensors.push_back(std::move(named->info));
+    plan.catalog.owners.push_back(owners.files[*named->target->request]);
   }
   plan.file_ranks = std::move(owners.file_ranks);
   return plan;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -48,13 +50,14 @@ class SavePlanner {
   // first two. A schema is a list of tensors without their boxes. A role says which of a rank's
   // lists of boxes belongs to each tensor of a schema; the boxes themselves differ by rank.
   using Schema = std::vector<Tensor*>;
-  Schema Declare(int rank, const RankDescription& names);
+  Tensor* Declare(int rank, TensorInfo info, Replicas replicas);
   size_t AddRole(const Schema& schema, std::span<const uint32_t> lists);
   void AddRank(int rank, size_t role, BoxLists boxes);
 
   // Returns the plan. ChooseOwners picks the writers of replicas so as to balance the bytes, except
-  // that the lowest holder writes those with Replicas::kTakeFirst.
-  SavePlan Finish() const;
+  // that the lowest holder writes those with Replicas::kTakeFirst. The tensors move into the
+  // plan.
+  SavePlan Finish() &&;
 
  private:
   // One link in a tensor's chain of offers, which says that the ranks of `role` hold their boxes
@@ -75,14 +78,18 @@ class SavePlanner {
     Replicas replicas = Replicas::kCompare;
     int first_rank = 0;
     size_t last_offer = 0;
+    // Finish sets these two: the tensor that holds the bytes, and this one's place in the requests
+    // to ChooseOwners.
+    Tensor* target = nullptr;
+    std::optional<size_t> request;
   };
 
-  Tensor& DeclareOne(int rank, const RankDescription::Entry& entry);
-  const Tensor& TargetOf(const Tensor& alias) const;
+  Tensor& TargetOf(Tensor& alias);
   Holdings HoldingsOf(const Tensor& tensor) const;
 
-  std::unordered_map<std::string, Tensor> tensors_;
-  std::vector<Offer> offers_ = {Offer{}};  // The first entry is the empty chain.
+  std::deque<Tensor> tensors_;
+  std::unordered_map<std::string_view, Tensor*> by_name_;  // The keys point into `tensors_`.
+  std::vector<Offer> offers_ = {Offer{}};                  // The first entry is the empty chain.
   std::vector<std::vector<Member>> roles_;
   int rank_count_ = 0;
 };

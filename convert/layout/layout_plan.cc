@@ -102,7 +102,7 @@ SavePlan PlanLayout(const Source& source, const Layout& layout,
   SavePlanner planner = PlannerWithNames(source);
   for (int64_t stage = 0; stage < layout.pp; ++stage)
     PlanStage(source, layout, placements, stage, planner);
-  return planner.Finish();
+  return std::move(planner).Finish();
 }
 
 SavePlan PlanWholeTensors(const Source& source, int file_count) {
@@ -114,7 +114,7 @@ SavePlan PlanWholeTensors(const Source& source, int file_count) {
   }
   SavePlanner planner;
   for (int rank = 0; rank < file_count; ++rank) planner.Add(rank, all);
-  return planner.Finish();
+  return std::move(planner).Finish();
 }
 
 }  // namespace shardkeep

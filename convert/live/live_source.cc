@@ -94,7 +94,7 @@ std::vector<uint64_t> RanksOfFiles(const StatePlan& plan, const Group& group) {
   if (!plan.stored().empty()) {
     const size_t tensor = plan.stored()[0].replica.piece.tensor;
     plan.catalog().tensors[tensor].cut->ForEachPiece(
-        plan.stored()[0].replica.piece.box, [&](int64_t cell, const Box&) {
+        *plan.stored()[0].replica.piece.box, [&](int64_t cell, const Box&) {
           ranks[(*plan.catalog().owners[tensor])[cell]] = group.rank();
         });
   }

@@ -1,15 +1,8 @@
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <chrono>
 #include <filesystem>
-#include <latch>
-#include <thread>
 
 #include <fmt/core.h>
 
 #include "ckpt/hash.h"
-#include "ckpt/native/format/hdf5_access.h"
 #include "ckpt/native/format/manifest.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
@@ -131,25 +124,6 @@ TEST_F(FormatTest, NonsenseUnderAValidChecksumIsAnErrorAndNoCrash) {
     HashTensors(*OpenCheckpoint(path, context), context);
   }
   EXPECT_GT(refused, 2000);
-}
-
-TEST(ForkTest, ChildGetsLibhdf5InNoThreadsHands) {
-  std::latch taken(1);
-  std::latch forked(1);
-  const std::jthread saver([&] {
-    std::unique_lock lock(Hdf5Mutex());
-    taken.count_down();
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    lock.unlock();
-    forked.wait();  // In the child, TSan would take a finished thread for a leak.
-  });
-  taken.wait();
-  const pid_t child = fork();
-  if (child == 0) _exit(Hdf5Mutex().try_lock() ? 0 : 1);
-  forked.count_down();
-  int status = -1;
-  ASSERT_EQ(waitpid(child, &status, 0), child);
-  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ SavePlan PlanFor(int ranks, ShardingsOf shardings_of) {
     }
     planner.Add(rank, description);
   }
-  return planner.Finish();
+  return std::move(planner).Finish();
 }
 
 int64_t Cover(const std::vector<Box>& boxes, const Box& element) {
@@ -112,16 +112,16 @@ TEST(PlannerTest, ReplicasAreBalancedByBytes) {
 
 TEST(PlannerTest, PlanDoesNotGrowWithTheRanks) {
   const auto size_for = [](int dp) {
-    return PlanFor(8 * dp,
-                   [&](int rank) {
-                     const Sharding columns =
-                         EvenSplit(Whole("flat", {4099, 1024}), 1, 8, rank % 8);
-                     return std::vector{
-                         EvenSplit(Flattened(columns), 0, dp, rank / 8),
-                         EvenSplit(EvenSplit(Whole("grid", {4096, 1024}), 1, 8, rank % 8), 0, dp,
-                                   rank / 8),
-                         EvenSplit(Whole("hybrid", {64}), 0, 8, rank % 8)};
-                   })
+    return PlanFor(
+               8 * dp,
+               [&](int rank) {
+                 const Sharding columns = EvenSplit(Whole("flat", {4099, 1024}), 1, 8, rank % 8);
+                 return std::vector{
+                     EvenSplit(Flattened(columns), 0, dp, rank / 8),
+                     EvenSplit(EvenSplit(Whole("grid", {4096, 1024}), 1, 8, rank % 8), 0, dp,
+                               rank / 8),
+                     EvenSplit(Whole("hybrid", {64}), 0, 8, rank % 8)};
+               })
         .Serialize()
         .size();
   };
@@ -157,9 +157,23 @@ TEST(PlannerTest, PackedDescriptionsGiveThePlanOfPlainOnes) {
         bench::LlamaFlatBuckets(2, 2, 2, 5, 100'000'000)}) {
     SavePlanner planner;
     for (int rank = 0; rank < job.ranks; ++rank) {
-      planner.Add(rank, Describe(bench::StateOf(job, rank), rank, job.ranks));
+      const StateDict state = bench::StateOf(job, rank);
+      RankDescription description;
+      for (const auto& [name, tensor] : state.tensors()) {
+        TensorInfo info = tensor.info;
+        info.name = StoredName(name, tensor.per_rank, rank, job.ranks);
+        std::vector<Box> boxes;
+        boxes.reserve(tensor.pieces.size());
+        for (const Piece& piece : tensor.pieces) boxes.push_back(piece.box);
+        description.Add(std::move(info), std::move(boxes), tensor.replicas);
+      }
+      for (const auto& [name, target] : state.aliases()) {
+        description.Add({.name = name, .alias_of = target}, {});
+      }
+      planner.Add(rank, description);
     }
-    EXPECT_TRUE(PlanJob(bench::Gather(job).Unpack()).Serialize() == planner.Finish().Serialize());
+    EXPECT_TRUE(PlanJob(bench::Gather(job).Unpack()).Serialize() ==
+                std::move(planner).Finish().Serialize());
   }
 }
 

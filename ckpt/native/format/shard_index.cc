@@ -77,6 +77,17 @@ std::string EncodeShardTail(const ShardIndex& index) {
   return tail += FooterFor(tail);
 }
 
+int64_t ShardTailBytes(const ShardIndex& index) {
+  const int64_t head_bytes = std::ssize(Encode(ShardIndex()));
+  const int64_t entry_bytes =
+      std::ssize(Encode(ShardIndex{.entries = {IndexEntry()}})) - head_bytes;
+  int64_t bytes = head_bytes + kShardFooterBytes;
+  for (const IndexEntry& entry : index.entries) {
+    bytes += entry_bytes + std::ssize(entry.extent.block_crcs) * int64_t{sizeof(uint64_t)};
+  }
+  return bytes;
+}
+
 ShardRecord RecordOf(std::string_view tail, int64_t offset) {
   const int64_t index_bytes = std::ssize(tail) - kShardFooterBytes;
   return {offset + std::ssize(tail), index_bytes, Crc64(AsBytes(tail.substr(0, index_bytes)))};

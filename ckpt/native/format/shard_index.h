@@ -47,9 +47,12 @@ struct ShardIndex {
   std::vector<size_t> FileOrder() const;
 };
 
-// Returns the shard's tail: the index and the footer after it. Its size does not depend on the
-// checksums' values.
+// Returns the shard's tail: the index and the footer after it.
 std::string EncodeShardTail(const ShardIndex& index);
+
+// Returns the size of the result of EncodeShardTail, which does not depend on the checksums'
+// values.
+int64_t ShardTailBytes(const ShardIndex& index);
 
 // Returns the manifest's record of a shard that has this `tail` at `offset`.
 ShardRecord RecordOf(std::string_view tail, int64_t offset);

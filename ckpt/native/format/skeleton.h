@@ -3,30 +3,38 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <memory>
+#include <set>
 #include <span>
-#include <vector>
 
 #include "ckpt/model/catalog.h"
-#include "ckpt/native/format/sparse_image.h"
+#include "ckpt/native/format/hdf5_layout.h"
 
 namespace shardkeep {
 
 struct StoredPiece {
-  size_t tensor = 0;  // The tensor's index in the catalog.
-  Box box;
+  size_t tensor = 0;         // The tensor's index in the catalog.
+  const Box* box = nullptr;  // The box is borrowed, as from a BoxPool.
 
-  friend auto operator<=>(const StoredPiece&, const StoredPiece&) = default;
+  friend bool operator<(const StoredPiece& a, const StoredPiece& b) {
+    return a.tensor != b.tensor ? a.tensor < b.tensor : *a.box < *b.box;
+  }
 };
 
-// The HDF5 file of a shard, with holes where the payload goes.
-struct Skeleton {
-  SparseImage image;
-  std::vector<int64_t> offsets;  // The offset of each piece in the file.
+// Holds each distinct box once. Most tensors share their boxes with many others.
+class BoxPool {
+ public:
+  // Returns a box that equals `box` and lasts as long as the pool.
+  const Box* Keep(const Box& box) { return &*boxes_.insert(box).first; }
+
+ private:
+  std::set<Box> boxes_;
 };
 
-// Returns the skeleton of a shard that holds `pieces`, which must be sorted. It does not depend on
-// the tensors' values, so it can serve many saves.
-Skeleton BuildSkeleton(const Catalog& catalog, std::span<const StoredPiece> pieces);
+// Returns the skeleton of a shard, which has one dataset for each of `pieces`. They must be sorted.
+// It borrows both arguments, and does not depend on the tensors' values, so it can serve many
+// saves.
+std::shared_ptr<const Hdf5Layout> BuildSkeleton(const Catalog& catalog,
+                                                std::span<const StoredPiece> pieces);
 
 }  // namespace shardkeep

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "ckpt/io/file_system.h"
-#include "ckpt/native/format/hdf5_access.h"
+#include "convert/formats/hdf5/library.h"
 
 namespace shardkeep {
 

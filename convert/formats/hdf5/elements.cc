@@ -6,7 +6,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/native/format/hdf5_dataset.h"
+#include "convert/formats/hdf5/library.h"
 #include "convert/formats/hdf5/survey.h"
 
 namespace shardkeep {
@@ -32,12 +32,23 @@ std::optional<DType> IntegerOf(hid_t type, bool is_signed) {
   return ParseDType(fmt::format("{}{}", is_signed ? 'I' : 'U', H5Tget_precision(type)));
 }
 
+Hdf5Id MakeHalfFloat(size_t exponent_bits) {
+  const size_t mantissa_bits = 15 - exponent_bits;
+  Hdf5Id type(H5Tcopy(H5T_IEEE_F32LE));
+  CheckHdf5(H5Tset_fields(type, 15, mantissa_bits, exponent_bits, 0, mantissa_bits));
+  CheckHdf5(H5Tset_precision(type, 16));
+  CheckHdf5(H5Tset_size(type, 2));
+  CheckHdf5(H5Tset_ebias(type, (size_t{1} << (exponent_bits - 1)) - 1));
+  return type;
+}
+
 std::optional<DType> FloatOf(hid_t type) {
   const Hdf5Id little(H5Tcopy(type));
   CheckHdf5(H5Tset_order(little, H5T_ORDER_LE));
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kF64}) {
-    if (H5Tequal(little, MakeType(dtype)) > 0) return dtype;
-  }
+  if (H5Tequal(little, H5T_IEEE_F32LE) > 0) return DType::kF32;
+  if (H5Tequal(little, MakeHalfFloat(5)) > 0) return DType::kF16;
+  if (H5Tequal(little, MakeHalfFloat(8)) > 0) return DType::kBF16;
+  if (H5Tequal(little, H5T_IEEE_F64LE) > 0) return DType::kF64;
   return std::nullopt;
 }
 

@@ -1,11 +1,11 @@
-#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "ckpt/base/progress.h"
 #include "ckpt/io/segment_writer.h"
-#include "ckpt/native/format/hdf5_dataset.h"
+#include "ckpt/native/format/hdf5_layout.h"
+#include "ckpt/native/format/skeleton.h"
 #include "ckpt/stream/stream.h"
 #include "convert/formats/hdf5/bookkeeping.h"
 #include "convert/formats/hdf5/hdf5.h"
@@ -13,125 +13,100 @@
 namespace shardkeep {
 namespace {
 
-// The layout of a file. `image` has the bytes that libhdf5 wrote, with holes for the data.
-struct Hdf5Plan {
-  SparseImage image;
-  // The place and index of each tensor that has bytes of its own, in file order.
-  std::vector<std::pair<Range, size_t>> tensors;
-  Range objects;  // The objects' bytes, which come after all tensors.
+// The file has a dataset for each tensor that is no alias. If the objects have any bytes, a last
+// dataset holds them all.
+class Hdf5Plan {
+ public:
+  explicit Hdf5Plan(const Source& source) : source_(source), layout_(Describe()) {}
+  Hdf5Plan(const Hdf5Plan&) = delete;
+  Hdf5Plan& operator=(const Hdf5Plan&) = delete;
+
+  int64_t size() const { return layout_.size(); }
+
+  void Write(FileSystem& fs, const std::string& path, const StreamBudget& budget,
+             ProgressMeter& meter) const;
+
+ private:
+  Hdf5Contents Describe();
+
+  const Source& source_;
+  BoxPool boxes_;
+  std::vector<StoredPiece> tensors_;  // The tensors that have datasets, in the file's order.
+  TensorInfo objects_ = {.dtype = DType::kU8, .shape = {0}};
+  Hdf5Layout layout_;
 };
 
-Range PlaceOf(hid_t dataset, int64_t size_bytes) {
-  const auto offset = static_cast<int64_t>(H5Dget_offset(dataset));
-  CheckHdf5(offset);
-  return {offset, offset + size_bytes};
-}
-
-void WriteRootAttribute(hid_t file, const char* name, hid_t type, const Dims& shape,
-                        const void* data) {
-  const Hdf5Id attribute(H5Acreate2(file, name, type, MakeSpace(shape), H5P_DEFAULT, H5P_DEFAULT));
-  CheckHdf5(H5Awrite(attribute, type, data));
-}
-
-void AddTensors(hid_t file, const Source& source, Hdf5Plan& plan) {
-  const Hdf5Id properties = ContiguousProperties();
-  for (size_t i = 0; i < source.tensors().size(); ++i) {
-    const TensorInfo& tensor = source.tensors()[i];
-    if (tensor.alias_of) continue;
-    const Hdf5Id dataset =
-        CreateDataset(file, DatasetName(tensor.name), tensor, WholeBox(tensor.shape), properties);
-    if (tensor.size_bytes() > 0)
-      plan.tensors.emplace_back(PlaceOf(dataset, tensor.size_bytes()), i);
+Hdf5Contents Hdf5Plan::Describe() {
+  const std::vector<TensorInfo>& tensors = source_.tensors();
+  std::vector<size_t> dataset_of(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].alias_of) continue;
+    dataset_of[i] = tensors_.size();
+    tensors_.push_back({i, boxes_.Keep(WholeBox(tensors[i].shape))});
   }
-  std::ranges::sort(plan.tensors);
-}
+  for (const ObjectInfo& object : source_.objects()) objects_.shape[0] += object.size_bytes;
 
-void AddAliases(hid_t file, const Source& source) {
-  const Hdf5Id link(H5Pcreate(H5P_LINK_CREATE));
-  CheckHdf5(H5Pset_char_encoding(link, H5T_CSET_UTF8));
-  for (const TensorInfo& tensor : source.tensors()) {
+  Hdf5Contents contents{.dataset_count = tensors_.size() + (objects_.shape[0] > 0 ? 1 : 0)};
+  contents.dataset_at = [this, all = boxes_.Keep(WholeBox(objects_.shape))](size_t i) {
+    if (i < tensors_.size())
+      return Hdf5Dataset{&source_.tensors()[tensors_[i].tensor], tensors_[i].box};
+    return Hdf5Dataset{.tensor = &objects_, .box = all, .referring_attribute = kObjectsAttribute};
+  };
+  for (const TensorInfo& tensor : tensors) {
     if (!tensor.alias_of) continue;
-    CheckHdf5(H5Lcreate_hard(file, DatasetName(*tensor.alias_of).c_str(), file,
-                             DatasetName(tensor.name).c_str(), link, H5P_DEFAULT));
+    contents.aliases.push_back({tensor.name, dataset_of[source_.TensorIndex(*tensor.alias_of)]});
   }
+  contents.attributes.push_back({.name = kBookkeepingAttribute,
+                                 .value = EncodeBookkeeping(source_.contents()),
+                                 .is_text = false});
+  return contents;
 }
 
-void AddObjects(hid_t file, const Source& source, Hdf5Plan& plan) {
-  int64_t size = 0;
-  for (const ObjectInfo& object : source.objects()) size += object.size_bytes;
-  if (size == 0) {
-    const int64_t end = plan.tensors.empty() ? 0 : plan.tensors.back().first.end;
-    plan.objects = {end, end};
-    return;
-  }
-  const Hdf5Id dataset(
-      H5Dcreate_anon(file, H5T_STD_U8LE, MakeSpace({size}), ContiguousProperties(), H5P_DEFAULT));
-  CheckHdf5(H5Oincr_refcount(dataset));  // A dataset with no link would otherwise be deleted.
-  plan.objects = PlaceOf(dataset, size);
-  hobj_ref_t reference = 0;
-  CheckHdf5(H5Rcreate(&reference, dataset, ".", H5R_OBJECT, -1));
-  WriteRootAttribute(file, kObjectsAttribute, H5T_STD_REF_OBJ, {}, &reference);
-}
-
-Hdf5Plan PlanHdf5(const Source& source) {
-  Hdf5Plan plan;
-  const std::string bookkeeping = EncodeBookkeeping(source.contents());
-  plan.image = BuildHdf5Image(std::ssize(source.tensors()), [&](hid_t file) {
-    AddTensors(file, source, plan);
-    AddAliases(file, source);
-    AddObjects(file, source, plan);
-    // This attribute comes last, since space that writing it frees could put the data out of order.
-    WriteRootAttribute(file, kBookkeepingAttribute, H5T_STD_U8LE, {std::ssize(bookkeeping)},
-                       bookkeeping.data());
-  });
-  return plan;
-}
-
-void WriteHdf5(const Source& source, const Hdf5Plan& plan, FileSystem& fs, const std::string& path,
-               const StreamBudget& budget, ProgressMeter& meter) {
+void Hdf5Plan::Write(FileSystem& fs, const std::string& path, const StreamBudget& budget,
+                     ProgressMeter& meter) const {
   BufferPool buffers;
-  SegmentWriter out(fs, path, plan.image.size(), budget.SegmentBytes(1), buffers);
+  SegmentWriter out(fs, path, size(), budget.SegmentBytes(1), buffers);
   const auto write = [&](int64_t offset, ByteSpan data) {
     out.Write(offset, data);
     meter.Add(std::ssize(data));
   };
-  const auto write_image = [&](Range gap) {
-    out.Fill(gap, [&](int64_t offset, MutableByteSpan part) { plan.image.Read(offset, part); });
+  const auto write_layout = [&](Range gap) {
+    out.Fill(gap, [&](int64_t offset, MutableByteSpan part) { layout_.Read(offset, part); });
     meter.Add(gap.size());
-  };
-  const auto end_of_first = [&](size_t count) {
-    return count == 0 ? 0 : plan.tensors[count - 1].first.end;
   };
 
   std::vector<StreamRequest> requests;
-  requests.reserve(plan.tensors.size());
-  for (const auto& [bytes, tensor] : plan.tensors) requests.push_back(WholeTensor(source, tensor));
-  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
-    const int64_t begin = plan.tensors[chunk.request].first.begin;
-    // HDF5's own bytes are written with the tensor that follows them, so that the file fills in
-    // order and few segments stay open.
-    if (chunk.position == 0) write_image({end_of_first(chunk.request), begin});
-    write(begin + chunk.position, chunk.data);
+  std::vector<Range> gaps;  // The bytes between each request's data and the data before them.
+  int64_t end = 0;
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    const Range data = layout_.DataOf(i);
+    if (data.empty()) continue;
+    requests.push_back(WholeTensor(source_, tensors_[i].tensor));
+    gaps.push_back({std::exchange(end, data.end), data.begin});
+  }
+  Stream(source_, requests, budget, [&](const StreamChunk& chunk) {
+    // A gap is written with the tensor that follows it, so that the file fills in order and few
+    // segments stay open.
+    if (chunk.position == 0) write_layout(gaps[chunk.request]);
+    write(gaps[chunk.request].end + chunk.position, chunk.data);
   });
 
-  write_image({end_of_first(plan.tensors.size()), plan.objects.begin});
-  int64_t begin = plan.objects.begin;
-  for (size_t i = 0; i < source.objects().size(); ++i) {
-    StreamObject(source, i, [&](int64_t offset, ByteSpan data) { write(begin + offset, data); });
-    begin += source.objects()[i].size_bytes;
+  int64_t begin = size() - objects_.shape[0];
+  write_layout({end, begin});
+  for (size_t i = 0; i < source_.objects().size(); ++i) {
+    StreamObject(source_, i, [&](int64_t offset, ByteSpan data) { write(begin + offset, data); });
+    begin += source_.objects()[i].size_bytes;
   }
-  write_image({plan.objects.end, plan.image.size()});
   out.Finish();
 }
 
 }  // namespace
 
 ExportFile Hdf5Export(std::string name, const Source& source) {
-  const auto plan = std::make_shared<const Hdf5Plan>(PlanHdf5(source));
-  return {
-      std::move(name), plan->image.size(),
-      [&source, plan](FileSystem& fs, const std::string& path, const StreamBudget& budget,
-                      ProgressMeter& meter) { WriteHdf5(source, *plan, fs, path, budget, meter); }};
+  const auto plan = std::make_shared<const Hdf5Plan>(source);
+  return {std::move(name), plan->size(),
+          [plan](FileSystem& fs, const std::string& path, const StreamBudget& budget,
+                 ProgressMeter& meter) { plan->Write(fs, path, budget, meter); }};
 }
 
 }  // namespace shardkeep

@@ -85,7 +85,7 @@ SavePlan PlanChunks(const Source& source, const Parallelism& sizes, int64_t file
   SavePlanner planner;
   planner.Add(0, names);
   for (int file = 0; file < file_count; ++file) planner.Add(file, files[file]);
-  return planner.Finish();
+  return std::move(planner).Finish();
 }
 
 // Returns whether `object` goes into common.pt. Every rank loads all of that file and merges it

@@ -1,4 +1,5 @@
-// Has libhdf5 lay out a file in memory, so that it never touches a disk itself.
+// Opens a file with libhdf5, which gets its bytes from a callback. libhdf5 need not be thread-safe,
+// so use all of this only within RunConfined.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,7 @@
 
 #include <hdf5.h>
 
-#include "ckpt/native/format/sparse_image.h"
+#include "ckpt/base/bytes.h"
 
 namespace shardkeep {
 
@@ -29,9 +30,14 @@ class Hdf5Id {
   hid_t id_;
 };
 
-// Creates an HDF5 file, lets `populate` add about `dataset_count` datasets to it, and returns its
-// bytes. Space for payload is allotted in the order of creation and never written; from 64 KiB up
-// it is aligned for direct I/O. Calls take turns, since libhdf5 need not be thread-safe.
-SparseImage BuildHdf5Image(int64_t dataset_count, const std::function<void(hid_t file)>& populate);
+// A file that libhdf5 reads through a callback.
+struct Hdf5Input {
+  int64_t size_bytes = 0;
+  // Fills `out` from `offset` on, with zeros past the end of the file. It must not throw.
+  std::function<void(int64_t offset, MutableByteSpan out)> read;
+};
+
+// Opens `input`, which is borrowed, for reading.
+Hdf5Id OpenHdf5Input(const Hdf5Input& input);
 
 }  // namespace shardkeep

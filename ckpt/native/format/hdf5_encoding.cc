@@ -1,0 +1,46 @@
+#include "ckpt/native/format/hdf5_encoding.h"
+
+#include <bit>
+
+namespace shardkeep::hdf5 {
+namespace {
+
+using Words = std::array<uint32_t, 3>;
+
+// Returns `state` plus the first 12 of `bytes`, which are padded with zeros if there are fewer.
+Words Absorb(Words state, std::string_view bytes) {
+  Words block = {};
+  if (bytes.size() >= sizeof block) {
+    std::memcpy(block.data(), bytes.data(), sizeof block);
+  } else {
+    std::memcpy(block.data(), bytes.data(), bytes.size());
+  }
+  return {state[0] + block[0], state[1] + block[1], state[2] + block[2]};
+}
+
+// Each round changes one word by another, and passes their roles on to the next.
+template <int... kRotations>
+Words Stir(Words w) {
+  ((w = {w[1], w[2] + w[1], (w[0] - w[2]) ^ std::rotl(w[2], kRotations)}), ...);
+  return w;
+}
+
+template <int... kRotations>
+uint32_t Conclude(Words w) {
+  ((w = {w[1], (w[2] ^ w[1]) - std::rotl(w[1], kRotations), w[0]}), ...);
+  return w[1];
+}
+
+}  // namespace
+
+uint32_t Hash(std::string_view bytes) {
+  const auto seed = static_cast<uint32_t>(0xDEADBEEF + bytes.size());
+  if (bytes.empty()) return seed;
+  Words state = {seed, seed, seed};
+  for (; bytes.size() > sizeof state; bytes.remove_prefix(sizeof state)) {
+    state = Stir<4, 6, 8, 16, 19, 4>(Absorb(state, bytes));
+  }
+  return Conclude<14, 11, 25, 16, 4, 14, 24>(Absorb(state, bytes));
+}
+
+}  // namespace shardkeep::hdf5
