@@ -83,6 +83,11 @@ void load(InputArchive& archive, Runs& runs) {
 }
 
 void save(OutputArchive& archive, const Catalog& catalog) {
+  save(archive, CatalogWithDigests{catalog});
+}
+
+void save(OutputArchive& archive, const CatalogWithDigests& given) {
+  const auto& [catalog, digests] = given;
   Table<Cut, CutRecord> cuts;
   Table<Runs> owners;
   std::vector<std::pair<uint64_t, uint64_t>> numbers;
@@ -97,7 +102,8 @@ void save(OutputArchive& archive, const Catalog& catalog) {
     const int64_t alias_of =
         tensor.alias_of ? static_cast<int64_t>(catalog.IndexOf(*tensor.alias_of)) : kNotAnAlias;
     archive(tensor.name, static_cast<uint8_t>(tensor.dtype), tensor.shape, tensor.attributes,
-            tensor.digest.value_or(0), alias_of, numbers[i].first, numbers[i].second);
+            digests.empty() ? tensor.digest.value_or(0) : digests[i], alias_of, numbers[i].first,
+            numbers[i].second);
   }
 }
 

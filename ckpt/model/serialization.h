@@ -2,6 +2,8 @@
 // format.
 #pragma once
 
+#include <cstdint>
+#include <span>
 #include <vector>
 
 #include "ckpt/base/archive.h"
@@ -23,6 +25,14 @@ void load(InputArchive& archive, Runs& runs);
 // Loading checks that references to tables and tensors resolve, but not the geometry.
 void save(OutputArchive& archive, const Catalog& catalog);
 void load(InputArchive& archive, Catalog& catalog);
+
+// Is saved as `catalog` would be if its tensors had `digests`. If that is empty, they keep their
+// own.
+struct CatalogWithDigests {
+  const Catalog& catalog;
+  std::span<const uint64_t> digests;
+};
+void save(OutputArchive& archive, const CatalogWithDigests& given);
 
 template <typename Archive>
 void serialize(Archive& archive, DifferingBox& differing) {

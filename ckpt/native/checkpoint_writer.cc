@@ -63,7 +63,9 @@ class CheckpointWriter {
     }
     const auto [content_bytes, written_bytes] = group_.OnRoot([&] {
       CompleteManifest(reports);
-      int64_t file_bytes = commit_->Publish(manifest_);
+      const std::string encoded = EncodeManifest(manifest_, *job_.catalog, Digests());
+      commit_->Publish(manifest_, encoded);
+      int64_t file_bytes = std::ssize(encoded);
       for (const ShardRecord& shard : manifest_.shards) file_bytes += shard.size_bytes;
       return std::pair(ContentBytes(), file_bytes);
     });
@@ -73,7 +75,7 @@ class CheckpointWriter {
  private:
   int64_t ContentBytes() const {
     int64_t bytes = 0;
-    for (const TensorInfo& tensor : manifest_.catalog.tensors) {
+    for (const TensorInfo& tensor : job_.catalog->tensors) {
       if (!tensor.alias_of) bytes += tensor.size_bytes();
     }
     for (const ObjectRecord& object : manifest_.objects) bytes += object.size_bytes;
@@ -212,20 +214,25 @@ class CheckpointWriter {
         manifest_.objects.at(number).stored = std::move(stored);
       }
     }
-    manifest_.catalog = *job_.catalog;
-    std::vector<TensorInfo>& tensors = manifest_.catalog.tensors;
+  }
+
+  // Returns the digest of each tensor, once the remainders of all ranks are summed.
+  std::vector<uint64_t> Digests() const {
+    const std::vector<TensorInfo>& tensors = job_.catalog->tensors;
+    std::vector<uint64_t> digests(tensors.size());
     for (size_t i = 0; i < tensors.size(); ++i) {
-      TensorInfo& tensor = tensors[i];
-      const size_t stored = tensor.alias_of ? manifest_.catalog.IndexOf(*tensor.alias_of) : i;
-      tensor.digest = CrcFromRemainder(remainders_[stored], tensor.size_bytes());
+      const TensorInfo& tensor = tensors[i];
+      const size_t stored = tensor.alias_of ? job_.catalog->IndexOf(*tensor.alias_of) : i;
+      digests[i] = CrcFromRemainder(remainders_[stored], tensor.size_bytes());
       if (i < job_.expected_digests.size() && job_.expected_digests[i] &&
-          job_.expected_digests[i] != tensor.digest) {
+          job_.expected_digests[i] != digests[i]) {
         Fail(ErrorKind::kCorrupt,
              "{}: {} came out with another digest than its source records, so nothing was "
              "committed. Verify the source; if it is intact, suspect this machine's memory.",
              directory_, Quoted(tensor.name));
       }
     }
+    return digests;
   }
 
   const std::string& directory_;
@@ -233,7 +240,7 @@ class CheckpointWriter {
   const Context& context_;
   const SaveOptions& options_;
   Group group_;
-  Manifest manifest_;                 // Only rank 0 fills its catalog, once the shards are written.
+  Manifest manifest_;                 // Its catalog stays empty, since the job has that.
   std::vector<uint64_t> remainders_;  // The CRC remainder of each tensor.
   // The objects that this rank supplies, by their indices in the manifest.
   std::map<size_t, const OutgoingObject*> own_objects_;

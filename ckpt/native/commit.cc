@@ -191,9 +191,8 @@ void Commit::MoveManifestIntoPlace() {
   }
 }
 
-int64_t Commit::Publish(const Manifest& manifest) {
+void Commit::Publish(const Manifest& manifest, std::string_view encoded) {
   AwaitShards(manifest);
-  const std::string encoded = EncodeManifest(manifest);
   // The manifest is written through the descriptor that Begin opened. Creating the file again would
   // revive a save that a later one has stopped by removing it.
   pending_->Write(0, AsBytes(encoded));
@@ -208,16 +207,16 @@ int64_t Commit::Publish(const Manifest& manifest) {
                 error.message());
   }
   try {
-    RemoveOrphanedShards(fs_, directory_);
+    RemoveOrphanedShards(fs_, directory_, KnownManifest{save_id_, encoded});
   } catch (const Error& error) {
     context_.Warn(
         fmt::format("saved, but old files remain until the next save: {}", error.message()),
         error.remedies());
   }
-  return std::ssize(encoded);
 }
 
-void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
+void RemoveOrphanedShards(FileSystem& fs, const std::string& directory,
+                          const std::optional<KnownManifest>& known) {
   // The order of the three reads of the directory matters. A pending file is older than its shards,
   // and vanishes only by becoming the manifest or for good. So if it is gone after the shards were
   // listed, the manifest read after that is the last that can name them.
@@ -231,7 +230,11 @@ void RemoveOrphanedShards(FileSystem& fs, const std::string& directory) {
   });
   if (shards.empty()) return;
   try {
-    if (const auto manifest = ReadManifest(fs, directory)) shards.erase(manifest->save_id);
+    if (const auto bytes = ReadManifestBytes(fs, directory)) {
+      const bool is_known = known && known->bytes == *bytes;
+      shards.erase(is_known ? known->save_id
+                            : DecodeManifest(*bytes, ManifestPath(directory)).save_id);
+    }
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kCorrupt || error.kind() == ErrorKind::kUnsupported) return;
     throw;

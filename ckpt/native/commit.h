@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "ckpt/context.h"
 #include "ckpt/native/format/manifest.h"
@@ -31,10 +33,10 @@ class Commit {
   // pending file, so that those shards are not mistaken for a damaged checkpoint.
   void ExpectStragglers() { expects_stragglers_ = true; }
 
-  // Commits `manifest`, and returns the size of its file. The ranks must have synced their shards
+  // Commits `manifest`, whose file's bytes are `encoded`. The ranks must have synced their shards
   // and the directory. On return the checkpoint is durable. The shards of the one that it replaced
   // are removed, with a warning if that fails.
-  int64_t Publish(const Manifest& manifest);
+  void Publish(const Manifest& manifest, std::string_view encoded);
 
  private:
   void Begin();
@@ -60,9 +62,17 @@ class Commit {
 // Throws Error (kAlreadyExists) if the directory's entries `names` include the steps of a run.
 void CheckNotRunDirectory(const std::string& directory, std::span<const std::string> names);
 
+// A manifest that the caller has at hand.
+struct KnownManifest {
+  uint64_t save_id = 0;
+  std::string_view bytes;
+};
+
 // Deletes the shards that no save can commit any more, and that the manifest does not name, with
 // the markers that abandoned them. It is safe to call during any number of saves. It deletes
-// nothing if there is a manifest that cannot be read.
-void RemoveOrphanedShards(FileSystem& fs, const std::string& directory);
+// nothing if there is a manifest that cannot be read. If the manifest's bytes are those of `known`,
+// it need not be decoded.
+void RemoveOrphanedShards(FileSystem& fs, const std::string& directory,
+                          const std::optional<KnownManifest>& known = std::nullopt);
 
 }  // namespace shardkeep

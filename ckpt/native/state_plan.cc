@@ -44,11 +44,14 @@ bool AreDescribedAlike(const StateDict::Tensor& a, const StateDict::Tensor& b) {
 
 }  // namespace
 
-std::vector<TypedPiece> PiecesOf(const StateDict& state) {
+std::vector<TypedPiece> PiecesOf(
+    const StateDict& state,
+    const std::function<void(const StateDict::Tensor&, size_t first)>& visit) {
   std::vector<TypedPiece> pieces;
   DeviceMemory* const device = state.device().get();
   pieces.reserve(state.tensors().size());
   for (const auto& [name, tensor] : state.tensors()) {
+    if (visit) visit(tensor, pieces.size());
     for (size_t i = 0; i < tensor.pieces.size(); ++i) {
       pieces.push_back({tensor.info.dtype, &tensor.pieces[i], tensor.is_snapshot,
                         device != nullptr && tensor.is_on_device[i] ? device : nullptr});

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -19,8 +20,11 @@
 
 namespace shardkeep {
 
-// Returns all pieces of `state`, in the order of its tensors.
-std::vector<TypedPiece> PiecesOf(const StateDict& state);
+// Returns all pieces of `state`, in the order of its tensors. If `visit` is set, it gets each
+// tensor, with the place of its first piece in the result.
+std::vector<TypedPiece> PiecesOf(
+    const StateDict& state,
+    const std::function<void(const StateDict::Tensor&, size_t first)>& visit = {});
 
 // Says which pieces one rank writes, and which it compares. It depends on the ranks' descriptions
 // of their tensors, and not on memory or objects, so it can be reused while those descriptions stay

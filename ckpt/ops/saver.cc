@@ -2,6 +2,7 @@
 
 #include <exception>
 #include <utility>
+#include <vector>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/stopwatch.h"
@@ -25,6 +26,9 @@ struct Request {
   std::vector<Piece> early_copies;
   std::exception_ptr failure;  // What HandOver threw. The worker throws it on all ranks.
 };
+
+// The tensors that `copy_at_once` selects, each with the place of its first piece in a Request.
+using EarlyTensors = std::vector<std::pair<const StateDict::Tensor*, size_t>>;
 
 void RequireUnchanged(const Request& request) {
   if (!request.options.background_copy) return;
@@ -120,30 +124,32 @@ class Saver::Engine {
   void HandOver(const StateDict& state, Request& request) {
     request.state = request.options.background_copy ? &request.own_state : &state;
     if (request.options.background_copy) request.own_state = state;
-    request.pieces = PiecesOf(*request.state);
+    const SaveOptions& options = request.options;
+    const bool copies_early = options.background_copy && options.copy_at_once;
+    EarlyTensors early;
+    request.pieces = PiecesOf(*request.state, [&](const StateDict::Tensor& tensor, size_t first) {
+      if (copies_early && !tensor.is_snapshot && options.copy_at_once(tensor.info.name))
+        early.emplace_back(&tensor, first);
+    });
     if (state.device()) state.device()->OrderAfterCaller();
-    if (!request.options.background_copy) return;
+    if (!options.background_copy) return;
     RecordSpotChecksums(request.pieces);
-    if (request.options.copy_at_once) CopyEarly(request);
+    if (copies_early) CopyEarly(early, request);
   }
 
-  // Copies the tensors that `copy_at_once` selects. It copies all their pieces, since only the plan
-  // will say which of them this rank stores. The copies replace them in `request.pieces`, and have
-  // no spot checksums.
-  void CopyEarly(Request& request) {
+  // Copies all pieces of `tensors`, since only the plan will say which of them this rank stores.
+  // The copies replace them in `request.pieces`, and have no spot checksums.
+  void CopyEarly(const EarlyTensors& tensors, Request& request) {
     std::vector<size_t> places;
     std::vector<TypedPiece> early;
     DeviceTerms device_terms;
-    size_t place = 0;
-    for (const auto& [name, tensor] : request.state->tensors()) {
-      const size_t end = place + tensor.pieces.size();
-      if (tensor.is_snapshot || !request.options.copy_at_once(name)) place = end;
-      for (; place < end; ++place) {
+    for (const auto& [tensor, first] : tensors) {
+      for (size_t place = first; place < first + tensor->pieces.size(); ++place) {
         places.push_back(place);
         early.push_back(request.pieces[place]);
         const DeviceMemory* const device = early.back().device;
         if (device != nullptr && device->has_digest_terms())
-          device_terms.Add(tensor.info, early.back());
+          device_terms.Add(tensor->info, early.back());
       }
     }
     device_terms.Start();

@@ -43,14 +43,24 @@ SavePlan SavePlan::Parse(std::string_view bytes) {
   return plan;
 }
 
+SavePlanner::Tensor* SavePlanner::Find(std::string_view name) {
+  if (name > greatest_name_) return nullptr;
+  if (by_name_.empty()) by_name_.reserve(tensors_.size());
+  for (size_t i = by_name_.size(); i < tensors_.size(); ++i) {
+    by_name_.emplace(tensors_[i].info.name, &tensors_[i]);
+  }
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
 SavePlanner::Tensor* SavePlanner::Declare(int rank, TensorInfo info, Replicas replicas) {
-  const auto found = by_name_.find(info.name);
-  if (found == by_name_.end()) {
+  Tensor* const found = Find(info.name);
+  if (found == nullptr) {
     Tensor& added = tensors_.emplace_back(Tensor{std::move(info), replicas, rank});
-    by_name_.emplace(added.info.name, &added);
+    greatest_name_ = std::max<std::string_view>(greatest_name_, added.info.name);
     return &added;
   }
-  Tensor& known = *found->second;
+  Tensor& known = *found;
   if (info.alias_of.has_value() != known.info.alias_of.has_value()) {
     Fail(ErrorKind::kInvalidArgument,
          "tensor {} is {} on rank {} but {} on rank {}. Two names must share their memory on all "
@@ -106,14 +116,13 @@ void SavePlanner::Add(int rank, const RankDescription& description) {
 SavePlanner::Tensor& SavePlanner::TargetOf(Tensor& alias) {
   Tensor* target = &alias;
   for (size_t hops = 0; target->info.alias_of; ++hops) {
-    const auto found = by_name_.find(*target->info.alias_of);
-    if (found == by_name_.end() || hops == tensors_.size()) {
+    target = Find(*target->info.alias_of);
+    if (target == nullptr || hops == tensors_.size()) {
       Fail(ErrorKind::kInvalidArgument,
            "{} is {} on rank {}, but no rank holds a tensor of that name. Add it, or drop the "
            "alias.",
            Quoted(alias.info.name), Summary(alias.info), alias.first_rank);
     }
-    target = found->second;
   }
   return *target;
 }
@@ -140,8 +149,11 @@ SavePlan SavePlanner::Finish() && {
   std::vector<Tensor*> sorted;
   sorted.reserve(tensors_.size());
   for (Tensor& tensor : tensors_) sorted.push_back(&tensor);
-  // Each schema comes in order but for its aliases, which suits a merge sort.
-  std::ranges::stable_sort(sorted, [](auto* a, auto* b) { return a->info.name < b->info.name; });
+  // The first schema is in order but for its aliases, and is often nearly all that there is.
+  const auto precedes = [](auto* a, auto* b) { return a->info.name < b->info.name; };
+  const auto rest = std::ranges::is_sorted_until(sorted, precedes);
+  std::sort(rest, sorted.end(), precedes);
+  std::ranges::inplace_merge(sorted, rest, precedes);
 
   SavePlan plan;
   std::map<std::pair<size_t, Dims>, Holdings> analysed;

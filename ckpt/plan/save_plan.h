@@ -84,12 +84,17 @@ class SavePlanner {
     std::optional<size_t> request;
   };
 
+  // Returns the tensor `name`, or null if none has been declared.
+  Tensor* Find(std::string_view name);
   Tensor& TargetOf(Tensor& alias);
   Holdings HoldingsOf(const Tensor& tensor) const;
 
   std::deque<Tensor> tensors_;
-  std::unordered_map<std::string_view, Tensor*> by_name_;  // The keys point into `tensors_`.
-  std::vector<Offer> offers_ = {Offer{}};                  // The first entry is the empty chain.
+  // These two point into `tensors_`. Names mostly come in ascending order, and are then known to be
+  // new. So the index is brought up to date only when it is needed.
+  std::string_view greatest_name_;
+  std::unordered_map<std::string_view, Tensor*> by_name_;
+  std::vector<Offer> offers_ = {Offer{}};  // The first entry is the empty chain.
   std::vector<std::vector<Member>> roles_;
   int rank_count_ = 0;
 };

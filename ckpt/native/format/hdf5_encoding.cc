@@ -2,20 +2,17 @@
 
 #include <bit>
 
+#include "ckpt/base/bytes.h"
+
 namespace shardkeep::hdf5 {
 namespace {
 
 using Words = std::array<uint32_t, 3>;
 
-// Returns `state` plus the first 12 of `bytes`, which are padded with zeros if there are fewer.
-Words Absorb(Words state, std::string_view bytes) {
-  Words block = {};
-  if (bytes.size() >= sizeof block) {
-    std::memcpy(block.data(), bytes.data(), sizeof block);
-  } else {
-    std::memcpy(block.data(), bytes.data(), bytes.size());
-  }
-  return {state[0] + block[0], state[1] + block[1], state[2] + block[2]};
+// Returns `state` plus the 12 bytes at `block`.
+inline Words Absorb(Words state, const char* block) {
+  return {state[0] + LoadScalar<uint32_t>(block), state[1] + LoadScalar<uint32_t>(block + 4),
+          state[2] + LoadScalar<uint32_t>(block + 8)};
 }
 
 // Each round changes one word by another, and passes their roles on to the next.
@@ -38,9 +35,11 @@ uint32_t Hash(std::string_view bytes) {
   if (bytes.empty()) return seed;
   Words state = {seed, seed, seed};
   for (; bytes.size() > sizeof state; bytes.remove_prefix(sizeof state)) {
-    state = Stir<4, 6, 8, 16, 19, 4>(Absorb(state, bytes));
+    state = Stir<4, 6, 8, 16, 19, 4>(Absorb(state, bytes.data()));
   }
-  return Conclude<14, 11, 25, 16, 4, 14, 24>(Absorb(state, bytes));
+  std::array<char, sizeof state> last = {};
+  bytes.copy(last.data(), last.size());
+  return Conclude<14, 11, 25, 16, 4, 14, 24>(Absorb(state, last.data()));
 }
 
 }  // namespace shardkeep::hdf5

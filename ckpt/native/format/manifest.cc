@@ -69,16 +69,22 @@ std::optional<int64_t> StoredStep(const Manifest& manifest) {
 }
 
 std::string EncodeManifest(const Manifest& manifest) {
+  return EncodeManifest(manifest, manifest.catalog, {});
+}
+
+std::string EncodeManifest(const Manifest& manifest, const Catalog& catalog,
+                           std::span<const uint64_t> digests) {
   std::map<std::string, std::string> extensions = manifest.extensions;
   const bool has_copies = !manifest.copies.empty();
   if (has_copies) extensions[std::string(kCopiesExtension)] = EncodeCopyTable(manifest.copies);
-  const std::string body = Encode(manifest.save_id, manifest.shards, manifest.catalog,
-                                  manifest.objects, manifest.metadata, extensions);
-  std::string bytes(kManifestMagic);
-  AppendScalar(bytes, kFormatVersion);
-  AppendScalar(bytes, has_copies ? kCopiesFeature : uint32_t{0});
-  AppendScalar(bytes, uint64_t{body.size()});
-  bytes += body;
+  std::string bytes =
+      Encode(manifest.save_id, manifest.shards, CatalogWithDigests{catalog, digests},
+             manifest.objects, manifest.metadata, extensions);
+  std::string head(kManifestMagic);
+  AppendScalar(head, kFormatVersion);
+  AppendScalar(head, has_copies ? kCopiesFeature : uint32_t{0});
+  AppendScalar(head, uint64_t{bytes.size()});
+  bytes.insert(0, head);
   AppendScalar(bytes, Crc64(AsBytes(bytes)));
   if (std::ssize(bytes) > kMaxManifestBytes) {
     Fail(ErrorKind::kUnsupported,

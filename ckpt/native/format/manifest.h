@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -68,6 +69,11 @@ std::optional<int64_t> StoredStep(const Manifest& manifest);
 // Returns the bytes of the manifest's file. Throws Error (kUnsupported) if they exceed
 // kMaxManifestBytes.
 std::string EncodeManifest(const Manifest& manifest);
+
+// Encodes as the other overload does, but with `catalog` in place of the manifest's own, and with
+// `digests` for its tensors. So a save need not copy its plan's catalog.
+std::string EncodeManifest(const Manifest& manifest, const Catalog& catalog,
+                           std::span<const uint64_t> digests);
 
 // Returns the manifest in `bytes`, after CheckManifest has passed it. Throws an Error that names
 // `path`: kCorrupt for damage, or kUnsupported for an intact manifest from a later version.
