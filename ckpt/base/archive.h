@@ -38,13 +38,22 @@ namespace shardkeep {
 using OutputArchive = cereal::PortableBinaryOutputArchive;
 using InputArchive = cereal::PortableBinaryInputArchive;
 
+// Encodes as Encode does, into a string that has room for `expected_bytes` from the start. A large
+// string that grows step by step takes up to three times its size.
 template <typename... T>
-std::string Encode(const T&... values) {
-  std::ostringstream out;
+std::string EncodeWithRoom(size_t expected_bytes, const T&... values) {
+  std::string room;
+  room.reserve(expected_bytes);
+  std::ostringstream out(std::move(room));
   out.exceptions(std::ios::badbit);
   OutputArchive archive(out);
   archive(values...);
   return std::move(out).str();
+}
+
+template <typename... T>
+std::string Encode(const T&... values) {
+  return EncodeWithRoom(0, values...);
 }
 
 // Fills `values` from `bytes`, which Encode has made. Throws Error (kCorrupt) unless `bytes` hold

@@ -82,6 +82,12 @@ void load(InputArchive& archive, Runs& runs) {
   runs = Runs(std::move(stored));
 }
 
+size_t RoomFor(const Catalog& catalog) {
+  size_t bytes = 0;
+  for (const TensorInfo& tensor : catalog.tensors) bytes += RoomFor(tensor);
+  return bytes;
+}
+
 void save(OutputArchive& archive, const Catalog& catalog) {
   save(archive, CatalogWithDigests{catalog});
 }

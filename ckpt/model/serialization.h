@@ -26,6 +26,13 @@ void load(InputArchive& archive, Runs& runs);
 void save(OutputArchive& archive, const Catalog& catalog);
 void load(InputArchive& archive, Catalog& catalog);
 
+// Returns roughly how many bytes `tensor` takes in an archive, without its attributes. It errs on
+// the high side.
+inline size_t RoomFor(const TensorInfo& tensor) {
+  return 64 + tensor.name.size() + sizeof(int64_t) * tensor.shape.size();
+}
+size_t RoomFor(const Catalog& catalog);
+
 // Is saved as `catalog` would be if its tensors had `digests`. If that is empty, they keep their
 // own.
 struct CatalogWithDigests {

@@ -8,6 +8,7 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/model/copy_table.h"
 #include "ckpt/model/per_rank.h"
+#include "ckpt/model/serialization.h"
 
 namespace shardkeep {
 namespace {
@@ -56,12 +57,14 @@ PackedDescription Pack(const BoxPacker& boxes, const RankDescription& per_rank) 
 
 PackedDescription Pack(const StateDict& state, int rank, int rank_count) {
   SchemaWriter schema;
+  size_t room = 0;
   RankDescription per_rank;
   BoxPacker packer;
   std::vector<Box> boxes;  // Each tensor's boxes are assigned here, which reuses their memory.
   const auto add = [&](const TensorInfo& info, Replicas replicas) {
     if (IsOfOneRank(info)) return per_rank.Add(info, boxes, replicas);
     schema.entries.emplace_back(&info, replicas);
+    room += RoomFor(info);
     packer.Add(boxes);
   };
   for (const auto& [name, tensor] : state.tensors()) {
@@ -83,7 +86,7 @@ PackedDescription Pack(const StateDict& state, int rank, int rank_count) {
     add(aliases.emplace_back(TensorInfo{.name = name, .alias_of = target}), Replicas::kCompare);
   }
   PackedDescription packed = Pack(packer, per_rank);
-  packed.schema = Encode(schema);
+  packed.schema = EncodeWithRoom(room, schema);
   return packed;
 }
 

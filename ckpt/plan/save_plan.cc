@@ -33,7 +33,8 @@ Runs ReplicaCounts(const Holdings& holdings, Replicas replicas) {
 }  // namespace
 
 std::string SavePlan::Serialize() const {
-  return Encode(catalog, file_ranks, replica_tables, replica_table_of, keeps_copies);
+  const size_t room = RoomFor(catalog) + sizeof(uint64_t) * replica_table_of.size();
+  return EncodeWithRoom(room, catalog, file_ranks, replica_tables, replica_table_of, keeps_copies);
 }
 
 SavePlan SavePlan::Parse(std::string_view bytes) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <string>
@@ -89,7 +91,11 @@ class SavePlanner {
   Tensor& TargetOf(Tensor& alias);
   Holdings HoldingsOf(const Tensor& tensor) const;
 
-  std::deque<Tensor> tensors_;
+  // The tensors lie in large blocks. Small ones would alternate with the names, which outlive them,
+  // and leave holes that nothing later could use. A planner that is moved from keeps its share.
+  const std::shared_ptr<std::pmr::memory_resource> blocks_ =
+      std::make_shared<std::pmr::monotonic_buffer_resource>();
+  std::pmr::deque<Tensor> tensors_{blocks_.get()};
   // These two point into `tensors_`. Names mostly come in ascending order, and are then known to be
   // new. So the index is brought up to date only when it is needed.
   std::string_view greatest_name_;

@@ -77,9 +77,11 @@ std::string EncodeManifest(const Manifest& manifest, const Catalog& catalog,
   std::map<std::string, std::string> extensions = manifest.extensions;
   const bool has_copies = !manifest.copies.empty();
   if (has_copies) extensions[std::string(kCopiesExtension)] = EncodeCopyTable(manifest.copies);
+  size_t room = RoomFor(catalog);
+  for (const auto& [key, value] : manifest.metadata) room += value.size();
   std::string bytes =
-      Encode(manifest.save_id, manifest.shards, CatalogWithDigests{catalog, digests},
-             manifest.objects, manifest.metadata, extensions);
+      EncodeWithRoom(room, manifest.save_id, manifest.shards, CatalogWithDigests{catalog, digests},
+                     manifest.objects, manifest.metadata, extensions);
   std::string head(kManifestMagic);
   AppendScalar(head, kFormatVersion);
   AppendScalar(head, has_copies ? kCopiesFeature : uint32_t{0});

@@ -73,7 +73,7 @@ std::vector<size_t> ShardIndex::FileOrder() const {
 }
 
 std::string EncodeShardTail(const ShardIndex& index) {
-  std::string tail = Encode(index);
+  std::string tail = EncodeWithRoom(ShardTailBytes(index), index);
   return tail += FooterFor(tail);
 }
 
