@@ -86,6 +86,7 @@ StatePlan::StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_c
       layout_terms_(catalog().tensors.size()) {
   shard_.file = plan_.file_ranks.Floor(rank);
   if (shard_.file >= 0 && plan_.file_ranks[shard_.file] != rank) shard_.file = kNoFile;
+  stored_.reserve(state.tensors().size());
   size_t place = 0;
   size_t next = 0;  // Both lists are sorted, so a tensor mostly follows the last in the catalog.
   for (const auto& [name, tensor] : state.tensors()) {

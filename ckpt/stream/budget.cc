@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kMinTileBytes = 256 * kKiB;
 constexpr int64_t kMinSegmentBytes = 64 * kKiB;
 constexpr int64_t kMinBufferBytes = 8 * kMiB;
-// Room for code that is not paged in yet, libhdf5's cache and the allocator's slack.
+// Room for code that is not paged in yet, and for the allocator's slack.
 constexpr int64_t kOverheadBytes = 16 * kMiB;
 constexpr int64_t kThreadOverheadBytes = kMiB;
 // A thread has its tile, the reader's buffer, a tile's worth of segments, and four to stage a cast.

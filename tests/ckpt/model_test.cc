@@ -201,6 +201,21 @@ TEST(ShardingTest, HelpersComposeLikeOperationsOnAnArray) {
   }
 }
 
+TEST(StateDictTest, CopiesShareTheirTensorsUntilOneChanges) {
+  char byte = 0;
+  StateDict state;
+  state.Add(EvenSplit(Whole("a", {2}), 0, 2, 0), DType::kU8, &byte);
+  StateDict copy = state;
+  EXPECT_EQ(&copy.tensors(), &state.tensors());
+
+  state.Add(EvenSplit(Whole("a", {2}), 0, 2, 1), DType::kU8, static_cast<const void*>(&byte));
+  copy.Add(Whole("b", {1}), DType::kU8, &byte);
+  EXPECT_EQ(state.tensors().size(), 1);
+  EXPECT_EQ(state.tensors().at("a").pieces.size(), 2);
+  EXPECT_EQ(copy.tensors().at("a").pieces.size(), 1);
+  EXPECT_FALSE(copy.tensors().at("a").read_only);
+}
+
 TEST(StateDictTest, RefusesDescriptionsThatCannotBeRight) {
   std::string memory(64, '\0');
   StateDict state;
@@ -215,8 +230,10 @@ TEST(StateDictTest, RefusesDescriptionsThatCannotBeRight) {
   EXPECT_TRUE(
       Says(error_of(Transposed(Whole("p", {2, 6})), DType::kF4), kKind, {"'p'", "split a byte"}));
   EXPECT_TRUE(Says(ErrorOf([] { Slice("s", {4}, {{3}, {2}}); }), kKind, {"'s'", "[4]"}));
-  EXPECT_TRUE(
-      Says(ErrorOf([] { Whole("big", {int64_t{1} << 40, int64_t{1} << 40}); }), kKind, {"2^56"}));
+  EXPECT_TRUE(Says(ErrorOf([] {
+                     Whole("big", {int64_t{1} << 40, int64_t{1} << 40});
+                   }),
+                   kKind, {"2^56"}));
   EXPECT_TRUE(Says(ErrorOf([] { Whole("\xFF", {1}); }), kKind, {"UTF-8"}));
   EXPECT_TRUE(Says(ErrorOf([&] { state.AddAlias("w", "v"); }), kKind, {"taken"}));
 }

@@ -181,6 +181,40 @@ TEST_F(SaverTest, BackgroundCopyWaitsForNoRankButTakesEarlyTensorsAtOnce) {
   EXPECT_EQ(Stored("running_mean"), "s");
 }
 
+TEST_F(SaverTest, TensorAddedDuringABackgroundCopyIsOnlyInTheNextSave) {
+  const auto job = [&](const Context& context, int rank) {
+    Tiny tiny(context, 'a');
+    Saver saver(context);
+    saver.Prepare(tiny.state);
+    // No copy can start in the background before rank 1 has joined the save.
+    if (rank == 1) gate.Pass();
+    const SaveHandle handle = saver.SaveAsync(tiny.state, dir / "first", {.background_copy = true});
+    if (rank == 0) tiny.state.Add(Whole("added", {1}), DType::kU8, &tiny.byte);
+    gate.Open();
+    saver.Save(tiny.state, path);
+  };
+  RunRanks(2, job, base);
+  EXPECT_EQ(OpenCheckpoint(dir / "first")->tensors().size(), 1);
+  EXPECT_EQ(Stored("added"), "a");
+}
+
+TEST_F(SaverTest, ThousandsOfSmallTensorsSpanSeveralSegments) {
+  constexpr int kTensors = 4000;
+  constexpr int64_t kBytes = 301;
+  std::string bytes(kTensors * kBytes, '\0');
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<char>(i % 251);
+  StateDict state;
+  for (int i = 0; i < kTensors; ++i) {
+    state.Add(Whole(std::to_string(i), {kBytes}), DType::kU8, &bytes[i * kBytes]);
+  }
+  Saver().SaveAsync(state, path, {.background_copy = true}).Wait();
+  EXPECT_TRUE(Verify(path).ok());
+  const std::string saved = bytes;
+  std::ranges::fill(bytes, '\0');
+  Load(state, path);
+  EXPECT_TRUE(bytes == saved);
+}
+
 TEST_F(SaverTest, TensorThatChangesBeforeItsBackgroundCopyFailsTheSave) {
   const auto job = [&](const Context& context, int rank) {
     std::vector<float> weights(1000, 1);
@@ -250,13 +284,21 @@ TEST_F(SaverTest, NextSaveWaitsForTheOneInFlight) {
 
 TEST_F(SaverTest, PlanAndSkeletonLastUntilSomeRanksDescriptionChanges) {
   const std::vector<std::function<void(StateDict&, char*)>> changes = {
-      [](StateDict& s, char* m) { s.Add(Whole("y", {2, 2}), DType::kU8, m); },
-      [](StateDict& s, char* m) { s.Add(Whole("x", {4, 1}), DType::kU8, m); },
-      [](StateDict& s, char* m) { s.Add(Whole("x", {2, 2}), DType::kI8, m); },
+      [](StateDict& s, char* m) {
+        s.Add(Whole("y", {2, 2}), DType::kU8, m);
+      },
+      [](StateDict& s, char* m) {
+        s.Add(Whole("x", {4, 1}), DType::kU8, m);
+      },
+      [](StateDict& s, char* m) {
+        s.Add(Whole("x", {2, 2}), DType::kI8, m);
+      },
       [](StateDict& s, char* m) {
         s.Add(Whole("x", {2, 2}), DType::kU8, m, {.attributes = {{"a", "b"}}});
       },
-      [](StateDict& s, char* m) { s.Add(Whole("x", {2, 2}), DType::kU8, m, {.per_rank = true}); },
+      [](StateDict& s, char* m) {
+        s.Add(Whole("x", {2, 2}), DType::kU8, m, {.per_rank = true});
+      },
       [](StateDict& s, char* m) {
         s.Add(Whole("x", {2, 2}), DType::kU8, m, {.replicas = Replicas::kTakeFirst});
       },
@@ -277,8 +319,9 @@ TEST_F(SaverTest, PlanAndSkeletonLastUntilSomeRanksDescriptionChanges) {
       return plan->Shards().at(0).skeleton;
     };
     for (const auto& change : changes) {
-      const auto first = skeleton_for(
-          [&](StateDict& state) { state.Add(Whole("x", {2, 2}), DType::kU8, memory.data()); });
+      const auto first = skeleton_for([&](StateDict& state) {
+        state.Add(Whole("x", {2, 2}), DType::kU8, memory.data());
+      });
       const auto second = skeleton_for([&](StateDict& state) {
         state.Add(Transposed(Whole("x", {2, 2})), DType::kU8, &memory[4]);
         state.SetObject("new", 1);

@@ -1,5 +1,6 @@
 """HDF5's own tools read the shards, and whole tensors through a view."""
 
+import random
 import re
 import subprocess
 from pathlib import Path
@@ -111,6 +112,25 @@ def test_view_gives_every_dtype_and_any_name(h5py):
     shardkeep("reshard", write_safetensors("in.safetensors", tensors), "cut", "--layout", "dp=3")
     shardkeep("view", "cut", "view.h5")
     assert_view_shows(h5py, "view.h5", tensors)
+
+
+@pytest.mark.parametrize("count", [45, 46, 1150])
+def test_tools_walk_the_shards_and_the_view_of_a_random_state(h5py, count):
+    """The counts are those around which the B-tree of names gains a level."""
+    rng = random.Random(count)
+    tensors = {}
+    for i in range(count):
+        name = f"{i}." + "".join(rng.choices("wé/%@ ", k=rng.choice([0, 5, 20, 300])))
+        shape = [rng.randint(2, 5), *(rng.randint(1, 2) for _ in range(rng.randrange(4)))]
+        values = np.arange(np.prod(shape)).reshape(shape) + i % 50
+        tensors[name] = tensor(values, rng.choice(["I8", "U16", "I64", "F16", "F32", "F64"]))
+    shardkeep("reshard", write_safetensors("in.safetensors", tensors), "cut", "--layout", "dp=2")
+    shardkeep("view", "cut", "view.h5")
+    assert_view_shows(h5py, "view.h5", tensors)
+    for path in [*shards_of("cut"), "view.h5"]:
+        dump = subprocess.run([need_tool("h5dump"), "-H", path], capture_output=True)
+        assert (dump.returncode, dump.stderr) == (0, b"")
+        assert dump.stdout.count(b'ATTRIBUTE "global_shape"') == count
 
 
 def test_view_joins_regions_and_follows_aliases(h5py):

@@ -13,6 +13,7 @@ from checkpoints import (
     NUMPY_DTYPES,
     Tensor,
     every_dtype,
+    framed,
     flip_bit,
     hashes_of,
     inspected_hashes,
@@ -401,6 +402,15 @@ def test_model_keeps_its_files_even_when_h5py_changes_the_export(h5py):
         assert Path("back", name).read_bytes() == (source / name).read_bytes()
     added = Tensor("U8", (5000,), b"\1" * 5000)
     assert read_tensors("back") == {"renamed": normal(30, 10), "added.bias": added}
+
+
+def test_bookkeeping_too_large_for_a_header_survives_a_change(h5py):
+    metadata = {"notes": "n" * 70_000}
+    Path("in.safetensors").write_bytes(framed({"__metadata__": metadata}))
+    shardkeep("convert", "in.safetensors", "out.h5")
+    with h5py.File("out.h5", "r+") as file:
+        file.attrs["added"] = 1
+    assert report("inspect", "out.h5")["metadata"] == metadata
 
 
 def test_repacked_export_keeps_its_tensors_and_names_what_it_lost():
