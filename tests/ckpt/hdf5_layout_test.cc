@@ -1,6 +1,7 @@
 // libhdf5 reads and changes the files that Hdf5Layout lays out.
 #include "ckpt/native/format/hdf5_layout.h"
 
+#include <filesystem>
 #include <map>
 #include <random>
 #include <set>
@@ -67,6 +68,8 @@ std::string AttributeBytes(hid_t object, const char* name) {
 
 class Hdf5LayoutTest : public ::testing::Test {
  protected:
+  const std::string& path() const { return path_; }
+
   hid_t Open(const Hdf5Layout& layout, unsigned mode = H5F_ACC_RDONLY) {
     Spill(path_, BytesOf(layout));
     return Reopen(mode);
@@ -163,6 +166,25 @@ TEST_F(Hdf5LayoutTest, SmallDataAreDenseAndCostFewBytesOfStructure) {
     EXPECT_EQ(layout.DataOf(count - 1).end, layout.size());
     EXPECT_LT(layout.size(), 350 * count);
   }
+}
+
+TEST_F(Hdf5LayoutTest, DataMayLieBeyondFourGiB) {
+  Datasets datasets;
+  datasets.Add("huge", DType::kU8, {5 * kGiB});
+  datasets.Add("tail");
+  const Hdf5Layout layout(datasets.contents());
+  std::string structures(layout.DataOf(0).begin, 'x');
+  layout.Read(0, AsMutableBytes(structures));
+  Spill(path(), structures);
+  std::filesystem::resize_file(path(), layout.size());
+  const hid_t file = Reopen(H5F_ACC_RDONLY);
+  for (const size_t i : {0, 1}) {
+    const hid_t dataset = H5Dopen2(file, datasets.tensors[i].name.c_str(), H5P_DEFAULT);
+    EXPECT_EQ(H5Dget_offset(dataset), structures.size() + i * 5 * kGiB);
+    EXPECT_EQ(H5Dget_storage_size(dataset), datasets.tensors[i].size_bytes());
+    H5Dclose(dataset);
+  }
+  H5Fclose(file);
 }
 
 TEST_F(Hdf5LayoutTest, LibraryAddsAndRemovesNamesAndAttributes) {

@@ -77,14 +77,17 @@ def test_h5py_finds_every_piece_by_its_attributes(h5py, case, layout):
     assert files_under("cut") == before
 
 
-def test_h5dump_prints_the_values_of_a_piece():
+def test_h5dump_prints_the_values_of_a_piece_and_of_a_view():
     values = np.arange(12).reshape(4, 3) + 0.5
     tensors = {"f32": tensor(values), "bf16": to_bf16(tensor(values))}
     shardkeep("reshard", write_safetensors("in.safetensors", tensors), "cut", "--layout", "dp=2")
+    shardkeep("view", "cut", "view.h5")
     for name in tensors:
-        command = [need_tool("h5dump"), "--dataset", name, shards_of("cut")[1]]
-        dump = subprocess.check_output(command, text=True)
-        assert re.search(r"\(0,0\): 6.5, 7.5, 8.5,\s+\(1,0\): 9.5, 10.5, 11.5", dump), dump
+        for path, row in [(shards_of("cut")[1], 0), ("view.h5", 2)]:
+            command = [need_tool("h5dump"), "--dataset", name, path]
+            dump = subprocess.check_output(command, text=True)
+            rows = rf"\({row},0\): 6.5, 7.5, 8.5,\s+\({row + 1},0\): 9.5, 10.5, 11.5"
+            assert re.search(rows, dump), dump
 
 
 def test_h5dump_reads_shards_of_every_dtype_to_the_end():
