@@ -37,7 +37,8 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
     }
   }
 
-  const std::vector<TypedPiece> stored = plan.SelectStored(pieces);
+  capture.stored = plan.SelectStored(pieces);
+  std::vector<TypedPiece>& stored = capture.stored;
   std::vector<Snapshot::Term> terms(stored.size());
   if (options.snapshot != nullptr) {
     // Replicas are compared before the tensors may change. The copy reads them anyway, so it
@@ -54,19 +55,22 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
     device_terms.Start();
   }
   device_terms.Wait();
-  capture.stored.reserve(stored.size());
+  capture.checksums.resize(stored.size());
   for (size_t i = 0; i < stored.size(); ++i) {
-    const bool is_copied = options.snapshot != nullptr && !stored[i].is_snapshot;
-    Capture::Stored& entry = capture.stored.emplace_back();
-    entry.piece = options.snapshot != nullptr ? &capture.copies[i] : stored[i].piece;
+    TypedPiece& typed = stored[i];
+    Capture::Checksums& checksums = capture.checksums[i];
+    const std::optional<uint64_t> from_device = device_terms.Of(typed);
+    typed.device_term = has_terms ? from_device : std::nullopt;
+    if (!has_terms) checksums.fingerprint = from_device;
+    checksums.term = terms[i].tensor != nullptr ? terms[i].value : typed.device_term;
+    if (options.snapshot == nullptr) continue;
+    typed.piece = &capture.copies[i];
+    if (typed.is_snapshot) continue;
+    typed.device = nullptr;
     // The tensor may have been changed for the time of the copy, and changed back since.
-    if (is_copied && stored[i].spot_checksum &&
-        stored[i].spot_checksum != SpotChecksum(stored[i].dtype, *entry.piece)) {
+    if (typed.spot_checksum && typed.spot_checksum != SpotChecksum(typed.dtype, *typed.piece)) {
       FailChanged(WithoutCopyNumber(plan.TensorOf(plan.stored()[i]).name));
     }
-    entry.is_on_device = stored[i].device != nullptr && !is_copied;
-    (has_terms ? entry.device_term : entry.fingerprint) = device_terms.Of(stored[i]);
-    entry.term = terms[i].tensor != nullptr ? terms[i].value : entry.device_term;
   }
 
   capture.compared.resize(compared.size());
@@ -86,20 +90,21 @@ std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t
            ByteCount(plan.TensorOf(held).dtype, elements) <= largest_bytes;
   };
   const auto checksum =
-      plan.compares_fingerprints() ? &Capture::Stored::fingerprint : &Capture::Stored::term;
+      plan.compares_fingerprints() ? &Capture::Checksums::fingerprint : &Capture::Checksums::term;
   std::vector<size_t> unread;
   for (size_t i = 0; i < capture.stored.size(); ++i) {
-    if (!(capture.stored[i].*checksum) && is_wanted(plan.stored()[i])) unread.push_back(i);
+    if (!(capture.checksums[i].*checksum) && is_wanted(plan.stored()[i])) unread.push_back(i);
   }
   ParallelFor(std::ssize(unread), threads, [&](int64_t i) {
-    Capture::Stored& stored = capture.stored[unread[i]];
-    stored.*checksum = ReplicaChecksum(plan, plan.stored()[unread[i]], *stored.piece);
+    const size_t item = unread[i];
+    capture.checksums[item].*checksum =
+        ReplicaChecksum(plan, plan.stored()[item], *capture.stored[item].piece);
   });
 
   std::vector<Replica> replicas;
   for (size_t i = 0; i < capture.stored.size(); ++i) {
     if (!is_wanted(plan.stored()[i])) continue;
-    replicas.emplace_back(plan.stored()[i].replica).term = (capture.stored[i].*checksum).value();
+    replicas.emplace_back(plan.stored()[i].replica).term = (capture.checksums[i].*checksum).value();
   }
   for (size_t i = 0; i < capture.compared.size(); ++i) {
     if (!is_wanted(plan.compared()[i])) continue;

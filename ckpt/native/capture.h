@@ -13,11 +13,7 @@
 namespace shardkeep {
 
 struct Capture {
-  struct Stored {
-    const Piece* piece = nullptr;  // The piece is among `copies`, or else the caller's own.
-    bool is_on_device = false;
-    // The DigestTerm that the device has computed, which the written bytes must have too.
-    std::optional<uint64_t> device_term;
+  struct Checksums {
     std::optional<uint64_t> term;  // The DigestTerm, if it is known before the piece is written.
     std::optional<uint64_t> fingerprint;  // The fingerprint, if it has been computed.
   };
@@ -29,7 +25,10 @@ struct Capture {
   std::vector<Piece> copies;  // The pieces as the snapshot holds them, if there is one.
   // The tensors that were captured. Without a snapshot, `stored` points into them.
   std::shared_ptr<const void> tensors;
-  std::vector<Stored> stored;  // One entry for each piece of StatePlan::stored().
+  // These two have an entry for each piece of StatePlan::stored(). The written bytes of a piece
+  // with a `device_term` must have that DigestTerm too.
+  std::vector<TypedPiece> stored;
+  std::vector<Checksums> checksums;
   // The DigestTerm of each of StatePlan::compared(), or its fingerprint if the plan compares those.
   // It is empty if none were asked for.
   std::vector<uint64_t> compared;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <utility>
 #include <vector>
 
 #include "ckpt/base/parallel.h"
@@ -24,19 +23,20 @@ struct SegmentPart {
   Range positions;
   int64_t offset = 0;  // The offset of the bytes in the segment.
 };
-using SegmentParts = std::vector<SegmentPart>;
 
-std::vector<SegmentParts> PartsBySegment(const ShardWriter& writer, size_t items) {
+// A segment of the file that holds bytes of pieces.
+struct SegmentStart {
+  int64_t offset = 0;
+  size_t first_item = 0;
+};
+
+std::vector<SegmentStart> SegmentsOf(const ShardWriter& writer, size_t items) {
   const int64_t segment_bytes = writer.segment_bytes();
-  std::vector<SegmentParts> segments;
-  int64_t last_start = -1;
+  std::vector<SegmentStart> segments;
   for (size_t item = 0; item < items; ++item) {
     const Range whole = writer.RangeOf(item);
     for (int64_t at = RoundDown(whole.begin, segment_bytes); at < whole.end; at += segment_bytes) {
-      if (std::exchange(last_start, at) != at) segments.emplace_back();
-      const Range part = Intersect(whole, {at, at + segment_bytes});
-      segments.back().push_back(
-          {item, {part.begin - whole.begin, part.end - whole.begin}, part.begin - at});
+      if (segments.empty() || segments.back().offset != at) segments.push_back({at, item});
     }
   }
   return segments;
@@ -48,14 +48,14 @@ class PieceWriter {
       : writer_(writer),
         pieces_(pieces),
         meter_(meter),
-        segments_(PartsBySegment(writer, pieces.size())) {}
+        segments_(SegmentsOf(writer, pieces.size())) {}
 
   int64_t size() const { return std::ssize(segments_); }
 
   // Gives the writer the parts of `segment`. `staged` is the staging buffer that holds those of
   // them that are in device memory, or null.
   void Put(int64_t segment, const std::byte* staged) {
-    for (const auto& [item, positions, offset] : segments_[segment]) {
+    for (const auto& [item, positions, offset] : PartsOf(segment)) {
       if (staged != nullptr && pieces_[item].device != nullptr) {
         writer_.Put(item, positions.begin, ByteSpan(staged + offset, positions.size()));
       } else {
@@ -82,6 +82,19 @@ class PieceWriter {
   }
 
  private:
+  std::vector<SegmentPart> PartsOf(int64_t segment) const {
+    const auto [start, first_item] = segments_[segment];
+    std::vector<SegmentPart> parts;
+    for (size_t item = first_item; item < pieces_.size(); ++item) {
+      const Range whole = writer_.RangeOf(item);
+      const Range part = Intersect(whole, {start, start + writer_.segment_bytes()});
+      if (part.empty()) break;
+      parts.push_back(
+          {item, {part.begin - whole.begin, part.end - whole.begin}, part.begin - start});
+    }
+    return parts;
+  }
+
   void PutFromHost(size_t item, Range positions) {
     const Piece& piece = *pieces_[item].piece;
     const RunMap map(pieces_[item].dtype, piece.box.shape, piece.strides,
@@ -97,7 +110,7 @@ class PieceWriter {
     if (segment >= size()) return segment;
     std::byte* const staged = buffers.Await(turn);
     std::vector<DeviceCopy> copies;
-    for (const auto& [item, positions, offset] : segments_[segment]) {
+    for (const auto& [item, positions, offset] : PartsOf(segment)) {
       const TypedPiece& typed = pieces_[item];
       if (typed.device == nullptr) continue;
       copies.push_back(DeviceCopyOf(typed.dtype, *typed.piece, positions, staged + offset));
@@ -109,7 +122,7 @@ class PieceWriter {
   ShardWriter& writer_;
   std::span<const TypedPiece> pieces_;
   ProgressMeter& meter_;
-  const std::vector<SegmentParts> segments_;
+  const std::vector<SegmentStart> segments_;
   std::atomic<int64_t> untaken_ = 0;
 };
 

@@ -65,26 +65,16 @@ int64_t SegmentBytesFor(const Catalog& catalog, std::span<const ShardContents> s
 // Writes the pieces that this rank stores, and records their DigestTerms in `capture`.
 void WriteStored(ShardWriter& writer, const StatePlan& plan, Capture& capture, int threads,
                  ProgressMeter& meter) {
-  const auto tensor_of = [&](size_t item) -> const TensorInfo& {
-    return plan.TensorOf(plan.stored()[item]);
-  };
-  std::vector<TypedPiece> pieces;
-  pieces.reserve(capture.stored.size());
-  for (const Capture::Stored& stored : capture.stored) {
-    pieces.push_back({.dtype = tensor_of(pieces.size()).dtype,
-                      .piece = stored.piece,
-                      .device = stored.is_on_device ? capture.device.get() : nullptr});
-  }
-  WritePieces(writer, pieces, threads, meter);
-  for (size_t item = 0; item < pieces.size(); ++item) {
-    Capture::Stored& stored = capture.stored[item];
-    stored.term = writer.TermOf(item);
-    if (!stored.device_term || stored.device_term == stored.term) continue;
+  WritePieces(writer, capture.stored, threads, meter);
+  for (size_t item = 0; item < capture.stored.size(); ++item) {
+    const TypedPiece& stored = capture.stored[item];
+    capture.checksums[item].term = writer.TermOf(item);
+    if (!stored.device_term || stored.device_term == writer.TermOf(item)) continue;
     Fail(ErrorKind::kDevice,
          "tensor {}: the bytes of {} that reached the host are not those on the device, so nothing "
          "was saved. Leave tensors alone until they are copied; if you did, test the GPU and the "
          "host's memory.",
-         Quoted(tensor_of(item).name), FormatBox(pieces[item].piece->box));
+         Quoted(plan.TensorOf(plan.stored()[item]).name), FormatBox(stored.piece->box));
   }
 }
 
@@ -254,12 +244,11 @@ SaveReport StateWriter::Save(const StateDict& state, const std::string& path,
 SaveReport StateWriter::WriteBlocking(const StateDict& state, const std::string& path,
                                       const Context& context, const SaveOptions& options) {
   Plan(state, context.group());
-  const std::vector<TypedPiece> pieces = PiecesOf(state);
   if (!plan_->keeps_copies()) {
     Captured captured;
     context.group().OnAll([&] {
       if (state.device()) state.device()->OrderAfterCaller();
-      captured = CaptureOwn(state, pieces, nullptr, context);
+      captured = CaptureOwn(state, PiecesOf(state), nullptr, context);
     });
     return Write(std::move(captured), path, context, options);
   }
@@ -269,11 +258,10 @@ SaveReport StateWriter::WriteBlocking(const StateDict& state, const std::string&
   if (options.metadata) {
     repeatable.metadata = [made = options.metadata(context.group())](const Group&) { return made; };
   }
-  const std::optional<SaveReport> sizes =
-      TryWrite(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable);
-  if (sizes) return *sizes;
+  const auto capture = [&] { return CaptureAndCompare(state, PiecesOf(state), nullptr, context); };
+  if (const auto sizes = TryWrite(capture(), path, context, repeatable)) return *sizes;
   expects_copies_ = true;
-  return Write(CaptureAndCompare(state, pieces, nullptr, context), path, context, repeatable);
+  return Write(capture(), path, context, repeatable);
 }
 
 }  // namespace shardkeep
