@@ -118,6 +118,7 @@ add_library(shardkeep_ckpt
   plan/object_plan.cc
   plan/owners.cc
   plan/packed_description.cc
+  plan/plan_codec.cc
   plan/read_plan.cc
   plan/save_plan.cc
   run/abandoned_steps.cc

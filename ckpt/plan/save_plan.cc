@@ -7,7 +7,6 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
-#include "ckpt/model/serialization.h"
 #include "ckpt/plan/owners.h"
 
 namespace shardkeep {
@@ -31,18 +30,6 @@ Runs ReplicaCounts(const Holdings& holdings, Replicas replicas) {
 }
 
 }  // namespace
-
-std::string SavePlan::Serialize() const {
-  const size_t room = RoomFor(catalog) + sizeof(uint64_t) * replica_table_of.size();
-  return EncodeWithRoom(room, catalog, file_ranks, replica_tables, replica_table_of, keeps_copies);
-}
-
-SavePlan SavePlan::Parse(std::string_view bytes) {
-  SavePlan plan;
-  Decode(bytes, plan.catalog, plan.file_ranks, plan.replica_tables, plan.replica_table_of,
-         plan.keeps_copies);
-  return plan;
-}
 
 SavePlanner::Tensor* SavePlanner::Find(std::string_view name) {
   if (name > greatest_name_) return nullptr;
