@@ -228,7 +228,8 @@ void RemoveOrphanedShards(FileSystem& fs, const std::string& directory,
   std::erase_if(shards, [&](const auto& save) {
     return fs.Stat(JoinPath(directory, PendingName(save.first))).has_value();
   });
-  if (shards.empty()) return;
+  // If a later save has replaced the known one, that save removes its shards.
+  if (shards.empty() || (known && shards.size() == 1 && shards.contains(known->save_id))) return;
   try {
     if (const auto bytes = ReadManifestBytes(fs, directory)) {
       const bool is_known = known && known->bytes == *bytes;
