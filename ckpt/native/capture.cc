@@ -22,7 +22,9 @@ uint64_t ReplicaChecksum(const StatePlan& plan, const StatePlan::Held& held, con
 
 Capture CaptureState(const StatePlan& plan, const StateDict& state,
                      std::span<const TypedPiece> pieces, const CaptureOptions& options) {
-  Capture capture{.device = state.device()};
+  Capture capture;
+  capture.device = state.device();
+  capture.tensors = state.shared_tensors();
   const auto compared =
       std::span(plan.compared()).first(options.compares ? plan.compared().size() : 0);
   const bool has_terms = !plan.compares_fingerprints();
@@ -35,9 +37,9 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
     }
   }
 
-  const std::vector<TypedPiece> stored = plan.SelectStored(pieces);
+  capture.stored = plan.SelectStored(pieces);
+  std::vector<TypedPiece>& stored = capture.stored;
   std::vector<Snapshot::Term> terms(stored.size());
-  std::vector<Piece> copies;
   if (options.snapshot != nullptr) {
     // Replicas are compared before the tensors may change. The copy reads them anyway, so it
     // computes their terms too.
@@ -47,23 +49,28 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
       const bool is_host_copy = stored[i].device == nullptr && !stored[i].is_snapshot;
       if (is_host_copy && held.replica.holder_count > 1) terms[i].tensor = &plan.TensorOf(held);
     }
-    copies = options.snapshot->Take(stored, options.threads, terms, [&] { device_terms.Start(); });
+    capture.copies =
+        options.snapshot->Take(stored, options.threads, terms, [&] { device_terms.Start(); });
   } else {
     device_terms.Start();
   }
   device_terms.Wait();
+  capture.checksums.resize(stored.size());
   for (size_t i = 0; i < stored.size(); ++i) {
-    const bool is_copied = options.snapshot != nullptr && !stored[i].is_snapshot;
-    Capture::Stored& entry = capture.stored.emplace_back();
-    entry.piece = is_copied ? std::move(copies[i]) : Piece(*stored[i].piece);
+    TypedPiece& typed = stored[i];
+    Capture::Checksums& checksums = capture.checksums[i];
+    const std::optional<uint64_t> from_device = device_terms.Of(typed);
+    typed.device_term = has_terms ? from_device : std::nullopt;
+    if (!has_terms) checksums.fingerprint = from_device;
+    checksums.term = terms[i].tensor != nullptr ? terms[i].value : typed.device_term;
+    if (options.snapshot == nullptr) continue;
+    typed.piece = &capture.copies[i];
+    if (typed.is_snapshot) continue;
+    typed.device = nullptr;
     // The tensor may have been changed for the time of the copy, and changed back since.
-    if (is_copied && stored[i].spot_checksum &&
-        stored[i].spot_checksum != SpotChecksum(stored[i].dtype, entry.piece)) {
+    if (typed.spot_checksum && typed.spot_checksum != SpotChecksum(typed.dtype, *typed.piece)) {
       FailChanged(WithoutCopyNumber(plan.TensorOf(plan.stored()[i]).name));
     }
-    entry.is_on_device = stored[i].device != nullptr && !is_copied;
-    (has_terms ? entry.device_term : entry.fingerprint) = device_terms.Of(stored[i]);
-    entry.term = terms[i].tensor != nullptr ? terms[i].value : entry.device_term;
   }
 
   capture.compared.resize(compared.size());
@@ -78,25 +85,26 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
 std::vector<Replica> ReplicasOf(const StatePlan& plan, Capture& capture, int64_t largest_bytes,
                                 int threads) {
   const auto is_wanted = [&](const StatePlan::Held& held) {
-    const int64_t elements = ElementCount(held.replica.piece.box.shape);
+    const int64_t elements = ElementCount(held.replica.piece.box->shape);
     return held.replica.holder_count > 1 &&
            ByteCount(plan.TensorOf(held).dtype, elements) <= largest_bytes;
   };
   const auto checksum =
-      plan.compares_fingerprints() ? &Capture::Stored::fingerprint : &Capture::Stored::term;
+      plan.compares_fingerprints() ? &Capture::Checksums::fingerprint : &Capture::Checksums::term;
   std::vector<size_t> unread;
   for (size_t i = 0; i < capture.stored.size(); ++i) {
-    if (!(capture.stored[i].*checksum) && is_wanted(plan.stored()[i])) unread.push_back(i);
+    if (!(capture.checksums[i].*checksum) && is_wanted(plan.stored()[i])) unread.push_back(i);
   }
   ParallelFor(std::ssize(unread), threads, [&](int64_t i) {
-    Capture::Stored& stored = capture.stored[unread[i]];
-    stored.*checksum = ReplicaChecksum(plan, plan.stored()[unread[i]], stored.piece);
+    const size_t item = unread[i];
+    capture.checksums[item].*checksum =
+        ReplicaChecksum(plan, plan.stored()[item], *capture.stored[item].piece);
   });
 
   std::vector<Replica> replicas;
   for (size_t i = 0; i < capture.stored.size(); ++i) {
     if (!is_wanted(plan.stored()[i])) continue;
-    replicas.emplace_back(plan.stored()[i].replica).term = (capture.stored[i].*checksum).value();
+    replicas.emplace_back(plan.stored()[i].replica).term = (capture.checksums[i].*checksum).value();
   }
   for (size_t i = 0; i < capture.compared.size(); ++i) {
     if (!is_wanted(plan.compared()[i])) continue;

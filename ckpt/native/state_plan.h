@@ -4,8 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ckpt/device/snapshot.h"
@@ -17,8 +20,11 @@
 
 namespace shardkeep {
 
-// Returns all pieces of `state`, in the order of its tensors.
-std::vector<TypedPiece> PiecesOf(const StateDict& state);
+// Returns all pieces of `state`, in the order of its tensors. If `visit` is set, it gets each
+// tensor, with the place of its first piece in the result.
+std::vector<TypedPiece> PiecesOf(
+    const StateDict& state,
+    const std::function<void(const StateDict::Tensor&, size_t first)>& visit = {});
 
 // Says which pieces one rank writes, and which it compares. It depends on the ranks' descriptions
 // of their tensors, and not on memory or objects, so it can be reused while those descriptions stay
@@ -38,6 +44,8 @@ class StatePlan {
 
   // Extracts the share of `rank` from `plan`.
   StatePlan(SavePlan plan, const StateDict& state, int rank, int rank_count);
+  StatePlan(const StatePlan&) = delete;
+  StatePlan& operator=(const StatePlan&) = delete;
 
   const Catalog& catalog() const { return plan_.catalog; }
   int64_t file_count() const { return plan_.file_ranks.size(); }
@@ -65,14 +73,18 @@ class StatePlan {
   std::vector<TypedPiece> SelectStored(std::span<const TypedPiece> pieces) const;
 
   // Returns this rank's shard, or none if it stores nothing. The first call lays out the skeleton.
+  // The result borrows from the plan.
   std::vector<ShardContents> Shards();
 
  private:
   bool Fits(const StateDict& state) const;
 
   SavePlan plan_;
-  // The state that was planned for. Only its descriptions are used, never its memory.
-  StateDict planned_;
+  // These two are those of the last state that the plan fitted. Only its descriptions are used,
+  // never its memory.
+  std::shared_ptr<const std::map<std::string, StateDict::Tensor>> tensors_;
+  std::map<std::string, std::string> aliases_;
+  BoxPool boxes_;
   std::vector<Held> stored_;
   std::vector<Held> compared_;
   std::vector<uint64_t> layout_terms_;

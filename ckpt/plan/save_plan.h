@@ -2,6 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <memory>
+#include <memory_resource>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -48,13 +52,14 @@ class SavePlanner {
   // first two. A schema is a list of tensors without their boxes. A role says which of a rank's
   // lists of boxes belongs to each tensor of a schema; the boxes themselves differ by rank.
   using Schema = std::vector<Tensor*>;
-  Schema Declare(int rank, const RankDescription& names);
+  Tensor* Declare(int rank, TensorInfo info, Replicas replicas);
   size_t AddRole(const Schema& schema, std::span<const uint32_t> lists);
   void AddRank(int rank, size_t role, BoxLists boxes);
 
   // Returns the plan. ChooseOwners picks the writers of replicas so as to balance the bytes, except
-  // that the lowest holder writes those with Replicas::kTakeFirst.
-  SavePlan Finish() const;
+  // that the lowest holder writes those with Replicas::kTakeFirst. The tensors move into the
+  // plan.
+  SavePlan Finish() &&;
 
  private:
   // One link in a tensor's chain of offers, which says that the ranks of `role` hold their boxes
@@ -75,13 +80,26 @@ class SavePlanner {
     Replicas replicas = Replicas::kCompare;
     int first_rank = 0;
     size_t last_offer = 0;
+    // Finish sets these two: the tensor that holds the bytes, and this one's place in the requests
+    // to ChooseOwners.
+    Tensor* target = nullptr;
+    std::optional<size_t> request;
   };
 
-  Tensor& DeclareOne(int rank, const RankDescription::Entry& entry);
-  const Tensor& TargetOf(const Tensor& alias) const;
+  // Returns the tensor `name`, or null if none has been declared.
+  Tensor* Find(std::string_view name);
+  Tensor& TargetOf(Tensor& alias);
   Holdings HoldingsOf(const Tensor& tensor) const;
 
-  std::unordered_map<std::string, Tensor> tensors_;
+  // The tensors lie in large blocks. Small ones would alternate with the names, which outlive them,
+  // and leave holes that nothing later could use. A planner that is moved from keeps its share.
+  const std::shared_ptr<std::pmr::memory_resource> blocks_ =
+      std::make_shared<std::pmr::monotonic_buffer_resource>();
+  std::pmr::deque<Tensor> tensors_{blocks_.get()};
+  // These two point into `tensors_`. Names mostly come in ascending order, and are then known to be
+  // new. So the index is brought up to date only when it is needed.
+  std::string_view greatest_name_;
+  std::unordered_map<std::string_view, Tensor*> by_name_;
   std::vector<Offer> offers_ = {Offer{}};  // The first entry is the empty chain.
   std::vector<std::vector<Member>> roles_;
   int rank_count_ = 0;

@@ -1,5 +1,6 @@
 """HDF5's own tools read the shards, and whole tensors through a view."""
 
+import random
 import re
 import subprocess
 from pathlib import Path
@@ -76,14 +77,17 @@ def test_h5py_finds_every_piece_by_its_attributes(h5py, case, layout):
     assert files_under("cut") == before
 
 
-def test_h5dump_prints_the_values_of_a_piece():
+def test_h5dump_prints_the_values_of_a_piece_and_of_a_view():
     values = np.arange(12).reshape(4, 3) + 0.5
     tensors = {"f32": tensor(values), "bf16": to_bf16(tensor(values))}
     shardkeep("reshard", write_safetensors("in.safetensors", tensors), "cut", "--layout", "dp=2")
+    shardkeep("view", "cut", "view.h5")
     for name in tensors:
-        command = [need_tool("h5dump"), "--dataset", name, shards_of("cut")[1]]
-        dump = subprocess.check_output(command, text=True)
-        assert re.search(r"\(0,0\): 6.5, 7.5, 8.5,\s+\(1,0\): 9.5, 10.5, 11.5", dump), dump
+        for path, row in [(shards_of("cut")[1], 0), ("view.h5", 2)]:
+            command = [need_tool("h5dump"), "--dataset", name, path]
+            dump = subprocess.check_output(command, text=True)
+            rows = rf"\({row},0\): 6.5, 7.5, 8.5,\s+\({row + 1},0\): 9.5, 10.5, 11.5"
+            assert re.search(rows, dump), dump
 
 
 def test_h5dump_reads_shards_of_every_dtype_to_the_end():
@@ -111,6 +115,25 @@ def test_view_gives_every_dtype_and_any_name(h5py):
     shardkeep("reshard", write_safetensors("in.safetensors", tensors), "cut", "--layout", "dp=3")
     shardkeep("view", "cut", "view.h5")
     assert_view_shows(h5py, "view.h5", tensors)
+
+
+@pytest.mark.parametrize("count", [45, 46, 1150])
+def test_tools_walk_the_shards_and_the_view_of_a_random_state(h5py, count):
+    """The counts are those around which the B-tree of names gains a level."""
+    rng = random.Random(count)
+    tensors = {}
+    for i in range(count):
+        name = f"{i}." + "".join(rng.choices("wé/%@ ", k=rng.choice([0, 5, 20, 300])))
+        shape = [rng.randint(2, 5), *(rng.randint(1, 2) for _ in range(rng.randrange(4)))]
+        values = np.arange(np.prod(shape)).reshape(shape) + i % 50
+        tensors[name] = tensor(values, rng.choice(["I8", "U16", "I64", "F16", "F32", "F64"]))
+    shardkeep("reshard", write_safetensors("in.safetensors", tensors), "cut", "--layout", "dp=2")
+    shardkeep("view", "cut", "view.h5")
+    assert_view_shows(h5py, "view.h5", tensors)
+    for path in [*shards_of("cut"), "view.h5"]:
+        dump = subprocess.run([need_tool("h5dump"), "-H", path], capture_output=True)
+        assert (dump.returncode, dump.stderr) == (0, b"")
+        assert dump.stdout.count(b'ATTRIBUTE "global_shape"') == count
 
 
 def test_view_joins_regions_and_follows_aliases(h5py):
