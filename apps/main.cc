@@ -1,4 +1,6 @@
 // The entry point of the `shardkeep` command, which parses the command line and runs a subcommand.
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -79,7 +81,17 @@ void AddCommonArguments(CLI::App& app, const std::vector<Argument>& common) {
       });
 }
 
+// The usual soft limit of 1024 exists for select(), which this program does not use.
+void RaiseDescriptorLimit() {
+  constexpr rlim_t kEnough = 8192;
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= kEnough) return;
+  limit.rlim_cur = std::min(limit.rlim_max, kEnough);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 int Main(int argc, char** argv) {
+  RaiseDescriptorLimit();
   std::vector<Command> commands = {InspectCommand(), VerifyCommand(),  DiffCommand(),
                                    ConvertCommand(), ReshardCommand(), ListCommand(),
                                    PruneCommand(),   ViewCommand()};

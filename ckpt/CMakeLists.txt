@@ -31,11 +31,13 @@ add_library(shardkeep_ckpt
   io/file_util.cc
   io/file_watch.cc
   io/kept_files.cc
+  io/listing.cc
   io/local_file_system.cc
   io/mapping_guard.cc
   io/network.cc
   io/path.cc
   io/posix_file.cc
+  io/posix_reader.cc
   io/segment_writer.cc
   io/staging_directory.cc
   io/transfer_reader.cc

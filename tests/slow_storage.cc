@@ -148,6 +148,7 @@ Word Forward(Function real, std::string_view kind, std::string (*file_of)(const 
   if (kind == "statfs" && static_cast<int>(result) == 0 && TheSettings().is_network) {
     AsPointer<struct statfs>(arguments[1])->f_type = NFS_SUPER_MAGIC;
   }
+  if (kind == "getdents") kind = "readdir";
   Log(kind, (kind == "read" || kind == "write") && result > 0 ? result : 0, start_ns, path);
   errno = error_number;
   return result;
@@ -218,6 +219,7 @@ WRAP(remove, "remove", ByPath)
 WRAP(mkdir, "mkdir", ByPath)
 WRAP(mkdirat, "mkdir", ByPathAt)
 WRAP_WITH_64(readdir, "readdir", ByStream)
+WRAP(getdents64, "getdents", ByDescriptor)
 WRAP(readdir_r, "readdir", ByStream)
 WRAP(readdir64_r, "readdir", ByStream)
 WRAP(chmod, "change", ByPath)

@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_watch.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/memory/cache_flush.h"
@@ -109,9 +110,10 @@ void RemoveTree(FileSystem& fs, const std::string& path) {
   const std::optional<FileInfo> info = fs.StatLink(path);
   if (info && info->is_directory()) {
     fs.Unlock(path);
-    for (const std::string& name : fs.List(path)) {
-      UnlessOutOfReach([&] { RemoveTree(fs, JoinPath(path, name)); });
-    }
+    const std::vector<std::string> names = fs.List(path);
+    ForEachFile(std::ssize(names), [&](int64_t i) {
+      UnlessOutOfReach([&] { RemoveTree(fs, JoinPath(path, names[i])); });
+    });
     if (!fs.List(path).empty()) return;
   }
   fs.Remove(path);

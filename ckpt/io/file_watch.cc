@@ -7,6 +7,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/network.h"
 
 namespace shardkeep {
 namespace {
@@ -82,10 +83,12 @@ void FileWatch::MarkRead(size_t file) {
 
 void FileWatch::RequireUnchanged() {
   const std::lock_guard lock(mutex_);
-  for (const size_t file : unconfirmed_) {
-    const std::optional<FileInfo> now = fs_.Stat(files_[file].path);
-    if (!now || !IsUnchanged(files_[file].info, *now)) FailChanged(files_[file].path);
-  }
+  const std::vector<size_t> numbers(unconfirmed_.begin(), unconfirmed_.end());
+  ForEachFile(std::ssize(numbers), [&](int64_t i) {
+    const File& file = files_[numbers[i]];
+    const std::optional<FileInfo> now = fs_.Stat(file.path);
+    if (!now || !IsUnchanged(file.info, *now)) FailChanged(file.path);
+  });
   unconfirmed_.clear();
 }
 

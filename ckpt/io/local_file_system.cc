@@ -1,15 +1,20 @@
+#include <dirent.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <cstddef>
 #include <cstdio>
+#include <iterator>
 
-#include <boost/filesystem/directory.hpp>
 #include <boost/filesystem/operations.hpp>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/io/file_system.h"
+#include "ckpt/io/listing.h"
 #include "ckpt/io/posix_file.h"
 
 namespace shardkeep {
@@ -51,7 +56,37 @@ void RenameWithoutReplacing(const std::string& from, const std::string& to) {
   if (rename(from.c_str(), to.c_str()) != 0) FailWithErrno(errno, "create", to);
 }
 
-class Local final : public FileSystem {
+ssize_t ReadEntries(int fd, std::span<char> out) {
+#if __GLIBC_PREREQ(2, 30)
+  return getdents64(fd, out.data(), out.size());
+#else
+  return syscall(SYS_getdents64, fd, out.data(), out.size());
+#endif
+}
+
+// Calls `visit` with the name and the type of each entry. The C library's readdir would make a call
+// for each thousand entries, and each call can be a round trip.
+void ReadDirectory(const std::string& path,
+                   const std::function<void(std::string_view name, uint8_t type)>& visit) {
+  const Descriptor directory(
+      TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)));
+  if (directory.get() < 0) FailWithErrno(errno, "list", path);
+  using Batch = std::array<char, kMiB>;
+  const auto batch = std::make_unique_for_overwrite<Batch>();
+  while (true) {
+    const ssize_t size = TEMP_FAILURE_RETRY(ReadEntries(directory.get(), *batch));
+    // A directory that has been removed since it was opened gives ENOENT.
+    if (size == 0 || (size < 0 && errno == ENOENT)) return;
+    if (size < 0) FailWithErrno(errno, "list", path);
+    for (const char* entry = batch->data(); entry < batch->data() + size;
+         entry += LoadScalar<uint16_t>(entry + offsetof(dirent64, d_reclen))) {
+      const std::string_view name = entry + offsetof(dirent64, d_name);
+      if (name != "." && name != "..") visit(name, entry[offsetof(dirent64, d_type)]);
+    }
+  }
+}
+
+class Local final : public FileSystem, public LinkLister {
  public:
   std::unique_ptr<ReadableFile> OpenForRead(const std::string& path) override {
     return OpenPosixFile(path);
@@ -69,14 +104,24 @@ class Local final : public FileSystem {
 
   std::vector<std::string> List(const std::string& directory) override {
     std::vector<std::string> names;
-    boost::system::error_code error;
-    for (bfs::directory_iterator entry(directory, error), end; !error && entry != end;
-         entry.increment(error)) {
-      names.push_back(entry->path().filename().string());
-    }
-    Check(error, "list", directory);
+    ReadDirectory(directory, [&](std::string_view name, uint8_t) { names.emplace_back(name); });
     std::ranges::sort(names);
     return names;
+  }
+
+  Listing ListWithLinks(const std::string& directory) override {
+    Listing listing;
+    std::vector<std::string> untyped;  // Some file systems keep no types in their directories.
+    ReadDirectory(directory, [&](std::string_view name, uint8_t type) {
+      listing.names.emplace_back(name);
+      if (type == DT_LNK) listing.links.emplace_back(name);
+      if (type == DT_UNKNOWN) untyped.emplace_back(name);
+    });
+    std::ranges::move(LinksAmong(*this, directory, std::move(untyped)),
+                      std::back_inserter(listing.links));
+    std::ranges::sort(listing.names);
+    std::ranges::sort(listing.links);
+    return listing;
   }
 
   bool CreateDirectories(const std::string& path) override {

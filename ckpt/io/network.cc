@@ -1,17 +1,65 @@
 #include "ckpt/io/network.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <exception>
+#include <mutex>
 #include <thread>
 
 #include "ckpt/base/parallel.h"
 
 namespace shardkeep {
+namespace {
+
+constexpr int kMostWaitingThreads = 32;
+
+}  // namespace
+
+int64_t DescriptorLimit() {
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, INT32_MAX));
+}
+
+int OpenFilesPerReader() {
+  // An open file can take two descriptors, and a comparison has two readers.
+  const int64_t limit = DescriptorLimit();
+  return static_cast<int>(std::max(std::clamp<int64_t>(limit / 8, 1, kMostWaitingThreads),
+                                   std::min<int64_t>(limit / 32, 256)));
+}
+
+int WaitingThreads() { return std::min(kMostWaitingThreads, OpenFilesPerReader()); }
 
 void ForEachFile(int64_t file_count, const std::function<void(int64_t)>& task) {
-  constexpr int64_t kFilesPerThread = 64;
-  constexpr int64_t kMostThreads = 16;
-  const int64_t threads = std::clamp<int64_t>(file_count / kFilesPerThread, 1, kMostThreads);
-  ParallelFor(file_count, static_cast<int>(threads), task);
+  constexpr int64_t kFewFiles = 8;
+  static thread_local bool is_in_task = false;
+  if (file_count < kFewFiles || is_in_task) {
+    for (int64_t i = 0; i < file_count; ++i) task(i);
+    return;
+  }
+  std::mutex mutex;
+  int64_t first_failed = file_count;
+  std::exception_ptr failure;
+  const auto run = [&](int64_t i) {
+    is_in_task = true;
+    try {
+      task(i);
+    } catch (...) {
+      is_in_task = false;
+      const std::lock_guard lock(mutex);
+      if (i < first_failed) failure = std::current_exception();
+      first_failed = std::min(first_failed, i);
+      throw;
+    }
+    is_in_task = false;
+  };
+  try {
+    ParallelFor(file_count, WaitingThreads(), run);
+  } catch (...) {
+    if (failure) std::rethrow_exception(failure);
+    throw;
+  }
 }
 
 bool AwaitVisible(std::chrono::milliseconds timeout, const std::function<bool()>& look) {

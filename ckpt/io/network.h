@@ -8,8 +8,20 @@
 
 namespace shardkeep {
 
-// Calls `task(i)` for each i in [0, file_count), as ParallelFor does. Many files get several
-// threads, so that the round trips overlap; a few are handled in order by the caller's thread.
+// Returns how many files this process may have open.
+int64_t DescriptorLimit();
+
+// Returns how many files one reader should keep open. It leaves most of DescriptorLimit() to other
+// readers, to the output and to the program.
+int OpenFilesPerReader();
+
+// Returns how many calls are worth having in flight together. The threads that make them mostly
+// wait, so their number does not depend on the cores.
+int WaitingThreads();
+
+// Calls `task(i)` for each i in [0, file_count). Many files get up to WaitingThreads(), so that the
+// round trips overlap. A few files, and those of a call from within such a task, are handled in
+// order by the caller's thread. If tasks throw, it rethrows the exception of the lowest i.
 void ForEachFile(int64_t file_count, const std::function<void(int64_t)>& task);
 
 // Repeats `look`, with growing pauses, until it returns true. Gives up and returns false after two

@@ -1,6 +1,7 @@
 #include "ckpt/native/native_verify.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,6 +14,8 @@
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/delivery.h"
+#include "ckpt/io/file_cache.h"
+#include "ckpt/io/network.h"
 #include "ckpt/model/sharding.h"
 #include "ckpt/native/damage_archive.h"
 #include "ckpt/native/manifest_file.h"
@@ -83,16 +86,16 @@ class Verifier {
   // manifest then cannot cause endless work.
   std::vector<int64_t> SizesToScan() const {
     std::vector<int64_t> sizes(shards_.size(), 1);
-    bool any_missing = false;
-    for (size_t file = 0; file < sizes.size() && !quick_; ++file) {
+    std::atomic<bool> any_missing = false;
+    ForEachFile(quick_ ? 0 : std::ssize(sizes), [&](int64_t file) {
       const std::optional<FileInfo> found = source_.fs().Stat(PathOf(file));
-      // If the source still has the file open, a scan of one byte would not notice that it has
-      // gone.
-      if (!found && !std::exchange(any_missing, true)) source_.CheckNotReplaced();
+      if (!found) any_missing = true;
       if (found && found->size_bytes == manifest_.shards[file].size_bytes) {
         sizes[file] = found->size_bytes;
       }
-    }
+    });
+    // If the source still has the file open, a scan of one byte would not notice that it has gone.
+    if (any_missing) source_.CheckNotReplaced();
     return sizes;
   }
 
@@ -115,7 +118,12 @@ class Verifier {
     }
     ProgressMeter meter(quick_ ? nullptr : context_.progress, total_bytes);
     BufferPool buffers;
-    ParallelFor(std::ssize(mine), context_.thread_count(), [&](int64_t i) {
+    // With many files of a few stretches each, the threads mostly wait for round trips.
+    const int64_t files = mine.empty() ? 0 : static_cast<int64_t>(mine.back().file - mine[0].file);
+    const bool waits = files > context_.thread_count() && std::ssize(mine) < 16 * files;
+    const int threads = waits ? WaitingThreads() : context_.thread_count();
+    ParallelFor(std::ssize(mine), threads, [&](int64_t i) {
+      const FileCache::Visit visit(1);
       ScanStretch(mine[i], buffers.Take(longest + ShardScan::kScanSlackBytes).data());
       meter.Add(mine[i].bytes.size());
     });

@@ -61,7 +61,7 @@ def test_payload_is_written_with_o_direct(to):
 
 def test_verify_reads_the_disk_even_when_the_file_is_cached(shard):
     shard.read_bytes()
-    _, calls = traced("verify", "native", "--threads", 1, calls=["openat", "pread64"])
+    _, calls = traced("verify", "native", "--threads", 1, calls=["openat", "fcntl", "pread64"])
     assert bytes_moved(direct_transfers(calls), "pread64") >= PAYLOAD_BYTES
 
 
@@ -94,13 +94,13 @@ def test_refused_direct_write_is_repeated_through_the_cache(to):
     assert inspected_hashes("out") == hashes_of(TENSORS)
 
 
-@pytest.mark.parametrize("refused_call", ["openat", "pread64"])
+@pytest.mark.parametrize("refused_call", ["fcntl", "pread64"])
 def test_verify_falls_back_to_the_cache_and_still_finds_damage(shard, refused_call):
     command = ["verify", Path("native").resolve(), "--threads", 1]
-    watch = {"calls": ["openat", "pread64"], "only_path": shard}
+    watch = {"calls": ["openat", "fcntl", "pread64"], "only_path": shard}
     _, calls = traced(*command, **watch)
-    opens = [call for call in calls if DIRECT.search(call.text)]
-    first = (opens if refused_call == "openat" else direct_transfers(calls))[0]
+    requests = [call for call in calls if DIRECT.search(call.text)]
+    first = (requests if refused_call == "fcntl" else direct_transfers(calls))[0]
     for status in [0, 1]:
         result, _ = traced(*command, **watch, inject=[first.fault("error=EINVAL")], status=status)
         assert result.injected
