@@ -36,6 +36,9 @@ class ShardWriter {
 
   const ShardContents& contents() const { return contents_; }
 
+  // Does what SegmentWriter::LimitBuffers does.
+  void LimitBuffers(int64_t count) { out_.LimitBuffers(count); }
+
   // Returns where `item` lies in the file.
   Range RangeOf(size_t item) const { return index_.entries[item].extent.range(); }
 
