@@ -83,8 +83,8 @@ void ChunkList::ForEachOfFlatRuns(const TensorInfo& tensor, const Box& within,
 }
 
 const StoredArray& ChunkList::Locate(const TensorInfo& tensor, const Lazy& lazy) const {
-  // The chunks share a few locks, since one lock each would add a tenth to the memory of millions.
-  static std::array<std::mutex, 61> locks;
+  // The chunks share their locks, since one lock each would add a tenth to the memory of millions.
+  static std::array<std::mutex, 1021> locks;
   const std::lock_guard lock(locks[reinterpret_cast<uintptr_t>(&lazy) % locks.size()]);
   if (lazy.array.record) return lazy.array;
   const Box& box = lazy.chunk.box;

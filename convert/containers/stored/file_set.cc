@@ -10,6 +10,7 @@
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_watch.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "convert/containers/stored/array_reader.h"
 #include "convert/containers/stored/inflated_file.h"
@@ -62,7 +63,8 @@ struct FileSet::State {
   BufferPool buffers;
   std::atomic<bool> has_checked_index = false;
 
-  std::mutex mutex;  // It guards `files`, `numbers` and `records`.
+  std::mutex mutex;  // It guards the fields below.
+  std::map<std::string, FileInfo> looked_up;
   std::deque<File> files;
   std::map<std::string, size_t> numbers;
   std::vector<std::shared_ptr<Record>> records;
@@ -79,8 +81,8 @@ const std::string& FileSet::directory() const { return state_->directory; }
 
 size_t FileSet::Add(const std::string& name) {
   const std::lock_guard lock(state_->mutex);
-  if (const auto known = state_->numbers.find(name); known != state_->numbers.end())
-    return known->second;
+  if (const auto added = state_->numbers.find(name); added != state_->numbers.end())
+    return added->second;
   if (!StaysInside(name)) {
     Fail(
         ErrorKind::kCorrupt,
@@ -89,7 +91,8 @@ size_t FileSet::Add(const std::string& name) {
         directory(), Quoted(name));
   }
   const std::string path = JoinPath(directory(), name);
-  const std::optional<FileInfo> info = fs().Stat(path);
+  const auto known = state_->looked_up.extract(name);
+  const std::optional<FileInfo> info = known ? known.mapped() : fs().Stat(path);
   if (!info || !info->is_file()) {
     Fail(ErrorKind::kCorrupt,
          "{}: {}. Copy all files of the checkpoint, from every host that wrote some.",
@@ -101,6 +104,21 @@ size_t FileSet::Add(const std::string& name) {
   state_->watch->Add(path, *info);
   state_->files.push_back({name, *info});
   return state_->numbers[name] = state_->files.size() - 1;
+}
+
+void FileSet::LookUp(std::span<const std::string> names) {
+  ForEachFile(std::ssize(names), [&](int64_t i) {
+    if (const std::lock_guard lock(state_->mutex);
+        !StaysInside(names[i]) || state_->numbers.contains(names[i])) {
+      return;
+    }
+    try {
+      const std::optional<FileInfo> info = fs().Stat(JoinPath(directory(), names[i]));
+      const std::lock_guard lock(state_->mutex);
+      if (info) state_->looked_up.emplace(names[i], *info);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): Add looks again, and throws.
+    }
+  });
 }
 
 std::vector<StoredFile> FileSet::List() const {

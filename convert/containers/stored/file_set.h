@@ -58,6 +58,10 @@ class FileSet {
   // the file is missing, or if `name` leads outside the directory.
   size_t Add(const std::string& name);
 
+  // Looks up many files together, so that a later Add of one of `names` does not have to wait for
+  // the file system. It adds no file, and leaves any error to that Add.
+  void LookUp(std::span<const std::string> names);
+
   // Returns the names and sizes of the files, in the order of their numbers.
   std::vector<StoredFile> List() const;
   // Returns the path of `file` for use in messages, with control characters escaped.
