@@ -134,6 +134,7 @@ add_library(shardkeep_ckpt
   stream/cast_reader.cc
   stream/shared_reads.cc
   stream/digests.cc
+  stream/file_order.cc
   stream/stream.cc
   stream/tile_batches.cc
 )

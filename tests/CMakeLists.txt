@@ -38,6 +38,7 @@ add_executable(shardkeep_tests
   ckpt/crash_test.cc
   ckpt/damage_test.cc
   ckpt/faulty_file_system_test.cc
+  ckpt/file_order_test.cc
   ckpt/file_watch_test.cc
   ckpt/format_test.cc
   ckpt/launcher_test.cc

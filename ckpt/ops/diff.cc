@@ -12,6 +12,7 @@
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/ops/element_comparison.h"
 #include "ckpt/stream/digests.h"
+#include "ckpt/stream/file_order.h"
 #include "ckpt/stream/stream.h"
 #include "ckpt/stream/tile_batches.h"
 
@@ -92,15 +93,40 @@ class Differ {
   }
 
   void CompareDigests() {
-    ProgressMeter meter(context_.progress, report_.bytes_compared);
-    for (const Pair& pair : pairs_) {
-      const uint64_t x = DigestOf(a_, pair.a, context_.thread_count());
-      const uint64_t y = DigestOf(b_, pair.b, context_.thread_count());
-      const TensorInfo& tensor = a_.tensors()[pair.a];
-      if (x != y)
-        Add(tensor.name, Kind::kDigest, fmt::format("digest {} against {}", Hex(x), Hex(y)));
-      meter.Add(tensor.size_bytes());
+    ProgressMeter meter(context_.progress, 2 * report_.bytes_compared);
+    const auto digests_of = [&](const Source& source, size_t Pair::* side) {
+      std::vector<size_t> tensors;
+      for (const Pair& pair : pairs_) tensors.push_back(pair.*side);
+      return DigestsOf(source, tensors, context_.thread_count(), meter);
+    };
+    const std::vector<uint64_t> x = digests_of(a_, &Pair::a);
+    const std::vector<uint64_t> y = digests_of(b_, &Pair::b);
+    for (size_t i = 0; i < pairs_.size(); ++i) {
+      if (x[i] == y[i]) continue;
+      Add(a_.tensors()[pairs_[i].a].name, Kind::kDigest,
+          fmt::format("digest {} against {}", Hex(x[i]), Hex(y[i])));
     }
+  }
+
+  // Returns the order that follows the files of whichever checkpoints have many, if any has.
+  std::optional<FileOrder> PlanFileOrder(std::span<const TileJob> jobs) const {
+    const size_t a_files = HasManyFiles(a_) ? a_.contents().files.size() : 0;
+    const size_t b_files = HasManyFiles(b_) ? b_.contents().files.size() : 0;
+    if (a_files + b_files == 0) return std::nullopt;
+    const auto places_of = [&](size_t job) {
+      std::vector<PiecePlace> places;
+      if (a_files > 0) places = StoredPlaces(a_, pairs_[job].a);
+      if (b_files == 0 || (a_files > 0 && places.empty())) return places;
+      std::vector<PiecePlace> others = StoredPlaces(b_, pairs_[job].b);
+      if (others.empty()) return others;
+      for (auto& [box, file] : others) places.push_back({std::move(box), a_files + file});
+      return places;
+    };
+    return FileOrder::Plan(jobs, {.file_count = a_files + b_files,
+                                  .places_of = places_of,
+                                  .window_bytes = 256 * kMiB,
+                                  .reader_bytes = 64 * kMiB,
+                                  .tile_bytes = 2 * kMiB});
   }
 
   void CompareValues() {
@@ -113,8 +139,15 @@ class Differ {
                       BitsPerElement(x) + BitsPerElement(y)});
     }
     ProgressMeter meter(context_.progress, report_.bytes_compared);
-    ForEachTileBatch(jobs, 8 * kMiB, context_.thread_count(),
-                     [&](std::span<const Tile> tiles) { meter.Add(CompareTiles(tiles)); });
+    if (std::optional<FileOrder> order = PlanFileOrder(jobs)) {
+      while (const std::optional<FileOrder::Round> round = order->Next())
+        CompareRound(*order, *round, meter);
+    } else {
+      ForEachTileBatch(jobs, 8 * kMiB, context_.thread_count(), [&](std::span<const Tile> tiles) {
+        const Values x = Read(a_, &Pair::a, tiles, {});
+        meter.Add(Compare(tiles, x.reads, Read(b_, &Pair::b, tiles, {}).reads));
+      });
+    }
     for (const auto& [i, j, mismatches] : pairs_) {
       if (mismatches.count == 0) continue;
       const TensorInfo& tensor = a_.tensors()[i];
@@ -127,34 +160,68 @@ class Differ {
     }
   }
 
-  // Compares `tiles`, and returns the number of bytes that they have in the first checkpoint.
-  int64_t CompareTiles(std::span<const Tile> tiles) {
-    const auto size_in = [](const Source& source, size_t tensor, const Tile& tile) {
-      return ByteCount(source.tensors()[tensor].dtype, ElementCount(tile.box.shape));
+  // The values that some tiles have in one checkpoint.
+  struct Values {
+    BufferPool::Lease buffer;
+    std::vector<TensorRead> reads;  // Where each tile is in the buffer.
+  };
+
+  Values Read(const Source& source, size_t Pair::* side, std::span<const Tile> tiles,
+              const ReadOptions& options) {
+    const auto size_of = [&](const Tile& tile) {
+      return ByteCount(source.tensors()[pairs_[tile.job].*side].dtype,
+                       ElementCount(tile.box.shape));
     };
-    int64_t a_bytes = 0;
-    int64_t b_bytes = 0;
+    int64_t bytes = 0;
+    for (const Tile& tile : tiles) bytes += size_of(tile);
+    Values values{(bytes > 8 * kMiB ? windows_ : buffers_).Take(bytes)};
+    std::byte* next = values.buffer.data();
     for (const Tile& tile : tiles) {
-      a_bytes += size_in(a_, pairs_[tile.job].a, tile);
-      b_bytes += size_in(b_, pairs_[tile.job].b, tile);
+      values.reads.push_back({pairs_[tile.job].*side, DensePiece(tile.box, next)});
+      next += size_of(tile);
     }
-    const BufferPool::Lease buffer = buffers_.Take(a_bytes + b_bytes);
-    const auto read = [&](const Source& source, size_t Pair::* side, std::byte* next) {
-      std::vector<TensorRead> reads;
-      for (const Tile& tile : tiles) {
-        reads.push_back({pairs_[tile.job].*side, DensePiece(tile.box, next)});
-        next += size_in(source, reads.back().tensor, tile);
-      }
-      source.Read(reads);
-      return reads;
+    source.Read(values.reads, options);
+    return values;
+  }
+
+  void CompareRound(const FileOrder& order, const FileOrder::Round& round, ProgressMeter& meter) {
+    std::vector<Tile> all;
+    std::vector<size_t> firsts;
+    for (const FileOrder::Batch& batch : round.narrow) {
+      firsts.push_back(all.size());
+      all.insert(all.end(), batch.begin(), batch.end());
+    }
+    firsts.push_back(all.size());
+    all.insert(all.end(), round.wide.begin(), round.wide.end());
+    // In a checkpoint of few files, a batch's tiles lie far apart, so the round is read at once.
+    const auto read_ahead = [&](const Source& source, size_t Pair::* side) {
+      if (HasManyFiles(source)) return std::optional<Values>();
+      return std::optional(Read(source, side, all, {.threads = context_.thread_count()}));
     };
-    const std::vector<TensorRead> x = read(a_, &Pair::a, buffer.data());
-    const std::vector<TensorRead> y = read(b_, &Pair::b, buffer.data() + a_bytes);
+    const std::optional<Values> all_x = read_ahead(a_, &Pair::a);
+    const std::optional<Values> all_y = read_ahead(b_, &Pair::b);
+    order.Read(round, [&](size_t i, const FileOrder::Batch& tiles, const ReadOptions& options) {
+      std::optional<Values> x;
+      std::optional<Values> y;
+      if (!all_x) x.emplace(Read(a_, &Pair::a, tiles, options));
+      if (!all_y) y.emplace(Read(b_, &Pair::b, tiles, options));
+      const auto reads = [&](const std::optional<Values>& own, const std::optional<Values>& ahead) {
+        return own ? std::span(own->reads) : std::span(ahead.value().reads).subspan(firsts[i]);
+      };
+      meter.Add(Compare(tiles, reads(x, all_x), reads(y, all_y)));
+    });
+  }
+
+  // Compares `tiles`, and returns the number of bytes that they have in the first checkpoint.
+  int64_t Compare(std::span<const Tile> tiles, std::span<const TensorRead> x,
+                  std::span<const TensorRead> y) {
+    int64_t a_bytes = 0;
     for (size_t i = 0; i < tiles.size(); ++i) {
       const Mismatches found = CompareElements(
           a_.tensors()[x[i].tensor].dtype, static_cast<const std::byte*>(x[i].piece.data),
           b_.tensors()[y[i].tensor].dtype, static_cast<const std::byte*>(y[i].piece.data),
           ElementCount(tiles[i].box.shape), options_.tolerance);
+      a_bytes += ByteCount(a_.tensors()[x[i].tensor].dtype, ElementCount(tiles[i].box.shape));
       const std::lock_guard lock(mutex_);
       pairs_[tiles[i].job].mismatches += found;
     }
@@ -229,7 +296,8 @@ class Differ {
   const DiffOptions& options_;
   DiffReport report_;
   BufferPool buffers_;
-  std::mutex mutex_;  // The mutex guards the `mismatches` of `pairs_`.
+  BufferPool windows_;  // Large buffers have a pool of their own, or each small one would grow.
+  std::mutex mutex_;    // The mutex guards the `mismatches` of `pairs_`.
   std::vector<Pair> pairs_;
 };
 

@@ -9,6 +9,8 @@
 #include "ckpt/base/error.h"
 #include "ckpt/base/parallel.h"
 #include "ckpt/base/progress.h"
+#include "ckpt/io/file_cache.h"
+#include "ckpt/io/network.h"
 #include "ckpt/model/integrity.h"
 #include "ckpt/native/damage_archive.h"
 #include "ckpt/stream/stream.h"
@@ -26,9 +28,9 @@ void ReadShare(const Source& source, const Context& context) {
     bytes += source.tensors()[i].size_bytes();
   }
   ProgressMeter meter(context.progress, bytes);
-  Stream(
-      source, requests, {.threads = context.thread_count()},
-      [&](const StreamChunk& chunk) { meter.Add(std::ssize(chunk.data)); }, true);
+  Stream(source, requests, {.threads = context.thread_count()},
+         [&](const StreamChunk& chunk) { meter.Add(std::ssize(chunk.data)); },
+         {.bypass_cache = true});
   for (size_t i = group.rank(); i < source.objects().size(); i += group.size()) {
     StreamObject(source, i, [](int64_t, ByteSpan) {});
   }
@@ -47,9 +49,9 @@ std::vector<Damage> RunShare(std::span<const IntegrityCheck> checks, const Conte
   ProgressMeter meter(context.progress, bytes);
   std::mutex mutex;
   std::vector<Damage> failures;
-  const auto run = [&](const IntegrityCheck& check, int threads) {
+  const auto run = [&](const IntegrityCheck& check, const ReadOptions& options) {
     try {
-      check.run({.threads = threads, .bypass_cache = true});
+      check.run(options);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kCorrupt) throw;
       const std::lock_guard lock(mutex);
@@ -57,9 +59,29 @@ std::vector<Damage> RunShare(std::span<const IntegrityCheck> checks, const Conte
     }
     meter.Add(check.size_bytes);
   };
-  ParallelFor(std::ssize(by_size[0]), context.thread_count(),
-              [&](int64_t i) { run(*by_size[0][i], 1); });
-  for (const IntegrityCheck* check : by_size[1]) run(*check, context.thread_count());
+  // A thread takes a stretch of one file's checks at a time, so that it opens the file once.
+  const std::vector<const IntegrityCheck*>& small = by_size[0];
+  std::vector<size_t> bounds;
+  int64_t files = 0;
+  int64_t stretch_bytes = 0;
+  for (size_t i = 0; i < small.size(); stretch_bytes += 64 * kKiB + small[i++]->size_bytes) {
+    const bool is_new_file = i == 0 || small[i]->file != small[i - 1]->file;
+    files += is_new_file ? 1 : 0;
+    if (!is_new_file && !small[i]->is_comparison && stretch_bytes < 4 * kMiB) continue;
+    bounds.push_back(i);
+    stretch_bytes = 0;
+  }
+  bounds.push_back(small.size());
+  const bool has_many = files > context.thread_count() && !small[0]->is_comparison;
+  ParallelFor(std::ssize(bounds) - 1, has_many ? WaitingThreads() : context.thread_count(),
+              [&](int64_t part) {
+                const FileCache::Visit visit(1);
+                for (size_t i = bounds[part]; i < bounds[part + 1]; ++i)
+                  run(*small[i],
+                      {.buffer_bytes = has_many ? kMiB : 2 * kMiB, .bypass_cache = true});
+              });
+  for (const IntegrityCheck* check : by_size[1])
+    run(*check, {.threads = context.thread_count(), .bypass_cache = true});
   return failures;
 }
 
@@ -103,6 +125,7 @@ VerifyReport VerifyForeign(const Source& source, const Context& context,
     return {};
   }
   std::vector<IntegrityCheck> checks = integrity->Checks(options.quick);
+  std::ranges::stable_sort(checks, {}, &IntegrityCheck::file);
   const auto comparisons =
       std::ranges::stable_partition(checks, std::logical_not(), &IntegrityCheck::is_comparison);
   VerifyReport report{.damage = RunChecks({checks.begin(), comparisons.begin()}, context)};

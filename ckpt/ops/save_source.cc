@@ -7,6 +7,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/network.h"
 #include "ckpt/native/checkpoint_writer.h"
 #include "ckpt/native/same_checkpoint.h"
 #include "ckpt/stream/digests.h"
@@ -73,7 +74,8 @@ StreamBudget FitJob(const Source& source, int64_t max_memory_bytes, int threads,
   if (std::ranges::none_of(source.tensors(), &TensorInfo::read_group) ||
       alone.SegmentBytes(needs.fronts) == 0)
     alone.tensors_per_read = 1;
-  for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, kMaxFilesAtOnce);;
+  const int64_t most_files = std::clamp<int64_t>(DescriptorLimit() / 4, 1, kMaxFilesAtOnce);
+  for (int64_t files = std::clamp<int64_t>(std::ssize(job.shards), 1, most_files);;
        files = CeilDiv(files, 2)) {
     StreamBudget budget = alone;
     budget.write_bytes -= (files - 1) * needs.memory_bytes;
@@ -118,9 +120,13 @@ void WriteFromSource(const Source& source, const StreamBudget& budget,
   std::map<size_t, std::vector<Target>> by_tensor;
   for (const std::unique_ptr<ShardWriter>& writer : writers) {
     const std::vector<StoredPiece>& pieces = writer->contents().pieces;
-    for (size_t item = 0; item < pieces.size(); ++item) {
+    int64_t fronts = 1;
+    for (size_t item = 0, first = 0; item < pieces.size(); ++item) {
       by_tensor[pieces[item].tensor].emplace_back(writer.get(), item);
+      if (pieces[item].tensor != pieces[first].tensor) first = item;
+      fronts = std::max<int64_t>(fronts, item - first + 1);
     }
+    writer->LimitBuffers(budget.BufferLimit(fronts));
   }
   std::vector<StreamRequest> requests;
   for (const auto& [tensor, targets] : by_tensor) {

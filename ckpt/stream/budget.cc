@@ -9,6 +9,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/segment_writer.h"
 
 namespace shardkeep {
@@ -29,14 +30,26 @@ int64_t HeldBytes(const Source& source) {
   return ResidentBytes() + kOverheadBytes + source.contents().index_memory_bytes;
 }
 
-}  // namespace
-
-int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
+int64_t OpenSegmentsAtMost(const StreamBudget& budget, int64_t fronts) {
   // At each place where the output is being filled, the part that a thread is working on can leave
   // a segment open at both its ends, and so can the finished part behind them all.
-  const int64_t open_at_most = std::max<int64_t>(1, fronts) *
-                               (tensors_per_read > 1 ? tensors_per_read + 1 : 1) *
-                               (2 * threads + 2);
+  return std::max<int64_t>(1, fronts) *
+         (budget.tensors_per_read > 1 ? budget.tensors_per_read + 1 : 1) * (2 * budget.threads + 2);
+}
+
+}  // namespace
+
+bool HasManyFiles(const Source& source) {
+  return std::ssize(source.contents().files) > std::min(16, OpenFilesPerReader());
+}
+
+int64_t StreamBudget::BufferLimit(int64_t fronts) const {
+  // Each thread can hold one more buffer, which it is writing.
+  return window_bytes == 0 ? 0 : OpenSegmentsAtMost(*this, fronts) - threads;
+}
+
+int64_t StreamBudget::SegmentBytes(int64_t fronts) const {
+  const int64_t open_at_most = OpenSegmentsAtMost(*this, fronts);
   const int64_t size = std::min(kDefaultSegmentBytes, FloorPowerOfTwo(write_bytes / open_at_most));
   return size < kMinSegmentBytes ? 0 : size;
 }
@@ -82,6 +95,8 @@ StreamBudget FitBudget(const Source& source, int64_t max_memory_bytes, int threa
   budget.tile_bytes = std::min(budget.tile_bytes, FloorPowerOfTwo(per_thread / kTilesPerThread));
   budget.write_bytes =
       room - budget.threads * (kTilesPerThread * budget.tile_bytes + kThreadOverheadBytes);
+  budget.window_bytes = HasManyFiles(source) ? budget.write_bytes / 2 : 0;
+  budget.write_bytes -= budget.window_bytes;
   budget.AllowSharedReads(source);
   return budget;
 }

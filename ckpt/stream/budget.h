@@ -17,16 +17,26 @@ struct StreamBudget {
   // together. Each fills the output at a place of its own, and the segments that they leave half
   // filled count as one more such place.
   int64_t tensors_per_read = 1;
+  // The memory in which a stream collects what it reads from a source of many files. See
+  // file_order.h.
+  int64_t window_bytes = 256 * kMiB;
 
   // Returns the largest segment size for which `write_bytes` is enough, when the output is being
   // filled at `fronts` places at once. Returns 0 if that size would be too small for a disk.
   int64_t SegmentBytes(int64_t fronts) const;
+
+  // Returns the count for SegmentWriter::LimitBuffers, for a file that is being filled at `fronts`
+  // places. With it, a sink stays within `write_bytes` in whatever order the chunks come.
+  int64_t BufferLimit(int64_t fronts) const;
 
   // Sets `tensors_per_read` as high as `source` can use and `write_bytes` has room for.
   void AllowSharedReads(const Source& source);
 
   ReadOptions read_options() const { return {.threads = threads, .buffer_bytes = tile_bytes}; }
 };
+
+// Returns whether `source` has so many files that the order in which they are read matters.
+bool HasManyFiles(const Source& source);
 
 // Returns the resident memory of this process.
 int64_t ResidentBytes();

@@ -10,14 +10,32 @@ namespace shardkeep {
 uint64_t DigestOf(const Source& source, size_t tensor, int threads) {
   const TensorInfo& info = source.tensors()[tensor];
   if (info.digest) return *info.digest;
-  std::atomic<uint64_t> remainder = 0;
-  const StreamRequest request = WholeTensor(source, tensor);
-  Stream(source, {&request, 1}, {.threads = info.size_bytes() > 4 * kMiB ? threads : 1},
-         [&](const StreamChunk& chunk) {
-           remainder ^= ShiftRemainder(CrcRemainder(chunk.data),
-                                       info.size_bytes() - chunk.position - std::ssize(chunk.data));
-         });
-  return CrcFromRemainder(remainder, info.size_bytes());
+  ProgressMeter meter({}, 0);
+  return DigestsOf(source, {&tensor, 1}, info.size_bytes() > 4 * kMiB ? threads : 1, meter)[0];
+}
+
+std::vector<uint64_t> DigestsOf(const Source& source, std::span<const size_t> tensors, int threads,
+                                ProgressMeter& meter) {
+  std::vector<StreamRequest> requests;
+  for (const size_t tensor : tensors) {
+    if (!source.tensors()[tensor].digest) requests.push_back(WholeTensor(source, tensor));
+  }
+  std::vector<std::atomic<uint64_t>> remainders(requests.size());
+  Stream(source, requests, {.threads = threads}, [&](const StreamChunk& chunk) {
+    const int64_t size = source.tensors()[requests[chunk.request].tensor].size_bytes();
+    remainders[chunk.request] ^=
+        ShiftRemainder(CrcRemainder(chunk.data), size - chunk.position - std::ssize(chunk.data));
+    meter.Add(std::ssize(chunk.data));
+  });
+  std::vector<uint64_t> digests;
+  auto remainder = remainders.begin();
+  for (const size_t tensor : tensors) {
+    const TensorInfo& info = source.tensors()[tensor];
+    if (info.digest) meter.Add(info.size_bytes());
+    digests.push_back(info.digest ? *info.digest
+                                  : CrcFromRemainder(*remainder++, info.size_bytes()));
+  }
+  return digests;
 }
 
 uint64_t DigestOfObject(const Source& source, size_t object) {

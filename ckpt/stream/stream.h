@@ -9,6 +9,7 @@
 
 #include "ckpt/model/source.h"
 #include "ckpt/stream/budget.h"
+#include "ckpt/stream/tile_batches.h"
 
 namespace shardkeep {
 
@@ -26,12 +27,20 @@ struct StreamChunk {
   ByteSpan data;
 };
 
-// Reads the boxes in bounded memory, and gives each byte to `sink` once: on several threads, and
-// roughly in order. All boxes of a tensor advance together, so that its stored rows are read once
-// however they are being cut.
+struct StreamOptions {
+  // With kAny, a source of many files is read in the order of its files, so a sink that writes must
+  // use SegmentWriter::LimitBuffers. With kWithinEach, a request must have one box, and its chunks
+  // come in order, one at a time.
+  StreamOrder order = StreamOrder::kAny;
+  bool bypass_cache = false;
+};
+
+// Reads the boxes in bounded memory, and gives each byte to `sink` once, on several threads. All
+// boxes of a tensor advance together, so that its stored rows are read once however they are being
+// cut.
 void Stream(const Source& source, std::span<const StreamRequest> requests,
             const StreamBudget& budget, const std::function<void(const StreamChunk&)>& sink,
-            bool bypass_cache = false);
+            const StreamOptions& options = {});
 
 StreamRequest WholeTensor(const Source& source, size_t tensor);
 

@@ -22,6 +22,13 @@ struct Tile {
   Box box;
 };
 
+// The order in which the consumer of some jobs can take their elements.
+enum class StreamOrder : uint8_t {
+  kAny,
+  kWithinEach,  // The jobs may take turns, but the elements of each must ascend.
+  kAsGiven,     // One job must follow the other, roughly.
+};
+
 // Goes through the jobs in order, in batches of about `batch_bytes`: a tile of a large box, or many
 // small boxes. Calls `work` for each batch, on several threads.
 void ForEachTileBatch(std::span<const TileJob> jobs, int64_t batch_bytes, int threads,

@@ -9,6 +9,8 @@
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/stream/stream.h"
+#include "convert/containers/packed/packed_tensors.h"
+#include "convert/containers/safetensors/safetensors_writer.h"
 
 namespace shardkeep {
 namespace {
@@ -36,6 +38,34 @@ std::set<std::string> SubdirectoriesOf(std::span<const ExportFile* const> files)
   return names;
 }
 
+// Returns how many safetensors files to write in one pass. Each pass over a source of many files
+// may open all of them.
+size_t PackedFilesAtOnce(const Source& source, const StreamBudget& budget) {
+  int64_t count = HasManyFiles(source) ? std::clamp<int64_t>(DescriptorLimit() / 4, 1, 64) : 1;
+  while (count > 1 && budget.SegmentBytes(count) < 256 * kKiB) count /= 2;
+  return count;
+}
+
+void WriteShare(const Source& source, std::span<const ExportFile* const> share,
+                const std::string& directory, FileSystem& fs, const StreamBudget& budget,
+                ProgressMeter& meter) {
+  const size_t at_once = PackedFilesAtOnce(source, budget);
+  while (!share.empty()) {
+    std::vector<PackedFile> packed;
+    for (const ExportFile* file : share.first(std::min(at_once, share.size()))) {
+      const SafetensorsPlan* plan = file->safetensors.get();
+      if (plan == nullptr || plan->source != &source) break;
+      packed.push_back({JoinPath(directory, file->name), plan->header, plan->tensors});
+    }
+    if (packed.size() > 1) {
+      WritePackedFiles(packed, source, fs, budget, meter);
+    } else if (share[0]->write) {
+      share[0]->write(fs, JoinPath(directory, share[0]->name), budget, meter);
+    }
+    share = share.subspan(std::max<size_t>(1, packed.size()));
+  }
+}
+
 // Waits until all `files` are visible in `directory` with their full sizes. Only rank 0 calls this,
 // and `own` are the files that it wrote itself. Throws Error if a file does not appear in time.
 void AwaitFiles(std::span<const ExportFile> files, std::span<const ExportFile* const> own,
@@ -46,12 +76,12 @@ void AwaitFiles(std::span<const ExportFile> files, std::span<const ExportFile* c
   };
   const auto look = [&] {
     // A rank sees its own files at once, so if one is gone there is nothing to wait for.
-    for (const ExportFile* file : own) {
-      if (is_there(*file)) continue;
+    ForEachFile(std::ssize(own), [&](int64_t i) {
+      if (is_there(*own[i])) return;
       Fail(ErrorKind::kReplaced,
            "{}: the file was written, but is not there now. Export from one job at a time.",
-           JoinPath(directory, file->name));
-    }
+           JoinPath(directory, own[i]->name));
+    });
     while (!files.empty() && (std::ranges::count(own, &files[0]) > 0 || is_there(files[0]))) {
       files = files.subspan(1);
     }
@@ -84,12 +114,11 @@ void WriteExportFiles(const Source& source, std::span<const ExportFile> files,
     const std::set<std::string> subdirectories = SubdirectoriesOf(share);
     for (const std::string& name : subdirectories)
       context.fs().CreateDirectories(JoinPath(directory, name));
-    for (const ExportFile* file : share) {
-      if (file->write) file->write(context.fs(), JoinPath(directory, file->name), budget, meter);
-    }
+    WriteShare(source, share, directory, context.fs(), budget, meter);
     source.FinishReads(budget.read_options());
-    for (const std::string& name : subdirectories)
-      context.fs().SyncDirectory(JoinPath(directory, name));
+    const std::vector<std::string> names(subdirectories.begin(), subdirectories.end());
+    ForEachFile(std::ssize(names),
+                [&](int64_t i) { context.fs().SyncDirectory(JoinPath(directory, names[i])); });
   });
   group.OnRoot([&] { AwaitFiles(files, share, directory, context); });
 }

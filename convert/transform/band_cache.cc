@@ -33,7 +33,10 @@ class BandCache final : public Source {
         is_banded_(std::move(is_banded)),
         capacity_bytes_(capacity_bytes) {}
 
-  std::vector<PiecePlace> PlacesOf(size_t tensor) const override { return base_->PlacesOf(tensor); }
+  // A banded tensor has no places, since reading it piece by piece would defeat the cache.
+  std::vector<PiecePlace> PlacesOf(size_t tensor) const override {
+    return is_banded_[tensor] ? std::vector<PiecePlace>() : base_->PlacesOf(tensor);
+  }
 
  private:
   struct Band {
@@ -141,8 +144,9 @@ class BandCache final : public Source {
       reads.push_back({band->tensor, DensePiece(band->box, filled.back().second->data())});
     }
     if (reads.empty()) return;
-    base_->Read(reads,
-                {.buffer_bytes = options.buffer_bytes, .bypass_cache = options.bypass_cache});
+    base_->Read(reads, {.threads = options.threads,
+                        .buffer_bytes = options.buffer_bytes,
+                        .bypass_cache = options.bypass_cache});
     for (auto& [band, buffer] : filled) band->buffer = std::move(buffer);
   }
 

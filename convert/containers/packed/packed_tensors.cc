@@ -1,9 +1,11 @@
 #include "convert/containers/packed/packed_tensors.h"
 
+#include <deque>
 #include <utility>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/progress.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/segment_writer.h"
 #include "ckpt/stream/stream.h"
 
@@ -21,22 +23,30 @@ std::vector<int64_t> PackedOffsets(std::string_view header, const Source& source
 
 }  // namespace
 
-void WritePackedTensors(std::string_view header, const Source& source,
-                        std::span<const size_t> tensors, FileSystem& fs, const std::string& path,
-                        const StreamBudget& budget, ProgressMeter& meter) {
-  const std::vector<int64_t> offsets = PackedOffsets(header, source, tensors);
-  std::vector<StreamRequest> requests;
-  requests.reserve(tensors.size());
-  for (const size_t i : tensors) requests.push_back(WholeTensor(source, i));
+void WritePackedFiles(std::span<const PackedFile> files, const Source& source, FileSystem& fs,
+                      const StreamBudget& budget, ProgressMeter& meter) {
   BufferPool buffers;
-  SegmentWriter out(fs, path, offsets.back(), budget.SegmentBytes(1), buffers);
-  out.Write(0, AsBytes(header));
-  meter.Add(std::ssize(header));
+  std::deque<SegmentWriter> outputs;
+  std::vector<StreamRequest> requests;
+  std::vector<std::pair<SegmentWriter*, int64_t>> targets;  // Where each request's bytes begin.
+  for (const auto& [path, header, tensors] : files) {
+    const std::vector<int64_t> offsets = PackedOffsets(header, source, tensors);
+    SegmentWriter& out = outputs.emplace_back(fs, path, offsets.back(),
+                                              budget.SegmentBytes(std::ssize(files)), buffers);
+    out.LimitBuffers(budget.BufferLimit(1));
+    out.Write(0, AsBytes(header));
+    meter.Add(std::ssize(header));
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      requests.push_back(WholeTensor(source, tensors[i]));
+      targets.emplace_back(&out, offsets[i]);
+    }
+  }
   Stream(source, requests, budget, [&](const StreamChunk& chunk) {
-    out.Write(offsets[chunk.request] + chunk.position, chunk.data);
+    const auto& [out, offset] = targets[chunk.request];
+    out->Write(offset + chunk.position, chunk.data);
     meter.Add(std::ssize(chunk.data));
   });
-  out.Finish();
+  ForEachFile(std::ssize(outputs), [&](int64_t i) { outputs[i].Finish(); });
 }
 
 ExportFile PackedTensorFile(std::string name, std::string header, const Source& source,
@@ -46,7 +56,8 @@ ExportFile PackedTensorFile(std::string name, std::string header, const Source& 
           [&source, header = std::move(header), tensors = std::move(tensors)](
               FileSystem& fs, const std::string& path, const StreamBudget& budget,
               ProgressMeter& meter) {
-            WritePackedTensors(header, source, tensors, fs, path, budget, meter);
+            const PackedFile file{path, header, tensors};
+            WritePackedFiles({&file, 1}, source, fs, budget, meter);
           }};
 }
 

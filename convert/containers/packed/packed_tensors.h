@@ -12,13 +12,19 @@
 
 namespace shardkeep {
 
-// Creates and syncs the file at `path` with `header` and these `tensors` of `source`, and counts
-// its bytes on `meter`. An alias gets a copy of its target's bytes.
-void WritePackedTensors(std::string_view header, const Source& source,
-                        std::span<const size_t> tensors, FileSystem& fs, const std::string& path,
-                        const StreamBudget& budget, ProgressMeter& meter);
+// A file to write. Its header and its list of tensors are borrowed.
+struct PackedFile {
+  std::string path;
+  std::string_view header;
+  std::span<const size_t> tensors;
+};
 
-// Returns an ExportFile that WritePackedTensors writes. `source` must outlive the writing.
+// Creates and syncs `files` in one pass over `source`, and counts their bytes on `meter`. An alias
+// gets a copy of its target's bytes. The budget must have segments for so many files.
+void WritePackedFiles(std::span<const PackedFile> files, const Source& source, FileSystem& fs,
+                      const StreamBudget& budget, ProgressMeter& meter);
+
+// Returns an ExportFile that WritePackedFiles writes. `source` must outlive the writing.
 ExportFile PackedTensorFile(std::string name, std::string header, const Source& source,
                             std::vector<size_t> tensors);
 

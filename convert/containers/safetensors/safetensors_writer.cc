@@ -16,7 +16,7 @@ SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensor
   std::ranges::sort(tensors, {}, [&](size_t i) {
     return std::pair(-BitsPerElement(source.tensors()[i].dtype), i);
   });
-  SafetensorsPlan plan{.tensors = std::move(tensors)};
+  SafetensorsPlan plan{.source = &source, .tensors = std::move(tensors)};
   std::vector<const TensorInfo*> infos;
   for (const size_t i : plan.tensors) {
     infos.push_back(&source.tensors()[i]);
@@ -33,7 +33,8 @@ SafetensorsPlan PlanSafetensors(const Source& source, std::vector<size_t> tensor
 
 void WriteSafetensors(const Source& source, const SafetensorsPlan& plan, FileSystem& fs,
                       const std::string& path, const StreamBudget& budget, ProgressMeter& meter) {
-  WritePackedTensors(plan.header, source, plan.tensors, fs, path, budget, meter);
+  const PackedFile file{path, plan.header, plan.tensors};
+  WritePackedFiles({&file, 1}, source, fs, budget, meter);
 }
 
 ExportFile SafetensorsFile(std::string name, const Source& source, std::vector<size_t> tensors,

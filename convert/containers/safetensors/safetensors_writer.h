@@ -16,7 +16,8 @@ namespace shardkeep {
 
 // One safetensors file, laid out but not written.
 struct SafetensorsPlan {
-  std::vector<size_t> tensors;  // Indices into Source::tensors(), in file order.
+  const Source* source = nullptr;  // The source that the file was laid out for.
+  std::vector<size_t> tensors;     // Indices into Source::tensors(), in file order.
   std::string header;
   int64_t size_bytes = 0;
 };

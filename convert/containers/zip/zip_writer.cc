@@ -184,12 +184,13 @@ class Pass {
     }
   }
 
-  void Run(const StreamBudget& budget) {
-    Stream(source_, requests_, budget, [&](const StreamChunk& chunk) {
+  void Run(const StreamBudget& budget, StreamOrder order) {
+    const auto put = [&](const StreamChunk& chunk) {
       const auto& [writer, entry, is_first, crc] = streamed_[chunk.request];
       if (is_first && chunk.position == 0) writer->WriteUnstreamed();
       writer->Put(entry, chunk.position, chunk.data, *crc);
-    });
+    };
+    Stream(source_, requests_, budget, put, {.order = order});
   }
 
  private:
@@ -220,12 +221,15 @@ void WriteFiles(const Source& source, std::span<const ZipFilePlan> files, FileSy
   Pass pass(source);
   for (const ZipFilePlan& file : files) {
     const auto open = [&] {
-      return std::make_unique<SegmentWriter>(fs, prefix + file.name, SizeOf(file),
-                                             budget.SegmentBytes(1), buffers);
+      auto out = std::make_unique<SegmentWriter>(fs, prefix + file.name, SizeOf(file),
+                                                 budget.SegmentBytes(1), buffers);
+      out->LimitBuffers(budget.BufferLimit(1));
+      return out;
     };
     pass.Add(file.archives, outputs.emplace_back(SizeOf(file), meter, open));
   }
-  pass.Run(budget);
+  // In any other order, all the files would be open at once.
+  pass.Run(budget, files.size() > 1 ? StreamOrder::kAsGiven : StreamOrder::kAny);
   if (!std::ranges::all_of(outputs, &Output::is_finished))
     throw std::logic_error("an archive was left unfinished");
 }

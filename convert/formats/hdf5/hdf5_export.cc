@@ -91,6 +91,7 @@ void WriteHdf5(const Source& source, const Hdf5Plan& plan, FileSystem& fs, const
                const StreamBudget& budget, ProgressMeter& meter) {
   BufferPool buffers;
   SegmentWriter out(fs, path, plan.image.size(), budget.SegmentBytes(1), buffers);
+  out.LimitBuffers(budget.BufferLimit(1));
   const auto write = [&](int64_t offset, ByteSpan data) {
     out.Write(offset, data);
     meter.Add(std::ssize(data));
