@@ -49,9 +49,11 @@ class CheckpointSearch {
   CheckpointSearch(FileSystem& fs, std::string root, const Contents* own,
                    std::set<std::string>& seen)
       : fs_(fs), root_(std::move(root)), has_own_(own != nullptr), seen_(seen) {
-    seen_.insert(fs_.RealPath(root_));
+    const std::string real_root = fs_.RealPath(root_);
+    seen_.insert(real_root);
     if (own == nullptr) return;
-    for (const StoredFile& file : own->files) AddOwnFile(*own, file.path);
+    for (const StoredFile& file : own->files)
+      AddOwnFile(*own, file.path, BaseName(real_root) + "/");
   }
 
   OtherCheckpoints Run() && {
@@ -60,16 +62,16 @@ class CheckpointSearch {
   }
 
  private:
-  void AddOwnFile(const Contents& own, const std::string& path) {
+  void AddOwnFile(const Contents& own, const std::string& path, const std::string& tag) {
     // A side file is only carried along as bytes, so it may still be a checkpoint that has to be
     // checked.
     const std::string object = std::string(kFilePrefix) + path;
     if (std::ranges::binary_search(own.objects, object, {}, &ObjectInfo::name)) return;
     // The paths of a DeepSpeed step's files may be relative to the run above it.
-    const std::string tag = BaseName(fs_.RealPath(root_)) + "/";
     const bool is_from_above = path.starts_with(tag) && !fs_.StatLink(JoinPath(root_, path));
-    for (std::string name = PlainPath(is_from_above ? path.substr(tag.size()) : path);
-         name != "." && name != "/" && own_.insert(name).second;) {
+    const std::string file = PlainPath(is_from_above ? path.substr(tag.size()) : path);
+    own_files_.insert(file);
+    for (std::string name = file; name != "." && name != "/" && own_.insert(name).second;) {
       name = ParentPath(name);
     }
   }
@@ -102,6 +104,8 @@ class CheckpointSearch {
   void Visit(const std::string& name) {
     const std::string path = PathOf(name);
     const bool is_named = HasCheckpointExtension(name) || HasOtherWeightsExtension(name);
+    // Opening the checkpoint has looked at its own files, of which there may be thousands.
+    if (is_named && own_files_.contains(name)) return;
     std::optional<FileInfo> info;
     try {
       info = fs_.Stat(path);
@@ -230,6 +234,7 @@ class CheckpointSearch {
   bool has_own_;
   std::set<std::string>& seen_;
   std::set<std::string> own_;  // The files of the directory's own checkpoint, and their folders.
+  std::set<std::string> own_files_;  // Those of `own_` that are files.
   OtherCheckpoints result_;
 };
 

@@ -6,6 +6,7 @@
 #include "ckpt/base/error.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
@@ -31,12 +32,13 @@ bool MayHoldCheckpoint(FileSystem& fs, const std::string& step) {
 
 RunSteps NativeRunSteps(FileSystem& fs, const std::string& run, const std::vector<int64_t>& steps) {
   RunSteps found{.is_native = true};
-  for (const int64_t step : steps) {
-    const std::string path = JoinPath(run, StepName(step));
-    bool is_unfinished = false;
-    UnlessOutOfReach([&] { is_unfinished = IsUnfinishedSave(fs, path); });
-    (is_unfinished ? found.unfinished : found.finished).push_back(path);
-  }
+  const auto path_of = [&](size_t i) { return JoinPath(run, StepName(steps[i])); };
+  std::vector<uint8_t> is_unfinished(steps.size());
+  ForEachFile(std::ssize(steps), [&](int64_t i) {
+    UnlessOutOfReach([&] { is_unfinished[i] = IsUnfinishedSave(fs, path_of(i)) ? 1 : 0; });
+  });
+  for (size_t i = 0; i < steps.size(); ++i)
+    (is_unfinished[i] != 0 ? found.unfinished : found.finished).push_back(path_of(i));
   const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
   for (const std::string& path : std::views::reverse(found.finished)) {
     if (!MayHoldCheckpoint(fs, path)) continue;

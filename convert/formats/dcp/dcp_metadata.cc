@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "ckpt/base/fail.h"
@@ -74,12 +75,16 @@ class MetadataReader {
   }
 
   void IndexStorage(PyNode storage) {
+    std::set<std::string_view> paths;
     for (size_t i = 0; i < storage.size(); i += 2) {
       const std::string_view key = Key(storage[i].Field("fqn"));
       const PyNode offset = storage[i].Field("offset");
       stored_[key].insert_or_assign(offset.Is(kNone) ? Dims() : Extents(offset, key),
                                     storage[i + 1]);
+      const PyNode path = storage[i + 1].Field("relative_path");
+      if (path.Is(kString) && path.text().size() <= kMaxNameBytes) paths.insert(path.text());
     }
+    files_.LookUp(std::vector<std::string>(paths.begin(), paths.end()));
   }
 
   DcpMetadata::Item Locate(std::string_view key, const Dims& offset) {

@@ -9,6 +9,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "convert/containers/safetensors/header.h"
 #include "convert/containers/safetensors/sharding_info.h"
@@ -49,8 +50,19 @@ class SliceGatherer {
 
   const SlicedSave& save() const { return save_; }
 
-  void AddFile(const std::string& name, const RankFileName& parsed) {
-    const size_t file = files_.Add(name);
+  // Adds the ranks' files `names`, whose headers it reads together.
+  void AddFiles(std::span<const std::string> names) {
+    files_.LookUp(names);
+    std::vector<size_t> numbers;
+    for (const std::string& name : names) numbers.push_back(files_.Add(name));
+    std::vector<SafetensorsHeader> headers(names.size());
+    ForEachFile(std::ssize(names),
+                [&](int64_t i) { headers[i] = ReadSafetensorsHeader(*files_.Open(numbers[i])); });
+    for (size_t i = 0; i < names.size(); ++i)
+      AddFile(numbers[i], ParseRankFileName(BaseName(names[i])).value(), std::move(headers[i]));
+  }
+
+  void AddFile(size_t file, const RankFileName& parsed, SafetensorsHeader header) {
     const std::string path = files_.PathOf(file);
     if (!save_.files.empty() && save_.files[0].count != parsed.count) {
       Fail(ErrorKind::kCorrupt,
@@ -59,7 +71,6 @@ class SliceGatherer {
            path, files_.PathOf(0));
     }
     save_.files.push_back(parsed);
-    SafetensorsHeader header = ReadSafetensorsHeader(*files_.Open(file));
     const SavedOffsets offsets = ReadSavedOffsets(header, path).value_or(SavedOffsets());
     for (const auto& [tensor, bytes] : header.entries) {
       const auto offset = offsets.find(tensor.name);
@@ -162,9 +173,14 @@ SourcePtr OpenShardedSafetensors(const std::string& path, const Context& context
   Assembly assembly(context, "dcp-safetensors", path, path);
   assembly.SetObjectSupport(ObjectSupport::kFiles);
   SliceGatherer gatherer(assembly);
+  std::vector<std::string> names;
   for (const std::string& name : fs.List(directory)) {
-    if (const auto parsed = ParseRankFileName(name))
-      gatherer.AddFile(JoinPath(folder, name), *parsed);
+    if (IsRankSafetensorsName(name)) names.push_back(JoinPath(folder, name));
+  }
+  for (std::span<const std::string> left = names; !left.empty();) {
+    const size_t count = std::min<size_t>(left.size(), WaitingThreads());
+    gatherer.AddFiles(left.first(count));
+    left = left.subspan(count);
   }
   gatherer.AddTensors();
   assembly.AddSideFiles();

@@ -8,6 +8,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "convert/containers/signatures.h"
 #include "convert/formats/dcp/dcp_source.h"
@@ -252,8 +253,14 @@ bool IsDeepSpeedDirectory(FileSystem& fs, const std::string& path) {
   }
   std::vector<std::string> names = fs.List(path);
   names.resize(std::min(names.size(), kMostToTry));
+  // In another format's directory, most of the entries are files, which are ruled out together.
+  ForEachFile(std::ssize(names), [&](int64_t i) {
+    UnlessOutOfReach([&] {
+      if (names[i].starts_with('.') || IsFile(fs, JoinPath(path, names[i]))) names[i].clear();
+    });
+  });
   return std::ranges::any_of(names, [&](const std::string& name) {
-    return !name.starts_with('.') && deepspeed::IsTag(fs, JoinPath(path, name));
+    return !name.empty() && deepspeed::IsTag(fs, JoinPath(path, name));
   });
 }
 

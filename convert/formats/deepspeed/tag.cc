@@ -7,6 +7,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
+#include "convert/containers/torch/torch_files.h"
 #include "convert/containers/zip/zip_format.h"
 
 namespace shardkeep::deepspeed {
@@ -116,6 +117,19 @@ LoadedFile Tag::Load(std::string_view name, std::string_view role) const {
       throw Incomplete(error);
     throw;
   }
+}
+
+void Tag::LoadEach(int64_t count, const std::function<std::string(int64_t)>& name_of,
+                   const std::function<std::string(int64_t)>& role_of,
+                   const std::function<void(int64_t, const LoadedFile&)>& use) const {
+  FileSet& files = assembly_.files();
+  const auto path_of = [&](int64_t i) {
+    return folder_.empty() ? name_of(i) : JoinPath(folder_, name_of(i));
+  };
+  ForEachTorchFile(files, count, path_of, [&](int64_t i, std::optional<TorchFile> file) {
+    use(i,
+        file ? LoadedFile{std::move(*file), files.Add(path_of(i))} : Load(name_of(i), role_of(i)));
+  });
 }
 
 void FailMalformed(const TorchFile& file, std::string_view problem) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -68,6 +69,12 @@ class Tag {
   // Parses the file `name` of the tag. Throws Incomplete if it is missing or cut off, and Error if
   // it is otherwise damaged. `role` completes the message "the file is missing. It holds ...".
   LoadedFile Load(std::string_view name, std::string_view role) const;
+
+  // Loads the files `name_of(0)` to `name_of(count - 1)`, several at a time, and calls `use` for
+  // each in order. It throws as Load does, with the role `role_of(i)`.
+  void LoadEach(int64_t count, const std::function<std::string(int64_t)>& name_of,
+                const std::function<std::string(int64_t)>& role_of,
+                const std::function<void(int64_t, const LoadedFile&)>& use) const;
 
  private:
   Assembly& assembly_;

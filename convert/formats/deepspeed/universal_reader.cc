@@ -5,6 +5,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "convert/formats/deepspeed/master_check.h"
 #include "convert/formats/deepspeed/readers.h"
@@ -42,8 +43,8 @@ class UniversalReader {
         for (const auto& [key, value] : base.StateOf(group)) {
           if (key == Value("step") && states_.partitioned) SetStep(parameter, value, common_);
         }
-        for (const std::string& key : keys) ReadFile(parameter, key);
       }
+      ReadFiles(groups[group], {keys.begin(), keys.end()});
     }
     is_cut_ ? AddJoinedWeights() : AddOwnWeights();
     if (states_.module.empty())
@@ -96,8 +97,10 @@ class UniversalReader {
   // parameter must have them all, which reveals a missing file.
   std::set<std::string> KeysOf(const Group& group) const {
     std::set<std::string> keys = {"fp32"};
-    for (const Parameter& parameter : group) {
-      for (const std::string& name : List(FolderOf(parameter.name))) {
+    std::vector<std::vector<std::string>> listings(group.size());
+    ForEachFile(std::ssize(group), [&](int64_t i) { listings[i] = List(FolderOf(group[i].name)); });
+    for (const std::vector<std::string>& names : listings) {
+      for (const std::string& name : names) {
         if (name.ends_with(kExtension) && !name.starts_with('.'))
           keys.insert(name.substr(0, name.size() - kExtension.size()));
       }
@@ -112,10 +115,22 @@ class UniversalReader {
     scalars_.SetStepKind(value);
   }
 
-  void ReadFile(const Parameter& parameter, const std::string& key) {
-    const LoadedFile file =
-        tag_.Load(JoinPath(FolderOf(parameter.name), key + std::string(kExtension)),
-                  fmt::format("{} of the parameter {}", Quoted(key), Quoted(parameter.name)));
+  // Reads the file of each of `keys` for each parameter of `group`.
+  void ReadFiles(const Group& group, const std::vector<std::string>& keys) {
+    const auto parameter = [&](int64_t i) -> const Parameter& { return group[i / keys.size()]; };
+    const auto key = [&](int64_t i) -> const std::string& { return keys[i % keys.size()]; };
+    tag_.LoadEach(
+        std::ssize(group) * std::ssize(keys),
+        [&](int64_t i) {
+          return JoinPath(FolderOf(parameter(i).name), key(i) + std::string(kExtension));
+        },
+        [&](int64_t i) {
+          return fmt::format("{} of the parameter {}", Quoted(key(i)), Quoted(parameter(i).name));
+        },
+        [&](int64_t i, const LoadedFile& file) { AddFile(parameter(i), key(i), file); });
+  }
+
+  void AddFile(const Parameter& parameter, const std::string& key, const LoadedFile& file) {
     if (key == "step") return SetStep(parameter, file.root, file);
     const Value* entry = FindField(file.root, "param");
     const StoredArray* array = file.ArrayOf(entry != nullptr ? entry : &file.root);

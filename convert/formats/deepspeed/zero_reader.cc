@@ -130,12 +130,13 @@ std::vector<RankState> LoadRanks(const Tag& tag, const TorchFile& first, int64_t
   const FileSet& files = tag.assembly().files();
   std::vector<RankState> ranks = {ParseRank(first, files)};
   const int64_t count = ranks[0].ranks;
-  for (int64_t rank = 1; rank < count; ++rank) {
-    const std::string role = fmt::format("the optimizer state of rank {} of {}", rank, count);
-    ranks.push_back(
-        ParseRank(tag.Load(tag.listing().OptimizerFileName(rank, model_rank), role), files));
-    CheckSameSave(ranks.back(), ranks[0]);
-  }
+  tag.LoadEach(
+      count - 1, [&](int64_t i) { return tag.listing().OptimizerFileName(i + 1, model_rank); },
+      [&](int64_t i) { return fmt::format("the optimizer state of rank {} of {}", i + 1, count); },
+      [&](int64_t, const LoadedFile& file) {
+        ranks.push_back(ParseRank(file, files));
+        CheckSameSave(ranks.back(), ranks[0]);
+      });
   const std::string next = tag.listing().OptimizerFileName(count, model_rank);
   if (files.fs().Stat(JoinPath(tag.path(), next))) {
     tag.assembly().context().Note(

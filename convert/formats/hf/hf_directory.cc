@@ -7,8 +7,10 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "convert/containers/json_file.h"
+#include "convert/containers/torch/torch_files.h"
 #include "convert/formats/driver.h"
 #include "convert/formats/hf/file_names.h"
 #include "convert/formats/safetensors/safetensors_source.h"
@@ -113,10 +115,13 @@ void CheckAgainstIndex(const Source& source, const WeightMap& weight_map) {
 SourcePtr OpenPickledSet(const SafetensorsSet& set, const Context& context) {
   Assembly assembly(context, set.format, set.path, set.directory);
   assembly.SetObjectSupport(set.object_support);
-  for (const std::string& name : set.weights) {
-    const TorchFile file = ReadTorchFile(assembly.files(), assembly.files().Add(name));
-    AddState(assembly, "", file.root, file);
-  }
+  FileSet& files = assembly.files();
+  ForEachTorchFile(
+      files, std::ssize(set.weights), [&](int64_t i) { return set.weights[i]; },
+      [&](int64_t i, std::optional<TorchFile> file) {
+        if (!file) file = ReadTorchFile(files, files.Add(set.weights[i]));
+        AddState(assembly, "", file->root, *file);
+      });
   for (const std::string& name : set.side_files) assembly.AddSideFile(name, name);
   for (const StoredFile& other : set.others) assembly.files().Add(other.path);
   return std::move(assembly).Finish();
@@ -161,7 +166,8 @@ SourcePtr ReadDirectory(const std::string& path, const Context& context) {
   } else {
     set.weights = {first};
   }
-  for (const std::string& name : set.weights) RequireFile(fs, JoinPath(path, name));
+  ForEachFile(std::ssize(set.weights),
+              [&](int64_t i) { RequireFile(fs, JoinPath(path, set.weights[i])); });
   set.side_files = SideFilesBeside(set, fs);
   SourcePtr source = OpenSet(set, context);
   CheckAgainstIndex(*source, weight_map);

@@ -6,6 +6,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "convert/containers/signatures.h"
 #include "convert/formats/dcp/dcp_source.h"
@@ -92,9 +93,11 @@ std::optional<std::string> TrackedIteration(FileSystem& fs, const std::string& r
 
 std::vector<std::string> RankDirectories(FileSystem& fs, const std::string& path) {
   std::vector<std::string> names = fs.List(path);
-  std::erase_if(names, [&](const std::string& name) {
-    return !IsRankName(name) || !IsDirectory(fs, JoinPath(path, name));
+  std::erase_if(names, [](const std::string& name) { return !IsRankName(name); });
+  ForEachFile(std::ssize(names), [&](int64_t i) {
+    if (!IsDirectory(fs, JoinPath(path, names[i]))) names[i].clear();
   });
+  std::erase(names, "");
   return names;
 }
 

@@ -9,6 +9,7 @@
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/path.h"
 #include "ckpt/memory/cast.h"
+#include "convert/containers/torch/torch_files.h"
 #include "convert/formats/megatron/gathered_state.h"
 #include "convert/model/megatron/masters.h"
 #include "convert/model/megatron/optimizer_keys.h"
@@ -162,8 +163,10 @@ void AddDistributedState(Assembly& assembly, const LegacyRanks& checkpoint) {
     return;
   }
   const Parallelism& sizes = checkpoint.sizes;
-  for (const RankFile& rank : checkpoint.ranks) {
-    const TorchFile file = ReadTorchFile(files, files.Add(file_of(rank)));
+  const auto add = [&](int64_t place, std::optional<TorchFile> parsed) {
+    const RankFile& rank = checkpoint.ranks[place];
+    const TorchFile file =
+        parsed ? std::move(*parsed) : ReadTorchFile(files, files.Add(file_of(rank)));
     const Value::Items chain = IsSequence(file.root) ? file.root.items() : Value::Items{file.root};
     for (size_t i = 0; i < chain.size(); ++i) {
       const bool is_expert = sizes.ep > 1 && i + 1 == chain.size();
@@ -172,7 +175,10 @@ void AddDistributedState(Assembly& assembly, const LegacyRanks& checkpoint) {
       const auto number = chain.size() > 1 ? std::optional<int64_t>(i) : std::nullopt;
       AddGatheredState(assembly, {number, rank.tp + sizes.tp * outer, ""}, chain[i], file);
     }
-  }
+  };
+  ForEachTorchFile(
+      files, std::ssize(checkpoint.ranks), [&](int64_t i) { return file_of(checkpoint.ranks[i]); },
+      add);
 }
 
 // Returns what torch_dist keeps of `optimizer` in its common state, which is all that does not

@@ -5,6 +5,7 @@
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
+#include "convert/containers/torch/torch_files.h"
 #include "convert/formats/megatron/directory.h"
 
 namespace shardkeep::megatron {
@@ -67,16 +68,28 @@ LegacyRanks ReadRanks(Assembly& assembly) {
          "do not show. Have Megatron convert it, with --ckpt-convert-format torch_dist.",
          assembly.path());
   }
-  for (int64_t number = 0; number < sizes.tp * sizes.ep * sizes.pp; ++number) {
-    RankFile& rank = checkpoint.ranks.emplace_back();
+  const auto rank_at = [&](int64_t number) {
+    RankFile rank;
     rank.tp = number % sizes.tp;
     rank.ep = number / sizes.tp % sizes.ep;
     rank.pp = number / sizes.tp / sizes.ep;
     rank.directory = RankName(sizes, rank);
-    rank.file = rank.directory == first_name ? first : ReadRankFile(files, rank.directory);
+    return rank;
+  };
+  const auto add = [&](int64_t number, std::optional<TorchFile> file) {
+    RankFile& rank = checkpoint.ranks.emplace_back(rank_at(number));
+    if (!file) file = rank.directory == first_name ? first : ReadRankFile(files, rank.directory);
+    rank.file = std::move(*file);
     CheckSameSave(rank.file, first, sizes);
     std::erase(present, rank.directory);
-  }
+  };
+  add(0, std::nullopt);
+  ForEachTorchFile(
+      files, sizes.tp * sizes.ep * sizes.pp - 1,
+      [&](int64_t i) {
+        return RankFileName(files.fs(), files.directory(), rank_at(i + 1).directory);
+      },
+      [&](int64_t i, std::optional<TorchFile> file) { add(i + 1, std::move(file)); });
   if (!present.empty()) {
     Fail(ErrorKind::kCorrupt,
          "{}: the arguments say tp={}, pp={} and ep={}, which leaves no place for {}. Remove what "

@@ -6,6 +6,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_watch.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/transfer_reader.h"
 #include "convert/containers/safetensors/header.h"
@@ -29,13 +30,26 @@ struct Survey {
   std::map<std::string, Place> objects;
   bool is_from_dcp = false;  // True if PyTorch's distributed checkpointing wrote the weights.
 
-  std::unique_ptr<ReadableFile> AddFile(FileSystem& fs, const std::string& directory,
-                                        const std::string& name) {
-    std::unique_ptr<ReadableFile> file = fs.OpenForRead(JoinPath(directory, name));
-    watch->Add(file->path(), file->info());
-    files.push_back(file->path());
-    contents.files.push_back({name, file->info().size_bytes});
-    return file;
+  void AddFile(const std::string& name, const ReadableFile& file) {
+    watch->Add(file.path(), file.info());
+    files.push_back(file.path());
+    contents.files.push_back({name, file.info().size_bytes});
+  }
+
+  // Adds the files `names`, all of which it has open at once.
+  void AddWeightFiles(FileSystem& fs, const std::string& directory,
+                      std::span<const std::string> names) {
+    std::vector<std::unique_ptr<ReadableFile>> opened(names.size());
+    ForEachFile(std::ssize(names),
+                [&](int64_t i) { opened[i] = fs.OpenForRead(JoinPath(directory, names[i])); });
+    const size_t first = files.size();
+    for (size_t i = 0; i < names.size(); ++i) AddFile(names[i], *opened[i]);
+    std::vector<SafetensorsHeader> headers(names.size());
+    ForEachFile(std::ssize(names), [&](int64_t i) {
+      headers[i] = ReadSafetensorsHeader(*opened[i]);
+      opened[i].reset();
+    });
+    for (size_t i = 0; i < names.size(); ++i) AddWeights(first + i, std::move(headers[i]));
   }
 
   void MarkAsSlices(std::string reason) {
@@ -47,8 +61,8 @@ struct Survey {
 
   // Marks the Source as partial if DCP's record of offsets in `header` shows that a tensor is a
   // slice. Otherwise removes the record, which is needed only to tell that.
-  void ExamineOffsets(SafetensorsHeader& header) {
-    const std::optional<SavedOffsets> offsets = ReadSavedOffsets(header, files.back());
+  void ExamineOffsets(size_t file, SafetensorsHeader& header) {
+    const std::optional<SavedOffsets> offsets = ReadSavedOffsets(header, files[file]);
     if (!offsets) return;
     is_from_dcp = true;
     for (const auto& [name, offset] : *offsets) {
@@ -59,9 +73,8 @@ struct Survey {
     EraseSavedOffsets(header.metadata);
   }
 
-  void AddWeights(SafetensorsHeader header) {
-    const size_t file = files.size() - 1;
-    ExamineOffsets(header);
+  void AddWeights(size_t file, SafetensorsHeader header) {
+    ExamineOffsets(file, header);
     contents.metadata.merge(header.metadata);
     for (auto& [tensor, bytes] : header.entries) {
       const auto [known, is_new] =
@@ -128,11 +141,14 @@ SourcePtr OpenSafetensorsSet(FileSystem& fs, const SafetensorsSet& set) {
   Survey survey{{.format = set.format, .path = set.path, .object_support = set.object_support},
                 std::make_shared<FileWatch>(fs)};
   survey.contents.require_unchanged = [watch = survey.watch] { watch->RequireUnchanged(); };
-  for (const std::string& name : set.weights) {
-    survey.AddWeights(ReadSafetensorsHeader(*survey.AddFile(fs, set.directory, name)));
+  for (std::span<const std::string> left = set.weights; !left.empty();) {
+    const size_t count = std::min<size_t>(left.size(), WaitingThreads());
+    survey.AddWeightFiles(fs, set.directory, left.first(count));
+    left = left.subspan(count);
   }
   for (const std::string& name : set.side_files) {
-    const int64_t size = survey.AddFile(fs, set.directory, name)->info().size_bytes;
+    survey.AddFile(name, *fs.OpenForRead(JoinPath(set.directory, name)));
+    const int64_t size = survey.contents.files.back().size_bytes;
     const ObjectInfo& object = survey.contents.objects.emplace_back(
         ObjectInfo{std::string(kFilePrefix) + name, true, size});
     survey.objects[object.name] = {survey.files.size() - 1, {0, size}};
