@@ -125,6 +125,7 @@ add_library(shardkeep_ckpt
   run/prune.cc
   run/retention.cc
   run/run_directory.cc
+  run/run_memory.cc
   run/run_manager.cc
   run/run_survey.cc
   run/run_tracker.cc

@@ -5,14 +5,17 @@
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
 #include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
+#include "ckpt/model/limits.h"
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
+#include "ckpt/run/run_memory.h"
 
 namespace shardkeep {
 namespace {
@@ -31,12 +34,25 @@ std::optional<SavedStep> ParseEntry(std::string_view entry) {
   return FormatEntry(save) == entry ? std::optional(save) : std::nullopt;
 }
 
-SavedSteps ReadList(FileSystem& fs, const std::string& step_path) {
-  if (!IsFile(fs, ManifestPath(step_path))) return {};
-  const std::optional<std::string> bytes = ReadManifestBytes(fs, step_path);
+SavedSteps ReadList(FileSystem& fs, const std::string& run, int64_t step, RunMemory* memory) {
+  const std::string path = ManifestPath(JoinPath(run, StepName(step)));
+  const std::optional<FileInfo> info = fs.Stat(path);
+  if (!info || !info->is_file() || info->size_bytes > kMaxManifestBytes) {
+    if (memory != nullptr) memory->Forget(step);
+    return {};
+  }
+  if (memory != nullptr) {
+    if (std::optional<SavedSteps> known = memory->RecallList(step, *info)) return *known;
+  }
+  const std::unique_ptr<ReadableFile> file = fs.OpenForRead(path);
+  const std::string bytes = ReadStart(*file, kMaxManifestBytes);
+  SavedSteps saves;
   // A long run has many manifests, and few of them need to be decoded.
-  if (!bytes || bytes->find(kAbandonsExtension) == std::string::npos) return {};
-  return ListedAsAbandoned(DecodeManifest(*bytes, ManifestPath(step_path)).extensions);
+  if (bytes.find(kAbandonsExtension) != std::string::npos) {
+    saves = ListedAsAbandoned(DecodeManifest(bytes, path).extensions);
+  }
+  if (memory != nullptr) memory->RememberList(step, file->info(), saves);
+  return saves;
 }
 
 bool HoldsSave(FileSystem& fs, const std::string& step_path, uint64_t save_id) {
@@ -57,14 +73,18 @@ bool IsRealDirectory(FileSystem& fs, const std::string& path) {
 // Returns the saves for which `is_settled` returns false or throws.
 template <typename IsSettled>
 SavedSteps Unsettled(const std::string& run, const SavedSteps& saves, IsSettled is_settled) {
-  SavedSteps rest;
-  for (const SavedStep& save : saves) {
+  const std::vector<SavedStep> all(saves.begin(), saves.end());
+  std::mutex mutex;
+  SavedSteps rest = saves;
+  ForEachFile(std::ssize(all), [&](int64_t i) {
     try {
-      if (!is_settled(save, JoinPath(run, StepName(save.step)))) rest.insert(save);
+      if (!is_settled(all[i], JoinPath(run, StepName(all[i].step)))) return;
     } catch (const Error&) {
-      rest.insert(save);
+      return;
     }
-  }
+    const std::lock_guard lock(mutex);
+    rest.erase(all[i]);
+  });
   return rest;
 }
 
@@ -89,12 +109,13 @@ SavedSteps ListedAsAbandoned(const Attributes& extensions) {
 }
 
 SavedSteps ReadAbandonedLists(FileSystem& fs, const std::string& run,
-                              std::span<const int64_t> steps, OnIoError on_error) {
+                              std::span<const int64_t> steps, OnIoError on_error,
+                              RunMemory* memory) {
   std::mutex mutex;
   SavedSteps saves;
   ForEachFile(std::ssize(steps), [&](int64_t i) {
     try {
-      SavedSteps listed = ReadList(fs, JoinPath(run, StepName(steps[i])));
+      SavedSteps listed = ReadList(fs, run, steps[i], memory);
       const std::lock_guard lock(mutex);
       saves.merge(listed);
     } catch (const Error& error) {

@@ -15,6 +15,8 @@
 
 namespace shardkeep {
 
+class RunMemory;
+
 // Adds the list of `saves` to a manifest's `extensions`, unless it is empty.
 void ListAsAbandoned(const SavedSteps& saves, Attributes& extensions);
 
@@ -26,9 +28,11 @@ enum class OnIoError : uint8_t { kThrow, kPassOver };
 
 // Returns the saves that the manifests of `steps` abandon. A manifest that is missing, damaged, of
 // a later format or unreadable for lack of permission lists none. Call this before looking for
-// markers: a manifest is removed only after its markers are in place.
+// markers: a manifest is removed only after its markers are in place. With a `memory`, a manifest
+// that has not changed is not read again.
 SavedSteps ReadAbandonedLists(FileSystem& fs, const std::string& run,
-                              std::span<const int64_t> steps, OnIoError on_error);
+                              std::span<const int64_t> steps, OnIoError on_error,
+                              RunMemory* memory = nullptr);
 
 // Returns the ids in the names of a step's shards, which identify it if its manifest is lost.
 std::set<uint64_t> SaveIdsOfShards(FileSystem& fs, const std::string& step_path);

@@ -1,15 +1,19 @@
 #include "ckpt/prune.h"
 
 #include <algorithm>
+#include <atomic>
+#include <iterator>
 #include <map>
-#include <ranges>
+#include <mutex>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/native/format/file_names.h"
 #include "ckpt/native/manifest_file.h"
@@ -18,6 +22,7 @@
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run/best_steps.h"
 #include "ckpt/run/partial_steps.h"
+#include "ckpt/run/prune_after_save.h"
 #include "ckpt/run/retention.h"
 #include "ckpt/run/step_search.h"
 #include "ckpt/run_directory.h"
@@ -38,18 +43,22 @@ constexpr int kMaxAttempts = 8;
 class Pruner {
  public:
   Pruner(const std::string& run, const Retention& retention, Context context,
-         const PruneOptions& options)
-      : run_(run), retention_(retention), options_(options), context_(std::move(context)) {
+         const PruneOptions& options, RunMemory& memory)
+      : run_(run),
+        retention_(retention),
+        options_(options),
+        context_(std::move(context)),
+        memory_(memory) {
     context_.communicator = nullptr;
   }
 
-  std::vector<PrunedStep> Run() {
-    CheckRetention(retention_);
-    CheckRunDirectory(fs(), run_);
-    if (!fs().Stat(run_))
-      Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run_);
-    FindLinks();
+  // Prunes the run, starting from its `listing`.
+  std::vector<PrunedStep> Run(Listing listing) {
     for (int look = 0; look < kMaxAttempts; ++look) {
+      if (look > 0) listing = ListWithLinks(fs(), run_);
+      FindLinks(listing);
+      steps_ = StepsAmong(listing.names);
+      memory_.Refresh(steps_);
       // Checks can only spare steps, so they are not worth their time if all stay anyway.
       const bool is_lazy = options_.check == PruneCheck::kNewest;
       DecideAll(is_lazy ? PruneCheck::kNone : options_.check);
@@ -66,16 +75,19 @@ class Pruner {
  private:
   FileSystem& fs() const { return context_.fs(); }
 
-  void FindLinks() {
-    for (const std::string& name : fs().List(run_)) {
-      const std::string path = JoinPath(run_, name);
-      const std::optional<FileInfo> entry = fs().StatLink(path);
-      if (!entry || entry->type != FileInfo::Type::kSymlink) continue;
-      links_.insert(path);
+  void FindLinks(const Listing& listing) {
+    std::vector<std::string> targets(listing.links.size());
+    ForEachFile(std::ssize(targets), [&](int64_t i) {
+      const std::string path = JoinPath(run_, listing.links[i]);
       UnlessOutOfReach([&] {
-        if (fs().Stat(path)) link_targets_.insert(fs().RealPath(path));
+        if (fs().Stat(path)) targets[i] = fs().RealPath(path);
       });
+    });
+    for (size_t i = 0; i < targets.size(); ++i) {
+      links_.insert(JoinPath(run_, listing.links[i]));
+      if (!targets[i].empty()) link_targets_.insert(targets[i]);
     }
+    if (!link_targets_.empty()) real_run_ = fs().RealPath(run_);
   }
 
   bool IsEnough(int64_t count) const {
@@ -110,18 +122,20 @@ class Pruner {
   }
 
   bool IsLinkTarget(const std::string& path) const {
-    return !link_targets_.empty() && link_targets_.contains(fs().RealPath(path));
+    // A step that is a link itself has been set aside before.
+    return link_targets_.contains(JoinPath(real_run_, BaseName(path)));
   }
 
-  SavedSteps ReadLists(std::vector<int64_t> steps) const {
-    if (options_.last_step) steps = {*options_.last_step};
-    return ReadAbandonedLists(fs(), run_, steps, OnIoError::kThrow);
+  SavedSteps ReadLists() const {
+    const std::vector<int64_t> steps =
+        options_.last_step ? std::vector{*options_.last_step} : ListSteps(fs(), run_);
+    return ReadAbandonedLists(fs(), run_, steps, OnIoError::kThrow, &memory_);
   }
 
   // Returns whether one of the steps that count has been abandoned, as by a job that went back
   // while they were being checked.
   bool NewestAreAbandoned() const {
-    const SavedSteps listed = ReadLists(ListSteps(fs(), run_));
+    const SavedSteps listed = ReadLists();
     return std::ranges::any_of(newest_, [&](int64_t step) {
       const SavedStep save{step, *inspected_.at(step).save_ids.begin()};
       return listed.contains(save) || HasMarker(fs(), run_, save);
@@ -136,12 +150,69 @@ class Pruner {
     inspected_.clear();
     verified_.clear();
     verdicts_.clear();
-    const std::vector<int64_t> steps = ListSteps(fs(), run_);
-    listed_ = ReadLists(steps);
-    for (const int64_t step : std::views::reverse(steps)) Decide(step, check);
+    ahead_.clear();
+    listed_ = ReadLists();
+    bool has_looked_ahead = false;
+    for (size_t left = steps_.size(); left > 0; --left) {
+      if (IsSettled() && !std::exchange(has_looked_ahead, true))
+        LookAhead(std::span(steps_).first(left));
+      Decide(steps_[left - 1], check);
+    }
     SpareBest(check);
     if (options_.remove_abandoned && !newest_.empty()) ChooseAbandonedForRemoval();
     std::ranges::reverse(verdicts_);
+  }
+
+  // Returns whether enough of the newest steps have been found that an older one need not count.
+  bool IsSettled() const {
+    return IsEnough(std::ssize(newest_)) || (retention_.keep_last == 0 && !newest_.empty());
+  }
+
+  // Returns why the old `step` stays, if that is known without a look at it. A long run has many
+  // steps that stay anyway, and looking at each would slow every save.
+  std::optional<std::string> KnownReasonToStay(int64_t step, const std::string& path) const {
+    const std::optional<RunMemory::Seen> seen = memory_.Recall(step);
+    if (!seen || !IsSettled() || options_.remove_abandoned) return std::nullopt;
+    if (seen == RunMemory::Seen::kWithManifest) return Exemption(step, path);
+    // Only a job's prune may give so vague a reason, since nobody is shown its verdicts.
+    return options_.last_step ? std::optional<std::string>("it does not count") : std::nullopt;
+  }
+
+  // Looks at all those of the old `steps` together that Decide would look at one by one.
+  void LookAhead(std::span<const int64_t> steps) {
+    const auto path_of = [&](int64_t step) { return JoinPath(run_, StepName(step)); };
+    std::vector<int64_t> unknown;
+    std::ranges::copy_if(steps, std::back_inserter(unknown), [&](int64_t step) {
+      return !links_.contains(path_of(step)) && !KnownReasonToStay(step, path_of(step));
+    });
+    std::mutex mutex;
+    ForEachFile(std::ssize(unknown), [&](int64_t i) {
+      const int64_t step = unknown[i];
+      const std::string path = path_of(step);
+      if (!options_.remove_abandoned && Exemption(step, path) && HasManifest(path)) {
+        return memory_.Remember(step, RunMemory::Seen::kWithManifest);
+      }
+      std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
+      const std::lock_guard lock(mutex);
+      ahead_[step] = std::move(info);
+    });
+  }
+
+  // Inspects `step`, unless LookAhead has, and remembers what can spare the next prune a look.
+  std::optional<StepInfo> Inspect(int64_t step) {
+    auto ahead = ahead_.extract(step);
+    std::optional<StepInfo> info =
+        ahead ? std::move(ahead.mapped()) : InspectStep(fs(), run_, step, listed_);
+    if (!info) return info;
+    if (info->state == StepState::kAbandoned || info->state == StepState::kForeign ||
+        info->is_misnumbered()) {
+      memory_.Remember(step, RunMemory::Seen::kUncounted);
+    } else if (info->state == StepState::kComplete) {
+      memory_.Remember(step, RunMemory::Seen::kWithManifest);
+    } else {
+      memory_.Forget(step);
+    }
+    return info;
   }
 
   // Returns the rule for the best steps. The newest step that records one gives what `retention_`
@@ -157,21 +228,29 @@ class Pruner {
   // Returns what is known of `step`, or null if it has gone.
   StepInfo* Inspected(int64_t step) {
     if (const auto found = inspected_.find(step); found != inspected_.end()) return &found->second;
-    std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
+    std::optional<StepInfo> info = Inspect(step);
     return info ? &inspected_.emplace(step, std::move(*info)).first->second : nullptr;
   }
 
   StepMetricMap MetricsOfCountedSteps() {
     StepMetricMap metrics;
     StepMetricMap* known = options_.known_metrics;
+    std::vector<int64_t> unknown;
     for (const PrunedStep& verdict : verdicts_) {
       const int64_t step = verdict.step;
       if (step > options_.last_step.value_or(step) || links_.contains(verdict.path)) continue;
-      if (known != nullptr && known->contains(step) && !inspected_.contains(step)) {
+      if (const auto found = inspected_.find(step); found != inspected_.end()) {
+        metrics[step] = found->second.metric;
+      } else if (memory_.Recall(step) == RunMemory::Seen::kUncounted) {
+        continue;
+      } else if (known != nullptr && known->contains(step)) {
         metrics[step] = known->at(step);
-      } else if (const StepInfo* info = Inspected(step)) {
-        metrics[step] = info->metric;
+      } else {
+        unknown.push_back(step);
       }
+    }
+    for (const std::optional<StepInfo>& info : InspectSteps(fs(), run_, unknown, listed_)) {
+      if (info) metrics[info->step] = inspected_.emplace(info->step, *info).first->second.metric;
     }
     if (known != nullptr) *known = metrics;
     return metrics;
@@ -257,16 +336,11 @@ class Pruner {
     };
     if (options_.last_step && step > *options_.last_step) return keep("after the step just saved");
     if (links_.contains(path)) return keep("a symbolic link");
-    const std::optional<std::string> exemption = Exemption(step, path);
-    // A long run has many steps that stay anyway, and looking at all their shards would slow every
-    // save.
-    const bool is_settled =
-        IsEnough(std::ssize(newest_)) || (retention_.keep_last == 0 && !newest_.empty());
-    if (exemption && is_settled && !options_.remove_abandoned && HasManifest(path)) {
-      return keep(*exemption);
+    if (const std::optional<std::string> reason = KnownReasonToStay(step, path)) {
+      return keep(*reason);
     }
-
-    std::optional<StepInfo> info = InspectStep(fs(), run_, step, listed_);
+    const std::optional<std::string> exemption = Exemption(step, path);
+    std::optional<StepInfo> info = Inspect(step);
     if (!info) return;
     inspected_[step] = *info;
     if (info->state == StepState::kAbandoned) return keep("abandoned, so it does not count");
@@ -349,11 +423,12 @@ class Pruner {
   // Returns the bytes that removing a step frees. A link to a shard frees none. Throws Error if one
   // of its entries cannot be removed because it is a directory.
   int64_t RemovableBytes(const std::string& step) const {
-    int64_t bytes = 0;
+    std::atomic<int64_t> bytes = 0;
     std::vector<std::string> names;
     UnlessOutOfReach([&] { names = fs().List(step); });
-    for (const std::string& name : names) {
-      if (!IsNativeFileName(name)) continue;
+    ForEachFile(std::ssize(names), [&](int64_t i) {
+      const std::string& name = names[i];
+      if (!IsNativeFileName(name)) return;
       const FileInfo info = fs().StatLink(JoinPath(step, name)).value_or(FileInfo());
       if (info.is_directory()) {
         Fail(ErrorKind::kIo,
@@ -362,7 +437,7 @@ class Pruner {
              JoinPath(step, name));
       }
       if (info.is_file()) bytes += info.size_bytes;
-    }
+    });
     return bytes;
   }
 
@@ -395,6 +470,7 @@ class Pruner {
       return keep(fmt::format("only its manifest says that step {} is abandoned", *step));
     }
     if (WasSavedAgain(info)) return keep("a save committed it meanwhile");
+    memory_.Forget(verdict.step);
     verdict.freed_bytes = RemovableBytes(verdict.path);
     RemoveSaves(fs(), verdict.path,
                 info.state == StepState::kUnfinished ? Removal::kUnfinishedStep : Removal::kStep);
@@ -431,12 +507,16 @@ class Pruner {
   const Retention& retention_;
   const PruneOptions& options_;
   Context context_;
+  RunMemory& memory_;
+  std::vector<int64_t> steps_;
+  std::string real_run_;  // The run's path without links. It is set only if the run has links.
   std::set<std::string> links_;
   std::set<std::string> link_targets_;
   SavedSteps listed_;                      // The saves that the manifests list as abandoned.
   std::vector<int64_t> newest_;            // The complete steps that count towards `keep_last`.
   std::vector<std::string> newest_parts_;  // The mark of the part that each of `newest_` holds.
   std::map<int64_t, StepInfo> inspected_;
+  std::map<int64_t, std::optional<StepInfo>> ahead_;  // The steps that LookAhead has inspected.
   std::set<int64_t> verified_;
   std::vector<PrunedStep> verdicts_;
 };
@@ -447,7 +527,20 @@ std::vector<PrunedStep> Prune(const std::string& run, const Retention& retention
                               const Context& context, const PruneOptions& options) {
   const Group group = context.group();
   RequireSamePath(run, group);
-  return group.OnRoot([&] { return Pruner(run, retention, context, options).Run(); });
+  return group.OnRoot([&] {
+    FileSystem& fs = context.fs();
+    CheckRetention(retention);
+    CheckRunDirectory(fs, run);
+    if (!fs.Stat(run)) Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run);
+    RunMemory memory;
+    return Pruner(run, retention, context, options, memory).Run(ListWithLinks(fs, run));
+  });
+}
+
+void PruneAfterSave(const std::string& run, const Retention& retention, const Context& context,
+                    const PruneOptions& options, Listing listing, RunMemory& memory) {
+  if (std::ranges::any_of(listing.names, IsNativeFileName)) CheckRunDirectory(context.fs(), run);
+  Pruner(run, retention, context, options, memory).Run(std::move(listing));
 }
 
 }  // namespace shardkeep

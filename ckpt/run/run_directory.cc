@@ -7,6 +7,7 @@
 #include "ckpt/base/fail.h"
 #include "ckpt/base/text.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/network.h"
 #include "ckpt/io/path.h"
 #include "ckpt/io/url.h"
 #include "ckpt/native/format/file_names.h"
@@ -15,6 +16,7 @@
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run/best_steps.h"
 #include "ckpt/run/step_search.h"
+#include "ckpt/run/step_walk.h"
 
 namespace shardkeep {
 namespace {
@@ -55,16 +57,24 @@ void Judge(FileSystem& fs, StepInfo& info, std::optional<uint64_t>& save_id) {
 
 void MeasureFiles(FileSystem& fs, StepInfo& info, std::optional<uint64_t> save_id) {
   if (info.state == StepState::kForeign) return;
-  for (const std::string& name : fs.List(info.path)) {
-    if (!IsNativeFileName(name) || ParseMarkerName(name)) continue;
+  const auto is_leftover = [&](const std::string& name) {
     const std::optional<uint64_t> shard_of = ParseShardName(name);
-    const bool is_leftover = info.state == StepState::kUnfinished || ParsePendingName(name) ||
-                             (shard_of && save_id && shard_of != save_id);
-    if (!is_leftover && info.state == StepState::kComplete) continue;
-    const std::optional<FileInfo> file = fs.Stat(JoinPath(info.path, name));
+    return info.state == StepState::kUnfinished || ParsePendingName(name) ||
+           (shard_of && save_id && shard_of != save_id);
+  };
+  std::vector<std::string> names = fs.List(info.path);
+  std::erase_if(names, [&](const std::string& name) {
+    return !IsNativeFileName(name) || ParseMarkerName(name) ||
+           (info.state == StepState::kComplete && !is_leftover(name));
+  });
+  std::vector<std::optional<FileInfo>> files(names.size());
+  ForEachFile(std::ssize(names),
+              [&](int64_t i) { files[i] = fs.Stat(JoinPath(info.path, names[i])); });
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::optional<FileInfo>& file = files[i];
     if (!file) continue;
-    if (is_leftover) {
-      info.leftovers.push_back({name, file->size_bytes});
+    if (is_leftover(names[i])) {
+      info.leftovers.push_back({names[i], file->size_bytes});
     } else {
       info.size_bytes += file->size_bytes;
     }
@@ -114,10 +124,10 @@ std::optional<StepInfo> Examine(FileSystem& fs, const std::string& run, int64_t 
 
 // Returns the steps from the newest below `before` down to the first that is complete.
 std::vector<StepInfo> WalkBack(FileSystem& fs, const std::string& run,
-                               std::optional<int64_t> before) {
+                               std::optional<int64_t> before, RunMemory* memory) {
   std::vector<StepInfo> seen;
   const std::vector<int64_t> steps = ListSteps(fs, run);
-  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kThrow);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kThrow, memory);
   for (const int64_t step : std::views::reverse(steps)) {
     if (before && step >= *before) continue;
     // A step that has vanished since the listing still shows that the run is changing.
@@ -138,9 +148,12 @@ std::string_view StepStateName(StepState state) {
 }
 
 std::vector<int64_t> ListSteps(FileSystem& fs, const std::string& run) {
+  return IsDirectory(fs, run) ? StepsAmong(fs.List(run)) : std::vector<int64_t>();
+}
+
+std::vector<int64_t> StepsAmong(const std::vector<std::string>& names) {
   std::vector<int64_t> steps;
-  if (!IsDirectory(fs, run)) return steps;
-  for (const std::string& name : fs.List(run)) {
+  for (const std::string& name : names) {
     if (const std::optional<int64_t> step = ParseStepName(name)) steps.push_back(*step);
   }
   std::ranges::sort(steps);
@@ -172,14 +185,23 @@ std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int6
   }
 }
 
+std::vector<std::optional<StepInfo>> InspectSteps(FileSystem& fs, const std::string& run,
+                                                  std::span<const int64_t> steps,
+                                                  const SavedSteps& listed) {
+  std::vector<std::optional<StepInfo>> infos(steps.size());
+  ForEachFile(std::ssize(steps),
+              [&](int64_t i) { infos[i] = InspectStep(fs, run, steps[i], listed); });
+  return infos;
+}
+
 std::vector<StepInfo> InspectRun(FileSystem& fs, const std::string& run) {
   CheckRunDirectory(fs, run);
   if (!fs.Stat(run)) Fail(ErrorKind::kNotFound, "{}: no such directory. Check the path.", run);
   const std::vector<int64_t> numbers = ListSteps(fs, run);
   const SavedSteps listed = ReadAbandonedLists(fs, run, numbers, OnIoError::kPassOver);
   std::vector<StepInfo> steps;
-  for (const int64_t step : numbers) {
-    if (auto info = InspectStep(fs, run, step, listed)) steps.push_back(std::move(*info));
+  for (std::optional<StepInfo>& info : InspectSteps(fs, run, numbers, listed)) {
+    if (info) steps.push_back(std::move(*info));
   }
   return steps;
 }
@@ -200,8 +222,10 @@ std::vector<StepInfo> CompleteSteps(FileSystem& fs, const std::string& run) {
 
 BestRule BestRuleOfRun(FileSystem& fs, const std::string& run) {
   const std::vector<int64_t> steps = ListSteps(fs, run);
-  for (const int64_t step : std::views::reverse(steps)) {
-    const std::optional<StepInfo> info = InspectStep(fs, run, step, {});
+  const SavedSteps none;
+  StepWalk walk(fs, run, steps, none);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const std::optional<StepInfo> info = walk.Next();
     if (!info || info->state == StepState::kAbandoned) continue;
     // A converted step may have its run's rule without its number.
     if (info->stored_step || !info->best_rule.empty()) return info->best_rule;
@@ -224,12 +248,13 @@ std::optional<StepInfo> NewestFinishedStep(FileSystem& fs, const std::string& ru
 }
 
 StepSearch FindCompleteStep(const std::string& run, const Context& context,
-                            std::optional<int64_t> before) {
-  std::vector<StepInfo> seen = WalkBack(context.fs(), run, before);
+                            std::optional<int64_t> before, RunMemory* memory) {
+  std::vector<StepInfo> seen = WalkBack(context.fs(), run, before, memory);
   const auto has_found = [&] { return !seen.empty() && seen.back().state == StepState::kComplete; };
   // A job may have committed a step that was already looked at, and then pruned the rest.
   for (int look = 1; !has_found(); ++look) {
-    const std::vector<StepInfo> earlier = std::exchange(seen, WalkBack(context.fs(), run, before));
+    const std::vector<StepInfo> earlier =
+        std::exchange(seen, WalkBack(context.fs(), run, before, memory));
     const auto key = [](const StepInfo& info) { return std::pair(info.step, info.state); };
     if (std::ranges::equal(earlier, seen, {}, key, key)) break;
     if (look >= kMaxAttempts) {

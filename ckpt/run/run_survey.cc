@@ -6,7 +6,8 @@
 #include "ckpt/base/archive.h"
 #include "ckpt/base/fail.h"
 #include "ckpt/run/abandoned_steps.h"
-#include "ckpt/run/step_search.h"
+#include "ckpt/run/run_memory.h"
+#include "ckpt/run/step_walk.h"
 #include "ckpt/run_directory.h"
 
 namespace shardkeep {
@@ -23,17 +24,20 @@ void serialize(Archive& archive, RunSurvey& survey) {
 
 namespace {
 
-RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> start) {
+RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> start,
+                 RunMemory& memory) {
   const std::vector<int64_t> steps = ListSteps(fs, run);
-  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver);
+  const SavedSteps listed = ReadAbandonedLists(fs, run, steps, OnIoError::kPassOver, &memory);
   RunSurvey survey{.start = start.value_or(-1), .unmarked = WithoutMarkers(fs, run, listed)};
+  StepWalk walk(fs, run, steps, listed);
   for (const int64_t step : std::views::reverse(steps)) {
     if (step < survey.start) break;
-    const std::optional<StepInfo> info = InspectStep(fs, run, step, listed);
+    const std::optional<StepInfo> info = walk.Next();
     if (!info) continue;
     if (!start && info->state == StepState::kComplete) survey.start = step;
     if (info->state == StepState::kAbandoned) {
       survey.abandoned.insert(step);
+      memory.Remember(step, RunMemory::Seen::kUncounted);
     } else if (step > survey.start) {
       if (start && info->state == StepState::kUnreadable) {
         Fail(ErrorKind::kIo,
@@ -49,8 +53,9 @@ RunSurvey Survey(FileSystem& fs, const std::string& run, std::optional<int64_t> 
 
 }  // namespace
 
-RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context) {
-  return context.group().OnRoot([&] { return Survey(context.fs(), run, start); });
+RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context,
+                    RunMemory& memory) {
+  return context.group().OnRoot([&] { return Survey(context.fs(), run, start, memory); });
 }
 
 }  // namespace shardkeep

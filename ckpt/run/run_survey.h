@@ -25,6 +25,7 @@ struct RunSurvey {
 // Surveys the run from `start` on, or else from its newest complete step. With `start`, throws
 // Error (kIo) if a later step cannot be judged, since a save could not abandon it. All ranks must
 // call this together.
-RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context);
+RunSurvey SurveyRun(const std::string& run, std::optional<int64_t> start, const Context& context,
+                    RunMemory& memory);
 
 }  // namespace shardkeep

@@ -10,6 +10,7 @@
 #include "ckpt/base/text.h"
 #include "ckpt/digest/crc64.h"
 #include "ckpt/io/file_util.h"
+#include "ckpt/io/listing.h"
 #include "ckpt/io/path.h"
 #include "ckpt/loading/loader.h"
 #include "ckpt/native/format/file_names.h"
@@ -21,6 +22,7 @@
 #include "ckpt/run/abandoned_steps.h"
 #include "ckpt/run/best_steps.h"
 #include "ckpt/run/partial_steps.h"
+#include "ckpt/run/prune_after_save.h"
 #include "ckpt/run/retention.h"
 #include "ckpt/run/run_survey.h"
 #include "ckpt/run/step_search.h"
@@ -76,11 +78,9 @@ void RequireFinishedStep(FileSystem& fs, const std::string& run, int64_t step) {
 void RequireNoLink(FileSystem& fs, const std::string& run, int64_t step, bool honours_links_to_it) {
   const std::string path = JoinPath(run, StepName(step));
   if (!IsDirectory(fs, path) || IsUnfinishedSave(fs, path)) return;
-  for (const std::string& name : fs.List(run)) {
+  for (const std::string& name : ListWithLinks(fs, run).links) {
     if (!honours_links_to_it && name != StepName(step)) continue;
     const std::string link = JoinPath(run, name);
-    const std::optional<FileInfo> entry = fs.StatLink(link);
-    if (!entry || entry->type != FileInfo::Type::kSymlink) continue;
     bool leads_there = false;
     UnlessOutOfReach(
         [&] { leads_there = fs.Stat(link) && fs.RealPath(link) == fs.RealPath(path); });
@@ -141,7 +141,7 @@ RunTracker::RunTracker(std::string directory, Context context, const Retention& 
     CheckRunDirectory(context_.fs(), directory_);
     best_rule_ = RuleToGoOnWith(context_.fs(), directory_, retention_.best_rule());
   });
-  RunSurvey survey = SurveyRun(directory_, std::nullopt, context_);
+  RunSurvey survey = SurveyRun(directory_, std::nullopt, context_, memory_);
   step_at_start_ = survey.start;
   unmarked_ = std::move(survey.unmarked);
   abandoned_steps_ = std::move(survey.abandoned);
@@ -159,7 +159,7 @@ std::optional<int64_t> RunTracker::Find(std::optional<int64_t> before,
                                         std::vector<int64_t>& passed_over) const {
   std::optional<int64_t> step;
   std::tie(step, passed_over) = context_.group().OnRoot([&] {
-    const StepSearch search = FindCompleteStep(directory_, context_, before);
+    const StepSearch search = FindCompleteStep(directory_, context_, before, &memory_);
     const std::optional<StepInfo>& found = search.found;
     if (found) RequireOwnNumber(*found);
     return std::pair(found ? std::optional(found->step) : std::nullopt, search.passed_over);
@@ -226,7 +226,7 @@ Resumed RunTracker::LoadStep(int64_t step, const Ask& ask, const LoadOptions& op
 }
 
 void RunTracker::GoOnFrom(Resumed& resumed, bool is_chosen) {
-  RunSurvey survey = SurveyRun(directory_, resumed.step, context_);
+  RunSurvey survey = SurveyRun(directory_, resumed.step, context_, memory_);
   // Another job may have saved since the newest step was found, and this one has not chosen to
   // leave that step behind.
   std::erase_if(survey.later, [&](const SavedStep& save) {
@@ -325,7 +325,7 @@ SavedSteps RunTracker::BeforeSave(int64_t step, bool& overwrite, Attributes& ext
   SavedSteps abandoned;
   if (reached_ && step > *reached_) abandoned = left_behind_;
   if (!reached_ && overwrite) {
-    RunSurvey survey = SurveyRun(directory_, step, context_);
+    RunSurvey survey = SurveyRun(directory_, step, context_, memory_);
     abandoned = std::move(survey.later);
     unmarked_ = std::move(survey.unmarked);
     abandoned_steps_.merge(survey.abandoned);
@@ -364,12 +364,14 @@ void RunTracker::AfterCommit(int64_t step, const SavedSteps& abandoned) {
   for (const SavedStep& save : abandoned) {
     abandoned_steps_.insert(save.step);
     unmarked_.insert(save);
+    memory_.Remember(save.step, RunMemory::Seen::kUncounted);
   }
   saved_steps_.insert(step);
   passed_over_.erase(step);
   abandoned_steps_.erase(step);
   damaged_steps_.erase(step);
   known_metrics_.erase(step);
+  memory_.Forget(step);
   if (context_.group().rank() != 0) return;
   unmarked_ = PutMarkers(context_.fs(), directory_, unmarked_);
   PruneUpTo(step);
@@ -379,13 +381,15 @@ void RunTracker::PruneUpTo(int64_t step) {
   Context alone = context_;
   alone.communicator = nullptr;
   try {
-    WarnOfLaterStep(step);
-    Prune(directory_, retention_, alone,
-          {.check = PruneCheck::kNone,
-           .last_step = step,
-           .damaged = {damaged_steps_.begin(), damaged_steps_.end()},
-           .spared = spared_,
-           .known_metrics = &known_metrics_});
+    Listing listing = ListWithLinks(context_.fs(), directory_);
+    WarnOfLaterStep(step, StepsAmong(listing.names));
+    PruneAfterSave(directory_, retention_, alone,
+                   {.check = PruneCheck::kNone,
+                    .last_step = step,
+                    .damaged = {damaged_steps_.begin(), damaged_steps_.end()},
+                    .spared = spared_,
+                    .known_metrics = &known_metrics_},
+                   std::move(listing), memory_);
   } catch (const Error& error) {
     // The job can go on, and the next save tries again.
     alone.Warn(fmt::format("step {} is saved, but old steps could not be removed: {}", step,
@@ -394,10 +398,9 @@ void RunTracker::PruneUpTo(int64_t step) {
   }
 }
 
-void RunTracker::WarnOfLaterStep(int64_t step) {
+void RunTracker::WarnOfLaterStep(int64_t step, const std::vector<int64_t>& steps) {
   if (has_warned_ || !left_behind_.empty()) return;
   FileSystem& fs = context_.fs();
-  const std::vector<int64_t> steps = ListSteps(fs, directory_);
   for (const int64_t later : std::views::reverse(steps)) {
     if (later <= step || abandoned_steps_.contains(later) || damaged_steps_.contains(later))
       continue;
@@ -423,7 +426,7 @@ void RunTracker::Spare(std::optional<int64_t> step) {
 }
 
 std::vector<int64_t> RunTracker::AbandonAfter(int64_t step) {
-  SavedSteps saves = SurveyRun(directory_, step, context_).later;
+  SavedSteps saves = SurveyRun(directory_, step, context_, memory_).later;
   std::erase_if(saves, [&](const SavedStep& save) { return !saved_steps_.contains(save.step); });
   if (saves.empty()) return {};
   is_on_abandoned_step_ = true;

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "ckpt/run/run_memory.h"
 #include "ckpt/run_manager.h"
 
 namespace shardkeep {
@@ -55,7 +56,7 @@ class RunTracker {
   // call is collective.
   bool MayReplace(int64_t step, const SavedSteps& abandoned) const;
   void PruneUpTo(int64_t step);
-  void WarnOfLaterStep(int64_t step);
+  void WarnOfLaterStep(int64_t step, const std::vector<int64_t>& steps);
 
   const std::string directory_;
   const Context context_;
@@ -63,6 +64,7 @@ class RunTracker {
   // The job's rule for the best steps, completed by what the run remembers. Only rank 0 has it, and
   // each save records it.
   BestRule best_rule_;
+  mutable RunMemory memory_;    // Only rank 0 uses the memory.
   int64_t step_at_start_ = -1;  // The newest complete step when the job started, or -1.
 
   // The thread of a save in flight changes the fields from here on.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,10 +12,20 @@
 
 namespace shardkeep {
 
+class RunMemory;
+
+// Returns the steps among the `names` of a run's entries, in ascending order.
+std::vector<int64_t> StepsAmong(const std::vector<std::string>& names);
+
 // Returns what the public InspectStep does, but does not read the other steps' manifests. `listed`
 // holds the saves that those abandon, as ReadAbandonedLists returns them.
 std::optional<StepInfo> InspectStep(FileSystem& fs, const std::string& run, int64_t step,
                                     const SavedSteps& listed);
+
+// Returns what InspectStep does for each of `steps`, of which it inspects several at a time.
+std::vector<std::optional<StepInfo>> InspectSteps(FileSystem& fs, const std::string& run,
+                                                  std::span<const int64_t> steps,
+                                                  const SavedSteps& listed);
 
 // Returns the complete steps of `run` in ascending order, except those that were saved under
 // another number. Returns none if there is no such directory. Throws Error (kIo) if a step is
@@ -35,7 +46,7 @@ struct StepSearch {
 // abandoned. Throws Error (kCorrupt) if some saves have finished, but no step is complete. An
 // unreadable step is an error too: it may be intact, and going back would lose work.
 StepSearch FindCompleteStep(const std::string& run, const Context& context,
-                            std::optional<int64_t> before = {});
+                            std::optional<int64_t> before = {}, RunMemory* memory = nullptr);
 
 // Returns the path of the step that FindCompleteStep finds. Throws Error (kNotFound) if no save has
 // finished.

@@ -14,6 +14,7 @@ import shutil
 import tempfile
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,21 @@ class Calls(list[Call]):
             processes.setdefault(call.pid, Calls()).append(call)
         return processes
 
+    def by_save(self) -> list["Calls"]:
+        """Returns the calls of each save into a run but the last, with the pruning that follows it.
+
+        A save begins where its step's directory is first named.
+        """
+        made = {call.path for call in self if call.kind == "mkdir"}
+        saves: list[Calls] = []
+        for call in self:
+            if call.path in made and re.search(r"/step-\d+$", call.path):
+                made.remove(call.path)
+                saves.append(Calls())
+            if saves:
+                saves[-1].append(call)
+        return saves[:-1]
+
     @property
     def shard_opens(self) -> int:
         return self.on(r"/shard-[^/]*\.h5$").kinds()["open"]
@@ -50,6 +66,15 @@ class Calls(list[Call]):
     def bytes_read(self) -> int:
         """Bytes that are read through a mapping are not among these."""
         return sum(call.size_bytes for call in self if call.kind == "read")
+
+
+def fill_run(run: Path, checkpoint: Path, steps: Iterable[int]) -> None:
+    """Makes a long run quickly, from links to a checkpoint that records no step number."""
+    files = list(checkpoint.iterdir())
+    for step in steps:
+        (directory := run / f"step-{step:08}").mkdir(parents=True)
+        for file in files:
+            os.link(file, directory / file.name)
 
 
 class SlowStorage:
