@@ -35,11 +35,13 @@ add_library(shardkeep_ckpt
   io/file_util.cc
   io/file_watch.cc
   io/kept_files.cc
+  io/listing.cc
   io/local_file_system.cc
   io/mapping_guard.cc
   io/network.cc
   io/path.cc
   io/posix_file.cc
+  io/posix_reader.cc
   io/segment_writer.cc
   io/staging_directory.cc
   io/transfer_reader.cc
@@ -131,6 +133,7 @@ add_library(shardkeep_ckpt
   run/prune.cc
   run/retention.cc
   run/run_directory.cc
+  run/run_memory.cc
   run/run_manager.cc
   run/run_survey.cc
   run/run_tracker.cc
@@ -146,6 +149,7 @@ add_library(shardkeep_ckpt
   stream/joint_finish.cc
   stream/shared_reads.cc
   stream/digests.cc
+  stream/file_order.cc
   stream/stream.cc
   stream/tile_batches.cc
 )

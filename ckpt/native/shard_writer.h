@@ -41,6 +41,9 @@ class ShardWriter {
   const ShardContents& contents() const { return contents_; }
   int64_t segment_bytes() const { return segment_bytes_; }
 
+  // Does what SegmentWriter::LimitBuffers does.
+  void LimitBuffers(int64_t count) { out_.LimitBuffers(count); }
+
   // Returns where `item` lies in the file. The items lie in the order of their numbers.
   Range RangeOf(size_t item) const { return index_.entries[item].extent.range(); }
 

@@ -66,6 +66,7 @@ void Hdf5Plan::Write(FileSystem& fs, const std::string& path, const StreamBudget
                      ProgressMeter& meter) const {
   BufferPool buffers;
   SegmentWriter out(fs, path, size(), budget.SegmentBytes(1), buffers);
+  out.LimitBuffers(budget.BufferLimit(1));
   const auto write = [&](int64_t offset, ByteSpan data) {
     out.Write(offset, data);
     meter.Add(std::ssize(data));
