@@ -112,6 +112,7 @@ void NativeSource::DoRead(std::span<const TensorRead> reads, const ReadOptions& 
     Box stored;
   };
   std::vector<Overlap> overlaps;
+  overlaps.reserve(reads.size());
   std::set<size_t> needed;
   for (const TensorRead& read : reads) {
     const Runs& owners = *manifest_.catalog.owners[read.tensor];

@@ -10,6 +10,7 @@ namespace shardkeep {
 namespace {
 
 // Returns ranges of `tiles`, each of which is read in one call so that small tiles share their I/O.
+// A range stays within one file, so that the threads wait for different files together.
 std::vector<std::span<const SharedTile>> BatchesOf(std::span<const SharedTile> tiles,
                                                    const Source& source) {
   // A parcel takes about this much memory beside its data while it is being read.
@@ -23,7 +24,7 @@ std::vector<std::span<const SharedTile>> BatchesOf(std::span<const SharedTile> t
       bytes += kParcelOverhead +
                ByteCount(source.tensors()[tile.tensor].dtype, ElementCount(part.shape));
     }
-    if (batches.empty() || used + bytes > kSharedTileBytes) {
+    if (batches.empty() || batches.back()[0].file != tile.file || used + bytes > kSharedTileBytes) {
       batches.emplace_back(&tile, 0);
       used = 0;
     }
