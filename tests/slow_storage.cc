@@ -71,7 +71,7 @@ std::string PathOfDescriptor(int fd) {
 }
 
 std::string PathAt(Word directory_fd, Word path) {
-  const std::string name = path != 0 ? AsPointer<const char>(path) : "";
+  std::string name = path != 0 ? AsPointer<const char>(path) : "";
   if (name.starts_with('/')) return name;
   const std::string directory = PathOfDescriptor(static_cast<int>(directory_fd));
   return name.empty() ? directory : directory + "/" + name;

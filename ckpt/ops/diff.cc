@@ -96,6 +96,7 @@ class Differ {
     ProgressMeter meter(context_.progress, 2 * report_.bytes_compared);
     const auto digests_of = [&](const Source& source, size_t Pair::* side) {
       std::vector<size_t> tensors;
+      tensors.reserve(pairs_.size());
       for (const Pair& pair : pairs_) tensors.push_back(pair.*side);
       return DigestsOf(source, tensors, context_.thread_count(), meter);
     };

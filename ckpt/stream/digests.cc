@@ -28,6 +28,7 @@ std::vector<uint64_t> DigestsOf(const Source& source, std::span<const size_t> te
     meter.Add(std::ssize(chunk.data));
   });
   std::vector<uint64_t> digests;
+  digests.reserve(tensors.size());
   auto remainder = remainders.begin();
   for (const size_t tensor : tensors) {
     const TensorInfo& info = source.tensors()[tensor];

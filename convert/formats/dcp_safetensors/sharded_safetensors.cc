@@ -54,6 +54,7 @@ class SliceGatherer {
   void AddFiles(std::span<const std::string> names) {
     files_.LookUp(names);
     std::vector<size_t> numbers;
+    numbers.reserve(names.size());
     for (const std::string& name : names) numbers.push_back(files_.Add(name));
     std::vector<SafetensorsHeader> headers(names.size());
     ForEachFile(std::ssize(names),

@@ -127,8 +127,9 @@ void Tag::LoadEach(int64_t count, const std::function<std::string(int64_t)>& nam
     return folder_.empty() ? name_of(i) : JoinPath(folder_, name_of(i));
   };
   ForEachTorchFile(files, count, path_of, [&](int64_t i, std::optional<TorchFile> file) {
-    use(i,
-        file ? LoadedFile{std::move(*file), files.Add(path_of(i))} : Load(name_of(i), role_of(i)));
+    if (!file) return use(i, Load(name_of(i), role_of(i)));
+    const LoadedFile loaded{std::move(*file), files.Add(path_of(i))};
+    use(i, loaded);
   });
 }
 
