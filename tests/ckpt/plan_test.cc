@@ -2,6 +2,7 @@
 #include <set>
 
 #include "bench/simulated_job.h"
+#include "ckpt/model/serialization.h"
 #include "ckpt/plan/coverage.h"
 #include "ckpt/plan/cut_builder.h"
 #include "ckpt/plan/save_plan.h"
@@ -174,6 +175,25 @@ TEST(PlannerTest, PackedDescriptionsGiveThePlanOfPlainOnes) {
     }
     EXPECT_TRUE(PlanJob(bench::Gather(job).Unpack()).Serialize() ==
                 std::move(planner).Finish().Serialize());
+  }
+}
+
+TEST(PlannerTest, PlanTravelsInAFewBytesForEachTensor) {
+  for (const int count : {100, 3000}) {
+    const SavePlan plan = PlanFor(2, [&](int rank) {
+      std::vector<Sharding> shardings;
+      shardings.reserve(count);
+      for (int i = 0; i < count; ++i) {
+        const Sharding whole = Whole("experts." + std::to_string(i) + ".weight", {4, 2 + i % 2});
+        shardings.push_back(EvenSplit(whole, 0, 2, rank));
+      }
+      return shardings;
+    });
+    const std::string bytes = plan.Serialize();
+    EXPECT_LT(std::ssize(bytes), 1000 + 20 * count);
+    const SavePlan parsed = SavePlan::Parse(bytes);
+    EXPECT_TRUE(Encode(parsed.catalog) == Encode(plan.catalog));
+    EXPECT_EQ(parsed.replica_table_of, plan.replica_table_of);
   }
 }
 
