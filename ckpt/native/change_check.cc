@@ -18,7 +18,7 @@ uint64_t SpotChecksum(DType dtype, const Piece& piece) {
   // Each place costs the caller a cache miss, which adds up over many small tensors.
   const int64_t places = std::min(kMostPlaces, 2 + map.size_bytes() / (64 * kKiB));
   const int64_t size = std::min(kBytesPerPlace, map.size_bytes());
-  std::array<std::byte, kMostPlaces* kBytesPerPlace> bytes = {};
+  std::array<std::byte, kMostPlaces * kBytesPerPlace> bytes = {};
   const auto* data = static_cast<const std::byte*>(piece.data);
   const int64_t last = map.size_bytes() - size;
   const int64_t distance = last / (places - 1);

@@ -125,9 +125,8 @@ Holdings SavePlanner::HoldingsOf(const Tensor& tensor) const {
   // This order often yields the boxes already sorted.
   for (const Offer* offer : std::views::reverse(chain)) {
     for (const Member& member : roles_[offer->role]) {
-      member.boxes.ForEachBox(offer->list, tensor.info.shape.size(), [&](FlatBox box) {
-        boxes.push_back({box, member.rank});
-      });
+      member.boxes.ForEachBox(offer->list, tensor.info.shape.size(),
+                              [&](FlatBox box) { boxes.push_back({box, member.rank}); });
     }
   }
   return ResolveHoldings(tensor.info, std::move(boxes));

@@ -43,6 +43,7 @@ class SavePlanner {
 
  public:
   SavePlanner() = default;
+  // NOLINTNEXTLINE(performance-noexcept-move-constructor): moving a deque allocates.
   SavePlanner(SavePlanner&&) = default;
 
   // Adds the tensors of `rank`. A rank may be added again, with other tensors.

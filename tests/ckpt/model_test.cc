@@ -230,10 +230,8 @@ TEST(StateDictTest, RefusesDescriptionsThatCannotBeRight) {
   EXPECT_TRUE(
       Says(error_of(Transposed(Whole("p", {2, 6})), DType::kF4), kKind, {"'p'", "split a byte"}));
   EXPECT_TRUE(Says(ErrorOf([] { Slice("s", {4}, {{3}, {2}}); }), kKind, {"'s'", "[4]"}));
-  EXPECT_TRUE(Says(ErrorOf([] {
-                     Whole("big", {int64_t{1} << 40, int64_t{1} << 40});
-                   }),
-                   kKind, {"2^56"}));
+  EXPECT_TRUE(
+      Says(ErrorOf([] { Whole("big", {int64_t{1} << 40, int64_t{1} << 40}); }), kKind, {"2^56"}));
   EXPECT_TRUE(Says(ErrorOf([] { Whole("\xFF", {1}); }), kKind, {"UTF-8"}));
   EXPECT_TRUE(Says(ErrorOf([&] { state.AddAlias("w", "v"); }), kKind, {"taken"}));
 }

@@ -113,16 +113,16 @@ TEST(PlannerTest, ReplicasAreBalancedByBytes) {
 
 TEST(PlannerTest, PlanDoesNotGrowWithTheRanks) {
   const auto size_for = [](int dp) {
-    return PlanFor(
-               8 * dp,
-               [&](int rank) {
-                 const Sharding columns = EvenSplit(Whole("flat", {4099, 1024}), 1, 8, rank % 8);
-                 return std::vector{
-                     EvenSplit(Flattened(columns), 0, dp, rank / 8),
-                     EvenSplit(EvenSplit(Whole("grid", {4096, 1024}), 1, 8, rank % 8), 0, dp,
-                               rank / 8),
-                     EvenSplit(Whole("hybrid", {64}), 0, 8, rank % 8)};
-               })
+    return PlanFor(8 * dp,
+                   [&](int rank) {
+                     const Sharding columns =
+                         EvenSplit(Whole("flat", {4099, 1024}), 1, 8, rank % 8);
+                     return std::vector{
+                         EvenSplit(Flattened(columns), 0, dp, rank / 8),
+                         EvenSplit(EvenSplit(Whole("grid", {4096, 1024}), 1, 8, rank % 8), 0, dp,
+                                   rank / 8),
+                         EvenSplit(Whole("hybrid", {64}), 0, 8, rank % 8)};
+                   })
         .Serialize()
         .size();
   };

@@ -284,21 +284,13 @@ TEST_F(SaverTest, NextSaveWaitsForTheOneInFlight) {
 
 TEST_F(SaverTest, PlanAndSkeletonLastUntilSomeRanksDescriptionChanges) {
   const std::vector<std::function<void(StateDict&, char*)>> changes = {
-      [](StateDict& s, char* m) {
-        s.Add(Whole("y", {2, 2}), DType::kU8, m);
-      },
-      [](StateDict& s, char* m) {
-        s.Add(Whole("x", {4, 1}), DType::kU8, m);
-      },
-      [](StateDict& s, char* m) {
-        s.Add(Whole("x", {2, 2}), DType::kI8, m);
-      },
+      [](StateDict& s, char* m) { s.Add(Whole("y", {2, 2}), DType::kU8, m); },
+      [](StateDict& s, char* m) { s.Add(Whole("x", {4, 1}), DType::kU8, m); },
+      [](StateDict& s, char* m) { s.Add(Whole("x", {2, 2}), DType::kI8, m); },
       [](StateDict& s, char* m) {
         s.Add(Whole("x", {2, 2}), DType::kU8, m, {.attributes = {{"a", "b"}}});
       },
-      [](StateDict& s, char* m) {
-        s.Add(Whole("x", {2, 2}), DType::kU8, m, {.per_rank = true});
-      },
+      [](StateDict& s, char* m) { s.Add(Whole("x", {2, 2}), DType::kU8, m, {.per_rank = true}); },
       [](StateDict& s, char* m) {
         s.Add(Whole("x", {2, 2}), DType::kU8, m, {.replicas = Replicas::kTakeFirst});
       },
@@ -319,9 +311,8 @@ TEST_F(SaverTest, PlanAndSkeletonLastUntilSomeRanksDescriptionChanges) {
       return plan->Shards().at(0).skeleton;
     };
     for (const auto& change : changes) {
-      const auto first = skeleton_for([&](StateDict& state) {
-        state.Add(Whole("x", {2, 2}), DType::kU8, memory.data());
-      });
+      const auto first = skeleton_for(
+          [&](StateDict& state) { state.Add(Whole("x", {2, 2}), DType::kU8, memory.data()); });
       const auto second = skeleton_for([&](StateDict& state) {
         state.Add(Transposed(Whole("x", {2, 2})), DType::kU8, &memory[4]);
         state.SetObject("new", 1);

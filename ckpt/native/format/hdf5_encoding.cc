@@ -9,10 +9,10 @@ namespace {
 
 using Words = std::array<uint32_t, 3>;
 
-// Returns `state` plus the 12 bytes at `block`.
-inline Words Absorb(Words state, const char* block) {
-  return {state[0] + LoadScalar<uint32_t>(block), state[1] + LoadScalar<uint32_t>(block + 4),
-          state[2] + LoadScalar<uint32_t>(block + 8)};
+// Returns `state` plus the first 12 bytes of `block`.
+inline Words Absorb(Words state, std::string_view block) {
+  return {state[0] + LoadScalar<uint32_t>(block.data()), state[1] + LoadScalar<uint32_t>(&block[4]),
+          state[2] + LoadScalar<uint32_t>(&block[8])};
 }
 
 // Each round changes one word by another, and passes their roles on to the next.
@@ -35,11 +35,11 @@ uint32_t Hash(std::string_view bytes) {
   if (bytes.empty()) return seed;
   Words state = {seed, seed, seed};
   for (; bytes.size() > sizeof state; bytes.remove_prefix(sizeof state)) {
-    state = Stir<4, 6, 8, 16, 19, 4>(Absorb(state, bytes.data()));
+    state = Stir<4, 6, 8, 16, 19, 4>(Absorb(state, bytes));
   }
   std::array<char, sizeof state> last = {};
   bytes.copy(last.data(), last.size());
-  return Conclude<14, 11, 25, 16, 4, 14, 24>(Absorb(state, last.data()));
+  return Conclude<14, 11, 25, 16, 4, 14, 24>(Absorb(state, {last.data(), last.size()}));
 }
 
 }  // namespace shardkeep::hdf5
