@@ -6,6 +6,7 @@ Each function in MEASUREMENTS yields rows, which are printed beside their limits
 """
 
 import json
+import math
 import os
 import shutil
 import statistics
@@ -16,12 +17,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/cli"))
 
 from slow_storage import Calls, SlowStorage, fill_run
 
 DELAY_MS = 5
+RANKS = 32
 ONE_STEP = "import numpy, shardkeep; shardkeep.save({'w': numpy.zeros(4)}, 'step')"
 SAVES = """
 import sys, json, numpy, shardkeep
@@ -110,10 +113,39 @@ def calls_of_a_save(bench: Bench) -> Iterator[Row]:
         yield Row(title, counts[5000], counts[50], "the limit is a run of 50")
 
 
+def many_ranks(bench: Bench, ranks: int, *formats: str) -> tuple[list[Any], Calls]:
+    """Returns the lines that many_ranks.py prints, and the calls of all its ranks."""
+    (directory := Path(f"{ranks} ranks")).mkdir()
+    storage = SlowStorage(bench.bin, directory)
+    script = Path(__file__).with_name("many_ranks.py")
+    command = [*storage.prefix(), sys.executable, str(script), str(ranks), *formats]
+    output = subprocess.check_output(command, cwd=directory)
+    return [json.loads(line) for line in output.splitlines()], storage.take()
+
+
+def loads_of_many_ranks(bench: Bench) -> Iterator[Row]:
+    (*loads, last), calls = many_ranks(bench, RANKS, "native", "safetensors", "torch.save", "DCP")
+    for load in loads:
+        own = Calls(call for call in calls if load["start_ns"] <= call.start_ns <= load["end_ns"])
+        if (load["format"], load["layout"]) == ("native", "replicas"):
+            yield Row(f"Shard opens when {RANKS} ranks load replicas", own.shard_opens, 4 * RANKS)
+        title = f"Bytes that {RANKS} ranks read for {load['layout']} of {load['format']}"
+        yield Row(f"{title}, in times the state", own.bytes_read / load["size_bytes"], 1.2)
+    few = 4
+    sockets = many_ranks(bench, few, "native")[0][-1]["sockets"]
+    yield Row(
+        f"Most sockets on one of {RANKS} Python ranks",
+        last["sockets"],
+        sockets * math.log2(RANKS) / math.log2(few),
+        f"the limit grows with log N from {sockets} on {few} ranks",
+    )
+
+
 MEASUREMENTS: list[Callable[[Bench], Iterator[Row]]] = [
     opens_of_a_merge,
     time_of_a_merge,
     calls_of_a_save,
+    loads_of_many_ranks,
 ]
 
 

@@ -122,6 +122,19 @@ class Races:
         entries: Entries = {"O_DIRECT": partial(timed, partial(disk.read_direct, self.limit_file))}
         return entries | {c.name: partial(self._load, c, disk.evict) for c in self.contenders}
 
+    def first_save(self) -> None:
+        """Times saves that reuse nothing: each is on a new group, and has to connect its ranks."""
+
+        def on_new_group() -> Sample:
+            group = dist.new_group()
+            save = partial(shardkeep.save, self.state.nested, OURS, process_group=group)
+            sample = in_empty(OURS, save)
+            dist.destroy_process_group(group)
+            return sample
+
+        peers = {name: save for name, save in self._saves().items() if name == "safetensors"}
+        self.run("first save", {OURS: on_new_group} | peers, None)
+
     def save_and_cold_load(self) -> None:
         self.run("durable save", self._saves(), "O_DIRECT")
         self.run("cold load", self._cold_loads(), "O_DIRECT")
@@ -191,6 +204,8 @@ def run_shape(shape: str, rounds: int) -> None:
         "large": ("A third of memory", states.gpt2_of_about(free_bytes / 3)),
     }[shape]
     races = Races(title, shapes, rounds, [dcp, torch_save(), safetensors_files(), orbax])
+    if shape == "tiny":
+        races.first_save()
     races.save_and_cold_load()
     races.warm_load()
     races.conversion()
