@@ -15,6 +15,8 @@
 #include "ckpt/digest/crc64.h"
 #include "ckpt/dist/multicast.h"
 #include "ckpt/memory/run_map.h"
+#include "ckpt/native/chosen_copies.h"
+#include "ckpt/native/native_source.h"
 #include "ckpt/sharing/parcels.h"
 #include "ckpt/sharing/tile_reader.h"
 #include "ckpt/stream/cast_reader.h"
@@ -43,6 +45,40 @@ bool MayShareFiles(const Source& source, bool is_allowed, const Group& group) {
   std::array<uint64_t, 3> bits = {files, ~files, is_allowed && !listing.empty() ? 0U : 1U};
   group.AllReduce(bits, Reduction::kOr);
   return (bits[0] & bits[1]) == 0 && bits[2] == 0;
+}
+
+// Returns whether every `step`-th shard from `first` on seems to lie in the page cache of a local
+// disk.
+bool AreShardsMappable(const NativeSource& source, size_t first, size_t step) {
+  constexpr int64_t kProbes = 4;
+  for (size_t file = first; file < source.manifest().shards.size(); file += step) {
+    const std::shared_ptr<const ReadableFile> shard = source.Shard(file);
+    for (int64_t i = 0; i < kProbes; ++i) {
+      const int64_t at = shard->info().size_bytes / (2 * kProbes) * (2 * i + 1);
+      if (!shard->IsCached(at) || !shard->WithMapped({at, at + 1}, [](const std::byte*) {}))
+        return false;
+    }
+  }
+  return true;
+}
+
+// Returns whether the ranks are few, and can copy all of `source` from their own host's memory.
+// That asks nothing of the storage, and is several times as fast as a socket. With more ranks, the
+// opens and the checks of blocks that each needs only a sliver of would outweigh that.
+bool IsFasterUnshared(const Source& source, const Group& group) {
+  constexpr int kFewRanks = 4;
+  if (group.size() > kFewRanks) return false;
+  const auto* native = dynamic_cast<const NativeSource*>(&WithEveryCopy(source));
+  uint64_t is_mappable = 0;
+  group.OnAll([&] {
+    try {
+      is_mappable = native != nullptr && AreShardsMappable(*native, group.rank(), group.size());
+    } catch (const Error&) {
+      is_mappable = 0;  // A shard that cannot be opened is an error only for a rank that needs it.
+    }
+  });
+  group.AllReduce({&is_mappable, 1}, Reduction::kMin);
+  return is_mappable != 0;
 }
 
 }  // namespace
@@ -153,7 +189,7 @@ SharedLoad::SharedLoad(const Source& source, std::vector<LoadTargets> targets,
   });
   if (!MayShareFiles(source, is_allowed, group)) return;
   demand_ = GatherDemand(source, wants_, group);
-  if (demand_.tensors.empty()) return;
+  if (demand_.tensors.empty() || IsFasterUnshared(source, group)) return;
   group.OnAll([&] { plan_ = PlanShares(source, demand_, wants_, group.rank(), group.size()); });
   uint64_t any_tiles = plan_.tiles.empty() ? 0 : 1;
   group.AllReduce({&any_tiles, 1}, Reduction::kOr);

@@ -32,9 +32,9 @@ struct UnsharedReads {
 class SharedLoad {
  public:
   // Plans the sharing, and connects the ranks if there is any. There is none if the communicator
-  // cannot move data, if the ranks' sources have different files, or if SHARDKEEP_SHARE_READS is 0
-  // on some rank. A tensor for which `may_share` is false is never shared. All ranks must give the
-  // same answers.
+  // cannot move data, if the ranks' sources have different files, if a few ranks find all of it in
+  // the page cache, or if SHARDKEEP_SHARE_READS is 0 on some rank. A tensor for which `may_share`
+  // is false is never shared. All ranks must give the same answers.
   SharedLoad(const Source& source, std::vector<LoadTargets> targets,
              const std::function<bool(const TensorInfo&)>& may_share, const Context& context);
 

@@ -143,6 +143,17 @@ TEST_F(SharedLoadTest, EachShardOfReplicasIsOpenedByOneRank) {
   }
 }
 
+TEST_F(SharedLoadTest, FewRanksCopyFromThePageCacheInsteadOfSharing) {
+  MakeTensors({{300, 500}});
+  SaveBy(2, Rows);
+  for (const std::string& shard : ShardsIn(native)) Slurp(shard);
+  fs.can_map = true;
+  EXPECT_GE(ReadFactor(native, 4, Replica), 4);
+  EXPECT_LE(ReadFactor(native, 5, Replica), 1.2);
+  fs.looks_cold = true;
+  EXPECT_LE(ReadFactor(native, 4, Replica), 1.2);
+}
+
 TEST_F(SharedLoadTest, SharingCanBeTurnedOff) {
   MakeTensors({{300, 500}});
   SaveBy(1, Replica);
