@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardkeep
 from jobs import on_ranks
@@ -324,3 +325,20 @@ def test_hooks_and_overrides_of_state_dict_get_detached_tensors():
     for each in (model, nn.Sequential(nn.Identity(), Doubling(2, 2))):
         shardkeep.save(each, "saved", overwrite=True)
         assert np.array_equal(shardkeep.load("saved")["1.weight"], each[1].weight.detach() * 2)
+
+
+@pytest.mark.parametrize("kind", ["plain", "subclass", "sharded"])
+def test_background_save_holds_the_memory_of_a_parameter_whose_data_is_replaced(kind):
+    class Own(torch.nn.Parameter):
+        pass
+
+    size = 1 << 20
+    weight = (Own if kind == "subclass" else torch.nn.Parameter)(torch.ones(size))
+    memory = StorageWeakRef(weight.untyped_storage())
+    state = {"w": shardkeep.Sharded(weight, [size], [0]) if kind == "sharded" else weight}
+    shardkeep.prepare(state)
+    saving = shardkeep.async_save(state, "saved", background_copy=True)
+    weight.data = torch.empty(1)
+    assert not memory.expired()
+    saving.wait()
+    assert torch.equal(shardkeep.load("saved")["w"], torch.ones(size))

@@ -200,3 +200,34 @@ def test_memory_that_is_freed_later_in_the_walk_is_refused():
     early = torch.zeros(4)
     with pytest.raises(shardkeep.InvalidArgumentError, match="freed"):
         shardkeep.load({"early": early, "model": Freeing(2, 2)}, "saved")
+
+
+def test_children_that_the_extra_state_rebuilds_get_their_weights():
+    class Rebuilt(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.set_extra_state(2)
+
+        def get_extra_state(self):
+            return self.body.in_features
+
+        def set_extra_state(self, width):
+            self.body = nn.Linear(width, width)
+
+    saved, loaded = Rebuilt(), Rebuilt()
+    shardkeep.save({"model": saved}, "saved")
+    shardkeep.load({"model": loaded}, "saved")
+    assert torch.equal(loaded.body.weight, saved.body.weight)
+
+
+def test_patch_of_torchs_own_load_method_sees_the_tensors(monkeypatch):
+    seen, stock = [], nn.Module._load_from_state_dict
+
+    def patched(module, state, *rest):
+        seen.extend(state)
+        stock(module, state, *rest)
+
+    shardkeep.save({"model": nn.Linear(2, 2)}, "saved")
+    monkeypatch.setattr(nn.Module, "_load_from_state_dict", patched)
+    shardkeep.load({"model": nn.Linear(2, 2)}, "saved")
+    assert seen == ["weight", "bias"]

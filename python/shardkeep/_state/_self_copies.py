@@ -23,20 +23,21 @@ def drop_from(state: dict[str, Any], module: Any) -> None:
     It removes none if any code could notice that, apart from torch's list of missing keys.
     """
     torch = sys.modules["torch"]
-    base = torch.nn.Module
     if torch.__future__.get_swap_module_params_on_conversion():
         return
-    if _function_of(module.load_state_dict) is not base.load_state_dict:
+    if not _is_stock(module.load_state_dict):
         return
     tensors, found = _arrays.torch_side(), {}
     for name, each in module.named_modules():
         hooks = each._load_state_dict_pre_hooks, each._load_state_dict_post_hooks
         if any(hooks) and not all(_is_indifferent(f) for kind in hooks for f in kind.values()):
             return
-        method = _function_of(each._load_from_state_dict)
-        if method is torch.nn.modules.batchnorm._NormBase._load_from_state_dict:
+        # torch sets a module's extra state before it loads the children, which that may replace.
+        if not _is_stock(each.set_extra_state):
+            return
+        if _is_stock(each._load_from_state_dict, "batchnorm"):
             continue  # It looks only for a key of its own.
-        if method is not base._load_from_state_dict:
+        if not _is_stock(each._load_from_state_dict):
             return
         prefix = f"{name}.".replace(_HIDDEN_WRAPPER, "") if name else ""
         for key, own in (*each._parameters.items(), *each._buffers.items()):
@@ -48,8 +49,10 @@ def drop_from(state: dict[str, Any], module: Any) -> None:
     tensors.mark_changed(found.values())  # A DTensor counts its changes apart from its shard's.
 
 
-def _function_of(method: Any) -> Any:
-    return getattr(method, "__func__", None)
+def _is_stock(method: Any, file: str = "module") -> bool:
+    """Returns whether `method` is from that file of torch. A patch has globals of its own."""
+    function = getattr(method, "__func__", None)
+    return getattr(function, "__globals__", None) is vars(sys.modules[f"torch.nn.modules.{file}"])
 
 
 def _is_indifferent(hook: Any) -> bool:

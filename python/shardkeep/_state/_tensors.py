@@ -331,8 +331,10 @@ def export(tensor: torch.Tensor) -> Any | None:
         )
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return None
+    # Unlike the tensor itself, this alias keeps its memory when `tensor.data` is replaced.
+    alias = tensor.detach()
     # DLPack learnt of the narrow floats later than torch.
-    return to_dlpack(tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor)
+    return to_dlpack(alias.view(torch.uint8) if tensor.itemsize == 1 else alias)
 
 
 def staging_buffer(tensor: torch.Tensor, fill: bool) -> torch.Tensor:
