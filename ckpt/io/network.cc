@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "ckpt/base/bytes.h"
 #include "ckpt/base/parallel.h"
 
 namespace shardkeep {
@@ -29,7 +30,16 @@ int OpenFilesPerReader() {
                                    std::min<int64_t>(limit / 32, 256)));
 }
 
-int WaitingThreads() { return std::min(kMostWaitingThreads, OpenFilesPerReader()); }
+int WaitingThreads() {
+  // A thread's stack and its arena of malloc take about 72 MiB of addresses. Under 'ulimit -v', the
+  // threads leave most of the limit to the data.
+  constexpr rlim_t kAddressesPerThread = 512 * kMiB;
+  rlimit addresses = {};
+  getrlimit(RLIMIT_AS, &addresses);
+  const auto affordable =
+      std::clamp<rlim_t>(addresses.rlim_cur / kAddressesPerThread, 1, kMostWaitingThreads);
+  return std::min(static_cast<int>(affordable), OpenFilesPerReader());
+}
 
 void ForEachFile(int64_t file_count, const std::function<void(int64_t)>& task) {
   constexpr int64_t kFewFiles = 8;

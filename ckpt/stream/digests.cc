@@ -21,7 +21,10 @@ std::vector<uint64_t> DigestsOf(const Source& source, std::span<const size_t> te
     if (!source.tensors()[tensor].digest) requests.push_back(WholeTensor(source, tensor));
   }
   std::vector<std::atomic<uint64_t>> remainders(requests.size());
-  Stream(source, requests, {.threads = threads}, [&](const StreamChunk& chunk) {
+  StreamBudget budget{.threads = threads};
+  // A large window saves opens only where several tensors have pieces in the same files.
+  if (requests.size() == 1) budget.window_bytes = 32 * kMiB;
+  Stream(source, requests, budget, [&](const StreamChunk& chunk) {
     const int64_t size = source.tensors()[requests[chunk.request].tensor].size_bytes();
     remainders[chunk.request] ^=
         ShiftRemainder(CrcRemainder(chunk.data), size - chunk.position - std::ssize(chunk.data));

@@ -62,6 +62,14 @@ std::vector<PieceSpan> SpansOf(const TileJob& job, const std::vector<PiecePlace>
   return spans;
 }
 
+// Returns false if some piece of a packed dtype ends where `job` cannot be divided.
+bool CanDivideAtPieces(const TileJob& job, const std::vector<PiecePlace>& places) {
+  if (ElementsPerPack(job.dtype) == 1) return true;
+  return std::ranges::all_of(SpansOf(job, places), [&](const PieceSpan& span) {
+    return span.elements.end % LeastElementsOf(job) == 0;
+  });
+}
+
 }  // namespace
 
 std::vector<PiecePlace> StoredPlaces(const Source& source, size_t tensor) {
@@ -117,8 +125,7 @@ int64_t FileOrder::FindBands(const Options& options) {
         places.empty() ? std::min<size_t>(options.file_count, CeilDiv(count, 64)) : places.size();
     pieces += static_cast<int64_t>(expected);
     const size_t first = bands_.size();
-    // A band of a packed dtype need not begin at a whole byte.
-    if (places.empty() || ElementsPerPack(jobs_[job].dtype) > 1 ||
+    if (places.empty() || !CanDivideAtPieces(jobs_[job], places) ||
         bands_.size() + places.size() > most_bands) {
       bands_.push_back({{0, count}, job, kWideGroup, 0, static_cast<uint32_t>(expected)});
     } else {

@@ -233,8 +233,8 @@ class StorageReader(storage.StorageReader):
 
     Args:
         take_first: As for `shardkeep.load`.
-        process_group: Needed only if DCP is given a group of fewer than all ranks, and the
-            checkpoint has values that differed between ranks.
+        process_group: The group that DCP is given, if that has fewer than all ranks. Without it,
+            the ranks share no reads, and cannot load values that differed between them.
     """
 
     def __init__(
@@ -319,7 +319,11 @@ class StorageReader(storage.StorageReader):
         assert self._stored is not None
         source = self._stored.source
         session = _session.alone(self._threads)
-        if source.has_copies:  # Only all ranks together can tell whether each gets its own back.
+        # Only all ranks together can tell whether each gets its own copy back, or share their reads.
+        # Without digests, nothing shows that they have opened the same checkpoint.
+        is_known = all(entry.digest is not None for entry in self._stored.entries.values())
+        may_share = is_known and _session.size_of(self._ranks[0]) == plan.storage_data
+        if source.has_copies or may_share:
             session = _session_of(self, plan.storage_data, *self._ranks)
         with session.exclusive():
             description, targets = session.together(lambda: self._describe(plan, planner))

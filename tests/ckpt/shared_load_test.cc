@@ -1,4 +1,5 @@
 // These tests count what the ranks of a load ask of the storage, and check what they get.
+#include <array>
 #include <cstdlib>
 
 #include <fmt/core.h>
@@ -209,6 +210,29 @@ TEST_F(SharedLoadTest, OverlappingPartsOfARecordAreCheckedTogether) {
     FlipBit(path, bit);
     EXPECT_THAT(TryLoad(path, 4, wish), ::testing::Optional(IsError(ErrorKind::kCorrupt, "CRC")));
     FlipBit(path, bit);
+  }
+  unsetenv("SHARDKEEP_SHARE_READS");
+}
+
+// Each of two hosts has the file on a disk of its own, and one of the two copies is damaged.
+TEST_F(SharedLoadTest, DamageThatOnlySomeRanksSeeIsFound) {
+  MakeTensors({{64, 64}});
+  SaveBy(1, Replica);
+  const std::string path = As(Format::kTorch);
+  const auto first_byte = static_cast<int64_t>(Slurp(path).find(tensors[0].bytes));
+  setenv("SHARDKEEP_SHARE_READS", "0", 1);
+  for (const int ranks : {2, 4}) {
+    for (const int bad_host : {0, 1}) {
+      std::array<HookedFileSystem, 2> disks;
+      disks[bad_host].damaged_byte = first_byte + 4 * (30 * 64 + 5 + 32 * int64_t{bad_host});
+      const auto job = [&](Context context, int rank) {
+        context.file_system = &disks[2 * rank / ranks];
+        std::vector<std::string> own = {std::string(tensors[0].bytes.size(), '\0')};
+        StateDict state = StateOf(own, Columns, rank, ranks);
+        Load(state, *OpenSource(path, context), context);
+      };
+      EXPECT_THAT(TryRanks(ranks, job), ::testing::Optional(IsError(ErrorKind::kCorrupt, "CRC")));
+    }
   }
   unsetenv("SHARDKEEP_SHARE_READS");
 }

@@ -81,6 +81,19 @@ def test_cast_verify_diff_and_hashing_open_each_shard_at_most_twice(rows, model)
     assert inspected_hashes(rows) == hashes_of(TENSORS)
 
 
+def test_packed_dtype_merges_with_two_opens_for_each_shard():
+    packed = {f"w.{i}": random_bits("F4", 240, 24_000, seed=i) for i in range(6)}
+    shardkeep("reshard", write_hf(Path("packed"), packed), "cut", "--layout", "dp=60")
+    assert_gentle(Path("cut"), "convert", "cut", "out.safetensors", *TIGHT)
+    assert read_tensors("out.safetensors") == packed
+
+
+def test_many_files_are_read_under_a_limit_on_addresses(rows, model):
+    # glibc allows that many arenas on 8 cores, and each thread may reserve one of 64 MiB.
+    limited = ["env", "MALLOC_ARENA_MAX=64", *ulimit("-v", 1_000_000)]
+    shardkeep("diff", model, rows, "--threads", 1, under=limited)
+
+
 @pytest.mark.parametrize("layout", ["tp=60", "tp=3,dp=40"])
 def test_columns_merge_with_two_opens_for_each_shard(model, layout):
     Path("rules.toml").write_text(

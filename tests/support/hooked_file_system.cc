@@ -22,7 +22,7 @@ class Reader final : public ReadableFile {
 
   int64_t Read(int64_t offset, MutableByteSpan out) const override {
     fs_.Before("read", path());
-    return Count(file_->Read(offset, out));
+    return Finish(offset, out, file_->Read(offset, out));
   }
 
   int64_t ReadDirect(int64_t offset, MutableByteSpan out) const override {
@@ -31,11 +31,14 @@ class Reader final : public ReadableFile {
     if ((offset | out.size() | reinterpret_cast<uintptr_t>(out.data())) % kDirectAlignment != 0) {
       throw std::logic_error("an unaligned direct read");
     }
-    return Count(fs_.real_direct ? file_->ReadDirect(offset, out) : file_->Read(offset, out));
+    return Finish(offset, out,
+                  fs_.real_direct ? file_->ReadDirect(offset, out) : file_->Read(offset, out));
   }
 
  private:
-  int64_t Count(int64_t bytes) const {
+  int64_t Finish(int64_t offset, MutableByteSpan out, int64_t bytes) const {
+    if (const int64_t at = fs_.damaged_byte - offset; at >= 0 && at < bytes)
+      out[at] ^= std::byte{1};
     fs_.bytes_read += bytes;
     ++fs_.reads;
     return bytes;

@@ -21,6 +21,7 @@ class HookedFileSystem final : public FileSystem {
   bool looks_cold = false;
   bool real_direct = true;  // If this is false, direct reads come from the page cache.
   bool can_map = false;  // If this is true, cached bytes may be mapped, and are then not counted.
+  int64_t damaged_byte = -1;  // If a file has a byte at this offset, reads flip a bit of it.
   std::atomic<int64_t> bytes_read = 0;
   std::atomic<int64_t> reads = 0;
 

@@ -40,6 +40,7 @@ void PiecewiseCrc32::Insert(Range range, uint32_t crc) {
   } else if (meets_next || parts_.size() < kMostParts) {
     part = parts_.emplace_hint(next, range.begin, Part{range.end, crc});
   } else {
+    has_dropped_ = true;
     return;
   }
   covered_bytes_ += range.size();
@@ -67,6 +68,11 @@ bool PiecewiseCrc32::IsStarted() const {
   return covered_bytes_ > 0;
 }
 
+bool PiecewiseCrc32::HasDropped() const {
+  const std::lock_guard lock(mutex_);
+  return has_dropped_;
+}
+
 std::vector<Range> PiecewiseCrc32::Gaps() const {
   const std::lock_guard lock(mutex_);
   return GapsIn({0, size_bytes_});
@@ -90,6 +96,7 @@ void PiecewiseCrc32::Clear() {
   const std::lock_guard lock(mutex_);
   parts_.clear();
   covered_bytes_ = 0;
+  has_dropped_ = false;
 }
 
 }  // namespace shardkeep

@@ -30,6 +30,7 @@ class PiecewiseCrc32 {
   bool Add(int64_t offset, ByteSpan data);
 
   bool IsStarted() const;
+  bool HasDropped() const;
   // Returns the ranges of bytes that have not been added yet.
   std::vector<Range> Gaps() const;
   // Returns the CRC, or nothing while there are gaps.
@@ -52,6 +53,7 @@ class PiecewiseCrc32 {
   mutable std::mutex mutex_;
   std::map<int64_t, Part> parts_;  // The parts by their first offset. No two of them touch.
   int64_t covered_bytes_ = 0;
+  bool has_dropped_ = false;
 };
 
 }  // namespace shardkeep

@@ -1,8 +1,10 @@
 #include "convert/containers/stored/joint_check.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <memory>
+#include <set>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -51,56 +53,79 @@ OpenRecords PartlyReadRecords(const FileSet& files) {
   for (const std::shared_ptr<Record>& record : files.Records()) {
     const RecordPlace& place = record->place();
     if (!place.crc32 || !record->seen().IsStarted() || record->seen().Result()) continue;
+    // No other rank can vouch for bytes whose CRC this one has not kept.
+    if (record->seen().HasDropped()) continue;
     open.emplace(RecordKey{place.file, place.bytes.begin, record->size_bytes, *place.crc32},
                  record);
   }
   return open;
 }
 
-void AddParts(std::span<const std::string> messages, PartsByRecord& all) {
+PartsByRecord PartsIn(std::span<const std::string> messages) {
+  PartsByRecord all;
   for (const std::string& message : messages) {
     for (const auto& [key, parts] : Archived<PartsByRecord>::Read(message))
       all[key].insert(all[key].end(), parts.begin(), parts.end());
   }
+  return all;
 }
 
-// Keeps one of each set of parts with the same range and CRC. Two that differ in their CRCs both
-// stay, and then spoil the record's.
-void DropRepeats(std::vector<RankPart>& parts) {
+// What rank 0 knows of one record. Two parts that overlap cannot both go into its CRC, and a sum of
+// both would not show damage that they have in common. So their bytes are read once more, and each
+// is compared with those.
+struct RecordCheck {
+  std::vector<RankPart> summed;    // Disjoint parts. In the end they cover the record.
+  std::vector<RankPart> compared;  // Each of these begins and ends where some of `summed` do.
+};
+
+// Sorts the `parts` that the ranks have read into the two kinds. Of parts with the same range and
+// CRC, one stands for all.
+RecordCheck Classify(std::vector<RankPart> parts) {
   const auto key = [](const RankPart& part) { return std::tie(part.bytes, part.crc); };
-  std::ranges::stable_sort(parts, {}, key);
+  std::ranges::sort(parts, {}, key);
   parts.erase(std::ranges::unique(parts, {}, key).begin(), parts.end());
+  RecordCheck check;
+  int64_t reached = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Range bytes = parts[i].bytes;
+    const bool overlaps =
+        bytes.begin < reached || (i + 1 < parts.size() && parts[i + 1].bytes.begin < bytes.end);
+    (overlaps ? check.compared : check.summed).push_back(parts[i]);
+    reached = std::max(reached, bytes.end);
+  }
+  return check;
 }
 
-// Returns the ranges of a record that an even number of `parts` cover, such as none. In the sum of
-// the parts' CRCs those bytes cancel, so they must be read once more.
-std::vector<Range> EvenlyCovered(std::span<const RankPart> parts, int64_t size_bytes) {
-  std::vector<int64_t> edges = {0, size_bytes};
-  for (const RankPart& part : parts) edges.insert(edges.end(), {part.bytes.begin, part.bytes.end});
-  std::ranges::sort(edges);
+// Returns the ranges that `check.summed` lacks, cut at the ends of the compared parts.
+std::vector<Range> RangesToRead(const RecordCheck& check, int64_t size_bytes) {
+  std::set<int64_t> edges = {0, size_bytes};
+  for (const std::vector<RankPart>* parts : {&check.summed, &check.compared}) {
+    for (const RankPart& part : *parts) edges.insert({part.bytes.begin, part.bytes.end});
+  }
   std::vector<Range> ranges;
-  for (size_t i = 0; i < edges.size(); i += 2) {
-    if (edges[i] < edges[i + 1]) ranges.push_back({edges[i], edges[i + 1]});
+  for (auto edge = edges.begin(); *edge != size_bytes; ++edge) {
+    const Range range{*edge, *std::next(edge)};
+    if (!std::ranges::binary_search(check.summed, range, {}, &RankPart::bytes))
+      ranges.push_back(range);
   }
   return ranges;
 }
 
-// Returns the reads that complete each record, and drops the repeats from `all`. Each read goes to
-// the rank with the least to read among those that have the record open.
-PartsByRecord AssignRest(PartsByRecord& all, int rank_count) {
+// Fills `checks`, and returns the reads that complete them. Each read goes to the rank with the
+// least to read among those that have the record open.
+PartsByRecord AssignRest(const PartsByRecord& seen, int rank_count,
+                         std::map<RecordKey, RecordCheck>& checks) {
   constexpr int64_t kMostInOneRead = 64 * kMiB;
   PartsByRecord reads;
   std::vector<int64_t> loads(rank_count);
-  for (auto& [key, parts] : all) {
-    std::vector<int> ranks;
-    for (const RankPart& part : parts) {
-      if (ranks.empty() || ranks.back() != part.rank) ranks.push_back(part.rank);
-    }
-    DropRepeats(parts);
-    for (const Range& range : EvenlyCovered(parts, key.size_bytes)) {
+  for (const auto& [key, parts] : seen) {
+    const RecordCheck& check = checks[key] = Classify(parts);
+    for (const Range& range : RangesToRead(check, key.size_bytes)) {
       for (int64_t at = range.begin; at < range.end; at += kMostInOneRead) {
         const Range bytes{at, std::min(range.end, at + kMostInOneRead)};
-        const int rank = std::ranges::min(ranks, {}, [&](int each) { return loads[each]; });
+        const int rank = std::ranges::min(parts, {}, [&](const RankPart& part) {
+                           return loads[part.rank];
+                         }).rank;
         loads[rank] += bytes.size();
         reads[key].push_back({bytes, rank});
       }
@@ -137,14 +162,19 @@ PartsByRecord ReadRest(const PartsByRecord& reads, int rank, const OpenRecords& 
   return done;
 }
 
-std::vector<RecordKey> DamagedRecords(const PartsByRecord& all) {
-  std::vector<RecordKey> damaged;
-  for (const auto& [key, parts] : all) {
-    uint32_t sum = 0;
-    for (const RankPart& part : parts) sum ^= Crc32Term(part.crc, part.bytes, key.size_bytes);
-    if (sum != Crc32Term(key.crc, {0, key.size_bytes}, key.size_bytes)) damaged.push_back(key);
-  }
-  return damaged;
+bool IsIntact(const RecordKey& key, const RecordCheck& check) {
+  const auto term = [&](const RankPart& part) {
+    return Crc32Term(part.crc, part.bytes, key.size_bytes);
+  };
+  // For each end of a summed part, this has the sum of the terms up to there.
+  std::map<int64_t, uint32_t> sums = {{0, 0}};
+  for (const RankPart& part : check.summed) sums[part.bytes.end] = term(part);
+  uint32_t sum = 0;
+  for (auto& [end, own] : sums) own = sum ^= own;
+  return sum == term({{0, key.size_bytes}, 0, key.crc}) &&
+         std::ranges::all_of(check.compared, [&](const RankPart& part) {
+           return (sums.at(part.bytes.end) ^ sums.at(part.bytes.begin)) == term(part);
+         });
 }
 
 }  // namespace
@@ -160,18 +190,21 @@ void CheckRecordsTogether(const FileSet& files, const ReadOptions& options, cons
     }
     return Encode(own);
   });
-  PartsByRecord all;
-  const PartsByRecord reads = group.OnRoot([&] {
-    AddParts(seen, all);
-    return AssignRest(all, group.size());
-  });
+  std::map<RecordKey, RecordCheck> checks;
+  const PartsByRecord reads =
+      group.OnRoot([&] { return AssignRest(PartsIn(seen), group.size(), checks); });
   std::vector<std::string> rest;
   if (!reads.empty())
     rest =
         group.Collect([&] { return Encode(ReadRest(reads, group.rank(), open, files, options)); });
   const std::vector<RecordKey> damaged = group.OnRoot([&] {
-    AddParts(rest, all);
-    return DamagedRecords(all);
+    for (const auto& [key, parts] : PartsIn(rest))
+      std::ranges::copy(parts, std::back_inserter(checks.at(key).summed));
+    std::vector<RecordKey> keys;
+    for (const auto& [key, check] : checks) {
+      if (!IsIntact(key, check)) keys.push_back(key);
+    }
+    return keys;
   });
   group.OnAll([&] {
     for (const RecordKey& key : damaged) {

@@ -201,6 +201,12 @@ def _group_of(process_group: Any) -> Any | None:
     return group if group.size() > 1 else None
 
 
+def size_of(process_group: Any) -> int:
+    """Returns the number of ranks that the argument `process_group` means."""
+    group = _group_of(process_group)
+    return 1 if group is None else int(group.size())
+
+
 def of(process_group: Any, timeout: float, threads: int, purpose: str = "") -> Session:
     """Returns the session of `process_group`, and connects its ranks if they are not connected.
 
