@@ -115,7 +115,7 @@ def calls_of_a_save(bench: Bench) -> Iterator[Row]:
 
 def many_ranks(bench: Bench, ranks: int, *formats: str) -> tuple[list[Any], Calls]:
     """Returns the lines that many_ranks.py prints, and the calls of all its ranks."""
-    (directory := Path(f"{ranks} ranks")).mkdir()
+    (directory := Path(f"ranks-{ranks}")).mkdir()
     storage = SlowStorage(bench.bin, directory)
     script = Path(__file__).with_name("many_ranks.py")
     command = [*storage.prefix(), sys.executable, str(script), str(ranks), *formats]

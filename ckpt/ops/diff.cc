@@ -94,7 +94,7 @@ class Differ {
 
   void CompareDigests() {
     ProgressMeter meter(context_.progress, 2 * report_.bytes_compared);
-    const auto digests_of = [&](const Source& source, size_t Pair::*side) {
+    const auto digests_of = [&](const Source& source, size_t Pair::* side) {
       std::vector<size_t> tensors;
       tensors.reserve(pairs_.size());
       for (const Pair& pair : pairs_) tensors.push_back(pair.*side);
@@ -167,7 +167,7 @@ class Differ {
     std::vector<TensorRead> reads;  // Where each tile is in the buffer.
   };
 
-  Values Read(const Source& source, size_t Pair::*side, std::span<const Tile> tiles,
+  Values Read(const Source& source, size_t Pair::* side, std::span<const Tile> tiles,
               const ReadOptions& options) {
     const auto size_of = [&](const Tile& tile) {
       return ByteCount(source.tensors()[pairs_[tile.job].*side].dtype,
@@ -195,7 +195,7 @@ class Differ {
     firsts.push_back(all.size());
     all.insert(all.end(), round.wide.begin(), round.wide.end());
     // In a checkpoint of few files, a batch's tiles lie far apart, so the round is read at once.
-    const auto read_ahead = [&](const Source& source, size_t Pair::*side) {
+    const auto read_ahead = [&](const Source& source, size_t Pair::* side) {
       if (HasManyFiles(source)) return std::optional<Values>();
       return std::optional(Read(source, side, all, {.threads = context_.thread_count()}));
     };

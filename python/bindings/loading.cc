@@ -106,10 +106,9 @@ void BindLoading(nb::module_& module) {
                            ChooseCopies(opened.source,
                                         {.take_first = std::move(patterns), .advice = CopyAdvice})};
            })
-      .def("with_every_copy",
-           [](const Opened& opened) {
-             return Opened{opened.session, WithEveryCopy(opened.source)};
-           })
+      .def(
+          "with_every_copy",
+          [](const Opened& opened) { return Opened{opened.session, WithEveryCopy(opened.source)}; })
       .def("tensors", ListTensors)
       .def("objects", ListObjects)
       .def("nest", Nest)

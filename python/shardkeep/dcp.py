@@ -319,7 +319,7 @@ class StorageReader(storage.StorageReader):
         assert self._stored is not None
         source = self._stored.source
         session = _session.alone(self._threads)
-        # Only all ranks together can tell whether each gets its own copy back, or share their reads.
+        # Only all ranks together can tell whether each gets its own copy back, or share reads.
         # Without digests, nothing shows that they have opened the same checkpoint.
         is_known = all(entry.digest is not None for entry in self._stored.entries.values())
         may_share = is_known and _session.size_of(self._ranks[0]) == plan.storage_data
