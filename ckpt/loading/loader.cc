@@ -144,7 +144,6 @@ void Loader::ReadAlone(const LoadTargets& targets, ProgressMeter& meter,
     if (reported < size_bytes) meter.Add(size_bytes - reported);
   };
   if (targets.device == nullptr) return read(targets.pieces, targets.dtypes);
-  targets.device->OrderAfterCaller();
   ReadToDevice(*targets.device, targets.pieces, targets.dtypes, read);
 }
 
@@ -167,6 +166,12 @@ void Loader::Read() {
   const std::function<void(size_t)> on_overflow = [&](size_t tensor) {
     std::atomic_ref(overflowed[tensor / 64]).fetch_or(uint64_t{1} << tensor % 64);
   };
+
+  // The caller's queued work may still write to pinned tensors of the host too, so this comes
+  // first.
+  group.OnAll([&] {
+    if (DeviceMemory* const device = targets.back().device) device->OrderAfterCaller();
+  });
 
   // Where replicas differed, the ranks get different bytes for the same box.
   const CopyTable& copies = CopyTableOf(*source_);

@@ -155,10 +155,7 @@ class SharedLoad::Receiver {
     const DType stored = load_.source_.tensors()[parcel.tensor].dtype;
     Piece target = SubPiece(destination.piece(), destination.dtype(), parcel.box);
     if (DeviceMemory* const device = destination.targets->device) {
-      if (!to_device_) {
-        device->OrderAfterCaller();
-        to_device_.emplace(*device);
-      }
+      if (!to_device_) to_device_.emplace(*device);
       target = DensePiece(parcel.box, to_device_->Stage(destination.dtype(), target));
     }
     if (destination.dtype() == stored) {

@@ -18,8 +18,8 @@ namespace shardkeep {
 // Pieces that a load fills, which are all in the host's memory or all in a device's.
 struct LoadTargets {
   std::span<const TensorRead> pieces;
-  std::span<const DType> dtypes;  // The dtype of each piece's memory.
-  DeviceMemory* device = nullptr;
+  std::span<const DType> dtypes;   // The dtype of each piece's memory.
+  DeviceMemory* device = nullptr;  // OrderAfterCaller must be called on it before any read.
 };
 
 // The parts of LoadTargets that a rank has to read by itself.
