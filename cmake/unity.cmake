@@ -3,7 +3,7 @@
 # paths, which lets clones share ccache's results.
 set(unity_targets shardkeep_ckpt shardkeep_convert shardkeep shardkeep_test_support shardkeep_tests
   shardkeep_train shardkeep_train_cpu shardkeep_train_data shardkeep_train_hosts shardkeep_train_state
-  shardkeep_train_tests shardkeep_fuzz_targets shardkeep_cuda shardkeep_cuda_emulated)
+  shardkeep_train_tests shardkeep_fuzz_targets shardkeep_cuda shardkeep_cuda_emulated _core)
 
 # Their private names clash with a neighbour's.
 set(compiled_alone
