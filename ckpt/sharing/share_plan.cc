@@ -31,8 +31,10 @@ class ReaderChoice {
   // if all tensors followed each other, and keeps neighbours with one reader.
   int64_t ReaderOf(size_t file, int64_t position, const Runs& ranks) const {
     const int64_t favourite = FavouriteOf(file, position);
+    const int64_t count = ranks.size();
+    if (count < 2) return ranks[0];
     if (HasRank(ranks, favourite)) return favourite;
-    return ranks[static_cast<int64_t>(MixBits(favourite + 1) % ranks.size())];
+    return ranks[static_cast<int64_t>(MixBits(favourite + 1) % count)];
   }
 
  private:
