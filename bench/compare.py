@@ -5,8 +5,6 @@ Usage: compare.py DIRECTORY ROUNDS [usual | tiny | large | tenfold]...
 
 import ctypes
 import gc
-import multiprocessing
-import multiprocessing.connection
 import os
 import re
 import shutil
@@ -26,6 +24,7 @@ import disk
 import shardkeep
 import states
 from contenders import Contender, Dcp, Shardkeep, safetensors_files, torch_save
+from forking import run_ranks
 from race import OURS, Results, Sample, race, report
 from states import RANKS, Shapes, State
 
@@ -228,17 +227,9 @@ def run_rank(rank: int, shape: str, rounds: int) -> None:
 def main(directory: str, rounds: int, shapes: list[str]) -> None:
     os.chdir(directory)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    fork = multiprocessing.get_context("fork")
     for shape in shapes:
-        ranks = [fork.Process(target=run_rank, args=(r, shape, rounds)) for r in range(RANKS)]
-        for rank in ranks:
-            rank.start()
-        while waiting := [rank.sentinel for rank in ranks if rank.exitcode is None]:
-            multiprocessing.connection.wait(waiting)
-            if any(rank.exitcode for rank in ranks):
-                for rank in ranks:
-                    rank.kill()
-                sys.exit(f"a rank failed on the shape '{shape}'")
+        if not run_ranks(RANKS, run_rank, shape, rounds):
+            sys.exit(f"a rank failed on the shape '{shape}'")
         for each in filter(Path.is_dir, Path().iterdir()):
             shutil.rmtree(each)
 

@@ -9,8 +9,6 @@ line has the most sockets that Shardkeep had open on any rank.
 
 import contextlib
 import json
-import multiprocessing
-import multiprocessing.connection
 import os
 import sys
 import threading
@@ -27,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 import shardkeep
+from forking import run_ranks
 
 LAYOUTS: dict[str, Placement] = {"replicas": Replicate(), "rows": Shard(0), "columns": Shard(1)}
 WHOLE = {f"layers.{i}.weight": torch.randn(1024, 1024) for i in range(32)}
@@ -103,16 +102,8 @@ def main(size: int, formats: list[str]) -> None:
     torch.set_num_threads(1)
     torch.save(WHOLE, "torch.save")
     safetensors.torch.save_file(WHOLE, "safetensors")
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(rank, size, formats)) for rank in range(size)]
-    for rank in ranks:
-        rank.start()
-    while waiting := [rank.sentinel for rank in ranks if rank.exitcode is None]:
-        multiprocessing.connection.wait(waiting)
-        if any(rank.exitcode for rank in ranks):
-            for rank in ranks:
-                rank.kill()
-            sys.exit("a rank failed")
+    if not run_ranks(size, run_rank, size, formats):
+        sys.exit("a rank failed")
 
 
 if __name__ == "__main__":

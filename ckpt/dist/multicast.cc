@@ -84,9 +84,10 @@ struct PacketList {
 struct Station {
   int corner = 0;
   int dimension = 0;
-  int peer = -1;              // The rank of the opposite station, if there is a link to it.
-  Station* next = nullptr;    // The next lower station of this corner, if there is one.
-  Station* beside = nullptr;  // That of the opposite corner, if this rank plays that too.
+  int peer = -1;            // The rank of the opposite station, if there is a link to it.
+  Station* next = nullptr;  // The next lower station of this corner, if there is one.
+  // The next lower station of the opposite corner, if this rank plays that corner too.
+  Station* beside = nullptr;
 
   std::deque<Packet> queue;
   int64_t queued_cost = 0;

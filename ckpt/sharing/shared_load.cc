@@ -63,8 +63,8 @@ bool AreShardsMappable(const NativeSource& source, size_t first, size_t step) {
 }
 
 // Returns whether the ranks are few, and can copy all of `source` from their own host's memory.
-// That asks nothing of the storage, and is several times as fast as a socket. With more ranks, the
-// opens and the checks of blocks that each needs only a sliver of would outweigh that.
+// Such a copy asks nothing of the storage, and is several times as fast as a socket. More ranks
+// would lose that gain to opening every shard, and to checking blocks of which each needs a sliver.
 bool IsFasterUnshared(const Source& source, const Group& group) {
   constexpr int kFewRanks = 4;
   if (group.size() > kFewRanks) return false;

@@ -234,7 +234,7 @@ class CheckpointSearch {
   bool has_own_;
   std::set<std::string>& seen_;
   std::set<std::string> own_;  // The files of the directory's own checkpoint, and their folders.
-  std::set<std::string> own_files_;  // Those of `own_` that are files.
+  std::set<std::string> own_files_;  // The entries of `own_` that are files.
   OtherCheckpoints result_;
 };
 

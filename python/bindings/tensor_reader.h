@@ -29,7 +29,7 @@ struct TensorForm {
   DType dtype = DType::kF32;
   Dims shape;  // The shape of the whole tensor.
   Dims local_shape;
-  Dims strides;             // Those of the local array, in elements. They may be 0.
+  Dims strides;             // The local array's strides, in elements. They may be 0.
   std::vector<Part> parts;  // There is at least one, and none is empty.
   int64_t size_bytes = 0;   // The size of the local array.
   bool is_on_gpu = false;   // Otherwise it is on the host.

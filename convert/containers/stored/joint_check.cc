@@ -166,7 +166,7 @@ bool IsIntact(const RecordKey& key, const RecordCheck& check) {
   const auto term = [&](const RankPart& part) {
     return Crc32Term(part.crc, part.bytes, key.size_bytes);
   };
-  // For each end of a summed part, this has the sum of the terms up to there.
+  // `sums` maps the end of each summed part to the sum of the terms up to there.
   std::map<int64_t, uint32_t> sums = {{0, 0}};
   for (const RankPart& part : check.summed) sums[part.bytes.end] = term(part);
   uint32_t sum = 0;
