@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <new>
 
 #include "ckpt/base/fail.h"
@@ -29,19 +30,42 @@ int64_t SizeOf(const TypedPiece& typed) {
   return typed.is_snapshot ? 0 : ByteCount(typed.dtype, ElementCount(typed.piece->box.shape));
 }
 
+// Fetches the first bytes of a piece soon after the one numbered `i`. The processor fetches the
+// rest by itself, once it has seen them read in order.
+void FetchBytesAhead(std::span<const TypedPiece> pieces, std::span<const int64_t> offsets,
+                     size_t i) {
+  const size_t soon = i + 4;
+  if (soon >= pieces.size() || pieces[soon].device != nullptr) return;
+  const auto* data = static_cast<const std::byte*>(pieces[soon].piece->data);
+  const int64_t size = std::min(offsets[soon + 1] - offsets[soon], kKiB / 2);
+  for (int64_t at = 0; at < size; at += kCacheLineBytes) __builtin_prefetch(data + at);
+}
+
 // Returns the offset of each piece in the snapshot, followed by the total size.
 std::vector<int64_t> OffsetsOf(std::span<const TypedPiece> pieces) {
   std::vector<int64_t> offsets = {0};
-  for (const TypedPiece& typed : pieces) {
-    offsets.push_back(offsets.back() + RoundUp(SizeOf(typed), kCacheLineBytes));
+  offsets.reserve(pieces.size() + 1);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    FetchAhead(pieces, i);
+    offsets.push_back(offsets.back() + RoundUp(SizeOf(pieces[i]), kCacheLineBytes));
   }
   return offsets;
 }
 
-void CopyPart(const TypedPiece& typed, const Piece& copy, Range positions, bool streaming) {
-  const RunMap map(typed.dtype, copy.box.shape, typed.piece->strides, copy.strides);
+// Returns the map from the memory of `typed` to its copy.
+RunMap MapOf(const TypedPiece& typed) {
+  const Dims& shape = typed.piece->box.shape;
+  return {typed.dtype, shape, typed.piece->strides, RowMajorStrides(shape)};
+}
+
+// Copies the bytes of `typed` at `positions` to the same positions of `to`.
+void CopyPart(const TypedPiece& typed, std::byte* to, Range positions, bool streaming) {
   const auto* from = static_cast<const std::byte*>(typed.piece->data);
-  auto* to = static_cast<std::byte*>(copy.data);
+  if (positions.size() < kShortestStreamedRun && IsDense(*typed.piece)) {
+    std::memcpy(to + positions.begin, from + positions.begin, positions.size());
+    return;
+  }
+  const RunMap map = MapOf(typed);
   if (streaming && map.run_bytes() >= kShortestStreamedRun) {
     map.ForEachRun(positions, [&](int64_t from_offset, int64_t to_offset, int64_t size) {
       StreamingCopy(from + from_offset, to + to_offset, size);
@@ -52,19 +76,19 @@ void CopyPart(const TypedPiece& typed, const Piece& copy, Range positions, bool 
 }
 
 // Copies as CopyPart does, and returns what `positions` contribute to the piece's DigestTerm.
-uint64_t CopyPartWithTerm(const TypedPiece& typed, const TensorInfo& tensor, const Piece& copy,
+uint64_t CopyPartWithTerm(const TypedPiece& typed, const TensorInfo& tensor, std::byte* copy,
                           Range positions, bool streaming) {
   constexpr int64_t kStepBytes = 128 * kKiB;  // A step stays in the cache for its second reading.
-  const RunMap map(typed.dtype, copy.box.shape, typed.piece->strides, copy.strides);
+  const Box& box = typed.piece->box;
+  const RunMap map = MapOf(typed);
   streaming = streaming && map.is_contiguous() && positions.size() >= kShortestStreamedRun;
-  const bool is_fused =
-      streaming && HasWideCrc() && IsContiguousIn(copy.box, WholeBox(tensor.shape));
+  const bool is_fused = streaming && HasWideCrc() && IsContiguousIn(box, WholeBox(tensor.shape));
   const int64_t step_bytes = is_fused ? positions.size() : kStepBytes;
-  DigestTerm term(tensor, copy.box);
+  DigestTerm term(tensor, box);
   for (int64_t at = positions.begin; at < positions.end; at += step_bytes) {
     const int64_t size = std::min(step_bytes, positions.end - at);
     const auto* from = static_cast<const std::byte*>(typed.piece->data) + map.FromOffset(at);
-    auto* to = static_cast<std::byte*>(copy.data) + at;
+    std::byte* const to = copy + at;
     if (is_fused) {
       const ByteCopy whole{from, to, size};
       term.Add(at, ByteSpan(from, size),
@@ -86,6 +110,16 @@ uint64_t CopyPartWithTerm(const TypedPiece& typed, const TensorInfo& tensor, con
 DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces) {
   const auto found = std::ranges::find_if(pieces, &TypedPiece::device);
   return found == pieces.end() ? nullptr : found->device;
+}
+
+void FetchAhead(std::span<const TypedPiece> pieces, size_t i) {
+  constexpr size_t kAhead = 6;  // There are two steps, as the second follows the first's pointers.
+  if (i + 2 * kAhead >= pieces.size()) return;
+  __builtin_prefetch(&pieces[i + 2 * kAhead].piece->box.shape);
+  __builtin_prefetch(&pieces[i + 2 * kAhead].piece->strides);
+  const Piece& soon = *pieces[i + kAhead].piece;
+  __builtin_prefetch(soon.box.shape.data());
+  __builtin_prefetch(soon.strides.data());
 }
 
 void Snapshot::PinFor(DeviceMemory* device) {
@@ -121,22 +155,30 @@ void Snapshot::Reserve(std::span<const TypedPiece> pieces, int threads) {
   PinFor(DeviceOf(pieces));
 }
 
-std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int threads,
-                                  std::span<Term> terms, const std::function<void()>& meanwhile) {
+std::vector<Piece> Snapshot::Copies(std::span<const TypedPiece> pieces) const {
   const std::vector<int64_t> offsets = OffsetsOf(pieces);
-  const int64_t total_bytes = offsets.back();
-  DeviceMemory* const device = DeviceOf(pieces);
-  Resize(total_bytes, device);
   std::vector<Piece> copies;
   copies.reserve(pieces.size());
-  std::vector<DeviceCopy> downloads;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Piece& piece = *pieces[i].piece;
     copies.push_back(pieces[i].is_snapshot ? piece
                                            : DensePiece(piece.box, buffer_.data() + offsets[i]));
-    if (pieces[i].device == nullptr || pieces[i].is_snapshot) continue;
+  }
+  return copies;
+}
+
+void Snapshot::Take(std::span<const TypedPiece> pieces, int threads, std::span<Term> terms,
+                    const std::function<void()>& meanwhile) {
+  const std::vector<int64_t> offsets = OffsetsOf(pieces);
+  const int64_t total_bytes = offsets.back();
+  DeviceMemory* const device = DeviceOf(pieces);
+  Resize(total_bytes, device);
+  std::vector<DeviceCopy> downloads;
+  for (size_t i = 0; device != nullptr && i < pieces.size(); ++i) {
+    const TypedPiece& typed = pieces[i];
+    if (typed.device == nullptr || typed.is_snapshot) continue;
     downloads.push_back(
-        DeviceCopyOf(pieces[i].dtype, piece, {0, SizeOf(pieces[i])}, buffer_.data() + offsets[i]));
+        DeviceCopyOf(typed.dtype, *typed.piece, {0, SizeOf(typed)}, buffer_.data() + offsets[i]));
   }
   std::unique_ptr<DeviceMemory::Work> download;
   if (!downloads.empty()) {
@@ -148,21 +190,23 @@ std::vector<Piece> Snapshot::Take(std::span<const TypedPiece> pieces, int thread
     const Range mine{task * kTaskBytes, std::min(total_bytes, (task + 1) * kTaskBytes)};
     for (size_t i = std::ranges::upper_bound(offsets, mine.begin) - offsets.begin() - 1;
          offsets[i] < mine.end; ++i) {
+      FetchAhead(pieces, i);
+      FetchBytesAhead(pieces, offsets, i);
       const Range part =
           Intersect({0, SizeOf(pieces[i])}, {mine.begin - offsets[i], mine.end - offsets[i]});
       if (part.empty() || pieces[i].device != nullptr) continue;
       const bool streaming = total_bytes >= kStreamingFromBytes;
+      std::byte* const to = buffer_.data() + offsets[i];
       if (terms.empty() || terms[i].tensor == nullptr) {
-        CopyPart(pieces[i], copies[i], part, streaming);
+        CopyPart(pieces[i], to, part, streaming);
       } else {
         std::atomic_ref(terms[i].value) ^=
-            CopyPartWithTerm(pieces[i], *terms[i].tensor, copies[i], part, streaming);
+            CopyPartWithTerm(pieces[i], *terms[i].tensor, to, part, streaming);
       }
     }
     FinishStreamingCopies();
   });
   if (download) download->Wait();
-  return copies;
 }
 
 }  // namespace shardkeep

@@ -30,6 +30,10 @@ struct TypedPiece {
 // Returns the device that holds some of `pieces`, or null if all are on the host.
 DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces);
 
+// Fetches into the cache the descriptions of the pieces soon after the one numbered `i`. A save's
+// caller waits for some loops over all pieces, and with small pieces most of that is cache misses.
+void FetchAhead(std::span<const TypedPiece> pieces, size_t i);
+
 // Holds copies of pieces. Its memory is reused from save to save, because faulting in new pages
 // takes several times as long as the copy. If a piece is on a device, the memory is pinned, and is
 // at most 1.6% larger than the copies. Reserve and Take throw Error (kIo) if it cannot be
@@ -45,11 +49,14 @@ class Snapshot {
     uint64_t value = 0;
   };
 
-  // Copies `pieces` and returns the copies, which are valid until the next call. A piece with
-  // `is_snapshot` is returned as it is. `terms` is empty, or has one entry for each piece. If
-  // `meanwhile` is given, it is called as soon as the device has begun to copy.
-  std::vector<Piece> Take(std::span<const TypedPiece> pieces, int threads,
-                          std::span<Term> terms = {}, const std::function<void()>& meanwhile = {});
+  // Copies `pieces`, except those with `is_snapshot`. `terms` is empty, or has one entry for each
+  // piece. If `meanwhile` is given, it is called as soon as the device has begun to copy.
+  void Take(std::span<const TypedPiece> pieces, int threads, std::span<Term> terms = {},
+            const std::function<void()>& meanwhile = {});
+
+  // Returns the copies that the last Take made of `pieces`, which are valid until the next. A piece
+  // with `is_snapshot` is returned as it is.
+  std::vector<Piece> Copies(std::span<const TypedPiece> pieces) const;
 
   int64_t size_bytes() const { return buffer_.size(); }
 

@@ -160,6 +160,14 @@ void RunMap::Copy(Range positions, const std::byte* from, std::byte* to) const {
   }
 }
 
+bool IsDense(const Piece& piece) {
+  int64_t stride = 1;
+  for (size_t d = piece.strides.size(); d-- > 0; stride *= piece.box.shape[d]) {
+    if (piece.box.shape[d] > 1 && piece.strides[d] != stride) return false;
+  }
+  return true;
+}
+
 void CopyPiece(DType dtype, const Piece& from, const Piece& to) {
   const RunMap map(dtype, from.box.shape, from.strides, to.strides);
   map.Copy({0, map.size_bytes()}, static_cast<const std::byte*>(from.data),

@@ -90,6 +90,9 @@ class RunMap {
   int64_t size_bytes_ = 0;
 };
 
+// Returns whether the memory of `piece` is row-major with no gaps.
+bool IsDense(const Piece& piece);
+
 // Copies between two pieces of the same shape.
 void CopyPiece(DType dtype, const Piece& from, const Piece& to);
 

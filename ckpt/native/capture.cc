@@ -49,8 +49,8 @@ Capture CaptureState(const StatePlan& plan, const StateDict& state,
       const bool is_host_copy = stored[i].device == nullptr && !stored[i].is_snapshot;
       if (is_host_copy && held.replica.holder_count > 1) terms[i].tensor = &plan.TensorOf(held);
     }
-    capture.copies =
-        options.snapshot->Take(stored, options.threads, terms, [&] { device_terms.Start(); });
+    options.snapshot->Take(stored, options.threads, terms, [&] { device_terms.Start(); });
+    capture.copies = options.snapshot->Copies(stored);
   } else {
     device_terms.Start();
   }

@@ -35,20 +35,10 @@ uint64_t SpotChecksum(DType dtype, const Piece& piece) {
   return Crc64(std::span(bytes).first(places * kBytesPerPlace));
 }
 
-void RecordSpotChecksums(std::span<TypedPiece> pieces) {
-  // The caller waits for this, and most of the time goes to cache misses. So what a later piece
-  // needs is fetched ahead, in two steps as the second follows the pointers of the first.
-  constexpr size_t kAhead = 4;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    if (i + 2 * kAhead < pieces.size()) {
-      __builtin_prefetch(&pieces[i + 2 * kAhead].piece->box.shape);
-      __builtin_prefetch(&pieces[i + 2 * kAhead].piece->strides);
-      const Piece& soon = *pieces[i + kAhead].piece;
-      __builtin_prefetch(soon.box.shape.data());
-      __builtin_prefetch(soon.strides.data());
-      __builtin_prefetch(soon.data);
-    }
-    TypedPiece& typed = pieces[i];
+void RecordSpotChecksums(std::span<TypedPiece> pieces, std::span<const size_t> places) {
+  for (const size_t place : places) {
+    FetchAhead(pieces, place);
+    TypedPiece& typed = pieces[place];
     if (typed.device != nullptr || typed.is_snapshot) continue;
     typed.spot_checksum = SpotChecksum(typed.dtype, *typed.piece);
   }

@@ -15,8 +15,8 @@ namespace shardkeep {
 // one of those bytes.
 uint64_t SpotChecksum(DType dtype, const Piece& piece);
 
-// Sets `spot_checksum` in those `pieces` that are on the host, unless they are snapshots.
-void RecordSpotChecksums(std::span<TypedPiece> pieces);
+// Sets `spot_checksum` in the `pieces` at `places` that are on the host, unless they are snapshots.
+void RecordSpotChecksums(std::span<TypedPiece> pieces, std::span<const size_t> places);
 
 // Calls FailChanged for a tensor whose memory no longer gives the spot checksum that was recorded.
 void RequireSameSpotChecksums(const StateDict& state, std::span<const TypedPiece> pieces);

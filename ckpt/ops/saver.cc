@@ -23,12 +23,12 @@ struct Request {
   const StateDict* state = nullptr;
   StateDict own_state;
   std::vector<TypedPiece> pieces;
+  // The pieces that were copied before the call returned, and their places in `pieces`.
+  std::vector<TypedPiece> early;
+  std::vector<size_t> early_places;
   std::vector<Piece> early_copies;
-  std::exception_ptr failure;  // What HandOver threw. The worker throws it on all ranks.
+  std::exception_ptr failure;  // What failed before the plan. The worker throws it on all ranks.
 };
-
-// The tensors that `copy_at_once` selects, each with the place of its first piece in a Request.
-using EarlyTensors = std::vector<std::pair<const StateDict::Tensor*, size_t>>;
 
 void RequireUnchanged(const Request& request) {
   if (!request.options.background_copy) return;
@@ -126,43 +126,48 @@ class Saver::Engine {
     if (request.options.background_copy) request.own_state = state;
     const SaveOptions& options = request.options;
     const bool copies_early = options.background_copy && options.copy_at_once;
-    EarlyTensors early;
+    std::vector<const TensorInfo*> early_tensors;  // The tensor of each of `request.early`.
+    std::vector<size_t> late_places;
     request.pieces = PiecesOf(*request.state, [&](const StateDict::Tensor& tensor, size_t first) {
-      if (copies_early && !tensor.is_snapshot && options.copy_at_once(tensor.info.name))
-        early.emplace_back(&tensor, first);
+      if (!options.background_copy) return;
+      // Only the plan will say which pieces of a tensor this rank stores, so all are copied.
+      const bool is_early =
+          copies_early && !tensor.is_snapshot && options.copy_at_once(tensor.info.name);
+      for (size_t place = first; place < first + tensor.pieces.size(); ++place) {
+        (is_early ? request.early_places : late_places).push_back(place);
+        if (is_early) early_tensors.push_back(&tensor.info);
+      }
     });
     if (state.device()) state.device()->OrderAfterCaller();
-    if (!options.background_copy) return;
-    RecordSpotChecksums(request.pieces);
-    if (copies_early) CopyEarly(early, request);
+    RecordSpotChecksums(request.pieces, late_places);
+    if (copies_early) CopyEarly(early_tensors, request);
   }
 
-  // Copies all pieces of `tensors`, since only the plan will say which of them this rank stores.
-  // The copies replace them in `request.pieces`, and have no spot checksums.
-  void CopyEarly(const EarlyTensors& tensors, Request& request) {
-    std::vector<size_t> places;
-    std::vector<TypedPiece> early;
+  void CopyEarly(std::span<const TensorInfo* const> tensors, Request& request) {
     DeviceTerms device_terms;
-    for (const auto& [tensor, first] : tensors) {
-      for (size_t place = first; place < first + tensor->pieces.size(); ++place) {
-        places.push_back(place);
-        early.push_back(request.pieces[place]);
-        const DeviceMemory* const device = early.back().device;
-        if (device != nullptr && device->has_digest_terms())
-          device_terms.Add(tensor->info, early.back());
-      }
+    request.early.reserve(tensors.size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const TypedPiece& typed = request.early.emplace_back(request.pieces[request.early_places[i]]);
+      if (typed.device != nullptr && typed.device->has_digest_terms())
+        device_terms.Add(*tensors[i], typed);
     }
     device_terms.Start();
-    request.early_copies = early_snapshot_.Take(early, context_.thread_count());
+    early_snapshot_.Take(request.early, context_.thread_count());
     device_terms.Wait();
-    for (size_t i = 0; i < places.size(); ++i) {
-      request.pieces[places[i]] = {.dtype = early[i].dtype,
-                                   .piece = &request.early_copies[i],
-                                   .device_term = device_terms.Of(early[i])};
+    for (TypedPiece& typed : request.early) typed.device_term = device_terms.Of(typed);
+  }
+
+  // Puts the early copies in the places of their originals. The caller need not wait for this.
+  void UseEarlyCopies(Request& request) const {
+    request.early_copies = early_snapshot_.Copies(request.early);
+    for (size_t i = 0; i < request.early.size(); ++i) {
+      request.pieces[request.early_places[i]] = {.dtype = request.early[i].dtype,
+                                                 .piece = &request.early_copies[i],
+                                                 .device_term = request.early[i].device_term};
     }
   }
 
-  std::optional<Error> Attempt(const Request& request) {
+  std::optional<Error> Attempt(Request& request) {
     try {
       Write(request);
       return std::nullopt;
@@ -175,10 +180,15 @@ class Saver::Engine {
     }
   }
 
-  void Write(const Request& request) {
+  void Write(Request& request) {
     Context context = context_;
     context.communicator = communicator_.get();
     const Group group = context.group();
+    try {
+      if (!request.failure) UseEarlyCopies(request);
+    } catch (...) {
+      request.failure = std::current_exception();
+    }
     writer_.Plan(*request.state, group, request.failure);
     const auto on_copied = [&](bool is_whole) {
       try {

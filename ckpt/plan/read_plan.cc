@@ -54,15 +54,6 @@ std::vector<ReadWindow> WindowsOf(std::span<const Transfer> transfers, int64_t w
   return windows;
 }
 
-// Returns whether the memory of `piece` is row-major with no gaps.
-bool IsDense(const Piece& piece) {
-  int64_t stride = 1;
-  for (size_t d = piece.strides.size(); d-- > 0; stride *= piece.box.shape[d]) {
-    if (piece.strides[d] != stride) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Transfer MakeTransfer(const TensorInfo& tensor, const Piece& wanted, const Box& stored, size_t file,

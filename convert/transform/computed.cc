@@ -14,14 +14,6 @@
 namespace shardkeep {
 namespace {
 
-bool IsDense(const Piece& piece) {
-  const Dims dense = RowMajorStrides(piece.box.shape);
-  for (size_t dim = 0; dim < dense.size(); ++dim) {
-    if (piece.box.shape[dim] > 1 && piece.strides[dim] != dense[dim]) return false;
-  }
-  return true;
-}
-
 class ComputedSource final : public Source {
  public:
   ComputedSource(Contents contents, SourcePtr base, std::vector<Formula> formulas)

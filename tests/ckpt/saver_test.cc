@@ -328,7 +328,8 @@ TEST(SnapshotTest, MemoryIsReusedAndKeptFromChildren) {
   const Piece piece = DensePiece(WholeBox({std::ssize(bytes)}), const_cast<char*>(bytes.data()));
   const TypedPiece typed{DType::kU8, &piece};
   Snapshot snapshot;
-  const void* place = snapshot.Take({&typed, 1}, 1).at(0).data;
+  snapshot.Take({&typed, 1}, 1);
+  const void* place = snapshot.Copies({&typed, 1}).at(0).data;
   snapshot.Reserve({&typed, 1}, 1);
   // A child that does not inherit the snapshot's pages cannot make them copy-on-write.
   const pid_t child = fork();
@@ -339,8 +340,8 @@ TEST(SnapshotTest, MemoryIsReusedAndKeptFromChildren) {
   int status = -1;
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
-  const std::vector<Piece> copies = snapshot.Take({&typed, 1}, 1);
-  EXPECT_EQ(copies.at(0).data, place);
+  snapshot.Take({&typed, 1}, 1);
+  EXPECT_EQ(snapshot.Copies({&typed, 1}).at(0).data, place);
   EXPECT_EQ(std::memcmp(place, bytes.data(), bytes.size()), 0);
 }
 
