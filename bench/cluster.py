@@ -131,7 +131,7 @@ def loads_of_many_ranks(bench: Bench) -> Iterator[Row]:
             yield Row(f"Shard opens when {RANKS} ranks load replicas", own.shard_opens, 4 * RANKS)
         title = f"Bytes that {RANKS} ranks read for {load['layout']} of {load['format']}"
         yield Row(f"{title}, in times the state", own.bytes_read / load["size_bytes"], 1.2)
-    few = 4
+    few = 16  # With fewer ranks, rank 0 does not yet have all its children in the tree.
     sockets = many_ranks(bench, few, "native")[0][-1]["sockets"]
     yield Row(
         f"Most sockets on one of {RANKS} Python ranks",

@@ -27,8 +27,7 @@ void CheckHolders(const std::string& name, const CopyHolders& holders, int64_t r
 
 std::optional<size_t> CopyHeldBy(const CopyHolders& holders, int rank) {
   for (size_t copy = 0; copy < holders.size(); ++copy) {
-    const int64_t place = holders[copy].Floor(rank);
-    if (place >= 0 && holders[copy][place] == rank) return copy;
+    if (holders[copy].Contains(rank)) return copy;
   }
   return std::nullopt;
 }

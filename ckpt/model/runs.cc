@@ -58,6 +58,11 @@ bool Runs::IsStrictlyAscending() const {
   return true;
 }
 
+bool Runs::Contains(int64_t value) const {
+  const int64_t index = Floor(value);
+  return index >= 0 && (*this)[index] == value;
+}
+
 int64_t Runs::Floor(int64_t value) const {
   const size_t after = std::ranges::upper_bound(runs_, value, {}, &Run::start) - runs_.begin();
   if (after == 0) return -1;

@@ -39,6 +39,9 @@ class Runs {
   // sequence must be ascending.
   int64_t Floor(int64_t value) const;
 
+  // Returns whether the sequence has `value`. It must be ascending.
+  bool Contains(int64_t value) const;
+
   friend auto operator<=>(const Runs&, const Runs&) = default;
 
  private:

@@ -11,11 +11,6 @@
 namespace shardkeep {
 namespace {
 
-bool HasRank(const Runs& ranks, int64_t rank) {
-  const int64_t found = ranks.Floor(rank);
-  return found >= 0 && ranks[found] == rank;
-}
-
 // Spreads the reading of a checkpoint's files over the ranks.
 class ReaderChoice {
  public:
@@ -33,7 +28,7 @@ class ReaderChoice {
     const int64_t favourite = FavouriteOf(file, position);
     const int64_t count = ranks.size();
     if (count < 2) return ranks[0];
-    if (HasRank(ranks, favourite)) return favourite;
+    if (ranks.Contains(favourite)) return favourite;
     return ranks[static_cast<int64_t>(MixBits(favourite + 1) % count)];
   }
 
