@@ -37,6 +37,7 @@ add_library(shardkeep_ckpt
   io/kept_files.cc
   io/listing.cc
   io/local_file_system.cc
+  io/mapping_choice.cc
   io/mapping_guard.cc
   io/network.cc
   io/path.cc

@@ -83,7 +83,8 @@ const std::byte* Fetch(const ReadableFile& file, std::span<const ReadStep> steps
 }
 
 void RunTask(const ReadableFile& file, const ReadTask& task, bool bypass_cache, bool is_large,
-             std::byte* buffer, int64_t buffer_bytes, const TransferReader::Observer& observe) {
+             std::byte* buffer, int64_t buffer_bytes, MappingChoice& mapping,
+             const TransferReader::Observer& observe) {
   const std::vector<ReadStep> all = StepsOf(task);
   const Range probe = all[all.size() / 2].bytes;
   const bool cached = !bypass_cache && file.IsCached(probe.begin + probe.size() / 2);
@@ -101,7 +102,7 @@ void RunTask(const ReadableFile& file, const ReadTask& task, bool bypass_cache, 
   // checksummed bytes are read this way, because a file that was cut short within its last page
   // shows zeros there.
   if (cached && fused && IsMostlyNeeded(all) &&
-      file.WithMapped(HullOf(all), [&](const std::byte* data) { deliver(all, data); })) {
+      mapping.WithMapped(file, HullOf(all), [&](const std::byte* data) { deliver(all, data); })) {
     return;
   }
   for (std::span<const ReadStep> left = all; !left.empty();) {
@@ -142,7 +143,7 @@ void TransferReader::Run(std::span<const Transfer> transfers, const ReadOptions&
     const std::shared_ptr<const ReadableFile> file = files_.Get(tasks[i].front().any().file);
     try {
       RunTask(*file, tasks[i], options.bypass_cache, is_large, buffer.data(), buffer_bytes,
-              options.is_spot_check ? Observer() : observe_);
+              mapping_, options.is_spot_check ? Observer() : observe_);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kCorrupt) RequireUnwritten(*file);
       throw;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ckpt/io/file_cache.h"
+#include "ckpt/io/mapping_choice.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/model/source.h"
 #include "ckpt/plan/read_plan.h"
@@ -34,6 +35,7 @@ class TransferReader {
   FileCache files_;
   Observer observe_;
   BufferPool buffers_;
+  MappingChoice mapping_;
 };
 
 }  // namespace shardkeep
