@@ -30,6 +30,7 @@ if(SHARDKEEP_SANITIZE)
 endif()
 
 add_executable(shardkeep_tests
+  ckpt/abandoned_steps_test.cc
   ckpt/advice_test.cc
   ckpt/best_steps_test.cc
   ckpt/commit_test.cc
@@ -44,6 +45,7 @@ add_executable(shardkeep_tests
   ckpt/hdf5_layout_test.cc
   ckpt/launcher_test.cc
   ckpt/load_test.cc
+  ckpt/mapping_choice_test.cc
   ckpt/memory_test.cc
   ckpt/mesh_test.cc
   ckpt/model_test.cc
