@@ -113,7 +113,8 @@ DeviceMemory* DeviceOf(std::span<const TypedPiece> pieces) {
 }
 
 void FetchAhead(std::span<const TypedPiece> pieces, size_t i) {
-  constexpr size_t kAhead = 6;  // There are two steps, as the second follows the first's pointers.
+  // A Piece is fetched first, and some pieces later the arrays that it points to.
+  constexpr size_t kAhead = 6;
   if (i + 2 * kAhead >= pieces.size()) return;
   __builtin_prefetch(&pieces[i + 2 * kAhead].piece->box.shape);
   __builtin_prefetch(&pieces[i + 2 * kAhead].piece->strides);

@@ -54,8 +54,8 @@ class Snapshot {
   void Take(std::span<const TypedPiece> pieces, int threads, std::span<Term> terms = {},
             const std::function<void()>& meanwhile = {});
 
-  // Returns the copies that the last Take made of `pieces`, which are valid until the next. A piece
-  // with `is_snapshot` is returned as it is.
+  // Returns the copies that the last Take made of `pieces`, which are valid until the next Take or
+  // Reserve. A piece with `is_snapshot` is returned as it is.
   std::vector<Piece> Copies(std::span<const TypedPiece> pieces) const;
 
   int64_t size_bytes() const { return buffer_.size(); }

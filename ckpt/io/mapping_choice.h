@@ -15,8 +15,8 @@ namespace shardkeep {
 // mapping takes. Several threads may use one object.
 class MappingChoice {
  public:
-  // Does what `file.WithMapped` does, but returns false at once if a recent mapping was costly. It
-  // tries again after 1 call, and after twice as many each time that was in vain, up to 32.
+  // Does what `file.WithMapped` does, but returns false at once if a recent mapping was costly.
+  // Each costly mapping in a row doubles the number of calls that are refused, from 1 up to 32.
   bool WithMapped(const ReadableFile& file, Range bytes,
                   const std::function<void(const std::byte*)>& use);
 

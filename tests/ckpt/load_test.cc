@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "ckpt/digest/crc_copy.h"
 #include "ckpt/memory/buffer_pool.h"
 #include "ckpt/shardkeep.h"
 #include "tests/support/files.h"
@@ -323,7 +324,9 @@ TEST_F(LoadTest, LargeLoadsAreRightOrRefusedOnEveryPath) {
     EXPECT_TRUE(states[0].IsAsExpected());
 
     const std::string bytes = Slurp(ShardsIn(path)[0]);
-    const size_t place = bytes.find(tensors[1].bytes.substr(8 * random.Between(0, 1'400'000), 8));
+    // Only the first task is sure to be mapped, whatever the size of the cache's pages.
+    const int64_t element = random.Between(0, fs.can_map && seed % 2 == 1 ? 100'000 : 1'400'000);
+    const size_t place = bytes.find(tensors[1].bytes.substr(8 * element, 8));
     FlipBit(ShardsIn(path)[0], 8 * static_cast<int64_t>(place));
     EXPECT_TRUE(
         Says(ErrorOf([&] { Load(states[0].dict, path, base); }), ErrorKind::kCorrupt, {"'b'"}));
@@ -331,12 +334,20 @@ TEST_F(LoadTest, LargeLoadsAreRightOrRefusedOnEveryPath) {
 }
 
 TEST_F(LoadTest, ShardCutOffUnderAnOpenReaderIsAnErrorAndNoCrash) {
-  SaveBytes({{"w", Random(1).Bytes(12 * kMiB)}});
+  SaveBytes({{"a", "small"}, {"w", Random(1).Bytes(12 * kMiB)}});
   fs.can_map = true;
   const SourcePtr source = OpenCheckpoint(path, base);
-  ReadWhole(*source, "w");
-  std::filesystem::resize_file(ShardsIn(path)[0], 5 * kMiB);
+  ReadWhole(*source, "a");
+  // The cut lies in the first task, which is sure to be mapped, and after the byte that it probes.
+  std::filesystem::resize_file(ShardsIn(path)[0], 7 * kMiB / 4);
+  Slurp(ShardsIn(path)[0]);
+  std::atomic<bool> tried_mapping = false;
+  fs.hook = [&](std::string_view call, const std::string&) {
+    if (call == "map") tried_mapping = true;
+  };
   EXPECT_TRUE(Says(ErrorOf([&] { ReadWhole(*source, "w"); }), ErrorKind::kReplaced, {"changed"}));
+  EXPECT_EQ(tried_mapping.load(), HasWideCrc());
+  fs.hook = nullptr;
 }
 
 TEST_F(LoadTest, ReaderOvertakenByAnOverwriteSaysReplaced) {

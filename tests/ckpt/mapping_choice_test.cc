@@ -1,6 +1,7 @@
 #include "ckpt/io/mapping_choice.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <vector>
 
@@ -38,6 +39,9 @@ class FaultingFile final : public ReadableFile {
 };
 
 TEST(MappingChoiceTest, SmallPagesAreSeldomMappedAndHugeOnesAlways) {
+  rusage usage = {};
+  getrusage(RUSAGE_THREAD, &usage);
+  if (usage.ru_minflt == 0) GTEST_SKIP() << "this kernel does not count page faults";
   FaultingFile file;
   MappingChoice choice;
   const auto mapped_among = [&](int calls) {
