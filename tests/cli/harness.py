@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,8 @@ MPI_ENVIRONMENT = {
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    # Each mpirun creates and removes this directory, and fails if another does so at the same time.
+    "OMPI_MCA_orte_top_session_dir": f"{tempfile.gettempdir()}/ompi.{os.getuid()}.{os.getpid()}",
     "MPIEXEC_TIMEOUT": str(HANG_SECONDS // 2),
 }
 
